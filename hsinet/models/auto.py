@@ -119,9 +119,10 @@ class Auto(OneByOne):
         curved = torch.tensor([view.curved for view in views], device=device)[:, None]
         # A sample understates what curvature gains with more rows, so the two kinds of kernel do not compete.
         entered.fill_(False)
+        outputs = torch.arange(entered.shape[1], device=device)
         for kind in (curved, ~curved):
             order = errors.masked_fill(~kind, torch.inf).argsort(dim=0, stable=True)
-            entered.scatter_(0, order[: count // 2], True)
+            entered[order[: count // 2], outputs] = True
         return entered
 
     def _fit(self, lesson: Lesson, numbers: Iterable[int]) -> list[Candidate]:
@@ -134,7 +135,7 @@ class Auto(OneByOne):
             return [(number, fit_view(self.views.all[number], shaped, rows)) for number in job[1]]
 
         jobs = sorted(self._by_shape(numbers).items(), key=lambda job: -len(job[1]))
-        fitted = dict(chain.from_iterable(side_by_side(fit, jobs)))
+        fitted = dict(chain.from_iterable(side_by_side(fit, jobs, lesson.x.device)))
         return [fitted[number] for number in sorted(fitted)]
 
     def _by_shape(self, numbers: Iterable[int]) -> dict[Shape, list[int]]:

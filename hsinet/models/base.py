@@ -14,6 +14,7 @@ from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
 from hsinet.models.samples import Samples, Task
 from hsinet.nn.preprocess import Preprocess
+from hsinet.nn.repeatable import exact_float32
 
 _FORWARD_BYTES = 64 * 2**20
 
@@ -108,7 +109,8 @@ class Model(LightningModule):
     def predict(self, x: Tensor) -> Tensor:
         """:meth:`forward` for any number of rows, in pieces."""
         rows = max(16, _FORWARD_BYTES // (8 * (len(self.members) * self.row_floats() + x.shape[1])))
-        return torch.cat([self(piece) for piece in x.split(rows)], 1)
+        with exact_float32:
+            return torch.cat([self(piece) for piece in x.split(rows)], 1)
 
     def predict_held_out(self, pack: Pack) -> Tensor:
         """(members, rows, outputs), of which only rows outside a member's training set need be right."""
@@ -117,7 +119,7 @@ class Model(LightningModule):
     def sensitivity(self, x: Tensor) -> Tensor | None:
         """The first member's mean absolute gradient per band SD, (outputs, bands); None if it has no gradient."""
         x = x[:: -(-len(x) // 64)].clone().requires_grad_()
-        with torch.enable_grad():
+        with torch.enable_grad(), exact_float32:
             predicted = self(x)[0]
             if not predicted.requires_grad:
                 return None

@@ -12,7 +12,7 @@ from hsinet.models.base import as_tensor
 from hsinet.models.one_by_one import Lesson, OneByOne, State
 from hsinet.models.samples import Samples
 from hsinet.nn.preprocess import Preprocess
-from hsinet.nn.threads import side_by_side
+from hsinet.nn.threads import CPU, side_by_side
 from hsinet.nn.trees import add_votes, grow
 
 _GROVE = 25  # trees grown at a time
@@ -80,7 +80,7 @@ class Forest(OneByOne):
             return self._grove(x, ranks, scaled, weight * draws, random)
 
         links, cuts, values, explained, votes = zip(
-            *side_by_side(grove, range(0, self.trees, _GROVE)), strict=True
+            *side_by_side(grove, range(0, self.trees, _GROVE), CPU), strict=True
         )
         importance = np.sum(explained, 0).clip(0)
         state = {
@@ -98,12 +98,13 @@ class Forest(OneByOne):
     def answer(self, state: State, x: Tensor) -> Tensor:
         links, cuts, values = (state[name].cpu().numpy() for name in ("links", "thresholds", "values"))
 
-        def vote(piece: Tensor) -> np.ndarray:
+        def vote(piece: np.ndarray) -> np.ndarray:
             votes = np.zeros((len(piece), values.shape[2]))
-            add_votes(_single(piece), links, cuts, values, np.ones((len(links), len(piece)), bool), votes)
+            add_votes(piece, links, cuts, values, np.ones((len(links), len(piece)), bool), votes)
             return votes / len(links)
 
-        return as_tensor(np.concatenate(side_by_side(vote, x.split(1024))), x.device)
+        pieces = np.split(_single(x), range(1024, len(x), 1024))
+        return as_tensor(np.concatenate(side_by_side(vote, pieces, CPU)), x.device)
 
     def diagnostics(self) -> dict[str, np.ndarray]:
         """Each band's share of the variance that the splits explain; for classes, the out-of-bag accuracy."""

@@ -71,7 +71,7 @@ class KernelRidge(OneByOne):
                 return dual_path(kernel, y, lesson.sizes, strengths)
             return primal_path(kernel, y, lesson.sizes, strengths, landmark_basis(kernel[chosen]))
 
-        duals, residuals = map(torch.cat, zip(*side_by_side(path, gammas.unbind()), strict=True))
+        duals, residuals = map(torch.cat, zip(*side_by_side(path, gammas.unbind(), x.device), strict=True))
         best = squared_errors(residuals, pooled=bool(self.task.classes)).argmin(0)
         outputs = torch.arange(len(best), device=x.device)
         if self.task.classes:

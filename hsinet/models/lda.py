@@ -59,4 +59,5 @@ class LDA(OneByOne):
             predicted = (((lesson.x[held] - mean) * gain) @ slopes + intercepts).softmax(-1)
             return (predicted - lesson.y[held]).square().sum((1, 2))
 
-        return SHRINKAGES[int(torch.stack(side_by_side(brier, folds.unique().unbind())).sum(0).argmin())]
+        scores = side_by_side(brier, folds.unique().unbind(), folds.device)
+        return SHRINKAGES[int(torch.stack(scores).sum(0).argmin())]

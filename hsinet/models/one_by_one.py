@@ -83,7 +83,7 @@ class OneByOne(Model):
 
         # A few large lessons each spread their own work, which keeps every core busy and one lesson in memory.
         few = len(jobs) < 8 * torch.get_num_threads()
-        states = [learn(job) for job in jobs] if few else side_by_side(learn, jobs)
+        states = [learn(job) for job in jobs] if few else side_by_side(learn, jobs, pack.x.device)
         self.remember(place=as_tensor(place, pack.x.device))
         for name in list(states[0]):
             parts = [state.pop(name) for state in states]
@@ -98,7 +98,7 @@ class OneByOne(Model):
         if x.requires_grad:  # whether gradients are recorded is a matter of each thread
             return torch.stack([self._predicted(index, own) for index, own in enumerate(shaped)])
         return torch.stack(
-            side_by_side(lambda index: self._predicted(index, shaped[index]), range(len(shaped)))
+            side_by_side(lambda index: self._predicted(index, shaped[index]), range(len(shaped)), x.device)
         )
 
     def predict_held_out(self, pack: Pack) -> Tensor:
@@ -110,7 +110,7 @@ class OneByOne(Model):
                 if len(rows):
                     predicted[index, rows] = self._predicted(index, shaped[index, rows])
 
-        side_by_side(fill, range(len(shaped)))
+        side_by_side(fill, range(len(shaped)), pack.x.device)
         return predicted
 
     def _predicted(self, index: int, x: Tensor) -> Tensor:
@@ -122,6 +122,8 @@ class OneByOne(Model):
                 for name, each in self.named_buffers(recurse=False)
                 if name != "place"
             }
+            if x.device.type != "cpu":  # cuBLAS picks kernels by address, which the other members' sizes shift
+                state = {name: tensor.clone() for name, tensor in state.items()}
             predicted[:, lesson == number] = self.answer(state, x)[:, column[lesson == number]]
         return predicted
 

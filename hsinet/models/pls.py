@@ -48,10 +48,10 @@ class PLS(Model):
         shaped = self.preprocess.fit_shape(pack.x, pack.train)
         folds = pack.inner_folds() if self.choose else pack.train.long() - 1
         if self.choose and not pack.samples.known.all():  # rows without one go with their group
-            groups = as_tensor(pack.samples.groups, folds.device).expand_as(folds)
-            by_group = folds.new_full((len(folds), int(groups.max()) + 1), -1)
-            by_group = by_group.scatter_reduce(1, groups, folds, "amax").gather(1, groups)
-            folds = torch.where(pack.y.isnan().all(1), by_group, folds)
+            groups = pack.samples.groups
+            by_group = np.full((groups.max() + 1, len(folds)), -1)
+            np.maximum.at(by_group, groups, folds.T.cpu().numpy())
+            folds = torch.where(pack.y.isnan().all(1), as_tensor(by_group[groups].T, folds.device), folds)
         batches = [len(list(run)) for _, run in groupby(pack.members, lambda member: id(member.outer))]
         sharing = len(shaped) == 1 and shaped.shape[1] > shaped.shape[2] / 2  # wide tables form no XᵀX
         parts = [

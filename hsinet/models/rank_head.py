@@ -64,7 +64,8 @@ class RankHead(Model):
             coefficients = gain[:, None] * weight * spread
             return coefficients, level[member] + intercept * spread - mean @ coefficients
 
-        coefficients, intercepts = map(torch.stack, zip(*side_by_side(fit, range(len(folds))), strict=True))
+        fits = side_by_side(fit, range(len(folds)), y.device)
+        coefficients, intercepts = map(torch.stack, zip(*fits, strict=True))
         self.remember(coefficients=coefficients, intercept=intercepts)
 
     def forward(self, x: Tensor) -> Tensor:

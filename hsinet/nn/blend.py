@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hsinet.nn.repeatable import group_sums
 from hsinet.nn.ridge import dual_path, gram, landmark_basis, primal_path, squared_distances, squared_errors
 from hsinet.nn.standard import standardised
 from hsinet.nn.views import View
@@ -62,9 +63,11 @@ def consensus(predictions: Tensor, shares: Tensor, leeway: Tensor) -> Tensor:
     A spike in one spectrum can throw a derivative's prediction arbitrarily far, and so would a plain mean.
     """
     shares = shares[:, None].expand_as(predictions)
-    rising, order = predictions.sort(0)
+    order = predictions.detach().argsort(dim=0, stable=True)
     below = (shares.gather(0, order).cumsum(0) < 0.5).sum(0, keepdim=True)
-    median = rising.gather(0, below.clamp(max=len(rising) - 1))
+    middle = order.gather(0, below.clamp(max=len(order) - 1))
+    candidates = torch.arange(len(order), device=order.device)[:, None, None]
+    median = torch.where(candidates == middle, predictions, 0).sum(0)  # unlike gather, repeatable in its gradient
     return (predictions.clamp(median - leeway, median + leeway) * shares).sum(0)
 
 
@@ -114,5 +117,5 @@ class _GroupShare:
         if self.groups is None:
             return x
         counts = self.groups.bincount().to(x.dtype).view(-1, *[1] * (x.ndim - 1))
-        sums = x.new_zeros(len(counts), *x.shape[1:]).index_add_(0, self.groups, x)
+        sums = group_sums(x, self.groups, len(counts))
         return sums.mul_(((1 + counts) ** power - 1) / counts).index_select(0, self.groups).add_(x)

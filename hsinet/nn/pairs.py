@@ -1,6 +1,7 @@
 """Pairs of rows for rank losses, in memory that grows with the rows and not with their square."""
 
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,25 +25,52 @@ class Pairs:
         self._partners = partners
 
     @cached_property
-    def _layout(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Each pair's rows, the sign of its difference and its weight, (members, rows, partners, targets)."""
-        count = self.count[:, None, None]
-        half = count // 2
-        slot, place = self._slots[:, None], torch.arange(self.y.shape[1], device=self.y.device)[:, None, None]
-        distance = 1 + torch.where(half > self._partners, (2 * slot + 1) * half // (2 * self._partners), slot)
-        used = ((place < count) & (slot < half)).to(self.y.dtype)
+    def _distance(self) -> Tensor:
+        """How far round the circle each partner is, (members, 1, partners, targets)."""
+        half, slot = self.count[:, None, None] // 2, self._slots[:, None]
+        return 1 + torch.where(half > self._partners, (2 * slot + 1) * half // (2 * self._partners), slot)
+
+    @cached_property
+    def _circle(self) -> tuple[Tensor, Tensor]:
+        """The row at each place of two laps of the circle, and each row's place on the first."""
         order = self.y.argsort(dim=1, stable=True)  # NaN goes last
-        second = order.gather(1, ((place + distance) % count.clamp(min=1)).flatten(1, 2))
-        sign = _differences(self.y.nan_to_num(), order, second).sign()
-        weight = used * sign.abs() / (1 + (2 * distance == count))  # rows face to face meet twice
-        return order, second, sign, weight / weight.sum((1, 2), keepdim=True).clamp(min=0.5)
+        places = torch.arange(2 * self.y.shape[1], device=order.device)[:, None]
+        return order.gather(1, places % self.count.clamp(min=1)[:, None]), order.argsort(dim=1)
+
+    def _rows_at(self, distance: Tensor) -> Tensor:
+        """The rows that lie so far on from each row, (members, rows, partners, targets)."""
+        laps, place = self._circle
+        places = place[:, :, None] + distance
+        return laps.gather(1, places.flatten(1, 2)).view_as(places)
+
+    @cached_property
+    def _ahead(self) -> Tensor:
+        """Each row's partners."""
+        return self._rows_at(self._distance)
+
+    @cached_property
+    def _behind(self) -> Tensor:
+        """The rows that have each row as their partner."""
+        return self._rows_at((-self._distance) % self.count.clamp(min=1)[:, None, None])
+
+    @cached_property
+    def _layout(self) -> tuple[Tensor, Tensor]:
+        """The sign of each pair's difference, and its weight, (members, rows, partners, targets)."""
+        count = self.count[:, None, None]
+        used = self.known[:, :, None] & (self._slots[:, None] < count // 2)
+        sign = _differences(self.y.nan_to_num(), self._ahead).sign() * used
+        weight = sign.abs() / (1 + (2 * self._distance == count))  # rows face to face meet twice
+        return sign, weight / weight.sum((1, 2), keepdim=True).clamp(min=0.5)
+
+    def _received(self, per_pair: Tensor) -> Tensor:
+        """Each row's sum (..., members, rows, targets) over the pairs in which it is the partner."""
+        return per_pair.gather(-3, self._behind.expand_as(per_pair)).sum(-2) * self.known
 
     def _mean(self, per_pair: Tensor) -> Tensor:
-        return (per_pair * self._layout[3]).sum((-3, -2))
+        return (per_pair * self._layout[1]).sum((-3, -2))
 
     def _margins(self, predicted: Tensor) -> Tensor:
-        first, second, sign, _ = self._layout
-        return sign * _differences(predicted, first, second)
+        return self._layout[0] * _Differences.apply(predicted, self)
 
     def errors(self, predicted: Tensor) -> Tensor:
         """``predicted − y`` (..., members, rows, targets), and 0 where y is missing."""
@@ -64,12 +92,23 @@ class Pairs:
 
     def crowding(self) -> Tensor:
         """The largest share of the untied pairs that one row is in (members, targets)."""
-        order, second, _, weight = self._layout
-        load = torch.zeros_like(self.y).scatter_add(1, order, weight.sum(2))
-        return load.scatter_add(1, second, weight.flatten(1, 2)).amax(1)
+        weight = self._layout[1]
+        return (weight.sum(2) + self._received(weight)).amax(1)
 
 
-def _differences(values: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    leading = values.shape[:-3]
-    ours, theirs = (values.gather(-2, rows.expand(*leading, -1, -1, -1)) for rows in (first, second))
-    return ours[..., None, :] - theirs.unflatten(-2, (first.shape[1], second.shape[1] // first.shape[1]))
+class _Differences(torch.autograd.Function):
+    """Each row less its partners. Autograd would scatter the gradient, in an order that a GPU does not repeat."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, pairs: Pairs) -> Tensor:
+        context.pairs = pairs
+        return _differences(values, pairs._ahead)
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:
+        return slope.sum(-2) - context.pairs._received(slope), None
+
+
+def _differences(values: Tensor, partners: Tensor) -> Tensor:
+    theirs = values.gather(-2, partners.flatten(1, 2).expand(*values.shape[:-3], -1, -1, -1))
+    return values[..., None, :] - theirs.unflatten(-2, partners.shape[1:3])

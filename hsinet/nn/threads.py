@@ -1,7 +1,9 @@
-"""Spread many small, independent pieces of work over the cores."""
+"""Spread many small, independent pieces of work over the cores, and keep a GPU to one thread."""
 
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -9,15 +11,21 @@ import torch
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+CPU = torch.device("cpu")
+_GPU_TURN = threading.RLock()
 
-def side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+
+def side_by_side(work: Callable[[Item], Result], items: Sequence[Item], device: torch.device) -> list[Result]:
     """``work`` on each item, one item per thread, on as many threads as torch may use.
 
     A small decomposition barely gains from a second core, whereas two of them run twice as fast. Calls nest:
     only the outermost one with several items spreads out.
+
+    ``device`` is where the work computes. Anywhere but on the CPU, the calling thread does it all: a GPU gains
+    nothing from threads, and torch crashes if several make the first call of its CUDA solvers.
     """
     threads = torch.get_num_threads()
-    if min(threads, len(items)) < 2:
+    if device.type != "cpu" or min(threads, len(items)) < 2:
         return [work(item) for item in items]
     pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
     try:
@@ -25,3 +33,8 @@ def side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list[
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)  # new threads inherit the count that was set last
+
+
+def turn_on(device: torch.device) -> AbstractContextManager[object]:
+    """Makes threads that are not hsinet's own, such as a Dask worker's, use a GPU one after another."""
+    return nullcontext() if device.type == "cpu" else _GPU_TURN

@@ -10,6 +10,7 @@ from hsinet.nn.covariance import Covariances
 from hsinet.nn.masks import padded_rows
 from hsinet.nn.moments import Moments
 from hsinet.nn.pls import Path, pls_path, vip
+from hsinet.nn.repeatable import group_sums
 
 _CPU_CHUNK_BYTES = 48 * 2**20  # fits are solved a few at a time, so that their arrays stay near the cache
 _GPU_CHUNK_BYTES = 2**31
@@ -170,7 +171,7 @@ class _Solver:
         if self.groups is not None:
             count = int(self.groups.max()) + 1
             total, size = (
-                each.new_zeros(len(each), count, *each.shape[2:]).index_add_(1, self.groups, each)
+                group_sums(each.transpose(0, 1), self.groups, count).transpose(0, 1)
                 for each in (residual, known.to(y.dtype))
             )
             residual, known = total / size.clamp(min=1), size > 0

@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss
 from hsinet.nn.blend import STRENGTHS, Rows, consensus, exponential_weights, fit_view, matern
 from hsinet.nn.calibration import calibrate, probabilities
 from hsinet.nn.ridge import dual_path, gram, landmark_basis, primal_path
-from hsinet.nn.threads import side_by_side
+from hsinet.nn.threads import CPU, side_by_side
 from hsinet.nn.views import Shape, View
 
 SIZES = [9, 3, 12, 6]
@@ -126,7 +126,7 @@ def test_work_side_by_side_keeps_its_order_and_the_thread_count():
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        assert side_by_side(lambda n: (n, torch.get_num_threads()), range(5)) == [(n, 1) for n in range(5)]
+        assert side_by_side(lambda n: (n, torch.get_num_threads()), range(5), CPU) == [(n, 1) for n in range(5)]
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(before)
