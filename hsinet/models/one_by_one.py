@@ -122,7 +122,9 @@ class OneByOne(Model):
                 for name, each in self.named_buffers(recurse=False)
                 if name != "place"
             }
-            if x.device.type != "cpu":  # cuBLAS picks kernels by address, which the other members' sizes shift
+            if (
+                x.device.type != "cpu"
+            ):  # cuBLAS picks kernels by address, which the other members' sizes shift
                 state = {name: tensor.clone() for name, tensor in state.items()}
             predicted[:, lesson == number] = self.answer(state, x)[:, column[lesson == number]]
         return predicted

@@ -67,7 +67,9 @@ def consensus(predictions: Tensor, shares: Tensor, leeway: Tensor) -> Tensor:
     below = (shares.gather(0, order).cumsum(0) < 0.5).sum(0, keepdim=True)
     middle = order.gather(0, below.clamp(max=len(order) - 1))
     candidates = torch.arange(len(order), device=order.device)[:, None, None]
-    median = torch.where(candidates == middle, predictions, 0).sum(0)  # unlike gather, repeatable in its gradient
+    median = torch.where(candidates == middle, predictions, 0).sum(
+        0
+    )  # unlike gather, repeatable in its gradient
     return (predictions.clamp(median - leeway, median + leeway) * shares).sum(0)
 
 

@@ -23,6 +23,8 @@ from hsinet.evaluation.splits import Member
 from hsinet.models.base import Model
 from hsinet.models.samples import Samples, Task
 from hsinet.nn.masks import even_slices
+from hsinet.nn.repeatable import exact_float32
+from hsinet.nn.threads import turn_on
 from hsinet.workflows.config import Config, build
 
 Advance = Callable[[float], None]  # told how many members' worth of work was just done
@@ -110,7 +112,8 @@ def fit_pack(
 ) -> Fitted:
     """One ``Trainer.fit``, or two halves if memory runs out all the same. Arguments and result can be pickled."""
     try:
-        return _fit(config, samples, members, keep, advance or (lambda _: None), logs)
+        with turn_on(device(config)), exact_float32:
+            return _fit(config, samples, members, keep, advance or (lambda _: None), logs)
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)):
             raise

@@ -35,7 +35,9 @@ TASKS = {
     "classes": Samples(Task(BANDS, ("c",), ("x", "y")), X, np.eye(2)[(X[:, 9] > 0) * 1], GROUPS),
 }
 TASKS["numbers"].y[::11] = np.nan
-MODELS = sorted(file.name.removesuffix(".yaml") for file in files("hsinet.configs").joinpath("model").iterdir())
+MODELS = sorted(
+    file.name.removesuffix(".yaml") for file in files("hsinet.configs").joinpath("model").iterdir()
+)
 JOBS = [
     (model, task, [])
     for model in MODELS
@@ -55,7 +57,9 @@ class OnACard(TorchFunctionMode):
         if func == torch.Tensor.device.__get__:
             return CARD
         args = [CPU if value is CARD else value for value in args]
-        return func(*args, **{name: CPU if value is CARD else value for name, value in (kwargs or {}).items()})
+        return func(
+            *args, **{name: CPU if value is CARD else value for name, value in (kwargs or {}).items()}
+        )
 
 
 class Operations(TorchDispatchMode):
@@ -121,7 +125,7 @@ def test_a_fit_on_a_card_keeps_to_one_thread_repeatable_operations_and_float32(m
 def test_select_on_a_card_keeps_to_one_thread_and_repeatable_operations():
     table = simulate_trial(families=12, trees=4, bands=24, tissues=(), seed=2).table
     overrides = ["trainer.accelerator=cpu", "split.repeats=1", "split.folds=2", "model.max_components=3"]
-    overrides += ["library=[kernel_ridge]", "comparators=[]", "head.loss=logistic", "head.alphas=[1]"]
+    overrides += ["head.loss=logistic", "head.alphas=[1]", "head.etas=[0.5]"]
     with watched() as seen:
         hsinet.select(table, ["lignin", "cellulose"], "family", overrides=overrides)
     assert "softplus_backward" in seen.here.names

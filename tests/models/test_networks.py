@@ -90,7 +90,7 @@ def test_a_member_equals_plain_torch_from_the_same_weights_and_batches(name, sam
 @pytest.mark.parametrize("preprocess", ["preprocess=msc", "preprocess.components=6"])
 def test_members_that_take_turns_end_as_they_do_together_and_as_they_are_saved(monkeypatch, preprocess):
     overrides = ["model=mlp", preprocess, "model.patience=1", "model.ensemble=2", "trainer.max_epochs=8"]
-    config = settings("train", overrides)
+    config = settings("train", [*overrides, "trainer.accelerator=cpu"])  # on a GPU they never take turns
     together = fit_members(config, VALUES, MEMBERS)
     monkeypatch.setattr("hsinet.models.network._CPU_STEP_BYTES", 1)
     in_turn = fit_members(config, VALUES, MEMBERS, keep=[2])

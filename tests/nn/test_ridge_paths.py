@@ -126,7 +126,9 @@ def test_work_side_by_side_keeps_its_order_and_the_thread_count():
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        assert side_by_side(lambda n: (n, torch.get_num_threads()), range(5), CPU) == [(n, 1) for n in range(5)]
+        assert side_by_side(lambda n: (n, torch.get_num_threads()), range(5), CPU) == [
+            (n, 1) for n in range(5)
+        ]
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(before)
