@@ -1,9 +1,11 @@
 """A file appears whole or not at all."""
 
+import hashlib
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 
@@ -15,8 +17,24 @@ def replacing(path: Path | str) -> Iterator[Path]:
     draft = path.with_name(f".partial-{uuid.uuid4().hex[:12]}{path.suffix}")
     try:
         yield draft
-        with draft.open("r+b") as handle:
-            os.fsync(handle.fileno())
+        flush(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def flush(file: Path) -> None:
+    """Wait until the file is on the disk."""
+    with file.open("r+b") as handle:
+        os.fsync(handle.fileno())
+
+
+def checksum(file: Path | str) -> str:
+    with Path(file).open("rb") as handle:
+        return "sha256:" + hashlib.file_digest(handle, "sha256").hexdigest()
+
+
+def kept_name(file: Path) -> Path:
+    """A free name for a user's file that has to make way: ``a.kept.csv``, then ``a.kept2.csv``."""
+    names = (file.with_name(f"{file.stem}.kept{n if n > 1 else ''}{file.suffix}") for n in count(1))
+    return next(name for name in names if not os.path.lexists(name))

@@ -1,6 +1,7 @@
 """``hsinet extract``: from cubes, photographs or spectrometer files to a table of spectra."""
 
 import contextlib
+import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from hsinet.errors import InputError, some
+from hsinet.formats.atomic import checksum, kept_name
 from hsinet.formats.centroids import Centroids, read_centroids, write_centroids
 from hsinet.formats.extract_record import Record, read_record
 from hsinet.formats.scan_files import find_scans
@@ -16,7 +18,7 @@ from hsinet.formats.tables.write import check_suffix
 from hsinet.workflows.config import Config, settings
 from hsinet.workflows.extract_table import Extracted
 from hsinet.workflows.extraction import Extraction, centroids_file, method_of
-from hsinet.workflows.run_folder import checksum, claim
+from hsinet.workflows.run_folder import claim
 from hsinet.workflows.terminal import log
 
 File = Path | str
@@ -113,8 +115,17 @@ def choose_centroids(extraction: Extraction, file: File | None, earlier: Record 
         origin = "learnt from these scans and labelled by a guess, which hsinet review can correct"
     record.notes.append(f"{len(chosen.plant)} centroids, {chosen.plant.sum()} of them plant, {origin}.")
     extraction.use_centroids(chosen)
-    if table:
-        write_centroids(chosen, centroids_file(table))
+    if table is None or (saved and _same_centroids(saved, chosen)):
+        return
+    if saved:  # they may hold a person's labels
+        shutil.copy2(centroids_file(table), kept := kept_name(centroids_file(table)))
+        record.notes.append(f"The earlier centroids are kept as {kept}.")
+    write_centroids(chosen, centroids_file(table))
+
+
+def _same_centroids(first: Centroids, second: Centroids) -> bool:
+    fields = ("wavelengths", "spectra", "plant")
+    return all(np.array_equal(getattr(first, name), getattr(second, name)) for name in fields)
 
 
 def failure_list(result: Extracted) -> str:
@@ -146,6 +157,10 @@ def _check_replaceable(table: Path, record: Record, earlier: Record | None, over
     """Without ``overwrite``, a table is replaced only by a fuller one that is made in the same way."""
     if not table.exists():
         return
+    if table.is_dir():
+        raise InputError(f"{table} is a folder. Name a file with --out.")
+    if any(source.file.exists() and table.samefile(source.file) for source in record.sources.values()):
+        raise InputError(f"{table} is one of the scans. Choose another --out.")
     record.checksums = [checksum(table)]
     if overwrite:
         return

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hsinet.errors import InputError, some
-from hsinet.formats.atomic import replacing
 from hsinet.formats.bands import Bands
 from hsinet.formats.cube_files import check_free, open_cube
 from hsinet.formats.envi import writing_envi
@@ -25,6 +24,7 @@ from hsinet.workflows import terminal
 from hsinet.workflows.extract import File, choose_centroids, scan_settings, with_implied_roi
 from hsinet.workflows.extraction import Extraction
 from hsinet.workflows.launcher import cores, local
+from hsinet.workflows.outputs import Output
 from hsinet.workflows.run_folder import claim
 
 if TYPE_CHECKING:
@@ -121,10 +121,14 @@ def _map_files(
             "--out 'maps/{scan}.hdr'. For a table, use --out FILE.csv."
         )
     files = {name: Path(str(out).replace("{scan}", name)) for name in scans}
-    stems = {each.file.resolve().with_suffix("") for each in sources.values()}
+    stems = {file.resolve().with_suffix("") for source in sources.values() for file in _cube_files(source)}
     if taken := [file for file in files.values() if file.resolve().with_suffix("") in stems]:
         raise InputError(f"{taken[0]} is part of the scan itself. Choose another --out.")
     return files
+
+
+def _cube_files(source: Source) -> list[Path]:
+    return [file for file in (source.file, source.white, source.dark) if file]
 
 
 def _write_map(
@@ -132,24 +136,26 @@ def _write_map(
 ) -> list[Path]:
     """One scan's map and pictures. What there is to tell of the scan joins ``notes``."""
     source = extraction.record.sources[name]
-    cubes = [open_cube(file) for file in (source.file, source.white, source.dark) if file]
-    check_free(out, overwrite, cubes)
+    cubes = [open_cube(file) for file in _cube_files(source)]
+    check_free(out, overwrite=True, sources=cubes)
+    output = Output(out, "predict", overwrite, inputs=[source.mask])
     scan = extraction.scan(name)
     found = extraction.recipe.segment(source, scan, extraction.corrections(name))
     models, maps = zip(*_layers(model, scan, found), strict=True)
     names = [name for each in models for name in each.names]
     notes += [*scan.notes, *(f"{name!r}: {note}" for note in found.notes)]
-    pictures = _picture_files(out, models, overwrite, source)
+    pictures = _picture_files(out, models)
+    output.check([out.with_suffix(".img"), *pictures])
     fields = {key: value for key, value in cubes[0].header.fields.items() if key in _PLACE_FIELDS}
     fields |= {"band names": names, "data ignore value": "nan"}
-    with writing_envi(out, (*scan.shape, len(names)), np.float32, fields) as append:
-        for piece in _pieces(scan, maps):
-            append(piece)
-    step = math.ceil(max(scan.shape) / SIDE)
-    shown = np.array(open_cube(out.with_suffix(".img")).values()[::step, ::step])
-    for file, png in zip(pictures, _pictures(shown, models, name), strict=True):
-        with replacing(file) as draft:
-            draft.write_bytes(png)
+    with output.writing() as draft:
+        with writing_envi(draft, (*scan.shape, len(names)), np.float32, fields) as append:
+            for piece in _pieces(scan, maps):
+                append(piece)
+        step = math.ceil(max(scan.shape) / SIDE)
+        shown = np.array(open_cube(draft.with_suffix(".img")).values()[::step, ::step])
+        for file, png in zip(pictures, _pictures(shown, models, name), strict=True):
+            draft.with_name(file.name).write_bytes(png)
     return [out, *pictures]
 
 
@@ -190,7 +196,7 @@ def _pieces(scan: Scan, maps: Sequence[PixelMap]) -> Iterator[np.ndarray]:
             yield piece
 
 
-def _picture_files(out: Path, models: Sequence["PixelModel"], overwrite: bool, source: Source) -> list[Path]:
+def _picture_files(out: Path, models: Sequence["PixelModel"]) -> list[Path]:
     """One for each layer, then one for each class target."""
     files, taken = [], set()
     for title in [name for each in models for name in [*each.names, *each.classes]]:
@@ -199,10 +205,6 @@ def _picture_files(out: Path, models: Sequence["PixelModel"], overwrite: bool, s
             name += "_"
         taken.add(name.casefold())
         files.append(out.with_name(f"{out.stem}_{name}.png"))
-    if present := [
-        file for file in files if file.exists() and (not overwrite or file.absolute() == source.mask)
-    ]:
-        raise InputError(f"{some(present)} would be replaced. Choose another --out, or add --overwrite.")
     return files
 
 

@@ -1,7 +1,6 @@
 """``hsinet predict``: apply a saved model to tables, spectrometer files or cubes."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from hsinet.formats.tables.write import check_suffix
 from hsinet.models.predictor import Predictor
 from hsinet.report.plot import Plot
 from hsinet.workflows.load import load
+from hsinet.workflows.outputs import Output
 from hsinet.workflows.terminal import log
 
 _MOST_PICTURES = 6
@@ -70,7 +70,7 @@ def predict(
         id, join, sheet: As for ``train``.
         group, block: For a ``select`` run, the columns that hold them, if not named as in training.
         white, dark, mask, centroids, overrides: For scans, as for ``extract``.
-        overwrite: Replace a file at ``out`` that does not hold earlier predictions.
+        overwrite: Replace a file at ``out`` even if it is not exactly what ``predict`` wrote there.
         config_dir: The configs of your own model or ROI.
     """
     sources: list[Any] = list(inputs) if isinstance(inputs, list | tuple | Iterator) else [inputs]
@@ -97,8 +97,11 @@ def predict(
         return Predicted(
             pd.DataFrame(), files=write_maps(model, sources[0], out, overwrite=overwrite, **scanning)
         )
+    output = None
     if out is not None:
-        _check_free(Path(out), overwrite)
+        check_suffix(out)
+        sheets = join if isinstance(join, list | tuple) else [join]
+        output = Output(out, "predict", overwrite, [*sources, *sheets, centroids])
     result = Predicted(pd.DataFrame())
     if not any(tabular):
         from hsinet.formats.scan_files import find_scans
@@ -124,9 +127,10 @@ def predict(
         ]
     result.predictions = _predictions(model, tables, level, {"group": group, "block": block})
     result.notes += [note for table in tables for note in table.notes]
-    if out is not None:
-        write_table(result.predictions, Path(out))
-        result.files.append(Path(out))
+    if output:
+        with output.writing() as draft:
+            write_table(result.predictions, draft)
+        result.files.append(output.path)
     return result
 
 
@@ -154,15 +158,3 @@ def _identified(table: Table, several: bool) -> Table:
         if several
         else table
     )
-
-
-def _check_free(out: Path, overwrite: bool) -> None:
-    """Earlier predictions may be replaced unasked, since they can be made again. Nothing else may."""
-    check_suffix(out)
-    if overwrite or not out.exists() or not out.stat().st_size:
-        return
-    with suppress(InputError):
-        earlier = read_table(out)
-        if not len(earlier.bands) and earlier.facts.columns[-1] == "outside":
-            return
-    raise InputError(f"{out} exists and does not hold predictions. Choose another --out, or add --overwrite.")

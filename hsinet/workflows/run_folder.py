@@ -1,9 +1,7 @@
 """A run folder appears whole or not at all, and one run at a time may write it."""
 
-import hashlib
 import json
 import math
-import os
 import platform
 import shutil
 import sys
@@ -20,8 +18,10 @@ import yaml
 from filelock import FileLock, Timeout
 
 from hsinet.errors import InputError
+from hsinet.formats.atomic import checksum, flush
+from hsinet.workflows.run_files import PROVENANCE, files_in, read_provenance, retire
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 did not list its files
 _LIBRARIES = ("numpy", "pandas", "scipy", "torch", "lightning")
 
 
@@ -55,9 +55,7 @@ class RunFolder:
         files = [each for each in inputs if isinstance(each, str | Path)]
         for file in files:
             if Path(file).resolve().is_relative_to(self.target):
-                raise InputError(
-                    f"Replacing {self.target} would delete the input {file}. Choose another --out."
-                )
+                raise InputError(f"--out {self.target} holds the input {file}. Choose another --out.")
         text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
         (self.path / "config.yaml").write_text(text, encoding="utf-8")
         used = {name: version(name) for name in _LIBRARIES if name in sys.modules}
@@ -70,12 +68,24 @@ class RunFolder:
             "device": device,
             "seconds": round(time.perf_counter() - self.started, 2),
         }
-        self.write_json("provenance.json", provenance)
+        self.write_json(PROVENANCE, provenance)
+
+    def seal(self) -> None:
+        """List the draft's files in its provenance, and wait until all are on the disk."""
+        files = dict(sorted(files_in(self.path)))
+        provenance = json.loads((self.path / PROVENANCE).read_bytes())
+        provenance["files"] = {name: checksum(file) for name, file in files.items()}
+        self.write_json(PROVENANCE, provenance)
+        for file in (*files.values(), self.path / PROVENANCE):
+            flush(file)
 
 
 @contextmanager
 def run_folder(out: Path | str | None, overwrite: bool = False) -> Iterator[RunFolder | None]:
-    """Claim ``out`` before the work starts, and publish the draft there once the block ends well."""
+    """Claim ``out`` before the work starts, and publish the draft there once the block ends well.
+
+    The block ends with :meth:`RunFolder.record`. ``overwrite`` replaces only what an earlier run wrote.
+    """
     if out is None:
         yield None
         return
@@ -85,26 +95,20 @@ def run_folder(out: Path | str | None, overwrite: bool = False) -> Iterator[RunF
     target.parent.mkdir(parents=True, exist_ok=True)
     draft, old = (target.with_name(f".{target.name}.{role}") for role in ("partial", "replaced"))
     with claim(target):
-        if old.exists() and not target.exists():  # killed between the two renames below
-            old.rename(target)
+        _settle(old, target)  # a kill may have cut the last lines of this block short
         _check_free(target, out, overwrite)
-        for leftover in (draft, old):
-            shutil.rmtree(leftover, ignore_errors=True)
+        shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         try:
-            yield RunFolder(draft, target)
+            yield (run := RunFolder(draft, target))
             _check_free(target, out, overwrite)  # files may have been put there meanwhile
-            for file in filter(Path.is_file, draft.rglob("*")):
-                with file.open("r+b") as handle:
-                    os.fsync(handle.fileno())
+            run.seal()
             if target.exists():
                 target.rename(old)
             draft.rename(target)
         finally:
-            if old.exists() and not target.exists():
-                old.rename(target)
-            for leftover in (draft, old):
-                shutil.rmtree(leftover, ignore_errors=True)
+            shutil.rmtree(draft, ignore_errors=True)
+            _settle(old, target)
 
 
 @contextmanager
@@ -123,16 +127,21 @@ def claim(target: Path) -> Iterator[None]:
                 file.unlink()
 
 
-def checksum(file: Path | str) -> str:
-    with Path(file).open("rb") as handle:
-        return "sha256:" + hashlib.file_digest(handle, "sha256").hexdigest()
+def _settle(old: Path, target: Path) -> None:
+    """Put the earlier run back if no other took its place, and else hand the user's files over."""
+    if old.exists() and target.exists():
+        retire(old, target)
+    elif old.exists():
+        old.rename(target)
 
 
 def _check_free(target: Path, out: Path | str, overwrite: bool) -> None:
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
-    if not (target / "provenance.json").is_file():
+    if (provenance := read_provenance(target)) is None:
         raise InputError(f"{out} exists and is not an hsinet run, so it is left alone. Choose another --out.")
+    if provenance["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{out} was written by a newer hsinet. Upgrade hsinet, or choose another --out.")
     if not overwrite:
         raise InputError(f"{out} holds a finished run. Choose another --out, or add --overwrite.")
 

@@ -47,7 +47,7 @@ def test_the_command_writes_what_the_model_in_memory_gives(cli, run, tmp_path):
     pd.testing.assert_frame_equal(written, run.model.predict(leaves(seed=1)), rtol=1e-12)
     assert list(written) == ["id", "y", "y_lower", "y_upper", "outside"]
     refused = cli("predict", run.folder, "new.csv", "--out", "new.csv")
-    assert refused.status == 2 and "--overwrite" in refused.err
+    assert refused.status == 2 and "is an input" in refused.err
 
 
 def test_bands_are_matched_by_wavelength(run):

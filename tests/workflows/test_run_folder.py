@@ -25,13 +25,15 @@ def dying(self, target):
     return rename(self, target)
 Path.rename = dying
 with run_folder(sys.argv[1], overwrite=True) as run:
-    run.write_json("provenance.json", "killed")
+    run.write_json("mark.json", "killed")
+    run.record("train", {}, {}, [])
 """
 
 
 def finish(out, mark, overwrite=False):
     with run_folder(out, overwrite) as run:
-        run.write_json("provenance.json", mark)
+        run.write_json("mark.json", mark)
+        run.record("train", {}, {}, [])
 
 
 def test_a_finished_run_is_replaced_only_when_asked(tmp_path):
@@ -39,7 +41,7 @@ def test_a_finished_run_is_replaced_only_when_asked(tmp_path):
     with pytest.raises(InputError, match="--overwrite"):
         finish(tmp_path / "run", 2)
     finish(tmp_path / "run", 3, overwrite=True)
-    assert [each.read_text() for each in tmp_path.glob("*/*")] == ["3\n"]
+    assert [each.read_text() for each in tmp_path.glob("*/mark*")] == ["3\n"]
 
 
 def test_a_folder_of_other_files_is_never_replaced(tmp_path):
@@ -58,24 +60,27 @@ def test_files_put_into_an_empty_folder_during_the_run_are_kept(tmp_path):
 def test_overwrite_never_deletes_the_input(trial_table, tmp_path):
     finish(tmp_path / "run", 1)
     trial_table.rename(columns={"lignin": "band"}).to_csv(table := tmp_path / "run/trial.csv", index=False)
-    with pytest.raises(InputError, match="would delete the input"):
+    with pytest.raises(InputError, match="holds the input"):
         hsinet.train(table, "band", overrides=["model=pls"], out=tmp_path / "run", overwrite=True)
     assert table.exists()
 
 
 def test_two_runs_cannot_write_one_folder(tmp_path):
-    with run_folder(tmp_path / "run"), pytest.raises(InputError, match="Another run"):
+    with pytest.raises(InputError, match="Another run"), run_folder(tmp_path / "run"):
         finish(tmp_path / "run", 1, overwrite=True)
 
 
-@pytest.mark.parametrize("rename", [1, 2])
-def test_sigkill_while_replacing_loses_nothing(tmp_path, rename):
+@pytest.mark.parametrize(("rename", "mark"), [(1, "earlier"), (2, "earlier"), (4, "killed")])
+def test_sigkill_while_replacing_loses_nothing(tmp_path, rename, mark):
     finish(tmp_path / "run", "earlier")
+    for name in ("a.txt", "b.txt"):
+        (tmp_path / "run" / name).write_text("mine")
     done = subprocess.run([sys.executable, "-c", KILLED_RUN, tmp_path / "run", str(rename)], check=False)
     assert done.returncode == -signal.SIGKILL
     with pytest.raises(InputError, match="finished run"):
         finish(tmp_path / "run", "next")
-    assert (tmp_path / "run/provenance.json").read_text() == '"earlier"\n'
+    assert (tmp_path / "run/mark.json").read_text() == f'"{mark}"\n'
+    assert [file.read_text() for file in tmp_path.glob("run/*.txt")] == ["mine", "mine"]
 
 
 def test_a_full_disk_leaves_the_earlier_run(cli, trial_table, tmp_path, monkeypatch):
@@ -84,10 +89,11 @@ def test_a_full_disk_leaves_the_earlier_run(cli, trial_table, tmp_path, monkeypa
 
     trial_table.to_csv(tmp_path / "trial.csv", index=False)
     finish(tmp_path / "run", "earlier")
+    before = sorted(tmp_path.rglob("*"))
     monkeypatch.setattr(Path, "write_bytes", full)
     done = cli("train", "trial.csv", "--target", "lignin", "model=pls", "--out", "run", "--overwrite")
     assert done.status == 2 and "No space left" in done.err
-    assert sorted(each.name for each in tmp_path.rglob("*")) == ["provenance.json", "run", "trial.csv"]
+    assert sorted(tmp_path.rglob("*")) == before
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def write_table(frame: pd.DataFrame, path: Path | str) -> None:
     suffix = check_suffix(path)
     if suffix == ".xlsx" and (len(frame) > _SHEET[0] or frame.shape[1] > _SHEET[1]):
         raise InputError(
-            f"{len(frame):,} × {frame.shape[1]:,} cells do not fit a sheet of {path}. Write .csv."
+            f"{len(frame):,} × {frame.shape[1]:,} cells do not fit a sheet of {Path(path).name}. Write .csv."
         )
     table = _to_arrow(frame, guard=suffix not in (".parquet", ".xlsx"))
     with replacing(path) as draft:
