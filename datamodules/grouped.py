@@ -11,9 +11,12 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, TensorDataset
 
 from hsinet.datamodules.checks import ID_CURE, check_folds, check_names, refuse_cut
+from hsinet.datamodules.own_folds import fold_codes, fold_names
+from hsinet.datamodules.relatives import find_group
 from hsinet.errors import InputError, one_of, some
 from hsinet.evaluation.splits import Splitter
 from hsinet.formats.tables import Table
+from hsinet.formats.tables.conditions import Conditions, spelt
 from hsinet.formats.tissues import empty_tissues, tissue_of, with_stand_ins
 from hsinet.models.samples import Samples, Task
 from hsinet.models.study import Study
@@ -28,6 +31,8 @@ class GroupedDataModule(LightningDataModule):
     the fold whose number is ``current_fold``.
 
     Args:
+        group: The column whose groups stay whole. None looks for one by its name; ``"none"`` goes row by row.
+        test: The rows of the one held-out fold, as ``"site=North"``.
         task: ``auto``, ``regression`` or ``classification``.
         own_tissue: Predict a target that belongs to a tissue from that tissue's bands alone.
         tissues: For each tissue, targets that belong to it although they do not start with its name.
@@ -38,6 +43,7 @@ class GroupedDataModule(LightningDataModule):
         target: str | Sequence[str],
         group: str | None = None,
         fold: str | None = None,
+        test: Conditions | None = None,
         splitter: Splitter | None = None,
         seed: int = 0,
         task: str = "auto",
@@ -47,6 +53,9 @@ class GroupedDataModule(LightningDataModule):
         super().__init__()
         self.targets = [target] if isinstance(target, str) else list(target or ())
         self.group, self.fold, self.splitter, self.seed = group, fold, splitter or Splitter(), seed
+        self.test = spelt("--test", test)
+        if self.test and fold is not None:
+            raise InputError("--test and --fold both say which rows to hold out. Leave one of them out.")
         self.task = one_of("task", task, ("auto", "regression", "classification"))
         self.own_tissue, self.tissues = one_of("data.own_tissue", own_tissue, (True, False)), tissues or {}
         if not isinstance(self.tissues, Mapping) or not all(
@@ -67,26 +76,30 @@ class GroupedDataModule(LightningDataModule):
         if not len(table.bands):
             table.require_spectra()
         values = {name: self._values(table, name) for name in map(table.column, self.targets)}
-        names = self._group_names(table)
+        parts = fold_names(table, self.fold, self.test)
+        group = self._group_column(table, values, parts)
+        names = self._group_names(table, group)
         # Before rows go, so that one gap does not reshuffle the rest.
         groups = pd.factorize(names, sort=True)[0]
         values = {name: self._where_scanned(table, name, column) for name, column in values.items()}
-        usable = self._usable(table, values, groups)
+        usable = self._usable(table, values, groups, group)
         table, groups = table.take(usable), groups[usable]
         filled = replace(table, spectra=with_stand_ins(table.spectra, table.bands))
         filled.require_spectra()
         tasks = self._tasks(filled, {name: column[usable] for name, column in values.items()}, groups)
         check_names([each.task for each in tasks])
         classes = next((each.labels for each in tasks if each.task.classes), None)
-        folds = self.splitter.members(groups, self.seed, classes, self._own_folds(table, names[usable]))
+        own = None if parts is None else fold_codes(table, parts[usable], self.fold, group, names[usable])
+        folds = self._splitter(table, group, groups).members(groups, self.seed, classes, own)
+        folds = folds[:1] if self.test else folds
         for samples in tasks:
             check_folds(table, samples, folds)
-        if self.group is None:  # a spectrum's digest tells the user nothing
+        if group is None:  # a spectrum's digest tells the user nothing
             shown = table.rows.astype(str).astype(object)
             names = shown if table.ids is None else np.where(pd.isna(table.ids), shown, table.ids)
         else:
             names = names[usable]
-        self.study = Study(table, list(values), self.group and table.column(self.group), names, tasks, folds)
+        self.study = Study(table, list(values), group, names, tasks, folds)
 
     def train_dataloader(self) -> DataLoader:
         return self._loader(self.study.folds[self.current_fold].train, shuffle=True)
@@ -123,25 +136,42 @@ class GroupedDataModule(LightningDataModule):
             raise InputError(f"{table.source}: no row has both {name!r} and the spectra to predict it from.")
         return values
 
-    def _group_names(self, table: Table) -> np.ndarray:
+    def _group_column(
+        self, table: Table, values: dict[str, np.ndarray], parts: np.ndarray | None
+    ) -> str | None:
+        if self.group is None:
+            return find_group(table, values, parts)
+        return None if self.group.casefold() == "none" else table.column(self.group)
+
+    def _splitter(self, table: Table, group: str | None, groups: np.ndarray) -> Splitter:
+        """Groups that the user did not name may be fewer than the default folds. Each is then a fold."""
+        found = group and self.group is None and self.fold is None and not self.test
+        if found and (count := len(np.unique(groups))) < 5 == self.splitter.folds and count > 1:
+            table.note(f"{group!r} has only {count} groups, so there are {count} folds.")
+            return replace(self.splitter, folds=count)
+        return self.splitter
+
+    def _group_names(self, table: Table, group: str | None) -> np.ndarray:
         """What holds rows together: the group, or else the id, or else having the very same spectrum."""
-        if self.group is not None:
-            names = table.labels(self.group)
+        if group is not None:
+            names = table.labels(group)
             if table.ids is None:
                 return names
             # One scan's group is that of all scans with its id.
-            refuse_cut(table, table.ids, names, "id", table.column(self.group), ID_CURE)
+            refuse_cut(table, table.ids, names, "id", group, ID_CURE)
             return pd.Series(names).fillna(pd.Series(names).groupby(table.ids).transform("first")).to_numpy()
         names = np.full(len(table), None) if table.ids is None else table.ids.copy()
         for row in np.flatnonzero(pd.isna(names)):
             names[row] = hashlib.sha1(table.spectra[row].tobytes(), usedforsecurity=False).hexdigest()
         return names
 
-    def _usable(self, table: Table, values: Mapping[str, np.ndarray], groups: np.ndarray) -> np.ndarray:
+    def _usable(
+        self, table: Table, values: Mapping[str, np.ndarray], groups: np.ndarray, group: str | None
+    ) -> np.ndarray:
         missing = {name: pd.isna(column) for name, column in values.items()}
         lacking = {
             "a spectrum": np.all([*empty_tissues(table.spectra, table.bands).values()], 0),
-            repr(self.group): groups < 0,
+            repr(group): groups < 0,
             "a value for " + ("any target" if len(values) > 1 else some(values)): np.all(
                 [*missing.values()], 0
             ),
@@ -178,24 +208,6 @@ class GroupedDataModule(LightningDataModule):
             x = np.ascontiguousarray(table.spectra[:, columns])
             tasks.append(Samples(task, x, y, groups, self.splitter.inner_folds))
         return tasks
-
-    def _own_folds(self, table: Table, group_names: np.ndarray) -> np.ndarray | None:
-        if self.fold is None:
-            return None
-        names, header = table.labels(self.fold), table.column(self.fold)
-        if (missing := pd.isna(names)).any():
-            raise InputError(
-                f"{table.where(int(missing.argmax()))}: {header!r} is empty. Give every row a fold."
-            )
-        cure = "Folds must keep groups and repeat scans whole: change the folds, or drop --fold."
-        if self.group is not None:
-            refuse_cut(table, group_names, names, table.column(self.group), header, cure)
-        if table.ids is not None:
-            refuse_cut(table, table.ids, names, "id", header, cure)
-        codes, folds = pd.factorize(table.numbers(header) if table.is_numeric(header) else names, sort=True)
-        if len(folds) < 2:
-            raise InputError(f"{table.source}: {header!r} has one value. --fold needs at least two.")
-        return codes
 
 
 def _one_hot(table: Table, name: str, labels: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:

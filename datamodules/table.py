@@ -1,36 +1,23 @@
 """The user's own table."""
 
-import logging
-from collections.abc import Sequence
 from typing import Any
 
 from hsinet.datamodules.grouped import GroupedDataModule
 from hsinet.errors import InputError, some
-from hsinet.formats.tables import Table, read_table
+from hsinet.formats.tables import Table
 from hsinet.formats.tables.read import Source
+from hsinet.formats.tables.table_input import TableInput
 
 
 class TableDataModule(GroupedDataModule):
-    """A CSV, TSV, Excel or Parquet file or a DataFrame, with any lab sheets joined to it."""
+    """A CSV, TSV, Excel or Parquet file or a DataFrame. A ``TableInput`` adds lab sheets and a choice of rows."""
 
-    def __init__(
-        self,
-        table: Source | None,
-        id: str | None = None,
-        join: Source | Sequence[Source] | None = None,
-        sheet: str | None = None,
-        **settings: Any,
-    ) -> None:
+    def __init__(self, table: TableInput | Source | None, **settings: Any) -> None:
         super().__init__(**settings)
-        self.table, self.id, self.join, self.sheet = table, id, join, sheet
+        self.given = table if isinstance(table, TableInput) else TableInput(table)
 
     def read(self) -> Table:
-        if self.table is None:
-            raise InputError("Name a table to read, or set data=simulated.")
-        table = read_table(self.table, id=self.id, join=self.join, sheet=self.sheet)
-        for note in table.notes:
-            logging.getLogger("hsinet").info(note)
-        return table
+        return self.given.read()
 
 
 class PairedTissuesDataModule(TableDataModule):

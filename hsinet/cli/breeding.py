@@ -37,6 +37,8 @@ def blup(
     id: flags.Id = None,
     join: flags.Join = None,
     sheet: flags.Sheet = None,
+    where: flags.Where = None,
+    encoding: flags.Encoding = None,
     out: flags.Out = None,
     overwrite: flags.Overwrite = False,
     config_dir: flags.ConfigDir = None,
@@ -48,7 +50,7 @@ def blup(
 
     out = out or run_folder.new_name("blup")
     result = workflow.blup(
-        table, target, group, block, id=id, join=join, sheet=sheet,
+        table, target, group, block, id=id, join=join, sheet=sheet, where=where, encoding=encoding,
         overrides=overrides, config_dir=config_dir, out=out, overwrite=overwrite,
     )  # fmt: skip
     shown = result.components[["target", "h2", "h2_lower", "h2_upper", "reliability", "groups", "trees"]]
@@ -70,6 +72,8 @@ def select(
     id: flags.Id = None,
     join: flags.Join = None,
     sheet: flags.Sheet = None,
+    where: flags.Where = None,
+    encoding: flags.Encoding = None,
     fold: flags.Fold = None,
     out: flags.Out = None,
     overwrite: flags.Overwrite = False,
@@ -83,7 +87,7 @@ def select(
     out = out or run_folder.new_name("select")
     result = workflow.select(
         table, target, group, block, lower=lower, weight=weights, trait_set=_sets(trait_set),
-        auxiliary=_sets(auxiliary), id=id, join=join, sheet=sheet, fold=fold,
+        auxiliary=_sets(auxiliary), id=id, join=join, sheet=sheet, where=where, encoding=encoding, fold=fold,
         overrides=overrides, config_dir=config_dir, out=out, overwrite=overwrite,
     )  # fmt: skip
     predict = terminal.command_line("predict", out, "NEW_TABLE", "--out", "ranking.csv")

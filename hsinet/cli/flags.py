@@ -10,7 +10,14 @@ Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, such as model=pls split.folds=10.")
 ]
 Targets = Annotated[list[str], Option("--target", metavar="COL", help="A trait; repeat for several.")]
-Group = Annotated[str | None, Option(metavar="COL", help="Families or other groups; none is ever split.")]
+Group = Annotated[
+    str | None,
+    Option(
+        metavar="COL",
+        help="Families or other groups, which are never split (default: a column named like family, clone or "
+        "tree). --group none validates row by row.",
+    ),
+]
 Id = Annotated[
     str | None,
     Option(
@@ -21,6 +28,16 @@ Id = Annotated[
 ]
 Join = Annotated[list[Path] | None, Option(metavar="SHEET", help="A lab sheet, matched on --id; repeatable.")]
 Sheet = Annotated[str | None, Option(metavar="NAME", help="Which sheet of a workbook to read.")]
+Where = Annotated[
+    list[str] | None, Option(metavar="COL=VALUE", help="Use only the rows with this value; repeatable.")
+]
+Encoding = Annotated[
+    str | None,
+    Option(metavar="NAME", help="The encoding of text tables, such as cp1252 or gbk (default: UTF-8)."),
+]
+Test = Annotated[
+    list[str] | None, Option(metavar="COL=VALUE", help="Hold out just the rows with this value; repeatable.")
+]
 Fold = Annotated[str | None, Option(metavar="COL", help="Your own folds: each value is held out in turn.")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The run folder (default: a new one in runs/).")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished result at --out.")]

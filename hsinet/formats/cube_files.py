@@ -7,7 +7,7 @@ from hsinet.errors import InputError, some
 from hsinet.formats.cube import Cube, Header
 from hsinet.formats.envi import parse_envi, write_envi
 from hsinet.formats.psi import is_psi, parse_psi
-from hsinet.formats.text import decode
+from hsinet.formats.text import decode_header
 
 MOST_HEADER_BYTES = 1_000_000
 DATA_SUFFIXES = ("", ".raw", ".img", ".dat", ".bil", ".bip", ".bsq", ".bin", ".hyspex", ".cube", ".spec")
@@ -40,7 +40,7 @@ def read_header(file: Path | str) -> Header:
 
 @lru_cache(maxsize=1024)
 def _parsed(content: bytes, file: Path) -> Header:
-    text = "\n".join(decode(content, str(file)).splitlines()).strip()
+    text = "\n".join(decode_header(content).splitlines()).strip()
     if text[:4].upper() == "ENVI":
         return parse_envi("ENVI" + text[4:] + "\n", file)
     if is_psi(text):

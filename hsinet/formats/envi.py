@@ -17,7 +17,7 @@ from hsinet.formats.cube import MOST_BANDS, Header
 Fields = Mapping[str, str | list[str]]
 _NANOMETRES = {
     r"nm|nanomet(er|re)s?": 1.0,
-    r"[uµμ]m|microns?|micromet(er|re)s?": 1e3,
+    r"[uµμ\ufffd]m|microns?|micromet(er|re)s?": 1e3,  # \ufffd is a µ that was not saved as Unicode
     r"mm|millimet(er|re)s?": 1e6,
     r"m|met(er|re)s?": 1e9,
     r"angstroms?": 0.1,

@@ -13,7 +13,9 @@ import pandas as pd
 from hsinet.errors import InputError, suggest
 from hsinet.evaluation.comparison import compare, overall_order
 from hsinet.formats.tables import write_table
+from hsinet.formats.tables.conditions import Conditions, spelt
 from hsinet.formats.tables.read import Source
+from hsinet.formats.tables.table_input import TableInput
 from hsinet.models.predictor import Predictor
 from hsinet.models.study import Study
 from hsinet.report.leaderboard import leaderboard_page, leaderboard_table, verdicts
@@ -115,7 +117,10 @@ def benchmark(
     id: str | None = None,
     join: Source | Sequence[Source] | None = None,
     sheet: str | None = None,
+    where: Conditions | None = None,
+    encoding: str | None = None,
     fold: str | None = None,
+    test: Conditions | None = None,
     overrides: Sequence[str] | None = None,
     config_dir: Path | str | None = None,
     out: Path | str | None = None,
@@ -127,14 +132,13 @@ def benchmark(
     models that have the setting; if it is a sweep, they are tuned inside each fold. The other arguments are those
     of :func:`hsinet.train`.
     """
+    given = TableInput(table, id, join, sheet, where, encoding)
     flags = {
-        "table": table,
+        "table": given,
         "target": target,
         "group": group,
-        "id": id,
-        "join": join,
-        "sheet": sheet,
         "fold": fold,
+        "test": spelt("--test", test) or None,
     }
     space = Space("benchmark", overrides, config_dir)
     config = space.base

@@ -15,11 +15,12 @@ from hsinet.breeding.likelihood import CEILING
 from hsinet.breeding.reml import FamilyEffects, fit_reml
 from hsinet.breeding.trial import Trial
 from hsinet.errors import InputError, number, one_of, some, whole
-from hsinet.formats.tables import Table, read_table, write_table
+from hsinet.formats.tables import Table, write_table
+from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source
+from hsinet.formats.tables.table_input import TableInput
 from hsinet.workflows.config import Config, settings
 from hsinet.workflows.run_folder import run_folder
-from hsinet.workflows.terminal import log
 from hsinet.workflows.trial import Note, trial_of
 
 if TYPE_CHECKING:
@@ -79,6 +80,8 @@ def blup(
     id: str | None = None,
     join: Source | Sequence[Source] | None = None,
     sheet: str | None = None,
+    where: Conditions | None = None,
+    encoding: str | None = None,
     overrides: Sequence[str] | None = None,
     config_dir: Path | str | None = None,
     out: Path | str | None = None,
@@ -87,15 +90,16 @@ def blup(
     """Fit ``trait = block + family + family×block + residual`` to each target, by REML. It needs no spectra."""
     config = settings("blup", overrides, config_dir)
     check_mixed_model(config)
+    given = TableInput(table, id, join, sheet, where, encoding)
     with run_folder(out, overwrite) as run:
-        rows = read_rows(table, id, join, sheet)
+        rows = given.read()
         trial = trial_of(rows, names(target), group, block)
         result = analyse(trial, rows, block, config)
         if run:
             result.write_tables(run.path)
             result.page().write(run.path / "report.html")
-            flags = {"target": trial.traits, "group": group, "block": block, "id": id, "sheet": sheet}
-            run.record("blup", config, flags, [table, *sources(join)])
+            flags = {"target": trial.traits, "group": group, "block": block} | given.flags
+            run.record("blup", config, flags, given.sources)
     return result
 
 
@@ -116,20 +120,6 @@ def check_mixed_model(config: Config) -> None:
 def names(given: str | Sequence[str] | None) -> list[str]:
     """A flag that may be repeated, as a list."""
     return [given] if isinstance(given, str) else [] if given is None else list(given)
-
-
-def sources(join: Source | Sequence[Source] | None) -> list[Source]:
-    return [join] if isinstance(join, Source) else list(join or ())
-
-
-def read_rows(
-    table: Source, id: str | None, join: Source | Sequence[Source] | None, sheet: str | None
-) -> Table:
-    """The table, with what was read logged."""
-    rows = read_table(table, id=id, join=join, sheet=sheet)
-    for note in rows.notes:
-        log.info(note)
-    return rows
 
 
 def analyse(trial: Trial, rows: Table, block: str | None, config: Config) -> BlupResult:

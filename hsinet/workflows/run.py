@@ -116,6 +116,6 @@ class Run:
             coefficients = self.model.coefficients().reset_index(allow_duplicates=True)
             write_table(coefficients, folder.path / "coefficients.csv")
         self.page().write(folder.path / "report.html")
-        joined = flags["join"] if isinstance(flags["join"], list | tuple) else [flags["join"]]
-        named = {key: value for key, value in flags.items() if key not in ("table", "join")}
-        folder.record(command, self.config, named, [flags["table"], *joined], device(self.config).type)
+        given = flags["table"]
+        named = {key: value for key, value in flags.items() if key != "table"} | given.flags
+        folder.record(command, self.config, named, given.sources, device(self.config).type)

@@ -14,10 +14,12 @@ from hsinet.breeding.trial import Trial
 from hsinet.breeding.validation import Validation, selection_frequency
 from hsinet.evaluation.resampling import benjamini_hochberg
 from hsinet.evaluation.splits import Member
+from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source
+from hsinet.formats.tables.table_input import TableInput
 from hsinet.models.intake import Intake
 from hsinet.workflows import select_inputs as inputs
-from hsinet.workflows.blup import analyse, names, read_rows, sources
+from hsinet.workflows.blup import analyse, names
 from hsinet.workflows.config import settings
 from hsinet.workflows.fitting import device
 from hsinet.workflows.run_folder import run_folder
@@ -41,6 +43,8 @@ def select(
     id: str | None = None,
     join: Source | Sequence[Source] | None = None,
     sheet: str | None = None,
+    where: Conditions | None = None,
+    encoding: str | None = None,
     fold: str | None = None,
     overrides: Sequence[str] | None = None,
     config_dir: Path | str | None = None,
@@ -58,12 +62,13 @@ def select(
         weight: Weights in the index by trait; 1 for a trait not named.
         trait_set: Named sets of traits whose weight is doubled in turn, to see whether the choice holds.
         auxiliary: Named sets of other columns, to try beside the spectra.
-        id, join, sheet, fold, overrides, config_dir, out, overwrite: As for ``train``.
+        id, join, sheet, where, encoding, fold, overrides, config_dir, out, overwrite: As for ``train``.
     """
     config = settings("select", overrides, config_dir)
     method = inputs.method_of(config)
+    given = TableInput(table, id, join, sheet, where, encoding)
     with run_folder(out, overwrite) as run:
-        rows = inputs.with_usable_spectra(read_rows(table, id, join, sheet), config)
+        rows = inputs.with_usable_spectra(given.read(), config)
         columns, sets = inputs.auxiliary_sets(rows, auxiliary or {})
         trial = trial_of(rows, names(target), group, block, columns)
         lab = analyse(trial, rows, block, config)
@@ -111,8 +116,8 @@ def select(
                 "lower": lower,
                 "weight": weight,
             }
-            flags |= {"trait_set": trait_set, "auxiliary": auxiliary, "id": id, "sheet": sheet, "fold": fold}
-            run.record("select", config, flags, [table, *sources(join)], device(config).type)
+            flags |= {"trait_set": trait_set, "auxiliary": auxiliary, "fold": fold} | given.flags
+            run.record("select", config, flags, given.sources, device(config).type)
     return result
 
 

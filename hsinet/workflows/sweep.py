@@ -10,7 +10,9 @@ import pandas as pd
 
 from hsinet.errors import InputError
 from hsinet.formats.tables import write_table
+from hsinet.formats.tables.conditions import Conditions, spelt
 from hsinet.formats.tables.read import Source
+from hsinet.formats.tables.table_input import TableInput
 from hsinet.report.page import Page
 from hsinet.report.sweep import sweep_page, verdict
 from hsinet.workflows.run import Run
@@ -67,7 +69,10 @@ def sweep(
     id: str | None = None,
     join: Source | Sequence[Source] | None = None,
     sheet: str | None = None,
+    where: Conditions | None = None,
+    encoding: str | None = None,
     fold: str | None = None,
+    test: Conditions | None = None,
     overrides: Sequence[str] | None = None,
     config_dir: Path | str | None = None,
     out: Path | str | None = None,
@@ -78,14 +83,13 @@ def sweep(
     The arguments are those of :func:`hsinet.train`. ``overrides`` may use Hydra's sweep syntax, as in
     ``["model=mlp", "model.activation=relu,tanh"]``. With ``out``, a call that was cut short resumes when repeated.
     """
+    given = TableInput(table, id, join, sheet, where, encoding)
     flags = {
-        "table": table,
+        "table": given,
         "target": target,
         "group": group,
-        "id": id,
-        "join": join,
-        "sheet": sheet,
         "fold": fold,
+        "test": spelt("--test", test) or None,
     }
     space = Space("sweep", overrides, config_dir)
     space.check(space.models)

@@ -66,7 +66,7 @@ class Validated:
 
 
 def read_study(config: Config, flags: Mapping[str, Any]) -> Study:
-    """``flags`` are the user's ``table``, ``target``, ``group``, ``id``, ``join``, ``sheet`` and ``fold``."""
+    """``flags`` are the user's ``table`` (a ``TableInput``), ``target``, ``group``, ``fold`` and ``test``."""
     data = build(
         config["data"], splitter=build(config["split"]), seed=config["seed"], task=config["task"], **flags
     )

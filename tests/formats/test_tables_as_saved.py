@@ -51,7 +51,7 @@ SAVED = {
     "clean": CLEAN,
     "gzip": gzip.compress(CLEAN.encode()),
     "bom": CLEAN.encode("utf-8-sig"),
-    "windows": GERMAN.replace("\n", "\r\n").encode("cp1252"),
+    "windows": GERMAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "old mac": CLEAN.replace("\n", "\r"),
     "mixed line ends": HEADER + BODY[0].replace("\n", "\r") + BODY[1].replace("\n", "\r\n") + BODY[2].strip(),

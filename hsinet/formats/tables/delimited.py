@@ -30,9 +30,11 @@ _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _HEAD_BYTES = 20_000  # of wide rows, enough to see their layout
 
 
-def read_delimited(path: Path) -> Table:
+def read_delimited(path: Path, encoding: str | None = None) -> Table:
     raw = _unpacked(path)
-    table = _parse(raw if raw.isascii() else decode(raw, str(path)).encode(), str(path))
+    table = _parse(
+        raw if raw.isascii() and not encoding else decode(raw, str(path), encoding).encode(), str(path)
+    )
     names = restore(pd.Series(table.facts.columns, dtype=str))
     columns = (restore(cells) if cells.dtype == "str" else cells for _, cells in table.facts.items())
     facts = pd.DataFrame(dict(zip(names, columns, strict=True)), index=table.facts.index)

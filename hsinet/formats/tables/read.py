@@ -12,11 +12,13 @@ import pyarrow as pa
 from hsinet.errors import InputError, some
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.assemble import from_frame
+from hsinet.formats.tables.conditions import Conditions, chosen_rows, header_of, spelt, without_rivals
 from hsinet.formats.tables.delimited import read_delimited
 from hsinet.formats.tables.join import identifiers, join_sheet, key_column, no_key
 from hsinet.formats.tables.origin import Origin
 from hsinet.formats.tables.table import Table
 from hsinet.formats.tables.workbook import MAGICS, read_sheet, read_sheets
+from hsinet.formats.text import check_encoding
 
 Source: TypeAlias = str | Path | pd.DataFrame
 
@@ -27,41 +29,72 @@ def read_table(
     id: str | None = None,
     join: Source | Sequence[Source] | None = None,
     sheet: str | None = None,
+    where: Conditions | None = None,
+    encoding: str | None = None,
 ) -> Table:
     """Read one row per sample from CSV, TSV (either may be gzipped), Excel, Parquet or a DataFrame.
 
     ``id`` names the column of sample names, by default ``id``. Where the files in ``join`` call it otherwise,
     it gives all the names: ``"Sample Name=plots"``. ``sheet`` chooses among the sheets of ``source``.
+    ``where`` keeps the rows with these values, as in ``{"site": "North"}``; they keep their numbers.
+    ``encoding`` is that of the text files which have no byte-order mark, by default UTF-8.
     """
     if not isinstance(source, Source):
         raise InputError(
             f"A table is a path or a DataFrame, not {type(source).__name__}. "
             "For an array of spectra, use pd.DataFrame(spectra, columns=wavelengths)."
         )
+    conditions, others = spelt("--where", where), sources(join)
+    if encoding is not None:
+        check_encoding(encoding)
+        if not any(map(_is_text, [source, *others])):
+            raise InputError(f"--encoding {encoding} is for text files such as CSV, and none was given.")
     if _is_workbook(source):
         table = read_sheet(Path(source), sheet)
     elif sheet is not None:
         raise InputError(f"--sheet {sheet!r} was given, but the table is not a workbook.")
     else:
-        table = _read_single(source, "the DataFrame")
+        table = _read_single(source, "the DataFrame", encoding)
     table.notes.insert(0, _summary(table))
     names = [id or "id"] if id is None or table.find(id) else id.split("=")
     key = next(filter(None, map(table.find, names)), None) or (table.column(names[0]) if id else None)
     if key is not None:
         table = replace(table, ids=identifiers(table, key))
-    for other in [join] if isinstance(join, Source) else join or ():
+    # Rows go before the join where they can, as if the user had deleted them. A sheet may fill a column's gaps.
+    early = [
+        each for each in conditions if (name := header_of(table, each)) and table.facts[name].notna().all()
+    ]
+    table = _kept(table, early)
+    for other in others:
         if _is_workbook(other):
             sheets = list(read_sheets(Path(other)).values())
         else:
-            sheets = [_read_single(other, "the joined DataFrame")]
-        table = _join(table, key, [each for each in sheets if each.source != table.source] or sheets, names)
+            sheets = [_read_single(other, "the joined DataFrame", encoding)]
+        sheets = [each for each in sheets if each.source != table.source] or sheets
+        table = _join(table, key, sheets, names, conditions)
+    table = _kept(table, [each for each in conditions if each not in early])
     named = [] if table.ids is None else table.ids[table.ids.astype(bool)].tolist()
     if (samples := len(set(named))) < len(named):
         table.notes.append(f"Rows share ids: {len(named)} rows are of {samples} samples.")
     return table
 
 
-def _join(table: Table, key: str | None, sheets: list[Table], names: list[str]) -> Table:
+def sources(join: Source | Sequence[Source] | None) -> list[Source]:
+    """The lab sheets, as a list."""
+    return [join] if isinstance(join, Source) else list(join or ())
+
+
+def _kept(table: Table, conditions: list[str]) -> Table:
+    if not conditions:
+        return table
+    rows = chosen_rows(table, "--where", conditions)
+    table.notes.append(f"Kept {rows.sum():,} of {len(table):,} rows, by --where {some(conditions)}.")
+    return table.take(rows)
+
+
+def _join(
+    table: Table, key: str | None, sheets: list[Table], names: list[str], conditions: list[str]
+) -> Table:
     """Join those of one file's sheets that have a key."""
     if key is None:
         shared = [name for name in table.facts if any(sheet.find(name) for sheet in sheets)]
@@ -74,7 +107,7 @@ def _join(table: Table, key: str | None, sheets: list[Table], names: list[str]) 
         raise no_key(table, max(sheets, key=len), names)
     for sheet, theirs in keyed:
         ours = (any(sheet.find(name) == theirs for name in names) and table.find(theirs)) or key
-        table, samples = join_sheet(table, ours, sheet, theirs)
+        table, samples = join_sheet(table, ours, without_rivals(sheet, theirs, conditions), theirs)
         if ours == key and table.ids is not None and len(set(samples)) < len(set(table.ids)):
             table = replace(table, ids=samples)
     return table
@@ -82,6 +115,10 @@ def _join(table: Table, key: str | None, sheets: list[Table], names: list[str]) 
 
 def _is_workbook(source: Source) -> bool:
     return not isinstance(source, pd.DataFrame) and _magic(Path(source)) in MAGICS
+
+
+def _is_text(source: Source) -> bool:
+    return not isinstance(source, pd.DataFrame) and _magic(Path(source)) not in (*MAGICS, b"PAR1")
 
 
 def _magic(path: Path) -> bytes:
@@ -97,14 +134,14 @@ def _magic(path: Path) -> bytes:
         raise InputError(f"{path} may not be read. Close it in other programs, or ask for access.") from None
 
 
-def _read_single(source: Source, frame_name: str) -> Table:
+def _read_single(source: Source, frame_name: str, encoding: str | None) -> Table:
     if isinstance(source, pd.DataFrame):
         frame, origin = source, Origin(frame_name, "row", np.arange(len(source)))
     elif _magic(Path(source)) == b"PAR1":
         frame = _read_parquet(Path(source))
         origin = Origin(str(source), "row", np.arange(len(frame)) + 1)
     else:
-        return read_delimited(Path(source))
+        return read_delimited(Path(source), encoding)
     if not len(frame):
         raise InputError(f"{origin.source} has no rows.")
     if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
