@@ -78,9 +78,10 @@ def review(
     file: Annotated[Path, Argument(metavar="FILE", help="The table that extract wrote.")],
     port: Annotated[int, Option(min=0, max=65535, help="The local port (default: a free one).")] = 0,
     browser: Annotated[bool, Option(help="Open the page in your browser.")] = True,
+    config_dir: ConfigDir = None,
 ) -> None:
     """Check and correct the masks in a local page. The table changes as you work."""
-    hsinet.review(file, port=port, browser=browser)
+    hsinet.review(file, port=port, browser=browser, config_dir=config_dir)
 
 
 @app.command()

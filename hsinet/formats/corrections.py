@@ -13,6 +13,7 @@ from urllib.parse import quote
 import numpy as np
 
 from hsinet.errors import InputError
+from hsinet.formats.atomic import replacing
 
 FORMAT_VERSION = 1
 VERDICTS = ("unreviewed", "accepted", "rejected")
@@ -80,7 +81,7 @@ def corrections_file(table: Path, scan: str) -> Path:
 
 def read_corrections(file: Path) -> Corrections:
     """A scan with no file has no corrections."""
-    if not file.exists():
+    if not file.is_file():
         return Corrections()
     try:
         content = json.loads(file.read_bytes())
@@ -90,10 +91,8 @@ def read_corrections(file: Path) -> Corrections:
 
 
 def write_corrections(file: Path, corrections: Corrections) -> None:
-    file.parent.mkdir(exist_ok=True)
-    draft = file.with_suffix(".partial")
-    draft.write_text(json.dumps(corrections.to_json()) + "\n", encoding="utf-8")
-    draft.replace(file)
+    with replacing(file) as draft:
+        draft.write_text(json.dumps(corrections.to_json()) + "\n", encoding="utf-8")
 
 
 def _parsed(content: dict[str, Any]) -> Corrections:

@@ -13,8 +13,10 @@ import numpy as np
 from hsinet.errors import InputError
 from hsinet.formats.atomic import replacing
 from hsinet.formats.scan_files import Source
+from hsinet.formats.stored_settings import VERSION_1_KINDS, with_kinds
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 named classes by their paths
+ROWS_VERSION = 1
 _PATHS = ("file", "white", "dark", "mask")
 
 
@@ -22,7 +24,7 @@ _PATHS = ("file", "white", "dark", "mask")
 class Record:
     """How a table was made. Paths are stored relative to it, so that a project folder can move."""
 
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # in the file, with kinds: see hsinet.formats.stored_settings
     sources: dict[str, Source]
     id_pattern: str | None = None
     notes: list[str] = field(default_factory=list)
@@ -50,23 +52,31 @@ def record_folder(table: Path) -> Path:
     return table.with_name(f"{table.name}.scans")
 
 
+def record_file(table: Path) -> Path:
+    return record_folder(table) / "record.json"
+
+
 def write_record(record: Record, table: Path) -> None:
     content = {"format_version": FORMAT_VERSION, **asdict(record)}
     for source in content["sources"].values():
         source.update({key: _relative(source[key], table.parent) for key in _PATHS if source[key]})
-    with replacing(record_folder(table) / "record.json") as draft:
+    with replacing(record_file(table)) as draft:
         draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
 def read_record(table: Path) -> Record | None:
     """None for a table that ``extract`` did not write."""
-    file = record_folder(table) / "record.json"
+    file = record_file(table)
     if not file.is_file():
         return None
     try:
         content = json.loads(file.read_bytes())
-        if content.pop("format_version") <= FORMAT_VERSION:
+        if (version := content.pop("format_version")) <= FORMAT_VERSION:
+            if version == 1:
+                content["settings"] = with_kinds(content["settings"], VERSION_1_KINDS)
             for name, source in content["sources"].items():
+                if Path(name).anchor or ".." in Path(name).parts:  # maps are named after their scans
+                    raise ValueError(f"the scan name {name} leads out of its folder")
                 paths = {
                     key: Path(os.path.normpath(table.parent / source[key])) for key in _PATHS if source[key]
                 }
@@ -80,7 +90,7 @@ def read_record(table: Path) -> Record | None:
 
 
 def write_rows(rows: ScanRows, table: Path, name: str) -> None:
-    content: dict[str, Any] = dict(vars(rows), format_version=FORMAT_VERSION)
+    content: dict[str, Any] = dict(vars(rows), format_version=ROWS_VERSION)
     arrays = {key: content.pop(key) for key in ("spectra", "wavelengths")}
     arrays["thumbnail"] = np.frombuffer(content.pop("thumbnail"), np.uint8)
     arrays["rest"] = np.frombuffer(json.dumps(content, default=np.generic.item).encode(), np.uint8)
@@ -91,9 +101,9 @@ def write_rows(rows: ScanRows, table: Path, name: str) -> None:
 def read_rows(table: Path, name: str) -> ScanRows | None:
     """None where they are missing, damaged or of another version: the scan is then simply read again."""
     try:
-        with _rows_file(table, name).open("rb") as handle, np.load(handle) as stored:
+        with _rows_file(table, name).open("rb") as handle, np.load(handle, allow_pickle=False) as stored:
             content = json.loads(stored["rest"].tobytes())
-            if content.pop("format_version") != FORMAT_VERSION:
+            if content.pop("format_version") != ROWS_VERSION:
                 return None
             arrays = {key: stored[key] for key in ("spectra", "wavelengths")}
             return ScanRows(**content, **arrays, thumbnail=stored["thumbnail"].tobytes())

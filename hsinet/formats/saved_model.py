@@ -12,9 +12,10 @@ from safetensors.numpy import load, save
 
 from hsinet.errors import InputError
 from hsinet.formats.bands import Bands
+from hsinet.formats.stored_settings import VERSION_1_KINDS, with_kinds
 from hsinet.formats.tables.limits import COLUMNS, HEADER_LETTERS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 named classes by their paths
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class SavedModel:
             weights = (folder / "weights.safetensors").read_bytes()
             if described.pop("checksum") != _checksum(described, weights):
                 raise ValueError("model.json and weights.safetensors do not match their checksum")
-            return cls(described, load(weights))
+            del described["format_version"]
+            return cls(with_kinds(described, VERSION_1_KINDS) if version == 1 else described, load(weights))
         except InputError:
             raise
         except Exception as error:

@@ -20,6 +20,7 @@ from hsinet.formats.extract_record import (
     ScanRows,
     read_record,
     read_rows,
+    record_file,
     record_folder,
     write_record,
     write_rows,
@@ -32,6 +33,7 @@ from hsinet.report.masks import Tile, contact_sheet
 from hsinet.workflows import terminal
 from hsinet.workflows.config import build
 from hsinet.workflows.extract_scan import Recipe, attempt, content_digest, file_states, image_rows
+from hsinet.workflows.extract_settings import recorded, reopened
 from hsinet.workflows.extract_table import Extracted, joined
 from hsinet.workflows.run_folder import checksum
 
@@ -55,15 +57,18 @@ class Extraction:
         self._settings_stamp = json.dumps([_VERSION, method_of(record)], sort_keys=True)
 
     @classmethod
-    def open(cls, table: Path | str) -> "Extraction":
-        """Reopen a table that ``extract`` wrote, with the same scans and settings."""
+    def open(cls, table: Path | str, config_dir: Path | str | None = None) -> "Extraction":
+        """Reopen a table that ``extract`` wrote, with the same scans and settings, on this machine.
+
+        ``config_dir`` holds the configs that name a ROI of the user's own.
+        """
         path = Path(table).resolve()
         if not path.is_file() or (record := read_record(path)) is None:
             raise InputError(
                 f"{table} is not a table that extract wrote, or {record_folder(path).name} is not beside it. "
                 "Run hsinet extract first."
             )
-        opened = cls(record, path)
+        opened = cls(replace(record, settings=reopened(record.settings, record_file(path), config_dir)), path)
         opened._unedited(path)
         if lost := [each.file for each in opened.scans.values() if not each.file.is_file()]:
             raise InputError(
@@ -212,7 +217,7 @@ class Extraction:
         write_table(result.table, draft)
         # Recorded first, so that a crash before the rename leaves a table that is still known as ours.
         self.record.checksums = [*present, checksum(draft)]
-        write_record(self.record, self.table)
+        write_record(replace(self.record, settings=recorded(self.record.settings)), self.table)
         try:
             draft.replace(self.table)
         finally:
@@ -246,4 +251,4 @@ def centroids_file(table: Path) -> Path:
 
 def method_of(record: Record) -> dict[str, object]:
     """The settings that decide the result, unlike where the work runs."""
-    return {key: value for key, value in record.settings.items() if key != "launcher"}
+    return {key: value for key, value in recorded(record.settings).items() if key != "launcher"}

@@ -18,6 +18,7 @@ from hsinet.workflows.dimensions import shown
 from hsinet.workflows.dispatch import Dispatch, Order
 from hsinet.workflows.fitting import Fitted, build_model
 from hsinet.workflows.journal import Arrays, Journal, digest
+from hsinet.workflows.journal_key import spelt, spelt_section
 from hsinet.workflows.space import Point
 from hsinet.workflows.terminal import progress
 
@@ -52,7 +53,7 @@ class Setting:
         """The same for settings that can share a pack."""
         model = {key: value for key, value in self.config["model"].items() if key not in self.own}
         trainer = self.config["trainer"] | {"max_epochs": self.epochs}
-        return digest(model, self.config["preprocess"], trainer)
+        return digest(spelt(model), spelt(self.config["preprocess"]), spelt_section("trainer", trainer))
 
     @cached_property
     def key(self) -> str:

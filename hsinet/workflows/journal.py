@@ -29,7 +29,7 @@ class Journal:
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
         self.fits: dict[str, Arrays] = {}
-        for file in folder.glob("pack-*.safetensors") if folder else ():
+        for file in filter(Path.is_file, folder.glob("pack-*.safetensors")) if folder else ():
             with suppress(SafetensorError):  # a damaged pack is fitted again
                 for name, array in load(file.read_bytes()).items():
                     key, _, part = name.partition("/")

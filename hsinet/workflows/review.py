@@ -29,12 +29,15 @@ class Reviewed:
         return "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
 
 
-def review(file: Path | str, port: int = 0, browser: bool = True) -> Reviewed:
+def review(
+    file: Path | str, port: int = 0, browser: bool = True, config_dir: Path | str | None = None
+) -> Reviewed:
     """Serve the page for a table that ``extract`` wrote, until Finish is pressed or Ctrl-C.
 
     Every correction is saved, and the table rewritten, as it is made. ``port=0`` takes a free port.
+    ``config_dir`` is needed for a table that a ROI of your own made: it is how you say that you trust that class.
     """
-    with serving(file, port) as server, suppress(KeyboardInterrupt):
+    with serving(file, port, config_dir) as server, suppress(KeyboardInterrupt):
         print(f"Review the masks at {server.url}\nPress Finish there, or Ctrl-C here, to stop.", flush=True)
         if browser:
             threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
@@ -48,7 +51,7 @@ def review(file: Path | str, port: int = 0, browser: bool = True) -> Reviewed:
 
 
 @contextmanager
-def serving(file: Path | str, port: int = 0) -> Iterator[ReviewServer]:
+def serving(file: Path | str, port: int = 0, config_dir: Path | str | None = None) -> Iterator[ReviewServer]:
     """Serve the page in the background. Nothing else may write the table meanwhile."""
     if not Path(file).is_file():
         raise InputError(
@@ -56,7 +59,7 @@ def serving(file: Path | str, port: int = 0) -> Iterator[ReviewServer]:
         )
     table = Path(file).resolve()
     with claim(table):
-        session = ReviewSession(Extraction.open(table), table)
+        session = ReviewSession(Extraction.open(table, config_dir), table)
         with ReviewServer(session, port) as server:
             threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
             try:

@@ -1,6 +1,6 @@
 """The model that ``select`` saves: it ranks a new table's families from their spectra."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from hsinet.formats.saved_model import SavedModel, describe_bands, described_ban
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.read import Source
 from hsinet.models.intake import Intake
+from hsinet.workflows.kinds import Kinds
 from hsinet.workflows.load import describe_model, described_model
 from hsinet.workflows.select_library import FittedJob
 from hsinet.workflows.trial import trial_of
@@ -121,12 +122,12 @@ class SelectionModel:
         return SavedModel(description, arrays)
 
 
-def load_selection(saved: SavedModel, trusted: Collection[str]) -> SelectionModel:
+def load_selection(saved: SavedModel, kinds: Kinds) -> SelectionModel:
     described = saved.description
 
     def job(entry: Mapping[str, Any], prefix: str) -> FittedJob:
         arrays, model = saved.under(prefix), entry["model"]
-        fitted = described_model(model, arrays, trusted) if model else arrays["line"]
+        fitted = described_model(model, arrays, kinds) if model else arrays["line"]
         return FittedJob(
             slice(*entry["columns"]), entry["traits"], model["settings"] if model else {}, fitted
         )

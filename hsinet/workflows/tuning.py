@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ from hsinet.workflows.dispatch import dispatching
 from hsinet.workflows.fits import Fit, Fitter, Job, Setting, in_step, outer_fit
 from hsinet.workflows.fitting import Fitted
 from hsinet.workflows.journal import Journal, digest, journal
+from hsinet.workflows.journal_key import FITS_AS_OF, spelt, spelt_section
 from hsinet.workflows.judging import Judging, points
 from hsinet.workflows.search import Search, ranked
 from hsinet.workflows.terminal import log
@@ -114,10 +114,13 @@ class Tuning:
         data = [part for each in tasks for part in (each.x, each.y, each.task.bands.wavelengths)]
         names = [[each.task.targets, each.task.classes, repr(each.task.bands.tissues)] for each in tasks]
         folds = [self.study.groups, *(each.train for each in self.study.folds)]
-        method = [self.config[key] for key in ("sweep", "split", "seed")] + [
-            each.lines for each in self.searches
+        method = [
+            spelt_section("sweep", self.config["sweep"]),
+            spelt(self.config["split"]),
+            self.config["seed"],
         ]
-        code = [version("hsinet"), *(file.read_bytes() for file in own_code(self.config_dir))]
+        method += [each.lines for each in self.searches]
+        code = [FITS_AS_OF, *(file.read_bytes() for file in own_code(self.config_dir))]
         return digest(*data, names, *folds, method, self.first, *code)
 
 

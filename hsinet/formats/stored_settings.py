@@ -1,0 +1,56 @@
+"""Settings as a stored file holds them: plain values, and a kind wherever a config has Hydra's ``_target_``.
+
+``{"_kind_": "pls", ...}`` is one of hsinet's own classes. ``{"_kind_": "own", "_class_": "my_nets.Tiny", ...}``
+is a user's, whose name is only ever compared with the classes that the user trusts.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+KIND, CLASS, OWN = "_kind_", "_class_", "own"
+
+Settings = dict[str, Any]
+
+#: How version 1 of every format spelt each kind. These are words of a format: they stay when the code moves.
+VERSION_1_KINDS = {
+    "hsinet.models.auto.Auto": "auto",
+    "hsinet.models.conv1d.Conv1D": "conv1d",
+    "hsinet.models.forests.Forest": "forest",
+    "hsinet.models.kernel_ridge.KernelRidge": "kernel_ridge",
+    "hsinet.models.lda.LDA": "lda",
+    "hsinet.models.mlp.MLP": "mlp",
+    "hsinet.models.own_module.OwnModule": "module",
+    "hsinet.models.pls.PLS": "pls",
+    "hsinet.models.rank_head.RankHead": "rank_head",
+    "hsinet.nn.rank_head.LowRankHead": "low_rank_head",
+    "hsinet.nn.preprocess.Preprocess": "preprocess",
+    "hsinet.evaluation.splits.Splitter": "splitter",
+    "hsinet.imaging.discs.roi.DiscRoi": "disc",
+    "hsinet.imaging.foreground.Foreground": "foreground",
+    "hsinet.imaging.masks.Mask": "mask",
+    "hsinet.imaging.seedlings.Seedlings": "seedlings",
+    "hsinet.imaging.regions.Whole": "whole",
+    "hsinet.workflows.launcher.dask": "dask",
+    "hsinet.workflows.launcher.local": "local",
+}
+
+
+def rewritten(node: Any, rewrite: Callable[[Settings], Settings]) -> Any:
+    """A copy of nested dicts and lists, with each dict passed through ``rewrite``, the innermost first."""
+    if isinstance(node, Mapping):
+        return rewrite({key: rewritten(value, rewrite) for key, value in node.items()})
+    if isinstance(node, list | tuple):
+        return [rewritten(value, rewrite) for value in node]
+    return node
+
+
+def with_kinds(node: Any, kinds_by_path: Mapping[str, str]) -> Any:
+    """Replace every ``_target_`` by its kind. A path that is not listed is a user's own class."""
+
+    def named(settings: Settings) -> Settings:
+        if "_target_" not in settings:
+            return settings
+        path = str(settings.pop("_target_"))
+        return settings | ({KIND: kinds_by_path[path]} if path in kinds_by_path else {KIND: OWN, CLASS: path})
+
+    return rewritten(node, named)
