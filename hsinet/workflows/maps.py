@@ -65,7 +65,7 @@ def write_maps(
         if any((white, dark, mask, centroids, overrides)):
             raise InputError(f"{scan_path} is mapped as it was extracted. Leave out references and settings.")
         with claim(Path(scan_path).resolve()):
-            extraction = Extraction.open(scan_path)
+            extraction = Extraction.open(scan_path, config_dir)
         scans = [name for name in extraction.scans if extraction.corrections(name).verdict != "rejected"]
         rejected = [name for name in extraction.scans if name not in scans]
         notes = [f"Scans that were rejected in review get no map: {some(rejected)}."] if rejected else []

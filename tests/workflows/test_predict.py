@@ -127,7 +127,7 @@ def test_a_row_without_a_spectrum_stays_empty_and_a_gap_is_named(run):
         ("model.json", lambda data: data.replace(b"1004.0", b"1005.0"), "damaged"),
         (
             "model.json",
-            lambda data: data.replace(b'"format_version": 1', b'"format_version": 99'),
+            lambda data: data.replace(b'"format_version": ', b'"format_version": 9'),
             "newer hsinet",
         ),
     ],
