@@ -115,3 +115,38 @@ def test_the_published_bundleflower_files_join_into_the_tidy_table(shared):
         ("block",) * 2,
     ):
         np.testing.assert_allclose(table.numbers(theirs), tidy[ours], rtol=5.1e-6)
+
+
+TREES = [f"F{tree // 3 + 1}_{tree + 1}" for tree in range(12)]
+SCANS = [f"S{sample}_{scan}" for sample in range(1, 5) for scan in (1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("ids", "sheet_ids", "rows"),
+    [
+        (TREES, range(12, 0, -1), range(11, -1, -1)),
+        ([tree[1:] for tree in TREES], range(1, 13), range(12)),
+        (range(1, 13), TREES, range(12)),
+        (SCANS, range(1, 6), np.repeat(range(4), 3)),
+        (["LMP-102", "LMP-101"], [101, 102, 103], [1, 0]),
+        ([102, 101], ["LMP-101", "LMP-102", "LMP-103"], [1, 0]),
+        (["102_1", "102_2"], ["LMP-101", "LMP-102", "LMP-103"], [1, 1]),
+    ],
+)
+def test_part_of_an_id_matches_where_it_has_one_reading(ids, sheet_ids, rows):
+    assert_values(read_table(frame(id=ids), join=frame(id=sheet_ids, y=range(len(sheet_ids)))), "y", rows)
+
+
+@pytest.mark.parametrize(
+    ("ids", "sheet_ids", "message"),
+    [
+        (TREES, range(1, 10), "'F1_2' may be a scan of sample '1', or be sample '2'"),
+        (TREES, range(1, 5), "may be a scan"),
+        (SCANS, range(1, 13), "may be a scan"),
+        ([1, 2], ["A-1", "B-1", "A-2"], "is among"),
+        (["A-1", "A-2"], ["B-1", "B-2"], "is among"),
+    ],
+)
+def test_part_of_an_id_with_two_readings_is_refused(ids, sheet_ids, message):
+    with pytest.raises(InputError, match=message):
+        read_table(frame(id=ids), join=frame(id=sheet_ids, y=1))

@@ -51,6 +51,13 @@ def join_sheet(table: Table, ours: str, sheet: Table, theirs: str) -> tuple[Tabl
             f"No {ours!r} of {table.source} ({some(filter(None, ids), 3)}) is among the {theirs!r} of "
             f"{sheet.source} ({some(filter(None, sheet_ids), 3)}). Write them alike, or choose another --id."
         )
+    if found.rival is not None:
+        row = int(np.argmax((found.rival.rows >= 0) & (found.rival.rows != found.rows)))
+        raise InputError(
+            f"{table.where(row)}: {ids[row]!r} may be a scan of sample {found.keys[row]!r}, or be sample "
+            f"{found.rival.keys[row]!r}, in the {theirs!r} of {sheet.source}. Write the ids alike in both files, "
+            "or add a column that holds the sheet's ids and name it with --id."
+        )
     index = first_rows(sheet_ids)
     first = np.array([index[label_key(name)] if name else row for row, name in enumerate(sheet_ids)])
     repeats = np.flatnonzero(first != np.arange(len(sheet)))
@@ -94,8 +101,7 @@ def _fits(table: Table, sheet: Table) -> dict[str, Match]:
     fits = {}
     for name in sheet.facts.columns[:50]:
         found = match(table.ids, to_labels(sheet.facts[name], (), lambda _: None))
-        partners = len(np.unique(found.rows[found.rows >= 0]))
-        if 2 * partners > min(len(sheet), len(set(found.samples))):
+        if 2 * found.partners > min(len(sheet), len(set(found.samples))):
             fits[name] = found
     return fits
 
@@ -151,7 +157,8 @@ def _report(
     ids: np.ndarray, found: Match, sheet: Table, theirs: str, sheet_ids: np.ndarray, first: np.ndarray
 ) -> list[str]:
     example = int(np.argmax(found.rows >= 0))
-    how = f" ({ids[example]!r} as {found.keys[example]!r})" if found.keys[example] != ids[example] else ""
+    name, partner = ids[example], sheet_ids[found.rows[example]]
+    how = f" ({name!r} as {partner!r})" if label_key(name) != label_key(partner) else ""
     notes = [f"Joined {sheet.source} on {theirs!r}{how}: {found.count} of {len(ids)} rows matched."]
     lonely = dict.fromkeys(filter(None, found.samples[found.rows < 0]))
     unused = dict.fromkeys(filter(None, sheet_ids[~np.isin(first, found.rows)]))
