@@ -154,7 +154,7 @@ class GroupedDataModule(LightningDataModule):
     def _group_names(self, table: Table, group: str | None) -> np.ndarray:
         """What holds rows together: the group, or else the id, or else having the very same spectrum."""
         if group is not None:
-            names = table.labels(group)
+            names = table.groups(group)
             if table.ids is None:
                 return names
             # One scan's group is that of all scans with its id.

@@ -134,7 +134,7 @@ def _position(rows: Table, traits: Sequence[str], name: str, flag: str) -> int:
 
 
 def _own_folds(rows: Table, group: str, fold: str, families: np.ndarray) -> np.ndarray:
-    labels = pd.Series(rows.labels(fold)).groupby(rows.labels(group))
+    labels = pd.Series(rows.labels(fold)).groupby(rows.groups(group))
     counts = labels.nunique()[families]
     if (counts != 1).any():
         raise InputError(

@@ -29,7 +29,7 @@ def trial_of(
     if twice := [name for name in roles if roles.count(name) > 1]:
         raise InputError(f"{twice[0]!r} is named for two roles. Give each flag a column of its own.")
     numbers = np.column_stack([np.empty((len(table), 0)), *map(table.numbers, [*traits, *auxiliary])])
-    family = table.labels(group)
+    family = table.groups(group)
     place = np.full(len(table), "", dtype=object) if block is None else table.labels(block)
     assayed = ~np.isnan(numbers[:, : len(traits)]).all(1)
     place = np.where(pd.isna(place) & ~assayed, "", place)  # candidates need no block to be ranked
@@ -51,7 +51,7 @@ def trial_of(
         )
 
     cell = family * len(blocks) + place
-    by_id = table.ids is not None and not np.array_equal(table.ids, table.labels(group))
+    by_id = table.ids is not None and not np.array_equal(table.ids, families[family])
     tree = _trees_by_id(table, cell, numbers[:, : len(traits)], note) if by_id else np.arange(len(table))
     first = np.unique(tree, return_index=True)[1]
     tree = _without_copies(cell[first], family[first], _means(numbers[:, : len(traits)], tree), note)[tree]

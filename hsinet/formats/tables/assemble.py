@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from hsinet.formats.tables import limits
+from hsinet.formats.tables.families import summary_rows
 from hsinet.formats.tables.headers import Columns, sort_columns
 from hsinet.formats.tables.labels import as_text
 from hsinet.formats.tables.numbers import to_numbers
@@ -35,7 +36,7 @@ def from_frame(frame: pd.DataFrame, origin: Origin, unit: str = "") -> Table:
 def assemble(
     headers: Sequence[str], columns: Columns, facts: Sequence[pd.Series], spectra: np.ndarray, origin: Origin
 ) -> Table:
-    """Name the facts, and drop the columns that hold nothing."""
+    """Name the facts, and drop the columns that hold nothing and the rows that sum up others."""
     limits.check(
         origin.source, max(map(len, headers), default=0), limits.HEADER_LETTERS, "letters in a header"
     )
@@ -51,7 +52,8 @@ def assemble(
             named[name] = cells
     rows = np.arange(len(spectra))
     frame = pd.DataFrame(named, index=pd.RangeIndex(len(rows)), copy=False)
-    return Table(frame, spectra, columns.bands, rows, origin, list(columns.notes), disputes=disputes)
+    table = Table(frame, spectra, columns.bands, rows, origin, list(columns.notes), disputes=disputes)
+    return table.without_totals(summary_rows(frame, spectra))
 
 
 def _as_slice(positions: np.ndarray) -> slice | np.ndarray:

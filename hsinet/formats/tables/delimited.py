@@ -1,10 +1,8 @@
 """Text tables, whatever their separator. A regular one is parsed by Arrow, any other row by row."""
 
 import csv
-import gzip
 import io
 import re
-import zlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,6 +21,7 @@ from hsinet.formats.tables.headers import sort_columns
 from hsinet.formats.tables.labels import as_text
 from hsinet.formats.tables.numbers import decimal_mark
 from hsinet.formats.tables.origin import Origin
+from hsinet.formats.tables.packed import read_unpacked
 from hsinet.formats.tables.table import Table
 from hsinet.formats.text import decode
 
@@ -31,7 +30,7 @@ _HEAD_BYTES = 20_000  # of wide rows, enough to see their layout
 
 
 def read_delimited(path: Path, encoding: str | None = None) -> Table:
-    raw = _unpacked(path)
+    raw = read_unpacked(path)
     table = _parse(
         raw if raw.isascii() and not encoding else decode(raw, str(path), encoding).encode(), str(path)
     )
@@ -59,21 +58,6 @@ def _parse(data: bytes, source: str) -> Table:
     ):
         rows[0].insert(0, "")  # R's write.table gives its row names no header
     return layout.from_rows(rows, replace(origin, places=np.array(lines, dtype=int)))
-
-
-def _unpacked(path: Path) -> bytes:
-    raw = path.read_bytes()
-    if not raw.startswith(b"\x1f\x8b"):
-        return raw
-    unpacked = io.BytesIO()
-    try:
-        with gzip.open(io.BytesIO(raw)) as packed:
-            while piece := packed.read(2**24):
-                unpacked.write(piece)
-                limits.check(str(path), unpacked.tell(), limits.BYTES, "bytes once unpacked")
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is a damaged gzip file ({error}). Copy or pack it again.") from None
-    return unpacked.getvalue()
 
 
 def _head(data: bytes, most_bytes: int = _HEAD_BYTES) -> list[str]:

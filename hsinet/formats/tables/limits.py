@@ -1,8 +1,11 @@
 """The largest table that is read. docs/tables.md states these."""
 
+from pathlib import Path
+
 from hsinet.errors import InputError
 
 BYTES = 4 * 2**30  # of a file, once unpacked
+SMALL, RATIO = 2**27, 200  # past these bytes, a file unpacks to at most so many times its size
 ROWS = 10_000_000
 COLUMNS = 100_000
 CELLS = 500_000_000
@@ -14,6 +17,19 @@ def check(source: str, count: int, most: int, what: str) -> None:
     if count > most:
         raise InputError(
             f"{source} has over {most:,} {what}, which is hsinet's limit. Keep only what you need."
+        )
+
+
+def most_unpacked(path: Path) -> int:
+    return min(BYTES, max(SMALL, RATIO * path.stat().st_size))
+
+
+def check_unpacked(path: Path, size: int) -> None:
+    check(str(path), size, BYTES, "bytes once unpacked")
+    if size > most_unpacked(path):
+        raise InputError(
+            f"{path} unpacks to over {RATIO} times its size, which is hsinet's limit: measurements do not repeat "
+            "so much. If it is a real table, save it as plain CSV."
         )
 
 

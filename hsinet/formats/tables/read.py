@@ -16,6 +16,7 @@ from hsinet.formats.tables.conditions import Conditions, chosen_rows, header_of,
 from hsinet.formats.tables.delimited import read_delimited
 from hsinet.formats.tables.join import identifiers, join_sheet, key_column, no_key
 from hsinet.formats.tables.origin import Origin
+from hsinet.formats.tables.packed import check_parquet
 from hsinet.formats.tables.table import Table
 from hsinet.formats.tables.workbook import MAGICS, read_sheet, read_sheets
 from hsinet.formats.text import check_encoding
@@ -153,8 +154,8 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     import pyarrow.parquet
 
     try:
+        check_parquet(path)
         with pyarrow.parquet.ParquetFile(path) as file:
-            limits.check_shape(str(path), file.metadata.num_rows, file.metadata.num_columns)
             return file.read().to_pandas()
     except InputError:
         raise

@@ -9,6 +9,7 @@ import pandas as pd
 
 from hsinet.errors import InputError, some, suggest
 from hsinet.formats.bands import Bands
+from hsinet.formats.tables.families import unknown_codes
 from hsinet.formats.tables.labels import as_text, header_key, lookalikes, to_labels
 from hsinet.formats.tables.numbers import MISSING, NO_NAME, first_unusable, mostly_numbers, to_numbers
 from hsinet.formats.tables.origin import Origin
@@ -16,7 +17,7 @@ from hsinet.formats.tables.origin import Origin
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Table:
-    """One row per scan or sample. Read a column through ``labels``, ``classes`` or ``numbers``."""
+    """One row per scan or sample. Read a column through ``groups``, ``labels``, ``classes`` or ``numbers``."""
 
     facts: pd.DataFrame  # the columns that are not bands, as the file has them
     spectra: np.ndarray  # (rows, bands) float64, NaN for gaps
@@ -65,8 +66,19 @@ class Table:
             f"There is no column {name!r} in {' or '.join(sources)}. {suggest(name, self.facts)}"
         )
 
+    def groups(self, name: str) -> np.ndarray:
+        """(rows,) families or other groups, None where missing or coded as unknown: ``0``, ``NA``, ``unknown``."""
+        names, header = self._names(name, NO_NAME), self.column(name)
+        if codes := unknown_codes(names, header, self.where, self.note):
+            unknown = pd.Series(names).isin(codes).to_numpy()
+            self.note(
+                f"In {header!r}, {some(codes)} is read as unknown ({unknown.sum():,} rows), not as a group."
+            )
+            names[unknown] = None
+        return names
+
     def labels(self, name: str) -> np.ndarray:
-        """(rows,) names of groups, None where missing. ``007`` is not ``7``, and ``NA`` is a name."""
+        """(rows,) names of blocks or folds, None where missing. ``007`` is not ``7``, and ``NA`` is a name."""
         labels = self._names(name, NO_NAME)
         if count := np.count_nonzero(labels == "NA"):
             self.note(
@@ -112,6 +124,13 @@ class Table:
             joined={name: origin.take(chosen) for name, origin in self.joined.items()},
             disputes={name: causes[chosen] for name, causes in self.disputes.items()},
         )
+
+    def without_totals(self, totals: np.ndarray) -> "Table":
+        """The table less the rows under this mask, which sum up others."""
+        if totals.any():
+            first = self.origin.where(int(totals.argmax()))
+            self.notes.append(f"Left out {totals.sum():,} rows of totals or means; the first is {first}.")
+        return self.take(~totals)
 
     def where(self, row: int) -> str:
         """Words that lead the user to the row at this position: ``scans.csv, line 12 (id 'A7')``."""

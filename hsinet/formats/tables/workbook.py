@@ -4,15 +4,15 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import reduce
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from hsinet.errors import InputError, some, suggest
-from hsinet.formats.tables import limits
+from hsinet.formats.tables import packed
 from hsinet.formats.tables.labels import header_key
 from hsinet.formats.tables.layout import NoDataError, from_rows
 from hsinet.formats.tables.numbers import is_number
@@ -20,6 +20,9 @@ from hsinet.formats.tables.origin import Origin
 from hsinet.formats.tables.table import Table
 
 MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_TOTAL_FORMULA = re.compile(
+    rb'<c r="([A-Z]+)([0-9]+)"[^>]*><f[^>]*>(?:SUBTOTAL\([0-9]+, ?|AVERAGE\(|SUM\()\$?\1\$?[0-9]+:\$?\1\$?[0-9]+\)<'
+)
 
 
 def read_sheet(path: Path, name: str | None) -> Table:
@@ -38,10 +41,12 @@ def read_sheet(path: Path, name: str | None) -> Table:
 def read_sheets(path: Path, name: str | None = None) -> dict[str, Table]:
     """The named sheet, or every visible one that holds a table."""
     tables = {}
-    for title, rows in _sheets(path, name):
+    for title, rows, totals in _sheets(path, name):
         with suppress(NoDataError):
             origin = Origin(f"{path} (sheet {title!r})", "row", np.arange(len(rows)) + 1)
-            tables[title] = from_rows(rows, origin)
+            table = from_rows(rows, origin)
+            summing = np.isin(table.origin.places, totals) & (table.origin.unit == "row")
+            tables[title] = table.without_totals(summing) if summing.mean() <= 0.5 else table
     if not tables:
         raise InputError(
             f"{path} has no rows of data below a header{f' on the sheet {name!r}' if name else ''}."
@@ -49,10 +54,14 @@ def read_sheets(path: Path, name: str | None = None) -> dict[str, Table]:
     return tables
 
 
-def _sheets(path: Path, name: str | None) -> Iterator[tuple[str, list[list]]]:
+def _sheets(path: Path, name: str | None) -> Iterator[tuple[str, list[list], list[int]]]:
+    """Each sheet's title, its cells, and the numbers of the rows with a total's formula."""
     try:
-        _check_size(path)
-        with path.open("rb") as handle, CalamineWorkbook.from_filelike(handle) as book:
+        with ExitStack() as files:
+            archive = files.enter_context(zipfile.ZipFile(path)) if zipfile.is_zipfile(path) else None
+            if archive:
+                packed.check_workbook(path, archive)
+            book = files.enter_context(CalamineWorkbook.from_filelike(files.enter_context(path.open("rb"))))
             sheets = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
             if name is None:
                 titles = [each.name for each in sheets if each.visible == SheetVisibleEnum.Visible]
@@ -62,16 +71,26 @@ def _sheets(path: Path, name: str | None) -> Iterator[tuple[str, list[list]]]:
                 if not titles:
                     raise InputError(f"{path} has no sheet {name!r}. {suggest(name, book.sheet_names)}")
             for title in titles:
-                yield title, _cells(book, title, merged=path.suffix.lower() != ".ods")
-    except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+                yield title, _cells(path, book, title), _totals(path, archive, title) if archive else []
+    except (
+        CalamineError,
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        RuntimeError,
+        ElementTree.ParseError,
+    ) as error:
         raise InputError(
             f"{path} cannot be read as a workbook ({error}). Save it again, without a password."
         ) from None
 
 
-def _cells(book: CalamineWorkbook, title: str, merged: bool) -> list[list]:
+def _cells(path: Path, book: CalamineWorkbook, title: str) -> list[list]:
     """Cells merged down a column each get the value that the user sees there. calamine cannot tell in ODS."""
+    merged = path.suffix.lower() != ".ods"
     sheet = book.get_sheet_by_name(title, load_merged_cells=merged)
+    if sheet.end:  # the binary formats show their size only now
+        packed.check_sheet(path, sheet.end[0] + 1, sheet.end[1] + 1)
     rows: list[list] = sheet.to_python(skip_empty_area=False)
     for (top, left), (bottom, right) in (merged and sheet.merged_cell_ranges) or ():
         if left == right and top < len(rows) and left < len(rows[top]):
@@ -80,22 +99,27 @@ def _cells(book: CalamineWorkbook, title: str, merged: bool) -> list[list]:
     return rows
 
 
-def _check_size(path: Path) -> None:
-    """calamine sets memory aside for the whole rectangle up to a sheet's last cell."""
-    if not zipfile.is_zipfile(path):
-        return
-    with zipfile.ZipFile(path) as archive:
-        size = sum(member.file_size for member in archive.infolist())
-        limits.check(str(path), size, limits.BYTES, "bytes once unpacked")
-        for member in archive.namelist():
-            if member.startswith("xl/worksheets/") and member.endswith(".xml"):
-                with archive.open(member) as part:
-                    corner = re.search(rb'dimension ref="(?:\w+:)?([A-Z]{1,3})(\d{1,9})"', part.read(4096))
-                if corner:
-                    columns = reduce(lambda count, letter: 26 * count + letter - ord("@"), corner[1], 0)
-                    limits.check(
-                        str(path), columns * int(corner[2]), limits.WORKBOOK_CELLS, "cells in a sheet"
-                    )
+def _totals(path: Path, archive: zipfile.ZipFile, title: str) -> list[int]:
+    """The rows of an ``.xlsx`` sheet in which a formula sums up other rows of its own column."""
+    names = set(archive.namelist())
+    if not {"xl/workbook.xml", "xl/_rels/workbook.xml.rels"} <= names:
+        return []
+    sheets = ElementTree.fromstring(archive.read("xl/workbook.xml")).findall(".//{*}sheet")
+    links = {
+        value
+        for sheet in sheets
+        if sheet.get("name") == title
+        for key, value in sheet.items()
+        if key.endswith("}id")
+    }
+    rows = []
+    for link in ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels")):
+        name = "xl/" + link.get("Target", "").removeprefix("/").removeprefix("xl/")
+        if link.get("Id") in links and name in names:
+            with archive.open(name) as part:
+                for xml in packed.whole_rows(path, part):
+                    rows += [int(row) for _, row in _TOTAL_FORMULA.findall(xml)] if b"</f>" in xml else []
+    return rows
 
 
 def _holds_data(table: Table) -> bool:
