@@ -10,6 +10,7 @@ import pandas as pd
 from hsinet.breeding.diagnostics import correlation
 from hsinet.breeding.measures import MEASURES, membership, selection_measures
 from hsinet.breeding.ranking import Index
+from hsinet.evaluation.comparison import verdict_of_gains
 from hsinet.evaluation.metrics import regression_scores
 from hsinet.evaluation.resampling import benjamini_hochberg, bootstrap_interval, sign_flip_test
 
@@ -116,11 +117,17 @@ class Validation:
             "lower": float(lower),
             "upper": float(upper),
             "p": float(p),
+            "leader_beats_guess": self.beats_guess(model if nse <= rival_nse else rival),
             "targets": {
                 trait: {"reduction": float(reduction), "p_adjusted": float(each)}
                 for trait, reduction, each in zip(self.traits, saved.mean(), adjusted, strict=True)
             },
         }
+
+    def beats_guess(self, model: str) -> bool:
+        """Whether the ensemble comes clearly closer to the families' values than the training trees' mean does."""
+        guess = (self._averaged(self.baseline) - self.observed) ** 2 / self._variance()
+        return verdict_of_gains(np.nansum(guess - self.normalised_errors(model), 1)) == "better"
 
     def _averaged(self, repeats: np.ndarray) -> np.ndarray:
         times = (self.folds >= 0).sum(0)[:, None]

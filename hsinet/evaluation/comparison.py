@@ -11,6 +11,19 @@ from hsinet.evaluation.resampling import benjamini_hochberg, bootstrap_interval,
 LEVEL = 0.05  # the false discovery rate at which a difference is called real
 
 
+def verdict_of_gains(gains: np.ndarray) -> str:
+    """``better``, ``within noise`` or ``no better``, from the loss that a model saves on a guess in each group."""
+    if gains.sum() <= 0:
+        return "no better"
+    return "better" if bootstrap_interval(gains, draws=1000)[0] > 0 else "within noise"
+
+
+def against_guess(held: HeldOut, groups: np.ndarray) -> str:
+    """:func:`verdict_of_gains` for held-out predictions. ``groups`` (samples,) holds each sample's group."""
+    codes = pd.factorize(groups)[0][held.rows]
+    return verdict_of_gains(np.bincount(codes, held.baseline.loss - held.loss)[np.unique(codes)])
+
+
 def overall_order(models: Mapping[str, Sequence[HeldOut]]) -> list[str]:
     """The models, best first, by their mean over targets of the loss as a share of a guess's."""
 
@@ -27,7 +40,8 @@ def compare(
 
     ``score`` is the RMSE or the accuracy, and ``lower`` and ``upper`` its 95% bootstrap interval. ``p_*`` are paired
     sign-flip tests on each group's summed loss. The best model is picked after the fact, so ``q_*`` adjusts for
-    all pairs of models (Benjamini-Hochberg), and not only for those that are shown.
+    all pairs of models (Benjamini-Hochberg), and not only for those that are shown. A model that does not
+    beat a guess wins against no other: on noise, the one that stays nearest to the mean has the least error.
     """
     names = sorted(models, key=lambda name: models[name].loss.mean())
     first = models[names[0]]
@@ -51,13 +65,20 @@ def compare(
         "lower": lower,
         "upper": upper,
     }
+    skill = [against_guess(models[name], groups) for name in names]
     for other, label in ((names[0], "best"), (reference, reference)):
         if other in names:
             at = names.index(other)
-            verdicts = [_verdict(index, at, q[index, at]) for index in range(len(names))]
+            verdicts = [_verdict(index, at, q[index, at], skill) for index in range(len(names))]
             board |= {f"p_vs_{label}": p[:, at], f"q_vs_{label}": q[:, at], f"vs_{label}": verdicts}
-    return pd.DataFrame(board)
+    return pd.DataFrame(board | {"vs_guess": skill})
 
 
-def _verdict(rank: int, other: int, q: float) -> str:
-    return "" if rank == other else "within noise" if q > LEVEL else "better" if rank < other else "worse"
+def _verdict(rank: int, other: int, q: float, skill: Sequence[str]) -> str:
+    if rank == other:
+        return ""
+    if q > LEVEL:
+        return "within noise"
+    if skill[min(rank, other)] != "better":
+        return "no winner"
+    return "better" if rank < other else "worse"

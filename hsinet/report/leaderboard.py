@@ -19,9 +19,9 @@ def leaderboard_table(board: pd.DataFrame, with_q: bool = False) -> pd.DataFrame
     table |= {"model": board["model"], metrics: board["score"]}
     table["95% interval"] = board["lower"].map(cell) + " to " + board["upper"].map(cell)
     for column in board.filter(regex="^vs_"):
-        if column != "vs_best" and board[column].equals(board["vs_best"]):
+        if column not in ("vs_best", "vs_guess") and board[column].equals(board["vs_best"]):
             continue  # the reference is the best
-        q = board[f"q_{column}"].map(_q) if with_q else ""
+        q = board[f"q_{column}"].map(_q) if with_q and column != "vs_guess" else ""
         table["against " + column.removeprefix("vs_")] = board[column] + q
     table |= {"fit seconds": board["seconds"].map("{:.1f}".format)}
     return pd.DataFrame(table | {"parameters": board["parameters"].map("{:,}".format)})
@@ -32,12 +32,15 @@ def verdicts(board: pd.DataFrame, guesses: Mapping[str, float], reference: str |
     paragraphs = []
     for target, rows in list(board.groupby("target", sort=False))[:_DETAILED_TARGETS]:
         best, guess = rows.iloc[0], guesses[str(target)]
-        words = [
-            f"For {target}, {best['model']} comes first: {_metric(best['metric'])} {cell(best['score'])}, "
-            f"against {cell(guess)} for a guess."
-        ]
-        if best["score"] <= guess if best["metric"] == "accuracy" else best["score"] >= guess:
-            words.append("That is no better than a guess.")
+        score = f"{_metric(best['metric'])} {cell(best['score'])}, against {cell(guess)} for a guess"
+        if best["vs_guess"] != "better":
+            doubt = "no better than a guess" if best["vs_guess"] == "no better" else "within noise of a guess"
+            paragraphs.append(
+                f"For {target}, there is no winner: even the model with the least error, {best['model']}, is "
+                f"{doubt} ({score})."
+            )
+            continue
+        words = [f"For {target}, {best['model']} comes first: {score}."]
         if tied := list(rows["model"][rows["vs_best"] == "within noise"]):
             words.append(f"Its lead over {_listed(tied)} is within noise.")
         if beaten := list(rows["model"][rows["vs_best"] == "worse"]):
@@ -62,8 +65,8 @@ def leaderboard_page(
     method = (
         f"Every model was validated on the same folds. Intervals and tests resample the {groups:,} held-out groups "
         "whole. Tests are paired, so two models can differ clearly although their intervals overlap. q is the p "
-        f"value adjusted for all pairs of models, and a difference with q above {LEVEL} is within noise. Fit time "
-        "covers all folds, any search and the refit."
+        f"value adjusted for all pairs of models, and a difference with q above {LEVEL} is within noise. Only a "
+        "model that beats a guess can win against another. Fit time covers all folds, any search and the refit."
     )
     if 2 / 2 ** min(groups, 20) > LEVEL:
         method += " With so few groups, no difference can be told from noise."
@@ -83,7 +86,7 @@ def leaderboard_page(
 
 def _intervals(rows: pd.DataFrame, guess: float) -> Plot:
     plot = Plot(
-        "Scores with 95% intervals. Blue models are within noise of the best. The dashed line is a guess."
+        "Scores with 95% intervals. Orange models are clearly behind the best. The dashed line is a guess."
     )
     with drawing(plot, max(3.4, 0.25 * len(rows))) as axes:
         places, colours = np.arange(len(rows)), np.where(rows["vs_best"] == "worse", ORANGE, BLUE)

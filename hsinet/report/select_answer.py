@@ -100,12 +100,14 @@ def _against_pls(test: Mapping[str, float]) -> str:
     if math.isnan(test["p"]):
         return "FRCF-MTR and plain PLS could not be compared."
     change = f"{abs(test['relative']):.1%} {'lower' if test['relative'] >= 0 else 'higher'}"
-    useful = min(test["nse"], test["rival_nse"]) < 1
+    useful = test["leader_beats_guess"]
     verdict = "did not clearly beat"
     if useful and test["p"] < 0.05:
         verdict = "beat" if test["relative"] > 0 else "did worse than"
     p = "p < 0.001" if test["p"] < 0.001 else f"p = {test['p']:.3f}"
-    caveat = "" if useful else ", and neither came closer to the lab values than the trial's mean does"
+    caveat = (
+        "" if useful else ", and neither came clearly closer to the lab values than the trial's mean does"
+    )
     return (
         f"FRCF-MTR {verdict} plain PLS here: its squared error on those families was {change} ({p}){caveat}."
     )

@@ -13,10 +13,15 @@ _MOST_LEVELS = 8
 _MOST_ROWS = 12
 
 
-def verdict(trials: pd.DataFrame, winner: str, folds: int) -> str:
+def verdict(trials: pd.DataFrame, winner: str, folds: int, beats_guess: bool) -> str:
     failed, won = np.count_nonzero(trials["status"] == "failed"), trials["folds_won"][trials["best"]].sum()
+    outcome = (
+        f"the best is {winner}"
+        if beats_guess
+        else f"there is no winner: the search does not clearly beat a guess. The least loss was that of {winner}"
+    )
     return (
-        f"Of {len(trials):,} settings, the best is {winner}. It is the one that was refitted on all rows. "
+        f"Of {len(trials):,} settings, {outcome}. It is the one that was refitted on all rows. "
         + (f"{failed:,} failed. " if failed else "")
         + f"The scores are nested: each of the {folds:,} folds was predicted by the setting that won without it, "
         + f"and in {won:,} of them that was the same one."

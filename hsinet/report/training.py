@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from hsinet.evaluation.comparison import against_guess
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.evaluation.metrics import class_accuracies
-from hsinet.evaluation.resampling import bootstrap_interval
 from hsinet.formats.bands import Bands
 from hsinet.report import training_plots as plots
 from hsinet.report.page import Page, Section, cell
@@ -82,11 +82,10 @@ def training_page(
 
 def _verdict(held: HeldOut, groups: np.ndarray, unseen: str) -> str:
     scores, guess = held.scores(), held.baseline.scores()
-    gains = np.bincount(pd.factorize(groups)[0][held.rows], held.baseline.loss - held.loss)
-    gains = gains[np.unique(pd.factorize(groups)[0][held.rows])]
-    if gains.sum() <= 0:
+    skill = against_guess(held, groups)
+    if skill == "no better":
         lead = f"These spectra do not predict {held.target} for new {unseen}."
-    elif bootstrap_interval(gains, draws=1000)[0] <= 0:
+    elif skill == "within noise":
         lead = f"These spectra may predict {held.target} for new {unseen}, but the gain over a guess is within noise."
     else:
         lead = f"These spectra predict {held.target} for new {unseen} better than a guess."

@@ -6,6 +6,7 @@ from scipy import stats
 
 from hsinet.evaluation.comparison import compare
 from hsinet.evaluation.held_out import HeldOut
+from hsinet.report.leaderboard import verdicts
 
 
 def held(errors):
@@ -36,6 +37,19 @@ def test_intervals_and_tests_match_scipy():
         [sums["b"], np.bincount(groups)], rmse, paired=True, method="percentile", rng=0
     )
     assert list(board.loc["b", ["lower", "upper"]]) == pytest.approx(interval.confidence_interval, rel=0.02)
+
+
+@pytest.mark.parametrize(("error", "skill"), [(3.2, "no better"), (2.95, "within noise"), (1, "better")])
+def test_only_a_model_that_beats_the_guess_wins(error, skill):
+    spread = np.sqrt(np.linspace(0.2, 1.8, 40))  # the guess is always 3 off
+    models = {"auto": held(error * spread), "pls": held(5 * spread)}
+    board = compare(models, np.arange(40), "pls", 0)
+    assert board["q_vs_pls"][0] < 0.001
+    assert board["vs_guess"][0] == skill
+    assert board["vs_pls"][0] == ("better" if skill == "better" else "no winner")
+    assert board["vs_best"][1] == ("worse" if skill == "better" else "no winner")
+    [said] = verdicts(board, {"y": 3}, "pls")
+    assert ("comes first" in said) == ("clearly ahead" in said) == (skill == "better")
 
 
 def test_equal_models_are_seldom_told_apart_although_errors_cluster_in_groups():
