@@ -69,8 +69,11 @@ class Benchmark(Run):
 
     def answer(self) -> list[str]:
         paragraphs = verdicts(self.leaderboard, self._guesses, self.config["benchmark"]["reference"])
-        overall = [f"Over all targets, {self.name} comes first."] if len(self.study.targets) > 1 else []
-        return overall + paragraphs
+        if len(self.study.targets) == 1:
+            return paragraphs
+        skill = self.leaderboard.loc[self.leaderboard["model"] == self.name, "vs_guess"]
+        outcome = f"{self.name} comes first" if (skill == "better").any() else "there is no winner"
+        return [f"Over all targets, {outcome}.", *paragraphs]
 
     def page(self) -> Page:
         winners = {

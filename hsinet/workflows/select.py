@@ -147,7 +147,8 @@ def _ablation(validation: Validation, sets: Sequence[str], seed: int) -> pd.Data
     table = pd.DataFrame(tests, columns=["nse", "relative", "p"], dtype=float)
     table.insert(0, "inputs", sets)
     table["p_adjusted"] = benjamini_hochberg(table.pop("p").to_numpy())
-    helping = table.nse[(table.relative > 0) & (table.p_adjusted < 0.05)]
+    skilled = np.array([validation.beats_guess(name) for name in sets], bool)
+    helping = table.nse[(table.relative > 0) & (table.p_adjusted < 0.05) & skilled]
     return table.assign(kept=table.index == (helping.idxmin() if len(helping) else -1))
 
 

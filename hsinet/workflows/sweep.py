@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from hsinet.errors import InputError
+from hsinet.evaluation.comparison import against_guess
 from hsinet.formats.tables import write_table
 from hsinet.formats.tables.conditions import Conditions, spelt
 from hsinet.formats.tables.read import Source
@@ -45,7 +46,8 @@ class Sweep(Run):
         return self.tuned.choices
 
     def answer(self) -> list[str]:
-        return [verdict(self.trials, " ".join(self.best), len(self.choices))]
+        skilled = any(against_guess(held, self.study.groups) == "better" for held in self.held_out())
+        return [verdict(self.trials, " ".join(self.best), len(self.choices), skilled)]
 
     def page(self) -> Page:
         counted = self.config["sweep"]["classes_by"] == "accuracy"

@@ -61,7 +61,7 @@ def test_models_that_diverge_or_do_not_suit_are_left_out_with_a_note(trial_table
 
 def test_the_eucalyptus_protocol_tunes_both_networks_against_pls(trial_table):
     overrides = ["experiment=eucalyptus", "trainer.max_epochs=1", "split.repeats=2", "model.batch_size=20"]
-    run = hsinet.benchmark(trial_table, "grade", overrides=overrides)
+    run = hsinet.benchmark(trial_table, "grade", group="none", overrides=overrides)
     assert run.trials["model"].value_counts().to_dict() == {"mlp": 12, "conv1d": 12}
     assert run.predictions.groupby("model").size().to_dict() == {"mlp": 24, "conv1d": 24, "pls": 24}
     board = run.leaderboard.set_index("model")
