@@ -129,6 +129,8 @@ def claim(target: Path) -> Iterator[None]:
 
 def _settle(old: Path, target: Path) -> None:
     """Put the earlier run back if no other took its place, and else hand the user's files over."""
+    if old.is_symlink():  # not ours, and following it would empty some other folder
+        raise InputError(f"{old} is a link that hsinet did not make. Delete it, or choose another --out.")
     if old.exists() and target.exists():
         retire(old, target)
     elif old.exists():

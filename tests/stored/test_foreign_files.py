@@ -19,6 +19,7 @@ from hsinet.workflows import journal_key, kinds
 from hsinet.workflows.extraction import Extraction
 from hsinet.workflows.load import saved_predictor
 from hsinet.workflows.review import serving
+from hsinet.workflows.run_folder import run_folder
 
 RELEASED = Path(__file__).parent / "0.1"
 CALL = {"_target_": "os.mkdir", "path": "mark"}
@@ -119,6 +120,16 @@ def test_corrections_are_not_written_through_a_link(tmp_path):
     for name in ("a.partial", "a.json"):
         (tmp_path / name).symlink_to(notes)
     write_corrections(tmp_path / "a.json", Corrections())
+    assert notes.read_text() == "mine"
+
+
+def test_a_link_beside_a_run_cannot_empty_another_folder(tmp_path):
+    for name in ("papers", "run"):
+        (tmp_path / name).mkdir()
+    (notes := tmp_path / "papers/notes.txt").write_text("mine")
+    (tmp_path / ".run.replaced").symlink_to(notes.parent)
+    with pytest.raises(InputError, match="is a link"), run_folder(tmp_path / "run"):
+        pass
     assert notes.read_text() == "mine"
 
 

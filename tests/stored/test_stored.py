@@ -54,6 +54,16 @@ def test_a_stored_run_folder_predicts_by_its_own_coefficients(release):
 
 
 @every_release
+def test_a_stored_run_folder_is_replaced_only_when_asked(release, tmp_path):
+    out = shutil.copytree(release / "run", tmp_path / "run", copy_function=shutil.copyfile)
+    job = {"group": "family", "overrides": ["model=pls"], "out": out}
+    with pytest.raises(InputError, match="holds a finished run"):
+        hsinet.train(release / "trial.csv", "cellulose", **job)
+    hsinet.train(release / "trial.csv", "cellulose", **job, overwrite=True)
+    assert hsinet.load(out).targets == ["cellulose"]
+
+
+@every_release
 def test_a_stored_module_of_a_user_loads_with_their_configs_alone(release, tmp_path):
     own = shutil.copytree(release / "own", tmp_path / "own")
     assert_predicts(hsinet.load(own, own / "configs"), release, own / "model/expected.csv")
