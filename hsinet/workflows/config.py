@@ -3,8 +3,11 @@
 import copy
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from functools import lru_cache
+from importlib.resources import files
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,23 +19,102 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hsinet.errors import InputError, suggest
+from hsinet.workflows.dimensions import dimension
 
 Config = dict[str, Any]
 
+# Where a + may add a name that no config file lists. So it may under a _target_ of another package.
+_OPEN = (
+    "data.tissues.*",
+    "data.design.h2",
+    "data.design.shared_signal",
+    "launcher.job.*",
+    "learners.*",
+    "roi.sections.*",
+    "trainer.deterministic",
+    "trainer.benchmark",
+    "trainer.detect_anomaly",
+)
+_REMOVABLE = r"logger$|experiment$|(launcher\.job\.(?!cores|memory)|model\.module\.|learners\.\w+\.)[a-z]"
+
 
 def settings(
-    command: str,
-    overrides: Sequence[str] | None = None,
-    config_dir: Path | str | None = None,
-    resolve: bool = True,
+    command: str, overrides: Sequence[str] | None = None, config_dir: Path | str | None = None
 ) -> Config:
     """``configs/<command>.yaml`` with the overrides applied, as plain dicts and lists."""
-    given = (overrides,) if isinstance(overrides, str) else tuple(overrides or ())
+    config = composed(command, overrides, config_dir)
+    for key in unread(command, overrides, config_dir):
+        raise no_setting(command, key, [_as_chosen(command, overrides, config_dir)])
+    return resolved(config)
+
+
+def composed(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> Config:
+    """The config as Hydra composes it: its ``${...}`` are not filled in, and it holds whatever a ``+`` added."""
     if config_dir is None:
-        config = copy.deepcopy(_packaged(command, given))
+        return copy.deepcopy(_packaged(command, _lines(overrides)))
+    return _composed(command, _lines(overrides), importable(config_dir))
+
+
+def typed(overrides: Sequence[str] | None) -> list[tuple[str, Any]]:
+    """Each key that the overrides set, with its value."""
+    parsed = (dimension(line, list) for line in _lines(overrides))
+    return [pair for each in parsed if each for pair in dotted({each.key: each.values[0]})]
+
+
+def unread(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> list[str]:
+    """The typed keys that Hydra takes and the command never reads: those a ``+`` made up, or another command's."""
+    if not any(line.startswith(("+", "experiment", "protocol")) for line in _lines(overrides)):
+        return []
+    config, chosen = composed(command, overrides, config_dir), _as_chosen(command, overrides, config_dir)
+    citations = cited({name: config.get(name) for name in chosen})
+    return [
+        key
+        for key, _ in typed(overrides)
+        if key.partition(".")[0] in config and not may_add(chosen, key, citations)
+    ]
+
+
+def may_add(config: Config, key: str, citations: Iterable[str]) -> bool:
+    """Whether something reads this key: the config has or cites it, or it lies where any name is taken."""
+    node: Any = config
+    foreign = False
+    for name in key.split("."):
+        if not isinstance(node, Mapping) or name not in node:
+            open_here = foreign or any(fnmatchcase(key, pattern) for pattern in _OPEN)
+            return (open_here and node is not config) or any(
+                f"{key}.".startswith(f"{each.rstrip('.')}.") for each in citations
+            )
+        if isinstance(node := node[name], Mapping) and "_target_" in node:
+            foreign = not str(node["_target_"]).startswith("hsinet.")
+    return True
+
+
+def cited(config: Config) -> set[str]:
+    """The names that a config's ``${...}`` refer to."""
+    return set(re.findall(r"\$\{(?:[\w.]+:)?\s*([\w.]+)", repr(config)))
+
+
+def no_setting(command: str, key: str, configs: Iterable[Config], where: str = "here") -> InputError:
+    """The refusal of an unknown key. It offers the nearest setting, if need be of another model."""
+    names = {name for config in configs for name, _ in dotted(config) if "._" not in name}
+    names = (names | {name.partition(".")[0] for name in names}) - {key}
+    leaf = key.rpartition(".")[2]
+    if key.startswith("hydra"):
+        hint = "Hydra's own settings are not used: --out names the run folder, and launcher= says where work runs."
+    elif alike := sorted(name for name in names if name.endswith(f".{leaf}")):
+        hint = f"Did you mean {alike[0]!r}?"
+    elif any(name.startswith("model") for name in names) and (models := _models_with(leaf)):
+        hint = f"Did you mean 'model.{leaf}', with {' or '.join(f'model={name}' for name in models[:2])}?"
     else:
-        config = _composed(command, given, importable(config_dir))
-    return resolved(config) if resolve else config
+        sections = {name.partition(".")[0] for name in names}
+        hint = suggest(key, sorted(names if get_close_matches(key, names) else sections))
+    return InputError(f"{command} has no setting {key!r} {where}. {hint}")
+
+
+def options(group: str, config_dir: Path | str | None = None) -> list[str]:
+    """The files of a config group, ours and the user's. A plain setting has none."""
+    roots = [Path(str(files("hsinet.configs"))), *([Path(config_dir)] if config_dir else [])]
+    return sorted({file.stem for root in roots for file in (root / group).glob("*.yaml")})
 
 
 def resolved(config: Config) -> Config:
@@ -88,6 +170,28 @@ def dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield f"{prefix}{key}", value
 
 
+def _lines(overrides: Sequence[str] | None) -> tuple[str, ...]:
+    return (overrides,) if isinstance(overrides, str) else tuple(overrides or ())
+
+
+def _as_chosen(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> Config:
+    """The config that the chosen files alone give, less what an experiment holds for other commands."""
+    sections = set(composed(command, (), config_dir))
+    if "task" in sections:  # train's logger is null by default, and so absent
+        sections.add("logger")
+    config, choices = composed(command, overrides, config_dir), []
+    for line in _lines(overrides):
+        group = line.lstrip("+").partition("=")[0]
+        if options(group, config_dir) and (group in sections or group not in config):
+            choices.append(line)
+    return {key: node for key, node in composed(command, choices, config_dir).items() if key in sections}
+
+
+def _models_with(setting: str) -> list[str]:
+    having = [name for name in options("model") if setting in _packaged("train", (f"model={name}",))["model"]]
+    return sorted(having, key=len)
+
+
 @lru_cache(maxsize=64)
 def _packaged(command: str, overrides: tuple[str, ...]) -> Config:
     return _composed(command, overrides, None)
@@ -97,7 +201,10 @@ def _composed(command: str, overrides: tuple[str, ...], config_dir: Path | None)
     for override in overrides:
         if "=" not in override and not override.startswith("~"):
             raise InputError(f"{override!r} is not a setting: write key=value, such as model=pls.")
-        if re.fullmatch(r"~(?!logger|experiment)(\w+|trainer\.\w+|.+\.(name|_target_))(=.*)?", override):
+        key = re.split("[=@]", override.lstrip("+~"))[0]
+        if re.match(r"hydra\b", key):
+            raise no_setting(command, key, [])
+        if override.startswith("~") and not re.match(_REMOVABLE, key):
             raise InputError(
                 f"{override} removes a setting that {command} needs. Give it another value instead."
             )
@@ -109,10 +216,7 @@ def _composed(command: str, overrides: tuple[str, ...], config_dir: Path | None)
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         if unknown := re.match(r"Could not override '(.+?)'", str(error)):
             groups = [each for each in overrides if not re.match(rf"{re.escape(unknown[1])}=|[^=]*\.", each)]
-            known = dict(dotted(_composed(command, tuple(groups), config_dir)))
-            names = [*known, *{name.partition(".")[0] for name in known}]
-            hint = suggest(unknown[1], sorted(name for name in names if "._" not in name))
-            raise InputError(f"{command} has no setting {unknown[1]!r} here. {hint}") from error
+            raise no_setting(command, unknown[1], [_composed(command, tuple(groups), config_dir)]) from error
         reason = str(error).strip().splitlines()[0]
         if reason.startswith(("Ambiguous value", "Sweep parameters")):
             reason = "a list needs brackets, as in [64,32]. To try several values, use hsinet sweep."

@@ -127,7 +127,9 @@ class Search:
         for trial in trials:
             model = trial.setting.point.get("model", self.models[0])
             places = {
-                f"{model} {each.key}": _place(each, trial.setting) for each in self.space.dimensions(model)
+                f"{model} {each.key}": _place(each, trial.setting)
+                for each in self.space.dimensions(model)
+                if each.key in trial.setting.point
             }
             study.enqueue_trial(places | {"model": self.models.index(model)})
             _tell(study, self._ask(study)[0], trial)
@@ -152,6 +154,7 @@ class Search:
 
     def _setting(self, model: Choice, point: Point) -> Setting:
         if (key := f"{model} {shown(point)}") not in self._settings:
+            point = self.space.effective(model, point)
             named = ({"model": model} if len(self.models) > 1 else {}) | point
             self._settings[key] = Setting.of(named, self.space.config(model, point), self.tasks)
         return self._settings[key]
