@@ -7,4 +7,5 @@ heritability:
 
 # Traits that differ only in such a prefix, or in a prefix of the bands, are compared within trees.
 tissues: [heartwood, sapwood]
+outliers: refuse  # slips such as 0 for missing or 238 for 23.8; drop leaves them out, keep uses them
 seed: 0

@@ -11,3 +11,4 @@ defaults:
 
 seed: 0
 task: auto  # or regression, or classification for classes coded as numbers
+outliers: refuse  # slips such as 0 for missing or 238 for 23.8; drop leaves them out, keep uses them

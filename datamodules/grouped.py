@@ -11,6 +11,7 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, TensorDataset
 
 from hsinet.datamodules.checks import ID_CURE, check_folds, check_names, refuse_cut
+from hsinet.datamodules.outliers import screen_spectra, screen_values
 from hsinet.datamodules.own_folds import fold_codes, fold_names
 from hsinet.datamodules.relatives import find_group
 from hsinet.errors import InputError, one_of, some
@@ -36,6 +37,7 @@ class GroupedDataModule(LightningDataModule):
         task: ``auto``, ``regression`` or ``classification``.
         own_tissue: Predict a target that belongs to a tissue from that tissue's bands alone.
         tissues: For each tissue, targets that belong to it although they do not start with its name.
+        outliers: ``refuse``, ``drop`` or ``keep`` slips in the targets and the spectra.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class GroupedDataModule(LightningDataModule):
         task: str = "auto",
         own_tissue: bool = True,
         tissues: Mapping[str, Sequence[str]] | None = None,
+        outliers: str = "refuse",
     ) -> None:
         super().__init__()
         self.targets = [target] if isinstance(target, str) else list(target or ())
@@ -62,6 +65,7 @@ class GroupedDataModule(LightningDataModule):
             isinstance(each, Sequence) for each in self.tissues.values()
         ):
             raise InputError("data.tissues lists targets by tissue, as in +data.tissues.heartwood=[HWL,HWC].")
+        self.outliers = outliers
         self.current_fold, self.batch_size = 0, 32
 
     def read(self) -> Table:
@@ -75,7 +79,10 @@ class GroupedDataModule(LightningDataModule):
             )
         if not len(table.bands):
             table.require_spectra()
+        traits = [name for name in self.targets if self._is_numeric(table, name)]
+        table = screen_values(table, traits, self.outliers)
         values = {name: self._values(table, name) for name in map(table.column, self.targets)}
+        table = screen_spectra(table, self.outliers, np.any([pd.notna(each) for each in values.values()], 0))
         parts = fold_names(table, self.fold, self.test)
         group = self._group_column(table, values, parts)
         names = self._group_names(table, group)
@@ -112,10 +119,12 @@ class GroupedDataModule(LightningDataModule):
         data = (torch.from_numpy(each[rows & samples.known]).float() for each in (samples.x, samples.y))
         return DataLoader(TensorDataset(*data), self.batch_size, shuffle)
 
+    def _is_numeric(self, table: Table, name: str) -> bool:
+        return self.task == "regression" or (self.task == "auto" and table.is_numeric(name))
+
     def _values(self, table: Table, name: str) -> np.ndarray:
         """A target as floats, or as text if it has classes."""
-        numeric = self.task == "regression" or (self.task == "auto" and table.is_numeric(name))
-        values = table.numbers(name) if numeric else table.classes(name)
+        values = table.numbers(name) if self._is_numeric(table, name) else table.classes(name)
         if pd.isna(values).all():
             raise InputError(f"{table.source}: the target {name!r} is empty in every row.")
         return values

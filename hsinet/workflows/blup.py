@@ -14,6 +14,7 @@ from hsinet.breeding.heritability import bootstrap_within_families, profile_inte
 from hsinet.breeding.likelihood import CEILING
 from hsinet.breeding.reml import FamilyEffects, fit_reml
 from hsinet.breeding.trial import Trial
+from hsinet.datamodules.outliers import screen_values
 from hsinet.errors import InputError, number, one_of, some, whole
 from hsinet.formats.tables import Table, write_table
 from hsinet.formats.tables.conditions import Conditions
@@ -92,7 +93,7 @@ def blup(
     check_mixed_model(config)
     given = TableInput(table, id, join, sheet, where, encoding)
     with run_folder(out, overwrite) as run:
-        rows = given.read()
+        rows = screen_values(given.read(), names(target), config["outliers"])
         trial = trial_of(rows, names(target), group, block)
         result = analyse(trial, rows, block, config)
         if run:

@@ -12,6 +12,7 @@ from hsinet.breeding.ranking import Index, combined, ranking
 from hsinet.breeding.reml import FamilyEffects
 from hsinet.breeding.trial import Trial
 from hsinet.breeding.validation import Validation, selection_frequency
+from hsinet.datamodules.outliers import screen_values
 from hsinet.evaluation.resampling import benjamini_hochberg
 from hsinet.evaluation.splits import Member
 from hsinet.formats.tables.conditions import Conditions
@@ -70,6 +71,7 @@ def select(
     with run_folder(out, overwrite) as run:
         rows = inputs.with_usable_spectra(given.read(), config)
         columns, sets = inputs.auxiliary_sets(rows, auxiliary or {})
+        rows = screen_values(rows, [*names(target), *columns], config["outliers"])
         trial = trial_of(rows, names(target), group, block, columns)
         lab = analyse(trial, rows, block, config)
         if not len(rows.bands):

@@ -9,6 +9,7 @@ import pandas as pd
 from hsinet.breeding.frcf import Gate, Method
 from hsinet.breeding.head import HeadSearch
 from hsinet.breeding.trial import Trial
+from hsinet.datamodules.outliers import screen_spectra
 from hsinet.errors import InputError, number, one_of, some, suggest
 from hsinet.evaluation.splits import Member
 from hsinet.formats.tables import Table
@@ -47,6 +48,7 @@ def with_usable_spectra(rows: Table, config: Config) -> Table:
     preprocess.bind(rows.bands)
     if len(preprocess.columns) < len(rows.bands):
         rows = replace(rows, spectra=rows.spectra[:, preprocess.columns], bands=preprocess.bands)
+    rows = screen_spectra(rows, config["outliers"])
     unscanned = np.any(list(empty_tissues(rows.spectra, rows.bands).values()), axis=0)
     rows.take(~unscanned | unscanned.all()).require_spectra()
     if unscanned.any():

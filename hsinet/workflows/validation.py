@@ -67,9 +67,8 @@ class Validated:
 
 def read_study(config: Config, flags: Mapping[str, Any]) -> Study:
     """``flags`` are the user's ``table`` (a ``TableInput``), ``target``, ``group``, ``fold`` and ``test``."""
-    data = build(
-        config["data"], splitter=build(config["split"]), seed=config["seed"], task=config["task"], **flags
-    )
+    common = {key: config[key] for key in ("seed", "task", "outliers")}
+    data = build(config["data"], splitter=build(config["split"]), **common, **flags)
     data.setup()
     return data.study
 

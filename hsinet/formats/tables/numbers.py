@@ -82,15 +82,15 @@ def mostly_numbers(column: pd.Series) -> bool:
     )
 
 
-def first_unusable(values: np.ndarray) -> tuple[int, str] | None:
-    """The flat position of an infinity, or of a code such as -9999 far from the rest, and the cause."""
+def first_unusable(values: np.ndarray, codes: bool = True) -> tuple[int, str] | None:
+    """The flat position of an infinity, or with ``codes`` of one such as -9999 far from the rest, and the cause."""
     if not values.size:
         return None
     ends = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
     for end in ends:
         if np.isinf(end):
             return int(np.argmax(values == end)), "is infinite"
-        if end in _MISSING_CODES and (others := values[np.isfinite(values) & (values != end)]).size:
+        if codes and end in _MISSING_CODES and (others := values[np.isfinite(values) & (values != end)]).size:
             low, high = others.min(), others.max()
             if low < high and (end < 0 <= low or max(low - end, end - high) > 10 * (high - low)):
                 return int(

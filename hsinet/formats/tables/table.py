@@ -30,6 +30,7 @@ class Table:
     disputes: Mapping[str, np.ndarray] = field(
         default_factory=dict
     )  # (rows,) why a cell is unusable, or None
+    screened: bool = False  # the setting ``outliers`` decides on codes such as -9999, so they pass here
 
     @property
     def source(self) -> str:
@@ -101,10 +102,10 @@ class Table:
         origin = self.joined.get(cells.name, self.origin)
 
         def where(row: int) -> str:
-            return f"{origin.where(row)}{self._id(row)}: {cells.name!r}"
+            return f"{origin.where(row)}{self.named(row)}: {cells.name!r}"
 
         values = to_numbers(cells, origin, where)
-        if fault := first_unusable(values):
+        if fault := first_unusable(values, not self.screened):
             raise InputError(f"{where(fault[0])} {fault[1]}. Correct it, or leave the cell empty.")
         return values
 
@@ -134,7 +135,7 @@ class Table:
 
     def where(self, row: int) -> str:
         """Words that lead the user to the row at this position: ``scans.csv, line 12 (id 'A7')``."""
-        return self.origin.where(row) + self._id(row)
+        return self.origin.where(row) + self.named(row)
 
     def require_spectra(self) -> None:
         """Refuse a table without bands, or with a gap, an infinity or a code such as -9999 in a spectrum."""
@@ -152,7 +153,7 @@ class Table:
                     f"{len(self.bands)} bands. Delete those rows or bands."
                 ),
             )
-        elif unusable := first_unusable(self.spectra):
+        elif unusable := first_unusable(self.spectra, not self.screened):
             fault, cure = unusable, "Delete the row or the band."
         else:
             return
@@ -180,7 +181,8 @@ class Table:
             self.note(f"In {cells.name!r}, names as alike as {first!r} and {second!r} are kept apart.")
         return names
 
-    def _id(self, row: int) -> str:
+    def named(self, row: int) -> str:
+        """The row's id, to follow its place in a message; nothing if it has none."""
         return "" if self.ids is None or self.ids[row] is None else f" (id {self.ids[row]!r})"
 
     def note(self, note: str) -> None:
