@@ -54,6 +54,8 @@ def predict(
     id: flags.Id = None,
     join: flags.Join = None,
     sheet: flags.Sheet = None,
+    where: flags.Where = None,
+    encoding: flags.Encoding = None,
     group: Annotated[str | None, Option(metavar="COL", help="For a select run: the new families.")] = None,
     block: Annotated[str | None, Option(metavar="COL", help="For a select run: their blocks.")] = None,
     white: scans.White = None,

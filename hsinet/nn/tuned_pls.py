@@ -24,7 +24,7 @@ class TunedPLS:
 
     coefficients: Tensor  # (…, bands) for x as it was given
     intercept: Tensor
-    components: Tensor
+    components: Tensor  # those really used: fewer than were chosen, where the spectra's rank runs out
     inner_error: Tensor  # (…, components) RMSE on the inner folds; NaN where the count was fixed
     held_out: (
         Tensor  # (…, rows) the inner folds' predictions at the chosen count; the fit's own if it was fixed
@@ -144,7 +144,8 @@ class _Solver:
         if whole.any():
             steps = self._in_bands(own.steps[whole] * own.spread[whole, None, None])
             importance[whole] = vip(steps, (own.explained * used)[whole])
-        return TunedPLS(coefficients, intercept, chosen + 1, error.sqrt(), held_out, importance)
+        count = (used & (own.explained > 0)).sum(-1)
+        return TunedPLS(coefficients, intercept, count, error.sqrt(), held_out, importance)
 
     def _inner_predictions(self, path: Path, folds: Tensor) -> Tensor:
         """(members, rows, targets, components): each training row, by the inner fit that left it out."""

@@ -10,14 +10,15 @@ import pandas as pd
 
 from hsinet.errors import InputError
 from hsinet.formats.extract_record import record_folder
-from hsinet.formats.tables import Table, read_table, write_table
+from hsinet.formats.tables import Table, write_table
+from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source
+from hsinet.formats.tables.table_input import TableInput
 from hsinet.formats.tables.write import check_suffix
 from hsinet.models.predictor import Predictor
 from hsinet.report.plot import Plot
 from hsinet.workflows.load import load
 from hsinet.workflows.outputs import Output
-from hsinet.workflows.terminal import log
 
 _MOST_PICTURES = 6
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".gz", ".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".pq"}
@@ -49,6 +50,8 @@ def predict(
     id: str | None = None,
     join: Source | Sequence[Source] | None = None,
     sheet: str | None = None,
+    where: Conditions | None = None,
+    encoding: str | None = None,
     group: str | None = None,
     block: str | None = None,
     white: Path | str | None = None,
@@ -67,7 +70,7 @@ def predict(
         out: The table to write. A name that ends in ``.hdr`` asks for maps instead; for several cubes, put
             ``{scan}`` in it.
         level: The share of new groups' rows that the intervals are to cover.
-        id, join, sheet: As for ``train``.
+        id, join, sheet, where, encoding: As for ``train``.
         group, block: For a ``select`` run, the columns that hold them, if not named as in training.
         white, dark, mask, centroids, overrides: For scans, as for ``extract``.
         overwrite: Replace a file at ``out`` even if it is not exactly what ``predict`` wrote there.
@@ -78,6 +81,7 @@ def predict(
     if not sources:
         raise InputError("Name at least one table or scan to predict from.")
     model = load(run, config_dir) if isinstance(run, str | Path) else getattr(run, "model", run)
+    given = TableInput(None, id, join, sheet, where, encoding)
     scanning: dict[str, Any] = {"white": white, "dark": dark, "mask": mask, "centroids": centroids}
     scanning |= {"overrides": overrides, "config_dir": config_dir}
     tabular = [
@@ -92,6 +96,12 @@ def predict(
                 f"--out {out} asks for a map, which takes a model of single spectra, and one cube, one folder "
                 "or one table that extract wrote."
             )
+        if unused := [
+            name
+            for name, value in (given.flags | {"join": given.sources[1:] or None}).items()
+            if value is not None
+        ]:
+            raise InputError(f"--{unused[0]} is for tables, and --out {out} asks for maps. Leave it out.")
         from hsinet.workflows.maps import write_maps
 
         return Predicted(
@@ -100,8 +110,7 @@ def predict(
     output = None
     if out is not None:
         check_suffix(out)
-        sheets = join if isinstance(join, list | tuple) else [join]
-        output = Output(out, "predict", overwrite, [*sources, *sheets, centroids])
+        output = Output(out, "predict", overwrite, [*sources, *given.sources, centroids])
     result = Predicted(pd.DataFrame())
     if not any(tabular):
         from hsinet.formats.scan_files import find_scans
@@ -116,11 +125,8 @@ def predict(
         raise InputError(
             "Give predict tables or scans, not both. Settings such as roi=disc are for scans alone."
         )
-    tables = [read_table(each, id=id, join=join, sheet=sheet) for each in sources]
-    if any(tabular):
-        for table in tables:
-            log.info(" ".join(table.notes))
-    else:  # extract has told what it read, and the user knows of no DataFrame
+    tables = [replace(given, table=each).read(quiet=not any(tabular)) for each in sources]
+    if not any(tabular):  # extract has told what it read, and the user knows of no DataFrame
         name = str(named[0]) if len(named) == 1 else "the set of scans"
         tables = [
             replace(each, origin=replace(each.origin, source=name), notes=each.notes[1:]) for each in tables

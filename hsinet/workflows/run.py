@@ -32,6 +32,17 @@ class Run:
     models: Mapping[str, Sequence[Validated]]  # by name, then by task
     folder: Path | None = None
 
+    def __post_init__(self) -> None:
+        for name, tasks in self.models.items():
+            for task in tasks:
+                asked = task.config["model"].get("components")
+                for target, used in _components(task).items():
+                    if asked and used < asked:
+                        self.study.table.note(
+                            f"{name} uses {used} of the {asked} components asked for, since the spectra hold "
+                            f"no more for {target!r}."
+                        )
+
     def __repr__(self) -> str:
         return self.summary().to_string(index=False)
 
@@ -74,7 +85,7 @@ class Run:
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        """Scores pooled over all held-out rows, the same for each repeat, and the naive guess's."""
+        """Scores pooled over all held-out rows, the same for each repeat, the naive guess's, and the counts."""
         held = {name: self.held_out(name) for name in self.models}
         return {
             "models": {name: {each.target: each.scores() for each in held[name]} for name in held},
@@ -83,7 +94,22 @@ class Run:
                 for name in held
             },
             "baseline": {each.target: each.baseline.scores() for each in self.held_out()},
+            "counts": {name: self._counts(name) for name in held},
         }
+
+    def _counts(self, name: str) -> dict[str, dict[str, int]]:
+        """By target: the rows and groups that were ever held out and, for PLS, the refit's components."""
+        counts = {
+            each.target: {
+                "rows": len(np.unique(each.rows)),
+                "groups": len(np.unique(self.study.groups[each.rows])),
+            }
+            for each in self.held_out(name)
+        }
+        for task in self.models[name]:
+            for target, used in _components(task).items():
+                counts[target]["components"] = used
+        return counts
 
     @cached_property
     def model(self) -> Predictor:
@@ -92,7 +118,10 @@ class Run:
 
     def summary(self) -> pd.DataFrame:
         """The short table of results."""
-        return summary_table(self.held_out())
+        table, counts = summary_table(self.held_out()), self._counts(self.name).values()
+        if all("components" in each for each in counts):
+            table.insert(2, "components", [each["components"] for each in counts])
+        return table
 
     def page(self) -> Page:
         findings = {}
@@ -119,3 +148,12 @@ class Run:
         given = flags["table"]
         named = {key: value for key, value in flags.items() if key != "table"} | given.flags
         folder.record(command, self.config, named, given.sources, device(self.config).type)
+
+
+def _components(task: Validated) -> dict[str, int]:
+    """By target, how many components the refit really uses. Only PLS has any."""
+    if (used := task.diagnostics[-1].get("components")) is None:
+        return {}
+    if task.samples.task.classes:  # one count for each class, of the components that they share
+        used = used.max(keepdims=True)
+    return dict(zip(task.samples.task.targets, map(int, used), strict=True))

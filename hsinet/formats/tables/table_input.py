@@ -22,14 +22,14 @@ class TableInput:
     where: Conditions | None = None
     encoding: str | None = None
 
-    def read(self) -> Table:
-        """The table, with what was read logged."""
+    def read(self, quiet: bool = False) -> Table:
+        """The table. What was read is logged, unless ``quiet``."""
         if self.table is None:
             raise InputError("Name a table to read, or set data=simulated.")
         table = read_table(
             self.table, id=self.id, join=self.join, sheet=self.sheet, where=self.where, encoding=self.encoding
         )
-        for note in table.notes:
+        for note in () if quiet else table.notes:
             logging.getLogger("hsinet").info(note)
         return table
 
