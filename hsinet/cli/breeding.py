@@ -90,7 +90,7 @@ def select(
         auxiliary=_sets(auxiliary), id=id, join=join, sheet=sheet, where=where, encoding=encoding, fold=fold,
         overrides=overrides, config_dir=config_dir, out=out, overwrite=overwrite,
     )  # fmt: skip
-    predict = terminal.command_line("predict", out, "NEW_TABLE", "--out", "ranking.csv")
+    predict = terminal.command_line("predict", out, "NEW_TABLE", "--out", "new_ranking.csv")
     print(*result.answer(), f"Report: {out / 'report.html'}\nTo rank new families: {predict}", sep="\n\n")
 
 

@@ -12,7 +12,7 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from hsinet.errors import InputError, some
-from hsinet.formats.atomic import replacing
+from hsinet.formats.atomic import checksum, replacing
 from hsinet.formats.centroids import Centroids, read_centroids, write_centroids
 from hsinet.formats.corrections import Corrections, corrections_file, read_corrections
 from hsinet.formats.extract_record import (
@@ -35,7 +35,6 @@ from hsinet.workflows.config import build
 from hsinet.workflows.extract_scan import Recipe, attempt, content_digest, file_states, image_rows
 from hsinet.workflows.extract_settings import recorded, reopened
 from hsinet.workflows.extract_table import Extracted, joined
-from hsinet.workflows.run_folder import checksum
 
 _VERSION = version("hsinet")
 
@@ -222,6 +221,8 @@ class Extraction:
             draft.replace(self.table)
         finally:
             draft.unlink(missing_ok=True)
+        del self.record.checksums[:-1]  # an edited table that is put back later is not ours
+        write_record(self.record, self.table)
         tiles = [
             Tile(name, rows.thumbnail, rows.confidence, rows.facts)
             for name in self.record.sources

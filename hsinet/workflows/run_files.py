@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from hsinet.errors import some
 from hsinet.formats.atomic import checksum, kept_name
 from hsinet.workflows.terminal import log
 
@@ -57,7 +58,10 @@ def retire(earlier: Path, run: Path) -> None:
             with suppress(OSError):  # stops at the first folder that holds more
                 os.removedirs(file.parent)
         (earlier / PROVENANCE).unlink()
-    _move_into(earlier, run)
+    if kept := [file.relative_to(run).as_posix() for file in _move_into(earlier, run)]:
+        log.warning(
+            f"Files in {run} that you may have made or edited are kept under new names: {some(kept)}."
+        )
 
 
 def _as_written(folder: Path, provenance: dict[str, Any]) -> Iterator[Path]:
@@ -72,17 +76,19 @@ def _as_written(folder: Path, provenance: dict[str, Any]) -> Iterator[Path]:
             yield file
 
 
-def _move_into(folder: Path, destination: Path) -> None:
+def _move_into(folder: Path, destination: Path) -> list[Path]:
+    """Returns the files that needed another name."""
+    renamed = []
     for entry in sorted(folder.iterdir()):
         place = destination / entry.name
         linked = entry.is_symlink() or place.is_symlink()
         if not os.path.lexists(place):
             entry.rename(place)
         elif not linked and entry.is_dir() and place.is_dir():
-            _move_into(entry, place)
+            renamed += _move_into(entry, place)
         elif not linked and entry.is_file() and place.is_file() and checksum(entry) == checksum(place):
             entry.unlink()
         else:
-            entry.rename(kept := kept_name(place))
-            log.warning(f"{place} was not as the earlier run wrote it, so it is kept as {kept.name}.")
+            renamed.append(entry.rename(kept_name(place)))
     folder.rmdir()
+    return renamed

@@ -199,3 +199,12 @@ def test_other_centroids_do_not_erase_a_persons_labels():
     for name in ("first.json", "second.json", "second.json"):
         hsinet.extract("pot.hdr", out="t.csv", centroids=name)
     assert [read_centroids(file).marks for file in Path("t.csv.scans").glob("*.kept*")] == [{1: True}]
+
+
+def test_an_edited_table_that_is_put_back_after_overwrite_is_still_the_users():
+    write_envi("a.hdr", np.full((4, 4, 3), 0.5, np.float32), np.array([500, 600, 700]))
+    Path("t.csv").write_text("mine")
+    hsinet.extract("a.hdr", out="t.csv", overwrite=True)
+    Path("t.csv").write_text("mine")
+    with pytest.raises(InputError, match="not as extract left it"):
+        hsinet.extract("a.hdr", out="t.csv")
