@@ -1,7 +1,11 @@
-"""Train every model on the GPU and compare with the CPU, then time the networks beside their peers there."""
+"""Run the default job on the GPU, compare every model with the CPU, then time the networks beside their peers."""
 
 import argparse
+import json
+import os
+import subprocess
 import sys
+import tempfile
 import time
 from importlib.resources import files
 from pathlib import Path
@@ -13,31 +17,48 @@ import hsinet
 from benchmarks import sweeps, training
 from benchmarks.harness import Sampled
 from benchmarks.trials import trial
-from hsinet.workflows.config import settings
+
+LEAVES = Path(__file__).resolve().parents[2] / "shared/data/tables/ely_crops_leaf/data.csv.gz"
+LARGEST_GAP = 1e-3  # from the CPU, in SDs of the target or in probability
+
+
+def default_job(device: str) -> bool:
+    """``hsinet train`` with default settings, in a fresh process: some faults show only in CUDA's first calls."""
+    with tempfile.TemporaryDirectory() as folder:
+        table = LEAVES
+        if not table.exists():
+            table = Path(folder, "simulated.csv")
+            trial(180, 1901).rename(columns={"lignin": "nitrogen", "family": "species"}).to_csv(
+                table, index=False
+            )
+        words = ["hsinet", "train", str(table), "--target", "nitrogen", "--group", "species"]
+        print(*words, flush=True)
+        environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+        if subprocess.run([sys.executable, "-m", *words], cwd=folder, env=environment).returncode:
+            return False
+        used = json.loads(next(Path(folder).rglob("provenance.json")).read_text())["device"]
+    print(f"It ran on the device {used}.", flush=True)
+    return used == device
 
 
 def agreement(device: str) -> bool:
-    """Held-out and refitted predictions, in SDs of the target or in probability."""
+    """Held-out and refitted predictions must be near the CPU's, and the same to the bit in a second run."""
     table, good = trial(120, 100), True
     table["grade"] = np.where(table["lignin"] > table["lignin"].median(), "high", "low")
     for file in sorted(files("hsinet.configs").joinpath("model").iterdir(), key=str):
         model = file.name.removesuffix(".yaml")
         for target in ["lignin"] * (model != "lda") + ["grade"] * ("rank" not in model):
             results = []
-            for where in ("cpu", device):
+            for where in ("cpu", device, device):
                 overrides = [f"model={model}", f"trainer.accelerator={where}", "trainer.max_epochs=5"]
                 run = hsinet.train(table, target, group="family", overrides=overrides)
                 held, refitted = ("p_high", "p_high") if target == "grade" else ("predicted", target)
                 results.append(np.concatenate([run.predictions[held], run.model.predict(table)[refitted]]))
             gap = np.abs(results[0] - results[1]).max() / (1 if target == "grade" else table[target].std())
-            limit = (
-                2e-2 if "lr" in settings("train", overrides)["model"] else 1e-3
-            )  # TF32 convolutions are coarse
-            good &= bool(gap < limit)
-            print(
-                f"{model:14} {target:7} largest gap {gap:.1e} {'ok' if gap < limit else 'DIFFERS'}",
-                flush=True,
-            )
+            repeats = np.array_equal(results[1], results[2])
+            good &= bool(gap < LARGEST_GAP) and repeats
+            verdict = "DOES NOT REPEAT" if not repeats else "ok" if gap < LARGEST_GAP else "DIFFERS"
+            print(f"{model:14} {target:7} largest gap {gap:.1e} {verdict}", flush=True)
     overrides = ["model=mlp", f"trainer.accelerator={device}", "trainer.max_epochs=30"]
     full, half = (
         hsinet.train(table, "lignin", group="family", overrides=overrides + more).metrics["models"]["mlp"][
@@ -84,6 +105,8 @@ if __name__ == "__main__":
     print(
         torch.cuda.get_device_name() if given.device == "cuda" else "CPU", "with PyTorch", torch.__version__
     )
+    if not default_job(given.device):
+        sys.exit("The default job failed.")
     agreed = agreement(given.device)
     timings(given.device, given.epochs)
     sys.exit(not agreed)
