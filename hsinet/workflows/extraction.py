@@ -215,14 +215,13 @@ class Extraction:
         draft = record_folder(self.table) / f".draft-{self.table.name}"
         write_table(result.table, draft)
         # Recorded first, so that a crash before the rename leaves a table that is still known as ours.
-        self.record.checksums = [*present, checksum(draft)]
-        write_record(replace(self.record, settings=recorded(self.record.settings)), self.table)
+        written = checksum(draft)
+        self._record(self.table, [*present, written])
         try:
             draft.replace(self.table)
         finally:
             draft.unlink(missing_ok=True)
-        del self.record.checksums[:-1]  # an edited table that is put back later is not ours
-        write_record(self.record, self.table)
+        self._record(self.table, [written])  # an edited table that is put back later is not ours
         tiles = [
             Tile(name, rows.thumbnail, rows.confidence, rows.facts)
             for name in self.record.sources
@@ -234,6 +233,10 @@ class Extraction:
             with replacing(result.contact_sheet) as draft:
                 draft.write_text(page, encoding="utf-8")
         return result
+
+    def _record(self, table: Path, checksums: list[str]) -> None:
+        self.record.checksums = checksums
+        write_record(replace(self.record, settings=recorded(self.record.settings)), table)
 
     def _unedited(self, table: Path) -> list[str]:
         """The checksum of the table, if it exists. One that hsinet did not write is refused."""
