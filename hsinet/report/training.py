@@ -61,15 +61,13 @@ def training_page(
     """``groups`` names each sample's group."""
     held, shown = [each.held for each in findings], findings[:_DETAILED_TARGETS]
     unseen = f"{group_column} groups" if group_column else "samples"
-    repeats, folds = len(np.unique(held[0].repeat)), len(np.unique(held[0].fold))
     method = (
-        f"All figures are for {unseen} that the model never saw: {len(set(groups)):,} of them, held out in "
-        f"{folds} folds{f', {repeats} times over' * (repeats > 1)}. A guess ignores the spectra: it is the "
-        "training rows' mean, or the commonest class."
+        f"All figures are for {unseen} that the model never saw. {_counts(held, groups, group_column)} A guess "
+        "ignores the spectra: it is the training rows' mean, or the commonest class."
     )
     if not group_column:
         method += (
-            " No --group was given. If samples are related, the figures flatter the model for new families."
+            " Rows were not grouped. If samples are related, the figures flatter the model for new families."
         )
     if len(findings) > len(shown):
         method += f" The first {len(shown)} targets are shown in detail."
@@ -78,6 +76,17 @@ def training_page(
     subject = held[0].target if len(held) == 1 else f"{len(held)} traits"
     answer = [_verdict(each.held, groups, unseen) for each in shown]
     return Page(f"Predicting {subject} from spectra: {model}", answer, sections, notes)
+
+
+def _counts(targets: Sequence[HeldOut], groups: np.ndarray, group_column: str | None) -> str:
+    """How many rows and groups were really held out, for any target."""
+    rows, repeat, fold = np.hstack([(held.rows, held.repeat, held.fold) for held in targets])
+    rows, folds, repeats = np.unique(rows), len(np.unique(fold)), len(np.unique(repeat))
+    text = f"{len(rows):,} of {len(groups):,} rows"
+    if (total := len(set(groups))) < len(groups):
+        text += f", from {len(set(groups[rows])):,} of {total:,} {'groups' if group_column else 'samples'},"
+    times = f", {repeats} times over" * (repeats > 1)
+    return f"{text} were held out, in {folds} fold{'s' * (folds > 1)}{times}."
 
 
 def _verdict(held: HeldOut, groups: np.ndarray, unseen: str) -> str:
@@ -109,9 +118,13 @@ def _details(
     parts += [_class_table(held), plots.confusion(held)] if held.classes else [plots.observed_predicted(held)]
     if group_column:
         parts.append(plots.error_by_group(held, group_column, groups[held.rows]))
+    if "components" in last:
+        *in_folds, refit = (int(each["components"][outputs].max()) for each in finding.diagnostics)
+        span = " to ".join(map(str, dict.fromkeys([min(in_folds), max(in_folds)]))) if in_folds else ""
+        parts.append(f"PLS components used: {refit} in the refit{f', and {span} in the folds' * bool(span)}.")
     if "inner_error" in last and np.isfinite(last["inner_error"]).all():
         errors = np.array([each["inner_error"][outputs].mean(0) for each in finding.diagnostics])
-        parts.append(plots.error_by_components(held, errors, int(last["components"][outputs][0])))
+        parts.append(plots.error_by_components(held, errors, refit))
     if "losses" in last:
         parts.append(
             plots.learning_curves([each["losses"] for each in finding.diagnostics], int(last["epochs"]))

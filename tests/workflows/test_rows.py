@@ -77,3 +77,6 @@ def test_the_counts_are_those_really_used(task):
     assert run.metrics["counts"] == {"pls": {"y": {"rows": 10, "groups": 10, "components": 2}}}
     assert run.summary().loc[0, ["rows", "components"]].tolist() == [10, 2]
     assert "uses 2 of the 5 components" in run.notes[-1]
+    page = run.page().html()
+    assert "10 of 50 rows were held out, in 1 fold." in page
+    assert "components used: 2 in the refit, and 2 in the folds" in page
