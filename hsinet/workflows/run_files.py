@@ -28,6 +28,7 @@ _FORMAT_1_NAMES = {
     "select": f"{_BLUP} {_FITTED} "
     "ranking.csv folds.csv fold_targets.csv gates.csv sensitivity.csv cross_block.csv ablation.csv",
 }
+_DEMO_INPUTS, _DEMO_CACHE = {"spectra.csv", "lab.csv"}, "spectra.csv.scans/rows/*.npz"
 _COPY_SECONDS = 2  # the files of a copied run may be this much younger than its provenance
 
 
@@ -37,7 +38,8 @@ def read_provenance(folder: Path) -> dict[str, Any] | None:
         provenance = json.loads((folder / PROVENANCE).read_bytes())
         kinds = {"format_version": int, "command": str, "versions": dict}
         whole = all(isinstance(provenance[key], kind) for key, kind in kinds.items())
-        if whole and "hsinet" in provenance["versions"] and isinstance(provenance.get("files", {}), dict):
+        lists = all(isinstance(provenance.get(key, {}), dict) for key in ("inputs", "files"))
+        if whole and lists and "hsinet" in provenance["versions"]:
             return dict(provenance)
     return None
 
@@ -67,6 +69,8 @@ def retire(earlier: Path, run: Path) -> None:
 def _as_written(folder: Path, provenance: dict[str, Any]) -> Iterator[Path]:
     """The run's files that nobody has edited."""
     listed, patterns = provenance.get("files"), _FORMAT_1_NAMES.get(provenance["command"], "").split()
+    if provenance.get("inputs", {}).keys() == _DEMO_INPUTS:  # the demo is recorded as a run of select
+        patterns.append(_DEMO_CACHE)
     finished = (folder / PROVENANCE).stat().st_mtime + _COPY_SECONDS
     for name, file in files_in(folder):
         if listed is not None:

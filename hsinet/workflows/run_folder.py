@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import platform
 import shutil
 import sys
@@ -146,6 +147,15 @@ def _check_free(target: Path, out: Path | str, overwrite: bool) -> None:
         raise InputError(f"{out} was written by a newer hsinet. Upgrade hsinet, or choose another --out.")
     if not overwrite:
         raise InputError(f"{out} holds a finished run. Choose another --out, or add --overwrite.")
+    for entry in target.iterdir():
+        if (
+            entry.is_dir()
+            and not entry.is_symlink()
+            and (os.path.ismount(entry) or not os.access(entry, os.W_OK))
+        ):
+            raise InputError(
+                f"{entry} is read-only or on another disk, so it cannot move to the new run. Choose another --out."
+            )
 
 
 def _defined(content: Any) -> Any:

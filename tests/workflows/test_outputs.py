@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -156,6 +157,23 @@ def test_a_run_without_a_list_of_files_keeps_the_users():
     os.utime("run/predictions.csv", (2**32, 2**32))  # edited since
     finish({"predictions.csv": "new"})
     assert held("run") == mine | {"predictions.csv": "new", "predictions.kept.csv": "old"}
+
+
+def test_a_run_that_the_first_release_stored_is_replaced_whole():
+    shutil.copytree(Path(__file__).parents[1] / "stored/0.1/run", "run")
+    Path("run/provenance.json").touch()  # a checkout gives the files any age
+    put("run", {"notes.txt": "mine"})
+    finish({"metrics.json": "new"})
+    assert held("run") == {"metrics.json": "new", "notes.txt": "mine"}
+
+
+def test_a_read_only_folder_in_a_run_stays_where_it_is(monkeypatch):
+    finish({})
+    put("run", {"scans/a.hdr": "mine"})
+    monkeypatch.setattr(os, "access", lambda path, _: Path(path).name != "scans")  # chmod does not bind root
+    with pytest.raises(InputError, match="scans is read-only"):
+        finish({})
+    assert held("run") == {"scans/a.hdr": "mine"}
 
 
 def test_a_list_of_files_cannot_lead_out_of_the_run():
