@@ -15,7 +15,8 @@ def verdict_of_gains(gains: np.ndarray) -> str:
     """``better``, ``within noise`` or ``no better``, from the loss that a model saves on a guess in each group."""
     if gains.sum() <= 0:
         return "no better"
-    return "better" if bootstrap_interval(gains, draws=1000)[0] > 0 else "within noise"
+    sure = len(gains) > 1 and bootstrap_interval(gains, draws=1000)[0] > 0  # one group shows no spread
+    return "better" if sure else "within noise"
 
 
 def against_guess(held: HeldOut, groups: np.ndarray) -> str:

@@ -80,3 +80,8 @@ def test_the_counts_are_those_really_used(task):
     page = run.page().html()
     assert "10 of 50 rows were held out, in 1 fold." in page
     assert "components used: 2 in the refit, and 2 in the folds" in page
+
+
+def test_one_held_out_family_proves_nothing_of_others(trial_table):
+    run = hsinet.train(trial_table, "lignin", test={"family": trial_table["family"][0]}, overrides=PLS)
+    assert "within noise" in run.page().html()
