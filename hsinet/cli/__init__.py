@@ -4,13 +4,47 @@ import atexit
 import gc
 import os
 import sys
+from collections import Counter
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from hsinet.cli import breeding, comparing, modelling, scans
 from hsinet.errors import InputError
 
+
+class _Commands(TyperGroup):
+    """Refuses, for every command, a flag or a setting that is given twice. Typer and Hydra would keep the last."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, words = super().resolve_command(ctx, args)
+        if command is not None:
+            parser = command.make_parser(command.context_class(command, ctx, name))
+            values, _, given = parser.parse_args(list(words))
+            for parameter, count in Counter(given).items():
+                if parameter.nargs == -1 and isinstance(listed := values[str(parameter.name)], tuple):
+                    _refuse_repeated(scans.files_and_settings(list(listed))[1])
+                elif count > 1 and not parameter.multiple and not getattr(parameter, "is_flag", False):
+                    raise InputError(
+                        f"{parameter.opts[0]} takes one value, and was given {count} times. Keep one."
+                    )
+        return name, command, words
+
+
+def _refuse_repeated(settings: list[str]) -> None:
+    earlier: dict[str, str] = {}
+    for setting in settings:
+        key = setting.lstrip("+").partition("=")[0]
+        if earlier.setdefault(key, setting) != setting:
+            raise InputError(
+                f"{key} is set twice: {earlier[key]} and {setting}. Keep one. "
+                "To try several values, give them to hsinet sweep with commas between."
+            )
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="From hyperspectral scans to families worth keeping, validated on families the model never saw.\n\n"
     "Flags name your files and columns. Settings (key=value, such as model=pls) choose the method.",
     no_args_is_help=True,
