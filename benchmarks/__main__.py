@@ -9,12 +9,15 @@ import re
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib import import_module
 
 import benchmarks
-from benchmarks.harness import Case
-from benchmarks.timing import measure
+from benchmarks.checks import Mismatch
+from benchmarks.harness import YARDSTICKS, Case
+from benchmarks.timing import Measured, measure
 
 # Every contender starts with these imported, so that a timing in Python holds no imports.
 _LIBRARIES = [
@@ -28,37 +31,45 @@ _LIBRARIES += ["ikpls.fast_cross_validation.numpy", "hsinet.datamodules.table"]
 _LIBRARIES += [f"hsinet.workflows.{name}" for name in ("train", "predict", "sweep", "select", "extract")]
 
 
-def in_own_process(topic: str, index: int, contender: str, folder: str) -> dict[str, float] | None:
+def in_own_process(topic: str, index: int, folder: str, most_runs: int, contender: str) -> Measured | None:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_LIBRARIES)
     with ProcessPoolExecutor(1, context) as pool:
         try:
-            return pool.submit(measure, topic, index, contender, folder).result()
+            return pool.submit(measure, topic, index, contender, folder, most_runs).result()
         except Exception:
             traceback.print_exc()
             return None
 
 
-def rows(topic: str, index: int, case: Case) -> list[list[str]]:
-    with tempfile.TemporaryDirectory() as folder:
-        own, *others = (in_own_process(topic, index, name, folder) for name in ("hsinet", *case.peers))
+def rows(case: Case, measured: Callable[[str], Measured | None]) -> list[list[str]]:
+    """A row for each peer. One whose answer differs from hsinet's gets no speed-up, and says "failed"."""
+    own = measured("hsinet")
     start = [case.name, case.size, case.interface, _cost(own)]
     table = []
-    for (peer, goal), other in zip(case.peers.items(), others, strict=True):
-        ratio = other["seconds"] / own["seconds"] if own and other else float("nan")
-        aim = "" if goal is None else f"{goal:g}×" + ("" if ratio >= goal else " **missed**")
-        sampled = f" (timed on {other['share']:.0%})" if other and other["share"] < 1 else ""
-        table.append([*start, peer + sampled, _cost(other), f"{ratio:.{1 if ratio >= 1 else 2}f}×", aim])
+    for peer, goal in case.peers.items():
+        other = measured(peer)
+        sampled = f" (timed on {other.share:.0%})" if other and other.share < 1 else ""
+        verdict = _verdict(case, peer, goal, own, other) if own and other else ["", "", ""]
+        table.append([*start, peer + sampled, _cost(other), *verdict])
         start = [""] * 4
-    return table or [[*start, "", "", "", ""]]
+    return table or [[*start, *[""] * 5]]
 
 
-def _cost(result: dict[str, float] | None) -> str:
+def _verdict(case: Case, peer: str, goal: float | None, own: Measured, other: Measured) -> list[str]:
+    try:
+        agreement = "" if peer in YARDSTICKS else case.check(own.answer, other.answer)
+    except Mismatch as mismatch:
+        return ["failed", "", f"**MISMATCH**: {mismatch}"]
+    ratio = other.seconds / own.seconds
+    aim = "" if goal is None else f"{goal:g}×" + ("" if ratio >= goal else " **missed**")
+    return [f"{ratio:.{1 if ratio >= 1 else 2}f}×", aim, agreement]
+
+
+def _cost(result: Measured | None) -> str:
     if result is None:
         return "failed"
-    return f"{result['seconds']:.3g} s" + (
-        f", {result['megabytes']:,.0f} MB" if result["megabytes"] >= 0 else ""
-    )
+    return f"{result.seconds:.3g} s" + (f", {result.megabytes:,.0f} MB" if result.megabytes >= 0 else "")
 
 
 def main() -> None:
@@ -66,17 +77,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("topics", nargs="*", help="modules in benchmarks/ (default: all)")
     parser.add_argument("-k", default="", help="a pattern that 'name size interface' must hold")
+    parser.add_argument("--once", action="store_true", help="one run of each: enough to check the answers")
     given = parser.parse_args()
+    chosen = [
+        (topic, index, case)
+        for topic in given.topics or [name for name in modules if not name.startswith("_")]
+        for index, case in enumerate(getattr(import_module(f"benchmarks.{topic}"), "CASES", ()))
+        if re.search(given.k, f"{case.name} {case.size} {case.interface}")
+    ]
+    if not chosen:
+        parser.error(f"no row matches {given.k!r}")
     print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
-    print("| work | size | through | hsinet | peer | peer's cost | speed-up | goal |\n" + "|---" * 8 + "|")
-    failed = False
-    for topic in given.topics or [name for name in modules if not name.startswith("_")]:
-        for index, case in enumerate(getattr(import_module(f"benchmarks.{topic}"), "CASES", ())):
-            if re.search(given.k, f"{case.name} {case.size} {case.interface}"):
-                for row in rows(topic, index, case):
-                    failed |= "failed" in row
-                    print("| " + " | ".join(row) + " |", flush=True)
-    sys.exit(failed)
+    print("| work | size | through | hsinet | peer | peer's cost | speed-up | goal | answers |")
+    print("|---" * 9 + "|")
+    failed = []
+    for topic, index, case in chosen:
+        with tempfile.TemporaryDirectory() as folder:
+            table = rows(case, partial(in_own_process, topic, index, folder, 1 if given.once else 7))
+        for row in table:
+            print("| " + " | ".join(row) + " |", flush=True)
+        if any("failed" in row for row in table):
+            failed.append(f"{case.name}, {case.size}")
+    sys.exit(f"Failed: {'; '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

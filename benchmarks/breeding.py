@@ -8,12 +8,14 @@ import numpy as np
 import pandas as pd
 
 import hsinet
-from benchmarks import trials
-from benchmarks.harness import Case, Reported, Sampled, hsinet_command, process
+from benchmarks import held_out, trials
+from benchmarks.checks import Same
+from benchmarks.harness import Answered, Case, Reported, Sampled, hsinet_command, printed, process
 from hsinet.breeding.cells import Design
 from hsinet.breeding.heritability import bootstrap_within_families
 from hsinet.breeding.reml import fit_reml
 from hsinet.simulation.trial import simulate_trial
+from hsinet.workflows.select_folds import FRCF
 
 REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference"
 FORMULA = "y ~ block + (1|family) + (1|family:block)"
@@ -26,14 +28,24 @@ def design_of(table):
 
 
 def lme4(file, formula=FORMULA):
-    return process("Rscript", Path(__file__).parent / "peers" / "lme4.R", file, formula)
+    return printed(process("Rscript", Path(__file__).parent / "peers" / "lme4.R", file, formula)().stdout)
 
 
 def one_fit(file, formula=FORMULA):
+    """The answer is the family share of the variance, then the BLUPs in SDs of the values."""
     table = pd.read_csv(file)
+    units = np.r_[1, np.full(table["family"].nunique(), table["y"].std())]
+
+    def in_r():
+        answer, seconds = lme4(file, formula)
+        return answer / units, seconds
+
     return {
-        "hsinet": lambda: fit_reml(design_of(table).cells(table[["y"]].to_numpy())),
-        "lme4": Reported(lambda: float(lme4(file, formula)().stdout)),
+        "hsinet": Answered(
+            lambda: fit_reml(design_of(table).cells(table[["y"]].to_numpy())),
+            lambda fit: np.r_[fit.family_share, fit.blup[0]] / units,
+        ),
+        "lme4": Reported(in_r),
     }
 
 
@@ -70,46 +82,67 @@ def whole_blup(families, trees, folder):
 
 
 def bootstrap(folder):
-    """lme4 is timed on a tenth of the draws."""
+    """lme4 is timed on the first 20 of hsinet's 200 draws. The answer is the interval from those 20."""
     trial = simulate_trial(families=26, bands=1, seed=SEED)
-    design, values, rng = (
-        design_of(trial.table),
-        trial.table[trial.traits].to_numpy(),
-        np.random.default_rng(0),
-    )
-    draws = np.hstack([values[8 * design.family + rng.integers(8, size=208)] for _ in range(20)])
-    table = pd.DataFrame(draws, columns=["y", *(f"y{each}" for each in range(1, 120))])
-    table.join(trial.table[["family", "block"]]).to_csv(folder / "draws.csv", index=False)
-    return {
-        "hsinet": lambda: bootstrap_within_families(design, values, 200),
-        "lme4": Reported(lambda: 10 * float(lme4(folder / "draws.csv")().stdout)),
-    }
+    design, values = design_of(trial.table), trial.table[trial.traits].to_numpy()
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(values, columns=["y", *(f"y{trait}" for trait in range(1, 6))])
+    table = table.join(trial.table[["family", "block"]])
+    draws = [
+        table.iloc[8 * design.family + rng.integers(8, size=208)].assign(draw=draw) for draw in range(20)
+    ]
+    pd.concat(draws).to_csv(folder / "draws.csv", index=False)
+
+    def in_r():
+        answer, seconds = lme4(folder / "draws.csv")
+        return np.quantile(answer[:120].reshape(20, 6), [0.025, 0.975], axis=0), 10 * seconds
+
+    interval = partial(bootstrap_within_families, design, values)
+    return {"hsinet": Answered(partial(interval, 200), lambda _: interval(20)), "lme4": Reported(in_r)}
 
 
 def select(overrides, folder, families=24, bands=181, command=False):
-    """The script is timed on one of its 25 outer folds, and is given the BLUPs."""
+    """The script has the nine learners of experiment=slash_pine, and is a peer of that protocol alone.
+
+    It is timed on one of its 25 outer folds, and is given the BLUPs. The answer is the held-out error of each
+    family and trait, in SDs of the BLUPs.
+    """
     trial = simulate_trial(families, bands=bands, seed=SEED)
     table, values = trial.table, trial.table[trial.traits].to_numpy()
+    blups, held = fit_reml(design_of(table).cells(values)).blup.T, np.arange(families) % 5 == 0
 
     def script():
         from benchmarks.peers.selection import outer_fold
 
-        blups = fit_reml(design_of(table).cells(values)).blup.T
-        return outer_fold(table.iloc[:, 9:].to_numpy(), values, blups, np.arange(families) % 5 == 0, 8)
+        predicted = np.full(blups.shape, np.nan)
+        scores = outer_fold(table.iloc[:, 9:].to_numpy(), values, blups, held, 8)
+        predicted[held] = scores * blups[~held].std(0) + blups[~held].mean(0)
+        return (np.abs(predicted - blups) / blups.std(0)).ravel()
 
     def ours():
-        return hsinet.select(table, trial.traits, "family", "block", overrides=overrides).metrics
+        selection = hsinet.select(table, trial.traits, "family", "block", overrides=overrides)
+        return selection, selection.metrics
 
+    def errors(predictions):
+        stacked = predictions[predictions["model"] == FRCF]
+        stacked = stacked.assign(error=(stacked["predicted"] - stacked["observed"]).abs())
+        by_family = stacked.pivot_table("error", "group", "target").loc[
+            table["family"].unique(), trial.traits
+        ]
+        return (by_family.to_numpy() / blups.std(0)).ravel()
+
+    work = Answered(ours, lambda result: errors(result[0].predictions))
     if command:
         table.to_csv(folder / "paper.csv", index=False)
         flags = [
-            *(f"--target={each}" for each in trial.traits),
+            *(f"--target={trait}" for trait in trial.traits),
             "--group=family",
             "--block=block",
             "--overwrite",
         ]
         whole = hsinet_command("select", folder / "paper.csv", *flags, "--out", folder / "select", *overrides)
-    return {"hsinet": whole if command else ours, "scikit-learn": Sampled(script, 1 / 25)}
+        work = Answered(whole, lambda _: errors(pd.read_csv(folder / "select/predictions.csv")))
+    return {"hsinet": work, "scikit-learn": Sampled(script, 1 / 25)}
 
 
 def select_alone(rows, bands, folder):
@@ -124,17 +157,27 @@ def select_alone(rows, bands, folder):
 PAPER = "24 families × 8 trees, 6 traits"
 CASES = [
     *(
-        Case("REML", file.stem.replace("_", " "), partial(reference, file.stem), {"lme4": 2})
+        Case(
+            "REML", file.stem.replace("_", " "), partial(reference, file.stem), {"lme4": 2}, check=Same(1e-3)
+        )
         for file in sorted(REFERENCE.glob("*.json"))
     ),
-    Case("REML", "2,000 families × 50 trees", large, {"lme4": 2}),
-    Case("REML bootstrap", "200 draws × 6 traits", bootstrap, {"lme4": 20}),
+    Case("REML", "2,000 families × 50 trees", large, {"lme4": 2}, check=Same(1e-3)),
+    Case("REML bootstrap", "200 draws × 6 traits", bootstrap, {"lme4": 20}, check=Same(1e-3)),
     Case("blup", "200 families × 50 trees", partial(whole_blup, 200, 50), interface="command"),
     Case("blup", "2,000 families × 50 trees", partial(whole_blup, 2000, 50), interface="command"),
-    Case("select", PAPER, partial(select, []), {"scikit-learn": 10}),
-    Case("select", PAPER, partial(select, [], command=True), {"scikit-learn": 10}, "command"),
-    Case(
-        "select, the paper's protocol", PAPER, partial(select, ["experiment=slash_pine"]), {"scikit-learn": 2}
+    Case("select", PAPER, partial(select, [])),
+    Case("select", PAPER, partial(select, [], command=True), interface="command"),
+    *(
+        Case(
+            "select, the paper's protocol",
+            PAPER,
+            partial(select, ["experiment=slash_pine"], command=interface == "command"),
+            {"scikit-learn": 2},
+            interface,
+            held_out.ROUGH,
+        )
+        for interface in ("Python", "command")
     ),
     Case("select", "1,000 × 2,150", partial(select_alone, 1000, 2150)),
     Case("select", "2,000 × 181", partial(select_alone, 2000, 181)),

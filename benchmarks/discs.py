@@ -9,11 +9,13 @@ from functools import partial
 import numpy as np
 
 import hsinet
+from benchmarks.checks import Same
 from benchmarks.harness import Case, hsinet_command, process
 from benchmarks.peers import discs as disc_peers
-from benchmarks.scans import afresh, repeated, write_counts
+from benchmarks.scans import afresh, extractions, repeated, write_counts
 
 SMALL, USUAL, LARGE = (64, 64, 181), (320, 333, 256), (1000, 1050, 256)
+TISSUES = Same(0.01)  # in reflectance: each side draws its own boundaries
 
 
 def discs(folder, count, shape):
@@ -31,14 +33,10 @@ def extract(folder, count, shape, command=False):
     files = discs(folder, count, shape)
     if command:
         ours = hsinet_command("extract", *files, "roi=disc", "--out", folder / "out/spectra.csv")
-        return {
-            "hsinet": afresh(folder, ours),
-            "script": process(sys.executable, disc_peers.__file__, folder),
-        }
-    return {
-        "hsinet": lambda: hsinet.extract(files, overrides=["roi=disc"]),
-        "script": lambda: disc_peers.extract(folder),
-    }
+        return extractions(folder, afresh(folder, ours), process(sys.executable, disc_peers.__file__, folder))
+    return extractions(
+        folder, lambda: hsinet.extract(files, overrides=["roi=disc"]), lambda: disc_peers.extract(folder)
+    )
 
 
 def correct(folder, count):
@@ -59,7 +57,13 @@ def size(count, shape):
 
 CASES = [
     *(
-        Case("extract disc", size(count, shape), partial(extract, count=count, shape=shape), {"script": None})
+        Case(
+            "extract disc",
+            size(count, shape),
+            partial(extract, count=count, shape=shape),
+            {"script": None},
+            check=TISSUES,
+        )
         for count, shape in ((100, SMALL), (1, USUAL), (10, USUAL), (1, LARGE))
     ),
     *(
@@ -69,6 +73,7 @@ CASES = [
             partial(extract, count=count, shape=USUAL, command=True),
             {"script": None},
             "command",
+            TISSUES,
         )
         for count in (4, 40)
     ),

@@ -5,8 +5,14 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.checks import LikeError, Same
 
 Work = Callable[[], object]
+YARDSTICKS = {"imports alone", "reading the cube"}  # they show a floor on the time, and do not do the job
 PEAKS: list[int] = []
 # A child's peak memory starts from its parent's, so a small process stands between them.
 _WATCHER = """
@@ -15,6 +21,17 @@ _, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.enviro
 print("", usage.ru_maxrss, file=sys.stderr)
 sys.exit(status != 0)
 """
+
+
+@dataclass(frozen=True)
+class Answered:
+    """Work whose answer ``read`` takes, untimed, from what it returned or wrote. Other work returns its answer."""
+
+    work: Work
+    read: Callable[[Any], object]
+
+    def __call__(self) -> object:
+        return self.work()
 
 
 @dataclass(frozen=True)
@@ -27,9 +44,9 @@ class Sampled:
 
 @dataclass(frozen=True)
 class Reported:
-    """A peer in another language whose ``work`` returns its own seconds, so start-up is not counted."""
+    """A peer in another language whose ``work`` returns its answer and its own seconds, without start-up."""
 
-    work: Callable[[], float]
+    work: Callable[[], tuple[object, float]]
 
 
 Contenders = Mapping[str, Work | Sampled | Reported]
@@ -40,7 +57,7 @@ class Case:
     """``prepare(folder)`` makes the inputs, untimed, and returns the work by name: "hsinet" and each peer.
 
     Every contender runs in a process of its own, so that its peak memory is its own. They share ``folder``:
-    write a large input only if it is not there yet.
+    write a large input only if it is not there yet. ``check`` sets each peer's answer beside hsinet's.
     """
 
     name: str  # such as "train pls"
@@ -48,11 +65,22 @@ class Case:
     prepare: Callable[[Path], Contenders]
     peers: Mapping[str, float | None] = field(default_factory=dict)  # the speed-up aimed at, by peer
     interface: str = "Python"  # or "command": a whole process, with reading and the report
+    check: Same | LikeError | None = None
+
+    def __post_init__(self) -> None:
+        if self.peers.keys() - YARDSTICKS and not isinstance(self.check, Same | LikeError):
+            raise TypeError(f"{self.name}, {self.size} has a peer, and so needs check=Same or LikeError.")
 
 
 def hsinet_command(*words: object) -> Work:
     """The work of running ``hsinet ...`` as a whole process."""
     return process(sys.executable, "-m", "hsinet", *words)
+
+
+def printed(output: bytes) -> tuple[np.ndarray, float]:
+    """The answer and the seconds of a script that prints its seconds and then its answer."""
+    numbers = np.array(output.split(), float)
+    return numbers[1:], numbers[0]
 
 
 def process(*words: object) -> Work:

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks.harness import Case, Contenders
+from benchmarks.checks import Same
+from benchmarks.harness import Answered, Case, Contenders
 from hsinet.formats.tables import read_table, write_table
 
 
@@ -50,19 +51,22 @@ def read_csv(rows: int, bands: int, folder: Path) -> Contenders:
         frame = pl.read_csv(path, schema=schema)
         return frame[:, 3:].to_numpy(order="c"), frame["lignin"].to_numpy()
 
-    return {
+    readers = {
         "hsinet": partial(ours, path),
         "pandas": partial(arrays, partial(pd.read_csv, path, low_memory=False)),
         "pandas with pyarrow": partial(arrays, partial(pd.read_csv, path, engine="pyarrow")),
         "polars": polars,
     }
+    return {name: Answered(read, np.column_stack) for name, read in readers.items()}
 
 
 def read_workbook(rows: int, bands: int, folder: Path) -> Contenders:
     path = saved(folder / f"spectra-{rows}-{bands}.xlsx", rows, bands)
     return {
-        "hsinet": partial(ours, path),
-        "pandas with calamine": partial(arrays, partial(pd.read_excel, path, engine="calamine")),
+        "hsinet": Answered(partial(ours, path), np.column_stack),
+        "pandas with calamine": Answered(
+            partial(arrays, partial(pd.read_excel, path, engine="calamine")), np.column_stack
+        ),
     }
 
 
@@ -70,15 +74,24 @@ def write_csv(rows: int, bands: int, folder: Path) -> Contenders:
     import polars as pl
 
     frame, path = spectra_table(rows, bands), folder / "written.csv"
-    return {
+
+    def written(_: object) -> np.ndarray:
+        numbers = pd.read_csv(path).iloc[:, 2:].to_numpy()
+        path.unlink()  # the next contender must write its own
+        return numbers
+
+    writers = {
         "hsinet": partial(write_table, frame, path),
         "pandas": partial(frame.to_csv, path, index=False),
         "polars": lambda: pl.from_pandas(frame).write_csv(path),
     }
+    return {name: Answered(write, written) for name, write in writers.items()}
 
 
 CASES = [
-    Case(name, f"{rows:,} × {bands:,}", partial(prepare, rows, bands), dict.fromkeys(peers))
+    Case(
+        name, f"{rows:,} × {bands:,}", partial(prepare, rows, bands), dict.fromkeys(peers), check=Same(1e-12)
+    )
     for name, prepare, peers, sizes in [
         (
             "read CSV",

@@ -10,8 +10,10 @@ from pathlib import Path
 import numpy as np
 
 import hsinet
-from benchmarks.harness import Case, Reported, hsinet_command, process
+from benchmarks.checks import Same
+from benchmarks.harness import Answered, Case, Reported, hsinet_command, printed, process
 from benchmarks.peers import scans as scan_peers
+from hsinet.formats.tables import read_table
 
 CENTROIDS = Path(__file__).resolve().parents[2] / "shared/data/psi/85centroids.txt"
 SWIR = np.linspace(950, 2500, 256)
@@ -73,27 +75,38 @@ def afresh(folder, work):
     return run
 
 
+def extractions(folder, ours, script):
+    """Both sides, with their spectra end to end as the answer. A command's are read from its table."""
+
+    def spectra(result):
+        return read_table(folder / "out/spectra.csv" if result is None else result.table).spectra.ravel()
+
+    return {
+        "hsinet": Answered(ours, spectra),
+        "script": Answered(script, lambda _: np.loadtxt(folder / "peer.csv", delimiter=",").ravel()),
+    }
+
+
 def contenders(folder, stem, peer, command, overrides=(), **flags):
     files = sorted(folder.glob(f"{stem}*.hdr"))
     if command:
         words = [word for flag, file in flags.items() for word in (f"--{flag}", file)]
         ours = hsinet_command("extract", *files, *words, *overrides, "--out", folder / "out/spectra.csv")
-        return {
-            "hsinet": afresh(folder, ours),
-            "script": process(sys.executable, scan_peers.__file__, peer, folder),
-        }
-    return {
-        "hsinet": lambda: hsinet.extract(files, overrides=overrides, **flags),
-        "script": lambda: getattr(scan_peers, peer)(folder),
-    }
+        return extractions(
+            folder, afresh(folder, ours), process(sys.executable, scan_peers.__file__, peer, folder)
+        )
+    return extractions(
+        folder,
+        lambda: hsinet.extract(files, overrides=overrides, **flags),
+        lambda: getattr(scan_peers, peer)(folder),
+    )
 
 
 def seedlings(folder, count, command=False, crowded=False, refine=False):
     def in_r():
         script = Path(scan_peers.__file__).with_name("seedlings.R")
-        return count * float(
-            subprocess.run(["Rscript", script, folder], check=True, capture_output=True).stdout
-        )
+        spectra, seconds = printed(subprocess.check_output(["Rscript", script, folder]))
+        return np.tile(spectra, count), count * seconds  # the pots are copies of one
 
     pots(folder, count, crowded)
     return contenders(
@@ -119,34 +132,56 @@ def pls_map(folder, shape):
     model = hsinet.train(table, target="lignin", overrides=["model=pls", "model.components=5"]).model
     intercept, *weights = model.coefficients().to_numpy(np.float32)
     return {
-        "hsinet": lambda: write_maps(model, folder / "scan0.hdr", folder / "out/map.hdr", overwrite=True),
-        "script": lambda: scan_peers.pls_map(folder, np.array(weights), intercept),
+        "hsinet": Answered(
+            lambda: write_maps(model, folder / "scan0.hdr", folder / "out/map.hdr", overwrite=True),
+            lambda _: np.array(scan_peers.mapped(folder / "out/map.hdr")[..., 0]),
+        ),
+        "script": Answered(
+            lambda: scan_peers.pls_map(folder, np.array(weights), intercept),
+            lambda _: np.array(scan_peers.mapped(folder / "peer.hdr")[..., 0]),
+        ),
         "reading the cube": lambda: np.fromfile(folder / "scan0.img", np.uint16),
     }
 
 
 POT = "620 × 650 × 394"
+PLANTS = Same(1e-3)  # in reflectance: rounding may move a few pixels to another cluster
 CASES = [
     Case(
         "extract seedlings, refined",
         f"1 pot of {POT}",
         partial(seedlings, count=1, refine=True),
         {"script": None},
+        check=Same(0.02),  # the script keeps the mixed pixels that refining drops
     ),
-    Case("extract seedlings", f"1 pot of {POT}", partial(seedlings, count=1), {"script": 2, "R": 5}),
+    Case(
+        "extract seedlings",
+        f"1 pot of {POT}",
+        partial(seedlings, count=1),
+        {"script": 2, "R": 5},
+        check=PLANTS,
+    ),
     Case(
         "extract seedlings",
         f"1 pot of {POT}, green background",
         partial(seedlings, count=1, crowded=True),
         {"script": 2},
+        check=PLANTS,
     ),
-    Case("extract seedlings", f"10 pots of {POT}", partial(seedlings, count=10), {"script": 2, "R": 5}),
+    Case(
+        "extract seedlings",
+        f"10 pots of {POT}",
+        partial(seedlings, count=10),
+        {"script": 2, "R": 5},
+        check=PLANTS,
+    ),
     Case(
         "extract seedlings",
         f"10 pots of {POT}",
         partial(seedlings, count=10, command=True),
         {"script": None},
         "command",
+        PLANTS,
     ),
     *(
         Case(
@@ -155,6 +190,7 @@ CASES = [
             partial(means, count=count, peer=peer, command=command),
             {"script": None if command or count < 10 else 2},
             "command" if command else "Python",
+            Same(1e-5),
         )
         for roi, peer in (("whole", "whole"), ("mask", "masked"))
         for count, command in ((2, False), (10, False), (100, False), (100, True))
@@ -165,6 +201,7 @@ CASES = [
             f"{lines:,} × {samples:,} × 256",
             partial(pls_map, shape=(lines, samples)),
             {"script": None, "reading the cube": 0.5},
+            check=Same(1e-3),
         )
         for lines, samples in ((320, 333), (1000, 640), (4000, 640))
     ),

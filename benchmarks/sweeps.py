@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 import hsinet
+from benchmarks import held_out
 from benchmarks.harness import Case, Sampled, hsinet_command, process
 from benchmarks.peers import sweeps as peers
 from benchmarks.trials import arrays, trial, trial_file
@@ -28,28 +29,39 @@ def eucalyptus_grid(rows, bands, epochs, folder: Path, device="cpu", components=
     overrides += ["split.folds=10", f"trainer.max_epochs={epochs}", f"trainer.accelerator={device}"]
     overrides += [f"preprocess.components={components or 'null'}"]
     x, labels, groups = arrays(table)
-    work = (x, pd.factorize(labels)[0], groups, epochs, device, components)
+    y = pd.factorize(labels)[0]
+    work = (x, y, groups, epochs, device, components)
     return {
-        "hsinet": lambda: hsinet.sweep(table, "lignin", group="family", overrides=overrides).metrics,
-        "Lightning": Sampled(partial(peers.grid_sample, peers.lightning_fit, *work), 12 / 360),
-        "plain loop": Sampled(partial(peers.grid_sample, peers.plain_fit, *work), 12 / 360),
+        "hsinet": held_out.of_run(lambda: hsinet.sweep(table, "lignin", group="family", overrides=overrides)),
+        "Lightning": Sampled(
+            held_out.of_peer(partial(peers.grid_sample, peers.lightning_fit, *work), y), 12 / 360
+        ),
+        "plain loop": Sampled(
+            held_out.of_peer(partial(peers.grid_sample, peers.plain_fit, *work), y), 12 / 360
+        ),
     }
 
 
 def pls_sweep(rows, bands, folder: Path):
     table = trial(rows, bands)
+    x, y, groups = arrays(table)
     return {
-        "hsinet": lambda: hsinet.sweep(table, "lignin", group="family", overrides=PLS_SWEEP).metrics,
-        "ikpls": partial(peers.tuned_pls, *arrays(table)),
+        "hsinet": held_out.of_run(lambda: hsinet.sweep(table, "lignin", group="family", overrides=PLS_SWEEP)),
+        "ikpls": held_out.of_peer(partial(peers.tuned_pls, x, y, groups), y),
     }
 
 
 def comparison(rows, bands, folder: Path):
     table = trial(rows, bands)
+    x, y, groups = arrays(table)
     some = 1 if rows > 500 else 6
     return {
-        "hsinet": lambda: hsinet.benchmark(table, "lignin", group="family", model=COMPARED).leaderboard,
-        "scikit-learn": Sampled(partial(peers.compared, *arrays(table), most=some), some / 6),
+        "hsinet": held_out.of_run(
+            lambda: hsinet.benchmark(table, "lignin", group="family", model=COMPARED), "leaderboard"
+        ),
+        "scikit-learn": Sampled(
+            held_out.of_peer(partial(peers.compared, x, y, groups, most=some), y), some / 6
+        ),
     }
 
 
@@ -62,13 +74,14 @@ def own_module(rows, bands, epochs, folder: Path):
     table = trial(rows, bands)
     overrides = ["model=own", "model.batch_size=10", "model.patience=null", "split.folds=10"]
     overrides += [f"trainer.max_epochs={epochs}", "trainer.accelerator=cpu"]
-    work = (partial(peers.own_network, outputs=1), *arrays(table), epochs, 10, "cpu", None)
+    x, y, groups = arrays(table)
+    work = (partial(peers.own_network, outputs=1), x, y, groups, epochs, 10, "cpu", None)
     return {
-        "hsinet": lambda: hsinet.train(
-            table, "lignin", group="family", overrides=overrides, config_dir=folder
+        "hsinet": held_out.of_run(
+            lambda: hsinet.train(table, "lignin", group="family", overrides=overrides, config_dir=folder)
         ),
-        "plain loop": Sampled(partial(networks.plain_loop, *work, most=3), 3 / 11),
-        "vmap": partial(networks.vmap_ensemble, *work),
+        "plain loop": Sampled(held_out.of_peer(partial(networks.plain_loop, *work, most=3), y), 3 / 11),
+        "vmap": held_out.of_peer(partial(networks.vmap_ensemble, *work), y),
     }
 
 
@@ -76,8 +89,10 @@ def command(name, words, rows, bands, folder: Path):
     file = trial_file(folder, rows, bands)
     flags = ["--target", "lignin", "--group", "family", "--out", folder / "run", "--overwrite"]
     return {
-        "hsinet": hsinet_command(name, file, *flags, *words),
-        "script": process(sys.executable, "-m", "benchmarks.peers.sweeps", name, file),
+        "hsinet": held_out.of_command(hsinet_command(name, file, *flags, *words), folder / "run"),
+        "script": held_out.of_script(
+            process(sys.executable, "-m", "benchmarks.peers.sweeps", name, file), file
+        ),
         "imports alone": process(sys.executable, "-c", "import lightning, hydra, pandas, matplotlib.figure"),
     }
 
@@ -93,6 +108,7 @@ CASES = [
         _size(310, 2150),
         partial(eucalyptus_grid, 310, 2150, 30, components=128),
         {"Lightning": 10, "plain loop": 2},
+        check=held_out.ROUGH,
     ),
     *(
         Case(
@@ -100,6 +116,7 @@ CASES = [
             _size(*size),
             partial(eucalyptus_grid, *size, epochs),
             goals,
+            check=held_out.ROUGH,
         )
         for size, epochs, goals in (
             ((310, 2150), 10, {"Lightning": 10, "plain loop": 2}),
@@ -108,11 +125,23 @@ CASES = [
         )
     ),
     *(
-        Case("sweep pls, 4 preprocessings", _size(*size), partial(pls_sweep, *size), {"ikpls": goal})
+        Case(
+            "sweep pls, 4 preprocessings",
+            _size(*size),
+            partial(pls_sweep, *size),
+            {"ikpls": goal},
+            check=held_out.CLOSE,
+        )
         for size, goal in ((SMALL, None), (USUAL, 2), ((10_000, 300), 2))
     ),
     *(
-        Case("benchmark pls, kernel_ridge", _size(*size), partial(comparison, *size), {"scikit-learn": goal})
+        Case(
+            "benchmark pls, kernel_ridge",
+            _size(*size),
+            partial(comparison, *size),
+            {"scikit-learn": goal},
+            check=held_out.CLOSE,
+        )
         for size, goal in ((SMALL, None), (USUAL, 2))
     ),
     *(
@@ -121,6 +150,7 @@ CASES = [
             _size(*size),
             partial(own_module, *size, epochs),
             {"plain loop": 2, "vmap": None},
+            check=held_out.ROUGH,
         )
         for size, epochs in ((SMALL, 50), (USUAL, 10), (LARGE, 1))
     ),
@@ -131,6 +161,7 @@ CASES = [
             partial(command, name, words, *size),
             {"script": None, "imports alone": None},
             "command",
+            held_out.CLOSE,
         )
         for name, words, size in (
             ("sweep", PLS_SWEEP, SMALL),

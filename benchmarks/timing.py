@@ -2,16 +2,25 @@
 
 import re
 import time
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks.harness import PEAKS, Case, Reported, Sampled
+from benchmarks.harness import PEAKS, YARDSTICKS, Answered, Case, Reported, Sampled
 
-_ENOUGH_SECONDS, _MOST_RUNS = 6.0, 7
+_ENOUGH_SECONDS = 6.0
 
 
-def measure(topic: str, index: int, contender: str, folder: str) -> dict[str, float]:
-    """The best of up to seven runs, until six seconds are spent.
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    megabytes: float  # negative if unknown
+    share: float  # of the work that was timed
+    answer: object
+
+
+def measure(topic: str, index: int, contender: str, folder: str, most_runs: int) -> Measured:
+    """The best of up to ``most_runs`` runs, until six seconds are spent, and the last one's answer.
 
     Memory is a command's whole peak or, in Python, the peak over what the inputs and imports already took.
     """
@@ -20,13 +29,19 @@ def measure(topic: str, index: int, contender: str, folder: str) -> dict[str, fl
     work = entry.work if isinstance(entry, Sampled | Reported) else entry
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak that making the inputs reached
     before, begun, times = _peak(), time.perf_counter(), []
-    while len(times) < _MOST_RUNS and (started := time.perf_counter()) - begun < _ENOUGH_SECONDS:
+    while len(times) < most_runs and (started := time.perf_counter()) - begun < _ENOUGH_SECONDS:
+        result = None  # or two results would count towards the peak
         result = work()
-        times.append(result if isinstance(entry, Reported) else time.perf_counter() - started)
-        del result
+        times.append(time.perf_counter() - started)
+        if isinstance(entry, Reported):
+            result, times[-1] = result
     peak = max(PEAKS, default=-1 if isinstance(entry, Reported) else _peak() - before)
     share = entry.share if isinstance(entry, Sampled) else 1
-    return {"seconds": min(times) / share, "megabytes": peak / 1024, "share": share}
+    if contender in YARDSTICKS or not case.peers.keys() - YARDSTICKS:
+        result = None
+    elif isinstance(work, Answered):
+        result = work.read(result)
+    return Measured(min(times) / share, peak / 1024, share, result)
 
 
 def _peak() -> int:

@@ -4,8 +4,12 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
+
 import hsinet
-from benchmarks.harness import Case, Sampled, hsinet_command, process
+from benchmarks import held_out
+from benchmarks.checks import Same
+from benchmarks.harness import Answered, Case, Sampled, hsinet_command, process
 from benchmarks.peers import pls
 from benchmarks.trials import arrays, trial, trial_file
 
@@ -14,14 +18,15 @@ def nested_pls(rows, bands, preprocess, folds, repeats, folder: Path):
     table = trial(rows, bands)
     overrides = ["model=pls", "model.max_components=20", f"preprocess={preprocess}"]
     overrides += [f"split.folds={folds}", f"split.repeats={repeats}"]
-    work, fits = (*arrays(table), folds, repeats, 20, preprocess == "autoscale"), folds * repeats + 1
-    some = min(fits, 3 if rows * bands > 10**6 else 10)
+    x, y, groups = arrays(table)
+    work, fits = (x, y, groups, folds, repeats, 20, preprocess == "autoscale"), folds * repeats + 1
+    some, most = (min(fits, 3), min(fits, 10)) if rows * bands > 10**6 else (min(fits, 10), fits)
     return {
-        "hsinet": lambda: hsinet.train(table, "lignin", group="family", overrides=overrides).metrics,
-        "ikpls": Sampled(partial(pls.with_ikpls, *work, most=10), 10 / fits)
-        if fits > 10 and rows * bands > 10**6
-        else partial(pls.with_ikpls, *work),
-        "scikit-learn": Sampled(partial(pls.with_sklearn, *work, most=some), some / fits),
+        "hsinet": held_out.of_run(lambda: hsinet.train(table, "lignin", group="family", overrides=overrides)),
+        "ikpls": Sampled(held_out.of_peer(lambda: pls.with_ikpls(*work, most=most)[0], y), most / fits),
+        "scikit-learn": Sampled(
+            held_out.of_peer(partial(pls.with_sklearn, *work, most=some), y), some / fits
+        ),
     }
 
 
@@ -34,13 +39,16 @@ def network(model, rows, bands, epochs, stride, folder: Path, device="cpu", comp
     overrides += [f"model.stride={stride}"] if stride else []
     overrides += [f"preprocess.components={components or 'null'}"]
     layers = partial(networks.conv1d, stride=stride) if stride else networks.mlp
-    work = (layers, *arrays(table), epochs, 10, device, components)
+    x, y, groups = arrays(table)
+    work = (layers, x, y, groups, epochs, 10, device, components)
     loss = {"loss": networks.with_pairs} if model.endswith("_rank") else {}
     return {
-        "hsinet": lambda: hsinet.train(table, "lignin", group="family", overrides=overrides).metrics,
-        "Lightning": Sampled(partial(networks.lightning, *work, most=2), 2 / 11),
-        "plain loop": Sampled(partial(networks.plain_loop, *work, most=3, **loss), 3 / 11),
-        "vmap": partial(networks.vmap_ensemble, *work),
+        "hsinet": held_out.of_run(lambda: hsinet.train(table, "lignin", group="family", overrides=overrides)),
+        "Lightning": Sampled(held_out.of_peer(partial(networks.lightning, *work, most=2), y), 2 / 11),
+        "plain loop": Sampled(
+            held_out.of_peer(partial(networks.plain_loop, *work, most=3, **loss), y), 3 / 11
+        ),
+        "vmap": held_out.of_peer(partial(networks.vmap_ensemble, *work), y),
     }
 
 
@@ -48,8 +56,8 @@ def train_command(rows, bands, folder: Path):
     file = trial_file(folder, rows, bands)
     flags = ["--target", "lignin", "--group", "family", "--out", folder / "run", "--overwrite"]
     return {
-        "hsinet": hsinet_command("train", file, *flags, "model=pls"),
-        "ikpls script": process(sys.executable, "-m", "benchmarks.peers.pls", file),
+        "hsinet": held_out.of_command(hsinet_command("train", file, *flags, "model=pls"), folder / "run"),
+        "ikpls script": held_out.of_script(process(sys.executable, "-m", "benchmarks.peers.pls", file), file),
         "imports alone": process(sys.executable, "-c", "import lightning, hydra, pandas, matplotlib.figure"),
     }
 
@@ -60,7 +68,9 @@ def prediction(rows, bands, folder: Path):
     from sklearn.decomposition import PCA
 
     known, new = trial(300, bands), trial(rows, bands, seed=1)
-    model = hsinet.train(known, "lignin", group="family", overrides=["model=pls"]).model
+    model = hsinet.train(
+        known, "lignin", group="family", overrides=["model=pls", "model.components=10"]
+    ).model
     x, y, _ = arrays(known)
     regression, components = PLSRegression(10).fit(x, y), PCA(10).fit(x)
 
@@ -70,7 +80,10 @@ def prediction(rows, bands, folder: Path):
         residual = ((spectra - components.inverse_transform(scores)) ** 2).sum(1)
         return regression.predict(spectra), (scores**2 / components.explained_variance_).sum(1), residual
 
-    return {"hsinet": lambda: hsinet.predict(model, new), "scikit-learn": with_sklearn}
+    return {
+        "hsinet": Answered(lambda: hsinet.predict(model, new), lambda result: result.predictions["lignin"]),
+        "scikit-learn": Answered(with_sklearn, lambda result: result[0]),
+    }
 
 
 def predict_command(rows, bands, folder: Path):
@@ -81,11 +94,11 @@ def predict_command(rows, bands, folder: Path):
         "import sys, pandas as pd; t = pd.read_csv(sys.argv[1], engine='pyarrow'); "
         "c = pd.read_csv(sys.argv[2]).lignin.to_numpy(); (t.iloc[:, 6:] @ c[1:] + c[0]).to_csv(sys.argv[3])"
     )
+    ours = hsinet_command("predict", run, file, "--out", folder / "predicted.csv", "--overwrite")
+    peer = process(sys.executable, "-c", script, file, run / "coefficients.csv", folder / "peer.csv")
     return {
-        "hsinet": hsinet_command("predict", run, file, "--out", folder / "predicted.csv", "--overwrite"),
-        "pandas script": process(
-            sys.executable, "-c", script, file, run / "coefficients.csv", folder / "peer.csv"
-        ),
+        "hsinet": Answered(ours, lambda _: pd.read_csv(folder / "predicted.csv")["lignin"]),
+        "pandas script": Answered(peer, lambda _: pd.read_csv(folder / "peer.csv").iloc[:, 1]),
         "imports alone": process(sys.executable, "-c", "import lightning, hydra, pandas"),
     }
 
@@ -113,14 +126,22 @@ NETWORKS = [  # model, rows, bands, epochs, stride, goals
 CASES = [
     *(
         Case(
-            f"train pls, 10 × 5 folds, {how}", _size(*size), partial(nested_pls, *size, how, 5, 10), PLS_GOALS
+            f"train pls, 10 × 5 folds, {how}",
+            _size(*size),
+            partial(nested_pls, *size, how, 5, 10),
+            PLS_GOALS,
+            check=held_out.CLOSE,
         )
         for size in ((310, 2150), (20_000, 300))
         for how in ("autoscale", "center")
     ),
     *(
         Case(
-            "train pls, 5 folds", _size(*size), partial(nested_pls, *size, "autoscale", 5, 1), {"ikpls": goal}
+            "train pls, 5 folds",
+            _size(*size),
+            partial(nested_pls, *size, "autoscale", 5, 1),
+            {"ikpls": goal},
+            check=held_out.CLOSE,
         )
         for size, goal in zip(SIZES, (None, 2, 2), strict=True)
     ),
@@ -130,6 +151,7 @@ CASES = [
             _size(rows, bands),
             partial(network, model, rows, bands, epochs, stride),
             goals,
+            check=held_out.ROUGH,
         )
         for model, rows, bands, epochs, stride, goals in NETWORKS
     ),
@@ -139,18 +161,23 @@ CASES = [
             _size(rows, 2150),
             partial(network, "mlp", rows, 2150, epochs, None, components=128),
             MLP_GOALS,
+            check=held_out.ROUGH,
         )
         for rows, epochs in ((310, 100), (1000, 50))
     ),
     *(
-        Case("predict pls", _size(*size), partial(prediction, *size), {"scikit-learn": goal})
+        Case(
+            "predict pls", _size(*size), partial(prediction, *size), {"scikit-learn": goal}, check=Same(1e-4)
+        )
         for size, goal in zip((*SIZES, (1_000_000, 60)), (None, 2, 2, 2), strict=True)
     ),
     *(
-        Case(name, _size(*size), partial(prepare, *size), {peer: None, "imports alone": None}, "command")
-        for name, prepare, peer in (
-            ("train pls", train_command, "ikpls script"),
-            ("predict pls", predict_command, "pandas script"),
+        Case(
+            name, _size(*size), partial(prepare, *size), {peer: None, "imports alone": None}, "command", check
+        )
+        for name, prepare, peer, check in (
+            ("train pls", train_command, "ikpls script", held_out.CLOSE),
+            ("predict pls", predict_command, "pandas script", Same(1e-4)),
         )
         for size in SIZES
     ),

@@ -3,13 +3,14 @@
 import copy
 import logging
 import warnings
+from functools import partial
 from itertools import islice
 
 import torch
 from torch import nn
 from torch.func import functional_call, stack_module_state, vmap
 
-from benchmarks.peers.pls import outer_folds
+from benchmarks.peers.pls import gathered, outer_folds
 
 
 def mlp(bands):
@@ -35,11 +36,16 @@ def reduced(z, train, components):
 
 
 def standardised_folds(x, y, groups, device, components, most=None):
+    """Each fold's inputs, target and held-out inputs, and what turns its outputs into (test rows, predictions)."""
     x, y = (torch.tensor(each, dtype=torch.float32, device=device) for each in (x, y[:, None]))
     for train, test in islice(outer_folds(groups, 10, 1), most):
         z, target = ((each - each[train].mean(0)) / each[train].std(0) for each in (x, y))
         z = reduced(z, train, components)
-        yield z[train], target[train], z[test]
+        yield z[train], target[train], z[test], partial(in_units, y[train], test)
+
+
+def in_units(known, test, outputs):
+    return test, (outputs.detach()[: len(test), 0] * known.std() + known.mean()).cpu().numpy()
 
 
 def with_pairs(predicted, target):
@@ -52,7 +58,8 @@ def with_pairs(predicted, target):
 def plain_loop(
     network, x, y, groups, epochs, batch, device, components, most=None, loss=nn.functional.mse_loss
 ):
-    for inputs, target, held_out in standardised_folds(x, y, groups, device, components, most):
+    predicted = []
+    for inputs, target, held_out, answer in standardised_folds(x, y, groups, device, components, most):
         model = network(components or x.shape[1]).to(device)
         optimizer = torch.optim.Adam(model.parameters(), fused=True)
         for _ in range(epochs):
@@ -60,12 +67,15 @@ def plain_loop(
                 optimizer.zero_grad()
                 loss(model(inputs[rows]), target[rows]).backward()
                 optimizer.step()
-        model.eval()(held_out).cpu()
+        predicted.append(answer(model.eval()(held_out)))
+    return gathered(len(y), predicted)
 
 
 def vmap_ensemble(network, x, y, groups, epochs, batch, device, components):
     """vmap needs one shape, so each epoch every fold draws as many rows as the average fold has."""
-    inputs, targets, held_out = zip(*standardised_folds(x, y, groups, device, components), strict=True)
+    inputs, targets, held_out, answers = zip(
+        *standardised_folds(x, y, groups, device, components), strict=True
+    )
     sizes = [len(each) for each in inputs]
     inputs, targets, held_out = (
         nn.utils.rnn.pad_sequence(each, True) for each in (inputs, targets, held_out)
@@ -86,7 +96,8 @@ def vmap_ensemble(network, x, y, groups, epochs, batch, device, components):
             ).sum().backward()
             optimizer.step()
     template.eval()
-    forward(weights, held_out).cpu()
+    outputs = forward(weights, held_out)
+    return gathered(len(y), [answer(fold) for answer, fold in zip(answers, outputs, strict=True)])
 
 
 def lightning(network, x, y, groups, epochs, batch, device, components, most=None):
@@ -106,9 +117,11 @@ def lightning(network, x, y, groups, epochs, batch, device, components, most=Non
             return torch.optim.Adam(self.parameters(), fused=True)
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    for inputs, target, held_out in standardised_folds(x, y, groups, device, components, most):
+    predicted = []
+    for inputs, target, held_out, answer in standardised_folds(x, y, groups, device, components, most):
         data, module = TensorDataset(inputs, target), Regressor()
         loader = DataLoader(data, batch_size=None, sampler=BatchSampler(RandomSampler(data), batch, False))
         with warnings.catch_warnings(action="ignore"):
             Trainer(accelerator=device, devices=1, max_epochs=epochs, barebones=True).fit(module, loader)
-        module.model.to(device).eval()(held_out).cpu()
+        predicted.append(answer(module.model.to(device).eval()(held_out)))
+    return gathered(len(y), predicted)

@@ -16,6 +16,19 @@ def outer_folds(groups, folds, repeats):
     yield np.arange(len(groups)), np.arange(1)
 
 
+def gathered(shape, folds):
+    """Each row's first prediction among the folds' (test rows, predictions), and NaN where it has none."""
+    predicted = np.full(shape, np.nan)
+    for test, values in reversed(folds):
+        predicted[test] = values
+    return predicted
+
+
+def by_count(model, x):
+    """A scikit-learn PLS model's predictions with 1, 2, 3 and more components: (rows, components)."""
+    return (model.transform(x) * model.y_loadings_[0] * model._y_std).cumsum(1) + model.intercept_
+
+
 def with_ikpls(x, y, groups, folds, repeats, components, scale=True, most=None):
     """Algorithm 1 for wide tables and 2 for tall ones, as its authors advise."""
     from ikpls.fast_cross_validation.numpy import PLS as FastCV
@@ -27,7 +40,7 @@ def with_ikpls(x, y, groups, folds, repeats, components, scale=True, most=None):
         "scale_Y": scale,
         "copy": False,
     }
-    predicted = np.zeros(len(y))
+    predicted = []
     for train, test in islice(outer_folds(groups, folds, repeats), most):
         inner = np.unique(groups[train], return_inverse=True)[1] % 5
         own_x, own_y = x[train], y[train]
@@ -38,24 +51,23 @@ def with_ikpls(x, y, groups, folds, repeats, components, scale=True, most=None):
         best = int(sum(errors.values()).argmin()) + 1
         model = PLS(**options)
         model.fit(own_x, own_y, best)
-        predicted[test] = model.predict(x[test], n_components=best)[:, 0]
-    return predicted, model
+        predicted.append((test, model.predict(x[test], n_components=best)[:, 0]))
+    return gathered(len(y), predicted), model
 
 
 def with_sklearn(x, y, groups, folds, repeats, components, scale=True, most=None):
     """One fit per inner fold gives every component count."""
     from sklearn.cross_decomposition import PLSRegression
 
-    predicted = np.zeros(len(y))
+    predicted = []
     for train, test in islice(outer_folds(groups, folds, repeats), most):
         errors = np.zeros(components)
         for fit, check in GroupKFold(5).split(train, groups=groups[train]):
             model = PLSRegression(components, scale=scale, copy=False).fit(x[train[fit]], y[train[fit]])
-            terms = model.transform(x[train[check]]) * model.y_loadings_[0] * model._y_std
-            errors += ((terms.cumsum(1) + model.intercept_ - y[train[check], None]) ** 2).sum(0)
+            errors += ((by_count(model, x[train[check]]) - y[train[check], None]) ** 2).sum(0)
         model = PLSRegression(int(errors.argmin()) + 1, scale=scale, copy=False).fit(x[train], y[train])
-        predicted[test] = model.predict(x[test])
-    return predicted
+        predicted.append((test, model.predict(x[test])))
+    return gathered(len(y), predicted)
 
 
 if __name__ == "__main__":

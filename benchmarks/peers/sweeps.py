@@ -10,7 +10,7 @@ from itertools import islice, product
 import numpy as np
 from scipy.signal import savgol_filter
 
-from benchmarks.peers.pls import outer_folds, with_sklearn
+from benchmarks.peers.pls import gathered, outer_folds, with_sklearn
 
 
 def own_network(bands, outputs):
@@ -20,13 +20,16 @@ def own_network(bands, outputs):
 
 
 def grid_sample(fit, x, labels, groups, epochs, device, components):
-    """Every choice of layers, optimiser and batch size, with the activations in turn, on 80% of the groups."""
+    """Every choice of layers, optimiser and batch size, with the activations in turn, on 80% of the groups.
+
+    Returns the classes that the best of them predicts for the other groups.
+    """
     import torch
     from torch import nn
 
     from benchmarks.peers.networks import reduced
 
-    train = groups % 10 >= 2
+    train, found = groups % 10 >= 2, []
     x = savgol_filter(x, 37, 2, deriv=2)
     x = torch.tensor((x - x[train].mean(0)) / x[train].std(0), dtype=torch.float32, device=device)
     x = reduced(x, train, components)
@@ -39,7 +42,9 @@ def grid_sample(fit, x, labels, groups, epochs, device, components):
         second = [nn.Linear(64, 64), activation()] * (layers - 1)
         model = nn.Sequential(nn.Linear(x.shape[1], 64), activation(), *second, nn.Linear(64, 3))
         fit(model.to(device), optimizer, x[train], torch.tensor(labels[train], device=device), epochs, batch)
-        model.to(device).eval()(x[~train]).argmax(1).cpu()
+        found.append(model.to(device).eval()(x[~train]).detach().cpu())
+    best = min(found, key=lambda logits: nn.functional.cross_entropy(logits, torch.tensor(labels[~train])))
+    return gathered(len(labels), [(~train, best.argmax(1).numpy())])
 
 
 def plain_fit(model, make_optimizer, x, labels, epochs, batch):
@@ -84,7 +89,7 @@ def tuned_pls(x, y, groups):
 
     snv = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
     views = [x, snv, *(savgol_filter(x, 11, 2, deriv=order) for order in (1, 2))]
-    algorithm, predicted = 1 if len(x) < 3 * x.shape[1] else 2, np.zeros(len(y))
+    algorithm, predicted = 1 if len(x) < 3 * x.shape[1] else 2, []
     for train, test in outer_folds(groups, 5, 1):
         inner = np.unique(groups[train], return_inverse=True)[1] % 5
         with contextlib.redirect_stdout(io.StringIO()):
@@ -103,17 +108,17 @@ def tuned_pls(x, y, groups):
         view, count = divmod(int(np.argmin([sum(each.values()) for each in found])), 30)
         model = PLS(algorithm, copy=False)
         model.fit(views[view][train], y[train], count + 1)
-        predicted[test] = model.predict(views[view][test], n_components=count + 1)[:, 0]
-    return predicted
+        predicted.append((test, model.predict(views[view][test], n_components=count + 1)[:, 0]))
+    return gathered(len(y), predicted)
 
 
 def compared(x, y, groups, most=None):
-    """Tuned PLS and tuned kernel ridge on the same folds. Each kernel is computed once for all its strengths."""
+    """Tuned kernel ridge and tuned PLS on the same folds. Each kernel is computed once for all its strengths."""
     from sklearn.kernel_ridge import KernelRidge
     from sklearn.metrics.pairwise import euclidean_distances
     from sklearn.model_selection import GroupKFold
 
-    strengths, widths, predicted = 10.0 ** np.arange(-7, 3), (1 / 256, 1 / 32, 1 / 4, 1, 4), np.zeros(len(y))
+    strengths, widths, predicted = 10.0 ** np.arange(-7, 3), (1 / 256, 1 / 32, 1 / 4, 1, 4), []
     for train, test in islice(outer_folds(groups, 5, 1), most):
         z, level = (x - x[train].mean(0)) / x[train].std(0), y[train].mean()
         distances, errors = euclidean_distances(z, squared=True) / x.shape[1], {}
@@ -130,8 +135,8 @@ def compared(x, y, groups, most=None):
                     ((ridge(kernel, strength, a, b) - y[b]) ** 2).sum() for a, b in folds
                 )
         width, strength = min(errors, key=errors.get)
-        predicted[test] = ridge(np.exp(-width * distances), strength, train, test)
-    return np.column_stack([with_sklearn(x, y, groups, 5, 1, 30, most=most), predicted])
+        predicted.append((test, ridge(np.exp(-width * distances), strength, train, test)))
+    return np.column_stack([gathered(len(y), predicted), with_sklearn(x, y, groups, 5, 1, 30, most=most)])
 
 
 if __name__ == "__main__":
@@ -143,7 +148,7 @@ if __name__ == "__main__":
     name, file = sys.argv[1:]
     x, y, groups = arrays(pd.read_csv(file, engine="pyarrow"))
     predicted = (tuned_pls if name == "sweep" else compared)(x, y, groups)
-    pd.DataFrame(predicted).to_csv(f"{file}.out.csv")
+    pd.DataFrame({"observed": y}).join(pd.DataFrame(predicted)).to_csv(f"{file}.out.csv")
     figure = Figure()
     figure.add_subplot().plot(y, predicted, ".")
     figure.savefig(f"{file}.png")

@@ -1,0 +1,47 @@
+"""The speed table refuses a row whose two sides did different work."""
+
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+NAN = np.nan
+
+
+@pytest.fixture
+def module(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    return lambda name: import_module(f"benchmarks.{name}")
+
+
+@pytest.mark.parametrize(
+    ("check", "limit", "ours", "theirs", "agree"),
+    [
+        ("Same", 0.01, [1, 2], [1, 2.005], True),
+        ("Same", 0.01, [1, 2], [1, 2.1], False),
+        ("Same", 0.01, [1, 2], [1, NAN], False),
+        ("Same", 0.01, [1, 1], [1], False),
+        ("Same", 0.01, None, None, False),
+        ("Same", 0.01, [], [], False),
+        ("LikeError", 1.15, [1, 3, 9], [3.2, 1, NAN], True),
+        ("LikeError", 1.15, [1, 1], [1.2, 1.2], False),
+        ("LikeError", 1.15, [1.2, 1.2], [1, 1], False),
+        ("LikeError", 1.15, [[1, 2]], [[2, 1]], False),
+        ("LikeError", 1.15, [1, NAN], [1, 1], False),
+        ("LikeError", 1.15, [1, 1], [NAN, NAN], False),
+    ],
+)
+def test_only_sides_that_agree_get_a_speed_up(module, check, limit, ours, theirs, agree):
+    case = module("harness").Case(
+        "job", "small", dict, {"peer": 2}, check=getattr(module("checks"), check)(limit)
+    )
+    measured = module("timing").Measured
+    sides = {"hsinet": measured(1, 0, 1, ours), "peer": measured(3, 0, 1, theirs)}
+    (row,) = module("__main__").rows(case, sides.get)
+    assert ("3.0×" in row, "failed" in row, "MISMATCH" in row[-1]) == (agree, not agree, not agree)
+
+
+def test_a_row_with_a_peer_cannot_leave_out_its_check(module):
+    with pytest.raises(TypeError, match="needs check="):
+        module("harness").Case("job", "small", dict, {"peer": 2, "imports alone": None})
