@@ -50,7 +50,9 @@ def predict(
     out: Annotated[
         Path, Option(metavar="FILE", help="The table to write. For maps: NAME.hdr, or 'maps/{scan}.hdr'.")
     ],
-    level: Annotated[float, Option(help="The share of rows that the intervals are to cover.")] = 0.9,
+    level: Annotated[
+        float | None, Option(help="The share of rows that the intervals are to cover (default: 0.9).")
+    ] = None,
     id: flags.Id = None,
     join: flags.Join = None,
     sheet: flags.Sheet = None,

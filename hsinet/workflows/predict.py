@@ -46,7 +46,7 @@ def predict(
     inputs: Source | Sequence[Source],
     *,
     out: Path | str | None = None,
-    level: float = 0.9,
+    level: float | None = None,
     id: str | None = None,
     join: Source | Sequence[Source] | None = None,
     sheet: str | None = None,
@@ -69,7 +69,7 @@ def predict(
         inputs: Tables, or else scans, which are read as ``extract`` reads them.
         out: The table to write. A name that ends in ``.hdr`` asks for maps instead; for several cubes, put
             ``{scan}`` in it.
-        level: The share of new groups' rows that the intervals are to cover.
+        level: The share of new groups' rows that the intervals are to cover; by default 0.9.
         id, join, sheet, where, encoding: As for ``train``.
         group, block: For a ``select`` run, the columns that hold them, if not named as in training.
         white, dark, mask, centroids, overrides: For scans, as for ``extract``.
@@ -83,10 +83,17 @@ def predict(
     model = load(run, config_dir) if isinstance(run, str | Path) else getattr(run, "model", run)
     given = TableInput(None, id, join, sheet, where, encoding)
     scanning: dict[str, Any] = {"white": white, "dark": dark, "mask": mask, "centroids": centroids}
-    scanning |= {"overrides": overrides, "config_dir": config_dir}
     tabular = [
         not isinstance(each, str | Path) or Path(each).suffix.lower() in _TABLE_SUFFIXES for each in sources
     ]
+    if all(tabular):
+        _refuse_unused(scanning, "is for scans, and the input is a table")
+    scanning |= {"overrides": overrides, "config_dir": config_dir}
+    design = {"group": group, "block": block}
+    if isinstance(model, Predictor):
+        _refuse_unused(design, "is for a run of select, and this model predicts row by row")
+        if all(part.model.task.classes for part in model.parts):
+            _refuse_unused({"level": level}, "is for intervals, and this model predicts classes")
     if out is not None and Path(out).suffix.lower() == ".hdr":
         from_scans = not tabular[0] or (
             isinstance(sources[0], str | Path) and record_folder(Path(sources[0])).is_dir()
@@ -96,12 +103,8 @@ def predict(
                 f"--out {out} asks for a map, which takes a model of single spectra, and one cube, one folder "
                 "or one table that extract wrote."
             )
-        if unused := [
-            name
-            for name, value in (given.flags | {"join": given.sources[1:] or None}).items()
-            if value is not None
-        ]:
-            raise InputError(f"--{unused[0]} is for tables, and --out {out} asks for maps. Leave it out.")
+        of_tables = given.flags | {"join": given.sources[1:] or None, "level": level}
+        _refuse_unused(of_tables, f"is for tables, and --out {out} asks for maps")
         from hsinet.workflows.maps import write_maps
 
         return Predicted(
@@ -131,13 +134,19 @@ def predict(
         tables = [
             replace(each, origin=replace(each.origin, source=name), notes=each.notes[1:]) for each in tables
         ]
-    result.predictions = _predictions(model, tables, level, {"group": group, "block": block})
+    result.predictions = _predictions(model, tables, 0.9 if level is None else level, design)
     result.notes += [note for table in tables for note in table.notes]
     if output:
         with output.writing() as draft:
             write_table(result.predictions, draft)
         result.files.append(output.path)
     return result
+
+
+def _refuse_unused(flags: dict[str, Any], reason: str) -> None:
+    for name, value in flags.items():
+        if value is not None:
+            raise InputError(f"--{name} {reason}. Leave it out.")
 
 
 def _predictions(
@@ -147,8 +156,6 @@ def _predictions(
         if len(tables) > 1:
             raise InputError("Families are ranked within one table. Put all the spectra in one file.")
         return model.predict(tables[0], level, **design)
-    if any(design.values()):
-        raise InputError("--group and --block are for a run of select. This model predicts row by row.")
     return pd.concat(
         [model.predict(_identified(table, len(tables) > 1), level) for table in tables], ignore_index=True
     )

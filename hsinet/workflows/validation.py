@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from hsinet.errors import InputError
 from hsinet.evaluation.conformal import LEVELS, margins
 from hsinet.evaluation.held_out import HeldOut, held_out
 from hsinet.evaluation.splits import Member, refit
@@ -20,6 +19,7 @@ from hsinet.models.samples import Samples
 from hsinet.models.study import Study
 from hsinet.workflows.config import Config, build
 from hsinet.workflows.dispatch import Order, dispatching
+from hsinet.workflows.divergence import refuse_diverged
 from hsinet.workflows.fitting import Fitted, build_model
 from hsinet.workflows.terminal import progress
 
@@ -40,11 +40,9 @@ class Validated:
         """From the fit of ``folds`` and, last and kept, the refit."""
         held = held_out(samples.task.targets, samples.task.classes, samples.y, folds, fitted.predictions)
         state = fitted.states[len(folds)]
-        finite = [np.isfinite(each.probabilities if each.classes else each.predicted).all() for each in held]
-        if not all(finite) or any(
-            each.isnan().any() for name, each in state.items() if name.startswith("weights.")
-        ):
-            raise InputError(f"Training {config['model']['name']} diverged. Lower model.lr.")
+        refuse_diverged(
+            config, state, [each.probabilities if each.classes else each.predicted for each in held]
+        )
         return cls(config, samples, held, fitted.diagnostics, state, fitted.seconds)
 
     @cached_property

@@ -256,7 +256,8 @@ def test_a_pair_of_values_that_cannot_go_together_is_a_failed_trial(table):
 )
 def test_a_mistake_is_named_and_leaves_nothing(cli, table, tmp_path, words, message):
     table.to_csv("trial.csv", index=False)
-    done = cli("sweep", "trial.csv", *FLAGS, *SMALL, *words.split(), "--out", "run")
+    usual = [setting for setting in SMALL if setting.partition("=")[0] != words.partition("=")[0]]
+    done = cli("sweep", "trial.csv", *FLAGS, *usual, *words.split(), "--out", "run")
     assert done.status == 2
     assert message in done.err
     assert [each.name for each in tmp_path.iterdir()] == ["trial.csv"]
