@@ -52,6 +52,8 @@ def compare(
     losses = np.vstack(
         [sums.sum(0) / counts.sum(), bootstrap_interval(sums / counts[:, None], counts, seed=seed)]
     )
+    if len(counts) == 1:  # one group shows no spread
+        losses[1:] = np.nan
     score, lower, upper = 1 - losses[[0, 2, 1]] if first.classes else np.sqrt(losses)
     p, q = np.full((2, len(names), len(names)), np.nan)
     if len(names) > 1:

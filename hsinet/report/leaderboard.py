@@ -17,7 +17,9 @@ def leaderboard_table(board: pd.DataFrame, with_q: bool = False) -> pd.DataFrame
     metrics = " or ".join(map(_metric, board["metric"].unique()))
     table = {"target": board["target"]} if board["target"].nunique() > 1 else {}
     table |= {"model": board["model"], metrics: board["score"]}
-    table["95% interval"] = board["lower"].map(cell) + " to " + board["upper"].map(cell)
+    table["95% interval"] = (board["lower"].map(cell) + " to " + board["upper"].map(cell)).mask(
+        board["lower"].isna(), "undefined"
+    )
     for column in board.filter(regex="^vs_"):
         if column not in ("vs_best", "vs_guess") and board[column].equals(board["vs_best"]):
             continue  # the reference is the best

@@ -20,11 +20,16 @@ def verdict(trials: pd.DataFrame, winner: str, folds: int, beats_guess: bool) ->
         if beats_guess
         else f"there is no winner: the search does not clearly beat a guess. The least loss was that of {winner}"
     )
+    scored = (
+        f"The scores are nested: each of the {folds:,} folds was predicted by the setting that won without it, "
+        f"and in {won:,} of them that was the same one."
+        if folds > 1
+        else "The scores are those of the held-out rows, which had no say in the choice."
+    )
     return (
         f"Of {len(trials):,} settings, {outcome}. It is the one that was refitted on all rows. "
         + (f"{failed:,} failed. " if failed else "")
-        + f"The scores are nested: each of the {folds:,} folds was predicted by the setting that won without it, "
-        + f"and in {won:,} of them that was the same one."
+        + scored
     )
 
 

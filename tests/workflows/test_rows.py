@@ -83,5 +83,6 @@ def test_the_counts_are_those_really_used(task):
 
 
 def test_one_held_out_family_proves_nothing_of_others(trial_table):
-    run = hsinet.train(trial_table, "lignin", test={"family": trial_table["family"][0]}, overrides=PLS)
-    assert "within noise" in run.page().html()
+    run = hsinet.benchmark(trial_table, "lignin", test={"family": trial_table["family"][0]}, overrides=PLS)
+    assert "within noise of a guess" in run.page().html()
+    assert run.summary()["95% interval"].tolist() == ["undefined"]
