@@ -91,21 +91,28 @@ def _lowest_sound(known: np.ndarray) -> float:
         return -np.inf
     positive = np.count_nonzero(levels > 0)
     logs = -np.log(levels[:positive])
-    for first in [*(np.flatnonzero(np.diff(logs) > np.log(_JUMP)) + 1), positive]:
-        if first == len(levels) or (chance := _gap_chance(-levels, first)) > _DOUBTFUL:
-            continue
-        beyond = known <= levels[first]
-        if first < positive:
-            remote = levels[first] < np.median(known) / 6 or chance < _REMOTE**2
-            slipped = remote and _gap_chance(logs, first) < _UNLIKELY and _are_strays(known, beyond)
-        else:  # zeros may stand for any number of gaps, but many of them are more often true
-            few = beyond.mean() <= 0.05 and levels[first] == 0
-            narrow = levels[:first].mean() > 3 * levels[:first].std()
-            slipped = narrow and (few or chance < _UNLIKELY) and np.sum(known < 0) <= max(2, len(known) / 10)
-        if slipped:
+    for first in np.flatnonzero(np.diff(logs) > np.log(_JUMP)) + 1:
+        level = _DOUBTFUL if levels[first] < np.median(known) / 6 else _REMOTE**2
+        remote = _gap_chance(-levels, first) < level and _gap_chance(logs, first) < _UNLIKELY
+        if remote and _are_strays(known, known <= levels[first]):
             return float(levels[first - 1])
+    if 4 <= positive < len(levels) and _zero_is_remote(known, levels, positive):
+        return float(levels[positive - 1])
     mirrored = -known[::-1]
     return min(-_below_gap(mirrored, _floor(mirrored)), 0) if levels[-1] < 0 else -np.inf
+
+
+def _zero_is_remote(known: np.ndarray, levels: np.ndarray, positive: int) -> bool:
+    """Whether the values of zero or less are slips. The first ``positive`` of the falling ``levels`` are above it.
+
+    Zeros may stand for any number of gaps, but many zeros are more often true than a few.
+    """
+    rest, chance = levels[:positive], _gap_chance(-levels, positive)
+    if rest.mean() < 3 * rest.std() or np.sum(known < 0) > max(2, len(known) / 10):
+        return False
+    few = levels[positive] == 0 and np.sum(known <= 0) <= max(2, len(known) / 20)
+    clear = positive >= 8 and rest.mean() > 4.5 * rest.std() and rest[-1] > 2 * rest.std()
+    return bool(chance < _UNLIKELY or (few and (clear or chance < _DOUBTFUL)))
 
 
 def _is_score(values: np.ndarray) -> bool:
