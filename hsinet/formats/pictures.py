@@ -32,7 +32,9 @@ def read_labels(file: Path) -> np.ndarray:
         raise InputError(f"There is no label image {file}.")
     if file.suffix.lower() == ".npy":
         try:
-            labels = np.load(file)
+            labels = np.asarray(
+                np.lib.format.open_memmap(file, mode="r")
+            )  # its stated shape is checked first
         except (ValueError, EOFError) as error:
             raise InputError(f"{file} is not a plain NumPy array: {error}") from error
     elif header_of(file):
@@ -50,9 +52,9 @@ def read_labels(file: Path) -> np.ndarray:
 def _colour_numbers(picture: Image.Image) -> np.ndarray:
     if len(picture.getbands()) == 1:
         return np.asarray(picture)
-    red, green, blue, alpha = np.asarray(picture.convert("RGBA"), np.uint32).transpose(2, 0, 1)
+    red, green, blue, alpha = np.asarray(picture.convert("RGBA")).transpose(2, 0, 1)
     grey = ((red == green) & (green == blue) | (alpha == 0)).all()
-    return (red if grey else red << 16 | green << 8 | blue) * (alpha > 0)
+    return (red if grey else (red.astype(np.uint32) << 8 | green) << 8 | blue) * (alpha > 0)
 
 
 def _opened(file: Path) -> Image.Image:

@@ -8,6 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from hsinet.errors import InputError
+from hsinet.formats.pictures import read_labels
 from hsinet.formats.tables import limits, packed, read_table
 
 NUMBER = 'office:value-type="float" office:value="1"'
@@ -16,6 +17,7 @@ NUMBER = 'office:value-type="float" office:value="1"'
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     monkeypatch.setattr(limits, "SMALL", 2**20)
+    monkeypatch.setattr(limits, "SMALL_SHEETS", 30_000)
     monkeypatch.setattr(packed, "_PIECE", 2**16)
 
 
@@ -110,3 +112,12 @@ def test_repeats_in_parquet_are_counted_first(tmp_path, column):
     pyarrow.parquet.write_table(pa.table({"a": column}), tmp_path / "t.parquet", compression="zstd")
     with pytest.raises(InputError, match="its size"):
         read_table(tmp_path / "t.parquet")
+
+
+def test_an_array_that_states_more_than_it_holds_is_refused(tmp_path):
+    with (tmp_path / "labels.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<i8", "fortran_order": False, "shape": (10**6, 10**6)}
+        )
+    with pytest.raises(InputError, match="not a plain NumPy array"):
+        read_labels(tmp_path / "labels.npy")

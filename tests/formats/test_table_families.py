@@ -88,9 +88,15 @@ def test_a_total_is_known_by_its_formula(tmp_path):
     [
         ["good", "average", "below average", "poor"],
         ["Zea mays", "Glycine max", "Glycine max", "Zea mays"],
+        ["Sum_1", "Sum_2", "Win_1", "Win_2"],
         ["T1_mean", "T2_mean", "T3", "T4"],
         [None, "average", None, None],
     ],
 )
 def test_a_word_alone_does_not_make_a_total(cells):
     assert len(read_table(pd.DataFrame({"id": list("abcd"), "kind": cells, "y": [1, 2, 3, 4]}))) == 4
+
+
+def test_a_column_without_any_family_has_no_groups():
+    assert families(["?"], None).groups("family").tolist() == [None] * 6
+    assert families([0], "unknown").groups("family").tolist() == [None] * 6

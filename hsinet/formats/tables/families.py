@@ -46,8 +46,10 @@ def unknown_codes(
             f"be {doubt}. If so, {cure}; if it is a real group, give it another name."
         )
 
-    for name in filter(lambda name: re.fullmatch(_TOTAL, lower[name]), lower):
-        raise refusal(name, "totals or means of other rows", "delete those rows")
+    known = {"", *lower.values()}
+    for name in sizes.index[sizes.index.astype("str").str.contains(_TOTAL, case=False)]:
+        if (parts := _label_parts(name)) and re.fullmatch(_TOTAL, parts[0]) and parts[1] in known:
+            raise refusal(name, "totals or means of other rows", "delete those rows")
     unknown = []
     for code in codes:
         if not _in_series(code, others.index, header):
@@ -119,13 +121,15 @@ def summary_rows(facts: pd.DataFrame, spectra: np.ndarray) -> np.ndarray:
         for name, cells in values.items()
     }
     full = dict(zip(facts, filled[plain].mean(axis=0) > 0.5, strict=False))
+    any_total = any(re.fullmatch(_TOTAL, word) for word, _ in labels.values())  # SD alone may be a place
     for (name, label), (word, of) in labels.items():
         rows, total = places[name][label], bool(re.fullmatch(_TOTAL, word))
         if not full[name] and filled[rows, : list(facts).index(name)].any():
             continue  # a remark
-        names_others = of in values[name] or (total and any(of in cells for cells in values.values()))
+        elsewhere = total and word != "sum" and not of.isdecimal()  # Sum_1 may be a summer sample
+        names_others = of in values[name] or (elsewhere and any(of in cells for cells in values.values()))
         stands_out = total and not of and (numbered[name] or word.startswith(("grand", "sub")))
-        lacking = gaps[rows].all(axis=0).any() and (not of or len(rows) == 1)
+        lacking = gaps[rows].all(axis=0).any() and (len(rows) == 1 or (any_total and not of))
         found[rows] |= bool(of and names_others) or stands_out or lacking
     return found
 

@@ -5,7 +5,9 @@ from pathlib import Path
 from hsinet.errors import InputError
 
 BYTES = 4 * 2**30  # of a file, once unpacked
-SMALL, RATIO = 2**27, 200  # past these bytes, a file unpacks to at most so many times its size
+RATIO = 200  # a file unpacks to at most so many times its size
+SMALL = 2**25  # bytes, to which any file may unpack
+SMALL_SHEETS = 4_000_000  # cells, which any workbook may span
 ROWS = 10_000_000
 COLUMNS = 100_000
 CELLS = 500_000_000

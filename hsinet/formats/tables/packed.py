@@ -87,7 +87,7 @@ def check_workbook(path: Path, archive: zipfile.ZipFile) -> None:
         if name.lower().endswith("sharedstrings.xml"):
             starts = (found.start() for found in re.finditer(rb"<(?:\w+:)?si\b|\Z", archive.read(name)))
             lengths = np.append(np.diff(np.fromiter(starts, int)), 0)
-    size = 0
+    cells = size = 0
     for name in archive.namelist():
         with archive.open(name) as part:
             if name == "content.xml":
@@ -97,21 +97,19 @@ def check_workbook(path: Path, archive: zipfile.ZipFile) -> None:
             else:
                 continue
         for rows, columns, letters in sheets:
-            size += check_sheet(path, rows, columns, size) + letters
+            check_sheet(path, rows, columns, cells)
+            cells, size = cells + rows * columns, size + letters
             limits.check_unpacked(path, size)
 
 
-def check_sheet(path: Path, rows: int, columns: int, taken: int = 0) -> int:
-    """The bytes that a sheet's cells need, if there is room for them beside those ``taken``."""
-    size = rows * columns * _CELL_BYTES
-    if rows * columns > limits.WORKBOOK_CELLS or taken + size > max(
-        limits.SMALL, limits.RATIO * path.stat().st_size
-    ):
+def check_sheet(path: Path, rows: int, columns: int, earlier: int = 0) -> None:
+    """Refuse a sheet for whose cells there is no room, beside those of ``earlier`` sheets."""
+    room = max(limits.SMALL_SHEETS, limits.most_unpacked(path) // _CELL_BYTES)
+    if rows * columns > min(limits.WORKBOOK_CELLS, room - earlier):
         raise InputError(
             f"{path} reaches row {rows:,} and column {columns:,}: too many cells in a sheet, or too many for a "
             "file of its size. Delete any stray cell far from the table, or save the table as CSV."
         )
-    return size
 
 
 def whole_rows(path: Path, part: IO[bytes]) -> Iterator[bytes]:
