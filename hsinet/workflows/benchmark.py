@@ -151,7 +151,7 @@ def benchmark(
         study = read_study(config, flags)
         searches = _searches(space, names, study, required=bool(named))
         tuning = Tuning(config, study, list(searches.values()), config_dir)
-        journal = until_published.enter_context(tuning.journal(out))
+        journal = until_published.enter_context(tuning.journal(out, flags))
         results = dict(
             zip(
                 searches,

@@ -104,7 +104,7 @@ def sweep(
         study = read_study(config, flags)
         search = Search(space, space.models, study.tasks)
         tuning = Tuning(config, study, [search], config_dir)
-        journal = until_published.enter_context(tuning.journal(out))
+        journal = until_published.enter_context(tuning.journal(out, flags))
         [tuned] = tuning.run(journal, folder.path / "logs" if folder else None)
         if tuned is None or (tuned.trials["status"] == "failed").all():
             journal.discard()

@@ -1,10 +1,11 @@
 """Nested validation of a search: each outer fold gets a search of its own, and is predicted by its winner."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -58,9 +59,11 @@ class Tuning:
     def judging(self) -> Judging:
         return Judging(self.config["sweep"], self.study)
 
-    def journal(self, out: Path | str | None) -> AbstractContextManager[Journal]:
-        """This job's journal. Other data, settings or code get another one."""
-        return journal(out, self._digest() if out else "")
+    def journal(self, out: Path | str | None, flags: Mapping[str, Any]) -> AbstractContextManager[Journal]:
+        """This job's journal. Other data, rows, settings or code get another one."""
+        named = {**flags["table"].flags, **flags}
+        rows = [[name, named[name]] for name in ("where", "encoding", "test") if named[name]]
+        return journal(out, self._digest(rows) if out else "")
 
     def run(self, journal: Journal, logs: Path | None) -> list[Tuned | None]:
         """Each search's result, or None if for some fold every setting failed."""
@@ -109,7 +112,7 @@ class Tuning:
         ]
         return Validated.of(winner.config, self.study.tasks[task], self.study.folds, fitted)
 
-    def _digest(self) -> str:
+    def _digest(self, rows: Sequence[Any]) -> str:
         tasks = self.study.tasks
         data = [part for each in tasks for part in (each.x, each.y, each.task.bands.wavelengths)]
         names = [[each.task.targets, each.task.classes, repr(each.task.bands.tissues)] for each in tasks]
@@ -121,7 +124,7 @@ class Tuning:
         ]
         method += [each.lines for each in self.searches]
         code = [FITS_AS_OF, *(file.read_bytes() for file in own_code(self.config_dir))]
-        return digest(*data, names, *folds, method, self.first, *code)
+        return digest(*data, names, *folds, method, self.first, *code, *rows)
 
 
 def _sound(fitted: Fitted, member: Member) -> bool:

@@ -86,3 +86,15 @@ def test_one_held_out_family_proves_nothing_of_others(trial_table):
     run = hsinet.benchmark(trial_table, "lignin", test={"family": trial_table["family"][0]}, overrides=PLS)
     assert "within noise of a guess" in run.page().html()
     assert run.summary()["95% interval"].tolist() == ["undefined"]
+
+
+def test_a_journal_belongs_to_its_choice_of_rows(trial_table, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("hsinet.workflows.sweep.Sweep.write", interrupt)
+    settings = {"overrides": ["model=pls", "model.components=1,2"], "out": tmp_path / "run"}
+    for where in (None, "site=A", {"site": "A"}):
+        with pytest.raises(KeyboardInterrupt):
+            hsinet.sweep(trial_table.assign(site="A"), "lignin", where=where, **settings)
+    assert len(list(tmp_path.glob(".journal*"))) == 2
