@@ -94,8 +94,9 @@ def _widest(table: Table, columns: dict[str, np.ndarray]) -> str:
                 f"{table.source}: {name!r} groups relatives or repeats, but only {filled:,} of {len(labels):,} "
                 "rows have a value. Fill it in, name the column to use with --group, or add --group none."
             )
+        count = len(set(labels) & set(table.groups(name)) - {None})  # without the codes for unknown
         table.note(
-            f"No --group was given, so {name!r} is used: each of its {pd.Series(labels).nunique():,} groups is "
+            f"No --group was given, so {name!r} is used: each of its {count:,} groups is "
             "held out whole. Name another column with --group, or add --group none to validate row by row."
         )
         return name

@@ -73,7 +73,7 @@ class Table:
         if codes := unknown_codes(names, header, self.where, self.note):
             unknown = pd.Series(names).isin(codes).to_numpy()
             self.note(
-                f"In {header!r}, {some(codes)} is read as unknown ({unknown.sum():,} rows), not as a group."
+                f"In {header!r}, {unknown.sum():,} rows hold a code for unknown ({some(codes)}), which is no group."
             )
             names[unknown] = None
         return names
