@@ -37,7 +37,7 @@ def test_headers_as_people_write_them():
         ({"Family ID": ROW // 6}, "Family ID"),
         ({"tree": ROW % 6, "family": ROW // 6}, "family"),
         ({"clone": ROW // 2, "fam_no": ROW // 6, "provenance": ROW // 12}, "fam_no"),
-        ({"family": ROW // 6, "mother": ROW // 12}, "mother"),
+        ({"family": ROW // 6, "mother": 1 + ROW // 12}, "mother"),
         ({"variety": ROW // 36, "tree": ROW // 3}, "tree"),
         ({"line": ROW, "CV": np.sqrt(ROW // 1.2 + 0.5), "family": None}, None),
         ({"id": ROW // 3, "sample": ROW % 3}, None),
