@@ -46,6 +46,11 @@ def _coded(values: np.ndarray) -> np.ndarray:
     return slips
 
 
+def _jumps(logs: np.ndarray) -> list[int]:
+    """The positions that follow a wide step in rising logarithms."""
+    return (np.flatnonzero(np.diff(logs) > np.log(_JUMP)) + 1).tolist()
+
+
 def _gap_chance(levels: np.ndarray, first: int) -> float:
     """The chance of the gap below ``levels[first]``, were the rising ``levels`` under it an exponential tail.
 
@@ -72,7 +77,7 @@ def _floor(known: np.ndarray) -> float:
 def _below_gap(known: np.ndarray, floor: float) -> float:
     levels = np.unique(known[known > floor])
     logs, level = np.log(levels - floor), _REMOTE if floor else _UNLIKELY
-    for first in np.flatnonzero(np.diff(logs) > np.log(_JUMP)) + 1:
+    for first in _jumps(logs):
         beyond = known >= levels[first]
         remote = _gap_chance(logs, first) < level or _past_scale(known[~beyond], levels[first])
         if remote and _are_strays(known - floor, beyond):
@@ -89,9 +94,9 @@ def _lowest_sound(known: np.ndarray) -> float:
     levels = np.unique(known)[::-1]
     if _is_score(known):
         return -np.inf
-    positive = np.count_nonzero(levels > 0)
+    positive = int(np.sum(levels > 0))
     logs = -np.log(levels[:positive])
-    for first in np.flatnonzero(np.diff(logs) > np.log(_JUMP)) + 1:
+    for first in _jumps(logs):
         level = _DOUBTFUL if levels[first] < np.median(known) / 6 else _REMOTE**2
         remote = _gap_chance(-levels, first) < level and _gap_chance(logs, first) < _UNLIKELY
         if remote and _are_strays(known, known <= levels[first]):

@@ -109,7 +109,7 @@ def test_a_held_out_familys_lab_values_never_reach_its_prediction(table, overrid
     table.loc[::5, TRAITS[1]] = np.nan
     changed = table.copy()
     changed.loc[table.family == "F03", TRAITS] = np.arange(24).reshape(8, 3) * 50.0
-    before, after = (selected(each, overrides).predictions for each in (table, changed))
+    before, after = (selected(each, [*overrides, "outliers=keep"]).predictions for each in (table, changed))
     own = before.group == "F03"
     np.testing.assert_allclose(before.predicted[own], after.predicted[own], rtol=1e-9)
     assert not np.allclose(before.predicted[~own], after.predicted[~own])
