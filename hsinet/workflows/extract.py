@@ -12,14 +12,16 @@ from hsinet.errors import InputError, some
 from hsinet.formats.atomic import checksum, kept_name
 from hsinet.formats.centroids import Centroids, read_centroids, write_centroids
 from hsinet.formats.extract_record import Record, read_record
-from hsinet.formats.scan_files import find_scans
+from hsinet.formats.scan_files import Source, find_scans
 from hsinet.formats.scan_names import IdPattern
 from hsinet.formats.tables.write import check_suffix
 from hsinet.workflows.config import Config, settings
 from hsinet.workflows.extract_table import Extracted
 from hsinet.workflows.extraction import Extraction, centroids_file, method_of
+from hsinet.workflows.idle import refuse_idle
 from hsinet.workflows.run_folder import claim
 from hsinet.workflows.terminal import log
+from hsinet.workflows.uses import Use
 
 File = Path | str
 _LEARNING_SCANS = 8
@@ -45,6 +47,7 @@ def extract(
     """
     config = scan_settings(overrides, config_dir, mask=mask, centroids=centroids)
     sources, notes = find_scans([scans] if isinstance(scans, File) else list(scans), white, dark, mask)
+    refuse_idle(overrides, [scan_use(config, sources.values(), centroids)])
     if id_pattern is not None:
         IdPattern(id_pattern)
     record = Record(config, sources, id_pattern, notes)
@@ -81,6 +84,19 @@ def scan_settings(
         if file is not None and not chosen:
             given.insert(0, roi)
     return settings("extract", given, config_dir)
+
+
+def scan_use(config: Config, sources: Iterable[Source], centroids: File | None, maps: bool = False) -> Use:
+    """What decides which of the settings for scans have an effect."""
+    kinds = {(source.kind, source.white is not None) for source in sources}
+    present = {kind for kind, _ in kinds}
+    facts = {
+        "cubes": "cube" in present,
+        "uncalibrated": ("cube", False) in kinds,
+        "images": present != {"spectrometer"},
+        "spectrometer": "spectrometer" in present,
+    }
+    return Use("extract", config, facts | {"centroids": centroids, "maps": maps})
 
 
 def with_implied_roi(

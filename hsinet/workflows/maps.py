@@ -21,8 +21,9 @@ from hsinet.imaging.regions import Segmentation
 from hsinet.imaging.scan import Scan
 from hsinet.report.maps import SIDE, class_picture, value_picture
 from hsinet.workflows import terminal
-from hsinet.workflows.extract import File, choose_centroids, scan_settings, with_implied_roi
+from hsinet.workflows.extract import File, choose_centroids, scan_settings, scan_use, with_implied_roi
 from hsinet.workflows.extraction import Extraction
+from hsinet.workflows.idle import refuse_idle
 from hsinet.workflows.launcher import cores, local
 from hsinet.workflows.outputs import Output
 from hsinet.workflows.run_folder import claim
@@ -73,6 +74,7 @@ def write_maps(
         overrides = with_implied_roi(model.tissues, overrides, mask, centroids)
         config = scan_settings(overrides, config_dir, mask, centroids)
         sources, notes = find_scans([scan_path], white, dark, mask)
+        refuse_idle(overrides, [scan_use(config, sources.values(), centroids, maps=True)])
         extraction, scans = Extraction(Record(config, sources, notes=notes), None), list(sources)
     outs = _map_files(extraction.record.sources, scans, scan_path, out)
     if extraction.has_centroids and not extraction.table:

@@ -7,8 +7,10 @@ from hsinet.formats.tables.conditions import Conditions, spelt
 from hsinet.formats.tables.read import Source
 from hsinet.formats.tables.table_input import TableInput
 from hsinet.workflows.config import settings
+from hsinet.workflows.idle import refuse_idle
 from hsinet.workflows.run import Run
 from hsinet.workflows.run_folder import run_folder
+from hsinet.workflows.uses import Use
 from hsinet.workflows.validation import read_study, validate
 
 
@@ -59,6 +61,7 @@ def train(
     }
     with run_folder(out, overwrite) as folder:
         study = read_study(config, flags)
+        refuse_idle(overrides, [Use("train", config, flags | {"out": out}, study.tasks)])
         validated = validate(config, study, folder.path / "logs" if folder else None, config_dir)
         run = Run(config, study, {config["model"]["name"]: validated}, Path(out) if out else None)
         if folder:
