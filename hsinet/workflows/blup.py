@@ -21,8 +21,10 @@ from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source
 from hsinet.formats.tables.table_input import TableInput
 from hsinet.workflows.config import Config, settings
+from hsinet.workflows.idle import refuse_idle
 from hsinet.workflows.run_folder import run_folder
 from hsinet.workflows.trial import Note, trial_of
+from hsinet.workflows.uses import Use
 
 if TYPE_CHECKING:
     from hsinet.report.page import Page
@@ -43,11 +45,15 @@ class BlupResult:
     def concordance(self) -> pd.DataFrame:
         return diagnostics.concordance(self.trial).dropna()
 
+    @property
+    def tissue_pairs(self) -> Any:
+        """The traits that differ only in their tissue."""
+        tissues = [*self.trial.bands.tissues, *self.config["tissues"]]
+        return diagnostics.tissue_pairs(self.trial.traits, tissues)
+
     @cached_property
     def tissue_contrasts(self) -> pd.DataFrame:
-        tissues = [*self.trial.bands.tissues, *self.config["tissues"]]
-        pairs = diagnostics.tissue_pairs(self.trial.traits, tissues)
-        return diagnostics.tissue_contrasts(self.trial, self.effects, pairs, self.config["seed"])
+        return diagnostics.tissue_contrasts(self.trial, self.effects, self.tissue_pairs, self.config["seed"])
 
     @cached_property
     def band_heritability(self) -> pd.DataFrame:
@@ -96,6 +102,7 @@ def blup(
         rows = screen_values(given.read(), names(target), config["outliers"])
         trial = trial_of(rows, names(target), group, block)
         result = analyse(trial, rows, block, config)
+        refuse_idle(overrides, [Use("blup", config, {"tissue_pairs": result.tissue_pairs})])
         if run:
             result.write_tables(run.path)
             result.page().write(run.path / "report.html")

@@ -58,7 +58,7 @@ def composed(command: str, overrides: Sequence[str] | None, config_dir: Path | s
 def typed(overrides: Sequence[str] | None) -> list[tuple[str, Any]]:
     """Each key that the overrides set, with its value."""
     parsed = (dimension(line, list) for line in _lines(overrides))
-    return [pair for each in parsed if each for pair in dotted({each.key: each.values[0]})]
+    return list(dotted({each.key: each.values[0] for each in parsed if each}))
 
 
 def unread(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> list[str]:

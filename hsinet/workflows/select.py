@@ -23,9 +23,10 @@ from hsinet.workflows import select_inputs as inputs
 from hsinet.workflows.blup import analyse, names
 from hsinet.workflows.config import settings
 from hsinet.workflows.fitting import device
+from hsinet.workflows.idle import refuse_idle
 from hsinet.workflows.run_folder import run_folder
 from hsinet.workflows.select_folds import FRCF, Folds, run_folds
-from hsinet.workflows.select_library import learners_of
+from hsinet.workflows.select_library import learner_uses, learners_of
 from hsinet.workflows.select_model import SelectionModel
 from hsinet.workflows.select_result import Selection
 from hsinet.workflows.trial import trial_of
@@ -81,6 +82,8 @@ def select(
         index = Index.of(lab.effects, trial.cells.count, weights, config["keep"])
         members = inputs.outer_folds(trial, rows, group, fold, config)
         learners = learners_of(config, trial.traits, trial.bands, config_dir, rows.note)
+        facts = {"fold": fold, "several_traits": len(trial.traits) > 1, "tissue_pairs": lab.tissue_pairs}
+        refuse_idle(overrides, learner_uses(config, learners, facts))
 
         folds, refit = run_folds(trial, lab.effects, members, learners, sets, method, config)
         validation = _validation(trial, lab.effects, members, folds, index)

@@ -16,9 +16,10 @@ from hsinet.formats.bands import Bands
 from hsinet.formats.tissues import tissue_of
 from hsinet.models.base import Model, as_tensor
 from hsinet.models.samples import Samples, Task
-from hsinet.workflows.config import Config, build, settings
+from hsinet.workflows.config import Config, build, dotted, settings
 from hsinet.workflows.fitting import Advance, build_model, fit_members
 from hsinet.workflows.trial import Note
+from hsinet.workflows.uses import Use
 
 ANCHOR = "tt_pls"
 _FAMILY_SPECTRA = "family_spectra"
@@ -73,6 +74,21 @@ def learners_of(
         else:
             learners[name] = next((each for each in learners.values() if each == learner), learner)
     return learners
+
+
+def learner_uses(config: Config, learners: Mapping[str, Learner], facts: Mapping[str, Any]) -> list[Use]:
+    """Each learner's use of the config. What is ``pinned`` is its own, and does not follow the anchor's."""
+    uses = []
+    for name, learner in learners.items():
+        entry = config["learners"].get(name, {"model": name})
+        own = {"model": entry.get("settings") or {}, "preprocess": entry.get("preprocess") or {}}
+        if entry.get("model", "pls") != "pls":
+            own["model"] = config["model"]
+        if entry.get("model", "pls") not in ("pls", _FAMILY_SPECTRA):
+            own["preprocess"] = config["preprocess"]
+        pinned = {key for key, _ in dotted(own)}
+        uses.append(Use("select", config | learner.config, {**facts, "learner": name, "pinned": pinned}))
+    return uses
 
 
 def cross_fit(

@@ -28,7 +28,7 @@ from hsinet.workflows.uses import Use
 Point = dict[str, Any]  # the swept settings' values, by their overrides' keys
 Choice = str | None  # a file of configs/model, or None for the default model
 
-_COMMON = ("data", "split", "task", "experiment", "logger", "launcher", "sweep", "benchmark")
+_COMMON = ("data", "split", "task", "outliers", "experiment", "logger", "launcher", "sweep", "benchmark")
 _SPEED_ONLY = ("trainer.accelerator", "trainer.pack_gigabytes")
 
 

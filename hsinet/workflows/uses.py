@@ -46,7 +46,8 @@ class Use:
 
     @property
     def closed_form(self) -> bool:
-        return not getattr(locate(str(self["model._target_"])), "iterative", True)
+        target = self["model._target_"]  # select's family-spectrum learner has none
+        return target is None or not getattr(locate(str(target)), "iterative", True)
 
     @property
     def numbers_only(self) -> bool:
