@@ -46,7 +46,7 @@ class BlupResult:
         return diagnostics.concordance(self.trial).dropna()
 
     @property
-    def tissue_pairs(self) -> Any:
+    def tissue_pairs(self) -> list[tuple[int, int]]:
         """The traits that differ only in their tissue."""
         tissues = [*self.trial.bands.tissues, *self.config["tissues"]]
         return diagnostics.tissue_pairs(self.trial.traits, tissues)
