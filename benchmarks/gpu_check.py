@@ -17,6 +17,7 @@ import hsinet
 from benchmarks import sweeps, training
 from benchmarks.harness import Sampled
 from benchmarks.trials import trial
+from hsinet.workflows.config import settings
 
 LEAVES = Path(__file__).resolve().parents[2] / "shared/data/tables/ely_crops_leaf/data.csv.gz"
 LARGEST_GAP = 1e-3  # from the CPU, in SDs of the target or in probability
@@ -50,7 +51,8 @@ def agreement(device: str) -> bool:
         for target in ["lignin"] * (model != "lda") + ["grade"] * ("rank" not in model):
             results = []
             for where in ("cpu", device, device):
-                overrides = [f"model={model}", f"trainer.accelerator={where}", "trainer.max_epochs=5"]
+                overrides = [f"model={model}", f"trainer.accelerator={where}"]
+                overrides += ["trainer.max_epochs=5"] * ("lr" in settings("train", overrides[:1])["model"])
                 run = hsinet.train(table, target, group="family", overrides=overrides)
                 held, refitted = ("p_high", "p_high") if target == "grade" else ("predicted", target)
                 results.append(np.concatenate([run.predictions[held], run.model.predict(table)[refitted]]))

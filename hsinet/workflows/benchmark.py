@@ -27,6 +27,7 @@ from hsinet.workflows.run import Run
 from hsinet.workflows.run_folder import RunFolder, run_folder
 from hsinet.workflows.search import Search
 from hsinet.workflows.space import Space
+from hsinet.workflows.ties import refuse_ties
 from hsinet.workflows.tuning import Tuned, Tuning
 from hsinet.workflows.validation import read_study
 
@@ -149,7 +150,9 @@ def benchmark(
     names = _names(space, named or config["benchmark"]["models"], config["benchmark"]["reference"])
     with ExitStack() as until_published, run_folder(out, overwrite) as folder:
         study = read_study(config, flags)
-        searches = _searches(space, names, study, required=bool(named))
+        names = names if named else _suited(space, names, study)
+        space.refuse_idle(names, flags | {"out": out, "model": named}, study.tasks)
+        searches = {name: Search(space, [name], study.tasks) for name in names}
         tuning = Tuning(config, study, list(searches.values()), config_dir)
         journal = until_published.enter_context(tuning.journal(out, flags))
         results = dict(
@@ -162,6 +165,7 @@ def benchmark(
         if not (tuned := {name: each for name, each in results.items() if each}):
             journal.discard()
             raise InputError(f"Training {', '.join(results)} diverged. Lower model.lr.")
+        refuse_ties([each.trials for each in tuned.values()], study.table.note, journal)
         for name in sorted(results.keys() - tuned.keys()):
             study.table.note(f"{name} failed: its training diverged, so it is left out. Lower model.lr.")
         order = overall_order(
@@ -190,15 +194,12 @@ def _names(space: Space, given: str | Sequence[str], reference: str | None) -> l
     return names
 
 
-def _searches(space: Space, names: Sequence[str], study: Study, required: bool) -> dict[str, Search]:
-    """Unless the user named them, models that cannot take these targets are left out."""
-    searches = {}
-    for name in names:
-        if not required and (reason := _unsuited(space, name, study)):
-            study.table.note(f"{name} is left out. {reason}")
-        else:
-            searches[name] = Search(space, [name], study.tasks)
-    return searches
+def _suited(space: Space, names: Sequence[str], study: Study) -> list[str]:
+    """Those of the default models that can take these targets."""
+    reasons = {name: _unsuited(space, name, study) for name in names}
+    for name in filter(reasons.get, names):
+        study.table.note(f"{name} is left out. {reasons[name]}")
+    return [name for name in names if not reasons[name]]
 
 
 def _unsuited(space: Space, name: str, study: Study) -> str:

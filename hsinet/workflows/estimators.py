@@ -21,6 +21,8 @@ from hsinet.models.samples import Samples, Task
 from hsinet.workflows.config import Config, build, settings
 from hsinet.workflows.divergence import refuse_diverged
 from hsinet.workflows.fitting import build_model, fit_members
+from hsinet.workflows.idle import refuse_idle
+from hsinet.workflows.uses import Use
 
 _OF_ONE_FIT = re.compile(r"[+~]*((model|preprocess|trainer|experiment)\b|split\.inner_folds=)")
 _INSTEAD = {
@@ -64,6 +66,7 @@ class _SpectralEstimator(BaseEstimator):
             Samples(task, x[:, self._columns], y, codes, inner),
             Member(np.ones(len(x), bool), seed),
         )
+        refuse_idle(self.overrides, [Use("train", config, tasks=[samples])])
         state = fit_members(config, samples, [everything], keep=[0]).states[0]
         model = build_model(config, task, state)
         if model.iterative:

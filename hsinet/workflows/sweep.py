@@ -20,6 +20,7 @@ from hsinet.workflows.run import Run
 from hsinet.workflows.run_folder import RunFolder, run_folder
 from hsinet.workflows.search import Search
 from hsinet.workflows.space import Space
+from hsinet.workflows.ties import refuse_ties
 from hsinet.workflows.tuning import Tuned, Tuning
 from hsinet.workflows.validation import read_study
 
@@ -102,13 +103,17 @@ def sweep(
     with ExitStack() as until_published, run_folder(out, overwrite) as folder:
         config = space.base
         study = read_study(config, flags)
+        space.refuse_idle(space.models, flags | {"out": out}, study.tasks)
         search = Search(space, space.models, study.tasks)
+        if search.method == "grid" and len(search.first) == 1:
+            raise InputError(f"There is nothing to sweep: {' '.join(search.lines)} comes to one setting.")
         tuning = Tuning(config, study, [search], config_dir)
         journal = until_published.enter_context(tuning.journal(out, flags))
         [tuned] = tuning.run(journal, folder.path / "logs" if folder else None)
         if tuned is None or (tuned.trials["status"] == "failed").all():
             journal.discard()
             raise InputError("Training diverged with every setting. Try a lower model.lr.")
+        refuse_ties([tuned.trials], study.table.note, journal)
         config = tuned.winner.config | {"sweep": config["sweep"] | {"params": search.lines}}
         name = "sweep" if len(space.models) > 1 else config["model"]["name"]
         run = Sweep(config, study, {name: tuned.validated}, Path(out) if out else None, tuned=tuned)

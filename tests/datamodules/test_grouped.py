@@ -32,7 +32,7 @@ def test_an_id_in_two_groups_is_refused(trial_table):
 
 
 def test_own_folds_are_held_out_once_and_may_not_cut_a_group(trial_table):
-    run = train(trial_table, "lignin", "split.repeats=3", group="family", fold="batch")
+    run = train(trial_table, "lignin", group="family", fold="batch")
     assert run.predictions["fold"].tolist() == trial_table["batch"].tolist()
     with pytest.raises(InputError, match=r"family 'F01' has 'block'.*keep groups"):
         train(trial_table, group="family", fold="block")

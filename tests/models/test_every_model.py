@@ -26,7 +26,8 @@ each_job = pytest.mark.parametrize(("model", "target"), JOBS, ids=lambda each: s
 def train(table, model, target, *more, **flags):
     small = ["model.trees=20"] * ("trees" in settings("train", [f"model={model}"])["model"])
     small += ["preprocess.components=16"] * model.startswith("mlp")
-    overrides = [f"model={model}", "trainer.max_epochs=6", *small, *more]
+    small += ["trainer.max_epochs=6"] * ("lr" in settings("train", [f"model={model}"])["model"])
+    overrides = [f"model={model}", *small, *more]
     return hsinet.train(table, target, group="family", fold="batch", overrides=overrides, **flags)
 
 

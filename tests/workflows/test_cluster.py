@@ -154,7 +154,7 @@ def test_the_job_script_asks_for_one_gpu_and_starts_one_worker(jobqueue, lines):
     [
         (["launcher=dask", "launcher.jobqueue=slrum"], "Did you mean 'slurm'"),
         (["launcher=dask", "launcher.workers=0"], "launcher.workers must be"),
-        (["launcher.workers=many"], "launcher.workers must be"),
+        (["launcher.workers=2"], "Add launcher=dask"),
     ],
 )
 def test_a_mistake_is_named(trial_table, overrides, message):
