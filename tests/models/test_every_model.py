@@ -37,7 +37,8 @@ def test_a_held_out_folds_targets_do_not_reach_its_predictions(trial_table, mode
     changed.loc[held, ["lignin", "cellulose"]] *= np.random.default_rng(0).normal(size=(held.sum(), 2)) * 50
     changed.loc[held, "grade"] = "top"
     before, after = (
-        train(each, model, target).predictions.drop(columns="observed") for each in (trial_table, changed)
+        train(each, model, target, "outliers=keep").predictions.drop(columns="observed")
+        for each in (trial_table, changed)
     )
     pd.testing.assert_frame_equal(before.query("fold == 1"), after.query("fold == 1"), check_exact=True)
     assert not before.query("fold == 0").equals(after.query("fold == 0"))

@@ -27,7 +27,7 @@ CONFIGS = Path(__file__).parents[2] / "configs"
 # Other values for a setting, by its key or by its last name; one of them must make a difference. Without any, a
 # truth value is turned round and a number is doubled and raised by 1.
 OTHER = {
-    "task": "classification", "outliers": "drop", "split.folds": "3", "split.inner_folds": "2 3 4",
+    "task": "classification", "outliers": "drop", "split.folds": "3", "split.inner_folds": "2 3 4 6",
     "data.tissues": "{sapwood:[heartwood_lignin]}", "data.design.tissues": "[]", "data.design.unassayed": "2",
     "preprocess.keep": "[1100,2000]", "drop": "[1100,1300]", "scatter": "snv", "derivative": "2", "window": "7",
     "order": "4", "components": "3", "precision": "bf16-mixed",
@@ -36,6 +36,7 @@ OTHER = {
     "model.head.loss": "squared", "features": "0.3", "hidden": "[3]", "channels": "[3]", "activation": "tanh",
     "optimizer": "rmsprop", "lr": "0.02", "dropout": "0.5", "batch_size": "5", "patience": "null",
     "class_weight": "balanced", "thresholds": "random best", "iterations": "1",
+    "max_epochs": "1 9",
     "sweep.search": "random", "sweep.trials": "2", "halving": "2", "judging_folds": "1", "classes_by": "accuracy",
     "sweep.params": "['preprocess.scale=true,false']", "benchmark.models": "[lda]", "reference": "kernel_ridge",
     "interval": "within_families", "level": "0.6", "tissues": "[bark,wood]", "keep": "0.5", "blups": "fixed",
@@ -154,7 +155,7 @@ def scans(tmp_path_factory):
     nm, rng = np.linspace(450, 900, 46), np.random.default_rng(0)
     needle = 0.05 + 0.08 * np.exp(-(((nm - 550) / 30) ** 2)) + 0.5 / (1 + np.exp((715 - nm) / 10))
     needles, soil = needle * rng.uniform(0.6, 1.3, (6, 1)), np.outer([0.1, 0.2], nm / 700)
-    write_envi(folder / "pot.hdr", simulate_pot(needles, soil, (60, 70)).cube, nm)
+    write_envi(folder / "pot.hdr", simulate_pot(needles, soil, (60, 70), noise=0.02).cube, nm)
     return folder
 
 
