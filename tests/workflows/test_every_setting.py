@@ -134,7 +134,7 @@ def scenes():
     for name in options("roi"):
         if len(composed("extract", [f"roi={name}"], None)["roi"]) > 1:
             scans = {"scans": "pot.hdr"} if name == "seedlings" else {}
-            yield Scene("extract", f"roi={name}", "roi.* seed", scans)
+            yield Scene("extract", f"roi={name}" + " roi.sections=[1,3]" * bool(scans), "roi.* seed", scans)
 
 
 SCENES = list(scenes())
