@@ -8,7 +8,7 @@ import pandas as pd
 
 import hsinet
 from benchmarks import held_out
-from benchmarks.harness import Case, Sampled, hsinet_command, process
+from benchmarks.harness import Answered, Case, Sampled, hsinet_command, process
 from benchmarks.peers import sweeps as peers
 from benchmarks.trials import arrays, trial, trial_file
 
@@ -21,7 +21,8 @@ COMPARED = ["pls", "kernel_ridge"]
 def eucalyptus_grid(rows, bands, epochs, folder: Path, device="cpu", components=None):
     """36 settings × 10 folds. The peers fit one fold of 12 settings, which have every option equally often.
 
-    hsinet's time includes its eleven final fits; the peers' does not.
+    hsinet's time includes its eleven final fits; the peers' does not. One fold has too few rows to compare
+    counts of mistakes, so the error is the probability given to the wrong classes.
     """
     table = trial(rows, bands)
     table["lignin"] = pd.qcut(table["lignin"], 3, labels=["a", "b", "c"]).astype(str)
@@ -29,16 +30,17 @@ def eucalyptus_grid(rows, bands, epochs, folder: Path, device="cpu", components=
     overrides += ["split.folds=10", f"trainer.max_epochs={epochs}", f"trainer.accelerator={device}"]
     overrides += [f"preprocess.components={components or 'null'}"]
     x, labels, groups = arrays(table)
-    y = pd.factorize(labels)[0]
-    work = (x, y, groups, epochs, device, components)
+    work = (x, pd.factorize(labels)[0], groups, epochs, device, components)
+    sweep = held_out.of_run(lambda: hsinet.sweep(table, "lignin", group="family", overrides=overrides))
+
+    def wrong(run):
+        rows = run.predictions.sort_values("row")
+        return 1 - sum(rows[f"p_{label}"] * (rows["observed"] == label) for label in "abc")
+
     return {
-        "hsinet": held_out.of_run(lambda: hsinet.sweep(table, "lignin", group="family", overrides=overrides)),
-        "Lightning": Sampled(
-            held_out.of_peer(partial(peers.grid_sample, peers.lightning_fit, *work), y), 12 / 360
-        ),
-        "plain loop": Sampled(
-            held_out.of_peer(partial(peers.grid_sample, peers.plain_fit, *work), y), 12 / 360
-        ),
+        "hsinet": Answered(sweep, wrong),
+        "Lightning": Sampled(partial(peers.grid_sample, peers.lightning_fit, *work), 12 / 360),
+        "plain loop": Sampled(partial(peers.grid_sample, peers.plain_fit, *work), 12 / 360),
     }
 
 

@@ -22,7 +22,7 @@ def own_network(bands, outputs):
 def grid_sample(fit, x, labels, groups, epochs, device, components):
     """Every choice of layers, optimiser and batch size, with the activations in turn, on 80% of the groups.
 
-    Returns the classes that the best of them predicts for the other groups.
+    Returns the probability that they give, on average, to the wrong classes of each of the other rows.
     """
     import torch
     from torch import nn
@@ -42,9 +42,9 @@ def grid_sample(fit, x, labels, groups, epochs, device, components):
         second = [nn.Linear(64, 64), activation()] * (layers - 1)
         model = nn.Sequential(nn.Linear(x.shape[1], 64), activation(), *second, nn.Linear(64, 3))
         fit(model.to(device), optimizer, x[train], torch.tensor(labels[train], device=device), epochs, batch)
-        found.append(model.to(device).eval()(x[~train]).detach().cpu())
-    best = min(found, key=lambda logits: nn.functional.cross_entropy(logits, torch.tensor(labels[~train])))
-    return gathered(len(labels), [(~train, best.argmax(1).numpy())])
+        found.append(model.to(device).eval()(x[~train]).detach().softmax(1).cpu().numpy())
+    right = np.mean(found, 0)[np.arange((~train).sum()), labels[~train]]
+    return gathered(len(labels), [(~train, 1 - right)])
 
 
 def plain_fit(model, make_optimizer, x, labels, epochs, batch):
