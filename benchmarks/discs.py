@@ -1,7 +1,7 @@
 """extract roi=disc and one correction in review, on 16-bit BIL cubes with references.
 
 The script does less than hsinet, and benchmarks/studies/discs.py measures what that costs in accuracy. The disc
-here is one that it gets right, on a dark background. At 64 pixels it does not, so that row has no peer.
+here is one that it gets right, on a dark background. At 64 and at 1,000 pixels it does not, so those rows have no peer.
 """
 
 import sys
@@ -57,16 +57,20 @@ def size(count, shape):
 
 
 CASES = [
-    Case("extract disc", size(100, SMALL), partial(extract, count=100, shape=SMALL)),
     *(
         Case(
             "extract disc",
             size(count, shape),
             partial(extract, count=count, shape=shape),
-            {"script": None},
+            peers,
             check=TISSUES,
         )
-        for count, shape in ((1, USUAL), (10, USUAL), (1, LARGE))
+        for count, shape, peers in (
+            (100, SMALL, {}),
+            (1, USUAL, {"script": None}),
+            (10, USUAL, {"script": None}),
+            (1, LARGE, {}),
+        )
     ),
     *(
         Case(

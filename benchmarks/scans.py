@@ -166,7 +166,7 @@ CASES = [
         f"1 pot of {POT}, green background",
         partial(seedlings, count=1, crowded=True),
         {"script": 2},
-        check=PLANTS,
+        check=Same(5e-3),  # here scikit-learn's k-means ends 0.004 from R's, and hsinet's 0.0002
     ),
     Case(
         "extract seedlings",
