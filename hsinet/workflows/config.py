@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
-from fnmatch import fnmatchcase
 from functools import lru_cache
 from importlib.resources import files
 from pathlib import Path
@@ -19,22 +18,11 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hsinet.errors import InputError, suggest
+from hsinet.workflows.added_keys import cited, may_add
 from hsinet.workflows.dimensions import dimension
 
 Config = dict[str, Any]
 
-# Where a + may add a name that no config file lists. So it may under a _target_ of another package.
-_OPEN = (
-    "data.tissues.*",
-    "data.design.h2",
-    "data.design.shared_signal",
-    "launcher.job.*",
-    "learners.*",
-    "roi.sections.*",
-    "trainer.deterministic",
-    "trainer.benchmark",
-    "trainer.detect_anomaly",
-)
 _REMOVABLE = r"logger$|experiment$|(launcher\.job\.(?!cores|memory)|model\.module\.|learners\.\w+\.)[a-z]"
 
 
@@ -72,26 +60,6 @@ def unread(command: str, overrides: Sequence[str] | None, config_dir: Path | str
         for key, _ in typed(overrides)
         if key.partition(".")[0] in config and not may_add(chosen, key, citations)
     ]
-
-
-def may_add(config: Config, key: str, citations: Iterable[str]) -> bool:
-    """Whether something reads this key: the config has or cites it, or it lies where any name is taken."""
-    node: Any = config
-    foreign = False
-    for name in key.split("."):
-        if not isinstance(node, Mapping) or name not in node:
-            open_here = foreign or any(fnmatchcase(key, pattern) for pattern in _OPEN)
-            return (open_here and node is not config) or any(
-                f"{key}.".startswith(f"{each.rstrip('.')}.") for each in citations
-            )
-        if isinstance(node := node[name], Mapping) and "_target_" in node:
-            foreign = not str(node["_target_"]).startswith("hsinet.")
-    return True
-
-
-def cited(config: Config) -> set[str]:
-    """The names that a config's ``${...}`` refer to."""
-    return set(re.findall(r"\$\{(?:[\w.]+:)?\s*([\w.]+)", repr(config)))
 
 
 def no_setting(command: str, key: str, configs: Iterable[Config], where: str = "here") -> InputError:

@@ -9,12 +9,11 @@ from typing import Any
 
 from hsinet.errors import InputError
 from hsinet.models.samples import Samples
+from hsinet.workflows.added_keys import cited, may_add
 from hsinet.workflows.config import (
     Config,
-    cited,
     composed,
     dotted,
-    may_add,
     no_setting,
     options,
     resolved,

@@ -53,6 +53,8 @@ class Tuning:
             )
         self.first = [[each.key for each in search.first] for search in searches]
         if fits:
+            grids = (each for each in searches if each.method == "grid" and each.lines)
+            settings -= sum(each.count - len(each.first) for each in grids)  # those that repeat another
             log.info(f"Trying {settings:,} settings, each on {splits:,} splits of the training rows.")
 
     @cached_property

@@ -134,7 +134,9 @@ def scenes():
     for name in options("roi"):
         if len(composed("extract", [f"roi={name}"], None)["roi"]) > 1:
             scans = {"scans": "pot.hdr"} if name == "seedlings" else {}
-            yield Scene("extract", f"roi={name}" + " roi.sections=[1,3]" * bool(scans), "roi.* seed", scans)
+            yield Scene("extract", f"roi={name}", "roi.* seed", scans, "roi.iterations")
+    plain = "roi=seedlings roi.refine=false roi.sections=[2,2] roi.threshold=0.02 roi.clusters=6"
+    yield Scene("extract", plain, "roi.iterations", {"scans": "pot.hdr"})
 
 
 SCENES = list(scenes())

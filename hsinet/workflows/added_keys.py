@@ -1,0 +1,39 @@
+"""Which keys a ``+`` may add to a config: only those that something reads."""
+
+import re
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+# Where a + may add a name that no config file lists. So it may under a _target_ of another package.
+_OPEN = (
+    "data.tissues.*",
+    "data.design.h2",
+    "data.design.shared_signal",
+    "launcher.job.*",
+    "learners.*",
+    "roi.sections.*",
+    "trainer.deterministic",
+    "trainer.benchmark",
+    "trainer.detect_anomaly",
+)
+
+
+def may_add(config: Mapping[str, Any], key: str, citations: Iterable[str]) -> bool:
+    """Whether something reads this key: the config has or cites it, or it lies where any name is taken."""
+    node: Any = config
+    foreign = False
+    for name in key.split("."):
+        if not isinstance(node, Mapping) or name not in node:
+            open_here = foreign or any(fnmatchcase(key, pattern) for pattern in _OPEN)
+            return (open_here and node is not config) or any(
+                f"{key}.".startswith(f"{each.rstrip('.')}.") for each in citations
+            )
+        if isinstance(node := node[name], Mapping) and "_target_" in node:
+            foreign = not str(node["_target_"]).startswith("hsinet.")
+    return True
+
+
+def cited(config: Mapping[str, Any]) -> set[str]:
+    """The names that a config's ``${...}`` refer to."""
+    return set(re.findall(r"\$\{(?:[\w.]+:)?\s*([\w.]+)", repr(config)))
