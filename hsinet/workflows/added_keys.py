@@ -23,11 +23,12 @@ def may_add(config: Mapping[str, Any], key: str, citations: Iterable[str]) -> bo
     """Whether something reads this key: the config has or cites it, or it lies where any name is taken."""
     node: Any = config
     foreign = False
-    for name in key.split("."):
+    names = key.split(".")
+    for depth, name in enumerate(names):
         if not isinstance(node, Mapping) or name not in node:
-            open_here = foreign or any(fnmatchcase(key, pattern) for pattern in _OPEN)
-            return (open_here and node is not config) or any(
-                f"{key}.".startswith(f"{each.rstrip('.')}.") for each in citations
+            opened = any(fnmatchcase(key, pattern) and depth >= pattern.count(".") for pattern in _OPEN)
+            return (
+                foreign or opened or any(f"{key}.".startswith(f"{each.rstrip('.')}.") for each in citations)
             )
         if isinstance(node := node[name], Mapping) and "_target_" in node:
             foreign = not str(node["_target_"]).startswith("hsinet.")

@@ -74,8 +74,9 @@ def no_setting(command: str, key: str, configs: Iterable[Config], where: str = "
     elif any(name.startswith("model") for name in names) and (models := _models_with(leaf)):
         hint = f"Did you mean 'model.{leaf}', with {' or '.join(f'model={name}' for name in models[:2])}?"
     else:
-        sections = {name.partition(".")[0] for name in names}
-        hint = suggest(key, sorted(names if get_close_matches(key, names) else sections))
+        beside = {name for name in names if name.rpartition(".")[0] == key.rpartition(".")[0]}
+        near = get_close_matches(key, names - {key.partition(".")[0]})
+        hint = suggest(key, near or sorted(beside or (name for name in names if "." not in name)))
     return InputError(f"{command} has no setting {key!r} {where}. {hint}")
 
 
@@ -169,8 +170,8 @@ def _composed(command: str, overrides: tuple[str, ...], config_dir: Path | None)
     for override in overrides:
         if "=" not in override and not override.startswith("~"):
             raise InputError(f"{override!r} is not a setting: write key=value, such as model=pls.")
-        key = re.split("[=@]", override.lstrip("+~"))[0]
-        if re.match(r"hydra\b", key):
+        key = override.lstrip("+~").partition("=")[0]
+        if re.match(r"hydra\b|[\w/]+@", key):
             raise no_setting(command, key, [])
         if override.startswith("~") and not re.match(_REMOVABLE, key):
             raise InputError(

@@ -65,8 +65,9 @@ RULES = (
     Rule("model.head.temperature", lambda use: use["model.head.loss"] == "squared",
          "on the squared loss. Add model.head.loss=logistic."),
     # Training, and where it runs
-    Rule("trainer.max_epochs trainer.precision trainer.detect_anomaly logger logger.*", lambda use: use.closed_form,
-         "except on networks, such as model=mlp.", unless="trainer.precision=32-true logger=null"),
+    Rule("trainer.max_epochs trainer.precision trainer.detect_anomaly trainer.benchmark logger logger.*",
+         lambda use: use.closed_form, "except on networks, such as model=mlp.",
+         unless="trainer.precision=32-true logger=null"),
     Rule("logger logger.*", lambda use: use.lacks("out"),
          "without a run folder to log to. Give out=.", unless="logger=null"),
     Rule("logger logger.*", lambda use: use["launcher.job"] is not None, "with launcher=dask.", unless="logger=null"),
@@ -135,7 +136,7 @@ def refuse_idle(overrides: Sequence[str] | None, uses: Iterable[Use]) -> None:
     uses = list(uses)
     for key, value in typed(overrides):
         if all(reasons := [reason_idle(key, value, use) for use in uses]):
-            raise idle_error(f"{key}={shown(value)}", reasons[0])
+            raise idle_error(f"{key}={shown(value)}", min(reasons, key=reasons.count))  # the least general
 
 
 def idle_error(override: str, reason: str) -> InputError:
