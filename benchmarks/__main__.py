@@ -28,7 +28,7 @@ _LIBRARIES = [
     "scipy.signal",
 ]
 _LIBRARIES += ["ikpls.fast_cross_validation.numpy", "hsinet.datamodules.table"]
-_LIBRARIES += [f"hsinet.workflows.{name}" for name in ("train", "predict", "sweep", "select", "extract")]
+_LIBRARIES += [f"hsinet.commands.{name}" for name in ("train", "predict", "sweep", "select", "extract")]
 
 
 def in_own_process(topic: str, index: int, folder: str, most_runs: int, contender: str) -> Measured | None:

@@ -42,8 +42,8 @@ def extract(folder, count, shape, command=False):
 
 def correct(folder, count):
     """From a dragged boundary to the rewritten table and the page's new view."""
-    from hsinet.workflows.extraction import Extraction
-    from hsinet.workflows.review_session import ReviewSession
+    from hsinet.extraction.batch import Extraction
+    from hsinet.extraction.review_session import ReviewSession
 
     table = folder / "out/spectra.csv"
     hsinet.extract(discs(folder, count, USUAL), out=table, overrides=["roi=disc"])

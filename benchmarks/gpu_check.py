@@ -17,7 +17,7 @@ import hsinet
 from benchmarks import sweeps, training
 from benchmarks.harness import Sampled
 from benchmarks.trials import trial
-from hsinet.workflows.config import settings
+from hsinet.commands.settings.compose import settings
 
 LEAVES = Path(__file__).resolve().parents[2] / "shared/data/tables/ely_crops_leaf/data.csv.gz"
 LARGEST_GAP = 1e-3  # from the CPU, in SDs of the target or in probability

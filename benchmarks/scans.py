@@ -39,7 +39,7 @@ def repeated(folder, stem, count):
 
 def pots(folder, count, crowded):
     """``crowded`` backgrounds include the centroids that pass the index, so four times the pixels do."""
-    from hsinet.formats.centroids import read_centroids
+    from hsinet.formats.stored.centroids import read_centroids
     from hsinet.imaging.centroid_sets import plant_index
     from hsinet.imaging.scan import Scan
     from hsinet.simulation.pots import simulate_pot
@@ -124,7 +124,7 @@ def means(folder, count, peer, command):
 def pls_map(folder, shape):
     import pandas as pd
 
-    from hsinet.workflows.maps import write_maps
+    from hsinet.commands.results.maps import write_maps
 
     cubes(folder, 1, shape)
     spectra = np.random.default_rng(2).random((60, len(SWIR))) / 10 + 0.4

@@ -7,20 +7,20 @@ from hsinet.errors import InputError
 
 # Importing torch and Lightning takes seconds, so each name loads its module on first use.
 _HOMES = {
-    "benchmark": "workflows.benchmark",
-    "blup": "workflows.blup",
+    "benchmark": "commands.benchmark",
+    "blup": "commands.blup",
     "convert": "formats.cube_files",
-    "demo": "workflows.demo",
-    "extract": "workflows.extract",
-    "load": "workflows.load",
-    "predict": "workflows.predict",
+    "demo": "commands.demo",
+    "extract": "commands.extract",
+    "load": "training.saving",
+    "predict": "commands.predict",
     "read_table": "formats.tables",
-    "review": "workflows.review",
-    "select": "workflows.select",
-    "sweep": "workflows.sweep",
-    "train": "workflows.train",
-    "SpectralClassifier": "workflows.estimators",
-    "SpectralRegressor": "workflows.estimators",
+    "review": "commands.review",
+    "select": "commands.select",
+    "sweep": "commands.sweep",
+    "train": "commands.train",
+    "SpectralClassifier": "estimators",
+    "SpectralRegressor": "estimators",
 }
 __all__ = ["InputError", *_HOMES]
 

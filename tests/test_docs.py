@@ -11,8 +11,8 @@ import pandas as pd
 import pytest
 
 import hsinet
-from hsinet.formats.centroids import read_centroids
 from hsinet.formats.envi import write_envi
+from hsinet.formats.stored.centroids import read_centroids
 from hsinet.simulation.discs import simulate_disc, wood_spectra
 from hsinet.simulation.pots import simulate_pot
 from hsinet.simulation.trial import simulate_trial

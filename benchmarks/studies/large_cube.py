@@ -10,7 +10,7 @@ import pandas as pd
 
 import hsinet
 from benchmarks.scans import CENTROIDS
-from hsinet.formats.centroids import read_centroids
+from hsinet.formats.stored.centroids import read_centroids
 from hsinet.simulation.pots import simulate_pot
 
 LINES, SAMPLES, POT = 10_000, 1280, 250

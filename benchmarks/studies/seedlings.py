@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.scans import CENTROIDS
-from hsinet.formats.centroids import read_centroids
-from hsinet.formats.corrections import Corrections
+from hsinet.formats.stored.centroids import read_centroids
+from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.centroid_sets import learn_centroids, plant_index
 from hsinet.imaging.scan import Scan
 from hsinet.imaging.seedlings import Seedlings

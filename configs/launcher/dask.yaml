@@ -1,4 +1,4 @@
-_target_: hsinet.workflows.launcher.dask
+_target_: hsinet.parallel.launcher.dask
 address: null  # a running scheduler, such as tcp://head-node:8786
 jobqueue: null  # or slurm, pbs: submit the workers as jobs. With neither, they start on this machine
 workers: null  # how many to start; null is 4 jobs, or here one per GPU or else per core

@@ -1,2 +1,2 @@
-_target_: hsinet.workflows.launcher.local
+_target_: hsinet.parallel.launcher.local
 workers: null  # how many scans are read at once; null is one per core

@@ -1,4 +1,4 @@
-_target_: hsinet.nn.preprocess.Preprocess
+_target_: hsinet.preprocessing.pipeline.Preprocess
 keep: []  # ranges in nm, such as [[1100,1350],[1450,2400]]; empty keeps all
 drop: []
 scatter: null  # snv or msc

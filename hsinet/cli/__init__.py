@@ -59,7 +59,7 @@ for topic in (scans, modelling, comparing, breeding):
 
 @app.callback()
 def _speak() -> None:
-    from hsinet.workflows import terminal
+    from hsinet.commands.results import terminal
 
     terminal.speak()
 

@@ -44,9 +44,9 @@ def blup(
     config_dir: flags.ConfigDir = None,
 ) -> None:
     """Estimate heritabilities and family effects (BLUPs) from lab values. Needs no spectra."""
+    from hsinet.commands import blup as workflow
+    from hsinet.commands.results import run_folder, terminal
     from hsinet.report.blup import blup_answer
-    from hsinet.workflows import blup as workflow
-    from hsinet.workflows import run_folder, terminal
 
     out = out or run_folder.new_name("blup")
     result = workflow.blup(
@@ -81,8 +81,8 @@ def select(
 ) -> None:
     """Rank all families from lab values and spectra, and say which to keep."""
     weights = dict(map(_weight, weight or ()))
-    from hsinet.workflows import run_folder, terminal
-    from hsinet.workflows import select as workflow
+    from hsinet.commands import select as workflow
+    from hsinet.commands.results import run_folder, terminal
 
     out = out or run_folder.new_name("select")
     result = workflow.select(

@@ -63,7 +63,7 @@ def benchmark(
 
 def _run(command: str, given: dict[str, Any]) -> None:
     from hsinet.cli.outcome import show_run
-    from hsinet.workflows.run_folder import new_name
+    from hsinet.commands.results.run_folder import new_name
 
     run = getattr(hsinet, command)(**given | {"out": given["out"] or new_name(command)})
     print(*run.answer(), sep="\n", end="\n\n")

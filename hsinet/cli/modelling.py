@@ -33,7 +33,7 @@ def train(
     """Validate a model on unseen groups, then refit and save it."""
     given = dict(locals())
     from hsinet.cli.outcome import show_run
-    from hsinet.workflows.run_folder import new_name
+    from hsinet.commands.results.run_folder import new_name
 
     show_run(hsinet.train(**given | {"out": out or new_name("train")}), config_dir)
 
@@ -84,8 +84,8 @@ def predict(
 @app.command()
 def demo(out: flags.Out = None, overwrite: flags.Overwrite = False) -> None:
     """Try the whole job on a simulated trial: scans in, ranked families out."""
-    from hsinet.workflows.run_folder import new_name
-    from hsinet.workflows.terminal import command_line
+    from hsinet.commands.results.run_folder import new_name
+    from hsinet.commands.results.terminal import command_line
 
     out = out or new_name("demo")
     print("", *hsinet.demo(out, overwrite).answer(), sep="\n\n")

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hsinet.workflows.terminal import command_line, print_table
+from hsinet.commands.results.terminal import command_line, print_table
 
 if TYPE_CHECKING:
-    from hsinet.workflows.run import Run
+    from hsinet.commands.results.run import Run
 
 
 def show_run(run: "Run", config_dir: Path | None) -> None:

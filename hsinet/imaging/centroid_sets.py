@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.formats.centroids import Centroids
+from hsinet.formats.stored.centroids import Centroids
 from hsinet.imaging.lloyd import lloyd
 from hsinet.imaging.means import bridge_gaps
 from hsinet.imaging.scan import Scan

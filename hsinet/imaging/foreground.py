@@ -5,7 +5,7 @@ from scipy import ndimage
 from skimage.filters import threshold_otsu
 
 from hsinet.errors import InputError
-from hsinet.formats.corrections import Corrections
+from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.regions import Region, Segmentation
 from hsinet.imaging.scan import Scan
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.formats.corrections import Corrections
 from hsinet.formats.pictures import read_labels
+from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.regions import Region, Segmentation
 from hsinet.imaging.scan import Scan
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hsinet.formats.corrections import Corrections
+from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.scan import Pixels, Scan
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from hsinet.errors import InputError, number, one_of, whole
-from hsinet.formats.centroids import MOST_CENTROIDS, Centroids
-from hsinet.formats.corrections import Corrections
+from hsinet.formats.stored.centroids import MOST_CENTROIDS, Centroids
+from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.centroid_sets import INDEX_WAVELENGTHS, plant_index, tissue_groups
 from hsinet.imaging.lloyd import lloyd
 from hsinet.imaging.means import bridge_gaps

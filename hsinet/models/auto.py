@@ -8,14 +8,14 @@ from torch import Tensor
 
 from hsinet.errors import whole
 from hsinet.models.base import as_tensor
-from hsinet.models.one_by_one import Lesson, OneByOne, State
+from hsinet.models.one_by_one import OneByOne, State, TrainingSet
 from hsinet.models.samples import Samples, Task
-from hsinet.nn.blend import Candidate, Rows, consensus, exponential_weights, fit_view, matern
-from hsinet.nn.calibration import calibrate, probabilities
-from hsinet.nn.preprocess import Preprocess
-from hsinet.nn.ridge import squared_errors
-from hsinet.nn.threads import side_by_side
-from hsinet.nn.views import FINE, Shape, Views
+from hsinet.numerics.threads import side_by_side
+from hsinet.preprocessing.pipeline import Preprocess
+from hsinet.preprocessing.views import FINE, Shape, Views
+from hsinet.solvers.blend import Rows, ViewFit, consensus, exponential_weights, fit_view, matern
+from hsinet.solvers.probabilities import calibrate, probabilities
+from hsinet.solvers.ridge import squared_errors
 
 _SLIGHT = 0.02  # of the heaviest view's share; lighter ones are dropped, to make predicting quick
 _LEEWAY = 3.0  # held-out RMSEs by which a view may stray from the others
@@ -42,7 +42,7 @@ class Auto(OneByOne):
         super().bind(task)
         self.views = Views(self.preprocess.tissues, self.preprocess.stretches)
 
-    def learn(self, lesson: Lesson) -> State:
+    def learn(self, lesson: TrainingSet) -> State:
         entered = self._finalists(lesson)
         numbers = entered.any(1).nonzero()[:, 0]
         fitted = self._fit(lesson, numbers.tolist())
@@ -105,7 +105,7 @@ class Auto(OneByOne):
         own = 4 * self.landmarks + 4 * len(self.views.all) * self.task.outputs  # members take turns
         return super().row_floats() + own // len(self.members)
 
-    def _finalists(self, lesson: Lesson) -> Tensor:
+    def _finalists(self, lesson: TrainingSet) -> Tensor:
         """(views, outputs): which views each output takes to all rows."""
         views, device = self.views.all, lesson.x.device
         entered = torch.ones(len(views), lesson.y.shape[1], dtype=torch.bool, device=device)
@@ -125,12 +125,12 @@ class Auto(OneByOne):
             entered[order[: count // 2], outputs] = True
         return entered
 
-    def _fit(self, lesson: Lesson, numbers: Iterable[int]) -> list[Candidate]:
+    def _fit(self, lesson: TrainingSet, numbers: Iterable[int]) -> list[ViewFit]:
         groups, support = as_tensor(lesson.groups, lesson.x.device), lesson.support(self.landmarks)
         rows = Rows(lesson.y - lesson.y.mean(0), groups, lesson.sizes, support, bool(self.task.classes))
         condensed = self.views.condense(lesson.x)
 
-        def fit(job: tuple[Shape, list[int]]) -> list[tuple[int, Candidate]]:
+        def fit(job: tuple[Shape, list[int]]) -> list[tuple[int, ViewFit]]:
             shaped = lesson.x if job[0] == FINE else self.views.shaped(condensed, job[0])
             return [(number, fit_view(self.views.all[number], shaped, rows)) for number in job[1]]
 

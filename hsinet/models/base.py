@@ -13,8 +13,8 @@ from torch import Tensor
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
 from hsinet.models.samples import Samples, Task
-from hsinet.nn.preprocess import Preprocess
-from hsinet.nn.repeatable import exact_float32
+from hsinet.numerics.repeatable import exact_float32
+from hsinet.preprocessing.pipeline import Preprocess
 
 _FORWARD_BYTES = 64 * 2**20
 
@@ -63,7 +63,7 @@ class Model(LightningModule):
                 "preprocess.components is for networks. Choose another preprocess, or model=mlp."
             )
 
-    def enrol(self, samples: Samples, members: Sequence[Member]) -> None:
+    def set_members(self, samples: Samples, members: Sequence[Member]) -> None:
         """Say what the next ``Trainer.fit`` is to fit."""
         self.bind(samples.task)
         self.samples, self.members = samples, members

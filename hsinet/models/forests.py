@@ -9,11 +9,11 @@ from torch import Tensor
 
 from hsinet.errors import InputError, one_of, whole
 from hsinet.models.base import as_tensor
-from hsinet.models.one_by_one import Lesson, OneByOne, State
+from hsinet.models.one_by_one import OneByOne, State, TrainingSet
 from hsinet.models.samples import Samples
-from hsinet.nn.preprocess import Preprocess
-from hsinet.nn.threads import CPU, side_by_side
-from hsinet.nn.trees import add_votes, grow
+from hsinet.numerics.threads import CPU, side_by_side
+from hsinet.preprocessing.pipeline import Preprocess
+from hsinet.solvers.trees import add_votes, grow
 
 _GROVE = 25  # trees grown at a time
 
@@ -65,7 +65,7 @@ class Forest(OneByOne):
         self.balanced = one_of("model.class_weight", class_weight, (None, "balanced")) is not None
         self.joint = one_of("model.joint", joint, (True, False))
 
-    def learn(self, lesson: Lesson) -> State:
+    def learn(self, lesson: TrainingSet) -> State:
         x, y = _single(lesson.x), lesson.y.cpu().numpy()
         weight, mean, spread = np.ones(len(x)), np.zeros(1), np.ones(1)
         if not self.task.classes:

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 from hsinet.errors import number, whole
-from hsinet.models.one_by_one import Lesson, OneByOne, State
+from hsinet.models.one_by_one import OneByOne, State, TrainingSet
 from hsinet.models.samples import Samples
-from hsinet.nn.calibration import calibrate, probabilities
-from hsinet.nn.preprocess import Preprocess
-from hsinet.nn.ridge import (
+from hsinet.numerics.standard import standardised
+from hsinet.numerics.threads import side_by_side
+from hsinet.preprocessing.pipeline import Preprocess
+from hsinet.solvers.probabilities import calibrate, probabilities
+from hsinet.solvers.ridge import (
     RidgePath,
     dual_path,
     gram,
@@ -18,8 +20,6 @@ from hsinet.nn.ridge import (
     squared_distances,
     squared_errors,
 )
-from hsinet.nn.standard import standardised
-from hsinet.nn.threads import side_by_side
 
 WIDTHS = (1 / 256, 1 / 32, 1 / 4, 1, 4)  # gamma, times the spectra's total variance
 STRENGTHS = tuple(10.0**power for power in range(-7, 3))
@@ -46,7 +46,7 @@ class KernelRidge(OneByOne):
         self.gamma = gamma if gamma in (None, "auto") else number("model.gamma", gamma)
         self.landmarks = whole("model.landmarks", landmarks, least=16, most=10_000)
 
-    def learn(self, lesson: Lesson) -> State:
+    def learn(self, lesson: TrainingSet) -> State:
         x, mean, gain = standardised(lesson.x, self.preprocess.scale)
         level = lesson.y.mean(0)
         y, chosen = lesson.y - level, lesson.support(self.landmarks)

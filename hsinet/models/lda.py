@@ -5,12 +5,12 @@ from torch import Tensor
 
 from hsinet.errors import InputError, number
 from hsinet.models.base import as_tensor
-from hsinet.models.one_by_one import Lesson, OneByOne, State
+from hsinet.models.one_by_one import OneByOne, State, TrainingSet
 from hsinet.models.samples import Task
-from hsinet.nn.discriminant import discriminants, within_classes
-from hsinet.nn.preprocess import Preprocess
-from hsinet.nn.standard import standardised
-from hsinet.nn.threads import side_by_side
+from hsinet.numerics.standard import standardised
+from hsinet.numerics.threads import side_by_side
+from hsinet.preprocessing.pipeline import Preprocess
+from hsinet.solvers.discriminant import discriminants, within_classes
 
 SHRINKAGES = (0.9, 0.5, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6, 1e-7)
 
@@ -35,7 +35,7 @@ class LDA(OneByOne):
             )
         super().bind(task)
 
-    def learn(self, lesson: Lesson) -> State:
+    def learn(self, lesson: TrainingSet) -> State:
         x, mean, gain = standardised(lesson.x, self.preprocess.scale)
         shrinkage = self._chosen(lesson) if self.shrinkage is None else self.shrinkage
         if shrinkage == 0:  # as in MASS::lda; the scale matters only where the covariance is singular
@@ -47,7 +47,7 @@ class LDA(OneByOne):
     def answer(self, state: State, x: Tensor) -> Tensor:
         return torch.addmm(state["intercepts"], x - state["mean"], state["slopes"]).softmax(1)
 
-    def _chosen(self, lesson: Lesson) -> float:
+    def _chosen(self, lesson: TrainingSet) -> float:
         if len(lesson.sizes) < 2:
             return SHRINKAGES[0]
         folds = as_tensor(lesson.folds, lesson.x.device)

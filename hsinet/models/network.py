@@ -10,14 +10,14 @@ from hsinet.errors import InputError, number, one_of, whole
 from hsinet.models.base import Model, Pack
 from hsinet.models.samples import Samples, Task
 from hsinet.nn.architectures import Body
-from hsinet.nn.descent import Descent, Learner
+from hsinet.nn.batches import TrainingData
+from hsinet.nn.epoch import NetworkState, TrainingLoop
 from hsinet.nn.heads import CrossEntropy, Head, SquaredError
 from hsinet.nn.layers import ACTIVATIONS
-from hsinet.nn.lessons import Lessons
-from hsinet.nn.masks import even_slices, padded_rows
-from hsinet.nn.moments import centre_targets, inverse_spread
-from hsinet.nn.optimizer import OPTIMIZERS, Rule
-from hsinet.nn.preprocess import Preprocess
+from hsinet.nn.optimizer import OPTIMIZERS, OptimizerSettings
+from hsinet.numerics.masks import even_slices, padded_rows
+from hsinet.numerics.moments import centre_targets, inverse_spread
+from hsinet.preprocessing.pipeline import Preprocess
 
 _CPU_STEP_BYTES = 24 * 2**20  # a larger step gains nothing on a CPU, and loses the cache
 _CPU_PACK_BYTES = 8 * _CPU_STEP_BYTES  # more would share the set-up, but a killed sweep would lose more
@@ -35,7 +35,7 @@ class Network(Model):
     """
 
     iterative = True
-    training_loop = Descent
+    training_loop = TrainingLoop
     per_member = ("activation", "optimizer", "lr", "weight_decay", "dropout", "patience")
     level: Tensor  # (members, outputs) the targets' training means
     spread: Tensor  # (members, outputs) and standard deviations
@@ -158,7 +158,7 @@ class Network(Model):
     def _step_bytes(self, batch_size: int) -> int:
         return 16 * self.parameter_count() + 4 * self.ensemble * batch_size * self.body.floats
 
-    def _lessons(self) -> Lessons:
+    def _lessons(self) -> TrainingData:
         pack = self.pack
         spectra, mean, gain = self.preprocess.fit(pack.x, pack.train)
         known = pack.train[..., None] & ~pack.y.isnan()
@@ -172,9 +172,9 @@ class Network(Model):
         first_row = torch.arange(len(pack.train), device=self.device)[:, None] % len(spectra) * len(pack.x)
         own = (gain[:, None], -(mean * gain)[:, None], target, weight)
         floats = (self._each_network(each.float()) for each in own)
-        return Lessons(spectra.float().flatten(0, 1), self._each_network(first_row), *floats)
+        return TrainingData(spectra.float().flatten(0, 1), self._each_network(first_row), *floats)
 
-    def _learners(self, batch_size: int) -> list[Learner]:
+    def _learners(self, batch_size: int) -> list[NetworkState]:
         learners = []
         for member in self.members:
             own = {name: member.settings.get(name, getattr(self, name)) for name in self.per_member}
@@ -184,10 +184,12 @@ class Network(Model):
             for seed in range(self.ensemble):
                 watched = folds == spare[seed % len(spare)] if len(spare) else np.zeros_like(train)
                 rows = np.flatnonzero(train & ~watched)
-                rule = Rule(own["optimizer"], own["lr"], own["weight_decay"], -(-len(rows) // batch_size))
+                rule = OptimizerSettings(
+                    own["optimizer"], own["lr"], own["weight_decay"], -(-len(rows) // batch_size)
+                )
                 rng = np.random.default_rng([member.seed, seed])
                 learners.append(
-                    Learner(rng, rows, watched, rule, own["activation"], own["dropout"], own["patience"])
+                    NetworkState(rng, rows, watched, rule, own["activation"], own["dropout"], own["patience"])
                 )
         return learners
 

@@ -9,13 +9,13 @@ from torch import Tensor
 from hsinet.evaluation.splits import Member
 from hsinet.models.base import Model, Pack, as_tensor
 from hsinet.models.samples import Samples
-from hsinet.nn.threads import side_by_side
+from hsinet.numerics.threads import side_by_side
 
 State = dict[str, Tensor]
 
 
 @dataclass(frozen=True, eq=False)
-class Lesson:
+class TrainingSet:
     """All that one fit may see: a member's training rows that have these targets."""
 
     x: Tensor  # (rows, bands), preprocessed but not standardised
@@ -34,18 +34,18 @@ class Lesson:
         most = landmarks if len(self.x) > 2 * landmarks else len(self.x)
         return as_tensor(self._some_rows(most), self.x.device)
 
-    def sample(self, most: int) -> "Lesson":
+    def sample(self, most: int) -> "TrainingSet":
         """The lesson of a random choice of rows."""
         rows = self._some_rows(most)
         at, groups = as_tensor(rows, self.x.device), np.unique(self.groups[rows], return_inverse=True)[1]
-        return Lesson(self.x[at], self.y[at], groups, self.folds[rows], self.seed)
+        return TrainingSet(self.x[at], self.y[at], groups, self.folds[rows], self.seed)
 
     def _some_rows(self, most: int) -> np.ndarray:
         return np.sort(np.random.default_rng([self.seed, most]).permutation(len(self.x))[:most])
 
 
 class OneByOne(Model):
-    """A subclass fits one :class:`Lesson` in :meth:`learn`, and uses what it learnt in :meth:`answer`.
+    """A subclass fits one :class:`TrainingSet` in :meth:`learn`, and uses what it learnt in :meth:`answer`.
 
     Targets with the same gaps make one lesson. What the lessons taught is padded with zeros to one shape and kept
     as (members, lessons, ...), so ``answer`` must not mind trailing zeros on any axis.
@@ -55,7 +55,7 @@ class OneByOne(Model):
     #: Whether numeric targets may share a lesson.
     joint: bool = True
 
-    def learn(self, lesson: Lesson) -> State:
+    def learn(self, lesson: TrainingSet) -> State:
         raise NotImplementedError
 
     def answer(self, state: State, x: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ class OneByOne(Model):
         raise NotImplementedError
 
     def solve(self, pack: Pack) -> None:
-        shaped = self.preprocess.fit_shape(pack.x, pack.train)
+        shaped = self.preprocess.fit_transform(pack.x, pack.train)
         known = ~np.isnan(pack.samples.y)
         place = np.full((len(pack.members), self.task.outputs, 2), -1)
         jobs = []
@@ -79,7 +79,7 @@ class OneByOne(Model):
             rows, groups, folds = _rows_by_fold(pack.samples, member)
             at = as_tensor(rows, pack.x.device)
             x = shaped[index % len(shaped)].index_select(0, at)
-            return self.learn(Lesson(x, pack.y[at][:, columns], groups, folds, member.seed))
+            return self.learn(TrainingSet(x, pack.y[at][:, columns], groups, folds, member.seed))
 
         # A few large lessons each spread their own work, which keeps every core busy and one lesson in memory.
         few = len(jobs) < 8 * torch.get_num_threads()
@@ -94,7 +94,7 @@ class OneByOne(Model):
             self.remember(**{name: padded})
 
     def forward(self, x: Tensor) -> Tensor:
-        shaped = self.preprocess.shape(x).expand(len(self.place), -1, -1)
+        shaped = self.preprocess.transform(x).expand(len(self.place), -1, -1)
         if x.requires_grad:  # whether gradients are recorded is a matter of each thread
             return torch.stack([self._predicted(index, own) for index, own in enumerate(shaped)])
         return torch.stack(
@@ -103,7 +103,7 @@ class OneByOne(Model):
 
     def predict_held_out(self, pack: Pack) -> Tensor:
         predicted = pack.y.new_zeros(len(self.place), *pack.y.shape)
-        shaped = self.preprocess.shape(pack.x).expand(len(self.place), -1, -1)
+        shaped = self.preprocess.transform(pack.x).expand(len(self.place), -1, -1)
 
         def fill(index: int) -> None:
             for rows in (~pack.train[index]).nonzero()[:, 0].split(2048):

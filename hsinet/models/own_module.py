@@ -10,7 +10,7 @@ from hsinet.models.network import Network
 from hsinet.models.samples import Task
 from hsinet.nn.heads import CrossEntropy, SquaredError
 from hsinet.nn.layers import Initial, Weights
-from hsinet.nn.own_module import Factory, ModuleBody, ModuleDescent
+from hsinet.nn.own_module import Factory, ModuleBody, ModuleTrainingLoop
 
 _TRAINING = (
     "preprocess",
@@ -30,7 +30,7 @@ class OwnModule(Network):
     The other settings are :class:`Network`'s, but for ``activation`` and ``dropout``, which are the module's affair.
     """
 
-    training_loop = ModuleDescent
+    training_loop = ModuleTrainingLoop
     body: ModuleBody
 
     def __init__(self, module: Factory, **settings: Any) -> None:

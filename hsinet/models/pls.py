@@ -8,8 +8,8 @@ from torch import Tensor
 
 from hsinet.errors import one_of, whole
 from hsinet.models.base import Model, Pack, as_tensor
-from hsinet.nn.preprocess import Preprocess
-from hsinet.nn.tuned_pls import TunedPLS, tuned_pls
+from hsinet.preprocessing.pipeline import Preprocess
+from hsinet.solvers.tuned_pls import TunedPLS, tuned_pls
 
 MAX_COMPONENTS = 200
 
@@ -45,7 +45,7 @@ class PLS(Model):
         self.choose_by = one_of("model.choose_by", choose_by, ("rows", "groups"))
 
     def solve(self, pack: Pack) -> None:
-        shaped = self.preprocess.fit_shape(pack.x, pack.train)
+        shaped = self.preprocess.fit_transform(pack.x, pack.train)
         folds = pack.inner_folds() if self.choose else pack.train.long() - 1
         if self.choose and not pack.samples.known.all():  # rows without one go with their group
             groups = pack.samples.groups
@@ -74,7 +74,7 @@ class PLS(Model):
             self.remember(sharpness=_sharpness(fitted.held_out.mT, pack.y, pack.train))
 
     def forward(self, x: Tensor) -> Tensor:
-        scores = (self.coefficients @ self.preprocess.shape(x).squeeze(0).mT).mT + self.intercept[:, None]
+        scores = (self.coefficients @ self.preprocess.transform(x).squeeze(0).mT).mT + self.intercept[:, None]
         return (scores * self.sharpness[:, None, None]).softmax(-1) if self.task.classes else scores
 
     def linear(self) -> tuple[Tensor, Tensor] | None:

@@ -6,12 +6,12 @@ from torch import Tensor
 from hsinet.errors import InputError, number, whole
 from hsinet.models.base import Model, Pack
 from hsinet.models.samples import Task
-from hsinet.nn.moments import centre_targets, inverse_spread
-from hsinet.nn.preprocess import Preprocess
 from hsinet.nn.rank_head import RankLoss, same_gaps, solve
-from hsinet.nn.ridge import dual_path, gram, primal_path
-from hsinet.nn.standard import standardised
-from hsinet.nn.threads import side_by_side
+from hsinet.numerics.moments import centre_targets, inverse_spread
+from hsinet.numerics.standard import standardised
+from hsinet.numerics.threads import side_by_side
+from hsinet.preprocessing.pipeline import Preprocess
+from hsinet.solvers.ridge import dual_path, gram, primal_path
 
 _STRENGTHS = tuple(10 ** (half / 2) for half in range(-18, 3))  # times the spectra's sum of squares
 
@@ -52,7 +52,7 @@ class RankHead(Model):
         super().bind(task)
 
     def solve(self, pack: Pack) -> None:
-        shaped, folds = self.preprocess.fit_shape(pack.x, pack.train), pack.inner_folds()
+        shaped, folds = self.preprocess.fit_transform(pack.x, pack.train), pack.inner_folds()
         deviations, level, variance = centre_targets(pack.y, pack.train)
         y = torch.where(pack.y.isnan(), torch.nan, deviations.mT * inverse_spread(variance)[:, None])
 
@@ -69,7 +69,7 @@ class RankHead(Model):
         self.remember(coefficients=coefficients, intercept=intercepts)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.preprocess.shape(x).squeeze(0) @ self.coefficients + self.intercept
+        return self.preprocess.transform(x).squeeze(0) @ self.coefficients + self.intercept
 
     def _fit(self, x: Tensor, y: Tensor, folds: Tensor) -> tuple[Tensor, Tensor]:
         """One member's weights and intercepts, from standardised rows that are sorted by inner fold."""

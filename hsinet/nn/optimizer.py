@@ -13,7 +13,7 @@ OPTIMIZERS = {"adam": (0.9, 0.999, 1e-8, 0), "rmsprop": (0.0, 0.9, 1e-7, 10_000)
 
 
 @dataclass(frozen=True, order=True)
-class Rule:
+class OptimizerSettings:
     """How one member is updated."""
 
     optimizer: str
@@ -33,7 +33,7 @@ class PackOptimizer:
         self.moments = [[each[members] for each in moment] for moment in self.moments]
 
     def updater(
-        self, weights: Sequence[Tensor], rules: Sequence[Rule], epoch: int, step: int
+        self, weights: Sequence[Tensor], rules: Sequence[OptimizerSettings], epoch: int, step: int
     ) -> Callable[[Sequence[Tensor]], None]:
         """The function that applies gradients, good from this step until some member's epoch ends.
 
@@ -51,7 +51,7 @@ class PackOptimizer:
         taken = [OPTIMIZERS[rule.optimizer][3] + epoch * rule.steps + step for rule, _ in runs]
         counts = values[0].new_tensor(taken)
         state = (values, first, second, counts.unbind() * len(weights))
-        places: dict[Rule, list[int]] = {}
+        places: dict[OptimizerSettings, list[int]] = {}
         for place, (rule, _) in enumerate(runs * len(weights)):
             if step < rule.steps:
                 places.setdefault(replace(rule, steps=0), []).append(place)

@@ -19,7 +19,7 @@ from torch.func import functional_call, vmap
 from torch.overrides import TorchFunctionMode
 
 from hsinet.errors import InputError
-from hsinet.nn.descent import STATE, Descent, Learner
+from hsinet.nn.epoch import STATE, NetworkState, TrainingLoop
 from hsinet.nn.layers import Initial, Weights, uniform_row
 
 Factory = Callable[[int, int], nn.Module]  # from the counts of bands and outputs
@@ -148,10 +148,10 @@ class ModuleBody:
         return module, 2 * sum(sizes)
 
 
-class ModuleDescent(Descent):
+class ModuleTrainingLoop(TrainingLoop):
     body: ModuleBody
 
-    def _batches(self, learners: Sequence[Learner]) -> list[np.ndarray]:
+    def _batches(self, learners: Sequence[NetworkState]) -> list[np.ndarray]:
         """In place of dropout's offsets, a seed for each step and network."""
         rows, real, _ = super()._batches(learners)
         seeds = [np.resize(each.rng.integers(1, 2**40, each.rule.steps), len(rows)) for each in learners]

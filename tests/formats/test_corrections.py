@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hsinet import InputError
-from hsinet.formats.corrections import (
+from hsinet.formats.stored.corrections import (
     Corrections,
     Stroke,
     corrections_file,

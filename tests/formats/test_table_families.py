@@ -3,9 +3,9 @@ import openpyxl
 import pandas as pd
 import pytest
 
+from hsinet.breeding.from_table import trial_of
 from hsinet.errors import InputError
 from hsinet.formats.tables import read_table
-from hsinet.workflows.trial import trial_of
 
 NAMED, COUNTED = [f"F{i}" for i in range(1, 7)], list(range(1, 7))
 BANDS = ["500", "510", "520"]

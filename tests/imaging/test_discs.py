@@ -8,7 +8,7 @@ from scipy import ndimage
 
 import hsinet
 from hsinet import InputError
-from hsinet.formats.corrections import Corrections
+from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.discs.finder import find_disc
 from hsinet.imaging.discs.outlines import inside, mean_distance
 from hsinet.imaging.discs.roi import DiscRoi

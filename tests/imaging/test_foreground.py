@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import hsinet
-from hsinet.formats.corrections import Corrections
+from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.foreground import Foreground
 from hsinet.imaging.scan import Scan
 

@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hsinet
-from hsinet.formats.centroids import read_centroids
-from hsinet.formats.corrections import Corrections
+from hsinet.extraction.batch import Extraction
 from hsinet.formats.envi import write_envi
+from hsinet.formats.stored.centroids import read_centroids
+from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging import seedlings
 from hsinet.imaging.centroid_sets import plant_index
 from hsinet.imaging.lloyd import lloyd
@@ -21,7 +22,6 @@ from hsinet.imaging.scan import Scan
 from hsinet.imaging.sections import boxes
 from hsinet.imaging.seedlings import Seedlings
 from hsinet.simulation.pots import simulate_pot
-from hsinet.workflows.extraction import Extraction
 
 LLOYD_IN_R = """
 files <- commandArgs(TRUE)

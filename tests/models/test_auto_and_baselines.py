@@ -13,12 +13,12 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import hsinet
+from hsinet.commands.settings.compose import settings
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member, Splitter
 from hsinet.formats.bands import Bands
 from hsinet.models.samples import Samples, Task
-from hsinet.workflows.config import settings
-from hsinet.workflows.fitting import build_model, fit_members
+from hsinet.training.engine import build_model, fit_members
 
 TALL = "auto screen_rows=32 finalists=4 landmarks=16"
 REGRESSORS = [

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import hsinet
-from hsinet.workflows.config import settings
-from hsinet.workflows.load import saved_predictor
+from hsinet.commands.settings.compose import settings
+from hsinet.training.saving import saved_predictor
 
 MODELS = sorted(
     each.name.removesuffix(".yaml") for each in files("hsinet.configs").joinpath("model").iterdir()

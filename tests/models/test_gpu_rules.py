@@ -13,15 +13,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hsinet
+from hsinet.commands.settings.compose import settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.formats.bands import Bands
 from hsinet.models.samples import Samples, Task
 from hsinet.nn.pairs import Pairs
-from hsinet.nn.repeatable import exact_float32
-from hsinet.nn.threads import CPU, side_by_side, turn_on
+from hsinet.numerics.repeatable import exact_float32
+from hsinet.numerics.threads import CPU, side_by_side, turn_on
 from hsinet.simulation.trial import simulate_trial
-from hsinet.workflows.config import settings
-from hsinet.workflows.fitting import build_model, fit_members
+from hsinet.training.engine import build_model, fit_members
 
 CARD = torch.device("cuda")
 # The gradients of gather, index_select and repeat_interleave are made of these.

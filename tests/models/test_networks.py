@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 import hsinet
+from hsinet.commands.settings.compose import settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.formats.bands import Bands
 from hsinet.models.samples import Samples, Task
 from hsinet.nn.layers import DropoutMasks
-from hsinet.workflows.config import settings
-from hsinet.workflows.fitting import build_model, fit_members
+from hsinet.training.engine import build_model, fit_members
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(70, 48)).cumsum(1)

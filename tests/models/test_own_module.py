@@ -11,12 +11,12 @@ import yaml
 from torch import nn
 
 import hsinet
+from hsinet.commands.settings.compose import settings
 from hsinet.evaluation.splits import Member
 from hsinet.formats.bands import Bands
 from hsinet.models.samples import Samples, Task
 from hsinet.nn.own_module import ModuleBody
-from hsinet.workflows.config import settings
-from hsinet.workflows.fitting import build_model, fit_pack
+from hsinet.training.engine import build_model, fit_pack
 
 BANDS = 12
 

@@ -5,11 +5,11 @@ from sklearn.cross_decomposition import PLSRegression
 from sklearn.linear_model import LinearRegression
 
 import hsinet
+from hsinet.commands.settings.compose import settings
 from hsinet.evaluation.splits import Splitter, refit
 from hsinet.formats.bands import Bands
 from hsinet.models.samples import Samples, Task
-from hsinet.workflows.config import settings
-from hsinet.workflows.fitting import fit_members
+from hsinet.training.engine import fit_members
 
 WIDE, TALL = (45, 200), (900, 25)
 

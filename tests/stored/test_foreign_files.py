@@ -10,16 +10,17 @@ import pytest
 import yaml
 
 import hsinet
+from hsinet import kinds
+from hsinet.commands.results.run_folder import run_folder
+from hsinet.commands.review import serving
 from hsinet.errors import InputError
-from hsinet.formats.corrections import Corrections, write_corrections
-from hsinet.formats.extract_record import read_rows
-from hsinet.formats.saved_model import SavedModel
+from hsinet.extraction.batch import Extraction
+from hsinet.formats.stored.corrections import Corrections, write_corrections
+from hsinet.formats.stored.extract_record import read_rows
+from hsinet.formats.stored.saved_model import SavedModel
 from hsinet.models.pls import PLS
-from hsinet.workflows import journal_key, kinds
-from hsinet.workflows.extraction import Extraction
-from hsinet.workflows.load import saved_predictor
-from hsinet.workflows.review import serving
-from hsinet.workflows.run_folder import run_folder
+from hsinet.training.saving import saved_predictor
+from hsinet.tuning import journal_key
 
 RELEASED = Path(__file__).parent / "0.1"
 CALL = {"_target_": "os.mkdir", "path": "mark"}
@@ -80,7 +81,7 @@ def test_maps_refuse_such_a_record_too(cli, table):
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_model_calls_nothing(tmp_path, monkeypatch, version, model, trick):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("hsinet.formats.saved_model.FORMAT_VERSION", version)
+    monkeypatch.setattr("hsinet.formats.stored.saved_model.FORMAT_VERSION", version)
     saved = SavedModel.read(RELEASED / model)
     described = saved.description
     settings = (described["parts"][0] if model == "pls" else described["library"][0][0]["model"])["settings"]

@@ -9,12 +9,12 @@ import pandas as pd
 import pytest
 
 import hsinet
+from hsinet import kinds
 from hsinet.errors import InputError
-from hsinet.formats.centroids import read_centroids
-from hsinet.formats.stored_settings import VERSION_1_KINDS
-from hsinet.workflows import kinds
-from hsinet.workflows.extraction import Extraction
-from hsinet.workflows.journal import Journal
+from hsinet.extraction.batch import Extraction
+from hsinet.formats.stored.centroids import read_centroids
+from hsinet.formats.stored.settings import VERSION_1_KINDS
+from hsinet.tuning.journal import Journal
 
 HERE = Path(__file__).parent
 every_release = pytest.mark.parametrize("release", sorted(HERE.glob("[0-9]*")), ids=lambda path: path.name)

@@ -12,12 +12,12 @@ from unittest.mock import patch
 import numpy as np
 
 import hsinet
-from hsinet.formats.centroids import Centroids, write_centroids
-from hsinet.formats.corrections import Corrections, Stroke, corrections_file, write_corrections
+from hsinet.commands.sweep import Sweep
 from hsinet.formats.envi import write_envi
+from hsinet.formats.stored.centroids import Centroids, write_centroids
+from hsinet.formats.stored.corrections import Corrections, Stroke, corrections_file, write_corrections
 from hsinet.simulation.discs import simulate_disc, wood_spectra
 from hsinet.simulation.trial import simulate_trial
-from hsinet.workflows.sweep import Sweep
 
 SMALL = {
     "mlp": ["model.hidden=[4]", "preprocess.components=4", "trainer.max_epochs=20"],

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import ndimage
 
 from hsinet.errors import InputError, number, whole
-from hsinet.formats.corrections import Corrections
+from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.discs.finder import DEFECT_LIMIT, MIN_CONTRAST, Disc, find_disc
 from hsinet.imaging.discs.outlines import inside
 from hsinet.imaging.discs.pyramid import grown, shrink

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hsinet.errors import InputError, some
-from hsinet.formats.corrections import Corrections
+from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.discs.outlines import mean_distance
 from hsinet.imaging.regions import Segmentation
 

@@ -11,7 +11,7 @@ import pandas as pd
 from PIL import Image, ImageColor
 
 from hsinet.formats.bands import Bands
-from hsinet.formats.corrections import Corrections
+from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.regions import Segmentation
 from hsinet.imaging.scan import Scan
 

@@ -1,0 +1,57 @@
+"""Build the object that a config's ``_target_`` names."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from hsinet.errors import InputError
+
+Config = dict[str, Any]
+
+
+def importable(config_dir: Path | str) -> Path:
+    """The user's folder of configs, whose Python files a ``_target_`` may from now on name."""
+    if not (folder := Path(config_dir).resolve()).is_dir():
+        raise InputError(f"--config-dir {config_dir} is not a folder.")
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    return folder
+
+
+def own_code(config_dir: Path | str | None) -> list[Path]:
+    return sorted(Path(config_dir).glob("*.py")) if config_dir else []
+
+
+def build(node: Mapping[str, Any], **arguments: Any) -> Any:
+    """Make the object that a ``_target_`` names. The arguments bypass Hydra, so users' text stays text."""
+    # Hydra takes milliseconds over a dozen values, which a sweep would pay for each setting.
+    plain = {
+        key: value for key, value in node.items() if key[0] != "_" and not isinstance(value, Mapping | list)
+    }
+    try:
+        factory = instantiate(
+            {key: node[key] for key in node if key not in plain}, _partial_=True, _convert_="all"
+        )
+    except InstantiationException as error:
+        raise InputError(f"Cannot build {node['_target_']}: {error.__cause__ or error}") from error
+    try:
+        return factory(**plain | arguments)
+    except TypeError as error:  # a setting added with + passes Hydra, and is found out only here
+        if unknown := re.search(r"unexpected keyword argument ('\w+')", str(error)):
+            owner = node["_target_"].rpartition(".")[2]
+            raise InputError(f"{owner} has no setting {unknown[1]}.") from error
+        raise
+
+
+def dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every setting under the name that an override gives it."""
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            yield from dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

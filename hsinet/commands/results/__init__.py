@@ -1,0 +1,1 @@
+"""What a command leaves behind: its result, its run folder or files, and its lines on the terminal."""

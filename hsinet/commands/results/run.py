@@ -1,0 +1,159 @@
+"""The result of validating one or more models, and its files."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hsinet.building import Config
+from hsinet.commands.results.run_folder import RunFolder
+from hsinet.evaluation.held_out import HeldOut
+from hsinet.formats.tables import write_table
+from hsinet.models.base import as_tensor
+from hsinet.models.inference.predictor import Predictor
+from hsinet.models.study import Study
+from hsinet.report.page import Page
+from hsinet.report.training import Finding, summary_table, training_page
+from hsinet.training.cross_validation import Validated
+from hsinet.training.engine import device
+from hsinet.training.saving import saved_predictor
+
+
+@dataclass(eq=False, repr=False)
+class Run:
+    """``predictions`` and ``metrics`` cover every model. ``model`` and the report are about the first."""
+
+    config: Config
+    study: Study
+    models: Mapping[str, Sequence[Validated]]  # by name, then by task
+    folder: Path | None = None
+
+    def __post_init__(self) -> None:
+        for name, tasks in self.models.items():
+            for task in tasks:
+                asked = task.config["model"].get("components")
+                for target, used in _components(task).items():
+                    if asked and used < asked:
+                        self.study.table.note(
+                            f"{name} uses {used} of the {asked} components asked for, since the spectra hold "
+                            f"no more for {target!r}."
+                        )
+
+    def __repr__(self) -> str:
+        return self.summary().to_string(index=False)
+
+    def _repr_html_(self) -> str:
+        return self.page().frame()
+
+    @property
+    def notes(self) -> list[str]:
+        return self.study.table.notes
+
+    def held_out(self, name: str | None = None) -> list[HeldOut]:
+        """A model's held-out predictions, by target in the user's order."""
+        found = {each.target: each for task in self.models[name or self.name] for each in task.held_out}
+        return [found[target] for target in self.study.targets]
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.models))
+
+    @cached_property
+    def predictions(self) -> pd.DataFrame:
+        """Held-out predictions: a row per model, target, repeat and sample."""
+        table = self.study.table
+        ids = table.rows.astype(str) if table.ids is None else table.ids
+        samples = pd.DataFrame({"row": table.rows, "id": ids, "group": self.study.group_names})
+        frames = []
+        for name in self.models:
+            for held in self.held_out(name):
+                values = {"observed": held.observed, "predicted": held.predicted}
+                if held.classes:
+                    values = {key: np.array(held.classes)[codes] for key, codes in values.items()}
+                    values |= {
+                        f"p_{each}": p for each, p in zip(held.classes, held.probabilities.T, strict=True)
+                    }
+                place = {"repeat": held.repeat, "fold": held.fold, "model": name, "target": held.target}
+                frames.append(
+                    samples.take(held.rows).reset_index(drop=True).join(pd.DataFrame(place | values))
+                )
+        return pd.concat(frames, ignore_index=True)
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        """Scores pooled over all held-out rows, the same for each repeat, the naive guess's, and the counts."""
+        held = {name: self.held_out(name) for name in self.models}
+        return {
+            "models": {name: {each.target: each.scores() for each in held[name]} for name in held},
+            "repeats": {
+                name: {each.target: [one.scores() for one in each.by(each.repeat)] for each in held[name]}
+                for name in held
+            },
+            "baseline": {each.target: each.baseline.scores() for each in self.held_out()},
+            "counts": {name: self._counts(name) for name in held},
+        }
+
+    def _counts(self, name: str) -> dict[str, dict[str, int]]:
+        """By target: the rows and groups that were ever held out and, for PLS, the refit's components."""
+        counts = {
+            each.target: {
+                "rows": len(np.unique(each.rows)),
+                "groups": len(np.unique(self.study.groups[each.rows])),
+            }
+            for each in self.held_out(name)
+        }
+        for task in self.models[name]:
+            for target, used in _components(task).items():
+                counts[target]["components"] = used
+        return counts
+
+    @cached_property
+    def model(self) -> Predictor:
+        """The model refitted on all rows."""
+        return Predictor([task.part() for task in self.models[self.name]], self.study.targets)
+
+    def summary(self) -> pd.DataFrame:
+        """The short table of results."""
+        table, counts = summary_table(self.held_out()), self._counts(self.name).values()
+        if all("components" in each for each in counts):
+            table.insert(2, "components", [each["components"] for each in counts])
+        return table
+
+    def page(self) -> Page:
+        findings = {}
+        for task in self.models[self.name]:
+            model = task.model
+            x = task.samples.x[task.samples.known]
+            slopes = None if "vip" in task.diagnostics[-1] else model.sensitivity(as_tensor(x))
+            kept = None if slopes is None else slopes[:, model.preprocess.columns].numpy()
+            for column, held in enumerate(task.held_out):
+                findings[held.target] = Finding(
+                    held, column, model.preprocess.bands, task.diagnostics, kept, model.blend(column)
+                )
+        ordered = [findings[target] for target in self.study.targets]
+        return training_page(self.name, ordered, self.study.group_column, self.study.group_names, self.notes)
+
+    def write(self, folder: RunFolder, command: str, flags: Mapping[str, Any]) -> None:
+        write_table(self.predictions, folder.path / "predictions.csv")
+        folder.write_json("metrics.json", self.metrics)
+        saved_predictor(self.model).write(folder.path / "model")
+        if all(part.model.linear() is not None for part in self.model.parts):
+            coefficients = self.model.coefficients().reset_index(allow_duplicates=True)
+            write_table(coefficients, folder.path / "coefficients.csv")
+        self.page().write(folder.path / "report.html")
+        given = flags["table"]
+        named = {key: value for key, value in flags.items() if key != "table"} | given.flags
+        folder.record(command, self.config, named, given.sources, device(self.config).type)
+
+
+def _components(task: Validated) -> dict[str, int]:
+    """By target, how many components the refit really uses. Only PLS has any."""
+    if (used := task.diagnostics[-1].get("components")) is None:
+        return {}
+    if task.samples.task.classes:  # one count for each class, of the components that they share
+        used = used.max(keepdims=True)
+    return dict(zip(task.samples.task.targets, map(int, used), strict=True))

@@ -1,0 +1,150 @@
+"""A run folder appears whole or not at all, and one run at a time may write it."""
+
+import json
+import math
+import os
+import platform
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hsinet.commands.results.run_files import PROVENANCE, files_in, read_provenance, retire
+from hsinet.errors import InputError
+from hsinet.formats.atomic import checksum, flush
+from hsinet.formats.locks import claim
+
+FORMAT_VERSION = 2  # 1 did not list its files
+_LIBRARIES = ("numpy", "pandas", "scipy", "torch", "lightning")
+
+
+def new_name(command: str) -> Path:
+    """A folder under ``runs/`` that no other run will choose."""
+    return Path("runs") / f"{command}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+
+
+@dataclass
+class RunFolder:
+    """A run being written. ``path`` is a hidden draft beside ``target``, the folder that the user asked for."""
+
+    path: Path
+    target: Path
+    started: float = field(default_factory=time.perf_counter)
+
+    def write_json(self, name: str, content: Any) -> None:
+        """Write strict JSON: an undefined number becomes null."""
+        text = json.dumps(_defined(content), indent=1, ensure_ascii=False)
+        (self.path / name).write_text(text + "\n", encoding="utf-8")
+
+    def record(
+        self,
+        command: str,
+        config: Mapping[str, Any],
+        flags: Mapping[str, Any],
+        inputs: Sequence[object],
+        device: str = "cpu",
+    ) -> None:
+        """Write ``config.yaml`` and ``provenance.json``. Those ``inputs`` that are paths get a checksum."""
+        files = [each for each in inputs if isinstance(each, str | Path)]
+        for file in files:
+            if Path(file).resolve().is_relative_to(self.target):
+                raise InputError(f"--out {self.target} holds the input {file}. Choose another --out.")
+        text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
+        (self.path / "config.yaml").write_text(text, encoding="utf-8")
+        used = {name: version(name) for name in _LIBRARIES if name in sys.modules}
+        provenance = {
+            "format_version": FORMAT_VERSION,
+            "command": command,
+            "flags": json.loads(json.dumps(dict(flags), default=str)),
+            "inputs": {str(each): checksum(each) for each in files},
+            "versions": {"hsinet": version("hsinet"), "python": platform.python_version(), **used},
+            "device": device,
+            "seconds": round(time.perf_counter() - self.started, 2),
+        }
+        self.write_json(PROVENANCE, provenance)
+
+    def seal(self) -> None:
+        """List the draft's files in its provenance, and wait until all are on the disk."""
+        files = dict(sorted(files_in(self.path)))
+        provenance = json.loads((self.path / PROVENANCE).read_bytes())
+        provenance["files"] = {name: checksum(file) for name, file in files.items()}
+        self.write_json(PROVENANCE, provenance)
+        for file in (*files.values(), self.path / PROVENANCE):
+            flush(file)
+
+
+@contextmanager
+def run_folder(out: Path | str | None, overwrite: bool = False) -> Iterator[RunFolder | None]:
+    """Claim ``out`` before the work starts, and publish the draft there once the block ends well.
+
+    The block ends with :meth:`RunFolder.record`. ``overwrite`` replaces only what an earlier run wrote.
+    """
+    if out is None:
+        yield None
+        return
+    target = Path(out).resolve()
+    if Path.cwd().is_relative_to(target):
+        raise InputError(f"--out {out} holds the current folder. Name a new folder for the run.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft, old = (target.with_name(f".{target.name}.{role}") for role in ("partial", "replaced"))
+    with claim(target):
+        _settle(old, target)  # a kill may have cut the last lines of this block short
+        _check_free(target, out, overwrite)
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        try:
+            yield (run := RunFolder(draft, target))
+            _check_free(target, out, overwrite)  # files may have been put there meanwhile
+            run.seal()
+            if target.exists():
+                target.rename(old)
+            draft.rename(target)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            _settle(old, target)
+
+
+def _settle(old: Path, target: Path) -> None:
+    """Put the earlier run back if no other took its place, and else hand the user's files over."""
+    if old.is_symlink():  # not ours, and following it would empty some other folder
+        raise InputError(f"{old} is a link that hsinet did not make. Delete it, or choose another --out.")
+    if old.exists() and target.exists():
+        retire(old, target)
+    elif old.exists():
+        old.rename(target)
+
+
+def _check_free(target: Path, out: Path | str, overwrite: bool) -> None:
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    if (provenance := read_provenance(target)) is None:
+        raise InputError(f"{out} exists and is not an hsinet run, so it is left alone. Choose another --out.")
+    if provenance["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{out} was written by a newer hsinet. Upgrade hsinet, or choose another --out.")
+    if not overwrite:
+        raise InputError(f"{out} holds a finished run. Choose another --out, or add --overwrite.")
+    for entry in target.iterdir():
+        if (
+            entry.is_dir()
+            and not entry.is_symlink()
+            and (os.path.ismount(entry) or not os.access(entry, os.W_OK))
+        ):
+            raise InputError(
+                f"{entry} is read-only or on another disk, so it cannot move to the new run. Choose another --out."
+            )
+
+
+def _defined(content: Any) -> Any:
+    if isinstance(content, Mapping):
+        return {key: _defined(value) for key, value in content.items()}
+    if isinstance(content, list | tuple):
+        return [_defined(value) for value in content]
+    return None if isinstance(content, float) and not math.isfinite(content) else content

@@ -1,0 +1,1 @@
+"""From the user's overrides to checked settings. Hydra composes configs here, and nowhere else."""

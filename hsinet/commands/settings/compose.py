@@ -1,0 +1,163 @@
+"""Compose a command's settings with Hydra, and build the objects that they name."""
+
+import copy
+import re
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from functools import lru_cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import compose, initialize_config_module
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from hsinet.building import Config, dotted, importable
+from hsinet.commands.settings.added_keys import cited, may_add
+from hsinet.errors import InputError, suggest
+from hsinet.tuning.dimensions import dimension
+
+_REMOVABLE = r"logger$|experiment$|(launcher\.job\.(?!cores|memory)|model\.module\.|learners\.\w+\.)[a-z]"
+
+
+def settings(
+    command: str, overrides: Sequence[str] | None = None, config_dir: Path | str | None = None
+) -> Config:
+    """``configs/<command>.yaml`` with the overrides applied, as plain dicts and lists."""
+    config = composed(command, overrides, config_dir)
+    for key in unread(command, overrides, config_dir):
+        raise no_setting(command, key, [_as_chosen(command, overrides, config_dir)])
+    return resolved(config)
+
+
+def composed(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> Config:
+    """The config as Hydra composes it: its ``${...}`` are not filled in, and it holds whatever a ``+`` added."""
+    if config_dir is None:
+        return copy.deepcopy(_packaged(command, _lines(overrides)))
+    return _composed(command, _lines(overrides), importable(config_dir))
+
+
+def typed(overrides: Sequence[str] | None) -> list[tuple[str, Any]]:
+    """Each key that the overrides set, with its value."""
+    parsed = (dimension(line, list) for line in _lines(overrides))
+    return list(dotted({each.key: each.values[0] for each in parsed if each}))
+
+
+def unread(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> list[str]:
+    """The typed keys that Hydra takes and the command never reads: those a ``+`` made up, or another command's."""
+    if not any(line.startswith(("+", "experiment", "protocol")) for line in _lines(overrides)):
+        return []
+    config, chosen = composed(command, overrides, config_dir), _as_chosen(command, overrides, config_dir)
+    citations = cited({name: config.get(name) for name in chosen})
+    return [
+        key
+        for key, _ in typed(overrides)
+        if key.partition(".")[0] in config and not may_add(chosen, key, citations)
+    ]
+
+
+def no_setting(command: str, key: str, configs: Iterable[Config], where: str = "here") -> InputError:
+    """The refusal of an unknown key. It offers the nearest setting, if need be of another model."""
+    names = {name for config in configs for name, _ in dotted(config) if "._" not in name}
+    names = (names | {name.partition(".")[0] for name in names}) - {key}
+    leaf = key.rpartition(".")[2]
+    if key.startswith("hydra"):
+        hint = "Hydra's own settings are not used: --out names the run folder, and launcher= says where work runs."
+    elif alike := sorted(name for name in names if name.endswith(f".{leaf}")):
+        hint = f"Did you mean {alike[0]!r}?"
+    elif any(name.startswith("model") for name in names) and (models := _models_with(leaf)):
+        hint = f"Did you mean 'model.{leaf}', with {' or '.join(f'model={name}' for name in models[:2])}?"
+    else:
+        beside = {name for name in names if name.rpartition(".")[0] == key.rpartition(".")[0]}
+        near = get_close_matches(key, names - {key.partition(".")[0]})
+        hint = suggest(key, near or sorted(beside or (name for name in names if "." not in name)))
+    return InputError(f"{command} has no setting {key!r} {where}. {hint}")
+
+
+def options(group: str, config_dir: Path | str | None = None) -> list[str]:
+    """The files of a config group, ours and the user's. A plain setting has none."""
+    roots = [Path(str(files("hsinet.configs"))), *([Path(config_dir)] if config_dir else [])]
+    return sorted({file.stem for root in roots for file in (root / group).glob("*.yaml")})
+
+
+def resolved(config: Config) -> Config:
+    """The config with every ``${...}`` filled in."""
+    if "${" not in repr(config):
+        return config
+    try:
+        return cast(Config, OmegaConf.to_container(OmegaConf.create(config), resolve=True))
+    except OmegaConfBaseException as error:
+        raise InputError(f"Cannot use the settings: {str(error).strip().splitlines()[0]}") from error
+
+
+def _lines(overrides: Sequence[str] | None) -> tuple[str, ...]:
+    return (overrides,) if isinstance(overrides, str) else tuple(overrides or ())
+
+
+def _as_chosen(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> Config:
+    """The config that the chosen files alone give, less what an experiment holds for other commands."""
+    sections = set(composed(command, (), config_dir))
+    if "task" in sections:  # train's logger is null by default, and so absent
+        sections.add("logger")
+    config, choices = composed(command, overrides, config_dir), []
+    for line in _lines(overrides):
+        group = line.lstrip("+").partition("=")[0]
+        if options(group, config_dir) and (group in sections or group not in config):
+            choices.append(line)
+    return {key: node for key, node in composed(command, choices, config_dir).items() if key in sections}
+
+
+def _models_with(setting: str) -> list[str]:
+    having = [name for name in options("model") if setting in _packaged("train", (f"model={name}",))["model"]]
+    return sorted(having, key=len)
+
+
+@lru_cache(maxsize=64)
+def _packaged(command: str, overrides: tuple[str, ...]) -> Config:
+    return _composed(command, overrides, None)
+
+
+def _composed(command: str, overrides: tuple[str, ...], config_dir: Path | None) -> Config:
+    for override in overrides:
+        if "=" not in override and not override.startswith("~"):
+            raise InputError(f"{override!r} is not a setting: write key=value, such as model=pls.")
+        key = override.lstrip("+~").partition("=")[0]
+        if re.match(r"hydra\b|[\w/]+@", key):
+            raise no_setting(command, key, [])
+        if override.startswith("~") and not re.match(_REMOVABLE, key):
+            raise InputError(
+                f"{override} removes a setting that {command} needs. Give it another value instead."
+            )
+    try:
+        return _compose(command, overrides, config_dir)
+    except MissingConfigException as error:
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        raise InputError(f"There is no {group}={name}. {suggest(name, error.options or [])}") from error
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        if unknown := re.match(r"Could not override '(.+?)'", str(error)):
+            groups = [each for each in overrides if not re.match(rf"{re.escape(unknown[1])}=|[^=]*\.", each)]
+            raise no_setting(command, unknown[1], [_composed(command, tuple(groups), config_dir)]) from error
+        reason = str(error).strip().splitlines()[0]
+        if reason.startswith(("Ambiguous value", "Sweep parameters")):
+            reason = "a list needs brackets, as in [64,32]. To try several values, use hsinet sweep."
+        raise InputError(f"Cannot use the settings {' '.join(overrides)}: {reason}") from error
+
+
+def _compose(command: str, overrides: tuple[str, ...], config_dir: Path | None) -> Config:
+    # Hydra keeps one global state. Put back the caller's, who may be a Hydra application too.
+    state = GlobalHydra.instance()
+    callers = state.hydra
+    state.clear()
+    try:
+        with initialize_config_module("hsinet.configs", version_base="1.3"):
+            if config_dir:
+                loader: Any = GlobalHydra.instance().config_loader()
+                loader.get_search_path().prepend("user", f"file://{config_dir}", anchor="main")
+                loader.repository.initialize_sources(loader.get_search_path())
+            config = compose(command, list(overrides))
+    finally:
+        GlobalHydra.instance().hydra = callers
+    return cast(Config, OmegaConf.to_container(config, throw_on_missing=True))

@@ -1,0 +1,143 @@
+"""Refuse a setting that the user typed and that would change nothing.
+
+A setting that only sometimes has an effect gets a line in ``RULES``. Defaults and experiments are never refused.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from hsinet.commands.settings.compose import typed
+from hsinet.commands.settings.uses import Rule, Use
+from hsinet.errors import InputError
+from hsinet.tuning.dimensions import shown
+
+# fmt: off
+RULES = (
+    # Data and folds
+    Rule("split split.folds split.repeats split.rotate", lambda use: use.own_folds,
+         "with --fold or --test, which say what is held out.",
+         unless="split=kfold split.repeats=1 split.rotate=true"),
+    Rule("split.repeats", lambda use: use["split.folds"] is None,
+         "when each group is left out in turn, which can be done in only one way.", unless="split.repeats=1"),
+    Rule("split.inner_folds", lambda use: use.chooses_nothing, "here, since the model chooses nothing on inner folds."),
+    Rule("seed", lambda use: (use.own_folds or use["split.folds"] is None) and use.model_is("PLS", "LDA")
+         and use.chooses_nothing and not use["data.design"], "here: neither the folds nor the model are random."),
+    Rule("data.own_tissue", lambda use: bool(use.tasks) and not any(any(each.task.bands.tissues) for each in use.tasks),
+         "without bands of several tissues, named like heartwood_1069.5."),
+    Rule("data.tissues.*", lambda use: use["data.own_tissue"] is False,
+         "when all tissues predict every target. Set data.own_tissue=true."),
+    # select's learners
+    Rule("learners.*", lambda use: use.key.split(".")[1] != use.facts.get("learner"),
+         "for a learner that is not used. Name it in library or comparators."),
+    Rule("model.* preprocess.*", lambda use: use.key in use.facts.get("pinned", ()),
+         "since every learner has its own value. Change it under learners."),
+    # Preprocessing
+    Rule("preprocess.window preprocess.order", lambda use: use["preprocess.derivative"] is None,
+         "without a Savitzky-Golay filter. Add preprocess.derivative=1, or 0 to smooth only."),
+    Rule("preprocess.scale preprocess=center", lambda use: use.model_is("Auto"),
+         "with model=auto, which scales the bands itself.", unless="preprocess.scale=true"),
+    Rule("preprocess.scale preprocess=center", lambda use: use.model_is("Forest"),
+         "on trees, which do not depend on a band's scale."),
+    Rule("preprocess.components", lambda use: use.closed_form,
+         "except on networks. Use model=mlp, or model.components for PLS.", unless="preprocess.components=null"),
+    # Models
+    Rule("model.max_components model.choose_by",
+         lambda use: use.model_is("PLS") and use["model.components"] is not None,
+         "when the count of components is fixed. Leave it out, or set model.components=null."),
+    Rule("model.choose_by", lambda use: bool(use.tasks) and len(set(use.tasks[0].groups)) == len(use.tasks[0].groups),
+         "when each row is a group of its own. Add --group.", unless="model.choose_by=rows"),
+    Rule("model.class_weight", lambda use: use.numbers_only or use.command == "select",
+         "on numbers. Leave it out, or add task=classification if they are class codes.",
+         unless="model.class_weight=null"),
+    Rule("model.joint", lambda use: use.single_traits,
+         "without several numeric targets that share their bands.", unless="model.joint=false"),
+    Rule("model.rank model.head.rank head.ranks", lambda use: use.single_traits,
+         "without several numeric targets that share their bands.",
+         unless="model.rank=1 model.rank=null model.head.rank=1 model.head.rank=null"),
+    Rule("model.activation", lambda use: use.model_is("MLP") and use["model.hidden"] == [], "without hidden layers."),
+    Rule("model.loss model.temperature", lambda use: use.model_is("RankHead") and use["model.eta"] == 0,
+         "while the pair loss has no weight. Raise model.eta."),
+    Rule("model.temperature", lambda use: use.model_is("RankHead") and use["model.loss"] == "squared",
+         "on the squared loss. Add model.loss=logistic."),
+    Rule("model.head.loss model.head.temperature", lambda use: use["model.head.eta"] == 0,
+         "while the pair loss has no weight. Raise model.head.eta."),
+    Rule("model.head.temperature", lambda use: use["model.head.loss"] == "squared",
+         "on the squared loss. Add model.head.loss=logistic."),
+    # Training, and where it runs
+    Rule("trainer.max_epochs trainer.precision trainer.detect_anomaly trainer.benchmark logger logger.*",
+         lambda use: use.closed_form, "except on networks, such as model=mlp.",
+         unless="trainer.precision=32-true logger=null"),
+    Rule("logger logger.*", lambda use: use.lacks("out"),
+         "without a run folder to log to. Give out=.", unless="logger=null"),
+    Rule("logger logger.*", lambda use: use["launcher.job"] is not None, "with launcher=dask.", unless="logger=null"),
+    Rule("launcher.workers", lambda use: use.command != "extract" and use["launcher.job"] is None,
+         "here, since models are fitted on all cores at once. Add launcher=dask, or set OMP_NUM_THREADS."),
+    Rule("launcher.workers", lambda use: bool(use["launcher.address"]), "on a running scheduler, which has its own."),
+    Rule("launcher.gpu launcher.job.*", lambda use: not use["launcher.jobqueue"],
+         "without a queue. Add launcher.jobqueue=slurm or pbs."),
+    Rule("launcher launcher.*", lambda use: use.has("maps"),
+         "on maps, which are drawn one by one.", unless="launcher=local"),
+    # Sweeps and benchmarks
+    Rule("sweep.search sweep.trials sweep.halving sweep.judging_folds sweep.classes_by", lambda use: use.lacks("swept"),
+         "when nothing is swept. Give a setting several values, as in model.lr=0.01,0.001."),
+    Rule("sweep.trials", lambda use: use["sweep.search"] in ("auto", "grid") and use.lacks("interval"),
+         "on a grid, which tries every setting. Add sweep.search=random or tpe."),
+    Rule("sweep.halving", lambda use: use.closed_form,
+         "except on networks, such as model=mlp.", unless="sweep.halving=null"),
+    Rule("sweep.classes_by", lambda use: use.numbers_only, "on numbers."),
+    Rule("benchmark.models", lambda use: use.has("model"), "when --model or model= names the models."),
+    # blup and select
+    Rule("heritability.draws", lambda use: use["heritability.interval"] == "profile",
+         "on the profile interval. Add heritability.interval=within_families."),
+    Rule("tissues", lambda use: use.lacks("tissue_pairs"), "since no two targets differ only in one of these prefixes.",
+         unless="tissues=[]"),
+    Rule("seed", lambda use: use.command == "blup" and use["heritability.interval"] == "profile"
+         and use.lacks("tissue_pairs"),
+         "here, since nothing is drawn at random."),
+    Rule("head.* gate.trust gate.improved gate.gain", lambda use: use["gate.most"] == 0,
+         "while the head has no weight. Raise gate.most."),
+    Rule("head.loss head.temperature", lambda use: use["head.etas"] == [0],
+         "while the pair loss has no weight. Add 'head.etas=[0,0.5]'."),
+    Rule("head.temperature", lambda use: use["head.loss"] == "squared", "on the squared loss. Add head.loss=logistic."),
+    # Scans
+    Rule("roi roi.*", lambda use: use.lacks("images"),
+         "on spectrometer files, which have no pixels.", unless="roi=whole"),
+    Rule("scale saturation", lambda use: use.lacks("cubes"), "except on cubes.", unless="scale=null saturation=null"),
+    Rule("scale", lambda use: use.lacks("uncalibrated"),
+         "on scans that have a white reference.", unless="scale=null"),
+    Rule("splice joins", lambda use: use.lacks("spectrometer"),
+         "except on spectrometer files.", unless="splice=false joins=null"),
+    Rule("splice=false", lambda use: use["joins"] is not None, "with joins, which implies splice=true."),
+    Rule("seed", lambda use: use.command == "extract" and (use.has("centroids") or use["roi.clusters"] is None),
+         "unless roi=seedlings learns its centroids."),
+    Rule("roi.clusters", lambda use: use.has("centroids"), "with --centroids, since none are learnt."),
+    Rule("roi.plants", lambda use: use.lacks("centroids"),
+         "without a file of centroids. Add --centroids.", unless="roi.plants=null"),
+)
+# fmt: on
+
+
+def reason_idle(key: str, value: Any, use: Use, strict: bool = False) -> str:
+    """Why the setting would change nothing in this use; empty if it would. ``strict`` ignores ``unless``."""
+    if (learner := use.facts.get("learner")) and key.startswith(f"learners.{learner}."):
+        use = replace(use, facts={**use.facts, "pinned": ()})
+        key = key.replace(f"learners.{learner}.settings.", "model.")
+        key = key.replace(f"learners.{learner}.preprocess.", "preprocess.")
+    for rule in RULES:
+        harmless = not strict and f"{key}={shown(value)}" in rule.unless.split()
+        if rule.covers(key, value) and not harmless and rule.when(replace(use, key=key)):
+            return rule.reason
+    return ""
+
+
+def refuse_idle(overrides: Sequence[str] | None, uses: Iterable[Use]) -> None:
+    """Refuse the first of the user's overrides that has an effect in none of the uses."""
+    uses = list(uses)
+    for key, value in typed(overrides):
+        if all(reasons := [reason_idle(key, value, use) for use in uses]):
+            raise idle_error(f"{key}={shown(value)}", min(reasons, key=reasons.count))  # the least general
+
+
+def idle_error(override: str, reason: str) -> InputError:
+    return InputError(f"{override} has no effect {reason}" + ("" if ". " in reason else " Leave it out."))

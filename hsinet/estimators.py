@@ -1,0 +1,179 @@
+"""scikit-learn estimators: thin covers over the models that ``hsinet train`` fits."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.utils import check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from hsinet.building import Config, build
+from hsinet.commands.settings.compose import settings
+from hsinet.commands.settings.idle import refuse_idle
+from hsinet.commands.settings.uses import Use
+from hsinet.errors import InputError, some
+from hsinet.evaluation.splits import Member
+from hsinet.formats.bands import Bands
+from hsinet.formats.tables.headers import sort_columns
+from hsinet.formats.tables.labels import as_text
+from hsinet.models.base import as_tensor
+from hsinet.models.samples import Samples, Task
+from hsinet.training.divergence import refuse_diverged
+from hsinet.training.engine import build_model, fit_members
+
+_OF_ONE_FIT = re.compile(r"[+~]*((model|preprocess|trainer|experiment)\b|split\.inner_folds=)")
+_INSTEAD = {
+    "seed": "Use random_state=.",
+    "task": "SpectralRegressor predicts numbers, and SpectralClassifier classes.",
+    "split": "It makes one fit: give the folds to scikit-learn's cross-validation, as cv=.",
+}
+
+
+class _SpectralEstimator(BaseEstimator):
+    def __init__(
+        self,
+        model: str = "auto",
+        overrides: Sequence[str] | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+        wavelengths: ArrayLike | None = None,
+    ) -> None:
+        self.model = model
+        self.overrides = overrides
+        self.random_state = random_state
+        self.wavelengths = wavelengths
+
+    def _fit(
+        self,
+        x: np.ndarray,
+        headers: list[str],
+        y: np.ndarray,
+        groups: ArrayLike | None,
+        classes: Sequence[str] = (),
+    ) -> Self:
+        check_consistent_length(x, y, groups)
+        config = self._settings()
+        bands, self._columns = self._bands(headers, config)
+        targets = ("y",) if classes or y.shape[1] == 1 else tuple(f"y{n}" for n in range(y.shape[1]))
+        codes = (
+            np.arange(len(x)) if groups is None else np.unique(column_or_1d(groups), return_inverse=True)[1]
+        )
+        task, inner = Task(bands, targets, tuple(classes)), build(config["split"]).inner_folds
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        samples, everything = (
+            Samples(task, x[:, self._columns], y, codes, inner),
+            Member(np.ones(len(x), bool), seed),
+        )
+        refuse_idle(self.overrides, [Use("train", config, tasks=[samples])])
+        state = fit_members(config, samples, [everything], keep=[0]).states[0]
+        model = build_model(config, task, state)
+        if model.iterative:
+            refuse_diverged(config, state, [model.predict(as_tensor(samples.x)).double().numpy()])
+        self.model_ = model
+        return self
+
+    def _outputs(self, X: ArrayLike) -> np.ndarray:
+        check_is_fitted(self, "model_")
+        x = validate_data(self, X, reset=False, dtype=np.float64)
+        # scikit-learn compares the columns' names only if they are text.
+        if self._band_headers and (headers := _headers(X)) and headers != self._band_headers:
+            raise InputError("X's columns must be the wavelengths that fit was given, in the same order.")
+        return self.model_.predict(as_tensor(x[:, self._columns]))[0].double().numpy()
+
+    def _settings(self) -> Config:
+        """The settings of ``train``, of which only those that bear on a single fit may be given."""
+        given = [self.overrides] if isinstance(self.overrides, str) else list(self.overrides or ())
+        for override in given:
+            if "=" in override and not _OF_ONE_FIT.match(override):
+                cure = _INSTEAD.get(
+                    re.split(r"[.=]", override.lstrip("+~"))[0],
+                    "It takes the settings of model, preprocess and trainer, and split.inner_folds.",
+                )
+                raise InputError(f"{override} has no effect in {type(self).__name__}. {cure}")
+        if not (chosen := [override for override in given if override.startswith("model=")]):
+            given.insert(0, f"model={self.model}")
+        elif self.model != "auto" and chosen != [f"model={self.model}"]:
+            raise InputError(f"The model is {self.model!r}, but overrides holds {chosen[-1]}. Keep one.")
+        return settings("train", given)
+
+    def _bands(self, headers: list[str], config: Config) -> tuple[Bands, np.ndarray | slice]:
+        """The bands, and X's columns in their order. Without wavelengths, bands are numbered from 1."""
+        named = sort_columns(headers, "X")
+        self._band_headers = headers if len(named.bands) == self.n_features_in_ else []
+        if self.wavelengths is not None:
+            nm = np.asarray(self.wavelengths, dtype=float)
+            usable = np.unique(nm[np.isfinite(nm) & (nm > 0)])
+            if not nm.shape == usable.shape == (self.n_features_in_,):
+                raise InputError(
+                    f"wavelengths= needs a different positive number, in nm, for each of X's "
+                    f"{self.n_features_in_} columns. It has {len(usable)} among {nm.size} values."
+                )
+            if not self._band_headers:
+                return Bands.of(usable), np.argsort(nm)
+            if not np.allclose(nm[named.spectrum], named.bands.wavelengths):
+                raise InputError("wavelengths= and X's column names give different wavelengths. Keep one.")
+        if self._band_headers:
+            return named.bands, named.spectrum
+        for name in ("keep", "drop"):
+            if config["preprocess"].get(name):
+                others = some(headers[i] for i in named.facts) if len(named.bands) else "X's columns"
+                raise InputError(
+                    f"preprocess.{name} is in nm, but no wavelength is known for {others}. "
+                    "Give wavelengths=, or a DataFrame whose column names are all wavelengths."
+                )
+        return Bands.of(np.arange(self.n_features_in_) + 1.0), slice(None)
+
+
+def _headers(X: ArrayLike) -> list[str]:
+    """A DataFrame's column names as text, also where they are numbers. An array has none."""
+    return [as_text(name) for name in getattr(X, "columns", ())]
+
+
+class SpectralRegressor(MultiOutputMixin, RegressorMixin, _SpectralEstimator):
+    """Predict one or several traits from spectra as measured.
+
+    Args:
+        model: Any name that ``hsinet train`` takes after ``model=``.
+        overrides: Further settings, such as ``["model.components=8", "preprocess=snv"]``.
+        random_state: Seeds the inner folds and the model.
+        wavelengths: Of X's columns, in nm, where their names do not say. ``preprocess.keep`` needs them.
+    """
+
+    def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
+        """NaN in ``y`` drops that row for that target. No inner fold cuts one of the ``groups``."""
+        checks: dict[str, Any] = {"dtype": np.float64, "ensure_min_samples": 2}
+        gaps = checks | {"ensure_2d": False, "ensure_all_finite": "allow-nan"}
+        x, values = validate_data(self, X, y, validate_separately=(checks, gaps))
+        if np.isnan(values).all(0).any():
+            raise InputError("A target in y is NaN in every row.")
+        self._flat = values.ndim == 1
+        return self._fit(x, _headers(X), values.reshape(len(values), -1), groups)
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        outputs = self._outputs(X)
+        return outputs[:, 0] if self._flat else outputs
+
+
+class SpectralClassifier(ClassifierMixin, _SpectralEstimator):
+    """Tell classes apart by their spectra as measured. The arguments are :class:`SpectralRegressor`'s."""
+
+    def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
+        """No inner fold cuts one of the ``groups``."""
+        x, labels = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2)
+        check_classification_targets(labels)
+        self.classes_, codes = np.unique(labels, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise InputError("y has one class, and a classifier needs at least two.")
+        return self._fit(
+            x, _headers(X), np.eye(len(self.classes_))[codes], groups, list(map(str, self.classes_))
+        )
+
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
+        return self._outputs(X)
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        best = self._outputs(X).argmax(1)
+        return self.classes_[best]

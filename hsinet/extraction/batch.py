@@ -1,0 +1,258 @@
+"""A table of spectra together with the scans behind it: what ``extract`` fills and ``review`` reopens."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from concurrent.futures import as_completed
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+
+import pandas as pd
+from threadpoolctl import threadpool_limits
+
+from hsinet.building import build
+from hsinet.errors import InputError, some
+from hsinet.extraction.scan_rows import Recipe, attempt, content_digest, file_states, image_rows
+from hsinet.extraction.settings import recorded, reopened
+from hsinet.extraction.table import Extracted, joined
+from hsinet.formats.atomic import checksum, replacing
+from hsinet.formats.scan_files import Source
+from hsinet.formats.stored.centroids import Centroids, read_centroids, write_centroids
+from hsinet.formats.stored.corrections import Corrections, corrections_file, read_corrections
+from hsinet.formats.stored.extract_record import (
+    Record,
+    ScanRows,
+    read_record,
+    read_rows,
+    record_file,
+    record_folder,
+    write_record,
+    write_rows,
+)
+from hsinet.formats.tables import write_table
+from hsinet.imaging.regions import Segmentation
+from hsinet.imaging.scan import Scan
+from hsinet.progress import log, progress
+from hsinet.report.masks import Tile, contact_sheet
+
+_VERSION = version("hsinet")
+
+
+@dataclass
+class Measured:
+    segmentation: Segmentation
+    rows: pd.DataFrame  # as in the table
+    notes: list[str]
+
+
+class Extraction:
+    """Scans go by name: the file's stem, made unique. With no ``table``, nothing is read back or written."""
+
+    def __init__(self, record: Record, table: Path | None) -> None:
+        self.record, self.table, self.recipe = record, table, Recipe.of(record.settings)
+        stored = {name: read_rows(table, name) for name in record.sources} if table else {}
+        self._rows = {name: rows for name, rows in stored.items() if rows}
+        self._settings_stamp = json.dumps([_VERSION, method_of(record)], sort_keys=True)
+
+    @classmethod
+    def open(cls, table: Path | str, config_dir: Path | str | None = None) -> "Extraction":
+        """Reopen a table that ``extract`` wrote, with the same scans and settings, on this machine.
+
+        ``config_dir`` holds the configs that name a ROI of the user's own.
+        """
+        path = Path(table).resolve()
+        if not path.is_file() or (record := read_record(path)) is None:
+            raise InputError(
+                f"{table} is not a table that extract wrote, or {record_folder(path).name} is not beside it. "
+                "Run hsinet extract first."
+            )
+        opened = cls(replace(record, settings=reopened(record.settings, record_file(path), config_dir)), path)
+        opened._unedited(path)
+        if lost := [each.file for each in opened.scans.values() if not each.file.is_file()]:
+            raise InputError(
+                f"The scans behind {table} have moved: {some(lost)}. Put them back, or extract again."
+            )
+        if opened.has_centroids:
+            opened.use_centroids(read_centroids(centroids_file(path)))
+        if opened._stale().keys() - record.failures.keys():  # such as after a review that was cut short
+            opened.refresh()
+        return opened
+
+    @property
+    def scans(self) -> dict[str, Source]:
+        """The cubes and photographs that have rows."""
+        sources = ((name, each) for name, each in self.record.sources.items() if each.kind != "spectrometer")
+        return {
+            name: each for name, each in sources if name in self._rows and name not in self.record.failures
+        }
+
+    @property
+    def has_centroids(self) -> bool:
+        return hasattr(self.recipe.roi, "centroids")
+
+    def confidence(self, name: str) -> float | None:
+        return self._rows[name].confidence
+
+    def scan(self, name: str) -> Scan:
+        return self.recipe.open(self.record.sources[name])
+
+    def corrections(self, name: str) -> Corrections:
+        return read_corrections(corrections_file(self.table, name)) if self.table else Corrections()
+
+    def measure(self, name: str, corrections: Corrections, scan: Scan | None = None) -> Measured:
+        """One scan under any corrections. Nothing is written."""
+        return self._measured(name, corrections, scan, draw=False)[0]
+
+    def update(self, name: str, scan: Scan | None = None) -> Measured:
+        """Measure one scan under its saved corrections, and replace its rows in the table."""
+        stamp = self._stamp(name)
+        measured, rows = self._measured(name, self.corrections(name), scan, draw=True)
+        self._keep(name, rows, stamp)
+        self._publish()
+        return measured
+
+    def refresh(self) -> Extracted:
+        """Read every scan that is new, or whose files, settings or corrections changed. Write the table."""
+        self.record.failures, stale = {}, self._stale()
+        if kept := len(self.record.sources) - len(stale):
+            log.info("%d of %d files are unchanged since they were read.", kept, kept + len(stale))
+        # The products are small, so BLAS's own threads would only fight with ours.
+        with progress("Reading scans", len(stale)) as advance, threadpool_limits(1, "blas"):
+            for name, outcome in self._outcomes(list(stale)):
+                if isinstance(outcome, str):
+                    self.record.failures[name] = outcome
+                else:
+                    self._keep(name, outcome, stale[name])
+                advance(1)
+        return self._publish()
+
+    def use_centroids(self, centroids: Centroids) -> None:
+        self.recipe.roi.centroids = centroids  # type: ignore[attr-defined]
+        digest = hashlib.sha256(centroids.spectra.tobytes() + centroids.plant.tobytes()).hexdigest()
+        self._settings_stamp = json.dumps([_VERSION, method_of(self.record), digest], sort_keys=True)
+
+    def mark_clusters(self, marks: Mapping[int, bool]) -> None:
+        """Call these clusters plant or background in every scan. Follow it with ``refresh``."""
+        centroids = getattr(self.recipe.roi, "centroids", None)
+        if not (centroids and self.table and all(0 <= number < len(centroids.spectra) for number in marks)):
+            raise InputError(f"{self.table} has no clusters numbered {sorted(marks)}.")
+        merged = {**centroids.marks, **marks}
+        marked = replace(
+            centroids, marks={i: plant for i, plant in merged.items() if plant != centroids.labelled[i]}
+        )
+        write_centroids(marked, centroids_file(self.table))
+        self.use_centroids(marked)
+
+    def _stale(self) -> dict[str, str]:
+        """The present stamp of each scan whose rows are missing or out of date."""
+        stamps = ((name, self._stamp(name)) for name in self.record.sources)
+        return {
+            name: stamp for name, stamp in stamps if name not in self._rows or self._rows[name].stamp != stamp
+        }
+
+    def _outcomes(self, names: list[str]) -> Iterator[tuple[str, ScanRows | str]]:
+        jobs = {}
+        for name in names:
+            try:
+                jobs[name] = (
+                    self.recipe,
+                    self.record.sources[name],
+                    self._own_corrections(name),
+                    bool(self.table),
+                )
+            except (InputError, OSError) as error:
+                yield name, str(error)
+        if len(jobs) <= 1:
+            yield from ((name, attempt(*job)) for name, job in jobs.items())
+            return
+        with build(self.record.settings["launcher"]) as executor:
+            futures = {executor.submit(attempt, *job): name for name, job in jobs.items()}
+            yield from ((futures[future], future.result()) for future in as_completed(futures))
+
+    def _own_corrections(self, name: str) -> Corrections:
+        corrections, source, earlier = self.corrections(name), self.record.sources[name], self._rows.get(name)
+        if (
+            self.table
+            and earlier
+            and corrections != Corrections()
+            and earlier.content != content_digest(source)
+        ):
+            raise InputError(
+                f"{corrections_file(self.table, name)} was made for another scan than {source.file}, of the "
+                "same name. Delete it, or choose another --out."
+            )
+        return corrections
+
+    def _measured(
+        self, name: str, corrections: Corrections, scan: Scan | None, draw: bool
+    ) -> tuple[Measured, ScanRows]:
+        source, scan = self.record.sources[name], scan or self.scan(name)
+        found = self.recipe.segment(source, scan, corrections)
+        rows = image_rows(source, scan, found, corrections, draw)
+        return Measured(found, joined(self.record, {name: rows}, {}).table, rows.notes), rows
+
+    def _stamp(self, name: str) -> str:
+        if self.table is None:
+            return ""
+        states, corrections = file_states(self.record.sources[name]), corrections_file(self.table, name)
+        corrected = corrections.read_bytes() if corrections.is_file() else b""
+        return hashlib.sha256(f"{self._settings_stamp}{states}".encode() + corrected).hexdigest()
+
+    def _keep(self, name: str, rows: ScanRows, stamp: str) -> None:
+        self._rows[name], rows.stamp = rows, stamp
+        self.record.failures.pop(name, None)
+        if self.table:
+            write_rows(rows, self.table, name)
+
+    def _publish(self) -> Extracted:
+        done = {name: rows for name, rows in self._rows.items() if name not in self.record.failures}
+        result = joined(self.record, done, self.record.failures)
+        self.record.failures = dict(result.failures)
+        if self.table is None or result.table.empty:
+            return result
+        present = self._unedited(self.table)
+        draft = record_folder(self.table) / f".draft-{self.table.name}"
+        write_table(result.table, draft)
+        # Recorded first, so that a crash before the rename leaves a table that is still known as ours.
+        written = checksum(draft)
+        self._record(self.table, [*present, written])
+        try:
+            draft.replace(self.table)
+        finally:
+            draft.unlink(missing_ok=True)
+        self._record(self.table, [written])  # an edited table that is put back later is not ours
+        tiles = [
+            Tile(name, rows.thumbnail, rows.confidence, rows.facts)
+            for name in self.record.sources
+            if name not in result.failures and (rows := done.get(name)) and rows.thumbnail
+        ]
+        if tiles:
+            result.contact_sheet = record_folder(self.table) / "masks.html"
+            page = contact_sheet(self.table.name, tiles, list(result.failures.values()), result.notes)
+            with replacing(result.contact_sheet) as draft:
+                draft.write_text(page, encoding="utf-8")
+        return result
+
+    def _record(self, table: Path, checksums: list[str]) -> None:
+        self.record.checksums = checksums
+        write_record(replace(self.record, settings=recorded(self.record.settings)), table)
+
+    def _unedited(self, table: Path) -> list[str]:
+        """The checksum of the table, if it exists. One that hsinet did not write is refused."""
+        present = [checksum(table)] if table.exists() else []
+        if not set(present) <= set(self.record.checksums):
+            raise InputError(
+                f"{table} was changed after extract wrote it, and the changes would be lost. Keep your own "
+                "columns in a sheet for --join, and run extract again with --overwrite."
+            )
+        return present
+
+
+def centroids_file(table: Path) -> Path:
+    return record_folder(table) / "centroids.json"
+
+
+def method_of(record: Record) -> dict[str, object]:
+    """The settings that decide the result, unlike where the work runs."""
+    return {key: value for key, value in recorded(record.settings).items() if key != "launcher"}

@@ -1,0 +1,175 @@
+"""The work of ``extract`` on one scan, which any process or machine can do."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from hsinet.building import Config, build
+from hsinet.errors import InputError, number, one_of, whole
+from hsinet.formats.cube_files import open_cube
+from hsinet.formats.scan_files import Source
+from hsinet.formats.spectrometers import read_spectra
+from hsinet.formats.stored.corrections import Corrections
+from hsinet.formats.stored.extract_record import ScanRows
+from hsinet.imaging.masks import Mask
+from hsinet.imaging.means import Means
+from hsinet.imaging.reflectance import open_scan
+from hsinet.imaging.regions import Roi, Segmentation
+from hsinet.imaging.scan import Scan
+from hsinet.report.masks import thumbnail, thumbnail_step
+
+
+@dataclass
+class Recipe:
+    """The settings that turn a file into rows."""
+
+    roi: Roi
+    wavelengths: Sequence[float] | None
+    scale: float | None
+    saturation: float | None
+    splice: bool
+    joins: Sequence[float] | None
+
+    @classmethod
+    def of(cls, config: Config) -> "Recipe":
+        for name in ("scale", "saturation"):
+            if config[name] is not None:
+                number(name, config[name], least=1e-12)
+        for name in ("wavelengths", "joins"):
+            values = config[name]
+            counted = isinstance(values, list) and (name == "joins" or len(values) == 2)
+            if values is not None and not (counted and values == sorted(number(name, nm) for nm in values)):
+                raise InputError(
+                    f"{name}={values} must be rising wavelengths in nm, such as '{name}=[1000,1800]'."
+                )
+        one_of("splice", config["splice"], (True, False))
+        whole("seed", config["seed"], least=0)
+        return cls(
+            build(config["roi"]),
+            *(config[name] for name in ("wavelengths", "scale", "saturation", "splice", "joins")),
+        )
+
+    def open(self, source: Source) -> Scan:
+        if not source.file.is_file():
+            raise InputError(f"There is no file {source.file}.")
+        options: dict[str, Any] = {
+            "wavelengths": self.wavelengths,
+            "saturation": self.saturation,
+            "scale": self.scale,
+        }
+        return open_scan(source.file, source.white, source.dark, **options)
+
+    def segment(self, source: Source, scan: Scan, corrections: Corrections) -> Segmentation:
+        if corrections.shape not in (None, scan.shape):
+            raise InputError(
+                f"{source.file} is {scan.shape} in lines and samples, but its corrections were made on a "
+                f"scan of {corrections.shape}. Delete its file in the table's .corrections folder."
+            )
+        roi = replace(self.roi, file=source.mask) if isinstance(self.roi, Mask) else self.roi
+        found = roi(scan, corrections)
+        return (
+            replace(found, labels=found.labels * ~corrections.painted(scan.shape))
+            if corrections.strokes
+            else found
+        )
+
+    def rows(self, source: Source, corrections: Corrections, draw: bool) -> ScanRows:
+        if source.kind == "spectrometer":
+            return self._spectrometer_rows(source)
+        scan = self.open(source)
+        return image_rows(source, scan, self.segment(source, scan, corrections), corrections, draw)
+
+    def _spectrometer_rows(self, source: Source) -> ScanRows:
+        spectra = read_spectra(source.file, joins=self.joins, splice=self.splice)
+        first = spectra[0]
+        if any(each.quantity != first.quantity for each in spectra):
+            raise InputError(f"{source.file} holds spectra of several quantities. Export one to a file.")
+        low = max(self.wavelengths[0] if self.wavelengths else 0, *(each.wavelengths[0] for each in spectra))
+        high = min(
+            self.wavelengths[1] if self.wavelengths else np.inf, *(each.wavelengths[-1] for each in spectra)
+        )
+        wavelengths = first.wavelengths[(first.wavelengths >= low) & (first.wavelengths <= high)]
+        if not len(wavelengths):
+            raise InputError(
+                f"{source.file} runs from {first.wavelengths[0]:g} to {first.wavelengths[-1]:g} nm, and no "
+                "band is both within wavelengths= and common to its spectra."
+            )
+        values = np.array([[np.interp(wavelengths, each.wavelengths, each.values)] for each in spectra])
+        facts = [{"region": str(i) if len(spectra) > 1 else ""} for i in range(1, len(spectra) + 1)]
+        notes = list(dict.fromkeys(note for each in spectra for note in each.notes))
+        return ScanRows(facts, values, [""], wavelengths, first.quantity, notes)
+
+
+def image_rows(
+    source: Source, scan: Scan, found: Segmentation, corrections: Corrections, draw: bool
+) -> ScanRows:
+    """Average a scan under its labels."""
+    tissues = list(found.regions[0].tissues)
+    labels = np.array([[region.tissues[tissue] for tissue in tissues] for region in found.regions])
+    means = Means(scan, found.labels, max(int(found.labels.max()), labels.max()) + 1, found.read)
+    spectra, notes, facts = means.spectra[labels], [*scan.notes, *found.notes], []
+    for region, own in zip(found.regions, labels, strict=True):
+        row = {"region": region.name, **region.facts}
+        row |= {
+            f"{t}_pixels".lstrip("_"): int(count) for t, count in zip(tissues, means.pixels[own], strict=True)
+        }
+        row |= {
+            "saturated_pixels": int(means.saturated[own].sum()),
+            "dead_pixels": int(means.dead[own].sum()),
+        }
+        if found.confidence is not None:
+            row["confidence"] = round(float(found.confidence), 3)
+        facts.append(row | {"review": corrections.verdict} | corrections.sizes)
+    if means.saturated.any():
+        notes.append("Saturated pixels are left out, and counted in saturated_pixels.")
+    if means.dead.any():
+        notes.append(
+            "Dead or missing pixels are left out of the bands that they lack, and counted in dead_pixels."
+        )
+    if corrections.verdict == "rejected":
+        spectra[:] = np.nan
+        notes.append("A scan that was rejected in review keeps its row, with no spectrum.")
+    elif (means.pixels[labels] == 0).any():
+        notes.append("A region with no usable pixel keeps its row, with empty cells for its spectrum.")
+    rows = ScanRows(facts, spectra, tissues, scan.wavelengths, scan.quantity, notes, found.confidence)
+    if draw:
+        step = thumbnail_step(scan.shape)
+        flagged = None if found.flagged is None else found.flagged[::step, ::step]
+        names = {
+            label: name or region.name for region in found.regions for name, label in region.tissues.items()
+        }
+        rows.thumbnail = thumbnail(scan.preview(step), found.labels[::step, ::step], names, flagged)
+        rows.content = content_digest(source)
+    return rows
+
+
+def content_digest(source: Source) -> str:
+    """A checksum of a stretch from the middle of the scan's data."""
+    file = open_cube(source.file).data if source.kind == "cube" else source.file
+    with file.open("rb") as handle:
+        handle.seek(file.stat().st_size // 2)
+        return hashlib.sha256(handle.read(1 << 18)).hexdigest()
+
+
+def file_states(source: Source) -> list[tuple[str, int, int]]:
+    """The name, size and time of every file that the scan's rows depend on."""
+    files = []
+    for file in (source.file, source.white, source.dark, source.mask):
+        if file and file.is_file():
+            try:
+                files += [(cube := open_cube(file)).header.file, cube.data]
+            except (InputError, OSError):
+                files.append(file)
+    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+
+
+def attempt(recipe: Recipe, source: Source, corrections: Corrections, draw: bool) -> ScanRows | str:
+    """The scan's rows, or why it has none: whatever goes wrong in one file must not cost the others."""
+    try:
+        return recipe.rows(source, corrections, draw)
+    except Exception as error:
+        reason = str(error) if isinstance(error, InputError | OSError) else f"{type(error).__name__}: {error}"
+        return reason if source.file.stem in reason else f"{source.file}: {reason}"

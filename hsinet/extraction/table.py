@@ -1,0 +1,118 @@
+"""Join the rows of many scans into one table, on one scale and one wavelength axis."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from hsinet.errors import InputError, some
+from hsinet.formats.bands import Bands
+from hsinet.formats.scan_names import IdPattern
+from hsinet.formats.stored.extract_record import Record, ScanRows
+
+_LEAST_OVERLAP = 0.9  # of the table's range, that a scan with other wavelengths must cover
+
+
+@dataclass
+class Extracted:
+    """The result of ``extract``. ``failures`` holds the reason for each scan that is not in ``table``."""
+
+    table: pd.DataFrame
+    failures: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    contact_sheet: Path | None = None
+
+    def _repr_html_(self) -> str:
+        from markupsafe import Markup
+
+        lines = (Markup("<p>{}</p>").format(line) for line in [*self.failures.values(), *self.notes])
+        return self.table.to_html(max_rows=12, max_cols=14, index=False, show_dimensions=True) + "".join(
+            lines
+        )
+
+
+def joined(record: Record, done: Mapping[str, ScanRows], failed: Mapping[str, str]) -> Extracted:
+    """Scans that cannot share a table with the most of the others join the failures."""
+    failures = dict(failed)
+    scans = {name: done[name] for name in record.sources if name in done}
+    pattern, parts = IdPattern(record.id_pattern) if record.id_pattern else None, {}
+    for name in list(scans):
+        try:
+            parts[name] = pattern.parts(record.sources[name].file) if pattern else {}
+        except InputError as error:
+            failures[name] = str(error)
+            del scans[name]
+    if not scans:
+        return Extracted(pd.DataFrame(), failures, list(record.notes))
+    wavelengths, odd = _common_axis(record, scans)
+    failures |= odd
+    scans = {name: rows for name, rows in scans.items() if name not in odd}
+    root = os.path.commonpath([record.sources[name].file.parent for name in record.sources])
+    facts, spectra, said = [], [], defaultdict(list)
+    for name, rows in scans.items():
+        named = dict(parts[name])
+        scan_id, file = named.pop("id", name), record.sources[name].file.relative_to(root).as_posix()
+        for row in map(dict, rows.facts):
+            region = row.pop("region")
+            if clash := named.keys() & {"file", "quantity", *row}:
+                raise InputError(
+                    f"--id-pattern names {some(clash)}, a column that extract writes. Rename the part."
+                )
+            row_id = f"{scan_id}_{region}" if region else scan_id
+            facts.append({"id": row_id, "file": file, **named, **row, "quantity": rows.quantity})
+        values = rows.spectra
+        if not np.array_equal(rows.wavelengths, wavelengths):
+            values = np.apply_along_axis(
+                lambda each, old=rows.wavelengths: np.interp(wavelengths, old, each), 2, values
+            )
+            said["Spectra are interpolated to the wavelengths that the scans share."].append(name)
+        spectra.append(values.reshape(len(values), -1))
+        for note in rows.notes:
+            said[note].append(name)
+    first = next(iter(scans.values()))
+    headers = [header for tissue in first.tissues for header in Bands.of(wavelengths, tissue).headers]
+    table = pd.concat([pd.DataFrame(facts), pd.DataFrame(np.concatenate(spectra), columns=headers)], axis=1)
+    summary = (
+        f"Read {len(scans)} of {len(record.sources)} files into {len(table)} row{'s' * (len(table) != 1)}: "
+        f"{first.quantity}, {len(wavelengths)} bands from {wavelengths[0]:g} to {wavelengths[-1]:g} nm."
+    )
+    notes = [note if len(names) == len(scans) else f"{some(names)}: {note}" for note, names in said.items()]
+    return Extracted(table, failures, [summary, *record.notes, *notes])
+
+
+def _common_axis(record: Record, scans: Mapping[str, ScanRows]) -> tuple[np.ndarray, dict[str, str]]:
+    """The commonest wavelengths, cut to what the rest cover, and why some scans cannot be put on them."""
+
+    def kind(name: str) -> str:
+        rows = scans[name]
+        tissues = f" of {' and '.join(rows.tissues)}" if any(rows.tissues) else ""
+        return rows.quantity.replace("relative", "relative values") + tissues
+
+    kinds = Counter(map(kind, scans))
+    usual = max(
+        kinds, key=lambda each: (not each.startswith("relative"), kinds[each], each.startswith("reflectance"))
+    )
+    odd = {
+        name: f"{record.sources[name].file} gives {kind(name)}, and other scans give {usual}. "
+        "One table holds one scale: extract this file on its own, or supply any references that are missing."
+        for name in scans
+        if kind(name) != usual
+    }
+    axes = {name: rows.wavelengths for name, rows in scans.items() if name not in odd}
+    axis = np.frombuffer(Counter(each.tobytes() for each in axes.values()).most_common(1)[0][0])
+    common = np.ones(len(axis), bool)
+    for name, own in axes.items():
+        covered = common & (axis >= own[0]) & (axis <= own[-1])
+        if covered.mean() >= _LEAST_OVERLAP:
+            common = covered
+        else:
+            odd[name] = (
+                f"{record.sources[name].file} runs from {own[0]:g} to {own[-1]:g} nm, and other scans from "
+                f"{axis[0]:g} to {axis[-1]:g} nm. Extract it on its own, or keep a shared range with "
+                "wavelengths=."
+            )
+    return axis[common], odd

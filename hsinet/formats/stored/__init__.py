@@ -1,0 +1,1 @@
+"""The files that hsinet writes and reads back. Each format has a version."""

@@ -1,0 +1,119 @@
+"""What ``extract`` keeps beside its table, in ``<table>.scans/``, so that a rerun or a review can go on."""
+
+import hashlib
+import json
+import os
+import zipfile
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hsinet.errors import InputError
+from hsinet.formats.atomic import replacing
+from hsinet.formats.scan_files import Source
+from hsinet.formats.stored.settings import VERSION_1_KINDS, with_kinds
+
+FORMAT_VERSION = 2  # 1 named classes by their paths
+ROWS_VERSION = 1
+_PATHS = ("file", "white", "dark", "mask")
+
+
+@dataclass
+class Record:
+    """How a table was made. Paths are stored relative to it, so that a project folder can move."""
+
+    settings: dict[str, Any]  # in the file, with kinds: see hsinet.formats.stored.settings
+    sources: dict[str, Source]
+    id_pattern: str | None = None
+    notes: list[str] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)  # why a source is not in the table
+    checksums: list[str] = field(default_factory=list)  # of the table as hsinet wrote it, or is about to
+
+
+@dataclass
+class ScanRows:
+    """One scan's rows, before they join the table."""
+
+    facts: list[dict[str, Any]]  # one per row; "region" is added to the id
+    spectra: np.ndarray  # (rows, tissues, bands); NaN where there was no pixel
+    tissues: list[str]
+    wavelengths: np.ndarray
+    quantity: str
+    notes: list[str]
+    confidence: float | None = None
+    thumbnail: bytes = b""  # JPEG of the scan under its masks
+    stamp: str = ""  # changes with anything that the rows depend on
+    content: str = ""  # tells this scan from another of the same name
+
+
+def record_folder(table: Path) -> Path:
+    return table.with_name(f"{table.name}.scans")
+
+
+def record_file(table: Path) -> Path:
+    return record_folder(table) / "record.json"
+
+
+def write_record(record: Record, table: Path) -> None:
+    content = {"format_version": FORMAT_VERSION, **asdict(record)}
+    for source in content["sources"].values():
+        source.update({key: _relative(source[key], table.parent) for key in _PATHS if source[key]})
+    with replacing(record_file(table)) as draft:
+        draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
+def read_record(table: Path) -> Record | None:
+    """None for a table that ``extract`` did not write."""
+    file = record_file(table)
+    if not file.is_file():
+        return None
+    try:
+        content = json.loads(file.read_bytes())
+        if (version := content.pop("format_version")) <= FORMAT_VERSION:
+            if version == 1:
+                content["settings"] = with_kinds(content["settings"], VERSION_1_KINDS)
+            for name, source in content["sources"].items():
+                if Path(name).anchor or ".." in Path(name).parts:  # maps are named after their scans
+                    raise ValueError(f"the scan name {name} leads out of its folder")
+                paths = {
+                    key: Path(os.path.normpath(table.parent / source[key])) for key in _PATHS if source[key]
+                }
+                content["sources"][name] = Source(**source | paths)
+            return Record(**content)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{file} is damaged ({error!r}). Delete it and extract again with --overwrite."
+        ) from None
+    raise InputError(f"{file} was written by a newer hsinet. Upgrade hsinet to read it.")
+
+
+def write_rows(rows: ScanRows, table: Path, name: str) -> None:
+    content: dict[str, Any] = dict(vars(rows), format_version=ROWS_VERSION)
+    arrays = {key: content.pop(key) for key in ("spectra", "wavelengths")}
+    arrays["thumbnail"] = np.frombuffer(content.pop("thumbnail"), np.uint8)
+    arrays["rest"] = np.frombuffer(json.dumps(content, default=np.generic.item).encode(), np.uint8)
+    with replacing(_rows_file(table, name)) as draft:
+        np.savez(draft, **arrays)
+
+
+def read_rows(table: Path, name: str) -> ScanRows | None:
+    """None where they are missing, damaged or of another version: the scan is then simply read again."""
+    try:
+        with _rows_file(table, name).open("rb") as handle, np.load(handle, allow_pickle=False) as stored:
+            content = json.loads(stored["rest"].tobytes())
+            if content.pop("format_version") != ROWS_VERSION:
+                return None
+            arrays = {key: stored[key] for key in ("spectra", "wavelengths")}
+            return ScanRows(**content, **arrays, thumbnail=stored["thumbnail"].tobytes())
+    except (EOFError, KeyError, OSError, TypeError, ValueError, zipfile.BadZipFile):
+        return None
+
+
+def _rows_file(table: Path, name: str) -> Path:
+    return record_folder(table) / "rows" / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:24]}.npz"
+
+
+def _relative(file: Path, folder: Path) -> str:
+    return Path(os.path.relpath(file, folder) if file.drive == folder.drive else file).as_posix()

@@ -1,0 +1,160 @@
+"""The closed lists of what a stored file may ask for, and the only place that knows where each class lives.
+
+Each list is imported when it is first needed, so that reading scans does not wait for PyTorch.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hsinet.building import importable
+from hsinet.errors import InputError
+from hsinet.formats.stored.settings import CLASS, KIND, OWN, VERSION_1_KINDS, Settings, rewritten, with_kinds
+
+
+@dataclass(frozen=True)
+class Kinds:
+    """What one sort of stored file may name. It turns configs into stored settings, and back.
+
+    Attributes:
+        classes: hsinet's own classes, by kind.
+        config_groups: The folders of a ``--config-dir`` whose classes such a file may name too.
+        trusted: The settings, in those folders, that name a class of the user's own.
+    """
+
+    classes: Mapping[str, Callable[..., Any]]
+    config_groups: tuple[str, ...] = ()
+    trusted: tuple[Settings, ...] = ()
+
+    def trusting(self, config_dir: Path | str | None) -> "Kinds":
+        """These kinds, and the classes that the user's own configs name."""
+        if not config_dir:
+            return self
+        root, found = importable(config_dir), []
+
+        def collect(settings: Settings) -> Settings:
+            if settings.get(KIND) == OWN:
+                found.append(settings)
+            return settings
+
+        for file in (file for group in self.config_groups for file in (root / group).rglob("*.yaml")):
+            rewritten(self.stored(yaml.safe_load(file.read_bytes())), collect)
+        return replace(self, trusted=tuple(found))
+
+    def stored(self, config: Any) -> Any:
+        """A config as a file may hold it. Settings that are stored already stay as they are."""
+        return with_kinds(config, self._kinds_by_path)
+
+    @cached_property
+    def _kinds_by_path(self) -> dict[str, str]:
+        return VERSION_1_KINDS | {self.path(kind): kind for kind in self.classes}
+
+    def config(self, stored: Any, source: object) -> Any:
+        """Stored settings as a config that is safe to build. ``source`` names their file in a refusal."""
+        if "${" in repr(stored):  # OmegaConf would evaluate it
+            raise InputError(f"{source} has a setting with ${{...}} in it, so it was not opened.")
+        return rewritten(stored, lambda settings: self._with_target(settings, source))
+
+    def path(self, kind: str) -> str:
+        """Where a kind's class lives today, as a ``_target_``."""
+        return f"{self.classes[kind].__module__}.{self.classes[kind].__qualname__}"
+
+    def _with_target(self, settings: Settings, source: object) -> Settings:
+        if "_target_" in settings:
+            raise _foreign(source, settings["_target_"])
+        if KIND not in settings:
+            return settings
+        kind, plain = (
+            str(settings[KIND]),
+            {key: settings[key] for key in settings if key not in (KIND, CLASS)},
+        )
+        if kind in self.classes and "_args_" not in settings:
+            return plain | {"_target_": self.path(kind)}
+        if kind != OWN:
+            raise _foreign(source, kind)
+        path = str(settings.get(CLASS))
+        named = [own for own in self.trusted if own[CLASS] == path]
+        # Hydra's own helpers fetch whatever their argument names, so they are trusted only with the user's argument.
+        if not named or (path.startswith("hydra.") and settings not in named):
+            raise _foreign(
+                source,
+                path,
+                "If that code is yours, add --config-dir with the folder of configs that names it.",
+            )
+        return plain | {"_target_": path}
+
+
+def _foreign(source: object, name: object, cure: str = "Make it again, or upgrade hsinet.") -> InputError:
+    return InputError(
+        f"{source} names {str(name)[:200]!r}, which is not part of hsinet, so it was not opened. {cure}"
+    )
+
+
+@cache
+def model_kinds() -> Kinds:
+    """What a saved model is made of."""
+    from hsinet.models.auto import Auto
+    from hsinet.models.conv1d import Conv1D
+    from hsinet.models.forests import Forest
+    from hsinet.models.kernel_ridge import KernelRidge
+    from hsinet.models.lda import LDA
+    from hsinet.models.mlp import MLP
+    from hsinet.models.own_module import OwnModule
+    from hsinet.models.pls import PLS
+    from hsinet.models.rank_head import RankHead
+    from hsinet.nn.rank_head import LowRankHead
+    from hsinet.preprocessing.pipeline import Preprocess
+
+    classes: dict[str, Callable[..., Any]] = {
+        "auto": Auto,
+        "conv1d": Conv1D,
+        "forest": Forest,
+        "kernel_ridge": KernelRidge,
+        "lda": LDA,
+        "mlp": MLP,
+        "module": OwnModule,
+        "pls": PLS,
+        "rank_head": RankHead,
+        "low_rank_head": LowRankHead,
+        "preprocess": Preprocess,
+    }
+    return Kinds(classes, ("model", "preprocess", "training"))
+
+
+@cache
+def sweep_kinds() -> Kinds:
+    """What decides a sweep's fits."""
+    from hsinet.evaluation.splits import Splitter
+
+    return Kinds({**model_kinds().classes, "splitter": Splitter})
+
+
+@cache
+def roi_kinds() -> Kinds:
+    """The ways to find regions in a scan."""
+    from hsinet.imaging.discs.roi import DiscRoi
+    from hsinet.imaging.foreground import Foreground
+    from hsinet.imaging.masks import Mask
+    from hsinet.imaging.regions import Whole
+    from hsinet.imaging.seedlings import Seedlings
+
+    classes: dict[str, Callable[..., Any]] = {
+        "disc": DiscRoi,
+        "foreground": Foreground,
+        "mask": Mask,
+        "seedlings": Seedlings,
+        "whole": Whole,
+    }
+    return Kinds(classes, ("roi",))
+
+
+@cache
+def launcher_kinds() -> Kinds:
+    """Where work can run."""
+    from hsinet.parallel.launcher import dask, local
+
+    return Kinds({"dask": dask, "local": local}, ("launcher",))

@@ -1,0 +1,1 @@
+"""A fitted model in use: checks on new spectra, and answers with their intervals."""

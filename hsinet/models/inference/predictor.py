@@ -1,0 +1,181 @@
+"""A fitted model as its user meets it: spectra in; values with intervals, or classes, out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from hsinet.errors import InputError, number, some
+from hsinet.evaluation.conformal import LEVELS
+from hsinet.formats.bands import Bands
+from hsinet.formats.interpolation import interpolation
+from hsinet.formats.tables import Table, read_table
+from hsinet.models.base import Model, as_tensor
+from hsinet.models.inference.input_check import InputCheck, matched
+from hsinet.models.samples import output_columns
+
+_CHUNK_FLOATS = 2**21
+
+
+@dataclass(frozen=True, eq=False)
+class TaskModel:
+    """The refitted model of one task."""
+
+    settings: Mapping[str, Any]  # its "model" and "preprocess" configs
+    model: Model
+    input_check: InputCheck
+    margins: np.ndarray  # (numeric targets, levels) the intervals' half-widths
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        """Matched spectra (rows, bands) to (rows, outputs)."""
+        return self.model.predict(as_tensor(x, self.model.device).double())[0].cpu().numpy()
+
+    def matching(self, given: Bands, source: str) -> sparse.csr_array:
+        """Match the bands, and refuse a grid so coarse that resampling would itself spoil the predictions."""
+        matching = self.input_check.matching(given, source)
+        own, read = self.input_check.bands[self.input_check.used], given[np.unique(matching.nonzero()[0])]
+        if len(read) < 0.9 * len(own) and len(self.input_check.domain.variances):
+            typical = np.zeros((2 * len(self.input_check.domain.variances), len(self.input_check.bands)))
+            typical[:, self.input_check.used] = self.input_check.domain.typical()
+            coarse = typical.copy()
+            for part in own.tissues.values():
+                columns, nm = self.input_check.used[part], own.wavelengths[part]
+                grid = np.unique(given.wavelengths[matching[:, columns].nonzero()[0]].clip(nm[0], nm[-1]))
+                down = np.array([np.interp(grid, nm, each) for each in typical[:, columns]])
+                coarse[:, columns] = down @ interpolation(grid, nm, source)
+            shift = np.sqrt(np.mean(np.square(self(coarse) - self(typical)), 0))
+            if (shift > (0.25 if self.model.task.classes else self.margins[:, 680] + 1e-12)).any():
+                raise InputError(
+                    f"{source} has {len(read)} bands where the model learnt from {len(own)}. The detail that is lost "
+                    "would shift the predictions by more than their usual error. Train on spectra of this resolution."
+                )
+        return matching
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """What ``hsinet.load`` and a run's ``.model`` give."""
+
+    parts: Sequence[TaskModel]
+    targets: Sequence[str]  # in the user's order
+
+    def __repr__(self) -> str:
+        return f"Predictor({self.parts[0].settings['model']['name']} for {some(self.targets)})"
+
+    @property
+    def tissues(self) -> list[str]:
+        return list(
+            dict.fromkeys(name for part in self.parts for name in part.input_check.bands.tissues if name)
+        )
+
+    def predict(self, table: Table | pd.DataFrame | Path | str, level: float = 0.9) -> pd.DataFrame:
+        """One row per row of ``table``: ``id``, each target with its interval or probabilities, and ``outside``."""
+        level = number("The intervals' level", level, least=0.5, below=1)
+        table = table if isinstance(table, Table) else read_table(table)
+        if not len(table.bands):
+            table.require_spectra()
+        if len(self.tissues) > 1 and "" in table.bands.tissues:
+            raise InputError(
+                f"The model needs the spectra of {some(self.tissues)}, named like {self.tissues[0]}_1069.5. "
+                f"{table.source} has one without a tissue's name."
+            )
+        by_target, (outside, answered) = {}, np.zeros((2, len(table)), bool)
+        names = output_columns([part.model.task for part in self.parts])
+        for part in self.parts:
+            outputs, unlike = _predict(part, table)
+            task, empty = part.model.task, np.isnan(outputs[:, 0])
+            outside, answered = outside | unlike, answered | ~empty
+            for column, target in enumerate(task.targets):
+                if task.classes:
+                    best = np.array(task.classes, object)[outputs.argmax(1)]
+                    values = [np.where(empty, None, best), *outputs.T]
+                else:
+                    value, margin = outputs[:, column], np.interp(level, LEVELS, part.margins[column])
+                    values = [value, value - margin, value + margin]
+                by_target[target] = zip(names[target], values, strict=True)
+        if not answered.any():
+            raise InputError(f"{table.source}: no row has the spectra that the model needs.")
+        ids = table.rows.astype(str) if table.ids is None else table.ids
+        columns = [
+            ("id", ids),
+            *(each for target in self.targets for each in by_target[target]),
+            ("outside", outside | ~answered),
+        ]
+        return pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)
+
+    def coefficients(self) -> pd.DataFrame:
+        """A linear model as a table: a row for the intercept and each band as measured, a column per target."""
+        frames = []
+        for part in self.parts:
+            if (linear := part.model.linear()) is None:
+                raise InputError("Only a regression that is linear in the raw spectra has coefficients.")
+            values = np.vstack([linear[1].cpu().numpy(), linear[0].cpu().numpy()])
+            frames.append(
+                pd.DataFrame(values, ["intercept", *part.input_check.bands.headers], part.model.task.targets)
+            )
+        return pd.concat(frames, axis=1).fillna(0)[list(self.targets)].rename_axis("band")
+
+    def for_pixels(self, bands: Bands, sample: np.ndarray, tissue: str | None = None) -> "PixelModel":
+        """The model for a cube's pixels, after checking its bands and the scale of a ``sample`` (pixels, bands).
+
+        With ``tissue``, only the targets that are predicted from that tissue.
+        """
+        parts = [part for part in self.parts if tissue is None or tissue in part.input_check.bands.tissues]
+        if not parts or any(len(part.input_check.bands.tissues) > 1 for part in parts):
+            raise InputError(
+                "A pixel has one spectrum, so a model of several tissues together cannot draw a map."
+            )
+        matchings = [part.matching(bands, "the cube") for part in parts]
+        for part, matching in zip(parts, matchings, strict=True):
+            x = matched(sample, matching)
+            if len(x := x[np.isfinite(x).all(1)]):
+                part.input_check.check_scale(x.mean(0, float, keepdims=True), "the cube")
+        return PixelModel(parts, matchings)
+
+
+@dataclass(frozen=True, eq=False)
+class PixelModel:
+    """Pixels (pixels, bands) to layers (pixels, layers): one per numeric target, and a probability per class."""
+
+    parts: Sequence[TaskModel]
+    matchings: Sequence[sparse.csr_array]
+
+    @property
+    def classes(self) -> dict[str, tuple[str, ...]]:
+        return {task.targets[0]: task.classes for part in self.parts if (task := part.model.task).classes}
+
+    @property
+    def names(self) -> list[str]:
+        tasks = [part.model.task for part in self.parts]
+        return [name for task in tasks for name in [f"p_{each}" for each in task.classes] or task.targets]
+
+    @property
+    def linear(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Weights (bands, layers) and intercepts, if the layers are linear in the pixels."""
+        weights, intercepts = [], []
+        for part, matching in zip(self.parts, self.matchings, strict=True):
+            if (linear := part.model.linear()) is None:
+                return None
+            weights.append(matching @ linear[0].cpu().numpy())
+            intercepts.append(linear[1].cpu().numpy())
+        return np.hstack(weights), np.hstack(intercepts)
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        pairs = zip(self.parts, self.matchings, strict=True)
+        return np.hstack([part(matched(pixels, matching)) for part, matching in pairs])
+
+
+def _predict(part: TaskModel, table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """Outputs and ``outside`` for every row. A row without the spectra that this part needs gets NaN."""
+    matching = part.matching(table.bands, table.source)
+    x, rows = part.input_check.admit(table, matching)
+    outputs, outside = np.full((len(table), part.model.task.outputs), np.nan), np.zeros(len(table), bool)
+    size = max(1, _CHUNK_FLOATS // x.shape[1])
+    for start in range(0, len(x), size):
+        piece, own = x[start : start + size], rows[start : start + size]
+        outputs[own], outside[own] = part(piece), part.input_check.outside(piece)
+    return outputs, outside

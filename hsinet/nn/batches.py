@@ -1,0 +1,40 @@
+"""What a pack of networks learns from, and batches drawn from it by index."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_PIECE_FLOATS = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingData:
+    """All but ``spectra`` have the network axis first."""
+
+    spectra: Tensor  # (copies × rows, bands), not yet standardised; one copy unless members' spectra differ
+    first_row: Tensor  # (networks, 1) where each one's copy starts
+    gain: Tensor  # (networks, 1, bands)
+    shift: Tensor  # (networks, 1, bands) added after the gain
+    target: Tensor  # (networks, rows, outputs) standardised, zero where unknown
+    weight: Tensor  # (networks, rows, outputs) zero where unknown
+
+    def __getitem__(self, networks: slice | Tensor) -> "TrainingData":
+        own = (self.first_row, self.gain, self.shift, self.target, self.weight)
+        return TrainingData(self.spectra, *(each[networks] for each in own))
+
+    def inputs(self, rows: Tensor) -> Tensor:
+        """The standardised spectra (..., networks, batch, bands) of rows (..., networks, batch)."""
+        x = self.spectra.index_select(0, (rows + self.first_row).flatten()).view(*rows.shape, -1)
+        return torch.addcmul(self.shift, x, self.gain, out=x)
+
+    def pieces(self, rows: Tensor, floats: int) -> Iterator[Tensor]:
+        """:meth:`inputs` of many rows (networks, rows), a few at a time, if each takes so many floats."""
+        return map(self.inputs, rows.split(max(8, _PIECE_FLOATS // (len(rows) * floats)), 1))
+
+    def targets(self, rows: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows' targets, and each entry's share of its batch's weight: none unless ``real``."""
+        own = torch.arange(len(self.target), device=rows.device)[:, None]
+        weight = self.weight[own, rows] * real[..., None]
+        return self.target[own, rows], weight / weight.sum((-2, -1), keepdim=True).clamp(min=1e-30)

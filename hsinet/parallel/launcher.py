@@ -1,0 +1,36 @@
+"""Where work runs. ``build(config["launcher"])`` is a context manager that gives an ``Executor``."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+from hsinet.errors import InputError, whole
+
+
+def cores() -> int:
+    """How many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def local(workers: int | None = None) -> Iterator[Executor]:
+    """Threads of this process. Work that has not started when the block ends is dropped."""
+    pool = ThreadPoolExecutor(cores() if workers is None else whole("launcher.workers", workers, most=1024))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def dask(**settings: Any) -> Iterator[Executor]:
+    """The workers of a Dask cluster: see :func:`hsinet.parallel.cluster.connect`."""
+    if not (find_spec("distributed") and find_spec("dask_jobqueue")):
+        raise InputError("launcher=dask needs Dask. Install hsinet with its extra: hsinet[dask].")
+    from hsinet.parallel.cluster import connect
+
+    with connect(**settings) as executor:
+        yield executor

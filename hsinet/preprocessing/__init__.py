@@ -1,0 +1,1 @@
+"""What a model does to spectra before it learns from them."""

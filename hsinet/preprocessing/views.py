@@ -1,0 +1,139 @@
+"""The many ways of looking at a spectrum among which ``auto`` blends."""
+
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hsinet.preprocessing.pipeline import savitzky_golay, snv
+
+MOST_BANDS = 512  # per tissue; finer spectra are averaged down to this
+_WINDOWS = {"narrow": (0.01, 5), "medium": (0.03, 9), "wide": (0.08, 17)}  # share of the bands, and the least
+_BASES = {"raw": "raw", "snv": "SNV", "log": "logarithm", "fine": "raw at full resolution"}
+_FILTERS = [(0, ""), *product((1, 2), _WINDOWS)]
+_RANGES = [(0, 0.5), (0.25, 0.75), (0.5, 1), (0, 0.25), (0.25, 0.5), (0.5, 0.75), (0.75, 1)]
+
+
+class Shape(NamedTuple):
+    """A treatment of the whole spectrum."""
+
+    base: str  # raw, snv or log
+    derivative: int
+    window: str
+
+
+FINE = Shape("fine", 0, "")  # every band as it is, in case averaging loses what matters
+
+
+class View(NamedTuple):
+    """One candidate model: a treatment, a share of its columns, and a kernel on them."""
+
+    shape: Shape
+    start: float
+    stop: float
+    scale: bool
+    curved: bool  # a Matérn kernel, not a linear one
+    grouped: bool = False  # allows for errors that the rows of a group share
+
+    def columns(self, shaped: Tensor) -> Tensor:
+        first = int(self.start * shaped.shape[1])
+        return shaped[:, first : max(int(self.stop * shaped.shape[1]), first + 1)]
+
+    def __str__(self) -> str:
+        base, derivative, window = self.shape
+        words = [
+            _BASES[base],
+            derivative and f"{window} {('first', 'second')[derivative - 1]} derivative",
+            self.stop - self.start < 1 and f"{self.start:.0%} to {self.stop:.0%} of the bands",
+            not self.scale and "not scaled",
+            "Matérn kernel" if self.curved else "linear",
+            self.grouped and "errors shared in groups",
+        ]
+        return ", ".join(each for each in words if each)
+
+
+class Views:
+    """The candidates for one layout of bands, and their features.
+
+    Args:
+        tissues: Each tissue's columns.
+        stretches: The unbroken runs of columns, which neither averaging nor a filter crosses.
+    """
+
+    def __init__(self, tissues: list[slice], stretches: list[slice]) -> None:
+        self.step = -(-max(part.stop - part.start for part in tissues) // MOST_BANDS)
+        self.stretches = stretches
+        self.lengths = [-(-(part.stop - part.start) // self.step) for part in stretches]
+        self.tissue_lengths = [
+            sum(
+                n
+                for n, part in zip(self.lengths, stretches, strict=True)
+                if tissue.start <= part.start < tissue.stop
+            )
+            for tissue in tissues
+        ]
+        self.all = self._candidates()
+
+    def condense(self, x: Tensor) -> Tensor:
+        """Average neighbouring bands of (rows, bands)."""
+        if self.step == 1:
+            return x
+        return torch.cat(
+            [torch.avg_pool1d(x[:, part], self.step, ceil_mode=True) for part in self.stretches], -1
+        )
+
+    def shaped(self, x: Tensor, shape: Shape) -> Tensor:
+        """Treat condensed spectra (rows, bands). A wide filter leaves neighbours alike, so some are skipped."""
+        if shape.base != "raw":
+            treat = snv if shape.base == "snv" else _log
+            x = torch.cat([treat(part) for part in x.split(self.tissue_lengths, 1)], 1)
+        if not shape.derivative:
+            return x
+        parts = []
+        for part in x.split(self.lengths, 1):
+            window = min(self._window(shape.window), part.shape[1] - 1 + part.shape[1] % 2)
+            part = (
+                part - part[:, :1]
+            )  # so that a flat stretch gives zeros, and no rounding errors to scale up
+            filtered = savitzky_golay(part, window, 2, shape.derivative) if window > 2 else part
+            parts.append(filtered[:, :: max(1, window // 4)])
+        return torch.cat(parts, 1)
+
+    def _window(self, name: str) -> int:
+        share, least = _WINDOWS[name]
+        return max(least, int(share * max(self.tissue_lengths))) | 1
+
+    def _candidates(self) -> list[View]:
+        """A fraction of all combinations, in which every choice meets every other about equally often."""
+        longest = max(self.lengths)
+        filters = [
+            (order, name) for order, name in _FILTERS if not order or 2 * self._window(name) <= longest
+        ]
+        bases = ["raw", "snv", "log"] if min(self.tissue_lengths) > 2 else ["raw"]
+        whole = [(Shape(base, *each), True) for base, each in product(bases[:2], filters)]
+        for each in filters:
+            if each in ((0, ""), (1, "medium")):
+                whole += [(Shape(base, *each), False) for base in bases[:2]]
+            if each in ((0, ""), (1, "narrow"), (2, "medium")):
+                whole += [(Shape(base, *each), True) for base in bases[2:]]
+        views = [
+            View(shape, 0, 1, scale, curved, grouped=(number + curved) % 2 == 1)
+            for number, (shape, scale) in enumerate(whole)
+            for curved in (False, True)
+        ]
+        local = [(Shape("raw", 0, ""), False), (Shape("snv", 1, "narrow"), True)]
+        local += [(Shape("snv", 1, "medium"), False), (Shape("raw", 2, "medium"), True)]
+        if longest >= 32:
+            views += [
+                View(shape, *span, True, curved, grouped=(number + other // 2) % 2 == 1)
+                for number, span in enumerate(_RANGES)
+                for other, (shape, curved) in enumerate(local)
+                if shape[1:] in filters and shape.base in bases
+            ]
+        return views if self.step == 1 else [*views, View(FINE, 0, 1, scale=True, curved=False)]
+
+
+def _log(x: Tensor) -> Tensor:
+    """The logarithm of spectra over their mean level, which bends to a straight line near and below zero."""
+    return (x / (0.05 * x.abs().mean(1, keepdim=True)).clamp(min=1e-300)).asinh()

@@ -1,0 +1,171 @@
+"""The model that ``select`` saves: it ranks a new table's families from their spectra."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hsinet.breeding.from_table import trial_of
+from hsinet.breeding.trial import Trial
+from hsinet.errors import InputError, number, some
+from hsinet.formats.stored.saved_model import SavedModel, describe_bands, described_bands
+from hsinet.formats.tables import Table, read_table
+from hsinet.formats.tables.read import Source
+from hsinet.kinds import Kinds
+from hsinet.models.inference.input_check import InputCheck
+from hsinet.selection.base_learners import FittedJob
+from hsinet.selection.family_scale import Calibration
+from hsinet.selection.frcf import Stack
+from hsinet.selection.head import MultiTaskHead
+from hsinet.selection.ranking import Index, ranking
+from hsinet.training.saving import describe_model, described_model
+
+
+@dataclass(frozen=True, repr=False)
+class SelectionModel:
+    """What ``hsinet.load`` and a ``select`` result's ``.model`` give."""
+
+    targets: Sequence[str]
+    columns: tuple[str, str | None]  # the family and block columns of the training table
+    auxiliary: Sequence[str]  # other columns that it reads
+    input_check: InputCheck
+    library: Sequence[Sequence[FittedJob]]
+    stack: Stack
+    index: Index
+
+    def __repr__(self) -> str:
+        return f"SelectionModel(families by {self.columns[0]!r}, for {some(self.targets)})"
+
+    def predict(
+        self, table: Table | Source, level: float = 0.9, group: str | None = None, block: str | None = None
+    ) -> pd.DataFrame:
+        """One row per family, the best first. Lab values in ``table`` are not read.
+
+        Its blocks are taken to be new ones, whatever their names.
+        """
+        level = number("The intervals' level", level, least=0.5, below=1)
+        table = table if isinstance(table, Table) else read_table(table)
+        if not len(table.bands):
+            table.require_spectra()
+        if table.find(group := group or self.columns[0]) is None:
+            raise InputError(
+                f"{table.source} has no column {group!r}. Name the families' column with --group."
+            )
+        if block is None and (block := self.columns[1]) and table.find(block) is None:
+            table.note(f"{table.source} has no column {block!r}, so its trees count as one block.")
+            block = None
+        admitted, rows = self.input_check.admit(table, self.input_check.matching(table.bands, table.source))
+        spectra = np.full((len(table), admitted.shape[1]), np.nan)
+        spectra[rows] = admitted
+        trial = trial_of(
+            replace(table, spectra=spectra, bands=self.input_check.bands), [], group, block, self.auxiliary
+        )
+        if not trial.scanned.any():
+            raise InputError(f"{table.source} has no row with both a family and a spectrum.")
+        x, design = trial.spectra[trial.scanned], trial.design[trial.scanned]
+
+        base = np.empty((len(self.library), len(x), len(self.targets)))
+        for predicted, jobs in zip(base, self.library, strict=True):
+            for job in jobs:
+                predicted[:, job.traits] = job(x)
+        features = np.hstack([*base, trial.auxiliary[trial.scanned]])
+        effects, reliability = self.stack.effects(features, design, same_blocks=False)
+        extra = {"trees_scanned": trial.scans, "outside": self.outside(trial)}
+        assayed = np.zeros(design.families, bool)
+        ranked = ranking(
+            trial.families,
+            assayed,
+            trial.scans > 0,
+            self.targets,
+            effects,
+            reliability,
+            self.index,
+            level,
+            extra,
+        )
+        if ranked["rank"].isna().all():
+            table.note(
+                "These families cannot be ranked: the model found no family differences that spectra predict."
+            )
+        return ranked
+
+    def outside(self, trial: Trial) -> np.ndarray:
+        """(families,) whether half of a family's spectra or more are unlike the training set."""
+        unlike = self.input_check.outside(trial.spectra[trial.scanned])
+        return 2 * np.bincount(
+            trial.design.family[trial.scanned], unlike, len(trial.families)
+        ) >= trial.scans.clip(1)
+
+    def saved(self) -> SavedModel:
+        arrays = _flat(
+            {"intake": self.input_check.arrays(), "stack": asdict(self.stack), "index": asdict(self.index)}
+        )
+        library: list[list[dict[str, Any]]] = [[] for _ in self.library]
+        for position, jobs in enumerate(self.library):
+            for place, job in enumerate(jobs):
+                model, weights = (
+                    (None, {"line": job.model})
+                    if isinstance(job.model, np.ndarray)
+                    else describe_model(job.config, job.model)
+                )
+                columns = [job.columns.start, job.columns.stop]
+                library[position].append({"columns": columns, "traits": job.traits, "model": model})
+                arrays |= _flat(weights, f"{position}/{place}/")
+        names = {
+            "targets": list(self.targets),
+            "columns": list(self.columns),
+            "auxiliary": list(self.auxiliary),
+        }
+        description = {
+            "kind": "selection",
+            **names,
+            **describe_bands(self.input_check.bands),
+            "library": library,
+        }
+        return SavedModel(description, arrays)
+
+
+def load_selection(saved: SavedModel, kinds: Kinds) -> SelectionModel:
+    described = saved.description
+
+    def job(entry: Mapping[str, Any], prefix: str) -> FittedJob:
+        arrays, model = saved.under(prefix), entry["model"]
+        fitted = described_model(model, arrays, kinds) if model else arrays["line"]
+        return FittedJob(
+            slice(*entry["columns"]), entry["traits"], model["settings"] if model else {}, fitted
+        )
+
+    def calibration(prefix: str) -> Calibration:
+        arrays: dict[str, Any] = {"block_effects": None, **saved.under(prefix)}
+        return Calibration(**arrays)
+
+    stack = Stack(
+        calibration("stack/anchor/"),
+        MultiTaskHead(**saved.under("stack/head/")),
+        calibration("stack/after_head/") if saved.under("stack/after_head/") else None,
+        *(saved.arrays[f"stack/{name}"] for name in ("blocks", "gate", "usual_shrinkage")),
+    )
+    return SelectionModel(
+        described["targets"],
+        tuple(described["columns"]),
+        described["auxiliary"],
+        InputCheck.restored(described_bands(described), saved.under("intake/")),
+        [
+            [job(entry, f"{i}/{j}/") for j, entry in enumerate(jobs)]
+            for i, jobs in enumerate(described["library"])
+        ],
+        stack,
+        Index(**saved.under("index/")),
+    )
+
+
+def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, np.ndarray]:
+    arrays: dict[str, np.ndarray] = {}
+    for name, each in tree.items():
+        if isinstance(each, Mapping):
+            arrays |= _flat(each, f"{prefix}{name}/")
+        elif each is not None:
+            arrays[prefix + name] = each
+    return arrays

@@ -1,0 +1,164 @@
+"""What held-out families say of each model: scores, paired comparisons and the worth of its selection."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hsinet.breeding.diagnostics import correlation
+from hsinet.evaluation.comparison import verdict_of_gains
+from hsinet.evaluation.metrics import regression_scores
+from hsinet.evaluation.resampling import benjamini_hochberg, bootstrap_interval, sign_flip_test
+from hsinet.selection.measures import MEASURES, membership, selection_measures
+from hsinet.selection.ranking import Index
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Errors are measured on the traits' scale, and orders on the predicted BLUPs alone.
+
+    A prediction is its fold's ``baseline`` plus a BLUP. A fold that holds out good families has a low baseline, which
+    would scramble an order across folds. A real selection has one baseline.
+    """
+
+    families: np.ndarray  # (families,) the names of those with lab values and spectra
+    traits: Sequence[str]
+    observed: np.ndarray  # (families, traits) mean + BLUP from all trees; NaN where a family lacks the trait
+    predicted: Mapping[str, np.ndarray]  # BLUPs by model, (repeats, families, traits); NaN where not held out
+    baseline: np.ndarray  # (repeats, families, traits) the mean of the fold's training trees
+    folds: np.ndarray  # (repeats, families); −1 where not held out
+    index: Index
+
+    def ensemble(self, model: str) -> np.ndarray:
+        """Each family's predicted BLUPs, averaged over the repeats (families, traits)."""
+        return self._averaged(self.predicted[model])
+
+    def values(self, model: str) -> np.ndarray:
+        """The ensemble on the traits' scale."""
+        return self._averaged(self.predicted[model] + self.baseline)
+
+    def normalised_errors(self, model: str) -> np.ndarray:
+        """The ensemble's squared error over the variance of the BLUPs (families, traits); NaN if that is 0."""
+        return (self.values(model) - self.observed) ** 2 / self._variance()
+
+    def table(self, models: Sequence[str]) -> pd.DataFrame:
+        """``predictions.csv``."""
+        repeat, family, trait = np.nonzero((self.folds >= 0)[..., None] & ~np.isnan(self.observed))
+        place = {"group": self.families[family], "repeat": repeat, "fold": self.folds[repeat, family]}
+        known = {
+            "target": np.array(self.traits, dtype=object)[trait],
+            "observed": self.observed[family, trait],
+        }
+        baseline = self.baseline[repeat, family, trait]
+        frames = [
+            pd.DataFrame(
+                {
+                    **place,
+                    "model": model,
+                    **known,
+                    "predicted": baseline + self.predicted[model][repeat, family, trait],
+                    "baseline": baseline,
+                }
+            )
+            for model in models
+        ]
+        return pd.concat(frames, ignore_index=True)
+
+    def scores(self, model: str, ensemble: bool = False) -> dict[str, dict[str, float]]:
+        """By trait: the mean over the repeats, or the score of the ensemble. The RMSE is a root mean square."""
+        runs = np.stack([self.predicted[model], self.baseline], 1)
+        if ensemble:
+            runs = np.stack([self.ensemble(model), self._averaged(self.baseline)])[None]
+        scores = {}
+        for column, trait in enumerate(self.traits):
+            each = [self._scores(column, *run[..., column]) for run in runs]
+            scores[trait] = _means(each) | {
+                "rmse": _means([{"": one["rmse"] ** 2} for one in each])[""] ** 0.5
+            }
+        return scores
+
+    def indices(self, predicted: np.ndarray, index: Index | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The true and the predicted index of the families that were predicted, from their assayed traits."""
+        index, held = index or self.index, ~np.isnan(predicted).all(1)
+        pair = self.observed[held] - index.mean, np.where(np.isnan(self.observed), np.nan, predicted)[held]
+        truth, guess = (np.nan_to_num(each) @ index.coefficients for each in pair)
+        return truth, guess
+
+    def selection(self, model: str, emphasis: np.ndarray | float = 1.0) -> dict[str, float]:
+        """The measures of selecting on the index, its weights times ``emphasis``, as a mean over the repeats."""
+        index = replace(self.index, weights=self.index.weights * emphasis)
+        pairs = [self.indices(run, index) for run in self.predicted[model]]
+        return _means(
+            [
+                selection_measures(*pair, index.count(len(pair[0])))
+                | {"spearman": correlation(*pair, "spearman")}
+                for pair in pairs
+            ]
+        )
+
+    def comparison(self, model: str, rival: str, seed: int) -> dict[str, Any]:
+        """How much less normalised error ``model`` makes than ``rival``, with whole families as the units."""
+        ours, theirs = self.normalised_errors(model), self.normalised_errors(rival)
+        saved = pd.DataFrame(theirs - ours).dropna(how="all")
+        if len(saved) < 2:
+            return dict.fromkeys(("nse", "rival_nse", "reduction", "relative", "lower", "upper", "p"), np.nan)
+        cells = saved.count(axis=1).to_numpy()
+        lower, upper = bootstrap_interval(saved.mean(axis=1).to_numpy(), cells, seed=seed)
+        p, *by_trait = sign_flip_test(np.column_stack([saved.sum(axis=1), saved]), seed=seed)
+        adjusted = benjamini_hochberg(np.where(saved.count() > 0, by_trait, np.nan))
+        nse, rival_nse = float(np.nanmean(ours)), float(np.nanmean(theirs))
+        return {
+            "nse": nse,
+            "rival_nse": rival_nse,
+            "reduction": rival_nse - nse,
+            "relative": 1 - nse / rival_nse,
+            "lower": float(lower),
+            "upper": float(upper),
+            "p": float(p),
+            "leader_beats_guess": self.beats_guess(model if nse <= rival_nse else rival),
+            "targets": {
+                trait: {"reduction": float(reduction), "p_adjusted": float(each)}
+                for trait, reduction, each in zip(self.traits, saved.mean(), adjusted, strict=True)
+            },
+        }
+
+    def beats_guess(self, model: str) -> bool:
+        """Whether the ensemble comes clearly closer to the families' values than the training trees' mean does."""
+        guess = (self._averaged(self.baseline) - self.observed) ** 2 / self._variance()
+        return verdict_of_gains(np.nansum(guess - self.normalised_errors(model), 1)) == "better"
+
+    def _averaged(self, repeats: np.ndarray) -> np.ndarray:
+        times = (self.folds >= 0).sum(0)[:, None]
+        return np.nansum(repeats, 0) / np.where(times > 0, times, np.nan)
+
+    def _variance(self) -> np.ndarray:
+        return np.where(self.index.spread > 0, np.nanvar(self.observed, 0, ddof=1), np.nan)
+
+    def _scores(self, column: int, predicted: np.ndarray, baseline: np.ndarray) -> dict[str, float]:
+        known = ~np.isnan(self.observed[:, column] + predicted)
+        if not known.any():
+            return dict.fromkeys(("rmse", "r2", "spearman", "nse", *MEASURES), np.nan)
+        truth, guess = self.observed[known, column], predicted[known]
+        fit, sign = (
+            regression_scores(truth, guess + baseline[known]),
+            np.copysign(1, self.index.weights[column]),
+        )
+        return {
+            **{name: fit[name] for name in ("rmse", "r2")},
+            "spearman": correlation(truth, guess, "spearman"),
+            "nse": float(fit["rmse"] ** 2 / self._variance()[column]),
+            **selection_measures(sign * truth, sign * guess, self.index.count(len(truth))),
+        }
+
+
+def selection_frequency(repeats: np.ndarray, index: Index) -> np.ndarray:
+    """The share of the repeats (repeats, families, traits) whose effects put each family in the top."""
+    scores = repeats @ index.coefficients
+    return np.mean([membership(each, index.count(len(each))) for each in scores], 0)
+
+
+def _means(scores: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    defined = {name: [each[name] for each in scores if not np.isnan(each[name])] for name in scores[0]}
+    return {name: float(np.mean(values)) if values else np.nan for name, values in defined.items()}

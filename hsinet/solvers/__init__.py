@@ -1,0 +1,1 @@
+"""Fits that need no gradient: PLS, ridge paths, discriminants, the blend and trees."""

@@ -1,0 +1,182 @@
+"""PLS for a pack of members, each choosing its component count on its own inner folds."""
+
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding
+
+from hsinet.numerics.masks import padded_rows
+from hsinet.numerics.moments import Moments
+from hsinet.numerics.repeatable import group_sums
+from hsinet.solvers.covariance import Covariances
+from hsinet.solvers.pls import Path, pls_path, vip
+
+_CPU_CHUNK_BYTES = 48 * 2**20  # fits are solved a few at a time, so that their arrays stay near the cache
+_GPU_CHUNK_BYTES = 2**31
+_GATHERED_FLOATS = 2**18  # rows are copied for a product a cacheful at a time
+_VECTORS = 96  # enough for a matrix product to run at full speed
+
+
+@dataclass
+class TunedPLS:
+    """Every field leads with (members, targets)."""
+
+    coefficients: Tensor  # (…, bands) for x as it was given
+    intercept: Tensor
+    components: Tensor  # those really used: fewer than were chosen, where the spectra's rank runs out
+    inner_error: Tensor  # (…, components) RMSE on the inner folds; NaN where the count was fixed
+    held_out: (
+        Tensor  # (…, rows) the inner folds' predictions at the chosen count; the fit's own if it was fixed
+    )
+    vip: Tensor  # (…, bands) for members that train on every row, else zero
+
+    @classmethod
+    def joined(cls, parts: list["TunedPLS"], dim: int = 0) -> "TunedPLS":
+        return cls(*(torch.cat([getattr(part, each.name) for part in parts], dim) for each in fields(cls)))
+
+
+def tuned_pls(
+    x: Tensor,
+    y: Tensor,
+    folds: Tensor,
+    components: int,
+    *,
+    scale: bool,
+    joint: bool,
+    inner: int,
+    groups: Tensor | None = None,
+    batches: list[int] | None = None,
+) -> TunedPLS:
+    """Fit PLS1 or, if ``joint``, PLS2.
+
+    Args:
+        x: (rows, bands) float64.
+        y: (rows, targets), NaN where missing.
+        folds: (members, rows) each training row's inner fold, and -1 for the other rows.
+        components: The highest count to try.
+        inner: How many inner folds there are. With none, every member uses ``components``.
+        groups: (rows,) codes. If given, counts are compared by the error of the groups' means.
+        batches: Sizes of runs of members that come from one outer partition, and so share cross-products.
+    """
+    moments, basis, origin = Moments(x), None, x.mean(0)
+    if not scale and 2 * len(x) < x.shape[1]:  # without scaling, PLS is the same in any orthonormal basis
+        basis, triangle = torch.linalg.qr(moments.x.T)
+        moments = Moments(triangle.T)
+    solver = _Solver(moments, basis, components, scale, joint, inner, groups)
+    known = ~y.isnan()
+    gaps = known.any(1, keepdim=True).expand_as(known) if joint else known
+    alike: dict[bytes, list[int]] = {}  # targets with the same gaps share their training rows
+    for target, rows in enumerate(gaps.T.cpu().numpy()):
+        alike.setdefault(rows.tobytes(), []).append(target)
+    parts = []
+    for targets in alike.values():
+        own, usable = folds.split(batches or len(folds)), gaps[:, targets[0]]
+        wanted = torch.stack([y[:, target] for target in targets], 1)
+        parts.append(TunedPLS.joined([solver.solve(wanted, batch, usable) for batch in own]))
+    result = TunedPLS.joined(parts, 1)
+    order = torch.tensor(
+        [target for targets in alike.values() for target in targets], device=x.device
+    ).argsort()
+    result = TunedPLS(*(getattr(result, each.name)[:, order] for each in fields(result)))
+    result.intercept -= result.coefficients @ origin
+    return result
+
+
+@dataclass
+class _Solver:
+    moments: Moments
+    basis: Tensor | None
+    components: int
+    scale: bool
+    joint: bool
+    inner: int
+    groups: Tensor | None
+
+    def solve(self, y: Tensor, folds: Tensor, usable: Tensor) -> TunedPLS:
+        """Each member becomes its inner fits, then its own. They learn from the ``usable`` rows alone."""
+        inner = self.inner
+        left_out = torch.arange(inner + 1, device=folds.device)[:, None]
+        train = usable & (folds[:, None] >= 0) & ((folds[:, None] != left_out) | (left_out == inner))
+        (rows, bands), targets = self.moments.x.shape, y.shape[1]
+        covariances = Covariances(
+            self.moments, train.flatten(0, 1), self.components, 1 if self.joint else targets
+        )
+        path_bytes = 16 * targets * self.components * bands + covariances.fit_bytes
+        budget = _CPU_CHUNK_BYTES if folds.device.type == "cpu" else _GPU_CHUNK_BYTES
+        size = budget // ((inner + 1) * path_bytes + 12 * rows * targets * self.components)
+        if (
+            covariances.pieces is None
+        ):  # every chunk reads all the spectra, which too few vectors cannot repay
+            size = max(
+                size, min(16 * budget // (path_bytes * (inner + 1)), _VECTORS // (targets * (inner + 1)))
+            )
+        size, parts = max(size, 1), []
+        for start in range(0, len(folds), size):
+            fits = slice(start * (inner + 1), (start + size) * (inner + 1))
+            path = pls_path(self.moments, covariances, fits, y, self.components, self.scale, self.joint)
+            parts.append(self._finish(path, y, folds[start : start + size]))
+        return TunedPLS.joined(parts)
+
+    def _finish(self, path: Path, y: Tensor, folds: Tensor) -> TunedPLS:
+        path = Path(*(getattr(path, each.name).unflatten(0, (-1, self.inner + 1)) for each in fields(path)))
+        own = Path(*(getattr(path, each.name)[:, -1] for each in fields(path)))
+        chosen = torch.full_like(own.level, self.components - 1, dtype=torch.long)
+        error = torch.full_like(own.offsets, torch.nan)
+        if self.inner:
+            predicted = self._inner_predictions(path, folds)
+            error = self._error(predicted, y, folds >= 0)
+            score = error
+            if self.joint:
+                weight = own.variance[..., None] if self.scale else torch.ones_like(error)
+                score = (error / weight).nan_to_num(0, 0).sum(1, keepdim=True).expand_as(error)
+            chosen = score.argmin(-1)
+        used = torch.arange(self.components, device=y.device) <= chosen[..., None]
+        coefficients = (used[:, :, None].to(y.dtype) @ own.steps)[:, :, 0]
+        intercept = own.level - (own.offsets * used).sum(-1)
+        if self.inner:
+            held_out = predicted.take_along_dim(chosen[:, None, :, None], -1)[..., 0].mT
+        else:
+            held_out = coefficients @ self.moments.x.T + intercept[..., None]
+        coefficients = self._in_bands(coefficients)
+        importance = torch.zeros_like(coefficients)
+        whole = ((folds >= 0) | y.isnan().all(1)).all(1)
+        if whole.any():
+            steps = self._in_bands(own.steps[whole] * own.spread[whole, None, None])
+            importance[whole] = vip(steps, (own.explained * used)[whole])
+        count = (used & (own.explained > 0)).sum(-1)
+        return TunedPLS(coefficients, intercept, count, error.sqrt(), held_out, importance)
+
+    def _inner_predictions(self, path: Path, folds: Tensor) -> Tensor:
+        """(members, rows, targets, components): each training row, by the inner fit that left it out."""
+        members, rows = folds.shape
+        predicted = path.steps.new_zeros(members, rows + 1, *path.offsets.shape[2:])
+        each = torch.arange(members, device=folds.device)[:, None]
+        x = self.moments.x
+        at_once = max(64, _GATHERED_FLOATS // (members * x.shape[1])) if x.device.type == "cpu" else rows
+        for fold in range(self.inner):
+            index, real = padded_rows(folds == fold)
+            steps = path.steps[:, fold].flatten(1, 2).mT
+            pieces = [embedding(some, x) @ steps for some in index.split(at_once, 1)]
+            terms = torch.cat(pieces, 1).unflatten(-1, predicted.shape[2:])
+            terms -= path.offsets[:, fold, None]
+            predicted[each, torch.where(real, index, rows)] = terms.cumsum_(-1).add_(
+                path.level[:, fold, None, :, None]
+            )
+        return predicted[:, :rows]
+
+    def _error(self, predicted: Tensor, y: Tensor, train: Tensor) -> Tensor:
+        """Mean squared error (members, targets, components) of rows, or of groups' means."""
+        known = (train[..., None] & ~y.isnan())[..., None]
+        residual = (predicted - torch.where(known, y[..., None], 0)).mul_(known)
+        if self.groups is not None:
+            count = int(self.groups.max()) + 1
+            total, size = (
+                group_sums(each.transpose(0, 1), self.groups, count).transpose(0, 1)
+                for each in (residual, known.to(y.dtype))
+            )
+            residual, known = total / size.clamp(min=1), size > 0
+        return residual.square_().sum(1) / known.sum(1).clamp(min=1)
+
+    def _in_bands(self, vectors: Tensor) -> Tensor:
+        return vectors if self.basis is None else vectors @ self.basis.T

@@ -1,0 +1,79 @@
+"""What has been fitted so far, kept on disk pack by pack, so that a killed search can resume."""
+
+import hashlib
+import json
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from hsinet.errors import InputError
+from hsinet.formats.atomic import replacing
+from hsinet.formats.locks import claim
+
+FORMAT_VERSION = 1  # part of the folder's name, so no version ever opens another's
+
+Arrays = dict[str, np.ndarray]
+
+
+class Journal:
+    """``fits`` holds each finished fit's arrays by its key. With no folder they are kept in memory alone."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder
+        self.fits: dict[str, Arrays] = {}
+        for file in filter(Path.is_file, folder.glob("pack-*.safetensors")) if folder else ():
+            with suppress(SafetensorError):  # a damaged pack is fitted again
+                for name, array in load(file.read_bytes()).items():
+                    key, _, part = name.partition("/")
+                    self.fits.setdefault(key, {})[part] = array
+
+    def record(self, pack: Mapping[str, Arrays]) -> None:
+        self.fits |= pack
+        if self.folder:
+            flat = {f"{key}/{part}": each for key, arrays in pack.items() for part, each in arrays.items()}
+            with replacing(self.folder / f"pack-{uuid.uuid4().hex}.safetensors") as draft:
+                draft.write_bytes(save({name: np.asarray(each, order="C") for name, each in flat.items()}))
+
+    def discard(self) -> None:
+        if self.folder:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+@contextmanager
+def journal(out: Path | str | None, job: str) -> Iterator[Journal]:
+    """The journal of the job with this digest, hidden beside ``out``. It goes once the block ends well.
+
+    It is named after the job, not after ``out``, since a run without ``--out`` has a new name each time.
+    """
+    if out is None:
+        yield Journal()
+        return
+    with ExitStack() as stack:
+        for twin in count():  # the same job may be running already
+            folder = Path(out).resolve().parent / f".journal{FORMAT_VERSION}-{job}-{twin}"
+            with suppress(InputError):
+                stack.enter_context(claim(folder))
+                break
+        opened = Journal(folder)
+        yield opened
+        opened.discard()
+
+
+def digest(*parts: Any) -> str:
+    """A short name for arrays, bytes and anything that JSON can spell."""
+    total = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            total.update(repr(part.shape).encode())
+            total.update(np.ascontiguousarray(part).data)
+        else:
+            total.update(part if isinstance(part, bytes) else json.dumps(part, sort_keys=True).encode())
+    return total.hexdigest()[:20]

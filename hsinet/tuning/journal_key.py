@@ -1,0 +1,69 @@
+"""Settings as a journal's keys spell them, which is as 0.1 did, so that a journal outlives changes to the code.
+
+A class counts by its kind, wherever it lives now. A setting that came later counts only where it differs from
+its constructor's default, which is what fits without it used; where there is no constructor, from null or false.
+"""
+
+import inspect
+from typing import Any
+
+from hsinet.formats.stored.settings import CLASS, KIND, OWN, VERSION_1_KINDS, Settings, rewritten
+from hsinet.kinds import sweep_kinds
+
+#: Raise this to the coming release when a change alters what a fit gives: older fits must not mix with newer ones.
+FITS_AS_OF = "0.1.0"
+
+_TRAINING = "optimizer lr weight_decay batch_size patience ensemble class_weight"
+_RANKING = "loss eta alpha rank temperature"
+_FIRST_SETTINGS = {
+    "auto": "screen_rows finalists landmarks",
+    "conv1d": f"{_TRAINING} activation dropout head hidden channels kernel_size stride pool",
+    "forest": "thresholds trees min_leaf features bootstrap class_weight joint",
+    "kernel_ridge": "alpha gamma landmarks",
+    "lda": "shrinkage",
+    "mlp": f"{_TRAINING} activation dropout head hidden",
+    "module": f"{_TRAINING} module",
+    "pls": "components max_components joint choose_by",
+    "rank_head": _RANKING,
+    "low_rank_head": _RANKING,
+    "preprocess": "keep drop scatter derivative window order scale components",
+    "splitter": "folds repeats inner_folds rotate",
+    "sweep": "search trials halving judging_folds classes_by params",
+    "trainer": "accelerator max_epochs precision pack_gigabytes deterministic benchmark detect_anomaly",
+}
+_VERSION_1_PATHS = {kind: path for path, kind in VERSION_1_KINDS.items()}
+
+
+def spelt(config: Any) -> Any:
+    """A part of a config, ready for :func:`hsinet.tuning.journal.digest`."""
+    return rewritten(sweep_kinds().stored(config), _as_version_1)
+
+
+def spelt_section(section: str, settings: Settings) -> Settings:
+    """The same for ``sweep`` and ``trainer``, which name no class."""
+    first = _FIRST_SETTINGS[section].split()
+    return {
+        name: value
+        for name, value in settings.items()
+        if name in first or not (value is None or value is False)
+    }
+
+
+def _as_version_1(settings: Settings) -> Settings:
+    if (kind := settings.pop(KIND, None)) is None:
+        return settings
+    if kind == OWN:
+        return {"_target_": settings.pop(CLASS), **settings}
+    first = ["name", *_FIRST_SETTINGS.get(kind, "").split()]
+    counted = {
+        name: value for name, value in settings.items() if name in first or value != _default(kind, name)
+    }
+    return counted | {"_target_": _VERSION_1_PATHS.get(kind, kind)}
+
+
+def _default(kind: str, name: str) -> Any:
+    """A constructor's default, which may be that of a base class that it passes settings on to."""
+    for base in getattr(sweep_kinds().classes.get(kind), "__mro__", ()):
+        if parameter := inspect.signature(base.__init__).parameters.get(name):
+            return parameter.default
+    return inspect.Parameter.empty

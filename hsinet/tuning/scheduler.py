@@ -1,0 +1,161 @@
+"""Settings, their fits, and the loop that packs whatever fits a search asks for."""
+
+import copy
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+
+from hsinet.building import Config
+from hsinet.commands.settings.space import Point
+from hsinet.errors import InputError, whole
+from hsinet.evaluation.nesting import tally
+from hsinet.evaluation.splits import Member
+from hsinet.models.samples import Samples
+from hsinet.progress import progress
+from hsinet.training.dispatch import Dispatch, Order
+from hsinet.training.engine import Fitted, build_model
+from hsinet.tuning.dimensions import shown
+from hsinet.tuning.journal import Arrays, Journal, digest
+from hsinet.tuning.journal_key import spelt, spelt_section
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    point: Point
+    config: Config
+    own: dict[str, Any]  # the values in which it may differ from the rest of its pack
+    epochs: int | None = None  # None for a closed-form model
+    fault: str = ""  # why it cannot be built
+
+    @classmethod
+    def of(cls, point: Point, config: Config, tasks: Sequence[Samples]) -> "Setting":
+        try:
+            model, *_ = (build_model(config, each.task) for each in tasks)
+            whole("seed", config["seed"], least=0, most=2**32 - 1)
+            epochs = whole("trainer.max_epochs", config["trainer"]["max_epochs"], most=100_000)
+        except InputError as error:
+            return cls(point, config, {}, fault=str(error))
+        own = {name: getattr(model, name) for name in model.per_member}
+        return cls(point, config, own, epochs if model.iterative else None)
+
+    @property
+    def overrides(self) -> list[str]:
+        return [f"{key}={shown(value)}" for key, value in self.point.items()]
+
+    @cached_property
+    def shape(self) -> str:
+        """The same for settings that can share a pack."""
+        model = {key: value for key, value in self.config["model"].items() if key not in self.own}
+        trainer = self.config["trainer"] | {"max_epochs": self.epochs}
+        return digest(spelt(model), spelt(self.config["preprocess"]), spelt_section("trainer", trainer))
+
+    @cached_property
+    def key(self) -> str:
+        """The same for settings that give the same fits."""
+        return digest(self.shape, self.own, self.config["seed"], self.fault and self.overrides)
+
+    def shortened(self, factor: int) -> "Setting":
+        if not self.epochs or factor == 1:
+            return self
+        config = copy.deepcopy(self.config)
+        config["trainer"]["max_epochs"] = epochs = -(-self.epochs // factor)
+        return replace(self, config=config, epochs=epochs)
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """One member of one setting on one task. With ``sides`` only its errors' sums are kept, else all of it."""
+
+    setting: Setting
+    task: int
+    member: Member
+    sides: np.ndarray | None = None
+
+    @property
+    def key(self) -> str:
+        role = "outer" if self.sides is None else "judging"
+        return f"{self.setting.key}.{self.task}.{role}.{self.member.repeat}.{self.member.fold}"
+
+
+#: Work that yields the fits that it needs next, and finds them in the journal when it is resumed.
+Job: TypeAlias = Generator[list[Fit], None, T]
+
+
+def in_step(jobs: Sequence[Job[T]]) -> Job[list[T]]:
+    """Advance the jobs together, so that their fits share packs and those that they have in common run once."""
+    results: dict[int, T] = {}
+    while len(results) < len(jobs):
+        wanted = []
+        for index in sorted(set(range(len(jobs))) - set(results)):
+            try:
+                wanted += next(jobs[index])
+            except StopIteration as end:
+                results[index] = end.value
+        yield wanted
+    return [results[index] for index in range(len(jobs))]
+
+
+def outer_fit(journal: Journal, fit: Fit) -> Fitted:
+    """A finished fit without ``sides``, as a pack of one."""
+    arrays = journal.fits[fit.key]
+    diagnostics, state = (
+        {name.removeprefix(part): arrays[name] for name in sorted(arrays) if name.startswith(part)}
+        for part in ("shown/", "state/")
+    )
+    states = {0: {name: torch.from_numpy(each) for name, each in state.items()}} if state else {}
+    return Fitted(arrays["predictions"][None], [diagnostics], states, float(arrays["seconds"]))
+
+
+@dataclass
+class Fitter:
+    tasks: Sequence[Samples]
+    seed: int  # that of the folds
+    journal: Journal
+    dispatch: Dispatch
+
+    def run(self, job: Job[T]) -> T:
+        asked: set[str] = set()
+        while True:
+            try:
+                fits = {each.key: each for each in next(job) if each.key not in asked}
+            except StopIteration as end:
+                return end.value
+            asked.update(fits)
+            self._fit(list(fits.values()))
+
+    def _fit(self, fits: Sequence[Fit]) -> None:
+        alike: dict[tuple[str, int], dict[str, list[Fit]]] = {}
+        for fit in fits:
+            alike.setdefault((fit.setting.shape, fit.task), {}).setdefault(fit.setting.key, []).append(fit)
+        batches = [[fit for own in batch.values() for fit in own] for batch in alike.values()]
+        batches = [batch for batch in batches if any(fit.key not in self.journal.fits for fit in batch)]
+        orders = [self._order(batch) for batch in batches]
+        if total := sum(len(each.members) - len(each.done) for each in orders):
+            with progress(f"Fitting {total:,} models", total) as advance:
+                for number, chosen, fitted in self.dispatch.fit(orders, advance):
+                    pack = [batches[number][index] for index in chosen]
+                    self.journal.record({fit.key: self._kept(fit, fitted, n) for n, fit in enumerate(pack)})
+
+    def _order(self, batch: Sequence[Fit]) -> Order:
+        members = []
+        for fit in batch:  # a swept seed changes the starting weights, never the outer folds
+            seed = (fit.member.seed + 2 * (fit.setting.config["seed"] - self.seed)) % 2**32
+            members.append(replace(fit.member, seed=seed, settings=fit.setting.own))
+        keep = {index for index, fit in enumerate(batch) if fit.member.train.all()}
+        done = {index for index, fit in enumerate(batch) if fit.key in self.journal.fits}
+        return Order(batch[0].setting.config, self.tasks[batch[0].task], members, keep, done)
+
+    def _kept(self, fit: Fit, fitted: Fitted, index: int) -> Arrays:
+        samples, predictions = self.tasks[fit.task], fitted.predictions[index]
+        arrays = {"seconds": np.array(fitted.seconds / len(fitted.predictions))}
+        if fit.sides is not None:
+            return arrays | {"tally": tally(samples.y, predictions, fit.sides, bool(samples.task.classes))}
+        arrays |= {f"shown/{name}": np.asarray(each) for name, each in fitted.diagnostics[index].items()}
+        arrays |= {f"state/{name}": each.numpy() for name, each in fitted.states.get(index, {}).items()}
+        return arrays | {"predictions": predictions}

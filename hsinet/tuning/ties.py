@@ -1,0 +1,34 @@
+"""Swept values that turn out to make no difference on this table, such as limits that it never reaches."""
+
+from collections.abc import Callable, Iterable
+
+import pandas as pd
+
+from hsinet.errors import InputError
+from hsinet.tuning.journal import Journal
+
+_ROUNDING = 1e-13
+
+
+def refuse_ties(searches: Iterable[pd.DataFrame], note: Callable[[str], None], journal: Journal) -> None:
+    """Refuse searches whose trials all score alike. If only some swept settings change nothing, name them."""
+    matters: dict[str, bool] = {}
+    alike = []
+    for trials in (each[each["status"] != "failed"] for each in searches if len(each) > 1):
+        loss = trials["first_round_loss" if "first_round_loss" in trials else "loss"]
+        points = trials.iloc[:, 1 : trials.columns.get_loc("status")].astype(str).fillna("")
+        alike.append(len(loss) > 1 and loss.max() - loss.min() < _ROUNDING)
+        for key in points:
+            by_others = loss.groupby([points[other] for other in points if other != key] or (lambda _: 0))
+            if alike[-1] or by_others.size().max() > 1:
+                spread = (by_others.max() - by_others.min()).max()
+                matters[key] = matters.get(key, False) or spread >= _ROUNDING
+    idle = ", ".join(key for key in matters if not matters[key])
+    if alike and all(alike):
+        journal.discard()
+        raise InputError(
+            f"Sweeping {idle} has no effect on this table: every value gives the same predictions, so none is "
+            "best. Try values further apart, or another setting."
+        )
+    if idle:
+        note(f"The swept values of {idle} all gave the same predictions, so the first stands for them.")

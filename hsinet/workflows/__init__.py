@@ -1,1 +1,0 @@
-"""One module per command: the only layer that joins the others and writes files."""
