@@ -136,7 +136,12 @@ def test_the_run_folder_of_a_sweep_over_models_and_preprocessing(cli, table, tmp
     }
     assert "<b>" not in (tmp_path / "run/report.html").read_text(encoding="utf-8")
     assert cli("predict", "run", "trial.csv", "--out", "new.csv").status == 0
-    assert sorted(each.name for each in tmp_path.iterdir()) == ["new.csv", "run", "trial.csv"]
+    assert sorted(each.name for each in tmp_path.iterdir()) == [
+        ".new.csv.hsinet",
+        "new.csv",
+        "run",
+        "trial.csv",
+    ]
 
 
 def test_a_sweep_killed_with_sigkill_resumes_to_the_same_files(cli, table, tmp_path, packs):

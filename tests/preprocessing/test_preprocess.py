@@ -52,9 +52,9 @@ def test_principal_components_equal_scikit_learns(kept, components):
 
 def test_snv_and_msc():
     np.testing.assert_allclose(
-        fitted(scatter="snv").shape(torch.tensor(X))[0], zscore(X, 1, ddof=1), atol=1e-12
+        fitted(scatter="snv").transform(torch.tensor(X))[0], zscore(X, 1, ddof=1), atol=1e-12
     )
-    for own, rows in zip(fitted(scatter="msc").shape(torch.tensor(X)), TRAIN, strict=True):
+    for own, rows in zip(fitted(scatter="msc").transform(torch.tensor(X)), TRAIN, strict=True):
         slope, offset = np.polyfit(X[rows].mean(0), X.T, 1)
         np.testing.assert_allclose(own, (X - offset[:, None]) / slope[:, None], rtol=1e-9)
 
@@ -65,12 +65,12 @@ def test_the_filter_crosses_neither_dropped_ranges_nor_tissues():
 
     ranged = fitted(keep=[1050, 1550], drop=[[1200, 1290]], derivative=1, window=5)
     np.testing.assert_allclose(
-        ranged.shape(torch.tensor(X))[0], apart(slice(5, 20), slice(30, 56)), atol=1e-11
+        ranged.transform(torch.tensor(X))[0], apart(slice(5, 20), slice(30, 56)), atol=1e-11
     )
     tissues = Bands(np.tile(BANDS.wavelengths[:30], 2), np.repeat(["heartwood", "sapwood"], 30))
     holed = Bands.of(BANDS.wavelengths + 200 * (np.arange(60) >= 30))
     for bands in (tissues, holed):
-        shaped = fitted(bands, derivative=1, window=5).shape(torch.tensor(X))[0]
+        shaped = fitted(bands, derivative=1, window=5).transform(torch.tensor(X))[0]
         np.testing.assert_allclose(shaped, apart(slice(30), slice(30, 60)), atol=1e-11)
 
 
