@@ -206,7 +206,7 @@ def test_a_swept_seed_changes_the_networks_and_not_the_folds(table):
 @pytest.mark.parametrize(("model", "layers"), [("mlp", [[64], [64, 64]]), ("conv1d", [[16], [16, 16]])])
 def test_the_eucalyptus_grid_is_the_papers(table, model, layers):
     space = Space("sweep", ["experiment=eucalyptus", f"model={model}"], None)
-    study = read_study(space.base, {"table": table, "target": "grade"})
+    study = read_study(space.base, {"table": table, "target": "grade", "group": "none"})
     configs = [each.config for each in Search(space, space.models, study.tasks).first]
     swept = [
         [each["model"][key] for key in ("activation", "hidden", "optimizer", "batch_size")]

@@ -38,7 +38,8 @@ def test_a_cut_rank_holds_and_the_saved_model_agrees(table, tmp_path):
 def test_held_out_targets_do_not_reach_their_predictions(table):
     changed = table.assign(lignin=table.lignin.where(table.family != "F01", 0))
     before, after = (
-        trained(each, "model=rank_head", "model.loss=logistic").predictions for each in (table, changed)
+        trained(each, "model=rank_head", "model.loss=logistic", "outliers=keep").predictions
+        for each in (table, changed)
     )
     np.testing.assert_allclose(before.predicted[before.group == "F01"], after.predicted[after.group == "F01"])
 
