@@ -21,7 +21,7 @@ SWIR = np.linspace(950, 2500, 256)
 
 def write_counts(folder, name, reflectance, wavelengths):
     """Store reflectance as a camera would, beside the references that undo it."""
-    from hsinet.formats.envi import write_envi
+    from hsinet.formats.cubes.envi import write_envi
 
     random = np.random.default_rng(0)
     dark = random.integers(90, 110, reflectance.shape[1:], np.uint16)

@@ -9,7 +9,7 @@ from hsinet.errors import InputError
 _HOMES = {
     "benchmark": "commands.benchmark",
     "blup": "commands.blup",
-    "convert": "formats.cube_files",
+    "convert": "formats.cubes.files",
     "demo": "commands.demo",
     "extract": "commands.extract",
     "load": "training.saving",

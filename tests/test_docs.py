@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import hsinet
-from hsinet.formats.envi import write_envi
+from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.centroids import read_centroids
 from hsinet.simulation.discs import simulate_disc, wood_spectra
 from hsinet.simulation.pots import simulate_pot

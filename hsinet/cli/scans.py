@@ -91,7 +91,7 @@ def convert(
     overwrite: Overwrite = False,
 ) -> None:
     """Copy a PSI cube to ENVI, for other programs. hsinet itself reads both."""
-    from hsinet.formats import cube_files
+    from hsinet.formats.cubes import files
 
-    cube_files.convert(scan, out=out, overwrite=overwrite)
+    files.convert(scan, out=out, overwrite=overwrite)
     print(f"Wrote {out} and {out.with_suffix('.img')}.")

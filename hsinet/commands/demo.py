@@ -10,7 +10,7 @@ import numpy as np
 import hsinet
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.results.terminal import command_line
-from hsinet.formats.envi import write_envi
+from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.tables import read_table, write_table
 from hsinet.progress import log, progress
 from hsinet.simulation.discs import simulate_disc

@@ -9,7 +9,7 @@ import numpy as np
 
 from hsinet.building import Config, build
 from hsinet.errors import InputError, number, one_of, whole
-from hsinet.formats.cube_files import open_cube
+from hsinet.formats.cubes.files import open_cube
 from hsinet.formats.scan_files import Source
 from hsinet.formats.spectrometers import read_spectra
 from hsinet.formats.stored.corrections import Corrections

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from hsinet.errors import InputError
-from hsinet.formats.cube_files import header_of, open_cube
+from hsinet.formats.cubes.files import header_of, open_cube
 
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
 COLOUR_WAVELENGTHS = np.array([465.0, 550.0, 610.0])  # nominal nm of blue, green and red

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from hsinet.errors import InputError, some
-from hsinet.formats.cube_files import DATA_SUFFIXES, header_of, open_cube
+from hsinet.formats.cubes.files import DATA_SUFFIXES, header_of, open_cube
 from hsinet.formats.pictures import PICTURE_SUFFIXES
 from hsinet.formats.scan_names import reference_key, reference_role, scan_name, unique_names
 from hsinet.formats.spectrometers import is_spectrometer_file

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hsinet.errors import InputError
-from hsinet.formats.cube_files import cube_name, header_of
+from hsinet.formats.cubes.files import cube_name, header_of
 
 # Each habit gives the role, and the name of the scan that the reference was taken for.
 _REFERENCES = (

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.formats.cube import Cube, Header
-from hsinet.formats.cube_files import header_of, open_cube
+from hsinet.formats.cubes.cube import Cube, Header
+from hsinet.formats.cubes.files import header_of, open_cube
 from hsinet.formats.pictures import COLOUR_WAVELENGTHS, PICTURE_SUFFIXES, read_photograph
 from hsinet.imaging.scan import Columns, Scan
 

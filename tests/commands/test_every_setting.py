@@ -18,7 +18,7 @@ import hsinet
 from hsinet.building import dotted
 from hsinet.commands.settings import compose as config
 from hsinet.commands.settings.compose import composed, options, settings, typed
-from hsinet.formats.envi import write_envi
+from hsinet.formats.cubes.envi import write_envi
 from hsinet.simulation.discs import simulate_disc, wood_spectra
 from hsinet.simulation.pots import simulate_pot
 from hsinet.simulation.trial import simulate_trial

@@ -12,7 +12,7 @@ from PIL import Image
 import hsinet
 from hsinet.extraction.batch import Extraction
 from hsinet.extraction.scan_rows import Recipe
-from hsinet.formats.envi import write_envi
+from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.corrections import Corrections, Stroke, corrections_file, write_corrections
 
 NM = [500, 600, 700, 800]

@@ -7,7 +7,7 @@ import torch
 import hsinet
 from hsinet import InputError
 from hsinet.commands.settings.compose import settings
-from hsinet.formats.envi import write_envi
+from hsinet.formats.cubes.envi import write_envi
 
 
 def run(command, table, words, target="lignin", **flags):

@@ -7,7 +7,7 @@ from PIL import Image
 from spectral.io import envi
 
 import hsinet
-from hsinet.formats.envi import write_envi
+from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.corrections import Corrections, Stroke, corrections_file, write_corrections
 
 NM = np.arange(1000, 1400, 10)

@@ -13,7 +13,7 @@ import hsinet
 from hsinet import InputError
 from hsinet.commands.results.outputs import Output
 from hsinet.commands.results.run_folder import run_folder
-from hsinet.formats.envi import write_envi
+from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.centroids import Centroids, read_centroids, write_centroids
 
 

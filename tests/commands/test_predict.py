@@ -7,7 +7,7 @@ import pytest
 
 import hsinet
 from hsinet import InputError
-from hsinet.formats.envi import write_envi
+from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.saved_model import SavedModel
 from hsinet.simulation.discs import simulate_disc
 from hsinet.training.saving import saved_predictor

@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 import hsinet
 from hsinet import InputError
 from hsinet.commands.review import serving
-from hsinet.formats.envi import write_envi
+from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.centroids import Centroids, write_centroids
 from hsinet.formats.stored.corrections import corrections_file, read_corrections
 from hsinet.simulation.discs import simulate_disc, wood_spectra

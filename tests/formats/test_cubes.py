@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from spectral.io import envi
 
 from hsinet import InputError
-from hsinet.formats.cube_files import convert, open_cube, read_header
-from hsinet.formats.envi import write_envi
+from hsinet.formats.cubes.envi import write_envi
+from hsinet.formats.cubes.files import convert, open_cube, read_header
 from hsinet.imaging.reflectance import open_scan
 
 VALUES = np.arange(60, dtype="<u2").reshape(3, 4, 5)

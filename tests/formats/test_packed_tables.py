@@ -9,7 +9,8 @@ import pytest
 
 from hsinet.errors import InputError
 from hsinet.formats.pictures import read_labels
-from hsinet.formats.tables import limits, packed, read_table
+from hsinet.formats.tables import limits, read_table
+from hsinet.formats.tables.files import packed
 
 NUMBER = 'office:value-type="float" office:value="1"'
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.formats.cube_files import read_header
+from hsinet.formats.cubes.files import read_header
 from hsinet.formats.spectrometers import read_spectra
 from hsinet.formats.stored.centroids import Centroids, read_centroids, write_centroids
 from hsinet.formats.tables import read_table

@@ -158,7 +158,7 @@ def test_bad_settings_are_named(setting):
 
 
 def test_extract_recovers_the_two_spectra(tmp_path):
-    from hsinet.formats.envi import write_envi
+    from hsinet.formats.cubes.envi import write_envi
 
     write_envi(tmp_path / "disc.hdr", simulated((320, 333), 0).cube, NM)
     row = hsinet.extract([tmp_path / "disc.hdr"], overrides=["roi=disc"]).table.iloc[0]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import hsinet
-from hsinet.formats.envi import write_envi
+from hsinet.formats.cubes.envi import write_envi
 from hsinet.imaging.means import Means, bridge_gaps
 from hsinet.imaging.reflectance import open_scan
 from hsinet.imaging.scan import Scan

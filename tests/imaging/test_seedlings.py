@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import hsinet
 from hsinet.extraction.batch import Extraction
-from hsinet.formats.envi import write_envi
+from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.centroids import read_centroids
 from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging import seedlings

@@ -13,7 +13,7 @@ import numpy as np
 
 import hsinet
 from hsinet.commands.sweep import Sweep
-from hsinet.formats.envi import write_envi
+from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.centroids import Centroids, write_centroids
 from hsinet.formats.stored.corrections import Corrections, Stroke, corrections_file, write_corrections
 from hsinet.simulation.discs import simulate_disc, wood_spectra

@@ -15,8 +15,8 @@ from hsinet.commands.settings.idle import refuse_idle
 from hsinet.errors import InputError, some
 from hsinet.extraction.batch import Extraction
 from hsinet.formats.bands import Bands
-from hsinet.formats.cube_files import check_free, open_cube
-from hsinet.formats.envi import writing_envi
+from hsinet.formats.cubes.envi import writing_envi
+from hsinet.formats.cubes.files import check_free, open_cube
 from hsinet.formats.locks import claim
 from hsinet.formats.scan_files import Source, find_scans
 from hsinet.formats.stored.extract_record import Record, record_folder

@@ -13,12 +13,12 @@ from hsinet.errors import InputError, some
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.assemble import from_frame
 from hsinet.formats.tables.conditions import Conditions, chosen_rows, header_of, spelt, without_rivals
-from hsinet.formats.tables.delimited import read_delimited
-from hsinet.formats.tables.join import identifiers, join_sheet, key_column, no_key
+from hsinet.formats.tables.files.delimited import read_delimited
+from hsinet.formats.tables.files.packed import check_parquet
+from hsinet.formats.tables.files.workbook import MAGICS, read_sheet, read_sheets
+from hsinet.formats.tables.lab_sheets.join import identifiers, join_sheet, key_column, no_key
 from hsinet.formats.tables.origin import Origin
-from hsinet.formats.tables.packed import check_parquet
 from hsinet.formats.tables.table import Table
-from hsinet.formats.tables.workbook import MAGICS, read_sheet, read_sheets
 from hsinet.formats.text import check_encoding
 
 Source: TypeAlias = str | Path | pd.DataFrame

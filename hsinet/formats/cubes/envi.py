@@ -12,7 +12,7 @@ from spectral.io import envi
 
 from hsinet.errors import InputError
 from hsinet.formats.atomic import replacing
-from hsinet.formats.cube import MOST_BANDS, Header
+from hsinet.formats.cubes.cube import MOST_BANDS, Header
 
 Fields = Mapping[str, str | list[str]]
 _NANOMETRES = {

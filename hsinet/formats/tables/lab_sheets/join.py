@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from hsinet.errors import InputError, some
+from hsinet.formats.tables.lab_sheets.matching import Match, first_rows, match
 from hsinet.formats.tables.labels import as_text, label_key, to_labels
-from hsinet.formats.tables.matching import Match, first_rows, match
 from hsinet.formats.tables.numbers import MISSING, NO_NAME, is_number, number
 from hsinet.formats.tables.table import Table
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.formats.cube import Header
-from hsinet.formats.envi import numbers, whole
+from hsinet.formats.cubes.cube import Header
+from hsinet.formats.cubes.envi import numbers, whole
 
 
 def is_psi(text: str) -> bool:

@@ -13,15 +13,16 @@ import numpy as np
 import pandas as pd
 
 from hsinet.errors import InputError
-from hsinet.formats.tables import layout, limits
+from hsinet.formats.tables import limits
 from hsinet.formats.tables.assemble import assemble
-from hsinet.formats.tables.bulk import count_lines, parse_rows
+from hsinet.formats.tables.files import layout
+from hsinet.formats.tables.files.bulk import count_lines, parse_rows
+from hsinet.formats.tables.files.packed import read_unpacked
 from hsinet.formats.tables.formulas import restore
 from hsinet.formats.tables.headers import sort_columns
 from hsinet.formats.tables.labels import as_text
 from hsinet.formats.tables.numbers import decimal_mark
 from hsinet.formats.tables.origin import Origin
-from hsinet.formats.tables.packed import read_unpacked
 from hsinet.formats.tables.table import Table
 from hsinet.formats.text import decode
 

@@ -4,9 +4,9 @@ from functools import lru_cache
 from pathlib import Path
 
 from hsinet.errors import InputError, some
-from hsinet.formats.cube import Cube, Header
-from hsinet.formats.envi import parse_envi, write_envi
-from hsinet.formats.psi import is_psi, parse_psi
+from hsinet.formats.cubes.cube import Cube, Header
+from hsinet.formats.cubes.envi import parse_envi, write_envi
+from hsinet.formats.cubes.psi import is_psi, parse_psi
 from hsinet.formats.text import decode_header
 
 MOST_HEADER_BYTES = 1_000_000

@@ -12,9 +12,9 @@ import numpy as np
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from hsinet.errors import InputError, some, suggest
-from hsinet.formats.tables import packed
+from hsinet.formats.tables.files import packed
+from hsinet.formats.tables.files.layout import NoDataError, from_rows
 from hsinet.formats.tables.labels import header_key
-from hsinet.formats.tables.layout import NoDataError, from_rows
 from hsinet.formats.tables.numbers import is_number
 from hsinet.formats.tables.origin import Origin
 from hsinet.formats.tables.table import Table

@@ -1,0 +1,1 @@
+"""Hyperspectral cubes on disk: one layout, and a reader for each maker's header."""
