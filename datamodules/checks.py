@@ -4,27 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 
 from hsinet.errors import InputError, some
 from hsinet.evaluation.splits import Member
 from hsinet.formats.tables import Table
 from hsinet.models.samples import Samples, Task, output_columns
-
-ID_CURE = (
-    "Rows that share an id are repeat scans of one sample. Correct it, or name another column with --id."
-)
-
-
-def refuse_cut(table: Table, units: np.ndarray, parts: np.ndarray, unit: str, part: str, cure: str) -> None:
-    """Refuse a unit, such as an id, whose rows lie in two parts, such as groups."""
-    first = pd.Series(parts).groupby(pd.factorize(units)[0]).transform("first").to_numpy()
-    if (cut := pd.notna(units) & pd.notna(parts) & (parts != first)).any():
-        row = int(cut.argmax())
-        raise InputError(
-            f"{table.where(row)}: {unit} {units[row]!r} has {part!r} {parts[row]!r} here and {first[row]!r} in "
-            f"another row. {cure}"
-        )
 
 
 def check_folds(table: Table, samples: Samples, folds: Sequence[Member]) -> None:

@@ -1,6 +1,5 @@
 """From a table and the names of its columns to tasks and grouped folds."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -10,11 +9,12 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, TensorDataset
 
-from hsinet.datamodules.checks import ID_CURE, check_folds, check_names, refuse_cut
+from hsinet.datamodules.checks import check_folds, check_names
 from hsinet.datamodules.outliers import screen_spectra, screen_values
 from hsinet.datamodules.own_folds import fold_codes, fold_names
 from hsinet.datamodules.relatives import find_group
 from hsinet.errors import InputError, one_of, some
+from hsinet.evaluation.groups import complete_rows, group_names
 from hsinet.evaluation.splits import Splitter
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions, spelt
@@ -85,7 +85,7 @@ class GroupedDataModule(LightningDataModule):
         table = screen_spectra(table, self.outliers, np.any([pd.notna(each) for each in values.values()], 0))
         parts = fold_names(table, self.fold, self.test)
         group = self._group_column(table, values, parts)
-        names = self._group_names(table, group)
+        names = group_names(table, group)
         # Before rows go, so that one gap does not reshuffle the rest.
         groups = pd.factorize(names, sort=True)[0]
         values = {name: self._where_scanned(table, name, column) for name, column in values.items()}
@@ -160,20 +160,6 @@ class GroupedDataModule(LightningDataModule):
             return replace(self.splitter, folds=count)
         return self.splitter
 
-    def _group_names(self, table: Table, group: str | None) -> np.ndarray:
-        """What holds rows together: the group, or else the id, or else having the very same spectrum."""
-        if group is not None:
-            names = table.groups(group)
-            if table.ids is None:
-                return names
-            # One scan's group is that of all scans with its id.
-            refuse_cut(table, table.ids, names, "id", group, ID_CURE)
-            return pd.Series(names).fillna(pd.Series(names).groupby(table.ids).transform("first")).to_numpy()
-        names = np.full(len(table), None) if table.ids is None else table.ids.copy()
-        for row in np.flatnonzero(pd.isna(names)):
-            names[row] = hashlib.sha1(table.spectra[row].tobytes(), usedforsecurity=False).hexdigest()
-        return names
-
     def _usable(
         self, table: Table, values: Mapping[str, np.ndarray], groups: np.ndarray, group: str | None
     ) -> np.ndarray:
@@ -185,11 +171,11 @@ class GroupedDataModule(LightningDataModule):
                 [*missing.values()], 0
             ),
         }
-        usable = np.ones(len(table), bool)
-        for what, rows in lacking.items():
-            if count := np.count_nonzero(rows & usable):
-                table.note(f"Left out {count:,} of {len(table):,} rows, which lack {what}.")
-            usable &= ~rows
+        usable = complete_rows(
+            table,
+            lacking,
+            lambda what, rows: f"Left out {rows.sum():,} of {len(rows):,} rows, which lack {what}.",
+        )
         if not usable.any():
             raise InputError(f"{table.source}: no row has a spectrum, a target and a group.")
         for name, rows in missing.items():

@@ -9,6 +9,7 @@ import pandas as pd
 from hsinet.breeding.cells import Design
 from hsinet.breeding.trial import Trial
 from hsinet.errors import InputError, some
+from hsinet.evaluation.groups import complete_rows, first_cut
 from hsinet.formats.tables import Table
 
 MOST_BLOCKS, MOST_CELLS = 2_000, 10_000_000
@@ -34,12 +35,13 @@ def trial_of(
     assayed = ~np.isnan(numbers[:, : len(traits)]).all(1)
     place = np.where(pd.isna(place) & ~assayed, "", place)  # candidates need no block to be ranked
 
-    kept = np.ones(len(table), dtype=bool)
-    for column, labels in ((group, family), (block, place)):
-        if (lacking := pd.isna(labels) & kept).any():
-            example = table.where(int(lacking.argmax()))
-            note(f"Left out {lacking.sum()} rows with no {column!r}; the first is {example}.")
-            kept &= ~lacking
+    kept = complete_rows(
+        table,
+        {repr(group): pd.isna(family), repr(block): pd.isna(place)},
+        lambda what, rows: (
+            f"Left out {rows.sum()} rows with no {what}; the first is {table.where(int(rows.argmax()))}."
+        ),
+    )
     if not kept.any():
         raise InputError(f"{table.source}: no row has a value in {some(filter(None, (group, block)))}.")
     table, numbers = table.take(kept), numbers[kept]
@@ -79,13 +81,11 @@ def _means(values: np.ndarray, tree: np.ndarray) -> np.ndarray:
 def _trees_by_id(table: Table, cell: np.ndarray, values: np.ndarray, note: Note) -> np.ndarray:
     named = pd.factorize(table.ids)[0]
     tree = pd.factorize(np.where(named < 0, -1 - np.arange(len(named)), named))[0]
-    first = np.unique(tree, return_index=True)[1]
-    if len(first) == len(tree):
+    if tree[-1] == len(tree) - 1:  # no id comes twice
         return tree
-    if (astray := cell != cell[first][tree]).any():
-        row = int(astray.argmax())
+    if cut := first_cut(tree, cell):
         raise InputError(
-            f"{table.where(row)} has the id of {table.where(int(first[tree[row]]))}, but another family or "
+            f"{table.where(cut[0])} has the id of {table.where(cut[1])}, but another family or "
             "block. Rows that share an id are repeat scans of one tree: correct the row, or name with --id a "
             "column that differs between trees."
         )
