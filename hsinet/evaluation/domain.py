@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.linalg import eigh
 
 from hsinet.evaluation.splits import deal
+from hsinet.numerics.pca import principal_components
 
 _MOST_ROWS, _MOST_COMPONENTS, _CACHED_FLOATS = 600, 10, 2**18
 _QUANTILE, _ALLOWANCE = 0.97, 2.0  # a limit is twice what 97% of the held-out groups' rows stay under
@@ -54,13 +54,8 @@ class Domain:
 
 def _components(z: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     centre = z.sum(0) / max(len(z), 1)
-    z = z - centre
-    wide = 0 < len(z) < z.shape[1]
-    gram = z @ z.T if wide else z.T @ z
-    values, vectors = eigh(gram, subset_by_index=(max(len(gram) - count, 0), len(gram) - 1))
-    real = values > 1e-10 * values[-1] + 1e-20
-    values, vectors = values[real], vectors[:, real]
-    return centre, z.T @ vectors / np.sqrt(values) if wide else vectors, values / max(len(z) - 1, 1)
+    axes, variances = principal_components(torch.from_numpy(z - centre), count)
+    return centre, axes.numpy(), variances.numpy()
 
 
 def _statistics(x: np.ndarray, *model: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from scipy.stats import false_discovery_control
 
 _CELLS = 2**22  # draws × groups held at once
 
@@ -53,10 +54,8 @@ def sign_flip_test(differences: np.ndarray, draws: int = 100_000, seed: int = 0)
 def benjamini_hochberg(p: np.ndarray) -> np.ndarray:
     """The p values (tests,) adjusted for the false discovery rate. NaN stays NaN and is not a test."""
     p = np.asarray(p, dtype=float)
-    order = np.argsort(p)[: np.count_nonzero(~np.isnan(p))]
-    scaled = p[order] * len(order) / np.arange(1, len(order) + 1)
     adjusted = np.full_like(p, np.nan)
-    adjusted[order] = np.minimum.accumulate(scaled[::-1])[::-1]
+    adjusted[~np.isnan(p)] = false_discovery_control(p[~np.isnan(p)])
     return adjusted
 
 

@@ -83,7 +83,7 @@ class Model(LightningModule):
 
     def row_floats(self) -> int:
         """Roughly how many numbers ``forward`` holds per member and row."""
-        return 4 * len(self.task.bands) if self.preprocess.scatter == "msc" else self.task.outputs
+        return 4 * len(self.task.bands) if self.preprocess.per_member else self.task.outputs
 
     def best_pack_size(self, device: torch.device) -> int | None:
         """The count of members beyond which a pack gets slower, if there is one."""

@@ -6,14 +6,14 @@ from torch import Tensor
 from hsinet.errors import number, whole
 from hsinet.models.one_by_one import OneByOne, State, TrainingSet
 from hsinet.models.samples import Samples
-from hsinet.numerics.standard import standardised
+from hsinet.numerics.pca import gram
+from hsinet.numerics.scaling import standardised
 from hsinet.numerics.threads import side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.probabilities import calibrate, probabilities
 from hsinet.solvers.ridge import (
     RidgePath,
     dual_path,
-    gram,
     landmark_basis,
     primal_path,
     ridge_solve,

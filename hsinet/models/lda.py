@@ -7,7 +7,7 @@ from hsinet.errors import InputError, number
 from hsinet.models.base import as_tensor
 from hsinet.models.one_by_one import OneByOne, State, TrainingSet
 from hsinet.models.samples import Task
-from hsinet.numerics.standard import standardised
+from hsinet.numerics.scaling import standardised
 from hsinet.numerics.threads import side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.discriminant import discriminants, within_classes

@@ -16,7 +16,7 @@ from hsinet.nn.heads import CrossEntropy, Head, SquaredError
 from hsinet.nn.layers import ACTIVATIONS
 from hsinet.nn.optimizer import OPTIMIZERS, OptimizerSettings
 from hsinet.numerics.masks import even_slices, padded_rows
-from hsinet.numerics.moments import centre_targets, inverse_spread
+from hsinet.numerics.scaling import centre_targets, inverse_sd
 from hsinet.preprocessing.pipeline import Preprocess
 
 _CPU_STEP_BYTES = 24 * 2**20  # a larger step gains nothing on a CPU, and loses the cache
@@ -138,7 +138,7 @@ class Network(Model):
 
     def member_bytes(self, samples: Samples) -> int:
         rows, bands = samples.x.shape
-        own_spectra = 28 * rows * bands if self.preprocess.scatter == "msc" else 0
+        own_spectra = 28 * rows * bands if self.preprocess.per_member else 0
         if self.preprocess.width < len(self.preprocess.bands):
             own_spectra += 8 * (rows + bands) * self.preprocess.width
         lessons = 48 * self.ensemble * rows * (samples.task.outputs + 1)
@@ -166,7 +166,7 @@ class Network(Model):
         if not self.task.classes:
             deviations, level, variance = centre_targets(pack.y, pack.train)
             self.remember(level=level, spread=variance.sqrt())
-            target = (deviations * inverse_spread(variance)[..., None]).mT
+            target = (deviations * inverse_sd(variance)[..., None]).mT
         elif self.class_weight:
             weight = weight * (target / target.sum(1, keepdim=True).clamp(min=1)).sum(-1, keepdim=True)
         first_row = torch.arange(len(pack.train), device=self.device)[:, None] % len(spectra) * len(pack.x)

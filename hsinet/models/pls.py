@@ -9,6 +9,7 @@ from torch import Tensor
 from hsinet.errors import one_of, whole
 from hsinet.models.base import Model, Pack, as_tensor
 from hsinet.preprocessing.pipeline import Preprocess
+from hsinet.solvers.probabilities import common_factor
 from hsinet.solvers.tuned_pls import TunedPLS, tuned_pls
 
 MAX_COMPONENTS = 200
@@ -71,14 +72,14 @@ class PLS(Model):
         self.fitted = fitted = TunedPLS.joined(parts)
         self.remember(coefficients=fitted.coefficients, intercept=fitted.intercept)
         if self.task.classes:
-            self.remember(sharpness=_sharpness(fitted.held_out.mT, pack.y, pack.train))
+            self.remember(sharpness=common_factor(fitted.held_out.mT, pack.y, pack.train))
 
     def forward(self, x: Tensor) -> Tensor:
         scores = (self.coefficients @ self.preprocess.transform(x).squeeze(0).mT).mT + self.intercept[:, None]
         return (scores * self.sharpness[:, None, None]).softmax(-1) if self.task.classes else scores
 
     def linear(self) -> tuple[Tensor, Tensor] | None:
-        if self.task.classes or self.preprocess.scatter:
+        if self.task.classes or not self.preprocess.linear:
             return None
         zero = self.coefficients.new_zeros(1, len(self.task.bands))
         with torch.enable_grad():
@@ -88,13 +89,3 @@ class PLS(Model):
     def diagnostics(self) -> dict[str, np.ndarray]:
         shown = ("components", "inner_error", "vip", "coefficients", "held_out")
         return {name: getattr(self.fitted, name).cpu().numpy() for name in shown}
-
-
-def _sharpness(scores: Tensor, y: Tensor, train: Tensor) -> Tensor:
-    """The factor on scores (members, rows, classes) whose softmax has the least log loss. It keeps their order."""
-    count = train.sum(1)[:, None, None]
-    # Platt's targets: a member that makes no error in n rows is still only about n : 1 sure.
-    truth = torch.where(train[..., None], (y * count + 1 / y.shape[1]) / (count + 1), 0)
-    factors = torch.logspace(-1, 2, 31, dtype=y.dtype, device=y.device)
-    losses = [-(truth * (scores * factor).log_softmax(-1)).sum((1, 2)) for factor in factors]
-    return factors[torch.stack(losses).argmin(0)]

@@ -7,11 +7,11 @@ from hsinet.errors import InputError, number, whole
 from hsinet.models.base import Model, Pack
 from hsinet.models.samples import Task
 from hsinet.nn.rank_head import RankLoss, same_gaps, solve
-from hsinet.numerics.moments import centre_targets, inverse_spread
-from hsinet.numerics.standard import standardised
+from hsinet.numerics.pca import gram
+from hsinet.numerics.scaling import centre_targets, inverse_sd, standardised
 from hsinet.numerics.threads import side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
-from hsinet.solvers.ridge import dual_path, gram, primal_path
+from hsinet.solvers.ridge import dual_path, primal_path
 
 _STRENGTHS = tuple(10 ** (half / 2) for half in range(-18, 3))  # times the spectra's sum of squares
 
@@ -54,7 +54,7 @@ class RankHead(Model):
     def solve(self, pack: Pack) -> None:
         shaped, folds = self.preprocess.fit_transform(pack.x, pack.train), pack.inner_folds()
         deviations, level, variance = centre_targets(pack.y, pack.train)
-        y = torch.where(pack.y.isnan(), torch.nan, deviations.mT * inverse_spread(variance)[:, None])
+        y = torch.where(pack.y.isnan(), torch.nan, deviations.mT * inverse_sd(variance)[:, None])
 
         def fit(member: int) -> tuple[Tensor, Tensor]:
             rows = folds[member].argsort(stable=True)[(~pack.train[member]).sum() :]

@@ -16,7 +16,7 @@ from torch import Tensor
 from hsinet.errors import number, one_of, whole
 from hsinet.nn.layers import Initial, Weights
 from hsinet.nn.pairs import Pairs
-from hsinet.solvers.ridge import gram
+from hsinet.numerics.pca import gram
 
 _TOLERANCE = 1e-7
 

@@ -1,20 +1,34 @@
-"""Principal components of one member's training spectra."""
+"""Principal component analysis, by way of the smaller Gram matrix."""
 
 import torch
+from scipy.linalg import eigh
 from torch import Tensor
 
-from hsinet.solvers.ridge import gram
 
+def principal_components(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The leading axes of centred spectra (rows, bands): ``count`` of them, or as many as their rank allows.
 
-def principal_axes(z: Tensor, count: int) -> Tensor:
-    """The leading axes (bands, count) of centred spectra (rows, bands); zero beyond their rank.
-
-    They are orthogonal and share one length, at which the scores' mean variance is that of the bands.
+    Returns:
+        Orthonormal axes (bands, components), and the variance (n - 1) of the scores along them.
     """
-    wide = len(z) < z.shape[1]
-    values, vectors = torch.linalg.eigh(gram(z if wide else z.T))
-    values, vectors = values.flip(0)[:count], vectors.flip(1)[:, :count]
-    real = values > 1e-10 * values[0]
-    axes = z.T @ (vectors * torch.where(real, values.rsqrt(), 0)) if wide else vectors * real
-    axes *= axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()  # the same sign from any solver
-    return torch.nn.functional.pad(axes * (count / z.shape[1]) ** 0.5, (0, count - len(values)))
+    wide = 0 < len(centred) < centred.shape[1]
+    products = gram(centred if wide else centred.T)
+    size = len(products)
+    if products.device.type == "cpu" and 20 * count <= size:  # SciPy can stop after a few
+        values, vectors = map(torch.from_numpy, eigh(products, subset_by_index=(size - count, size - 1)))
+    else:
+        values, vectors = torch.linalg.eigh(products)
+    rank = min(count, int((values > 1e-10 * values[-1] + 1e-20).sum()))
+    values, vectors = values.flip(0)[:rank], vectors.flip(1)[:, :rank]
+    axes = centred.T @ (vectors * values.rsqrt()) if wide else vectors
+    signs = axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()  # the same from any solver
+    return axes * signs, values / max(len(centred) - 1, 1)
+
+
+def gram(x: Tensor) -> Tensor:
+    """``x @ x.mT``. It is symmetric, so in a large one nearly half is copied, not computed."""
+    if x.shape[-2] < 200:
+        return x @ x.mT
+    upper, lower = x.chunk(2, -2)
+    corner = upper @ lower.mT
+    return torch.cat([torch.cat([gram(upper), corner], -1), torch.cat([corner.mT, gram(lower)], -1)], -2)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from hsinet.errors import InputError, one_of, whole
 from hsinet.formats.bands import Bands
-from hsinet.numerics.moments import Moments, inverse_spread
-from hsinet.numerics.pca import principal_axes
+from hsinet.numerics.pca import principal_components
+from hsinet.numerics.scaling import Moments, inverse_sd
 
 Ranges = Sequence[Sequence[float]] | Sequence[float]
 _TILE = 64
@@ -21,7 +21,7 @@ _TILE = 64
 def snv(x: Tensor) -> Tensor:
     """Standard normal variate: centre and scale each spectrum, (..., bands), by its own mean and SD (n - 1)."""
     variance, mean = torch.var_mean(x, -1, keepdim=True, correction=min(1, x.shape[-1] - 1))
-    return (x - mean) * inverse_spread(variance)
+    return (x - mean) * inverse_sd(variance)
 
 
 def msc(x: Tensor, reference: Tensor) -> Tensor:
@@ -89,6 +89,7 @@ class Preprocess(nn.Module):
         super().__init__()
         self.keep, self.drop = _ranges("preprocess.keep", keep), _ranges("preprocess.drop", drop)
         self.scatter = one_of("preprocess.scatter", scatter, (None, "snv", "msc"))
+        self.per_member, self.linear = scatter == "msc", scatter is None
         self.scale = one_of("preprocess.scale", scale, (True, False))
         self.components = None if components is None else whole("preprocess.components", components)
         self.order = whole("preprocess.order", order, least=0, most=8)
@@ -136,7 +137,7 @@ class Preprocess(nn.Module):
         moments = Moments(shaped.squeeze(0))
         mean, variance = moments(train)
         self.register_buffer("mean", mean + moments.origin.squeeze(-2))
-        self.register_buffer("gain", inverse_spread(variance, self.scale))
+        self.register_buffer("gain", inverse_sd(variance, self.scale))
         if self.width == len(self.bands):
             return shaped, self.mean, self.gain
         _, own = train.unique(dim=0, return_inverse=True)  # the settings of a sweep share their folds
@@ -144,7 +145,10 @@ class Preprocess(nn.Module):
         for member, rows in enumerate(own.tolist()):
             if rows not in reduced:
                 z = (shaped[member % len(shaped)] - self.mean[member]).mul_(self.gain[member])
-                axes = principal_axes(z[train[member]], self.width)
+                axes = (
+                    principal_components(z[train[member]], self.width)[0] * (self.width / z.shape[1]) ** 0.5
+                )
+                axes = nn.functional.pad(axes, (0, self.width - axes.shape[1]))
                 reduced[rows] = axes.float(), (z @ axes).float()
         axes, scores = map(torch.stack, zip(*(reduced[rows] for rows in own.tolist()), strict=True))
         self.register_buffer("axes", axes)

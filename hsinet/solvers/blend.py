@@ -6,17 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hsinet.numerics.pca import gram
 from hsinet.numerics.repeatable import group_sums
-from hsinet.numerics.standard import standardised
+from hsinet.numerics.scaling import standardised
 from hsinet.preprocessing.views import View
-from hsinet.solvers.ridge import (
-    dual_path,
-    gram,
-    landmark_basis,
-    primal_path,
-    squared_distances,
-    squared_errors,
-)
+from hsinet.solvers.ridge import dual_path, landmark_basis, primal_path, squared_distances, squared_errors
 
 STRENGTHS = tuple(10.0**power for power in range(-7, 4))  # on a kernel of unit variance
 _SHARPNESS = 0.6

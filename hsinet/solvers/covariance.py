@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsinet.numerics.moments import Moments
+from hsinet.numerics.scaling import Moments
 
 Product = Callable[[Tensor], Tensor]  # (fits, vectors, bands) to the same shape
 _PIECE_BYTES = 2**30

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hsinet.solvers.ridge import gram
+from hsinet.numerics.pca import gram
 
 _SINGULAR = 1e-8  # of the mean within-class variance; the square of MASS::lda's tolerance
 

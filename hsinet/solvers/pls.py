@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hsinet.numerics.moments import Moments, centre_targets, inverse_spread
+from hsinet.numerics.scaling import Moments, centre_targets, inverse_sd
 from hsinet.solvers.covariance import Covariances, Product
 
 
@@ -43,9 +43,9 @@ def pls_path(
     """
     x, train = moments.x, covariances.train[fits]
     mean, variance = moments(train)
-    gain = inverse_spread(variance, scale)[:, None]
+    gain = inverse_sd(variance, scale)[:, None]
     deviations, level, y_variance = centre_targets(y, train)
-    y_gain = inverse_spread(y_variance, scale)
+    y_gain = inverse_sd(y_variance, scale)
     xy = (deviations @ x) * gain * y_gain[..., None]
     product = covariances.of(fits, mean)
     total = (variance * gain[:, 0].square()).sum(-1) * (train.sum(-1) - 1)
@@ -59,10 +59,10 @@ def pls_path(
             x, (rotations * (tt > 0)[..., None])[:, 0], deviations, known
         )
     else:
-        q = q.mT.flatten(1, 2) * inverse_spread(y_gain.square())[..., None]  # (fits, targets, components)
+        q = q.mT.flatten(1, 2) * inverse_sd(y_gain.square())[..., None]  # (fits, targets, components)
         steps = rotations * q[..., None] if joint else rotations.mul_(q[..., None])
         offsets, explained = torch.einsum("ftab,fb->fta", steps, mean), q.square() * tt
-    return Path(steps, offsets, level, explained, inverse_spread(gain[:, 0].square()), y_variance)
+    return Path(steps, offsets, level, explained, inverse_sd(gain[:, 0].square()), y_variance)
 
 
 def _components(product: Product, xy: Tensor, count: int, total: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Turn class scores into probabilities that mean what they say."""
+"""Probability calibration: class scores become probabilities by the least log loss on held-out rows."""
 
 import numpy as np
 import torch
@@ -14,16 +14,14 @@ def calibrate(scores: Tensor, y: Tensor) -> Tensor:
 
     The map is a common factor on the scores, plus a full matrix and offsets that are shrunk towards zero (after
     Kull et al. 2019, NeurIPS 32). The matrix lets a class that lies between two others win, which least squares on
-    indicators hardly ever allows. Targets are softened as by Platt (1999), so that n rows without an error make a
-    model only about n : 1 sure.
+    indicators hardly ever allows.
 
     Returns:
         (classes + 1, classes): the matrix, then the offsets. A class without rows gets a probability of zero.
     """
     present = y.sum(0) > 0
-    given, truth = scores[:, present].cpu().numpy(), y[:, present].cpu().numpy()
+    given, truth = scores[:, present].cpu().numpy(), _softened(y[:, present], len(y)).cpu().numpy()
     rows, classes = truth.shape
-    truth = (truth * rows + 1 / classes) / (rows + 1)
     design, identity = np.c_[given, np.ones(rows)], np.eye(classes + 1, classes)
 
     def loss(terms: np.ndarray) -> tuple[float, np.ndarray]:
@@ -47,3 +45,19 @@ def calibrate(scores: Tensor, y: Tensor) -> Tensor:
 def probabilities(scores: Tensor, calibration: Tensor) -> Tensor:
     """Apply what :func:`calibrate` gave to scores (rows, classes)."""
     return torch.addmm(calibration[-1], scores, calibration[:-1]).softmax(1)
+
+
+def common_factor(scores: Tensor, y: Tensor, train: Tensor) -> Tensor:
+    """Temperature scaling: each member's factor on its scores (members, rows, classes), from a grid.
+
+    This is the first term of :func:`calibrate` alone, and so keeps the order of the classes.
+    """
+    truth = torch.where(train[..., None], _softened(y, train.sum(1)[:, None, None]), 0)
+    factors = torch.logspace(-1, 2, 31, dtype=y.dtype, device=y.device)
+    losses = [-(truth * (scores * factor).log_softmax(-1)).sum((1, 2)) for factor in factors]
+    return factors[torch.stack(losses).argmin(0)]
+
+
+def _softened(y: Tensor, rows: Tensor | int) -> Tensor:
+    """The targets of Platt (1999), by which n rows without an error make a model only about n : 1 sure."""
+    return (y * rows + 1 / y.shape[1]) / (rows + 1)

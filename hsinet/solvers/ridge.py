@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hsinet.numerics.pca import gram
+
 
 class RidgePath(NamedTuple):
     weights: Tensor  # (strengths, features or rows, outputs), learnt from all rows
@@ -81,15 +83,6 @@ def landmark_basis(kernel: Tensor) -> Tensor:
     values, vectors = torch.linalg.eigh(kernel)
     kept = values > 1e-10 * values[-1].clamp(min=1e-300)
     return vectors[:, kept] * values[kept].rsqrt()
-
-
-def gram(x: Tensor) -> Tensor:
-    """``x @ x.mT``. It is symmetric, so in a large one nearly half is copied, not computed."""
-    if x.shape[-2] < 200:
-        return x @ x.mT
-    upper, lower = x.chunk(2, -2)
-    corner = upper @ lower.mT
-    return torch.cat([torch.cat([gram(upper), corner], -1), torch.cat([corner.mT, gram(lower)], -1)], -2)
 
 
 def squared_distances(x: Tensor, support: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from hsinet.numerics.masks import padded_rows
-from hsinet.numerics.moments import Moments
 from hsinet.numerics.repeatable import group_sums
+from hsinet.numerics.scaling import Moments
 from hsinet.solvers.covariance import Covariances
 from hsinet.solvers.pls import Path, pls_path, vip
 

@@ -7,11 +7,12 @@ from sklearn.gaussian_process.kernels import Matern
 from sklearn.linear_model import Ridge
 from sklearn.metrics import log_loss
 
+from hsinet.numerics.pca import gram
 from hsinet.numerics.threads import CPU, side_by_side
 from hsinet.preprocessing.views import Shape, View
 from hsinet.solvers.blend import STRENGTHS, Rows, consensus, exponential_weights, fit_view, matern
 from hsinet.solvers.probabilities import calibrate, probabilities
-from hsinet.solvers.ridge import dual_path, gram, landmark_basis, primal_path
+from hsinet.solvers.ridge import dual_path, landmark_basis, primal_path
 
 SIZES = [9, 3, 12, 6]
 FOLDS = [np.arange(*ends) for ends in pairwise(np.cumsum([0, *SIZES]))]
