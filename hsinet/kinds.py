@@ -1,11 +1,8 @@
-"""The closed lists of what a stored file may ask for, and the only place that knows where each class lives.
-
-Each list is imported when it is first needed, so that reading scans does not wait for PyTorch.
-"""
+"""Kinds: the names under which stored files ask for classes. Each package keeps the closed list of its own."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +74,7 @@ class Kinds:
         if kind != OWN:
             raise _foreign(source, kind)
         path = str(settings.get(CLASS))
-        named = [own for own in self.trusted if own[CLASS] == path]
+        named = [trusted for trusted in self.trusted if trusted[CLASS] == path]
         # Hydra's own helpers fetch whatever their argument names, so they are trusted only with the user's argument.
         if not named or (path.startswith("hydra.") and settings not in named):
             raise _foreign(
@@ -92,69 +89,3 @@ def _foreign(source: object, name: object, cure: str = "Make it again, or upgrad
     return InputError(
         f"{source} names {str(name)[:200]!r}, which is not part of hsinet, so it was not opened. {cure}"
     )
-
-
-@cache
-def model_kinds() -> Kinds:
-    """What a saved model is made of."""
-    from hsinet.models.auto import Auto
-    from hsinet.models.conv1d import Conv1D
-    from hsinet.models.forests import Forest
-    from hsinet.models.kernel_ridge import KernelRidge
-    from hsinet.models.lda import LDA
-    from hsinet.models.mlp import MLP
-    from hsinet.models.own_module import OwnModule
-    from hsinet.models.pls import PLS
-    from hsinet.models.rank_head import RankHead
-    from hsinet.nn.rank_head import LowRankHead
-    from hsinet.preprocessing.pipeline import Preprocess
-
-    classes: dict[str, Callable[..., Any]] = {
-        "auto": Auto,
-        "conv1d": Conv1D,
-        "forest": Forest,
-        "kernel_ridge": KernelRidge,
-        "lda": LDA,
-        "mlp": MLP,
-        "module": OwnModule,
-        "pls": PLS,
-        "rank_head": RankHead,
-        "low_rank_head": LowRankHead,
-        "preprocess": Preprocess,
-    }
-    return Kinds(classes, ("model", "preprocess", "training"))
-
-
-@cache
-def sweep_kinds() -> Kinds:
-    """What decides a sweep's fits."""
-    from hsinet.evaluation.splits import Splitter
-
-    return Kinds({**model_kinds().classes, "splitter": Splitter})
-
-
-@cache
-def roi_kinds() -> Kinds:
-    """The ways to find regions in a scan."""
-    from hsinet.imaging.discs.roi import DiscRoi
-    from hsinet.imaging.foreground import Foreground
-    from hsinet.imaging.masks import Mask
-    from hsinet.imaging.regions import Whole
-    from hsinet.imaging.seedlings import Seedlings
-
-    classes: dict[str, Callable[..., Any]] = {
-        "disc": DiscRoi,
-        "foreground": Foreground,
-        "mask": Mask,
-        "seedlings": Seedlings,
-        "whole": Whole,
-    }
-    return Kinds(classes, ("roi",))
-
-
-@cache
-def launcher_kinds() -> Kinds:
-    """Where work can run."""
-    from hsinet.parallel.launcher import dask, local
-
-    return Kinds({"dask": dask, "local": local}, ("launcher",))

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from hsinet.errors import InputError, whole
+from hsinet.kinds import Kinds
 
 
 def cores() -> int:
@@ -34,3 +35,6 @@ def dask(**settings: Any) -> Iterator[Executor]:
 
     with connect(**settings) as executor:
         yield executor
+
+
+LAUNCHER_KINDS = Kinds({"dask": dask, "local": local}, ("launcher",))

@@ -10,10 +10,11 @@ import torch
 from hsinet.errors import InputError
 from hsinet.evaluation.conformal import LEVELS
 from hsinet.formats.stored.saved_model import SavedModel, damaged, describe_bands, described_bands
-from hsinet.kinds import Kinds, model_kinds
+from hsinet.kinds import Kinds
 from hsinet.models.base import Model
 from hsinet.models.inference.input_check import InputCheck
 from hsinet.models.inference.predictor import Predictor, TaskModel
+from hsinet.models.kinds import MODEL_KINDS
 from hsinet.models.samples import Task
 from hsinet.training.engine import build_model
 
@@ -28,7 +29,7 @@ def load(run: Path | str, config_dir: Path | str | None = None) -> Any:
     Example:
         ``hsinet.load("runs/lignin").predict("new.csv")``
     """
-    saved, kinds = SavedModel.read(Path(run)), model_kinds().trusting(config_dir)
+    saved, kinds = SavedModel.read(Path(run)), MODEL_KINDS.trusting(config_dir)
     try:
         if saved.description["kind"] == "selection":
             from hsinet.selection.model import load_selection  # which imports this module
@@ -62,7 +63,7 @@ def describe_model(config: Mapping[str, Any], model: Model) -> tuple[dict[str, A
     """A pack of one as JSON and arrays: what :func:`described_model` takes."""
     task = model.task
     description = {
-        "settings": model_kinds().stored({"model": config["model"], "preprocess": config["preprocess"]}),
+        "settings": MODEL_KINDS.stored({"model": config["model"], "preprocess": config["preprocess"]}),
         "targets": list(task.targets),
         "classes": list(task.classes),
         **describe_bands(task.bands),

@@ -7,8 +7,13 @@ its constructor's default, which is what fits without it used; where there is no
 import inspect
 from typing import Any
 
+from hsinet.evaluation.splits import Splitter
 from hsinet.formats.stored.settings import CLASS, KIND, OWN, VERSION_1_KINDS, Settings, rewritten
-from hsinet.kinds import sweep_kinds
+from hsinet.kinds import Kinds
+from hsinet.models.kinds import MODEL_KINDS
+
+#: What decides a sweep's fits.
+SWEEP_KINDS = Kinds({**MODEL_KINDS.classes, "splitter": Splitter})
 
 #: Raise this to the coming release when a change alters what a fit gives: older fits must not mix with newer ones.
 FITS_AS_OF = "0.1.0"
@@ -36,7 +41,7 @@ _VERSION_1_PATHS = {kind: path for path, kind in VERSION_1_KINDS.items()}
 
 def spelt(config: Any) -> Any:
     """A part of a config, ready for :func:`hsinet.tuning.journal.digest`."""
-    return rewritten(sweep_kinds().stored(config), _as_version_1)
+    return rewritten(SWEEP_KINDS.stored(config), _as_version_1)
 
 
 def spelt_section(section: str, settings: Settings) -> Settings:
@@ -63,7 +68,7 @@ def _as_version_1(settings: Settings) -> Settings:
 
 def _default(kind: str, name: str) -> Any:
     """A constructor's default, which may be that of a base class that it passes settings on to."""
-    for base in getattr(sweep_kinds().classes.get(kind), "__mro__", ()):
+    for base in getattr(SWEEP_KINDS.classes.get(kind), "__mro__", ()):
         if parameter := inspect.signature(base.__init__).parameters.get(name):
             return parameter.default
     return inspect.Parameter.empty

@@ -10,17 +10,21 @@ import pytest
 import yaml
 
 import hsinet
-from hsinet import kinds
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.review import serving
 from hsinet.errors import InputError
 from hsinet.extraction.batch import Extraction
+from hsinet.extraction.settings import ROI_KINDS
 from hsinet.formats.stored.corrections import Corrections, write_corrections
 from hsinet.formats.stored.extract_record import read_rows
 from hsinet.formats.stored.saved_model import SavedModel
+from hsinet.kinds import Kinds
+from hsinet.models.kinds import MODEL_KINDS
 from hsinet.models.pls import PLS
+from hsinet.parallel.launcher import LAUNCHER_KINDS
 from hsinet.training.saving import saved_predictor
 from hsinet.tuning import journal_key
+from hsinet.tuning.journal_key import SWEEP_KINDS
 
 RELEASED = Path(__file__).parent / "0.1"
 CALL = {"_target_": "os.mkdir", "path": "mark"}
@@ -96,7 +100,7 @@ def test_a_record_never_starts_a_cluster(table):
     cluster = {"_target_": "hsinet.workflows.launcher.dask", "jobqueue": "slurm", "job": {"python": "mine"}}
     edit_record(table, lambda record: record["settings"].update(launcher=cluster))
     launcher = Extraction.open(table).record.settings["launcher"]
-    assert launcher == {"_target_": kinds.launcher_kinds().path("local"), "workers": None}
+    assert launcher == {"_target_": LAUNCHER_KINDS.path("local"), "workers": None}
 
 
 @pytest.mark.parametrize("name", ["../a", "/a", "b/../../a"])
@@ -137,7 +141,7 @@ def test_a_link_beside_a_run_cannot_empty_another_folder(tmp_path):
 def test_a_roi_of_a_user_reopens_with_their_configs_alone(table):
     Path("mine/roi").mkdir(parents=True)
     Path("mine/roi/all.yaml").write_text("_target_: own_roi.Everything")
-    whole = kinds.roi_kinds().classes["whole"]
+    whole = ROI_KINDS.classes["whole"]
     Path("mine/own_roi.py").write_text(
         f"from {whole.__module__} import {whole.__name__} as Base\nclass Everything(Base): ..."
     )
@@ -151,7 +155,7 @@ def test_a_roi_of_a_user_reopens_with_their_configs_alone(table):
 def test_a_helper_of_hydra_is_trusted_only_with_the_argument_of_the_user(tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/own.yaml").write_text("act: {_target_: hydra.utils.get_class, path: torch.nn.GELU}")
-    trusting = kinds.model_kinds().trusting(tmp_path)
+    trusting = MODEL_KINDS.trusting(tmp_path)
     stored = {"_kind_": "own", "_class_": "hydra.utils.get_class", "path": "torch.nn.GELU"}
     assert trusting.config(stored, "it")["_target_"] == "hydra.utils.get_class"
     with pytest.raises(InputError, match="not part of hsinet"):
@@ -170,14 +174,14 @@ def test_new_files_name_kinds_and_no_class(table):
 @pytest.mark.parametrize(
     ("listed", "groups"),
     [
-        (kinds.sweep_kinds, ["model", "preprocess", "training", "split"]),
-        (kinds.roi_kinds, ["roi"]),
-        (kinds.launcher_kinds, ["launcher"]),
+        (SWEEP_KINDS, ["model", "preprocess", "training", "split"]),
+        (ROI_KINDS, ["roi"]),
+        (LAUNCHER_KINDS, ["launcher"]),
     ],
 )
 def test_every_class_in_the_configs_has_a_kind(listed, groups):
     for file in (file for group in groups for file in Path(files("hsinet.configs") / group).glob("*.yaml")):
-        stored = listed().stored(yaml.safe_load(file.read_bytes()))
+        stored = listed.stored(yaml.safe_load(file.read_bytes()))
         assert "_class_" not in repr(stored), file
 
 
@@ -185,8 +189,8 @@ def test_a_journal_key_outlives_a_move_and_a_new_setting(monkeypatch):
     class Moved(PLS):
         def __init__(self, preprocess, sparsity=0, **settings): ...
 
-    moved = kinds.Kinds({"pls": Moved})
-    monkeypatch.setattr(journal_key, "sweep_kinds", lambda: moved)
+    moved = Kinds({"pls": Moved})
+    monkeypatch.setattr(journal_key, "SWEEP_KINDS", moved)
     today = {"_target_": moved.path("pls"), "name": "pls", "joint": False}
     released = today | {"_target_": "hsinet.models.pls.PLS"}
     assert journal_key.spelt(today | {"sparsity": 0}) == released

@@ -9,12 +9,14 @@ import pandas as pd
 import pytest
 
 import hsinet
-from hsinet import kinds
 from hsinet.errors import InputError
 from hsinet.extraction.batch import Extraction
+from hsinet.extraction.settings import ROI_KINDS
 from hsinet.formats.stored.centroids import read_centroids
 from hsinet.formats.stored.settings import VERSION_1_KINDS
+from hsinet.parallel.launcher import LAUNCHER_KINDS
 from hsinet.tuning.journal import Journal
+from hsinet.tuning.journal_key import SWEEP_KINDS
 
 HERE = Path(__file__).parent
 every_release = pytest.mark.parametrize("release", sorted(HERE.glob("[0-9]*")), ids=lambda path: path.name)
@@ -94,5 +96,5 @@ def test_a_stored_journal_resumes_without_fitting_again(release, tmp_path, monke
 
 
 def test_every_kind_of_the_first_release_still_has_a_class():
-    lists = (kinds.sweep_kinds(), kinds.roi_kinds(), kinds.launcher_kinds())
+    lists = (SWEEP_KINDS, ROI_KINDS, LAUNCHER_KINDS)
     assert set(VERSION_1_KINDS.values()) <= {kind for listed in lists for kind in listed.classes}
