@@ -22,8 +22,9 @@ from hsinet.formats.tables.headers import sort_columns
 from hsinet.formats.tables.labels import as_text
 from hsinet.models.base import as_tensor
 from hsinet.models.samples import Samples, Task
+from hsinet.training.dispatch import Dispatcher
 from hsinet.training.divergence import refuse_diverged
-from hsinet.training.engine import build_model, fit_members
+from hsinet.training.settings import FitSettings
 
 _OF_ONE_FIT = re.compile(r"[+~]*((model|preprocess|trainer|experiment)\b|split\.inner_folds=)")
 _INSTEAD = {
@@ -68,10 +69,11 @@ class _SpectralEstimator(BaseEstimator):
             Member(np.ones(len(x), bool), seed),
         )
         refuse_idle(self.overrides, [Use("train", config, tasks=[samples])])
-        state = fit_members(config, samples, [everything], keep=[0]).states[0]
-        model = build_model(config, task, state)
+        fit = FitSettings.of(config)
+        state = Dispatcher().fit_members(fit, samples, [everything], keep=[0]).states[0]
+        model = fit.spec.build(task, state)
         if model.iterative:
-            refuse_diverged(config, state, [model.predict(as_tensor(samples.x)).double().numpy()])
+            refuse_diverged(fit.spec.name, state, [model.predict(as_tensor(samples.x)).double().numpy()])
         self.model_ = model
         return self
 

@@ -1,7 +1,7 @@
 """Read a table into a study, validate a model on its folds, and refit it on all rows."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,18 +17,20 @@ from hsinet.models.base import Model
 from hsinet.models.inference.input_check import InputCheck
 from hsinet.models.inference.predictor import TaskModel
 from hsinet.models.samples import Samples
+from hsinet.models.spec import ModelSpec
 from hsinet.models.study import Study
 from hsinet.progress import progress
-from hsinet.training.dispatch import Order, dispatching
+from hsinet.training.dispatch import FitRequest, dispatching
 from hsinet.training.divergence import refuse_diverged
-from hsinet.training.engine import Fitted, build_model
+from hsinet.training.engine import Fitted
+from hsinet.training.settings import FitSettings
 
 
 @dataclass(frozen=True, eq=False)
 class Validated:
     """One model on one task."""
 
-    config: Config
+    spec: ModelSpec
     samples: Samples
     held_out: list[HeldOut]  # by target
     diagnostics: list[dict[str, np.ndarray]]  # of each fold, then of the refit
@@ -36,18 +38,18 @@ class Validated:
     seconds: float
 
     @classmethod
-    def of(cls, config: Config, samples: Samples, folds: Sequence[Member], fitted: Fitted) -> "Validated":
+    def of(cls, spec: ModelSpec, samples: Samples, folds: Sequence[Member], fitted: Fitted) -> "Validated":
         """From the fit of ``folds`` and, last and kept, the refit."""
         held = held_out(samples.task.targets, samples.task.classes, samples.y, folds, fitted.predictions)
         state = fitted.states[len(folds)]
         refuse_diverged(
-            config, state, [each.probabilities if each.classes else each.predicted for each in held]
+            spec.name, state, [one.probabilities if one.classes else one.predicted for one in held]
         )
-        return cls(config, samples, held, fitted.diagnostics, state, fitted.seconds)
+        return cls(spec, samples, held, fitted.diagnostics, state, fitted.seconds)
 
     @cached_property
     def model(self) -> Model:
-        return build_model(self.config, self.samples.task, self.state)
+        return self.spec.build(self.samples.task, self.state)
 
     def part(self) -> TaskModel:
         """The refitted model, with intervals from the held-out rows and a check on new spectra."""
@@ -56,11 +58,11 @@ class Validated:
             samples.task.bands, self.model.preprocess.columns, samples.x[known], samples.groups[known]
         )
         widths = [
-            margins(each.predicted - each.observed, samples.groups[each.rows], each.rows)
-            for each in self.held_out
-            if not each.classes
+            margins(target.predicted - target.observed, samples.groups[target.rows], target.rows)
+            for target in self.held_out
+            if not target.classes
         ]
-        return TaskModel(self.config, self.model, input_check, np.reshape(widths, (-1, len(LEVELS))))
+        return TaskModel(asdict(self.spec), self.model, input_check, np.reshape(widths, (-1, len(LEVELS))))
 
 
 def read_study(config: Config, flags: Mapping[str, Any]) -> Study:
@@ -75,13 +77,14 @@ def validate(
     config: Config, study: Study, logs: Path | None = None, config_dir: Path | str | None = None
 ) -> list[Validated]:
     """Fit every fold and the refit together, task by task."""
-    members = [*study.folds, refit(study.folds)]
-    orders = [Order(config, each, members, keep=[len(study.folds)]) for each in study.tasks]
+    settings, members = FitSettings.of(config), [*study.folds, refit(study.folds)]
+    requests = [FitRequest(settings, task, members, keep=[len(study.folds)]) for task in study.tasks]
     with (
-        dispatching(config, config_dir, logs) as dispatch,
-        progress(f"Fitting {config['model']['name']}", len(members) * len(study.tasks)) as advance,
+        dispatching(config["launcher"], config_dir, logs) as dispatch,
+        progress(f"Fitting {settings.spec.name}", len(members) * len(study.tasks)) as advance,
     ):
-        fitted = dispatch.fit_all(orders, advance)
+        fitted = dispatch.fit_all(requests, advance)
     return [
-        Validated.of(config, each, study.folds, fit) for each, fit in zip(study.tasks, fitted, strict=True)
+        Validated.of(settings.spec, task, study.folds, fit)
+        for task, fit in zip(study.tasks, fitted, strict=True)
     ]

@@ -1,27 +1,30 @@
-"""Send packs to where the launcher says: one after another in this process, or to a cluster's workers."""
+"""The dispatcher, which sends packs where the launcher says: to this process, or to a cluster's workers."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from hsinet.building import Config, build, own_code
 from hsinet.evaluation.splits import Member
 from hsinet.models.samples import Samples
 from hsinet.numerics.masks import even_slices
-from hsinet.training.engine import Advance, Fitted, build_model, fit_pack, plan_packs
+from hsinet.training.engine import Advance, Fitted, fit_pack, plan_packs
+from hsinet.training.settings import FitSettings
 
 if TYPE_CHECKING:
     from hsinet.parallel.cluster import Workers
 
 
 @dataclass(frozen=True, eq=False)
-class Order:
+class FitRequest:
     """Members that may share packs."""
 
-    config: Config
+    settings: FitSettings
     samples: Samples
     members: Sequence[Member]
     keep: Collection[int] = ()  # those whose states are wanted
@@ -29,43 +32,64 @@ class Order:
 
 
 @dataclass
-class Dispatch:
+class Dispatcher:
+    """The one place where members are cut into packs. Without ``workers``, it fits them in this process."""
+
     workers: "Workers | None" = None
     logs: Path | None = None  # for the logger of packs that are fitted in this process
-    _shared: dict[Samples, object] = field(default_factory=dict)
+    _shared: WeakKeyDictionary[Samples, object] = field(default_factory=WeakKeyDictionary)
 
-    def fit(self, orders: Sequence[Order], advance: Advance) -> Iterator[tuple[int, list[int], Fitted]]:
-        """Each pack as soon as it is done: its order's number, its members' numbers there, and their fit."""
+    def fit(
+        self, requests: Sequence[FitRequest], advance: Advance
+    ) -> Iterator[tuple[int, list[int], Fitted]]:
+        """Each pack as soon as it is done: its request's number, its members' numbers there, and their fit."""
         packs = [
             (number, chosen)
-            for number, (order, plan) in enumerate(zip(orders, self._plans(orders), strict=True))
+            for number, (request, plan) in enumerate(zip(requests, self._plans(requests), strict=True))
             for part in plan
-            if (chosen := [index for index in range(part.start, part.stop) if index not in order.done])
+            if (chosen := [index for index in range(part.start, part.stop) if index not in request.done])
         ]
         pending = {}
         for number, chosen in packs:
-            order = orders[number]
-            members = [order.members[index] for index in chosen]
-            keep = [place for place, index in enumerate(chosen) if index in order.keep]
+            request = requests[number]
+            members = [request.members[index] for index in chosen]
+            keep = [place for place, index in enumerate(chosen) if index in request.keep]
             if self.workers is None:
-                yield number, chosen, fit_pack(order.config, order.samples, members, keep, advance, self.logs)
+                yield (
+                    number,
+                    chosen,
+                    fit_pack(request.settings, request.samples, members, keep, advance, self.logs),
+                )
             else:
-                call = _Call(fit_pack, order.config, (members, keep))
-                pending[self.workers.submit(call, self._share(order.samples))] = number, chosen
+                call = _Call(fit_pack, request.settings, (members, keep))
+                pending[self.workers.submit(call, self._share(request.samples))] = number, chosen
         for future in as_completed(pending):
             number, chosen = pending.pop(future)
             advance(len(chosen))
             yield number, chosen, future.result()
 
-    def fit_all(self, orders: Sequence[Order], advance: Advance) -> list[Fitted]:
-        packs = sorted(self.fit(orders, advance), key=lambda pack: pack[1])
-        return [Fitted.joined([fit for own, _, fit in packs if own == n]) for n in range(len(orders))]
+    def fit_all(self, requests: Sequence[FitRequest], advance: Advance) -> list[Fitted]:
+        packs = sorted(self.fit(requests, advance), key=lambda pack: pack[1])
+        return [
+            Fitted.joined([fit for request, _, fit in packs if request == n]) for n in range(len(requests))
+        ]
 
-    def _plans(self, orders: Sequence[Order]) -> list[list[slice]]:
+    def fit_members(
+        self, settings: FitSettings, samples: Samples, members: Sequence[Member], keep: Collection[int] = ()
+    ) -> Fitted:
+        """One model's members, with no progress shown. ``keep`` numbers those whose states are wanted."""
+        return self.fit_all([FitRequest(settings, samples, members, keep)], lambda _: None)[0]
+
+    def _plans(self, requests: Sequence[FitRequest]) -> list[list[slice]]:
         if self.workers is None:
-            return [plan_packs(each.config, each.samples, len(each.members)) for each in orders]
-        pieces = -(-len(self.workers) // max(len(orders), 1))
-        calls = [(_Call(_spread, each.config, (len(each.members), pieces)), each.samples) for each in orders]
+            return [
+                plan_packs(request.settings, request.samples, len(request.members)) for request in requests
+            ]
+        pieces = ceil(len(self.workers) / max(len(requests), 1))
+        calls = [
+            (_Call(_plan_on_worker, request.settings, (len(request.members), pieces)), request.samples)
+            for request in requests
+        ]
         futures = [self.workers.submit(call, self._share(samples)) for call, samples in calls]
         return [future.result() for future in futures]
 
@@ -77,14 +101,15 @@ class Dispatch:
 
 
 @contextmanager
-def dispatching(config: Config, config_dir: Path | str | None, logs: Path | None) -> Iterator[Dispatch]:
-    with build(config["launcher"]) as executor:
+def dispatching(launcher: Config, config_dir: Path | str | None, logs: Path | None) -> Iterator[Dispatcher]:
+    """The dispatcher for a ``launcher`` node. Workers are sent the Python files in ``config_dir``."""
+    with build(launcher) as executor:
         if isinstance(executor, ThreadPoolExecutor):  # a pack spreads over the cores by itself
-            yield Dispatch(logs=logs)
+            yield Dispatcher(logs=logs)
             return
         for file in own_code(config_dir):
             executor.install(file)
-        yield Dispatch(executor)
+        yield Dispatcher(executor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,19 +117,19 @@ class _Call:
     """A task as one object, so that Dask does not search its arguments for keys."""
 
     work: Callable[..., object]
-    config: Config
+    settings: FitSettings
     arguments: tuple[object, ...]
 
     def __call__(self, samples: Samples) -> object:
-        return self.work(self.config, samples, *self.arguments)
+        return self.work(self.settings, samples, *self.arguments)
 
 
-def _spread(config: Config, samples: Samples, members: int, pieces: int) -> list[slice]:
+def _plan_on_worker(settings: FitSettings, samples: Samples, members: int, pieces: int) -> list[slice]:
     """Plan on a worker, whose memory and GPU are what count. Closed-form models are cut up for idle workers.
 
     Networks are not: a pack's size can change the rounding, which training would then magnify.
     """
-    plan = plan_packs(config, samples, members)
-    if len(plan) >= pieces or build_model(config, samples.task).iterative:
+    plan = plan_packs(settings, samples, members)
+    if len(plan) >= pieces or settings.spec.build(samples.task).iterative:
         return plan
-    return even_slices(members, min(plan[0].stop, -(-members // pieces)))
+    return even_slices(members, min(plan[0].stop, ceil(members / pieces)))

@@ -1,10 +1,10 @@
-"""Fit any number of members of one model: cut them into packs, and give each pack one ``Trainer.fit``."""
+"""The engine: how many members a pack holds, and the one ``Trainer.fit`` that fits them."""
 
 import logging
 import signal
 import time
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,26 +18,18 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor
 
-from hsinet.building import Config, build
-from hsinet.errors import InputError, number, one_of, some, whole
+from hsinet.building import build
+from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
 from hsinet.models.base import Model
 from hsinet.models.samples import Samples, Task
+from hsinet.models.spec import ModelSpec
 from hsinet.numerics.masks import even_slices
 from hsinet.numerics.repeatable import exact_float32
 from hsinet.numerics.threads import turn_on
+from hsinet.training.settings import FitSettings, TrainerSettings
 
 Advance = Callable[[float], None]  # told how many members' worth of work was just done
-# Lightning's other options assume one network and its own optimisation, and would be ignored or stop a pack half way.
-_TRAINER = (
-    "accelerator",
-    "max_epochs",
-    "precision",
-    "pack_gigabytes",
-    "deterministic",
-    "benchmark",
-    "detect_anomaly",
-)
 
 
 @dataclass
@@ -60,40 +52,11 @@ class Fitted:
         return cls(predictions, diagnostics, states, sum(pack.seconds for pack in packs))
 
 
-def build_model(config: Mapping[str, Any], task: Task, state: Mapping[str, Tensor] | None = None) -> Model:
-    """The model that ``config["model"]`` and ``config["preprocess"]`` describe; fitted, if given a state."""
-    settings = {key: value for key, value in config["model"].items() if key != "name"}
-    model = build(settings, preprocess=build(config["preprocess"]))
-    model.bind(task)
-    if state is not None:
-        model.restore(state)
-    return model
-
-
-def fit_members(
-    config: Config,
-    samples: Samples,
-    members: Sequence[Member],
-    keep: Collection[int] = (),
-    advance: Advance | None = None,
-    logs: Path | None = None,
-) -> Fitted:
-    """Fit all members. ``config`` holds ``model``, ``preprocess``, ``trainer`` and, if wanted, ``logger``."""
-    packs = plan_packs(config, samples, len(members))
-    kept = [[index - pack.start for index in keep if pack.start <= index < pack.stop] for pack in packs]
-    return Fitted.joined(
-        [
-            fit_pack(config, samples, members[pack], own, advance, logs)
-            for pack, own in zip(packs, kept, strict=True)
-        ]
-    )
-
-
-def plan_packs(config: Config, samples: Samples, members: int) -> list[slice]:
+def plan_packs(settings: FitSettings, samples: Samples, members: int) -> list[slice]:
     """Cut the members into packs of even size that fit the memory budget."""
-    model, where = build_model(config, samples.task), device(config)
-    if config["trainer"]["pack_gigabytes"] is not None:
-        budget = number("trainer.pack_gigabytes", config["trainer"]["pack_gigabytes"]) * 2**30
+    model, where = settings.spec.build(samples.task), settings.trainer.device
+    if settings.trainer.pack_gigabytes is not None:
+        budget = settings.trainer.pack_gigabytes * 2**30
     elif where.type == "cuda":
         budget = torch.cuda.mem_get_info(where)[0] / 2
     else:
@@ -103,7 +66,7 @@ def plan_packs(config: Config, samples: Samples, members: int) -> list[slice]:
 
 
 def fit_pack(
-    config: Config,
+    settings: FitSettings,
     samples: Samples,
     members: Sequence[Member],
     keep: Collection[int] = (),
@@ -112,32 +75,24 @@ def fit_pack(
 ) -> Fitted:
     """One ``Trainer.fit``, or two halves if memory runs out all the same. Arguments and result can be pickled."""
     try:
-        with turn_on(device(config)), exact_float32:
-            return _fit(config, samples, members, keep, advance or (lambda _: None), logs)
+        with turn_on(settings.trainer.device), exact_float32:
+            return _fit(settings, samples, members, keep, advance or (lambda _: None), logs)
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)):
             raise
     if len(members) == 1:
         raise InputError(
-            f"One {config['model']['name']} model of {len(samples.x):,} rows × {samples.x.shape[1]:,} bands does not "
+            f"One {settings.spec.name} model of {len(samples.x):,} rows × {samples.x.shape[1]:,} bands does not "
             "fit in memory. Make the model smaller, or keep fewer bands with preprocess.keep."
         )
     half = len(members) // 2
-    first = fit_pack(config, samples, members[:half], [i for i in keep if i < half], advance, logs)
-    second = fit_pack(config, samples, members[half:], [i - half for i in keep if i >= half], advance, logs)
+    first = fit_pack(settings, samples, members[:half], [i for i in keep if i < half], advance, logs)
+    second = fit_pack(settings, samples, members[half:], [i - half for i in keep if i >= half], advance, logs)
     return Fitted.joined([first, second])
 
 
-def device(config: Mapping[str, Any]) -> torch.device:
-    """Where ``trainer.accelerator`` points. Apple's GPUs lack float64, so only CUDA counts as a GPU."""
-    wanted = one_of("trainer.accelerator", config["trainer"]["accelerator"], ("auto", "cpu", "gpu", "cuda"))
-    if wanted in ("gpu", "cuda") and not torch.cuda.is_available():
-        raise InputError(f"trainer.accelerator={wanted}, but PyTorch finds no CUDA GPU. Use auto or cpu.")
-    return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
-
-
 def _fit(
-    config: Config,
+    settings: FitSettings,
     samples: Samples,
     members: Sequence[Member],
     keep: Collection[int],
@@ -145,23 +100,22 @@ def _fit(
     logs: Path | None,
 ) -> Fitted:
     started = time.perf_counter()
-    model, where = build_model(config, samples.task), device(config)
+    model, where = settings.spec.build(samples.task), settings.trainer.device
     model.set_members(samples, members)
-    epochs = (
-        whole("trainer.max_epochs", config["trainer"]["max_epochs"], most=100_000) if model.iterative else 1
-    )
-    one_of("trainer.precision", config["trainer"]["precision"], ("32-true", "bf16-mixed"))
-    if unknown := [key for key in config["trainer"] if key not in _TRAINER]:
-        raise InputError(f"trainer has no setting {unknown[0]!r}. The choices are {some(_TRAINER, 12)}.")
+    epochs = settings.trainer.max_epochs if model.iterative else 1
 
     def epoch_done(trainer: Trainer, _: LightningModule) -> None:
         advance(len(members) / epochs * (epochs - trainer.current_epoch if trainer.should_stop else 1))
 
     with _quiet():
-        own: Config = {"accelerator": where.type, "max_epochs": epochs}
         trainer = Trainer(
-            **{key: value for key, value in config["trainer"].items() if key != "pack_gigabytes"} | own,
-            logger=build(config["logger"], save_dir=logs) if logs and config.get("logger") else False,
+            accelerator=where.type,
+            max_epochs=epochs,
+            precision=settings.trainer.precision,
+            deterministic=settings.trainer.deterministic,
+            benchmark=settings.trainer.benchmark,
+            detect_anomaly=settings.trainer.detect_anomaly,
+            logger=build(settings.logger, save_dir=logs) if logs and settings.logger else False,
             callbacks=[LambdaCallback(on_train_epoch_end=epoch_done)],
             plugins=[LightningEnvironment()],  # a pack is one process, also inside a Slurm job
             devices=1,
@@ -172,8 +126,8 @@ def _fit(
         _run(trainer, model)
     predictions = model.to(where).eval().predict_held_out(model.pack).double().cpu().numpy()
     predictions[np.stack([member.train for member in members])] = np.nan
-    shown = model.diagnostics()
-    diagnostics = [{name: values[index] for name, values in shown.items()} for index in range(len(members))]
+    by_name = model.diagnostics()
+    diagnostics = [{name: values[index] for name, values in by_name.items()} for index in range(len(members))]
     states = {index: model.member_state(index) for index in keep}
     del model.pack  # the trainer and the model refer to each other, and would hold the data until collected
     return Fitted(predictions, diagnostics, states, time.perf_counter() - started)
@@ -206,3 +160,19 @@ def _quiet() -> Iterator[None]:
         finally:
             for log, level in zip(logs, levels, strict=True):
                 log.setLevel(level)
+
+
+def build_model(config: Any, task: Task, state: Any = None) -> Model:
+    return ModelSpec.of(config).build(task, state)
+
+
+def device(config: Any) -> torch.device:
+    return TrainerSettings.of(config["trainer"]).device
+
+
+def fit_members(
+    config: Any, samples: Samples, members: Sequence[Member], keep: Collection[int] = ()
+) -> Fitted:
+    from hsinet.training.dispatch import Dispatcher
+
+    return Dispatcher().fit_members(FitSettings.of(config), samples, members, keep)

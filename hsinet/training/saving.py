@@ -1,6 +1,7 @@
 """Save a fitted model, and load one without running any code that its files name."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from hsinet.models.inference.input_check import InputCheck
 from hsinet.models.inference.predictor import Predictor, TaskModel
 from hsinet.models.kinds import MODEL_KINDS
 from hsinet.models.samples import Task
-from hsinet.training.engine import build_model
+from hsinet.models.spec import ModelSpec
 
 
 def load(run: Path | str, config_dir: Path | str | None = None) -> Any:
@@ -47,7 +48,7 @@ def load(run: Path | str, config_dir: Path | str | None = None) -> Any:
 def saved_predictor(predictor: Predictor) -> SavedModel:
     parts, arrays = [], {}
     for index, part in enumerate(predictor.parts):
-        description, weights = describe_model(part.settings, part.model)
+        description, weights = describe_model(ModelSpec.of(part.settings), part.model)
         parts.append(description)
         arrays[f"{index}/margins"] = part.margins
         arrays |= {f"{index}/model/{name}": each for name, each in weights.items()}
@@ -59,11 +60,11 @@ def saved_predictor(predictor: Predictor) -> SavedModel:
     return SavedModel(summary | {"parts": parts}, arrays)
 
 
-def describe_model(config: Mapping[str, Any], model: Model) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def describe_model(spec: Any, model: Model) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """A pack of one as JSON and arrays: what :func:`described_model` takes."""
     task = model.task
     description = {
-        "settings": MODEL_KINDS.stored({"model": config["model"], "preprocess": config["preprocess"]}),
+        "settings": MODEL_KINDS.stored(asdict(spec if isinstance(spec, ModelSpec) else ModelSpec.of(spec))),
         "targets": list(task.targets),
         "classes": list(task.classes),
         **describe_bands(task.bands),
@@ -74,7 +75,7 @@ def describe_model(config: Mapping[str, Any], model: Model) -> tuple[dict[str, A
 def described_model(description: Mapping[str, Any], arrays: Mapping[str, np.ndarray], kinds: Kinds) -> Model:
     config = kinds.config(description["settings"], "This model")
     task = Task(described_bands(description), tuple(description["targets"]), tuple(description["classes"]))
-    model = build_model(config, task, {name: torch.from_numpy(each) for name, each in arrays.items()})
+    model = ModelSpec.of(config).build(task, {name: torch.from_numpy(each) for name, each in arrays.items()})
     probe = torch.zeros(1, len(task.bands), dtype=torch.float64, device="cpu")
     if model.predict(probe).shape != (1, 1, task.outputs):
         raise ValueError("its weights do not suit its targets")

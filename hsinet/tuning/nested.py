@@ -13,6 +13,7 @@ import pandas as pd
 from hsinet.building import Config, own_code
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member, refit
+from hsinet.models.spec import ModelSpec
 from hsinet.models.study import Study
 from hsinet.progress import log
 from hsinet.training.cross_validation import Validated
@@ -71,7 +72,7 @@ class Tuning:
         """Each search's result, or None if for some fold every setting failed."""
         if journal.fits:
             log.info(f"Resuming: {len(journal.fits):,} fits were done before.")
-        with dispatching(self.config, self.config_dir, logs) as dispatch:
+        with dispatching(self.config["launcher"], self.config_dir, logs) as dispatch:
             fitter = Fitter(self.study.tasks, self.config["seed"], journal, dispatch)
             return fitter.run(in_step([self._tune(journal, each) for each in self.searches]))
 
@@ -112,7 +113,7 @@ class Tuning:
         fitted.diagnostics = [
             each for each, own in zip(fitted.diagnostics, chosen, strict=True) if own.key == winner.key
         ]
-        return Validated.of(winner.config, self.study.tasks[task], self.study.folds, fitted)
+        return Validated.of(ModelSpec.of(winner.config), self.study.tasks[task], self.study.folds, fitted)
 
     def _digest(self, rows: Sequence[Any]) -> str:
         tasks = self.study.tasks

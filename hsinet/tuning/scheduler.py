@@ -16,8 +16,9 @@ from hsinet.evaluation.nesting import tally
 from hsinet.evaluation.splits import Member
 from hsinet.models.samples import Samples
 from hsinet.progress import progress
-from hsinet.training.dispatch import Dispatch, Order
-from hsinet.training.engine import Fitted, build_model
+from hsinet.training.dispatch import Dispatcher, FitRequest
+from hsinet.training.engine import Fitted
+from hsinet.training.settings import FitSettings
 from hsinet.tuning.dimensions import shown
 from hsinet.tuning.journal import Arrays, Journal, digest
 from hsinet.tuning.journal_key import spelt, spelt_section
@@ -36,13 +37,13 @@ class Setting:
     @classmethod
     def of(cls, point: Point, config: Config, tasks: Sequence[Samples]) -> "Setting":
         try:
-            model, *_ = (build_model(config, each.task) for each in tasks)
+            settings = FitSettings.of(config)
+            model, *_ = (settings.spec.build(samples.task) for samples in tasks)
             whole("seed", config["seed"], least=0, most=2**32 - 1)
-            epochs = whole("trainer.max_epochs", config["trainer"]["max_epochs"], most=100_000)
         except InputError as error:
             return cls(point, config, {}, fault=str(error))
         own = {name: getattr(model, name) for name in model.per_member}
-        return cls(point, config, own, epochs if model.iterative else None)
+        return cls(point, config, own, settings.trainer.max_epochs if model.iterative else None)
 
     @property
     def overrides(self) -> list[str]:
@@ -117,7 +118,7 @@ class Fitter:
     tasks: Sequence[Samples]
     seed: int  # that of the folds
     journal: Journal
-    dispatch: Dispatch
+    dispatch: Dispatcher
 
     def run(self, job: Job[T]) -> T:
         asked: set[str] = set()
@@ -142,14 +143,16 @@ class Fitter:
                     pack = [batches[number][index] for index in chosen]
                     self.journal.record({fit.key: self._kept(fit, fitted, n) for n, fit in enumerate(pack)})
 
-    def _order(self, batch: Sequence[Fit]) -> Order:
+    def _order(self, batch: Sequence[Fit]) -> FitRequest:
         members = []
         for fit in batch:  # a swept seed changes the starting weights, never the outer folds
             seed = (fit.member.seed + 2 * (fit.setting.config["seed"] - self.seed)) % 2**32
             members.append(replace(fit.member, seed=seed, settings=fit.setting.own))
         keep = {index for index, fit in enumerate(batch) if fit.member.train.all()}
         done = {index for index, fit in enumerate(batch) if fit.key in self.journal.fits}
-        return Order(batch[0].setting.config, self.tasks[batch[0].task], members, keep, done)
+        return FitRequest(
+            FitSettings.of(batch[0].setting.config), self.tasks[batch[0].task], members, keep, done
+        )
 
     def _kept(self, fit: Fit, fitted: Fitted, index: int) -> Arrays:
         samples, predictions = self.tasks[fit.task], fitted.predictions[index]

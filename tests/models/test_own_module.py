@@ -15,8 +15,10 @@ from hsinet.commands.settings.compose import settings
 from hsinet.evaluation.splits import Member
 from hsinet.formats.bands import Bands
 from hsinet.models.samples import Samples, Task
+from hsinet.models.spec import ModelSpec
 from hsinet.nn.own_module import ModuleBody
-from hsinet.training.engine import build_model, fit_pack
+from hsinet.training.engine import fit_pack
+from hsinet.training.settings import FitSettings
 
 BANDS = 12
 
@@ -76,13 +78,13 @@ def test_a_member_ends_in_a_pack_as_it_does_alone(samples, module, batched, pati
     members[1] = replace(members[1], settings={"lr": 0.02})
     members[3] = replace(members[3], settings={"lr": 1e30})
     callers = torch.get_rng_state()
-    pack = fit_pack(config, samples, members, keep=[0])
+    pack = fit_pack(FitSettings.of(config), samples, members, keep=[0])
     assert torch.equal(callers, torch.get_rng_state())
     for index in range(3):
-        alone = fit_pack(config, samples, [members[index]]).predictions[0]
+        alone = fit_pack(FitSettings.of(config), samples, [members[index]]).predictions[0]
         assert np.isfinite(alone[54:]).all()
         np.testing.assert_allclose(pack.predictions[index], alone, atol=1e-5)
-    restored = build_model(config, samples.task, pack.states[0])
+    restored = ModelSpec.of(config).build(samples.task, pack.states[0])
     assert restored.body.batched is batched
     np.testing.assert_allclose(
         restored.predict(torch.tensor(samples.x))[0, 24:], pack.predictions[0, 24:], atol=1e-5
@@ -92,7 +94,7 @@ def test_a_member_ends_in_a_pack_as_it_does_alone(samples, module, batched, pati
 def test_it_trains_as_plain_pytorch_does(samples):
     member = Member(np.arange(60) < 40, seed=5)
     ours = fit_pack(
-        configured(normed, patience=None), samples, [Member(np.arange(60) < 56), member]
+        FitSettings.of(configured(normed, patience=None)), samples, [Member(np.arange(60) < 56), member]
     ).predictions[1]
     rng = np.random.default_rng([member.seed, 0])
     with torch.random.fork_rng():

@@ -19,8 +19,8 @@ from hsinet.models.study import Study
 from hsinet.report.page import Page
 from hsinet.report.training import Finding, summary_table, training_page
 from hsinet.training.cross_validation import Validated
-from hsinet.training.engine import device
 from hsinet.training.saving import saved_predictor
+from hsinet.training.settings import TrainerSettings
 
 
 @dataclass(eq=False, repr=False)
@@ -35,7 +35,7 @@ class Run:
     def __post_init__(self) -> None:
         for name, tasks in self.models.items():
             for task in tasks:
-                asked = task.config["model"].get("components")
+                asked = task.spec.model.get("components")
                 for target, used in _components(task).items():
                     if asked and used < asked:
                         self.study.table.note(
@@ -147,7 +147,9 @@ class Run:
         self.page().write(folder.path / "report.html")
         given = flags["table"]
         named = {key: value for key, value in flags.items() if key != "table"} | given.flags
-        folder.record(command, self.config, named, given.sources, device(self.config).type)
+        folder.record(
+            command, self.config, named, given.sources, TrainerSettings.of(self.config["trainer"]).device.type
+        )
 
 
 def _components(task: Validated) -> dict[str, int]:

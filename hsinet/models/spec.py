@@ -1,0 +1,36 @@
+"""The description of a model, from which a worker or a saved file builds it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from hsinet.building import Config, build
+from hsinet.models.base import Model
+from hsinet.models.samples import Task
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A model and its preprocessing, as the two ``_target_`` nodes that build them."""
+
+    model: Config
+    preprocess: Config
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> "ModelSpec":
+        return cls(config["model"], config["preprocess"])
+
+    @property
+    def name(self) -> str:
+        return self.model["name"]
+
+    def build(self, task: Task, state: Mapping[str, Tensor] | None = None) -> Model:
+        """The model for a task; fitted, if given a state."""
+        settings = {key: value for key, value in self.model.items() if key != "name"}
+        model = build(settings, preprocess=build(self.preprocess))
+        model.bind(task)
+        if state is not None:
+            model.restore(state)
+        return model

@@ -1,0 +1,63 @@
+"""The settings of a fit: which model, and how the Trainer runs it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from hsinet.building import Config
+from hsinet.errors import InputError, number, one_of, some, whole
+from hsinet.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    """The ``trainer`` settings, checked.
+
+    Lightning's other options assume one network and its own optimisation, and would be ignored or stop a pack
+    half way.
+    """
+
+    accelerator: str
+    max_epochs: int
+    precision: Any
+    pack_gigabytes: float | None
+    deterministic: Any = None
+    benchmark: bool | None = None
+    detect_anomaly: bool = False
+
+    def __post_init__(self) -> None:
+        one_of("trainer.accelerator", self.accelerator, ("auto", "cpu", "gpu", "cuda"))
+        one_of("trainer.precision", self.precision, ("32-true", "bf16-mixed"))
+        if self.pack_gigabytes is not None:
+            number("trainer.pack_gigabytes", self.pack_gigabytes)
+
+    @classmethod
+    def of(cls, section: Mapping[str, Any]) -> "TrainerSettings":
+        names = [field.name for field in fields(cls)]
+        if unknown := [key for key in section if key not in names]:
+            raise InputError(f"trainer has no setting {unknown[0]!r}. The choices are {some(names, 12)}.")
+        epochs = whole("trainer.max_epochs", section["max_epochs"], most=100_000)
+        return cls(**{**section, "max_epochs": epochs})
+
+    @property
+    def device(self) -> torch.device:
+        """Where ``accelerator`` points on this machine. Apple's GPUs lack float64, so only CUDA counts."""
+        wanted = self.accelerator
+        if wanted in ("gpu", "cuda") and not torch.cuda.is_available():
+            raise InputError(f"trainer.accelerator={wanted}, but PyTorch finds no CUDA GPU. Use auto or cpu.")
+        return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+@dataclass(frozen=True)
+class FitSettings:
+    """All that a pack needs besides its data. ``logger`` is a Lightning logger's ``_target_`` node."""
+
+    spec: ModelSpec
+    trainer: TrainerSettings
+    logger: Config | None = None
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> "FitSettings":
+        return cls(ModelSpec.of(config), TrainerSettings.of(config["trainer"]), config.get("logger"))
