@@ -1,64 +1,25 @@
-"""Preprocessing that lives inside a model: band ranges, scatter correction, derivatives, standardising."""
+"""The preprocessing that lives inside a model: its settings, and the list of steps that they stand for."""
 
-import math
-from collections.abc import Sequence
-from functools import lru_cache
-from itertools import pairwise
-
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hsinet.errors import InputError, one_of, whole
 from hsinet.formats.bands import Bands
-from hsinet.numerics.pca import principal_components
-from hsinet.numerics.scaling import Moments, inverse_sd
+from hsinet.preprocessing.band_choice import BandChoice, Ranges
+from hsinet.preprocessing.features import PrincipalComponents, Standardise
+from hsinet.preprocessing.savitzky_golay import SavitzkyGolay
+from hsinet.preprocessing.scatter import MSC, SNV
+from hsinet.preprocessing.step import Layout, Learnt, Step
 
-Ranges = Sequence[Sequence[float]] | Sequence[float]
-_TILE = 64
-
-
-def snv(x: Tensor) -> Tensor:
-    """Standard normal variate: centre and scale each spectrum, (..., bands), by its own mean and SD (n - 1)."""
-    variance, mean = torch.var_mean(x, -1, keepdim=True, correction=min(1, x.shape[-1] - 1))
-    return (x - mean) * inverse_sd(variance)
-
-
-def msc(x: Tensor, reference: Tensor) -> Tensor:
-    """Multiplicative scatter correction of (rows, bands) against (members, bands): (members, rows, bands)."""
-    level = reference.mean(-1, keepdim=True)
-    shape, centred = reference - level, x - x.mean(-1, keepdim=True)
-    gain = shape.square().sum(-1, keepdim=True) / (shape @ centred.T)
-    return torch.addcmul(level[..., None], centred, gain.nan_to_num(0, 0, 0)[..., None])
-
-
-def savitzky_golay(x: Tensor, window: int, order: int, derivative: int) -> Tensor:
-    """Filter (..., bands) as ``scipy.signal.savgol_filter`` does, per band step and with its fitted edges."""
-    half, inner = window // 2, x.shape[-1] - window + 1
-    fits, tile = (x.new_tensor(each) for each in _savitzky_golay_weights(window, order, derivative))
-    # A float64 convolution is slow, so tiles of the spectrum meet one small banded matrix instead.
-    tiles = nn.functional.pad(x, (0, -inner % _TILE)).unfold(-1, _TILE + window - 1, _TILE)
-    middle = (tiles.reshape(-1, len(tile)) @ tile).view(*x.shape[:-1], -1)[..., :inner]
-    return torch.cat([x[..., :window] @ fits[:half].T, middle, x[..., -window:] @ fits[half + 1 :].T], -1)
-
-
-@lru_cache
-def _savitzky_golay_weights(window: int, order: int, derivative: int) -> tuple[np.ndarray, np.ndarray]:
-    half = max(window // 2, 1)
-    powers = np.vander((np.arange(window) - window // 2) / half, order + 1, increasing=True)
-    falling = [math.perm(power, derivative) for power in range(derivative, order + 1)]
-    slopes = powers[:, : order + 1 - derivative] * falling / half**derivative
-    fits = slopes @ np.linalg.pinv(powers)[derivative:]  # row i gives the derivative at the window's band i
-    tile = np.zeros((_TILE + window - 1, _TILE))
-    for column in range(_TILE):
-        tile[column : column + window, column] = fits[window // 2]
-    return fits, tile
+_SCATTER: dict[str, type[Step]] = {"snv": SNV, "msc": MSC}
 
 
 class Preprocess(nn.Module):
-    """Keep band ranges, correct scatter, differentiate, then centre and scale: in that order.
+    """A model's preprocessing: band choice, scatter correction, derivatives, standardising, principal components.
 
-    Scatter is corrected tissue by tissue. The filter never crosses from one tissue or band range into another.
+    ``steps`` treat the spectra for every model, in :meth:`transform`. Closed-form models then standardise within
+    their solvers; networks go on through ``standardise`` and ``projections``, in :meth:`forward`. Whatever the
+    steps learn becomes this module's buffers.
 
     Args:
         keep, drop: Ranges in nm, ends included, such as ``[[1100, 1350], [1450, 2400]]``.
@@ -68,12 +29,12 @@ class Preprocess(nn.Module):
             than 20 bands is then left as it is.
         scale: Divide each band by its standard deviation in the training rows.
         components: For networks: go on with so many principal components, if there are more bands than that.
-    """
 
-    reference: Tensor  # (members, bands) for MSC
-    mean: Tensor  # (members, bands)
-    gain: Tensor  # (members, bands)
-    axes: Tensor  # (members, bands, components)
+    >>> preprocess = Preprocess(keep=[1000, 1200], scatter="snv")
+    >>> preprocess.bind(Bands.of([1000, 1100, 1200, 1300]))
+    >>> preprocess.transform(torch.tensor([[1.0, 3, 5, 9]]))
+    tensor([[[-1.,  0.,  1.]]])
+    """
 
     def __init__(
         self,
@@ -87,119 +48,98 @@ class Preprocess(nn.Module):
         components: int | None = None,
     ) -> None:
         super().__init__()
-        self.keep, self.drop = _ranges("preprocess.keep", keep), _ranges("preprocess.drop", drop)
-        self.scatter = one_of("preprocess.scatter", scatter, (None, "snv", "msc"))
-        self.per_member, self.linear = scatter == "msc", scatter is None
+        self.band_choice = BandChoice(keep, drop)
+        one_of("preprocess.scatter", scatter, (None, *_SCATTER))
         self.scale = one_of("preprocess.scale", scale, (True, False))
         self.components = None if components is None else whole("preprocess.components", components)
-        self.order = whole("preprocess.order", order, least=0, most=8)
-        self.derivative = None if derivative is None else whole("preprocess.derivative", derivative, 0, order)
-        self.window = None if window is None else whole("preprocess.window", window, order + 1, 2001)
-        if self.window is not None and self.window % 2 == 0:
+        order = whole("preprocess.order", order, least=0, most=8)
+        derivative = None if derivative is None else whole("preprocess.derivative", derivative, 0, order)
+        window = None if window is None else whole("preprocess.window", window, order + 1, 2001)
+        if window is not None and window % 2 == 0:
             raise InputError(f"preprocess.window must be odd, not {window}.")
 
+        self.steps: list[Step] = [self.band_choice]
+        if scatter is not None:
+            self.steps.append(_SCATTER[scatter]())
+        if derivative is not None:
+            self.steps.append(SavitzkyGolay(window, order, derivative))
+        self.standardise = Standardise(self.scale)
+
+    @property
+    def linear(self) -> bool:
+        """Whether :meth:`transform` is linear in the spectra."""
+        return all(step.linear for step in self.steps)
+
+    @property
+    def per_member(self) -> bool:
+        """Whether a step of :meth:`transform` learns, and so gives each member spectra of its own."""
+        return any(type(step).fit is not Step.fit for step in self.steps)
+
     def bind(self, bands: Bands) -> None:
-        """Work out which input ``columns`` are kept, their ``bands``, and the unbroken ``stretches`` in them."""
-        wanted = _inside(bands, self.keep) if len(self.keep) else np.ones(len(bands), bool)
-        self.columns = np.flatnonzero(wanted & ~_inside(bands, self.drop))
-        if not len(self.columns):
-            span = f"{bands.wavelengths.min():g} to {bands.wavelengths.max():g} nm"
-            raise InputError(
-                f"preprocess.keep and preprocess.drop leave none of the bands, which span {span}."
-            )
-        self.inputs, self.bands = len(bands), bands[self.columns]
-        self.width = min(self.components or len(self.bands), len(self.bands))  # of the output
-        self.tissues = list(self.bands.tissues.values())
-        self.stretches = [
-            slice(part.start + start, part.start + stop)
-            for part in self.tissues
-            for start, stop in pairwise(_breaks(self.columns[part], self.bands.wavelengths[part]))
-        ]
-        shortest = min(part.stop - part.start for part in self.stretches)
-        if self.derivative is not None and self.window is not None and shortest < self.window:
-            raise InputError(
-                f"preprocess.window={self.window} is wider than a stretch of {shortest} bands. "
-                "Narrow the window, or use preprocess=autoscale."
-            )
+        """Work out which input ``columns`` are read, the treated spectra's ``bands``, and the output's ``width``."""
+        layout = Layout(bands, list(bands.tissues.values()))
+        for step in self.steps:
+            layout = step.bind(layout)
+        self.columns = self.band_choice.columns
+        self.bands, self.tissues, self.stretches = layout.bands, layout.tissues, layout.stretches
+        self.width = min(self.components or len(self.bands), len(self.bands))
+        self.projections: list[Step] = (
+            [PrincipalComponents(self.width)] if self.width < len(self.bands) else []
+        )
 
     def fit_transform(self, x: Tensor, train: Tensor) -> Tensor:
-        """Learn MSC's reference from each member's rows (members, rows), and return :meth:`shape`."""
-        if self.scatter == "msc":
-            self.register_buffer("reference", train.to(x.dtype) @ self.kept(x) / train.sum(1, keepdim=True))
-        return self.transform(x)
+        """Fit ``steps`` to each member's rows, marked in ``train`` (members, rows), and return :meth:`transform`."""
+        x = x[None]
+        for step in self.steps:
+            x = step.transform(x, self._remember(step.fit(x, train)))
+        return x
 
     def fit(self, x: Tensor, train: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Learn every step. The output for ``x`` is ``(values - mean) * gain`` of the three that are returned.
+        """Fit every step. The output for ``x`` is ``(values - mean) * gain`` of the three that are returned.
 
         ``values`` is (1 or members, rows, width), so that members need no copies of their own if they can share.
         """
-        shaped = self.fit_transform(x, train)
-        moments = Moments(shaped.squeeze(0))
-        mean, variance = moments(train)
-        self.register_buffer("mean", mean + moments.origin.squeeze(-2))
-        self.register_buffer("gain", inverse_sd(variance, self.scale))
-        if self.width == len(self.bands):
-            return shaped, self.mean, self.gain
-        _, own = train.unique(dim=0, return_inverse=True)  # the settings of a sweep share their folds
-        reduced = {}
-        for member, rows in enumerate(own.tolist()):
-            if rows not in reduced:
-                z = (shaped[member % len(shaped)] - self.mean[member]).mul_(self.gain[member])
-                axes = (
-                    principal_components(z[train[member]], self.width)[0] * (self.width / z.shape[1]) ** 0.5
-                )
-                axes = nn.functional.pad(axes, (0, self.width - axes.shape[1]))
-                reduced[rows] = axes.float(), (z @ axes).float()
-        axes, scores = map(torch.stack, zip(*(reduced[rows] for rows in own.tolist()), strict=True))
-        self.register_buffer("axes", axes)
+        treated = self.fit_transform(x, train)
+        scaling = self._remember(self.standardise.fit(treated, train))
+        if not self.projections:
+            return treated, scaling["mean"], scaling["gain"]
+        scores = self._fit_projections(treated, scaling, train)
         return scores, torch.zeros_like(scores[:, 0]), torch.ones_like(scores[:, 0])
 
-    def kept(self, x: Tensor) -> Tensor:
-        return x if len(self.columns) == self.inputs else x[:, torch.as_tensor(self.columns, device=x.device)]
-
     def transform(self, x: Tensor) -> Tensor:
-        """Every step but standardising: (rows, bands) to (1, rows, kept), or (members, rows, kept) with MSC."""
-        x = self.kept(x)
-        if self.scatter == "msc":
-            x = _joined([msc(x[:, part], self.reference[:, part].to(x.dtype)) for part in self.tissues])
-        else:
-            x = (_joined([snv(x[:, part]) for part in self.tissues]) if self.scatter else x)[None]
-        if self.derivative is None:
-            return x
-        return _joined([self._filtered(x[..., part], self.derivative) for part in self.stretches])
+        """Raw spectra (rows, bands) to treated ones (1, rows, bands), or (members, rows, bands) if ``per_member``."""
+        return self._through(self.steps, x[None])
 
     def forward(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        """Raw spectra (rows, bands) to standardised ones (members, rows, width)."""
-        z = (self.transform(x).to(dtype) - self.mean[:, None].to(dtype)).mul_(self.gain[:, None].to(dtype))
-        return z if self.width == len(self.bands) else z @ self.axes.to(dtype)
+        """Raw spectra (rows, bands) to a network's input (members, rows, width)."""
+        return self._through([self.standardise, *self.projections], self.transform(x).to(dtype))
 
-    def _filtered(self, x: Tensor, derivative: int) -> Tensor:
-        if self.window is None and x.shape[-1] < 20:
-            return x
-        window = self.window or max(5, self.order + 1, x.shape[-1] // 50) | 1
-        return savitzky_golay(x, window, self.order, derivative)
+    def _through(self, steps: list[Step], x: Tensor) -> Tensor:
+        learnt = dict(self.named_buffers())
+        for step in steps:
+            x = step.transform(x, learnt)
+        return x
 
+    def _fit_projections(self, treated: Tensor, scaling: Learnt, train: Tensor) -> Tensor:
+        """One member at a time, to save memory; and each training set once, since a sweep's trials share folds."""
+        sets = train.unique(dim=0, return_inverse=True)[1].tolist()
+        fits = {}
+        for member in map(sets.index, set(sets)):
+            one = slice(member, member + 1)
+            learnt = {name: tensor[one] for name, tensor in scaling.items()}
+            z = self.standardise.transform(treated.expand(len(train), -1, -1)[one], learnt)
+            for step in self.projections:
+                learnt |= step.fit(z, train[one])
+                z = step.transform(z, learnt)
+            fits[sets[member]] = (
+                z.float(),
+                {name: learnt[name].float() for name in learnt if name not in scaling},
+            )
+        scores, states = zip(*(fits[rows] for rows in sets), strict=True)
+        self._remember({name: torch.cat([state[name] for state in states]) for name in states[0]})
+        return torch.cat(scores)
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-
-
-def _breaks(columns: np.ndarray, wavelengths: np.ndarray) -> list[int]:
-    """Where stretches start and end: at dropped ranges, and at holes that the table came with."""
-    steps = np.pad(np.diff(wavelengths), 1, constant_values=np.inf)
-    holes = steps[1:-1] > 5 * np.maximum(steps[:-2], steps[2:])
-    return [0, *(np.flatnonzero((np.diff(columns) > 1) | holes) + 1).tolist(), len(columns)]
-
-
-def _inside(bands: Bands, ranges: np.ndarray) -> np.ndarray:
-    nm = bands.wavelengths[:, None]
-    return np.count_nonzero((nm >= ranges[:, 0]) & (nm <= ranges[:, 1]), axis=1) > 0
-
-
-def _ranges(name: str, ranges: Ranges | None) -> np.ndarray:
-    try:
-        return np.sort(np.array(ranges or (), dtype=float).reshape(-1, 2))
-    except (TypeError, ValueError):
-        raise InputError(
-            f"{name} takes ranges in nm, such as [[1100,1350],[1450,2400]], not {ranges!r}."
-        ) from None
+    def _remember(self, learnt: Learnt) -> Learnt:
+        for name, tensor in learnt.items():
+            self.register_buffer(name, tensor)
+        return learnt

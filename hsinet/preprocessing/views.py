@@ -1,12 +1,14 @@
 """The many ways of looking at a spectrum among which ``auto`` blends."""
 
+import math
 from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hsinet.preprocessing.pipeline import savitzky_golay, snv
+from hsinet.preprocessing.savitzky_golay import savitzky_golay
+from hsinet.preprocessing.scatter import snv
 
 MOST_BANDS = 512  # per tissue; finer spectra are averaged down to this
 _WINDOWS = {"narrow": (0.01, 5), "medium": (0.03, 9), "wide": (0.08, 17)}  # share of the bands, and the least
@@ -50,7 +52,7 @@ class View(NamedTuple):
             "Matérn kernel" if self.curved else "linear",
             self.grouped and "errors shared in groups",
         ]
-        return ", ".join(each for each in words if each)
+        return ", ".join(word for word in words if word)
 
 
 class Views:
@@ -62,9 +64,9 @@ class Views:
     """
 
     def __init__(self, tissues: list[slice], stretches: list[slice]) -> None:
-        self.step = -(-max(part.stop - part.start for part in tissues) // MOST_BANDS)
+        self.step = math.ceil(max(part.stop - part.start for part in tissues) / MOST_BANDS)
         self.stretches = stretches
-        self.lengths = [-(-(part.stop - part.start) // self.step) for part in stretches]
+        self.lengths = [math.ceil((part.stop - part.start) / self.step) for part in stretches]
         self.tissue_lengths = [
             sum(
                 n
@@ -93,9 +95,7 @@ class Views:
         parts = []
         for part in x.split(self.lengths, 1):
             window = min(self._window(shape.window), part.shape[1] - 1 + part.shape[1] % 2)
-            part = (
-                part - part[:, :1]
-            )  # so that a flat stretch gives zeros, and no rounding errors to scale up
+            part = part - part[:, :1]  # a flat stretch then gives zeros, and no rounding to scale up
             filtered = savitzky_golay(part, window, 2, shape.derivative) if window > 2 else part
             parts.append(filtered[:, :: max(1, window // 4)])
         return torch.cat(parts, 1)
@@ -111,12 +111,12 @@ class Views:
             (order, name) for order, name in _FILTERS if not order or 2 * self._window(name) <= longest
         ]
         bases = ["raw", "snv", "log"] if min(self.tissue_lengths) > 2 else ["raw"]
-        whole = [(Shape(base, *each), True) for base, each in product(bases[:2], filters)]
-        for each in filters:
-            if each in ((0, ""), (1, "medium")):
-                whole += [(Shape(base, *each), False) for base in bases[:2]]
-            if each in ((0, ""), (1, "narrow"), (2, "medium")):
-                whole += [(Shape(base, *each), True) for base in bases[2:]]
+        whole = [(Shape(base, *filtering), True) for base, filtering in product(bases[:2], filters)]
+        for filtering in filters:
+            if filtering in ((0, ""), (1, "medium")):
+                whole += [(Shape(base, *filtering), False) for base in bases[:2]]
+            if filtering in ((0, ""), (1, "narrow"), (2, "medium")):
+                whole += [(Shape(base, *filtering), True) for base in bases[2:]]
         views = [
             View(shape, 0, 1, scale, curved, grouped=(number + curved) % 2 == 1)
             for number, (shape, scale) in enumerate(whole)
@@ -135,5 +135,5 @@ class Views:
 
 
 def _log(x: Tensor) -> Tensor:
-    """The logarithm of spectra over their mean level, which bends to a straight line near and below zero."""
+    """The logarithm of spectra over their mean size, which bends to a straight line near and below zero."""
     return (x / (0.05 * x.abs().mean(1, keepdim=True)).clamp(min=1e-300)).asinh()

@@ -9,7 +9,10 @@ from sklearn.decomposition import PCA
 
 from hsinet import InputError
 from hsinet.formats.bands import Bands
-from hsinet.preprocessing.pipeline import Preprocess, savitzky_golay
+from hsinet.preprocessing.pipeline import Preprocess
+from hsinet.preprocessing.savitzky_golay import savitzky_golay
+from hsinet.preprocessing.scatter import MSC
+from hsinet.preprocessing.step import Layout, Step
 
 X = np.random.default_rng(0).normal(size=(12, 60)).cumsum(1) + 50
 TRAIN = np.arange(12) < np.array([[8], [12]])
@@ -34,29 +37,54 @@ def test_savitzky_golay_equals_scipys_edges_included(half, extra, order, derivat
 
 @pytest.mark.parametrize("scale", [True, False])
 def test_each_member_standardises_by_its_own_rows(scale):
-    for own, rows in zip(fitted(scale=scale)(torch.tensor(X)), TRAIN, strict=True):
+    for member, rows in zip(fitted(scale=scale)(torch.tensor(X)), TRAIN, strict=True):
         expected = (X - X[rows].mean(0)) / (X[rows].std(0, ddof=1) if scale else 1)
-        np.testing.assert_allclose(own, expected, atol=1e-11)
+        np.testing.assert_allclose(member, expected, atol=1e-11)
 
 
 @pytest.mark.parametrize(("kept", "components"), [(60, 5), (60, 20), (6, 4)])
 def test_principal_components_equal_scikit_learns(kept, components):
     preprocess = fitted(components=components, keep=[0, BANDS.wavelengths[kept - 1]])
     learnt = preprocess.fit(torch.tensor(X), torch.tensor(TRAIN))[0]
-    for own, taught, rows in zip(preprocess(torch.tensor(X)), learnt, TRAIN, strict=True):
+    for member, in_fit, rows in zip(preprocess(torch.tensor(X)), learnt, TRAIN, strict=True):
         z, rank = ((X - X[rows].mean(0)) / X[rows].std(0, ddof=1))[:, :kept], min(components, rows.sum() - 1)
         expected = PCA(rank).fit(z[rows]).transform(z) * (components / kept) ** 0.5
-        np.testing.assert_allclose(own, np.pad(expected, ((0, 0), (0, components - rank))), atol=1e-5)
-        np.testing.assert_allclose(taught, own, atol=1e-5)
+        np.testing.assert_allclose(member, np.pad(expected, ((0, 0), (0, components - rank))), atol=1e-5)
+        np.testing.assert_allclose(in_fit, member, atol=1e-5)
 
 
 def test_snv_and_msc():
     np.testing.assert_allclose(
         fitted(scatter="snv").transform(torch.tensor(X))[0], zscore(X, 1, ddof=1), atol=1e-12
     )
-    for own, rows in zip(fitted(scatter="msc").transform(torch.tensor(X)), TRAIN, strict=True):
+    for member, rows in zip(fitted(scatter="msc").transform(torch.tensor(X)), TRAIN, strict=True):
         slope, offset = np.polyfit(X[rows].mean(0), X.T, 1)
-        np.testing.assert_allclose(own, (X - offset[:, None]) / slope[:, None], rtol=1e-9)
+        np.testing.assert_allclose(member, (X - offset[:, None]) / slope[:, None], rtol=1e-9)
+
+
+def test_a_new_step_may_change_the_bands_and_learn_and_is_saved():
+    class HalvedOverMaximum(Step):
+        def bind(self, layout):
+            return Layout(layout.bands[::2], [slice(0, len(layout.bands) // 2)])
+
+        def fit(self, x, train):
+            return {"maximum": (x * train[..., None]).amax(1, keepdim=True)}
+
+        def transform(self, x, learnt):
+            return (x / learnt["maximum"])[..., ::2]
+
+    preprocess = Preprocess(components=3)
+    preprocess.steps += [HalvedOverMaximum(), MSC()]
+    preprocess.bind(BANDS)
+    train = TRAIN[[1, 0, 1]]
+    scores = preprocess.fit(torch.tensor(X), torch.tensor(train))[0]
+    assert (len(preprocess.bands), preprocess.per_member, preprocess.linear) == (30, True, False)
+    assert list(preprocess.state_dict()) == ["maximum", "reference", "mean", "gain", "axes"]
+    np.testing.assert_allclose(scores, preprocess(torch.tensor(X)), atol=1e-5)
+    for member, rows in zip(preprocess.transform(torch.tensor(X)), train, strict=True):
+        halved = (X / X[rows].max(0))[:, ::2]
+        slope, offset = np.polyfit(halved[rows].mean(0), halved.T, 1)
+        np.testing.assert_allclose(member, (halved - offset[:, None]) / slope[:, None], rtol=1e-8)
 
 
 def test_the_filter_crosses_neither_dropped_ranges_nor_tissues():

@@ -1,0 +1,45 @@
+"""The steps that turn treated spectra into a network's input: standardising, and principal components."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from hsinet.numerics.pca import principal_components
+from hsinet.numerics.scaling import Moments, inverse_sd
+from hsinet.preprocessing.step import Learnt, Step
+
+
+@dataclass
+class Standardise(Step):
+    """Centring of each band and, with ``scale``, division by its SD. A constant band becomes zero."""
+
+    scale: bool
+
+    def fit(self, x: Tensor, train: Tensor) -> Learnt:
+        moments = Moments(x.squeeze(0))
+        mean, variance = moments(train)
+        return {"mean": mean + moments.origin.squeeze(-2), "gain": inverse_sd(variance, self.scale)}
+
+    def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
+        return (x - learnt["mean"][:, None].to(x.dtype)).mul_(learnt["gain"][:, None].to(x.dtype))
+
+
+@dataclass
+class PrincipalComponents(Step):
+    """The scores of standardised spectra on ``count`` principal axes; zero beyond the training rows' rank.
+
+    The axes share one length, at which the scores' mean variance is that of the bands.
+    """
+
+    count: int
+    linear = True
+
+    def fit(self, x: Tensor, train: Tensor) -> Learnt:
+        axes = x.new_zeros(len(train), x.shape[-1], self.count)
+        for member, rows in enumerate(train):
+            found = principal_components(x[member, rows], self.count)[0]
+            axes[member, :, : found.shape[1]] = found * (self.count / x.shape[-1]) ** 0.5
+        return {"axes": axes}
+
+    def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
+        return x @ learnt["axes"].to(x.dtype)
