@@ -15,6 +15,7 @@ from functools import partial
 from importlib import import_module
 
 import benchmarks
+from benchmarks import manual
 from benchmarks.checks import Mismatch
 from benchmarks.harness import YARDSTICKS, Case
 from benchmarks.timing import Measured, measure
@@ -29,6 +30,9 @@ _LIBRARIES = [
 ]
 _LIBRARIES += ["ikpls.fast_cross_validation.numpy", "hsinet.datamodules.table"]
 _LIBRARIES += [f"hsinet.commands.{name}" for name in ("train", "predict", "sweep", "select", "extract")]
+_HEADER = (
+    "| work | size | through | hsinet | peer | peer's cost | speed-up | goal | answers |\n" + "|---" * 9 + "|"
+)
 
 
 def in_own_process(topic: str, index: int, folder: str, most_runs: int, contender: str) -> Measured | None:
@@ -72,29 +76,40 @@ def _cost(result: Measured | None) -> str:
     return f"{result.seconds:.3g} s" + (f", {result.megabytes:,.0f} MB" if result.megabytes >= 0 else "")
 
 
+def listed(topics: list[str]) -> list[manual.Listed]:
+    """The cases of these topics, or of all."""
+    modules = [module.name for module in pkgutil.iter_modules(benchmarks.__path__) if not module.ispkg]
+    return [
+        (topic, index, case)
+        for topic in topics or [name for name in modules if not name.startswith("_")]
+        for index, case in enumerate(getattr(import_module(f"benchmarks.{topic}"), "CASES", ()))
+    ]
+
+
 def main() -> None:
-    modules = [each.name for each in pkgutil.iter_modules(benchmarks.__path__) if not each.ispkg]
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("topics", nargs="*", help="modules in benchmarks/ (default: all)")
     parser.add_argument("-k", default="", help="a pattern that 'name size interface' must hold")
     parser.add_argument("--once", action="store_true", help="one run of each: enough to check the answers")
+    parser.add_argument("--manual", action="store_true", help="the rows of docs/performance.md, as its table")
     given = parser.parse_args()
+    if given.manual and given.topics:
+        parser.error("--manual takes no topics; narrow it with -k")
+    cases = listed(given.topics)
     chosen = [
         (topic, index, case)
-        for topic in given.topics or [name for name in modules if not name.startswith("_")]
-        for index, case in enumerate(getattr(import_module(f"benchmarks.{topic}"), "CASES", ()))
+        for topic, index, case in (manual.on_the_page(cases) if given.manual else cases)
         if re.search(given.k, f"{case.name} {case.size} {case.interface}")
     ]
     if not chosen:
         parser.error(f"no row matches {given.k!r}")
     print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
-    print("| work | size | through | hsinet | peer | peer's cost | speed-up | goal | answers |")
-    print("|---" * 9 + "|")
+    print(manual.HEADER if given.manual else _HEADER)
     failed = []
     for topic, index, case in chosen:
         with tempfile.TemporaryDirectory() as folder:
             table = rows(case, partial(in_own_process, topic, index, folder, 1 if given.once else 7))
-        for row in table:
+        for row in [manual.page_row(table)] if given.manual else table:
             print("| " + " | ".join(row) + " |", flush=True)
         if any("failed" in row for row in table):
             failed.append(f"{case.name}, {case.size}")

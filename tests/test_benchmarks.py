@@ -45,3 +45,15 @@ def test_only_sides_that_agree_get_a_speed_up(module, check, limit, ours, theirs
 def test_a_row_with_a_peer_cannot_leave_out_its_check(module):
     with pytest.raises(TypeError, match="needs check="):
         module("harness").Case("job", "small", dict, {"peer": 2, "imports alone": None})
+
+
+def test_the_manuals_rows_can_be_timed_again(module):
+    main, manual, measured = module("__main__"), module("manual"), module("timing").Measured
+    cases = [case for _, _, case in manual.on_the_page(main.listed([]))]
+    assert list(cases[0].peers) == ["ikpls", "scikit-learn"]
+    sides = {"hsinet": measured(1, 5, 1, [1]), "ikpls": measured(2, 6, 1, [1])}
+    sides["scikit-learn"] = measured(8, 7, 0.1, [1])
+    assert manual.page_row(main.rows(cases[0], sides.get))[3:] == [
+        "1 s, 5 MB",
+        "ikpls: 2 s, 6 MB, 2.0×<br>scikit-learn†: 8 s, 7 MB, 8.0×",
+    ]

@@ -1,6 +1,6 @@
 """auto and the baselines against tuned PLS on the open tables: python -m benchmarks.studies.auto TABLES [MODEL...]
 
-TABLES is a folder with one folder per table, each holding ``data.csv.gz``; docs/auto.md names their sources.
+TABLES is a folder with one folder per table, each holding ``data.csv.gz``; docs/accuracy.md names their sources.
 """
 
 import sys

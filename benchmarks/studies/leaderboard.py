@@ -1,6 +1,6 @@
 """Every architecture on the open tables: python -m benchmarks.studies.leaderboard TABLES
 
-TABLES is a folder with one folder per table, each holding ``data.csv.gz``; docs/sweeps.md names their sources.
+TABLES is a folder with one folder per table, each holding ``data.csv.gz``; docs/accuracy.md names their sources.
 It prints each model's RMSE as a share of tuned PLS's; for the classes, its errors as a share of PLS-DA's.
 """
 
