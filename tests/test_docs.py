@@ -1,8 +1,9 @@
-"""Run the manual's examples as they are printed, each page in a folder that holds the files it names."""
+"""Run the manual's examples as they are printed, each page in a folder of simulated files with the names it uses."""
 
 import re
 import shlex
 import shutil
+import struct
 import sys
 from pathlib import Path
 
@@ -21,23 +22,59 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOT_RUN_HERE = {"research.md": "run in models/test_own_module.py", "clusters.md": "needs Slurm"}
 EXAMPLE = re.compile(r"^```(\w+)\n(.*?)^```|^(    hsinet (?:[^\n]*\\\n)*[^\n]*)", re.MULTILINE | re.DOTALL)
-PUBLIC_FILES = {
-    "leaf.asd": "spectrometers/asd/ribb00001.asd",
-    "leaves/a.asd": "spectrometers/asd/ribb00003.asd",
-    "tray-31_Data.bil": "psi/*DarkCalibration.bil",
-    "tray-31_Data.hdr": "psi/*DarkCalibration.hdr",
-    "85centroids.txt": "psi/85centroids.txt",
-}
+
+
+def write_asd(file):
+    """A version 1 file: reflectance from 350 to 2500 nm, on three detectors."""
+    header = struct.pack("<3s 183x B 4x f f B 4x H 238x f f 32x", b"ASD", 1, 350, 1, 0, 2151, 1000, 1800)
+    file.parent.mkdir(exist_ok=True)
+    file.write_bytes(header + np.linspace(0.1, 0.5, 2151, dtype="<f4").tobytes())
+
+
+def write_raw_scans(folder):
+    """Counts with white and dark references, and a PlantScreen scan."""
+    nm = np.linspace(400, 1000, 12)
+    for name, level in (("kernel", 1500), ("white", 3000), ("dark", 100)):
+        counts = np.random.default_rng(level).integers(level, level + 50, (4, 6, 12), dtype="u2")
+        write_envi(folder / f"{name}.hdr", counts, nm)
+    keys = "BYTEORDER I\nLAYOUT BIL\nNROWS 4\nNCOLS 6\nNBANDS 12\nNBITS 16\nWAVELENGTHS\n"
+    (folder / "tray-31_Data.hdr").write_text(keys + "".join(f"{band:.2f}\n" for band in nm))
+    counts.transpose(0, 2, 1).tofile(folder / "tray-31_Data.bil")
+
+
+def write_centroids_as_published(file):
+    """23 needles with a green peak and a red edge, then 62 sloping backgrounds, as R writes a table."""
+    random, nm = np.random.default_rng(0), np.linspace(449.66, 898.3, 394)
+    needle = 0.04 + 0.08 * np.exp(-(((nm - 550) / 35) ** 2)) + 0.5 / (1 + np.exp((715 - nm) / 12))
+    backgrounds = random.uniform(0.03, 0.4, (62, 1)) + random.uniform(0, 0.1, (62, 1)) * (nm - 450) / 450
+    spectra = np.vstack([needle * random.uniform(0.6, 1.3, (23, 1)), backgrounds])
+    table = pd.DataFrame(10_000 * (spectra + random.normal(0, 0.002, spectra.shape))).add_prefix("V")
+    table.round().to_csv(file, sep=" ", index_label=False)
+
+
+def write_forage_trial(folder):
+    """Scans, lab sheet and layout with the bundleflower files' names and columns. Each spells the plots its own way."""
+    trial = simulate_trial(families=8, trees=4, bands=24, tissues=(), seed=2).table
+    plots = pd.Series(101 + np.arange(len(trial)))
+    names = "LMP-" + plots.astype(str)
+    scans = pd.concat(
+        trial.filter(regex=r"^\d").assign(**{"Sample Name": names + scan}) for scan in ("_1", "_2")
+    )
+    scans.to_csv(folder / "lumpkin_ibf_nir_spectra_1mm.csv", index=False)
+    lab = {"sample_name": names, "crude_protein_pct": trial["lignin"], "ndf_pct": trial["cellulose"]}
+    pd.DataFrame(lab).to_csv(folder / "lumpkin_ibf_wet_chemistry_results.csv", index=False)
+    layout = {"plots": plots, "block": trial["block"], "trts": trial["family"]}
+    pd.DataFrame(layout).to_csv(folder / "trial_layout_metadata.csv", index=False)
 
 
 @pytest.fixture(scope="module")
-def files(shared, tmp_path_factory):
+def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
-    for name, pattern in PUBLIC_FILES.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).symlink_to(next((shared / "data").glob(pattern)))
-    for file in [*shared.glob("data/cubes/maize_kernel/*"), *shared.glob("data/tables/bundle*/original/*")]:
-        (folder / file.name).symlink_to(file)
+    write_asd(folder / "leaf.asd")
+    write_asd(folder / "leaves/a.asd")
+    write_raw_scans(folder)
+    write_centroids_as_published(folder / "85centroids.txt")
+    write_forage_trial(folder)
 
     for seed, names in enumerate((("trial", "scans"), ("new", "scans-2027"))):
         table = simulate_trial(families=8, trees=4, bands=24, seed=seed).table
@@ -45,7 +82,7 @@ def files(shared, tmp_path_factory):
         table = table.assign(lignin=table["sapwood_lignin"], cellulose=table["sapwood_cellulose"])
         for name in names:
             table.assign(grade=grade, origin=grade, height=table["lignin"], density=table["cellulose"]).drop(
-                columns=["lignin"] * (name == "scans")
+                columns=["lignin"] if name == "scans" else []
             ).to_csv(folder / f"{name}.csv", index=False)
 
     centroids = read_centroids(folder / "85centroids.txt", 23)
@@ -69,6 +106,11 @@ def files(shared, tmp_path_factory):
     return folder
 
 
+def as_a_shell_would(word):
+    matches = sorted(Path().glob(word)) if "*" in word else []
+    return matches or [word]
+
+
 def examples(page):
     return [
         (kind or "sh", fenced or indented)
@@ -82,7 +124,7 @@ def examples(page):
     ids=lambda page: page.name,
 )
 def test_the_examples_run(page, files, cli, tmp_path, monkeypatch):
-    shutil.copytree(files, tmp_path, symlinks=True, dirs_exist_ok=True)
+    shutil.copytree(files, tmp_path, dirs_exist_ok=True)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(
         hsinet, "review", lambda file, **_: Path(file).stat(), raising=False
@@ -97,13 +139,7 @@ def test_the_examples_run(page, files, cli, tmp_path, monkeypatch):
         elif kind in ("sh", "bash"):
             for line in text.replace("\\\n", "").splitlines():
                 _, *words = shlex.split(line, comments=True)
-                done = cli(
-                    *(
-                        each
-                        for word in words
-                        for each in ("*" in word and sorted(Path().glob(word))) or [word]
-                    )
-                )
+                done = cli(*(expanded for word in words for expanded in as_a_shell_would(word)))
                 assert done.status == 0, f"{line}\n{done.err}"
 
 
@@ -114,4 +150,4 @@ def test_links_lead_somewhere(page):
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]

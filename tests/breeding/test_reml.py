@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,8 @@ from hsinet.breeding.cells import Design
 from hsinet.breeding.heritability import profile_interval
 from hsinet.breeding.reml import fit_reml
 
-TRIALS = "globulus white_pine douglas slash_pine_july bundleflower simulated_207 simulated_boundary"
+SIMULATED = "balanced unbalanced single_tree_plots no_plot_variance"  # made by lme4/make.R
+REFERENCE = "globulus white_pine douglas slash_pine_july bundleflower simulated_207 simulated_boundary"
 
 
 def unbalanced(seed, families=8, blocks=3, trees=60):
@@ -35,10 +37,19 @@ def dense_deviance(design, y, family, interaction):
     return squares + np.linalg.slogdet(v)[1] + np.linalg.slogdet(normal)[1]
 
 
-@pytest.mark.parametrize("name", TRIALS.split())
-def test_the_fit_matches_lme4(shared, name):
-    lme4 = json.loads((shared / "reference" / f"{name}.json").read_text())
-    result = hsinet.blup(shared / "reference" / f"{name}.csv", "y", "family", "block")
+@pytest.mark.parametrize("name", SIMULATED.split())
+def test_the_fit_matches_lme4_on_simulated_trials(name):
+    assert_matches_lme4(Path(__file__).parent / "lme4", name)
+
+
+@pytest.mark.parametrize("name", REFERENCE.split())
+def test_the_fit_matches_lme4_on_the_reference_trials(shared, name):
+    assert_matches_lme4(shared / "reference", name)
+
+
+def assert_matches_lme4(folder, name):
+    lme4 = json.loads((folder / f"{name}.json").read_text())
+    result = hsinet.blup(folder / f"{name}.csv", "y", "family", "block")
     components, scale = result.components.iloc[0], lme4["var_residual"]
     for term in ("var_group", "var_group_block", "var_residual"):
         assert components[term] == pytest.approx(lme4[term], abs=1e-5 * scale)
