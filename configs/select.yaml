@@ -4,6 +4,7 @@ defaults:
   - split: kfold
   - preprocess: autoscale
   - model: pls  # the anchor, tt_pls: PLS on each trait's own tissue
+  - training/preprocess
   - trainer: default
   - _self_
   - experiment: null

@@ -4,10 +4,12 @@ defaults:
   - split: kfold
   - preprocess: autoscale  # a model may choose another
   - model: auto
+  - training/preprocess
   - trainer: default
   - logger: null
   - launcher: local
   - experiment: null
+  - optional protocol: ${experiment}/${model}  # what the experiment sets for the chosen model
 
 seed: 0
 task: auto  # or regression, or classification for classes coded as numbers

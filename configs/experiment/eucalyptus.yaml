@@ -11,16 +11,10 @@ preprocess:
   window: 37
 trainer:
   max_epochs: 500
-protocol:  # read by whichever model has the setting
-  batch_size: 10
-  patience: null
-  layers:  # one or two dense layers; the paper gives no widths
-    mlp: "[64],[64,64]"
-    conv1d: "[16],[16,16]"
 sweep:
   params:
     - model.activation=relu,tanh,sigmoid
-    - model.hidden=${oc.select:protocol.layers.${model.name},${protocol.layers.mlp}}
+    - model.hidden=[64],[64,64]  # one or two dense layers; the paper gives no widths
     - model.optimizer=adam,rmsprop
     - model.batch_size=10,20,40
   judging_folds: 1  # with ten splits, ten fits per setting

@@ -7,6 +7,3 @@ defaults:
 task: classification
 preprocess:
   keep: [[450, 900]]
-protocol:  # read by whichever model has the setting
-  shrinkage: 0
-  trees: 1000

@@ -1,7 +1,7 @@
 _target_: hsinet.models.forests.Forest
 name: random_forest
 thresholds: best
-trees: ${oc.select:protocol.trees,500}  # 500, unless an experiment says otherwise
+trees: 500
 min_leaf: 1
 features: sqrt  # or the share of the bands tried at each split
 bootstrap: true  # draws whole groups, and gives classes an out-of-bag accuracy

@@ -24,9 +24,10 @@ def run(command, table, words, target="lignin", **flags):
         ("train", "+split.fold=3", "Did you mean 'split.folds'"),
         ("train", "+roi=disc", "no setting 'roi'"),
         ("train", "hydra.run.dir=x", "--out"),
+        ("train", "protocol=eucalyptus", "no setting 'protocol'"),
         ("train", "~split.folds", "removes a setting"),
         ("train", "experiment=eucalyptus sweep.trials=3", "no setting 'sweep.trials'"),
-        ("train", "experiment=scots_pine protocol.trees=3", "no setting 'protocol.trees'"),
+        ("train", "model.preprocess.window=5", "Write 'preprocess.window'"),
         ("select", "+gate={trsut:1}", "Did you mean 'gate.trust'"),
         ("select", "+launcher=dask", "no setting 'launcher'"),
         ("select", "+data.design.h2=[1,2]", "no setting 'data.design.h2'"),
@@ -42,7 +43,9 @@ def test_a_setting_that_nothing_reads_is_refused(command, words, hint):
 
 
 def test_a_plus_still_adds_what_is_read():
-    config = settings("train", ["model=random_forest", "+protocol.trees=7", "+data.tissues.bark=[N]"])
+    config = settings(
+        "train", ["model=random_forest", "model.trees=${size}", "+size=7", "+data.tissues.bark=[N]"]
+    )
     assert (config["model"]["trees"], config["data"]["tissues"]) == (7, {"bark": ["N"]})
     assert settings("blup", ["+experiment=slash_pine"])["heritability"]["interval"] == "within_families"
 

@@ -180,7 +180,8 @@ def test_a_value_that_cites_a_swept_one_follows_it(tmp_path):
     (tmp_path / "model/tied.yaml").write_text("name: tied\nwidth: 1\ninner: ${.width}\nouter: ${model.width}")
     own = Space("sweep", ["model=tied", "model.width=2,3"], tmp_path).config("tied", {"model.width": 3})
     assert own["model"] == {"name": "tied", "width": 3, "inner": 3, "outer": 3}
-    forest = Space("sweep", ["model=random_forest", "+protocol={trees:1}", "protocol.trees=5,7"], None)
+    (tmp_path / "model/sized.yaml").write_text("name: sized\ntrees: ${oc.select:size,1}")
+    forest = Space("sweep", ["model=sized", "+size=5,7"], tmp_path)
     assert [forest.config(*each)["model"]["trees"] for each in forest.grid(forest.models)] == [5, 7]
 
 

@@ -48,7 +48,7 @@ def typed(overrides: Sequence[str] | None) -> list[tuple[str, Any]]:
 
 def unread(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> list[str]:
     """The typed keys that Hydra takes and the command never reads: those a ``+`` made up, or another command's."""
-    if not any(line.startswith(("+", "experiment", "protocol")) for line in _lines(overrides)):
+    if not any(line.startswith(("+", "experiment")) for line in _lines(overrides)):
         return []
     config, chosen = composed(command, overrides, config_dir), _as_chosen(command, overrides, config_dir)
     citations = cited({name: config.get(name) for name in chosen})
@@ -125,8 +125,10 @@ def _composed(command: str, overrides: tuple[str, ...], config_dir: Path | None)
         if "=" not in override and not override.startswith("~"):
             raise InputError(f"{override!r} is not a setting: write key=value, such as model=pls.")
         key = override.lstrip("+~").partition("=")[0]
-        if re.match(r"hydra\b|[\w/]+@", key):
+        if re.match(r"hydra\b|protocol$|[\w/]+@", key):
             raise no_setting(command, key, [])
+        if re.match(r"model\.preprocess\b", key):
+            raise InputError(f"{command} has no setting {key!r}. Write {key.removeprefix('model.')!r}.")
         if override.startswith("~") and not re.match(_REMOVABLE, key):
             raise InputError(
                 f"{override} removes a setting that {command} needs. Give it another value instead."
@@ -160,4 +162,7 @@ def _compose(command: str, overrides: tuple[str, ...], config_dir: Path | None) 
             config = compose(command, list(overrides))
     finally:
         GlobalHydra.instance().hydra = callers
-    return cast(Config, OmegaConf.to_container(config, throw_on_missing=True))
+    plain = cast(Config, OmegaConf.to_container(config, throw_on_missing=True))
+    if "model" in plain:  # a link for Hydra's instantiate; runs and saved models state the section once
+        plain["model"].pop("preprocess", None)
+    return plain

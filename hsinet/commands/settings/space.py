@@ -183,8 +183,8 @@ def _sweepable(each: Dimension) -> Dimension:
 
 
 def _takes(config: Any, each: Dimension, citations: set[str]) -> bool:
-    if each.added or each.key.startswith("protocol."):
-        return may_add({key: config[key] for key in config if key != "protocol"}, each.key, citations)
+    if each.added:
+        return may_add(config, each.key, citations)
     for name in each.key.split("."):
         if not isinstance(config, Mapping) or name not in config:
             return False

@@ -1,0 +1,10 @@
+# @package _global_
+# Trained as the MLP is, with narrower dense layers.
+defaults: [eucalyptus/mlp, _self_]
+
+sweep:
+  params:
+    - model.activation=relu,tanh,sigmoid
+    - model.hidden=[16],[16,16]
+    - model.optimizer=adam,rmsprop
+    - model.batch_size=10,20,40

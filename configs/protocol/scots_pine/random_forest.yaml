@@ -1,0 +1,2 @@
+# @package model
+trees: 1000
