@@ -1,1 +1,1 @@
-"""Splits, metrics and resampling tests."""
+"""Validation: grouped splits, scores, intervals, resampling tests, and checks for slips and unlike spectra."""

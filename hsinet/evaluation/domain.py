@@ -15,8 +15,10 @@ LEVEL_RATIO = 25  # spectra so many times larger or smaller are on another scale
 
 @dataclass(frozen=True, eq=False)
 class Domain:
+    """The applicability domain of a model: a PCA of its training spectra, and limits on the distances from it."""
+
     mean: np.ndarray  # (bands,)
-    spread: np.ndarray  # (bands,)
+    std: np.ndarray  # (bands,)
     axes: np.ndarray  # (bands, components) orthonormal, of the autoscaled spectra
     variances: np.ndarray  # (components,)
     limits: np.ndarray  # (2,) for T² and Q
@@ -24,10 +26,11 @@ class Domain:
     @classmethod
     def fit(cls, x: np.ndarray, groups: np.ndarray) -> "Domain":
         """Learn from spectra (rows, bands). The limits come from groups that the components did not see."""
-        mean, spread = x.mean(0), x.std(0)
-        spread = np.maximum(spread, 1e-2 * spread.mean() + 1e-300)
+        mean, std = x.mean(0), x.std(0)
+        # A floor, not the scaler's gain of 0: a new spectrum that differs in a constant band must stand out.
+        std = np.maximum(std, 1e-2 * std.mean() + 1e-300)
         chosen = np.random.default_rng(0).permutation(len(x))[:_MOST_ROWS]
-        z, folds = (x[chosen] - mean) / spread, deal(groups[chosen], 5, seed=0)
+        z, folds = (x[chosen] - mean) / std, deal(groups[chosen], 5, seed=0)
         count = max(1, min(_MOST_COMPONENTS, len(z) // 6, x.shape[1] // 2))
         held = []
         for fold in set(folds):
@@ -35,20 +38,20 @@ class Domain:
             held.append(_statistics(z[folds == fold], centre, np.ones_like(centre), axes, variances)[:2])
         limits = _ALLOWANCE * np.quantile(np.hstack(held), _QUANTILE, axis=1) + 1e-9
         centre, axes, variances = _components(z, count)
-        return cls(mean + centre * spread, spread, axes, variances, limits)
+        return cls(mean + centre * std, std, axes, variances, limits)
 
     def distance(self, x: np.ndarray) -> np.ndarray:
         """(rows,) the largest of T², Q and faintness, each over its limit: above 1 is outside.
 
         Where brightness varies widely, as from a drone, zero is only a few SDs away, and T² and Q would pass it.
         """
-        t2, q, size = _statistics(x, self.mean, self.spread, self.axes, self.variances)
+        t2, q, size = _statistics(x, self.mean, self.std, self.axes, self.variances)
         faintness = np.linalg.norm(self.mean) / (LEVEL_RATIO * size + 1e-150)
         return np.maximum(np.maximum(t2 / self.limits[0], q / self.limits[1]), faintness)
 
     def typical(self) -> np.ndarray:
         """Spectra (2 × components, bands) whose covariance is that of the training spectra's components."""
-        steps = (self.axes * np.sqrt(self.variances * len(self.variances))).T * self.spread
+        steps = (self.axes * np.sqrt(self.variances * len(self.variances))).T * self.std
         return self.mean + np.concatenate([steps, -steps])
 
 
@@ -59,20 +62,15 @@ def _components(z: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.n
 
 
 def _statistics(x: np.ndarray, *model: np.ndarray) -> np.ndarray:
-    """T², Q and the length of each spectrum, (3, rows), under a mean, a spread, axes and their variances."""
-    mean, spread, axes, variances = (torch.from_numpy(each.copy()) for each in model)
-    shift, gain, weights = (
-        -mean / spread,
-        1 / spread,
-        torch.stack([1 / variances, torch.ones_like(variances)]),
-    )
+    """T², Q and the length of each spectrum, (3, rows), under means, SDs, axes and their variances."""
+    mean, std, axes, variances = (torch.from_numpy(array.copy()) for array in model)
+    shift, gain = -mean / std, 1 / std
+    weights = torch.stack([1 / variances, torch.ones_like(variances)])
     results = mean.new_empty(3, len(x))
     size = max(1, _CACHED_FLOATS // x.shape[1])
     for start in range(0, len(x), size):
-        z, (t2, q, length) = (
-            torch.from_numpy(x[start : start + size].copy()),
-            results[:, start : start + size],
-        )
+        z = torch.from_numpy(x[start : start + size].copy())
+        t2, q, length = results[:, start : start + size]
         torch.linalg.vector_norm(z, dim=1, out=length)
         t2[:], within = weights @ (torch.addcmul(shift, z, gain, out=z) @ axes).square_().T
         q[:] = torch.linalg.vector_norm(z, dim=1).square_() - within

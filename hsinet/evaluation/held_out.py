@@ -11,7 +11,7 @@ from hsinet.evaluation.splits import Member
 
 @dataclass(frozen=True, eq=False)
 class HeldOut:
-    """An entry for each time that a row with a value was held out. With classes, values are class codes."""
+    """One target's held-out predictions: an entry each time a row with a value was held out. Classes are codes."""
 
     target: str
     classes: tuple[str, ...]
@@ -45,7 +45,7 @@ class HeldOut:
 
     def by(self, keys: np.ndarray) -> Iterator["HeldOut"]:
         """The entries for each value of ``keys`` in turn, such as ``self.repeat``."""
-        arrays = {each.name: getattr(self, each.name) for each in fields(self)[2:]}
+        arrays = {field.name: getattr(self, field.name) for field in fields(self)[2:]}
         for key in np.unique(keys):
             chosen = np.flatnonzero(keys == key)
             yield replace(self, **{name: array[chosen] for name, array in arrays.items()})
@@ -68,7 +68,7 @@ def held_out(
         order = np.argsort(repeats[member] * len(y) + rows, kind="stable")
         member, rows = member[order], rows[order]
         outputs = (y[rows], predictions[member, rows], means[member])
-        observed, predicted, guessed = (each.argmax(1) if classes else each[:, column] for each in outputs)
+        observed, predicted, guessed = (part.argmax(1) if classes else part[:, column] for part in outputs)
         if classes:
             # Not each fold's own: holding out a class's groups makes another the commonest, which is then wrong
             # more often than chance, so that a coin would seem to beat the guess.

@@ -15,7 +15,7 @@ def regression_scores(observed: np.ndarray, predicted: np.ndarray) -> dict[str, 
     >>> round(regression_scores(np.arange(1, 5) / 1000, np.arange(4, 0, -1) / 1000)["r2"], 9)
     -3.0
     """
-    guess, truth = (torch.from_numpy(each.astype(float)) for each in (predicted, observed))
+    guess, truth = (torch.from_numpy(values.astype(float)) for values in (predicted, observed))
     mse = float(mean_squared_error(guess, truth))
     variance = float(observed.var()) if np.ptp(observed) else np.nan
     return {
@@ -31,7 +31,7 @@ def regression_scores(observed: np.ndarray, predicted: np.ndarray) -> dict[str, 
 
 def confusion(observed: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
     """Counts (observed class, predicted class), from (rows,) codes."""
-    guess, truth = (torch.from_numpy(each.astype(np.int64)) for each in (predicted, observed))
+    guess, truth = (torch.from_numpy(values.astype(np.int64)) for values in (predicted, observed))
     return multiclass_confusion_matrix(guess, truth, classes, validate_args=False).numpy()
 
 

@@ -50,7 +50,7 @@ def deal(
             at the same places whichever is held out, and PLS computes each piece's cross-products once.
 
     >>> deal(np.array([0, 0, 1, 2, 3, 3]), folds=2, seed=0).tolist()
-    [0, 0, 1, 0, 1, 1]
+    [1, 1, 0, 1, 0, 0]
     """
     rows = np.ones(len(groups), bool) if rows is None else rows
     count = int(groups.max()) + 1
@@ -109,7 +109,8 @@ class Splitter:
             )
         else:
             partitions = [deal(groups, self.folds, _seed(seed, n), classes) for n in range(self.repeats)]
-        held = [np.unique(each)[: None if self.rotate or own is not None else 1] for each in partitions]
+        most = None if self.rotate or own is not None else 1
+        held = [np.unique(partition)[:most] for partition in partitions]
         if (fits := sum(map(len, held))) * len(groups) > MAX_MEMBER_ROWS:
             raise InputError(
                 f"{fits:,} folds of {len(groups):,} rows pass the limit of {MAX_MEMBER_ROWS:,} for folds × rows. "

@@ -64,7 +64,7 @@ def _gap_chance(levels: np.ndarray, first: int) -> float:
 
 
 def _highest_sound(known: np.ndarray) -> float:
-    """The greatest of the sorted values that is no slip. Tails are judged in logarithms, so skew is allowed for."""
+    """The greatest of the sorted values that is no slip. Tails are tested in logarithms, so skew is allowed for."""
     return _below_gap(known, _floor(known) if known[len(known) // 10] < 0 else 0.0)
 
 
@@ -76,10 +76,10 @@ def _floor(known: np.ndarray) -> float:
 
 def _below_gap(known: np.ndarray, floor: float) -> float:
     levels = np.unique(known[known > floor])
-    logs, level = np.log(levels - floor), _REMOTE if floor else _UNLIKELY
+    logs, alpha = np.log(levels - floor), _REMOTE if floor else _UNLIKELY
     for first in _jumps(logs):
         beyond = known >= levels[first]
-        remote = _gap_chance(logs, first) < level or _past_scale(known[~beyond], levels[first])
+        remote = _gap_chance(logs, first) < alpha or _past_scale(known[~beyond], levels[first])
         if remote and _are_strays(known - floor, beyond):
             return float(levels[first - 1])
     return np.inf
@@ -97,8 +97,8 @@ def _lowest_sound(known: np.ndarray) -> float:
     positive = int(np.sum(levels > 0))
     logs = -np.log(levels[:positive])
     for first in _jumps(logs):
-        level = _DOUBTFUL if levels[first] < np.median(known) / 6 else _REMOTE**2
-        remote = _gap_chance(-levels, first) < level and _gap_chance(logs, first) < _UNLIKELY
+        alpha = _DOUBTFUL if levels[first] < np.median(known) / 6 else _REMOTE**2
+        remote = _gap_chance(-levels, first) < alpha and _gap_chance(logs, first) < _UNLIKELY
         if remote and _are_strays(known, known <= levels[first]):
             return float(levels[first - 1])
     if 4 <= positive < len(levels) and _zero_is_remote(known, levels, positive):

@@ -12,7 +12,7 @@ from hsinet.models.one_by_one import OneByOne, State, TrainingSet
 from hsinet.models.samples import Samples, Task
 from hsinet.numerics.threads import side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
-from hsinet.preprocessing.views import FINE, Shape, Views
+from hsinet.preprocessing.views import FINE, Treatment, Views
 from hsinet.solvers.blend import Rows, ViewFit, consensus, exponential_weights, fit_view, matern
 from hsinet.solvers.probabilities import calibrate, probabilities
 from hsinet.solvers.ridge import squared_errors
@@ -76,15 +76,15 @@ class Auto(OneByOne):
         scalings = state["scaling"][: sum(widths)].split(widths)
         weights = state["weights"][: sum(lengths)].split(lengths)
         condensed, predictions = self.views.condense(x), {}
-        for shape, own in self._by_shape(numbers).items():
-            shaped, support = x if shape == FINE else self.views.shaped(condensed, shape), None
+        for treatment, own in self._by_treatment(numbers).items():
+            treated, support = x if treatment == FINE else self.views.treated(condensed, treatment), None
             for number in own:
                 view, at = self.views.all[number], numbers.index(number)
                 mean, gain = scalings[at].T.contiguous()
-                features = (view.columns(shaped) - mean) * gain
+                features = (view.columns(treated) - mean) * gain
                 if view.curved:
                     if support is None:
-                        support = self.views.shaped(state["support"][: lengths[at]], shape)
+                        support = self.views.treated(state["support"][: lengths[at]], treatment)
                     features = matern(features, (view.columns(support) - mean) * gain)
                 predictions[number] = torch.addmm(state["offsets"][at], features, weights[at])
         stacked = torch.stack([predictions[number] for number in numbers])
@@ -114,7 +114,7 @@ class Auto(OneByOne):
             return entered
         fitted = self._fit(lesson.sample(self.screen_rows), range(len(views)))
         errors = squared_errors(torch.stack([each.residuals for each in fitted]), bool(self.task.classes))
-        if views[-1].shape == FINE:  # it is slow on many rows, so it must win outright
+        if views[-1].treatment == FINE:  # it is slow on many rows, so it must win outright
             errors[-1].masked_fill_(errors[-1] > errors[:-1].amin(0), torch.inf)
         curved = torch.tensor([view.curved for view in views], device=device)[:, None]
         # A sample understates what curvature gains with more rows, so the two kinds of kernel do not compete.
@@ -130,16 +130,16 @@ class Auto(OneByOne):
         rows = Rows(lesson.y - lesson.y.mean(0), groups, lesson.sizes, support, bool(self.task.classes))
         condensed = self.views.condense(lesson.x)
 
-        def fit(job: tuple[Shape, list[int]]) -> list[tuple[int, ViewFit]]:
-            shaped = lesson.x if job[0] == FINE else self.views.shaped(condensed, job[0])
-            return [(number, fit_view(self.views.all[number], shaped, rows)) for number in job[1]]
+        def fit(job: tuple[Treatment, list[int]]) -> list[tuple[int, ViewFit]]:
+            treated = lesson.x if job[0] == FINE else self.views.treated(condensed, job[0])
+            return [(number, fit_view(self.views.all[number], treated, rows)) for number in job[1]]
 
-        jobs = sorted(self._by_shape(numbers).items(), key=lambda job: -len(job[1]))
+        jobs = sorted(self._by_treatment(numbers).items(), key=lambda job: -len(job[1]))
         fitted = dict(chain.from_iterable(side_by_side(fit, jobs, lesson.x.device)))
         return [fitted[number] for number in sorted(fitted)]
 
-    def _by_shape(self, numbers: Iterable[int]) -> dict[Shape, list[int]]:
-        shapes: dict[Shape, list[int]] = {}
+    def _by_treatment(self, numbers: Iterable[int]) -> dict[Treatment, list[int]]:
+        treatments: dict[Treatment, list[int]] = {}
         for number in numbers:
-            shapes.setdefault(self.views.all[number].shape, []).append(number)
-        return shapes
+            treatments.setdefault(self.views.all[number].treatment, []).append(number)
+        return treatments

@@ -1,1 +1,1 @@
-"""Small numerics that several packages need."""
+"""Numerics that several packages share: scaling, PCA, row masks, threads and repeatable arithmetic."""

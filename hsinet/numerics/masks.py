@@ -1,5 +1,7 @@
 """Index the member axis: rows under masks of one shape, and runs of members."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -17,5 +19,5 @@ def padded_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
 
 def even_slices(count: int, most: int) -> list[slice]:
     """The fewest runs of at most ``most`` that cover ``count``, and of about one size."""
-    size = -(-count // -(-count // most))
+    size = math.ceil(count / math.ceil(count / most))
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]

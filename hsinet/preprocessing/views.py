@@ -17,7 +17,7 @@ _FILTERS = [(0, ""), *product((1, 2), _WINDOWS)]
 _RANGES = [(0, 0.5), (0.25, 0.75), (0.5, 1), (0, 0.25), (0.25, 0.5), (0.5, 0.75), (0.75, 1)]
 
 
-class Shape(NamedTuple):
+class Treatment(NamedTuple):
     """A treatment of the whole spectrum."""
 
     base: str  # raw, snv or log
@@ -25,25 +25,25 @@ class Shape(NamedTuple):
     window: str
 
 
-FINE = Shape("fine", 0, "")  # every band as it is, in case averaging loses what matters
+FINE = Treatment("fine", 0, "")  # every band as it is, in case averaging loses what matters
 
 
 class View(NamedTuple):
     """One candidate model: a treatment, a share of its columns, and a kernel on them."""
 
-    shape: Shape
+    treatment: Treatment
     start: float
     stop: float
     scale: bool
     curved: bool  # a Matérn kernel, not a linear one
     grouped: bool = False  # allows for errors that the rows of a group share
 
-    def columns(self, shaped: Tensor) -> Tensor:
-        first = int(self.start * shaped.shape[1])
-        return shaped[:, first : max(int(self.stop * shaped.shape[1]), first + 1)]
+    def columns(self, treated: Tensor) -> Tensor:
+        first = int(self.start * treated.shape[1])
+        return treated[:, first : max(int(self.stop * treated.shape[1]), first + 1)]
 
     def __str__(self) -> str:
-        base, derivative, window = self.shape
+        base, derivative, window = self.treatment
         words = [
             _BASES[base],
             derivative and f"{window} {('first', 'second')[derivative - 1]} derivative",
@@ -85,18 +85,18 @@ class Views:
             [torch.avg_pool1d(x[:, part], self.step, ceil_mode=True) for part in self.stretches], -1
         )
 
-    def shaped(self, x: Tensor, shape: Shape) -> Tensor:
+    def treated(self, x: Tensor, treatment: Treatment) -> Tensor:
         """Treat condensed spectra (rows, bands). A wide filter leaves neighbours alike, so some are skipped."""
-        if shape.base != "raw":
-            treat = snv if shape.base == "snv" else _log
+        if treatment.base != "raw":
+            treat = snv if treatment.base == "snv" else _log
             x = torch.cat([treat(part) for part in x.split(self.tissue_lengths, 1)], 1)
-        if not shape.derivative:
+        if not treatment.derivative:
             return x
         parts = []
         for part in x.split(self.lengths, 1):
-            window = min(self._window(shape.window), part.shape[1] - 1 + part.shape[1] % 2)
+            window = min(self._window(treatment.window), part.shape[1] - 1 + part.shape[1] % 2)
             part = part - part[:, :1]  # a flat stretch then gives zeros, and no rounding to scale up
-            filtered = savitzky_golay(part, window, 2, shape.derivative) if window > 2 else part
+            filtered = savitzky_golay(part, window, 2, treatment.derivative) if window > 2 else part
             parts.append(filtered[:, :: max(1, window // 4)])
         return torch.cat(parts, 1)
 
@@ -111,25 +111,25 @@ class Views:
             (order, name) for order, name in _FILTERS if not order or 2 * self._window(name) <= longest
         ]
         bases = ["raw", "snv", "log"] if min(self.tissue_lengths) > 2 else ["raw"]
-        whole = [(Shape(base, *filtering), True) for base, filtering in product(bases[:2], filters)]
+        whole = [(Treatment(base, *filtering), True) for base, filtering in product(bases[:2], filters)]
         for filtering in filters:
             if filtering in ((0, ""), (1, "medium")):
-                whole += [(Shape(base, *filtering), False) for base in bases[:2]]
+                whole += [(Treatment(base, *filtering), False) for base in bases[:2]]
             if filtering in ((0, ""), (1, "narrow"), (2, "medium")):
-                whole += [(Shape(base, *filtering), True) for base in bases[2:]]
+                whole += [(Treatment(base, *filtering), True) for base in bases[2:]]
         views = [
-            View(shape, 0, 1, scale, curved, grouped=(number + curved) % 2 == 1)
-            for number, (shape, scale) in enumerate(whole)
+            View(treatment, 0, 1, scale, curved, grouped=(number + curved) % 2 == 1)
+            for number, (treatment, scale) in enumerate(whole)
             for curved in (False, True)
         ]
-        local = [(Shape("raw", 0, ""), False), (Shape("snv", 1, "narrow"), True)]
-        local += [(Shape("snv", 1, "medium"), False), (Shape("raw", 2, "medium"), True)]
+        local = [(Treatment("raw", 0, ""), False), (Treatment("snv", 1, "narrow"), True)]
+        local += [(Treatment("snv", 1, "medium"), False), (Treatment("raw", 2, "medium"), True)]
         if longest >= 32:
             views += [
-                View(shape, *span, True, curved, grouped=(number + other // 2) % 2 == 1)
+                View(treatment, *span, True, curved, grouped=(number + other // 2) % 2 == 1)
                 for number, span in enumerate(_RANGES)
-                for other, (shape, curved) in enumerate(local)
-                if shape[1:] in filters and shape.base in bases
+                for other, (treatment, curved) in enumerate(local)
+                if treatment[1:] in filters and treatment.base in bases
             ]
         return views if self.step == 1 else [*views, View(FINE, 0, 1, scale=True, curved=False)]
 

@@ -25,7 +25,7 @@ class Rows(NamedTuple):
     groups: Tensor  # (rows,) codes
     sizes: Sequence[int]  # of the folds
     support: Tensor  # the rows against which a Matérn kernel is taken
-    pooled: bool  # whether the outputs are classes, and so are judged together
+    pooled: bool  # whether the outputs are classes, and so are scored together
 
 
 class ViewFit(NamedTuple):
@@ -68,15 +68,14 @@ def consensus(predictions: Tensor, shares: Tensor, leeway: Tensor) -> Tensor:
     below = (shares.gather(0, order).cumsum(0) < 0.5).sum(0, keepdim=True)
     middle = order.gather(0, below.clamp(max=len(order) - 1))
     candidates = torch.arange(len(order), device=order.device)[:, None, None]
-    median = torch.where(candidates == middle, predictions, 0).sum(
-        0
-    )  # unlike gather, repeatable in its gradient
+    # Unlike gather, this is repeatable in its gradient.
+    median = torch.where(candidates == middle, predictions, 0).sum(0)
     return (predictions.clamp(median - leeway, median + leeway) * shares).sum(0)
 
 
-def fit_view(view: View, shaped: Tensor, rows: Rows) -> ViewFit:
+def fit_view(view: View, treated: Tensor, rows: Rows) -> ViewFit:
     """Fit the view to its treated spectra (rows, columns), blending over the ridge strengths."""
-    x, mean, gain = standardised(view.columns(shaped), view.scale)
+    x, mean, gain = standardised(view.columns(treated), view.scale)
     unit = (x.square().sum() / len(x)).clamp(min=1e-300).rsqrt()
     x, gain, strengths = x.mul_(unit), gain * unit, x.new_tensor(STRENGTHS)
     share = _GroupShare(rows.groups if view.grouped else None)
@@ -104,7 +103,7 @@ def fit_view(view: View, shaped: Tensor, rows: Rows) -> ViewFit:
 
 
 class _GroupShare:
-    """Whitens rows for errors of which a group's rows share half the variance: generalised least squares."""
+    """The whitening of generalised least squares, where a group's rows share half of their errors' variance."""
 
     def __init__(self, groups: Tensor | None) -> None:
         self.groups = groups if groups is not None and int(groups.max()) + 1 < len(groups) else None

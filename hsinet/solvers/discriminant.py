@@ -29,15 +29,15 @@ def discriminants(x: Tensor, y: Tensor, shrinkages: Tensor) -> tuple[Tensor, Ten
     within /= (len(x) - counts.count_nonzero()).clamp(min=1) ** 0.5
     wide = len(x) < x.shape[1]
     products = gram(within if wide else within.T)
-    level, between = products.trace() / x.shape[1], means.square().mean().clamp(min=1e-300)
-    level = torch.where(level > 1e-20 * between, level, between)
+    variance, between = products.trace() / x.shape[1], means.square().mean().clamp(min=1e-300)
+    variance = torch.where(variance > 1e-20 * between, variance, between)
     values, vectors = torch.linalg.eigh(products)
-    kept = values > _SINGULAR * level
+    kept = values > _SINGULAR * variance
     values, vectors = values[kept], vectors[:, kept]
     if wide:  # W's eigenvectors are then within.T @ vectors, which is never formed
         vectors = vectors * values.rsqrt()
     shrinkages = shrinkages[:, None, None]
-    rotated, floor = vectors.T @ (within @ means if wide else means), shrinkages * level
+    rotated, floor = vectors.T @ (within @ means if wide else means), shrinkages * variance
     beyond = torch.where(floor > 0, 1 / floor, 0)  # the inverse variance in directions that W lacks
     along = vectors @ (rotated * (1 / ((1 - shrinkages) * values[:, None] + floor) - beyond))
     slopes = (within.T @ along if wide else along) + means * beyond

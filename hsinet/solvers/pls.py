@@ -4,7 +4,7 @@ The recursion is the improved kernel algorithm of Dayal and MacGregor (1997), J.
 gives the same model as NIPALS. Symbols follow that paper: weights w, rotations r, loadings p and q, scores t.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,15 +13,14 @@ from hsinet.numerics.scaling import Moments, centre_targets, inverse_sd
 from hsinet.solvers.covariance import Covariances, Product
 
 
-@dataclass
-class Path:
-    """Fitted models. With a components, a fit predicts ``level + Σ_{i<a} (x · steps[i] - offsets[i])``."""
+class PLSPath(NamedTuple):
+    """PLS fits at every component count. With a components: ``y_mean + Σ_{i<a} (x · steps[i] - offsets[i])``."""
 
     steps: Tensor  # (fits, targets, components, bands), in the units of x and y
     offsets: Tensor  # (fits, targets, components)
-    level: Tensor  # (fits, targets)
+    y_mean: Tensor  # (fits, targets)
     explained: Tensor  # (fits, targets, components) each component's sum of squares
-    spread: Tensor  # (fits, bands) what each band was divided by
+    std: Tensor  # (fits, bands) what each band was divided by
     variance: Tensor  # (fits, targets)
 
 
@@ -33,7 +32,7 @@ def pls_path(
     components: int,
     scale: bool,
     joint: bool,
-) -> Path:
+) -> PLSPath:
     """Fit some of the masks in ``covariances``.
 
     Args:
@@ -44,7 +43,7 @@ def pls_path(
     x, train = moments.x, covariances.train[fits]
     mean, variance = moments(train)
     gain = inverse_sd(variance, scale)[:, None]
-    deviations, level, y_variance = centre_targets(y, train)
+    deviations, y_mean, y_variance = centre_targets(y, train)
     y_gain = inverse_sd(y_variance, scale)
     xy = (deviations @ x) * gain * y_gain[..., None]
     product = covariances.of(fits, mean)
@@ -62,7 +61,7 @@ def pls_path(
         q = q.mT.flatten(1, 2) * inverse_sd(y_gain.square())[..., None]  # (fits, targets, components)
         steps = rotations * q[..., None] if joint else rotations.mul_(q[..., None])
         offsets, explained = torch.einsum("ftab,fb->fta", steps, mean), q.square() * tt
-    return Path(steps, offsets, level, explained, inverse_sd(gain[:, 0].square()), y_variance)
+    return PLSPath(steps, offsets, y_mean, explained, inverse_sd(gain[:, 0].square()), y_variance)
 
 
 def _components(product: Product, xy: Tensor, count: int, total: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -108,8 +107,8 @@ def _regress_on_own_rows(
     diagonal.copy_(torch.where(diagonal > 0, diagonal * (1 + 1e-12), 1))
     factor = torch.linalg.cholesky(gram)
     q, rotations, centre = (
-        torch.linalg.solve_triangular(factor, each, upper=False)
-        for each in (scores @ deviations[..., None], rotations[:, None], centre)
+        torch.linalg.solve_triangular(factor, right, upper=False)
+        for right in (scores @ deviations[..., None], rotations[:, None], centre)
     )
     return rotations * q, (centre * q)[..., 0], q[..., 0].square()
 

@@ -13,6 +13,8 @@ from hsinet.numerics.pca import gram
 
 
 class RidgePath(NamedTuple):
+    """Ridge fits at every strength."""
+
     weights: Tensor  # (strengths, features or rows, outputs), learnt from all rows
     residuals: Tensor  # (strengths, rows, outputs), each by a fit that left its fold out
 
@@ -25,11 +27,13 @@ def dual_path(kernel: Tensor, y: Tensor, sizes: Sequence[int], strengths: Tensor
     """
     values, vectors = torch.linalg.eigh(kernel)
     inverse = 1 / (values.clamp(min=0) + strengths[:, None])
-    weights = _through(vectors, inverse, vectors.T @ y)
+    weights = _times(vectors, inverse[..., None] * (vectors.T @ y))
     residuals = []
-    for own, part in zip(vectors.contiguous().split(list(sizes)), weights.split(list(sizes), 1), strict=True):
+    for fold, part in zip(
+        vectors.contiguous().split(list(sizes)), weights.split(list(sizes), 1), strict=True
+    ):
         # Not linalg.solve: on several threads, MKL's batched LU hangs or errs (pytorch/pytorch#142815).
-        factors, failed = torch.linalg.cholesky_ex(gram(own * inverse.sqrt()[:, None]))
+        factors, failed = torch.linalg.cholesky_ex(gram(fold * inverse.sqrt()[:, None]))
         residuals.append(
             torch.cholesky_solve(part, factors).masked_fill_(failed[:, None, None] > 0, torch.inf)
         )
@@ -52,13 +56,13 @@ def primal_path(
     def solve(square: Tensor, product: Tensor) -> Tensor:
         values, vectors = torch.linalg.eigh(square)
         inverse = 1 / (values.clamp(min=0) + strengths[:, None])
-        weights = _through(vectors, inverse, vectors.T @ product)
+        weights = _times(vectors, inverse[..., None] * (vectors.T @ product))
         return weights if basis is None else _times(basis, weights)
 
     square, product = squares.sum(0), products.sum(0)
     residuals = [
-        target - _times(fold, solve(square - own_square, product - own_product))
-        for fold, target, own_square, own_product in zip(folds, targets, squares, products, strict=True)
+        target - _times(fold, solve(square - fold_square, product - fold_product))
+        for fold, target, fold_square, fold_product in zip(folds, targets, squares, products, strict=True)
     ]
     return RidgePath(solve(square, product), torch.cat(residuals, 1))
 
@@ -90,12 +94,8 @@ def squared_distances(x: Tensor, support: Tensor) -> Tensor:
     if x is support:
         products = gram(x)
         return (products.diagonal()[:, None] + products.diagonal()).sub_(products, alpha=2).clamp_(min=0)
-    own, other = (torch.linalg.vector_norm(each, dim=1).square() for each in (x, support))
-    return (own[:, None] + other).addmm_(x, support.T, alpha=-2).clamp_(min=0)
-
-
-def _through(vectors: Tensor, inverse: Tensor, rotated: Tensor) -> Tensor:
-    return _times(vectors, inverse[..., None] * rotated)
+    left, right = (torch.linalg.vector_norm(points, dim=1).square() for points in (x, support))
+    return (left[:, None] + right).addmm_(x, support.T, alpha=-2).clamp_(min=0)
 
 
 def _times(matrix: Tensor, weights: Tensor) -> Tensor:

@@ -126,11 +126,11 @@ def _centre(
     for at in range(len(rows)):
         weight[at] = weights[rows[at]] / total
     for output in range(len(mean)):
-        level = 0.0
+        average = 0.0
         for at in range(len(rows)):
-            level += weight[at] * y[rows[at], output]
+            average += weight[at] * y[rows[at], output]
             mixed |= y[rows[at], output] != y[rows[0], output]
-        mean[output], squares = level, squares + total * level * level
+        mean[output], squares = average, squares + total * average * average
         for at in range(len(rows)):
-            centred[at, output] = weight[at] * (y[rows[at], output] - level)
+            centred[at, output] = weight[at] * (y[rows[at], output] - average)
     return mixed, squares

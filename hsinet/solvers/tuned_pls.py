@@ -1,6 +1,8 @@
 """PLS for a pack of members, each choosing its component count on its own inner folds."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from hsinet.numerics.masks import padded_rows
 from hsinet.numerics.repeatable import group_sums
 from hsinet.numerics.scaling import Moments
 from hsinet.solvers.covariance import Covariances
-from hsinet.solvers.pls import Path, pls_path, vip
+from hsinet.solvers.pls import PLSPath, pls_path, vip
 
 _CPU_CHUNK_BYTES = 48 * 2**20  # fits are solved a few at a time, so that their arrays stay near the cache
 _GPU_CHUNK_BYTES = 2**31
@@ -18,22 +20,19 @@ _GATHERED_FLOATS = 2**18  # rows are copied for a product a cacheful at a time
 _VECTORS = 96  # enough for a matrix product to run at full speed
 
 
-@dataclass
-class TunedPLS:
-    """Every field leads with (members, targets)."""
+class TunedPLS(NamedTuple):
+    """A pack's PLS models at their chosen counts. Every field leads with (members, targets)."""
 
     coefficients: Tensor  # (…, bands) for x as it was given
     intercept: Tensor
     components: Tensor  # those really used: fewer than were chosen, where the spectra's rank runs out
     inner_error: Tensor  # (…, components) RMSE on the inner folds; NaN where the count was fixed
-    held_out: (
-        Tensor  # (…, rows) the inner folds' predictions at the chosen count; the fit's own if it was fixed
-    )
+    held_out: Tensor  # (…, rows) the inner folds' predictions; the fit's own if the count was fixed
     vip: Tensor  # (…, bands) for members that train on every row, else zero
 
     @classmethod
     def joined(cls, parts: list["TunedPLS"], dim: int = 0) -> "TunedPLS":
-        return cls(*(torch.cat([getattr(part, each.name) for part in parts], dim) for each in fields(cls)))
+        return cls(*(torch.cat(field, dim) for field in zip(*parts, strict=True)))
 
 
 def tuned_pls(
@@ -71,20 +70,19 @@ def tuned_pls(
         alike.setdefault(rows.tobytes(), []).append(target)
     parts = []
     for targets in alike.values():
-        own, usable = folds.split(batches or len(folds)), gaps[:, targets[0]]
-        wanted = torch.stack([y[:, target] for target in targets], 1)
-        parts.append(TunedPLS.joined([solver.solve(wanted, batch, usable) for batch in own]))
-    result = TunedPLS.joined(parts, 1)
-    order = torch.tensor(
-        [target for targets in alike.values() for target in targets], device=x.device
-    ).argsort()
-    result = TunedPLS(*(getattr(result, each.name)[:, order] for each in fields(result)))
-    result.intercept -= result.coefficients @ origin
+        usable, wanted = gaps[:, targets[0]], torch.stack([y[:, target] for target in targets], 1)
+        fits = [solver.solve(wanted, batch, usable) for batch in folds.split(batches or len(folds))]
+        parts.append(TunedPLS.joined(fits))
+    order = torch.tensor(list(chain(*alike.values())), device=x.device).argsort()
+    result = TunedPLS(*(field[:, order] for field in TunedPLS.joined(parts, 1)))
+    result.intercept.sub_(result.coefficients @ origin)
     return result
 
 
 @dataclass
 class _Solver:
+    """What all the fits on one table share."""
+
     moments: Moments
     basis: Tensor | None
     components: int
@@ -105,12 +103,9 @@ class _Solver:
         path_bytes = 16 * targets * self.components * bands + covariances.fit_bytes
         budget = _CPU_CHUNK_BYTES if folds.device.type == "cpu" else _GPU_CHUNK_BYTES
         size = budget // ((inner + 1) * path_bytes + 12 * rows * targets * self.components)
-        if (
-            covariances.pieces is None
-        ):  # every chunk reads all the spectra, which too few vectors cannot repay
-            size = max(
-                size, min(16 * budget // (path_bytes * (inner + 1)), _VECTORS // (targets * (inner + 1)))
-            )
+        # Without pieces, every chunk reads all the spectra, which too few vectors cannot repay.
+        if covariances.pieces is None:
+            size = max(size, min(16 * budget // path_bytes, _VECTORS // targets) // (inner + 1))
         size, parts = max(size, 1), []
         for start in range(0, len(folds), size):
             fits = slice(start * (inner + 1), (start + size) * (inner + 1))
@@ -118,22 +113,22 @@ class _Solver:
             parts.append(self._finish(path, y, folds[start : start + size]))
         return TunedPLS.joined(parts)
 
-    def _finish(self, path: Path, y: Tensor, folds: Tensor) -> TunedPLS:
-        path = Path(*(getattr(path, each.name).unflatten(0, (-1, self.inner + 1)) for each in fields(path)))
-        own = Path(*(getattr(path, each.name)[:, -1] for each in fields(path)))
-        chosen = torch.full_like(own.level, self.components - 1, dtype=torch.long)
-        error = torch.full_like(own.offsets, torch.nan)
+    def _finish(self, path: PLSPath, y: Tensor, folds: Tensor) -> TunedPLS:
+        path = PLSPath(*(field.unflatten(0, (-1, self.inner + 1)) for field in path))
+        outer = PLSPath(*(field[:, -1] for field in path))
+        chosen = torch.full_like(outer.y_mean, self.components - 1, dtype=torch.long)
+        error = torch.full_like(outer.offsets, torch.nan)
         if self.inner:
             predicted = self._inner_predictions(path, folds)
             error = self._error(predicted, y, folds >= 0)
             score = error
             if self.joint:
-                weight = own.variance[..., None] if self.scale else torch.ones_like(error)
+                weight = outer.variance[..., None] if self.scale else torch.ones_like(error)
                 score = (error / weight).nan_to_num(0, 0).sum(1, keepdim=True).expand_as(error)
             chosen = score.argmin(-1)
         used = torch.arange(self.components, device=y.device) <= chosen[..., None]
-        coefficients = (used[:, :, None].to(y.dtype) @ own.steps)[:, :, 0]
-        intercept = own.level - (own.offsets * used).sum(-1)
+        coefficients = (used[:, :, None].to(y.dtype) @ outer.steps)[:, :, 0]
+        intercept = outer.y_mean - (outer.offsets * used).sum(-1)
         if self.inner:
             held_out = predicted.take_along_dim(chosen[:, None, :, None], -1)[..., 0].mT
         else:
@@ -142,16 +137,16 @@ class _Solver:
         importance = torch.zeros_like(coefficients)
         whole = ((folds >= 0) | y.isnan().all(1)).all(1)
         if whole.any():
-            steps = self._in_bands(own.steps[whole] * own.spread[whole, None, None])
-            importance[whole] = vip(steps, (own.explained * used)[whole])
-        count = (used & (own.explained > 0)).sum(-1)
+            steps = self._in_bands(outer.steps[whole] * outer.std[whole, None, None])
+            importance[whole] = vip(steps, (outer.explained * used)[whole])
+        count = (used & (outer.explained > 0)).sum(-1)
         return TunedPLS(coefficients, intercept, count, error.sqrt(), held_out, importance)
 
-    def _inner_predictions(self, path: Path, folds: Tensor) -> Tensor:
+    def _inner_predictions(self, path: PLSPath, folds: Tensor) -> Tensor:
         """(members, rows, targets, components): each training row, by the inner fit that left it out."""
         members, rows = folds.shape
         predicted = path.steps.new_zeros(members, rows + 1, *path.offsets.shape[2:])
-        each = torch.arange(members, device=folds.device)[:, None]
+        member = torch.arange(members, device=folds.device)[:, None]
         x = self.moments.x
         at_once = max(64, _GATHERED_FLOATS // (members * x.shape[1])) if x.device.type == "cpu" else rows
         for fold in range(self.inner):
@@ -160,8 +155,8 @@ class _Solver:
             pieces = [embedding(some, x) @ steps for some in index.split(at_once, 1)]
             terms = torch.cat(pieces, 1).unflatten(-1, predicted.shape[2:])
             terms -= path.offsets[:, fold, None]
-            predicted[each, torch.where(real, index, rows)] = terms.cumsum_(-1).add_(
-                path.level[:, fold, None, :, None]
+            predicted[member, torch.where(real, index, rows)] = terms.cumsum_(-1).add_(
+                path.y_mean[:, fold, None, :, None]
             )
         return predicted[:, :rows]
 
@@ -172,8 +167,8 @@ class _Solver:
         if self.groups is not None:
             count = int(self.groups.max()) + 1
             total, size = (
-                group_sums(each.transpose(0, 1), self.groups, count).transpose(0, 1)
-                for each in (residual, known.to(y.dtype))
+                group_sums(values.transpose(0, 1), self.groups, count).transpose(0, 1)
+                for values in (residual, known.to(y.dtype))
             )
             residual, known = total / size.clamp(min=1), size > 0
         return residual.square_().sum(1) / known.sum(1).clamp(min=1)

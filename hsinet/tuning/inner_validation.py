@@ -9,7 +9,7 @@ import pandas as pd
 
 from hsinet.building import Config
 from hsinet.errors import InputError, one_of, whole
-from hsinet.evaluation.nesting import Judge, nest, tally
+from hsinet.evaluation.nesting import Evidence, nest, tally
 from hsinet.models.study import Study
 from hsinet.tuning.dimensions import shown
 from hsinet.tuning.journal import Journal
@@ -32,10 +32,10 @@ class InnerValidation:
         self.nesting = nest(study.folds, study.groups, labels, folds, self.tasks[0].inner_fold_count)
         self.guesses = [self._guess(index) for index in range(len(self.nesting.members))]
 
-    def examine(self, journal: Journal, judge: Judge, settings: Sequence[Setting]) -> Job[list[float]]:
-        members = dict.fromkeys(member for member, _ in judge)
+    def examine(self, journal: Journal, evidence: Evidence, settings: Sequence[Setting]) -> Job[list[float]]:
+        members = dict.fromkeys(member for member, _ in evidence)
         yield [fit for each in settings if not each.fault for m in members for fit in self._fits(each, m)]
-        return [np.inf if each.fault else self._loss(journal, judge, each) for each in settings]
+        return [np.inf if each.fault else self._loss(journal, evidence, each) for each in settings]
 
     def seconds(self, journal: Journal, trials: Sequence[Candidate]) -> float:
         members = range(len(self.nesting.members))
@@ -44,11 +44,11 @@ class InnerValidation:
         return sum(float(journal.fits[key]["seconds"]) for key in keys if key in journal.fits)
 
     def table(self, journal: Journal, trials: Sequence[Candidate], chosen: Sequence[Setting]) -> pd.DataFrame:
-        """The last judge's trials. ``chosen`` holds each outer fold's setting, and then the refit's."""
+        """The refit's trials. ``chosen`` holds each outer fold's setting, and then the refit's."""
         votes = Counter(each.key for each in chosen[:-1])
         order = [each for each in ranked(trials) if not (each.setting.epochs and each.loss > _DIVERGED)]
         ranks = {each: rank for rank, each in enumerate(order, 1)}
-        judge, halved, rows = self.nesting.judges[-1], any(each.dropped for each in trials), []
+        evidence, halved, rows = self.nesting.evidence[-1], any(each.dropped for each in trials), []
         for trial in trials:
             setting, failed = trial.rungs[-1][0], trial not in ranks
             row: dict[str, Any] = {
@@ -60,7 +60,9 @@ class InnerValidation:
             }
             if halved:
                 row |= {"epochs": setting.epochs, "first_round_loss": np.nan if failed else trial.rungs[0][1]}
-            sums = np.full((len(self.targets), 3), np.nan) if failed else self._sums(journal, judge, setting)
+            sums = (
+                np.full((len(self.targets), 3), np.nan) if failed else self._sums(journal, evidence, setting)
+            )
             for (target, classes), (count, squares, wrong) in zip(self.targets, sums, strict=True):
                 name = ("inner_accuracy" if classes else "inner_rmse") + f"_{target}" * (
                     len(self.targets) > 1
@@ -76,20 +78,20 @@ class InnerValidation:
         place = self.nesting.members[member], self.nesting.sides[member]
         return [Fit(setting, task, *place) for task in range(len(self.tasks))]
 
-    def _sums(self, journal: Journal, judge: Judge, setting: Setting) -> np.ndarray:
-        """(targets, 3): the tally of all the judge's evidence."""
+    def _sums(self, journal: Journal, evidence: Evidence, setting: Setting) -> np.ndarray:
+        """(targets, 3): the tally of all the evidence."""
         tallies = [
             np.concatenate([journal.fits[fit.key]["tally"][side] for fit in self._fits(setting, member)])
-            for member, side in judge
+            for member, side in evidence
         ]
         return np.sum(tallies, 0)
 
-    def _loss(self, journal: Journal, judge: Judge, setting: Setting) -> float:
+    def _loss(self, journal: Journal, evidence: Evidence, setting: Setting) -> float:
         """The mean over targets of the squared error as a share of a guess's, or of the share of wrong classes."""
-        count, squares, wrong = self._sums(journal, judge, setting).T
+        count, squares, wrong = self._sums(journal, evidence, setting).T
         if not np.isfinite(squares).all():
             return np.inf
-        guess = np.sum([self.guesses[member][side] for member, side in judge], 0)
+        guess = np.sum([self.guesses[member][side] for member, side in evidence], 0)
         shares = np.divide(squares, guess, np.zeros_like(squares), where=guess > 0)
         return float(
             np.where(self.counted, wrong / count.clip(1) + 1e-9 * shares, shares).mean()

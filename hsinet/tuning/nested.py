@@ -80,10 +80,10 @@ class Tuning:
         found, rankings = [], [search.first] * len(self.members)
         if search.lines:
             nesting = self.judging.nesting
-            examiners = [partial(self.judging.examine, journal, each) for each in nesting.judges]
+            examiners = [partial(self.judging.examine, journal, each) for each in nesting.evidence]
             found = yield from in_step([search.run(each) for each in examiners])
             orders = [[trial.setting for trial in ranked(each)] for each in found]
-            rankings = [orders[judge] for judge in nesting.judge_of]
+            rankings = [orders[choice] for choice in nesting.evidence_of]
         fitted = yield from in_step(
             [self._outer(journal, *pair) for pair in zip(self.members, rankings, strict=True)]
         )

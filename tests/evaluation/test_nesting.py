@@ -16,14 +16,14 @@ from hsinet.evaluation.splits import Splitter
     st.integers(1, 5),
     st.integers(0, 99),
 )
-def test_no_fold_has_a_say_in_its_own_setting(folds, repeats, rotate, judging, seed):
+def test_no_fold_has_a_say_in_its_own_setting(folds, repeats, rotate, validating, seed):
     groups = np.r_[np.arange(14), np.random.default_rng(seed).integers(14, size=40)]
     outer = Splitter(folds, repeats, rotate=rotate).members(groups, seed)
-    nesting = nest(outer, groups, None, judging, 5)
-    assert len(nesting.judge_of) == len(outer) + 1
-    for fold, judge in zip(outer, nesting.judge_of, strict=False):
-        assert 1 <= len(set(nesting.judges[judge])) == len(nesting.judges[judge]) <= judging
-        for member, side in nesting.judges[judge]:
+    nesting = nest(outer, groups, None, validating, 5)
+    assert len(nesting.evidence_of) == len(outer) + 1
+    for fold, choice in zip(outer, nesting.evidence_of, strict=False):
+        assert 1 <= len(set(nesting.evidence[choice])) == len(nesting.evidence[choice]) <= validating
+        for member, side in nesting.evidence[choice]:
             trained, scored = nesting.members[member].train, nesting.sides[member] == side
             assert trained.any() and scored.any()
             assert not ((trained | scored) & ~fold.train).any()
@@ -31,11 +31,11 @@ def test_no_fold_has_a_say_in_its_own_setting(folds, repeats, rotate, judging, s
 
 
 @pytest.mark.parametrize(
-    ("folds", "judging", "fits"), [(5, 2, 5), (10, 2, 10), (5, 4, 10), (None, 2, 10), (3, 2, 6)]
+    ("folds", "validating", "fits"), [(5, 2, 5), (10, 2, 10), (5, 4, 10), (None, 2, 10), (3, 2, 6)]
 )
-def test_the_count_of_fits_per_setting(folds, judging, fits):
+def test_the_count_of_fits_per_setting(folds, validating, fits):
     groups = np.arange(30)
-    assert len(nest(Splitter(folds).members(groups, 0), groups, None, judging, 5).members) == fits
+    assert len(nest(Splitter(folds).members(groups, 0), groups, None, validating, 5).members) == fits
 
 
 def test_two_groups_are_too_few_to_choose_on():

@@ -9,7 +9,7 @@ from sklearn.metrics import log_loss
 
 from hsinet.numerics.pca import gram
 from hsinet.numerics.threads import CPU, side_by_side
-from hsinet.preprocessing.views import Shape, View
+from hsinet.preprocessing.views import Treatment, View
 from hsinet.solvers.blend import STRENGTHS, Rows, consensus, exponential_weights, fit_view, matern
 from hsinet.solvers.probabilities import calibrate, probabilities
 from hsinet.solvers.ridge import dual_path, landmark_basis, primal_path
@@ -82,7 +82,7 @@ def test_a_view_is_a_gaussian_process_with_group_errors(bands, curved, grouped):
     mix /= mix.sum(0)
 
     rows = Rows(torch.tensor(y), torch.tensor(groups), SIZES, torch.arange(30), pooled=False)
-    fitted = fit_view(View(Shape("raw", 0, ""), 0, 1, True, curved, grouped), torch.tensor(x), rows)
+    fitted = fit_view(View(Treatment("raw", 0, ""), 0, 1, True, curved, grouped), torch.tensor(x), rows)
     features = (torch.tensor(x) - fitted.mean) * fitted.gain
     predicted = fitted.offset + (matern(features, features) if curved else features) @ fitted.weights
     np.testing.assert_allclose(fitted.residuals, (residuals * mix).sum(0), atol=1e-5)

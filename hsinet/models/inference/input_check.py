@@ -47,7 +47,9 @@ class InputCheck:
     @classmethod
     def restored(cls, bands: Bands, arrays: Mapping[str, np.ndarray]) -> "InputCheck":
         """Raises ValueError or IndexError if the arrays do not suit the bands."""
-        input_check = cls(bands, arrays["used"], Domain(**{k: v for k, v in arrays.items() if k != "used"}))
+        renamed = {"spread": "std"}  # since version 1
+        domain = Domain(**{renamed.get(name, name): arrays[name] for name in arrays if name != "used"})
+        input_check = cls(bands, arrays["used"], domain)
         input_check.domain.distance(np.zeros((1, len(bands[input_check.used]))))
         return input_check
 
@@ -115,7 +117,7 @@ class InputCheck:
             size = np.median(
                 np.linalg.norm(sample, axis=1)
             )  # the median of centred spectra would be near zero
-            ratio = size / np.linalg.norm(np.hypot(mean, self.domain.spread))
+            ratio = size / np.linalg.norm(np.hypot(mean, self.domain.std))
         if alike and misfits[best] < min(0.4, as_given / 3):  # the conversion gives the training spectra back
             given, learnt, cure, _ = _MIX_UPS[best]
             raise InputError(
