@@ -125,6 +125,7 @@ def pls_map(folder, shape):
     import pandas as pd
 
     from hsinet.commands.results.maps import write_maps
+    from hsinet.commands.settings.scans import ScanFlags
 
     cubes(folder, 1, shape)
     spectra = np.random.default_rng(2).random((60, len(SWIR))) / 10 + 0.4
@@ -133,7 +134,9 @@ def pls_map(folder, shape):
     intercept, *weights = model.coefficients().to_numpy(np.float32)
     return {
         "hsinet": Answered(
-            lambda: write_maps(model, folder / "scan0.hdr", folder / "out/map.hdr", overwrite=True),
+            lambda: write_maps(
+                model, folder / "scan0.hdr", folder / "out/map.hdr", ScanFlags(), overwrite=True
+            ),
             lambda _: np.array(scan_peers.mapped(folder / "out/map.hdr")[..., 0]),
         ),
         "script": Answered(

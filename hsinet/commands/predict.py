@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 
 from hsinet.commands.results.outputs import Output
+from hsinet.commands.settings.scans import ScanFlags
 from hsinet.errors import InputError
+from hsinet.formats.scan_files import find_scans
 from hsinet.formats.stored.extract_record import record_folder
 from hsinet.formats.tables import Table, write_table
 from hsinet.formats.tables.conditions import Conditions
@@ -21,12 +23,13 @@ from hsinet.report.plot import Plot
 from hsinet.training.saving import load
 
 _MOST_PICTURES = 6
-_TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".gz", ".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".pq"}
+_TEXT_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".gz", ".bz2", ".xz", ".zip"}
+_TABLE_SUFFIXES = _TEXT_SUFFIXES | {".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".pq"}
 
 
 @dataclass
 class Predicted:
-    """``failures`` holds the reason for each scan that has no prediction, and ``files`` what was written."""
+    """The result of ``predict``. ``failures`` says why a scan has no prediction; ``files`` were written."""
 
     predictions: pd.DataFrame
     notes: list[str] = field(default_factory=list)
@@ -36,7 +39,7 @@ class Predicted:
     def _repr_html_(self) -> str:
         if pictures := [file for file in self.files if file.suffix == ".png"]:
             shown = (Plot(file.name, png=file.read_bytes()) for file in pictures[:_MOST_PICTURES])
-            images = "".join(f'<img src="{each.data_url}" width="480">' for each in shown)
+            images = "".join(f'<img src="{plot.data_url}" width="480">' for plot in shown)
             return f"{images}<p>{len(self.files):,} files were written: see <code>.files</code>.</p>"
         return self.predictions.to_html(max_rows=20, index=False, show_dimensions=True)
 
@@ -77,63 +80,35 @@ def predict(
         config_dir: The configs of your own model or ROI.
     """
     sources: list[Any] = list(inputs) if isinstance(inputs, list | tuple | Iterator) else [inputs]
-    named = sources
     if not sources:
         raise InputError("Name at least one table or scan to predict from.")
     model = load(run, config_dir) if isinstance(run, str | Path) else getattr(run, "model", run)
     given = TableInput(None, id, join, sheet, where, encoding)
-    scanning: dict[str, Any] = {"white": white, "dark": dark, "mask": mask, "centroids": centroids}
-    tabular = [
-        not isinstance(each, str | Path) or Path(each).suffix.lower() in _TABLE_SUFFIXES for each in sources
-    ]
+    flags = ScanFlags(white, dark, mask, centroids, overrides, config_dir)
+    tabular = [_is_table(source) for source in sources]
     if all(tabular):
-        _refuse_unused(scanning, "is for scans, and the input is a table")
-    scanning |= {"overrides": overrides, "config_dir": config_dir}
+        of_scans = {"white": white, "dark": dark, "mask": mask, "centroids": centroids}
+        _refuse_unused(of_scans, "is for scans, and the input is a table")
     design = {"group": group, "block": block}
     if isinstance(model, Predictor):
         _refuse_unused(design, "is for a run of select, and this model predicts row by row")
         if all(part.model.task.classes for part in model.parts):
             _refuse_unused({"level": level}, "is for intervals, and this model predicts classes")
     if out is not None and Path(out).suffix.lower() == ".hdr":
-        from_scans = not tabular[0] or (
-            isinstance(sources[0], str | Path) and record_folder(Path(sources[0])).is_dir()
-        )
-        if len(sources) > 1 or not from_scans or not isinstance(model, Predictor):
-            raise InputError(
-                f"--out {out} asks for a map, which takes a model of single spectra, and one cube, one folder "
-                "or one table that extract wrote."
-            )
         of_tables = given.flags | {"join": given.sources[1:] or None, "level": level}
-        _refuse_unused(of_tables, f"is for tables, and --out {out} asks for maps")
-        from hsinet.commands.results.maps import write_maps
-
-        return Predicted(
-            pd.DataFrame(), files=write_maps(model, sources[0], out, overwrite=overwrite, **scanning)
-        )
+        return Predicted(pd.DataFrame(), files=_maps(model, sources, out, flags, of_tables, overwrite))
     output = None
     if out is not None:
         check_suffix(out)
         output = Output(out, "predict", overwrite, [*sources, *given.sources, centroids])
-    result = Predicted(pd.DataFrame())
     if not any(tabular):
-        from hsinet.commands.extract import extract, with_implied_roi
-        from hsinet.formats.scan_files import find_scans
-
-        if all(each.kind == "cube" for each in find_scans(sources, white, dark, mask)[0].values()):
-            tissues = model.tissues if isinstance(model, Predictor) else model.input_check.bands.tissues
-            scanning["overrides"] = with_implied_roi(tissues, overrides, mask, centroids)
-        extracted = extract(sources, **scanning)
-        sources, result.notes, result.failures = [extracted.table], extracted.notes, extracted.failures
-    elif not all(tabular) or overrides:
+        result, tables = _read_scans(model, sources, flags, given)
+    elif all(tabular) and not overrides:
+        result, tables = Predicted(pd.DataFrame()), [replace(given, table=table).read() for table in sources]
+    else:
         raise InputError(
             "Give predict tables or scans, not both. Settings such as roi=disc are for scans alone."
         )
-    tables = [replace(given, table=each).read(quiet=not any(tabular)) for each in sources]
-    if not any(tabular):  # extract has told what it read, and the user knows of no DataFrame
-        name = str(named[0]) if len(named) == 1 else "the set of scans"
-        tables = [
-            replace(each, origin=replace(each.origin, source=name), notes=each.notes[1:]) for each in tables
-        ]
     result.predictions = _predictions(model, tables, 0.9 if level is None else level, design)
     result.notes += [note for table in tables for note in table.notes]
     if output:
@@ -141,6 +116,50 @@ def predict(
             write_table(result.predictions, draft)
         result.files.append(output.path)
     return result
+
+
+def _is_table(source: Source) -> bool:
+    return not isinstance(source, str | Path) or Path(source).suffix.lower() in _TABLE_SUFFIXES
+
+
+def _maps(
+    model: Any,
+    sources: list[Any],
+    out: Path | str,
+    flags: ScanFlags,
+    of_tables: dict[str, Any],
+    overwrite: bool,
+) -> list[Path]:
+    from hsinet.commands.results.maps import write_maps
+
+    extracted = isinstance(sources[0], str | Path) and record_folder(Path(sources[0])).is_dir()
+    if len(sources) > 1 or (_is_table(sources[0]) and not extracted) or not isinstance(model, Predictor):
+        raise InputError(
+            f"--out {out} asks for a map, which takes a model of single spectra, and one cube, one folder "
+            "or one table that extract wrote."
+        )
+    _refuse_unused(of_tables, f"is for tables, and --out {out} asks for maps")
+    return write_maps(model, sources[0], out, flags, overwrite)
+
+
+def _read_scans(
+    model: Any, scans: list[Any], flags: ScanFlags, given: TableInput
+) -> tuple[Predicted, list[Table]]:
+    """What ``extract`` has to tell of the scans, and their table."""
+    from hsinet.commands.extract import extract
+
+    if all(
+        scan.kind == "cube" for scan in find_scans(scans, flags.white, flags.dark, flags.mask)[0].values()
+    ):
+        flags = flags.for_tissues(
+            model.tissues if isinstance(model, Predictor) else model.input_check.bands.tissues
+        )
+    extracted = extract(scans, **vars(flags))
+    # extract has told what it read, and the user knows of no DataFrame.
+    table = replace(given, table=extracted.table).read(quiet=True)
+    origin = replace(table.origin, source=str(scans[0]) if len(scans) == 1 else "the set of scans")
+    table = replace(table, origin=origin, notes=table.notes[1:])
+    return Predicted(pd.DataFrame(), extracted.notes, extracted.failures), [table]
 
 
 def _refuse_unused(flags: dict[str, Any], reason: str) -> None:
@@ -166,8 +185,6 @@ def _identified(table: Table, several: bool) -> Table:
     if table.ids is not None:
         return table
     table.note(f"{table.source} has no column named 'id', so rows are numbered from 0. Name one with --id.")
-    return (
-        replace(table, ids=np.array([f"{table.source}:{row}" for row in table.rows], object))
-        if several
-        else table
-    )
+    if several:
+        return replace(table, ids=np.array([f"{table.source}:{row}" for row in table.rows], object))
+    return table

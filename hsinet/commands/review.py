@@ -16,6 +16,7 @@ from hsinet.extraction.review_session import ReviewSession
 from hsinet.formats.locks import claim
 from hsinet.formats.stored.corrections import VERDICTS
 from hsinet.imaging.review.server import ReviewServer
+from hsinet.report.masks import write_contact_sheet
 
 
 @dataclass
@@ -34,8 +35,13 @@ def review(
 ) -> Reviewed:
     """Serve the page for a table that ``extract`` wrote, until Finish is pressed or Ctrl-C.
 
-    Every correction is saved, and the table rewritten, as it is made. ``port=0`` takes a free port.
-    ``config_dir`` is needed for a table that a ROI of your own made: it is how you say that you trust that class.
+    Every correction is saved, and the table rewritten, as it is made.
+
+    Args:
+        file: The table.
+        port: The local port; 0 takes a free one.
+        browser: Open the page in the browser.
+        config_dir: Needed for a table that a ROI of your own made: it says that you trust that class.
     """
     with serving(file, port, config_dir) as server, suppress(KeyboardInterrupt):
         print(f"Review the masks at {server.url}\nPress Finish there, or Ctrl-C here, to stop.", flush=True)
@@ -45,7 +51,7 @@ def review(
             pass
     verdicts = {scan["name"]: scan["verdict"] for scan in server.session.listing()["scans"]}
     counts = Counter(verdicts.values())
-    note = f"{file} is up to date: {', '.join(f'{counts[each]} {each}' for each in VERDICTS)}."
+    note = f"{file} is up to date: {', '.join(f'{counts[verdict]} {verdict}' for verdict in VERDICTS)}."
     terminal.log.info(note)
     return Reviewed(verdicts, [note])
 
@@ -59,7 +65,7 @@ def serving(file: Path | str, port: int = 0, config_dir: Path | str | None = Non
         )
     table = Path(file).resolve()
     with claim(table):
-        session = ReviewSession(Extraction.open(table, config_dir), table)
+        session = ReviewSession(Extraction.open(table, config_dir, write_contact_sheet), table)
         with ReviewServer(session, port) as server:
             threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
             try:

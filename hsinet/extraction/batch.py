@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import as_completed
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -14,9 +14,9 @@ from threadpoolctl import threadpool_limits
 from hsinet.building import build
 from hsinet.errors import InputError, some
 from hsinet.extraction.scan_rows import Recipe, attempt, content_digest, file_states, image_rows
-from hsinet.extraction.settings import recorded, reopened
+from hsinet.extraction.settings import ExtractSettings, reopened
 from hsinet.extraction.table import Extracted, joined
-from hsinet.formats.atomic import checksum, replacing
+from hsinet.formats.atomic import checksum
 from hsinet.formats.scan_files import Source
 from hsinet.formats.stored.centroids import Centroids, read_centroids, write_centroids
 from hsinet.formats.stored.corrections import Corrections, corrections_file, read_corrections
@@ -34,29 +34,39 @@ from hsinet.formats.tables import write_table
 from hsinet.imaging.regions import Segmentation
 from hsinet.imaging.scan import Scan
 from hsinet.progress import log, progress
-from hsinet.report.masks import Tile, contact_sheet
 
 _VERSION = version("hsinet")
+OnWrite = Callable[[Path, Mapping[str, ScanRows], Extracted], None]  # the table, its scans and the result
 
 
 @dataclass
 class Measured:
+    """One scan's masks and the rows that they give."""
+
     segmentation: Segmentation
     rows: pd.DataFrame  # as in the table
     notes: list[str]
 
 
 class Extraction:
-    """Scans go by name: the file's stem, made unique. With no ``table``, nothing is read back or written."""
+    """A batch of scans and the table that is made of them. Scans go by name: the file's stem, made unique.
 
-    def __init__(self, record: Record, table: Path | None) -> None:
-        self.record, self.table, self.recipe = record, table, Recipe.of(record.settings)
+    With no ``table``, nothing is read back or written. ``on_write`` is called whenever the table is written.
+    """
+
+    def __init__(
+        self, settings: ExtractSettings, record: Record, table: Path | None, on_write: OnWrite | None = None
+    ) -> None:
+        self.settings, self.record, self.table, self._on_write = settings, record, table, on_write
+        self.recipe = Recipe(settings, build(settings.roi))
         stored = {name: read_rows(table, name) for name in record.sources} if table else {}
         self._rows = {name: rows for name, rows in stored.items() if rows}
         self._settings_stamp = json.dumps([_VERSION, method_of(record)], sort_keys=True)
 
     @classmethod
-    def open(cls, table: Path | str, config_dir: Path | str | None = None) -> "Extraction":
+    def open(
+        cls, table: Path | str, config_dir: Path | str | None = None, on_write: OnWrite | None = None
+    ) -> "Extraction":
         """Reopen a table that ``extract`` wrote, with the same scans and settings, on this machine.
 
         ``config_dir`` holds the configs that name a ROI of the user's own.
@@ -67,9 +77,10 @@ class Extraction:
                 f"{table} is not a table that extract wrote, or {record_folder(path).name} is not beside it. "
                 "Run hsinet extract first."
             )
-        opened = cls(replace(record, settings=reopened(record.settings, record_file(path), config_dir)), path)
+        settings = reopened(record.settings, record_file(path), config_dir)
+        opened = cls(settings, replace(record, settings=settings.recorded()), path, on_write)
         opened._unedited(path)
-        if lost := [each.file for each in opened.scans.values() if not each.file.is_file()]:
+        if lost := [source.file for source in opened.scans.values() if not source.file.is_file()]:
             raise InputError(
                 f"The scans behind {table} have moved: {some(lost)}. Put them back, or extract again."
             )
@@ -82,9 +93,13 @@ class Extraction:
     @property
     def scans(self) -> dict[str, Source]:
         """The cubes and photographs that have rows."""
-        sources = ((name, each) for name, each in self.record.sources.items() if each.kind != "spectrometer")
+        sources = (
+            (name, source) for name, source in self.record.sources.items() if source.kind != "spectrometer"
+        )
         return {
-            name: each for name, each in sources if name in self._rows and name not in self.record.failures
+            name: source
+            for name, source in sources
+            if name in self._rows and name not in self.record.failures
         }
 
     @property
@@ -155,29 +170,21 @@ class Extraction:
         jobs = {}
         for name in names:
             try:
-                jobs[name] = (
-                    self.recipe,
-                    self.record.sources[name],
-                    self._own_corrections(name),
-                    bool(self.table),
-                )
+                corrections = self._checked_corrections(name)
+                jobs[name] = self.recipe, self.record.sources[name], corrections, bool(self.table)
             except (InputError, OSError) as error:
                 yield name, str(error)
         if len(jobs) <= 1:
             yield from ((name, attempt(*job)) for name, job in jobs.items())
             return
-        with build(self.record.settings["launcher"]) as executor:
+        with build(self.settings.launcher) as executor:
             futures = {executor.submit(attempt, *job): name for name, job in jobs.items()}
             yield from ((futures[future], future.result()) for future in as_completed(futures))
 
-    def _own_corrections(self, name: str) -> Corrections:
+    def _checked_corrections(self, name: str) -> Corrections:
         corrections, source, earlier = self.corrections(name), self.record.sources[name], self._rows.get(name)
-        if (
-            self.table
-            and earlier
-            and corrections != Corrections()
-            and earlier.content != content_digest(source)
-        ):
+        corrected = corrections != Corrections()
+        if self.table and earlier and corrected and earlier.content != content_digest(source):
             raise InputError(
                 f"{corrections_file(self.table, name)} was made for another scan than {source.file}, of the "
                 "same name. Delete it, or choose another --out."
@@ -222,21 +229,14 @@ class Extraction:
         finally:
             draft.unlink(missing_ok=True)
         self._record(self.table, [written])  # an edited table that is put back later is not ours
-        tiles = [
-            Tile(name, rows.thumbnail, rows.confidence, rows.facts)
-            for name in self.record.sources
-            if name not in result.failures and (rows := done.get(name)) and rows.thumbnail
-        ]
-        if tiles:
-            result.contact_sheet = record_folder(self.table) / "masks.html"
-            page = contact_sheet(self.table.name, tiles, list(result.failures.values()), result.notes)
-            with replacing(result.contact_sheet) as draft:
-                draft.write_text(page, encoding="utf-8")
+        if self._on_write:
+            listed = [name for name in self.record.sources if name in done and name not in result.failures]
+            self._on_write(self.table, {name: done[name] for name in listed}, result)
         return result
 
     def _record(self, table: Path, checksums: list[str]) -> None:
         self.record.checksums = checksums
-        write_record(replace(self.record, settings=recorded(self.record.settings)), table)
+        write_record(self.record, table)
 
     def _unedited(self, table: Path) -> list[str]:
         """The checksum of the table, if it exists. One that hsinet did not write is refused."""
@@ -255,4 +255,4 @@ def centroids_file(table: Path) -> Path:
 
 def method_of(record: Record) -> dict[str, object]:
     """The settings that decide the result, unlike where the work runs."""
-    return {key: value for key, value in recorded(record.settings).items() if key != "launcher"}
+    return {key: value for key, value in record.settings.items() if key != "launcher"}

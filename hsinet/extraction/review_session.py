@@ -12,7 +12,6 @@ from hsinet.formats.stored.corrections import Corrections, corrections_file, wri
 from hsinet.imaging.review.edits import changed
 from hsinet.imaging.review.server import Json
 from hsinet.imaging.review.view import png, scan_view, shown_step
-from hsinet.report.plot import GREEN, ORANGE, PINK, SKY, YELLOW
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,8 @@ class _State:
 
 
 class ReviewSession:
+    """What the review page talks to. Scans go by their number in its list, least confident first."""
+
     def __init__(self, extraction: Extraction, table: Path) -> None:
         if not extraction.scans:
             raise InputError(f"{table} comes from spectrometer files, which have no masks to review.")
@@ -67,10 +68,10 @@ class ReviewSession:
         before, automatic = self._extraction.corrections(name), self._automatic(name).segmentation
         after, shared = changed(before, change, automatic), {}
         if everywhere:
-            shared = {int(each): after.clusters[int(each)] for each in change.get("clusters", {})}
-            own = {each: plant for each, plant in after.clusters.items() if each not in shared}
-            after = changed(replace(after, clusters=own), {}, automatic)
-        back = _State(number, before, {each: bool(automatic.editable["plant"][each]) for each in shared})
+            shared = {cluster: after.clusters[cluster] for cluster in map(int, change.get("clusters", {}))}
+            unshared = {cluster: plant for cluster, plant in after.clusters.items() if cluster not in shared}
+            after = changed(replace(after, clusters=unshared), {}, automatic)
+        back = _State(number, before, self._shared_labels(name, shared))
         measured = self._enter(_State(number, after, shared), back)
         self._history.append(back)
         return self._view(number, after, measured)
@@ -81,9 +82,7 @@ class ReviewSession:
             raise InputError("There is nothing to undo.")
         state = self._history[-1]
         name = self._names[state.number]
-        shared = {
-            each: bool(self._automatic(name).segmentation.editable["plant"][each]) for each in state.shared
-        }
+        shared = self._shared_labels(name, state.shared)
         measured = self._enter(state, _State(state.number, self._extraction.corrections(name), shared))
         self._history.pop()
         return self._view(state.number, state.corrections, measured)
@@ -96,6 +95,13 @@ class ReviewSession:
             if failures:
                 raise InputError(f"{self._table} lacks some scans. {' '.join(failures.values())}")
         return {}
+
+    def _shared_labels(self, name: str, clusters: dict[int, bool]) -> dict[int, bool]:
+        """Whether each of these clusters is plant for all scans, as things stand."""
+        return {
+            cluster: bool(self._automatic(name).segmentation.editable["plant"][cluster])
+            for cluster in clusters
+        }
 
     def _enter(self, state: _State, back: _State) -> Measured:
         """Save a state and put it in the table. If that fails, the saved files go ``back``."""
@@ -122,8 +128,8 @@ class ReviewSession:
             self._others_stale |= len(self._names) > 1
 
     def _view(self, number: int, corrections: Corrections, measured: Measured) -> Json:
-        scan, colours = self._scan(self._names[number]), (ORANGE, SKY, YELLOW, PINK, GREEN)
-        return scan_view(scan, measured.segmentation, corrections, measured.rows, colours) | {
+        scan = self._scan(self._names[number])
+        return scan_view(scan, measured.segmentation, corrections, measured.rows) | {
             "number": number,
             "notes": measured.notes,
             "canUndo": bool(self._history),

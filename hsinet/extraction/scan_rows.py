@@ -1,14 +1,12 @@
 """The work of ``extract`` on one scan, which any process or machine can do."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from hsinet.building import Config, build
-from hsinet.errors import InputError, number, one_of, whole
+from hsinet.errors import InputError
+from hsinet.extraction.settings import ExtractSettings
 from hsinet.formats.cubes.files import open_cube
 from hsinet.formats.scan_files import Source
 from hsinet.formats.spectrometers import read_spectra
@@ -19,48 +17,27 @@ from hsinet.imaging.means import Means
 from hsinet.imaging.reflectance import open_scan
 from hsinet.imaging.regions import Roi, Segmentation
 from hsinet.imaging.scan import Scan
-from hsinet.report.masks import thumbnail, thumbnail_step
+from hsinet.imaging.thumbnails import thumbnail
 
 
 @dataclass
 class Recipe:
-    """The settings that turn a file into rows."""
+    """What turns a file into rows: the settings, and the ROI that is built from them."""
 
+    settings: ExtractSettings
     roi: Roi
-    wavelengths: Sequence[float] | None
-    scale: float | None
-    saturation: float | None
-    splice: bool
-    joins: Sequence[float] | None
-
-    @classmethod
-    def of(cls, config: Config) -> "Recipe":
-        for name in ("scale", "saturation"):
-            if config[name] is not None:
-                number(name, config[name], least=1e-12)
-        for name in ("wavelengths", "joins"):
-            values = config[name]
-            counted = isinstance(values, list) and (name == "joins" or len(values) == 2)
-            if values is not None and not (counted and values == sorted(number(name, nm) for nm in values)):
-                raise InputError(
-                    f"{name}={values} must be rising wavelengths in nm, such as '{name}=[1000,1800]'."
-                )
-        one_of("splice", config["splice"], (True, False))
-        whole("seed", config["seed"], least=0)
-        return cls(
-            build(config["roi"]),
-            *(config[name] for name in ("wavelengths", "scale", "saturation", "splice", "joins")),
-        )
 
     def open(self, source: Source) -> Scan:
         if not source.file.is_file():
             raise InputError(f"There is no file {source.file}.")
-        options: dict[str, Any] = {
-            "wavelengths": self.wavelengths,
-            "saturation": self.saturation,
-            "scale": self.scale,
-        }
-        return open_scan(source.file, source.white, source.dark, **options)
+        return open_scan(
+            source.file,
+            source.white,
+            source.dark,
+            wavelengths=self.settings.wavelengths,
+            saturation=self.settings.saturation,
+            scale=self.settings.scale,
+        )
 
     def segment(self, source: Source, scan: Scan, corrections: Corrections) -> Segmentation:
         if corrections.shape not in (None, scan.shape):
@@ -70,11 +47,9 @@ class Recipe:
             )
         roi = replace(self.roi, file=source.mask) if isinstance(self.roi, Mask) else self.roi
         found = roi(scan, corrections)
-        return (
-            replace(found, labels=found.labels * ~corrections.painted(scan.shape))
-            if corrections.strokes
-            else found
-        )
+        if corrections.strokes:
+            return replace(found, labels=found.labels * ~corrections.painted(scan.shape))
+        return found
 
     def rows(self, source: Source, corrections: Corrections, draw: bool) -> ScanRows:
         if source.kind == "spectrometer":
@@ -83,23 +58,24 @@ class Recipe:
         return image_rows(source, scan, self.segment(source, scan, corrections), corrections, draw)
 
     def _spectrometer_rows(self, source: Source) -> ScanRows:
-        spectra = read_spectra(source.file, joins=self.joins, splice=self.splice)
+        spectra = read_spectra(source.file, joins=self.settings.joins, splice=self.settings.splice)
         first = spectra[0]
-        if any(each.quantity != first.quantity for each in spectra):
+        if any(spectrum.quantity != first.quantity for spectrum in spectra):
             raise InputError(f"{source.file} holds spectra of several quantities. Export one to a file.")
-        low = max(self.wavelengths[0] if self.wavelengths else 0, *(each.wavelengths[0] for each in spectra))
-        high = min(
-            self.wavelengths[1] if self.wavelengths else np.inf, *(each.wavelengths[-1] for each in spectra)
-        )
+        low, high = self.settings.wavelengths or (0, np.inf)
+        low = max(low, *(spectrum.wavelengths[0] for spectrum in spectra))
+        high = min(high, *(spectrum.wavelengths[-1] for spectrum in spectra))
         wavelengths = first.wavelengths[(first.wavelengths >= low) & (first.wavelengths <= high)]
         if not len(wavelengths):
             raise InputError(
                 f"{source.file} runs from {first.wavelengths[0]:g} to {first.wavelengths[-1]:g} nm, and no "
                 "band is both within wavelengths= and common to its spectra."
             )
-        values = np.array([[np.interp(wavelengths, each.wavelengths, each.values)] for each in spectra])
+        values = np.array(
+            [[np.interp(wavelengths, spectrum.wavelengths, spectrum.values)] for spectrum in spectra]
+        )
         facts = [{"region": str(i) if len(spectra) > 1 else ""} for i in range(1, len(spectra) + 1)]
-        notes = list(dict.fromkeys(note for each in spectra for note in each.notes))
+        notes = list(dict.fromkeys(note for spectrum in spectra for note in spectrum.notes))
         return ScanRows(facts, values, [""], wavelengths, first.quantity, notes)
 
 
@@ -111,15 +87,12 @@ def image_rows(
     labels = np.array([[region.tissues[tissue] for tissue in tissues] for region in found.regions])
     means = Means(scan, found.labels, max(int(found.labels.max()), labels.max()) + 1, found.read)
     spectra, notes, facts = means.spectra[labels], [*scan.notes, *found.notes], []
-    for region, own in zip(found.regions, labels, strict=True):
+    for region, region_labels in zip(found.regions, labels, strict=True):
         row = {"region": region.name, **region.facts}
-        row |= {
-            f"{t}_pixels".lstrip("_"): int(count) for t, count in zip(tissues, means.pixels[own], strict=True)
-        }
-        row |= {
-            "saturated_pixels": int(means.saturated[own].sum()),
-            "dead_pixels": int(means.dead[own].sum()),
-        }
+        for tissue, count in zip(tissues, means.pixels[region_labels], strict=True):
+            row[f"{tissue}_pixels".lstrip("_")] = int(count)
+        row["saturated_pixels"] = int(means.saturated[region_labels].sum())
+        row["dead_pixels"] = int(means.dead[region_labels].sum())
         if found.confidence is not None:
             row["confidence"] = round(float(found.confidence), 3)
         facts.append(row | {"review": corrections.verdict} | corrections.sizes)
@@ -136,13 +109,7 @@ def image_rows(
         notes.append("A region with no usable pixel keeps its row, with empty cells for its spectrum.")
     rows = ScanRows(facts, spectra, tissues, scan.wavelengths, scan.quantity, notes, found.confidence)
     if draw:
-        step = thumbnail_step(scan.shape)
-        flagged = None if found.flagged is None else found.flagged[::step, ::step]
-        names = {
-            label: name or region.name for region in found.regions for name, label in region.tissues.items()
-        }
-        rows.thumbnail = thumbnail(scan.preview(step), found.labels[::step, ::step], names, flagged)
-        rows.content = content_digest(source)
+        rows.thumbnail, rows.content = thumbnail(scan, found), content_digest(source)
     return rows
 
 

@@ -1,9 +1,10 @@
-"""The settings of ``extract`` on their way into a record, and out of it."""
+"""The settings of ``extract``, and their way into a record and out of it."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from hsinet.building import Config
-from hsinet.errors import InputError
+from hsinet.errors import InputError, number, one_of, whole
 from hsinet.formats.stored.settings import KIND, Settings
 from hsinet.imaging.discs.roi import DiscRoi
 from hsinet.imaging.foreground import Foreground
@@ -21,16 +22,43 @@ ROI_KINDS = Kinds(
 _PLAIN = ("seed", "wavelengths", "scale", "saturation", "splice", "joins")
 
 
-def recorded(config: Config) -> Settings:
-    """The settings as a record holds them."""
-    return {
-        name: (LAUNCHER_KINDS if name == "launcher" else ROI_KINDS).stored(value)
-        for name, value in config.items()
-    }
+@dataclass(frozen=True)
+class ExtractSettings:
+    """How scans become rows, as ``configs/extract.yaml`` describes. ``roi`` and ``launcher`` are built later."""
+
+    roi: Config
+    launcher: Config
+    seed: int
+    wavelengths: list[float] | None
+    scale: float | None
+    saturation: float | None
+    splice: bool
+    joins: list[float] | None
+
+    @classmethod
+    def of(cls, config: Config) -> "ExtractSettings":
+        for name in ("scale", "saturation"):
+            if config[name] is not None:
+                number(name, config[name], least=1e-12)
+        for name in ("wavelengths", "joins"):
+            values = config[name]
+            counted = isinstance(values, list) and (name == "joins" or len(values) == 2)
+            if values is not None and not (counted and values == sorted(number(name, nm) for nm in values)):
+                raise InputError(
+                    f"{name}={values} must be rising wavelengths in nm, such as '{name}=[1000,1800]'."
+                )
+        one_of("splice", config["splice"], (True, False))
+        whole("seed", config["seed"], least=0)
+        return cls(config["roi"], config["launcher"], **{name: config[name] for name in _PLAIN})
+
+    def recorded(self) -> Settings:
+        """The settings as a record holds them."""
+        built = {"roi": ROI_KINDS.stored(self.roi), "launcher": LAUNCHER_KINDS.stored(self.launcher)}
+        return {name: getattr(self, name) for name in _PLAIN} | built
 
 
-def reopened(stored: Settings, file: Path, config_dir: Path | str | None) -> Config:
-    """A record's settings as a config that is safe to build.
+def reopened(stored: Settings, file: Path, config_dir: Path | str | None) -> ExtractSettings:
+    """A record's settings, in a form that is safe to build.
 
     Its scans are always read here: a cluster's settings hold addresses to connect to and commands to run.
     """
@@ -45,4 +73,6 @@ def reopened(stored: Settings, file: Path, config_dir: Path | str | None) -> Con
     roi = ROI_KINDS.trusting(config_dir).config(stored["roi"], file)
     if "_target_" not in roi:
         raise InputError(f"{file} names no kind of roi. Delete it and extract again with --overwrite.")
-    return stored | {"roi": roi, "launcher": {"_target_": LAUNCHER_KINDS.path("local"), "workers": workers}}
+    return ExtractSettings.of(
+        stored | {"roi": roi, "launcher": {"_target_": LAUNCHER_KINDS.path("local"), "workers": workers}}
+    )

@@ -4,6 +4,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -30,9 +31,14 @@ class Extracted:
         from markupsafe import Markup
 
         lines = (Markup("<p>{}</p>").format(line) for line in [*self.failures.values(), *self.notes])
-        return self.table.to_html(max_rows=12, max_cols=14, index=False, show_dimensions=True) + "".join(
-            lines
-        )
+        table = self.table.to_html(max_rows=12, max_cols=14, index=False, show_dimensions=True)
+        return table + "".join(lines)
+
+    def failure_list(self) -> str:
+        reasons = list(self.failures.values())
+        if len(reasons) == 1 and self.table.empty:
+            return reasons[0]
+        return "\n  ".join([f"{len(reasons)} file{'s' * (len(reasons) > 1)} could not be used:", *reasons])
 
 
 def joined(record: Record, done: Mapping[str, ScanRows], failed: Mapping[str, str]) -> Extracted:
@@ -66,9 +72,7 @@ def joined(record: Record, done: Mapping[str, ScanRows], failed: Mapping[str, st
             facts.append({"id": row_id, "file": file, **named, **row, "quantity": rows.quantity})
         values = rows.spectra
         if not np.array_equal(rows.wavelengths, wavelengths):
-            values = np.apply_along_axis(
-                lambda each, old=rows.wavelengths: np.interp(wavelengths, old, each), 2, values
-            )
+            values = np.apply_along_axis(partial(np.interp, wavelengths, rows.wavelengths), 2, values)
             said["Spectra are interpolated to the wavelengths that the scans share."].append(name)
         spectra.append(values.reshape(len(values), -1))
         for note in rows.notes:
@@ -94,7 +98,7 @@ def _common_axis(record: Record, scans: Mapping[str, ScanRows]) -> tuple[np.ndar
 
     kinds = Counter(map(kind, scans))
     usual = max(
-        kinds, key=lambda each: (not each.startswith("relative"), kinds[each], each.startswith("reflectance"))
+        kinds, key=lambda text: (not text.startswith("relative"), kinds[text], text.startswith("reflectance"))
     )
     odd = {
         name: f"{record.sources[name].file} gives {kind(name)}, and other scans give {usual}. "
@@ -103,15 +107,15 @@ def _common_axis(record: Record, scans: Mapping[str, ScanRows]) -> tuple[np.ndar
         if kind(name) != usual
     }
     axes = {name: rows.wavelengths for name, rows in scans.items() if name not in odd}
-    axis = np.frombuffer(Counter(each.tobytes() for each in axes.values()).most_common(1)[0][0])
+    axis = np.frombuffer(Counter(nm.tobytes() for nm in axes.values()).most_common(1)[0][0])
     common = np.ones(len(axis), bool)
-    for name, own in axes.items():
-        covered = common & (axis >= own[0]) & (axis <= own[-1])
+    for name, nm in axes.items():
+        covered = common & (axis >= nm[0]) & (axis <= nm[-1])
         if covered.mean() >= _LEAST_OVERLAP:
             common = covered
         else:
             odd[name] = (
-                f"{record.sources[name].file} runs from {own[0]:g} to {own[-1]:g} nm, and other scans from "
+                f"{record.sources[name].file} runs from {nm[0]:g} to {nm[-1]:g} nm, and other scans from "
                 f"{axis[0]:g} to {axis[-1]:g} nm. Extract it on its own, or keep a shared range with "
                 "wavelengths=."
             )

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from contextlib import suppress
 
 from hsinet.errors import InputError
 
@@ -10,10 +11,13 @@ _CELL = re.compile(rb'[^,;\t"\r\n]*')
 
 
 def decode(raw: bytes, source: str, encoding: str | None = None) -> str:
-    """The text of a table. A byte-order mark states its encoding; otherwise it is ``encoding``, or UTF-8.
+    """The text of a table. A byte-order mark states its encoding; ``encoding`` is for what is not UTF-8.
 
     Nothing is guessed: a table has too few words for that, and a wrong guess turns Peña into Peńa.
     """
+    if encoding and not raw.isascii():  # bytes that are all ASCII may yet be UTF-16
+        with suppress(UnicodeDecodeError):
+            return raw.decode("utf-8-sig")
     try:
         return raw.decode(stated := _stated(raw, encoding))
     except UnicodeDecodeError as error:
@@ -25,9 +29,9 @@ def decode(raw: bytes, source: str, encoding: str | None = None) -> str:
         ) from None
 
 
-def decode_header(raw: bytes) -> str:
-    """The text of an instrument's header. Its keys and numbers are ASCII, so a foreign letter may be lost."""
-    return raw.decode(_stated(raw), errors="replace")
+def instrument_lines(raw: bytes) -> list[str]:
+    """The lines of an instrument's file. Its keys and numbers are ASCII, so a foreign letter may be lost."""
+    return raw.decode(_stated(raw), errors="replace").splitlines()
 
 
 def check_encoding(name: str) -> None:

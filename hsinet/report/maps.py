@@ -1,7 +1,9 @@
 """Pictures of pixel maps. They are painted directly: laying out a figure takes longer than the map itself."""
 
 import io
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -10,11 +12,48 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from hsinet.report.plot import COLOURS
+from hsinet.imaging.colours import COLOURS
+from hsinet.models.inference.predictor import PixelModel
 
 SIDE = 900  # the most pixels of a map's longer side
 _SHADES, _BLANK, _PAPER, _INK = 253, 253, 254, 255  # palette entries: the scale's come first
 _MARGIN, _TITLE, _KEY, _ROW = 16, 40, 230, 22  # pixels
+
+
+def picture_files(out: Path, models: Sequence[PixelModel]) -> list[Path]:
+    """The pictures' names: one for each layer, then one for each class target."""
+    files, taken = [], set()
+    for title in [name for model in models for name in [*model.names, *model.classes]]:
+        name = re.sub(r"[^\w.-]+", "_", title).strip("_.")[:60]
+        while name.casefold() in taken:
+            name += "_"
+        taken.add(name.casefold())
+        files.append(out.with_name(f"{out.stem}_{name}.png"))
+    return files
+
+
+def map_pictures(cube: np.ndarray, models: Sequence[PixelModel], scan: str) -> Iterator[bytes]:
+    """The PNGs of a (lines, samples, layers) map, in the order of ``picture_files``."""
+    step = math.ceil(max(cube.shape[:2]) / SIDE)
+    values = np.array(cube[::step, ::step])
+    for model in models:
+        shown, values = np.split(values, [len(model.names)], axis=2)
+        groups = _class_layers(model)
+        for i, name in enumerate(model.names):
+            chance = any(layers.start <= i < layers.stop for layers in groups.values())
+            yield value_picture(shown[..., i], f"{name}, predicted in {scan}", (0, 1) if chance else None)
+        for target, classes in model.classes.items():
+            yield class_picture(shown[..., groups[target]], f"{target}, likeliest in {scan}", classes)
+
+
+def _class_layers(model: PixelModel) -> dict[str, slice]:
+    tasks = [part.model.task for part in model.parts]
+    ends = np.cumsum([task.outputs for task in tasks])
+    return {
+        task.targets[0]: slice(end - task.outputs, end)
+        for task, end in zip(tasks, ends, strict=True)
+        if task.classes
+    }
 
 
 def value_picture(values: np.ndarray, title: str, limits: tuple[float, float] | None = None) -> bytes:
@@ -44,9 +83,8 @@ def class_picture(probabilities: np.ndarray, title: str, classes: Sequence[str])
     """A PNG of the likeliest class at each pixel of (lines, samples, classes), grey where NaN."""
     colours = np.array([ImageColor.getrgb(colour) for colour in COLOURS[:7]])
     if len(classes) > len(colours):
-        colours = matplotlib.colormaps["turbo"](np.linspace(0, 1, min(len(classes), _SHADES)), bytes=True)[
-            :, :3
-        ]
+        shades = np.linspace(0, 1, min(len(classes), _SHADES))
+        colours = matplotlib.colormaps["turbo"](shades, bytes=True)[:, :3]
     best = np.where(np.isnan(probabilities[..., 0]), _BLANK, probabilities.argmax(axis=2) % _SHADES)
     picture, left = _framed(best, colours, title, rows=len(classes))
     pen = ImageDraw.Draw(picture)

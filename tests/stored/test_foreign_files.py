@@ -99,7 +99,7 @@ def test_a_model_calls_nothing(tmp_path, monkeypatch, version, model, trick):
 def test_a_record_never_starts_a_cluster(table):
     cluster = {"_target_": "hsinet.workflows.launcher.dask", "jobqueue": "slurm", "job": {"python": "mine"}}
     edit_record(table, lambda record: record["settings"].update(launcher=cluster))
-    launcher = Extraction.open(table).record.settings["launcher"]
+    launcher = Extraction.open(table).settings.launcher
     assert launcher == {"_target_": LAUNCHER_KINDS.path("local"), "workers": None}
 
 

@@ -7,7 +7,7 @@ from hsinet.errors import InputError, some
 from hsinet.formats.cubes.cube import Cube, Header
 from hsinet.formats.cubes.envi import parse_envi, write_envi
 from hsinet.formats.cubes.psi import is_psi, parse_psi
-from hsinet.formats.text import decode_header
+from hsinet.formats.text import instrument_lines
 
 MOST_HEADER_BYTES = 1_000_000
 DATA_SUFFIXES = ("", ".raw", ".img", ".dat", ".bil", ".bip", ".bsq", ".bin", ".hyspex", ".cube", ".spec")
@@ -40,7 +40,7 @@ def read_header(file: Path | str) -> Header:
 
 @lru_cache(maxsize=1024)
 def _parsed(content: bytes, file: Path) -> Header:
-    text = "\n".join(decode_header(content).splitlines()).strip()
+    text = "\n".join(instrument_lines(content)).strip()
     if text[:4].upper() == "ENVI":
         return parse_envi("ENVI" + text[4:] + "\n", file)
     if is_psi(text):
@@ -79,7 +79,7 @@ def check_free(out: Path, overwrite: bool, sources: list[Cube]) -> None:
     if out.suffix.lower() != ".hdr":
         raise InputError(f"{out} must end in .hdr: it names the ENVI header.")
     for file in filter(Path.exists, (out, out.with_suffix(".img"))):
-        if any(file.samefile(each) for cube in sources for each in (cube.header.file, cube.data)):
+        if any(file.samefile(part) for cube in sources for part in (cube.header.file, cube.data)):
             raise InputError(f"{file} is part of the scan itself. Choose another --out.")
         if not overwrite:
             raise InputError(f"{file} exists. Choose another --out, or add --overwrite.")

@@ -7,6 +7,7 @@ import numpy as np
 
 from hsinet.errors import InputError, some
 from hsinet.formats.spectrometers.spectrum import Spectrum, damaged, ratio
+from hsinet.formats.text import instrument_lines
 
 
 def read_sig(raw: bytes, path: Path) -> list[Spectrum]:
@@ -50,7 +51,7 @@ def read_sed(raw: bytes, path: Path) -> list[Spectrum]:
 
 def _split(raw: bytes, marker: str, path: Path) -> tuple[str, list[tuple[int, str]]]:
     """The header, and the numbered lines below ``marker``. All that is read of them is ASCII."""
-    lines = [line.decode("latin-1") for line in raw.splitlines()]
+    lines = instrument_lines(raw)
     start = next(
         (i + 1 for i, line in enumerate(lines) if line.strip().lower() == marker.lower()), len(lines)
     )

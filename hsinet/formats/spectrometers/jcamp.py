@@ -12,6 +12,7 @@ import numpy as np
 
 from hsinet.errors import InputError
 from hsinet.formats.spectrometers.spectrum import Spectrum, damaged
+from hsinet.formats.text import instrument_lines
 
 _MOST_POINTS = 2_000_000  # in a file
 _PLAIN = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-][0-9]+)?"
@@ -42,7 +43,7 @@ def read_jcamp(raw: bytes, path: Path) -> list[Spectrum]:
 
 def _blocks(raw: bytes, path: Path) -> Iterator[dict[str, str]]:
     """Each block's records, by label without its spaces and dashes."""
-    text = re.sub(r"\$\$.*", "", b"\n".join(raw.splitlines()).decode("latin-1"))
+    text = re.sub(r"\$\$.*", "", "\n".join(instrument_lines(raw)))
     block: dict[str, str] = {}
     for record in re.split(r"(?m)^[ \t]*##", text)[1:]:
         label, _, value = record.partition("=")

@@ -9,7 +9,7 @@ import numpy as np
 
 from hsinet.errors import InputError
 from hsinet.formats.atomic import replacing
-from hsinet.formats.text import decode_header
+from hsinet.formats.text import instrument_lines
 
 FORMAT_VERSION = 1
 MOST_CENTROIDS = 1000
@@ -103,7 +103,7 @@ def _published(file: Path) -> _Parts:
 
 def _r_table(file: Path) -> np.ndarray:
     """The numbers under a line of names. A row with one field more than there are names starts with its own."""
-    names, *rows = filter(str.strip, decode_header(file.read_bytes()).splitlines())
+    names, *rows = filter(str.strip, instrument_lines(file.read_bytes()))
     if not rows or re.fullmatch(r"[-+.\deE\s]+", names):
         raise ValueError("there are no names, or no numbers")
     named = len(rows[0].split()) > len(names.split())

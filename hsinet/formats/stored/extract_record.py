@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import zipfile
+import zlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ _PATHS = ("file", "white", "dark", "mask")
 class Record:
     """How a table was made. Paths are stored relative to it, so that a project folder can move."""
 
-    settings: dict[str, Any]  # in the file, with kinds: see hsinet.formats.stored.settings
+    settings: dict[str, Any]  # with kinds: see hsinet.formats.stored.settings
     sources: dict[str, Source]
     id_pattern: str | None = None
     notes: list[str] = field(default_factory=list)
@@ -102,12 +103,15 @@ def read_rows(table: Path, name: str) -> ScanRows | None:
     """None where they are missing, damaged or of another version: the scan is then simply read again."""
     try:
         with _rows_file(table, name).open("rb") as handle, np.load(handle, allow_pickle=False) as stored:
+            # They are written unpacked, so their own size bounds them.
+            if sum(member.file_size for member in stored.zip.infolist()) > os.fstat(handle.fileno()).st_size:
+                return None
             content = json.loads(stored["rest"].tobytes())
             if content.pop("format_version") != ROWS_VERSION:
                 return None
             arrays = {key: stored[key] for key in ("spectra", "wavelengths")}
             return ScanRows(**content, **arrays, thumbnail=stored["thumbnail"].tobytes())
-    except (EOFError, KeyError, OSError, TypeError, ValueError, zipfile.BadZipFile):
+    except (EOFError, KeyError, MemoryError, OSError, TypeError, ValueError, zipfile.BadZipFile, zlib.error):
         return None
 
 

@@ -33,12 +33,21 @@ def read_table(
     where: Conditions | None = None,
     encoding: str | None = None,
 ) -> Table:
-    """Read one row per sample from CSV, TSV (either may be gzipped), Excel, Parquet or a DataFrame.
+    """Read one row per sample from CSV, TSV (plain, gzip, bzip2 or xz), Excel, Parquet or a DataFrame.
 
-    ``id`` names the column of sample names, by default ``id``. Where the files in ``join`` call it otherwise,
-    it gives all the names: ``"Sample Name=plots"``. ``sheet`` chooses among the sheets of ``source``.
-    ``where`` keeps the rows with these values, as in ``{"site": "North"}``; they keep their numbers.
-    ``encoding`` is that of the text files which have no byte-order mark, by default UTF-8.
+    Args:
+        source: The file or DataFrame.
+        id: The column of sample names, by default ``id``. Where the files in ``join`` call it otherwise, it
+            gives all the names: ``"Sample Name=plots"``.
+        join: Lab sheets, whose columns are added by id.
+        sheet: Which sheet of a workbook.
+        where: Keeps the rows with these values, as in ``{"site": "North"}``; they keep their numbers.
+        encoding: That of the text files which are not Unicode, such as ``cp1252``.
+
+    Example:
+        >>> table = read_table(pd.DataFrame({"id": ["a"], "500": [0.1], "510": [0.2], "520": [0.3]}))
+        >>> table.bands.wavelengths.tolist()
+        [500.0, 510.0, 520.0]
     """
     if not isinstance(source, Source):
         raise InputError(
@@ -63,7 +72,7 @@ def read_table(
         table = replace(table, ids=identifiers(table, key))
     # Rows go before the join where they can, as if the user had deleted them. A sheet may fill a column's gaps.
     early = [
-        each for each in conditions if (name := header_of(table, each)) and table.facts[name].notna().all()
+        rule for rule in conditions if (name := header_of(table, rule)) and table.facts[name].notna().all()
     ]
     table = _kept(table, early)
     for other in others:
@@ -71,9 +80,9 @@ def read_table(
             sheets = list(read_sheets(Path(other)).values())
         else:
             sheets = [_read_single(other, "the joined DataFrame", encoding)]
-        sheets = [each for each in sheets if each.source != table.source] or sheets
+        sheets = [found for found in sheets if found.source != table.source] or sheets
         table = _join(table, key, sheets, names, conditions)
-    table = _kept(table, [each for each in conditions if each not in early])
+    table = _kept(table, [rule for rule in conditions if rule not in early])
     named = [] if table.ids is None else table.ids[table.ids.astype(bool)].tolist()
     if (samples := len(set(named))) < len(named):
         table.notes.append(f"Rows share ids: {len(named)} rows are of {samples} samples.")

@@ -3,7 +3,6 @@
 import base64
 import io
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from PIL import Image, ImageColor
 
 from hsinet.formats.bands import Bands
 from hsinet.formats.stored.corrections import Corrections
+from hsinet.imaging.colours import MASK_COLOURS
 from hsinet.imaging.regions import Segmentation
 from hsinet.imaging.scan import Scan
 
@@ -32,14 +32,14 @@ def png(pixels: np.ndarray) -> bytes:
 
 
 def scan_view(
-    scan: Scan, found: Segmentation, corrections: Corrections, rows: pd.DataFrame, colours: Sequence[str]
+    scan: Scan, found: Segmentation, corrections: Corrections, rows: pd.DataFrame
 ) -> dict[str, Any]:
-    """``rows`` are the scan's rows of the table. Labels take the ``colours`` in turn."""
+    """``rows`` are the scan's rows of the table."""
     step = shown_step(scan)
     labels = found.labels[::step, ::step].astype(int)
     # A tint would make any heartwood boundary look right, and small plants need a strong one.
     opacity = 0 if "pith" in found.editable else 150 if "clusters" in found.editable else 45
-    tints = np.array([(*ImageColor.getrgb(colour), opacity) for colour in colours])
+    tints = np.array([(*ImageColor.getrgb(colour), opacity) for colour in MASK_COLOURS])
     overlay = tints[(labels - 1) % len(tints)] * (labels > 0)[..., None]
     for left_out in (found.flagged, corrections.painted(scan.shape)):
         if left_out is not None:
@@ -48,7 +48,7 @@ def scan_view(
     for region, (_, row) in zip(found.regions[:_MOST_ROWS], rows.iterrows(), strict=False):
         for tissue, label in region.tissues.items():
             bands.update(headers := Bands.of(scan.wavelengths, tissue).headers)
-            name, colour = tissue or region.name or "whole scan", colours[(label - 1) % len(colours)]
+            name, colour = tissue or region.name or "whole scan", MASK_COLOURS[(label - 1) % len(tints)]
             spectra.append({"name": name, "colour": colour, "values": _plain(row[headers])})
     facts = rows.drop(columns=[*bands, "file", "quantity", "review"]).head(_MOST_ROWS)
     view = {

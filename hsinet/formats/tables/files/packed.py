@@ -1,13 +1,16 @@
 """What a packed file would take in memory, found before it is unpacked."""
 
+import bz2
 import gzip
 import io
+import lzma
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator
 from functools import reduce
 from pathlib import Path
+from types import ModuleType
 from typing import IO
 
 import numpy as np
@@ -18,6 +21,7 @@ from hsinet.errors import InputError
 from hsinet.formats.tables import limits
 
 _PIECE = 2**23
+_PACKERS = {rb"\x1f\x8b": gzip, rb"BZh[1-9]1AY&SY": bz2, rb"\xfd7zXZ\0": lzma}  # by a file's first bytes
 _CELL_BYTES = 32  # that calamine sets aside for each cell up to a sheet's last, filled or not
 _FILLED_COLUMN = re.compile(rb"""r=["']([A-Za-z]++)[^>/]*+>""")
 _FILLED_ROW = re.compile(rb"""r=["'][A-Za-z]*+([0-9]++)[^>/]*+>""")
@@ -25,13 +29,14 @@ _SHARED_TEXT = re.compile(rb"""t=["']s["'][^>]*+>\s*<[\w:]*v>([0-9]{1,9})""")
 
 
 def read_unpacked(path: Path) -> bytes:
-    """A file's bytes, unpacked if it is gzipped."""
+    """A file's bytes, unpacked if it is gzip, bzip2 or xz."""
     with path.open("rb") as raw:
-        if not raw.peek(2).startswith(b"\x1f\x8b"):
+        packer = next((packer for magic, packer in _PACKERS.items() if re.match(magic, raw.peek(10))), None)
+        if packer is None:
             return raw.read()
         size, unpacked, measured, before = path.stat().st_size, io.BytesIO(), False, 0
         try:
-            with gzip.open(raw) as packed:
+            with packer.open(raw) as packed:
                 while piece := packed.read(_PIECE):
                     unpacked.write(piece)
                     limits.check_unpacked(path, unpacked.tell())
@@ -39,15 +44,17 @@ def read_unpacked(path: Path) -> bytes:
                     before = raw.tell()
                     if not measured and unpacked.tell() + rest > limits.most_unpacked(path):
                         measured = True
-                        _measure_gzip(path)
-        except (OSError, EOFError, zlib.error) as error:
-            raise InputError(f"{path} is a damaged gzip file ({error}). Copy or pack it again.") from None
+                        _measure(path, packer)
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise InputError(
+                f"{path} is a damaged {packer.__name__} file ({error}). Copy or pack it again."
+            ) from None
     return unpacked.getvalue()
 
 
-def _measure_gzip(path: Path) -> None:
+def _measure(path: Path, packer: ModuleType) -> None:
     """Unpack a file that is heading past the limit, and keep none of it."""
-    with gzip.open(path) as packed:
+    with packer.open(path) as packed:
         while packed.read(2**20):
             limits.check_unpacked(path, packed.tell())
 

@@ -62,12 +62,14 @@ def _sheets(path: Path, name: str | None) -> Iterator[tuple[str, list[list], lis
             if archive:
                 packed.check_workbook(path, archive)
             book = files.enter_context(CalamineWorkbook.from_filelike(files.enter_context(path.open("rb"))))
-            sheets = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
+            sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
             if name is None:
-                titles = [each.name for each in sheets if each.visible == SheetVisibleEnum.Visible]
+                titles = [sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible]
             else:
-                titles = [each.name for each in sheets if each.name == name]
-                titles = titles or [each.name for each in sheets if header_key(each.name) == header_key(name)]
+                titles = [sheet.name for sheet in sheets if sheet.name == name]
+                titles = titles or [
+                    sheet.name for sheet in sheets if header_key(sheet.name) == header_key(name)
+                ]
                 if not titles:
                     raise InputError(f"{path} has no sheet {name!r}. {suggest(name, book.sheet_names)}")
             for title in titles:
@@ -80,6 +82,8 @@ def _sheets(path: Path, name: str | None) -> Iterator[tuple[str, list[list], lis
         RuntimeError,
         ElementTree.ParseError,
     ) as error:
+        if path.suffix.lower() == ".zip":
+            raise InputError(f"{path} is a zip archive. Unpack it, and name the table inside.") from None
         raise InputError(
             f"{path} cannot be read as a workbook ({error}). Save it again, without a password."
         ) from None

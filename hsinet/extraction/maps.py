@@ -1,0 +1,85 @@
+"""Pixel maps: a model's prediction at every pixel under a scan's masks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from hsinet.errors import InputError, some
+from hsinet.formats.bands import Bands
+from hsinet.formats.cubes.cube import Header
+from hsinet.formats.cubes.envi import writing_envi
+from hsinet.imaging.means import bridge_gaps
+from hsinet.imaging.pixel_maps import PixelMap
+from hsinet.imaging.regions import Segmentation
+from hsinet.imaging.scan import Scan
+from hsinet.models.inference.predictor import PixelModel, Predictor
+from hsinet.parallel.launcher import cores, local
+from hsinet.progress import progress
+
+_PLACE_FIELDS = (
+    "map info",
+    "coordinate system string",
+    "projection info",
+    "pixel size",
+    "x start",
+    "y start",
+)
+_SAMPLE_LINES = 8
+
+
+def of_single_tissues(model: Predictor) -> tuple[Predictor, list[str]]:
+    """The parts of the model that a pixel can serve, and a note on the others."""
+    single = [part for part in model.parts if len(part.input_check.bands.tissues) == 1]
+    drawn = [target for part in single for target in part.model.task.targets]
+    if not (others := [target for target in model.targets if target not in drawn]):
+        return model, []
+    note = (
+        f"No map of {some(others)}: a pixel has one spectrum, and the model needs several tissues together. "
+        f"To map it, train with a setting such as '+data.tissues.{model.tissues[0]}=[TARGET]'."
+    )
+    if not single:
+        raise InputError(note)
+    return replace(model, parts=single, targets=drawn), [note]
+
+
+def tissue_maps(model: Predictor, scan: Scan, found: Segmentation) -> Iterator[tuple[PixelModel, PixelMap]]:
+    """Each tissue's model, on that tissue where the regions have it and else on the whole mask."""
+    drawn = False
+    for tissue in model.tissues or [""]:
+        name = tissue.casefold()
+        labels = [region.tissues[name] for region in found.regions if name in region.tissues]
+        mask = np.isin(found.labels, labels) if labels else found.labels > 0
+        lines = np.flatnonzero(mask.any(axis=1))
+        drawn |= len(lines) > 0
+        sample = [np.empty((0, len(scan.wavelengths)), np.float32)]
+        for line in lines[len(lines) // _SAMPLE_LINES // 2 :: len(lines) // _SAMPLE_LINES + 1]:
+            samples = np.flatnonzero(mask[line])[:: np.count_nonzero(mask[line]) // 32 + 1]
+            sample.append(scan.calibrated(scan.raw(slice(line, line + 1))[0, samples], samples))
+        pixels = np.concatenate(sample)
+        pixel_model = model.for_pixels(
+            Bands.of(scan.wavelengths), pixels[bridge_gaps(pixels, scan.wavelengths)], tissue or None
+        )
+        yield pixel_model, PixelMap(scan, mask, pixel_model, len(pixel_model.names), pixel_model.linear)
+    if not drawn:
+        raise InputError(
+            f"The mask of {scan.file} is empty, so there is nothing to map. Check it with extract."
+        )
+
+
+def write_map(file: Path, scan: Scan, maps: Sequence[PixelMap], names: list[str], header: Header) -> None:
+    """Write the layers as an ENVI cube, which lies where the scan's ``header`` says that the scan does."""
+    fields = {key: value for key, value in header.fields.items() if key in _PLACE_FIELDS}
+    fields |= {"band names": names, "data ignore value": "nan"}
+
+    def layers(lines: slice) -> np.ndarray:
+        return np.concatenate([pixel_map(lines) for pixel_map in maps], axis=2)
+
+    # A network spreads over the cores by itself; a linear model is given one thread for each.
+    spans, threads = scan.spans(), min(8, cores()) if all(pixel_map.linear for pixel_map in maps) else 1
+    writing = writing_envi(file, (*scan.shape, len(names)), np.float32, fields)
+    with writing as append, local(threads) as pool, progress("Mapping", len(spans)) as advance:
+        for piece in pool.map(layers, spans):
+            advance(1)
+            append(piece)
