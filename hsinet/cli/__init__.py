@@ -1,23 +1,33 @@
-"""The ``hsinet`` command: flags in, one workflow called. Nothing heavy is imported until a command runs."""
+"""The ``hsinet`` program: flags in, one command called. Nothing heavy is imported until a command runs.
+
+A module here that has a Typer ``app`` is found by itself, and its commands join the program's.
+"""
 
 import atexit
 import gc
 import os
+import pkgutil
 import sys
 from collections import Counter
+from importlib import import_module
 from typing import Any
 
 import typer
 from typer.core import TyperGroup
 
-from hsinet.cli import breeding, comparing, modelling, scans
+import hsinet
+from hsinet.cli import scans
 from hsinet.errors import InputError
 
 
 class _Commands(TyperGroup):
-    """Refuses, for every command, a flag or a setting that is given twice. Typer and Hydra would keep the last."""
+    """The program's commands. Each is also a Python function, and they are listed in the order of those."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return sorted(self.commands, key=hsinet.__all__.index)
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        """Also refuses a flag or a setting that is given twice. Typer and Hydra would keep the last."""
         name, command, words = super().resolve_command(ctx, args)
         if command is not None:
             parser = command.make_parser(command.context_class(command, ctx, name))
@@ -53,8 +63,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for topic in (scans, modelling, comparing, breeding):
-    app.add_typer(topic.app)
+for module in pkgutil.iter_modules(__path__, f"{__name__}."):
+    if commands := getattr(import_module(module.name), "app", None):
+        app.add_typer(commands)
 
 
 @app.callback()

@@ -1,10 +1,12 @@
 """The blup and select commands."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+import hsinet
 from hsinet.cli import flags
+from hsinet.cli.outcome import new_folder
 from hsinet.errors import InputError
 
 app = typer.Typer()
@@ -28,37 +30,28 @@ Auxiliary = Annotated[
 
 
 @app.command()
+@flags.shared(flags.TABLE, flags.RUN)
 def blup(
     table: flags.TableFile,
     target: flags.Targets,
     group: Family,
     overrides: flags.Overrides = None,
     block: Block = None,
-    id: flags.Id = None,
-    join: flags.Join = None,
-    sheet: flags.Sheet = None,
-    where: flags.Where = None,
-    encoding: flags.Encoding = None,
-    out: flags.Out = None,
-    overwrite: flags.Overwrite = False,
-    config_dir: flags.ConfigDir = None,
+    **given: Any,
 ) -> None:
     """Estimate heritabilities and family effects (BLUPs) from lab values. Needs no spectra."""
-    from hsinet.commands import blup as workflow
-    from hsinet.commands.results import run_folder, terminal
+    from hsinet.commands.results import terminal
     from hsinet.report.blup import blup_answer
 
-    out = out or run_folder.new_name("blup")
-    result = workflow.blup(
-        table, target, group, block, id=id, join=join, sheet=sheet, where=where, encoding=encoding,
-        overrides=overrides, config_dir=config_dir, out=out, overwrite=overwrite,
-    )  # fmt: skip
+    out = given.pop("out") or new_folder("blup")
+    result = hsinet.blup(table, target, group, block, overrides=overrides, out=out, **given)
     shown = result.components[["target", "h2", "h2_lower", "h2_upper", "reliability", "groups", "trees"]]
     terminal.print_table(list(shown), list(shown.itertuples(index=False)))
     print("", *blup_answer(result.components), f"Report: {out / 'report.html'}", sep="\n")
 
 
 @app.command()
+@flags.shared(flags.TABLE, flags.RUN)
 def select(
     table: flags.TableFile,
     target: flags.Targets,
@@ -69,26 +62,17 @@ def select(
     weight: Weight = None,
     trait_set: TraitSet = None,
     auxiliary: Auxiliary = None,
-    id: flags.Id = None,
-    join: flags.Join = None,
-    sheet: flags.Sheet = None,
-    where: flags.Where = None,
-    encoding: flags.Encoding = None,
     fold: flags.Fold = None,
-    out: flags.Out = None,
-    overwrite: flags.Overwrite = False,
-    config_dir: flags.ConfigDir = None,
+    **given: Any,
 ) -> None:
     """Rank all families from lab values and spectra, and say which to keep."""
     weights = dict(map(_weight, weight or ()))
-    from hsinet.commands import select as workflow
-    from hsinet.commands.results import run_folder, terminal
+    from hsinet.commands.results import terminal
 
-    out = out or run_folder.new_name("select")
-    result = workflow.select(
+    out = given.pop("out") or new_folder("select")
+    result = hsinet.select(
         table, target, group, block, lower=lower, weight=weights, trait_set=_sets(trait_set),
-        auxiliary=_sets(auxiliary), id=id, join=join, sheet=sheet, where=where, encoding=encoding, fold=fold,
-        overrides=overrides, config_dir=config_dir, out=out, overwrite=overwrite,
+        auxiliary=_sets(auxiliary), fold=fold, overrides=overrides, out=out, **given,
     )  # fmt: skip
     predict = terminal.command_line("predict", out, "NEW_TABLE", "--out", "new_ranking.csv")
     print(*result.answer(), f"Report: {out / 'report.html'}\nTo rank new families: {predict}", sep="\n\n")

@@ -1,7 +1,9 @@
 """Flags that several commands share. Their values are taken verbatim and never pass through Hydra."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -42,3 +44,32 @@ Fold = Annotated[str | None, Option(metavar="COL", help="Your own folds: each va
 Out = Annotated[Path | None, Option(metavar="DIR", help="The run folder (default: a new one in runs/).")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished result at --out.")]
 ConfigDir = Annotated[Path | None, Option(metavar="DIR", help="A folder of your own Hydra configs.")]
+
+# Sets of flags, by the name that the Python function gives each. One added here reaches every command with the set.
+TABLE = {"id": Id, "join": Join, "sheet": Sheet, "where": Where, "encoding": Encoding}
+STUDY = {"group": Group, **TABLE, "fold": Fold, "test": Test}
+RUN = {"out": Out, "overwrite": Overwrite, "config_dir": ConfigDir}
+
+
+def shared(*sets: dict[str, Any]) -> Callable[[Any], Any]:
+    """A decorator that gives a command these sets of flags, after its own. They arrive in its ``**given``.
+
+    A flag's default is None, and a switch's False.
+    """
+    added = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            annotation=flag,
+            default=False if flag.__origin__ is bool else None,
+        )
+        for flags in sets
+        for name, flag in flags.items()
+    ]
+
+    def decorate(command: Any) -> Any:
+        *declared, _given = inspect.signature(command).parameters.values()
+        command.__signature__ = inspect.Signature([*declared, *added])
+        return command
+
+    return decorate
