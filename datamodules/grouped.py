@@ -1,6 +1,6 @@
 """From a table and the names of its columns to tasks and grouped folds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +16,7 @@ from hsinet.datamodules.relatives import find_group
 from hsinet.errors import InputError, one_of, some
 from hsinet.evaluation.groups import complete_rows, group_names
 from hsinet.evaluation.splits import Splitter
+from hsinet.formats.bands import Bands
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions, spelt
 from hsinet.formats.tissues import empty_tissues, tissue_of, with_stand_ins
@@ -38,6 +39,7 @@ class GroupedDataModule(LightningDataModule):
         own_tissue: Predict a target that belongs to a tissue from that tissue's bands alone.
         tissues: For each tissue, targets that belong to it although they do not start with its name.
         outliers: ``refuse``, ``drop`` or ``keep`` slips in the targets and the spectra.
+        bands_in_use: Says which of the bands (a mask) the models look at. The others may hold anything.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class GroupedDataModule(LightningDataModule):
         own_tissue: bool = True,
         tissues: Mapping[str, Sequence[str]] | None = None,
         outliers: str = "refuse",
+        bands_in_use: Callable[[Bands], np.ndarray] | None = None,
     ) -> None:
         super().__init__()
         self.targets = [target] if isinstance(target, str) else list(target or ())
@@ -65,7 +68,7 @@ class GroupedDataModule(LightningDataModule):
             isinstance(each, Sequence) for each in self.tissues.values()
         ):
             raise InputError("data.tissues lists targets by tissue, as in +data.tissues.heartwood=[HWL,HWC].")
-        self.outliers = outliers
+        self.outliers, self.bands_in_use = outliers, bands_in_use
         self.current_fold, self.batch_size = 0, 32
 
     def read(self) -> Table:
@@ -82,7 +85,9 @@ class GroupedDataModule(LightningDataModule):
         traits = [name for name in self.targets if self._is_numeric(table, name)]
         table = screen_values(table, traits, self.outliers)
         values = {name: self._values(table, name) for name in map(table.column, self.targets)}
-        table = screen_spectra(table, self.outliers, np.any([pd.notna(each) for each in values.values()], 0))
+        measured = np.any([pd.notna(column) for column in values.values()], 0)
+        in_use = self.bands_in_use(table.bands) if self.bands_in_use else None
+        table = screen_spectra(table, self.outliers, measured, in_use)
         parts = fold_names(table, self.fold, self.test)
         group = self._group_column(table, values, parts)
         names = group_names(table, group)

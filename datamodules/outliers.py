@@ -35,11 +35,23 @@ def screen_values(table: Table, columns: Iterable[str], outliers: str) -> Table:
     return table
 
 
-def screen_spectra(table: Table, outliers: str, used: np.ndarray | bool = True) -> Table:
-    """The table, with ``outliers`` applied to the spectra of the ``used`` rows. A dropped one becomes unscanned."""
+def screen_spectra(
+    table: Table, outliers: str, used: np.ndarray | bool = True, in_use: np.ndarray | None = None
+) -> Table:
+    """The table, with ``outliers`` applied to its spectra. A dropped one becomes unscanned.
+
+    Args:
+        used: (rows,) the rows that matter.
+        in_use: (bands,) the bands that matter, if not all do.
+    """
     table, dropped = _screened(table, outliers), []
     for tissue, part in table.bands.tissues.items() if len(table.bands) else ():
-        spectra, headers = table.spectra[:, part], table.bands.headers[part]
+        columns: slice | np.ndarray = part
+        if in_use is not None and not in_use[part].all():
+            table = _without_unused_gaps(table, part, in_use[part])
+            if not len(columns := part.start + np.flatnonzero(in_use[part])):
+                continue
+        spectra, headers = table.spectra[:, columns], table.bands[columns].headers
         slips, bands = spectrum_slips(spectra)
         if not len(rows := np.flatnonzero(slips & used)):
             continue
@@ -63,6 +75,18 @@ def screen_spectra(table: Table, outliers: str, used: np.ndarray | bool = True) 
     return table
 
 
+def _without_unused_gaps(table: Table, tissue: slice, in_use: np.ndarray) -> Table:
+    """The table with 0 for gaps and infinities in a tissue's unused bands. Those in use say if a row was scanned."""
+    spectra = table.spectra[:, tissue]
+    if np.isfinite(spectra).all():
+        return table
+    table = replace(table, spectra=table.spectra.copy())
+    table.spectra[:, tissue][~np.isfinite(spectra) & ~in_use] = 0
+    if in_use.any():
+        table.spectra[np.isnan(spectra[:, in_use]).all(1), tissue] = np.nan
+    return table
+
+
 def _screened(table: Table, outliers: str) -> Table:
     one_of("outliers", outliers, ("refuse", "drop", "keep"))
     return replace(table, screened=True)
@@ -80,7 +104,7 @@ def _fault(spectrum: np.ndarray, band: int, headers: Sequence[str]) -> str:
 
 
 def _with_rest(places: list[str], count: int) -> list[str]:
-    return places + [f"and {count - len(places):,} more"] * (count > len(places))
+    return [*places, f"and {count - len(places):,} more"] if count > len(places) else places
 
 
 def _report(table: Table, outliers: str, finding: str, places: Sequence[str], cure: str) -> None:

@@ -1,6 +1,7 @@
 """The column that holds relatives or repeats together, where the user named none."""
 
 import re
+import shlex
 
 import numpy as np
 import pandas as pd
@@ -53,6 +54,7 @@ def find_group(table: Table, values: dict[str, np.ndarray], parts: np.ndarray | 
     classes = {name: column[measured] for name, column in values.items() if column.dtype == object}
     kinds = {name: kind for name in table.facts if name not in values and (kind := kind_of(name)) is not None}
     usable: dict[str, np.ndarray] = {}
+    pairs = []  # columns of two groups: too few to validate by, yet rows dealt at random would share them
     for name in sorted(kinds, key=kinds.__getitem__):
         if usable and kinds[name] > kinds[next(iter(usable))]:
             break
@@ -66,15 +68,27 @@ def find_group(table: Table, values: dict[str, np.ndarray], parts: np.ndarray | 
                 continue  # it numbers the scans of an id, or is the id
         if reason := _unfit(labels, classes, None if parts is None else parts[measured]):
             table.note(f"{name!r} is not used as the group: {reason}")
+            if (
+                parts is None
+                and len(set(named)) == 2
+                and all(_cut(column, labels) for column in classes.values())
+            ):
+                pairs.append(name)
         else:
             usable[name] = labels
+    if pairs and not usable:
+        raise InputError(
+            f"{table.source}: {pairs[0]!r} groups relatives or repeats, but has only two values. Row by row, the "
+            "scores would hold for these two alone: add --group none if that is what you want. To predict each "
+            f"from the other, add --group {shlex.quote(pairs[0])} split.folds=2."
+        )
     return _widest(table, usable) if usable else None
 
 
 def _unfit(labels: np.ndarray, classes: dict[str, np.ndarray], parts: np.ndarray | None) -> str:
     """Why these groups cannot be held out, if they cannot."""
     if (count := pd.Series(labels).nunique()) < _LEAST_GROUPS:
-        return f"it has only {count} value{'s' * (count > 1)}. The scores say nothing of others."
+        return f"it has only {count} {'values' if count > 1 else 'value'}. The scores say nothing of others."
     for target, column in classes.items():
         if not _cut(column, labels):
             return f"each class of {target!r} lies within one of its values."

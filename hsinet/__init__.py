@@ -7,18 +7,20 @@ from hsinet.errors import InputError
 
 # Importing torch and Lightning takes seconds, so each name loads its module on first use.
 _HOMES = {
+    # The commands, as `hsinet --help` lists them
+    "extract": "commands.extract",
+    "review": "commands.review",
+    "convert": "formats.cubes.files",
+    "train": "commands.train",
+    "predict": "commands.predict",
+    "demo": "commands.demo",
+    "sweep": "commands.sweep",
     "benchmark": "commands.benchmark",
     "blup": "commands.blup",
-    "convert": "formats.cubes.files",
-    "demo": "commands.demo",
-    "extract": "commands.extract",
-    "load": "training.saving",
-    "predict": "commands.predict",
-    "read_table": "formats.tables",
-    "review": "commands.review",
     "select": "commands.select",
-    "sweep": "commands.sweep",
-    "train": "commands.train",
+    # For Python alone
+    "load": "training.saving",
+    "read_table": "formats.tables",
     "SpectralClassifier": "estimators",
     "SpectralRegressor": "estimators",
 }

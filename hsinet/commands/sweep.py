@@ -1,67 +1,20 @@
 """``hsinet sweep``: search over settings, and validate the search itself on groups that it never saw."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import pandas as pd
-
-from hsinet.commands.results.run import Run
-from hsinet.commands.results.run_folder import RunFolder, run_folder
+from hsinet.commands.results.run_folder import run_folder
+from hsinet.commands.results.sweep import Sweep
 from hsinet.commands.settings.space import Space
+from hsinet.commands.settings.study import StudyInput, band_choices
 from hsinet.errors import InputError
-from hsinet.evaluation.comparison import against_guess
-from hsinet.formats.tables import write_table
-from hsinet.formats.tables.conditions import Conditions, spelt
+from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source
 from hsinet.formats.tables.table_input import TableInput
-from hsinet.report.page import Page
-from hsinet.report.sweep import sweep_page, verdict
-from hsinet.training.cross_validation import read_study
-from hsinet.tuning.nested import Tuned, Tuning
+from hsinet.tuning.nested import Tuning
 from hsinet.tuning.search import Search
 from hsinet.tuning.ties import refuse_ties
-
-
-@dataclass(eq=False, repr=False)
-class Sweep(Run):
-    """``predictions`` and ``metrics`` are nested. ``model`` is the best setting, refitted on all rows."""
-
-    tuned: Tuned = field(kw_only=True)
-
-    @property
-    def best(self) -> list[str]:
-        """The best setting's swept values, as overrides."""
-        return self.tuned.winner.overrides
-
-    @property
-    def trials(self) -> pd.DataFrame:
-        """A row per setting, with its scores on the folds that chose among them."""
-        return self.tuned.trials
-
-    @property
-    def choices(self) -> pd.DataFrame:
-        """A row per outer fold, with the setting that predicted it."""
-        return self.tuned.choices
-
-    def answer(self) -> list[str]:
-        skilled = any(against_guess(held, self.study.groups) == "better" for held in self.held_out())
-        return [verdict(self.trials, " ".join(self.best), len(self.choices), skilled)]
-
-    def page(self) -> Page:
-        counted = self.config["sweep"]["classes_by"] == "accuracy"
-        classes = [bool(each.task.classes) for each in self.study.tasks]
-        loss = "squared error / a guess's"
-        if any(classes):
-            loss = ("share wrong" if counted else "Brier score / a guess's") if all(classes) else "loss"
-        return sweep_page(super().page(), self.trials, self.choices, self.answer()[0], loss)
-
-    def write(self, folder: RunFolder, command: str, flags: Mapping[str, Any]) -> None:
-        write_table(self.trials, folder.path / "trials.csv")
-        write_table(self.choices, folder.path / "choices.csv")
-        super().write(folder, command, flags)
 
 
 def sweep(
@@ -83,17 +36,22 @@ def sweep(
 ) -> Sweep:
     """Find the best setting, and report how well such a search does on groups that had no say in it.
 
-    The arguments are those of :func:`hsinet.train`. ``overrides`` may use Hydra's sweep syntax, as in
-    ``["model=mlp", "model.activation=relu,tanh"]``. With ``out``, a call that was cut short resumes when repeated.
+    Args:
+        table: A file or a DataFrame with a row per sample and a column per band.
+        target: The columns to predict.
+        overrides: Settings, some with several values in Hydra's sweep syntax, as in
+            ``["model=mlp", "model.activation=relu,tanh"]``.
+        group, id, join, sheet, where, encoding, fold, test, config_dir, overwrite: As for :func:`hsinet.train`.
+        out: The run folder. With one, a call that was cut short resumes when it is repeated.
+
+    Example:
+        >>> from hsinet.simulation.trial import simulate_trial
+        >>> table = simulate_trial(families=10, trees=4, bands=20).table
+        >>> run = sweep(table, "heartwood_lignin", group="family", overrides=["model=pls", "model.components=1,3"])
+        >>> len(run.trials), len(run.choices)
+        (2, 5)
     """
-    given = TableInput(table, id, join, sheet, where, encoding)
-    flags = {
-        "table": given,
-        "target": target,
-        "group": group,
-        "fold": fold,
-        "test": spelt("--test", test) or None,
-    }
+    given = StudyInput(TableInput(table, id, join, sheet, where, encoding), target, group, fold, test)
     space = Space("sweep", overrides, config_dir)
     space.check(space.models)
     if len(space.models) == 1 and not space.dimensions(space.models[0]):
@@ -102,14 +60,14 @@ def sweep(
         )
     with ExitStack() as until_published, run_folder(out, overwrite) as folder:
         config = space.base
-        study = read_study(config, flags)
-        space.refuse_idle(space.models, flags | {"out": out}, study.tasks)
+        study = given.read(config, band_choices(space, space.models))
+        space.refuse_idle(space.models, given.flags | {"out": out}, study.tasks)
         search = Search(space, space.models, study.tasks)
         if search.method == "grid" and len(search.first) == 1:
             raise InputError(f"There is nothing to sweep: {' '.join(search.lines)} comes to one setting.")
         tuning = Tuning(config, study, [search], config_dir)
-        journal = until_published.enter_context(tuning.journal(out, flags))
-        [tuned] = tuning.run(journal, folder.path / "logs" if folder else None)
+        journal = until_published.enter_context(tuning.journal(out, given.flags))
+        [tuned] = tuning.run(journal, folder.logs if folder else None)
         if tuned is None or (tuned.trials["status"] == "failed").all():
             journal.discard()
             raise InputError("Training diverged with every setting. Try a lower model.lr.")
@@ -118,5 +76,5 @@ def sweep(
         name = "sweep" if len(space.models) > 1 else config["model"]["name"]
         run = Sweep(config, study, {name: tuned.validated}, Path(out) if out else None, tuned=tuned)
         if folder:
-            run.write(folder, "sweep", flags)
+            run.write(folder, "sweep", given)
     return run

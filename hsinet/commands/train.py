@@ -7,11 +7,12 @@ from hsinet.commands.results.run import Run
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.settings.compose import settings
 from hsinet.commands.settings.idle import refuse_idle
+from hsinet.commands.settings.study import StudyInput
 from hsinet.commands.settings.uses import Use
-from hsinet.formats.tables.conditions import Conditions, spelt
+from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source
 from hsinet.formats.tables.table_input import TableInput
-from hsinet.training.cross_validation import read_study, validate
+from hsinet.training.cross_validation import validate
 
 
 def train(
@@ -49,21 +50,21 @@ def train(
         config_dir: A folder of your own Hydra configs.
         out: The run folder. With None, nothing is written or drawn.
         overwrite: Replace a finished run at ``out``.
+
+    Example:
+        >>> from hsinet.simulation.trial import simulate_trial
+        >>> table = simulate_trial(families=10, trees=4, bands=20).table
+        >>> run = train(table, "heartwood_lignin", group="family", overrides=["model=pls", "model.components=3"])
+        >>> run.metrics["counts"]["pls"]
+        {'heartwood_lignin': {'rows': 40, 'groups': 10, 'components': 3}}
     """
     config = settings("train", overrides, config_dir)
-    given = TableInput(table, id, join, sheet, where, encoding)
-    flags = {
-        "table": given,
-        "target": target,
-        "group": group,
-        "fold": fold,
-        "test": spelt("--test", test) or None,
-    }
+    given = StudyInput(TableInput(table, id, join, sheet, where, encoding), target, group, fold, test)
     with run_folder(out, overwrite) as folder:
-        study = read_study(config, flags)
-        refuse_idle(overrides, [Use("train", config, flags | {"out": out}, study.tasks)])
-        validated = validate(config, study, folder.path / "logs" if folder else None, config_dir)
+        study = given.read(config)
+        refuse_idle(overrides, [Use("train", config, given.flags | {"out": out}, study.tasks)])
+        validated = validate(config, study, folder.logs if folder else None, config_dir)
         run = Run(config, study, {config["model"]["name"]: validated}, Path(out) if out else None)
         if folder:
-            run.write(folder, "train", flags)
+            run.write(folder, "train", given)
     return run

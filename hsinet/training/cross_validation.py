@@ -1,15 +1,14 @@
-"""Read a table into a study, validate a model on its folds, and refit it on all rows."""
+"""Validate a model on a study's folds, and refit it on all rows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from hsinet.building import Config, build
+from hsinet.building import Config
 from hsinet.evaluation.conformal import LEVELS, margins
 from hsinet.evaluation.held_out import HeldOut, held_out
 from hsinet.evaluation.splits import Member, refit
@@ -63,14 +62,6 @@ class Validated:
             if not target.classes
         ]
         return TaskModel(asdict(self.spec), self.model, input_check, np.reshape(widths, (-1, len(LEVELS))))
-
-
-def read_study(config: Config, flags: Mapping[str, Any]) -> Study:
-    """``flags`` are the user's ``table`` (a ``TableInput``), ``target``, ``group``, ``fold`` and ``test``."""
-    common = {key: config[key] for key in ("seed", "task", "outliers")}
-    data = build(config["data"], splitter=build(config["split"]), **common, **flags)
-    data.setup()
-    return data.study
 
 
 def validate(

@@ -40,6 +40,7 @@ def test_headers_as_people_write_them():
         ({"family": ROW // 6, "mother": 1 + ROW // 12}, "mother"),
         ({"variety": ROW // 36, "tree": ROW // 3}, "tree"),
         ({"line": ROW, "CV": np.sqrt(ROW // 1.2 + 0.5), "family": None}, None),
+        ({"family": "F1"}, None),
         ({"id": ROW // 3, "sample": ROW % 3}, None),
     ],
 )
@@ -69,6 +70,8 @@ def test_few_families_make_few_folds():
     [
         ({"genotype": ROW // 6, "variety": ROW % 6}, "in different ways"),
         ({"family": np.where(ROW < 20, ROW // 4, np.nan)}, "only 20 of 72"),
+        ({"family": ROW // 36}, "only two values"),
+        ({"family": ROW // 36, "id": ROW // 2}, "only two values"),
     ],
 )
 def test_an_unclear_group_is_refused(columns, message):

@@ -11,6 +11,7 @@ import pandas as pd
 
 from hsinet.building import Config
 from hsinet.commands.results.run_folder import RunFolder
+from hsinet.commands.settings.study import StudyInput
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.formats.tables import write_table
 from hsinet.models.base import as_tensor
@@ -25,7 +26,10 @@ from hsinet.training.settings import TrainerSettings
 
 @dataclass(eq=False, repr=False)
 class Run:
-    """``predictions`` and ``metrics`` cover every model. ``model`` and the report are about the first."""
+    """The result of validating models on one study, as :func:`hsinet.train` returns it.
+
+    ``predictions`` and ``metrics`` cover every model. ``model`` and the report are about the first.
+    """
 
     config: Config
     study: Study
@@ -55,7 +59,7 @@ class Run:
 
     def held_out(self, name: str | None = None) -> list[HeldOut]:
         """A model's held-out predictions, by target in the user's order."""
-        found = {each.target: each for task in self.models[name or self.name] for each in task.held_out}
+        found = {held.target: held for task in self.models[name or self.name] for held in task.held_out}
         return [found[target] for target in self.study.targets]
 
     @property
@@ -75,7 +79,7 @@ class Run:
                 if held.classes:
                     values = {key: np.array(held.classes)[codes] for key, codes in values.items()}
                     values |= {
-                        f"p_{each}": p for each, p in zip(held.classes, held.probabilities.T, strict=True)
+                        f"p_{label}": p for label, p in zip(held.classes, held.probabilities.T, strict=True)
                     }
                 place = {"repeat": held.repeat, "fold": held.fold, "model": name, "target": held.target}
                 frames.append(
@@ -86,25 +90,27 @@ class Run:
     @cached_property
     def metrics(self) -> dict[str, Any]:
         """Scores pooled over all held-out rows, the same for each repeat, the naive guess's, and the counts."""
-        held = {name: self.held_out(name) for name in self.models}
+        models = {name: self.held_out(name) for name in self.models}
         return {
-            "models": {name: {each.target: each.scores() for each in held[name]} for name in held},
+            "models": {name: {held.target: held.scores() for held in models[name]} for name in models},
             "repeats": {
-                name: {each.target: [one.scores() for one in each.by(each.repeat)] for each in held[name]}
-                for name in held
+                name: {
+                    held.target: [repeat.scores() for repeat in held.by(held.repeat)] for held in models[name]
+                }
+                for name in models
             },
-            "baseline": {each.target: each.baseline.scores() for each in self.held_out()},
-            "counts": {name: self._counts(name) for name in held},
+            "baseline": {held.target: held.baseline.scores() for held in self.held_out()},
+            "counts": {name: self._counts(name) for name in models},
         }
 
     def _counts(self, name: str) -> dict[str, dict[str, int]]:
         """By target: the rows and groups that were ever held out and, for PLS, the refit's components."""
         counts = {
-            each.target: {
-                "rows": len(np.unique(each.rows)),
-                "groups": len(np.unique(self.study.groups[each.rows])),
+            held.target: {
+                "rows": len(np.unique(held.rows)),
+                "groups": len(np.unique(self.study.groups[held.rows])),
             }
-            for each in self.held_out(name)
+            for held in self.held_out(name)
         }
         for task in self.models[name]:
             for target, used in _components(task).items():
@@ -119,8 +125,8 @@ class Run:
     def summary(self) -> pd.DataFrame:
         """The short table of results."""
         table, counts = summary_table(self.held_out()), self._counts(self.name).values()
-        if all("components" in each for each in counts):
-            table.insert(2, "components", [each["components"] for each in counts])
+        if all("components" in count for count in counts):
+            table.insert(2, "components", [count["components"] for count in counts])
         return table
 
     def page(self) -> Page:
@@ -137,18 +143,33 @@ class Run:
         ordered = [findings[target] for target in self.study.targets]
         return training_page(self.name, ordered, self.study.group_column, self.study.group_names, self.notes)
 
-    def write(self, folder: RunFolder, command: str, flags: Mapping[str, Any]) -> None:
-        write_table(self.predictions, folder.path / "predictions.csv")
+    def answer(self) -> list[str]:
+        """What the scores alone do not say, in paragraphs."""
+        return []
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """The run folder's tables, by name."""
+        tables = {"predictions": self.predictions}
+        if all(part.model.linear() is not None for part in self.model.parts):
+            tables["coefficients"] = self.model.coefficients().reset_index(allow_duplicates=True)
+        return tables
+
+    def write(self, folder: RunFolder, command: str, given: StudyInput, **flags: Any) -> None:
+        """Fill the run folder. ``flags`` are those of the command's that ``given`` lacks."""
+        for name, table in self.tables().items():
+            write_table(table, folder.path / f"{name}.csv")
         folder.write_json("metrics.json", self.metrics)
         saved_predictor(self.model).write(folder.path / "model")
-        if all(part.model.linear() is not None for part in self.model.parts):
-            coefficients = self.model.coefficients().reset_index(allow_duplicates=True)
-            write_table(coefficients, folder.path / "coefficients.csv")
         self.page().write(folder.path / "report.html")
-        given = flags["table"]
-        named = {key: value for key, value in flags.items() if key != "table"} | given.flags
+        named = (
+            {key: value for key, value in given.flags.items() if key != "table"} | flags | given.table.flags
+        )
         folder.record(
-            command, self.config, named, given.sources, TrainerSettings.of(self.config["trainer"]).device.type
+            command,
+            self.config,
+            named,
+            given.table.sources,
+            TrainerSettings.of(self.config["trainer"]).device.type,
         )
 
 

@@ -1,4 +1,4 @@
-"""A run folder appears whole or not at all, and one run at a time may write it."""
+"""The run folder: it appears whole or not at all, and one run at a time may write it."""
 
 import json
 import math
@@ -7,7 +7,6 @@ import platform
 import shutil
 import sys
 import time
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -26,11 +25,6 @@ FORMAT_VERSION = 2  # 1 did not list its files
 _LIBRARIES = ("numpy", "pandas", "scipy", "torch", "lightning")
 
 
-def new_name(command: str) -> Path:
-    """A folder under ``runs/`` that no other run will choose."""
-    return Path("runs") / f"{command}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
-
-
 @dataclass
 class RunFolder:
     """A run being written. ``path`` is a hidden draft beside ``target``, the folder that the user asked for."""
@@ -38,6 +32,11 @@ class RunFolder:
     path: Path
     target: Path
     started: float = field(default_factory=time.perf_counter)
+
+    @property
+    def logs(self) -> Path:
+        """Where a logger writes."""
+        return self.path / "logs"
 
     def write_json(self, name: str, content: Any) -> None:
         """Write strict JSON: an undefined number becomes null."""
@@ -53,7 +52,7 @@ class RunFolder:
         device: str = "cpu",
     ) -> None:
         """Write ``config.yaml`` and ``provenance.json``. Those ``inputs`` that are paths get a checksum."""
-        files = [each for each in inputs if isinstance(each, str | Path)]
+        files = [source for source in inputs if isinstance(source, str | Path)]
         for file in files:
             if Path(file).resolve().is_relative_to(self.target):
                 raise InputError(f"--out {self.target} holds the input {file}. Choose another --out.")
@@ -64,7 +63,7 @@ class RunFolder:
             "format_version": FORMAT_VERSION,
             "command": command,
             "flags": json.loads(json.dumps(dict(flags), default=str)),
-            "inputs": {str(each): checksum(each) for each in files},
+            "inputs": {str(file): checksum(file) for file in files},
             "versions": {"hsinet": version("hsinet"), "python": platform.python_version(), **used},
             "device": device,
             "seconds": round(time.perf_counter() - self.started, 2),
