@@ -42,7 +42,7 @@ def check_folds(table: Table, samples: Samples, folds: Sequence[Member]) -> None
             )
     if samples.labels is not None:
         seen = np.all([np.nansum(samples.y[member.train], 0) > 0 for member in folds], 0)
-        if unseen := [each for each, known in zip(samples.task.classes, seen, strict=True) if not known]:
+        if unseen := [label for label, known in zip(samples.task.classes, seen, strict=True) if not known]:
             table.note(f"All rows of class {some(unseen)} fall in one fold, where it cannot be learnt.")
 
 

@@ -65,7 +65,7 @@ class GroupedDataModule(LightningDataModule):
         self.task = one_of("task", task, ("auto", "regression", "classification"))
         self.own_tissue, self.tissues = one_of("data.own_tissue", own_tissue, (True, False)), tissues or {}
         if not isinstance(self.tissues, Mapping) or not all(
-            isinstance(each, Sequence) for each in self.tissues.values()
+            isinstance(names, Sequence) for names in self.tissues.values()
         ):
             raise InputError("data.tissues lists targets by tissue, as in +data.tissues.heartwood=[HWL,HWC].")
         self.outliers, self.bands_in_use = outliers, bands_in_use
@@ -99,10 +99,12 @@ class GroupedDataModule(LightningDataModule):
         filled = replace(table, spectra=with_stand_ins(table.spectra, table.bands))
         filled.require_spectra()
         tasks = self._tasks(filled, {name: column[usable] for name, column in values.items()}, groups)
-        check_names([each.task for each in tasks])
-        classes = next((each.labels for each in tasks if each.task.classes), None)
-        own = None if parts is None else fold_codes(table, parts[usable], self.fold, group, names[usable])
-        folds = self._splitter(table, group, groups).members(groups, self.seed, classes, own)
+        check_names([samples.task for samples in tasks])
+        classes = next((samples.labels for samples in tasks if samples.task.classes), None)
+        own_folds = (
+            None if parts is None else fold_codes(table, parts[usable], self.fold, group, names[usable])
+        )
+        folds = self._splitter(table, group, groups).members(groups, self.seed, classes, own_folds)
         folds = folds[:1] if self.test else folds
         for samples in tasks:
             check_folds(table, samples, folds)
@@ -121,7 +123,7 @@ class GroupedDataModule(LightningDataModule):
 
     def _loader(self, rows: np.ndarray, shuffle: bool) -> DataLoader:
         samples = self.study.tasks[0]
-        data = (torch.from_numpy(each[rows & samples.known]).float() for each in (samples.x, samples.y))
+        data = (torch.from_numpy(array[rows & samples.known]).float() for array in (samples.x, samples.y))
         return DataLoader(TensorDataset(*data), self.batch_size, shuffle)
 
     def _is_numeric(self, table: Table, name: str) -> bool:
@@ -140,8 +142,8 @@ class GroupedDataModule(LightningDataModule):
 
     def _where_scanned(self, table: Table, name: str, values: np.ndarray) -> np.ndarray:
         """A target's values, but for rows that have a spectrum and lack a tissue that it is predicted from."""
-        empty, own = empty_tissues(table.spectra, table.bands), self._tissue(table, name)
-        for tissue in empty if own is None else [own]:
+        empty, source = empty_tissues(table.spectra, table.bands), self._tissue(table, name)
+        for tissue in empty if source is None else [source]:
             lacking = empty[tissue] & ~np.all([*empty.values()], 0) & pd.notna(values)
             if count := np.count_nonzero(lacking):
                 table.note(f"{count:,} rows lack the {tissue} spectrum, so their {name!r} is not used.")

@@ -25,7 +25,14 @@ _FAMILIES, _UNASSAYED, _TREES, _BANDS, _PIXELS = 28, 4, 8, 61, 64
 def demo(out: Path | str | None = None, overwrite: bool = False) -> "Selection":
     """Simulate a progeny trial, then run ``extract`` and ``select`` on it.
 
-    ``out`` becomes the run folder of ``select``, and also holds ``scans/``, ``lab.csv`` and ``spectra.csv``.
+    Args:
+        out: The run folder of ``select``, which also gets ``scans/``, ``lab.csv`` and ``spectra.csv``.
+            With None, nothing is kept.
+        overwrite: Replace a finished run at ``out``.
+
+    Example:
+        >>> len(demo().ranking)  # doctest: +SKIP
+        28
     """
     scans, spectra, lab = (Path(name) for name in ("scans", "spectra.csv", "lab.csv"))
     shown = Path(out or ".")

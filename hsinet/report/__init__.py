@@ -1,1 +1,1 @@
-"""Plots and the HTML page."""
+"""The reports: each command's HTML page, its plots, and its answer in words."""

@@ -80,9 +80,12 @@ def leaderboard_page(
         ]
         parts += [] if sections else [_costs(rows)]
         sections.append(Section(f"Leaderboard for {target}", parts))
-    swept = [f"{model} was tuned inside each fold. On all rows, {own} won." for model, own in winners.items()]
+    swept = [
+        f"{model} was tuned inside each fold. On all rows, {setting} won."
+        for model, setting in winners.items()
+    ]
     sections.append(Section("How the models were compared", [method, *swept]))
-    sections += [Section(f"{name}: {each.heading}", each.parts) for each in best.sections]
+    sections += [Section(f"{name}: {section.heading}", section.parts) for section in best.sections]
     return Page(f"{board['model'].nunique()} models compared", answer, sections, best.notes)
 
 

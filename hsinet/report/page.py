@@ -21,6 +21,8 @@ class Section:
 
 @dataclass
 class Page:
+    """A report, which renders as one HTML file that needs no other."""
+
     title: str
     answer: Sequence[str]  # paragraphs in plain words
     sections: Sequence[Section]

@@ -1,5 +1,6 @@
 """The report on a sweep: the nested result, and which settings mattered."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,10 +43,10 @@ def importance(trials: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
     shares = {}
     for key in keys:
         levels = _levels(trials[key])
-        own = ranks[levels.index]
-        free = len(own) - levels.nunique()
-        within = ((own - own.groupby(levels).transform("mean")) ** 2).sum()
-        shares[key] = max(0, 1 - within / free / own.var()) if free > 0 and own.var() > 0 else np.nan
+        ranked = ranks[levels.index]
+        free = len(ranked) - levels.nunique()
+        within = ((ranked - ranked.groupby(levels).transform("mean")) ** 2).sum()
+        shares[key] = max(0, 1 - within / free / ranked.var()) if free > 0 and ranked.var() > 0 else np.nan
     return pd.Series(shares, dtype=float).sort_values(ascending=False)
 
 
@@ -126,9 +127,9 @@ def _effect_plot(trials: pd.DataFrame, key: str, loss: str) -> Plot:
             x = places + np.random.default_rng(0).uniform(-0.18, 0.18, len(places))
             medians = y.mask(off, np.inf).groupby(places).median().replace(np.inf, np.nan).dropna()
             axes.hlines(medians, medians.index - 0.3, medians.index + 0.3, color=GREY)
-            ticks = range(0, len(names), -(-len(names) // 16))
-            labels = [_word(names[each])[:20] for each in ticks]
-            tilt = 35 if sum(len(each) + 2 for each in labels) > 42 else 0
+            ticks = range(0, len(names), math.ceil(len(names) / 16))
+            labels = [_word(names[tick])[:20] for tick in ticks]
+            tilt = 35 if sum(len(label) + 2 for label in labels) > 42 else 0
             axes.set_xticks(ticks, labels, rotation=tilt, ha="right" if tilt else "center")
         else:
             x = numbers

@@ -58,8 +58,8 @@ def training_page(
     groups: np.ndarray,
     notes: Sequence[str],
 ) -> Page:
-    """``groups`` names each sample's group."""
-    held, shown = [each.held for each in findings], findings[:_DETAILED_TARGETS]
+    """The report on one model. ``groups`` names each sample's group."""
+    held, shown = [finding.held for finding in findings], findings[:_DETAILED_TARGETS]
     unseen = f"{group_column} groups" if group_column else "samples"
     method = (
         f"All figures are for {unseen} that the model never saw. {_counts(held, groups, group_column)} A guess "
@@ -72,9 +72,9 @@ def training_page(
     if len(findings) > len(shown):
         method += f" The first {len(shown)} targets are shown in detail."
     sections = [Section("Scores", [summary_table(held), method])]
-    sections += [Section(each.held.target, _details(each, group_column, groups)) for each in shown]
+    sections += [Section(finding.held.target, _details(finding, group_column, groups)) for finding in shown]
     subject = held[0].target if len(held) == 1 else f"{len(held)} traits"
-    answer = [_verdict(each.held, groups, unseen) for each in shown]
+    answer = [_verdict(finding.held, groups, unseen) for finding in shown]
     return Page(f"Predicting {subject} from spectra: {model}", answer, sections, notes)
 
 
@@ -85,8 +85,8 @@ def _counts(targets: Sequence[HeldOut], groups: np.ndarray, group_column: str | 
     text = f"{len(rows):,} of {len(groups):,} rows"
     if (total := len(set(groups))) < len(groups):
         text += f", from {len(set(groups[rows])):,} of {total:,} {'groups' if group_column else 'samples'},"
-    times = f", {repeats} times over" * (repeats > 1)
-    return f"{text} were held out, in {folds} fold{'s' * (folds > 1)}{times}."
+    times = f", {repeats} times over" if repeats > 1 else ""
+    return f"{text} were held out, in {folds} {'folds' if folds > 1 else 'fold'}{times}."
 
 
 def _verdict(held: HeldOut, groups: np.ndarray, unseen: str) -> str:
@@ -119,15 +119,16 @@ def _details(
     if group_column:
         parts.append(plots.error_by_group(held, group_column, groups[held.rows]))
     if "components" in last:
-        *in_folds, refit = (int(each["components"][outputs].max()) for each in finding.diagnostics)
+        *in_folds, refit = (int(fit["components"][outputs].max()) for fit in finding.diagnostics)
         span = " to ".join(map(str, dict.fromkeys([min(in_folds), max(in_folds)]))) if in_folds else ""
-        parts.append(f"PLS components used: {refit} in the refit{f', and {span} in the folds' * bool(span)}.")
+        elsewhere = f", and {span} in the folds" if span else ""
+        parts.append(f"PLS components used: {refit} in the refit{elsewhere}.")
     if "inner_error" in last and np.isfinite(last["inner_error"]).all():
-        errors = np.array([each["inner_error"][outputs].mean(0) for each in finding.diagnostics])
+        errors = np.array([fit["inner_error"][outputs].mean(0) for fit in finding.diagnostics])
         parts.append(plots.error_by_components(held, errors, refit))
     if "losses" in last:
         parts.append(
-            plots.learning_curves([each["losses"] for each in finding.diagnostics], int(last["epochs"]))
+            plots.learning_curves([fit["losses"] for fit in finding.diagnostics], int(last["epochs"]))
         )
     if finding.blend:
         shares = pd.Series(finding.blend).nlargest(_NAMED_PARTS).map("{:.0%}".format)
@@ -169,20 +170,20 @@ def _details(
 def _score_table(held: HeldOut) -> pd.DataFrame:
     rows = {"all held-out rows": held.scores()}
     if len(np.unique(held.repeat)) > 1:
-        each = pd.DataFrame([one.scores() for one in held.by(held.repeat)])
-        rows |= {"mean of repeats": each.mean().to_dict(), "SD of repeats": each.std().to_dict()}
+        repeats = pd.DataFrame([repeat.scores() for repeat in held.by(held.repeat)])
+        rows |= {"mean of repeats": repeats.mean().to_dict(), "SD of repeats": repeats.std().to_dict()}
     return pd.DataFrame(rows).T.rename(columns=_name).rename_axis("").reset_index()
 
 
 def _class_table(held: HeldOut) -> pd.DataFrame:
     over = "repeats" if len(np.unique(held.repeat)) > 1 else "folds"
     parts = held.by(held.repeat if over == "repeats" else held.fold)
-    spread = pd.DataFrame([class_accuracies(each.confusion()) for each in parts]).std()
+    sds = pd.DataFrame([class_accuracies(part.confusion()) for part in parts]).std()
     matrix = held.confusion()
     with np.errstate(invalid="ignore"):
         f1 = 2 * matrix.diagonal() / (matrix.sum(0) + matrix.sum(1))
     accuracies = [
-        f"{cell(mean)} ± {cell(sd)}" for mean, sd in zip(class_accuracies(matrix), spread, strict=True)
+        f"{cell(mean)} ± {cell(sd)}" for mean, sd in zip(class_accuracies(matrix), sds, strict=True)
     ]
     return pd.DataFrame(
         {

@@ -1,5 +1,6 @@
 """The plots of a model's validation."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 
@@ -15,7 +16,7 @@ _MOST_CURVES = 12
 
 
 def observed_predicted(held: HeldOut) -> Plot:
-    averaged = ", averaged over the repeats" * (len(np.unique(held.repeat)) > 1)
+    averaged = ", averaged over the repeats" if len(np.unique(held.repeat)) > 1 else ""
     plot = Plot(f"Each point is a held-out row{averaged}. A perfect model lies on the line.")
     points = pd.DataFrame({"observed": held.observed, "predicted": held.predicted}).groupby(held.rows).mean()
     with drawing(plot) as axes:
@@ -36,8 +37,8 @@ def confusion(held: HeldOut) -> Plot:
     )
     with drawing(plot, 7 if plot.wide else 3.4) as axes:
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-        ticks = range(0, count, -(-count // 35))
-        names = [_short(held.classes[each]) for each in ticks]
+        ticks = range(0, count, math.ceil(count / 35))
+        names = [_short(held.classes[tick]) for tick in ticks]
         axes.set_xticks(ticks, names, rotation=40, ha="right", rotation_mode="anchor")
         axes.set_yticks(ticks, names)
         axes.set(xlabel="predicted", ylabel="observed")
@@ -99,7 +100,7 @@ def learning_curves(losses: Sequence[np.ndarray], kept: int) -> Plot:
     """``losses`` is (epochs, training and validation) for each fold and then the refit."""
     plot = Plot(f"Learning curves of the folds (faint) and of the refit, which keeps epoch {kept}.")
     with drawing(plot) as axes:
-        for curve, faint in [*((each, True) for each in losses[:-1][:_MOST_CURVES]), (losses[-1], False)]:
+        for curve, faint in [*((fold, True) for fold in losses[:-1][:_MOST_CURVES]), (losses[-1], False)]:
             for values, colour, name in zip(
                 curve.T, (BLUE, ORANGE), ("training", "inner validation"), strict=True
             ):
@@ -107,7 +108,7 @@ def learning_curves(losses: Sequence[np.ndarray], kept: int) -> Plot:
                     style = {"alpha": 0.2, "linewidth": 0.8} if faint else {"label": name}
                     axes.plot(np.arange(len(values)) + 1, values, color=colour, **style)
         axes.locator_params("x", integer=True)
-        top = np.nanmax([each[0] for each in losses])
+        top = np.nanmax([curve[0] for curve in losses])
         axes.set(xlabel="epoch", ylabel="loss", ylim=(0, 1.2 * top or 1))
         axes.legend()
     return plot
@@ -119,7 +120,7 @@ def by_wavelength(bands: Bands, values: np.ndarray, unit: str, caption: str, lin
         for tissue, part in bands.tissues.items():
             nm = bands.wavelengths[part]
             holes = np.flatnonzero(np.diff(nm) > 5 * np.ptp(nm) / len(nm)) + 1
-            broken = (np.insert(each, holes, np.nan) for each in (nm, values[part]))
+            broken = (np.insert(series, holes, np.nan) for series in (nm, values[part]))
             axes.plot(*broken, "o-" if len(nm) < 30 else "-", linewidth=1, label=tissue)
         axes.axhline(line, color=GREY, linewidth=0.8)
         axes.set(xlabel="wavelength (nm)", ylabel=textwrap.fill(unit, 36, max_lines=2))

@@ -12,8 +12,9 @@ from sklearn.cross_decomposition import PLSRegression
 
 import hsinet
 from hsinet.commands.settings.space import Space
+from hsinet.commands.settings.study import StudyInput
+from hsinet.formats.tables.table_input import TableInput
 from hsinet.training import dispatch
-from hsinet.training.cross_validation import read_study
 from hsinet.tuning.search import Search
 
 SMALL = ["model=mlp", "model.hidden=[4]", "model.patience=null", "trainer.max_epochs=9"]
@@ -207,7 +208,7 @@ def test_a_swept_seed_changes_the_networks_and_not_the_folds(table):
 @pytest.mark.parametrize(("model", "layers"), [("mlp", [[64], [64, 64]]), ("conv1d", [[16], [16, 16]])])
 def test_the_eucalyptus_grid_is_the_papers(table, model, layers):
     space = Space("sweep", ["experiment=eucalyptus", f"model={model}"], None)
-    study = read_study(space.base, {"table": table, "target": "grade", "group": "none"})
+    study = StudyInput(TableInput(table), "grade", "none").read(space.base)
     configs = [each.config for each in Search(space, space.models, study.tasks).first]
     swept = [
         [each["model"][key] for key in ("activation", "hidden", "optimizer", "batch_size")]

@@ -28,7 +28,7 @@ def may_add(config: Mapping[str, Any], key: str, citations: Iterable[str]) -> bo
         if not isinstance(node, Mapping) or name not in node:
             opened = any(fnmatchcase(key, pattern) and depth >= pattern.count(".") for pattern in _OPEN)
             return (
-                foreign or opened or any(f"{key}.".startswith(f"{each.rstrip('.')}.") for each in citations)
+                foreign or opened or any(f"{key}.".startswith(f"{cite.rstrip('.')}.") for cite in citations)
             )
         if isinstance(node := node[name], Mapping) and "_target_" in node:
             foreign = not str(node["_target_"]).startswith("hsinet.")

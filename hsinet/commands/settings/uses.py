@@ -51,13 +51,13 @@ class Use:
 
     @property
     def numbers_only(self) -> bool:
-        return bool(self.tasks) and not any(each.task.classes for each in self.tasks)
+        return bool(self.tasks) and not any(samples.task.classes for samples in self.tasks)
 
     @property
     def single_traits(self) -> bool:
         """Whether no two numeric targets are ever fitted together."""
         return self.lacks("several_traits") or (
-            bool(self.tasks) and all(len(each.task.targets) == 1 for each in self.tasks)
+            bool(self.tasks) and all(len(samples.task.targets) == 1 for samples in self.tasks)
         )
 
     @property
@@ -81,8 +81,8 @@ class Use:
 
 
 @dataclass(frozen=True)
-class Rule:
-    """Some settings have no effect ``when`` a condition holds.
+class IdleRule:
+    """A rule that some settings are idle, and have no effect, ``when`` a condition holds.
 
     Attributes:
         settings: Patterns of ``key`` or ``key=value``, with spaces between them.
