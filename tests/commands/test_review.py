@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -67,6 +68,8 @@ def pots(tmp_path):
 def chromium():
     with sync_playwright() as playwright:
         program = shutil.which("chromium") or shutil.which("chromium-browser")
+        if not program and not os.access(playwright.chromium.executable_path, os.X_OK):
+            pytest.skip("Chromium is not installed")
         browser = playwright.chromium.launch(executable_path=program, args=QUIET)
         yield browser
         browser.close()
