@@ -1,1 +1,35 @@
-"""Lightning modules that fit a pack of members at once."""
+"""The models: Lightning modules that fit a pack of members (folds, seeds, settings) at once.
+
+Each builds without arguments, as its file in ``configs/model`` would build it.
+
+>>> from hsinet.models import MLP
+>>> MLP().hidden, MLP().preprocess.components
+([64], 128)
+"""
+
+from importlib import import_module
+from typing import Any
+
+# Lightning and numba take seconds to import, so each model loads its module on first use.
+_HOMES = {
+    "Auto": "auto",
+    "Conv1D": "conv1d",
+    "Forest": "forests",
+    "KernelRidge": "kernel_ridge",
+    "LDA": "lda",
+    "MLP": "mlp",
+    "OwnModule": "own_module",
+    "PLS": "pls",
+    "RankHead": "rank_head",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

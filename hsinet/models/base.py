@@ -1,5 +1,7 @@
-"""What every model has in common: one ``Trainer.fit`` fits a whole pack of independent members."""
+"""The base class of all models. One ``Trainer.fit`` fits a whole pack of independent members."""
 
+import functools
+import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -46,16 +48,32 @@ class Model(LightningModule):
     per_member: ClassVar[tuple[str, ...]] = ()
     #: Whether ``trainer.max_epochs`` applies.
     iterative: ClassVar[bool] = False
+    #: The settings of its ``Preprocess``, if it is given none.
+    default_preprocess: ClassVar[Mapping[str, Any]] = {}
+    #: Buffers that files of 0.1 hold under another name. Each class has its own, since users name buffers too.
+    renamed_buffers: ClassVar[Mapping[str, str]] = {}
 
-    def __init__(self, preprocess: Preprocess) -> None:
+    def __init_subclass__(cls) -> None:
+        """Let every constructor, a user's too, take the ``name`` that labels a model in its config file."""
+        super().__init_subclass__()
+        if not (construct := vars(cls).get("__init__")):
+            return
+
+        @functools.wraps(construct)
+        def without_name(self: Model, *args: Any, name: str = "", **settings: Any) -> None:
+            construct(self, *args, **settings)
+
+        cls.__init__ = without_name  # type: ignore[method-assign, assignment]
+
+    def __init__(self, preprocess: Preprocess | None = None, *, name: str = "") -> None:
         super().__init__()
         self.to("cpu")  # whatever the default device is: only a Trainer moves a model
         self.automatic_optimization = False
-        self.preprocess = preprocess
+        self.preprocess = Preprocess(**self.default_preprocess) if preprocess is None else preprocess
         self.members: Sequence[Member] = [Member(np.zeros(0, bool))]
 
     def bind(self, task: Task) -> None:
-        """Learn the task's shapes. Called before fitting and before loading."""
+        """Take on the task's shapes. Called before fitting and before loading."""
         self.task = task
         self.preprocess.bind(task.bands)
         if self.preprocess.components and not self.iterative:
@@ -91,7 +109,7 @@ class Model(LightningModule):
 
     def parameter_count(self) -> int:
         """How many numbers one member has learnt."""
-        return sum(each.numel() for each in self.state_dict().values()) // len(self.members)
+        return sum(tensor.numel() for tensor in self.state_dict().values()) // len(self.members)
 
     def diagnostics(self) -> dict[str, np.ndarray]:
         """What the fit showed, for the report. Every array has the member axis first."""
@@ -118,7 +136,7 @@ class Model(LightningModule):
 
     def sensitivity(self, x: Tensor) -> Tensor | None:
         """The first member's mean absolute gradient per band SD, (outputs, bands); None if it has no gradient."""
-        x = x[:: -(-len(x) // 64)].clone().requires_grad_()
+        x = x[:: math.ceil(len(x) / 64)].clone().requires_grad_()
         with torch.enable_grad(), exact_float32:
             predicted = self(x)[0]
             if not predicted.requires_grad:
@@ -130,9 +148,9 @@ class Model(LightningModule):
         """Each member's value of a ``per_member`` setting."""
         return [member.settings.get(name, getattr(self, name)) for member in self.members]
 
-    def remember(self, **learnt: Tensor) -> None:
+    def remember(self, **fitted: Tensor) -> None:
         """Keep fitted tensors, each with the member axis first."""
-        for name, tensor in learnt.items():
+        for name, tensor in fitted.items():
             self.register_buffer(name, tensor)
 
     def member_state(self, index: int) -> dict[str, Tensor]:
@@ -145,13 +163,13 @@ class Model(LightningModule):
     def restore(self, state: Mapping[str, Tensor]) -> None:
         """Become the pack of one that :meth:`member_state` gave."""
         for name, tensor in state.items():
-            owner, _, leaf = name.rpartition(".")
+            owner, _, leaf = self.renamed_buffers.get(name, name).rpartition(".")
             self.get_submodule(owner).register_buffer(leaf, tensor)
         self.eval()
 
     def on_fit_start(self) -> None:
         train = np.stack([member.train for member in self.members]) & self.samples.known
-        x, y, mask = (as_tensor(each, self.device) for each in (self.samples.x, self.samples.y, train))
+        x, y, mask = (as_tensor(array, self.device) for array in (self.samples.x, self.samples.y, train))
         self.pack = Pack(self.samples, self.members, x, y, mask)
 
     def train_dataloader(self) -> Iterable[int]:

@@ -1,7 +1,7 @@
 """The one-dimensional convolutional network."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from hsinet.errors import InputError, whole
 from hsinet.models.network import Network, widths
@@ -9,10 +9,22 @@ from hsinet.nn.architectures import Body, ConvBody
 
 
 class Conv1D(Network):
-    """Convolutions with these ``channels``, dense layers of the ``hidden`` widths at each position, then pooling.
+    """A convolutional network along the spectrum. By default it sees the first derivative.
 
-    The other settings are those of :class:`Network`.
+    Args:
+        channels: The count of filters in each convolution.
+        hidden: The widths of the dense layers that follow, applied at each position.
+        kernel_size, stride: Of each convolution, in bands.
+        pool: The width of the final max pooling.
+        dropout: The share of the last layer's inputs that each step drops.
+        **settings: Those of :class:`~hsinet.models.network.Network`.
+
+    Example:
+        >>> Conv1D(channels=[4, 8], kernel_size=5).channels
+        [4, 8]
     """
+
+    default_preprocess: ClassVar = {"derivative": 1, "window": None}
 
     def __init__(
         self,
@@ -21,9 +33,10 @@ class Conv1D(Network):
         kernel_size: int = 9,
         stride: int = 3,
         pool: int = 2,
+        dropout: float = 0.2,
         **settings: Any,
     ) -> None:
-        super().__init__(**settings)
+        super().__init__(dropout=dropout, **settings)
         self.channels, self.hidden = widths("model.channels", channels), widths("model.hidden", hidden)
         if not self.channels:
             raise InputError("model.channels needs at least one width. Without convolutions, use model=mlp.")

@@ -27,23 +27,28 @@ class _Grove(NamedTuple):
 
 
 class Forest(OneByOne):
-    """The mean of many decision trees.
+    """A forest: the mean of many decision trees. The defaults are those of ``model=extra_trees``.
 
     Args:
+        preprocess: What the spectra go through first. None centres and scales each band.
         thresholds: ``best`` (a random forest) or ``random`` (extremely randomised trees).
         min_leaf: The fewest rows in a leaf.
         features: The share of the bands that each split tries, or ``sqrt``.
         bootstrap: Grow each tree on a resample of the groups. For classes, this gives the out-of-bag accuracy.
         class_weight: ``balanced`` gives every class the same total weight.
         joint: One forest for all numeric targets, each in units of its standard deviation.
+
+    Example:
+        >>> Forest(thresholds="best", features="sqrt", bootstrap=True).trees
+        500
     """
 
-    importance: Tensor  # (members, lessons, bands)
+    importance: Tensor  # (members, fits, bands)
     out_of_bag: Tensor  # (members, 1, 1)
 
     def __init__(
         self,
-        preprocess: Preprocess,
+        preprocess: Preprocess | None = None,
         thresholds: str = "random",
         trees: int = 500,
         min_leaf: int = 3,
@@ -65,18 +70,18 @@ class Forest(OneByOne):
         self.balanced = one_of("model.class_weight", class_weight, (None, "balanced")) is not None
         self.joint = one_of("model.joint", joint, (True, False))
 
-    def learn(self, lesson: TrainingSet) -> State:
-        x, y = _single(lesson.x), lesson.y.cpu().numpy()
-        weight, mean, spread = np.ones(len(x)), np.zeros(1), np.ones(1)
+    def learn(self, train: TrainingSet) -> State:
+        x, y = _single(train.x), train.y.cpu().numpy()
+        weight, mean, std = np.ones(len(x)), np.zeros(1), np.ones(1)
         if not self.task.classes:
-            mean, spread = y.mean(0), np.where(np.ptp(y, axis=0) > 0, y.std(0), 1)
+            mean, std = y.mean(0), np.where(np.ptp(y, axis=0) > 0, y.std(0), 1)
         elif self.balanced:
             weight = 1 / (y @ y.sum(0))
-        scaled, ranks = np.ascontiguousarray((y - mean) / spread), self._ranks(x)
+        scaled, ranks = np.ascontiguousarray((y - mean) / std), self._ranks(x)
 
         def grove(first: int) -> _Grove:
-            random = np.random.default_rng([lesson.seed, first])
-            draws = self._draws(lesson.groups, min(_GROVE, self.trees - first), random)
+            random = np.random.default_rng([train.seed, first])
+            draws = self._draws(train.groups, min(_GROVE, self.trees - first), random)
             return self._grove(x, ranks, scaled, weight * draws, random)
 
         links, cuts, values, explained, votes = zip(
@@ -86,14 +91,14 @@ class Forest(OneByOne):
         state = {
             "links": _joined(links),
             "thresholds": _joined(cuts),
-            "values": _joined(values) * spread + mean,
+            "values": _joined(values) * std + mean,
         }
         state["importance"] = importance / (importance.sum() or 1)
         if self.bootstrap and self.task.classes:
             tally = np.sum(votes, 0)
             right = (tally.argmax(1) == y.argmax(1))[tally.any(1)]
             state["out_of_bag"] = np.array([right.mean() if len(right) else np.nan])
-        return {name: as_tensor(array, lesson.x.device) for name, array in state.items()}
+        return {name: as_tensor(array, train.x.device) for name, array in state.items()}
 
     def answer(self, state: State, x: Tensor) -> Tensor:
         links, cuts, values = (state[name].cpu().numpy() for name in ("links", "thresholds", "values"))
@@ -112,7 +117,7 @@ class Forest(OneByOne):
         shown = {"importance": self.importance[members, self.place[..., 0]]}
         if self.bootstrap and self.task.classes:
             shown["out_of_bag_accuracy"] = self.out_of_bag.flatten()
-        return {name: each.cpu().numpy() for name, each in shown.items()}
+        return {name: tensor.cpu().numpy() for name, tensor in shown.items()}
 
     def member_bytes(self, samples: Samples) -> int:
         outputs = samples.task.outputs

@@ -1,5 +1,7 @@
 """Kernel ridge regression with a Gaussian (RBF) kernel."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -26,17 +28,24 @@ STRENGTHS = tuple(10.0**power for power in range(-7, 3))
 
 
 class KernelRidge(OneByOne):
-    """Ridge regression of centred targets on ``exp(-gamma * squared distance)``.
+    """Kernel ridge regression of centred targets on ``exp(-gamma * squared distance)``.
 
     Args:
+        preprocess: What the spectra go through first. None centres and scales each band.
         alpha: The ridge strength, or None to choose it per target on inner grouped folds.
         gamma: A number, ``auto`` for 1 / bands, or None to choose it likewise.
         landmarks: With over twice as many training rows, the kernel is taken against this many of them.
+
+    Example:
+        >>> KernelRidge(alpha=0.5, gamma="auto").alpha
+        0.5
     """
+
+    renamed_buffers: ClassVar = {"level": "target_mean"}
 
     def __init__(
         self,
-        preprocess: Preprocess,
+        preprocess: Preprocess | None = None,
         alpha: float | None = None,
         gamma: float | str | None = None,
         landmarks: int = 1000,
@@ -46,14 +55,14 @@ class KernelRidge(OneByOne):
         self.gamma = gamma if gamma in (None, "auto") else number("model.gamma", gamma)
         self.landmarks = whole("model.landmarks", landmarks, least=16, most=10_000)
 
-    def learn(self, lesson: TrainingSet) -> State:
-        x, mean, gain = standardised(lesson.x, self.preprocess.scale)
-        level = lesson.y.mean(0)
-        y, chosen = lesson.y - level, lesson.support(self.landmarks)
+    def learn(self, train: TrainingSet) -> State:
+        x, mean, gain = standardised(train.x, self.preprocess.scale)
+        target_mean = train.y.mean(0)
+        y, chosen = train.y - target_mean, train.support(self.landmarks)
         support = x if len(chosen) == len(x) else x[chosen]
         distances = squared_distances(x, support)
         gammas, strengths = self._gammas(x), x.new_tensor(STRENGTHS if self.alpha is None else [self.alpha])
-        state = {"mean": mean, "gain": gain, "support": support, "level": level}
+        state = {"mean": mean, "gain": gain, "support": support, "target_mean": target_mean}
         if len(gammas) == len(strengths) == 1 and not self.task.classes:  # nothing to choose or calibrate
             kernel = distances.mul_(-gammas[0]).exp_()
             if support is x:
@@ -68,19 +77,19 @@ class KernelRidge(OneByOne):
         def path(gamma: Tensor) -> RidgePath:
             kernel = (distances * -gamma).exp_()
             if support is x:
-                return dual_path(kernel, y, lesson.sizes, strengths)
-            return primal_path(kernel, y, lesson.sizes, strengths, landmark_basis(kernel[chosen]))
+                return dual_path(kernel, y, train.sizes, strengths)
+            return primal_path(kernel, y, train.sizes, strengths, landmark_basis(kernel[chosen]))
 
         duals, residuals = map(torch.cat, zip(*side_by_side(path, gammas.unbind(), x.device), strict=True))
         best = squared_errors(residuals, pooled=bool(self.task.classes)).argmin(0)
         outputs = torch.arange(len(best), device=x.device)
         if self.task.classes:
-            state["calibration"] = calibrate(lesson.y - residuals[best[0]], lesson.y)
+            state["calibration"] = calibrate(train.y - residuals[best[0]], train.y)
         return state | {"duals": duals[best, :, outputs].T, "gammas": gammas[best // len(strengths)]}
 
     def answer(self, state: State, x: Tensor) -> Tensor:
         distances = squared_distances((x - state["mean"]) * state["gain"], state["support"])
-        scores = state["level"].expand(len(x), -1)
+        scores = state["target_mean"].expand(len(x), -1)
         for gamma in state["gammas"].unique():
             scores = scores + (distances * -gamma).exp_() @ (state["duals"] * (state["gammas"] == gamma))
         return probabilities(scores, state["calibration"]) if self.task.classes else scores

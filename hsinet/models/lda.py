@@ -16,14 +16,19 @@ SHRINKAGES = (0.9, 0.5, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6, 1e-
 
 
 class LDA(OneByOne):
-    """Gaussian classes with one covariance.
+    """Linear discriminant analysis: Gaussian classes with one covariance.
 
     Args:
+        preprocess: What the spectra go through first. None centres and scales each band.
         shrinkage: How far the covariance moves towards a sphere. None chooses the value with the least Brier
             score on inner grouped folds.
+
+    Example:
+        >>> LDA(shrinkage=0.1).shrinkage
+        0.1
     """
 
-    def __init__(self, preprocess: Preprocess, shrinkage: float | None = None) -> None:
+    def __init__(self, preprocess: Preprocess | None = None, shrinkage: float | None = None) -> None:
         super().__init__(preprocess)
         self.shrinkage = None if shrinkage is None else number("model.shrinkage", shrinkage, below=1)
 
@@ -35,29 +40,29 @@ class LDA(OneByOne):
             )
         super().bind(task)
 
-    def learn(self, lesson: TrainingSet) -> State:
-        x, mean, gain = standardised(lesson.x, self.preprocess.scale)
-        shrinkage = self._chosen(lesson) if self.shrinkage is None else self.shrinkage
+    def learn(self, train: TrainingSet) -> State:
+        x, mean, gain = standardised(train.x, self.preprocess.scale)
+        shrinkage = self._chosen(train) if self.shrinkage is None else self.shrinkage
         if shrinkage == 0:  # as in MASS::lda; the scale matters only where the covariance is singular
-            within = standardised(within_classes(x, lesson.y)[1])[2]
+            within = standardised(within_classes(x, train.y)[1])[2]
             x, gain = x.mul_(within), gain * within
-        slopes, intercepts = discriminants(x, lesson.y, x.new_tensor([shrinkage]))
+        slopes, intercepts = discriminants(x, train.y, x.new_tensor([shrinkage]))
         return {"mean": mean, "slopes": slopes[0] * gain[:, None], "intercepts": intercepts[0]}
 
     def answer(self, state: State, x: Tensor) -> Tensor:
         return torch.addmm(state["intercepts"], x - state["mean"], state["slopes"]).softmax(1)
 
-    def _chosen(self, lesson: TrainingSet) -> float:
-        if len(lesson.sizes) < 2:
+    def _chosen(self, train: TrainingSet) -> float:
+        if len(train.sizes) < 2:
             return SHRINKAGES[0]
-        folds = as_tensor(lesson.folds, lesson.x.device)
+        folds = as_tensor(train.folds, train.x.device)
 
         def brier(fold: Tensor) -> Tensor:
             held = folds == fold
-            x, mean, gain = standardised(lesson.x[~held], self.preprocess.scale)
-            slopes, intercepts = discriminants(x, lesson.y[~held], x.new_tensor(SHRINKAGES))
-            predicted = (((lesson.x[held] - mean) * gain) @ slopes + intercepts).softmax(-1)
-            return (predicted - lesson.y[held]).square().sum((1, 2))
+            x, mean, gain = standardised(train.x[~held], self.preprocess.scale)
+            slopes, intercepts = discriminants(x, train.y[~held], x.new_tensor(SHRINKAGES))
+            predicted = (((train.x[held] - mean) * gain) @ slopes + intercepts).softmax(-1)
+            return (predicted - train.y[held]).square().sum((1, 2))
 
         scores = side_by_side(brier, folds.unique().unbind(), folds.device)
         return SHRINKAGES[int(torch.stack(scores).sum(0).argmin())]

@@ -1,14 +1,25 @@
 """The multilayer perceptron."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from hsinet.models.network import Network, widths
 from hsinet.nn.architectures import Body, DenseBody
 
 
 class MLP(Network):
-    """Dense layers of the widths in ``hidden``. The other settings are those of :class:`Network`."""
+    """A multilayer perceptron. By default it sees 128 principal components of the first derivative.
+
+    Args:
+        hidden: The widths of its dense layers.
+        **settings: Those of :class:`~hsinet.models.network.Network`.
+
+    Example:
+        >>> MLP(hidden=[64, 32], lr=0.01).hidden
+        [64, 32]
+    """
+
+    default_preprocess: ClassVar = {"derivative": 1, "window": None, "components": 128}
 
     def __init__(self, hidden: Sequence[int] = (64,), **settings: Any) -> None:
         super().__init__(**settings)

@@ -1,6 +1,8 @@
 """The Lightning module that every network trains in. A subclass only names its body."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -24,9 +26,16 @@ _CPU_PACK_BYTES = 8 * _CPU_STEP_BYTES  # more would share the set-up, but a kill
 
 
 class Network(Model):
-    """Each member is ``ensemble`` networks, which differ in their seed and in the inner fold that stops them.
+    """The base of all neural networks. A subclass gives :meth:`make_body`.
+
+    Each member is ``ensemble`` networks, which differ in their seed and in the inner fold that stops them.
 
     Args:
+        preprocess: What the spectra go through first. None takes the class's ``default_preprocess``.
+        activation: ``relu``, ``tanh`` or ``sigmoid``.
+        optimizer: ``adam`` or ``rmsprop``, with the learning rate ``lr`` and decoupled ``weight_decay``.
+        batch_size: The rows in one step.
+        ensemble: How many seeds are averaged.
         patience: Stop after so many epochs without a better loss on one inner fold, and go back to the best
             weights. None trains every epoch on all training rows.
         dropout: The share of the last layer's inputs that each step drops.
@@ -37,12 +46,13 @@ class Network(Model):
     iterative = True
     training_loop = TrainingLoop
     per_member = ("activation", "optimizer", "lr", "weight_decay", "dropout", "patience")
-    level: Tensor  # (members, outputs) the targets' training means
-    spread: Tensor  # (members, outputs) and standard deviations
+    renamed_buffers: ClassVar = {"level": "target_mean", "spread": "target_std"}
+    target_mean: Tensor  # (members, outputs) over the training rows
+    target_std: Tensor  # (members, outputs)
 
     def __init__(
         self,
-        preprocess: Preprocess,
+        preprocess: Preprocess | None = None,
         activation: str = "relu",
         optimizer: str = "adam",
         lr: float = 1e-3,
@@ -63,7 +73,7 @@ class Network(Model):
         self.patience = None if patience is None else whole("model.patience", patience)
         self.ensemble = whole("model.ensemble", ensemble, most=100)
         self.class_weight = one_of("model.class_weight", class_weight, (None, "balanced"))
-        self.own_head = head
+        self.given_head = head
         self.weights = nn.Module()  # buffers of (members × ensemble, ...)
 
     def make_body(self, bands: int) -> Body:
@@ -71,62 +81,62 @@ class Network(Model):
 
     def bind(self, task: Task) -> None:
         super().bind(task)
-        if self.own_head and task.classes:
+        if self.given_head and task.classes:
             raise InputError(
                 f"A rank head orders numbers, but {task.targets[0]!r} holds classes. Use model=mlp."
             )
         self.body = self.make_body(self.preprocess.width)
-        self.head = self.own_head or (CrossEntropy() if task.classes else SquaredError())
+        self.head = self.given_head or (CrossEntropy() if task.classes else SquaredError())
 
     def on_train_start(self) -> None:
         batch_size = min(self.batch_size, len(self.pack.x))
-        self.lessons, self.learners = self._lessons(), self._learners(batch_size)
+        self.data, self.networks = self._training_data(), self._network_states(batch_size)
         at_once = len(self.members)
         if self.device.type == "cpu":  # as many members as fit the cache take a whole epoch, then the next
             at_once = max(1, _CPU_STEP_BYTES // self._step_bytes(batch_size))
-        self.descents = [
-            self.training_loop(self.body, self.head, self.lessons[own], self.learners[own], batch_size)
-            for own in even_slices(len(self.learners), at_once * self.ensemble)
+        self.loops = [
+            self.training_loop(self.body, self.head, self.data[part], self.networks[part], batch_size)
+            for part in even_slices(len(self.networks), at_once * self.ensemble)
         ]
 
     def training_step(self, batch: int) -> None:
-        active = [each.learners[index] for each in self.descents for index in each.active]
-        for descent in self.descents:
-            if descent.active:
-                descent.run_epoch(last=self.current_epoch + 1 == self.trainer.max_epochs)
-        self.trainer.should_stop = not any(each.active for each in self.descents)
+        active = [loop.networks[index] for loop in self.loops for index in loop.active]
+        for loop in self.loops:
+            if loop.active:
+                loop.run_epoch(last=self.current_epoch + 1 == self.trainer.max_epochs)
+        self.trainer.should_stop = not any(loop.active for loop in self.loops)
         if self.logger:
-            training, validation = np.mean([each.losses[-1] for each in active], 0)
+            training, validation = np.mean([network.losses[-1] for network in active], 0)
             shown = {"training_loss": training, "validation_loss": validation, "networks": len(active)}
             self.logger.log_metrics(shown, step=self.current_epoch)
 
     def on_train_end(self) -> None:
-        for name in self.descents[0].best:
-            self.weights.register_buffer(name, torch.cat([each.best[name] for each in self.descents]))
-        del self.descents
+        for name in self.loops[0].best:
+            self.weights.register_buffer(name, torch.cat([loop.best[name] for loop in self.loops]))
+        del self.loops
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._answers(self._each_network(self.preprocess(x, torch.float32)), x.dtype)
+        return self._outputs(self._each_network(self.preprocess(x, torch.float32)), x.dtype)
 
     @torch.no_grad()
     def predict_held_out(self, pack: Pack) -> Tensor:
         predicted = pack.y.new_zeros(len(pack.train), *pack.y.shape)
         rows, _ = padded_rows(~pack.train)
         if rows.numel():
-            pieces = self.lessons.pieces(self._each_network(rows), self.body.floats)
+            pieces = self.data.pieces(self._each_network(rows), self.body.floats)
             member = torch.arange(len(rows), device=rows.device)[:, None]
-            predicted[member, rows] = torch.cat([self._answers(each, pack.y.dtype) for each in pieces], 1)
-        del self.lessons
+            predicted[member, rows] = torch.cat([self._outputs(piece, pack.y.dtype) for piece in pieces], 1)
+        del self.data
         return predicted
 
-    def _answers(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
+    def _outputs(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
         """Each network's standardised spectra (networks, rows, bands) to (members, rows, outputs)."""
         weights = dict(self.weights.named_buffers())
         activations = [name for name in self.setting("activation") for _ in range(self.ensemble)]
         output = self.head(weights, self.body(weights, inputs, activations)).unflatten(0, (-1, self.ensemble))
         if self.task.classes:
             return output.to(dtype).softmax(-1).mean(1)
-        return output.to(dtype).mean(1) * self.spread[:, None] + self.level[:, None]
+        return output.to(dtype).mean(1) * self.target_std[:, None] + self.target_mean[:, None]
 
     def row_floats(self) -> int:
         return self.ensemble * (2 * len(self.task.bands) + self.body.floats)
@@ -134,71 +144,82 @@ class Network(Model):
     def parameter_count(self) -> int:
         rng = np.random.default_rng(0)
         initial = self.body.initial(rng) | self.head.initial(self.body.features, self.task.outputs, rng)
-        return self.ensemble * sum(each.size for each in initial.values())
+        return self.ensemble * sum(weight.size for weight in initial.values())
 
     def member_bytes(self, samples: Samples) -> int:
         rows, bands = samples.x.shape
-        own_spectra = 28 * rows * bands if self.preprocess.per_member else 0
+        spectra = 28 * rows * bands if self.preprocess.per_member else 0
         if self.preprocess.width < len(self.preprocess.bands):
-            own_spectra += 8 * (rows + bands) * self.preprocess.width
-        lessons = 48 * self.ensemble * rows * (samples.task.outputs + 1)
-        return own_spectra + lessons + 2 * self._step_bytes(min(self.batch_size, rows))
+            spectra += 8 * (rows + bands) * self.preprocess.width
+        targets = 48 * self.ensemble * rows * (samples.task.outputs + 1)
+        return spectra + targets + 2 * self._step_bytes(min(self.batch_size, rows))
 
     def best_pack_size(self, device: torch.device) -> int | None:
         return max(1, _CPU_PACK_BYTES // self._step_bytes(self.batch_size)) if device.type == "cpu" else None
 
     def diagnostics(self) -> dict[str, np.ndarray]:
         """``losses`` (members, epochs, 2) and ``epochs``, the count kept, for each member's first network."""
-        first = self.learners[:: self.ensemble]
-        losses = np.full((len(first), max(len(each.losses) for each in first), 2), np.nan)
-        for curve, each in zip(losses, first, strict=True):
-            curve[: len(each.losses)] = each.losses
-        return {"losses": losses, "epochs": np.array([each.best_epoch + 1 for each in first])}
+        first = self.networks[:: self.ensemble]
+        losses = np.full((len(first), max(len(network.losses) for network in first), 2), np.nan)
+        for curve, network in zip(losses, first, strict=True):
+            curve[: len(network.losses)] = network.losses
+        return {"losses": losses, "epochs": np.array([network.best_epoch + 1 for network in first])}
 
     def _step_bytes(self, batch_size: int) -> int:
         return 16 * self.parameter_count() + 4 * self.ensemble * batch_size * self.body.floats
 
-    def _lessons(self) -> TrainingData:
+    def _training_data(self) -> TrainingData:
         pack = self.pack
         spectra, mean, gain = self.preprocess.fit(pack.x, pack.train)
         known = pack.train[..., None] & ~pack.y.isnan()
         target, weight = torch.where(known, pack.y, 0), known.to(pack.y.dtype)
         if not self.task.classes:
-            deviations, level, variance = centre_targets(pack.y, pack.train)
-            self.remember(level=level, spread=variance.sqrt())
+            deviations, target_mean, variance = centre_targets(pack.y, pack.train)
+            self.remember(target_mean=target_mean, target_std=variance.sqrt())
             target = (deviations * inverse_sd(variance)[..., None]).mT
         elif self.class_weight:
             weight = weight * (target / target.sum(1, keepdim=True).clamp(min=1)).sum(-1, keepdim=True)
         first_row = torch.arange(len(pack.train), device=self.device)[:, None] % len(spectra) * len(pack.x)
-        own = (gain[:, None], -(mean * gain)[:, None], target, weight)
-        floats = (self._each_network(each.float()) for each in own)
+        per_member = (gain[:, None], -(mean * gain)[:, None], target, weight)
+        floats = (self._each_network(tensor.float()) for tensor in per_member)
         return TrainingData(spectra.float().flatten(0, 1), self._each_network(first_row), *floats)
 
-    def _learners(self, batch_size: int) -> list[NetworkState]:
-        learners = []
+    def _network_states(self, batch_size: int) -> list[NetworkState]:
+        networks = []
         for member in self.members:
-            own = {name: member.settings.get(name, getattr(self, name)) for name in self.per_member}
+            settings = {name: member.settings.get(name, getattr(self, name)) for name in self.per_member}
             train = member.train & self.samples.known
-            folds = self.samples.inner_folds(member) if own["patience"] else np.full(len(train), -1)
+            folds = self.samples.inner_folds(member) if settings["patience"] else np.full(len(train), -1)
             spare = _spare_folds(self.samples, folds)
             for seed in range(self.ensemble):
-                watched = folds == spare[seed % len(spare)] if len(spare) else np.zeros_like(train)
-                rows = np.flatnonzero(train & ~watched)
-                rule = OptimizerSettings(
-                    own["optimizer"], own["lr"], own["weight_decay"], -(-len(rows) // batch_size)
+                validation_rows = folds == spare[seed % len(spare)] if len(spare) else np.zeros_like(train)
+                rows = np.flatnonzero(train & ~validation_rows)
+                optimizer = OptimizerSettings(
+                    settings["optimizer"],
+                    settings["lr"],
+                    settings["weight_decay"],
+                    math.ceil(len(rows) / batch_size),
                 )
                 rng = np.random.default_rng([member.seed, seed])
-                learners.append(
-                    NetworkState(rng, rows, watched, rule, own["activation"], own["dropout"], own["patience"])
+                networks.append(
+                    NetworkState(
+                        rng,
+                        rows,
+                        validation_rows,
+                        optimizer,
+                        settings["activation"],
+                        settings["dropout"],
+                        settings["patience"],
+                    )
                 )
-        return learners
+        return networks
 
     def _each_network(self, tensor: Tensor) -> Tensor:
         return tensor[:, None].expand(-1, self.ensemble, *tensor.shape[1:]).flatten(0, 1)
 
 
 def _spare_folds(samples: Samples, folds: np.ndarray) -> np.ndarray:
-    """The inner folds that a network may watch, and so not learn from. With one training group, there is none.
+    """The inner folds that a network may validate on, and so not train on. With one training group, there is none.
 
     A fold that holds over half the rows of a class or a target is spared only if every fold holds as much.
     """
@@ -212,7 +233,7 @@ def _spare_folds(samples: Samples, folds: np.ndarray) -> np.ndarray:
 
 def widths(name: str, value: Any) -> list[int]:
     """A setting that lists layers' widths. A lone number is one layer."""
-    listed = value if isinstance(value, list | tuple) else [value]
+    listed = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
     if len(listed) > 20:
         raise InputError(f"{name} lists {len(listed)} layers, and the limit is 20.")
-    return [whole(f"Each width in {name}", each, most=8192) for each in listed]
+    return [whole(f"Each width in {name}", width, most=8192) for width in listed]

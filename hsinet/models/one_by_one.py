@@ -16,7 +16,7 @@ State = dict[str, Tensor]
 
 @dataclass(frozen=True, eq=False)
 class TrainingSet:
-    """All that one fit may see: a member's training rows that have these targets."""
+    """The data of one fit, and all that it may see: a member's training rows that have these targets."""
 
     x: Tensor  # (rows, bands), preprocessed but not standardised
     y: Tensor  # (rows, outputs), without gaps
@@ -35,7 +35,7 @@ class TrainingSet:
         return as_tensor(self._some_rows(most), self.x.device)
 
     def sample(self, most: int) -> "TrainingSet":
-        """The lesson of a random choice of rows."""
+        """The training set of a random choice of rows."""
         rows = self._some_rows(most)
         at, groups = as_tensor(rows, self.x.device), np.unique(self.groups[rows], return_inverse=True)[1]
         return TrainingSet(self.x[at], self.y[at], groups, self.folds[rows], self.seed)
@@ -45,21 +45,32 @@ class TrainingSet:
 
 
 class OneByOne(Model):
-    """A subclass fits one :class:`TrainingSet` in :meth:`learn`, and uses what it learnt in :meth:`answer`.
+    """The base of a closed-form model: :meth:`learn` fits one :class:`TrainingSet`, and :meth:`answer` predicts.
 
-    Targets with the same gaps make one lesson. What the lessons taught is padded with zeros to one shape and kept
-    as (members, lessons, ...), so ``answer`` must not mind trailing zeros on any axis.
+    Targets with the same gaps share one fit. The fits' tensors are padded with zeros to one shape and kept
+    as (members, fits, ...), so ``answer`` must not mind trailing zeros on any axis.
+
+    Example:
+        >>> class Mean(OneByOne):
+        ...     def learn(self, train):
+        ...         return {"mean": train.y.mean(0)}
+        ...
+        ...     def answer(self, state, x):
+        ...         return state["mean"].expand(len(x), -1)
+        >>> Mean().preprocess.scale
+        True
     """
 
-    place: Tensor  # (members, outputs, 2): each output's lesson (-1 if it had no rows), and its column there
-    #: Whether numeric targets may share a lesson.
+    place: Tensor  # (members, outputs, 2): each output's fit (-1 if it had no rows), and its column there
+    #: Whether numeric targets may share a fit.
     joint: bool = True
 
-    def learn(self, lesson: TrainingSet) -> State:
+    def learn(self, train: TrainingSet) -> State:
+        """Fit, and give the tensors that :meth:`answer` needs."""
         raise NotImplementedError
 
     def answer(self, state: State, x: Tensor) -> Tensor:
-        """Preprocessed spectra (rows, bands) to the lesson's outputs (rows, outputs)."""
+        """Preprocessed spectra (rows, bands) to the fit's outputs (rows, outputs)."""
         raise NotImplementedError
 
     def solve(self, pack: Pack) -> None:
@@ -81,7 +92,7 @@ class OneByOne(Model):
             x = shaped[index % len(shaped)].index_select(0, at)
             return self.learn(TrainingSet(x, pack.y[at][:, columns], groups, folds, member.seed))
 
-        # A few large lessons each spread their own work, which keeps every core busy and one lesson in memory.
+        # A few large fits each spread their own work, which keeps every core busy and one fit in memory.
         few = len(jobs) < 8 * torch.get_num_threads()
         states = [learn(job) for job in jobs] if few else side_by_side(learn, jobs, pack.x.device)
         self.remember(place=as_tensor(place, pack.x.device))
@@ -96,7 +107,7 @@ class OneByOne(Model):
     def forward(self, x: Tensor) -> Tensor:
         shaped = self.preprocess.transform(x).expand(len(self.place), -1, -1)
         if x.requires_grad:  # whether gradients are recorded is a matter of each thread
-            return torch.stack([self._predicted(index, own) for index, own in enumerate(shaped)])
+            return torch.stack([self._predicted(index, spectra) for index, spectra in enumerate(shaped)])
         return torch.stack(
             side_by_side(lambda index: self._predicted(index, shaped[index]), range(len(shaped)), x.device)
         )
@@ -115,18 +126,17 @@ class OneByOne(Model):
 
     def _predicted(self, index: int, x: Tensor) -> Tensor:
         predicted = x.new_full((len(x), self.task.outputs), torch.nan)
-        lesson, column = self.place[index].T
-        for number in range(int(lesson.max()) + 1):
+        fit, column = self.place[index].T
+        for number in range(int(fit.max()) + 1):
             state = {
-                name: each[index, number]
-                for name, each in self.named_buffers(recurse=False)
+                name: tensor[index, number]
+                for name, tensor in self.named_buffers(recurse=False)
                 if name != "place"
             }
-            if (
-                x.device.type != "cpu"
-            ):  # cuBLAS picks kernels by address, which the other members' sizes shift
+            # cuBLAS picks kernels by address, which the other members' sizes shift.
+            if x.device.type != "cpu":
                 state = {name: tensor.clone() for name, tensor in state.items()}
-            predicted[:, lesson == number] = self.answer(state, x)[:, column[lesson == number]]
+            predicted[:, fit == number] = self.answer(state, x)[:, column[fit == number]]
         return predicted
 
     def _target_sets(self, known: np.ndarray) -> list[list[int]]:

@@ -25,9 +25,17 @@ _TRAINING = (
 
 
 class OwnModule(Network):
-    """``module(bands, outputs)`` maps standardised spectra (batch, bands) to standardised traits or to logits.
+    """A network made from a plain ``torch.nn.Module``.
 
-    The other settings are :class:`Network`'s, but for ``activation`` and ``dropout``, which are the module's affair.
+    Args:
+        module: Called as ``module(bands, outputs)``. What it gives maps standardised spectra (batch, bands) to
+            standardised traits or to logits.
+        **settings: Those of :class:`Network`, but for ``activation`` and ``dropout``, which are the module's affair.
+
+    Example:
+        >>> from torch import nn
+        >>> OwnModule(nn.Linear, lr=0.01).lr
+        0.01
     """
 
     training_loop = ModuleTrainingLoop
@@ -49,7 +57,7 @@ class OwnModule(Network):
         self.head = _Logits() if task.classes else _Values()
 
     def parameter_count(self) -> int:
-        return self.ensemble * sum(each.numel() for each in self.body.module.parameters())
+        return self.ensemble * sum(parameter.numel() for parameter in self.body.module.parameters())
 
 
 class _Values(SquaredError):

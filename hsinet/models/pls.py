@@ -19,10 +19,15 @@ class PLS(Model):
     """Partial least squares in float64. Centring and scaling are folded into the coefficients.
 
     Args:
+        preprocess: What the spectra go through first. None centres and scales each band.
         components: A fixed count, or None to choose one on inner grouped folds.
         max_components: The highest count to try.
         joint: One set of components for all targets (PLS2). Classes are always joint.
         choose_by: ``rows``, or ``groups`` to choose by the error of the groups' means.
+
+    Example:
+        >>> PLS(Preprocess(scatter="snv"), components=8).most
+        8
     """
 
     coefficients: Tensor  # (members, outputs, bands)
@@ -31,7 +36,7 @@ class PLS(Model):
 
     def __init__(
         self,
-        preprocess: Preprocess,
+        preprocess: Preprocess | None = None,
         components: int | None = None,
         max_components: int = 30,
         joint: bool = False,
@@ -59,7 +64,7 @@ class PLS(Model):
             tuned_pls(
                 x,
                 pack.y,
-                own,
+                inner_folds,
                 min(self.most, x.shape[1], len(x) - 1),
                 scale=self.preprocess.scale,
                 joint=self.joint or bool(self.task.classes),
@@ -67,7 +72,7 @@ class PLS(Model):
                 batches=batches if sharing else None,
                 inner=pack.samples.inner_fold_count if self.choose else 0,
             )
-            for x, own in zip(shaped, folds.chunk(len(shaped)), strict=True)
+            for x, inner_folds in zip(shaped, folds.chunk(len(shaped)), strict=True)
         ]
         self.fitted = fitted = TunedPLS.joined(parts)
         self.remember(coefficients=fitted.coefficients, intercept=fitted.intercept)

@@ -17,14 +17,19 @@ _STRENGTHS = tuple(10 ** (half / 2) for half in range(-18, 3))  # times the spec
 
 
 class RankHead(Model):
-    """Linear in the preprocessed spectra, fitted in float64. Missing targets are masked.
+    """A linear model that also learns the order of pairs, fitted in float64. Missing targets are masked.
 
     Args:
+        preprocess: What the spectra go through first. None centres and scales each band.
         loss: The pair loss, ``logistic`` or ``squared``.
         eta: Its weight beside the squared error. With 0 and a full rank, this is ridge regression.
         alpha: The ridge strength. None chooses it on inner grouped folds, for each target if the rank is full.
         rank: The most directions that the targets may use between them; None is one for each.
         temperature: The difference, in standard deviations of a target, at which a pair's order counts as clear.
+
+    Example:
+        >>> RankHead(loss="logistic", rank=2).rank
+        2
     """
 
     coefficients: Tensor  # (members, bands, outputs)
@@ -32,7 +37,7 @@ class RankHead(Model):
 
     def __init__(
         self,
-        preprocess: Preprocess,
+        preprocess: Preprocess | None = None,
         loss: str = "squared",
         eta: float = 0.5,
         alpha: float | None = None,
@@ -53,16 +58,16 @@ class RankHead(Model):
 
     def solve(self, pack: Pack) -> None:
         shaped, folds = self.preprocess.fit_transform(pack.x, pack.train), pack.inner_folds()
-        deviations, level, variance = centre_targets(pack.y, pack.train)
+        deviations, target_mean, variance = centre_targets(pack.y, pack.train)
         y = torch.where(pack.y.isnan(), torch.nan, deviations.mT * inverse_sd(variance)[:, None])
 
         def fit(member: int) -> tuple[Tensor, Tensor]:
             rows = folds[member].argsort(stable=True)[(~pack.train[member]).sum() :]
             x, mean, gain = standardised(shaped[member % len(shaped)][rows], self.preprocess.scale)
             weight, intercept = self._fit(x, y[member, rows], folds[member, rows])
-            spread = variance[member].sqrt()
-            coefficients = gain[:, None] * weight * spread
-            return coefficients, level[member] + intercept * spread - mean @ coefficients
+            target_std = variance[member].sqrt()
+            coefficients = gain[:, None] * weight * target_std
+            return coefficients, target_mean[member] + intercept * target_std - mean @ coefficients
 
         fits = side_by_side(fit, range(len(folds)), y.device)
         coefficients, intercepts = map(torch.stack, zip(*fits, strict=True))
@@ -91,13 +96,13 @@ def _inner_errors(x: Tensor, y: Tensor, folds: Tensor, strengths: Tensor) -> Ten
     """Ridge's squared error on the inner folds (strengths, targets)."""
     errors = x.new_zeros(len(strengths), y.shape[1])
     for rows, targets in same_gaps(y):
-        own, values = x[rows] - x[rows].mean(0), y[rows][:, targets]
+        centred, values = x[rows] - x[rows].mean(0), y[rows][:, targets]
         sizes = folds[rows].unique(return_counts=True)[1].tolist()
         if len(sizes) == 1:  # with one group to learn from, only its rows can be held out
             sizes = [len(part) for part in values.chunk(5)]
-        if len(own) > own.shape[1]:
-            path = primal_path(own, values, sizes, strengths)
+        if len(centred) > centred.shape[1]:
+            path = primal_path(centred, values, sizes, strengths)
         else:
-            path = dual_path(gram(own), values, sizes, strengths)
+            path = dual_path(gram(centred), values, sizes, strengths)
         errors[:, targets] = path.residuals.square().sum(1).nan_to_num(torch.inf)
     return errors

@@ -1,4 +1,4 @@
-"""What a model is asked to learn, and from which numbers."""
+"""A task, which is what a model is asked to predict, and its samples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ def output_columns(tasks: Sequence[Task]) -> dict[str, list[str]]:
     columns = {}
     for task in tasks:
         for target in task.targets:
-            probabilities = [f"p_{target}_{each}" if several else f"p_{each}" for each in task.classes]
+            probabilities = [f"p_{target}_{name}" if several else f"p_{name}" for name in task.classes]
             columns[target] = [target, *(probabilities or [f"{target}_lower", f"{target}_upper"])]
     return columns
 

@@ -11,6 +11,8 @@ from hsinet.models.samples import Samples
 
 @dataclass(frozen=True, eq=False)
 class Study:
+    """The usable rows of a table, as tasks and outer folds."""
+
     table: Table  # the rows that have a spectrum, a group and at least one target
     targets: list[str]  # as the table spells them, in the order given
     group_column: str | None  # as the table spells it

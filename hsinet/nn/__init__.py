@@ -1,1 +1,1 @@
-"""Plain torch over the member axis. Nothing here knows Lightning or Hydra."""
+"""The parts of neural networks, over the member axis: layers, heads, rank losses, optimiser, training loop."""

@@ -26,6 +26,8 @@ class Body(Protocol):
 
 
 class DenseBody:
+    """Dense layers, each followed by the activation."""
+
     def __init__(self, bands: int, hidden: Sequence[int]) -> None:
         self.widths = [bands, *hidden]
         self.features, self.floats = self.widths[-1], sum(self.widths)

@@ -1,4 +1,4 @@
-"""What a pack of networks learns from, and batches drawn from it by index."""
+"""The training data of a pack of networks, and batches drawn from it by index."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ _PIECE_FLOATS = 2**20
 
 @dataclass(frozen=True, eq=False)
 class TrainingData:
-    """All but ``spectra`` have the network axis first."""
+    """The spectra and targets of a pack of networks. All but ``spectra`` have the network axis first."""
 
     spectra: Tensor  # (copies × rows, bands), not yet standardised; one copy unless members' spectra differ
     first_row: Tensor  # (networks, 1) where each one's copy starts
@@ -21,8 +21,8 @@ class TrainingData:
     weight: Tensor  # (networks, rows, outputs) zero where unknown
 
     def __getitem__(self, networks: slice | Tensor) -> "TrainingData":
-        own = (self.first_row, self.gain, self.shift, self.target, self.weight)
-        return TrainingData(self.spectra, *(each[networks] for each in own))
+        tensors = (self.first_row, self.gain, self.shift, self.target, self.weight)
+        return TrainingData(self.spectra, *(tensor[networks] for tensor in tensors))
 
     def inputs(self, rows: Tensor) -> Tensor:
         """The standardised spectra (..., networks, batch, bands) of rows (..., networks, batch)."""
@@ -35,6 +35,6 @@ class TrainingData:
 
     def targets(self, rows: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
         """The rows' targets, and each entry's share of its batch's weight: none unless ``real``."""
-        own = torch.arange(len(self.target), device=rows.device)[:, None]
-        weight = self.weight[own, rows] * real[..., None]
-        return self.target[own, rows], weight / weight.sum((-2, -1), keepdim=True).clamp(min=1e-30)
+        network = torch.arange(len(self.target), device=rows.device)[:, None]
+        weight = self.weight[network, rows] * real[..., None]
+        return self.target[network, rows], weight / weight.sum((-2, -1), keepdim=True).clamp(min=1e-30)

@@ -10,6 +10,8 @@ from hsinet.nn.layers import Initial, Weights, dense
 
 
 class Head(Protocol):
+    """A network's last layer and its loss. It holds settings, never weights."""
+
     def initial(self, features: int, outputs: int, rng: np.random.Generator) -> Initial:
         """One member's starting weights."""
 

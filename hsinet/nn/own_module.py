@@ -35,31 +35,32 @@ class ModuleBody:
     def __init__(self, factory: Factory, bands: int, outputs: int) -> None:
         self.factory, self.bands, self.features = factory, bands, outputs
         self.module, self.floats = self._made(0)
-        tensors = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
-        if not any(each.requires_grad for each in tensors.values()):
+        tensors = _tensors(self.module)
+        if not any(tensor.requires_grad for tensor in tensors.values()):
             raise InputError(f"{type(self.module).__name__} has no parameters to train.")
-        self.kinds = {name: each.dtype for name, each in tensors.items()}
+        self.kinds = {name: tensor.dtype for name, tensor in tensors.items()}
         # A dot would make the name a path among the saved model's buffers.
         self.names = {
-            name: STATE * (not each.requires_grad) + name.replace(".", ":") for name, each in tensors.items()
+            name: ("" if tensor.requires_grad else STATE) + name.replace(".", ":")
+            for name, tensor in tensors.items()
         }
-        self.state = [name for name, each in tensors.items() if not each.requires_grad]
+        self.state = [name for name, tensor in tensors.items() if not tensor.requires_grad]
         # Kept as (inputs, outputs), the order in which vmap gives their gradients: that spares a copy each step.
-        linear = {id(each.weight) for each in self.module.modules() if type(each) is nn.Linear}
+        linear = {layer.weight for layer in self.module.modules() if type(layer) is nn.Linear}
         self.transposed = [
-            name for name, each in tensors.items() if id(each) in linear and each.requires_grad
+            name for name, tensor in tensors.items() if tensor in linear and tensor.requires_grad
         ]
 
     def initial(self, rng: np.random.Generator) -> Initial:
         module, _ = self._made(int(rng.integers(2**63)))
-        tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+        tensors = _tensors(module)
         tensors |= {name: tensors[name].T.contiguous() for name in self.transposed}
         return {stored: tensors[name].detach().float().numpy() for name, stored in self.names.items()}
 
     def __call__(self, weights: Weights, x: Tensor, activations: Sequence[str] = ()) -> Tensor:
         return self._run(weights, x, x.new_zeros(len(x), dtype=torch.long), False, self.batched)[0]
 
-    def learn(self, weights: Weights, x: Tensor, seeds: Tensor) -> Tensor:
+    def training_pass(self, weights: Weights, x: Tensor, seeds: Tensor) -> Tensor:
         """A training pass. Buffers change in place, except for members that sit this step out: their seed is 0."""
         output, state = self._run(weights, x, seeds, True, self.batched)
         live = seeds > 0
@@ -72,8 +73,8 @@ class ModuleBody:
     def batched(self) -> bool:
         """Whether vmap can take the module. It refuses random numbers other than dropout's, and ``.item()``."""
         weights = {
-            name: torch.from_numpy(np.stack([each, each])).requires_grad_(not name.startswith(STATE))
-            for name, each in self.initial(np.random.default_rng(0)).items()
+            name: torch.from_numpy(np.stack([array, array])).requires_grad_(not name.startswith(STATE))
+            for name, array in self.initial(np.random.default_rng(0)).items()
         }
         x, seeds = torch.ones(2, 3, self.bands, device="cpu"), torch.arange(2, device="cpu")
         with warnings.catch_warnings(), torch.enable_grad():
@@ -91,24 +92,26 @@ class ModuleBody:
     ) -> tuple[Tensor, State]:
         if self.module.training != training:
             self.module.train(training)
-        own = {name: weights[stored] for name, stored in self.names.items()}
+        named = {name: weights[stored] for name, stored in self.names.items()}
         # A diverged member is NaN throughout, which as an index would stop the whole pack.
-        own |= {
-            name: own[name].nan_to_num(0, torch.inf, -torch.inf).to(self.kinds[name]) for name in self.state
+        named |= {
+            name: named[name].nan_to_num(0, torch.inf, -torch.inf).to(self.kinds[name]) for name in self.state
         }
-        own |= {name: own[name].mT if batched else own[name].mT.contiguous() for name in self.transposed}
+        named |= {
+            name: named[name].mT if batched else named[name].mT.contiguous() for name in self.transposed
+        }
         if batched:
-            return vmap(self._with_own_dropout)(own, x, seeds)
+            return vmap(self._with_own_dropout)(named, x, seeds)
         results = []
-        for inputs, seed, *tensors in zip(x, seeds.tolist(), *own.values(), strict=True):
-            member = dict(zip(own, tensors, strict=True))
+        for inputs, seed, *tensors in zip(x, seeds.tolist(), *named.values(), strict=True):
+            member = dict(zip(named, tensors, strict=True))
             with _seeded(seed, x.device):
                 results.append(
                     self._one(member | {name: member[name].clone() for name in self.state}, inputs)
                 )
         outputs, states = zip(*results, strict=True)
         return torch.stack(outputs), {
-            name: torch.stack([each[name] for each in states]) for name in self.state
+            name: torch.stack([state[name] for state in states]) for name in self.state
         }
 
     def _with_own_dropout(self, tensors: State, x: Tensor, seed: Tensor) -> tuple[Tensor, State]:
@@ -126,10 +129,10 @@ class ModuleBody:
             try:
                 module = self.factory(self.bands, self.features)
                 hooks = [
-                    each.register_forward_hook(
+                    layer.register_forward_hook(
                         lambda _, __, out: sizes.append(getattr(out, "nbytes", 0) // 8)
                     )
-                    for each in module.modules()
+                    for layer in module.modules()
                 ]
                 output = module.eval()(torch.zeros(2, self.bands))  # this also gives lazy layers their shapes
             except Exception as error:
@@ -149,16 +152,21 @@ class ModuleBody:
 
 
 class ModuleTrainingLoop(TrainingLoop):
+    """The training loop for a user's module, whose buffers and random numbers change as it trains."""
+
     body: ModuleBody
 
-    def _batches(self, learners: Sequence[NetworkState]) -> list[np.ndarray]:
+    def _batches(self, networks: Sequence[NetworkState]) -> list[np.ndarray]:
         """In place of dropout's offsets, a seed for each step and network."""
-        rows, real, _ = super()._batches(learners)
-        seeds = [np.resize(each.rng.integers(1, 2**40, each.rule.steps), len(rows)) for each in learners]
+        rows, real, _ = super()._batches(networks)
+        seeds = [
+            np.resize(network.rng.integers(1, 2**40, network.optimizer.steps), len(rows))
+            for network in networks
+        ]
         return [rows, real, np.stack(seeds, 1) * real[..., 0]]
 
     def _training_features(self, weights: Weights, x: Tensor, offsets: Tensor) -> Tensor:
-        return self.body.learn(weights, x, offsets)
+        return self.body.training_pass(weights, x, offsets)
 
 
 class _OwnDropout(TorchFunctionMode):
@@ -181,11 +189,17 @@ class _OwnDropout(TorchFunctionMode):
         return x.mul_(mask) if inplace else x * mask
 
 
+def _tensors(module: nn.Module) -> State:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
 def _place(error: Exception) -> str:
     """The last line of the user's code that an error passed through."""
     others = (__file__, *torch.__path__)
-    own = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(others)]
-    return f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(others)
+    ]
+    return f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
 
 
 @contextmanager

@@ -23,7 +23,7 @@ _TOLERANCE = 1e-7
 
 @dataclass(frozen=True)
 class RankLoss:
-    """Squared error plus ``eta`` times a pair loss: (d − d̂)², or softplus(−sign(d) · d̂ / temperature)."""
+    """The squared error plus ``eta`` times a pair loss: (d − d̂)², or softplus(−sign(d) · d̂ / temperature)."""
 
     form: str = "logistic"
     temperature: float = 0.5

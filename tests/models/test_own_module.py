@@ -127,7 +127,7 @@ def test_dropout_differs_by_member_and_by_call_and_rests_in_evaluation():
         for name, each in body.initial(np.random.default_rng(0)).items()
     }
     x = torch.ones(2, 50, 100)
-    output = body.learn(weights, x, torch.tensor([1, 2]))
+    output = body.training_pass(weights, x, torch.tensor([1, 2]))
     kept = (output > 0).unflatten(2, (2, 100)).transpose(1, 2).reshape(4, -1).double()
     assert body.batched
     assert output.max() == pytest.approx(1 / 0.75)

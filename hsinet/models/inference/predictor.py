@@ -37,20 +37,20 @@ class TaskModel:
     def matching(self, given: Bands, source: str) -> sparse.csr_array:
         """Match the bands, and refuse a grid so coarse that resampling would itself spoil the predictions."""
         matching = self.input_check.matching(given, source)
-        own, read = self.input_check.bands[self.input_check.used], given[np.unique(matching.nonzero()[0])]
-        if len(read) < 0.9 * len(own) and len(self.input_check.domain.variances):
+        used, read = self.input_check.bands[self.input_check.used], given[np.unique(matching.nonzero()[0])]
+        if len(read) < 0.9 * len(used) and len(self.input_check.domain.variances):
             typical = np.zeros((2 * len(self.input_check.domain.variances), len(self.input_check.bands)))
             typical[:, self.input_check.used] = self.input_check.domain.typical()
             coarse = typical.copy()
-            for part in own.tissues.values():
-                columns, nm = self.input_check.used[part], own.wavelengths[part]
+            for part in used.tissues.values():
+                columns, nm = self.input_check.used[part], used.wavelengths[part]
                 grid = np.unique(given.wavelengths[matching[:, columns].nonzero()[0]].clip(nm[0], nm[-1]))
-                down = np.array([np.interp(grid, nm, each) for each in typical[:, columns]])
+                down = np.array([np.interp(grid, nm, spectrum) for spectrum in typical[:, columns]])
                 coarse[:, columns] = down @ interpolation(grid, nm, source)
             shift = np.sqrt(np.mean(np.square(self(coarse) - self(typical)), 0))
             if (shift > (0.25 if self.model.task.classes else self.margins[:, 680] + 1e-12)).any():
                 raise InputError(
-                    f"{source} has {len(read)} bands where the model learnt from {len(own)}. The detail that is lost "
+                    f"{source} has {len(read)} bands where the model learnt from {len(used)}. The detail that is lost "
                     "would shift the predictions by more than their usual error. Train on spectra of this resolution."
                 )
         return matching
@@ -58,7 +58,7 @@ class TaskModel:
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """What ``hsinet.load`` and a run's ``.model`` give."""
+    """A fitted model for all of a run's targets, as ``hsinet.load`` and a run's ``.model`` give it."""
 
     parts: Sequence[TaskModel]
     targets: Sequence[str]  # in the user's order
@@ -73,7 +73,12 @@ class Predictor:
         )
 
     def predict(self, table: Table | pd.DataFrame | Path | str, level: float = 0.9) -> pd.DataFrame:
-        """One row per row of ``table``: ``id``, each target with its interval or probabilities, and ``outside``."""
+        """One row per row of ``table``: ``id``, each target with its interval or probabilities, and ``outside``.
+
+        Args:
+            table: Spectra, as a file or a DataFrame. Their bands are matched to the model's by wavelength.
+            level: The share of new values that the intervals are to cover.
+        """
         level = number("The intervals' level", level, least=0.5, below=1)
         table = table if isinstance(table, Table) else read_table(table)
         if not len(table.bands):
@@ -102,7 +107,7 @@ class Predictor:
         ids = table.rows.astype(str) if table.ids is None else table.ids
         columns = [
             ("id", ids),
-            *(each for target in self.targets for each in by_target[target]),
+            *(column for target in self.targets for column in by_target[target]),
             ("outside", outside | ~answered),
         ]
         return pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)
@@ -139,7 +144,7 @@ class Predictor:
 
 @dataclass(frozen=True, eq=False)
 class PixelModel:
-    """Pixels (pixels, bands) to layers (pixels, layers): one per numeric target, and a probability per class."""
+    """A model from pixels (pixels, bands) to layers (pixels, layers): one per numeric target or class."""
 
     parts: Sequence[TaskModel]
     matchings: Sequence[sparse.csr_array]
@@ -151,7 +156,7 @@ class PixelModel:
     @property
     def names(self) -> list[str]:
         tasks = [part.model.task for part in self.parts]
-        return [name for task in tasks for name in [f"p_{each}" for each in task.classes] or task.targets]
+        return [name for task in tasks for name in [f"p_{label}" for label in task.classes] or task.targets]
 
     @property
     def linear(self) -> tuple[np.ndarray, np.ndarray] | None:
@@ -176,6 +181,6 @@ def _predict(part: TaskModel, table: Table) -> tuple[np.ndarray, np.ndarray]:
     outputs, outside = np.full((len(table), part.model.task.outputs), np.nan), np.zeros(len(table), bool)
     size = max(1, _CHUNK_FLOATS // x.shape[1])
     for start in range(0, len(x), size):
-        piece, own = x[start : start + size], rows[start : start + size]
-        outputs[own], outside[own] = part(piece), part.input_check.outside(piece)
+        piece, piece_rows = x[start : start + size], rows[start : start + size]
+        outputs[piece_rows], outside[piece_rows] = part(piece), part.input_check.outside(piece)
     return outputs, outside

@@ -1,0 +1,86 @@
+"""Models built in Python, or by Hydra alone, are those that the commands build."""
+
+import inspect
+
+import numpy as np
+import pytest
+import torch
+from hydra import compose, initialize_config_module
+from hydra.utils import instantiate
+
+from hsinet import models
+from hsinet.commands.settings.compose import options, settings
+from hsinet.formats.bands import Bands
+from hsinet.models.one_by_one import OneByOne
+from hsinet.models.samples import Task
+from hsinet.preprocessing.pipeline import Preprocess
+
+VARIANTS = {"random_forest", "mlp_rank", "conv1d_rank"}  # other settings of a class that has its own file
+BANDS = Bands(np.arange(1000.0, 1600.0), np.repeat("", 600))
+
+
+class Ridge(OneByOne):
+    def __init__(self, preprocess, alpha):
+        super().__init__(preprocess)
+        self.alpha = alpha
+
+
+def defaults(cls):
+    found = {}
+    for base in reversed(cls.__mro__):
+        if base.__module__.startswith("hsinet."):
+            found |= {
+                name: slot.default for name, slot in inspect.signature(base.__init__).parameters.items()
+            }
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in found.items()}
+
+
+def instantiated(*overrides):
+    with initialize_config_module("hsinet.configs", version_base="1.3"):
+        return instantiate(compose("train", list(overrides)).model)
+
+
+def preprocessed(preprocess):
+    preprocess.bind(BANDS)
+    x = torch.as_tensor(np.random.default_rng(0).random((140, len(BANDS))))
+    preprocess.fit(x, torch.ones(1, len(x), dtype=torch.bool))
+    return preprocess(x)
+
+
+@pytest.mark.parametrize("name", sorted(set(options("model")) - VARIANTS))
+def test_a_constructors_defaults_are_those_of_its_file(name):
+    config = settings("train", [f"model={name}"])
+    cls = getattr(models, config["model"].pop("_target_").rpartition(".")[2])
+    del config["model"]["name"], config["preprocess"]["_target_"]
+    assert config["model"] == {key: defaults(cls)[key] for key in config["model"]}
+    assert torch.equal(preprocessed(cls().preprocess), preprocessed(Preprocess(**config["preprocess"])))
+
+
+@pytest.mark.parametrize("name", options("model"))
+def test_hydra_builds_a_model_with_the_composed_preprocessing(name):
+    model = instantiated(f"model={name}", "preprocess=snv", "preprocess.keep=[[1000,1099]]")
+    model.bind(Task(BANDS, ("trait",), ("a", "b") if name == "lda" else ()))
+    expected = Preprocess(keep=[[1000, 1099]], scatter="snv")
+    assert torch.equal(preprocessed(model.preprocess), preprocessed(expected))
+
+
+def test_hydra_builds_a_users_model_whose_constructor_takes_no_name(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/ridge.yaml").write_text(f"_target_: {__name__}.Ridge\nname: ridge\nalpha: 2.0")
+    model = instantiated(f"hydra.searchpath=['file://{tmp_path}']", "model=ridge", "preprocess=center")
+    assert (type(model), model.alpha, model.preprocess.scale) == (Ridge, 2.0, False)
+
+
+def test_old_buffer_names_are_migrated_only_in_the_models_that_had_them():
+    state = {"level": torch.zeros(1, 1), "spread": torch.ones(1, 1)}
+    network, users = models.MLP(), Ridge(None, 1.0)
+    network.restore(state)
+    users.restore(state)
+    assert (network.target_mean.item(), network.target_std.item()) == (0, 1)
+    assert set(users.state_dict()) == {"level", "spread"}
+
+
+def test_an_experiment_sets_the_chosen_model_and_an_override_wins():
+    model = settings("train", ["model.batch_size=7", "experiment=eucalyptus", "model=conv1d_rank"])["model"]
+    assert (model["batch_size"], model["patience"]) == (7, None)
+    assert settings("train", ["experiment=scots_pine", "model=extra_trees"])["model"]["trees"] == 500
