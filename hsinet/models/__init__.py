@@ -10,7 +10,7 @@ Each builds without arguments, as its file in ``configs/model`` would build it.
 from importlib import import_module
 from typing import Any
 
-# Lightning and numba take seconds to import, so each model loads its module on first use.
+# Lightning takes seconds to import, so each model loads its module on first use.
 _HOMES = {
     "Auto": "auto",
     "Conv1D": "conv1d",

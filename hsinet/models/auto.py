@@ -22,16 +22,25 @@ _LEEWAY = 3.0  # held-out RMSEs by which a view may stray from the others
 
 
 class Auto(OneByOne):
-    """Each view is judged on inner grouped folds, and gets an exponential weight in the blend.
+    """A blend of ridge regressions on many views of the spectrum, weighted by their errors on inner grouped folds.
 
     Args:
+        preprocess: What the spectra go through first. None centres and scales each band.
         screen_rows: With well over this many training rows, the views first compete on a sample of them.
         finalists: The fewest views that each target then takes to all rows; half are linear.
         landmarks: With over twice as many training rows, kernels are taken against this many of them.
+
+    Example:
+        >>> Auto(finalists=4).finalists
+        4
     """
 
     def __init__(
-        self, preprocess: Preprocess, screen_rows: int = 300, finalists: int = 8, landmarks: int = 600
+        self,
+        preprocess: Preprocess | None = None,
+        screen_rows: int = 300,
+        finalists: int = 8,
+        landmarks: int = 600,
     ) -> None:
         super().__init__(preprocess)
         self.screen_rows = whole("model.screen_rows", screen_rows, least=32, most=10_000)
@@ -42,32 +51,32 @@ class Auto(OneByOne):
         super().bind(task)
         self.views = Views(self.preprocess.tissues, self.preprocess.stretches)
 
-    def learn(self, lesson: TrainingSet) -> State:
-        entered = self._finalists(lesson)
+    def learn(self, train: TrainingSet) -> State:
+        entered = self._finalists(train)
         numbers = entered.any(1).nonzero()[:, 0]
-        fitted = self._fit(lesson, numbers.tolist())
-        residuals = torch.stack([each.residuals for each in fitted])
+        fitted = self._fit(train, numbers.tolist())
+        residuals = torch.stack([fit.residuals for fit in fitted])
         shares = exponential_weights(
             residuals.masked_fill(~entered[numbers, None], torch.inf), bool(self.task.classes)
         )
         shares = shares * (shares >= _SLIGHT * shares.amax(0))
         used = shares.any(1)
         shares, residuals = shares[used] / shares.sum(0), residuals[used]
-        kept = [each for each, use in zip(fitted, used.tolist(), strict=True) if use]
+        kept = [fit for fit, use in zip(fitted, used.tolist(), strict=True) if use]
         leeway = _LEEWAY * (residuals * shares[:, None]).sum(0).square().mean(0).sqrt()
-        layout = [(len(each.mean), len(each.weights)) for each in kept]
+        layout = [(len(fit.mean), len(fit.weights)) for fit in kept]
         state = {
-            "support": self.views.condense(lesson.x[lesson.support(self.landmarks)]),
+            "support": self.views.condense(train.x[train.support(self.landmarks)]),
             "numbers": numbers[used],
             "layout": numbers.new_tensor(layout),  # each view's part of the next two
-            "scaling": torch.cat([torch.stack([each.mean, each.gain], 1) for each in kept]),
-            "weights": torch.cat([each.weights for each in kept]),
-            "offsets": torch.stack([each.offset for each in kept]) + lesson.y.mean(0),
+            "scaling": torch.cat([torch.stack([fit.mean, fit.gain], 1) for fit in kept]),
+            "weights": torch.cat([fit.weights for fit in kept]),
+            "offsets": torch.stack([fit.offset for fit in kept]) + train.y.mean(0),
             "shares": shares,
             "leeway": leeway,
         }
         if self.task.classes:
-            state["calibration"] = calibrate(lesson.y - consensus(residuals, shares, leeway), lesson.y)
+            state["calibration"] = calibrate(train.y - consensus(residuals, shares, leeway), train.y)
         return state
 
     def answer(self, state: State, x: Tensor) -> Tensor:
@@ -76,9 +85,9 @@ class Auto(OneByOne):
         scalings = state["scaling"][: sum(widths)].split(widths)
         weights = state["weights"][: sum(lengths)].split(lengths)
         condensed, predictions = self.views.condense(x), {}
-        for treatment, own in self._by_treatment(numbers).items():
+        for treatment, alike in self._by_treatment(numbers).items():
             treated, support = x if treatment == FINE else self.views.treated(condensed, treatment), None
-            for number in own:
+            for number in alike:
                 view, at = self.views.all[number], numbers.index(number)
                 mean, gain = scalings[at].T.contiguous()
                 features = (view.columns(treated) - mean) * gain
@@ -92,8 +101,8 @@ class Auto(OneByOne):
         return probabilities(scores, state["calibration"]) if self.task.classes else scores
 
     def blend(self, output: int) -> dict[str, float]:
-        lesson, column = self.place[0, output].tolist()
-        numbers, shares = (self.get_buffer(name)[0, lesson] for name in ("numbers", "shares"))
+        fit, column = self.place[0, output].tolist()
+        numbers, shares = (self.get_buffer(name)[0, fit] for name in ("numbers", "shares"))
         pairs = zip(numbers.tolist(), shares[:, column].tolist(), strict=True)
         return {str(self.views.all[number]): share for number, share in pairs if share}
 
@@ -102,18 +111,18 @@ class Auto(OneByOne):
         return 16 * (support * bands + len(self.views.all) * (support + bands) * samples.task.outputs)
 
     def row_floats(self) -> int:
-        own = 4 * self.landmarks + 4 * len(self.views.all) * self.task.outputs  # members take turns
-        return super().row_floats() + own // len(self.members)
+        shared = 4 * self.landmarks + 4 * len(self.views.all) * self.task.outputs  # members take turns
+        return super().row_floats() + shared // len(self.members)
 
-    def _finalists(self, lesson: TrainingSet) -> Tensor:
+    def _finalists(self, train: TrainingSet) -> Tensor:
         """(views, outputs): which views each output takes to all rows."""
-        views, device = self.views.all, lesson.x.device
-        entered = torch.ones(len(views), lesson.y.shape[1], dtype=torch.bool, device=device)
-        count = max(self.finalists, int(len(views) * (self.screen_rows / len(lesson.x)) ** 2))
+        views, device = self.views.all, train.x.device
+        entered = torch.ones(len(views), train.y.shape[1], dtype=torch.bool, device=device)
+        count = max(self.finalists, int(len(views) * (self.screen_rows / len(train.x)) ** 2))
         if 2 * count > len(views):  # the trial would cost more than it saves
             return entered
-        fitted = self._fit(lesson.sample(self.screen_rows), range(len(views)))
-        errors = squared_errors(torch.stack([each.residuals for each in fitted]), bool(self.task.classes))
+        fitted = self._fit(train.sample(self.screen_rows), range(len(views)))
+        errors = squared_errors(torch.stack([fit.residuals for fit in fitted]), bool(self.task.classes))
         if views[-1].treatment == FINE:  # it is slow on many rows, so it must win outright
             errors[-1].masked_fill_(errors[-1] > errors[:-1].amin(0), torch.inf)
         curved = torch.tensor([view.curved for view in views], device=device)[:, None]
@@ -125,17 +134,17 @@ class Auto(OneByOne):
             entered[order[: count // 2], outputs] = True
         return entered
 
-    def _fit(self, lesson: TrainingSet, numbers: Iterable[int]) -> list[ViewFit]:
-        groups, support = as_tensor(lesson.groups, lesson.x.device), lesson.support(self.landmarks)
-        rows = Rows(lesson.y - lesson.y.mean(0), groups, lesson.sizes, support, bool(self.task.classes))
-        condensed = self.views.condense(lesson.x)
+    def _fit(self, train: TrainingSet, numbers: Iterable[int]) -> list[ViewFit]:
+        groups, support = as_tensor(train.groups, train.x.device), train.support(self.landmarks)
+        rows = Rows(train.y - train.y.mean(0), groups, train.sizes, support, bool(self.task.classes))
+        condensed = self.views.condense(train.x)
 
         def fit(job: tuple[Treatment, list[int]]) -> list[tuple[int, ViewFit]]:
-            treated = lesson.x if job[0] == FINE else self.views.treated(condensed, job[0])
+            treated = train.x if job[0] == FINE else self.views.treated(condensed, job[0])
             return [(number, fit_view(self.views.all[number], treated, rows)) for number in job[1]]
 
         jobs = sorted(self._by_treatment(numbers).items(), key=lambda job: -len(job[1]))
-        fitted = dict(chain.from_iterable(side_by_side(fit, jobs, lesson.x.device)))
+        fitted = dict(chain.from_iterable(side_by_side(fit, jobs, train.x.device)))
         return [fitted[number] for number in sorted(fitted)]
 
     def _by_treatment(self, numbers: Iterable[int]) -> dict[Treatment, list[int]]:

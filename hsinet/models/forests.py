@@ -13,7 +13,6 @@ from hsinet.models.one_by_one import OneByOne, State, TrainingSet
 from hsinet.models.samples import Samples
 from hsinet.numerics.threads import CPU, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
-from hsinet.solvers.trees import add_votes, grow
 
 _GROVE = 25  # trees grown at a time
 
@@ -101,6 +100,8 @@ class Forest(OneByOne):
         return {name: as_tensor(array, train.x.device) for name, array in state.items()}
 
     def answer(self, state: State, x: Tensor) -> Tensor:
+        from hsinet.solvers.trees import add_votes  # numba loads only once a forest is used
+
         links, cuts, values = (state[name].cpu().numpy() for name in ("links", "thresholds", "values"))
 
         def vote(piece: np.ndarray) -> np.ndarray:
@@ -148,6 +149,8 @@ class Forest(OneByOne):
         weights: np.ndarray,
         random: np.random.Generator,
     ) -> _Grove:
+        from hsinet.solvers.trees import add_votes, grow
+
         (count, rows), bands = weights.shape, x.shape[1]
         tried = math.isqrt(bands) if self.features == "sqrt" else max(1, int(float(self.features) * bands))
         room, seeds = max(1, rows // self.min_leaf), random.integers(2**64, size=(count,), dtype=np.uint64)

@@ -1,6 +1,6 @@
 """PLS1, PLS2 and PLS-DA."""
 
-from itertools import groupby
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -58,7 +58,8 @@ class PLS(Model):
             by_group = np.full((groups.max() + 1, len(folds)), -1)
             np.maximum.at(by_group, groups, folds.T.cpu().numpy())
             folds = torch.where(pack.y.isnan().all(1), as_tensor(by_group[groups].T, folds.device), folds)
-        batches = [len(list(run)) for _, run in groupby(pack.members, lambda member: id(member.outer))]
+        starts = [at for at, (a, b) in enumerate(pairwise(pack.members), 1) if a.outer is not b.outer]
+        batches = np.diff([0, *starts, len(pack.members)]).tolist()  # runs of one outer partition's members
         sharing = len(shaped) == 1 and shaped.shape[1] > shaped.shape[2] / 2  # wide tables form no XᵀX
         parts = [
             tuned_pls(

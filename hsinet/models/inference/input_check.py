@@ -1,5 +1,6 @@
-"""What new spectra pass through on their way into a fitted model: bands are matched, and the scale is checked."""
+"""The check on new spectra before a fitted model sees them: bands are matched, and the scale is checked."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 
@@ -32,6 +33,8 @@ _MIX_UPS: list[tuple[str, str, str, Callable[[np.ndarray], np.ndarray]]] = [
 
 @dataclass(frozen=True, eq=False)
 class InputCheck:
+    """A model's bands and applicability domain, against which new spectra are checked."""
+
     bands: Bands  # what the model takes
     used: np.ndarray  # those of its columns that it looks at
     domain: Domain  # over the used columns
@@ -55,20 +58,18 @@ class InputCheck:
 
     def matching(self, given: Bands, source: str) -> sparse.csr_array:
         """The matrix (given bands, model's bands) that matches by tissue and wavelength; unused bands get 0."""
-        wanted, offered = (
-            self.bands[self.used],
-            {name.casefold(): part for name, part in given.tissues.items()},
-        )
+        wanted = self.bands[self.used]
+        offered = {name.casefold(): part for name, part in given.tissues.items()}
         rows, columns, entries = [], [], []
         for tissue, part in wanted.tissues.items():
-            own = offered.get(tissue.casefold())
+            found = offered.get(tissue.casefold())
             if (
-                own is None
+                found is None
                 and len(offered) == len(wanted.tissues) == 1
                 and not (tissue and "" not in offered)
             ):
-                own = slice(0, len(given))  # one spectrum on each side, and no two names to disagree
-            if own is None:
+                found = slice(0, len(given))  # one spectrum on each side, and no two names to disagree
+            if found is None:
                 needs = (
                     f"the {tissue} spectrum, named like {wanted[part].headers[0]}"
                     if tissue
@@ -76,8 +77,8 @@ class InputCheck:
                 )
                 has = some(filter(None, given.tissues)) or "one without a tissue's name"
                 raise InputError(f"The model needs {needs}. {source} has {has}.")
-            block = interpolation(given.wavelengths[own], wanted.wavelengths[part], source).tocoo()
-            rows.append(block.row + own.start)
+            block = interpolation(given.wavelengths[found], wanted.wavelengths[part], source).tocoo()
+            rows.append(block.row + found.start)
             columns.append(self.used[part][block.col])
             entries.append(block.data)
         places = np.concatenate(rows), np.concatenate(columns)
@@ -105,7 +106,7 @@ class InputCheck:
 
     def check_scale(self, x: np.ndarray, source: str) -> None:
         """Refuse matched spectra (rows, bands) that are in another unit than the training spectra."""
-        sample, mean = x[:: -(-len(x) // 64), self.used], self.domain.mean
+        sample, mean = x[:: math.ceil(len(x) / 64), self.used], self.domain.mean
         if np.median(self.domain.distance(sample)) <= 1:
             return
         usual = np.median(sample, axis=0)
@@ -114,9 +115,7 @@ class InputCheck:
             as_given, *misfits = np.linalg.norm(converted - mean, axis=1) / np.linalg.norm(mean)
             best = int(np.argmin(misfits))
             alike = len(mean) < 3 or np.corrcoef(converted[best + 1], mean)[0, 1] > 0.8
-            size = np.median(
-                np.linalg.norm(sample, axis=1)
-            )  # the median of centred spectra would be near zero
+            size = np.median(np.linalg.norm(sample, axis=1))  # centred spectra's median is near zero
             ratio = size / np.linalg.norm(np.hypot(mean, self.domain.std))
         if alike and misfits[best] < min(0.4, as_given / 3):  # the conversion gives the training spectra back
             given, learnt, cure, _ = _MIX_UPS[best]
