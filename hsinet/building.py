@@ -1,4 +1,4 @@
-"""Build the object that a config's ``_target_`` names."""
+"""Configs, and the objects that their ``_target_`` nodes name."""
 
 import re
 import sys
@@ -24,6 +24,7 @@ def importable(config_dir: Path | str) -> Path:
 
 
 def own_code(config_dir: Path | str | None) -> list[Path]:
+    """The user's Python files in a folder of configs."""
     return sorted(Path(config_dir).glob("*.py")) if config_dir else []
 
 

@@ -142,6 +142,12 @@ class SpectralRegressor(MultiOutputMixin, RegressorMixin, _SpectralEstimator):
         overrides: Further settings, such as ``["model.components=8", "preprocess=snv"]``.
         random_state: Seeds the inner folds and the model.
         wavelengths: Of X's columns, in nm, where their names do not say. ``preprocess.keep`` needs them.
+
+    Example:
+        >>> spectra = np.random.default_rng(0).random((40, 5))
+        >>> regressor = SpectralRegressor("pls").fit(spectra, 3 * spectra[:, 2], groups=np.arange(40) // 4)
+        >>> regressor.score(spectra, 3 * spectra[:, 2]) > 0.99
+        True
     """
 
     def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
@@ -160,7 +166,17 @@ class SpectralRegressor(MultiOutputMixin, RegressorMixin, _SpectralEstimator):
 
 
 class SpectralClassifier(ClassifierMixin, _SpectralEstimator):
-    """Tell classes apart by their spectra as measured. The arguments are :class:`SpectralRegressor`'s."""
+    """Tell classes apart by their spectra as measured.
+
+    Args:
+        model, overrides, random_state, wavelengths: As for :class:`SpectralRegressor`.
+
+    Example:
+        >>> spectra = np.random.default_rng(0).random((40, 5)) + np.repeat([[0], [3]], 20, axis=0)
+        >>> classifier = SpectralClassifier("lda").fit(spectra, ["north"] * 20 + ["south"] * 20)
+        >>> classifier.predict(spectra[[0, -1]]).tolist()
+        ['north', 'south']
+    """
 
     def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
         """No inner fold cuts one of the ``groups``."""

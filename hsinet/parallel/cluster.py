@@ -1,10 +1,8 @@
-"""Reach a Dask cluster: a running one, one made of batch jobs, or one started on this machine."""
+"""The connection to a Dask cluster: a running one, one made of batch jobs, or one started on this machine."""
 
 import importlib
 import logging
-import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -16,7 +14,7 @@ from distributed import Client, KilledWorker, Nanny, Scheduler, SpecCluster, Upl
 from distributed.cfexecutor import ClientExecutor
 
 from hsinet.errors import InputError, one_of, whole
-from hsinet.parallel.launcher import cores
+from hsinet.parallel.machine import worker_environments
 
 _PRIVATE = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 _DASK_SETTINGS = {
@@ -66,7 +64,7 @@ def connect(
                 raise InputError(f"launcher.jobqueue={jobqueue} needs {submit}. Run hsinet on a login node.")
             cluster.scale(jobs=count or 4)
         elif not address:
-            cluster = stack.enter_context(_own_cluster(count))
+            cluster = stack.enter_context(_local_cluster(count))
         try:
             client = stack.enter_context(Client(cluster or str(address), timeout=10, set_as_default=False))
         except (OSError, ValueError) as error:
@@ -87,14 +85,14 @@ def job_cluster(jobqueue: str, gpu: bool, job: Mapping[str, Any]) -> Any:
     from dask_jobqueue import PBSCluster, SLURMCluster
 
     threads = whole("launcher.job.cores", job["cores"])
-    own: dict[str, Any] = {
+    required: dict[str, Any] = {
         "worker_extra_args": ["--nthreads", "1", "--no-dashboard"],
         "job_script_prologue": [f"export OMP_NUM_THREADS={threads}"],
     }
     if one_of("launcher.gpu", gpu, (True, False)) and jobqueue == "slurm":
-        own["job_extra_directives"] = ["--gres=gpu:1"]
+        required["job_extra_directives"] = ["--gres=gpu:1"]
     options = {"processes": 1, "nanny": False, "job_name": "hsinet", **job}
-    options |= {name: [*lines, *job.get(name, ())] for name, lines in own.items()}
+    options |= {name: [*lines, *job.get(name, ())] for name, lines in required.items()}
     options["scheduler_options"] = _PRIVATE | job.get("scheduler_options", {})
     if gpu and jobqueue == "pbs":
         options.setdefault("resource_spec", f"select=1:ncpus={threads}:mem={job['memory']}:ngpus=1")
@@ -105,15 +103,7 @@ def job_cluster(jobqueue: str, gpu: bool, job: Mapping[str, Any]) -> Any:
         raise InputError(f"dask-jobqueue cannot use launcher.job: {error}") from error
 
 
-def worker_environments(count: int) -> list[dict[str, str]]:
-    """For each worker on this machine, its share of the cores and its own GPU. A count of 0 fills the machine."""
-    gpus = _gpus()
-    count = count or len(gpus) or cores()
-    threads = {"OMP_NUM_THREADS": str(max(1, cores() // count))}
-    return [threads | ({"CUDA_VISIBLE_DEVICES": gpus[n % len(gpus)]} if gpus else {}) for n in range(count)]
-
-
-def _own_cluster(count: int) -> SpecCluster:
+def _local_cluster(count: int) -> SpecCluster:
     here = {"host": "127.0.0.1", **_PRIVATE}
     worker = here | {"nthreads": 1, "memory_limit": 0, "silence_logs": logging.ERROR}
     return SpecCluster(
@@ -124,15 +114,6 @@ def _own_cluster(count: int) -> SpecCluster:
         {"cls": Scheduler, "options": here | {"port": 0}},
         silence_logs=logging.ERROR,
     )
-
-
-def _gpus() -> list[str]:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None and shutil.which("nvidia-smi"):
-        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        found = subprocess.run(query, capture_output=True, text=True)
-        listed = ",".join(found.stdout.split()) if found.returncode == 0 else ""
-    return [each for each in (listed or "").split(",") if each not in ("", "-1")]
 
 
 def _forget(module: str) -> None:

@@ -1,6 +1,5 @@
-"""Where work runs. ``build(config["launcher"])`` is a context manager that gives an ``Executor``."""
+"""The launchers, which say where work runs. ``build(config["launcher"])`` is a context manager that gives an ``Executor``."""
 
-import os
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,11 +8,7 @@ from typing import Any
 
 from hsinet.errors import InputError, whole
 from hsinet.kinds import Kinds
-
-
-def cores() -> int:
-    """How many cores this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from hsinet.parallel.machine import cores
 
 
 @contextmanager

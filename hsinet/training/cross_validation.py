@@ -27,7 +27,7 @@ from hsinet.training.settings import FitSettings
 
 @dataclass(frozen=True, eq=False)
 class Validated:
-    """One model on one task."""
+    """One model's held-out predictions on one task, and its refit."""
 
     spec: ModelSpec
     samples: Samples

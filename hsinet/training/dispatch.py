@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class FitRequest:
-    """Members that may share packs."""
+    """Members of one model on one task, which may share packs."""
 
     settings: FitSettings
     samples: Samples

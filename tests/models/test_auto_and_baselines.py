@@ -18,7 +18,9 @@ from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member, Splitter
 from hsinet.formats.bands import Bands
 from hsinet.models.samples import Samples, Task
-from hsinet.training.engine import build_model, fit_members
+from hsinet.models.spec import ModelSpec
+from hsinet.training.dispatch import Dispatcher
+from hsinet.training.settings import FitSettings
 
 TALL = "auto screen_rows=32 finalists=4 landmarks=16"
 REGRESSORS = [
@@ -58,7 +60,7 @@ def mixtures(rows=90, bands=12, classes=False, noise=0.01):
 
 
 def fit(model, data, train):
-    return fit_members(config(model), data, [Member(train, seed=1)], keep=[0])
+    return Dispatcher().fit_members(FitSettings.of(config(model)), data, [Member(train, seed=1)], keep=[0])
 
 
 def held_out(model, data, rows):
@@ -78,18 +80,24 @@ def test_a_member_learns_from_its_own_rows_alone_and_can_be_restored(model, clas
     members = Splitter(folds=4).members(data.groups, 0, data.labels)[:2]
     out = ~members[1].train
     with torch.device("meta"):
-        pack = fit_members(config(model), data, members, keep=[1])
+        pack = Dispatcher().fit_members(FitSettings.of(config(model)), data, members, keep=[1])
     predicted = pack.predictions[1, out]
     assert rmse(predicted, data.y[out]) < 0.75 * rmse(data.y.mean(0), data.y[out])
 
     changed = replace(data, y=np.where(out[:, None], data.y[:, ::-1], data.y))
-    np.testing.assert_array_equal(fit_members(config(model), changed, members).predictions[1, out], predicted)
+    np.testing.assert_array_equal(
+        Dispatcher().fit_members(FitSettings.of(config(model)), changed, members).predictions[1, out],
+        predicted,
+    )
 
-    alone = fit_members(
-        config(model), replace(data, x=np.where(out[:, None], 9, data.x)), members[1:], keep=[0]
+    alone = Dispatcher().fit_members(
+        FitSettings.of(config(model)),
+        replace(data, x=np.where(out[:, None], 9, data.x)),
+        members[1:],
+        keep=[0],
     )
     for state in (alone.states[0], pack.states[1]):
-        restored = build_model(config(model), data.task, state).predict(torch.tensor(data.x[out]))
+        restored = ModelSpec.of(config(model)).build(data.task, state).predict(torch.tensor(data.x[out]))
         np.testing.assert_allclose(restored[0], predicted, atol=1e-9)
 
 
@@ -206,7 +214,7 @@ def test_a_tree_of_best_cuts_equals_scikit_learn():
     fitted = fit(f"{ONE_TREE} min_leaf=40 joint=true", samples(x, y), np.arange(5200) < 5000)
     peer = DecisionTreeRegressor(min_samples_leaf=40).fit(x[:5000], y[:5000])
     x[5000:] += 0.001  # off the midpoints
-    model = build_model(config(f"{ONE_TREE} joint=true"), samples(x, y).task, fitted.states[0])
+    model = ModelSpec.of(config(f"{ONE_TREE} joint=true")).build(samples(x, y).task, fitted.states[0])
     np.testing.assert_allclose(model.predict(torch.tensor(x[5000:]))[0], peer.predict(x[5000:]), atol=1e-10)
     np.testing.assert_allclose(fitted.diagnostics[0]["importance"][0], peer.feature_importances_, atol=1e-10)
 
@@ -276,7 +284,7 @@ def test_the_scots_pine_protocol():
 )
 def test_a_bad_setting_is_named(model, named):
     with pytest.raises(InputError, match=named):
-        build_model(config(model), mixtures().task)
+        ModelSpec.of(config(model)).build(mixtures().task)
 
 
 def test_auto_names_the_views_that_carry_each_target():

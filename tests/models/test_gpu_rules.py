@@ -17,11 +17,13 @@ from hsinet.commands.settings.compose import settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.formats.bands import Bands
 from hsinet.models.samples import Samples, Task
+from hsinet.models.spec import ModelSpec
 from hsinet.nn.pairs import Pairs
 from hsinet.numerics.repeatable import exact_float32
 from hsinet.numerics.threads import CPU, side_by_side, turn_on
 from hsinet.simulation.trial import simulate_trial
-from hsinet.training.engine import build_model, fit_members
+from hsinet.training.dispatch import Dispatcher
+from hsinet.training.settings import FitSettings
 
 CARD = torch.device("cuda")
 # The gradients of gather, index_select and repeat_interleave are made of these.
@@ -110,8 +112,8 @@ def test_a_fit_on_a_card_keeps_to_one_thread_repeatable_operations_and_float32(m
     config = settings("train", overrides + ["model.trees=30"] * forest)
     samples, members, callers = TASKS[task], Splitter(4).members(GROUPS, 0)[:2], flags()
     with watched() as seen:
-        fitted = fit_members(config, samples, members, keep=[0])
-        refitted = build_model(config, samples.task, fitted.states[0])
+        fitted = Dispatcher().fit_members(FitSettings.of(config), samples, members, keep=[0])
+        refitted = ModelSpec.of(config).build(samples.task, fitted.states[0])
         refitted.predict(torch.tensor(X))
         refitted.sensitivity(torch.tensor(X))
     assert np.isfinite(fitted.predictions[0, ~members[0].train]).all()
@@ -169,7 +171,9 @@ def test_a_callers_tf32_rests_during_a_fit_and_comes_back(switch):
             matmul.fp32_precision = "tf32"
         callers = flags()
         with Operations() as operations:
-            fit_members(config, TASKS["numbers"], Splitter(4).members(GROUPS, 0)[:1])
+            Dispatcher().fit_members(
+                FitSettings.of(config), TASKS["numbers"], Splitter(4).members(GROUPS, 0)[:1]
+            )
         assert operations.names & PRODUCTS and not operations.coarse
         with exact_float32:  # torch raises here if its two switches disagree
             assert not matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32

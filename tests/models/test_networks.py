@@ -11,8 +11,10 @@ from hsinet.commands.settings.compose import settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.formats.bands import Bands
 from hsinet.models.samples import Samples, Task
+from hsinet.models.spec import ModelSpec
 from hsinet.nn.layers import DropoutMasks
-from hsinet.training.engine import build_model, fit_members
+from hsinet.training.dispatch import Dispatcher
+from hsinet.training.settings import FitSettings
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(70, 48)).cumsum(1)
@@ -56,7 +58,10 @@ def test_a_member_equals_plain_torch_from_the_same_weights_and_batches(name, sam
     overrides += ["preprocess=autoscale", "model.hidden=[12,6]", "model.batch_size=8", "model.patience=null"]
     overrides += ["model.dropout=0", "model.class_weight=balanced", "trainer.max_epochs=4", "model.lr=0.002"]
     config = settings("train", overrides + ["model.kernel_size=5", "model.stride=2"] * (name == "conv1d"))
-    fitted, model = fit_members(config, samples, MEMBERS), build_model(config, samples.task)
+    fitted, model = (
+        Dispatcher().fit_members(FitSettings.of(config), samples, MEMBERS),
+        ModelSpec.of(config).build(samples.task),
+    )
     for member, packed in zip(MEMBERS, fitted.predictions, strict=True):
         rng, rows = np.random.default_rng([member.seed, 0]), np.flatnonzero(member.train)
         weights = model.body.initial(rng) | model.head.initial(model.body.features, samples.task.outputs, rng)
@@ -91,11 +96,11 @@ def test_a_member_equals_plain_torch_from_the_same_weights_and_batches(name, sam
 def test_members_that_take_turns_end_as_they_do_together_and_as_they_are_saved(monkeypatch, preprocess):
     overrides = ["model=mlp", preprocess, "model.patience=1", "model.ensemble=2", "trainer.max_epochs=8"]
     config = settings("train", [*overrides, "trainer.accelerator=cpu"])  # on a GPU they never take turns
-    together = fit_members(config, VALUES, MEMBERS)
+    together = Dispatcher().fit_members(FitSettings.of(config), VALUES, MEMBERS)
     monkeypatch.setattr("hsinet.models.network._CPU_STEP_BYTES", 1)
-    in_turn = fit_members(config, VALUES, MEMBERS, keep=[2])
+    in_turn = Dispatcher().fit_members(FitSettings.of(config), VALUES, MEMBERS, keep=[2])
     np.testing.assert_allclose(in_turn.predictions, together.predictions, atol=1e-5)
-    saved = build_model(config, VALUES.task, in_turn.states[2]).predict(torch.tensor(X))[0]
+    saved = ModelSpec.of(config).build(VALUES.task, in_turn.states[2]).predict(torch.tensor(X))[0]
     held = ~MEMBERS[2].train
     np.testing.assert_allclose(saved[held], in_turn.predictions[2, held], atol=1e-5, equal_nan=False)
 
@@ -117,18 +122,22 @@ def test_a_member_trains_the_same_in_a_mixed_pack_as_alone(name):
     ]
     members = [replace(member, settings=each) for member, each in zip(MEMBERS, own, strict=True)]
     diverging = replace(MEMBERS[0], settings={"lr": 1e30})
-    packed = fit_members(config, VALUES, [diverging, *members])
+    packed = Dispatcher().fit_members(FitSettings.of(config), VALUES, [diverging, *members])
     assert np.isnan(packed.predictions[0]).all()
     assert len({int(each["epochs"]) for each in packed.diagnostics[1:]}) > 1
     for member, together in zip(members, packed.predictions[1:], strict=True):
         assert np.isfinite(together[~member.train]).all()
-        np.testing.assert_allclose(together, fit_members(config, VALUES, [member]).predictions[0], atol=1e-4)
+        np.testing.assert_allclose(
+            together,
+            Dispatcher().fit_members(FitSettings.of(config), VALUES, [member]).predictions[0],
+            atol=1e-4,
+        )
 
 
 def test_early_stopping_goes_back_to_the_best_epoch():
     def run(epochs):
         overrides = ["model=mlp", "model.patience=3", "model.lr=0.03", f"trainer.max_epochs={epochs}"]
-        return fit_members(settings("train", overrides), VALUES, MEMBERS[:1])
+        return Dispatcher().fit_members(FitSettings.of(settings("train", overrides)), VALUES, MEMBERS[:1])
 
     stopped = run(500)
     losses, best = stopped.diagnostics[0]["losses"], int(stopped.diagnostics[0]["epochs"])

@@ -9,7 +9,8 @@ from hsinet.commands.settings.compose import settings
 from hsinet.evaluation.splits import Splitter, refit
 from hsinet.formats.bands import Bands
 from hsinet.models.samples import Samples, Task
-from hsinet.training.engine import fit_members
+from hsinet.training.dispatch import Dispatcher
+from hsinet.training.settings import FitSettings
 
 WIDE, TALL = (45, 200), (900, 25)
 
@@ -24,7 +25,9 @@ def fit(x, y, *overrides, classes=()):
     task = Task(Bands.of(np.arange(x.shape[1]) + 400), tuple("abc")[: 1 if classes else y.shape[1]], classes)
     samples = Samples(task, x, y, np.arange(len(x)) // 3)
     members = Splitter(3).members(samples.groups, 0)
-    fitted = fit_members(settings("train", ["model=pls", *overrides]), samples, [*members, refit(members)])
+    fitted = Dispatcher().fit_members(
+        FitSettings.of(settings("train", ["model=pls", *overrides])), samples, [*members, refit(members)]
+    )
     return samples, members, fitted
 
 
