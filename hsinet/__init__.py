@@ -19,7 +19,7 @@ _HOMES = {
     "blup": "commands.blup",
     "select": "commands.select",
     # For Python alone
-    "load": "training.saving",
+    "load": "commands.loading",
     "read_table": "formats.tables",
     "SpectralClassifier": "estimators",
     "SpectralRegressor": "estimators",

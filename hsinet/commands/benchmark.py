@@ -62,7 +62,9 @@ def benchmark(
         study = given.read(config, band_choices(space, names))
         names = names if named else suited_models(space, names, study)
         space.refuse_idle(names, given.flags | {"out": out, "model": named}, study.tasks)
-        tuning = Tuning(config, study, [Search(space, [name], study.tasks) for name in names], config_dir)
+        tuning = Tuning(
+            space.sweep, study, [Search(space, [name], study.tasks) for name in names], config_dir
+        )
         journal = until_published.enter_context(tuning.journal(out, given.flags))
         results = dict(zip(names, tuning.run(journal, folder.logs if folder else None), strict=True))
         order = standings(results, study.table.note, journal)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from hsinet.commands.loading import load
 from hsinet.commands.results.outputs import Output
 from hsinet.commands.settings.scans import ScanFlags
 from hsinet.errors import InputError
@@ -20,7 +21,6 @@ from hsinet.formats.tables.table_input import TableInput
 from hsinet.formats.tables.write import check_suffix
 from hsinet.models.inference.predictor import Predictor
 from hsinet.report.plot import Plot
-from hsinet.training.saving import load
 
 _MOST_PICTURES = 6
 _TEXT_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".gz", ".bz2", ".xz", ".zip"}

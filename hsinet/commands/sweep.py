@@ -63,9 +63,9 @@ def sweep(
         study = given.read(config, band_choices(space, space.models))
         space.refuse_idle(space.models, given.flags | {"out": out}, study.tasks)
         search = Search(space, space.models, study.tasks)
-        if search.method == "grid" and len(search.first) == 1:
+        if not search.has_choice:
             raise InputError(f"There is nothing to sweep: {' '.join(search.lines)} comes to one setting.")
-        tuning = Tuning(config, study, [search], config_dir)
+        tuning = Tuning(space.sweep, study, [search], config_dir)
         journal = until_published.enter_context(tuning.journal(out, given.flags))
         [tuned] = tuning.run(journal, folder.logs if folder else None)
         if tuned is None or (tuned.trials["status"] == "failed").all():

@@ -1,4 +1,4 @@
-"""The launchers, which say where work runs. ``build(config["launcher"])`` is a context manager that gives an ``Executor``."""
+"""The launchers, which say where work runs. Each is a context manager that gives an ``Executor``."""
 
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor

@@ -18,6 +18,8 @@ MAX_SETTINGS = 10_000
 
 @dataclass(frozen=True)
 class Interval:
+    """The span from which a setting's values are drawn."""
+
     low: float
     high: float  # included; both ends are ints if only whole numbers are wanted
     log: bool
@@ -37,6 +39,13 @@ class Dimension:
     @property
     def swept(self) -> bool:
         return len(self.values) != 1
+
+    @property
+    def extremes(self) -> Sequence[Any]:
+        """The values that stand for all: the ends of an interval or a range, or else every one."""
+        if self.interval:
+            return self.interval.low, self.interval.high
+        return (self.values[0], self.values[-1]) if self.ordered else self.values
 
     def draw(self, rng: np.random.Generator) -> Any:
         if not (span := self.interval):
@@ -79,7 +88,7 @@ def shown(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(shown, value))}]"
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{shown(each)}" for key, each in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{shown(item)}" for key, item in value.items()) + "}"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -95,10 +104,10 @@ def _dimension(line: str, parsed: Override, options: Callable[[str], Sequence[st
         if not value.step:
             raise InputError(f"{line}: a range's step cannot be 0.")
         steps = islice(value.range(), MAX_SETTINGS + 1)
-        values = [float(f"{each:.12g}") if isinstance(each, float) else each for each in steps]
-        values = [each for each in values if each != value.stop]  # rounding can carry a float up to the end
+        values = [float(f"{item:.12g}") if isinstance(item, float) else item for item in steps]
+        values = [item for item in values if item != value.stop]  # rounding can carry a float up to the end
     elif isinstance(value, ChoiceSweep):
-        values = [Override._convert_value(each) for each in value.list]
+        values = [Override._convert_value(item) for item in value.list]
     elif isinstance(value, Glob):
         values = value.filter(list(options(key)))
     if not values:

@@ -1,4 +1,4 @@
-"""Score settings on the judging folds, and tabulate a search's trials."""
+"""Inner validation: settings' losses on folds of the training rows, and the table of a search's trials."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,48 +7,55 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.building import Config
-from hsinet.errors import InputError, one_of, whole
+from hsinet.errors import InputError
 from hsinet.evaluation.nesting import Evidence, nest, tally
 from hsinet.models.study import Study
 from hsinet.tuning.dimensions import shown
+from hsinet.tuning.halving import Candidate, ranked
 from hsinet.tuning.journal import Journal
 from hsinet.tuning.scheduler import Fit, Job, Setting
-from hsinet.tuning.search import Candidate, ranked
+from hsinet.tuning.settings import SweepSettings
 
 _DIVERGED = 1e4  # a network's squared error, as a multiple of a guess's
 
 
 class InnerValidation:
-    """``config`` is the ``sweep`` part of the settings."""
+    """The folds within the training rows on which settings are compared."""
 
-    def __init__(self, config: Config, study: Study) -> None:
+    def __init__(self, sweep: SweepSettings, study: Study) -> None:
         self.tasks = study.tasks
-        self.targets = [(name, bool(each.task.classes)) for each in self.tasks for name in each.task.targets]
-        by = one_of("sweep.classes_by", config["classes_by"], ("brier", "accuracy"))
-        self.counted = np.array([classes and by == "accuracy" for _, classes in self.targets])
-        labels = next((each.labels for each in self.tasks if each.task.classes), None)
-        folds = whole("sweep.judging_folds", config["judging_folds"], most=100)
+        self.targets = [
+            (name, bool(samples.task.classes)) for samples in self.tasks for name in samples.task.targets
+        ]
+        self.counted = np.array([classes and sweep.classes_by == "accuracy" for _, classes in self.targets])
+        labels = next((samples.labels for samples in self.tasks if samples.task.classes), None)
+        folds = sweep.judging_folds
         self.nesting = nest(study.folds, study.groups, labels, folds, self.tasks[0].inner_fold_count)
         self.guesses = [self._guess(index) for index in range(len(self.nesting.members))]
 
-    def examine(self, journal: Journal, evidence: Evidence, settings: Sequence[Setting]) -> Job[list[float]]:
+    def score(self, journal: Journal, evidence: Evidence, settings: Sequence[Setting]) -> Job[list[float]]:
         members = dict.fromkeys(member for member, _ in evidence)
-        yield [fit for each in settings if not each.fault for m in members for fit in self._fits(each, m)]
-        return [np.inf if each.fault else self._loss(journal, evidence, each) for each in settings]
+        yield [
+            fit
+            for setting in settings
+            if not setting.fault
+            for m in members
+            for fit in self._fits(setting, m)
+        ]
+        return [np.inf if setting.fault else self._loss(journal, evidence, setting) for setting in settings]
 
     def seconds(self, journal: Journal, trials: Sequence[Candidate]) -> float:
         members = range(len(self.nesting.members))
-        settings = {setting.key: setting for each in trials for setting, _ in each.rungs}.values()
-        keys = (fit.key for each in settings for member in members for fit in self._fits(each, member))
+        settings = {setting.key: setting for trial in trials for setting, _ in trial.rungs}.values()
+        keys = (fit.key for setting in settings for member in members for fit in self._fits(setting, member))
         return sum(float(journal.fits[key]["seconds"]) for key in keys if key in journal.fits)
 
     def table(self, journal: Journal, trials: Sequence[Candidate], chosen: Sequence[Setting]) -> pd.DataFrame:
         """The refit's trials. ``chosen`` holds each outer fold's setting, and then the refit's."""
-        votes = Counter(each.key for each in chosen[:-1])
-        order = [each for each in ranked(trials) if not (each.setting.epochs and each.loss > _DIVERGED)]
-        ranks = {each: rank for rank, each in enumerate(order, 1)}
-        evidence, halved, rows = self.nesting.evidence[-1], any(each.dropped for each in trials), []
+        votes = Counter(setting.key for setting in chosen[:-1])
+        order = [trial for trial in ranked(trials) if not (trial.setting.epochs and trial.loss > _DIVERGED)]
+        ranks = {trial: rank for rank, trial in enumerate(order, 1)}
+        evidence, halved, rows = self.nesting.evidence[-1], any(trial.dropped for trial in trials), []
         for trial in trials:
             setting, failed = trial.rungs[-1][0], trial not in ranks
             row: dict[str, Any] = {
@@ -64,15 +71,14 @@ class InnerValidation:
                 np.full((len(self.targets), 3), np.nan) if failed else self._sums(journal, evidence, setting)
             )
             for (target, classes), (count, squares, wrong) in zip(self.targets, sums, strict=True):
-                name = ("inner_accuracy" if classes else "inner_rmse") + f"_{target}" * (
-                    len(self.targets) > 1
-                )
+                name = "inner_accuracy" if classes else "inner_rmse"
+                name += f"_{target}" if len(self.targets) > 1 else ""
                 row[name] = (
                     np.nan if not count else 1 - wrong / count if classes else (squares / count) ** 0.5
                 )
             rows.append(row | {"reason": (setting.fault or "diverged") if failed else ""})
         table = pd.DataFrame(rows).astype({"rank": "Int64"})
-        return points([each.setting for each in trials]).join(table).rename_axis("trial").reset_index()
+        return points([trial.setting for trial in trials]).join(table).rename_axis("trial").reset_index()
 
     def _fits(self, setting: Setting, member: int) -> list[Fit]:
         place = self.nesting.members[member], self.nesting.sides[member]
@@ -100,21 +106,23 @@ class InnerValidation:
     def _guess(self, member: int) -> np.ndarray:
         """(sides, targets): the squared errors of the mean of the member's training rows."""
         train, sides, squares = self.nesting.members[member].train, self.nesting.sides[member], []
-        for each in self.tasks:
-            if (lacking := np.isnan(each.y[train]).all(0)).any():
+        for samples in self.tasks:
+            if (lacking := np.isnan(samples.y[train]).all(0)).any():
                 raise InputError(
-                    f"{each.task.targets[lacking.argmax()]!r} has values in too few groups to choose a setting "
+                    f"{samples.task.targets[lacking.argmax()]!r} has values in too few groups to choose a setting "
                     "on some and learn from others. Leave it out, or use train."
                 )
-            mean = np.broadcast_to(np.nanmean(each.y[train], 0), each.y.shape)
-            squares.append(tally(each.y, mean, sides, bool(each.task.classes))[..., 1])
+            mean = np.broadcast_to(np.nanmean(samples.y[train], 0), samples.y.shape)
+            squares.append(tally(samples.y, mean, sides, bool(samples.task.classes))[..., 1])
         return np.hstack(squares)
 
 
 def points(settings: Sequence[Setting]) -> pd.DataFrame:
     """A column per swept key: numbers if it has only those, and otherwise text as an override spells it."""
     worded = {
-        key for each in settings for key, value in each.point.items() if type(value) not in (int, float)
+        key for setting in settings for key, value in setting.point.items() if type(value) not in (int, float)
     }
-    rows = [{key: shown(v) if key in worded else v for key, v in each.point.items()} for each in settings]
+    rows = [
+        {key: shown(v) if key in worded else v for key, v in setting.point.items()} for setting in settings
+    ]
     return pd.DataFrame(rows, index=range(len(rows)))

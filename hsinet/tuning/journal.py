@@ -1,4 +1,4 @@
-"""What has been fitted so far, kept on disk pack by pack, so that a killed search can resume."""
+"""The journal of finished fits, kept on disk pack by pack, so that a killed search can resume."""
 
 import hashlib
 import json
@@ -24,7 +24,7 @@ Arrays = dict[str, np.ndarray]
 
 
 class Journal:
-    """``fits`` holds each finished fit's arrays by its key. With no folder they are kept in memory alone."""
+    """Finished fits' arrays, by key. With no folder they are kept in memory alone."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
@@ -38,9 +38,9 @@ class Journal:
     def record(self, pack: Mapping[str, Arrays]) -> None:
         self.fits |= pack
         if self.folder:
-            flat = {f"{key}/{part}": each for key, arrays in pack.items() for part, each in arrays.items()}
+            flat = {f"{key}/{part}": array for key, arrays in pack.items() for part, array in arrays.items()}
             with replacing(self.folder / f"pack-{uuid.uuid4().hex}.safetensors") as draft:
-                draft.write_bytes(save({name: np.asarray(each, order="C") for name, each in flat.items()}))
+                draft.write_bytes(save({name: np.asarray(array, order="C") for name, array in flat.items()}))
 
     def discard(self) -> None:
         if self.folder:

@@ -4,13 +4,13 @@ import copy
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import ceil
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 
 from hsinet.building import Config
-from hsinet.commands.settings.space import Point
 from hsinet.errors import InputError, whole
 from hsinet.evaluation.nesting import tally
 from hsinet.evaluation.splits import Member
@@ -22,15 +22,18 @@ from hsinet.training.settings import FitSettings
 from hsinet.tuning.dimensions import shown
 from hsinet.tuning.journal import Arrays, Journal, digest
 from hsinet.tuning.journal_key import spelt, spelt_section
+from hsinet.tuning.settings import Point
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
 class Setting:
+    """One point of a search, and the whole config that it stands for."""
+
     point: Point
     config: Config
-    own: dict[str, Any]  # the values in which it may differ from the rest of its pack
+    per_member: dict[str, Any]  # the values in which it may differ from the rest of its pack
     epochs: int | None = None  # None for a closed-form model
     fault: str = ""  # why it cannot be built
 
@@ -42,30 +45,30 @@ class Setting:
             whole("seed", config["seed"], least=0, most=2**32 - 1)
         except InputError as error:
             return cls(point, config, {}, fault=str(error))
-        own = {name: getattr(model, name) for name in model.per_member}
-        return cls(point, config, own, settings.trainer.max_epochs if model.iterative else None)
+        per_member = {name: getattr(model, name) for name in model.per_member}
+        return cls(point, config, per_member, settings.trainer.max_epochs if model.iterative else None)
 
     @property
     def overrides(self) -> list[str]:
         return [f"{key}={shown(value)}" for key, value in self.point.items()]
 
     @cached_property
-    def shape(self) -> str:
+    def pack_key(self) -> str:
         """The same for settings that can share a pack."""
-        model = {key: value for key, value in self.config["model"].items() if key not in self.own}
+        model = {key: value for key, value in self.config["model"].items() if key not in self.per_member}
         trainer = self.config["trainer"] | {"max_epochs": self.epochs}
         return digest(spelt(model), spelt(self.config["preprocess"]), spelt_section("trainer", trainer))
 
     @cached_property
     def key(self) -> str:
         """The same for settings that give the same fits."""
-        return digest(self.shape, self.own, self.config["seed"], self.fault and self.overrides)
+        return digest(self.pack_key, self.per_member, self.config["seed"], self.fault and self.overrides)
 
     def shortened(self, factor: int) -> "Setting":
         if not self.epochs or factor == 1:
             return self
         config = copy.deepcopy(self.config)
-        config["trainer"]["max_epochs"] = epochs = -(-self.epochs // factor)
+        config["trainer"]["max_epochs"] = epochs = ceil(self.epochs / factor)
         return replace(self, config=config, epochs=epochs)
 
 
@@ -109,22 +112,24 @@ def outer_fit(journal: Journal, fit: Fit) -> Fitted:
         {name.removeprefix(part): arrays[name] for name in sorted(arrays) if name.startswith(part)}
         for part in ("shown/", "state/")
     )
-    states = {0: {name: torch.from_numpy(each) for name, each in state.items()}} if state else {}
+    states = {0: {name: torch.from_numpy(array) for name, array in state.items()}} if state else {}
     return Fitted(arrays["predictions"][None], [diagnostics], states, float(arrays["seconds"]))
 
 
 @dataclass
-class Fitter:
+class Scheduler:
+    """The loop that runs a job: it packs the fits that the job asks for, and records them in the journal."""
+
     tasks: Sequence[Samples]
     seed: int  # that of the folds
     journal: Journal
-    dispatch: Dispatcher
+    dispatcher: Dispatcher
 
     def run(self, job: Job[T]) -> T:
         asked: set[str] = set()
         while True:
             try:
-                fits = {each.key: each for each in next(job) if each.key not in asked}
+                fits = {fit.key: fit for fit in next(job) if fit.key not in asked}
             except StopIteration as end:
                 return end.value
             asked.update(fits)
@@ -133,21 +138,21 @@ class Fitter:
     def _fit(self, fits: Sequence[Fit]) -> None:
         alike: dict[tuple[str, int], dict[str, list[Fit]]] = {}
         for fit in fits:
-            alike.setdefault((fit.setting.shape, fit.task), {}).setdefault(fit.setting.key, []).append(fit)
-        batches = [[fit for own in batch.values() for fit in own] for batch in alike.values()]
+            alike.setdefault((fit.setting.pack_key, fit.task), {}).setdefault(fit.setting.key, []).append(fit)
+        batches = [[fit for fits in batch.values() for fit in fits] for batch in alike.values()]
         batches = [batch for batch in batches if any(fit.key not in self.journal.fits for fit in batch)]
-        orders = [self._order(batch) for batch in batches]
-        if total := sum(len(each.members) - len(each.done) for each in orders):
+        requests = [self._request(batch) for batch in batches]
+        if total := sum(len(request.members) - len(request.done) for request in requests):
             with progress(f"Fitting {total:,} models", total) as advance:
-                for number, chosen, fitted in self.dispatch.fit(orders, advance):
+                for number, chosen, fitted in self.dispatcher.fit(requests, advance):
                     pack = [batches[number][index] for index in chosen]
                     self.journal.record({fit.key: self._kept(fit, fitted, n) for n, fit in enumerate(pack)})
 
-    def _order(self, batch: Sequence[Fit]) -> FitRequest:
+    def _request(self, batch: Sequence[Fit]) -> FitRequest:
         members = []
         for fit in batch:  # a swept seed changes the starting weights, never the outer folds
             seed = (fit.member.seed + 2 * (fit.setting.config["seed"] - self.seed)) % 2**32
-            members.append(replace(fit.member, seed=seed, settings=fit.setting.own))
+            members.append(replace(fit.member, seed=seed, settings=fit.setting.per_member))
         keep = {index for index, fit in enumerate(batch) if fit.member.train.all()}
         done = {index for index, fit in enumerate(batch) if fit.key in self.journal.fits}
         return FitRequest(
@@ -159,6 +164,6 @@ class Fitter:
         arrays = {"seconds": np.array(fitted.seconds / len(fitted.predictions))}
         if fit.sides is not None:
             return arrays | {"tally": tally(samples.y, predictions, fit.sides, bool(samples.task.classes))}
-        arrays |= {f"shown/{name}": np.asarray(each) for name, each in fitted.diagnostics[index].items()}
-        arrays |= {f"state/{name}": each.numpy() for name, each in fitted.states.get(index, {}).items()}
+        arrays |= {f"shown/{name}": np.asarray(array) for name, array in fitted.diagnostics[index].items()}
+        arrays |= {f"state/{name}": array.numpy() for name, array in fitted.states.get(index, {}).items()}
         return arrays | {"predictions": predictions}

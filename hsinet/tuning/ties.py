@@ -14,15 +14,15 @@ def refuse_ties(searches: Iterable[pd.DataFrame], note: Callable[[str], None], j
     """Refuse searches whose trials all score alike. If only some swept settings change nothing, name them."""
     matters: dict[str, bool] = {}
     alike = []
-    for trials in (each[each["status"] != "failed"] for each in searches if len(each) > 1):
+    for trials in (table[table["status"] != "failed"] for table in searches if len(table) > 1):
         loss = trials["first_round_loss" if "first_round_loss" in trials else "loss"]
         points = trials.iloc[:, 1 : trials.columns.get_loc("status")].astype(str).fillna("")
         alike.append(len(loss) > 1 and loss.max() - loss.min() < _ROUNDING)
         for key in points:
             by_others = loss.groupby([points[other] for other in points if other != key] or (lambda _: 0))
             if alike[-1] or by_others.size().max() > 1:
-                spread = (by_others.max() - by_others.min()).max()
-                matters[key] = matters.get(key, False) or spread >= _ROUNDING
+                widest = (by_others.max() - by_others.min()).max()
+                matters[key] = matters.get(key, False) or widest >= _ROUNDING
     idle = ", ".join(key for key in matters if not matters[key])
     if alike and all(alike):
         journal.discard()

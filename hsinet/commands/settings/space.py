@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, product
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,7 @@ from hsinet.commands.settings.uses import Use
 from hsinet.errors import InputError
 from hsinet.models.samples import Samples
 from hsinet.tuning.dimensions import MAX_SETTINGS, Dimension, dimension, shown
-
-Point = dict[str, Any]  # the swept settings' values, by their overrides' keys
-Choice = str | None  # a file of configs/model, or None for the default model
+from hsinet.tuning.settings import Choice, Point, SweepSettings
 
 _COMMON = ("data", "split", "task", "outliers", "experiment", "logger", "launcher", "sweep", "benchmark")
 _SPEED_ONLY = ("trainer.accelerator", "trainer.pack_gigabytes")
@@ -56,6 +53,10 @@ class Space:
         """The config without any swept value. It decides the data, the folds and the search."""
         return self._template(self.models[0])
 
+    @property
+    def sweep(self) -> SweepSettings:
+        return SweepSettings.of(self.base)
+
     def options(self, group: str) -> list[str]:
         return options(group, self.config_dir)
 
@@ -88,10 +89,11 @@ class Space:
             if reason := self._idle(having, key, None if own.swept else own.values[0], own.swept):
                 raise idle_error(own.line, reason)
 
-    def effective(self, model: Choice, point: Point) -> Point:
-        """The point without the values that its other values make idle, such as a window without a derivative."""
+    def effective(self, model: Choice, point: Point) -> tuple[Point, Config]:
+        """A point and its config, less what its other values make idle, such as a window without a derivative."""
         use = self._use(model, point)
-        return {key: value for key, value in point.items() if not reason_idle(key, None, use, strict=True)}
+        kept = {key: value for key, value in point.items() if not reason_idle(key, None, use, strict=True)}
+        return kept, use.config if len(kept) == len(point) else self.config(model, kept)
 
     def name(self, model: Choice) -> str:
         return model or self._template(model)["model"]["name"]
@@ -101,10 +103,6 @@ class Space:
         return [
             each for each in self._applied(model) if each.swept and each not in self._ignored.get(model, ())
         ]
-
-    def size(self, models: Sequence[Choice]) -> int:
-        """How many settings the grid has; an interval makes a model's count 0."""
-        return sum(prod(len(each.values) for each in self.dimensions(model)) for model in models)
 
     def grid(self, models: Sequence[Choice]) -> Iterator[tuple[Choice, Point]]:
         for model in models:
@@ -135,10 +133,7 @@ class Space:
         reason = ""
         for model in models:
             swept = self.dimensions(model)
-            tried = [
-                (each.interval.low, each.interval.high) if each.interval else each.values for each in swept
-            ]
-            for values in islice(product(*tried), MAX_SETTINGS):
+            for values in islice(product(*(dimension.extremes for dimension in swept)), MAX_SETTINGS):
                 use = self._use(model, {each.key: v for each, v in zip(swept, values, strict=True)})
                 if not (reason := reason_idle(key, value, use, strict)):
                     return ""

@@ -1,0 +1,53 @@
+"""What a command gives a search: the sweep's settings, and the space to search."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from hsinet.building import Config
+from hsinet.errors import one_of, whole
+from hsinet.tuning.dimensions import MAX_SETTINGS, Dimension
+
+Point = dict[str, Any]  # the swept settings' values, by their overrides' keys
+Choice = str | None  # a file of configs/model, or None for the default model
+
+
+@dataclass(frozen=True)
+class SweepSettings:
+    """The settings of ``configs/sweep.yaml``, checked, and those that all of a sweep's trials share."""
+
+    search: str
+    trials: int
+    halving: int | None
+    judging_folds: int
+    classes_by: str
+    params: Sequence[str]
+    seed: int
+    split: Config
+    launcher: Config
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> "SweepSettings":
+        sweep = config["sweep"]
+        return cls(
+            one_of("sweep.search", sweep["search"], ("auto", "grid", "random", "tpe")),
+            whole("sweep.trials", sweep["trials"], most=MAX_SETTINGS),
+            None if sweep["halving"] is None else whole("sweep.halving", sweep["halving"], 2, 10),
+            whole("sweep.judging_folds", sweep["judging_folds"], most=100),
+            one_of("sweep.classes_by", sweep["classes_by"], ("brier", "accuracy")),
+            sweep["params"],
+            *(config[key] for key in ("seed", "split", "launcher")),
+        )
+
+
+class SearchSpace(Protocol):
+    """The values that each model's settings may take."""
+
+    @property
+    def sweep(self) -> SweepSettings: ...
+
+    def dimensions(self, model: Choice) -> list[Dimension]: ...
+
+    def grid(self, models: Sequence[Choice]) -> Iterator[tuple[Choice, Point]]: ...
+
+    def effective(self, model: Choice, point: Point) -> tuple[Point, Config]: ...
