@@ -35,13 +35,8 @@ class InnerValidation:
 
     def score(self, journal: Journal, evidence: Evidence, settings: Sequence[Setting]) -> Job[list[float]]:
         members = dict.fromkeys(member for member, _ in evidence)
-        yield [
-            fit
-            for setting in settings
-            if not setting.fault
-            for m in members
-            for fit in self._fits(setting, m)
-        ]
+        sound = [setting for setting in settings if not setting.fault]
+        yield [fit for setting in sound for member in members for fit in self._fits(setting, member)]
         return [np.inf if setting.fault else self._loss(journal, evidence, setting) for setting in settings]
 
     def seconds(self, journal: Journal, trials: Sequence[Candidate]) -> float:

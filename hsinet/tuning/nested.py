@@ -60,7 +60,7 @@ class Tuning:
         if fits:
             grids = (search for search in searches if search.method == "grid" and search.lines)
             settings -= sum(grid.count - len(grid.first) for grid in grids)  # those that repeat another
-            log.info(f"Trying {settings:,} settings, samples on {splits:,} splits of the training rows.")
+            log.info(f"Trying {settings:,} settings, each on {splits:,} splits of the training rows.")
 
     @cached_property
     def inner(self) -> InnerValidation:

@@ -30,7 +30,7 @@ class Space:
         self.command, self.config_dir = command, config_dir
         self.models: list[Choice] = [None]
         self._passed: list[str] = []  # to Hydra, as they are
-        self._own: dict[str, Dimension] = {}
+        self._axes: dict[str, Dimension] = {}
         self._typed: set[str] = set()
         self._templates: dict[tuple[str, ...], tuple[Config, Config, set[str]]] = {}
         self._dimensions: dict[Choice, list[Dimension]] = {}
@@ -38,15 +38,15 @@ class Space:
         self._facts: dict[str, Any] = {}
         self._tasks: Sequence[Samples] = ()
         for line in [overrides] if isinstance(overrides, str) else overrides or ():
-            each = dimension(line, self.options)
-            if each and each.key == "model":
-                self.models = list(dict.fromkeys(map(shown, each.values))) or self.models
-            elif each and (each.swept or each.ordered or each.key.startswith("model.")):
-                self._own[each.key] = _sweepable(each)
+            axis = dimension(line, self.options)
+            if axis and axis.key == "model":
+                self.models = list(dict.fromkeys(map(shown, axis.values))) or self.models
+            elif axis and (axis.swept or axis.ordered or axis.key.startswith("model.")):
+                self._axes[axis.key] = _sweepable(axis)
             else:
                 self._passed.append(line)
-                self._own.pop(each.key if each else "", None)
-            self._typed.add(each.key if each else "")
+                self._axes.pop(axis.key if axis else "", None)
+            self._typed.add(axis.key if axis else "")
 
     @property
     def base(self) -> Config:
@@ -62,10 +62,10 @@ class Space:
 
     def check(self, models: Sequence[Choice]) -> None:
         """Refuse a setting that none of these models has."""
-        used = {each.key for model in models for each in self._applied(model)}
+        used = {axis.key for model in models for axis in self._applied(model)}
         chosen = ([*self._passed, *[f"model={model}"] * bool(model)] for model in models)
         unknown = set.intersection(*(set(unread(self.command, lines, self.config_dir)) for lines in chosen))
-        for key in sorted(unknown | (self._own.keys() - used)):
+        for key in sorted(unknown | (self._axes.keys() - used)):
             names = ", ".join(self.name(model) for model in models)
             raise no_setting(self.command, key, map(self._template, models), f"with model={names}")
 
@@ -73,21 +73,21 @@ class Space:
         self, models: Sequence[Choice], facts: Mapping[str, Any], tasks: Sequence[Samples]
     ) -> None:
         """Refuse a typed setting that changes no trial, and stop sweeping a model over what it ignores."""
-        swept = [each for model in models for each in self.dimensions(model)]
-        self._facts, self._tasks = {**facts, "interval": any(each.interval for each in swept)}, tasks
+        swept = [axis for model in models for axis in self.dimensions(model)]
+        self._facts, self._tasks = {**facts, "interval": any(axis.interval for axis in swept)}, tasks
         self._facts["swept"] = self.command == "sweep"
         for model in models:
-            ignored = [each for each in self.dimensions(model) if self._idle([model], each.key, None)]
+            ignored = [axis for axis in self.dimensions(model) if self._idle([model], axis.key, None)]
             self._ignored[model] = ignored
         for key, value in typed(self._passed):
             if reason := self._idle(models, key, value, strict=False):
                 raise idle_error(f"{key}={shown(value)}", reason)
-        for key, own in self._own.items():
-            having = [model for model in models if own in self._applied(model)]
+        for key, axis in self._axes.items():
+            having = [model for model in models if axis in self._applied(model)]
             if not having:
-                raise idle_error(own.line, "on the models that suit these targets.")
-            if reason := self._idle(having, key, None if own.swept else own.values[0], own.swept):
-                raise idle_error(own.line, reason)
+                raise idle_error(axis.line, "on the models that suit these targets.")
+            if reason := self._idle(having, key, None if axis.swept else axis.values[0], axis.swept):
+                raise idle_error(axis.line, reason)
 
     def effective(self, model: Choice, point: Point) -> tuple[Point, Config]:
         """A point and its config, less what its other values make idle, such as a window without a derivative."""
@@ -101,17 +101,17 @@ class Space:
     def dimensions(self, model: Choice) -> list[Dimension]:
         """What is swept for this model."""
         return [
-            each for each in self._applied(model) if each.swept and each not in self._ignored.get(model, ())
+            axis for axis in self._applied(model) if axis.swept and axis not in self._ignored.get(model, ())
         ]
 
     def grid(self, models: Sequence[Choice]) -> Iterator[tuple[Choice, Point]]:
         for model in models:
             swept = self.dimensions(model)
-            for values in product(*(each.values for each in swept)):
-                yield model, {each.key: value for each, value in zip(swept, values, strict=True)}
+            for values in product(*(axis.values for axis in swept)):
+                yield model, {axis.key: value for axis, value in zip(swept, values, strict=True)}
 
     def config(self, model: Choice, point: Point) -> Config:
-        values = {each.key: each.values[0] for each in self._applied(model) if not each.swept} | point
+        values = {axis.key: axis.values[0] for axis in self._applied(model) if not axis.swept} | point
         groups = {key: values.pop(key) for key in list(values) if "." not in key and self.options(key)}
         template, final, citations = self._composed(model, groups)
         # Resolving is slow too, so it is done again only if a ${...} depends on one of these values.
@@ -133,8 +133,8 @@ class Space:
         reason = ""
         for model in models:
             swept = self.dimensions(model)
-            for values in islice(product(*(dimension.extremes for dimension in swept)), MAX_SETTINGS):
-                use = self._use(model, {each.key: v for each, v in zip(swept, values, strict=True)})
+            for values in islice(product(*(axis.extremes for axis in swept)), MAX_SETTINGS):
+                use = self._use(model, {axis.key: v for axis, v in zip(swept, values, strict=True)})
                 if not (reason := reason_idle(key, value, use, strict)):
                     return ""
         return reason
@@ -148,9 +148,9 @@ class Space:
         if model not in self._dimensions:
             _, template, citations = self._composed(model, {})
             listed = (dimension(line, self.options) for line in template["sweep"]["params"])
-            own = [_sweepable(each) for each in listed if each and each.key not in self._typed]
-            own += self._own.values()
-            self._dimensions[model] = [each for each in own if _takes(template, each, citations)]
+            axes = [_sweepable(axis) for axis in listed if axis and axis.key not in self._typed]
+            axes += self._axes.values()
+            self._dimensions[model] = [axis for axis in axes if _takes(template, axis, citations)]
         return self._dimensions[model]
 
     def _template(self, model: Choice) -> Config:
@@ -166,21 +166,21 @@ class Space:
         return self._templates[lines]
 
 
-def _sweepable(each: Dimension) -> Dimension:
-    if each.key.partition(".")[0] in _COMMON:
+def _sweepable(axis: Dimension) -> Dimension:
+    if axis.key.partition(".")[0] in _COMMON:
         raise InputError(
-            f"{each.key} cannot be swept: all settings are compared on the same data and folds. "
+            f"{axis.key} cannot be swept: all settings are compared on the same data and folds. "
             "Run the command once for each value."
         )
-    if each.swept and each.key in _SPEED_ONLY:
-        raise InputError(f"{each.key} cannot be swept: it changes the speed, and not the predictions.")
-    return each
+    if axis.swept and axis.key in _SPEED_ONLY:
+        raise InputError(f"{axis.key} cannot be swept: it changes the speed, and not the predictions.")
+    return axis
 
 
-def _takes(config: Any, each: Dimension, citations: set[str]) -> bool:
-    if each.added:
-        return may_add(config, each.key, citations)
-    for name in each.key.split("."):
+def _takes(config: Any, axis: Dimension, citations: set[str]) -> bool:
+    if axis.added:
+        return may_add(config, axis.key, citations)
+    for name in axis.key.split("."):
         if not isinstance(config, Mapping) or name not in config:
             return False
         config = config[name]
