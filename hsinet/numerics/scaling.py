@@ -11,7 +11,8 @@ def standardised(x: Tensor, scale: bool = True, ddof: int = 1) -> tuple[Tensor, 
     """``(x - mean) * gain`` for spectra (rows, bands), then the mean and the gain of :func:`inverse_sd`."""
     mean = x.mean(0)
     centred = x - mean
-    variance = sum(piece.square().sum(0) for piece in centred.split(_ROWS)) / max(len(x) - ddof, 1)
+    squares = torch.stack([piece.square().sum(0) for piece in centred.split(_ROWS)])
+    variance = squares.sum(0) / max(len(x) - ddof, 1)
     gain = inverse_sd(_above_rounding(variance, (variance + mean.square()).max()), scale)
     return centred.mul_(gain), mean, gain
 
