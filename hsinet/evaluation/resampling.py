@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.stats import false_discovery_control
 
 _CELLS = 2**22  # draws × groups held at once
 
@@ -53,6 +52,8 @@ def sign_flip_test(differences: np.ndarray, draws: int = 100_000, seed: int = 0)
 
 def benjamini_hochberg(p: np.ndarray) -> np.ndarray:
     """The p values (tests,) adjusted for the false discovery rate. NaN stays NaN and is not a test."""
+    from scipy.stats import false_discovery_control  # slow to import, and blup seldom needs it
+
     p = np.asarray(p, dtype=float)
     adjusted = np.full_like(p, np.nan)
     adjusted[~np.isnan(p)] = false_discovery_control(p[~np.isnan(p)])
