@@ -1,1 +1,1 @@
-"""From batches of scans to a table of spectra, and the session that reviews their masks."""
+"""From batches of scans to a table of spectra or pixel maps, and the session that reviews their masks."""

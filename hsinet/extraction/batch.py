@@ -17,7 +17,7 @@ from hsinet.extraction.scan_rows import Recipe, attempt, content_digest, file_st
 from hsinet.extraction.settings import ExtractSettings, reopened
 from hsinet.extraction.table import Extracted, joined
 from hsinet.formats.atomic import checksum
-from hsinet.formats.scan_files import Source
+from hsinet.formats.scan_files import ScanFiles
 from hsinet.formats.stored.centroids import Centroids, read_centroids, write_centroids
 from hsinet.formats.stored.corrections import Corrections, corrections_file, read_corrections
 from hsinet.formats.stored.extract_record import (
@@ -91,7 +91,7 @@ class Extraction:
         return opened
 
     @property
-    def scans(self) -> dict[str, Source]:
+    def scans(self) -> dict[str, ScanFiles]:
         """The cubes and photographs that have rows."""
         sources = (
             (name, source) for name, source in self.record.sources.items() if source.kind != "spectrometer"

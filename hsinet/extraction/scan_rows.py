@@ -8,7 +8,7 @@ import numpy as np
 from hsinet.errors import InputError
 from hsinet.extraction.settings import ExtractSettings
 from hsinet.formats.cubes.files import open_cube
-from hsinet.formats.scan_files import Source
+from hsinet.formats.scan_files import ScanFiles
 from hsinet.formats.spectrometers import read_spectra
 from hsinet.formats.stored.corrections import Corrections
 from hsinet.formats.stored.extract_record import ScanRows
@@ -27,7 +27,7 @@ class Recipe:
     settings: ExtractSettings
     roi: Roi
 
-    def open(self, source: Source) -> Scan:
+    def open(self, source: ScanFiles) -> Scan:
         if not source.file.is_file():
             raise InputError(f"There is no file {source.file}.")
         return open_scan(
@@ -39,7 +39,7 @@ class Recipe:
             scale=self.settings.scale,
         )
 
-    def segment(self, source: Source, scan: Scan, corrections: Corrections) -> Segmentation:
+    def segment(self, source: ScanFiles, scan: Scan, corrections: Corrections) -> Segmentation:
         if corrections.shape not in (None, scan.shape):
             raise InputError(
                 f"{source.file} is {scan.shape} in lines and samples, but its corrections were made on a "
@@ -51,13 +51,13 @@ class Recipe:
             return replace(found, labels=found.labels * ~corrections.painted(scan.shape))
         return found
 
-    def rows(self, source: Source, corrections: Corrections, draw: bool) -> ScanRows:
+    def rows(self, source: ScanFiles, corrections: Corrections, draw: bool) -> ScanRows:
         if source.kind == "spectrometer":
             return self._spectrometer_rows(source)
         scan = self.open(source)
         return image_rows(source, scan, self.segment(source, scan, corrections), corrections, draw)
 
-    def _spectrometer_rows(self, source: Source) -> ScanRows:
+    def _spectrometer_rows(self, source: ScanFiles) -> ScanRows:
         spectra = read_spectra(source.file, joins=self.settings.joins, splice=self.settings.splice)
         first = spectra[0]
         if any(spectrum.quantity != first.quantity for spectrum in spectra):
@@ -80,7 +80,7 @@ class Recipe:
 
 
 def image_rows(
-    source: Source, scan: Scan, found: Segmentation, corrections: Corrections, draw: bool
+    source: ScanFiles, scan: Scan, found: Segmentation, corrections: Corrections, draw: bool
 ) -> ScanRows:
     """Average a scan under its labels."""
     tissues = list(found.regions[0].tissues)
@@ -113,7 +113,7 @@ def image_rows(
     return rows
 
 
-def content_digest(source: Source) -> str:
+def content_digest(source: ScanFiles) -> str:
     """A checksum of a stretch from the middle of the scan's data."""
     file = open_cube(source.file).data if source.kind == "cube" else source.file
     with file.open("rb") as handle:
@@ -121,7 +121,7 @@ def content_digest(source: Source) -> str:
         return hashlib.sha256(handle.read(1 << 18)).hexdigest()
 
 
-def file_states(source: Source) -> list[tuple[str, int, int]]:
+def file_states(source: ScanFiles) -> list[tuple[str, int, int]]:
     """The name, size and time of every file that the scan's rows depend on."""
     files = []
     for file in (source.file, source.white, source.dark, source.mask):
@@ -133,7 +133,7 @@ def file_states(source: Source) -> list[tuple[str, int, int]]:
     return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
-def attempt(recipe: Recipe, source: Source, corrections: Corrections, draw: bool) -> ScanRows | str:
+def attempt(recipe: Recipe, source: ScanFiles, corrections: Corrections, draw: bool) -> ScanRows | str:
     """The scan's rows, or why it has none: whatever goes wrong in one file must not cost the others."""
     try:
         return recipe.rows(source, corrections, draw)

@@ -1,1 +1,1 @@
-"""Readers and writers: tables, cubes, spectrometer files and saved models."""
+"""Readers and writers: tables, cubes, pictures, spectrometer files and what hsinet stores."""

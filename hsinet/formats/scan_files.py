@@ -21,7 +21,7 @@ References = dict[tuple[str, str], Path]  # by role and by the scan that they na
 
 
 @dataclass(frozen=True)
-class Source:
+class ScanFiles:
     """One scan and the files that go with it."""
 
     file: Path
@@ -36,14 +36,14 @@ def find_scans(
     white: Path | str | None = None,
     dark: Path | str | None = None,
     mask: Path | str | None = None,
-) -> tuple[dict[str, Source], list[str]]:
+) -> tuple[dict[str, ScanFiles], list[str]]:
     """The scans by unique name, with absolute paths, and notes on what was passed over."""
     given = {
         flag: _existing(flag, file) for flag, file in {"white": white, "dark": dark, "mask": mask}.items()
     }
     notes: list[str] = []
     files = {}
-    for file in (each for name in named for each in _expanded(Path(name).expanduser(), notes)):
+    for file in (path for name in named for path in _expanded(Path(name).expanduser(), notes)):
         files[(header_of(file) or file).resolve()] = file
     for file in filter(None, given.values()):
         files.pop((header_of(file) or file).resolve(), None)
@@ -65,13 +65,13 @@ def find_scans(
             f"There is no cube, photograph or spectrometer file to read in {some(map(str, named))}."
         )
     in_folder, sources = cache(lambda folder: _references_in(folder, references)), {}
-    listing = cache(lambda folder: {each.name.lower(): each.name for each in folder.glob("*")})
+    listing = cache(lambda folder: {entry.name.lower(): entry.name for entry in folder.glob("*")})
     for name, file in zip(unique_names(scans), scans, strict=True):
         kind, found = _kind(file), {}
         if kind == "cube" and scans is not references:
             for role in ("white", "dark"):
                 found[role] = given[role] or _reference_for(file, role, *in_folder(file.parent))
-        sources[name] = Source(file, kind, mask=_mask_for(file, given["mask"], listing), **found)
+        sources[name] = ScanFiles(file, kind, mask=_mask_for(file, given["mask"], listing), **found)
     if (white or dark) and not any(source.kind == "cube" for source in sources.values()):
         raise InputError("--white and --dark are for cubes, and none of these files is one. Leave them out.")
     return sources, notes
@@ -150,8 +150,8 @@ def _references_in(folder: Path, listed: list[Path]) -> tuple[References, set[st
 
 def _reference_for(file: Path, role: str, references: References, scans: set[str]) -> Path | None:
     """The reference that names this scan, or else the folder's only one that names no other scan."""
-    if own := references.get((role, reference_key(scan_name(file)))):
-        return own
+    if paired := references.get((role, reference_key(scan_name(file)))):
+        return paired
     shared = [
         found for (its_role, scan), found in references.items() if its_role == role and scan not in scans
     ]
@@ -161,7 +161,7 @@ def _reference_for(file: Path, role: str, references: References, scans: set[str
 def _stored_alike(file: Path, reference: Path) -> bool:
     """False for a calibrated copy that lies beside the raw references: it must not be calibrated again."""
     try:
-        ours, theirs = (open_cube(each).header for each in (file, reference))
+        ours, theirs = (open_cube(cube).header for cube in (file, reference))
     except (InputError, OSError):  # said when the scan is read
         return True
     return (ours.dtype, ours.scale) == (theirs.dtype, theirs.scale)
@@ -173,4 +173,4 @@ def _mask_for(file: Path, mask: Path | None, listing: Callable[[Path], dict[str,
     folder, name = mask or file.parent, scan_name(file)
     endings = _MASK_ENDINGS if folder == file.parent else (*_MASK_ENDINGS, "")
     tried = (name + ending + suffix for ending in endings for suffix in _MASK_SUFFIXES)
-    return next((folder / found for each in tried if (found := listing(folder).get(each.lower()))), None)
+    return next((folder / found for guess in tried if (found := listing(folder).get(guess.lower()))), None)

@@ -52,7 +52,9 @@ def unique_names(files: Sequence[Path]) -> list[str]:
 
 
 class IdPattern:
-    """``{family}_{tree}_*``: each ``{name}`` becomes a column, ``{id}`` the id, and ``*`` skips any text.
+    """A pattern that splits file names into columns.
+
+    ``{family}_{tree}_*``: each ``{name}`` becomes a column, ``{id}`` the id, and ``*`` skips any text.
 
     A pattern with slashes takes in folders too. One with named groups is a regular expression instead.
     """

@@ -1,1 +1,1 @@
-"""From a cube to the pixels that matter."""
+"""Image analysis: calibrating scans, finding their regions, and averaging and painting those."""

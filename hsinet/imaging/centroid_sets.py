@@ -110,7 +110,7 @@ def _leaf_share(spectra: np.ndarray, leaf: np.ndarray, background: np.ndarray) -
     if len(background):
         kinds = lloyd(background, background[:: len(background) // 4 + 1], 10).centroids
         members = np.vstack([leaf, kinds])
-    amounts, unexplained = zip(*(nnls(members.T, each) for each in spectra), strict=True)
+    amounts, unexplained = zip(*(nnls(members.T, spectrum) for spectrum in spectra), strict=True)
     light = np.array(amounts) * members.mean(axis=1)
     explained = np.array(unexplained) < _MOST_UNEXPLAINED * np.linalg.norm(spectra, axis=1)
     return explained * light[:, 0] / np.maximum(light.sum(axis=1), 1e-12)

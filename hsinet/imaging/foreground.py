@@ -15,7 +15,10 @@ _SPECK = 0.02  # of the largest piece's area
 
 
 class Foreground:
-    """One row: the pixels far from the median spectrum of the scan's rim, by the threshold of Otsu (1979)."""
+    """The ROI of an object on a plain background.
+
+    One row: the pixels far from the median spectrum of the scan's rim, by the threshold of Otsu (1979).
+    """
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
         image = scan.binned(_BINS)

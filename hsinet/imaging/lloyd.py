@@ -16,6 +16,8 @@ _BLOCK = 2048  # pixels whose distances fit the cache
 
 @dataclass
 class Clusters:
+    """The result of k-means on some pixels."""
+
     labels: np.ndarray  # (pixels,)
     centroids: np.ndarray  # (k, bands), moved; an empty cluster keeps its own
     misfit: np.ndarray  # (pixels,) distance to the nearest *given* centroid, over the pixel's length
@@ -56,7 +58,10 @@ def _transfer(pixels: np.ndarray, which: np.ndarray, k: int, *sides: np.ndarray)
 
 
 class _Finder:
-    """With x = p + r and c = q + s, where p and q lie in the small space, ``x·c = p·q ± |r||s|``."""
+    """A search for the nearest centroid, narrowed in a small subspace.
+
+    With x = p + r and c = q + s, where p and q lie in the small space, ``x·c = p·q ± |r||s|``.
+    """
 
     def __init__(self, pixels: np.ndarray, centroids: np.ndarray) -> None:
         self.pixels = pixels

@@ -16,7 +16,10 @@ MOST_LABELS = 10_000
 
 @dataclass
 class Mask:
-    """One row for each label above 0. The row of a black and white mask keeps the scan's plain id."""
+    """The ROI that a label image draws.
+
+    One row for each label above 0. The row of a black and white mask keeps the scan's plain id.
+    """
 
     file: Path | None = None
 

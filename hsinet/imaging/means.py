@@ -8,7 +8,10 @@ from hsinet.imaging.scan import Pixels, Scan
 
 
 class Means:
-    """Indexed by label. Saturated pixels are left out whole; dead ones only in the bands that are dead."""
+    """The mean spectrum and pixel counts under each label of a scan.
+
+    Indexed by label. Saturated pixels are left out whole; dead ones only in the bands that are dead.
+    """
 
     def __init__(self, scan: Scan, labels: np.ndarray, count: int, read: Sequence[Pixels] = ()) -> None:
         """``labels`` is (lines, samples), from 0 (left out) to below ``count``. ``read`` is not read again."""
@@ -58,11 +61,11 @@ class Means:
     def _add(self, values: np.ndarray, labels: np.ndarray, weight: int) -> None:
         for label in np.unique(labels[labels > 0]):
             under = labels == label
-            own = values if under.all() else values[under]
-            total, count, pixels = own.sum(axis=0, dtype=np.float64), len(own), len(own)
+            labelled = values if under.all() else values[under]
+            total, count, pixels = labelled.sum(axis=0, dtype=np.float64), len(labelled), len(labelled)
             if np.isnan(total).any():
-                gaps = np.isnan(own)
-                total, count = own.sum(axis=0, dtype=np.float64, where=~gaps), count - gaps.sum(axis=0)
+                gaps = np.isnan(labelled)
+                total, count = labelled.sum(axis=0, dtype=np.float64, where=~gaps), count - gaps.sum(axis=0)
                 pixels -= gaps.all(axis=1).sum()
                 self.dead[label] += weight * gaps.any(axis=1).sum()
             self._sums[label] += weight * total

@@ -9,7 +9,10 @@ from hsinet.imaging.scan import CACHED_VALUES, Scan
 
 
 class PixelMap:
-    """``predict`` takes (pixels, bands) to (pixels, layers). ``linear`` is its weights and intercepts."""
+    """A model's predictions for the masked pixels of a scan, made as lines are asked for.
+
+    ``predict`` takes (pixels, bands) to (pixels, layers). ``linear`` is its weights and intercepts.
+    """
 
     def __init__(
         self,

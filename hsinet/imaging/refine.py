@@ -42,21 +42,21 @@ def plant_edges(
     clear = ndimage.distance_transform_cdt(near, return_distances=False, return_indices=True)
     few = np.unique(np.linspace(0, spectra.shape[1] - 1, _BANDS).round().astype(int))
     for start in range(0, len(candidates), _BLOCK):
-        own = candidates[start : start + _BLOCK]
-        spots = np.array(np.unravel_index(own, plant.shape))[:, None] + np.transpose(_LOOKS)[..., None]
-        rows, samples = (each.clip(0, size - 1) for each, size in zip(spots, plant.shape, strict=True))
+        block = candidates[start : start + _BLOCK]
+        spots = np.array(np.unravel_index(block, plant.shape))[:, None] + np.transpose(_LOOKS)[..., None]
+        rows, samples = (places.clip(0, size - 1) for places, size in zip(spots, plant.shape, strict=True))
         around = np.ravel_multi_index(tuple(clear[:, rows, samples]), plant.shape)
-        where, order = np.unique(np.vstack([own, around]), return_inverse=True)
+        where, order = np.unique(np.vstack([block, around]), return_inverse=True)
         values = scan.pixels(where, bands.start + few)
         bridge_gaps(values, scan.wavelengths[bands][few])
-        values = values[order.reshape(-1, len(own))]
-        edges.flat[own] = _cover(values[0], values[1:], spectra[:, few].astype(np.float32)) >= 0.5
+        values = values[order.reshape(-1, len(block))]
+        edges.flat[block] = _cover(values[0], values[1:], spectra[:, few].astype(np.float32)) >= 0.5
     return edges
 
 
 def _cover(pixels: np.ndarray, backgrounds: np.ndarray, plants: np.ndarray) -> np.ndarray:
     """(n,) cover of (n, bands) pixels, given (looks, n, bands) backgrounds and (k, bands) plants."""
-    best, cover, each = np.full(len(pixels), np.inf), np.zeros(len(pixels)), np.arange(len(pixels))
+    best, cover, columns = np.full(len(pixels), np.inf), np.zeros(len(pixels)), np.arange(len(pixels))
     for background in backgrounds:
         excess = pixels - background
         along = plants @ excess.T - np.vecdot(background, excess)
@@ -66,6 +66,6 @@ def _cover(pixels: np.ndarray, backgrounds: np.ndarray, plants: np.ndarray) -> n
         share = (along / length.clip(1e-6)).clip(0, 1)
         errors = share * (share * length - 2 * along)
         closest = errors.argmin(axis=0)
-        error = errors[closest, each] + np.vecdot(excess, excess)
-        cover, best = np.where(error < best, share[closest, each], cover), np.fmin(error, best)
+        error = errors[closest, columns] + np.vecdot(excess, excess)
+        cover, best = np.where(error < best, share[closest, columns], cover), np.fmin(error, best)
     return cover

@@ -55,7 +55,9 @@ def open_scan(
         scan.quantity = "reflectance"
         scan.suspects = [ceiling for ceiling in scan.suspects if ceiling >= signal[live].max()]
         exposed = open_cube(white).header.fields
-        if any(exposed.get(key, own) != own for key in _EXPOSURE_FIELDS if (own := header.fields.get(key))):
+        if any(
+            exposed.get(key, value) != value for key in _EXPOSURE_FIELDS if (value := header.fields.get(key))
+        ):
             scan.notes.append(
                 "The white reference had another exposure time, so reflectance is off by their ratio."
             )

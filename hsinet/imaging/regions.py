@@ -25,6 +25,8 @@ class Region:
 
 @dataclass
 class Segmentation:
+    """What a ROI finds in a scan: a label for each pixel, and the regions that the labels make."""
+
     labels: np.ndarray  # (lines, samples) integers; 0 is left out, and the rest count from 1
     regions: list[Region]
     confidence: float | None = None  # 0 to 1; None where the rule has nothing to be unsure of
@@ -35,7 +37,10 @@ class Segmentation:
 
 
 class Roi(Protocol):
-    """Built by Hydra from ``configs/roi/``. It is sent to worker processes, so it holds only settings."""
+    """A rule that finds the regions of interest in a scan.
+
+    Built by Hydra from ``configs/roi/``. It is sent to worker processes, so it holds only settings.
+    """
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
         """Apply the corrections particular to this rule. The caller clears painted pixels afterwards."""

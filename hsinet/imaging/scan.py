@@ -16,13 +16,17 @@ Columns = slice | np.ndarray
 
 
 class Pixels(NamedTuple):
+    """Some of a scan's pixels, with their spectra."""
+
     where: np.ndarray  # (pixels,) flat positions in the scan
     values: np.ndarray  # (pixels, bands), none missing
 
 
 @dataclass(eq=False)
 class Scan:
-    """Values are ``(stored − dark) · gain`` in float32. Make one with ``open_scan`` or ``Scan.of``.
+    """A cube or photograph, calibrated as it is read.
+
+    Values are ``(stored − dark) · gain`` in float32. Make one with ``open_scan`` or ``Scan.of``.
 
     NaN marks what cannot be used: a dead detector element, the file's ignore value, and all the bands of a
     pixel that is saturated in one of those read.
@@ -187,7 +191,10 @@ class Scan:
     @cached_property
     def _by_sample(self) -> list[np.ndarray | None]:
         """The references with each sample's bands side by side, for scattered pixels."""
-        return [None if each is None else np.ascontiguousarray(each) for each in (self.dark, self.gain)]
+        return [
+            None if reference is None else np.ascontiguousarray(reference)
+            for reference in (self.dark, self.gain)
+        ]
 
     @cached_property
     def _peak(self) -> float:

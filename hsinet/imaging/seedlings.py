@@ -29,7 +29,10 @@ _UNFIT, _UNUSABLE = -2, -3  # beside -1, for pixels under the threshold
 
 @dataclass
 class Seedlings:
-    """One row per position. ``configs/roi/seedlings.yaml`` explains the settings."""
+    """The ROI that finds seedlings in a tray by clustering its spectra.
+
+    One row per position. ``configs/roi/seedlings.yaml`` explains the settings.
+    """
 
     sections: Any = "auto"
     threshold: float = 0.15
@@ -172,4 +175,6 @@ def _on_bands_of(scan: Scan, centroids: Centroids) -> tuple[slice, np.ndarray]:
     wanted = scan.wavelengths[bands]
     if len(wanted) == len(centroids.wavelengths) and np.abs(wanted - centroids.wavelengths).max() < 0.2:
         return bands, centroids.spectra
-    return bands, np.array([np.interp(wanted, centroids.wavelengths, each) for each in centroids.spectra])
+    return bands, np.array(
+        [np.interp(wanted, centroids.wavelengths, spectrum) for spectrum in centroids.spectra]
+    )

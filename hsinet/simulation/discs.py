@@ -60,7 +60,7 @@ def simulate_disc(
     place = x + 1j * y - pith
     r, angle = np.abs(place), np.angle(place)
     to_inner, to_outer, to_bark = (
-        np.interp(angle, angles, each, period=2 * np.pi) for each in (inner, outer, bark)
+        np.interp(angle, angles, radii, period=2 * np.pi) for radii in (inner, outer, bark)
     )
     in_heart, in_wood, in_bark = _cover(to_inner - r), _cover(to_outer - r), _cover(to_bark - r)
 
@@ -76,13 +76,13 @@ def simulate_disc(
         (in_bark - in_wood) * rough,
         1 - in_bark,
     ]
-    level = float(np.mean(sapwood))
+    brightness = float(np.mean(sapwood))
     spectra = [
         heartwood,
         sapwood,
         sapwood * (_tint(rng, wavelengths, 0.03) - 1),
         sapwood * rng.uniform(0.25, 0.65) * _tint(rng, wavelengths, 0.2),
-        level * rng.choice([0.04, 0.1, 0.25, 1.6]) * _tint(rng, wavelengths, 0.05),
+        brightness * rng.choice([0.04, 0.1, 0.25, 1.6]) * _tint(rng, wavelengths, 0.05),
     ]
     defects = np.zeros(r.shape, bool)
     for cover, spectrum in (
@@ -98,7 +98,7 @@ def simulate_disc(
     light = 1 + rng.uniform(0.05, 0.2) * (across * _turn(rng)).real - 0.04 * (np.abs(across) ** 2 - 0.5)
     mixture = (np.stack(shares, -1) * np.maximum(light, 0.2)[..., None]).astype(np.float32)
     cube = rng.standard_normal((lines, samples, len(wavelengths)), np.float32)
-    cube *= 0.015 * level
+    cube *= 0.015 * brightness
     cube += mixture @ np.array(spectra, np.float32)
     points = [np.column_stack([z.real, z.imag]) for z in (pith, pith + inner * rays, pith + outer * rays)]
     return SimulatedDisc(cube, points[0][0], points[1], points[2], defects)

@@ -12,6 +12,8 @@ THREE_PLANTS = ((0.25, 0.72), (0.49, 0.26), (0.75, 0.72))
 
 @dataclass
 class Pot:
+    """A simulated scan of a seedling, with its true cover."""
+
     cube: np.ndarray  # (lines, samples, bands) float32 reflectance
     cover: np.ndarray  # (lines, samples) share of each pixel that is needle
 

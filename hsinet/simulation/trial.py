@@ -11,7 +11,7 @@ from hsinet.formats.bands import Bands
 
 COMPOUNDS = ("lignin", "cellulose", "hemicellulose")
 _MEAN = np.array([285.0, 430.0, 215.0])  # mg/g
-_SPREAD = np.array([14.0, 18.0, 11.0])  # standard deviation among trees, mg/g
+_STD = np.array([14.0, 18.0, 11.0])  # standard deviation among trees, mg/g
 _FIRST_TISSUE_EXCESS = np.array([15.7, -9.5, -7.1])  # heartwood − sapwood, mg/g
 _LAB_ERROR = np.array([0.06, 0.14, 0.05])  # share of the variance among trees
 _FAMILY_BY_BLOCK = 0.01  # likewise
@@ -30,6 +30,8 @@ _MINOR_CONSTITUENTS = 12
 
 @dataclass(frozen=True)
 class SimulatedTrial:
+    """A simulated progeny trial, with its true family effects."""
+
     table: pd.DataFrame  # id, family, block, the traits (mg/g), then the bands (reflectance)
     effects: pd.DataFrame  # the true family effects in mg/g: a row per family, a column per trait
     h2: pd.Series  # the true heritability of each trait
@@ -74,9 +76,9 @@ def simulate_trial(
     mixing = np.linalg.cholesky(np.kron(between_tissues, between_compounds)).T
 
     def correlated(count: int, share: np.ndarray | float) -> np.ndarray:
-        return rng.standard_normal((count, len(traits))) @ mixing * np.sqrt(share) * spread
+        return rng.standard_normal((count, len(traits))) @ mixing * np.sqrt(share) * std
 
-    spread, lab_error = np.tile(_SPREAD, len(parts)), np.tile(_LAB_ERROR, len(parts))
+    std, lab_error = np.tile(_STD, len(parts)), np.tile(_LAB_ERROR, len(parts))
     heritability = rng.uniform(*h2, len(traits))
     effects = correlated(families, heritability / 4)
     mean = np.tile(_MEAN, len(parts)) + np.pad(_FIRST_TISSUE_EXCESS, (0, len(traits) - 3))
@@ -87,18 +89,18 @@ def simulate_trial(
         + correlated(families * blocks, _FAMILY_BY_BLOCK)[family * blocks + block]
         + correlated(len(family), 1 - heritability / 4 - _FAMILY_BY_BLOCK - lab_error)
     )
-    assays = chemistry + rng.standard_normal(chemistry.shape) * np.sqrt(lab_error) * spread
+    assays = chemistry + rng.standard_normal(chemistry.shape) * np.sqrt(lab_error) * std
     assays[family >= families - unassayed] = np.nan
 
     wavelengths = np.linspace(1069.5, 2284.5, bands).round(2)
     spectra = [
-        _reflectance(each, wavelengths, family, block, rng) for each in np.hsplit(chemistry, len(parts))
+        _reflectance(amounts, wavelengths, family, block, rng) for amounts in np.hsplit(chemistry, len(parts))
     ]
     names = np.array([f"F{number + 1:0{len(str(families))}d}" for number in range(families)])
     design = {
-        "id": [f"{names[each]}-{row % trees + 1}" for row, each in enumerate(family)],
+        "id": [f"{names[mother]}-{row % trees + 1}" for row, mother in enumerate(family)],
         "family": names[family],
-        "block": [f"B{each + 1}" for each in block],
+        "block": [f"B{number + 1}" for number in block],
     }
     headers = [header for part in parts for header in Bands.of(wavelengths, part).headers]
     numbers = pd.DataFrame(np.hstack([assays.round(2), *spectra]), columns=[*traits, *headers], copy=False)
@@ -125,7 +127,7 @@ def _reflectance(
 
     wood = np.random.default_rng(1069)  # which minor constituents wood has does not depend on the seed
     minor = wood.uniform((1069, 20, 0.3), (2285, 70, 1.0), (_MINOR_CONSTITUENTS, 4, 3))
-    absorbers = np.array([peaks(each) for each in (*_ABSORBERS, *minor)])
+    absorbers = np.array([peaks(absorber) for absorber in (*_ABSORBERS, *minor)])
     amounts = np.hstack(
         [
             chemistry / 1000,

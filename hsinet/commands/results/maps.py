@@ -11,7 +11,7 @@ from hsinet.extraction.centroids import choose_centroids
 from hsinet.extraction.maps import of_single_tissues, tissue_maps, write_map
 from hsinet.formats.cubes.files import check_free, open_cube
 from hsinet.formats.locks import claim
-from hsinet.formats.scan_files import Source
+from hsinet.formats.scan_files import ScanFiles
 from hsinet.formats.stored.extract_record import record_folder
 from hsinet.models.inference.predictor import Predictor
 from hsinet.progress import log
@@ -58,7 +58,7 @@ def write_maps(model: Predictor, scan_path: File, out: File, flags: ScanFlags, o
 
 
 def _map_files(
-    sources: Mapping[str, Source], scans: Sequence[str], named: File, out: File
+    sources: Mapping[str, ScanFiles], scans: Sequence[str], named: File, out: File
 ) -> dict[str, Path]:
     if not scans or any(sources[name].kind != "cube" for name in scans):
         raise InputError(
@@ -76,7 +76,7 @@ def _map_files(
     return files
 
 
-def _cube_files(source: Source) -> list[Path]:
+def _cube_files(source: ScanFiles) -> list[Path]:
     return [file for file in (source.file, source.white, source.dark) if file]
 
 

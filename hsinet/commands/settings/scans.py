@@ -10,7 +10,7 @@ from hsinet.commands.settings.idle import refuse_idle
 from hsinet.commands.settings.uses import Use
 from hsinet.errors import InputError
 from hsinet.extraction.settings import ExtractSettings
-from hsinet.formats.scan_files import Source, find_scans
+from hsinet.formats.scan_files import ScanFiles, find_scans
 from hsinet.formats.stored.extract_record import Record
 
 File = Path | str
@@ -61,7 +61,7 @@ class ScanFlags:
         return given
 
 
-def scan_use(config: Config, sources: Iterable[Source], centroids: File | None, maps: bool = False) -> Use:
+def scan_use(config: Config, sources: Iterable[ScanFiles], centroids: File | None, maps: bool = False) -> Use:
     """What decides which of the settings for scans have an effect."""
     kinds = {(source.kind, source.white is not None) for source in sources}
     present = {kind for kind, _ in kinds}

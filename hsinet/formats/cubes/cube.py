@@ -57,6 +57,8 @@ class Header:
 
 @dataclass(frozen=True, eq=False)
 class Cube:
+    """A header and its data file, whose size agrees with it."""
+
     header: Header
     data: Path
 

@@ -9,6 +9,8 @@ from hsinet.errors import InputError
 
 @dataclass(frozen=True, eq=False)
 class Spectrum:
+    """One measurement of a point spectrometer."""
+
     name: str
     wavelengths: np.ndarray  # (bands,) nm, strictly rising
     values: np.ndarray  # (bands,) reflectance and transmittance as fractions; NaN where undefined

@@ -19,6 +19,8 @@ _PUBLISHED_SHAPE, _PUBLISHED_PLANTS, _PUBLISHED_RANGE = (85, 394), 23, (449.66, 
 
 @dataclass(frozen=True, eq=False)
 class Centroids:
+    """Cluster centres in reflectance, each labelled plant or background."""
+
     wavelengths: np.ndarray  # (bands,) nm
     spectra: np.ndarray  # (k, bands) reflectance
     labelled: np.ndarray  # (k,) true for plant, as published or as guessed when they were learnt

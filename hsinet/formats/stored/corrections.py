@@ -31,7 +31,10 @@ class Stroke:
 
 @dataclass(frozen=True)
 class Corrections:
-    """A field left at its default keeps the automatic answer."""
+    """What a reviewer changed in one scan.
+
+    A field left at its default keeps the automatic answer.
+    """
 
     shape: tuple[int, int] | None = None  # (lines, samples) of the scan that was corrected
     verdict: str = "unreviewed"
@@ -103,7 +106,7 @@ def _parsed(content: dict[str, Any]) -> Corrections:
         shape=None if shape is None else (int(shape[0]), int(shape[1])),
         verdict=content["verdict"],
         strokes=tuple(
-            Stroke(_points(each["points"], 1), _number(each["radius"])) for each in content["strokes"]
+            Stroke(_points(stroke["points"], 1), _number(stroke["radius"])) for stroke in content["strokes"]
         ),
         pith=None if pith is None else _points([pith], 1)[0],
         heartwood=None if heartwood is None else _points(heartwood, 3 if heartwood else 0),

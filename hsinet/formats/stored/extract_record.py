@@ -13,7 +13,7 @@ import numpy as np
 
 from hsinet.errors import InputError
 from hsinet.formats.atomic import replacing
-from hsinet.formats.scan_files import Source
+from hsinet.formats.scan_files import ScanFiles
 from hsinet.formats.stored.settings import VERSION_1_KINDS, with_kinds
 
 FORMAT_VERSION = 2  # 1 named classes by their paths
@@ -26,7 +26,7 @@ class Record:
     """How a table was made. Paths are stored relative to it, so that a project folder can move."""
 
     settings: dict[str, Any]  # with kinds: see hsinet.formats.stored.settings
-    sources: dict[str, Source]
+    sources: dict[str, ScanFiles]
     id_pattern: str | None = None
     notes: list[str] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)  # why a source is not in the table
@@ -81,7 +81,7 @@ def read_record(table: Path) -> Record | None:
                 paths = {
                     key: Path(os.path.normpath(table.parent / source[key])) for key in _PATHS if source[key]
                 }
-                content["sources"][name] = Source(**source | paths)
+                content["sources"][name] = ScanFiles(**source | paths)
             return Record(**content)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(

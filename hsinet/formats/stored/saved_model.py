@@ -20,18 +20,20 @@ FORMAT_VERSION = 2  # 1 named classes by their paths
 
 @dataclass(frozen=True)
 class SavedModel:
+    """A model as its files hold it: a description and named arrays."""
+
     description: Mapping[str, Any]  # JSON; "kind" says which loader it is for
     arrays: Mapping[str, np.ndarray]  # under names like paths: "0/model/intercept"
 
     def under(self, prefix: str) -> dict[str, np.ndarray]:
         """The arrays whose names start with ``prefix``, by the rest of their names."""
         return {
-            name.removeprefix(prefix): each for name, each in self.arrays.items() if name.startswith(prefix)
+            name.removeprefix(prefix): array for name, array in self.arrays.items() if name.startswith(prefix)
         }
 
     def write(self, folder: Path) -> None:
         folder.mkdir()
-        weights = save({name: np.asarray(each, order="C") for name, each in self.arrays.items()})
+        weights = save({name: np.asarray(array, order="C") for name, array in self.arrays.items()})
         described = {"format_version": FORMAT_VERSION, **self.description}
         text = json.dumps(
             described | {"checksum": _checksum(described, weights)}, ensure_ascii=False, indent=1

@@ -56,7 +56,7 @@ def chosen_rows(table: Table, flag: str, conditions: Sequence[str]) -> np.ndarra
 
 def without_rivals(sheet: Table, key: str, conditions: Sequence[str]) -> Table:
     """Of a lab sheet's rows with one id, such as one a year, those that meet the conditions; or else the first."""
-    if not (stated := [each for each in conditions if header_of(sheet, each)]):
+    if not (stated := [rule for rule in conditions if header_of(sheet, rule)]):
         return sheet
     meets, ids = _meeting(sheet, stated), sheet.facts[key].map(as_text).map(label_key)
     return sheet.take(meets | (~ids.isin(ids[meets]) & ~ids.duplicated()).to_numpy())

@@ -53,13 +53,13 @@ class _Series:
 
 def sort_columns(headers: Sequence[str], source: str, unit: str = "") -> Columns:
     """Find the spectrum among the headers. ``unit`` is that of the headers which name none."""
-    candidates = (_without_strays(_without_years(each)) for each in _series(headers, unit))
+    candidates = (_without_strays(_without_years(series)) for series in _series(headers, unit))
     found = _spectra(list(filter(_could_be_light, candidates)))
     notes: list[str] = []
-    names = [each.prefix for each in found]
+    names = [series.prefix for series in found]
     parts: dict[str, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
-    for name, each in zip(names, found, strict=True):
-        parts[name if len(set(names)) > 1 else ""].append((each.positions, _nanometres(each, notes)))
+    for name, series in zip(names, found, strict=True):
+        parts[name if len(set(names)) > 1 else ""].append((series.positions, _nanometres(series, notes)))
     spectrum, wavelengths, tissue = [np.empty(0, int)], [np.empty(0)], [np.empty(0, str)]
     for name, pieces in parts.items():
         positions, nm = map(np.concatenate, zip(*pieces, strict=True))
@@ -168,13 +168,13 @@ def _spectra(candidates: list[_Series]) -> list[_Series]:
     """The main series, and those that are long or have its wavelengths. Others are traits (``gdd_300``)."""
     if not candidates:
         return []
-    main = max(candidates, key=lambda each: (min(len(each.numbers), _SURELY_A_SPECTRUM), each.is_plain))
+    main = max(candidates, key=lambda series: (min(len(series.numbers), _SURELY_A_SPECTRUM), series.is_plain))
     found = [
-        each
-        for each in candidates
-        if len(each.numbers) >= _SURELY_A_SPECTRUM
-        or each.prefix == main.prefix
-        or np.array_equal(each.numbers, main.numbers)
+        series
+        for series in candidates
+        if len(series.numbers) >= _SURELY_A_SPECTRUM
+        or series.prefix == main.prefix
+        or np.array_equal(series.numbers, main.numbers)
     ]
     return found if main.is_plain or len(main.numbers) >= 5 or len(found) > 1 else []
 

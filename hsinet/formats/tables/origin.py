@@ -7,6 +7,8 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Origin:
+    """The file that a table's rows came from, and their places in it."""
+
     source: str
     unit: str  # "line", "row" or "column"
     places: np.ndarray  # (rows,) as the user's editor counts them

@@ -17,7 +17,10 @@ from hsinet.formats.tables.origin import Origin
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Table:
-    """One row per scan or sample. Read a column through ``groups``, ``labels``, ``classes`` or ``numbers``."""
+    """A table of spectra and facts, with one row per scan or sample, as ``read_table`` returns it.
+
+    Read a column through ``groups``, ``labels``, ``classes`` or ``numbers``.
+    """
 
     facts: pd.DataFrame  # the columns that are not bands, as the file has them
     spectra: np.ndarray  # (rows, bands) float64, NaN for gaps
@@ -27,9 +30,8 @@ class Table:
     notes: list[str]  # shared with tables taken from this one; reading a column may add to it
     ids: np.ndarray | None = None  # (rows,) text or None
     joined: Mapping[str, Origin] = field(default_factory=dict)  # the columns that came from another file
-    disputes: Mapping[str, np.ndarray] = field(
-        default_factory=dict
-    )  # (rows,) why a cell is unusable, or None
+    # (rows,) why a cell is unusable, or None
+    disputes: Mapping[str, np.ndarray] = field(default_factory=dict)
     screened: bool = False  # the setting ``outliers`` decides on codes such as -9999, so they pass here
 
     @property

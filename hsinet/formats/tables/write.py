@@ -89,7 +89,10 @@ def _write_text(table: pa.Table, path: Path, separator: str, packed: bool) -> No
 
 
 class _AllDigits(float):
-    """XlsxWriter formats numbers to 16 digits, one short of what a float needs."""
+    """A float that is written in full.
+
+    XlsxWriter formats numbers to 16 digits, one short of what a float needs.
+    """
 
     def __format__(self, _: str) -> str:
         return repr(float(self))

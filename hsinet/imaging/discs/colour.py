@@ -20,10 +20,10 @@ def wood_colours(image: np.ndarray, pith: complex) -> np.ndarray:
     reach, row, column = max(2, min(image.shape[:2]) // 8), round(pith.imag), round(pith.real)
     near = image[max(0, row - reach) : row + reach, max(0, column - reach) : column + reach]
     step = 1 + reach // 16
-    level = np.median(near[::step, ::step], axis=(0, 1))
-    level = np.maximum(level, 0.05 * level.max() + 1e-30)
-    logs = np.log(np.maximum(image / level, 0) + np.float32(_FLOOR))
-    count = len(level)
+    median = np.median(near[::step, ::step], axis=(0, 1))
+    median = np.maximum(median, 0.05 * median.max() + 1e-30)
+    logs = np.log(np.maximum(image / median, 0) + np.float32(_FLOOR))
+    count = len(median)
     cosines = np.cos(np.pi * np.outer(np.arange(count) + 0.5, np.arange(count)) / count) / count
     cosines[:, 1:] *= np.sqrt(2)
     return logs @ cosines.astype(np.float32)
@@ -40,10 +40,10 @@ def whitening(deviations: np.ndarray, floor: np.ndarray | float) -> np.ndarray:
     The furthest samples are set aside, three times over. No channel's unit is smaller than its ``floor``.
     """
     least = np.diag(np.broadcast_to(floor, deviations.shape[1]) ** 2)
-    spread = np.diag((1.48 * np.median(np.abs(deviations), axis=0)) ** 2)
+    covariance = np.diag((1.48 * np.median(np.abs(deviations), axis=0)) ** 2)
     for _ in range(3):
-        matrix = np.linalg.inv(np.linalg.cholesky(spread + least)).T
+        matrix = np.linalg.inv(np.linalg.cholesky(covariance + least)).T
         distance = ((deviations @ matrix) ** 2).sum(1)
         usual = deviations[distance <= np.median(distance) * (1 + 5 / np.sqrt(len(least)))]
-        spread = usual.T @ usual / len(usual)
-    return np.linalg.inv(np.linalg.cholesky(spread + least)).T.astype(np.float32)
+        covariance = usual.T @ usual / len(usual)
+    return np.linalg.inv(np.linalg.cholesky(covariance + least)).T.astype(np.float32)

@@ -34,8 +34,8 @@ def find_defects(
         defects &= ~speck | (oddness > 2 * limit) & (rings < -0.3)  # or a piece of a hairline crack
         sound = (core & ~defects).astype(np.float32)
         share, summed = (
-            ndimage.uniform_filter(shrink(each, factor), 3, axes=(0, 1))
-            for each in (sound, residual * sound[..., None])
+            ndimage.uniform_filter(shrink(layer, factor), 3, axes=(0, 1))
+            for layer in (sound, residual * sound[..., None])
         )
         blurred = summed / np.maximum(share, 0.1)[..., None]
         faint = _oddness(blurred, share > 0.5, shrink(heart * 1.0, factor) > 0.5, gap)
@@ -65,7 +65,7 @@ def _leniency(oddness: np.ndarray, rings: np.ndarray, pith: complex, wood: np.nd
     y, x = np.ogrid[: wood.shape[0], : wood.shape[1]]
     zone = (np.hypot(x - pith.real, y - pith.imag) / math.sqrt(wood.sum() + 1) * 20).astype(int)
     counts, sums = (
-        np.bincount(zone[wood], each, zone.max() + 1) for each in (None, np.minimum(oddness[wood], 4))
+        np.bincount(zone[wood], weights, zone.max() + 1) for weights in (None, np.minimum(oddness[wood], 4))
     )
     return np.clip(np.maximum((sums / np.maximum(counts, 1))[zone] / 1.2, 1 + 3 * rings), 1, 2.5)
 

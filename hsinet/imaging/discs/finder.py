@@ -19,7 +19,10 @@ DEFECT_LIMIT = 4.0
 
 @dataclass(frozen=True, eq=False)
 class Disc:
-    """Points are (x, y) = (column, row), and outlines are closed (points, 2) arrays."""
+    """The pith and outlines found in a stem disc.
+
+    Points are (x, y) = (column, row), and outlines are closed (points, 2) arrays.
+    """
 
     pith: np.ndarray
     outer: np.ndarray
@@ -98,14 +101,16 @@ def _filled(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if known.all():
         return image, np.zeros(image.shape[:2], bool)
     image = np.where(known, image, 0)
-    total, share = (ndimage.uniform_filter(each, (3, 3, 1), np.float32) for each in (image, known))
+    total, share = (ndimage.uniform_filter(layer, (3, 3, 1), np.float32) for layer in (image, known))
     return np.where(known, image, total / np.maximum(share, 0.1)), ~known.any(axis=2)
 
 
 def _edge_seen(colours: np.ndarray, pith: complex, edge: np.ndarray) -> tuple[float, float]:
     """The shares of the outer edge across which the colour changes, and that lie on the frame."""
     steps = np.linspace(1, 2 + 0.1 * edge.mean(), 6)
-    (within, _), (without, framed) = (unfold(colours, pith, edge[:, None] + each) for each in (-steps, steps))
+    (within, _), (without, framed) = (
+        unfold(colours, pith, edge[:, None] + offsets) for offsets in (-steps, steps)
+    )
     change = np.linalg.norm(without - within.mean(1, keepdims=True), axis=-1).mean(1)
     scatter = np.median(np.linalg.norm(within - within.mean(1, keepdims=True), axis=-1))
     return float(np.mean((change > 0.03 + 1.5 * scatter) & framed[:, 1])), float(1 - framed[:, 1].mean())

@@ -21,6 +21,8 @@ _NOISE_FLOOR = 0.003  # in log units, so that a noiseless image does not make mu
 
 @dataclass(frozen=True, eq=False)
 class Heartwood:
+    """A heartwood boundary, as radii from the pith, and the evidence for it."""
+
     radii: np.ndarray  # (angles,)
     contrast: float  # the step at the boundary, in units of the steps elsewhere on the same rays
     support: float  # the share of the boundary along which at least half of that step is seen
@@ -64,7 +66,7 @@ def find_heartwood(colours: np.ndarray, rings: np.ndarray, pith: complex, outer:
         candidates.append(replace(found, contrast=0) if is_label else found)
         if _merit(candidates[-1], steps) >= CLEAR_CONTRAST:
             break
-    found = max(candidates, key=lambda each: _merit(each, steps))
+    found = max(candidates, key=lambda candidate: _merit(candidate, steps))
     boundary = resampled(around(found.radii * step, 2), len(outer))
     return replace(found, radii=_settled(colours, pith, boundary, outer))
 
@@ -114,7 +116,7 @@ def _climb(values: np.ndarray, start: int, gap: int) -> Heartwood:
     offsets, rays = np.arange(round(1.2 * _WINDOW * steps)), np.arange(angles)
     path = np.full(angles, start)
     for away in (offsets + gap, offsets):
-        sides = (np.clip(path[:, None] + each, 0, steps - 1) for each in (-1 - away, away))
+        sides = (np.clip(path[:, None] + offsets, 0, steps - 1) for offsets in (-1 - away, away))
         likeness = _likeness(values, *(values[rays[:, None], side] for side in sides))
         change = _steps(np.clip(likeness.place, -2.5, 2.5), likeness.trust())
         score = np.where(_allowed(steps), np.minimum(change, 2 + 0.3 * (change - 2)), -9)
@@ -150,7 +152,7 @@ def _settled(colours: np.ndarray, pith: complex, boundary: np.ndarray, outer: np
 
 
 def _likeness(values: np.ndarray, within: np.ndarray, without: np.ndarray) -> _Likeness:
-    sides = [each.reshape(-1, values.shape[2]) for each in (within, without)]
+    sides = [side.reshape(-1, values.shape[2]) for side in (within, without)]
     sides = [side[:: 1 + len(side) // 1000] for side in sides]
     heart, sap = (np.median(side, axis=0) for side in sides)
     matrix = whitening(np.concatenate([sides[0] - heart, sides[1] - sap]), _NOISE_FLOOR)

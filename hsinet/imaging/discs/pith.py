@@ -58,7 +58,9 @@ def _kernels() -> np.ndarray:
     steps = fft.fftfreq(2 * _CELLS, 0.5 / _CELLS).astype(np.float32)
     offset = steps + 1j * steps[:, None]
     normals = offset + np.array(_OVALS, np.complex64)[:, None, None] * offset.conj()
-    ring, ray = (each.conj() ** 2 / (np.abs(each) ** 2 + 1e-9) for each in (normals, 1j * offset))
+    ring, ray = (
+        direction.conj() ** 2 / (np.abs(direction) ** 2 + 1e-9) for direction in (normals, 1j * offset)
+    )
     nearness = 1 / (np.abs(offset) + 2)
     rings, rays, kernels = nearness, _RAYS * nearness, []
     for weight in _HARMONICS:

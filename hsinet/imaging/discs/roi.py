@@ -24,7 +24,10 @@ _TISSUES = {"heartwood": 1, "sapwood": 2}
 
 @dataclass(frozen=True)
 class DiscRoi:
-    """The settings are described in ``configs/roi/disc.yaml``."""
+    """The ROI that splits a stem disc into heartwood and sapwood.
+
+    The settings are described in ``configs/roi/disc.yaml``.
+    """
 
     min_contrast: float = MIN_CONTRAST
     defect_limit: float | None = DEFECT_LIMIT

@@ -20,6 +20,8 @@ _HUE_WEIGHT = 3  # a change of hue says more than one of brightness, which the l
 
 @dataclass(frozen=True, eq=False)
 class Silhouette:
+    """A disc's rough outline, and the colours that tell it from its background."""
+
     radii: np.ndarray  # (angles,) in the thumbnail's pixels
     palette: np.ndarray  # (colours, channels)
     evidence: np.ndarray  # (colours,) from −1, background, to 1, disc
@@ -52,6 +54,8 @@ def find_silhouette(pith: complex, colours: np.ndarray, rings: np.ndarray, textu
 
 @dataclass(frozen=True, eq=False)
 class _Scene:
+    """The cues from which a silhouette is sought."""
+
     pith: complex
     colours: np.ndarray
     ringed: np.ndarray  # 0 to 1
@@ -78,8 +82,8 @@ class _Scene:
         gaps = ((_weighted(palette)[:, None] - _weighted(palette)) ** 2).sum(-1)
         alike = np.exp(-gaps / (2 * _ALIKE**2))
         for _ in range(3):
-            counts = (np.bincount(nearest.ravel(), each.ravel(), _COLOURS) for each in (disc, background))
-            for_disc, against = (alike @ each / each.sum() for each in counts)
+            counts = (np.bincount(nearest.ravel(), part.ravel(), _COLOURS) for part in (disc, background))
+            for_disc, against = (alike @ count / count.sum() for count in counts)
             evidence = np.tanh(np.log((for_disc + 0.002) / (against + 0.001)) / 2)
             belief = unfold(evidence[nearest] + by_rings, self.pith, radii)[0][..., 0]
             score = np.where(framed, belief, -1).cumsum(1) + 2 * edges

@@ -47,6 +47,8 @@ class Session(Protocol):
 
 
 class ReviewServer(ThreadingHTTPServer):
+    """The local web server of the review page."""
+
     def __init__(self, session: Session, port: int) -> None:
         try:
             super().__init__((_HOST, port), _Handler)

@@ -68,11 +68,11 @@ def join_sheet(table: Table, ours: str, sheet: Table, theirs: str) -> tuple[Tabl
         cells = cells.reindex(found.rows).reset_index(drop=True)
         causes = np.append(causes, np.array(None))[found.rows]
         origin = sheet.origin.take(places[found.rows])
-        if (own := table.find(name)) is None or not facts[own].notna().any():
-            name = own or name
+        if (existing := table.find(name)) is None or not facts[existing].notna().any():
+            name = existing or name
             facts[name], joined[name] = cells, origin
         else:
-            name = own
+            name = existing
             facts[name], clashes = _combine(facts[name], cells)
             for row in clashes:
                 causes[row] = (

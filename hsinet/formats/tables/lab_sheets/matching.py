@@ -12,6 +12,8 @@ _SCAN_NUMBER = re.compile(r"(?<=.)_[0-9]{1,5}$")
 
 @dataclass(frozen=True, eq=False)
 class Match:
+    """A pairing of scans with the rows of a lab sheet."""
+
     rows: np.ndarray  # (scans,) the first row of the sheet with the scan's key, or -1
     samples: np.ndarray  # (scans,) the ids, without their scan numbers if the sheet names samples
     keys: np.ndarray  # (scans,) what was looked up
