@@ -43,7 +43,7 @@ def composed(command: str, overrides: Sequence[str] | None, config_dir: Path | s
 def typed(overrides: Sequence[str] | None) -> list[tuple[str, Any]]:
     """Each key that the overrides set, with its value."""
     parsed = (dimension(line, list) for line in _lines(overrides))
-    return list(dotted({each.key: each.values[0] for each in parsed if each}))
+    return list(dotted({setting.key: setting.values[0] for setting in parsed if setting}))
 
 
 def unread(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> list[str]:
@@ -140,7 +140,7 @@ def _composed(command: str, overrides: tuple[str, ...], config_dir: Path | None)
         raise InputError(f"There is no {group}={name}. {suggest(name, error.options or [])}") from error
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         if unknown := re.match(r"Could not override '(.+?)'", str(error)):
-            groups = [each for each in overrides if not re.match(rf"{re.escape(unknown[1])}=|[^=]*\.", each)]
+            groups = [line for line in overrides if not re.match(rf"{re.escape(unknown[1])}=|[^=]*\.", line)]
             raise no_setting(command, unknown[1], [_composed(command, tuple(groups), config_dir)]) from error
         reason = str(error).strip().splitlines()[0]
         if reason.startswith(("Ambiguous value", "Sweep parameters")):
