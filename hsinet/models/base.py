@@ -63,7 +63,7 @@ class Model(LightningModule):
         def without_name(self: Model, *args: Any, name: str = "", **settings: Any) -> None:
             construct(self, *args, **settings)
 
-        cls.__init__ = without_name  # type: ignore[method-assign, assignment]
+        cls.__init__ = without_name  # type: ignore[method-assign]
 
     def __init__(self, preprocess: Preprocess | None = None, *, name: str = "") -> None:
         super().__init__()

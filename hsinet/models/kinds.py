@@ -1,15 +1,7 @@
 """The closed list of the classes that a saved model may name."""
 
 from hsinet.kinds import Kinds
-from hsinet.models.auto import Auto
-from hsinet.models.conv1d import Conv1D
-from hsinet.models.forests import Forest
-from hsinet.models.kernel_ridge import KernelRidge
-from hsinet.models.lda import LDA
-from hsinet.models.mlp import MLP
-from hsinet.models.own_module import OwnModule
-from hsinet.models.pls import PLS
-from hsinet.models.rank_head import RankHead
+from hsinet.models import LDA, MLP, PLS, Auto, Conv1D, Forest, KernelRidge, OwnModule, RankHead
 from hsinet.nn.rank_head import LowRankHead
 from hsinet.preprocessing.pipeline import Preprocess
 

@@ -186,32 +186,17 @@ class Network(Model):
 
     def _network_states(self, batch_size: int) -> list[NetworkState]:
         networks = []
-        for member in self.members:
-            settings = {name: member.settings.get(name, getattr(self, name)) for name in self.per_member}
+        by_member = zip(self.members, *map(self.setting, Network.per_member), strict=True)
+        for member, activation, optimizer, lr, weight_decay, dropout, patience in by_member:
             train = member.train & self.samples.known
-            folds = self.samples.inner_folds(member) if settings["patience"] else np.full(len(train), -1)
+            folds = self.samples.inner_folds(member) if patience else np.full(len(train), -1)
             spare = _spare_folds(self.samples, folds)
             for seed in range(self.ensemble):
-                validation_rows = folds == spare[seed % len(spare)] if len(spare) else np.zeros_like(train)
-                rows = np.flatnonzero(train & ~validation_rows)
-                optimizer = OptimizerSettings(
-                    settings["optimizer"],
-                    settings["lr"],
-                    settings["weight_decay"],
-                    math.ceil(len(rows) / batch_size),
-                )
-                rng = np.random.default_rng([member.seed, seed])
-                networks.append(
-                    NetworkState(
-                        rng,
-                        rows,
-                        validation_rows,
-                        optimizer,
-                        settings["activation"],
-                        settings["dropout"],
-                        settings["patience"],
-                    )
-                )
+                validation = folds == spare[seed % len(spare)] if len(spare) else np.zeros_like(train)
+                rows = np.flatnonzero(train & ~validation)
+                steps, rng = math.ceil(len(rows) / batch_size), np.random.default_rng([member.seed, seed])
+                settings = OptimizerSettings(optimizer, lr, weight_decay, steps)
+                networks.append(NetworkState(rng, rows, validation, settings, activation, dropout, patience))
         return networks
 
     def _each_network(self, tensor: Tensor) -> Tensor:

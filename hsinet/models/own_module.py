@@ -1,5 +1,6 @@
 """A user's own network."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,7 @@ from hsinet.nn.heads import CrossEntropy, SquaredError
 from hsinet.nn.layers import Initial, Weights
 from hsinet.nn.own_module import Factory, ModuleBody, ModuleTrainingLoop
 
-_TRAINING = (
-    "preprocess",
-    "optimizer",
-    "lr",
-    "weight_decay",
-    "batch_size",
-    "patience",
-    "ensemble",
-    "class_weight",
-)
+_TRAINING = set(inspect.signature(Network).parameters) - {"activation", "dropout", "head"}
 
 
 class OwnModule(Network):
@@ -42,7 +34,7 @@ class OwnModule(Network):
     body: ModuleBody
 
     def __init__(self, module: Factory, **settings: Any) -> None:
-        if unknown := sorted(settings.keys() - set(_TRAINING)):
+        if unknown := sorted(settings.keys() - _TRAINING):
             raise InputError(f"model.{unknown[0]} is not a training setting. Put it under model.module.")
         if not callable(module):
             raise InputError("model.module needs a _target_ that names your class, such as my_nets.Tiny.")

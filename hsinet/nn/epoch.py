@@ -55,9 +55,8 @@ class TrainingLoop:
             for network in networks
         ]
         self.best = {name: self._tensor(np.stack([start[name] for start in initial])) for name in initial[0]}
-        self.masks = (
-            DropoutMasks(body.features, self.device) if any(network.dropout for network in networks) else None
-        )
+        dropping = any(network.dropout for network in networks)
+        self.masks = DropoutMasks(body.features, self.device) if dropping else None
         # Networks with the same optimiser settings stand side by side, so that one fused update serves them all.
         self.active = sorted(
             range(len(networks)), key=lambda i: (networks[i].activation, networks[i].optimizer), reverse=True
@@ -73,10 +72,9 @@ class TrainingLoop:
         batches = (rows, offsets, *self.data.targets(rows, real))
         losses = torch.zeros(rows.shape[:2], device=self.device)
         # Networks with fewer rows run out of batches, and later steps leave out those at the pack's end.
-        for start, stop in pairwise(sorted({0, *(network.optimizer.steps for network in networks)})):
-            count = max(
-                place + 1 for place, network in enumerate(networks) if network.optimizer.steps >= stop
-            )
+        steps = [network.optimizer.steps for network in networks]
+        for start, stop in pairwise(sorted({0, *steps})):
+            count = max(place + 1 for place, length in enumerate(steps) if length >= stop)
             losses[start:stop, :count] = self._steps(
                 networks[:count], start, *(t[start:stop, :count] for t in batches)
             )
@@ -98,9 +96,8 @@ class TrainingLoop:
         count = len(networks)
         weights = {name: weight[:count] for name, weight in self.weights.items()}
         leaves, ones = [weight.requires_grad_() for weight in _learnable(weights)], self.ones[:count]
-        update = self.optimizer.updater(
-            leaves, [network.optimizer for network in networks], self.epoch, start
-        )
+        settings = [network.optimizer for network in networks]
+        update = self.optimizer.updater(leaves, settings, self.epoch, start)
         data = self.data[:count]
         ahead = max(1, _GATHERED_FLOATS // (rows[0].numel() * data.spectra.shape[1]))
         inputs = (batch for some in rows.split(ahead) for batch in data.inputs(some))
@@ -170,9 +167,8 @@ class TrainingLoop:
         networks = [self.networks[i] for i in self.active]
         self.activations = [network.activation for network in networks]
         self.dropout = self._tensor(np.array([network.dropout for network in networks], np.float32))
-        self.validation_rows = padded_rows(
-            self._tensor(np.stack([network.validation_rows for network in networks]))
-        )
+        validation = np.stack([network.validation_rows for network in networks])
+        self.validation_rows = padded_rows(self._tensor(validation))
         self.ones = torch.ones_like(self.dropout)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
