@@ -78,6 +78,14 @@ def predict(
         white, dark, mask, centroids, overrides: For scans, as for ``extract``.
         overwrite: Replace a file at ``out`` even if it is not exactly what ``predict`` wrote there.
         config_dir: The configs of your own model or ROI.
+
+    Example:
+        >>> import hsinet
+        >>> from hsinet.simulation.trial import simulate_trial
+        >>> table = simulate_trial(families=6, trees=4, bands=20, tissues=()).table
+        >>> run = hsinet.train(table, target="lignin", group="family", overrides=["model=pls"])
+        >>> len(predict(run, table).predictions)
+        24
     """
     sources: list[Any] = list(inputs) if isinstance(inputs, list | tuple | Iterator) else [inputs]
     if not sources:

@@ -61,7 +61,13 @@ def open_cube(file: Path | str) -> Cube:
 
 
 def convert(scan: Path | str, *, out: Path | str, overwrite: bool = False) -> None:
-    """Copy a PSI cube, value for value, to the ENVI header ``out`` and its ``.img``."""
+    """Copy a PSI cube, value for value, to the ENVI header ``out`` and its ``.img``.
+
+    Args:
+        scan: The cube's header or its data file.
+        out: The header to write.
+        overwrite: Replace a cube at ``out``.
+    """
     cube, out = open_cube(scan), Path(out)
     check_free(out, overwrite, sources=[cube])
     header = cube.header

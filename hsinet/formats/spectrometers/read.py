@@ -34,7 +34,10 @@ def read_spectra(
 ) -> list[Spectrum]:
     """The file's spectra, over rising nanometres.
 
-    Values are as stored, but for the steps at ``joins`` (nm) or, with ``splice``, at those that the file states.
+    Args:
+        path: The spectrometer's file. Its values are kept as stored, but for the steps named below.
+        joins: The nm at which to remove a step between detectors.
+        splice: Remove the steps at the joins that the file states.
     """
     path = Path(path)
     if not path.is_file():

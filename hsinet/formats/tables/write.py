@@ -30,7 +30,19 @@ def check_suffix(path: Path | str) -> str:
 
 
 def write_table(frame: pd.DataFrame, path: Path | str) -> None:
-    """Write ``frame`` without its index, in the format that the suffix names. Floats keep every digit."""
+    """Write ``frame`` without its index, in the format that the suffix names. Floats keep every digit.
+
+    Args:
+        frame: The table.
+        path: The file, which appears whole or not at all.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     write_table(pd.DataFrame({"lignin": [27.5]}), file := Path(folder, "lab.csv"))
+        ...     pd.read_csv(file)["lignin"].tolist()
+        [27.5]
+    """
     suffix = check_suffix(path)
     if suffix == ".xlsx" and (len(frame) > _SHEET[0] or frame.shape[1] > _SHEET[1]):
         raise InputError(
