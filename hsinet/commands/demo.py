@@ -31,8 +31,7 @@ def demo(out: Path | str | None = None, overwrite: bool = False) -> "Selection":
         overwrite: Replace a finished run at ``out``.
 
     Example:
-        >>> len(demo().ranking)  # doctest: +SKIP
-        28
+        ``hsinet.demo().ranking`` is the simulated families, best first.
     """
     scans, spectra, lab = (Path(name) for name in ("scans", "spectra.csv", "lab.csv"))
     shown = Path(out or ".")
