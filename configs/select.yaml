@@ -6,6 +6,7 @@ defaults:
   - model: pls  # the anchor, tt_pls: PLS on each trait's own tissue
   - training/preprocess
   - trainer: default
+  - launcher: local
   - _self_
   - experiment: null
 

@@ -60,7 +60,8 @@ def trial_of(
     first = np.unique(tree, return_index=True)[1]
     values, others = np.hsplit(_means(numbers, tree), [len(traits)])
     design = Design(family[first], place[first], len(families), len(blocks))
-    return Trial(design, families, blocks, traits, values, _means(table.spectra, tree), table.bands, others)
+    spectra = _means(table.spectra, tree)
+    return Trial(design, families, blocks, traits, values, spectra, table.bands, others, tuple(auxiliary))
 
 
 def _codes(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -21,6 +21,7 @@ class Trial:
     spectra: np.ndarray  # (trees, bands), NaN where not scanned
     bands: Bands
     auxiliary: np.ndarray  # (trees, columns) other measurements, NaN where missing
+    auxiliary_names: tuple[str, ...] = ()
 
     @cached_property
     def cells(self) -> Cells:

@@ -1,8 +1,11 @@
 """The slash pine paper's one base learner that sees families rather than trees."""
 
 import numpy as np
+import torch
 
 from hsinet.errors import number, whole
+from hsinet.numerics.pca import principal_components
+from hsinet.numerics.scaling import standardised
 
 
 class FamilySpectra:
@@ -17,11 +20,9 @@ class FamilySpectra:
 
         The fit is linear, so the mean of its predictions for a family's trees is its prediction for the family.
         """
-        mean, spread = spectra.mean(0), spectra.std(0)
-        spread = np.where(spread > 1e-12 * np.abs(mean), spread, np.inf)
-        axes = np.linalg.svd((spectra - mean) / spread, full_matrices=False)[2][: self.components].T
-        axes = axes / spread[:, None]
-        line = np.zeros((1 + len(mean), targets.shape[1]))
+        z, _, gain = standardised(torch.tensor(spectra), ddof=0)
+        axes = (principal_components(z, self.components)[0] * gain[:, None]).numpy()
+        line = np.zeros((1 + len(axes), targets.shape[1]))
         for trait, y in enumerate(targets.T):
             if (known := ~np.isnan(y)).any():
                 centre = spectra[known].mean(0)

@@ -64,10 +64,13 @@ class Gate:
 
 @dataclass(frozen=True)
 class Method:
+    """The settings of FRCF-MTR."""
+
     on_trees: bool  # whether the head learns from trees (ours) or from family means (the paper)
     search: HeadSearch
     gate: Gate
     inner_folds: int
+    refit_blups: bool  # whether each fold estimates its training targets, or takes those of all trees
 
 
 @dataclass(frozen=True)

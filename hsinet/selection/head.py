@@ -11,7 +11,7 @@ from torch import Tensor
 from hsinet.errors import InputError, number, whole
 from hsinet.nn.pairs import PARTNERS, Pairs
 from hsinet.nn.rank_head import RankLoss, solve
-from hsinet.numerics.moments import centre_targets, inverse_spread
+from hsinet.numerics.scaling import centre_targets, inverse_sd
 
 _PAIRS = 8192  # about this many pairs of each trait judge a setting
 _SCREENING_STEPS = 10  # of descent, where there is no closed form; the chosen head is fitted in full
@@ -104,7 +104,7 @@ def fit_head(
     others = [held_out(x, fold, *fits(fold, best))[0] * unit + level for fold in partitions[1:]]
     alpha, eta, rank = best.T[..., None]
     weight, intercept = solve(own_x[None], own_z[None], alpha[..., None], eta, rank, search.loss)
-    coefficients = inverse_spread(spread.square())[:, None] * weight[0, 0] * unit
+    coefficients = inverse_sd(spread.square())[:, None] * weight[0, 0] * unit
     parts = centre, coefficients, intercept[0, 0, 0] * unit + level, best[0]
     return MultiTaskHead(*(each.numpy() for each in parts)), torch.stack(others).numpy()
 
@@ -113,4 +113,4 @@ def _standardised(values: np.ndarray, rows: Tensor) -> tuple[Tensor, Tensor, Ten
     """The columns scaled by the mean and standard deviation of ``rows``, then those two."""
     columns = torch.tensor(values)
     _, (mean,), (variance,) = centre_targets(columns, rows[None])
-    return (columns - mean) * inverse_spread(variance), mean, variance.sqrt()
+    return (columns - mean) * inverse_sd(variance), mean, variance.sqrt()

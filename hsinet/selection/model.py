@@ -15,6 +15,7 @@ from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.read import Source
 from hsinet.kinds import Kinds
 from hsinet.models.inference.input_check import InputCheck
+from hsinet.models.spec import ModelSpec
 from hsinet.selection.base_learners import FittedJob
 from hsinet.selection.family_scale import Calibration
 from hsinet.selection.frcf import Stack
@@ -107,8 +108,8 @@ class SelectionModel:
             for place, job in enumerate(jobs):
                 model, weights = (
                     (None, {"line": job.model})
-                    if isinstance(job.model, np.ndarray)
-                    else describe_model(job.config, job.model)
+                    if job.spec is None or isinstance(job.model, np.ndarray)
+                    else describe_model(job.spec, job.model)
                 )
                 columns = [job.columns.start, job.columns.stop]
                 library[position].append({"columns": columns, "traits": job.traits, "model": model})
@@ -133,9 +134,8 @@ def load_selection(saved: SavedModel, kinds: Kinds) -> SelectionModel:
     def job(entry: Mapping[str, Any], prefix: str) -> FittedJob:
         arrays, model = saved.under(prefix), entry["model"]
         fitted = described_model(model, arrays, kinds) if model else arrays["line"]
-        return FittedJob(
-            slice(*entry["columns"]), entry["traits"], model["settings"] if model else {}, fitted
-        )
+        spec = ModelSpec.of(model["settings"]) if model else None
+        return FittedJob(slice(*entry["columns"]), entry["traits"], spec, fitted)
 
     def calibration(prefix: str) -> Calibration:
         arrays: dict[str, Any] = {"block_effects": None, **saved.under(prefix)}

@@ -11,28 +11,27 @@ import pandas as pd
 from hsinet.breeding.cells import Design
 from hsinet.breeding.reml import FamilyEffects, fit_reml
 from hsinet.breeding.trial import Trial
-from hsinet.building import Config
 from hsinet.evaluation.splits import Member, refit
 from hsinet.models.samples import Samples, Task
 from hsinet.progress import progress
-from hsinet.selection.base_learners import ANCHOR, BaseLearner, FittedJob, cross_fit
+from hsinet.selection.base_learners import BaseLearner, FittedJob, Library
+from hsinet.selection.cross_fitting import cross_fit
 from hsinet.selection.family_scale import Calibration, LabValues
 from hsinet.selection.frcf import Method, Stack
+from hsinet.training.dispatch import Dispatcher
 
 FRCF = "frcf_mtr"
-_FLOATS_AT_ONCE = 2**24  # of one learner's predictions
+_FLOATS_AT_ONCE = 2**24  # of one base learner's predictions
 
 
 @dataclass
-class Folds:
-    """What the folds gave. Predictions are BLUPs: departures from the mean of the fold's training trees."""
+class FoldResults:
+    """The outer folds' results. Predictions are BLUPs: departures from the mean of the fold's training trees."""
 
     held_out: dict[str, np.ndarray]  # by model, (repeats, families, traits); NaN where not held out
     baseline: np.ndarray  # (repeats, families, traits) that mean, for the fold that held the family out
     candidates: np.ndarray  # (repeats, families, traits) FRCF-MTR's mean over each repeat's folds
-    by_block: (
-        np.ndarray
-    )  # (traits, families, blocks) held-out predictions from one block's trees; NaN if none
+    by_block: np.ndarray  # (traits, families, blocks) held out, from one block's trees; NaN if none
     gates: list[pd.DataFrame] = field(default_factory=list)
     targets: list[pd.DataFrame] = field(default_factory=list)
 
@@ -43,48 +42,45 @@ class Refit:
 
     library: list[list[FittedJob]]
     features: np.ndarray
-    lesson: LabValues
+    lab: LabValues
 
 
 def run_folds(
     trial: Trial,
     reference: FamilyEffects,
     members: Sequence[Member],
-    learners: Mapping[str, BaseLearner],
+    library: Library,
     auxiliary: Mapping[str, list[int]],
     method: Method,
-    config: Config,
-) -> tuple[Folds, Refit]:
-    """``members`` mask families. Each of the ``auxiliary`` sets of columns makes a further FRCF-MTR of that name."""
+    dispatcher: Dispatcher,
+) -> tuple[FoldResults, Refit]:
+    """Fit every fold, where ``members`` mask families. Each ``auxiliary`` set of columns adds an FRCF-MTR."""
     scanned = slice(None) if trial.scanned.all() else trial.scanned
     design, task = trial.design[trial.scanned], Task(trial.bands, tuple(trial.traits))
     samples = Samples(task, trial.spectra[scanned], trial.values[scanned], design.family, method.inner_folds)
-    listed = [learners[name] for name in (ANCHOR, *config["library"]) if name in learners]
-    library = list(dict.fromkeys(map(id, listed)))
-    comparators = [name for name in dict.fromkeys([ANCHOR, *config["comparators"]]) if name in learners]
     shape = members[-1].repeat + 1, design.families, len(trial.traits)
-    held_out = {name: np.full(shape, np.nan) for name in (FRCF, *comparators, *auxiliary)}
-    folds = Folds(
+    held_out = {name: np.full(shape, np.nan) for name in (FRCF, *library.comparators, *auxiliary)}
+    folds = FoldResults(
         held_out, np.zeros(shape), np.zeros(shape), np.zeros((shape[2], design.families, design.blocks))
     )
     times = np.zeros(folds.by_block.shape[1:])
 
     final = refit(list(members))
-    lessons = (_lesson(trial, design, samples.y, reference, each, config) for each in (*members, final))
-    fits = _cross_fits(learners, samples, lessons, len(members) + 1)
-    for member, (lesson, base, _) in zip(members, fits, strict=False):
-        features, held = np.hstack([base[each] for each in library]), ~member.train
-        stack = Stack.fit(features, lesson, method)
+    labs = (_lab_values(trial, design, samples.y, reference, member, method) for member in (*members, final))
+    fits = _cross_fits(library, samples, labs, len(members) + 1, dispatcher)
+    for member, (lab, base, _) in zip(members, fits, strict=False):
+        features, held = np.hstack([base[learner] for learner in library.stacked]), ~member.train
+        stack = Stack.fit(features, lab, method)
         predicted = {FRCF: stack(features, design)}
-        for name in comparators:
-            trees = base[id(learners[name])]
-            predicted[name] = Calibration.fit(trees, lesson, method.on_trees)(trees, design)
+        for name, learner in library.comparators.items():
+            trees = base[learner]
+            predicted[name] = Calibration.fit(trees, lab, method.on_trees)(trees, design)
         for name, columns in auxiliary.items():
             wider = np.hstack([features, trial.auxiliary[scanned][:, columns]])
-            predicted[name] = Stack.fit(wider, lesson, method)(wider, design)
+            predicted[name] = Stack.fit(wider, lab, method)(wider, design)
         for name, blups in predicted.items():
             held_out[name][member.repeat, held] = blups[held]
-        folds.baseline[member.repeat, held] = lesson.mean
+        folds.baseline[member.repeat, held] = lab.mean
         folds.candidates[member.repeat] += predicted[FRCF] / (len(members) / shape[0])
 
         rows = held[design.family]
@@ -93,54 +89,58 @@ def run_folds(
         alone = stack(features[rows], Design(cell, 0 * cell, len(cells), 1), same_blocks=False)
         folds.by_block[:, place[0], place[1]] += alone.T
         times[place] += 1
-        _record(folds, trial, member, lesson, stack)
+        _record(folds, trial, member, lab, stack)
 
     folds.by_block /= np.where(times > 0, times, np.nan)
-    [(lesson, base, fitted)] = fits
+    [(lab, base, fitted)] = fits
     return folds, Refit(
-        [fitted[each] for each in library], np.hstack([base[each] for each in library]), lesson
+        [fitted[learner] for learner in library.stacked],
+        np.hstack([base[learner] for learner in library.stacked]),
+        lab,
     )
 
 
-def _lesson(
-    trial: Trial, design: Design, values: np.ndarray, reference: FamilyEffects, member: Member, config: Config
+def _lab_values(
+    trial: Trial, design: Design, values: np.ndarray, reference: FamilyEffects, member: Member, method: Method
 ) -> LabValues:
-    """Families with lab values and no spectra are never held out: they count for the BLUPs alone."""
+    """One fold's lab values. Families that have no spectra are never held out: they count for the BLUPs alone."""
     effects = reference
-    if config["blups"] == "refit" and not member.train.all():
+    if method.refit_blups and not member.train.all():
         effects = fit_reml(trial.cells.of_families(member.train))
-    taught = (trial.assays > 0) & (member.train & (trial.scans > 0))[:, None]
+    paired = (trial.assays > 0) & (member.train & (trial.scans > 0))[:, None]
     values = np.where(member.train[design.family, None], values, np.nan)
     training = np.bincount(design.family, ~np.isnan(values).all(1), design.families) > 0
     ratios = effects.variances[:, :2] / effects.variances[:, 2:].clip(1e-300)
-    targets = np.where(taught & training[:, None], effects.blup.T, np.nan)
+    targets = np.where(paired & training[:, None], effects.blup.T, np.nan)
     return LabValues(
         design, training, values, targets, effects.mean, ratios, member.seed, cast(np.ndarray, member.outer)
     )
 
 
 def _cross_fits(
-    learners: Mapping[str, BaseLearner], samples: Samples, lessons: Iterator[LabValues], count: int
-) -> Iterator[tuple[LabValues, dict[int, np.ndarray], dict[int, list[FittedJob]]]]:
-    """Each lesson with its learners' predictions, by the learner's ``id``; as many are fitted at once as is safe."""
-    distinct = {id(each): each for each in learners.values()}
+    library: Library, samples: Samples, labs: Iterator[LabValues], count: int, dispatcher: Dispatcher
+) -> Iterator[tuple[LabValues, dict[BaseLearner, np.ndarray], dict[BaseLearner, list[FittedJob]]]]:
+    """Each fold's lab values with the base learners' predictions. As many folds are fitted at once as is safe."""
+    learners = dict.fromkeys([*library.stacked, *library.comparators.values()])
     size = max(1, _FLOATS_AT_ONCE // (samples.y.size * (samples.inner_fold_count + 1)))
-    with progress("Validating on held-out families", count * (len(distinct) + 1)) as advance:
-        while batch := list(islice(lessons, size)):
-            fits = {key: cross_fit(learner, samples, batch, advance) for key, learner in distinct.items()}
-            for position, lesson in enumerate(batch):
-                predicted = {key: each[position] for key, (each, _) in fits.items()}
-                yield lesson, predicted, {key: jobs for key, (_, jobs) in fits.items()}
+    with progress("Validating on held-out families", count * (len(learners) + 1)) as advance:
+        while batch := list(islice(labs, size)):
+            predicted, fitted = {}, {}
+            for learner in learners:
+                predicted[learner], fitted[learner] = cross_fit(learner, samples, batch, dispatcher)
+                advance(len(batch))
+            for position, lab in enumerate(batch):
+                yield lab, {learner: predicted[learner][position] for learner in learners}, fitted
                 advance(1)
 
 
-def _record(folds: Folds, trial: Trial, member: Member, lesson: LabValues, stack: Stack) -> None:
+def _record(folds: FoldResults, trial: Trial, member: Member, lab: LabValues, stack: Stack) -> None:
     place, traits = {"repeat": member.repeat, "fold": member.fold}, np.array(trial.traits, dtype=object)
     weight, improved, gain = stack.gate[:3]
     alpha, eta, rank = stack.head.setting
     gate = {"target": traits, "weight": weight, "partitions_improved": improved.astype(int), "gain": gain}
     folds.gates.append(pd.DataFrame(place | gate | {"alpha": alpha, "eta": eta, "rank": int(rank)}))
-    family, trait = np.nonzero(~np.isnan(lesson.targets))
+    family, trait = np.nonzero(~np.isnan(lab.targets))
     names = {"group": trial.families[family], "target": traits[trait]}
-    values = {"mean": lesson.mean[trait], "blup": lesson.targets[family, trait]}
+    values = {"mean": lab.mean[trait], "blup": lab.targets[family, trait]}
     folds.targets.append(pd.DataFrame(place | names | values))

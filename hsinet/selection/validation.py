@@ -8,17 +8,22 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.diagnostics import correlation
+from hsinet.breeding.reml import FamilyEffects
+from hsinet.breeding.trial import Trial
 from hsinet.evaluation.comparison import verdict_of_gains
 from hsinet.evaluation.metrics import regression_scores
 from hsinet.evaluation.resampling import benjamini_hochberg, bootstrap_interval, sign_flip_test
+from hsinet.evaluation.splits import Member
 from hsinet.selection.measures import MEASURES, membership, selection_measures
+from hsinet.selection.outer_folds import FoldResults
 from hsinet.selection.ranking import Index
 
 
 @dataclass(frozen=True)
 class Validation:
-    """Errors are measured on the traits' scale, and orders on the predicted BLUPs alone.
+    """Every model's predictions for the held-out families, beside their observed values.
 
+    Errors are measured on the traits' scale, and orders on the predicted BLUPs alone.
     A prediction is its fold's ``baseline`` plus a BLUP. A fold that holds out good families has a low baseline, which
     would scramble an order across folds. A real selection has one baseline.
     """
@@ -30,6 +35,20 @@ class Validation:
     baseline: np.ndarray  # (repeats, families, traits) the mean of the fold's training trees
     folds: np.ndarray  # (repeats, families); −1 where not held out
     index: Index
+
+    @classmethod
+    def of(
+        cls, trial: Trial, lab: FamilyEffects, members: Sequence[Member], folds: FoldResults, index: Index
+    ) -> "Validation":
+        """Of the families that were ever held out. ``lab`` is the mixed model of all trees."""
+        fold = np.full(folds.candidates.shape[:2], -1)
+        for member in members:
+            fold[member.repeat, ~member.train] = member.fold
+        held = (fold >= 0).any(0)
+        observed = np.where(trial.assays > 0, lab.mean + lab.blup.T, np.nan)[held]
+        predicted = {name: blups[:, held] for name, blups in folds.held_out.items()}
+        families, baseline = trial.families[held], folds.baseline[:, held]
+        return cls(families, trial.traits, observed, predicted, baseline, fold[:, held], index)
 
     def ensemble(self, model: str) -> np.ndarray:
         """Each family's predicted BLUPs, averaged over the repeats (families, traits)."""

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.diagnostics import correlation
-from hsinet.commands.blup import BlupResult
+from hsinet.commands.results.blup import BlupResult
 from hsinet.commands.results.run_folder import RunFolder
 from hsinet.formats.tables import write_table
 from hsinet.report.page import Page
@@ -35,9 +35,10 @@ _TABLES = (
 
 @dataclass(repr=False)
 class Selection:
-    """Each table is the file of the same name in the run folder."""
+    """What ``select`` returns. Each of its tables is the file of the same name in the run folder."""
 
     ranking: pd.DataFrame
+    level: float  # of the ranking's intervals
     model: SelectionModel
     lab: BlupResult
     validation: Validation
@@ -78,7 +79,7 @@ class Selection:
     @cached_property
     def metrics(self) -> dict[str, Any]:
         """``models`` holds means over the repeats; ``ensemble`` and ``comparisons`` average the predictions first."""
-        held, seed = self.validation, self.lab.config["seed"]
+        held, seed = self.validation, self.lab.settings.seed
         return {
             "models": {name: held.scores(name) for name in self.models},
             "ensemble": {name: held.scores(name, ensemble=True) for name in self.models},
@@ -137,7 +138,7 @@ class Selection:
             predicted=held.values(FRCF),
             index_correlation=correlation(*held.indices(held.ensemble(FRCF))),
             repeats=len(held.folds),
-            level=self.lab.config["level"],
+            level=self.level,
             sensitivity=self.sensitivity,
             cross_block=self.cross_block,
             ablation=self.ablation,

@@ -8,7 +8,7 @@ import pandas as pd
 
 from hsinet.breeding.trial import Trial
 from hsinet.building import Config, build
-from hsinet.commands.blup import check_mixed_model, names
+from hsinet.commands.settings.trials import names
 from hsinet.datamodules.outliers import screen_spectra
 from hsinet.errors import InputError, number, one_of, some, suggest
 from hsinet.evaluation.splits import Member
@@ -22,11 +22,10 @@ _LEAST_FAMILIES = 5
 
 
 def method_of(config: Config) -> Method:
-    """Check the settings, before any work starts."""
-    check_mixed_model(config)
+    """FRCF-MTR's settings, checked with the others before any work starts."""
     number("keep", config["keep"], least=1e-6, below=1)
     number("level", config["level"], least=0.5, below=1)
-    one_of("blups", config["blups"], ("refit", "fixed"))
+    refit_blups = one_of("blups", config["blups"], ("refit", "fixed")) == "refit"
     for key in ("library", "comparators"):
         if not isinstance(config[key], list) or not all(isinstance(each, str) for each in config[key]):
             raise InputError(f"{key} must be a list of names, such as '{key}=[tt_pls,both_pls]'.")
@@ -35,9 +34,8 @@ def method_of(config: Config) -> Method:
             f"select's anchor is PLS. To use {name} as well, set 'library=[tt_pls,both_pls,{name}]'."
         )
     on_trees = one_of("stack", config["stack"], ("trees", "families")) == "trees"
-    return Method(
-        on_trees, HeadSearch(**config["head"]), Gate(**config["gate"]), build(config["split"]).inner_folds
-    )
+    search, gate = HeadSearch(**config["head"]), Gate(**config["gate"])
+    return Method(on_trees, search, gate, build(config["split"]).inner_folds, refit_blups)
 
 
 def with_usable_spectra(rows: Table, config: Config) -> Table:
