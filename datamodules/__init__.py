@@ -1,1 +1,14 @@
 """LightningDataModules for grouped spectra, installed as hsinet.datamodules."""
+
+from importlib import import_module
+from typing import Any
+
+# The checks in this package serve commands that start without torch, so the classes load on first use.
+_HOMES = {"PairedTissuesDataModule": "table", "SimulatedDataModule": "simulated", "TableDataModule": "table"}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(name)

@@ -5,11 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-import torch
-from lightning.pytorch import LightningDataModule
-from torch.utils.data import DataLoader, TensorDataset
 
 from hsinet.datamodules.checks import check_folds, check_names
+from hsinet.datamodules.loaders import FoldLoaders
 from hsinet.datamodules.outliers import screen_spectra, screen_values
 from hsinet.datamodules.own_folds import fold_codes, fold_names
 from hsinet.datamodules.relatives import find_group
@@ -26,11 +24,10 @@ from hsinet.models.study import Study
 MAX_CLASSES = 200
 
 
-class GroupedDataModule(LightningDataModule):
+class GroupedDataModule(FoldLoaders):
     """Spectra in groups. A subclass says where the table comes from.
 
-    hsinet's models take ``study`` whole. For any other Lightning module, the dataloaders serve the first task in
-    the fold whose number is ``current_fold``.
+    hsinet's commands take ``study`` whole. The dataloaders serve one of its folds to any Trainer.
 
     Args:
         group: The column whose groups stay whole. None looks for one by its name; ``"none"`` goes row by row.
@@ -40,6 +37,7 @@ class GroupedDataModule(LightningDataModule):
         tissues: For each tissue, targets that belong to it although they do not start with its name.
         outliers: ``refuse``, ``drop`` or ``keep`` slips in the targets and the spectra.
         bands_in_use: Says which of the bands (a mask) the models look at. The others may hold anything.
+        test_fold, batch_size, validate: See :class:`~hsinet.datamodules.loaders.FoldLoaders`.
     """
 
     def __init__(
@@ -55,8 +53,11 @@ class GroupedDataModule(LightningDataModule):
         tissues: Mapping[str, Sequence[str]] | None = None,
         outliers: str = "refuse",
         bands_in_use: Callable[[Bands], np.ndarray] | None = None,
+        test_fold: int | None = 0,
+        batch_size: int = 32,
+        validate: bool = True,
     ) -> None:
-        super().__init__()
+        super().__init__(test_fold, batch_size, validate)
         self.targets = [target] if isinstance(target, str) else list(target or ())
         self.group, self.fold, self.splitter, self.seed = group, fold, splitter or Splitter(), seed
         self.test = spelt("--test", test)
@@ -69,12 +70,11 @@ class GroupedDataModule(LightningDataModule):
         ):
             raise InputError("data.tissues lists targets by tissue, as in +data.tissues.heartwood=[HWL,HWC].")
         self.outliers, self.bands_in_use = outliers, bands_in_use
-        self.current_fold, self.batch_size = 0, 32
 
     def read(self) -> Table:
         raise NotImplementedError
 
-    def setup(self, stage: str | None = None) -> None:
+    def make_study(self) -> Study:
         table = self.read()
         if not self.targets:
             raise InputError(
@@ -113,18 +113,7 @@ class GroupedDataModule(LightningDataModule):
             names = shown if table.ids is None else np.where(pd.isna(table.ids), shown, table.ids)
         else:
             names = names[usable]
-        self.study = Study(table, list(values), group, names, tasks, folds)
-
-    def train_dataloader(self) -> DataLoader:
-        return self._loader(self.study.folds[self.current_fold].train, shuffle=True)
-
-    def test_dataloader(self) -> DataLoader:
-        return self._loader(~self.study.folds[self.current_fold].train, shuffle=False)
-
-    def _loader(self, rows: np.ndarray, shuffle: bool) -> DataLoader:
-        samples = self.study.tasks[0]
-        data = (torch.from_numpy(array[rows & samples.known]).float() for array in (samples.x, samples.y))
-        return DataLoader(TensorDataset(*data), self.batch_size, shuffle)
+        return Study(table, list(values), group, names, tasks, folds)
 
     def _is_numeric(self, table: Table, name: str) -> bool:
         return self.task == "regression" or (self.task == "auto" and table.is_numeric(name))

@@ -10,7 +10,19 @@ from hsinet.formats.tables.table_input import TableInput
 
 
 class TableDataModule(GroupedDataModule):
-    """A CSV, TSV, Excel or Parquet file or a DataFrame. A ``TableInput`` adds lab sheets and a choice of rows."""
+    """A CSV, TSV, Excel or Parquet file or a DataFrame. A ``TableInput`` adds lab sheets and a choice of rows.
+
+    Args:
+        **settings: ``target``, ``group``, ``test_fold``, ``batch_size`` and the others of :class:`GroupedDataModule`.
+
+    Example:
+        >>> from hsinet.simulation.trial import simulate_trial
+        >>> table = simulate_trial(tissues=()).table
+        >>> data = TableDataModule(table, target="lignin", group="family", batch_size=8)
+        >>> spectra, lignin = next(iter(data.train_dataloader()))
+        >>> lignin.shape
+        torch.Size([8, 1])
+    """
 
     def __init__(self, table: TableInput | Source | None, **settings: Any) -> None:
         super().__init__(**settings)

@@ -1,10 +1,12 @@
 """Configs, and the objects that their ``_target_`` nodes name."""
 
+import functools
+import inspect
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
@@ -12,6 +14,7 @@ from hydra.utils import instantiate
 from hsinet.errors import InputError
 
 Config = dict[str, Any]
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 
 def importable(config_dir: Path | str) -> Path:
@@ -47,6 +50,29 @@ def build(node: Mapping[str, Any], **arguments: Any) -> Any:
             owner = node["_target_"].rpartition(".")[2]
             raise InputError(f"{owner} has no setting {unknown[1]}.") from error
         raise
+
+
+def named_arguments(construct: Callable[..., None], *args: Any, **settings: Any) -> dict[str, Any]:
+    """The arguments of a call to an ``__init__``, less ``self``, by name and with its defaults."""
+    bound = inspect.signature(construct).bind(None, *args, **settings)
+    bound.apply_defaults()
+    named: dict[str, Any] = {}
+    for name, value in list(bound.arguments.items())[1:]:
+        kind = bound.signature.parameters[name].kind
+        if kind is not inspect.Parameter.VAR_POSITIONAL:
+            named |= value if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
+    return named
+
+
+def keeps_arguments(construct: Constructor) -> Constructor:
+    """Makes an ``__init__`` note its ``arguments``, from which a checkpoint builds the object again."""
+
+    @functools.wraps(construct)
+    def noting(self: Any, *args: Any, **settings: Any) -> None:
+        construct(self, *args, **settings)
+        self.arguments = named_arguments(construct, *args, **settings)
+
+    return cast(Constructor, noting)
 
 
 def dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

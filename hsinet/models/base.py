@@ -1,21 +1,24 @@
-"""The base class of all models. One ``Trainer.fit`` fits a whole pack of independent members."""
+"""The base class of all models. In hsinet's Trainer one fit is a whole pack of members; in a user's, one model."""
 
-import functools
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
+from hsinet.models.lightning import checkpoints
+from hsinet.models.lightning.rows import require_task, training_rows
+from hsinet.models.lightning.steps import Steps
 from hsinet.models.samples import Samples, Task
 from hsinet.numerics.repeatable import exact_float32
+from hsinet.numerics.scaling import centre_targets
 from hsinet.preprocessing.pipeline import Preprocess
 
 _FORWARD_BYTES = 64 * 2**20
@@ -37,7 +40,7 @@ class Pack:
         return torch.as_tensor(folds, device=self.x.device)
 
 
-class Model(LightningModule):
+class Model(Steps):
     """A model over the member axis. A closed-form model implements :meth:`solve` and :meth:`forward`.
 
     All that is learnt lives in buffers whose first axis runs over the members (or a multiple of them, member by
@@ -52,20 +55,19 @@ class Model(LightningModule):
     default_preprocess: ClassVar[Mapping[str, Any]] = {}
     #: Buffers that files of 0.1 hold under another name. Each class has its own, since users name buffers too.
     renamed_buffers: ClassVar[Mapping[str, str]] = {}
+    #: Settings of its parent that its constructor does not take.
+    refused: ClassVar[tuple[str, ...]] = ()
+    #: Whether :meth:`set_members` has given it its data.
+    in_engine = False
 
     def __init_subclass__(cls) -> None:
-        """Let every constructor, a user's too, take the ``name`` that labels a model in its config file."""
+        """Every constructor, a user's too, saves its hyperparameters and takes its config file's ``name``."""
         super().__init_subclass__()
-        if not (construct := vars(cls).get("__init__")):
-            return
+        if "__init__" in vars(cls):
+            cls.__init__ = checkpoints.saving_hyperparameters(cls.__init__)  # type: ignore[method-assign]
 
-        @functools.wraps(construct)
-        def without_name(self: Model, *args: Any, name: str = "", **settings: Any) -> None:
-            construct(self, *args, **settings)
-
-        cls.__init__ = without_name  # type: ignore[method-assign]
-
-    def __init__(self, preprocess: Preprocess | None = None, *, name: str = "") -> None:
+    @checkpoints.saving_hyperparameters
+    def __init__(self, preprocess: Preprocess | None = None) -> None:
         super().__init__()
         self.to("cpu")  # whatever the default device is: only a Trainer moves a model
         self.automatic_optimization = False
@@ -84,10 +86,14 @@ class Model(LightningModule):
     def set_members(self, samples: Samples, members: Sequence[Member]) -> None:
         """Say what the next ``Trainer.fit`` is to fit."""
         self.bind(samples.task)
-        self.samples, self.members = samples, members
+        self.samples, self.members, self.in_engine, self.lone = samples, members, True, False
 
     def solve(self, pack: Pack) -> None:
         """Fit every member."""
+        raise NotImplementedError
+
+    def initialise(self, pack: Pack) -> None:
+        """Make the starting parameters of an iterative model that a user's Trainer is about to train."""
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
@@ -128,7 +134,7 @@ class Model(LightningModule):
         """:meth:`forward` for any number of rows, in pieces."""
         rows = max(16, _FORWARD_BYTES // (8 * (len(self.members) * self.row_floats() + x.shape[1])))
         with exact_float32:
-            return torch.cat([self(piece) for piece in x.split(rows)], 1)
+            return torch.cat([self.forward(piece) for piece in x.split(rows)], 1)
 
     def predict_held_out(self, pack: Pack) -> Tensor:
         """(members, rows, outputs), of which only rows outside a member's training set need be right."""
@@ -138,7 +144,7 @@ class Model(LightningModule):
         """The first member's mean absolute gradient per band SD, (outputs, bands); None if it has no gradient."""
         x = x[:: math.ceil(len(x) / 64)].clone().requires_grad_()
         with torch.enable_grad(), exact_float32:
-            predicted = self(x)[0]
+            predicted = self.forward(x)[0]
             if not predicted.requires_grad:
                 return None
             slopes = [torch.autograd.grad(total, x, retain_graph=True)[0] for total in predicted.sum(0)]
@@ -165,22 +171,68 @@ class Model(LightningModule):
         for name, tensor in state.items():
             owner, _, leaf = self.renamed_buffers.get(name, name).rpartition(".")
             self.get_submodule(owner).register_buffer(leaf, tensor)
+        self.has_learnt = True
         self.eval()
 
-    def on_fit_start(self) -> None:
+    def make_pack(self) -> Pack:
         train = np.stack([member.train for member in self.members]) & self.samples.known
         x, y, mask = (as_tensor(array, self.device) for array in (self.samples.x, self.samples.y, train))
-        self.pack = Pack(self.samples, self.members, x, y, mask)
+        return Pack(self.samples, self.members, x, y, mask)
+
+    def setup(self, stage: str) -> None:
+        """In a user's Trainer, become one model of the training rows. A network that has learnt goes on from there."""
+        if stage != "fit" or self.in_engine:
+            return
+        # The Trainer has no public way to its training data before the optimiser is made.
+        samples, member = training_rows(self.trainer.fit_loop._data_source.dataloader(), self.preprocess)
+        going_on = self.iterative and self.has_learnt
+        if going_on:
+            require_task(self.task, samples.task)
+        else:
+            self.bind(samples.task)
+        if self.iterative:
+            member = replace(member, seed=int(torch.randint(2**31, (), device="cpu")))
+        self.samples, self.members, self.lone = samples, [member], True
+        self.automatic_optimization = self.iterative
+        if not going_on:
+            variance = centre_targets((pack := self.make_pack()).y, pack.train)[2][0]
+            self.loss_units = tuple(torch.where(variance > 0, variance.sqrt(), 1).tolist())
+            if self.iterative:
+                self.initialise(pack)
+
+    def on_fit_start(self) -> None:
+        self.pack = self.make_pack()
+        if not self.iterative:
+            with torch.no_grad(), exact_float32:
+                self.solve(self.pack)
+        self.has_learnt = True
 
     def train_dataloader(self) -> Iterable[int]:
+        if not self.in_engine:
+            raise InputError("trainer.fit needs a datamodule or a dataloader. See hsinet.datamodules.")
         return range(1)  # the data stay on the device, so one Lightning step is a whole epoch
 
-    def configure_optimizers(self) -> None:
+    def configure_optimizers(self) -> Any:
         return None
 
-    def training_step(self, batch: int) -> None:
-        with torch.no_grad():
-            self.solve(self.pack)
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
+        """A closed form is solved before the first batch. One step is counted, so that a checkpoint is taken."""
+        cast(LightningOptimizer, self.optimizers()).step()
+        self.trainer.should_stop = (self.current_epoch + 1) % (self.trainer.check_val_every_n_epoch or 1) == 0
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[checkpoints.KEY] = checkpoints.entry(self.task, self.loss_units)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """The shapes come from the data, so the tensors are made here, before Lightning fills them."""
+        (task, self.loss_units), training = checkpoints.read_entry(checkpoint), self.training
+        if self._trainer and self.trainer.state.fn == "fit":
+            require_task(task, self.task)
+        if not (self.has_learnt and self.iterative):  # an optimiser may hold the present ones
+            self.bind(task)
+            self.restore({name: tensor.clone() for name, tensor in checkpoint["state_dict"].items()})
+        self.task, self.lone, self.has_learnt = task, True, True
+        self.train(training)
 
 
 def as_tensor(array: np.ndarray, device: torch.device | str = "cpu") -> Tensor:

@@ -58,3 +58,15 @@ class Samples:
         """Each of the member's training rows' inner fold; -1 for other rows and for rows with no target."""
         usable = replace(member, train=member.train & self.known)
         return usable.inner_folds(self.groups, self.inner_fold_count, self.labels)
+
+    def spare_folds(self, folds: np.ndarray) -> np.ndarray:
+        """The inner folds that a model may validate on, and so not train on. With one training group, there is none.
+
+        A fold that holds over half the rows of a class or a target is spared only if every fold holds as much.
+        """
+        if folds.max() < 1:
+            return np.zeros(0, int)
+        counted = self.y == 1 if self.task.classes else ~np.isnan(self.y)
+        counts = np.array([counted[folds == fold].sum(0) for fold in range(folds.max() + 1)])
+        shares = (counts / counts.sum(0).clip(1)).max(1)
+        return np.flatnonzero(shares <= max(0.5, shares.min()))

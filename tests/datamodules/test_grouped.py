@@ -89,9 +89,9 @@ def test_the_simulated_trial_needs_no_table():
 
 
 def test_dataloaders_serve_a_fold_to_any_lightning_module(trial_table):
-    data = TableDataModule(trial_table, target="lignin", group="family", fold="batch")
-    data.setup()
-    data.current_fold = 2
+    data = TableDataModule(
+        trial_table, target="lignin", group="family", fold="batch", test_fold=2, validate=False
+    )
     ((x, y),) = data.test_dataloader()
     np.testing.assert_allclose(y[:, 0], trial_table["lignin"][40:], rtol=1e-6)
     assert (x.shape, len(data.train_dataloader().dataset)) == ((20, 40), 40)

@@ -1,0 +1,106 @@
+"""The rows that a dataloader serves, and the way back from a dataloader to the samples that a model fits."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, RandomSampler, TensorDataset
+
+from hsinet.errors import InputError, some
+from hsinet.evaluation.splits import Member
+from hsinet.formats.bands import Bands
+from hsinet.models.samples import Samples, Task
+from hsinet.preprocessing.pipeline import Preprocess
+
+
+class SampleRows(TensorDataset):
+    """Some of a task's rows, as pairs of a raw spectrum (bands,) and its targets (targets,) or its class's code.
+
+    It remembers where they come from, so a model that is given its loader knows the wavelengths and the groups.
+    """
+
+    def __init__(self, samples: Samples, member: Member) -> None:
+        """The rows are those of ``member.train`` that have a target."""
+        self.samples, self.member = samples, member
+        self.rows = np.flatnonzero(member.train & samples.known)
+        y = samples.y.astype(np.float32) if samples.labels is None else samples.labels
+        super().__init__(torch.from_numpy(samples.x[self.rows]).float(), torch.from_numpy(y[self.rows]))
+
+
+def shuffled(rows: TensorDataset, batch_size: int) -> DataLoader:
+    """A training loader. A last batch of one row is left out, since batch norm cannot take it."""
+    lone_row = len(rows) > batch_size > 1 and len(rows) % batch_size == 1
+    return DataLoader(rows, batch_size=batch_size, shuffle=True, drop_last=lone_row)
+
+
+def training_rows(loader: Any, preprocess: Preprocess) -> tuple[Samples, Member]:
+    """The samples behind a training loader, and those of them that it serves."""
+    dataset = getattr(loader, "dataset", None)
+    if not isinstance(dataset, SampleRows):
+        if len(preprocess.band_choice.keep) or len(preprocess.band_choice.drop):
+            raise InputError(
+                "keep and drop need wavelengths, which a plain dataloader lacks. Use TableDataModule."
+            )
+        return _served_by(loader)
+    train = np.zeros_like(dataset.member.train)
+    drawn = [index for batch in loader.batch_sampler for index in batch]
+    train[dataset.rows if isinstance(loader.sampler, RandomSampler) else dataset.rows[drawn]] = True
+    return dataset.samples, replace(dataset.member, train=train)
+
+
+def _served_by(loader: Iterable[Any]) -> tuple[Samples, Member]:
+    """All that a plain loader of ``(spectra, targets)`` serves. Only equal spectra are known to share a group."""
+    batches = [pair(batch) for batch in loader]
+    if not batches:
+        raise InputError("The training dataloader serves no rows.")
+    x, y = (torch.cat(tensors).cpu() for tensors in zip(*batches, strict=True))
+    if x.ndim != 2 or not x.isfinite().all():
+        raise InputError(
+            f"Spectra must be finite, of shape (batch, bands), but have {tuple(x.shape[1:])} a row."
+        )
+    bands = Bands.of(np.arange(1, x.shape[1] + 1))
+    if y.is_floating_point():
+        count = y[0].numel()
+        task = Task(bands, ("y",) if count == 1 else tuple(f"y{column}" for column in range(count)))
+    else:
+        task = Task(bands, ("y",), tuple(map(str, range(max(int(y.max()), 1) + 1))))
+    groups = np.unique(x.double().numpy(), axis=0, return_inverse=True)[1].ravel()
+    order = groups.argsort(kind="stable")  # so that shuffling changes nothing
+    samples = Samples(task, x.double().numpy()[order], as_outputs(y, task).numpy()[order], groups[order])
+    return samples, Member(np.ones(len(x), bool))
+
+
+def pair(batch: Any) -> tuple[Tensor, Tensor]:
+    if not (isinstance(batch, tuple | list) and len(batch) == 2):
+        raise InputError("Each batch must be a pair: spectra (batch, bands), and their targets.")
+    return batch[0], batch[1]
+
+
+def as_outputs(y: Tensor, task: Task) -> Tensor:
+    """A batch's targets as (batch, outputs) float64: numbers, or one-hot classes. What is missing is NaN."""
+    if task.classes and not y.is_floating_point():
+        codes = y.reshape(len(y), 1)
+        return (
+            (codes == torch.arange(task.outputs, device=y.device)).double().masked_fill(codes < 0, torch.nan)
+        )
+    if y[0].numel() != task.outputs:
+        wanted = "a class's code, as an integer" if task.classes else f"values of {some(task.targets)}"
+        raise InputError(f"Each row of a batch needs {wanted}, but the targets' shape is {tuple(y.shape)}.")
+    return y.reshape(len(y), task.outputs).double()
+
+
+def require_task(task: Task, other: Task) -> None:
+    """Refuse data that are not of the kind that a model has learnt from."""
+    if task.bands.headers != other.bands.headers:
+        raise InputError(
+            f"The model was fitted on {len(task.bands)} bands ({some(task.bands.headers, 3)}), but the data have "
+            f"{len(other.bands)} ({some(other.bands.headers, 3)})."
+        )
+    if (task.targets, task.classes) != (other.targets, other.classes):
+        raise InputError(
+            f"The model was fitted on {some([*task.targets, *task.classes])}, but the data hold "
+            f"{some([*other.targets, *other.classes])}. Make a new model for them."
+        )
