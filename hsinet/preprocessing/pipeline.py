@@ -8,10 +8,10 @@ from hsinet.formats.bands import Bands
 from hsinet.preprocessing.band_choice import BandChoice, Ranges
 from hsinet.preprocessing.features import PrincipalComponents, Standardise
 from hsinet.preprocessing.savitzky_golay import SavitzkyGolay
-from hsinet.preprocessing.scatter import MSC, SNV
+from hsinet.preprocessing.scatter import EMSC, MSC, SNV, Detrend
 from hsinet.preprocessing.step import Layout, Learnt, Step
 
-_SCATTER: dict[str, type[Step]] = {"snv": SNV, "msc": MSC}
+_SCATTER: dict[str, type[Step]] = {"snv": SNV, "msc": MSC, "emsc": EMSC}
 
 
 class Preprocess(nn.Module):
@@ -23,12 +23,13 @@ class Preprocess(nn.Module):
 
     Args:
         keep, drop: Ranges in nm, ends included, such as ``[[1100, 1350], [1450, 2400]]``.
-        scatter: None, ``snv`` or ``msc``.
+        scatter: None, ``snv``, ``msc`` or ``emsc``.
         derivative: None for no Savitzky-Golay filter, 0 to smooth only.
         window: An odd count of bands. None takes about 2% of each stretch, and 5 at least; a stretch shorter
             than 20 bands is then left as it is.
         scale: Divide each band by its standard deviation in the training rows.
         components: For networks: go on with so many principal components, if there are more bands than that.
+        detrend: The degree of a polynomial baseline to subtract, after scatter correction.
 
     >>> preprocess = Preprocess(keep=[1000, 1200], scatter="snv")
     >>> preprocess.bind(Bands.of([1000, 1100, 1200, 1300]))
@@ -46,6 +47,7 @@ class Preprocess(nn.Module):
         order: int = 2,
         scale: bool = True,
         components: int | None = None,
+        detrend: int | None = None,
     ) -> None:
         super().__init__()
         self.band_choice = BandChoice(keep, drop)
@@ -61,6 +63,8 @@ class Preprocess(nn.Module):
         self.steps: list[Step] = [self.band_choice]
         if scatter is not None:
             self.steps.append(_SCATTER[scatter]())
+        if detrend is not None:
+            self.steps.append(Detrend(whole("preprocess.detrend", detrend, least=0, most=6)))
         if derivative is not None:
             self.steps.append(SavitzkyGolay(window, order, derivative))
         self.standardise = Standardise(self.scale)

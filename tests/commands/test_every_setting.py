@@ -31,7 +31,7 @@ OTHER = {
     "task": "classification", "outliers": "drop", "split.folds": "3", "split.inner_folds": "2 3 4 6",
     "data.tissues": "{sapwood:[heartwood_lignin]}", "data.design.tissues": "[]", "data.design.unassayed": "2",
     "preprocess.keep": "[1100,2000]", "drop": "[1100,1300]", "scatter": "snv", "derivative": "2", "window": "7",
-    "order": "4", "components": "3", "precision": "bf16-mixed",
+    "detrend": "2", "order": "4", "components": "3", "precision": "bf16-mixed",
     "max_components": "1", "choose_by": "groups rows", "landmarks": "16", "screen_rows": "300", "finalists": "40",
     "alpha": "3", "gamma": "0.5", "shrinkage": "0.3", "rank": "1", "eta": "5", "model.loss": "logistic",
     "model.head.loss": "squared", "features": "0.3", "hidden": "[3]", "channels": "[3]", "activation": "tanh",

@@ -1,0 +1,2 @@
+defaults: [autoscale, _self_]
+detrend: 2

@@ -1,0 +1,2 @@
+defaults: [autoscale, _self_]
+scatter: emsc

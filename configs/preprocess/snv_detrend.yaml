@@ -1,0 +1,2 @@
+defaults: [snv, _self_]
+detrend: 2
