@@ -13,6 +13,7 @@ _HOMES = {
     "convert": "formats.cubes.files",
     "train": "commands.train",
     "predict": "commands.predict",
+    "validate": "commands.validate",
     "demo": "commands.demo",
     "sweep": "commands.sweep",
     "benchmark": "commands.benchmark",

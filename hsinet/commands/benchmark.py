@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
+from hsinet.calibration.within import within_batches
 from hsinet.commands.results.benchmark import Benchmark
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.settings.line_up import model_names, suited_models
@@ -67,7 +69,7 @@ def benchmark(
         )
         journal = until_published.enter_context(tuning.journal(out, given.flags))
         results = dict(zip(names, tuning.run(journal, folder.logs if folder else None), strict=True))
-        order = standings(results, study.table.note, journal)
+        order = standings(results, study.table.note, journal, partial(within_batches, study))
         tuned = {name: result for name, result in results.items() if result}
         chosen = {
             name: {key: tuned[name].winner.config[key] for key in ("model", "preprocess")} for name in order

@@ -10,6 +10,7 @@ from hsinet.numerics.pca import principal_components
 
 _MOST_ROWS, _MOST_COMPONENTS, _CACHED_FLOATS = 600, 10, 2**18
 _QUANTILE, _ALLOWANCE = 0.97, 2.0  # a limit is twice what 97% of the held-out groups' rows stay under
+_SOUND_SHARE, _FAULTY = 0.85, 6.0  # a faulty training scan is six times as far as 85% of them
 LEVEL_RATIO = 25  # spectra so many times larger or smaller are on another scale
 
 
@@ -26,33 +27,67 @@ class Domain:
     @classmethod
     def fit(cls, x: np.ndarray, groups: np.ndarray) -> "Domain":
         """Learn from spectra (rows, bands). The limits come from groups that the components did not see."""
-        mean, std = x.mean(0), x.std(0)
-        # A floor, not the scaler's gain of 0: a new spectrum that differs in a constant band must stand out.
-        std = np.maximum(std, 1e-2 * std.mean() + 1e-300)
+        mean, std = _mean_and_std(x)
         chosen = np.random.default_rng(0).permutation(len(x))[:_MOST_ROWS]
-        z, folds = (x[chosen] - mean) / std, deal(groups[chosen], 5, seed=0)
-        count = max(1, min(_MOST_COMPONENTS, len(z) // 6, x.shape[1] // 2))
-        held = []
-        for fold in set(folds):
-            centre, axes, variances = _components(z[folds != fold], count)
-            held.append(_statistics(z[folds == fold], centre, np.ones_like(centre), axes, variances)[:2])
-        limits = _ALLOWANCE * np.quantile(np.hstack(held), _QUANTILE, axis=1) + 1e-9
-        centre, axes, variances = _components(z, count)
+        z = (x[chosen] - mean) / std
+        limits = _ALLOWANCE * np.quantile(_held_out(z, groups[chosen]), _QUANTILE, axis=1) + 1e-9
+        centre, axes, variances = _components(z, _component_count(z))
         return cls(mean + centre * std, std, axes, variances, limits)
 
-    def distance(self, x: np.ndarray) -> np.ndarray:
-        """(rows,) the largest of T², Q and faintness, each over its limit: above 1 is outside.
+    def distances(self, x: np.ndarray) -> np.ndarray:
+        """(3, rows) T² and Q, each over its limit, and the distance: the largest of these and of faintness.
 
         Where brightness varies widely, as from a drone, zero is only a few SDs away, and T² and Q would pass it.
         """
         t2, q, size = _statistics(x, self.mean, self.std, self.axes, self.variances)
+        t2, q = t2 / self.limits[0], q / self.limits[1]
         faintness = np.linalg.norm(self.mean) / (LEVEL_RATIO * size + 1e-150)
-        return np.maximum(np.maximum(t2 / self.limits[0], q / self.limits[1]), faintness)
+        return np.stack([t2, q, np.maximum(np.maximum(t2, q), faintness)])
+
+    def distance(self, x: np.ndarray) -> np.ndarray:
+        """(rows,) above 1 is outside."""
+        return self.distances(x)[2]
 
     def typical(self) -> np.ndarray:
         """Spectra (2 × components, bands) whose covariance is that of the training spectra's components."""
         steps = (self.axes * np.sqrt(self.variances * len(self.variances))).T * self.std
         return self.mean + np.concatenate([steps, -steps])
+
+
+def held_out_distances(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """As :meth:`Domain.distances`, for the training spectra: each is measured by the components of other groups.
+
+    The limits are those for naming a scan as faulty, so they are wider than a domain's, and a few faulty scans
+    cannot raise them.
+    """
+    mean, std = _mean_and_std(x)
+    order = np.random.default_rng(0).permutation(len(x))
+    statistics = np.empty((2, len(x)))
+    statistics[:, order] = _held_out((x[order] - mean) / std, groups[order])
+    limits = _FAULTY * np.quantile(statistics, _SOUND_SHARE, axis=1, keepdims=True) + 1e-9
+    return np.vstack([statistics / limits, (statistics / limits).max(0)])
+
+
+def _mean_and_std(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    # A floor, not the scaler's gain of 0: a new spectrum that differs in a constant band must stand out.
+    std = x.std(0)
+    return x.mean(0), np.maximum(std, 1e-2 * std.mean() + 1e-300)
+
+
+def _component_count(z: np.ndarray) -> int:
+    return max(1, min(_MOST_COMPONENTS, len(z) // 6, z.shape[1] // 2))
+
+
+def _held_out(z: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """T² and Q (2, rows) of shuffled, autoscaled spectra, under the components of the other folds' first rows."""
+    folds, statistics = deal(groups, 5, seed=0), np.empty((2, len(z)))
+    for fold in set(folds):
+        others = np.flatnonzero(folds != fold)[:_MOST_ROWS]
+        centre, axes, variances = _components(z[others], _component_count(z))
+        statistics[:, folds == fold] = _statistics(
+            z[folds == fold], centre, np.ones_like(centre), axes, variances
+        )[:2]
+    return statistics
 
 
 def _components(z: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

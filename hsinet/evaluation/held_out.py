@@ -38,6 +38,11 @@ class HeldOut:
     def confusion(self) -> np.ndarray:
         return confusion(self.observed, self.predicted, len(self.classes))
 
+    def named_confusion(self) -> dict[str, dict[str, int]]:
+        """The counts by observed class, then by predicted class."""
+        rows = (dict(zip(self.classes, row, strict=True)) for row in self.confusion().tolist())
+        return dict(zip(self.classes, rows, strict=True))
+
     def scores(self) -> dict[str, float]:
         if self.classes:
             return classification_scores(self.confusion())

@@ -8,7 +8,9 @@ from torchmetrics.functional.classification import multiclass_confusion_matrix
 
 
 def regression_scores(observed: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
-    """Scores of (rows,) values. ``bias`` is predicted minus observed, and ``rpd`` is the SD over the RMSE.
+    """Scores of (rows,) values. ``bias`` is predicted minus observed, and ``sep`` the SD of that difference.
+
+    ``slope`` is that of observed on predicted. ``rpd`` is the SD over the RMSE, and ``rpiq`` the IQR over it.
 
     R² and the correlations are computed here: torchmetrics' have fixed tolerances, so depend on the trait's unit.
 
@@ -18,13 +20,17 @@ def regression_scores(observed: np.ndarray, predicted: np.ndarray) -> dict[str, 
     guess, truth = (torch.from_numpy(values.astype(float)) for values in (predicted, observed))
     mse = float(mean_squared_error(guess, truth))
     variance = float(observed.var()) if np.ptp(observed) else np.nan
+    pearson = _correlation(observed, predicted)
     return {
         "rmse": mse**0.5,
         "r2": 1 - mse / variance,
         "mae": float(mean_absolute_error(guess, truth)),
         "bias": float(np.mean(predicted - observed)),
         "rpd": (variance * len(observed) / max(len(observed) - 1, 1) / mse) ** 0.5 if mse else np.nan,
-        "pearson": _correlation(observed, predicted),
+        "rpiq": float(np.ptp(np.quantile(observed, [0.25, 0.75]))) / mse**0.5 if mse else np.nan,
+        "sep": float(np.std(predicted - observed, ddof=1)) if len(observed) > 1 else np.nan,
+        "slope": pearson * float(observed.std() / (predicted.std() or 1)),
+        "pearson": pearson,
         "spearman": _correlation(rankdata(observed), rankdata(predicted)),
     }
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from hsinet.evaluation.comparison import LEVEL
-from hsinet.report.page import Page, Section, cell
+from hsinet.report.page import Page, Section, cell, listed
 from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing
 
 _DETAILED_TARGETS = 12
@@ -20,6 +20,10 @@ def leaderboard_table(board: pd.DataFrame, with_q: bool = False) -> pd.DataFrame
     table["95% interval"] = (board["lower"].map(cell) + " to " + board["upper"].map(cell)).mask(
         board["lower"].isna(), "undefined"
     )
+    if "within" in board and board["within"].notna().any():
+        names = board["within"].dropna().unique()
+        header = f"R² within {names[0] if len(names) == 1 else 'batches'}"
+        table[header] = board["r2_within"].map(cell).mask(board["within"].isna(), "")
     for column in board.filter(regex="^vs_"):
         if column not in ("vs_best", "vs_guess") and board[column].equals(board["vs_best"]):
             continue  # the reference is the best
@@ -35,6 +39,9 @@ def verdicts(board: pd.DataFrame, guesses: Mapping[str, float], reference: str |
     for target, rows in list(board.groupby("target", sort=False))[:_DETAILED_TARGETS]:
         best, guess = rows.iloc[0], guesses[str(target)]
         score = f"{_metric(best['metric'])} {cell(best['score'])}, against {cell(guess)} for a guess"
+        if pd.notna(best.get("within")):
+            target = f"{target} within the same {best['within']}"
+            score = f"R² {cell(best['r2_within'])} there; with the differences between batches, {score}"
         if best["vs_guess"] != "better":
             doubt = "no better than a guess" if best["vs_guess"] == "no better" else "within noise of a guess"
             paragraphs.append(
@@ -44,12 +51,12 @@ def verdicts(board: pd.DataFrame, guesses: Mapping[str, float], reference: str |
             continue
         words = [f"For {target}, {best['model']} comes first: {score}."]
         if tied := list(rows["model"][rows["vs_best"] == "within noise"]):
-            words.append(f"Its lead over {_listed(tied)} is within noise.")
+            words.append(f"Its lead over {listed(tied)} is within noise.")
         if beaten := list(rows["model"][rows["vs_best"] == "worse"]):
-            words.append(f"It is clearly ahead of {_listed(beaten)}.")
+            words.append(f"It is clearly ahead of {listed(beaten)}.")
         if f"vs_{reference}" in rows and len(rows) > 2 and best["model"] != reference:
             better = list(rows["model"][rows[f"vs_{reference}"] == "better"])
-            words.append(f"Clearly better than {reference}: {_listed(better) or 'none'}.")
+            words.append(f"Clearly better than {reference}: {listed(better) or 'none'}.")
         paragraphs.append(" ".join(words))
     return paragraphs
 
@@ -70,6 +77,10 @@ def leaderboard_page(
         f"value adjusted for all pairs of models, and a difference with q above {LEVEL} is within noise. Only a "
         "model that beats a guess can win against another. Fit time covers all folds, any search and the refit."
     )
+    if "within" in board:
+        method += (
+            " Where a column such as the date explains a target, the order and the tests are those within it."
+        )
     if 2 / 2 ** min(groups, 20) > LEVEL:
         method += " With so few groups, no difference can be told from noise."
     sections: list[Section] = []
@@ -125,7 +136,3 @@ def _axis(rows: pd.DataFrame) -> str:
 
 def _metric(name: str) -> str:
     return "RMSE" if name == "rmse" else name
-
-
-def _listed(names: list[str]) -> str:
-    return " and ".join([", ".join(names[:-1]), names[-1]] if len(names) > 1 else names)

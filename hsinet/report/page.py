@@ -43,6 +43,11 @@ class Page:
         file.write_text(self.html(), encoding="utf-8")
 
 
+def listed(names: Sequence[str]) -> str:
+    """``a, b and c``."""
+    return " and ".join([", ".join(names[:-1]), names[-1]] if len(names) > 1 else names)
+
+
 def cell(value: object) -> str:
     """A value as a reader wants it: three significant digits, whole thousands, and words for the rest."""
     if pd.api.types.is_bool(value):

@@ -50,7 +50,7 @@ def importance(trials: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
     return pd.Series(shares, dtype=float).sort_values(ascending=False)
 
 
-def sweep_page(page: Page, trials: pd.DataFrame, choices: pd.DataFrame, answer: str, loss: str) -> Page:
+def sweep_page(page: Page, trials: pd.DataFrame, choices: pd.DataFrame, loss: str) -> Page:
     """Put the search into the ``page`` of its nested predictions. ``loss`` names what the trials were ranked by."""
     keys = list(trials.columns[1 : trials.columns.get_loc("status")])
     shares = importance(trials, keys)
@@ -68,9 +68,7 @@ def sweep_page(page: Page, trials: pd.DataFrame, choices: pd.DataFrame, answer: 
         Section("The best trials", [caution, _readable(best[shown], keys)]),
         Section("What the folds chose", [votes.head(_MOST_ROWS).rename("folds").reset_index()]),
     ]
-    return Page(
-        page.title, [answer, *page.answer], [page.sections[0], *sections, *page.sections[1:]], page.notes
-    )
+    return Page(page.title, page.answer, [page.sections[0], *sections, *page.sections[1:]], page.notes)
 
 
 def _readable(table: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:

@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from hsinet.evaluation.comparison import against_guess
+from hsinet.calibration.within import Batches
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.evaluation.metrics import class_accuracies
 from hsinet.formats.bands import Bands
 from hsinet.report import training_plots as plots
 from hsinet.report.page import Page, Section, cell
 from hsinet.report.plot import Plot
+from hsinet.report.verdict import within_table
 
 _DETAILED_TARGETS, _NAMED_PARTS = 12, 5
 _NAMES = {
@@ -20,6 +22,10 @@ _NAMES = {
     "r2": "R²",
     "mae": "MAE",
     "rpd": "RPD",
+    "rpiq": "RPIQ",
+    "sep": "SEP",
+    "bias_p": "p of bias",
+    "slope_p": "p of slope",
     "pearson": "Pearson",
     "spearman": "Spearman",
 }
@@ -35,6 +41,8 @@ class Finding:
     diagnostics: Sequence[dict[str, np.ndarray]]  # of each fold, then of the refit
     sensitivity: np.ndarray | None  # (outputs, bands)
     blend: Mapping[str, float]  # the shares of the refit's parts, if it has any
+    figures: Mapping[str, float]  # the scores, their tests and the coverage
+    batches: Batches
 
 
 def summary_table(targets: Sequence[HeldOut]) -> pd.DataFrame:
@@ -44,9 +52,9 @@ def summary_table(targets: Sequence[HeldOut]) -> pd.DataFrame:
         scores, guess = held.scores(), held.baseline.scores()
         shown = ("accuracy", "kappa", "macro_f1") if held.classes else ("rmse", "r2", "bias")
         row = {"target": held.target, "rows": len(np.unique(held.rows))} | {
-            _name(key): scores[key] for key in shown
+            score_name(key): scores[key] for key in shown
         }
-        rows.append(row | {f"{_name(shown[0])} of a guess": guess[shown[0]]})
+        rows.append(row | {f"{score_name(shown[0])} of a guess": guess[shown[0]]})
     columns = list(dict.fromkeys(key for row in rows for key in row))
     return pd.DataFrame([[row.get(key, "") for key in columns] for row in rows], columns=columns)
 
@@ -54,6 +62,8 @@ def summary_table(targets: Sequence[HeldOut]) -> pd.DataFrame:
 def training_page(
     model: str,
     findings: Sequence[Finding],
+    answer: Sequence[str],
+    suspects: Section,
     group_column: str | None,
     groups: np.ndarray,
     notes: Sequence[str],
@@ -74,8 +84,7 @@ def training_page(
     sections = [Section("Scores", [summary_table(held), method])]
     sections += [Section(finding.held.target, _details(finding, group_column, groups)) for finding in shown]
     subject = held[0].target if len(held) == 1 else f"{len(held)} traits"
-    answer = [_verdict(finding.held, groups, unseen) for finding in shown]
-    return Page(f"Predicting {subject} from spectra: {model}", answer, sections, notes)
+    return Page(f"Predicting {subject} from spectra: {model}", answer, [*sections, suspects], notes)
 
 
 def _counts(targets: Sequence[HeldOut], groups: np.ndarray, group_column: str | None) -> str:
@@ -89,32 +98,18 @@ def _counts(targets: Sequence[HeldOut], groups: np.ndarray, group_column: str | 
     return f"{text} were held out, in {folds} {'folds' if folds > 1 else 'fold'}{times}."
 
 
-def _verdict(held: HeldOut, groups: np.ndarray, unseen: str) -> str:
-    scores, guess = held.scores(), held.baseline.scores()
-    skill = against_guess(held, groups)
-    if skill == "no better":
-        lead = f"These spectra do not predict {held.target} for new {unseen}."
-    elif skill == "within noise":
-        lead = f"These spectra may predict {held.target} for new {unseen}, but the gain over a guess is within noise."
-    else:
-        lead = f"These spectra predict {held.target} for new {unseen} better than a guess."
-    if held.classes:
-        return (
-            f"{lead} The model is right for {scores['accuracy']:.1%} of held-out rows (kappa {cell(scores['kappa'])}); "
-            f"always naming the commonest class is right for {guess['accuracy']:.1%}."
-        )
-    return (
-        f"{lead} The typical error (RMSE) is {cell(scores['rmse'])}, against {cell(guess['rmse'])} for guessing the "
-        f"mean, and R² is {cell(scores['r2'])}."
-    )
-
-
 def _details(
     finding: Finding, group_column: str | None, groups: np.ndarray
 ) -> list[str | pd.DataFrame | Plot]:
     held, last = finding.held, finding.diagnostics[-1]
     outputs = slice(None) if held.classes else slice(finding.column, finding.column + 1)
-    parts: list[str | pd.DataFrame | Plot] = [_score_table(held)]
+    parts: list[str | pd.DataFrame | Plot] = [_score_table(held, finding.figures)]
+    if finding.batches.names:
+        parts.append(
+            f"These columns explain {held.target} without any spectrum, and spectra often show them. For the scores "
+            "within one, observed and predicted values are taken as deviations from the mean of their batch."
+        )
+        parts.append(within_table(held, finding.batches))
     parts += [_class_table(held), plots.confusion(held)] if held.classes else [plots.observed_predicted(held)]
     if group_column:
         parts.append(plots.error_by_group(held, group_column, groups[held.rows]))
@@ -167,12 +162,16 @@ def _details(
     return parts
 
 
-def _score_table(held: HeldOut) -> pd.DataFrame:
-    rows = {"all held-out rows": held.scores()}
+def _score_table(held: HeldOut, figures: Mapping[str, float]) -> pd.DataFrame:
+    rows = {"all held-out rows": dict(figures)}
     if len(np.unique(held.repeat)) > 1:
         repeats = pd.DataFrame([repeat.scores() for repeat in held.by(held.repeat)])
-        rows |= {"mean of repeats": repeats.mean().to_dict(), "SD of repeats": repeats.std().to_dict()}
-    return pd.DataFrame(rows).T.rename(columns=_name).rename_axis("").reset_index()
+        blank: dict[Any, Any] = dict.fromkeys(figures, "")
+        rows |= {
+            "mean of repeats": blank | dict(repeats.mean()),
+            "SD of repeats": blank | dict(repeats.std()),
+        }
+    return pd.DataFrame(rows).T.rename(columns=score_name).rename_axis("").reset_index()
 
 
 def _class_table(held: HeldOut) -> pd.DataFrame:
@@ -195,5 +194,5 @@ def _class_table(held: HeldOut) -> pd.DataFrame:
     )
 
 
-def _name(score: str) -> str:
+def score_name(score: str) -> str:
     return _NAMES.get(score, score.replace("_f1", "-F1").replace("_", " "))

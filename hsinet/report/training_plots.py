@@ -25,7 +25,23 @@ def observed_predicted(held: HeldOut) -> Plot:
             points["observed"], points["predicted"], "o", markersize=size, alpha=alpha, markeredgewidth=0
         )
         axes.axline((held.observed.mean(),) * 2, slope=1, color=GREY, linewidth=1)
-        axes.set(xlabel=f"observed {_short(held.target, 32)}", ylabel=f"predicted {_short(held.target, 26)}")
+        axes.set(xlabel=f"observed {short(held.target, 32)}", ylabel=f"predicted {short(held.target, 26)}")
+    return plot
+
+
+def errors_in_order(held: HeldOut, half_width: float, level: float) -> Plot:
+    plot = Plot(
+        f"Errors in the table's order, which shows any drift. The band should hold {level:.0%} of them."
+    )
+    with drawing(plot) as axes:
+        axes.axhspan(-half_width, half_width, color=GREY, alpha=0.15, linewidth=0)
+        axes.axhline(0, color=GREY, linewidth=1)
+        size = 4 if len(held.rows) < 1000 else 2
+        axes.plot(
+            held.rows + 1, held.predicted - held.observed, "o", markersize=size, alpha=0.65, markeredgewidth=0
+        )
+        axes.locator_params("x", integer=True)
+        axes.set(xlabel="row", ylabel="predicted less observed")
     return plot
 
 
@@ -38,7 +54,7 @@ def confusion(held: HeldOut) -> Plot:
     with drawing(plot, 7 if plot.wide else 3.4) as axes:
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
         ticks = range(0, count, math.ceil(count / 35))
-        names = [_short(held.classes[tick]) for tick in ticks]
+        names = [short(held.classes[tick]) for tick in ticks]
         axes.set_xticks(ticks, names, rotation=40, ha="right", rotation_mode="anchor")
         axes.set_yticks(ticks, names)
         axes.set(xlabel="predicted", ylabel="observed")
@@ -54,7 +70,7 @@ def error_by_group(held: HeldOut, column: str, groups: np.ndarray) -> Plot:
     errors = pd.DataFrame({"model": held.loss, "guess": held.baseline.loss}).groupby(groups).mean()
     errors = (100 * errors if held.classes else errors**0.5).sort_values("model")
     few = len(errors) <= _MOST_LABELS
-    worst = ", ".join(_short(name) for name in errors.index[:-6:-1])
+    worst = ", ".join(short(name) for name in errors.index[:-6:-1])
     plot = Plot(
         f"Held-out error for each {column}. The line is the model's median."
         + ("" if few else f" Of the {len(errors):,}, it is worst for {worst}.")
@@ -64,16 +80,16 @@ def error_by_group(held: HeldOut, column: str, groups: np.ndarray) -> Plot:
             places = np.arange(len(errors))
             axes.barh(places, errors["model"], label="model")
             axes.plot(errors["guess"], places, "D", color=ORANGE, markersize=4, label="a guess")
-            axes.set_yticks(places, [_short(name) for name in errors.index], fontsize=8)
+            axes.set_yticks(places, [short(name) for name in errors.index], fontsize=8)
         else:
             bins = np.linspace(0, errors.max(axis=None) or 1, 21).tolist()
             axes.hist(errors["model"], bins, label="model")
             axes.hist(errors["guess"], bins, histtype="step", color=ORANGE, linewidth=1.5, label="a guess")
             axes.locator_params("y", integer=True)
-            axes.set_ylabel(f"number of {_short(column)} groups")
+            axes.set_ylabel(f"number of {short(column)} groups")
         axes.axvline(errors["model"].median(), color=GREY, linewidth=1)
         axes.set_xlabel(
-            "rows in the wrong class (%)" if held.classes else f"RMSE of {_short(held.target, 28)}"
+            "rows in the wrong class (%)" if held.classes else f"RMSE of {short(held.target, 28)}"
         )
         axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, borderaxespad=0)
     return plot
@@ -91,7 +107,7 @@ def error_by_components(held: HeldOut, errors: np.ndarray, chosen: int) -> Plot:
         axes.locator_params("x", integer=True)
         axes.set(
             xlabel="PLS components",
-            ylabel=f"RMSE of {'class scores' if held.classes else _short(held.target)}",
+            ylabel=f"RMSE of {'class scores' if held.classes else short(held.target)}",
         )
     return plot
 
@@ -129,5 +145,5 @@ def by_wavelength(bands: Bands, values: np.ndarray, unit: str, caption: str, lin
     return plot
 
 
-def _short(name: str, most: int = 18) -> str:
+def short(name: str, most: int = 18) -> str:
     return name if len(name) <= most else f"{name[: most // 2 - 1]}…{name[-(most // 2) :]}"

@@ -15,6 +15,7 @@ from hsinet.evaluation.splits import Member, refit
 from hsinet.models.base import Model
 from hsinet.models.inference.input_check import InputCheck
 from hsinet.models.inference.predictor import TaskModel
+from hsinet.models.inference.training_record import TrainingRecord
 from hsinet.models.samples import Samples
 from hsinet.models.spec import ModelSpec
 from hsinet.models.study import Study
@@ -50,8 +51,8 @@ class Validated:
     def model(self) -> Model:
         return self.spec.build(self.samples.task, self.state)
 
-    def part(self) -> TaskModel:
-        """The refitted model, with intervals from the held-out rows and a check on new spectra."""
+    def part(self, ids: np.ndarray | None = None) -> TaskModel:
+        """The refitted model, with intervals from the held-out rows, a check on new spectra and a record."""
         samples, known = self.samples, self.samples.known
         input_check = InputCheck.fit(
             samples.task.bands, self.model.preprocess.columns, samples.x[known], samples.groups[known]
@@ -61,7 +62,10 @@ class Validated:
             for target in self.held_out
             if not target.classes
         ]
-        return TaskModel(asdict(self.spec), self.model, input_check, np.reshape(widths, (-1, len(LEVELS))))
+        record = TrainingRecord.of(samples, input_check.used, ids, self.held_out[0])
+        return TaskModel(
+            asdict(self.spec), self.model, input_check, np.reshape(widths, (-1, len(LEVELS))), record
+        )
 
 
 def validate(

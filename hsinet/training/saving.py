@@ -13,6 +13,7 @@ from hsinet.kinds import Kinds
 from hsinet.models.base import Model
 from hsinet.models.inference.input_check import InputCheck
 from hsinet.models.inference.predictor import Predictor, TaskModel
+from hsinet.models.inference.training_record import TrainingRecord
 from hsinet.models.kinds import MODEL_KINDS
 from hsinet.models.samples import Task
 from hsinet.models.spec import ModelSpec
@@ -26,6 +27,8 @@ def saved_predictor(predictor: Predictor) -> SavedModel:
         arrays[f"{index}/margins"] = part.margins
         arrays |= {f"{index}/model/{name}": array for name, array in weights.items()}
         arrays |= {f"{index}/intake/{name}": array for name, array in part.input_check.arrays().items()}
+        if part.record:
+            arrays |= {f"{index}/record/{name}": array for name, array in part.record.arrays().items()}
     wavelengths = np.unique(
         np.concatenate([part.input_check.bands.wavelengths for part in predictor.parts])
     ).tolist()
@@ -65,9 +68,9 @@ def load_predictor(saved: SavedModel, kinds: Kinds) -> Predictor:
         margins, task = saved.arrays[f"{index}/margins"], model.task
         if margins.shape != (0 if task.classes else task.outputs, len(LEVELS)):
             raise ValueError("its intervals do not suit its targets")
-        parts.append(
-            TaskModel(kinds.config(description["settings"], "This model"), model, input_check, margins)
-        )
+        settings = kinds.config(description["settings"], "This model")
+        record = TrainingRecord.restored(saved.under(f"{index}/record/"))
+        parts.append(TaskModel(settings, model, input_check, margins, record))
     if sorted(saved.description["targets"]) != sorted(
         name for part in parts for name in part.model.task.targets
     ):

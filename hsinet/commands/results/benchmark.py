@@ -12,9 +12,10 @@ from hsinet.commands.results.run import Run
 from hsinet.commands.results.run_folder import RunFolder
 from hsinet.commands.settings.study import StudyInput
 from hsinet.evaluation.comparison import compare
+from hsinet.evaluation.held_out import HeldOut
 from hsinet.models.inference.predictor import Predictor
 from hsinet.report.leaderboard import leaderboard_page, leaderboard_table, verdicts
-from hsinet.report.page import Page
+from hsinet.report.page import Page, listed
 from hsinet.training.saving import saved_predictor
 from hsinet.tuning.nested import Tuned
 
@@ -32,10 +33,8 @@ class Benchmark(Run):
     def leaderboard(self) -> pd.DataFrame:
         """A row per target and model: see :func:`hsinet.evaluation.comparison.compare`."""
         held = {name: self.held_out(name) for name in self.models}
-        reference = self.config["benchmark"]["reference"]
         boards = [
-            compare(dict(zip(held, target, strict=True)), self.study.groups, reference, self.config["seed"])
-            for target in zip(*held.values(), strict=True)
+            self._board(dict(zip(held, target, strict=True))) for target in zip(*held.values(), strict=True)
         ]
         board = pd.concat(boards, ignore_index=True)
         sizes = {
@@ -43,6 +42,20 @@ class Benchmark(Run):
         }
         seconds = {name: tuned.seconds for name, tuned in self.tuned.items()}
         return board.assign(seconds=board["model"].map(seconds), parameters=board["model"].map(sizes))
+
+    def _board(self, models: Mapping[str, HeldOut]) -> pd.DataFrame:
+        """One target's rows. The order and the tests are those within its batches; ``score`` is over all rows."""
+        settings = self.study.groups, self.config["benchmark"]["reference"], self.config["seed"]
+        board = compare(models, *settings)
+        batches = self.batches[board["target"][0]]
+        if not batches.names:
+            return board
+        within = {name: batches.within(held) for name, held in models.items()}
+        ranked = compare(within, *settings)
+        overall = ["metric", "score", "lower", "upper"]
+        ranked[overall] = board.set_index("model").loc[ranked["model"], overall].reset_index(drop=True)
+        r2 = [within[name].scores()["r2"] for name in ranked["model"]]
+        return ranked.assign(within=listed(batches.names), r2_within=r2)
 
     @cached_property
     def trials(self) -> pd.DataFrame:
@@ -58,7 +71,7 @@ class Benchmark(Run):
     def summary(self) -> pd.DataFrame:
         return leaderboard_table(self.leaderboard)
 
-    def answer(self) -> list[str]:
+    def _verdicts(self) -> list[str]:
         paragraphs = verdicts(self.leaderboard, self._guesses, self.config["benchmark"]["reference"])
         if len(self.study.targets) == 1:
             return paragraphs

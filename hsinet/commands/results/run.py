@@ -10,18 +10,26 @@ import numpy as np
 import pandas as pd
 
 from hsinet.building import Config
+from hsinet.calibration.agreement import held_out_figures
+from hsinet.calibration.suspects import diagnose, lab_names, suspects
+from hsinet.calibration.within import Batches
 from hsinet.commands.results.run_folder import RunFolder
 from hsinet.commands.settings.study import StudyInput
+from hsinet.evaluation.domain import held_out_distances
 from hsinet.evaluation.held_out import HeldOut
-from hsinet.formats.tables import write_table
+from hsinet.formats.tables import Table, write_table
 from hsinet.models.base import as_tensor
 from hsinet.models.inference.predictor import Predictor
 from hsinet.models.study import Study
 from hsinet.report.page import Page
+from hsinet.report.suspects import suspects_section, suspects_sentence
 from hsinet.report.training import Finding, summary_table, training_page
+from hsinet.report.verdict import verdict
 from hsinet.training.cross_validation import Validated
 from hsinet.training.saving import saved_predictor
 from hsinet.training.settings import TrainerSettings
+
+_MOST_VERDICTS = 12
 
 
 @dataclass(eq=False, repr=False)
@@ -69,30 +77,27 @@ class Run:
     @cached_property
     def predictions(self) -> pd.DataFrame:
         """Held-out predictions: a row per model, target, repeat and sample."""
-        table = self.study.table
-        ids = table.rows.astype(str) if table.ids is None else table.ids
-        samples = pd.DataFrame({"row": table.rows, "id": ids, "group": self.study.group_names})
-        frames = []
-        for name in self.models:
-            for held in self.held_out(name):
-                values = {"observed": held.observed, "predicted": held.predicted}
-                if held.classes:
-                    values = {key: np.array(held.classes)[codes] for key, codes in values.items()}
-                    values |= {
-                        f"p_{label}": p for label, p in zip(held.classes, held.probabilities.T, strict=True)
-                    }
-                place = {"repeat": held.repeat, "fold": held.fold, "model": name, "target": held.target}
-                frames.append(
-                    samples.take(held.rows).reset_index(drop=True).join(pd.DataFrame(place | values))
-                )
+        frames = [
+            prediction_rows(self._samples, name, held) for name in self.models for held in self.held_out(name)
+        ]
         return pd.concat(frames, ignore_index=True)
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        """Scores pooled over all held-out rows, the same for each repeat, the naive guess's, and the counts."""
+        """Scores pooled over all held-out rows, the same for each repeat, the naive guess's, and the counts.
+
+        ``within``, ``verdicts`` and ``confusion`` are the first model's.
+        """
+        groups, within = self.study.groups, dict[str, dict[str, Any]]()
+        for held in self.held_out():
+            for column in self.batches[held.target].levels:
+                within.setdefault(column, {})[held.target] = self.batches[held.target].scores(held, column)
         models = {name: self.held_out(name) for name in self.models}
         return {
-            "models": {name: {held.target: held.scores() for held in models[name]} for name in models},
+            "models": {
+                name: {held.target: held_out_figures(held, groups) for held in models[name]}
+                for name in models
+            },
             "repeats": {
                 name: {
                     held.target: [repeat.scores() for repeat in held.by(held.repeat)] for held in models[name]
@@ -101,7 +106,36 @@ class Run:
             },
             "baseline": {held.target: held.baseline.scores() for held in self.held_out()},
             "counts": {name: self._counts(name) for name in models},
+            "within": within,
+            "verdicts": {
+                held.target: self.batches[held.target].verdict(held, groups) for held in self.held_out()
+            },
+            "confusion": {held.target: held.named_confusion() for held in self.held_out() if held.classes},
         }
+
+    @cached_property
+    def batches(self) -> dict[str, Batches]:
+        """By target, the columns that explain it without any spectrum."""
+        return Batches.of(self.study, self.held_out())
+
+    @cached_property
+    def outliers(self) -> pd.DataFrame:
+        """The doubtful lab values and scans."""
+        return suspects(self._diagnoses, self._samples.assign(id=lab_names(self.study.table)))
+
+    @cached_property
+    def _diagnoses(self) -> list[pd.DataFrame]:
+        diagnoses = []
+        for task in self.models[self.name]:
+            known, distances = task.samples.known, np.full((3, len(self.study.table)), np.nan)
+            x = task.samples.x[np.ix_(known, task.model.preprocess.columns)]
+            distances[:, known] = held_out_distances(x, self.study.groups[known])
+            diagnoses += [diagnose(held, distances, self.study.table.ids) for held in task.held_out]
+        return diagnoses
+
+    @cached_property
+    def _samples(self) -> pd.DataFrame:
+        return sample_names(self.study.table, self.study.group_names)
 
     def _counts(self, name: str) -> dict[str, dict[str, int]]:
         """By target: the rows and groups that were ever held out and, for PLS, the refit's components."""
@@ -120,7 +154,9 @@ class Run:
     @cached_property
     def model(self) -> Predictor:
         """The model refitted on all rows."""
-        return Predictor([task.part() for task in self.models[self.name]], self.study.targets)
+        return Predictor(
+            [task.part(self.study.table.ids) for task in self.models[self.name]], self.study.targets
+        )
 
     def summary(self) -> pd.DataFrame:
         """The short table of results."""
@@ -137,19 +173,28 @@ class Run:
             slopes = None if "vip" in task.diagnostics[-1] else model.sensitivity(as_tensor(x))
             kept = None if slopes is None else slopes[:, model.preprocess.columns].numpy()
             for column, held in enumerate(task.held_out):
+                scored = self.metrics["models"][self.name][held.target], self.batches[held.target]
                 findings[held.target] = Finding(
-                    held, column, model.preprocess.bands, task.diagnostics, kept, model.blend(column)
+                    held, column, model.preprocess.bands, task.diagnostics, kept, model.blend(column), *scored
                 )
         ordered = [findings[target] for target in self.study.targets]
-        return training_page(self.name, ordered, self.study.group_column, self.study.group_names, self.notes)
+        doubts = suspects_section(self.outliers, self._diagnoses, lab_names(self.study.table))
+        groups = self.study.group_column, self.study.group_names
+        return training_page(self.name, ordered, self.answer(), doubts, *groups, self.notes)
 
     def answer(self) -> list[str]:
-        """What the scores alone do not say, in paragraphs."""
-        return []
+        """The verdicts and the suspect samples, in paragraphs."""
+        return [*self._verdicts(), *suspects_sentence(self.outliers)]
+
+    def _verdicts(self) -> list[str]:
+        return [
+            verdict(held, self.batches[held.target], self.study.groups, self.study.group_column)
+            for held in self.held_out()[:_MOST_VERDICTS]
+        ]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         """The run folder's tables, by name."""
-        tables = {"predictions": self.predictions}
+        tables = {"predictions": self.predictions, "outliers": self.outliers}
         if all(part.model.linear() is not None for part in self.model.parts):
             tables["coefficients"] = self.model.coefficients().reset_index(allow_duplicates=True)
         return tables
@@ -171,6 +216,22 @@ class Run:
             given.table.sources,
             TrainerSettings.of(self.config["trainer"]).device.type,
         )
+
+
+def sample_names(table: Table, groups: np.ndarray) -> pd.DataFrame:
+    """The ``row``, ``id`` and ``group`` of each sample."""
+    ids = table.rows.astype(str) if table.ids is None else table.ids
+    return pd.DataFrame({"row": table.rows, "id": ids, "group": groups})
+
+
+def prediction_rows(samples: pd.DataFrame, model: str, held: HeldOut) -> pd.DataFrame:
+    """One target's lines of ``predictions.csv``."""
+    values = {"observed": held.observed, "predicted": held.predicted}
+    if held.classes:
+        values = {key: np.array(held.classes)[codes] for key, codes in values.items()}
+        values |= {f"p_{label}": p for label, p in zip(held.classes, held.probabilities.T, strict=True)}
+    place = {"repeat": held.repeat, "fold": held.fold, "model": model, "target": held.target}
+    return samples.take(held.rows).reset_index(drop=True).join(pd.DataFrame(place | values))
 
 
 def _components(task: Validated) -> dict[str, int]:

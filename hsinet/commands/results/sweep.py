@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from hsinet.commands.results.run import Run
-from hsinet.evaluation.comparison import against_guess
 from hsinet.report.page import Page
 from hsinet.report.sweep import sweep_page, verdict
 from hsinet.tuning.nested import Tuned
@@ -35,9 +34,9 @@ class Sweep(Run):
         """A row per outer fold, with the setting that predicted it."""
         return self.tuned.choices
 
-    def answer(self) -> list[str]:
-        skilled = any(against_guess(held, self.study.groups) == "better" for held in self.held_out())
-        return [verdict(self.trials, " ".join(self.best), len(self.choices), skilled)]
+    def _verdicts(self) -> list[str]:
+        skilled = any(found["vs_guess"] == "better" for found in self.metrics["verdicts"].values())
+        return [verdict(self.trials, " ".join(self.best), len(self.choices), skilled), *super()._verdicts()]
 
     def page(self) -> Page:
         counted = self.config["sweep"]["classes_by"] == "accuracy"
@@ -45,7 +44,7 @@ class Sweep(Run):
         loss = "squared error / a guess's"
         if any(classes):
             loss = ("share wrong" if counted else "Brier score / a guess's") if all(classes) else "loss"
-        return sweep_page(super().page(), self.trials, self.choices, self.answer()[0], loss)
+        return sweep_page(super().page(), self.trials, self.choices, loss)
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return super().tables() | {"trials": self.trials, "choices": self.choices}

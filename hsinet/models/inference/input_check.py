@@ -128,9 +128,13 @@ class InputCheck:
                 "another scale, such as percent against fractions or raw counts against reflectance. Convert them."
             )
 
+    def distance(self, x: np.ndarray) -> np.ndarray:
+        """(rows,) how far matched spectra are from the training set; its limit is 1."""
+        return self.domain.distance(x if len(self.used) == len(self.bands) else x[:, self.used])
+
     def outside(self, x: np.ndarray) -> np.ndarray:
         """(rows,) which matched spectra are unlike the training set."""
-        return self.domain.distance(x if len(self.used) == len(self.bands) else x[:, self.used]) > 1
+        return self.distance(x) > 1
 
 
 def matched(x: np.ndarray, matching: sparse.csr_array) -> np.ndarray:

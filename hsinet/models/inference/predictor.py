@@ -16,6 +16,7 @@ from hsinet.formats.interpolation import interpolation
 from hsinet.formats.tables import Table, read_table
 from hsinet.models.base import Model, as_tensor
 from hsinet.models.inference.input_check import InputCheck, matched
+from hsinet.models.inference.training_record import TrainingRecord
 from hsinet.models.samples import output_columns
 
 _CHUNK_FLOATS = 2**21
@@ -29,10 +30,17 @@ class TaskModel:
     model: Model
     input_check: InputCheck
     margins: np.ndarray  # (numeric targets, levels) the intervals' half-widths
+    record: TrainingRecord | None = None
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """Matched spectra (rows, bands) to (rows, outputs)."""
         return self.model.predict(as_tensor(x, self.model.device).double())[0].cpu().numpy()
+
+    def outputs(self, x: np.ndarray) -> np.ndarray:
+        """The same for any number of rows, a piece at a time."""
+        return np.vstack(
+            [self(piece) for piece in np.array_split(x, min(len(x), x.size // _CHUNK_FLOATS + 1))]
+        )
 
     def matching(self, given: Bands, source: str) -> sparse.csr_array:
         """Match the bands, and refuse a grid so coarse that resampling would itself spoil the predictions."""
@@ -73,7 +81,7 @@ class Predictor:
         )
 
     def predict(self, table: Table | pd.DataFrame | Path | str, level: float = 0.9) -> pd.DataFrame:
-        """One row per row of ``table``: ``id``, each target with its interval or probabilities, and ``outside``.
+        """A row per row: ``id``, each target with its interval or probabilities, ``outside`` and ``distance``.
 
         Args:
             table: Spectra, as a file or a DataFrame. Their bands are matched to the model's by wavelength.
@@ -88,12 +96,12 @@ class Predictor:
                 f"The model needs the spectra of {some(self.tissues)}, named like {self.tissues[0]}_1069.5. "
                 f"{table.source} has one without a tissue's name."
             )
-        by_target, (outside, answered) = {}, np.zeros((2, len(table)), bool)
+        by_target, distance = {}, np.full(len(table), np.nan)
         names = output_columns([part.model.task for part in self.parts])
         for part in self.parts:
-            outputs, unlike = _predict(part, table)
+            outputs, from_part = _predict(part, table)
             task, empty = part.model.task, np.isnan(outputs[:, 0])
-            outside, answered = outside | unlike, answered | ~empty
+            distance = np.fmax(distance, from_part)
             for column, target in enumerate(task.targets):
                 if task.classes:
                     best = np.array(task.classes, object)[outputs.argmax(1)]
@@ -102,13 +110,14 @@ class Predictor:
                     value, margin = outputs[:, column], np.interp(level, LEVELS, part.margins[column])
                     values = [value, value - margin, value + margin]
                 by_target[target] = zip(names[target], values, strict=True)
-        if not answered.any():
+        if np.isnan(distance).all():
             raise InputError(f"{table.source}: no row has the spectra that the model needs.")
         ids = table.rows.astype(str) if table.ids is None else table.ids
         columns = [
             ("id", ids),
             *(column for target in self.targets for column in by_target[target]),
-            ("outside", outside | ~answered),
+            ("outside", ~(distance <= 1)),
+            ("spectral_distance" if "distance" in self.targets else "distance", distance),
         ]
         return pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)
 
@@ -175,12 +184,10 @@ class PixelModel:
 
 
 def _predict(part: TaskModel, table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """Outputs and ``outside`` for every row. A row without the spectra that this part needs gets NaN."""
+    """Outputs and distances for every row. A row without the spectra that this part needs gets NaN."""
     matching = part.matching(table.bands, table.source)
     x, rows = part.input_check.admit(table, matching)
-    outputs, outside = np.full((len(table), part.model.task.outputs), np.nan), np.zeros(len(table), bool)
-    size = max(1, _CHUNK_FLOATS // x.shape[1])
-    for start in range(0, len(x), size):
-        piece, piece_rows = x[start : start + size], rows[start : start + size]
-        outputs[piece_rows], outside[piece_rows] = part(piece), part.input_check.outside(piece)
-    return outputs, outside
+    outputs, distance = np.full((len(table), part.model.task.outputs), np.nan), np.full(len(table), np.nan)
+    if len(x):
+        outputs[rows], distance[rows] = part.outputs(x), part.input_check.distance(x)
+    return outputs, distance

@@ -1,0 +1,1 @@
+outliers: refuse  # or drop, or keep: slips in the new lab values and spectra

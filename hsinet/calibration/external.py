@@ -1,0 +1,193 @@
+"""External validation: a saved model against new lab values, and whether the calibration still holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from scipy.special import betainc, ndtr
+
+from hsinet.calibration.agreement import effective_rows, expected_error, line_tests, scatter_test
+from hsinet.calibration.suspects import diagnose
+from hsinet.errors import InputError, some
+from hsinet.evaluation.comparison import LEVEL, against_guess
+from hsinet.evaluation.conformal import LEVELS
+from hsinet.evaluation.held_out import HeldOut
+from hsinet.formats.tables import Table
+from hsinet.formats.tables.labels import label_key
+from hsinet.models.inference.predictor import TaskModel
+from hsinet.models.inference.training_record import assay_digests
+
+LEAST_ROWS, ENOUGH_SAMPLES = 3, 10
+# A fault must be significant and also matter. The first two are the customary control limits of NIR labs.
+BIAS_LIMIT, SEP_LIMIT = 0.6, 1.3  # times the expected error
+_SLOPE_GAIN = 0.1  # the share of the SEP that a corrected slope would save
+_COVERAGE_SLACK, _ACCURACY_SLACK = 0.1, 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """One target's predictions for new rows, beside the lab's values and what the calibration expects."""
+
+    held: HeldOut
+    groups: np.ndarray  # (samples,) codes of the independent units
+    expected: float  # the RMSE or accuracy that training found; NaN if the model does not say
+    expected_rows: int
+    level: float
+    half_width: float
+    diagnosis: pd.DataFrame
+    training_rows: int  # that were left out
+    rescans: int  # rows that are new scans of training samples
+
+    @cached_property
+    def samples(self) -> int:
+        return len(np.unique(self.groups[self.held.rows]))
+
+    @cached_property
+    def figures(self) -> dict[str, float]:
+        held, rows = self.held, effective_rows(self.held, self.groups)
+        figures = held.scores() | {"outside": float((self.diagnosis["distance"] > 1).mean())}
+        if held.classes:
+            right = figures["accuracy"]
+            pooled = (right * rows + self.expected * self.expected_rows) / (rows + self.expected_rows)
+            sd = np.sqrt(pooled * (1 - pooled) * (1 / rows + 1 / max(self.expected_rows, 1)))
+            p = float(ndtr((right - self.expected) / (sd or 1)))
+            return figures | {"expected_accuracy": self.expected, "accuracy_p": p}
+        coverage = float(np.mean(np.abs(held.predicted - held.observed) <= self.half_width))
+        at_most = betainc(max(rows * (1 - coverage), 1e-12), rows * coverage + 1, 1 - self.level)  # binomial
+        return (
+            figures
+            | line_tests(held, self.groups)
+            | {"sep_p": scatter_test(figures["sep"], rows, self.expected, self.expected_rows)}
+            | {"coverage": coverage, "coverage_p": float(at_most), "expected_rmse": self.expected}
+        )
+
+    @cached_property
+    def sep_on_line(self) -> float:
+        """The scatter that a correction of bias and slope would leave."""
+        unexplained = 1 - np.nan_to_num(self.figures["pearson"]) ** 2
+        return float(self.held.observed.std(ddof=2) * np.sqrt(max(unexplained, 0)))
+
+    @cached_property
+    def beyond_limits(self) -> list[str]:
+        """The figures that are bad enough to matter, whether or not chance could explain them."""
+        figures = self.figures
+        if self.held.classes:
+            return ["accuracy"] if figures["accuracy"] < self.expected - _ACCURACY_SLACK else []
+        beyond = {
+            "bias": abs(figures["bias"]) > BIAS_LIMIT * self.expected,
+            "slope": self.sep_on_line < (1 - _SLOPE_GAIN) * figures["sep"] and figures["sep"] > self.expected,
+            "sep": figures["sep"] > SEP_LIMIT * self.expected,
+            "coverage": figures["coverage"] < self.level - _COVERAGE_SLACK,
+        }
+        return [name for name in beyond if beyond[name]]
+
+    @cached_property
+    def faults(self) -> list[str]:
+        """Those of them that chance does not explain."""
+        return [name for name in self.beyond_limits if self.figures[f"{name}_p"] < LEVEL]
+
+    @property
+    def holds(self) -> bool | None:
+        """None where the new samples are too few to tell, or where there is nothing to compare with."""
+        if self.faults:
+            return False
+        too_few = min(self.samples, len(self.held.rows) - self.rescans) < ENOUGH_SAMPLES
+        unsure = self.beyond_limits or too_few or np.isnan(self.expected)
+        return None if unsure else True
+
+    @property
+    def beats_guess(self) -> bool:
+        """Whether the error is less than that of these samples' own mean, or commonest class."""
+        return against_guess(self.held, self.groups) != "no better"
+
+    def without_suspects(self) -> "Check":
+        sound = np.isin(self.held.rows, self.diagnosis.index[self.diagnosis["suspect"] == ""])
+        return replace(self, held=list(self.held.by(sound))[-1])
+
+
+def check(
+    part: TaskModel,
+    targets: Sequence[str],
+    table: Table,
+    groups: np.ndarray,
+    level: float,
+    listed: np.ndarray,
+) -> list[Check]:
+    """Check these of one part's targets on the table's rows that have a lab value and were not trained on.
+
+    ``listed`` (rows,) marks training rows that are known other than by the model's own record.
+    """
+    x, scanned = part.input_check.admit(table, part.matching(table.bands, table.source))
+    task, used = part.model.task, x[:, part.input_check.used]
+    outputs, distances = np.full((len(table), task.outputs), np.nan), np.full((3, len(table)), np.nan)
+    seen = listed.copy()
+    if len(x):
+        outputs[scanned], distances[:, scanned] = part.outputs(x), part.input_check.domain.distances(used)
+        seen[scanned] |= part.record.holds(used) if part.record else False
+    checks = []
+    for target in targets:
+        observed, classes = _observed(table, target, task.classes)
+        assayed = ~np.isnan(observed) & ~np.isnan(outputs[:, 0])
+        rows = _new_rows(table, target, assayed, seen)
+        column, once = task.targets.index(target), np.zeros(len(rows), int)
+        if classes:
+            codes = observed[rows].astype(int)
+            probabilities = np.pad(outputs[rows], ((0, 0), (0, len(classes) - task.outputs)))
+            values = codes, probabilities.argmax(1), once + np.bincount(codes).argmax(), probabilities
+            accuracy, count = part.record.accuracy if part.record else (np.nan, 0)
+            expected, half_width = (float(accuracy), int(count)), np.nan
+        else:
+            values = observed[rows], outputs[rows, column], once + observed[rows].mean(), outputs[rows, :0]
+            expected = expected_error(part.margins[column])
+            half_width = float(np.interp(level, LEVELS, part.margins[column]))
+        held = HeldOut(target, classes, rows, once, once, *values)
+        diagnosis = diagnose(held, distances, table.ids).loc[rows]
+        digests = assay_digests(target, None if table.ids is None else table.ids[rows], held.observed)
+        rescans = int(np.isin(digests, part.record.assays).sum()) if part.record else 0
+        if classes and rescans < 0.9 * len(rows):  # numbers used again as ids often meet the same class
+            rescans = 0
+        left_out = int((assayed & seen).sum())
+        checks.append(Check(held, groups, *expected, level, half_width, diagnosis, left_out, rescans))
+    return checks
+
+
+def _observed(table: Table, target: str, classes: tuple[str, ...]) -> tuple[np.ndarray, tuple[str, ...]]:
+    """The lab's values or class codes, NaN where missing; and the model's classes, followed by any others."""
+    if not classes:
+        return table.numbers(target), ()
+    labels, spelling = pd.Series(table.classes(target)), {label_key(name): name for name in classes}
+    labels = labels.map(lambda label: spelling.get(label_key(label), label), na_action="ignore")
+    others = sorted(set(labels.dropna()) - set(classes))
+    if others and not labels.isin(classes).any():
+        raise InputError(
+            f"{table.source}: {target!r} holds {some(others)}, but the model's classes are {some(classes)}. "
+            "Spell them as in the training table."
+        )
+    if others:
+        table.note(
+            f"The model never learnt the class {some(others)} of {target!r}. Those rows count as wrong."
+        )
+    classes = (*classes, *others)
+    return labels.map({name: code for code, name in enumerate(classes)}).to_numpy(float), classes
+
+
+def _new_rows(table: Table, target: str, assayed: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    rows, old = np.flatnonzero(assayed & ~seen), np.count_nonzero(assayed & seen)
+    if len(rows) < LEAST_ROWS and old:
+        raise InputError(
+            f"{table.source}: {old:,} of the {assayed.sum():,} rows with {target!r} are rows that the model was "
+            "trained on, so they cannot test it. Validate on new samples. A saved model has learnt from its --test "
+            "rows too; to keep rows back for validate, train with --where."
+        )
+    if len(rows) < LEAST_ROWS:
+        raise InputError(
+            f"{table.source} has {len(rows)} rows with both a spectrum and {target!r}. Validation needs at least "
+            f"{LEAST_ROWS}, and 20 or more to be of much use. Add the lab's sheet with --join."
+        )
+    if old:
+        table.note(f"Left out {old:,} rows for {target!r}: the model was trained on them.")
+    if lacking := np.count_nonzero(~assayed):
+        table.note(f"Left out {lacking:,} of {len(table):,} rows, which lack {target!r} or a spectrum.")
+    return rows

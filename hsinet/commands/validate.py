@@ -1,0 +1,172 @@
+"""``hsinet validate``: check a saved model against new lab values."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hsinet.calibration.external import ENOUGH_SAMPLES, check
+from hsinet.commands.loading import load
+from hsinet.commands.results.run_folder import run_folder
+from hsinet.commands.results.validation import Validation
+from hsinet.commands.settings.compose import settings
+from hsinet.datamodules.outliers import screen_spectra, screen_values
+from hsinet.datamodules.relatives import kind_of
+from hsinet.errors import InputError, number, some
+from hsinet.evaluation.groups import group_names
+from hsinet.formats.tables import Table, read_table
+from hsinet.formats.tables.conditions import Conditions
+from hsinet.formats.tables.labels import header_key
+from hsinet.formats.tables.read import Source
+from hsinet.formats.tables.table_input import TableInput
+from hsinet.models.inference.predictor import Predictor, TaskModel
+from hsinet.models.inference.training_record import assay_digests
+
+
+def validate(
+    run: Any,
+    table: Source,
+    target: str | Sequence[str] | None = None,
+    *,
+    level: float | None = None,
+    group: str | None = None,
+    id: str | None = None,
+    join: Source | Sequence[Source] | None = None,
+    sheet: str | None = None,
+    where: Conditions | None = None,
+    encoding: str | None = None,
+    overrides: Sequence[str] | None = None,
+    config_dir: Path | str | None = None,
+    out: Path | str | None = None,
+    overwrite: bool = False,
+) -> Validation:
+    """Say whether a calibration still holds, from new samples that were both scanned and assayed.
+
+    Args:
+        run: A run folder, a run, or a loaded model.
+        table: The new spectra, with lab values under the targets' names. Training spectra in it are left out.
+        target: Which of the model's targets to check; by default all that the table has.
+        level: That of the intervals whose coverage is checked; by default 0.9.
+        group: Families or other groups, whose rows the tests do not count as independent. By default it is a column
+            named like family that has ten groups or more; ``"none"`` counts every sample.
+        overrides: ``["outliers=drop"]`` or ``["outliers=keep"]``, for slips in the table.
+        id, join, sheet, where, encoding, config_dir, out, overwrite: As for :func:`hsinet.train`.
+
+    Example:
+        >>> import hsinet
+        >>> from hsinet.simulation.trial import simulate_trial
+        >>> old, new = (simulate_trial(families=20, trees=4, bands=20, tissues=(), seed=seed).table for seed in (0, 1))
+        >>> run = hsinet.train(old, "lignin", group="family", overrides=["model=pls"])
+        >>> validate(run, new.assign(lignin=new["lignin"] + 50)).metrics["holds"]
+        {'lignin': False}
+    """
+    config = settings("validate", overrides, config_dir)
+    model = load(run, config_dir) if isinstance(run, str | Path) else getattr(run, "model", run)
+    if not isinstance(model, Predictor):
+        raise InputError(
+            "validate takes a model of single spectra, as train writes. A run of select ranks families."
+        )
+    given = TableInput(table, id, join, sheet, where, encoding)
+    with run_folder(out, overwrite) as folder:
+        new = given.read()
+        targets = _targets(model, new, [target] if isinstance(target, str) else list(target or ()))
+        parts = [
+            (part, [name for name in part.model.task.targets if name in targets]) for part in model.parts
+        ]
+        parts = [(part, names) for part, names in parts if names]
+        if level is not None and all(part.model.task.classes for part, _ in parts):
+            raise InputError("--level is for intervals, and this model predicts classes. Leave it out.")
+        level = number("--level", 0.9 if level is None else level, least=0.5, below=1)
+        new = _screened(new, parts, config["outliers"])
+        names, groups = _groups(new, group, targets)
+        recorded = all(part.record for part, _ in parts)
+        listed = np.zeros(len(new), bool) if recorded else _in_predictions(run, new, targets)
+        checks = [
+            found for part, traits in parts for found in check(part, traits, new, groups, level, listed)
+        ]
+        checks.sort(key=lambda found: targets.index(found.held.target))
+        name = model.parts[0].settings["model"]["name"]
+        validation = Validation(name, new, names, checks, Path(out) if out else None)
+        if folder:
+            validation.write(folder)
+            flags = {"run": run if isinstance(run, str | Path) else None, "target": targets, "group": group}
+            folder.record("validate", config, flags | {"level": level} | given.flags, given.sources)
+    return validation
+
+
+def _targets(model: Predictor, table: Table, asked: list[str]) -> list[str]:
+    """The targets to check, as the model spells them."""
+    spelling = {header_key(name): name for name in model.targets} | {name: name for name in model.targets}
+    for name in asked:
+        if name not in spelling and header_key(name) not in spelling:
+            raise InputError(
+                f"The model does not predict {name!r}. Its targets are {some(model.targets)}. "
+                "Name one of those, or train a model for it."
+            )
+    if asked:
+        return list(dict.fromkeys(spelling.get(name) or spelling[header_key(name)] for name in asked))
+    present = [name for name in model.targets if table.find(name) and table.cells(name).notna().any()]
+    if not present:
+        raise InputError(
+            f"{table.source} has no lab values for {some(model.targets)}, which the model predicts. Its columns "
+            f"are {some(table.facts)}. Name them as in the training table, or add the lab's sheet with --join."
+        )
+    if absent := [name for name in model.targets if name not in present]:
+        table.note(
+            f"{table.source} has no lab values for {some(absent)}, so the model is not checked for that."
+        )
+    return present
+
+
+def _screened(table: Table, parts: list[tuple[TaskModel, list[str]]], outliers: str) -> Table:
+    """The table with the setting ``outliers`` applied to the values and bands that the model meets."""
+    if not len(table.bands):
+        table.require_spectra()
+    in_use = np.zeros(len(table.bands), bool)
+    for part, _ in parts:
+        in_use[part.input_check.matching(table.bands, table.source).nonzero()[0]] = True
+    traits = [name for part, names in parts if not part.model.task.classes for name in names]
+    table = screen_values(table, traits, outliers)
+    assayed = np.any([table.cells(name).notna() for _, names in parts for name in names], 0)
+    return screen_spectra(table, outliers, assayed, in_use)
+
+
+def _in_predictions(run: Any, table: Table, targets: list[str]) -> np.ndarray:
+    """(rows,) those whose id and lab value are in the run's ``predictions.csv``: all that an older run can tell."""
+    table.note(
+        "This model keeps no record of its training spectra. Make sure that none is left in this table."
+    )
+    found = np.zeros(len(table), bool)
+    if not isinstance(run, str | Path) or not (file := Path(run, "predictions.csv")).is_file():
+        return found
+    trained = read_table(file, id="id")
+    ids = table.rows.astype(str) if table.ids is None else table.ids
+    for target in filter(table.is_numeric, targets):
+        if len(rows := trained.take(trained.labels("target") == target)):
+            known = assay_digests(target, rows.ids, rows.numbers("observed"))
+            found |= np.isin(assay_digests(target, ids, table.numbers(target)), known)
+    return found
+
+
+def _groups(table: Table, group: str | None, targets: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's independent unit, as a name and as a code. A row without a group is one by itself."""
+    if group is None:
+        kinds = {name: kind_of(name) for name in table.facts if name not in map(table.column, targets)}
+        for name in sorted(
+            (name for name in kinds if kinds[name] is not None), key=lambda name: kinds[name] or 0
+        ):
+            if ENOUGH_SAMPLES <= table.facts[name].nunique() < table.facts[name].count():
+                table.note(
+                    f"The tests allow for rows of one {name!r} being alike. --group none turns that off."
+                )
+                group = name
+                break
+    column = None if group is None or group.casefold() == "none" else table.column(group)
+    units = pd.Series(group_names(table, column))
+    if column is None:
+        names = pd.Series(table.ids, units.index, object).fillna(pd.Series(table.rows.astype(str)))
+        return names.to_numpy(), pd.factorize(units)[0]
+    alone = "\0" + pd.Series(group_names(table, None))
+    return units.to_numpy(), pd.factorize(units.fillna(alone))[0]

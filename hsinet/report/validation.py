@@ -1,0 +1,147 @@
+"""The report on a saved model against new lab values."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from hsinet.calibration.external import BIAS_LIMIT, ENOUGH_SAMPLES, SEP_LIMIT, Check
+from hsinet.report import training_plots as plots
+from hsinet.report.page import Page, Section, cell, listed
+from hsinet.report.plot import Plot
+from hsinet.report.training import score_name
+
+_DETAILED_TARGETS, _MANY_OUTSIDE = 12, 0.2
+_STATES = {True: "holds", False: "does not hold", None: "cannot tell"}
+_SHOWN = ("bias", "slope", "sep", "rpd", "rpiq", "coverage")
+
+
+def summary_table(checks: Sequence[Check]) -> pd.DataFrame:
+    """A row per target: the verdict and the main figures."""
+    rows = []
+    for check in checks:
+        row = {"target": check.held.target, "calibration": _STATES[check.holds], "rows": len(check.held.rows)}
+        if check.held.classes:
+            row |= {
+                "accuracy": check.figures["accuracy"],
+                "expected": check.expected,
+                "kappa": check.figures["kappa"],
+            }
+        else:
+            row |= {"RMSEP": check.figures["rmse"], "expected": check.expected}
+            row |= {score_name(key): check.figures[key] for key in _SHOWN}
+        rows.append(row)
+    return pd.DataFrame(rows).astype(object).fillna("")
+
+
+def verdict(check: Check) -> str:
+    """Whether the calibration holds for one target, and what to do if not."""
+    target, figures, count = check.held.target, check.figures, len(check.held.rows)
+    if check.held.classes:
+        expected = "" if np.isnan(check.expected) else f", where training found {check.expected:.1%}"
+        found = f"On {count:,} rows it is right for {figures['accuracy']:.1%}{expected}."
+    else:
+        found = (
+            f"On {count:,} rows its error (RMSEP) is {cell(figures['rmse'])}, where training found "
+            f"{cell(check.expected)}."
+        )
+    if check.holds:
+        words = [f"The calibration for {target} still holds.", found]
+    elif check.holds is None:
+        words = [f"It is not clear whether the calibration for {target} still holds.", found, _doubt(check)]
+    else:
+        faults = listed([_fault(check, name) for name in check.faults])
+        words = [f"The calibration for {target} no longer holds: {faults}.", found, _cure(check)]
+    if not check.beats_guess and not check.faults:
+        guess = "naming their commonest class" if check.held.classes else "their own mean"
+        words.append(f"Yet it cannot tell these samples apart: {guess} would do as well.")
+    if figures["outside"] > _MANY_OUTSIDE:
+        words.append(
+            f"{figures['outside']:.0%} of the spectra are unlike the training spectra. If the instrument or the "
+            "sample preparation changed, hsinet transfer can correct for it from samples scanned both ways."
+        )
+    if check.training_rows:
+        words.append(f"{check.training_rows:,} more rows were in the training table, and were left out.")
+    if check.rescans:
+        words.append(
+            f"{check.rescans:,} of the rows are new scans of training samples. They test the instrument, and "
+            "flatter the calibration for new samples."
+        )
+    return " ".join(words)
+
+
+def validation_page(
+    model: str, checks: Sequence[Check], answer: list[str], suspects: Section, notes: Sequence[str]
+) -> Page:
+    method = (
+        "Bias is the mean of predicted less observed, and SEP the SD of that difference. The slope is that of observed "
+        "on predicted. RPD and RPIQ are the SD and the interquartile range of the lab values, over the RMSEP. "
+        "A figure fails if it is past its limit and p is under 0.05."
+    )
+    numbers = any(not check.held.classes for check in checks)
+    sections = [Section("Figures", [summary_table(checks), *([method] if numbers else [])])]
+    sections += [Section(check.held.target, _details(check)) for check in checks[:_DETAILED_TARGETS]]
+    return Page(f"The {model} calibration against new lab values", answer, [*sections, suspects], notes)
+
+
+def _fault(check: Check, name: str) -> str:
+    value = check.figures[name]
+    return {
+        "bias": f"it reads {cell(abs(value))} too {'high' if value > 0 else 'low'}",
+        "slope": f"it {'understates' if value > 1 else 'overstates'} differences (slope {cell(value)})",
+        "sep": f"its scatter has grown (SEP {cell(value)})",
+        "coverage": f"its {check.level:.0%} intervals cover {value:.0%}",
+        "accuracy": "it names the wrong class more often",
+    }[name]
+
+
+def _doubt(check: Check) -> str:
+    if np.isnan(check.expected):
+        return "This model does not record its accuracy: compare with the report of its training."
+    if check.beyond_limits:
+        signs = listed([_fault(check, name) for name in check.beyond_limits])
+        return f"{signs[0].upper()}{signs[1:]}, but that may be chance. Assay more samples."
+    return (
+        f"Nothing is amiss, but it takes {ENOUGH_SAMPLES} new, unrelated samples to tell, and 20 are better."
+    )
+
+
+def _cure(check: Check) -> str:
+    doubtful = np.count_nonzero(check.diagnosis["suspect"] != "")
+    if 0 < doubtful <= len(check.held.rows) / 5 and not check.without_suspects().faults:
+        return "Check the suspect samples first: without them, no test fails."
+    correctable = not check.held.classes and check.sep_on_line <= SEP_LIMIT * check.expected
+    if correctable and {"bias", "slope"} & set(check.beyond_limits):
+        return (
+            "Unless the lab's method has changed, correct it: run hsinet transfer with this table as --new, "
+            f"which should bring the error to about {cell(check.sep_on_line)}."
+        )
+    hopeless = "" if check.held.classes else "A correction of bias and slope is not enough. "
+    return f"{hopeless}Add these samples to the training table and train again; hsinet sample picks more to assay."
+
+
+def _details(check: Check) -> list[str | pd.DataFrame | Plot]:
+    held, figures = check.held, check.figures
+    if held.classes:
+        shown = ("accuracy", "kappa", "macro_f1", "balanced_accuracy")
+        return [pd.DataFrame([{score_name(key): figures[key] for key in shown}]), plots.confusion(held)]
+    limits = {
+        "bias": f"±{cell(BIAS_LIMIT * check.expected)}",
+        "slope": "a correction saves 10%",
+        "sep": cell(SEP_LIMIT * check.expected),
+        "coverage": f"{check.level - 0.1:.2f}",
+    }
+    outcomes = dict.fromkeys(check.beyond_limits, "unclear") | dict.fromkeys(check.faults, "fails")
+    tests = [
+        [score_name(key), figures[key], limit, _p(figures[f"{key}_p"]), outcomes.get(key, "passes")]
+        for key, limit in limits.items()
+    ]
+    return [
+        pd.DataFrame(tests, columns=["test", "value", "limit", "p", "outcome"]),
+        plots.observed_predicted(held),
+        plots.errors_in_order(held, check.half_width, check.level),
+    ]
+
+
+def _p(value: float) -> str:
+    return "< 0.001" if value < 0.001 else "undefined" if np.isnan(value) else f"{value:.3f}"
