@@ -42,25 +42,26 @@ def design_columns(table: Table, targets: Collection[str]) -> list[DesignColumn]
         for name, cells in table.facts.items()
         if mostly_numbers(cells)
     }
-    measured = {name: values for name, values in numbers.items() if np.nansum(values % 1) > 0}
-    columns = []
-    for name in table.facts:
-        if name in targets or (column := _design_column(name, table.facts[name], numbers.get(name))) is None:
-            continue
-        if column.by_name or not any(cut_from(column.levels, values) for values in measured.values()):
-            columns.append(column)
-    return columns
+    found = {name: _design_column(name, table.facts[name], numbers.get(name)) for name in table.facts}
+    measured = [values for name, values in numbers.items() if not found[name] and np.nansum(values % 1) > 0]
+    return [
+        column
+        for column in filter(None, found.values())
+        if column.name not in targets
+        and (column.by_name or not any(cut_from(column.levels, values) for values in measured))
+    ]
 
 
 def cut_from(levels: np.ndarray, values: np.ndarray) -> bool:
-    """Whether the levels are ranges of these values, as grades are. Repeats of one value are no range.
+    """Whether the levels are adjoining ranges of these values, as grades are. Batches overlap, or lie apart.
 
-    >>> cut_from(np.array([0, 0, 1, 1]), np.array([1.0, 2.0, 3.0, 4.0]))
+    >>> cut_from(np.array([0, 0, 1, 1]), np.array([1.0, 2.0, 2.1, 4.0]))
     True
     """
     ranges = pd.Series(values).groupby(levels).agg(["min", "max"]).dropna().sort_values(["min", "max"])
     low, high = ranges.to_numpy().T
-    return len(ranges) > 1 and bool((high[:-1] <= low[1:]).all() and (high > low).any())
+    gaps = low[1:] - high[:-1]
+    return len(ranges) > 1 and bool((gaps >= 0).all() and gaps.mean() < 0.4 * (high - low).mean())
 
 
 def _design_column(name: str, cells: pd.Series, numbers: np.ndarray | None) -> DesignColumn | None:

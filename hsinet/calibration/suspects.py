@@ -13,7 +13,10 @@ from hsinet.formats.tables.numbers import mostly_numbers
 
 LAB_VALUE, SCAN = "lab value", "scan"
 _CHANCE = 5e-4  # that a sound row's normal error passes the limit
-_RULED_OUT = 0.005  # a class with a lower probability
+_RULED_OUT = (
+    0.005,
+    0.03,
+)  # a class is ruled out below 2 / rows, within these bounds: n rows make a model n : 1 sure
 _LEAST_ROWS = 8
 _COLUMNS = ["target", "suspect", "observed", "predicted", "error_in_sd", "t2", "q", "distance"]
 
@@ -86,7 +89,9 @@ def _class_errors(held: HeldOut) -> pd.DataFrame:
     probabilities = pd.DataFrame(held.probabilities).groupby(held.rows).mean()
     observed = held.observed[np.unique(held.rows, return_index=True)[1]]
     predicted, names = probabilities.to_numpy().argmax(1), np.array(held.classes, object)
-    wild = probabilities.to_numpy()[np.arange(len(observed)), observed] < _RULED_OUT
+    wild = probabilities.to_numpy()[np.arange(len(observed)), observed] < np.clip(
+        2 / len(observed), *_RULED_OUT
+    )
     # A model that often rules out the true class, or never finds that class, is the one in doubt.
     wild &= (wild.sum() <= max(2, 0.03 * len(wild))) & np.isin(observed, observed[observed == predicted])
     columns = {"observed": names[observed], "predicted": names[predicted], "error_in_sd": np.nan}

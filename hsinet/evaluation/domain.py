@@ -62,10 +62,16 @@ def held_out_distances(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """
     mean, std = _mean_and_std(x)
     order = np.random.default_rng(0).permutation(len(x))
-    statistics = np.empty((2, len(x)))
-    statistics[:, order] = _held_out((x[order] - mean) / std, groups[order])
-    limits = _FAULTY * np.quantile(statistics, _SOUND_SHARE, axis=1, keepdims=True) + 1e-9
-    return np.vstack([statistics / limits, (statistics / limits).max(0)])
+    z, sound, distances = (x[order] - mean) / std, np.ones(len(x), bool), np.empty((3, len(x)))
+    for _ in range(
+        2
+    ):  # scans with the same fault would vouch for each other, so the second pass does without them
+        statistics = _held_out(z, groups[order], sound)
+        statistics /= _FAULTY * np.quantile(statistics, _SOUND_SHARE, axis=1, keepdims=True) + 1e-9
+        distances[:, order] = np.vstack([statistics, statistics.max(0)])
+        if (sound := statistics.max(0) < 0.5).all():
+            break
+    return distances
 
 
 def _mean_and_std(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -78,11 +84,11 @@ def _component_count(z: np.ndarray) -> int:
     return max(1, min(_MOST_COMPONENTS, len(z) // 6, z.shape[1] // 2))
 
 
-def _held_out(z: np.ndarray, groups: np.ndarray) -> np.ndarray:
+def _held_out(z: np.ndarray, groups: np.ndarray, usable: np.ndarray | bool = True) -> np.ndarray:
     """T² and Q (2, rows) of shuffled, autoscaled spectra, under the components of the other folds' first rows."""
     folds, statistics = deal(groups, 5, seed=0), np.empty((2, len(z)))
     for fold in set(folds):
-        others = np.flatnonzero(folds != fold)[:_MOST_ROWS]
+        others = np.flatnonzero((folds != fold) & usable)[:_MOST_ROWS]
         centre, axes, variances = _components(z[others], _component_count(z))
         statistics[:, folds == fold] = _statistics(
             z[folds == fold], centre, np.ones_like(centre), axes, variances

@@ -31,7 +31,7 @@ def test_a_value_that_looks_like_its_flag_is_no_repeat(cli):
     "command", [name for name in COMMANDS if any(word.nargs == -1 for word in COMMANDS[name].params)]
 )
 def test_a_setting_given_twice_is_refused(cli, command):
-    done = cli(command, "table.csv", "seed=1", "model=pls", "++seed=2")
+    done = cli(command, "run", "table.csv", "seed=1", "model=pls", "++seed=2")
     assert done.status == 2
     assert "seed is set twice: seed=1 and ++seed=2" in done.err
 

@@ -45,7 +45,7 @@ def test_the_command_writes_what_the_model_in_memory_gives(cli, run, tmp_path):
         assert cli("predict", run.folder, "new.csv", "--out", "out.csv").status == 0
     written = pd.read_csv(tmp_path / "out.csv", dtype={"id": str})
     pd.testing.assert_frame_equal(written, run.model.predict(leaves(seed=1)), rtol=1e-12)
-    assert list(written) == ["id", "y", "y_lower", "y_upper", "outside"]
+    assert list(written) == ["id", "y", "y_lower", "y_upper", "outside", "distance"]
     refused = cli("predict", run.folder, "new.csv", "--out", "new.csv")
     assert refused.status == 2 and "is an input" in refused.err
 

@@ -34,6 +34,7 @@ def test_the_run_folder_holds_what_the_manual_says(cli, file, tmp_path):
     run = tmp_path / "run"
     names = {str(each.relative_to(run)) for each in run.rglob("*.*")}
     assert names == {
+        "outliers.csv",
         *(
             "predictions.csv",
             "metrics.json",

@@ -63,7 +63,7 @@ def test_classes_coded_as_numbers_and_mixed_targets(trial_table):
     mixed = train(trial_table, ["grade", "lignin"], group="family")
     assert [next(iter(each)) for each in mixed.metrics["models"]["pls"].values()] == ["accuracy", "rmse"]
     columns = ["id", "grade", "p_low", "p_mid", "p_top", "lignin", "lignin_lower", "lignin_upper", "outside"]
-    assert list(mixed.model.predict(trial_table)) == columns
+    assert list(mixed.model.predict(trial_table)) == [*columns, "distance"]
 
 
 def test_too_many_classes_are_refused():
