@@ -10,15 +10,17 @@ from hsinet.errors import whole
 from hsinet.models.base import as_tensor
 from hsinet.models.one_by_one import OneByOne, State, TrainingSet
 from hsinet.models.samples import Samples, Task
-from hsinet.numerics.threads import side_by_side
+from hsinet.numerics.masks import even_slices
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.preprocessing.views import FINE, Treatment, Views
-from hsinet.solvers.blend import Rows, ViewFit, consensus, exponential_weights, fit_view, matern
+from hsinet.solvers.blend import consensus, exponential_weights
 from hsinet.solvers.probabilities import calibrate, probabilities
 from hsinet.solvers.ridge import squared_errors
+from hsinet.solvers.view_ridge import Rows, ViewFit, fit_views, matern
 
 _SLIGHT = 0.02  # of the heaviest view's share; lighter ones are dropped, to make predicting quick
 _LEEWAY = 3.0  # held-out RMSEs by which a view may stray from the others
+_TREATED_BYTES = 2**29
 
 
 class Auto(OneByOne):
@@ -135,17 +137,18 @@ class Auto(OneByOne):
         return entered
 
     def _fit(self, train: TrainingSet, numbers: Iterable[int]) -> list[ViewFit]:
+        """The views of these numbers, each with its residuals on the inner folds."""
         groups, support = as_tensor(train.groups, train.x.device), train.support(self.landmarks)
         rows = Rows(train.y - train.y.mean(0), groups, train.sizes, support, bool(self.task.classes))
-        condensed = self.views.condense(train.x)
-
-        def fit(job: tuple[Treatment, list[int]]) -> list[tuple[int, ViewFit]]:
-            treated = train.x if job[0] == FINE else self.views.treated(condensed, job[0])
-            return [(number, fit_view(self.views.all[number], treated, rows)) for number in job[1]]
-
-        jobs = sorted(self._by_treatment(numbers).items(), key=lambda job: -len(job[1]))
-        fitted = dict(chain.from_iterable(side_by_side(fit, jobs, train.x.device)))
-        return [fitted[number] for number in sorted(fitted)]
+        numbers, fitted = list(numbers), dict[int, ViewFit]()
+        by_treatment = list(chain(*self._by_treatment(numbers).values()))
+        # On very many rows, only a few treatments are held at a time.
+        most = max(torch.get_num_threads(), _TREATED_BYTES // (16 * len(train.x) * sum(self.views.lengths)))
+        for run in even_slices(len(numbers), most):
+            views = [self.views.all[number] for number in by_treatment[run]]
+            treated = self.views.all_treated(train.x, (view.treatment for view in views))
+            fitted.update(zip(by_treatment[run], fit_views(views, treated, rows), strict=True))
+        return [fitted[number] for number in numbers]
 
     def _by_treatment(self, numbers: Iterable[int]) -> dict[Treatment, list[int]]:
         treatments: dict[Treatment, list[int]] = {}

@@ -26,8 +26,8 @@ def principal_components(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def gram(x: Tensor) -> Tensor:
-    """``x @ x.mT``. It is symmetric, so in a large one nearly half is copied, not computed."""
-    if x.shape[-2] < 200:
+    """``x @ x.mT``. It is symmetric, so a CPU copies nearly half of a large one, rather than compute it."""
+    if x.shape[-2] < 200 or x.device.type != "cpu":
         return x @ x.mT
     upper, lower = x.chunk(2, -2)
     corner = upper @ lower.mT

@@ -7,14 +7,14 @@ _ROUNDING = 1e-12  # a column is constant if its SD is under this share of the n
 _ROWS = 256  # squared at a time, so that no second copy of the table is made
 
 
-def standardised(x: Tensor, scale: bool = True, ddof: int = 1) -> tuple[Tensor, Tensor, Tensor]:
-    """``(x - mean) * gain`` for spectra (rows, bands), then the mean and the gain of :func:`inverse_sd`."""
-    mean = x.mean(0)
-    centred = x - mean
-    squares = torch.stack([piece.square().sum(0) for piece in centred.split(_ROWS)])
-    variance = squares.sum(0) / max(len(x) - ddof, 1)
-    gain = inverse_sd(_above_rounding(variance, (variance + mean.square()).max()), scale)
-    return centred.mul_(gain), mean, gain
+def standardised(x: Tensor, scale: bool | Tensor = True, ddof: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+    """``(x - mean) * gain`` for spectra (..., rows, bands), then the mean and the gain of :func:`inverse_sd`."""
+    mean = x.mean(-2)
+    centred = x - mean.unsqueeze(-2)
+    pieces = centred.split(_ROWS, -2) if x.device.type == "cpu" else [centred]
+    variance = torch.stack([piece.square().sum(-2) for piece in pieces]).sum(0) / max(x.shape[-2] - ddof, 1)
+    gain = inverse_sd(_above_rounding(variance, (variance + mean.square()).amax(-1, keepdim=True)), scale)
+    return centred.mul_(gain.unsqueeze(-2)), mean, gain
 
 
 class Moments:
@@ -37,9 +37,9 @@ class Moments:
         return mean, _above_rounding(variance, largest) * count / (count - 1).clamp(min=1)
 
 
-def inverse_sd(variance: Tensor, scale: bool = True) -> Tensor:
+def inverse_sd(variance: Tensor, scale: bool | Tensor = True) -> Tensor:
     """What a centred column is multiplied by: 1/SD, or 1 without scaling. A constant column gets 0."""
-    return torch.where(variance > 0, variance.rsqrt() if scale else 1, 0).to(variance.dtype)
+    return torch.where(variance > 0, variance ** (-0.5 * scale), 0)
 
 
 def centre_targets(y: Tensor, train: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -12,6 +12,7 @@ from hsinet.errors import InputError
 from hsinet.preprocessing.step import Layout, Learnt, Step, joined
 
 _TILE = 64
+_DENSE_BANDS = 512  # up to here, a GPU filters in one product
 
 
 @dataclass
@@ -44,12 +45,23 @@ class SavitzkyGolay(Step):
 
 def savitzky_golay(x: Tensor, window: int, order: int, derivative: int) -> Tensor:
     """Filter (..., bands) as ``scipy.signal.savgol_filter`` does, per band step and with its fitted edges."""
+    if x.device.type != "cpu" and x.shape[-1] <= _DENSE_BANDS:
+        return x @ x.new_tensor(_matrix(x.shape[-1], window, order, derivative))
     half, inner = window // 2, x.shape[-1] - window + 1
     fits, tile = map(x.new_tensor, _weights(window, order, derivative))
     # A float64 convolution is slow, so tiles of the spectrum meet one small banded matrix instead.
     tiles = nn.functional.pad(x, (0, -inner % _TILE)).unfold(-1, _TILE + window - 1, _TILE)
     middle = (tiles.reshape(-1, len(tile)) @ tile).view(*x.shape[:-1], -1)[..., :inner]
     return torch.cat([x[..., :window] @ fits[:half].T, middle, x[..., -window:] @ fits[half + 1 :].T], -1)
+
+
+@lru_cache(16)
+def _matrix(bands: int, window: int, order: int, derivative: int) -> np.ndarray:
+    fits, matrix = _weights(window, order, derivative)[0], np.zeros((bands, bands))
+    for band in range(bands):
+        first = min(max(band - window // 2, 0), bands - window)
+        matrix[first : first + window, band] = fits[band - first]
+    return matrix
 
 
 @lru_cache

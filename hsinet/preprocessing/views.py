@@ -1,14 +1,17 @@
 """The many ways of looking at a spectrum among which ``auto`` blends."""
 
 import math
+from collections.abc import Iterable
 from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hsinet.numerics.threads import side_by_side
 from hsinet.preprocessing.savitzky_golay import savitzky_golay
 from hsinet.preprocessing.scatter import snv
+from hsinet.preprocessing.step import joined
 
 MOST_BANDS = 512  # per tissue; finer spectra are averaged down to this
 _WINDOWS = {"narrow": (0.01, 5), "medium": (0.03, 9), "wide": (0.08, 17)}  # share of the bands, and the least
@@ -38,9 +41,13 @@ class View(NamedTuple):
     curved: bool  # a Matérn kernel, not a linear one
     grouped: bool = False  # allows for errors that the rows of a group share
 
+    def span(self, width: int) -> slice:
+        """Its share of a treatment's columns."""
+        first = int(self.start * width)
+        return slice(first, max(int(self.stop * width), first + 1))
+
     def columns(self, treated: Tensor) -> Tensor:
-        first = int(self.start * treated.shape[1])
-        return treated[:, first : max(int(self.stop * treated.shape[1]), first + 1)]
+        return treated[:, self.span(treated.shape[1])]
 
     def __str__(self) -> str:
         base, derivative, window = self.treatment
@@ -86,10 +93,26 @@ class Views:
         )
 
     def treated(self, x: Tensor, treatment: Treatment) -> Tensor:
-        """Treat condensed spectra (rows, bands). A wide filter leaves neighbours alike, so some are skipped."""
-        if treatment.base != "raw":
-            treat = snv if treatment.base == "snv" else _log
-            x = torch.cat([treat(part) for part in x.split(self.tissue_lengths, 1)], 1)
+        """Treat condensed spectra (rows, bands)."""
+        return self._filtered(self._based(x, treatment.base), treatment)
+
+    def all_treated(self, x: Tensor, treatments: Iterable[Treatment]) -> dict[Treatment, Tensor]:
+        """Several treatments of spectra (rows, bands) that are not yet condensed. They share their bases."""
+        condensed, coarse = self.condense(x), sorted(set(treatments) - {FINE})
+        names = sorted({treatment.base for treatment in coarse})
+        based = side_by_side(lambda base: self._based(condensed, base), names, x.device)
+        filtered = side_by_side(
+            lambda treatment: self._filtered(based[names.index(treatment.base)], treatment), coarse, x.device
+        )
+        return {FINE: x, **dict(zip(coarse, filtered, strict=True))}
+
+    def _based(self, x: Tensor, base: str) -> Tensor:
+        if base == "raw":
+            return x
+        return joined([(snv if base == "snv" else _log)(part) for part in x.split(self.tissue_lengths, 1)])
+
+    def _filtered(self, x: Tensor, treatment: Treatment) -> Tensor:
+        """A wide filter leaves neighbours alike, so some are skipped."""
         if not treatment.derivative:
             return x
         parts = []

@@ -1,6 +1,7 @@
-"""Ridge regression at many strengths at once, with the residuals of held-out folds.
+"""Ridge regression for a batch of problems, at many strengths at once, with the residuals of held-out folds.
 
-Rows come sorted by fold, and ``sizes`` counts the rows of each. No function here fits an intercept.
+Any leading axes are the batch, and the targets have them too. Rows come sorted by fold, and ``sizes`` counts the rows
+of each. No function here fits an intercept.
 """
 
 from collections.abc import Sequence
@@ -10,94 +11,164 @@ import torch
 from torch import Tensor
 
 from hsinet.numerics.pca import gram
+from hsinet.numerics.threads import CARD_BYTES
+
+_FEW_STRENGTHS = 4
+CHOLESKY_COPIES = 3  # of a matrix, for each strength
 
 
 class RidgePath(NamedTuple):
-    """Ridge fits at every strength."""
+    """Ridge fits at every strength. One too weak to be factorised has no weights, and infinite residuals."""
 
-    weights: Tensor  # (strengths, features or rows, outputs), learnt from all rows
-    residuals: Tensor  # (strengths, rows, outputs), each by a fit that left its fold out
+    weights: Tensor  # (..., strengths, features or rows, outputs), learnt from all rows
+    residuals: Tensor  # (..., strengths, rows, outputs), each by a fit that left its fold out
+
+
+def by_cholesky(matrices: Tensor, strengths: Tensor) -> bool:
+    """Whether a Cholesky factor for each strength is quicker than one eigendecomposition for all.
+
+    A GPU factorises a whole batch at once, but finds eigenvectors one matrix at a time. A CPU gains only if there
+    are few strengths.
+    """
+    if CHOLESKY_COPIES * 8 * len(strengths) * matrices.shape[-1] ** 2 > CARD_BYTES:
+        return len(strengths) == 1
+    return matrices.device.type != "cpu" or len(strengths) <= _FEW_STRENGTHS
 
 
 def dual_path(kernel: Tensor, y: Tensor, sizes: Sequence[int], strengths: Tensor) -> RidgePath:
-    """From one eigendecomposition of the kernel (rows, rows).
+    """From kernels (..., rows, rows), without refitting.
 
     With A = (K + αI)⁻¹, a fold's held-out residuals are A[fold, fold]⁻¹ (Ay)[fold]: An, Liu and Venkatesh (2007),
     Pattern Recognition 40: 2154-2162.
     """
-    values, vectors = torch.linalg.eigh(kernel)
-    inverse = 1 / (values.clamp(min=0) + strengths[:, None])
-    weights = _times(vectors, inverse[..., None] * (vectors.T @ y))
+    sizes = list(sizes)
+    if by_cholesky(kernel, strengths):
+        factors, failed = _factorised(kernel, strengths)
+        weights = _solved(factors, y[..., None, :, :], failed)
+        blocks = _inverse_blocks(factors, sizes)
+    else:
+        vectors, inverse = _decomposed(kernel, strengths)
+        weights, failed = _through(vectors, inverse, y), y.new_zeros((), dtype=torch.bool)
+        roots = inverse.sqrt()[..., None, :]
+        blocks = [gram(fold * roots) for fold in vectors.contiguous()[..., None, :, :].split(sizes, -2)]
     residuals = []
-    for fold, part in zip(
-        vectors.contiguous().split(list(sizes)), weights.split(list(sizes), 1), strict=True
-    ):
+    for block, part in zip(blocks, weights.split(sizes, -2), strict=True):
         # Not linalg.solve: on several threads, MKL's batched LU hangs or errs (pytorch/pytorch#142815).
-        factors, failed = torch.linalg.cholesky_ex(gram(fold * inverse.sqrt()[:, None]))
-        residuals.append(
-            torch.cholesky_solve(part, factors).masked_fill_(failed[:, None, None] > 0, torch.inf)
-        )
-    return RidgePath(weights, torch.cat(residuals, 1))
+        factors, pivot = torch.linalg.cholesky_ex(block)
+        failed = failed | (pivot > 0)
+        residuals.append(_solved(factors, part))
+    return RidgePath(weights, _infinite(torch.cat(residuals, -2), failed))
 
 
 def primal_path(
     features: Tensor, y: Tensor, sizes: Sequence[int], strengths: Tensor, basis: Tensor | None = None
 ) -> RidgePath:
-    """From each fold's cross-products of the features (rows, features): linear in the rows.
+    """From each fold's cross-products of the features (..., rows, features): linear in the rows.
 
-    ``basis`` (features, directions) stands for ``features @ basis`` in place of the features, without forming it.
+    ``basis`` (..., features, directions) stands for ``features @ basis`` in place of the features, without forming it.
     """
-    folds, targets = features.split(list(sizes)), y.split(list(sizes))
-    squares = torch.stack([gram(fold.T) for fold in folds])
-    products = torch.stack([fold.T @ target for fold, target in zip(folds, targets, strict=True)])
+    folds, targets = features.mT.split(list(sizes), -1), y.split(list(sizes), -2)
+    squares = torch.stack([gram(fold) for fold in folds])
+    products = torch.stack([fold @ target for fold, target in zip(folds, targets, strict=True)])
     if basis is not None:
-        squares, products = basis.T @ squares @ basis, basis.T @ products
-
-    def solve(square: Tensor, product: Tensor) -> Tensor:
-        values, vectors = torch.linalg.eigh(square)
-        inverse = 1 / (values.clamp(min=0) + strengths[:, None])
-        weights = _times(vectors, inverse[..., None] * (vectors.T @ product))
-        return weights if basis is None else _times(basis, weights)
-
-    square, product = squares.sum(0), products.sum(0)
-    residuals = [
-        target - _times(fold, solve(square - fold_square, product - fold_product))
-        for fold, target, fold_square, fold_product in zip(folds, targets, squares, products, strict=True)
-    ]
-    return RidgePath(solve(square, product), torch.cat(residuals, 1))
+        squares, products = basis.mT @ squares @ basis, basis.mT @ products
+    weights, failed = ridge_weights(_without_each(squares), _without_each(products), strengths)
+    *inner, whole = (weights if basis is None else times(basis, weights)).unbind()
+    fitted = torch.cat([times(fold.mT, fit) for fold, fit in zip(folds, inner, strict=True)], -2)
+    return RidgePath(whole, _infinite(y[..., None, :, :] - fitted, failed.any(0)))
 
 
-def ridge_solve(square: Tensor, product: Tensor, strength: Tensor) -> Tensor:
-    """``(square + strength · I)⁻¹ product`` for a single strength. ``square`` is overwritten."""
-    square.diagonal().add_(strength)
-    return torch.linalg.solve(square, product)
+def ridge_weights(squares: Tensor, products: Tensor, strengths: Tensor) -> tuple[Tensor, Tensor]:
+    """``(squares + strength · I)⁻¹ products`` (..., strengths, features, outputs), and which of them failed."""
+    if by_cholesky(squares, strengths):
+        factors, failed = _factorised(squares, strengths)
+        return _solved(factors, products[..., None, :, :], failed), failed
+    vectors, inverse = _decomposed(squares, strengths)
+    return _through(vectors, inverse, products), inverse.new_zeros(inverse.shape[:-1], dtype=torch.bool)
+
+
+def ridge_solve(squares: Tensor, products: Tensor, strength: Tensor) -> Tensor:
+    """``(squares + strength · I)⁻¹ products`` for a single strength, however weak."""
+    weights, failed = ridge_weights(squares, products, strength[None])
+    if failed.any():
+        by_axes = _through(*_decomposed(squares, strength[None]), products)
+        weights = torch.where(failed[..., None, None], by_axes, weights)
+    return weights.squeeze(-3)
 
 
 def squared_errors(residuals: Tensor, pooled: bool) -> Tensor:
-    """(candidates, outputs) from (candidates, rows, outputs). Pooled outputs, such as classes, share one sum."""
-    errors = residuals.square().sum(1)
-    return errors.sum(1, keepdim=True).expand_as(errors) if pooled else errors
+    """(..., outputs) from (..., rows, outputs). Pooled outputs, such as classes, share one sum."""
+    errors = residuals.square().sum(-2).nan_to_num(torch.inf, torch.inf)
+    return errors.sum(-1, keepdim=True).expand_as(errors) if pooled else errors
 
 
 def landmark_basis(kernel: Tensor) -> Tensor:
-    """What turns kernel values against landmarks into Nyström features, from the landmarks' own kernel.
+    """What turns kernel values against landmarks into Nyström features, from the landmarks' own kernels.
 
     Williams and Seeger (2001), NIPS 13. Directions too faint to survive squaring are left out.
     """
     values, vectors = torch.linalg.eigh(kernel)
-    kept = values > 1e-10 * values[-1].clamp(min=1e-300)
-    return vectors[:, kept] * values[kept].rsqrt()
+    kept = values > 1e-10 * values[..., -1:].clamp(min=1e-300)
+    faint = int((~kept).sum(-1).min())
+    return vectors[..., faint:] * torch.where(kept, values.rsqrt(), 0)[..., None, faint:]
 
 
 def squared_distances(x: Tensor, support: Tensor) -> Tensor:
-    """(rows, support) between centred points (rows, features) and (support, features)."""
+    """(..., rows, support) between centred points (..., rows, features) and (..., support, features)."""
     if x is support:
         products = gram(x)
-        return (products.diagonal()[:, None] + products.diagonal()).sub_(products, alpha=2).clamp_(min=0)
-    left, right = (torch.linalg.vector_norm(points, dim=1).square() for points in (x, support))
-    return (left[:, None] + right).addmm_(x, support.T, alpha=-2).clamp_(min=0)
+        left = right = products.diagonal(dim1=-2, dim2=-1).clone()
+    else:
+        products = x @ support.mT
+        left, right = (torch.linalg.vector_norm(points, dim=-1).square() for points in (x, support))
+    return products.mul_(-2).add_(left[..., None]).add_(right[..., None, :]).clamp_(min=0)
 
 
-def _times(matrix: Tensor, weights: Tensor) -> Tensor:
-    """(rows, features) times (strengths, features, outputs), as one matrix product."""
-    return torch.tensordot(matrix, weights, ([1], [1])).transpose(0, 1)
+def times(matrix: Tensor, weights: Tensor) -> Tensor:
+    """(..., rows, features) times (..., strengths, features, outputs), without a copy for each strength."""
+    abreast = matrix @ weights.transpose(-3, -2).flatten(-2)
+    return abreast.unflatten(-1, (weights.shape[-3], -1)).transpose(-3, -2)
+
+
+def _decomposed(squares: Tensor, strengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Eigenvectors, and the inverses' eigenvalues (..., strengths, size)."""
+    values, vectors = torch.linalg.eigh(squares)
+    return vectors, (values.clamp(min=0)[..., None, :] + strengths[:, None]).reciprocal_()
+
+
+def _through(vectors: Tensor, inverse: Tensor, right: Tensor) -> Tensor:
+    return times(vectors, inverse[..., None] * (vectors.mT @ right)[..., None, :, :])
+
+
+def _factorised(squares: Tensor, strengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Cholesky factors (..., strengths, size, size), and which matrices were too nearly singular to have one."""
+    shifted = torch.stack([squares] * len(strengths), -3)
+    shifted.diagonal(dim1=-2, dim2=-1).add_(strengths[:, None])
+    factors, pivot = torch.linalg.cholesky_ex(shifted.mT)  # LAPACK's own order, which saves a transposition
+    return factors, pivot > 0
+
+
+def _solved(factors: Tensor, right: Tensor, failed: Tensor | None = None) -> Tensor:
+    half = torch.linalg.solve_triangular(factors, right, upper=False)
+    solved = torch.linalg.solve_triangular(factors.mT, half, upper=True)
+    return solved if failed is None else solved.masked_fill_(failed[..., None, None], 0)
+
+
+def _inverse_blocks(factors: Tensor, sizes: list[int]) -> list[Tensor]:
+    """The diagonal blocks of (LLᵀ)⁻¹. Each is the Gram matrix of a fold's columns of L⁻¹, which begin at the fold."""
+    blocks, start, rows = [], 0, factors.shape[-1]
+    for size in sizes:
+        unit = torch.eye(rows - start, size, dtype=factors.dtype, device=factors.device)
+        blocks.append(gram(torch.linalg.solve_triangular(factors[..., start:, start:], unit, upper=False).mT))
+        start += size
+    return blocks
+
+
+def _without_each(parts: Tensor) -> Tensor:
+    """The sum of (folds, ...) less each fold in turn, and then the whole sum."""
+    total = parts.sum(0, keepdim=True)
+    return torch.cat([total - parts, total])
+
+
+def _infinite(residuals: Tensor, failed: Tensor) -> Tensor:
+    return residuals.masked_fill_(failed[..., None, None], torch.inf)

@@ -10,12 +10,18 @@ from sklearn.metrics import log_loss
 from hsinet.numerics.pca import gram
 from hsinet.numerics.threads import CPU, side_by_side
 from hsinet.preprocessing.views import Treatment, View
-from hsinet.solvers.blend import STRENGTHS, Rows, consensus, exponential_weights, fit_view, matern
+from hsinet.solvers.blend import consensus, exponential_weights
 from hsinet.solvers.probabilities import calibrate, probabilities
 from hsinet.solvers.ridge import dual_path, landmark_basis, primal_path
+from hsinet.solvers.view_ridge import STRENGTHS, Rows, fit_views, matern
 
 SIZES = [9, 3, 12, 6]
 FOLDS = [np.arange(*ends) for ends in pairwise(np.cumsum([0, *SIZES]))]
+
+
+@pytest.fixture(params=["eigh", "cholesky"])
+def factorisation(request, monkeypatch):
+    monkeypatch.setattr("hsinet.solvers.ridge.by_cholesky", lambda *_: request.param == "cholesky")
 
 
 def data(bands):
@@ -26,7 +32,7 @@ def data(bands):
 
 @pytest.mark.parametrize("bands", [5, 50])
 @pytest.mark.parametrize("route", ["dual", "primal", "landmarks"])
-def test_every_route_gives_ridge_and_its_refitted_residuals(route, bands):
+def test_every_route_gives_ridge_and_its_refitted_residuals(route, bands, factorisation):
     x, y = data(bands)
     features, targets, strengths = torch.tensor(x), torch.tensor(y), torch.tensor([0.01, 30.0]).double()
     kernel = features @ features.T
@@ -64,7 +70,7 @@ def test_large_folds_are_right_on_several_threads():
 
 @pytest.mark.parametrize(("bands", "curved"), [(4, False), (50, False), (50, True)])
 @pytest.mark.parametrize("grouped", [False, True])
-def test_a_view_is_a_gaussian_process_with_group_errors(bands, curved, grouped):
+def test_a_view_is_a_gaussian_process_with_group_errors(bands, curved, grouped, factorisation):
     x, y = data(bands)
     groups = np.arange(30) // 3
     z = (x - x.mean(0)) / x.std(0) / bands**0.5
@@ -82,7 +88,9 @@ def test_a_view_is_a_gaussian_process_with_group_errors(bands, curved, grouped):
     mix /= mix.sum(0)
 
     rows = Rows(torch.tensor(y), torch.tensor(groups), SIZES, torch.arange(30), pooled=False)
-    fitted = fit_view(View(Treatment("raw", 0, ""), 0, 1, True, curved, grouped), torch.tensor(x), rows)
+    view = View(Treatment("raw", 0, ""), 0, 1, True, curved, grouped)
+    others = [view._replace(stop=0.9, scale=False), view._replace(grouped=not grouped)]
+    fitted = fit_views([*others, view], {view.treatment: torch.tensor(x)}, rows)[-1]
     features = (torch.tensor(x) - fitted.mean) * fitted.gain
     predicted = fitted.offset + (matern(features, features) if curved else features) @ fitted.weights
     np.testing.assert_allclose(fitted.residuals, (residuals * mix).sum(0), atol=1e-5)
