@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hsinet
+from benchmarks.card import CARD, OnACard
 from hsinet.commands.settings.compose import settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.formats.bands import Bands
@@ -25,7 +25,6 @@ from hsinet.simulation.trial import simulate_trial
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
 
-CARD = torch.device("cuda")
 # The gradients of gather, index_select and repeat_interleave are made of these.
 UNREPEATABLE = {"index_add", "index_reduce", "index_copy", "scatter", "scatter_add", "scatter_reduce", "put"}
 PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward"}
@@ -50,18 +49,6 @@ JOBS = [
     ("pls", "numbers", ["model.choose_by=groups", "preprocess=msc"]),
     ("rank_head", "numbers", ["model.loss=logistic", "model.rank=1"]),
 ]
-
-
-class OnACard(TorchFunctionMode):
-    """Every tensor names the GPU as its device, and what is sent there stays on the CPU."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func == torch.Tensor.device.__get__:
-            return CARD
-        args = [CPU if value is CARD else value for value in args]
-        return func(
-            *args, **{name: CPU if value is CARD else value for name, value in (kwargs or {}).items()}
-        )
 
 
 class Operations(TorchDispatchMode):
