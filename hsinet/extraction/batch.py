@@ -197,7 +197,7 @@ class Extraction:
         source, scan = self.record.sources[name], scan or self.scan(name)
         found = self.recipe.segment(source, scan, corrections)
         rows = image_rows(source, scan, found, corrections, draw)
-        return Measured(found, joined(self.record, {name: rows}, {}).table, rows.notes), rows
+        return Measured(found, joined(self.record, {name: rows}, {}, every_band=True).table, rows.notes), rows
 
     def _stamp(self, name: str) -> str:
         if self.table is None:

@@ -9,7 +9,9 @@ import numpy as np
 from hsinet.errors import InputError, some
 from hsinet.formats.bands import Bands
 from hsinet.formats.cubes.cube import Header
-from hsinet.formats.cubes.envi import writing_envi
+from hsinet.formats.cubes.envi import PLACE_FIELDS, writing_envi
+from hsinet.formats.cubes.files import open_cube
+from hsinet.formats.cubes.tiff import write_geotiff
 from hsinet.imaging.means import bridge_gaps
 from hsinet.imaging.pixel_maps import PixelMap
 from hsinet.imaging.regions import Segmentation
@@ -18,14 +20,6 @@ from hsinet.models.inference.predictor import PixelModel, Predictor
 from hsinet.parallel.launcher import cores, local
 from hsinet.progress import progress
 
-_PLACE_FIELDS = (
-    "map info",
-    "coordinate system string",
-    "projection info",
-    "pixel size",
-    "x start",
-    "y start",
-)
 _SAMPLE_LINES = 8
 
 
@@ -69,8 +63,11 @@ def tissue_maps(model: Predictor, scan: Scan, found: Segmentation) -> Iterator[t
 
 
 def write_map(file: Path, scan: Scan, maps: Sequence[PixelMap], names: list[str], header: Header) -> None:
-    """Write the layers as an ENVI cube, which lies where the scan's ``header`` says that the scan does."""
-    fields = {key: value for key, value in header.fields.items() if key in _PLACE_FIELDS}
+    """Write the layers as an ENVI cube, which lies where the scan's ``header`` says that the scan does.
+
+    A GeoTIFF's map is also written as one, since ENVI's header cannot name every coordinate system.
+    """
+    fields = {key: value for key, value in header.fields.items() if key in PLACE_FIELDS}
     fields |= {"band names": names, "data ignore value": "nan"}
 
     def layers(lines: slice) -> np.ndarray:
@@ -83,3 +80,6 @@ def write_map(file: Path, scan: Scan, maps: Sequence[PixelMap], names: list[str]
         for piece in pool.map(layers, spans):
             advance(1)
             append(piece)
+    if header.geotags:
+        values = open_cube(file.with_suffix(".img")).values()
+        write_geotiff(file.with_suffix(".tif"), values, names, header.geotags)

@@ -8,7 +8,7 @@ import numpy as np
 from hsinet.errors import InputError
 from hsinet.extraction.settings import ExtractSettings
 from hsinet.formats.cubes.files import open_cube
-from hsinet.formats.scan_files import ScanFiles
+from hsinet.formats.scan_files import ScanFiles, darks_beside
 from hsinet.formats.spectrometers import read_spectra
 from hsinet.formats.stored.corrections import Corrections
 from hsinet.formats.stored.extract_record import ScanRows
@@ -74,7 +74,10 @@ class Recipe:
         values = np.array(
             [[np.interp(wavelengths, spectrum.wavelengths, spectrum.values)] for spectrum in spectra]
         )
-        facts = [{"region": str(i) if len(spectra) > 1 else ""} for i in range(1, len(spectra) + 1)]
+        facts = [
+            {**spectrum.facts, "region": str(i) if len(spectra) > 1 else ""}
+            for i, spectrum in enumerate(spectra, 1)
+        ]
         notes = list(dict.fromkeys(note for spectrum in spectra for note in spectrum.notes))
         return ScanRows(facts, values, [""], wavelengths, first.quantity, notes)
 
@@ -100,7 +103,7 @@ def image_rows(
         notes.append("Saturated pixels are left out, and counted in saturated_pixels.")
     if means.dead.any():
         notes.append(
-            "Dead or missing pixels are left out of the bands that they lack, and counted in dead_pixels."
+            "Dead, transparent or missing pixels are left out of the bands that they lack, and counted in dead_pixels."
         )
     if corrections.verdict == "rejected":
         spectra[:] = np.nan
@@ -124,7 +127,8 @@ def content_digest(source: ScanFiles) -> str:
 def file_states(source: ScanFiles) -> list[tuple[str, int, int]]:
     """The name, size and time of every file that the scan's rows depend on."""
     files = []
-    for file in (source.file, source.white, source.dark, source.mask):
+    darks = [file for _, file in darks_beside(source.white) if file != source.dark] if source.white else []
+    for file in (source.file, source.white, source.dark, source.mask, *darks):
         if file and file.is_file():
             try:
                 files += [(cube := open_cube(file)).header.file, cube.data]

@@ -41,8 +41,13 @@ class Extracted:
         return "\n  ".join([f"{len(reasons)} file{'s' * (len(reasons) > 1)} could not be used:", *reasons])
 
 
-def joined(record: Record, done: Mapping[str, ScanRows], failed: Mapping[str, str]) -> Extracted:
-    """Scans that cannot share a table with the most of the others join the failures."""
+def joined(
+    record: Record, done: Mapping[str, ScanRows], failed: Mapping[str, str], every_band: bool = False
+) -> Extracted:
+    """Scans that cannot share a table with the most of the others join the failures.
+
+    Bands that hold no data are left out, unless ``every_band`` is asked for.
+    """
     failures = dict(failed)
     scans = {name: done[name] for name in record.sources if name in done}
     pattern, parts = IdPattern(record.id_pattern) if record.id_pattern else None, {}
@@ -74,18 +79,32 @@ def joined(record: Record, done: Mapping[str, ScanRows], failed: Mapping[str, st
         if not np.array_equal(rows.wavelengths, wavelengths):
             values = np.apply_along_axis(partial(np.interp, wavelengths, rows.wavelengths), 2, values)
             said["Spectra are interpolated to the wavelengths that the scans share."].append(name)
-        spectra.append(values.reshape(len(values), -1))
+        spectra.append(values)
         for note in rows.notes:
             said[note].append(name)
+    block = np.concatenate(spectra)
+    if not every_band and (lacking := _lacking_bands(block)).any():
+        listed = some(Bands.of(wavelengths[lacking]).headers)
+        said[f"{lacking.sum()} bands are left out, as scans have no data in them: {listed}."] = list(scans)
+        block, wavelengths = block[..., ~lacking], wavelengths[~lacking]
     first = next(iter(scans.values()))
     headers = [header for tissue in first.tissues for header in Bands.of(wavelengths, tissue).headers]
-    table = pd.concat([pd.DataFrame(facts), pd.DataFrame(np.concatenate(spectra), columns=headers)], axis=1)
+    table = pd.concat(
+        [pd.DataFrame(facts), pd.DataFrame(block.reshape(len(block), -1), columns=headers)], axis=1
+    )
     summary = (
         f"Read {len(scans)} of {len(record.sources)} files into {len(table)} row{'s' * (len(table) != 1)}: "
         f"{first.quantity}, {len(wavelengths)} bands from {wavelengths[0]:g} to {wavelengths[-1]:g} nm."
     )
     notes = [note if len(names) == len(scans) else f"{some(names)}: {note}" for note, names in said.items()]
     return Extracted(table, failures, [summary, *record.notes, *notes])
+
+
+def _lacking_bands(spectra: np.ndarray) -> np.ndarray:
+    """Of (rows, tissues, bands), the bands that any spectrum lacks; if those are over half, that all lack."""
+    gaps = np.isnan(spectra).reshape(-1, spectra.shape[2])
+    gaps = gaps[~gaps.all(axis=1)]
+    return gaps.any(axis=0) if gaps.any(axis=0).mean() <= 0.5 else gaps.all(axis=0)
 
 
 def _common_axis(record: Record, scans: Mapping[str, ScanRows]) -> tuple[np.ndarray, dict[str, str]]:

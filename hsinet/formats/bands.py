@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+SHORTEST_NM = 180
+
 
 @dataclass(frozen=True, eq=False)
 class Bands:
@@ -35,9 +37,13 @@ class Bands:
 
     @property
     def headers(self) -> list[str]:
-        """Column names as hsinet writes them: ``1069.5`` or ``heartwood_1069.5``."""
+        """Column names as hsinet writes them: ``1069.5`` or ``heartwood_1069.5``; ``band_7`` if numbered."""
         pairs = zip(self.tissue, self.wavelengths, strict=True)
-        unit = (
-            "nm" if (self.wavelengths > 3000).any() else ""
-        )  # bare numbers that large look like wavenumbers
-        return [f"{tissue}_{nm:.10g}{unit}" if tissue else f"{nm:.10g}{unit}" for tissue, nm in pairs]
+        numbered = "band_" if are_numbered(self.wavelengths) else ""
+        unit = "nm" if (self.wavelengths > 3000).any() and not numbered else ""  # bare, they look like cm⁻¹
+        return [f"{tissue}{'_' if tissue else ''}{numbered}{nm:.10g}{unit}" for tissue, nm in pairs]
+
+
+def are_numbered(wavelengths: np.ndarray) -> bool:
+    """Whether these are the numbers of bands whose wavelengths are unknown."""
+    return bool(len(wavelengths) and wavelengths.min() < SHORTEST_NM and not (wavelengths % 1).any())

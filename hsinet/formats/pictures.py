@@ -6,21 +6,44 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from hsinet.errors import InputError
-from hsinet.formats.cubes.files import header_of, open_cube
+from hsinet.formats.cubes.files import is_cube, open_cube
+from hsinet.formats.cubes.tiff import TIFF_SUFFIXES, open_tiff, unseen_by_pillow
+from hsinet.formats.missing import FILL
 
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
 COLOUR_WAVELENGTHS = np.array([465.0, 550.0, 610.0])  # nominal nm of blue, green and red
 MOST_PICTURE_PIXELS = 80_000_000
 
 
-def read_photograph(file: Path) -> np.ndarray:
-    """(lines, samples, 3) blue, green and red, upright. Unsigned integers whose largest value is white."""
+def read_photograph(file: Path) -> tuple[np.ndarray, int]:
+    """(lines, samples, 3) blue, green and red, upright, and the value of white. ``FILL`` where transparent."""
+    if file.suffix.lower() in TIFF_SUFFIXES and (white := unseen_by_pillow(file)):
+        cube = open_tiff(file)
+        if cube.header.shape[0] * cube.header.shape[1] > MOST_PICTURE_PIXELS:
+            raise _too_large(file)
+        values = np.broadcast_to(cube.values(), (*cube.header.shape[:2], 3))[..., ::-1]
+        return _without(values, (values == cube.header.ignore).all(axis=2)), white
     picture = _opened(file)
     if picture.mode.startswith("I;16"):
-        return np.repeat(np.asarray(picture)[..., None], 3, axis=2)
+        values = np.repeat(np.asarray(picture)[..., None], 3, axis=2)
+        return _without(values, values[..., 0] == picture.info.get("transparency")), 2**16 - 1
     if picture.mode in ("I", "F"):
         raise InputError(f"{file} holds 32-bit values, whose white is unknown. Save it with 8 or 16 bits.")
-    return np.asarray(picture.convert("RGB"))[..., ::-1]
+    if not picture.has_transparency_data:
+        return np.asarray(picture.convert("RGB"))[..., ::-1], 255
+    values = np.asarray(picture.convert("RGBA"))
+    return _without(values[..., 2::-1], values[..., 3] < 128), 255
+
+
+def _without(values: np.ndarray, hidden: np.ndarray) -> np.ndarray:
+    if hidden.any():
+        values = values.astype(np.promote_types(values.dtype, np.int16))
+        values[hidden] = FILL
+    return values
+
+
+def _too_large(file: Path) -> InputError:
+    return InputError(f"{file} has over {MOST_PICTURE_PIXELS:,} pixels. Save a smaller copy.")
 
 
 def read_labels(file: Path) -> np.ndarray:
@@ -37,7 +60,7 @@ def read_labels(file: Path) -> np.ndarray:
             )  # its stated shape is checked first
         except (ValueError, EOFError) as error:
             raise InputError(f"{file} is not a plain NumPy array: {error}") from error
-    elif header_of(file):
+    elif is_cube(file):
         labels = open_cube(file).values()
     elif file.suffix.lower() in (".jpg", ".jpeg"):
         raise InputError(f"{file} is a JPEG, which blurs labels into one another. Save the labels as PNG.")
@@ -64,6 +87,6 @@ def _opened(file: Path) -> Image.Image:
                 raise Image.DecompressionBombError
             return ImageOps.exif_transpose(picture)
     except Image.DecompressionBombError:
-        raise InputError(f"{file} has over {MOST_PICTURE_PIXELS:,} pixels. Save a smaller copy.") from None
+        raise _too_large(file) from None
     except (OSError, SyntaxError) as error:
         raise InputError(f"{file} cannot be read as a picture ({error}). Save or copy it again.") from error

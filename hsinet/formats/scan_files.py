@@ -6,14 +6,16 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from hsinet.errors import InputError, some
-from hsinet.formats.cubes.files import DATA_SUFFIXES, header_of, open_cube
+from hsinet.formats.cubes.files import DATA_SUFFIXES, header_of, is_cube, open_cube
+from hsinet.formats.cubes.tiff import TIFF_SUFFIXES
 from hsinet.formats.pictures import PICTURE_SUFFIXES
 from hsinet.formats.scan_names import reference_key, reference_role, scan_name, unique_names
-from hsinet.formats.spectrometers import is_spectrometer_file
+from hsinet.formats.spectrometers import is_spectrometer_file, is_text_spectrum
+from hsinet.formats.spectrometers.unread import UNREAD
 
 _MASK_ENDINGS = ("_mask", "-mask", ".mask", "_labels")
 _MASK_SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".npy", ".hdr")
@@ -49,7 +51,7 @@ def find_scans(
         files.pop((header_of(file) or file).resolve(), None)
     listed = {file: scan_name(file).lower() for file in files.values()}
     present = {(file.parent, name) for file, name in listed.items()}
-    references = [file for file, name in listed.items() if header_of(file) and reference_role(name)]
+    references = [file for file, name in listed.items() if reference_role(name) and is_cube(file)]
     derived = [file for file, name in listed.items() if _is_derived(file, name, present, given["mask"])]
     set_aside = {*references, *derived}
     scans = [file for file in listed if file not in set_aside]
@@ -77,6 +79,19 @@ def find_scans(
     return sources, notes
 
 
+def darks_beside(white: Path) -> list[tuple[str, Path]]:
+    """The darks that are named like a white reference, with their roles: ``whitedark`` first, then ``dark``."""
+    _, scan = reference_role(scan_name(white)) or ("", "")
+    found = _darks_in(white.parent, white.parent.stat().st_mtime_ns) if white.is_file() else {}
+    return [(role, found[role, scan]) for role in ("whitedark", "dark") if (role, scan) in found]
+
+
+@lru_cache(maxsize=8)
+def _darks_in(folder: Path, changed: int) -> References:
+    files = filter(is_cube, sorted(folder.glob("*[dD][aA][rR][kK]*")))
+    return {role: header_of(file) or file for file in files if (role := reference_role(scan_name(file)))}
+
+
 def _existing(flag: str, file: Path | str | None) -> Path | None:
     if file is None:
         return None
@@ -86,15 +101,16 @@ def _existing(flag: str, file: Path | str | None) -> Path | None:
 
 
 def _kind(file: Path) -> str:
-    if header_of(file):
+    if is_cube(file):
         return "cube"
     if file.suffix.lower() in PICTURE_SUFFIXES:
         return "photograph"
-    return "spectrometer" if is_spectrometer_file(file) else "cube"
+    lost = file.suffix.lower() in DATA_SUFFIXES and not header_of(file) and not is_text_spectrum(file)
+    return "cube" if lost and file.suffix.lower() != ".sli" else "spectrometer"
 
 
 def _expanded(named: Path, notes: list[str]) -> Iterator[Path]:
-    """A file as it is. Of a folder, its cubes and spectrometer files; failing those, its photographs."""
+    """A file as it is. Of a folder, its cubes and spectrometer files; failing those, its commonest other kind."""
     path = Path(os.path.abspath(named))  # noqa: PTH100  (a link keeps its own name and neighbours)
     if not path.exists() and (matches := sorted(glob.glob(str(named)))):  # noqa: PTH207  (no shell on Windows)
         for match in matches:
@@ -113,11 +129,17 @@ def _expanded(named: Path, notes: list[str]) -> Iterator[Path]:
         elif header_of(file):
             continue
         elif suffix in PICTURE_SUFFIXES:
-            kinds["picture"].append(file)
+            kinds["measured" if is_cube(file) else "picture"].append(file)
+        elif suffix == ".mat" or suffix in UNREAD:  # these lie beside scans as often as they are scans
+            kinds["foreign"].append(file)
         else:  # a data file that has lost its header is a scan that fails, not one to pass over
             lost = suffix in DATA_SUFFIXES and suffix not in ("", ".dat", ".bin")
             kinds["measured" if lost or is_spectrometer_file(file) else "other"].append(file)
-    yield from kinds.pop("measured", None) or kinds.pop("picture", [])
+    if not kinds["measured"]:
+        for file in kinds.pop("other", []):
+            kinds["text" if is_text_spectrum(file) else "other"].append(file)
+        kinds["measured"] = kinds.pop(max(("picture", "text", "foreign"), key=lambda kind: len(kinds[kind])))
+    yield from kinds.pop("measured")
     if passed := [file.name for files in kinds.values() for file in files]:
         notes.append(f"Passed over in {named}: {some(passed)}.")
 
@@ -138,8 +160,11 @@ def _is_derived(file: Path, name: str, present: set[tuple[Path, str]], mask: Pat
 def _references_in(folder: Path, listed: list[Path]) -> tuple[References, set[str]]:
     """A folder's references, and its scans' keys. A bare ``white`` or ``dark`` counts only if listed."""
     references, scans = {}, set()
-    named = {header_of(file) for file in listed}
-    for file in sorted(folder.glob("*.[hH][dD][rR]")):
+    named = {header_of(file) or file for file in listed}
+    for file in sorted(folder.glob("*")):
+        suffix = file.suffix.lower()
+        if suffix != ".hdr" and (suffix not in TIFF_SUFFIXES or header_of(file) or not is_cube(file)):
+            continue
         name = scan_name(file)
         if not (role := reference_role(name)):
             scans.add(reference_key(name))

@@ -47,7 +47,7 @@ class Means:
         if not isinstance(usable := scan.usable(raw), bool):
             steady &= usable.all(axis=(0, 2))
         small = raw.dtype.itemsize <= 2 and len(raw) < 2**15
-        with np.errstate(invalid="ignore"):
+        with np.errstate(invalid="ignore", over="ignore"):
             mean = scan.scaled(raw.sum(axis=0, dtype=np.int32 if small else np.float64) / len(raw))
         self._add(mean[steady], labels[0, steady], len(raw))
         labels[:, steady] = 0

@@ -1,20 +1,17 @@
 """Open a cube with its references, or a photograph, as a calibrated scan."""
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.formats.cubes.cube import Cube, Header
-from hsinet.formats.cubes.files import header_of, open_cube
+from hsinet.formats.cubes.cube import Header
+from hsinet.formats.cubes.exposure import exposure_difference
+from hsinet.formats.cubes.files import is_cube, open_cube
 from hsinet.formats.pictures import COLOUR_WAVELENGTHS, PICTURE_SUFFIXES, read_photograph
+from hsinet.imaging.references import dark_level, white_signal
 from hsinet.imaging.scan import Columns, Scan
-
-_CAMERA_CEILINGS = (2**12 - 1, 2**14 - 1)  # headers seldom say that 16 bits hold fewer
-_EXPOSURE_FIELDS = ("integrationtime", "tint", "tint1", "tint2", "shutter")  # PSI, Specim, Resonon
-_MOST_MAPPED = 400_000_000  # bytes that stay mapped between passes; a larger file is let go piece by piece
 
 
 def open_scan(
@@ -28,23 +25,32 @@ def open_scan(
 ) -> Scan:
     """Reflectance is ``(raw − dark) / (white − dark)``, with each reference averaged over its lines.
 
+    Each cube's own gains and offsets come first, and a white of another exposure is brought to the scan's.
     ``wavelengths`` is the lowest and highest nm to keep. ``saturation`` and ``scale`` are the stored values
     of a full detector and of reflectance 1, for headers that do not give them.
     """
     file = Path(file)
-    if file.suffix.lower() in PICTURE_SUFFIXES and not header_of(file):
+    if file.suffix.lower() in PICTURE_SUFFIXES and not is_cube(file):
         return _photograph(file)
     cube = open_cube(file)
     header, kept = cube.header, _kept_bands(cube.header, wavelengths)
-    scale = scale or header.scale
-    scan = _uncalibrated(cube, kept, saturation)
+    scan = Scan.uncalibrated(cube, kept, saturation)
+    scale = header.reflectance_scale(scale)
+    gains = np.ones(header.shape[2]) if header.gains is None else np.where(header.gains, header.gains, np.nan)
+
+    def per_element(values: np.ndarray) -> np.ndarray:
+        """(samples, kept bands), in the scene's memory order so that calibration runs along it."""
+        spread = np.broadcast_to(values, header.shape[1:])[:, kept]
+        return np.array(spread, np.float32, order="C" if header.interleave == "bip" else "F")
+
     if scale not in (None, 1):
         scan.suspects = ()
-    if dark:
-        scan.dark = _reference(dark, header, kept, saturation)
+    level = dark_level(dark, header, saturation)
+    if dark or np.any(header.offsets):
+        scan.dark = per_element((level - header.offsets) / gains)
     if white:
-        signal = _reference(white, header, kept, saturation) - (0 if scan.dark is None else scan.dark)
-        live = signal > 0
+        signal = per_element(white_signal(white, level, header, saturation, scan.notes) / gains)
+        live = signal * np.sign(gains[kept]) > 0
         if live.mean() < 0.25:
             raise InputError(
                 f"The white reference {white} is saturated or no brighter than the dark in "
@@ -52,80 +58,21 @@ def open_scan(
                 "scan the white again."
             )
         scan.gain = np.divide(1, signal, out=np.full_like(signal, np.nan), where=live)
-        scan.quantity = "reflectance"
-        scan.suspects = [ceiling for ceiling in scan.suspects if ceiling >= signal[live].max()]
-        exposed = open_cube(white).header.fields
-        if any(
-            exposed.get(key, value) != value for key in _EXPOSURE_FIELDS if (value := header.fields.get(key))
-        ):
-            scan.notes.append(
-                "The white reference had another exposure time, so reflectance is off by their ratio."
-            )
+        if not exposure_difference(
+            header, open_cube(white).header
+        ):  # else the white may well be off the scale
+            scan.suspects = [ceiling for ceiling in scan.suspects if ceiling >= signal[live].max()]
         if not dark:
             scan.notes.append("There is no dark reference: it is taken as zero.")
-    elif scale:
-        scan.gain = np.broadcast_to(np.float32(1 / scale), (header.shape[1], len(scan.wavelengths)))
+    elif scale or header.gains is not None:
+        scan.gain = per_element(gains / (scale or 1))
+    if white or scale:
         scan.quantity = "reflectance"
     else:
         scan.notes.append("There is no white reference: values are relative, not reflectance.")
     if header.bad_bands:
         scan.notes.append(f"{len(header.bad_bands)} bands that the header marks as bad are left out.")
     return scan
-
-
-def _uncalibrated(cube: Cube, kept: Columns, saturation: float | None) -> Scan:
-    header, counts = cube.header, cube.header.dtype.kind in "ui"
-    declared = saturation or header.ceiling
-    return Scan(
-        header.file,
-        cache(cube.values) if header.file_size <= _MOST_MAPPED else cube.values,
-        header.wavelengths[kept],
-        "relative",
-        kept,
-        ceiling=declared or (np.iinfo(header.dtype).max if counts else None),
-        suspects=_CAMERA_CEILINGS if counts and not declared else (),
-        ignore=header.ignore,
-        notes=list(header.notes),
-    )
-
-
-def _reference(file: Path | str, scene: Header, kept: Columns, saturation: float | None) -> np.ndarray:
-    """The (samples, bands) mean over lines, in the scene's memory order so that calibration runs along it."""
-    cube = open_cube(file)
-    header = cube.header
-    if header.shape[1:] != scene.shape[1:]:
-        raise InputError(
-            f"The reference {header.file} is {header.shape} in lines, samples and bands, but {scene.file} is "
-            f"{scene.shape}. Samples and bands must agree: use a reference with the scan's crop and binning."
-        )
-    if (header.scale or 1) != (scene.scale or 1):
-        raise InputError(
-            f"{scene.file} and the reference {header.file} declare different reflectance scale factors. "
-            "A cube that is calibrated already needs no references."
-        )
-    numbered = np.array_equal(header.wavelengths, np.arange(1, header.shape[2] + 1))
-    if not numbered and (gap := np.abs(header.wavelengths - scene.wavelengths).max()) > 0.5:
-        raise InputError(
-            f"The wavelengths of the reference {header.file} differ from those of {scene.file} by up to "
-            f"{gap:.3g} nm. Use a reference from the same camera and settings."
-        )
-    changed = cube.data.stat()
-    mean = _line_mean(header, cube.data, saturation, (changed.st_mtime_ns, changed.st_ctime_ns))
-    return np.array(mean[:, kept], order="C" if scene.interleave == "bip" else "F")
-
-
-@lru_cache(maxsize=4)
-def _line_mean(header: Header, data: Path, saturation: float | None, changed: object) -> np.ndarray:
-    """NaN where no line has a usable value. A batch reads a reference once, unless it has ``changed``."""
-    scan = _uncalibrated(Cube(header, data), slice(None), saturation)
-    total, count = 0.0, 0
-    for lines in scan.spans():
-        raw = scan.raw(lines)
-        usable = scan.usable(raw)
-        total = total + raw.sum(axis=0, dtype=np.float64, where=usable)
-        count = count + (len(raw) if usable is True else np.sum(usable, axis=0))
-    with np.errstate(invalid="ignore"):
-        return np.divide(total, count).astype(np.float32)
 
 
 def _kept_bands(header: Header, limits: Sequence[float] | None) -> Columns:
@@ -143,6 +90,6 @@ def _kept_bands(header: Header, limits: Sequence[float] | None) -> Columns:
 
 
 def _photograph(file: Path) -> Scan:
-    values = read_photograph(file)
-    gain = np.broadcast_to(np.float32(1 / np.iinfo(values.dtype).max), values.shape[1:])
+    values, white = read_photograph(file)
+    gain = np.broadcast_to(np.float32(1 / white), values.shape[1:])
     return Scan(file, lambda: values, COLOUR_WAVELENGTHS, "colour", gain=gain)

@@ -3,15 +3,20 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from hsinet.formats.cubes.cube import Cube
+from hsinet.formats.missing import missing_values
+
 PIECE_VALUES = 4_000_000
 CACHED_VALUES = 400_000  # float32 values that stay in the cache
 _TRUE_COLOUR = (640.0, 550.0, 465.0)
+_CAMERA_CEILINGS = (2**12 - 1, 2**14 - 1)  # headers seldom say that 16 bits hold fewer
+_MOST_MAPPED = 400_000_000  # bytes that stay mapped between passes; a larger file is let go piece by piece
 Columns = slice | np.ndarray
 
 
@@ -28,8 +33,8 @@ class Scan:
 
     Values are ``(stored − dark) · gain`` in float32. Make one with ``open_scan`` or ``Scan.of``.
 
-    NaN marks what cannot be used: a dead detector element, the file's ignore value, and all the bands of a
-    pixel that is saturated in one of those read.
+    NaN marks what cannot be used: a dead detector element, a value that stands for no data, and all the
+    bands of a pixel that is saturated in one of those read.
     """
 
     file: Path
@@ -50,6 +55,23 @@ class Scan:
     ) -> "Scan":
         """A scan of a (lines, samples, bands) array in memory."""
         return cls(Path("array"), lambda: values, np.asarray(wavelengths, dtype=float), quantity)
+
+    @classmethod
+    def uncalibrated(cls, cube: Cube, kept: Columns, saturation: float | None) -> "Scan":
+        """A scan of a cube's stored values. ``saturation`` is that of a full detector, if it is known."""
+        header, counts = cube.header, cube.header.dtype.kind in "ui"
+        declared = saturation or header.ceiling
+        return cls(
+            header.file,
+            cache(cube.values) if header.file_size <= _MOST_MAPPED else cube.values,
+            header.wavelengths[kept],
+            "relative",
+            kept,
+            ceiling=declared or (np.iinfo(header.dtype).max if counts else None),
+            suspects=_CAMERA_CEILINGS if counts and not declared else (),
+            ignore=header.ignore,
+            notes=list(header.notes),
+        )
 
     @cached_property
     def shape(self) -> tuple[int, int]:
@@ -131,11 +153,10 @@ class Scan:
         self, raw: np.ndarray, samples: Columns = slice(None), bands: Columns = slice(None)
     ) -> np.ndarray:
         """Values of (..., bands) stored numbers that came from these samples and bands of the detector."""
-        values = self.scaled(raw.astype(np.float32), samples, bands)
-        if self.ignore is not None:
-            values[raw == self.ignore] = np.nan
-        if raw.dtype.kind == "f" and (endless := np.isinf(values)).any():
-            values[endless] = np.nan
+        with np.errstate(over="ignore", invalid="ignore"):  # a fill value may be the largest float
+            values = self.scaled(raw.astype(np.float32), samples, bands)
+        if (missing := missing_values(raw, self.ignore)) is not None:
+            values[missing] = np.nan
         if (saturated := self.saturated(raw, samples, bands)) is not None:
             values[saturated] = np.nan
         return values
@@ -169,10 +190,8 @@ class Scan:
         usable: np.ndarray | bool = True
         if (full := self._full(raw)) is not None:
             usable = ~full
-        if self.ignore is not None and not (known := raw != self.ignore).all():
-            usable = usable & known
-        if raw.dtype.kind == "f" and not (finite := np.isfinite(raw)).all():
-            usable = usable & finite
+        if (missing := missing_values(raw, self.ignore)) is not None:
+            usable = usable & ~missing
         return usable
 
     def _full(self, raw: np.ndarray) -> np.ndarray | None:

@@ -4,7 +4,7 @@ import io
 import math
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
 import matplotlib
@@ -14,6 +14,7 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from hsinet.imaging.colours import COLOURS
 from hsinet.models.inference.predictor import PixelModel
+from hsinet.report.plot import font_for
 
 SIDE = 900  # the most pixels of a map's longer side
 _SHADES, _BLANK, _PAPER, _INK = 253, 253, 254, 255  # palette entries: the scale's come first
@@ -75,7 +76,7 @@ def value_picture(values: np.ndarray, title: str, limits: tuple[float, float] | 
         if low <= tick <= high:
             y = _TITLE + (high - tick) / (high - low) * (height - 1)
             pen.line([left + 20, y, left + 25, y], _INK)
-            pen.text((left + 29, y), f"{tick:.8g}", _INK, _font(), anchor="lm")
+            _write(pen, left + 29, y, f"{tick:.8g}")
     return _png(picture)
 
 
@@ -91,7 +92,7 @@ def class_picture(probabilities: np.ndarray, title: str, classes: Sequence[str])
     for i, name in enumerate(classes):
         y = _TITLE + i * _ROW
         pen.rectangle([left, y, left + 16, y + 16], i % _SHADES)
-        pen.text((left + 24, y + 8), " ".join(name.split()), _INK, _font(), anchor="lm")
+        _write(pen, left + 24, y + 8, " ".join(name.split()))
     return _png(picture)
 
 
@@ -100,21 +101,30 @@ def _framed(entries: np.ndarray, colours: np.ndarray, title: str, rows: int) -> 
     zoom, title = max(1, SIDE // max(entries.shape)), " ".join(title.split())
     entries = entries.astype(np.uint8).repeat(zoom, axis=0).repeat(zoom, axis=1)
     height, width = entries.shape
+    shown, font = _lettered(title)
     size = (
-        max(width + _KEY, round(_font().getlength(title))) + 2 * _MARGIN,
+        max(width + _KEY, round(font.getlength(shown))) + 2 * _MARGIN,
         max(height, rows * _ROW) + _TITLE + _MARGIN,
     )
     picture, palette = Image.new("P", size, _PAPER), np.zeros((256, 3), np.uint8)
     palette[: len(colours)], palette[_BLANK], palette[_PAPER] = colours, 225, 255
     picture.putpalette(palette.tobytes())
     picture.paste(Image.frombytes("P", (width, height), entries.tobytes()), (_MARGIN, _TITLE))
-    ImageDraw.Draw(picture).text((_MARGIN, _TITLE / 2), title, _INK, _font(), anchor="lm")
+    _write(ImageDraw.Draw(picture), _MARGIN, _TITLE / 2, title)
     return picture, width + 2 * _MARGIN
 
 
-@cache
-def _font() -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), 15)
+def _write(pen: ImageDraw.ImageDraw, x: float, y: float, text: str) -> None:
+    shown, font = _lettered(text)
+    pen.text((x, y), shown, _INK, font, anchor="lm")
+
+
+@lru_cache(maxsize=256)
+def _lettered(text: str) -> tuple[str, ImageFont.FreeTypeFont]:
+    """The text and a font for it. Where this machine has none, the letters' codes tell names apart."""
+    if font := font_for(text):
+        return text, ImageFont.truetype(font, 15)
+    return _lettered(text.encode("ascii", "backslashreplace").decode())
 
 
 def _png(picture: Image.Image) -> bytes:

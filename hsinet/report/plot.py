@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hsinet.imaging.colours import COLOURS
@@ -20,6 +21,8 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "font.size": 10,
     "legend.frameon": False,
+    "svg.fonttype": "none",  # text stays text, for the browser to set
+    "svg.hashsalt": "hsinet",
     "text.parse_math": False,  # a family called $x$ is not a formula
 }
 
@@ -31,10 +34,12 @@ class Plot:
     caption: str
     wide: bool = False
     png: bytes = b""
+    svg: bytes = b""  # shown instead, if the figure has letters that only the reader's own fonts hold
 
     @property
     def data_url(self) -> str:
-        return "data:image/png;base64," + base64.b64encode(self.png).decode()
+        kind = "svg+xml" if self.svg else "png"
+        return f"data:image/{kind};base64," + base64.b64encode(self.svg or self.png).decode()
 
 
 @contextmanager
@@ -42,6 +47,7 @@ def drawing(plot: Plot, height: float = 3.4) -> Iterator["Axes"]:
     """Yield axes in the house style; on leaving, ``plot`` holds the picture. ``height`` is in inches."""
     import matplotlib
     from matplotlib.figure import Figure
+    from matplotlib.text import Text
 
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
@@ -49,4 +55,40 @@ def drawing(plot: Plot, height: float = 3.4) -> Iterator["Axes"]:
         yield figure.add_subplot()
         picture = io.BytesIO()
         figure.savefig(picture, format="png", metadata={"Software": None}, pil_kwargs={"compress_level": 3})
-    plot.png = picture.getvalue()
+        plot.png = picture.getvalue()
+        if not _covers(_house_font(), "".join(text.get_text() for text in figure.findobj(Text))):
+            for axes in figure.axes:
+                for points in axes.collections:
+                    points.set_rasterized(True)
+            figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+            plot.svg = picture.getvalue()
+
+
+def font_for(text: str) -> str | None:
+    """The file of a font that has all these letters: the house font, or one of this machine's, if there is any."""
+    from matplotlib.font_manager import findSystemFonts
+
+    if _covers(_house_font(), text):
+        return _house_font()
+    plain_first = sorted(findSystemFonts(), key=lambda file: ("Bold" in file, "Sans" not in file, file))
+    return next((file for file in plain_first if _covers(file, text)), None)
+
+
+def _house_font() -> str:
+    import matplotlib
+
+    return str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
+
+
+def _covers(font: str, text: str) -> bool:
+    from matplotlib.ft2font import FT2Font
+
+    if text.isascii():
+        return True
+    try:
+        face = FT2Font(font)
+    except (OSError, RuntimeError):
+        return False
+    return face.scalable and all(
+        face.get_char_index(ord(letter)) for letter in set(text) if letter.isprintable()
+    )

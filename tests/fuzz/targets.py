@@ -1,20 +1,25 @@
 """Each parser, with small valid files to mutate."""
 
+import io
 import struct
 from contextlib import suppress
 
 import numpy as np
+import tifffile
+from scipy.io import savemat
 
 from hsinet.errors import InputError
-from hsinet.formats.cubes.files import read_header
+from hsinet.formats.cubes.files import is_cube, read_header
 from hsinet.formats.spectrometers import read_spectra
 from hsinet.formats.stored.centroids import Centroids, read_centroids, write_centroids
 from hsinet.formats.tables import read_table
+from hsinet.imaging.reflectance import open_scan
 
 TABLES = [
     "id,family,y,500,510,520\n007,NA,1.5,0.1,0.2,0.3\na_1,F2,,0.4,0.5,0.6\nb,f2,2.5,0.7,0.8,0.9\n",
     'Title\r\n\r\nid;y;X500,5;X510;X520\r\n;%;;;\r\n"é;a";1.234,5;0,1;0,2;0,3\r\nb;n/a;1;2;3\r\nMean;1;1;1;1\r\n',
     "nm\ta\tb\ny\t1\t2\n500\t0.1\t0.2\n510\t0.3\t0.4\n520\t0.5\t0.6\n",
+    'id,y,x.350_ref,x.352_ref,"1,000",band_1,band_2\nstr,float,c,float,int,c,c\nmeta,class,,,,,\na,1,2,3,4,5,6\n',
     "id,y,2021,a_4000 cm-1,a_5000 cm-1,b_4000 cm-1,b_5000 cm-1\na,1,2,3,4,5,6\na,2,2,3,4,5,6\n",
 ]
 SIG = "/*** SIG ***/\nname= a\ndata= \n" + "".join(
@@ -27,6 +32,19 @@ ENVI = (
     "interleave = bil\nbyte order = 0\nwavelength units = Micrometers\nwavelength = {0.5, 0.6,\n0.7}\n"
     "bbl = {1, 0, 1}\ndata ignore value = 0\nreflectance scale factor = 1000\n"
 )
+EXPOSED = (
+    "ENVI\ndescription = {Integration time = 85}\nsamples = 1\nlines = 2\nbands = 3\ndata type = 1\ninterleave = bil\n"
+    "tint1 = 20\ntint2 = 5\nvimg1 = {1, 2}\nvimg2 = {3, 3}\nshutter = 4\ngain = 6\ndata offset values = {0, 0, 0}\n"
+    "data reflectance gain values = {1, 1, 1}\n"
+)
+LIBRARY = (
+    "ENVI\nsamples = 3\nlines = 2\nbands = 1\ndata type = 1\nfile type = ENVI Spectral Library\nbbl = {1, 1, 1}\n"
+    "spectra names = {a, b}\nwavelength = {5, 6, 7}\nreflectance scale factor = 100\ndata gain values = {1, 2, 3}\n"
+)
+COLUMNS = [
+    "Wavelength;a.asd\n350; 1.1E-02\n351; 0.2\n352; 0.3\n353; nan\n",
+    "XUNITS: 1/cm\n>>>>>Begin<<<<<\nx\t%R\n4000,5\t11,5\n3990\t12\n3990\t13\n3980\t14\n>>>>>End<<<<<\n",
+]
 PSI = (
     "BYTEORDER I\nLAYOUT BIL\nNROWS 5\nNCOLS 4\nNBANDS 3\nNBITS 12\nBANDROWBYTES 8\nTOTALROWBYTES 24\n"
     "BANDGAPBYTES 0\nWAVELENGTHS\n901.47\n903.97\n906.47\nWAVELENGTHS_END\n"
@@ -53,6 +71,58 @@ def opus():
     return header + directory + np.arange(1, 5, dtype="<f4").tobytes() + status
 
 
+def spc(flags, *subfiles, exponent=-128, points=4, axis=b"", ends=(900, 1200), codes=(3, 129)):
+    """Each subfile is its exponent and its bytes."""
+    header = struct.pack("<BcxbI2dI2B482x", flags, b"K", exponent, points, *ends, len(subfiles), *codes)
+    return (
+        header + axis + b"".join(struct.pack("<xb14xI12x", power, points) + data for power, data in subfiles)
+    )
+
+
+def old_spc(numbers, exponent):
+    header = struct.pack("<Bch3f2B238x", 0, b"M", exponent, len(numbers), 4000, 1000, 1, 2)
+    return header + b"".join(struct.pack("<hH", number >> 16, number & 0xFFFF) for number in numbers)
+
+
+def written(write, *content, **options):
+    write(file := io.BytesIO(), *content, **options)
+    return file.getvalue()
+
+
+def tiffs():
+    values = np.arange(60, dtype=np.uint16).reshape(5, 3, 4)
+    described = '<GDALMetadata><Item name="SCALE" sample="0">0.5</Item></GDALMetadata>'
+    tags = [(33550, "d", 3, (1, 1, 0)), (33922, "d", 6, (0, 0, 0, 5, 6, 0)), (42112, "s", 0, described)]
+    tags += [(34735, "H", 8, (1, 1, 0, 1, 3072, 0, 1, 32633)), (42113, "s", 0, "7")]
+    grey = {"photometric": "minisblack", "metadata": None}
+    return [
+        written(tifffile.imwrite, values, **grey),
+        written(tifffile.imwrite, values, imagej=True, metadata={"Labels": ["500 nm"] * 5}),
+        written(tifffile.imwrite, values, planarconfig="separate", compression="lzw", extratags=tags, **grey),
+        written(
+            tifffile.imwrite, values, planarconfig="contig", extrasamples=[0, 0, 2], tile=(16, 16), **grey
+        ),
+        written(tifffile.imwrite, values[..., :3], photometric="rgb", compression="zlib"),
+    ]
+
+
+def mats():
+    nm, values = np.array([500.0, 600, 700]), np.ones((2, 3))
+    nested = {"data": {"x": values, "axis": np.array([nm, "nm"], object), "id": ["ab", "cd"]}}
+    return [
+        written(savemat, {"X": values, "wl": nm, "y": [1, 2]}),
+        written(savemat, nested),
+        written(savemat, nested, do_compression=True),
+        written(savemat, {"cube": np.ones((2, 2, 3), np.uint16), "wl": nm}),
+    ]
+
+
+def scan(path, white=None):
+    with np.errstate(all="ignore"):
+        for _ in open_scan(path, white).pieces():
+            pass
+
+
 def table(path):
     """Read the file and use its last fact in every way; now and then, join it to itself."""
     found = read_table(path, join=path if path.stat().st_size % 8 == 0 else None)
@@ -68,9 +138,19 @@ def spectra(path):
         assert (np.diff(spectrum.wavelengths) > 0).all() and len(spectrum.values) == len(spectrum.wavelengths)
 
 
+def matlab(path):
+    (scan if is_cube(path) else spectra)(path)
+
+
 def targets(folder):
     """By name: the function, the file's name, and the valid contents. Files that they need go in ``folder``."""
     (folder / "WLs.txt").write_text("nm\n500\n600\n700\n")
+    (folder / "white.hdr").write_text(EXPOSED.replace("20", "10").replace("= 6", "= 0"))
+    for name in ("white.raw", "exposed.raw", "library.sli"):
+        (folder / name).write_bytes(bytes(range(1, 7)))
+    floats, shorts = np.array([5e2, 6e2, 7e2, 8e2], "<f4").tobytes(), np.arange(4, dtype="<i2").tobytes()
+    spcs = [spc(0, (0, floats)), spc(0x85, (3, shorts), (4, shorts), exponent=0, axis=floats)]
+    spcs += [spc(0xC4, (0, floats * 2)), old_spc([1, 2, 3], 30)]
     own = folder / "centroids.json"
     write_centroids(Centroids(np.array([500.0, 600]), np.eye(2), np.array([True, False]), {1: True}), own)
     points = [
@@ -84,6 +164,12 @@ def targets(folder):
         "sed": (spectra, "a.sed", [SED.encode()]),
         "jcamp": (spectra, "a.jdx", [f"{JCAMP}{each}##END=\n".encode() for each in points]),
         "opus": (spectra, "a.0", [opus()]),
+        "columns": (spectra, "b.txt", [text.encode() for text in COLUMNS]),
+        "spc": (spectra, "a.spc", spcs),
+        "mat": (matlab, "a.mat", mats()),
+        "library": (spectra, "library.hdr", [LIBRARY.encode()]),
+        "tiff": (scan, "a.tif", tiffs()),
+        "exposure": (lambda path: scan(path, folder / "white.hdr"), "exposed.hdr", [EXPOSED.encode()]),
         "envi": (read_header, "a.hdr", [ENVI.encode()]),
         "psi": (read_header, "a.hdr", [PSI.encode()]),
         "centroids": (

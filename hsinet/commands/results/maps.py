@@ -94,10 +94,11 @@ def _map_scan(
     names = [name for pixel_model in models for name in pixel_model.names]
     notes += [*scan.notes, *(f"{name!r}: {note}" for note in found.notes)]
     pictures = picture_files(out, models)
-    output.check([out.with_suffix(".img"), *pictures])
+    geotiff = [out.with_suffix(".tif")] if cubes[0].header.geotags else []
+    output.check([out.with_suffix(".img"), *geotiff, *pictures])
     with output.writing() as draft:
         write_map(draft, scan, maps, names, cubes[0].header)
         pngs = map_pictures(open_cube(draft.with_suffix(".img")).values(), models, name)
         for file, png in zip(pictures, pngs, strict=True):
             draft.with_name(file.name).write_bytes(png)
-    return [out, *pictures]
+    return [out, *geotiff, *pictures]

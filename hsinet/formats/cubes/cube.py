@@ -1,9 +1,10 @@
 """A cube on disk, whoever made it: its layout, its wavelengths and its numbers as they were stored."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
@@ -30,6 +31,9 @@ class Header:
     ignore: float | None = None  # the stored value that means "no data"
     scale: float | None = None  # stored value of reflectance 1
     ceiling: float | None = None  # stored value at which the detector saturates
+    gains: np.ndarray | None = None  # (bands,) a value is stored × gain + offset, before any `scale`
+    offsets: np.ndarray | float = 0.0
+    geotags: tuple[Any, ...] = ()  # a GeoTIFF's own georeference
     fields: Mapping[str, str | list[str]] = field(default_factory=dict)  # every key, in lower case
     notes: tuple[str, ...] = ()  # what had to be assumed
 
@@ -54,6 +58,17 @@ class Header:
     def file_size(self) -> int:
         return self.offset + math.prod(self.shape) * self.dtype.itemsize
 
+    def reflectance_scale(self, given: float | None = None) -> float | None:
+        """What is left to divide by after the gains, which may state the same factor over again."""
+        scale = given or self.scale
+        return 1.0 if scale and self.gains is not None and np.allclose(self.gains * scale, 1) else scale
+
+    def mapped(self, data: Path | IO[bytes], mode: Any = "r") -> np.ndarray:
+        """A (lines, samples, bands) view of a file that is laid out as this header declares."""
+        axes = AXES[self.interleave]
+        stored = np.memmap(data, self.dtype, mode, self.offset, tuple(self.shape[i] for i in axes))
+        return np.asarray(stored).transpose(np.argsort(axes))
+
 
 @dataclass(frozen=True, eq=False)
 class Cube:
@@ -76,6 +91,17 @@ class Cube:
 
     def values(self) -> np.ndarray:
         """A read-only (lines, samples, bands) view of the file. What was read is let go with the view."""
-        header, axes = self.header, AXES[self.header.interleave]
-        stored = np.memmap(self.data, header.dtype, "r", header.offset, tuple(header.shape[i] for i in axes))
-        return np.asarray(stored).transpose(np.argsort(axes))
+        return self.header.mapped(self.data)
+
+
+@dataclass(frozen=True, eq=False)
+class PackedCube(Cube):
+    """A cube inside a file of another format, whose reader has checked its size and gives its values."""
+
+    read: Callable[[], np.ndarray]
+
+    def __post_init__(self) -> None:
+        pass
+
+    def values(self) -> np.ndarray:
+        return self.read()

@@ -15,6 +15,7 @@ from hsinet.formats.atomic import replacing
 from hsinet.formats.cubes.cube import MOST_BANDS, Header
 
 Fields = Mapping[str, str | list[str]]
+PLACE_FIELDS = ("map info", "coordinate system string", "projection info", "pixel size", "x start", "y start")
 _NANOMETRES = {
     r"nm|nanomet(er|re)s?": 1.0,
     r"[uµμ\ufffd]m|microns?|micromet(er|re)s?": 1e3,  # \ufffd is a µ that was not saved as Unicode
@@ -26,13 +27,23 @@ _NANOMETRES = {
 
 def parse_envi(text: str, file: Path) -> Header:
     """The header that ``text``, read from ``file``, declares."""
-    fields, notes = _fields(text, file), []
+    fields = _fields(text, file)
+    if is_library(fields) and whole(fields, "bands", file, default=1) == 1:  # a spectrum in each line
+        fields |= {"samples": "1", "bands": fields.get("samples", ""), "interleave": "bip"}
+    return header_from(fields, file)
+
+
+def is_library(fields: Fields) -> bool:
+    return "spectral library" in str(fields.get("file type", "")).lower()
+
+
+def header_from(fields: Fields, file: Path) -> Header:
+    """The header that these ENVI fields declare. Readers of other formats describe their cubes in them too."""
+    notes: list[str] = []
     shape = whole(fields, "lines", file), whole(fields, "samples", file), whole(fields, "bands", file)
     code = str(whole(fields, "data type", file))
     if code not in envi.envi_to_dtype or np.dtype(envi.envi_to_dtype[code]).kind == "c":
         raise InputError(f"{file} has data type {code}. Save the cube with whole or real numbers.")
-    if "spectral library" in str(fields.get("file type", "")).lower():
-        raise InputError(f"{file} is a spectral library, not an image. Export it as a table.")
     if any(numbers(fields, f"{size} frame offsets", file).any() for size in ("major", "minor")):
         raise InputError(f"{file} has frame offsets, which are not read. Save the cube without them.")
     if "interleave" not in fields and shape[2] > 1:
@@ -49,6 +60,10 @@ def parse_envi(text: str, file: Path) -> Header:
         raise InputError(f"{file} has reflectance scale factor {scale:g}. It must be above zero.")
     dtype = np.dtype(envi.envi_to_dtype[code]).newbyteorder("<>"[order])
     counts = dtype.kind in "ui" and scale in (None, 1) and depth is not None and 8 <= depth <= 32
+    gains, offsets, scale = _gains(fields, shape[2], scale, file)
+    if gains is not None:
+        notes.append("The gains and offsets that the file states are applied.")
+        good = (gains != 0) * (good if len(good) else 1)
     return Header(
         file,
         shape,
@@ -60,9 +75,22 @@ def parse_envi(text: str, file: Path) -> Header:
         ignore=_number(fields, "data ignore value", file),
         scale=scale,
         ceiling=2**depth - 1 if counts and depth else None,
+        gains=gains,
+        offsets=offsets,
         fields=fields,
         notes=tuple(notes),
     )
+
+
+def layout_fields(shape: Sequence[int], dtype: np.dtype, interleave: str) -> dict[str, str]:
+    """The fields that say how a (lines, samples, bands) array is stored."""
+    return dict(zip(("lines", "samples", "bands"), map(str, shape), strict=True)) | {
+        "header offset": "0",
+        "file type": "ENVI Standard",
+        "data type": envi.dtype_to_envi[np.dtype(dtype.name).char],
+        "interleave": interleave,
+        "byte order": str(int(dtype.str[0] == ">")),
+    }
 
 
 def numbers(fields: Fields, key: str, file: Path) -> np.ndarray:
@@ -93,13 +121,7 @@ def writing_envi(
     ``file`` is the header; the data take its name with ``.img``. Both appear once the block ends well.
     """
     file, stored = Path(file), np.dtype(dtype).newbyteorder("<")
-    layout = dict(zip(("lines", "samples", "bands"), shape, strict=True)) | {
-        "header offset": 0,
-        "file type": "ENVI Standard",
-        "data type": envi.dtype_to_envi[stored.char],
-        "interleave": "bil",
-        "byte order": 0,
-    }
+    layout = layout_fields(shape, stored, "bil")
     text = "".join(f"{key} = {_written(value)}\n" for key, value in {**layout, **fields}.items())
     with replacing(file) as header, replacing(file.with_suffix(".img")) as data, data.open("wb") as handle:
         header.write_text("ENVI\n" + text, encoding="utf-8")
@@ -153,6 +175,18 @@ def _number(fields: Fields, key: str, file: Path) -> float | None:
     if len(found) > 1:
         raise InputError(f"{file} has {len(found)} values for {key!r}, where one is expected.")
     return float(found[0]) if len(found) else None
+
+
+def _gains(fields: Fields, bands: int, scale: float | None, file: Path) -> tuple[Any, Any, float | None]:
+    """Gains, offsets and the scale factor that is left. Those to reflectance go before those to radiance."""
+    for kind, unit in (("data reflectance", 1.0), ("data", scale)):
+        gains, offsets = (numbers(fields, f"{kind} {part} values", file) for part in ("gain", "offset"))
+        if {len(gains), len(offsets)} - {0, 1, bands} or not np.isfinite([*gains, *offsets]).all():
+            raise InputError(f"{file} needs {bands} {kind} gain and offset values, one for each band.")
+        if (gains != 1).any() or offsets.any():
+            gains = np.resize(gains if len(gains) else 1.0, min(bands, MOST_BANDS))
+            return gains, np.resize(offsets if len(offsets) else 0.0, len(gains)), unit
+    return None, 0.0, scale
 
 
 def _wavelengths(fields: Fields, bands: int, file: Path, notes: list[str]) -> np.ndarray:

@@ -1,31 +1,69 @@
 """Open a cube by the name of its header or of its data file, and convert it to ENVI."""
 
+import re
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
+
 from hsinet.errors import InputError, some
 from hsinet.formats.cubes.cube import Cube, Header
-from hsinet.formats.cubes.envi import parse_envi, write_envi
+from hsinet.formats.cubes.envi import PLACE_FIELDS, parse_envi, write_envi
+from hsinet.formats.cubes.exposure import exposure_settings, is_radiance
 from hsinet.formats.cubes.psi import is_psi, parse_psi
+from hsinet.formats.cubes.tiff import TIFF_SUFFIXES, is_tiff_cube, open_tiff
+from hsinet.formats.matlab import is_matlab_cube, open_matlab_cube
 from hsinet.formats.text import instrument_lines
 
 MOST_HEADER_BYTES = 1_000_000
-DATA_SUFFIXES = ("", ".raw", ".img", ".dat", ".bil", ".bip", ".bsq", ".bin", ".hyspex", ".cube", ".spec")
+DATA_SUFFIXES = (
+    "",
+    ".raw",
+    ".img",
+    ".dat",
+    ".bil",
+    ".bip",
+    ".bsq",
+    ".bin",
+    ".hyspex",
+    ".cube",
+    ".spec",
+    ".sli",
+)
+_COPIED = (*PLACE_FIELDS, "band names", "sensor type", "vimg1", "vimg2")
 
 
 def header_of(file: Path) -> Path | None:
     """The header that belongs to a file of a cube, or None for any other file."""
     if file.suffix.lower() == ".hdr":
         return file
-    stems = [file.name, file.stem] if file.suffix.lower() in DATA_SUFFIXES else [file.name]
+    tiff = file.suffix.lower() in TIFF_SUFFIXES
+    stems = [file.name, file.stem] if tiff or file.suffix.lower() in DATA_SUFFIXES else [file.name]
     tried = (file.with_name(stem + suffix) for stem in stems for suffix in (".hdr", ".HDR"))
-    return next(filter(Path.is_file, tried), None)
+    return next((found for found in tried if found.is_file() and (not tiff or has_type(found, "tiff"))), None)
+
+
+def has_type(header: Path, file_type: str) -> bool:
+    """Whether a header's ``file type`` has these words. It may be damaged otherwise."""
+    if not header.is_file():
+        return False
+    with header.open("rb") as handle:
+        text = "\n".join(instrument_lines(handle.read(MOST_HEADER_BYTES)))
+    return re.search(rf"(?im)^[ \t]*file +type *=.*{file_type}", text) is not None
+
+
+def is_cube(file: Path) -> bool:
+    """Whether a file is a cube, or the header or the data of one."""
+    if header := header_of(file):
+        return not has_type(header, "spectral library")
+    return is_tiff_cube(file) or is_matlab_cube(file)
 
 
 def cube_name(header: Path) -> str:
     """``a`` for both ``a.hdr`` and ``a.bil.hdr``."""
     inner = Path(header.stem)
-    return inner.stem if inner.suffix.lower() in DATA_SUFFIXES else inner.name
+    return inner.stem if inner.suffix.lower() in DATA_SUFFIXES + TIFF_SUFFIXES else inner.name
 
 
 def read_header(file: Path | str) -> Header:
@@ -54,14 +92,23 @@ def open_cube(file: Path | str) -> Cube:
     if not file.is_file():
         raise InputError(f"There is no file {file}.")
     if (header_file := header_of(file)) is None:
+        if file.suffix.lower() in TIFF_SUFFIXES:
+            return open_tiff(file)
+        if file.suffix.lower() == ".mat":
+            return open_matlab_cube(file)
         tried = dict.fromkeys([f"{file.name}.hdr", f"{file.stem}.hdr"])
         raise InputError(f"{file} has no header beside it. Tried {some(tried)}.")
     header = read_header(header_file)
+    if "tiff" in str(header.fields.get("file type")).lower():
+        cube = open_tiff(
+            _data_of(header, ("", *TIFF_SUFFIXES)) if file == header_file else file, header.fields
+        )
+        return replace(cube, header=replace(cube.header, file=header_file))
     return Cube(header, _data_of(header) if file == header_file else file)
 
 
 def convert(scan: Path | str, *, out: Path | str, overwrite: bool = False) -> None:
-    """Copy a PSI cube, value for value, to the ENVI header ``out`` and its ``.img``.
+    """Copy a cube, value for value, to the ENVI header ``out`` and its ``.img``.
 
     Args:
         scan: The cube's header or its data file.
@@ -76,6 +123,11 @@ def convert(scan: Path | str, *, out: Path | str, overwrite: bool = False) -> No
         "reflectance scale factor": header.scale,
         "data ignore value": header.ignore,
         "bbl": [int(i not in header.bad_bands) for i in range(header.shape[2])] if header.bad_bands else None,
+        "data gain values": None if header.gains is None else header.gains.tolist(),
+        "data offset values": None if header.gains is None else np.ravel(header.offsets).tolist(),
+        "data units": "radiance" if is_radiance(header) else None,
+        **{key: header.fields[key] for key in _COPIED if key in header.fields},
+        **exposure_settings(header),
     }
     write_envi(out, cube.values(), header.wavelengths, {k: v for k, v in optional.items() if v is not None})
 
@@ -91,9 +143,9 @@ def check_free(out: Path, overwrite: bool, sources: list[Cube]) -> None:
             raise InputError(f"{file} exists. Choose another --out, or add --overwrite.")
 
 
-def _data_of(header: Header) -> Path:
-    names = [header.file.stem + suffix for suffix in DATA_SUFFIXES]
-    capitals = [header.file.stem + suffix.upper() for suffix in DATA_SUFFIXES]
+def _data_of(header: Header, suffixes: tuple[str, ...] = DATA_SUFFIXES) -> Path:
+    names = [header.file.stem + suffix for suffix in suffixes]
+    capitals = [header.file.stem + suffix.upper() for suffix in suffixes]
     for spelling in (names, capitals):
         found = [file for name in spelling if (file := header.file.with_name(name)).is_file()]
         fitting = [file for file in found if file.stat().st_size == header.file_size]

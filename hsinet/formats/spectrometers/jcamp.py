@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.formats.spectrometers.spectrum import Spectrum, damaged
+from hsinet.formats.spectrometers.spectrum import Spectrum, damaged, scaled, without_repeats
 from hsinet.formats.text import instrument_lines
 
 _MOST_POINTS = 2_000_000  # in a file
@@ -35,9 +35,9 @@ def read_jcamp(raw: bytes, path: Path) -> list[Spectrum]:
         x, y = _points(block, room, path)
         room -= len(x)
         name = path.stem if len(blocks) == 1 else f"{path.stem}_{number}"
-        spectra.append(
-            Spectrum(name, _nanometres(x, block.get("XUNITS", ""), path), *_scaled(y, block, path))
-        )
+        nm = _nanometres(x, block.get("XUNITS", ""), path)
+        values, quantity, notes = scaled(y, block.get("YUNITS", ""), path, "write ##YUNITS=% {}")
+        spectra.append(without_repeats(Spectrum(name, nm, values, quantity, notes)))
     return spectra
 
 
@@ -83,10 +83,14 @@ def _points(block: dict[str, str], room: int, path: Path) -> tuple[np.ndarray, n
 
 
 def _ordinates(lines: list[str], room: int, path: Path) -> np.ndarray:
-    """Unpack section 5's forms. After a line that ends in a difference, the next repeats its last value."""
+    """Unpack section 5's forms. After a line that ends in a difference, the next repeats its last value.
+
+    The closing line holds nothing but that check, and some writers put a zero or a rounded value there.
+    """
     ordinates: list[float] = []
     step = None
-    for line in filter(str.strip, lines):
+    lines = list(filter(str.strip, lines))
+    for number, line in enumerate(lines, 1):
         check, step = step is not None, None
         values: list[float] = []
         for letter, digits, plain, stray in _TOKEN.findall(line)[1:]:
@@ -102,6 +106,8 @@ def _ordinates(lines: list[str], room: int, path: Path) -> np.ndarray:
                 raise InputError(f"{path} has over {_MOST_POINTS:,} points, which is hsinet's limit.")
             else:
                 values += [values[-1] + i * (step or 0) for i in range(1, int(count))]
+        if check and number == len(lines) and len(values) == 1:
+            break
         if check and values and not math.isclose(values.pop(0), ordinates[-1], abs_tol=1e-9):
             raise damaged(path, f"the line {line[:40]!r} does not start with the value that ended the last")
         ordinates += values
@@ -116,27 +122,3 @@ def _nanometres(x: np.ndarray, unit: str, path: Path) -> np.ndarray:
     if re.search(r"micro[mn]|\bum\b", unit.lower()):
         return x * 1000
     raise InputError(f"{path} has ##XUNITS={unit[:40]!r}; hsinet reads 1/CM, NANOMETERS and MICROMETERS.")
-
-
-def _scaled(y: np.ndarray, block: dict[str, str], path: Path) -> tuple[np.ndarray, str, list[str]]:
-    unit = block.get("YUNITS", "").lower()
-    if re.search(r"absorb|log", unit):
-        return y, "absorbance", []
-    if not re.search(r"reflect|transmi|% ?[rt]\b", unit):
-        return y, "relative", [f"The unit {unit[:40]!r} is unknown, so the values are as stored."]
-    quantity = "reflectance" if re.search(r"reflect|% ?r\b", unit) else "transmittance"
-    if re.search("%|percent", unit):
-        return y / 100, quantity, []
-    above = np.mean(y > 1.5) if len(y) else 0
-    if above > 0.5:
-        return (
-            y / 100,
-            quantity,
-            [f"The {quantity} has no stated scale and cannot be a fraction: read as percent."],
-        )
-    if above > 0.05:
-        raise InputError(
-            f"{path} does not say whether its {quantity} is percent or a fraction, and neither fits. "
-            f"If it is percent, write ##YUNITS=% {quantity.upper()}."
-        )
-    return y, quantity, [f"The {quantity} has no stated scale: read as a fraction, as the standard has it."]

@@ -7,18 +7,26 @@ from pathlib import Path
 import numpy as np
 
 from hsinet.errors import InputError
+from hsinet.formats.cubes.files import header_of
 from hsinet.formats.spectrometers.asd import read_asd
 from hsinet.formats.spectrometers.columns import read_sed, read_sig
 from hsinet.formats.spectrometers.detectors import rising, spliced
 from hsinet.formats.spectrometers.jcamp import read_jcamp
+from hsinet.formats.spectrometers.libraries import read_envi_library, read_matlab
 from hsinet.formats.spectrometers.opus import MAGIC, read_opus
+from hsinet.formats.spectrometers.spc import read_spc
 from hsinet.formats.spectrometers.spectrum import Spectrum, damaged
+from hsinet.formats.spectrometers.two_columns import read_two_columns
+from hsinet.formats.spectrometers.unread import check_readable
 
 _MOST_BYTES = 256 * 2**20
 _READERS: dict[str, Callable[[bytes, Path], list[Spectrum]]] = {
     ".asd": read_asd,
     ".sig": read_sig,
     ".sed": read_sed,
+    ".spc": read_spc,
+    ".mat": read_matlab,
+    ".sli": read_envi_library,
     **dict.fromkeys((".jdx", ".dx", ".jcm", ".jcamp"), read_jcamp),
 }
 
@@ -42,21 +50,34 @@ def read_spectra(
     path = Path(path)
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
+    check_readable(path)
     if path.stat().st_size > _MOST_BYTES:
         raise InputError(
             f"{path} is over {_MOST_BYTES // 2**20} MiB, hsinet's limit for a spectrometer's file."
         )
     raw = path.read_bytes()
-    reader = read_opus if raw.startswith(MAGIC) else _READERS.get(path.suffix.lower())
-    if reader is None and raw[:2].lower() != b"as":
-        raise InputError(f"{path} is not an ASD, SVC, Spectral Evolution, OPUS or JCAMP-DX file.")
+    reader = _reader(raw, path)
     spectra = []
     with np.errstate(all="ignore"):
-        for stored in (reader or read_asd)(raw, path):
+        for stored in reader(raw, path):
             spectrum = rising(stored, path)
             if len(at := joins if joins is not None else spectrum.joins if splice else ()):
                 spectrum = spliced(spectrum, at, path)
-            if np.isinf(spectrum.values).any() or np.isnan(spectrum.values).all():
+            if np.isinf(spectrum.values).any():
                 raise damaged(path, "its values are infinite or undefined")
             spectra.append(spectrum)
+    if all(np.isnan(spectrum.values).all() for spectrum in spectra):
+        raise damaged(path, "its values are infinite or undefined")
     return spectra
+
+
+def _reader(raw: bytes, path: Path) -> Callable[[bytes, Path], list[Spectrum]]:
+    if raw.startswith(MAGIC):
+        return read_opus
+    if reader := _READERS.get(path.suffix.lower()):
+        return reader
+    if header_of(path):
+        return read_envi_library
+    if raw.lstrip()[:7].upper() == b"##TITLE":
+        return read_jcamp
+    return read_asd if raw[:2].lower() == b"as" and b"\0" in raw[:200] else read_two_columns

@@ -18,7 +18,7 @@ def from_frame(frame: pd.DataFrame, origin: Origin, unit: str = "") -> Table:
     """``unit`` is that of the band headers, where something else in the file states it."""
     limits.check_shape(origin.source, *frame.shape)
     headers = [as_text(header) for header in frame.columns.tolist()]
-    columns = sort_columns(headers, origin.source, unit)
+    columns = sort_columns(headers, origin.source, unit, numbered=True)
     block = frame.iloc[:, _as_slice(columns.spectrum)]
     if all(pd.api.types.is_numeric_dtype(kind) for kind in set(block.dtypes.tolist())):
         spectra = np.array(block.to_numpy(dtype=float), order="C")

@@ -8,20 +8,30 @@ from dataclasses import dataclass
 import numpy as np
 
 from hsinet.errors import InputError, some
-from hsinet.formats.bands import Bands
+from hsinet.formats.axis import (
+    LONGEST_USUAL_NM,
+    SURELY_A_SPECTRUM,
+    UNIT,
+    could_be_light,
+    named_unit,
+    nanometres,
+)
+from hsinet.formats.bands import SHORTEST_NM, Bands
 from hsinet.formats.tables.numbers import PLAIN_DIGITS, TWOFOLD, number
 
-_UNIT = r"nm|[uµμ]m|cm\^?[-−⁻.]?[1¹]|1/cm"
 _GROUPED = r"[1-9][0-9]?(?:,[0-9]{3}\.|\.[0-9]{3},)[0-9]+|^[1-9][0-9]?[ '’][0-9]{3}(?:[.,][0-9]+)?"
 _NUMBER = rf"{_GROUPED}|[0-9]+(?:[.,][0-9]+)?(?:e\+0?[0-9])?"
-_HEADER = re.compile(rf"(|.*?[^\d.,]|.*?\D[.,])({_NUMBER})[ _.]*[(\[]?({_UNIT})?[)\].]?", re.IGNORECASE)
+_QUANTITY = r"[ _.](?:refl?|reflectance|abs|absorbance|trans|transmittance|pcnt)"  # as in scan_visnir.350_ref
+_HEADER = re.compile(
+    rf"(|.*?[^\d.,]|.*?\D[.,])({_NUMBER})[ _.]*[(\[]?({UNIT})?[)\].]?(?:{_QUANTITY})?", re.IGNORECASE
+)
+_SUM = re.compile(r"([0-9]{1,5}) \+ ([0-9]{1,5})$")  # SCiO writes spectrum_12 + 740
+_COUNTER = re.compile(r"v|var|f|feature|ch|channel|px|pixel|spectrum|spectra", re.IGNORECASE)
+_BAND_NUMBER = re.compile(r"(?:(.*)[ _.])?band", re.IGNORECASE)
 _NOT_A_TISSUE = re.compile(
     r"|[xrabw]|nm|wl|wvl?|wn|wave(length|number)?|lambda|λ|band|refl?|reflectance|abs|absorbance|spc|spec|nirs?",
     re.IGNORECASE,
 )
-_SURELY_A_SPECTRUM = 20  # columns
-_SHORTEST_NM = 180
-_LONGEST_USUAL_NM = 3000
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,15 +61,29 @@ class _Series:
         return bool(self.unit or _NOT_A_TISSUE.fullmatch(self.prefix))
 
 
-def sort_columns(headers: Sequence[str], source: str, unit: str = "") -> Columns:
-    """Find the spectrum among the headers. ``unit`` is that of the headers which name none."""
-    candidates = (_without_strays(_without_years(series)) for series in _series(headers, unit))
+def sort_columns(headers: Sequence[str], source: str, unit: str = "", numbered: bool = False) -> Columns:
+    """Find the spectrum among the headers.
+
+    Args:
+        unit: That of the headers which name none.
+        numbered: Where no wavelengths are found, take a run such as ``V1`` … ``V700`` for bands.
+    """
+    every = _series(headers, unit)
+    candidates = (_without_strays(_without_years(series)) for series in every)
     found = _spectra(list(filter(_could_be_light, candidates)))
     notes: list[str] = []
-    names = [series.prefix for series in found]
+    axes = [
+        (series.prefix, series.positions, nanometres(series.numbers, series.unit, notes)) for series in found
+    ]
+    if numbered and not axes and (axes := _numbered(every)):
+        first, last = (headers[position] for position in axes[0][1][[0, -1]])
+        notes.append(
+            f"{first!r} to {last!r} are taken as numbered bands, as no header is a wavelength. Settings in nm "
+            "then count bands, and the model suits only spectra that are numbered alike."
+        )
     parts: dict[str, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
-    for name, series in zip(names, found, strict=True):
-        parts[name if len(set(names)) > 1 else ""].append((series.positions, _nanometres(series, notes)))
+    for name, positions, nm in axes:
+        parts[name if len({name for name, *_ in axes}) > 1 else ""].append((positions, nm))
     spectrum, wavelengths, tissue = [np.empty(0, int)], [np.empty(0)], [np.empty(0, str)]
     for name, pieces in parts.items():
         positions, nm = map(np.concatenate, zip(*pieces, strict=True))
@@ -81,10 +105,23 @@ def sort_columns(headers: Sequence[str], source: str, unit: str = "") -> Columns
     return Columns(Bands(np.concatenate(wavelengths), np.concatenate(tissue)), taken, facts, notes)
 
 
-def named_unit(header: str) -> str:
-    """The unit that a heading such as ``Wavelength (nm)`` names, if any."""
-    match = re.search(rf"(?<![a-z])({_UNIT}|wavenumber)", header, re.IGNORECASE)
-    return match[1] if match else ""
+def _numbered(every: list[_Series]) -> list[tuple[str, np.ndarray, np.ndarray]]:
+    """The tissue, positions and numbers of series called ``band``, or else of the one long unbroken count."""
+    counts = [series for series in every if not series.unit and not (series.numbers % 1).any()]
+    called = [
+        (match[1] or "", series.positions, series.numbers)
+        for series in counts
+        if (match := _BAND_NUMBER.fullmatch(series.prefix)) and len(series.numbers) > 1
+    ]
+    unbroken = [
+        ("", series.positions, series.numbers)
+        for series in counts
+        if (series.is_plain or _COUNTER.fullmatch(series.prefix))
+        and len(series.numbers) >= SURELY_A_SPECTRUM
+        and series.numbers[0] < SURELY_A_SPECTRUM
+        and (np.diff(series.numbers) == 1).all()
+    ]
+    return called or (unbroken if len(unbroken) == 1 else [])
 
 
 def _series(headers: Sequence[str], default_unit: str) -> list[_Series]:
@@ -92,25 +129,31 @@ def _series(headers: Sequence[str], default_unit: str) -> list[_Series]:
     for position, header in enumerate(headers):
         if header.isascii() and header.replace(".", "", 1).isdigit():
             members["", default_unit].append((position, header))
-        elif len(header) < 100 and (match := _HEADER.fullmatch(header.translate(PLAIN_DIGITS))):
+        elif len(header) < 100 and (match := _HEADER.fullmatch(_plain(header))):
             key = match[1].rstrip(" _.-:([").lower(), match[3] or default_unit
             members[key].append((position, match[2]))
     series = []
     for (prefix, unit), pairs in members.items():
         positions, texts = zip(*pairs, strict=True)
         spelt = headers[positions[0]][: len(prefix)]
-        series.append(_Series(spelt, unit.lower() or named_unit(prefix), np.array(positions), _values(texts)))
+        unit = unit.lower() or named_unit(prefix)
+        series.append(_Series(spelt, unit, np.array(positions), _values(texts, unit)))
     return series
 
 
-def _values(texts: Sequence[str]) -> np.ndarray:
-    """The last mark in a number is its decimal mark, but ``1,000`` after ``999`` is a thousand."""
+def _plain(header: str) -> str:
+    return _SUM.sub(lambda parts: str(int(parts[1]) + int(parts[2])), header.translate(PLAIN_DIGITS))
+
+
+def _values(texts: Sequence[str], unit: str) -> np.ndarray:
+    """The last mark in a number is its decimal mark, but ``1,000`` is a thousand unless it is of micrometres."""
     try:
         values = np.array(list(map(float, texts)))
     except ValueError:
         values = np.array([number(text, "," if text.rfind(",") > text.rfind(".") else ".") for text in texts])
-    small = values < _SHORTEST_NM
-    if not small.all() and all(TWOFOLD.fullmatch(texts[i]) for i in np.flatnonzero(small).tolist()):
+    small = values < SHORTEST_NM
+    grouped = unit[:1] not in ("u", "µ", "μ") and (not small.all() or unit or "," in texts[0])
+    if grouped and all(TWOFOLD.fullmatch(texts[i]) for i in np.flatnonzero(small).tolist()):
         values[small] = np.round(values[small] * 1000)
     return values
 
@@ -133,7 +176,7 @@ def _without_years(series: _Series) -> _Series:
 
 def _without_strays(series: _Series) -> _Series:
     """Drop the odd number, such as ``1`` or ``20240501``, that lies far outside a spectrum in nanometres."""
-    usual = series.numbers[(series.numbers >= _SHORTEST_NM) & (series.numbers <= _LONGEST_USUAL_NM)]
+    usual = series.numbers[(series.numbers >= SHORTEST_NM) & (series.numbers <= LONGEST_USUAL_NM)]
     if series.unit or len(usual) < max(3, 0.7 * len(series.numbers)):
         return series
     keep = (series.numbers > usual.min() - 100) & (series.numbers < usual.max() + 500)
@@ -152,47 +195,20 @@ def _is_inside(run: np.ndarray, numbers: np.ndarray, year: np.ndarray) -> bool:
 
 
 def _could_be_light(series: _Series) -> bool:
-    numbers = series.numbers
-    if len(numbers) < (2 if series.unit else 3) or not 0 < numbers.min() <= numbers.max() < 1e5:
-        return False
-    return bool(series.unit) or numbers.min() >= _SHORTEST_NM or _in_micrometres(series)
-
-
-def _in_micrometres(series: _Series) -> bool:
-    numbers = series.numbers
-    unmarked = len(numbers) >= _SURELY_A_SPECTRUM and 0.18 <= numbers.min() < 2.6 and numbers.max() <= 25
-    return series.unit[:1] in ("u", "µ", "μ") or bool(unmarked and series.is_plain and (numbers % 1).any())
+    bare_micrometres = not series.unit and series.numbers.min(initial=np.inf) < SHORTEST_NM
+    return could_be_light(series.numbers, series.unit) and (series.is_plain or not bare_micrometres)
 
 
 def _spectra(candidates: list[_Series]) -> list[_Series]:
     """The main series, and those that are long or have its wavelengths. Others are traits (``gdd_300``)."""
     if not candidates:
         return []
-    main = max(candidates, key=lambda series: (min(len(series.numbers), _SURELY_A_SPECTRUM), series.is_plain))
+    main = max(candidates, key=lambda series: (min(len(series.numbers), SURELY_A_SPECTRUM), series.is_plain))
     found = [
         series
         for series in candidates
-        if len(series.numbers) >= _SURELY_A_SPECTRUM
+        if len(series.numbers) >= SURELY_A_SPECTRUM
         or series.prefix == main.prefix
         or np.array_equal(series.numbers, main.numbers)
     ]
     return found if main.is_plain or len(main.numbers) >= 5 or len(found) > 1 else []
-
-
-def _nanometres(series: _Series, notes: list[str]) -> np.ndarray:
-    numbers = series.numbers
-    if _in_micrometres(series):
-        notes.append("The band headers are taken as micrometres.")
-        return np.round(numbers * 1000, 9)
-    if series.unit == "nm" or (not series.unit and numbers.max() <= _LONGEST_USUAL_NM):
-        return numbers
-    # Instruments that reach this far sample evenly in wavenumber, whichever unit they write.
-    if not series.unit and _unevenness(1 / numbers) < _unevenness(numbers):
-        return numbers
-    notes.append("The band headers are taken as wavenumbers (cm⁻¹) and turned into nm.")
-    return 1e7 / numbers
-
-
-def _unevenness(axis: np.ndarray) -> float:
-    steps = np.diff(np.unique(axis))
-    return float(np.median(np.abs(np.log(steps / np.median(steps))))) if len(steps) else 0.0

@@ -14,12 +14,13 @@ from hsinet.formats.tables import limits
 from hsinet.formats.tables.assemble import from_frame
 from hsinet.formats.tables.conditions import Conditions, chosen_rows, header_of, spelt, without_rivals
 from hsinet.formats.tables.files.delimited import read_delimited
-from hsinet.formats.tables.files.packed import check_parquet
+from hsinet.formats.tables.files.instruments import is_instrument_file, read_instrument_file
+from hsinet.formats.tables.files.packed import check_parquet, read_unpacked
 from hsinet.formats.tables.files.workbook import MAGICS, read_sheet, read_sheets
 from hsinet.formats.tables.lab_sheets.join import identifiers, join_sheet, key_column, no_key
 from hsinet.formats.tables.origin import Origin
 from hsinet.formats.tables.table import Table
-from hsinet.formats.text import check_encoding
+from hsinet.formats.text import check_encoding, encodings
 
 Source: TypeAlias = str | Path | pd.DataFrame
 
@@ -42,7 +43,7 @@ def read_table(
         join: Lab sheets, whose columns are added by id.
         sheet: Which sheet of a workbook.
         where: Keeps the rows with these values, as in ``{"site": "North"}``; they keep their numbers.
-        encoding: That of the text files which are not Unicode, such as ``cp1252``.
+        encoding: That of the text files which have no byte-order mark, such as ``cp1252``.
 
     Example:
         >>> table = read_table(pd.DataFrame({"id": ["a"], "500": [0.1], "510": [0.2], "520": [0.3]}))
@@ -55,16 +56,13 @@ def read_table(
             "For an array of spectra, use pd.DataFrame(spectra, columns=wavelengths)."
         )
     conditions, others = spelt("--where", where), sources(join)
-    if encoding is not None:
-        check_encoding(encoding)
-        if not any(map(_is_text, [source, *others])):
-            raise InputError(f"--encoding {encoding} is for text files such as CSV, and none was given.")
+    encoded = _encodings([source, *others], encoding)
     if _is_workbook(source):
         table = read_sheet(Path(source), sheet)
     elif sheet is not None:
         raise InputError(f"--sheet {sheet!r} was given, but the table is not a workbook.")
     else:
-        table = _read_single(source, "the DataFrame", encoding)
+        table = _read_single(source, "the DataFrame", encoded)
     table.notes.insert(0, _summary(table))
     names = [id or "id"] if id is None or table.find(id) else id.split("=")
     key = next(filter(None, map(table.find, names)), None) or (table.column(names[0]) if id else None)
@@ -79,7 +77,7 @@ def read_table(
         if _is_workbook(other):
             sheets = list(read_sheets(Path(other)).values())
         else:
-            sheets = [_read_single(other, "the joined DataFrame", encoding)]
+            sheets = [_read_single(other, "the joined DataFrame", encoded)]
         sheets = [found for found in sheets if found.source != table.source] or sheets
         table = _join(table, key, sheets, names, conditions)
     table = _kept(table, [rule for rule in conditions if rule not in early])
@@ -92,6 +90,17 @@ def read_table(
 def sources(join: Source | Sequence[Source] | None) -> list[Source]:
     """The lab sheets, as a list."""
     return [join] if isinstance(join, Source) else list(join or ())
+
+
+def _encodings(given: list[Source], encoding: str | None) -> dict[str, str | None]:
+    if encoding is None:
+        return {}
+    check_encoding(encoding)
+    if not (texts := [str(source) for source in given if _is_text(source)]):
+        raise InputError(f"--encoding {encoding} is for text files such as CSV, and none was given.")
+    if len(texts) == 1:
+        return {texts[0]: encoding}
+    return encodings({source: read_unpacked(Path(source)) for source in texts}, encoding)
 
 
 def _kept(table: Table, conditions: list[str]) -> Table:
@@ -124,14 +133,15 @@ def _join(
 
 
 def _is_workbook(source: Source) -> bool:
-    return not isinstance(source, pd.DataFrame) and _magic(Path(source)) in MAGICS
+    return not isinstance(source, pd.DataFrame) and _form(Path(source)) in MAGICS
 
 
 def _is_text(source: Source) -> bool:
-    return not isinstance(source, pd.DataFrame) and _magic(Path(source)) not in (*MAGICS, b"PAR1")
+    return not isinstance(source, pd.DataFrame) and _form(Path(source)) not in (*MAGICS, b"PAR1", None)
 
 
-def _magic(path: Path) -> bytes:
+def _form(path: Path) -> bytes | None:
+    """A file's first bytes, or None if it is an instrument's."""
     if not path.is_file():
         raise InputError(
             f"{path} is a folder, not a table." if path.is_dir() else f"There is no file {path}."
@@ -139,19 +149,21 @@ def _magic(path: Path) -> bytes:
     limits.check(str(path), path.stat().st_size, limits.BYTES, "bytes")
     try:
         with path.open("rb") as handle:
-            return handle.read(4)
+            return None if is_instrument_file(path) else handle.read(4)
     except PermissionError:
         raise InputError(f"{path} may not be read. Close it in other programs, or ask for access.") from None
 
 
-def _read_single(source: Source, frame_name: str, encoding: str | None) -> Table:
+def _read_single(source: Source, frame_name: str, encoded: dict[str, str | None]) -> Table:
     if isinstance(source, pd.DataFrame):
         frame, origin = source, Origin(frame_name, "row", np.arange(len(source)))
-    elif _magic(Path(source)) == b"PAR1":
+    elif (form := _form(Path(source))) is None:
+        return read_instrument_file(Path(source))
+    elif form == b"PAR1":
         frame = _read_parquet(Path(source))
         origin = Origin(str(source), "row", np.arange(len(frame)) + 1)
     else:
-        return read_delimited(Path(source), encoding)
+        return read_delimited(Path(source), encoded.get(str(source)))
     if not len(frame):
         raise InputError(f"{origin.source} has no rows.")
     if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:

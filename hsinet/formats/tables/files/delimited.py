@@ -113,7 +113,7 @@ def _read_regular(data: bytes, head: list[str], separator: str, origin: Origin) 
         return None
     top = layout.header_row(rows)
     header, body = rows[top], rows[top + 1 :]
-    if not body or layout.is_units(body[0]) or layout.in_columns(rows[top:]):
+    if not body or layout.describes_columns(body[0]) or layout.in_columns(rows[top:]):
         return None
     if layout.footer_rows([header, *ending], certain=False) or not (header[0] or body[0][0]):
         return None
@@ -121,6 +121,8 @@ def _read_regular(data: bytes, head: list[str], separator: str, origin: Origin) 
     columns = sort_columns(headers, origin.source)
     if not len(columns.spectrum) and len(longer := _head(data, len(data))) > len(head):
         return _read_regular(data, longer, separator, origin)  # the wavelengths may run down the first column
+    if not len(columns.spectrum):
+        columns = sort_columns(headers, origin.source, numbered=True)
     origin = replace(origin, decimal=decimal_mark(chain.from_iterable(body)))
     if len(columns.spectrum) and origin.decimal is None and "." in origin.doubted:
         return None

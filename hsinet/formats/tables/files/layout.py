@@ -3,15 +3,16 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 
 import numpy as np
 import pandas as pd
 
 from hsinet.errors import InputError
+from hsinet.formats.axis import named_unit
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.assemble import from_frame
-from hsinet.formats.tables.headers import named_unit, sort_columns
+from hsinet.formats.tables.headers import sort_columns
 from hsinet.formats.tables.labels import as_text
 from hsinet.formats.tables.numbers import decimal_mark, is_number
 from hsinet.formats.tables.origin import Origin
@@ -24,6 +25,10 @@ _TOTAL = re.compile(r"(grand )?totals?|sum(me)?|gesamt|means?|average|avg|mittel
 _STATISTIC = re.compile(r"min(imum)?|max(imum)?|median|s\.?[de]\.?|st\.? ?d(ev)?|cv|n|count")
 _UNIT = re.compile(
     r"[-–]+|[(\[].*[)\]]|%.{0,6}|[a-zµ°]{1,4}/[a-z0-9²³ ]{1,6}|[nµucmk]?[mg][23²³]?|ppm|°c|units?"
+)
+_TYPE = re.compile(
+    r"<?(u?int|float)(8|16|32|64)?>?|<?(integer|double|dbl|real|num|numeric|str|string|unicode|chr|character|text"
+    r"|bool|boolean|factor|fct|date|datetime|time|continuous|discrete|categorical|class|meta|ignore|weight)>?"
 )
 _AXIS = re.compile(
     r"wave[ _]?(length|number)s?\b.*|(wvl|wl|wave|lambda|λ|nm|bands?|cm-1)(\W.*|_nm)?|wavelength_.*"
@@ -45,8 +50,8 @@ def from_rows(rows: Sequence[Row], origin: Origin) -> Table:
     bottom = len(body) - footer_rows([rows[i] for i in body[-HEAD_ROWS:]])
     extras = {"above the header": kept[:top], "below the data": body[bottom:]}
     body = body[:bottom]
-    if body and is_units(rows[body[0]]):
-        extras["units"] = [body.pop(0)]
+    extras["units or types"] = list(takewhile(lambda i: describes_columns(rows[i]), body[:3]))
+    body = body[len(extras["units or types"]) :]
     extras["the header again"] = [i for i in body if rows[i] == header]
     body = [i for i in body if rows[i] != header]
     if not body:
@@ -112,8 +117,16 @@ def footer_rows(rows: Sequence[Row], certain: bool = True) -> int:
     return count
 
 
-def is_units(row: Row) -> bool:
-    return all(_UNIT.fullmatch(as_text(cell).lower()) for cell in filter(is_filled, row))
+def describes_columns(row: Row) -> bool:
+    """Whether a row below the header holds units, types or, as Orange writes, roles. A type may list classes."""
+    cells = [as_text(cell).lower() for cell in filter(is_filled, row[:2000])]
+    if all(map(_UNIT.fullmatch, cells)) or (
+        len(cells) > 3 and "c" in cells and set(cells) <= {"c", "d", "s"}
+    ):
+        return True
+    return 2 * sum(bool(_TYPE.fullmatch(cell)) for cell in cells) > len(cells) and not any(
+        map(is_number, cells)
+    )
 
 
 def in_columns(rows: Sequence[Row]) -> bool:

@@ -1,0 +1,194 @@
+"""TIFF and GeoTIFF, through tifffile: the pages, or the samples of each pixel, are the bands of a cube."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, lru_cache, partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+import numpy as np
+import tifffile
+
+from hsinet.errors import InputError
+from hsinet.formats.cubes.cube import MOST_BANDS, Cube, Header, PackedCube
+from hsinet.formats.cubes.envi import Fields, header_from, layout_fields
+from hsinet.formats.cubes.tiff_tags import band_fields, geotags, place_fields
+
+TIFF_SUFFIXES = (".tif", ".tiff")
+_SMALL, _RATIO = 2**25, 1000  # any file may unpack to so many bytes, or to so many times its size
+_MOST_SEGMENT_BYTES = 2**29  # a strip or a tile is unpacked whole
+_PIECE_BYTES = 2**24
+
+
+class _Layout(NamedTuple):
+    pages: list[Any]  # those of full size, without previews and masks
+    count: int  # of pages: a large ImageJ stack describes only its first
+    offset: int | None  # where the values start, if they lie unpacked in one run
+    mask: Any  # the page that is 0 where a pixel is no data, or None
+    alpha: list[int]  # the samples that are 0 there
+
+
+def is_tiff_cube(file: Path) -> bool:
+    """Whether a file is a TIFF that holds something else than one grey or colour picture."""
+    if file.suffix.lower() not in TIFF_SUFFIXES:
+        return False
+    try:
+        state = file.stat()
+        return not _is_picture(file, (state.st_mtime_ns, state.st_ctime_ns, state.st_size))
+    except (InputError, OSError):  # said when it is read
+        return False
+
+
+def unseen_by_pillow(file: Path) -> int | None:
+    """The white of a picture of which Pillow would lose something: 16-bit colour, or pixels of no data."""
+    with _reading(file) as (_, layout):
+        page = layout.pages[0]
+        plain = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
+        deep = page.bitspersample > 8 and page.samplesperpixel > 1
+        holed = layout.mask is not None or "GDAL_NODATA" in page.tags
+        return 2**page.bitspersample - 1 if plain and page.dtype.kind == "u" and (deep or holed) else None
+
+
+@lru_cache(maxsize=4096)
+def _is_picture(file: Path, changed: object) -> bool:
+    with _reading(file) as (_, layout):
+        page = layout.pages[0]
+        grey = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.MINISWHITE)
+        colours = page.samplesperpixel - len(layout.alpha)
+        bands = colours > 1 if grey else colours > 3 and page.photometric == tifffile.PHOTOMETRIC.RGB
+        measured = page.dtype.kind == "f" or (page.dtype.kind == "i" and colours > 1)
+        return not (layout.count > 1 or bands or measured)
+
+
+def open_tiff(file: Path, stated: Fields | None = None) -> Cube:
+    """The file as a cube. ``stated`` are the fields of an ENVI header beside it, which count before its tags."""
+    with _reading(file) as (tiff, layout):
+        page = layout.pages[0]
+        if layout.count > 1 and page.samplesperpixel > 1:
+            raise InputError(f"{file} holds {layout.count} pictures of several colours. Save one to a file.")
+        shape = page.imagelength, page.imagewidth, layout.count * page.samplesperpixel - len(layout.alpha)
+        holed = bool(layout.alpha) or layout.mask is not None
+        plain = not holed and page.dtype.name not in ("int8", "float16", "bool")
+        mapped = plain and layout.offset is not None
+        dtype = page.dtype.newbyteorder(tiff.byteorder if mapped else "=") if plain else np.dtype(np.float32)
+        fields = {**band_fields(tiff, layout.pages, shape[2]), **place_fields(page), **(stated or {})}
+        fields |= layout_fields(shape, dtype, "bip" if page.shaped[-1] > 1 else "bsq")
+        fields |= {"header offset": str(layout.offset if mapped else 0), "file type": "TIFF"}
+        header = replace(header_from(fields, file), geotags=geotags(page))
+        if page.dtype.kind == "u" and not header.ceiling and page.bitspersample < 8 * dtype.itemsize:
+            header = replace(header, ceiling=2**page.bitspersample - 1)
+        if mapped:
+            if file.stat().st_size < header.file_size:
+                raise ValueError("it ends before its last band does")
+            return PackedCube(header, file, partial(header.mapped, file))
+        _check_unpacked(file, header.file_size, math.prod(page.chunks) * page.dtype.itemsize)
+    unpacked = cache(partial(_unpacked, file, header))
+    return PackedCube(header, file, lambda: header.mapped(unpacked()))
+
+
+def write_geotiff(file: Path, values: np.ndarray, names: list[str], tags: tuple[Any, ...]) -> None:
+    """Write (lines, samples, layers) floats, NaN where there is none, at the place that ``tags`` state."""
+    described = Element("GDALMetadata")
+    for band, name in enumerate(names):
+        SubElement(described, "Item", name="DESCRIPTION", sample=str(band), role="description").text = name
+    extra = [*tags, (42112, "s", 0, tostring(described).decode()), (42113, "s", 0, "nan")]
+    tifffile.imwrite(
+        file,
+        (np.ascontiguousarray(line).tobytes() for line in values),
+        shape=values.shape if len(names) > 1 else values.shape[:2],
+        dtype=values.dtype,
+        photometric="minisblack",
+        planarconfig="contig" if len(names) > 1 else None,
+        rowsperstrip=1,
+        bigtiff=values.nbytes > 2**32 - 2**28,
+        metadata=None,
+        extratags=extra,
+    )
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[tuple[Any, _Layout]]:
+    try:
+        with tifffile.TiffFile(file) as tiff:
+            yield tiff, _layout(tiff, file)
+    except (InputError, PermissionError):
+        raise
+    except Exception as error:  # tifffile and its codecs raise all kinds for a damaged file
+        raise InputError(f"{file} cannot be read as a TIFF picture ({error}). Copy it again.") from error
+
+
+def _layout(tiff: Any, file: Path) -> _Layout:
+    if len(tiff.pages) > 2 * MOST_BANDS:
+        raise InputError(f"{file} has {len(tiff.pages):,} pages, and the limit is {MOST_BANDS:,} bands.")
+    tiff.filehandle.seek(tiff.pages.next_page_offset)
+    if any(tiff.filehandle.read(tiff.tiff.offsetsize)):  # tifffile would give the pages before the damage
+        raise ValueError(f"it breaks off after page {len(tiff.pages)}")
+    every = [page.aspage() for page in tiff.pages]
+    first = next(page for page in every if not page.is_reduced)
+    full = [page for page in every if page.shaped[2:4] == first.shaped[2:4]]
+    pages = [page for page in full if not page.is_mask]
+    if first.imagedepth > 1 or any(
+        (page.shaped, page.dtype) != (first.shaped, first.dtype) for page in pages
+    ):
+        raise InputError(f"{file} holds pictures of different kinds, or a volume. Save one band to a page.")
+    stack = tiff.imagej_metadata or {}
+    if sum(stack.get(axis, 1) > 1 for axis in ("channels", "slices", "frames")) > 1:
+        raise InputError(f"{file} is a stack over more than one axis. Save one cube to a file.")
+    count = stack.get("images", 1) if len(pages) == 1 else len(pages)
+    offset = first.dataoffsets[0]
+    if not all(
+        page.is_final and page.dataoffsets[0] == offset + i * first.nbytes for i, page in enumerate(pages)
+    ):
+        offset, count = None, len(pages)
+    extras = enumerate(first.extrasamples, first.samplesperpixel - len(first.extrasamples))
+    alpha = [sample for sample, use in extras if use in (1, 2)]
+    return _Layout(pages, count, offset, next((page for page in full if page.is_mask), None), alpha)
+
+
+def _check_unpacked(file: Path, size: int, segment: int) -> None:
+    if size > max(_SMALL, _RATIO * file.stat().st_size) or segment > _MOST_SEGMENT_BYTES:
+        raise InputError(
+            f"{file} unpacks to over {_RATIO:,} times its size, or has a strip of over "
+            f"{_MOST_SEGMENT_BYTES // 2**20} MiB, which are hsinet's limits. Save it without compression."
+        )
+
+
+def _unpacked(file: Path, header: Header) -> IO[bytes]:
+    """A nameless temporary file with the values as ``header`` lays them out, NaN where they are transparent."""
+    if shutil.disk_usage(folder := tempfile.gettempdir()).free < 2 * header.file_size:
+        raise InputError(
+            f"{folder} has no room to unpack {file}. Free some, or name another folder in TMPDIR."
+        )
+    target = tempfile.TemporaryFile()  # noqa: SIM115  (it lasts as long as the cube)
+    cube = header.mapped(target, "w+")
+    with _reading(file) as (_, layout):
+        hidden = np.zeros(header.shape[:2], bool)
+        kept = [sample for sample in range(layout.pages[0].samplesperpixel) if sample not in layout.alpha]
+        for number, page in enumerate(layout.pages):
+            for place, first, values in _segments(page):
+                for sample, plane in enumerate(values.transpose(2, 0, 1), first):
+                    if sample in layout.alpha:
+                        hidden[place] |= plane == 0
+                    elif header.interleave == "bsq":
+                        cube[place][..., number + kept.index(sample)] = plane
+                if header.interleave == "bip":
+                    cube[place] = values[..., kept]
+        for place, _, values in _segments(layout.mask) if layout.mask is not None else ():
+            hidden[place] |= values[..., 0] == 0
+    if hidden.any():
+        cube[hidden] = np.nan
+    return target
+
+
+def _segments(page: Any) -> Iterator[tuple[tuple[slice, slice], int, np.ndarray]]:
+    """Each strip or tile: its place, its first sample, and its (lines, samples, samples of a pixel) values."""
+    for values, (sample, _, top, left, _), shape in page.segments(maxworkers=1, buffersize=_PIECE_BYTES):
+        if values is None:  # GDAL leaves out a tile that is all no-data
+            values = np.full(shape, page.nodata, page.dtype)
+        values = values[0, : page.imagelength - top, : page.imagewidth - left]
+        yield (slice(top, top + len(values)), slice(left, left + values.shape[1])), sample, values
