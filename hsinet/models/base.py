@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, cast
 
@@ -17,7 +18,7 @@ from hsinet.models.lightning import checkpoints
 from hsinet.models.lightning.rows import require_task, training_rows
 from hsinet.models.lightning.steps import Steps
 from hsinet.models.samples import Samples, Task
-from hsinet.numerics.repeatable import exact_float32
+from hsinet.numerics.repeatable import SharedContext, exact_float32, ordinary_autograd
 from hsinet.numerics.scaling import centre_targets
 from hsinet.preprocessing.pipeline import Preprocess
 
@@ -59,6 +60,10 @@ class Model(Steps):
     refused: ClassVar[tuple[str, ...]] = ()
     #: Whether :meth:`set_members` has given it its data.
     in_engine = False
+    #: The engine's ``trainer`` settings that an iterative model applies itself, and whether callbacks look on.
+    cuda_graphs: bool = True
+    gradient_clip_val: float | None = None
+    watched = False
 
     def __init_subclass__(cls) -> None:
         """Every constructor, a user's too, saves its hyperparameters and takes its config file's ``name``."""
@@ -140,10 +145,11 @@ class Model(Steps):
         """(members, rows, outputs), of which only rows outside a member's training set need be right."""
         return self.predict(pack.x)
 
+    @ordinary_autograd()
     def sensitivity(self, x: Tensor) -> Tensor | None:
         """The first member's mean absolute gradient per band SD, (outputs, bands); None if it has no gradient."""
         x = x[:: math.ceil(len(x) / 64)].clone().requires_grad_()
-        with torch.enable_grad(), exact_float32:
+        with exact_float32:
             predicted = self.forward(x)[0]
             if not predicted.requires_grad:
                 return None
@@ -237,6 +243,9 @@ class Model(Steps):
 
 def as_tensor(array: np.ndarray, device: torch.device | str = "cpu") -> Tensor:
     """Share an array's memory where possible. pandas hands out read-only arrays, and models only read them."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(np.ascontiguousarray(array)).to(device)
+    array = np.ascontiguousarray(array)
+    with nullcontext() if array.flags.writeable else _read_only_arrays:
+        return torch.from_numpy(array).to(device)
+
+
+_read_only_arrays = SharedContext(lambda: warnings.catch_warnings(action="ignore", category=UserWarning))

@@ -9,6 +9,7 @@ from torch import Tensor
 from hsinet.building import Config, build
 from hsinet.models.base import Model
 from hsinet.models.samples import Task
+from hsinet.numerics.repeatable import ordinary_autograd
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,12 @@ class ModelSpec:
     def name(self) -> str:
         return self.model["name"]
 
+    @ordinary_autograd()
     def build(self, task: Task, state: Mapping[str, Tensor] | None = None) -> Model:
         """The model for a task; fitted, if given a state."""
         settings = {key: value for key, value in self.model.items() if key != "name"}
         model = build(settings, preprocess=build(self.preprocess))
         model.bind(task)
         if state is not None:
-            model.restore(state)
+            model.restore({name: t.clone() if t.is_inference() else t for name, t in state.items()})
         return model

@@ -6,7 +6,7 @@ A GPU adds in no fixed order in ``index_add_`` and ``scatter_add``, and so in th
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -21,20 +21,17 @@ def group_sums(x: Tensor, groups: Tensor, count: int) -> Tensor:
     return x.new_zeros(count, *x.shape[1:]).index_put_((groups,), x, accumulate=True)
 
 
-class _ExactFloat32:
-    """Within ``with``, no product or convolution rounds to TF32, and cuDNN keeps to repeatable algorithms.
+class SharedContext:
+    """A context that changes the whole process, made safe for threads: the first one enters it, and the last leaves."""
 
-    Torch's flags belong to the whole process. The first thread to enter sets them, and the last to leave gives the
-    caller's back.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, context: Callable[[], AbstractContextManager[object]]) -> None:
+        self._context = context
         self._lock, self._entered, self._held = threading.Lock(), 0, ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._entered:
-                self._held.enter_context(_exact_flags())
+                self._held.enter_context(self._context())
             self._entered += 1
 
     def __exit__(self, *_: object) -> None:
@@ -44,7 +41,11 @@ class _ExactFloat32:
                 self._held.close()
 
 
-exact_float32 = _ExactFloat32()
+@contextmanager
+def ordinary_autograd() -> Iterator[None]:
+    """Undo a caller's ``torch.inference_mode()`` or ``no_grad()``. Also a decorator."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
 @contextmanager
@@ -56,7 +57,6 @@ def _exact_flags() -> Iterator[None]:
     precisions = [operation.fp32_precision for operation in operations]
     matmul = _older_switch(torch.get_float32_matmul_precision, "highest")
     callers = _older_switch(lambda: cudnn.allow_tf32, True), cudnn.deterministic, cudnn.benchmark
-    strictness = torch.get_deterministic_debug_mode()  # Lightning's ``deterministic`` changes it for good
     torch.set_float32_matmul_precision("highest")
     cudnn.allow_tf32, cudnn.deterministic, cudnn.benchmark = False, True, False
     for operation in operations:
@@ -64,13 +64,16 @@ def _exact_flags() -> Iterator[None]:
     try:
         yield
     finally:
-        torch.set_deterministic_debug_mode(strictness)
         torch.set_float32_matmul_precision(matmul)
         cudnn.allow_tf32, cudnn.deterministic, cudnn.benchmark = callers
         for operation, precision in zip(operations, precisions, strict=True):
             operation.fp32_precision = "none"  # follow the backend's setting, if that is what it did
             if operation.fp32_precision != precision:
                 operation.fp32_precision = precision
+
+
+#: Within ``with``, no product or convolution rounds to TF32, and cuDNN keeps to repeatable algorithms.
+exact_float32 = SharedContext(_exact_flags)
 
 
 def _older_switch(read: Callable[[], Any], default: object) -> Any:

@@ -14,6 +14,7 @@ from hsinet.evaluation.splits import Member
 from hsinet.models.samples import Samples
 from hsinet.numerics.masks import even_slices
 from hsinet.training.engine import Advance, Fitted, fit_pack, plan_packs
+from hsinet.training.logs import logged_run
 from hsinet.training.settings import FitSettings
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class Dispatcher:
     """The one place where members are cut into packs. Without ``workers``, it fits them in this process."""
 
     workers: "Workers | None" = None
-    logs: Path | None = None  # for the logger of packs that are fitted in this process
+    logs: Path | None = None  # where a logger writes
     _shared: WeakKeyDictionary[Samples, object] = field(default_factory=WeakKeyDictionary)
 
     def fit(
@@ -55,11 +56,7 @@ class Dispatcher:
             members = [request.members[index] for index in chosen]
             keep = [place for place, index in enumerate(chosen) if index in request.keep]
             if self.workers is None:
-                yield (
-                    number,
-                    chosen,
-                    fit_pack(request.settings, request.samples, members, keep, advance, self.logs),
-                )
+                yield (number, chosen, fit_pack(request.settings, request.samples, members, keep, advance))
             else:
                 call = _Call(fit_pack, request.settings, (members, keep))
                 pending[self.workers.submit(call, self._share(request.samples))] = number, chosen
@@ -69,10 +66,17 @@ class Dispatcher:
             yield number, chosen, future.result()
 
     def fit_all(self, requests: Sequence[FitRequest], advance: Advance) -> list[Fitted]:
-        packs = sorted(self.fit(requests, advance), key=lambda pack: pack[1])
-        return [
-            Fitted.joined([fit for request, _, fit in packs if request == n]) for n in range(len(requests))
-        ]
+        """One setting's requests, a task each, as one run of its logger."""
+        with logged_run(requests[0].settings, self.logs) as log_curves:
+            packs = sorted(self.fit(requests, advance), key=lambda pack: pack[1])
+            fitted = [
+                Fitted.joined([fit for request, _, fit in packs if request == n])
+                for n in range(len(requests))
+            ]
+            log_curves(
+                {request.samples.task: fit.diagnostics for request, fit in zip(requests, fitted, strict=True)}
+            )
+        return fitted
 
     def fit_members(
         self, settings: FitSettings, samples: Samples, members: Sequence[Member], keep: Collection[int] = ()
@@ -109,7 +113,7 @@ def dispatching(launcher: Config, config_dir: Path | str | None, logs: Path | No
             return
         for file in own_code(config_dir):
             executor.install(file)
-        yield Dispatcher(executor)
+        yield Dispatcher(executor, logs)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,33 +1,27 @@
 """The engine: how many members a pack holds, and the one ``Trainer.fit`` that fits them."""
 
-import logging
-import signal
 import time
-import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import LambdaCallback
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from hsinet.building import build
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
 from hsinet.models.base import Model
 from hsinet.models.samples import Samples, Task
 from hsinet.models.spec import ModelSpec
 from hsinet.numerics.masks import even_slices
-from hsinet.numerics.repeatable import exact_float32
+from hsinet.numerics.repeatable import exact_float32, ordinary_autograd
 from hsinet.numerics.threads import turn_on
+from hsinet.training.callbacks import make_callback
 from hsinet.training.settings import FitSettings, TrainerSettings
+from hsinet.training.trainer import run_trainer
 
 Advance = Callable[[float], None]  # told how many members' worth of work was just done
 
@@ -71,12 +65,12 @@ def fit_pack(
     members: Sequence[Member],
     keep: Collection[int] = (),
     advance: Advance | None = None,
-    logs: Path | None = None,
 ) -> Fitted:
     """One ``Trainer.fit``, or two halves if memory runs out all the same. Arguments and result can be pickled."""
     try:
-        with turn_on(settings.trainer.device), exact_float32:
-            return _fit(settings, samples, members, keep, advance or (lambda _: None), logs)
+        where = settings.trainer.device
+        with turn_on(where), exact_float32, ordinary_autograd(), torch.autocast(where.type, enabled=False):
+            return _fit(settings, samples, members, keep, advance or (lambda _: None))
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)):
             raise
@@ -86,9 +80,48 @@ def fit_pack(
             "fit in memory. Make the model smaller, or keep fewer bands with preprocess.keep."
         )
     half = len(members) // 2
-    first = fit_pack(settings, samples, members[:half], [i for i in keep if i < half], advance, logs)
-    second = fit_pack(settings, samples, members[half:], [i - half for i in keep if i >= half], advance, logs)
+    first = fit_pack(settings, samples, members[:half], [i for i in keep if i < half], advance)
+    second = fit_pack(settings, samples, members[half:], [i - half for i in keep if i >= half], advance)
     return Fitted.joined([first, second])
+
+
+def prepared(settings: FitSettings, samples: Samples, members: Sequence[Member]) -> Model:
+    """The model that a Trainer is to fit these members of."""
+    model = settings.spec.build(samples.task)
+    model.set_members(samples, members)
+    model.cuda_graphs, model.gradient_clip_val = (
+        settings.trainer.cuda_graphs,
+        settings.trainer.gradient_clip_val,
+    )
+    model.watched = bool(settings.callbacks)
+    return model
+
+
+def collected(model: Model, where: torch.device, keep: Collection[int], started: float) -> Fitted:
+    """What a fitted pack leaves behind. ``started`` is the ``time.perf_counter()`` before its fit."""
+    predictions = model.to(where).eval().predict_held_out(model.pack).double().cpu().numpy()
+    predictions[np.stack([member.train for member in model.members])] = np.nan
+    by_name = model.diagnostics()
+    diagnostics = [
+        {name: values[index] for name, values in by_name.items()} for index in range(len(predictions))
+    ]
+    states = {index: model.member_state(index) for index in keep}
+    del model.pack  # the trainer and the model refer to each other, and would hold the data until collected
+    return Fitted(predictions, diagnostics, states, time.perf_counter() - started)
+
+
+class Progress(Callback):
+    """Tells ``advance`` how much of the work on so many members each epoch has done."""
+
+    def __init__(self, advance: Advance, members: int, epochs: int) -> None:
+        self.advance, self.left, self.share = advance, float(members), members / epochs
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.advance(self.share)
+        self.left -= self.share
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.advance(self.left)
 
 
 def _fit(
@@ -97,69 +130,12 @@ def _fit(
     members: Sequence[Member],
     keep: Collection[int],
     advance: Advance,
-    logs: Path | None,
 ) -> Fitted:
-    started = time.perf_counter()
-    model, where = settings.spec.build(samples.task), settings.trainer.device
-    model.set_members(samples, members)
+    started, model = time.perf_counter(), prepared(settings, samples, members)
     epochs = settings.trainer.max_epochs if model.iterative else 1
-
-    def epoch_done(trainer: Trainer, _: LightningModule) -> None:
-        advance(len(members) / epochs * (epochs - trainer.current_epoch if trainer.should_stop else 1))
-
-    with _quiet():
-        trainer = Trainer(
-            accelerator=where.type,
-            max_epochs=epochs,
-            precision=settings.trainer.precision,
-            deterministic=settings.trainer.deterministic,
-            benchmark=settings.trainer.benchmark,
-            detect_anomaly=settings.trainer.detect_anomaly,
-            logger=build(settings.logger, save_dir=logs) if logs and settings.logger else False,
-            callbacks=[LambdaCallback(on_train_epoch_end=epoch_done)],
-            plugins=[LightningEnvironment()],  # a pack is one process, also inside a Slurm job
-            devices=1,
-            enable_checkpointing=False,
-            enable_model_summary=False,
-            enable_progress_bar=False,
-        )
-        _run(trainer, model)
-    predictions = model.to(where).eval().predict_held_out(model.pack).double().cpu().numpy()
-    predictions[np.stack([member.train for member in members])] = np.nan
-    by_name = model.diagnostics()
-    diagnostics = [{name: values[index] for name, values in by_name.items()} for index in range(len(members))]
-    states = {index: model.member_state(index) for index in keep}
-    del model.pack  # the trainer and the model refer to each other, and would hold the data until collected
-    return Fitted(predictions, diagnostics, states, time.perf_counter() - started)
-
-
-def _run(trainer: Trainer, model: Model) -> None:
-    """Fit, and undo Lightning's way with signals: it exits on Ctrl-C, and exits with status 0 on SIGTERM."""
-    on_interrupt = signal.getsignal(signal.SIGINT)
-    try:
-        trainer.fit(model)
-    except SystemExit:
-        if trainer.received_sigterm:
-            raise SystemExit(128 + signal.SIGTERM) from None
-        signal.signal(signal.SIGINT, on_interrupt)
-        raise KeyboardInterrupt from None
-    if trainer.received_sigterm:
-        raise SystemExit(128 + signal.SIGTERM)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    logs = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
-    levels = [log.level for log in logs]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="lightning")
-        for log in logs:
-            log.setLevel(logging.ERROR)
-        try:
-            yield
-        finally:
-            for log, level in zip(logs, levels, strict=True):
-                log.setLevel(level)
+    callbacks = [make_callback(node, on_pack=True) for node in settings.callbacks if model.iterative]
+    run_trainer(model, settings.trainer, epochs, [*callbacks, Progress(advance, len(members), epochs)])
+    return collected(model, settings.trainer.device, keep, started)
 
 
 def build_model(config: Any, task: Task, state: Any = None) -> Model:

@@ -1,14 +1,17 @@
 """The settings of a fit: which model, and how the Trainer runs it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 
-from hsinet.building import Config
+from hsinet.building import Config, dotted
 from hsinet.errors import InputError, number, one_of, some, whole
 from hsinet.models.spec import ModelSpec
+from hsinet.training.callbacks import callback_nodes
+
+_HYPERPARAMETERS = ("model", "preprocess", "trainer", "callbacks", "split", "seed")
 
 
 @dataclass(frozen=True)
@@ -26,16 +29,22 @@ class TrainerSettings:
     deterministic: Any = None
     benchmark: bool | None = None
     detect_anomaly: bool = False
+    cuda_graphs: bool = True
+    gradient_clip_val: float | None = None
 
     def __post_init__(self) -> None:
         one_of("trainer.accelerator", self.accelerator, ("auto", "cpu", "gpu", "cuda"))
         one_of("trainer.precision", self.precision, ("32-true", "bf16-mixed"))
+        one_of("trainer.cuda_graphs", self.cuda_graphs, (True, False))
+        one_of("trainer.deterministic", self.deterministic, (None, True, False, "warn"))
+        if self.gradient_clip_val is not None:
+            number("trainer.gradient_clip_val", self.gradient_clip_val, least=1e-12)
         if self.pack_gigabytes is not None:
             number("trainer.pack_gigabytes", self.pack_gigabytes)
 
     @classmethod
     def of(cls, section: Mapping[str, Any]) -> "TrainerSettings":
-        names = [field.name for field in fields(cls)]
+        names = [setting.name for setting in fields(cls)]
         if unknown := [key for key in section if key not in names]:
             raise InputError(f"trainer has no setting {unknown[0]!r}. The choices are {some(names, 12)}.")
         epochs = whole("trainer.max_epochs", section["max_epochs"], most=100_000)
@@ -52,12 +61,21 @@ class TrainerSettings:
 
 @dataclass(frozen=True)
 class FitSettings:
-    """All that a pack needs besides its data. ``logger`` is a Lightning logger's ``_target_`` node."""
+    """All that a pack needs besides its data. ``logger`` and ``callbacks`` are ``_target_`` nodes."""
 
     spec: ModelSpec
     trainer: TrainerSettings
     logger: Config | None = None
+    callbacks: Sequence[Config] = ()
+    hyperparameters: Config = field(default_factory=dict)  # for the logger, named as overrides name them
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "FitSettings":
-        return cls(ModelSpec.of(config), TrainerSettings.of(config["trainer"]), config.get("logger"))
+        shown = {key: config[key] for key in _HYPERPARAMETERS if config.get(key) is not None}
+        return cls(
+            ModelSpec.of(config),
+            TrainerSettings.of(config["trainer"]),
+            config.get("logger"),
+            callback_nodes(config.get("callbacks")),
+            dict(dotted(shown)),
+        )

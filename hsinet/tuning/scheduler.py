@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import ceil
 from typing import Any, TypeAlias, TypeVar
@@ -14,10 +14,11 @@ from hsinet.building import Config
 from hsinet.errors import InputError, whole
 from hsinet.evaluation.nesting import tally
 from hsinet.evaluation.splits import Member
-from hsinet.models.samples import Samples
+from hsinet.models.samples import Samples, Task
 from hsinet.progress import progress
 from hsinet.training.dispatch import Dispatcher, FitRequest
 from hsinet.training.engine import Fitted
+from hsinet.training.logs import curves_of, logged_run, make_logger
 from hsinet.training.settings import FitSettings
 from hsinet.tuning.dimensions import shown
 from hsinet.tuning.journal import Arrays, Journal, digest
@@ -57,7 +58,10 @@ class Setting:
         """The same for settings that can share a pack."""
         model = {key: value for key, value in self.config["model"].items() if key not in self.per_member}
         trainer = self.config["trainer"] | {"max_epochs": self.epochs}
-        return digest(spelt(model), spelt(self.config["preprocess"]), spelt_section("trainer", trainer))
+        parts = [spelt(model), spelt(self.config["preprocess"]), spelt_section("trainer", trainer)]
+        if self.epochs and (callbacks := self.config.get("callbacks")):
+            parts.append(callbacks)
+        return digest(*parts)
 
     @cached_property
     def key(self) -> str:
@@ -108,12 +112,13 @@ def in_step(jobs: Sequence[Job[T]]) -> Job[list[T]]:
 def outer_fit(journal: Journal, fit: Fit) -> Fitted:
     """A finished fit without ``sides``, as a pack of one."""
     arrays = journal.fits[fit.key]
-    diagnostics, state = (
-        {name.removeprefix(part): arrays[name] for name in sorted(arrays) if name.startswith(part)}
-        for part in ("shown/", "state/")
-    )
+    diagnostics, state = _part(arrays, "shown/"), _part(arrays, "state/")
     states = {0: {name: torch.from_numpy(array) for name, array in state.items()}} if state else {}
     return Fitted(arrays["predictions"][None], [diagnostics], states, float(arrays["seconds"]))
+
+
+def _part(arrays: Arrays, prefix: str) -> Arrays:
+    return {name.removeprefix(prefix): arrays[name] for name in sorted(arrays) if name.startswith(prefix)}
 
 
 @dataclass
@@ -124,6 +129,7 @@ class Scheduler:
     seed: int  # that of the folds
     journal: Journal
     dispatcher: Dispatcher
+    _logged: set[str] = field(default_factory=set)  # the settings' keys
 
     def run(self, job: Job[T]) -> T:
         asked: set[str] = set()
@@ -142,11 +148,42 @@ class Scheduler:
         batches = [[fit for fits in batch.values() for fit in fits] for batch in alike.values()]
         batches = [batch for batch in batches if any(fit.key not in self.journal.fits for fit in batch)]
         requests = [self._request(batch) for batch in batches]
+        unlogged = self._unlogged(fits)
         if total := sum(len(request.members) - len(request.done) for request in requests):
             with progress(f"Fitting {total:,} models", total) as advance:
                 for number, chosen, fitted in self.dispatcher.fit(requests, advance):
                     pack = [batches[number][index] for index in chosen]
                     self.journal.record({fit.key: self._kept(fit, fitted, n) for n, fit in enumerate(pack)})
+                    self._log_finished(unlogged)
+        self._log_finished(unlogged)
+
+    def _unlogged(self, fits: Sequence[Fit]) -> dict[str, list[Fit]]:
+        """By key, the fits of the networks' settings that are tried for the first time: each is a logger's run."""
+        unlogged: dict[str, list[Fit]] = {}
+        for fit in fits:
+            if self._logs(fit.setting) and fit.setting.key not in self._logged:
+                unlogged.setdefault(fit.setting.key, []).append(fit)
+        if unlogged and self.dispatcher.logs and not self._logged:  # a missing package shows before the work
+            make_logger(FitSettings.of(fits[0].setting.config), self.dispatcher.logs, "")
+        self._logged.update(unlogged)
+        return unlogged
+
+    def _logs(self, setting: Setting) -> bool:
+        return bool(self.dispatcher.logs and setting.epochs and setting.config.get("logger"))
+
+    def _log_finished(self, unlogged: dict[str, list[Fit]]) -> None:
+        for key in [key for key in unlogged if all(fit.key in self.journal.fits for fit in unlogged[key])]:
+            fits = unlogged.pop(key)
+            by_task: dict[Task, list[Arrays]] = {}
+            for fit in fits:
+                by_task.setdefault(self.tasks[fit.task].task, []).append(
+                    _part(self.journal.fits[fit.key], "shown/")
+                )
+            setting = fits[0].setting
+            with logged_run(
+                FitSettings.of(setting.config), self.dispatcher.logs, setting.overrides
+            ) as log_curves:
+                log_curves(by_task)
 
     def _request(self, batch: Sequence[Fit]) -> FitRequest:
         members = []
@@ -162,8 +199,11 @@ class Scheduler:
     def _kept(self, fit: Fit, fitted: Fitted, index: int) -> Arrays:
         samples, predictions = self.tasks[fit.task], fitted.predictions[index]
         arrays = {"seconds": np.array(fitted.seconds / len(fitted.predictions))}
+        shown = fitted.diagnostics[index]
+        if fit.sides is not None:
+            shown = curves_of(shown) if self._logs(fit.setting) else {}
+        arrays |= {f"shown/{name}": np.asarray(array) for name, array in shown.items()}
         if fit.sides is not None:
             return arrays | {"tally": tally(samples.y, predictions, fit.sides, bool(samples.task.classes))}
-        arrays |= {f"shown/{name}": np.asarray(array) for name, array in fitted.diagnostics[index].items()}
         arrays |= {f"state/{name}": array.numpy() for name, array in fitted.states.get(index, {}).items()}
         return arrays | {"predictions": predictions}

@@ -50,8 +50,9 @@ OTHER = {
 
 # Settings that choose where or how fast work is done, and the test file that shows their effect.
 NOT_IN_THE_RESULT = {
+    "callbacks": "training/test_callbacks.py",
     "launcher.*": "parallel/test_cluster.py",
-    "logger.name": "commands/test_idle_settings.py",
+    "logger.*": "training/test_logs.py",
     "trainer.accelerator": "commands/test_idle_settings.py",
     "trainer.pack_gigabytes": "models/test_every_model.py",
 }

@@ -19,7 +19,7 @@ def run(command, table, words, target="lignin", **flags):
     [
         ("train", "model=mlp +lr=5", "Did you mean 'model.lr'"),
         ("train", "+lr=5", "'model.lr', with model=mlp"),
-        ("train", "++callbacks=x", "no setting 'callbacks'"),
+        ("train", "++plugins=x", "no setting 'plugins'"),
         ("train", "+data.target=x", "no setting 'data.target'"),
         ("train", "+split.fold=3", "Did you mean 'split.folds'"),
         ("train", "+roi=disc", "no setting 'roi'"),

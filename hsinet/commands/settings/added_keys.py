@@ -7,6 +7,7 @@ from typing import Any
 
 # Where a + may add a name that no config file lists. So it may under a _target_ of another package.
 _OPEN = (
+    "callbacks.*",
     "data.tissues.*",
     "data.design.h2",
     "data.design.shared_signal",

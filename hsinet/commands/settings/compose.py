@@ -2,7 +2,9 @@
 
 import copy
 import re
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from functools import lru_cache
 from importlib.resources import files
@@ -11,7 +13,9 @@ from typing import Any, cast
 
 from hydra import compose, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException
+from hydra.version import VersionBase
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -20,7 +24,10 @@ from hsinet.commands.settings.added_keys import cited, may_add
 from hsinet.errors import InputError, suggest
 from hsinet.tuning.dimensions import dimension
 
-_REMOVABLE = r"logger$|experiment$|(launcher\.job\.(?!cores|memory)|model\.module\.|learners\.\w+\.)[a-z]"
+_HYDRA_TURN = threading.RLock()
+_REMOVABLE = (
+    r"logger$|callbacks\b|experiment$|(launcher\.job\.(?!cores|memory)|model\.module\.|learners\.\w+\.)[a-z]"
+)
 
 
 def settings(
@@ -149,20 +156,27 @@ def _composed(command: str, overrides: tuple[str, ...], config_dir: Path | None)
 
 
 def _compose(command: str, overrides: tuple[str, ...], config_dir: Path | None) -> Config:
-    # Hydra keeps one global state. Put back the caller's, who may be a Hydra application too.
-    state = GlobalHydra.instance()
-    callers = state.hydra
-    state.clear()
-    try:
-        with initialize_config_module("hsinet.configs", version_base="1.3"):
-            if config_dir:
-                loader: Any = GlobalHydra.instance().config_loader()
-                loader.get_search_path().prepend("user", f"file://{config_dir}", anchor="main")
-                loader.repository.initialize_sources(loader.get_search_path())
-            config = compose(command, list(overrides))
-    finally:
-        GlobalHydra.instance().hydra = callers
+    with _hydra_to_ourselves(), initialize_config_module("hsinet.configs", version_base="1.3"):
+        if config_dir:
+            loader: Any = GlobalHydra.instance().config_loader()
+            loader.get_search_path().prepend("user", f"file://{config_dir}", anchor="main")
+            loader.repository.initialize_sources(loader.get_search_path())
+        config = compose(command, list(overrides))
     plain = cast(Config, OmegaConf.to_container(config, throw_on_missing=True))
     if "model" in plain:  # a link for Hydra's instantiate; runs and saved models state the section once
         plain["model"].pop("preprocess", None)
     return plain
+
+
+@contextmanager
+def _hydra_to_ourselves() -> Iterator[None]:
+    """Hydra's state belongs to the process. Take turns, and put back the caller's, who may be a Hydra app too."""
+    with _HYDRA_TURN:
+        hydra, version_base = GlobalHydra.instance().hydra, VersionBase.instance().version_base
+        job_name = JobRuntime().get("name")
+        GlobalHydra.instance().clear()
+        try:
+            yield
+        finally:
+            GlobalHydra.instance().hydra, VersionBase.instance().version_base = hydra, version_base
+            JobRuntime().set("name", job_name)
