@@ -1,19 +1,22 @@
 """A user's own network."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from hsinet.errors import InputError
+from hsinet.models.base import Pack
 from hsinet.models.network import Network
-from hsinet.models.samples import Task
-from hsinet.nn.heads import CrossEntropy, SquaredError
+from hsinet.nn.heads import Head, NoLayer
 from hsinet.nn.layers import Initial, Weights
-from hsinet.nn.own_module import Factory, ModuleBody, ModuleTrainingLoop
+from hsinet.nn.losses import Loss
+from hsinet.nn.module_checks import has_python_state, refuse_mixed_rows
+from hsinet.nn.own_module import Factory, ModuleBody
 
-_TRAINING = set(inspect.signature(Network).parameters) - {"activation", "dropout", "head"}
+_TRAINING = set(inspect.signature(Network).parameters) - {"activation", "dropout"}
 
 
 class OwnModule(Network):
@@ -30,7 +33,6 @@ class OwnModule(Network):
         0.01
     """
 
-    training_loop = ModuleTrainingLoop
     body: ModuleBody
 
     def __init__(self, module: Factory, **settings: Any) -> None:
@@ -44,23 +46,29 @@ class OwnModule(Network):
     def make_body(self, bands: int) -> ModuleBody:
         return ModuleBody(self.factory, bands, self.task.outputs)
 
-    def bind(self, task: Task) -> None:
-        super().bind(task)
-        self.head = _Logits() if task.classes else _Values()
+    def make_head(self, loss: Loss) -> Head:
+        return _OnOutputs(self.given_head) if self.given_head else NoLayer(loss)
 
-    def parameter_count(self) -> int:
-        return self.ensemble * sum(parameter.numel() for parameter in self.body.module.parameters())
+    def prepare(self, pack: Pack, generators: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor, Tensor]:
+        refuse_mixed_rows(self.body)
+        return super().prepare(pack, generators)
+
+    def capturable(self) -> bool:
+        return self.body.batched and not has_python_state(self.body)
 
 
-class _Values(SquaredError):
-    """The loss alone: the module has its own last layer."""
+class _OnOutputs:
+    """A head on the module's outputs. A rank head starts by handing them on, as far as its rank allows."""
+
+    def __init__(self, head: Head) -> None:
+        self.head = head
 
     def initial(self, features: int, outputs: int, rng: np.random.Generator) -> Initial:
-        return {}
+        weights = self.head.initial(features, outputs, rng)
+        return weights | {"head_u": weights["head_v"].T.copy()} if "head_v" in weights else weights
 
     def __call__(self, weights: Weights, features: Tensor) -> Tensor:
-        return features
+        return self.head(weights, features)
 
-
-class _Logits(_Values, CrossEntropy):
-    pass
+    def loss(self, weights: Weights, output: Tensor, target: Tensor, share: Tensor) -> Tensor:
+        return self.head.loss(weights, output, target, share)

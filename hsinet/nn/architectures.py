@@ -47,8 +47,8 @@ class DenseBody:
 class ConvBody:
     """Unpadded convolutions, dense layers at each position (as Keras applies them), max pooling, flattening.
 
-    A pack is one grouped convolution with a group per member. Kernels, strides and pooling shrink to fit a
-    spectrum that is too short for them.
+    Kernels, strides and pooling shrink to fit a spectrum that is too short for them. Activations rise, so the
+    last one comes after the pooling: that is the same for less work.
     """
 
     def __init__(
@@ -77,6 +77,24 @@ class ConvBody:
         return weights
 
     def __call__(self, weights: Weights, x: Tensor, activations: Sequence[str]) -> Tensor:
+        form = self.by_groups if x.device.type == "cpu" else self.by_products
+        return form(weights, x, activations)
+
+    def by_products(self, weights: Weights, x: Tensor, activations: Sequence[str]) -> Tensor:
+        """Windows times kernels, in batched products: the faster form on a GPU."""
+        members, batch, _ = x.shape
+        x = x[..., None]  # (members, batch, positions, channels)
+        for layer, (inputs, units, kernel, stride) in enumerate(self.layers):
+            windows = (x.unfold(2, kernel, stride) if kernel > 1 else x).reshape(members, -1, inputs * kernel)
+            kernels, bias = weights[f"conv{layer}_weight"].flatten(2).mT, weights[f"conv{layer}_bias"]
+            x = torch.baddbmm(bias, windows, kernels).view(members, batch, -1, units)
+            if layer == len(self.layers) - 1:
+                x = x[:, :, : x.shape[2] // self.pool * self.pool].unflatten(2, (-1, self.pool)).amax(3)
+            x = activate(x, activations)
+        return x.flatten(2)
+
+    def by_groups(self, weights: Weights, x: Tensor, activations: Sequence[str]) -> Tensor:
+        """One grouped convolution with a group per member: the faster form on a CPU."""
         members, batch, _ = x.shape
         # As images one pixel high with the channels last: the layout in which grouped convolutions are fast.
         x = x.transpose(0, 1)[:, :, None].contiguous(memory_format=torch.channels_last)
@@ -86,7 +104,7 @@ class ConvBody:
                 weights[f"conv{layer}_bias"].flatten(),
             )
             x = functional.conv2d(x, kernels, bias, (1, stride), groups=members)
-            if layer == len(self.layers) - 1:  # activations rise, so pooling first is the same for less work
+            if layer == len(self.layers) - 1:
                 x = functional.max_pool2d(x, (1, self.pool))
             x = activate(x, activations, dim=1)
         return (

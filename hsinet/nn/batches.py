@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_PIECE_FLOATS = 2**20
+_GATHERED_FLOATS, _PIECE_FLOATS = 2**17, 2**20  # what suits a CPU's cache
+_GPU_FACTOR = 64  # a GPU prefers few, large calls
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +30,25 @@ class TrainingData:
         x = self.spectra.index_select(0, (rows + self.first_row).flatten()).view(*rows.shape, -1)
         return torch.addcmul(self.shift, x, self.gain, out=x)
 
+    def batches(self, rows: Tensor) -> Iterator[Tensor]:
+        """:meth:`inputs` of rows (steps, networks, batch), step by step."""
+        ahead = max(1, self._at_once(_GATHERED_FLOATS) // (rows[0].numel() * self.spectra.shape[1]))
+        return (batch for some in rows.split(ahead) for batch in self.inputs(some))
+
     def pieces(self, rows: Tensor, floats: int) -> Iterator[Tensor]:
         """:meth:`inputs` of many rows (networks, rows), a few at a time, if each takes so many floats."""
-        return map(self.inputs, rows.split(max(8, _PIECE_FLOATS // (len(rows) * floats)), 1))
+        return map(self.inputs, rows.split(max(8, self._at_once(_PIECE_FLOATS) // (len(rows) * floats)), 1))
 
     def targets(self, rows: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
         """The rows' targets, and each entry's share of its batch's weight: none unless ``real``."""
         network = torch.arange(len(self.target), device=rows.device)[:, None]
         weight = self.weight[network, rows] * real[..., None]
-        return self.target[network, rows], weight / weight.sum((-2, -1), keepdim=True).clamp(min=1e-30)
+        return self.target[network, rows], shares(weight)
+
+    def _at_once(self, floats: int) -> int:
+        return floats if self.spectra.is_cpu else _GPU_FACTOR * floats
+
+
+def shares(weight: Tensor) -> Tensor:
+    """Each entry's share of its batch's weight, for ``weight`` (..., batch, outputs)."""
+    return weight / weight.sum((-2, -1), keepdim=True).clamp(min=1e-30)

@@ -1,179 +1,187 @@
-"""Mini-batch training of a pack of networks, one epoch at a time.
+"""One epoch of a pack of networks, as a function of fixed tensors.
 
-Each network draws its weights, batches and dropout from its own generator, and stops by its own validation
-loss. It therefore ends the same in any pack. Nothing inside an epoch waits for the device.
+Shuffling, dropout, updates, validation and keeping the best weights all happen on the device, so a GPU can replay
+an epoch as a graph. Three rules hold in every piece: no Python value changes from call to call, tensors are written
+to and never replaced, and nothing is copied from or to the host.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hsinet.nn.architectures import Body
 from hsinet.nn.batches import TrainingData
-from hsinet.nn.heads import Head
-from hsinet.nn.layers import DropoutMasks, Weights
-from hsinet.nn.optimizer import OptimizerSettings, PackOptimizer
+from hsinet.nn.draws import LIMIT, draw
+from hsinet.nn.net import Batch, Net
+from hsinet.nn.optimizer import clip_by_member
+from hsinet.nn.updates import Recipe, Updates
 from hsinet.numerics.masks import padded_rows
 
-_GATHERED_FLOATS = 2**17
-STATE = "state:"  # starts the name of a weight that no gradient changes, such as batch norm's running mean
+Piece = Callable[[], None]
+
+PIECE_STEPS = 128  # a longer epoch repeats a piece of so many steps, which keeps its graphs small
 
 
-@dataclass
-class NetworkState:
-    """One network's plan and progress."""
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """How one network is trained."""
 
-    rng: np.random.Generator
-    rows: np.ndarray  # the rows that it trains on
-    validation_rows: np.ndarray  # (all rows,) bool: the rows that tell it when to stop, if it stops early
-    optimizer: OptimizerSettings
+    key: int  # of its random numbers
+    rows: np.ndarray  # (all rows,) bool: those that it trains on
+    validation_rows: np.ndarray  # (all rows,) bool: those that tell it when to stop, if it stops early
+    steps: int  # in an epoch; it sits out the pack's further steps
+    recipe: Recipe
     activation: str
     dropout: float
-    patience: int | None
-    losses: list[tuple[float, float]] = field(default_factory=list)  # training and validation, by epoch
-    best_epoch: int = 0
+    patience: int | None  # None unless it stops early
+    generator: np.random.Generator | None = None  # in place of ``key``, in a sweep that 0.1 began
 
 
-class TrainingLoop:
-    """The training of a pack of networks.
+@dataclass(frozen=True, eq=False)
+class Progress:
+    """What training changes, besides the optimisers' state. All but ``epoch`` have the network axis first."""
 
-    ``best`` holds each network's weights: at its best epoch, or its last, or NaN if it diverged.
-    """
+    weights: dict[str, Tensor]
+    best: dict[str, Tensor]  # empty if no network stops early
+    least: Tensor  # the lowest validation loss so far
+    waited: Tensor  # epochs since then; infinite once diverged
+    recent: Tensor  # (networks, the last few epochs, 3): training loss, validation loss, and ``waited``
+    epoch: Tensor  # (1,)
+
+    @classmethod
+    def at_start(cls, weights: dict[str, Tensor], stopping: bool, remembered: int) -> "Progress":
+        some = next(iter(weights.values()))
+        best = {name: weight.clone() for name, weight in weights.items() if stopping}
+        waited, recent = some.new_zeros(len(some)), some.new_zeros(len(some), remembered, 3)
+        return cls(weights, best, waited + torch.inf, waited, recent, some.new_zeros(1, dtype=torch.long))
+
+    def __getitem__(self, networks: Tensor) -> "Progress":
+        weights, best = ({name: kind[name][networks] for name in kind} for kind in (self.weights, self.best))
+        return Progress(
+            weights, best, self.least[networks], self.waited[networks], self.recent[networks], self.epoch
+        )
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.weights.values(), *self.best.values(), self.least, self.waited, self.recent, self.epoch]
+
+
+class Epoch:
+    """An epoch of some networks. Calling its ``pieces`` in order runs it; a short epoch is a single piece."""
 
     def __init__(
-        self, body: Body, head: Head, data: TrainingData, networks: Sequence[NetworkState], batch_size: int
-    ) -> None:
-        self.body, self.head, self.networks = body, head, networks
-        self.batch_size, self.device, self.epoch = batch_size, data.spectra.device, 0
-        outputs = data.target.shape[-1]
-        initial = [
-            body.initial(network.rng) | head.initial(body.features, outputs, network.rng)
-            for network in networks
-        ]
-        self.best = {name: self._tensor(np.stack([start[name] for start in initial])) for name in initial[0]}
-        dropping = any(network.dropout for network in networks)
-        self.masks = DropoutMasks(body.features, self.device) if dropping else None
-        # Networks with the same optimiser settings stand side by side, so that one fused update serves them all.
-        self.active = sorted(
-            range(len(networks)), key=lambda i: (networks[i].activation, networks[i].optimizer), reverse=True
-        )
-        self.weights = {name: weight[self.active] for name, weight in self.best.items()}
-        self.data = data[self._tensor(np.array(self.active))]
-        self.optimizer = PackOptimizer(_learnable(self.weights))
-        self._gather_active()
-
-    def run_epoch(self, last: bool) -> None:
-        networks = [self.networks[i] for i in self.active]
-        rows, real, offsets = map(self._tensor, self._batches(networks))
-        batches = (rows, offsets, *self.data.targets(rows, real))
-        losses = torch.zeros(rows.shape[:2], device=self.device)
-        # Networks with fewer rows run out of batches, and later steps leave out those at the pack's end.
-        steps = [network.optimizer.steps for network in networks]
-        for start, stop in pairwise(sorted({0, *steps})):
-            count = max(place + 1 for place, length in enumerate(steps) if length >= stop)
-            losses[start:stop, :count] = self._steps(
-                networks[:count], start, *(t[start:stop, :count] for t in batches)
-            )
-        sizes = real.sum(-1)
-        training = torch.where(sizes > 0, losses * sizes, 0).sum(0) / sizes.sum(0)
-        self._end_epoch(networks, torch.stack([training, self._validation_loss()], 1).tolist(), last)
-        self.epoch += 1
-
-    def _steps(
         self,
-        networks: Sequence[NetworkState],
-        start: int,
-        rows: Tensor,
-        offsets: Tensor,
-        target: Tensor,
-        share: Tensor,
-    ) -> Tensor:
-        """Train the first networks on batches of (steps, networks, batch, ...), and return (steps, networks) losses."""
-        count = len(networks)
-        weights = {name: weight[:count] for name, weight in self.weights.items()}
-        leaves, ones = [weight.requires_grad_() for weight in _learnable(weights)], self.ones[:count]
-        settings = [network.optimizer for network in networks]
-        update = self.optimizer.updater(leaves, settings, self.epoch, start)
-        data = self.data[:count]
-        ahead = max(1, _GATHERED_FLOATS // (rows[0].numel() * data.spectra.shape[1]))
-        inputs = (batch for some in rows.split(ahead) for batch in data.inputs(some))
-        losses = []
-        for x, step_offsets, step_target, step_share in zip(inputs, offsets, target, share, strict=True):
-            torch.clear_autocast_cache()  # it would keep last step's weights
-            features = self._training_features(weights, x, step_offsets)
-            loss = self.head.loss(weights, self.head(weights, features), step_target, step_share)
-            update(torch.autograd.grad(loss, leaves, ones, materialize_grads=True))
-            losses.append(loss.detach())
-        return torch.stack(losses)
+        net: Net,
+        data: TrainingData,
+        plans: Sequence[Plan],
+        progress: Progress,
+        updates: Updates,
+        learnable: Sequence[str],
+        batch_size: int,
+        clip: float | None,
+    ) -> None:
+        self.net, self.data, self.progress, self.updates = net, data, progress, updates
+        self.plans, self.learnable, self.batch_size, self.clip = plans, learnable, batch_size, clip
+        device, steps = data.spectra.device, [plan.steps for plan in plans]
 
-    def _training_features(self, weights: Weights, x: Tensor, offsets: Tensor) -> Tensor:
-        features = self.body(weights, x, self.activations[: len(x)])
-        return features * self.masks(offsets, self.dropout[: len(x)]) if self.masks else features
+        def tensor(values: list[object]) -> Tensor:
+            return torch.as_tensor(np.array(values), device=device)
 
-    def _batches(self, networks: Sequence[NetworkState]) -> list[np.ndarray]:
-        """Rows, which of them are not padding, and dropout offsets: each (steps, networks, batch)."""
-        length = max(network.optimizer.steps for network in networks) * self.batch_size
-        rows, offsets = np.zeros((2, len(networks), length), np.int64)
-        for index, network in enumerate(networks):
-            rows[index] = np.resize(network.rng.permutation(network.rows), length)
-            if network.dropout:
-                offsets[index, : len(network.rows)] = network.rng.integers(
-                    DropoutMasks.OFFSETS, size=len(network.rows)
-                )
-        real = np.arange(length) < np.array([[len(network.rows)] for network in networks])
-        shape = (len(networks), -1, self.batch_size)
-        return [array.reshape(shape).swapaxes(0, 1).copy() for array in (rows, real, offsets)]
+        self.keys = tensor([[plan.key] for plan in plans])
+        self.stops = tensor([plan.patience is not None for plan in plans])
+        self.patience = tensor([plan.patience or 1 for plan in plans])
+        self.rows, known = padded_rows(tensor([plan.rows for plan in plans]))
+        self.row_counts = known.sum(1, keepdim=True).clamp(min=1)
+        self.slots = torch.arange(max(steps) * batch_size, device=device)
+        self.padding = self.slots >= self.row_counts
+        self.refill = self.slots % self.row_counts  # a last batch is filled up with rows from the first
+        self.validation_rows, real = padded_rows(tensor([plan.validation_rows for plan in plans]))
+        self.validation_targets = data.targets(self.validation_rows, real)
+
+        # What the pieces hand on: the rows and their draws (2, steps, networks, batch), the next step, the losses.
+        self.batches = self.slots.new_zeros(2, max(steps), len(plans), batch_size)
+        self.cursor, self.total = self.slots.new_zeros(1), torch.zeros_like(progress.least)
+        self.pieces: list[Piece] = [self._begin]
+        for start, stop in pairwise(sorted({0, *steps})):
+            # Networks with fewer rows run out of batches, and later steps leave out those at the pack's end.
+            count = max(place + 1 for place, length in enumerate(steps) if length >= stop)
+            whole, rest = divmod(stop - start, PIECE_STEPS)
+            self.pieces += [self._steps(start, count, PIECE_STEPS)] * whole if whole else []
+            self.pieces += [self._steps(start, count, rest)] if rest else []
+        self.pieces.append(self._end)
+        if max(steps) <= PIECE_STEPS:
+            self.pieces = [_in_turn(self.pieces)]
+
+    def state(self) -> list[Tensor]:
+        """Every tensor that a piece writes to and that outlives it."""
+        return [*self.progress.tensors(), *self.updates.state(), self.batches, self.cursor, self.total]
+
+    def shuffled(self) -> Tensor:
+        """This epoch's row in each slot, and its draw: (2, networks, slots)."""
+        draws = draw(draw(self.keys, self.progress.epoch), self.slots)
+        order = draws.masked_fill(self.padding, LIMIT).argsort(dim=1, stable=True)
+        rows = self.rows.gather(1, order.gather(1, self.refill))
+        return torch.stack([rows, draws.clamp(min=1).masked_fill_(self.padding, 0)])
+
+    def _begin(self) -> None:
+        self.batches.copy_(self.shuffled().unflatten(2, (-1, self.batch_size)).transpose(1, 2))
+        self.cursor.zero_()
+        self.total.zero_()
+        self.updates.begin_epoch(self.progress.epoch)
+
+    def _steps(self, start: int, count: int, length: int) -> Piece:
+        """The piece that trains the first ``count`` networks on the next ``length`` batches."""
+        weights = {name: weight[:count] for name, weight in self.progress.weights.items()}
+        leaves = [weights[name].requires_grad_() for name in self.learnable]
+        data, update = self.data[:count], self.updates.stepper(start)
+        ahead, ones = torch.arange(length, device=self.slots.device), torch.ones_like(self.total[:count])
+
+        def run() -> None:
+            rows, draws = self.batches[:, :, :count].index_select(1, self.cursor + ahead)
+            real, losses = draws > 0, []
+            for batch in zip(data.batches(rows), *data.targets(rows, real), draws, strict=True):
+                loss = self.net.training_loss(weights, Batch(*batch))
+                gradients = torch.autograd.grad(loss, leaves, ones, materialize_grads=True)
+                update(clip_by_member(gradients, self.clip) if self.clip else gradients)
+                losses.append(loss.detach())
+            sizes = real.sum(-1)
+            self.total[:count].add_(torch.where(sizes > 0, torch.stack(losses) * sizes, 0).sum(0))
+            self.cursor.add_(length)
+
+        return run
 
     @torch.no_grad()
+    def _end(self) -> None:
+        """Validate, and keep the weights that are the best so far. A stopped network can no longer have a best."""
+        progress = self.progress
+        training, validation = self.total / self.row_counts[:, 0], self._validation_loss()
+        watched = torch.where(self.stops, validation, training)
+        better = (watched < progress.least) & (progress.waited < self.patience)
+        torch.where(better & self.stops, watched, progress.least, out=progress.least)
+        progress.waited.add_(1).masked_fill_(better, 0)
+        progress.waited.masked_fill_(~(training + watched).isfinite(), math.inf)
+        for name, best in progress.best.items():
+            torch.where(better.view(-1, *[1] * (best.ndim - 1)), progress.weights[name], best, out=best)
+        latest = torch.stack([training, validation, progress.waited], 1)
+        progress.recent.copy_(torch.cat([progress.recent[:, 1:], latest[:, None]], 1))
+        progress.epoch.add_(1)
+
     def _validation_loss(self) -> Tensor:
-        rows, real = self.validation_rows
-        if not rows.numel():
-            return torch.full_like(self.ones, torch.nan)
-        torch.clear_autocast_cache()
-        pieces = self.data.pieces(rows, self.body.floats)
-        features = (self.body(self.weights, piece, self.activations) for piece in pieces)
-        output = torch.cat([self.head(self.weights, piece) for piece in features], 1)
-        loss = self.head.loss(self.weights, output, *self.data.targets(rows, real))
-        return torch.where(real.any(1), loss, torch.nan)
-
-    def _end_epoch(self, networks: Sequence[NetworkState], losses: list[list[float]], last: bool) -> None:
-        """Record the epoch, keep the weights that are the best so far, and let finished networks go."""
-        staying = []
-        for place, (network, (training, validation)) in enumerate(zip(networks, losses, strict=True)):
-            network.losses.append((training, validation))
-            early_stopping = network.patience is not None and network.validation_rows.any()
-            diverged = not np.isfinite(training + validation if early_stopping else training)
-            if not early_stopping or validation < network.losses[network.best_epoch][1]:
-                network.best_epoch = self.epoch
-            if diverged or (network.best_epoch == self.epoch and (early_stopping or last)):
-                for name, weight in self.weights.items():
-                    self.best[name][self.active[place]] = torch.nan if diverged else weight[place]
-            if not diverged and self.epoch - network.best_epoch < (network.patience or 1):
-                staying.append(place)
-        if len(staying) < len(networks):
-            self.active = [self.active[place] for place in staying]
-            if staying:
-                kept = self._tensor(np.array(staying))
-                self.weights = {name: weight[kept] for name, weight in self.weights.items()}
-                self.data = self.data[kept]
-                self.optimizer.keep(kept)
-                self._gather_active()
-
-    def _gather_active(self) -> None:
-        networks = [self.networks[i] for i in self.active]
-        self.activations = [network.activation for network in networks]
-        self.dropout = self._tensor(np.array([network.dropout for network in networks], np.float32))
-        validation = np.stack([network.validation_rows for network in networks])
-        self.validation_rows = padded_rows(self._tensor(validation))
-        self.ones = torch.ones_like(self.dropout)
-
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.as_tensor(array, device=self.device)
+        if not self.validation_rows.numel():
+            return torch.full_like(self.total, torch.nan)
+        weights, pieces = self.progress.weights, self.data.pieces(self.validation_rows, self.net.body.floats)
+        output = torch.cat([self.net(weights, piece) for piece in pieces], 1)
+        return torch.where(
+            self.stops, self.net.head.loss(weights, output, *self.validation_targets), torch.nan
+        )
 
 
-def _learnable(weights: Weights) -> list[Tensor]:
-    return [weight for name, weight in weights.items() if not name.startswith(STATE)]
+def _in_turn(pieces: Sequence[Piece]) -> Piece:
+    def run() -> None:
+        for piece in pieces:
+            piece()
+
+    return run

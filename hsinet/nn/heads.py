@@ -4,9 +4,9 @@ from typing import Protocol
 
 import numpy as np
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
 from hsinet.nn.layers import Initial, Weights, dense
+from hsinet.nn.losses import Loss
 
 
 class Head(Protocol):
@@ -25,8 +25,11 @@ class Head(Protocol):
         """
 
 
-class SquaredError:
-    """A linear layer under the mean squared error. It starts at zero, that is, at the training mean."""
+class LinearHead:
+    """A linear layer under a loss. It starts at zero, that is, at the training mean."""
+
+    def __init__(self, loss: Loss) -> None:
+        self.objective = loss
 
     def initial(self, features: int, outputs: int, rng: np.random.Generator) -> Initial:
         return {
@@ -38,11 +41,14 @@ class SquaredError:
         return dense(weights, "head", features)
 
     def loss(self, weights: Weights, output: Tensor, target: Tensor, share: Tensor) -> Tensor:
-        return (mse_loss(output, target, reduction="none") * share).sum((1, 2))
+        return self.objective(output.to(target.dtype), target, share)
 
 
-class CrossEntropy(SquaredError):
-    """A linear layer under the weighted mean of the softmax's log loss. ``target`` is one-hot."""
+class NoLayer(LinearHead):
+    """The loss alone, for a body that has its own last layer."""
 
-    def loss(self, weights: Weights, output: Tensor, target: Tensor, share: Tensor) -> Tensor:
-        return (output.log_softmax(-1) * (target * share * -output.shape[-1])).sum((1, 2))
+    def initial(self, features: int, outputs: int, rng: np.random.Generator) -> Initial:
+        return {}
+
+    def __call__(self, weights: Weights, features: Tensor) -> Tensor:
+        return features

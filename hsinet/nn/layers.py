@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hsinet.nn.draws import uniforms
+
 Weights = Mapping[str, Tensor]  # each (members, ...)
 Initial = dict[str, np.ndarray]  # one member's starting weights
+STATE = "state:"  # starts the name of a weight that no gradient changes, such as batch norm's running mean
+DROPOUT_OFFSETS = 2**16
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "tanh": torch.tanh,
@@ -40,26 +43,7 @@ def activate(x: Tensor, names: Sequence[str], dim: int = 0) -> Tensor:
     return torch.cat([ACTIVATIONS[name](part) for (name, _), part in zip(runs, parts, strict=True)], dim)
 
 
-@lru_cache(maxsize=4)
-def uniform_row(count: int, device: torch.device) -> Tensor:
-    """The same numbers in [0, 1) on every call and device, for dropout to take stretches of. Read only."""
-    return torch.as_tensor(np.random.default_rng(0).random(count, dtype=np.float32), device=device)
-
-
-class DropoutMasks:
-    """Dropout masks that cost one gather, and that are the same in any pack and on any device.
-
-    Drawing a number for every unit is slower than the layer that it masks. So one long row of uniform numbers is
-    drawn once, and each sample takes the stretch that starts at its own random offset.
-    """
-
-    OFFSETS = 2**16
-
-    def __init__(self, units: int, device: torch.device) -> None:
-        self.stretches = uniform_row(self.OFFSETS + units, device).unfold(0, units, 1)
-
-    def __call__(self, offsets: Tensor, rates: Tensor) -> Tensor:
-        """Masks (members, batch, units) of 0 and 1 / (1 - rate), from offsets (members, batch)."""
-        rates = rates[:, None, None]
-        masks = self.stretches.index_select(0, offsets.flatten()).unflatten(0, offsets.shape)
-        return masks.ge_(rates).mul_(1 / (1 - rates))
+def dropout_masks(draws: Tensor, rates: Tensor, units: int) -> Tensor:
+    """Masks (members, batch, units) of 0 and 1 / (1 - rate), from each row's draw and each member's rate."""
+    rates = rates[:, None, None]
+    return uniforms(draws & (DROPOUT_OFFSETS - 1), units, DROPOUT_OFFSETS).ge_(rates).mul_(1 / (1 - rates))

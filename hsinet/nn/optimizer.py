@@ -1,77 +1,136 @@
-"""Adam and RMSprop for a pack whose members have their own settings and their own count of steps."""
+"""Optimisers and schedules, by name or the user's own, and gradient clipping over the member axis."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import SGD, Optimizer, lr_scheduler
 
-# (β₁, β₂, ε, steps already taken). RMSprop is Adam with no momentum and no bias correction, and the
-# correction has died away after so many steps. One fused kernel therefore serves both.
-OPTIMIZERS = {"adam": (0.9, 0.999, 1e-8, 0), "rmsprop": (0.0, 0.9, 1e-7, 10_000)}
+from hsinet.errors import InputError
 
-
-@dataclass(frozen=True, order=True)
-class OptimizerSettings:
-    """The optimiser's settings for one member."""
-
-    optimizer: str
-    lr: float
-    weight_decay: float  # decoupled, as in AdamW
-    steps: int  # per epoch; the member sits out the pack's further steps
+OptimizerFactory = Callable[..., Optimizer]  # called as (parameters, lr=...)
+SchedulerFactory = Callable[[Optimizer], Any]
 
 
-class PackOptimizer:
-    """A pack's optimiser. It updates in place, with one fused call for all members with the same settings."""
+class FusedAdam(Optimizer):
+    """AdamW through its fused kernel. It treats each number alone, so members that share a tensor stay apart.
 
-    def __init__(self, weights: Sequence[Tensor]) -> None:
-        self.moments = [[torch.zeros_like(weight) for weight in weights] for _ in range(2)]
+    RMSprop is Adam with no momentum and no bias correction, and the correction has died away after a
+    ``head_start`` of some thousand steps. One kernel therefore serves both.
+    """
 
-    def keep(self, members: Tensor) -> None:
-        """Forget all other members."""
-        self.moments = [[tensor[members] for tensor in moment] for moment in self.moments]
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        weight_decay: float = 0.0,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        head_start: int = 0,
+    ) -> None:
+        settings = {"weight_decay": weight_decay, "betas": betas, "eps": eps, "head_start": head_start}
+        super().__init__(params, {"lr": lr, **settings})
 
-    def updater(
-        self, weights: Sequence[Tensor], settings: Sequence[OptimizerSettings], epoch: int, step: int
-    ) -> Callable[[Sequence[Tensor]], None]:
-        """The function that applies gradients, good from this step until some member's epoch ends.
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
+                continue
+            for weight in weights:
+                if not (state := self.state[weight]):
+                    state.update(exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+                    state["step"] = torch.tensor(float(group["head_start"]))
+                state["step"] = state["step"].to(weight.device, torch.float32) + 1
+            self.kernel(group, weights)([weight.grad for weight in weights])
+        return loss
 
-        ``weights`` and ``settings`` may be those of the pack's first members only.
-        """
-        runs = [(setting, len(list(alike))) for setting, alike in groupby(settings)]
-        sizes = [size for _, size in runs]
-
-        def by_run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-            return tensors if len(runs) == 1 else [run for t in tensors for run in t.split_with_sizes(sizes)]
-
-        values, first, second = (
-            by_run([tensor.detach()[: len(settings)] for tensor in kind]) for kind in (weights, *self.moments)
+    def kernel(self, group: dict[str, Any], weights: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None]:
+        """The function that applies gradients to some of a group's weights. Their steps must be counted first."""
+        values = [weight.detach() for weight in weights]
+        first, second, steps = (
+            [self.state[weight][name] for weight in weights] for name in ("exp_avg", "exp_avg_sq", "step")
         )
-        taken = [OPTIMIZERS[setting.optimizer][3] + epoch * setting.steps + step for setting, _ in runs]
-        counts = values[0].new_tensor(taken)
-        state = (values, first, second, counts.unbind() * len(weights))
-        places: dict[OptimizerSettings, list[int]] = {}
-        for place, (setting, _) in enumerate(runs * len(weights)):
-            if step < setting.steps:
-                places.setdefault(replace(setting, steps=0), []).append(place)
-        calls = [
-            (setting, alike, [[kind[i] for i in alike] for kind in state])
-            for setting, alike in places.items()
-        ]
 
-        def update(gradients: Sequence[Tensor]) -> None:
-            gradients = by_run(
-                [gradient.contiguous() for gradient in gradients]
-            )  # the kernel goes by memory order
-            counts.add_(1)
-            for setting, alike, (values, first, second, taken) in calls:
-                beta1, beta2, eps, _ = OPTIMIZERS[setting.optimizer]
-                # The kernel of torch.optim.AdamW(fused=True), whose own checks take longer than a small update.
-                torch._fused_adamw_(
-                    values, [gradients[i] for i in alike], first, second, [], taken,
-                    lr=setting.lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=setting.weight_decay,
-                    amsgrad=False, maximize=False,
-                )  # fmt: skip
+        def apply(gradients: Sequence[Tensor]) -> None:
+            # The kernel of torch.optim.AdamW(fused=True), whose own checks take longer than a small update.
+            torch._fused_adamw_(
+                values, list(gradients), first, second, [], steps,
+                lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"],
+                weight_decay=group["weight_decay"], amsgrad=False, maximize=False,
+            )  # fmt: skip
 
-        return update
+        return apply
+
+
+FUSED: dict[str, OptimizerFactory] = {
+    "adam": FusedAdam,
+    "adamw": FusedAdam,
+    "rmsprop": partial(FusedAdam, betas=(0.0, 0.9), eps=1e-7, head_start=10_000),
+}
+OPTIMIZERS = FUSED | {"sgd": partial(SGD, momentum=0.9)}
+SCHEDULERS: dict[str, Callable[[Optimizer, int], Any]] = {
+    "cosine": lr_scheduler.CosineAnnealingLR,
+    "linear": lambda optimizer, epochs: lr_scheduler.LinearLR(optimizer, 1.0, 0.0, epochs),
+    "plateau": lambda optimizer, _: lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=5),
+}
+
+
+def make_optimizer(
+    optimizer: str | OptimizerFactory, weights: Iterable[Tensor], lr: float, weight_decay: float
+) -> Optimizer:
+    factory = OPTIMIZERS[optimizer] if isinstance(optimizer, str) else optimizer
+    try:
+        return factory(weights, lr=lr, **{"weight_decay": weight_decay} if weight_decay else {})
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"model.optimizer failed: {error}. It is made as Optimizer(parameters, lr=..., **settings)."
+        ) from error
+
+
+def make_scheduler(scheduler: str | SchedulerFactory, optimizer: Optimizer, epochs: int) -> Any:
+    """The scheduler, which is to take one step after each epoch."""
+    try:
+        return (
+            SCHEDULERS[scheduler](optimizer, epochs) if isinstance(scheduler, str) else scheduler(optimizer)
+        )
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"model.scheduler failed: {error}. It is made as Scheduler(optimizer, **settings)."
+        ) from error
+
+
+def step_scheduler(scheduler: Any, loss: float) -> None:
+    try:
+        scheduler.step(*[loss] * isinstance(scheduler, lr_scheduler.ReduceLROnPlateau))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"model.scheduler failed: {error}. It takes one step after each epoch.") from error
+
+
+def learning_rates(
+    scheduler: str | SchedulerFactory, optimizer: Optimizer, epochs: int
+) -> list[float] | None:
+    """Each epoch's rate, from a dry run. None if the scheduler watches the loss, or changes more than the rate."""
+    (group,) = optimizer.param_groups
+    others = {name: group[name] for name in optimizer.defaults if name != "lr"}
+    schedule = make_scheduler(scheduler, optimizer, epochs)
+    if isinstance(schedule, lr_scheduler.ReduceLROnPlateau):
+        return None
+    optimizer.step()  # without gradients it does nothing, but torch warns of a schedule that steps first
+    rates = []
+    for epoch in range(epochs):
+        if epoch:
+            step_scheduler(schedule, 0.0)
+        if any(group[name] != value for name, value in others.items()):
+            return None
+        rates.append(float(group["lr"]))
+    return rates
+
+
+def clip_by_member(gradients: Sequence[Tensor], most: float) -> list[Tensor]:
+    """The gradients (members, ...), scaled down for each member whose whole gradient is longer than ``most``."""
+    lengths = torch.stack([gradient.reshape(len(gradient), -1).norm(dim=1) for gradient in gradients])
+    scale = (most / (lengths.norm(dim=0) + 1e-6)).clamp(max=1)
+    return [gradient * scale.view(-1, *[1] * (gradient.ndim - 1)) for gradient in gradients]

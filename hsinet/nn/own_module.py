@@ -19,8 +19,8 @@ from torch.func import functional_call, vmap
 from torch.overrides import TorchFunctionMode
 
 from hsinet.errors import InputError
-from hsinet.nn.epoch import STATE, NetworkState, TrainingLoop
-from hsinet.nn.layers import Initial, Weights, uniform_row
+from hsinet.nn.draws import uniforms
+from hsinet.nn.layers import STATE, Initial, Weights
 
 Factory = Callable[[int, int], nn.Module]  # from the counts of bands and outputs
 State = dict[str, Tensor]
@@ -51,8 +51,11 @@ class ModuleBody:
             name for name, tensor in tensors.items() if tensor in linear and tensor.requires_grad
         ]
 
+    def new_module(self, seed: int) -> nn.Module:
+        return self._made(seed)[0]
+
     def initial(self, rng: np.random.Generator) -> Initial:
-        module, _ = self._made(int(rng.integers(2**63)))
+        module = self.new_module(int(rng.integers(2**63)))
         tensors = _tensors(module)
         tensors |= {name: tensors[name].T.contiguous() for name in self.transposed}
         return {stored: tensors[name].detach().float().numpy() for name, stored in self.names.items()}
@@ -105,7 +108,7 @@ class ModuleBody:
         results = []
         for inputs, seed, *tensors in zip(x, seeds.tolist(), *named.values(), strict=True):
             member = dict(zip(named, tensors, strict=True))
-            with _seeded(seed, x.device):
+            with seeded(seed, x.device):
                 results.append(
                     self._one(member | {name: member[name].clone() for name in self.state}, inputs)
                 )
@@ -125,7 +128,7 @@ class ModuleBody:
     def _made(self, seed: int) -> tuple[nn.Module, int]:
         """A new module, tried on one batch, and how many numbers its layers give per spectrum."""
         sizes = [self.bands]
-        with _seeded(seed, torch.device("cpu")), torch.device("cpu"), torch.no_grad():
+        with seeded(seed, torch.device("cpu")), torch.device("cpu"), torch.no_grad():
             try:
                 module = self.factory(self.bands, self.features)
                 hooks = [
@@ -151,24 +154,6 @@ class ModuleBody:
         return module, 2 * sum(sizes)
 
 
-class ModuleTrainingLoop(TrainingLoop):
-    """The training loop for a user's module, whose buffers and random numbers change as it trains."""
-
-    body: ModuleBody
-
-    def _batches(self, networks: Sequence[NetworkState]) -> list[np.ndarray]:
-        """In place of dropout's offsets, a seed for each step and network."""
-        rows, real, _ = super()._batches(networks)
-        seeds = [
-            np.resize(network.rng.integers(1, 2**40, network.optimizer.steps), len(rows))
-            for network in networks
-        ]
-        return [rows, real, np.stack(seeds, 1) * real[..., 0]]
-
-    def _training_features(self, weights: Weights, x: Tensor, offsets: Tensor) -> Tensor:
-        return self.body.training_pass(weights, x, offsets)
-
-
 class _OwnDropout(TorchFunctionMode):
     """Dropout from the member's seed. vmap's own random numbers depend on the member's place in its pack."""
 
@@ -183,8 +168,7 @@ class _OwnDropout(TorchFunctionMode):
         if not training or p == 0:
             return x
         self.seed = (self.seed * 48271 + 11) % (2**31 - 1)  # so that each call has a mask of its own
-        uniform = uniform_row(1 << (x.numel() + _OFFSETS).bit_length(), x.device)
-        drawn = nn.functional.embedding(self.seed % _OFFSETS, uniform.unfold(0, x.numel(), 1)).view(x.shape)
+        drawn = uniforms(self.seed % _OFFSETS, x.numel(), _OFFSETS).view(x.shape)
         mask = (drawn >= p).to(x.dtype) * (1 / (1 - p) if p < 1 else 0)
         return x.mul_(mask) if inplace else x * mask
 
@@ -203,7 +187,7 @@ def _place(error: Exception) -> str:
 
 
 @contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Torch's global random numbers from this seed, and then the caller's again."""
     generator = (
         torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator

@@ -12,7 +12,8 @@ from hsinet.evaluation.splits import Splitter
 from hsinet.formats.bands import Bands
 from hsinet.models.samples import Samples, Task
 from hsinet.models.spec import ModelSpec
-from hsinet.nn.layers import DropoutMasks
+from hsinet.nn.draws import LIMIT, draw
+from hsinet.nn.layers import dropout_masks
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
 
@@ -76,8 +77,11 @@ def test_a_member_equals_plain_torch_from_the_same_weights_and_batches(name, sam
             features = network[:-1](x)
             return network[-1](features if name == "mlp" else features.mT.flatten(1))
 
-        for _ in range(4):
-            for batch in torch.tensor(rng.permutation(rows)).split(8):
+        key = torch.tensor(rng.integers(LIMIT))
+        for epoch in range(4):
+            for batch in torch.tensor(rows)[draw(draw(key, epoch), torch.arange(len(rows))).argsort()].split(
+                8
+            ):
                 stepper.zero_grad()
                 if samples is CLASSES:
                     loss = nn.CrossEntropyLoss(torch.tensor(1 / level).float())
@@ -97,7 +101,7 @@ def test_members_that_take_turns_end_as_they_do_together_and_as_they_are_saved(m
     overrides = ["model=mlp", preprocess, "model.patience=1", "model.ensemble=2", "trainer.max_epochs=8"]
     config = settings("train", [*overrides, "trainer.accelerator=cpu"])  # on a GPU they never take turns
     together = Dispatcher().fit_members(FitSettings.of(config), VALUES, MEMBERS)
-    monkeypatch.setattr("hsinet.models.network._CPU_STEP_BYTES", 1)
+    monkeypatch.setattr("hsinet.models.network_pack.CPU_STEP_BYTES", 1)
     in_turn = Dispatcher().fit_members(FitSettings.of(config), VALUES, MEMBERS, keep=[2])
     np.testing.assert_allclose(in_turn.predictions, together.predictions, atol=1e-5)
     saved = ModelSpec.of(config).build(VALUES.task, in_turn.states[2]).predict(torch.tensor(X))[0]
@@ -146,9 +150,7 @@ def test_early_stopping_goes_back_to_the_best_epoch():
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
-    masks = DropoutMasks(200, torch.device("cpu"))(
-        torch.tensor(RNG.integers(2**16, size=(2, 500))), torch.tensor([0, 0.3])
-    )
+    masks = dropout_masks(draw(torch.tensor([[1], [2]]), torch.arange(500)), torch.tensor([0, 0.3]), 200)
     assert (masks[0] == 1).all()
     assert (masks[1] == 0).float().mean() == pytest.approx(0.3, abs=0.01)
     assert masks[1].mean() == pytest.approx(1, abs=0.02)

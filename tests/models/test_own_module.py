@@ -16,6 +16,7 @@ from hsinet.evaluation.splits import Member
 from hsinet.formats.bands import Bands
 from hsinet.models.samples import Samples, Task
 from hsinet.models.spec import ModelSpec
+from hsinet.nn.draws import LIMIT, draw
 from hsinet.nn.own_module import ModuleBody
 from hsinet.training.engine import fit_pack
 from hsinet.training.settings import FitSettings
@@ -103,12 +104,12 @@ def test_it_trains_as_plain_pytorch_does(samples):
     x, y = (torch.tensor(each) for each in (samples.x, samples.y))
     z, target = (((each - each[:40].mean(0)) / each[:40].std(0)).float() for each in (x, y))
     optimizer = torch.optim.Adam(plain.parameters(), lr=0.01)
-    for _ in range(4):
-        for rows in rng.permutation(40).reshape(5, 8):
+    key = torch.tensor(rng.integers(LIMIT))
+    for epoch in range(4):
+        for rows in draw(draw(key, epoch), torch.arange(40)).argsort().view(5, 8):
             optimizer.zero_grad()
             nn.functional.mse_loss(plain(z[rows]), target[rows]).backward()
             optimizer.step()
-        rng.integers(1, 2**40, 5)  # the steps' seeds
     expected = plain.eval()(z[40:]).detach() * y[:40].std() + y[:40].mean()
     np.testing.assert_allclose(ours[40:], expected, atol=1e-4)
 

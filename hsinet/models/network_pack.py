@@ -1,0 +1,143 @@
+"""A network's members made ready for training: their standardised data, their plans, and the loops that run them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hsinet.models.base import Pack
+from hsinet.models.network_layers import CPU_STEP_BYTES, NetworkLayers
+from hsinet.models.samples import Samples
+from hsinet.nn.batches import TrainingData
+from hsinet.nn.draws import LIMIT
+from hsinet.nn.epoch import Plan
+from hsinet.nn.loop import History, LoopSettings, TrainingLoop
+from hsinet.nn.updates import Recipe
+from hsinet.numerics.masks import even_slices
+from hsinet.numerics.scaling import inverse_sd
+
+
+class PackTraining:
+    """All networks of a model's pack in training. On a CPU, as many as fit the cache take their epoch in turn."""
+
+    def __init__(self, model: NetworkLayers, pack: Pack, settings: LoopSettings) -> None:
+        batch_size, generators = settings.batch_size, model.generators()
+        self.data = _training_data(model, pack, *model.prepare(pack, generators))
+        plans = _plans(model, batch_size, generators)
+        at_once = len(plans)
+        if settings.device.type == "cpu":
+            at_once = max(1, CPU_STEP_BYTES // model.step_bytes(batch_size)) * model.ensemble
+        weights = model.named_weights()
+        learnable = [name for name, weight in weights.items() if weight.requires_grad]
+        self.loops = [
+            TrainingLoop(
+                model.body,
+                model.head,
+                {name: weight.detach()[part] for name, weight in weights.items()},
+                learnable,
+                self.data[part],
+                plans[part],
+                settings,
+            )
+            for part in even_slices(len(plans), at_once)
+        ]
+        self.histories = [history for loop in self.loops for history in loop.histories]
+
+    @property
+    def running(self) -> list[TrainingLoop]:
+        return [loop for loop in self.loops if loop.active]
+
+    def start_epoch(self) -> None:
+        for loop in self.running:
+            loop.run_epoch()
+
+    def catch_up(self) -> None:
+        for loop in self.running:
+            loop.catch_up()
+
+    def collect(self) -> None:
+        """Give the model what has been learnt so far."""
+        for loop in self.loops:
+            loop.collect()
+
+    def close(self) -> None:
+        """Keep only the data and the histories."""
+        self.collect()
+        for loop in self.loops:
+            loop.close()
+        self.loops = []
+
+
+def curves(histories: Sequence[History]) -> np.ndarray:
+    """Training and validation losses (networks, epochs, 2); NaN once a network has stopped."""
+    losses = np.full((len(histories), max(len(history.losses) for history in histories), 2), np.nan)
+    for curve, history in zip(losses, histories, strict=True):
+        curve[: len(history.losses)] = np.reshape(history.losses, (-1, 2))
+    return losses
+
+
+def class_weights(pack: Pack) -> Tensor:
+    """Weights (members, 1, classes) under which each class of a member's training rows counts the same."""
+    return 1 / (pack.train.to(pack.y.dtype) @ pack.y.nan_to_num()).clamp(min=1)[:, None]
+
+
+def weighted_targets(
+    model: NetworkLayers, y: Tensor, known: Tensor, by_class: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """What the loss compares the output with, and each entry's weight: both (networks, rows, outputs).
+
+    ``y`` (rows, outputs) is in the traits' units or one-hot. Only what ``known`` (members, rows, outputs) marks counts.
+    """
+    if not model.task.classes:
+        y = (y - model.target_mean[:, None]) * inverse_sd(model.target_std.square())[:, None]
+    target, weight = torch.where(known, y, 0), known.to(y.dtype)
+    if by_class is not None:
+        weight = weight * (target * by_class).sum(-1, keepdim=True)
+    return model.each_network(target.float()), model.each_network(weight.float())
+
+
+def _training_data(
+    model: NetworkLayers, pack: Pack, spectra: Tensor, mean: Tensor, gain: Tensor
+) -> TrainingData:
+    known = pack.train[..., None] & ~pack.y.isnan()
+    targets = weighted_targets(model, pack.y, known, class_weights(pack) if model.balanced else None)
+    first_row = torch.arange(len(pack.train), device=pack.x.device)[:, None] % len(spectra) * len(pack.x)
+    per_member = (first_row, gain[:, None].float(), -(mean * gain)[:, None].float())
+    return TrainingData(spectra.float().flatten(0, 1), *map(model.each_network, per_member), *targets)
+
+
+def _plans(model: NetworkLayers, batch_size: int, generators: Sequence[np.random.Generator]) -> list[Plan]:
+    plans: list[Plan] = []
+    names = ("activation", "optimizer", "lr", "weight_decay", "dropout", "patience")
+    by_member = zip(model.members, *map(model.setting, names), strict=True)
+    for member, activation, optimizer, lr, weight_decay, dropout, patience in by_member:
+        train = member.train & model.samples.known
+        folds = model.samples.inner_folds(member) if patience else np.full(len(train), -1)
+        spare, recipe = (
+            _spare_folds(model.samples, folds),
+            Recipe(optimizer, lr, weight_decay, model.scheduler),
+        )
+        for seed in range(model.ensemble):
+            validation = folds == spare[seed % len(spare)] if len(spare) else np.zeros_like(train)
+            rows, rng = train & ~validation, generators[len(plans)]
+            key, generator = (
+                (0, rng) if member.settings.get("first_release") else (int(rng.integers(LIMIT)), None)
+            )
+            steps, waits = math.ceil(rows.sum() / batch_size), patience if validation.any() else None
+            plans.append(Plan(key, rows, validation, steps, recipe, activation, dropout, waits, generator))
+    return plans
+
+
+def _spare_folds(samples: Samples, folds: np.ndarray) -> np.ndarray:
+    """The inner folds that a network may validate on, and so not train on. With one training group, there is none.
+
+    A fold that holds over half the rows of a class or a target is spared only if every fold holds as much.
+    """
+    if folds.max() < 1:
+        return np.zeros(0, int)
+    counted = samples.y == 1 if samples.task.classes else ~np.isnan(samples.y)
+    counts = np.array([counted[folds == fold].sum(0) for fold in range(folds.max() + 1)])
+    shares = (counts / counts.sum(0).clip(1)).max(1)
+    return np.flatnonzero(shares <= max(0.5, shares.min()))

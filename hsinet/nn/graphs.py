@@ -1,0 +1,109 @@
+"""Functions of fixed tensors as CUDA graphs, and the few streams on which packs overlap."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from itertools import cycle
+
+import torch
+from torch import Tensor
+
+STREAMS = 6  # each keeps workspaces of its own for good, so they are few and reused
+
+
+def stream_for(device: torch.device) -> torch.cuda.Stream | None:
+    """The next stream in turn, which has waited for the work so far. None on a CPU."""
+    if device.type != "cuda":
+        return None
+    stream = next(_streams(device))
+    stream.wait_stream(torch.cuda.current_stream())
+    return stream
+
+
+@cache
+def _streams(device: torch.device) -> Iterator[torch.cuda.Stream]:
+    return cycle([torch.cuda.Stream(device) for _ in range(STREAMS)])
+
+
+def capture(work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    """Record ``work`` on the current stream, which runs nothing.
+
+    ``with torch.cuda.graph`` would also wait for the other streams and empty the cache.
+    """
+    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    gc.disable()  # collecting an older graph would spoil the capture
+    graph.capture_begin()
+    try:
+        work()
+    finally:
+        graph.capture_end()
+        if collecting:
+            gc.enable()
+    return graph
+
+
+class Replayer:
+    """Runs functions that write only to ``state``: eagerly at first, and from then on as graphs if that is safe.
+
+    A failed capture spoils the process's random numbers, so none may be tried. A function's first call runs with
+    every wait for the device forbidden, which finds what a capture would refuse. Its second call is captured, and
+    compared with an eager call, which finds Python values that change. If either test fails, ``refusal`` says why,
+    and all functions run eagerly from then on. Each call has the effect of exactly one eager call.
+    """
+
+    def __init__(self, state: Sequence[Tensor]) -> None:
+        self.state, self.refusal = state, ""
+        self.graphs: dict[Callable[[], None], torch.cuda.CUDAGraph | None] = {}
+
+    def run(self, work: Callable[[], None]) -> None:
+        if self.refusal:
+            work()
+        elif work not in self.graphs:
+            self._warm_up(work)
+        elif graph := self.graphs[work]:
+            graph.replay()
+        else:
+            self._capture(work)
+
+    def _warm_up(self, work: Callable[[], None]) -> None:
+        before, self.graphs[work] = self._copy(), None
+        try:
+            with _no_waiting():
+                work()
+        except RuntimeError:  # any other fault comes again in the eager call
+            self.refusal = "it waits for the GPU"
+        if self.refusal:
+            self._restore(before)
+            work()
+
+    def _capture(self, work: Callable[[], None]) -> None:
+        before = self._copy()
+        self.graphs[work] = graph = capture(work)
+        graph.replay()
+        replayed = self._copy()
+        self._restore(before)
+        work()
+        pairs = zip(replayed, self.state, strict=True)
+        if not torch.stack([a.isclose(b, rtol=1e-6, atol=0, equal_nan=True).all() for a, b in pairs]).all():
+            self.refusal = "a replay differs from an eager epoch"
+
+    def _copy(self) -> list[Tensor]:
+        return [tensor.clone() for tensor in self.state]
+
+    def _restore(self, copy: Sequence[Tensor]) -> None:
+        for tensor, kept in zip(self.state, copy, strict=True):
+            tensor.copy_(kept)
+
+
+@contextmanager
+def _no_waiting() -> Iterator[None]:
+    callers = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(callers)

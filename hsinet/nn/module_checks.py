@@ -1,0 +1,58 @@
+"""What a user's module does that hsinet must know of, found by trying a copy of it on the CPU."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hsinet.errors import InputError
+from hsinet.nn.own_module import ModuleBody, seeded
+
+_CPU = torch.device("cpu")
+_TORCHS_OWN = set(vars(nn.Module()))
+
+
+@torch.no_grad()
+def refuse_mixed_rows(body: ModuleBody) -> None:
+    """Refuse a module whose prediction for a row depends on the other rows of its batch."""
+    module = body.new_module(0).eval()
+    with seeded(0, _CPU):
+        for parameter in module.parameters():  # a layer that starts at zero would hide the mixing
+            parameter.add_(0.05 * torch.rand_like(parameter))
+        x, others = torch.randn(2, 8, body.bands, device=_CPU)
+    others[3:5] = x[3:5]
+    outputs = []
+    for batch in (x, others):
+        with seeded(0, _CPU):
+            outputs.append(module(batch)[3:5])
+    if (outputs[0] - outputs[1]).abs().max() > 1e-6 * outputs[0].abs().max():
+        raise InputError(
+            f"{type(module).__name__} mixes the rows of a batch: its answer for one spectrum changes with the "
+            "others, so held-out rows would inform each other. Look for a missing batch_first=True, a mean or "
+            "softmax over axis 0, or batch norm with track_running_stats=False."
+        )
+
+
+@torch.no_grad()
+def has_python_state(body: ModuleBody) -> bool:
+    """Whether each call changes an attribute of the module, or draws from Python's or NumPy's generator."""
+    module, seen = body.new_module(0), []
+    with seeded(0, _CPU):
+        for _ in range(2):  # what only the first call sets is a cache
+            for training in (True, False):
+                module.train(training)(torch.randn(3, body.bands, device=_CPU))
+            attributes = [
+                [_described(value) for name, value in vars(layer).items() if name not in _TORCHS_OWN]
+                for layer in module.modules()
+            ]
+            generator: Any = np.random.get_state()  # noqa: NPY002
+            seen.append((attributes, random.getstate(), generator[1].tobytes(), generator[2]))
+    return seen[0] != seen[1]
+
+
+def _described(value: object) -> object:
+    if isinstance(value, Tensor):
+        return value.double().numpy().tobytes()
+    return repr((value, getattr(value, "__dict__", None)))

@@ -1,0 +1,189 @@
+"""The optimisers of a pack whose networks have their own settings, and their own count of steps in an epoch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from hsinet.nn.optimizer import (
+    FUSED,
+    OptimizerFactory,
+    SchedulerFactory,
+    learning_rates,
+    make_optimizer,
+    make_scheduler,
+    step_scheduler,
+)
+
+Apply = Callable[[Sequence[Tensor]], None]  # takes the gradients of the pack's first networks
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one network is optimised."""
+
+    optimizer: str | OptimizerFactory
+    lr: float
+    weight_decay: float
+    scheduler: str | SchedulerFactory | None = None
+
+    def optimizer_for(self, weights: Sequence[Tensor]) -> Any:
+        return make_optimizer(self.optimizer, weights, self.lr, self.weight_decay)
+
+
+class Updates(Protocol):
+    """What changes a pack's weights, in place."""
+
+    def stepper(self, step: int) -> Apply:
+        """The update at this step of an epoch and on, until some network's epoch ends. Finished ones sit out."""
+
+    def begin_epoch(self, epoch: Tensor) -> None:
+        """Follow the schedule on the device."""
+
+    def end_epoch(self, losses: Sequence[float]) -> None:
+        """Follow the schedule on the host, with each network's loss."""
+
+    def keep(self, weights: Sequence[Tensor], places: list[int]) -> None:
+        """Go on with the networks at these places, whose weights are now these."""
+
+    def state(self) -> list[Tensor]:
+        """The tensors that a step changes, besides the weights."""
+
+
+def updates_for(weights: Sequence[Tensor], recipes: list[Recipe], steps: list[int], epochs: int) -> Updates:
+    """Fused updates if every recipe allows them. ``steps`` is each network's count in an epoch."""
+    if all(recipe.optimizer in FUSED for recipe in recipes):
+        rates = {
+            recipe: learning_rates(recipe.scheduler, recipe.optimizer_for([torch.zeros(1)]), epochs)
+            for recipe in set(recipes)
+            if recipe.scheduler
+        }
+        if tables := {recipe: weights[0].new_tensor(table) for recipe, table in rates.items() if table}:
+            return FusedUpdates(weights, recipes, steps, tables)
+        if not rates:
+            return FusedUpdates(weights, recipes, steps, {})
+    return SeparateUpdates(weights, recipes, steps, epochs)
+
+
+class FusedUpdates:
+    """One :class:`FusedAdam`, and one call a step, for all networks of a recipe. All its state is on the device.
+
+    Neighbours with the same recipe and count of steps are a *run*, and share each tensor that the kernel is given.
+    """
+
+    def __init__(
+        self, weights: Sequence[Tensor], recipes: list[Recipe], steps: list[int], rates: dict[Recipe, Tensor]
+    ) -> None:
+        self.recipes, self.steps, self.rates = recipes, steps, rates
+        self.moments = [[torch.zeros_like(weight) for weight in weights] for _ in range(2)]
+        starts = {recipe: recipe.optimizer_for(weights).defaults["head_start"] for recipe in set(recipes)}
+        self.taken = weights[0].new_tensor([starts[recipe] for recipe in recipes])
+        self._attach(weights)
+
+    def _attach(self, weights: Sequence[Tensor]) -> None:
+        runs = [(*key, len(list(run))) for key, run in groupby(zip(self.recipes, self.steps, strict=True))]
+        self.sizes = [size for *_, size in runs]
+        # For each recipe: a run's count of steps, which weight, which run, and that stretch of the weight.
+        self.parts: dict[Recipe, list[tuple[int, int, int, Tensor]]] = {}
+        states = {}
+        for run, ((recipe, steps, size), stop) in enumerate(zip(runs, accumulate(self.sizes), strict=True)):
+            networks = slice(stop - size, stop)
+            for index, (weight, first, second) in enumerate(zip(weights, *self.moments, strict=True)):
+                self.parts.setdefault(recipe, []).append((steps, index, run, part := weight[networks]))
+                moments = {"exp_avg": first[networks], "exp_avg_sq": second[networks]}
+                states[part] = moments | {"step": self.taken[networks.start]}
+        self.optimizers = {}
+        for recipe, parts in self.parts.items():
+            self.optimizers[recipe] = optimizer = recipe.optimizer_for([part for *_, part in parts])
+            optimizer.state.update({part: states[part] for *_, part in parts})
+            if recipe in self.rates:
+                optimizer.param_groups[0]["lr"] = self.rates[recipe][0].clone()
+
+    def stepper(self, step: int) -> Apply:
+        stepping = self.taken.new_tensor([steps > step for steps in self.steps])
+        calls = []
+        for recipe, optimizer in self.optimizers.items():
+            if live := [part for part in self.parts[recipe] if part[0] > step]:
+                kernel = optimizer.kernel(optimizer.param_groups[0], [part for *_, part in live])
+                calls.append((kernel, [(index, run) for _, index, run, _ in live]))
+        sizes = self.sizes[: 1 + max(run for _, places in calls for _, run in places)]
+
+        def apply(gradients: Sequence[Tensor]) -> None:
+            ordered = [gradient.contiguous() for gradient in gradients]  # the kernel goes by memory order
+            by_run = [gradient.split_with_sizes(sizes) if sizes[1:] else (gradient,) for gradient in ordered]
+            self.taken.add_(stepping)
+            for kernel, places in calls:
+                kernel([by_run[index][run] for index, run in places])
+
+        return apply
+
+    def begin_epoch(self, epoch: Tensor) -> None:
+        for recipe, rate in self._rates_now().items():
+            rate.copy_(self.rates[recipe][epoch][0])
+
+    def end_epoch(self, losses: Sequence[float]) -> None:
+        pass
+
+    def keep(self, weights: Sequence[Tensor], places: list[int]) -> None:
+        kept = torch.tensor(places, device=self.taken.device)
+        self.recipes, self.steps = [self.recipes[i] for i in places], [self.steps[i] for i in places]
+        self.moments = [[tensor[kept] for tensor in moment] for moment in self.moments]
+        self.taken = self.taken[kept]
+        self._attach(weights)
+
+    def state(self) -> list[Tensor]:
+        return [*self.moments[0], *self.moments[1], self.taken, *self._rates_now().values()]
+
+    def _rates_now(self) -> dict[Recipe, Tensor]:
+        scheduled = (recipe for recipe in self.optimizers if recipe in self.rates)
+        return {recipe: self.optimizers[recipe].param_groups[0]["lr"] for recipe in scheduled}
+
+
+class SeparateUpdates:
+    """An optimiser and a scheduler for each network. Any of torch's kind will do, as none sees another network."""
+
+    def __init__(
+        self, weights: Sequence[Tensor], recipes: list[Recipe], steps: list[int], epochs: int
+    ) -> None:
+        self.steps = steps
+        self.weights = [[weight[i].requires_grad_() for weight in weights] for i in range(len(recipes))]
+        self.optimizers = [recipe.optimizer_for(self.weights[i]) for i, recipe in enumerate(recipes)]
+        self.schedulers = [
+            recipe.scheduler and make_scheduler(recipe.scheduler, optimizer, epochs)
+            for recipe, optimizer in zip(recipes, self.optimizers, strict=True)
+        ]
+
+    def stepper(self, step: int) -> Apply:
+        live = [place for place, steps in enumerate(self.steps) if steps > step]
+
+        def apply(gradients: Sequence[Tensor]) -> None:
+            ordered = [gradient.contiguous() for gradient in gradients]
+            with torch.autocast(ordered[0].device.type, enabled=False):
+                for place in live:
+                    for weight, gradient in zip(self.weights[place], ordered, strict=True):
+                        weight.grad = gradient[place]
+                    self.optimizers[place].step()
+
+        return apply
+
+    def begin_epoch(self, epoch: Tensor) -> None:
+        pass
+
+    def end_epoch(self, losses: Sequence[float]) -> None:
+        for scheduler, loss in zip(self.schedulers, losses, strict=True):
+            if scheduler:
+                step_scheduler(scheduler, loss)
+
+    def keep(self, weights: Sequence[Tensor], places: list[int]) -> None:
+        self.steps, self.weights = [self.steps[i] for i in places], [self.weights[i] for i in places]
+        self.optimizers = [self.optimizers[i] for i in places]
+        self.schedulers = [self.schedulers[i] for i in places]
+        for place, network in enumerate(self.weights):
+            for part, weight in zip(network, weights, strict=True):
+                part.data = weight[place]
+
+    def state(self) -> list[Tensor]:
+        return []
