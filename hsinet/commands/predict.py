@@ -13,10 +13,11 @@ from hsinet.commands.results.outputs import Output
 from hsinet.commands.settings.scans import ScanFlags
 from hsinet.errors import InputError
 from hsinet.formats.scan_files import find_scans
+from hsinet.formats.spectrometers import is_text_spectrum
 from hsinet.formats.stored.extract_record import record_folder
 from hsinet.formats.tables import Table, write_table
 from hsinet.formats.tables.conditions import Conditions
-from hsinet.formats.tables.read import Source
+from hsinet.formats.tables.read import Source, file_encodings
 from hsinet.formats.tables.table_input import TableInput
 from hsinet.formats.tables.write import check_suffix
 from hsinet.models.inference.predictor import Predictor
@@ -112,6 +113,7 @@ def predict(
     if not any(tabular):
         result, tables = _read_scans(model, sources, flags, given)
     elif all(tabular) and not overrides:
+        file_encodings([*sources, *given.sources[1:]], encoding)  # refuses a mix that reads both ways
         result, tables = Predicted(pd.DataFrame()), [replace(given, table=table).read() for table in sources]
     else:
         raise InputError(
@@ -127,7 +129,9 @@ def predict(
 
 
 def _is_table(source: Source) -> bool:
-    return not isinstance(source, str | Path) or Path(source).suffix.lower() in _TABLE_SUFFIXES
+    if not isinstance(source, str | Path):
+        return True
+    return Path(source).suffix.lower() in _TABLE_SUFFIXES and not is_text_spectrum(Path(source))
 
 
 def _maps(

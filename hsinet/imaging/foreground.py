@@ -22,8 +22,9 @@ class Foreground:
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
         image = scan.binned(_BINS)
-        rim = np.ones(scan.shape, bool)
-        rim[1:-1, 1:-1] = False
+        data = np.isfinite(image).any(axis=2)  # a border of no data is not the background
+        data = data if data.all() else ndimage.binary_fill_holes(data)
+        rim = data & ~ndimage.binary_erosion(data)
         image = image[..., np.isfinite(image[rim]).any(axis=0)]
         image -= np.nanmedian(image[rim], axis=0)
         distance = np.sqrt(np.einsum("lsb,lsb->ls", image, image))

@@ -1,6 +1,7 @@
 """Spectra as other programs export them: text, JCAMP-DX, SPC, ENVI libraries and MATLAB."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.io import savemat
 from spectral.io.envi import SpectralLibrary
@@ -61,6 +62,10 @@ def test_a_folder_of_text_files_gives_a_row_for_each(tmp_path):
     table = read_table(hsinet.extract(tmp_path).table)
     assert table.ids.tolist() == ["leaf0", "leaf1", "leaf2", "leaf3"]
     np.testing.assert_array_equal(table.spectra, X)
+    known = pd.DataFrame(np.vstack([X, X[:, ::-1]]), columns=NM).assign(y=np.arange(8) + 0.5)
+    run = hsinet.train(known, target="y", overrides=["model=pls", "split.folds=2"])
+    from_files = hsinet.predict(run, sorted(tmp_path.glob("leaf*"))).predictions
+    np.testing.assert_allclose(from_files["y"], hsinet.predict(run, known).predictions["y"][:4])
 
 
 def test_the_makers_text_export_equals_its_binary(shared):

@@ -133,6 +133,15 @@ def test_a_cut_file_is_refused(tmp_path, compression, share):
         open_scan(file).image([0])
 
 
+def test_gains_that_were_cut_off_are_missed(tmp_path):
+    file = write(tmp_path / "a.tif", PLANES, planarconfig="separate", extratags=[gdal(SCALE=[2])])
+    with tifffile.TiffFile(file, mode="r+") as tiff:
+        tiff.pages[0].tags[42112].overwrite(gdal(SCALE=[2] * 5)[3])  # GDAL, too, puts it last
+    file.write_bytes(file.read_bytes()[:-20])
+    with pytest.raises(InputError, match="cannot be read"):
+        open_cube(file)
+
+
 def test_a_file_that_unpacks_too_far_is_refused(tmp_path):
     file = write(tmp_path / "a.tif", PLANES, planarconfig="separate", compression="zlib")
     with tifffile.TiffFile(file, mode="r+") as tiff:

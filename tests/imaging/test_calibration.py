@@ -132,6 +132,15 @@ def test_transparent_pixels_are_left_out_and_counted(tmp_path, name, mode):
     assert table.numbers("dead_pixels")[0] == 8
 
 
+def test_the_background_lies_inside_a_border_of_no_data(tmp_path):
+    values = np.full((12, 12, 3), -9999, np.float32)
+    values[1:-1, 1:-1], values[4:8, 4:8] = 0.1, 0.5
+    write_envi(tmp_path / "a.hdr", values, NM)
+    assert read_table(hsinet.extract(tmp_path, overrides=["roi=foreground"]).table).spectra.tolist() == [
+        [0.5] * 3
+    ]
+
+
 def test_train_takes_a_table_of_cubes_that_lack_bands(tmp_path):
     levels = np.linspace(0.2, 0.6, 8)
     for number, level in enumerate(levels):

@@ -1,8 +1,10 @@
 """TIFF and GeoTIFF, through tifffile: the pages, or the samples of each pixel, are the bands of a cube."""
 
+import logging
 import math
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -67,7 +69,7 @@ def _is_picture(file: Path, changed: object) -> bool:
 
 def open_tiff(file: Path, stated: Fields | None = None) -> Cube:
     """The file as a cube. ``stated`` are the fields of an ENVI header beside it, which count before its tags."""
-    with _reading(file) as (tiff, layout):
+    with _reading(file, strict=True) as (tiff, layout):
         page = layout.pages[0]
         if layout.count > 1 and page.samplesperpixel > 1:
             raise InputError(f"{file} holds {layout.count} pictures of several colours. Save one to a file.")
@@ -112,14 +114,28 @@ def write_geotiff(file: Path, values: np.ndarray, names: list[str], tags: tuple[
 
 
 @contextmanager
-def _reading(file: Path) -> Iterator[tuple[Any, _Layout]]:
+def _reading(file: Path, strict: bool = False) -> Iterator[tuple[Any, _Layout]]:
+    """tifffile logs a damaged tag and goes on without it. It may have held the gains, so ``strict`` refuses."""
+    damage, thread, logger = [], threading.get_ident(), logging.getLogger("tifffile")
+
+    def of_another_thread(record: logging.LogRecord) -> bool:
+        if record.thread == thread and record.levelno >= logging.ERROR:
+            damage.append(record.getMessage())
+        return record.thread != thread
+
+    logger.addFilter(of_another_thread)
     try:
         with tifffile.TiffFile(file) as tiff:
-            yield tiff, _layout(tiff, file)
+            layout = _layout(tiff, file)
+            if strict and damage:
+                raise ValueError(damage[0])
+            yield tiff, layout
     except (InputError, PermissionError):
         raise
     except Exception as error:  # tifffile and its codecs raise all kinds for a damaged file
         raise InputError(f"{file} cannot be read as a TIFF picture ({error}). Copy it again.") from error
+    finally:
+        logger.removeFilter(of_another_thread)
 
 
 def _layout(tiff: Any, file: Path) -> _Layout:

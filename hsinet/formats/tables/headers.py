@@ -27,6 +27,7 @@ _HEADER = re.compile(
 )
 _SUM = re.compile(r"([0-9]{1,5}) \+ ([0-9]{1,5})$")  # SCiO writes spectrum_12 + 740
 _COUNTER = re.compile(r"v|var|f|feature|ch|channel|px|pixel|spectrum|spectra", re.IGNORECASE)
+_LEAST_COUNTED = 40  # columns: fewer may be a lab sheet's weeks or rings
 _BAND_NUMBER = re.compile(r"(?:(.*)[ _.])?band", re.IGNORECASE)
 _NOT_A_TISSUE = re.compile(
     r"|[xrabw]|nm|wl|wvl?|wn|wave(length|number)?|lambda|λ|band|refl?|reflectance|abs|absorbance|spc|spec|nirs?",
@@ -117,7 +118,7 @@ def _numbered(every: list[_Series]) -> list[tuple[str, np.ndarray, np.ndarray]]:
         ("", series.positions, series.numbers)
         for series in counts
         if (series.is_plain or _COUNTER.fullmatch(series.prefix))
-        and len(series.numbers) >= SURELY_A_SPECTRUM
+        and len(series.numbers) >= _LEAST_COUNTED
         and series.numbers[0] < SURELY_A_SPECTRUM
         and (np.diff(series.numbers) == 1).all()
     ]

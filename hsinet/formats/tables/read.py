@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -56,7 +56,7 @@ def read_table(
             "For an array of spectra, use pd.DataFrame(spectra, columns=wavelengths)."
         )
     conditions, others = spelt("--where", where), sources(join)
-    encoded = _encodings([source, *others], encoding)
+    encoded = file_encodings([source, *others], encoding)
     if _is_workbook(source):
         table = read_sheet(Path(source), sheet)
     elif sheet is not None:
@@ -92,7 +92,8 @@ def sources(join: Source | Sequence[Source] | None) -> list[Source]:
     return [join] if isinstance(join, Source) else list(join or ())
 
 
-def _encodings(given: list[Source], encoding: str | None) -> dict[str, str | None]:
+def file_encodings(given: list[Any], encoding: str | None) -> dict[str, str | None]:
+    """The encoding of each text file among one command's tables, by name."""
     if encoding is None:
         return {}
     check_encoding(encoding)
