@@ -29,7 +29,10 @@ def in_micrometres(numbers: np.ndarray, unit: str) -> bool:
 def could_be_light(numbers: np.ndarray, unit: str = "") -> bool:
     if len(numbers) < (2 if unit else 3) or not 0 < numbers.min() <= numbers.max() < 1e5:
         return False
-    return bool(unit) or numbers.min() >= SHORTEST_NM or in_micrometres(numbers, unit)
+    measured = (
+        len(numbers) >= SURELY_A_SPECTRUM and (numbers % 1).any()
+    )  # a detector may start a little lower
+    return bool(unit) or numbers.min() >= SHORTEST_NM - 30 * measured or in_micrometres(numbers, unit)
 
 
 def nanometres(numbers: np.ndarray, unit: str, notes: list[str], what: str = "band headers") -> np.ndarray:

@@ -24,6 +24,9 @@ class Foreground:
         image = scan.binned(_BINS)
         data = np.isfinite(image).any(axis=2)  # a border of no data is not the background
         data = data if data.all() else ndimage.binary_fill_holes(data)
+        if _is_cut_out(data):
+            note = "The sample is what is left inside a border of no data."
+            return Segmentation(data.astype(np.uint8), [Region("", {"": 1})], notes=[note])
         rim = data & ~ndimage.binary_erosion(data)
         image = image[..., np.isfinite(image[rim]).any(axis=0)]
         image -= np.nanmedian(image[rim], axis=0)
@@ -42,6 +45,13 @@ class Foreground:
         areas[0] = 0
         labels = (areas > _SPECK * areas.max()).astype(np.uint8)[pieces]
         return Segmentation(labels, [Region("", {"": 1})], confidence=1 - scatter / threshold)
+
+
+def _is_cut_out(data: np.ndarray) -> bool:
+    """Whether the pixels with data have a shape of their own, clear of the edges, and not that of a frame."""
+    lines, samples = data.any(axis=1), data.any(axis=0)
+    clear = not (lines[[0, -1]].any() or samples[[0, -1]].any())
+    return bool(clear and data.sum() < 0.9 * lines.sum() * samples.sum())
 
 
 def _threshold(values: np.ndarray) -> float:

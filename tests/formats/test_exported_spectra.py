@@ -48,6 +48,10 @@ def test_two_columns_of_text(tmp_path, name, text, quantity):
     assert spectrum.quantity == quantity
 
 
+def test_a_detector_may_start_in_the_far_ultraviolet(tmp_path):
+    assert one(tmp_path / "a.txt", lines("{:.2f} {}", NM - 723.28)).wavelengths[0] == 176.72
+
+
 @pytest.mark.parametrize("spoilt", [1, 12])
 def test_a_spoilt_line_is_named(tmp_path, spoilt):
     with pytest.raises(InputError, match=f"line {spoilt + 1} should hold two numbers"):

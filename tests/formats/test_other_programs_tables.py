@@ -52,6 +52,14 @@ def test_rows_of_types_are_left_out(tmp_path, above):
     assert "units or types" in table.notes[-1]
 
 
+def test_a_scio_export(tmp_path):
+    text = "name,pears\nnum_records,2\nwavelengths_start,740\nid,comment,temperature,"
+    text += "".join(f"spectrum_{i} + 740," for i in range(9)) + "\nint,NoneType,float," + "float," * 9
+    (tmp_path / "t.csv").write_text(text + "".join(f"\n{name},,20.5," + "0.25," * 9 for name in "12"))
+    table = read_table(tmp_path / "t.csv")
+    assert (table.ids.tolist(), table.bands.wavelengths.tolist()) == (["1", "2"], list(range(740, 749)))
+
+
 def test_the_named_encoding_holds_for_text_that_is_also_utf8(tmp_path):
     (file := tmp_path / "t.csv").write_bytes("id,species\n1,杉木\n".encode("gbk"))
     assert read_table(file).labels("species")[0] != "杉木"

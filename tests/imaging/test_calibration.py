@@ -141,6 +141,14 @@ def test_the_background_lies_inside_a_border_of_no_data(tmp_path):
     ]
 
 
+def test_a_cut_out_sample_is_the_foreground(tmp_path):
+    radius = np.hypot(*np.mgrid[-10:11, -10:11])
+    Image.fromarray(np.dstack([np.where(radius < 4, 50, 200), 255 * (radius < 9)]).astype(np.uint8)).save(
+        tmp_path / "a.png"
+    )
+    assert hsinet.extract(tmp_path, overrides=["roi=foreground"]).table["pixels"][0] == (radius < 9).sum()
+
+
 def test_train_takes_a_table_of_cubes_that_lack_bands(tmp_path):
     levels = np.linspace(0.2, 0.6, 8)
     for number, level in enumerate(levels):

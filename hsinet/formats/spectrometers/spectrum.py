@@ -40,13 +40,13 @@ def scaled(y: np.ndarray, unit: str, path: object, cure: str) -> tuple[np.ndarra
     unit = unit.lower()
     if re.search(r"absorb|\babs\b|\blog(arithm|10)?\b", unit):
         return y, "absorbance", []
-    if not re.search(r"reflect|transmi|% ?[rt]\b", unit):
+    if not re.search(r"reflect|transmi|% ?[rt]\b|\b[rt] ?\(?%", unit):
         return (
             y,
             "relative",
             ["The file names no reflectance, transmittance or absorbance: values are as stored."],
         )
-    quantity = "reflectance" if re.search(r"reflect|% ?r\b", unit) else "transmittance"
+    quantity = "reflectance" if re.search(r"reflect|% ?r\b|\br ?\(?%", unit) else "transmittance"
     if re.search("%|percent", unit):
         return y / 100, quantity, []
     above = np.mean(y > 1.5) if len(y) else 0
