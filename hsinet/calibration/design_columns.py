@@ -37,12 +37,9 @@ class DesignColumn:
 
 def design_columns(table: Table, targets: Collection[str]) -> list[DesignColumn]:
     """The columns that are named like a part of the design, hold dates or words, or number batches of like size."""
-    numbers = {
-        name: pd.to_numeric(cells.astype(str).str.replace(",", "."), errors="coerce").to_numpy(float)
-        for name, cells in table.facts.items()
-        if mostly_numbers(cells)
-    }
-    found = {name: _design_column(name, table.facts[name], numbers.get(name)) for name in table.facts}
+    facts = plain_columns(table)
+    numbers = {name: _numbers(cells) for name, cells in facts.items() if mostly_numbers(cells)}
+    found = {name: _design_column(name, cells, numbers.get(name)) for name, cells in facts.items()}
     measured = [values for name, values in numbers.items() if not found[name] and np.nansum(values % 1) > 0]
     return [
         column
@@ -50,6 +47,15 @@ def design_columns(table: Table, targets: Collection[str]) -> list[DesignColumn]
         if column.name not in targets
         and (column.by_name or not any(cut_from(column.levels, values) for values in measured))
     ]
+
+
+def plain_columns(table: Table) -> dict[str, pd.Series]:
+    """The columns beside the bands, but for those of lists or records, which a Parquet file may have."""
+    return {
+        name: table.facts[name]
+        for name in table.facts
+        if table.facts[name].dtype != object or table.facts[name].map(pd.api.types.is_hashable).all()
+    }
 
 
 def cut_from(levels: np.ndarray, values: np.ndarray) -> bool:
@@ -62,6 +68,14 @@ def cut_from(levels: np.ndarray, values: np.ndarray) -> bool:
     low, high = ranges.to_numpy().T
     gaps = low[1:] - high[:-1]
     return len(ranges) > 1 and bool((gaps >= 0).all() and gaps.mean() < 0.4 * (high - low).mean())
+
+
+def _numbers(cells: pd.Series) -> np.ndarray:
+    """NaN for any cell that is no number: a column that is not a target may hold anything."""
+    if not pd.api.types.is_numeric_dtype(cells):
+        cells = pd.to_numeric(cells.astype(str).str.replace(",", "."), errors="coerce")
+    values = cells.to_numpy(float, na_value=np.nan)
+    return np.where(np.isfinite(values), values, np.nan)
 
 
 def _design_column(name: str, cells: pd.Series, numbers: np.ndarray | None) -> DesignColumn | None:

@@ -11,7 +11,7 @@ from scipy.special import betainc, ndtr
 from hsinet.calibration.agreement import effective_rows, expected_error, line_tests, scatter_test
 from hsinet.calibration.suspects import diagnose
 from hsinet.errors import InputError, some
-from hsinet.evaluation.comparison import LEVEL, against_guess
+from hsinet.evaluation.comparison import LEVEL
 from hsinet.evaluation.conformal import LEVELS
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.formats.tables import Table
@@ -22,8 +22,9 @@ from hsinet.models.inference.training_record import assay_digests
 LEAST_ROWS, ENOUGH_SAMPLES = 3, 10
 # A fault must be significant and also matter. The first two are the customary control limits of NIR labs.
 BIAS_LIMIT, SEP_LIMIT = 0.6, 1.3  # times the expected error
-_SLOPE_GAIN = 0.1  # the share of the SEP that a corrected slope would save
-_COVERAGE_SLACK, _ACCURACY_SLACK = 0.1, 0.05
+_MANY = 0.2  # a share of the rows
+SLOPE_GAIN = 0.1  # the share of the SEP that a corrected slope would save
+COVERAGE_SLACK, _ACCURACY_SLACK = 0.1, 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +67,9 @@ class Check:
     @cached_property
     def sep_on_line(self) -> float:
         """The scatter that a correction of bias and slope would leave."""
-        unexplained = 1 - np.nan_to_num(self.figures["pearson"]) ** 2
-        return float(self.held.observed.std(ddof=2) * np.sqrt(max(unexplained, 0)))
+        if np.isnan(self.figures["slope"]):  # one check sample, scanned many times
+            return self.figures["sep"]
+        return float(self.held.observed.std(ddof=2) * np.sqrt(max(1 - self.figures["pearson"] ** 2, 0)))
 
     @cached_property
     def beyond_limits(self) -> list[str]:
@@ -77,9 +79,9 @@ class Check:
             return ["accuracy"] if figures["accuracy"] < self.expected - _ACCURACY_SLACK else []
         beyond = {
             "bias": abs(figures["bias"]) > BIAS_LIMIT * self.expected,
-            "slope": self.sep_on_line < (1 - _SLOPE_GAIN) * figures["sep"] and figures["sep"] > self.expected,
+            "slope": self.sep_on_line < (1 - SLOPE_GAIN) * figures["sep"] and figures["sep"] > self.expected,
             "sep": figures["sep"] > SEP_LIMIT * self.expected,
-            "coverage": figures["coverage"] < self.level - _COVERAGE_SLACK,
+            "coverage": figures["coverage"] < self.level - COVERAGE_SLACK,
         }
         return [name for name in beyond if beyond[name]]
 
@@ -93,14 +95,20 @@ class Check:
         """None where the new samples are too few to tell, or where there is nothing to compare with."""
         if self.faults:
             return False
-        too_few = min(self.samples, len(self.held.rows) - self.rescans) < ENOUGH_SAMPLES
-        unsure = self.beyond_limits or too_few or np.isnan(self.expected)
+        unsure = (
+            self.beyond_limits or self.samples < ENOUGH_SAMPLES or self.flattered or np.isnan(self.expected)
+        )
         return None if unsure else True
 
     @property
-    def beats_guess(self) -> bool:
-        """Whether the error is less than that of these samples' own mean, or commonest class."""
-        return against_guess(self.held, self.groups) != "no better"
+    def flattered(self) -> bool:
+        """Whether so many rows are rescanned training samples that good figures prove nothing."""
+        return self.rescans > _MANY * len(self.held.rows)
+
+    @property
+    def shifted(self) -> bool:
+        """Whether so many spectra are outside that the cause is common to them, as another instrument is."""
+        return self.figures["outside"] > _MANY and self.figures["outside"] * len(self.held.rows) > 2
 
     def without_suspects(self) -> "Check":
         sound = np.isin(self.held.rows, self.diagnosis.index[self.diagnosis["suspect"] == ""])

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
+from hsinet.calibration.design_columns import plain_columns
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.labels import as_text
@@ -46,7 +47,7 @@ def diagnose(held: HeldOut, distances: np.ndarray, ids: np.ndarray | None) -> pd
 def lab_names(table: Table) -> np.ndarray:
     """(rows,) what the lab calls each row: its id, or else its text in a column that names every row, or its number."""
     names = pd.Series(table.ids, range(len(table)), object)
-    for _, cells in table.facts.items() if table.ids is None else ():
+    for cells in plain_columns(table).values() if table.ids is None else ():
         if cells.nunique() == len(table) and not mostly_numbers(cells):
             return cells.map(as_text).to_numpy(object)
     return names.fillna(pd.Series(table.rows.astype(str))).to_numpy()

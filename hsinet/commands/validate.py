@@ -91,8 +91,13 @@ def validate(
         validation = Validation(name, new, names, checks, Path(out) if out else None)
         if folder:
             validation.write(folder)
-            flags = {"run": run if isinstance(run, str | Path) else None, "target": targets, "group": group}
-            folder.record("validate", config, flags | {"level": level} | given.flags, given.sources)
+            saved = [
+                Path(run, file) for file in ("model.json", "model/model.json") if isinstance(run, str | Path)
+            ]
+            flags = {"run": run if saved else None, "target": targets, "group": group, "level": level}
+            folder.record(
+                "validate", config, flags | given.flags, [*filter(Path.is_file, saved), *given.sources]
+            )
     return validation
 
 

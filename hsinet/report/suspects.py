@@ -9,7 +9,8 @@ from hsinet.report.page import Section
 from hsinet.report.plot import BLUE, GREY, ORANGE, PINK, Plot, drawing
 from hsinet.report.training_plots import short
 
-_MOST_LISTED, _MOST_LABELS, _MOST_PLOTS = 15, 8, 4
+_MOST_LISTED, _MOST_LABELS, _MOST_PLOTS = 15, 5, 4
+_BEHIND_LABEL = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 0.5}
 _HEADERS = {"error_in_sd": "error in SDs", "t2": "T² / limit", "q": "Q / limit", "suspect": "in doubt"}
 
 
@@ -62,16 +63,15 @@ def _plot(frame: pd.DataFrame, ids: np.ndarray) -> Plot:
         axes.minorticks_off()
         axes.margins(0.08)
         axes.autoscale_view()
-        worst = np.fmax(errors.abs() / limit, frame["distance"])[frame["suspect"] != ""].nlargest(
-            _MOST_LABELS
-        )
+        size = np.fmax(errors.abs() / limit, frame["distance"])[frame["suspect"] != ""]
+        worst = size.sort_values(ascending=False).groupby(frame["suspect"]).head(_MOST_LABELS)
         placed: list[np.ndarray] = []
         for row in worst.index:
             at = (axes.transData + axes.transAxes.inverted()).transform((x[row], y[row]))
             if all((np.abs(at - other) > (0.3, 0.05)).any() for other in placed):  # clear of the other labels
                 placed.append(at)
-                side = {"xytext": (-5, 0), "ha": "right"} if at[0] > 0.5 else {"xytext": (5, 0), "ha": "left"}
+                side = {"xytext": (-4, 4), "ha": "right"} if at[0] > 0.5 else {"xytext": (4, 4), "ha": "left"}
                 name, point = short(str(ids[row])), (x[row], y[row])
-                axes.annotate(name, point, textcoords="offset points", va="center", fontsize=8, **side)
+                axes.annotate(name, point, textcoords="offset points", bbox=_BEHIND_LABEL, fontsize=8, **side)
         axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, borderaxespad=0)
     return plot

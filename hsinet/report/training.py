@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,6 +16,7 @@ from hsinet.report.plot import Plot
 from hsinet.report.verdict import within_table
 
 _DETAILED_TARGETS, _NAMED_PARTS = 12, 5
+_LAB_FIGURES = ("bias", "bias_p", "slope", "slope_p", "coverage")
 _NAMES = {
     "rmse": "RMSE",
     "r2": "R²",
@@ -103,7 +103,9 @@ def _details(
 ) -> list[str | pd.DataFrame | Plot]:
     held, last = finding.held, finding.diagnostics[-1]
     outputs = slice(None) if held.classes else slice(finding.column, finding.column + 1)
-    parts: list[str | pd.DataFrame | Plot] = [_score_table(held, finding.figures)]
+    parts: list[str | pd.DataFrame | Plot] = [_score_table(held)]
+    if not held.classes:
+        parts.append(pd.DataFrame([{score_name(key): finding.figures[key] for key in _LAB_FIGURES}]))
     if finding.batches.names:
         parts.append(
             f"These columns explain {held.target} without any spectrum, and spectra often show them. For the scores "
@@ -162,15 +164,11 @@ def _details(
     return parts
 
 
-def _score_table(held: HeldOut, figures: Mapping[str, float]) -> pd.DataFrame:
-    rows = {"all held-out rows": dict(figures)}
+def _score_table(held: HeldOut) -> pd.DataFrame:
+    rows = {"all held-out rows": held.scores()}
     if len(np.unique(held.repeat)) > 1:
         repeats = pd.DataFrame([repeat.scores() for repeat in held.by(held.repeat)])
-        blank: dict[Any, Any] = dict.fromkeys(figures, "")
-        rows |= {
-            "mean of repeats": blank | dict(repeats.mean()),
-            "SD of repeats": blank | dict(repeats.std()),
-        }
+        rows |= {"mean of repeats": repeats.mean().to_dict(), "SD of repeats": repeats.std().to_dict()}
     return pd.DataFrame(rows).T.rename(columns=score_name).rename_axis("").reset_index()
 
 

@@ -5,13 +5,21 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from hsinet.calibration.external import BIAS_LIMIT, ENOUGH_SAMPLES, SEP_LIMIT, Check
+from hsinet.calibration.external import (
+    BIAS_LIMIT,
+    COVERAGE_SLACK,
+    ENOUGH_SAMPLES,
+    SEP_LIMIT,
+    SLOPE_GAIN,
+    Check,
+)
 from hsinet.report import training_plots as plots
 from hsinet.report.page import Page, Section, cell, listed
 from hsinet.report.plot import Plot
 from hsinet.report.training import score_name
+from hsinet.report.verdict import WEAK
 
-_DETAILED_TARGETS, _MANY_OUTSIDE = 12, 0.2
+_DETAILED_TARGETS = 12
 _STATES = {True: "holds", False: "does not hold", None: "cannot tell"}
 _SHOWN = ("bias", "slope", "sep", "rpd", "rpiq", "coverage")
 
@@ -52,13 +60,10 @@ def verdict(check: Check) -> str:
     else:
         faults = listed([_fault(check, name) for name in check.faults])
         words = [f"The calibration for {target} no longer holds: {faults}.", found, _cure(check)]
-    if not check.beats_guess and not check.faults:
-        guess = "naming their commonest class" if check.held.classes else "their own mean"
-        words.append(f"Yet it cannot tell these samples apart: {guess} would do as well.")
-    if figures["outside"] > _MANY_OUTSIDE:
+    skill = "kappa" if check.held.classes else "r2"
+    if not check.beyond_limits and figures[skill] < WEAK:
         words.append(
-            f"{figures['outside']:.0%} of the spectra are unlike the training spectra. If the instrument or the "
-            "sample preparation changed, hsinet transfer can correct for it from samples scanned both ways."
+            f"Yet it hardly tells these samples apart: {score_name(skill)} is {cell(figures[skill])}."
         )
     if check.training_rows:
         words.append(f"{check.training_rows:,} more rows were in the training table, and were left out.")
@@ -68,6 +73,16 @@ def verdict(check: Check) -> str:
             "flatter the calibration for new samples."
         )
     return " ".join(words)
+
+
+def shifted_spectra(checks: Sequence[Check]) -> list[str]:
+    """A paragraph if many spectra are unlike the training spectra, or none."""
+    if not (shares := [check.figures["outside"] for check in checks if check.shifted]):
+        return []
+    return [
+        f"{max(shares):.0%} of the spectra are unlike the training spectra. If the instrument or the preparation of "
+        "samples has changed, scan some samples both ways, and give them to hsinet transfer as --old and --new."
+    ]
 
 
 def validation_page(
@@ -81,7 +96,7 @@ def validation_page(
     numbers = any(not check.held.classes for check in checks)
     sections = [Section("Figures", [summary_table(checks), *([method] if numbers else [])])]
     sections += [Section(check.held.target, _details(check)) for check in checks[:_DETAILED_TARGETS]]
-    return Page(f"The {model} calibration against new lab values", answer, [*sections, suspects], notes)
+    return Page(f"A calibration against new lab values: {model}", answer, [*sections, suspects], notes)
 
 
 def _fault(check: Check, name: str) -> str:
@@ -101,9 +116,7 @@ def _doubt(check: Check) -> str:
     if check.beyond_limits:
         signs = listed([_fault(check, name) for name in check.beyond_limits])
         return f"{signs[0].upper()}{signs[1:]}, but that may be chance. Assay more samples."
-    return (
-        f"Nothing is amiss, but it takes {ENOUGH_SAMPLES} new, unrelated samples to tell, and 20 are better."
-    )
+    return f"Nothing is amiss, but it takes {ENOUGH_SAMPLES} unrelated samples to tell, and 20 are better."
 
 
 def _cure(check: Check) -> str:
@@ -117,6 +130,8 @@ def _cure(check: Check) -> str:
             f"which should bring the error to about {cell(check.sep_on_line)}."
         )
     hopeless = "" if check.held.classes else "A correction of bias and slope is not enough. "
+    if check.shifted:
+        return f"{hopeless}Transfer it by paired scans or, if the material is new, train again with these samples."
     return f"{hopeless}Add these samples to the training table and train again; hsinet sample picks more to assay."
 
 
@@ -127,9 +142,9 @@ def _details(check: Check) -> list[str | pd.DataFrame | Plot]:
         return [pd.DataFrame([{score_name(key): figures[key] for key in shown}]), plots.confusion(held)]
     limits = {
         "bias": f"±{cell(BIAS_LIMIT * check.expected)}",
-        "slope": "a correction saves 10%",
+        "slope": f"a correction saves {SLOPE_GAIN:.0%}",
         "sep": cell(SEP_LIMIT * check.expected),
-        "coverage": f"{check.level - 0.1:.2f}",
+        "coverage": f"{check.level - COVERAGE_SLACK:.2f}",
     }
     outcomes = dict.fromkeys(check.beyond_limits, "unclear") | dict.fromkeys(check.faults, "fails")
     tests = [

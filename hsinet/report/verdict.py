@@ -7,7 +7,7 @@ from hsinet.calibration.within import Batches
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.report.page import cell, listed
 
-_WEAK = 0.2  # an R² within batches that is real, yet of little use
+WEAK = 0.2  # an R² that is real, yet of little use
 
 
 def verdict(held: HeldOut, batches: Batches, groups: np.ndarray, group_column: str | None) -> str:
@@ -19,7 +19,7 @@ def verdict(held: HeldOut, batches: Batches, groups: np.ndarray, group_column: s
         lead = f"These spectra do not predict {held.target} {where}."
     elif found["vs_guess"] == "within noise":
         lead = f"These spectra may predict {held.target} {where}, but the gain over a guess is within noise."
-    elif found.get("r2", 1) < _WEAK:
+    elif found.get("r2", 1) < WEAK:
         lead = f"These spectra tell little about {held.target} {where}."
     else:
         lead = f"These spectra predict {held.target} {where} better than a guess."

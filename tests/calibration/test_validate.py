@@ -86,6 +86,13 @@ def test_a_fault_is_named_with_its_cure(run, lab, fault, advice):
     assert fault in checked.answer()[0] and advice in checked.answer()[0]
 
 
+def test_another_instrument_is_one_fault_and_not_forty_scans(run):
+    other = NEW.copy()
+    other[BANDS[:4]] += 0.3
+    answer = hsinet.validate(run, other, "y").answer()
+    assert len(answer) == 2 and answer[1].startswith("100% of the spectra are unlike")
+
+
 def test_classes_that_fail_or_are_new(run):
     kinds = NEW["kind"].str.upper().mask(NEW.index < 15, "elm")
     metrics = hsinet.validate(run, NEW.assign(kind=kinds), "kind").metrics
@@ -109,7 +116,7 @@ def test_training_rows_do_not_pass_for_new_ones(run):
         hsinet.validate(run, resaved)
     rescanned = OLD.copy()
     rescanned[BANDS] += np.random.default_rng(0).normal(0, 1e-3, (120, 12))
-    checked = hsinet.validate(run, rescanned, "y")
+    checked = hsinet.validate(run, pd.concat([rescanned, NEW]), "y")
     assert checked.metrics["holds"] == {"y": None} and "new scans of training samples" in checked.answer()[0]
 
 
@@ -133,6 +140,8 @@ def test_the_command_writes_its_folder_and_refuses_mistakes(cli):
     }.items():
         done = cli("validate", "run", *words, "--out", "checked")
         assert done.status == 2 and message in done.err
+    done = cli("validate", "run", "new.csv", "outliers=drop", "--out", "run", "--overwrite")
+    assert done.status == 2 and hsinet.load("run").targets == ["y"]
     done = cli("validate", "run", "new.csv", "outliers=drop", "--out", "checked")
     assert done.out.startswith("The calibration for y still holds.")
     assert json.loads(Path("checked/metrics.json").read_text())["counts"]["pls"]["y"]["rows"] == 39

@@ -37,6 +37,8 @@ def test_batches_count_however_they_are_written_and_traits_do_not():
     }
     others = {
         "id": np.arange(ROWS),
+        "ratio": np.inf,
+        "tags": [["a"]] * ROWS,
         "cellulose": table["y"] * 2,
         "size": pd.qcut(table["y"], 3, labels=["s", "m", "l"]).astype(str),
         "quartile": pd.qcut(table["y"], 4, labels=False),

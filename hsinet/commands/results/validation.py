@@ -16,7 +16,7 @@ from hsinet.commands.results.run_folder import RunFolder
 from hsinet.formats.tables import Table, write_table
 from hsinet.report.page import Page
 from hsinet.report.suspects import suspects_section, suspects_sentence
-from hsinet.report.validation import summary_table, validation_page, verdict
+from hsinet.report.validation import shifted_spectra, summary_table, validation_page, verdict
 
 
 @dataclass(eq=False, repr=False)
@@ -82,7 +82,10 @@ class Validation:
 
     def answer(self) -> list[str]:
         """Whether the calibration holds and what to do, in paragraphs."""
-        return [*map(verdict, self.checks), *suspects_sentence(self.outliers)]
+        return [
+            *map(verdict, self.checks),
+            *(shifted_spectra(self.checks) or suspects_sentence(self.outliers)),
+        ]
 
     def summary(self) -> pd.DataFrame:
         return summary_table(self.checks)
