@@ -116,6 +116,8 @@ def _doubt(check: Check) -> str:
     if check.beyond_limits:
         signs = listed([_fault(check, name) for name in check.beyond_limits])
         return f"{signs[0].upper()}{signs[1:]}, but that may be chance. Assay more samples."
+    if check.flattered:
+        return "Nothing is amiss, but only samples that are new to the model can tell."
     return f"Nothing is amiss, but it takes {ENOUGH_SAMPLES} unrelated samples to tell, and 20 are better."
 
 
