@@ -90,7 +90,7 @@ def convert(
     out: Annotated[Path, Option(metavar="FILE.hdr", help="The ENVI header; the data go to FILE.img.")],
     overwrite: Overwrite = False,
 ) -> None:
-    """Copy a PSI cube to ENVI, for other programs. hsinet itself reads both."""
+    """Copy a PSI, TIFF or MATLAB cube to ENVI, for other programs. hsinet itself reads them all."""
     from hsinet.formats.cubes import files
 
     files.convert(scan, out=out, overwrite=overwrite)

@@ -75,7 +75,9 @@ def open_matlab_cube(file: Path) -> Cube:
     arrays = read_arrays(file)
     if len(cubes := _cubes(arrays)) != 1:
         raise InputError(f"{file} must hold one cube, and has {some(cubes) or 'none'}. Save one to a file.")
-    values, fields, notes = arrays[cubes[0]], {}, []
+    values = arrays[cubes[0]]
+    fields: dict[str, str | list[str]] = {}
+    notes: list[str] = []
     if axis := find_axis(arrays, values.shape, file):
         _, nm, notes = axis
         values = np.moveaxis(values, 2 - values.shape[::-1].index(len(nm)), 2)

@@ -49,7 +49,7 @@ class Foreground:
 
 def _is_cut_out(data: np.ndarray) -> bool:
     """Whether the pixels with data have a shape of their own, clear of the edges, and not that of a frame."""
-    lines, samples = data.any(axis=1), data.any(axis=0)
+    lines, samples = data.max(axis=1), data.max(axis=0)
     clear = not (lines[[0, -1]].any() or samples[[0, -1]].any())
     return bool(clear and data.sum() < 0.9 * lines.sum() * samples.sum())
 

@@ -29,7 +29,7 @@ _PIECE_BYTES = 2**24
 
 class _Layout(NamedTuple):
     pages: list[Any]  # those of full size, without previews and masks
-    count: int  # of pages: a large ImageJ stack describes only its first
+    depth: int  # in pages: a large ImageJ stack describes only its first
     offset: int | None  # where the values start, if they lie unpacked in one run
     mask: Any  # the page that is 0 where a pixel is no data, or None
     alpha: list[int]  # the samples that are 0 there
@@ -64,16 +64,16 @@ def _is_picture(file: Path, changed: object) -> bool:
         colours = page.samplesperpixel - len(layout.alpha)
         bands = colours > 1 if grey else colours > 3 and page.photometric == tifffile.PHOTOMETRIC.RGB
         measured = page.dtype.kind == "f" or (page.dtype.kind == "i" and colours > 1)
-        return not (layout.count > 1 or bands or measured)
+        return not (layout.depth > 1 or bands or measured)
 
 
 def open_tiff(file: Path, stated: Fields | None = None) -> Cube:
     """The file as a cube. ``stated`` are the fields of an ENVI header beside it, which count before its tags."""
     with _reading(file, strict=True) as (tiff, layout):
         page = layout.pages[0]
-        if layout.count > 1 and page.samplesperpixel > 1:
-            raise InputError(f"{file} holds {layout.count} pictures of several colours. Save one to a file.")
-        shape = page.imagelength, page.imagewidth, layout.count * page.samplesperpixel - len(layout.alpha)
+        if layout.depth > 1 and page.samplesperpixel > 1:
+            raise InputError(f"{file} holds {layout.depth} pictures of several colours. Save one to a file.")
+        shape = page.imagelength, page.imagewidth, layout.depth * page.samplesperpixel - len(layout.alpha)
         holed = bool(layout.alpha) or layout.mask is not None
         plain = not holed and page.dtype.name not in ("int8", "float16", "bool")
         mapped = plain and layout.offset is not None
@@ -98,7 +98,7 @@ def write_geotiff(file: Path, values: np.ndarray, names: list[str], tags: tuple[
     described = Element("GDALMetadata")
     for band, name in enumerate(names):
         SubElement(described, "Item", name="DESCRIPTION", sample=str(band), role="description").text = name
-    extra = [*tags, (42112, "s", 0, tostring(described).decode()), (42113, "s", 0, "nan")]
+    extra: list[Any] = [*tags, (42112, "s", 0, tostring(described).decode()), (42113, "s", 0, "nan")]
     tifffile.imwrite(
         file,
         (np.ascontiguousarray(line).tobytes() for line in values),
