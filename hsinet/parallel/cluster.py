@@ -1,10 +1,11 @@
 """The connection to a Dask cluster: a running one, one made of batch jobs, or one started on this machine."""
 
+import asyncio
 import importlib
 import logging
-import shutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ import dask
 from distributed import Client, KilledWorker, Nanny, Scheduler, SpecCluster, UploadFile
 from distributed.cfexecutor import ClientExecutor
 
-from hsinet.errors import InputError, one_of, whole
+from hsinet.errors import InputError, one_of, some, whole
+from hsinet.parallel.jobs import PRIVATE, all_ended, job_cluster, submit
 from hsinet.parallel.machine import worker_environments
 
-_PRIVATE = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+_QUEUE_POLL_SECONDS = 30.0
 _DASK_SETTINGS = {
     "distributed.admin.large-graph-warning-threshold": "100GB",  # see Workers.share
     "distributed.nanny.pre-spawn-environ": {},  # it would leave OMP_NUM_THREADS=1 in this process too
@@ -60,15 +62,15 @@ def connect(
         cluster = None
         if jobqueue:
             cluster = stack.enter_context(job_cluster(jobqueue, gpu, job))
-            if not shutil.which(submit := cluster.job_cls.submit_command):
-                raise InputError(f"launcher.jobqueue={jobqueue} needs {submit}. Run hsinet on a login node.")
-            cluster.scale(jobs=count or 4)
+            ids = submit(cluster, count or 4)
         elif not address:
             cluster = stack.enter_context(_local_cluster(count))
         try:
             client = stack.enter_context(Client(cluster or str(address), timeout=10, set_as_default=False))
         except (OSError, ValueError) as error:
             raise InputError(f"No Dask scheduler answers at launcher.address={address}: {error}") from error
+        if jobqueue:
+            stack.enter_context(_while_jobs_last(client, jobqueue, ids))
         if not client.nthreads():
             logging.getLogger("hsinet").info("The work starts when the cluster's first worker does.")
         try:
@@ -80,31 +82,35 @@ def connect(
             ) from error
 
 
-def job_cluster(jobqueue: str, gpu: bool, job: Mapping[str, Any]) -> Any:
-    """A dask-jobqueue cluster with no jobs yet. A job is one worker, which gives all its cores to one task."""
-    from dask_jobqueue import PBSCluster, SLURMCluster
+@contextmanager
+def _while_jobs_last(client: Client, jobqueue: str, ids: list[str]) -> Iterator[None]:
+    """Stop waiting for results once no job is left to give any."""
+    finished, ended = threading.Event(), threading.Event()
 
-    threads = whole("launcher.job.cores", job["cores"])
-    required: dict[str, Any] = {
-        "worker_extra_args": ["--nthreads", "1", "--no-dashboard"],
-        "job_script_prologue": [f"export OMP_NUM_THREADS={threads}"],
-    }
-    if one_of("launcher.gpu", gpu, (True, False)) and jobqueue == "slurm":
-        required["job_extra_directives"] = ["--gres=gpu:1"]
-    options = {"processes": 1, "nanny": False, "job_name": "hsinet", **job}
-    options |= {name: [*lines, *job.get(name, ())] for name, lines in required.items()}
-    options["scheduler_options"] = _PRIVATE | job.get("scheduler_options", {})
-    if gpu and jobqueue == "pbs":
-        options.setdefault("resource_spec", f"select=1:ncpus={threads}:mem={job['memory']}:ngpus=1")
-    make: Callable[..., Any] = SLURMCluster if jobqueue == "slurm" else PBSCluster
+    def watch() -> None:
+        while not finished.wait(_QUEUE_POLL_SECONDS):
+            if not client.scheduler_info().get("workers") and all_ended(jobqueue, ids):
+                ended.set()
+                client.close()  # which cancels what the command waits for
+                return
+
+    threading.Thread(target=watch, daemon=True).start()
     try:
-        return make(**options)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"dask-jobqueue cannot use launcher.job: {error}") from error
+        yield
+    except (Exception, asyncio.CancelledError) as error:
+        if not ended.is_set():
+            raise
+        raise InputError(
+            f"The jobs ({some(ids)}) ended before the work did. Their logs say why; keep those with "
+            "+launcher.job.log_directory=logs. If they ran out of time, raise launcher.job.walltime and give "
+            "the command again: a sweep or benchmark resumes."
+        ) from error
+    finally:
+        finished.set()
 
 
 def _local_cluster(count: int) -> SpecCluster:
-    here = {"host": "127.0.0.1", **_PRIVATE}
+    here = {"host": "127.0.0.1", **PRIVATE}
     worker = here | {"nthreads": 1, "memory_limit": 0, "silence_logs": logging.ERROR}
     return SpecCluster(
         {

@@ -4,6 +4,8 @@
 ``centred`` (rows, outputs) that share times its deviation from the node's mean. The last arguments are scratch space.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,21 @@ from numba.cpython.unsafe import numbers
 
 Array = np.ndarray
 trailing_zeros: Any = numbers.trailing_zeros  # one processor instruction
-compiled = njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+
+
+def compiler(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """numba's decorator, with its cache wherever there is a folder to write that to."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        dispatcher = njit(nogil=True, **options)(function)
+        with suppress(RuntimeError):  # the install and the home folder are both read-only
+            dispatcher.enable_caching()
+        return dispatcher
+
+    return decorate
+
+
+compiled = compiler(fastmath=True, error_model="numpy")
 
 
 @compiled

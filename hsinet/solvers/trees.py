@@ -11,9 +11,8 @@ numba notices only changes to this file: after editing ``tree_cuts``, touch this
 """
 
 import numpy as np
-from numba import njit
 
-from hsinet.solvers.tree_cuts import Array, best_cut, compiled, draw, random_cut
+from hsinet.solvers.tree_cuts import Array, best_cut, compiled, compiler, draw, random_cut
 
 
 @compiled
@@ -91,7 +90,7 @@ def grow(
     return most
 
 
-@njit(cache=True, nogil=True, boundscheck=True)  # the links may come from a stranger's file
+@compiler(boundscheck=True)  # the links may come from a stranger's file
 def add_votes(x: Array, links: Array, thresholds: Array, values: Array, voters: Array, votes: Array) -> None:
     """Add to ``votes`` (rows, outputs) the leaf of each tree that ``voters`` (trees, rows) allows."""
     for tree in range(len(links)):

@@ -14,7 +14,7 @@ from typing import Any, cast
 from hydra import compose, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.utils import JobRuntime
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.version import VersionBase
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -22,7 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 from hsinet.building import Config, dotted, importable
 from hsinet.commands.settings.added_keys import cited, may_add
 from hsinet.errors import InputError, suggest
-from hsinet.tuning.dimensions import dimension
+from hsinet.tuning.dimensions import dimension, syntax_error
 
 _HYDRA_TURN = threading.RLock()
 _REMOVABLE = (
@@ -142,6 +142,8 @@ def _composed(command: str, overrides: tuple[str, ...], config_dir: Path | None)
             )
     try:
         return _compose(command, overrides, config_dir)
+    except OverrideParseException as error:
+        raise syntax_error(error.override) from error
     except MissingConfigException as error:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
         raise InputError(f"There is no {group}={name}. {suggest(name, error.options or [])}") from error
