@@ -43,6 +43,18 @@ def kind_of(header: str) -> int | None:
     return None
 
 
+def relatives_column(table: Table) -> str | None:
+    """The column that is named like the widest kind of relatives, and has several groups of several rows."""
+    kinds = {
+        name: kind for name in table.facts if (kind := kind_of(name)) is not None and kind < len(_RELATIVES)
+    }
+    for name in sorted(kinds, key=kinds.__getitem__):
+        cells = table.facts[name]
+        if 1 < cells.nunique() < cells.count() and not _is_measurement(cells):
+            return name
+    return None
+
+
 def find_group(table: Table, values: dict[str, np.ndarray], parts: np.ndarray | None = None) -> str | None:
     """The column to validate by, or None. The notes say which it is, and why others were passed over.
 

@@ -14,6 +14,8 @@ _HOMES = {
     "train": "commands.train",
     "predict": "commands.predict",
     "validate": "commands.validate",
+    "sample": "commands.sample",
+    "transfer": "commands.transfer",
     "demo": "commands.demo",
     "sweep": "commands.sweep",
     "benchmark": "commands.benchmark",

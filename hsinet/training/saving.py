@@ -11,6 +11,7 @@ from hsinet.evaluation.conformal import LEVELS
 from hsinet.formats.stored.saved_model import SavedModel, describe_bands, described_bands
 from hsinet.kinds import Kinds
 from hsinet.models.base import Model
+from hsinet.models.inference.corrected import Corrected, unwrapped
 from hsinet.models.inference.input_check import InputCheck
 from hsinet.models.inference.predictor import Predictor, TaskModel
 from hsinet.models.inference.training_record import TrainingRecord
@@ -20,9 +21,16 @@ from hsinet.models.spec import ModelSpec
 
 
 def saved_predictor(predictor: Predictor) -> SavedModel:
-    parts, arrays = [], {}
+    parts = []
+    arrays: dict[str, np.ndarray] = {}
     for index, part in enumerate(predictor.parts):
-        description, weights = describe_model(ModelSpec.of(part.settings), part.model)
+        model, corrections = unwrapped(part.model)
+        description, weights = describe_model(ModelSpec.of(part.settings), model)
+        for step, corrected in enumerate(corrections):
+            task, buffers = corrected.task, corrected.named_buffers(recurse=False)
+            described = {"targets": list(task.targets), **describe_bands(task.bands)}
+            description.setdefault("corrections", []).append(described)
+            arrays |= {f"{index}/correction/{step}/{name}": tensor.numpy() for name, tensor in buffers}
         parts.append(description)
         arrays[f"{index}/margins"] = part.margins
         arrays |= {f"{index}/model/{name}": array for name, array in weights.items()}
@@ -54,16 +62,24 @@ def described_model(description: Mapping[str, Any], arrays: Mapping[str, np.ndar
     model = ModelSpec.of(config).build(
         task, {name: torch.from_numpy(array) for name, array in arrays.items()}
     )
-    probe = torch.zeros(1, len(task.bands), dtype=torch.float64, device="cpu")
-    if model.predict(probe).shape != (1, 1, task.outputs):
-        raise ValueError("its weights do not suit its targets")
+    _probe(model)
     return model
+
+
+def _probe(model: Model | Corrected) -> None:
+    spectrum = torch.zeros(1, len(model.task.bands), dtype=torch.float64, device="cpu")
+    if model.predict(spectrum).shape != (1, 1, model.task.outputs):
+        raise ValueError("its weights do not suit its targets")
 
 
 def load_predictor(saved: SavedModel, kinds: Kinds) -> Predictor:
     parts = []
     for index, description in enumerate(saved.description["parts"]):
-        model = described_model(description, saved.under(f"{index}/model/"), kinds)
+        model: Model | Corrected = described_model(description, saved.under(f"{index}/model/"), kinds)
+        for step, described in enumerate(description.get("corrections", ())):
+            arrays = saved.under(f"{index}/correction/{step}/")
+            model = Corrected(model, described_bands(described), described["targets"], arrays)
+            _probe(model)
         input_check = InputCheck.restored(model.task.bands, saved.under(f"{index}/intake/"))
         margins, task = saved.arrays[f"{index}/margins"], model.task
         if margins.shape != (0 if task.classes else task.outputs, len(LEVELS)):

@@ -14,7 +14,9 @@ from hsinet.evaluation.conformal import LEVELS
 from hsinet.formats.bands import Bands
 from hsinet.formats.interpolation import interpolation
 from hsinet.formats.tables import Table, read_table
+from hsinet.formats.tables.labels import header_key
 from hsinet.models.base import Model, as_tensor
+from hsinet.models.inference.corrected import Corrected
 from hsinet.models.inference.input_check import InputCheck, matched
 from hsinet.models.inference.training_record import TrainingRecord
 from hsinet.models.samples import output_columns
@@ -27,7 +29,7 @@ class TaskModel:
     """The refitted model of one task."""
 
     settings: Mapping[str, Any]  # its "model" and "preprocess" configs
-    model: Model
+    model: Model | Corrected
     input_check: InputCheck
     margins: np.ndarray  # (numeric targets, levels) the intervals' half-widths
     record: TrainingRecord | None = None
@@ -79,6 +81,17 @@ class Predictor:
         return list(
             dict.fromkeys(name for part in self.parts for name in part.input_check.bands.tissues if name)
         )
+
+    def targets_named(self, names: Sequence[str]) -> list[str]:
+        """These targets as the model spells them, each once. Case and spaces are forgiven."""
+        spelling = {header_key(name): name for name in self.targets} | {name: name for name in self.targets}
+        for name in names:
+            if name not in spelling and header_key(name) not in spelling:
+                raise InputError(
+                    f"The model does not predict {name!r}. Its targets are {some(self.targets)}. "
+                    "Name one of those, or train a model for it."
+                )
+        return list(dict.fromkeys(spelling.get(name) or spelling[header_key(name)] for name in names))
 
     def predict(self, table: Table | pd.DataFrame | Path | str, level: float = 0.9) -> pd.DataFrame:
         """A row per row: ``id``, each target with its interval or probabilities, ``outside`` and ``distance``.

@@ -1,0 +1,1 @@
+"""Moving a calibration to another instrument, by way of a few standards."""

@@ -1,0 +1,165 @@
+"""Try each method with standards left out, choose one for each target, and make the new instrument's model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from scipy.special import stdtrit
+
+from hsinet.calibration.transfer.limits import moved_input_check
+from hsinet.calibration.transfer.methods import Correction, Refit, methods
+from hsinet.calibration.transfer.standards import Standards
+from hsinet.evaluation.conformal import LEVELS
+from hsinet.evaluation.splits import deal
+from hsinet.models.base import as_tensor
+from hsinet.models.inference.predictor import TaskModel
+from hsinet.models.inference.training_record import sketch
+from hsinet.progress import progress
+
+_PAIRED_FOLDS, _ASSAYED_FOLDS = 5, 20
+_CLEAR_GAIN = 0.75  # an error of this share of another is smaller, however few the standards
+_FAR = 5  # robust SDs
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """How one target fared. The arrays have a row for each scan of a standard, and a column for each output."""
+
+    target: str
+    classes: tuple[str, ...]
+    method: str
+    names: np.ndarray  # (rows,)
+    standards: int
+    reference: np.ndarray
+    left_out: dict[str, np.ndarray]  # by method, its answers for standards that it did not learn from
+    margins: tuple[float, float] | None  # the 90% interval's half-width, before and after
+
+    def error(self, method: str) -> float:
+        """The root mean square difference from the reference."""
+        return float(np.sqrt(np.mean(np.square(self.left_out[method] - self.reference))))
+
+    def bias(self, method: str) -> float:
+        return float(np.mean(self.left_out[method] - self.reference))
+
+    def agreement(self, method: str) -> float:
+        """The share of scans that get the reference's class."""
+        return float(np.mean(self.left_out[method].argmax(1) == self.reference.argmax(1)))
+
+    @property
+    def spread(self) -> float:
+        """The reference's SD: the error of giving every standard the same answer."""
+        return float(np.sqrt(self.reference.var(0, ddof=1).mean()))
+
+    @property
+    def suspects(self) -> list[str]:
+        """The standards that stay far from the others, as those with a wrong label do."""
+        residuals = (self.left_out[self.method] - self.reference)[:, 0]
+        distance = np.abs(residuals - np.median(residuals))
+        far = distance > max(_FAR * 1.4826 * np.median(distance), 0.5 * self.spread)
+        return [] if self.classes else list(dict.fromkeys(self.names[far]))
+
+
+def transferred(
+    part: TaskModel, standards: Standards, targets: Sequence[str], refit: Refit | None, method: str | None
+) -> tuple[list[TaskModel], list[Outcome]]:
+    """The new instrument's model for ``targets``, as a part for each method in use. ``method`` forces one."""
+    task, none = part.model.task, Correction.none(part.model, standards)
+    tried = [
+        (name, learn)
+        for name, learn in methods(standards, part(standards.new), refit)
+        if method is None or name in ("none", method)
+    ]
+    folds = deal(standards.samples, _ASSAYED_FOLDS if standards.old is None else _PAIRED_FOLDS, seed=0)
+    with progress("Leaving standards out", len(tried) * (folds.max() + 1)) as advance:
+        answers = [_left_out(standards, folds, partial(learn, none), advance) for _, learn in tried]
+
+    chosen, margins, outcomes = {}, {}, []
+    for target in targets:
+        columns = slice(None) if task.classes else [task.targets.index(target)]
+        known = ~np.isnan(standards.reference[:, columns]).any(1)
+        reference, samples = standards.reference[known][:, columns], standards.samples[known]
+        given = [answer[known][:, columns] for answer in answers]
+        losses = [_by_sample(np.square(answer - reference).mean(1), samples) for answer in given]
+        best: dict[str, int] = {}  # of each method's variants
+        for number in sorted(range(len(tried)), key=lambda number: losses[number].mean()):
+            best.setdefault(tried[number][0], number)
+        best = {name: best[name] for name, _ in tried}
+        name = method or choose({name: losses[number] for name, number in best.items()})
+        chosen[target], widths = best[name], None
+        if not task.classes:
+            before = part.margins[task.targets.index(target)]
+            margins[target] = renewed_margins(before, losses[best[name]], paired=standards.old is not None)
+            widths = float(np.interp(0.9, LEVELS, before)), float(np.interp(0.9, LEVELS, margins[target]))
+        left_out = {name: given[number] for name, number in best.items()}
+        outcomes.append(
+            Outcome(
+                target,
+                task.classes,
+                name,
+                standards.names[known],
+                len(losses[0]),
+                reference,
+                left_out,
+                widths,
+            )
+        )
+
+    parts, input_check = [], moved_input_check(standards, folds)
+    record = part.record and replace(
+        part.record, sketches=sketch(standards.measured)
+    )  # they are no new samples
+    for number in dict.fromkeys(chosen.values()):
+        alike = tuple(target for target in targets if chosen[target] == number)
+        model = tried[number][1](none, np.ones(len(folds), bool)).module(standards, alike)
+        rows = np.reshape([margins[target] for target in alike if target in margins], (-1, len(LEVELS)))
+        parts.append(TaskModel(part.settings, model, input_check, rows, record))
+    return parts, outcomes
+
+
+def choose(losses: dict[str, np.ndarray]) -> str:
+    """The method to use, from each one's squared errors (standards,).
+
+    A change must be clearly better than none, and a slope than a bias: chance would favour them half the time.
+    """
+    contenders = [name for name in losses if name != "slope" or _clearly_less(losses[name], losses["bias"])]
+    best = min(contenders, key=lambda name: losses[name].mean())
+    return best if _clearly_less(losses[best], losses["none"]) else "none"
+
+
+def renewed_margins(before: np.ndarray, losses: np.ndarray, paired: bool) -> np.ndarray:
+    """The intervals' half-widths at ``LEVELS``, given the left-out standards' squared errors.
+
+    A difference between instruments adds to the model's own error. An error against the lab includes it, yet a few
+    standards are no ground for a narrower interval than before. Student's t allows for their small number.
+    """
+    reach = stdtrit(len(losses) - 1, (1 + LEVELS.clip(max=0.999)) / 2) * np.sqrt(losses.mean())
+    return np.hypot(before, reach) if paired else np.maximum(before, reach)
+
+
+def _clearly_less(loss: np.ndarray, other: np.ndarray) -> bool:
+    gain = other - loss
+    return bool(
+        gain.mean() > gain.std(ddof=1) / np.sqrt(len(gain)) or loss.mean() < _CLEAR_GAIN**2 * other.mean()
+    )
+
+
+def _by_sample(values: np.ndarray, samples: np.ndarray) -> np.ndarray:
+    codes = np.unique(samples, return_inverse=True)[1]
+    return np.bincount(codes, values) / np.bincount(codes)
+
+
+def _left_out(
+    standards: Standards,
+    folds: np.ndarray,
+    learn: Callable[[np.ndarray], Correction],
+    advance: Callable[[float], None],
+) -> np.ndarray:
+    """(rows, outputs) each fold's answers, under the correction that the other folds give."""
+    answers = np.empty_like(standards.reference)
+    for fold in np.unique(folds):
+        correction = learn(folds != fold)
+        model = correction.module(standards, correction.model.task.targets)
+        answers[folds == fold] = model.predict(as_tensor(standards.measured[folds == fold]))[0].numpy()
+        advance(1)
+    return answers

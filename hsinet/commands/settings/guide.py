@@ -1,0 +1,110 @@
+"""What a run tells ``sample``: which spectra its model has not seen, or which families' places are in doubt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from hsinet.commands.results.run_files import files_in, read_provenance
+from hsinet.datamodules.relatives import relatives_column
+from hsinet.errors import InputError, some
+from hsinet.formats.tables import Table, read_table
+from hsinet.formats.tables.labels import label_key
+
+if TYPE_CHECKING:
+    from hsinet.models.inference.predictor import Predictor
+
+_RANKING = ("chance_top", "index_lower", "index_upper")
+
+
+@dataclass(frozen=True, eq=False)
+class Guide:
+    """The run of ``--model``: a ``predictor``, or a ``ranking`` of the groups in a column. Without a run, neither."""
+
+    predictor: "Predictor | None" = None
+    ranking: pd.DataFrame | None = None  # indexed by group
+    column: str | None = None
+    targets: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, run: Any, config_dir: Path | str | None) -> "Guide":
+        is_folder = isinstance(run, str | Path)
+        if config_dir is not None and not is_folder:
+            raise InputError("--config-dir is for the run folder of --model. Leave it out.")
+        if run is None:
+            return cls()
+        if is_folder and (file := Path(run, "ranking.csv")).is_file():
+            table, flags = read_table(file), (read_provenance(Path(run)) or {}).get("flags", {})
+            ranking = pd.DataFrame({name: table.numbers(name) for name in _RANKING}, table.labels("group"))
+            return cls(None, ranking, flags.get("group"), _listed(flags.get("target")))
+        if hasattr(run, "ranking"):
+            return cls(None, run.ranking.set_index("group"), run.model.columns[0], run.model.targets)
+        from hsinet.commands.loading import load
+        from hsinet.models.inference.predictor import Predictor
+
+        model = load(run, config_dir) if is_folder else getattr(run, "model", run)
+        if not isinstance(model, Predictor):
+            raise InputError(
+                "This model of select comes without its ranking.csv. Give --model the whole run folder."
+            )
+        return cls(model, targets=model.targets)
+
+    @staticmethod
+    def files(run: Any) -> list[Path]:
+        """A run folder's files that are read, and so are not to be replaced."""
+        return [file for _, file in files_in(Path(run))] if isinstance(run, str | Path) else []
+
+    def group_column(self, table: Table, asked: str | None) -> str | None:
+        if asked is not None and asked.casefold() != "none":
+            return table.column(asked)
+        if self.ranking is None:
+            return None
+        if asked is None and (found := (self.column and table.find(self.column)) or relatives_column(table)):
+            return found
+        raise InputError(f"A run of select ranks families. Name their column in {table.source} with --group.")
+
+    def assayed(self, table: Table, asked: str | Sequence[str] | None) -> np.ndarray:
+        """(rows,) which rows have all the lab values that were asked for, or else those of the run's that are there."""
+        names = _listed(asked) or [name for name in self.targets if table.find(name)]
+        values = [table.numbers(name) if table.is_numeric(name) else table.classes(name) for name in names]
+        return np.all([pd.notna(column) for column in values], 0) if names else np.zeros(len(table), bool)
+
+    def novelty(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's distance from the training spectra, and whether it is one of them."""
+        assert self.predictor is not None
+        distance, seen = np.zeros(len(table)), np.ones(len(table), bool)
+        for part in self.predictor.parts:
+            check = part.input_check
+            x = check.admit(table, part.matching(table.bands, table.source))[0]
+            distance = np.maximum(distance, check.distance(x))
+            seen &= part.record.holds(x[:, check.used]) if part.record else False
+        return distance, seen
+
+    def doubt(self, table: Table, groups: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+        """For each of ``groups``, its chance of belonging among those kept, and what another assay stands to gain.
+
+        That is the variance of the decision, times the width of the interval that the assay would narrow. A family
+        without a rank is as much in doubt as any.
+        """
+        assert self.ranking is not None
+        keys = groups.map(label_key, na_action="ignore")
+        ranking = self.ranking.rename(label_key)
+        if not (found := keys.isin(ranking.index)).any():
+            raise InputError(
+                f"{table.source} has none of the run's families: it has {some(groups.dropna().unique(), 3)}, and the "
+                f"run {some(self.ranking.index, 3)}. Name their column with --group."
+            )
+        if len(strangers := groups[~found].dropna().unique()):
+            table.note(f"The run does not rank {some(strangers)}, so their place counts as wide open.")
+        rows = ranking.reindex(keys)
+        chance = rows["chance_top"].to_numpy(float)
+        doubt = (chance * (1 - chance) + 1e-4) * (rows["index_upper"] - rows["index_lower"]).to_numpy(float)
+        doubt = np.where(np.isnan(doubt), np.nan_to_num(doubt).max() or 1, doubt)
+        return chance, np.where(groups.isna(), 0, doubt)
+
+
+def _listed(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())

@@ -1,0 +1,193 @@
+"""``hsinet transfer``: move a saved model to another instrument."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hsinet.calibration.transfer.choice import transferred
+from hsinet.calibration.transfer.grids import Regridding
+from hsinet.calibration.transfer.methods import ASSAYED, PAIRED, Refit
+from hsinet.calibration.transfer.standards import assayed, matched_by_id, paired
+from hsinet.commands.loading import load
+from hsinet.commands.results.run_folder import run_folder
+from hsinet.commands.results.transfer import Transfer
+from hsinet.commands.settings.compose import settings
+from hsinet.commands.settings.training_rows import refits
+from hsinet.datamodules.outliers import screen_spectra, screen_values
+from hsinet.errors import InputError, one_of, some
+from hsinet.formats.tables import Table
+from hsinet.formats.tables.conditions import Conditions, spelt
+from hsinet.formats.tables.read import Source
+from hsinet.formats.tables.table_input import TableInput
+from hsinet.models.inference.predictor import Predictor, TaskModel
+
+
+def transfer(
+    run: Any,
+    new: Source,
+    old: Source | None = None,
+    *,
+    target: str | Sequence[str] | None = None,
+    method: str | None = None,
+    training: Source | None = None,
+    id: str | None = None,
+    join: Source | Sequence[Source] | None = None,
+    sheet: str | None = None,
+    where: Conditions | None = None,
+    new_where: Conditions | None = None,
+    old_where: Conditions | None = None,
+    encoding: str | None = None,
+    overrides: Sequence[str] | None = None,
+    config_dir: Path | str | None = None,
+    out: Path | str | None = None,
+    overwrite: bool = False,
+) -> Transfer:
+    """Make a model for another instrument, by the correction that does best on standards that it did not see.
+
+    Args:
+        run: A run folder, a run, or a loaded model.
+        new: The standards, scanned on the new instrument. Without ``old`` they need lab values.
+        old: The same samples on the instrument that the model was trained on, matched by id.
+        target: The targets to move; by default all.
+        method: Use this one: ``none``; ``offset``, ``pds`` or ``refit`` with ``old``; else ``bias`` or ``slope``.
+        training: The table that the model was trained on, for a refit, if the run cannot find it.
+        id, sheet, where, encoding: As for ``train``, in both tables.
+        join: Lab sheets for ``new``.
+        new_where, old_where: As ``where``, in one table.
+        overrides: ``["outliers=drop"]`` or ``keep``.
+        config_dir: The configs of your own model.
+        out: The new run folder. With None, nothing is written or drawn.
+        overwrite: Replace a finished run at ``out``.
+
+    Example:
+        >>> import hsinet
+        >>> from hsinet.simulation.trial import simulate_trial
+        >>> table = simulate_trial(families=10, trees=4, bands=20, tissues=()).table
+        >>> run = hsinet.train(table, "lignin", group="family", overrides=["model=pls"])
+        >>> transfer(run, table.assign(lignin=table["lignin"] + 5)).metrics["targets"]["lignin"]["method"]
+        'bias'
+    """
+    config = settings("transfer", overrides)
+    _check_flags(run, out, old, method, training, join, old_where)
+    model = load(run, config_dir) if isinstance(run, str | Path) else getattr(run, "model", run)
+    if not isinstance(model, Predictor):
+        raise InputError(
+            "A run of select ranks families, and cannot be transferred. Run select on the new instrument's scans, "
+            "or transfer a run of train."
+        )
+    targets = model.targets_named([target] if isinstance(target, str) else target or model.targets)
+    both = spelt("--where", where)
+    given = TableInput(new, id, join, sheet, both + spelt("--new-where", new_where), encoding)
+    with run_folder(out, overwrite) as folder:
+        table, old_table = given.read(), None
+        if old is None:
+            table, lab = _lab_values(table, model, targets, config["outliers"], asked=bool(target))
+            targets = list(lab)
+        else:
+            old_table = replace(
+                given, table=old, join=None, where=both + spelt("--old-where", old_where)
+            ).read()
+            table.notes.extend(old_table.notes)
+            table, old_table = matched_by_id(table, replace(old_table, notes=table.notes))
+        moving = {
+            number: part for number, part in enumerate(model.parts) if {*part.model.task.targets} & {*targets}
+        }
+        table = _screened(table, moving.values(), config["outliers"], old is not None)
+        if old_table is not None:
+            old_table = _screened(old_table, moving.values(), config["outliers"], paired=False)
+        tasks = {
+            number: assayed(part, table, lab) if old_table is None else paired(part, table, old_table)
+            for number, part in moving.items()
+        }
+        again = _refits(run, model, training, method, table) if old is not None else {}
+        parts, outcomes = [], []
+        for number, standards in tasks.items():
+            part = model.parts[number]
+            wanted = [name for name in part.model.task.targets if name in targets]
+            moved, found = transferred(part, standards, wanted, again.get(number), method)
+            parts += moved
+            outcomes += found
+        outcomes.sort(key=lambda outcome: targets.index(outcome.target))
+        result = Transfer(
+            Predictor(parts, targets), outcomes, old is not None, method is not None, table.notes
+        )
+        if folder:
+            result.write(folder)
+            flags = {"run": run if isinstance(run, str | Path) else None, "target": target, "method": method}
+            flags |= given.flags | {"old_where": spelt("--old-where", old_where) or None}
+            folder.record("transfer", config, flags, [*given.sources, old, training])
+    return result
+
+
+def _check_flags(
+    run: Any, out: Any, old: Any, method: str | None, training: Any, join: Any, old_where: Any
+) -> None:
+    if method is not None:
+        one_of("--method", method, dict.fromkeys(PAIRED + ASSAYED))
+        if old is None and method not in ASSAYED:
+            raise InputError(f"--method {method} needs the same samples on both instruments. Add --old.")
+        if old is not None and method not in PAIRED:
+            raise InputError(f"--method {method} works from lab values. Leave out --old.")
+    if training is not None and (old is None or method not in (None, "refit")):
+        raise InputError("--training is for a refit, which needs --old and no other --method. Leave it out.")
+    if old is not None and join is not None:
+        raise InputError("--join adds lab values, which a transfer with --old does not use. Leave one out.")
+    if old is None and old_where:
+        raise InputError("--old-where is for the table of --old. Add that, or leave it out.")
+    source = run if isinstance(run, str | Path) else getattr(run, "folder", None)
+    if source and out and Path(source).resolve().is_relative_to(Path(out).resolve()):
+        raise InputError(f"--out {out} holds the model that is to be moved. Choose another --out.")
+
+
+def _lab_values(
+    table: Table, model: Predictor, targets: list[str], outliers: str, asked: bool
+) -> tuple[Table, pd.DataFrame]:
+    """The screened table, and its values of those ``targets`` that lab values can move."""
+    classes = {part.model.task.targets[0] for part in model.parts if part.model.task.classes}
+    usable = [name for name in targets if name not in classes and table.find(name)]
+    reasons = [
+        f"{name!r} has classes, which need the same samples on both instruments"
+        if name in classes
+        else f"{table.source} has no column {name!r}"
+        for name in targets
+        if name not in usable
+    ]
+    if reasons and (asked or not usable):
+        raise InputError(
+            f"There is nothing to correct the model by: {'; '.join(reasons)}. The model predicts "
+            f"{some(model.targets)}, and the table has {some(table.facts) or 'only bands'}. "
+            "Add the old instrument's scans of these samples with --old, or their lab values with --join."
+        )
+    if reasons:
+        table.note(f"The new model predicts only {some(usable)}: {'; '.join(reasons)}.")
+    table = screen_values(table, usable, outliers)
+    return table, pd.DataFrame({name: table.numbers(name) for name in usable})
+
+
+def _screened(table: Table, parts: Iterable[TaskModel], outliers: str, paired: bool) -> Table:
+    """The table after ``outliers``, which looks only at the bands that are read."""
+    if not len(table.bands):
+        table.require_spectra()
+    in_use = np.zeros(len(table.bands), bool)
+    for part in parts:
+        in_use[Regridding.of(part.input_check, table, paired).columns] = True
+    return screen_spectra(table, outliers, in_use=in_use)
+
+
+def _refits(
+    run: Any, model: Predictor, training: Source | None, method: str | None, table: Table
+) -> dict[int, Refit]:
+    """By part. Without the training rows the other methods go on, unless the user asked for a refit."""
+    if method not in (None, "refit"):
+        return {}
+    try:
+        return dict(enumerate(refits(run, model, training)))
+    except InputError as error:
+        if method or training is not None:
+            raise
+        table.note(f"A refit was not tried. {error}")
+        return {}
