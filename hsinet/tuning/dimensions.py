@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Glob, IntervalSweep, Override, RangeSweep
-from hydra.errors import HydraException, OverrideParseException
+from hydra.errors import HydraException
 
 from hsinet.errors import InputError
 
@@ -73,19 +73,16 @@ def dimension(line: str, options: Callable[[str], Sequence[str]]) -> Dimension |
         parsed = OverridesParser.create().parse_override(line)
         return None if parsed.is_delete() else _dimension(line, parsed, options)
     except HydraException as error:
-        if isinstance(error, OverrideParseException):
-            raise syntax_error(line) from error
-        reason = str(error).strip().splitlines()[0] if str(error).strip() else "it is not in Hydra's syntax"
-        raise InputError(
-            f"Cannot read {line}: {reason}. Write a,b,c or range(1,10) or interval(0,0.5), in quotes."
-        ) from error
+        raise syntax_error(line, error) from error
 
 
-def syntax_error(line: str) -> InputError:
+def syntax_error(line: str, error: HydraException) -> InputError:
     """The refusal of an override that Hydra cannot read, most often for a name that wants quotes."""
+    # The reason is worth showing only where a function, such as range, refused its arguments.
+    reason = str(error).partition("while evaluating ")[2].partition("\n")[0]
     return InputError(
-        f"Cannot read {line}. A name with accents, brackets or other signs needs quotes of its own, inside the "
-        """shell's: '+data.tissues.heartwood=["Kernholz_Ä","N (%)"]'. """
+        f"Cannot read {reason or line}. A name with accents, brackets or other signs needs quotes of its own, "
+        """inside the shell's: '+data.tissues.heartwood=["Kernholz_Ä","N (%)"]'. """
         "In a sweep, write a,b,c or range(1,10) or interval(0,0.5), in quotes."
     )
 

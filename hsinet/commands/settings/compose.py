@@ -143,7 +143,7 @@ def _composed(command: str, overrides: tuple[str, ...], config_dir: Path | None)
     try:
         return _compose(command, overrides, config_dir)
     except OverrideParseException as error:
-        raise syntax_error(error.override) from error
+        raise syntax_error(error.override, error) from error
     except MissingConfigException as error:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
         raise InputError(f"There is no {group}={name}. {suggest(name, error.options or [])}") from error
