@@ -2,15 +2,18 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from hsinet.errors import InputError, number
 from hsinet.models.base import as_tensor
 from hsinet.models.one_by_one import OneByOne, State, TrainingSet
 from hsinet.models.samples import Task
+from hsinet.numerics.masks import padded_rows
 from hsinet.numerics.scaling import standardised
-from hsinet.numerics.threads import side_by_side
+from hsinet.numerics.threads import CACHE_FLOATS, batches, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.discriminant import discriminants, within_classes
+from hsinet.solvers.ridge import CHOLESKY_COPIES, times
 
 SHRINKAGES = (0.9, 0.5, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6, 1e-7)
 
@@ -46,7 +49,7 @@ class LDA(OneByOne):
         if shrinkage == 0:  # as in MASS::lda; the scale matters only where the covariance is singular
             within = standardised(within_classes(x, train.y)[1])[2]
             x, gain = x.mul_(within), gain * within
-        slopes, intercepts = discriminants(x, train.y, x.new_tensor([shrinkage]))
+        slopes, intercepts = discriminants(x, train.y, [shrinkage])
         return {"mean": mean, "slopes": slopes[0] * gain[:, None], "intercepts": intercepts[0]}
 
     def answer(self, state: State, x: Tensor) -> Tensor:
@@ -55,14 +58,18 @@ class LDA(OneByOne):
     def _chosen(self, train: TrainingSet) -> float:
         if len(train.sizes) < 2:
             return SHRINKAGES[0]
-        folds = as_tensor(train.folds, train.x.device)
+        (rows, bands), device = train.x.shape, train.x.device
+        folds = as_tensor(train.folds, device)
 
-        def brier(fold: Tensor) -> Tensor:
-            held = folds == fold
-            x, mean, gain = standardised(train.x[~held], self.preprocess.scale)
-            slopes, intercepts = discriminants(x, train.y[~held], x.new_tensor(SHRINKAGES))
-            predicted = (((train.x[held] - mean) * gain) @ slopes + intercepts).softmax(-1)
-            return (predicted - train.y[held]).square().sum((1, 2))
+        def brier(run: slice) -> Tensor:
+            held = folds == folds.unique()[run, None]
+            (taught, real), (tested, counted) = padded_rows(~held), padded_rows(held)
+            x, mean, gain = standardised(embedding(taught, train.x), self.preprocess.scale, real=real)
+            slopes, intercepts = discriminants(x, train.y[taught] * real[..., None], SHRINKAGES)
+            new = (embedding(tested, train.x) - mean[:, None]) * gain[:, None]
+            errors = (times(new, slopes) + intercepts).softmax(-1) - train.y[tested][:, None]
+            return (errors.square() * counted[:, None, :, None]).sum((0, 2, 3))
 
-        scores = side_by_side(brier, folds.unique().unbind(), folds.device)
-        return SHRINKAGES[int(torch.stack(scores).sum(0).argmin())]
+        fold_bytes = 8 * (CHOLESKY_COPIES * len(SHRINKAGES) * min(rows, bands) ** 2 + 4 * rows * bands)
+        runs = batches(len(train.sizes), fold_bytes, device, CACHE_FLOATS // (rows * bands))
+        return SHRINKAGES[int(torch.stack(side_by_side(brier, runs, device)).sum(0).argmin())]

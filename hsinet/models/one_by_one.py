@@ -75,12 +75,10 @@ class OneByOne(Model):
 
     def solve(self, pack: Pack) -> None:
         shaped = self.preprocess.fit_transform(pack.x, pack.train)
-        known = ~np.isnan(pack.samples.y)
-        place = np.full((len(pack.members), self.task.outputs, 2), -1)
-        jobs = []
-        for index, member in enumerate(pack.members):
-            for number, columns in enumerate(self._target_sets(known[member.train])):
-                place[index, columns, 0], place[index, columns, 1] = number, range(len(columns))
+        known, place, jobs = ~np.isnan(pack.samples.y), self.lay_out(pack), []
+        for index, (member, fit) in enumerate(zip(pack.members, place[..., 0], strict=True)):
+            for number in range(fit.max() + 1):
+                columns = np.flatnonzero(fit == number).tolist()
                 jobs.append(
                     (index, number, replace(member, train=member.train & known[:, columns[0]]), columns)
                 )
@@ -95,7 +93,6 @@ class OneByOne(Model):
         # A few large fits each spread their own work, which keeps every core busy and one fit in memory.
         few = len(jobs) < 8 * torch.get_num_threads()
         states = [learn(job) for job in jobs] if few else side_by_side(learn, jobs, pack.x.device)
-        self.remember(place=as_tensor(place, pack.x.device))
         for name in list(states[0]):
             parts = [state.pop(name) for state in states]
             most = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
@@ -103,6 +100,15 @@ class OneByOne(Model):
             for (index, number, _, _), part in zip(jobs, parts, strict=True):
                 padded[index, number][tuple(map(slice, part.shape))] = part
             self.remember(**{name: padded})
+
+    def lay_out(self, pack: Pack) -> np.ndarray:
+        """Decide which targets share a fit in each member. Gives ``place``, and keeps it."""
+        known, place = ~np.isnan(pack.samples.y), np.full((len(pack.members), self.task.outputs, 2), -1)
+        for index, member in enumerate(pack.members):
+            for number, columns in enumerate(self._target_sets(known[member.train])):
+                place[index, columns, 0], place[index, columns, 1] = number, range(len(columns))
+        self.remember(place=as_tensor(place, pack.x.device))
+        return place
 
     def forward(self, x: Tensor) -> Tensor:
         shaped = self.preprocess.transform(x).expand(len(self.place), -1, -1)

@@ -1,17 +1,21 @@
 """The pairwise-rank multi-task head, straight on the spectra."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
 from hsinet.errors import InputError, number, whole
 from hsinet.models.base import Model, Pack
 from hsinet.models.samples import Task
+from hsinet.nn.pairs import Pairs
 from hsinet.nn.rank_head import RankLoss, same_gaps, solve
 from hsinet.numerics.pca import gram
 from hsinet.numerics.scaling import centre_targets, inverse_sd, standardised
 from hsinet.numerics.threads import side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
-from hsinet.solvers.ridge import dual_path, primal_path
+from hsinet.solvers.lanczos import kernel_errors
+from hsinet.solvers.ridge import dual_path, primal_path, ridge_solve, squared_errors
 
 _STRENGTHS = tuple(10 ** (half / 2) for half in range(-18, 3))  # times the spectra's sum of squares
 
@@ -63,7 +67,9 @@ class RankHead(Model):
 
         def fit(member: int) -> tuple[Tensor, Tensor]:
             rows = folds[member].argsort(stable=True)[(~pack.train[member]).sum() :]
-            x, mean, gain = standardised(shaped[member % len(shaped)][rows], self.preprocess.scale)
+            x, mean, gain = standardised(
+                shaped[member % len(shaped)].index_select(0, rows), self.preprocess.scale
+            )
             weight, intercept = self._fit(x, y[member, rows], folds[member, rows])
             target_std = variance[member].sqrt()
             coefficients = gain[:, None] * weight * target_std
@@ -78,31 +84,59 @@ class RankHead(Model):
 
     def _fit(self, x: Tensor, y: Tensor, folds: Tensor) -> tuple[Tensor, Tensor]:
         """One member's weights and intercepts, from standardised rows that are sorted by inner fold."""
-        rank = min(self.rank or y.shape[1], y.shape[1])
+        outputs = y.shape[1]
+        rank, squared = min(self.rank or outputs, outputs), self.objective.form == "squared"
+        ridges = [_Ridge(x, y, folds, rows, targets) for rows, targets in same_gaps(y)]
         if self.alpha is None:
-            strengths = x.new_tensor(_STRENGTHS) * x.square().sum().clamp(min=1e-300)
-            errors = _inner_errors(x, y, folds, strengths)
-            alpha = strengths[(errors if rank == y.shape[1] else errors.sum(1, keepdim=True)).argmin(0)]
-            if self.objective.form == "squared":  # its pair term weakens the penalty by this much
+            strengths = x.new_tensor(_STRENGTHS) * torch.linalg.matrix_norm(x).square().clamp(min=1e-300)
+            errors = x.new_zeros(len(strengths), outputs)
+            for ridge in ridges:
+                errors[:, ridge.targets] = ridge.errors(strengths, alone=rank == outputs)
+            alpha = strengths[(errors if rank == outputs else errors.sum(1, keepdim=True)).argmin(0)]
+            if squared:  # its pair term weakens the penalty by this much
                 alpha = alpha * (1 + 2 * self.eta)
         else:
             alpha = x.new_tensor([self.alpha])
-        eta, most = x.new_tensor([[self.eta]]), x.new_tensor([[rank]])
-        weight, intercept = solve(x[None], y[None], alpha[None, None], eta, most, self.objective)
-        return weight[0, 0], intercept[0, 0]
+        if rank < outputs or not (squared or self.eta == 0):
+            eta, most = x.new_tensor([[self.eta]]), x.new_tensor([[rank]])
+            weight, intercept = solve(x[None], y[None], alpha[None, None], eta, most, self.objective)
+            return weight[0, 0], intercept[0, 0]
+        alpha = alpha / (1 + self.eta * self.objective.stiffness(Pairs(y[None]))[0])  # then it is a ridge
+        weight, intercept = x.new_zeros(x.shape[1], outputs), x.new_zeros(1, outputs)
+        for ridge in ridges:
+            weight[:, ridge.targets], intercept[0, ridge.targets] = ridge.fitted(alpha[ridge.targets])
+        return weight, intercept
 
 
-def _inner_errors(x: Tensor, y: Tensor, folds: Tensor, strengths: Tensor) -> Tensor:
-    """Ridge's squared error on the inner folds (strengths, targets)."""
-    errors = x.new_zeros(len(strengths), y.shape[1])
-    for rows, targets in same_gaps(y):
-        centred, values = x[rows] - x[rows].mean(0), y[rows][:, targets]
-        sizes = folds[rows].unique(return_counts=True)[1].tolist()
-        if len(sizes) == 1:  # with one group to learn from, only its rows can be held out
-            sizes = [len(part) for part in values.chunk(5)]
-        if len(centred) > centred.shape[1]:
-            path = primal_path(centred, values, sizes, strengths)
-        else:
-            path = dual_path(gram(centred), values, sizes, strengths)
-        errors[:, targets] = path.residuals.square().sum(1).nan_to_num(torch.inf)
-    return errors
+class _Ridge:
+    """Ridge regression of the centred ``targets`` that are known in the same ``rows`` of centred spectra."""
+
+    def __init__(self, x: Tensor, y: Tensor, folds: Tensor, rows: Tensor, targets: list[int]) -> None:
+        self.x, self.y, self.targets, self.centre = x, y[rows][:, targets], targets, x.new_zeros(x.shape[1])
+        if len(self.y) < len(x):
+            self.centre = x[rows].mean(0)
+            self.x = x[rows].sub_(self.centre)
+        self.sizes = folds[rows].unique(return_counts=True)[1].tolist()
+        if len(self.sizes) == 1:  # with one group to learn from, only its rows can be held out
+            self.sizes = [len(part) for part in self.y.chunk(5)]
+        self.wide = len(self.x) <= x.shape[1]
+
+    @cached_property
+    def products(self) -> Tensor:
+        return gram(self.x if self.wide else self.x.T)
+
+    def errors(self, strengths: Tensor, alone: bool) -> Tensor:
+        """Squared errors on the inner folds (strengths, targets). ``alone``: each target only seeks its own best."""
+        if self.wide and alone:
+            return kernel_errors(self.products, self.y, self.sizes, strengths)
+        path, given = (dual_path, self.products) if self.wide else (primal_path, self.x)
+        return squared_errors(path(given, self.y, self.sizes, strengths).residuals, pooled=False)
+
+    def fitted(self, alphas: Tensor) -> tuple[Tensor, Tensor]:
+        """Weights (bands, targets) and intercepts (targets,), for each target's strength."""
+        right = self.y if self.wide else self.x.T @ self.y
+        solved = torch.empty_like(right)
+        for alpha in alphas.unique():
+            solved[:, alphas == alpha] = ridge_solve(self.products, right[:, alphas == alpha], alpha)
+        weight = self.x.T @ solved if self.wide else solved
+        return weight, -self.centre @ weight

@@ -28,7 +28,7 @@ def principal_components(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def gram(x: Tensor) -> Tensor:
     """``x @ x.mT``. It is symmetric, so a CPU copies nearly half of a large one, rather than compute it."""
     if x.shape[-2] < 200 or x.device.type != "cpu":
-        return x @ x.mT
+        return (torch.bmm if x.ndim == 3 else torch.matmul)(x, x.mT)
     upper, lower = x.chunk(2, -2)
     corner = upper @ lower.mT
     return torch.cat([torch.cat([gram(upper), corner], -1), torch.cat([corner.mT, gram(lower)], -1)], -2)

@@ -7,12 +7,22 @@ _ROUNDING = 1e-12  # a column is constant if its SD is under this share of the n
 _ROWS = 256  # squared at a time, so that no second copy of the table is made
 
 
-def standardised(x: Tensor, scale: bool | Tensor = True, ddof: int = 1) -> tuple[Tensor, Tensor, Tensor]:
-    """``(x - mean) * gain`` for spectra (..., rows, bands), then the mean and the gain of :func:`inverse_sd`."""
-    mean = x.mean(-2)
-    centred = x - mean.unsqueeze(-2)
+def standardised(
+    x: Tensor, scale: bool | Tensor = True, ddof: int = 1, real: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """``(x - mean) * gain`` for spectra (..., rows, bands), then the mean and the gain of :func:`inverse_sd`.
+
+    Rows that are not ``real`` (..., rows) only pad a batch. They do not count, and become zero.
+    """
+    if real is None:
+        mean, freedom = x.mean(-2), x.new_full((1,), x.shape[-2] - ddof)
+        centred = x - mean.unsqueeze(-2)
+    else:
+        weights, count = real[..., None].to(x.dtype), real.sum(-1, keepdim=True)
+        mean, freedom = (weights.mT @ x).squeeze(-2) / count.clamp(min=1), count - ddof
+        centred = (x - mean.unsqueeze(-2)).mul_(weights)
     pieces = centred.split(_ROWS, -2) if x.device.type == "cpu" else [centred]
-    variance = torch.stack([piece.square().sum(-2) for piece in pieces]).sum(0) / max(x.shape[-2] - ddof, 1)
+    variance = torch.stack([piece.square().sum(-2) for piece in pieces]).sum(0) / freedom.clamp(min=1)
     gain = inverse_sd(_above_rounding(variance, (variance + mean.square()).amax(-1, keepdim=True)), scale)
     return centred.mul_(gain.unsqueeze(-2)), mean, gain
 

@@ -55,13 +55,16 @@ class Covariances:
         if self.pieces is not None:
             matrices = torch.tensordot(self.holds[fits], self.pieces, 1)
             matrices.baddbmm_(mean[..., None], mean[:, None] * train.sum(-1, keepdim=True), alpha=-1)
-            return lambda vectors: vectors @ matrices
+            return lambda vectors: torch.bmm(vectors, matrices)
 
-        share = train / train.sum(-1, keepdim=True).clamp(min=1)
+        share, across = (train / train.sum(-1, keepdim=True).clamp(min=1)).mT, self.x.T
 
         def product(vectors: Tensor) -> Tensor:
-            # In this order of factors, the long axis is summed a third faster.
-            scores = (self.x @ vectors.flatten(0, 1).T).T.contiguous().unflatten(0, vectors.shape[:2])
-            return scores.sub_((scores * share).sum(-1, keepdim=True)).mul_(train) @ self.x
+            flat = vectors.flatten(0, 1)
+            # In the first order of factors, a CPU sums the long axis a third faster.
+            scores = (self.x @ flat.T).T.contiguous() if flat.device.type == "cpu" else flat @ across
+            by_fit = scores.view(*vectors.shape[:2], -1)
+            by_fit.sub_(torch.bmm(by_fit, share)).mul_(train)
+            return (scores @ self.x).view_as(vectors)
 
         return product

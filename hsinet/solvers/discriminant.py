@@ -1,45 +1,64 @@
 """Linear discriminant analysis with a shrunk covariance (Friedman 1989, JASA 84: 165-175)."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from hsinet.numerics.pca import gram
+from hsinet.solvers.ridge import ridge_weights, times
 
 _SINGULAR = 1e-8  # of the mean within-class variance; the square of MASS::lda's tolerance
 
 
 def within_classes(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The classes' means (bands, classes), and each row's deviation from its own (rows, bands)."""
-    means = (y.T @ x).T / y.sum(0).clamp(min=1)
-    return means, x.addmm(y, means.T, alpha=-1)
+    """The classes' means (..., bands, classes), and each row's deviation from its own (..., rows, bands)."""
+    means = (y.mT @ x).mT / y.sum(-2, keepdim=True).clamp(min=1)
+    return means, (y @ -means.mT).add_(x)
 
 
-def discriminants(x: Tensor, y: Tensor, shrinkages: Tensor) -> tuple[Tensor, Tensor]:
-    """Slopes (shrinkages, bands, classes) and intercepts (shrinkages, 1, classes) of the log posteriors.
+def discriminants(x: Tensor, y: Tensor, shrinkages: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """Slopes (..., shrinkages, bands, classes) and intercepts (..., shrinkages, 1, classes) of the log posteriors.
 
     The covariance is ``(1 - s) W + s mean(diag W) I``, with W pooled within classes (n - classes). Priors are the
     classes' shares of the rows. At s = 0, directions in which no class varies are ignored.
 
     Args:
-        x: (rows, bands), centred.
-        y: (rows, classes), one-hot.
+        x: (..., rows, bands), centred.
+        y: (..., rows, classes), one-hot. A row that pads a batch is zero in both.
     """
-    counts = y.sum(0)
+    counts = y.sum(-2, keepdim=True)
+    rows = counts.sum(-1, keepdim=True)
     means, within = within_classes(x, y)
-    within /= (len(x) - counts.count_nonzero()).clamp(min=1) ** 0.5
-    wide = len(x) < x.shape[1]
-    products = gram(within if wide else within.T)
-    variance, between = products.trace() / x.shape[1], means.square().mean().clamp(min=1e-300)
+    freedom = (rows - (counts > 0).sum(-1, keepdim=True)).clamp(min=1)
+    variance = torch.linalg.matrix_norm(within, keepdim=True).square() / (freedom * x.shape[-1])
+    between = means.square().mean((-2, -1), keepdim=True).clamp(min=1e-300)
     variance = torch.where(variance > 1e-20 * between, variance, between)
-    values, vectors = torch.linalg.eigh(products)
-    kept = values > _SINGULAR * variance
-    values, vectors = values[kept], vectors[:, kept]
-    if wide:  # W's eigenvectors are then within.T @ vectors, which is never formed
-        vectors = vectors * values.rsqrt()
-    shrinkages = shrinkages[:, None, None]
-    rotated, floor = vectors.T @ (within @ means if wide else means), shrinkages * variance
-    beyond = torch.where(floor > 0, 1 / floor, 0)  # the inverse variance in directions that W lacks
-    along = vectors @ (rotated * (1 / ((1 - shrinkages) * values[:, None] + floor) - beyond))
-    slopes = (within.T @ along if wide else along) + means * beyond
-    priors = (counts / len(x)).log().clamp(min=-1e300)
-    return slopes, priors - (slopes * means).sum(1, keepdim=True) / 2
+    within /= (freedom * variance).sqrt()
+    solve = _shrunk if min(shrinkages) >= _SINGULAR else _nearly_unshrunk
+    slopes = solve(within, means / variance, x.new_tensor(shrinkages))
+    priors = (counts / rows).log().clamp(min=-1e300)
+    return slopes, priors[..., None, :, :] - (slopes * means[..., None, :, :]).sum(-2, keepdim=True) / 2
+
+
+def _shrunk(within: Tensor, means: Tensor, shrinkages: Tensor) -> Tensor:
+    """``((1 - s) withinᵀ within + s I)⁻¹ means``: a ridge, which on wide tables goes by Woodbury's identity."""
+    strengths, shrinkages = shrinkages / (1 - shrinkages), shrinkages[:, None, None]
+    if within.shape[-2] >= within.shape[-1]:
+        return ridge_weights(gram(within.mT), means, strengths)[0] / (1 - shrinkages)
+    duals = ridge_weights(gram(within), within @ means, strengths)[0]
+    return (means[..., None, :, :] - times(within.mT, duals)) / shrinkages
+
+
+def _nearly_unshrunk(within: Tensor, means: Tensor, shrinkages: Tensor) -> Tensor:
+    """The same along the principal axes, of which those that hold only rounding count as having no variance."""
+    wide, shrinkages = within.shape[-2] < within.shape[-1], shrinkages[:, None, None]
+    values, vectors = torch.linalg.eigh(gram(within if wide else within.mT))
+    kept = values > _SINGULAR
+    # If wide, the axes are withinᵀ @ vectors, which is never formed.
+    vectors = vectors * torch.where(kept, values.rsqrt() if wide else 1, 0)[..., None, :]
+    rotated = (vectors.mT @ (within @ means if wide else means))[..., None, :, :]
+    beyond = torch.where(shrinkages > 0, 1 / shrinkages, 0)  # the inverse variance in directions that W lacks
+    variances = (1 - shrinkages) * values.clamp(min=_SINGULAR)[..., None, :, None] + shrinkages
+    along = times(vectors, rotated * (1 / variances - beyond))
+    return (times(within.mT, along) if wide else along) + means[..., None, :, :] * beyond

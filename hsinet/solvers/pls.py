@@ -64,32 +64,34 @@ def pls_path(
     return PLSPath(steps, offsets, y_mean, explained, inverse_sd(gain[:, 0].square()), y_variance)
 
 
-def _components(product: Product, xy: Tensor, count: int, total: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _components(product: Product, xy: Tensor, count: int, total: Tensor) -> tuple[Tensor, ...]:
     """Rotations (fits, models, count, bands), q (fits, models, count, targets) and tᵀt (fits, models, count).
 
     ``xy`` is (fits, models, targets, bands) and is deflated in place. ``total`` (fits,) is the trace of XᵀX.
     Once a model has used up the rank of its spectra or all its covariance, its further q and tᵀt are zero.
     """
     fits, models, targets, bands = xy.shape
-    rotations, loadings = (xy.new_empty(fits, models, count, bands) for _ in range(2))
-    qs, tts = xy.new_empty(fits, models, count, targets), xy.new_empty(fits, models, count)
-    for a in range(count):
-        w = xy if targets == 1 else torch.linalg.eigh(xy @ xy.mT).eigenvectors[..., -1:].mT @ xy
+    xy, least = xy.flatten(0, 1), (1e-15 * total[:, None]).expand(-1, models).reshape(-1, 1, 1)
+    rotations, loadings = (xy.new_empty(len(xy), count, bands) for _ in range(2))
+    by_fit, columns, yx = rotations.unflatten(0, (fits, models)).unbind(2), loadings.mT, xy.mT
+    qs, tts = [], []
+    for a, (r, loading) in enumerate(zip(rotations.split(1, 1), loadings.split(1, 1), strict=True)):
+        w = xy if targets == 1 else torch.bmm(torch.linalg.eigh(torch.bmm(xy, yx))[1][..., -1:].mT, xy)
         size = torch.linalg.vector_norm(w, dim=-1, keepdim=True)
         if a == 0:
-            floor, alive = 1e-14 * size, size > 0
-        r = torch.mul(w, torch.where(size > floor, 1 / size, 0), out=rotations[:, :, a : a + 1])
+            floor, spent = 1e-14 * size, size == 0
+        torch.div(w, size.masked_fill_(size <= floor, torch.inf), out=r)
         if a:
-            r -= (r @ loadings[:, :, :a].mT) @ rotations[:, :, :a]
-        p = product(r[:, :, 0])[:, :, None]
-        tt = r @ p.mT
-        alive = alive & (tt > 1e-15 * total[:, None, None, None])
-        inverse = torch.where(alive, 1 / tt, 0)
-        q = (r @ xy.mT) * inverse
-        xy.addcmul_(q.mT, p, value=-1)
-        torch.mul(p, inverse, out=loadings[:, :, a : a + 1])
-        qs[:, :, a], tts[:, :, a] = q[:, :, 0], (tt * alive)[:, :, 0, 0]
-    return rotations, qs, tts
+            r -= torch.bmm(torch.bmm(r, columns[..., :a]), rotations[:, :a])
+        p, across = product(by_fit[a]).view_as(r), r.mT
+        tt = torch.bmm(p, across)
+        spent |= tt <= least
+        tts.append(tt.masked_fill_(spent, torch.inf))
+        qs.append(torch.bmm(xy, across).div_(tt))
+        xy.addcmul_(qs[-1], p, value=-1)
+        torch.div(p, tt, out=loading)
+    q, tt = torch.cat(qs, -1).mT, torch.cat(tts, -1).nan_to_num(torch.nan, 0)[:, 0]
+    return tuple(field.unflatten(0, (fits, models)) for field in (rotations, q, tt))
 
 
 def _regress_on_own_rows(

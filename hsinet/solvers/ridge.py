@@ -67,6 +67,11 @@ def primal_path(
 
     ``basis`` (..., features, directions) stands for ``features @ basis`` in place of the features, without forming it.
     """
+    if (
+        basis is not None and features.shape[-2] < 2 * len(sizes) * features.shape[-1]
+    ):  # forming it is quicker
+        weights, residuals = primal_path(features @ basis, y, sizes, strengths)
+        return RidgePath(times(basis, weights), residuals)
     folds, targets = features.mT.split(list(sizes), -1), y.split(list(sizes), -2)
     squares = torch.stack([gram(fold) for fold in folds])
     products = torch.stack([fold @ target for fold, target in zip(folds, targets, strict=True)])
@@ -156,11 +161,11 @@ def _solved(factors: Tensor, right: Tensor, failed: Tensor | None = None) -> Ten
 
 def _inverse_blocks(factors: Tensor, sizes: list[int]) -> list[Tensor]:
     """The diagonal blocks of (LLᵀ)⁻¹. Each is the Gram matrix of a fold's columns of L⁻¹, which begin at the fold."""
-    blocks, start, rows = [], 0, factors.shape[-1]
+    blocks = []
     for size in sizes:
-        unit = torch.eye(rows - start, size, dtype=factors.dtype, device=factors.device)
-        blocks.append(gram(torch.linalg.solve_triangular(factors[..., start:, start:], unit, upper=False).mT))
-        start += size
+        unit = torch.eye(factors.shape[-1], size, dtype=factors.dtype, device=factors.device)
+        blocks.append(gram(torch.linalg.solve_triangular(factors, unit, upper=False).mT))
+        factors = factors[..., size:, size:]
     return blocks
 
 

@@ -1,5 +1,6 @@
 """PLS for a pack of members, each choosing its component count on its own inner folds."""
 
+import math
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -8,15 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from hsinet.numerics.masks import padded_rows
+from hsinet.numerics.masks import even_slices, padded_rows
 from hsinet.numerics.repeatable import group_sums
 from hsinet.numerics.scaling import Moments
+from hsinet.numerics.threads import CACHE_FLOATS, CARD_BYTES, side_by_side
 from hsinet.solvers.covariance import Covariances
 from hsinet.solvers.pls import PLSPath, pls_path, vip
 
 _CPU_CHUNK_BYTES = 48 * 2**20  # fits are solved a few at a time, so that their arrays stay near the cache
-_GPU_CHUNK_BYTES = 2**31
-_GATHERED_FLOATS = 2**18  # rows are copied for a product a cacheful at a time
 _VECTORS = 96  # enough for a matrix product to run at full speed
 
 
@@ -32,7 +32,11 @@ class TunedPLS(NamedTuple):
 
     @classmethod
     def joined(cls, parts: list["TunedPLS"], dim: int = 0) -> "TunedPLS":
-        return cls(*(torch.cat(field, dim) for field in zip(*parts, strict=True)))
+        return (
+            parts[0]
+            if len(parts) == 1
+            else cls(*(torch.cat(field, dim) for field in zip(*parts, strict=True)))
+        )
 
 
 def tuned_pls(
@@ -71,8 +75,7 @@ def tuned_pls(
     parts = []
     for targets in alike.values():
         usable, wanted = gaps[:, targets[0]], torch.stack([y[:, target] for target in targets], 1)
-        fits = [solver.solve(wanted, batch, usable) for batch in folds.split(batches or len(folds))]
-        parts.append(TunedPLS.joined(fits))
+        parts.append(solver.solve(wanted, folds, usable, batches or [len(folds)]))
     order = torch.tensor(list(chain(*alike.values())), device=x.device).argsort()
     result = TunedPLS(*(field[:, order] for field in TunedPLS.joined(parts, 1)))
     result.intercept.sub_(result.coefficients @ origin)
@@ -91,27 +94,43 @@ class _Solver:
     inner: int
     groups: Tensor | None
 
-    def solve(self, y: Tensor, folds: Tensor, usable: Tensor) -> TunedPLS:
+    def solve(self, y: Tensor, folds: Tensor, usable: Tensor, batches: list[int]) -> TunedPLS:
         """Each member becomes its inner fits, then its own. They learn from the ``usable`` rows alone."""
-        inner = self.inner
-        left_out = torch.arange(inner + 1, device=folds.device)[:, None]
-        train = usable & (folds[:, None] >= 0) & ((folds[:, None] != left_out) | (left_out == inner))
-        (rows, bands), targets = self.moments.x.shape, y.shape[1]
-        covariances = Covariances(
-            self.moments, train.flatten(0, 1), self.components, 1 if self.joint else targets
-        )
+        left_out = torch.arange(self.inner + 1, device=folds.device)[:, None]
+        train = usable & (folds[:, None] >= 0) & ((folds[:, None] != left_out) | (left_out == self.inner))
+        vectors, parts = 1 if self.joint else y.shape[1], list[TunedPLS]()
+        for masks, some in zip(train.split(batches), folds.split(batches), strict=True):
+            covariances = Covariances(self.moments, masks.flatten(0, 1), self.components, vectors)
+            if covariances.pieces is None and not parts:  # nothing is shared, so all go together
+                covariances.train = train.flatten(0, 1)
+                return self._in_chunks(covariances, y, folds)
+            parts.append(self._in_chunks(covariances, y, some))
+        return TunedPLS.joined(parts)
+
+    def _in_chunks(self, covariances: Covariances, y: Tensor, folds: Tensor) -> TunedPLS:
+        (rows, bands), targets, inner = self.moments.x.shape, y.shape[1], self.inner
         path_bytes = 16 * targets * self.components * bands + covariances.fit_bytes
-        budget = _CPU_CHUNK_BYTES if folds.device.type == "cpu" else _GPU_CHUNK_BYTES
+        budget = _CPU_CHUNK_BYTES if folds.device.type == "cpu" else CARD_BYTES // 2
         size = budget // ((inner + 1) * path_bytes + 12 * rows * targets * self.components)
         # Without pieces, every chunk reads all the spectra, which too few vectors cannot repay.
         if covariances.pieces is None:
             size = max(size, min(16 * budget // path_bytes, _VECTORS // targets) // (inner + 1))
-        size, parts = max(size, 1), []
-        for start in range(0, len(folds), size):
-            fits = slice(start * (inner + 1), (start + size) * (inner + 1))
+
+        def chunk(run: slice) -> TunedPLS:
+            fits = slice(run.start * (inner + 1), run.stop * (inner + 1))
             path = pls_path(self.moments, covariances, fits, y, self.components, self.scale, self.joint)
-            parts.append(self._finish(path, y, folds[start : start + size]))
-        return TunedPLS.joined(parts)
+            return self._finish(path, y, folds[run])
+
+        # A large table's products use all cores. A small one's do not, so each core takes a chunk.
+        share = math.ceil(len(folds) / torch.get_num_threads())
+        if (
+            folds.device.type == "cpu"
+            and rows * bands <= CACHE_FLOATS
+            and share * (inner + 1) * targets >= _VECTORS // 2
+        ):
+            runs = even_slices(len(folds), max(1, min(size, share)))
+            return TunedPLS.joined(side_by_side(chunk, runs, folds.device))
+        return TunedPLS.joined([chunk(run) for run in even_slices(len(folds), max(1, size))])
 
     def _finish(self, path: PLSPath, y: Tensor, folds: Tensor) -> TunedPLS:
         path = PLSPath(*(field.unflatten(0, (-1, self.inner + 1)) for field in path))
@@ -148,7 +167,7 @@ class _Solver:
         predicted = path.steps.new_zeros(members, rows + 1, *path.offsets.shape[2:])
         member = torch.arange(members, device=folds.device)[:, None]
         x = self.moments.x
-        at_once = max(64, _GATHERED_FLOATS // (members * x.shape[1])) if x.device.type == "cpu" else rows
+        at_once = max(64, CACHE_FLOATS // (members * x.shape[1])) if x.device.type == "cpu" else rows
         for fold in range(self.inner):
             index, real = padded_rows(folds == fold)
             steps = path.steps[:, fold].flatten(1, 2).mT

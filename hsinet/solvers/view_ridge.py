@@ -11,7 +11,7 @@ from torch import Tensor
 from hsinet.numerics.pca import gram
 from hsinet.numerics.repeatable import group_sums
 from hsinet.numerics.scaling import standardised
-from hsinet.numerics.threads import batches, side_by_side
+from hsinet.numerics.threads import CACHE_FLOATS, batches, side_by_side
 from hsinet.preprocessing.views import FINE, Treatment, View
 from hsinet.solvers.blend import exponential_weights
 from hsinet.solvers.ridge import (
@@ -26,7 +26,7 @@ from hsinet.solvers.ridge import (
 STRENGTHS = tuple(10.0**power for power in range(-7, 4))  # on a kernel of unit variance
 _INTERCEPT = 100.0  # a constant this large in the kernel is an intercept that is as good as free
 _REACH = 1 / 6  # Matérn's squared argument, per squared distance in units of the total variance
-_CACHE_FLOATS, _CPU_VIEWS = 2**18, 8  # of one batch on a CPU
+_CPU_VIEWS = 8  # of one batch on a CPU
 
 Form = Literal["dual", "primal", "landmarks"]
 
@@ -84,10 +84,9 @@ def fit_views(views: Sequence[View], treated: Mapping[Treatment, Tensor], rows: 
         size = {"dual": count, "primal": width + 1, "landmarks": len(rows.support)}[form]
         floats = size**2 * (1 if form == "dual" else len(rows.sizes) + 1)
         view_bytes = 8 * (CHOLESKY_COPIES * len(STRENGTHS) * floats + 4 * count * (width + size))
-        on_cpu = min(_CPU_VIEWS, _CACHE_FLOATS // max(floats, count * size))
-        jobs += [
-            (len(run) * floats * size, form, run) for run in batches(numbers, view_bytes, device, on_cpu)
-        ]
+        on_cpu = min(_CPU_VIEWS, CACHE_FLOATS // max(floats, count * size))
+        runs = [numbers[run] for run in batches(len(numbers), view_bytes, device, on_cpu)]
+        jobs += [(len(run) * floats * size, form, run) for run in runs]
     jobs.sort(key=lambda job: -job[0])  # the longest first, so that the threads end together
 
     def fit(job: tuple[int, Form, Sequence[int]]) -> list[tuple[int, ViewFit]]:
