@@ -13,11 +13,12 @@ from hsinet.building import Config
 from hsinet.calibration.agreement import held_out_figures
 from hsinet.calibration.suspects import diagnose, lab_names, suspects
 from hsinet.calibration.within import Batches
+from hsinet.commands.results.prediction_table import prediction_rows, sample_names
 from hsinet.commands.results.run_folder import RunFolder
 from hsinet.commands.settings.study import StudyInput
 from hsinet.evaluation.domain import held_out_distances
 from hsinet.evaluation.held_out import HeldOut
-from hsinet.formats.tables import Table, write_table
+from hsinet.formats.tables import write_table
 from hsinet.models.base import as_tensor
 from hsinet.models.inference.predictor import Predictor
 from hsinet.models.study import Study
@@ -216,22 +217,6 @@ class Run:
             given.table.sources,
             TrainerSettings.of(self.config["trainer"]).device.type,
         )
-
-
-def sample_names(table: Table, groups: np.ndarray) -> pd.DataFrame:
-    """The ``row``, ``id`` and ``group`` of each sample."""
-    ids = table.rows.astype(str) if table.ids is None else table.ids
-    return pd.DataFrame({"row": table.rows, "id": ids, "group": groups})
-
-
-def prediction_rows(samples: pd.DataFrame, model: str, held: HeldOut) -> pd.DataFrame:
-    """One target's lines of ``predictions.csv``."""
-    values = {"observed": held.observed, "predicted": held.predicted}
-    if held.classes:
-        values = {key: np.array(held.classes)[codes] for key, codes in values.items()}
-        values |= {f"p_{label}": p for label, p in zip(held.classes, held.probabilities.T, strict=True)}
-    place = {"repeat": held.repeat, "fold": held.fold, "model": model, "target": held.target}
-    return samples.take(held.rows).reset_index(drop=True).join(pd.DataFrame(place | values))
 
 
 def _components(task: Validated) -> dict[str, int]:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from hsinet.calibration.external import Check
 from hsinet.calibration.suspects import lab_names, suspects
-from hsinet.commands.results.run import prediction_rows, sample_names
+from hsinet.commands.results.prediction_table import prediction_rows, sample_names
 from hsinet.commands.results.run_folder import RunFolder
 from hsinet.formats.tables import Table, write_table
 from hsinet.report.page import Page
