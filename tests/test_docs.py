@@ -85,6 +85,11 @@ def files(tmp_path_factory):
                 columns=["lignin"] if name == "scans" else []
             ).to_csv(folder / f"{name}.csv", index=False)
 
+    standards = pd.read_csv(folder / "trial.csv").filter(regex=r"^id$|\d$")[::2].set_index("id")
+    standards.to_csv(folder / "standards-old.csv")
+    (1.02 * standards + 0.01).to_csv(folder / "standards-new.csv")
+    pd.read_csv(folder / "scans-2027.csv").drop(columns="lignin").to_csv(folder / "season.csv", index=False)
+
     centroids = read_centroids(folder / "85centroids.txt", 23)
     (folder / "pots").mkdir()
     pot = simulate_pot(centroids.spectra[:23], centroids.spectra[23:], (80, 90))
