@@ -30,6 +30,8 @@ def lines(form, x=NM, y=X[0]):
 @pytest.mark.parametrize(
     ("name", "text", "quantity"),
     [
+        ("a.tsv", lines("{:,.1f}\t{}", NM[::-1], X[0, ::-1]), "relative"),
+        ("a.csv", "absorbance,wavelength\n" + lines("{1},{0}"), "absorbance"),
         ("a.dpt", lines("{:g},{}"), "relative"),
         ("a.txt", "Wavelength;absorbance_1.asd\n" + lines("{:g}; {:E} "), "relative"),
         ("a.csv", "Wellenlänge;Absorbance\n" + lines("{:.1f};{}").replace(".", ","), "absorbance"),
@@ -52,10 +54,10 @@ def test_a_detector_may_start_in_the_far_ultraviolet(tmp_path):
     assert one(tmp_path / "a.txt", lines("{:.2f} {}", NM - 723.28)).wavelengths[0] == 176.72
 
 
-@pytest.mark.parametrize("spoilt", [1, 12])
+@pytest.mark.parametrize("spoilt", [1, 12, 29])
 def test_a_spoilt_line_is_named(tmp_path, spoilt):
     with pytest.raises(InputError, match=f"line {spoilt + 1} should hold two numbers"):
-        one(tmp_path / "a.txt", lines("{} {}").replace(str(X[0, spoilt]), "x"))
+        one(tmp_path / "a.txt", lines("{} {}").replace(str(X[0, spoilt]), ""))
 
 
 def test_a_folder_of_text_files_gives_a_row_for_each(tmp_path):

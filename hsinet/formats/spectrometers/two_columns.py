@@ -1,6 +1,7 @@
 """One spectrum as text: a wavelength and a value on each line, with any settings above and remarks below."""
 
 import re
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ _LEAST_RUN = 3  # lines: a setting may hold two numbers too
 _HEAD_BYTES = 50_000
 _NUMBER = r"[+-]?(?:[0-9]++(?:[.,][0-9]*+)?|[.,][0-9]++)(?:e[+-]?[0-9]++)?"
 _PAIR = re.compile(rf"\s*+({_NUMBER})(?:\s*+[;,]\s*+|\s++)({_NUMBER}|nan)[\s;,]*+", re.IGNORECASE)
+_THOUSANDS = re.compile(r"^( *[1-9][0-9]?)[,. '’]([0-9]{3}[.,][0-9]+(?=[\t;,] *[-+0-9]))")
 _FAMILIAR = "an ASD, SVC, Spectral Evolution, OPUS, JCAMP-DX, SPC, ENVI, TIFF or MATLAB file"
 
 
@@ -44,6 +46,8 @@ def read_two_columns(raw: bytes, path: Path) -> list[Spectrum]:
         if pair is None and lines[number].strip():
             raise damaged(path, f"line {number + 1} should hold two numbers, not {lines[number][:60]!r}")
     axis, values = np.array(list(filter(None, pairs))).T
+    if above and re.fullmatch(r"(?i)\W*(refl|abs|trans)[^,;\t]*[,;\t]\W*wave[^,;\t]*", above[-1]):
+        axis, values = values, axis
     if not could_be_light(axis, unit := _unit(above)):
         raise InputError(
             f"The first column of {path} runs from {axis[0]:g} to {axis[-1]:g}, which is not a run of wavelengths. "
@@ -61,7 +65,7 @@ def read_two_columns(raw: bytes, path: Path) -> list[Spectrum]:
 
 
 def _split(lines: list[str]) -> tuple[list[str], list[tuple[float, float] | None]]:
-    """The lines above the first run of pairs, and from there to the last pair each line's, if it has one."""
+    """The lines above the first run of pairs, and from there to the last numbers each line's, if it has one."""
     pairs = [_pair(line) for line in lines]
     filled = [number for number, line in enumerate(lines) if line.strip()]
     runs = zip(*(filled[shift:] for shift in range(_LEAST_RUN)), strict=False)
@@ -73,11 +77,17 @@ def _split(lines: list[str]) -> tuple[list[str], list[tuple[float, float] | None
         (n for n in range(max(first - _LEAST_RUN, 0), first) if pairs[n] and lines[n + 1][:1].isdigit()),
         first,
     )
-    return lines[:first], pairs[first : max(number for number in filled if pairs[number]) + 1]
+    last = max(
+        number
+        for number in filled
+        if pairs[number] or re.fullmatch(r"[-\d\s.,;'\"]*\d[\d\s.,;'\"]*", lines[number][:80])
+    )
+    return lines[:first], pairs[first : last + 1]
 
 
 def _pair(line: str) -> tuple[float, float] | None:
-    line = line.replace('"', "") if len(line) < 200 else ""
+    line = unicodedata.normalize("NFKC", line).replace('"', "") if len(line) < 200 else ""
+    line = _THOUSANDS.sub(r"\1\2", line)
     if not re.search(r"[\s;]", line.strip()):
         line = line.replace(",", " ")  # nothing else parts the columns, so it is no decimal mark
     found = _PAIR.fullmatch(line)
