@@ -4,7 +4,9 @@ _target_: hsinet.models.own_module.OwnModule
 name: module
 module:
   _partial_: true
-optimizer: adam  # or rmsprop
+loss: null  # squared error or cross-entropy; or mae, huber, or a _target_
+optimizer: adam  # or rmsprop, sgd, or a _target_
+scheduler: null  # or cosine, linear, plateau, or a _target_
 lr: 0.001
 weight_decay: 0.0
 batch_size: 32

@@ -1,7 +1,9 @@
 # @package model
 # What every network's own file starts from.
 activation: relu  # or tanh, sigmoid
-optimizer: adam  # or rmsprop
+loss: null  # squared error or cross-entropy; or mae, huber, or a _target_
+optimizer: adam  # or rmsprop, sgd, or a _target_
+scheduler: null  # or cosine, linear, plateau, or a _target_
 lr: 0.001
 weight_decay: 0.0
 dropout: 0.0

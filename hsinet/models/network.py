@@ -12,6 +12,7 @@ from hsinet.errors import InputError, whole
 from hsinet.models.base import Pack
 from hsinet.models.network_layers import NetworkLayers
 from hsinet.models.network_pack import PackTraining, class_weights, curves, weighted_targets
+from hsinet.nn import graphs
 from hsinet.nn.batches import shares
 from hsinet.nn.draws import LIMIT
 from hsinet.nn.loop import LoopSettings
@@ -60,8 +61,10 @@ class Network(NetworkLayers):
     def begin_pack(self, epochs: int) -> None:
         """Make ready to train all members for so many epochs at most."""
         batch_size = min(self.batch_size, len(self.pack.x))
-        graphs = self.cuda_graphs and self.device.type == "cuda" and self.capturable()
-        settings = LoopSettings(batch_size, epochs, self.device, self.gradient_clip_val, graphs, self.watched)
+        graphed = self.cuda_graphs and graphs.on_gpu(self.device) and self.capturable()
+        settings = LoopSettings(
+            batch_size, epochs, self.device, self.gradient_clip_val, graphed, self.watched
+        )
         self.pack_training = PackTraining(self, self.pack, settings)
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hsinet.models.base import Pack
 from hsinet.models.network_layers import CPU_STEP_BYTES, NetworkLayers
-from hsinet.models.samples import Samples
+from hsinet.nn import graphs
 from hsinet.nn.batches import TrainingData
 from hsinet.nn.draws import LIMIT
 from hsinet.nn.epoch import Plan
@@ -27,7 +27,7 @@ class PackTraining:
         self.data = _training_data(model, pack, *model.prepare(pack, generators))
         plans = _plans(model, batch_size, generators)
         at_once = len(plans)
-        if settings.device.type == "cpu":
+        if not graphs.on_gpu(settings.device):
             at_once = max(1, CPU_STEP_BYTES // model.step_bytes(batch_size)) * model.ensemble
         weights = model.named_weights()
         learnable = [name for name, weight in weights.items() if weight.requires_grad]
@@ -67,6 +67,8 @@ class PackTraining:
         self.collect()
         for loop in self.loops:
             loop.close()
+        if any(loop.settings.cuda_graphs for loop in self.loops):
+            torch.cuda.empty_cache()  # a graph's memory serves nothing else until then
         self.loops = []
 
 
@@ -116,7 +118,7 @@ def _plans(model: NetworkLayers, batch_size: int, generators: Sequence[np.random
         train = member.train & model.samples.known
         folds = model.samples.inner_folds(member) if patience else np.full(len(train), -1)
         spare, recipe = (
-            _spare_folds(model.samples, folds),
+            model.samples.spare_folds(folds),
             Recipe(optimizer, lr, weight_decay, model.scheduler),
         )
         for seed in range(model.ensemble):
@@ -128,16 +130,3 @@ def _plans(model: NetworkLayers, batch_size: int, generators: Sequence[np.random
             steps, waits = math.ceil(rows.sum() / batch_size), patience if validation.any() else None
             plans.append(Plan(key, rows, validation, steps, recipe, activation, dropout, waits, generator))
     return plans
-
-
-def _spare_folds(samples: Samples, folds: np.ndarray) -> np.ndarray:
-    """The inner folds that a network may validate on, and so not train on. With one training group, there is none.
-
-    A fold that holds over half the rows of a class or a target is spared only if every fold holds as much.
-    """
-    if folds.max() < 1:
-        return np.zeros(0, int)
-    counted = samples.y == 1 if samples.task.classes else ~np.isnan(samples.y)
-    counts = np.array([counted[folds == fold].sum(0) for fold in range(folds.max() + 1)])
-    shares = (counts / counts.sum(0).clip(1)).max(1)
-    return np.flatnonzero(shares <= max(0.5, shares.min()))

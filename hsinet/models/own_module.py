@@ -16,8 +16,6 @@ from hsinet.nn.losses import Loss
 from hsinet.nn.module_checks import has_python_state, refuse_mixed_rows
 from hsinet.nn.own_module import Factory, ModuleBody
 
-_TRAINING = set(inspect.signature(Network).parameters) - {"activation", "dropout"}
-
 
 class OwnModule(Network):
     """A network made from a plain ``torch.nn.Module``.
@@ -33,10 +31,11 @@ class OwnModule(Network):
         0.01
     """
 
+    refused = ("activation", "dropout")
     body: ModuleBody
 
     def __init__(self, module: Factory, **settings: Any) -> None:
-        if unknown := sorted(settings.keys() - _TRAINING):
+        if unknown := sorted(settings.keys() - (inspect.signature(Network).parameters.keys() - self.refused)):
             raise InputError(f"model.{unknown[0]} is not a training setting. Put it under model.module.")
         if not callable(module):
             raise InputError("model.module needs a _target_ that names your class, such as my_nets.Tiny.")

@@ -1,7 +1,9 @@
 """The description of a model, from which a worker or a saved file builds it."""
 
+import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pydoc import locate
 from typing import Any
 
 from torch import Tensor
@@ -27,10 +29,25 @@ class ModelSpec:
     def name(self) -> str:
         return self.model["name"]
 
+    def for_predicting(self) -> "ModelSpec":
+        """Without the user's own loss, optimiser and scheduler, so that a saved model needs no code of theirs."""
+        own = self._own_recipe()
+        return replace(self, model={key: value for key, value in self.model.items() if key not in own})
+
+    def _own_recipe(self) -> list[str]:
+        nodes = {key: self.model.get(key) for key in ("loss", "optimizer", "scheduler")}
+        own = [key for key, node in nodes.items() if isinstance(node, Mapping) and "_target_" in node]
+        model: Any = own and locate(self.model["_target_"])
+        return own if getattr(model, "iterative", False) else []
+
     @ordinary_autograd()
     def build(self, task: Task, state: Mapping[str, Tensor] | None = None) -> Model:
         """The model for a task; fitted, if given a state."""
         settings = {key: value for key, value in self.model.items() if key != "name"}
+        for key in self._own_recipe():
+            # An optimiser or scheduler is made later, and a function is itself the loss.
+            later = key != "loss" or inspect.isfunction(locate(str(settings[key]["_target_"])))
+            settings[key] = {"_partial_": later, **settings[key]}
         model = build(settings, preprocess=build(self.preprocess))
         model.bind(task)
         if state is not None:

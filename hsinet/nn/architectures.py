@@ -77,7 +77,7 @@ class ConvBody:
         return weights
 
     def __call__(self, weights: Weights, x: Tensor, activations: Sequence[str]) -> Tensor:
-        form = self.by_groups if x.device.type == "cpu" else self.by_products
+        form = self.by_groups if x.is_cpu else self.by_products
         return form(weights, x, activations)
 
     def by_products(self, weights: Weights, x: Tensor, activations: Sequence[str]) -> Tensor:

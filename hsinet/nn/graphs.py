@@ -13,9 +13,13 @@ from torch import Tensor
 STREAMS = 6  # each keeps workspaces of its own for good, so they are few and reused
 
 
+def on_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def stream_for(device: torch.device) -> torch.cuda.Stream | None:
     """The next stream in turn, which has waited for the work so far. None on a CPU."""
-    if device.type != "cuda":
+    if not on_gpu(device):
         return None
     stream = next(_streams(device))
     stream.wait_stream(torch.cuda.current_stream())

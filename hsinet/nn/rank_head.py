@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hsinet.building import keeps_arguments
 from hsinet.errors import number, one_of, whole
 from hsinet.nn.layers import Initial, Weights
 from hsinet.nn.pairs import Pairs
@@ -58,6 +59,7 @@ class LowRankHead:
     ``alpha`` is relative to the mean squared error, so it does not depend on the batch size.
     """
 
+    @keeps_arguments
     def __init__(
         self,
         loss: str = "logistic",

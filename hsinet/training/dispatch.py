@@ -15,6 +15,7 @@ from hsinet.models.samples import Samples
 from hsinet.numerics.masks import even_slices
 from hsinet.training.engine import Advance, Fitted, fit_pack, plan_packs
 from hsinet.training.logs import logged_run
+from hsinet.training.overlap import PackJob, fit_packs
 from hsinet.training.settings import FitSettings
 
 if TYPE_CHECKING:
@@ -30,6 +31,11 @@ class FitRequest:
     members: Sequence[Member]
     keep: Collection[int] = ()  # those whose states are wanted
     done: Collection[int] = ()  # those to skip. They count in the plan, so the other packs stay as they were
+
+    def job(self, chosen: Sequence[int]) -> PackJob:
+        """The pack of the members with these numbers."""
+        keep = [place for place, index in enumerate(chosen) if index in self.keep]
+        return PackJob(self.settings, self.samples, [self.members[index] for index in chosen], keep)
 
 
 @dataclass
@@ -50,16 +56,14 @@ class Dispatcher:
             for part in plan
             if (chosen := [index for index in range(part.start, part.stop) if index not in request.done])
         ]
-        pending = {}
-        for number, chosen in packs:
-            request = requests[number]
-            members = [request.members[index] for index in chosen]
-            keep = [place for place, index in enumerate(chosen) if index in request.keep]
-            if self.workers is None:
-                yield (number, chosen, fit_pack(request.settings, request.samples, members, keep, advance))
-            else:
-                call = _Call(fit_pack, request.settings, (members, keep))
-                pending[self.workers.submit(call, self._share(request.samples))] = number, chosen
+        jobs = [requests[number].job(chosen) for number, chosen in packs]
+        if self.workers is None:
+            for (number, chosen), fitted in zip(packs, fit_packs(jobs, advance), strict=True):
+                yield number, chosen, fitted
+            return
+        calls = [(_Call(fit_pack, job.settings, (job.members, job.keep)), job.samples) for job in jobs]
+        futures = (self.workers.submit(call, self._share(samples)) for call, samples in calls)
+        pending = dict(zip(futures, packs, strict=True))
         for future in as_completed(pending):
             number, chosen = pending.pop(future)
             advance(len(chosen))

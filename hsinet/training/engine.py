@@ -1,7 +1,8 @@
 """The engine: how many members a pack holds, and the one ``Trainer.fit`` that fits them."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,15 +47,19 @@ class Fitted:
         return cls(predictions, diagnostics, states, sum(pack.seconds for pack in packs))
 
 
+def memory_budget(trainer: TrainerSettings) -> float:
+    """The bytes that the packs in training may take."""
+    if trainer.pack_gigabytes is not None:
+        return trainer.pack_gigabytes * 2**30
+    if trainer.device.type == "cuda":
+        return torch.cuda.mem_get_info(trainer.device)[0] / 2
+    return min(2**31, psutil.virtual_memory().available / 2)
+
+
 def plan_packs(settings: FitSettings, samples: Samples, members: int) -> list[slice]:
     """Cut the members into packs of even size that fit the memory budget."""
     model, where = settings.spec.build(samples.task), settings.trainer.device
-    if settings.trainer.pack_gigabytes is not None:
-        budget = settings.trainer.pack_gigabytes * 2**30
-    elif where.type == "cuda":
-        budget = torch.cuda.mem_get_info(where)[0] / 2
-    else:
-        budget = min(2**31, psutil.virtual_memory().available / 2)
+    budget = memory_budget(settings.trainer)
     most = min(max(1, int(budget // model.member_bytes(samples))), model.best_pack_size(where) or members)
     return even_slices(members, most)
 
@@ -67,13 +72,8 @@ def fit_pack(
     advance: Advance | None = None,
 ) -> Fitted:
     """One ``Trainer.fit``, or two halves if memory runs out all the same. Arguments and result can be pickled."""
-    try:
-        where = settings.trainer.device
-        with turn_on(where), exact_float32, ordinary_autograd(), torch.autocast(where.type, enabled=False):
-            return _fit(settings, samples, members, keep, advance or (lambda _: None))
-    except (MemoryError, RuntimeError) as error:
-        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)):
-            raise
+    with fitting_on(settings.trainer.device):
+        return _fit(settings, samples, members, keep, advance or (lambda _: None))
     if len(members) == 1:
         raise InputError(
             f"One {settings.spec.name} model of {len(samples.x):,} rows × {samples.x.shape[1]:,} bands does not "
@@ -83,6 +83,17 @@ def fit_pack(
     first = fit_pack(settings, samples, members[:half], [i for i in keep if i < half], advance)
     second = fit_pack(settings, samples, members[half:], [i - half for i in keep if i >= half], advance)
     return Fitted.joined([first, second])
+
+
+@contextmanager
+def fitting_on(where: torch.device) -> Iterator[None]:
+    """The conditions of a fit, whatever the caller's are. If memory runs out, the block ends without an error."""
+    try:
+        with turn_on(where), exact_float32, ordinary_autograd(), torch.autocast(where.type, enabled=False):
+            yield
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)):
+            raise
 
 
 def prepared(settings: FitSettings, samples: Samples, members: Sequence[Member]) -> Model:

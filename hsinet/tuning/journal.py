@@ -18,7 +18,8 @@ from hsinet.errors import InputError
 from hsinet.formats.atomic import replacing
 from hsinet.formats.locks import claim
 
-FORMAT_VERSION = 1  # part of the folder's name, so no version ever opens another's
+# Part of the folder's name. Version 1 has the same files, but its networks drew their batches as 0.1 did.
+FORMAT_VERSION = 2
 
 Arrays = dict[str, np.ndarray]
 
@@ -26,8 +27,8 @@ Arrays = dict[str, np.ndarray]
 class Journal:
     """Finished fits' arrays, by key. With no folder they are kept in memory alone."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path | None = None, version: int = FORMAT_VERSION) -> None:
+        self.folder, self.version = folder, version
         self.fits: dict[str, Arrays] = {}
         for file in filter(Path.is_file, folder.glob("pack-*.safetensors")) if folder else ():
             with suppress(SafetensorError):  # a damaged pack is fitted again
@@ -58,11 +59,13 @@ def journal(out: Path | str | None, job: str) -> Iterator[Journal]:
         return
     with ExitStack() as stack:
         for twin in count():  # the same job may be running already
-            folder = Path(out).resolve().parent / f".journal{FORMAT_VERSION}-{job}-{twin}"
+            beside = Path(out).resolve().parent
+            version = 1 if any(beside.glob(f".journal1-{job}-{twin}/pack-*")) else FORMAT_VERSION
+            folder = beside / f".journal{version}-{job}-{twin}"
             with suppress(InputError):
                 stack.enter_context(claim(folder))
                 break
-        opened = Journal(folder)
+        opened = Journal(folder, version)
         yield opened
         opened.discard()
 

@@ -50,7 +50,8 @@ def spelt_section(section: str, settings: Settings) -> Settings:
     return {
         name: value
         for name, value in settings.items()
-        if name in first or not (value is None or value is False)
+        if name in first
+        or not (value is None or value is False or name == "cuda_graphs")  # it changes no fit
     }
 
 

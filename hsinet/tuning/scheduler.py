@@ -186,10 +186,10 @@ class Scheduler:
                 log_curves(by_task)
 
     def _request(self, batch: Sequence[Fit]) -> FitRequest:
-        members = []
+        members, drawing = [], {"first_release": True} if self.journal.version == 1 else {}
         for fit in batch:  # a swept seed changes the starting weights, never the outer folds
             seed = (fit.member.seed + 2 * (fit.setting.config["seed"] - self.seed)) % 2**32
-            members.append(replace(fit.member, seed=seed, settings=fit.setting.per_member))
+            members.append(replace(fit.member, seed=seed, settings=fit.setting.per_member | drawing))
         keep = {index for index, fit in enumerate(batch) if fit.member.train.all()}
         done = {index for index, fit in enumerate(batch) if fit.key in self.journal.fits}
         return FitRequest(

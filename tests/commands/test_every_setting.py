@@ -37,7 +37,7 @@ OTHER = {
     "model.head.loss": "squared", "features": "0.3", "hidden": "[3]", "channels": "[3]", "activation": "tanh",
     "optimizer": "rmsprop", "lr": "0.02", "dropout": "0.5", "batch_size": "5", "patience": "null",
     "class_weight": "balanced", "thresholds": "random best", "iterations": "1",
-    "max_epochs": "1 9",
+    "max_epochs": "1 9", "scheduler": "cosine", "gradient_clip_val": "0.001",
     "sweep.search": "random", "sweep.trials": "2", "halving": "2", "judging_folds": "1", "classes_by": "accuracy",
     "sweep.params": "['preprocess.scale=true,false']", "benchmark.models": "[lda]", "reference": "kernel_ridge",
     "interval": "within_families", "level": "0.6", "tissues": "[bark,wood]", "keep": "0.5", "blups": "fixed",
@@ -54,6 +54,7 @@ NOT_IN_THE_RESULT = {
     "launcher.*": "parallel/test_cluster.py",
     "logger.*": "training/test_logs.py",
     "trainer.accelerator": "commands/test_idle_settings.py",
+    "trainer.cuda_graphs": "nn/test_graphs.py",
     "trainer.pack_gigabytes": "models/test_every_model.py",
 }
 
@@ -193,6 +194,8 @@ def outcome(scene, table, scans, *more):
 
 
 def other_values(command, key, value):
+    if (key, value) == ("model.loss", None):  # a network's, not the rank head's
+        return ["mae"]
     for name in (f"{command}:{key}", key, key.rpartition(".")[2]):
         if others := [text for text in OTHER.get(name, "").split() if typed([f"x={text}"]) != [("x", value)]]:
             return others

@@ -1,0 +1,109 @@
+"""Packs of different shapes in one ``Trainer.fit``, each on a stream of its own, so that together they fill a GPU."""
+
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple, cast
+
+from lightning.pytorch import LightningModule
+
+from hsinet.evaluation.splits import Member
+from hsinet.models.network import Network
+from hsinet.models.samples import Samples
+from hsinet.nn import graphs
+from hsinet.training import engine
+from hsinet.training.settings import FitSettings
+from hsinet.training.trainer import run_trainer
+
+
+class PackJob(NamedTuple):
+    """The arguments of :func:`~hsinet.training.engine.fit_pack`."""
+
+    settings: FitSettings
+    samples: Samples
+    members: Sequence[Member]
+    keep: Collection[int]
+
+
+def fit_packs(jobs: Sequence[PackJob], advance: engine.Advance) -> Iterator[engine.Fitted]:
+    """Each job's fit, in order. Neighbours overlap where they can, and then share the seconds by their members."""
+    for group in _groups(jobs):
+        fitted = _overlapped(group, advance) if len(group) > 1 else None
+        yield from fitted or (engine.fit_pack(*job, advance) for job in group)
+
+
+def _groups(jobs: Sequence[PackJob]) -> Iterator[list[PackJob]]:
+    """Runs of packs of one kind of network under the same ``trainer``, which fit the memory budget together."""
+    group: list[PackJob] = []
+    free, last = 0.0, None
+    for job in jobs:
+        kind, size = (job.settings.spec.name, job.settings.trainer), _bytes_if_overlapping(job)
+        if group and (size is None or kind != last or size > free or len(group) == graphs.STREAMS):
+            yield group
+            group = []
+        if size is None:
+            yield [job]
+            continue
+        free = (free if group else engine.memory_budget(job.settings.trainer)) - size
+        group, last = [*group, job], kind
+    if group:
+        yield group
+
+
+def _bytes_if_overlapping(job: PackJob) -> int | None:
+    trainer = job.settings.trainer
+    if not (graphs.on_gpu(trainer.device) and trainer.cuda_graphs) or job.settings.callbacks:
+        return None
+    model = job.settings.spec.build(job.samples.task)
+    if getattr(type(model), "training_step", None) is not Network.training_step:
+        return None
+    return 3 * job.samples.x.nbytes + len(job.members) * model.member_bytes(job.samples)
+
+
+def _overlapped(group: Sequence[PackJob], advance: engine.Advance) -> list[engine.Fitted] | None:
+    """None if memory runs out all the same."""
+    trainer, members = group[0].settings.trainer, sum(len(job.members) for job in group)
+    with engine.fitting_on(trainer.device):  # which ends quietly if memory runs out
+        started = time.perf_counter()
+        models = [cast(Network, engine.prepared(job.settings, job.samples, job.members)) for job in group]
+        progress = engine.Progress(advance, members, trainer.max_epochs)
+        run_trainer(_Together(models), trainer, trainer.max_epochs, [progress])
+        fitted = [
+            engine.collected(model, trainer.device, job.keep, started)
+            for model, job in zip(models, group, strict=True)
+        ]
+        for fit in fitted:
+            fit.seconds = fitted[-1].seconds * len(fit.predictions) / members
+        return fitted
+    return None
+
+
+class _Together(LightningModule):
+    """Each step starts an epoch of every pack before it waits for any."""
+
+    def __init__(self, models: Sequence[Network]) -> None:
+        super().__init__()
+        self.automatic_optimization, self.models = False, models
+        for index, model in enumerate(models):
+            self.add_module(f"pack{index}", model)  # Lightning gives its children the Trainer and the device
+
+    def train_dataloader(self) -> Iterable[int]:
+        return range(1)
+
+    def configure_optimizers(self) -> None:
+        return None
+
+    def on_train_start(self) -> None:
+        for model in self.models:
+            model.on_fit_start()
+            model.on_train_start()
+
+    def training_step(self, batch: int) -> None:
+        for model in self.models:
+            model.pack_training.start_epoch()
+        for model in self.models:
+            model.pack_training.catch_up()
+        self.trainer.should_stop = not any(model.pack_training.running for model in self.models)
+
+    def on_train_end(self) -> None:
+        for model in self.models:
+            model.on_train_end()

@@ -1,0 +1,213 @@
+"""Replayed epochs against eager ones, on the stand-in for a card in conftest.py."""
+
+import itertools
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from hsinet.commands.settings.compose import options, settings
+from hsinet.evaluation.splits import Splitter
+from hsinet.formats.bands import Bands
+from hsinet.models.samples import Samples, Task
+from hsinet.nn.graphs import STREAMS, Replayer, capture
+from hsinet.nn.loop import TrainingLoop
+from hsinet.training.dispatch import Dispatcher, FitRequest
+from hsinet.training.settings import FitSettings
+
+RNG = np.random.default_rng(0)
+X, GROUPS = RNG.normal(size=(44, 20)).cumsum(1), np.repeat(np.arange(7), [2, 3, 4, 6, 7, 9, 13])
+BANDS = Bands.of(np.arange(20) + 400)
+VALUES = Samples(Task(BANDS, ("a", "b")), X, X[:, [5, 15]] + RNG.normal(size=(44, 2)), GROUPS)
+VALUES.y[::9, 1] = np.nan
+CLASSES = Samples(Task(BANDS, ("c",), ("x", "y")), X, np.eye(2)[(X[:, 9] > 0) * 1], GROUPS)
+MEMBERS = Splitter(3).members(GROUPS, 0)  # they differ in their count of batches
+MIXED = [
+    {},
+    {"activation": "tanh", "optimizer": "rmsprop", "dropout": 0.3},
+    {"patience": None, "weight_decay": 1},
+]
+NETWORKS = [name for name in options("model") if "lr" in settings("train", [f"model={name}"])["model"]]
+TICKS = itertools.count()
+
+
+def configured(model="mlp", module=None, **changes):
+    config = settings("train", [f"model={model}"])
+    if module:
+        node = {"_target_": f"{__name__}.{module.__name__}", "_partial_": True}
+        config["model"] = {"_target_": "hsinet.models.own_module.OwnModule", "name": "own", "module": node}
+    config["model"] |= {"batch_size": 10, "lr": 0.03, "patience": 2}
+    config["trainer"] |= {"max_epochs": 5, "accelerator": "cpu"}
+    for key, value in changes.items():
+        config["trainer" if key in config["trainer"] else "model"][key] = value
+    return config
+
+
+def fit(config, samples=VALUES, members=MEMBERS, graphs=True):
+    config = config | {"trainer": config["trainer"] | {"cuda_graphs": graphs}}
+    return Dispatcher().fit_members(FitSettings.of(config), samples, members, keep=[0])
+
+
+def assert_same(one, other, atol=0):
+    assert np.isfinite(one.predictions).any((1, 2))[-1]
+    np.testing.assert_allclose(one.predictions, other.predictions, rtol=0, atol=atol)
+    for ours, theirs in zip(one.diagnostics, other.diagnostics, strict=True):
+        np.testing.assert_allclose(ours["losses"], theirs["losses"], rtol=atol, atol=atol)
+        assert ours["epochs"] == theirs["epochs"]
+
+
+def assert_replays_as_eager(card, config, samples=VALUES, members=MEMBERS):
+    eager = fit(config, samples, members, graphs=False)
+    assert not card.captures
+    assert_same(fit(config, samples, members), eager)
+    assert len(card.replays) >= config["trainer"]["max_epochs"] - 1
+
+
+@pytest.mark.parametrize("model", NETWORKS)
+def test_every_network_replays_with_dropout_a_schedule_stopping_and_mixed_settings(card, model):
+    members = [replace(member, settings=own) for member, own in zip(MEMBERS, MIXED, strict=True)]
+    assert_replays_as_eager(card, configured(model, dropout=0.1, scheduler="cosine"), members=members)
+
+
+def normed(bands, outputs):
+    return nn.Sequential(
+        nn.Linear(bands, 6), nn.BatchNorm1d(6), nn.GELU(), nn.Dropout(0.2), nn.Linear(6, outputs)
+    )
+
+
+STEPPED = {"_target_": "torch.optim.lr_scheduler.StepLR", "step_size": 3}
+RANKING = {"_target_": "hsinet.nn.rank_head.LowRankHead"}
+
+
+@pytest.mark.parametrize(
+    ("samples", "changes"),
+    [
+        (CLASSES, {"model": "conv1d", "precision": "bf16-mixed", "class_weight": "balanced"}),
+        (VALUES, {"scheduler": STEPPED, "gradient_clip_val": 0.1, "loss": {"_target_": "torch.nn.L1Loss"}}),
+        (VALUES, {"module": normed, "head": RANKING, "ensemble": 2}),
+        (CLASSES, {"module": normed, "precision": "bf16-mixed"}),
+    ],
+)
+def test_other_recipes_and_a_users_module_replay(card, samples, changes):
+    assert_replays_as_eager(card, configured(**changes), samples)
+
+
+def test_a_long_epoch_replays_a_few_small_pieces(card, monkeypatch):
+    config = configured(batch_size=2, max_epochs=3, dropout=0.2, scheduler="linear")
+    whole = fit(config)
+    (operations,), card.captures = card.captures, []
+    monkeypatch.setattr("hsinet.nn.epoch.PIECE_STEPS", 3)
+    assert_same(fit(config), whole, atol=1e-6)
+    assert max(card.captures) < operations / 4 and sum(card.captures) < operations
+
+
+def test_stopped_networks_are_masked_then_dropped_and_end_as_on_a_cpu(request, monkeypatch):
+    members = [replace(member, settings={"patience": None}) for member in MEMBERS[:1]]
+    members = [replace(MEMBERS[0], settings={"lr": 1e30}), *MEMBERS, *members]
+    config = configured(max_epochs=16, patience=1, scheduler="cosine")
+    on_cpu = fit(config, members=members)
+    assert np.isnan(on_cpu.predictions[0]).all()
+    card = request.getfixturevalue("card")
+    assert_same(fit(config, members=members), on_cpu, atol=1e-4)
+    assert len(card.captures) == 1
+    monkeypatch.setattr("hsinet.nn.loop.GPU_LEAST_DROPPED", 1)
+    assert_same(fit(config, members=members), on_cpu, atol=1e-4)
+    assert len(card.captures) == 3 and card.captures[2] < card.captures[1]
+
+
+class Counting(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += self.training
+        return super().forward(x) * (1 if self.calls < 10 else 0.5)  # too late for the first replay to show
+
+
+class CountingElsewhere(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (1 + 0.01 * next(TICKS))
+
+
+class Listing(nn.Linear):
+    def forward(self, x):
+        return super().forward(x * x.new_tensor([2.0]))
+
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + 0.1 * self.training * torch.randn_like(x))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"module": Counting},
+        {"module": Listing},
+        {"module": Noisy},
+        {"optimizer": {"_target_": "torch.optim.RAdam"}},
+        {"scheduler": "plateau"},
+        {"loss": {"_target_": "torch.nn.functional.l1_loss"}},
+    ],
+    ids=str,
+)
+def test_what_a_graph_cannot_hold_trains_eagerly_and_no_capture_is_tried(card, changes):
+    config = configured(max_epochs=4, **changes)
+    assert_same(fit(config), fit(config, graphs=False))
+    assert not card.captures
+
+
+def test_python_state_outside_the_module_is_found_by_the_first_replay(card, caplog):
+    with caplog.at_level(logging.INFO, "hsinet"):
+        fit(configured(module=CountingElsewhere))
+    assert len(card.replays) == 1
+    assert "a replay differs" in caplog.text
+
+
+def test_the_stand_in_goes_wrong_where_a_graph_does(card):
+    state = {"sum": torch.zeros(2), "count": 0}
+
+    def counted():
+        state["count"] += 1
+        state["sum"].add_(state["count"])
+
+    with card.on("a stream"):
+        graph = capture(counted)
+        assert not state["sum"].any()
+        graph.replay()
+        graph.replay()
+        assert state["sum"].tolist() == [2, 2]
+        for wait in (lambda x: x.sum().item(), lambda x: x[x > 0], lambda x: x[[0]], lambda x: x.nonzero()):
+            with pytest.raises(pytest.fail.Exception):
+                capture(lambda wait=wait: wait(state["sum"]))
+            replayer, before = Replayer([state["sum"]]), state["sum"].clone()
+            replayer.run(lambda wait=wait: wait(state["sum"].add_(1)))
+            assert replayer.refusal and torch.equal(state["sum"], before + 1)
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+def test_the_host_waits_once_in_ten_epochs_and_never_inside_one(card, monkeypatch, graphs):
+    waits = {"run_epoch": [], "catch_up": []}
+    for name, seen in waits.items():
+
+        def counted(loop, work=vars(TrainingLoop)[name], seen=seen):
+            with card.waits_reported(lambda _: seen.append(loop.done)):
+                work(loop)
+
+        monkeypatch.setattr(TrainingLoop, name, counted)
+    fit(configured(max_epochs=21, patience=30, batch_size=40, dropout=0.1, scheduler="cosine"), graphs=graphs)
+    assert waits == {"run_epoch": [1] * graphs, "catch_up": [10, 20]}  # the first replay's verdict is read
+
+
+def test_packs_of_different_shapes_overlap_on_a_few_streams_and_end_as_alone(card):
+    configs = [configured(hidden=[2 + width], batch_size=40, max_epochs=4) for width in range(STREAMS + 2)]
+    requests = [FitRequest(FitSettings.of(config), VALUES, MEMBERS[:2], keep=[1]) for config in configs]
+    done = []
+    together = Dispatcher().fit_all(requests, done.append)
+    assert len(set(card.replays[:STREAMS])) == len(set(card.replays)) == STREAMS
+    assert sum(done) == pytest.approx(2 * len(configs))
+    for index in (0, STREAMS - 1, STREAMS + 1):
+        assert_same(together[index], fit(configs[index], members=MEMBERS[:2], graphs=False))
+        assert list(together[index].states) == [1]
