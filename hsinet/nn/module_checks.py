@@ -14,20 +14,21 @@ _CPU = torch.device("cpu")
 _TORCHS_OWN = set(vars(nn.Module()))
 
 
-@torch.no_grad()
 def refuse_mixed_rows(body: ModuleBody) -> None:
     """Refuse a module whose prediction for a row depends on the other rows of its batch."""
-    module = body.new_module(0).eval()
-    with seeded(0, _CPU):
+    module, kept = body.new_module(0).eval(), slice(3, 5)
+    with seeded(0, _CPU), torch.no_grad():
         for parameter in module.parameters():  # a layer that starts at zero would hide the mixing
             parameter.add_(0.05 * torch.rand_like(parameter))
         x, others = torch.randn(2, 8, body.bands, device=_CPU)
-    others[3:5] = x[3:5]
+        others[kept] = x[kept]
     outputs = []
-    for batch in (x, others):
-        with seeded(0, _CPU):
-            outputs.append(module(batch)[3:5])
-    if (outputs[0] - outputs[1]).abs().max() > 1e-6 * outputs[0].abs().max():
+    for batch in (x, x, others):
+        with seeded(0, _CPU), torch.no_grad():
+            outputs.append(module(batch.clone())[kept])
+    first, again, changed = outputs
+    # A module with Python state differs from call to call, and only a larger change counts against it.
+    if (changed - again).abs().max() > 1e-6 * first.abs().max() + 4 * (again - first).abs().max():
         raise InputError(
             f"{type(module).__name__} mixes the rows of a batch: its answer for one spectrum changes with the "
             "others, so held-out rows would inform each other. Look for a missing batch_first=True, a mean or "

@@ -191,8 +191,9 @@ def test_the_stand_in_goes_wrong_where_a_graph_does(card):
 def test_the_host_waits_once_in_ten_epochs_and_never_inside_one(card, monkeypatch, graphs):
     waits = {"run_epoch": [], "catch_up": []}
     for name, seen in waits.items():
+        work = getattr(TrainingLoop, name)
 
-        def counted(loop, work=vars(TrainingLoop)[name], seen=seen):
+        def counted(loop, work=work, seen=seen):
             with card.waits_reported(lambda _: seen.append(loop.done)):
                 work(loop)
 
