@@ -46,9 +46,9 @@ def saved_predictor(predictor: Predictor) -> SavedModel:
 
 def describe_model(spec: Any, model: Model) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """A pack of one as JSON and arrays: what :func:`described_model` takes."""
-    task = model.task
+    task, spec = model.task, spec if isinstance(spec, ModelSpec) else ModelSpec.of(spec)
     description = {
-        "settings": MODEL_KINDS.stored(asdict(spec if isinstance(spec, ModelSpec) else ModelSpec.of(spec))),
+        "settings": MODEL_KINDS.stored(asdict(spec.for_predicting())),
         "targets": list(task.targets),
         "classes": list(task.classes),
         **describe_bands(task.bands),

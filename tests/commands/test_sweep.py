@@ -14,7 +14,7 @@ import hsinet
 from hsinet.commands.settings.space import Space
 from hsinet.commands.settings.study import StudyInput
 from hsinet.formats.tables.table_input import TableInput
-from hsinet.training import dispatch
+from hsinet.training import engine
 from hsinet.tuning.search import Search
 
 SMALL = ["model=mlp", "model.hidden=[4]", "model.patience=null", "trainer.max_epochs=9"]
@@ -35,8 +35,8 @@ def table(trial_table):
 @pytest.fixture
 def packs(monkeypatch):
     """The members of each pack that is fitted."""
-    seen, fit_pack = [], dispatch.fit_pack
-    monkeypatch.setattr(dispatch, "fit_pack", lambda *given: seen.append(given[2]) or fit_pack(*given))
+    seen, fit_pack = [], engine.fit_pack
+    monkeypatch.setattr(engine, "fit_pack", lambda *given: seen.append(given[2]) or fit_pack(*given))
     return seen
 
 
