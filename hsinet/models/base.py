@@ -189,16 +189,17 @@ class Model(Steps):
         """In a user's Trainer, become one model of the training rows. A network that has learnt goes on from there."""
         if stage != "fit" or self.in_engine:
             return
+        checkpoints.require_recipe(self)
         # The Trainer has no public way to its training data before the optimiser is made.
         samples, member = training_rows(self.trainer.fit_loop._data_source.dataloader(), self.preprocess)
-        going_on = self.iterative and self.has_learnt
+        going_on, self.lone = self.iterative and self.has_learnt, True
         if going_on:
             require_task(self.task, samples.task)
         else:
             self.bind(samples.task)
         if self.iterative:
             member = replace(member, seed=int(torch.randint(2**31, (), device="cpu")))
-        self.samples, self.members, self.lone = samples, [member], True
+        self.samples, self.members = samples, [member]
         self.automatic_optimization = self.iterative
         if not going_on:
             variance = centre_targets((pack := self.make_pack()).y, pack.train)[2][0]
@@ -231,13 +232,15 @@ class Model(Steps):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """The shapes come from the data, so the tensors are made here, before Lightning fills them."""
-        (task, self.loss_units), training = checkpoints.read_entry(checkpoint), self.training
-        if self._trainer and self.trainer.state.fn == "fit":
+        task, self.loss_units = checkpoints.read_entry(checkpoint)
+        training, self.lone = self.training, True
+        going_on = self.iterative and self.has_learnt  # an optimiser may hold the present tensors
+        if going_on or (self._trainer and self.trainer.state.fn == "fit"):
             require_task(task, self.task)
-        if not (self.has_learnt and self.iterative):  # an optimiser may hold the present ones
+        if not going_on:
             self.bind(task)
             self.restore({name: tensor.clone() for name, tensor in checkpoint["state_dict"].items()})
-        self.task, self.lone, self.has_learnt = task, True, True
+        self.task, self.has_learnt = task, True
         self.train(training)
 
 

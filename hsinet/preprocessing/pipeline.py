@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from hsinet.building import keeps_arguments
 from hsinet.errors import InputError, one_of, whole
 from hsinet.formats.bands import Bands
 from hsinet.preprocessing.band_choice import BandChoice, Ranges
@@ -37,6 +38,7 @@ class Preprocess(nn.Module):
     tensor([[[-1.,  0.,  1.]]])
     """
 
+    @keeps_arguments
     def __init__(
         self,
         keep: Ranges = (),

@@ -15,6 +15,7 @@ from hsinet.formats.stored.settings import CLASS, KIND, OWN
 from hsinet.models.samples import Task
 
 KEY, VERSION = "hsinet", 1  # of hsinet's entry in a checkpoint
+_ONLY_FOR_TRAINING = ("loss", "optimizer", "scheduler")
 
 
 def saving_hyperparameters(construct: Constructor) -> Constructor:
@@ -26,7 +27,11 @@ def saving_hyperparameters(construct: Constructor) -> Constructor:
 
     @functools.wraps(construct)
     def saving(self: Any, *args: Any, name: str = "", **settings: Any) -> None:
-        construct(self, *args, **{key: rebuilt(key, value) for key, value in settings.items()})
+        lost = [key for key in _ONLY_FOR_TRAINING if _is_code(settings.get(key))]
+        construct(
+            self, *args, **{key: rebuilt(key, value) for key, value in settings.items() if key not in lost}
+        )
+        self._lost = {key: settings[key] for key in lost}
         arguments = named_arguments(construct, *args, **settings)
         inherited = vars(self).get("_defaults", {}) if hands_on else {}
         given = inspect.signature(construct).bind(self, *args, **settings).arguments.keys() | settings.keys()
@@ -36,6 +41,12 @@ def saving_hyperparameters(construct: Constructor) -> Constructor:
             self.save_hyperparameters({key: plain(value) for key, value in saved if key not in self.refused})
 
     return cast(Constructor, saving)
+
+
+def require_recipe(model: Any) -> None:
+    """A checkpoint's model predicts without the user's own loss, optimiser or scheduler, but cannot go on training."""
+    for name, value in model._lost.items():
+        rebuilt(name, value)
 
 
 def plain(value: Any) -> Any:
@@ -85,6 +96,10 @@ def read_entry(checkpoint: Mapping[str, Any]) -> tuple[Task, tuple[float, ...]]:
         raise InputError("This checkpoint is not of an hsinet model, or is from a newer hsinet.")
     task = Task(described_bands(stored), tuple(stored["targets"]), tuple(stored["classes"]))
     return task, tuple(stored["loss_units"])
+
+
+def _is_code(value: Any) -> bool:
+    return isinstance(value, Mapping) and value.get(KIND) == OWN
 
 
 def _classes() -> Mapping[str, Any]:
