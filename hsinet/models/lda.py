@@ -1,8 +1,10 @@
 """Linear discriminant analysis."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
+from torch.nn.functional import embedding, one_hot
 
 from hsinet.errors import InputError, number
 from hsinet.models.base import as_tensor
@@ -16,10 +18,14 @@ from hsinet.solvers.discriminant import discriminants, within_classes
 from hsinet.solvers.ridge import CHOLESKY_COPIES, times
 
 SHRINKAGES = (0.9, 0.5, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6, 1e-7)
+_CUTS = (0.2, 0.4, 0.6, 0.8)  # the quantiles at which a number is cut into classes
 
 
 class LDA(OneByOne):
     """Linear discriminant analysis: Gaussian classes with one covariance.
+
+    In a user's Trainer it takes numbers too. Each trait is cut into five classes, and the answer is the mean of
+    their means, weighted by their probabilities.
 
     Args:
         preprocess: What the spectra go through first. None centres and scales each band.
@@ -31,12 +37,14 @@ class LDA(OneByOne):
         0.1
     """
 
+    joint = False
+
     def __init__(self, preprocess: Preprocess | None = None, shrinkage: float | None = None) -> None:
         super().__init__(preprocess)
         self.shrinkage = None if shrinkage is None else number("model.shrinkage", shrinkage, below=1)
 
     def bind(self, task: Task) -> None:
-        if not task.classes:
+        if not (task.classes or self.lone):
             raise InputError(
                 f"model=lda tells classes apart, but {task.targets[0]!r} holds numbers. "
                 "Add task=classification if they are class codes, or choose another model."
@@ -44,6 +52,18 @@ class LDA(OneByOne):
         super().bind(task)
 
     def learn(self, train: TrainingSet) -> State:
+        if self.task.classes:
+            return self._discriminants(train)
+        values = train.y[:, 0].contiguous()
+        slices = one_hot(torch.bucketize(values, values.quantile(values.new_tensor(_CUTS))), len(_CUTS) + 1)
+        levels = slices.T.to(values.dtype) @ train.y / slices.sum(0).clamp(min=1)[:, None]
+        return self._discriminants(replace(train, y=slices.to(values.dtype))) | {"levels": levels}
+
+    def answer(self, state: State, x: Tensor) -> Tensor:
+        probabilities = torch.addmm(state["intercepts"], x - state["mean"], state["slopes"]).softmax(1)
+        return probabilities if self.task.classes else probabilities @ state["levels"]
+
+    def _discriminants(self, train: TrainingSet) -> State:
         x, mean, gain = standardised(train.x, self.preprocess.scale)
         shrinkage = self._chosen(train) if self.shrinkage is None else self.shrinkage
         if shrinkage == 0:  # as in MASS::lda; the scale matters only where the covariance is singular
@@ -51,9 +71,6 @@ class LDA(OneByOne):
             x, gain = x.mul_(within), gain * within
         slopes, intercepts = discriminants(x, train.y, [shrinkage])
         return {"mean": mean, "slopes": slopes[0] * gain[:, None], "intercepts": intercepts[0]}
-
-    def answer(self, state: State, x: Tensor) -> Tensor:
-        return torch.addmm(state["intercepts"], x - state["mean"], state["slopes"]).softmax(1)
 
     def _chosen(self, train: TrainingSet) -> float:
         if len(train.sizes) < 2:

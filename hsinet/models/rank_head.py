@@ -1,5 +1,6 @@
 """The pairwise-rank multi-task head, straight on the spectra."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -15,6 +16,7 @@ from hsinet.numerics.scaling import centre_targets, inverse_sd, standardised
 from hsinet.numerics.threads import side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.lanczos import kernel_errors
+from hsinet.solvers.probabilities import common_factor
 from hsinet.solvers.ridge import dual_path, primal_path, ridge_solve, squared_errors
 
 _STRENGTHS = tuple(10 ** (half / 2) for half in range(-18, 3))  # times the spectra's sum of squares
@@ -22,6 +24,8 @@ _STRENGTHS = tuple(10 ** (half / 2) for half in range(-18, 3))  # times the spec
 
 class RankHead(Model):
     """A linear model that also learns the order of pairs, fitted in float64. Missing targets are masked.
+
+    In a user's Trainer it takes classes too: it fits their indicators, and scales the scores as PLS-DA does.
 
     Args:
         preprocess: What the spectra go through first. None centres and scales each band.
@@ -38,6 +42,7 @@ class RankHead(Model):
 
     coefficients: Tensor  # (members, bands, outputs)
     intercept: Tensor  # (members, 1, outputs)
+    sharpness: Tensor  # (members,) turns the classes' scores into probabilities
 
     def __init__(
         self,
@@ -54,13 +59,35 @@ class RankHead(Model):
         self.rank = None if rank is None else whole("model.rank", rank)
 
     def bind(self, task: Task) -> None:
-        if task.classes:
+        if task.classes and not self.lone:
             raise InputError(
                 f"rank_head orders numbers, but {task.targets[0]!r} holds classes. Use model=pls."
             )
         super().bind(task)
 
     def solve(self, pack: Pack) -> None:
+        if self.task.classes:
+            self.remember(sharpness=common_factor(self._held_out_scores(pack), pack.y, pack.train))
+        self._solve(pack)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores = self._scores(x)
+        return (scores * self.sharpness[:, None, None]).softmax(-1) if self.task.classes else scores
+
+    def _scores(self, x: Tensor) -> Tensor:
+        return self.preprocess.transform(x).squeeze(0) @ self.coefficients + self.intercept
+
+    def _held_out_scores(self, pack: Pack) -> Tensor:
+        """(1, rows, classes): a lone model's training rows, each scored by a fit without its inner fold."""
+        (member,), folds = pack.members, pack.inner_folds()
+        scores = pack.y.new_zeros(1, *pack.y.shape)
+        for fold in range(int(folds.max()) + 1):
+            train = pack.train & (folds != fold) if folds.max() else pack.train
+            self._solve(replace(pack, members=[replace(member, train=train[0].cpu().numpy())], train=train))
+            scores[folds == fold] = self._scores(pack.x)[folds == fold]
+        return scores
+
+    def _solve(self, pack: Pack) -> None:
         shaped, folds = self.preprocess.fit_transform(pack.x, pack.train), pack.inner_folds()
         deviations, target_mean, variance = centre_targets(pack.y, pack.train)
         y = torch.where(pack.y.isnan(), torch.nan, deviations.mT * inverse_sd(variance)[:, None])
@@ -78,9 +105,6 @@ class RankHead(Model):
         fits = side_by_side(fit, range(len(folds)), y.device)
         coefficients, intercepts = map(torch.stack, zip(*fits, strict=True))
         self.remember(coefficients=coefficients, intercept=intercepts)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.preprocess.transform(x).squeeze(0) @ self.coefficients + self.intercept
 
     def _fit(self, x: Tensor, y: Tensor, folds: Tensor) -> tuple[Tensor, Tensor]:
         """One member's weights and intercepts, from standardised rows that are sorted by inner fold."""
