@@ -1,14 +1,15 @@
 """A user's own network."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from hsinet.errors import InputError
-from hsinet.models.base import Pack
+from hsinet.models.base import Model, Pack
+from hsinet.models.lightning.own import PREFIX, OwnLightning, trains_itself
 from hsinet.models.network import Network
 from hsinet.nn.heads import Head, NoLayer
 from hsinet.nn.layers import Initial, Weights
@@ -22,7 +23,7 @@ class OwnModule(Network):
 
     Args:
         module: Called as ``module(bands, outputs)``. What it gives maps standardised spectra (batch, bands) to
-            standardised traits or to logits.
+            standardised traits or to logits. None is one linear layer.
         **settings: Those of :class:`Network`, but for ``activation`` and ``dropout``, which are the module's affair.
 
     Example:
@@ -34,19 +35,45 @@ class OwnModule(Network):
     refused = ("activation", "dropout")
     body: ModuleBody
 
-    def __init__(self, module: Factory, **settings: Any) -> None:
+    def __init__(self, module: Factory | None = None, **settings: Any) -> None:
         if unknown := sorted(settings.keys() - (inspect.signature(Network).parameters.keys() - self.refused)):
             raise InputError(f"model.{unknown[0]} is not a training setting. Put it under model.module.")
-        if not callable(module):
+        if not (module is None or callable(module)):
             raise InputError("model.module needs a _target_ that names your class, such as my_nets.Tiny.")
         super().__init__(**settings)
-        self.factory = module
+        self.factory = nn.Linear if module is None else module
 
     def make_body(self, bands: int) -> ModuleBody:
         return ModuleBody(self.factory, bands, self.task.outputs)
 
     def make_head(self, loss: Loss) -> Head:
         return _OnOutputs(self.given_head) if self.given_head else NoLayer(loss)
+
+    def in_commands(self, state: Mapping[str, Tensor] | None) -> Model:
+        """Itself or, if its module has a ``training_step``, a model that uses it. 0.1 saved such modules as plain."""
+        if not trains_itself(self.body.module) or (
+            state and not any(name.startswith(PREFIX) for name in state)
+        ):
+            return self
+        for name, default in OwnModule().hparams.items():
+            if (
+                name not in ("module", "preprocess", "batch_size", "patience")
+                and self.hparams[name] != default
+            ):
+                raise InputError(
+                    f"model.{name} has no effect on {type(self.body.module).__name__}, which has its own "
+                    "training_step and optimiser. Leave it out, or make it an argument, under model.module."
+                )
+        model = OwnLightning(self.factory, self.preprocess, self.batch_size, self.patience)
+        model.bind(self.task)
+        return model
+
+    def initialise(self, pack: Pack) -> None:
+        if trains_itself(self.body.module):
+            raise InputError(
+                f"{type(self.body.module).__name__} has its own training_step. Give it to the Trainer itself."
+            )
+        super().initialise(pack)
 
     def prepare(self, pack: Pack, generators: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor, Tensor]:
         refuse_mixed_rows(self.body)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hsinet.errors import one_of, whole
 from hsinet.models.base import Model, Pack, as_tensor
+from hsinet.numerics.repeatable import ordinary_autograd
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.probabilities import common_factor
 from hsinet.solvers.tuned_pls import TunedPLS, tuned_pls
@@ -84,12 +85,12 @@ class PLS(Model):
         scores = (self.coefficients @ self.preprocess.transform(x).squeeze(0).mT).mT + self.intercept[:, None]
         return (scores * self.sharpness[:, None, None]).softmax(-1) if self.task.classes else scores
 
+    @ordinary_autograd()
     def linear(self) -> tuple[Tensor, Tensor] | None:
         if self.task.classes or not self.preprocess.linear:
             return None
         zero = self.coefficients.new_zeros(1, len(self.task.bands))
-        with torch.enable_grad():
-            slopes = torch.autograd.functional.jacobian(lambda x: self(x)[0, 0], zero)
+        slopes = torch.autograd.functional.jacobian(lambda x: self.forward(x)[0, 0], zero)
         return slopes[:, 0].T, self.intercept[0]
 
     def diagnostics(self) -> dict[str, np.ndarray]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hsinet.building import Config, build
 from hsinet.models.base import Model
+from hsinet.models.own_module import OwnModule
 from hsinet.models.samples import Task
 from hsinet.numerics.repeatable import ordinary_autograd
 
@@ -50,6 +51,8 @@ class ModelSpec:
             settings[key] = {"_partial_": later, **settings[key]}
         model = build(settings, preprocess=build(self.preprocess))
         model.bind(task)
+        if isinstance(model, OwnModule):
+            model = model.in_commands(state)
         if state is not None:
             model.restore({name: t.clone() if t.is_inference() else t for name, t in state.items()})
         return model

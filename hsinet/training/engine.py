@@ -15,12 +15,14 @@ from torch import Tensor
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
 from hsinet.models.base import Model
+from hsinet.models.lightning.own import OwnLightning
 from hsinet.models.samples import Samples, Task
 from hsinet.models.spec import ModelSpec
 from hsinet.numerics.masks import even_slices
 from hsinet.numerics.repeatable import exact_float32, ordinary_autograd
 from hsinet.numerics.threads import turn_on
 from hsinet.training.callbacks import make_callback
+from hsinet.training.own_lightning import fit_own
 from hsinet.training.settings import FitSettings, TrainerSettings
 from hsinet.training.trainer import run_trainer
 
@@ -144,8 +146,13 @@ def _fit(
 ) -> Fitted:
     started, model = time.perf_counter(), prepared(settings, samples, members)
     epochs = settings.trainer.max_epochs if model.iterative else 1
-    callbacks = [make_callback(node, on_pack=True) for node in settings.callbacks if model.iterative]
-    run_trainer(model, settings.trainer, epochs, [*callbacks, Progress(advance, len(members), epochs)])
+    on_pack = not isinstance(model, OwnLightning)
+    callbacks = [make_callback(node, on_pack) for node in settings.callbacks if model.iterative]
+    callbacks.append(Progress(advance, len(members), epochs))
+    if isinstance(model, OwnLightning):
+        fit_own(model, settings.trainer, callbacks)
+    else:
+        run_trainer(model, settings.trainer, epochs, callbacks)
     return collected(model, settings.trainer.device, keep, started)
 
 

@@ -1,19 +1,30 @@
 """Every model in a Trainer of the user's own."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+import yaml
 from lightning.pytorch import Trainer, seed_everything
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from scipy.special import softmax
+from sklearn.cross_decomposition import PLSRegression
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import RidgeClassifier
 from sklearn.metrics import accuracy_score, r2_score, root_mean_squared_error
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
-from hsinet import models
+from hsinet import InputError, models
 from hsinet.datamodules import TableDataModule
+from hsinet.models import LDA, MLP, PLS, OwnModule, RankHead
+from hsinet.models.one_by_one import OneByOne
+from hsinet.nn.rank_head import LowRankHead
+from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.simulation.trial import simulate_trial
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
-
-BUILT_IN = ["Auto", "Forest", "KernelRidge", "PLS"]
 
 
 @pytest.fixture(scope="module")
@@ -28,12 +39,12 @@ def trainer(folder, **settings):
 
 
 @pytest.mark.parametrize("target", ["lignin", "grade"])
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", models.__all__)
 def test_a_model_fits_tests_and_loads(name, target, table, tmp_path):
     seed_everything(0, verbose=False)
     data = TableDataModule(table, target=target, group="family", test_fold=0, batch_size=32)
     kind, best = getattr(models, name), ModelCheckpoint(monitor="val_loss")
-    model, fitter = kind(), trainer(tmp_path, max_epochs=6, callbacks=[EarlyStopping("val_loss"), best])
+    model, fitter = kind(), trainer(tmp_path, max_epochs=3, callbacks=[EarlyStopping("val_loss"), best])
     fitter.fit(model, datamodule=data)
     (scores,) = fitter.test(model, datamodule=data, ckpt_path="best", verbose=False)
 
@@ -48,3 +59,166 @@ def test_a_model_fits_tests_and_loads(name, target, table, tmp_path):
     else:
         assert scores["test_rmse"] == pytest.approx(root_mean_squared_error(observed, predicted), rel=1e-4)
         assert scores["test_r2"] == pytest.approx(r2_score(observed, predicted), abs=1e-4)
+
+
+def lignin(table, **settings):
+    return TableDataModule(table, **{"target": "lignin", "group": "family"} | settings)
+
+
+def fitted(model, data, folder, **settings):
+    fitter = trainer(folder, **{"max_epochs": 2, "enable_checkpointing": False} | settings)
+    fitter.fit(model, data)
+    return fitter
+
+
+def test_the_three_sets_of_rows_share_no_family(table):
+    data = lignin(table, test_fold=3)
+    loaders = data.train_dataloader(), data.val_dataloader(), data.test_dataloader()
+    families = [set(table["family"].iloc[loader.dataset.rows]) for loader in loaders]
+    assert all(families)
+    assert sum(map(len, families)) == len(set.union(*families)) == 15
+
+
+@pytest.mark.parametrize("kind", [PLS, MLP])
+def test_only_the_training_rows_are_learnt_from(kind, table, tmp_path):
+    changed, others = (
+        table.copy(),
+        np.setdiff1d(range(len(table)), lignin(table).train_dataloader().dataset.rows),
+    )
+    changed.iloc[others, changed.columns.str.match(r"lignin|\d")] *= 1.03
+    states = []
+    for version in (table, changed):
+        seed_everything(0, verbose=False)
+        fitted(model := kind(), lignin(version), tmp_path)
+        states.append(model.state_dict())
+    torch.testing.assert_close(*states, rtol=1e-5, atol=1e-6)
+
+
+def test_plain_dataloaders_give_scikit_learns_pls_and_solve_it_once(table, tmp_path, monkeypatch):
+    x, y = torch.tensor(table.filter(regex=r"^\d").to_numpy()), torch.tensor(table["lignin"].to_numpy())
+    model, solved = PLS(components=4), []
+    monkeypatch.setattr(model, "solve", lambda pack: solved.append(PLS.solve(model, pack)))
+    fitted(
+        model, DataLoader(TensorDataset(x[:80], y[:80]), batch_size=7, shuffle=True), tmp_path, min_epochs=2
+    )
+    expected = PLSRegression(4).fit(x[:80].numpy(), y[:80].numpy()).predict(x[80:].numpy())
+    np.testing.assert_allclose(model(x[80:])[:, 0], expected, rtol=1e-8)
+    assert len(solved) == 1
+
+
+def test_lda_on_numbers_is_the_expected_mean_of_a_quintile(table, tmp_path):
+    x, y = table.filter(regex=r"^\d").to_numpy()[:, ::8], table["lignin"]
+    fitted(model := LDA(shrinkage=0), DataLoader(TensorDataset(torch.tensor(x), torch.tensor(y))), tmp_path)
+    quintile = pd.qcut(y, 5, labels=False)
+    scores = LinearDiscriminantAnalysis("lsqr").fit(x, quintile).decision_function(x)
+    scores *= (len(x) - 5) / len(x)  # it divides the covariance by n; the priors are equal
+    expected = softmax(scores, 1) @ y.groupby(quintile).mean()
+    np.testing.assert_allclose(model(x)[:, 0], expected, rtol=1e-6)
+
+
+def test_rank_head_on_classes_is_a_ridge_classifier_without_its_pair_loss(table, tmp_path):
+    data, model = lignin(table, target="grade"), RankHead(Preprocess(scale=False), eta=0, alpha=0.01)
+    fitted(model, data, tmp_path)
+    rows, spectra = data.train_dataloader().dataset.rows, table.filter(regex=r"^\d")
+    reference = RidgeClassifier(0.01).fit(spectra.iloc[rows], table["grade"].iloc[rows])
+    log_odds = model(spectra).log().diff()[:, 0]
+    np.testing.assert_allclose(log_odds / model.sharpness, reference.decision_function(spectra), atol=1e-6)
+
+
+def test_a_loader_that_samples_some_rows_teaches_those_alone(table, tmp_path):
+    rows, first, second = lignin(table).train_dataloader().dataset, PLS(components=3), PLS(components=3)
+    fitted(first, DataLoader(rows, batch_size=8, sampler=range(30)), tmp_path)
+    fitted(second, DataLoader(TensorDataset(*rows[:30]), batch_size=8), tmp_path)
+    torch.testing.assert_close(first(rows.tensors[0]), second(rows.tensors[0]))
+
+
+def test_scores_skip_gaps_and_do_not_depend_on_the_unit(table, tmp_path):
+    gappy = table.assign(lignin=table["lignin"].mask(table.index % 3 == 0) * 1e-6)
+    data, model = lignin(gappy, target=["lignin", "cellulose"], batch_size=5), PLS(components=3)
+    (scores,) = fitted(model, data, tmp_path).test(model, data, verbose=False)
+    spectra, observed = data.test_dataloader().dataset.tensors
+    for column, target in enumerate(["lignin", "cellulose"]):
+        known = ~observed[:, column].isnan()
+        expected = r2_score(observed[known, column].double(), model(spectra.double())[known, column])
+        assert scores[f"test_r2/{target}"] == pytest.approx(expected, abs=1e-5)
+    assert scores["test_r2"] == pytest.approx((scores["test_r2/lignin"] + scores["test_r2/cellulose"]) / 2)
+
+
+def test_a_resumed_fit_ends_where_an_unbroken_one_does(table, tmp_path):
+    loader = DataLoader(lignin(table).train_dataloader().dataset, batch_size=16)
+    seed_everything(1, verbose=False)
+    fitted(unbroken := MLP(lr=0.01), loader, tmp_path, max_epochs=4)
+    seed_everything(1, verbose=False)
+    fitted(MLP(lr=0.01), loader, tmp_path).save_checkpoint(tmp_path / "half.ckpt")
+    trainer(tmp_path, max_epochs=4).fit(resumed := MLP(lr=0.01), loader, ckpt_path=tmp_path / "half.ckpt")
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", [MLP, PLS])
+def test_a_logger_gets_hyperparameters_scores_and_learning_rates(kind, table, tmp_path):
+    logger, model = CSVLogger(tmp_path), kind(preprocess=Preprocess(scatter="snv"))
+    fitted(model, lignin(table), tmp_path, logger=logger, callbacks=[LearningRateMonitor("epoch")])
+    settings = yaml.safe_load((tmp_path / logger.log_dir / "hparams.yaml").read_text())
+    logged = pd.read_csv(tmp_path / logger.log_dir / "metrics.csv")
+    assert settings["preprocess"]["scatter"] == "snv"
+    assert logged["val_r2"].notna().any()
+    if kind is MLP:
+        assert settings["lr"] == logged.filter(like="lr-").max().item() == 0.001
+
+
+def test_a_checkpoint_rebuilds_preprocessing_and_head(table, tmp_path):
+    preprocess = Preprocess(keep=[[1100, 2000]], scatter="msc", components=6)
+    model, data = MLP([5], preprocess=preprocess, head=LowRankHead(eta=2), ensemble=2), lignin(table)
+    fitted(model, data, tmp_path).save_checkpoint(path := tmp_path / "model.ckpt")
+    loaded, spectra = MLP.load_from_checkpoint(path, weights_only=True), table.filter(regex=r"^\d")
+    assert torch.equal(loaded.eval()(spectra), model.eval()(spectra))
+    assert (loaded.hparams, loaded.head.eta) == (model.hparams, 2)
+
+
+def test_a_checkpoint_asks_again_for_the_users_code_where_it_is_needed(table, tmp_path):
+    model, data, spectra = OwnModule(nn.Linear, loss=nn.L1Loss()), lignin(table), table.filter(regex=r"^\d")
+    fitted(model, data, tmp_path).save_checkpoint(path := tmp_path / "model.ckpt")
+    with pytest.raises(InputError, match=r"module=\.\.\."):
+        OwnModule.load_from_checkpoint(path, weights_only=True)
+    loaded = OwnModule.load_from_checkpoint(path, weights_only=True, module=nn.Linear)
+    assert torch.equal(loaded.eval()(spectra), model.eval()(spectra))
+    with pytest.raises(InputError, match=r"L1Loss.*loss=\.\.\."):
+        fitted(loaded, data, tmp_path)
+
+
+class Shrunk(OneByOne):
+    def __init__(self, share):
+        super().__init__()
+        self.share = share
+
+    def learn(self, train):
+        return {"mean": train.y.mean(0)}
+
+    def answer(self, state, x):
+        return self.share * state["mean"].expand(len(x), -1)
+
+
+def test_a_users_closed_form_is_a_lightning_module_too(table, tmp_path):
+    data = lignin(table, test_fold=None, validate=False)
+    fitted(Shrunk(0.5), data, tmp_path).save_checkpoint(path := tmp_path / "model.ckpt")
+    predicted = Shrunk.load_from_checkpoint(path)(table.filter(regex=r"^\d"))
+    np.testing.assert_allclose(predicted, table["lignin"].mean() / 2)
+
+
+def test_mistakes_are_named(table, tmp_path):
+    with pytest.raises(InputError, match="not been fitted"):
+        PLS()(torch.zeros(2, 48))
+    with pytest.raises(InputError, match="needs a datamodule"):
+        fitted(PLS(), None, tmp_path)
+    with pytest.raises(InputError, match="test_fold"):
+        lignin(table, test_fold=5).test_dataloader()
+    with pytest.raises(InputError, match="a data module for each"):
+        lignin(table, target=["lignin", "grade"]).train_dataloader()
+    plain = DataLoader(TensorDataset(*lignin(table).train_dataloader().dataset.tensors))
+    with pytest.raises(InputError, match="need wavelengths"):
+        fitted(PLS(Preprocess(drop=[1400, 1500])), plain, tmp_path)
+    fitter = fitted(model := PLS(), lignin(table), tmp_path)
+    with pytest.raises(InputError, match=r"\(rows, 48\), not \(2, 47\)"):
+        model(torch.zeros(2, 47))
+    with pytest.raises(InputError, match="fitted on 'lignin', but the data hold 'cellulose'"):
+        fitter.test(model, lignin(table, target="cellulose"))
