@@ -1,9 +1,11 @@
 # hsinet blup: variances, heritabilities and family BLUPs. select starts from these settings.
 heritability:
-  factor: 4  # half-sibs; 2 for full-sibs, 1 for clones or inbred lines
+  factor: auto  # 4 as for half-sibs, or 1 with a pedigree or markers; 2 for full-sibs, 1 for clones or lines
   interval: profile  # or within_families, the slash pine paper's bootstrap
   level: 0.95
   draws: 200  # of that bootstrap
+
+plots: true  # fit group×block, where plots hold several trees
 
 # Traits that differ only in such a prefix, or in a prefix of the bands, are compared within trees.
 tissues: [heartwood, sapwood]

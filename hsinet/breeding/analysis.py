@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding import diagnostics
-from hsinet.breeding.from_table import Note
-from hsinet.breeding.heritability import bootstrap_within_families, profile_interval
-from hsinet.breeding.likelihood import CEILING
-from hsinet.breeding.reml import FamilyEffects, fit_reml
+from hsinet.breeding.fit import Fit
+from hsinet.breeding.heritability import bootstrap_within_families
+from hsinet.breeding.noticing import check_design
+from hsinet.breeding.sites import site_agreement, site_values
 from hsinet.breeding.trial import Trial
-from hsinet.errors import InputError, number, one_of, some, whole
+from hsinet.breeding.wording import findings, model_in_words, why_unestimable
+from hsinet.errors import InputError, number, one_of, whole
 from hsinet.formats.tables import Table
 
 
@@ -21,7 +22,7 @@ from hsinet.formats.tables import Table
 class AnalysisSettings:
     """The settings of a trial's analysis. The first four are those under ``heritability``."""
 
-    factor: float  # times the family share of the variance: 4 for half-sibs
+    factor: float | str  # times the genetic share of the variance; auto is 4, or 1 with relatives
     interval: str  # profile or within_families
     level: float
     draws: int  # of the bootstrap within families
@@ -29,7 +30,8 @@ class AnalysisSettings:
     seed: int
 
     def __post_init__(self) -> None:
-        number("heritability.factor", self.factor, least=1)
+        if self.factor != "auto":
+            number("heritability.factor", self.factor, least=1)
         number("heritability.level", self.level, least=0.5, below=1)
         one_of("heritability.interval", self.interval, ("profile", "within_families"))
         whole("heritability.draws", self.draws, least=20, most=100_000)
@@ -46,29 +48,30 @@ class TrialAnalysis:
     blups: pd.DataFrame
     notes: list[str]
     trial: Trial
-    effects: FamilyEffects
+    effects: Fit
     settings: AnalysisSettings
+    factor: float  # h² over the genetic term's share of the variance
 
     @classmethod
-    def fit(cls, trial: Trial, rows: Table, block: str | None, settings: AnalysisSettings) -> Self:
-        """Fit each trait, refusing a design that cannot bear the model. Findings become notes of ``rows``."""
+    def fit(cls, trial: Trial, rows: Table, settings: AnalysisSettings) -> Self:
+        """Fit each trait that the design can bear, and leave out the others. Findings become notes of ``rows``."""
         if not trial.traits:
             raise InputError("Name at least one trait with --target.")
-        effects = fit_reml(trial.cells)
-        _refuse_unestimable(trial, effects, rows.source)
-        bounds, p = profile_interval(trial.cells, effects, settings.level)
+        factor = _factor(trial, settings)
+        trial, effects = _fit_estimable(trial, rows)
+        check_design(trial, effects, rows)
+        bounds, p = effects.share_interval(settings.level)
         if settings.interval == "within_families":
-            bounds = bootstrap_within_families(
-                trial.design, trial.values, settings.draws, settings.level, settings.seed
-            )
-        h2, lower, upper = settings.factor * np.vstack([effects.family_share, bounds])
-        assays = trial.assays.T
+            draws = settings.draws, settings.level, settings.seed
+            bounds = bootstrap_within_families(trial.design, trial.values, *draws, trial.terms.plots)
+        h2, lower, upper = factor * np.vstack([effects.share, bounds])
+        assays, trees = _tree_counts(trial)
         components = pd.DataFrame(
             {
                 "target": trial.traits,
-                **dict(
-                    zip(("var_group", "var_group_block", "var_residual"), effects.variances.T, strict=True)
-                ),
+                "var_group": effects.groups.variance.mean(1),
+                "var_group_block": effects.variance("plots"),
+                "var_residual": effects.residual,
                 "h2": h2,
                 "h2_lower": lower,
                 "h2_upper": upper,
@@ -76,11 +79,11 @@ class TrialAnalysis:
                 "mean": effects.mean,
                 "reliability": effects.reliability.mean(1, where=assays > 0),
                 "groups": (assays > 0).sum(1),
-                "trees": assays.sum(1),
+                "trees": trees,
                 "reml_deviance": effects.deviance,
             }
         )
-        trait, family = np.nonzero(assays)
+        trait, family = np.nonzero((assays > 0) | trial.model.related)
         blups = pd.DataFrame(
             {
                 "group": trial.families[family],
@@ -89,8 +92,54 @@ class TrialAnalysis:
                 "trees": assays[trait, family],
             }
         )
-        _note_findings(trial, effects, h2, block, rows.note)
-        return cls(components, blups, rows.notes, trial, effects, settings)
+        if trial.terms.population:
+            blups["with_population"] = effects.merit.value[trait, family]
+            blups["pev_with_population"] = effects.merit.pev[trait, family]
+        for finding in findings(trial, effects, h2):
+            rows.note(finding)
+        return cls(components, blups, rows.notes, trial, effects, settings, factor)
+
+    @property
+    def model_in_words(self) -> str:
+        return model_in_words(self.trial, self.effects, self.factor)
+
+    @cached_property
+    def variances(self) -> pd.DataFrame:
+        """Each term's variance, with its standard error unless it is zero."""
+        effects = self.effects
+        trait, term = np.nonzero(effects.estimated)
+        return pd.DataFrame(
+            {
+                "target": np.array(self.trial.traits, dtype=object)[trait],
+                "term": np.array(effects.terms, dtype=object)[term],
+                "variance": effects.variances[trait, term],
+                "standard_error": effects.errors[trait, term],
+            }
+        )
+
+    @cached_property
+    def individuals(self) -> pd.DataFrame:
+        """The breeding value of each tree, and of each relative that the pedigree or the markers name."""
+        found, model = self.effects.individuals(self.factor), self.trial.model
+        return pd.DataFrame(
+            {
+                "id": np.tile(model.individuals, len(found.value)),
+                "target": np.repeat(self.trial.traits, len(model.individuals)),
+                "breeding_value": found.value.ravel(),
+                "reliability": found.reliability.ravel(),
+                "group": np.tile(
+                    np.append(self.trial.families, "")[model.individual_group], len(found.value)
+                ),
+            }
+        )
+
+    @cached_property
+    def sites(self) -> pd.DataFrame:
+        return site_values(self.trial, self.effects)
+
+    @cached_property
+    def site_agreement(self) -> pd.DataFrame:
+        return site_agreement(self.trial, self.effects, self.sites)
 
     @cached_property
     def concordance(self) -> pd.DataFrame:
@@ -109,50 +158,46 @@ class TrialAnalysis:
     @cached_property
     def band_heritability(self) -> pd.DataFrame:
         bands = diagnostics.band_shares(self.trial).dropna()
-        return bands.assign(h2=bands.pop("share") * self.settings.factor)
+        return bands.assign(h2=bands.pop("share") * self.factor)
 
 
-def _refuse_unestimable(trial: Trial, effects: FamilyEffects, source: str) -> None:
-    for position in np.flatnonzero(~effects.estimable):
-        trait, assays = f"{source}: {trial.traits[position]!r}", trial.assays[:, position]
-        families = np.count_nonzero(assays)
-        if families < 2:
-            raise InputError(f"{trait} has values in {families} of the families, and at least 2 are needed.")
-        if assays.max() == 1:
-            raise InputError(
-                f"{trait} has one tree in each of {families} families, so family and residual variance cannot "
-                "be told apart. Check that --group names the families, or add replicates."
-            )
+def _factor(trial: Trial, settings: AnalysisSettings) -> float:
+    """The heritability factor. Settings that this design cannot follow are refused."""
+    model = trial.model
+    if settings.interval == "within_families" and not model.plain:
         raise InputError(
-            f"{trait} has too few families that share a block, so family, block and residual variance cannot "
-            "be told apart. Check --block, or leave it out."
+            "heritability.interval=within_families is for families in blocks alone. Leave it out."
         )
+    if settings.factor == "auto":
+        return 1.0 if model.related else 4.0
+    if settings.factor != 1 and model.group_is in ("parent", "members"):
+        raise InputError(
+            f"heritability.factor={settings.factor} has no effect when each tree's relatives are known. Leave it out."
+        )
+    return float(settings.factor)
 
 
-def _note_findings(
-    trial: Trial, effects: FamilyEffects, h2: np.ndarray, block: str | None, note: Note
-) -> None:
-    one_block = (trial.cells.count.sum(1) > 0).sum(1) == 1
-    single_trees = trial.cells.count.max((1, 2)) == 1
-    left_out = ~effects.interaction & ~one_block
-    findings = {
-        f"{block!r} has one value, so the block and family×block terms are left out": one_block & bool(block),
-        "Family×block is left out, as single-tree plots cannot tell it from the residual": left_out
-        & single_trees,
-        "Family×block is left out, as too few families share two blocks to tell it from family": (
-            left_out & ~single_trees
-        ),
-        "Family×block variance is at its boundary, zero": effects.interaction
-        & (effects.variances[:, 1] == 0),
-        "Family variance is at its boundary, zero, so every BLUP is 0 and the families cannot be ranked": h2
-        == 0,
-        "Values do not vary within a family and block, so heritability and reliability are overstated if they "
-        "are copies of one measurement": (effects.point >= CEILING).any(1),
-        "Heritability is above 1, which suggests relatives closer than assumed (set heritability.factor: 4 for "
-        "half-sibs, 2 for full-sibs, 1 for clones or lines), families that share their surroundings, or chance": (
-            h2 > 1
-        ),
-    }
-    for finding, holds in findings.items():
-        if holds.any():
-            note(f"{finding}: {some(np.array(trial.traits, dtype=object)[holds])}.")
+def _fit_estimable(trial: Trial, rows: Table) -> tuple[Trial, Fit]:
+    """The trial less the traits that cannot be fitted, and its fit. A term that no trait can bear is refused."""
+    effects = trial.fit()
+    reasons = [why_unestimable(trial, position) for position in np.flatnonzero(~effects.estimable)]
+    if not effects.estimable.any():
+        raise InputError(f"{rows.source}: {reasons[0]}")
+    for reason in reasons:
+        rows.note(f"A trait is left out: {reason}")
+    for term, estimated in zip(trial.model.random, effects.estimated.any(0), strict=False):
+        if term.role in ("subject", "population", "random") and not estimated:
+            raise InputError(
+                f"{rows.source}: --{term.role} {term.name} has no effect, since its {term.size:,} levels cannot be "
+                "told from the residual or from the other terms. Leave it out."
+            )
+    return trial.of_traits(effects.estimable), effects[effects.estimable]
+
+
+def _tree_counts(trial: Trial) -> tuple[np.ndarray, np.ndarray]:
+    """How many individuals have a value, in each family (traits, families) and in all (traits,)."""
+    known, family = ~np.isnan(trial.records), trial.model.design.family
+    if (subjects := trial.factors.only("subject")) is not None:
+        known &= pd.DataFrame(known).groupby(subjects, dropna=False).cumsum().to_numpy() == 1
+    counts = np.array([np.bincount(family + 1, trait, len(trial.families) + 1) for trait in known.T], int)
+    return counts[:, 1:], counts.sum(1)

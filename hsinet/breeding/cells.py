@@ -26,11 +26,14 @@ class Cells:
         """The same trials without the families where ``kept`` (families,) is false."""
         return Cells(self.count * kept[:, None], self.mean * kept[:, None], self.within * kept)
 
-    def chunks(self) -> Iterator[slice]:
-        """Slices of the batch whose working arrays are small."""
+    @property
+    def at_once(self) -> int:
+        """How many of these trials have small working arrays."""
         _, families, blocks = self.count.shape
-        size = max(1, _CHUNK // (max(families, blocks) * blocks))
-        return (slice(start, start + size) for start in range(0, len(self), size))
+        return max(1, _CHUNK // (max(families, blocks) * blocks))
+
+    def chunks(self) -> Iterator[slice]:
+        return (slice(start, start + self.at_once) for start in range(0, len(self), self.at_once))
 
     def freedom(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Degrees of freedom (batch,) for families after blocks, for family×block, and within cells."""
@@ -54,7 +57,7 @@ class Design:
     families: int
     blocks: int
 
-    def __getitem__(self, trees: np.ndarray) -> "Design":
+    def __getitem__(self, trees: slice | np.ndarray) -> "Design":
         return Design(self.family[trees], self.block[trees], self.families, self.blocks)
 
     def cells(self, values: np.ndarray) -> Cells:

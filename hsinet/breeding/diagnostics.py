@@ -1,16 +1,17 @@
 """Checks on a trial's family signal: between blocks, between tissues and along the spectrum."""
 
+import math
 from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
 import pandas as pd
 
-from hsinet.breeding.reml import FamilyEffects, fit_reml
+from hsinet.breeding.fit import Fit
 from hsinet.breeding.trial import Trial
 from hsinet.evaluation.resampling import benjamini_hochberg, bootstrap_interval, sign_flip_test
 
-_MOST_BANDS = 400
+_MOST_BANDS, _MOST_BANDS_OF_OTHER_DESIGNS = 400, 40
 _VALUES_AT_ONCE = 2**21
 
 
@@ -50,7 +51,7 @@ def tissue_pairs(traits: Sequence[str], tissues: Sequence[str]) -> list[tuple[in
 
 
 def tissue_contrasts(
-    trial: Trial, effects: FamilyEffects, pairs: Sequence[tuple[int, int]], seed: int = 0
+    trial: Trial, effects: Fit, pairs: Sequence[tuple[int, int]], seed: int = 0
 ) -> pd.DataFrame:
     """For each pair of traits, the mean difference within trees and the correlation of the BLUPs.
 
@@ -74,14 +75,15 @@ def tissue_contrasts(
 
 
 def band_shares(trial: Trial) -> pd.DataFrame:
-    """The family share of the variance at up to 400 evenly spaced bands; NaN where it cannot be estimated."""
-    chosen = np.arange(0, len(trial.bands), -(-len(trial.bands) // _MOST_BANDS) or 1)
+    """The genetic share of the variance at evenly spaced bands; NaN where it cannot be estimated."""
+    most = _MOST_BANDS if trial.model.plain else _MOST_BANDS_OF_OTHER_DESIGNS
+    chosen = np.arange(0, len(trial.bands), math.ceil(len(trial.bands) / most) or 1)
     size = max(len(trial.spectra), trial.design.families * trial.design.blocks)
     shares = [np.empty(0)]
     for bands in filter(len, np.array_split(chosen, 1 + len(chosen) * size // _VALUES_AT_ONCE)):
         values = trial.spectra[:, bands]
-        fit = fit_reml(trial.design.cells(np.where(np.isfinite(values), values, np.nan)))
-        shares.append(np.where(fit.estimable, fit.family_share, np.nan))
+        fit = trial.fit(np.where(np.isfinite(values), values, np.nan))
+        shares.append(np.where(fit.estimable, fit.share, np.nan))
     shown = trial.bands[chosen]
     return pd.DataFrame(
         {"tissue": shown.tissue, "wavelength": shown.wavelengths, "share": np.concatenate(shares)}

@@ -1,77 +1,117 @@
 """From a table's rows to a trial's trees: what is left out, and which rows are one tree."""
 
-import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
+from hsinet.breeding.building import model_of
 from hsinet.breeding.cells import Design
+from hsinet.breeding.factors import Factors, coded, crossed, two_roles
+from hsinet.breeding.relatives.matching import relatives_of
+from hsinet.breeding.terms import Terms
 from hsinet.breeding.trial import Trial
 from hsinet.errors import InputError, some
-from hsinet.evaluation.groups import complete_rows, first_cut
+from hsinet.evaluation.groups import complete_rows, first_cut, refuse_cut
 from hsinet.formats.tables import Table
 
 MOST_BLOCKS, MOST_CELLS = 2_000, 10_000_000
 Note = Callable[[str], None]
+_OCCASIONS = ("fixed", "covariate", "random")
 
 
-def trial_of(
-    table: Table,
-    targets: Sequence[str],
-    group: str,
-    block: str | None,
-    auxiliary: Sequence[str] = (),
-) -> Trial:
-    """Gather the rows that have a family, and a block if they have lab values, into trees."""
-    note = table.note
+def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequence[str] = ()) -> Trial:
+    """Gather the rows that have a family, and a place in the design if they have lab values, into trees."""
+    note, factors = table.note, Factors.of(table, terms)
     traits = list(dict.fromkeys(map(table.column, targets)))
-    roles = [*traits, *(table.column(name) for name in (group, block, *auxiliary) if name is not None)]
+    roles = [*traits, *map(table.column, auxiliary), *factors.used]
     if twice := [name for name in roles if roles.count(name) > 1]:
-        raise InputError(f"{twice[0]!r} is named for two roles. Give each flag a column of its own.")
+        raise two_roles(twice[0])
     numbers = np.column_stack([np.empty((len(table), 0)), *map(table.numbers, [*traits, *auxiliary])])
-    family = table.groups(group)
-    place = np.full(len(table), "", dtype=object) if block is None else table.labels(block)
     assayed = ~np.isnan(numbers[:, : len(traits)]).all(1)
-    place = np.where(pd.isna(place) & ~assayed, "", place)  # candidates need no block to be ranked
+    groups, ids = factors.columns[factors.group], _individuals(table, factors, terms.related)
 
+    # Candidates need no place to be ranked, and a tree in a pedigree needs no family.
+    needed = factors.of_flags("site", "block", "subject", *_OCCASIONS)
+    lacking = {repr(name): pd.isna(labels) & assayed for name, labels in needed.items()}
+    homeless, relatives = pd.isna(groups), None
+    if terms.related and not homeless.all():
+        relatives = relatives_of(terms, ids, groups, factors.only("sire"), assayed, table.source, note)
+        homeless = homeless & (relatives.individual < 0)
     kept = complete_rows(
         table,
-        {repr(group): pd.isna(family), repr(block): pd.isna(place)},
+        {repr(terms.group): homeless, **lacking},
         lambda what, rows: (
             f"Left out {rows.sum()} rows with no {what}; the first is {table.where(int(rows.argmax()))}."
         ),
     )
-    if not kept.any():
-        raise InputError(f"{table.source}: no row has a value in {some(filter(None, (group, block)))}.")
-    table, numbers = table.take(kept), numbers[kept]
-    (family, families), (place, blocks) = _codes(family[kept]), _codes(place[kept])
+    if not (kept & pd.notna(groups)).any():
+        raise InputError(f"{table.source}: no row has a value in {some([terms.group, *needed])}.")
+    rows = np.flatnonzero(kept)[np.argsort(pd.isna(groups[kept]), kind="stable")]
+    table, numbers, factors = table.take(rows), numbers[rows], factors[rows]
+    _refuse_straddling(table, factors)
+    place = factors.only("place")
+    place, blocks = coded(
+        np.full(len(rows), "", object) if place is None else np.where(pd.isna(place), "", place)
+    )
+    family, families = coded(groups[rows])
     if len(blocks) > MOST_BLOCKS or len(families) * len(blocks) > MOST_CELLS:
         raise InputError(
             f"{table.source}: {len(families):,} families in {len(blocks):,} blocks are past the limit of "
             f"{MOST_BLOCKS:,} blocks and {MOST_CELLS:,} family×block cells. Check --group and --block."
         )
 
-    cell = family * len(blocks) + place
-    by_id = table.ids is not None and not np.array_equal(table.ids, families[family])
-    tree = _trees_by_id(table, cell, numbers[:, : len(traits)], note) if by_id else np.arange(len(table))
+    tree = _trees(table, factors, crossed(family, place), numbers[:, : len(traits)], terms.related)
     first = np.unique(tree, return_index=True)[1]
-    tree = _without_copies(cell[first], family[first], _means(numbers[:, : len(traits)], tree), note)[tree]
-    first = np.unique(tree, return_index=True)[1]
+    rows, design = rows[first], Design(family[first], place[first], len(families), len(blocks))
+    if relatives is not None:
+        relatives = replace(relatives, individual=relatives.individual[rows])
+    model = model_of(factors[first], design, families, ids[rows], relatives, terms.plots)
     values, others = np.hsplit(_means(numbers, tree), [len(traits)])
-    design = Design(family[first], place[first], len(families), len(blocks))
-    spectra = _means(table.spectra, tree)
-    return Trial(design, families, blocks, traits, values, spectra, table.bands, others, tuple(auxiliary))
+    trees = slice(np.count_nonzero(design.family >= 0))
+    return Trial(
+        design[trees], families, blocks, traits, values[trees], _means(table.spectra, tree)[trees], table.bands,
+        others[trees], tuple(auxiliary), ids[rows][trees], rows, values[trees.stop :], terms, factors[first], model,
+    )  # fmt: skip
 
 
-def _codes(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Codes into the names, which are sorted as people count: F2 before F10."""
+def _individuals(table: Table, factors: Factors, related: bool) -> np.ndarray:
+    """Each row's individual: its subject, or else its id, or else its number."""
+    names = table.ids if factors.only("subject") is None else factors.only("subject")
+    if (
+        not related
+        and np.array_equal(names, factors.columns[factors.group])
+        and pd.Series(names).duplicated().any()
+    ):
+        names = None  # the ids name clones or lines
+    names = np.full(len(table), None) if names is None else names.copy()
+    nameless = pd.isna(names)
+    names[nameless] = [f"row {row + 1}" for row in table.rows[nameless].tolist()]
+    return names
 
-    def order(name: str) -> tuple[list[str], str]:
-        return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)], name
 
-    names = np.array(sorted(pd.unique(labels), key=order), dtype=object)
-    return pd.Index(names).get_indexer(labels), names
+def _refuse_straddling(table: Table, factors: Factors) -> None:
+    """Refuse an individual in two families or places."""
+    group, groups = factors.group, factors.columns[factors.group]
+    for subject, subjects in factors.of_flags("subject").items():
+        for name, labels in {group: groups, **factors.of_flags("place")}.items():
+            cure = f"If those are two individuals, write --subject {name}:{subject}."
+            cure += "" if name == group else " Name the occasions of measuring with --fixed."
+            refuse_cut(table, subjects, labels, subject, name, cure)
+
+
+def _trees(table: Table, factors: Factors, cell: np.ndarray, values: np.ndarray, related: bool) -> np.ndarray:
+    """Number the rows, so that the repeat scans of a tree on one occasion share a number."""
+    groups, subjects = factors.columns[factors.group], factors.only("subject")
+    occasion = crossed(cell, *factors.of_flags("subject", *_OCCASIONS).values())
+    tree = np.arange(len(table))
+    if table.ids is not None and not any(np.array_equal(table.ids, names) for names in (groups, subjects)):
+        tree = _trees_by_id(table, factors, cell, occasion, values)
+    if related:
+        return tree
+    first = np.unique(tree, return_index=True)[1]
+    return _without_copies(occasion[first], crossed(groups)[first], _means(values, tree), table.note)[tree]
 
 
 def _means(values: np.ndarray, tree: np.ndarray) -> np.ndarray:
@@ -79,8 +119,10 @@ def _means(values: np.ndarray, tree: np.ndarray) -> np.ndarray:
     return values if tree[-1] == len(tree) - 1 else pd.DataFrame(values).groupby(tree).mean().to_numpy()
 
 
-def _trees_by_id(table: Table, cell: np.ndarray, values: np.ndarray, note: Note) -> np.ndarray:
-    named = pd.factorize(table.ids)[0]
+def _trees_by_id(
+    table: Table, factors: Factors, cell: np.ndarray, occasion: np.ndarray, values: np.ndarray
+) -> np.ndarray:
+    named, note = pd.factorize(table.ids)[0], table.note
     tree = pd.factorize(np.where(named < 0, -1 - np.arange(len(named)), named))[0]
     if tree[-1] == len(tree) - 1:  # no id comes twice
         return tree
@@ -90,6 +132,13 @@ def _trees_by_id(table: Table, cell: np.ndarray, values: np.ndarray, note: Note)
             "block. Rows that share an id are repeat scans of one tree: correct the row, or name with --id a "
             "column that differs between trees."
         )
+    if cut := first_cut(tree, occasion):
+        if factors.only("subject") is None:
+            raise InputError(
+                f"{table.where(cut[0])} has the id of {table.where(cut[1])}, but differs in the design's columns. "
+                "If one tree was measured repeatedly, name the column of ids with --subject."
+            )
+        tree = crossed(tree, occasion)
     note("Rows that share an id are repeat scans: they are averaged, and count once.")
     if differing := (pd.DataFrame(values).groupby(tree).nunique() > 1).any(axis=1).sum():
         note(f"The rows of {differing} ids hold different lab values, which were averaged.")

@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from hsinet.breeding.cells import Cells
-from hsinet.breeding.likelihood import Equations, descend, ratios_at
+from hsinet.breeding.likelihood import Equations, cell_surface
+from hsinet.breeding.search import descend, first_point
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,12 @@ class FamilyEffects:
         return np.maximum(family - self.pev, 0) / np.where(family > 0, family, 1)
 
 
-def fit_reml(cells: Cells) -> FamilyEffects:
-    """Fit each trial of the batch. A term that a trial's design cannot estimate gets a variance of 0."""
-    parts = [_fit(cells[chunk]) for chunk in cells.chunks()]
+def fit_reml(cells: Cells, plots: bool = True, point: np.ndarray | None = None) -> FamilyEffects:
+    """Fit each trial of the batch. A term that a trial's design cannot estimate gets a variance of 0.
+
+    Family×block is left out unless ``plots``. With another fit's ``point``, its variance ratios are kept.
+    """
+    parts = [_fit(cells[chunk], plots, None if point is None else point[chunk]) for chunk in cells.chunks()]
     return FamilyEffects(
         *(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(FamilyEffects))
     )
@@ -56,15 +60,16 @@ def standardised(cells: Cells) -> tuple[Cells, np.ndarray, np.ndarray]:
     return Cells(cells.count, deviation / unit[..., None], cells.within / unit**2), centre, spread
 
 
-def _fit(cells: Cells) -> FamilyEffects:
+def _fit(cells: Cells, plots: bool, given: np.ndarray | None) -> FamilyEffects:
     cells, centre, spread = standardised(cells)
     among, across, within = cells.freedom()
     estimable = (among > 0) & (across + within > 0)
-    interaction = estimable & (across > 0) & (within > 0)
+    interaction = estimable & (across > 0) & (within > 0) & plots
     free = np.stack([estimable, interaction], 1)
-    point, deviance, _, _, residual = descend(cells, free * (0.7, 0.3), free)
+    surface, start = cell_surface(cells), first_point(free) if given is None else given
+    point, deviance, _, _, residual = descend(surface, start, free & (given is None))
 
-    ratios = ratios_at(point)
+    ratios = surface.ratios(point)
     equations = Equations(cells.count, ratios)
     block, blup, _ = equations.solve(cells.mean)
     residual = residual * spread**2

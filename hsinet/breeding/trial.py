@@ -1,11 +1,15 @@
 """A progeny trial, tree by tree."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from hsinet.breeding.cells import Cells, Design
+from hsinet.breeding.factors import Factors
+from hsinet.breeding.fit import Fit
+from hsinet.breeding.mixed_model import MixedModel
+from hsinet.breeding.terms import Terms
 from hsinet.formats.bands import Bands
 
 
@@ -21,7 +25,35 @@ class Trial:
     spectra: np.ndarray  # (trees, bands), NaN where not scanned
     bands: Bands
     auxiliary: np.ndarray  # (trees, columns) other measurements, NaN where missing
-    auxiliary_names: tuple[str, ...] = ()
+    auxiliary_names: tuple[str, ...]
+    ids: np.ndarray  # (trees,) the individual; with a subject, a "tree" is one of its records
+    rows: np.ndarray  # (records,) positions in the table: the trees', then those of the next
+    unplaced: np.ndarray  # (records − trees, traits) values of trees with relatives but no family
+    terms: Terms
+    factors: Factors  # of the records
+    model: MixedModel
+
+    @property
+    def records(self) -> np.ndarray:
+        """The values (records, traits) that the model is fitted to."""
+        return np.vstack([self.values, self.unplaced])
+
+    def fit(self, values: np.ndarray | None = None, like: Fit | None = None) -> Fit:
+        """Fit the traits, or other ``values`` (trees, batch). With ``like``, its variance ratios are kept."""
+        return self.model.fit(self.records if values is None else values, like)
+
+    def refits(self, train: np.ndarray, values: np.ndarray | None = None) -> list[Fit]:
+        """For each row of ``train`` (folds, families), the fit to those families alone."""
+        values = self.records if values is None else values
+        kept = np.column_stack([train, np.ones(len(train), bool)])[:, self.model.design.family[: len(values)]]
+        fits = self.model.fit(np.hstack(list(np.where(kept[..., None], values, np.nan))))
+        batch = values.shape[1]
+        return [fits[fold * batch : (fold + 1) * batch] for fold in range(len(train))]
+
+    def of_traits(self, kept: np.ndarray) -> "Trial":
+        """The trial without the traits where ``kept`` is false."""
+        traits = [trait for trait, keep in zip(self.traits, kept, strict=True) if keep]
+        return replace(self, traits=traits, values=self.values[:, kept], unplaced=self.unplaced[:, kept])
 
     @cached_property
     def cells(self) -> Cells:

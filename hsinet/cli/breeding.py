@@ -1,5 +1,6 @@
 """The blup and select commands."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -29,25 +30,51 @@ Auxiliary = Annotated[
 ]
 
 
+def _design_flag(kind: Any, text: str, metavar: str = "COL") -> Any:
+    return Annotated[
+        kind | None, typer.Option(metavar=metavar, help=text, rich_help_panel="The trial's design")
+    ]
+
+
+DESIGN = {
+    "block": _design_flag(
+        list[str], "Field blocks; repeat for blocks within replicates. They nest in --site."
+    ),
+    "site": _design_flag(str, "Sites. Adds family×site, and gives values by site."),
+    "fixed": _design_flag(
+        list[str], "Another fixed factor, such as month; repeatable. a:b is an interaction."
+    ),
+    "covariate": _design_flag(list[str], "A measurement to allow for by a slope; repeatable."),
+    "random": _design_flag(list[str], "Another random factor, such as rep:row; repeatable."),
+    "population": _design_flag(str, "Provenances. They count in a family's rank, and not in heritability."),
+    "subject": _design_flag(str, "The individual, where each was measured repeatedly."),
+    "sire": _design_flag(str, "Fathers, where known; --group is then the mother."),
+    "pedigree": _design_flag(Path, "A table with the columns id, dam and sire.", "FILE"),
+    "markers": _design_flag(Path, "Marker calls, with a row per group or id.", "FILE"),
+    "ignore": _design_flag(list[str], "Keep out a column that looks like part of the design; repeatable."),
+}
+
+
 @app.command()
-@flags.shared(flags.TABLE, flags.RUN)
+@flags.shared(DESIGN, flags.TABLE, flags.RUN)
 def blup(
     table: flags.TableFile,
     target: flags.Targets,
     group: Family,
     overrides: flags.Overrides = None,
-    block: Block = None,
     **given: Any,
 ) -> None:
     """Estimate heritabilities and family effects (BLUPs) from lab values. Needs no spectra."""
     from hsinet.commands.results import terminal
     from hsinet.report.blup import blup_answer
+    from hsinet.report.design import sites_answer
 
     out = given.pop("out") or new_folder("blup")
-    result = hsinet.blup(table, target, group, block, overrides=overrides, out=out, **given)
+    result = hsinet.blup(table, target, group, overrides=overrides, out=out, **given)
     shown = result.components[["target", "h2", "h2_lower", "h2_upper", "reliability", "groups", "trees"]]
     terminal.print_table(list(shown), list(shown.itertuples(index=False)))
-    print("", *blup_answer(result.components), f"Report: {out / 'report.html'}", sep="\n")
+    answer = [result.model_in_words, "", *blup_answer(result.components), *sites_answer(result)]
+    print("", *answer, f"Report: {out / 'report.html'}", sep="\n")
 
 
 @app.command()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hsinet.breeding.from_table import trial_of
+from hsinet.breeding.terms import Terms
 from hsinet.commands.results.blup import BlupResult
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.settings.compose import settings
@@ -20,8 +21,18 @@ def blup(
     table: Source,
     target: str | Sequence[str],
     group: str,
-    block: str | None = None,
+    block: str | Sequence[str] | None = None,
     *,
+    site: str | None = None,
+    fixed: str | Sequence[str] | None = None,
+    covariate: str | Sequence[str] | None = None,
+    random: str | Sequence[str] | None = None,
+    population: str | None = None,
+    subject: str | None = None,
+    sire: str | None = None,
+    pedigree: Source | None = None,
+    markers: Source | None = None,
+    ignore: str | Sequence[str] | None = None,
     id: str | None = None,
     join: Source | Sequence[Source] | None = None,
     sheet: str | None = None,
@@ -32,13 +43,21 @@ def blup(
     out: Path | str | None = None,
     overwrite: bool = False,
 ) -> BlupResult:
-    """Fit ``trait = block + family + family×block + residual`` to each target, by REML. It needs no spectra.
+    """Fit the trial's mixed model to each target, by REML. It needs no spectra.
 
     Args:
         table: A file or a DataFrame with a row per tree or scan.
         target: The traits.
         group: The column of families.
-        block: The column of field blocks.
+        block: The columns of field blocks, each nested in the site and in those before it.
+        site: The column of sites, which adds family×site.
+        fixed, covariate, random: Other fixed factors, slopes and random factors. ``a:b`` is an interaction.
+        population: The column of provenances. They count in a family's rank, and not in heritability.
+        subject: The column of individuals, where each was measured repeatedly.
+        sire: The column of fathers; ``group`` is then the mother.
+        pedigree: A file or a DataFrame with the columns id, dam and sire.
+        markers: A file or a DataFrame of marker calls, with a row per group or id.
+        ignore: Columns that look like part of the design, and are to stay out of the model.
         id, join, sheet, where, encoding, overrides, config_dir, out, overwrite: As for ``train``.
 
     Example:
@@ -50,14 +69,21 @@ def blup(
     config = settings("blup", overrides, config_dir)
     analysis = analysis_settings(config)
     given = TableInput(table, id, join, sheet, where, encoding)
+    terms = Terms.of(
+        group, block, site=site, fixed=fixed, covariate=covariate, random=random, population=population,
+        subject=subject, sire=sire, pedigree=pedigree, markers=markers, ignore=ignore, plots=config["plots"],
+        encoding=encoding,
+    )  # fmt: skip
     with run_folder(out, overwrite) as run:
         rows = screen_values(given.read(), names(target), config["outliers"])
-        trial = trial_of(rows, names(target), group, block)
-        result = BlupResult.fit(trial, rows, block, analysis)
-        refuse_idle(overrides, [Use("blup", config, {"tissue_pairs": result.tissue_pairs})])
+        trial = trial_of(rows, names(target), terms)
+        result = BlupResult.fit(trial, rows, analysis)
+        refuse_idle(
+            overrides, [Use("blup", config, {"tissue_pairs": result.tissue_pairs, "block": terms.block})]
+        )
         if run:
             result.write_tables(run.path)
             result.page().write(run.path / "report.html")
-            flags = {"target": trial.traits, "group": group, "block": block} | given.flags
-            run.record("blup", config, flags, given.sources)
+            flags = {"target": trial.traits} | terms.flags | given.flags
+            run.record("blup", config, flags, given.sources + terms.sources)
     return result

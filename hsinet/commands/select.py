@@ -7,6 +7,7 @@ import pandas as pd
 
 from hsinet.breeding.diagnostics import cross_block_accuracy
 from hsinet.breeding.from_table import trial_of
+from hsinet.breeding.terms import Terms
 from hsinet.commands.results.blup import BlupResult
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.results.selection import Selection
@@ -77,27 +78,29 @@ def select(
         rows = inputs.with_usable_spectra(given.read(), config)
         columns, sets = inputs.auxiliary_sets(rows, auxiliary or {})
         rows = screen_values(rows, [*names(target), *columns], config["outliers"])
-        trial = trial_of(rows, names(target), group, block, columns)
-        lab = BlupResult.fit(trial, rows, block, analysis)
+        trial = trial_of(rows, names(target), Terms.of(group, block, plots=config["plots"]), columns)
+        lab = BlupResult.fit(trial, rows, analysis)
+        trial, effects = lab.trial, lab.effects.plain
+        assert effects is not None
         if not len(rows.bands):
             rows.require_spectra()
         weights = inputs.trait_weights(rows, trial.traits, names(lower), weight or {})
         schemes = inputs.weight_schemes(rows, trial, weights, trait_set or {}, config)
-        index = Index.of(lab.effects, trial.cells.count, weights, config["keep"])
+        index = Index.of(effects, trial.cells.count, weights, config["keep"])
         members = inputs.outer_folds(trial, rows, group, fold, config)
         facts = {"fold": fold, "several_traits": len(trial.traits) > 1, "tissue_pairs": lab.tissue_pairs}
         library, uses = library_of(config, trial, config_dir, rows.note, facts)
         refuse_idle(overrides, uses)
 
         with dispatching(config["launcher"], config_dir, None) as dispatcher:
-            folds, refit = run_folds(trial, lab.effects, members, library, sets, method, dispatcher)
-        validation = Validation.of(trial, lab.effects, members, folds, index)
+            folds, refit = run_folds(trial, effects, members, library, sets, method, dispatcher)
+        validation = Validation.of(trial, effects, members, folds, index)
         ablation = ablate(validation, list(sets), analysis.seed)
         kept = [place for name in ablation.inputs[ablation.kept] for place in sets[name]]
         headers = rows.column(group), block and rows.column(block)
         model, features = final_model(trial, refit, method, index, headers, kept)
         result = Selection(
-            ranking=rank_families(trial, lab.effects, model, features, folds, config["level"]),
+            ranking=rank_families(trial, effects, model, features, folds, config["level"]),
             level=config["level"],
             model=model,
             lab=lab,

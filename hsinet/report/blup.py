@@ -1,11 +1,11 @@
 """The page of ``hsinet blup``, and the sections that ``select`` borrows from it."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 
+from hsinet.breeding.analysis import TrialAnalysis
 from hsinet.errors import some
+from hsinet.report.design import design_sections, sites_answer
 from hsinet.report.page import Page, Section
 from hsinet.report.plot import BLUE, GREY, Plot, drawing
 
@@ -14,28 +14,30 @@ _MOST_PLOTS = 12
 _MOST_ROWS = 500
 
 
-def blup_page(
-    components: pd.DataFrame,
-    blups: pd.DataFrame,
-    concordance: pd.DataFrame,
-    contrasts: pd.DataFrame,
-    bands: pd.DataFrame,
-    notes: Sequence[str],
-) -> Page:
-    varying = components.target[components.var_group > 0]
+def blup_page(analysis: TrialAnalysis) -> Page:
+    components, blups = analysis.components, analysis.blups
+    explanation = (
+        "A BLUP is a family's expected departure from the trial's mean, in the trait's units, after allowing for "
+        "the design and for how few trees were measured. blups.csv holds them all, and individuals.csv each "
+        "individual's breeding value."
+    )
+    if "with_population" in blups:
+        blups = blups.assign(blup=blups.with_population, pev=blups.pev_with_population)
+        explanation += " Those shown here include the population's effect (with_population in blups.csv)."
+    varying = components.target[components.target.isin(blups.target[blups.blup != 0])]
     plots = [_effects_plot(name, blups[blups.target == name]) for name in varying[:_MOST_PLOTS]]
     wide = blups.pivot(index="group", columns="target", values="blup").loc[blups.group.unique()]
     wide = wide[components.target].reset_index(names="family", allow_duplicates=True)
-    explanation = (
-        "A BLUP is a family's expected departure from the trial's mean, in the trait's units, after allowing for "
-        "blocks and for how few trees were measured. blups.csv holds them all."
-    )
+    if len(wide) > _MOST_ROWS:
+        explanation += f" The table has the first {_MOST_ROWS} of {len(wide):,} families."
     sections = [
-        heritability_section(components, concordance),
+        heritability_section(components, analysis.concordance),
+        *design_sections(analysis),
         Section("Family effects", [explanation, *plots, wide.head(_MOST_ROWS)]),
-        *spectrum_and_tissue_sections(contrasts, bands),
+        *spectrum_and_tissue_sections(analysis.tissue_contrasts, analysis.band_heritability),
     ]
-    return Page("Family effects and heritability", blup_answer(components), sections, notes)
+    answer = [*blup_answer(components), *sites_answer(analysis)]
+    return Page("Family effects and heritability", answer, sections, analysis.notes)
 
 
 def blup_answer(components: pd.DataFrame) -> list[str]:
@@ -70,15 +72,15 @@ def heritability_section(components: pd.DataFrame, concordance: pd.DataFrame) ->
         axes.set(xlabel="heritability, h²", ylim=(len(components) - 0.5, -0.5))
         axes.set_xlim(0, max(1, 1.03 * components.h2_upper.max()))
     columns = {
-        "target": "trait", "mean": "mean", "var_group": "family variance", "var_group_block": "family×block",
-        "var_residual": "residual", "h2": "h²", "reliability": "reliability", "p": "p", "spearman": "concordance",
+        "target": "trait", "mean": "mean", "h2": "h²", "reliability": "reliability", "p": "p",
+        "spearman": "concordance",
     }  # fmt: skip
     shown = (
         components.merge(concordance[["target", "spearman"]], how="left") if len(concordance) else components
     )
     text = (
-        f"From up to {components.trees.max():,} trees in {components.groups.max():,} families. Variances are in "
-        "the trait's units, squared. p tests that the families do not differ."
+        f"From up to {components.trees.max():,} trees in {components.groups.max():,} families. "
+        "p tests that the families do not differ."
     )
     if len(concordance):
         text += " Concordance is the rank correlation of family means between odd and even blocks."

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.from_table import trial_of
+from hsinet.breeding.terms import Terms
 from hsinet.breeding.trial import Trial
 from hsinet.errors import InputError, number, some
 from hsinet.formats.stored.saved_model import SavedModel, describe_bands, described_bands
@@ -61,7 +62,10 @@ class SelectionModel:
         spectra = np.full((len(table), admitted.shape[1]), np.nan)
         spectra[rows] = admitted
         trial = trial_of(
-            replace(table, spectra=spectra, bands=self.input_check.bands), [], group, block, self.auxiliary
+            replace(table, spectra=spectra, bands=self.input_check.bands),
+            [],
+            Terms.of(group, block),
+            self.auxiliary,
         )
         if not trial.scanned.any():
             raise InputError(f"{table.source} has no row with both a family and a spectrum.")

@@ -103,6 +103,7 @@ RULES = (
     # blup and select
     IdleRule("heritability.draws", lambda use: use["heritability.interval"] == "profile",
         "on the profile interval. Add heritability.interval=within_families."),
+    IdleRule("plots", lambda use: use.lacks("block"), "without --block.", unless="plots=false"),
     IdleRule("tissues",
         lambda use: use.lacks("tissue_pairs"), "since no two targets differ only in one of these prefixes.",
         unless="tissues=[]"),

@@ -1,0 +1,234 @@
+"""A fitted mixed model: its variances, and the effects of groups and individuals with their errors."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy import sparse
+
+from hsinet.breeding.general.equations import indicators
+from hsinet.breeding.general.solutions import Solution, Solver
+from hsinet.breeding.heritability import boundary_p, deviance_without, profile
+from hsinet.breeding.reml import FamilyEffects
+from hsinet.breeding.search import Surface, genetic_share, variance_errors
+
+if TYPE_CHECKING:
+    from hsinet.breeding.mixed_model import MixedModel
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """Best linear unbiased predictions (batch, ...), in the units of the values."""
+
+    value: np.ndarray
+    pev: np.ndarray  # prediction error variance, allowing for the estimated fixed effects
+    variance: np.ndarray  # of the true effects
+
+    @property
+    def reliability(self) -> np.ndarray:
+        """1 − PEV/variance, and 0 where the effects do not vary."""
+        return np.maximum(self.variance - self.pev, 0) / np.where(self.variance > 0, self.variance, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """A batch of fits of one model: one for each trait, fold, draw or band. Effects are worked out when asked for."""
+
+    model: "MixedModel"
+    solver: Solver
+    trials: np.ndarray  # (batch,) into the solver's
+    surface: Surface
+    point: np.ndarray  # where the search ended
+    free: np.ndarray  # which of its coordinates the design can estimate
+    residual: np.ndarray  # (batch,) variance
+    deviance: np.ndarray  # (batch,) −2 × the restricted log likelihood
+    plain: FamilyEffects | None  # of families in blocks, where that is the whole design
+
+    def __getitem__(self, chosen: slice | np.ndarray) -> "Fit":
+        names = ("trials", "surface", "point", "free", "residual", "deviance", "plain")
+        return replace(
+            self, **{name: part[chosen] for name in names if (part := getattr(self, name)) is not None}
+        )
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        return (*(term.name for term in self.model.random), "residual")
+
+    @property
+    def estimable(self) -> np.ndarray:
+        """(batch,) whether the design tells the genetic variance from the rest."""
+        return self.free[:, 0]
+
+    @property
+    def estimated(self) -> np.ndarray:
+        """The same for each term (batch, terms). One that it does not has a variance of 0."""
+        return np.column_stack([self.free[:, : len(self.model.random)], self.estimable])
+
+    @cached_property
+    def ratios(self) -> np.ndarray:
+        """Each random term's variance over the residual's (batch, terms − 1)."""
+        return self.surface.ratios(self.point)[:, : len(self.model.random)]
+
+    @property
+    def variances(self) -> np.ndarray:
+        """(batch, terms), the residual's last."""
+        return np.column_stack([self.ratios * self.residual[:, None], self.residual])
+
+    def variance(self, role: str) -> np.ndarray:
+        """The variance (batch,) of the term with this role; 0 if there is none."""
+        place = self.model.place(role)
+        return np.zeros(len(self.trials)) if place is None else self.variances[:, place]
+
+    @cached_property
+    def errors(self) -> np.ndarray:
+        """The variances' standard errors (batch, terms); NaN for one at zero."""
+        errors = variance_errors(self.surface, self.point, self.free) * self.residual[:, None]
+        return errors[:, [*range(len(self.model.random)), -1]]
+
+    @property
+    def phenotypic_variance(self) -> np.ndarray:
+        """(batch,) of one record, less the design's and the populations' parts."""
+        return np.asarray(self.variances @ np.array([*(term.phenotypic for term in self.model.random), True]))
+
+    @property
+    def share(self) -> np.ndarray:
+        """The genetic term's share (batch,) of the phenotypic variance. For half-sib families, h² is 4 times that."""
+        return genetic_share(self.point[:, 0])
+
+    def share_interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        """The share's profile-likelihood interval (2, batch), and p (batch,) that it is zero."""
+        return profile(self.surface, self.point, self.free, level)
+
+    def p_value(self, term: int) -> np.ndarray:
+        """p (batch,) that this term's variance is zero, by the likelihood ratio."""
+        least = self.surface.evaluate(self.point)[0]
+        return boundary_p(deviance_without(self.surface, self.point, self.free, term) - least)
+
+    @cached_property
+    def mean(self) -> np.ndarray:
+        """(batch,) over the blocks with equal weight, and over other fixed effects as the records have them."""
+        return (
+            self.plain.mean
+            if self.plain
+            else np.array([self._solution(fit).mean for fit in range(len(self.trials))])
+        )
+
+    @cached_property
+    def groups(self) -> Estimates:
+        """Each group's own effect (batch, families). A parent's is half its breeding value."""
+        variance = self.variances[:, :1] * self.model.group_variances
+        if self.plain:
+            return Estimates(self.plain.blup, self.plain.pev, variance)
+        return self._estimates(self._own, variance)
+
+    @property
+    def blup(self) -> np.ndarray:
+        return self.groups.value
+
+    @property
+    def pev(self) -> np.ndarray:
+        return self.groups.pev
+
+    @property
+    def reliability(self) -> np.ndarray:
+        return self.groups.reliability
+
+    @cached_property
+    def merit(self) -> Estimates:
+        """What ranks the groups (batch, families): their own effects and their populations'."""
+        if self.model.place("population") is None:
+            return self.groups
+        population = self._of("population", self.model.design.family, self.model.design.families)
+        variance = self.groups.variance + self.variance("population")[:, None] * population.power(2).sum(1)
+        return self._estimates(self._own + population, variance)
+
+    def by_site(self) -> Estimates:
+        """The merit at each site (batch, sites, families)."""
+        model, sites, families = self.model, len(self.model.sites), self.model.design.families
+        family = model.design.family
+        cell = np.where((model.site >= 0) & (family >= 0), model.site * families + family, -1)
+        merit, local = (
+            self._own + self._of("population", family, families),
+            self._of("site", cell, sites * families),
+        )
+        extra = self.variance("site")[:, None]
+        contrasts = merit[np.tile(np.arange(families), sites)] + local
+        found = self._estimates(contrasts, np.tile(self.merit.variance, sites) + extra)
+        pev = found.pev + extra * (1 - local.sum(1))  # a family that a site does not have
+        return Estimates(*(part.reshape(-1, sites, families) for part in (found.value, pev, found.variance)))
+
+    def individuals(self, factor: float) -> Estimates:
+        """Breeding values (batch, individuals), with their populations' effects.
+
+        Without relatives the additive variance is ``factor`` times the families'. The part of it within families is
+        predicted from a tree's own departure, as an individual-tree model would.
+        """
+        model, genetic = self.model, self.variances[:, :1]
+        count, owner = len(model.individuals), model.individual_of
+        population = self._of("population", owner, count)
+        if model.group_is == "parent":  # a mother is of her family's population
+            mothers = sparse.diags_array((population.sum(1) == 0) * 2.0) @ model.group_weights.T
+            population += mothers @ self._of("population", model.design.family, model.design.families)
+        variance = self.variance("population")[:, None] * population.power(2).sum(1)
+        if kinship := model.random[0].kinship:
+            contrasts = model.layout.placed(0, sparse.eye_array(count)) + population
+            return self._estimates(contrasts, variance + genetic * kinship.diagonal)
+
+        family, subject = self._own[model.individual_group] + population, model.place("subject")
+        repeated = np.zeros(len(genetic), bool) if subject is None else self.free[:, subject]
+        within, own = (
+            (factor - 1) * genetic[:, 0],
+            np.where(repeated, self.variance("subject"), self.residual),
+        )
+        slope = np.minimum(within / own.clip(1e-300), 1)
+        value, pev = np.zeros((2, len(genetic), count))
+        for fit in range(len(genetic)):
+            solution, values = self._solution(fit), self.solver.values(self.trials[fit])
+            records = indicators(np.where(np.isnan(values), -1, owner), count).T
+            records = sparse.diags_array(1 / records.sum(1).clip(1)) @ records
+            if repeated[fit]:
+                contrasts, seen = family + slope[fit] * self._of("subject", owner, count), np.ones(count)
+            else:
+                contrasts, seen = family - slope[fit] * (records @ model.layout.matrix), records.sum(1)
+                value[fit] = slope[fit] * (
+                    records @ np.nan_to_num(values - self.solver.centre[self.trials[fit]])
+                )
+            value[fit] += solution.values(contrasts)
+            pev[fit] = self.residual[fit] * solution.errors(contrasts) + within[fit] * (1 - slope[fit] * seen)
+        return Estimates(value, pev, variance + factor * genetic)
+
+    def adjusted(self) -> np.ndarray:
+        """The trees' values (trees, batch) less the fixed effects and the design's random terms, about the mean."""
+        layout = self.model.layout
+        design = np.arange(layout.size) < layout.fixed.shape[1]
+        for term, span in zip(layout.terms, layout.spans, strict=True):
+            design[span] = term.role == "random" and not term.phenotypic
+        contrasts = sparse.csr_array(layout.matrix @ sparse.diags_array(design.astype(float)))
+        columns = [
+            self.solver.values(trial) - self.solver.centre[trial] - self._solution(fit).values(contrasts)
+            for fit, trial in enumerate(self.trials)
+        ]
+        return (np.column_stack(columns) + self.mean)[self.model.design.family >= 0]
+
+    @cached_property
+    def _own(self) -> sparse.csr_array:
+        return self.model.layout.placed(0, self.model.group_weights)
+
+    def _of(self, role: str, owner: np.ndarray, count: int) -> sparse.csr_array:
+        """Contrasts (count, equations): this term's mean effect over the records of each ``owner`` (records,)."""
+        layout = self.model.layout
+        if (place := self.model.place(role)) is None:
+            return sparse.csr_array((count, layout.size))
+        records = indicators(owner, count).T @ layout.incidence[place]
+        return layout.placed(place, sparse.diags_array(1 / records.sum(1).clip(1)) @ records)
+
+    def _solution(self, fit: int) -> Solution:
+        return self.solver.solution(int(self.trials[fit]), self.ratios[fit])
+
+    def _estimates(self, contrasts: sparse.csr_array, variance: np.ndarray) -> Estimates:
+        value, pev = np.zeros((2, *variance.shape))
+        for fit, residual in enumerate(self.residual):
+            solution = self._solution(fit)
+            value[fit], pev[fit] = solution.values(contrasts), residual * solution.errors(contrasts)
+        return Estimates(value, pev, variance)

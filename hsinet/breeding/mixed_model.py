@@ -1,0 +1,147 @@
+"""A trial's mixed model: ``y = fixed effects + genetic term + other random terms + residual``.
+
+This is the one way to fit any design. It picks the solver: cells for families in blocks, a rotation for markers alone,
+and sparse equations for the rest.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from hsinet.breeding.cells import Design
+from hsinet.breeding.fit import Fit
+from hsinet.breeding.general.equations import Equations, Layout, RandomTerm, indicators, patterns
+from hsinet.breeding.general.rotation import MOST_FIXED_CELLS, rotated_surface
+from hsinet.breeding.general.solutions import Solver
+from hsinet.breeding.likelihood import cell_surface
+from hsinet.breeding.relatives.kinship import Genomic
+from hsinet.breeding.reml import fit_reml, standardised
+from hsinet.breeding.search import Surface, descend, first_point
+
+
+@dataclass(frozen=True, eq=False)
+class MixedModel:
+    """A design, ready to be fitted to any values. Its *records* are the trial's trees, then those without a family."""
+
+    design: Design  # of the records; the family is −1 where unknown
+    fixed: sparse.csr_array  # (records, columns), the blocks first
+    random: tuple[RandomTerm, ...]  # the genetic term first
+    group_weights: sparse.csr_array  # (families, levels) each group's effect, from the genetic term's
+    group_is: str  # "family" without relatives; else "genotype", "parent" or "members"
+    individuals: np.ndarray  # (individuals,) names, with parents and other relatives that have no record
+    individual_of: np.ndarray  # (records,)
+    sites: np.ndarray  # (sites,) names; empty without sites
+    site: np.ndarray  # (records,) codes, −1 for none
+    plain: bool  # whether it is just families in blocks
+    log_scale: float = 0.0  # of the covariates, which are standardised
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.fixed, self.design.blocks, self.random)
+
+    @property
+    def related(self) -> bool:
+        return self.random[0].kinship is not None
+
+    def place(self, role: str) -> int | None:
+        """Where the term with this role stands among the random ones."""
+        return next((place for place, term in enumerate(self.random) if term.role == role), None)
+
+    @cached_property
+    def individual_group(self) -> np.ndarray:
+        """Each individual's family; −1 for parents and other relatives without a record."""
+        family = np.full(len(self.individuals), -1)
+        family[self.individual_of] = self.design.family
+        return family
+
+    def relationships(self, chosen: np.ndarray, factor: float) -> np.ndarray:
+        """Additive relationships (chosen, chosen) among individuals. Without relatives, sibs' is 1 / ``factor``."""
+        chosen = np.arange(len(self.individuals))[chosen]
+        if kinship := self.random[0].kinship:
+            return kinship.among(indicators(chosen, len(self.individuals)))
+        family = self.individual_group[chosen]
+        return np.where(chosen == chosen[:, None], 1, (family == family[:, None]) / factor)
+
+    def group_relationships(self) -> np.ndarray:
+        """The correlations (families, families) of the groups' effects."""
+        if not (kinship := self.random[0].kinship):
+            return np.eye(self.design.families)
+        covariance = kinship.among(self.group_weights)
+        return np.asarray(covariance / np.sqrt(np.outer(covariance.diagonal(), covariance.diagonal())))
+
+    @cached_property
+    def group_variances(self) -> np.ndarray:
+        """The variance (families,) of each group's effect, over the genetic term's."""
+        kinship = self.random[0].kinship
+        return kinship.variances(self.group_weights) if kinship else np.ones(self.design.families)
+
+    def fit(self, values: np.ndarray, like: Fit | None = None) -> Fit:
+        """Fit each column of ``values`` (records, batch) by REML, or else with the variance ratios of ``like``.
+
+        NaN marks a missing value, and records past the last row are missing.
+        """
+        values = np.vstack(
+            [values, np.full((len(self.design.family) - len(values), values.shape[1]), np.nan)]
+        )
+        known, given = ~np.isnan(values), None if like is None else like.point
+        count = known.sum(0).clip(1)
+        centre = np.nansum(values, 0) / count
+        spread = np.sqrt(np.nansum((values - centre) ** 2, 0) / count)
+        spread[spread <= 1e-13 * np.abs(centre)] = 0
+        scaled = (values - centre) / np.where(spread > 0, spread, np.inf)
+        trials, solver = np.arange(len(centre)), Solver(self.layout, scaled, centre, spread)
+        if self.plain:
+            cells = self.design.cells(values)
+            plain = fit_reml(cells, self.place("plots") is not None, given)
+            free = np.column_stack([plain.estimable, plain.interaction])
+            surface = cell_surface(standardised(cells)[0])
+            return Fit(
+                self,
+                solver,
+                trials,
+                surface,
+                plain.point,
+                free,
+                plain.variances[:, -1],
+                plain.deviance,
+                plain,
+            )
+
+        sets = patterns(known)
+        noise = np.random.default_rng(0).normal(size=(len(values), 1))
+        probes = np.where(known[:, [alike[0] for alike in sets]], noise, np.nan)
+        surface = self._surface(np.hstack([scaled, probes]))
+        free, freedom = np.zeros((len(trials), len(self.random)), bool), np.zeros(len(trials))
+        for alike, *found in zip(sets, *_estimable(surface[len(trials) :], len(self.random)), strict=True):
+            free[alike], freedom[alike] = found
+        surface, start = surface[trials], first_point(free) if given is None else given
+        point, deviance, _, _, residual = descend(surface, start, free & (given is None))
+        deviance += 2 * freedom * np.log(np.where(spread > 0, spread, 1)) + 2 * self.log_scale
+        return Fit(self, solver, trials, surface, point, free, residual * spread**2, deviance, None)
+
+    def _surface(self, values: np.ndarray) -> Surface:
+        kinship = self.random[0].kinship
+        if (
+            isinstance(kinship, Genomic)
+            and len(self.random) == 1
+            and np.prod(self.fixed.shape) <= MOST_FIXED_CELLS
+        ):
+            return rotated_surface(self.layout, kinship.relationships, values)
+        return Equations(self.layout, values).surface()
+
+
+def _estimable(probes: Surface, terms: int) -> tuple[np.ndarray, np.ndarray]:
+    """Which variances (batch, terms) the records tell apart, and the degrees of freedom, from random values.
+
+    A term adds no information if it is confounded with the fixed effects, the residual or the terms before it.
+    """
+    found = probes.at(np.full((len(probes.trials), terms), 0.1))
+    left, free = found.curvature.copy(), np.zeros(found.gradient.shape, bool)
+    least = 1e-9 * (found.freedom[:, None] + np.einsum("nii->ni", left))
+    for term in range(terms):
+        free[:, term] = left[:, term, term] > least[:, term]
+        pivot = np.where(free[:, term], left[:, term, term], np.inf)
+        left -= left[:, :, term, None] * left[:, None, term, :] / pivot[:, None, None]
+    return free & free[:, :1] & (found.freedom > 1)[:, None], found.freedom

@@ -1,0 +1,1 @@
+"""Relatives: pedigrees and markers, and the relationships that follow from them."""

@@ -1,0 +1,98 @@
+"""Who descends from whom: read from a file, checked, and put in order."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from hsinet.breeding.relatives.kinship import Pedigree
+from hsinet.errors import InputError, some
+from hsinet.formats.tables import read_table
+from hsinet.formats.tables.labels import header_key, label_key
+from hsinet.formats.tables.read import Source
+
+MOST_INDIVIDUALS, MOST_GENERATIONS = 1_000_000, 100
+_HEADERS = {
+    "dam": "dam|mother|mum|mom|female(parent)?|seedparent|parent1|par1|p1",
+    "sire": "sire|father|dad|male(parent)?|pollenparent|parent2|par2|p2",
+    "id": "id|self|individual|indiv?|tree|animal|progeny|offspring|genotype|gen|line|clone|name",
+}
+
+
+def read_pedigree(source: Source, encoding: str | None = None) -> pd.DataFrame:
+    """Columns ``id``, ``dam`` and ``sire``, None where unknown, and ``source``, the file's name."""
+    table = read_table(source, encoding=None if isinstance(source, pd.DataFrame) else encoding)
+    if len(table) > MOST_INDIVIDUALS:
+        raise InputError(
+            f"{table.source} has over {MOST_INDIVIDUALS:,} individuals, which is hsinet's limit."
+        )
+    found = {
+        role: [name for name in table.facts if re.fullmatch(f"(id)?({words})(id)?", header_key(name))]
+        for role, words in _HEADERS.items()
+    }
+    others = [name for name in table.facts if name not in found["dam"] + found["sire"]]
+    found["id"] = [name for name in found["id"] if header_key(name) == "id"] or found["id"] or others
+    if any(len(names) != 1 for names in found.values()):
+        raise InputError(
+            f"{table.source} needs one column each named id, dam and sire, in its first row. It has "
+            f"{some(table.facts, 8) or 'none of them'}."
+        )
+    records = pd.DataFrame({"id": table.labels(found["id"][0])}, dtype=object)
+    for role in ("dam", "sire"):
+        records[role] = pd.Series(table.groups(found[role][0]), dtype=object)
+    if (nameless := records.id.isna()).any():
+        raise InputError(
+            f"{table.where(int(nameless.argmax()))} has no {found['id'][0]!r}. Name it, or delete the row."
+        )
+    return records.assign(source=table.source)
+
+
+def keys(names: np.ndarray | pd.Series) -> np.ndarray:
+    """What the spellings of one name in several files and columns have in common; None stays None."""
+    codes, distinct = pd.factorize(np.asarray(names, dtype=object))
+    return np.array([*map(label_key, distinct), None], dtype=object)[codes]
+
+
+def pedigree_of(records: pd.DataFrame) -> Pedigree:
+    """From records in any order, as :func:`read_pedigree` gives. A parent without a record is a founder."""
+    spelt = records[["id", "dam", "sire"]].to_numpy(dtype=object).T
+    codes, distinct = pd.factorize(keys(spelt.ravel()))
+    names = spelt.ravel()[codes >= 0][np.unique(codes[codes >= 0], return_index=True)[1]]
+    child, *sides = codes.reshape(spelt.shape)
+    parents = np.full((len(distinct), 2), -1)
+    for side, (role, parent) in enumerate(zip(("dam", "sire"), sides, strict=True)):
+        known = parent >= 0
+        parents[child[known], side] = parent[known]
+        if (differing := known & (parents[child, side] != parent)).any():
+            row = int(differing.argmax())
+            other = np.flatnonzero(known & (child == child[row]))[-1]
+            raise InputError(
+                f"{names[child[row]]!r} has {role} {names[parent[row]]!r} in {records.source.iloc[row]}, and "
+                f"{names[parent[other]]!r} in {records.source.iloc[other]}. Correct one of the two rows."
+            )
+    return Pedigree(names, parents, _generations(names, parents, " and ".join(records.source.unique())))
+
+
+def _generations(names: np.ndarray, parents: np.ndarray, source: str) -> np.ndarray:
+    generation, waiting = np.append(np.full(len(names), -1), 0), np.arange(len(names))
+    for number in range(MOST_GENERATIONS):
+        ready = (generation[parents[waiting]] >= 0).all(1)
+        if not ready.any():
+            break
+        generation[waiting[ready]], waiting = number, waiting[~ready]
+    else:
+        if len(waiting):
+            raise InputError(f"{source} has over {MOST_GENERATIONS} generations, which is hsinet's limit.")
+    if not len(waiting):
+        return generation[:-1]
+    line: dict[int, None] = {}
+    ancestor = int(waiting[0])
+    while ancestor not in line:
+        line[ancestor] = None
+        ancestor = int(parents[ancestor, generation[parents[ancestor]].argmin()])
+    loop = list(line)[list(line).index(ancestor) :]
+    through = f"ancestor, through {some(names[loop[1:]])}" if len(loop) > 1 else "parent"
+    raise InputError(
+        f"{source}: {names[ancestor]!r} is its own {through}. Correct that loop. If trees and parents are numbered "
+        "separately, give them names that differ, such as T1 and P1."
+    )

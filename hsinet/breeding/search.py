@@ -1,0 +1,168 @@
+"""The search for the variances that maximise a restricted likelihood, for a batch of trials at once.
+
+Variances are ratios to the residual's, which is profiled out. The first is the genetic one. The curvature is the
+average information of Gilmour, Thompson and Cullis (1995).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+# The search runs on log(1 + _KNEE · ratio): a variance can be exactly zero, and a huge one is a few steps away.
+_KNEE = 10.0
+CEILING = float(np.log(1e8))
+_MOST_STEPS = 200
+
+
+class Slopes(NamedTuple):
+    """A batch of likelihoods at given variance ratios, and their derivatives by those ratios."""
+
+    deviance: np.ndarray  # (batch,) −2 × the restricted log likelihood
+    gradient: np.ndarray  # (batch, terms)
+    curvature: np.ndarray  # (batch, terms, terms)
+    residual: np.ndarray  # (batch,) the residual variance
+    quadratic: np.ndarray  # (batch, terms) yᵀP ZKZᵀ Py / σ²e
+    freedom: np.ndarray  # (batch,) records less fixed effects
+
+    @classmethod
+    def of(
+        cls,
+        squares: np.ndarray,
+        freedom: np.ndarray,
+        log_det: np.ndarray,
+        trace: np.ndarray,
+        quadratic: np.ndarray,
+        information: np.ndarray,
+    ) -> "Slopes":
+        """From yᵀPy, log|V| + log|XᵀV⁻¹X|, and with Vₖ = ZKZᵀ: tr(PVₖ), yᵀPVₖPy and yᵀPVₖPVₗPy."""
+        freedom = np.maximum(freedom, 1)
+        residual = np.maximum(squares / freedom, 1e-20)  # values arrive with a variance of 1, or constant
+        quadratic = quadratic / residual[:, None]
+        curvature = information / residual[:, None, None]
+        curvature -= quadratic[:, :, None] * quadratic[:, None, :] / freedom[:, None, None]
+        deviance = freedom * (1 + np.log(2 * np.pi * residual)) + log_det
+        return cls(deviance, trace - quadratic, curvature, residual, quadratic, freedom)
+
+
+@dataclass(frozen=True)
+class Surface:
+    """The likelihoods of a batch of trials. The first coordinate of a *point* (batch, terms) alone fixes h²."""
+
+    slopes: Callable[[np.ndarray, np.ndarray], Slopes]  # of the trials with these numbers, at these ratios
+    trials: np.ndarray  # (batch,)
+    phenotypic: np.ndarray  # (terms − 1,) which terms after the first count in the phenotypic variance
+    at_once: int  # trials whose working arrays fit in a little memory
+    tolerance: float = 1e-7  # of a point
+
+    def __getitem__(self, chosen: slice | np.ndarray) -> "Surface":
+        return replace(self, trials=self.trials[chosen])
+
+    def ratios(self, point: np.ndarray) -> np.ndarray:
+        ratios = np.expm1(point) / _KNEE
+        ratios[:, 0] *= 1 + ratios[:, 1:] @ self.phenotypic
+        return ratios
+
+    def at(self, ratios: np.ndarray) -> Slopes:
+        chunks = [slice(start, start + self.at_once) for start in range(0, len(ratios), self.at_once)]
+        parts = [self.slopes(self.trials[chunk], ratios[chunk]) for chunk in chunks]
+        return parts[0] if len(parts) == 1 else Slopes(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def evaluate(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The deviance, its gradient and curvature by the point's coordinates, and σ²e."""
+        ratios = self.ratios(point)
+        found = self.at(ratios)
+        slope, rest = np.exp(point) / _KNEE, 1 + ratios[:, 1:] @ self.phenotypic
+        jacobian = slope[:, None, :] * np.eye(point.shape[1])
+        jacobian[:, 0, 0] *= rest
+        jacobian[:, 0, 1:] = slope[:, 1:] * self.phenotypic * (ratios[:, 0] / rest)[:, None]
+        gradient = (found.gradient[:, None] @ jacobian)[:, 0]
+        return found.deviance, gradient, jacobian.mT @ found.curvature @ jacobian, found.residual
+
+
+def genetic_share(coordinate: np.ndarray) -> np.ndarray:
+    """The genetic variance over the phenotypic at a point's first coordinate."""
+    return np.expm1(coordinate) / (np.expm1(coordinate) + _KNEE)
+
+
+def first_point(free: np.ndarray) -> np.ndarray:
+    """Where a search starts: small variances for the terms that are ``free`` (batch, terms)."""
+    return free * np.where(np.arange(free.shape[1]) == 0, 0.7, 0.3)
+
+
+def descend(surface: Surface, start: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Minimise the deviance over the coordinates that are ``free`` (batch, terms), by bounded Newton steps.
+
+    Gives the point, then what :meth:`Surface.evaluate` gives there. Each trial stops on its own.
+    """
+    point = start.copy()
+    deviance, gradient, curvature, residual = surface.evaluate(point)
+    damping = np.ones(len(point))
+    for _ in range(_MOST_STEPS):
+        step = _newton_step(point, gradient, curvature, free) * damping[:, None]
+        moving = np.flatnonzero(np.abs(step).max(1) > surface.tolerance)
+        if not len(moving):
+            break
+        trial = _stop_at_bounds(point[moving], step[moving])
+        found = surface[moving].evaluate(trial)
+        better = found[0] <= deviance[moving] + 1e-13 * np.abs(deviance[moving])
+        damping[moving] = np.where(better, 1, damping[moving] / 4)
+        moved = moving[better]
+        curvature[moved] = _with_secant(
+            found[2][better], trial[better] - point[moved], found[1][better] - gradient[moved]
+        )
+        point[moved], deviance[moved] = trial[better], found[0][better]
+        gradient[moved], residual[moved] = found[1][better], found[3][better]
+    return point, deviance, gradient, curvature, residual
+
+
+def variance_errors(surface: Surface, point: np.ndarray, free: np.ndarray) -> np.ndarray:
+    """Standard errors (batch, terms + 1) of the variances, the residual's last, over the residual variance.
+
+    They come from the average information. A variance at zero has none, and the others' take it as known.
+    """
+    ratios = surface.ratios(point)
+    found, inside, identity = surface.at(ratios), free & (point > 0), np.eye(point.shape[1])
+    both = inside[:, :, None] & inside[:, None, :]
+    scale = np.sqrt(np.where(inside, np.einsum("nii->ni", found.curvature), 1).clip(1e-300))
+    scale = scale[:, :, None] * scale[:, None, :]
+    covariance = 2 * both * np.linalg.pinv(np.where(both, found.curvature / scale, identity), hermitian=True)
+    # σ²e follows the ratios along the profile, and has an independent error of its own.
+    relative = np.column_stack([ratios, np.ones(len(ratios))])
+    drift = found.quadratic / found.freedom[:, None]
+    jacobian = np.eye(len(identity) + 1, len(identity)) - relative[:, :, None] * drift[:, None, :]
+    squared = ((jacobian @ (covariance / scale)) * jacobian).sum(2) + 2 * relative**2 / found.freedom[:, None]
+    return np.where(np.column_stack([inside, free[:, 0]]), np.sqrt(squared.clip(0)), np.nan)
+
+
+def _newton_step(
+    point: np.ndarray, gradient: np.ndarray, curvature: np.ndarray, free: np.ndarray
+) -> np.ndarray:
+    free = free & ~((point <= 0) & (gradient >= 0)) & ~((point >= CEILING) & (gradient <= 0))
+    slope = gradient * free
+    # The damping keeps a step under about 3 where the likelihood is flat, and vanishes at the optimum.
+    diagonal = np.maximum(np.einsum("nii->ni", curvature), 0) * (1 + 1e-9) + np.abs(slope).sum(1)[:, None] / 6
+    root = np.sqrt(diagonal + 1e-12)
+    scaled = np.clip(curvature / root[:, :, None] / root[:, None, :], -1 + 1e-9, 1 - 1e-9)
+    scaled *= free[:, :, None] & free[:, None, :]
+    np.einsum("nii->ni", scaled)[:] = 1
+    return -np.linalg.solve(scaled, (slope / root)[..., None])[..., 0] / root
+
+
+def _stop_at_bounds(point: np.ndarray, step: np.ndarray) -> np.ndarray:
+    """Go along ``step`` until a variance that was positive is exactly zero."""
+    crossing = (point > 0) & (point + step < 0)
+    room = np.divide(point, -step, out=np.ones_like(point), where=crossing)
+    reach = room.min(1, keepdims=True)
+    return np.where(crossing & (room == reach), 0, np.clip(point + reach * step, 0, CEILING))
+
+
+def _with_secant(curvature: np.ndarray, step: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """A BFGS update. Average information alone converges slowly in small trials."""
+    along = (curvature @ step[..., None])[..., 0]
+    expected, seen = (along * step).sum(1), (change * step).sum(1)
+    usable = (expected > 0) & (seen > 0) & (np.abs(step).max(1) < 0.5)
+    gained = change[:, :, None] * change[:, None, :] / np.where(usable, seen, np.inf)[:, None, None]
+    lost = along[:, :, None] * along[:, None, :] / np.where(usable, expected, np.inf)[:, None, None]
+    return curvature + gained - lost
