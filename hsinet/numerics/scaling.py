@@ -56,16 +56,16 @@ def centre_targets(y: Tensor, train: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Centre each target on each member's training rows. No other row's value enters the arithmetic.
 
     Args:
-        y: (rows, targets), NaN where missing.
+        y: (rows, targets) or (members, rows, targets), NaN where missing.
         train: (members, rows) bool.
 
     Returns:
         Deviations (members, targets, rows), zero where a row is held out or missing; then the means and the
         variances (n - 1), each (members, targets).
     """
-    known = train[:, None] & ~y.T.isnan()
+    known = train[:, None] & ~y.mT.isnan()
     count = known.sum(-1)
-    values = torch.where(known, y.T, 0)
+    values = torch.where(known, y.mT, 0)
     mean = values.sum(-1) / count.clamp(min=1)
     deviations = (values - mean[..., None]) * known
     variance = deviations.square().sum(-1) / (count - 1).clamp(min=1)

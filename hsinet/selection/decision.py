@@ -35,7 +35,7 @@ def final_model(
     ``columns`` name the families and blocks. ``kept`` numbers the auxiliary columns to use.
     """
     features = np.hstack([refit.features, trial.auxiliary[trial.scanned][:, kept]])
-    stack = Stack.fit(features, refit.lab, method)
+    stack = Stack.fit_all([features], [refit.lab], method)[0] if kept else refit.stack
     rows = refit.lab.training[trial.design.family] & trial.scanned
     check = InputCheck.fit(
         trial.bands, np.arange(len(trial.bands)), trial.spectra[rows], trial.design.family[rows]

@@ -1,5 +1,6 @@
 """Family-rank cross-fitted multi-task regression (FRCF-MTR), from the base learners' predictions onwards."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,7 +9,7 @@ from hsinet.breeding.cells import Design
 from hsinet.errors import number, whole
 from hsinet.evaluation.splits import deal
 from hsinet.selection.family_scale import Calibration, LabValues, fit_line, means_and_contrasts, shrinkage
-from hsinet.selection.head import HeadSearch, MultiTaskHead, fit_head
+from hsinet.selection.head import HeadSearch, MultiTaskHead, fit_heads
 
 _WEIGHT_STEP = 0.125
 
@@ -85,31 +86,53 @@ class Stack:
     usual_shrinkage: np.ndarray  # (traits,) of the training families' BLUPs
 
     @classmethod
-    def fit(cls, features: np.ndarray, lesson: LabValues, method: Method) -> "Stack":
-        """``features`` must be cross-fitted for the training families."""
-        design, traits = lesson.design, len(lesson.mean)
-        families = np.arange(design.families)
-        folds = np.stack(
-            [
-                deal(families, method.inner_folds, lesson.seed + 2 + each, rows=lesson.training)
-                for each in range(1 + method.gate.partitions)
-            ]
-        )
-        blocks = np.unique(design.block[lesson.training[design.family]])
-        after_head = None
+    def fit_all(
+        cls, features: Sequence[np.ndarray], labs: Sequence[LabValues], method: Method
+    ) -> list["Stack"]:
+        """One for each outer fold. Its ``features`` must be cross-fitted for its training families."""
+        design = labs[0].design
+        families, partitions = np.arange(design.families), range(1 + method.gate.partitions)
+        folds = [
+            np.stack(
+                [
+                    deal(families, method.inner_folds, lab.seed + 2 + at, rows=lab.training)
+                    for at in partitions
+                ]
+            )
+            for lab in labs
+        ]
+        blocks = [np.unique(design.block[lab.training[design.family]]) for lab in labs]
         if method.on_trees:
-            head, held_out = fit_head(features, lesson.values, folds[:, design.family], method.search)
-            after_head = Calibration.fit(head(features), lesson, as_blup=True, calibrated=True)
-            held_out = np.stack([after_head(each, design) for each in held_out])
+            by_tree = [by_family[:, design.family] for by_family in folds]
+            heads = fit_heads(features, [lab.values for lab in labs], by_tree, method.search)
         else:
-            by_family = means_and_contrasts(features, design, blocks, same_blocks=True)
-            head, held_out = fit_head(by_family, lesson.targets, folds, method.search)
+            means = [
+                means_and_contrasts(trees, design, used, same_blocks=True)
+                for trees, used in zip(features, blocks, strict=True)
+            ]
+            heads = fit_heads(means, [lab.targets for lab in labs], folds, method.search)
+        return [cls._gated(method, *fold) for fold in zip(features, labs, folds, blocks, heads, strict=True)]
 
-        anchor = Calibration.fit(features[:, :traits], lesson, method.on_trees)
+    @classmethod
+    def _gated(
+        cls,
+        method: Method,
+        features: np.ndarray,
+        lab: LabValues,
+        folds: np.ndarray,
+        blocks: np.ndarray,
+        fitted: tuple[MultiTaskHead, np.ndarray],
+    ) -> "Stack":
+        """Bring a fitted head to the families' scale, and weigh it against the anchor."""
+        (head, held_out), design, traits, after_head = fitted, lab.design, len(lab.mean), None
+        if method.on_trees:
+            after_head = Calibration.fit(head(features), lab, as_blup=True, calibrated=True)
+            held_out = np.stack([after_head(partition, design) for partition in held_out])
+        anchor = Calibration.fit(features[:, :traits], lab, method.on_trees)
         means = replace(anchor, slope=np.ones(traits))(features[:, :traits], design)
-        gate = method.gate.decide(_held_out_lines(means, lesson.targets, folds[1:]), held_out, lesson.targets)
-        known = ~np.isnan(lesson.targets)
-        usual = (shrinkage(design, lesson.ratios, anchor.share) * known).sum(0) / known.sum(0).clip(1)
+        gate = method.gate.decide(_held_out_lines(means, lab.targets, folds[1:]), held_out, lab.targets)
+        known = ~np.isnan(lab.targets)
+        usual = (shrinkage(design, lab.ratios, anchor.share) * known).sum(0) / known.sum(0).clip(1)
         return cls(anchor, head, after_head, blocks, gate, usual)
 
     def __call__(self, features: np.ndarray, design: Design, same_blocks: bool = True) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 import torch
@@ -11,7 +11,9 @@ from torch import Tensor
 from hsinet.errors import InputError, number, whole
 from hsinet.nn.pairs import PARTNERS, Pairs
 from hsinet.nn.rank_head import RankLoss, solve
+from hsinet.numerics.masks import even_slices, padded_rows
 from hsinet.numerics.scaling import centre_targets, inverse_sd
+from hsinet.numerics.threads import side_by_side
 
 _PAIRS = 8192  # about this many pairs of each trait judge a setting
 _SCREENING_STEPS = 10  # of descent, where there is no closed form; the chosen head is fitted in full
@@ -54,63 +56,90 @@ class MultiTaskHead:
         return np.nan_to_num(features - self.centre) @ self.coefficients + self.intercept
 
 
-def fit_head(
-    features: np.ndarray, y: np.ndarray, folds: np.ndarray, search: HeadSearch
-) -> tuple[MultiTaskHead, np.ndarray]:
-    """Choose a setting on the first partition, and predict the other partitions' held-out rows with it.
+def fit_heads(
+    features: Sequence[np.ndarray], y: Sequence[np.ndarray], folds: Sequence[np.ndarray], search: HeadSearch
+) -> list[tuple[MultiTaskHead, np.ndarray]]:
+    """A head for each outer fold. It chooses its setting on the first partition, and predicts the others with it.
+
+    The heads share calls and nothing else.
 
     Args:
-        features: (rows, features).
-        y: (rows, traits), NaN where missing and in every row that is not for training.
-        folds: (partitions, rows) inner folds.
+        features: For each, (rows, features).
+        y: For each, (rows, traits): NaN where missing and in every row that is not for training.
+        folds: For each, (partitions, rows) inner folds.
 
     Returns:
-        The head fitted to all training rows, and held-out predictions (partitions − 1, rows, traits).
+        Each head fitted to all its training rows, and held-out predictions (partitions − 1, rows, traits).
     """
-    taught = torch.from_numpy(~np.isnan(y).all(1))
-    (x, centre, spread), (z, level, unit) = (_standardised(each, taught) for each in (features, y))
-    x, partitions = x.nan_to_num(), torch.from_numpy(folds)
-    own_x, own_z, grid = x[taught], z[taught], search.grid(y.shape[1])
+    grid, alike = search.grid(y[0].shape[1]), dict[int, list[int]]()
+    for place, values in enumerate(y):
+        training_rows = int((~np.isnan(values).all(1)).sum())
+        alike.setdefault(min(PARTNERS, 1 + _PAIRS // training_rows), []).append(place)
+    most = max(1, _FLOATS_AT_ONCE // (2 * len(grid) * y[0].size * PARTNERS))
+    jobs = [(partners, some[run]) for partners, some in alike.items() for run in even_slices(len(some), most)]
 
-    def fits(fold: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
-        """One member for each fold of the partition, which it leaves out."""
-        left_out = fold[taught] == torch.arange(int(fold.max()) + 1)[:, None]
-        targets = torch.where(left_out[..., None], torch.nan, own_z)
-        alpha, eta, rank = settings.T[..., None]
-        return solve(
-            own_x.expand(len(left_out), -1, -1),
-            targets,
-            alpha[..., None],
-            eta,
-            rank,
-            search.loss,
-            _SCREENING_STEPS,
+    def fit(job: tuple[int, list[int]]) -> list[tuple[int, tuple[MultiTaskHead, np.ndarray]]]:
+        partners, numbers = job
+        batch = (torch.from_numpy(np.stack([given[at] for at in numbers])) for given in (features, y, folds))
+        return list(zip(numbers, _Heads(search, *batch).fit(grid, partners), strict=True))
+
+    fitted = dict(chain.from_iterable(side_by_side(fit, jobs, grid.device)))
+    return [fitted[place] for place in range(len(y))]
+
+
+class _Heads:
+    """A batch of heads. Every tensor leads with the heads, after the settings if it has any."""
+
+    def __init__(self, search: HeadSearch, features: Tensor, y: Tensor, folds: Tensor) -> None:
+        training = ~y.isnan().all(2)
+        x, self.centre, self.spread = _standardised(features, training)
+        z, self.level, self.unit = _standardised(y, training)
+        self.x, self.search = x.nan_to_num(), search
+        # (heads, partitions, folds, rows)
+        self.held = folds[:, :, None] == torch.arange(int(folds.max()) + 1, device=folds.device)[:, None]
+        rows, real = padded_rows(training)
+        head = torch.arange(len(rows), device=rows.device)[:, None]
+        self.train_x, self.train_z = (
+            self.x[head, rows],
+            z[head, rows].masked_fill(~real[..., None], torch.nan),
         )
+        self.train_held = self.held.take_along_dim(rows[:, None, None], -1)
 
-    def held_out(rows: Tensor, fold: Tensor, weight: Tensor, intercept: Tensor) -> Tensor:
-        predicted = rows.new_zeros(len(weight), len(rows), y.shape[1])
-        for each in range(weight.shape[1]):
-            predicted[:, fold == each] = rows[fold == each] @ weight[:, each] + intercept[:, each]
-        return predicted
+    def fit(self, grid: Tensor, partners: int) -> list[tuple[MultiTaskHead, np.ndarray]]:
+        pairs, scores = Pairs(self.train_z, partners), []
+        for settings in grid.split(max(1, _FLOATS_AT_ONCE // (self.train_z.numel() * PARTNERS))):
+            fits = self._fold_fits(slice(0, 1), settings[:, None].expand(-1, len(self.x), -1))
+            predicted = _held_out(self.train_x, self.train_held[:, :1], *fits)[:, :, 0]
+            rmse = (pairs.errors(predicted).square().sum(2) / pairs.count.clamp(min=1)).sqrt()
+            scores.append((rmse + self.search.rank_weight * pairs.discordance(predicted)).mean(2))
+        best = grid[torch.cat(scores).round(decimals=10).argmin(0)]
 
-    pairs = Pairs(own_z[None], min(PARTNERS, 1 + _PAIRS // len(own_z)))
-    scores = []
-    for settings in grid.split(max(1, _FLOATS_AT_ONCE // (own_z.numel() * PARTNERS))):
-        predicted = held_out(own_x, partitions[0, taught], *fits(partitions[0], settings))[:, None]
-        rmse = (pairs.errors(predicted).square().sum(2) / pairs.count.clamp(min=1)).sqrt()
-        scores.append((rmse + search.rank_weight * pairs.discordance(predicted)).mean((1, 2)))
-    best = grid[torch.cat(scores).round(decimals=10).argmin()][None]
+        others = _held_out(self.x, self.held[:, 1:], *self._fold_fits(slice(1, None), best[None]))[0]
+        others = others * self.unit[:, None, None] + self.level[:, None, None]
+        alpha, eta, rank = best[None].unbind(-1)
+        weight, intercept = solve(self.train_x, self.train_z, alpha[..., None], eta, rank, self.search.loss)
+        coefficients = inverse_sd(self.spread.square())[..., None] * weight[0] * self.unit[:, None]
+        fields = self.centre, coefficients, intercept[0, :, 0] * self.unit + self.level, best
+        heads = [MultiTaskHead(*head) for head in zip(*(field.numpy() for field in fields), strict=True)]
+        return list(zip(heads, others.numpy(), strict=True))
 
-    others = [held_out(x, fold, *fits(fold, best))[0] * unit + level for fold in partitions[1:]]
-    alpha, eta, rank = best.T[..., None]
-    weight, intercept = solve(own_x[None], own_z[None], alpha[..., None], eta, rank, search.loss)
-    coefficients = inverse_sd(spread.square())[:, None] * weight[0, 0] * unit
-    parts = centre, coefficients, intercept[0, 0, 0] * unit + level, best[0]
-    return MultiTaskHead(*(each.numpy() for each in parts)), torch.stack(others).numpy()
+    def _fold_fits(self, partitions: slice, settings: Tensor) -> tuple[Tensor, Tensor]:
+        """For ``settings`` (settings, heads, 3): a member for each fold of these partitions, which it leaves out."""
+        held = self.train_held[:, partitions].flatten(1, 2)
+        x = self.train_x[:, None].expand(-1, held.shape[1], -1, -1).flatten(0, 1)
+        z = torch.where(held[..., None], torch.nan, self.train_z[:, None]).flatten(0, 1)
+        alpha, eta, rank = settings[:, :, None].expand(-1, -1, held.shape[1], -1).flatten(1, 2).unbind(-1)
+        return solve(x, z, alpha[..., None], eta, rank, self.search.loss, _SCREENING_STEPS)
 
 
-def _standardised(values: np.ndarray, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The columns scaled by the mean and standard deviation of ``rows``, then those two."""
-    columns = torch.tensor(values)
-    _, (mean,), (variance,) = centre_targets(columns, rows[None])
-    return (columns - mean) * inverse_sd(variance), mean, variance.sqrt()
+def _held_out(x: Tensor, held: Tensor, weight: Tensor, intercept: Tensor) -> Tensor:
+    """(settings, heads, partitions, rows, traits): each row of ``x`` by the member that left it out, if any."""
+    lines = torch.cat([weight, intercept], -2).unflatten(1, held.shape[:3])
+    by_fold = torch.nn.functional.pad(x, (0, 1), value=1)[:, None, None] * held[..., None]
+    return torch.einsum("hpkrf,shpkft->shprt", by_fold, lines)
+
+
+def _standardised(values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """(heads, rows, columns) scaled by the mean and standard deviation of each head's ``rows``, then those two."""
+    _, mean, variance = centre_targets(values, rows)
+    return (values - mean[:, None]) * inverse_sd(variance)[:, None], mean, variance.sqrt()

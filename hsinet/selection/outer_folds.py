@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -42,7 +42,17 @@ class Refit:
 
     library: list[list[FittedJob]]
     features: np.ndarray
+    stack: Stack  # without auxiliary columns
     lab: LabValues
+
+
+class _FoldFit(NamedTuple):
+    """What one outer fold learnt."""
+
+    lab: LabValues
+    base: dict[BaseLearner, np.ndarray]  # predictions (trees, traits)
+    jobs: dict[BaseLearner, list[FittedJob]]  # of the last fold that was fitted with it
+    stacks: dict[str, tuple[np.ndarray, Stack]]  # each FRCF-MTR, after its features
 
 
 def run_folds(
@@ -67,17 +77,14 @@ def run_folds(
 
     final = refit(list(members))
     labs = (_lab_values(trial, design, samples.y, reference, member, method) for member in (*members, final))
-    fits = _cross_fits(library, samples, labs, len(members) + 1, dispatcher)
-    for member, (lab, base, _) in zip(members, fits, strict=False):
-        features, held = np.hstack([base[learner] for learner in library.stacked]), ~member.train
-        stack = Stack.fit(features, lab, method)
-        predicted = {FRCF: stack(features, design)}
+    added = {name: trial.auxiliary[scanned][:, columns] for name, columns in {FRCF: [], **auxiliary}.items()}
+    fits = _fold_fits(library, samples, labs, len(members) + 1, added, method, dispatcher)
+    for member, (lab, base, _, stacks) in zip(members, fits, strict=False):
+        (features, stack), held = stacks[FRCF], ~member.train
+        predicted = {name: fitted(columns, design) for name, (columns, fitted) in stacks.items()}
         for name, learner in library.comparators.items():
             trees = base[learner]
             predicted[name] = Calibration.fit(trees, lab, method.on_trees)(trees, design)
-        for name, columns in auxiliary.items():
-            wider = np.hstack([features, trial.auxiliary[scanned][:, columns]])
-            predicted[name] = Stack.fit(wider, lab, method)(wider, design)
         for name, blups in predicted.items():
             held_out[name][member.repeat, held] = blups[held]
         folds.baseline[member.repeat, held] = lab.mean
@@ -92,12 +99,8 @@ def run_folds(
         _record(folds, trial, member, lab, stack)
 
     folds.by_block /= np.where(times > 0, times, np.nan)
-    [(lab, base, fitted)] = fits
-    return folds, Refit(
-        [fitted[learner] for learner in library.stacked],
-        np.hstack([base[learner] for learner in library.stacked]),
-        lab,
-    )
+    [last] = fits
+    return folds, Refit([last.jobs[learner] for learner in library.stacked], *last.stacks[FRCF], last.lab)
 
 
 def _lab_values(
@@ -117,10 +120,16 @@ def _lab_values(
     )
 
 
-def _cross_fits(
-    library: Library, samples: Samples, labs: Iterator[LabValues], count: int, dispatcher: Dispatcher
-) -> Iterator[tuple[LabValues, dict[BaseLearner, np.ndarray], dict[BaseLearner, list[FittedJob]]]]:
-    """Each fold's lab values with the base learners' predictions. As many folds are fitted at once as is safe."""
+def _fold_fits(
+    library: Library,
+    samples: Samples,
+    labs: Iterator[LabValues],
+    count: int,
+    added: Mapping[str, np.ndarray],
+    method: Method,
+    dispatcher: Dispatcher,
+) -> Iterator[_FoldFit]:
+    """As many folds are fitted at once as is safe. ``added`` has the further features of each FRCF-MTR."""
     learners = dict.fromkeys([*library.stacked, *library.comparators.values()])
     size = max(1, _FLOATS_AT_ONCE // (samples.y.size * (samples.inner_fold_count + 1)))
     with progress("Validating on held-out families", count * (len(learners) + 1)) as advance:
@@ -129,8 +138,15 @@ def _cross_fits(
             for learner in learners:
                 predicted[learner], fitted[learner] = cross_fit(learner, samples, batch, dispatcher)
                 advance(len(batch))
-            for position, lab in enumerate(batch):
-                yield lab, {learner: predicted[learner][position] for learner in learners}, fitted
+            base = [{learner: predicted[learner][at] for learner in learners} for at in range(len(batch))]
+            stacks = {}
+            for name, columns in added.items():
+                features = [
+                    np.hstack([*(fold[learner] for learner in library.stacked), columns]) for fold in base
+                ]
+                stacks[name] = list(zip(features, Stack.fit_all(features, batch, method), strict=True))
+            for at, lab in enumerate(batch):
+                yield _FoldFit(lab, base[at], fitted, {name: folds[at] for name, folds in stacks.items()})
                 advance(1)
 
 

@@ -11,7 +11,7 @@ from hsinet.breeding.reml import fit_reml
 from hsinet.selection.family_scale import Calibration, LabValues, fit_line, means_and_contrasts
 from hsinet.selection.family_spectra import FamilySpectra
 from hsinet.selection.frcf import Gate
-from hsinet.selection.head import HeadSearch, fit_head
+from hsinet.selection.head import HeadSearch, fit_heads
 
 
 def test_blocks_count_equally_and_a_missing_contrast_is_zero():
@@ -69,12 +69,31 @@ def test_the_head_is_ridge_on_standardised_features_and_holds_out_whole_folds():
     x, folds = rng.normal(3, 9, (40, 4)), np.tile(np.arange(40) % 4, (2, 1))
     y = x @ rng.normal(size=(4, 2)) + rng.normal(size=(40, 2))
     search = HeadSearch("squared", 0.5, [0.5, 1000], [0], [None], 0.35)
-    head, held_out = fit_head(x, y, folds, search)
+    [(head, held_out)] = fit_heads([x], [y], [folds], search)
     z = (x - x.mean(0)) / x.std(0, ddof=1)
     np.testing.assert_allclose(head(x), Ridge(0.5).fit(z, y).predict(z))
     np.testing.assert_allclose(
         held_out[0, ::4], Ridge(0.5).fit(z[folds[0] > 0], y[folds[0] > 0]).predict(z[::4])
     )
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+def test_a_head_ends_as_it_would_alone_and_takes_no_bit_from_the_others(loss):
+    rng = np.random.default_rng(1)
+    x, folds = rng.normal(size=(3, 40, 4)), np.tile(np.arange(40) % 4, (3, 2, 1))
+    y = x @ rng.normal(size=(4, 3)) + rng.normal(size=(3, 40, 3))
+    y[0, 30:], y[1, :4], y[2, ::7, 1] = np.nan, np.nan, np.nan
+    search = HeadSearch(loss, 0.5, [0.5, 30], [0, 0.5], [1, None], 0.35)
+    together = fit_heads(x, y, folds, search)
+    for at, (head, held_out) in enumerate(together):
+        [(alone, expected)] = fit_heads(x[at, None], y[at, None], folds[at, None], search)
+        np.testing.assert_allclose(head(x[at]), alone(x[at]), atol=1e-9)
+        np.testing.assert_allclose(held_out, expected, atol=1e-9)
+    y[1:] = y[1:] * 0 + x[1:, :, :1] + rng.normal(0, 2, (2, 40, 3))
+    changed = fit_heads(x, y, folds, search)
+    assert changed[1][0].setting[2] != together[1][0].setting[2]
+    np.testing.assert_array_equal(changed[0][0](x[0]), together[0][0](x[0]))
+    np.testing.assert_array_equal(changed[0][1], together[0][1])
 
 
 def test_the_family_spectrum_learner_matches_scikit_learn():
