@@ -22,8 +22,10 @@ from hsinet.formats.tables.table_input import TableInput
 from hsinet.formats.tables.write import check_suffix
 from hsinet.models.inference.predictor import Predictor
 from hsinet.report.plot import Plot
+from hsinet.training.settings import device_of
 
 _MOST_PICTURES = 6
+_ACCELERATOR = "trainer.accelerator="
 _TEXT_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".gz", ".bz2", ".xz", ".zip"}
 _TABLE_SUFFIXES = _TEXT_SUFFIXES | {".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".pq"}
 
@@ -76,7 +78,8 @@ def predict(
         level: The share of new groups' rows that the intervals are to cover; by default 0.9.
         id, join, sheet, where, encoding: As for ``train``.
         group, block: For a ``select`` run, the columns that hold them, if not named as in training.
-        white, dark, mask, centroids, overrides: For scans, as for ``extract``.
+        white, dark, mask, centroids: For scans, as for ``extract``.
+        overrides: Likewise; and for any input, ``trainer.accelerator=gpu`` to compute on a GPU.
         overwrite: Replace a file at ``out`` even if it is not exactly what ``predict`` wrote there.
         config_dir: The configs of your own model or ROI.
 
@@ -92,6 +95,7 @@ def predict(
     if not sources:
         raise InputError("Name at least one table or scan to predict from.")
     model = load(run, config_dir) if isinstance(run, str | Path) else getattr(run, "model", run)
+    model, overrides = _placed(model, overrides)
     given = TableInput(None, id, join, sheet, where, encoding)
     flags = ScanFlags(white, dark, mask, centroids, overrides, config_dir)
     tabular = [_is_table(source) for source in sources]
@@ -126,6 +130,19 @@ def predict(
             write_table(result.predictions, draft)
         result.files.append(output.path)
     return result
+
+
+def _placed(model: Any, overrides: Sequence[str] | None) -> tuple[Any, Sequence[str] | None]:
+    """The model on the device that the overrides name, if they do; and the other overrides."""
+    wanted = [setting for setting in overrides or () if str(setting).startswith(_ACCELERATOR)]
+    if not overrides or not wanted:
+        return model, overrides
+    if not isinstance(model, Predictor):
+        raise InputError(
+            f"{wanted[-1]} has no effect: a run of select ranks families on the CPU. Leave it out."
+        )
+    others = [setting for setting in overrides if setting not in wanted]
+    return model.to(device_of(wanted[-1].removeprefix(_ACCELERATOR))), others
 
 
 def _is_table(source: Source) -> bool:

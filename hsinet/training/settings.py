@@ -11,6 +11,7 @@ from hsinet.errors import InputError, number, one_of, some, whole
 from hsinet.models.spec import ModelSpec
 from hsinet.training.callbacks import callback_nodes
 
+_ACCELERATORS = ("auto", "cpu", "gpu", "cuda")
 _HYPERPARAMETERS = ("model", "preprocess", "trainer", "callbacks", "split", "seed")
 
 
@@ -33,7 +34,7 @@ class TrainerSettings:
     gradient_clip_val: float | None = None
 
     def __post_init__(self) -> None:
-        one_of("trainer.accelerator", self.accelerator, ("auto", "cpu", "gpu", "cuda"))
+        one_of("trainer.accelerator", self.accelerator, _ACCELERATORS)
         one_of("trainer.precision", self.precision, ("32-true", "bf16-mixed"))
         one_of("trainer.cuda_graphs", self.cuda_graphs, (True, False))
         one_of("trainer.deterministic", self.deterministic, (None, True, False, "warn"))
@@ -52,11 +53,17 @@ class TrainerSettings:
 
     @property
     def device(self) -> torch.device:
-        """Where ``accelerator`` points on this machine. Apple's GPUs lack float64, so only CUDA counts."""
-        wanted = self.accelerator
-        if wanted in ("gpu", "cuda") and not torch.cuda.is_available():
-            raise InputError(f"trainer.accelerator={wanted}, but PyTorch finds no CUDA GPU. Use auto or cpu.")
-        return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
+        return device_of(self.accelerator)
+
+
+def device_of(accelerator: str) -> torch.device:
+    """Where ``trainer.accelerator`` points on this machine. Apple's GPUs lack float64, so only CUDA counts."""
+    one_of("trainer.accelerator", accelerator, _ACCELERATORS)
+    if accelerator in ("gpu", "cuda") and not torch.cuda.is_available():
+        raise InputError(
+            f"trainer.accelerator={accelerator}, but PyTorch finds no CUDA GPU. Use auto or cpu."
+        )
+    return torch.device("cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu")
 
 
 @dataclass(frozen=True)

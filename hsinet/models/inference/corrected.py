@@ -78,12 +78,12 @@ class Corrected(nn.Module):
         intercept = self._answers(linear[1]) + self.offset @ slopes
         matrix = sparse.coo_array(
             (
-                self.weights.ravel().numpy(),
-                (self.sources.ravel().numpy(), np.indices(self.sources.shape)[1].ravel()),
+                self.weights.ravel().cpu().numpy(),
+                (self.sources.ravel().cpu().numpy(), np.indices(self.sources.shape)[1].ravel()),
             ),
             shape=(len(self.task.bands), len(self.offset)),
         )
-        return torch.from_numpy(matrix.tocsr() @ slopes.numpy()), intercept
+        return slopes.new_tensor(matrix.tocsr() @ slopes.cpu().numpy()), intercept
 
     def _spectra(self, x: Tensor) -> Tensor:
         corrected = self.offset.to(x.dtype)

@@ -1,12 +1,14 @@
 """A fitted model as its user meets it: spectra in; values with intervals, or classes, out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy import sparse
 
 from hsinet.errors import InputError, number, some
@@ -92,6 +94,12 @@ class Predictor:
                     "Name one of those, or train a model for it."
                 )
         return list(dict.fromkeys(spelling.get(name) or spelling[header_key(name)] for name in names))
+
+    def to(self, device: torch.device | str) -> "Predictor":
+        """A copy that computes on ``device``, such as ``"cuda"``. Its inputs and results stay on the CPU."""
+        return replace(
+            self, parts=[replace(part, model=deepcopy(part.model).to(device)) for part in self.parts]
+        )
 
     def predict(self, table: Table | pd.DataFrame | Path | str, level: float = 0.9) -> pd.DataFrame:
         """A row per row: ``id``, each target with its interval or probabilities, ``outside`` and ``distance``.
