@@ -88,7 +88,9 @@ class Pairs:
 
     def discordance(self, predicted: Tensor) -> Tensor:
         """The share of untied pairs in the wrong order (..., members, targets); a predicted tie counts half."""
-        return self._mean((1 - self._margins(predicted).sign()) / 2)
+        sign, weight = self._layout
+        agreement = _differences(predicted, self._ahead).sign_().mul_(sign * weight).sum(-3).sum(-2)
+        return (weight.sum((1, 2)) - agreement) / 2
 
     def crowding(self) -> Tensor:
         """The largest share of the untied pairs that one row is in (members, targets)."""

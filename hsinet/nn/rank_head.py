@@ -120,21 +120,26 @@ def solve(
         weight[..., targets] = basis.to_features(along)
         intercept[..., targets] = basis.mean(values) + (shared.centre - basis.centre) @ weight[..., targets]
 
-    cut = bool((rank < y.shape[2]).any())
-    if cut or logistic:
+    # Each member goes by its own settings and stops by itself, so that none changes a bit of another's fit.
+    cut, descends = rank < y.shape[2], (eta > 0) & (loss.form == "logistic")
+    if (cut | descends).any():
+        uneven = (pairs.known != pairs.known.any(2, keepdim=True)).flatten(1).any(1)
+        moving = (descends | cut & uneven)[..., None, None]
         alpha, curvature = alpha[..., None, :], stiffness.amax(-1)[..., None, None]
         metric = curvature * shared.spectrum + alpha
         along = _cut(shared.from_features(weight), metric, rank)
-        for _ in range(steps if logistic or len(patterns) > 1 else 0):
+        for _ in range(steps):
+            if not moving.any():
+                break
             with torch.enable_grad():
                 predicted = (_times(shared.scores, along) + intercept).requires_grad_()
                 (slope,) = torch.autograd.grad(loss(predicted, pairs, eta).sum() / 2, predicted)
-            before, shift = along, shared.mean(slope) / curvature
+            before, shift = along, shared.mean(slope) / curvature * moving
             along = _cut(along - (_times(shared.scores.mT, slope) + alpha * along) / metric, metric, rank)
-            intercept = intercept - shift
-            if max(((along - before) * metric.sqrt()).abs().max(), shift.abs().max()) < _TOLERANCE:
-                break
-        weight = shared.to_features(along)
+            along, intercept = torch.where(moving, along, before), intercept - shift
+            change = torch.cat([(along - before) * metric.sqrt(), shift], -2)
+            moving = moving & (change.abs().amax((-2, -1), keepdim=True) >= _TOLERANCE)
+        weight = torch.where((cut | descends)[..., None, None], shared.to_features(along), weight)
     return weight, intercept - shared.centre @ weight
 
 
@@ -189,4 +194,4 @@ def _cut(along: Tensor, metric: Tensor, rank: Tensor) -> Tensor:
         return along
     directions = torch.linalg.eigh(along.mT @ (metric * along))[1]
     kept = directions * (torch.arange(targets, 0, -1, device=along.device) <= rank[..., None, None])
-    return along @ (kept @ kept.mT)
+    return torch.where(rank[..., None, None] < targets, along @ (kept @ kept.mT), along)
