@@ -75,7 +75,7 @@ class Model(Steps):
     def __init__(self, preprocess: Preprocess | None = None) -> None:
         super().__init__()
         self.to("cpu")  # whatever the default device is: only a Trainer moves a model
-        self.automatic_optimization = False
+        self.automatic_optimization = self.iterative
         self.preprocess = Preprocess(**self.default_preprocess) if preprocess is None else preprocess
         self.members: Sequence[Member] = [Member(np.zeros(0, bool))]
 
@@ -92,6 +92,7 @@ class Model(Steps):
         """Say what the next ``Trainer.fit`` is to fit."""
         self.bind(samples.task)
         self.samples, self.members, self.in_engine, self.lone = samples, members, True, False
+        self.automatic_optimization = False
 
     def solve(self, pack: Pack) -> None:
         """Fit every member."""
@@ -200,12 +201,13 @@ class Model(Steps):
         if self.iterative:
             member = replace(member, seed=int(torch.randint(2**31, (), device="cpu")))
         self.samples, self.members = samples, [member]
-        self.automatic_optimization = self.iterative
         if not going_on:
-            variance = centre_targets((pack := self.make_pack()).y, pack.train)[2][0]
+            self.pack = pack = self.make_pack()
+            variance = centre_targets(pack.y, pack.train)[2][0]
             self.loss_units = tuple(torch.where(variance > 0, variance.sqrt(), 1).tolist())
             if self.iterative:
                 self.initialise(pack)
+                self.has_learnt = True  # a callback such as the learning-rate finder may train it at once
 
     def on_fit_start(self) -> None:
         self.pack = self.make_pack()

@@ -8,6 +8,7 @@ import yaml
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.tuner import Tuner
 from scipy.special import softmax
 from sklearn.cross_decomposition import PLSRegression
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
@@ -164,6 +165,19 @@ def test_a_logger_gets_hyperparameters_scores_and_learning_rates(kind, table, tm
     assert logged["val_r2"].notna().any()
     if kind is MLP:
         assert settings["lr"] == logged.filter(like="lr-").max().item() == 0.001
+
+
+def test_the_trainer_clips_and_accumulates_a_networks_gradients(table, tmp_path):
+    model, data = MLP(optimizer="sgd", lr=1.0), lignin(table, batch_size=40)
+    fitter = fitted(model, data, tmp_path, max_epochs=1, gradient_clip_val=0.01, accumulate_grad_batches=2)
+    assert (len(data.train_dataloader()), fitter.global_step) == (2, 1)
+    head = torch.cat([model.weights.head_weight.flatten(), model.weights.head_bias.flatten()])
+    assert head.norm().item() == pytest.approx(0.01, rel=1e-3)  # it starts at zero
+
+
+def test_the_learning_rate_finder_runs(table, tmp_path):
+    finder = Tuner(trainer(tmp_path)).lr_find(MLP(), lignin(table), num_training=6, update_attr=False)
+    assert np.isfinite(finder.results["loss"]).all()
 
 
 def test_a_checkpoint_rebuilds_preprocessing_and_head(table, tmp_path):

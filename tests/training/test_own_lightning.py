@@ -136,6 +136,11 @@ def test_what_cannot_work_is_refused(words, target, message, trial_table, mine):
         run(hsinet.train, table, mine, f"model=net {words}", target)
 
 
+def test_a_sweep_of_a_replaced_setting_is_refused(trial_table, mine):
+    with pytest.raises(InputError, match=r"model\.lr has no effect on Net"):
+        run(hsinet.sweep, trial_table, mine, "model=net model.lr=0.001,0.01")
+
+
 @pytest.mark.filterwarnings("ignore:::lightning")
 def test_a_users_trainer_does_not_replace_its_steps_either(trial_table, mine):
     from my_lit import Level
