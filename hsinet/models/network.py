@@ -11,7 +11,14 @@ from torch.nn.utils import clip_grad_value_
 from hsinet.errors import InputError, whole
 from hsinet.models.base import Pack
 from hsinet.models.network_layers import NetworkLayers
-from hsinet.models.network_pack import PackTraining, class_weights, curves, weighted_targets
+from hsinet.models.network_pack import (
+    STEP_SECONDS,
+    PackTraining,
+    class_weights,
+    curves,
+    train_for,
+    weighted_targets,
+)
 from hsinet.nn import graphs
 from hsinet.nn.batches import shares
 from hsinet.nn.draws import LIMIT
@@ -24,14 +31,11 @@ from hsinet.numerics.masks import padded_rows
 class Network(NetworkLayers):
     """The base of all neural networks. A subclass gives :meth:`make_body`.
 
-    A user's Trainer drives it batch by batch, as one model. hsinet's engine drives a whole pack, an epoch in each
-    step. Its settings are those of :class:`~hsinet.models.network_layers.NetworkLayers`.
+    A user's Trainer drives it batch by batch, as one model. hsinet's engine drives a whole pack, by whole epochs.
+    Its settings are those of :class:`~hsinet.models.network_layers.NetworkLayers`.
     """
 
-    #: What the engine sets from ``trainer``, and whether its callbacks must see every epoch as it ends.
-    cuda_graphs = True
-    gradient_clip_val: float | None = None
-    watched = False
+    watched = True  # unless the engine knows that no callback needs each epoch
 
     def capturable(self) -> bool:
         """False if it is known beforehand that a replayed epoch would go wrong."""
@@ -70,11 +74,10 @@ class Network(NetworkLayers):
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor | None:
         if self.lone:
             return self._batch_loss(*self.unpacked(batch))
-        self.pack_training.start_epoch()
-        self.pack_training.catch_up()
+        self.trainer.should_stop |= train_for(0 if self.watched else STEP_SECONDS, [self.pack_training])
+        self.epochs_done = self.pack_training.epochs_done
         if self.watched:
             self.pack_training.collect()
-        self.trainer.should_stop |= not self.pack_training.running
         return None
 
     def _batch_loss(self, x: Tensor, y: Tensor) -> Tensor:

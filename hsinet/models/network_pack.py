@@ -1,6 +1,7 @@
 """A network's members made ready for training: their standardised data, their plans, and the loops that run them."""
 
 import math
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +18,10 @@ from hsinet.nn.loop import History, LoopSettings, TrainingLoop
 from hsinet.nn.updates import Recipe
 from hsinet.numerics.masks import even_slices
 from hsinet.numerics.scaling import inverse_sd
+
+STEP_SECONDS = (
+    0.1  # a Trainer's step costs as much as a small epoch, so unless it is watched it holds several
+)
 
 
 class PackTraining:
@@ -47,15 +52,11 @@ class PackTraining:
 
     @property
     def running(self) -> list[TrainingLoop]:
-        return [loop for loop in self.loops if loop.active]
+        return [loop for loop in self.loops if loop.active and loop.done < loop.settings.epochs]
 
-    def start_epoch(self) -> None:
-        for loop in self.running:
-            loop.run_epoch()
-
-    def catch_up(self) -> None:
-        for loop in self.running:
-            loop.catch_up()
+    @property
+    def epochs_done(self) -> int:
+        return max(loop.done for loop in self.loops)
 
     def collect(self) -> None:
         """Give the model what has been learnt so far."""
@@ -70,6 +71,22 @@ class PackTraining:
         if any(loop.settings.cuda_graphs for loop in self.loops):
             torch.cuda.empty_cache()  # a graph's memory serves nothing else until then
         self.loops = []
+
+
+def train_for(seconds: float, packs: Sequence[PackTraining]) -> bool:
+    """Run one epoch, and more while the time lasts. Says whether training is over.
+
+    Every pack starts its epoch before any is waited for, so on a GPU they overlap.
+    """
+    until = time.perf_counter() + seconds
+    while loops := [loop for pack in packs for loop in pack.running]:
+        for loop in loops:
+            loop.run_epoch()
+        for loop in loops:
+            loop.catch_up()
+        if time.perf_counter() >= until:
+            break
+    return not any(pack.running for pack in packs)
 
 
 def curves(histories: Sequence[History]) -> np.ndarray:

@@ -53,6 +53,21 @@ def has_python_state(body: ModuleBody) -> bool:
     return seen[0] != seen[1]
 
 
+@torch.no_grad()
+def may_draw(body: ModuleBody) -> bool:
+    """Whether the module draws random numbers, or looks at its data's values and so could decide to."""
+    module = body.new_module(0)
+    with seeded(0, _CPU):
+        before = torch.get_rng_state()
+        try:
+            for device in (_CPU, torch.device("meta")):  # which has shapes and no values
+                for training in (True, False):
+                    module.to(device).train(training)(torch.ones(3, body.bands, device=device))
+        except Exception:
+            return True
+        return not torch.equal(before, torch.get_rng_state())
+
+
 def _described(value: object) -> object:
     if isinstance(value, Tensor):
         return value.double().numpy().tobytes()

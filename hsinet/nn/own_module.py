@@ -8,7 +8,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +31,9 @@ _GLOBAL_RANDOM = threading.RLock()  # a cluster's worker may fit several packs a
 
 class ModuleBody:
     """A whole network as a :class:`~hsinet.nn.architectures.Body`: its features are the outputs."""
+
+    #: Whether it may draw random numbers when it runs member by member. Seeding them makes the host wait.
+    needs_seeds = True
 
     def __init__(self, factory: Factory, bands: int, outputs: int) -> None:
         self.factory, self.bands, self.features = factory, bands, outputs
@@ -106,9 +109,10 @@ class ModuleBody:
         if batched:
             return vmap(self._with_own_dropout)(named, x, seeds)
         results = []
-        for inputs, seed, *tensors in zip(x, seeds.tolist(), *named.values(), strict=True):
+        numbers = seeds.tolist() if self.needs_seeds else [0] * len(x)
+        for inputs, seed, *tensors in zip(x, numbers, *named.values(), strict=True):
             member = dict(zip(named, tensors, strict=True))
-            with seeded(seed, x.device):
+            with seeded(seed, x.device) if self.needs_seeds else nullcontext():
                 results.append(
                     self._one(member | {name: member[name].clone() for name in self.state}, inputs)
                 )

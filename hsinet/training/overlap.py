@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule
 
 from hsinet.evaluation.splits import Member
 from hsinet.models.network import Network
+from hsinet.models.network_pack import STEP_SECONDS, train_for
 from hsinet.models.samples import Samples
 from hsinet.nn import graphs
 from hsinet.training import engine
@@ -78,7 +79,7 @@ def _overlapped(group: Sequence[PackJob], advance: engine.Advance) -> list[engin
 
 
 class _Together(LightningModule):
-    """Each step starts an epoch of every pack before it waits for any."""
+    """Several packs of networks as one module."""
 
     def __init__(self, models: Sequence[Network]) -> None:
         super().__init__()
@@ -98,11 +99,9 @@ class _Together(LightningModule):
             model.on_train_start()
 
     def training_step(self, batch: int) -> None:
-        for model in self.models:
-            model.pack_training.start_epoch()
-        for model in self.models:
-            model.pack_training.catch_up()
-        self.trainer.should_stop = not any(model.pack_training.running for model in self.models)
+        packs = [model.pack_training for model in self.models]
+        self.trainer.should_stop = train_for(STEP_SECONDS, packs)
+        self.epochs_done = max(pack.epochs_done for pack in packs)
 
     def on_train_end(self) -> None:
         for model in self.models:

@@ -78,6 +78,17 @@ def normed(bands, outputs):
     )
 
 
+class Recurrent(nn.Module):
+    """vmap refuses it, so it runs member by member."""
+
+    def __init__(self, bands, outputs):
+        super().__init__()
+        self.memory = nn.GRU(bands // 2, outputs, batch_first=True)
+
+    def forward(self, x):
+        return self.memory(x.unflatten(1, (2, -1)))[0][:, -1]
+
+
 STEPPED = {"_target_": "torch.optim.lr_scheduler.StepLR", "step_size": 3}
 RANKING = {"_target_": "hsinet.nn.rank_head.LowRankHead"}
 
@@ -88,6 +99,7 @@ RANKING = {"_target_": "hsinet.nn.rank_head.LowRankHead"}
         (CLASSES, {"model": "conv1d", "precision": "bf16-mixed", "class_weight": "balanced"}),
         (VALUES, {"scheduler": STEPPED, "gradient_clip_val": 0.1, "loss": {"_target_": "torch.nn.L1Loss"}}),
         (VALUES, {"module": normed, "head": RANKING, "ensemble": 2}),
+        (VALUES, {"module": Recurrent, "batch_size": 20}),
         (CLASSES, {"module": normed, "precision": "bf16-mixed"}),
     ],
 )
