@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_value_
 
 from hsinet.errors import InputError, whole
+from hsinet.evaluation.splits import Member
 from hsinet.models.base import Pack
 from hsinet.models.network_layers import NetworkLayers
 from hsinet.models.network_pack import (
@@ -19,6 +20,7 @@ from hsinet.models.network_pack import (
     train_for,
     weighted_targets,
 )
+from hsinet.models.samples import Samples
 from hsinet.nn import graphs
 from hsinet.nn.batches import shares
 from hsinet.nn.draws import LIMIT
@@ -36,6 +38,10 @@ class Network(NetworkLayers):
     """
 
     watched = True  # unless the engine knows that no callback needs each epoch
+
+    def set_members(self, samples: Samples, members: Sequence[Member]) -> None:
+        super().set_members(samples, members)
+        self.automatic_optimization = False
 
     def capturable(self) -> bool:
         """False if it is known beforehand that a replayed epoch would go wrong."""

@@ -69,6 +69,7 @@ class NetworkLayers(Model):
         scheduler: str | SchedulerFactory | None = None,
     ) -> None:
         super().__init__(preprocess)
+        self.automatic_optimization = True  # a Trainer asks before it knows its data
         self.activation = one_of("model.activation", activation, ACTIVATIONS)
         self.optimizer = (
             optimizer if callable(optimizer) else one_of("model.optimizer", optimizer, OPTIMIZERS)

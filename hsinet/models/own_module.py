@@ -14,7 +14,7 @@ from hsinet.models.network import Network
 from hsinet.nn.heads import Head, NoLayer
 from hsinet.nn.layers import Initial, Weights
 from hsinet.nn.losses import Loss
-from hsinet.nn.module_checks import has_python_state, refuse_mixed_rows
+from hsinet.nn.module_checks import has_python_state, may_draw, refuse_mixed_rows
 from hsinet.nn.own_module import Factory, ModuleBody
 
 
@@ -80,7 +80,10 @@ class OwnModule(Network):
         return super().prepare(pack, generators)
 
     def capturable(self) -> bool:
-        return self.body.batched and not has_python_state(self.body)
+        if has_python_state(self.body):
+            return False
+        self.body.needs_seeds = not self.body.batched and may_draw(self.body)
+        return not self.body.needs_seeds
 
 
 class _OnOutputs:

@@ -127,14 +127,17 @@ class Progress(Callback):
     """Tells ``advance`` how much of the work on so many members each epoch has done."""
 
     def __init__(self, advance: Advance, members: int, epochs: int) -> None:
-        self.advance, self.left, self.share = advance, float(members), members / epochs
+        self.advance, self.members, self.epochs, self.told = advance, members, epochs, 0
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self.advance(self.share)
-        self.left -= self.share
+        self._tell(getattr(module, "epochs_done", self.told + 1))  # a pack's step may hold several epochs
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self.advance(self.left)
+        self._tell(self.epochs)
+
+    def _tell(self, done: int) -> None:
+        self.advance(self.members * (done - self.told) / self.epochs)
+        self.told = done
 
 
 def _fit(

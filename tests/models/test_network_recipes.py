@@ -262,8 +262,8 @@ def test_a_recipe_by_target_trains_and_is_saved_without_its_code(trial_table, tm
         model.predict(trial_table)["lignin"] for model in (hsinet.load(tmp_path / "run"), named.model)
     )
     np.testing.assert_allclose(loaded, refitted, rtol=1e-6)
-    with pytest.raises(hsinet.InputError, match="model.lr=0.1 has no effect"):
-        run("model.optimizer={_target_:torch.optim.SGD,lr:0.01}", "model.lr=0.1")
+    with pytest.raises(hsinet.InputError, match="lr=1 has no effect"):
+        run("model.optimizer={_target_:torch.optim.SGD,lr:0.01}", "model.lr=1")
 
 
 @pytest.mark.parametrize(
