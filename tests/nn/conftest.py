@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hsinet.nn import graphs
 
@@ -69,7 +69,8 @@ class Recording(TorchDispatchMode):
                 self.before[memory.data_ptr()] = memory, memory.clone()
         result = func(*args, **kwargs or {})
         if not (func.is_view or torch.Tag.inplace_view in func.tags):
-            self.calls.append((func, args, kwargs or {}, result))
+            call = (func, args, kwargs or {}, result)
+            self.calls.append(tree_map_only(torch.Tensor, torch.detach, call))  # as they are shaped now
         return result
 
 
