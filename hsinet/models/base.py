@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -14,12 +14,10 @@ from torch import Tensor
 
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
-from hsinet.models.lightning import checkpoints
-from hsinet.models.lightning.rows import require_task, training_rows
+from hsinet.models.lightning import checkpoints, lone
 from hsinet.models.lightning.steps import Steps
 from hsinet.models.samples import Samples, Task
 from hsinet.numerics.repeatable import SharedContext, exact_float32, ordinary_autograd
-from hsinet.numerics.scaling import centre_targets
 from hsinet.preprocessing.pipeline import Preprocess
 
 _FORWARD_BYTES = 64 * 2**20
@@ -187,27 +185,8 @@ class Model(Steps):
         return Pack(self.samples, self.members, x, y, mask)
 
     def setup(self, stage: str) -> None:
-        """In a user's Trainer, become one model of the training rows. A network that has learnt goes on from there."""
-        if stage != "fit" or self.in_engine:
-            return
-        checkpoints.require_recipe(self)
-        # The Trainer has no public way to its training data before the optimiser is made.
-        samples, member = training_rows(self.trainer.fit_loop._data_source.dataloader(), self.preprocess)
-        going_on, self.lone = self.iterative and self.has_learnt, True
-        if going_on:
-            require_task(self.task, samples.task)
-        else:
-            self.bind(samples.task)
-        if self.iterative:
-            member = replace(member, seed=int(torch.randint(2**31, (), device="cpu")))
-        self.samples, self.members = samples, [member]
-        if not going_on:
-            self.pack = pack = self.make_pack()
-            variance = centre_targets(pack.y, pack.train)[2][0]
-            self.loss_units = tuple(torch.where(variance > 0, variance.sqrt(), 1).tolist())
-            if self.iterative:
-                self.initialise(pack)
-                self.has_learnt = True  # a callback such as the learning-rate finder may train it at once
+        if stage == "fit" and not self.in_engine:
+            lone.begin_fit(self)
 
     def on_fit_start(self) -> None:
         self.pack = self.make_pack()
@@ -233,17 +212,7 @@ class Model(Steps):
         checkpoint[checkpoints.KEY] = checkpoints.entry(self.task, self.loss_units)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """The shapes come from the data, so the tensors are made here, before Lightning fills them."""
-        task, self.loss_units = checkpoints.read_entry(checkpoint)
-        training, self.lone = self.training, True
-        going_on = self.iterative and self.has_learnt  # an optimiser may hold the present tensors
-        if going_on or (self._trainer and self.trainer.state.fn == "fit"):
-            require_task(task, self.task)
-        if not going_on:
-            self.bind(task)
-            self.restore({name: tensor.clone() for name, tensor in checkpoint["state_dict"].items()})
-        self.task, self.has_learnt = task, True
-        self.train(training)
+        lone.load(self, checkpoint)
 
 
 def as_tensor(array: np.ndarray, device: torch.device | str = "cpu") -> Tensor:

@@ -29,7 +29,11 @@ def run_trainer(
     **options: Any,
 ) -> None:
     """One ``Trainer.fit``. ``loaders`` serve training and validation rows; ``options`` are the Trainer's."""
-    quiet = {"logger": False, "enable_checkpointing": False, "limit_val_batches": None if loaders[1:] else 0}
+    quiet: dict[str, Any] = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "limit_val_batches": None if loaders[1:] else 0,
+    }
     with _borrowed:
         trainer = Trainer(
             accelerator=settings.device.type,

@@ -145,6 +145,13 @@ def test_scores_skip_gaps_and_do_not_depend_on_the_unit(table, tmp_path):
     assert scores["test_r2"] == pytest.approx((scores["test_r2/lignin"] + scores["test_r2/cellulose"]) / 2)
 
 
+def test_a_class_that_was_never_learnt_counts_as_wrong(table, tmp_path):
+    spectra, codes = lignin(table, target="grade").train_dataloader().dataset.tensors
+    fitter = fitted(model := PLS(), DataLoader(TensorDataset(spectra, codes), batch_size=32), tmp_path)
+    strangers = DataLoader(TensorDataset(spectra, torch.full_like(codes, 2)), batch_size=32)
+    assert fitter.test(model, strangers, verbose=False)[0]["test_accuracy"] == 0
+
+
 def test_a_resumed_fit_ends_where_an_unbroken_one_does(table, tmp_path):
     loader = DataLoader(lignin(table).train_dataloader().dataset, batch_size=16)
     seed_everything(1, verbose=False)

@@ -68,7 +68,7 @@ class OwnLightning(Model):
             y = ((pack.y - mean) * inverse_sd(variance)).float().reshape(-1, *shape).cpu()
         self.module.train()
         folds = self.samples.inner_folds(member)
-        spare = self.samples.spare_folds(folds) if self.patience or self.validates else []
+        spare = self.samples.spare_folds(folds) if self.patience or self.validates else np.zeros(0, int)
         held = as_tensor(np.isin(folds, spare[:1]))
         learnt = pack.train[0].cpu() & ~held
         return TensorDataset(x[learnt], y[learnt]), TensorDataset(x[held], y[held]) if held.any() else None

@@ -58,7 +58,8 @@ def squared_error(predicted: Tensor, observed: Tensor) -> Tensor:
 
 
 def accuracy(predicted: Tensor, observed: Tensor) -> Tensor:
-    return (predicted.argmax(1) == observed.argmax(1)).double().mean()
+    """A row of a class that the model does not know is all zeros, and so counts as wrong."""
+    return observed[torch.arange(len(observed), device=observed.device), predicted.argmax(1)].mean()
 
 
 def log_loss(predicted: Tensor, observed: Tensor) -> Tensor:
