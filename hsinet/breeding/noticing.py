@@ -49,8 +49,16 @@ def check_design(trial: Trial, fit: Fit, table: Table) -> None:
         None if repeats else _places(trial, columns, left),
         _populations(trial, columns, adjusted),
     ]
-    if not trial.terms.places and found[1] and not trial.terms.subject:
-        _note(table, found.pop(1))
+    if found[1] and not trial.terms.block and not trial.terms.subject and "--site" not in found[1].flags:
+        _note(table, found.pop(1))  # to leave out the blocks costs precision, and is the user's choice
+    for name, codes in columns.items():
+        if (
+            _is_named(name, "site")
+            and trial.terms.block
+            and not trial.terms.site
+            and nests(trial.design.block, codes)
+        ):
+            _note(table, Finding([name], f"The families' order may differ by {name!r}.", ["--site", name]))
     if trial.model.related and found[-1]:  # relationships hold some or all of what populations differ by
         _note(table, found.pop())
     if faults := [finding for finding in found if finding]:
@@ -173,15 +181,16 @@ def _places(trial: Trial, columns: dict[str, np.ndarray], left: np.ndarray) -> F
         if _explains(left, place, codes, 0.01 if by_name else 1e-4, 0.03 if by_name else 0.1):
             once = nests(crossed(codes, family), np.arange(len(family))) or re.search("(?i)bloc?k", name)
             nested = once or _is_named(name, "replicate") or named["site"] or "--site" in found.values()
-            found[name], place = "--fixed" if occasion else "--block" if nested else "--site", cells
+            wide = "--site" if by_name or named["block"] else "--fixed"
+            found[name], place = "--fixed" if occasion else "--block" if nested else wide, cells
     if not found:
         return None
     flags = [word for name, flag in found.items() for word in (flag, name)]
     listed = " and ".join(map(repr, found))
-    if not named["place"] or set(found.values()) == {"--fixed"}:
+    if not named["block"] or set(found.values()) == {"--fixed"}:
         return Finding(list(found), f"The values differ by {listed}, which the model counts as error.", flags)
     flags += [word for name in named["block"] for word in ("--block", name)] if "--block" in flags else []
-    finest = (named["block"] or named["site"])[-1]
+    finest = named["block"][-1]
     what = f"The names in {finest!r} recur across {listed}, so different places count as one."
     return Finding(list(found), what, flags)
 

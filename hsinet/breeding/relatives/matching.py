@@ -22,12 +22,13 @@ class Relatives:
     individual: np.ndarray  # (rows,) into the kinship's names
     # What a group is: "genotype", one individual; "parent", of its rows; or "members", just their mean.
     group_is: str
+    prefix: str = ""  # of the parents' names in the kinship
 
     def group_weights(self, family: np.ndarray, families: np.ndarray) -> sparse.csr_array:
         """Each group's effect as a sum of breeding values (families, individuals). A parent passes on half its own."""
         shape = len(families), len(self.kinship.names)
         if self.group_is == "parent":
-            parent = _find(families, self.kinship.names)
+            parent = _find(self.prefix + families, self.kinship.names)
             return sparse.csr_array((np.full(len(families), 0.5), (np.arange(len(families)), parent)), shape)
         group, member = np.unique(np.column_stack([family, self.individual])[family >= 0], axis=0).T
         return sparse.csr_array((1 / np.bincount(group)[group], (group, member)), shape)
@@ -59,7 +60,14 @@ def relatives_of(
 
     records = [] if terms.pedigree is None else [read_pedigree(terms.pedigree, terms.encoding)]
     parents: dict[str, np.ndarray | None] = {"dam": None, "sire": None}
+    prefix = ""
     if sires is not None:
+        if not records and _numbered_separately(ids, groups):
+            prefix = "parent "
+            note("Parents and trees are numbered separately, so parent 7 is not taken for tree 7.")
+            groups, sires = (
+                np.array([name and prefix + name for name in side], object) for side in (groups, sires)
+            )
         names, group_is, parents = ids, "parent", {"dam": groups, "sire": sires}
         listed = records[0].id.to_numpy() if records else None
         if listed is not None and (_find(np.r_[ids, groups, sires], listed) < 0).all():
@@ -83,7 +91,15 @@ def relatives_of(
         note(
             f"{len(both):,} trees are also parents in the trial, as their ids say: {some(pedigree.names[both], 3)}."
         )
-    return Relatives(pedigree, individual, group_is)
+    return Relatives(pedigree, individual, group_is, prefix)
+
+
+def _numbered_separately(ids: np.ndarray, dams: np.ndarray) -> bool:
+    """Whether the dams' numbers are those of trees that have dams themselves, as no generations could be."""
+    known = pd.notna(dams)
+    distinct = pd.unique(dams[known])
+    shared = distinct[_find(distinct, ids[known]) >= 0]
+    return len(shared) >= max(3, 0.9 * len(distinct)) and all(name.isdecimal() for name in shared)
 
 
 def _find(names: np.ndarray, listed: np.ndarray) -> np.ndarray:
