@@ -17,6 +17,7 @@ from hsinet.formats.stored.centroids import read_centroids
 from hsinet.simulation.discs import simulate_disc, wood_spectra
 from hsinet.simulation.pots import simulate_pot
 from hsinet.simulation.trial import simulate_trial
+from tests.breeding.manual_files import write_design_files
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -75,6 +76,7 @@ def files(tmp_path_factory):
     write_raw_scans(folder)
     write_centroids_as_published(folder / "85centroids.txt")
     write_forage_trial(folder)
+    write_design_files(folder)
 
     for seed, names in enumerate((("trial", "scans"), ("new", "scans-2027"))):
         table = simulate_trial(families=8, trees=4, bands=24, seed=seed).table

@@ -70,7 +70,7 @@ def tissue_contrasts(
         rows.append((trial.traits[a], trial.traits[b], within_trees.mean(), lower, upper, p, *related))
     columns = ["first", "second", "difference", "lower", "upper", "p", "blup_pearson", "blup_spearman"]
     contrasts = pd.DataFrame(rows, columns=columns)
-    contrasts.insert(6, "p_adjusted", benjamini_hochberg(contrasts["p"].to_numpy()))
+    contrasts.insert(6, "p_adjusted", benjamini_hochberg(contrasts["p"].to_numpy()) if rows else np.nan)
     return contrasts
 
 

@@ -8,6 +8,8 @@ import numpy as np
 import tifffile
 from scipy.io import savemat
 
+from hsinet.breeding.relatives.markers import read_markers
+from hsinet.breeding.relatives.pedigree import pedigree_of, read_pedigree
 from hsinet.errors import InputError
 from hsinet.formats.cubes.files import is_cube, read_header
 from hsinet.formats.spectrometers import read_spectra
@@ -21,6 +23,12 @@ TABLES = [
     "nm\ta\tb\ny\t1\t2\n500\t0.1\t0.2\n510\t0.3\t0.4\n520\t0.5\t0.6\n",
     'id,y,x.350_ref,x.352_ref,"1,000",band_1,band_2\nstr,float,c,float,int,c,c\nmeta,class,,,,,\na,1,2,3,4,5,6\n',
     "id,y,2021,a_4000 cm-1,a_5000 cm-1,b_4000 cm-1,b_5000 cm-1\na,1,2,3,4,5,6\na,2,2,3,4,5,6\n",
+]
+PEDIGREE = "id,dam,sire\n5,3,4\n3,1,2\n4,1,NA\n6,5,5\n1,0,0\n"
+MARKERS = [
+    "id,a,b,c\nL1,0,1,2\nL2,2,NA,0\nL3,1,1,0.5\n",
+    '"a";"b"\r\n"L;1";"AA";C/T\r\n"L2";AG;--\r\nL3;R;T/T\r\n',
+    "FID IID PAT MAT SEX PHENOTYPE a_A b_C\n1 L1 0 0 1 -9 0 2\n1 L2 0 0 2 -9 1 NA\n",
 ]
 SIG = "/*** SIG ***/\nname= a\ndata= \n" + "".join(
     f"{nm},5 9 3 33,3\n" for nm in (990, 1000, 1010, 1000, 1020)
@@ -177,5 +185,7 @@ def targets(folder):
             "a.txt",
             [b'"V1" "V2" "V3"\n"1" 850.5 700 600\n"2" 100 200 300\n'],
         ),
+        "pedigree": (lambda path: pedigree_of(read_pedigree(path)), "p.csv", [PEDIGREE.encode()]),
+        "markers": (read_markers, "m.csv", [text.encode() for text in MARKERS]),
         "centroids-json": (read_centroids, "a.json", [own.read_bytes()]),
     }
