@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import chdtri, ndtri
 
 from hsinet.calibration.transfer.limits import moved_input_check
 from hsinet.calibration.transfer.methods import Correction, Refit, methods
@@ -131,9 +131,11 @@ def renewed_margins(before: np.ndarray, losses: np.ndarray, paired: bool) -> np.
     """The intervals' half-widths at ``LEVELS``, given the left-out standards' squared errors.
 
     A difference between instruments adds to the model's own error. An error against the lab includes it, yet a few
-    standards are no ground for a narrower interval than before. Student's t allows for their small number.
+    standards are no ground for a narrower interval than before. They are few, and the best method was chosen
+    on them, so their error counts at its upper 80% confidence limit.
     """
-    reach = stdtrit(len(losses) - 1, (1 + LEVELS.clip(max=0.999)) / 2) * np.sqrt(losses.mean())
+    error = np.sqrt(losses.sum() / chdtri(len(losses), 0.8))
+    reach = error * ndtri((1 + LEVELS.clip(max=0.999)) / 2)
     return np.hypot(before, reach) if paired else np.maximum(before, reach)
 
 
