@@ -93,7 +93,7 @@ def sample(
         )
     if again := np.count_nonzero(pool.assayed[picked]):
         scans.note(
-            f"The last {again:,} picks have been assayed already: only {count - again:,} samples have not."
+            f"Too few samples are new: the last {again:,} picks have lab values already, or were trained on."
         )
     picks = samples.iloc[picked].reset_index(drop=True)
     picks.insert(1, "order", np.arange(1, count + 1))

@@ -11,7 +11,7 @@ import pandas as pd
 from hsinet.calibration.transfer.choice import transferred
 from hsinet.calibration.transfer.grids import Regridding
 from hsinet.calibration.transfer.methods import ASSAYED, PAIRED, Refit
-from hsinet.calibration.transfer.standards import assayed, matched_by_id, paired
+from hsinet.calibration.transfer.standards import Standards, assayed, matched_by_id, paired
 from hsinet.commands.loading import load
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.results.transfer import Transfer
@@ -83,32 +83,21 @@ def transfer(
     both = spelt("--where", where)
     given = TableInput(new, id, join, sheet, both + spelt("--new-where", new_where), encoding)
     with run_folder(out, overwrite) as folder:
-        table, old_table = given.read(), None
+        table, outliers = given.read(), config["outliers"]
         if old is None:
-            table, lab = _lab_values(table, model, targets, config["outliers"], asked=bool(target))
-            targets = list(lab)
+            table, lab = _lab_values(table, model, targets, outliers, asked=bool(target))
+            targets, moving = list(lab), _parts_for(model, list(lab))
+            table = _screened(table, moving.values(), outliers, paired=False)
+            standards, again = {number: assayed(part, table, lab) for number, part in moving.items()}, {}
         else:
-            old_table = replace(
-                given, table=old, join=None, where=both + spelt("--old-where", old_where)
-            ).read()
-            table.notes.extend(old_table.notes)
-            table, old_table = matched_by_id(table, replace(old_table, notes=table.notes))
-        moving = {
-            number: part for number, part in enumerate(model.parts) if {*part.model.task.targets} & {*targets}
-        }
-        table = _screened(table, moving.values(), config["outliers"], old is not None)
-        if old_table is not None:
-            old_table = _screened(old_table, moving.values(), config["outliers"], paired=False)
-        tasks = {
-            number: assayed(part, table, lab) if old_table is None else paired(part, table, old_table)
-            for number, part in moving.items()
-        }
-        again = _refits(run, model, training, method, table) if old is not None else {}
+            old_table = replace(given, table=old, where=both + spelt("--old-where", old_where)).read()
+            standards = _pairs(_parts_for(model, targets), table, old_table, outliers)
+            again = _refits(run, model, training, method, table)
         parts, outcomes = [], []
-        for number, standards in tasks.items():
+        for number, known in standards.items():
             part = model.parts[number]
             wanted = [name for name in part.model.task.targets if name in targets]
-            moved, found = transferred(part, standards, wanted, again.get(number), method)
+            moved, found = transferred(part, known, wanted, again.get(number), method)
             parts += moved
             outcomes += found
         outcomes.sort(key=lambda outcome: targets.index(outcome.target))
@@ -143,16 +132,35 @@ def _check_flags(
         raise InputError(f"--out {out} holds the model that is to be moved. Choose another --out.")
 
 
+def _parts_for(model: Predictor, targets: list[str]) -> dict[int, TaskModel]:
+    return {
+        number: part for number, part in enumerate(model.parts) if {*part.model.task.targets} & {*targets}
+    }
+
+
+def _pairs(parts: dict[int, TaskModel], new: Table, old: Table, outliers: str) -> dict[int, Standards]:
+    """Each part's standards. The notes on both tables gather in ``new``."""
+    new.notes.extend(old.notes)
+    new, old = matched_by_id(new, replace(old, notes=new.notes))
+    new = _screened(new, parts.values(), outliers, paired=True)
+    old = _screened(old, parts.values(), outliers, paired=False)
+    return {number: paired(part, new, old, trusted=outliers == "keep") for number, part in parts.items()}
+
+
 def _lab_values(
     table: Table, model: Predictor, targets: list[str], outliers: str, asked: bool
 ) -> tuple[Table, pd.DataFrame]:
     """The screened table, and its values of those ``targets`` that lab values can move."""
     classes = {part.model.task.targets[0] for part in model.parts if part.model.task.classes}
-    usable = [name for name in targets if name not in classes and table.find(name)]
+    usable = [
+        name
+        for name in targets
+        if name not in classes and table.find(name) and table.cells(name).notna().any()
+    ]
     reasons = [
         f"{name!r} has classes, which need the same samples on both instruments"
         if name in classes
-        else f"{table.source} has no column {name!r}"
+        else f"{table.source} has no values for {name!r}"
         for name in targets
         if name not in usable
     ]

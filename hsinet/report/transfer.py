@@ -33,7 +33,7 @@ def _verdict(outcome: Outcome, reference: str, forced: bool) -> str:
     method, changed = outcome.method, outcome.method != "none"
     why = ", as you asked" if forced else "" if changed else ", since no correction was clearly better"
     words = [f"{outcome.target}: {_DONE[method]}{why}."]
-    standards = f"{outcome.standards} standards" + (", each left out in turn," if changed else "")
+    standards = f"{outcome.standards} standards" + (", left out in turn," if changed else "")
     if outcome.margins is None:
         before = f", against {outcome.agreement('none'):.0%} uncorrected" if changed else ""
         words.append(
@@ -46,10 +46,6 @@ def _verdict(outcome: Outcome, reference: str, forced: bool) -> str:
             f"The {standards} differ from {reference} by {cell(outcome.error(method))} (RMSE){before}."
         )
         words.append(f"The 90% interval is now ±{cell(new)}; it was ±{cell(old)}.")
-        if new > 2 * old:
-            words.append(
-                "That is over twice as wide: a calibration made on the new instrument may do better."
-            )
     if outcome.error(method) > outcome.spread:
         words.append(
             "Do not rely on it yet: the error is larger than the standards differ from each other. Check that the "

@@ -177,6 +177,9 @@ def test_a_wrong_label_is_named(model):
     new = scanned(slice(0, 30), tilt=0.2, seed=5)
     new.loc[3, "oil"] += 15
     assert hsinet.transfer(model, new).metrics["targets"]["oil"]["suspects"] == ["s3"]
+    swapped = NEW.assign(id=NEW["id"].replace({"s1": "s8", "s8": "s1"}))
+    assert hsinet.transfer(model, swapped, OLD).metrics["targets"]["oil"]["suspects"] == ["s8", "s1"]
+    assert not hsinet.transfer(model, NEW, OLD).metrics["targets"]["oil"]["suspects"]
 
 
 @pytest.mark.parametrize(
@@ -187,8 +190,9 @@ def test_a_wrong_label_is_named(model):
         (NEW.assign(id="x" + NEW["id"]), OLD, [], "ids do not match"),
         (NEW.drop(columns="id"), OLD, [], "no column named 'id'"),
         (NEW, OLD, ["--target", "starch"], "does not predict 'starch'"),
-        (NEW.rename(columns={"oil": "fat", "protein": "N"}), None, [], "no column 'oil'"),
+        (NEW.rename(columns={"oil": "fat", "protein": "N"}), None, [], "no values for 'oil'"),
         (OLD, NEW, [], "swapped"),
+        (NEW, pd.concat([OLD, NEW]), [], "--old-where"),
         (NEW.iloc[:, :20], OLD, [], "the range that both have"),
         (NEW, None, ["--method", "pds"], "Add --old"),
     ],

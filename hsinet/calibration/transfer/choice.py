@@ -30,6 +30,7 @@ class Outcome:
     classes: tuple[str, ...]
     method: str
     names: np.ndarray  # (rows,)
+    mispaired: np.ndarray  # (rows,) bool
     standards: int
     reference: np.ndarray
     left_out: dict[str, np.ndarray]  # by method, its answers for standards that it did not learn from
@@ -57,7 +58,7 @@ class Outcome:
         residuals = (self.left_out[self.method] - self.reference)[:, 0]
         distance = np.abs(residuals - np.median(residuals))
         far = distance > max(_FAR * 1.4826 * np.median(distance), 0.5 * self.spread)
-        return [] if self.classes else list(dict.fromkeys(self.names[far]))
+        return list(dict.fromkeys(self.names[self.mispaired if self.classes else self.mispaired | far]))
 
 
 def transferred(
@@ -74,13 +75,14 @@ def transferred(
     with progress("Leaving standards out", len(tried) * (folds.max() + 1)) as advance:
         answers = [_left_out(standards, folds, partial(learn, none), advance) for _, learn in tried]
 
-    chosen, margins, outcomes = {}, {}, []
+    chosen, margins, outcomes, mispaired = {}, {}, [], standards.mispaired()
     for target in targets:
         columns = slice(None) if task.classes else [task.targets.index(target)]
         known = ~np.isnan(standards.reference[:, columns]).any(1)
         reference, samples = standards.reference[known][:, columns], standards.samples[known]
         given = [answer[known][:, columns] for answer in answers]
         losses = [_by_sample(np.square(answer - reference).mean(1), samples) for answer in given]
+        losses = [loss.clip(1e-10 * reference.var()) for loss in losses]  # rounding does not choose
         best: dict[str, int] = {}  # of each method's variants
         for number in sorted(range(len(tried)), key=lambda number: losses[number].mean()):
             best.setdefault(tried[number][0], number)
@@ -98,6 +100,7 @@ def transferred(
                 task.classes,
                 name,
                 standards.names[known],
+                mispaired[known],
                 len(losses[0]),
                 reference,
                 left_out,

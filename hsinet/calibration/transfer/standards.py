@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from scipy.spatial.distance import cdist
 
+from hsinet.calibration.sampling import spectral_scores
 from hsinet.calibration.transfer.grids import Regridding
 from hsinet.errors import InputError, some
 from hsinet.evaluation.groups import group_names
@@ -13,6 +15,7 @@ from hsinet.formats.tables.labels import label_key
 from hsinet.models.inference.predictor import TaskModel
 
 LEAST_STANDARDS = 5
+_MOST_OUTSIDE = 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +34,15 @@ class Standards:
         """(rows, model's bands) the new instrument's scans, resampled."""
         return self.measured @ self.grid.matrix
 
-    @property
-    def count(self) -> int:
-        return int(self.samples.max()) + 1
+    def mispaired(self) -> np.ndarray:
+        """(rows,) new scans that are far from their own sample's old scan, and much nearer another's."""
+        if self.old is None:
+            return np.zeros(len(self.names), bool)
+        old = self.grid.to_new(self.old[:, self.grid.old.used])
+        centred = np.vstack([self.measured - self.measured.mean(0), old - old.mean(0)])
+        distances = cdist(*np.split(spectral_scores(centred + old.mean(0), self.grid.bands), 2))
+        own = distances.diagonal()
+        return (own > 2 * np.median(own)) & (own > 2 * distances.min(1) + 1e-6)
 
 
 def matched_by_id(new: Table, old: Table) -> tuple[Table, Table]:
@@ -59,8 +68,11 @@ def matched_by_id(new: Table, old: Table) -> tuple[Table, Table]:
     return new.take(in_old), old.take(in_new)
 
 
-def paired(part: TaskModel, new: Table, old: Table) -> Standards:
-    """Standards that both instruments scanned. The model should answer as it does for the old one's scans."""
+def paired(part: TaskModel, new: Table, old: Table, trusted: bool) -> Standards:
+    """Standards that both instruments scanned. The model should answer as it does for the old one's scans.
+
+    Those answers are worth little for scans unlike its training spectra, which are refused unless ``trusted``.
+    """
     grid = Regridding.of(part.input_check, new, paired=True)
     x, rows = part.input_check.admit(new, grid.matching)
     old_x, old_rows = part.input_check.admit(old, part.matching(old.bands, old.source))
@@ -68,16 +80,21 @@ def paired(part: TaskModel, new: Table, old: Table) -> Standards:
     both = _keys(new).iloc[rows].isin(means.index).to_numpy()
     keys = _keys(new).iloc[rows[both]]
     _require_enough(keys.nunique(), f"{new.source} and {old.source} have", "scanned on both instruments")
-    if part.input_check.outside(old_x).mean() > 0.5:
-        if part.input_check.outside(x).mean() < 0.5:
-            raise InputError(
-                f"The scans in --new ({new.source}) are like the training spectra, and those in --old ({old.source}) "
-                "are not. Are they swapped? --old is from the instrument that the model was trained on."
-            )
-        new.note(
-            f"Most scans in {old.source} are unlike the training spectra. Standards should be like the samples, and "
-            "--old from the instrument that the model was trained on. Check the result with hsinet validate."
+    if (share := part.input_check.outside(old_x).mean()) > _MOST_OUTSIDE:
+        finding = (
+            f"{share:.0%} of the standards' scans in --old ({old.source}) are unlike the training spectra."
         )
+        if not trusted:
+            swapped = (
+                " Those in --new are like them: are the two swapped?"
+                if part.input_check.outside(x).mean() < share / 2
+                else ""
+            )
+            raise InputError(
+                f"{finding}{swapped} --old must be from the instrument that the model was trained on, and from no "
+                "other: choose its rows with --old-where. If it is, use more typical samples, or add outliers=keep."
+            )
+        new.note(f"{finding} Kept, by outliers=keep.")
     old_x = means.loc[keys].to_numpy()
     measured = new.spectra[rows[both]][:, grid.columns]
     return Standards(
