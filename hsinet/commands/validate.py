@@ -18,7 +18,6 @@ from hsinet.errors import InputError, number, some
 from hsinet.evaluation.groups import group_names
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.conditions import Conditions
-from hsinet.formats.tables.labels import header_key
 from hsinet.formats.tables.read import Source
 from hsinet.formats.tables.table_input import TableInput
 from hsinet.models.inference.predictor import Predictor, TaskModel
@@ -103,15 +102,8 @@ def validate(
 
 def _targets(model: Predictor, table: Table, asked: list[str]) -> list[str]:
     """The targets to check, as the model spells them."""
-    spelling = {header_key(name): name for name in model.targets} | {name: name for name in model.targets}
-    for name in asked:
-        if name not in spelling and header_key(name) not in spelling:
-            raise InputError(
-                f"The model does not predict {name!r}. Its targets are {some(model.targets)}. "
-                "Name one of those, or train a model for it."
-            )
     if asked:
-        return list(dict.fromkeys(spelling.get(name) or spelling[header_key(name)] for name in asked))
+        return model.targets_named(asked)
     present = [name for name in model.targets if table.find(name) and table.cells(name).notna().any()]
     if not present:
         raise InputError(
