@@ -15,7 +15,7 @@ from hsinet.numerics.masks import even_slices, padded_rows
 from hsinet.numerics.scaling import centre_targets, inverse_sd
 from hsinet.numerics.threads import side_by_side
 
-_PAIRS = 8192  # about this many pairs of each trait judge a setting
+_PAIRS = 8192  # about this many pairs of each trait score a setting
 _SCREENING_STEPS = 10  # of descent, where there is no closed form; the chosen head is fitted in full
 _FLOATS_AT_ONCE = 2**24
 
@@ -32,12 +32,12 @@ class HeadSearch:
         ranks: Sequence[int | None],
         rank_weight: float,
     ) -> None:
-        if not all(isinstance(each, Sequence) and each for each in (alphas, etas, ranks)):
+        if not all(isinstance(values, Sequence) and values for values in (alphas, etas, ranks)):
             raise InputError("head.alphas, head.etas and head.ranks must be lists, such as [1,10].")
         self.loss, self.rank_weight = RankLoss(loss, temperature), number("head.rank_weight", rank_weight)
-        self.alphas = [number("Each of head.alphas", each, least=1e-10) for each in alphas]
-        self.etas = [number("Each of head.etas", each, below=100) for each in etas]
-        self.ranks = [np.inf if each is None else whole("Each of head.ranks", each) for each in ranks]
+        self.alphas = [number("Each of head.alphas", alpha, least=1e-10) for alpha in alphas]
+        self.etas = [number("Each of head.etas", eta, below=100) for eta in etas]
+        self.ranks = [np.inf if rank is None else whole("Each of head.ranks", rank) for rank in ranks]
 
     def grid(self, traits: int) -> Tensor:
         """(settings, 3). The fullest rank and the least η come first, and so win a tie."""
@@ -92,8 +92,8 @@ class _Heads:
 
     def __init__(self, search: HeadSearch, features: Tensor, y: Tensor, folds: Tensor) -> None:
         training = ~y.isnan().all(2)
-        x, self.centre, self.spread = _standardised(features, training)
-        z, self.level, self.unit = _standardised(y, training)
+        x, self.centre, self.x_sd = _standardised(features, training)
+        z, self.y_mean, self.y_sd = _standardised(y, training)
         self.x, self.search = x.nan_to_num(), search
         # (heads, partitions, folds, rows)
         self.held = folds[:, :, None] == torch.arange(int(folds.max()) + 1, device=folds.device)[:, None]
@@ -115,11 +115,11 @@ class _Heads:
         best = grid[torch.cat(scores).round(decimals=10).argmin(0)]
 
         others = _held_out(self.x, self.held[:, 1:], *self._fold_fits(slice(1, None), best[None]))[0]
-        others = others * self.unit[:, None, None] + self.level[:, None, None]
+        others = others * self.y_sd[:, None, None] + self.y_mean[:, None, None]
         alpha, eta, rank = best[None].unbind(-1)
         weight, intercept = solve(self.train_x, self.train_z, alpha[..., None], eta, rank, self.search.loss)
-        coefficients = inverse_sd(self.spread.square())[..., None] * weight[0] * self.unit[:, None]
-        fields = self.centre, coefficients, intercept[0, :, 0] * self.unit + self.level, best
+        coefficients = inverse_sd(self.x_sd.square())[..., None] * weight[0] * self.y_sd[:, None]
+        fields = self.centre, coefficients, intercept[0, :, 0] * self.y_sd + self.y_mean, best
         heads = [MultiTaskHead(*head) for head in zip(*(field.numpy() for field in fields), strict=True)]
         return list(zip(heads, others.numpy(), strict=True))
 

@@ -74,6 +74,22 @@ def test_train_spreads_its_folds_over_the_workers(cluster, trial_table):
     )
 
 
+def test_select_fits_its_base_learners_on_the_workers(cluster, trial_table, monkeypatch):
+    def selected(launcher):
+        overrides = ["split.repeats=1", "library=[tt_pls_3]", "comparators=[]", *launcher]
+        return hsinet.select(trial_table, "lignin", "family", overrides=overrides)
+
+    local = selected([])
+    with monkeypatch.context() as patch:
+        patch.delattr("hsinet.training.engine._fit")  # so nothing can be fitted in this process
+        sent = selected(cluster[0])
+    for table in ("predictions", "ranking"):
+        pd.testing.assert_frame_equal(getattr(local, table), getattr(sent, table), rtol=1e-9)
+    pd.testing.assert_frame_equal(
+        local.model.predict(trial_table), sent.model.predict(trial_table), rtol=1e-9
+    )
+
+
 def test_workers_get_the_users_latest_code_and_their_complaints_come_back(
     cluster, trial_table, tmp_path, monkeypatch
 ):
