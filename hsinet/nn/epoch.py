@@ -139,14 +139,16 @@ class Epoch:
         data, update = self.data[:count], self.updates.stepper(start)
         ahead, ones = torch.arange(length, device=self.slots.device), torch.ones_like(self.total[:count])
 
+        def step(batch: Batch) -> Tensor:
+            loss = self.net.training_loss(weights, batch)
+            gradients = torch.autograd.grad(loss, leaves, ones, materialize_grads=True)
+            update(clip_by_member(gradients, self.clip) if self.clip else gradients)
+            return loss.detach()
+
         def run() -> None:
             rows, draws = self.batches[:, :, :count].index_select(1, self.cursor + ahead)
-            real, losses = draws > 0, []
-            for batch in zip(data.batches(rows), *data.targets(rows, real), draws, strict=True):
-                loss = self.net.training_loss(weights, Batch(*batch))
-                gradients = torch.autograd.grad(loss, leaves, ones, materialize_grads=True)
-                update(clip_by_member(gradients, self.clip) if self.clip else gradients)
-                losses.append(loss.detach())
+            real = draws > 0
+            losses = [*map(step, map(Batch, data.batches(rows), *data.targets(rows, real), draws))]
             sizes = real.sum(-1)
             self.total[:count].add_(torch.where(sizes > 0, torch.stack(losses) * sizes, 0).sum(0))
             self.cursor.add_(length)
