@@ -137,20 +137,21 @@ class Epoch:
         weights = {name: weight[:count] for name, weight in self.progress.weights.items()}
         leaves = [weights[name].requires_grad_() for name in self.learnable]
         data, update = self.data[:count], self.updates.stepper(start)
-        ahead, ones = torch.arange(length, device=self.slots.device), torch.ones_like(self.total[:count])
+        ahead = torch.arange(length, device=self.slots.device)
 
-        def step(batch: Batch) -> Tensor:
-            loss = self.net.training_loss(weights, batch)
-            gradients = torch.autograd.grad(loss, leaves, ones, materialize_grads=True)
+        def step(batch: Batch) -> tuple[Tensor, Tensor]:
+            terms, shares = self.net.training_terms(weights, batch)
+            gradients = torch.autograd.grad(terms, leaves, shares, materialize_grads=True)
             update(clip_by_member(gradients, self.clip) if self.clip else gradients)
-            return loss.detach()
+            return terms.detach(), shares
 
         def run() -> None:
             rows, draws = self.batches[:, :, :count].index_select(1, self.cursor + ahead)
             real = draws > 0
-            losses = [*map(step, map(Batch, data.batches(rows), *data.targets(rows, real), draws))]
-            sizes = real.sum(-1)
-            self.total[:count].add_(torch.where(sizes > 0, torch.stack(losses) * sizes, 0).sum(0))
+            batches = map(Batch, data.batches(rows), *data.targets(rows, real), draws)
+            terms, shares = map(torch.stack, zip(*map(step, batches), strict=True))
+            losses, sizes = (terms * shares).sum((2, 3)), real.sum(-1)
+            self.total[:count].add_(torch.where(sizes > 0, losses * sizes, 0).sum(0))
             self.cursor.add_(length)
 
         return run

@@ -33,11 +33,17 @@ def loss_for(loss: str | PlainLoss | None, outputs: int, classes: bool, weighted
     name = loss or ("cross_entropy" if classes else "mse")
     if classes != (name == "cross_entropy"):
         raise InputError(f"model.loss={name} is not for {'classes' if classes else 'numbers'}. Leave it out.")
-    return _cross_entropy if classes else partial(_mean, partial(_BY_ENTRY[name], reduction="none"))
+    return _cross_entropy if classes else MeanLoss(_BY_ENTRY[name])
 
 
-def _mean(by_entry: PlainLoss, output: Tensor, target: Tensor, share: Tensor) -> Tensor:
-    return (by_entry(output, target) * share).sum((1, 2))
+class MeanLoss:
+    """The weighted mean of a loss that each entry has by itself."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self.by_entry: PlainLoss = partial(function, reduction="none")
+
+    def __call__(self, output: Tensor, target: Tensor, share: Tensor) -> Tensor:
+        return (self.by_entry(output, target) * share).sum((1, 2))
 
 
 def _cross_entropy(output: Tensor, target: Tensor, share: Tensor) -> Tensor:

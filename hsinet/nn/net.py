@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hsinet.nn.architectures import Body
-from hsinet.nn.heads import Head
+from hsinet.nn.heads import Head, LinearHead
 from hsinet.nn.layers import Weights, dropout_masks
 
 
@@ -33,6 +33,8 @@ class Net:
         device: torch.device | None = None,
     ) -> None:
         self.body, self.head, self.activations = body, head, activations
+        plain = isinstance(head, LinearHead) and type(head).loss is LinearHead.loss
+        self.by_entry = getattr(vars(head)["objective"], "by_entry", None) if plain else None
         self.dropout = torch.tensor(dropout, dtype=torch.float32, device=device) if any(dropout) else None
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
@@ -41,6 +43,11 @@ class Net:
 
     def training_loss(self, weights: Weights, batch: Batch) -> Tensor:
         """Each network's loss (networks,) in training."""
+        terms, shares = self.training_terms(weights, batch)
+        return (terms * shares).sum((1, 2))
+
+    def training_terms(self, weights: Weights, batch: Batch) -> tuple[Tensor, Tensor]:
+        """That loss as terms and their shares, both (networks, ·, ·). A small step is faster without their sum."""
         count = len(batch.x)
         if training_pass := getattr(self.body, "training_pass", None):
             features = training_pass(weights, batch.x, batch.draws[:, 0])
@@ -48,4 +55,8 @@ class Net:
             features = self.body(weights, batch.x, self.activations[:count])
         if self.dropout is not None:
             features = features * dropout_masks(batch.draws, self.dropout[:count], self.body.features)
-        return self.head.loss(weights, self.head(weights, features), batch.target, batch.share)
+        output = self.head(weights, features)
+        if self.by_entry:
+            return self.by_entry(output.to(batch.target.dtype), batch.target), batch.share
+        loss = self.head.loss(weights, output, batch.target, batch.share)[:, None, None]
+        return loss, torch.ones_like(loss)
