@@ -1,4 +1,4 @@
-"""Run the default job on the GPU, compare every model with the CPU, then time the networks beside their peers."""
+"""Check hsinet on a GPU: first uses, graphs against eager epochs, the GPU against the CPU, and speed."""
 
 import argparse
 import json
@@ -7,55 +7,143 @@ import subprocess
 import sys
 import tempfile
 import time
-from importlib.resources import files
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
+from torch import nn
 
 import hsinet
 from benchmarks import sweeps, training
 from benchmarks.harness import Sampled
 from benchmarks.trials import trial
-from hsinet.commands.settings.compose import settings
+from hsinet.commands.settings.compose import options, settings
+from hsinet.nn.graphs import Replayer
 
 LEAVES = Path(__file__).resolve().parents[2] / "shared/data/tables/ely_crops_leaf/data.csv.gz"
 LARGEST_GAP = 1e-3  # from the CPU, in SDs of the target or in probability
+NETWORKS = [name for name in options("model") if "lr" in settings("train", [f"model={name}"])["model"]]
+FIRST_USES = (
+    "train",
+    "train model=mlp",
+    "train model=conv1d trainer.max_epochs=20",
+    "sweep model=mlp model.hidden=[16],[32] model.lr=0.01,0.001 trainer.max_epochs=20",
+    "select split.repeats=1",
+)
 
 
-def default_job(device: str) -> bool:
-    """``hsinet train`` with default settings, in a fresh process: some faults show only in CUDA's first calls."""
+def first_uses(device: str) -> bool:
+    """Commands as a user first types them, each in a fresh process: some faults show only in CUDA's first calls."""
+    environment, good = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}), True
     with tempfile.TemporaryDirectory() as folder:
-        table = LEAVES
-        if not table.exists():
-            table = Path(folder, "simulated.csv")
-            trial(180, 1901).rename(columns={"lignin": "nitrogen", "family": "species"}).to_csv(
-                table, index=False
+        trial(180, 1901).to_csv(simulated := Path(folder, "simulated.csv"), index=False)
+        for number, line in enumerate(FIRST_USES):
+            command, *overrides = line.split()
+            public = LEAVES.exists() and command != "select"
+            table, target, group = (
+                (LEAVES, "nitrogen", "species") if public else (simulated, "lignin", "family")
             )
-        words = ["hsinet", "train", str(table), "--target", "nitrogen", "--group", "species"]
-        print(*words, flush=True)
-        environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
-        if subprocess.run([sys.executable, "-m", *words], cwd=folder, env=environment).returncode:
-            return False
-        used = json.loads(next(Path(folder).rglob("provenance.json")).read_text())["device"]
-    print(f"It ran on the device {used}.", flush=True)
-    return used == device
+            words = ["hsinet", command, str(table), "--target", target, "--group", group, *overrides]
+            out = Path(folder, str(number))
+            done = subprocess.run(
+                [sys.executable, "-m", *words, "--out", str(out)],
+                env=environment,
+                capture_output=True,
+                text=True,
+            )
+            used = (
+                None if done.returncode else json.loads((out / "provenance.json").read_text()).get("device")
+            )
+            good &= used == device
+            print(
+                f"hsinet {line}:",
+                f"FAILED\n{done.stderr}" if done.returncode else f"ran on {used}",
+                flush=True,
+            )
+    return good
+
+
+def graded(rows: int, bands: int):
+    table = trial(rows, bands)
+    return table.assign(grade=np.where(table["lignin"] > table["lignin"].median(), "high", "low"))
+
+
+def predictions(table, target, overrides, command=hsinet.train, **flags) -> np.ndarray:
+    """The held-out predictions, then the refitted model's."""
+    run = command(table, target, group="family", overrides=overrides, **flags)
+    held, refitted = ("p_high", "p_high") if target == "grade" else ("predicted", target)
+    return np.concatenate([run.predictions[held], run.model.predict(table)[refitted]])
+
+
+def normed(bands, outputs):
+    layers = nn.Linear(bands, 16), nn.BatchNorm1d(16), nn.GELU(), nn.Dropout(0.2), nn.Linear(16, outputs)
+    return nn.Sequential(*layers)
+
+
+class Counting(nn.Linear):
+    """Its state is a Python number, which a graph would freeze."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += self.training
+        return super().forward(x) * min(1, 0.1 + self.calls / 50)
+
+
+def graphs_against_eager(device: str) -> bool:
+    """Replays must end where eager epochs do, and must really have been used."""
+    cases = [
+        (f"model={name} model.dropout=0.1 model.scheduler=cosine model.patience=3", True) for name in NETWORKS
+    ]
+    cases += [
+        ("model=conv1d trainer.precision=bf16-mixed trainer.gradient_clip_val=0.5", True),
+        ("model=mlp model.batch_size=1 trainer.max_epochs=3", True),  # an epoch in pieces
+        (
+            "model=mlp model.hidden=[8],[16] model.optimizer=adam,rmsprop model.lr=0.1,0.01 model.patience=1",
+            True,
+        ),
+        ("model=normed", True),
+        ("model=Counting", False),
+    ]
+    table, good = graded(200, 100), True
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "model").mkdir()
+        for name in ("normed", "Counting"):
+            text = (
+                f"defaults: [/training/module, _self_]\nname: own\nmodule:\n  _target_: {__name__}.{name}\n"
+            )
+            Path(folder, "model", f"{name}.yaml").write_text(text)
+        for line, replayable in cases:
+            overrides = [*line.split(), f"trainer.accelerator={device}"]
+            overrides += ["trainer.max_epochs=25"] * ("max_epochs" not in line)
+            command = hsinet.sweep if "," in line else hsinet.train
+            fit = partial(predictions, table, "lignin", command=command, config_dir=folder)
+            with mock.patch.object(Replayer, "run", autospec=True, side_effect=Replayer.run) as run:
+                graphed = fit(overrides)
+            replayers = {call.args[0] for call in run.call_args_list}
+            replayed = bool(replayers) and not any(replayer.refusal for replayer in replayers)
+            gap = (
+                np.abs(graphed - fit([*overrides, "trainer.cuda_graphs=false"])).max() / table["lignin"].std()
+            )
+            right = gap < LARGEST_GAP and replayed == (replayable and device == "cuda")
+            good &= bool(right)
+            how = "replayed" if replayed else "eager"
+            print(f"{line}: {how}, largest gap {gap:.1e}", "ok" if right else "WRONG", flush=True)
+    return good
 
 
 def agreement(device: str) -> bool:
     """Held-out and refitted predictions must be near the CPU's, and the same to the bit in a second run."""
-    table, good = trial(120, 100), True
-    table["grade"] = np.where(table["lignin"] > table["lignin"].median(), "high", "low")
-    for file in sorted(files("hsinet.configs").joinpath("model").iterdir(), key=str):
-        model = file.name.removesuffix(".yaml")
+    table, good = graded(120, 100), True
+    for model in options("model"):
         for target in ["lignin"] * (model != "lda") + ["grade"] * ("rank" not in model):
             results = []
             for where in ("cpu", device, device):
                 overrides = [f"model={model}", f"trainer.accelerator={where}"]
-                overrides += ["trainer.max_epochs=5"] * ("lr" in settings("train", overrides[:1])["model"])
-                run = hsinet.train(table, target, group="family", overrides=overrides)
-                held, refitted = ("p_high", "p_high") if target == "grade" else ("predicted", target)
-                results.append(np.concatenate([run.predictions[held], run.model.predict(table)[refitted]]))
+                overrides += ["trainer.max_epochs=5"] * (model in NETWORKS)
+                results.append(predictions(table, target, overrides))
             gap = np.abs(results[0] - results[1]).max() / (1 if target == "grade" else table[target].std())
             repeats = np.array_equal(results[1], results[2])
             good &= bool(gap < LARGEST_GAP) and repeats
@@ -72,43 +160,62 @@ def agreement(device: str) -> bool:
     return good and half < 1.1 * full
 
 
+def seconds(contender) -> float:
+    """Each contender ends by copying to the host, and so has waited for the card."""
+    work, share = (contender.work, contender.share) if isinstance(contender, Sampled) else (contender, 1)
+    started = time.perf_counter()
+    work()
+    return (time.perf_counter() - started) / share
+
+
 def timings(device: str, epochs: int) -> None:
+    """310 rows, ten folds and the refit, batches of 10. The goals are those for an H100 and 200 epochs."""
     cases = {
-        f"{model}, 310 × {bands}": training.network(model, 310, bands, epochs, stride, Path(), device)
-        for model, stride in (("mlp", None), ("conv1d", 3))
+        f"{name}, {bands:,} bands": (
+            partial(training.network, name.lower(), 310, bands, stride=stride, folder=Path(), device=device),
+            goals,
+        )
+        for name, stride, goals in (
+            ("MLP", None, {"Lightning": 70, "vmap": 7}),
+            ("Conv1D", 3, {"Lightning": 30, "vmap": 4}),
+        )
         for bands in (181, 2150)
     }
-    cases["the Eucalyptus MLP grid"] = sweeps.eucalyptus_grid(310, 2150, epochs, Path(), device)
-    for name, contenders in cases.items():
-        seconds = {}
-        for who, entry in contenders.items():
-            work, share = (entry.work, entry.share) if isinstance(entry, Sampled) else (entry, 1)
-            for _ in range(2):  # the first run warms the kernels; each ends by copying to the host
-                started = time.perf_counter()
-                work()
-            seconds[who] = (time.perf_counter() - started) / share
-        own = seconds.pop("hsinet")
+    grid = partial(sweeps.eucalyptus_grid, 310, 2150, folder=Path(), device=device)
+    cases["the Eucalyptus MLP grid, 2,150 bands"] = grid, {"Lightning": 250}
+    print("| work | hsinet | times as fast as | goal |\n|---|---|---|---|")
+    for name, (make, goals) in cases.items():
+        for count in (min(epochs, 3), epochs):  # the first round warms the kernels
+            contenders = make(epochs=count)
+            own, *peers = (seconds(contenders[who]) for who in ("hsinet", *goals))
+        ratios = ", ".join(f"{peer / own:.1f}× {who}" for who, peer in zip(goals, peers, strict=True))
         print(
-            f"{name}: {own:.2f} s;",
-            ", ".join(f"{each / own:.1f}× {who}" for who, each in seconds.items()),
+            f"| {name} | {own:.2f} s | {ratios} | {' and '.join(f'{n}×' for n in goals.values())} |",
             flush=True,
         )
+    overrides = ["model=auto", f"trainer.accelerator={device}"]
+    auto = partial(hsinet.train, trial(1000, 2150), "lignin", group="family", overrides=overrides)
+    print(f"| `auto`, 1,000 × 2,150 | {min(seconds(auto) for _ in range(2)):.2f} s | | 1 s |")
 
+
+CHECKS = {"first": first_uses, "graphs": graphs_against_eager, "cpu": agreement}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
     parser.add_argument(
         "--device", choices=["cuda", "cpu"], default="cuda", help="cpu only rehearses the script"
     )
-    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--epochs", type=int, default=200, help="of the timed networks")
+    parser.add_argument("--only", choices=[*CHECKS, "speed"], help="run one part")
     given = parser.parse_args()
     if given.device == "cuda" and not torch.cuda.is_available():
         sys.exit(f"PyTorch {torch.__version__} finds no CUDA GPU.")
     print(
         torch.cuda.get_device_name() if given.device == "cuda" else "CPU", "with PyTorch", torch.__version__
     )
-    if not default_job(given.device):
-        sys.exit("The default job failed.")
-    agreed = agreement(given.device)
-    timings(given.device, given.epochs)
-    sys.exit(not agreed)
+    failed = [
+        name for name, check in CHECKS.items() if given.only in (None, name) and not check(given.device)
+    ]
+    if given.only in (None, "speed"):
+        timings(given.device, given.epochs)
+    sys.exit(f"These checks failed: {', '.join(failed)}." if failed else 0)

@@ -11,6 +11,7 @@ from hsinet.errors import InputError
 from hsinet.models.base import Model, Pack
 from hsinet.models.lightning.own import PREFIX, OwnLightning, trains_itself
 from hsinet.models.network import Network
+from hsinet.nn.graphs import note_eager
 from hsinet.nn.heads import Head, NoLayer
 from hsinet.nn.layers import Initial, Weights
 from hsinet.nn.losses import Loss
@@ -81,8 +82,11 @@ class OwnModule(Network):
 
     def capturable(self) -> bool:
         if has_python_state(self.body):
+            note_eager("its module keeps state in Python")
             return False
         self.body.needs_seeds = not self.body.batched and may_draw(self.body)
+        if self.body.needs_seeds:
+            note_eager("its module draws random numbers or reads its data's values")
         return not self.body.needs_seeds
 
 

@@ -10,6 +10,8 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
+from hsinet.progress import log
+
 STREAMS = 6  # each keeps workspaces of its own for good, so they are few and reused
 
 
@@ -29,6 +31,11 @@ def stream_for(device: torch.device) -> torch.cuda.Stream | None:
 @cache
 def _streams(device: torch.device) -> Iterator[torch.cuda.Stream]:
     return cycle([torch.cuda.Stream(device) for _ in range(STREAMS)])
+
+
+@cache  # a sweep would say it for each pack
+def note_eager(reason: str) -> None:
+    log.info(f"A network trains without CUDA graphs, and so more slowly, since {reason}.")
 
 
 def capture(work: Callable[[], None]) -> torch.cuda.CUDAGraph:

@@ -16,7 +16,6 @@ from hsinet.nn.heads import Head
 from hsinet.nn.layers import Weights
 from hsinet.nn.net import Batch, Net
 from hsinet.nn.updates import FusedUpdates, updates_for
-from hsinet.progress import log
 
 GPU_READ_EVERY = 10  # epochs
 GPU_LEAST_DROPPED = 16  # fewer stopped networks cost a GPU less than a new capture does
@@ -92,7 +91,7 @@ class TrainingLoop:
                 self.replayer.run(piece) if self.graphed else piece()
         self.unread, self.done = self.unread + 1, self.done + 1
         if self.graphed and self.replayer.refusal:
-            log.info(f"This network trains without CUDA graphs, since {self.replayer.refusal}.")
+            graphs.note_eager(self.replayer.refusal)
             self.graphed = False
 
     def catch_up(self) -> None:

@@ -33,8 +33,9 @@ class Net:
         device: torch.device | None = None,
     ) -> None:
         self.body, self.head, self.activations = body, head, activations
-        plain = isinstance(head, LinearHead) and type(head).loss is LinearHead.loss
-        self.by_entry = getattr(vars(head)["objective"], "by_entry", None) if plain else None
+        self.by_entry = None
+        if isinstance(head, LinearHead) and type(head).loss is LinearHead.loss:
+            self.by_entry = getattr(head.objective, "by_entry", None)
         self.dropout = torch.tensor(dropout, dtype=torch.float32, device=device) if any(dropout) else None
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
