@@ -1,4 +1,4 @@
-# hsinet select: rank families from lab values and spectra, validated on families that the model never saw.
+# hsinet select: rank families or trees from lab values, relatives and spectra, validated on unseen families.
 defaults:
   - blup
   - split: kfold
@@ -10,8 +10,11 @@ defaults:
   - _self_
   - experiment: null
 
-keep: 0.2  # the share of the families to select, rounded up
-level: 0.95  # of the intervals in ranking.csv
+unit: families  # or individuals, for forward selection
+keep: 0.2  # the share to select, rounded up; from 1 up, a count
+max_per_family: null  # the most individuals to keep of one family
+index_sd: phenotypic  # a weight is per this standard deviation; blups is the slash pine paper's
+level: 0.95  # of the intervals in ranking.csv and gain.csv
 split:
   repeats: 5
   inner_folds: 4

@@ -4,6 +4,7 @@ heritability:
   interval: within_families
 model:
   components: 5
+index_sd: blups
 blups: fixed
 stack: families
 head:

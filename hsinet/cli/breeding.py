@@ -13,12 +13,15 @@ from hsinet.errors import InputError
 app = typer.Typer()
 
 Family = Annotated[str, typer.Option(metavar="COL", help="The families, clones or lines to compare.")]
-Block = Annotated[str | None, typer.Option(metavar="COL", help="Field blocks, named apart across sites.")]
 Lower = Annotated[
     list[str] | None, typer.Option(metavar="COL", help="A trait of which less is better; repeatable.")
 ]
 Weight = Annotated[
-    list[str] | None, typer.Option(metavar="COL=N", help="A trait's weight in the index (default 1).")
+    list[str] | None, typer.Option(metavar="COL=N", help="A trait's weight per phenotypic SD (default 1).")
+]
+Economic = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COL=N", help="Instead of weights, the worth of one unit of a trait."),
 ]
 TraitSet = Annotated[
     list[str] | None,
@@ -78,41 +81,49 @@ def blup(
 
 
 @app.command()
-@flags.shared(flags.TABLE, flags.RUN)
+@flags.shared(DESIGN, flags.TABLE, flags.RUN)
 def select(
     table: flags.TableFile,
     target: flags.Targets,
     group: Family,
     overrides: flags.Overrides = None,
-    block: Block = None,
     lower: Lower = None,
     weight: Weight = None,
+    economic: Economic = None,
     trait_set: TraitSet = None,
     auxiliary: Auxiliary = None,
     fold: flags.Fold = None,
     **given: Any,
 ) -> None:
-    """Rank all families from lab values and spectra, and say which to keep."""
-    weights = dict(map(_weight, weight or ()))
+    """Rank families or trees from lab values, relatives and any spectra; say which to keep, and the gain."""
+    weights, worths = _numbers("--weight", weight), _numbers("--economic", economic)
     from hsinet.commands.results import terminal
 
     out = given.pop("out") or new_folder("select")
     result = hsinet.select(
-        table, target, group, block, lower=lower, weight=weights, trait_set=_sets(trait_set),
+        table, target, group, lower=lower, weight=weights, economic=worths, trait_set=_sets(trait_set),
         auxiliary=_sets(auxiliary), fold=fold, overrides=overrides, out=out, **given,
     )  # fmt: skip
-    predict = terminal.command_line("predict", out, "NEW_TABLE", "--out", "new_ranking.csv")
-    print(*result.answer(), f"Report: {out / 'report.html'}\nTo rank new families: {predict}", sep="\n\n")
+    print(*result.answer(), result.lab.model_in_words, f"Report: {out / 'report.html'}", sep="\n\n")
+    if result.study:
+        predict = terminal.command_line("predict", out, "NEW_TABLE", "--out", "new_ranking.csv")
+        print(f"To rank new families: {predict}")
 
 
-def _weight(text: str) -> tuple[str, float]:
-    column, _, value = text.rpartition("=")
-    try:
-        return column, float(value)
-    except ValueError:
-        raise InputError(
-            f"--weight {text} needs a trait and a number, such as --weight lignin=2.5."
-        ) from None
+def _numbers(flag: str, texts: list[str] | None) -> dict[str, float]:
+    """Gather COL=N by column."""
+    numbers: dict[str, float] = {}
+    for text in texts or ():
+        column, _, value = text.rpartition("=")
+        if column in numbers:
+            raise InputError(f"{flag} names {column!r} twice. Give it once.")
+        try:
+            numbers[column] = float(value)
+        except ValueError:
+            raise InputError(
+                f"{flag} {text} needs a trait and a number, such as {flag} lignin=2.5."
+            ) from None
+    return numbers
 
 
 def _sets(texts: list[str] | None) -> dict[str, list[str]]:

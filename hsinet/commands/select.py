@@ -1,11 +1,8 @@
-"""``hsinet select``: from a trial's spectra and lab values to a ranked list of families."""
+"""``hsinet select``: from a trial's lab values, relatives and spectra to a list of what to keep."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import pandas as pd
-
-from hsinet.breeding.diagnostics import cross_block_accuracy
 from hsinet.breeding.from_table import trial_of
 from hsinet.breeding.terms import Terms
 from hsinet.commands.results.blup import BlupResult
@@ -16,14 +13,16 @@ from hsinet.commands.settings.base_learners import library_of
 from hsinet.commands.settings.compose import settings
 from hsinet.commands.settings.idle import refuse_idle
 from hsinet.commands.settings.trials import analysis_settings, names
+from hsinet.commands.settings.uses import Use
 from hsinet.datamodules.outliers import screen_values
+from hsinet.errors import InputError
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source
 from hsinet.formats.tables.table_input import TableInput
-from hsinet.selection.decision import ablate, final_model, rank_families
-from hsinet.selection.outer_folds import run_folds
-from hsinet.selection.ranking import Index
-from hsinet.selection.validation import Validation
+from hsinet.selection.decision import Decision, candidates_of
+from hsinet.selection.index import Index
+from hsinet.selection.relatives import Sources, groups_are_related, relatedness
+from hsinet.selection.spectra_study import SpectraStudy
 from hsinet.training.dispatch import dispatching
 from hsinet.training.settings import TrainerSettings
 
@@ -32,12 +31,23 @@ def select(
     table: Source,
     target: str | Sequence[str],
     group: str,
-    block: str | None = None,
+    block: str | Sequence[str] | None = None,
     *,
     lower: str | Sequence[str] | None = None,
     weight: Mapping[str, float] | None = None,
+    economic: Mapping[str, float] | None = None,
     trait_set: inputs.Sets | None = None,
     auxiliary: inputs.Sets | None = None,
+    site: str | None = None,
+    fixed: str | Sequence[str] | None = None,
+    covariate: str | Sequence[str] | None = None,
+    random: str | Sequence[str] | None = None,
+    population: str | None = None,
+    subject: str | None = None,
+    sire: str | None = None,
+    pedigree: Source | None = None,
+    markers: Source | None = None,
+    ignore: str | Sequence[str] | None = None,
     id: str | None = None,
     join: Source | Sequence[Source] | None = None,
     sheet: str | None = None,
@@ -49,72 +59,87 @@ def select(
     out: Path | str | None = None,
     overwrite: bool = False,
 ) -> Selection:
-    """Rank every family, and measure on held-out families how far the spectra can be trusted.
+    """Rank the families or trees, say which to keep and what gain to expect, and test any spectra on unseen families.
 
     Args:
-        table: A file or a DataFrame with a row per tree or scan.
-        target: The traits. Rows without a value are predicted from their spectra.
+        table: A file or a DataFrame with a row per tree or scan. It needs no spectra.
+        target: The traits. Rows without a value are predicted from their spectra and relatives.
         group: The column of families.
-        block: The column of field blocks.
         lower: The traits of which less is better.
-        weight: Weights in the index by trait; 1 for a trait not named.
+        weight: Weights in the index by trait, per phenotypic standard deviation; 1 for a trait not named.
+        economic: Instead, the worth of one unit of each trait.
         trait_set: Named sets of traits whose weight is doubled in turn, to see whether the choice holds.
         auxiliary: Named sets of other columns, to try beside the spectra.
+        block, site, fixed, covariate, random, population, subject, sire, pedigree, markers, ignore: As for ``blup``.
         id, join, sheet, where, encoding, fold, overrides, config_dir, out, overwrite: As for ``train``.
 
     Example:
         >>> from hsinet.simulation.trial import simulate_trial
-        >>> trees = simulate_trial(families=10, trees=4, bands=20, tissues=(), seed=1).table
-        >>> quick = ["split.repeats=1", "library=[]", "comparators=[]"]
-        >>> ranking = select(trees, "lignin", "family", lower="lignin", overrides=quick).ranking
+        >>> trees = simulate_trial(families=10, trees=4, tissues=(), seed=1).table[["family", "lignin"]]
+        >>> ranking = select(trees, "lignin", "family", lower="lignin").ranking
         >>> len(ranking), int(ranking.selected.sum())
         (10, 2)
     """
     config = settings("select", overrides, config_dir)
-    analysis, method = analysis_settings(config), inputs.method_of(config)
+    analysis, policy, method = analysis_settings(config), inputs.policy_of(config), inputs.method_of(config)
     device = TrainerSettings.of(config["trainer"]).device
     given = TableInput(table, id, join, sheet, where, encoding)
+    terms = Terms.of(
+        group, block, site=site, fixed=fixed, covariate=covariate, random=random, population=population,
+        subject=subject, sire=sire, pedigree=pedigree, markers=markers, ignore=ignore, plots=config["plots"],
+        encoding=encoding,
+    )  # fmt: skip
     with run_folder(out, overwrite) as run:
         rows = inputs.with_usable_spectra(given.read(), config)
         columns, sets = inputs.auxiliary_sets(rows, auxiliary or {})
         rows = screen_values(rows, [*names(target), *columns], config["outliers"])
-        trial = trial_of(rows, names(target), Terms.of(group, block, plots=config["plots"]), columns)
+        trial = trial_of(rows, names(target), terms, columns)
+        weights = inputs.trait_weights(rows, trial.traits, names(lower), weight or {}, economic or {})
         lab = BlupResult.fit(trial, rows, analysis)
-        trial, effects = lab.trial, lab.effects.plain
-        assert effects is not None
-        if not len(rows.bands):
-            rows.require_spectra()
-        weights = inputs.trait_weights(rows, trial.traits, names(lower), weight or {})
+        trial, per = lab.trial, "unit" if economic else policy.index_sd
         schemes = inputs.weight_schemes(rows, trial, weights, trait_set or {}, config)
-        index = Index.of(effects, trial.cells.count, weights, config["keep"])
-        members = inputs.outer_folds(trial, rows, group, fold, config)
-        facts = {"fold": fold, "several_traits": len(trial.traits) > 1, "tissue_pairs": lab.tissue_pairs}
-        library, uses = library_of(config, trial, config_dir, rows.note, facts)
-        refuse_idle(overrides, uses)
+        index = Index.of(trial, lab.effects, inputs.fitted_weights(weights, trial), per, policy.keep)
+        candidates = candidates_of(lab, policy.unit)
+        policy.check(candidates, index)
 
-        with dispatching(config["launcher"], config_dir, None) as dispatcher:
-            folds, refit = run_folds(trial, effects, members, library, sets, method, dispatcher)
-        validation = Validation.of(trial, effects, members, folds, index)
-        ablation = ablate(validation, list(sets), analysis.seed)
-        kept = [place for name in ablation.inputs[ablation.kept] for place in sets[name]]
-        headers = rows.column(group), block and rows.column(block)
-        model, features = final_model(trial, refit, method, index, headers, kept)
+        has_spectra, related = len(trial.bands) > 0, groups_are_related(trial)
+        members = inputs.outer_folds(trial, rows, fold, config) if has_spectra or related else []
+        if fold and not members:
+            raise InputError(
+                "--fold has no effect without spectra or related groups to validate. Leave it out."
+            )
+        if sets and not has_spectra:
+            raise InputError(f"--auxiliary has no effect, since {rows.source} has no spectra. Leave it out.")
+        facts = {"fold": fold, "several_traits": len(trial.traits) > 1, "tissue_pairs": lab.tissue_pairs}
+        facts |= {"block": terms.block, "economic": economic, "spectra": has_spectra, "folds": members}
+        study = None
+        if has_spectra:
+            library, uses = library_of(config, trial, config_dir, rows.note, facts)
+            refuse_idle(overrides, uses)
+            by_family = policy.for_families(index, candidates)
+            with dispatching(config["launcher"], config_dir, None) as dispatcher:
+                study = SpectraStudy.run(
+                    trial, lab.effects, by_family, members, library, sets, method, dispatcher
+                )
+        else:
+            refuse_idle(overrides, [Use("select", config, facts)])
+
+        partition, sources = [member for member in members if member.repeat == 0], None
+        if related:
+            sources = Sources.of(trial, lab.effects, partition, study.first_partition() if study else ())
         result = Selection(
-            ranking=rank_families(trial, effects, model, features, folds, config["level"]),
-            level=config["level"],
-            model=model,
-            lab=lab,
-            validation=validation,
-            models=[name for name in folds.held_out if name not in sets],
-            schemes=schemes,
-            ablation=ablation,
-            cross_block=cross_block_accuracy(trial, folds.by_block),
-            gates=pd.concat(folds.gates, ignore_index=True),
-            fold_targets=pd.concat(folds.targets, ignore_index=True),
+            lab,
+            Decision.of(lab, index, policy, study),
+            study,
+            sources,
+            relatedness(trial, partition) if members else {},
+            schemes,
         )
         if run:
             result.write(run)
-            flags = {"target": trial.traits, "group": group, "block": block, "lower": lower, "weight": weight}
-            more = {"trait_set": trait_set, "auxiliary": auxiliary, "fold": fold}
-            run.record("select", config, flags | more | given.flags, given.sources, device.type)
+            flags = {"target": list(weights.index), "lower": lower, "weight": weight, "economic": economic}
+            flags |= (
+                terms.flags | {"trait_set": trait_set, "auxiliary": auxiliary, "fold": fold} | given.flags
+            )
+            run.record("select", config, flags, given.sources + terms.sources, device.type)
     return result

@@ -142,9 +142,9 @@ def interval_plot(caption: str, label: str, families: pd.DataFrame, legend: dict
                 axes.plot(families.value[these], rank[these], "o", color=colour, ms=size, label=meaning)
         if named:
             axes.set_yticks(rank, [shortened(name, 20) for name in families.group], fontsize=8)
-        axes.set(xlabel=label, ylabel="family" if named else "rank", ylim=(len(rank) + 0.8, 0.2))
+        axes.set(xlabel=label, ylabel="" if named else "rank", ylim=(len(rank) + 0.8, 0.2))
         if len(legend) > 1:
-            axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+            axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, handletextpad=0.1)
     return plot
 
 

@@ -1,5 +1,6 @@
 """One self-contained HTML page: the answer first, then sections of text, tables and plots."""
 
+import base64
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
@@ -12,11 +13,24 @@ from hsinet.report.plot import Plot
 
 
 @dataclass
+class Download:
+    """A link that saves a CSV file, which is held in the page itself."""
+
+    text: str
+    file_name: str
+    content: bytes
+
+    @property
+    def data_url(self) -> str:
+        return "data:text/csv;base64," + base64.b64encode(self.content).decode()
+
+
+@dataclass
 class Section:
-    """A heading over paragraphs (``str``), tables and plots. All text is escaped."""
+    """A heading over paragraphs (``str``), tables, plots and downloads. All text is escaped."""
 
     heading: str
-    parts: Sequence[str | pd.DataFrame | Plot]
+    parts: Sequence[str | pd.DataFrame | Plot | Download]
 
 
 @dataclass
@@ -32,12 +46,13 @@ class Page:
         pages = Environment(loader=PackageLoader("hsinet.report"), autoescape=True, undefined=StrictUndefined)
         pages.filters["cell"] = cell
         pages.tests["table"] = lambda part: isinstance(part, pd.DataFrame)
+        pages.tests["download"] = lambda part: isinstance(part, Download)
         return pages.get_template("page.html").render(page=self)
 
     def frame(self) -> str:
         """The page for a notebook, in a frame that keeps its style to itself."""
         style = "width:100%;height:44rem;border:1px solid #d5dade;box-sizing:border-box;resize:vertical"
-        return f'<iframe sandbox srcdoc="{escape(self.html())}" style="{style}"></iframe>'
+        return f'<iframe sandbox="allow-downloads" srcdoc="{escape(self.html())}" style="{style}"></iframe>'
 
     def write(self, file: Path) -> None:
         file.write_text(self.html(), encoding="utf-8")

@@ -13,8 +13,10 @@ from hsinet.imaging.colours import COLOURS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 BLUE, ORANGE, GREEN, PINK, SKY, RED, YELLOW, GREY = COLOURS
+_WIDE, _NARROW = 9.2, 4.5  # inches
 _STYLE: dict[Any, Any] = {
     "axes.prop_cycle": f"cycler(color={list(COLOURS)})",
     "axes.spines.right": False,
@@ -34,12 +36,19 @@ class Plot:
     caption: str
     wide: bool = False
     png: bytes = b""
+    narrow: bytes = b""  # a wide figure, laid out again for a phone
     svg: bytes = b""  # shown instead, if the figure has letters that only the reader's own fonts hold
 
     @property
     def data_url(self) -> str:
         kind = "svg+xml" if self.svg else "png"
         return f"data:image/{kind};base64," + base64.b64encode(self.svg or self.png).decode()
+
+    @property
+    def narrow_url(self) -> str:
+        return (
+            f"data:image/{'svg+xml' if self.svg else 'png'};base64," + base64.b64encode(self.narrow).decode()
+        )
 
 
 @contextmanager
@@ -51,17 +60,28 @@ def drawing(plot: Plot, height: float = 3.4) -> Iterator["Axes"]:
 
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        figure = Figure(figsize=(9.2 if plot.wide else 4.5, height), dpi=130, layout="tight")
+        figure = Figure(figsize=(_WIDE if plot.wide else _NARROW, height), dpi=130, layout="tight")
         yield figure.add_subplot()
-        picture = io.BytesIO()
-        figure.savefig(picture, format="png", metadata={"Software": None}, pil_kwargs={"compress_level": 3})
-        plot.png = picture.getvalue()
+        plot.png = _picture(figure, "png")
         if not _covers(_house_font(), "".join(text.get_text() for text in figure.findobj(Text))):
             for axes in figure.axes:
                 for points in axes.collections:
                     points.set_rasterized(True)
-            figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-            plot.svg = picture.getvalue()
+            plot.svg = _picture(figure, "svg")
+        if plot.wide:
+            warnings.filterwarnings("ignore", "Tight layout not applied")
+            figure.set_figwidth(_NARROW)
+            plot.narrow = _picture(figure, "svg" if plot.svg else "png", bbox_inches="tight")
+
+
+def _picture(figure: "Figure", kind: str, **options: Any) -> bytes:
+    """The figure as ``png`` or ``svg``, without a date or a version in it."""
+    if kind == "png":
+        options |= {"metadata": {"Software": None}, "pil_kwargs": {"compress_level": 3}}
+    else:
+        options |= {"metadata": {"Date": None, "Creator": None}}
+    figure.savefig(picture := io.BytesIO(), format=kind, **options)
+    return picture.getvalue()
 
 
 def font_for(text: str) -> str | None:

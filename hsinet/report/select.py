@@ -1,178 +1,126 @@
-"""The page of ``hsinet select``."""
+"""The page of ``hsinet select``: the decision first, then its validation and the trial's model."""
 
 import numpy as np
 import pandas as pd
 
-from hsinet.report.blup import (
-    heritability_section,
-    interval_plot,
-    p_value,
-    shortened,
-    spectrum_and_tissue_sections,
-)
-from hsinet.report.page import Page, Section
-from hsinet.report.plot import BLUE, GREY, ORANGE, SKY, Plot, drawing
-from hsinet.report.select_answer import Findings, answer
+from hsinet.formats.tables.write import csv_bytes
+from hsinet.report.blup import heritability_section, interval_plot, spectrum_and_tissue_sections
+from hsinet.report.design import design_sections
+from hsinet.report.page import Download, Page, Section
+from hsinet.report.plot import BLUE, GREY, ORANGE, SKY, Plot
+from hsinet.report.select_answer import answer, names_of
+from hsinet.report.select_validation import relatives_sections, spectra_sections
+from hsinet.selection.findings import Findings
 
-_MOST_ROWS = 500
-_MOST_PLOTS = 8
-_NAMES = {
-    "frcf_mtr": "FRCF-MTR",
-    "tt_pls": "plain PLS (own tissue)",
-    "tt_pls_5": "plain PLS, 5 components",
-    "both_pls": "PLS on all tissues",
-    "pls2": "PLS2",
-    "kernel_ridge": "kernel ridge",
-}
+_MOST_ROWS, _MOST_PLOTTED = 500, 1000
 
 
-def selection_page(
-    found: Findings, concordance: pd.DataFrame, contrasts: pd.DataFrame, bands: pd.DataFrame
-) -> Page:
+def selection_page(found: Findings) -> Page:
+    lab = found.lab
     sections = [
-        *([_ranking(found), _held_out(found)] if found.ranking.selected.any() else []),
-        *([_models(found)] if (found.components.var_group > 0).any() else []),
-        *_checks(found),
-        heritability_section(found.components, concordance),
-        *spectrum_and_tissue_sections(contrasts, bands),
+        *([_ranking(found), _gain(found)] if found.ranking.selected.any() else []),
+        *_sensitivity(found),
+        *spectra_sections(found),
+        *relatives_sections(found),
+        heritability_section(lab.components, lab.concordance),
+        *design_sections(lab),
+        *spectrum_and_tissue_sections(lab.tissue_contrasts, lab.band_heritability),
     ]
-    return Page("Families to keep", answer(found), sections, found.notes)
+    return Page(f"{found.decision.policy.unit.capitalize()} to keep", answer(found), sections, found.notes)
 
 
 def _ranking(found: Findings) -> Section:
-    ranked, traits = found.ranking[found.ranking["rank"].notna()], found.components
+    ranked, traits = found.ranking[found.ranking["rank"].notna()], found.components.target
+    # A limit per family can pass over many, and those kept are listed whatever their rank.
+    shown = ranked.loc[
+        ranked.selected.sort_values(ascending=False, kind="stable").index[:_MOST_ROWS]
+    ].sort_index()
+    names = {"family": shown.group}
+    if found.decision.policy.unit == "individuals":
+        names = {"individual": names_of(shown), "family": shown.group}
+    columns = names | {
+        "rank": shown["rank"],
+        "keep": shown.selected,
+        "assayed": shown.assayed,
+        "index": _enough_digits(shown["index"]),
+        "chance of top": shown.chance_top.map("{:.0%}".format),
+    }
+    values = shown.iloc[:, len(names) + 4 :].iloc[:, : len(traits)].apply(_enough_digits)
+    table = pd.concat(
+        [pd.DataFrame(columns), values.rename(columns=lambda name: name.replace("_", " "))], axis=1
+    )
+    text = (
+        f"{_goal(found)} Chance of top is how likely each is to belong among the truly best. A trait's column is the "
+        "trial's mean plus a BLUP (best linear unbiased prediction): the measured departure from that mean, pulled "
+        "towards 0 as far as the evidence is weak. So a trait that hardly runs in families hardly moves the index."
+    )
+    if len(shown) < len(ranked):
+        text += f" The table shows {len(shown):,} of {len(ranked):,}; the download has them all."
+    download = Download(
+        f"Download the full list ({len(found.ranking):,} rows, CSV)", "ranking.csv", csv_bytes(found.ranking)
+    )
+    return Section("The ranking", [download, _ranking_plot(found, ranked), text, table])
+
+
+def _goal(found: Findings) -> str:
+    index = found.decision.index
+    wishes = [
+        f"{'less' if weight < 0 else 'more'} {name}"
+        + (f" (weight {abs(weight):g})" if abs(weight) != 1 or index.economic else "")
+        for name, weight in zip(found.components.target, index.weights, strict=True)
+        if weight
+    ]
+    per = {"phenotypic": "standard deviation between trees", "blups": "standard deviation of the BLUPs"}
+    unit = "unit of the trait" if index.economic else per[found.decision.policy.index_sd]
+    return f"The index rewards {'; '.join(wishes)}. Weights are per {unit}."
+
+
+def _ranking_plot(found: Findings, ranked: pd.DataFrame) -> Plot:
+    best = f" of the {_MOST_PLOTTED:,} highest" if len(ranked) > _MOST_PLOTTED else ""
+    ranked = ranked.head(_MOST_PLOTTED)
     colour = np.select(
         [ranked.selected & ranked.assayed, ranked.selected, ranked.assayed], [BLUE, ORANGE, GREY], SKY
     )
     bounds = {"value": ranked["index"], "lower": ranked.index_lower, "upper": ranked.index_upper}
-    legend = {BLUE: "keep, assayed", ORANGE: "keep, spectra only", GREY: "assayed", SKY: "spectra only"}
-    plot = interval_plot(
-        f"Each family's index, with a {found.level:.0%} interval for its true value.",
-        "index (standard deviations of the BLUPs)",
-        pd.DataFrame({"group": ranked.group, "colour": colour, **bounds}),
-        legend,
+    return interval_plot(
+        f"The index{best}, with a {found.level:.0%} interval for each true value. 0 is the trial's mean.",
+        "index (economic worth)" if found.decision.index.economic else "index (standard deviations)",
+        pd.DataFrame({"group": names_of(ranked), "colour": colour, **bounds}),
+        {BLUE: "keep", ORANGE: "keep, not assayed", GREY: "others", SKY: "others, not assayed"},
     )
-    goal = "; ".join(
-        f"{'less' if weight < 0 else 'more'} {name}"
-        + (f" (weight {abs(weight):g})" if abs(weight) != 1 else "")
-        for name, weight in zip(traits.target, traits.weight, strict=True)
-        if weight
-    )
+
+
+def _gain(found: Findings) -> Section:
+    gain = found.gain
     table = pd.DataFrame(
         {
-            "family": ranked.group,
-            "rank": ranked["rank"],
-            "keep": ranked.selected,
-            "assayed": ranked.assayed,
-            "index": ranked["index"].map("{:.2f}".format),
-            "chance of top": ranked.chance_top.map("{:.0%}".format),
-            "chosen by spectra": ranked.selection_frequency.map("{:.0%}".format),
+            "trait": gain.target,
+            "gain": gain.gain,
+            "in percent": gain.percent.map("{:+.1f}%".format).where(gain.percent.notna(), ""),
+            f"{found.level:.0%} from": gain.gain_lower,
+            "to": gain.gain_upper,
+            "trial's mean": gain["mean"],
         }
     )
-    values = (
-        ranked.iloc[:, 5 : 5 + len(traits)]
-        .apply(_enough_digits)
-        .rename(columns=lambda name: name.replace("_", " "))
-    )
-    text = (
-        f"The index rewards {goal}. Chance of top is how likely a family truly belongs among those kept. Chosen by "
-        "spectra is the share of the validation repeats that chose it without its lab values. The traits are the "
-        "trial's mean plus the family's effect."
-    )
-    return Section("The ranking", [plot, text, pd.concat([table, values], axis=1).head(_MOST_ROWS)])
+    text = "How far those kept are expected to lie above the average candidate, in the trait's units. "
+    if found.decision.policy.unit == "individuals":
+        text += "It is their mean breeding value, which the offspring of crosses among them inherit."
+    else:
+        text += "It is what new plants of these same families would show, on sites like the trial's."
+    return Section("Expected gain", [text, table])
 
 
-def _held_out(found: Findings) -> Section:
-    plots, traits = [], found.components.target
-    for column in np.flatnonzero(found.components.var_group > 0)[:_MOST_PLOTS]:
-        plot = Plot(f"{traits[column]}: each point is a family, predicted without its lab values.")
-        with drawing(plot, height=3.0) as axes:
-            observed = found.observed[:, column]
-            axes.axline((np.nanmean(observed),) * 2, slope=1, color=GREY, linewidth=0.8)
-            axes.plot(
-                observed, found.predicted[:, column], "o", ms=5 if len(observed) < 100 else 2.5, alpha=0.8
-            )
-            axes.set(xlabel=f"{shortened(traits[column])}, from the lab", ylabel="from spectra")
-            axes.locator_params(nbins=5)
-        plots.append(plot)
-    ours, plain = (pd.DataFrame(found.metrics["models"][name]).T for name in ("frcf_mtr", "tt_pls"))
-    table = pd.DataFrame(
-        {
-            "trait": traits.to_numpy(),
-            "RMSE": ours.rmse,
-            "plain PLS's RMSE": plain.rmse,
-            "R²": ours.r2,
-            "R² of the ensemble": pd.DataFrame(found.metrics["ensemble"]["frcf_mtr"]).T.r2,
-            "rank correlation": ours.spearman,
-            "gain captured": ours.capture,
-            "head's weight": found.gates.groupby("target").weight.mean()[ours.index],
-        },
-        index=ours.index,
-    )
-    text = (
-        f"Means over {found.repeats} repeat{'s' * (found.repeats > 1)} of the folds; the ensemble averages each "
-        "family's predictions first. RMSE is in the trait's units. Where the head's weight is 0, FRCF-MTR fell "
-        "back on plain PLS."
-    )
-    return Section("How well spectra predict unseen families", [text, table, *plots])
-
-
-def _models(found: Findings) -> Section:
-    rows, tests = [], found.metrics["comparisons"]
-    for name, index in found.metrics["index"].items():
-        test = tests.get(name)
-        rows.append(
-            {
-                "model": _NAMES.get(name, name),
-                "normalised error": test["rival_nse"] if test else tests["tt_pls"]["nse"],
-                "FRCF-MTR's cut": test["reduction"] if test else "",
-                "95% interval": f"{test['lower']:.3f} to {test['upper']:.3f}" if test else "",
-                "p": p_value(test["p"]) if test else "",
-                "gain captured": index["capture"],
-                "top found": index["overlap"],
-                "NDCG": index["ndcg"],
-            }
-        )
-    text = (
-        "All on the same folds. Normalised error is the ensemble's squared error over the variance of the BLUPs: 0 "
-        "is perfect, and 1 is no better than the mean. The last three columns are for choosing on the index."
-    )
-    return Section("FRCF-MTR against simpler models", [text, pd.DataFrame(rows)])
-
-
-def _checks(found: Findings) -> list[Section]:
-    sections = []
-    if len(found.cross_block):
-        text = (
-            "Spectra and lab values from the same trees share more than the family, which flatters the figures "
-            "above. Here one block's trees predict the family's lab values in the other blocks, as a correlation. "
-            "The last column is what assaying those same trees achieves."
-        )
-        table = found.cross_block.set_axis(["trait", "from spectra", "from lab values"], axis=1)
-        sections.append(Section("Does it carry over to other trees?", [text, table]))
-    if len(found.sensitivity):
-        ours = found.sensitivity[found.sensitivity.model == "frcf_mtr"]
-        columns = {"doubled": "weight doubled", "still_selected": "families still kept"}
-        columns |= {"capture": "gain captured by spectra", "overlap": "top found by spectra"}
-        sections.append(
-            Section("Does the choice depend on the weights?", [ours[list(columns)].rename(columns=columns)])
-        )
-    if len(found.ablation):
-        text = (
-            "The figures above are from spectra alone. The ranking also uses the best of these sets, if its cut in "
-            "the error is more than chance."
-        )
-        shown = found.ablation.assign(
-            relative=found.ablation.relative.map("{:.1%}".format),
-            p_adjusted=found.ablation.p_adjusted.map(p_value),
-        )
-        table = shown.set_axis(["inputs", "normalised error", "cut", "adjusted p", "used"], axis=1)
-        sections.append(Section("Do other measurements help?", [text, table]))
-    return sections
+def _sensitivity(found: Findings) -> list[Section]:
+    if not len(found.sensitivity):
+        return []
+    rows = found.sensitivity.drop_duplicates("doubled")
+    still = rows.still_selected.map(f"{{:,}} of {found.ranking.selected.sum():,}".format)
+    table = pd.DataFrame({"weight doubled": rows.doubled, "still kept": still})
+    return [Section("Does the choice depend on the weights?", [table])]
 
 
 def _enough_digits(values: pd.Series) -> pd.Series:
-    """Families differ little beside their mean, so the digits follow their range."""
+    """Candidates differ little beside their mean, so the digits follow their range."""
     size = np.ptp(values) or abs(values.iloc[0]) or 1
     digits = max(0, 2 - int(np.floor(np.log10(size))))
     return values.map(lambda value: f"{value:,.{digits}f}")

@@ -1,113 +1,150 @@
-"""The opening of the selection report: which families to keep, and how sure that is."""
-
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+"""The opening of the selection report: whom to keep, how sure that is, and what it gains."""
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtr
 
 from hsinet.errors import some
+from hsinet.report.design import sites_answer
+from hsinet.report.page import cell, listed
+from hsinet.selection.findings import Findings
 
-_MOST_NAMED = 25
-# One-sided 5%. Each family also trains the others' models, which doubles the variance of a chance correlation.
-_BEYOND_CHANCE = 1.645 * math.sqrt(2)
-
-
-@dataclass(frozen=True)
-class Findings:
-    """What a ``select`` run found. The tables are those of its run folder."""
-
-    ranking: pd.DataFrame
-    components: pd.DataFrame  # with each trait's signed weight
-    metrics: Mapping[str, Any]
-    observed: np.ndarray  # (held-out families, traits)
-    predicted: np.ndarray  # likewise, averaged over the repeats
-    index_correlation: float  # between those two
-    repeats: int
-    level: float
-    sensitivity: pd.DataFrame
-    cross_block: pd.DataFrame
-    ablation: pd.DataFrame
-    gates: pd.DataFrame
-    notes: Sequence[str]
+_MOST_NAMED, _MOST_TRAITS = 25, 6
+_SLIGHT_WEIGHT = 0.3
 
 
 def answer(found: Findings) -> list[str]:
-    traits = found.components[found.components.weight != 0]
-    flat = traits.var_group == 0
-    if flat.all():
+    index, unit = found.decision.index, found.decision.policy.unit
+    traits = found.components[index.weights != 0]
+    flat = index.variance[index.weights != 0] == 0
+    if not found.ranking.selected.any():
         return [
-            f"The families cannot be ranked, so none is selected. In the lab values of {some(traits.target)} they "
-            "differ no more than the trees within them do: the family variance is zero. Assay more trees in each "
-            "family, or choose another trait."
+            f"The {unit} cannot be ranked, so none is selected. In the lab values of {some(traits.target)} the "
+            "families differ no more than the trees within them do: the family variance is zero. Assay more trees "
+            "in each family, or choose another trait."
         ]
-    differ = bool((traits.p < 0.05).any())
-    paragraphs = [
-        _choice(found.ranking),
-        _worth_of_spectra(found, differ),
-        _against_pls(found.metrics["comparisons"]["tt_pls"]),
-    ]
-    if not differ:
+    paragraphs = [_choice(found), _certainty(found), _gain(found)]
+    if not (traits.p < 0.05).any():
+        within = " within their populations" if found.lab.trial.terms.population else ""
         paragraphs.insert(
             0,
-            "These data cannot rank the families with confidence: for no trait do they differ by more than chance "
-            "could make them. The list below is a best guess.",
+            f"These data cannot rank the families{within} with confidence: for no trait do they differ by more than "
+            "chance could make them. The list below is a best guess.",
         )
     if flat.any():
         paragraphs.append(
             f"The families cannot be ranked on {some(traits.target[flat])}, where the family variance is zero. "
             "The index rests on the other traits."
         )
-    return paragraphs
+    if left_out := [note for note in found.notes if note.startswith("A trait is left out")]:
+        paragraphs.append(" ".join(left_out[:_MOST_TRAITS]))
+    return [*paragraphs, *_worth_of_spectra(found), *_worth_of_relatives(found), *sites_answer(found.lab)]
 
 
-def _choice(ranking: pd.DataFrame) -> str:
+def names_of(ranking: pd.DataFrame) -> pd.Series:
+    """What the ranking's rows are called: its first column, ``group`` or ``id``."""
+    return ranking.iloc[:, 0]
+
+
+def p_in_words(p: float) -> str:
+    return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+
+
+def _choice(found: Findings) -> str:
+    ranking, policy = found.ranking, found.decision.policy
     kept, ranked = ranking[ranking.selected], ranking["rank"].notna().sum()
-    names = ", ".join(kept.group[:_MOST_NAMED])
-    more = f" and {len(kept) - _MOST_NAMED} more (see ranking.csv)" if len(kept) > _MOST_NAMED else ""
-    text = f"Keep these {len(kept)} of {ranked} families: {names}{more}."
-    if len(unassayed := kept.group[~kept.assayed]):
-        listed = ", ".join(unassayed) if len(unassayed) <= 8 else f"{len(unassayed)} of them"
+    more = f" and {len(kept) - _MOST_NAMED:,} more (see ranking.csv)" if len(kept) > _MOST_NAMED else ""
+    text = f"Keep these {len(kept):,} of {ranked:,} {policy.unit}: {', '.join(names_of(kept)[:_MOST_NAMED])}{more}."
+    if policy.unit == "individuals":
+        limit = f", at most {policy.max_per_family} from each" if policy.max_per_family else ""
         text += (
-            f" Confirm {listed} in the lab: only spectra speak for {'it' if len(unassayed) == 1 else 'them'}."
+            f" They come from {kept.group[kept.group != ''].nunique():,} families{limit}. Their status number is "
+            f"{found.metrics['status_number']:.1f}: they hold the diversity of that many unrelated individuals."
         )
-    if len(unlike := ranking.group[ranking.iloc[:, -1] & ~ranking.assayed]):
+    if len(unassayed := names_of(kept)[~kept.assayed]):
+        who = listed(list(unassayed)) if len(unassayed) <= 8 else f"{len(unassayed):,} of them"
+        lack = "it lacks" if len(unassayed) == 1 else "they lack"
+        text += f" Confirm {who} by measuring: {lack} a value for {'the' if len(found.gain) == 1 else 'some'} trait."
+    if len(unlike := _doubtful(found)):
         text += f" Predictions for {some(unlike)} are doubtful: the spectra are unlike the assayed families'."
     if ranked < len(ranking):
-        text += f" {len(ranking) - ranked} more cannot be ranked: they have neither lab values nor spectra."
+        text += f" {len(ranking) - ranked:,} more cannot be ranked: they have neither lab values nor spectra."
     return text
 
 
-def _worth_of_spectra(found: Findings, families_differ: bool) -> str:
-    index, families = found.metrics["index"]["frcf_mtr"], len(found.observed)
-    if math.isnan(index["capture"]):
-        return "Too few families were held out to say how well spectra rank them."
-    measured = (
-        f"on {families} families whose lab values were hidden in turn, choosing by spectra alone captured "
-        f"{index['capture']:.0%} of the gain attainable with the lab values, and found {index['overlap']:.0%} of "
-        "the lab's top families"
-    )
-    if found.index_correlation * math.sqrt(families - 1) > _BEYOND_CHANCE:
-        if families_differ:
-            return f"Spectra can rank families here: {measured}."
-        return f"Spectra follow the lab values, so they share that doubt: {measured}."
-    return f"Spectra cannot rank families here, so rely on the lab values: {measured}, which chance could do."
+def _doubtful(found: Findings) -> np.ndarray:
+    """The families that lean on spectra unlike those that the model learnt from."""
+    candidates = found.decision.candidates
+    return np.asarray(candidates.names["group"][candidates.facts.get("outside", False) & ~candidates.assayed])
 
 
-def _against_pls(test: Mapping[str, float]) -> str:
-    if math.isnan(test["p"]):
-        return "FRCF-MTR and plain PLS could not be compared."
-    change = f"{abs(test['relative']):.1%} {'lower' if test['relative'] >= 0 else 'higher'}"
-    useful = test["leader_beats_guess"]
-    verdict = "did not clearly beat"
-    if useful and test["p"] < 0.05:
-        verdict = "beat" if test["relative"] > 0 else "did worse than"
-    p = "p < 0.001" if test["p"] < 0.001 else f"p = {test['p']:.3f}"
-    caveat = (
-        "" if useful else ", and neither came clearly closer to the lab values than the trial's mean does"
-    )
+def _certainty(found: Findings) -> str:
+    decision, chance = found.decision, found.ranking.chance_top[found.ranking.selected]
+    effects, count = decision.candidates.effects, len(chance)
+    score, doubt = decision.index.coefficients @ effects.value, decision.index.errors(effects)[1].clip(1e-300)
+    above = ndtr((score - score[decision.candidates.known].mean()) / doubt)[decision.selected]
+    if count == 1:
+        return (
+            f"Its chance of truly being the best is {chance.sum():.0%}, and above average {above.sum():.0%}."
+        )
     return (
-        f"FRCF-MTR {verdict} plain PLS here: its squared error on those families was {change} ({p}){caveat}."
+        f"How sure is this list? Expect about {above.sum():,.0f} of the {count:,} to be truly above average, and about "
+        f"{chance.sum():,.0f} to be truly among the best {count:,}. Each one's chance of belonging there is "
+        f"{chance.min():.0%} to {chance.max():.0%}."
     )
+
+
+def _gain(found: Findings) -> str:
+    gains = found.gain[(found.decision.index.weights != 0) & (found.gain.gain != 0)]
+    changes = [
+        f"{row.target} {'+' * (row.gain > 0)}{cell(row.gain)}"
+        + ("" if np.isnan(row.percent) else f" ({row.percent:+.1f}%)")
+        for row in gains.head(_MOST_TRAITS).itertuples()
+    ]
+    more = [f"{len(gains) - _MOST_TRAITS} more in gain.csv"] if len(gains) > _MOST_TRAITS else []
+    if not changes:
+        return "No gain is expected, since all are kept."
+    what = "family" if found.decision.policy.unit == "families" else "individual's breeding value"
+    return f"Expected gain over the average {what}, in each trait's units: {listed(changes + more)}."
+
+
+def _worth_of_spectra(found: Findings) -> list[str]:
+    if not (study := found.study):
+        return []
+    others = "a group's relatives" if found.held_out_sources else "other trees of the same family"
+    if study.helps:
+        text = (
+            f"Spectra can rank families here: they predict the lab values of {others}, and not just of the tree that "
+            f"was scanned ({p_in_words(study.p)}), so they count for whatever was not assayed."
+        )
+        overlap = found.metrics["index"]["frcf_mtr"]["overlap"]
+        if not np.isnan(overlap):
+            text += f" With the lab values hidden, they found {overlap:.0%} of the lab's top families."
+        return [text]
+    weight = study.signal.weight[found.decision.index.weights != 0].max()
+    say = "count for little in the ranking" if weight < _SLIGHT_WEIGHT else "count only in part"
+    return [
+        "Spectra cannot rank families here, as far as this trial can show, so rely on the lab values. Whatever they "
+        f"say of the tree that was scanned, chance could explain how well they predict {others} "
+        f"({p_in_words(study.p)}). They {say}."
+    ]
+
+
+def _worth_of_relatives(found: Findings) -> list[str]:
+    if not len(found.sources):
+        return []
+    sources = found.sources[found.decision.index.weights != 0].set_index("target").mean()
+    name, relatives = sources.index[0], sources.iloc[0]
+    mean = " on average over the traits" if np.count_nonzero(found.decision.index.weights) > 1 else ""
+    if np.isnan(relatives):
+        return []
+    text = (
+        f"For groups whose lab values were hidden, predictions from the {name} correlate with those values by "
+        f"{relatives:.2f}{mean}."
+    )
+    if "both" in sources and not np.isnan(sources["both"]):
+        text += (
+            f" Spectra alone reach {sources['spectra']:.2f} and both together {sources['both']:.2f}: the spectra add "
+            f"{sources['both'] - relatives:.2f}, and the {name} {sources['both'] - sources['spectra']:.2f}."
+        )
+    return [text]

@@ -1,85 +1,189 @@
-"""The decision: which auxiliary measurements to use, the final model, and the ranking of the trial's families."""
+"""The decision: whom to keep, and what gain to expect of them."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
 
-from hsinet.breeding.reml import FamilyEffects
+from hsinet.breeding.analysis import TrialAnalysis
+from hsinet.breeding.fit import Estimates
+from hsinet.breeding.relatives.relatedness import mean_relationship
 from hsinet.breeding.trial import Trial
-from hsinet.evaluation.resampling import benjamini_hochberg
-from hsinet.models.inference.input_check import InputCheck
-from hsinet.selection.frcf import Method, Stack
-from hsinet.selection.model import SelectionModel
-from hsinet.selection.outer_folds import FRCF, FoldResults, Refit
-from hsinet.selection.ranking import Index, combined, ranking
-from hsinet.selection.validation import Validation, selection_frequency
+from hsinet.errors import InputError, number, one_of, whole
+from hsinet.selection.genetic_signal import GeneticSignal
+from hsinet.selection.index import Index
+from hsinet.selection.ranking import Candidates, ranking
+from hsinet.selection.spectra_study import SpectraStudy
 
 
-def ablate(validation: Validation, sets: Sequence[str], seed: int) -> pd.DataFrame:
-    """Each auxiliary set against the spectra alone. The best is kept, if chance does not explain its gain."""
-    tests = [validation.comparison(name, FRCF, seed) for name in sets]
-    table = pd.DataFrame(tests, columns=["nse", "relative", "p"], dtype=float)
-    table.insert(0, "inputs", sets)
-    table["p_adjusted"] = benjamini_hochberg(table.pop("p").to_numpy())
-    skilled = np.array([validation.beats_guess(name) for name in sets], bool)
-    helping = table.nse[(table.relative > 0) & (table.p_adjusted < 0.05) & skilled]
-    return table.assign(kept=table.index == (helping.idxmin() if len(helping) else -1))
+@dataclass(frozen=True)
+class Policy:
+    """The settings of the decision."""
+
+    unit: str  # families or individuals
+    keep: float  # a share below 1, and a count from 1 up
+    max_per_family: int | None
+    index_sd: str  # phenotypic, or blups for the slash pine paper's scaling
+    level: float  # of the intervals
+
+    def __post_init__(self) -> None:
+        one_of("unit", self.unit, ("families", "individuals"))
+        one_of("index_sd", self.index_sd, ("phenotypic", "blups"))
+        number("level", self.level, least=0.5, below=1)
+        if number("keep", self.keep, least=1e-6) > 1 and self.keep % 1:
+            raise InputError(f"keep must be a share below 1, or a whole count, not {self.keep}.")
+        if self.max_per_family is not None:
+            whole("max_per_family", self.max_per_family)
+
+    def check(self, candidates: Candidates, index: Index) -> None:
+        """Refuse to keep more than there are."""
+        family = candidates.family[candidates.known]
+        if self.keep > len(family):
+            raise InputError(
+                f"keep={self.keep:g} is more than the {len(family):,} {self.unit} that can be ranked."
+            )
+        if self.max_per_family:
+            most = np.bincount(family[family >= 0]).clip(max=self.max_per_family).sum() + (family < 0).sum()
+            if (count := index.count(len(family))) > most:
+                raise InputError(
+                    f"keep={self.keep:g} asks for {count:,} individuals, and max_per_family={self.max_per_family} "
+                    f"allows {most:,}. Lower the first, or raise the second."
+                )
+
+    def for_families(self, index: Index, candidates: Candidates) -> Index:
+        """The index that validation and the saved model use. A count of individuals becomes their share."""
+        if self.unit == "families" or self.keep < 1:
+            return index
+        return replace(index, keep=np.array(min(self.keep / candidates.known.sum(), 1 - 1e-9)))
 
 
-def final_model(
-    trial: Trial, refit: Refit, method: Method, index: Index, columns: tuple[str, str | None], kept: list[int]
-) -> tuple[SelectionModel, np.ndarray]:
-    """FRCF-MTR fitted to all assayed families, and the scanned trees' cross-fitted features.
+def candidates_of(lab: TrialAnalysis, unit: str, study: SpectraStudy | None = None) -> Candidates:
+    """The ``families`` or ``individuals``, with what the spectra add to the lab's values."""
+    if unit == "individuals":
+        return _individuals(lab, study.signal if study else None)
+    return study.described(_families(lab, study.signal)) if study else _families(lab, None)
 
-    ``columns`` name the families and blocks. ``kept`` numbers the auxiliary columns to use.
-    """
-    features = np.hstack([refit.features, trial.auxiliary[trial.scanned][:, kept]])
-    stack = Stack.fit_all([features], [refit.lab], method)[0] if kept else refit.stack
-    rows = refit.lab.training[trial.design.family] & trial.scanned
-    check = InputCheck.fit(
-        trial.bands, np.arange(len(trial.bands)), trial.spectra[rows], trial.design.family[rows]
+
+def _families(lab: TrialAnalysis, signal: GeneticSignal | None) -> Candidates:
+    """The families. Without relatives, one whose scanned trees were all assayed keeps the lab's BLUP."""
+    trial, effects = lab.trial, lab.effects.merit
+    if signal:
+        joined = signal.added_to(effects, trial.assays.T > 0)
+        more = _counts(
+            trial.design.family, trial.scanned[:, None] & np.isnan(trial.values), len(trial.families)
+        )
+        changed = (more.T > 0) | trial.model.related
+        value, pev = np.where(changed, (joined.value, joined.pev), (effects.value, effects.pev))
+        effects = Estimates(value, pev, effects.variance)
+    known = trial.assays.any(1) | (trial.scans > 0) | (effects.reliability > 1e-6).any(0)
+    facts = {f"{trait}_assays": assays for trait, assays in zip(trial.traits, trial.assays.T, strict=True)}
+    facts |= {"trees_assayed": trial.assays.min(1), "trees_scanned": trial.scans}
+    return Candidates(
+        {"group": trial.families}, np.arange(len(known)), trial.assays.all(1), known, effects, facts
     )
-    auxiliary = [trial.auxiliary_names[place] for place in kept]
-    return SelectionModel(trial.traits, columns, auxiliary, check, refit.library, stack, index), features
 
 
-def rank_families(
-    trial: Trial,
-    lab: FamilyEffects,
-    model: SelectionModel,
-    features: np.ndarray,
-    folds: FoldResults,
-    level: float,
-) -> pd.DataFrame:
-    """The ranking, which joins a family's BLUPs with what the spectra say of its trees that were not assayed."""
-    design, unassayed = trial.design[trial.scanned], np.isnan(trial.values[trial.scanned])
-    spectral, reliability = np.zeros((2, *trial.assays.shape))
-    for trees in np.unique(unassayed[:, unassayed.any(0)], axis=1).T:
-        traits = (unassayed == trees[:, None]).all(0)
-        effects, sure = model.stack.effects(features[trees], design[trees])
-        spectral[:, traits], reliability[:, traits] = effects[:, traits], sure[:, traits]
-    effects, reliability = combined(lab.blup.T, lab.reliability.T, spectral, reliability)
+def _individuals(lab: TrialAnalysis, signal: GeneticSignal | None) -> Candidates:
+    """The model's individuals. A tree with no lab value, spectrum or markers may well be dead, so it is not ranked."""
+    trial, model = lab.trial, lab.trial.model
+    count, effects = len(model.individuals), lab.effects.individuals(lab.factor)
+    assays = _counts(model.individual_of, ~np.isnan(trial.records), count)
+    scans = _counts(model.individual_of[: len(trial.scanned)], trial.scanned[:, None], count)[:, 0]
+    if signal:
+        effects = signal.added_to(effects, assays.T > 0, lab.factor)
+    known = assays.any(1) | (scans > 0)
+    if trial.terms.markers is not None or model.group_is == "genotype":
+        known[model.individual_of] |= (effects.reliability > 1e-6).any(0)[model.individual_of]
+    names = {"id": model.individuals, "group": np.append(trial.families, "")[model.individual_group]}
+    return Candidates(names, model.individual_group, assays.all(1), known, effects, {})
 
-    assayed, held_out = trial.assays.sum(1) > 0, folds.held_out[FRCF]
-    elsewhere = np.where(((trial.scans > 0) & ~assayed)[:, None], folds.candidates, effects)
-    known, frequency = assayed | (trial.scans > 0), np.zeros(len(assayed))
-    repeats = np.where(np.isnan(held_out), elsewhere, held_out)
-    frequency[known] = selection_frequency(repeats[:, known], model.index)
-    extra = {
-        "selection_frequency": frequency,
-        "trees_assayed": trial.assays.max(1),
-        "trees_scanned": trial.scans,
-        "outside": model.outside(trial),
-    }
-    return ranking(
-        trial.families,
-        assayed,
-        trial.scans > 0,
-        trial.traits,
-        effects,
-        reliability,
-        model.index,
-        level,
-        extra,
-    )
+
+@dataclass(frozen=True)
+class Decision:
+    """The ranking of a trial's candidates, and what follows from keeping the best."""
+
+    lab: TrialAnalysis
+    candidates: Candidates
+    index: Index
+    policy: Policy
+    family_index: Index  # what ranks the families, whatever the unit
+
+    @classmethod
+    def of(cls, lab: TrialAnalysis, index: Index, policy: Policy, study: SpectraStudy | None) -> "Decision":
+        """``index`` is the families'. An individual's genetic variance is a multiple of theirs, and so is its doubt."""
+        candidates = candidates_of(lab, policy.unit, study)
+        family_index = policy.for_families(index, candidates)
+        if policy.unit == "individuals":
+            variance = candidates.effects.variance.mean(1)
+            times = np.divide(
+                variance, index.variance, np.full(len(variance), lab.factor), where=index.variance > 0
+            )
+            index = replace(index, hidden=index.hidden * times)
+        return cls(lab, candidates, index, policy, family_index)
+
+    @cached_property
+    def selected(self) -> np.ndarray:
+        return self.chosen()
+
+    def chosen(self, emphasis: np.ndarray | float = 1.0) -> np.ndarray:
+        """(candidates,) those kept, with the traits' weights times ``emphasis``."""
+        score = (self.index.coefficients * emphasis) @ self.candidates.effects.value
+        count = self.index.count(int(self.candidates.known.sum()))
+        return self.candidates.chosen(score, count, self.policy.max_per_family)
+
+    def ranking(self) -> pd.DataFrame:
+        """``ranking.csv``. Of individuals, it lists the trial's own, and not their ancestors."""
+        table = ranking(
+            self.candidates, self.lab.trial.traits, self.index, self.policy.level, self.policy.max_per_family
+        )
+        if self.policy.unit == "individuals":
+            table = table[table.index.isin(self.lab.trial.model.individual_of)]
+        return table.reset_index(drop=True)
+
+    def gain(self) -> pd.DataFrame:
+        """``gain.csv``: how far the true mean of those kept is expected to lie above that of all candidates.
+
+        Its interval allows for their own errors, and for that of the genetic variance, which scales all BLUPs alike.
+        """
+        trial, fit, effects, kept = self.lab.trial, self.lab.effects, self.candidates.effects, self.selected
+        gain, margin = np.zeros((2, len(trial.traits)))
+        if kept.any():
+            known = self.candidates.known
+            gain = effects.value[:, kept].mean(1) - effects.value[:, known].mean(1)
+            overlap = max(self._overlap(kept) - self._overlap(known), 0)
+            independent = (self.index.errors(effects)[0][:, kept] ** 2).mean(1) * overlap
+            rough = np.nan_to_num(fit.errors[:, 0] / fit.variances[:, 0].clip(1e-300))
+            shared = gain * (1 - effects.reliability[:, kept].mean(1)) * rough
+            margin = NormalDist().inv_cdf((1 + self.policy.level) / 2) * np.sqrt(independent + shared**2)
+        percent = 100 * gain / np.where(_has_a_zero_point(trial), self.index.mean, np.nan)
+        bounds = {"gain_lower": gain - margin, "gain_upper": gain + margin}
+        return pd.DataFrame(
+            {"target": trial.traits, "gain": gain, "percent": percent, **bounds, "mean": self.index.mean}
+        )
+
+    def status_number(self) -> float:
+        """How many unrelated individuals hold as much diversity as the individuals kept; NaN for families."""
+        if self.policy.unit == "families" or not self.selected.any():
+            return np.nan
+        return 1 / mean_relationship(self.lab.trial.model, self.selected, self.lab.factor)
+
+    def _overlap(self, chosen: np.ndarray) -> float:
+        """The mean correlation of these candidates' errors, selves included: taken to be that of their effects."""
+        model = self.lab.trial.model
+        if self.policy.unit == "individuals":
+            return mean_relationship(model, chosen, self.lab.factor)
+        if model.related:
+            return float(model.group_relationships()[np.ix_(chosen, chosen)].mean())
+        return 1 / np.count_nonzero(chosen)
+
+
+def _has_a_zero_point(trial: Trial) -> np.ndarray:
+    """(traits,) whether a percentage means anything: it does not for values that are centred."""
+    return np.asarray((np.nanmin(trial.records, 0) >= 0) & (np.nanmax(trial.records, 0) > 0))
+
+
+def _counts(owner: np.ndarray, present: np.ndarray, owners: int) -> np.ndarray:
+    """How many of each owner's rows are ``present`` (rows, columns), as (owners, columns)."""
+    return np.column_stack([np.bincount(owner[column], minlength=owners) for column in present.T])

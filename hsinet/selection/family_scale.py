@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hsinet.breeding.cells import Design
+from hsinet.breeding.fit import Fit
 from hsinet.breeding.likelihood import Equations
 
 _CLEAR = 2.5  # standard errors
@@ -26,8 +27,8 @@ class LabValues:
     @property
     def assayed_share(self) -> np.ndarray:
         """The share (traits,) of the training families' scanned trees that have a value."""
-        taught = ~np.isnan(self.targets[self.design.family])
-        return (~np.isnan(self.values)).sum(0).clip(1) / taught.sum(0).clip(1)
+        in_training = ~np.isnan(self.targets[self.design.family])
+        return (~np.isnan(self.values)).sum(0).clip(1) / in_training.sum(0).clip(1)
 
 
 @dataclass(frozen=True)
@@ -42,24 +43,20 @@ class Calibration:
     intercept: np.ndarray  # (traits,)
     ratios: np.ndarray  # (traits, 2)
     share: np.ndarray  # (traits,) each scanned tree counts for this much of an assayed one
-    block_effects: (
-        np.ndarray | None
-    )  # (traits, blocks) of the training predictions; NaN for a block without any
+    block_effects: np.ndarray | None  # (traits, blocks) of the training predictions; NaN if it had none
 
     @classmethod
     def fit(
-        cls, predicted: np.ndarray, lesson: LabValues, as_blup: bool, calibrated: bool = False
+        cls, predicted: np.ndarray, lab: LabValues, as_blup: bool, calibrated: bool = False
     ) -> "Calibration":
         """From cross-fitted ``predicted`` (trees, traits). If ``calibrated`` already, the slope stays near 1."""
-        ones, share, effects = np.ones(len(lesson.mean)), lesson.assayed_share, None
+        ones, share, effects = np.ones(len(lab.mean)), lab.assayed_share, None
         if as_blup:
-            taught = lesson.training[lesson.design.family]
-            effects = _block_effects(predicted[taught], lesson.design[taught], lesson.ratios)
-        plain = cls(ones, 0 * ones, lesson.ratios, share, effects)
-        means = plain(predicted, lesson.design)
-        slope, intercept = fit_line(
-            means, lesson.targets, _near_one(means, lesson.targets) if calibrated else None
-        )
+            training = lab.training[lab.design.family]
+            effects = block_effects(predicted[training], lab.design[training], lab.ratios)
+        plain = cls(ones, 0 * ones, lab.ratios, share, effects)
+        means = plain(predicted, lab.design)
+        slope, intercept = fit_line(means, lab.targets, _near_one(means, lab.targets) if calibrated else None)
         return replace(plain, slope=slope, intercept=intercept)
 
     def __call__(self, predicted: np.ndarray, design: Design, same_blocks: bool = True) -> np.ndarray:
@@ -71,12 +68,26 @@ class Calibration:
         )
         # New blocks are compared among themselves, and together keep their level against the training blocks.
         if (new := np.isnan(effects[0, design.block])).any():
-            own = _block_effects(predicted[new], design[new], self.ratios)
-            own += (np.nanmean(self.block_effects, 1) - np.nanmean(own, 1))[:, None]
-            effects = np.where(np.isnan(effects), own, effects)
+            levels = block_effects(predicted[new], design[new], self.ratios)
+            levels += (np.nanmean(self.block_effects, 1) - np.nanmean(levels, 1))[:, None]
+            effects = np.where(np.isnan(effects), levels, effects)
         cells = design.cells(predicted - effects[:, design.block].T)
         equations = Equations(cells.count * self.share[:, None, None], self.ratios)
         return self.intercept + self.slope * (equations.gain * (equations.weight * cells.mean).sum(2)).T
+
+
+def family_variances(fit: Fit) -> np.ndarray:
+    """Any design's variances (batch, 3) as those of families in blocks: between families, their plots, and trees."""
+    plots = fit.variance("plots") + fit.variance("site")
+    between = np.minimum(fit.groups.variance.mean(1), fit.variances[:, 0])
+    trees = np.maximum(fit.phenotypic_variance - plots - between, fit.residual)
+    return np.column_stack([fit.merit.variance.mean(1), plots, trees])
+
+
+def variance_ratios(fit: Fit) -> np.ndarray:
+    """The first two of those (batch, 2) over the third."""
+    variances = family_variances(fit)
+    return np.asarray(variances[:, :2] / variances[:, 2:].clip(1e-300))
 
 
 def shrinkage(design: Design, ratios: np.ndarray, share: np.ndarray | float = 1.0) -> np.ndarray:
@@ -107,7 +118,7 @@ def fit_line(x: np.ndarray, y: np.ndarray, slope: np.ndarray | None = None) -> t
     """Least squares down axis −2, where ``y`` is known. The slope is never negative: that would reverse a ranking."""
     known = ~np.isnan(y)
     count = known.sum(-2, keepdims=True).clip(1)
-    x_mean, y_mean = (np.where(known, each, 0).sum(-2, keepdims=True) / count for each in (x, y))
+    x_mean, y_mean = (np.where(known, values, 0).sum(-2, keepdims=True) / count for values in (x, y))
     if slope is None:
         dx, dy = np.where(known, x - x_mean, 0), np.where(known, y - y_mean, 0)
         squares = (dx**2).sum(-2)
@@ -130,7 +141,8 @@ def _near_one(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return 1 + (slope - 1) * (1 - _CLEAR**2 * noise / gain.clip(1e-200)).clip(0)
 
 
-def _block_effects(predicted: np.ndarray, design: Design, ratios: np.ndarray) -> np.ndarray:
+def block_effects(predicted: np.ndarray, design: Design, ratios: np.ndarray) -> np.ndarray:
+    """The blocks' levels (traits, blocks) at these variance ratios; NaN for a block without trees."""
     cells = design.cells(predicted)
     equations = Equations(cells.count, ratios)
     return np.where(equations.present, equations.solve(cells.mean)[0], np.nan)

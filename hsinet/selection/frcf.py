@@ -144,10 +144,21 @@ class Stack:
             head = self.head(means_and_contrasts(features, design, self.blocks, same_blocks))
         return anchor + self.gate[0] * (head - anchor)
 
+    def for_trees(self, features: np.ndarray, mean: np.ndarray) -> np.ndarray:
+        """Each tree's predicted departure (trees, traits) from the training trees' ``mean``, before any shrinkage.
+
+        A head that learnt from families takes each tree for a family.
+        """
+        if not self.after_head:
+            trees = np.arange(len(features))
+            return self(features, Design(trees, 0 * trees, len(trees), 1), same_blocks=False)
+        anchor = features[:, : len(mean)]
+        return anchor + self.gate[0] * (self.head(features) - anchor) - mean
+
     def effects(
         self, features: np.ndarray, design: Design, same_blocks: bool = True
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Family effects from these trees' spectra alone, and their reliabilities (families, traits).
+        """Family effects and their reliabilities (families, traits), as a model saved by version 0.1 gives them.
 
         A reliability is that of assaying the same trees, times the share of that which the spectra explained on
         the gate's partitions. Predictions that spread too widely there are pulled in, if need be to 0.

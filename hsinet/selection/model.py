@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from hsinet.breeding.cells import Design
+from hsinet.breeding.fit import Estimates
 from hsinet.breeding.from_table import trial_of
 from hsinet.breeding.terms import Terms
 from hsinet.breeding.trial import Trial
@@ -18,11 +20,25 @@ from hsinet.kinds import Kinds
 from hsinet.models.inference.input_check import InputCheck
 from hsinet.models.spec import ModelSpec
 from hsinet.selection.base_learners import FittedJob
-from hsinet.selection.family_scale import Calibration
+from hsinet.selection.family_scale import Calibration, shrinkage
 from hsinet.selection.frcf import Stack
 from hsinet.selection.head import MultiTaskHead
-from hsinet.selection.ranking import Index, ranking
+from hsinet.selection.index import Index
+from hsinet.selection.ranking import Candidates, ranking
 from hsinet.training.saving import describe_model, described_model
+
+
+@dataclass(frozen=True)
+class GeneticLink:
+    """From trees' predictions to their families' genetic effects, as far as the training trial bore that out."""
+
+    calibration: Calibration
+    weight: np.ndarray  # (traits,) the genetic correlation of predictions and lab values
+
+    def __call__(self, predicted: np.ndarray, design: Design) -> tuple[np.ndarray, np.ndarray]:
+        """The effects and their reliabilities (families, traits), for trees in new blocks."""
+        effects = self.calibration(predicted, design, same_blocks=False)
+        return effects, self.weight**2 * shrinkage(design, self.calibration.ratios)
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,12 +46,13 @@ class SelectionModel:
     """What ``hsinet.load`` and a ``select`` result's ``.model`` give."""
 
     targets: Sequence[str]
-    columns: tuple[str, str | None]  # the family and block columns of the training table
+    columns: tuple[str, str | None]  # the training table's family column, and its blocks: block or site:block
     auxiliary: Sequence[str]  # other columns that it reads
     input_check: InputCheck
     library: Sequence[Sequence[FittedJob]]
     stack: Stack
     index: Index
+    link: GeneticLink | None  # None in a model of version 0.1
 
     def __repr__(self) -> str:
         return f"SelectionModel(families by {self.columns[0]!r}, for {some(self.targets)})"
@@ -55,9 +72,7 @@ class SelectionModel:
             raise InputError(
                 f"{table.source} has no column {group!r}. Name the families' column with --group."
             )
-        if block is None and (block := self.columns[1]) and table.find(block) is None:
-            table.note(f"{table.source} has no column {block!r}, so its trees count as one block.")
-            block = None
+        block = self._blocks_in(table) if block is None else block
         admitted, rows = self.input_check.admit(table, self.input_check.matching(table.bands, table.source))
         spectra = np.full((len(table), admitted.shape[1]), np.nan)
         spectra[rows] = admitted
@@ -76,25 +91,35 @@ class SelectionModel:
             for job in jobs:
                 predicted[:, job.traits] = job(x)
         features = np.hstack([*base, trial.auxiliary[trial.scanned]])
-        effects, reliability = self.stack.effects(features, design, same_blocks=False)
-        extra = {"trees_scanned": trial.scans, "outside": self.outside(trial)}
-        assayed = np.zeros(design.families, bool)
-        ranked = ranking(
-            trial.families,
-            assayed,
+        if self.link:
+            effects, reliability = self.link(self.stack.for_trees(features, self.index.mean), design)
+        else:
+            effects, reliability = self.stack.effects(features, design, same_blocks=False)
+        variance, families = self.index.variance[:, None] + 0 * effects.T, np.arange(design.families)
+        candidates = Candidates(
+            {"group": trial.families},
+            families,
+            np.zeros(len(families), bool),
             trial.scans > 0,
-            self.targets,
-            effects,
-            reliability,
-            self.index,
-            level,
-            extra,
+            Estimates(effects.T, variance * (1 - reliability.T), variance),
+            {"trees_scanned": trial.scans, "outside": self.outside(trial)},
         )
+        ranked = ranking(candidates, self.targets, self.index, level).reset_index(drop=True)
         if ranked["rank"].isna().all():
             table.note(
                 "These families cannot be ranked: the model found no family differences that spectra predict."
             )
         return ranked
+
+    def _blocks_in(self, table: Table) -> str | None:
+        """Those of the training table's site and block columns that ``table`` has."""
+        if not (places := self.columns[1]) or table.find(places):
+            return places
+        found = [name for name in places.split(":") if table.find(name)]
+        if absent := [name for name in places.split(":") if name not in found]:
+            blocks = f"its blocks are those of {some(found)}" if found else "its trees count as one block"
+            table.note(f"{table.source} has no column {some(absent)}, so {blocks}.")
+        return ":".join(found) or None
 
     def outside(self, trial: Trial) -> np.ndarray:
         """(families,) whether half of a family's spectra or more are unlike the training set."""
@@ -104,9 +129,12 @@ class SelectionModel:
         ) >= trial.scans.clip(1)
 
     def saved(self) -> SavedModel:
-        arrays = _flat(
-            {"intake": self.input_check.arrays(), "stack": asdict(self.stack), "index": asdict(self.index)}
-        )
+        parts = {
+            "stack": asdict(self.stack),
+            "index": asdict(self.index),
+            "link": self.link and asdict(self.link),
+        }
+        arrays = _flat({"intake": self.input_check.arrays(), **parts})
         library: list[list[dict[str, Any]]] = [[] for _ in self.library]
         for position, jobs in enumerate(self.library):
             for place, job in enumerate(jobs):
@@ -151,6 +179,9 @@ def load_selection(saved: SavedModel, kinds: Kinds) -> SelectionModel:
         calibration("stack/after_head/") if saved.under("stack/after_head/") else None,
         *(saved.arrays[f"stack/{name}"] for name in ("blocks", "gate", "usual_shrinkage")),
     )
+    link = None
+    if saved.under("link/"):
+        link = GeneticLink(calibration("link/calibration/"), saved.arrays["link/weight"])
     return SelectionModel(
         described["targets"],
         tuple(described["columns"]),
@@ -162,14 +193,15 @@ def load_selection(saved: SavedModel, kinds: Kinds) -> SelectionModel:
         ],
         stack,
         Index(**saved.under("index/")),
+        link,
     )
 
 
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, np.ndarray]:
     arrays: dict[str, np.ndarray] = {}
-    for name, each in tree.items():
-        if isinstance(each, Mapping):
-            arrays |= _flat(each, f"{prefix}{name}/")
-        elif each is not None:
-            arrays[prefix + name] = each
+    for name, node in tree.items():
+        if isinstance(node, Mapping):
+            arrays |= _flat(node, f"{prefix}{name}/")
+        elif node is not None:
+            arrays[prefix + name] = node
     return arrays

@@ -9,14 +9,14 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.cells import Design
-from hsinet.breeding.reml import FamilyEffects, fit_reml
+from hsinet.breeding.fit import Fit
 from hsinet.breeding.trial import Trial
 from hsinet.evaluation.splits import Member, refit
 from hsinet.models.samples import Samples, Task
 from hsinet.progress import progress
 from hsinet.selection.base_learners import BaseLearner, FittedJob, Library
 from hsinet.selection.cross_fitting import cross_fit
-from hsinet.selection.family_scale import Calibration, LabValues
+from hsinet.selection.family_scale import Calibration, LabValues, variance_ratios
 from hsinet.selection.frcf import Method, Stack
 from hsinet.training.dispatch import Dispatcher
 
@@ -32,6 +32,12 @@ class FoldResults:
     baseline: np.ndarray  # (repeats, families, traits) that mean, for the fold that held the family out
     candidates: np.ndarray  # (repeats, families, traits) FRCF-MTR's mean over each repeat's folds
     by_block: np.ndarray  # (traits, families, blocks) held out, from one block's trees; NaN if none
+    trees: dict[
+        str, np.ndarray
+    ]  # by FRCF-MTR, (scanned trees, traits) from the folds that did not learn their family
+    first_partition: dict[
+        str, list[np.ndarray]
+    ]  # likewise from each fold of one repeat; kept only with relatives
     gates: list[pd.DataFrame] = field(default_factory=list)
     targets: list[pd.DataFrame] = field(default_factory=list)
 
@@ -57,7 +63,7 @@ class _FoldFit(NamedTuple):
 
 def run_folds(
     trial: Trial,
-    reference: FamilyEffects,
+    reference: Fit,
     members: Sequence[Member],
     library: Library,
     auxiliary: Mapping[str, list[int]],
@@ -70,25 +76,34 @@ def run_folds(
     samples = Samples(task, trial.spectra[scanned], trial.values[scanned], design.family, method.inner_folds)
     shape = members[-1].repeat + 1, design.families, len(trial.traits)
     held_out = {name: np.full(shape, np.nan) for name in (FRCF, *library.comparators, *auxiliary)}
+    added = {name: trial.auxiliary[scanned][:, columns] for name, columns in {FRCF: [], **auxiliary}.items()}
+    by_block, trees = np.zeros((shape[2], design.families, design.blocks)), samples.y.shape
     folds = FoldResults(
-        held_out, np.zeros(shape), np.zeros(shape), np.zeros((shape[2], design.families, design.blocks))
-    )
-    times = np.zeros(folds.by_block.shape[1:])
+        held_out, np.zeros(shape), np.zeros(shape), by_block, {name: np.zeros(trees) for name in added},
+        {name: [] for name in added},
+    )  # fmt: skip
+    times, times_unseen = np.zeros(by_block.shape[1:]), np.zeros((len(design.family), 1))
 
     final = refit(list(members))
     labs = (_lab_values(trial, design, samples.y, reference, member, method) for member in (*members, final))
-    added = {name: trial.auxiliary[scanned][:, columns] for name, columns in {FRCF: [], **auxiliary}.items()}
     fits = _fold_fits(library, samples, labs, len(members) + 1, added, method, dispatcher)
     for member, (lab, base, _, stacks) in zip(members, fits, strict=False):
         (features, stack), held = stacks[FRCF], ~member.train
         predicted = {name: fitted(columns, design) for name, (columns, fitted) in stacks.items()}
         for name, learner in library.comparators.items():
-            trees = base[learner]
-            predicted[name] = Calibration.fit(trees, lab, method.on_trees)(trees, design)
+            predicted[name] = Calibration.fit(base[learner], lab, method.on_trees)(base[learner], design)
         for name, blups in predicted.items():
             held_out[name][member.repeat, held] = blups[held]
         folds.baseline[member.repeat, held] = lab.mean
         folds.candidates[member.repeat] += predicted[FRCF] / (len(members) / shape[0])
+
+        unseen = ~lab.training[design.family, None]
+        times_unseen += unseen
+        for name, (columns, fitted) in stacks.items():
+            departures = fitted.for_trees(columns, lab.mean)
+            folds.trees[name] += unseen * departures
+            if trial.model.related and member.repeat == 0:
+                folds.first_partition[name].append(departures)
 
         rows = held[design.family]
         cells, cell = np.unique(design.family[rows] * design.blocks + design.block[rows], return_inverse=True)
@@ -99,22 +114,24 @@ def run_folds(
         _record(folds, trial, member, lab, stack)
 
     folds.by_block /= np.where(times > 0, times, np.nan)
+    for total in folds.trees.values():
+        total /= np.where(times_unseen > 0, times_unseen, np.nan)
     [last] = fits
     return folds, Refit([last.jobs[learner] for learner in library.stacked], *last.stacks[FRCF], last.lab)
 
 
 def _lab_values(
-    trial: Trial, design: Design, values: np.ndarray, reference: FamilyEffects, member: Member, method: Method
+    trial: Trial, design: Design, values: np.ndarray, reference: Fit, member: Member, method: Method
 ) -> LabValues:
     """One fold's lab values. Families that have no spectra are never held out: they count for the BLUPs alone."""
     effects = reference
     if method.refit_blups and not member.train.all():
-        effects = fit_reml(trial.cells.of_families(member.train))
+        [effects] = trial.refits(member.train[None])
     paired = (trial.assays > 0) & (member.train & (trial.scans > 0))[:, None]
     values = np.where(member.train[design.family, None], values, np.nan)
     training = np.bincount(design.family, ~np.isnan(values).all(1), design.families) > 0
-    ratios = effects.variances[:, :2] / effects.variances[:, 2:].clip(1e-300)
-    targets = np.where(paired & training[:, None], effects.blup.T, np.nan)
+    ratios = variance_ratios(effects)
+    targets = np.where(paired & training[:, None], effects.merit.value.T, np.nan)
     return LabValues(
         design, training, values, targets, effects.mean, ratios, member.seed, cast(np.ndarray, member.outer)
     )

@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.diagnostics import correlation
-from hsinet.breeding.reml import FamilyEffects
+from hsinet.breeding.fit import Fit
 from hsinet.breeding.trial import Trial
 from hsinet.evaluation.comparison import verdict_of_gains
 from hsinet.evaluation.metrics import regression_scores
 from hsinet.evaluation.resampling import benjamini_hochberg, bootstrap_interval, sign_flip_test
 from hsinet.evaluation.splits import Member
-from hsinet.selection.measures import MEASURES, membership, selection_measures
+from hsinet.selection.index import Index
+from hsinet.selection.measures import MEASURES, selection_measures
 from hsinet.selection.outer_folds import FoldResults
-from hsinet.selection.ranking import Index
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,14 @@ class Validation:
 
     @classmethod
     def of(
-        cls, trial: Trial, lab: FamilyEffects, members: Sequence[Member], folds: FoldResults, index: Index
+        cls, trial: Trial, lab: Fit, members: Sequence[Member], folds: FoldResults, index: Index
     ) -> "Validation":
         """Of the families that were ever held out. ``lab`` is the mixed model of all trees."""
         fold = np.full(folds.candidates.shape[:2], -1)
         for member in members:
             fold[member.repeat, ~member.train] = member.fold
         held = (fold >= 0).any(0)
-        observed = np.where(trial.assays > 0, lab.mean + lab.blup.T, np.nan)[held]
+        observed = np.where(trial.assays > 0, lab.mean + lab.merit.value.T, np.nan)[held]
         predicted = {name: blups[:, held] for name, blups in folds.held_out.items()}
         families, baseline = trial.families[held], folds.baseline[:, held]
         return cls(families, trial.traits, observed, predicted, baseline, fold[:, held], index)
@@ -92,17 +92,16 @@ class Validation:
             runs = np.stack([self.ensemble(model), self._averaged(self.baseline)])[None]
         scores = {}
         for column, trait in enumerate(self.traits):
-            each = [self._scores(column, *run[..., column]) for run in runs]
-            scores[trait] = _means(each) | {
-                "rmse": _means([{"": one["rmse"] ** 2} for one in each])[""] ** 0.5
-            }
+            repeats = [self._scores(column, *run[..., column]) for run in runs]
+            rmse = _means([{"mse": repeat["rmse"] ** 2} for repeat in repeats])["mse"] ** 0.5
+            scores[trait] = _means(repeats) | {"rmse": rmse}
         return scores
 
     def indices(self, predicted: np.ndarray, index: Index | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The true and the predicted index of the families that were predicted, from their assayed traits."""
         index, held = index or self.index, ~np.isnan(predicted).all(1)
         pair = self.observed[held] - index.mean, np.where(np.isnan(self.observed), np.nan, predicted)[held]
-        truth, guess = (np.nan_to_num(each) @ index.coefficients for each in pair)
+        truth, guess = (np.nan_to_num(effects) @ index.coefficients for effects in pair)
         return truth, guess
 
     def selection(self, model: str, emphasis: np.ndarray | float = 1.0) -> dict[str, float]:
@@ -138,8 +137,8 @@ class Validation:
             "p": float(p),
             "leader_beats_guess": self.beats_guess(model if nse <= rival_nse else rival),
             "targets": {
-                trait: {"reduction": float(reduction), "p_adjusted": float(each)}
-                for trait, reduction, each in zip(self.traits, saved.mean(), adjusted, strict=True)
+                trait: {"reduction": float(reduction), "p_adjusted": float(p_adjusted)}
+                for trait, reduction, p_adjusted in zip(self.traits, saved.mean(), adjusted, strict=True)
             },
         }
 
@@ -153,7 +152,7 @@ class Validation:
         return np.nansum(repeats, 0) / np.where(times > 0, times, np.nan)
 
     def _variance(self) -> np.ndarray:
-        return np.where(self.index.spread > 0, np.nanvar(self.observed, 0, ddof=1), np.nan)
+        return np.where(self.index.variance > 0, np.nanvar(self.observed, 0, ddof=1), np.nan)
 
     def _scores(self, column: int, predicted: np.ndarray, baseline: np.ndarray) -> dict[str, float]:
         known = ~np.isnan(self.observed[:, column] + predicted)
@@ -172,12 +171,6 @@ class Validation:
         }
 
 
-def selection_frequency(repeats: np.ndarray, index: Index) -> np.ndarray:
-    """The share of the repeats (repeats, families, traits) whose effects put each family in the top."""
-    scores = repeats @ index.coefficients
-    return np.mean([membership(each, index.count(len(each))) for each in scores], 0)
-
-
 def _means(scores: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    defined = {name: [each[name] for each in scores if not np.isnan(each[name])] for name in scores[0]}
+    defined = {name: [score[name] for score in scores if not np.isnan(score[name])] for name in scores[0]}
     return {name: float(np.mean(values)) if values else np.nan for name, values in defined.items()}

@@ -43,6 +43,7 @@ OTHER = {
     "interval": "within_families", "level": "0.6", "tissues": "[bark,wood]", "keep": "0.5", "blups": "fixed",
     "stack": "families", "head.loss": "logistic", "alphas": "[0.001]", "etas": "[5]", "ranks": "[1]",
     "rank_weight": "50", "most": "0.25", "trust": "0", "improved": "1", "gain": "0.9", "library": "[both_pls]",
+    "unit": "individuals", "max_per_family": "1", "index_sd": "blups",
     "comparators": "[pls2]", "wavelengths": "[500,1500]", "scale": "false", "extract:scale": "1.25",
     "saturation": "0.5", "joins": "[1000]", "min_contrast": "1000", "defect_limit": "null", "sections": "[1,2]",
     "threshold": "0.6", "misfit": "0.02", "min_pixels": "5000", "plants": "2", "roi.groups": "2",
@@ -132,6 +133,7 @@ def scenes():
     )
     yield Scene("blup", "", "*", skip="outliers")
     yield Scene("select", SELECT, "*", skip="learners.* heritability.* preprocess.* outliers tissues")
+    yield Scene("select", f"{SELECT} unit=individuals keep=10", "max_per_family")
     yield Scene("select", SELECT, "learners.tt_pls_5.*")
     yield Scene("extract", "", "*")
     for name in options("roi"):

@@ -44,7 +44,8 @@ def test_the_ranking_follows_from_the_blups_the_directions_and_the_weights(run):
     blups = result.blups.pivot(index="group", columns="target", values="blup")[TRAITS]
     assayed = ranking[ranking.assayed].set_index("group").loc[blups.index]
     np.testing.assert_allclose(assayed[TRAITS], blups + result.components["mean"].to_numpy())
-    np.testing.assert_allclose(assayed["index"], blups / blups.std() @ [-1, -1, 2] / 4)
+    sd = result.components[["var_group", "var_group_block", "var_residual"]].sum(axis=1).to_numpy() ** 0.5
+    np.testing.assert_allclose(assayed["index"], blups / sd @ [-1, -1, 2] / 4)
     widths = (ranking.index_upper - ranking.index_lower).groupby(ranking.assayed)
     assert 0 < widths.max()[True] < widths.min()[False]
     assert ranking[["selection_frequency", "chance_top"]].sum().tolist() == pytest.approx([6, 6])
@@ -109,10 +110,10 @@ def test_a_held_out_familys_lab_values_never_reach_its_prediction(table, overrid
     table.loc[::5, TRAITS[1]] = np.nan
     changed = table.copy()
     changed.loc[table.family == "F03", TRAITS] = np.arange(24).reshape(8, 3) * 50.0
-    before, after = (selected(each, [*overrides, "outliers=keep"]).predictions for each in (table, changed))
-    own = before.group == "F03"
-    np.testing.assert_allclose(before.predicted[own], after.predicted[own], rtol=1e-9)
-    assert not np.allclose(before.predicted[~own], after.predicted[~own])
+    before, after = (selected(rows, [*overrides, "outliers=keep"]).predictions for rows in (table, changed))
+    hidden = before.group == "F03"
+    np.testing.assert_allclose(before.predicted[hidden], after.predicted[hidden], rtol=1e-9)
+    assert not np.allclose(before.predicted[~hidden], after.predicted[~hidden])
 
 
 def test_with_lab_values_shuffled_between_families_nothing_is_predicted():
@@ -128,6 +129,9 @@ def test_with_lab_values_shuffled_between_families_nothing_is_predicted():
 def test_the_papers_anchor_matches_a_scikit_learn_loop_and_its_run_can_be_loaded(table, tmp_path):
     result = selected(table, PAPER, out=tmp_path / "run")
     assert len(result.model.library) == 9 and result.gates.weight.max() <= 0.75
+    assayed = result.ranking[result.ranking.assayed][TRAITS]
+    scaled = (assayed - result.components["mean"].to_numpy()) / assayed.std()
+    np.testing.assert_allclose(result.ranking["index"][assayed.index], scaled.mean(axis=1))
     pd.testing.assert_frame_equal(hsinet.load(tmp_path / "run").predict(table), result.model.predict(table))
 
     from hsinet.evaluation.splits import Splitter
@@ -141,8 +145,8 @@ def test_the_papers_anchor_matches_a_scikit_learn_loop_and_its_run_can_be_loaded
     member = Splitter().members(family, seed=0)[0]
     inner, trees = member.inner_folds(family, 4), np.zeros(160)
     for fold in range(-1, 4):
-        taught = member.train & (inner != fold)
-        trees[inner == fold] = PLSRegression(5).fit(x[taught], y[taught]).predict(x[inner == fold])
+        training = member.train & (inner != fold)
+        trees[inner == fold] = PLSRegression(5).fit(x[training], y[training]).predict(x[inner == fold])
     means, train = trees.reshape(20, 8).mean(1), member.train[::8]
     blups = result.blups.blup[:20].to_numpy() + result.components["mean"][0]
     found = result.predictions.query("model == 'tt_pls' and fold == 0 and target == @TRAITS[0]").predicted
@@ -206,7 +210,8 @@ def test_own_folds_leave_one_family_out_and_any_model_in_the_library(table):
         (["--lower", "sapwood_lignin"], "not a --target"),
         (["--weight", "heartwood_lignin"], "a trait and a number"),
         (["--fold", "block"], "never splits a family"),
-        (["keep=20"], "keep must be"),
+        (["keep=2.5"], "keep must be"),
+        (["keep=27"], "more than the 26 families"),
         (["model=mlp"], "library="),
         (["library=[both_plz]"], "both_pls"),
         (["split.folds=30"], "only 20"),

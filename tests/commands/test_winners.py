@@ -17,4 +17,4 @@ def test_no_command_names_a_winner_on_noise(trial_table):
     assert "there is no winner" in swept.answer()[0]
     chosen = hsinet.select(**flags, overrides=["split.repeats=1", "library=[tt_pls]", "comparators=[tt_pls]"])
     assert not chosen.metrics["comparisons"]["tt_pls"]["leader_beats_guess"]
-    assert "did not clearly beat" in repr(chosen)
+    assert "did not clearly beat" in chosen.page().html()

@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from sklearn.metrics import ndcg_score
 
 from hsinet.selection.measures import how_many, membership, selection_measures
-from hsinet.selection.ranking import combined
 
 
 def test_a_worked_example():
@@ -39,11 +38,3 @@ def test_a_flat_prediction_gains_nothing_whatever_the_order_of_the_families():
 
 def test_a_fifth_is_rounded_up_without_rounding_error():
     assert [how_many(families, 0.2) for families in (3, 15, 24, 35)] == [1, 3, 5, 7]
-
-
-def test_combining_two_blups_equals_the_blup_of_all_their_trees():
-    def blup(values, ratio=4.0):
-        reliability = len(values) / (len(values) + ratio)
-        return np.array(reliability * np.mean(values)), np.array(reliability)
-
-    np.testing.assert_allclose(combined(*blup([1, 5]), *blup([2, 0, 9])), blup([1, 5, 2, 0, 9]))

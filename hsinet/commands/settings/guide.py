@@ -37,11 +37,14 @@ class Guide:
         if run is None:
             return cls()
         if is_folder and (file := Path(run, "ranking.csv")).is_file():
+            if (families := Path(run, "family_ranking.csv")).is_file():
+                file = families
             table, flags = read_table(file), (read_provenance(Path(run)) or {}).get("flags", {})
             ranking = pd.DataFrame({name: table.numbers(name) for name in _RANKING}, table.labels("group"))
             return cls(None, ranking, flags.get("group"), _listed(flags.get("target")))
         if hasattr(run, "ranking"):
-            return cls(None, run.ranking.set_index("group"), run.model.columns[0], run.model.targets)
+            ranking, trial = run.family_ranking if len(run.family_ranking) else run.ranking, run.lab.trial
+            return cls(None, ranking.set_index("group"), trial.factors.group, trial.traits)
         from hsinet.commands.loading import load
         from hsinet.models.inference.predictor import Predictor
 

@@ -14,6 +14,12 @@ from hsinet.tuning.dimensions import shown
 
 # fmt: off
 RULES = (
+    # select without spectra
+    IdleRule("model model.* preprocess preprocess.* head.* gate.* blups stack library comparators learners.* data.* "
+        "trainer.* launcher launcher.* split.inner_folds split.repeats", lambda use: use.lacks("spectra"),
+        "without spectra.", unless="split.repeats=1 library=[] comparators=[] launcher=local"),
+    IdleRule("split split.folds split.rotate", lambda use: use.lacks("folds"),
+        "without spectra or related groups to validate."),
     # Data and folds
     IdleRule("split split.folds split.repeats split.rotate", lambda use: use.own_folds,
         "with --fold or --test, which say what is held out.",
@@ -107,9 +113,12 @@ RULES = (
     IdleRule("tissues",
         lambda use: use.lacks("tissue_pairs"), "since no two targets differ only in one of these prefixes.",
         unless="tissues=[]"),
-    IdleRule("seed", lambda use: use.command == "blup" and use["heritability.interval"] == "profile"
-        and use.lacks("tissue_pairs"),
+    IdleRule("seed", lambda use: use["heritability.interval"] == "profile" and use.lacks("tissue_pairs")
+        and (use.command == "blup" or use.lacks("folds") or (use.lacks("spectra") and use.own_folds)),
         "here, since nothing is drawn at random."),
+    IdleRule("max_per_family", lambda use: use["unit"] == "families",
+        "when whole families are kept. Add unit=individuals.", unless="max_per_family=null"),
+    IdleRule("index_sd", lambda use: use.has("economic"), "with --economic, whose weights are per unit."),
     IdleRule("head.* gate.trust gate.improved gate.gain", lambda use: use["gate.most"] == 0,
         "while the head has no weight. Raise gate.most."),
     IdleRule("head.loss head.temperature", lambda use: use["head.etas"] == [0],

@@ -1,7 +1,7 @@
 """What ``select`` makes of its flags and settings: the usable spectra, the outer folds and the breeder's goal."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ from hsinet.errors import InputError, number, one_of, some, suggest
 from hsinet.evaluation.splits import Member
 from hsinet.formats.tables import Table
 from hsinet.formats.tissues import empty_tissues, tissue_of
+from hsinet.selection.decision import Policy
 from hsinet.selection.frcf import Gate, Method
 from hsinet.selection.head import HeadSearch
 
@@ -21,13 +22,16 @@ Sets = Mapping[str, str | Sequence[str]]
 _LEAST_FAMILIES = 5
 
 
+def policy_of(config: Config) -> Policy:
+    """The decision's settings, checked before any work starts."""
+    return Policy(**{field.name: config[field.name] for field in fields(Policy)})
+
+
 def method_of(config: Config) -> Method:
-    """FRCF-MTR's settings, checked with the others before any work starts."""
-    number("keep", config["keep"], least=1e-6, below=1)
-    number("level", config["level"], least=0.5, below=1)
+    """FRCF-MTR's settings, checked before any work starts."""
     refit_blups = one_of("blups", config["blups"], ("refit", "fixed")) == "refit"
     for key in ("library", "comparators"):
-        if not isinstance(config[key], list) or not all(isinstance(each, str) for each in config[key]):
+        if not isinstance(config[key], list) or not all(isinstance(name, str) for name in config[key]):
             raise InputError(f"{key} must be a list of names, such as '{key}=[tt_pls,both_pls]'.")
     if (name := config["model"]["name"]) != "pls":
         raise InputError(
@@ -56,24 +60,26 @@ def with_usable_spectra(rows: Table, config: Config) -> Table:
     return rows
 
 
-def outer_folds(trial: Trial, rows: Table, group: str, fold: str | None, config: Config) -> list[Member]:
-    """Members over the families. Only a family with a tree that was both scanned and assayed is ever held out."""
-    paired = trial.design[trial.scanned].cells(trial.values[trial.scanned]).count.any(2)
+def outer_folds(trial: Trial, rows: Table, fold: str | None, config: Config) -> list[Member]:
+    """Members over the families. Only a family with a tree that was assayed, and scanned if any were, is held out."""
+    trees = trial.scanned if len(trial.bands) else slice(None)
+    paired = trial.design[trees].cells(trial.values[trees]).count.any(2)
     for trait, families in zip(trial.traits, paired.sum(1), strict=True):
         if families < _LEAST_FAMILIES:
+            having = f"both a spectrum and {trait!r}" if len(trial.bands) else repr(trait)
             raise InputError(
-                f"{rows.source}: only {families} families have a tree with both a spectrum and {trait!r}, and "
-                f"select needs {_LEAST_FAMILIES}. hsinet blup ranks families from lab values alone."
+                f"{rows.source}: only {families} families have a tree with {having}, and select needs "
+                f"{_LEAST_FAMILIES} to validate. hsinet blup ranks families from lab values alone."
             )
     families = np.flatnonzero(paired.any(0))
-    own = None if fold is None else _own_folds(rows, group, fold, trial.families[families])
+    given = None if fold is None else _given_folds(rows, trial.terms.group, fold, trial.families[families])
     members, partitions = [], dict[int, np.ndarray]()
-    for member in build(config["split"]).members(families, config["seed"], own=own):
+    for member in build(config["split"]).members(families, config["seed"], own=given):
         train = np.ones(len(trial.families), bool)
         train[families] = member.train
-        if (taught := (paired & train).sum(1)).min() < 3:
+        if (learning := (paired & train).sum(1)).min() < 3:
             raise InputError(
-                f"One fold leaves {taught.min()} families with {trial.traits[taught.argmin()]!r} to learn from, "
+                f"One fold leaves {learning.min()} families with {trial.traits[learning.argmin()]!r} to learn from, "
                 "and 3 are needed. Use more folds, or split=leave_group_out."
             )
         partition = partitions.setdefault(member.repeat, np.zeros(len(trial.families), int))
@@ -83,47 +89,74 @@ def outer_folds(trial: Trial, rows: Table, group: str, fold: str | None, config:
 
 
 def trait_weights(
-    rows: Table, traits: Sequence[str], lower: Sequence[str], weight: Mapping[str, float]
-) -> np.ndarray:
+    rows: Table,
+    traits: Sequence[str],
+    lower: Sequence[str],
+    weight: Mapping[str, float],
+    economic: Mapping[str, float],
+) -> pd.Series:
     """Each trait's weight in the index, negative where less is better."""
-    weights = np.ones(len(traits))
+    if weight and economic:
+        raise InputError(
+            "--weight is per standard deviation, and --economic per unit. Give one or the other."
+        )
+    weights = np.full(len(traits), np.nan if economic else 1.0)
     for name, value in weight.items():
         weights[_position(rows, traits, name, "--weight")] = number(f"The weight of {name!r}", value)
-    if not weights.any():
-        raise InputError("Every --weight is 0. Give at least one trait a weight.")
-    weights[list({_position(rows, traits, name, "--lower") for name in lower})] *= -1
-    return weights
+    for name, value in economic.items():
+        weights[_position(rows, traits, name, "--economic")] = number(
+            f"The worth of {name!r}", value, least=-1e12
+        )
+    if unpriced := [trait for trait, value in zip(traits, weights, strict=True) if np.isnan(value)]:
+        raise InputError(
+            f"--economic lacks {some(unpriced)}. Give each --target its worth per unit; 0 keeps one out."
+        )
+    lowered = [_position(rows, traits, name, "--lower") for name in lower]
+    weights[lowered] = -np.abs(weights[lowered])
+    return pd.Series(weights, traits)
+
+
+def fitted_weights(weights: pd.Series, trial: Trial) -> np.ndarray:
+    """The weights of the traits that could be fitted."""
+    if not weights[trial.traits].any():
+        raise InputError(
+            f"The weight of {some(trial.traits)} is 0. Give at least one trait that can be fitted a weight."
+        )
+    return weights[trial.traits].to_numpy()
 
 
 def weight_schemes(
-    rows: Table, trial: Trial, weights: np.ndarray, sets: Sets, config: Config
+    rows: Table, trial: Trial, weights: pd.Series, sets: Sets, config: Config
 ) -> dict[str, np.ndarray]:
     """Factors on the weights that double one set of traits each: the user's sets, or else tissues and directions."""
-    places = np.arange(len(weights))
+    named, traits, signs = list(weights.index), np.array(trial.traits), weights[trial.traits].to_numpy()
     masks = {
-        name: np.isin(places, [_position(rows, trial.traits, each, "--trait-set") for each in names(columns)])
-        for name, columns in sets.items()
+        name: np.isin(
+            traits, [named[_position(rows, named, trait, "--trait-set")] for trait in names(members)]
+        )
+        for name, members in sets.items()
     }
     if not masks:
         tissues = np.array(
             [tissue_of(trait, trial.bands, config["data"]["tissues"]) for trait in trial.traits]
         )
         masks = {f"{tissue} traits": tissues == tissue for tissue in trial.bands.tissues}
-        masks |= {"traits to lower": weights < 0, "traits to raise": weights > 0}
+        masks |= {"traits to lower": signs < 0, "traits to raise": signs > 0}
         masks = {name: mask for name, mask in masks.items() if mask.any() and not mask.all()}
-    if not masks and len(weights) > 1:
-        masks = {trait: places == place for place, trait in enumerate(trial.traits)}
+    if not masks and len(traits) > 1:
+        masks = {trait: traits == trait for trait in trial.traits}
     return {name: 1.0 + mask for name, mask in masks.items()}
 
 
 def auxiliary_sets(rows: Table, sets: Sets) -> tuple[list[str], dict[str, list[int]]]:
     """The columns named, and each set's places among them; with several sets, all together are one more."""
-    headers = {name: [rows.column(each) for each in names(columns)] for name, columns in sets.items()}
-    columns = list(dict.fromkeys(each for own in headers.values() for each in own))
+    headers = {name: [rows.column(column) for column in names(columns)] for name, columns in sets.items()}
+    columns = list(dict.fromkeys(header for members in headers.values() for header in members))
     if len(headers) > 1:
         headers[" + ".join(headers)] = columns
     return columns, {
-        f"spectra + {name}": [columns.index(each) for each in own] for name, own in headers.items()
+        f"spectra + {name}": [columns.index(header) for header in members]
+        for name, members in headers.items()
     }
 
 
@@ -133,7 +166,7 @@ def _position(rows: Table, traits: Sequence[str], name: str, flag: str) -> int:
     return traits.index(header)
 
 
-def _own_folds(rows: Table, group: str, fold: str, families: np.ndarray) -> np.ndarray:
+def _given_folds(rows: Table, group: str, fold: str, families: np.ndarray) -> np.ndarray:
     labels = pd.Series(rows.labels(fold)).groupby(rows.groups(group))
     counts = labels.nunique()[families]
     if (counts != 1).any():

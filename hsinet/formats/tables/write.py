@@ -6,6 +6,7 @@ import io
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pandas as pd
@@ -57,7 +58,14 @@ def write_table(frame: pd.DataFrame, path: Path | str) -> None:
         elif suffix == ".xlsx":
             _write_workbook(table, draft)
         else:
-            _write_text(table, draft, "," if ".csv" in suffix else "\t", suffix.endswith(".gz"))
+            with draft.open("wb") as file:
+                _write_text(table, file, "," if ".csv" in suffix else "\t", suffix.endswith(".gz"))
+
+
+def csv_bytes(frame: pd.DataFrame) -> bytes:
+    """What :func:`write_table` would put in a ``.csv`` file."""
+    _write_text(_to_arrow(frame, guard=True), file := io.BytesIO(), ",", packed=False)
+    return file.getvalue()
 
 
 def _to_arrow(frame: pd.DataFrame, guard: bool) -> pa.Table:
@@ -76,7 +84,7 @@ def _to_arrow(frame: pd.DataFrame, guard: bool) -> pa.Table:
     )
 
 
-def _write_text(table: pa.Table, path: Path, separator: str, packed: bool) -> None:
+def _write_text(table: pa.Table, file: BinaryIO, separator: str, packed: bool) -> None:
     def pack(text: bytes) -> bytes:  # gzip members may follow one another, so the threads pack too
         return gzip.compress(text, compresslevel=1, mtime=0) if packed else text
 
@@ -95,7 +103,7 @@ def _write_text(table: pa.Table, path: Path, separator: str, packed: bool) -> No
     rows = max(1, _CELLS_AT_ONCE // max(1, table.num_columns))
     header = io.StringIO()
     csv.writer(header, delimiter=separator).writerow(table.column_names)
-    with path.open("wb") as file, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
         file.write(pack(header.getvalue().removesuffix("\r\n").encode() + b"\n"))
         file.writelines(threads.map(render, range(0, len(table), rows)))
 

@@ -1,0 +1,152 @@
+"""The decision's figures in docs/breeding-methods.md: ``python -m benchmarks.studies.decision STUDY [ARGUMENT]``.
+
+Simulated studies are scored on true genetic values, and take the first seed; those from 5000 up played no part in
+choosing the method. ``wheat`` takes the folder of public tables.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import hsinet
+
+QUICK = ["split.repeats=1", "comparators=[]", "library=[tt_pls]", "model.max_components=6"]
+# Families, those without lab values, blocks, trees in a plot, and the family's share of the variance.
+LINES, HALF_SIBS = (60, 20, 4, 1, 0.3), (36, 12, 2, 4, 0.125)
+DESIGNS = {"60 lines × 4 plots": LINES, "36 half-sib families × 8 trees": HALF_SIBS}
+
+
+def simulate(seed, design, sees=None):
+    """A table with the trait y and the trait noise, the families' true effects on y, and the trees' breeding values.
+
+    The spectra see the whole ``tree``, only its ``plot``, or its plot and ``other genes`` than the trait's.
+    """
+    families, unassayed, blocks, trees, share = design
+    rng = np.random.default_rng(seed)
+    plot = np.arange(families * blocks * trees) // trees
+    family, block = np.divmod(plot, blocks)
+    effects, others = rng.normal(0, share**0.5, (2, families))
+    mendelian = rng.normal(0, (3 * share) ** 0.5, len(plot)) * (trees > 1)
+    left = 0.95 - share - 3 * share * (trees > 1)
+    surroundings = rng.normal(0, 0.05**0.5, families * blocks)[plot] + rng.normal(0, left**0.5, len(plot))
+    y = effects[family] + mendelian + surroundings
+    table = pd.DataFrame(
+        {
+            "id": np.arange(len(y)).astype(str),
+            "family": [f"F{number}" for number in family],
+            "block": block,
+            "y": np.where(family < families - unassayed, 20 + y + rng.normal(0, 0.5, blocks)[block], np.nan),
+            "noise": np.where(family < families - unassayed, rng.normal(20, 1, len(y)), np.nan),
+        }
+    )
+    if sees:
+        seen = {"tree": y, "plot": surroundings, "other genes": surroundings + others[family]}[sees]
+        amounts = np.column_stack([seen + rng.normal(0, 0.4, len(y)), rng.normal(size=(len(y), 3))])
+        nm = np.arange(1000, 1300, 10)
+        peaks = np.exp(-0.5 * ((nm - np.c_[[1150, 1040, 1110, 1240]]) / 40) ** 2)
+        spectra = 0.5 + 0.02 * amounts @ peaks + rng.normal(0, 0.002, (len(y), len(nm)))
+        table = table.join(pd.DataFrame(spectra, columns=nm.astype(str)))
+    truth = pd.Series(effects, [f"F{number}" for number in range(families)])
+    return table, truth, pd.Series(effects[family] + mendelian, table.id)
+
+
+def scored(result, truth):
+    """A selection's true gain in y over all candidates, and how its own forecasts fared."""
+    ranking = result.ranking[result.ranking["rank"].notna()]
+    if ranking.empty:
+        return {"gain": 0.0, "realised": 0.0, "expected": 0.0}
+    values = truth[ranking.iloc[:, 0]].to_numpy()
+    gain = result.gain.iloc[0]
+    realised = values[ranking.selected].mean() - values.mean()
+    centred = values - values[ranking.assayed].mean() + gain["mean"]
+    return {
+        "gain": values[ranking.selected].mean() - truth.mean(),
+        "realised": realised,
+        "expected": gain.gain,
+        "gain covered": gain.gain_lower <= realised <= gain.gain_upper,
+        "values covered": ((ranking.y_lower <= centred) & (centred <= ranking.y_upper)).mean(),
+    }
+
+
+def forecasts(scores):
+    means = pd.DataFrame(scores).astype(float).mean()
+    return {
+        "expected / realised": means.expected / means.realised,
+        **means[["gain covered", "values covered"]],
+    }
+
+
+def gain_ratio(scores, reference):
+    """The ratio of mean gains, with its standard error."""
+    gains, others = (np.array([score["gain"] for score in side]) for side in (scores, reference))
+    ratio = gains.mean() / others.mean()
+    return {
+        "gain / reference": ratio,
+        "error": (gains - ratio * others).std() / others.mean() / len(gains) ** 0.5,
+    }
+
+
+def index(first=5000, trials=150):
+    """What adding a trait without heritability costs; the reference selects on y alone."""
+    rows = {}
+    for name, design in DESIGNS.items():
+        goals = {"y alone": (["y"], []), "with noise": (["y", "noise"], [])}
+        goals["with noise, the paper's scaling"] = ["y", "noise"], ["index_sd=blups"]
+        scores = {goal: [] for goal in goals}
+        for seed in range(int(first), int(first) + int(trials)):
+            table, truth, _ = simulate(seed, (design[0], 0, *design[2:]))
+            for goal, (traits, overrides) in goals.items():
+                scores[goal].append(
+                    scored(hsinet.select(table, traits, "family", "block", overrides=overrides), truth)
+                )
+        for goal, found in scores.items():
+            rows[name, goal] = gain_ratio(found, scores["y alone"]) | forecasts(found)
+    return pd.DataFrame(rows).T
+
+
+def individuals(first=5000, trials=150):
+    """Forward selection of 20 trees, at most two of a family."""
+    scores, overrides = [], ["unit=individuals", "keep=20", "max_per_family=2"]
+    for seed in range(int(first), int(first) + int(trials)):
+        table, _, truth = simulate(seed, (60, 0, 4, 4, 0.1))
+        half_sibs = hsinet.select(table, "y", "family", "block", overrides=overrides)
+        scores.append(scored(half_sibs, truth))
+    return pd.DataFrame([forecasts(scores)])
+
+
+def spectra(first=5000, trials=60):
+    """What spectra add, and how often they are credited; the reference keeps as many from the lab values alone."""
+    rows = {}
+    for name, design in DESIGNS.items():
+        keep, seeds = f"keep={design[0] // 5}", range(int(first), int(first) + int(trials))
+        labs = [simulate(seed, design) for seed in seeds]
+        lab = [
+            scored(hsinet.select(table, "y", "family", "block", overrides=[keep]), truth)
+            for table, truth, _ in labs
+        ]
+        for sees in ("tree", "plot", "other genes"):
+            scores, credited = [], []
+            for seed in seeds:
+                table, truth, _ = simulate(seed, design, sees)
+                result = hsinet.select(table, "y", "family", "block", overrides=[keep, *QUICK])
+                scores.append(scored(result, truth))
+                credited.append(result.metrics["spectra_help"])
+            rows[name, sees] = {"credited": np.mean(credited)} | gain_ratio(scores, lab) | forecasts(scores)
+    return pd.DataFrame(rows).T
+
+
+def wheat(tables):
+    """Held-out correlations of markers, spectra and both, on the authors' folds."""
+    folder, yields = Path(tables) / "wheat_cimmyt_htp", [f"yield_e{number}" for number in (1, 2, 3, 4)]
+    flags = {"markers": folder / "markers.csv.gz", "fold": "fold", "ignore": "trial"}
+    result = hsinet.select(folder / "data.csv.gz", yields, "id", **flags)
+    print(result, result.relatedness, sep="\n", file=sys.stderr)
+    return result.sources.merge(result.genetic_signal).set_index("target")
+
+
+STUDIES = {study.__name__: study for study in (index, individuals, spectra, wheat)}
+
+if __name__ == "__main__":
+    print(STUDIES[sys.argv[1]](*sys.argv[2:]).round(3).to_string())

@@ -1,0 +1,133 @@
+"""What a trial's spectra are worth: their validation, the weight that they earn, and the model to save."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from hsinet.breeding.diagnostics import cross_block_accuracy
+from hsinet.breeding.fit import Fit
+from hsinet.breeding.trial import Trial
+from hsinet.evaluation.resampling import benjamini_hochberg
+from hsinet.evaluation.splits import Member
+from hsinet.models.inference.input_check import InputCheck
+from hsinet.selection.base_learners import Library
+from hsinet.selection.family_scale import Calibration, block_effects, variance_ratios
+from hsinet.selection.frcf import Method, Stack
+from hsinet.selection.genetic_signal import GeneticSignal, spectra_help
+from hsinet.selection.index import Index
+from hsinet.selection.measures import membership
+from hsinet.selection.model import GeneticLink, SelectionModel
+from hsinet.selection.outer_folds import FRCF, FoldResults, run_folds
+from hsinet.selection.ranking import Candidates
+from hsinet.selection.validation import Validation
+from hsinet.training.dispatch import Dispatcher
+
+
+@dataclass(frozen=True)
+class SpectraStudy:
+    """FRCF-MTR and its comparators on held-out families, and what its predictions add to the lab's."""
+
+    trial: Trial
+    folds: FoldResults
+    validation: Validation
+    models: Sequence[str]  # FRCF-MTR, then the comparators
+    ablation: pd.DataFrame
+    used: str  # the FRCF-MTR that the ranking uses: on the spectra alone, or with an auxiliary set
+    signal: GeneticSignal
+    helps: bool  # the verdict: whether spectra predict other trees of a family
+    p: float  # that they do not
+    model: SelectionModel
+
+    @classmethod
+    def run(
+        cls,
+        trial: Trial,
+        lab: Fit,
+        index: Index,
+        members: Sequence[Member],
+        library: Library,
+        auxiliary: Mapping[str, list[int]],
+        method: Method,
+        dispatcher: Dispatcher,
+    ) -> "SpectraStudy":
+        """``members`` mask families, and ``auxiliary`` numbers the columns of each set to try beside the spectra."""
+        folds, refit = run_folds(trial, lab, members, library, auxiliary, method, dispatcher)
+        share = replace(index, keep=index.keep / (len(trial.families) + 1e-6)) if index.keep >= 1 else index
+        validation = Validation.of(trial, lab, members, folds, share)
+        ablation = _ablate(validation, list(auxiliary), members[0].seed)
+        used = next(iter(ablation.inputs[ablation.kept]), FRCF)
+        columns = auxiliary.get(used, [])
+        features = np.hstack([refit.features, trial.auxiliary[trial.scanned][:, columns]])
+        stack = Stack.fit_all([features], [refit.lab], method)[0] if columns else refit.stack
+
+        refitted = stack.for_trees(features, lab.mean)
+        predicted = _of_all_trees(trial, np.where(np.isnan(folds.trees[used]), refitted, folds.trees[used]))
+        signal = GeneticSignal.of(trial, predicted, trial.values, lab)
+        rows = refit.lab.training[trial.design.family] & trial.scanned
+        ratios, training = variance_ratios(signal.all_trees), rows[trial.scanned]
+        blocks = block_effects(refitted[training], trial.design[rows], ratios)
+        ones = np.ones(len(trial.traits))
+        model = SelectionModel(
+            trial.traits,
+            (
+                trial.factors.group,
+                ":".join(trial.factors.named["site"] + trial.factors.named["block"]) or None,
+            ),
+            [trial.auxiliary_names[place] for place in columns],
+            InputCheck.fit(
+                trial.bands, np.arange(len(trial.bands)), trial.spectra[rows], trial.design.family[rows]
+            ),
+            refit.library,
+            stack,
+            index,
+            GeneticLink(Calibration(signal.slope, 0 * ones, ratios, ones, blocks), signal.weight),
+        )
+        models = [name for name in folds.held_out if name not in auxiliary]
+        verdict = spectra_help(trial, predicted, lab, index.coefficients)
+        return cls(trial, folds, validation, models, ablation, used, signal, *verdict, model)
+
+    def first_partition(self) -> list[np.ndarray]:
+        """The predictions (trees, traits) of each fold of the first repeat, in a trial with relatives."""
+        return [_of_all_trees(self.trial, fold) for fold in self.folds.first_partition[self.used]]
+
+    def described(self, families: Candidates) -> Candidates:
+        """The ``families``, with how often the spectra alone chose each, and whether its spectra are unusual."""
+        trial, held_out, index = self.trial, self.folds.held_out[FRCF], self.model.index
+        unassayed = (trial.scans > 0) & ~trial.assays.any(1)
+        elsewhere = np.where(unassayed[:, None], self.folds.candidates, families.effects.value.T)
+        scores = np.where(np.isnan(held_out), elsewhere, held_out)[:, families.known] @ index.coefficients
+        frequency = np.zeros(len(unassayed))
+        frequency[families.known] = np.mean(
+            [membership(score, index.count(len(score))) for score in scores], 0
+        )
+        facts = {"selection_frequency": frequency, **families.facts, "outside": self.model.outside(trial)}
+        return replace(families, facts=facts)
+
+    def genetic_signal(self) -> pd.DataFrame:
+        """``genetic_signal.csv``: the evidence for each trait, and the weight that follows from it."""
+        evidence = self.signal.evidence
+        estimate = np.where(evidence.error < 1e100, evidence.estimate.clip(-1, 1), np.nan)
+        columns = {"genetic_correlation": estimate, "p": evidence.p, "weight": self.signal.weight}
+        return pd.DataFrame({"target": self.trial.traits} | columns)
+
+    def cross_block(self) -> pd.DataFrame:
+        return cross_block_accuracy(self.trial, self.folds.by_block)
+
+
+def _of_all_trees(trial: Trial, scanned: np.ndarray) -> np.ndarray:
+    predicted = np.full(trial.values.shape, np.nan)
+    predicted[trial.scanned] = scanned
+    return predicted
+
+
+def _ablate(validation: Validation, sets: Sequence[str], seed: int) -> pd.DataFrame:
+    """Each auxiliary set against the spectra alone. The best is kept, if chance does not explain its gain."""
+    tests = [validation.comparison(name, FRCF, seed) for name in sets]
+    table = pd.DataFrame(tests, columns=["nse", "relative", "p"], dtype=float)
+    table.insert(0, "inputs", sets)
+    table["p_adjusted"] = benjamini_hochberg(table.pop("p").to_numpy())
+    skilled = np.array([validation.beats_guess(name) for name in sets], bool)
+    helping = table.nse[(table.relative > 0) & (table.p_adjusted < 0.05) & skilled]
+    return table.assign(kept=table.index == (helping.idxmin() if len(helping) else -1))
