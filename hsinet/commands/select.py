@@ -75,7 +75,7 @@ def select(
 
     Example:
         >>> from hsinet.simulation.trial import simulate_trial
-        >>> trees = simulate_trial(families=10, trees=4, tissues=(), seed=1).table[["family", "lignin"]]
+        >>> trees = simulate_trial(families=10, trees=8, tissues=(), h2=(2, 2)).table[["family", "lignin"]]
         >>> ranking = select(trees, "lignin", "family", lower="lignin").ranking
         >>> len(ranking), int(ranking.selected.sum())
         (10, 2)

@@ -131,8 +131,8 @@ def scenes():
         {"target": "grade"},
         "*params",
     )
-    yield Scene("blup", "", "*", skip="outliers")
-    yield Scene("select", SELECT, "*", skip="learners.* heritability.* preprocess.* outliers tissues")
+    yield Scene("blup", "", "*", {"block": "block"}, skip="outliers")
+    yield Scene("select", SELECT, "*", skip="learners.* heritability.* preprocess.* outliers tissues plots")
     yield Scene("select", f"{SELECT} unit=individuals keep=10", "max_per_family")
     yield Scene("select", SELECT, "learners.tt_pls_5.*")
     yield Scene("extract", "", "*")
