@@ -13,13 +13,14 @@ from threadpoolctl import threadpool_limits
 
 from hsinet.building import build
 from hsinet.errors import InputError, some
+from hsinet.extraction.saved_corrections import SavedCorrections
 from hsinet.extraction.scan_rows import Recipe, attempt, content_digest, file_states, image_rows
 from hsinet.extraction.settings import ExtractSettings, reopened
 from hsinet.extraction.table import Extracted, joined
 from hsinet.formats.atomic import checksum
 from hsinet.formats.scan_files import ScanFiles
 from hsinet.formats.stored.centroids import Centroids, read_centroids, write_centroids
-from hsinet.formats.stored.corrections import Corrections, corrections_file, read_corrections
+from hsinet.formats.stored.corrections import Corrections, corrections_file
 from hsinet.formats.stored.extract_record import (
     Record,
     ScanRows,
@@ -46,6 +47,7 @@ class Measured:
     segmentation: Segmentation
     rows: pd.DataFrame  # as in the table
     notes: list[str]
+    verdict: str  # as it stands: an acceptance of other masks does not
 
 
 class Extraction:
@@ -59,6 +61,7 @@ class Extraction:
     ) -> None:
         self.settings, self.record, self.table, self._on_write = settings, record, table, on_write
         self.recipe = Recipe(settings, build(settings.roi))
+        self.saved = SavedCorrections.of(table, record)
         stored = {name: read_rows(table, name) for name in record.sources} if table else {}
         self._rows = {name: rows for name, rows in stored.items() if rows}
         self._settings_stamp = json.dumps([_VERSION, method_of(record)], sort_keys=True)
@@ -86,8 +89,9 @@ class Extraction:
             )
         if opened.has_centroids:
             opened.use_centroids(read_centroids(centroids_file(path)))
-        if opened._stale().keys() - record.failures.keys():  # such as after a review that was cut short
-            opened.refresh()
+        # Such as after a review that was cut short. Two checksums mean that a table was never put in place.
+        if opened._stale().keys() - record.failures.keys() or len(record.checksums) > 1:
+            opened.catch_up()
         return opened
 
     @property
@@ -106,14 +110,15 @@ class Extraction:
     def has_centroids(self) -> bool:
         return hasattr(self.recipe.roi, "centroids")
 
-    def confidence(self, name: str) -> float | None:
-        return self._rows[name].confidence
+    def rows(self, name: str) -> ScanRows:
+        """The scan's rows, as the table has them."""
+        return self._rows[name]
 
     def scan(self, name: str) -> Scan:
         return self.recipe.open(self.record.sources[name])
 
     def corrections(self, name: str) -> Corrections:
-        return read_corrections(corrections_file(self.table, name)) if self.table else Corrections()
+        return self.saved.read(name)
 
     def measure(self, name: str, corrections: Corrections, scan: Scan | None = None) -> Measured:
         """One scan under any corrections. Nothing is written."""
@@ -121,26 +126,36 @@ class Extraction:
 
     def update(self, name: str, scan: Scan | None = None) -> Measured:
         """Measure one scan under its saved corrections, and replace its rows in the table."""
-        stamp = self._stamp(name)
         measured, rows = self._measured(name, self.corrections(name), scan, draw=True)
-        self._keep(name, rows, stamp)
+        if (saved := self.corrections(name)).verdict == "accepted" and not saved.seen:
+            self.saved.write(name, replace(saved, seen=rows.masks))
+        self._keep(name, rows, self._stamp(name))
         self._publish()
         return measured
 
     def refresh(self) -> Extracted:
         """Read every scan that is new, or whose files, settings or corrections changed. Write the table."""
+        earlier = read_record(self.table) if self.table else None
+        if earlier and (before := SavedCorrections.of(self.table, earlier)) != self.saved:
+            self.record.notes += before.set_aside(list(earlier.sources))
         self.record.failures, stale = {}, self._stale()
         if kept := len(self.record.sources) - len(stale):
             log.info("%d of %d files are unchanged since they were read.", kept, kept + len(stale))
-        # The products are small, so BLAS's own threads would only fight with ours.
-        with progress("Reading scans", len(stale)) as advance, threadpool_limits(1, "blas"):
-            for name, outcome in self._outcomes(list(stale)):
-                if isinstance(outcome, str):
-                    self.record.failures[name] = outcome
-                else:
-                    self._keep(name, outcome, stale[name])
-                advance(1)
+        self.record.failures = self._read(stale)
         return self._publish()
+
+    def catch_up(self) -> None:
+        """Read again the table's scans that are out of date. One that cannot be read keeps its rows."""
+        unread = self._read(
+            {name: stamp for name, stamp in self._stale().items() if name not in self.record.failures}
+        )
+        self._publish()
+        if unread:
+            raise InputError(
+                f"{self.table} is not up to date: the earlier rows of {some(list(unread))} are still in it. "
+                f"{next(iter(unread.values()))} Put that right and try again, or stop and run extract again "
+                "to leave such scans out."
+            )
 
     def use_centroids(self, centroids: Centroids) -> None:
         self.recipe.roi.centroids = centroids  # type: ignore[attr-defined]
@@ -148,10 +163,12 @@ class Extraction:
         self._settings_stamp = json.dumps([_VERSION, method_of(self.record), digest], sort_keys=True)
 
     def mark_clusters(self, marks: Mapping[int, bool]) -> None:
-        """Call these clusters plant or background in every scan. Follow it with ``refresh``."""
+        """Call these clusters plant or background in every scan. Follow it with ``catch_up``."""
         centroids = getattr(self.recipe.roi, "centroids", None)
         if not (centroids and self.table and all(0 <= number < len(centroids.spectra) for number in marks)):
             raise InputError(f"{self.table} has no clusters numbered {sorted(marks)}.")
+        for name in self.scans:
+            self.saved.pin(name, self._rows[name])
         merged = {**centroids.marks, **marks}
         marked = replace(
             centroids, marks={i: plant for i, plant in merged.items() if plant != centroids.labelled[i]}
@@ -165,6 +182,19 @@ class Extraction:
         return {
             name: stamp for name, stamp in stamps if name not in self._rows or self._rows[name].stamp != stamp
         }
+
+    def _read(self, stamps: dict[str, str]) -> dict[str, str]:
+        """Read these scans and keep their rows. Returns why some could not be read."""
+        failures = {}
+        # The products are small, so BLAS's own threads would only fight with ours.
+        with progress("Reading scans", len(stamps)) as advance, threadpool_limits(1, "blas"):
+            for name, outcome in self._outcomes(list(stamps)):
+                if isinstance(outcome, str):
+                    failures[name] = outcome
+                else:
+                    self._keep(name, outcome, stamps[name])
+                advance(1)
+        return failures
 
     def _outcomes(self, names: list[str]) -> Iterator[tuple[str, ScanRows | str]]:
         jobs = {}
@@ -183,8 +213,7 @@ class Extraction:
 
     def _checked_corrections(self, name: str) -> Corrections:
         corrections, source, earlier = self.corrections(name), self.record.sources[name], self._rows.get(name)
-        corrected = corrections != Corrections()
-        if self.table and earlier and corrected and earlier.content != content_digest(source):
+        if self.table and earlier and corrections.by_hand and earlier.content != content_digest(source):
             raise InputError(
                 f"{corrections_file(self.table, name)} was made for another scan than {source.file}, of the "
                 "same name. Delete it, or choose another --out."
@@ -197,7 +226,8 @@ class Extraction:
         source, scan = self.record.sources[name], scan or self.scan(name)
         found = self.recipe.segment(source, scan, corrections)
         rows = image_rows(source, scan, found, corrections, draw)
-        return Measured(found, joined(self.record, {name: rows}, {}, every_band=True).table, rows.notes), rows
+        table = joined(self.record, {name: rows}, {}, every_band=True).table
+        return Measured(found, table, rows.notes, rows.facts[0]["review"]), rows
 
     def _stamp(self, name: str) -> str:
         if self.table is None:
@@ -226,6 +256,11 @@ class Extraction:
         self._record(self.table, [*present, written])
         try:
             draft.replace(self.table)
+        except PermissionError:
+            raise InputError(
+                f"{self.table} cannot be replaced. If it is open in Excel or another program, close it there "
+                "without saving, and try again."
+            ) from None
         finally:
             draft.unlink(missing_ok=True)
         self._record(self.table, [written])  # an edited table that is put back later is not ours

@@ -1,14 +1,18 @@
 """One sitting of ``review``: its order of scans, its changes and the way back from them."""
 
 import math
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
+
 from hsinet.errors import InputError
 from hsinet.extraction.batch import Extraction, Measured
-from hsinet.formats.stored.corrections import Corrections, corrections_file, write_corrections
+from hsinet.extraction.saved_corrections import pinned
+from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.review.edits import changed
 from hsinet.imaging.review.server import Json
 from hsinet.imaging.review.view import png, scan_view, shown_step
@@ -24,28 +28,31 @@ class _State:
 
 
 class ReviewSession:
-    """What the review page talks to. Scans go by their number in its list, least confident first."""
+    """What the review page talks to. Scans go by their number in its list, least sure first."""
 
     def __init__(self, extraction: Extraction, table: Path) -> None:
         if not extraction.scans:
             raise InputError(f"{table} comes from spectrometer files, which have no masks to review.")
         self._extraction, self._table = extraction, table
-        self._confidence = {name: extraction.confidence(name) for name in extraction.scans}
-        self._names = sorted(self._confidence, key=lambda name: _or_last(self._confidence[name]))
+        self._confidence = {name: extraction.rows(name).confidence for name in extraction.scans}
+        self._names = sorted(
+            self._confidence, key=lambda name: (not self._waits(name), _or_last(self._confidence[name]))
+        )
+        self._changes: Counter[int | None] = Counter()  # by scan; None counts those that reach every scan
         self._history: list[_State] = []
         self._others_stale = False
         self._scan = lru_cache(maxsize=2)(extraction.scan)
         self._automatic = lru_cache(maxsize=2)(
             lambda name: extraction.measure(name, Corrections(), self._scan(name))
         )
-        self.listing()  # a damaged corrections file is better refused now than in the page
 
     def listing(self) -> Json:
         scans = [
             {
                 "name": name,
                 "confidence": self._confidence[name],
-                "verdict": self._extraction.corrections(name).verdict,
+                "verdict": self._extraction.rows(name).facts[0]["review"],
+                "waits": self._waits(name),
             }
             for name in self._names
         ]
@@ -63,10 +70,18 @@ class ReviewSession:
         return png(scan.preview(shown_step(scan)))
 
     def change(self, number: int, change: Json) -> Json:
-        """With ``everywhere``, the clusters named are relabelled for all scans, not for this one alone."""
+        """With ``everywhere``, the clusters named are relabelled for all scans, not for this one alone.
+
+        A change that names the ``revision`` that it was made on is refused once there is a later one.
+        """
         name, everywhere = self._name(number), change.pop("everywhere", False)
+        if change.pop("revision", self._revision(number)) != self._revision(number):
+            raise InputError(
+                f"{name} was changed in another tab, so this tab was out of date and your last change was not "
+                "made. It now shows what is saved."
+            )
         before, automatic = self._extraction.corrections(name), self._automatic(name).segmentation
-        after, shared = changed(before, change, automatic), {}
+        after, shared = changed(pinned(before, self._extraction.rows(name)), change, automatic), {}
         if everywhere:
             shared = {cluster: after.clusters[cluster] for cluster in map(int, change.get("clusters", {}))}
             unshared = {cluster: plant for cluster, plant in after.clusters.items() if cluster not in shared}
@@ -90,11 +105,19 @@ class ReviewSession:
     def refresh(self) -> Json:
         """Bring the other scans in line with relabelled clusters."""
         if self._others_stale:
-            failures = self._extraction.refresh().failures
+            self._extraction.catch_up()
             self._others_stale = False
-            if failures:
-                raise InputError(f"{self._table} lacks some scans. {' '.join(failures.values())}")
-        return {}
+        return self.listing()
+
+    def _waits(self, name: str) -> bool:
+        """Whether the scan's tissues have no spectra until someone has looked at them."""
+        rows = self._extraction.rows(name)
+        return bool(
+            any(rows.tissues) and rows.facts[0]["review"] == "unreviewed" and np.isnan(rows.spectra).all()
+        )
+
+    def _revision(self, number: int) -> int:
+        return self._changes[number] + self._changes[None]
 
     def _shared_labels(self, name: str, clusters: dict[int, bool]) -> dict[int, bool]:
         """Whether each of these clusters is plant for all scans, as things stand."""
@@ -107,30 +130,31 @@ class ReviewSession:
         """Save a state and put it in the table. If that fails, the saved files go ``back``."""
         name = self._names[state.number]
         scan = self._scan(name)
-        self._save(state)
         try:
-            return self._extraction.update(name, scan)
+            self._save(state)
+            measured = self._extraction.update(name, scan)
         except Exception:
             self._save(back)
             with suppress(InputError, OSError):  # or the refused rows would go out with the next change
                 self._extraction.update(name, scan)
             raise
+        self._changes[None if state.shared else state.number] += 1
+        return measured
 
     def _save(self, state: _State) -> None:
-        file = corrections_file(self._table, self._names[state.number])
-        if replace(state.corrections, shape=None) == Corrections():
-            file.unlink(missing_ok=True)
-        else:
-            write_corrections(file, state.corrections)
-        if state.shared:
+        if state.shared:  # first, as it ties each acceptance to the masks as they were
             self._extraction.mark_clusters(state.shared)
             self._automatic.cache_clear()
             self._others_stale |= len(self._names) > 1
+        self._extraction.saved.write(self._names[state.number], state.corrections)
 
     def _view(self, number: int, corrections: Corrections, measured: Measured) -> Json:
         scan = self._scan(self._names[number])
-        return scan_view(scan, measured.segmentation, corrections, measured.rows) | {
+        view = scan_view(scan, measured.segmentation, corrections, measured.rows) | self.listing()
+        view["scans"][number]["verdict"] = measured.verdict
+        return view | {
             "number": number,
+            "revision": self._revision(number),
             "notes": measured.notes,
             "canUndo": bool(self._history),
             "othersStale": self._others_stale,

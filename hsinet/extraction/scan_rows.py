@@ -48,7 +48,9 @@ class Recipe:
         roi = replace(self.roi, file=source.mask) if isinstance(self.roi, Mask) else self.roi
         found = roi(scan, corrections)
         if corrections.strokes:
-            return replace(found, labels=found.labels * ~corrections.painted(scan.shape))
+            found = replace(found, labels=found.labels * ~corrections.painted(scan.shape))
+        if _lapsed(corrections, found):  # a ROI may go by the verdict
+            return self.segment(source, scan, replace(corrections, verdict="unreviewed"))
         return found
 
     def rows(self, source: ScanFiles, corrections: Corrections, draw: bool) -> ScanRows:
@@ -82,6 +84,11 @@ class Recipe:
         return ScanRows(facts, values, [""], wavelengths, first.quantity, notes)
 
 
+def _lapsed(corrections: Corrections, found: Segmentation) -> bool:
+    """Whether the scan was accepted under other masks than these."""
+    return corrections.verdict == "accepted" and bool(corrections.seen) and corrections.seen != found.digest()
+
+
 def image_rows(
     source: ScanFiles, scan: Scan, found: Segmentation, corrections: Corrections, draw: bool
 ) -> ScanRows:
@@ -90,6 +97,9 @@ def image_rows(
     labels = np.array([[region.tissues[tissue] for tissue in tissues] for region in found.regions])
     means = Means(scan, found.labels, max(int(found.labels.max()), labels.max()) + 1, found.read)
     spectra, notes, facts = means.spectra[labels], [*scan.notes, *found.notes], []
+    if _lapsed(corrections, found):
+        corrections = replace(corrections, verdict="unreviewed")
+        notes.append("The masks have changed since they were accepted, and need a new verdict in review.")
     for region, region_labels in zip(found.regions, labels, strict=True):
         row = {"region": region.name, **region.facts}
         for tissue, count in zip(tissues, means.pixels[region_labels], strict=True):
@@ -113,6 +123,8 @@ def image_rows(
     rows = ScanRows(facts, spectra, tissues, scan.wavelengths, scan.quantity, notes, found.confidence)
     if draw:
         rows.thumbnail, rows.content = thumbnail(scan, found), content_digest(source)
+        rows.masks = found.digest()
+        rows.plants = [[number, *box] for number, box in found.editable.get("plants", {}).items()]
     return rows
 
 

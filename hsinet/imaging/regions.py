@@ -1,5 +1,6 @@
 """What a region of interest (``roi=``) is: a rule that turns one scan into labelled pixels."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -34,6 +35,12 @@ class Segmentation:
     editable: dict[str, Any] = field(default_factory=dict)  # what review draws and edits; never stored
     flagged: np.ndarray | None = None  # (lines, samples) true for pixels that the contact sheet marks in red
     read: list[Pixels] = field(default_factory=list)  # what the rule has read already, to spare a second pass
+
+    def digest(self) -> str:
+        """A checksum of which pixels go to which row."""
+        checksum = hashlib.sha256(np.ascontiguousarray(self.labels, "<u2").data)
+        checksum.update("/".join(region.name for region in self.regions).encode())
+        return checksum.hexdigest()[:16]
 
 
 class Roi(Protocol):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hsinet.errors import InputError
+from hsinet.formats.stored.corrections import PlantBoxes
 
 Box = tuple[slice, slice]
 # First line, end line, first sample and end sample in the Scots pine paper's code. Neighbours share an edge.
@@ -82,3 +83,34 @@ def clumps(plant: np.ndarray, least: int) -> np.ndarray:
     number = np.zeros(count + 1, np.uint16)
     number[kept[np.lexsort((left, row))]] = np.arange(1, len(kept) + 1)
     return number[found]
+
+
+def numbered(place: np.ndarray, known: PlantBoxes) -> tuple[np.ndarray, list[int], PlantBoxes]:
+    """Give each of the ``clumps`` the number of the known plant that stood there, or else a new one.
+
+    Returns the clumps relabelled from 1 in the order of their numbers, those numbers, and all plants known
+    now. The number of a plant that is gone is never given to another.
+    """
+    from scipy import ndimage
+
+    found = [
+        (down.start, down.stop, across.start, across.stop) for down, across in ndimage.find_objects(place)
+    ]
+    pairs = [(_likeness(box, known[number]), i, number) for i, box in enumerate(found) for number in known]
+    numbers, known = [0] * len(found), dict(known)
+    for likeness, i, number in sorted(pairs, reverse=True):
+        if likeness and not numbers[i] and number not in numbers:
+            numbers[i] = number
+    for i, box in enumerate(found):
+        numbers[i] = numbers[i] or max(known, default=0) + 1
+        known.setdefault(numbers[i], box)
+    label = np.append(0, np.argsort(np.argsort(numbers)) + 1).astype(place.dtype)
+    return label[place], sorted(numbers), known
+
+
+def _likeness(first: Sequence[int], second: Sequence[int]) -> float:
+    """Two boxes' intersection over their union, or 0 if they share less than half of the smaller."""
+    down, across = (max(min(first[i + 1], second[i + 1]) - max(first[i], second[i]), 0) for i in (0, 2))
+    areas = [(box[1] - box[0]) * (box[3] - box[2]) for box in (first, second)]
+    shared = down * across
+    return shared / (sum(areas) - shared) if shared and 2 * shared >= min(areas) else 0

@@ -20,7 +20,7 @@ from hsinet.imaging.means import bridge_gaps
 from hsinet.imaging.refine import plant_edges, specks
 from hsinet.imaging.regions import Region, Segmentation
 from hsinet.imaging.scan import Pixels, Scan
-from hsinet.imaging.sections import Box, boxes, check_sections, clumps
+from hsinet.imaging.sections import Box, boxes, check_sections, clumps, numbered
 
 MOST_HELD_VALUES = 64_000_000  # of one section's pixels; beyond it, the centroids move on an even sample
 _THREADS = 3
@@ -69,9 +69,10 @@ class Seedlings:
             [corrections.clusters.get(i, plant) for i, plant in enumerate(self.centroids.plant)]
         )
         plant = np.append(is_plant, [False] * 3)[clusters]  # the three negative codes index the end
-        notes = []
+        notes, names, known = [], list(sections or ()), corrections.plants
         if sections is None:
-            place = clumps(plant, self.min_pixels)
+            place, numbers, known = numbered(clumps(plant, self.min_pixels), known)
+            names = [str(number) for number in numbers or [min(known, default=1)]]
             notes.append(
                 "Plants are numbered as they were found, in reading order. roi.sections fixes positions."
             )
@@ -82,7 +83,6 @@ class Seedlings:
             refused = [i for i, marked in (self.centroids.marks | corrections.clusters).items() if not marked]
             allowed = (clusters >= 0) & ~np.isin(clusters, refused)
             plant |= plant_edges(scan, plant, allowed, start[is_plant], bands)
-        names = list(sections or map(str, range(1, max(int(place.max()), 1) + 1)))
         counted, flagged = plant & ~corrections.painted(scan.shape), clusters == _UNFIT
         group = tissue_groups(self.centroids, self.groups)
         tally = np.zeros((len(names) + 1, group.max() + 1), int)
@@ -101,6 +101,7 @@ class Seedlings:
             editable={
                 "clusters": clusters.clip(-1),
                 "plant": is_plant,
+                "plants": known,
                 "centroids": start,
                 "wavelengths": scan.wavelengths[bands],
             },

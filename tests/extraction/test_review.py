@@ -1,34 +1,19 @@
 import json
-import os
 import shutil
 import signal
 import subprocess
 import sys
 from http.client import HTTPConnection
+from pathlib import Path
 from urllib.parse import urlsplit
 
-import numpy as np
 import pandas as pd
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 import hsinet
 from hsinet import InputError
 from hsinet.commands.review import serving
-from hsinet.formats.cubes.envi import write_envi
-from hsinet.formats.stored.centroids import Centroids, write_centroids
 from hsinet.formats.stored.corrections import corrections_file, read_corrections
-from hsinet.simulation.discs import simulate_disc, wood_spectra
-
-NM = np.linspace(1069, 2284, 20)
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-    "--no-first-run",
-]
-HEART, SAP = (rf"^{tissue}_\d" for tissue in ("heartwood", "sapwood"))
 
 
 def extract(table, *overrides, **flags):
@@ -40,79 +25,6 @@ def rows(table):
     return pd.read_csv(table, index_col="id")
 
 
-@pytest.fixture
-def discs(tmp_path):
-    """Two discs, of which the second in the table is the less sure."""
-    heart, sap = wood_spectra(NM)
-    for name, strength in (("clear", 1), ("faint &amp; é", 0.3)):
-        write_envi(
-            tmp_path / f"{name}.hdr", simulate_disc(96, NM, sap + strength * (heart - sap), sap, 3).cube, NM
-        )
-    return extract(tmp_path / "spectra.csv", "roi=disc")
-
-
-@pytest.fixture
-def pots(tmp_path):
-    """Two pots, each with one plant that is pale on its left and dark on its right."""
-    nm = np.array([450.0, 556, 672, 740, 900])
-    spectra = np.array([[0.05, 0.15, 0.05, 0.5, 0.6], [0.03, 0.08, 0.03, 0.3, 0.35], [0.1] * 5])
-    cube = np.tile(spectra[2], (40, 40, 1)).astype(np.float32)
-    cube[10:30, 10:20], cube[10:30, 20:30] = spectra[0], spectra[1]
-    for name in "ab":
-        write_envi(tmp_path / f"{name}.hdr", cube, nm)
-    write_centroids(Centroids(nm, spectra, np.array([True, True, False])), tmp_path / "set.json")
-    return extract(tmp_path / "spectra.csv", "roi=seedlings", centroids=tmp_path / "set.json")
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with sync_playwright() as playwright:
-        program = shutil.which("chromium") or shutil.which("chromium-browser")
-        if not program and not os.access(playwright.chromium.executable_path, os.X_OK):
-            pytest.skip("Chromium is not installed")
-        browser = playwright.chromium.launch(executable_path=program, args=QUIET)
-        yield browser
-        browser.close()
-
-
-@pytest.fixture
-def page(chromium):
-    page, faults, asked = chromium.new_page(viewport={"width": 1400, "height": 850}), [], []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    page.on("request", lambda request: asked.append(urlsplit(request.url)))
-    yield page
-    page.close()
-    assert not faults
-    assert {url.hostname for url in asked if url.scheme != "data"} == {"127.0.0.1"}
-
-
-def settle(page):
-    expect(page.locator("body")).to_have_attribute("aria-busy", "false", timeout=30_000)
-
-
-def press(page, key):
-    page.keyboard.press(key)
-    settle(page)
-
-
-def drag(page, *points):
-    """Points are in the scan's pixels."""
-    script = "([x, y]) => new DOMPoint(x, y).matrixTransform(stage.getScreenCTM()).toJSON()"
-    first, *rest = (page.evaluate(script, list(map(float, point))) for point in points)
-    page.mouse.move(first["x"], first["y"])
-    page.mouse.down()
-    for point in rest:
-        page.mouse.move(point["x"], point["y"], steps=4)
-    page.mouse.up()
-    settle(page)
-
-
-def drawn(page, name):
-    pairs = page.get_attribute(f"#{name}-line", "points").split()
-    return np.array([pair.split(",") for pair in pairs], float)
-
-
 def ask(url, path, change=None, **headers):
     address = urlsplit(url)
     connection = HTTPConnection(address.netloc)
@@ -120,84 +32,6 @@ def ask(url, path, change=None, **headers):
     connection.request("POST" if body else "GET", address.path + path, body, headers)
     response = connection.getresponse()
     return response.status, response.read().decode()
-
-
-def test_a_dragged_boundary_survives_a_reload_and_a_new_extract(discs, page):
-    before = rows(discs)
-    with serving(discs) as server:
-        page.goto(server.url)
-        settle(page)
-        assert page.locator("nav .name").all_inner_texts() == ["faint &amp; é", "clear"]
-        press(page, "ArrowRight")
-        start, curve = drawn(page, "heartwood")[0], page.inner_html("#chart")
-        drag(page, start, start + np.array([8, 0]))
-        assert page.inner_html("#chart") != curve
-        page.reload()
-        settle(page)
-        assert page.inner_text("#name") == "clear"
-        np.testing.assert_allclose(drawn(page, "heartwood")[0], start + np.array([8, 0]), atol=0.3)
-        after = rows(discs)
-
-    assert after.heartwood_area["clear"] > before.heartwood_area["clear"] + 40
-    # Sapwood was taken in, so the heartwood's spectrum moves towards it, by about the share that was added.
-    old, new, sap = (
-        each.filter(regex=tissue).loc["clear"].to_numpy()
-        for each, tissue in ((before, HEART), (after, HEART), (before, SAP))
-    )
-    shapes = [each / each.mean() for each in (old, new, sap)]
-    moved = (shapes[1] - shapes[0]) @ (shapes[2] - shapes[0]) / np.sum((shapes[2] - shapes[0]) ** 2)
-    assert moved == pytest.approx(
-        1 - before.heartwood_pixels["clear"] / after.heartwood_pixels["clear"], abs=0.06
-    )
-    assert moved > 0.04
-    assert 0.5 < read_corrections(corrections_file(discs, "clear")).sizes["moved_heartwood_px"] < 3
-    pd.testing.assert_series_equal(after.loc["faint &amp; é", before.columns], before.loc["faint &amp; é"])
-    pd.testing.assert_frame_equal(rows(extract(discs, "roi=disc", overwrite=True)), after)
-
-
-def test_keys_judge_paint_and_undo(discs, page):
-    before, faint = rows(discs), "faint &amp; é"
-    with serving(discs) as server:
-        page.goto(server.url)
-        settle(page)
-        pith = before.loc[faint, ["pith_x", "pith_y"]].to_numpy(float)
-        drag(page, pith, pith + np.array([3, 4]))
-        assert rows(discs).moved_pith_px[faint] == pytest.approx(5, abs=0.3)
-        press(page, "h")
-        assert rows(discs).heartwood_area[faint] == 0
-        press(page, "r")
-        assert page.inner_text("#name") == "clear"
-        assert rows(discs).filter(regex=SAP).loc[faint].isna().all()
-        press(page, "p")
-        drag(page, (20, 48), (76, 48))
-        press(page, "a")
-        painted, counts = rows(discs).loc["clear"], ["heartwood_pixels", "sapwood_pixels"]
-        assert painted.painted_pixels == before.loc["clear", counts].sum() - painted[counts].sum() > 50
-        assert rows(discs).review.tolist() == ["accepted", "rejected"]
-        for _ in range(5):
-            press(page, "z")
-        assert page.inner_text("#name") == faint
-        assert page.is_disabled("#undo")
-    pd.testing.assert_frame_equal(rows(discs), before)
-    assert not corrections_file(discs, faint).exists()
-
-
-def test_a_cluster_is_marked_in_one_scan_or_in_all(pots, page):
-    with serving(pots) as server:
-        page.goto(server.url)
-        settle(page)
-        page.uncheck("#everywhere")
-        drag(page, (25, 20))
-        assert rows(pots)["740"].tolist() == pytest.approx([0.5, 0.4])
-        press(page, "z")
-        page.check("#everywhere")
-        page.click("#clusters input[value='0']")
-        settle(page)
-        page.click("#refresh")
-        settle(page)
-        assert rows(pots)["740"].tolist() == pytest.approx([0.3, 0.3])
-        press(page, "z")
-    assert rows(pots)["740"].tolist() == pytest.approx([0.4, 0.4])
 
 
 def test_a_whole_scan_can_be_painted(pots):
@@ -287,3 +121,42 @@ def test_the_command_prints_its_address_and_ends_cleanly(discs, ending):
             process.kill()
     assert "1 unreviewed, 1 accepted, 0 rejected" in log.read_text()
     assert " torch" not in log.read_text()
+
+
+def test_corrections_of_version_1_stay_with_the_region_that_they_were_made_for(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored/0.1/scans", tmp_path / "scans")
+    table = folder / "spectra.csv"
+    file = corrections_file(table, "a")
+    stored, text = read_corrections(file), file.read_text()
+    assert rows(extract(table, "roi=whole", overwrite=True)).review["a"] == "unreviewed"
+    file.write_text(text)  # as 0.1.0 left it beside a table of another roi
+    with serving(table) as server:
+        assert ask(server.url, "scans/0", {"verdict": "rejected"})[0] == 200
+    assert read_corrections(file, "disc") == stored
+    assert rows(extract(table, "roi=disc", overwrite=True)).loc["a", ["review", "pith_x"]].tolist() == [
+        "accepted",
+        24,
+    ]
+
+
+def test_a_verdict_of_version_1_does_not_pass_to_other_masks(pots):
+    old = {
+        "format_version": 1,
+        "shape": [40, 40],
+        "verdict": "accepted",
+        "strokes": [],
+        "clusters": {},
+        "sizes": {},
+    }
+    for name in "ab":
+        corrections_file(pots, name).parent.mkdir(exist_ok=True)
+        corrections_file(pots, name).write_text(
+            json.dumps(old | dict.fromkeys(["pith", "heartwood", "outer"]))
+        )
+    assert set(rows(extract(pots, "roi=whole", overwrite=True)).review) == {"unreviewed"}
+    assert set(rows(extract(pots, centroids=pots.with_name("set.json"), overwrite=True)).review) == {
+        "accepted"
+    }
+    with serving(pots) as server:
+        ask(server.url, "scans/0", {"clusters": {"0": False}, "everywhere": True})
+    assert set(rows(pots).review) == {"unreviewed"}

@@ -1,11 +1,12 @@
 """What a person changed in one scan's masks: a small JSON file per scan, in a folder beside the table.
 
 Positions are (x, y) = (column, row) in the scan's own pixels, so they still hold after a new ``extract``.
+Corrections belong to one kind of region, ``roi``. Those made under other kinds wait in ``others``.
 """
 
 import json
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -15,18 +16,20 @@ import numpy as np
 from hsinet.errors import InputError
 from hsinet.formats.atomic import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had no roi, others, seen, plants, heartwood_aside or restoring strokes
 VERDICTS = ("unreviewed", "accepted", "rejected")
 
 Point = tuple[float, float]
+PlantBoxes = dict[int, tuple[int, ...]]  # a plant's number -> its first and end line, first and end sample
 
 
 @dataclass(frozen=True)
 class Stroke:
-    """A brush stroke that leaves pixels out."""
+    """A brush stroke that leaves pixels out or, if it ``restores``, takes them back."""
 
     points: tuple[Point, ...]
     radius: float
+    restores: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,24 @@ class Corrections:
     outer: tuple[Point, ...] | None = None
     clusters: dict[int, bool] = field(default_factory=dict)  # is this cluster plant?
     sizes: dict[str, float] = field(default_factory=dict)  # how far each is from the automatic answer
+    heartwood_aside: tuple[Point, ...] = ()  # a drawn outline, while the heartwood is switched off
+    plants: PlantBoxes = field(default_factory=dict)  # the numbers that plants have been given
+    seen: str = ""  # the digest of the masks that were accepted
+
+    @property
+    def by_hand(self) -> bool:
+        """Whether a person has judged or changed anything."""
+        return replace(self, shape=None, plants={}) != Corrections()
 
     def painted(self, shape: tuple[int, int]) -> np.ndarray:
-        """(lines, samples), true under a stroke."""
+        """(lines, samples), true where the last stroke leaves pixels out."""
+        return self._brushed(shape, restoring=False)
+
+    def restored(self, shape: tuple[int, int]) -> np.ndarray:
+        """(lines, samples), true where the last stroke takes pixels back."""
+        return self._brushed(shape, restoring=True)
+
+    def _brushed(self, shape: tuple[int, int], restoring: bool) -> np.ndarray:
         mask = np.zeros(shape, bool)
         for stroke in self.strokes:
             points = np.array(stroke.points) @ [1, 1j]
@@ -58,7 +76,7 @@ class Corrections:
                 y, x = np.ogrid[box]
                 offset, step = x + 1j * y - start, end - start
                 along = np.clip((offset / step).real, 0, 1) if step else 0
-                mask[box] |= np.abs(offset - along * step) <= stroke.radius
+                mask[box][np.abs(offset - along * step) <= stroke.radius] = stroke.restores == restoring
         return mask
 
     def to_json(self) -> dict[str, Any]:
@@ -82,20 +100,50 @@ def corrections_file(table: Path, scan: str) -> Path:
     return table.with_name(f"{table.name}.corrections") / f"{quote(scan, safe=' ')}.json"
 
 
-def read_corrections(file: Path) -> Corrections:
-    """A scan with no file has no corrections."""
-    if not file.is_file():
-        return Corrections()
-    try:
-        content = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{file} is damaged ({error}). Delete it and review the scan again.") from None
-    return Corrections.from_json(content, file)
+def read_corrections(file: Path, roi: str = "") -> Corrections:
+    """A scan's corrections under this kind of region, or else the last ones made. With no file it has none."""
+    kinds = _by_roi(file, roi)
+    return kinds.get(roi or next(iter(kinds), ""), Corrections())
 
 
-def write_corrections(file: Path, corrections: Corrections) -> None:
+def write_corrections(file: Path, corrections: Corrections, roi: str = "") -> None:
+    """Replace the corrections of this kind of region, and keep those of the others."""
+    kinds = _by_roi(file, roi) | {roi: corrections}
+    entries = [
+        entry.to_json() | {"roi": kind}
+        for kind, entry in sorted(kinds.items(), key=lambda pair: pair[0] != roi)
+        if entry.by_hand or entry.plants
+    ]
+    if not entries:
+        file.unlink(missing_ok=True)
+        return
     with replacing(file) as draft:
-        draft.write_text(json.dumps(corrections.to_json()) + "\n", encoding="utf-8")
+        draft.write_text(json.dumps(entries[0] | {"others": entries[1:]}) + "\n", encoding="utf-8")
+
+
+def _by_roi(file: Path, roi: str) -> dict[str, Corrections]:
+    """All that a file holds. ``roi`` is the table's kind of region, for corrections that name none."""
+    if not file.is_file():
+        return {}
+    try:
+        content, kinds = json.loads(file.read_bytes()), {}
+        for entry in (content, *content.get("others", ())):
+            corrections = Corrections.from_json(entry, file)
+            kinds[str(entry.get("roi") or _made_under(corrections, roi))] = corrections
+    except InputError:
+        raise
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"{file} is damaged ({error}). Delete it and review the scan again.") from None
+    return kinds
+
+
+def _made_under(corrections: Corrections, roi: str) -> str:
+    """Version 1 kept one set of corrections through every change of ``roi``, so their content has to tell."""
+    if roi not in ("disc", "foreground", "mask", "seedlings", "whole"):  # a user's class may edit anything
+        return roi
+    if (corrections.pith, corrections.outer, corrections.heartwood) != (None, None, None):
+        return "disc"
+    return "seedlings" if corrections.clusters else roi
 
 
 def _parsed(content: dict[str, Any]) -> Corrections:
@@ -106,13 +154,20 @@ def _parsed(content: dict[str, Any]) -> Corrections:
         shape=None if shape is None else (int(shape[0]), int(shape[1])),
         verdict=content["verdict"],
         strokes=tuple(
-            Stroke(_points(stroke["points"], 1), _number(stroke["radius"])) for stroke in content["strokes"]
+            Stroke(_points(stroke["points"], 1), _number(stroke["radius"]), bool(stroke.get("restores")))
+            for stroke in content["strokes"]
         ),
         pith=None if pith is None else _points([pith], 1)[0],
         heartwood=None if heartwood is None else _points(heartwood, 3 if heartwood else 0),
         outer=None if outer is None else _points(outer, 3),
         clusters={int(number): bool(plant) for number, plant in content["clusters"].items()},
         sizes={name: _number(size) for name, size in content["sizes"].items()},
+        heartwood_aside=_points(content.get("heartwood_aside", []), 0),
+        plants={
+            int(number): (int(top), int(bottom), int(left), int(right))
+            for number, (top, bottom, left, right) in content.get("plants", {}).items()
+        },
+        seen=str(content.get("seen", "")),
     )
 
 

@@ -47,6 +47,8 @@ class ScanRows:
     thumbnail: bytes = b""  # JPEG of the scan under its masks
     stamp: str = ""  # changes with anything that the rows depend on
     content: str = ""  # tells this scan from another of the same name
+    masks: str = ""  # the digest of the masks that the rows come from
+    plants: list[list[int]] = field(default_factory=list)  # the number and box of each plant that was found
 
 
 def record_folder(table: Path) -> Path:

@@ -60,7 +60,7 @@ class DiscRoi:
         heart = (
             np.zeros_like(wood) if disc.heartwood is None else inside(drawn["heartwood"], scan.shape) & wood
         )
-        defects = grown(disc.defects, factor, scan.shape) & wood
+        defects = grown(disc.defects, factor, scan.shape) & wood & ~corrections.restored(scan.shape)
         labels = np.zeros(scan.shape, np.uint8)
         for label, tissue in zip(_TISSUES.values(), (heart, wood & ~heart), strict=True):
             core = ndimage.binary_erosion(tissue, iterations=self.margin) if self.margin else tissue

@@ -40,7 +40,7 @@ function axis(values, from, to) {
   const margin = (most - least || Math.abs(most) || 1) * 0.04;
   const [low, high] = [least - margin, most + margin];
   const power = 10 ** Math.floor(Math.log10((high - low) / 6));
-  const step = power * [1, 2, 5, 10].find((each) => (high - low) / (each * power) <= 6);
+  const step = power * [1, 2, 5, 10].find((factor) => (high - low) / (factor * power) <= 6);
   const ticks = [];
   for (let n = Math.ceil(low / step); n * step <= high; n++) ticks.push(Number((n * step).toPrecision(10)));
   return { ticks, at: (value) => from + ((value - low) / (high - low)) * (to - from) };

@@ -15,15 +15,27 @@ _MOST_POINTS = 5000
 
 
 def changed(corrections: Corrections, change: dict[str, Any], automatic: Segmentation) -> Corrections:
-    """``change`` holds fields to replace, a ``stroke`` or ``clusters`` to add, or ``reset``."""
+    """``change`` holds fields to replace, a ``stroke`` or ``clusters`` to add, or ``reset``.
+
+    ``reset`` leaves the verdict alone. A drawn heartwood that is switched off is kept aside.
+    """
     editable, shape = automatic.editable, automatic.labels.shape
     allowed = {"verdict", "stroke", "reset", *(editable.keys() & {"pith", "clusters", *_OUTLINES})}
     if unknown := change.keys() - allowed:
         raise InputError(f"This scan has no {some(sorted(unknown))} to change.")
     if not isinstance(change.get("clusters", {}), dict):
         raise InputError("clusters must say of each cluster's number whether it is plant.")
-    content = (Corrections() if change.get("reset") else corrections).to_json() | change | {"shape": shape}
-    content["clusters"] = ({} if change.get("reset") else corrections.clusters) | change.get("clusters", {})
+    if change.get("reset"):
+        corrections = Corrections(
+            verdict=corrections.verdict, plants=corrections.plants, seen=corrections.seen
+        )
+    if "verdict" in change:
+        corrections = replace(corrections, seen="")
+    content = corrections.to_json() | change | {"shape": shape}
+    content["clusters"] = corrections.clusters | change.get("clusters", {})
+    if "heartwood" in change:
+        drawn = corrections.heartwood or corrections.heartwood_aside
+        content["heartwood_aside"] = drawn if change["heartwood"] == [] else ()
     content["strokes"] = [*content["strokes"], *([change["stroke"]] if "stroke" in change else [])]
     try:
         result = Corrections.from_json(content, "The change")
@@ -53,6 +65,10 @@ def _sizes(corrections: Corrections, automatic: Segmentation) -> dict[str, float
     if corrections.strokes:
         painted = corrections.painted(automatic.labels.shape)
         sizes["painted_pixels"] = int(np.count_nonzero(automatic.labels[painted]))
+        if "pith" in found and automatic.flagged is not None:
+            restored = corrections.restored(automatic.labels.shape)
+            if count := np.count_nonzero(automatic.flagged[restored]):
+                sizes["restored_pixels"] = int(count)
     if corrections.clusters:
         sizes["changed_clusters"] = len(corrections.clusters)
     return {name: round(float(size), 2) for name, size in sizes.items()}

@@ -21,10 +21,15 @@ from hsinet.errors import InputError
 
 _HOST = "127.0.0.1"
 _MOST_BYTES = 1_000_000
+_SCRIPTS = ("page.js", "panels.js", "stage.js", "outlines.js", "chart.js", "elements.js")
+_WRONG_TOKEN = (
+    "This tab belongs to an earlier review, or its address is cut short, so nothing is saved from it. "
+    "Open the whole address that hsinet review printed last."
+)
 _FILES = {
     "": ("page.html", "text/html"),
     "page.css": ("page.css", "text/css"),
-    **{name: (name, "text/javascript") for name in ("page.js", "stage.js", "chart.js", "elements.js")},
+    **{name: (name, "text/javascript") for name in _SCRIPTS},
 }
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
@@ -74,7 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
         if host not in (_HOST, "localhost") or not secrets.compare_digest(
             token.encode(), self.server.token.encode()
         ):
-            return self._refuse(HTTPStatus.FORBIDDEN, "Open the whole address that hsinet review printed.")
+            return self._refuse(HTTPStatus.FORBIDDEN, _WRONG_TOKEN)
         if self.path == f"/{token}":
             return self._send(b"", "text/plain", HTTPStatus.FOUND, Location=f"/{token}/")
         if self.command == "GET" and path in _FILES:
@@ -86,6 +91,11 @@ class _Handler(BaseHTTPRequestHandler):
                 return self._answer(path, body)
         except (InputError, OSError) as error:
             return self._refuse(HTTPStatus.BAD_REQUEST, str(error))
+        except Exception as error:
+            self._refuse(
+                HTTPStatus.INTERNAL_SERVER_ERROR, f"hsinet failed ({error!r}). Its terminal says more."
+            )
+            raise
 
     do_POST = do_GET
 
@@ -105,10 +115,8 @@ class _Handler(BaseHTTPRequestHandler):
             case "POST", "refresh", _:
                 self._json(session.refresh())
             case "POST", "finish", _:
-                try:
-                    self._json(session.refresh())
-                finally:
-                    self.server.finished.set()
+                self._json(session.refresh())  # if that fails, the review goes on and can try again
+                self.server.finished.set()
             case _:
                 self._refuse(HTTPStatus.NOT_FOUND, "There is no such page.")
 

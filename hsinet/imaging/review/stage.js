@@ -1,14 +1,16 @@
 // The scan under its masks: zoom, pan, drag and paint. Coordinates are the scan's own pixels.
 
-import { byId, set } from "./elements.js";
+import { byId, set, svg } from "./elements.js";
+import { Trace, distance, gapToOutline } from "./outlines.js";
 
 const GRAB = 12; // screen pixels within which a line or the pith is picked up
 const stage = byId("stage");
-const distance = (a, b) => Math.hypot(a[0] - b[0], a[1] - b[1]);
 
 export class Stage {
-  painting = false;
+  brush = null; // "paint", "erase" or none
+  masksShown = true;
   drag = null;
+  disc = null; // the saved lines, or those on their way to be saved
 
   // onChange gets a change for the server; onCluster gets the number of a cluster that was clicked.
   constructor(onChange, onCluster) {
@@ -16,22 +18,24 @@ export class Stage {
     stage.addEventListener("pointerdown", (event) => this.press(event));
     stage.addEventListener("pointermove", (event) => this.move(event));
     stage.addEventListener("pointerup", (event) => this.release(event));
-    stage.addEventListener("pointercancel", (event) => this.release(event));
+    stage.addEventListener("pointercancel", () => this.drop());
+    new ResizeObserver(() => this.view && this.look(this.box)).observe(stage);
     stage.addEventListener("pointerleave", () => this.hover(null));
     stage.addEventListener("wheel", (event) => this.zoom(event), { passive: false });
   }
 
   async show(view) {
     const another = view.number !== this.view?.number;
-    this.view = view;
+    Object.assign(this, { view, disc: view.disc && { ...view.disc } });
+    if (another) this.fit();
     const [height, width] = view.shape.map((side) => Math.ceil(side / view.step) * view.step);
     for (const id of ["picture", "overlay", "highlight"])
       set(byId(id), { x: -view.step / 2, y: -view.step / 2, width, height });
     set(byId("overlay"), { href: view.overlay });
-    set(byId("stroke"), { points: "" });
+    this.drawRegions();
+    this.drawLines();
     this.codes = view.clusterMap && (await readPixels(view.clusterMap));
     if (another) {
-      this.fit();
       await new Promise((settle) => {
         set(Object.assign(byId("picture"), { onload: settle, onerror: settle }), {
           href: `scans/${view.number}/picture`,
@@ -39,24 +43,45 @@ export class Stage {
       });
     }
     this.highlight(null);
-    this.drawDisc();
   }
 
   fit() {
-    this.look([-0.5, -0.5, this.view.shape[1], this.view.shape[0]]);
+    const [height, width] = this.view.shape;
+    const margin = 0.03 * Math.max(width, height); // room for names, and to pick up a line on the frame
+    this.look([-0.5 - margin, -0.5 - margin, width + 2 * margin, height + 2 * margin]);
   }
 
   look(box) {
     this.box = box;
     set(stage, { viewBox: box.join(" ") });
-    this.drawDisc();
+    this.drawLines();
   }
 
-  drawDisc() {
-    const { outer, heartwood, pith } = this.view.disc ?? {};
+  showMasks(shown) {
+    this.masksShown = shown;
+    set(byId("layers"), { visibility: shown ? "visible" : "hidden" });
+    set(byId("masks"), { "aria-pressed": shown });
+  }
+
+  drawRegions() {
+    const { step, borders = [], names = [] } = this.view;
+    set(byId("regions"), { transform: `translate(${-step / 2} ${-step / 2}) scale(${step})` });
+    byId("borders").replaceChildren(...borders.map(({ path, colour }) => svg("path", { d: path, stroke: colour })));
+    byId("names").replaceChildren(...names.map(({ name, x, y }) => svg("text", { x, y, dy: "-.3em" }, name)));
+    byId("borders").classList.toggle("fine", Boolean(this.view.clusters));
+  }
+
+  // Whatever is being dragged, or keeps its size on the screen.
+  drawLines() {
+    const { drag } = this;
+    const { outer, heartwood, pith } = { ...this.disc, ...drag?.lines };
     set(byId("outer-line"), { points: outer?.join(" ") ?? "" });
     set(byId("heartwood-line"), { points: heartwood?.join(" ") ?? "" });
     set(byId("pith"), pith ? { cx: pith[0], cy: pith[1], r: 7 * this.pixel } : { r: 0 });
+    const points = drag?.what === "stroke" ? [drag.start, ...drag.points].join(" ") : "";
+    set(byId("stroke"), { points, class: this.brush ?? "", "stroke-width": 2 * this.brushRadius });
+    const size = this.pixel / this.view.step;
+    set(byId("names"), { "font-size": 16 * size, "stroke-width": 4 * size });
   }
 
   // The size of one screen pixel, in the scan's pixels.
@@ -74,8 +99,8 @@ export class Stage {
   }
 
   handleAt(point) {
-    const disc = this.view.disc;
-    if (!disc) return undefined;
+    const { disc } = this;
+    if (!disc || !this.masksShown) return undefined;
     const gap = (name) => (name === "pith" ? distance(point, disc.pith) : gapToOutline(point, disc[name] ?? []));
     const [nearest] = ["pith", "heartwood", "outer"].sort((a, b) => gap(a) - gap(b));
     return gap(nearest) < GRAB * this.pixel ? nearest : undefined;
@@ -84,8 +109,11 @@ export class Stage {
   press(event) {
     if (!this.view || event.button === 2) return;
     const start = this.pointOf(event);
-    const what = event.button === 1 ? "pan" : this.painting ? "stroke" : (this.handleAt(start) ?? "pan");
+    const what = event.button === 1 ? "pan" : this.brush ? "stroke" : (this.handleAt(start) ?? "pan");
     this.drag = { what, start, screen: [event.clientX, event.clientY], points: [start], moved: false };
+    if (what === "stroke") this.showMasks(true);
+    if (what === "heartwood" || what === "outer")
+      this.drag.trace = new Trace(this.disc[what], this.disc.pith, start, 0.06 * byId("brush").value, 6 * this.pixel);
     stage.setPointerCapture(event.pointerId);
   }
 
@@ -95,33 +123,39 @@ export class Stage {
     const point = this.pointOf(event);
     this.hover(point);
     if (!drag || !(drag.moved ||= distance(drag.screen, [event.clientX, event.clientY]) > 2)) return;
-    const disc = this.view.disc;
-    if (drag.what === "pan") {
-      this.look(this.box.map((value, i) => (i < 2 ? value + drag.start[i] - point[i] : value)));
-    } else if (drag.what === "stroke") {
-      drag.points.push(point);
-      set(byId("stroke"), { points: drag.points.join(" "), "stroke-width": 2 * this.brushRadius });
-    } else {
-      const spread = event.shiftKey ? Infinity : 0.06 * byId("brush").value;
-      disc[drag.what] = drag.what === "pith" ? point : pulled(disc[drag.what], disc.pith, point, spread);
-      this.drawDisc();
-    }
+    if (drag.what === "pan") return this.look(this.box.map((value, i) => (i < 2 ? value + drag.start[i] - point[i] : value)));
+    drag.scaling ||= event.shiftKey;
+    if (drag.what === "stroke") drag.points.push(point);
+    else if (drag.what === "pith") drag.lines = { pith: point };
+    else drag.lines = { [drag.what]: drag.scaling ? drag.trace.scaledTo(point) : drag.trace.tracedTo(point) };
+    this.drawLines();
   }
 
   release(event) {
     if (!this.drag) return;
-    const { what, moved, points, start } = this.drag;
+    const { what, moved, points, start, lines } = this.drag;
     this.drag = null;
-    if (what === "stroke") this.onChange({ stroke: { points, radius: this.brushRadius } });
-    else if (what !== "pan" && moved) this.onChange({ [what]: this.view.disc[what] });
-    else if (!moved && event.button === 0 && this.clusterAt(start) !== null) this.onCluster(this.clusterAt(start));
+    if (what === "stroke") {
+      this.onChange({ stroke: { points, radius: this.brushRadius, restores: this.brush === "erase" } });
+    } else if (lines) {
+      Object.assign(this.disc, lines);
+      this.onChange(lines);
+    } else if (!moved && event.button === 0 && this.clusterAt(start) !== null) {
+      this.onCluster(this.clusterAt(start));
+    }
+  }
+
+  // Give up a drag, and what it drew.
+  drop() {
+    this.drag = null;
+    if (this.view) this.drawLines();
   }
 
   hover(point) {
-    const brush = point && this.painting;
+    const brush = point && this.brush;
     set(byId("cursor"), brush ? { cx: point[0], cy: point[1], r: this.brushRadius } : { r: 0 });
     stage.style.cursor = brush ? "crosshair" : point && this.handleAt(point) ? "grab" : "";
-    this.highlight(point && !this.painting && !this.drag ? this.clusterAt(point) : null);
+    this.highlight(point && !this.brush && !this.drag ? this.clusterAt(point) : null);
   }
 
   zoom(event) {
@@ -134,7 +168,7 @@ export class Stage {
   }
 
   clusterAt(point) {
-    if (!this.codes) return null;
+    if (!this.codes || !this.masksShown) return null;
     const { width, height, data } = this.codes;
     const [x, y] = point.map((value) => Math.round(value / this.view.step));
     const number = x >= 0 && x < width && y >= 0 && y < height ? clusterOf(data, 4 * (y * width + x)) : -1;
@@ -163,26 +197,4 @@ async function readPixels(url) {
   const context = new OffscreenCanvas(image.width, image.height).getContext("2d");
   context.drawImage(image, 0, 0);
   return context.getImageData(0, 0, image.width, image.height);
-}
-
-function gapToOutline(point, outline) {
-  const gaps = outline.map((from, i) => {
-    const [dx, dy] = outline[(i + 1) % outline.length].map((value, axis) => value - from[axis]);
-    const along = ((point[0] - from[0]) * dx + (point[1] - from[1]) * dy) / (dx * dx + dy * dy || 1);
-    const share = Math.min(Math.max(along, 0), 1);
-    return distance(point, [from[0] + share * dx, from[1] + share * dy]);
-  });
-  return Math.min(...gaps);
-}
-
-// Stretch the outline along its rays so that it passes through the point. Rays within about `spread` radians follow.
-function pulled(outline, pith, point, spread) {
-  const angle = ([x, y]) => Math.atan2(y - pith[1], x - pith[0]);
-  const turns = outline.map((each) => Math.acos(Math.cos(angle(each) - angle(point))));
-  const nearest = outline[turns.indexOf(Math.min(...turns))];
-  const stretch = Math.max(distance(point, pith), 1) / Math.max(distance(nearest, pith), 1);
-  return outline.map((each, i) => {
-    const by = stretch ** Math.exp(-0.5 * (turns[i] / spread) ** 2);
-    return each.map((value, axis) => pith[axis] + (value - pith[axis]) * by);
-  });
 }

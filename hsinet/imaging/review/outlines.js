@@ -1,0 +1,110 @@
+// The geometry of dragging a closed outline. Points are [x, y] in the scan's own pixels.
+
+const TURN = 2 * Math.PI;
+const PIECES = 720; // a dragged outline is cut into at least so many, so that it can follow a hand
+const STEEP = 2; // a hand that moves so much faster along a ray than across it is pulling, not tracing
+
+export const distance = (a, b) => Math.hypot(a[0] - b[0], a[1] - b[1]);
+const between = (from, to, share) => from.map((value, axis) => value + share * (to[axis] - value));
+const edgesOf = (outline) => outline.map((from, i) => [from, outline[(i + 1) % outline.length]]);
+const withinTurn = (angle) => angle - TURN * Math.floor(angle / TURN);
+const shortWay = (angle) => angle - TURN * Math.round(angle / TURN);
+
+export function gapToOutline(point, outline) {
+  const gaps = edgesOf(outline).map(([from, to]) => {
+    const [dx, dy] = [to[0] - from[0], to[1] - from[1]];
+    const along = ((point[0] - from[0]) * dx + (point[1] - from[1]) * dy) / (dx * dx + dy * dy || 1);
+    return distance(point, between(from, to, Math.min(Math.max(along, 0), 1)));
+  });
+  return Math.min(...gaps);
+}
+
+// One drag of an outline. The result depends on the outline as it was picked up and on the pointer's path,
+// never on how many events reported that path.
+export class Trace {
+  path = []; // the pointer, as angles that do not wrap and radii
+
+  // Rays within about `reach` radians of the path's ends follow them. A hand may `waver` so far across a ray.
+  constructor(outline, pith, start, reach, waver) {
+    Object.assign(this, { reach, waver });
+    const points = subdivided(outline);
+    this.centre = centreOf(points, pith);
+    this.rays = points.map((point) => this.polar(point));
+    this.extend(this.polar(start));
+  }
+
+  // The whole outline, scaled to pass through the point.
+  scaledTo(point) {
+    const stretch = this.stretchTo(this.polar(point));
+    return this.outline(({ radius }) => radius * stretch);
+  }
+
+  // The outline that lies on the path so far, and eases back to where it was beyond the path's ends.
+  tracedTo(point) {
+    this.extend(this.polar(point));
+    const [first, last] = [Math.min, Math.max].map((pick) => {
+      const angle = pick(...this.path.map((passed) => passed.angle));
+      const end = this.path.findLast((passed) => passed.angle === angle);
+      return { angle, stretch: this.stretchTo(end) };
+    });
+    return this.outline(({ angle, radius }) => {
+      const [before, after] = [withinTurn(first.angle - angle), withinTurn(angle - last.angle)];
+      const follows = (gap, other) => (Math.exp(-0.5 * (gap / this.reach) ** 2) * other) / (gap + other);
+      if (before + after === 0) return radius * last.stretch;
+      const eased = first.stretch ** follows(before, after) * last.stretch ** follows(after, before);
+      return this.crossing(angle) ?? radius * eased;
+    });
+  }
+
+  extend(next) {
+    const { path } = this;
+    if (path.length) next.angle = path.at(-1).angle + shortWay(next.angle - path.at(-1).angle);
+    const across = (passed) => Math.abs(passed.angle - next.angle) * next.radius;
+    const nearby = path.splice(path.findLastIndex((passed) => across(passed) > this.waver) + 1);
+    path.push(...nearby.filter((passed) => Math.abs(passed.radius - next.radius) < STEEP * across(passed)), next);
+  }
+
+  // The radius at which the path last crossed this ray, if it did.
+  crossing(angle) {
+    for (let i = this.path.length - 1; i > 0; i--) {
+      const [from, to] = [this.path[i - 1], this.path[i]];
+      const share = shortWay(angle - from.angle) / (to.angle - from.angle);
+      if (!(share >= 0 && share <= 1)) continue;
+      const [gone, left] = [share, 1 - share].map((part) => Math.sin(part * (to.angle - from.angle)));
+      return Math.sin(to.angle - from.angle) / (left / from.radius + gone / to.radius); // on the straight line
+    }
+    return null;
+  }
+
+  stretchTo({ angle, radius }) {
+    const gap = (ray) => Math.abs(shortWay(ray.angle - angle));
+    return radius / this.rays.reduce((best, ray) => (gap(ray) < gap(best) ? ray : best)).radius;
+  }
+
+  polar(point) {
+    const [x, y] = this.centre;
+    return { angle: Math.atan2(point[1] - y, point[0] - x), radius: Math.max(distance(point, this.centre), 1) };
+  }
+
+  outline(radiusOf) {
+    return this.rays.map((ray) => {
+      const radius = radiusOf(ray);
+      return [this.centre[0] + radius * Math.cos(ray.angle), this.centre[1] + radius * Math.sin(ray.angle)];
+    });
+  }
+}
+
+function subdivided(outline) {
+  const edges = edgesOf(outline);
+  const piece = edges.reduce((length, edge) => length + distance(...edge), 0) / PIECES;
+  return edges.flatMap(([from, to]) => {
+    const length = Math.max(Math.round(distance(from, to) / piece), 1) || 1;
+    return Array.from({ length }, (_, i) => between(from, to, i / length));
+  });
+}
+
+// Rays start at the pith, unless it lies near the edge or outside, as in a half disc.
+function centreOf(points, pith) {
+  const middle = [0, 1].map((axis) => points.reduce((sum, point) => sum + point[axis], 0) / points.length);
+  return distance(pith, middle) < gapToOutline(middle, points) / 2 ? pith : middle;
+}
