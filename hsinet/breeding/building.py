@@ -49,11 +49,11 @@ def model_of(
     site, sites = np.full(len(family), -1), np.empty(0, object)
     for name, labels in factors.of_flags("site").items():
         site, sites = coded(labels)
-        random += within_groups(name, "site", site)
+        random += within_groups(name, "site", site) if len(sites) > 1 else []
     for name, labels in factors.of_flags("random").items():
         known = pd.notna(labels) & (family >= 0)
         random.append(term(name, "random", labels, nests(labels[known], family[known])))
-    if plots and factors.named["block"]:
+    if plots and factors.named["block"] and design.blocks > 1:
         random += within_groups(factors.named["block"][-1], "plots", design.block)
 
     fixed, log_scale = _fixed_columns(factors, design)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from hsinet.breeding.relatives.pedigree import parent_names
 from hsinet.breeding.terms import Terms
 from hsinet.errors import InputError
 from hsinet.formats.tables import Table
@@ -59,8 +60,10 @@ class Factors:
             if (name := ":".join(parts)) not in columns:
                 if len(parts) > 1:
                     columns[name] = _joined([columns[read(flag, [part])] for part in parts])
+                elif flag == "sire":
+                    columns[name] = parent_names(table, name, table.ids)
                 else:
-                    reader = {"covariate": table.numbers, "sire": table.groups, "population": table.groups}
+                    reader = {"covariate": table.numbers, "population": table.groups}
                     columns[name] = reader.get(flag, table.labels)(name)
             return name
 

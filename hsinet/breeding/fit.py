@@ -181,7 +181,7 @@ class Fit:
             (factor - 1) * genetic[:, 0],
             np.where(repeated, self.variance("subject"), self.residual),
         )
-        slope = np.minimum(within / own.clip(1e-300), 1)
+        slope = within / np.maximum(within, own).clip(1e-300)
         value, pev = np.zeros((2, len(genetic), count))
         for fit in range(len(genetic)):
             solution, values = self._solution(fit), self.solver.values(self.trials[fit])

@@ -12,7 +12,7 @@ from scipy import sparse
 
 from hsinet.breeding.cells import Design
 from hsinet.breeding.fit import Fit
-from hsinet.breeding.general.equations import Equations, Layout, RandomTerm, indicators, patterns
+from hsinet.breeding.general.equations import Equations, Layout, RandomTerm, patterns
 from hsinet.breeding.general.rotation import MOST_FIXED_CELLS, rotated_surface
 from hsinet.breeding.general.solutions import Solver
 from hsinet.breeding.likelihood import cell_surface
@@ -55,14 +55,6 @@ class MixedModel:
         family = np.full(len(self.individuals), -1)
         family[self.individual_of] = self.design.family
         return family
-
-    def relationships(self, chosen: np.ndarray, factor: float) -> np.ndarray:
-        """Additive relationships (chosen, chosen) among individuals. Without relatives, sibs' is 1 / ``factor``."""
-        chosen = np.arange(len(self.individuals))[chosen]
-        if kinship := self.random[0].kinship:
-            return kinship.among(indicators(chosen, len(self.individuals)))
-        family = self.individual_group[chosen]
-        return np.where(chosen == chosen[:, None], 1, (family == family[:, None]) / factor)
 
     def group_relationships(self) -> np.ndarray:
         """The correlations (families, families) of the groups' effects."""

@@ -46,7 +46,8 @@ def site_agreement(trial: Trial, fit: Fit, values: pd.DataFrame) -> pd.DataFrame
         return pd.DataFrame(columns=columns)
     shared, p, rows = fit.groups.variance.mean(1), fit.p_value(term), []
     total = shared + fit.variance("site")
-    for trait in np.flatnonzero(fit.estimated[:, term] & (total > 0)):
+    several = values.groupby("target").site.nunique().reindex(trial.traits).to_numpy() > 1
+    for trait in np.flatnonzero(fit.estimated[:, term] & (total > 0) & several):
         overall = pd.Series(fit.merit.value[trait], trial.families)
         agreement = {}
         for site, grown in values[(values.target == trial.traits[trait]) & (values.trees > 0)].groupby(

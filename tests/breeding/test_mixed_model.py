@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import linalg, optimize, stats
+from scipy import linalg, optimize, sparse, stats
 
 import hsinet
 from hsinet.breeding.from_table import trial_of
@@ -178,7 +178,7 @@ def test_breeding_values_and_relationships_from_a_shuffled_pedigree_file():
     trial, fit = fitted(table[:-20], pedigree=pedigree.sample(frac=1, random_state=0))
     names = trial.model.individuals
     assert set(table.id) < set(names) and trial.model.group_is == "parent"
-    assert trial.model.relationships(np.arange(len(names)), 1) == pytest.approx(
+    assert trial.model.random[0].kinship.among(sparse.eye_array(len(names), format="csr")) == pytest.approx(
         related.loc[names, names].to_numpy()
     )
     grown = table.id[:-20]
@@ -199,7 +199,7 @@ def test_half_sibs_get_the_breeding_values_of_an_individual_tree_model(repeats):
     )
     table = pd.concat([table] * repeats, ignore_index=True)
     table["y"] = (table.y + rng.normal(0, 0.5, len(table))).mask(table.tree == "T7")
-    trial, fit = fitted(table, block="block", plots=False, subject="tree" if repeats > 1 else None)
+    _, fit = fitted(table, block="block", plots=False, subject="tree" if repeats > 1 else None)
     assert 0 < 4 * fit.share[0] < 1
     family, tree = same(table, "family"), same(table, "tree")
     dense = Dense(table.y, dummies(table, "block"), [family, tree][:repeats])

@@ -65,6 +65,9 @@ def test_plink_files_row_numbers_and_data_frames(tmp_path):
         ("id,height,b\nL1,23.5,1\nL2,19,0\n", "'L1' has '23.5' at 'height'"),
         ("id,a,b\nL1,0,1\nL2,2,3\n", "3 may be a count or a missing call"),
         ("id,a,b\nL1,AA,1\nL2,AG,2\n", "mixes alleles with numbers"),
+        ("id,a,b\nL1,00,01\nL2,11,00\n", "which are no counts"),
+        ("id,a,b\nL1,0,1\nL2,1,1\nTotal,1,2\n", "'Total' sums up others"),
+        ("Chip 3,,\nid,a,b\nL1,0,1\nL2,1,1\n", "Delete any title"),
         ("id,a,b\nL1,1,1\nL2,1,NA\n", "no marker that differs"),
         ("##fileformat=VCFv4.2\n#CHROM\tPOS\n", "plink --recode A"),
         ("id,a\n" + "L,1\n" * 8001, "over 8,000 rows"),
@@ -105,8 +108,10 @@ def test_a_sire_column_a_pedigree_and_separate_numbering_agree(progeny):
     pedigree = progeny[["id", "dam", "sire"]]
     for table, flags in (
         (progeny, {"pedigree": pedigree[::-1]}),
+        (progeny.rename(columns={"sire": "padre"}), {"sire": "padre"}),
         (progeny, {"pedigree": pedigree[:9], "sire": "sire"}),
         (progeny.assign(id=progeny.id - 100), {"sire": "sire"}),
+        (progeny.replace({"sire": {0: "OP"}}), {"sire": "sire"}),
         (progeny.drop(columns="id"), {"sire": "sire"}),
     ):
         assert hsinet.blup(table, "y", "dam", **flags).blups.blup.to_numpy() == pytest.approx(

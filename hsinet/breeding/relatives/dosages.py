@@ -28,7 +28,7 @@ _MISSING_CODES = (-999, -99, -9, 99, 999)
 _MOST_COPIES = 12
 _AMBIGUOUS = {"R": "AG", "Y": "CT", "S": "CG", "W": "AT", "K": "GT", "M": "AC"}  # IUPAC's heterozygotes
 _PAIR = re.compile(r"([A-Z])[/|:]?([A-Z])|([0-9])[/|]([0-9])")
-_NUMBER = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+(e-[0-9]+)?")
+_NUMBER = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+([eE][+-]?[0-9]{1,2})?")
 _FLOATS_AT_ONCE = 2**25
 _CODINGS = (
     "Calls are counts (0/1/2, -1/0/1 or fractions) or pairs of alleles (AG, A/G, 0/1), and NA where missing."
@@ -131,5 +131,9 @@ class Dosages:
             raise InputError(
                 f"{self.source} has calls from 0 to 3, where 3 may be a count or a missing call. Write NA if it is "
                 "missing; if it is a count, halve all the calls."
+            )
+        if top > 4 and not seen & {top - 1, top - 2}:
+            raise InputError(
+                f"{self.source} has calls of {some(sorted(seen))}, which are no counts. {_CODINGS}"
             )
         return sorted(codes | ({-1} & seen if top >= 2 else set()))

@@ -18,6 +18,7 @@ from hsinet.breeding.relatives.kinship import Genomic
 from hsinet.breeding.relatives.pedigree import keys
 from hsinet.errors import InputError
 from hsinet.formats.tables import limits
+from hsinet.formats.tables.families import summary_rows
 from hsinet.formats.tables.files.packed import read_unpacked
 from hsinet.formats.tables.labels import as_text
 from hsinet.formats.tables.read import Source
@@ -40,6 +41,8 @@ def read_markers(source: Source, encoding: str | None = None) -> tuple[Genomic, 
         name = names[again.argmax()]
         fault = f"two rows for {name!r}" if name else "a row without a name"
         raise InputError(f"{dosages.source} has {fault}. {_LAYOUT}")
+    if (totals := summary_rows(pd.DataFrame({"id": names}), np.ones((len(names), 1)))).any():
+        raise InputError(f"{dosages.source}: the row {names[totals.argmax()]!r} sums up others. Delete it.")
     product, count = np.zeros((len(names), len(names)), order="F"), 0
     for markers in dosages.standardised():
         product += blas.ssyrk(1.0, markers.T, trans=True)
@@ -93,6 +96,11 @@ def _from_file(path: Path, encoding: str | None) -> Dosages:
     header, first = (_cells(line, separator, path) for line in head)
     if len(header) == len(first) - 1:
         header.insert(0, "")  # R's write.table gives its row names no header
+    if len(header) != len(first) or not all(header[1:3]):
+        raise InputError(
+            f"{path} must begin with a row that names every marker, and then the calls. Its first two rows have "
+            f"{sum(map(bool, header)):,} and {len(first):,} cells. Delete any title and empty column."
+        )
     # The name comes first, but for PLINK's six columns, and for the row numbers that R and pandas put before it.
     numbered = (
         header[0] == ""

@@ -12,6 +12,7 @@ from hsinet.breeding.relatives.markers import MOST_INDIVIDUALS, read_markers
 from hsinet.breeding.relatives.pedigree import keys, pedigree_of, read_pedigree
 from hsinet.breeding.terms import Terms
 from hsinet.errors import InputError, some
+from hsinet.formats.tables.labels import lookalikes
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ def relatives_of(
             _matched("--pedigree", names, recorded, listed, note)
     rows = pd.DataFrame({"id": names, **parents, "source": source}, dtype=object)
     pedigree = pedigree_of(pd.concat([*records, rows[pd.notna(names)]], ignore_index=True))
+    for first, second in lookalikes(pedigree.names):
+        note(f"In the pedigree, names as alike as {first!r} and {second!r} are taken for two individuals.")
     individual = _find(names, pedigree.names)
     if sires is not None and (both := np.intersect1d(individual, pedigree.parents)).size:
         note(

@@ -7,11 +7,16 @@ import pandas as pd
 
 from hsinet.breeding.relatives.kinship import Pedigree
 from hsinet.errors import InputError, some
-from hsinet.formats.tables import read_table
-from hsinet.formats.tables.labels import header_key, label_key
+from hsinet.formats.tables import Table, read_table
+from hsinet.formats.tables.labels import header_key, label_key, to_labels
+from hsinet.formats.tables.numbers import MISSING
 from hsinet.formats.tables.read import Source
 
 MOST_INDIVIDUALS, MOST_GENERATIONS = 1_000_000, 100
+_UNKNOWN = MISSING | {
+    "*", "-1", "-9", "-99", "-999", "-9999", "unknown", "unk", "none", "missing", "op", "o.p.", "open",
+    "open pollinated", "open-pollinated", "wind", "polymix", "pmx",
+}  # fmt: skip
 _HEADERS = {
     "dam": "dam|mother|mum|mom|female(parent)?|seedparent|parent1|par1|p1",
     "sire": "sire|father|dad|male(parent)?|pollenparent|parent2|par2|p2",
@@ -26,11 +31,13 @@ def read_pedigree(source: Source, encoding: str | None = None) -> pd.DataFrame:
         raise InputError(
             f"{table.source} has over {MOST_INDIVIDUALS:,} individuals, which is hsinet's limit."
         )
+    columns = table.facts.dropna(axis=1, how="all")
     found = {
         role: [name for name in table.facts if re.fullmatch(f"(id)?({words})(id)?", header_key(name))]
         for role, words in _HEADERS.items()
     }
-    others = [name for name in table.facts if name not in found["dam"] + found["sire"]]
+    others = [name for name in columns if name not in found["dam"] + found["sire"]]
+    found["id"] = [name for name in found["id"] if name in columns]
     found["id"] = [name for name in found["id"] if header_key(name) == "id"] or found["id"] or others
     if any(len(names) != 1 for names in found.values()):
         raise InputError(
@@ -39,12 +46,23 @@ def read_pedigree(source: Source, encoding: str | None = None) -> pd.DataFrame:
         )
     records = pd.DataFrame({"id": table.labels(found["id"][0])}, dtype=object)
     for role in ("dam", "sire"):
-        records[role] = pd.Series(table.groups(found[role][0]), dtype=object)
+        records[role] = pd.Series(parent_names(table, found[role][0], records.id.to_numpy()), dtype=object)
     if (nameless := records.id.isna()).any():
         raise InputError(
             f"{table.where(int(nameless.argmax()))} has no {found['id'][0]!r}. Name it, or delete the row."
         )
     return records.assign(source=table.source)
+
+
+def parent_names(table: Table, column: str, ids: np.ndarray | None) -> np.ndarray:
+    """(rows,) parents, None where unknown or open-pollinated. That includes 0, unless it is a founder's id."""
+    names = to_labels(table.cells(column), _UNKNOWN, lambda twins: table.note(f"In {column!r}, {twins}."))
+    zero = pd.Series(names, dtype=str).str.fullmatch(r"0+(\.0)?").to_numpy()
+    founder = ids is not None and (ids == "0").any() and pd.isna(names[ids == "0"]).all()
+    if zero.any() and not founder:
+        table.note(f"In {column!r}, 0 stands for an unknown parent ({zero.sum():,} rows).")
+        names[zero] = None
+    return names
 
 
 def keys(names: np.ndarray | pd.Series) -> np.ndarray:
