@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding import diagnostics
+from hsinet.breeding.design.noticing import check_design
 from hsinet.breeding.fit import Fit
 from hsinet.breeding.heritability import bootstrap_within_families
-from hsinet.breeding.noticing import check_design
 from hsinet.breeding.sites import site_agreement, site_values
 from hsinet.breeding.trial import Trial
 from hsinet.breeding.wording import findings, model_in_words, why_unestimable
@@ -180,12 +180,12 @@ def _factor(trial: Trial, settings: AnalysisSettings) -> float:
 def _fit_estimable(trial: Trial, rows: Table) -> tuple[Trial, Fit]:
     """The trial less the traits that cannot be fitted, and its fit. A term that no trait can bear is refused."""
     effects = trial.fit()
-    reasons = [why_unestimable(trial, position) for position in np.flatnonzero(~effects.estimable)]
+    reasons = [why_unestimable(trial, position) for position in np.flatnonzero(~effects.estimable).tolist()]
     if not effects.estimable.any():
         raise InputError(f"{rows.source}: {reasons[0]}")
     for reason in reasons:
         rows.note(f"A trait is left out: {reason}")
-    for term, estimated in zip(trial.model.random, effects.estimated.any(0), strict=False):
+    for term, estimated in zip(trial.model.random, effects.estimated.max(0), strict=False):
         if term.role in ("subject", "population", "random") and not estimated:
             raise InputError(
                 f"{rows.source}: --{term.role} {term.name} has no effect, since its {term.size:,} levels cannot be "

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from hsinet.breeding.building import model_of
 from hsinet.breeding.cells import Design
-from hsinet.breeding.factors import Factors, coded, crossed, two_roles
+from hsinet.breeding.design.building import model_of
+from hsinet.breeding.design.factors import Factors, coded, crossed, two_roles
 from hsinet.breeding.relatives.matching import relatives_of
 from hsinet.breeding.terms import Terms
 from hsinet.breeding.trial import Trial
@@ -78,17 +78,19 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
 
 def _individuals(table: Table, factors: Factors, related: bool) -> np.ndarray:
     """Each row's individual: its subject, or else its id, or else its number."""
-    names = table.ids if factors.only("subject") is None else factors.only("subject")
-    if (
-        not related
-        and np.array_equal(names, factors.columns[factors.group])
-        and pd.Series(names).duplicated().any()
+    names = table.ids if (subjects := factors.only("subject")) is None else subjects
+    if names is None or (
+        not related and _same(names, factors.columns[factors.group]) and not pd.Index(names).is_unique
     ):
-        names = None  # the ids name clones or lines
-    names = np.full(len(table), None) if names is None else names.copy()
+        names = np.full(len(table), None)  # ids that name clones or lines do not tell their trees apart
+    names = names.copy()
     nameless = pd.isna(names)
     names[nameless] = [f"row {row + 1}" for row in table.rows[nameless].tolist()]
     return names
+
+
+def _same(names: np.ndarray, others: np.ndarray | None) -> bool:
+    return others is not None and np.array_equal(names, others)
 
 
 def _refuse_straddling(table: Table, factors: Factors) -> None:
@@ -106,7 +108,7 @@ def _trees(table: Table, factors: Factors, cell: np.ndarray, values: np.ndarray,
     groups, subjects = factors.columns[factors.group], factors.only("subject")
     occasion = crossed(cell, *factors.of_flags("subject", *_OCCASIONS).values())
     tree = np.arange(len(table))
-    if table.ids is not None and not any(np.array_equal(table.ids, names) for names in (groups, subjects)):
+    if table.ids is not None and not any(_same(table.ids, names) for names in (groups, subjects)):
         tree = _trees_by_id(table, factors, cell, occasion, values)
     if related:
         return tree

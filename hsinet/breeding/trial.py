@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from hsinet.breeding.cells import Cells, Design
-from hsinet.breeding.factors import Factors
+from hsinet.breeding.design.factors import Factors
 from hsinet.breeding.fit import Fit
 from hsinet.breeding.mixed_model import MixedModel
 from hsinet.breeding.terms import Terms

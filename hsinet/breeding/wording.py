@@ -17,7 +17,7 @@ def model_in_words(trial: Trial, fit: Fit, factor: float) -> str:
     named, model = trial.factors.named, trial.model
     places = " within ".join(reversed(named["site"] + named["block"]))
     fixed = [places or "the mean", *named["fixed"], *(f"a slope on {name}" for name in named["covariate"])]
-    fitted = [term for term, used in zip(model.random, fit.estimated.any(0), strict=False) if used]
+    fitted = [term for term, used in zip(model.random, fit.estimated.max(0), strict=False) if used]
     random = [
         {"genetic": "additive genetic value" if model.related else term.name}.get(
             term.role, term.name.replace(":", "×")

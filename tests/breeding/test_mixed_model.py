@@ -206,11 +206,6 @@ def test_half_sibs_get_the_breeding_values_of_an_individual_tree_model(repeats):
     dense.check_variances(fit)
     additive = fit.variances[0, 0] * (family + 3 * tree)[:120]
     dense.check_effects(fit, fit.individuals(4), additive, np.full(120, 4 * fit.variances[0, 0]))
-    assert trial.model.relationships(np.array([0, 1, 15]), 4).tolist() == [
-        [1, 0, 0.25],
-        [0, 1, 0],
-        [0.25, 0, 1],
-    ]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import chdtr, fdtrc
 
-from hsinet.breeding.factors import crossed, headers, nests
+from hsinet.breeding.design.factors import crossed, headers, nests
 from hsinet.breeding.fit import Fit
 from hsinet.breeding.trial import Trial
 from hsinet.errors import InputError

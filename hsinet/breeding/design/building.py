@@ -5,7 +5,7 @@ import pandas as pd
 from scipy import sparse
 
 from hsinet.breeding.cells import Design
-from hsinet.breeding.factors import Factors, coded, crossed, nests
+from hsinet.breeding.design.factors import Factors, coded, crossed, nests
 from hsinet.breeding.general.equations import RandomTerm, indicators
 from hsinet.breeding.mixed_model import MixedModel
 from hsinet.breeding.relatives.matching import Relatives
