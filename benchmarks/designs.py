@@ -41,6 +41,8 @@ DESIGNS = {
         {"site": "site", "block": "block", "population": "origin"}, "place + (1|origin) + (1|group:site)",
     ),
 }  # fmt: skip
+# lme4 takes about 0.02 s for these, so no speed-up is aimed at.
+INSTANT = ("alpha lattice", "rows and columns", "families in populations")
 
 
 def fitted(table, trait, terms):
@@ -143,7 +145,13 @@ def many_markers(folder):
 
 CASES = [
     *(
-        Case("REML", design, partial(against_lme4, design), {"lme4": 2}, check=Same(1e-3))
+        Case(
+            "REML",
+            design,
+            partial(against_lme4, design),
+            {"lme4": None if design in INSTANT else 2},
+            check=Same(1e-3),
+        )
         for design in DESIGNS
     ),
     Case("REML with a pedigree", "8,688 trees of 134 parents", douglas_pedigree),

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import hsinet
+from hsinet.breeding.general import elimination
 from hsinet.errors import InputError
 
 
@@ -140,3 +141,12 @@ def test_the_report_says_where_the_best_families_differ(cli):
     assert np.corrcoef(values, local[table.block == 1])[0, 1] > 0.7
     page = Path("run/report.html").read_text("utf-8")
     assert "best families differ" in page and "Fixed: block within site" in page
+
+
+def test_a_design_past_the_limits_is_refused(monkeypatch):
+    table = trial(block=201, family=10)
+    with pytest.raises(InputError, match="2,010 levels, and the limit is 2,000"):
+        hsinet.blup(table, "y", "family", fixed="block:family")
+    monkeypatch.setattr(elimination, "MOST_CORE", 100)
+    with pytest.raises(InputError, match="ties 212 effects together"):
+        hsinet.blup(table, "y", "family", random="block")
