@@ -19,10 +19,10 @@ from hsinet.solvers.ridge import (
     squared_errors,
 )
 
-_SKETCH = 256  # landmarks, on which a large search begins
-_AS_GOOD = 1.01  # times the least squared error
+_SKETCH = 192  # landmarks, on which a large search begins
+_TIED, _AGREED = 1.001, 1.02  # ratios of squared errors
 
-Cell = tuple[int, int]  # places among the gammas and the strengths, which both rise
+Tried = tuple[Tensor, RidgePath]  # each setting's gamma, and its fit
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,16 +45,10 @@ class GaussianRidge:
 
     def tuned(self, gammas: Tensor, strengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each output's best gamma (outputs,), with its weights (support, outputs) and held-out residuals."""
-        if len(self.support) > 3 * _SKETCH and len(gammas) * len(strengths) > 1:
-            tried, duals, residuals, best = self._descend(gammas, strengths)
-        else:
-            floats, device = self.distances.numel(), self.y.device
-            width_bytes = 8 * floats * CHOLESKY_COPIES * len(strengths)
-            runs = batches(len(gammas), width_bytes, device, CACHE_FLOATS // (4 * floats))
-            paths = side_by_side(lambda run: self._paths(gammas[run], strengths), runs, device)
-            duals, residuals = (torch.cat(field).flatten(0, 1) for field in zip(*paths, strict=True))
-            tried = gammas[:, None].expand(-1, len(strengths)).flatten()
-            best = squared_errors(residuals, self.pooled).argmin(0)
+        large = len(self.support) > 4 * _SKETCH and len(gammas) * len(strengths) > 2
+        probed = self._probed(gammas, strengths) if large else None
+        tried, (duals, residuals) = probed or self._grid(gammas, strengths)
+        best = squared_errors(residuals, self.pooled).argmin(0)
         outputs = torch.arange(len(best), device=best.device)
         return tried[best], duals[best, :, outputs].T, residuals[best, :, outputs].T
 
@@ -64,41 +58,37 @@ class GaussianRidge:
             return dual_path(kernels, y, self.sizes, strengths)
         return primal_path(kernels, y, self.sizes, strengths, landmark_basis(kernels[:, self.support]))
 
-    def _descend(self, gammas: Tensor, strengths: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Start where a sketch of the kernel does best, and move to a neighbouring setting while that is better.
+    def _grid(self, gammas: Tensor, strengths: Tensor) -> Tried:
+        """Every gamma at every strength."""
+        floats, device = self.distances.numel(), self.y.device
+        gamma_bytes = 8 * floats * CHOLESKY_COPIES * len(strengths)
+        runs = batches(len(gammas), gamma_bytes, device, CACHE_FLOATS // (4 * floats))
+        paths = side_by_side(lambda run: self._paths(gammas[run], strengths), runs, device)
+        fields = (torch.cat(field).flatten(0, 1) for field in zip(*paths, strict=True))
+        return gammas[:, None].expand(-1, len(strengths)).flatten(), RidgePath(*fields)
 
-        The sketch underrates narrow kernels, so the next narrower one is always a neighbour. Gives the gamma, weights
-        and residuals of each setting that was tried, and each output's best among them.
+    def _probed(self, gammas: Tensor, strengths: Tensor) -> Tried | None:
+        """Only the setting that does best on a sketch of the kernel, and the best of the next narrower kernel.
+
+        None if the sketch was wrong about the first or underrated the second, for any output: the trait then has
+        finer structure than a few landmarks can hold.
         """
-        device = self.y.device
-        by_gamma = side_by_side(lambda gamma: self._sketched(gamma, strengths), gammas.unbind(), device)
+        by_gamma = side_by_side(lambda gamma: self._sketched(gamma, strengths), gammas.unbind(), gammas.device)
         sketch = torch.stack(by_gamma).cpu().numpy()  # (gammas, strengths, outputs)
-        good = sketch <= _AS_GOOD * sketch.min(1, keepdims=True)
-        starts = len(strengths) - 1 - good[:, ::-1].argmax(1)  # the sketch cannot tell weak strengths apart
-        cells = [(width, starts[width, output]) for output, width in enumerate(sketch.min(1).argmin(0))]
-        fits, errors = dict[Cell, RidgePath](), dict[Cell, list[float]]()
-
-        def around(output: int) -> list[Cell]:
-            width, at = cells[output]
-            near = [(width, step) for step in (at, at - 1, at + 1) if 0 <= step < len(strengths)]
-            return near + ([(width + 1, starts[width + 1, output])] if width + 1 < len(gammas) else [])
-
-        before: list[Cell] = []
-        while cells != before:
-            near, before = [around(output) for output in range(len(cells))], cells
-            new = sorted(set().union(*near) - set(fits))
-            for width in sorted({width for width, _ in new}):
-                steps = [int(step) for other, step in new if other == width]
-                path = self._paths(gammas[width, None], strengths[steps])
-                for step, weights, residuals in zip(steps, path.weights[0], path.residuals[0], strict=True):
-                    fits[width, step] = RidgePath(weights, residuals)
-                    errors[width, step] = squared_errors(residuals, self.pooled).tolist()
-            cells = [
-                some[np.argmin([errors[cell][output] for cell in some])] for output, some in enumerate(near)
-            ]
-        duals, residuals = map(torch.stack, zip(*fits.values(), strict=True))
-        best = self.support.new_tensor([list(fits).index(cell) for cell in cells])
-        return gammas[[int(width) for width, _ in fits]], duals, residuals, best
+        tied = sketch <= _TIED * sketch.min(1, keepdims=True)
+        steps = len(strengths) - 1 - tied[:, ::-1].argmax(1)  # the strongest: weak ones are all alike to it
+        best, tried, paths = sketch.min(1).argmin(0), [], []
+        for width in np.union1d(best, (best + 1).clip(max=len(gammas) - 1)).tolist():
+            outputs = np.flatnonzero((best == width) | (best + 1 == width))
+            wanted, place = np.unique(steps[width, outputs], return_inverse=True)
+            path = RidgePath(*(field[0] for field in self._paths(gammas[width, None], strengths[wanted.tolist()])))
+            exact = squared_errors(path.residuals, self.pooled).cpu().numpy()[place, outputs]
+            sketched = sketch[width, wanted[place], outputs]
+            if ((sketched > _AGREED * exact) | (exact > _AGREED * sketched) & (best[outputs] == width)).any():
+                return None
+            tried.append(gammas[width].expand(len(wanted)))
+            paths.append(path)
+        return torch.cat(tried), RidgePath(*map(torch.cat, zip(*paths, strict=True)))
 
     def _sketched(self, gamma: Tensor, strengths: Tensor) -> Tensor:
         """The errors (strengths, outputs) on a few landmarks. What those miss of the kernel acts as more ridge."""

@@ -171,8 +171,9 @@ def _inverse_blocks(factors: Tensor, sizes: list[int]) -> list[Tensor]:
 
 def _without_each(parts: Tensor) -> Tensor:
     """The sum of (folds, ...) less each fold in turn, and then the whole sum."""
-    total = parts.sum(0, keepdim=True)
-    return torch.cat([total - parts, total])
+    sums = parts.new_empty(len(parts) + 1, *parts.shape[1:])
+    torch.sub(torch.sum(parts, 0, out=sums[-1]), parts, out=sums[:-1])
+    return sums
 
 
 def _infinite(residuals: Tensor, failed: Tensor) -> Tensor:
