@@ -14,7 +14,7 @@ from hsinet.numerics.masks import padded_rows
 from hsinet.numerics.scaling import standardised
 from hsinet.numerics.threads import CACHE_FLOATS, batches, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
-from hsinet.solvers.discriminant import discriminants, within_classes
+from hsinet.solvers.discriminant import discriminants
 from hsinet.solvers.ridge import CHOLESKY_COPIES, times
 
 SHRINKAGES = (0.9, 0.5, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6, 1e-7)
@@ -66,9 +66,6 @@ class LDA(OneByOne):
     def _discriminants(self, train: TrainingSet) -> State:
         x, mean, gain = standardised(train.x, self.preprocess.scale)
         shrinkage = self._chosen(train) if self.shrinkage is None else self.shrinkage
-        if shrinkage == 0:  # as in MASS::lda; the scale matters only where the covariance is singular
-            within = standardised(within_classes(x, train.y)[1])[2]
-            x, gain = x.mul_(within), gain * within
         slopes, intercepts = discriminants(x, train.y, [shrinkage])
         return {"mean": mean, "slopes": slopes[0] * gain[:, None], "intercepts": intercepts[0]}
 

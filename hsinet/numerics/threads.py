@@ -14,9 +14,6 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 CPU = torch.device("cpu")
-CARD_BYTES = (
-    2**32
-)  # of one batch on a GPU. It is fixed, so that no result depends on what else the card holds
 CACHE_FLOATS = 2**18  # of a batch that stays near one core
 _GPU_TURN = threading.RLock()
 
@@ -41,13 +38,19 @@ def side_by_side(work: Callable[[Item], Result], items: Sequence[Item], device: 
         torch.set_num_threads(threads)  # new threads inherit the count that was set last
 
 
+def card_bytes() -> int:
+    """The memory for one batch on a GPU. It goes by the card's size, not by what is free, so that results repeat."""
+    size = torch.cuda.get_device_properties().total_memory if torch.cuda.is_initialized() else 2**35
+    return min(2**32, size // 8)
+
+
 def batches(count: int, item_bytes: int, device: torch.device, on_cpu: int) -> list[slice]:
     """Cut so many items into runs that are each solved in one call.
 
     A GPU takes all that fit. A CPU takes at most ``on_cpu`` at a time, since it works through a batch on one core:
     the runs then go :func:`side_by_side`.
     """
-    return even_slices(count, max(1, on_cpu if device.type == "cpu" else CARD_BYTES // item_bytes))
+    return even_slices(count, max(1, on_cpu if device.type == "cpu" else card_bytes() // item_bytes))
 
 
 def turn_on(device: torch.device) -> AbstractContextManager[object]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hsinet.numerics.pca import gram
+from hsinet.numerics.scaling import standardised
 from hsinet.solvers.ridge import ridge_weights, times
 
 _SINGULAR = 1e-8  # of the mean within-class variance; the square of MASS::lda's tolerance
@@ -30,15 +31,23 @@ def discriminants(x: Tensor, y: Tensor, shrinkages: Sequence[float]) -> tuple[Te
     counts = y.sum(-2, keepdim=True)
     rows = counts.sum(-1, keepdim=True)
     means, within = within_classes(x, y)
+    if (
+        unshrunk := max(shrinkages) == 0
+    ):  # as in MASS::lda; the scale matters only where the covariance is singular
+        within, _, gain = standardised(within)
+        means = means * gain[..., None]
     freedom = (rows - (counts > 0).sum(-1, keepdim=True)).clamp(min=1)
     variance = torch.linalg.matrix_norm(within, keepdim=True).square() / (freedom * x.shape[-1])
     between = means.square().mean((-2, -1), keepdim=True).clamp(min=1e-300)
     variance = torch.where(variance > 1e-20 * between, variance, between)
     within /= (freedom * variance).sqrt()
-    solve = _shrunk if min(shrinkages) >= _SINGULAR else _nearly_unshrunk
-    slopes = solve(within, means / variance, x.new_tensor(shrinkages))
+    slopes = _unshrunk(within, means / variance, y) if unshrunk else None
+    if slopes is None:
+        solve = _shrunk if min(shrinkages) >= _SINGULAR else _along_axes
+        slopes = solve(within, means / variance, x.new_tensor(shrinkages))
     priors = (counts / rows).log().clamp(min=-1e300)
-    return slopes, priors[..., None, :, :] - (slopes * means[..., None, :, :]).sum(-2, keepdim=True) / 2
+    intercepts = priors[..., None, :, :] - (slopes * means[..., None, :, :]).sum(-2, keepdim=True) / 2
+    return slopes * gain[..., None, :, None] if unshrunk else slopes, intercepts
 
 
 def _shrunk(within: Tensor, means: Tensor, shrinkages: Tensor) -> Tensor:
@@ -50,8 +59,24 @@ def _shrunk(within: Tensor, means: Tensor, shrinkages: Tensor) -> Tensor:
     return (means[..., None, :, :] - times(within.mT, duals)) / shrinkages
 
 
-def _nearly_unshrunk(within: Tensor, means: Tensor, shrinkages: Tensor) -> Tensor:
-    """The same along the principal axes, of which those that hold only rounding count as having no variance."""
+def _unshrunk(within: Tensor, means: Tensor, y: Tensor) -> Tensor | None:
+    """The pseudo-inverse of ``withinᵀ within`` times the means, if ``within`` has all the rank that it can have."""
+    wide = within.shape[-2] < within.shape[-1]
+    # Each class's deviations sum to zero. Filling that gap in a wide table's products changes no answer.
+    products = gram(within).add_(y @ y.mT) if wide else gram(within.mT)
+    floor = torch.diag(products.new_full(products.shape[-1:], _SINGULAR))
+    if torch.linalg.cholesky_ex(products - floor).info.any():
+        return None
+    factor = torch.linalg.cholesky(products)
+    if not wide:
+        return torch.cholesky_solve(means, factor)[..., None, :, :]
+    return (within.mT @ torch.cholesky_solve(torch.cholesky_solve(within @ means, factor), factor))[
+        ..., None, :, :
+    ]
+
+
+def _along_axes(within: Tensor, means: Tensor, shrinkages: Tensor) -> Tensor:
+    """:func:`_shrunk` along the principal axes, of which those that hold only rounding count as having no variance."""
     wide, shrinkages = within.shape[-2] < within.shape[-1], shrinkages[:, None, None]
     values, vectors = torch.linalg.eigh(gram(within if wide else within.mT))
     kept = values > _SINGULAR

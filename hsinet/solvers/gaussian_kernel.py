@@ -19,6 +19,7 @@ from hsinet.solvers.ridge import (
     squared_errors,
 )
 
+SKETCHED_ROWS = 768  # a kernel of more is large
 _SKETCH = 192  # landmarks, on which a large search begins
 _TIED, _AGREED = 1.001, 1.02  # ratios of squared errors
 
@@ -45,7 +46,7 @@ class GaussianRidge:
 
     def tuned(self, gammas: Tensor, strengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each output's best gamma (outputs,), with its weights (support, outputs) and held-out residuals."""
-        large = len(self.support) > 4 * _SKETCH and len(gammas) * len(strengths) > 2
+        large = len(self.support) > SKETCHED_ROWS and len(gammas) * len(strengths) > 2
         probed = self._probed(gammas, strengths) if large else None
         tried, (duals, residuals) = probed or self._grid(gammas, strengths)
         best = squared_errors(residuals, self.pooled).argmin(0)
@@ -73,7 +74,9 @@ class GaussianRidge:
         None if the sketch was wrong about the first or underrated the second, for any output: the trait then has
         finer structure than a few landmarks can hold.
         """
-        by_gamma = side_by_side(lambda gamma: self._sketched(gamma, strengths), gammas.unbind(), gammas.device)
+        by_gamma = side_by_side(
+            lambda gamma: self._sketched(gamma, strengths), gammas.unbind(), gammas.device
+        )
         sketch = torch.stack(by_gamma).cpu().numpy()  # (gammas, strengths, outputs)
         tied = sketch <= _TIED * sketch.min(1, keepdims=True)
         steps = len(strengths) - 1 - tied[:, ::-1].argmax(1)  # the strongest: weak ones are all alike to it
@@ -81,7 +84,9 @@ class GaussianRidge:
         for width in np.union1d(best, (best + 1).clip(max=len(gammas) - 1)).tolist():
             outputs = np.flatnonzero((best == width) | (best + 1 == width))
             wanted, place = np.unique(steps[width, outputs], return_inverse=True)
-            path = RidgePath(*(field[0] for field in self._paths(gammas[width, None], strengths[wanted.tolist()])))
+            path = RidgePath(
+                *(field[0] for field in self._paths(gammas[width, None], strengths[wanted.tolist()]))
+            )
             exact = squared_errors(path.residuals, self.pooled).cpu().numpy()[place, outputs]
             sketched = sketch[width, wanted[place], outputs]
             if ((sketched > _AGREED * exact) | (exact > _AGREED * sketched) & (best[outputs] == width)).any():

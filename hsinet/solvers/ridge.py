@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from hsinet.numerics.pca import gram
-from hsinet.numerics.threads import CARD_BYTES
+from hsinet.numerics.threads import card_bytes
 
 _FEW_STRENGTHS = 4
+_FAINT = 1e-10  # of the largest eigenvalue
 CHOLESKY_COPIES = 3  # of a matrix, for each strength
 
 
@@ -30,7 +31,7 @@ def by_cholesky(matrices: Tensor, strengths: Tensor) -> bool:
     A GPU factorises a whole batch at once, but finds eigenvectors one matrix at a time. A CPU gains only if there
     are few strengths.
     """
-    if CHOLESKY_COPIES * 8 * len(strengths) * matrices.shape[-1] ** 2 > CARD_BYTES:
+    if CHOLESKY_COPIES * 8 * len(strengths) * matrices.numel() > card_bytes():
         return len(strengths) == 1
     return matrices.device.type != "cpu" or len(strengths) <= _FEW_STRENGTHS
 
@@ -112,8 +113,12 @@ def landmark_basis(kernel: Tensor) -> Tensor:
 
     Williams and Seeger (2001), NIPS 13. Directions too faint to survive squaring are left out.
     """
+    unit = torch.eye(kernel.shape[-1], dtype=kernel.dtype, device=kernel.device)
+    trace = kernel.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
+    if not torch.linalg.cholesky_ex(kernel - _FAINT * trace * unit).info.any():  # then none is too faint
+        return torch.linalg.solve_triangular(torch.linalg.cholesky(kernel).mT, unit, upper=True)
     values, vectors = torch.linalg.eigh(kernel)
-    kept = values > 1e-10 * values[..., -1:].clamp(min=1e-300)
+    kept = values > _FAINT * values[..., -1:].clamp(min=1e-300)
     faint = int((~kept).sum(-1).min())
     return vectors[..., faint:] * torch.where(kept, values.rsqrt(), 0)[..., None, faint:]
 

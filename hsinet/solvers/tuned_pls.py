@@ -12,7 +12,7 @@ from torch.nn.functional import embedding
 from hsinet.numerics.masks import even_slices, padded_rows
 from hsinet.numerics.repeatable import group_sums
 from hsinet.numerics.scaling import Moments
-from hsinet.numerics.threads import CACHE_FLOATS, CARD_BYTES, side_by_side
+from hsinet.numerics.threads import CACHE_FLOATS, card_bytes, side_by_side
 from hsinet.solvers.covariance import Covariances
 from hsinet.solvers.pls import PLSPath, pls_path, vip
 
@@ -110,7 +110,7 @@ class _Solver:
     def _in_chunks(self, covariances: Covariances, y: Tensor, folds: Tensor) -> TunedPLS:
         (rows, bands), targets, inner = self.moments.x.shape, y.shape[1], self.inner
         path_bytes = 16 * targets * self.components * bands + covariances.fit_bytes
-        budget = _CPU_CHUNK_BYTES if folds.device.type == "cpu" else CARD_BYTES // 2
+        budget = _CPU_CHUNK_BYTES if folds.device.type == "cpu" else card_bytes() // 2
         size = budget // ((inner + 1) * path_bytes + 12 * rows * targets * self.components)
         # Without pieces, every chunk reads all the spectra, which too few vectors cannot repay.
         if covariances.pieces is None:

@@ -16,6 +16,7 @@ from hsinet.evaluation.nesting import tally
 from hsinet.evaluation.splits import Member
 from hsinet.models.samples import Samples, Task
 from hsinet.progress import progress
+from hsinet.solvers.gaussian_kernel import SKETCHED_ROWS
 from hsinet.training.dispatch import Dispatcher, FitRequest
 from hsinet.training.engine import Fitted
 from hsinet.training.logs import curves_of, logged_run, make_logger
@@ -88,6 +89,8 @@ class Fit:
     @property
     def key(self) -> str:
         role = "outer" if self.sides is None else "judging"
+        if self.setting.config["model"]["name"] == "kernel_ridge" and self.member.train.sum() > SKETCHED_ROWS:
+            role += "-sketched"  # 0.1 searched such a kernel in full, and its fits must not mix with these
         return f"{self.setting.key}.{self.task}.{role}.{self.member.repeat}.{self.member.fold}"
 
 
