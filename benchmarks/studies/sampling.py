@@ -72,4 +72,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "speed":
         speed()
     else:
-        accuracy(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 8)
+        accuracy(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 12)
