@@ -21,6 +21,7 @@ import hsinet
 from hsinet.evaluation.splits import Member
 from hsinet.formats.bands import Bands
 from hsinet.models import MLP, Conv1D, OwnModule
+from hsinet.models.network import Network
 from hsinet.models.samples import Samples, Task
 from hsinet.nn.architectures import ConvBody
 from hsinet.nn.draws import LIMIT, draw
@@ -292,3 +293,30 @@ def test_half_a_journal_of_the_first_release_is_finished_with_fits_of_its_kind(t
         release / "trial.csv", "lignin", group="family", overrides=overrides, out=folder / "run"
     )
     np.testing.assert_allclose(run.trials["loss"], pd.read_csv(folder / "trials.csv")["loss"], rtol=1e-5)
+
+
+class GatedBody:
+    """A user's own layers over the member axis."""
+
+    def __init__(self, bands):
+        self.bands, self.features, self.floats = bands, 4, bands + 8
+
+    def initial(self, rng):
+        return {name: rng.normal(0, 0.3, (self.bands, 4)).astype(np.float32) for name in ("gate", "value")}
+
+    def __call__(self, weights, x, activations):
+        return (x @ weights["gate"]).sigmoid() * (x @ weights["value"])
+
+
+class Gated(Network):
+    def make_body(self, bands):
+        return GatedBody(bands)
+
+
+def test_a_subclass_that_gives_only_a_body_learns_under_both_drivers():
+    alone, packed = Gated(lr=0.05), Gated(lr=0.05, patience=None, batch_size=8)
+    trainer(max_epochs=12).fit(alone, loader())
+    packed.set_members(NUMBERS, MEMBERS)
+    trainer(max_epochs=12).fit(packed)
+    for predicted in (alone.predict(torch.tensor(X))[0], packed.predict(torch.tensor(X))[1]):
+        assert ((predicted.numpy() - Y).std(0) < 0.6 * Y.std(0)).all()
