@@ -28,6 +28,8 @@ def checked_loss(loss: str | PlainLoss | None) -> str | PlainLoss | None:
 
 def loss_for(loss: str | PlainLoss | None, outputs: int, classes: bool, weighted: bool) -> Loss:
     """The loss that ``model.loss`` names, for a task. ``weighted`` says that rows differ in their weight."""
+    if isinstance(loss, nn.CrossEntropyLoss) and not classes:  # it would take the numbers for probabilities
+        raise InputError("model.loss is a cross-entropy, which is not for numbers. Leave it out.")
     if callable(loss):
         return OwnLoss(loss, outputs, classes, weighted)
     name = loss or ("cross_entropy" if classes else "mse")

@@ -100,8 +100,9 @@ class ModuleBody:
             self.module.train(training)
         named = {name: weights[stored] for name, stored in self.names.items()}
         # A diverged member is NaN throughout, which as an index would stop the whole pack.
+        kinds = {name: x.dtype if kind == torch.float32 else kind for name, kind in self.kinds.items()}
         named |= {
-            name: named[name].nan_to_num(0, torch.inf, -torch.inf).to(self.kinds[name]) for name in self.state
+            name: named[name].nan_to_num(0, torch.inf, -torch.inf).to(kinds[name]) for name in self.state
         }
         named |= {
             name: named[name].mT if batched else named[name].mT.contiguous() for name in self.transposed

@@ -1,5 +1,6 @@
 """The optimisers of a pack whose networks have their own settings, and their own count of steps in an epoch."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
@@ -8,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from hsinet.errors import InputError
 from hsinet.nn.optimizer import (
     FUSED,
     OptimizerFactory,
@@ -151,6 +153,12 @@ class SeparateUpdates:
         self.steps = steps
         self.weights = [[weight[i].requires_grad_() for weight in weights] for i in range(len(recipes))]
         self.optimizers = [recipe.optimizer_for(self.weights[i]) for i, recipe in enumerate(recipes)]
+        closure = inspect.signature(self.optimizers[0].step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise InputError(
+                f"{type(self.optimizers[0]).__name__} evaluates the loss by itself, which it cannot do in a pack. "
+                "Choose another model.optimizer, or write a LightningModule."
+            )
         self.schedulers = [
             recipe.scheduler and make_scheduler(recipe.scheduler, optimizer, epochs)
             for recipe, optimizer in zip(recipes, self.optimizers, strict=True)

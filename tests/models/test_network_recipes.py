@@ -271,6 +271,7 @@ def test_a_recipe_by_target_trains_and_is_saved_without_its_code(trial_table, tm
     ("settings", "message"),
     [
         ({"loss": "cross_entropy"}, "not for numbers"),
+        ({"loss": nn.CrossEntropyLoss()}, "not for numbers"),
         ({"loss": "hubber"}, "Did you mean 'huber'"),
         ({"loss": lambda output: output}, r"loss\(output, target\)"),
         ({"loss": "mae", "head": LowRankHead()}, "no effect under a head"),
@@ -281,6 +282,33 @@ def test_a_recipe_by_target_trains_and_is_saved_without_its_code(trial_table, tm
 def test_a_wrong_recipe_is_explained(settings, message):
     with pytest.raises(hsinet.InputError, match=message):
         trainer().fit(mlp(**settings), loader())
+
+
+@pytest.mark.parametrize(
+    "chosen", ["+model.optimizer._target_=torch.optim.SGD", "model.optimizer={_target_:torch.optim.SGD}"]
+)
+def test_the_settings_of_a_users_optimiser_can_be_swept(trial_table, chosen):
+    overrides = [
+        "model=mlp",
+        "trainer.max_epochs=2",
+        "split.folds=2",
+        chosen,
+        "+model.optimizer.momentum=0,0.9",
+    ]
+    trials = hsinet.sweep(trial_table, "lignin", group="family", overrides=overrides).trials
+    assert trials["loss"].notna().all() and trials["loss"].nunique() == 2
+
+
+def test_an_optimiser_that_needs_a_closure_is_refused_in_a_pack():
+    model = mlp(optimizer=torch.optim.LBFGS)
+    model.set_members(NUMBERS, MEMBERS)
+    with pytest.raises(hsinet.InputError, match="LBFGS evaluates the loss by itself"):
+        trainer().fit(model)
+
+
+def test_a_module_with_buffers_trains_in_float64():
+    trainer(precision="64-true").fit(model := OwnModule(normed), loader())
+    assert model(torch.tensor(X)).isfinite().all()
 
 
 def test_half_a_journal_of_the_first_release_is_finished_with_fits_of_its_kind(tmp_path):

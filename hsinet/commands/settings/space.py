@@ -17,7 +17,8 @@ from hsinet.tuning.dimensions import MAX_SETTINGS, Dimension, dimension, shown
 from hsinet.tuning.settings import Choice, Point, SweepSettings
 
 _COMMON = ("data", "split", "task", "outliers", "experiment", "logger", "launcher", "sweep", "benchmark")
-_SPEED_ONLY = ("trainer.accelerator", "trainer.pack_gigabytes")
+_BY_NAME_OR_TARGET = ("loss", "optimizer", "scheduler")
+_SPEED_ONLY = ("trainer.cuda_graphs", "trainer.accelerator", "trainer.pack_gigabytes")
 
 
 class Space:
@@ -123,6 +124,8 @@ class Space:
             *path, leaf = key.split(".")
             node = config
             for name in path:
+                if name in _BY_NAME_OR_TARGET and not isinstance(node.get(name), dict):
+                    node[name] = {}
                 if not isinstance(node := node.setdefault(name, {}), dict):
                     raise InputError(f"Cannot set {key}: {name} holds one value, not settings.")
             node[leaf] = value
