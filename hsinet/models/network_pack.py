@@ -123,8 +123,9 @@ def _training_data(
     known = pack.train[..., None] & ~pack.y.isnan()
     targets = weighted_targets(model, pack.y, known, class_weights(pack) if model.balanced else None)
     first_row = torch.arange(len(pack.train), device=pack.x.device)[:, None] % len(spectra) * len(pack.x)
-    per_member = (first_row, gain[:, None].float(), -(mean * gain)[:, None].float())
-    return TrainingData(spectra.float().flatten(0, 1), *map(model.each_network, per_member), *targets)
+    scaling = (first_row, gain[:, None].float(), -(mean * gain)[:, None].float())
+    first_row, gain, shift = map(model.each_network, scaling)
+    return TrainingData(spectra.float().flatten(0, 1), first_row, gain, shift, *targets)
 
 
 def _plans(model: NetworkLayers, batch_size: int, generators: Sequence[np.random.Generator]) -> list[Plan]:

@@ -15,7 +15,11 @@ Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 #: As torch's losses are called: on one batch's output (batch, outputs), and its targets or class codes.
 PlainLoss = Callable[[Tensor, Tensor], Tensor]
 
-_BY_ENTRY = {"mse": functional.mse_loss, "mae": functional.l1_loss, "huber": functional.huber_loss}
+_BY_ENTRY: dict[str, Callable[..., Tensor]] = {
+    "mse": functional.mse_loss,
+    "mae": functional.l1_loss,
+    "huber": functional.huber_loss,
+}
 LOSSES = (*_BY_ENTRY, "cross_entropy")
 _SEPARABLE = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss, nn.CrossEntropyLoss)
 
