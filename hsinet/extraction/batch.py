@@ -17,7 +17,7 @@ from hsinet.extraction.saved_corrections import SavedCorrections
 from hsinet.extraction.scan_rows import Recipe, attempt, content_digest, file_states, image_rows
 from hsinet.extraction.settings import ExtractSettings, reopened
 from hsinet.extraction.table import Extracted, joined
-from hsinet.formats.atomic import checksum
+from hsinet.extraction.table_file import replace_table, unedited
 from hsinet.formats.scan_files import ScanFiles
 from hsinet.formats.stored.centroids import Centroids, read_centroids, write_centroids
 from hsinet.formats.stored.corrections import Corrections, corrections_file
@@ -28,10 +28,8 @@ from hsinet.formats.stored.extract_record import (
     read_rows,
     record_file,
     record_folder,
-    write_record,
     write_rows,
 )
-from hsinet.formats.tables import write_table
 from hsinet.imaging.regions import Segmentation
 from hsinet.imaging.scan import Scan
 from hsinet.progress import log, progress
@@ -82,7 +80,7 @@ class Extraction:
             )
         settings = reopened(record.settings, record_file(path), config_dir)
         opened = cls(settings, replace(record, settings=settings.recorded()), path, on_write)
-        opened._unedited(path)
+        unedited(path, record)
         if lost := [source.file for source in opened.scans.values() if not source.file.is_file()]:
             raise InputError(
                 f"The scans behind {table} have moved: {some(lost)}. Put them back, or extract again."
@@ -248,40 +246,11 @@ class Extraction:
         self.record.failures = dict(result.failures)
         if self.table is None or result.table.empty:
             return result
-        present = self._unedited(self.table)
-        draft = record_folder(self.table) / f".draft-{self.table.name}"
-        write_table(result.table, draft)
-        # Recorded first, so that a crash before the rename leaves a table that is still known as ours.
-        written = checksum(draft)
-        self._record(self.table, [*present, written])
-        try:
-            draft.replace(self.table)
-        except PermissionError:
-            raise InputError(
-                f"{self.table} cannot be replaced. If it is open in Excel or another program, close it there "
-                "without saving, and try again."
-            ) from None
-        finally:
-            draft.unlink(missing_ok=True)
-        self._record(self.table, [written])  # an edited table that is put back later is not ours
+        replace_table(self.table, result.table, self.record)
         if self._on_write:
             listed = [name for name in self.record.sources if name in done and name not in result.failures]
             self._on_write(self.table, {name: done[name] for name in listed}, result)
         return result
-
-    def _record(self, table: Path, checksums: list[str]) -> None:
-        self.record.checksums = checksums
-        write_record(self.record, table)
-
-    def _unedited(self, table: Path) -> list[str]:
-        """The checksum of the table, if it exists. One that hsinet did not write is refused."""
-        present = [checksum(table)] if table.exists() else []
-        if not set(present) <= set(self.record.checksums):
-            raise InputError(
-                f"{table} was changed after extract wrote it, and the changes would be lost. Keep your own "
-                "columns in a sheet for --join, and run extract again with --overwrite."
-            )
-        return present
 
 
 def centroids_file(table: Path) -> Path:

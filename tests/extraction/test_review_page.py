@@ -16,6 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import hsinet
 from hsinet.commands.review import serving
+from hsinet.extraction.scan_rows import image_rows
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.centroids import read_centroids, write_centroids
 from hsinet.formats.stored.corrections import corrections_file, read_corrections
@@ -319,6 +320,9 @@ def test_no_work_or_verdict_changes_unseen(discs, page):
         page.mouse.up(click_count=2)
         settle(page)
         assert rows(discs).review.tolist() == ["unreviewed", "accepted"]
+        press(page, "h")
+        press(page, "h")
+        assert not corrections_file(discs, "clear").exists()
         start = drawn(page, "heartwood")[0]
         drag(page, start, start + np.array([6, 0]))
         line = drawn(page, "heartwood")
@@ -404,6 +408,25 @@ def test_corrections_belong_to_their_kind_of_region(discs, page):
         assert "press Finish" in page.inner_text("#end")
     assert set(rows(discs).review) == {"accepted"}
     pd.testing.assert_frame_equal(rows(extract(discs, "roi=disc", overwrite=True)), corrected)
+
+
+def test_a_disc_without_spectra_comes_first_and_says_why(discs, page, monkeypatch):
+    def unsure(source, scan, found, corrections, draw):
+        made = image_rows(source, scan, found, corrections, draw)
+        if source.file.stem == "clear" and not corrections.by_hand:
+            made.spectra[:] = np.nan
+        return made
+
+    monkeypatch.setattr("hsinet.extraction.scan_rows.image_rows", unsure)
+    os.utime(discs.with_name("clear.hdr"), (0, 0))
+    with serving(discs) as server:
+        visit(page, server)
+        assert page.inner_text("#name") == "clear"
+        assert "1 without spectra" in page.inner_text("#progress")
+        expect(page.locator("#waits")).to_be_visible()
+        press(page, "a")
+        assert page.inner_text("#progress") == "1 of 2 reviewed"
+        expect(page.locator("#waits")).to_be_hidden()
 
 
 def test_a_stale_tab_says_so_and_drops_its_line(discs, page):

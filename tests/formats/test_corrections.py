@@ -65,3 +65,17 @@ def test_a_stroke_covers_what_a_brush_dabbed_along_it_would(points, radius):
     gap = np.hypot(x[..., None] - dabs[:, 0], y[..., None] - dabs[:, 1]).min(-1)
     assert painted[gap < radius - 1e-6].all()
     assert not painted[gap > radius + 0.1].any()
+
+
+def test_each_kind_of_region_keeps_its_own_corrections(tmp_path):
+    file = tmp_path / "a.json"
+    pot = Corrections(strokes=(Stroke(((1, 2),), 2, restores=True),), plants={3: (0, 4, 1, 5)}, seen="ab")
+    write_corrections(file, FULL, "disc")
+    write_corrections(file, pot, "seedlings")
+    assert [read_corrections(file, roi) for roi in ("disc", "seedlings", "mask")] == [
+        FULL,
+        pot,
+        Corrections(),
+    ]
+    write_corrections(file, Corrections(), "seedlings")
+    assert read_corrections(file, "disc") == FULL

@@ -36,6 +36,10 @@ def changed(corrections: Corrections, change: dict[str, Any], automatic: Segment
     if "heartwood" in change:
         drawn = corrections.heartwood or corrections.heartwood_aside
         content["heartwood_aside"] = drawn if change["heartwood"] == [] else ()
+        switched_on = corrections.heartwood == () and change["heartwood"]
+        untouched = not drawn and corrections.pith is None and corrections.outer is None
+        if untouched and switched_on and editable["heartwood"] is not None:
+            content["heartwood"] = None  # switched on again, it is the automatic one
     content["strokes"] = [*content["strokes"], *([change["stroke"]] if "stroke" in change else [])]
     try:
         result = Corrections.from_json(content, "The change")

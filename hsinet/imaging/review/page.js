@@ -36,7 +36,7 @@ function enqueue(task, { leaving = false, done = "Saved" } = {}) {
   byId("status").textContent = "Working…";
   byId("error").hidden = true;
   stage.showMasks(true); // nothing may change unseen
-  if (leaving) main.inert = true; // or be accepted before it is seen
+  if (leaving) main.inert = byId("cluster-panel").inert = true; // or be accepted before it is seen
   const failuresBefore = failures;
   queue = queue.then(async () => {
     try {
@@ -49,7 +49,7 @@ function enqueue(task, { leaving = false, done = "Saved" } = {}) {
     }
     if (waiting === 1 && view) await draw();
     if (--waiting) return;
-    main.inert = false;
+    main.inert = byId("cluster-panel").inert = false;
     byId("status").textContent = byId("error").hidden ? done : "Not done";
     set(document.body, { "aria-busy": false });
   });
