@@ -28,6 +28,7 @@ def one_disc(size, wavelengths, strength, seed):
     found = disc.heartwood is not None
     return {
         "heartwood found": found,
+        "waits for review": disc.unsure,
         "heartwood px": mean_distance(disc.heartwood, truth.heartwood) if found and strength else np.nan,
         "outer px": mean_distance(disc.outer, truth.outer),
         "pith px": np.linalg.norm(disc.pith - truth.pith),

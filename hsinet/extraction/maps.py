@@ -40,6 +40,10 @@ def of_single_tissues(model: Predictor) -> tuple[Predictor, list[str]]:
 
 def tissue_maps(model: Predictor, scan: Scan, found: Segmentation) -> Iterator[tuple[PixelModel, PixelMap]]:
     """Each tissue's model, on that tissue where the regions have it and else on the whole mask."""
+    if found.waits:
+        raise InputError(
+            f"It is unclear which wood is heartwood in {scan.file}. Extract and review it, then map the table."
+        )
     drawn = False
     for tissue in model.tissues or [""]:
         name = tissue.casefold()

@@ -7,6 +7,7 @@ import numpy as np
 
 from hsinet.errors import InputError
 from hsinet.extraction.settings import ExtractSettings
+from hsinet.extraction.table import WAITING
 from hsinet.formats.cubes.files import open_cube
 from hsinet.formats.scan_files import ScanFiles, darks_beside
 from hsinet.formats.spectrometers import read_spectra
@@ -118,6 +119,9 @@ def image_rows(
     if corrections.verdict == "rejected":
         spectra[:] = np.nan
         notes.append("A scan that was rejected in review keeps its row, with no spectrum.")
+    elif found.waits:
+        spectra[:] = np.nan
+        notes.append(WAITING)
     elif (means.pixels[labels] == 0).any():
         notes.append("A region with no usable pixel keeps its row, with empty cells for its spectrum.")
     rows = ScanRows(facts, spectra, tissues, scan.wavelengths, scan.quantity, notes, found.confidence)

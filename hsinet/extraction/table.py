@@ -17,6 +17,8 @@ from hsinet.formats.stored.extract_record import Record, ScanRows
 
 _LEAST_OVERLAP = 0.9  # of the table's range, that a scan with other wavelengths must cover
 
+WAITING = "It is unclear which wood is heartwood, so the spectra stay empty until the scan is reviewed."
+
 
 @dataclass
 class Extracted:
@@ -97,6 +99,8 @@ def joined(
         f"{first.quantity}, {len(wavelengths)} bands from {wavelengths[0]:g} to {wavelengths[-1]:g} nm."
     )
     notes = [note if len(names) == len(scans) else f"{some(names)}: {note}" for note, names in said.items()]
+    if waiting := len(said.get(WAITING, ())):
+        notes.append(f"Waiting for hsinet review: {waiting:,} of {len(scans):,} scans.")
     return Extracted(table, failures, [summary, *record.notes, *notes])
 
 

@@ -35,6 +35,7 @@ class Segmentation:
     editable: dict[str, Any] = field(default_factory=dict)  # what review draws and edits; never stored
     flagged: np.ndarray | None = None  # (lines, samples) true for pixels that the contact sheet marks in red
     read: list[Pixels] = field(default_factory=list)  # what the rule has read already, to spare a second pass
+    waits: bool = False  # whether the labels are a guess, which gives no spectra until it is reviewed
 
     def digest(self) -> str:
         """A checksum of which pixels go to which row."""

@@ -52,7 +52,7 @@ def submit(cluster: Any, count: int) -> list[str]:
         raise InputError(f"launcher.jobqueue needs {command}. Run hsinet on a login node.")
     answers: queue.SimpleQueue[str | Exception] = queue.SimpleQueue()
 
-    class ReportingJob(cluster.job_cls):  # type: ignore[name-defined]
+    class ReportingJob(cluster.job_cls):
         """Dask submits in the background, where a refusal would only be logged."""
 
         async def start(self) -> None:

@@ -112,6 +112,46 @@ def test_a_disc_without_heartwood_says_so(seed):
     assert "No heartwood is visible" in found.notes[0]
 
 
+@pytest.mark.parametrize("rim", [4, 9])
+def test_dark_heartwood_is_found_inside_a_thin_pale_ring(rim):
+    y, x = np.indices((260, 260))
+    r = np.hypot(x - 128, y - 132)[..., None]
+    wood = np.where(r < 110 - rim, 0.55 * SAP, SAP) * (1 + 0.08 * np.sin(r))
+    disc = find_disc(np.where(r < 110, wood, 0.03) + np.random.default_rng(0).normal(0, 0.005, wood.shape))
+    assert np.hypot(*(disc.heartwood - [128, 132]).T).mean() == pytest.approx(110 - rim, abs=0.5)
+
+
+def sawn(image, kept):
+    """The piece in these rows and columns, on the same background."""
+    piece = np.random.default_rng(1).normal(0.03, 0.004, image.shape)
+    piece[kept] = image[kept]
+    return piece
+
+
+def test_the_pith_and_heartwood_of_a_half_disc():
+    disc = find_disc(sawn(plain_disc(), np.s_[:72]))
+    assert not disc.unsure
+    assert np.linalg.norm(disc.pith - [78, 70]) < 2.5
+    assert inside(disc.heartwood, (150, 160)).sum() == pytest.approx(np.pi * 25**2 / 2, rel=0.12)
+
+
+def test_a_slab_of_one_colour_waits_until_someone_has_looked(tmp_path):
+    from hsinet.formats.cubes.envi import write_envi
+
+    slab = sawn(plain_disc(heart=SAP), np.s_[:, 58:98])
+    for name, image in {"slab": slab, "whole": plain_disc()}.items():
+        write_envi(tmp_path / f"{name}.hdr", image.astype(np.float32), NM)
+    extracted = hsinet.extract(tmp_path, overrides=["roi=disc"])
+    table = extracted.table.set_index("id")
+    assert (table.pith_x["slab"], table.pith_y["slab"]) == pytest.approx((78, 70), abs=1)
+    tissues = table.filter(regex=r"wood_\d|has_heartwood|heartwood_share")
+    assert tissues.loc["slab"].isna().all() and tissues.loc["whole"].notna().all()
+    assert "Waiting for hsinet review: 1 of 2 scans." in extracted.notes
+    for looked in (Corrections(verdict="accepted"), Corrections(heartwood=())):
+        row, found = facts(slab, looked)
+        assert not found.waits and row["heartwood_share"] == 0
+
+
 def test_fainter_heartwood_is_less_sure():
     faint, clear = (find_disc(plain_disc(heart=SAP * darker)) for darker in (0.9, 0.6))
     assert 0 <= faint.confidence < clear.confidence <= 1
@@ -183,6 +223,7 @@ def test_the_pith_in_photographs_is_near_the_published_one(shared, photographs):
             )
     assert len(errors) == 10
     assert np.median(errors) < 0.01
+    assert sorted(errors)[-2] < 0.015  # slabs too; a knot hides the last
 
 
 def test_distinct_douglas_fir_heartwood_is_found_with_or_without_its_surroundings(photographs):
@@ -197,3 +238,12 @@ def test_distinct_douglas_fir_heartwood_is_found_with_or_without_its_surrounding
     }.items():
         assert share[f"douglas_{name}.jpg"] == pytest.approx(expected, abs=0.05)
     assert share["douglas_C08d_scene.jpg"] == pytest.approx(share["douglas_C08d.jpg"], abs=0.02)
+
+
+def test_no_photograph_gets_a_wrong_tissue_unseen(photographs):
+    """Model-labelled: every fir and oak has over a third of heartwood, and the young pines have none."""
+    answered = photographs[photographs.heartwood_share.notna()]
+    pines = answered.index.str.startswith("pine")
+    assert len(answered) >= 11 and pines.sum() == 3
+    assert (answered.heartwood_share[pines] == 0).all() and (answered.heartwood_share[~pines] > 1 / 3).all()
+    assert photographs.drop(answered.index).filter(regex=r"wood_\d").isna().all(axis=None)

@@ -9,12 +9,16 @@ from hsinet.imaging.discs.colour import log_brightness, wood_colours
 from hsinet.imaging.discs.defects import find_defects
 from hsinet.imaging.discs.heartwood import CLEAR_CONTRAST, find_heartwood
 from hsinet.imaging.discs.outer import find_outer, ray_count
-from hsinet.imaging.discs.outlines import inside, roundness
+from hsinet.imaging.discs.outlines import cut_rays, inside, roundness
 from hsinet.imaging.discs.pith import find_pith, grain, ring_strength
 from hsinet.imaging.discs.polar import outline, radii_of, unfold
+from hsinet.imaging.discs.pyramid import enlarged, shrink
+from hsinet.imaging.discs.verdict import verdict
 
 MIN_CONTRAST = 2.0
 DEFECT_LIMIT = 4.0
+_RINGED = 0.03  # a mean ring strength that noise does not reach
+_ONE_SIDED = 0.55  # the mean of unit vectors from the pith: 0 over a disc, and 0.64 over a half
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +36,7 @@ class Disc:
     contrast: float  # of the candidate
     cut_off: float  # the share of the outer edge that lies on the frame
     plausible: bool  # false if the image shows neither rings nor a closed edge
+    unsure: bool  # whether a person must say which wood is heartwood
     confidence: float  # 0 to 1, for ordering a review; not a probability
 
 
@@ -53,9 +58,12 @@ def find_disc(
     centre, colours, outer = _located(image, directions, pith, outer)
     rings = ring_strength(directions, centre)
     edge = radii_of(outer, centre, ray_count(np.linalg.norm(outer - outer.mean(0), axis=1).mean()))
-    found = find_heartwood(colours, rings, centre, edge)
+    cut = cut_rays(outer, centre, len(edge))
+    found = find_heartwood(colours, rings, centre, edge, cut)
     candidate = outline(centre, np.minimum(found.radii, edge))
-    if heartwood is None and found.contrast >= min_contrast:
+    judged = verdict(found, cut, _darkening(colours, centre, edge), image.shape[2] <= 3, min_contrast)
+    unsure = heartwood is None and judged == "unsure"
+    if heartwood is None and (judged == "heartwood" or found.contrast >= min_contrast):
         heartwood = candidate
     if heartwood is not None and not len(heartwood):
         heartwood = None
@@ -67,19 +75,19 @@ def find_disc(
         defects = find_defects(colours, rings, centre, wood, heart, defect_limit) & ~blind
 
     pixels = max(wood.sum(), 1)
-    clear = np.abs(directions[wood]) + 1e-6
-    grained = (
-        max(rings[wood].sum(), (2 * rings[wood] ** 2 / clear - clear).sum()) / pixels
-    )  # rings, or also rays
     seen, cut_off = _edge_seen(colours, centre, edge)
-    if found.contrast >= min_contrast:
+    if unsure:
+        sure = 0.0
+    elif judged == "heartwood":
         sure = found.support * min(found.contrast / CLEAR_CONTRAST, 1)
     else:
-        sure = np.clip(1 - found.contrast / min_contrast, 0, 0.5)
+        sure = np.clip(1 - found.contrast / max(min_contrast, 1e-9), 0.05, 0.5)
     confidence = float(sure * seen * (1 + roundness(outer)) / 2 * (1 - defects.sum() / pixels))
     point = np.array([centre.real, centre.imag])
-    plausible = bool(grained > 3 / np.sqrt(pixels) or seen > 0.6)
-    return Disc(point, outer, heartwood, candidate, defects, found.contrast, cut_off, plausible, confidence)
+    plausible = _grained(directions, rings, wood) or seen > 0.6
+    return Disc(
+        point, outer, heartwood, candidate, defects, found.contrast, cut_off, plausible, unsure, confidence
+    )
 
 
 def _located(
@@ -87,12 +95,47 @@ def _located(
 ) -> tuple[complex, np.ndarray, np.ndarray]:
     """The pith, the colours against the wood round it, and the outer outline."""
     centre = find_pith(directions) if pith is None else complex(*pith)
-    colours = wood_colours(image, centre)
-    edge = outline(centre, find_outer(colours, directions, centre)) if outer is None else outer
+    rings = ring_strength(directions, centre)
+    middle = _middle_of_a_piece(rings, centre)
+    origin = centre if middle is None else middle
+    colours = wood_colours(image, origin)
+    edge = outline(origin, find_outer(colours, rings, origin)) if outer is None else outer
     radii = np.abs(edge @ [1, 1j] - centre)
-    if pith is None and radii.min() < 0.1 * radii.max():  # with no rings to see, the vote went to the edge
+    if pith is not None or (middle is None and radii.min() >= 0.1 * radii.max()):
+        return centre, colours, edge
+    wood = ndimage.binary_erosion(inside(edge, image.shape))
+    if not _grained(directions, rings, wood):  # with no grain to see, the vote went to the edge
         return _located(image, directions, (edge.min(0) + edge.max(0)) / 2, outer)
-    return centre, colours, edge
+    rows, columns = np.nonzero(wood)
+    nearest = np.abs(columns + 1j * rows - centre).argmin()  # rays must start within the wood
+    return complex(columns[nearest], rows[nearest]), colours, edge
+
+
+def _grained(directions: np.ndarray, rings: np.ndarray, wood: np.ndarray) -> bool:
+    """Whether rings circle the pith, or rings and rays together do, more than noise would have them."""
+    clear = np.abs(directions[wood]) + 1e-6
+    evidence = max(rings[wood].sum(), (2 * rings[wood] ** 2 / clear - clear).sum())
+    return bool(evidence > 3 * np.sqrt(max(wood.sum(), 1)))
+
+
+def _middle_of_a_piece(rings: np.ndarray, pith: complex) -> complex | None:
+    """The middle of the ringed wood, if that lies to one side of the pith, as in a half disc or a wedge."""
+    factor = max(1, max(rings.shape) // 64)
+    ringed = ndimage.gaussian_filter(shrink(rings, factor), 1.5)
+    rows, columns = np.nonzero(ringed > max(0.4 * np.quantile(ringed, 0.98), _RINGED))
+    offsets = enlarged(columns + 1j * rows, factor) - pith
+    if len(offsets) < 20 or abs(np.exp(1j * np.angle(offsets)).mean()) < _ONE_SIDED:
+        return None
+    return pith + complex(offsets.mean())
+
+
+def _darkening(colours: np.ndarray, pith: complex, edge: np.ndarray) -> float:
+    """How much darker the inner wood is than the outer, in log brightness."""
+    inner, outer = (
+        np.median(unfold(colours[..., :1], pith, np.outer(edge, depths))[0])
+        for depths in (np.linspace(0.1, 0.35, 8), np.linspace(0.65, 0.9, 8))
+    )
+    return float(outer - inner)
 
 
 def _filled(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -14,8 +14,10 @@ from hsinet.imaging.discs.polar import around, closed_path, follow, resampled, u
 
 CLEAR_CONTRAST = 7  # from here up, a boundary is beyond doubt
 _WINDOW = 0.14  # of the radius: the wood compared on either side of a path, enough to average rings out
-_RANGE = (0.1, 0.95)  # of the radius: where the boundary may lie
+_RANGE = (0.1, 0.97)  # of the radius: where the boundary may lie
 _GUESSES = 3
+_THIN_RING = 0.93  # of the radius: one more guess, for a rind of sapwood
+_UNSEEN = 1.0  # on a cut ray, a boundary must show half its usual step, or it lies beyond the cut
 _NOISE_FLOOR = 0.003  # in log units, so that a noiseless image does not make much of nothing
 
 
@@ -26,6 +28,8 @@ class Heartwood:
     radii: np.ndarray  # (angles,)
     contrast: float  # the step at the boundary, in units of the steps elsewhere on the same rays
     support: float  # the share of the boundary along which at least half of that step is seen
+    depth: float  # its mean distance from the pith, as a share of the radius
+    darker: bool  # whether the wood inside it is
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +53,13 @@ class _Likeness:
         return float(np.clip(1.5 / self.separation, 0.1, 1))
 
 
-def find_heartwood(colours: np.ndarray, rings: np.ndarray, pith: complex, outer: np.ndarray) -> Heartwood:
-    """The best candidate within the (angles,) radii ``outer``. Its contrast says whether to believe it."""
+def find_heartwood(
+    colours: np.ndarray, rings: np.ndarray, pith: complex, outer: np.ndarray, cut: np.ndarray
+) -> Heartwood:
+    """The best candidate within the (angles,) radii ``outer``. Its contrast says whether to believe it.
+
+    On the rays that are ``cut`` short by a saw or by the frame, the heartwood may reach the edge.
+    """
     size = outer.mean()
     steps = int(np.clip(size, 40, 100))
     step = np.maximum(0.99 * resampled(around(outer, 3), min(len(outer), 120)) - 1, 1) / steps
@@ -60,20 +69,25 @@ def find_heartwood(colours: np.ndarray, rings: np.ndarray, pith: complex, outer:
     (values, _), (ringed, _) = unfold(blurred, pith, radii), unfold(rings, pith, radii)
     values[..., 0] -= _slope_of_light(values[..., 0])
     candidates = []
-    for start, gap in (*((ring, 0) for ring in _guesses(values)), (steps // 2, steps // 4)):
-        found = _climb(values, start, gap)
+    cut = resampled(cut * 1.0, len(values)) > 0.5
+    if cut.mean() > 0.9:  # with no edge of its own in view, every ray must tell what it can
+        cut[:] = False
+    starts = [(ring, 0) for ring in _guesses(values[~cut])]
+    for start, gap in (*starts, (steps // 2, steps // 4), (int(_THIN_RING * steps), 0)):
+        found = _climb(values, cut, start, gap)
         is_label = _is_label(found.radii, values[..., 0], ringed[..., 0])
         candidates.append(replace(found, contrast=0) if is_label else found)
-        if _merit(candidates[-1], steps) >= CLEAR_CONTRAST:
+        if _merit(candidates[-1]) >= CLEAR_CONTRAST:
             break
-    found = max(candidates, key=lambda candidate: _merit(candidate, steps))
+    found = max(candidates, key=_merit)
     boundary = resampled(around(found.radii * step, 2), len(outer))
-    return replace(found, radii=_settled(colours, pith, boundary, outer))
+    beyond = resampled((found.radii == steps - 1) * 1.0, len(outer)) > 0.5
+    return replace(found, radii=np.where(beyond, outer, _settled(colours, pith, boundary, outer, ~beyond)))
 
 
-def _merit(candidate: Heartwood, steps: int) -> float:
+def _merit(candidate: Heartwood) -> float:
     """Of two clear boundaries, a label on the pith or a rind of bark has the thinner side."""
-    depth = candidate.radii.mean() / steps
+    depth = candidate.depth
     return min(candidate.contrast, CLEAR_CONTRAST) * min(depth / 0.3, (1.15 - depth) / 0.3, 1)
 
 
@@ -107,40 +121,48 @@ def _guesses(values: np.ndarray) -> list[int]:
     return peaks[np.argsort(-change[peaks])][:_GUESSES].tolist()
 
 
-def _climb(values: np.ndarray, start: int, gap: int) -> Heartwood:
+def _climb(values: np.ndarray, cut: np.ndarray, start: int, gap: int) -> Heartwood:
     """Find and measure a path, as each ray's first step of sapwood.
 
     The first discriminant compares the wood ``gap`` steps inside and outside the ring at ``start``.
     """
     angles, steps, _ = values.shape
-    offsets, rays = np.arange(round(1.2 * _WINDOW * steps)), np.arange(angles)
+    offsets, rays = np.arange(round(1.2 * _WINDOW * steps)), np.flatnonzero(~cut)
     path = np.full(angles, start)
     for away in (offsets + gap, offsets):
-        sides = (np.clip(path[:, None] + offsets, 0, steps - 1) for offsets in (-1 - away, away))
+        sides = (np.clip(path[rays, None] + offsets, 0, steps - 1) for offsets in (-1 - away, away))
         likeness = _likeness(values, *(values[rays[:, None], side] for side in sides))
         change = _steps(np.clip(likeness.place, -2.5, 2.5), likeness.trust())
         score = np.where(_allowed(steps), np.minimum(change, 2 + 0.3 * (change - 2)), -9)
+        score[cut, -2:] = _UNSEEN - 1e-3, _UNSEEN
         path = closed_path(score, likeness.doubt * 0.3 * angles / 120 * (100 / steps) ** 2, reach=5)
 
     change = _steps(likeness.place, likeness.trust(past_the_ends=False))
-    step, distance = change[rays, path], (np.arange(steps) + 0.5 - path[:, None]) / steps
-    elsewhere = change[(np.abs(distance) > 1.1 * _WINDOW) & _allowed(steps)]
+    step, distance = change[rays, path[rays]], (np.arange(steps) + 0.5 - path[rays, None]) / steps
+    elsewhere = change[rays][(np.abs(distance) > 1.1 * _WINDOW) & _allowed(steps)]
     trend = np.median(elsewhere)
     usual = 1.48 * np.median(np.abs(elsewhere - trend)) + 0.15 / likeness.separation
-    inner, outer = (np.median(likeness.place[np.abs(distance - side) < 0.18]) for side in (-0.18, 0.18))
+    within, without = (np.abs(distance - side) < 0.18 for side in (-0.18, 0.18))
+    inner, outer = (np.median(likeness.place[rays][side]) for side in (within, without))
     height = min(np.median(step) - max(trend, 0), inner - outer)
-    length = min((path.mean() / steps - 0.05) / 0.25, 1)  # a short path finds a step more easily by chance
-    return Heartwood(path, float(length * height / usual), float(np.mean(step > np.median(step) / 2)))
+    depth = float(path[rays].mean() / steps)
+    length = min((depth - 0.05) / 0.25, 1)  # a short path finds a step more easily by chance
+    darker = bool(np.median(values[rays, :, 0][within]) < np.median(values[rays, :, 0][without]))
+    return Heartwood(
+        path, float(length * height / usual), float(np.mean(step > np.median(step) / 2)), depth, darker
+    )
 
 
-def _settled(colours: np.ndarray, pith: complex, boundary: np.ndarray, outer: np.ndarray) -> np.ndarray:
+def _settled(
+    colours: np.ndarray, pith: complex, boundary: np.ndarray, outer: np.ndarray, seen: np.ndarray
+) -> np.ndarray:
     """Move the boundary, at full resolution, to where heartwood-like pixels give way to sapwood-like ones."""
     moves = np.arange(-24, 25)
     radii = boundary[:, None] + moves / 24 * max(3, 0.07 * outer.mean())
     radii = np.clip(radii, 0.5, np.maximum(outer[:, None] - 1, 0.5))
     values, _ = unfold(colours, pith, radii)
     sides = (np.s_[:, :18:2], np.s_[:, -17::2])
-    likeness = _likeness(values, *(values[side] for side in sides))
+    likeness = _likeness(values, *(values[seen][side] for side in sides))
     place, trust = np.clip(likeness.place, -3, 3), likeness.trust()
     inner, outer = (
         around((place * trust)[side].mean(1), 15) / around(trust[side].mean(1) + 1e-6, 15) for side in sides

@@ -6,7 +6,6 @@ import numpy as np
 from scipy import ndimage
 
 from hsinet.imaging.discs.colour import whitening, wood_floor
-from hsinet.imaging.discs.pith import ring_strength
 from hsinet.imaging.discs.polar import around, follow, resampled, unfold
 from hsinet.imaging.discs.pyramid import enlarged, shrink
 from hsinet.imaging.discs.silhouette import Silhouette, find_silhouette
@@ -20,10 +19,13 @@ def ray_count(radius: float) -> int:
     return int(np.clip(2 * radius, 64, 360))
 
 
-def find_outer(colours: np.ndarray, directions: np.ndarray, pith: complex) -> np.ndarray:
-    """(angles,) radii of the xylem's edge, from ``wood_colours`` and ``grain``."""
-    factor = math.ceil(max(directions.shape) / _THUMBNAIL)
-    layers = (colours, ring_strength(directions, pith), np.abs(ndimage.laplace(np.exp(colours[..., 0]))))
+def find_outer(colours: np.ndarray, rings: np.ndarray, pith: complex) -> np.ndarray:
+    """(angles,) radii of the xylem's edge, from ``wood_colours`` and ``ring_strength``.
+
+    The rays start at ``pith``, for which any point well inside the wood will do.
+    """
+    factor = math.ceil(max(rings.shape) / _THUMBNAIL)
+    layers = (colours, rings, np.abs(ndimage.laplace(np.exp(colours[..., 0]))))
     silhouette = find_silhouette(enlarged(pith, 1 / factor), *(shrink(layer, factor) for layer in layers))
     rim = factor * resampled(silhouette.radii, ray_count(factor * silhouette.radii.mean()))
     return _sharpened(colours, pith, _under_bark(colours, pith, rim, silhouette))

@@ -1,6 +1,9 @@
 """Closed outlines, as (points, 2) arrays of (x, y) = (column, row) in pixels."""
 
+from itertools import pairwise
+
 import numpy as np
+from skimage.measure import approximate_polygon
 
 
 def inside(outline: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -18,6 +21,21 @@ def inside(outline: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 def mean_distance(first: np.ndarray, second: np.ndarray) -> float:
     """The mean distance from the points of each outline to the other outline, in pixels."""
     return float(_distances(first, second).mean() + _distances(second, first).mean()) / 2
+
+
+def cut_rays(points: np.ndarray, pith: complex, count: int) -> np.ndarray:
+    """Which of ``count`` rays from the pith end on a long, straight stretch: a sawn face, or the frame."""
+    size = np.linalg.norm(points - points.mean(0), axis=1).mean()
+    start = np.linalg.norm(points - points.mean(0), axis=1).argmax()  # a corner, if there is one
+    closed = np.roll(points, -start, axis=0)[[*range(len(points)), 0]]
+    corners = approximate_polygon(closed, max(0.02 * size, 0.7)) @ [1, 1j]
+    turns, cut = 2 * np.pi * np.arange(count) / count, np.zeros(count, bool)
+    for first, last in pairwise(corners):
+        if abs(last - first) > 0.75 * size:
+            cut |= (turns - np.angle(first - pith)) % (2 * np.pi) <= np.angle(
+                (last - pith) / (first - pith)
+            ) % (2 * np.pi)
+    return cut
 
 
 def roundness(outline: np.ndarray) -> float:

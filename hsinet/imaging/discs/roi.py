@@ -76,12 +76,14 @@ class DiscRoi:
             "pith_x": round(float(drawn["pith"][0]), 2),
             "pith_y": round(float(drawn["pith"][1]), 2),
         }
-        notes = self._notes(disc, corrections)
-        return Segmentation(labels, [Region("", _TISSUES, facts)], disc.confidence, notes, drawn, defects)
+        if waits := disc.unsure and corrections.verdict != "accepted":
+            facts |= dict.fromkeys(["has_heartwood", "heartwood_share", "heartwood_area", "sapwood_area"])
+        notes, regions = self._notes(disc, corrections), [Region("", _TISSUES, facts)]
+        return Segmentation(labels, regions, disc.confidence, notes, drawn, defects, waits=waits)
 
     def _notes(self, disc: Disc, corrections: Corrections) -> list[str]:
         notes = []
-        if disc.heartwood is None and corrections.heartwood is None:
+        if disc.heartwood is None and corrections.heartwood is None and not disc.unsure:
             notes.append("No heartwood is visible, so all the wood counts as sapwood.")
         if disc.cut_off > 0.2:
             notes.append("The disc runs off the frame, so the areas are those of the part in view.")
