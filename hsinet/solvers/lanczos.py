@@ -39,7 +39,7 @@ def _by_lanczos(
     vector = y.T[:, None] * train  # (folds, outputs, 1, rows)
     basis, images = (y.new_empty(len(sizes), outputs, most, len(y)) for _ in range(2))
     norm = first = torch.linalg.vector_norm(vector, dim=-1, keepdim=True)
-    floor, spent = 1e-13 * kernel.trace(), 0
+    floor, spent = 1e-13 * kernel.trace(), y.new_zeros(())
     for step in range(1, most + 1):
         unit = torch.mul(vector, torch.where(norm > spent, 1 / norm, 0), out=basis[:, :, step - 1 : step])
         image = images[:, :, step - 1 : step].copy_((unit.reshape(-1, len(y)) @ kernel).view_as(unit))
