@@ -4,10 +4,8 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
@@ -16,11 +14,11 @@ from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
 from hsinet.models.base import Model
 from hsinet.models.lightning.own import OwnLightning
-from hsinet.models.samples import Samples, Task
-from hsinet.models.spec import ModelSpec
+from hsinet.models.samples import Samples
 from hsinet.numerics.masks import even_slices
 from hsinet.numerics.repeatable import exact_float32, ordinary_autograd
 from hsinet.numerics.threads import turn_on
+from hsinet.parallel.machine import free_memory
 from hsinet.training.callbacks import make_callback
 from hsinet.training.own_lightning import fit_own
 from hsinet.training.settings import FitSettings, TrainerSettings
@@ -55,7 +53,7 @@ def memory_budget(trainer: TrainerSettings) -> float:
         return trainer.pack_gigabytes * 2**30
     if trainer.device.type == "cuda":
         return torch.cuda.mem_get_info(trainer.device)[0] / 2
-    return min(2**31, psutil.virtual_memory().available / 2)
+    return min(2**31, free_memory() / 2)
 
 
 def plan_packs(settings: FitSettings, samples: Samples, members: int) -> list[slice]:
@@ -157,19 +155,3 @@ def _fit(
     else:
         run_trainer(model, settings.trainer, epochs, callbacks)
     return collected(model, settings.trainer.device, keep, started)
-
-
-def build_model(config: Any, task: Task, state: Any = None) -> Model:
-    return ModelSpec.of(config).build(task, state)
-
-
-def device(config: Any) -> torch.device:
-    return TrainerSettings.of(config["trainer"]).device
-
-
-def fit_members(
-    config: Any, samples: Samples, members: Sequence[Member], keep: Collection[int] = ()
-) -> Fitted:
-    from hsinet.training.dispatch import Dispatcher
-
-    return Dispatcher().fit_members(FitSettings.of(config), samples, members, keep)
