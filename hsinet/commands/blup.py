@@ -75,7 +75,7 @@ def blup(
         encoding=encoding,
     )  # fmt: skip
     with run_folder(out, overwrite) as run:
-        rows = screen_values(given.read(), names(target), config["outliers"])
+        rows = screen_values(given.read(lab_only=names(target)), names(target), config["outliers"])
         trial = trial_of(rows, names(target), terms)
         result = BlupResult.fit(trial, rows, analysis)
         refuse_idle(

@@ -90,7 +90,7 @@ def select(
         encoding=encoding,
     )  # fmt: skip
     with run_folder(out, overwrite) as run:
-        rows = inputs.with_usable_spectra(given.read(), config)
+        rows = inputs.with_usable_spectra(given.read(lab_only=names(target)), config)
         columns, sets = inputs.auxiliary_sets(rows, auxiliary or {})
         rows = screen_values(rows, [*names(target), *columns], config["outliers"])
         trial = trial_of(rows, names(target), terms, columns)

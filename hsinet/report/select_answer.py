@@ -68,7 +68,7 @@ def _choice(found: Findings) -> str:
     if len(unlike := _doubtful(found)):
         text += f" Predictions for {some(unlike)} are doubtful: the spectra are unlike the assayed families'."
     if ranked < len(ranking):
-        text += f" {len(ranking) - ranked:,} more cannot be ranked: they have neither lab values nor spectra."
+        text += f" {len(ranking) - ranked:,} more cannot be ranked: nothing was measured on them."
     return text
 
 

@@ -72,7 +72,9 @@ class Sources:
     def correlations(self) -> pd.DataFrame:
         """``sources.csv``: a row for each trait, and a column for each source."""
         columns: dict[str, Any] = {
-            source: [correlation(*pair) for pair in zip(self.observed.T, values.T, strict=True)]
+            source: [
+                correlation(*pair) for pair in zip(self.observed.T, (self.baseline + values).T, strict=True)
+            ]
             for source, values in self.predicted.items()
         }
         return pd.DataFrame({"target": self.traits} | columns)

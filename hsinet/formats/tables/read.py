@@ -18,6 +18,7 @@ from hsinet.formats.tables.files.instruments import is_instrument_file, read_ins
 from hsinet.formats.tables.files.packed import check_parquet, read_unpacked
 from hsinet.formats.tables.files.workbook import MAGICS, read_sheet, read_sheets
 from hsinet.formats.tables.lab_sheets.join import identifiers, join_sheet, key_column, no_key
+from hsinet.formats.tables.lab_sheets.lab_only import Join, with_lab_only_rows
 from hsinet.formats.tables.origin import Origin
 from hsinet.formats.tables.table import Table
 from hsinet.formats.text import check_encoding, encodings
@@ -33,6 +34,7 @@ def read_table(
     sheet: str | None = None,
     where: Conditions | None = None,
     encoding: str | None = None,
+    lab_only: Sequence[str] = (),
 ) -> Table:
     """Read one row per sample from CSV, TSV (plain, gzip, bzip2 or xz), Excel, Parquet or a DataFrame.
 
@@ -44,6 +46,7 @@ def read_table(
         sheet: Which sheet of a workbook.
         where: Keeps the rows with these values, as in ``{"site": "North"}``; they keep their numbers.
         encoding: That of the text files which have no byte-order mark, such as ``cp1252``.
+        lab_only: Traits. A sample that only a lab sheet has gets a row, without a spectrum, if it has one of them.
 
     Example:
         >>> table = read_table(pd.DataFrame({"id": ["a"], "500": [0.1], "510": [0.2], "520": [0.3]}))
@@ -72,15 +75,24 @@ def read_table(
     early = [
         rule for rule in conditions if (name := header_of(table, rule)) and table.facts[name].notna().all()
     ]
-    table = _kept(table, early)
+    table, joins = _kept(table, early), list[Join]()
     for other in others:
         if _is_workbook(other):
             sheets = list(read_sheets(Path(other)).values())
         else:
             sheets = [_read_single(other, "the joined DataFrame", encoded)]
         sheets = [found for found in sheets if found.source != table.source] or sheets
-        table = _join(table, key, sheets, names, conditions)
+        table, made = _join(table, key, sheets, names, conditions)
+        joins += made
+    last = table.rows.max()
+    if key and lab_only:
+        table = with_lab_only_rows(table, key, joins, lab_only)
+        table = table.take(chosen_rows(table, "--where", early)) if early else table
     table = _kept(table, [rule for rule in conditions if rule not in early])
+    if added := np.count_nonzero(table.rows > last):
+        table.notes.append(
+            f"Added {added:,} rows for samples that are only in a lab sheet, so that their values count."
+        )
     named = [] if table.ids is None else table.ids[table.ids.astype(bool)].tolist()
     if (samples := len(set(named))) < len(named):
         table.notes.append(f"Rows share ids: {len(named)} rows are of {samples} samples.")
@@ -114,8 +126,8 @@ def _kept(table: Table, conditions: list[str]) -> Table:
 
 def _join(
     table: Table, key: str | None, sheets: list[Table], names: list[str], conditions: list[str]
-) -> Table:
-    """Join those of one file's sheets that have a key."""
+) -> tuple[Table, list[Join]]:
+    """Join those of one file's sheets that have a key, and say how."""
     if key is None:
         shared = [name for name in table.facts if any(sheet.find(name) for sheet in sheets)]
         hint = (
@@ -125,12 +137,14 @@ def _join(
     keyed = [(sheet, column) for sheet in sheets if (column := key_column(table, sheet, names))]
     if not keyed:
         raise no_key(table, max(sheets, key=len), names)
+    joins = []
     for sheet, theirs in keyed:
         ours = (any(sheet.find(name) == theirs for name in names) and table.find(theirs)) or key
-        table, samples = join_sheet(table, ours, without_rivals(sheet, theirs, conditions), theirs)
+        joins.append(Join(ours, without_rivals(sheet, theirs, conditions), theirs))
+        table, samples = join_sheet(table, *joins[-1])
         if ours == key and table.ids is not None and len(set(samples)) < len(set(table.ids)):
             table = replace(table, ids=samples)
-    return table
+    return table, joins
 
 
 def _is_workbook(source: Source) -> bool:

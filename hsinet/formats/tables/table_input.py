@@ -22,13 +22,17 @@ class TableInput:
     where: Conditions | None = None
     encoding: str | None = None
 
-    def read(self, quiet: bool = False) -> Table:
-        """The table. What was read is logged, unless ``quiet``."""
+    def read(self, quiet: bool = False, lab_only: Sequence[str] = ()) -> Table:
+        """The table. What was read is logged, unless ``quiet``. ``lab_only`` is :func:`read_table`'s."""
         if self.table is None:
             raise InputError("Name a table to read, or set data=simulated.")
-        table = read_table(
-            self.table, id=self.id, join=self.join, sheet=self.sheet, where=self.where, encoding=self.encoding
-        )
+        reading: dict[str, Any] = {
+            "id": self.id,
+            "sheet": self.sheet,
+            "where": self.where,
+            "encoding": self.encoding,
+        }
+        table = read_table(self.table, join=self.join, lab_only=lab_only, **reading)
         for note in () if quiet else table.notes:
             logging.getLogger("hsinet").info(note)
         return table

@@ -116,9 +116,9 @@ def _one_per_id(
     values = cells.tolist() if len(repeats) else []
     for row in repeats:
         kept = places[first[row]]
-        if _is_blank(values[kept]) and not _is_blank(values[row]):
+        if is_blank(values[kept]) and not is_blank(values[row]):
             places[first[row]] = row
-        elif not _is_blank(values[row]) and not _agree(values[kept], values[row]):
+        elif not is_blank(values[row]) and not _agree(values[kept], values[row]):
             causes[first[row]] = (
                 f"{sheet.origin.where(kept)} and {sheet.origin.unit} {sheet.origin.places[row]} share the id "
                 f"{ids[row]!r}, with {as_text(values[kept])!r} and {as_text(values[row])!r} as {name!r}. "
@@ -131,16 +131,16 @@ def _combine(ours: pd.Series, theirs: pd.Series) -> tuple[pd.Series, list[int]]:
     """Our cells with the gaps filled from theirs, and the rows in which the two differ."""
     values, clashes = ours.tolist(), []
     for row, other in enumerate(theirs.tolist()):
-        if values[row] is other or _is_blank(other):
+        if values[row] is other or is_blank(other):
             continue
-        if _is_blank(values[row]):
+        if is_blank(values[row]):
             values[row] = other
         elif not _agree(values[row], other):
             clashes.append(row)
     return pd.Series(values, dtype=object).infer_objects(), clashes
 
 
-def _is_blank(cell: object) -> bool:
+def is_blank(cell: object) -> bool:
     return bool(pd.isna(cell)) or as_text(cell).lower() in MISSING
 
 
