@@ -19,7 +19,8 @@ from hsinet.simulation.trial import simulate_trial
 if TYPE_CHECKING:
     from hsinet.commands.results.selection import Selection
 
-_FAMILIES, _UNASSAYED, _TREES, _BANDS, _PIXELS = 28, 4, 8, 61, 64
+_FAMILIES, _UNASSAYED, _TREES, _BANDS, _PIXELS = 28, 4, 12, 61, 64
+_HERITABILITY = 0.6, 0.9
 
 
 def demo(out: Path | str | None = None, overwrite: bool = False) -> "Selection":
@@ -60,7 +61,7 @@ def demo(out: Path | str | None = None, overwrite: bool = False) -> "Selection":
 
 def _write_trial(scans: Path, lab: Path) -> list[str]:
     """Write a cube per tree and the lab sheet, and return the traits."""
-    trial = simulate_trial(_FAMILIES, _TREES, bands=_BANDS, unassayed=_UNASSAYED, seed=1)
+    trial = simulate_trial(_FAMILIES, _TREES, bands=_BANDS, unassayed=_UNASSAYED, seed=1, h2=_HERITABILITY)
     table = read_table(trial.table)
     heartwood, sapwood = table.bands.tissues.values()
     nm = table.bands.wavelengths[heartwood]

@@ -155,7 +155,9 @@ class Decision:
             overlap = max(self._overlap(kept) - self._overlap(known), 0)
             independent = (self.index.errors(effects)[0][:, kept] ** 2).mean(1) * overlap
             rough = np.nan_to_num(fit.errors[:, 0] / fit.variances[:, 0].clip(1e-300))
-            shared = gain * (1 - effects.reliability[:, kept].mean(1)) * rough
+            # A tree's own record is weighed by the heritability itself, so its value moves more than a family's.
+            settled = effects.reliability[:, kept].mean(1) if self.policy.unit == "families" else 0
+            shared = gain * (1 - settled) * rough
             margin = NormalDist().inv_cdf((1 + self.policy.level) / 2) * np.sqrt(independent + shared**2)
         percent = 100 * gain / np.where(_has_a_zero_point(trial), self.index.mean, np.nan)
         bounds = {"gain_lower": gain - margin, "gain_upper": gain + margin}

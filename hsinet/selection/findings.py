@@ -16,7 +16,7 @@ from hsinet.selection.model import SelectionModel
 from hsinet.selection.outer_folds import FRCF
 from hsinet.selection.relatives import Sources
 from hsinet.selection.spectra_study import SpectraStudy
-from hsinet.selection.validation import Validation
+from hsinet.selection.validation import HeldOutFamilies
 
 
 @dataclass(repr=False)
@@ -65,7 +65,7 @@ class Findings:
         return self.study.models if self.study else ()
 
     @property
-    def validation(self) -> Validation:
+    def validation(self) -> HeldOutFamilies:
         return self._spectra.validation
 
     @cached_property

@@ -43,7 +43,7 @@ class FoldResults:
 
 
 @dataclass(frozen=True)
-class Refit:
+class FinalFit:
     """The library fitted to all assayed families, and the cross-fitted features (trees, columns) to go with it."""
 
     library: list[list[FittedJob]]
@@ -69,7 +69,7 @@ def run_folds(
     auxiliary: Mapping[str, list[int]],
     method: Method,
     dispatcher: Dispatcher,
-) -> tuple[FoldResults, Refit]:
+) -> tuple[FoldResults, FinalFit]:
     """Fit every fold, where ``members`` mask families. Each ``auxiliary`` set of columns adds an FRCF-MTR."""
     scanned = slice(None) if trial.scanned.all() else trial.scanned
     design, task = trial.design[trial.scanned], Task(trial.bands, tuple(trial.traits))
@@ -117,7 +117,7 @@ def run_folds(
     for total in folds.trees.values():
         total /= np.where(times_unseen > 0, times_unseen, np.nan)
     [last] = fits
-    return folds, Refit([last.jobs[learner] for learner in library.stacked], *last.stacks[FRCF], last.lab)
+    return folds, FinalFit([last.jobs[learner] for learner in library.stacked], *last.stacks[FRCF], last.lab)
 
 
 def _lab_values(

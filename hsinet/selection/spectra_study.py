@@ -21,7 +21,7 @@ from hsinet.selection.measures import membership
 from hsinet.selection.model import GeneticLink, SelectionModel
 from hsinet.selection.outer_folds import FRCF, FoldResults, run_folds
 from hsinet.selection.ranking import Candidates
-from hsinet.selection.validation import Validation
+from hsinet.selection.validation import HeldOutFamilies
 from hsinet.training.dispatch import Dispatcher
 
 
@@ -31,7 +31,7 @@ class SpectraStudy:
 
     trial: Trial
     folds: FoldResults
-    validation: Validation
+    validation: HeldOutFamilies
     models: Sequence[str]  # FRCF-MTR, then the comparators
     ablation: pd.DataFrame
     used: str  # the FRCF-MTR that the ranking uses: on the spectra alone, or with an auxiliary set
@@ -55,7 +55,7 @@ class SpectraStudy:
         """``members`` mask families, and ``auxiliary`` numbers the columns of each set to try beside the spectra."""
         folds, refit = run_folds(trial, lab, members, library, auxiliary, method, dispatcher)
         share = replace(index, keep=index.keep / (len(trial.families) + 1e-6)) if index.keep >= 1 else index
-        validation = Validation.of(trial, lab, members, folds, share)
+        validation = HeldOutFamilies.of(trial, lab, members, folds, share)
         ablation = _ablate(validation, list(auxiliary), members[0].seed)
         used = next(iter(ablation.inputs[ablation.kept]), FRCF)
         columns = auxiliary.get(used, [])
@@ -122,7 +122,7 @@ def _of_all_trees(trial: Trial, scanned: np.ndarray) -> np.ndarray:
     return predicted
 
 
-def _ablate(validation: Validation, sets: Sequence[str], seed: int) -> pd.DataFrame:
+def _ablate(validation: HeldOutFamilies, sets: Sequence[str], seed: int) -> pd.DataFrame:
     """Each auxiliary set against the spectra alone. The best is kept, if chance does not explain its gain."""
     tests = [validation.comparison(name, FRCF, seed) for name in sets]
     table = pd.DataFrame(tests, columns=["nse", "relative", "p"], dtype=float)

@@ -20,7 +20,7 @@ from hsinet.selection.outer_folds import FoldResults
 
 
 @dataclass(frozen=True)
-class Validation:
+class HeldOutFamilies:
     """Every model's predictions for the held-out families, beside their observed values.
 
     Errors are measured on the traits' scale, and orders on the predicted BLUPs alone.
@@ -39,7 +39,7 @@ class Validation:
     @classmethod
     def of(
         cls, trial: Trial, lab: Fit, members: Sequence[Member], folds: FoldResults, index: Index
-    ) -> "Validation":
+    ) -> "HeldOutFamilies":
         """Of the families that were ever held out. ``lab`` is the mixed model of all trees."""
         fold = np.full(folds.candidates.shape[:2], -1)
         for member in members:

@@ -29,7 +29,7 @@ def run(command, table, words, target="lignin", **flags):
         ("train", "experiment=eucalyptus sweep.trials=3", "no setting 'sweep.trials'"),
         ("train", "model.preprocess.window=5", "Write 'preprocess.window'"),
         ("select", "+gate={trsut:1}", "Did you mean 'gate.trust'"),
-        ("select", "+launcher=dask", "no setting 'launcher'"),
+        ("blup", "+launcher=dask", "no setting 'launcher'"),
         ("select", "+data.design.h2=[1,2]", "no setting 'data.design.h2'"),
         ("train", "+model@spare=pls", "no setting 'model@spare'"),
         ("train", "+trainer.gradient_clip_val=1", "'trainer.max_epochs'"),

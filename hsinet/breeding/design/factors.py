@@ -53,7 +53,7 @@ class Factors:
     @classmethod
     def of(cls, table: Table, terms: Terms) -> "Factors":
         group = table.column(terms.group)
-        columns, used = {group: table.groups(group)}, {group}
+        columns, used = {group: _shared_by_scans(table, table.groups(group))}, {group}
 
         def read(flag: str, parts: list[str]) -> str:
             used.update(parts)
@@ -65,6 +65,8 @@ class Factors:
                 else:
                     reader = {"covariate": table.numbers, "population": table.groups}
                     columns[name] = reader.get(flag, table.labels)(name)
+                    if flag in ("site", "block", "population"):
+                        columns[name] = _shared_by_scans(table, columns[name])
             return name
 
         named: dict[str, list[str]] = {}
@@ -100,6 +102,14 @@ class Factors:
 
 def two_roles(header: str) -> InputError:
     return InputError(f"{header!r} is named for two roles. Give each flag a column of its own.")
+
+
+def _shared_by_scans(table: Table, labels: np.ndarray) -> np.ndarray:
+    """The labels, where a repeat scan that has none takes that of its id."""
+    if table.ids is None or not (blank := pd.isna(labels)).any():
+        return labels
+    of_id = pd.Series(labels, dtype=object).groupby(table.ids).transform("first").to_numpy()
+    return np.where(blank & pd.notna(of_id), of_id, labels)
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:

@@ -58,10 +58,8 @@ def _model(composed: Config) -> FitSettings | FamilySpectra:
 def _pinned(entry: Mapping[str, Any], config: Config) -> set[str]:
     """The settings in which a base learner does not follow the anchor."""
     pinned = {"model": entry.get("settings") or {}, "preprocess": entry.get("preprocess") or {}}
-    if (model := entry.get("model", "pls")) != "pls":
-        pinned["model"] = config["model"]
-    if model not in ("pls", _FAMILY_SPECTRA):
-        pinned["preprocess"] = config["preprocess"]
+    if entry.get("model", "pls") != "pls":
+        pinned = {part: config[part] for part in pinned}
     return {key for key, _ in dotted(pinned)}
 
 
@@ -71,6 +69,10 @@ def _composed(name: str, entry: Any, config: Config, config_dir: Path | str | No
         raise InputError(f"learners.{name} may hold only {', '.join(keys)}.")
     base, model = config, entry.get("model", "pls")
     if model == _FAMILY_SPECTRA:
+        if entry.get("preprocess"):
+            raise InputError(
+                f"learners.{name}.preprocess has no effect: that learner scales the bands itself."
+            )
         base = config | {"model": {"name": model, "components": 4, "ridge": 10}}
     elif model != "pls":
         try:

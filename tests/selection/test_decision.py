@@ -1,0 +1,115 @@
+"""The index, the gain and forward selection, in trials without spectra."""
+
+import base64
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import hsinet
+from hsinet import InputError
+
+
+def test_a_traits_say_falls_with_its_heritability(plots):
+    table, _ = plots()
+    other, effects = plots(seed=1)
+    within = other.y - other.groupby("family").y.transform("mean")
+    alone, agreement = hsinet.select(table, "y", "family", "block").ranking.set_index("group")["index"], []
+    for size in (1.5, 0.75, 0.55):
+        table["z"] = 20 + within + size * effects[table.family].to_numpy()
+        result = hsinet.select(table, ["y", "z"], "family", "block")
+        assert result.components.var_group[1] > 0
+        agreement.append(result.ranking.set_index("group")["index"].corr(alone))
+    assert agreement[0] < 0.75 < agreement[1] < 0.97 < agreement[2]
+
+
+def test_economic_weights_are_per_unit(plots):
+    table = plots()[0].assign(z=plots(seed=1)[0].y * 100)
+    result = hsinet.select(table, ["y", "z"], "family", "block", economic={"y": 3, "z": 0.02}, lower="z")
+    blups = result.blups.pivot(index="group", columns="target", values="blup")
+    np.testing.assert_allclose(result.ranking["index"], (blups @ [3, -0.02])[result.ranking.group])
+    gain = result.gain.set_index("target")
+    np.testing.assert_allclose(gain.gain, blups.loc[result.ranking.group[:8]].mean() - blups.mean())
+    np.testing.assert_allclose(gain.percent, 100 * gain.gain / table[["y", "z"]].mean())
+
+
+def test_the_gain_and_the_intervals_hold_on_average(plots):
+    rows = []
+    for seed in range(25):
+        table, truth = plots(seed)
+        result = hsinet.select(table, "y", "family", "block")
+        ranking, gain = result.ranking, result.gain.iloc[0]
+        values = (truth - truth.mean())[ranking.group].to_numpy()
+        realised, inside = values[ranking.selected].mean(), ranking.y_upper - ranking.y
+        covered = (np.abs(ranking.y - gain["mean"] - values) <= inside).mean()
+        rows.append((gain.gain, realised, gain.gain_lower <= realised <= gain.gain_upper, covered))
+    expected, realised, gain_covered, covered = np.mean(rows, 0)
+    assert expected == pytest.approx(realised, rel=0.15) and gain_covered >= 0.9 and 0.9 < covered < 0.99
+
+
+@pytest.mark.parametrize("sired", [False, True])
+def test_forward_selection_keeps_the_best_trees_within_the_limit(plots, cli, sired):
+    table = plots(families=12)[0].assign(sire=lambda rows: "S" + (rows.index % 3).astype(str))
+    table.loc[0, "y"] = np.nan
+    table.drop(columns=[] if sired else "sire").to_csv("t.csv", index=False)
+    flags = ["--target", "y", "--group", "family", "--block", "block", *(["--sire", "sire"] if sired else [])]
+    ended = cli("select", "t.csv", *flags, "--out", "run", "unit=individuals", "keep=7", "max_per_family=2")
+    assert ended.status == 0 and "Keep these 7 of 47 individuals" in ended.out and "predict" not in ended.out
+    values = pd.read_csv("run/individuals.csv").merge(table.dropna()).set_index("id")
+    best = values.sort_values("breeding_value", ascending=False).groupby("family").head(2).head(7)
+    assert list(pd.read_csv("run/ranking.csv").query("selected").id) == list(best.index)
+    assert pd.read_csv("run/gain.csv").gain[0] == pytest.approx(
+        best.breeding_value.mean() - values.breeding_value.mean()
+    )
+    parents = [best.family, best.sire] if sired else [best.family]
+    relationships = sum(np.equal.outer(*[parent.to_numpy()] * 2) / 4 for parent in parents)
+    np.fill_diagonal(relationships, 1)
+    assert f"status number is {1 / relationships.mean():.1f}" in ended.out
+    assert len(pd.read_csv("run/family_ranking.csv")) == 12
+
+
+def test_the_page_holds_the_whole_list_and_says_how_sure_it_is(plots, tmp_path):
+    table, _ = plots(families=130)
+    hsinet.select(table, "y", "family", "block", overrides=["unit=individuals"], out=tmp_path / "run")
+    page = (tmp_path / "run/report.html").read_text()
+    [download] = re.findall(r'download="ranking.csv" href="data:text/csv;base64,([^"]+)"', page)
+    assert base64.b64decode(download) == (tmp_path / "run/ranking.csv").read_bytes()
+    assert "shows 500 of 520" in page and "How sure is this list?" in page.split("<h2>")[0]
+    assert page.count('<figure class="wide">') == page.count('<source media="(max-width') == 2
+
+
+def test_a_trait_that_cannot_be_fitted_leaves_the_others(plots):
+    table = plots()[0].assign(once=lambda rows: rows.y.where(rows.block == 0) + 1)
+    result = hsinet.select(
+        table, ["once", "y"], "family", "block", weight={"once": 2}, trait_set={"a": "once"}
+    )
+    assert list(result.gain.target) == ["y"] and "'once' has one tree" in repr(result)
+    pd.testing.assert_frame_equal(result.ranking, hsinet.select(table, "y", "family", "block").ranking)
+
+
+def test_a_repeat_scan_without_a_family_takes_that_of_its_id(plots):
+    table, _ = plots()
+    again = table[:1].assign(family=None, block=None)
+    found = hsinet.select(
+        pd.concat([again, table.assign(y=table.y.where(table.index > 0))]), "y", "family", "block"
+    )
+    pd.testing.assert_frame_equal(found.ranking, hsinet.select(table, "y", "family", "block").ranking)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"overrides": ["max_per_family=2"]}, "Add unit=individuals"),
+        ({"overrides": ["unit=individuals", "keep=41", "max_per_family=1"]}, "allows 40"),
+        ({"overrides": ["model.components=3"]}, "without spectra"),
+        ({"overrides": ["split.folds=3"]}, "related groups"),
+        ({"overrides": ["index_sd=blups"], "economic": {"y": 1, "z": 1}}, "with --economic"),
+        ({"economic": {"y": 1}}, "lacks 'z'"),
+        ({"economic": {"y": 1, "z": 1}, "weight": {"y": 2}}, "one or the other"),
+        ({"fold": "block"}, "--fold has no effect"),
+    ],
+)
+def test_mistakes_are_named(plots, flags, message):
+    with pytest.raises(InputError, match=message):
+        hsinet.select(plots()[0].assign(z=plots(seed=1)[0].y), ["y", "z"], "family", "block", **flags)
