@@ -131,9 +131,8 @@ def solve(
         for _ in range(steps):
             if not moving.any():
                 break
-            with torch.enable_grad():
-                predicted = (_times(shared.scores, along) + intercept).requires_grad_()
-                (slope,) = torch.autograd.grad(loss(predicted, pairs, eta).sum() / 2, predicted)
+            predicted = _times(shared.scores, along) + intercept
+            slope = _slope(loss, predicted, pairs, eta) if ordered else pairs.errors(predicted)
             before, shift = along, shared.mean(slope) / curvature * moving
             along = _cut(along - (_times(shared.scores.mT, slope) + alpha * along) / metric, metric, rank)
             along, intercept = torch.where(moving, along, before), intercept - shift
@@ -141,6 +140,12 @@ def solve(
             moving = moving & (change.abs().amax((-2, -1), keepdim=True) >= _TOLERANCE)
         weight = torch.where((cut | descends)[..., None, None], shared.to_features(along), weight)
     return weight, intercept - shared.centre @ weight
+
+
+@torch.enable_grad()
+def _slope(loss: RankLoss, predicted: Tensor, pairs: Pairs, eta: Tensor) -> Tensor:
+    """Half the objective's gradient by the predictions."""
+    return torch.autograd.grad(loss(predicted.requires_grad_(), pairs, eta).sum() / 2, predicted)[0]
 
 
 def same_gaps(y: Tensor) -> list[tuple[Tensor, list[int]]]:
