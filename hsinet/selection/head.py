@@ -18,6 +18,7 @@ from hsinet.numerics.threads import side_by_side
 _PAIRS = 8192  # about this many pairs of each trait score a setting
 _SCREENING_STEPS = 10  # of descent, where there is no closed form; the chosen head is fitted in full
 _FLOATS_AT_ONCE = 2**24
+_PAIR_FLOATS = 2**20  # more would fall out of the cache
 
 
 class HeadSearch:
@@ -107,11 +108,18 @@ class _Heads:
 
     def fit(self, grid: Tensor, partners: int) -> list[tuple[MultiTaskHead, np.ndarray]]:
         pairs, scores = Pairs(self.train_z, partners), []
-        for settings in grid.split(max(1, _FLOATS_AT_ONCE // (self.train_z.numel() * PARTNERS))):
+        at_once = max(1, _PAIR_FLOATS // (self.train_z.numel() * PARTNERS))
+        # A logistic descent forms the pairs of every fold at each step. The rest form them only to be judged.
+        logistic = self.search.loss.form == "logistic"
+        fitted_at_once = (
+            at_once if logistic else _FLOATS_AT_ONCE // self.train_z.numel()
+        ) // self.held.shape[2]
+        for settings in grid.split(max(1, fitted_at_once)):
             fits = self._fold_fits(slice(0, 1), settings[:, None].expand(-1, len(self.x), -1))
             predicted = _held_out(self.train_x, self.train_held[:, :1], *fits)[:, :, 0]
             rmse = (pairs.errors(predicted).square().sum(2) / pairs.count.clamp(min=1)).sqrt()
-            scores.append((rmse + self.search.rank_weight * pairs.discordance(predicted)).mean(2))
+            discordance = torch.cat([pairs.discordance(some) for some in predicted.split(at_once)])
+            scores.append((rmse + self.search.rank_weight * discordance).mean(2))
         best = grid[torch.cat(scores).round(decimals=10).argmin(0)]
 
         others = _held_out(self.x, self.held[:, 1:], *self._fold_fits(slice(1, None), best[None]))[0]
