@@ -11,10 +11,10 @@ log = logging.getLogger("hsinet")
 
 
 @contextmanager
-def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
+def progress(description: str, total: float, quiet: bool = False) -> Iterator[Callable[[float], None]]:
     """Show a bar on a terminal, and yield the function that advances it."""
     console = Console(stderr=True)
-    hidden = not (console.is_terminal and log.isEnabledFor(logging.INFO))
+    hidden = quiet or not (console.is_terminal and log.isEnabledFor(logging.INFO))
     with Progress(console=console, transient=True, disable=hidden) as bar:
         task = bar.add_task(description, total=total)
         yield lambda amount: bar.advance(task, amount)

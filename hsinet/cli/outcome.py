@@ -29,5 +29,7 @@ def run_and_show(command: str, out: Path | None, **given: Any) -> None:
 
     out = out or new_folder(command)
     show(getattr(hsinet, command)(out=out, **given), out)
+    if not (out / "model").is_dir():  # a suite saves none
+        return
     configs = ["--config-dir", given["config_dir"]] if given["config_dir"] else []
     print("Next:  ", command_line("predict", out, "NEW_SCANS", "--out", "predicted.csv", *configs))

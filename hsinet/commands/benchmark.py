@@ -9,7 +9,11 @@ from hsinet.calibration.within import within_batches
 from hsinet.commands.results.benchmark import Benchmark
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.settings.line_up import model_names, suited_models
-from hsinet.commands.settings.space import Space
+from hsinet.commands.settings.inputs import FairSpace
+from hsinet.commands.results.suite import Suite
+from hsinet.commands.suites.asking import suite_plan
+from hsinet.commands.suites.running import run_suite
+from hsinet.errors import InputError
 from hsinet.commands.settings.study import StudyInput, band_choices
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source
@@ -36,7 +40,10 @@ def benchmark(
     config_dir: Path | str | None = None,
     out: Path | str | None = None,
     overwrite: bool = False,
-) -> Benchmark:
+    suite: Path | str | None = None,
+    seeds: int | None = None,
+    reuse: Path | str | Sequence[Path | str] | None = None,
+) -> Benchmark | Suite:
     """Validate several models on the same folds, and rank them.
 
     Args:
@@ -47,6 +54,10 @@ def benchmark(
             those models are tuned inside each fold.
         group, id, join, sheet, where, encoding, fold, test, config_dir, overwrite: As for :func:`hsinet.train`.
         out: The run folder. With one, a call that was cut short resumes when it is repeated.
+        suite: A YAML file of several tables, each with its own flags, in place of ``table``.
+        seeds: Repeat the comparison with so many seeds. With this or ``suite``, the result is a :class:`Suite`,
+            which has each score's mean and SD and no saved model.
+        reuse: Run folders of earlier suites. What they found for the same data and settings is not fitted again.
 
     Example:
         >>> from hsinet.simulation.trial import simulate_trial
@@ -56,9 +67,14 @@ def benchmark(
         ['kernel_ridge', 'pls']
     """
     given = StudyInput(TableInput(table, id, join, sheet, where, encoding), target, group, fold, test)
-    space = Space("benchmark", overrides, config_dir)
-    config = space.base
+    space = FairSpace(overrides, config_dir)
     named = [*([model] if isinstance(model, str) else model or ()), *filter(None, space.models)]
+    if suite is not None or seeds is not None or space.seeds:
+        plan = suite_plan(suite, given, named, overrides, seeds, config_dir)
+        return run_suite(plan, suite, reuse, config_dir, out, overwrite)
+    if reuse:
+        raise InputError("--reuse takes the results of earlier suites, so it needs --suite or --seeds.")
+    config = space.base
     names = model_names(space, named or config["benchmark"]["models"], config["benchmark"]["reference"])
     with ExitStack() as until_published, run_folder(out, overwrite) as folder:
         study = given.read(config, band_choices(space, names))

@@ -29,7 +29,7 @@ def leaderboard_table(board: pd.DataFrame, with_q: bool = False) -> pd.DataFrame
             continue  # the reference is the best
         q = board[f"q_{column}"].map(_q) if with_q and column != "vs_guess" else ""
         table["against " + column.removeprefix("vs_")] = board[column] + q
-    table |= {"fit seconds": board["seconds"].map("{:.1f}".format)}
+    table |= {"inputs": board["inputs"], "fit seconds": board["seconds"].map("{:.1f}".format)}
     return pd.DataFrame(table | {"parameters": board["parameters"].map("{:,}".format)})
 
 
@@ -72,7 +72,7 @@ def leaderboard_page(
 ) -> Page:
     """``best`` is the page of the best model, ``name``. ``winners`` holds each swept model's winning setting."""
     method = (
-        f"Every model was validated on the same folds. Intervals and tests resample the {groups:,} held-out groups "
+        f"Every model was validated on the same folds; its inputs are the treatment of the spectra that it used there. Intervals and tests resample the {groups:,} held-out groups "
         "whole. Tests are paired, so two models can differ clearly although their intervals overlap. q is the p "
         f"value adjusted for all pairs of models, and a difference with q above {LEVEL} is within noise. Only a "
         "model that beats a guess can win against another. Fit time covers all folds, any search and the refit."

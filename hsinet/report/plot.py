@@ -23,6 +23,7 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "font.size": 10,
     "legend.frameon": False,
+    "pdf.fonttype": 42,  # journals refuse Type 3 fonts
     "svg.fonttype": "none",  # text stays text, for the browser to set
     "svg.hashsalt": "hsinet",
     "text.parse_math": False,  # a family called $x$ is not a formula
@@ -36,6 +37,8 @@ class Plot:
     caption: str
     wide: bool = False
     png: bytes = b""
+    printed: bool = False  # whether to draw ``pdf`` too
+    pdf: bytes = b""
     narrow: bytes = b""  # a wide figure, laid out again for a phone
     svg: bytes = b""  # shown instead, if the figure has letters that only the reader's own fonts hold
 
@@ -63,6 +66,9 @@ def drawing(plot: Plot, height: float = 3.4) -> Iterator["Axes"]:
         figure = Figure(figsize=(_WIDE if plot.wide else _NARROW, height), dpi=130, layout="tight")
         yield figure.add_subplot()
         plot.png = _picture(figure, "png")
+        if plot.printed:
+            figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+            plot.pdf = pdf.getvalue()
         if not _covers(_house_font(), "".join(text.get_text() for text in figure.findobj(Text))):
             for axes in figure.axes:
                 for points in axes.collections:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,8 @@ class InnerValidation:
     """The folds within the training rows on which settings are compared."""
 
     def __init__(self, sweep: SweepSettings, study: Study) -> None:
-        self.tasks = study.tasks
+        self.tasks, self.seeds = study.tasks, sweep.seeds
+        self._repeats: dict[str, list[Setting]] = {}
         self.targets = [
             (name, bool(samples.task.classes)) for samples in self.tasks for name in samples.task.targets
         ]
@@ -76,16 +78,22 @@ class InnerValidation:
         return points([trial.setting for trial in trials]).join(table).rename_axis("trial").reset_index()
 
     def _fits(self, setting: Setting, member: int) -> list[Fit]:
+        """For each seed, a fit per task."""
+        if setting.key not in self._repeats:
+            repeats = [replace(setting, config=setting.config | {"seed": seed}) for seed in self.seeds or ()]
+            self._repeats[setting.key] = repeats or [setting]
         place = self.nesting.members[member], self.nesting.sides[member]
-        return [Fit(setting, task, *place) for task in range(len(self.tasks))]
+        return [
+            Fit(repeat, task, *place) for repeat in self._repeats[setting.key] for task in range(len(self.tasks))
+        ]
 
     def _sums(self, journal: Journal, evidence: Evidence, setting: Setting) -> np.ndarray:
-        """(targets, 3): the tally of all the evidence."""
+        """(targets, 3): the tally of all the evidence, as a mean over the seeds."""
         tallies = [
             np.concatenate([journal.fits[fit.key]["tally"][side] for fit in self._fits(setting, member)])
             for member, side in evidence
         ]
-        return np.sum(tallies, 0)
+        return np.sum(tallies, 0).reshape(-1, len(self.targets), 3).mean(0)
 
     def _loss(self, journal: Journal, evidence: Evidence, setting: Setting) -> float:
         """The mean over targets of the squared error as a share of a guess's, or of the share of wrong classes."""

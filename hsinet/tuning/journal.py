@@ -39,13 +39,18 @@ class Journal:
     def record(self, pack: Mapping[str, Arrays]) -> None:
         self.fits |= pack
         if self.folder:
-            flat = {f"{key}/{part}": array for key, arrays in pack.items() for part, array in arrays.items()}
-            with replacing(self.folder / f"pack-{uuid.uuid4().hex}.safetensors") as draft:
-                draft.write_bytes(save({name: np.asarray(array, order="C") for name, array in flat.items()}))
+            write_pack(self.folder, uuid.uuid4().hex, pack)
 
     def discard(self) -> None:
         if self.folder:
             shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def write_pack(folder: Path, name: str, pack: Mapping[str, Arrays]) -> None:
+    """Write one of the files that a :class:`Journal` reads."""
+    flat = {f"{key}/{part}": array for key, arrays in pack.items() for part, array in arrays.items()}
+    with replacing(folder / f"pack-{name}.safetensors") as draft:
+        draft.write_bytes(save({part: np.asarray(array, order="C") for part, array in flat.items()}))
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import pandas as pd
 
 from hsinet.building import own_code
 from hsinet.errors import InputError
+from hsinet.evaluation.held_out import HeldOut, held_out
 from hsinet.evaluation.splits import Member, refit
 from hsinet.models.spec import ModelSpec
 from hsinet.models.study import Study
@@ -19,7 +20,7 @@ from hsinet.training.cross_validation import Validated
 from hsinet.training.dispatch import dispatching
 from hsinet.training.divergence import diverged
 from hsinet.training.engine import Fitted
-from hsinet.tuning.halving import ranked
+from hsinet.tuning.halving import Candidate, ranked
 from hsinet.tuning.inner_validation import InnerValidation, points
 from hsinet.tuning.journal import Journal, digest, journal
 from hsinet.tuning.journal_key import FITS_AS_OF, spelt, spelt_section
@@ -35,6 +36,7 @@ class Tuned:
     """The result of one search."""
 
     validated: list[Validated]  # by task: the nested predictions, and the winner's refit
+    chosen: list[Setting]  # of each outer fold
     winner: Setting
     trials: pd.DataFrame  # of the search that chose the winner; empty if nothing was swept
     choices: pd.DataFrame  # each outer fold's own winner
@@ -50,17 +52,16 @@ class Tuning:
         self.sweep, self.study, self.searches, self.config_dir = sweep, study, searches, config_dir
         self.members = [*study.folds, refit(study.folds)]
         settings = sum(search.count for search in searches if search.lines)
-        splits = len(self.inner.nesting.members) if settings else 0
+        splits = len(self.inner.nesting.members) * len(sweep.seeds or [0]) if settings else 0
         if (fits := settings * splits * len(study.tasks)) > MAX_FITS:
             raise InputError(
                 f"{settings:,} settings need {fits:,} fits, and the limit is {MAX_FITS:,}. "
                 "Try fewer settings, or lower split.repeats."
             )
         self.first = [[setting.key for setting in search.first] for search in searches]
-        if fits:
-            grids = (search for search in searches if search.method == "grid" and search.lines)
-            settings -= sum(grid.count - len(grid.first) for grid in grids)  # those that repeat another
-            log.info(f"Trying {settings:,} settings, each on {splits:,} splits of the training rows.")
+        grids = (search for search in searches if search.method == "grid" and search.lines)
+        settings -= sum(grid.count - len(grid.first) for grid in grids)  # those that repeat another
+        self._size = f"{settings:,} settings, each on {splits:,} splits of the training rows" if fits else ""
 
     @cached_property
     def inner(self) -> InnerValidation:
@@ -68,30 +69,45 @@ class Tuning:
 
     def journal(self, out: Path | str | None, flags: Mapping[str, Any]) -> AbstractContextManager[Journal]:
         """This job's journal. Other data, rows, settings or code get another one."""
-        named = {**flags["table"].flags, **flags}
-        rows = [[name, named[name]] for name in ("where", "encoding", "test") if named[name]]
-        return journal(out, self._digest(rows) if out else "")
+        return journal(out, self.digest(flags) if out else "")
 
     def run(self, journal: Journal, logs: Path | None) -> list[Tuned | None]:
         """Each search's result, or None if for some fold every setting failed."""
+        if self._size:
+            log.info(f"Trying {self._size}.")
         if journal.fits:
             log.info(f"Resuming: {len(journal.fits):,} fits were done before.")
         with dispatching(self.sweep.launcher, self.config_dir, logs) as dispatcher:
             scheduler = Scheduler(self.study.tasks, self.sweep.seed, journal, dispatcher)
             return scheduler.run(in_step([self._tune(journal, search) for search in self.searches]))
 
-    def _tune(self, journal: Journal, search: Search) -> Job[Tuned | None]:
-        found, rankings = [], [search.first] * len(self.members)
+    def held_out(self, journal: Journal, search: Search) -> Job[tuple[list[HeldOut], list[Setting]]]:
+        """The nested predictions and each fold's setting, without a refit. Both are empty if training diverged."""
+        folds, held = self.study.folds, []
+        _, chosen = yield from self._choose(journal, search, folds)
+        for number, samples in enumerate(self.study.tasks if chosen else ()):
+            fits = (Fit(setting, number, fold) for setting, fold in zip(chosen, folds, strict=True))
+            predictions = Fitted.joined([outer_fit(journal, fit) for fit in fits]).predictions
+            held += held_out(samples.task.targets, samples.task.classes, samples.y, folds, predictions)
+        return held, chosen
+
+    def _choose(
+        self, journal: Journal, search: Search, members: Sequence[Member]
+    ) -> Job[tuple[list[list[Candidate]], list[Setting]]]:
+        """Each search's trials, and the setting with which each member was fitted; none if one of them failed."""
+        found, rankings = [], [search.first] * len(members)
         if search.lines:
-            nesting = self.inner.nesting
-            scorers = [partial(self.inner.score, journal, folds) for folds in nesting.evidence]
-            found = yield from in_step([search.run(score) for score in scorers])
+            choices = self.inner.nesting.evidence_of[: len(members)]
+            evidence = self.inner.nesting.evidence[: max(choices) + 1]
+            found = yield from in_step([search.run(partial(self.inner.score, journal, folds)) for folds in evidence])
             orders = [[trial.setting for trial in ranked(trials)] for trials in found]
-            rankings = [orders[choice] for choice in nesting.evidence_of]
-        fitted = yield from in_step(
-            [self._outer(journal, *pair) for pair in zip(self.members, rankings, strict=True)]
-        )
-        if len(chosen := [setting for setting in fitted if setting]) < len(fitted):
+            rankings = [orders[choice] for choice in choices]
+        fitted = yield from in_step([self._outer(journal, *pair) for pair in zip(members, rankings, strict=True)])
+        return found, [setting for setting in fitted if setting] if all(fitted) else []
+
+    def _tune(self, journal: Journal, search: Search) -> Job[Tuned | None]:
+        found, chosen = yield from self._choose(journal, search, self.members)
+        if not chosen:
             return None
         validated = [self._validated(journal, task, chosen) for task in range(len(self.study.tasks))]
         trials, seconds = pd.DataFrame(), sum(task.seconds for task in validated)
@@ -99,7 +115,7 @@ class Tuning:
             trials = self.inner.table(journal, found[-1], chosen)
             seconds += self.inner.seconds(journal, [trial for tried in found for trial in tried])
         places = pd.DataFrame([{"repeat": fold.repeat, "fold": fold.fold} for fold in self.study.folds])
-        return Tuned(validated, chosen[-1], trials, places.join(points(chosen[:-1])), seconds)
+        return Tuned(validated, chosen[:-1], chosen[-1], trials, places.join(points(chosen[:-1])), seconds)
 
     def _outer(self, journal: Journal, member: Member, ranking: Sequence[Setting]) -> Job[Setting | None]:
         """Fit the member's best setting or, should that diverge now, the next."""
@@ -122,7 +138,10 @@ class Tuning:
         ]
         return Validated.of(ModelSpec.of(winner.config), self.study.tasks[task], self.study.folds, fitted)
 
-    def _digest(self, rows: Sequence[Any]) -> str:
+    def digest(self, flags: Mapping[str, Any]) -> str:
+        """A name for all that decides the results: the data, rows, settings and code."""
+        named = {**flags["table"].flags, **flags}
+        rows = [[name, named[name]] for name in ("where", "encoding", "test") if named[name]]
         tasks = self.study.tasks
         data = [part for samples in tasks for part in (samples.x, samples.y, samples.task.bands.wavelengths)]
         names = [

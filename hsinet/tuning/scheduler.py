@@ -132,6 +132,7 @@ class Scheduler:
     seed: int  # that of the folds
     journal: Journal
     dispatcher: Dispatcher
+    quiet: bool = False  # show no progress bar
     _logged: set[str] = field(default_factory=set)  # the settings' keys
 
     def run(self, job: Job[T]) -> T:
@@ -153,7 +154,7 @@ class Scheduler:
         requests = [self._request(batch) for batch in batches]
         unlogged = self._unlogged(fits)
         if total := sum(len(request.members) - len(request.done) for request in requests):
-            with progress(f"Fitting {total:,} models", total) as advance:
+            with progress(f"Fitting {total:,} models", total, self.quiet) as advance:
                 for number, chosen, fitted in self.dispatcher.fit(requests, advance):
                     pack = [batches[number][index] for index in chosen]
                     self.journal.record({fit.key: self._kept(fit, fitted, n) for n, fit in enumerate(pack)})

@@ -9,6 +9,7 @@ from hsinet.errors import one_of, whole
 from hsinet.tuning.dimensions import MAX_SETTINGS, Dimension
 
 Point = dict[str, Any]  # the swept settings' values, by their overrides' keys
+INPUTS = "inputs"  # the key of a point that names the treatment of the spectra, where a benchmark offers several
 Choice = str | None  # a file of configs/model, or None for the default model
 
 
@@ -25,9 +26,10 @@ class SweepSettings:
     seed: int
     split: Config
     launcher: Config
+    seeds: Sequence[int] | None = None  # a setting is judged by its mean loss over these
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "SweepSettings":
+    def of(cls, config: Mapping[str, Any], seeds: Sequence[int] = ()) -> "SweepSettings":
         sweep = config["sweep"]
         return cls(
             one_of("sweep.search", sweep["search"], ("auto", "grid", "random", "tpe")),
@@ -37,6 +39,7 @@ class SweepSettings:
             one_of("sweep.classes_by", sweep["classes_by"], ("brier", "accuracy")),
             sweep["params"],
             *(config[key] for key in ("seed", "split", "launcher")),
+            seeds or None,
         )
 
 

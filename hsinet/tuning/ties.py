@@ -6,6 +6,7 @@ import pandas as pd
 
 from hsinet.errors import InputError
 from hsinet.tuning.journal import Journal
+from hsinet.tuning.settings import INPUTS
 
 _ROUNDING = 1e-13
 
@@ -14,7 +15,8 @@ def refuse_ties(searches: Iterable[pd.DataFrame], note: Callable[[str], None], j
     """Refuse searches whose trials all score alike. If only some swept settings change nothing, name them."""
     matters: dict[str, bool] = {}
     alike = []
-    for trials in (table[table["status"] != "failed"] for table in searches if len(table) > 1):
+    for table in filter(lambda table: len(table) > 1, map(_on_one_input, searches)):
+        trials = table[table["status"] != "failed"]
         loss = trials["first_round_loss" if "first_round_loss" in trials else "loss"]
         points = trials.iloc[:, 1 : trials.columns.get_loc("status")].astype(str).fillna("")
         alike.append(len(loss) > 1 and loss.max() - loss.min() < _ROUNDING)
@@ -32,3 +34,10 @@ def refuse_ties(searches: Iterable[pd.DataFrame], note: Callable[[str], None], j
         )
     if idle:
         note(f"The swept values of {idle} all gave the same predictions, so the first stands for them.")
+
+
+def _on_one_input(trials: pd.DataFrame) -> pd.DataFrame:
+    """The trials with the winner's treatment. The user did not ask for the others, which may well tie."""
+    if INPUTS not in trials:
+        return trials
+    return trials[trials[INPUTS] == trials.loc[trials["best"], INPUTS].iloc[0]].drop(columns=INPUTS)

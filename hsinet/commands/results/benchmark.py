@@ -10,6 +10,7 @@ import pandas as pd
 
 from hsinet.commands.results.run import Run
 from hsinet.commands.results.run_folder import RunFolder
+from hsinet.commands.settings.inputs import inputs_used
 from hsinet.commands.settings.study import StudyInput
 from hsinet.evaluation.comparison import compare
 from hsinet.evaluation.held_out import HeldOut
@@ -41,6 +42,8 @@ class Benchmark(Run):
             name: sum(task.model.parameter_count() for task in tasks) for name, tasks in self.models.items()
         }
         seconds = {name: tuned.seconds for name, tuned in self.tuned.items()}
+        inputs = {name: inputs_used(tuned.chosen) for name, tuned in self.tuned.items()}
+        board = board.assign(inputs=board["model"].map(inputs))
         return board.assign(seconds=board["model"].map(seconds), parameters=board["model"].map(sizes))
 
     def _board(self, models: Mapping[str, HeldOut]) -> pd.DataFrame:

@@ -11,7 +11,7 @@ from hsinet.commands.settings.added_keys import cited, may_add
 from hsinet.commands.settings.compose import composed, no_setting, options, resolved, typed, unread
 from hsinet.commands.settings.idle import idle_error, reason_idle
 from hsinet.commands.settings.uses import Use
-from hsinet.errors import InputError
+from hsinet.errors import InputError, whole
 from hsinet.models.samples import Samples
 from hsinet.tuning.dimensions import MAX_SETTINGS, Dimension, dimension, shown
 from hsinet.tuning.settings import Choice, Point, SweepSettings
@@ -30,6 +30,7 @@ class Space:
     def __init__(self, command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> None:
         self.command, self.config_dir = command, config_dir
         self.models: list[Choice] = [None]
+        self.seeds: list[int] = []  # if several are given: they are repeats, and never a setting to choose
         self._passed: list[str] = []  # to Hydra, as they are
         self._axes: dict[str, Dimension] = {}
         self._typed: set[str] = set()
@@ -42,6 +43,10 @@ class Space:
             axis = dimension(line, self.options)
             if axis and axis.key == "model":
                 self.models = list(dict.fromkeys(map(shown, axis.values))) or self.models
+            elif axis and axis.key == "seed" and axis.values:
+                seeds = list(dict.fromkeys(whole("seed", seed, 0, 2**32 - 1) for seed in axis.values))
+                self.seeds = seeds if len(seeds) > 1 else []
+                self._passed.append(f"seed={seeds[0]}")
             elif axis and (axis.swept or axis.ordered or axis.key.startswith("model.")):
                 self._axes[axis.key] = _sweepable(axis)
             else:
@@ -56,7 +61,7 @@ class Space:
 
     @property
     def sweep(self) -> SweepSettings:
-        return SweepSettings.of(self.base)
+        return SweepSettings.of(self.base, self.seeds)
 
     def options(self, group: str) -> list[str]:
         return options(group, self.config_dir)
@@ -73,7 +78,15 @@ class Space:
     def refuse_idle(
         self, models: Sequence[Choice], facts: Mapping[str, Any], tasks: Sequence[Samples]
     ) -> None:
-        """Refuse a typed setting that changes no trial, and stop sweeping a model over what it ignores."""
+        """Refuse the first of the typed settings that change no trial."""
+        for refusal in self.idle(models, facts, tasks).values():
+            raise refusal
+
+    def idle(
+        self, models: Sequence[Choice], facts: Mapping[str, Any], tasks: Sequence[Samples]
+    ) -> dict[str, InputError]:
+        """The typed settings that change no trial, by key. A model is no longer swept over what it ignores."""
+        refusals = {}
         swept = [axis for model in models for axis in self.dimensions(model)]
         self._facts, self._tasks = {**facts, "interval": any(axis.interval for axis in swept)}, tasks
         self._facts["swept"] = self.command == "sweep"
@@ -82,13 +95,14 @@ class Space:
             self._ignored[model] = ignored
         for key, value in typed(self._passed):
             if reason := self._idle(models, key, value, strict=False):
-                raise idle_error(f"{key}={shown(value)}", reason)
+                refusals[key] = idle_error(f"{key}={shown(value)}", reason)
         for key, axis in self._axes.items():
             having = [model for model in models if axis in self._applied(model)]
             if not having:
-                raise idle_error(axis.line, "on the models that suit these targets.")
-            if reason := self._idle(having, key, None if axis.swept else axis.values[0], axis.swept):
-                raise idle_error(axis.line, reason)
+                refusals[key] = idle_error(axis.line, "on the models that suit these targets.")
+            elif reason := self._idle(having, key, None if axis.swept else axis.values[0], axis.swept):
+                refusals[key] = idle_error(axis.line, reason)
+        return refusals
 
     def effective(self, model: Choice, point: Point) -> tuple[Point, Config]:
         """A point and its config, less what its other values make idle, such as a window without a derivative."""
@@ -175,6 +189,8 @@ def _sweepable(axis: Dimension) -> Dimension:
             f"{axis.key} cannot be swept: all settings are compared on the same data and folds. "
             "Run the command once for each value."
         )
+    if axis.key == "seed":
+        raise InputError("Seeds are repeats, not a setting to choose. Type them as a list: seed=0,1,2.")
     if axis.swept and axis.key in _SPEED_ONLY:
         raise InputError(f"{axis.key} cannot be swept: it changes the speed, and not the predictions.")
     return axis

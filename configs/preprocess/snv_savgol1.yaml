@@ -1,0 +1,2 @@
+defaults: [savgol1_auto, _self_]
+scatter: snv

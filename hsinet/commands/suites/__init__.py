@@ -1,0 +1,1 @@
+"""Suites: several models on several tables, over several seeds."""

@@ -1,0 +1,120 @@
+"""A suite's tables, from its leaderboard: a row per target and a column per model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from hsinet.evaluation.comparison import LEVEL
+from hsinet.report.page import cell
+from hsinet.report.suite.typeset import PaperTable
+
+_MARKS = {"better": " ▼", "worse": " ▲"}
+_NONE = "–"  # noqa: RUF001
+
+
+@dataclass(eq=False)
+class SuiteTables:
+    """``board`` and ``ranks`` are a suite's ``leaderboard`` and ``ranks``; ``models`` is in the user's order."""
+
+    board: pd.DataFrame
+    ranks: pd.DataFrame
+    models: Sequence[str]
+    reference: str | None
+    seeds: int
+
+    @cached_property
+    def by_name(self) -> dict[str, PaperTable]:
+        """Those for which there is something to show."""
+        tables = {"scores": self._scores()}
+        if self.board["ratio"].notna().any() and len(self.models) > 1:
+            tables["ratios"] = self._ratios()
+        if self.board["published"].notna().any():
+            tables["published"] = self._published()
+        return tables | {"ranks": self._ranks(), "inputs": self._inputs()}
+
+    def _scores(self) -> PaperTable:
+        cells, bold = self._wide(self.board, self.board.apply(_score, axis=1))
+        over = f": mean ± SD over {self.seeds} seeds" if self.seeds > 1 else ", with one seed"
+        caption = f"Held-out RMSE, or accuracy in %{over}."
+        return PaperTable("Scores", caption, cells, 2, bold)
+
+    def _ratios(self) -> PaperTable:
+        text = self.board["ratio"].map(_ratio) + self.board["vs_reference"].map(_MARKS).fillna("")
+        cells, bold = self._wide(self.board, text)
+        caption = (
+            f"Each model's RMSE, or share of wrong classes, over that of {self.reference}. ▼ is clearly better and "
+            f"▲ clearly worse, by a paired test on the held-out groups (q ≤ {LEVEL})."
+        )
+        return PaperTable(f"Against {self.reference}", caption, self._with_mean(cells, "ratio"), 2, bold)
+
+    def _published(self) -> PaperTable:
+        rows = self.board[self.board["published"].notna()]
+        tasks, citations = rows.drop_duplicates(["table", "target"]), list(rows["citation"].unique())
+        figures = [
+            f"{100 * task['published']:g}%" if task["metric"] == "accuracy" else f"{task['published']:g}"
+            for _, task in tasks.iterrows()
+        ]
+        text = rows.apply(_score, axis=1, with_sd=False) + " (" + rows["ratio_to_published"].map(_ratio) + ")"
+        cells, _ = self._wide(rows, text)
+        cited = [f"{figure} [{citations.index(source) + 1}]" for figure, source in zip(figures, tasks["citation"], strict=True)]
+        cells.insert(2, "published", cited, allow_duplicates=True)
+        level = self._pivot(rows, rows["ratio_to_published"]).to_numpy() <= 1
+        bold = [(row, column + 3) for row, column in np.argwhere(level)]
+        caption = (
+            "Scores beside published ones, with the ratio of the errors in brackets. Above 1 is behind."
+        )
+        notes = [f"[{number}] {citation}" for number, citation in enumerate(citations, 1)]
+        return PaperTable("Against published figures", caption, self._with_mean(cells, "ratio_to_published"), 2, bold, notes)
+
+    def _ranks(self) -> PaperTable:
+        columns = {
+            "mean rank": self.ranks["mean_rank"].map(_ratio),
+            f"RMSE over {self.reference}'s": self.ranks["ratio"].map(_ratio),
+            f"q against {self.reference}": self.ranks["q_vs_reference"].map(cell).replace("undefined", _NONE),
+        }
+        cells = pd.DataFrame({"model": self.ranks["model"]} | {k: v for k, v in columns.items() if (v != _NONE).any()})
+        caption = (
+            "Mean rank over the tables, each of which counts once; the geometric mean of the RMSE ratios; and, over "
+            "several tables, Wilcoxon's signed-rank test, adjusted for the number of models."
+        )
+        return PaperTable("Ranks", caption, cells, 1)
+
+    def _inputs(self) -> PaperTable:
+        cells, _ = self._wide(self.board, self.board["inputs"])
+        caption = "The treatment of the spectra that each model used and, if its folds differed, in how many."
+        return PaperTable("Inputs", caption, cells, len(cells.columns))
+
+    def _pivot(self, rows: pd.DataFrame, values: pd.Series) -> pd.DataFrame:
+        tasks = pd.MultiIndex.from_frame(rows[["table", "target"]].drop_duplicates())
+        wide = rows.assign(value=values).pivot(index=["table", "target"], columns="model", values="value")
+        return wide.reindex(index=tasks, columns=self.models)
+
+    def _wide(self, rows: pd.DataFrame, text: pd.Series) -> tuple[pd.DataFrame, list[tuple[int, int]]]:
+        """The cells, and the places of each row's best."""
+        errors = self._pivot(rows, rows["error"])
+        best = errors.eq(errors.min(axis=1), axis=0).to_numpy() & (len(self.models) > 1)
+        cells = self._pivot(rows, text).astype(object).fillna(_NONE).reset_index(allow_duplicates=True)
+        return cells.rename_axis(columns=None), [(row, column + 2) for row, column in np.argwhere(best)]
+
+    def _with_mean(self, cells: pd.DataFrame, column: str) -> pd.DataFrame:
+        means = self.ranks.set_index("model")[column].reindex(self.models)
+        if len(cells) > 1 and means.notna().any():
+            blanks = [""] * (len(cells.columns) - len(means) - 2)
+            cells.loc[len(cells)] = ["Geometric mean", "of numeric targets", *blanks, *means.map(_ratio)]
+        return cells
+
+
+def _ratio(value: float) -> str:
+    return _NONE if np.isnan(value) else f"{value:.2f}"
+
+
+def _score(row: pd.Series, with_sd: bool = True) -> str:
+    """Three significant digits, and the SD to as many decimals."""
+    scale, unit = (100, "%") if row["metric"] == "accuracy" else (1, "")
+    score, sd = scale * row["score"], scale * row["sd"]
+    decimals = 1 if unit else max(0, 2 - int(np.floor(np.log10(score or 1))))
+    spread = f" ± {sd:.{decimals}f}" if with_sd and not np.isnan(sd) else ""
+    return f"{score:.{decimals}f}{spread}{unit}"
