@@ -40,7 +40,9 @@ def sweep(
 @app.command()
 @flags.shared(flags.STUDY, flags.RUN)
 def benchmark(
-    table: Annotated[str | None, typer.Argument(metavar="TABLE", help="As for train; none with --suite.")] = None,
+    table: Annotated[
+        str | None, typer.Argument(metavar="TABLE", help="As for train; none with --suite.")
+    ] = None,
     target: flags.Targets = [],  # noqa: B006
     overrides: flags.Overrides = None,
     model: Models = None,

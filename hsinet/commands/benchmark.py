@@ -8,13 +8,13 @@ from pathlib import Path
 from hsinet.calibration.within import within_batches
 from hsinet.commands.results.benchmark import Benchmark
 from hsinet.commands.results.run_folder import run_folder
-from hsinet.commands.settings.line_up import model_names, suited_models
-from hsinet.commands.settings.inputs import FairSpace
 from hsinet.commands.results.suite import Suite
+from hsinet.commands.settings.inputs import FairSpace
+from hsinet.commands.settings.line_up import model_names, suited_models
+from hsinet.commands.settings.study import StudyInput, band_choices
 from hsinet.commands.suites.asking import suite_plan
 from hsinet.commands.suites.running import run_suite
 from hsinet.errors import InputError
-from hsinet.commands.settings.study import StudyInput, band_choices
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source
 from hsinet.formats.tables.table_input import TableInput

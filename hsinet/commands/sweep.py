@@ -57,7 +57,8 @@ def sweep(
     if len(space.models) == 1 and not space.dimensions(space.models[0]):
         raise InputError(
             "There is nothing to sweep. Give a setting several values: model=mlp model.lr=0.01,0.001."
-            + " Seeds are repeats: benchmark --seeds gives a score's mean and SD over them." * bool(space.seeds)
+            + " Seeds are repeats: benchmark --seeds gives a score's mean and SD over them."
+            * bool(space.seeds)
         )
     with ExitStack() as until_published, run_folder(out, overwrite) as folder:
         config = space.base

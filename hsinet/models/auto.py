@@ -37,6 +37,8 @@ class Auto(OneByOne):
         4
     """
 
+    chooses_treatments = True  # so a benchmark offers it the spectra as measured
+
     def __init__(
         self,
         preprocess: Preprocess | None = None,

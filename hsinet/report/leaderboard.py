@@ -72,7 +72,8 @@ def leaderboard_page(
 ) -> Page:
     """``best`` is the page of the best model, ``name``. ``winners`` holds each swept model's winning setting."""
     method = (
-        f"Every model was validated on the same folds; its inputs are the treatment of the spectra that it used there. Intervals and tests resample the {groups:,} held-out groups "
+        f"Every model was validated on the same folds; its inputs are the treatment of the spectra that it used there. "
+        f"Intervals and tests resample the {groups:,} held-out groups "
         "whole. Tests are paired, so two models can differ clearly although their intervals overlap. q is the p "
         f"value adjusted for all pairs of models, and a difference with q above {LEVEL} is within noise. Only a "
         "model that beats a guess can win against another. Fit time covers all folds, any search and the refit."

@@ -84,7 +84,9 @@ class InnerValidation:
             self._repeats[setting.key] = repeats or [setting]
         place = self.nesting.members[member], self.nesting.sides[member]
         return [
-            Fit(repeat, task, *place) for repeat in self._repeats[setting.key] for task in range(len(self.tasks))
+            Fit(repeat, task, *place)
+            for repeat in self._repeats[setting.key]
+            for task in range(len(self.tasks))
         ]
 
     def _sums(self, journal: Journal, evidence: Evidence, setting: Setting) -> np.ndarray:

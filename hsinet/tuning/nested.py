@@ -99,10 +99,14 @@ class Tuning:
         if search.lines:
             choices = self.inner.nesting.evidence_of[: len(members)]
             evidence = self.inner.nesting.evidence[: max(choices) + 1]
-            found = yield from in_step([search.run(partial(self.inner.score, journal, folds)) for folds in evidence])
+            found = yield from in_step(
+                [search.run(partial(self.inner.score, journal, folds)) for folds in evidence]
+            )
             orders = [[trial.setting for trial in ranked(trials)] for trials in found]
             rankings = [orders[choice] for choice in choices]
-        fitted = yield from in_step([self._outer(journal, *pair) for pair in zip(members, rankings, strict=True)])
+        fitted = yield from in_step(
+            [self._outer(journal, *pair) for pair in zip(members, rankings, strict=True)]
+        )
         return found, [setting for setting in fitted if setting] if all(fitted) else []
 
     def _tune(self, journal: Journal, search: Search) -> Job[Tuned | None]:

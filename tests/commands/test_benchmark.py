@@ -21,6 +21,7 @@ def test_each_model_predicts_as_train_does_and_is_saved(cli, trial_table, tmp_pa
         "--model",
         "mlp",
         *QUICK,
+        "benchmark.inputs=null",
         "--out",
         "run",
     )

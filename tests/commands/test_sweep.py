@@ -198,11 +198,18 @@ def test_tpe_searches_across_models_when_groups_are_left_out_one_by_one(table):
     assert "model.components" in run.page().html()
 
 
-def test_a_swept_seed_changes_the_networks_and_not_the_folds(table):
-    run = hsinet.sweep(table, "lignin", group="family", overrides=[*SMALL, "seed=0,1,2"])
-    assert run.trials["loss"].nunique() == 3
-    plain = hsinet.train(table, "lignin", group="family", overrides=["model=pls"])
-    assert run.predictions["fold"].equals(plain.predictions["fold"])
+def test_seeds_are_repeats_and_none_is_chosen(table):
+    def swept(*overrides):
+        return hsinet.sweep(table, "lignin", group="family", overrides=[*SMALL, *overrides])
+
+    both, first = (swept("model.lr=0.01,0.0001", seeds) for seeds in ("seed=0,1", "seed=0"))
+    assert "seed" not in both.trials
+    assert both.config["seed"] == 0
+    assert (both.trials["loss"] != first.trials["loss"]).all()
+    np.testing.assert_allclose(both.trials["loss"], first.trials["loss"], rtol=0.3)  # a mean, not a sum
+    assert both.predictions["fold"].equals(first.predictions["fold"])
+    with pytest.raises(hsinet.InputError, match="Seeds are repeats"):
+        swept("seed=0,1,2")
 
 
 @pytest.mark.parametrize(("model", "layers"), [("mlp", [[64], [64, 64]]), ("conv1d", [[16], [16, 16]])])

@@ -58,7 +58,9 @@ class Suite:
     A model's *error* is its RMSE, or its share of wrong classes.
     """
 
-    def __init__(self, plan: Plan, outcomes: Sequence[Outcome], notes: list[str], folder: Path | None) -> None:
+    def __init__(
+        self, plan: Plan, outcomes: Sequence[Outcome], notes: list[str], folder: Path | None
+    ) -> None:
         self.plan, self.notes, self.folder = plan, notes, folder
         self.models = [entrant.name for entrant in plan.entrants]
         self._outcomes = sorted(outcomes, key=lambda one: (one.place, self.models.index(one.model), one.seed))
@@ -94,18 +96,28 @@ class Suite:
         first, reference = outcomes[0], self.plan.reference
         scores = pd.DataFrame({name: [outcome.score for outcome in by_model[name]] for name in by_model})
         error = 1 - scores.mean() if first.classes else scores.mean()
-        board = pd.DataFrame({"table": first.table, "target": first.target, "model": scores.columns}, scores.columns)
-        board = board.assign(rank=error.rank(), metric=first.metric, score=scores.mean(), sd=scores.std(), error=error)
+        board = pd.DataFrame(
+            {"table": first.table, "target": first.target, "model": scores.columns}, scores.columns
+        )
+        board = board.assign(
+            rank=error.rank(), metric=first.metric, score=scores.mean(), sd=scores.std(), error=error
+        )
         board[["ratio", "q_vs_reference", "vs_reference"]] = np.nan, np.nan, ""
         if reference in by_model:
             tested = sum(outcome.counts for outcome in by_model[reference]) > 0
-            losses = pd.DataFrame({name: sum(one.losses for one in by_model[name])[tested] for name in by_model})
+            losses = pd.DataFrame(
+                {name: sum(one.losses for one in by_model[name])[tested] for name in by_model}
+            )
             gaps = losses.drop(columns=reference).sub(losses[reference], axis=0)
             board["ratio"] = error / (error[reference] or np.nan)
             if len(gaps.columns):
                 q = pd.Series(benjamini_hochberg(sign_flip_test(gaps.to_numpy(), 20_000)), gaps.columns)
-                verdicts = (gaps.sum() < 0).map({True: "better", False: "worse"}).mask(q > LEVEL, "within noise")
-                board = board.assign(q_vs_reference=q, vs_reference=verdicts.reindex(board.index, fill_value=""))
+                verdicts = (
+                    (gaps.sum() < 0).map({True: "better", False: "worse"}).mask(q > LEVEL, "within noise")
+                )
+                board = board.assign(
+                    q_vs_reference=q, vs_reference=verdicts.reindex(board.index, fill_value="")
+                )
         figure = first.published or Published(np.nan, "")
         return board.assign(
             published=figure.score,
@@ -168,7 +180,12 @@ class Suite:
         self.page().write(folder.path / "report.html")
         self._report.write_paper(folder.path / "paper")
         tables = [
-            {"name": table.name, **table.given.flags, **table.given.table.flags, "overrides": list(table.overrides)}
+            {
+                "name": table.name,
+                **table.given.flags,
+                **table.given.table.flags,
+                "overrides": list(table.overrides),
+            }
             | {"table": source if isinstance(source := table.given.table.table, str | Path) else None}
             for table in self.plan.tables
         ]
@@ -176,7 +193,9 @@ class Suite:
             "seeds": list(self.plan.seeds),
             "reference": self.plan.reference,
             "overrides": list(self.plan.overrides),
-            "models": {one.name: {"model": one.model, "overrides": list(one.overrides)} for one in self.plan.entrants},
+            "models": {
+                one.name: {"model": one.model, "overrides": list(one.overrides)} for one in self.plan.entrants
+            },
         }
         sources = [file, *(source for table in self.plan.tables for source in table.given.table.sources)]
         device = TrainerSettings.of(config["trainer"]).device.type

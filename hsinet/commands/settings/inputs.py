@@ -56,7 +56,9 @@ class FairSpace(Space):
         return super().config(model, treatment | point)
 
     def _names(self, model: Choice) -> list[str]:
-        return [] if self._has_views(model) else [name for name in self._offered if name not in self._unusable]
+        return (
+            [] if self._has_views(model) else [name for name in self._offered if name not in self._unusable]
+        )
 
     def _has_views(self, model: Choice) -> bool:
         """Whether the model itself chooses among treatments, as ``auto`` does."""
@@ -71,7 +73,9 @@ class FairSpace(Space):
         if "experiment" not in self._typed or "preprocess" in self._typed:
             return "preprocess" in self._typed
         chosen = self._template("pls")["preprocess"]
-        return any(chosen.get(key) is not None for key in _TREATMENT[:3] if f"preprocess.{key}" not in self._typed)
+        return any(
+            chosen.get(key) is not None for key in _TREATMENT[:3] if f"preprocess.{key}" not in self._typed
+        )
 
     @cached_property
     def _offered(self) -> dict[str, Point]:
@@ -108,7 +112,9 @@ def treatment_name(config: Config) -> str:
     steps = [str(section["scatter"]).upper()] if section.get("scatter") else []
     steps += ["detrended"] * (section.get("detrend") is not None)
     if (order := section.get("derivative")) is not None:
-        steps.append({0: "smoothed", 1: "1st derivative", 2: "2nd derivative"}.get(order, f"derivative {order}"))
+        steps.append(
+            {0: "smoothed", 1: "1st derivative", 2: "2nd derivative"}.get(order, f"derivative {order}")
+        )
     if getattr(locate(config["model"]["_target_"]), "chooses_treatments", False):
         steps.append("its own views")
     return " + ".join(steps) or "as measured"

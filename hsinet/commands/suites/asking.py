@@ -35,6 +35,10 @@ def suite_plan(
     reference = [f"benchmark.reference='{plan.reference}'"] if plan.reference else []
     lines = merged(reference, plan.overrides, typed)
     lines.pop("model", None)
+    if "logger" in lines:
+        raise InputError(
+            "A suite keeps no learning curves. Leave out logger=, or run one table without --seeds."
+        )
     space = FairSpace(list(lines.values()), config_dir)
     if space.seeds and seeds is not None:
         raise InputError("--seeds and a list after seed= both say which seeds to use. Keep one.")
@@ -47,15 +51,20 @@ def suite_plan(
     names = [name.strip() for entry in named for name in entry.split(",")] or list(listed)
     names = names or model_names(space, settings["models"], None)
     entrants = [
-        listed.get(name, Entrant(name, name)) for name in dict.fromkeys(filter(None, [reference_name, *names]))
+        listed.get(name, Entrant(name, name))
+        for name in dict.fromkeys(filter(None, [reference_name, *names]))
     ]
     for entrant in entrants:
         if entrant.model not in (known := space.options("model")):
             others = [name for name in listed if name != entrant.name]
-            raise InputError(f"There is no model {entrant.model!r}. {suggest(entrant.model, [*known, *others])}")
+            raise InputError(
+                f"There is no model {entrant.model!r}. {suggest(entrant.model, [*known, *others])}"
+            )
     for key in ("seed", "benchmark.reference", "benchmark.models"):
         lines.pop(key, None)
-    return replace(plan, entrants=entrants, overrides=list(lines.values()), seeds=repeats, reference=reference_name)
+    return replace(
+        plan, entrants=entrants, overrides=list(lines.values()), seeds=repeats, reference=reference_name
+    )
 
 
 def merged(*layers: Sequence[str]) -> dict[str, str]:
@@ -68,4 +77,6 @@ def _refuse_table_flags(given: StudyInput, file: Path | str) -> None:
         raise InputError(f"With --suite, the tables are named in {file}. Leave out the TABLE.")
     for flag, value in (given.flags | vars(given.table)).items():
         if value is not None and not (isinstance(value, Sequence) and not value):
-            raise InputError(f"With --suite, each table has its own --{flag}. Put it in {file}, as {flag}: ...")
+            raise InputError(
+                f"With --suite, each table has its own --{flag}. Put it in {file}, as {flag}: ..."
+            )

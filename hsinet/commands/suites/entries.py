@@ -57,7 +57,11 @@ def _on_table(plan: Plan, table: SuiteTable, seed: int, config_dir: Path | str |
         study = table.given.read(shared.base, [config for configs in tried for config in configs])
         for samples in study.tasks:
             for target, figure in table.published.items():
-                if study.table.column(target) in samples.task.targets and samples.task.classes and figure.score > 1:
+                if (
+                    study.table.column(target) in samples.task.targets
+                    and samples.task.classes
+                    and figure.score > 1
+                ):
                     raise InputError(f"The published accuracy of {target} is a share: write 0.78 for 78%.")
         found = []
         for entrant in plan.entrants:
@@ -66,7 +70,17 @@ def _on_table(plan: Plan, table: SuiteTable, seed: int, config_dir: Path | str |
                 with within(entrant.name):
                     idle = its.idle(models, table.given.flags | {"out": None}, study.tasks)
                     tuning = Tuning(its.sweep, study, [Search(its, models, study.tasks)], config_dir)
-                found.append(Entry(table, plan.tables.index(table), entrant, seed, tuning, tuning.digest(table.given.flags), idle))
+                found.append(
+                    Entry(
+                        table,
+                        plan.tables.index(table),
+                        entrant,
+                        seed,
+                        tuning,
+                        tuning.digest(table.given.flags),
+                        idle,
+                    )
+                )
         if not found:
             raise InputError(f"None of the models suits these targets. {study.table.notes[-1]}")
         return found
@@ -75,7 +89,9 @@ def _on_table(plan: Plan, table: SuiteTable, seed: int, config_dir: Path | str |
 def _refuse_idle(plan: Plan, first: Sequence[Entry]) -> None:
     """Refuse a setting that has no effect on any of the entries that it is meant for."""
     for layer in (plan, *plan.tables, *plan.entrants):
-        meant = [entry for entry in first if any(layer is part for part in (plan, entry.table, entry.entrant))]
+        meant = [
+            entry for entry in first if any(layer is part for part in (plan, entry.table, entry.entrant))
+        ]
         for key, line in merged(layer.overrides).items():
             reached = [
                 entry
@@ -83,6 +99,8 @@ def _refuse_idle(plan: Plan, first: Sequence[Entry]) -> None:
                 if merged(plan.overrides, entry.table.overrides, entry.entrant.overrides)[key] == line
             ]
             if meant and not reached:
-                raise InputError(f"{line} has no effect, since the suite's tables or models set {key} themselves.")
+                raise InputError(
+                    f"{line} has no effect, since the suite's tables or models set {key} themselves."
+                )
             if reached and all(key in entry.idle for entry in reached):
                 raise reached[0].idle[key]

@@ -104,7 +104,9 @@ def _table(name: str, entry: Any, folder: Path) -> SuiteTable:
     file, *sheets = (
         folder / Path(path).expanduser() for path in [str(_text(entry, "table")), *_texts(entry, "join")]
     )
-    id, sheet, encoding, group, fold = (_text(entry, key) for key in ("id", "sheet", "encoding", "group", "fold"))
+    id, sheet, encoding, group, fold = (
+        _text(entry, key) for key in ("id", "sheet", "encoding", "group", "fold")
+    )
     targets, published = _texts(entry, "target"), {}
     for target, figure in _keys(entry.get("published") or {}, targets).items():
         with within(f"published {target}"):

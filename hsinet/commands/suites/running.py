@@ -77,7 +77,9 @@ def _done(waiting: Iterable[Entry], finished: Journal, out: _Folder | None) -> I
             if dispatcher is None:
                 # Left last, so that after an interruption the cluster closes first, and wakes the threads.
                 ending = stack.enter_context(ExitStack())
-                dispatcher = stack.enter_context(dispatching(entry.tuning.sweep.launcher, entry.tuning.config_dir, None))
+                dispatcher = stack.enter_context(
+                    dispatching(entry.tuning.sweep.launcher, entry.tuning.config_dir, None)
+                )
                 if dispatcher.workers is not None:  # an entry alone has too few packs to fill a cluster
                     threads = ThreadPoolExecutor(max(2, len(dispatcher.workers)))
                     ending.callback(threads.shutdown, cancel_futures=True)
@@ -99,10 +101,21 @@ def _fit(entry: Entry, dispatcher: Dispatcher, finished: Journal, out: _Folder |
         scheduler = Scheduler(study.tasks, entry.seed, fits, dispatcher, quiet=dispatcher.workers is not None)
         held, chosen = scheduler.run(tuning.held_out(fits, tuning.searches[0]))
         groups, codes = np.unique(study.groups, return_inverse=True)
-        sums = [[np.bincount(codes[target.rows], part, len(groups)) for part in (None, target.loss)] for target in held]
+        sums = [
+            [np.bincount(codes[target.rows], part, len(groups)) for part in (None, target.loss)]
+            for target in held
+        ]
         inputs = "\n".join(treatment_name(setting.config) for setting in chosen).encode()
         seconds = np.array(sum(float(fit["seconds"]) for fit in fits.fits.values()))
-        finished.record({entry.key: {"sums": np.array(sums, float), "inputs": np.frombuffer(inputs, np.uint8), "seconds": seconds}})
+        finished.record(
+            {
+                entry.key: {
+                    "sums": np.array(sums, float),
+                    "inputs": np.frombuffer(inputs, np.uint8),
+                    "seconds": seconds,
+                }
+            }
+        )
 
 
 def _outcomes(entry: Entry, result: Arrays) -> list[Outcome]:
@@ -111,8 +124,17 @@ def _outcomes(entry: Entry, result: Arrays) -> list[Outcome]:
     targets = [(name, bool(samples.task.classes)) for samples in study.tasks for name in samples.task.targets]
     return [
         Outcome(
-            entry.table.name, target, entry.entrant.name, entry.seed, classes, counts, losses, inputs,
-            float(result["seconds"]), published.get(target), (entry.place, study.targets.index(target)),
+            entry.table.name,
+            target,
+            entry.entrant.name,
+            entry.seed,
+            classes,
+            counts,
+            losses,
+            inputs,
+            float(result["seconds"]),
+            published.get(target),
+            (entry.place, study.targets.index(target)),
         )
         for (target, classes), (counts, losses) in zip(targets, result["sums"], strict=False)
     ]

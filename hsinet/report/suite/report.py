@@ -39,7 +39,9 @@ class SuiteReport:
         if across.p > LEVEL:
             return [f"{lead} The ranks are within noise of each other (Friedman's p = {across.p:.2g})."]
         behind = list(ranks.index[ranks - ranks.iloc[0] > across.critical_difference])
-        return [f"{lead} The models differ (Friedman's p = {across.p:.2g}). Clearly behind: {listed(behind) or 'none'}."]
+        return [
+            f"{lead} The models differ (Friedman's p = {across.p:.2g}). Clearly behind: {listed(behind) or 'none'}."
+        ]
 
     def _against_reference(self) -> list[str]:
         board, reference = self.tables.board, self.tables.reference
@@ -71,20 +73,28 @@ class SuiteReport:
         board = tables.board[(tables.board["ratio"] > 0) & (tables.board["model"] != tables.reference)]
         tasks, models = board.groupby(["table", "target"], sort=False), list(board["model"].unique())
         bars = ", with one SD over the seeds" if tables.seeds > 1 else ""
-        plot = Plot(f"Each model's error over that of {tables.reference}{bars}. Left of the line is better.", wide=True, printed=True)
+        plot = Plot(
+            f"Each model's error over that of {tables.reference}{bars}. Left of the line is better.",
+            wide=True,
+            printed=True,
+        )
         with drawing(plot, 1.6 + len(tasks) * (0.2 + 0.05 * len(models))) as axes:
             for number, model in enumerate(models):
                 rows = board[board["model"] == model]
                 places = tasks.ngroup()[rows.index] + 0.7 * ((number + 0.5) / len(models) - 0.5)
                 spread = (rows["sd"] * rows["ratio"] / rows["error"]).fillna(0)
-                axes.errorbar(rows["ratio"], places, xerr=spread, fmt=_MARKERS[number % len(_MARKERS)], ms=4, lw=1)
+                axes.errorbar(
+                    rows["ratio"], places, xerr=spread, fmt=_MARKERS[number % len(_MARKERS)], ms=4, lw=1
+                )
             for row in range(0, len(tasks), 2):
                 axes.axhspan(row - 0.5, row + 0.5, color=GREY, alpha=0.1, lw=0)
             axes.axvline(1, color=GREY, lw=1)
             axes.set_xscale("log")
             low, high = axes.get_xlim()
             steps = (1, 2, 5) if high > 6 * low else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 7, 8, 9)
-            axes.xaxis.set(major_locator=LogLocator(subs=steps), major_formatter="{x:g}", minor_formatter=NullFormatter())
+            axes.xaxis.set(
+                major_locator=LogLocator(subs=steps), major_formatter="{x:g}", minor_formatter=NullFormatter()
+            )
             names = board.drop_duplicates(["table", "target"])
             axes.set_yticks(range(len(tasks)), names["table"].str[-22:] + ": " + names["target"].str[:18])
             axes.set(xlabel=f"error over that of {tables.reference}", ylim=(len(tasks) - 0.5, -0.5))
@@ -100,7 +110,10 @@ class SuiteReport:
             printed=True,
         )
         with drawing(plot, 1.0 + 0.3 * len(ranks)) as axes:
-            places, colours = np.arange(len(ranks)), np.where(ranks - ranks.iloc[0] > difference, ORANGE, BLUE)
+            places, colours = (
+                np.arange(len(ranks)),
+                np.where(ranks - ranks.iloc[0] > difference, ORANGE, BLUE),
+            )
             axes.hlines(places, ranks - difference / 2, ranks + difference / 2, colors=list(colours))
             axes.scatter(ranks, places, c=colours)
             axes.set_yticks(places, [name[:24] for name in ranks.index])
@@ -109,8 +122,11 @@ class SuiteReport:
 
     def page(self, notes: list[str]) -> Page:
         sections = [
-            Section(table.heading, [table.caption, table.cells, *table.notes]
-                    + ([self.figures[name]] if name in self.figures else []))
+            Section(
+                table.heading,
+                [table.caption, table.cells, *table.notes]
+                + ([self.figures[name]] if name in self.figures else []),
+            )
             for name, table in self.tables.by_name.items()
         ]
         return Page(f"A comparison of {listed(self.tables.models)}", self.answer(), sections, notes)

@@ -12,7 +12,7 @@ from hsinet.report.page import cell
 from hsinet.report.suite.typeset import PaperTable
 
 _MARKS = {"better": " ▼", "worse": " ▲"}
-_NONE = "–"  # noqa: RUF001
+_NONE = "–"
 
 
 @dataclass(eq=False)
@@ -59,15 +59,18 @@ class SuiteTables:
         ]
         text = rows.apply(_score, axis=1, with_sd=False) + " (" + rows["ratio_to_published"].map(_ratio) + ")"
         cells, _ = self._wide(rows, text)
-        cited = [f"{figure} [{citations.index(source) + 1}]" for figure, source in zip(figures, tasks["citation"], strict=True)]
+        cited = [
+            f"{figure} [{citations.index(source) + 1}]"
+            for figure, source in zip(figures, tasks["citation"], strict=True)
+        ]
         cells.insert(2, "published", cited, allow_duplicates=True)
         level = self._pivot(rows, rows["ratio_to_published"]).to_numpy() <= 1
         bold = [(row, column + 3) for row, column in np.argwhere(level)]
-        caption = (
-            "Scores beside published ones, with the ratio of the errors in brackets. Above 1 is behind."
-        )
+        caption = "Scores beside published ones, with the ratio of the errors in brackets. Above 1 is behind."
         notes = [f"[{number}] {citation}" for number, citation in enumerate(citations, 1)]
-        return PaperTable("Against published figures", caption, self._with_mean(cells, "ratio_to_published"), 2, bold, notes)
+        return PaperTable(
+            "Against published figures", caption, self._with_mean(cells, "ratio_to_published"), 2, bold, notes
+        )
 
     def _ranks(self) -> PaperTable:
         columns = {
@@ -75,7 +78,9 @@ class SuiteTables:
             f"RMSE over {self.reference}'s": self.ranks["ratio"].map(_ratio),
             f"q against {self.reference}": self.ranks["q_vs_reference"].map(cell).replace("undefined", _NONE),
         }
-        cells = pd.DataFrame({"model": self.ranks["model"]} | {k: v for k, v in columns.items() if (v != _NONE).any()})
+        cells = pd.DataFrame(
+            {"model": self.ranks["model"]} | {k: v for k, v in columns.items() if (v != _NONE).any()}
+        )
         caption = (
             "Mean rank over the tables, each of which counts once; the geometric mean of the RMSE ratios; and, over "
             "several tables, Wilcoxon's signed-rank test, adjusted for the number of models."

@@ -23,7 +23,9 @@ _LATEX |= {
     "▲": r"$\uparrow$",
 }
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau phi chi psi omega"
-_LATEX |= {letter: f"$\\{name}$" for letter, name in zip("αβγδεζηθικλμνξπρστφχψω", _GREEK.split(), strict=True)}
+_LATEX |= {
+    letter: f"$\\{name}$" for letter, name in zip("αβγδεζηθικλμνξπρστφχψω", _GREEK.split(), strict=True)
+}
 _LATEX |= {"Δ": r"$\Delta$", "Σ": r"$\Sigma$", "Φ": r"$\Phi$", "Ψ": r"$\Psi$", "Ω": r"$\Omega$"}
 _LATEX |= {letter: f"$^{{{sign}}}$" for letter, sign in zip("⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻", "0123456789+-", strict=True)}
 _LATEX |= {letter: f"$_{digit}$" for digit, letter in enumerate("₀₁₂₃₄₅₆₇₈₉")}
@@ -51,7 +53,9 @@ _DOCUMENT = r"""\documentclass{article}
 %s
 \end{document}
 """
-_FIGURE = r"\begin{figure}[htbp]\centering\includegraphics[width=0.8\linewidth]{%s.pdf}\caption{%s}\end{figure}"
+_FIGURE = (
+    r"\begin{figure}[htbp]\centering\includegraphics[width=0.8\linewidth]{%s.pdf}\caption{%s}\end{figure}"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +72,9 @@ class PaperTable:
     def latex(self, label: str) -> str:
         header, *rows = (" & ".join(row) + r" \\" for row in self._rows(latex_text, r"\textbf{%s}"))
         columns = "l" * self.labels + "r" * (self.cells.shape[1] - self.labels)
-        notes = "".join(rf"\par\smallskip{{\footnotesize\raggedright {latex_text(note)}\par}}" for note in self.notes)
+        notes = "".join(
+            rf"\par\smallskip{{\footnotesize\raggedright {latex_text(note)}\par}}" for note in self.notes
+        )
         return _TABLE % (latex_text(self.caption), label, columns, header, "\n".join(rows), notes)
 
     def markdown(self) -> str:
@@ -87,7 +93,9 @@ class PaperTable:
 def latex_document(tables: Iterable[str], captions: Mapping[str, str]) -> str:
     """A document that shows the ``.tex`` files of these tables, and the figures that have these captions."""
     parts = [rf"\input{{{name}.tex}}" for name in tables]
-    return _DOCUMENT % "\n".join(parts + [_FIGURE % (name, latex_text(text)) for name, text in captions.items()])
+    return _DOCUMENT % "\n".join(
+        parts + [_FIGURE % (name, latex_text(text)) for name, text in captions.items()]
+    )
 
 
 def latex_text(text: str) -> str:
@@ -96,7 +104,9 @@ def latex_text(text: str) -> str:
     >>> print(latex_text("δ¹³C_leaf (%)"))
     $\delta$$^{1}$$^{3}$C\_leaf (\%)
     """
-    return "".join(_LATEX.get(letter, letter) for letter in unicodedata.normalize("NFC", " ".join(text.split())))
+    return "".join(
+        _LATEX.get(letter, letter) for letter in unicodedata.normalize("NFC", " ".join(text.split()))
+    )
 
 
 def _markdown_text(text: str) -> str:
