@@ -16,6 +16,7 @@ _HOMES = {
     "validate": "commands.validate",
     "sample": "commands.sample",
     "transfer": "commands.transfer",
+    "export": "commands.export",
     "demo": "commands.demo",
     "sweep": "commands.sweep",
     "benchmark": "commands.benchmark",

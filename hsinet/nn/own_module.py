@@ -57,6 +57,15 @@ class ModuleBody:
     def new_module(self, seed: int) -> nn.Module:
         return self._made(seed)[0]
 
+    @torch.no_grad()
+    def trained(self, weights: Weights, network: int) -> nn.Module:
+        """A module of its own, in evaluation mode, that holds one network's weights."""
+        module = self.new_module(0)
+        for name, tensor in _tensors(module).items():
+            learnt = weights[self.names[name]][network]
+            tensor.copy_(learnt.T if name in self.transposed else learnt)
+        return module
+
     def initial(self, rng: np.random.Generator) -> Initial:
         module = self.new_module(int(rng.integers(2**63)))
         tensors = _tensors(module)

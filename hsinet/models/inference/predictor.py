@@ -20,6 +20,7 @@ from hsinet.formats.tables.labels import header_key
 from hsinet.models.base import Model, as_tensor
 from hsinet.models.inference.corrected import Corrected
 from hsinet.models.inference.input_check import InputCheck, matched
+from hsinet.models.inference.plain import TrainedModel, features
 from hsinet.models.inference.training_record import TrainingRecord
 from hsinet.models.samples import output_columns
 
@@ -109,14 +110,7 @@ class Predictor:
             level: The share of new values that the intervals are to cover.
         """
         level = number("The intervals' level", level, least=0.5, below=1)
-        table = table if isinstance(table, Table) else read_table(table)
-        if not len(table.bands):
-            table.require_spectra()
-        if len(self.tissues) > 1 and "" in table.bands.tissues:
-            raise InputError(
-                f"The model needs the spectra of {some(self.tissues)}, named like {self.tissues[0]}_1069.5. "
-                f"{table.source} has one without a tissue's name."
-            )
+        table = self._read(table)
         by_target, distance = {}, np.full(len(table), np.nan)
         names = output_columns([part.model.task for part in self.parts])
         for part in self.parts:
@@ -133,14 +127,48 @@ class Predictor:
                 by_target[target] = zip(names[target], values, strict=True)
         if np.isnan(distance).all():
             raise InputError(f"{table.source}: no row has the spectra that the model needs.")
-        ids = table.rows.astype(str) if table.ids is None else table.ids
         columns = [
-            ("id", ids),
+            ("id", _ids(table)),
             *(column for target in self.targets for column in by_target[target]),
             ("outside", ~(distance <= 1)),
             ("spectral_distance" if "distance" in self.targets else "distance", distance),
         ]
         return pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)
+
+    def to_torch(self) -> TrainedModel:
+        """A trained copy as a plain ``nn.Module``, from spectra as measured (rows, bands) to (rows, outputs).
+
+        Its ``bands`` and ``outputs`` name the columns. Unlike :meth:`predict`, it takes the spectra unchecked.
+        """
+        return TrainedModel([part.model for part in self.parts], self.targets)
+
+    def embed(self, table: Table | pd.DataFrame | Path | str) -> pd.DataFrame:
+        """A network's features, which are what its last layer is given: a row per row, indexed by id.
+
+        The networks of an ensemble, and those of several tasks, stand side by side.
+
+        Args:
+            table: Spectra, as for :meth:`predict`. A row that lacks its spectrum gets NaN.
+        """
+        table, frames = self._read(table), []
+        for part in self.parts:
+            x, rows = part.input_check.admit(table, part.matching(table.bands, table.source))
+            spectra = as_tensor(x if len(x) else np.zeros((1, x.shape[1])), part.model.device).double()
+            values = features(part.model, spectra)[: len(x)].cpu().numpy()
+            frames.append(pd.DataFrame(values, rows).reindex(range(len(table))))
+        joined = pd.concat(frames, axis=1, ignore_index=True).add_prefix("feature_")
+        return joined.set_axis(pd.Index(_ids(table), name="id"))
+
+    def _read(self, table: Table | pd.DataFrame | Path | str) -> Table:
+        table = table if isinstance(table, Table) else read_table(table)
+        if not len(table.bands):
+            table.require_spectra()
+        if len(self.tissues) > 1 and "" in table.bands.tissues:
+            raise InputError(
+                f"The model needs the spectra of {some(self.tissues)}, named like {self.tissues[0]}_1069.5. "
+                f"{table.source} has one without a tissue's name."
+            )
+        return table
 
     def coefficients(self) -> pd.DataFrame:
         """A linear model as a table: a row for the intercept and each band as measured, a column per target."""
@@ -202,6 +230,10 @@ class PixelModel:
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         pairs = zip(self.parts, self.matchings, strict=True)
         return np.hstack([part(matched(pixels, matching)) for part, matching in pairs])
+
+
+def _ids(table: Table) -> np.ndarray:
+    return table.rows.astype(str) if table.ids is None else table.ids
 
 
 def _predict(part: TaskModel, table: Table) -> tuple[np.ndarray, np.ndarray]:

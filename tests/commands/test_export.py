@@ -1,0 +1,161 @@
+"""to_torch, embed and export, against predict."""
+
+import json
+import pickle
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import torch
+from lightning.pytorch import LightningModule
+
+import hsinet
+from hsinet.commands.settings.compose import options, settings
+from hsinet.simulation.trial import simulate_trial
+from hsinet.training.saving import saved_predictor
+
+STORED = Path(__file__).parents[1] / "stored" / "0.1"
+FORESTS = ("extra_trees", "random_forest")
+MODULES = """
+import torch
+from torch import nn
+
+class Normed(nn.Module):
+    def __init__(self, bands, outputs):
+        super().__init__()
+        self.last = nn.Linear(5, outputs)
+        self.first = nn.Sequential(nn.Linear(bands, 5), nn.BatchNorm1d(5), nn.Tanh(), nn.Dropout(0.2))
+
+    def forward(self, x):
+        return self.last(self.first(x.view(len(x), -1)))
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x if x.abs().max().item() < 1e6 else x.tanh())
+"""
+
+
+@pytest.fixture(scope="module")
+def mine(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mine")
+    (folder / "exported_nets.py").write_text(MODULES)
+    (folder / "model").mkdir()
+    for name in ("Normed", "Branching"):
+        (folder / "model" / f"{name.lower()}.yaml").write_text(
+            f"defaults: [/training/module, _self_]\nname: {name}\nmodule:\n  _target_: exported_nets.{name}\n"
+        )
+    return folder
+
+
+def saved(folder, table, target, overrides, config_dir=None):
+    """The folder of a quickly trained model."""
+    quick = ["trainer.max_epochs=2"] * ("lr" in settings("train", overrides, config_dir)["model"])
+    run = hsinet.train(
+        table, target, test="batch=0", overrides=[*overrides, *quick], config_dir=config_dir, group="family"
+    )
+    saved_predictor(run.model).write(folder / "model")
+    return folder / "model"
+
+
+def assert_exports(run, table, out, config_dir=None):
+    """The file alone says which columns it takes and gives, and answers as predict does for any count of rows."""
+    hsinet.export(run, out, config_dir=config_dir)
+    session = onnxruntime.InferenceSession(out)
+    named = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
+    read = hsinet.read_table(table)
+    spectra = pd.DataFrame(read.spectra.astype(np.float32), columns=read.bands.headers)[named["bands"]]
+    model = hsinet.load(run, config_dir)
+    expected = model.predict(spectra.astype(float))[named["outputs"]].to_numpy(float)
+    assert expected.std(0).min() > 1e-4
+    for count in (1, 2, len(spectra)):
+        (answers,) = session.run(None, {"spectra": spectra.to_numpy()[:count]})
+        np.testing.assert_allclose(answers, expected[:count], rtol=0, atol=1e-4)
+    module = model.to_torch()
+    np.testing.assert_allclose(module(torch.tensor(spectra.to_numpy())).detach(), expected, rtol=0, atol=1e-4)
+    assert named["wavelengths"] == module.bands.wavelengths.tolist()
+    return named
+
+
+@pytest.mark.parametrize("name", [name for name in options("model") if name not in FORESTS])
+def test_every_model_exports(name, trial_table, tmp_path):
+    target = "grade" if name in ("lda", "conv1d") else "lignin"
+    assert_exports(saved(tmp_path, trial_table, target, [f"model={name}"]), trial_table, tmp_path / "a.onnx")
+
+
+def test_tissues_classes_and_averaged_bands_export_in_the_users_order(tmp_path):
+    table = simulate_trial(families=9, trees=4, bands=515, seed=1).table
+    table = table.assign(
+        batch=table.index // 12, grade=np.where(table["sapwood_lignin"].rank() > 18, "a", "b")
+    )
+    targets = ["sapwood_lignin", "grade", "heartwood_lignin"]
+    run = saved(tmp_path, table, targets, ["model=pls", "preprocess=msc", "preprocess.drop=[[1400,1500]]"])
+    named = assert_exports(run, table, tmp_path / "a.onnx")
+    assert named["outputs"] == ["sapwood_lignin", "p_a", "p_b", "heartwood_lignin"]
+
+
+def test_a_model_of_the_first_release_exports_after_a_transfer(tmp_path):
+    new = pd.read_csv(STORED / "trial.csv")
+    bands = hsinet.read_table(new).bands.headers
+    moved = new.assign(**{band: new[band] * 1.02 + 0.01 for band in bands})
+    result = hsinet.transfer(STORED / "mlp", new=moved, old=new, method="pds")
+    saved_predictor(result.model).write(tmp_path / "model")
+    assert_exports(tmp_path / "model", moved, tmp_path / "a.onnx")
+    assert len(result.model.embed(moved)) == len(moved)
+
+
+def test_a_users_module_comes_out_trained(mine, trial_table, tmp_path):
+    run = saved(tmp_path, trial_table, "lignin", ["model=normed", "model.ensemble=2"], mine)
+    assert_exports(run, trial_table, tmp_path / "a.onnx", mine)
+    model = hsinet.load(run, mine)
+    module, predicted = pickle.loads(pickle.dumps(model.to_torch())), model.predict(trial_table)["lignin"]
+    assert not isinstance(module, LightningModule) and not module.training
+    assert [type(network).__name__ for network in module.networks] == ["Normed", "Normed"]
+    assert all(network.first[1].num_batches_tracked > 0 for network in module.networks)
+
+    # The features are what the last layers are given: through those, they give the predictions again.
+    features = torch.tensor(model.embed(trial_table).to_numpy()).split(5, 1)
+    scores = sum(network.last(x) for network, x in zip(module.networks, features, strict=True))
+    assert np.corrcoef(scores.detach()[:, 0], predicted)[0, 1] > 1 - 1e-6
+
+    module = model.to_torch()
+    module(torch.tensor(hsinet.read_table(trial_table).spectra)).sum().backward()
+    torch.optim.SGD(module.parameters(), 1.0).step()
+    assert all(weight.grad is not None for weight in module.parameters())
+    pd.testing.assert_series_equal(model.predict(trial_table)["lignin"], predicted)  # it was a copy
+
+
+def test_features_are_the_last_layers_input_and_need_a_network():
+    model, table = hsinet.load(STORED / "mlp"), pd.read_csv(STORED / "new.csv")
+    features = model.embed(table)
+    network = model.parts[0].model
+    weights = {name: tensor[0].detach().numpy() for name, tensor in network.named_weights().items()}
+    width = len(weights["head_weight"])
+    scores = features.to_numpy()[:, :width] @ weights["head_weight"] + weights["head_bias"]
+    expected = model.predict(table)
+    answers = scores * network.target_std.numpy() + network.target_mean.numpy()
+    np.testing.assert_allclose(answers, expected[list(network.task.targets)], atol=1e-4)
+    assert list(features.index) == list(expected["id"])
+    with pytest.raises(hsinet.InputError, match="Only a network"):
+        hsinet.load(STORED / "pls").embed(table)
+    with pytest.raises(hsinet.InputError, match=r"shape \(rows, \d+\), not \(2, 3\)"):
+        model.to_torch()(torch.zeros(2, 3))
+
+
+def test_what_cannot_be_exported_says_so(cli, mine, trial_table, tmp_path, monkeypatch):
+    branching = saved(tmp_path, trial_table, "lignin", ["model=branching"], mine)
+    for run, reason in [
+        (STORED / "extra_trees", "trees"),
+        (STORED / "select", "selection"),
+        (branching, "ONNX ("),
+    ]:
+        result = cli("export", run, "--out", "a.onnx", "--config-dir", mine)
+        assert result.status == 2 and "cannot be exported" in result.err and reason in result.err
+    command = import_module("hsinet.commands.export")
+    monkeypatch.setattr(command, "_in_onnxruntime", lambda _, spectra: np.zeros((len(spectra) + 1, 1)))
+    assert "differ from predict's" in cli("export", STORED / "pls", "--out", "a.onnx").err
+    monkeypatch.setattr(command, "find_spec", lambda _: None)
+    assert "hsinet[onnx]" in cli("export", STORED / "pls", "--out", "a.onnx").err
+    assert not (tmp_path / "a.onnx").exists()
