@@ -41,11 +41,12 @@ gate:
   gain: null  # and unless the mean relative gain in RMSE is this much
 
 # Either list takes the learners below, and any model's name: 'library=[tt_pls,both_pls,mlp]'.
-library: [tt_pls, both_pls, derivative_pls, pooled_pls]
+library: [tt_pls, both_pls, derivative_pls, pooled_pls, pooled_derivative_pls, pooled_snv_pls]
 comparators: [tt_pls, tt_pls_5, both_pls, pls2, kernel_ridge]
 
 # A learner is the anchor but for what it says. `model` names another model, and `settings` are the model's.
 # `tissues` is own, all (side by side) or pooled (one calibration for heartwood_lignin and sapwood_lignin).
+# With pooled_only, the learner is left out of a trial that has no such pair.
 learners:
   tt_pls: {}
   tt_pls_3: {settings: {components: 3}}
@@ -54,6 +55,8 @@ learners:
   derivative_pls_3: {preprocess: {derivative: 1, window: 11}, settings: {components: 3}}
   both_pls: {tissues: all}
   pooled_pls: {tissues: pooled, settings: {choose_by: rows}}
+  pooled_derivative_pls: {tissues: pooled_only, settings: {choose_by: rows}, preprocess: {derivative: 1, window: null}}
+  pooled_snv_pls: {tissues: pooled_only, settings: {choose_by: rows}, preprocess: {scatter: snv, scale: false}}
   pls2: {tissues: all, settings: {joint: true}}
   derivative_pls2_3:
     {tissues: all, preprocess: {derivative: 1, window: 11}, settings: {joint: true, components: 3}}

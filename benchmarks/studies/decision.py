@@ -140,7 +140,7 @@ def spectra(first=5000, trials=60):
 def wheat(tables):
     """Held-out correlations of markers, spectra and both, on the authors' folds."""
     folder, yields = Path(tables) / "wheat_cimmyt_htp", [f"yield_e{number}" for number in (1, 2, 3, 4)]
-    flags = {"markers": folder / "markers.csv.gz", "fold": "fold", "ignore": "trial"}
+    flags = {"markers": folder / "markers.csv.gz", "fold": "fold"}
     result = hsinet.select(folder / "data.csv.gz", yields, "id", **flags)
     print(result, result.relatedness, sep="\n", file=sys.stderr)
     return result.sources.merge(result.genetic_signal).set_index("target")

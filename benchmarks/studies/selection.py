@@ -44,9 +44,13 @@ def paper():
     return errors("experiment=slash_pine", "comparators=[tt_pls]", SMALL_FOREST)
 
 
-def forest():
-    library = "library=[tt_pls,both_pls,derivative_pls,pooled_pls,extra_trees]"
-    return errors(PLS_ONLY, library, SMALL_FOREST, trials=TRIALS[:10])
+def views():
+    """What the pooled derivative and SNV learners add, on further seeds."""
+    trials = [(seed, 0.85 * (seed % 2)) for seed in range(5000, 5020)]
+    libraries = {"with": [], "without": ["library=[tt_pls,both_pls,derivative_pls,pooled_pls]"]}
+    return pd.concat(
+        {name: errors("comparators=[]", *library, trials=trials) for name, library in libraries.items()}
+    )
 
 
 def heritability():
@@ -79,7 +83,7 @@ def intervals():
         ranking, index = result.ranking.set_index("group").sort_index(), result.model.index
         truth = trial.effects - trial.effects[ranking.assayed].mean()
         truth = (truth + index.mean).assign(index=truth @ index.coefficients)
-        for name in [*truth.columns[:-1][index.spread > 0], "index"]:
+        for name in [*truth.columns[:-1][index.variance > 0], "index"]:
             inside = truth[name].between(ranking[f"{name}_lower"], ranking[f"{name}_upper"])
             rows.append(
                 inside.groupby(ranking.assayed).mean().rename("index" if name == "index" else "traits")
@@ -95,12 +99,14 @@ def shuffled():
         values = trial.table[trial.traits].to_numpy().reshape(24, 8, -1)
         trial.table[trial.traits] = np.random.default_rng(seed).permutation(values).reshape(192, -1)
         result = hsinet.select(trial.table, trial.traits, "family", "block", overrides=["comparators=[]"])
-        said, test = repr(result), result.metrics["comparisons"]["tt_pls"]
+        test = result.metrics["comparisons"]["tt_pls"]
         rows.append(
             {
                 "mean R²": pd.DataFrame(result.metrics["ensemble"]["frcf_mtr"]).loc["r2"].mean(),
-                "claims that spectra rank": "Spectra can rank" in said,
-                "claims to beat PLS": "FRCF-MTR beat" in said,
+                "claims that spectra rank": result.metrics["spectra_help"],
+                "claims to beat PLS": test["leader_beats_guess"]
+                and test["p"] < 0.05
+                and test["relative"] > 0,
                 "sign-flip p < 0.05": test["p"] < 0.05,
                 "and in FRCF-MTR's favour": test["p"] < 0.05 and test["relative"] > 0,
             }
@@ -158,7 +164,7 @@ def rank_loss(tables):
 
 STUDIES = {
     each.__name__: each
-    for each in (default, paper, forest, heritability, intervals, shuffled, public, rank_loss)
+    for each in (default, paper, views, heritability, intervals, shuffled, public, rank_loss)
 }
 
 if __name__ == "__main__":

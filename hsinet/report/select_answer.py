@@ -112,21 +112,28 @@ def _worth_of_spectra(found: Findings) -> list[str]:
     if not (study := found.study):
         return []
     others = "a group's relatives" if found.held_out_sources else "other trees of the same family"
+    top = f"ith the lab values hidden, they found {study.top_found:.0%} of the lab's top fifth"
     if study.helps:
-        text = (
+        return [
             f"Spectra can rank families here: they predict the lab values of {others}, and not just of the tree that "
-            f"was scanned ({p_in_words(study.p)}), so they count for whatever was not assayed."
-        )
-        overlap = found.metrics["index"]["frcf_mtr"]["overlap"]
-        if not np.isnan(overlap):
-            text += f" With the lab values hidden, they found {overlap:.0%} of the lab's top families."
-        return [text]
+            f"was scanned ({p_in_words(study.p)}), so they count for whatever was not assayed. W{top}."
+        ]
     weight = study.signal.weight[found.decision.index.weights != 0].max()
     say = "count for little in the ranking" if weight < _SLIGHT_WEIGHT else "count only in part"
+    reason = (
+        f"Whatever they say of the tree that was scanned, chance could explain how well they predict {others} "
+        f"({p_in_words(study.p)})."
+    )
+    if study.p < 0.05:
+        few = (
+            "too few families were held out to try them"
+            if np.isnan(study.top_found)
+            else f"w{top}, as chance could"
+        )
+        reason = f"They see some of the genetics ({p_in_words(study.p)}), but {few}."
     return [
-        "Spectra cannot rank families here, as far as this trial can show, so rely on the lab values. Whatever they "
-        f"say of the tree that was scanned, chance could explain how well they predict {others} "
-        f"({p_in_words(study.p)}). They {say}."
+        f"Spectra cannot rank families here, as far as this trial can show, so rely on the lab values. {reason} "
+        f"They {say}."
     ]
 
 

@@ -56,6 +56,7 @@ def tissue_jobs(
     """The jobs of a base learner that sees each trait's ``own`` tissue, ``all`` tissues, or the tissues ``pooled``.
 
     Pooling gives one calibration to traits that differ only in their tissue, if the tissues have the same bands.
+    ``pooled_only`` is the same, but has no jobs where nothing can be pooled.
     """
     tissues, everything = [tissue_of(trait, bands, mapped) or "" for trait in traits], slice(0, len(bands))
     columns = {tissue: bands.tissues[tissue] if tissue else everything for tissue in tissues}
@@ -74,4 +75,9 @@ def tissue_jobs(
     if shared and len(axes) == 1:
         job = [(columns[tissue], [places[name] for name in shared]) for tissue, places in compounds.items()]
         pooled = [job, *by_tissue([i for i in range(len(traits)) if not any(i in part[1] for part in job)])]
-    return {"own": separate, "all": [[(everything, list(range(len(traits))))]], "pooled": pooled}
+    return {
+        "own": separate,
+        "all": [[(everything, list(range(len(traits))))]],
+        "pooled": pooled,
+        "pooled_only": [] if pooled is separate else pooled,
+    }

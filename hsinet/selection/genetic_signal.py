@@ -13,7 +13,6 @@ import numpy as np
 from hsinet.breeding.fit import Estimates, Fit
 from hsinet.breeding.trial import Trial
 
-_LEVEL = 0.05
 _GRID = np.linspace(0, 1, 51)  # of genetic correlations
 # Even odds that spectra see no genetics. If they do, having been calibrated to the trait, they tend to see much.
 _PRIOR = np.r_[0.5, 0.5 * _GRID[1:] / _GRID.sum()]
@@ -41,9 +40,9 @@ class Evidence:
 
     @property
     def expected(self) -> np.ndarray:
-        """The posterior mean, and 0 without evidence."""
+        """The posterior mean, and 0 unless the estimate is positive."""
         posterior = _PRIOR * np.exp(self.log_likelihood - self.log_likelihood.max(1, keepdims=True))
-        return np.where(self.error < 1e100, posterior @ _GRID / posterior.sum(1), 0)
+        return np.where(self.estimate > 0, posterior @ _GRID / posterior.sum(1), 0)
 
 
 @dataclass(frozen=True)
@@ -93,20 +92,18 @@ class GeneticSignal:
         return Estimates(lab.value + self.slope[:, None] * news, pev, lab.variance)
 
 
-def spectra_help(
-    trial: Trial, predicted: np.ndarray, lab: Fit, coefficients: np.ndarray
-) -> tuple[bool, float]:
-    """Whether the index from spectra runs in families, and predicts the lab's index of other trees; and p."""
+def genetic_p(trial: Trial, predicted: np.ndarray, lab: Fit, coefficients: np.ndarray) -> float:
+    """p that the index from spectra does not run in families, or does not predict the lab's index of other trees."""
     coefficients = coefficients * (lab.variances[:, 0] > 0)
     if not coefficients.any():
-        return False, 1.0
+        return 1.0
     used = coefficients != 0
     departures = (lab.adjusted() - lab.mean)[:, used]
     known = ~np.isnan(departures)
     lab_index = np.where(known.any(1), np.nan_to_num(departures) @ coefficients[used], np.nan)[:, None]
     spectral_index = predicted[:, used] @ coefficients[used, None]
     p = max(genetic_evidence(trial, spectral_index, lab_index).p[0], trial.fit(spectral_index).p_value(0)[0])
-    return bool(p < _LEVEL), float(p)
+    return float(p)
 
 
 def genetic_evidence(trial: Trial, predicted: np.ndarray, values: np.ndarray) -> Evidence:

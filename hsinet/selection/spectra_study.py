@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -15,14 +16,16 @@ from hsinet.models.inference.input_check import InputCheck
 from hsinet.selection.base_learners import Library
 from hsinet.selection.family_scale import Calibration, block_effects, variance_ratios
 from hsinet.selection.frcf import Method, Stack
-from hsinet.selection.genetic_signal import GeneticSignal, spectra_help
+from hsinet.selection.genetic_signal import GeneticSignal, genetic_p
 from hsinet.selection.index import Index
-from hsinet.selection.measures import membership
+from hsinet.selection.measures import how_many, membership
 from hsinet.selection.model import GeneticLink, SelectionModel
 from hsinet.selection.outer_folds import FRCF, FoldResults, run_folds
 from hsinet.selection.ranking import Candidates
 from hsinet.selection.validation import HeldOutFamilies
 from hsinet.training.dispatch import Dispatcher
+
+_FIFTH = 0.2
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,7 @@ class SpectraStudy:
     ablation: pd.DataFrame
     used: str  # the FRCF-MTR that the ranking uses: on the spectra alone, or with an auxiliary set
     signal: GeneticSignal
-    helps: bool  # the verdict: whether spectra predict other trees of a family
-    p: float  # that they do not
+    p: float  # that spectra do not predict other trees of a family
     model: SelectionModel
 
     @classmethod
@@ -85,8 +87,21 @@ class SpectraStudy:
             GeneticLink(Calibration(signal.slope, 0 * ones, ratios, ones, blocks), signal.weight),
         )
         models = [name for name in folds.held_out if name not in auxiliary]
-        verdict = spectra_help(trial, predicted, lab, index.coefficients)
-        return cls(trial, folds, validation, models, ablation, used, signal, *verdict, model)
+        p = genetic_p(trial, predicted, lab, index.coefficients)
+        return cls(trial, folds, validation, models, ablation, used, signal, p, model)
+
+    @cached_property
+    def top_found(self) -> float:
+        """The share of the lab's top fifth of the families that spectra found, with the lab values hidden."""
+        fifth = replace(self.validation.index, keep=np.array(_FIFTH))
+        return replace(self.validation, index=fifth).selection(self.used)["overlap"]
+
+    @property
+    def helps(self) -> bool:
+        """The verdict: spectra predict other trees of a family, and find its top by a standard deviation over chance."""
+        families = len(self.validation.families)
+        share = how_many(families, _FIFTH) / families
+        return bool(self.p < 0.05 and self.top_found > share + (1 - share) / max(families - 1, 1) ** 0.5)
 
     def first_partition(self) -> list[np.ndarray]:
         """The predictions (trees, traits) of each fold of the first repeat, in a trial with relatives."""

@@ -8,7 +8,7 @@ import hsinet
 from hsinet.breeding.from_table import trial_of
 from hsinet.breeding.terms import Terms
 from hsinet.formats.tables import read_table
-from hsinet.selection.genetic_signal import GeneticSignal, genetic_evidence, spectra_help
+from hsinet.selection.genetic_signal import GeneticSignal, genetic_evidence, genetic_p
 
 QUICK = ["split.repeats=1", "split.folds=3", "comparators=[]", "library=[tt_pls]", "model.components=1"]
 
@@ -35,7 +35,7 @@ def test_predictions_of_the_plot_and_of_unrelated_genes_are_seldom_credited(plot
         trial, other_genes = trial_from(table), plots(100 + seed)[1][table.family].to_numpy()
         surroundings = plots(seed)[0].y.to_numpy() - effects[table.family].to_numpy()
         lab, x = trial.fit(), (surroundings + seed % 2 * other_genes)[:, None]
-        credited.append(spectra_help(trial, x, lab, np.ones(1))[0])
+        credited.append(genetic_p(trial, x, lab, np.ones(1)) < 0.05)
         weights.append(GeneticSignal.of(trial, x, trial.values, lab).weight[0])
     assert np.mean(credited) <= 0.1 and np.mean(weights) < 0.15
 

@@ -30,6 +30,10 @@ def library_of(
         model = composed["model"]
         choices = ("own", "all") if model["name"] == _FAMILY_SPECTRA else by_tissues
         jobs = by_tissues[one_of(f"learners.{name}.tissues", entry.get("tissues", "own"), choices)]
+        if not jobs:
+            if name == ANCHOR:
+                raise InputError(f"learners.{ANCHOR}.tissues cannot be pooled_only, with no tissues to pool.")
+            continue
         if model.get("joint") and len(trial.traits) == 1:
             model["joint"] = False
         try:
