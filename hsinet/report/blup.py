@@ -136,10 +136,10 @@ def interval_plot(caption: str, label: str, families: pd.DataFrame, legend: dict
         axes.axvline(0, color=GREY, linewidth=0.6)
         width = min(1.5, 100 / len(rank))
         axes.hlines(rank, families.lower, families.upper, list(families.colour), alpha=0.5, linewidth=width)
-        for colour, meaning in legend.items():
+        for place, (colour, meaning) in enumerate(legend.items()):
             if (these := (families.colour == colour).to_numpy()).any():
-                size = 5 if named else 2
-                axes.plot(families.value[these], rank[these], "o", color=colour, ms=size, label=meaning)
+                style = {"color": colour, "ms": 5 if named else 2.5, "zorder": 9 - place}
+                axes.plot(families.value[these], rank[these], "o", label=meaning, **style)
         if named:
             axes.set_yticks(rank, [shortened(name, 20) for name in families.group], fontsize=8)
         axes.set(xlabel=label, ylabel="" if named else "rank", ylim=(len(rank) + 0.8, 0.2))

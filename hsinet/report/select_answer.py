@@ -64,7 +64,7 @@ def _choice(found: Findings) -> str:
     if len(unassayed := names_of(kept)[~kept.assayed]):
         who = listed(list(unassayed)) if len(unassayed) <= 8 else f"{len(unassayed):,} of them"
         lack = "it lacks" if len(unassayed) == 1 else "they lack"
-        text += f" Confirm {who} by measuring: {lack} a value for {'the' if len(found.gain) == 1 else 'some'} trait."
+        text += f" Confirm {who} by measuring: {lack} lab values of at least one trait."
     if len(unlike := _doubtful(found)):
         text += f" Predictions for {some(unlike)} are doubtful: the spectra are unlike the assayed families'."
     if ranked < len(ranking):

@@ -98,7 +98,7 @@ class SpectraStudy:
 
     @property
     def helps(self) -> bool:
-        """The verdict: spectra predict other trees of a family, and find its top by a standard deviation over chance."""
+        """The verdict: spectra predict other trees of a family, and find the top by an SD more than chance does."""
         families = len(self.validation.families)
         share = how_many(families, _FIFTH) / families
         return bool(self.p < 0.05 and self.top_found > share + (1 - share) / max(families - 1, 1) ** 0.5)

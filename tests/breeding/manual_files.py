@@ -1,4 +1,4 @@
-"""The tables that docs/designs.md names."""
+"""The tables that docs/designs.md and docs/selection.md name."""
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,9 @@ def write_design_files(folder):
     trees[["id", "family", "sire"]].rename(columns={"family": "dam"}).to_csv(
         folder / "pedigree.csv", index=False
     )
+    firs = pd.concat([trees, trees.assign(id=trees.id + 100, family=trees.family + 40)])
+    firs = firs.assign(origin=firs.family % 3, circumference_2013=firs.pop("height") + rng.normal(size=144))
+    firs.to_csv(folder / "douglas.csv", index=False)
     north = trees[:36]
     lattice = {
         "rep": north.block,
