@@ -40,8 +40,8 @@ def repeated(folder, stem, count):
 def pots(folder, count, crowded):
     """``crowded`` backgrounds include the centroids that pass the index, so four times the pixels do."""
     from hsinet.formats.stored.centroids import read_centroids
-    from hsinet.imaging.centroid_sets import plant_index
     from hsinet.imaging.scan import Scan
+    from hsinet.imaging.seedlings.centroid_sets import plant_index
     from hsinet.simulation.pots import simulate_pot
 
     if not (folder / "WLs.txt").exists():
@@ -135,7 +135,7 @@ def pls_map(folder, shape):
     return {
         "hsinet": Answered(
             lambda: write_maps(
-                model, folder / "scan0.hdr", folder / "out/map.hdr", ScanFlags(), overwrite=True
+                model, folder / "scan0.hdr", folder / "out/map.hdr", ScanFlags(overrides=["roi=whole"]), True
             ),
             lambda _: np.array(scan_peers.mapped(folder / "out/map.hdr")[..., 0]),
         ),

@@ -1,9 +1,10 @@
 defaults:
   - _self_
-  - roi: whole
+  - roi: auto
   - launcher: local
 
 seed: 0
+pixels: null  # a row for each of so many pixels per region, drawn at random, in place of its mean
 
 # Cubes
 wavelengths: null  # [lowest, highest] nm to keep; also for spectrometer files

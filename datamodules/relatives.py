@@ -23,6 +23,7 @@ _RELATIVES = (
 _REPEATS = ("plot", "tree|plant|seedling|ramet|individual|subject|animal", "sample|specimen")
 _FILLER = r"id|ids|identifier|no|nr|num|number|code|name|label|of|\d+|号|编号"
 _MEASURES = {"per", "n", "to", "in", "by", "within", "is", "mean", "total", "count", "scan", "image", "pixel"}
+_PIXELS_SCAN = "pixel_scan"  # which extract writes with pixels=
 _LEAST_GROUPS = 3  # one to hold out, and two on which a model can choose its settings
 
 
@@ -88,6 +89,9 @@ def find_group(table: Table, values: dict[str, np.ndarray], parts: np.ndarray | 
                 pairs.append(name)
         else:
             usable[name] = labels
+    if not usable and table.find(_PIXELS_SCAN) and parts is None:
+        table.note(f"The rows are pixels, so each scan is held out whole, by {_PIXELS_SCAN!r}.")
+        return _scan_column(table)
     if pairs and not usable:
         raise InputError(
             f"{table.source}: {pairs[0]!r} groups relatives or repeats, but has only two values. Row by row, the "
@@ -95,6 +99,15 @@ def find_group(table: Table, values: dict[str, np.ndarray], parts: np.ndarray | 
             f"from the other, add --group {shlex.quote(pairs[0])} split.folds=2."
         )
     return _widest(table, usable) if usable else None
+
+
+def _scan_column(table: Table) -> str:
+    if table.cells(_PIXELS_SCAN).nunique() < 2:
+        raise InputError(
+            f"{table.source} holds the pixels of one scan, so none can be held out. Extract more scans. Or draw "
+            "several regions of each class and add --group id, for scores that hold within this scan alone."
+        )
+    return table.column(_PIXELS_SCAN)
 
 
 def _unfit(labels: np.ndarray, classes: dict[str, np.ndarray], parts: np.ndarray | None) -> str:

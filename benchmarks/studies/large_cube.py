@@ -53,7 +53,7 @@ def main():
     given = read_centroids(CENTROIDS)
     with tempfile.TemporaryDirectory() as name:
         cube = write_cube(folder := Path(name), given)
-        report("roi=whole", lambda: hsinet.extract(cube, out=folder / "whole.csv"))
+        report("roi=whole", lambda: hsinet.extract(cube, out=folder / "whole.csv", overrides=["roi=whole"]))
         report("roi=mask", lambda: hsinet.extract(cube, out=folder / "mask.csv", overrides=["roi=mask"]))
         report("roi=seedlings", lambda: hsinet.extract(cube, out=folder / "plants.csv", centroids=CENTROIDS))
         table = pd.DataFrame(given.spectra, columns=map(str, given.wavelengths)).assign(

@@ -42,7 +42,7 @@ def main() -> None:
         folder = Path(scratch)
         mapping, size = scans.pls_map(folder, (4000, 640)), (folder / "scan0.img").stat().st_size
         for name, work in (
-            ("extract", lambda: hsinet.extract(folder / "scan0.hdr")),
+            ("extract", lambda: hsinet.extract(folder / "scan0.hdr", overrides=["roi=whole"])),
             ("map", mapping["hsinet"]),
         ):
             rate = size / seconds(work) / 1e9

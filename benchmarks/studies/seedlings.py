@@ -6,9 +6,9 @@ import pandas as pd
 from benchmarks.scans import CENTROIDS
 from hsinet.formats.stored.centroids import read_centroids
 from hsinet.formats.stored.corrections import Corrections
-from hsinet.imaging.centroid_sets import learn_centroids, plant_index
 from hsinet.imaging.scan import Scan
 from hsinet.imaging.seedlings import Seedlings
+from hsinet.imaging.seedlings.centroid_sets import learn_centroids, plant_index
 from hsinet.simulation.pots import simulate_pot
 
 

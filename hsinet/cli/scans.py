@@ -33,7 +33,7 @@ def extract(
         list[str],
         Argument(
             metavar="SCAN... [KEY=VALUE]...",
-            help="Cubes, photographs, spectrometer files or folders; roi=whole, foreground, mask, seedlings or disc.",
+            help="Cubes, photographs, spectrometer files or folders; roi=whole, mask, seedlings, disc and so on.",
         ),
     ],
     out: Annotated[Path, Option(metavar="FILE", help="The table to write: CSV, TSV, Excel or Parquet.")],

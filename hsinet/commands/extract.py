@@ -1,18 +1,24 @@
 """``hsinet extract``: from cubes, photographs or spectrometer files to a table of spectra."""
 
 import contextlib
+import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from hsinet.commands.settings.scans import File, ScanFlags
 from hsinet.errors import InputError
 from hsinet.extraction.batch import Extraction
 from hsinet.extraction.centroids import choose_centroids
+from hsinet.extraction.method import method_of_rows
 from hsinet.extraction.overwriting import check_replaceable
 from hsinet.extraction.table import Extracted
+from hsinet.formats.atomic import destination, naming
 from hsinet.formats.locks import claim
 from hsinet.formats.scan_names import IdPattern
 from hsinet.formats.stored.extract_record import read_record
+from hsinet.formats.stored.scan_method import FRAME_KEY, ScanMethod
+from hsinet.formats.stored.settings import KIND
 from hsinet.formats.tables.write import check_suffix
 from hsinet.progress import log
 from hsinet.report.masks import write_contact_sheet
@@ -55,22 +61,42 @@ def extract(
         ['tree1']
     """
     flags = ScanFlags(white, dark, mask, centroids, overrides, config_dir)
+    table = None if out is None else destination(out)
+    if table and table.is_file() and not overwrite and not flags.names_roi:
+        flags = _with_earlier_default(flags, table)
     settings, record = flags.plan([scans] if isinstance(scans, File) else scans)
     if id_pattern is not None:
         IdPattern(id_pattern)
         record.id_pattern = id_pattern
     with contextlib.ExitStack() as held:
-        table, earlier = None if out is None else Path(out).resolve(), None
+        earlier = None
         extraction = Extraction(settings, record, table, write_contact_sheet)
         if table:
             check_suffix(table)
             table.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(naming(table))
             held.enter_context(claim(table))
             earlier = read_record(table)
             check_replaceable(table, record, earlier, overwrite)
         if extraction.has_centroids:
             choose_centroids(extraction, centroids, earlier)
-        result = extraction.refresh()
+        result = announced(extraction.refresh())
+    centres = getattr(extraction.recipe.roi, "centroids", None)
+    method = method_of_rows(record, centres, extraction.corrections, extraction.rows)
+    result.table.attrs[FRAME_KEY] = json.dumps(method.to_json())
+    return result
+
+
+def _with_earlier_default(flags: ScanFlags, table: Path) -> ScanFlags:
+    """A table of whole scans, which were the default in 0.1.0, goes on as it began."""
+    if (earlier := read_record(table)) is None or earlier.settings.get("roi") != {KIND: "whole"}:
+        return flags
+    log.info(f"{table.name} was made with roi=whole, which it keeps. For the default, add --overwrite.")
+    return replace(flags, method=ScanMethod("whole"))
+
+
+def announced(result: Extracted) -> Extracted:
+    """The result, once its notes and failures are logged. One without rows is an error."""
     if result.table.empty:
         raise InputError(result.failure_list())
     for note in result.notes:

@@ -12,7 +12,7 @@ from hsinet.commands.loading import load
 from hsinet.commands.results.outputs import Output
 from hsinet.commands.settings.scans import ScanFlags
 from hsinet.errors import InputError
-from hsinet.formats.scan_files import find_scans
+from hsinet.extraction.method import method_behind, note_other_region
 from hsinet.formats.spectrometers import is_text_spectrum
 from hsinet.formats.stored.extract_record import record_folder
 from hsinet.formats.tables import Table, write_table
@@ -72,7 +72,7 @@ def predict(
 
     Args:
         run: A run folder, a run, or a loaded model.
-        inputs: Tables, or else scans, which are read as ``extract`` reads them.
+        inputs: Tables, or else scans, which are read as those of the training table were.
         out: The table to write. A name that ends in ``.hdr`` asks for maps instead; for several cubes, put
             ``{scan}`` in it.
         level: The share of new groups' rows that the intervals are to cover; by default 0.9.
@@ -115,10 +115,15 @@ def predict(
         check_suffix(out)
         output = Output(out, "predict", overwrite, [*sources, *given.sources, centroids])
     if not any(tabular):
-        result, tables = _read_scans(model, sources, flags, given)
+        from hsinet.commands.model_scans import scans_table
+
+        scanned, extracted = scans_table(model, sources, flags, given)
+        result, tables = Predicted(pd.DataFrame(), extracted.notes, extracted.failures), [scanned]
     elif all(tabular) and not overrides:
         file_encodings([*sources, *given.sources[1:]], encoding)  # refuses a mix that reads both ways
         result, tables = Predicted(pd.DataFrame()), [replace(given, table=table).read() for table in sources]
+        for source, table in zip(sources, tables, strict=True):
+            note_other_region(model.scan_method, method_behind([source], table), table)
     else:
         raise InputError(
             "Give predict tables or scans, not both. Settings such as roi=disc are for scans alone."
@@ -169,26 +174,6 @@ def _maps(
         )
     _refuse_unused(of_tables, f"is for tables, and --out {out} asks for maps")
     return write_maps(model, sources[0], out, flags, overwrite)
-
-
-def _read_scans(
-    model: Any, scans: list[Any], flags: ScanFlags, given: TableInput
-) -> tuple[Predicted, list[Table]]:
-    """What ``extract`` has to tell of the scans, and their table."""
-    from hsinet.commands.extract import extract
-
-    if all(
-        scan.kind == "cube" for scan in find_scans(scans, flags.white, flags.dark, flags.mask)[0].values()
-    ):
-        flags = flags.for_tissues(
-            model.tissues if isinstance(model, Predictor) else model.input_check.bands.tissues
-        )
-    extracted = extract(scans, **vars(flags))
-    # extract has told what it read, and the user knows of no DataFrame.
-    table = replace(given, table=extracted.table).read(quiet=True)
-    origin = replace(table.origin, source=str(scans[0]) if len(scans) == 1 else "the set of scans")
-    table = replace(table, origin=origin, notes=table.notes[1:])
-    return Predicted(pd.DataFrame(), extracted.notes, extracted.failures), [table]
 
 
 def _refuse_unused(flags: dict[str, Any], reason: str) -> None:

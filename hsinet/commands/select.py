@@ -16,6 +16,7 @@ from hsinet.commands.settings.trials import analysis_settings, names
 from hsinet.commands.settings.uses import Use
 from hsinet.datamodules.outliers import screen_values
 from hsinet.errors import InputError
+from hsinet.extraction.method import method_behind
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source
 from hsinet.formats.tables.table_input import TableInput
@@ -134,6 +135,7 @@ def select(
             sources,
             relatedness(trial, partition) if members else {},
             schemes,
+            scan_method=method_behind(given.sources, rows),
         )
         if run:
             result.write(run)

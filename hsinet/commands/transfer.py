@@ -13,12 +13,14 @@ from hsinet.calibration.transfer.grids import Regridding
 from hsinet.calibration.transfer.methods import ASSAYED, PAIRED, Refit
 from hsinet.calibration.transfer.standards import Standards, assayed, matched_by_id, paired
 from hsinet.commands.loading import load
+from hsinet.commands.model_inputs import ModelInput
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.results.transfer import Transfer
 from hsinet.commands.settings.compose import settings
 from hsinet.commands.settings.training_rows import refits
 from hsinet.datamodules.outliers import screen_spectra, screen_values
 from hsinet.errors import InputError, one_of, some
+from hsinet.formats.atomic import destination
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions, spelt
 from hsinet.formats.tables.read import Source
@@ -51,6 +53,7 @@ def transfer(
     Args:
         run: A run folder, a run, or a loaded model.
         new: The standards, scanned on the new instrument. Without ``old`` they need lab values.
+            Like ``old``, it is a table, or a folder of scans that are read as in training.
         old: The same samples on the instrument that the model was trained on, matched by id.
         target: The targets to move; by default all.
         method: Use this one: ``none``; ``offset``, ``pds`` or ``refit`` with ``old``; else ``bias`` or ``slope``.
@@ -83,14 +86,16 @@ def transfer(
     both = spelt("--where", where)
     given = TableInput(new, id, join, sheet, both + spelt("--new-where", new_where), encoding)
     with run_folder(out, overwrite) as folder:
-        table, outliers = given.read(), config["outliers"]
+        read = ModelInput.read(model, given, config_dir)
+        table, outliers = read.table, config["outliers"]
         if old is None:
             table, lab = _lab_values(table, model, targets, outliers, asked=bool(target))
             targets, moving = list(lab), _parts_for(model, list(lab))
             table = _screened(table, moving.values(), outliers, paired=False)
             standards, again = {number: assayed(part, table, lab) for number, part in moving.items()}, {}
         else:
-            old_table = replace(given, table=old, where=both + spelt("--old-where", old_where)).read()
+            old_given = replace(given, table=old, where=both + spelt("--old-where", old_where))
+            old_table = ModelInput.read(model, old_given, config_dir).table
             standards = _pairs(_parts_for(model, targets), table, old_table, outliers)
             again = _refits(run, model, training, method, table)
         parts, outcomes = [], []
@@ -102,7 +107,11 @@ def transfer(
             outcomes += found
         outcomes.sort(key=lambda outcome: targets.index(outcome.target))
         result = Transfer(
-            Predictor(parts, targets), outcomes, old is not None, method is not None, table.notes
+            Predictor(parts, targets, read.method or model.scan_method),
+            outcomes,
+            old is not None,
+            method is not None,
+            table.notes,
         )
         if folder:
             result.write(folder)
@@ -128,7 +137,7 @@ def _check_flags(
     if old is None and old_where:
         raise InputError("--old-where is for the table of --old. Add that, or leave it out.")
     source = run if isinstance(run, str | Path) else getattr(run, "folder", None)
-    if source and out and Path(source).resolve().is_relative_to(Path(out).resolve()):
+    if source and out and Path(source).resolve().is_relative_to(destination(out)):
         raise InputError(f"--out {out} holds the model that is to be moved. Choose another --out.")
 
 

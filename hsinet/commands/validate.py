@@ -9,6 +9,7 @@ import pandas as pd
 
 from hsinet.calibration.external import ENOUGH_SAMPLES, check
 from hsinet.commands.loading import load
+from hsinet.commands.model_inputs import ModelInput
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.results.validation import Validation
 from hsinet.commands.settings.compose import settings
@@ -16,6 +17,7 @@ from hsinet.datamodules.outliers import screen_spectra, screen_values
 from hsinet.datamodules.relatives import kind_of
 from hsinet.errors import InputError, number, some
 from hsinet.evaluation.groups import group_names
+from hsinet.extraction.method import note_other_region
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source
@@ -46,6 +48,7 @@ def validate(
     Args:
         run: A run folder, a run, or a loaded model.
         table: The new spectra, with lab values under the targets' names. Training spectra in it are left out.
+            Or a folder of scans, which are read as those of the training table were, with ``join``.
         target: Which of the model's targets to check; by default all that the table has.
         level: That of the intervals whose coverage is checked; by default 0.9.
         group: Families or other groups, whose rows the tests do not count as independent. By default it is a column
@@ -69,7 +72,8 @@ def validate(
         )
     given = TableInput(table, id, join, sheet, where, encoding)
     with run_folder(out, overwrite) as folder:
-        new = given.read()
+        read = ModelInput.read(model, given, config_dir)
+        note_other_region(model.scan_method, read.method, new := read.table)
         targets = _targets(model, new, [target] if isinstance(target, str) else list(target or ()))
         parts = [
             (part, [name for name in part.model.task.targets if name in targets]) for part in model.parts

@@ -24,6 +24,7 @@ from hsinet.formats.stored.corrections import Corrections, corrections_file
 from hsinet.formats.stored.extract_record import (
     Record,
     ScanRows,
+    centroids_file,
     read_record,
     read_rows,
     record_file,
@@ -60,6 +61,7 @@ class Extraction:
         self.settings, self.record, self.table, self._on_write = settings, record, table, on_write
         self.recipe = Recipe(settings, build(settings.roi))
         self.saved = SavedCorrections.of(table, record)
+        self.remembered: dict[str, Corrections] = {}  # by a saved model, for scans that have no table
         stored = {name: read_rows(table, name) for name in record.sources} if table else {}
         self._rows = {name: rows for name, rows in stored.items() if rows}
         self._settings_stamp = json.dumps([_VERSION, method_of(record)], sort_keys=True)
@@ -116,7 +118,7 @@ class Extraction:
         return self.recipe.open(self.record.sources[name])
 
     def corrections(self, name: str) -> Corrections:
-        return self.saved.read(name)
+        return self.remembered.get(name) or self.saved.read(name)
 
     def measure(self, name: str, corrections: Corrections, scan: Scan | None = None) -> Measured:
         """One scan under any corrections. Nothing is written."""
@@ -225,7 +227,8 @@ class Extraction:
         found = self.recipe.segment(source, scan, corrections)
         rows = image_rows(source, scan, found, corrections, draw)
         table = joined(self.record, {name: rows}, {}, every_band=True).table
-        return Measured(found, table, rows.notes, rows.facts[0]["review"]), rows
+        measured = Measured(found, table, rows.notes, rows.facts[0]["review"])
+        return measured, self.recipe.with_pixels(rows, scan, found) if draw else rows
 
     def _stamp(self, name: str) -> str:
         if self.table is None:
@@ -251,10 +254,6 @@ class Extraction:
             listed = [name for name in self.record.sources if name in done and name not in result.failures]
             self._on_write(self.table, {name: done[name] for name in listed}, result)
         return result
-
-
-def centroids_file(table: Path) -> Path:
-    return record_folder(table) / "centroids.json"
 
 
 def method_of(record: Record) -> dict[str, object]:

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.extraction.batch import Extraction, centroids_file
+from hsinet.extraction.batch import Extraction
 from hsinet.formats.atomic import kept_name
 from hsinet.formats.stored.centroids import Centroids, read_centroids, write_centroids
-from hsinet.formats.stored.extract_record import Record
+from hsinet.formats.stored.extract_record import Record, centroids_file
 
 _LEARNING_SCANS = 8
 
@@ -51,7 +51,7 @@ def _same_centroids(first: Centroids, second: Centroids) -> bool:
 
 
 def _learn(extraction: Extraction) -> Centroids:
-    from hsinet.imaging.centroid_sets import learn_centroids, plant_index
+    from hsinet.imaging.seedlings.centroid_sets import learn_centroids, plant_index
 
     names, settings = list(extraction.record.sources), extraction.settings
     stride, scans, errors = len(names) // _LEARNING_SCANS + 1, [], []

@@ -16,6 +16,7 @@ from hsinet.imaging.means import bridge_gaps
 from hsinet.imaging.pixel_maps import PixelMap
 from hsinet.imaging.regions import Segmentation
 from hsinet.imaging.scan import Scan
+from hsinet.models.inference.pixel_domain import PixelDomain
 from hsinet.models.inference.predictor import PixelModel, Predictor
 from hsinet.parallel.launcher import cores, local
 from hsinet.progress import progress
@@ -49,33 +50,47 @@ def tissue_maps(model: Predictor, scan: Scan, found: Segmentation) -> Iterator[t
         name = tissue.casefold()
         labels = [region.tissues[name] for region in found.regions if name in region.tissues]
         mask = np.isin(found.labels, labels) if labels else found.labels > 0
-        lines = np.flatnonzero(mask.any(axis=1))
-        drawn |= len(lines) > 0
-        sample = [np.empty((0, len(scan.wavelengths)), np.float32)]
-        for line in lines[len(lines) // _SAMPLE_LINES // 2 :: len(lines) // _SAMPLE_LINES + 1]:
-            samples = np.flatnonzero(mask[line])[:: np.count_nonzero(mask[line]) // 32 + 1]
-            sample.append(scan.calibrated(scan.raw(slice(line, line + 1))[0, samples], samples))
-        pixels = np.concatenate(sample)
-        pixel_model = model.for_pixels(
-            Bands.of(scan.wavelengths), pixels[bridge_gaps(pixels, scan.wavelengths)], tissue or None
+        drawn |= bool(mask.any())
+        pixels, steps = _sample(scan, mask)
+        pixel_model = model.for_pixels(Bands.of(scan.wavelengths), pixels, tissue or None)
+        domain = PixelDomain(pixel_model, None if model.scan_method and model.scan_method.pixels else steps)
+        yield (
+            pixel_model,
+            PixelMap(scan, mask, pixel_model, domain, len(pixel_model.names), pixel_model.linear),
         )
-        yield pixel_model, PixelMap(scan, mask, pixel_model, len(pixel_model.names), pixel_model.linear)
     if not drawn:
         raise InputError(
             f"The mask of {scan.file} is empty, so there is nothing to map. Check it with extract."
         )
 
 
+def _sample(scan: Scan, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Some usable pixels (pixels, bands) under the mask, and the differences from their neighbours under it."""
+    lines, places = np.flatnonzero(mask.any(axis=1)), [np.empty(0, int)]
+    for line in lines[len(lines) // _SAMPLE_LINES // 2 :: len(lines) // _SAMPLE_LINES + 1]:
+        samples = np.flatnonzero(mask[line])
+        places.append(line * mask.shape[1] + samples[:: len(samples) // 32 + 1])
+    where = np.concatenate(places)
+    beside = np.minimum(where + 1, mask.size - 1)
+    pixels, neighbours = scan.pixels(where), scan.pixels(beside)
+    usable = bridge_gaps(pixels, scan.wavelengths)
+    paired = usable & bridge_gaps(neighbours, scan.wavelengths) & mask.flat[beside]
+    return pixels[usable], pixels[paired] - neighbours[paired]
+
+
 def write_map(file: Path, scan: Scan, maps: Sequence[PixelMap], names: list[str], header: Header) -> None:
-    """Write the layers as an ENVI cube, which lies where the scan's ``header`` says that the scan does.
+    """Write the layers, and ``outside`` last, as an ENVI cube that lies where ``header`` says the scan does.
 
     A GeoTIFF's map is also written as one, since ENVI's header cannot name every coordinate system.
     """
+    names = [*names, "outside"]
     fields = {key: value for key, value in header.fields.items() if key in PLACE_FIELDS}
     fields |= {"band names": names, "data ignore value": "nan"}
 
     def layers(lines: slice) -> np.ndarray:
-        return np.concatenate([pixel_map(lines) for pixel_map in maps], axis=2)
+        pieces = [pixel_map(lines) for pixel_map in maps]
+        outside = np.fmax.reduce([piece[..., -1:] for piece in pieces])
+        return np.concatenate([*(piece[..., :-1] for piece in pieces), outside], axis=2)
 
     # A network spreads over the cores by itself; a linear model is given one thread for each.
     spans, threads = scan.spans(), min(8, cores()) if all(pixel_map.linear for pixel_map in maps) else 1

@@ -25,7 +25,8 @@ class SavedCorrections:
     @classmethod
     def of(cls, table: Path | None, record: Record) -> "SavedCorrections":
         roi = record.settings.get("roi", {})
-        return cls(table, str(roi.get(CLASS) or roi.get(KIND)))
+        kind = str(roi.get(CLASS) or roi.get(KIND))
+        return cls(table, "whole" if kind == "auto" else kind)  # the default now and in 0.1.0 share theirs
 
     def read(self, name: str) -> Corrections:
         return read_corrections(corrections_file(self.table, name), self.roi) if self.table else Corrections()

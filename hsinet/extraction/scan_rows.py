@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hsinet.errors import InputError
+from hsinet.extraction.pixel_rows import draw_pixels
 from hsinet.extraction.settings import ExtractSettings
 from hsinet.extraction.table import WAITING
 from hsinet.formats.cubes.files import open_cube
@@ -58,9 +59,19 @@ class Recipe:
         if source.kind == "spectrometer":
             return self._spectrometer_rows(source)
         scan = self.open(source)
-        return image_rows(source, scan, self.segment(source, scan, corrections), corrections, draw)
+        found = self.segment(source, scan, corrections)
+        return self.with_pixels(image_rows(source, scan, found, corrections, draw), scan, found)
+
+    def with_pixels(self, rows: ScanRows, scan: Scan, found: Segmentation) -> ScanRows:
+        """The rows, with the pixels that the settings ask for."""
+        if not self.settings.pixels:
+            return rows
+        places, spectra = draw_pixels(scan, found, rows, self.settings.pixels, self.settings.seed)
+        return replace(rows, pixel_places=places, pixel_spectra=spectra)
 
     def _spectrometer_rows(self, source: ScanFiles) -> ScanRows:
+        if self.settings.pixels:
+            raise InputError(f"{source.file} has no pixels. Extract it on its own, without pixels=.")
         spectra = read_spectra(source.file, joins=self.settings.joins, splice=self.settings.splice)
         first = spectra[0]
         if any(spectrum.quantity != first.quantity for spectrum in spectra):

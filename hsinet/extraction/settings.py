@@ -7,7 +7,7 @@ from hsinet.building import Config
 from hsinet.errors import InputError, number, one_of, whole
 from hsinet.formats.stored.settings import KIND, Settings
 from hsinet.imaging.discs.roi import DiscRoi
-from hsinet.imaging.foreground import Foreground
+from hsinet.imaging.foreground import Foreground, SampleOrWhole
 from hsinet.imaging.masks import Mask
 from hsinet.imaging.regions import Whole
 from hsinet.imaging.seedlings import Seedlings
@@ -16,10 +16,17 @@ from hsinet.parallel.launcher import LAUNCHER_KINDS
 
 #: The ways to find regions in a scan, as a record names them.
 ROI_KINDS = Kinds(
-    {"disc": DiscRoi, "foreground": Foreground, "mask": Mask, "seedlings": Seedlings, "whole": Whole},
+    {
+        "auto": SampleOrWhole,
+        "disc": DiscRoi,
+        "foreground": Foreground,
+        "mask": Mask,
+        "seedlings": Seedlings,
+        "whole": Whole,
+    },
     ("roi",),
 )
-_PLAIN = ("seed", "wavelengths", "scale", "saturation", "splice", "joins")
+PLAIN_SETTINGS = ("seed", "wavelengths", "scale", "saturation", "splice", "joins")
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class ExtractSettings:
     saturation: float | None
     splice: bool
     joins: list[float] | None
+    pixels: int | None = None
 
     @classmethod
     def of(cls, config: Config) -> "ExtractSettings":
@@ -49,12 +57,22 @@ class ExtractSettings:
                 )
         one_of("splice", config["splice"], (True, False))
         whole("seed", config["seed"], least=0)
-        return cls(config["roi"], config["launcher"], **{name: config[name] for name in _PLAIN})
+        pixels = None if config.get("pixels") is None else whole("pixels", config["pixels"])
+        return cls(
+            config["roi"],
+            config["launcher"],
+            **{name: config[name] for name in PLAIN_SETTINGS},
+            pixels=pixels,
+        )
 
     def recorded(self) -> Settings:
         """The settings as a record holds them."""
         built = {"roi": ROI_KINDS.stored(self.roi), "launcher": LAUNCHER_KINDS.stored(self.launcher)}
-        return {name: getattr(self, name) for name in _PLAIN} | built
+        return (
+            {name: getattr(self, name) for name in PLAIN_SETTINGS}
+            | built
+            | ({"pixels": self.pixels} if self.pixels else {})
+        )
 
 
 def reopened(stored: Settings, file: Path, config_dir: Path | str | None) -> ExtractSettings:
@@ -64,7 +82,7 @@ def reopened(stored: Settings, file: Path, config_dir: Path | str | None) -> Ext
     """
     if not (
         isinstance(stored, dict)
-        and all(name in stored for name in _PLAIN)
+        and all(name in stored for name in PLAIN_SETTINGS)
         and all(isinstance(stored.get(name), dict) and stored[name] for name in ("roi", "launcher"))
     ):
         raise InputError(f"{file} lacks some settings. Delete it and extract again with --overwrite.")

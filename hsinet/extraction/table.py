@@ -11,9 +11,11 @@ import numpy as np
 import pandas as pd
 
 from hsinet.errors import InputError, some
+from hsinet.extraction.pixel_rows import pixel_facts
 from hsinet.formats.bands import Bands
 from hsinet.formats.scan_names import IdPattern
 from hsinet.formats.stored.extract_record import Record, ScanRows
+from hsinet.imaging.foreground import SAMPLE_KEPT, WHOLE_KEPT
 
 _LEAST_OVERLAP = 0.9  # of the table's range, that a scan with other wavelengths must cover
 
@@ -65,6 +67,7 @@ def joined(
     failures |= odd
     scans = {name: rows for name, rows in scans.items() if name not in odd}
     root = os.path.commonpath([record.sources[name].file.parent for name in record.sources])
+    of_pixels = all(rows.pixel_spectra is not None for rows in scans.values())
     facts, spectra, said = [], [], defaultdict(list)
     for name, rows in scans.items():
         named = dict(parts[name])
@@ -77,28 +80,37 @@ def joined(
                 )
             row_id = f"{scan_id}_{region}" if region else scan_id
             facts.append({"id": row_id, "file": file, **named, **row, "quantity": rows.quantity})
-        values = rows.spectra
-        if not np.array_equal(rows.wavelengths, wavelengths):
+        values = rows.spectra if rows.pixel_spectra is None else rows.pixel_spectra[:, None]
+        if not len(values):
+            values = np.empty((0, 1, len(wavelengths)), values.dtype)
+        elif not np.array_equal(rows.wavelengths, wavelengths):
             values = np.apply_along_axis(partial(np.interp, wavelengths, rows.wavelengths), 2, values)
             said["Spectra are interpolated to the wavelengths that the scans share."].append(name)
         spectra.append(values)
         for note in rows.notes:
             said[note].append(name)
-    block = np.concatenate(spectra)
+    if not len(block := np.concatenate(spectra)):
+        raise InputError("No scan has a pixel to draw. Extract without pixels=, and check the masks.")
     if not every_band and (lacking := _lacking_bands(block)).any():
         listed = some(Bands.of(wavelengths[lacking]).headers)
         said[f"{lacking.sum()} bands are left out, as scans have no data in them: {listed}."] = list(scans)
         block, wavelengths = block[..., ~lacking], wavelengths[~lacking]
     first = next(iter(scans.values()))
-    headers = [header for tissue in first.tissues for header in Bands.of(wavelengths, tissue).headers]
-    table = pd.concat(
-        [pd.DataFrame(facts), pd.DataFrame(block.reshape(len(block), -1), columns=headers)], axis=1
-    )
+    tissues = [""] if of_pixels else first.tissues
+    headers = [header for tissue in tissues for header in Bands.of(wavelengths, tissue).headers]
+    described = pixel_facts(pd.DataFrame(facts), scans) if of_pixels else pd.DataFrame(facts)
+    table = pd.concat([described, pd.DataFrame(block.reshape(len(block), -1), columns=headers)], axis=1)
     summary = (
         f"Read {len(scans)} of {len(record.sources)} files into {len(table)} row{'s' * (len(table) != 1)}: "
         f"{first.quantity}, {len(wavelengths)} bands from {wavelengths[0]:g} to {wavelengths[-1]:g} nm."
     )
     notes = [note if len(names) == len(scans) else f"{some(names)}: {note}" for note, names in said.items()]
+    if SAMPLE_KEPT in said and WHOLE_KEPT in said:
+        notes.append(
+            f"The scans differ: {len(said[SAMPLE_KEPT]):,} are cut from their background and "
+            f"{len(said[WHOLE_KEPT]):,} are whole, as the column roi says. If they should be alike, check the "
+            "masks, and name roi=foreground or roi=whole."
+        )
     if waiting := len(said.get(WAITING, ())):
         notes.append(f"Waiting for hsinet review: {waiting:,} of {len(scans):,} scans.")
     return Extracted(table, failures, [summary, *record.notes, *notes])

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from hsinet.errors import InputError
-from hsinet.formats.atomic import checksum
+from hsinet.formats.atomic import checksum, naming
 from hsinet.formats.stored.extract_record import Record, record_folder, write_record
 from hsinet.formats.tables import write_table
 
@@ -13,7 +13,8 @@ from hsinet.formats.tables import write_table
 def replace_table(table: Path, content: pd.DataFrame, record: Record) -> None:
     present = unedited(table, record)
     draft = record_folder(table) / f".draft-{table.name}"
-    write_table(content, draft)
+    with naming(table):
+        write_table(content, draft)
     # Recorded first, so that a crash before the rename leaves a table that is still known as ours.
     written = checksum(draft)
     record.checksums = [*present, written]

@@ -1,5 +1,6 @@
 """A file appears whole or not at all."""
 
+import errno
 import hashlib
 import os
 import uuid
@@ -7,6 +8,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+
+from hsinet.errors import InputError
+
+
+def destination(out: Path | str) -> Path:
+    """Where ``--out`` leads, through any links."""
+    try:
+        Path(out).stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise InputError(
+                f"--out {out} leads into a loop of links. Delete the link, or choose another --out."
+            ) from None
+    return Path(out).resolve()
+
+
+@contextmanager
+def naming(out: Path | str) -> Iterator[None]:
+    """Make a full disk's error name ``out``, and not a hidden draft or nothing."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise OSError(error.errno, os.strerror(error.errno), str(out)) from None
 
 
 @contextmanager
@@ -16,9 +42,10 @@ def replacing(path: Path | str) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".partial-{uuid.uuid4().hex[:12]}{path.suffix}")
     try:
-        yield draft
-        flush(draft)
-        draft.replace(path)
+        with naming(path):
+            yield draft
+            flush(draft)
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -124,7 +124,9 @@ def _expanded(named: Path, notes: list[str]) -> Iterator[Path]:
         if not file.is_file() or any(part.startswith(".") for part in file.relative_to(path).parts):
             continue
         suffix = file.suffix.lower()
-        if suffix == ".hdr":
+        if file.with_name(f".{file.stem}.hdr.hsinet").is_file():  # the receipt of a map that predict wrote
+            kinds["other"].append(file)
+        elif suffix == ".hdr":
             kinds["measured"].append(file)
         elif header_of(file):
             continue

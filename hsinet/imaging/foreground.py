@@ -1,4 +1,7 @@
-"""``roi=foreground``: whatever lies on a plain background, such as seeds, a leaf or a core."""
+"""``roi=foreground`` and ``roi=auto``: whatever lies on a plain background, such as seeds, a leaf or a core."""
+
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import ndimage
@@ -6,12 +9,23 @@ from skimage.filters import threshold_otsu
 
 from hsinet.errors import InputError
 from hsinet.formats.stored.corrections import Corrections
-from hsinet.imaging.regions import Region, Segmentation
+from hsinet.imaging.regions import Region, Segmentation, Whole
 from hsinet.imaging.scan import Scan
 
 _BINS = 8
 _LEAST_CONTRAST = 2  # the threshold, as a multiple of the background's own scatter
 _SPECK = 0.02  # of the largest piece's area
+
+# What roi=auto asks of a sample, so that texture, uneven light or a landscape is not cut in two.
+_CLEAR_CONTRAST, _LEAST_DIFFERENCE = (
+    4,
+    0.05,
+)  # the threshold over the background's scatter, and over its level
+_MOST_OF_RIM, _LEAST_PIXELS = 0.4, 9
+_JUDGED_PIXELS = 40_000
+
+SAMPLE_KEPT = "A sample stands out from a plain background, and only it is kept. roi=whole keeps every pixel."
+WHOLE_KEPT = "No sample stands out from a plain background, so the whole scan is used."
 
 
 class Foreground:
@@ -21,30 +35,96 @@ class Foreground:
     """
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
-        image = scan.binned(_BINS)
-        data = np.isfinite(image).any(axis=2)  # a border of no data is not the background
-        data = data if data.all() else ndimage.binary_fill_holes(data)
-        if _is_cut_out(data):
-            note = "The sample is what is left inside a border of no data."
-            return Segmentation(data.astype(np.uint8), [Region("", {"": 1})], notes=[note])
-        rim = data & ~ndimage.binary_erosion(data)
-        image = image[..., np.isfinite(image[rim]).any(axis=0)]
-        image -= np.nanmedian(image[rim], axis=0)
-        distance = np.sqrt(np.einsum("lsb,lsb->ls", image, image))
-        known = np.isfinite(distance)
-        threshold, scatter = 0.0, 0.0
-        if known[rim].any():
-            threshold, scatter = _threshold(distance[known]), float(np.median(distance[rim & known]))
-        if threshold <= _LEAST_CONTRAST * scatter:
+        if (found := _Contrast.of(scan).sample()) is None:
             raise InputError(
                 f"Nothing in {scan.file} stands out from the background at its rim. "
                 "Use roi=whole if the sample fills the scan, or draw a --mask."
             )
-        pieces = ndimage.label(distance > threshold)[0]
-        areas = np.bincount(pieces.ravel())
-        areas[0] = 0
+        return found
+
+
+class SampleOrWhole:
+    """The default ROI: ``Foreground`` where a sample clearly stands out from a plain background, else ``Whole``.
+
+    Each scan is judged alone, so that its row never depends on the others. The fact ``roi`` says which it got.
+    """
+
+    def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
+        step = math.ceil(math.sqrt(math.prod(scan.shape) / _JUDGED_PIXELS))
+        step = min(step, math.ceil(min(scan.shape) / 32))
+        judged = _Contrast.of(scan, step)
+        if judged.is_clear() and (found := (full := judged if step == 1 else _Contrast.of(scan)).sample()):
+            # Pale grain within the sample is part of it, unlike a hole through which the background shows.
+            unlike = full.distance > max(_CLEAR_CONTRAST * full.scatter, full.threshold / 4)
+            labels = found.labels | (ndimage.binary_fill_holes(found.labels) & unlike)
+            return replace(
+                found,
+                labels=labels,
+                regions=[Region("", {"": 1}, {"roi": "foreground"})],
+                notes=[SAMPLE_KEPT],
+            )
+        whole = Whole()(scan, corrections)
+        return replace(whole, regions=[Region("", {"": 1}, {"roi": "whole"})], notes=[WHOLE_KEPT])
+
+
+@dataclass
+class _Contrast:
+    """How far each pixel is from the background at the scan's rim."""
+
+    data: np.ndarray  # (lines, samples) true inside any border of no data
+    rim: np.ndarray  # (lines, samples)
+    distance: np.ndarray  # (lines, samples)
+    threshold: float = 0.0
+    scatter: float = 0.0  # the rim's usual distance
+    level: float = 0.0  # the length of the background's spectrum
+
+    @classmethod
+    def of(cls, scan: Scan, step: int = 1) -> "_Contrast":
+        image = scan.binned(_BINS, step=step)
+        data = np.isfinite(image).any(axis=2)  # a border of no data is not the background
+        data = data if data.all() else ndimage.binary_fill_holes(data)
+        rim = data & ~ndimage.binary_erosion(data)
+        if not (live := np.isfinite(image[rim]).any(axis=0)).all():
+            image = image[..., live]
+        background = np.nanmedian(image[rim], axis=0) if live.any() else np.zeros(0, image.dtype)
+        image -= background
+        distance = np.sqrt(np.einsum("lsb,lsb->ls", image, image))
+        if not (known := np.isfinite(distance))[rim].any():
+            return cls(data, rim, distance)
+        scatter, level = float(np.median(distance[rim & known])), float(np.linalg.norm(background))
+        return cls(data, rim, distance, _threshold(distance[known]), scatter, level)
+
+    def is_clear(self) -> bool:
+        """Whether a solid piece stands far out from a background that has most of the rim."""
+        if _is_cut_out(self.data):
+            return True
+        if self.threshold <= max(_CLEAR_CONTRAST * self.scatter, _LEAST_DIFFERENCE * self.level):
+            return False
+        sample = self.distance > self.threshold
+        return bool(
+            sample[self.rim].mean() <= _MOST_OF_RIM
+            and _pieces(sample)[1].max() >= _LEAST_PIXELS
+            and ndimage.binary_erosion(sample, np.ones((2, 2))).any()  # unlike a faulty line of the detector
+        )
+
+    def sample(self) -> Segmentation | None:
+        """None if nothing stands out."""
+        if _is_cut_out(self.data):
+            note = "The sample is what is left inside a border of no data."
+            return Segmentation(self.data.astype(np.uint8), [Region("", {"": 1})], notes=[note])
+        if self.threshold <= _LEAST_CONTRAST * self.scatter:
+            return None
+        pieces, areas = _pieces(self.distance > self.threshold)
         labels = (areas > _SPECK * areas.max()).astype(np.uint8)[pieces]
-        return Segmentation(labels, [Region("", {"": 1})], confidence=1 - scatter / threshold)
+        return Segmentation(labels, [Region("", {"": 1})], confidence=1 - self.scatter / self.threshold)
+
+
+def _pieces(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A number for each connected piece, and the areas by number. What is off the mask has 0 for both."""
+    pieces = ndimage.label(mask)[0]
+    areas = np.bincount(pieces.ravel())
+    areas[0] = 0
+    return pieces, areas
 
 
 def _is_cut_out(data: np.ndarray) -> bool:

@@ -103,15 +103,16 @@ class Scan:
             parts.append(self.calibrated(view[..., self._in_file[chosen]], samples, chosen))
         return np.concatenate(parts)
 
-    def binned(self, count: int, width: int = 4) -> np.ndarray:
+    def binned(self, count: int, width: int = 4, step: int = 1) -> np.ndarray:
         """(lines, samples, at most count) means of ``width`` neighbouring bands, spread over the range.
 
-        A bin is NaN only where none of its bands is usable.
+        A bin is NaN only where none of its bands is usable. ``step`` is as for ``image``.
         """
         groups = np.array_split(np.arange(len(self.wavelengths)), min(count, len(self.wavelengths)))
         width = min(width, len(groups[-1]))
         bands = np.concatenate([group[(len(group) - width) // 2 :][:width] for group in groups])
-        values = self.image(bands).reshape(*self.shape, len(groups), width)
+        values = self.image(bands, step)
+        values = values.reshape(*values.shape[:2], len(groups), width)
         means = np.einsum("lsgw->lsg", values) / np.float32(width)
         gaps = np.isnan(means)
         with np.errstate(invalid="ignore"):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hsinet.evaluation.splits import Member
+from hsinet.formats.stored.scan_method import ScanMethod
 from hsinet.formats.tables import Table
 from hsinet.models.samples import Samples
 
@@ -19,6 +20,7 @@ class Study:
     group_names: np.ndarray  # (rows,) text; the id or the row's number where there is no group column
     tasks: list[Samples]
     folds: list[Member]
+    scan_method: ScanMethod | None = None  # how the table was extracted
 
     @property
     def groups(self) -> np.ndarray:

@@ -16,15 +16,16 @@ from hsinet.imaging.colours import COLOURS
 from hsinet.models.inference.predictor import PixelModel
 from hsinet.report.plot import font_for
 
+Limits = tuple[float, float]
 SIDE = 900  # the most pixels of a map's longer side
 _SHADES, _BLANK, _PAPER, _INK = 253, 253, 254, 255  # palette entries: the scale's come first
 _MARGIN, _TITLE, _KEY, _ROW = 16, 40, 230, 22  # pixels
 
 
 def picture_files(out: Path, models: Sequence[PixelModel]) -> list[Path]:
-    """The pictures' names: one for each layer, then one for each class target."""
+    """The pictures' names: one for each layer, then one for each class target, and last ``outside``."""
     files, taken = [], set()
-    for title in [name for model in models for name in [*model.names, *model.classes]]:
+    for title in [*(name for model in models for name in [*model.names, *model.classes]), "outside"]:
         name = re.sub(r"[^\w.-]+", "_", title).strip("_.")[:60]
         while name.casefold() in taken:
             name += "_"
@@ -33,18 +34,41 @@ def picture_files(out: Path, models: Sequence[PixelModel]) -> list[Path]:
     return files
 
 
-def map_pictures(cube: np.ndarray, models: Sequence[PixelModel], scan: str) -> Iterator[bytes]:
+def value_ranges(cube: np.ndarray) -> np.ndarray:
+    """(layers, 2) the middle 98% of each layer of a (lines, samples, layers) map; NaN for an empty one."""
+    known = (layer[np.isfinite(layer)] for layer in np.moveaxis(_shown(cube), 2, 0))
+    thinned = (values[:: len(values) // 20_000 + 1] for values in known)
+    return np.array(
+        [np.quantile(values, [0.01, 0.99]) if len(values) else [np.nan] * 2 for values in thinned]
+    )
+
+
+def shared_scales(ranges: Sequence[np.ndarray]) -> list[Limits]:
+    """For each layer, the colour scale that holds the ``value_ranges`` of all the maps."""
+    lows, highs = np.moveaxis(np.array(ranges), 2, 0)
+    return list(zip(np.fmin.reduce(lows), np.fmax.reduce(highs), strict=True))
+
+
+def map_pictures(
+    cube: np.ndarray, models: Sequence[PixelModel], scan: str, scales: Sequence[Limits]
+) -> Iterator[bytes]:
     """The PNGs of a (lines, samples, layers) map, in the order of ``picture_files``."""
-    step = math.ceil(max(cube.shape[:2]) / SIDE)
-    values = np.array(cube[::step, ::step])
+    values, limits = _shown(cube), iter(scales)
     for model in models:
         shown, values = np.split(values, [len(model.names)], axis=2)
         groups = _class_layers(model)
-        for i, name in enumerate(model.names):
+        for i, (name, scale) in enumerate(zip(model.names, limits, strict=False)):
             chance = any(layers.start <= i < layers.stop for layers in groups.values())
-            yield value_picture(shown[..., i], f"{name}, predicted in {scan}", (0, 1) if chance else None)
+            yield value_picture(shown[..., i], f"{name}, predicted in {scan}", (0, 1) if chance else scale)
         for target, classes in model.classes.items():
             yield class_picture(shown[..., groups[target]], f"{target}, likeliest in {scan}", classes)
+    title = f"Pixels of {scan} against the training spectra"
+    yield class_picture(np.concatenate([1 - values, values], axis=2), title, ["like them", "outside"])
+
+
+def _shown(cube: np.ndarray) -> np.ndarray:
+    step = math.ceil(max(cube.shape[:2]) / SIDE)
+    return np.array(cube[::step, ::step])
 
 
 def _class_layers(model: PixelModel) -> dict[str, slice]:
@@ -57,15 +81,13 @@ def _class_layers(model: PixelModel) -> dict[str, slice]:
     }
 
 
-def value_picture(values: np.ndarray, title: str, limits: tuple[float, float] | None = None) -> bytes:
-    """A PNG of (lines, samples) values, grey where NaN. The scale spans the middle 98% unless given."""
-    known = values[np.isfinite(values)]
-    if not len(known):
+def value_picture(values: np.ndarray, title: str, limits: Limits) -> bytes:
+    """A PNG of (lines, samples) values, grey where NaN."""
+    if not np.isfinite(values).any():
         return _png(
             _framed(np.full(values.shape, _BLANK), np.zeros((0, 3)), f"{title}: no pixels", rows=0)[0]
         )
-    low, high = limits or np.quantile(known[:: len(known) // 20_000 + 1], [0.01, 0.99])
-    low, high = MaxNLocator().nonsingular(float(low), float(high))
+    low, high = MaxNLocator().nonsingular(*map(float, limits))
     shades = np.clip((values - low) * ((_SHADES - 1) / (high - low)), 0, _SHADES - 1)
     colours = matplotlib.colormaps["viridis"](np.linspace(0, 1, _SHADES), bytes=True)[:, :3]
     picture, left = _framed(np.nan_to_num(shades, nan=_BLANK), colours, title, rows=12)

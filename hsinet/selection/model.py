@@ -14,6 +14,7 @@ from hsinet.breeding.terms import Terms
 from hsinet.breeding.trial import Trial
 from hsinet.errors import InputError, number, some
 from hsinet.formats.stored.saved_model import SavedModel, describe_bands, described_bands
+from hsinet.formats.stored.scan_method import ScanMethod, describe_method, described_method
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.read import Source
 from hsinet.kinds import Kinds
@@ -53,6 +54,7 @@ class SelectionModel:
     stack: Stack
     index: Index
     link: GeneticLink | None  # None in a model of version 0.1
+    scan_method: ScanMethod | None = None  # how its training table was extracted
 
     def __repr__(self) -> str:
         return f"SelectionModel(families by {self.columns[0]!r}, for {some(self.targets)})"
@@ -157,7 +159,7 @@ class SelectionModel:
             **describe_bands(self.input_check.bands),
             "library": library,
         }
-        return SavedModel(description, arrays)
+        return SavedModel(description | describe_method(self.scan_method), arrays)
 
 
 def load_selection(saved: SavedModel, kinds: Kinds) -> SelectionModel:
@@ -194,6 +196,7 @@ def load_selection(saved: SavedModel, kinds: Kinds) -> SelectionModel:
         stack,
         Index(**saved.under("index/")),
         link,
+        described_method(saved.description),
     )
 
 

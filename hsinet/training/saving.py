@@ -9,6 +9,7 @@ import torch
 
 from hsinet.evaluation.conformal import LEVELS
 from hsinet.formats.stored.saved_model import SavedModel, describe_bands, described_bands
+from hsinet.formats.stored.scan_method import describe_method, described_method
 from hsinet.kinds import Kinds
 from hsinet.models.base import Model
 from hsinet.models.inference.corrected import Corrected, unwrapped
@@ -41,7 +42,7 @@ def saved_predictor(predictor: Predictor) -> SavedModel:
         np.concatenate([part.input_check.bands.wavelengths for part in predictor.parts])
     ).tolist()
     summary = {"kind": "predictor", "targets": list(predictor.targets), "wavelengths": wavelengths}
-    return SavedModel(summary | {"parts": parts}, arrays)
+    return SavedModel(summary | {"parts": parts} | describe_method(predictor.scan_method), arrays)
 
 
 def describe_model(spec: Any, model: Model) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -91,4 +92,4 @@ def load_predictor(saved: SavedModel, kinds: Kinds) -> Predictor:
         name for part in parts for name in part.model.task.targets
     ):
         raise ValueError("its parts do not suit its targets")
-    return Predictor(parts, saved.description["targets"])
+    return Predictor(parts, saved.description["targets"], described_method(saved.description))

@@ -48,6 +48,7 @@ OTHER = {
     "comparators": "[pls2]", "wavelengths": "[500,1500]", "scale": "false", "extract:scale": "1.25",
     "saturation": "0.5", "joins": "[1000]", "min_contrast": "1000", "defect_limit": "null", "sections": "[1,2]",
     "threshold": "0.6", "misfit": "0.02", "min_pixels": "5000", "plants": "2", "roi.groups": "2",
+    "pixels": "5",
 }  # fmt: skip
 
 # Settings that choose where or how fast work is done, and the test file that shows their effect.

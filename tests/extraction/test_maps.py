@@ -63,18 +63,18 @@ def test_a_map_holds_what_predict_gives_for_each_pixel_under_the_mask(
     files = hsinet.predict(model, "cube.hdr", out="map.hdr", mask="mask.png").files
     image, kept = envi.open("map.hdr"), (mask > 0) & ~np.isnan(reflectance[..., 0])
     values, expected = np.array(image.open_memmap()), model.predict(table_of(reflectance[kept]))[columns]
-    np.testing.assert_allclose(values[kept], expected, rtol=2e-5, atol=2e-5)
+    np.testing.assert_allclose(values[kept][:, :-1], expected, rtol=2e-5, atol=2e-5)
     assert np.isnan(values[~kept]).all()
-    assert image.metadata["band names"] == [name.replace(",", "") for name in columns]
+    assert image.metadata["band names"] == [name.replace(",", "") for name in [*columns, "outside"]]
     assert image.metadata["map info"][3] == "441371.0"
-    assert [file.name for file in files[1:]] == [
+    assert [file.name for file in files[1:-1]] == [
         "map_N_g.png",
         "map_p_a_b.png",
         "map_p_c.png",
         "map_kind.png",
-    ][: len(files) - 1]
+    ][: len(files) - 2]
     assert all(len(Image.open(file).getcolors()) > 3 for file in files[1:])
-    assert len(files) == 1 + len(columns) + ("kind" in targets)
+    assert len(files) == 2 + len(columns) + ("kind" in targets)
 
 
 def test_a_map_replaces_nothing_unasked_and_refuses_raw_counts(reflectance):
@@ -112,9 +112,9 @@ def test_an_extracted_table_is_mapped_under_its_corrections(reflectance):
     for name, each in {"cube": painted, "other": Corrections(verdict="rejected")}.items():
         write_corrections(corrections_file(Path("t.csv"), name), each)
     result = hsinet.predict(trained(["N (%)/g"]), "t.csv", out="maps/{scan}.hdr")
-    assert result._repr_html_().count("<img") == 1
-    assert [file.name for file in result.files] == ["cube.hdr", "cube_N_g.png"]
-    blank = np.isnan(np.fromfile("maps/cube.img", "<f4").reshape(10, 12))
+    assert result._repr_html_().count("<img") == 2
+    assert [file.name for file in result.files] == ["cube.hdr", "cube_N_g.png", "cube_outside.png"]
+    blank = np.isnan(envi.open("maps/cube.hdr").open_memmap()[..., 0])
     np.testing.assert_array_equal(blank, painted.painted((10, 12)) | np.isnan(reflectance[..., 0]))
 
 
@@ -123,7 +123,7 @@ def test_a_trait_of_two_tissues_does_not_cost_the_others_their_maps(reflectance)
     table = table_of(x).add_prefix("leaf_").join(table_of(x[::-1]).add_prefix("stem_"))
     table = table.assign(leaf_n=x[:, 5], height=x[:, 9])
     model = hsinet.train(table, ["leaf_n", "height"], overrides=["model=pls", "model.components=3"]).model
-    assert hsinet.predict(model, "cube.hdr", out="m.hdr").files == [Path("m.hdr"), Path("m_leaf_n.png")]
+    assert hsinet.predict(model, "cube.hdr", out="m.hdr").files[:-1] == [Path("m.hdr"), Path("m_leaf_n.png")]
     model = hsinet.train(table, "height", overrides=["model=pls", "model.components=3"]).model
     with pytest.raises(hsinet.InputError, match="No map of 'height'"):
         hsinet.predict(model, "cube.hdr", out="n.hdr")

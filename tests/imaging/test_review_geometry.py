@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hsinet.imaging.review.borders import border_path
-from hsinet.imaging.sections import clumps, numbered
+from hsinet.imaging.seedlings.sections import clumps, numbered
 
 
 @pytest.mark.parametrize("seed", range(5))

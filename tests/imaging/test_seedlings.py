@@ -13,13 +13,13 @@ from hsinet.extraction.batch import Extraction
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.centroids import read_centroids
 from hsinet.formats.stored.corrections import Corrections
-from hsinet.imaging import seedlings
-from hsinet.imaging.centroid_sets import plant_index
-from hsinet.imaging.lloyd import lloyd
-from hsinet.imaging.refine import specks
 from hsinet.imaging.scan import Scan
-from hsinet.imaging.sections import boxes
 from hsinet.imaging.seedlings import Seedlings
+from hsinet.imaging.seedlings import roi as seedlings
+from hsinet.imaging.seedlings.centroid_sets import plant_index
+from hsinet.imaging.seedlings.lloyd import lloyd
+from hsinet.imaging.seedlings.refine import specks
+from hsinet.imaging.seedlings.sections import boxes
 from hsinet.simulation.pots import simulate_pot
 
 LLOYD_IN_R = """

@@ -1,30 +1,52 @@
 """``hsinet predict RUN cube.hdr --out map.hdr``: a model's answer at every pixel under a mask."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from hsinet.commands.model_scans import model_extraction
 from hsinet.commands.results.outputs import Output
 from hsinet.commands.settings.scans import File, ScanFlags
 from hsinet.errors import InputError, some
 from hsinet.extraction.batch import Extraction
-from hsinet.extraction.centroids import choose_centroids
 from hsinet.extraction.maps import of_single_tissues, tissue_maps, write_map
+from hsinet.formats.atomic import destination
 from hsinet.formats.cubes.files import check_free, open_cube
 from hsinet.formats.locks import claim
 from hsinet.formats.scan_files import ScanFiles
 from hsinet.formats.stored.extract_record import record_folder
-from hsinet.models.inference.predictor import Predictor
+from hsinet.models.inference.predictor import PixelModel, Predictor
 from hsinet.progress import log
-from hsinet.report.maps import map_pictures, picture_files
+from hsinet.report.maps import Limits, map_pictures, picture_files, shared_scales, value_ranges
 from hsinet.report.masks import write_contact_sheet
 
 
+@dataclass
+class _Map:
+    """One scan's map on disk. Its pictures wait until the colour scales of the batch are known."""
+
+    scan: str
+    output: Output
+    models: Sequence[PixelModel]
+    ranges: np.ndarray
+    files: list[Path]
+
+    def draw(self, scales: Sequence[Limits]) -> None:
+        out = self.output.path
+        pngs = map_pictures(open_cube(out.with_suffix(".img")).values(), self.models, self.scan, scales)
+        with self.output.writing() as draft:
+            for file, png in zip(picture_files(out, self.models), pngs, strict=True):
+                draft.with_name(file.name).write_bytes(png)
+
+
 def write_maps(model: Predictor, scan_path: File, out: File, flags: ScanFlags, overwrite: bool) -> list[Path]:
-    """Write the ENVI map ``out`` and a PNG per layer, under the mask of ``roi=``. Returns their names.
+    """Write the ENVI map ``out`` and a PNG per layer. Returns their names.
 
     ``scan_path`` is a cube, a folder, or a table that ``extract`` wrote, which brings its own settings and
-    corrections. ``{scan}`` in ``out`` stands for each cube's name. A model of heartwood or sapwood implies
-    ``roi=disc``, and each of its targets is drawn on its own tissue.
+    corrections. Cubes are read as the model's training scans were. ``{scan}`` in ``out`` stands for each
+    cube's name. Each target is drawn on its own tissue, and on one colour scale in all the pictures.
     """
     model, left_out = of_single_tissues(model)
     if Path(scan_path).is_file() and record_folder(Path(scan_path)).is_dir():
@@ -32,29 +54,35 @@ def write_maps(model: Predictor, scan_path: File, out: File, flags: ScanFlags, o
             raise InputError(f"{scan_path} is mapped as it was extracted. Leave out references and settings.")
         with claim(Path(scan_path).resolve()):
             extraction = Extraction.open(scan_path, flags.config_dir, write_contact_sheet)
-        scans = [name for name in extraction.scans if extraction.corrections(name).verdict != "rejected"]
-        rejected = [name for name in extraction.scans if name not in scans]
-        notes = [f"Scans that were rejected in review get no map: {some(rejected)}."] if rejected else []
+        names, notes = list(extraction.scans), []
     else:
-        settings, record = flags.for_tissues(model.tissues).plan([scan_path], maps=True)
-        extraction, scans, notes = Extraction(settings, record, None), list(record.sources), record.notes
+        extraction = model_extraction(model, [scan_path], flags, maps=True)
+        names, notes = list(extraction.record.sources), extraction.record.notes
+    scans = [name for name in names if extraction.corrections(name).verdict != "rejected"]
+    if rejected := [name for name in names if name not in scans]:
+        notes.append(f"Scans that were rejected in review get no map: {some(rejected)}.")
+        if not scans:
+            raise InputError(notes[-1])
     outs = _map_files(extraction.record.sources, scans, scan_path, out)
-    if extraction.has_centroids and not extraction.table:
-        choose_centroids(extraction, flags.centroids)
-    files, failures = [], []
+    maps, failures = [], []
     for name, file in outs.items():
         try:
-            files += _map_scan(model, extraction, name, file, overwrite, notes)
+            maps.append(_map_scan(model, extraction, name, file, overwrite, notes))
         except InputError as error:
             failures.append(str(error))
-    if files:
-        notes += [*left_out, "A model that learnt from mean spectra is less exact on single pixels."]
+    if maps:
+        scales = shared_scales([written.ranges for written in maps])
+        for written in maps:
+            written.draw(scales)
+        notes += left_out
+        if not (model.scan_method and model.scan_method.pixels):
+            notes.append("A model that learnt from mean spectra is less exact on single pixels.")
         for note in dict.fromkeys(notes):
             log.info(note)
     if failures:
         count = [f"{len(failures)} of {len(outs)} scans got no map:"] if len(outs) > 1 else []
         raise InputError("\n  ".join([*count, *dict.fromkeys(failures)]))
-    return files
+    return [file for written in maps for file in written.files]
 
 
 def _map_files(
@@ -71,7 +99,7 @@ def _map_files(
         )
     files = {name: Path(str(out).replace("{scan}", name)) for name in scans}
     stems = {file.resolve().with_suffix("") for source in sources.values() for file in _cube_files(source)}
-    if taken := [file for file in files.values() if file.resolve().with_suffix("") in stems]:
+    if taken := [file for file in files.values() if destination(file).with_suffix("") in stems]:
         raise InputError(f"{taken[0]} is part of the scan itself. Choose another --out.")
     return files
 
@@ -82,8 +110,8 @@ def _cube_files(source: ScanFiles) -> list[Path]:
 
 def _map_scan(
     model: Predictor, extraction: Extraction, name: str, out: Path, overwrite: bool, notes: list[str]
-) -> list[Path]:
-    """One scan's map and pictures. What there is to tell of the scan joins ``notes``."""
+) -> _Map:
+    """Write one scan's map. What there is to tell of the scan joins ``notes``."""
     source = extraction.record.sources[name]
     cubes = [open_cube(file) for file in _cube_files(source)]
     check_free(out, overwrite=True, sources=cubes)
@@ -98,7 +126,5 @@ def _map_scan(
     output.check([out.with_suffix(".img"), *geotiff, *pictures])
     with output.writing() as draft:
         write_map(draft, scan, maps, names, cubes[0].header)
-        pngs = map_pictures(open_cube(draft.with_suffix(".img")).values(), models, name)
-        for file, png in zip(pictures, pngs, strict=True):
-            draft.with_name(file.name).write_bytes(png)
-    return [out, *geotiff, *pictures]
+        ranges = value_ranges(open_cube(draft.with_suffix(".img")).values())
+    return _Map(name, output, models, ranges, [out, *geotiff, *pictures])

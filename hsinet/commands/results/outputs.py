@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hsinet.errors import InputError
-from hsinet.formats.atomic import checksum, flush, replacing
+from hsinet.formats.atomic import checksum, destination, flush, naming, replacing
 from hsinet.formats.locks import claim
 
 FORMAT_VERSION = 1
@@ -35,6 +35,7 @@ class Output:
         self.path, self._command, self._overwrite = Path(out), command, overwrite
         self._inputs = [Path(file) for file in inputs if isinstance(file, str | Path) and Path(file).exists()]
         self._receipt = self.path.parent / f".{self.path.name}.hsinet"
+        destination(out)
         self.check([self.path])
 
     def check(self, files: Iterable[Path]) -> None:
@@ -60,7 +61,7 @@ class Output:
         """Yield ``out``'s name in a hidden folder. What is written there moves out if the block ends well."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         drafts = self.path.with_name(f".{self.path.name}.partial")
-        with claim(self.path):
+        with naming(self.path), claim(self.path):
             shutil.rmtree(drafts, ignore_errors=True)
             drafts.mkdir()
             try:

@@ -156,7 +156,9 @@ class Run:
     def model(self) -> Predictor:
         """The model refitted on all rows."""
         return Predictor(
-            [task.part(self.study.table.ids) for task in self.models[self.name]], self.study.targets
+            [task.part(self.study.table.ids) for task in self.models[self.name]],
+            self.study.targets,
+            self.study.scan_method,
         )
 
     def summary(self) -> pd.DataFrame:

@@ -18,7 +18,7 @@ import yaml
 
 from hsinet.commands.results.run_files import PROVENANCE, files_in, read_provenance, retire
 from hsinet.errors import InputError
-from hsinet.formats.atomic import checksum, flush
+from hsinet.formats.atomic import checksum, destination, flush, naming
 from hsinet.formats.locks import claim
 
 FORMAT_VERSION = 2  # 1 did not list its files
@@ -51,7 +51,7 @@ class RunFolder:
         inputs: Sequence[object],
         device: str = "cpu",
     ) -> None:
-        """Write ``config.yaml`` and ``provenance.json``. Those ``inputs`` that are paths get a checksum."""
+        """Write ``config.yaml`` and ``provenance.json``. Those ``inputs`` that are files get a checksum."""
         files = [source for source in inputs if isinstance(source, str | Path)]
         for file in files:
             if Path(file).resolve().is_relative_to(self.target):
@@ -63,7 +63,7 @@ class RunFolder:
             "format_version": FORMAT_VERSION,
             "command": command,
             "flags": json.loads(json.dumps(dict(flags), default=str)),
-            "inputs": {str(file): checksum(file) for file in files},
+            "inputs": {str(file): checksum(file) for file in files if Path(file).is_file()},
             "versions": {"hsinet": version("hsinet"), "python": platform.python_version(), **used},
             "device": device,
             "seconds": round(time.perf_counter() - self.started, 2),
@@ -89,12 +89,12 @@ def run_folder(out: Path | str | None, overwrite: bool = False) -> Iterator[RunF
     if out is None:
         yield None
         return
-    target = Path(out).resolve()
+    target = destination(out)
     if Path.cwd().is_relative_to(target):
         raise InputError(f"--out {out} holds the current folder. Name a new folder for the run.")
     target.parent.mkdir(parents=True, exist_ok=True)
     draft, old = (target.with_name(f".{target.name}.{role}") for role in ("partial", "replaced"))
-    with claim(target):
+    with naming(out), claim(target):
         _settle(old, target)  # a kill may have cut the last lines of this block short
         _check_free(target, out, overwrite)
         shutil.rmtree(draft, ignore_errors=True)

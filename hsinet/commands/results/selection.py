@@ -1,14 +1,16 @@
 """The result of ``select``, and its files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hsinet.commands.results.blup import BlupResult
 from hsinet.commands.results.run_folder import RunFolder
+from hsinet.formats.stored.scan_method import ScanMethod
 from hsinet.formats.tables import write_table
 from hsinet.report.page import Page
 from hsinet.report.select import selection_page
 from hsinet.report.select_answer import answer
 from hsinet.selection.findings import Findings
+from hsinet.selection.model import SelectionModel
 
 _TABLES = (
     "ranking", "family_ranking", "gain", "genetic_signal", "sources", "predictions", "folds", "fold_targets", "gates",
@@ -21,6 +23,11 @@ class Selection(Findings):
     """What ``select`` returns. Each of its tables is the file of the same name in the run folder."""
 
     lab: BlupResult
+    scan_method: ScanMethod | None = None  # how the table was extracted
+
+    @property
+    def model(self) -> SelectionModel:
+        return replace(super().model, scan_method=self.scan_method)
 
     def __repr__(self) -> str:
         return "\n\n".join(self.answer())

@@ -126,8 +126,9 @@ RULES = (
     IdleRule("head.temperature", lambda use: use["head.loss"] == "squared",
         "on the squared loss. Add head.loss=logistic."),
     # Scans
-    IdleRule("roi roi.*", lambda use: use.lacks("images"),
-        "on spectrometer files, which have no pixels.", unless="roi=whole"),
+    IdleRule("roi roi.* pixels", lambda use: use.lacks("images"),
+        "on spectrometer files, which have no pixels.", unless="roi=auto roi=whole pixels=null"),
+    IdleRule("pixels", lambda use: use.has("maps"), "on maps, which have every pixel.", unless="pixels=null"),
     IdleRule("scale saturation", lambda use: use.lacks("cubes"),
         "except on cubes.", unless="scale=null saturation=null"),
     IdleRule("scale", lambda use: use.lacks("uncalibrated"),
@@ -135,8 +136,8 @@ RULES = (
     IdleRule("splice joins", lambda use: use.lacks("spectrometer"),
         "except on spectrometer files.", unless="splice=false joins=null"),
     IdleRule("splice=false", lambda use: use["joins"] is not None, "with joins, which implies splice=true."),
-    IdleRule("seed", lambda use: use.command == "extract" and (use.has("centroids") or use["roi.clusters"] is None),
-        "unless roi=seedlings learns its centroids."),
+    IdleRule("seed", lambda use: use.command == "extract" and (use.has("centroids") or use["roi.clusters"] is None)
+        and use["pixels"] is None, "unless roi=seedlings learns its centroids, or pixels= draws some."),
     IdleRule("roi.clusters", lambda use: use.has("centroids"), "with --centroids, since none are learnt."),
     IdleRule("roi.plants", lambda use: use.lacks("centroids"),
         "without a file of centroids. Add --centroids.", unless="roi.plants=null"),

@@ -1,17 +1,19 @@
 """From the flags and overrides for scans to the settings and the record of an extraction."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from hsinet.building import Config
-from hsinet.commands.settings.compose import settings
+from hsinet.commands.settings.compose import settings, typed
 from hsinet.commands.settings.idle import refuse_idle
 from hsinet.commands.settings.uses import Use
 from hsinet.errors import InputError
-from hsinet.extraction.settings import ExtractSettings
+from hsinet.extraction.settings import PLAIN_SETTINGS, ROI_KINDS, ExtractSettings
 from hsinet.formats.scan_files import ScanFiles, find_scans
 from hsinet.formats.stored.extract_record import Record
+from hsinet.formats.stored.scan_method import ScanMethod
+from hsinet.formats.stored.settings import CLASS, KIND
 
 File = Path | str
 
@@ -26,22 +28,39 @@ class ScanFlags:
     centroids: File | None = None
     overrides: Sequence[str] | None = None
     config_dir: File | None = None
+    method: ScanMethod | None = None  # takes the place of the defaults
+
+    @property
+    def names_roi(self) -> bool:
+        return any(override.startswith("roi=") for override in self._with_flags_roi())
 
     def plan(self, scans: Sequence[File], maps: bool = False) -> tuple[ExtractSettings, Record]:
         """Compose the settings and find the scans. A setting that has no effect on them is refused."""
-        config = settings("extract", self._with_flags_roi(), self.config_dir)
+        config = self._config()
         sources, notes = find_scans(list(scans), self.white, self.dark, self.mask)
         refuse_idle(self.overrides, [scan_use(config, sources.values(), self.centroids, maps)])
-        typed = ExtractSettings.of(config)
-        return typed, Record(typed.recorded(), sources, notes=notes)
+        checked = ExtractSettings.of(config)
+        return checked, Record(checked.recorded(), sources, notes=notes)
 
-    def for_tissues(self, tissues: Iterable[str]) -> "ScanFlags":
-        """The flags for reading cubes into a model of these tissues: heartwood or sapwood implies ``roi=disc``."""
-        chosen = (
-            self.mask or self.centroids or any(override.startswith("roi=") for override in self._listed())
-        )
-        wood = {"heartwood", "sapwood"} & {tissue.casefold() for tissue in tissues}
-        return replace(self, overrides=["roi=disc", *self._listed()]) if wood and not chosen else self
+    def _config(self) -> Config:
+        """The defaults, then the settings of ``method``, then what the user typed."""
+        given, method = self._with_flags_roi(), self.method
+        if method and not self.names_roi and method.roi in ROI_KINDS.classes:
+            given.insert(0, f"roi={method.roi}")
+        config = settings("extract", given, self.config_dir)
+        if method is None or not method.settings:
+            return config
+        keys, stored = {key for key, _ in typed(self.overrides)}, dict(method.settings)
+        roi, composed = stored.pop("roi"), ROI_KINDS.stored(config["roi"])
+        if not self.names_roi or all(composed.get(key) == roi.get(key) for key in (KIND, CLASS)):
+            changed = {key.split(".")[1] for key in keys if key.startswith("roi.")}
+            if self.centroids is not None:
+                changed |= {"plants"} & config["roi"].keys()  # it describes a file of centroids
+            kept = ROI_KINDS.trusting(self.config_dir).config(roi, "The model")
+            if "_target_" not in kept:
+                raise InputError("The model names no kind of roi. Name one with roi=.")
+            config["roi"] = kept | {key: config["roi"][key] for key in changed}
+        return config | {key: stored[key] for key in PLAIN_SETTINGS if key in stored and key not in keys}
 
     def _listed(self) -> list[str]:
         return [self.overrides] if isinstance(self.overrides, str) else list(self.overrides or ())

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from hsinet.building import Config, build
 from hsinet.commands.settings.space import Space
 from hsinet.errors import InputError
+from hsinet.extraction.method import method_behind
 from hsinet.formats.bands import Bands
 from hsinet.formats.tables.conditions import Conditions, spelt
 from hsinet.formats.tables.table_input import TableInput
@@ -44,7 +45,7 @@ class StudyInput:
             config["data"], splitter=build(config["split"]), bands_in_use=in_use, **common, **self.flags
         )
         data.setup()
-        return data.study
+        return replace(data.study, scan_method=method_behind(self.table.sources, data.study.table))
 
 
 def band_choices(space: Space, models: Sequence[str | None]) -> Iterator[Config]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from hsinet.errors import InputError, some
+from hsinet.formats.atomic import destination
 from hsinet.formats.cubes.cube import Cube, Header
 from hsinet.formats.cubes.envi import PLACE_FIELDS, parse_envi, write_envi
 from hsinet.formats.cubes.exposure import exposure_settings, is_radiance
@@ -136,6 +137,7 @@ def check_free(out: Path, overwrite: bool, sources: list[Cube]) -> None:
     """Refuse to write a cube over one that it is made from, or over any file unasked."""
     if out.suffix.lower() != ".hdr":
         raise InputError(f"{out} must end in .hdr: it names the ENVI header.")
+    destination(out)
     for file in filter(Path.exists, (out, out.with_suffix(".img"))):
         if any(file.samefile(part) for cube in sources for part in (cube.header.file, cube.data)):
             raise InputError(f"{file} is part of the scan itself. Choose another --out.")

@@ -18,6 +18,7 @@ from hsinet.formats.stored.settings import VERSION_1_KINDS, with_kinds
 
 FORMAT_VERSION = 2  # 1 named classes by their paths
 ROWS_VERSION = 1
+_ARRAYS = ("spectra", "wavelengths", "pixel_places", "pixel_spectra")
 _PATHS = ("file", "white", "dark", "mask")
 
 
@@ -49,6 +50,9 @@ class ScanRows:
     content: str = ""  # tells this scan from another of the same name
     masks: str = ""  # the digest of the masks that the rows come from
     plants: list[list[int]] = field(default_factory=list)  # the number and box of each plant that was found
+    # The pixels that pixels= drew: (pixels, 4) row, tissue, line and sample, and their (pixels, bands) spectra.
+    pixel_places: np.ndarray | None = None
+    pixel_spectra: np.ndarray | None = None
 
 
 def record_folder(table: Path) -> Path:
@@ -57,6 +61,10 @@ def record_folder(table: Path) -> Path:
 
 def record_file(table: Path) -> Path:
     return record_folder(table) / "record.json"
+
+
+def centroids_file(table: Path) -> Path:
+    return record_folder(table) / "centroids.json"
 
 
 def write_record(record: Record, table: Path) -> None:
@@ -94,7 +102,7 @@ def read_record(table: Path) -> Record | None:
 
 def write_rows(rows: ScanRows, table: Path, name: str) -> None:
     content: dict[str, Any] = dict(vars(rows), format_version=ROWS_VERSION)
-    arrays = {key: content.pop(key) for key in ("spectra", "wavelengths")}
+    arrays = {key: array for key in _ARRAYS if (array := content.pop(key)) is not None}
     arrays["thumbnail"] = np.frombuffer(content.pop("thumbnail"), np.uint8)
     arrays["rest"] = np.frombuffer(json.dumps(content, default=np.generic.item).encode(), np.uint8)
     with replacing(_rows_file(table, name)) as draft:
@@ -111,7 +119,7 @@ def read_rows(table: Path, name: str) -> ScanRows | None:
             content = json.loads(stored["rest"].tobytes())
             if content.pop("format_version") != ROWS_VERSION:
                 return None
-            arrays = {key: stored[key] for key in ("spectra", "wavelengths")}
+            arrays = {key: stored[key] for key in _ARRAYS if key in stored}
             return ScanRows(**content, **arrays, thumbnail=stored["thumbnail"].tobytes())
     except (EOFError, KeyError, MemoryError, OSError, TypeError, ValueError, zipfile.BadZipFile, zlib.error):
         return None

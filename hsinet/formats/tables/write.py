@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import os
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
@@ -122,7 +123,9 @@ def _write_workbook(table: pa.Table, path: Path) -> None:
     import xlsxwriter
 
     options = {"constant_memory": True, "nan_inf_to_errors": True}
-    with path.open("wb") as file, xlsxwriter.Workbook(file, options) as book:
+    # Packed in memory: after a failed write, XlsxWriter leaves an open archive that complains when it is collected.
+    book = xlsxwriter.Workbook(packed := io.BytesIO(), options)
+    try:
         sheet = book.add_worksheet()
         sheet.freeze_panes(1, 0)
         body = zip(*(column.to_pylist() for column in table.columns), strict=True)
@@ -132,3 +135,8 @@ def _write_workbook(table: pa.Table, path: Path) -> None:
                     sheet.write_string(i, j, cell)
                 elif cell is not None:
                     sheet.write(i, j, _AllDigits(cell) if isinstance(cell, float) else cell)
+        book.close()
+    except xlsxwriter.exceptions.FileCreateError as error:  # no room for its temporary files
+        traceback.clear_frames(error.args[0].__traceback__)  # lets go of the unfinished archive
+        raise error.args[0] from None
+    path.write_bytes(packed.getbuffer())

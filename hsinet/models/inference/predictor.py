@@ -15,6 +15,7 @@ from hsinet.errors import InputError, number, some
 from hsinet.evaluation.conformal import LEVELS
 from hsinet.formats.bands import Bands
 from hsinet.formats.interpolation import interpolation
+from hsinet.formats.stored.scan_method import ScanMethod
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.labels import header_key
 from hsinet.models.base import Model, as_tensor
@@ -75,6 +76,7 @@ class Predictor:
 
     parts: Sequence[TaskModel]
     targets: Sequence[str]  # in the user's order
+    scan_method: ScanMethod | None = None  # how its training table was extracted
 
     def __repr__(self) -> str:
         return f"Predictor({self.parts[0].settings['model']['name']} for {some(self.targets)})"

@@ -14,13 +14,13 @@ import numpy as np
 from hsinet.errors import InputError, number, one_of, whole
 from hsinet.formats.stored.centroids import MOST_CENTROIDS, Centroids
 from hsinet.formats.stored.corrections import Corrections
-from hsinet.imaging.centroid_sets import INDEX_WAVELENGTHS, plant_index, tissue_groups
-from hsinet.imaging.lloyd import lloyd
 from hsinet.imaging.means import bridge_gaps
-from hsinet.imaging.refine import plant_edges, specks
 from hsinet.imaging.regions import Region, Segmentation
 from hsinet.imaging.scan import Pixels, Scan
-from hsinet.imaging.sections import Box, boxes, check_sections, clumps, numbered
+from hsinet.imaging.seedlings.centroid_sets import INDEX_WAVELENGTHS, plant_index, tissue_groups
+from hsinet.imaging.seedlings.lloyd import lloyd
+from hsinet.imaging.seedlings.refine import plant_edges, specks
+from hsinet.imaging.seedlings.sections import Box, boxes, check_sections, clumps, numbered
 
 MOST_HELD_VALUES = 64_000_000  # of one section's pixels; beyond it, the centroids move on an even sample
 _THREADS = 3

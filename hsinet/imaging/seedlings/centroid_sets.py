@@ -6,9 +6,9 @@ import numpy as np
 
 from hsinet.errors import InputError
 from hsinet.formats.stored.centroids import Centroids
-from hsinet.imaging.lloyd import lloyd
 from hsinet.imaging.means import bridge_gaps
 from hsinet.imaging.scan import Scan
+from hsinet.imaging.seedlings.lloyd import lloyd
 
 INDEX_WAVELENGTHS = (556.0, 672.0, 740.0)
 _FURTHEST_BAND = 15  # nm
