@@ -16,12 +16,17 @@ import typer
 from typer.core import TyperGroup
 
 import hsinet
-from hsinet.cli import scans
+from hsinet.cli import scans, showing
 from hsinet.errors import InputError
 
 
 class _Commands(TyperGroup):
     """The program's commands. Each is also a Python function, and they are listed in the order of those."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        for name, command in self.commands.items():
+            showing.add_flag(name, command)
 
     def list_commands(self, ctx: Any) -> list[str]:
         return sorted(self.commands, key=hsinet.__all__.index)
@@ -31,7 +36,11 @@ class _Commands(TyperGroup):
         name, command, words = super().resolve_command(ctx, args)
         if command is not None:
             parser = command.make_parser(command.context_class(command, ctx, name))
-            values, _, given = parser.parse_args(list(words))
+            try:
+                values, _, given = parser.parse_args(list(words))
+            except Exception as error:
+                showing.explain_unknown(getattr(error, "option_name", None))
+                raise
             for parameter, count in Counter(given).items():
                 if parameter.nargs == -1 and isinstance(listed := values[str(parameter.name)], tuple):
                     _refuse_repeated(scans.files_and_settings(list(listed))[1])
@@ -39,6 +48,14 @@ class _Commands(TyperGroup):
                     raise InputError(
                         f"{parameter.opts[0]} takes one value, and was given {count} times. Keep one."
                     )
+            if values.get("show_config") and not values.get("help"):
+                typed = (
+                    values.get(str(one.name)) for one in command.params if one.param_type_name == "argument"
+                )
+                listed = [
+                    word for value in typed for word in (value if isinstance(value, tuple) else [value])
+                ]
+                showing.show_config(str(name), values, [word for word in listed if isinstance(word, str)])
         return name, command, words
 
 
