@@ -99,6 +99,8 @@ class GroupedDataModule(FoldLoaders):
         filled = replace(table, spectra=with_stand_ins(table.spectra, table.bands))
         filled.require_spectra()
         tasks = self._tasks(filled, {name: column[usable] for name, column in values.items()}, groups)
+        named = None if group is None else names[usable]
+        tasks = [replace(samples, ids=table.ids, group_names=named) for samples in tasks]
         check_names([samples.task for samples in tasks])
         classes = next((samples.labels for samples in tasks if samples.task.classes), None)
         own_folds = (

@@ -43,6 +43,8 @@ class Samples:
     y: np.ndarray  # (rows, outputs) float64 in the traits' units, or one-hot; NaN where missing
     groups: np.ndarray  # (rows,) codes
     inner_fold_count: int = 5
+    ids: np.ndarray | None = None  # (rows,) text, if the table has ids
+    group_names: np.ndarray | None = None  # (rows,) text, if it has a column of groups
 
     @cached_property
     def labels(self) -> np.ndarray | None:

@@ -34,6 +34,8 @@ class ModuleBody:
 
     #: Whether it may draw random numbers when it runs member by member. Seeding them makes the host wait.
     needs_seeds = True
+    #: Layers that stay in evaluation mode, so that a frozen batch norm keeps its statistics.
+    frozen: Sequence[str] = ()
 
     def __init__(self, factory: Factory, bands: int, outputs: int) -> None:
         self.factory, self.bands, self.features = factory, bands, outputs
@@ -65,6 +67,27 @@ class ModuleBody:
             learnt = weights[self.names[name]][network]
             tensor.copy_(learnt.T if name in self.transposed else learnt)
         return module
+
+    def layers(self) -> dict[str, list[str]]:
+        """The stored names of each layer's tensors, by its path in the module, in the order of the layers' calls."""
+        module, called = self.new_module(0), list[str]()
+        for path, layer in module.named_modules():
+            if list(layer.parameters(recurse=False)):
+                layer.register_forward_pre_hook(lambda *_, path=path: called.append(path))
+        with seeded(0, torch.device("cpu")), torch.no_grad():
+            module(torch.zeros(2, self.bands, device="cpu"))
+        layers: dict[str, list[str]] = {path: [] for path in reversed(dict.fromkeys(reversed(called)))} or {
+            "": []
+        }
+        for name, stored in self.names.items():  # a part that is never called counts with what holds it
+            owners = [path for path in layers if name.startswith(f"{path}.") or not path]
+            layers[max(owners, key=len, default=next(iter(layers)))].append(stored)
+        return layers
+
+    def freeze(self, count: int) -> None:
+        """Keep the first layers in evaluation mode."""
+        self.frozen = list(self.layers())[:count]
+        self.module.eval()
 
     def initial(self, rng: np.random.Generator) -> Initial:
         module = self.new_module(int(rng.integers(2**63)))
@@ -107,6 +130,8 @@ class ModuleBody:
     ) -> tuple[Tensor, State]:
         if self.module.training != training:
             self.module.train(training)
+            for path in filter(None, self.frozen):
+                self.module.get_submodule(path).training = False
         named = {name: weights[stored] for name, stored in self.names.items()}
         # A diverged member is NaN throughout, which as an index would stop the whole pack.
         kinds = {name: x.dtype if kind == torch.float32 else kind for name, kind in self.kinds.items()}

@@ -1,6 +1,8 @@
 """One override in Hydra's sweep syntax, as the values that a setting may take."""
 
 import math
+import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -70,10 +72,31 @@ def dimension(line: str, options: Callable[[str], Sequence[str]]) -> Dimension |
     if "=" not in line and not line.startswith("~"):
         raise InputError(f"{line!r} is not a setting: write key=value, such as model.lr=0.01,0.001.")
     try:
-        parsed = OverridesParser.create().parse_override(line)
+        parsed = OverridesParser.create().parse_override(with_quoted_paths(line))
         return None if parsed.is_delete() else _dimension(line, parsed, options)
     except HydraException as error:
         raise syntax_error(line, error) from error
+
+
+def with_quoted_paths(line: str) -> str:
+    """An override in which Hydra takes a run's path as it stands. Commas part the paths of a sweep.
+
+    >>> print(with_quoted_paths("model.init_from=runs/Kernholz (2024),null,1e3"))
+    model.init_from='runs/Kernholz (2024)',null,'1e3'
+    """
+    key, _, text = line.partition("=")
+    whole = os.path.isdir(text)  # noqa: PTH112 (Path would raise on a long line)
+    if key.lstrip("+") != "model.init_from" or (text.startswith(("'", '"', "${")) and not whole):
+        return line
+    paths = [text] if whole else text.split(",")
+    return f"{key}={','.join(path if path == 'null' else _quoted(path) for path in paths)}"
+
+
+def _quoted(text: str) -> str:
+    """Backslashes count only before a quote, at the end, and before the ``${`` of an interpolation."""
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    text = re.sub(r"(\\*)'", r"\1\1\\'", re.sub(r"(\\+)$", r"\1\1", text))
+    return f"'{text}'"
 
 
 def syntax_error(line: str, error: HydraException) -> InputError:

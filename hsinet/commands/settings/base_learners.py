@@ -56,6 +56,10 @@ def library_of(
 def _model(composed: Config) -> FitSettings | FamilySpectra:
     if (model := composed["model"])["name"] == _FAMILY_SPECTRA:
         return FamilySpectra(model["components"], model["ridge"])
+    if model.get("init_from"):
+        raise InputError(
+            "select takes no init_from: the saved network may know the families that it holds out."
+        )
     return FitSettings.of(composed)
 
 

@@ -1,7 +1,7 @@
 """What a model remembers of its training rows, so that they cannot pass for new ones."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from hashlib import blake2b
 
 import numpy as np
@@ -15,11 +15,12 @@ _SAME = 0.03  # of the usual step between neighbouring training spectra; enough 
 
 @dataclass(frozen=True, eq=False)
 class TrainingRecord:
-    """Sketches of the training spectra, digests of the assays, and a classifier's held-out accuracy."""
+    """Sketches of the training spectra, digests of the assays and groups, and a classifier's held-out accuracy."""
 
     sketches: np.ndarray  # (spectra, 8) random projections
     assays: np.ndarray  # (assays,) see assay_digests
     accuracy: np.ndarray  # (2,) the share that was right, and of how many rows; empty for numbers
+    groups: np.ndarray = field(default_factory=lambda: group_digests([]))  # (groups,)
 
     @classmethod
     def of(
@@ -32,7 +33,15 @@ class TrainingRecord:
             for target, values in zip(samples.task.targets, columns, strict=True)
         ]
         accuracy = [1 - held.loss.mean(), len(np.unique(held.rows))] if held.classes else []
-        return cls(sketch(samples.x[np.ix_(known, used)]), np.concatenate(digests), np.array(accuracy, float))
+        groups = group_digests([] if samples.group_names is None else sorted(set(samples.group_names[known])))
+        sketches = sketch(samples.x[np.ix_(known, used)])
+        return cls(sketches, np.concatenate(digests), np.array(accuracy, float), groups)
+
+    def after(self, earlier: "TrainingRecord", same_bands: bool) -> "TrainingRecord":
+        """With what an earlier model, from which this one started, had learnt from."""
+        names = ["assays", "groups", *["sketches"] * same_bands]
+        both = {name: np.concatenate([getattr(self, name), getattr(earlier, name)]) for name in names}
+        return replace(self, **both)
 
     def arrays(self) -> dict[str, np.ndarray]:
         return asdict(self)
@@ -69,4 +78,13 @@ def assay_digests(target: str, ids: np.ndarray | None, values: np.ndarray) -> np
     texts = (
         [] if ids is None else [f"{target}\0{id}\0{value:.5g}" for id, value in zip(ids, values, strict=True)]
     )
+    return _digests(texts)
+
+
+def group_digests(names: Iterable[str]) -> np.ndarray:
+    """A number for each group's name, whatever its case."""
+    return _digests(str(name).strip().casefold() for name in names)
+
+
+def _digests(texts: Iterable[str]) -> np.ndarray:
     return np.frombuffer(b"".join(blake2b(text.encode(), digest_size=8).digest() for text in texts), "<i8")
