@@ -6,20 +6,20 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from hsinet.errors import whole
+from hsinet.errors import one_of, whole
 from hsinet.models.base import as_tensor
+from hsinet.models.high_effort import HighEffort
 from hsinet.models.one_by_one import OneByOne, State, TrainingSet
 from hsinet.models.samples import Samples, Task
 from hsinet.numerics.masks import even_slices
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.preprocessing.views import FINE, Treatment, Views
-from hsinet.solvers.blend import consensus, exponential_weights
+from hsinet.solvers.blend import consensus, exponential_weights, leeway_of
 from hsinet.solvers.probabilities import calibrate, probabilities
 from hsinet.solvers.ridge import squared_errors
 from hsinet.solvers.view_ridge import Rows, ViewFit, fit_views, matern
 
 _SLIGHT = 0.02  # of the heaviest view's share; lighter ones are dropped, to make predicting quick
-_LEEWAY = 3.0  # held-out RMSEs by which a view may stray from the others
 _TREATED_BYTES = 2**29
 
 
@@ -31,6 +31,7 @@ class Auto(OneByOne):
         screen_rows: With well over this many training rows, the views first compete on a sample of them.
         finalists: The fewest views that each target then takes to all rows; half are linear.
         landmarks: With over twice as many training rows, kernels are taken against this many of them.
+        effort: ``normal``, or ``high`` to blend views that learn what to look at, too.
 
     Example:
         >>> Auto(finalists=4).finalists
@@ -45,15 +46,19 @@ class Auto(OneByOne):
         screen_rows: int = 300,
         finalists: int = 8,
         landmarks: int = 600,
+        effort: str = "normal",
     ) -> None:
         super().__init__(preprocess)
         self.screen_rows = whole("model.screen_rows", screen_rows, least=32, most=10_000)
         self.finalists = whole("model.finalists", finalists, least=2)
         self.landmarks = whole("model.landmarks", landmarks, least=16, most=10_000)
+        self.effort = one_of("model.effort", effort, ("normal", "high"))
+        self.joint = effort == "normal"  # what a view learns to look at differs from trait to trait
 
     def bind(self, task: Task) -> None:
         super().bind(task)
         self.views = Views(self.preprocess.tissues, self.preprocess.stretches)
+        self.further = HighEffort(self.views, self.landmarks) if self.effort == "high" else None
 
     def learn(self, train: TrainingSet) -> State:
         entered = self._finalists(train)
@@ -67,7 +72,7 @@ class Auto(OneByOne):
         used = shares.any(1)
         shares, residuals = shares[used] / shares.sum(0), residuals[used]
         kept = [fit for fit, use in zip(fitted, used.tolist(), strict=True) if use]
-        leeway = _LEEWAY * (residuals * shares[:, None]).sum(0).square().mean(0).sqrt()
+        leeway = leeway_of(residuals, shares)
         layout = [(len(fit.mean), len(fit.weights)) for fit in kept]
         state = {
             "support": self.views.condense(train.x[train.support(self.landmarks)]),
@@ -79,8 +84,13 @@ class Auto(OneByOne):
             "shares": shares,
             "leeway": leeway,
         }
+        if self.further or self.task.classes:
+            held_out = train.y - consensus(residuals, shares, leeway)
+        if self.further:
+            more, held_out = self.further.learn(train, held_out)
+            state |= more
         if self.task.classes:
-            state["calibration"] = calibrate(train.y - consensus(residuals, shares, leeway), train.y)
+            state["calibration"] = calibrate(held_out, train.y)
         return state
 
     def answer(self, state: State, x: Tensor) -> Tensor:
@@ -102,13 +112,16 @@ class Auto(OneByOne):
                 predictions[number] = torch.addmm(state["offsets"][at], features, weights[at])
         stacked = torch.stack([predictions[number] for number in numbers])
         scores = consensus(stacked, state["shares"][:count], state["leeway"])
+        if self.further:
+            scores = self.further.answer(state, x, scores)
         return probabilities(scores, state["calibration"]) if self.task.classes else scores
 
     def blend(self, output: int) -> dict[str, float]:
         fit, column = self.place[0, output].tolist()
-        numbers, shares = (self.get_buffer(name)[0, fit] for name in ("numbers", "shares"))
-        pairs = zip(numbers.tolist(), shares[:, column].tolist(), strict=True)
-        return {str(self.views.all[number]): share for number, share in pairs if share}
+        state = {name: kept[0, fit] for name, kept in self.named_buffers(recurse=False) if name != "place"}
+        pairs = zip(state["numbers"].tolist(), state["shares"][:, column].tolist(), strict=True)
+        views = {str(self.views.all[number]): share for number, share in pairs if share}
+        return self.further.blend(state, views) if self.further else views
 
     def member_bytes(self, samples: Samples) -> int:
         support, bands = min(len(samples.x), 2 * self.landmarks), sum(self.views.lengths)

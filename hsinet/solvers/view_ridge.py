@@ -120,7 +120,7 @@ def _fit_batch(views: Sequence[View], x: Tensor, widths: list[int], form: Form, 
     x, mean, gain = standardised(x, x.new_tensor([[view.scale] for view in views]))
     unit = (x.square().sum((1, 2), keepdim=True) / x.shape[1]).clamp(min=1e-300).rsqrt()
     x, gain = x.mul_(unit), gain * unit[:, 0]
-    share = _GroupShare(rows.groups, [view.grouped for view in views], x)
+    share = GroupShare(rows.groups, [view.grouped for view in views], x)
     y = share.damp(rows.y.expand(len(views), -1, -1))
     if form == "landmarks":
         kernel = matern(x, x[:, rows.support]).add_(1)
@@ -153,7 +153,7 @@ def _unpadded(padded: Tensor, widths: list[int]) -> Sequence[Tensor]:
     return padded.flatten(0, 1).split(lengths)[::2]
 
 
-class _GroupShare:
+class GroupShare:
     """The whitening of generalised least squares, where a group's rows share half of their errors' variance.
 
     It leaves the views that are not ``grouped`` as they are.

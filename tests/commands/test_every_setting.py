@@ -37,7 +37,7 @@ OTHER = {
     "model.head.loss": "squared", "features": "0.3", "hidden": "[3]", "channels": "[3]", "activation": "tanh",
     "optimizer": "rmsprop", "lr": "0.02", "dropout": "0.5", "batch_size": "5", "patience": "null",
     "class_weight": "balanced", "thresholds": "random best", "iterations": "1",
-    "max_epochs": "1 9", "scheduler": "cosine", "gradient_clip_val": "0.001",
+    "effort": "high", "max_epochs": "1 9", "scheduler": "cosine", "gradient_clip_val": "0.001",
     "sweep.search": "random", "sweep.trials": "2", "halving": "2", "judging_folds": "1", "classes_by": "accuracy",
     "sweep.params": "['preprocess.scale=true,false']", "benchmark.models": "[lda]", "reference": "kernel_ridge",
     "interval": "within_families", "level": "0.6", "tissues": "[bark,wood]", "keep": "0.5", "blups": "fixed",
