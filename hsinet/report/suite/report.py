@@ -96,7 +96,7 @@ class SuiteReport:
                 major_locator=LogLocator(subs=steps), major_formatter="{x:g}", minor_formatter=NullFormatter()
             )
             names = board.drop_duplicates(["table", "target"])
-            axes.set_yticks(range(len(tasks)), names["table"].str[-22:] + ": " + names["target"].str[:18])
+            axes.set_yticks(range(len(tasks)), names["table"].str[:22] + ": " + names["target"].str[:18])
             axes.set(xlabel=f"error over that of {tables.reference}", ylim=(len(tasks) - 0.5, -0.5))
             if models:
                 axes.legend(axes.containers, models, loc="lower left", bbox_to_anchor=(0, 1), ncols=3)

@@ -88,9 +88,12 @@ class SuiteTables:
         return PaperTable("Ranks", caption, cells, 1)
 
     def _inputs(self) -> PaperTable:
-        cells, _ = self._wide(self.board, self.board["inputs"])
-        caption = "The treatment of the spectra that each model used and, if its folds differed, in how many."
-        return PaperTable("Inputs", caption, cells, len(cells.columns))
+        used = self.board["inputs"].str.replace(r" \(\d+ of \d+\)", "", regex=True).str.split("; ")
+        codes = {name: f"T{number}" for number, name in enumerate(used.explode().unique(), 1)}
+        cells, _ = self._wide(self.board, used.map(lambda names: ", ".join(codes[name] for name in names)))
+        caption = "The treatments of the spectra that each model used, the commonest among its folds first."
+        key = "; ".join(f"{code}: {name}" for name, code in codes.items())
+        return PaperTable("Inputs", caption, cells, len(cells.columns), notes=[f"{key}."])
 
     def _pivot(self, rows: pd.DataFrame, values: pd.Series) -> pd.DataFrame:
         tasks = pd.MultiIndex.from_frame(rows[["table", "target"]].drop_duplicates())

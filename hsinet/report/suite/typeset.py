@@ -54,7 +54,7 @@ _DOCUMENT = r"""\documentclass{article}
 \end{document}
 """
 _FIGURE = (
-    r"\begin{figure}[htbp]\centering\includegraphics[width=0.8\linewidth]{%s.pdf}\caption{%s}\end{figure}"
+    r"\begin{figure}[htbp]\centering\includegraphics[scale=0.7]{%s.pdf}\caption{%s}\end{figure}"
 )
 
 
