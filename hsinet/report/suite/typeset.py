@@ -53,9 +53,7 @@ _DOCUMENT = r"""\documentclass{article}
 %s
 \end{document}
 """
-_FIGURE = (
-    r"\begin{figure}[htbp]\centering\includegraphics[scale=0.7]{%s.pdf}\caption{%s}\end{figure}"
-)
+_FIGURE = r"\begin{figure}[htbp]\centering\includegraphics[scale=0.7]{%s.pdf}\caption{%s}\end{figure}"
 
 
 @dataclass(frozen=True, eq=False)
