@@ -11,6 +11,7 @@ from hsinet.report.page import Section
 from hsinet.report.plot import GREY, Plot, drawing
 from hsinet.report.select_answer import p_in_words
 from hsinet.selection.findings import Findings
+from hsinet.selection.relatives import MOST_GROUPS_COMPARED
 
 _MOST_PLOTS = 8
 _NAMES = {
@@ -44,6 +45,10 @@ def relatives_sections(found: Findings) -> list[Section]:
 
 
 def _relatedness(found: Findings) -> str:
+    if found.lab.trial.model.related and not found.relatedness:
+        return (
+            f"With over {MOST_GROUPS_COMPARED:,} groups, how related the hidden ones were is not worked out."
+        )
     if not found.relatedness:
         kin = ", but for their populations" if found.lab.trial.terms.population else ""
         return f"With no pedigree or markers, the hidden families count as unrelated to the others{kin}."

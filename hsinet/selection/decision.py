@@ -9,7 +9,7 @@ import pandas as pd
 
 from hsinet.breeding.analysis import TrialAnalysis
 from hsinet.breeding.fit import Estimates
-from hsinet.breeding.relatives.relatedness import mean_relationship
+from hsinet.breeding.relatives.relatedness import mean_group_correlation, mean_relationship
 from hsinet.breeding.trial import Trial
 from hsinet.errors import InputError, number, one_of, whole
 from hsinet.selection.genetic_signal import GeneticSignal
@@ -176,9 +176,7 @@ class Decision:
         model = self.lab.trial.model
         if self.policy.unit == "individuals":
             return mean_relationship(model, chosen, self.lab.factor)
-        if model.related:
-            return float(model.group_relationships()[np.ix_(chosen, chosen)].mean())
-        return 1 / np.count_nonzero(chosen)
+        return mean_group_correlation(model, chosen)
 
 
 def _has_a_zero_point(trial: Trial) -> np.ndarray:

@@ -9,21 +9,27 @@ import pandas as pd
 
 from hsinet.breeding.diagnostics import correlation
 from hsinet.breeding.fit import Fit
-from hsinet.breeding.relatives.relatedness import member_relationships
+from hsinet.breeding.relatives.relatedness import mean_group_correlation, member_relationships
 from hsinet.breeding.trial import Trial
 from hsinet.evaluation.splits import Member
 from hsinet.progress import progress
 from hsinet.selection.genetic_signal import GeneticSignal
 
+MOST_GROUPS_COMPARED = 8_000  # pair by pair
+
 
 def groups_are_related(trial: Trial) -> bool:
     """Whether one group's lab values can tell of another's effect."""
-    return trial.model.related and np.count_nonzero(trial.model.group_relationships()) > len(trial.families)
+    everyone = np.ones(len(trial.families), bool)
+    return (
+        trial.terms.markers is not None
+        or mean_group_correlation(trial.model, everyone) * len(everyone) > 1 + 1e-9
+    )
 
 
 def relatedness(trial: Trial, members: Sequence[Member]) -> dict[str, float]:
     """A held-out group's relationship to its ``closest`` training group, and its ``mean`` one; as means over those."""
-    if not trial.model.related:
+    if not trial.model.related or len(trial.families) > MOST_GROUPS_COMPARED:
         return {}
     relationships, assayed = member_relationships(trial.model), trial.assays.any(1)
     across = [relationships[np.ix_(~member.train, member.train & assayed)] for member in members]

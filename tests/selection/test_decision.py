@@ -113,3 +113,14 @@ def test_a_repeat_scan_without_a_family_takes_that_of_its_id(plots):
 def test_mistakes_are_named(plots, flags, message):
     with pytest.raises(InputError, match=message):
         hsinet.select(plots()[0].assign(z=plots(seed=1)[0].y), ["y", "z"], "family", "block", **flags)
+
+
+def test_related_mothers_are_validated_and_unrelated_ones_are_not(plots):
+    table = plots(families=12)[0].assign(sire=lambda rows: "S" + (rows.index % 2).astype(str))
+    flags = {"table": table, "target": "y", "group": "family", "block": "block", "sire": "sire"}
+    assert hsinet.select(**flags).sources.empty
+    pedigree = pd.DataFrame({"id": table.family.unique(), "dam": "grandmother", "sire": None})
+    result = hsinet.select(**flags, pedigree=pedigree)
+    # Two families' trees have half-sib mothers, and the same father half of the time.
+    assert result.metrics["relatedness"] == pytest.approx({"closest": 1 / 16 + 1 / 8, "mean": 1 / 16 + 1 / 8})
+    assert list(result.sources) == ["target", "pedigree"] and len(result.predictions) == 12

@@ -19,6 +19,14 @@ def mean_relationship(model: MixedModel, chosen: np.ndarray, factor: float) -> f
     return float(count + (sibs * (sibs - 1)).sum() / factor) / count**2
 
 
+def mean_group_correlation(model: MixedModel, chosen: np.ndarray) -> float:
+    """The mean correlation among the effects of the ``chosen`` groups (families,), each with itself too."""
+    if not (kinship := model.random[0].kinship):
+        return 1 / np.count_nonzero(chosen)
+    shares = chosen / np.count_nonzero(chosen) / np.sqrt(model.group_variances)
+    return float(kinship.variances(sparse.csr_array(shares[None]) @ model.group_weights)[0])
+
+
 def member_relationships(model: MixedModel) -> np.ndarray:
     """The mean relationship (families, families) between two groups' members, where an average self is 1.
 
