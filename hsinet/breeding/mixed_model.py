@@ -56,13 +56,6 @@ class MixedModel:
         family[self.individual_of] = self.design.family
         return family
 
-    def group_relationships(self) -> np.ndarray:
-        """The correlations (families, families) of the groups' effects."""
-        if not (kinship := self.random[0].kinship):
-            return np.eye(self.design.families)
-        covariance = kinship.among(self.group_weights)
-        return np.asarray(covariance / np.sqrt(np.outer(covariance.diagonal(), covariance.diagonal())))
-
     @cached_property
     def group_variances(self) -> np.ndarray:
         """The variance (families,) of each group's effect, over the genetic term's."""
