@@ -73,47 +73,6 @@ def heritability():
     return pd.DataFrame(rows).T
 
 
-def intervals():
-    """How often the ranking's 95% intervals hold the true family effect, for traits with a family variance."""
-    rows = []
-    for seed in range(2000, 2030):
-        trial = simulate_trial(families=36, unassayed=12, seed=seed)
-        quick = ["comparators=[]", "split.repeats=1", "split.folds=2"]
-        result = hsinet.select(trial.table, trial.traits, "family", "block", overrides=quick)
-        ranking, index = result.ranking.set_index("group").sort_index(), result.model.index
-        truth = trial.effects - trial.effects[ranking.assayed].mean()
-        truth = (truth + index.mean).assign(index=truth @ index.coefficients)
-        for name in [*truth.columns[:-1][index.variance > 0], "index"]:
-            inside = truth[name].between(ranking[f"{name}_lower"], ranking[f"{name}_upper"])
-            rows.append(
-                inside.groupby(ranking.assayed).mean().rename("index" if name == "index" else "traits")
-            )
-    return pd.DataFrame(rows).groupby(level=0).mean()
-
-
-def shuffled():
-    """Whole families' lab values are dealt to other families, so the spectra know nothing of them."""
-    rows = []
-    for seed in range(3000, 3040):
-        trial = simulate_trial(seed=seed, bands=40)
-        values = trial.table[trial.traits].to_numpy().reshape(24, 8, -1)
-        trial.table[trial.traits] = np.random.default_rng(seed).permutation(values).reshape(192, -1)
-        result = hsinet.select(trial.table, trial.traits, "family", "block", overrides=["comparators=[]"])
-        test = result.metrics["comparisons"]["tt_pls"]
-        rows.append(
-            {
-                "mean R²": pd.DataFrame(result.metrics["ensemble"]["frcf_mtr"]).loc["r2"].mean(),
-                "claims that spectra rank": result.metrics["spectra_help"],
-                "claims to beat PLS": test["leader_beats_guess"]
-                and test["p"] < 0.05
-                and test["relative"] > 0,
-                "sign-flip p < 0.05": test["p"] < 0.05,
-                "and in FRCF-MTR's favour": test["p"] < 0.05 and test["relative"] > 0,
-            }
-        )
-    return pd.DataFrame(rows).astype(float).agg(["mean", "max"])
-
-
 def public(tables):
     """Held-out RMSE of the family values, by model."""
     bundleflower = Path(tables) / "bundleflower_nir/data.csv.gz"
@@ -162,10 +121,7 @@ def rank_loss(tables):
     return pd.DataFrame(rows).pivot_table("spearman", "data", "loss")
 
 
-STUDIES = {
-    each.__name__: each
-    for each in (default, paper, views, heritability, intervals, shuffled, public, rank_loss)
-}
+STUDIES = {each.__name__: each for each in (default, paper, views, heritability, public, rank_loss)}
 
 if __name__ == "__main__":
     print(STUDIES[sys.argv[1]](*sys.argv[2:]).round(4).to_string())

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from hsinet.breeding.from_table import trial_of
 from hsinet.breeding.terms import Terms
@@ -111,7 +112,11 @@ def select(
             )
         if sets and not has_spectra:
             raise InputError(f"--auxiliary has no effect, since {rows.source} has no spectra. Leave it out.")
-        facts = {"fold": fold, "several_traits": len(trial.traits) > 1, "tissue_pairs": lab.tissue_pairs}
+        facts: dict[str, Any] = {
+            "fold": fold,
+            "several_traits": len(trial.traits) > 1,
+            "tissue_pairs": lab.tissue_pairs,
+        }
         facts |= {"block": terms.block, "economic": economic, "spectra": has_spectra, "folds": members}
         study = None
         if has_spectra:
@@ -139,7 +144,12 @@ def select(
         )
         if run:
             result.write(run)
-            flags = {"target": list(weights.index), "lower": lower, "weight": weight, "economic": economic}
+            flags: dict[str, Any] = {
+                "target": list(weights.index),
+                "lower": lower,
+                "weight": weight,
+                "economic": economic,
+            }
             flags |= (
                 terms.flags | {"trait_set": trait_set, "auxiliary": auxiliary, "fold": fold} | given.flags
             )

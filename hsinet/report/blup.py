@@ -138,8 +138,8 @@ def interval_plot(caption: str, label: str, families: pd.DataFrame, legend: dict
         axes.hlines(rank, families.lower, families.upper, list(families.colour), alpha=0.5, linewidth=width)
         for place, (colour, meaning) in enumerate(legend.items()):
             if (these := (families.colour == colour).to_numpy()).any():
-                style = {"color": colour, "ms": 5 if named else 2.5, "zorder": 9 - place}
-                axes.plot(families.value[these], rank[these], "o", label=meaning, **style)
+                x, y, size = families.value[these], rank[these], 5 if named else 2.5
+                axes.plot(x, y, "o", color=colour, ms=size, label=meaning, zorder=9 - place)
         if named:
             axes.set_yticks(rank, [shortened(name, 20) for name in families.group], fontsize=8)
         axes.set(xlabel=label, ylabel="" if named else "rank", ylim=(len(rank) + 0.8, 0.2))

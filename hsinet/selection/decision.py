@@ -81,7 +81,7 @@ def _families(lab: TrialAnalysis, signal: GeneticSignal | None) -> Candidates:
     facts = {f"{trait}_assays": assays for trait, assays in zip(trial.traits, trial.assays.T, strict=True)}
     facts |= {"trees_assayed": trial.assays.min(1), "trees_scanned": trial.scans}
     return Candidates(
-        {"group": trial.families}, np.arange(len(known)), trial.assays.all(1), known, effects, facts
+        {"group": trial.families}, np.arange(len(known)), trial.assays.min(1) > 0, known, effects, facts
     )
 
 
@@ -93,11 +93,11 @@ def _individuals(lab: TrialAnalysis, signal: GeneticSignal | None) -> Candidates
     scans = _counts(model.individual_of[: len(trial.scanned)], trial.scanned[:, None], count)[:, 0]
     if signal:
         effects = signal.added_to(effects, assays.T > 0, lab.factor)
-    known = assays.any(1) | (scans > 0)
+    known = assays.sum(1) + scans > 0
     if trial.terms.markers is not None or model.group_is == "genotype":
         known[model.individual_of] |= (effects.reliability > 1e-6).any(0)[model.individual_of]
     names = {"id": model.individuals, "group": np.append(trial.families, "")[model.individual_group]}
-    return Candidates(names, model.individual_group, assays.all(1), known, effects, {})
+    return Candidates(names, model.individual_group, assays.min(1) > 0, known, effects, {})
 
 
 @dataclass(frozen=True)
