@@ -29,11 +29,11 @@ def errors(*overrides, trials=TRIALS):
         result = hsinet.select(trial.table, trial.traits, "family", "block", overrides=overrides)
         nse = {name: np.nanmean(result.validation.normalised_errors(name)) for name in result.models}
         rows.append({"shared": shared, **nse})
-        print(overrides, seed, {name: round(float(each), 4) for name, each in nse.items()}, file=sys.stderr)
-    means = pd.DataFrame(rows).groupby("shared").mean()
-    return means.join(
-        means.drop(columns="frcf_mtr").rdiv(means.frcf_mtr, axis=0).rsub(1).add_prefix("cut from ")
-    )
+        print(overrides, seed, {name: round(float(error), 4) for name, error in nse.items()}, file=sys.stderr)
+    table = pd.DataFrame(rows).set_index("shared")
+    means = table.groupby("shared").mean()
+    cuts = means.drop(columns="frcf_mtr").rdiv(means.frcf_mtr, axis=0).rsub(1).add_prefix("cut from ")
+    return means.join(cuts).assign(cut_by_trial=(1 - table.frcf_mtr / table.tt_pls).groupby("shared").mean())
 
 
 def default():
