@@ -3,6 +3,7 @@ defaults:
   - data: table
   - split: kfold
   - preprocess: autoscale  # a model may choose another
+  - augment: auto  # for networks
   - model: auto
   - training/preprocess
   - trainer: default

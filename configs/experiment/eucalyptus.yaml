@@ -4,6 +4,7 @@
 defaults:
   - override /model: mlp
   - override /preprocess: savgol2
+  - override /augment: none
   - override /split: holdout
 
 task: classification

@@ -3,8 +3,8 @@
 Each builds without arguments, as its file in ``configs/model`` would build it.
 
 >>> from hsinet.models import MLP
->>> MLP().hidden, MLP().preprocess.components
-([64], 128)
+>>> MLP().hidden, MLP().steps
+([64, 64], 750)
 """
 
 from importlib import import_module
@@ -18,6 +18,7 @@ _HOMES = {
     "KernelRidge": "kernel_ridge",
     "LDA": "lda",
     "MLP": "mlp",
+    "MLPBlend": "mlp_blend",
     "OwnModule": "own_module",
     "PLS": "pls",
     "RankHead": "rank_head",

@@ -62,6 +62,8 @@ class Model(Steps):
     cuda_graphs: bool = True
     gradient_clip_val: float | None = None
     watched = False
+    #: Whether it trains for its own budget of steps, since ``trainer.max_epochs`` is null.
+    budgeted = False
 
     def __init_subclass__(cls) -> None:
         """Every constructor, a user's too, saves its hyperparameters and takes its config file's ``name``."""
@@ -81,10 +83,14 @@ class Model(Steps):
         """Take on the task's shapes. Called before fitting and before loading."""
         self.task = task
         self.preprocess.bind(task.bands)
-        if self.preprocess.components and not self.iterative:
+        if (settings := self.preprocess.for_networks) and not self.iterative:
             raise InputError(
-                "preprocess.components is for networks. Choose another preprocess, or model=mlp."
+                f"preprocess.{settings[0]} is for networks. Choose another preprocess, or model=mlp."
             )
+
+    def epochs(self, max_epochs: int | None) -> int:
+        """The most epochs that the engine runs, under this ``trainer.max_epochs``."""
+        return (max_epochs or 300) if self.iterative else 1
 
     def set_members(self, samples: Samples, members: Sequence[Member]) -> None:
         """Say what the next ``Trainer.fit`` is to fit."""

@@ -1,14 +1,14 @@
 """The multilayer perceptron."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from hsinet.models.network import Network, widths
 from hsinet.nn.architectures import Body, DenseBody
 
 
 class MLP(Network):
-    """A multilayer perceptron. By default it sees 128 principal components of the first derivative.
+    """A multilayer perceptron. By default it sees 96 principal components of the derivatives of a spectrum and its SNV.
 
     Args:
         hidden: The widths of its dense layers.
@@ -19,9 +19,7 @@ class MLP(Network):
         [64, 32]
     """
 
-    default_preprocess: ClassVar = {"derivative": 1, "window": None, "components": 128}
-
-    def __init__(self, hidden: Sequence[int] = (64,), **settings: Any) -> None:
+    def __init__(self, hidden: Sequence[int] = (64, 64), **settings: Any) -> None:
         super().__init__(**settings)
         self.hidden = widths("model.hidden", hidden)
 

@@ -10,13 +10,15 @@ from torch.nn.utils import clip_grad_value_
 
 from hsinet.errors import InputError, whole
 from hsinet.evaluation.splits import Member
-from hsinet.models.base import Pack
+from hsinet.models.base import Pack, as_tensor
 from hsinet.models.network_layers import NetworkLayers
 from hsinet.models.network_pack import (
     STEP_SECONDS,
     PackTraining,
+    changed,
     class_weights,
     curves,
+    suited,
     train_for,
     weighted_targets,
 )
@@ -26,7 +28,7 @@ from hsinet.nn.batches import shares
 from hsinet.nn.draws import LIMIT
 from hsinet.nn.loop import LoopSettings
 from hsinet.nn.net import Batch, Net
-from hsinet.nn.optimizer import clip_by_member, make_optimizer, make_scheduler
+from hsinet.nn.optimizer import clip_by_member, make_scheduler
 from hsinet.numerics.masks import padded_rows
 
 
@@ -51,7 +53,10 @@ class Network(NetworkLayers):
         if not self.lone:  # each loop of a pack has optimisers of its own
             return None
         weights = [weight for weight in self.parameters() if weight.requires_grad]
-        optimizer = make_optimizer(self.optimizer, weights, self.lr, self.weight_decay)
+        x = as_tensor(self.samples.x, self.device)
+        with torch.no_grad():
+            recipe, self.noise = suited(self, 0, lambda rows: self.preprocess.for_member(x[rows], 0))
+        optimizer = recipe.optimizer_for(weights)
         if self.scheduler is None:
             return optimizer
         if (epochs := self.trainer.max_epochs or -1) < 0 and self.scheduler in ("cosine", "linear"):
@@ -64,16 +69,32 @@ class Network(NetworkLayers):
         if self.lone:
             self.by_class = class_weights(self.pack) if self.balanced else None
             activations, dropout = [self.activation] * self.ensemble, [self.dropout] * self.ensemble
-            self.net = Net(self.body, self.head, activations, dropout, self.device)
+            self.net = Net(
+                self.body,
+                self.head,
+                activations,
+                dropout,
+                self.device,
+                [self.noise] * self.ensemble,
+                self.mixup,
+            )
+            vars(self)["lone_change"] = self.change(self.pack.x[self.pack.train[0]])
         else:
-            self.begin_pack(self.trainer.max_epochs or 1)
+            self.begin_pack(self.epochs(None) if self.budgeted else self.trainer.max_epochs or 1)
 
     def begin_pack(self, epochs: int) -> None:
         """Make ready to train all members for so many epochs at most."""
         batch_size = min(self.batch_size, len(self.pack.x))
         graphed = self.cuda_graphs and graphs.on_gpu(self.device) and self.capturable()
         settings = LoopSettings(
-            batch_size, epochs, self.device, self.gradient_clip_val, graphed, self.watched
+            batch_size,
+            epochs,
+            self.device,
+            self.gradient_clip_val,
+            graphed,
+            self.watched,
+            self.budgeted,
+            self.mixup,
         )
         self.pack_training = PackTraining(self, self.pack, settings)
 
@@ -88,7 +109,8 @@ class Network(NetworkLayers):
 
     def _batch_loss(self, x: Tensor, y: Tensor) -> Tensor:
         """The networks of an ensemble share the batch. Each gets the gradient of its own loss."""
-        inputs = self.inputs(x)
+        change = vars(self)["lone_change"]
+        inputs = self.inputs(changed(change, x) if change else x)
         target, weight = (
             t.to(inputs.dtype) for t in weighted_targets(self, y, ~y.isnan()[None], self.by_class)
         )

@@ -1,7 +1,7 @@
 """A network's settings, parameters and forward pass: all but how it is trained."""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hsinet.errors import InputError, number, one_of, whole
 from hsinet.models.base import Model, Pack
+from hsinet.models.network_recipe import CLASS_MIXUP, budget_epochs, variant_count
 from hsinet.models.samples import Samples, Task
 from hsinet.nn.architectures import Body
 from hsinet.nn.heads import Head, LinearHead
@@ -17,6 +18,7 @@ from hsinet.nn.losses import Loss, PlainLoss, checked_loss, loss_for
 from hsinet.nn.net import Net
 from hsinet.nn.optimizer import OPTIMIZERS, SCHEDULERS, OptimizerFactory, SchedulerFactory
 from hsinet.numerics.scaling import centre_targets
+from hsinet.preprocessing.augmentation import Augment, Auto, Change, number_or_auto
 from hsinet.preprocessing.pipeline import Preprocess
 
 CPU_STEP_BYTES = 24 * 2**20  # a larger step gains nothing on a CPU, and loses the cache
@@ -30,23 +32,37 @@ class NetworkLayers(Model):
 
     Args:
         preprocess: What the spectra go through first. None takes the class's ``default_preprocess``.
-        activation: ``relu``, ``tanh`` or ``sigmoid``.
+        activation: ``silu``, ``relu``, ``tanh`` or ``sigmoid``.
         optimizer: ``adam``, ``adamw`` (the same, as the decay is decoupled), ``rmsprop``, ``sgd``, or a class such
             as ``torch.optim.RAdam``. It is given ``lr`` and ``weight_decay``, unless it is a ``partial`` with its own.
+        lr: ``auto`` is 0.01, or 0.001 if dense layers meet the bands themselves.
+        weight_decay: Decoupled. ``auto`` rises with the error of a ridge regression on inner folds.
+        steps: The length of training unless ``trainer.max_epochs`` is set. It grows with the root of the rows
+            beyond 1,000. In a user's Trainer, its limits decide.
         batch_size: The rows in one step. In a user's Trainer, the dataloader decides.
         ensemble: How many seeds are averaged.
         patience: Stop after so many epochs without a better loss on one inner fold, and go back to the best
-            weights. None trains every epoch on all training rows. In a user's Trainer, callbacks decide.
+            weights. None trains every epoch on all training rows. ``auto`` is None under ``steps``, and
+            otherwise 30. In a user's Trainer, callbacks decide.
         dropout: The share of the last layer's inputs that each step drops.
         class_weight: ``balanced`` makes each class count equally in the loss.
         head: Another last layer and loss than a linear one under ``loss``.
         loss: ``mse``, ``mae``, ``huber``, ``cross_entropy``, or a function of a batch's output and standardised
             targets or class codes, such as ``torch.nn.HuberLoss(delta=0.5)``. None is ``mse`` or ``cross_entropy``.
-        scheduler: ``cosine``, ``linear``, ``plateau``, or what makes a scheduler from an optimiser. It steps after
-            each epoch.
+        scheduler: ``warmup_cosine``, ``cosine``, ``linear``, ``plateau``, or what makes a scheduler from an
+            optimiser. It steps after each epoch.
+        pca: Start from 96 principal components, or ``preprocess.components``, partly whitened.
+        augment: An :class:`~hsinet.preprocessing.augmentation.Augment`, or a function that changes spectra as
+            measured (rows, bands) at random. None is ``Augment(noise="auto", mixup="auto")``.
     """
 
     iterative = True
+    default_preprocess: ClassVar[Mapping[str, Any]] = {
+        "scatter": "both",
+        "derivative": 1,
+        "window": 0.03,
+        "max_bands": 256,
+    }
     per_member: ClassVar = ("activation", "optimizer", "lr", "weight_decay", "dropout", "patience")
     renamed_buffers: ClassVar = {"level": "target_mean", "spread": "target_std"}
     target_mean: Tensor  # (members, outputs) over the training rows
@@ -55,18 +71,21 @@ class NetworkLayers(Model):
     def __init__(
         self,
         preprocess: Preprocess | None = None,
-        activation: str = "relu",
+        activation: str = "silu",
         optimizer: str | OptimizerFactory = "adam",
-        lr: float = 1e-3,
-        weight_decay: float = 0.0,
+        lr: float | Auto = "auto",
+        weight_decay: float | Auto = "auto",
         dropout: float = 0.0,
-        batch_size: int = 32,
-        patience: int | None = 30,
-        ensemble: int = 1,
+        batch_size: int = 64,
+        patience: int | Auto | None = "auto",
+        ensemble: int = 3,
         class_weight: str | None = None,
         head: Head | None = None,
         loss: str | PlainLoss | None = None,
-        scheduler: str | SchedulerFactory | None = None,
+        scheduler: str | SchedulerFactory | None = "warmup_cosine",
+        steps: int = 750,
+        pca: bool = True,
+        augment: Augment | Change | None = None,
     ) -> None:
         super().__init__(preprocess)
         self.automatic_optimization = True  # a Trainer asks before it knows its data
@@ -76,12 +95,15 @@ class NetworkLayers(Model):
         )
         if callable(optimizer):  # only names can differ within a pack
             vars(self)["per_member"] = tuple(name for name in self.per_member if name != "optimizer")
+            weight_decay = (
+                0.0 if weight_decay == "auto" else weight_decay
+            )  # it may mean another thing by decay
         given = getattr(optimizer, "keywords", {})
-        self.lr = number("model.lr", given.get("lr", lr))
-        self.weight_decay = number("model.weight_decay", given.get("weight_decay", weight_decay))
+        self.lr = number_or_auto("model.lr", given.get("lr", lr))
+        self.weight_decay = number_or_auto("model.weight_decay", given.get("weight_decay", weight_decay))
         self.dropout = number("model.dropout", dropout, below=1)
         self.batch_size = whole("model.batch_size", batch_size)
-        self.patience = None if patience is None else whole("model.patience", patience)
+        self.patience = patience if patience in (None, "auto") else whole("model.patience", patience)
         self.ensemble = whole("model.ensemble", ensemble, most=100)
         self.class_weight = one_of("model.class_weight", class_weight, (None, "balanced"))
         if head and loss is not None:
@@ -92,6 +114,15 @@ class NetworkLayers(Model):
         )  # as a submodule, its buffers would be saved as a member's
         named = (None, *SCHEDULERS)
         self.scheduler = scheduler if callable(scheduler) else one_of("model.scheduler", scheduler, named)
+        self.steps, self.pca = (
+            whole("model.steps", steps, most=10**6),
+            one_of("model.pca", pca, (True, False)),
+        )
+        if not (augment is None or isinstance(augment, Augment) or callable(augment)):
+            raise InputError("augment needs a _target_ that names your function or class. See augment=noise.")
+        own = augment if callable(augment) else None
+        self.augment = Augment() if own else augment or Augment(noise="auto", mixup="auto")
+        vars(self)["own_change"] = own  # never a submodule
         self.weights = nn.Module()  # parameters and buffers of (members × ensemble, ...)
 
     def make_body(self, bands: int) -> Body:
@@ -100,6 +131,24 @@ class NetworkLayers(Model):
     def make_head(self, loss: Loss) -> Head:
         return self.given_head or LinearHead(loss)
 
+    def takes_components(self) -> bool:
+        """Whether its layers can do without the order of the bands."""
+        return True
+
+    def suited_lr(self) -> float:
+        return 0.01 if self.whitened else 0.001
+
+    def epochs(self, max_epochs: int | None) -> int:
+        return max_epochs or budget_epochs(self.steps)
+
+    def change(self, training: Tensor) -> Change | None:
+        """What augments spectra before the preprocessing, given the training rows' spectra."""
+        return (
+            self.augment.change(self.task.bands, training)
+            if self.augment.changes_spectra
+            else vars(self)["own_change"]
+        )
+
     def bind(self, task: Task) -> None:
         super().bind(task)
         if self.given_head and task.classes:
@@ -107,6 +156,9 @@ class NetworkLayers(Model):
                 f"A rank head orders numbers, but {task.targets[0]!r} holds classes. Use model=mlp."
             )
         self.balanced = bool(task.classes and self.class_weight)
+        self.mixup = CLASS_MIXUP * bool(task.classes) if self.augment.mixup == "auto" else self.augment.mixup
+        self.whitened = self.pca and self.takes_components()
+        self.preprocess.bind(task.bands, self.whitened)
         self.body = self.make_body(self.preprocess.width)
         loss = loss_for(vars(self)["given_loss"], task.outputs, bool(task.classes), self.balanced)
         self.head = self.make_head(loss)
@@ -178,8 +230,10 @@ class NetworkLayers(Model):
     def member_bytes(self, samples: Samples) -> int:
         rows, bands = samples.x.shape
         spectra = 28 * rows * bands if self.preprocess.per_member else 0
-        if self.preprocess.width < len(self.preprocess.bands):
+        if self.preprocess.projections:
             spectra += 8 * (rows + bands) * self.preprocess.width
+        if self.augment.changes_spectra or vars(self)["own_change"]:
+            spectra += 8 * (1 + variant_count(rows)) * rows * self.preprocess.width
         targets = 48 * self.ensemble * rows * (samples.task.outputs + 2)
         return spectra + targets + 2 * self.step_bytes(min(self.batch_size, rows))
 

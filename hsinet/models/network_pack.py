@@ -2,22 +2,35 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hsinet.models.base import Pack
+from hsinet.errors import InputError
+from hsinet.models.base import Pack, as_tensor
 from hsinet.models.network_layers import CPU_STEP_BYTES, NetworkLayers
+from hsinet.models.network_recipe import (
+    PATIENCE,
+    epoch_steps,
+    member_pilot,
+    pilot_rows,
+    suited_decay,
+    variant_count,
+)
 from hsinet.nn import graphs
 from hsinet.nn.batches import TrainingData
 from hsinet.nn.draws import LIMIT
 from hsinet.nn.epoch import Plan
 from hsinet.nn.loop import History, LoopSettings, TrainingLoop
+from hsinet.nn.own_module import seeded
 from hsinet.nn.updates import Recipe
 from hsinet.numerics.masks import even_slices
 from hsinet.numerics.scaling import inverse_sd
+from hsinet.numerics.threads import CPU
+from hsinet.preprocessing.augmentation import Change
 
 STEP_SECONDS = (
     0.1  # a Trainer's step costs as much as a small epoch, so unless it is watched it holds several
@@ -30,7 +43,8 @@ class PackTraining:
     def __init__(self, model: NetworkLayers, pack: Pack, settings: LoopSettings) -> None:
         batch_size, generators = settings.batch_size, model.generators()
         self.data = _training_data(model, pack, *model.prepare(pack, generators))
-        plans = _plans(model, batch_size, generators)
+        plans = _plans(model, self.data, settings, generators)
+        self.data = _with_variants(model, pack, self.data)
         at_once = len(plans)
         if not graphs.on_gpu(settings.device):
             at_once = max(1, CPU_STEP_BYTES // model.step_bytes(batch_size)) * model.ensemble
@@ -128,23 +142,83 @@ def _training_data(
     return TrainingData(spectra.float().flatten(0, 1), first_row, gain, shift, *targets)
 
 
-def _plans(model: NetworkLayers, batch_size: int, generators: Sequence[np.random.Generator]) -> list[Plan]:
+def changed(change: Change, x: Tensor) -> Tensor:
+    """Augmented spectra. The change may be the user's own."""
+    try:
+        result = change(x.clone())
+    except Exception as error:
+        raise InputError(
+            f"augment failed: {type(error).__name__}: {error}. It is called as augment(spectra)."
+        ) from error
+    if not (isinstance(result, Tensor) and result.shape == x.shape):
+        raise InputError("augment must give a tensor of the shape that it was given, (rows, bands).")
+    return result.detach().to(x.dtype)
+
+
+def _with_variants(model: NetworkLayers, pack: Pack, data: TrainingData) -> TrainingData:
+    """With augmented copies of each member's training rows: to preprocess each batch would cost too much."""
+    (rows, _), blocks = pack.x.shape, []
+    count, everything = variant_count(rows), torch.arange(rows, device=pack.x.device)
+    for index, (member, train) in enumerate(zip(model.members, pack.train, strict=True)):
+        if (change := model.change(x := pack.x[train])) is None:
+            return data
+        network = slice(index * model.ensemble, index * model.ensemble + 1)
+        block = data[network].inputs(everything[None]).repeat(1 + count, 1, 1)
+        with seeded(member.seed, CPU), seeded(member.seed, x.device):
+            for variant in block[1:]:
+                variant[train] = model.preprocess.for_member(changed(change, x), index).float()
+        blocks.append(block.flatten(0, 1))
+    first_row = torch.arange(len(blocks), device=pack.x.device)[:, None] * len(blocks[0])
+    scaling = {"gain": torch.ones_like(data.gain), "shift": torch.zeros_like(data.shift)}
+    return replace(
+        data, spectra=torch.cat(blocks), first_row=model.each_network(first_row), variants=count, **scaling
+    )
+
+
+def suited(model: NetworkLayers, index: int, inputs: Callable[[Tensor], Tensor]) -> tuple[Recipe, float]:
+    """A member's recipe and input noise, with each ``auto`` worked out. ``inputs`` gives those of some of its rows."""
+    member, noise = model.members[index], model.augment.noise
+    optimizer, lr, decay = (
+        member.settings.get(name, getattr(model, name)) for name in ("optimizer", "lr", "weight_decay")
+    )
+    if "auto" in (noise, decay):
+        rows = pilot_rows(model.samples, member)
+        found = member_pilot(model.samples, member, rows, inputs(as_tensor(rows, model.device)))
+        noise = found.noise if noise == "auto" else noise
+        count = int((member.train & model.samples.known).sum())
+        decay = suited_decay(found, count, bool(model.task.classes)) if decay == "auto" else decay
+    return Recipe(optimizer, model.suited_lr() if lr == "auto" else lr, decay, model.scheduler), float(noise)
+
+
+def _plans(
+    model: NetworkLayers,
+    data: TrainingData,
+    settings: LoopSettings,
+    generators: Sequence[np.random.Generator],
+) -> list[Plan]:
     plans: list[Plan] = []
-    names = ("activation", "optimizer", "lr", "weight_decay", "dropout", "patience")
-    by_member = zip(model.members, *map(model.setting, names), strict=True)
-    for member, activation, optimizer, lr, weight_decay, dropout, patience in by_member:
+    by_member = zip(model.members, *map(model.setting, ("activation", "dropout", "patience")), strict=True)
+    for index, (member, activation, dropout, patience) in enumerate(by_member):
+        first = data[len(plans) : len(plans) + 1]
+        recipe, noise = suited(model, index, lambda rows, first=first: first.inputs(rows[None])[0])
+        if patience == "auto":
+            patience = None if settings.budgeted else PATIENCE
         train = member.train & model.samples.known
         folds = model.samples.inner_folds(member) if patience else np.full(len(train), -1)
-        spare, recipe = (
-            model.samples.spare_folds(folds),
-            Recipe(optimizer, lr, weight_decay, model.scheduler),
-        )
+        spare = model.samples.spare_folds(folds)
         for seed in range(model.ensemble):
             validation = folds == spare[seed % len(spare)] if len(spare) else np.zeros_like(train)
             rows, rng = train & ~validation, generators[len(plans)]
             key, generator = (
                 (0, rng) if member.settings.get("first_release") else (int(rng.integers(LIMIT)), None)
             )
-            steps, waits = math.ceil(rows.sum() / batch_size), patience if validation.any() else None
-            plans.append(Plan(key, rows, validation, steps, recipe, activation, dropout, waits, generator))
+            count, waits = int(rows.sum()), patience if validation.any() else None
+            steps = (
+                epoch_steps(model.steps, count)
+                if settings.budgeted
+                else math.ceil(count / settings.batch_size)
+            )
+            plans.append(
+                Plan(key, rows, validation, steps, recipe, activation, dropout, waits, generator, noise)
+            )
     return plans

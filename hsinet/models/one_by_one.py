@@ -32,15 +32,16 @@ class TrainingSet:
     def support(self, landmarks: int) -> Tensor:
         """The rows to take a kernel against: all of them, unless that many landmarks would be quicker."""
         most = landmarks if len(self.x) > 2 * landmarks else len(self.x)
-        return as_tensor(self._some_rows(most), self.x.device)
+        return as_tensor(self.some_rows(most), self.x.device)
 
     def sample(self, most: int) -> "TrainingSet":
         """The training set of a random choice of rows."""
-        rows = self._some_rows(most)
+        rows = self.some_rows(most)
         at, groups = as_tensor(rows, self.x.device), np.unique(self.groups[rows], return_inverse=True)[1]
         return TrainingSet(self.x[at], self.y[at], groups, self.folds[rows], self.seed)
 
-    def _some_rows(self, most: int) -> np.ndarray:
+    def some_rows(self, most: int) -> np.ndarray:
+        """The numbers of at most so many rows, chosen at random, in their order."""
         return np.sort(np.random.default_rng([self.seed, most]).permutation(len(self.x))[:most])
 
 

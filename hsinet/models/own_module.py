@@ -8,15 +8,18 @@ import numpy as np
 from torch import Tensor, nn
 
 from hsinet.errors import InputError
+from hsinet.formats.stored.settings import VERSION_1_DEFAULTS
 from hsinet.models.base import Model, Pack
 from hsinet.models.lightning.own import PREFIX, OwnLightning, trains_itself
 from hsinet.models.network import Network
+from hsinet.models.network_recipe import PATIENCE
 from hsinet.nn.graphs import note_eager
 from hsinet.nn.heads import Head, NoLayer
 from hsinet.nn.layers import Initial, Weights
 from hsinet.nn.losses import Loss
-from hsinet.nn.module_checks import has_python_state, may_draw, refuse_mixed_rows
+from hsinet.nn.module_checks import has_python_state, is_dense, may_draw, refuse_mixed_rows
 from hsinet.nn.own_module import Factory, ModuleBody
+from hsinet.preprocessing.augmentation import Augment
 
 
 class OwnModule(Network):
@@ -26,6 +29,7 @@ class OwnModule(Network):
         module: Called as ``module(bands, outputs)``. What it gives maps standardised spectra (batch, bands) to
             standardised traits or to logits. None is one linear layer.
         **settings: Those of :class:`Network`, but for ``activation`` and ``dropout``, which are the module's affair.
+            ``pca`` applies only to a module of dense layers; any other gets the bands in their order.
 
     Example:
         >>> from torch import nn
@@ -47,6 +51,12 @@ class OwnModule(Network):
     def make_body(self, bands: int) -> ModuleBody:
         return ModuleBody(self.factory, bands, self.task.outputs)
 
+    def takes_components(self) -> bool:
+        try:  # one that is made for a fixed count of bands fails here
+            return is_dense(self.make_body(2)) and is_dense(self.make_body(self.preprocess.treated_width))
+        except InputError:
+            return False
+
     def make_head(self, loss: Loss) -> Head:
         return _OnOutputs(self.given_head) if self.given_head else NoLayer(loss)
 
@@ -56,16 +66,20 @@ class OwnModule(Network):
             state and not any(name.startswith(PREFIX) for name in state)
         ):
             return self
-        for name, default in OwnModule().hparams.items():
-            if (
-                name not in ("module", "preprocess", "batch_size", "patience")
-                and self.hparams[name] != default
-            ):
+        defaults, plain = (OwnModule(**settings).hparams for settings in ({}, VERSION_1_DEFAULTS["module"]))
+        for name in defaults.keys() - {"module", "preprocess", "batch_size", "patience"}:
+            if name == "augment":
+                typed = bool(vars(self)["own_change"]) or self.augment not in (OwnModule().augment, Augment())
+            else:
+                typed = self.hparams[name] not in (defaults[name], plain[name])
+            if typed:
+                key = name if name == "augment" else f"model.{name}"
                 raise InputError(
-                    f"model.{name} has no effect on {type(self.body.module).__name__}, which has its own "
+                    f"{key} has no effect on {type(self.body.module).__name__}, which has its own "
                     "training_step and optimiser. Leave it out, or make it an argument, under model.module."
                 )
-        model = OwnLightning(self.factory, self.preprocess, self.batch_size, self.patience)
+        patience = PATIENCE if self.patience == "auto" else self.patience
+        model = OwnLightning(self.factory, self.preprocess, self.batch_size, patience)
         model.bind(self.task)
         return model
 

@@ -31,12 +31,12 @@ class ModelSpec:
         return self.model["name"]
 
     def for_predicting(self) -> "ModelSpec":
-        """Without the user's own loss, optimiser and scheduler, so that a saved model needs no code of theirs."""
+        """Without what serves only its training, so that a saved model needs no such code of the user's."""
         own = self._own_recipe()
         return replace(self, model={key: value for key, value in self.model.items() if key not in own})
 
     def _own_recipe(self) -> list[str]:
-        nodes = {key: self.model.get(key) for key in ("loss", "optimizer", "scheduler")}
+        nodes = {key: self.model.get(key) for key in ("loss", "optimizer", "scheduler", "augment")}
         own = [key for key, node in nodes.items() if isinstance(node, Mapping) and "_target_" in node]
         model: Any = own and locate(self.model["_target_"])
         return own if getattr(model, "iterative", False) else []
@@ -46,8 +46,10 @@ class ModelSpec:
         """The model for a task; fitted, if given a state."""
         settings = {key: value for key, value in self.model.items() if key != "name"}
         for key in self._own_recipe():
-            # An optimiser or scheduler is made later, and a function is itself the loss.
-            later = key != "loss" or inspect.isfunction(locate(str(settings[key]["_target_"])))
+            # An optimiser or scheduler is made later, and a function is itself the loss or augmentation.
+            later = key in ("optimizer", "scheduler") or inspect.isfunction(
+                locate(str(settings[key]["_target_"]))
+            )
             settings[key] = {"_partial_": later, **settings[key]}
         model = build(settings, preprocess=build(self.preprocess))
         model.bind(task)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hsinet.nn.layers import Initial, Weights, activate, dense, he_uniform
+from hsinet.preprocessing.features import LENGTH
 
 
 class Body(Protocol):
@@ -47,8 +48,9 @@ class DenseBody:
 class ConvBody:
     """Unpadded convolutions, dense layers at each position (as Keras applies them), max pooling, flattening.
 
-    Kernels, strides and pooling shrink to fit a spectrum that is too short for them. Activations rise, so the
-    last one comes after the pooling: that is the same for less work.
+    Kernels, strides and pooling shrink to fit a spectrum that is too short for them. The last activation comes
+    after the pooling: if it rises, that is the same for less work. With a ``linear_path`` the spectrum stands beside
+    the features, and each of the two is scaled by its width, so that one learning rate suits any count of bands.
     """
 
     def __init__(
@@ -59,7 +61,9 @@ class ConvBody:
         kernel_size: int,
         stride: int,
         pool: int,
+        linear_path: bool = False,
     ) -> None:
+        self.linear_path = linear_path
         self.layers: list[tuple[int, int, int, int]] = []  # inputs, outputs, kernel, stride
         length, self.floats = bands, bands
         for layer, (inputs, units) in enumerate(pairwise([1, *channels, *hidden])):
@@ -68,7 +72,7 @@ class ConvBody:
             length = (length - kernel) // min(stride, kernel) + 1
             self.floats += 2 * length * units
         self.pool = min(pool, length)
-        self.features = length // self.pool * self.layers[-1][1]
+        self.features = length // self.pool * self.layers[-1][1] + linear_path * bands
 
     def initial(self, rng: np.random.Generator) -> Initial:
         weights: Initial = {}
@@ -78,7 +82,10 @@ class ConvBody:
 
     def __call__(self, weights: Weights, x: Tensor, activations: Sequence[str]) -> Tensor:
         form = self.by_groups if x.is_cpu else self.by_products
-        return form(weights, x, activations)
+        features = form(weights, x, activations)
+        if not self.linear_path:
+            return features
+        return torch.cat([part * (LENGTH / part.shape[-1] ** 0.5) for part in (features, x)], -1)
 
     def by_products(self, weights: Weights, x: Tensor, activations: Sequence[str]) -> Tensor:
         """Windows times kernels, in batched products: the faster form on a GPU."""
@@ -88,7 +95,7 @@ class ConvBody:
             windows = (x.unfold(2, kernel, stride) if kernel > 1 else x).reshape(members, -1, inputs * kernel)
             kernels, bias = weights[f"conv{layer}_weight"].flatten(2).mT, weights[f"conv{layer}_bias"]
             x = torch.baddbmm(bias, windows, kernels).view(members, batch, -1, units)
-            if layer == len(self.layers) - 1:
+            if layer == len(self.layers) - 1 and self.pool > 1:
                 x = x[:, :, : x.shape[2] // self.pool * self.pool].unflatten(2, (-1, self.pool)).amax(3)
             x = activate(x, activations)
         return x.flatten(2)
@@ -104,7 +111,7 @@ class ConvBody:
                 weights[f"conv{layer}_bias"].flatten(),
             )
             x = functional.conv2d(x, kernels, bias, (1, stride), groups=members)
-            if layer == len(self.layers) - 1:
+            if layer == len(self.layers) - 1 and self.pool > 1:
                 x = functional.max_pool2d(x, (1, self.pool))
             x = activate(x, activations, dim=1)
         return (

@@ -20,18 +20,21 @@ class TrainingData:
     shift: Tensor  # (networks, 1, bands) added after the gain
     target: Tensor  # (networks, rows, outputs) standardised, zero where unknown
     weight: Tensor  # (networks, rows, outputs) zero where unknown
+    variants: int = 0  # each copy is followed by so many augmented ones, which training draws its rows from
 
     def __getitem__(self, networks: slice | Tensor) -> "TrainingData":
         tensors = (self.first_row, self.gain, self.shift, self.target, self.weight)
-        return TrainingData(self.spectra, *(tensor[networks] for tensor in tensors))
+        return TrainingData(self.spectra, *(tensor[networks] for tensor in tensors), self.variants)
 
     def inputs(self, rows: Tensor) -> Tensor:
         """The standardised spectra (..., networks, batch, bands) of rows (..., networks, batch)."""
         x = self.spectra.index_select(0, (rows + self.first_row).flatten()).view(*rows.shape, -1)
         return torch.addcmul(self.shift, x, self.gain, out=x)
 
-    def batches(self, rows: Tensor) -> Iterator[Tensor]:
-        """:meth:`inputs` of rows (steps, networks, batch), step by step."""
+    def batches(self, rows: Tensor, draws: Tensor) -> Iterator[Tensor]:
+        """:meth:`inputs` of rows (steps, networks, batch), step by step. A row's draw picks its variant."""
+        if self.variants:
+            rows = rows + (1 + (draws >> 8) % self.variants) * self.target.shape[1]
         ahead = max(1, self._at_once(_GATHERED_FLOATS) // (rows[0].numel() * self.spectra.shape[1]))
         return (batch for some in rows.split(ahead) for batch in self.inputs(some))
 

@@ -30,11 +30,21 @@ def uniforms(offsets: Tensor, width: int, most: int) -> Tensor:
     Drawing a number for every unit is slower than the layer that uses it. So one long row is drawn once, and each
     offset takes the stretch that starts there.
     """
-    row = _uniform_row(1 << (width + most).bit_length(), offsets.device)
+    return _stretches(offsets, width, most, "random")
+
+
+def normals(offsets: Tensor, width: int, most: int) -> Tensor:
+    """As :func:`uniforms`, from the standard normal distribution."""
+    return _stretches(offsets, width, most, "standard_normal")
+
+
+def _stretches(offsets: Tensor, width: int, most: int, distribution: str) -> Tensor:
+    row = _row(distribution, 1 << (width + most).bit_length(), offsets.device)
     return torch.nn.functional.embedding(offsets, row.unfold(0, width, 1))
 
 
 @cache  # for good: a captured graph reads the row without holding on to it
-def _uniform_row(count: int, device: torch.device) -> Tensor:
+def _row(distribution: str, count: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        return torch.as_tensor(np.random.default_rng(0).random(count, dtype=np.float32), device=device)
+        numbers = getattr(np.random.default_rng(0), distribution)(count, dtype=np.float32)
+        return torch.as_tensor(numbers, device=device)

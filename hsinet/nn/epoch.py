@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,6 +40,7 @@ class Plan:
     dropout: float
     patience: int | None  # None unless it stops early
     generator: np.random.Generator | None = None  # in place of ``key``, in a sweep that 0.1 began
+    noise: float = 0.0  # the SD of that on its inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +98,7 @@ class Epoch:
         self.rows, known = padded_rows(tensor([plan.rows for plan in plans]))
         self.row_counts = known.sum(1, keepdim=True).clamp(min=1)
         self.slots = torch.arange(max(steps) * batch_size, device=device)
+        self.counted = self.row_counts[:, 0]  # the rows that an epoch's loss is the mean of
         self.padding = self.slots >= self.row_counts
         self.refill = self.slots % self.row_counts  # a last batch is filled up with rows from the first
         self.validation_rows, real = padded_rows(tensor([plan.validation_rows for plan in plans]))
@@ -148,7 +151,7 @@ class Epoch:
         def run() -> None:
             rows, draws = self.batches[:, :, :count].index_select(1, self.cursor + ahead)
             real = draws > 0
-            batches = map(Batch, data.batches(rows), *data.targets(rows, real), draws)
+            batches = map(Batch, data.batches(rows, draws), *data.targets(rows, real), draws)
             terms, shares = map(torch.stack, zip(*map(step, batches), strict=True))
             losses, sizes = (terms * shares).sum((2, 3)), real.sum(-1)
             self.total[:count].add_(torch.where(sizes > 0, losses * sizes, 0).sum(0))
@@ -160,7 +163,7 @@ class Epoch:
     def _end(self) -> None:
         """Validate, and keep the weights that are the best so far. A stopped network can no longer have a best."""
         progress = self.progress
-        training, validation = self.total / self.row_counts[:, 0], self._validation_loss()
+        training, validation = self.total / self.counted, self._validation_loss()
         watched = torch.where(self.stops, validation, training)
         better = (watched < progress.least) & (progress.waited < self.patience)
         torch.where(better & self.stops, watched, progress.least, out=progress.least)
@@ -180,6 +183,23 @@ class Epoch:
         return torch.where(
             self.stops, self.net.head.loss(weights, output, *self.validation_targets), torch.nan
         )
+
+
+class BudgetEpoch(Epoch):
+    """An epoch of so many full batches, whatever the rows. A batch draws one row from each equal share of them."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.counted = self.slots.new_tensor([plan.steps * self.batch_size for plan in self.plans])
+        self.padding = self.slots >= self.counted[:, None]
+
+    def shuffled(self) -> Tensor:
+        draws = draw(draw(self.keys, self.progress.epoch), self.slots)
+        within = draw(draws, 1) % self.row_counts
+        rows = self.rows.gather(
+            1, (self.slots % self.batch_size * self.row_counts + within) // self.batch_size
+        )
+        return torch.stack([rows, draws.clamp(min=1).masked_fill_(self.padding, 0)])
 
 
 def _in_turn(pieces: Sequence[Piece]) -> Piece:

@@ -16,6 +16,7 @@ STATE = "state:"  # starts the name of a weight that no gradient changes, such a
 DROPOUT_OFFSETS = 2**16
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
+    "silu": torch.nn.functional.silu,
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
 }

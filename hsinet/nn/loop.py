@@ -10,7 +10,7 @@ import torch
 from hsinet.nn import graphs
 from hsinet.nn.architectures import Body
 from hsinet.nn.batches import TrainingData
-from hsinet.nn.epoch import Epoch, Plan, Progress
+from hsinet.nn.epoch import BudgetEpoch, Epoch, Plan, Progress
 from hsinet.nn.first_release import FirstReleaseEpoch
 from hsinet.nn.heads import Head
 from hsinet.nn.layers import Weights
@@ -31,6 +31,8 @@ class LoopSettings:
     clip: float | None = None
     cuda_graphs: bool = True
     watched: bool = False  # whether someone needs each epoch's losses at once
+    budgeted: bool = False  # whether an epoch is a count of steps, and not a pass over the rows
+    mixup: float = 0.0
 
 
 @dataclass
@@ -127,11 +129,20 @@ class TrainingLoop:
     def _lay_out(self) -> None:
         plans, device = [self.plans[index] for index in self.active], self.data.spectra.device
         activations, dropout = [plan.activation for plan in plans], [plan.dropout for plan in plans]
-        net = Net(self.body, self.head, activations, dropout, device)
+        net = Net(
+            self.body,
+            self.head,
+            activations,
+            dropout,
+            device,
+            [plan.noise for plan in plans],
+            self.settings.mixup,
+        )
         data, settings = self.data[torch.tensor(self.active, device=device)], self.settings
         if hasattr(self, "epoch"):
             self.close()
-        self.epoch: Epoch = (FirstReleaseEpoch if plans[0].generator else Epoch)(
+        kind = BudgetEpoch if settings.budgeted else FirstReleaseEpoch if plans[0].generator else Epoch
+        self.epoch: Epoch = kind(
             net, data, plans, self.progress, self.updates, self.learnable, settings.batch_size, settings.clip
         )
         self.replayer: graphs.Replayer = graphs.Replayer(self.epoch.state())

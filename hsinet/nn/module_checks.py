@@ -11,6 +11,7 @@ from hsinet.errors import InputError
 from hsinet.nn.own_module import ModuleBody, seeded
 
 _CPU = torch.device("cpu")
+_ORDERLESS = (nn.BatchNorm1d, nn.LayerNorm, nn.RMSNorm, nn.PReLU)
 _TORCHS_OWN = set(vars(nn.Module()))
 
 
@@ -34,6 +35,20 @@ def refuse_mixed_rows(body: ModuleBody) -> None:
             "others, so held-out rows would inform each other. Look for a missing batch_first=True, a mean or "
             "softmax over axis 0, or batch norm with track_running_stats=False."
         )
+
+
+@torch.no_grad()
+def is_dense(body: ModuleBody) -> bool:
+    """Whether a module is dense layers on the whole spectrum, to which the order of the bands means nothing."""
+    module, seen = body.new_module(0).eval(), []
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].clone()))
+        elif list(layer.parameters(recurse=False)) and not isinstance(layer, _ORDERLESS):
+            return False
+    with seeded(0, _CPU):
+        module(torch.randn(2, body.bands, device=_CPU))
+    return bool(seen) and seen[0].shape == (2, body.bands) and all(x.ndim == 2 for x in seen)
 
 
 @torch.no_grad()

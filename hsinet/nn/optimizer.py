@@ -1,5 +1,6 @@
 """Optimisers and schedules, by name or the user's own, and gradient clipping over the member axis."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -72,10 +73,19 @@ FUSED: dict[str, OptimizerFactory] = {
 }
 OPTIMIZERS = FUSED | {"sgd": partial(SGD, momentum=0.9)}
 SCHEDULERS: dict[str, Callable[[Optimizer, int], Any]] = {
+    "warmup_cosine": lambda optimizer, epochs: lr_scheduler.LambdaLR(optimizer, partial(_warm, epochs)),
     "cosine": lr_scheduler.CosineAnnealingLR,
     "linear": lambda optimizer, epochs: lr_scheduler.LinearLR(optimizer, 1.0, 0.0, epochs),
     "plateau": lambda optimizer, _: lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=5),
 }
+
+
+def _warm(epochs: int, epoch: int) -> float:
+    """The rate's factor: it rises for an eighth of the epochs or 6, and falls as a cosine if their count is known."""
+    middle = epoch + 0.5
+    if epochs < 1:
+        return min(1, middle / 6)
+    return min(1, middle / min(6, epochs / 8)) * (1 + math.cos(math.pi * middle / epochs)) / 2
 
 
 def make_optimizer(

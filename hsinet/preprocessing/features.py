@@ -8,6 +8,8 @@ from hsinet.numerics.pca import principal_components
 from hsinet.numerics.scaling import Moments, inverse_sd
 from hsinet.preprocessing.step import Learnt, Step
 
+WHITENING, LENGTH = 0.2, 4.0
+
 
 @dataclass
 class Standardise(Step):
@@ -28,18 +30,27 @@ class Standardise(Step):
 class PrincipalComponents(Step):
     """The scores of standardised spectra on ``count`` principal axes; zero beyond the training rows' rank.
 
-    The axes share one length, at which the scores' mean variance is that of the bands.
+    The axes share one length, at which the scores' mean variance is that of the bands. If ``whitened``, each score
+    is instead divided by a power of its SD, and all are scaled together to a root mean square length of 4.
     """
 
     count: int
+    whitened: bool = False
     linear = True
 
     def fit(self, x: Tensor, train: Tensor) -> Learnt:
         axes = x.new_zeros(len(train), x.shape[-1], self.count)
         for member, rows in enumerate(train):
-            found = principal_components(x[member, rows], self.count)[0]
-            axes[member, :, : found.shape[1]] = found * (self.count / x.shape[-1]) ** 0.5
+            found, variances = principal_components(x[member, rows], self.count)
+            gains = whitening(variances) if self.whitened else (self.count / x.shape[-1]) ** 0.5
+            axes[member, :, : found.shape[1]] = found * gains
         return {"axes": axes}
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
         return x @ learnt["axes"].to(x.dtype)
+
+
+def whitening(variances: Tensor, power: float = WHITENING) -> Tensor:
+    """The factors on scores of these variances that even them out in part, and give them a length of ``LENGTH``."""
+    gains = variances ** (-power / 2)
+    return gains * LENGTH / (variances * gains.square()).sum().sqrt()

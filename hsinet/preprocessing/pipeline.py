@@ -6,13 +6,15 @@ from torch import Tensor, nn
 from hsinet.building import keeps_arguments
 from hsinet.errors import InputError, one_of, whole
 from hsinet.formats.bands import Bands
+from hsinet.preprocessing.averaging import Average
 from hsinet.preprocessing.band_choice import BandChoice, Ranges
 from hsinet.preprocessing.features import PrincipalComponents, Standardise
 from hsinet.preprocessing.savitzky_golay import SavitzkyGolay
-from hsinet.preprocessing.scatter import EMSC, MSC, SNV, Detrend
+from hsinet.preprocessing.scatter import EMSC, MSC, SNV, BesideSNV, Detrend
 from hsinet.preprocessing.step import Layout, Learnt, Step
 
-_SCATTER: dict[str, type[Step]] = {"snv": SNV, "msc": MSC, "emsc": EMSC}
+_SCATTER: dict[str, type[Step]] = {"snv": SNV, "msc": MSC, "emsc": EMSC, "both": BesideSNV}
+WHITENED_COMPONENTS = 96
 
 
 class Preprocess(nn.Module):
@@ -24,13 +26,14 @@ class Preprocess(nn.Module):
 
     Args:
         keep, drop: Ranges in nm, ends included, such as ``[[1100, 1350], [1450, 2400]]``.
-        scatter: None, ``snv``, ``msc`` or ``emsc``.
+        scatter: None, ``snv``, ``msc`` or ``emsc``. For networks, ``both`` puts the SNV beside the spectrum.
         derivative: None for no Savitzky-Golay filter, 0 to smooth only.
-        window: An odd count of bands. None takes about 2% of each stretch, and 5 at least; a stretch shorter
-            than 20 bands is then left as it is.
+        window: An odd count of bands, or a share of each stretch such as 0.03; None is 0.02. A share takes 5
+            bands at least, and leaves a stretch shorter than 20 bands as it is.
         scale: Divide each band by its standard deviation in the training rows.
         components: For networks: go on with so many principal components, if there are more bands than that.
         detrend: The degree of a polynomial baseline to subtract, after scatter correction.
+        max_bands: For networks: average neighbours, after the filter, down to about so many bands in a tissue.
 
     >>> preprocess = Preprocess(keep=[1000, 1200], scatter="snv")
     >>> preprocess.bind(Bands.of([1000, 1100, 1200, 1300]))
@@ -45,11 +48,12 @@ class Preprocess(nn.Module):
         drop: Ranges = (),
         scatter: str | None = None,
         derivative: int | None = None,
-        window: int | None = 11,
+        window: float | None = 11,
         order: int = 2,
         scale: bool = True,
         components: int | None = None,
         detrend: int | None = None,
+        max_bands: int | None = None,
     ) -> None:
         super().__init__()
         self.band_choice = BandChoice(keep, drop)
@@ -58,7 +62,8 @@ class Preprocess(nn.Module):
         self.components = None if components is None else whole("preprocess.components", components)
         order = whole("preprocess.order", order, least=0, most=8)
         derivative = None if derivative is None else whole("preprocess.derivative", derivative, 0, order)
-        window = None if window is None else whole("preprocess.window", window, order + 1, 2001)
+        share = window if isinstance(window, float) and 0 < window < 1 else 0.02
+        window = None if window in (None, share) else whole("preprocess.window", window, order + 1, 2001)
         if window is not None and window % 2 == 0:
             raise InputError(f"preprocess.window must be odd, not {window}.")
 
@@ -68,7 +73,11 @@ class Preprocess(nn.Module):
         if detrend is not None:
             self.steps.append(Detrend(whole("preprocess.detrend", detrend, least=0, most=6)))
         if derivative is not None:
-            self.steps.append(SavitzkyGolay(window, order, derivative))
+            self.steps.append(SavitzkyGolay(window, order, derivative, share))
+        if max_bands is not None:
+            self.steps.append(Average(whole("preprocess.max_bands", max_bands)))
+        given = {"components": components, "max_bands": max_bands, "scatter=both": scatter == "both"}
+        self.for_networks = [name for name in given if given[name]]
         self.standardise = Standardise(self.scale)
 
     @property
@@ -81,16 +90,20 @@ class Preprocess(nn.Module):
         """Whether a step of :meth:`transform` learns, and so gives each member spectra of its own."""
         return any(type(step).fit is not Step.fit for step in self.steps)
 
-    def bind(self, bands: Bands) -> None:
-        """Work out which input ``columns`` are read, the treated spectra's ``bands``, and the output's ``width``."""
+    def bind(self, bands: Bands, whitened: bool = False) -> None:
+        """Work out which input ``columns`` are read, their ``bands``, and the output's ``width``.
+
+        A network that asks for ``whitened`` principal components gets them even if ``components`` is None.
+        """
         layout = Layout(bands, list(bands.tissues.values()))
         for step in self.steps:
             layout = step.bind(layout)
         self.columns = self.band_choice.columns
-        self.bands, self.tissues, self.stretches = layout.bands, layout.tissues, layout.stretches
-        self.width = min(self.components or len(self.bands), len(self.bands))
+        self.bands, self.tissues, self.stretches = bands[self.columns], layout.tissues, layout.stretches
+        self.treated_width = treated = len(layout.bands)
+        self.width = min(self.components or (WHITENED_COMPONENTS if whitened else treated), treated)
         self.projections: list[Step] = (
-            [PrincipalComponents(self.width)] if self.width < len(self.bands) else []
+            [PrincipalComponents(self.width, whitened)] if whitened or self.width < treated else []
         )
 
     def fit_transform(self, x: Tensor, train: Tensor) -> Tensor:
@@ -120,8 +133,13 @@ class Preprocess(nn.Module):
         """Raw spectra (rows, bands) to a network's input (members, rows, width)."""
         return self._through([self.standardise, *self.projections], self.transform(x).to(dtype))
 
-    def _through(self, steps: list[Step], x: Tensor) -> Tensor:
-        learnt = dict(self.named_buffers())
+    def for_member(self, x: Tensor, member: int) -> Tensor:
+        """:meth:`forward` for one member alone, (rows, width)."""
+        steps = [*self.steps, self.standardise, *self.projections]
+        return self._through(steps, x[None], slice(member, member + 1))[0]
+
+    def _through(self, steps: list[Step], x: Tensor, members: slice = slice(None)) -> Tensor:
+        learnt = {name: tensor[members] for name, tensor in self.named_buffers()}
         for step in steps:
             x = step.transform(x, learnt)
         return x

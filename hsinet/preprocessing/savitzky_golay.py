@@ -17,11 +17,12 @@ _DENSE_BANDS = 512  # up to here, a GPU filters in one product
 
 @dataclass
 class SavitzkyGolay(Step):
-    """The filter, stretch by stretch. Without a ``window``, each stretch gets one that suits its length."""
+    """The filter, stretch by stretch. Without a ``window``, each stretch gets one of a ``share`` of its length."""
 
     window: int | None
     order: int
     derivative: int
+    share: float = 0.02
     linear = True
 
     def bind(self, layout: Layout) -> Layout:
@@ -39,7 +40,7 @@ class SavitzkyGolay(Step):
     def _filtered(self, x: Tensor) -> Tensor:
         if self.window is None and x.shape[-1] < 20:
             return x
-        window = self.window or max(5, self.order + 1, x.shape[-1] // 50) | 1
+        window = self.window or max(5, self.order + 1, int(self.share * x.shape[-1] + 1e-9)) | 1
         return savitzky_golay(x, window, self.order, self.derivative)
 
 

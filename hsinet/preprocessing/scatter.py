@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hsinet.errors import InputError
+from hsinet.formats.bands import Bands
 from hsinet.numerics.scaling import inverse_sd
 from hsinet.preprocessing.step import Layout, Learnt, Step, joined
 
@@ -16,6 +17,21 @@ class SNV(Step):
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
         return joined([snv(x[..., tissue]) for tissue in self.layout.tissues])
+
+
+class BesideSNV(SNV):
+    """The spectrum, and its SNV after it as further tissues. SNV removes scatter, and with it what scatter tells."""
+
+    def bind(self, layout: Layout) -> Layout:
+        self.layout, bands, width = layout, layout.bands, len(layout.bands)
+        both = Bands(
+            np.tile(bands.wavelengths, 2), np.r_[bands.tissue, np.char.add(bands.tissue.astype(str), " SNV")]
+        )
+        further = [slice(part.start + width, part.stop + width) for part in layout.stretches]
+        return Layout(both, [*layout.stretches, *further])
+
+    def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
+        return torch.cat([x, super().transform(x, learnt)], -1)
 
 
 class MSC(Step):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hsinet.numerics.threads import side_by_side
+from hsinet.preprocessing.averaging import averaged, neighbours
 from hsinet.preprocessing.savitzky_golay import savitzky_golay
 from hsinet.preprocessing.scatter import snv
 from hsinet.preprocessing.step import joined
@@ -49,12 +50,20 @@ class View(NamedTuple):
     def columns(self, treated: Tensor) -> Tensor:
         return treated[:, self.span(treated.shape[1])]
 
-    def __str__(self) -> str:
+    @property
+    def seen(self) -> str:
+        """Its treatment and range, in words."""
         base, derivative, window = self.treatment
         words = [
             _BASES[base],
             derivative and f"{window} {('first', 'second')[derivative - 1]} derivative",
             self.stop - self.start < 1 and f"{self.start:.0%} to {self.stop:.0%} of the bands",
+        ]
+        return ", ".join(word for word in words if word)
+
+    def __str__(self) -> str:
+        words = [
+            self.seen,
             not self.scale and "not scaled",
             "Matérn kernel" if self.curved else "linear",
             self.grouped and "errors shared in groups",
@@ -71,7 +80,7 @@ class Views:
     """
 
     def __init__(self, tissues: list[slice], stretches: list[slice]) -> None:
-        self.step = math.ceil(max(part.stop - part.start for part in tissues) / MOST_BANDS)
+        self.step = neighbours(tissues, MOST_BANDS)
         self.stretches = stretches
         self.lengths = [math.ceil((part.stop - part.start) / self.step) for part in stretches]
         self.tissue_lengths = [
@@ -86,11 +95,7 @@ class Views:
 
     def condense(self, x: Tensor) -> Tensor:
         """Average neighbouring bands of (rows, bands)."""
-        if self.step == 1:
-            return x
-        return torch.cat(
-            [torch.avg_pool1d(x[:, part], self.step, ceil_mode=True) for part in self.stretches], -1
-        )
+        return averaged(x, self.stretches, self.step)
 
     def treated(self, x: Tensor, treatment: Treatment) -> Tensor:
         """Treat condensed spectra (rows, bands)."""

@@ -104,7 +104,7 @@ def prepared(settings: FitSettings, samples: Samples, members: Sequence[Member])
         settings.trainer.cuda_graphs,
         settings.trainer.gradient_clip_val,
     )
-    model.watched = bool(settings.callbacks)
+    model.watched, model.budgeted = bool(settings.callbacks), settings.trainer.max_epochs is None
     return model
 
 
@@ -146,7 +146,7 @@ def _fit(
     advance: Advance,
 ) -> Fitted:
     started, model = time.perf_counter(), prepared(settings, samples, members)
-    epochs = settings.trainer.max_epochs if model.iterative else 1
+    epochs = model.epochs(settings.trainer.max_epochs)
     on_pack = not isinstance(model, OwnLightning)
     callbacks = [make_callback(node, on_pack) for node in settings.callbacks if model.iterative]
     callbacks.append(Progress(advance, len(members), epochs))

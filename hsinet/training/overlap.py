@@ -66,8 +66,8 @@ def _overlapped(group: Sequence[PackJob], advance: engine.Advance) -> list[engin
     with engine.fitting_on(trainer.device):  # which ends quietly if memory runs out
         started = time.perf_counter()
         models = [cast(Network, engine.prepared(job.settings, job.samples, job.members)) for job in group]
-        progress = engine.Progress(advance, members, trainer.max_epochs)
-        run_trainer(_Together(models), trainer, trainer.max_epochs, [progress])
+        epochs = max(model.epochs(trainer.max_epochs) for model in models)
+        run_trainer(_Together(models), trainer, epochs, [engine.Progress(advance, members, epochs)])
         fitted = [
             engine.collected(model, trainer.device, job.keep, started)
             for model, job in zip(models, group, strict=True)

@@ -42,7 +42,9 @@ def fit_own(model: OwnLightning, settings: TrainerSettings, callbacks: Sequence[
             "logger": DummyLogger(),  # the record takes what is logged
         }
         try:
-            run_trainer(module, settings, settings.max_epochs, [record, *callbacks], loaders, **options)
+            run_trainer(
+                module, settings, model.epochs(settings.max_epochs), [record, *callbacks], loaders, **options
+            )
         except MisconfigurationException as error:
             raise InputError(f"Lightning cannot train {type(module).__name__} so: {error}") from error
         for callback in callbacks:

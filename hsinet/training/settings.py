@@ -24,7 +24,7 @@ class TrainerSettings:
     """
 
     accelerator: str
-    max_epochs: int
+    max_epochs: int | None  # None leaves it to the model
     precision: Any
     pack_gigabytes: float | None
     deterministic: Any = None
@@ -48,7 +48,8 @@ class TrainerSettings:
         names = [setting.name for setting in fields(cls)]
         if unknown := [key for key in section if key not in names]:
             raise InputError(f"trainer has no setting {unknown[0]!r}. The choices are {some(names, 12)}.")
-        epochs = whole("trainer.max_epochs", section["max_epochs"], most=100_000)
+        if (epochs := section["max_epochs"]) is not None:
+            epochs = whole("trainer.max_epochs", epochs, most=100_000)
         return cls(**{**section, "max_epochs": epochs})
 
     @property

@@ -1,14 +1,22 @@
 """Settings as a journal's keys spell them, which is as 0.1 did, so that a journal outlives changes to the code.
 
 A class counts by its kind, wherever it lives now. A setting that came later counts only where it differs from
-its constructor's default, which is what fits without it used; where there is no constructor, from null or false.
+what fits without it used: its constructor's default, or ``VERSION_1_DEFAULTS``; without a constructor, null or false.
 """
 
 import inspect
 from typing import Any
 
 from hsinet.evaluation.splits import Splitter
-from hsinet.formats.stored.settings import CLASS, KIND, OWN, VERSION_1_KINDS, Settings, rewritten
+from hsinet.formats.stored.settings import (
+    CLASS,
+    KIND,
+    OWN,
+    VERSION_1_DEFAULTS,
+    VERSION_1_KINDS,
+    Settings,
+    rewritten,
+)
 from hsinet.kinds import Kinds
 from hsinet.models.kinds import MODEL_KINDS
 
@@ -69,6 +77,8 @@ def _as_version_1(settings: Settings) -> Settings:
 
 def _default(kind: str, name: str) -> Any:
     """A constructor's default, which may be that of a base class that it passes settings on to."""
+    if name in (earlier := VERSION_1_DEFAULTS.get(kind, {}) | {"augment": {"_target_": "augment"}}):
+        return earlier[name]
     for base in getattr(SWEEP_KINDS.classes.get(kind), "__mro__", ()):
         if parameter := inspect.signature(base.__init__).parameters.get(name):
             return parameter.default

@@ -1,7 +1,7 @@
 """Nested validation of a search: each outer fold gets a search of its own, and is predicted by its winner."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -68,7 +68,18 @@ class Tuning:
         return InnerValidation(self.sweep, self.study)
 
     def journal(self, out: Path | str | None, flags: Mapping[str, Any]) -> AbstractContextManager[Journal]:
-        """This job's journal. Other data, rows, settings or code get another one."""
+        """This job's journal. Other data, rows, settings or code get another one.
+
+        A search that 0.1 began goes on with the defaults that it had then.
+        """
+        if out and any((beside := Path(out).resolve().parent).glob(".journal1-*")):
+            with suppress(InputError):  # settings that 0.1 could not have had
+                searches = [
+                    Search(old.space.as_first_release(), old.models, old.tasks) for old in self.searches
+                ]
+                earlier = Tuning(self.sweep, self.study, searches, self.config_dir)
+                if any(beside.glob(f".journal1-{earlier.digest(flags)}-*/pack-*")):
+                    vars(self).update(vars(earlier))
         return journal(out, self.digest(flags) if out else "")
 
     def run(self, journal: Journal, logs: Path | None) -> list[Tuned | None]:

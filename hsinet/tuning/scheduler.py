@@ -48,7 +48,9 @@ class Setting:
         except InputError as error:
             return cls(point, config, {}, fault=str(error))
         per_member = {name: getattr(model, name) for name in model.per_member}
-        return cls(point, config, per_member, settings.trainer.max_epochs if model.iterative else None)
+        return cls(
+            point, config, per_member, model.epochs(settings.trainer.max_epochs) if model.iterative else None
+        )
 
     @property
     def overrides(self) -> list[str]:
@@ -58,7 +60,7 @@ class Setting:
     def pack_key(self) -> str:
         """The same for settings that can share a pack."""
         model = {key: value for key, value in self.config["model"].items() if key not in self.per_member}
-        trainer = self.config["trainer"] | {"max_epochs": self.epochs}
+        trainer = self.config["trainer"] | ({} if self.epochs else {"max_epochs": None})
         parts = [spelt(model), spelt(self.config["preprocess"]), spelt_section("trainer", trainer)]
         if self.epochs and (callbacks := self.config.get("callbacks")):
             parts.append(callbacks)
@@ -73,7 +75,11 @@ class Setting:
         if not self.epochs or factor == 1:
             return self
         config = copy.deepcopy(self.config)
-        config["trainer"]["max_epochs"] = epochs = ceil(self.epochs / factor)
+        epochs = ceil(self.epochs / factor)
+        if config["trainer"]["max_epochs"] is None and "steps" in config["model"]:
+            config["model"]["steps"] = ceil(config["model"]["steps"] / factor)
+        else:
+            config["trainer"]["max_epochs"] = epochs
         return replace(self, config=config, epochs=epochs)
 
 

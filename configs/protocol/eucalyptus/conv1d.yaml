@@ -1,6 +1,6 @@
 # @package _global_
 # Trained as the MLP is, with narrower dense layers.
-defaults: [eucalyptus/mlp, _self_]
+defaults: [/protocol/plain/conv1d, /protocol/eucalyptus/recipe, _self_]
 
 sweep:
   params:

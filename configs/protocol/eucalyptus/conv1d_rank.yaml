@@ -1,1 +1,1 @@
-defaults: [eucalyptus/mlp]
+defaults: [/protocol/plain/conv1d, /protocol/eucalyptus/recipe]

@@ -1,3 +1,1 @@
-# @package model
-batch_size: 10
-patience: null
+defaults: [/protocol/plain/mlp, /protocol/eucalyptus/recipe]

@@ -1,1 +1,1 @@
-defaults: [eucalyptus/mlp]
+defaults: [/protocol/plain/mlp, /protocol/eucalyptus/recipe]

@@ -134,7 +134,7 @@ def _composed(command: str, overrides: tuple[str, ...], config_dir: Path | None)
         key = override.lstrip("+~").partition("=")[0]
         if re.match(r"hydra\b|protocol$|[\w/]+@", key):
             raise no_setting(command, key, [])
-        if re.match(r"model\.preprocess\b", key):
+        if re.match(r"model\.(preprocess|augment)\b", key):
             raise InputError(f"{command} has no setting {key!r}. Write {key.removeprefix('model.')!r}.")
         if override.startswith("~") and not re.match(_REMOVABLE, key):
             raise InputError(

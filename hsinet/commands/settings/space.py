@@ -37,6 +37,7 @@ class Space:
         self._templates: dict[tuple[str, ...], tuple[Config, Config, set[str]]] = {}
         self._dimensions: dict[Choice, list[Dimension]] = {}
         self._ignored: dict[Choice, list[Dimension]] = {}
+        self._first_release = False
         self._facts: dict[str, Any] = {}
         self._tasks: Sequence[Samples] = ()
         for line in [overrides] if isinstance(overrides, str) else overrides or ():
@@ -62,6 +63,14 @@ class Space:
     @property
     def sweep(self) -> SweepSettings:
         return SweepSettings.of(self.base, self.seeds)
+
+    def as_first_release(self) -> "Space":
+        """The same settings over the defaults of 0.1, to finish a search that it began."""
+        earlier = Space(self.command, [], self.config_dir)
+        vars(earlier).update(
+            {key: getattr(self, key) for key in vars(earlier)}, _templates={}, _first_release=True
+        )
+        return earlier
 
     def options(self, group: str) -> list[str]:
         return options(group, self.config_dir)
@@ -178,9 +187,20 @@ class Space:
         chosen = ({"model": model} if model else {}) | dict(groups)
         lines = tuple(f"{key}={shown(value)}" for key, value in chosen.items())
         if lines not in self._templates:
-            raw = composed(self.command, [*self._passed, *lines], self.config_dir)
+            raw = composed(self.command, overrides := [*self._passed, *lines], self.config_dir)
+            if self._first_release and "experiment" not in self._typed:
+                raw = composed(self.command, [*_plain(raw), *overrides], self.config_dir)
             self._templates[lines] = raw, resolved(raw), cited(raw)
         return self._templates[lines]
+
+
+def _plain(config: Config) -> list[str]:
+    """The overrides that give this config's model the defaults of 0.1."""
+    if "lr" not in config["model"]:
+        return []
+    kind = config["model"]["_target_"].rpartition(".")[2]
+    preprocess = {"MLP": "savgol1_pca", "Conv1D": "savgol1_auto"}.get(kind, "autoscale")
+    return ["experiment=plain", f"preprocess={preprocess}"]
 
 
 def _sweepable(axis: Dimension) -> Dimension:

@@ -70,13 +70,16 @@ class Use:
         if self.command == "select" or self.has("swept"):
             return False
         kernel_is_fixed = None not in (self["model.alpha"], self["model.gamma"]) and self.numbers_only
+        budgeted = self["trainer.max_epochs"] is None
+        stops = self["model.patience"] is not None and not (budgeted and self["model.patience"] == "auto")
+        piloted = "auto" in (self["model.weight_decay"], self["model.augment.noise"])
         return (
             self.model_is("Forest")
             or (self.model_is("PLS") and self["model.components"] is not None)
             or (self.model_is("LDA") and self["model.shrinkage"] is not None)
             or (self.model_is("RankHead") and self["model.alpha"] is not None)
             or (self.model_is("KernelRidge") and kernel_is_fixed)
-            or (self.model_is("MLP", "Conv1D", "OwnModule") and self["model.patience"] is None)
+            or (self.model_is("MLP", "Conv1D", "OwnModule") and not (stops or piloted))
         )
 
 

@@ -12,7 +12,7 @@ from safetensors.numpy import load, save
 
 from hsinet.errors import InputError
 from hsinet.formats.bands import Bands
-from hsinet.formats.stored.settings import VERSION_1_KINDS, with_kinds
+from hsinet.formats.stored.settings import from_version_1
 from hsinet.formats.tables.limits import COLUMNS, HEADER_LETTERS
 
 FORMAT_VERSION = 2  # 1 named classes by their paths
@@ -62,7 +62,7 @@ class SavedModel:
             if described.pop("checksum") != _checksum(described, weights):
                 raise ValueError("model.json and weights.safetensors do not match their checksum")
             del described["format_version"]
-            return cls(with_kinds(described, VERSION_1_KINDS) if version == 1 else described, load(weights))
+            return cls(from_version_1(described) if version == 1 else described, load(weights))
         except InputError:
             raise
         except Exception as error:

@@ -34,6 +34,29 @@ VERSION_1_KINDS = {
     "hsinet.workflows.launcher.local": "local",
 }
 
+_TRAINING = {
+    "lr": 1e-3,
+    "weight_decay": 0.0,
+    "scheduler": None,
+    "batch_size": 32,
+    "patience": 30,
+    "ensemble": 1,
+}
+#: What a network of version 1 had in place of each default that has changed or come since.
+VERSION_1_DEFAULTS: dict[str, Settings] = {
+    "module": _TRAINING | {"pca": False},
+    "mlp": _TRAINING | {"pca": False, "activation": "relu", "hidden": [64]},
+    "conv1d": _TRAINING
+    | {"activation": "relu", "channels": [8, 16], "hidden": [16], "stride": 3, "pool": 2}
+    | {"dropout": 0.2, "linear_path": False},
+}
+
+
+def from_version_1(node: Any) -> Any:
+    """Settings that a file of version 1 holds, as they are stored today."""
+    named = with_kinds(node, VERSION_1_KINDS)
+    return rewritten(named, lambda settings: VERSION_1_DEFAULTS.get(settings.get(KIND, ""), {}) | settings)
+
 
 def rewritten(node: Any, rewrite: Callable[[Settings], Settings]) -> Any:
     """A copy of nested dicts and lists, with each dict passed through ``rewrite``, the innermost first."""

@@ -15,7 +15,7 @@ from hsinet.formats.stored.settings import CLASS, KIND, OWN
 from hsinet.models.samples import Task
 
 KEY, VERSION = "hsinet", 1  # of hsinet's entry in a checkpoint
-_ONLY_FOR_TRAINING = ("loss", "optimizer", "scheduler")
+_ONLY_FOR_TRAINING = ("loss", "optimizer", "scheduler", "augment")
 
 
 def saving_hyperparameters(construct: Constructor) -> Constructor:

@@ -1,0 +1,2 @@
+defaults: [auto, _self_]
+mixup: 0.5

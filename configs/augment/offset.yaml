@@ -1,0 +1,2 @@
+defaults: [auto, _self_]
+offset: 0.1

@@ -1,0 +1,2 @@
+defaults: [auto, _self_]
+scatter: 0.02

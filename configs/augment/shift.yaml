@@ -1,0 +1,2 @@
+defaults: [auto, _self_]
+shift: 0.3

@@ -1,0 +1,3 @@
+# @package model
+batch_size: 10
+patience: null

@@ -1,0 +1,4 @@
+# @package model
+defaults: [/protocol/plain/module, _self_]
+activation: relu
+hidden: [64]

@@ -1,0 +1,3 @@
+# @package model
+defaults: [/protocol/plain/recipe, _self_]
+pca: false

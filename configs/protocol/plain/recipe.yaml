@@ -1,0 +1,7 @@
+# @package model
+scheduler: null
+lr: 0.001
+weight_decay: 0.0
+batch_size: 32
+patience: 30
+ensemble: 1

@@ -1,0 +1,130 @@
+"""The networks of ``mlp_blend``: each view's inputs, and the pack that trains on them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hsinet.models.base import as_tensor
+from hsinet.models.network_recipe import CLASS_MIXUP, budget_epochs, epoch_steps, growth, suited_decay
+from hsinet.models.one_by_one import State, TrainingSet
+from hsinet.nn import graphs
+from hsinet.nn.architectures import DenseBody
+from hsinet.nn.batches import TrainingData
+from hsinet.nn.draws import LIMIT
+from hsinet.nn.epoch import Plan
+from hsinet.nn.heads import LinearHead
+from hsinet.nn.loop import LoopSettings, TrainingLoop
+from hsinet.nn.losses import loss_for
+from hsinet.nn.net import Net
+from hsinet.nn.updates import Recipe
+from hsinet.numerics.masks import even_slices
+from hsinet.numerics.pca import principal_components
+from hsinet.numerics.scaling import inverse_sd
+from hsinet.numerics.threads import side_by_side
+from hsinet.preprocessing.features import whitening
+from hsinet.solvers.pilot import ROWS, Pilot, pilot
+
+_BATCH, _RATE, _WHITENING = 64, 0.01, 0.3
+_CPU_NETWORKS = 40  # in one loop: what suits a core's cache
+_PREFIX = "net_"
+
+
+class ViewInputs(NamedTuple):
+    """A view's whitened principal components, and what ridge regression makes of them."""
+
+    mean: Tensor  # (columns,)
+    axes: Tensor  # (columns, width), with the columns' scaling
+    pilot: Pilot
+    columns: Tensor  # (rows, columns)
+
+    def scores(self) -> Tensor:
+        return ((self.columns - self.mean) @ self.axes.to(self.mean.dtype)).float()
+
+
+def view_inputs(columns: Tensor, y: Tensor, train: TrainingSet, networks: "ViewNetworks") -> ViewInputs:
+    """From a view's columns for all training rows. The axes and the pilot need only a sample of those."""
+    rows = train.some_rows(ROWS)
+    at, mean = as_tensor(rows, y.device), columns.mean(0)
+    gain = inverse_sd(columns.var(0, correction=0))
+    found, variances = principal_components(z := (columns[at] - mean) * gain, networks.width)
+    axes = torch.nn.functional.pad(
+        found * whitening(variances, _WHITENING), (0, networks.width - len(variances))
+    )
+    sizes = np.unique(train.folds[rows], return_counts=True)[1].tolist()
+    return ViewInputs(
+        mean, (axes * gain[:, None]).float(), pilot(z @ axes, y[at], sizes, networks.classes), columns
+    )
+
+
+class ViewNetworks:
+    """One MLP for each view and inner fold. It holds shapes and settings, never weights."""
+
+    def __init__(self, width: int, hidden: Sequence[int], steps: int, classes: bool) -> None:
+        self.width, self.steps, self.classes = width, steps, classes
+        self.body, self.head = DenseBody(width, hidden), LinearHead(loss_for(None, 1, classes, False))
+
+    def train(self, train: TrainingSet, y: Tensor, inputs: Sequence[ViewInputs]) -> tuple[State, Tensor]:
+        """The weights (views, folds, ...), and each row's held-out outputs (views, rows, outputs)."""
+        folds, device = np.unique(train.folds), y.device
+        plans, starts = [], []
+        for number, view in enumerate(inputs):
+            recipe = Recipe("adam", _RATE, suited_decay(view.pilot, len(y), self.classes), "warmup_cosine")
+            for fold in folds:
+                rng, rows = (
+                    np.random.default_rng([train.seed, number, fold]),
+                    (train.folds != fold) | (len(folds) < 2),
+                )
+                starts.append(self.body.initial(rng) | self.head.initial(self.body.features, y.shape[1], rng))
+                steps, noise = epoch_steps(self.steps, len(y)), view.pilot.noise / growth(len(y))
+                key, unwatched = int(rng.integers(LIMIT)), np.zeros_like(rows)
+                plans.append(Plan(key, rows, unwatched, steps, recipe, "silu", 0.0, None, noise=noise))
+        weights = {name: as_tensor(np.stack([start[name] for start in starts]), device) for name in starts[0]}
+        scores = torch.stack([view.scores() for view in inputs])
+        data = _training_data(scores, y.float(), len(folds))
+        mixup, on_gpu = CLASS_MIXUP * self.classes, graphs.on_gpu(device)
+        settings = LoopSettings(
+            min(_BATCH, len(y)), budget_epochs(self.steps), device, budgeted=True, mixup=mixup
+        )
+
+        def run(part: slice) -> None:
+            own = {name: weight[part] for name, weight in weights.items()}
+            loop = TrainingLoop(self.body, self.head, own, list(own), data[part], plans[part], settings)
+            while loop.active and loop.done < settings.epochs:
+                with torch.enable_grad():
+                    loop.run_epoch()
+                loop.catch_up()
+            loop.collect()
+            loop.close()
+
+        side_by_side(run, even_slices(len(plans), len(plans) if on_gpu else _CPU_NETWORKS), device)
+        state = {_PREFIX + name: weight.unflatten(0, (len(inputs), -1)) for name, weight in weights.items()}
+        held_out = [
+            self._outputs(state, part, fold) for fold, part in enumerate(scores.split(train.sizes, 1))
+        ]
+        return state, torch.cat(held_out, 1).to(y.dtype)
+
+    def predict(self, state: State, scores: Tensor, folds: int) -> Tensor:
+        """Each view's scores (views, rows, width) to the mean of its networks' outputs (views, rows, outputs)."""
+        outputs = [self._outputs(state, scores.float(), fold).to(scores.dtype) for fold in range(folds)]
+        return torch.stack(outputs).mean(0)
+
+    def _outputs(self, state: State, scores: Tensor, fold: int) -> Tensor:
+        names = [name for name in state if name.startswith(_PREFIX)]
+        weights = {
+            name.removeprefix(_PREFIX): state[name][: len(scores), fold].contiguous() for name in names
+        }
+        outputs = Net(self.body, self.head, ["silu"])(weights, scores)
+        return outputs.softmax(-1) if self.classes else outputs
+
+
+def _training_data(scores: Tensor, y: Tensor, folds: int) -> TrainingData:
+    """For so many networks on each view's scores (views, rows, width)."""
+    views, rows, width = scores.shape
+    first_row = torch.arange(views * folds, device=y.device)[:, None] // folds * rows
+    gain, target = scores.new_ones(views * folds, 1, width), y.expand(views * folds, -1, -1)
+    return TrainingData(
+        scores.flatten(0, 1), first_row, gain, 0 * gain, target, torch.ones_like(y).expand_as(target)
+    )
