@@ -26,7 +26,7 @@ from hsinet.training.dispatch import Dispatcher
 from hsinet.training.divergence import refuse_diverged
 from hsinet.training.settings import FitSettings
 
-_OF_ONE_FIT = re.compile(r"[+~]*((model|preprocess|trainer|experiment)\b|split\.inner_folds=)")
+_OF_ONE_FIT = re.compile(r"[+~]*((model|preprocess|augment|trainer|experiment)\b|split\.inner_folds=)")
 _INSTEAD = {
     "seed": "Use random_state=.",
     "task": "SpectralRegressor predicts numbers, and SpectralClassifier classes.",
@@ -92,7 +92,7 @@ class _SpectralEstimator(BaseEstimator):
             if "=" in override and not _OF_ONE_FIT.match(override):
                 cure = _INSTEAD.get(
                     re.split(r"[.=]", override.lstrip("+~"))[0],
-                    "It takes the settings of model, preprocess and trainer, and split.inner_folds.",
+                    "It takes the settings of model, preprocess, augment and trainer, and split.inner_folds.",
                 )
                 raise InputError(f"{override} has no effect in {type(self).__name__}. {cure}")
         if not (chosen := [override for override in given if override.startswith("model=")]):
