@@ -2,8 +2,8 @@
 # How hsinet's networks and your own modules are trained.
 loss: null  # squared error or cross-entropy; or mae, huber, or a _target_
 optimizer: adam  # or rmsprop, sgd, or a _target_
-scheduler: warmup_cosine  # or null, cosine, linear, plateau, or a _target_
-lr: auto  # 0.01, or 0.001 if dense layers meet the bands themselves
+scheduler: auto  # warmup_cosine; or null, cosine, linear, plateau, or a _target_
+lr: auto  # 0.01; 0.003 without a scheduler; 0.001 if dense layers meet the bands themselves
 weight_decay: auto  # from the error of a ridge regression on inner folds
 steps: 750  # unless trainer.max_epochs is set; it grows with the root of the rows beyond 1,000
 batch_size: 64

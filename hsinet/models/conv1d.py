@@ -52,5 +52,6 @@ class Conv1D(Network):
             bands, self.channels, self.hidden, self.kernel_size, self.stride, self.pool, self.linear_path
         )
 
-    def suited_lr(self) -> float:
-        return 0.01 if self.linear_path else 0.001
+    @property
+    def evenly_scaled(self) -> bool:
+        return self.linear_path

@@ -90,7 +90,7 @@ class MLPBlend(OneByOne):
         classes, mean, variance = bool(self.task.classes), train.y.mean(0), train.y.var(0, correction=0)
         y = train.y if classes else (train.y - mean) * inverse_sd(variance)
         numbers, inputs = self._entrants(train, y)
-        weights, outputs = self.networks.train(train, y, inputs)
+        weights, outputs = self.networks.train(train, y, inputs, self.cuda_graphs)
         held_out = outputs if classes else outputs * variance.sqrt() + mean
         shares = exponential_weights(train.y - held_out, classes)
         errors = train.y - (held_out * shares[:, None]).sum(0)

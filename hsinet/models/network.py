@@ -56,12 +56,16 @@ class Network(NetworkLayers):
         x = as_tensor(self.samples.x, self.device)
         with torch.no_grad():
             recipe, self.noise = suited(self, 0, lambda rows: self.preprocess.for_member(x[rows], 0))
-        optimizer = recipe.optimizer_for(weights)
-        if self.scheduler is None:
+        optimizer = recipe.lone_optimizer(weights)
+        if recipe.scheduler is None:
             return optimizer
-        if (epochs := self.trainer.max_epochs or -1) < 0 and self.scheduler in ("cosine", "linear"):
+        if (epochs := self.trainer.max_epochs or -1) < 0 and self.scheduler in (
+            "warmup_cosine",
+            "cosine",
+            "linear",
+        ):
             raise InputError(f"scheduler={self.scheduler!r} needs the Trainer's max_epochs.")
-        scheduler = make_scheduler(self.scheduler, optimizer, epochs)
+        scheduler = make_scheduler(recipe.scheduler, optimizer, epochs)
         monitor = "val_loss" if self.trainer.enable_validation else "train_loss"
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": monitor}}
 

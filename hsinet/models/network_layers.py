@@ -35,8 +35,9 @@ class NetworkLayers(Model):
         activation: ``silu``, ``relu``, ``tanh`` or ``sigmoid``.
         optimizer: ``adam``, ``adamw`` (the same, as the decay is decoupled), ``rmsprop``, ``sgd``, or a class such
             as ``torch.optim.RAdam``. It is given ``lr`` and ``weight_decay``, unless it is a ``partial`` with its own.
-        lr: ``auto`` is 0.01, or 0.001 if dense layers meet the bands themselves.
-        weight_decay: Decoupled. ``auto`` rises with the error of a ridge regression on inner folds.
+        lr: ``auto`` is 0.01, or 0.003 without a scheduler, or 0.001 if dense layers meet the bands themselves.
+        weight_decay: Decoupled. ``auto`` rises with the error of a ridge regression on inner folds, for Adam and
+            RMSprop; other optimisers get none.
         steps: The length of training unless ``trainer.max_epochs`` is set. It grows with the root of the rows
             beyond 1,000. In a user's Trainer, its limits decide.
         batch_size: The rows in one step. In a user's Trainer, the dataloader decides.
@@ -50,7 +51,7 @@ class NetworkLayers(Model):
         loss: ``mse``, ``mae``, ``huber``, ``cross_entropy``, or a function of a batch's output and standardised
             targets or class codes, such as ``torch.nn.HuberLoss(delta=0.5)``. None is ``mse`` or ``cross_entropy``.
         scheduler: ``warmup_cosine``, ``cosine``, ``linear``, ``plateau``, or what makes a scheduler from an
-            optimiser. It steps after each epoch.
+            optimiser. It steps after each epoch. ``auto`` is the first, or None in a user's Trainer.
         pca: Start from 96 principal components, or ``preprocess.components``, partly whitened.
         augment: An :class:`~hsinet.preprocessing.augmentation.Augment`, or a function that changes spectra as
             measured (rows, bands) at random. None is ``Augment(noise="auto", mixup="auto")``.
@@ -82,7 +83,7 @@ class NetworkLayers(Model):
         class_weight: str | None = None,
         head: Head | None = None,
         loss: str | PlainLoss | None = None,
-        scheduler: str | SchedulerFactory | None = "warmup_cosine",
+        scheduler: str | SchedulerFactory | None = "auto",
         steps: int = 750,
         pca: bool = True,
         augment: Augment | Change | None = None,
@@ -112,7 +113,7 @@ class NetworkLayers(Model):
         vars(self)["given_loss"] = checked_loss(
             loss
         )  # as a submodule, its buffers would be saved as a member's
-        named = (None, *SCHEDULERS)
+        named = (None, "auto", *SCHEDULERS)
         self.scheduler = scheduler if callable(scheduler) else one_of("model.scheduler", scheduler, named)
         self.steps, self.pca = (
             whole("model.steps", steps, most=10**6),
@@ -135,8 +136,15 @@ class NetworkLayers(Model):
         """Whether its layers can do without the order of the bands."""
         return True
 
-    def suited_lr(self) -> float:
-        return 0.01 if self.whitened else 0.001
+    @property
+    def evenly_scaled(self) -> bool:
+        """Whether its dense layers' inputs have one length whatever the bands, and so bear a high learning rate."""
+        return self.whitened
+
+    @property
+    def schedule(self) -> str | SchedulerFactory | None:
+        """The scheduler in use. A user's Trainer may be stopped or prolonged at any time, so it gets none unasked."""
+        return (None if self.lone else "warmup_cosine") if self.scheduler == "auto" else self.scheduler
 
     def epochs(self, max_epochs: int | None) -> int:
         return max_epochs or budget_epochs(self.steps)

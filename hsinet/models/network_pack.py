@@ -18,6 +18,7 @@ from hsinet.models.network_recipe import (
     member_pilot,
     pilot_rows,
     suited_decay,
+    suited_lr,
     variant_count,
 )
 from hsinet.nn import graphs
@@ -25,6 +26,7 @@ from hsinet.nn.batches import TrainingData
 from hsinet.nn.draws import LIMIT
 from hsinet.nn.epoch import Plan
 from hsinet.nn.loop import History, LoopSettings, TrainingLoop
+from hsinet.nn.optimizer import FUSED
 from hsinet.nn.own_module import seeded
 from hsinet.nn.updates import Recipe
 from hsinet.numerics.masks import even_slices
@@ -181,13 +183,19 @@ def suited(model: NetworkLayers, index: int, inputs: Callable[[Tensor], Tensor])
     optimizer, lr, decay = (
         member.settings.get(name, getattr(model, name)) for name in ("optimizer", "lr", "weight_decay")
     )
-    if "auto" in (noise, decay):
+    if lr == "auto":
+        lr = suited_lr(model.evenly_scaled, model.schedule is not None)
+    recipe = Recipe(optimizer, lr, 0.0 if decay == "auto" else decay, model.schedule)
+    suits_decay = decay == "auto" and optimizer in FUSED  # other optimisers may mean another thing by decay
+    if suits_decay or noise == "auto":
         rows = pilot_rows(model.samples, member)
         found = member_pilot(model.samples, member, rows, inputs(as_tensor(rows, model.device)))
         noise = found.noise if noise == "auto" else noise
         count = int((member.train & model.samples.known).sum())
-        decay = suited_decay(found, count, bool(model.task.classes)) if decay == "auto" else decay
-    return Recipe(optimizer, model.suited_lr() if lr == "auto" else lr, decay, model.scheduler), float(noise)
+        recipe = replace(
+            recipe, suited_decay=suits_decay * suited_decay(found, count, bool(model.task.classes))
+        )
+    return recipe, float(noise)
 
 
 def _plans(

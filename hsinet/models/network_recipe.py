@@ -37,10 +37,13 @@ def variant_count(rows: int) -> int:
     return min(16, math.ceil(2**15 / rows))
 
 
+def suited_lr(evenly_scaled: bool, scheduled: bool) -> float:
+    return (0.01 if scheduled else 0.003) if evenly_scaled else 0.001
+
+
 def suited_decay(found: Pilot, rows: int, classes: bool) -> float:
-    """The less that spectra tell of a trait, the more decay. It goes in powers of two, so that networks share it."""
-    decay = (_CLASS_DECAY if classes else _DECAY_PER_ERROR * found.error) / growth(rows) ** 2
-    return 2.0 ** round(math.log2(decay))
+    """The less that spectra tell of a trait, the more decay."""
+    return (_CLASS_DECAY if classes else _DECAY_PER_ERROR * found.error) / growth(rows) ** 2
 
 
 def pilot_rows(samples: Samples, member: Member) -> np.ndarray:

@@ -66,12 +66,16 @@ class ViewNetworks:
         self.width, self.steps, self.classes = width, steps, classes
         self.body, self.head = DenseBody(width, hidden), LinearHead(loss_for(None, 1, classes, False))
 
-    def train(self, train: TrainingSet, y: Tensor, inputs: Sequence[ViewInputs]) -> tuple[State, Tensor]:
+    def train(
+        self, train: TrainingSet, y: Tensor, inputs: Sequence[ViewInputs], cuda_graphs: bool
+    ) -> tuple[State, Tensor]:
         """The weights (views, folds, ...), and each row's held-out outputs (views, rows, outputs)."""
         folds, device = np.unique(train.folds), y.device
         plans, starts = [], []
         for number, view in enumerate(inputs):
-            recipe = Recipe("adam", _RATE, suited_decay(view.pilot, len(y), self.classes), "warmup_cosine")
+            recipe = Recipe(
+                "adam", _RATE, 0.0, "warmup_cosine", suited_decay(view.pilot, len(y), self.classes)
+            )
             for fold in folds:
                 rng, rows = (
                     np.random.default_rng([train.seed, number, fold]),
@@ -86,7 +90,13 @@ class ViewNetworks:
         data = _training_data(scores, y.float(), len(folds))
         mixup, on_gpu = CLASS_MIXUP * self.classes, graphs.on_gpu(device)
         settings = LoopSettings(
-            min(_BATCH, len(y)), budget_epochs(self.steps), device, budgeted=True, mixup=mixup
+            min(_BATCH, len(y)),
+            budget_epochs(self.steps),
+            device,
+            None,
+            cuda_graphs,
+            budgeted=True,
+            mixup=mixup,
         )
 
         def run(part: slice) -> None:

@@ -81,10 +81,8 @@ SCHEDULERS: dict[str, Callable[[Optimizer, int], Any]] = {
 
 
 def _warm(epochs: int, epoch: int) -> float:
-    """The rate's factor: it rises for an eighth of the epochs or 6, and falls as a cosine if their count is known."""
+    """The rate's factor: it rises for an eighth of the epochs or 6, and falls as a cosine."""
     middle = epoch + 0.5
-    if epochs < 1:
-        return min(1, middle / 6)
     return min(1, middle / min(6, epochs / 8)) * (1 + math.cos(math.pi * middle / epochs)) / 2
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from typing import Any, Protocol
 
@@ -31,9 +31,15 @@ class Recipe:
     lr: float
     weight_decay: float
     scheduler: str | SchedulerFactory | None = None
+    #: Further decay, found from a member's targets. It must not decide who shares a kernel, as that changes rounding.
+    suited_decay: float = field(default=0.0, compare=False)
 
     def optimizer_for(self, weights: Sequence[Tensor]) -> Any:
         return make_optimizer(self.optimizer, weights, self.lr, self.weight_decay)
+
+    def lone_optimizer(self, weights: Sequence[Tensor]) -> Any:
+        """An optimiser that serves one network, and so applies all of its decay."""
+        return make_optimizer(self.optimizer, weights, self.lr, self.weight_decay + self.suited_decay)
 
 
 class Updates(Protocol):
@@ -88,6 +94,15 @@ class FusedUpdates:
     def _attach(self, weights: Sequence[Tensor]) -> None:
         runs = [(*key, len(list(run))) for key, run in groupby(zip(self.recipes, self.steps, strict=True))]
         self.sizes = [size for *_, size in runs]
+        self.decayed = [weight.detach() for weight in weights if any(r.suited_decay for r in self.recipes)]
+        self.decay = self.taken.new_tensor([recipe.suited_decay for recipe in self.recipes])
+        self.rate = self.taken.new_tensor(
+            [recipe.lr for recipe in self.recipes]
+        )  # each network's, in this epoch
+        self.places = {
+            recipe: self.taken.new_tensor([other == recipe for other in self.recipes])
+            for recipe in set(self.recipes)
+        }
         # For each recipe: a run's count of steps, which weight, which run, and that stretch of the weight.
         self.parts: dict[Recipe, list[tuple[int, int, int, Tensor]]] = {}
         states = {}
@@ -113,7 +128,15 @@ class FusedUpdates:
                 calls.append((kernel, [(index, run) for _, index, run, _ in live]))
         sizes = self.sizes[: 1 + max(run for _, places in calls for _, run in places)]
 
+        decay, ones = self.decay * stepping, torch.ones_like(stepping)
+        kept = ones.clone()
+        factors = [kept.view(-1, *[1] * (weight.ndim - 1)) for weight in self.decayed]
+
         def apply(gradients: Sequence[Tensor]) -> None:
+            if factors:
+                torch.addcmul(ones, self.rate, decay, value=-1, out=kept)
+            for weight, factor in zip(self.decayed, factors, strict=True):
+                weight.mul_(factor)
             ordered = [gradient.contiguous() for gradient in gradients]  # the kernel goes by memory order
             by_run = [gradient.split_with_sizes(sizes) if sizes[1:] else (gradient,) for gradient in ordered]
             self.taken.add_(stepping)
@@ -125,6 +148,7 @@ class FusedUpdates:
     def begin_epoch(self, epoch: Tensor) -> None:
         for recipe, rate in self._rates_now().items():
             rate.copy_(self.rates[recipe][epoch][0])
+            torch.where(self.places[recipe] > 0, rate, self.rate, out=self.rate)
 
     def end_epoch(self, losses: Sequence[float]) -> None:
         pass
@@ -137,7 +161,7 @@ class FusedUpdates:
         self._attach(weights)
 
     def state(self) -> list[Tensor]:
-        return [*self.moments[0], *self.moments[1], self.taken, *self._rates_now().values()]
+        return [*self.moments[0], *self.moments[1], self.taken, self.rate, *self._rates_now().values()]
 
     def _rates_now(self) -> dict[Recipe, Tensor]:
         scheduled = (recipe for recipe in self.optimizers if recipe in self.rates)
@@ -152,7 +176,7 @@ class SeparateUpdates:
     ) -> None:
         self.steps = steps
         self.weights = [[weight[i].requires_grad_() for weight in weights] for i in range(len(recipes))]
-        self.optimizers = [recipe.optimizer_for(self.weights[i]) for i, recipe in enumerate(recipes)]
+        self.optimizers = [recipe.lone_optimizer(self.weights[i]) for i, recipe in enumerate(recipes)]
         closure = inspect.signature(self.optimizers[0].step).parameters.get("closure")
         if closure and closure.default is closure.empty:
             raise InputError(

@@ -9,6 +9,7 @@ from hydra import compose, initialize_config_module
 from hydra.utils import instantiate
 
 from hsinet import models
+from hsinet.building import build
 from hsinet.commands.settings.compose import options, settings
 from hsinet.formats.bands import Bands
 from hsinet.models.one_by_one import OneByOne
@@ -52,6 +53,8 @@ def test_a_constructors_defaults_are_those_of_its_file(name):
     config = settings("train", [f"model={name}"])
     cls = getattr(models, config["model"].pop("_target_").rpartition(".")[2])
     del config["model"]["name"], config["preprocess"]["_target_"]
+    if "augment" in config["model"]:
+        assert build(config["model"].pop("augment")) == cls().augment
     assert config["model"] == {key: defaults(cls)[key] for key in config["model"]}
     assert torch.equal(preprocessed(cls().preprocess), preprocessed(Preprocess(**config["preprocess"])))
 

@@ -25,7 +25,7 @@ each_job = pytest.mark.parametrize(("model", "target"), JOBS, ids=lambda each: s
 
 def train(table, model, target, *more, **flags):
     small = ["model.trees=20"] * ("trees" in settings("train", [f"model={model}"])["model"])
-    small += ["preprocess.components=16"] * model.startswith("mlp")
+    small += ["model.steps=6", "model.ranges=2"] * (model == "mlp_blend")
     small += ["trainer.max_epochs=6"] * ("lr" in settings("train", [f"model={model}"])["model"])
     overrides = [f"model={model}", *small, *more]
     return hsinet.train(table, target, group="family", fold="batch", overrides=overrides, **flags)

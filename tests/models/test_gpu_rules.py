@@ -87,6 +87,7 @@ def watched():
     try:
         with pytest.MonkeyPatch.context() as patch, seen.here, OnACard():
             patch.setattr(threading.Thread, "run", run_watched)
+            patch.setattr("hsinet.nn.graphs.stream_for", lambda device: None)  # tests/nn has their stand-in
             yield seen
     finally:
         torch.set_num_threads(cores)
@@ -96,7 +97,9 @@ def watched():
 def test_a_fit_on_a_card_keeps_to_one_thread_repeatable_operations_and_float32(model, task, more):
     forest = "trees" in settings("train", [f"model={model}"])["model"]
     overrides = [f"model={model}", "trainer.accelerator=cpu", "trainer.max_epochs=2", *more]
-    config = settings("train", overrides + ["model.trees=30"] * forest)
+    config = settings(
+        "train", overrides + ["model.trees=30"] * forest + ["model.steps=2"] * (model == "mlp_blend")
+    )
     samples, members, callers = TASKS[task], Splitter(4).members(GROUPS, 0)[:2], flags()
     with watched() as seen:
         fitted = Dispatcher().fit_members(FitSettings.of(config), samples, members, keep=[0])

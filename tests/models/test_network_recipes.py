@@ -20,12 +20,14 @@ from torch.utils.data import DataLoader, TensorDataset
 import hsinet
 from hsinet.evaluation.splits import Member
 from hsinet.formats.bands import Bands
+from hsinet.formats.stored.settings import VERSION_1_DEFAULTS
 from hsinet.models import MLP, Conv1D, OwnModule
 from hsinet.models.network import Network
 from hsinet.models.samples import Samples, Task
 from hsinet.nn.architectures import ConvBody
 from hsinet.nn.draws import LIMIT, draw
 from hsinet.nn.rank_head import LowRankHead
+from hsinet.preprocessing.augmentation import Augment
 from hsinet.preprocessing.pipeline import Preprocess
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -86,9 +88,8 @@ def loader(labels=False):
 
 
 def mlp(**settings):
-    return MLP(
-        [5], preprocess=Preprocess(), activation="tanh", lr=0.02, batch_size=8, patience=None, **settings
-    )
+    plain = VERSION_1_DEFAULTS["mlp"] | {"hidden": [5], "activation": "tanh", "lr": 0.02, "batch_size": 8}
+    return MLP(preprocess=Preprocess(), augment=Augment(), **plain | {"patience": None} | settings)
 
 
 def by_plain_torch(recipe, model, member, batches):
@@ -161,7 +162,7 @@ def test_a_users_optimiser_keeps_its_state_when_other_members_stop():
 @pytest.mark.parametrize("patience", [None, 30])
 def test_a_pack_that_is_stopped_from_outside_keeps_what_it_has_learnt(patience):
     def fitted(**settings):
-        model = MLP([5], lr=0.02, patience=patience)
+        model = MLP([5], lr=0.02, patience=patience, scheduler=None)
         model.set_members(NUMBERS, MEMBERS)
         trainer(**settings).fit(model)
         return model.predict(torch.tensor(X))
@@ -178,12 +179,12 @@ def normed(bands, outputs):
 
 
 @pytest.mark.parametrize(
-    "make", [partial(Conv1D, dropout=0.0, ensemble=2), partial(OwnModule, normed, head=LowRankHead())]
+    "make", [partial(Conv1D, ensemble=2), partial(OwnModule, normed, head=LowRankHead())]
 )
 def test_a_resumed_fit_ends_as_an_unbroken_one_and_its_rate_is_logged(make, tmp_path):
     def fitted(checkpoint=None, **settings):
         torch.manual_seed(0)
-        model = make(scheduler="cosine", lr=0.02)
+        model = make(scheduler="cosine", lr=0.02, augment=Augment())
         trainer(enable_checkpointing=True, **settings).fit(model, loader(), ckpt_path=checkpoint)
         return model(torch.tensor(X))
 

@@ -56,7 +56,13 @@ def plain_network(name, weights, activation):
 )
 def test_a_member_equals_plain_torch_from_the_same_weights_and_batches(name, samples, activation, optimizer):
     overrides = [f"model={name}", f"model.activation={activation}", f"model.optimizer={optimizer}"]
-    overrides += ["preprocess=autoscale", "model.hidden=[12,6]", "model.batch_size=8", "model.patience=null"]
+    overrides += [
+        "experiment=plain",
+        "preprocess=autoscale",
+        "model.hidden=[12,6]",
+        "model.batch_size=8",
+        "model.patience=null",
+    ]
     overrides += ["model.dropout=0", "model.class_weight=balanced", "trainer.max_epochs=4", "model.lr=0.002"]
     config = settings("train", overrides + ["model.kernel_size=5", "model.stride=2"] * (name == "conv1d"))
     fitted, model = (
@@ -140,7 +146,13 @@ def test_a_member_trains_the_same_in_a_mixed_pack_as_alone(name):
 
 def test_early_stopping_goes_back_to_the_best_epoch():
     def run(epochs):
-        overrides = ["model=mlp", "model.patience=3", "model.lr=0.03", f"trainer.max_epochs={epochs}"]
+        overrides = [
+            "model=mlp",
+            "experiment=plain",
+            "model.patience=3",
+            "model.lr=0.03",
+            f"trainer.max_epochs={epochs}",
+        ]
         return Dispatcher().fit_members(FitSettings.of(settings("train", overrides)), VALUES, MEMBERS[:1])
 
     stopped = run(500)

@@ -14,6 +14,7 @@ import hsinet
 from hsinet.commands.settings.compose import settings
 from hsinet.evaluation.splits import Member
 from hsinet.formats.bands import Bands
+from hsinet.formats.stored.settings import VERSION_1_DEFAULTS
 from hsinet.models.samples import Samples, Task
 from hsinet.models.spec import ModelSpec
 from hsinet.nn.draws import LIMIT, draw
@@ -59,13 +60,20 @@ def samples():
 
 
 def configured(module, **own):
-    config = settings("train", ["model=mlp", "preprocess=autoscale", "trainer.max_epochs=4"])
-    model = {
-        "_target_": "hsinet.models.own_module.OwnModule",
-        "name": "own",
-        "batch_size": 8,
-        "lr": 0.01,
-    } | own
+    config = settings(
+        "train", ["model=mlp", "experiment=plain", "preprocess=autoscale", "trainer.max_epochs=4"]
+    )
+    model = (
+        VERSION_1_DEFAULTS["module"]
+        | {
+            "augment": config["augment"],
+            "_target_": "hsinet.models.own_module.OwnModule",
+            "name": "own",
+            "batch_size": 8,
+            "lr": 0.01,
+        }
+        | own
+    )
     return config | {
         "model": model | {"module": {"_target_": f"{__name__}.{module.__name__}", "_partial_": True}}
     }

@@ -45,7 +45,8 @@ def test_a_model_fits_tests_and_loads(name, target, table, tmp_path):
     seed_everything(0, verbose=False)
     data = TableDataModule(table, target=target, group="family", test_fold=0, batch_size=32)
     kind, best = getattr(models, name), ModelCheckpoint(monitor="val_loss")
-    model, fitter = kind(), trainer(tmp_path, max_epochs=3, callbacks=[EarlyStopping("val_loss"), best])
+    model = kind(steps=20) if name == "MLPBlend" else kind()
+    fitter = trainer(tmp_path, max_epochs=3, callbacks=[EarlyStopping("val_loss"), best])
     fitter.fit(model, datamodule=data)
     (scores,) = fitter.test(model, datamodule=data, ckpt_path="best", verbose=False)
 
@@ -171,11 +172,11 @@ def test_a_logger_gets_hyperparameters_scores_and_learning_rates(kind, table, tm
     assert settings["preprocess"]["scatter"] == "snv"
     assert logged["val_r2"].notna().any()
     if kind is MLP:
-        assert settings["lr"] == logged.filter(like="lr-").max().item() == 0.001
+        assert (settings["lr"], logged.filter(like="lr-").max().item()) == ("auto", 0.003)
 
 
 def test_the_trainer_clips_and_accumulates_a_networks_gradients(table, tmp_path):
-    model, data = MLP(optimizer="sgd", lr=1.0), lignin(table, batch_size=40)
+    model, data = MLP(optimizer="sgd", lr=1.0, ensemble=1), lignin(table, batch_size=40)
     fitter = fitted(model, data, tmp_path, max_epochs=1, gradient_clip_val=0.01, accumulate_grad_batches=2)
     assert (len(data.train_dataloader()), fitter.global_step) == (2, 1)
     head = torch.cat([model.weights.head_weight.flatten(), model.weights.head_bias.flatten()])

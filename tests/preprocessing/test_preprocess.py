@@ -78,7 +78,7 @@ def test_a_new_step_may_change_the_bands_and_learn_and_is_saved():
     preprocess.bind(BANDS)
     train = TRAIN[[1, 0, 1]]
     scores = preprocess.fit(torch.tensor(X), torch.tensor(train))[0]
-    assert (len(preprocess.bands), preprocess.per_member, preprocess.linear) == (30, True, False)
+    assert (preprocess.treated_width, preprocess.per_member, preprocess.linear) == (30, True, False)
     assert list(preprocess.state_dict()) == ["maximum", "reference", "mean", "gain", "axes"]
     np.testing.assert_allclose(scores, preprocess(torch.tensor(X)), atol=1e-5)
     for member, rows in zip(preprocess.transform(torch.tensor(X)), train, strict=True):

@@ -36,7 +36,7 @@ def no_report(monkeypatch):
 def test_train_logs_the_mean_curve_of_its_folds(trial_table, tmp_path):
     run = hsinet.train(trial_table, "lignin", group="family", overrides=[*SHORT, "logger=csv"], out=tmp_path)
     ((settings, curve),) = runs(tmp_path)
-    assert (settings["model.lr"], settings["split.folds"], settings["seed"]) == (0.001, 2, 0)
+    assert (settings["model.lr"], settings["split.folds"], settings["seed"]) == ("auto", 2, 0)
     losses = np.mean([fit["losses"] for fit in run.models["mlp"][0].diagnostics], 0)
     np.testing.assert_allclose(curve[["training_loss", "validation_loss"]], losses, rtol=1e-6)
 
