@@ -25,7 +25,7 @@ from hsinet.models.network_pack import (
 from hsinet.models.samples import Samples
 from hsinet.nn import graphs
 from hsinet.nn.batches import shares
-from hsinet.nn.draws import LIMIT
+from hsinet.nn.draws import draw
 from hsinet.nn.loop import LoopSettings
 from hsinet.nn.net import Batch, Net
 from hsinet.nn.optimizer import clip_by_member, make_scheduler
@@ -104,21 +104,27 @@ class Network(NetworkLayers):
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor | None:
         if self.lone:
-            return self._batch_loss(*self.unpacked(batch))
+            return self._batch_loss(*self.unpacked(batch), batch_idx)
         self.trainer.should_stop |= train_for(0 if self.watched else STEP_SECONDS, [self.pack_training])
         self.epochs_done = self.pack_training.epochs_done
         if self.watched:
             self.pack_training.collect()
         return None
 
-    def _batch_loss(self, x: Tensor, y: Tensor) -> Tensor:
+    def _batch_loss(self, x: Tensor, y: Tensor, place: int) -> Tensor:
         """The networks of an ensemble share the batch. Each gets the gradient of its own loss."""
         change = vars(self)["lone_change"]
         inputs = self.inputs(changed(change, x) if change else x)
         target, weight = (
             t.to(inputs.dtype) for t in weighted_targets(self, y, ~y.isnan()[None], self.by_class)
         )
-        draws = torch.randint(1, LIMIT, inputs.shape[:2], device=x.device)
+        # By the batch's place, so that a resumed fit draws what an unbroken one does.
+        key = draw(draw(torch.tensor(self.members[0].seed, device=x.device), self.current_epoch), place)
+        draws = (
+            draw(key, torch.arange(inputs.shape[:2].numel(), device=x.device))
+            .clamp(min=1)
+            .view(inputs.shape[:2])
+        )
         losses = self.net.training_loss(self.named_weights(), Batch(inputs, target, shares(weight), draws))
         self.log("train_loss", losses.mean(), on_step=False, on_epoch=True, prog_bar=True, batch_size=len(x))
         return losses.sum()

@@ -96,9 +96,6 @@ class NetworkLayers(Model):
         )
         if callable(optimizer):  # only names can differ within a pack
             vars(self)["per_member"] = tuple(name for name in self.per_member if name != "optimizer")
-            weight_decay = (
-                0.0 if weight_decay == "auto" else weight_decay
-            )  # it may mean another thing by decay
         given = getattr(optimizer, "keywords", {})
         self.lr = number_or_auto("model.lr", given.get("lr", lr))
         self.weight_decay = number_or_auto("model.weight_decay", given.get("weight_decay", weight_decay))

@@ -26,7 +26,7 @@ class EachBatch(Callback):
     def on_train_batch_end(self, *arguments):
         pass
 """
-MLP = ["model=mlp", "model.scheduler=null", "model.patience=null", "split.folds=2"]
+MLP = ["model=mlp", "model.patience=null", "split.folds=2"]
 
 
 @pytest.fixture
@@ -40,7 +40,9 @@ def mine(tmp_path, monkeypatch):
 
 
 def train(table, mine, *overrides):
-    return hsinet.train(table, "lignin", group="family", config_dir=mine, overrides=[*MLP, *overrides])
+    return hsinet.train(
+        table, "lignin", group="family", config_dir=mine, overrides=[*MLP, "model.scheduler=null", *overrides]
+    )
 
 
 @pytest.mark.parametrize(
