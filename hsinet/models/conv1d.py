@@ -5,6 +5,7 @@ from typing import Any
 
 from hsinet.errors import InputError, one_of, whole
 from hsinet.models.network import Network, widths
+from hsinet.models.network_layers import TWO_VIEWS
 from hsinet.nn.architectures import Body, ConvBody
 
 
@@ -24,6 +25,7 @@ class Conv1D(Network):
         [4, 8]
     """
 
+    default_preprocess = TWO_VIEWS
     refused = ("pca",)
 
     def __init__(

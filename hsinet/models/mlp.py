@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hsinet.models.network import Network, widths
+from hsinet.models.network_layers import TWO_VIEWS
 from hsinet.nn.architectures import Body, DenseBody
 
 
@@ -19,9 +20,14 @@ class MLP(Network):
         [64, 32]
     """
 
+    default_preprocess = TWO_VIEWS
+
     def __init__(self, hidden: Sequence[int] = (64, 64), **settings: Any) -> None:
         super().__init__(**settings)
         self.hidden = widths("model.hidden", hidden)
+
+    def takes_components(self) -> bool:
+        return True
 
     def make_body(self, bands: int) -> Body:
         return DenseBody(bands, self.hidden)

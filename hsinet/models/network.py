@@ -1,6 +1,7 @@
 """The Lightning module that every network trains in. A subclass only names its body."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.nn.utils import clip_grad_value_
 from hsinet.errors import InputError, whole
 from hsinet.evaluation.splits import Member
 from hsinet.models.base import Pack, as_tensor
+from hsinet.models.lightning import checkpoints
 from hsinet.models.network_layers import NetworkLayers
 from hsinet.models.network_pack import (
     STEP_SECONDS,
@@ -145,6 +147,14 @@ class Network(NetworkLayers):
                 gradients, clip_by_member(gradients, gradient_clip_val), strict=True
             ):
                 gradient.copy_(clipped)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[checkpoints.KEY]["seed"] = self.members[0].seed
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.members = [replace(self.members[0], seed=checkpoint[checkpoints.KEY].get("seed", 0))]
 
     def on_train_end(self) -> None:
         if not self.lone:

@@ -1,7 +1,7 @@
 """A network's settings, parameters and forward pass: all but how it is trained."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -21,6 +21,12 @@ from hsinet.numerics.scaling import centre_targets
 from hsinet.preprocessing.augmentation import Augment, Auto, Change, number_or_auto
 from hsinet.preprocessing.pipeline import Preprocess
 
+TWO_VIEWS = {
+    "scatter": "both",
+    "derivative": 1,
+    "window": 0.03,
+    "max_bands": 256,
+}  # the default preprocessing
 CPU_STEP_BYTES = 24 * 2**20  # a larger step gains nothing on a CPU, and loses the cache
 _CPU_PACK_BYTES = 8 * CPU_STEP_BYTES  # more would share the set-up, but a killed sweep would lose more
 
@@ -58,12 +64,6 @@ class NetworkLayers(Model):
     """
 
     iterative = True
-    default_preprocess: ClassVar[Mapping[str, Any]] = {
-        "scatter": "both",
-        "derivative": 1,
-        "window": 0.03,
-        "max_bands": 256,
-    }
     per_member: ClassVar = ("activation", "optimizer", "lr", "weight_decay", "dropout", "patience")
     renamed_buffers: ClassVar = {"level": "target_mean", "spread": "target_std"}
     target_mean: Tensor  # (members, outputs) over the training rows
@@ -130,8 +130,8 @@ class NetworkLayers(Model):
         return self.given_head or LinearHead(loss)
 
     def takes_components(self) -> bool:
-        """Whether its layers can do without the order of the bands."""
-        return True
+        """Whether its layers can do without the order of the bands, and so ``pca`` applies."""
+        return False
 
     @property
     def evenly_scaled(self) -> bool:

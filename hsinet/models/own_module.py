@@ -12,6 +12,7 @@ from hsinet.formats.stored.settings import VERSION_1_DEFAULTS
 from hsinet.models.base import Model, Pack
 from hsinet.models.lightning.own import PREFIX, OwnLightning, trains_itself
 from hsinet.models.network import Network
+from hsinet.models.network_layers import TWO_VIEWS
 from hsinet.models.network_recipe import PATIENCE
 from hsinet.nn.graphs import note_eager
 from hsinet.nn.heads import Head, NoLayer
@@ -37,6 +38,7 @@ class OwnModule(Network):
         0.01
     """
 
+    default_preprocess = TWO_VIEWS
     refused = ("activation", "dropout")
     body: ModuleBody
 

@@ -18,6 +18,10 @@ class Standardise(Step):
     scale: bool
 
     def fit(self, x: Tensor, train: Tensor) -> Learnt:
+        if (
+            len(train) == 1 and not train.all()
+        ):  # other rows would touch the rounding, which whitening magnifies
+            x, train = x[:, train[0]], train[:, train[0]]
         moments = Moments(x.squeeze(0))
         mean, variance = moments(train)
         return {"mean": mean + moments.origin.squeeze(-2), "gain": inverse_sd(variance, self.scale)}

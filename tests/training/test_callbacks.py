@@ -40,9 +40,7 @@ def mine(tmp_path, monkeypatch):
 
 
 def train(table, mine, *overrides):
-    return hsinet.train(
-        table, "lignin", group="family", config_dir=mine, overrides=[*MLP, "model.scheduler=null", *overrides]
-    )
+    return hsinet.train(table, "lignin", group="family", config_dir=mine, overrides=[*MLP, *overrides])
 
 
 @pytest.mark.parametrize(
@@ -53,7 +51,7 @@ def train(table, mine, *overrides):
     ],
 )
 def test_a_callback_that_stops_a_pack_keeps_what_was_learnt(words, trial_table, mine):
-    stopped = train(trial_table, mine, *words.split())
+    stopped = train(trial_table, mine, "trainer.max_epochs=50", *words.split())
     assert sys.modules["my_callbacks"].seen == [0, 1, 2]
     assert stopped.predictions.equals(train(trial_table, mine, "trainer.max_epochs=3").predictions)
 
