@@ -32,7 +32,7 @@ def run(command, table, words, target="lignin", **flags):
         ("blup", "+launcher=dask", "no setting 'launcher'"),
         ("select", "+data.design.h2=[1,2]", "no setting 'data.design.h2'"),
         ("train", "+model@spare=pls", "no setting 'model@spare'"),
-        ("train", "+trainer.gradient_clip_val=1", "'trainer.max_epochs'"),
+        ("train", "+trainer.min_epochs=1", "'trainer.max_epochs'"),
         ("blup", "+factor=2", "Did you mean 'heritability.factor'"),
         ("extract", "roi=disc +roi.margins=2", "Did you mean 'roi.margin'"),
     ],

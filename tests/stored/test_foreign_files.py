@@ -121,11 +121,12 @@ def test_pickled_rows_are_not_unpickled(table):
 
 
 def test_corrections_are_not_written_through_a_link(tmp_path):
-    (notes := tmp_path / "notes.txt").write_text("mine")
+    write_corrections(elsewhere := tmp_path / "elsewhere.json", Corrections(verdict="rejected"))
+    before = elsewhere.read_text()
     for name in ("a.partial", "a.json"):
-        (tmp_path / name).symlink_to(notes)
-    write_corrections(tmp_path / "a.json", Corrections())
-    assert notes.read_text() == "mine"
+        (tmp_path / name).symlink_to(elsewhere)
+    write_corrections(tmp_path / "a.json", Corrections(verdict="accepted"))
+    assert elsewhere.read_text() == before != (tmp_path / "a.json").read_text()
 
 
 def test_a_link_beside_a_run_cannot_empty_another_folder(tmp_path):
