@@ -26,7 +26,7 @@ class EachBatch(Callback):
     def on_train_batch_end(self, *arguments):
         pass
 """
-MLP = ["model=mlp", "model.patience=null", "split.folds=2"]
+MLP = ["model=mlp", "model.scheduler=null", "model.patience=null", "split.folds=2"]
 
 
 @pytest.fixture
