@@ -14,9 +14,12 @@ CLEAN = {
     "overdispersed counts": lambda n: rng.negative_binomial(0.5, 0.1, n),
     "scores from 0 to 5": lambda n: rng.integers(0, 6, n),
     "lognormal with 30% true zeros": lambda n: rng.lognormal(2, 0.5, n) * (rng.random(n) > 0.3),
+    "normal, cut off at zero": lambda n: rng.normal(rng.uniform(0.5, 4), 1, n).clip(0).round(2),
+    "counts with a mean of 5 to 40": lambda n: rng.negative_binomial(8, 8 / (8 + rng.uniform(5, 40)), n),
     "two modes, 10 and 40, even": lambda n: rng.normal(rng.choice([10, 40], n), 1),
     "two modes, 15% in the upper": lambda n: rng.normal(rng.choice([10, 40], n, p=[0.85, 0.15]), 1),
     "Pareto, index 2": lambda n: 1 + rng.pareto(2, n),
+    "100 less a lognormal": lambda n: 100 - rng.lognormal(1, 1, n),
     "25 + 2 t, 3 degrees of freedom": lambda n: 25 + 2 * rng.standard_t(3, n),
 }
 

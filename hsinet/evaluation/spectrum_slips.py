@@ -1,5 +1,7 @@
 """Find slips among spectra: dead scans, codes such as 65535, and rows or bands on another scale."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 _BAND_CODES = (-9, -99, -999, -9999, -99999, 999, 9999, 99999, -32768, 32767, 65535)
@@ -9,7 +11,7 @@ _BLOCK = 2**17  # cells that are read at a time
 def spectrum_slips(spectra: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(rows,) which spectra are slips, and each one's band that shows it best. Empty rows are none.
 
-    A slip is flat, holds a code such as 65535, or is on another scale than the rest, in one band or all.
+    A slip is flat, holds a code such as 65535, or is on another scale than the rest, or has one band far off.
     """
     calm = _calm_bands(spectra)
     low, high, peak = _extremes(spectra, calm)
@@ -33,7 +35,33 @@ def spectrum_slips(spectra: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     for row in np.flatnonzero(slips):
         telling = np.isin(spectra[row], codes) if coded[row] else calm
         bands[row] = np.nan_to_num(np.abs(spectra[row]) * telling).argmax()
+    for row, band in _spikes(spectra, scanned & ~slips, calm):
+        slips[row], bands[row] = True, band
     return slips, bands
+
+
+def _spikes(spectra: np.ndarray, sound: np.ndarray, calm: np.ndarray) -> Iterator[tuple[int, int]]:
+    """The rows and bands at which one value leaps out of a smooth spectrum, as 0, -1 or a lost decimal point does.
+
+    It is far from the other rows' values there, unlike its neighbours in size, and the row's only such leap.
+    """
+    sample = spectra[np.flatnonzero(sound)[:: max(1, sound.sum() // 64)]]
+    sample = sample[np.isfinite(sample).all(1)]
+    if len(calm) < 20 or len(sample) < 8:
+        return
+    usual = np.median(sample, 0)
+    reach = np.where(calm, 8 * np.median(np.abs(sample - usual), 0), np.inf)
+    reach[reach == 0] = reach[[0, -1]] = np.inf
+    low, high, step = usual - reach, usual + reach, max(1, _BLOCK // len(calm))
+    for start in range(0, len(spectra), step):
+        block = spectra[start : start + step]
+        far = (block < low) | (block > high)
+        for row in np.flatnonzero((far.sum(1) == 1) & sound[start : start + step]):
+            band, steps = int(far[row].argmax()), np.abs(np.diff(block[row] - usual))
+            leap, others = steps[band - 1 : band + 1].min(), np.delete(steps, [band - 1, band])
+            size = max(*np.abs(block[row, [band - 1, band + 1]]), np.abs(usual).mean() / 3)
+            if leap > 10 * others.max() and leap > 0.75 * size:
+                yield start + row, band
 
 
 def _calm_bands(spectra: np.ndarray) -> np.ndarray:

@@ -5,12 +5,14 @@ of the other values cannot explain.
 """
 
 import numpy as np
+from scipy.special import gammainc, ndtr
 
 _CODES = (-9, -99, -999, -9999, -99999, 99, 999, 9999, 99999)
 _TAIL = 30  # distinct values, at most, that tell how a tail thins out
 _DOUBTFUL, _UNLIKELY, _REMOTE = 0.02, 0.004, 1e-4  # chances of so wide a gap
 _JUMP = 1.8  # the least ratio of a slip to the nearest sound value
 _TOP_SCORE = 10
+_HEAVY = 7  # median deviations, or 4.7 SD of a normal trait: a tail that reaches so far is heavy
 
 
 def value_slips(values: np.ndarray) -> np.ndarray:
@@ -25,10 +27,10 @@ def value_slips(values: np.ndarray) -> np.ndarray:
         rest = np.where(slips, np.nan, sign * values)
         known = np.sort(rest[np.isfinite(rest)])
         found = (rest > _highest_sound(known)) | (rest < _lowest_sound(known))
-        if not found.any():
+        if not (found := _past_heavy_tails(rest, found)).any():
             break
         slips |= found
-    return slips
+    return slips | ((values == 0) & _zeros_stand_apart(values[np.isfinite(values) & ~slips]))
 
 
 def _coded(values: np.ndarray) -> np.ndarray:
@@ -118,6 +120,45 @@ def _zero_is_remote(known: np.ndarray, levels: np.ndarray, positive: int) -> boo
     few = levels[positive] == 0 and np.sum(known <= 0) <= max(2, len(known) / 20)
     clear = positive >= 8 and rest.mean() > 4.5 * rest.std() and rest[-1] > 2 * rest.std()
     return bool(chance < _UNLIKELY or (few and (clear or chance < _DOUBTFUL)))
+
+
+def _zeros_stand_apart(known: np.ndarray) -> bool:
+    """Whether a few zeros lie clear of a finely measured trait, however widely it varies.
+
+    True zeros are a tail that is cut off there, so other values come near them. The chance is that of so many zeros
+    and nothing between them and the least other value, in a normal trait.
+    """
+    rest, zeros = known[known != 0], np.sum(known == 0)
+    if not 0 < zeros <= len(known) / 10 or rest.min() < 0 < rest.max():
+        return False
+    levels, mean, sd = np.unique(np.abs(rest)), abs(rest.mean()), rest.std()
+    if len(levels) < 20 or levels[0] < 3 * np.diff(levels).min() or mean < 2.2 * sd:  # counts, or skewed
+        return False
+    at_zero, below_least = len(known) * ndtr((np.array([0, levels[0]]) - mean) / sd)
+    return bool(gammainc(zeros, at_zero) * np.exp(at_zero - below_least) < _UNLIKELY)
+
+
+def _past_heavy_tails(values: np.ndarray, strays: np.ndarray) -> np.ndarray:
+    """The ``strays``, less those that only carry on a heavy tail, which thins out as a power does. Zero never does."""
+    sound = np.isfinite(values) & ~strays
+    if not strays.any() or not _is_heavy(values[sound]) or not _is_heavy(np.log(values[sound & (values > 0)])):
+        return strays
+    offsets, strays = values - np.median(values[sound]), strays.copy()
+    for reach in (offsets, -offsets):
+        tail = np.unique(reach[sound & (reach > 0)])
+        for level in np.unique(reach[strays & (reach > 0) & (values != 0)]):
+            tail = np.append(tail, level)
+            if len(tail) <= _TAIL or _gap_chance(np.log(tail), len(tail) - 1) < _DOUBTFUL / 2:
+                break
+            strays &= reach != level
+    return strays
+
+
+def _is_heavy(values: np.ndarray) -> bool:
+    if len(values) <= _TAIL:
+        return False
+    reach = np.abs(values - np.median(values))
+    return bool(0 < _HEAVY * np.median(reach) < reach.max())
 
 
 def _is_score(values: np.ndarray) -> bool:

@@ -75,3 +75,25 @@ def test_mixed_materials_and_noisy_water_bands_are_no_slips():
     field[:, 100:115] += 0.1 * rng.standard_cauchy((60, 15))
     for spectra in (mixed, field, mixed - mixed.mean(0), np.diff(mixed), mixed[:2], mixed[:, :1]):
         assert not spectrum_slips(spectra)[0].any()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_few_zeros_are_found_in_a_trait_that_varies_widely(sign):
+    rng = np.random.default_rng(6)
+    for trait in (rng.gamma(9, 4, 180).round(2), rng.normal(350, 95, 1500).clip(60).round()):
+        assert list(np.flatnonzero(value_slips(sign * np.r_[0, 0, 0, trait]))) == [0, 1, 2]
+
+
+def test_a_heavy_tail_is_no_slip_but_a_zero_in_it_is():
+    traits = 25 + 2 * np.random.default_rng(7).standard_t(3, (60, 1000))
+    assert sum(value_slips(trait).any() for trait in traits) <= 3
+    assert value_slips(np.r_[0, 0, 0, traits[0].clip(12)])[:3].all()
+
+
+def test_one_band_that_leaps_out_of_a_spectrum_is_a_slip():
+    spectra = leaves(np.random.default_rng(8))
+    spectra[0, 50], spectra[1, 90], spectra[2, 20] = -1, -0.5, 10 * spectra[2, 20]
+    spectra[3, 60:66] *= [1.5, 2.5, 4, 4, 2.5, 1.5]  # a peak of its own
+    slips, bands = spectrum_slips(spectra)
+    assert list(np.flatnonzero(slips)) == [0, 1, 2]
+    assert list(bands[:3]) == [50, 90, 20]
