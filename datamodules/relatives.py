@@ -13,14 +13,19 @@ from hsinet.formats.tables.numbers import MISSING
 
 # What a header may say, the kind that is preferred first. Each kind is as a rule made of those after it.
 _RELATIVES = (
-    "family|families|fam|familia|família|famille|familie|家系|progeny|cross|seedlot|halfsib|fullsib|sibship"
-    "|mother|mothertree|dam|female|femaleparent|seedparent|maternal|maternalparent|maternalline|parenttree|母本",
+    "family|families|fam|familia|família|famille|familie|famiglia|familj|家系|progeny|progenie|progênie|cross|seedlot|halfsib|fullsib|sibship"
+    "|mother|mothertree|dam|female|femaleparent|seedparent|maternal|maternalparent|maternalline|parenttree|母本"
+    "|plustree|mum|mutter|mutterbaum|madre|mãe|matriz|mère|sib|hsfam|fsfam",
     "parent|father|fathertree|sire|male|maleparent|pollenparent|paternal|pedigree",
     "genotype|geno|gen|genotipo|genótipo|génotype|基因型|accession|acc|germplasm|clone|clon|klon|无性系|ortet|genet"
-    "|line|inbred|ril|hybrid|entry|strain|variety|varieties|variedad|variété|sorte|品种|cultivar|cv|landrace",
-    "provenance|prov|population|pop|ecotype|seedsource|种源",
+    "|line|linie|品系|gid|inbred|ril|hybrid|entry|strain|variety|varieties|variedad|variété|sorte|品种|cultivar|cv|landrace",
+    "provenance|prov|population|pop|ecotype|seedsource|herkunft|procedencia|procedência|种源",
 )
-_REPEATS = ("plot", "tree|plant|seedling|ramet|individual|subject|animal", "sample|specimen")
+_REPEATS = (
+    "plot",
+    "tree|plant|seedling|ramet|individual|subject|animal|baum|arbol|árbol|árvore|arbre|单株",
+    "sample|specimen",
+)
 _FILLER = r"id|ids|identifier|no|nr|num|number|code|name|label|of|\d+|号|编号"
 _MEASURES = {"per", "n", "to", "in", "by", "within", "is", "mean", "total", "count", "scan", "image", "pixel"}
 _PIXELS_SCAN = "pixel_scan"  # which extract writes with pixels=

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.formats.axis import could_be_light, named_unit, nanometres
+from hsinet.formats.axis import UNIT, could_be_light, named_unit, nanometres
 from hsinet.formats.missing import missing_values
 from hsinet.formats.spectrometers.spectrum import Spectrum, damaged, scaled, without_repeats
 from hsinet.formats.text import instrument_lines
@@ -95,7 +95,7 @@ def _pair(line: str) -> tuple[float, float] | None:
 
 
 def _unit(above: list[str]) -> str:
-    return named_unit(_told(above, r"x.?(units?|axis)"))
+    return named_unit(_told(above, rf"x.?(units?|axis)|(?:{UNIT})\s*$"))  # PerkinElmer gives it a line
 
 
 def _told(above: list[str], setting: str) -> str:

@@ -14,7 +14,7 @@ _UNKNOWN = re.compile(
     r"|(\w+[ _])?(unknown|unkown)([ _][a-z]+)?|not[ _]?(known|available|recorded)|no[ _]?(id|data|label|tag)"
     r"|unbekannt|inconnue?|desconocid[oa]|desconhecid[oa]|onbekend|okänd|未知|不明)[\W_]*|#(ref|value)!"
 )
-_NUMBER_CODE = re.compile(r"0+|-1|-9+|9{3,}")
+_NUMBER_CODE = re.compile(r"(?:0+|-1|-9+|9{3,})(?:\.0)?")
 _PARENT = re.compile(r"(?<![a-z])(mother|mum|dam|female|father|dad|sire|male|parent)s?(?![a-z])")
 
 _TOTAL = (

@@ -26,6 +26,11 @@ _HEADER = re.compile(
     rf"(|.*?[^\d.,]|.*?\D[.,])({_NUMBER})[ _.]*[(\[]?({UNIT})?[)\].]?(?:{_QUANTITY})?", re.IGNORECASE
 )
 _SUM = re.compile(r"([0-9]{1,5}) \+ ([0-9]{1,5})$")  # SCiO writes spectrum_12 + 740
+_COUNTED_BAND = re.compile(
+    rf"^(?:band|b)[ _]?[0-9]+(?::? ?[(\[]|: ?| - )(?=[0-9.,]+ ?(?:{UNIT}))", re.IGNORECASE
+)
+_SPELT_NM = re.compile(r"(?<=[0-9])[ _]?(?:nanomet(?:er|re)s?|纳米)(?=[)\]]?$)", re.IGNORECASE)
+_UNDERSCORED = re.compile(r"^(x[0-9]{3,5})_([0-9]+)$")  # R's janitor writes x1069_5
 _COUNTER = re.compile(r"v|var|f|feature|ch|channel|px|pixel|spectrum|spectra", re.IGNORECASE)
 _LEAST_COUNTED = 40  # columns: fewer may be a lab sheet's weeks or rings
 _BAND_NUMBER = re.compile(r"(?:(.*)[ _.])?band", re.IGNORECASE)
@@ -143,7 +148,9 @@ def _series(headers: Sequence[str], default_unit: str) -> list[_Series]:
 
 
 def _plain(header: str) -> str:
-    return _SUM.sub(lambda parts: str(int(parts[1]) + int(parts[2])), header.translate(PLAIN_DIGITS))
+    """The header without other programs' habits, such as GDAL's ``Band 12 (512.5 Nanometers)``."""
+    header = _COUNTED_BAND.sub("", _SPELT_NM.sub(" nm", header.translate(PLAIN_DIGITS)))
+    return _SUM.sub(lambda parts: str(int(parts[1]) + int(parts[2])), _UNDERSCORED.sub(r"\1.\2", header))
 
 
 def _values(texts: Sequence[str], unit: str) -> np.ndarray:

@@ -28,7 +28,7 @@ _UNIT = re.compile(
 )
 _TYPE = re.compile(
     r"<?(u?int|float)(8|16|32|64)?>?|<?(integer|double|dbl|real|num|numeric|str|string|unicode|chr|character|text"
-    r"|bool|boolean|factor|fct|date|datetime|time|continuous|discrete|categorical|class|meta|ignore|weight)>?"
+    r"|bool|boolean|factor|fct|date|datetime|time|continuous|discrete|categorical|nominal|ordinal|scale|class|meta|ignore|weight)>?"
 )
 _AXIS = re.compile(
     r"wave[ _]?(length|number)s?\b.*|(wvl|wl|wave|lambda|λ|nm|bands?|cm-1)(\W.*|_nm)?|wavelength_.*"
@@ -124,9 +124,10 @@ def describes_columns(row: Row) -> bool:
         len(cells) > 3 and "c" in cells and set(cells) <= {"c", "d", "s"}
     ):
         return True
-    return 2 * sum(bool(_TYPE.fullmatch(cell)) for cell in cells) > len(cells) and not any(
-        map(is_number, cells)
-    )
+    types = sum(bool(_TYPE.fullmatch(cell)) for cell in cells)
+    if len(cells) > 20:  # above so many bands, no row of data could be taken for this
+        types += sum(cell == "c" or bool(_UNIT.fullmatch(cell)) for cell in cells if cell.strip("-–"))
+    return 2 * types > len(cells) and not any(map(is_number, cells))
 
 
 def in_columns(rows: Sequence[Row]) -> bool:
