@@ -70,6 +70,10 @@ def validate(
         raise InputError(
             "validate takes a model of single spectra, as train writes. A run of select ranks families."
         )
+    if out is not None and Path(out, "model", "model.json").is_file():
+        raise InputError(
+            f"--out {out} holds a saved model, which a check never replaces. Choose another --out."
+        )
     given = TableInput(table, id, join, sheet, where, encoding)
     with run_folder(out, overwrite) as folder:
         read = ModelInput.read(model, given, config_dir)

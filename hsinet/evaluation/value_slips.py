@@ -141,7 +141,11 @@ def _zeros_stand_apart(known: np.ndarray) -> bool:
 def _past_heavy_tails(values: np.ndarray, strays: np.ndarray) -> np.ndarray:
     """The ``strays``, less those that only carry on a heavy tail, which thins out as a power does. Zero never does."""
     sound = np.isfinite(values) & ~strays
-    if not strays.any() or not _is_heavy(values[sound]) or not _is_heavy(np.log(values[sound & (values > 0)])):
+    if (
+        not strays.any()
+        or not _is_heavy(values[sound])
+        or not _is_heavy(np.log(values[sound & (values > 0)]))
+    ):
         return strays
     offsets, strays = values - np.median(values[sound]), strays.copy()
     for reach in (offsets, -offsets):

@@ -125,6 +125,11 @@ def _cure(check: Check) -> str:
     doubtful = np.count_nonzero(check.diagnosis["suspect"] != "")
     if 0 < doubtful <= len(check.held.rows) / 5 and not check.without_suspects().faults:
         return "Check the suspect samples first: without them, no test fails."
+    if not check.held.classes and (factor := _unit_factor(check)):
+        return (
+            f"The lab values are about {factor:g} times the predictions. Are they in another unit than in the "
+            "training table? Convert them, and check again."
+        )
     correctable = not check.held.classes and check.sep_on_line <= SEP_LIMIT * check.expected
     if correctable and {"bias", "slope"} & set(check.beyond_limits):
         return (
@@ -134,7 +139,26 @@ def _cure(check: Check) -> str:
     hopeless = "" if check.held.classes else "A correction of bias and slope is not enough. "
     if check.shifted:
         return f"{hopeless}Transfer it by paired scans or, if the material is new, train again with these samples."
+    if (
+        not check.held.classes
+        and check.figures["pearson"] < 0.2
+        and check.expected < 0.7 * check.held.observed.std()
+    ):
+        return (
+            "Predictions and lab values are hardly related. Check that the ids name the right samples; "
+            "if they do, train again with these samples."
+        )
     return f"{hopeless}Add these samples to the training table and train again; hsinet sample picks more to assay."
+
+
+def _unit_factor(check: Check) -> float | None:
+    """The power of ten by which most lab values differ from their predictions, as g/kg does from percent."""
+    observed, predicted = check.held.observed, check.held.predicted
+    for factor in (0.001, 0.01, 0.1, 10, 100, 1000, 10_000):
+        errors = np.abs(observed / factor - predicted)
+        if np.median(errors) < min(2 * check.expected, np.median(np.abs(predicted)) / 3):
+            return factor
+    return None
 
 
 def _details(check: Check) -> list[str | pd.DataFrame | Plot]:

@@ -58,7 +58,8 @@ class Guide:
     @staticmethod
     def files(run: Any) -> list[Path]:
         """A run folder's files that are read, and so are not to be replaced."""
-        return [file for _, file in files_in(Path(run))] if isinstance(run, str | Path) else []
+        folder = run if isinstance(run, str | Path) else getattr(run, "folder", None)
+        return [file for _, file in files_in(Path(folder))] if folder else []
 
     def group_column(self, table: Table, asked: str | None) -> str | None:
         if asked is not None and asked.casefold() != "none":
