@@ -10,4 +10,6 @@ batch_size: 64
 patience: auto  # null under steps, else 30; null trains every epoch on all training rows
 ensemble: 3  # seeds averaged in each fold
 class_weight: null  # or balanced
+init_from: null  # a run folder, whose network this one starts from
+freeze: false  # true keeps all its layers but the last; a count keeps the first so many
 augment: ${oc.select:augment,null}

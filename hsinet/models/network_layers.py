@@ -1,6 +1,7 @@
 """A network's settings, parameters and forward pass: all but how it is trained."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from hsinet.errors import InputError, number, one_of, whole
 from hsinet.models.base import Model, Pack
+from hsinet.models.fine_tuning import FineTuning
 from hsinet.models.network_recipe import CLASS_MIXUP, budget_epochs, variant_count
 from hsinet.models.samples import Samples, Task
 from hsinet.nn.architectures import Body
@@ -61,6 +63,8 @@ class NetworkLayers(Model):
         pca: Start from 96 principal components, or ``preprocess.components``, partly whitened.
         augment: An :class:`~hsinet.preprocessing.augmentation.Augment`, or a function that changes spectra as
             measured (rows, bands) at random. None is ``Augment(noise="auto", mixup="auto")``.
+        init_from: A run folder, whose network and preprocessing this one starts from.
+        freeze: How many of that network's first layers stay as they are. True is all but the last.
     """
 
     iterative = True
@@ -87,8 +91,11 @@ class NetworkLayers(Model):
         steps: int = 750,
         pca: bool = True,
         augment: Augment | Change | None = None,
+        init_from: Path | str | None = None,
+        freeze: bool | int = False,
     ) -> None:
         super().__init__(preprocess)
+        self.fine_tuning = FineTuning.of(init_from, freeze)
         self.automatic_optimization = True  # a Trainer asks before it knows its data
         self.activation = one_of("model.activation", activation, ACTIVATIONS)
         self.optimizer = (
@@ -155,6 +162,8 @@ class NetworkLayers(Model):
         )
 
     def bind(self, task: Task) -> None:
+        if self.fine_tuning:
+            self.fine_tuning.bind(self, task)
         super().bind(task)
         if self.given_head and task.classes:
             raise InputError(
@@ -186,6 +195,8 @@ class NetworkLayers(Model):
             self._hold(
                 name, torch.as_tensor(np.stack([start[name] for start in starts]), device=pack.x.device)
             )
+        if self.fine_tuning:
+            self.fine_tuning.start(self, pack)
         return self.preprocess.fit(pack.x, pack.train)
 
     def restore(self, state: Mapping[str, Tensor]) -> None:

@@ -185,6 +185,7 @@ def suited(model: NetworkLayers, index: int, inputs: Callable[[Tensor], Tensor])
     )
     if lr == "auto":
         lr = suited_lr(model.evenly_scaled, model.schedule is not None)
+        lr = min(lr, model.fine_tuning.highest_lr(model.task)) if model.fine_tuning else lr
     recipe = Recipe(optimizer, lr, 0.0 if decay == "auto" else decay, model.schedule)
     suits_decay = decay == "auto" and optimizer in FUSED  # other optimisers may mean another thing by decay
     if suits_decay or noise == "auto":

@@ -96,6 +96,10 @@ class OwnModule(Network):
         refuse_mixed_rows(self.body)
         return super().prepare(pack, generators)
 
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        super().restore(state)
+        self.body.module = self.body.trained(self.named_weights(), 0)
+
     def capturable(self) -> bool:
         if has_python_state(self.body):
             note_eager("its module keeps state in Python")

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from pydoc import locate
 from typing import Any
 
@@ -10,9 +11,12 @@ from torch import Tensor
 
 from hsinet.building import Config, build
 from hsinet.models.base import Model
+from hsinet.models.fine_tuning import inherit
 from hsinet.models.own_module import OwnModule
 from hsinet.models.samples import Task
 from hsinet.numerics.repeatable import ordinary_autograd
+
+_START = ("init_from", "freeze")  # a fitted model holds all that it took from another run
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,10 @@ class ModelSpec:
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "ModelSpec":
-        return cls(config["model"], config["preprocess"])
+        model = config["model"]
+        if isinstance(run := model.get("init_from"), str):  # a cluster's worker may stand in another folder
+            model = {**model, "init_from": str(Path(run).expanduser().absolute())}
+        return cls(model, config["preprocess"])
 
     @property
     def name(self) -> str:
@@ -32,7 +39,7 @@ class ModelSpec:
 
     def for_predicting(self) -> "ModelSpec":
         """Without what serves only its training, so that a saved model needs no such code of the user's."""
-        own = self._own_recipe()
+        own = [*self._own_recipe(), *_START]
         return replace(self, model={key: value for key, value in self.model.items() if key not in own})
 
     def _own_recipe(self) -> list[str]:
@@ -44,7 +51,8 @@ class ModelSpec:
     @ordinary_autograd()
     def build(self, task: Task, state: Mapping[str, Tensor] | None = None) -> Model:
         """The model for a task; fitted, if given a state."""
-        settings = {key: value for key, value in self.model.items() if key != "name"}
+        unused = ("name", *(() if state is None else _START))
+        settings = {key: value for key, value in self.model.items() if key not in unused}
         for key in self._own_recipe():
             # An optimiser or scheduler is made later, and a function is itself the loss or augmentation.
             later = key in ("optimizer", "scheduler") or inspect.isfunction(
@@ -52,6 +60,7 @@ class ModelSpec:
             )
             settings[key] = {"_partial_": later, **settings[key]}
         model = build(settings, preprocess=build(self.preprocess))
+        inherit(model, state or {})
         model.bind(task)
         if isinstance(model, OwnModule):
             model = model.in_commands(state)

@@ -15,6 +15,7 @@ from hsinet.evaluation.splits import Member, refit
 from hsinet.models.base import Model
 from hsinet.models.inference.input_check import InputCheck
 from hsinet.models.inference.predictor import TaskModel
+from hsinet.models.inference.saved_network import SavedNetwork
 from hsinet.models.inference.training_record import TrainingRecord
 from hsinet.models.samples import Samples
 from hsinet.models.spec import ModelSpec
@@ -63,6 +64,10 @@ class Validated:
             if not target.classes
         ]
         record = TrainingRecord.of(samples, input_check.used, ids, self.held_out[0])
+        if run := self.spec.model.get("init_from"):
+            record = SavedNetwork.read(Path(run), samples.task).continued(
+                record, samples.task.bands[input_check.used]
+            )
         return TaskModel(
             asdict(self.spec), self.model, input_check, np.reshape(widths, (-1, len(LEVELS))), record
         )

@@ -5,9 +5,13 @@ what fits without it used: its constructor's default, or ``VERSION_1_DEFAULTS``;
 """
 
 import inspect
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from hsinet.errors import InputError
 from hsinet.evaluation.splits import Splitter
+from hsinet.formats.stored.saved_model import SavedModel
 from hsinet.formats.stored.settings import (
     CLASS,
     KIND,
@@ -68,6 +72,9 @@ def _as_version_1(settings: Settings) -> Settings:
         return settings
     if kind == OWN:
         return {"_target_": settings.pop(CLASS), **settings}
+    if settings.get("init_from"):  # a run counts by what it holds, wherever it lies
+        with suppress(InputError):
+            settings["init_from"] = SavedModel.read(Path(str(settings["init_from"])).expanduser()).checksum
     first = ["name", *_FIRST_SETTINGS.get(kind, "").split()]
     counted = {
         name: value for name, value in settings.items() if name in first or value != _default(kind, name)

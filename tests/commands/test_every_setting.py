@@ -51,11 +51,13 @@ OTHER = {
     "pixels": "5",
 }  # fmt: skip
 
-# Settings that choose where or how fast work is done, and the test file that shows their effect.
+# Settings that choose where or how fast work is done, or need a saved run, and the test file that shows their effect.
 NOT_IN_THE_RESULT = {
     "callbacks": "training/test_callbacks.py",
     "launcher.*": "parallel/test_cluster.py",
     "logger.*": "training/test_logs.py",
+    "model.init_from": "models/test_fine_tuning.py",
+    "model.freeze": "models/test_fine_tuning.py",
     "trainer.accelerator": "commands/test_idle_settings.py",
     "trainer.cuda_graphs": "nn/test_graphs.py",
     "trainer.pack_gigabytes": "models/test_every_model.py",

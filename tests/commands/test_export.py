@@ -19,6 +19,11 @@ from hsinet.training.saving import saved_predictor
 
 STORED = Path(__file__).parents[1] / "stored" / "0.1"
 FORESTS = ("extra_trees", "random_forest")
+QUICK = {"lr": "trainer.max_epochs=2", "ranges": "model.steps=5 split.inner_folds=2"}
+# One config of each class. Those that only add a head differ in nothing that the exporter sees.
+BY_CLASS = {
+    settings("train", [f"model={name}"])["model"]["_target_"]: name for name in options("model")[::-1]
+}
 MODULES = """
 import torch
 from torch import nn
@@ -52,7 +57,8 @@ def mine(tmp_path_factory):
 
 def saved(folder, table, target, overrides, config_dir=None):
     """The folder of a quickly trained model."""
-    quick = ["trainer.max_epochs=2"] * ("lr" in settings("train", overrides, config_dir)["model"])
+    model = settings("train", overrides, config_dir)["model"]
+    quick = [line for key, lines in QUICK.items() if key in model for line in lines.split()]
     run = hsinet.train(
         table, target, test="batch=0", overrides=[*overrides, *quick], config_dir=config_dir, group="family"
     )
@@ -79,10 +85,12 @@ def assert_exports(run, table, out, config_dir=None):
     return named
 
 
-@pytest.mark.parametrize("name", [name for name in options("model") if name not in FORESTS])
+@pytest.mark.parametrize("name", sorted(set(BY_CLASS.values()) - set(FORESTS)))
 def test_every_model_exports(name, trial_table, tmp_path):
     target = "grade" if name in ("lda", "conv1d") else "lignin"
-    assert_exports(saved(tmp_path, trial_table, target, [f"model={name}"]), trial_table, tmp_path / "a.onnx")
+    bands = hsinet.read_table(trial_table).bands.headers
+    table = trial_table.drop(columns=bands[8:] if name in ("auto", "mlp_blend") else [])  # for fewer views
+    assert_exports(saved(tmp_path, table, target, [f"model={name}"]), table, tmp_path / "a.onnx")
 
 
 def test_tissues_classes_and_averaged_bands_export_in_the_users_order(tmp_path):

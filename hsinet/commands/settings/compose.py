@@ -22,7 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 from hsinet.building import Config, dotted, importable
 from hsinet.commands.settings.added_keys import cited, may_add
 from hsinet.errors import InputError, suggest
-from hsinet.tuning.dimensions import dimension, syntax_error
+from hsinet.tuning.dimensions import dimension, syntax_error, with_quoted_paths
 
 _HYDRA_TURN = threading.RLock()
 _REMOVABLE = (
@@ -163,7 +163,7 @@ def _compose(command: str, overrides: tuple[str, ...], config_dir: Path | None) 
             loader: Any = GlobalHydra.instance().config_loader()
             loader.get_search_path().prepend("user", f"file://{config_dir}", anchor="main")
             loader.repository.initialize_sources(loader.get_search_path())
-        config = compose(command, list(overrides))
+        config = compose(command, list(map(with_quoted_paths, overrides)))
     plain = cast(Config, OmegaConf.to_container(config, throw_on_missing=True))
     if "model" in plain:  # a link for Hydra's instantiate; runs and saved models state the section once
         plain["model"].pop("preprocess", None)

@@ -31,9 +31,16 @@ class SavedModel:
             name.removeprefix(prefix): array for name, array in self.arrays.items() if name.startswith(prefix)
         }
 
+    @property
+    def checksum(self) -> str:
+        return _checksum(self.description, self._weights())
+
+    def _weights(self) -> bytes:
+        return save({name: np.asarray(array, order="C") for name, array in self.arrays.items()})
+
     def write(self, folder: Path) -> None:
         folder.mkdir()
-        weights = save({name: np.asarray(array, order="C") for name, array in self.arrays.items()})
+        weights = self._weights()
         described = {"format_version": FORMAT_VERSION, **self.description}
         text = json.dumps(
             described | {"checksum": _checksum(described, weights)}, ensure_ascii=False, indent=1

@@ -23,7 +23,7 @@ OPSET = 18
 def onnx_graph(module: nn.Module, example: Tensor) -> Any:
     """The ``onnx.ModelProto`` of a module from (rows, bands) to (rows, outputs). ``example`` has several rows."""
     rows = ({0: torch.export.Dim.DYNAMIC},)
-    with _quiet(), torch.no_grad():
+    with _quiet(), torch.no_grad(), patch("torch.fx.config.do_not_emit_stack_traces", True, create=True):
         program = torch.export.export(_Fixed(module), (example,), dynamic_shapes=rows, strict=False)
         exported: Any = torch.onnx.export(
             program, input_names=[INPUT], output_names=[OUTPUT], opset_version=OPSET, verbose=False
