@@ -14,7 +14,7 @@ from benchmarks.harness import Answered, Case, Reported, Sampled, hsinet_command
 from hsinet.breeding.cells import Design
 from hsinet.breeding.heritability import bootstrap_within_families
 from hsinet.breeding.reml import fit_reml
-from hsinet.selection.outer_folds import FRCF
+from hsinet.selection.frcf.outer_folds import FRCF
 from hsinet.simulation.trial import simulate_trial
 
 REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference"

@@ -9,7 +9,7 @@ import pandas as pd
 
 from hsinet.breeding import diagnostics
 from hsinet.breeding.design.noticing import check_design
-from hsinet.breeding.fit import Fit
+from hsinet.breeding.fit import TrialFit
 from hsinet.breeding.heritability import bootstrap_within_families
 from hsinet.breeding.sites import site_agreement, site_values
 from hsinet.breeding.trial import Trial
@@ -48,7 +48,7 @@ class TrialAnalysis:
     blups: pd.DataFrame
     notes: list[str]
     trial: Trial
-    effects: Fit
+    effects: TrialFit
     settings: AnalysisSettings
     factor: float  # h² over the genetic term's share of the variance
 
@@ -177,7 +177,7 @@ def _factor(trial: Trial, settings: AnalysisSettings) -> float:
     return float(settings.factor)
 
 
-def _fit_estimable(trial: Trial, rows: Table) -> tuple[Trial, Fit]:
+def _fit_estimable(trial: Trial, rows: Table) -> tuple[Trial, TrialFit]:
     """The trial less the traits that cannot be fitted, and its fit. A term that no trait can bear is refused."""
     effects = trial.fit()
     reasons = [why_unestimable(trial, position) for position in np.flatnonzero(~effects.estimable).tolist()]

@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from hsinet.breeding.fit import Fit
+from hsinet.breeding.fit import TrialFit
 from hsinet.breeding.trial import Trial
 from hsinet.evaluation.resampling import benjamini_hochberg, bootstrap_interval, sign_flip_test
 
@@ -51,7 +51,7 @@ def tissue_pairs(traits: Sequence[str], tissues: Sequence[str]) -> list[tuple[in
 
 
 def tissue_contrasts(
-    trial: Trial, effects: Fit, pairs: Sequence[tuple[int, int]], seed: int = 0
+    trial: Trial, effects: TrialFit, pairs: Sequence[tuple[int, int]], seed: int = 0
 ) -> pd.DataFrame:
     """For each pair of traits, the mean difference within trees and the correlation of the BLUPs.
 

@@ -32,7 +32,7 @@ class Estimates:
 
 
 @dataclass(frozen=True, eq=False)
-class Fit:
+class TrialFit:
     """A batch of fits of one model: one for each trait, fold, draw or band. Effects are worked out when asked for."""
 
     model: "MixedModel"
@@ -45,7 +45,7 @@ class Fit:
     deviance: np.ndarray  # (batch,) −2 × the restricted log likelihood
     plain: FamilyEffects | None  # of families in blocks, where that is the whole design
 
-    def __getitem__(self, chosen: slice | np.ndarray) -> "Fit":
+    def __getitem__(self, chosen: slice | np.ndarray) -> "TrialFit":
         names = ("trials", "surface", "point", "free", "residual", "deviance", "plain")
         return replace(
             self, **{name: part[chosen] for name in names if (part := getattr(self, name)) is not None}

@@ -13,7 +13,7 @@ from hsinet.breeding.cells import Cells
 from hsinet.breeding.search import Slopes, Surface
 
 
-class Equations:
+class CellEquations:
     """The mixed-model equations of a batch of trials at given variance ``ratios`` (batch, 2)."""
 
     def __init__(self, count: np.ndarray, ratios: np.ndarray) -> None:
@@ -61,7 +61,7 @@ def cell_surface(cells: Cells) -> Surface:
 
 
 def _slopes(cells: Cells, ratios: np.ndarray) -> Slopes:
-    equations = Equations(cells.count, ratios)
+    equations = CellEquations(cells.count, ratios)
     weight, gain, damping = equations.weight, equations.gain, equations.damping
     _, family, left = equations.solve(cells.mean)
     scaled = weight * left  # Py, on the cell means

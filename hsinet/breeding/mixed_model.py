@@ -11,8 +11,8 @@ import numpy as np
 from scipy import sparse
 
 from hsinet.breeding.cells import Design
-from hsinet.breeding.fit import Fit
-from hsinet.breeding.general.equations import Equations, Layout, RandomTerm, patterns
+from hsinet.breeding.fit import TrialFit
+from hsinet.breeding.general.equations import EffectOrder, Equations, RandomTerm, patterns
 from hsinet.breeding.general.rotation import MOST_FIXED_CELLS, rotated_surface
 from hsinet.breeding.general.solutions import Solver
 from hsinet.breeding.likelihood import cell_surface
@@ -38,8 +38,8 @@ class MixedModel:
     log_scale: float = 0.0  # of the covariates, which are standardised
 
     @cached_property
-    def layout(self) -> Layout:
-        return Layout(self.fixed, self.design.blocks, self.random)
+    def layout(self) -> EffectOrder:
+        return EffectOrder(self.fixed, self.design.blocks, self.random)
 
     @property
     def related(self) -> bool:
@@ -62,7 +62,7 @@ class MixedModel:
         kinship = self.random[0].kinship
         return kinship.variances(self.group_weights) if kinship else np.ones(self.design.families)
 
-    def fit(self, values: np.ndarray, like: Fit | None = None) -> Fit:
+    def fit(self, values: np.ndarray, like: TrialFit | None = None) -> TrialFit:
         """Fit each column of ``values`` (records, batch) by REML, or else with the variance ratios of ``like``.
 
         NaN marks a missing value, and records past the last row are missing.
@@ -82,7 +82,7 @@ class MixedModel:
             plain = fit_reml(cells, self.place("plots") is not None, given)
             free = np.column_stack([plain.estimable, plain.interaction])
             surface = cell_surface(standardised(cells)[0])
-            return Fit(
+            return TrialFit(
                 self,
                 solver,
                 trials,
@@ -104,7 +104,7 @@ class MixedModel:
         surface, start = surface[trials], first_point(free) if given is None else given
         point, deviance, _, _, residual = descend(surface, start, free & (given is None))
         deviance += 2 * freedom * np.log(np.where(spread > 0, spread, 1)) + 2 * self.log_scale
-        return Fit(self, solver, trials, surface, point, free, residual * spread**2, deviance, None)
+        return TrialFit(self, solver, trials, surface, point, free, residual * spread**2, deviance, None)
 
     def _surface(self, values: np.ndarray) -> Surface:
         kinship = self.random[0].kinship

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from hsinet.breeding.cells import Cells
-from hsinet.breeding.likelihood import Equations, cell_surface
+from hsinet.breeding.likelihood import CellEquations, cell_surface
 from hsinet.breeding.search import descend, first_point
 
 
@@ -70,7 +70,7 @@ def _fit(cells: Cells, plots: bool, given: np.ndarray | None) -> FamilyEffects:
     point, deviance, _, _, residual = descend(surface, start, free & (given is None))
 
     ratios = surface.ratios(point)
-    equations = Equations(cells.count, ratios)
+    equations = CellEquations(cells.count, ratios)
     block, blup, _ = equations.solve(cells.mean)
     residual = residual * spread**2
     blocks = equations.present.sum(1)

@@ -5,13 +5,13 @@ import math
 import numpy as np
 import pandas as pd
 
-from hsinet.breeding.fit import Fit
+from hsinet.breeding.fit import TrialFit
 from hsinet.breeding.trial import Trial
 
 BEST_SHARE = 0.2  # of the groups, which count as a site's best
 
 
-def site_values(trial: Trial, fit: Fit) -> pd.DataFrame:
+def site_values(trial: Trial, fit: TrialFit) -> pd.DataFrame:
     """Each group's effect at each site where the trait was measured, with its rank among those that grew there."""
     model = trial.model
     if len(model.sites) < 2:
@@ -35,7 +35,7 @@ def site_values(trial: Trial, fit: Fit) -> pd.DataFrame:
     return values.assign(rank=grown.rank(method="min", ascending=False).astype("Int64"))
 
 
-def site_agreement(trial: Trial, fit: Fit, values: pd.DataFrame) -> pd.DataFrame:
+def site_agreement(trial: Trial, fit: TrialFit, values: pd.DataFrame) -> pd.DataFrame:
     """For each trait, the genetic correlation between sites (Burdon's type B), and p that it is 1.
 
     ``best_shared`` is the least share of a site's best groups that are also the best, of those that grew there, over

@@ -7,7 +7,7 @@ import numpy as np
 
 from hsinet.breeding.cells import Cells, Design
 from hsinet.breeding.design.factors import Factors
-from hsinet.breeding.fit import Fit
+from hsinet.breeding.fit import TrialFit
 from hsinet.breeding.mixed_model import MixedModel
 from hsinet.breeding.terms import Terms
 from hsinet.formats.bands import Bands
@@ -38,11 +38,11 @@ class Trial:
         """The values (records, traits) that the model is fitted to."""
         return np.vstack([self.values, self.unplaced])
 
-    def fit(self, values: np.ndarray | None = None, like: Fit | None = None) -> Fit:
+    def fit(self, values: np.ndarray | None = None, like: TrialFit | None = None) -> TrialFit:
         """Fit the traits, or other ``values`` (trees, batch). With ``like``, its variance ratios are kept."""
         return self.model.fit(self.records if values is None else values, like)
 
-    def refits(self, train: np.ndarray, values: np.ndarray | None = None) -> list[Fit]:
+    def refits(self, train: np.ndarray, values: np.ndarray | None = None) -> list[TrialFit]:
         """For each row of ``train`` (folds, families), the fit to those families alone."""
         values = self.records if values is None else values
         kept = np.column_stack([train, np.ones(len(train), bool)])[:, self.model.design.family[: len(values)]]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hsinet.breeding.fit import Fit
+from hsinet.breeding.fit import TrialFit
 from hsinet.breeding.relatives.kinship import Genomic
 from hsinet.breeding.search import CEILING
 from hsinet.breeding.trial import Trial
@@ -12,7 +12,7 @@ _RELATIVES = {4: "half-sib families", 2: "full-sib families", 1: "clones or inbr
 _FACTORS = "4 for half-sibs, 2 for full-sibs, 1 for clones or lines"
 
 
-def model_in_words(trial: Trial, fit: Fit, factor: float) -> str:
+def model_in_words(trial: Trial, fit: TrialFit, factor: float) -> str:
     """The fixed and random terms, where relationships come from, and how h² is defined."""
     named, model = trial.factors.named, trial.model
     places = " within ".join(reversed(named["site"] + named["block"]))
@@ -73,7 +73,7 @@ def why_unestimable(trial: Trial, position: int) -> str:
     return f"{trait} has too few families that share a site, a block and each --fixed level. Leave one of those out."
 
 
-def findings(trial: Trial, fit: Fit, h2: np.ndarray) -> list[str]:
+def findings(trial: Trial, fit: TrialFit, h2: np.ndarray) -> list[str]:
     """Notes on terms that were left out, and on variances at their bounds."""
     model, named = trial.model, trial.factors.named
     one_block = (trial.cells.count.sum(1) > 0).sum(1) == 1

@@ -69,8 +69,8 @@ def blup(
 ) -> None:
     """Estimate heritabilities and family effects (BLUPs) from lab values. Needs no spectra."""
     from hsinet.commands.results import terminal
-    from hsinet.report.blup import blup_answer
-    from hsinet.report.design import sites_answer
+    from hsinet.report.trials.blup import blup_answer
+    from hsinet.report.trials.design import sites_answer
 
     out = given.pop("out") or new_folder("blup")
     result = hsinet.blup(table, target, group, overrides=overrides, out=out, **given)

@@ -1,1 +1,1 @@
-"""Choosing families: FRCF-MTR's base learners, head and gate, the decision, and its measures."""
+"""Choosing families: what spectra and relatives are worth, the decision, and its measures."""

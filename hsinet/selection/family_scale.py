@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hsinet.breeding.cells import Design
-from hsinet.breeding.fit import Fit
-from hsinet.breeding.likelihood import Equations
+from hsinet.breeding.fit import TrialFit
+from hsinet.breeding.likelihood import CellEquations
 
 _CLEAR = 2.5  # standard errors
 
@@ -72,11 +72,11 @@ class Calibration:
             levels += (np.nanmean(self.block_effects, 1) - np.nanmean(levels, 1))[:, None]
             effects = np.where(np.isnan(effects), levels, effects)
         cells = design.cells(predicted - effects[:, design.block].T)
-        equations = Equations(cells.count * self.share[:, None, None], self.ratios)
+        equations = CellEquations(cells.count * self.share[:, None, None], self.ratios)
         return self.intercept + self.slope * (equations.gain * (equations.weight * cells.mean).sum(2)).T
 
 
-def family_variances(fit: Fit) -> np.ndarray:
+def family_variances(fit: TrialFit) -> np.ndarray:
     """Any design's variances (batch, 3) as those of families in blocks: between families, their plots, and trees."""
     plots = fit.variance("plots") + fit.variance("site")
     between = np.minimum(fit.groups.variance.mean(1), fit.variances[:, 0])
@@ -84,7 +84,7 @@ def family_variances(fit: Fit) -> np.ndarray:
     return np.column_stack([fit.merit.variance.mean(1), plots, trees])
 
 
-def variance_ratios(fit: Fit) -> np.ndarray:
+def variance_ratios(fit: TrialFit) -> np.ndarray:
     """The first two of those (batch, 2) over the third."""
     variances = family_variances(fit)
     return np.asarray(variances[:, :2] / variances[:, 2:].clip(1e-300))
@@ -93,7 +93,7 @@ def variance_ratios(fit: Fit) -> np.ndarray:
 def shrinkage(design: Design, ratios: np.ndarray, share: np.ndarray | float = 1.0) -> np.ndarray:
     """How much of its mean's departure a family's BLUP keeps (families, traits), if ``share`` of it is assayed."""
     count = design.cells(np.zeros((len(design.family), 1))).count
-    equations = Equations(count * np.reshape(share, (-1, 1, 1)), ratios)
+    equations = CellEquations(count * np.reshape(share, (-1, 1, 1)), ratios)
     return (1 - equations.damping).T
 
 
@@ -144,5 +144,5 @@ def _near_one(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 def block_effects(predicted: np.ndarray, design: Design, ratios: np.ndarray) -> np.ndarray:
     """The blocks' levels (traits, blocks) at these variance ratios; NaN for a block without trees."""
     cells = design.cells(predicted)
-    equations = Equations(cells.count, ratios)
+    equations = CellEquations(cells.count, ratios)
     return np.where(equations.present, equations.solve(cells.mean)[0], np.nan)

@@ -10,7 +10,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from hsinet.breeding.fit import Estimates, Fit
+from hsinet.breeding.fit import Estimates, TrialFit
 from hsinet.breeding.trial import Trial
 
 _GRID = np.linspace(0, 1, 51)  # of genetic correlations
@@ -50,13 +50,13 @@ class GeneticSignal:
     """The spectra's predictions as traits of the trial, and the weight that each has earned."""
 
     evidence: Evidence
-    all_trees: Fit  # of the predictions
-    assayed_trees: Fit  # of those that the lab has too, with the same variances
+    all_trees: TrialFit  # of the predictions
+    assayed_trees: TrialFit  # of those that the lab has too, with the same variances
     slope: np.ndarray  # (traits,) of a trait's genetic effect on its prediction's
     predicted: np.ndarray  # (trees, traits)
 
     @classmethod
-    def of(cls, trial: Trial, predicted: np.ndarray, values: np.ndarray, lab: Fit) -> "GeneticSignal":
+    def of(cls, trial: Trial, predicted: np.ndarray, values: np.ndarray, lab: TrialFit) -> "GeneticSignal":
         """From ``predicted`` and lab ``values`` (trees, traits), NaN where missing; ``lab`` is the fit of the latter.
 
         No tree's prediction may come from a calibration that saw its family.
@@ -92,7 +92,7 @@ class GeneticSignal:
         return Estimates(lab.value + self.slope[:, None] * news, pev, lab.variance)
 
 
-def genetic_p(trial: Trial, predicted: np.ndarray, lab: Fit, coefficients: np.ndarray) -> float:
+def genetic_p(trial: Trial, predicted: np.ndarray, lab: TrialFit, coefficients: np.ndarray) -> float:
     """p that the index from spectra does not run in families, or does not predict the lab's index of other trees."""
     coefficients = coefficients * (lab.variances[:, 0] > 0)
     if not coefficients.any():
@@ -157,7 +157,7 @@ def _from_other_plots(trial: Trial, x: np.ndarray, y: np.ndarray) -> Evidence:
     return Evidence(estimate, error, -precision[:, None] * (estimate[:, None] - _GRID) ** 2 / 2)
 
 
-def _agreement(trial: Trial, fit: Fit, has_x: np.ndarray, has_y: np.ndarray) -> np.ndarray:
+def _agreement(trial: Trial, fit: TrialFit, has_x: np.ndarray, has_y: np.ndarray) -> np.ndarray:
     """For a fit of x beside y: the correlation of their BLUPs, its genetic ceiling, and the families (3, batch)."""
     found = np.zeros((3, has_x.shape[1]))
     (x, y), (sure_x, sure_y) = np.split(fit.blup, 2), np.split(fit.reliability, 2)
@@ -175,7 +175,7 @@ def _standardised(values: np.ndarray) -> np.ndarray:
     return centred / np.sqrt(np.nansum(centred**2, 0) / count).clip(1e-300)
 
 
-def _stand_ins(spectra: Fit, lab: Fit) -> np.ndarray:
+def _stand_ins(spectra: TrialFit, lab: TrialFit) -> np.ndarray:
     """What an assay says of the prediction that a tree would have had (trees, traits), less the design's effects."""
     x, y = spectra.adjusted() - spectra.mean, lab.adjusted() - lab.mean
     slope = np.nansum(x * y, 0) / np.nansum(y**2 + 0 * x, 0).clip(1e-300)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import chdtr
 
-from hsinet.breeding.fit import Estimates, Fit
+from hsinet.breeding.fit import Estimates, TrialFit
 from hsinet.breeding.trial import Trial
 from hsinet.selection.family_scale import family_variances
 from hsinet.selection.measures import how_many
@@ -29,7 +29,7 @@ class Index:
     economic: np.ndarray = field(default_factory=lambda: np.array(False))  # () a sum, not a weighted mean
 
     @classmethod
-    def of(cls, trial: Trial, lab: Fit, weights: np.ndarray, per: str, keep: float) -> "Index":
+    def of(cls, trial: Trial, lab: TrialFit, weights: np.ndarray, per: str, keep: float) -> "Index":
         """``weights`` are ``per`` standard deviation, ``phenotypic`` or of the ``blups``, or else per ``unit``."""
         blups, variances = lab.merit.value, family_variances(lab)
         spread = {

@@ -20,10 +20,10 @@ from hsinet.formats.tables.read import Source
 from hsinet.kinds import Kinds
 from hsinet.models.inference.input_check import InputCheck
 from hsinet.models.spec import ModelSpec
-from hsinet.selection.base_learners import FittedJob
 from hsinet.selection.family_scale import Calibration, shrinkage
-from hsinet.selection.frcf import Stack
-from hsinet.selection.head import MultiTaskHead
+from hsinet.selection.frcf.base_learners import FittedJob
+from hsinet.selection.frcf.head import MultiTaskHead
+from hsinet.selection.frcf.stack import Stack
 from hsinet.selection.index import Index
 from hsinet.selection.ranking import Candidates, ranking
 from hsinet.training.saving import describe_model, described_model

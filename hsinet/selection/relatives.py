@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.diagnostics import correlation
-from hsinet.breeding.fit import Fit
+from hsinet.breeding.fit import TrialFit
 from hsinet.breeding.relatives.relatedness import mean_group_correlation, member_relationships
 from hsinet.breeding.trial import Trial
 from hsinet.evaluation.splits import Member
@@ -56,7 +56,7 @@ class Sources:
 
     @classmethod
     def of(
-        cls, trial: Trial, lab: Fit, members: Sequence[Member], spectral: Sequence[np.ndarray] = ()
+        cls, trial: Trial, lab: TrialFit, members: Sequence[Member], spectral: Sequence[np.ndarray] = ()
     ) -> "Sources":
         """``spectral`` holds each member's predictions (trees, traits), which never saw its held-out families."""
         relatives = "pedigree" if trial.terms.markers is None else "markers"
@@ -105,7 +105,9 @@ class Sources:
         )
 
 
-def _with_spectra(trial: Trial, train: np.ndarray, lab: Fit, predicted: np.ndarray) -> dict[str, np.ndarray]:
+def _with_spectra(
+    trial: Trial, train: np.ndarray, lab: TrialFit, predicted: np.ndarray
+) -> dict[str, np.ndarray]:
     """One fold's predictions (families, traits). For ``both``, relatives predict what the spectra leave unexplained."""
     values = np.where(train[trial.design.family, None], trial.values, np.nan)
     signal = GeneticSignal.of(trial, predicted, values, lab)

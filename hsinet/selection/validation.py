@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.diagnostics import correlation
-from hsinet.breeding.fit import Fit
+from hsinet.breeding.fit import TrialFit
 from hsinet.breeding.trial import Trial
 from hsinet.evaluation.comparison import verdict_of_gains
 from hsinet.evaluation.metrics import regression_scores
 from hsinet.evaluation.resampling import benjamini_hochberg, bootstrap_interval, sign_flip_test
 from hsinet.evaluation.splits import Member
+from hsinet.selection.frcf.outer_folds import FoldResults
 from hsinet.selection.index import Index
 from hsinet.selection.measures import MEASURES, selection_measures
-from hsinet.selection.outer_folds import FoldResults
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class HeldOutFamilies:
 
     @classmethod
     def of(
-        cls, trial: Trial, lab: Fit, members: Sequence[Member], folds: FoldResults, index: Index
+        cls, trial: Trial, lab: TrialFit, members: Sequence[Member], folds: FoldResults, index: Index
     ) -> "HeldOutFamilies":
         """Of the families that were ever held out. ``lab`` is the mixed model of all trees."""
         fold = np.full(folds.candidates.shape[:2], -1)

@@ -9,9 +9,9 @@ from sklearn.preprocessing import StandardScaler
 from hsinet.breeding.cells import Design
 from hsinet.breeding.reml import fit_reml
 from hsinet.selection.family_scale import Calibration, LabValues, fit_line, means_and_contrasts
-from hsinet.selection.family_spectra import FamilySpectra
-from hsinet.selection.frcf import Gate
-from hsinet.selection.head import HeadSearch, fit_heads
+from hsinet.selection.frcf.family_spectra import FamilySpectra
+from hsinet.selection.frcf.head import HeadSearch, fit_heads
+from hsinet.selection.frcf.stack import Gate
 
 
 def test_blocks_count_equally_and_a_missing_contrast_is_zero():

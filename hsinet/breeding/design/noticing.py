@@ -12,7 +12,7 @@ import pandas as pd
 from scipy.special import chdtr, fdtrc
 
 from hsinet.breeding.design.factors import crossed, headers, nests
-from hsinet.breeding.fit import Fit
+from hsinet.breeding.fit import TrialFit
 from hsinet.breeding.trial import Trial
 from hsinet.errors import InputError
 from hsinet.formats.tables import Table
@@ -30,13 +30,13 @@ _NAMES = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class MissingTerm:
     columns: list[str]
     what: str  # a sentence
     flags: list[str]  # that put it right
 
 
-def check_design(trial: Trial, fit: Fit, table: Table) -> None:
+def check_design(trial: Trial, fit: TrialFit, table: Table) -> None:
     """Refuse a fit that lacks a term which ``table`` shows, with the flags to add. Lesser matters become notes."""
     columns, family = _unused_columns(trial, table), trial.design.family
     if not columns:
@@ -58,7 +58,9 @@ def check_design(trial: Trial, fit: Fit, table: Table) -> None:
             and not trial.terms.site
             and nests(trial.design.block, codes)
         ):
-            _note(table, Finding([name], f"The families' order may differ by {name!r}.", ["--site", name]))
+            _note(
+                table, MissingTerm([name], f"The families' order may differ by {name!r}.", ["--site", name])
+            )
     if trial.model.related and found[-1]:  # relationships hold some or all of what populations differ by
         _note(table, found.pop())
     if faults := [finding for finding in found if finding]:
@@ -73,7 +75,7 @@ def check_design(trial: Trial, fit: Fit, table: Table) -> None:
         )
 
 
-def _note(table: Table, finding: Finding | None) -> None:
+def _note(table: Table, finding: MissingTerm | None) -> None:
     if finding:
         table.note(f"{finding.what} Consider {shlex.join(finding.flags)}.")
 
@@ -122,7 +124,7 @@ def _explains(
     return False
 
 
-def _repeats(trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray) -> Finding | None:
+def _repeats(trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray) -> MissingTerm | None:
     """Rows of one individual or plot, which pass for independent trees."""
     family, count = trial.design.family, len(trial.values)
     cell, factors = crossed(family, trial.design.block), trial.factors
@@ -146,7 +148,7 @@ def _repeats(trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray)
                 other for other, times in columns.items()
                 if times.max() < _MOST_PLACES and nests(crossed(unit, times)[rows], np.flatnonzero(rows))
             ]  # fmt: skip
-            return Finding(
+            return MissingTerm(
                 [name, *occasions[:1]],
                 f"{rows.sum():,} rows are repeated measures of {units:,} individuals, as {name!r} shows.",
                 ["--subject", term, *(["--fixed", occasions[0]] if occasions else [])],
@@ -154,11 +156,11 @@ def _repeats(trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray)
         is_cell = bool(trial.terms.block) and nests(cell[rows], unit[rows])
         if nested and not modelled and not is_cell and _explains(adjusted, cell, unit, 1e-4):
             what = f"Rows that share a {name!r} are more alike than others of their family, so they are no replicates."
-            return Finding([name], what, ["--random", name])
+            return MissingTerm([name], what, ["--random", name])
     return None
 
 
-def _places(trial: Trial, columns: dict[str, np.ndarray], left: np.ndarray) -> Finding | None:
+def _places(trial: Trial, columns: dict[str, np.ndarray], left: np.ndarray) -> MissingTerm | None:
     """Sites or replicates across which the blocks' names recur, and occasions on which subjects were measured."""
     family, place, named = trial.design.family, trial.design.block, trial.factors.named
     found: dict[str, str] = {}
@@ -188,11 +190,13 @@ def _places(trial: Trial, columns: dict[str, np.ndarray], left: np.ndarray) -> F
     flags = [word for name, flag in found.items() for word in (flag, name)]
     listed = " and ".join(map(repr, found))
     if not named["block"] or set(found.values()) == {"--fixed"}:
-        return Finding(list(found), f"The values differ by {listed}, which the model counts as error.", flags)
+        return MissingTerm(
+            list(found), f"The values differ by {listed}, which the model counts as error.", flags
+        )
     flags += [word for name in named["block"] for word in ("--block", name)] if "--block" in flags else []
     finest = named["block"][-1]
     what = f"The names in {finest!r} recur across {listed}, so different places count as one."
-    return Finding(list(found), what, flags)
+    return MissingTerm(list(found), what, flags)
 
 
 def _coverage(places: np.ndarray, family: np.ndarray) -> float:
@@ -212,7 +216,7 @@ def _is_laid_out(codes: np.ndarray, family: np.ndarray) -> bool:
     return bool(chdtr(level.max() * group.max(), max(chi_squared, 0)) < 1e-3)
 
 
-def _populations(trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray) -> Finding | None:
+def _populations(trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray) -> MissingTerm | None:
     """A column in which the families nest, and whose differences pass for theirs."""
     if trial.terms.population:
         return None
@@ -229,5 +233,5 @@ def _populations(trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndar
         ):
             flag = "--sire" if _is_named(name, "sire") and not trial.model.related else "--population"
             what = f"The families nest in {name!r}, whose differences would count as theirs and inflate heritability."
-            return Finding([name], what, [flag, name])
+            return MissingTerm([name], what, [flag, name])
     return None

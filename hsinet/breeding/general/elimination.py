@@ -43,7 +43,7 @@ class Stage:
     target: np.ndarray  # (pairs,) the slot of their two neighbours
 
 
-class Plan:
+class Absorption:
     """The order of absorption for a symmetric ``pattern``. Equations under the mask ``dense`` stay in the core."""
 
     def __init__(self, pattern: sparse.sparray, dense: np.ndarray) -> None:
@@ -123,7 +123,9 @@ class Factor:
     ``dense`` adds to the core's last equations: a matrix, and its multiple (batch,) for each trial.
     """
 
-    def __init__(self, plan: Plan, matrices: np.ndarray, dense: tuple[np.ndarray, np.ndarray] | None) -> None:
+    def __init__(
+        self, plan: Absorption, matrices: np.ndarray, dense: tuple[np.ndarray, np.ndarray] | None
+    ) -> None:
         self.plan, self.log_det = plan, np.zeros(matrices.shape[1])
         self.steps: list[tuple[Stage, np.ndarray, np.ndarray]] = []  # with pivots' values, links' multipliers
         for stage in plan.stages:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
-from hsinet.breeding.general.elimination import Factor, Plan
+from hsinet.breeding.general.elimination import Absorption, Factor
 from hsinet.breeding.relatives.kinship import Kinship
 from hsinet.breeding.search import Slopes, Surface
 
@@ -34,7 +34,7 @@ def indicators(level: np.ndarray, size: int) -> sparse.csr_array:
     return sparse.csr_array((np.ones(len(rows)), (rows, level[rows])), (len(level), size))
 
 
-class Layout:
+class EffectOrder:
     """Where each effect stands in the equations: the ``fixed`` columns, blocks first, then the terms in reverse."""
 
     def __init__(self, fixed: sparse.csr_array, blocks: int, terms: Sequence[RandomTerm]) -> None:
@@ -48,11 +48,11 @@ class Layout:
         self.dense = self.kinship is not None and self.kinship.dense
 
     @cached_property
-    def plan(self) -> Plan:
+    def plan(self) -> Absorption:
         pattern, genetic = abs(self.matrix).T @ abs(self.matrix), self.spans[0].start
         if self.kinship is not None and not self.dense:
             pattern += sparse.block_diag([sparse.csr_array((genetic, genetic)), abs(self.kinship.precision)])
-        return Plan(pattern, (np.arange(self.size) >= genetic) & self.dense)
+        return Absorption(pattern, (np.arange(self.size) >= genetic) & self.dense)
 
     def independent(self, known: np.ndarray) -> np.ndarray:
         """The fixed columns (columns,) that the ``known`` records tell from those before them."""
@@ -84,7 +84,7 @@ def patterns(known: np.ndarray) -> list[np.ndarray]:
 class Equations:
     """The equations of a batch of standardised ``values`` (records, batch), in which NaN marks a missing one."""
 
-    def __init__(self, layout: Layout, values: np.ndarray) -> None:
+    def __init__(self, layout: EffectOrder, values: np.ndarray) -> None:
         self.layout, plan, kinship = layout, layout.plan, layout.kinship
         self.known, self.values = ~np.isnan(values), np.nan_to_num(values)
         self.active = np.ones((layout.size, values.shape[1]), bool)  # the others' solutions are held at 0

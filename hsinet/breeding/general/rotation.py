@@ -6,14 +6,14 @@ After it each step of the search costs almost nothing (Kang et al. 2008, Genetic
 import numpy as np
 from scipy import linalg
 
-from hsinet.breeding.general.equations import Layout, patterns
+from hsinet.breeding.general.equations import EffectOrder, patterns
 from hsinet.breeding.search import Slopes, Surface
 
 MOST_FIXED_CELLS = 5_000_000  # records × fixed columns, which are held dense
 _SINGLE_PRECISION_FROM = 2_000  # lines; the decomposition is then twice as fast, and good to 5 digits
 
 
-def rotated_surface(layout: Layout, relationships: np.ndarray, values: np.ndarray) -> Surface:
+def rotated_surface(layout: EffectOrder, relationships: np.ndarray, values: np.ndarray) -> Surface:
     """The likelihoods of standardised ``values`` (records, batch). Those that miss the same records share the work."""
     rotated = {}
     for trials in patterns(~np.isnan(values)):
@@ -36,7 +36,7 @@ def rotated_surface(layout: Layout, relationships: np.ndarray, values: np.ndarra
 
 
 def _rotate(
-    layout: Layout, relationships: np.ndarray, known: np.ndarray, columns: np.ndarray
+    layout: EffectOrder, relationships: np.ndarray, known: np.ndarray, columns: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The lines' means on the eigenvectors, then the records' departures from them, which have no genetic variance."""
     lines, line, count = np.unique(layout.terms[0].level[known], return_inverse=True, return_counts=True)

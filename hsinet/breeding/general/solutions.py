@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from hsinet.breeding.general.elimination import Factor
-from hsinet.breeding.general.equations import Equations, Layout
+from hsinet.breeding.general.equations import EffectOrder, Equations
 
 _FLOATS_KEPT = 2**26
 
@@ -34,7 +34,9 @@ class Solution:
 class Solver:
     """Solves for a batch of values, which are ``centre + spread · scaled`` (records, batch), a trial at a time."""
 
-    def __init__(self, layout: Layout, scaled: np.ndarray, centre: np.ndarray, spread: np.ndarray) -> None:
+    def __init__(
+        self, layout: EffectOrder, scaled: np.ndarray, centre: np.ndarray, spread: np.ndarray
+    ) -> None:
         self.layout, self.scaled, self.centre, self.spread = layout, scaled, centre, spread
         self._kept: dict[int, Solution] = {}
 

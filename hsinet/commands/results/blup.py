@@ -24,7 +24,7 @@ class BlupResult(TrialAnalysis):
                 write_table(table, folder / f"{name}.csv")
 
     def page(self) -> "Page":
-        from hsinet.report.blup import blup_page
+        from hsinet.report.trials.blup import blup_page
 
         return blup_page(self)
 

@@ -7,8 +7,8 @@ from hsinet.commands.results.run_folder import RunFolder
 from hsinet.formats.stored.scan_method import ScanMethod
 from hsinet.formats.tables import write_table
 from hsinet.report.page import Page
-from hsinet.report.select import selection_page
-from hsinet.report.select_answer import answer
+from hsinet.report.trials.select import selection_page
+from hsinet.report.trials.select_answer import answer
 from hsinet.selection.findings import Findings
 from hsinet.selection.model import SelectionModel
 

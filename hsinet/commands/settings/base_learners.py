@@ -10,8 +10,8 @@ from hsinet.building import Config, build, dotted
 from hsinet.commands.settings.compose import settings
 from hsinet.commands.settings.uses import Use
 from hsinet.errors import InputError, one_of, suggest
-from hsinet.selection.base_learners import ANCHOR, BaseLearner, Library, tissue_jobs
-from hsinet.selection.family_spectra import FamilySpectra
+from hsinet.selection.frcf.base_learners import ANCHOR, BaseLearner, Library, tissue_jobs
+from hsinet.selection.frcf.family_spectra import FamilySpectra
 from hsinet.training.settings import FitSettings
 
 _FAMILY_SPECTRA = "family_spectra"

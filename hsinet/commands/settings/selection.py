@@ -15,8 +15,8 @@ from hsinet.evaluation.splits import Member
 from hsinet.formats.tables import Table
 from hsinet.formats.tissues import empty_tissues, tissue_of
 from hsinet.selection.decision import Policy
-from hsinet.selection.frcf import Gate, Method
-from hsinet.selection.head import HeadSearch
+from hsinet.selection.frcf.head import HeadSearch
+from hsinet.selection.frcf.stack import Gate, Method
 
 Sets = Mapping[str, str | Sequence[str]]
 _LEAST_FAMILIES = 5

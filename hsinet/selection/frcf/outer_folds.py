@@ -9,15 +9,15 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.cells import Design
-from hsinet.breeding.fit import Fit
+from hsinet.breeding.fit import TrialFit
 from hsinet.breeding.trial import Trial
 from hsinet.evaluation.splits import Member, refit
 from hsinet.models.samples import Samples, Task
 from hsinet.progress import progress
-from hsinet.selection.base_learners import BaseLearner, FittedJob, Library
-from hsinet.selection.cross_fitting import cross_fit
 from hsinet.selection.family_scale import Calibration, LabValues, variance_ratios
-from hsinet.selection.frcf import Method, Stack
+from hsinet.selection.frcf.base_learners import BaseLearner, FittedJob, Library
+from hsinet.selection.frcf.cross_fitting import cross_fit
+from hsinet.selection.frcf.stack import Method, Stack
 from hsinet.training.dispatch import Dispatcher
 
 FRCF = "frcf_mtr"
@@ -63,7 +63,7 @@ class _FoldFit(NamedTuple):
 
 def run_folds(
     trial: Trial,
-    reference: Fit,
+    reference: TrialFit,
     members: Sequence[Member],
     library: Library,
     auxiliary: Mapping[str, list[int]],
@@ -121,7 +121,7 @@ def run_folds(
 
 
 def _lab_values(
-    trial: Trial, design: Design, values: np.ndarray, reference: Fit, member: Member, method: Method
+    trial: Trial, design: Design, values: np.ndarray, reference: TrialFit, member: Member, method: Method
 ) -> LabValues:
     """One fold's lab values. Families that have no spectra are never held out: they count for the BLUPs alone."""
     effects = reference

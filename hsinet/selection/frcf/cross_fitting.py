@@ -11,9 +11,9 @@ from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
 from hsinet.models.base import Model
 from hsinet.models.samples import Samples, Task
-from hsinet.selection.base_learners import BaseLearner, FittedJob, TraitBands
 from hsinet.selection.family_scale import LabValues, equal_block_means
-from hsinet.selection.family_spectra import FamilySpectra
+from hsinet.selection.frcf.base_learners import BaseLearner, FittedJob, TraitBands
+from hsinet.selection.frcf.family_spectra import FamilySpectra
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
 

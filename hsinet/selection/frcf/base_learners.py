@@ -9,7 +9,7 @@ from hsinet.formats.bands import Bands
 from hsinet.formats.tissues import tissue_of
 from hsinet.models.base import Model, as_tensor
 from hsinet.models.spec import ModelSpec
-from hsinet.selection.family_spectra import FamilySpectra
+from hsinet.selection.frcf.family_spectra import FamilySpectra
 from hsinet.training.settings import FitSettings
 
 ANCHOR = "tt_pls"

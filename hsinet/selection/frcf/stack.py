@@ -9,7 +9,7 @@ from hsinet.breeding.cells import Design
 from hsinet.errors import number, whole
 from hsinet.evaluation.splits import deal
 from hsinet.selection.family_scale import Calibration, LabValues, fit_line, means_and_contrasts, shrinkage
-from hsinet.selection.head import HeadSearch, MultiTaskHead, fit_heads
+from hsinet.selection.frcf.head import HeadSearch, MultiTaskHead, fit_heads
 
 _WEIGHT_STEP = 0.125
 

@@ -5,9 +5,9 @@ import pandas as pd
 
 from hsinet.breeding.analysis import TrialAnalysis
 from hsinet.errors import some
-from hsinet.report.design import design_sections, sites_answer
 from hsinet.report.page import Page, Section
 from hsinet.report.plot import BLUE, GREY, Plot, drawing
+from hsinet.report.trials.design import design_sections, sites_answer
 
 _MOST_NAMED = 40  # families that a plot names
 _MOST_PLOTS = 12

@@ -5,8 +5,8 @@ import pandas as pd
 from scipy.special import ndtr
 
 from hsinet.errors import some
-from hsinet.report.design import sites_answer
 from hsinet.report.page import cell, listed
+from hsinet.report.trials.design import sites_answer
 from hsinet.selection.findings import Findings
 
 _MOST_NAMED, _MOST_TRAITS = 25, 6

@@ -4,12 +4,12 @@ import numpy as np
 import pandas as pd
 
 from hsinet.formats.tables.write import csv_bytes
-from hsinet.report.blup import heritability_section, interval_plot, spectrum_and_tissue_sections
-from hsinet.report.design import design_sections
 from hsinet.report.page import Download, Page, Section
 from hsinet.report.plot import BLUE, GREY, ORANGE, SKY, Plot
-from hsinet.report.select_answer import answer, names_of
-from hsinet.report.select_validation import relatives_sections, spectra_sections
+from hsinet.report.trials.blup import heritability_section, interval_plot, spectrum_and_tissue_sections
+from hsinet.report.trials.design import design_sections
+from hsinet.report.trials.select_answer import answer, names_of
+from hsinet.report.trials.select_validation import relatives_sections, spectra_sections
 from hsinet.selection.findings import Findings
 
 _MOST_ROWS, _MOST_PLOTTED = 500, 1000

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from hsinet.report.blup import p_value, shortened
 from hsinet.report.page import Section
 from hsinet.report.plot import GREY, Plot, drawing
-from hsinet.report.select_answer import p_in_words
+from hsinet.report.trials.blup import p_value, shortened
+from hsinet.report.trials.select_answer import p_in_words
 from hsinet.selection.findings import Findings
 from hsinet.selection.relatives import MOST_GROUPS_COMPARED
 
