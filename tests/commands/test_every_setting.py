@@ -39,6 +39,7 @@ OTHER = {
     "class_weight": "balanced", "thresholds": "random best", "iterations": "1",
     "effort": "high", "max_epochs": "1 9", "scheduler": "cosine", "gradient_clip_val": "0.001",
     "sweep.search": "random", "sweep.trials": "2", "halving": "2", "judging_folds": "1", "classes_by": "accuracy",
+    "inputs": "[snv]",
     "sweep.params": "['preprocess.scale=true,false']", "benchmark.models": "[lda]", "reference": "kernel_ridge",
     "interval": "within_families", "level": "0.6", "tissues": "[bark,wood]", "keep": "0.5", "blups": "fixed",
     "stack": "families", "head.loss": "logistic", "alphas": "[0.001]", "etas": "[5]", "ranks": "[1]",

@@ -118,7 +118,7 @@ def test_it_is_tuned_in_a_benchmark(trial_table, mine):
     board = run(
         hsinet.benchmark, trial_table, mine, "model.module.level=0.0,3.0 trainer.max_epochs=1", model="level"
     )
-    assert board.tuned["level"].winner.overrides == ["model.module.level=0.0"]
+    assert board.tuned["level"].winner.point["model.module.level"] == 0
 
 
 @pytest.mark.parametrize(

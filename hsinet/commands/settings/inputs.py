@@ -8,7 +8,9 @@ from pydoc import locate
 from typing import Any
 
 from hsinet.building import Config
+from hsinet.commands.settings.idle import idle_error
 from hsinet.commands.settings.space import Space
+from hsinet.commands.settings.uses import Use
 from hsinet.errors import InputError, one_of
 from hsinet.models.samples import Samples
 from hsinet.tuning.dimensions import Dimension
@@ -17,6 +19,7 @@ from hsinet.tuning.settings import INPUTS, Choice, Point
 
 # The rest of preprocess, such as scaling and principal components, is part of a model's own recipe.
 _TREATMENT = ("scatter", "detrend", "derivative", "window", "order")
+_SCATTER = "preprocess.scatter"
 
 
 class FairSpace(Space):
@@ -33,8 +36,8 @@ class FairSpace(Space):
         self, models: Sequence[Choice], facts: Mapping[str, Any], tasks: Sequence[Samples]
     ) -> dict[str, InputError]:
         if "benchmark.inputs" not in self._typed:  # a few bands may be too few for a default treatment
-            for name in list(self._offered)[1:]:
-                if Setting.of({}, self._plain(name), tasks).fault:
+            for name, treatment in list(self._offered.items())[1:]:
+                if Setting.of({}, super().config("pls", treatment | {_SCATTER: None}), tasks).fault:
                     self._unusable.add(name)
         refusals = super().idle(models, facts, tasks)
         if "benchmark.inputs" in self._typed and (self._replaced or all(map(self._has_views, models))):
@@ -42,30 +45,38 @@ class FairSpace(Space):
                 "benchmark.inputs has no effect where preprocess=, an experiment or the model itself chooses "
                 "the treatment. Leave it out."
             )
+        if not any(axis.key != INPUTS for model in models for axis in self.dimensions(model)):
+            for key in self._typed & {"sweep.search", "sweep.trials"}:
+                refusals[key] = idle_error(key, "when nothing is swept. Give a setting several values.")
         return refusals
 
     def dimensions(self, model: Choice) -> list[Dimension]:
         swept = super().dimensions(model)
-        if len(names := self._names(model)) < 2:
+        if len(names := list(self._treatments(model))) < 2:
             return swept
         return [Dimension(f"{INPUTS}={','.join(names)}", INPUTS, names), *swept]
 
     def config(self, model: Choice, point: Point) -> Config:
-        point, names = dict(point), self._names(model)
-        treatment = self._offered[point.pop(INPUTS, names[0])] if names else {}
+        point, treatments = dict(point), self._treatments(model)
+        treatment = treatments[point.pop(INPUTS, next(iter(treatments)))] if treatments else {}
         return super().config(model, treatment | point)
 
-    def _names(self, model: Choice) -> list[str]:
-        return (
-            [] if self._has_views(model) else [name for name in self._offered if name not in self._unusable]
-        )
+    def _treatments(self, model: Choice) -> dict[str, Point]:
+        """By name. Only a network takes two views side by side, so another model is offered each of the two."""
+        treatments: dict[str, Point] = {}
+        for name, treatment in ({} if self._has_views(model) else self._offered).items():
+            if name in self._unusable:
+                continue
+            if treatment.get(_SCATTER) == "both" and Use(self.command, self._template(model)).closed_form:
+                treatments[f"{name}_without_snv"] = treatment | {_SCATTER: None}
+                treatments[f"{name}_with_snv"] = treatment | {_SCATTER: "snv"}
+            else:
+                treatments[name] = treatment
+        return treatments
 
     def _has_views(self, model: Choice) -> bool:
         """Whether the model itself chooses among treatments, as ``auto`` does."""
         return getattr(locate(self._template(model)["model"]["_target_"]), "chooses_treatments", False)
-
-    def _plain(self, name: str) -> Config:
-        return self._composed("pls", {"preprocess": name})[1]
 
     @cached_property
     def _replaced(self) -> bool:
@@ -83,7 +94,8 @@ class FairSpace(Space):
         names = self.base["benchmark"]["inputs"] or []
         offered: dict[str, Point] = {}
         for name in () if self._replaced else names if isinstance(names, list) else [names]:
-            section = self._plain(one_of("benchmark.inputs", name, self.options("preprocess")))["preprocess"]
+            one_of("benchmark.inputs", name, self.options("preprocess"))
+            section = self._composed("pls", {"preprocess": name})[1]["preprocess"]
             treatment = {f"preprocess.{key}": section.get(key) for key in _TREATMENT}
             treatment = {key: value for key, value in treatment.items() if key not in self._typed}
             if treatment not in offered.values():
@@ -109,7 +121,8 @@ def tallied(names: Sequence[str]) -> str:
 
 def treatment_name(config: Config) -> str:
     section = config["preprocess"]
-    steps = [str(section["scatter"]).upper()] if section.get("scatter") else []
+    scatter = section.get("scatter")
+    steps = ["with and without SNV" if scatter == "both" else scatter.upper()] if scatter else []
     steps += ["detrended"] * (section.get("detrend") is not None)
     if (order := section.get("derivative")) is not None:
         steps.append(

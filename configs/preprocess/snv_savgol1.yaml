@@ -1,2 +1,0 @@
-defaults: [savgol1_auto, _self_]
-scatter: snv
