@@ -16,6 +16,9 @@ from hsinet.errors import InputError
 Config = dict[str, Any]
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
+#: The user's classes that were handed over in Python, by ``_target_``, each with the source of its file.
+GIVEN_CODE: dict[str, bytes] = {}
+
 
 def importable(config_dir: Path | str) -> Path:
     """The user's folder of configs, whose Python files a ``_target_`` may from now on name."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hsinet.building import Config, build
-from hsinet.commands.settings.compose import settings
+from hsinet.commands.settings.compose import HYDRA_TURN, settings, typed
+from hsinet.commands.settings.given_modules import ModelChoice, with_model
 from hsinet.commands.settings.idle import refuse_idle
 from hsinet.commands.settings.uses import Use
 from hsinet.errors import InputError, some
@@ -25,6 +27,7 @@ from hsinet.models.samples import Samples, Task
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.divergence import refuse_diverged
 from hsinet.training.settings import FitSettings
+from hsinet.tuning.dimensions import shown
 
 _OF_ONE_FIT = re.compile(r"[+~]*((model|preprocess|augment|trainer|experiment)\b|split\.inner_folds=)")
 _INSTEAD = {
@@ -37,7 +40,7 @@ _INSTEAD = {
 class _SpectralEstimator(BaseEstimator):
     def __init__(
         self,
-        model: str = "auto",
+        model: ModelChoice = "auto",
         overrides: Sequence[str] | None = None,
         random_state: int | np.random.RandomState | None = 0,
         wavelengths: ArrayLike | None = None,
@@ -46,6 +49,33 @@ class _SpectralEstimator(BaseEstimator):
         self.overrides = overrides
         self.random_state = random_state
         self.wavelengths = wavelengths
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """With ``deep``, also each setting in ``overrides``, named as :meth:`set_params` takes it."""
+        params = super().get_params(deep)
+        if (
+            deep
+            and isinstance(self.overrides, list | tuple)
+            and all(isinstance(line, str) for line in self.overrides)
+        ):
+            with suppress(InputError):  # fit reports it
+                params |= {
+                    key.replace(".", "__"): value for key, value in typed(self.overrides) if "." in key
+                }
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """Also takes settings, with two underscores for a dot: ``model__components=8``, ``preprocess="snv"``."""
+        keys = [key for key in params if "__" in key or key in ("preprocess", "augment")]
+        values = {key.replace("__", "."): params.pop(key) for key in keys}
+        super().set_params(**params)
+        if values:
+            lines = {line.lstrip("+").partition("=")[0]: line for line in with_model(None, self.overrides)}
+            for key, value in values.items():
+                added = key.startswith("model.module.") or lines.get(key, "").startswith("+")
+                lines[key] = f"{'++' * added}{key}={shown(_plain(value))}"
+            self.overrides = list(lines.values())
+        return self
 
     def _fit(
         self,
@@ -87,7 +117,7 @@ class _SpectralEstimator(BaseEstimator):
 
     def _settings(self) -> Config:
         """The settings of ``train``, of which only those that bear on a single fit may be given."""
-        given = [self.overrides] if isinstance(self.overrides, str) else list(self.overrides or ())
+        given = with_model(None, self.overrides)
         for override in given:
             if "=" in override and not _OF_ONE_FIT.match(override):
                 cure = _INSTEAD.get(
@@ -95,11 +125,9 @@ class _SpectralEstimator(BaseEstimator):
                     "It takes the settings of model, preprocess, augment and trainer, and split.inner_folds.",
                 )
                 raise InputError(f"{override} has no effect in {type(self).__name__}. {cure}")
-        if not (chosen := [override for override in given if override.startswith("model=")]):
-            given.insert(0, f"model={self.model}")
-        elif self.model != "auto" and chosen != [f"model={self.model}"]:
-            raise InputError(f"The model is {self.model!r}, but overrides holds {chosen[-1]}. Keep one.")
-        return settings("train", given)
+        named = self.model == "auto" and any(override.startswith("model=") for override in given)
+        with HYDRA_TURN:  # another thread may hand over a class of the same name
+            return settings("train", with_model(None if named else self.model, given))
 
     def _bands(self, headers: list[str], config: Config) -> tuple[Bands, np.ndarray | slice]:
         """The bands, and X's columns in their order. Without wavelengths, bands are numbered from 1."""
@@ -129,6 +157,13 @@ class _SpectralEstimator(BaseEstimator):
         return Bands.of(np.arange(self.n_features_in_) + 1.0), slice(None)
 
 
+def _plain(value: Any) -> Any:
+    """NumPy's numbers and arrays, and tuples, as Python's numbers and lists."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
 def _headers(X: ArrayLike) -> list[str]:
     """A DataFrame's column names as text, also where they are numbers. An array has none."""
     return [as_text(name) for name in getattr(X, "columns", ())]
@@ -138,7 +173,7 @@ class SpectralRegressor(MultiOutputMixin, RegressorMixin, _SpectralEstimator):
     """Predict one or several traits from spectra as measured.
 
     Args:
-        model: Any name that ``hsinet train`` takes after ``model=``.
+        model: Any name that ``hsinet train`` takes after ``model=``, or your own ``torch.nn.Module`` class.
         overrides: Further settings, such as ``["model.components=8", "preprocess=snv"]``.
         random_state: Seeds the inner folds and the model.
         wavelengths: Of X's columns, in nm, where their names do not say. ``preprocess.keep`` needs them.

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from hsinet.building import importable
+from hsinet.building import GIVEN_CODE, importable
 from hsinet.errors import InputError
 from hsinet.formats.stored.settings import CLASS, KIND, OWN, VERSION_1_KINDS, Settings, rewritten, with_kinds
 
@@ -28,10 +28,13 @@ class Kinds:
     trusted: tuple[Settings, ...] = ()
 
     def trusting(self, config_dir: Path | str | None) -> "Kinds":
-        """These kinds, and the classes that the user's own configs name."""
+        """These kinds, and the classes that the user's own configs name or that were handed over in Python."""
+        found: list[Settings] = [
+            {KIND: OWN, CLASS: path} for path in GIVEN_CODE if "model" in self.config_groups
+        ]
         if not config_dir:
-            return self
-        root, found = importable(config_dir), []
+            return replace(self, trusted=tuple(found))
+        root = importable(config_dir)
 
         def collect(settings: Settings) -> Settings:
             if settings.get(KIND) == OWN:
@@ -80,7 +83,8 @@ class Kinds:
             raise _foreign(
                 source,
                 path,
-                "If that code is yours, add --config-dir with the folder of configs that names it.",
+                "If that code is yours, add --config-dir with the folder of configs that names it, or give the class "
+                "to hsinet.load as model=.",
             )
         return plain | {"_target_": path}
 

@@ -9,6 +9,7 @@ from hsinet.calibration.within import within_batches
 from hsinet.commands.results.benchmark import Benchmark
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.results.suite import Suite
+from hsinet.commands.settings.given_modules import ModelChoice, named_models
 from hsinet.commands.settings.inputs import FairSpace
 from hsinet.commands.settings.line_up import model_names, suited_models
 from hsinet.commands.settings.study import StudyInput, band_choices
@@ -27,7 +28,7 @@ def benchmark(
     table: Source | None = None,
     target: str | Sequence[str] = (),
     *,
-    model: str | Sequence[str] | None = None,
+    model: ModelChoice | Sequence[ModelChoice] | None = None,
     group: str | None = None,
     id: str | None = None,
     join: Source | Sequence[Source] | None = None,
@@ -49,7 +50,8 @@ def benchmark(
     Args:
         table: A file or a DataFrame with a row per sample and a column per band.
         target: The columns to predict.
-        model: Files of ``configs/model``, or of ``config_dir/model``. PLS is always among them, as the reference.
+        model: Files of ``configs/model``, or of ``config_dir/model``, or your own ``torch.nn.Module`` classes.
+            PLS is always among them, as the reference.
         overrides: Settings. One of ``model.*`` applies to the models that have it; if it has several values,
             those models are tuned inside each fold.
         group, id, join, sheet, where, encoding, fold, test, config_dir, overwrite: As for :func:`hsinet.train`.
@@ -68,7 +70,7 @@ def benchmark(
     """
     given = StudyInput(TableInput(table, id, join, sheet, where, encoding), target, group, fold, test)
     space = FairSpace(overrides, config_dir)
-    named = [*([model] if isinstance(model, str) else model or ()), *filter(None, space.models)]
+    named = [*named_models(model), *filter(None, space.models)]
     if suite is not None or seeds is not None or space.seeds:
         plan = suite_plan(suite, given, named, overrides, seeds, config_dir)
         return run_suite(plan, suite, reuse, config_dir, out, overwrite)

@@ -1,8 +1,11 @@
 """``hsinet.load``: open the model that ``train``, ``sweep``, ``benchmark`` or ``select`` saved."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hsinet.commands.settings.given_modules import with_class
 from hsinet.errors import InputError
 from hsinet.formats.stored.saved_model import SavedModel, damaged
 from hsinet.models.kinds import MODEL_KINDS
@@ -12,12 +15,15 @@ from hsinet.training.saving import load_predictor
 _LOADERS = {"predictor": load_predictor, "selection": load_selection}
 
 
-def load(run: Path | str, config_dir: Path | str | None = None) -> Any:
+def load(
+    run: Path | str, config_dir: Path | str | None = None, model: Callable[..., Any] | None = None
+) -> Any:
     """The model saved in a run folder. Its ``predict`` takes a table and gives a DataFrame.
 
     Args:
         run: A run folder, or its ``model`` folder.
         config_dir: Your own configs. A model may name only hsinet's kinds, and the classes that these name.
+        model: The class that the run was trained with, if that was handed over in Python.
 
     Example:
         >>> import tempfile, hsinet, numpy as np, pandas as pd
@@ -29,7 +35,10 @@ def load(run: Path | str, config_dir: Path | str | None = None) -> Any:
         >>> len(model.predict(table))
         30
     """
-    saved, kinds = SavedModel.read(Path(run)), MODEL_KINDS.trusting(config_dir)
+    saved = SavedModel.read(Path(run))
+    if model is not None:
+        saved = replace(saved, description=with_class(saved.description, model))
+    kinds = MODEL_KINDS.trusting(config_dir)
     try:
         if (kind := saved.description["kind"]) not in _LOADERS:
             raise ValueError(f"there is no kind {kind!r}")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.results.sweep import Sweep
+from hsinet.commands.settings.given_modules import ModelChoice, with_model
 from hsinet.commands.settings.space import Space
 from hsinet.commands.settings.study import StudyInput, band_choices
 from hsinet.errors import InputError
@@ -21,6 +22,7 @@ def sweep(
     table: Source | None = None,
     target: str | Sequence[str] = (),
     *,
+    model: ModelChoice | Sequence[ModelChoice] | None = None,
     group: str | None = None,
     id: str | None = None,
     join: Source | Sequence[Source] | None = None,
@@ -39,6 +41,7 @@ def sweep(
     Args:
         table: A file or a DataFrame with a row per sample and a column per band.
         target: The columns to predict.
+        model: As for :func:`hsinet.train`, or several to choose among.
         overrides: Settings, some with several values in Hydra's sweep syntax, as in
             ``["model=mlp", "model.activation=relu,tanh"]``.
         group, id, join, sheet, where, encoding, fold, test, config_dir, overwrite: As for :func:`hsinet.train`.
@@ -52,7 +55,7 @@ def sweep(
         (2, 5)
     """
     given = StudyInput(TableInput(table, id, join, sheet, where, encoding), target, group, fold, test)
-    space = Space("sweep", overrides, config_dir)
+    space = Space("sweep", with_model(model, overrides), config_dir)
     space.check(space.models)
     if len(space.models) == 1 and not space.dimensions(space.models[0]):
         raise InputError(

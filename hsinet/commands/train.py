@@ -6,6 +6,7 @@ from pathlib import Path
 from hsinet.commands.results.run import Run
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.settings.compose import settings
+from hsinet.commands.settings.given_modules import ModelChoice, with_model
 from hsinet.commands.settings.idle import refuse_idle
 from hsinet.commands.settings.study import StudyInput
 from hsinet.commands.settings.uses import Use
@@ -19,6 +20,7 @@ def train(
     table: Source | None = None,
     target: str | Sequence[str] = (),
     *,
+    model: ModelChoice | None = None,
     group: str | None = None,
     id: str | None = None,
     join: Source | Sequence[Source] | None = None,
@@ -37,6 +39,7 @@ def train(
     Args:
         table: A file or a DataFrame with a row per sample and a column per band.
         target: The columns to predict. Numbers mean regression, words classification.
+        model: A name, as after ``model=``, or your own ``torch.nn.Module`` class, called as ``model(bands, outputs)``.
         group: The column of families or other groups, which no fold ever cuts. By default it is a column
             named like family, clone or tree; ``"none"`` validates row by row.
         id: The column of sample names (default ``id``). Rows that share one stay together.
@@ -58,6 +61,7 @@ def train(
         >>> run.metrics["counts"]["pls"]
         {'heartwood_lignin': {'rows': 40, 'groups': 10, 'components': 3}}
     """
+    overrides = with_model(model, overrides)
     config = settings("train", overrides, config_dir)
     given = StudyInput(TableInput(table, id, join, sheet, where, encoding), target, group, fold, test)
     with run_folder(out, overwrite) as folder:

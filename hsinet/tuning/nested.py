@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from hsinet.building import own_code
+from hsinet.building import GIVEN_CODE, own_code
 from hsinet.errors import InputError
 from hsinet.evaluation.held_out import HeldOut, held_out
 from hsinet.evaluation.splits import Member, refit
@@ -170,4 +170,8 @@ class Tuning:
         method = [spelt_section("sweep", sweep), spelt(self.sweep.split), self.sweep.seed]
         method += [search.lines for search in self.searches]
         code = [FITS_AS_OF, *(file.read_bytes() for file in own_code(self.config_dir))]
+        modules = {
+            (search.first[0].config["model"].get("module") or {}).get("_target_") for search in self.searches
+        }
+        code += [GIVEN_CODE[path] for path in sorted(modules & GIVEN_CODE.keys())]
         return digest(*data, names, *folds, method, self.first, *code, *rows)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -24,7 +25,8 @@ from hsinet.commands.settings.added_keys import cited, may_add
 from hsinet.errors import InputError, suggest
 from hsinet.tuning.dimensions import dimension, syntax_error, with_quoted_paths
 
-_HYDRA_TURN = threading.RLock()
+HYDRA_TURN = threading.RLock()
+_ADDED: dict[str, dict[str, Config]] = {}  # by group and name
 _REMOVABLE = (
     r"logger$|callbacks\b|experiment$|(launcher\.job\.(?!cores|memory)|model\.module\.|learners\.\w+\.)[a-z]"
 )
@@ -85,7 +87,20 @@ def no_setting(command: str, key: str, configs: Iterable[Config], where: str = "
 
 
 def options(group: str, config_dir: Path | str | None = None) -> list[str]:
-    """The files of a config group, ours and the user's. A plain setting has none."""
+    """The choices in a config group: our files, the user's, and those added in Python. A plain setting has none."""
+    return sorted({*file_options(group, config_dir), *_ADDED.get(group, ())})
+
+
+def add_option(group: str, name: str, content: Config) -> None:
+    """Make ``group=name`` a choice in this process, as if a file held ``content``."""
+    with HYDRA_TURN:
+        if _ADDED.setdefault(group, {}).get(name) != content:
+            ConfigStore.instance().store(name, content, group, provider="hsinet")
+            _ADDED[group][name] = content
+            _packaged.cache_clear()
+
+
+def file_options(group: str, config_dir: Path | str | None = None) -> list[str]:
     roots = [Path(str(files("hsinet.configs"))), *([Path(config_dir)] if config_dir else [])]
     return sorted({file.stem for root in roots for file in (root / group).glob("*.yaml")})
 
@@ -118,7 +133,9 @@ def _as_chosen(command: str, overrides: Sequence[str] | None, config_dir: Path |
 
 
 def _models_with(setting: str) -> list[str]:
-    having = [name for name in options("model") if setting in _packaged("train", (f"model={name}",))["model"]]
+    having = [
+        name for name in file_options("model") if setting in _packaged("train", (f"model={name}",))["model"]
+    ]
     return sorted(having, key=len)
 
 
@@ -173,7 +190,7 @@ def _compose(command: str, overrides: tuple[str, ...], config_dir: Path | None) 
 @contextmanager
 def _hydra_to_ourselves() -> Iterator[None]:
     """Hydra's state belongs to the process. Take turns, and put back the caller's, who may be a Hydra app too."""
-    with _HYDRA_TURN:
+    with HYDRA_TURN:
         hydra, version_base = GlobalHydra.instance().hydra, VersionBase.instance().version_base
         job_name = JobRuntime().get("name")
         GlobalHydra.instance().clear()
