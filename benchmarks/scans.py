@@ -117,7 +117,11 @@ def seedlings(folder, count, command=False, crowded=False, refine=False):
 def means(folder, count, peer, command):
     cubes(folder, count, (320, 333))
     return contenders(
-        folder, "scan", peer, command, **({"mask": folder / "labels.npy"} if peer == "masked" else {})
+        folder,
+        "scan",
+        peer,
+        command,
+        **({"mask": folder / "labels.npy"} if peer == "masked" else {"overrides": ["roi=whole"]}),
     )
 
 

@@ -108,6 +108,12 @@ def files(tmp_path_factory):
             nm,
         )
     shutil.copytree(folder / "scans", folder / "discs")
+    shutil.copytree(folder / "scans", folder / "more_scans")
+    (folder / "masks").mkdir()
+    examples = np.zeros((64, 64), np.uint8)
+    examples[:4], examples[28:36, 28:36] = 1, 2
+    for scan in (folder / "scans").glob("*.hdr"):
+        np.save(folder / f"masks/{scan.stem}.npy", examples)
     lab = pd.DataFrame({"id": [*map(str, range(107, 113)), "F1-1"], "lignin": np.arange(7.0)})
     lab.assign(heartwood_lignin=lab["lignin"]).to_excel(folder / "lab.xlsx", index=False)
     return folder
