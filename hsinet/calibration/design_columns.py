@@ -22,6 +22,7 @@ _TRAITS = (
     "heading|flowering|anthesis|silking|maturity|budburst|budset|emergence|senescence|to|per"
     "|grade|class|category|quality|score|rating|rank|status|severity|count|colou?r"
 )
+_PIXEL_PLACES = ("pixel_line", "pixel_sample")  # which extract writes with pixels=
 _FILLER = r"id|no|nr|num|number|code|name|\d+"
 _TIME_OF_DAY = r"(?<=\d)[ T]\d{1,2}:\d\d.*"
 
@@ -37,7 +38,7 @@ class DesignColumn:
 
 def design_columns(table: Table, targets: Collection[str]) -> list[DesignColumn]:
     """The columns that are named like a part of the design, hold dates or words, or number batches of like size."""
-    facts = plain_columns(table)
+    facts = {name: cells for name, cells in plain_columns(table).items() if name not in _PIXEL_PLACES}
     numbers = {name: _numbers(cells) for name, cells in facts.items() if mostly_numbers(cells)}
     found = {name: _design_column(name, cells, numbers.get(name)) for name, cells in facts.items()}
     measured = [values for name, values in numbers.items() if not found[name] and np.nansum(values % 1) > 0]

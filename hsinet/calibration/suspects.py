@@ -40,7 +40,7 @@ def diagnose(held: HeldOut, distances: np.ndarray, ids: np.ndarray | None) -> pd
     wild, odd = frame["wild"].eq(True), frame["distance"] > 1
     if ids is not None:  # the lab value is borne out if another scan of the sample agrees with it
         odd |= wild & frame["agrees"].eq(True).groupby(ids[frame.index]).transform("any").eq(True)
-    suspect = np.select([odd, wild], [SCAN, LAB_VALUE], "")
+    suspect = pd.array([SCAN, LAB_VALUE, ""], str).take(np.select([odd, wild], [0, 1], 2))
     return frame.assign(target=held.target, suspect=suspect)[_COLUMNS]
 
 
@@ -50,7 +50,8 @@ def lab_names(table: Table) -> np.ndarray:
     for cells in plain_columns(table).values() if table.ids is None else ():
         if cells.nunique() == len(table) and not mostly_numbers(cells):
             return cells.map(as_text).to_numpy(object)
-    return names.fillna(pd.Series(table.rows.astype(str))).to_numpy()
+    unnamed = names.isna().to_numpy()
+    return names.fillna(pd.Series(table.rows[unnamed].astype(str), np.flatnonzero(unnamed))).to_numpy()
 
 
 def suspects(diagnoses: Sequence[pd.DataFrame], samples: pd.DataFrame) -> pd.DataFrame:
@@ -87,13 +88,13 @@ def _widening(sizes: np.ndarray, predicted: np.ndarray) -> np.ndarray | float:
 
 
 def _class_errors(held: HeldOut) -> pd.DataFrame:
-    probabilities = pd.DataFrame(held.probabilities).groupby(held.rows).mean()
-    observed = held.observed[np.unique(held.rows, return_index=True)[1]]
-    predicted, names = probabilities.to_numpy().argmax(1), np.array(held.classes, object)
-    wild = probabilities.to_numpy()[np.arange(len(observed)), observed] < np.clip(
-        2 / len(observed), *_RULED_OUT
-    )
+    rows, first = np.unique(held.rows, return_index=True)
+    probabilities, observed = held.probabilities, held.observed[first]
+    if len(rows) < len(held.rows) or (rows != held.rows).any():
+        probabilities = pd.DataFrame(probabilities).groupby(held.rows).mean().to_numpy()
+    predicted, names = probabilities.argmax(1), pd.array(held.classes, str)
+    wild = probabilities[np.arange(len(observed)), observed] < np.clip(2 / len(observed), *_RULED_OUT)
     # A model that often rules out the true class, or never finds that class, is the one in doubt.
     wild &= (wild.sum() <= max(2, 0.03 * len(wild))) & np.isin(observed, observed[observed == predicted])
-    columns = {"observed": names[observed], "predicted": names[predicted], "error_in_sd": np.nan}
-    return pd.DataFrame(columns | {"wild": wild, "agrees": observed == predicted}, probabilities.index)
+    columns = {"observed": names.take(observed), "predicted": names.take(predicted), "error_in_sd": np.nan}
+    return pd.DataFrame(columns | {"wild": wild, "agrees": observed == predicted}, rows)

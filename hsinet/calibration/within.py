@@ -118,15 +118,19 @@ def _explained(observed: np.ndarray, levels: np.ndarray, units: np.ndarray) -> f
     levels, units = _crossed([levels]), _crossed([units])
     if levels.max() == 0 or units.max() == 0:
         return 0.0
-    # The last column counts rows.
-    values = np.column_stack([observed - observed.mean(0), np.ones(len(observed))])
-    others = values.sum(0) - _totals(values, units)
-    guess = others[:, :-1] / others[:, -1:]
-    alike = _totals(values, levels) - _totals(values, _crossed([levels, units]))
-    by_level = (alike[:, :-1] + guess) / (
-        alike[:, -1:] + 1
+    cells, ones = _crossed([levels, units]), np.ones(len(observed))
+    others = len(observed) - _totals(ones, units)
+    alike = (
+        _totals(ones, levels) - _totals(ones, cells) + 1
     )  # the guess counts as a row, to steady small levels
-    guess_loss, loss, total = (np.square(values[:, :-1] - mean).sum(1) for mean in (guess, by_level, 0))
+    guess_loss, loss, total = np.zeros((3, len(observed)))
+    for column in observed.T:
+        values = column - column.mean()
+        guess = (values.sum() - _totals(values, units)) / others
+        by_level = (_totals(values, levels) - _totals(values, cells) + guess) / alike
+        guess_loss += np.square(values - guess)
+        loss += np.square(values - by_level)
+        total += np.square(values)
     share = 1 - loss.sum() / total.sum() if total.any() else 0.0
     if share < _LEAST_SHARE:
         return 0.0
@@ -143,7 +147,9 @@ def _crossed(factors: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _totals(values: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """For each row of ``values`` (rows, columns), the sums over its level."""
+    """For each row of ``values`` (rows,) or (rows, columns), the sums over its level."""
+    if values.ndim == 1:
+        return np.bincount(levels, values)[levels]
     return np.column_stack([np.bincount(levels, column) for column in values.T])[levels]
 
 

@@ -1,5 +1,6 @@
 """Whether a spectrum is like the training spectra: Hotelling's T² within their principal components, Q beside."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ from hsinet.evaluation.splits import deal
 from hsinet.numerics.pca import principal_components
 
 _MOST_ROWS, _MOST_COMPONENTS, _CACHED_FLOATS = 600, 10, 2**18
+_PIECE_ROWS = 20_000
 _QUANTILE, _ALLOWANCE = 0.97, 2.0  # a limit is twice what 97% of the held-out groups' rows stay under
 _SOUND_SHARE, _FAULTY = 0.85, 6.0  # a faulty training scan is six times as far as 85% of them
 LEVEL_RATIO = 25  # spectra so many times larger or smaller are on another scale
@@ -30,8 +32,11 @@ class Domain:
         mean, std = _mean_and_std(x)
         chosen = np.random.default_rng(0).permutation(len(x))[:_MOST_ROWS]
         z = (x[chosen] - mean) / std
-        limits = _ALLOWANCE * np.quantile(_held_out(z, groups[chosen]), _QUANTILE, axis=1) + 1e-9
-        centre, axes, variances = _components(z, _component_count(z))
+        limits = (
+            _ALLOWANCE * np.quantile(_held_out(z.__getitem__, z.shape, groups[chosen]), _QUANTILE, axis=1)
+            + 1e-9
+        )
+        centre, axes, variances = _components(z, _component_count(z.shape))
         return cls(mean + centre * std, std, axes, variances, limits)
 
     def distances(self, x: np.ndarray) -> np.ndarray:
@@ -62,11 +67,11 @@ def held_out_distances(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """
     mean, std = _mean_and_std(x)
     order = np.random.default_rng(0).permutation(len(x))
-    z, sound, distances = (x[order] - mean) / std, np.ones(len(x), bool), np.empty((3, len(x)))
+    sound, distances = np.ones(len(x), bool), np.empty((3, len(x)))
     for _ in range(
         2
     ):  # scans with the same fault would vouch for each other, so the second pass does without them
-        statistics = _held_out(z, groups[order], sound)
+        statistics = _held_out(lambda rows: (x[order[rows]] - mean) / std, x.shape, groups[order], sound)
         statistics /= _FAULTY * np.quantile(statistics, _SOUND_SHARE, axis=1, keepdims=True) + 1e-9
         distances[:, order] = np.vstack([statistics, statistics.max(0)])
         if (sound := statistics.max(0) < 0.5).all():
@@ -76,23 +81,35 @@ def held_out_distances(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 def _mean_and_std(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # A floor, not the scaler's gain of 0: a new spectrum that differs in a constant band must stand out.
-    std = x.std(0)
-    return x.mean(0), np.maximum(std, 1e-2 * std.mean() + 1e-300)
+    mean = x.mean(0)
+    std = np.sqrt(sum(np.square(piece - mean).sum(0) for piece in _pieces(x)) / len(x))
+    return mean, np.maximum(std, 1e-2 * std.mean() + 1e-300)
 
 
-def _component_count(z: np.ndarray) -> int:
-    return max(1, min(_MOST_COMPONENTS, len(z) // 6, z.shape[1] // 2))
+def _pieces(rows: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(rows, len(rows) // _PIECE_ROWS + 1)
 
 
-def _held_out(z: np.ndarray, groups: np.ndarray, usable: np.ndarray | bool = True) -> np.ndarray:
-    """T² and Q (2, rows) of shuffled, autoscaled spectra, under the components of the other folds' first rows."""
-    folds, statistics = deal(groups, 5, seed=0), np.empty((2, len(z)))
-    for fold in set(folds):
+def _component_count(shape: tuple[int, ...]) -> int:
+    return max(1, min(_MOST_COMPONENTS, shape[0] // 6, shape[1] // 2))
+
+
+def _held_out(
+    z: Callable[[np.ndarray], np.ndarray],
+    shape: tuple[int, ...],
+    groups: np.ndarray,
+    usable: np.ndarray | bool = True,
+) -> np.ndarray:
+    """T² and Q (2, rows), under the components of the other folds' first rows.
+
+    ``z`` gives rows of the shuffled, autoscaled spectra, which are of this ``shape``.
+    """
+    folds, statistics = deal(groups, 5, seed=0), np.empty((2, shape[0]))
+    for fold in np.unique(folds):
         others = np.flatnonzero((folds != fold) & usable)[:_MOST_ROWS]
-        centre, axes, variances = _components(z[others], _component_count(z))
-        statistics[:, folds == fold] = _statistics(
-            z[folds == fold], centre, np.ones_like(centre), axes, variances
-        )[:2]
+        centre, axes, variances = _components(z(others), _component_count(shape))
+        for rows in _pieces(np.flatnonzero(folds == fold)):
+            statistics[:, rows] = _statistics(z(rows), centre, np.ones_like(centre), axes, variances)[:2]
     return statistics
 
 

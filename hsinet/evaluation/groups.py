@@ -18,6 +18,8 @@ def group_names(table: Table, group: str | None) -> np.ndarray:
             return names
         cure = "Rows that share an id are repeat scans of one sample. Correct it, or name another column with --id."
         refuse_cut(table, table.ids, names, "id", group, cure)
+        if pd.notna(names).all():
+            return names
         # One scan's group is that of all scans with its id.
         return pd.Series(names).fillna(pd.Series(names).groupby(table.ids).transform("first")).to_numpy()
     names = np.full(len(table), None) if table.ids is None else table.ids.copy()

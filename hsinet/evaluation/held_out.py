@@ -66,20 +66,22 @@ def held_out(
     """Collect ``predictions`` (folds, rows, outputs) by target, in the order of repeat and row."""
     train = np.stack([member.train for member in folds])
     repeats, numbers = np.array([[member.repeat, member.fold] for member in folds]).T
-    means = (train @ np.nan_to_num(y)) / (train @ (1.0 * ~np.isnan(y)))
+    means = None if classes else (train @ np.nan_to_num(y)) / (train @ (1.0 * ~np.isnan(y)))
     results = []
     for column, target in enumerate(targets):
         member, rows = np.nonzero(~train & ~np.isnan(y[:, column]))
         order = np.argsort(repeats[member] * len(y) + rows, kind="stable")
         member, rows = member[order], rows[order]
-        outputs = (y[rows], predictions[member, rows], means[member])
-        observed, predicted, guessed = (part.argmax(1) if classes else part[:, column] for part in outputs)
-        if classes:
+        outputs = predictions[member, rows]
+        if means is not None:
+            observed, predicted, guessed = y[rows, column], outputs[:, column], means[member, column]
+        else:
+            observed, predicted = y.argmax(1)[rows], outputs.argmax(1)
             # Not each fold's own: holding out a class's groups makes another the commonest, which is then wrong
             # more often than chance, so that a coin would seem to beat the guess.
             guessed = np.full_like(observed, np.bincount(observed, minlength=1).argmax())
         place = (rows, repeats[member], numbers[member])
         results.append(
-            HeldOut(target, classes, *place, observed, predicted, guessed, outputs[1][:, : len(classes)])
+            HeldOut(target, classes, *place, observed, predicted, guessed, outputs[:, : len(classes)])
         )
     return results

@@ -1,8 +1,10 @@
 """The default model: a blend of linear and kernel ridge regressions on many treatments of the spectrum."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from hsinet.models.high_effort import HighEffort
 from hsinet.models.one_by_one import OneByOne, State, TrainingSet
 from hsinet.models.samples import Samples, Task
 from hsinet.numerics.masks import even_slices
+from hsinet.numerics.tall import TALL_ROWS
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.preprocessing.views import FINE, Treatment, Views
 from hsinet.solvers.blend import consensus, exponential_weights, leeway_of
@@ -20,6 +23,7 @@ from hsinet.solvers.ridge import squared_errors
 from hsinet.solvers.view_ridge import Rows, ViewFit, fit_views, matern
 
 _SLIGHT = 0.02  # of the heaviest view's share; lighter ones are dropped, to make predicting quick
+_THINNED_ROWS, _LEAST_OF_CLASS = 20_000, 200
 _TREATED_BYTES = 2**29
 
 
@@ -61,6 +65,8 @@ class Auto(OneByOne):
         self.further = HighEffort(self.views, self.landmarks) if self.effort == "high" else None
 
     def learn(self, train: TrainingSet) -> State:
+        if len(train.x) > TALL_ROWS:
+            train = _thinned(train, bool(self.task.classes))
         entered = self._finalists(train)
         numbers = entered.any(1).nonzero()[:, 0]
         fitted = self._fit(train, numbers.tolist())
@@ -170,3 +176,15 @@ class Auto(OneByOne):
         for number in numbers:
             treatments.setdefault(self.views.all[number].treatment, []).append(number)
         return treatments
+
+
+def _thinned(train: TrainingSet, classes: bool) -> TrainingSet:
+    """A random sample of very many rows, in which a rare class keeps enough to be learnt."""
+    order = np.random.default_rng(train.seed).permutation(len(train.x))
+    chosen = [order[:_THINNED_ROWS]]
+    if classes:
+        labels = train.y.argmax(1).cpu().numpy()[order]
+        chosen += [order[labels == label][:_LEAST_OF_CLASS] for label in range(train.y.shape[1])]
+    rows = np.unique(np.concatenate(chosen))
+    at, groups = as_tensor(rows, train.x.device), np.unique(train.groups[rows], return_inverse=True)[1]
+    return replace(train, x=train.x[at], y=train.y[at], groups=groups, folds=train.folds[rows])

@@ -12,9 +12,10 @@ from hsinet.models.one_by_one import OneByOne, State, TrainingSet
 from hsinet.models.samples import Task
 from hsinet.numerics.masks import padded_rows
 from hsinet.numerics.scaling import standardised
+from hsinet.numerics.tall import CHOOSING_ROWS, TALL_ROWS, same_moments
 from hsinet.numerics.threads import CACHE_FLOATS, batches, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
-from hsinet.solvers.discriminant import discriminants
+from hsinet.solvers.discriminant import discriminants, tall_discriminants
 from hsinet.solvers.ridge import CHOLESKY_COPIES, times
 
 SHRINKAGES = (0.9, 0.5, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6, 1e-7)
@@ -64,9 +65,16 @@ class LDA(OneByOne):
         return probabilities if self.task.classes else probabilities @ state["levels"]
 
     def _discriminants(self, train: TrainingSet) -> State:
-        x, mean, gain = standardised(train.x, self.preprocess.scale)
-        shrinkage = self._chosen(train) if self.shrinkage is None else self.shrinkage
-        slopes, intercepts = discriminants(x, train.y, [shrinkage])
+        tall, shrinkage = len(train.x) > TALL_ROWS, self.shrinkage
+        if shrinkage is None:
+            shrinkage = self._chosen(train.sample(CHOOSING_ROWS) if tall else train)
+        if tall:
+            few = same_moments(train.x.__getitem__, torch.arange(len(train.x), device=train.x.device))
+            _, mean, gain = standardised(few, self.preprocess.scale)
+            slopes, intercepts = tall_discriminants(train.x, train.y, mean, gain, shrinkage)
+        else:
+            x, mean, gain = standardised(train.x, self.preprocess.scale)
+            slopes, intercepts = discriminants(x, train.y, [shrinkage])
         return {"mean": mean, "slopes": slopes[0] * gain[:, None], "intercepts": intercepts[0]}
 
     def _chosen(self, train: TrainingSet) -> float:

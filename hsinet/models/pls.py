@@ -9,8 +9,10 @@ from torch import Tensor
 from hsinet.errors import one_of, whole
 from hsinet.models.base import Model, Pack, as_tensor
 from hsinet.numerics.repeatable import ordinary_autograd
+from hsinet.numerics.tall import TALL_ROWS
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.probabilities import common_factor
+from hsinet.solvers.tall_pls import tall_pls
 from hsinet.solvers.tuned_pls import TunedPLS, tuned_pls
 
 MAX_COMPONENTS = 200
@@ -54,6 +56,9 @@ class PLS(Model):
     def solve(self, pack: Pack) -> None:
         shaped = self.preprocess.fit_transform(pack.x, pack.train)
         folds = pack.inner_folds() if self.choose else pack.train.long() - 1
+        if self._is_tall(pack):
+            self._solve_tall(pack, shaped, folds)
+            return
         if self.choose and not pack.samples.known.all():  # rows without one go with their group
             groups = pack.samples.groups
             by_group = np.full((groups.max() + 1, len(folds)), -1)
@@ -80,6 +85,29 @@ class PLS(Model):
         self.remember(coefficients=fitted.coefficients, intercept=fitted.intercept)
         if self.task.classes:
             self.remember(sharpness=common_factor(fitted.held_out.mT, pack.y, pack.train))
+
+    def _is_tall(self, pack: Pack) -> bool:
+        """Whether the rows are very many. Joint targets with gaps of their own cannot be reduced to a few."""
+        if len(pack.x) <= TALL_ROWS:
+            return False
+        gaps = pack.y.isnan()
+        return not self.joint or bool((gaps.any(1) == gaps.all(1)).all())
+
+    def _solve_tall(self, pack: Pack, shaped: Tensor, folds: Tensor) -> None:
+        groups = as_tensor(pack.samples.groups, folds.device) if self.choose_by == "groups" else None
+        inner, most = pack.samples.inner_fold_count if self.choose else 0, min(self.most, shaped.shape[2])
+        targets = [pack.y] if self.joint or self.task.classes else pack.y.split(1, 1)
+        members = [
+            [
+                tall_pls(x, y, its_folds, most, scale=self.preprocess.scale, inner=inner, groups=groups)
+                for y in targets
+            ]
+            for x, its_folds in zip(shaped.expand(len(folds), -1, -1), folds, strict=True)
+        ]
+        self.fitted = TunedPLS.joined([TunedPLS.joined([fit for fit, _ in fits], 1) for fits in members])
+        self.remember(coefficients=self.fitted.coefficients, intercept=self.fitted.intercept)
+        if self.task.classes:
+            self.remember(sharpness=torch.cat([factor for [(_, factor)] in members]))
 
     def forward(self, x: Tensor) -> Tensor:
         scores = (self.coefficients @ self.preprocess.transform(x).squeeze(0).mT).mT + self.intercept[:, None]

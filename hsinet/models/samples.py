@@ -56,6 +56,12 @@ class Samples:
         """(rows,) which rows have a value for at least one target."""
         return ~np.isnan(self.y).all(1)
 
+    def known_spectra(self, columns: np.ndarray | None = None) -> np.ndarray:
+        """Those of the ``known`` rows, in these rising columns. Not a copy, if that is all of them."""
+        if columns is not None and len(columns) < self.x.shape[1]:
+            return self.x[np.ix_(self.known, columns)]
+        return self.x if self.known.all() else self.x[self.known]
+
     def inner_folds(self, member: Member) -> np.ndarray:
         """Each of the member's training rows' inner fold; -1 for other rows and for rows with no target."""
         usable = replace(member, train=member.train & self.known)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hsinet.numerics.pca import gram
 from hsinet.numerics.scaling import standardised
+from hsinet.numerics.tall import PIECE_ROWS, same_products
 from hsinet.solvers.ridge import ridge_weights, times
 
 _SINGULAR = 1e-8  # of the mean within-class variance; the square of MASS::lda's tolerance
@@ -28,23 +29,39 @@ def discriminants(x: Tensor, y: Tensor, shrinkages: Sequence[float]) -> tuple[Te
         x: (..., rows, bands), centred.
         y: (..., rows, classes), one-hot. A row that pads a batch is zero in both.
     """
+    return _from_deviations(*within_classes(x, y), y, shrinkages)
+
+
+def tall_discriminants(
+    x: Tensor, y: Tensor, mean: Tensor, gain: Tensor, shrinkage: float
+) -> tuple[Tensor, Tensor]:
+    """:func:`discriminants` of ``(x - mean) * gain``, for very many rows, of which no copy is made."""
+    means = (y.T @ x) / y.sum(0).clamp(min=1)[:, None]
+    pieces = zip(x.split(PIECE_ROWS), y.split(PIECE_ROWS), strict=True)
+    within = same_products((spectra - classes @ means) * gain for spectra, classes in pieces)
+    centred = ((means - mean) * gain).T * y.any(0)
+    return _from_deviations(centred, within, y, [shrinkage])
+
+
+def _from_deviations(
+    means: Tensor, within: Tensor, y: Tensor, shrinkages: Sequence[float]
+) -> tuple[Tensor, Tensor]:
     counts = y.sum(-2, keepdim=True)
     rows = counts.sum(-1, keepdim=True)
-    means, within = within_classes(x, y)
     if (
         unshrunk := max(shrinkages) == 0
     ):  # as in MASS::lda; the scale matters only where the covariance is singular
         within, _, gain = standardised(within)
         means = means * gain[..., None]
     freedom = (rows - (counts > 0).sum(-1, keepdim=True)).clamp(min=1)
-    variance = torch.linalg.matrix_norm(within, keepdim=True).square() / (freedom * x.shape[-1])
+    variance = torch.linalg.matrix_norm(within, keepdim=True).square() / (freedom * within.shape[-1])
     between = means.square().mean((-2, -1), keepdim=True).clamp(min=1e-300)
     variance = torch.where(variance > 1e-20 * between, variance, between)
     within /= (freedom * variance).sqrt()
     slopes = _unshrunk(within, means / variance, y) if unshrunk else None
     if slopes is None:
         solve = _shrunk if min(shrinkages) >= _SINGULAR else _along_axes
-        slopes = solve(within, means / variance, x.new_tensor(shrinkages))
+        slopes = solve(within, means / variance, within.new_tensor(shrinkages))
     priors = (counts / rows).log().clamp(min=-1e300)
     intercepts = priors[..., None, :, :] - (slopes * means[..., None, :, :]).sum(-2, keepdim=True) / 2
     return slopes * gain[..., None, :, None] if unshrunk else slopes, intercepts

@@ -17,7 +17,8 @@ def prediction_rows(samples: pd.DataFrame, model: str, held: HeldOut) -> pd.Data
     """One target's lines of ``predictions.csv``."""
     values = {"observed": held.observed, "predicted": held.predicted}
     if held.classes:
-        values = {key: np.array(held.classes)[codes] for key, codes in values.items()}
+        values = {key: pd.array(held.classes, str).take(codes) for key, codes in values.items()}
         values |= {f"p_{label}": p for label, p in zip(held.classes, held.probabilities.T, strict=True)}
     place = {"repeat": held.repeat, "fold": held.fold, "model": model, "target": held.target}
-    return samples.take(held.rows).reset_index(drop=True).join(pd.DataFrame(place | values))
+    named = samples if np.array_equal(held.rows, samples.index) else samples.take(held.rows)
+    return pd.concat([named.reset_index(drop=True), pd.DataFrame(place | values, copy=False)], axis=1)

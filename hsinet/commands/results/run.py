@@ -129,7 +129,7 @@ class Run:
         diagnoses = []
         for task in self.models[self.name]:
             known, distances = task.samples.known, np.full((3, len(self.study.table)), np.nan)
-            x = task.samples.x[np.ix_(known, task.model.preprocess.columns)]
+            x = task.samples.known_spectra(task.model.preprocess.columns)
             distances[:, known] = held_out_distances(x, self.study.groups[known])
             diagnoses += [diagnose(held, distances, self.study.table.ids) for held in task.held_out]
         return diagnoses
@@ -172,7 +172,7 @@ class Run:
         findings = {}
         for task in self.models[self.name]:
             model = task.model
-            x = task.samples.x[task.samples.known]
+            x = task.samples.known_spectra()
             slopes = None if "vip" in task.diagnostics[-1] else model.sensitivity(as_tensor(x))
             kept = None if slopes is None else slopes[:, model.preprocess.columns].numpy()
             for column, held in enumerate(task.held_out):
@@ -204,11 +204,13 @@ class Run:
 
     def write(self, folder: RunFolder, command: str, given: StudyInput, **flags: Any) -> None:
         """Fill the run folder. ``flags`` are those of the command's that ``given`` lacks."""
-        for name, table in self.tables().items():
-            write_table(table, folder.path / f"{name}.csv")
+        # In this order a large table's peak of memory is lowest: the predictions are large, and are kept.
         folder.write_json("metrics.json", self.metrics)
         saved_predictor(self.model).write(folder.path / "model")
         self.page().write(folder.path / "report.html")
+        vars(self).pop("_diagnoses", None)
+        for name, table in self.tables().items():
+            write_table(table, folder.path / f"{name}.csv")
         named = (
             {key: value for key, value in given.flags.items() if key != "table"} | flags | given.table.flags
         )

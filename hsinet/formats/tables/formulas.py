@@ -7,8 +7,9 @@ _NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
 
 
 def disarm(texts: pd.Series) -> pd.Series:
-    risky = texts.str.match(_FORMULA)
-    return texts.mask(risky & ~texts.str.fullmatch(_NUMBER), "'" + texts) if risky.any() else texts
+    if not texts.drop_duplicates().str.match(_FORMULA).any():
+        return texts
+    return texts.mask(texts.str.match(_FORMULA) & ~texts.str.fullmatch(_NUMBER), "'" + texts)
 
 
 def restore(texts: pd.Series) -> pd.Series:

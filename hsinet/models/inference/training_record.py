@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from hashlib import blake2b
 
 import numpy as np
+import pandas as pd
 
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.models.samples import Samples
@@ -29,7 +30,7 @@ class TrainingRecord:
         """From a task's samples, the bands that its model uses, the rows' ids, and a target's held-out predictions."""
         known, columns = samples.known, samples.y.T if samples.labels is None else [samples.labels]
         digests = [
-            assay_digests(target, None if ids is None else ids[known], values[known])
+            _distinct_digests(target, None if ids is None else ids[known], values[known])
             for target, values in zip(samples.task.targets, columns, strict=True)
         ]
         accuracy = [1 - held.loss.mean(), len(np.unique(held.rows))] if held.classes else []
@@ -71,6 +72,14 @@ class TrainingRecord:
 def sketch(x: np.ndarray) -> np.ndarray:
     """Spectra (rows, bands) in a few numbers each. RandomState's stream is the same in every NumPy."""
     return x @ np.random.RandomState(0).standard_normal((x.shape[1], _SKETCH))
+
+
+def _distinct_digests(target: str, ids: np.ndarray | None, values: np.ndarray) -> np.ndarray:
+    """Each once, however many scans or pixels a sample has."""
+    if ids is not None:
+        first = ~pd.DataFrame({"id": pd.factorize(ids)[0], "value": values}).duplicated().to_numpy()
+        ids, values = ids[first], values[first]
+    return assay_digests(target, ids, values)
 
 
 def assay_digests(target: str, ids: np.ndarray | None, values: np.ndarray) -> np.ndarray:
