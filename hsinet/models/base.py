@@ -144,7 +144,11 @@ class Model(Steps):
         """:meth:`forward` for any number of rows, in pieces."""
         rows = max(16, _FORWARD_BYTES // (8 * (len(self.members) * self.row_floats() + x.shape[1])))
         with exact_float32:
-            return torch.cat([self.forward(piece) for piece in x.split(rows)], 1)
+            first = self.forward(x[:rows])
+            predicted = first.new_empty(len(first), len(x), *first.shape[2:])
+            for start in range(0, len(x), rows):
+                predicted[:, start : start + rows] = self.forward(x[start : start + rows]) if start else first
+        return predicted
 
     def predict_held_out(self, pack: Pack) -> Tensor:
         """(members, rows, outputs), of which only rows outside a member's training set need be right."""

@@ -56,7 +56,7 @@ class Validated:
         """The refitted model, with intervals from the held-out rows, a check on new spectra and a record."""
         samples, known = self.samples, self.samples.known
         input_check = InputCheck.fit(
-            samples.task.bands, self.model.preprocess.columns, samples.x[known], samples.groups[known]
+            samples.task.bands, self.model.preprocess.columns, samples.known_spectra(), samples.groups[known]
         )
         widths = [
             margins(target.predicted - target.observed, samples.groups[target.rows], target.rows)

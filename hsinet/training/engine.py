@@ -38,6 +38,8 @@ class Fitted:
 
     @classmethod
     def joined(cls, packs: Sequence["Fitted"]) -> "Fitted":
+        if len(packs) == 1:
+            return packs[0]
         diagnostics: list[dict[str, np.ndarray]] = []
         states: dict[int, dict[str, Tensor]] = {}
         for pack in packs:
