@@ -6,11 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from hsinet.calibration.design_columns import plain_columns
 from hsinet.evaluation.held_out import HeldOut
-from hsinet.formats.tables import Table
-from hsinet.formats.tables.labels import as_text
-from hsinet.formats.tables.numbers import mostly_numbers
 
 LAB_VALUE, SCAN = "lab value", "scan"
 _CHANCE = 5e-4  # that a sound row's normal error passes the limit
@@ -42,16 +38,6 @@ def diagnose(held: HeldOut, distances: np.ndarray, ids: np.ndarray | None) -> pd
         odd |= wild & frame["agrees"].eq(True).groupby(ids[frame.index]).transform("any").eq(True)
     suspect = pd.array([SCAN, LAB_VALUE, ""], str).take(np.select([odd, wild], [0, 1], 2))
     return frame.assign(target=held.target, suspect=suspect)[_COLUMNS]
-
-
-def lab_names(table: Table) -> np.ndarray:
-    """(rows,) what the lab calls each row: its id, or else its text in a column that names every row, or its number."""
-    names = pd.Series(table.ids, range(len(table)), object)
-    for cells in plain_columns(table).values() if table.ids is None else ():
-        if cells.nunique() == len(table) and not mostly_numbers(cells):
-            return cells.map(as_text).to_numpy(object)
-    unnamed = names.isna().to_numpy()
-    return names.fillna(pd.Series(table.rows[unnamed].astype(str), np.flatnonzero(unnamed))).to_numpy()
 
 
 def suspects(diagnoses: Sequence[pd.DataFrame], samples: pd.DataFrame) -> pd.DataFrame:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from hsinet.calibration.lab_names import lab_names
 from hsinet.calibration.sampling import MOST_PICKS, Pool, pick, spectral_scores
 from hsinet.commands.results.outputs import Output
 from hsinet.commands.settings.guide import Guide
@@ -140,9 +141,9 @@ def _pool(
     def by_sample(values: np.ndarray) -> np.ndarray:
         return values if len(first) == len(codes) else pd.DataFrame(values).groupby(codes).mean().to_numpy()
 
-    numbers = table.rows[first]
-    ids = pd.Series(None if table.ids is None else table.ids[first], range(len(first)), object)
-    samples = pd.DataFrame({"id": ids.fillna(pd.Series(numbers.astype(str))), "row": numbers})
+    samples = pd.DataFrame({"id": lab_names(table)[first], "row": table.rows[first]})
+    if table.ids is None and (samples["id"] == samples["row"].astype(str)).all():
+        table.note("No column names the samples, so id is the row's number, from 0. Name one with --id.")
     groups, novelty, doubt = np.zeros(len(first), int), None, None
     if column is not None:
         samples["group"] = group_names(table, column)[first]
@@ -164,7 +165,8 @@ def _summary(picks: pd.DataFrame, samples: pd.DataFrame, column: str | None) -> 
         words += f", from {picks['group'].nunique():,} of the {samples['group'].nunique():,} in {column!r}"
     if "distance" in picks:
         outside = [(frame["distance"] > 1).sum() for frame in (picks, samples)]
-        words += f". They include {outside[0]:,} of the {outside[1]:,} that are unlike the model's training spectra"
+        share = f"They include {outside[0]:,} of the {outside[1]:,} that are" if outside[1] else "None is"
+        words += f". {share} unlike the model's training spectra"
     if "chance_top" in picks and picks["chance_top"].notna().any():
         chances = picks["chance_top"]
         words += f". Their chances of belonging among those kept run from {chances.min():.0%} to {chances.max():.0%}"

@@ -32,3 +32,13 @@ def test_lab_values_in_another_unit_are_not_sent_to_the_training_table(run, fact
 def test_shuffled_lab_values_point_to_the_ids(run):
     shuffled = np.random.default_rng(0).permutation(NEW["lignin"])
     assert "ids name the right samples" in hsinet.validate(run, NEW.assign(lignin=shuffled)).answer()[0]
+
+
+@pytest.mark.parametrize("names", [np.arange(1, 49), np.char.add("disc ", np.arange(48).astype(str))])
+def test_picks_carry_the_labs_own_names(names):
+    picks = hsinet.sample(OLD.drop(columns="id").assign(**{"Sample No": names}), 5).picks
+    assert list(picks["id"]) == list(names[picks["row"]].astype(str))
+
+
+def test_picks_say_when_their_ids_are_only_row_numbers():
+    assert "from 0" in hsinet.sample(OLD.drop(columns="id"), 5).notes[-1]

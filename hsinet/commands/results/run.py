@@ -11,7 +11,8 @@ import pandas as pd
 
 from hsinet.building import Config
 from hsinet.calibration.agreement import held_out_figures
-from hsinet.calibration.suspects import diagnose, lab_names, suspects
+from hsinet.calibration.lab_names import lab_names
+from hsinet.calibration.suspects import diagnose, suspects
 from hsinet.calibration.within import Batches
 from hsinet.commands.results.prediction_table import prediction_rows, sample_names
 from hsinet.commands.results.run_folder import RunFolder

@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from hsinet.calibration.external import Check
-from hsinet.calibration.suspects import lab_names, suspects
+from hsinet.calibration.lab_names import lab_names
+from hsinet.calibration.suspects import suspects
 from hsinet.commands.results.prediction_table import prediction_rows, sample_names
 from hsinet.commands.results.run_folder import RunFolder
 from hsinet.formats.tables import Table, write_table
