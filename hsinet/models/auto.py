@@ -35,7 +35,7 @@ class Auto(OneByOne):
         screen_rows: With well over this many training rows, the views first compete on a sample of them.
         finalists: The fewest views that each target then takes to all rows; half are linear.
         landmarks: With over twice as many training rows, kernels are taken against this many of them.
-        effort: ``normal``, or ``high`` to blend views that learn what to look at, too.
+        effort: ``normal``, or ``high`` to blend networks and views that learn what to look at, too.
 
     Example:
         >>> Auto(finalists=4).finalists
@@ -62,7 +62,7 @@ class Auto(OneByOne):
     def bind(self, task: Task) -> None:
         super().bind(task)
         self.views = Views(self.preprocess.tissues, self.preprocess.stretches)
-        self.further = HighEffort(self.views, self.landmarks) if self.effort == "high" else None
+        self.further = HighEffort(task, self.preprocess, self.landmarks) if self.effort == "high" else None
 
     def learn(self, train: TrainingSet) -> State:
         if len(train.x) > TALL_ROWS:
@@ -92,11 +92,11 @@ class Auto(OneByOne):
         }
         if self.further or self.task.classes:
             held_out = train.y - consensus(residuals, shares, leeway)
-        if self.further:
-            more, held_out = self.further.learn(train, held_out)
-            state |= more
         if self.task.classes:
             state["calibration"] = calibrate(held_out, train.y)
+            held_out = probabilities(held_out, state["calibration"])
+        if self.further:
+            state |= self.further.learn(train, held_out, self.cuda_graphs)
         return state
 
     def answer(self, state: State, x: Tensor) -> Tensor:
@@ -118,23 +118,22 @@ class Auto(OneByOne):
                 predictions[number] = torch.addmm(state["offsets"][at], features, weights[at])
         stacked = torch.stack([predictions[number] for number in numbers])
         scores = consensus(stacked, state["shares"][:count], state["leeway"])
-        if self.further:
-            scores = self.further.answer(state, x, scores)
-        return probabilities(scores, state["calibration"]) if self.task.classes else scores
+        predicted = probabilities(scores, state["calibration"]) if self.task.classes else scores
+        return self.further.answer(state, x, predicted) if self.further else predicted
 
-    def blend(self, output: int) -> dict[str, float]:
-        fit, column = self.place[0, output].tolist()
-        state = {name: kept[0, fit] for name, kept in self.named_buffers(recurse=False) if name != "place"}
+    def parts(self, state: State, column: int) -> dict[str, float]:
         pairs = zip(state["numbers"].tolist(), state["shares"][:, column].tolist(), strict=True)
         views = {str(self.views.all[number]): share for number, share in pairs if share}
-        return self.further.blend(state, views) if self.further else views
+        return self.further.parts(state, views) if self.further else views
 
     def member_bytes(self, samples: Samples) -> int:
         support, bands = min(len(samples.x), 2 * self.landmarks), sum(self.views.lengths)
-        return 16 * (support * bands + len(self.views.all) * (support + bands) * samples.task.outputs)
+        views = 16 * (support * bands + len(self.views.all) * (support + bands) * samples.task.outputs)
+        return (views + self.further.fit_bytes(samples)) * len(self.task.targets) if self.further else views
 
     def row_floats(self) -> int:
         shared = 4 * self.landmarks + 4 * len(self.views.all) * self.task.outputs  # members take turns
+        shared += self.further.networks.row_floats() if self.further else 0
         return super().row_floats() + shared // len(self.members)
 
     def _finalists(self, train: TrainingSet) -> Tensor:

@@ -74,6 +74,14 @@ class OneByOne(Model):
         """Preprocessed spectra (rows, bands) to the fit's outputs (rows, outputs)."""
         raise NotImplementedError
 
+    def parts(self, state: State, column: int) -> dict[str, float]:
+        """What the fit blends for one of its outputs, by name, and each part's share."""
+        return {}
+
+    def blend(self, output: int) -> dict[str, float]:
+        fit, column = self.place[0, output].tolist()
+        return self.parts(self._state(0, fit), column)
+
     def solve(self, pack: Pack) -> None:
         shaped = self.preprocess.fit_transform(pack.x, pack.train)
         known, place, jobs = ~np.isnan(pack.samples.y), self.lay_out(pack), []
@@ -135,16 +143,16 @@ class OneByOne(Model):
         predicted = x.new_full((len(x), self.task.outputs), torch.nan)
         fit, column = self.place[index].T
         for number in range(int(fit.max()) + 1):
-            state = {
-                name: tensor[index, number]
-                for name, tensor in self.named_buffers(recurse=False)
-                if name != "place"
-            }
+            state = self._state(index, number)
             # cuBLAS picks kernels by address, which the other members' sizes shift.
             if x.device.type != "cpu":
                 state = {name: tensor.clone() for name, tensor in state.items()}
             predicted[:, fit == number] = self.answer(state, x)[:, column[fit == number]]
         return predicted
+
+    def _state(self, member: int, fit: int) -> State:
+        buffers = self.named_buffers(recurse=False)
+        return {name: tensor[member, fit] for name, tensor in buffers if name != "place"}
 
     def _target_sets(self, known: np.ndarray) -> list[list[int]]:
         sets: dict[object, list[int]] = {}

@@ -56,7 +56,7 @@ class View(NamedTuple):
         base, derivative, window = self.treatment
         words = [
             _BASES[base],
-            derivative and f"{window} {('first', 'second')[derivative - 1]} derivative",
+            window and f"{window} {('smoothing', 'first derivative', 'second derivative')[derivative]}",
             self.stop - self.start < 1 and f"{self.start:.0%} to {self.stop:.0%} of the bands",
         ]
         return ", ".join(word for word in words if word)
@@ -118,12 +118,13 @@ class Views:
 
     def _filtered(self, x: Tensor, treatment: Treatment) -> Tensor:
         """A wide filter leaves neighbours alike, so some are skipped."""
-        if not treatment.derivative:
+        if not treatment.window:
             return x
         parts = []
         for part in x.split(self.lengths, 1):
             window = min(self._window(treatment.window), part.shape[1] - 1 + part.shape[1] % 2)
-            part = part - part[:, :1]  # a flat stretch then gives zeros, and no rounding to scale up
+            if treatment.derivative:  # a flat stretch then gives zeros, and no rounding to scale up
+                part = part - part[:, :1]
             filtered = savitzky_golay(part, window, 2, treatment.derivative) if window > 2 else part
             parts.append(filtered[:, :: max(1, window // 4)])
         return torch.cat(parts, 1)

@@ -19,6 +19,7 @@ from hsinet.building import dotted
 from hsinet.commands.settings import compose as config
 from hsinet.commands.settings.compose import composed, options, settings, typed
 from hsinet.formats.cubes.envi import write_envi
+from hsinet.models import high_effort
 from hsinet.simulation.discs import simulate_disc, wood_spectra
 from hsinet.simulation.pots import simulate_pot
 from hsinet.simulation.trial import simulate_trial
@@ -169,6 +170,12 @@ def scans(tmp_path_factory):
     needles, soil = needle * rng.uniform(0.6, 1.3, (6, 1)), np.outer([0.1, 0.2], nm / 700)
     write_envi(folder / "pot.hdr", simulate_pot(needles, soil, (60, 70), noise=0.02).cube, nm)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def brief_effort(monkeypatch):
+    monkeypatch.setattr(high_effort, "LEARNT", high_effort.LEARNT[:1])
+    monkeypatch.setitem(high_effort.NETWORKS, "steps", 2)
 
 
 @pytest.fixture

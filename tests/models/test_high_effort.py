@@ -24,6 +24,7 @@ HIGH = "auto effort=high"
 @pytest.fixture(autouse=True)
 def one_part_of_each_kind(monkeypatch):
     monkeypatch.setattr(high_effort, "LEARNT", [high_effort.LEARNT[number] for number in (0, 3, 5)])
+    monkeypatch.setattr(high_effort, "NETWORKS", {"hidden": (8,), "steps": 20, "ranges": 0})
 
 
 def fitted(data, *trains, model=HIGH):
