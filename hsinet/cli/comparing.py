@@ -53,7 +53,7 @@ def benchmark(
 ) -> None:
     """Rank several models on the same folds, and test their differences."""
     if suite and table and "=" in table:
-        table, overrides = None, [table, *(overrides or ())]
+        overrides, table = [table, *(overrides or ())], None
     if not (suite or (table and target)):
         raise InputError("benchmark needs a TABLE and a --target, or a --suite.")
     given |= {"model": model, "suite": suite, "seeds": seeds, "reuse": reuse}

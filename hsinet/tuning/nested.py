@@ -173,5 +173,5 @@ class Tuning:
         modules = {
             (search.first[0].config["model"].get("module") or {}).get("_target_") for search in self.searches
         }
-        code += [GIVEN_CODE[path] for path in sorted(modules & GIVEN_CODE.keys())]
+        code += [source for path, source in sorted(GIVEN_CODE.items()) if path in modules]
         return digest(*data, names, *folds, method, self.first, *code, *rows)

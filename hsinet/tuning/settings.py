@@ -40,7 +40,9 @@ class SweepSettings:
             whole("sweep.judging_folds", sweep["judging_folds"], most=100),
             one_of("sweep.classes_by", sweep["classes_by"], ("brier", "accuracy")),
             sweep["params"],
-            *(config[key] for key in ("seed", "split", "launcher")),
+            config["seed"],
+            config["split"],
+            config["launcher"],
             seeds or None,
         )
 

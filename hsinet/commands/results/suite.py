@@ -106,7 +106,7 @@ class Suite:
         if reference in by_model:
             tested = sum(outcome.counts for outcome in by_model[reference]) > 0
             losses = pd.DataFrame(
-                {name: sum(one.losses for one in by_model[name])[tested] for name in by_model}
+                {name: np.sum([one.losses for one in by_model[name]], 0)[tested] for name in by_model}
             )
             gaps = losses.drop(columns=reference).sub(losses[reference], axis=0)
             board["ratio"] = error / (error[reference] or np.nan)

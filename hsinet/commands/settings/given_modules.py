@@ -4,7 +4,7 @@ import inspect
 import re
 import sys
 import uuid
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -45,7 +45,7 @@ def with_model(
     return [line, *(other for other in lines if other != line)]
 
 
-def with_class(description: Settings, model: Callable[..., Any]) -> Settings:
+def with_class(description: Mapping[str, Any], model: Callable[..., Any]) -> Settings:
     """A saved model's description, in which this class stands for the user's class of the same name."""
     path, found = _path(_unwrapped(model)[0]), []
 
@@ -55,10 +55,10 @@ def with_class(description: Settings, model: Callable[..., Any]) -> Settings:
         found.append(settings)
         return settings | {CLASS: path}
 
-    description = rewritten(description, rebound)
+    rebuilt: Settings = rewritten(description, rebound)
     if not found:
         raise InputError(f"This run was not trained with a class called {path.rpartition('.')[2]}.")
-    return description
+    return rebuilt
 
 
 def _register(model: Any, taken: Collection[str]) -> str:
@@ -80,8 +80,10 @@ def _register(model: Any, taken: Collection[str]) -> str:
 
 def _unwrapped(model: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The class or function, and the settings of a ``functools.partial``."""
-    factory, given = (model.func, model.keywords) if isinstance(model, partial) else (model, {})
-    if not (inspect.isclass(factory) or inspect.isfunction(factory)) or getattr(model, "args", ()):
+    factory, placed, given = (
+        (model.func, model.args, model.keywords) if isinstance(model, partial) else (model, (), {})
+    )
+    if not (inspect.isclass(factory) or inspect.isfunction(factory)) or placed:
         raise InputError(
             f"model= takes a name, a class or a function, not a {type(model).__name__} that is already made: each "
             "fold needs a network of its own. Give settings by keyword, as in functools.partial(MyNet, width=32)."

@@ -88,7 +88,8 @@ def _on_table(plan: Plan, table: SuiteTable, seed: int, config_dir: Path | str |
 
 def _refuse_idle(plan: Plan, first: Sequence[Entry]) -> None:
     """Refuse a setting that has no effect on any of the entries that it is meant for."""
-    for layer in (plan, *plan.tables, *plan.entrants):
+    layers: list[Plan | SuiteTable | Entrant] = [plan, *plan.tables, *plan.entrants]
+    for layer in layers:
         meant = [
             entry for entry in first if any(layer is part for part in (plan, entry.table, entry.entrant))
         ]

@@ -40,7 +40,7 @@ def run_suite(
         if finished.fits:
             log.info(f"Resuming: {len(finished.fits):,} results were there before.")
         finished.fits |= earlier
-        outcomes, notes = [], {}
+        outcomes, notes = [], dict[str, None]()
         for entry in _done(chain([first], waiting), finished, out):
             outcomes += _outcomes(entry, finished.fits[entry.key])
             notes |= dict.fromkeys(f"{entry.table.name}: {note}" for note in entry.tuning.study.table.notes)
