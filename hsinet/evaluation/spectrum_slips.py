@@ -32,7 +32,7 @@ def spectrum_slips(spectra: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     coded = suspects & (np.isin(low, codes) | np.isin(high, codes))
     slips |= coded
     bands = np.zeros(len(spectra), int)
-    for row in np.flatnonzero(slips):
+    for row in np.flatnonzero(slips).tolist():
         telling = np.isin(spectra[row], codes) if coded[row] else calm
         bands[row] = np.nan_to_num(np.abs(spectra[row]) * telling).argmax()
     for row, band in _spikes(spectra, scanned & ~slips, calm):
@@ -61,7 +61,7 @@ def _spikes(spectra: np.ndarray, sound: np.ndarray, calm: np.ndarray) -> Iterato
             leap, others = steps[band - 1 : band + 1].min(), np.delete(steps, [band - 1, band])
             size = max(*np.abs(block[row, [band - 1, band + 1]]), np.abs(usual).mean() / 3)
             if leap > 10 * others.max() and leap > 0.75 * size:
-                yield start + row, band
+                yield start + int(row), band
 
 
 def _calm_bands(spectra: np.ndarray) -> np.ndarray:
