@@ -42,7 +42,7 @@ def test_each_model_predicts_as_train_does_and_is_saved(cli, trial_table, tmp_pa
     assert (
         (board["lower"] < board["score"]) & (board["score"] < board["upper"]) & (board["seconds"] > 0)
     ).all()
-    assert board.loc["mlp", "parameters"] == 40 * 4 + 4 + 4 + 1
+    assert board.loc["mlp", "parameters"] == 3 * (2 * 40 * 4 + 4 + 4 + 1)  # three seeds, two views
 
 
 def test_a_difference_within_noise_is_called_so(trial_table):
