@@ -91,7 +91,9 @@ def test_a_sweep_tries_an_idle_value_once_and_its_winner_can_be_trained(trial_ta
 
 
 def test_a_benchmark_tunes_only_the_models_that_a_setting_changes(trial_table):
-    board = run("benchmark", trial_table, "model=pls,mlp split.folds=2 trainer.max_epochs=1,2")
+    board = run(
+        "benchmark", trial_table, "model=pls,mlp split.folds=2 trainer.max_epochs=1,2 benchmark.inputs=null"
+    )
     assert board.trials["model"].tolist() == ["mlp", "mlp"]
 
 
