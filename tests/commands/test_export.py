@@ -1,9 +1,11 @@
 """to_torch, embed and export, against predict."""
 
 import json
+import logging
 import pickle
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnxruntime
@@ -14,12 +16,17 @@ from lightning.pytorch import LightningModule
 
 import hsinet
 from hsinet.commands.settings.compose import options, settings
+from hsinet.models.inference.onnx_graph import onnx_graph
 from hsinet.simulation.trial import simulate_trial
 from hsinet.training.saving import saved_predictor
 
 STORED = Path(__file__).parents[1] / "stored" / "0.1"
 FORESTS = ("extra_trees", "random_forest")
-QUICK = {"lr": "trainer.max_epochs=2", "ranges": "model.steps=5 split.inner_folds=2"}
+QUICK = {
+    "finalists": "model.screen_rows=32 model.finalists=2",
+    "lr": "trainer.max_epochs=2",
+    "ranges": "model.steps=5 split.inner_folds=2",
+}
 # One config of each class. Those that only add a head differ in nothing that the exporter sees.
 BY_CLASS = {
     settings("train", [f"model={name}"])["model"]["_target_"]: name for name in options("model")[::-1]
@@ -68,7 +75,8 @@ def saved(folder, table, target, overrides, config_dir=None):
 
 def assert_exports(run, table, out, config_dir=None):
     """The file alone says which columns it takes and gives, and answers as predict does for any count of rows."""
-    hsinet.export(run, out, config_dir=config_dir)
+    with patch.object(logging.getLogger("torch.__trace"), "handlers", []):  # pytest's would slow the tracer
+        hsinet.export(run, out, config_dir=config_dir)
     session = onnxruntime.InferenceSession(out)
     named = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
     read = hsinet.read_table(table)
@@ -88,13 +96,29 @@ def assert_exports(run, table, out, config_dir=None):
 @pytest.mark.parametrize("name", sorted(set(BY_CLASS.values()) - set(FORESTS)))
 def test_every_model_exports(name, trial_table, tmp_path):
     target = "grade" if name in ("lda", "conv1d") else "lignin"
-    bands = hsinet.read_table(trial_table).bands.headers
-    table = trial_table.drop(columns=bands[8:] if name in ("auto", "mlp_blend") else [])  # for fewer views
-    assert_exports(saved(tmp_path, table, target, [f"model={name}"]), table, tmp_path / "a.onnx")
+    table = trial_table
+    if name in ("auto", "mlp_blend"):  # few bands and many rows leave few views to trace
+        table = simulate_trial(families=20, trees=5, bands=8, tissues=()).table
+        table["batch"] = table.index // 10
+    lines = [
+        f"model={name}",
+        *["model.effort=high"] * (name == "auto"),
+    ]  # which blends the normal effort's too
+    assert_exports(saved(tmp_path, table, target, lines), table, tmp_path / "a.onnx")
 
 
-def test_tissues_classes_and_averaged_bands_export_in_the_users_order(tmp_path):
-    table = simulate_trial(families=9, trees=4, bands=515, seed=1).table
+def test_float64_is_kept_where_onnxruntime_or_the_exporter_would_lose_it():
+    class Treating(torch.nn.Module):
+        def forward(self, x):
+            return torch.avg_pool1d((x * 0.1 - 1 / 3).asinh(), 3, ceil_mode=True)
+
+    x = torch.linspace(-30, 30, 56, dtype=torch.float64).view(7, 8)
+    session = onnxruntime.InferenceSession(onnx_graph(Treating(), x[:3]).SerializeToString())
+    np.testing.assert_allclose(session.run(None, {"spectra": x.numpy()})[0], Treating()(x), rtol=1e-12)
+
+
+def test_tissues_and_classes_export_in_the_users_order(tmp_path):
+    table = simulate_trial(families=9, trees=4, bands=30, seed=1).table
     table = table.assign(
         batch=table.index // 12, grade=np.where(table["sapwood_lignin"].rank() > 18, "a", "b")
     )

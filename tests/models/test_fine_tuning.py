@@ -6,10 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch import Trainer
 
 import hsinet
 from hsinet import InputError
 from hsinet.commands.settings.compose import settings
+from hsinet.datamodules import TableDataModule
+from hsinet.models import MLP
 from hsinet.simulation.trial import simulate_trial
 from hsinet.training.saving import saved_predictor
 from hsinet.tuning.journal_key import spelt
@@ -47,6 +50,18 @@ def test_it_starts_as_the_saved_network_and_loads_without_it(first, tmp_path):
     np.testing.assert_allclose(run.predictions["predicted"], expected, atol=1e-4)
     shutil.rmtree(copy)
     np.testing.assert_allclose(hsinet.load(tmp_path / "second").predict(NEW)["lignin"], expected, atol=1e-4)
+
+
+def test_a_users_trainer_starts_from_it_too(first):
+    model = MLP(hidden=[8, 6], init_from=first, freeze=True, lr=0)
+    trainer = Trainer(max_epochs=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    trainer.fit(model, datamodule=TableDataModule(NEW, target="lignin", group="family", test_fold=0))
+    assert [name for name, weight in model.named_parameters() if weight.requires_grad] == [
+        "weights.head_weight",
+        "weights.head_bias",
+    ]
+    saved = weights(hsinet.load(first))["dense1_weight"]
+    assert torch.equal(model.named_weights()["dense1_weight"][:2], saved)
 
 
 def test_other_wavelengths_give_nearly_the_saved_answers(first, tmp_path):

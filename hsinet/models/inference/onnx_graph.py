@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 INPUT, OUTPUT = "spectra", "predictions"
 OPSET = 18
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "rdiv", "clamp")
 
 
 def onnx_graph(module: nn.Module, example: Tensor) -> Any:
@@ -68,8 +69,10 @@ class _Folding(TorchFunctionMode):
             args = (args[0], tree_map_only(Tensor, _places, args[1]), *args[2:])
         if func in (torch.sort, torch.argsort, Tensor.sort, Tensor.argsort):
             kwargs.pop("stable", None)  # ONNX's sort always is, but the exporter refuses the word
-        if func in _IN_DOUBLE and args[0].dtype == torch.float64:
-            func = _IN_DOUBLE[func]
+        if args and isinstance(args[0], Tensor) and args[0].dtype == torch.float64:
+            if getattr(func, "__name__", "").strip("_") in _ARITHMETIC:
+                args, kwargs = tree_map_only(float, _double, (args, kwargs))
+            func = _IN_DOUBLE.get(func, func)
         return func(*args, **kwargs)
 
 
@@ -85,6 +88,12 @@ def _places(index: Tensor) -> Tensor:
         return index
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         return index.nonzero()[:, 0]
+
+
+def _double(number: float) -> Tensor:
+    """The exporter would round a plain number to float32, which a kernel's large weights magnify."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        return torch.tensor(number, dtype=torch.float64)
 
 
 def _asinh(x: Tensor) -> Tensor:
