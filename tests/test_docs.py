@@ -87,6 +87,9 @@ def files(tmp_path_factory):
                 columns=["lignin"] if name == "scans" else []
             ).to_csv(folder / f"{name}.csv", index=False)
 
+    more = pd.read_csv(folder / "new.csv")
+    more.assign(id="N" + more["id"], family="N" + more["family"]).to_csv(folder / "more.csv", index=False)
+
     standards = pd.read_csv(folder / "trial.csv").filter(regex=r"^id$|\d$")[::2].set_index("id")
     standards.to_csv(folder / "standards-old.csv")
     (1.02 * standards + 0.01).to_csv(folder / "standards-new.csv")
