@@ -115,7 +115,7 @@ def predict(
         check_suffix(out)
         output = Output(out, "predict", overwrite, [*sources, *given.sources, centroids])
     if not any(tabular):
-        from hsinet.commands.model_scans import scans_table
+        from hsinet.commands.reading.model_scans import scans_table
 
         scanned, extracted = scans_table(model, sources, flags, given)
         result, tables = Predicted(pd.DataFrame(), extracted.notes, extracted.failures), [scanned]

@@ -13,7 +13,7 @@ from hsinet.calibration.transfer.grids import Regridding
 from hsinet.calibration.transfer.methods import ASSAYED, PAIRED, Refit
 from hsinet.calibration.transfer.standards import Standards, assayed, matched_by_id, paired
 from hsinet.commands.loading import load
-from hsinet.commands.model_inputs import ModelInput
+from hsinet.commands.reading.model_inputs import ModelInput
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.results.transfer import Transfer
 from hsinet.commands.settings.compose import settings

@@ -9,7 +9,7 @@ import pandas as pd
 
 from hsinet.calibration.external import ENOUGH_SAMPLES, check
 from hsinet.commands.loading import load
-from hsinet.commands.model_inputs import ModelInput
+from hsinet.commands.reading.model_inputs import ModelInput
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.results.validation import Validation
 from hsinet.commands.settings.compose import settings

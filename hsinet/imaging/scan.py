@@ -96,12 +96,13 @@ class Scan:
 
     def image(self, bands: Sequence[int] | np.ndarray, step: int = 1) -> np.ndarray:
         """(lines, samples, len(bands)) values of a few bands, at every ``step``-th line and sample."""
-        chosen, samples = np.asarray(bands), slice(None, None, step)
-        parts = []
+        return np.concatenate(list(self._image_pieces(np.asarray(bands), step)))
+
+    def _image_pieces(self, bands: np.ndarray, step: int) -> Iterator[np.ndarray]:
+        samples = slice(None, None, step)
         for lines in self.spans(16 * PIECE_VALUES):
             view = self.stored()[lines][-lines.start % step :: step, samples]
-            parts.append(self.calibrated(view[..., self._in_file[chosen]], samples, chosen))
-        return np.concatenate(parts)
+            yield self.calibrated(view[..., self._in_file[bands]], samples, bands)
 
     def binned(self, count: int, width: int = 4, step: int = 1) -> np.ndarray:
         """(lines, samples, at most count) means of ``width`` neighbouring bands, spread over the range.
@@ -111,13 +112,14 @@ class Scan:
         groups = np.array_split(np.arange(len(self.wavelengths)), min(count, len(self.wavelengths)))
         width = min(width, len(groups[-1]))
         bands = np.concatenate([group[(len(group) - width) // 2 :][:width] for group in groups])
-        values = self.image(bands, step)
-        values = values.reshape(*values.shape[:2], len(groups), width)
-        means = np.einsum("lsgw->lsg", values) / np.float32(width)
-        gaps = np.isnan(means)
-        with np.errstate(invalid="ignore"):
-            means[gaps] = np.nansum(values[gaps], axis=1) / np.isfinite(values[gaps]).sum(axis=1)
-        return means
+        parts = []
+        for piece in self._image_pieces(bands, step):
+            values = piece.reshape(*piece.shape[:2], len(groups), width)
+            parts.append(means := np.einsum("lsgw->lsg", values) / np.float32(width))
+            gaps = np.isnan(means)
+            with np.errstate(invalid="ignore"):
+                means[gaps] = np.nansum(values[gaps], axis=1) / np.isfinite(values[gaps]).sum(axis=1)
+        return np.concatenate(parts)
 
     def pixels(self, where: np.ndarray, bands: np.ndarray | None = None) -> np.ndarray:
         """(pixels, bands) values at rising flat positions, as ``np.flatnonzero`` gives for a mask."""

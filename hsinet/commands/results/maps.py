@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hsinet.commands.model_scans import model_extraction
+from hsinet.commands.reading.model_scans import model_extraction
 from hsinet.commands.results.outputs import Output
 from hsinet.commands.settings.scans import File, ScanFlags
 from hsinet.errors import InputError, some

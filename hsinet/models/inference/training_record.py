@@ -35,7 +35,7 @@ class TrainingRecord:
         ]
         accuracy = [1 - held.loss.mean(), len(np.unique(held.rows))] if held.classes else []
         groups = group_digests([] if samples.group_names is None else sorted(set(samples.group_names[known])))
-        sketches = sketch(samples.x[np.ix_(known, used)])
+        sketches = sketch(samples.known_spectra(used))
         return cls(sketches, np.concatenate(digests), np.array(accuracy, float), groups)
 
     def after(self, earlier: "TrainingRecord", same_bands: bool) -> "TrainingRecord":

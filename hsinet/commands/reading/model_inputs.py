@@ -24,7 +24,7 @@ class ModelInput:
         """A cube, a photograph or a folder is read as the model's training scans were."""
         if not (isinstance(given.table, str | Path) and _is_scans(Path(given.table))):
             return cls(table := given.read(), method_behind(given.sources, table))
-        from hsinet.commands.model_scans import scans_table
+        from hsinet.commands.reading.model_scans import scans_table
         from hsinet.commands.settings.scans import ScanFlags
 
         table, extracted = scans_table(model, [given.table], ScanFlags(config_dir=config_dir), given)
