@@ -95,7 +95,7 @@ def _individuals(lab: TrialAnalysis, signal: GeneticSignal | None) -> Candidates
         effects = signal.added_to(effects, assays.T > 0, lab.factor)
     known = assays.sum(1) + scans > 0
     if trial.terms.markers is not None or model.group_is == "genotype":
-        known[model.individual_of] |= (effects.reliability > 1e-6).any(0)[model.individual_of]
+        known[model.individual_of] |= effects.reliability.max(0)[model.individual_of] > 1e-6
     names = {"id": model.individuals, "group": np.append(trial.families, "")[model.individual_group]}
     return Candidates(names, model.individual_group, assays.min(1) > 0, known, effects, {})
 

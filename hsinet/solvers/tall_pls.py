@@ -20,11 +20,13 @@ def tall_pls(
     """
     rows = ((folds >= 0) & ~y[:, 0].isnan()).nonzero()[:, 0]
     order = np.sort(np.random.default_rng(0).permutation(len(rows))[:CHOOSING_ROWS])
-    some, fit = rows[torch.as_tensor(order, device=x.device)], partial(tuned_pls, scale=scale, joint=True)
+    some = rows[torch.as_tensor(order, device=x.device)]
+    fit = partial(tuned_pls, scale=scale, joint=True)
     grouped = None if groups is None else groups[some]
     tried = fit(x[some], y[some], folds[None, some], components, inner=inner, groups=grouped)
     factor = common_factor(tried.held_out.mT, y[some], folds[None, some] >= 0)
     few = same_moments(lambda piece: torch.cat([x[piece], y[piece]], 1), rows)
     count = max(1, int(tried.components.max())) if inner else components
-    final = fit(*few.split([x.shape[1], y.shape[1]], 1), folds.new_zeros(1, len(few)), count, inner=0)
+    few_x, few_y = few.split([x.shape[1], y.shape[1]], 1)
+    final = fit(few_x, few_y, folds.new_zeros(1, len(few)), count, inner=0)
     return final._replace(inner_error=tried.inner_error, held_out=final.held_out[..., :0]), factor

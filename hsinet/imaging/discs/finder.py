@@ -123,7 +123,7 @@ def _middle_of_a_piece(rings: np.ndarray, pith: complex) -> complex | None:
     factor = max(1, max(rings.shape) // 64)
     ringed = ndimage.gaussian_filter(shrink(rings, factor), 1.5)
     rows, columns = np.nonzero(ringed > max(0.4 * np.quantile(ringed, 0.98), _RINGED))
-    offsets = enlarged(columns + 1j * rows, factor) - pith
+    offsets = factor * (columns + 1j * rows) + enlarged(0, factor) - pith
     if len(offsets) < 20 or abs(np.exp(1j * np.angle(offsets)).mean()) < _ONE_SIDED:
         return None
     return pith + complex(offsets.mean())

@@ -67,7 +67,7 @@ class DiscRoi:
             labels[core & ~defects] = label
 
         areas = [int(np.count_nonzero(mask)) for mask in (heart, wood, defects)]
-        facts = {
+        facts: dict[str, Any] = {
             "has_heartwood": disc.heartwood is not None,
             "heartwood_share": areas[0] / max(areas[1], 1),
             "heartwood_area": areas[0],

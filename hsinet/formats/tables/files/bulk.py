@@ -61,7 +61,7 @@ def parse_rows(
     if len(texts) > 1:
         texts.clear()
         pa.default_memory_pool().release_unused()
-    filled = ~np.isnan(spectra[:, :1]).all(axis=1)
+    filled = ~np.asarray(np.isnan(spectra[:, :1]).all(axis=1))
     for cells in facts:
         if not filled.all():
             filled |= (cells.str.strip() != "").to_numpy()
