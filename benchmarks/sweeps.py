@@ -26,7 +26,8 @@ def eucalyptus_grid(rows, bands, epochs, folder: Path, device="cpu", components=
     """
     table = trial(rows, bands)
     table["lignin"] = pd.qcut(table["lignin"], 3, labels=["a", "b", "c"]).astype(str)
-    overrides = ["model=mlp", *GRID, "model.patience=null", "preprocess=savgol2", "preprocess.window=37"]
+    overrides = ["model=mlp", "experiment=plain", *GRID, "model.patience=null"]
+    overrides += ["preprocess=savgol2", "preprocess.window=37"]
     overrides += ["split.folds=10", f"trainer.max_epochs={epochs}", f"trainer.accelerator={device}"]
     overrides += [f"preprocess.components={components or 'null'}"]
     x, labels, groups = arrays(table)
@@ -74,7 +75,8 @@ def own_module(rows, bands, epochs, folder: Path):
     text = "defaults: [/training/module, _self_]\nmodule: {_target_: benchmarks.peers.sweeps.own_network}\n"
     (folder / "model/own.yaml").write_text(text)
     table = trial(rows, bands)
-    overrides = ["model=own", "model.batch_size=10", "model.patience=null", "split.folds=10"]
+    overrides = ["model=own", "experiment=plain", "preprocess=autoscale", "model.batch_size=10"]
+    overrides += ["model.patience=null", "split.folds=10"]
     overrides += [f"trainer.max_epochs={epochs}", "trainer.accelerator=cpu"]
     x, y, groups = arrays(table)
     work = (partial(peers.own_network, outputs=1), x, y, groups, epochs, 10, "cpu", None)

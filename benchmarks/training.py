@@ -34,7 +34,8 @@ def network(model, rows, bands, epochs, stride, folder: Path, device="cpu", comp
     from benchmarks.peers import networks
 
     table = trial(rows, bands)
-    overrides = [f"model={model}", "preprocess=autoscale", "model.batch_size=10", "model.patience=null"]
+    overrides = [f"model={model}", "experiment=plain", "preprocess=autoscale", "model.batch_size=10"]
+    overrides += ["model.patience=null"]
     overrides += ["split.folds=10", f"trainer.max_epochs={epochs}", f"trainer.accelerator={device}"]
     overrides += [f"model.stride={stride}"] if stride else []
     overrides += [f"preprocess.components={components or 'null'}"]

@@ -1,6 +1,8 @@
 """A blend of many small MLPs, each on its own view of the spectrum."""
 
 import math
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -38,6 +40,7 @@ class MLPBlend(OneByOne):
     """Small MLPs on many views of the spectrum, weighted by their errors on inner grouped folds.
 
     Each view has one network for each inner fold, which it leaves out. All of a fit's networks train as one pack.
+    For numbers, each view's ridge regression takes part too.
 
     Args:
         preprocess: What the spectra go through before the views' own treatments.
@@ -55,7 +58,7 @@ class MLPBlend(OneByOne):
     def __init__(
         self,
         preprocess: Preprocess | None = None,
-        hidden: tuple[int, ...] = (48, 48),
+        hidden: Sequence[int] = (48, 48),
         steps: int = 750,
         ranges: int = 8,
     ) -> None:
@@ -91,7 +94,7 @@ class MLPBlend(OneByOne):
         y = train.y if classes else (train.y - mean) * inverse_sd(variance)
         numbers, inputs = self._entrants(train, y)
         weights, outputs = self.networks.train(train, y, inputs, self.cuda_graphs)
-        held_out = outputs if classes else outputs * variance.sqrt() + mean
+        held_out = (outputs if classes else outputs * variance.sqrt() + mean).flatten(0, 1)
         shares = exponential_weights(train.y - held_out, classes)
         errors = train.y - (held_out * shares[:, None]).sum(0)
         leeway = _LEEWAY * errors.square().mean(0).sqrt()
@@ -103,7 +106,7 @@ class MLPBlend(OneByOne):
             "means": torch.stack([_padded(view.mean, longest) for view in inputs]),
             "axes": torch.stack([_padded(view.axes, longest) for view in inputs]),
             "scaling": torch.stack([mean, variance.sqrt()]),
-            "shares": shares,
+            "shares": shares.unflatten(0, outputs.shape[:2]),
             "leeway": leeway,
             **weights,
         }
@@ -122,20 +125,24 @@ class MLPBlend(OneByOne):
             columns = view.columns(treated[view.treatment])
             width = columns.shape[1]
             scores.append((columns - mean[:width].to(x.dtype)) @ axes[:width].to(x.dtype))
-        outputs = self.networks.predict(state, torch.stack(scores), folds)
+        outputs = self.networks.predict(state, torch.stack(scores), folds).flatten(0, 1)
         if not self.task.classes:
             outputs = outputs * state["scaling"][1] + state["scaling"][0]
-        blended = consensus(outputs, state["shares"][:count], state["leeway"])
+        blended = consensus(outputs, state["shares"][:, :count].flatten(0, 1), state["leeway"])
         return probabilities(blended, state["calibration"]) if self.task.classes else blended
 
     def blend(self, output: int) -> dict[str, float]:
         fit, column = self.place[0, output].tolist()
         numbers, shares = (self.get_buffer(name)[0, fit] for name in ("numbers", "shares"))
-        pairs = zip(numbers.tolist(), shares[:, column].tolist(), strict=True)
-        return {f"{self.candidates[number].seen}, MLP": share for number, share in pairs if share >= 0.001}
+        return {
+            f"{self.candidates[number].seen}, {kind}": share
+            for kind, by_view in zip(("MLP", "linear"), shares[..., column].tolist(), strict=False)
+            for number, share in zip(numbers.tolist(), by_view, strict=True)
+            if share >= 0.001
+        }
 
     def member_bytes(self, samples: Samples) -> int:
-        layers = math.prod(self.hidden[:2]) + self.networks.body.floats**2
+        layers = sum(map(math.prod, pairwise(self.networks.body.widths)))
         return 8 * len(self.candidates) * (sum(self.views.lengths) * self.networks.width + 5 * layers)
 
     def row_floats(self) -> int:

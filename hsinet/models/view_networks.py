@@ -24,8 +24,9 @@ from hsinet.numerics.masks import even_slices
 from hsinet.numerics.pca import principal_components
 from hsinet.numerics.scaling import inverse_sd
 from hsinet.numerics.threads import side_by_side
-from hsinet.preprocessing.features import whitening
-from hsinet.solvers.pilot import ROWS, Pilot, pilot
+from hsinet.preprocessing.features import LENGTH, whitening
+from hsinet.solvers.pilot import ROWS, Pilot, noise_grid, pilot
+from hsinet.solvers.ridge import primal_path, squared_errors
 
 _BATCH, _RATE, _WHITENING = 64, 0.01, 0.3
 _CPU_NETWORKS = 40  # in one loop: what suits a core's cache
@@ -60,7 +61,11 @@ def view_inputs(columns: Tensor, y: Tensor, train: TrainingSet, networks: "ViewN
 
 
 class ViewNetworks:
-    """One MLP for each view and inner fold. It holds shapes and settings, never weights."""
+    """One MLP for each view and inner fold. It holds shapes and settings, never weights.
+
+    For numbers, each view also has a network without hidden layers, which is solved as ridge regression. A trait
+    that is linear in faint components would take gradient descent too long. The outputs' first axis has these kinds.
+    """
 
     def __init__(self, width: int, hidden: Sequence[int], steps: int, classes: bool) -> None:
         self.width, self.steps, self.classes = width, steps, classes
@@ -69,7 +74,7 @@ class ViewNetworks:
     def train(
         self, train: TrainingSet, y: Tensor, inputs: Sequence[ViewInputs], cuda_graphs: bool
     ) -> tuple[State, Tensor]:
-        """The weights (views, folds, ...), and each row's held-out outputs (views, rows, outputs)."""
+        """The weights (views, folds, ...), and each row's held-out outputs (kinds, views, rows, outputs)."""
         folds, device = np.unique(train.folds), y.device
         plans, starts = [], []
         for number, view in enumerate(inputs):
@@ -114,12 +119,18 @@ class ViewNetworks:
         held_out = [
             self._outputs(state, part, fold) for fold, part in enumerate(scores.split(train.sizes, 1))
         ]
-        return state, torch.cat(held_out, 1).to(y.dtype)
+        kinds = [torch.cat(held_out, 1).to(y.dtype)]
+        if not self.classes:
+            lines = zip(*(_linear(view, y, train.sizes) for view in scores), strict=True)
+            state["ridge"], straight = map(torch.stack, lines)
+            kinds.append(straight)
+        return state, torch.stack(kinds)
 
     def predict(self, state: State, scores: Tensor, folds: int) -> Tensor:
-        """Each view's scores (views, rows, width) to the mean of its networks' outputs (views, rows, outputs)."""
+        """Each view's scores (views, rows, width) to the mean of its networks' outputs (kinds, views, ...)."""
         outputs = [self._outputs(state, scores.float(), fold).to(scores.dtype) for fold in range(folds)]
-        return torch.stack(outputs).mean(0)
+        straight = [] if self.classes else [scores @ state["ridge"][: len(scores)].to(scores.dtype)]
+        return torch.stack([torch.stack(outputs).mean(0), *straight])
 
     def _outputs(self, state: State, scores: Tensor, fold: int) -> Tensor:
         names = [name for name in state if name.startswith(_PREFIX)]
@@ -128,6 +139,13 @@ class ViewNetworks:
         }
         outputs = Net(self.body, self.head, ["silu"])(weights, scores)
         return outputs.softmax(-1) if self.classes else outputs
+
+
+def _linear(scores: Tensor, y: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
+    """Ridge regression on one view's scores: its weights (width, outputs) and held-out outputs (rows, outputs)."""
+    path = primal_path(scores.to(y.dtype), y, sizes, len(y) * noise_grid(y, LENGTH).square())
+    best, outputs = squared_errors(path.residuals, False).argmin(0), torch.arange(y.shape[1], device=y.device)
+    return path.weights[best, :, outputs].T, y - path.residuals[best, :, outputs].T
 
 
 def _training_data(scores: Tensor, y: Tensor, folds: int) -> TrainingData:

@@ -27,6 +27,11 @@ class Pilot(NamedTuple):
 UNKNOWN = Pilot(0.1, 0.5)  # where there are no folds to try it on
 
 
+def noise_grid(like: Tensor, length: float) -> Tensor:
+    """The SDs of noise that are tried on inputs of this root mean square length."""
+    return length / 4 * 2 ** (torch.arange(-20, 5, dtype=like.dtype, device=like.device) / 2)
+
+
 def pilot(x: Tensor, y: Tensor, sizes: Sequence[int], pooled: bool) -> Pilot:
     """From a network's inputs (rows, width) and targets without gaps, sorted into inner folds of these sizes.
 
@@ -38,7 +43,7 @@ def pilot(x: Tensor, y: Tensor, sizes: Sequence[int], pooled: bool) -> Pilot:
         return UNKNOWN
     if x.shape[1] > _MOST_INPUTS:
         x = x @ principal_components(x, _MOST_INPUTS)[0]
-    noises = length / 4 * 2 ** (torch.arange(-20, 5, dtype=x.dtype, device=x.device) / 2)
+    noises = noise_grid(x, length)
     errors = primal_path(x, y, sizes, len(x) * noises.square()).residuals.square().mean(-2)
     errors = (
         errors.sum(1, keepdim=True) / variances.sum() if pooled else (errors / variances)[:, variances > 0]
