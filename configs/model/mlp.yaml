@@ -8,4 +8,3 @@ model:
   _target_: hsinet.models.mlp.MLP
   name: mlp
   hidden: [64, 64]
-  pca: true  # start from 96 principal components, or preprocess.components, partly whitened

@@ -10,4 +10,3 @@ _target_: hsinet.models.own_module.OwnModule
 name: module
 module:
   _partial_: true
-pca: true  # a module of dense layers starts from whitened principal components; any other gets the bands

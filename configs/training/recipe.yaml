@@ -12,4 +12,5 @@ ensemble: 3  # seeds averaged in each fold
 class_weight: null  # or balanced
 init_from: null  # a run folder, whose network this one starts from
 freeze: false  # true keeps all its layers but the last; a count keeps the first so many
+pca: true  # start from 96 partly whitened principal components; convolutions get them as a spectrum
 augment: ${oc.select:augment,null}

@@ -18,7 +18,7 @@ class Conv1D(Network):
         kernel_size, stride: Of each convolution, in bands.
         pool: The width of the final max pooling.
         linear_path: Give the last layer the spectrum too, so that the convolutions need only add to a linear model.
-        **settings: Those of :class:`~hsinet.models.network.Network`, but for ``pca``.
+        **settings: Those of :class:`~hsinet.models.network.Network`.
 
     Example:
         >>> Conv1D(channels=[4, 8], kernel_size=5).channels
@@ -26,7 +26,6 @@ class Conv1D(Network):
     """
 
     default_preprocess = TWO_VIEWS
-    refused = ("pca",)
 
     def __init__(
         self,
@@ -41,7 +40,7 @@ class Conv1D(Network):
         ensemble: int = 2,
         **settings: Any,
     ) -> None:
-        super().__init__(batch_size=batch_size, steps=steps, ensemble=ensemble, pca=False, **settings)
+        super().__init__(batch_size=batch_size, steps=steps, ensemble=ensemble, **settings)
         self.linear_path = one_of("model.linear_path", linear_path, (True, False))
         self.channels, self.hidden = widths("model.channels", channels), widths("model.hidden", hidden)
         if not self.channels:

@@ -60,7 +60,8 @@ class NetworkLayers(Model):
             targets or class codes, such as ``torch.nn.HuberLoss(delta=0.5)``. None is ``mse`` or ``cross_entropy``.
         scheduler: ``warmup_cosine``, ``cosine``, ``linear``, ``plateau``, or what makes a scheduler from an
             optimiser. It steps after each epoch. ``auto`` is the first, or None in a user's Trainer.
-        pca: Start from 96 principal components, or ``preprocess.components``, partly whitened.
+        pca: Start from 96 principal components, or ``preprocess.components``, partly whitened. Layers that need
+            the bands in order, such as convolutions, get the spectrum that those add up to.
         augment: An :class:`~hsinet.preprocessing.augmentation.Augment`, or a function that changes spectra as
             measured (rows, bands) at random. None is ``Augment(noise="auto", mixup="auto")``.
         init_from: A run folder, whose network and preprocessing this one starts from.
@@ -137,13 +138,13 @@ class NetworkLayers(Model):
         return self.given_head or LinearHead(loss)
 
     def takes_components(self) -> bool:
-        """Whether its layers can do without the order of the bands, and so ``pca`` applies."""
+        """Whether its layers can do without the order of the bands."""
         return False
 
     @property
     def evenly_scaled(self) -> bool:
         """Whether its dense layers' inputs have one length whatever the bands, and so bear a high learning rate."""
-        return self.whitened
+        return self.on_components
 
     @property
     def schedule(self) -> str | SchedulerFactory | None:
@@ -171,8 +172,8 @@ class NetworkLayers(Model):
             )
         self.balanced = bool(task.classes and self.class_weight)
         self.mixup = CLASS_MIXUP * bool(task.classes) if self.augment.mixup == "auto" else self.augment.mixup
-        self.whitened = self.pca and self.takes_components()
-        self.preprocess.bind(task.bands, self.whitened)
+        self.on_components = self.pca and self.takes_components()
+        self.preprocess.bind(task.bands, self.pca, in_order=not self.on_components)
         self.body = self.make_body(self.preprocess.width)
         loss = loss_for(vars(self)["given_loss"], task.outputs, bool(task.classes), self.balanced)
         self.head = self.make_head(loss)

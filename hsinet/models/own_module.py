@@ -30,7 +30,7 @@ class OwnModule(Network):
         module: Called as ``module(bands, outputs)``. What it gives maps standardised spectra (batch, bands) to
             standardised traits or to logits. None is one linear layer.
         **settings: Those of :class:`Network`, but for ``activation`` and ``dropout``, which are the module's affair.
-            ``pca`` applies only to a module of dense layers; any other gets the bands in their order.
+            Under ``pca``, a module of dense layers gets components, and any other a spectrum.
 
     Example:
         >>> from torch import nn

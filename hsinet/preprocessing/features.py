@@ -8,7 +8,7 @@ from hsinet.numerics.pca import principal_components
 from hsinet.numerics.scaling import Moments, inverse_sd
 from hsinet.preprocessing.step import Learnt, Step
 
-WHITENING, LENGTH = 0.2, 4.0
+WHITENING, SPECTRA_WHITENING, LENGTH = 0.2, 0.5, 4.0
 
 
 @dataclass
@@ -52,6 +52,29 @@ class PrincipalComponents(Step):
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
         return x @ learnt["axes"].to(x.dtype)
+
+
+@dataclass
+class WhitenedSpectra(Step):
+    """Standardised spectra rebuilt from ``count`` partly whitened principal components, with a mean variance of 1.
+
+    Faint components become large enough to learn from, while neighbouring bands stay neighbours.
+    """
+
+    count: int
+    linear = True
+
+    def fit(self, x: Tensor, train: Tensor) -> Learnt:
+        axes, gains = x.new_zeros(len(train), x.shape[-1], self.count), x.new_zeros(len(train), 1, self.count)
+        for member, rows in enumerate(train):
+            found, variances = principal_components(x[member, rows], self.count)
+            axes[member, :, : len(variances)] = found
+            gains[member, 0, : len(variances)] = whitening(variances, SPECTRA_WHITENING)
+        return {"axes": axes, "axis_gains": gains * (x.shape[-1] ** 0.5 / LENGTH)}
+
+    def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
+        axes = learnt["axes"].to(x.dtype)
+        return (x @ axes * learnt["axis_gains"].to(x.dtype)) @ axes.mT
 
 
 def whitening(variances: Tensor, power: float = WHITENING) -> Tensor:

@@ -8,7 +8,7 @@ from hsinet.errors import InputError, one_of, whole
 from hsinet.formats.bands import Bands
 from hsinet.preprocessing.averaging import Average
 from hsinet.preprocessing.band_choice import BandChoice, Ranges
-from hsinet.preprocessing.features import PrincipalComponents, Standardise
+from hsinet.preprocessing.features import PrincipalComponents, Standardise, WhitenedSpectra
 from hsinet.preprocessing.savitzky_golay import SavitzkyGolay
 from hsinet.preprocessing.scatter import EMSC, MSC, SNV, BesideSNV, Detrend
 from hsinet.preprocessing.step import Layout, Learnt, Step
@@ -90,10 +90,11 @@ class Preprocess(nn.Module):
         """Whether a step of :meth:`transform` learns, and so gives each member spectra of its own."""
         return any(type(step).fit is not Step.fit for step in self.steps)
 
-    def bind(self, bands: Bands, whitened: bool = False) -> None:
+    def bind(self, bands: Bands, whitened: bool = False, in_order: bool = False) -> None:
         """Work out which input ``columns`` are read, their ``bands``, and the output's ``width``.
 
         A network that asks for ``whitened`` principal components gets them even if ``components`` is None.
+        If it needs the bands ``in_order``, it gets the spectra that those components add up to.
         """
         layout = Layout(bands, list(bands.tissues.values()))
         for step in self.steps:
@@ -105,6 +106,8 @@ class Preprocess(nn.Module):
         self.projections: list[Step] = (
             [PrincipalComponents(self.width, whitened)] if whitened or self.width < treated else []
         )
+        if whitened and in_order:
+            self.projections, self.width = [WhitenedSpectra(self.width)], treated
 
     def fit_transform(self, x: Tensor, train: Tensor) -> Tensor:
         """Fit ``steps`` to each member's rows, marked in ``train`` (members, rows), and return :meth:`transform`."""

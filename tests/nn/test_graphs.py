@@ -63,7 +63,7 @@ def assert_replays_as_eager(card, config, samples=VALUES, members=MEMBERS):
     eager = fit(config, samples, members, graphs=False)
     assert not card.captures
     assert_same(fit(config, samples, members), eager)
-    assert len(card.replays) >= config["trainer"]["max_epochs"] - 1
+    assert len(card.replays) >= (config["trainer"]["max_epochs"] or config["model"]["steps"]) - 1
 
 
 @pytest.mark.parametrize("model", NETWORKS)
@@ -224,3 +224,15 @@ def test_packs_of_different_shapes_overlap_on_a_few_streams_and_end_as_alone(car
     for index in (0, STREAMS - 1, STREAMS + 1):
         assert_same(together[index], fit(configs[index], members=MEMBERS[:2], graphs=False))
         assert list(together[index].states) == [1]
+
+
+def test_a_budget_of_steps_replays_with_every_augmentation(card):
+    config = settings("train", ["model=mlp", "augment=shift", "model.steps=4", "trainer.accelerator=cpu"])
+    assert_replays_as_eager(card, config, CLASSES)
+
+
+def test_the_blend_replays(card):
+    overrides = ["model=mlp_blend", "model.steps=4", "model.ranges=0", "trainer.accelerator=cpu"]
+    eager, replayed = (fit(settings("train", overrides), members=MEMBERS[:1], graphs=on) for on in (False, True))
+    np.testing.assert_array_equal(replayed.predictions, eager.predictions)
+    assert card.replays and np.isfinite(eager.predictions).any()

@@ -1,1 +1,2 @@
+# @package model
 defaults: [/protocol/plain/mlp, /protocol/eucalyptus/recipe]

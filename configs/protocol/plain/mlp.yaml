@@ -1,4 +1,4 @@
 # @package model
-defaults: [/protocol/plain/module, _self_]
+defaults: [/protocol/plain/recipe, _self_]
 activation: relu
 hidden: [64]

@@ -1,3 +1,2 @@
 # @package model
-defaults: [/protocol/plain/recipe, _self_]
-pca: false
+defaults: [/protocol/plain/recipe]

@@ -5,3 +5,4 @@ weight_decay: 0.0
 batch_size: 32
 patience: 30
 ensemble: 1
+pca: false

@@ -41,11 +41,12 @@ _TRAINING = {
     "batch_size": 32,
     "patience": 30,
     "ensemble": 1,
+    "pca": False,
 }
 #: What a network of version 1 had in place of each default that has changed or come since.
 VERSION_1_DEFAULTS: dict[str, Settings] = {
-    "module": _TRAINING | {"pca": False},
-    "mlp": _TRAINING | {"pca": False, "activation": "relu", "hidden": [64]},
+    "module": _TRAINING,
+    "mlp": _TRAINING | {"activation": "relu", "hidden": [64]},
     "conv1d": _TRAINING
     | {"activation": "relu", "channels": [8, 16], "hidden": [16], "stride": 3, "pool": 2}
     | {"dropout": 0.2, "linear_path": False},
