@@ -17,14 +17,13 @@ from hsinet.numerics.scaling import inverse_sd
 from hsinet.numerics.threads import side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.preprocessing.views import Treatment, View, Views
-from hsinet.solvers.blend import consensus, exponential_weights
+from hsinet.solvers.blend import consensus, exponential_weights, leeway_of
 from hsinet.solvers.probabilities import calibrate, probabilities
 
 _WHOLE = [("raw", 0, ""), ("snv", 0, ""), ("raw", 1, "narrow"), ("raw", 1, "medium"), ("snv", 1, "narrow")]
 _WHOLE += [("snv", 1, "medium"), ("raw", 2, "medium"), ("snv", 2, "wide")]
 _IN_PARTS = [("raw", 0, ""), ("raw", 1, "medium"), ("snv", 1, "medium"), ("raw", 2, "medium")]
 _COMPONENTS, _CLASS_COMPONENTS = 48, 96
-_LEEWAY = 3.0  # held-out RMSEs by which a view may stray from the others
 
 
 class Blended(NamedTuple):
@@ -96,8 +95,7 @@ class MLPBlend(OneByOne):
         weights, outputs = self.networks.train(train, y, inputs, self.cuda_graphs)
         held_out = (outputs if classes else outputs * variance.sqrt() + mean).flatten(0, 1)
         shares = exponential_weights(train.y - held_out, classes)
-        errors = train.y - (held_out * shares[:, None]).sum(0)
-        leeway = _LEEWAY * errors.square().mean(0).sqrt()
+        leeway = leeway_of(train.y - held_out, shares)
         scores = consensus(held_out, shares, leeway)
         longest = max(len(view.axes) for view in inputs)
         state = {
@@ -131,9 +129,8 @@ class MLPBlend(OneByOne):
         blended = consensus(outputs, state["shares"][:, :count].flatten(0, 1), state["leeway"])
         return probabilities(blended, state["calibration"]) if self.task.classes else blended
 
-    def blend(self, output: int) -> dict[str, float]:
-        fit, column = self.place[0, output].tolist()
-        numbers, shares = (self.get_buffer(name)[0, fit] for name in ("numbers", "shares"))
+    def parts(self, state: State, column: int) -> dict[str, float]:
+        numbers, shares = state["numbers"], state["shares"]
         return {
             f"{self.candidates[number].seen}, {kind}": share
             for kind, by_view in zip(("MLP", "linear"), shares[..., column].tolist(), strict=False)

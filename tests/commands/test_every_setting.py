@@ -46,7 +46,8 @@ OTHER = {
     "stack": "families", "head.loss": "logistic", "alphas": "[0.001]", "etas": "[5]", "ranks": "[1]",
     "rank_weight": "50", "most": "0.25", "trust": "0", "improved": "1", "gain": "0.9", "library": "[both_pls]",
     "unit": "individuals", "max_per_family": "1", "index_sd": "blups",
-    "factor": "2",
+    "factor": "2", "max_bands": "6", "noise": "0.5", "mixup": "0.9", "weight_decay": "9", "augment.scatter": "0.1",
+    "ranges": "0", "pool": "2",
     "comparators": "[pls2]", "wavelengths": "[500,1500]", "scale": "false", "extract:scale": "1.25",
     "saturation": "0.5", "joins": "[1000]", "min_contrast": "1000", "defect_limit": "null", "sections": "[1,2]",
     "threshold": "0.6", "misfit": "0.02", "min_pixels": "5000", "plants": "2", "roi.groups": "2",
@@ -85,7 +86,11 @@ class Scene:
 
 
 def leaves(node):
-    return ((key, value) for key, value in dotted(node) if "._" not in key and key != "model.name")
+    return (
+        (key, value)
+        for key, value in dotted(node)
+        if "._" not in key and not matches(key, "model.name model.augment*")
+    )
 
 
 def matches(key, patterns):
@@ -97,11 +102,12 @@ PLS = "model=pls split.folds=2"
 SELECT = "split.folds=2 split.repeats=1 split.inner_folds=2 gate.partitions=1 library=[tt_pls] comparators=[]"
 SMALL = {
     "trees": "model.trees=2",
+    "ranges": "model.steps=2",
     "stride": "model.stride=1",
     "lr": "trainer.max_epochs=2 model.batch_size=8",
     "screen_rows": "model.screen_rows=32 model.finalists=2",
 }
-SHARED = "preprocess.scale preprocess.components trainer.* split.inner_folds"
+SHARED = "augment.* preprocess.max_bands preprocess.scale preprocess.components trainer.* split.inner_folds"
 
 
 def scenes():
@@ -128,6 +134,7 @@ def scenes():
         if new and name != "pls":
             target = {"target": "grade"} if name == "lda" else {}
             yield Scene("train", f"model={name} split.folds=2 split.rotate=false {small}", new, target)
+    yield Scene("train", "model=mlp split.folds=2 model.steps=4", "model.steps trainer.max_epochs")
     yield Scene("sweep", f"{PLS} model.components=1,2,3", "sweep.*", skip="sweep.search sweep.judging_folds")
     yield Scene("sweep", f"{PLS} model.components=1,2,3 sweep.search=grid", "sweep.j*")
     yield Scene(

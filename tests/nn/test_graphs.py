@@ -233,6 +233,8 @@ def test_a_budget_of_steps_replays_with_every_augmentation(card):
 
 def test_the_blend_replays(card):
     overrides = ["model=mlp_blend", "model.steps=4", "model.ranges=0", "trainer.accelerator=cpu"]
-    eager, replayed = (fit(settings("train", overrides), members=MEMBERS[:1], graphs=on) for on in (False, True))
+    eager, replayed = (
+        fit(settings("train", overrides), members=MEMBERS[:1], graphs=on) for on in (False, True)
+    )
     np.testing.assert_array_equal(replayed.predictions, eager.predictions)
     assert card.replays and np.isfinite(eager.predictions).any()

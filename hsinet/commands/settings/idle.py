@@ -58,6 +58,8 @@ RULES = (
         unless="trainer.max_epochs=null"),
     IdleRule("model.steps", lambda use: not use.closed_form and use["trainer.max_epochs"] is not None,
         "while trainer.max_epochs sets the length of training. Leave one out, or set trainer.max_epochs=null."),
+    IdleRule("model.ranges", lambda use: bool(use.tasks) and all(len(task.x.T) < 32 for task in use.tasks),
+        "on fewer than 32 bands, which are not cut into ranges.", unless="model.ranges=0"),
     IdleRule("model.max_components model.choose_by",
         lambda use: use.model_is("PLS") and use["model.components"] is not None,
         "when the count of components is fixed. Leave it out, or set model.components=null."),
