@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hsinet.errors import one_of, whole
+from hsinet.evaluation.splits import Member
 from hsinet.models.base import as_tensor
 from hsinet.models.high_effort import HighEffort
 from hsinet.models.one_by_one import OneByOne, State, TrainingSet
@@ -64,9 +65,20 @@ class Auto(OneByOne):
         self.views = Views(self.preprocess.tissues, self.preprocess.stretches)
         self.further = HighEffort(task, self.preprocess, self.landmarks) if self.effort == "high" else None
 
+    def thinned(self, samples: Samples, member: Member) -> Member:
+        """Of very many rows a random sample, in which a rare class keeps enough to be learnt."""
+        if member.train.sum() <= TALL_ROWS:
+            return member
+        order = np.random.default_rng(member.seed).permutation(np.flatnonzero(member.train))
+        kept = np.zeros_like(member.train)
+        kept[order[:_THINNED_ROWS]] = True
+        if samples.labels is not None:
+            labels = samples.labels[order]
+            for label in range(samples.task.outputs):
+                kept[order[labels == label][:_LEAST_OF_CLASS]] = True
+        return replace(member, train=kept)
+
     def learn(self, train: TrainingSet) -> State:
-        if len(train.x) > TALL_ROWS:
-            train = _thinned(train, bool(self.task.classes))
         entered = self._finalists(train)
         numbers = entered.any(1).nonzero()[:, 0]
         fitted = self._fit(train, numbers.tolist())
@@ -175,15 +187,3 @@ class Auto(OneByOne):
         for number in numbers:
             treatments.setdefault(self.views.all[number].treatment, []).append(number)
         return treatments
-
-
-def _thinned(train: TrainingSet, classes: bool) -> TrainingSet:
-    """A random sample of very many rows, in which a rare class keeps enough to be learnt."""
-    order = np.random.default_rng(train.seed).permutation(len(train.x))
-    chosen = [order[:_THINNED_ROWS]]
-    if classes:
-        labels = train.y.argmax(1).cpu().numpy()[order]
-        chosen += [order[labels == label][:_LEAST_OF_CLASS] for label in range(train.y.shape[1])]
-    rows = np.unique(np.concatenate(chosen))
-    at, groups = as_tensor(rows, train.x.device), np.unique(train.groups[rows], return_inverse=True)[1]
-    return replace(train, x=train.x[at], y=train.y[at], groups=groups, folds=train.folds[rows])

@@ -82,6 +82,10 @@ class OneByOne(Model):
         fit, column = self.place[0, output].tolist()
         return self.parts(self._state(0, fit), column)
 
+    def thinned(self, samples: Samples, member: Member) -> Member:
+        """The member with only the rows that are worth learning from: all, unless a model says otherwise."""
+        return member
+
     def solve(self, pack: Pack) -> None:
         shaped = self.preprocess.fit_transform(pack.x, pack.train)
         known, place, jobs = ~np.isnan(pack.samples.y), self.lay_out(pack), []
@@ -94,7 +98,7 @@ class OneByOne(Model):
 
         def learn(job: tuple[int, int, Member, list[int]]) -> State:
             index, _, member, columns = job
-            rows, groups, folds = _rows_by_fold(pack.samples, member)
+            rows, groups, folds = _rows_by_fold(pack.samples, self.thinned(pack.samples, member))
             at = as_tensor(rows, pack.x.device)
             x = shaped[index % len(shaped)].index_select(0, at)
             return self.learn(TrainingSet(x, pack.y[at][:, columns], groups, folds, member.seed))
