@@ -1,6 +1,7 @@
 """``hsinet export``: a saved model as an ONNX file, for programs without Python or torch."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -44,7 +45,12 @@ class Exported:
 
 
 def export(
-    run: Path | str, out: Path | str, *, config_dir: Path | str | None = None, overwrite: bool = False
+    run: Path | str,
+    out: Path | str,
+    *,
+    config_dir: Path | str | None = None,
+    model: Callable[..., Any] | None = None,
+    overwrite: bool = False,
 ) -> Exported:
     """Write a saved model as ONNX: from spectra as measured, any number at once, to traits or probabilities.
 
@@ -52,6 +58,7 @@ def export(
         run: A folder that train, sweep, benchmark or transfer wrote.
         out: The file to write, such as ``model.onnx``.
         config_dir: Your own configs, if the model is your own.
+        model: The class that the run was trained with, if that was handed over in Python.
         overwrite: Replace a file at ``out`` that export did not write.
 
     Example:
@@ -62,7 +69,7 @@ def export(
         raise InputError(f"export writes ONNX, so --out must end in .onnx, which {out} does not.")
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise InputError("export needs the onnx and onnxscript packages: pip install 'hsinet[onnx]'.")
-    output, predictor = Output(out, "export", overwrite), load(run, config_dir)
+    output, predictor = Output(out, "export", overwrite), load(run, config_dir, model)
     module = _exportable(predictor, run)
     spectra = _typical_spectra(predictor, module)
     try:

@@ -134,8 +134,8 @@ def _differing(saved: Mapping[str, Any], model: "NetworkLayers") -> list[str]:
     if any(key.removeprefix("model.") not in model.hparams for key, *_ in pairs):
         return [f"model={saved['model']['name']}"]
     pairs += [
-        (f"preprocess.{key}", value, model.preprocess.arguments[key])
-        for key, value in Preprocess(**settings).arguments.items()
+        (f"preprocess.{key}", value, vars(model.preprocess)["arguments"][key])
+        for key, value in vars(Preprocess(**settings))["arguments"].items()
     ]
     texts = [(key, *(json.dumps(value, separators=(",", ":")) for value in values)) for key, *values in pairs]
     return [f"'{key}={old}'".replace('"', "") for key, old, new in texts if old != new]

@@ -54,13 +54,13 @@ class Inherited(Preprocess):
     """
 
     def __init__(self, like: Preprocess, learnt: Mapping[str, Tensor]) -> None:
-        super().__init__(**like.arguments)
+        super().__init__(**vars(like)["arguments"])
         self.learnt, self.own_steps = dict(learnt), self.steps
 
-    def bind(self, bands: Bands, *args: Any) -> None:
+    def bind(self, bands: Bands, *args: Any, **wishes: Any) -> None:
         grid = self.learnt[GRID][0].cpu().numpy()
         regrid, self.steps = Regrid.of(bands, grid), self.own_steps
-        super().bind(Bands(grid[0], np.array(list(bands.tissues))[grid[1].astype(int)]), *args)
+        super().bind(Bands(grid[0], np.array(list(bands.tissues))[grid[1].astype(int)]), *args, **wishes)
         self.steps = [regrid, *self.own_steps]
         self.columns = np.unique(regrid.sources[:, self.columns])
         self.bands = bands[self.columns]

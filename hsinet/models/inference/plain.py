@@ -94,7 +94,7 @@ def features(model: Model | Corrected, spectra: Tensor) -> Tensor:
 
         network.head = noting  # type: ignore[assignment]
     else:
-        raise InputError("Only a network has features to give. Train one, such as model=mlp.")
+        raise InputError("Only a network has features, and no blend does. Train one, such as model=mlp.")
     pieces = []
     for piece in spectra.split(256):
         model.forward(piece)

@@ -81,6 +81,8 @@ class SavedNetwork:
         regrid, known = Regrid.of(samples.task.bands, self.grid), samples.known
         x = regrid.transform(torch.tensor(samples.x[known]), {}).numpy()
         self.input_check.check_scale(x, "this table")
+        if not held_out.any():
+            return
         seen = np.zeros(len(known), bool)
         seen[known] = self.record.holds(x[:, self.input_check.used])
         if samples.ids is not None and samples.labels is None:  # the same samples, scanned again
