@@ -122,8 +122,18 @@ def _estimable(probes: Surface, terms: int) -> tuple[np.ndarray, np.ndarray]:
 
     A term adds no information if it is confounded with the fixed effects, the residual or the terms before it.
     """
-    found = probes.at(np.full((len(probes.trials), terms), 0.1))
-    left, free = found.curvature.copy(), np.zeros(found.gradient.shape, bool)
+    ratio = 0.1
+    found = probes.at(np.full((len(probes.trials), terms), ratio))
+    # The curvature is what each term tells beside the total variance. What counts is what it tells beside the
+    # residual, which is the total less the terms.
+    gram = (
+        found.curvature
+        + found.quadratic[:, :, None] * found.quadratic[:, None, :] / found.freedom[:, None, None]
+    )
+    shared = found.quadratic - ratio * gram.sum(2)
+    residual = (found.freedom - ratio * (found.quadratic + shared).sum(1)).clip(1e-300)
+    left = gram - shared[:, :, None] * shared[:, None, :] / residual[:, None, None]
+    free = np.zeros(found.gradient.shape, bool)
     least = 1e-9 * (found.freedom[:, None] + np.einsum("nii->ni", left))
     for term in range(terms):
         free[:, term] = left[:, term, term] > least[:, term]

@@ -84,6 +84,7 @@ def findings(trial: Trial, fit: TrialFit, h2: np.ndarray) -> list[str]:
         & (bool(named["block"]) and trial.terms.plots)
         & (plots is None or ~fit.estimated[:, plots])
     )
+    no_sites = "there is one site" if len(model.sites) < 2 else "no family has two records on one site"
     holds_for = {
         f"{some(named['place'])} has one value, so the block and family×block terms are left out": one_block
         & bool(named["place"]),
@@ -95,7 +96,7 @@ def findings(trial: Trial, fit: TrialFit, h2: np.ndarray) -> list[str]:
         "Family×block is left out, as the design cannot tell it from the other terms": (
             left_out & ~single_trees & (not model.plain)
         ),
-        "Family×site is left out, as no family has two records on one site": np.full(
+        f"Family×site is left out, as {no_sites}": np.full(
             len(h2), bool(named["site"]) and model.place("site") is None
         ),
     }

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.cells import Design
+from hsinet.breeding.design.factors import has_columns
 from hsinet.breeding.fit import Estimates
 from hsinet.breeding.from_table import trial_of
 from hsinet.breeding.terms import Terms
@@ -70,7 +71,7 @@ class SelectionModel:
         table = table if isinstance(table, Table) else read_table(table)
         if not len(table.bands):
             table.require_spectra()
-        if table.find(group := group or self.columns[0]) is None:
+        if not has_columns(table, group := group or self.columns[0]):
             raise InputError(
                 f"{table.source} has no column {group!r}. Name the families' column with --group."
             )

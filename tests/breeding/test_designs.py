@@ -11,6 +11,7 @@ import pytest
 import hsinet
 from hsinet.breeding.general import elimination
 from hsinet.errors import InputError
+from hsinet.report.trials.design import sites_answer
 
 
 def trial(seed=0, **sizes):
@@ -35,7 +36,7 @@ def cure(table, **flags):
     for words in map(shlex.split, lines):
         added = pd.Series(words[1::2]).groupby([word[2:] for word in words[::2]]).agg(list)
         added = {flag: names if len(names) > 1 else names[0] for flag, names in added.items()}
-        hsinet.blup(table, "y", "family", **flags | added)
+        hsinet.blup(table, "y", **{"group": "family"} | flags | added)
     return lines[0]
 
 
@@ -54,6 +55,73 @@ def test_repeated_measures_are_noticed():
         hsinet.blup(table, "y", "family", "block", id="tree", fixed="month")
     by_id = hsinet.blup(table, "y", "family", "block", id="tree", subject="tree", fixed="month")
     pd.testing.assert_frame_equal(by_id.variances, result.variances)
+
+
+def monthly(seed=0):
+    """Single-tree plots that were measured in each of five months."""
+    table = trial(seed, block=6, family=10, month=5)
+    table["baum"] = table.groupby(["block", "family"]).ngroup()
+    return table.assign(y=table.y + effects(table, 2, "baum", seed=seed) + table.month)
+
+
+def test_months_are_not_mistaken_for_sites():
+    table = monthly()
+    assert cure(table, block="block") == "--subject baum --fixed month"
+    assert cure(table.drop(columns="baum"), block="block") == "--fixed month"
+
+
+def test_the_same_trees_do_not_pass_for_new_ones_at_each_site():
+    table = monthly()
+    for block in ("block", None):
+        with pytest.raises(InputError, match=r"out of --site.*\nAdd --subject tree --fixed month"):
+            hsinet.blup(table.rename(columns={"baum": "tree"}), "y", "family", block, site="month")
+    assert cure(table, block="block", site="month") == "--random baum"
+    table, flags = table.drop(columns="baum"), {"block": "block", "site": "month"}
+    assert cure(table, **flags) == "--random family:block"
+    cured = hsinet.blup(table, "y", "family", random="family:block", **flags).components
+    right = hsinet.blup(table, "y", "family", "block", fixed="month").components
+    assert cured.reliability[0] == pytest.approx(right.reliability[0], abs=0.05)
+
+
+def test_occasions_are_not_averaged_where_some_trees_missed_one():
+    table = monthly().rename(columns={"baum": "id"})
+    notes = hsinet.blup(table, "y", "family", "block").notes
+    assert any("Consider --subject id --fixed month" in note for note in notes)
+    assert cure(table.sample(frac=0.7, random_state=0), block="block") == "--subject id --fixed month"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_true_sites_with_strong_plots_are_not_refused(seed):
+    table = trial(seed, site=3, block=3, family=12, tree=3)
+    table["y"] += effects(table, 2, "site", "block", "family") + effects(table, 2, "site", "family")
+    assert hsinet.blup(table, "y", "family", "block", site="site").components.trees[0] == 324
+
+
+def test_the_years_of_a_location_are_sites_too():
+    table = trial(location=2, year=2, block=2, family=12)
+    table["y"] += 3 * table.location + 3 * table.year
+    assert cure(table, block="block") == "--site location:year"
+    assert cure(table, block="block", site="location") == "--site location:year"
+
+
+def test_families_that_are_numbered_within_populations_are_told_apart():
+    table = trial(block=6, origin=5, family=8)
+    table["y"] += effects(table, 1, "origin", "family")
+    assert cure(table, block="block", population="origin") == "--group origin:family"
+    assert cure(table, block="block") == "--group origin:family --population origin"
+    named = table.assign(family=table.origin.astype(str) + ":" + table.family.astype(str))
+    found, right = (
+        hsinet.blup(rows, "y", group, "block", population="origin").blups
+        for rows, group in ((table, "origin:family"), (named, "family"))
+    )
+    pd.testing.assert_frame_equal(found, right)
+
+
+def test_the_answer_names_a_site_on_another_scale():
+    table = trial(site=2, block=4, family=10)
+    table["cm"] = table.y * 10 ** (table.site - 1)
+    answer = " ".join(sites_answer(hsinet.blup(table, ["y", "cm"], "family", "block", site="site")))
+    assert "times as widely at '2' as at '1'" in answer and "'y' varies" not in answer
 
 
 @pytest.mark.parametrize("name", ["site", "Standort"])
@@ -116,11 +184,14 @@ def test_real_trials_without_their_terms_are_refused(shared):
             hsinet.blup(shared / "data" / file, *flags)
 
 
-def test_a_trait_measured_once_per_family_leaves_the_others_to_be_fitted():
-    table = trial(block=4, family=10)
+@pytest.mark.parametrize("flags", [{}, {"population": "valley"}, {"random": "valley"}])
+def test_a_trait_measured_once_per_family_leaves_the_others_to_be_fitted(flags):
+    table = trial(block=4, family=10).assign(valley=lambda rows: rows.family % 3)
     table["bulk"] = table.y.where(table.block == 1)
-    result = hsinet.blup(table, ["bulk", "y"], "family", "block")
-    pd.testing.assert_frame_equal(result.components, hsinet.blup(table, "y", "family", "block").components)
+    result = hsinet.blup(table, ["bulk", "y"], "family", "block", **flags)
+    pd.testing.assert_frame_equal(
+        result.components, hsinet.blup(table, "y", "family", "block", **flags).components
+    )
     assert any("left out: 'bulk' has one tree in each" in note for note in result.notes)
 
 

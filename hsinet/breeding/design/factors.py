@@ -41,6 +41,17 @@ def headers(table: Table, factor: str) -> list[str]:
     return [table.column(part) for part in parts]
 
 
+def group_labels(table: Table, group: str) -> np.ndarray:
+    """Each row's group, or None. With ``population:family`` a family's name need only be unique in its population."""
+    parts = [table.groups(name) for name in headers(table, group)]
+    return parts[0] if len(parts) == 1 else _joined(parts)
+
+
+def has_columns(table: Table, factor: str) -> bool:
+    """Whether ``table`` has the columns of ``a`` or ``a:b``."""
+    return bool(table.find(factor) or all(map(table.find, factor.split(":"))))
+
+
 @dataclass(frozen=True)
 class Factors:
     """The design's columns, row by row. Factors are text, or None where unknown, and go by their real headers."""
@@ -52,8 +63,9 @@ class Factors:
 
     @classmethod
     def of(cls, table: Table, terms: Terms) -> "Factors":
-        group = table.column(terms.group)
-        columns, used = {group: _shared_by_scans(table, table.groups(group))}, {group}
+        used = set(parts := headers(table, terms.group))
+        group = ":".join(parts)
+        columns = {group: _shared_by_scans(table, group_labels(table, terms.group))}
 
         def read(flag: str, parts: list[str]) -> str:
             used.update(parts)

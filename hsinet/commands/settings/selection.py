@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 import numpy as np
 import pandas as pd
 
+from hsinet.breeding.design.factors import group_labels
 from hsinet.breeding.trial import Trial
 from hsinet.building import Config, build
 from hsinet.commands.settings.trials import names
@@ -167,7 +168,7 @@ def _position(rows: Table, traits: Sequence[str], name: str, flag: str) -> int:
 
 
 def _given_folds(rows: Table, group: str, fold: str, families: np.ndarray) -> np.ndarray:
-    labels = pd.Series(rows.labels(fold)).groupby(rows.groups(group))
+    labels = pd.Series(rows.labels(fold)).groupby(group_labels(rows, group))
     counts = labels.nunique()[families]
     if (counts != 1).any():
         raise InputError(

@@ -8,6 +8,8 @@ from hsinet.report.page import Section
 
 _MOST_ROWS = 200
 _NAMED_BEST = 5
+_ONE_LIST = 0.8  # a genetic correlation
+_UNEQUAL = 3  # a ratio of standard deviations
 
 
 def design_sections(analysis: TrialAnalysis) -> list[Section]:
@@ -51,5 +53,28 @@ def sites_answer(analysis: TrialAnalysis) -> list[str]:
             answer.append(
                 f"The best families differ between sites for {row.target!r}: {correlation}. At {row.site!r}, "
                 f"{row.best_shared:.0%} of the highest {BEST_SHARE:.0%} are also among the highest over all sites."
+                + (
+                    " That is slight: one list serves all the sites."
+                    if row.genetic_correlation >= _ONE_LIST
+                    else ""
+                )
+            )
+    return answer + _unequal_spreads(analysis)
+
+
+def _unequal_spreads(analysis: TrialAnalysis) -> list[str]:
+    """The traits that vary so much more at one site that it rules the ranking."""
+    trial, answer = analysis.trial, []
+    if len(trial.model.sites) < 2:
+        return []
+    by_site = pd.DataFrame(analysis.effects.adjusted()).groupby(trial.model.site[: len(trial.values)])
+    spreads = by_site.std().where(by_site.count() >= 20).drop(index=-1, errors="ignore")
+    for trait, (_, spread) in zip(trial.traits, spreads.items(), strict=True):
+        if spread.max() >= _UNEQUAL * spread.min() > 0:
+            wide, narrow = trial.model.sites[[spread.idxmax(), spread.idxmin()]]
+            answer.append(
+                f"{trait!r} varies {spread.max() / spread.min():.1f} times as widely at {wide!r} as at {narrow!r}, so "
+                f"{narrow!r} has little say, and the sites seem to agree less than they do. "
+                "Is it in another unit, or of another age? Put the sites on one scale."
             )
     return answer

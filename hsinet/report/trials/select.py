@@ -31,10 +31,8 @@ def selection_page(found: Findings) -> Page:
 
 def _ranking(found: Findings) -> Section:
     ranked, traits = found.ranking[found.ranking["rank"].notna()], found.components.target
-    # A limit per family can pass over many, and those kept are listed whatever their rank.
-    shown = ranked.loc[
-        ranked.selected.sort_values(ascending=False, kind="stable").index[:_MOST_ROWS]
-    ].sort_index()
+    # A limit per family can pass over many, so those kept come first whatever their rank.
+    shown = ranked.sort_values("selected", ascending=False, kind="stable").head(_MOST_ROWS)
     names = {"family": shown.group}
     if found.decision.policy.unit == "individuals":
         names = {"individual": names_of(shown), "family": shown.group}
@@ -96,7 +94,7 @@ def _gain(found: Findings) -> Section:
         {
             "trait": gain.target,
             "gain": gain.gain,
-            "in percent": gain.percent.map("{:+.1f}%".format).where(gain.percent.notna(), ""),
+            "in percent": gain.percent.map("{:+z.1f}%".format).where(gain.percent.notna(), ""),
             f"{found.level:.0%} from": gain.gain_lower,
             "to": gain.gain_upper,
             "trial's mean": gain["mean"],

@@ -9,7 +9,7 @@ from hsinet.report.page import cell, listed
 from hsinet.report.trials.design import sites_answer
 from hsinet.selection.findings import Findings
 
-_MOST_NAMED, _MOST_TRAITS = 25, 6
+_MOST_NAMED, _MOST_TRAITS = 50, 6
 _SLIGHT_WEIGHT = 0.3
 
 
@@ -54,7 +54,8 @@ def _choice(found: Findings) -> str:
     ranking, policy = found.ranking, found.decision.policy
     kept, ranked = ranking[ranking.selected], ranking["rank"].notna().sum()
     more = f" and {len(kept) - _MOST_NAMED:,} more (see ranking.csv)" if len(kept) > _MOST_NAMED else ""
-    text = f"Keep these {len(kept):,} of {ranked:,} {policy.unit}: {', '.join(names_of(kept)[:_MOST_NAMED])}{more}."
+    these = "this one" if len(kept) == 1 else f"these {len(kept):,}"
+    text = f"Keep {these} of {ranked:,} {policy.unit}: {', '.join(names_of(kept)[:_MOST_NAMED])}{more}."
     if policy.unit == "individuals":
         limit = f", at most {policy.max_per_family} from each" if policy.max_per_family else ""
         text += (
@@ -98,7 +99,7 @@ def _gain(found: Findings) -> str:
     gains = found.gain[(found.decision.index.weights != 0) & (found.gain.gain != 0)]
     changes = [
         f"{row.target} {'+' * (row.gain > 0)}{cell(row.gain)}"
-        + ("" if np.isnan(row.percent) else f" ({row.percent:+.1f}%)")
+        + ("" if np.isnan(row.percent) else f" ({row.percent:+z.1f}%)")
         for row in gains.head(_MOST_TRAITS).itertuples()
     ]
     more = [f"{len(gains) - _MOST_TRAITS} more in gain.csv"] if len(gains) > _MOST_TRAITS else []
@@ -152,6 +153,6 @@ def _worth_of_relatives(found: Findings) -> list[str]:
     if "both" in sources and not np.isnan(sources["both"]):
         text += (
             f" Spectra alone reach {sources['spectra']:.2f} and both together {sources['both']:.2f}: the spectra add "
-            f"{sources['both'] - relatives:.2f}, and the {name} {sources['both'] - sources['spectra']:.2f}."
+            f"{sources['both'] - relatives:z.2f}, and the {name} {sources['both'] - sources['spectra']:z.2f}."
         )
     return [text]
