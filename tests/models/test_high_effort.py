@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import hsinet
+from hsinet.datamodules import TableDataModule
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
 from hsinet.formats.bands import Bands
@@ -17,6 +18,7 @@ from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
 from tests.models.test_auto_and_baselines import config, mixtures, rmse, samples
 from tests.models.test_gpu_rules import UNREPEATABLE, watched
+from tests.models.test_plain_trainer import trainer
 
 HIGH = "auto effort=high"
 
@@ -35,7 +37,7 @@ def fitted(data, *trains, model=HIGH):
 
 
 @pytest.mark.parametrize(("classes", "model"), [(False, HIGH), (True, f"{HIGH} landmarks=16")])
-def test_a_member_learns_from_its_own_rows_alone_on_a_card_and_can_be_restored(classes, model):
+def test_a_member_learns_from_its_own_rows_alone_and_can_be_restored(classes, model):
     data, rows = mixtures(rows=60, classes=classes), np.arange(60)
     tissues = Bands(np.tile(np.arange(6.0) + 400, 2), np.repeat(["leaf", "wood"], 6))
     data = replace(data, task=replace(data.task, bands=tissues))
@@ -51,7 +53,6 @@ def test_a_member_learns_from_its_own_rows_alone_on_a_card_and_can_be_restored(c
     for state in (pack.states[0], alone.states[0]):
         restored = ModelSpec.of(config(model)).build(data.task, state)
         np.testing.assert_allclose(restored.predict(torch.tensor(data.x[42:]))[0], predicted, atol=1e-6)
-    assert sum(restored.blend(1).values()) == pytest.approx(1, abs=0.02)
 
 
 def test_a_fit_keeps_to_the_rules_of_a_card():
@@ -79,6 +80,32 @@ def test_a_narrow_range_among_noisy_bands_is_found_named_and_saved(tmp_path):
     pd.testing.assert_frame_equal(
         hsinet.load(tmp_path).predict(table), high.model.predict(table), check_exact=True
     )
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_it_fits_in_a_plain_trainer_and_loads_from_the_checkpoint(trial_table, tmp_path):
+    data, model = (
+        TableDataModule(trial_table, target="grade", group="family", test_fold=0),
+        Auto(effort="high"),
+    )
+    fitter = trainer(tmp_path, max_epochs=1)
+    fitter.fit(model, datamodule=data)
+    loaded = Auto.load_from_checkpoint(fitter.checkpoint_callback.best_model_path, weights_only=True)
+    spectra, _ = data.test_dataloader().dataset.tensors
+    assert loaded.effort == "high" and torch.equal(loaded(spectra), model(spectra))
+
+
+def test_each_of_the_three_blends_is_named_and_reaches_the_prediction():
+    data = mixtures(rows=30, bands=6, classes=True)
+    state, seen = fitted(data, np.arange(30) < 24).states[0], []
+    for number, word in enumerate(["linear", "learnt", "MLP"]):
+        state["stack_shares"][0, 0] = torch.eye(3)[number]
+        model = ModelSpec.of(config(HIGH)).build(data.task, state)
+        assert any(word in name for name in model.blend(0))
+        assert sum(model.blend(0).values()) == pytest.approx(1, abs=0.02)
+        seen.append(model.predict(torch.tensor(data.x))[0])
+        np.testing.assert_allclose(seen[-1].sum(1), 1)
+    assert len(torch.stack(seen).unique(dim=0)) == 3
 
 
 def test_with_nothing_to_learn_from_the_mean_is_predicted():
