@@ -22,4 +22,5 @@ def lab_names(table: Table) -> np.ndarray:
     for header, cells in plain_columns(table).items() if table.ids is None else ():
         if cells.nunique() == len(table) and (_NUMBERING.fullmatch(header) or not mostly_numbers(cells)):
             return cells.map(as_text).to_numpy(object)
-    return names.fillna(pd.Series(table.rows.astype(str))).to_numpy()
+    unnamed = names.isna().to_numpy()
+    return names.fillna(pd.Series(table.rows[unnamed].astype(str), np.flatnonzero(unnamed))).to_numpy()
