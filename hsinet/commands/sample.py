@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from hsinet.breeding.design.factors import group_labels
 from hsinet.calibration.lab_names import lab_names
 from hsinet.calibration.sampling import MOST_PICKS, Pool, pick, spectral_scores
 from hsinet.commands.results.outputs import Output
@@ -146,7 +147,8 @@ def _pool(
         table.note("No column names the samples, so id is the row's number, from 0. Name one with --id.")
     groups, novelty, doubt = np.zeros(len(first), int), None, None
     if column is not None:
-        samples["group"] = group_names(table, column)[first]
+        names = group_names(table, column) if table.find(column) else group_labels(table, column)
+        samples["group"] = names[first]
         groups = pd.factorize(samples["group"], use_na_sentinel=False)[0]
     assayed = guide.assayed(table, target)
     if guide.ranking is not None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from hsinet.breeding.design.factors import has_columns, headers
 from hsinet.commands.results.run_files import files_in, read_provenance
 from hsinet.datamodules.relatives import relatives_column
 from hsinet.errors import InputError, some
@@ -63,10 +64,12 @@ class Guide:
 
     def group_column(self, table: Table, asked: str | None) -> str | None:
         if asked is not None and asked.casefold() != "none":
-            return table.column(asked)
+            return ":".join(headers(table, asked))
         if self.ranking is None:
             return None
-        if asked is None and (found := (self.column and table.find(self.column)) or relatives_column(table)):
+        if asked is None and self.column and has_columns(table, self.column):
+            return ":".join(headers(table, self.column))
+        if asked is None and (found := relatives_column(table)):
             return found
         raise InputError(f"A run of select ranks families. Name their column in {table.source} with --group.")
 
