@@ -1,5 +1,6 @@
 """Calling a lone model, and its validation, test and predict steps."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,10 @@ class Steps(LightningModule):
     loss_units: tuple[float, ...] = ()
 
     def __call__(self, spectra: Any) -> Tensor:
-        """Raw spectra (rows, bands) to (rows, outputs) of the same dtype. A pack gives (members, rows, outputs)."""
+        """Raw spectra (rows, bands) to (rows, outputs) of the same dtype and device. A pack adds the member axis."""
         if hasattr(self, "task") and not self.lone:
             return super().__call__(spectra)
-        x = spectra if isinstance(spectra, Tensor) else torch.tensor(np.asarray(spectra), device=self.device)
+        x = spectra if isinstance(spectra, Tensor) else torch.tensor(np.asarray(spectra), device="cpu")
         answers = self._answers(x)
         return answers.to(x.dtype) if x.dtype == torch.float32 else answers
 
@@ -64,8 +65,10 @@ class Steps(LightningModule):
             raise InputError(
                 f"{type(self).__name__} takes spectra of shape (rows, {len(self.task.bands)}), not {tuple(x.shape)}."
             )
+        # A checkpoint that a GPU wrote is loaded onto the GPU. ``self.device`` misses a plain parent module's move.
+        where = next(chain(self.parameters(), self.buffers()), x).device
         with exact_float32:
-            return super().__call__(x.double())[0]
+            return super().__call__(x.to(where, torch.float64))[0].to(x.device)
 
     def _score(self, stage: str, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
         x, y = self.unpacked(batch)
