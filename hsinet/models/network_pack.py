@@ -81,11 +81,8 @@ class PackTraining:
 
     def close(self) -> None:
         """Keep only the data and the histories."""
-        self.collect()
         for loop in self.loops:
             loop.close()
-        if any(loop.settings.cuda_graphs for loop in self.loops):
-            torch.cuda.empty_cache()  # a graph's memory serves nothing else until then
         self.loops = []
 
 

@@ -111,7 +111,6 @@ class ViewNetworks:
                 with torch.enable_grad():
                     loop.run_epoch()
                 loop.catch_up()
-            loop.collect()
             loop.close()
 
         side_by_side(run, even_slices(len(plans), len(plans) if on_gpu else _CPU_NETWORKS), device)

@@ -122,6 +122,13 @@ class TrainingLoop:
             self.stream.synchronize()
 
     def close(self) -> None:
+        """Collect, and give the graphs' memory back: it would serve nothing else, and a capture cannot reclaim it."""
+        self.collect()
+        self._drop_graphs()
+        if self.stream is not None and self.settings.cuda_graphs:
+            torch.cuda.empty_cache()
+
+    def _drop_graphs(self) -> None:
         """Free the graphs now. Their pieces refer to each other, and would wait for the garbage collector."""
         self.replayer.graphs.clear()
         self.epoch.pieces.clear()
@@ -140,7 +147,7 @@ class TrainingLoop:
         )
         data, settings = self.data[torch.tensor(self.active, device=device)], self.settings
         if hasattr(self, "epoch"):
-            self.close()
+            self._drop_graphs()
         kind = BudgetEpoch if settings.budgeted else FirstReleaseEpoch if plans[0].generator else Epoch
         self.epoch: Epoch = kind(
             net, data, plans, self.progress, self.updates, self.learnable, settings.batch_size, settings.clip
