@@ -75,7 +75,6 @@ class Model(Steps):
     def __init__(self, preprocess: Preprocess | None = None) -> None:
         super().__init__()
         self.to("cpu")  # whatever the default device is: only a Trainer moves a model
-        self.automatic_optimization = self.iterative
         self.preprocess = Preprocess(**self.default_preprocess) if preprocess is None else preprocess
         self.members: Sequence[Member] = [Member(np.zeros(0, bool))]
 
@@ -197,6 +196,9 @@ class Model(Steps):
     def setup(self, stage: str) -> None:
         if stage == "fit" and not self.in_engine:
             lone.begin_fit(self)
+            # Not earlier, or a closed form would be refused by a Trainer that clips or accumulates gradients.
+            if not self.iterative:
+                self.automatic_optimization = False
 
     def on_fit_start(self) -> None:
         self.pack = self.make_pack()

@@ -244,3 +244,9 @@ def test_mistakes_are_named(table, tmp_path):
         model(torch.zeros(2, 47))
     with pytest.raises(InputError, match="fitted on 'lignin', but the data hold 'cellulose'"):
         fitter.test(model, lignin(table, target="cellulose"))
+
+
+def test_a_closed_form_takes_a_trainer_that_is_set_up_for_networks(table, tmp_path):
+    fitter = trainer(tmp_path, max_epochs=3, gradient_clip_val=0.5, accumulate_grad_batches=2)
+    fitter.fit(PLS(), datamodule=lignin(table))
+    assert (fitter.current_epoch, fitter.global_step) == (1, 1)
