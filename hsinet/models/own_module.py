@@ -69,7 +69,7 @@ class OwnModule(Network):
         ):
             return self
         defaults, plain = (OwnModule(**settings).hparams for settings in ({}, VERSION_1_DEFAULTS["module"]))
-        for name in defaults.keys() - {"module", "preprocess", "batch_size", "patience"}:
+        for name in defaults.keys() - set(OwnLightning.settings):
             if name == "augment":
                 typed = bool(vars(self)["own_change"]) or self.augment not in (OwnModule().augment, Augment())
             else:

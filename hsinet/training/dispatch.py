@@ -71,7 +71,7 @@ class Dispatcher:
 
     def fit_all(self, requests: Sequence[FitRequest], advance: Advance) -> list[Fitted]:
         """One setting's requests, a task each, as one run of its logger."""
-        with logged_run(requests[0].settings, self.logs) as log_curves:
+        with logged_run(requests[0].settings, requests[0].samples.task, self.logs) as log_curves:
             packs = sorted(self.fit(requests, advance), key=lambda pack: pack[1])
             fitted = [
                 Fitted.joined([fit for request, _, fit in packs if request == n])

@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 
 from hsinet.building import build
 from hsinet.errors import InputError
+from hsinet.models.lightning.own import OwnLightning
 from hsinet.models.samples import Task
 from hsinet.training.settings import FitSettings
 
@@ -43,14 +44,14 @@ def make_logger(settings: FitSettings, folder: Path, run_name: str) -> Logger:
 
 @contextmanager
 def logged_run(
-    settings: FitSettings, folder: Path | None, overrides: Sequence[str] = ()
+    settings: FitSettings, task: Task, folder: Path | None, overrides: Sequence[str] = ()
 ) -> Iterator[LogCurves]:
     """One setting's run, which is opened at once so that a logger's trouble shows before the work."""
     if not (folder and settings.logger):
         yield lambda _: None
         return
     logger, status = make_logger(settings, folder, " ".join([settings.spec.name, *overrides])), "failed"
-    logger.log_hyperparams(dict(settings.hyperparameters))
+    logger.log_hyperparams(_in_effect(settings, task))
     try:
         yield lambda fits: _log_curves(logger, fits)
         status = "success"
@@ -58,6 +59,18 @@ def logged_run(
         logger.finalize(status)
         if isinstance(logger, WandbLogger):  # or the next logger would carry on with this run
             logger.experiment.finish(exit_code=int(status == "failed"))
+
+
+def _in_effect(settings: FitSettings, task: Task) -> dict[str, object]:
+    """The hyperparameters, less those that a user's LightningModule replaces with its own steps."""
+    if not isinstance(settings.spec.build(task), OwnLightning):
+        return dict(settings.hyperparameters)
+    used = ("name", *OwnLightning.settings)
+    return {
+        key: value
+        for key, value in settings.hyperparameters.items()
+        if not key.startswith("model.") or key.split(".")[1] in used
+    }
 
 
 def _log_curves(logger: Logger, fits: Mapping[Task, Sequence[Diagnostics]]) -> None:

@@ -191,7 +191,7 @@ class Scheduler:
                 )
             setting = fits[0].setting
             with logged_run(
-                FitSettings.of(setting.config), self.dispatcher.logs, setting.overrides
+                FitSettings.of(setting.config), next(iter(by_task)), self.dispatcher.logs, setting.overrides
             ) as log_curves:
                 log_curves(by_task)
 

@@ -114,6 +114,14 @@ def test_its_own_val_loss_chooses_the_epoch(words, trial_table, mine):
     assert longer.predictions.equals(run(hsinet.train, trial_table, mine, "model=net").predictions)
 
 
+def test_its_log_names_only_the_settings_that_it_uses(trial_table, mine, monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+    run(hsinet.train, trial_table, mine, "model=net logger=csv", out=mine / "run")
+    logged = (mine / "run/logs/csv/version_0/hparams.yaml").read_text()
+    assert "model.module.lr: 0.02" in logged and "model.batch_size" in logged
+    assert "model.lr" not in logged and "model.optimizer" not in logged
+
+
 def test_it_is_tuned_in_a_benchmark(trial_table, mine):
     board = run(
         hsinet.benchmark, trial_table, mine, "model.module.level=0.0,3.0 trainer.max_epochs=1", model="level"

@@ -33,6 +33,8 @@ class OwnLightning(Model):
     """
 
     iterative = True
+    #: Those of a network's settings that apply. Its own steps replace the others.
+    settings = ("module", "preprocess", "batch_size", "patience")
     target_mean: Tensor  # (1, outputs)
     target_std: Tensor  # (1, outputs)
 
