@@ -74,7 +74,7 @@ class MLPBlend(OneByOne):
         self.views = Views(tissues, stretches)
         usable = {view.treatment for view in self.views.all}
         parts = sorted({(view.start, view.stop) for view in self.views.all} - {(0, 1)})
-        listed = [(treatment, (0, 1)) for treatment in _WHOLE]
+        listed = [(treatment, (0.0, 1.0)) for treatment in _WHOLE]
         listed += [(treatment, part) for treatment in _IN_PARTS for part in parts]
         self.candidates = [
             View(Treatment(*treatment), *part, scale=True, curved=False)

@@ -38,7 +38,7 @@ class Network(NetworkLayers):
     """The base of all neural networks. A subclass gives :meth:`make_body`.
 
     A user's Trainer drives it batch by batch, as one model. hsinet's engine drives a whole pack, by whole epochs.
-    Its settings are those of :class:`~hsinet.models.network_layers.NetworkLayers`.
+    Its settings are those of :class:`~hsinet.models.network_settings.NetworkSettings`.
     """
 
     watched = True  # unless the engine knows that no callback needs each epoch

@@ -24,12 +24,17 @@ class TrainingData:
 
     def __getitem__(self, networks: slice | Tensor) -> "TrainingData":
         tensors = (self.first_row, self.gain, self.shift, self.target, self.weight)
-        return TrainingData(self.spectra, *(tensor[networks] for tensor in tensors), self.variants)
+        first_row, gain, shift, target, weight = (tensor[networks] for tensor in tensors)
+        return TrainingData(self.spectra, first_row, gain, shift, target, weight, self.variants)
 
     def inputs(self, rows: Tensor) -> Tensor:
         """The standardised spectra (..., networks, batch, bands) of rows (..., networks, batch)."""
         x = self.spectra.index_select(0, (rows + self.first_row).flatten()).view(*rows.shape, -1)
         return torch.addcmul(self.shift, x, self.gain, out=x)
+
+    def inputs_of(self, network: int, rows: Tensor) -> Tensor:
+        """One network's :meth:`inputs` (rows, bands)."""
+        return self[network : network + 1].inputs(rows[None])[0]
 
     def batches(self, rows: Tensor, draws: Tensor) -> Iterator[Tensor]:
         """:meth:`inputs` of rows (steps, networks, batch), step by step. A row's draw picks its variant."""

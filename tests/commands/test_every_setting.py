@@ -47,7 +47,7 @@ OTHER = {
     "rank_weight": "50", "most": "0.25", "trust": "0", "improved": "1", "gain": "0.9", "library": "[both_pls]",
     "unit": "individuals", "max_per_family": "1", "index_sd": "blups",
     "factor": "2", "max_bands": "6", "noise": "0.5", "mixup": "0.9", "weight_decay": "9", "augment.scatter": "0.1",
-    "ranges": "0", "pool": "2",
+    "ranges": "3", "pool": "2",
     "comparators": "[pls2]", "wavelengths": "[500,1500]", "scale": "false", "extract:scale": "1.25",
     "saturation": "0.5", "joins": "[1000]", "min_contrast": "1000", "defect_limit": "null", "sections": "[1,2]",
     "threshold": "0.6", "misfit": "0.02", "min_pixels": "5000", "plants": "2", "roi.groups": "2",

@@ -12,6 +12,8 @@ from hsinet.commands.settings.uses import IdleRule, Use
 from hsinet.errors import InputError
 from hsinet.tuning.dimensions import shown
 
+_CORRECTIONS = ("snv", "msc", "emsc")
+
 # fmt: off
 RULES = (
     # select without spectra
@@ -53,6 +55,14 @@ RULES = (
         "except on networks, such as model=mlp.", unless="preprocess.max_bands=null"),
     IdleRule("augment augment.*", lambda use: use.closed_form,
         "except on model=mlp, model=conv1d and your own modules.", unless="augment=none"),
+    IdleRule("augment=offset augment.offset", lambda use: bool(use["preprocess.derivative"])
+        or use["preprocess.scatter"] in _CORRECTIONS or use["preprocess.detrend"] is not None,
+        "since the preprocessing removes any offset. Add preprocess=autoscale.", unless="augment.offset=0"),
+    IdleRule("augment=slope augment.slope", lambda use: use["preprocess.scatter"] == "emsc"
+        or (not use["preprocess.scatter"] and (use["preprocess.detrend"] or (use["preprocess.derivative"] or 0) > 1)),
+        "since the preprocessing removes any slope. Add preprocess=autoscale.", unless="augment.slope=0"),
+    IdleRule("augment=scatter augment.scatter", lambda use: use["preprocess.scatter"] in _CORRECTIONS,
+        "since the preprocessing removes any gain. Add preprocess=autoscale.", unless="augment.scatter=0"),
     # Models
     IdleRule("trainer.max_epochs", lambda use: use.model_is("MLPBlend"), "with model=mlp_blend. Set model.steps.",
         unless="trainer.max_epochs=null"),
