@@ -184,7 +184,18 @@ def _compose(command: str, overrides: tuple[str, ...], config_dir: Path | None) 
     plain = cast(Config, OmegaConf.to_container(config, throw_on_missing=True))
     if "model" in plain:  # a link for Hydra's instantiate; runs and saved models state the section once
         plain["model"].pop("preprocess", None)
+    if any(line.lstrip("+").startswith("augment._target_=") for line in overrides) and "augment" in plain:
+        plain["augment"] = _own_augment(plain["augment"], overrides)
     return plain
+
+
+def _own_augment(node: Config, overrides: Sequence[str]) -> Config:
+    """A typed ``_target_`` without the settings of hsinet's own augmentation, which Hydra has merged into it."""
+    ours: Any = OmegaConf.create(files("hsinet.configs").joinpath("augment/none.yaml").read_text())
+    if node["_target_"] == ours["_target_"] or not all(key in node for key in ours):
+        return node
+    given = {key for key, _ in typed(overrides)}
+    return {key: value for key, value in node.items() if key not in ours or f"augment.{key}" in given}
 
 
 @contextmanager
