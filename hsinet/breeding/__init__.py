@@ -1,1 +1,1 @@
-"""Family effects, their prediction from spectra, and selection."""
+"""Trials and their mixed models: designs, relatives, variances, heritability and BLUPs."""
