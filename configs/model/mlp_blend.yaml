@@ -1,5 +1,5 @@
 _target_: hsinet.models.mlp_blend.MLPBlend
 name: mlp_blend
-hidden: [48, 48]
-steps: 750  # it grows with the root of the rows beyond 1,000
+hidden: [64, 64]
+steps: 1200  # it grows with the root of the rows beyond 1,000
 ranges: 8  # how many views of a half or a quarter of the bands get networks

@@ -22,6 +22,7 @@ from hsinet.solvers.probabilities import calibrate, probabilities
 
 _WHOLE = [("raw", 0, ""), ("snv", 0, ""), ("raw", 1, "narrow"), ("raw", 1, "medium"), ("snv", 1, "narrow")]
 _WHOLE += [("snv", 1, "medium"), ("raw", 2, "medium"), ("snv", 2, "wide")]
+_WHOLE += [("raw", 1, "wide"), ("snv", 1, "wide"), ("raw", 1, "broad")]
 _IN_PARTS = [("raw", 0, ""), ("raw", 1, "medium"), ("snv", 1, "medium"), ("raw", 2, "medium")]
 _COMPONENTS, _CLASS_COMPONENTS = 48, 96
 
@@ -57,8 +58,8 @@ class MLPBlend(OneByOne):
     def __init__(
         self,
         preprocess: Preprocess | None = None,
-        hidden: Sequence[int] = (48, 48),
-        steps: int = 750,
+        hidden: Sequence[int] = (64, 64),
+        steps: int = 1200,
         ranges: int = 8,
     ) -> None:
         super().__init__(preprocess)
@@ -73,6 +74,7 @@ class MLPBlend(OneByOne):
         """Work out the candidates for spectra of this layout."""
         self.views = Views(tissues, stretches)
         usable = {view.treatment for view in self.views.all}
+        usable |= {kind._replace(window="broad") for kind in usable if kind.window == "wide"}
         parts = sorted({(view.start, view.stop) for view in self.views.all} - {(0, 1)})
         listed = [(treatment, (0.0, 1.0)) for treatment in _WHOLE]
         listed += [(treatment, part) for treatment in _IN_PARTS for part in parts]

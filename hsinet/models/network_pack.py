@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -161,8 +162,7 @@ def _with_variants(model: NetworkLayers, pack: Pack, data: TrainingData) -> Trai
     for index, (member, train) in enumerate(zip(model.members, pack.train, strict=True)):
         if (change := model.change(x := pack.x[train])) is None:
             return data
-        network = slice(index * model.ensemble, index * model.ensemble + 1)
-        block = data[network].inputs(everything[None]).repeat(1 + count, 1, 1)
+        block = data.inputs_of(index * model.ensemble, everything).repeat(1 + count, 1, 1)
         with seeded(member.seed, CPU), seeded(member.seed, x.device):
             for variant in block[1:]:
                 variant[train] = model.preprocess.for_member(changed(change, x), index).float()
@@ -205,8 +205,7 @@ def _plans(
     plans: list[Plan] = []
     by_member = zip(model.members, *map(model.setting, ("activation", "dropout", "patience")), strict=True)
     for index, (member, activation, dropout, patience) in enumerate(by_member):
-        first = data[len(plans) : len(plans) + 1]
-        recipe, noise = suited(model, index, lambda rows, first=first: first.inputs(rows[None])[0])
+        recipe, noise = suited(model, index, partial(data.inputs_of, len(plans)))
         if patience == "auto":
             patience = None if settings.budgeted else PATIENCE
         train = member.train & model.samples.known

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hsinet.models.base import as_tensor
-from hsinet.models.network_recipe import CLASS_MIXUP, budget_epochs, epoch_steps, growth, suited_decay
+from hsinet.models.network_recipe import budget_epochs, epoch_steps, growth, suited_decay
 from hsinet.models.one_by_one import State, TrainingSet
 from hsinet.nn import graphs
 from hsinet.nn.architectures import DenseBody
@@ -28,7 +28,7 @@ from hsinet.preprocessing.features import LENGTH, whitening
 from hsinet.solvers.pilot import ROWS, Pilot, noise_grid, pilot
 from hsinet.solvers.ridge import primal_path, squared_errors
 
-_BATCH, _RATE, _WHITENING = 64, 0.01, 0.3
+_BATCH, _RATE = 64, 0.01
 _CPU_NETWORKS = 40  # in one loop: what suits a core's cache
 _PREFIX = "net_"
 
@@ -51,9 +51,7 @@ def view_inputs(columns: Tensor, y: Tensor, train: TrainingSet, networks: "ViewN
     at, mean = as_tensor(rows, y.device), columns.mean(0)
     gain = inverse_sd(columns.var(0, correction=0))
     found, variances = principal_components(z := (columns[at] - mean) * gain, networks.width)
-    axes = torch.nn.functional.pad(
-        found * whitening(variances, _WHITENING), (0, networks.width - len(variances))
-    )
+    axes = torch.nn.functional.pad(found * whitening(variances), (0, networks.width - len(variances)))
     sizes = np.unique(train.folds[rows], return_counts=True)[1].tolist()
     return ViewInputs(
         mean, (axes * gain[:, None]).float(), pilot(z @ axes, y[at], sizes, networks.classes), columns
@@ -93,15 +91,9 @@ class ViewNetworks:
         weights = {name: as_tensor(np.stack([start[name] for start in starts]), device) for name in starts[0]}
         scores = torch.stack([view.scores() for view in inputs])
         data = _training_data(scores, y.float(), len(folds))
-        mixup, on_gpu = CLASS_MIXUP * self.classes, graphs.on_gpu(device)
+        on_gpu = graphs.on_gpu(device)
         settings = LoopSettings(
-            min(_BATCH, len(y)),
-            budget_epochs(self.steps),
-            device,
-            None,
-            cuda_graphs,
-            budgeted=True,
-            mixup=mixup,
+            min(_BATCH, len(y)), budget_epochs(self.steps), device, None, cuda_graphs, budgeted=True
         )
 
         def run(part: slice) -> None:

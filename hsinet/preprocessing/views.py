@@ -18,6 +18,7 @@ MOST_BANDS = 512  # per tissue; finer spectra are averaged down to this
 _WINDOWS = {"narrow": (0.01, 5), "medium": (0.03, 9), "wide": (0.08, 17)}  # share of the bands, and the least
 _BASES = {"raw": "raw", "snv": "SNV", "log": "logarithm", "fine": "raw at full resolution"}
 _FILTERS = [(0, ""), *product((1, 2), _WINDOWS)]
+_WINDOWS["broad"] = (0.15, 25)  # for networks on noisy pixels; no view of auto has it
 _RANGES = [(0, 0.5), (0.25, 0.75), (0.5, 1), (0, 0.25), (0.25, 0.5), (0.5, 0.75), (0.75, 1)]
 
 
