@@ -65,7 +65,7 @@ def test_the_run_folder_holds_what_the_manual_says(cli, file, tmp_path):
 
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_shipped_option_runs(trial_table, option):
-    model = "model=mlp" if "pca" in option else "model=pls"
+    model = "model=mlp" if "pca" in option or "two_views" in option else "model=pls"
     run = hsinet.train(trial_table, "lignin", group="family", overrides=[model, option])
     assert run.metrics["models"][run.name]["lignin"]["rmse"] < run.metrics["baseline"]["lignin"]["rmse"]
 
