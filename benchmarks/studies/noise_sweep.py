@@ -9,6 +9,8 @@ from benchmarks.trials import trial
 TARGETS = 20
 SWEEP = ["model=mlp", "model.hidden=[8]", "model.patience=null", "trainer.max_epochs=15", "sweep.trials=100"]
 SWEEP += [
+    "experiment=plain",
+    "preprocess=savgol1_pca",
     "model.lr=tag(log,interval(1e-4,0.1))",
     "model.dropout=interval(0,0.5)",
     "sweep.classes_by=accuracy",

@@ -85,6 +85,8 @@ def test_a_folds_targets_have_no_say_in_its_predictions(table, search):
 def test_a_hundred_settings_find_no_skill_in_noise(table):
     overrides = [
         *SMALL,
+        "experiment=plain",  # whose networks are free to fit the noise
+        "preprocess=savgol1_pca",
         "model.lr=tag(log,interval(1e-3,0.1))",
         "model.dropout=interval(0,0.5)",
         "sweep.trials=100",
