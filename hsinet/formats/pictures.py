@@ -24,6 +24,11 @@ def read_photograph(file: Path) -> tuple[np.ndarray, int]:
         values = np.broadcast_to(cube.values(), (*cube.header.shape[:2], 3))[..., ::-1]
         return _without(values, (values == cube.header.ignore).all(axis=2)), white
     picture = _opened(file)
+    if _is_deep_colour_png(file):
+        values = _deep_png(file)
+        colours = values[..., [2, 1, 0] if values.shape[2] > 2 else [0, 0, 0]]
+        has_alpha = values.shape[2] in (2, 4)
+        return _without(colours, values[..., -1] < 2**15) if has_alpha else colours, 2**16 - 1
     if picture.mode.startswith("I;16"):
         values = np.repeat(np.asarray(picture)[..., None], 3, axis=2)
         return _without(values, values[..., 0] == picture.info.get("transparency")), 2**16 - 1
@@ -33,6 +38,33 @@ def read_photograph(file: Path) -> tuple[np.ndarray, int]:
         return np.asarray(picture.convert("RGB"))[..., ::-1], 255
     values = np.asarray(picture.convert("RGBA"))
     return _without(values[..., 2::-1], values[..., 3] < 128), 255
+
+
+def _is_deep_colour_png(file: Path) -> bool:
+    """Whether it has several channels of 16 bits, which Pillow would cut to 8."""
+    with file.open("rb") as handle:
+        start = handle.read(26)
+    return start.startswith(b"\x89PNG") and start[24] == 16 and start[25] != 0
+
+
+def _deep_png(file: Path) -> np.ndarray:
+    """(lines, samples, channels), upright."""
+    from imagecodecs import PngError, png_decode
+
+    try:
+        values = png_decode(file.read_bytes())
+    except PngError as error:
+        raise _unreadable(file, error) from error
+    with Image.open(file) as picture:
+        exif = picture.getexif().tobytes()
+    channels = [Image.fromarray(channel) for channel in values.transpose(2, 0, 1)]
+    for channel in channels:
+        channel.info["exif"] = exif
+    return np.dstack([np.asarray(ImageOps.exif_transpose(channel)) for channel in channels])
+
+
+def _unreadable(file: Path, error: Exception) -> InputError:
+    return InputError(f"{file} cannot be read as a picture ({error}). Save or copy it again.")
 
 
 def _without(values: np.ndarray, hidden: np.ndarray) -> np.ndarray:
@@ -89,4 +121,4 @@ def _opened(file: Path) -> Image.Image:
     except Image.DecompressionBombError:
         raise _too_large(file) from None
     except (OSError, SyntaxError) as error:
-        raise InputError(f"{file} cannot be read as a picture ({error}). Save or copy it again.") from error
+        raise _unreadable(file, error) from error

@@ -26,6 +26,9 @@ _JUDGED_PIXELS = 40_000
 
 SAMPLE_KEPT = "A sample stands out from a plain background, and only it is kept. roi=whole keeps every pixel."
 WHOLE_KEPT = "No sample stands out from a plain background, so the whole scan is used."
+_PADDING_CUT = (
+    "Pixels of one constant value at the scan's edge are taken for padding, and all others are used."
+)
 
 
 class Foreground:
@@ -54,6 +57,9 @@ class SampleOrWhole:
         step = min(step, math.ceil(min(scan.shape) / 32))
         judged = _Contrast.of(scan, step)
         if judged.is_clear() and (found := (full := judged if step == 1 else _Contrast.of(scan)).sample()):
+            if (padding := _padding(scan, full, found.labels > 0)) is not None:
+                regions = [Region("", {"": 1}, {"roi": "whole"})]
+                return Segmentation((~padding).astype(np.uint8), regions, notes=[_PADDING_CUT])
             # Pale grain within the sample is part of it, unlike a hole through which the background shows.
             unlike = full.distance > max(_CLEAR_CONTRAST * full.scatter, full.threshold / 4)
             labels = found.labels | (ndimage.binary_fill_holes(found.labels) & unlike)
@@ -117,6 +123,16 @@ class _Contrast:
         pieces, areas = _pieces(self.distance > self.threshold)
         labels = (areas > _SPECK * areas.max()).astype(np.uint8)[pieces]
         return Segmentation(labels, [Region("", {"": 1})], confidence=1 - self.scatter / self.threshold)
+
+
+def _padding(scan: Scan, contrast: _Contrast, sample: np.ndarray) -> np.ndarray | None:
+    """The pixels of an undeclared fill value, as in a corner of a mosaic, if they are all that stands out."""
+    distances = contrast.distance[sample]
+    if not (sample[contrast.rim].any() and 0 < distances.min() == distances.max()):
+        return None
+    spectrum = scan.pixels(np.array([sample.argmax()]))
+    unmeasured = np.ptp(spectrum) == 0 and (spectrum.max() <= 0 or contrast.scatter > 0)
+    return contrast.distance == distances[0] if unmeasured else None
 
 
 def _pieces(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -147,6 +147,7 @@ def _written(value: Any) -> str:
 
 def _fields(text: str, file: Path) -> dict[str, str | list[str]]:
     """Parse a tidied copy: `spectral` stumbles on capitals, indented comments and a brace on its own line."""
+    text = re.sub(r"(?m)^;(?=Exposure \(ms\) =)", "", text)  # Headwall writes its settings as comments
     text = re.sub(r"(?m)^[ \t]*;.*\n?", "", text)
     text = re.sub(r"=\s*\{", "= {", text)
     text = re.sub(r"(?m)\}[ \t]*;[^{}\n]*$", "}", text)

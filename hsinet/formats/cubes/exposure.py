@@ -8,17 +8,23 @@ from hsinet.errors import InputError
 from hsinet.formats.cubes.cube import Header
 
 # Specim (a time for each of two detectors), Resonon, PSI and HySpex, and others.
-_SETTING = r"tint[12]?|shutter|integration ?time|exposure(?: ?time)?|gain"
+_SETTING = r"tint[12]?|shutter|integration[ _]?time|exposure(?:[ _]?time)?|gain"
 _NUMBER = r"[+-]?[0-9]{1,12}(?:[.,][0-9]+)?(?:e[+-]?[0-9]{1,2})?"
+_MILLISECONDS = {"s": 1e3, "sec": 1e3, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "usec": 1e-3, "ns": 1e-6}
 _CALIBRATION_KEYS = ("description", "history", "label", "data units", "calibration type")
 
 
 def exposure_settings(header: Header) -> dict[str, float]:
-    """The times and the gain that a header states, as keys or inside its description."""
+    """The times and the gain that a header states, as keys or inside its description. A time with a unit is in ms."""
     lines = [f"{key} = {value}" for key, value in header.fields.items() if key != "description"]
     text = "\n".join([str(header.fields.get("description", "")), *lines]).lower()
-    found = re.findall(rf"(?m)(?:^|, )[ \t]*({_SETTING}) ?(?:[(\[]\w+[)\]])? *[=:] *({_NUMBER})", text)
-    settings = {key.replace(" ", ""): float(value.replace(",", ".")) for key, value in found}
+    found = re.findall(
+        rf"(?m)(?:^|, )[ \t]*({_SETTING}) ?(?:[(\[](\w+)[)\]])? *[=:] *({_NUMBER}) ?(\w*)", text
+    )
+    settings = {
+        re.sub("[ _]", "", key): float(value.replace(",", ".")) * _MILLISECONDS.get(before or after, 1)
+        for key, before, value, after in found
+    }
     return {key: value for key, value in settings.items() if value > 0 or key == "gain"}
 
 

@@ -63,6 +63,11 @@ class _Series:
         return _Series(self.prefix, self.unit, self.positions[keep], self.numbers[keep])
 
     @property
+    def axis_unit(self) -> str:
+        """The unit, if the series is a spectrum. ``wn1800`` names one, but does not make a spectrum of ``wn1``."""
+        return self.unit or ("cm-1" if re.search(r"(?i)(?<![a-z])wn$", self.prefix) else "")
+
+    @property
     def is_plain(self) -> bool:
         return bool(self.unit or _NOT_A_TISSUE.fullmatch(self.prefix))
 
@@ -79,7 +84,8 @@ def sort_columns(headers: Sequence[str], source: str, unit: str = "", numbered: 
     found = _spectra(list(filter(_could_be_light, candidates)))
     notes: list[str] = []
     axes = [
-        (series.prefix, series.positions, nanometres(series.numbers, series.unit, notes)) for series in found
+        (series.prefix, series.positions, nanometres(series.numbers, series.axis_unit, notes))
+        for series in found
     ]
     if numbered and not axes and (axes := _numbered(every)):
         first, last = (headers[position] for position in axes[0][1][[0, -1]])
