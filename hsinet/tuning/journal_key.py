@@ -5,6 +5,7 @@ what fits without it used: its constructor's default, or ``VERSION_1_DEFAULTS``;
 """
 
 import inspect
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,14 @@ from hsinet.formats.stored.settings import (
 )
 from hsinet.kinds import Kinds
 from hsinet.models.kinds import MODEL_KINDS
+from hsinet.numerics.tall import TALL_ROWS
 
 #: What decides a sweep's fits.
 SWEEP_KINDS = Kinds({**MODEL_KINDS.classes, "splitter": Splitter})
 
 #: Raise this to the coming release when a change alters what a fit gives: older fits must not mix with newer ones.
 FITS_AS_OF = "0.1.0"
+_TALL_KINDS = {"auto", "lda", "pls"}  # they sample the rows of a tall table, as 0.1.0 did not
 
 _TRAINING = "optimizer lr weight_decay batch_size patience ensemble class_weight"
 _RANKING = "loss eta alpha rank temperature"
@@ -49,6 +52,12 @@ _FIRST_SETTINGS = {
     "trainer": "accelerator max_epochs precision pack_gigabytes deterministic benchmark detect_anomaly",
 }
 _VERSION_1_PATHS = {kind: path for path, kind in VERSION_1_KINDS.items()}
+
+
+def fits_as_of(models: Iterable[Settings], rows: int) -> str:
+    """A word that changes whenever these models' fits on so many rows do."""
+    sampled = rows > TALL_ROWS and any(SWEEP_KINDS.stored(model).get(KIND) in _TALL_KINDS for model in models)
+    return f"{FITS_AS_OF}, sampled" if sampled else FITS_AS_OF
 
 
 def spelt(config: Any) -> Any:

@@ -23,7 +23,7 @@ from hsinet.training.engine import Fitted
 from hsinet.tuning.halving import Candidate, ranked
 from hsinet.tuning.inner_validation import InnerValidation, points
 from hsinet.tuning.journal import Journal, digest, journal
-from hsinet.tuning.journal_key import FITS_AS_OF, spelt, spelt_section
+from hsinet.tuning.journal_key import fits_as_of, spelt, spelt_section
 from hsinet.tuning.scheduler import Fit, Job, Scheduler, Setting, in_step, outer_fit
 from hsinet.tuning.search import Search
 from hsinet.tuning.settings import SweepSettings
@@ -169,7 +169,9 @@ class Tuning:
         }
         method = [spelt_section("sweep", sweep), spelt(self.sweep.split), self.sweep.seed]
         method += [search.lines for search in self.searches]
-        code = [FITS_AS_OF, *(file.read_bytes() for file in own_code(self.config_dir))]
+        models = (setting.config["model"] for search in self.searches for setting in search.first)
+        release = fits_as_of(models, max(len(samples.x) for samples in tasks))
+        code = [release, *(file.read_bytes() for file in own_code(self.config_dir))]
         modules = {
             (search.first[0].config["model"].get("module") or {}).get("_target_") for search in self.searches
         }
