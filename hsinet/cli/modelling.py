@@ -57,7 +57,9 @@ def predict(
     )  # fmt: skip
     more = f" and {len(result.files) - 6:,} more" if len(result.files) > 6 else ""
     print(f"Wrote {', '.join(map(str, result.files[:6]))}{more}.")
-    if "outside" in result.predictions and (count := result.predictions["outside"].sum()):
+    # A row without a spectrum is marked too, but has no distance.
+    measured = result.predictions.filter(regex="^(spectral_)?distance$").notna().all(axis=1)
+    if "outside" in result.predictions and (count := result.predictions["outside"][measured].sum()):
         print(
             f"{count:,} of {len(result.predictions):,} rows are unlike the training spectra: see 'outside'."
         )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from hsinet.commands.results.run_files import check_outside_runs
 from hsinet.commands.settings.scans import File, ScanFlags
 from hsinet.errors import InputError
 from hsinet.extraction.batch import Extraction
@@ -76,7 +77,8 @@ def extract(
             table.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(naming(table))
             held.enter_context(claim(table))
-            earlier = read_record(table)
+            if (earlier := read_record(table)) is None:
+                check_outside_runs(table)
             check_replaceable(table, record, earlier, overwrite)
         if extraction.has_centroids:
             choose_centroids(extraction, centroids, earlier)

@@ -12,7 +12,7 @@ import pandas as pd
 
 from hsinet.errors import InputError, some
 from hsinet.extraction.pixel_rows import pixel_facts
-from hsinet.formats.bands import Bands
+from hsinet.formats.bands import Bands, are_numbered
 from hsinet.formats.scan_names import IdPattern
 from hsinet.formats.stored.extract_record import Record, ScanRows
 from hsinet.imaging.foreground import SAMPLE_KEPT, WHOLE_KEPT
@@ -102,9 +102,10 @@ def joined(
     table = pd.concat([described, pd.DataFrame(block.reshape(len(block), -1), columns=headers)], axis=1)
     summary = (
         f"Read {len(scans)} of {len(record.sources)} files into {len(table)} row{'s' * (len(table) != 1)}: "
-        f"{first.quantity}, {len(wavelengths)} bands from {wavelengths[0]:g} to {wavelengths[-1]:g} nm."
+        f"{first.quantity}, {len(wavelengths)} bands from {wavelengths[0]:g} to {wavelengths[-1]:g}"
+        f"{'' if are_numbered(wavelengths) else ' nm'}."
     )
-    notes = [note if len(names) == len(scans) else f"{some(names)}: {note}" for note, names in said.items()]
+    notes = told_once(said, len(scans))
     if SAMPLE_KEPT in said and WHOLE_KEPT in said:
         notes.append(
             f"The scans differ: {len(said[SAMPLE_KEPT]):,} are cut from their background and "
@@ -114,6 +115,11 @@ def joined(
     if waiting := len(said.get(WAITING, ())):
         notes.append(f"Waiting for hsinet review: {waiting:,} of {len(scans):,} scans.")
     return Extracted(table, failures, [summary, *record.notes, *notes])
+
+
+def told_once(said: Mapping[str, list[str]], scans: int) -> list[str]:
+    """Each note, after the names of the scans that it is about, unless those are all."""
+    return [note if len(names) == scans else f"{some(names)}: {note}" for note, names in said.items()]
 
 
 def _lacking_bands(spectra: np.ndarray) -> np.ndarray:

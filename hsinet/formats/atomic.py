@@ -21,6 +21,8 @@ def destination(out: Path | str) -> Path:
             raise InputError(
                 f"--out {out} leads into a loop of links. Delete the link, or choose another --out."
             ) from None
+        if error.errno == errno.ENOTDIR:
+            raise InputError(f"--out {out} treats a file as a folder. Choose another --out.") from None
     return Path(out).resolve()
 
 

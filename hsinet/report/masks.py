@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hsinet.extraction.table import Extracted
+from hsinet.extraction.table import WAITING, Extracted
 from hsinet.formats.atomic import replacing
 from hsinet.formats.stored.extract_record import ScanRows, record_folder
 
@@ -20,6 +20,7 @@ class Tile:
     jpeg: bytes
     confidence: float | None
     rows: Sequence[Mapping[str, Any]]  # the facts of the scan's rows
+    waits: bool = False
 
     @property
     def data_url(self) -> str:
@@ -28,7 +29,8 @@ class Tile:
     @property
     def remarks(self) -> list[str]:
         """What a person should know before trusting the scan's rows."""
-        found = [f"{row['region']} is empty" for row in self.rows if row.get("empty")]
+        found = ["waits for review: the mask is a guess, and gave no spectra"] if self.waits else []
+        found += [f"{row['region']} is empty" for row in self.rows if row.get("empty")]
         found += [
             f"no {key.removesuffix('_pixels')}"
             for key in ("heartwood_pixels", "pixels")
@@ -45,7 +47,7 @@ class Tile:
 def write_contact_sheet(table: Path, scans: Mapping[str, ScanRows], result: Extracted) -> None:
     """Write the page beside the table, least confident scan first, and name it in ``result``."""
     tiles = [
-        Tile(name, rows.thumbnail, rows.confidence, rows.facts)
+        Tile(name, rows.thumbnail, rows.confidence, rows.facts, WAITING in rows.notes)
         for name, rows in scans.items()
         if rows.thumbnail
     ]

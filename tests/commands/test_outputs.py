@@ -73,7 +73,7 @@ def test_predictions_that_predict_did_not_write_there_are_kept(run, trial_table)
     Path("p.csv").rename("last_year.csv")
     for file in (Path("last_year.csv"), run.folder / "predictions.csv"):
         before = file.read_bytes()
-        with pytest.raises(InputError, match="no record that predict wrote it"):
+        with pytest.raises(InputError, match=r"no record that predict wrote it|is part of a run"):
             hsinet.predict(run, trial_table[:5], out=file)
         assert file.read_bytes() == before
 

@@ -109,7 +109,8 @@ def test_a_geotiff_is_scaled_and_its_map_lies_where_it_does(tmp_path):
     assert envi.header.fields["map info"][:9] == "UTM 1.0 1.0 441000.0 4855000.0 0.5 0.5 15 North".split()  # noqa: SIM905
     with tifffile.TiffFile(tmp_path / "map.tif") as ours, tifffile.TiffFile(file) as theirs:
         assert ours.geotiff_metadata == theirs.geotiff_metadata
-        np.testing.assert_array_equal(mapped := ours.asarray(), envi.values()[..., 0])
+        np.testing.assert_array_equal(layers := ours.asarray(), envi.values())
+    mapped = layers[..., 0]
     assert np.isnan(mapped[0]).all()
     np.testing.assert_allclose(mapped[1:], VALUES[1:, :, 2] * 1e-5, atol=0.02)
 

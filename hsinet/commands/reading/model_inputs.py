@@ -27,7 +27,8 @@ class ModelInput:
         from hsinet.commands.reading.model_scans import scans_table
         from hsinet.commands.settings.scans import ScanFlags
 
-        table, extracted = scans_table(model, [given.table], ScanFlags(config_dir=config_dir), given)
+        cure = "Scans are read with the model's settings here. For others, or for references, extract them first."
+        table, extracted = scans_table(model, [given.table], ScanFlags(config_dir=config_dir), given, cure)
         table.notes[:0] = [*extracted.notes, *extracted.failures.values()]
         return cls(table, model.scan_method)
 

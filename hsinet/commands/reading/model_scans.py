@@ -1,9 +1,12 @@
 """Scans for a saved model: they are read as those of its training table were."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from hsinet.commands.extract import announced
 from hsinet.commands.settings.scans import File, ScanFlags
@@ -12,7 +15,8 @@ from hsinet.extraction.batch import Extraction
 from hsinet.extraction.centroids import choose_centroids
 from hsinet.extraction.saved_corrections import SavedCorrections
 from hsinet.extraction.scan_rows import content_digest
-from hsinet.extraction.table import Extracted
+from hsinet.extraction.table import WAITING, Extracted
+from hsinet.formats.cubes.files import open_cube
 from hsinet.formats.scan_files import find_scans
 from hsinet.formats.scan_names import IdPattern
 from hsinet.formats.stored.extract_record import Record
@@ -22,12 +26,22 @@ from hsinet.formats.tables import Table
 from hsinet.formats.tables.table_input import TableInput
 from hsinet.models.inference.predictor import Predictor
 
+_SAME_NM = 0.01
+
 
 def scans_table(
-    model: Any, scans: Sequence[File], flags: ScanFlags, given: TableInput
+    model: Any, scans: Sequence[File], flags: ScanFlags, given: TableInput, cure: str = ""
 ) -> tuple[Table, Extracted]:
-    """The scans' table, with the lab sheets and conditions of ``given``; and what ``extract`` has to tell."""
-    extracted = announced(model_extraction(model, scans, flags).refresh())
+    """The scans' table, with the lab sheets and conditions of ``given``; and what ``extract`` has to tell.
+
+    ``cure`` is added to the error if no scan can be used.
+    """
+    extracted = model_extraction(model, scans, flags).refresh()
+    if cure and extracted.table.empty:
+        raise InputError(f"{extracted.failure_list()}\n{cure}")
+    if any(note.endswith(WAITING) for note in extracted.notes):
+        extracted.notes.append("To review them, extract the scans to a table, and then give that table.")
+    announced(extracted)
     # extract has told what it read, and the user knows of no DataFrame.
     table = replace(given, table=extracted.table).read(quiet=True)
     origin = replace(table.origin, source=str(scans[0]) if len(scans) == 1 else "the set of scans")
@@ -37,6 +51,10 @@ def scans_table(
 def model_extraction(model: Any, scans: Sequence[File], flags: ScanFlags, maps: bool = False) -> Extraction:
     """The scans, ready to be read with the model's region, settings, centroids and corrections. Flags prevail."""
     method = _method_for(model, scans, flags, maps)
+    if method and method.settings.get("wavelengths") and not method.centroids:  # they end with the range
+        parts = model.parts if isinstance(model, Predictor) else [model]
+        needed = np.concatenate([part.input_check.bands.wavelengths for part in parts])
+        method = _covering(method, needed, scans, flags)
     settings, record = replace(flags, method=method).plan(scans, maps)
     extraction = Extraction(settings, record, None)
     if settings.pixels:
@@ -76,6 +94,19 @@ def _method_for(model: Any, scans: Sequence[File], flags: ScanFlags, maps: bool)
         return method
     sources = find_scans(scans, flags.white, flags.dark, flags.mask)[0]
     return ScanMethod("disc") if all(source.kind == "cube" for source in sources.values()) else method
+
+
+def _covering(method: ScanMethod, needed: np.ndarray, scans: Sequence[File], flags: ScanFlags) -> ScanMethod:
+    """On another instrument's grid, the remembered range takes in the next band beyond each end of the model's."""
+    sources = find_scans(scans, flags.white, flags.dark, flags.mask)[0].values()
+    for source in (source for source in sources if source.kind == "cube"):
+        with suppress(InputError, TypeError, ValueError):  # the extraction names a faulty cube or setting
+            grid = np.sort(open_cube(source.file).header.wavelengths)
+            low, high = method.settings["wavelengths"]
+            below, above = grid[grid <= needed.min() + _SAME_NM], grid[grid >= needed.max() - _SAME_NM]
+            widened = [float(min([low, *below[-1:]])), float(max([high, *above[:1]]))]
+            return replace(method, settings=method.settings | {"wavelengths": widened})
+    return method
 
 
 def _notes(method: ScanMethod | None, roi: str, chosen: bool, maps: bool) -> list[str]:

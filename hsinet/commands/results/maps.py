@@ -1,5 +1,6 @@
 """``hsinet predict RUN cube.hdr --out map.hdr``: a model's answer at every pixel under a mask."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from hsinet.commands.settings.scans import File, ScanFlags
 from hsinet.errors import InputError, some
 from hsinet.extraction.batch import Extraction
 from hsinet.extraction.maps import of_single_tissues, tissue_maps, write_map
+from hsinet.extraction.table import told_once
 from hsinet.formats.atomic import destination
 from hsinet.formats.cubes.files import check_free, open_cube
 from hsinet.formats.locks import claim
@@ -32,6 +34,7 @@ class _Map:
     models: Sequence[PixelModel]
     ranges: np.ndarray
     files: list[Path]
+    notes: list[str]
 
     def draw(self, scales: Sequence[Limits]) -> None:
         out = self.output.path
@@ -67,14 +70,17 @@ def write_maps(model: Predictor, scan_path: File, out: File, flags: ScanFlags, o
     maps, failures = [], []
     for name, file in outs.items():
         try:
-            maps.append(_map_scan(model, extraction, name, file, overwrite, notes))
+            maps.append(_map_scan(model, extraction, name, file, overwrite))
         except InputError as error:
             failures.append(str(error))
     if maps:
         scales = shared_scales([written.ranges for written in maps])
+        said = defaultdict(list)
         for written in maps:
             written.draw(scales)
-        notes += left_out
+            for note in dict.fromkeys(written.notes):
+                said[note].append(written.scan)
+        notes += [*told_once(said, len(outs)), *left_out]
         if not (model.scan_method and model.scan_method.pixels):
             notes.append("A model that learnt from mean spectra is less exact on single pixels.")
         for note in dict.fromkeys(notes):
@@ -108,10 +114,8 @@ def _cube_files(source: ScanFiles) -> list[Path]:
     return [file for file in (source.file, source.white, source.dark) if file]
 
 
-def _map_scan(
-    model: Predictor, extraction: Extraction, name: str, out: Path, overwrite: bool, notes: list[str]
-) -> _Map:
-    """Write one scan's map. What there is to tell of the scan joins ``notes``."""
+def _map_scan(model: Predictor, extraction: Extraction, name: str, out: Path, overwrite: bool) -> _Map:
+    """Write one scan's map."""
     source = extraction.record.sources[name]
     cubes = [open_cube(file) for file in _cube_files(source)]
     check_free(out, overwrite=True, sources=cubes)
@@ -120,11 +124,10 @@ def _map_scan(
     found = extraction.recipe.segment(source, scan, extraction.corrections(name))
     models, maps = zip(*tissue_maps(model, scan, found), strict=True)
     names = [name for pixel_model in models for name in pixel_model.names]
-    notes += [*scan.notes, *(f"{name!r}: {note}" for note in found.notes)]
     pictures = picture_files(out, models)
     geotiff = [out.with_suffix(".tif")] if cubes[0].header.geotags else []
     output.check([out.with_suffix(".img"), *geotiff, *pictures])
     with output.writing() as draft:
         write_map(draft, scan, maps, names, cubes[0].header)
         ranges = value_ranges(open_cube(draft.with_suffix(".img")).values())
-    return _Map(name, output, models, ranges, [out, *geotiff, *pictures])
+    return _Map(name, output, models, ranges, [out, *geotiff, *pictures], [*scan.notes, *found.notes])

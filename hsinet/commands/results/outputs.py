@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from hsinet.commands.results.run_files import check_outside_runs
 from hsinet.errors import InputError
 from hsinet.formats.atomic import checksum, destination, flush, naming, replacing
 from hsinet.formats.locks import claim
@@ -27,7 +28,7 @@ class Output:
     Args:
         out: The file that the user named.
         command: What writes it. One command never replaces another's file unasked.
-        overwrite: Replace any file but an input.
+        overwrite: Replace any file but an input, or one that a run wrote.
         inputs: What the command reads. Those that are not paths are passed over.
     """
 
@@ -46,6 +47,7 @@ class Output:
                 raise InputError(f"{file} is a folder. Name a file with --out.")
             if file.exists() and any(map(file.samefile, self._inputs)):
                 raise InputError(f"{file} is an input of this command. Choose another --out.")
+            check_outside_runs(file)
             if self._overwrite:
                 continue
             plain = file.is_file() and not file.is_symlink()

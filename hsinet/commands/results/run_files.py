@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from hsinet.errors import some
+from hsinet.errors import InputError, some
 from hsinet.formats.atomic import checksum, kept_name
 from hsinet.progress import log
 
@@ -42,6 +42,19 @@ def read_provenance(folder: Path) -> dict[str, Any] | None:
         if whole and lists and "hsinet" in provenance["versions"]:
             return dict(provenance)
     return None
+
+
+def check_outside_runs(file: Path) -> None:
+    """Refuse a file that a run wrote: its report, its model and its scores belong together."""
+    place = file.parent.resolve() / file.name
+    for folder in place.parents if place.is_file() else ():
+        if provenance := read_provenance(folder):
+            name, listed = place.relative_to(folder).as_posix(), provenance.get("files")
+            patterns = _FORMAT_1_NAMES.get(provenance["command"], "").split() if listed is None else []
+            if name in (PROVENANCE, *(listed or ())) or any(fnmatchcase(name, known) for known in patterns):
+                raise InputError(
+                    f"{file} is part of a run of {provenance['command']}, and is left alone. Choose another --out."
+                )
 
 
 def files_in(folder: Path) -> Iterator[tuple[str, Path]]:

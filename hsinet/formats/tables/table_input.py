@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hsinet.errors import InputError
+import numpy as np
+
+from hsinet.errors import InputError, some
 from hsinet.formats.tables.conditions import Conditions, spelt
 from hsinet.formats.tables.read import Source, read_table, sources
 from hsinet.formats.tables.table import Table
@@ -33,8 +35,10 @@ class TableInput:
             "encoding": self.encoding,
         }
         table = read_table(self.table, join=self.join, lab_only=lab_only, **reading)
-        for note in () if quiet else table.notes:
-            logging.getLogger("hsinet").info(note)
+        if not quiet:
+            table.notes.extend(_waiting_discs(table))
+            for note in table.notes:
+                logging.getLogger("hsinet").info(note)
         return table
 
     @property
@@ -47,3 +51,16 @@ class TableInput:
         """The rest, for a run's record."""
         where = spelt("--where", self.where) or None
         return {"id": self.id, "sheet": self.sheet, "where": where, "encoding": self.encoding}
+
+
+def _waiting_discs(table: Table) -> list[str]:
+    """A note of the rows that ``extract`` left without spectra until they are reviewed."""
+    if table.ids is None or not {"review", "has_heartwood"} <= set(table.facts.columns):
+        return []
+    unjudged = (table.facts["review"] == "unreviewed") & table.facts["has_heartwood"].isna()
+    waiting = table.ids[unjudged.to_numpy(bool) & np.isnan(table.spectra).all(axis=1)]
+    note = (
+        f"Waiting for hsinet review, and without spectra until then: {len(waiting):,} of {len(table):,} discs "
+        f"({some(waiting)})."
+    )
+    return [note] if len(waiting) else []

@@ -65,7 +65,8 @@ class TaskModel:
             if (shift > (0.25 if self.model.task.classes else self.margins[:, 680] + 1e-12)).any():
                 raise InputError(
                     f"{source} has {len(read)} bands where the model learnt from {len(used)}. The detail that is lost "
-                    "would shift the predictions by more than their usual error. Train on spectra of this resolution."
+                    "would shift the predictions by more than their usual error. Train on spectra of this resolution, "
+                    "or move the model to this instrument with hsinet transfer."
                 )
         return matching
 
