@@ -20,7 +20,7 @@ from benchmarks import sweeps, training
 from benchmarks.harness import Sampled
 from benchmarks.trials import trial
 from hsinet.commands.settings.compose import options, settings
-from hsinet.nn.graphs import Replayer
+from hsinet.nn.training.graphs import Replayer
 
 LEAVES = Path(__file__).resolve().parents[2] / "shared/data/tables/ely_crops_leaf/data.csv.gz"
 LARGEST_GAP = 1e-3  # from the CPU, in SDs of the target or in probability

@@ -8,7 +8,7 @@ import numpy as np
 from hsinet.errors import InputError, some
 from hsinet.evaluation.splits import Member
 from hsinet.formats.tables import Table
-from hsinet.models.samples import Samples, Task, output_columns
+from hsinet.models.data.samples import Samples, Task, output_columns
 
 
 def check_folds(table: Table, samples: Samples, folds: Sequence[Member]) -> None:

@@ -18,8 +18,8 @@ from hsinet.formats.bands import Bands
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions, spelt
 from hsinet.formats.tissues import empty_tissues, tissue_of, with_stand_ins
-from hsinet.models.samples import Samples, Task
-from hsinet.models.study import Study
+from hsinet.models.data.samples import Samples, Task
+from hsinet.models.data.study import Study
 
 MAX_CLASSES = 200
 

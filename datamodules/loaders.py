@@ -8,9 +8,9 @@ from torch.utils.data import DataLoader
 
 from hsinet.errors import InputError, one_of, some, whole
 from hsinet.evaluation.splits import Member, refit
+from hsinet.models.data.samples import Samples
+from hsinet.models.data.study import Study
 from hsinet.models.lightning.rows import SampleRows, shuffled
-from hsinet.models.samples import Samples
-from hsinet.models.study import Study
 
 
 class FoldLoaders(LightningDataModule):

@@ -23,7 +23,7 @@ from hsinet.formats.bands import Bands
 from hsinet.formats.tables.headers import sort_columns
 from hsinet.formats.tables.labels import as_text
 from hsinet.models.base import as_tensor
-from hsinet.models.samples import Samples, Task
+from hsinet.models.data.samples import Samples, Task
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.divergence import refuse_diverged
 from hsinet.training.settings import FitSettings

@@ -19,7 +19,7 @@ from joblib import Memory
 from hsinet.commands.settings.compose import settings
 from hsinet.evaluation.splits import Member, Splitter
 from hsinet.formats.bands import Bands
-from hsinet.models.samples import Samples, Task
+from hsinet.models.data.samples import Samples, Task
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
 

@@ -14,7 +14,7 @@ import pandas as pd
 from hsinet.calibration.design_columns import DesignColumn, cut_from, design_columns
 from hsinet.evaluation.comparison import against_guess, verdict_of_gains
 from hsinet.evaluation.held_out import HeldOut
-from hsinet.models.study import Study
+from hsinet.models.data.study import Study
 
 # A column explains a target if it saves the first share of a guess's loss beyond doubt, or the second at all.
 _LEAST_SHARE, _PLAIN_SHARE = 0.02, 0.15

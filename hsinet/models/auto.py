@@ -11,9 +11,9 @@ from torch import Tensor
 from hsinet.errors import one_of, whole
 from hsinet.evaluation.splits import Member
 from hsinet.models.base import as_tensor
+from hsinet.models.data.samples import Samples, Task
 from hsinet.models.high_effort import HighEffort
 from hsinet.models.one_by_one import OneByOne, State, TrainingSet
-from hsinet.models.samples import Samples, Task
 from hsinet.numerics.masks import even_slices
 from hsinet.numerics.tall import TALL_ROWS
 from hsinet.preprocessing.pipeline import Preprocess

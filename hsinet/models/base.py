@@ -14,9 +14,9 @@ from torch import Tensor
 
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
+from hsinet.models.data.samples import Samples, Task
 from hsinet.models.lightning import checkpoints, lone
 from hsinet.models.lightning.steps import Steps
-from hsinet.models.samples import Samples, Task
 from hsinet.numerics.repeatable import SharedContext, exact_float32, ordinary_autograd
 from hsinet.preprocessing.pipeline import Preprocess
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from hsinet.errors import InputError, one_of, whole
 from hsinet.models.network import Network, widths
-from hsinet.models.network_layers import TWO_VIEWS
+from hsinet.models.networks.layers import TWO_VIEWS
 from hsinet.nn.architectures import Body, ConvBody
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from hsinet.errors import InputError, one_of, whole
 from hsinet.models.base import as_tensor
+from hsinet.models.data.samples import Samples
 from hsinet.models.one_by_one import OneByOne, State, TrainingSet
-from hsinet.models.samples import Samples
 from hsinet.numerics.threads import CPU, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 

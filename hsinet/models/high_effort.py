@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hsinet.models.data.samples import Samples, Task
 from hsinet.models.mlp_blend import MLPBlend
 from hsinet.models.one_by_one import State, TrainingSet
-from hsinet.models.samples import Samples, Task
 from hsinet.numerics.threads import side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.preprocessing.views import Treatment

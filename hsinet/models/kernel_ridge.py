@@ -7,8 +7,8 @@ from torch import Tensor
 
 from hsinet.errors import number, whole
 from hsinet.models.base import Pack
+from hsinet.models.data.samples import Samples
 from hsinet.models.one_by_one import OneByOne, State, TrainingSet
-from hsinet.models.samples import Samples
 from hsinet.numerics.masks import padded_rows
 from hsinet.numerics.scaling import standardised
 from hsinet.numerics.threads import CACHE_FLOATS, batches, side_by_side

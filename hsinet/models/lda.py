@@ -8,8 +8,8 @@ from torch.nn.functional import embedding, one_hot
 
 from hsinet.errors import InputError, number
 from hsinet.models.base import as_tensor
+from hsinet.models.data.samples import Task
 from hsinet.models.one_by_one import OneByOne, State, TrainingSet
-from hsinet.models.samples import Task
 from hsinet.numerics.masks import padded_rows
 from hsinet.numerics.scaling import standardised
 from hsinet.numerics.tall import CHOOSING_ROWS, TALL_ROWS, same_moments

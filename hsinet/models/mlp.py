@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hsinet.models.network import Network, widths
-from hsinet.models.network_layers import TWO_VIEWS
+from hsinet.models.networks.layers import TWO_VIEWS
 from hsinet.nn.architectures import Body, DenseBody
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from hsinet.errors import whole
+from hsinet.models.data.samples import Samples, Task
 from hsinet.models.network import widths
+from hsinet.models.networks.views import ViewInputs, ViewNetworks, view_inputs
 from hsinet.models.one_by_one import OneByOne, State, TrainingSet
-from hsinet.models.samples import Samples, Task
-from hsinet.models.view_networks import ViewInputs, ViewNetworks, view_inputs
 from hsinet.numerics.scaling import inverse_sd
 from hsinet.numerics.threads import side_by_side
 from hsinet.preprocessing.pipeline import Preprocess

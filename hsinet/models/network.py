@@ -12,9 +12,10 @@ from torch.nn.utils import clip_grad_value_
 from hsinet.errors import InputError, whole
 from hsinet.evaluation.splits import Member
 from hsinet.models.base import Pack, as_tensor
+from hsinet.models.data.samples import Samples
 from hsinet.models.lightning import checkpoints
-from hsinet.models.network_layers import NetworkLayers
-from hsinet.models.network_pack import (
+from hsinet.models.networks.layers import NetworkLayers
+from hsinet.models.networks.pack import (
     STEP_SECONDS,
     PackTraining,
     changed,
@@ -24,13 +25,12 @@ from hsinet.models.network_pack import (
     train_for,
     weighted_targets,
 )
-from hsinet.models.samples import Samples
-from hsinet.nn import graphs
-from hsinet.nn.batches import shares
-from hsinet.nn.draws import draw
-from hsinet.nn.loop import LoopSettings
 from hsinet.nn.net import Batch, Net
-from hsinet.nn.optimizer import clip_by_member, make_scheduler
+from hsinet.nn.training import graphs
+from hsinet.nn.training.batches import shares
+from hsinet.nn.training.draws import draw
+from hsinet.nn.training.loop import LoopSettings
+from hsinet.nn.training.optimizer import clip_by_member, make_scheduler
 from hsinet.numerics.masks import padded_rows
 
 
@@ -38,7 +38,7 @@ class Network(NetworkLayers):
     """The base of all neural networks. A subclass gives :meth:`make_body`.
 
     A user's Trainer drives it batch by batch, as one model. hsinet's engine drives a whole pack, by whole epochs.
-    Its settings are those of :class:`~hsinet.models.network_settings.NetworkSettings`.
+    Its settings are those of :class:`~hsinet.models.networks.settings.NetworkSettings`.
     """
 
     watched = True  # unless the engine knows that no callback needs each epoch

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hsinet.evaluation.splits import Member
 from hsinet.models.base import Model, Pack, as_tensor
-from hsinet.models.samples import Samples
+from hsinet.models.data.samples import Samples
 from hsinet.numerics.threads import side_by_side
 
 State = dict[str, Tensor]

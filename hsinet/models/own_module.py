@@ -12,14 +12,14 @@ from hsinet.formats.stored.settings import VERSION_1_DEFAULTS
 from hsinet.models.base import Model, Pack
 from hsinet.models.lightning.own import PREFIX, OwnLightning, trains_itself
 from hsinet.models.network import Network
-from hsinet.models.network_layers import TWO_VIEWS
-from hsinet.models.network_recipe import PATIENCE
-from hsinet.nn.graphs import note_eager
+from hsinet.models.networks.layers import TWO_VIEWS
+from hsinet.models.networks.recipe import PATIENCE
 from hsinet.nn.heads import Head, NoLayer
 from hsinet.nn.layers import Initial, Weights
 from hsinet.nn.losses import Loss
 from hsinet.nn.module_checks import has_python_state, is_dense, may_draw, refuse_mixed_rows
 from hsinet.nn.own_module import Factory, ModuleBody
+from hsinet.nn.training.graphs import note_eager
 from hsinet.preprocessing.augmentation import Augment
 
 

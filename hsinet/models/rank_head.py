@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hsinet.errors import InputError, number, whole
 from hsinet.models.base import Model, Pack
-from hsinet.models.samples import Task
+from hsinet.models.data.samples import Task
 from hsinet.nn.pairs import Pairs
 from hsinet.nn.rank_head import RankLoss, same_gaps, solve
 from hsinet.numerics.pca import gram

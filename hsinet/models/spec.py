@@ -11,9 +11,9 @@ from torch import Tensor
 
 from hsinet.building import Config, build
 from hsinet.models.base import Model
-from hsinet.models.fine_tuning import inherit
+from hsinet.models.data.samples import Task
+from hsinet.models.networks.fine_tuning import inherit
 from hsinet.models.own_module import OwnModule
-from hsinet.models.samples import Task
 from hsinet.numerics.repeatable import ordinary_autograd
 
 _START = ("init_from", "freeze")  # a fitted model holds all that it took from another run

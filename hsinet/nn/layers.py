@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsinet.nn.draws import uniforms
+from hsinet.nn.training.draws import uniforms
 
 Weights = Mapping[str, Tensor]  # each (members, ...)
 Initial = dict[str, np.ndarray]  # one member's starting weights

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from hsinet.nn.architectures import Body
-from hsinet.nn.draws import LIMIT, normals
 from hsinet.nn.heads import Head, LinearHead
 from hsinet.nn.layers import DROPOUT_OFFSETS, Weights, dropout_masks
+from hsinet.nn.training.draws import LIMIT, normals
 
 
 @dataclass(frozen=True, eq=False)

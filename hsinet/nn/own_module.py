@@ -19,8 +19,8 @@ from torch.func import functional_call, vmap
 from torch.overrides import TorchFunctionMode
 
 from hsinet.errors import InputError
-from hsinet.nn.draws import uniforms
 from hsinet.nn.layers import STATE, Initial, Weights
+from hsinet.nn.training.draws import uniforms
 
 Factory = Callable[[int, int], nn.Module]  # from the counts of bands and outputs
 State = dict[str, Tensor]

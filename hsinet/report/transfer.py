@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from hsinet.calibration.transfer.choice import Outcome
+from hsinet.calibration.transfer.choice import TargetOutcome
 from hsinet.errors import some
 from hsinet.report.page import Page, Section, cell
 from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing
@@ -19,7 +19,7 @@ _DONE = {
 }
 
 
-def answer(outcomes: Sequence[Outcome], paired: bool, forced: bool) -> list[str]:
+def answer(outcomes: Sequence[TargetOutcome], paired: bool, forced: bool) -> list[str]:
     """A paragraph for each target, and one on what to do next."""
     reference = "the old instrument's predictions" if paired else "the lab values"
     following = "Check it with hsinet validate, on assayed samples that were not among the standards."
@@ -29,7 +29,7 @@ def answer(outcomes: Sequence[Outcome], paired: bool, forced: bool) -> list[str]
     ]
 
 
-def _verdict(outcome: Outcome, reference: str, forced: bool) -> str:
+def _verdict(outcome: TargetOutcome, reference: str, forced: bool) -> str:
     method, changed = outcome.method, outcome.method != "none"
     why = ", as you asked" if forced else "" if changed else ", since no correction was clearly better"
     words = [f"{outcome.target}: {_DONE[method]}{why}."]
@@ -56,7 +56,7 @@ def _verdict(outcome: Outcome, reference: str, forced: bool) -> str:
     return " ".join(words)
 
 
-def methods_table(outcomes: Sequence[Outcome]) -> pd.DataFrame:
+def methods_table(outcomes: Sequence[TargetOutcome]) -> pd.DataFrame:
     """A row for each target, with the chosen method and each one's error."""
     return pd.DataFrame(
         {"target": outcome.target, "standards": outcome.standards, "chosen": outcome.method}
@@ -65,7 +65,9 @@ def methods_table(outcomes: Sequence[Outcome]) -> pd.DataFrame:
     )
 
 
-def transfer_page(outcomes: Sequence[Outcome], paired: bool, forced: bool, notes: Sequence[str]) -> Page:
+def transfer_page(
+    outcomes: Sequence[TargetOutcome], paired: bool, forced: bool, notes: Sequence[str]
+) -> Page:
     reference = "the old instrument's prediction" if paired else "the lab value"
     judged = (
         f"Each method was judged on standards that it did not learn from, by the root mean square difference from "
@@ -79,7 +81,7 @@ def transfer_page(outcomes: Sequence[Outcome], paired: bool, forced: bool, notes
     return Page(title, answer(outcomes, paired, forced), sections, notes)
 
 
-def _agreement(outcome: Outcome, reference: str) -> Plot:
+def _agreement(outcome: TargetOutcome, reference: str) -> Plot:
     plot = Plot(f"{outcome.target}: a point for each scan. On the line, it agrees with {reference}.")
     x, corrected = outcome.reference[:, 0], outcome.left_out[outcome.method][:, 0]
     with drawing(plot) as axes:

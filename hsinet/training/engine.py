@@ -13,8 +13,8 @@ from torch import Tensor
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
 from hsinet.models.base import Model
+from hsinet.models.data.samples import Samples
 from hsinet.models.lightning.own import OwnLightning
-from hsinet.models.samples import Samples
 from hsinet.numerics.masks import even_slices
 from hsinet.numerics.repeatable import exact_float32, ordinary_autograd
 from hsinet.numerics.threads import turn_on

@@ -10,8 +10,8 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 
 from hsinet.building import build
 from hsinet.errors import InputError
+from hsinet.models.data.samples import Task
 from hsinet.models.lightning.own import OwnLightning
-from hsinet.models.samples import Task
 from hsinet.training.settings import FitSettings
 
 Diagnostics = Mapping[str, np.ndarray]

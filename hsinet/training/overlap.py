@@ -7,10 +7,10 @@ from typing import NamedTuple, cast
 from lightning.pytorch import LightningModule
 
 from hsinet.evaluation.splits import Member
+from hsinet.models.data.samples import Samples
 from hsinet.models.network import Network
-from hsinet.models.network_pack import STEP_SECONDS, train_for
-from hsinet.models.samples import Samples
-from hsinet.nn import graphs
+from hsinet.models.networks.pack import STEP_SECONDS, train_for
+from hsinet.nn.training import graphs
 from hsinet.training import engine
 from hsinet.training.settings import FitSettings
 from hsinet.training.trainer import run_trainer

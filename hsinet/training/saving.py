@@ -12,12 +12,12 @@ from hsinet.formats.stored.saved_model import SavedModel, describe_bands, descri
 from hsinet.formats.stored.scan_method import describe_method, described_method
 from hsinet.kinds import Kinds
 from hsinet.models.base import Model
+from hsinet.models.data.samples import Task
 from hsinet.models.inference.corrected import Corrected, unwrapped
 from hsinet.models.inference.input_check import InputCheck
 from hsinet.models.inference.predictor import Predictor, TaskModel
 from hsinet.models.inference.training_record import TrainingRecord
 from hsinet.models.kinds import MODEL_KINDS
-from hsinet.models.samples import Task
 from hsinet.models.spec import ModelSpec
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from hsinet.errors import InputError
 from hsinet.evaluation.nesting import Evidence, nest, tally
-from hsinet.models.study import Study
+from hsinet.models.data.study import Study
 from hsinet.tuning.dimensions import shown
 from hsinet.tuning.halving import Candidate, ranked
 from hsinet.tuning.journal import Journal

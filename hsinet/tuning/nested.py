@@ -13,8 +13,8 @@ from hsinet.building import GIVEN_CODE, own_code
 from hsinet.errors import InputError
 from hsinet.evaluation.held_out import HeldOut, held_out
 from hsinet.evaluation.splits import Member, refit
+from hsinet.models.data.study import Study
 from hsinet.models.spec import ModelSpec
-from hsinet.models.study import Study
 from hsinet.progress import log
 from hsinet.training.cross_validation import Validated
 from hsinet.training.dispatch import dispatching

@@ -14,7 +14,7 @@ from hsinet.building import Config
 from hsinet.errors import InputError, whole
 from hsinet.evaluation.nesting import tally
 from hsinet.evaluation.splits import Member
-from hsinet.models.samples import Samples, Task
+from hsinet.models.data.samples import Samples, Task
 from hsinet.progress import progress
 from hsinet.solvers.gaussian_kernel import SKETCHED_ROWS
 from hsinet.training.dispatch import Dispatcher, FitRequest

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.models.samples import Samples
+from hsinet.models.data.samples import Samples
 from hsinet.tuning.dimensions import MAX_SETTINGS, Dimension, shown
 from hsinet.tuning.halving import Candidate, Score, successive_halving
 from hsinet.tuning.scheduler import Job, Setting

@@ -10,7 +10,7 @@ import pytest
 import hsinet
 from hsinet import InputError
 from hsinet.commands.results.run_folder import run_folder
-from hsinet.nn.loop import TrainingLoop
+from hsinet.nn.training.loop import TrainingLoop
 
 KILLED_RUN = """
 import os, signal, sys

@@ -17,7 +17,7 @@ from hsinet.commands.settings.compose import settings
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member, Splitter
 from hsinet.formats.bands import Bands
-from hsinet.models.samples import Samples, Task
+from hsinet.models.data.samples import Samples, Task
 from hsinet.models.spec import ModelSpec
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings

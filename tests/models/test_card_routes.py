@@ -9,7 +9,7 @@ from benchmarks.card import OnACard
 from hsinet.commands.settings.compose import settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.formats.bands import Bands
-from hsinet.models.samples import Samples, Task
+from hsinet.models.data.samples import Samples, Task
 from hsinet.preprocessing.savitzky_golay import savitzky_golay
 from hsinet.solvers.ridge import by_cholesky, dual_path, ridge_solve
 from hsinet.training.dispatch import Dispatcher

@@ -12,8 +12,8 @@ from hsinet import models
 from hsinet.building import build
 from hsinet.commands.settings.compose import options, settings
 from hsinet.formats.bands import Bands
+from hsinet.models.data.samples import Task
 from hsinet.models.one_by_one import OneByOne
-from hsinet.models.samples import Task
 from hsinet.preprocessing.pipeline import Preprocess
 
 VARIANTS = {"random_forest", "mlp_rank", "conv1d_rank"}  # other settings of a class that has its own file

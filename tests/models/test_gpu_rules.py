@@ -16,7 +16,7 @@ from benchmarks.card import CARD, OnACard
 from hsinet.commands.settings.compose import settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.formats.bands import Bands
-from hsinet.models.samples import Samples, Task
+from hsinet.models.data.samples import Samples, Task
 from hsinet.models.spec import ModelSpec
 from hsinet.nn.pairs import Pairs
 from hsinet.numerics.repeatable import exact_float32
@@ -87,7 +87,9 @@ def watched():
     try:
         with pytest.MonkeyPatch.context() as patch, seen.here, OnACard():
             patch.setattr(threading.Thread, "run", run_watched)
-            patch.setattr("hsinet.nn.graphs.stream_for", lambda device: None)  # tests/nn has their stand-in
+            patch.setattr(
+                "hsinet.nn.training.graphs.stream_for", lambda device: None
+            )  # tests/nn has their stand-in
             yield seen
     finally:
         torch.set_num_threads(cores)

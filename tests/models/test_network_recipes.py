@@ -22,11 +22,11 @@ from hsinet.evaluation.splits import Member
 from hsinet.formats.bands import Bands
 from hsinet.formats.stored.settings import VERSION_1_DEFAULTS
 from hsinet.models import MLP, Conv1D, OwnModule
+from hsinet.models.data.samples import Samples, Task
 from hsinet.models.network import Network
-from hsinet.models.samples import Samples, Task
 from hsinet.nn.architectures import ConvBody
-from hsinet.nn.draws import LIMIT, draw
 from hsinet.nn.rank_head import LowRankHead
+from hsinet.nn.training.draws import LIMIT, draw
 from hsinet.preprocessing.augmentation import Augment
 from hsinet.preprocessing.pipeline import Preprocess
 

@@ -15,10 +15,10 @@ from hsinet.commands.settings.compose import settings
 from hsinet.evaluation.splits import Member
 from hsinet.formats.bands import Bands
 from hsinet.formats.stored.settings import VERSION_1_DEFAULTS
-from hsinet.models.samples import Samples, Task
+from hsinet.models.data.samples import Samples, Task
 from hsinet.models.spec import ModelSpec
-from hsinet.nn.draws import LIMIT, draw
 from hsinet.nn.own_module import ModuleBody
+from hsinet.nn.training.draws import LIMIT, draw
 from hsinet.training.engine import fit_pack
 from hsinet.training.settings import FitSettings
 

@@ -18,10 +18,10 @@ from hsinet.commands.settings.compose import settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.formats.bands import Bands
 from hsinet.models import MLP, MLPBlend, OwnModule
+from hsinet.models.data.samples import Samples, Task
 from hsinet.models.one_by_one import TrainingSet
-from hsinet.models.samples import Samples, Task
 from hsinet.nn.net import Batch
-from hsinet.nn.updates import Recipe, updates_for
+from hsinet.nn.training.updates import UpdateSettings, updates_for
 from hsinet.preprocessing.augmentation import Augment
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.pilot import pilot
@@ -81,7 +81,7 @@ def test_the_pilot_does_not_take_a_bend_for_noise():
 
 def test_each_networks_suited_decay_is_adamws():
     weights, gradients = torch.ones(2, 3), torch.tensor(RNG.normal(size=(4, 2, 3))).float()
-    recipes = [Recipe("adam", 0.1, 0.0, "linear", decay) for decay in (0.5, 2.0)]
+    recipes = [UpdateSettings("adam", 0.1, 0.0, "linear", decay) for decay in (0.5, 2.0)]
     updates = updates_for([weights], recipes, [1, 1], 4)
     step = updates.stepper(0)
     for epoch, gradient in enumerate(gradients):

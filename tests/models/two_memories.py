@@ -109,7 +109,9 @@ def with_a_card():
     with pytest.MonkeyPatch.context() as patch, TwoMemories() as memories:
         patch.setattr("hsinet.training.settings.TrainerSettings.device", CARD)
         patch.setattr("hsinet.training.trainer.Trainer", lambda accelerator, **rest: Trainer(**rest))
-        patch.setattr("hsinet.nn.graphs.stream_for", lambda device: None)  # tests/nn has their stand-in
+        patch.setattr(
+            "hsinet.nn.training.graphs.stream_for", lambda device: None
+        )  # tests/nn has their stand-in
         patch.setattr(SingleDeviceStrategy, "root_device", CARD)
         patch.setattr(CPUAccelerator, "setup_device", lambda *_: None)
         patch.setattr(torch.cuda, "mem_get_info", lambda device: (2**35, 2**35))

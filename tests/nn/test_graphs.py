@@ -12,9 +12,9 @@ from torch import nn
 from hsinet.commands.settings.compose import options, settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.formats.bands import Bands
-from hsinet.models.samples import Samples, Task
-from hsinet.nn.graphs import STREAMS, Replayer, capture
-from hsinet.nn.loop import TrainingLoop
+from hsinet.models.data.samples import Samples, Task
+from hsinet.nn.training.graphs import STREAMS, Replayer, capture
+from hsinet.nn.training.loop import TrainingLoop
 from hsinet.training.dispatch import Dispatcher, FitRequest
 from hsinet.training.settings import FitSettings
 
@@ -111,7 +111,7 @@ def test_a_long_epoch_replays_a_few_small_pieces(card, monkeypatch):
     config = configured(batch_size=2, max_epochs=3, dropout=0.2, scheduler="linear")
     whole = fit(config)
     (operations,), card.captures = card.captures, []
-    monkeypatch.setattr("hsinet.nn.epoch.PIECE_STEPS", 3)
+    monkeypatch.setattr("hsinet.nn.training.epoch.PIECE_STEPS", 3)
     assert_same(fit(config), whole, atol=1e-6)
     assert max(card.captures) < operations / 4 and sum(card.captures) < operations
 
@@ -125,7 +125,7 @@ def test_stopped_networks_are_masked_then_dropped_and_end_as_on_a_cpu(request, m
     card = request.getfixturevalue("card")
     assert_same(fit(config, members=members), on_cpu, atol=1e-4)
     assert len(card.captures) == 1
-    monkeypatch.setattr("hsinet.nn.loop.GPU_LEAST_DROPPED", 1)
+    monkeypatch.setattr("hsinet.nn.training.loop.GPU_LEAST_DROPPED", 1)
     assert_same(fit(config, members=members), on_cpu, atol=1e-4)
     assert len(card.captures) == 3 and card.captures[2] < card.captures[1]
 

@@ -2,7 +2,7 @@ import numpy as np
 
 from hsinet.commands.settings.compose import settings
 from hsinet.formats.bands import Bands
-from hsinet.models.samples import Samples, Task
+from hsinet.models.data.samples import Samples, Task
 from hsinet.training import engine
 from hsinet.training.settings import FitSettings
 

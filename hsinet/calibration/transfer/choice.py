@@ -23,7 +23,7 @@ _FAR = 5  # robust SDs
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
+class TargetOutcome:
     """How one target fared. The arrays have a row for each scan of a standard, and a column for each output."""
 
     target: str
@@ -63,7 +63,7 @@ class Outcome:
 
 def transferred(
     part: TaskModel, standards: Standards, targets: Sequence[str], refit: Refit | None, method: str | None
-) -> tuple[list[TaskModel], list[Outcome]]:
+) -> tuple[list[TaskModel], list[TargetOutcome]]:
     """The new instrument's model for ``targets``, as a part for each method in use. ``method`` forces one."""
     task, none = part.model.task, Correction.none(part.model, standards)
     tried = [
@@ -95,7 +95,7 @@ def transferred(
             widths = float(np.interp(0.9, LEVELS, before)), float(np.interp(0.9, LEVELS, margins[target]))
         left_out = {name: given[number] for name, number in best.items()}
         outcomes.append(
-            Outcome(
+            TargetOutcome(
                 target,
                 task.classes,
                 name,

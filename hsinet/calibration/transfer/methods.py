@@ -11,8 +11,8 @@ from scipy import sparse
 from hsinet.calibration.transfer.standards import Standards
 from hsinet.evaluation.splits import Member
 from hsinet.models.base import Model
+from hsinet.models.data.samples import Samples
 from hsinet.models.inference.corrected import Corrected
-from hsinet.models.samples import Samples
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.divergence import refuse_diverged
 from hsinet.training.settings import FitSettings

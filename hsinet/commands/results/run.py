@@ -21,8 +21,8 @@ from hsinet.evaluation.domain import held_out_distances
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.formats.tables import write_table
 from hsinet.models.base import as_tensor
+from hsinet.models.data.study import Study
 from hsinet.models.inference.predictor import Predictor
-from hsinet.models.study import Study
 from hsinet.report.page import Page
 from hsinet.report.suspects import suspects_section, suspects_sentence
 from hsinet.report.training import Finding, summary_table, training_page

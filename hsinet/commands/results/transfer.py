@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.calibration.transfer.choice import Outcome
+from hsinet.calibration.transfer.choice import TargetOutcome
 from hsinet.commands.results.run_folder import RunFolder
 from hsinet.formats.tables import write_table
 from hsinet.models.inference.predictor import Predictor
@@ -21,7 +21,7 @@ class Transfer:
     """A model for another instrument, and how its correction was chosen. ``predict`` takes it as a run."""
 
     model: Predictor
-    outcomes: Sequence[Outcome]
+    outcomes: Sequence[TargetOutcome]
     paired: bool  # the reference is the old instrument's answer, and not the lab's
     forced: bool  # the user named the method
     notes: list[str]

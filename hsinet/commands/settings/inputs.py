@@ -12,7 +12,7 @@ from hsinet.commands.settings.idle import idle_error
 from hsinet.commands.settings.space import Space
 from hsinet.commands.settings.uses import Use
 from hsinet.errors import InputError, one_of
-from hsinet.models.samples import Samples
+from hsinet.models.data.samples import Samples
 from hsinet.tuning.dimensions import Dimension
 from hsinet.tuning.scheduler import Setting
 from hsinet.tuning.settings import INPUTS, Choice, Point

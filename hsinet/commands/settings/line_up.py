@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hsinet.commands.settings.compose import settings
 from hsinet.commands.settings.space import Space
 from hsinet.errors import InputError, suggest
-from hsinet.models.study import Study
+from hsinet.models.data.study import Study
 from hsinet.tuning.scheduler import Setting
 
 

@@ -12,7 +12,7 @@ from hsinet.commands.settings.compose import composed, no_setting, options, reso
 from hsinet.commands.settings.idle import idle_error, reason_idle
 from hsinet.commands.settings.uses import Use
 from hsinet.errors import InputError, whole
-from hsinet.models.samples import Samples
+from hsinet.models.data.samples import Samples
 from hsinet.tuning.dimensions import MAX_SETTINGS, Dimension, dimension, shown
 from hsinet.tuning.settings import Choice, Point, SweepSettings
 

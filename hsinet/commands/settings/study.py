@@ -16,7 +16,7 @@ from hsinet.extraction.method import method_behind
 from hsinet.formats.bands import Bands
 from hsinet.formats.tables.conditions import Conditions, spelt
 from hsinet.formats.tables.table_input import TableInput
-from hsinet.models.study import Study
+from hsinet.models.data.study import Study
 from hsinet.preprocessing.pipeline import Preprocess
 
 

@@ -18,11 +18,11 @@ from hsinet.formats.atomic import checksum
 from hsinet.formats.bands import Bands
 from hsinet.formats.tables.read import Source, read_table
 from hsinet.formats.tables.table_input import TableInput
+from hsinet.models.data.samples import Samples
+from hsinet.models.data.study import Study
 from hsinet.models.inference.corrected import Corrected
 from hsinet.models.inference.predictor import Predictor, TaskModel
-from hsinet.models.samples import Samples
 from hsinet.models.spec import ModelSpec
-from hsinet.models.study import Study
 from hsinet.training.settings import FitSettings, TrainerSettings
 
 

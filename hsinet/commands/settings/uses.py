@@ -10,7 +10,7 @@ from hsinet.building import Config
 from hsinet.tuning.dimensions import shown
 
 if TYPE_CHECKING:
-    from hsinet.models.samples import Samples
+    from hsinet.models.data.samples import Samples
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hsinet.formats.bands import Bands
 from hsinet.models.base import Model
-from hsinet.models.samples import Task
+from hsinet.models.data.samples import Task
 
 
 class Corrected(nn.Module):

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from hsinet.errors import InputError
 from hsinet.formats.bands import Bands
 from hsinet.models.base import Model
+from hsinet.models.data.samples import output_columns
 from hsinet.models.inference.corrected import Corrected, unwrapped
 from hsinet.models.lightning.own import OwnLightning
-from hsinet.models.network_layers import NetworkLayers
+from hsinet.models.networks.layers import NetworkLayers
 from hsinet.models.own_module import OwnModule
-from hsinet.models.samples import output_columns
 from hsinet.nn.layers import Weights
 from hsinet.numerics.repeatable import ordinary_autograd
 

@@ -19,11 +19,11 @@ from hsinet.formats.stored.scan_method import ScanMethod
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.labels import header_key
 from hsinet.models.base import Model, as_tensor
+from hsinet.models.data.samples import output_columns
 from hsinet.models.inference.corrected import Corrected
 from hsinet.models.inference.input_check import InputCheck, matched
 from hsinet.models.inference.plain import TrainedModel, features
 from hsinet.models.inference.training_record import TrainingRecord
-from hsinet.models.samples import output_columns
 
 _CHUNK_FLOATS = 2**21
 

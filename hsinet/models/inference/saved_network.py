@@ -13,9 +13,9 @@ from hsinet.errors import InputError, some
 from hsinet.formats.bands import Bands
 from hsinet.formats.stored.saved_model import SavedModel, described_bands
 from hsinet.formats.tables.labels import header_key
+from hsinet.models.data.samples import Samples, Task
 from hsinet.models.inference.input_check import InputCheck
 from hsinet.models.inference.training_record import TrainingRecord, assay_digests, group_digests
-from hsinet.models.samples import Samples, Task
 from hsinet.preprocessing.inherited import Regrid
 
 _LEAST_COVERED = 0.5  # of the saved network's bands

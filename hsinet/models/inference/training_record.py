@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from hsinet.evaluation.held_out import HeldOut
-from hsinet.models.samples import Samples
+from hsinet.models.data.samples import Samples
 
 _SKETCH, _MOST_PROBES = 8, 500
 _SAME = 0.03  # of the usual step between neighbouring training spectra; enough for rounding in a saved file

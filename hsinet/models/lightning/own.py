@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 from hsinet.errors import InputError
 from hsinet.models.base import Model, as_tensor
-from hsinet.models.samples import Task
+from hsinet.models.data.samples import Task
 from hsinet.nn.own_module import Factory, ModuleBody
 from hsinet.numerics.scaling import centre_targets, inverse_sd
 from hsinet.preprocessing.pipeline import Preprocess

@@ -10,7 +10,7 @@ from hsinet.breeding.cells import Design
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
 from hsinet.models.base import Model
-from hsinet.models.samples import Samples, Task
+from hsinet.models.data.samples import Samples, Task
 from hsinet.selection.family_scale import LabValues, equal_block_means
 from hsinet.selection.frcf.base_learners import BaseLearner, FittedJob, TraitBands
 from hsinet.selection.frcf.family_spectra import FamilySpectra

@@ -12,7 +12,7 @@ from hsinet.breeding.cells import Design
 from hsinet.breeding.fit import TrialFit
 from hsinet.breeding.trial import Trial
 from hsinet.evaluation.splits import Member, refit
-from hsinet.models.samples import Samples, Task
+from hsinet.models.data.samples import Samples, Task
 from hsinet.progress import progress
 from hsinet.selection.family_scale import Calibration, LabValues, variance_ratios
 from hsinet.selection.frcf.base_learners import BaseLearner, FittedJob, Library

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hsinet.errors import InputError
-from hsinet.nn.optimizer import (
+from hsinet.nn.training.optimizer import (
     FUSED,
     OptimizerFactory,
     SchedulerFactory,
@@ -24,7 +24,7 @@ Apply = Callable[[Sequence[Tensor]], None]  # takes the gradients of the pack's 
 
 
 @dataclass(frozen=True)
-class Recipe:
+class UpdateSettings:
     """How one network is optimised."""
 
     optimizer: str | OptimizerFactory
@@ -61,7 +61,9 @@ class Updates(Protocol):
         """The tensors that a step changes, besides the weights."""
 
 
-def updates_for(weights: Sequence[Tensor], recipes: list[Recipe], steps: list[int], epochs: int) -> Updates:
+def updates_for(
+    weights: Sequence[Tensor], recipes: list[UpdateSettings], steps: list[int], epochs: int
+) -> Updates:
     """Fused updates if every recipe allows them. ``steps`` is each network's count in an epoch."""
     if all(recipe.optimizer in FUSED for recipe in recipes):
         rates = {
@@ -83,7 +85,11 @@ class FusedUpdates:
     """
 
     def __init__(
-        self, weights: Sequence[Tensor], recipes: list[Recipe], steps: list[int], rates: dict[Recipe, Tensor]
+        self,
+        weights: Sequence[Tensor],
+        recipes: list[UpdateSettings],
+        steps: list[int],
+        rates: dict[UpdateSettings, Tensor],
     ) -> None:
         self.recipes, self.steps, self.rates = recipes, steps, rates
         self.moments = [[torch.zeros_like(weight) for weight in weights] for _ in range(2)]
@@ -104,7 +110,7 @@ class FusedUpdates:
             for recipe in set(self.recipes)
         }
         # For each recipe: a run's count of steps, which weight, which run, and that stretch of the weight.
-        self.parts: dict[Recipe, list[tuple[int, int, int, Tensor]]] = {}
+        self.parts: dict[UpdateSettings, list[tuple[int, int, int, Tensor]]] = {}
         states = {}
         for run, ((recipe, steps, size), stop) in enumerate(zip(runs, accumulate(self.sizes), strict=True)):
             networks = slice(stop - size, stop)
@@ -163,7 +169,7 @@ class FusedUpdates:
     def state(self) -> list[Tensor]:
         return [*self.moments[0], *self.moments[1], self.taken, self.rate, *self._rates_now().values()]
 
-    def _rates_now(self) -> dict[Recipe, Tensor]:
+    def _rates_now(self) -> dict[UpdateSettings, Tensor]:
         scheduled = (recipe for recipe in self.optimizers if recipe in self.rates)
         return {recipe: self.optimizers[recipe].param_groups[0]["lr"] for recipe in scheduled}
 
@@ -172,7 +178,7 @@ class SeparateUpdates:
     """An optimiser and a scheduler for each network. Any of torch's kind will do, as none sees another network."""
 
     def __init__(
-        self, weights: Sequence[Tensor], recipes: list[Recipe], steps: list[int], epochs: int
+        self, weights: Sequence[Tensor], recipes: list[UpdateSettings], steps: list[int], epochs: int
     ) -> None:
         self.steps = steps
         self.weights = [[weight[i].requires_grad_() for weight in weights] for i in range(len(recipes))]

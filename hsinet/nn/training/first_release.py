@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsinet.nn.epoch import Epoch, Plan
 from hsinet.nn.layers import DROPOUT_OFFSETS
+from hsinet.nn.training.epoch import Epoch, NetworkPlan
 
 
 class FirstReleaseEpoch(Epoch):
@@ -15,7 +15,7 @@ class FirstReleaseEpoch(Epoch):
         drawn = np.stack([self._drawn(plan) for plan in self.plans], 1)
         return torch.as_tensor(drawn, device=self.slots.device)
 
-    def _drawn(self, plan: Plan) -> np.ndarray:
+    def _drawn(self, plan: NetworkPlan) -> np.ndarray:
         assert plan.generator is not None
         rng, rows, draws = plan.generator, np.flatnonzero(plan.rows), np.zeros(len(self.slots), np.int64)
         order = np.resize(rng.permutation(rows), len(self.slots))

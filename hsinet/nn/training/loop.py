@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 
 import torch
 
-from hsinet.nn import graphs
 from hsinet.nn.architectures import Body
-from hsinet.nn.batches import TrainingData
-from hsinet.nn.epoch import BudgetEpoch, Epoch, Plan, Progress
-from hsinet.nn.first_release import FirstReleaseEpoch
 from hsinet.nn.heads import Head
 from hsinet.nn.layers import Weights
 from hsinet.nn.net import Batch, Net
-from hsinet.nn.updates import FusedUpdates, updates_for
+from hsinet.nn.training import graphs
+from hsinet.nn.training.batches import TrainingData
+from hsinet.nn.training.epoch import BudgetEpoch, Epoch, NetworkPlan, TrainingState
+from hsinet.nn.training.first_release import FirstReleaseEpoch
+from hsinet.nn.training.updates import FusedUpdates, updates_for
 
 GPU_READ_EVERY = 10  # epochs
 GPU_LEAST_DROPPED = 16  # fewer stopped networks cost a GPU less than a new capture does
@@ -66,7 +66,7 @@ class TrainingLoop:
         parameters: Weights,
         learnable: Sequence[str],
         data: TrainingData,
-        plans: Sequence[Plan],
+        plans: Sequence[NetworkPlan],
         settings: LoopSettings,
     ) -> None:
         self.body, self.head, self.data, self.plans, self.settings = body, head, data, plans, settings
@@ -83,7 +83,9 @@ class TrainingLoop:
             on_gpu = self.stream is not None and isinstance(self.updates, FusedUpdates)
             self.graphed = on_gpu and settings.cuda_graphs and not plans[0].generator
             self.read_every = GPU_READ_EVERY if on_gpu and not settings.watched else 1
-            self.progress = Progress.at_start(weights, any(plan.patience for plan in plans), self.read_every)
+            self.progress = TrainingState.at_start(
+                weights, any(plan.patience for plan in plans), self.read_every
+            )
             self._lay_out()
 
     def run_epoch(self) -> None:
@@ -201,5 +203,5 @@ class TrainingLoop:
             torch.set_autocast_cache_enabled(caching)
 
 
-def _place(plan: Plan) -> tuple[object, ...]:
+def _place(plan: NetworkPlan) -> tuple[object, ...]:
     return plan.activation, str(plan.recipe.optimizer), plan.recipe.lr, plan.recipe.weight_decay, -plan.steps

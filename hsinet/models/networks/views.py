@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from hsinet.models.base import as_tensor
-from hsinet.models.network_recipe import budget_epochs, epoch_steps, growth, suited_decay
+from hsinet.models.networks.recipe import budget_epochs, epoch_steps, growth, suited_decay
 from hsinet.models.one_by_one import State, TrainingSet
-from hsinet.nn import graphs
 from hsinet.nn.architectures import DenseBody
-from hsinet.nn.batches import TrainingData
-from hsinet.nn.draws import LIMIT
-from hsinet.nn.epoch import Plan
 from hsinet.nn.heads import LinearHead
-from hsinet.nn.loop import LoopSettings, TrainingLoop
 from hsinet.nn.losses import loss_for
 from hsinet.nn.net import Net
-from hsinet.nn.updates import Recipe
+from hsinet.nn.training import graphs
+from hsinet.nn.training.batches import TrainingData
+from hsinet.nn.training.draws import LIMIT
+from hsinet.nn.training.epoch import NetworkPlan
+from hsinet.nn.training.loop import LoopSettings, TrainingLoop
+from hsinet.nn.training.updates import UpdateSettings
 from hsinet.numerics.masks import even_slices
 from hsinet.numerics.pca import principal_components
 from hsinet.numerics.scaling import inverse_sd
@@ -76,7 +76,7 @@ class ViewNetworks:
         folds, device = np.unique(train.folds), y.device
         plans, starts = [], []
         for number, view in enumerate(inputs):
-            recipe = Recipe(
+            recipe = UpdateSettings(
                 "adam", _RATE, 0.0, "warmup_cosine", suited_decay(view.pilot, len(y), self.classes)
             )
             for fold in folds:
@@ -87,7 +87,7 @@ class ViewNetworks:
                 starts.append(self.body.initial(rng) | self.head.initial(self.body.features, y.shape[1], rng))
                 steps, noise = epoch_steps(self.steps, len(y)), view.pilot.noise / growth(len(y))
                 key, unwatched = int(rng.integers(LIMIT)), np.zeros_like(rows)
-                plans.append(Plan(key, rows, unwatched, steps, recipe, "silu", 0.0, None, noise=noise))
+                plans.append(NetworkPlan(key, rows, unwatched, steps, recipe, "silu", 0.0, None, noise=noise))
         weights = {name: as_tensor(np.stack([start[name] for start in starts]), device) for name in starts[0]}
         scores = torch.stack([view.scores() for view in inputs])
         data = _training_data(scores, y.float(), len(folds))

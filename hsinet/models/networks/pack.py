@@ -12,8 +12,8 @@ from torch import Tensor
 
 from hsinet.errors import InputError
 from hsinet.models.base import Pack, as_tensor
-from hsinet.models.network_layers import CPU_STEP_BYTES, NetworkLayers
-from hsinet.models.network_recipe import (
+from hsinet.models.networks.layers import CPU_STEP_BYTES, NetworkLayers
+from hsinet.models.networks.recipe import (
     PATIENCE,
     epoch_steps,
     member_pilot,
@@ -22,14 +22,14 @@ from hsinet.models.network_recipe import (
     suited_lr,
     variant_count,
 )
-from hsinet.nn import graphs
-from hsinet.nn.batches import TrainingData
-from hsinet.nn.draws import LIMIT
-from hsinet.nn.epoch import Plan
-from hsinet.nn.loop import History, LoopSettings, TrainingLoop
-from hsinet.nn.optimizer import FUSED
 from hsinet.nn.own_module import seeded
-from hsinet.nn.updates import Recipe
+from hsinet.nn.training import graphs
+from hsinet.nn.training.batches import TrainingData
+from hsinet.nn.training.draws import LIMIT
+from hsinet.nn.training.epoch import NetworkPlan
+from hsinet.nn.training.loop import History, LoopSettings, TrainingLoop
+from hsinet.nn.training.optimizer import FUSED
+from hsinet.nn.training.updates import UpdateSettings
 from hsinet.numerics.masks import even_slices
 from hsinet.numerics.scaling import inverse_sd
 from hsinet.numerics.threads import CPU
@@ -174,7 +174,9 @@ def _with_variants(model: NetworkLayers, pack: Pack, data: TrainingData) -> Trai
     )
 
 
-def suited(model: NetworkLayers, index: int, inputs: Callable[[Tensor], Tensor]) -> tuple[Recipe, float]:
+def suited(
+    model: NetworkLayers, index: int, inputs: Callable[[Tensor], Tensor]
+) -> tuple[UpdateSettings, float]:
     """A member's recipe and input noise, with each ``auto`` worked out. ``inputs`` gives those of some of its rows."""
     member, noise = model.members[index], model.augment.noise
     optimizer, lr, decay = (
@@ -183,7 +185,7 @@ def suited(model: NetworkLayers, index: int, inputs: Callable[[Tensor], Tensor])
     if lr == "auto":
         lr = suited_lr(model.evenly_scaled, model.schedule is not None)
         lr = min(lr, model.fine_tuning.highest_lr(model.task)) if model.fine_tuning else lr
-    recipe = Recipe(optimizer, lr, 0.0 if decay == "auto" else decay, model.schedule)
+    recipe = UpdateSettings(optimizer, lr, 0.0 if decay == "auto" else decay, model.schedule)
     suits_decay = decay == "auto" and optimizer in FUSED  # other optimisers may mean another thing by decay
     if suits_decay or noise == "auto":
         rows = pilot_rows(model.samples, member)
@@ -201,8 +203,8 @@ def _plans(
     data: TrainingData,
     settings: LoopSettings,
     generators: Sequence[np.random.Generator],
-) -> list[Plan]:
-    plans: list[Plan] = []
+) -> list[NetworkPlan]:
+    plans: list[NetworkPlan] = []
     by_member = zip(model.members, *map(model.setting, ("activation", "dropout", "patience")), strict=True)
     for index, (member, activation, dropout, patience) in enumerate(by_member):
         recipe, noise = suited(model, index, partial(data.inputs_of, len(plans)))
@@ -224,6 +226,8 @@ def _plans(
                 else math.ceil(count / settings.batch_size)
             )
             plans.append(
-                Plan(key, rows, validation, steps, recipe, activation, dropout, waits, generator, noise)
+                NetworkPlan(
+                    key, rows, validation, steps, recipe, activation, dropout, waits, generator, noise
+                )
             )
     return plans

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from hsinet.errors import InputError
 from hsinet.models.base import Pack
-from hsinet.models.network_recipe import CLASS_MIXUP, variant_count
-from hsinet.models.network_settings import NetworkSettings
-from hsinet.models.samples import Samples, Task
+from hsinet.models.data.samples import Samples, Task
+from hsinet.models.networks.recipe import CLASS_MIXUP, variant_count
+from hsinet.models.networks.settings import NetworkSettings
 from hsinet.nn.architectures import Body
 from hsinet.nn.heads import Head, LinearHead
 from hsinet.nn.layers import STATE, Initial

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsinet.nn.batches import TrainingData
-from hsinet.nn.draws import LIMIT, draw
 from hsinet.nn.net import Batch, Net
-from hsinet.nn.optimizer import clip_by_member
-from hsinet.nn.updates import Recipe, Updates
+from hsinet.nn.training.batches import TrainingData
+from hsinet.nn.training.draws import LIMIT, draw
+from hsinet.nn.training.optimizer import clip_by_member
+from hsinet.nn.training.updates import Updates, UpdateSettings
 from hsinet.numerics.masks import padded_rows
 
 Piece = Callable[[], None]
@@ -28,14 +28,14 @@ PIECE_STEPS = 128  # a longer epoch repeats a piece of so many steps, which keep
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class NetworkPlan:
     """How one network is trained."""
 
     key: int  # of its random numbers
     rows: np.ndarray  # (all rows,) bool: those that it trains on
     validation_rows: np.ndarray  # (all rows,) bool: those that tell it when to stop, if it stops early
     steps: int  # in an epoch; it sits out the pack's further steps
-    recipe: Recipe
+    recipe: UpdateSettings
     activation: str
     dropout: float
     patience: int | None  # None unless it stops early
@@ -44,7 +44,7 @@ class Plan:
 
 
 @dataclass(frozen=True, eq=False)
-class Progress:
+class TrainingState:
     """What training changes, besides the optimisers' state. All but ``epoch`` have the network axis first."""
 
     weights: dict[str, Tensor]
@@ -55,15 +55,15 @@ class Progress:
     epoch: Tensor  # (1,)
 
     @classmethod
-    def at_start(cls, weights: dict[str, Tensor], stopping: bool, remembered: int) -> "Progress":
+    def at_start(cls, weights: dict[str, Tensor], stopping: bool, remembered: int) -> "TrainingState":
         some = next(iter(weights.values()))
         best = {name: weight.clone() for name, weight in weights.items() if stopping}
         waited, recent = some.new_zeros(len(some)), some.new_zeros(len(some), remembered, 3)
         return cls(weights, best, waited + torch.inf, waited, recent, some.new_zeros(1, dtype=torch.long))
 
-    def __getitem__(self, networks: Tensor) -> "Progress":
+    def __getitem__(self, networks: Tensor) -> "TrainingState":
         weights, best = ({name: kind[name][networks] for name in kind} for kind in (self.weights, self.best))
-        return Progress(
+        return TrainingState(
             weights, best, self.least[networks], self.waited[networks], self.recent[networks], self.epoch
         )
 
@@ -78,8 +78,8 @@ class Epoch:
         self,
         net: Net,
         data: TrainingData,
-        plans: Sequence[Plan],
-        progress: Progress,
+        plans: Sequence[NetworkPlan],
+        progress: TrainingState,
         updates: Updates,
         learnable: Sequence[str],
         batch_size: int,

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from hsinet.errors import InputError, number, one_of, whole
 from hsinet.models.base import Model
-from hsinet.models.fine_tuning import FineTuning
-from hsinet.models.network_recipe import budget_epochs
+from hsinet.models.networks.fine_tuning import FineTuning
+from hsinet.models.networks.recipe import budget_epochs
 from hsinet.nn.heads import Head
 from hsinet.nn.layers import ACTIVATIONS
 from hsinet.nn.losses import PlainLoss, checked_loss
-from hsinet.nn.optimizer import OPTIMIZERS, SCHEDULERS, OptimizerFactory, SchedulerFactory
+from hsinet.nn.training.optimizer import OPTIMIZERS, SCHEDULERS, OptimizerFactory, SchedulerFactory
 from hsinet.preprocessing.augmentation import Augment, Auto, Change, number_or_auto
 from hsinet.preprocessing.pipeline import Preprocess
 

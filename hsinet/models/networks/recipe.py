@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hsinet.evaluation.splits import Member
 from hsinet.models.base import as_tensor
-from hsinet.models.samples import Samples
+from hsinet.models.data.samples import Samples
 from hsinet.nn.rank_head import same_gaps
 from hsinet.solvers.pilot import ROWS, UNKNOWN, Pilot, pilot
 

@@ -7,7 +7,7 @@ import numpy as np
 from hsinet.evaluation.splits import Member
 from hsinet.formats.stored.scan_method import ScanMethod
 from hsinet.formats.tables import Table
-from hsinet.models.samples import Samples
+from hsinet.models.data.samples import Samples
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,15 +14,15 @@ from torch import Tensor
 from hsinet.errors import InputError, whole
 from hsinet.formats.stored.settings import CLASS, KIND
 from hsinet.models.base import Pack
+from hsinet.models.data.samples import Task
 from hsinet.models.inference.saved_network import SavedNetwork
-from hsinet.models.samples import Task
 from hsinet.nn.layers import STATE
 from hsinet.nn.own_module import ModuleBody
 from hsinet.preprocessing.inherited import GRID, Inherited
 from hsinet.preprocessing.pipeline import Preprocess
 
 if TYPE_CHECKING:
-    from hsinet.models.network_layers import NetworkLayers
+    from hsinet.models.networks.layers import NetworkLayers
 
 #: The settings that give a network's weights their meaning.
 _LAYERS = ("hidden", "channels", "kernel_size", "stride", "pool", "linear_path", "activation", "pca")

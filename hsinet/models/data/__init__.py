@@ -1,0 +1,1 @@
+"""What models learn from: tasks, their samples, and a study of them on common folds."""
