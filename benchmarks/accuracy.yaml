@@ -1,6 +1,6 @@
 # The tables of docs/accuracy.md: hsinet benchmark --suite benchmarks/accuracy.yaml
 folder: ../../shared/data  # not part of the repository; the page names each table's source
-seeds: 3
+seeds: 1
 overrides: [benchmark.inputs=null]  # each model as train runs it
 
 models:

@@ -62,7 +62,11 @@ def export(
         overwrite: Replace a file at ``out`` that export did not write.
 
     Example:
-        >>> export("runs/lignin", "lignin.onnx").outputs  # doctest: +SKIP
+        >>> import hsinet
+        >>> from hsinet.simulation.trial import simulate_trial
+        >>> table = simulate_trial(families=6, trees=4, bands=20, tissues=()).table
+        >>> _ = hsinet.train(table, "lignin", group="family", overrides=["model=pls"], out="lignin")
+        >>> export("lignin", "lignin.onnx").outputs
         ['lignin']
     """
     if Path(out).suffix.lower() != ".onnx":

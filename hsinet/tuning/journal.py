@@ -6,7 +6,7 @@ import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -63,8 +63,10 @@ def journal(out: Path | str | None, job: str) -> Iterator[Journal]:
         yield Journal()
         return
     with ExitStack() as stack:
-        for twin in count():  # the same job may be running already
-            beside = Path(out).resolve().parent
+        # The same job may be running already. What any of its twins left unfinished comes first.
+        beside = Path(out).resolve().parent
+        left = sorted(folder.name.rpartition("-")[2] for folder in beside.glob(f".journal*-{job}-*"))
+        for twin in chain(left, map(str, count())):
             version = 1 if any(beside.glob(f".journal1-{job}-{twin}/pack-*")) else FORMAT_VERSION
             folder = beside / f".journal{version}-{job}-{twin}"
             with suppress(InputError):

@@ -149,9 +149,9 @@ def test_a_transferred_model_can_move_on(model, tmp_path):
 
 
 def test_classes_and_networks_are_moved_by_pairs():
-    run = hsinet.train(
-        OLD, ["grade", "oil"], overrides=["model=mlp", "split.folds=2", "trainer.max_epochs=15"]
-    )
+    # On spectra as measured: the default's SNV and derivative would leave the transfer little to do.
+    network = ["model=mlp", "preprocess=autoscale", "split.folds=2", "trainer.max_epochs=15"]
+    run = hsinet.train(OLD, ["grade", "oil"], overrides=network)
     result, later = hsinet.transfer(run, NEW, OLD), scanned(LATER, **OTHER)
     assert (run.model.predict(later)["grade"] == later["grade"]).mean() < 0.7
     assert (result.model.predict(later)["grade"] == later["grade"]).mean() > 0.85

@@ -26,7 +26,7 @@ def check_design(trial: Trial, fit: TrialFit, table: Table) -> None:
     if averaged:  # its occasion is no fact about a tree, and averaging misleads only if some trees missed one
         columns.pop(averaged.columns[0], None)
         _note(table, None if uneven else averaged)
-    if not (columns or uneven or len(trial.terms.places) > 1):
+    if not (columns or uneven or trial.terms.population or len(trial.terms.places) > 1):
         return
     adjusted = fit.adjusted()
     left = adjusted - fit.merit.value.T[family]
@@ -170,7 +170,11 @@ def _numbered_in_populations(
         if trial.model.related or term in trial.terms.ignore:
             continue
         recurring = pd.Series(codes[known]).groupby(family[known]).nunique() > 1
-        if recurring.mean() > 0.5 and (given or explains(adjusted, family, codes, 1e-3, 0.03)):
+        if recurring.mean() <= 0.5:
+            continue
+        # Two unplanned classes within each family are more likely something observed of its trees.
+        planned = codes.max() > 1 or _is_laid_out(codes[known], family[known])
+        if given or (planned and explains(adjusted, family, codes, 1e-3, 0.03)):
             what = f"Most names in {group!r} recur across {name!r}, so different families count as one."
             return MissingTerm([term], what, ["--group", term, *([] if given else ["--population", name])])
     return None
