@@ -17,7 +17,7 @@ import pytest
 import hsinet
 from hsinet.building import dotted
 from hsinet.commands.settings import compose as config
-from hsinet.commands.settings.compose import composed, options, settings, typed
+from hsinet.commands.settings.compose import composed, file_options, settings, typed
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.models import high_effort
 from hsinet.simulation.discs import simulate_disc, wood_spectra
@@ -125,7 +125,7 @@ def scenes():
         "train", f"{PLS} data=simulated data.design.bands=8 data.design.trees=2", "data.design.*", simulated
     )
     tried = set()
-    for name in options("model"):
+    for name in file_options("model"):
         model = composed("train", [f"model={name}"], None)["model"]
         small = " ".join(lines for key, lines in SMALL.items() if key in model)
         keys = {(model["_target_"], key) for key, _ in leaves({"model": model})}
@@ -149,7 +149,7 @@ def scenes():
     yield Scene("select", f"{SELECT} unit=individuals keep=10", "max_per_family")
     yield Scene("select", SELECT, "learners.tt_pls_5.*")
     yield Scene("extract", "", "*")
-    for name in options("roi"):
+    for name in file_options("roi"):
         if len(composed("extract", [f"roi={name}"], None)["roi"]) > 1:
             scans = {"scans": "pot.hdr"} if name == "seedlings" else {}
             yield Scene("extract", f"roi={name}", "roi.* seed", scans, "roi.iterations")
@@ -191,7 +191,7 @@ def quick_hydra(monkeypatch):
     by_hydra = config._packaged
 
     def packaged(command, overrides):
-        choices = tuple(line for line in overrides if options(line.partition("=")[0]))
+        choices = tuple(line for line in overrides if file_options(line.partition("=")[0]))
         filled = copy.deepcopy(by_hydra(command, choices))
         for key, value in typed([line for line in overrides if line not in choices]):
             *path, last = key.split(".")
@@ -252,7 +252,7 @@ def test_every_setting_in_the_configs_is_tried():
     for command in (file.stem for file in CONFIGS.glob("*.yaml")):
         found |= {key for key, _ in leaves(composed(command, [], None))}
     for group in {file.parent.name for file in CONFIGS.glob("*/*.yaml")} - {"experiment", "training"}:
-        for name in options(group):
+        for name in file_options(group):
             chosen = composed("extract" if group == "roi" else "train", [f"{group}={name}"], None)
             found |= {key for key, _ in leaves(chosen)}
     # A learner holds the settings of a model, which are tried as such.
