@@ -22,10 +22,6 @@ class Cells:
     def __getitem__(self, chosen: slice | np.ndarray) -> "Cells":
         return Cells(self.count[chosen], self.mean[chosen], self.within[chosen])
 
-    def of_families(self, kept: np.ndarray) -> "Cells":
-        """The same trials without the families where ``kept`` (families,) is false."""
-        return Cells(self.count * kept[:, None], self.mean * kept[:, None], self.within * kept)
-
     @property
     def at_once(self) -> int:
         """How many of these trials have small working arrays."""

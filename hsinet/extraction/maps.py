@@ -18,7 +18,8 @@ from hsinet.imaging.regions import Segmentation
 from hsinet.imaging.scan import Scan
 from hsinet.models.inference.pixel_domain import PixelDomain
 from hsinet.models.inference.predictor import PixelModel, Predictor
-from hsinet.parallel.launcher import cores, local
+from hsinet.parallel.launcher import local
+from hsinet.parallel.machine import cores
 from hsinet.progress import progress
 
 _SAMPLE_LINES = 8
