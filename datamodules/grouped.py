@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from hsinet.data.columns import find_group
+from hsinet.data.errors import screen_spectra, screen_values
+from hsinet.data.samples import complete_rows, group_names
 from hsinet.datamodules.checks import check_folds, check_names
 from hsinet.datamodules.loaders import FoldLoaders
-from hsinet.datamodules.outliers import screen_spectra, screen_values
 from hsinet.datamodules.own_folds import fold_codes, fold_names
-from hsinet.datamodules.relatives import find_group
 from hsinet.errors import InputError, one_of, some
-from hsinet.evaluation.groups import complete_rows, group_names
 from hsinet.evaluation.splits import Splitter
 from hsinet.formats.bands import Bands
 from hsinet.formats.tables import Table

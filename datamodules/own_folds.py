@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from hsinet.data.samples import refuse_cut
 from hsinet.errors import InputError
-from hsinet.evaluation.groups import refuse_cut
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import chosen_rows
 

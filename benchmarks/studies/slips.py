@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from hsinet.evaluation.value_slips import value_slips
+from hsinet.data.value_errors import value_slips
 
 TABLES, SIZES = 500, (12, 30, 150, 1000)
 rng = np.random.default_rng(1)

@@ -12,8 +12,8 @@ from hsinet.breeding.design.factors import Factors, coded, crossed, two_roles
 from hsinet.breeding.relatives.matching import relatives_of
 from hsinet.breeding.terms import Terms
 from hsinet.breeding.trial import Trial
+from hsinet.data.samples import complete_rows, first_cut, refuse_cut
 from hsinet.errors import InputError, some
-from hsinet.evaluation.groups import complete_rows, first_cut, refuse_cut
 from hsinet.formats.tables import Table
 
 MOST_BLOCKS, MOST_CELLS = 2_000, 10_000_000

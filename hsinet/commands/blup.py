@@ -11,7 +11,7 @@ from hsinet.commands.settings.compose import settings
 from hsinet.commands.settings.idle import refuse_idle
 from hsinet.commands.settings.trials import analysis_settings, names
 from hsinet.commands.settings.uses import Use
-from hsinet.datamodules.outliers import screen_values
+from hsinet.data.errors import screen_values
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source
 from hsinet.formats.tables.table_input import TableInput

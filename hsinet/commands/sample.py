@@ -13,10 +13,10 @@ from hsinet.calibration.lab_names import lab_names
 from hsinet.calibration.sampling import MOST_PICKS, Pool, pick, spectral_scores
 from hsinet.commands.results.outputs import Output
 from hsinet.commands.settings.guide import Guide
-from hsinet.datamodules.relatives import relatives_column
+from hsinet.data.columns import relatives_column
+from hsinet.data.samples import complete_rows, group_names
+from hsinet.data.spectrum_errors import spectrum_slips
 from hsinet.errors import InputError, some, whole
-from hsinet.evaluation.groups import complete_rows, group_names
-from hsinet.evaluation.spectrum_slips import spectrum_slips
 from hsinet.formats.tables import Table, write_table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source

@@ -15,7 +15,7 @@ from hsinet.commands.settings.compose import settings
 from hsinet.commands.settings.idle import refuse_idle
 from hsinet.commands.settings.trials import analysis_settings, names
 from hsinet.commands.settings.uses import Use
-from hsinet.datamodules.outliers import screen_values
+from hsinet.data.errors import screen_values
 from hsinet.errors import InputError
 from hsinet.extraction.method import method_behind
 from hsinet.formats.tables.conditions import Conditions

@@ -18,7 +18,7 @@ from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.results.transfer import Transfer
 from hsinet.commands.settings.compose import settings
 from hsinet.commands.settings.training_rows import refits
-from hsinet.datamodules.outliers import screen_spectra, screen_values
+from hsinet.data.errors import screen_spectra, screen_values
 from hsinet.errors import InputError, one_of, some
 from hsinet.formats.atomic import destination
 from hsinet.formats.tables import Table

@@ -13,10 +13,10 @@ from hsinet.commands.reading.model_inputs import ModelInput
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.results.validation import Validation
 from hsinet.commands.settings.compose import settings
-from hsinet.datamodules.outliers import screen_spectra, screen_values
-from hsinet.datamodules.relatives import kind_of
+from hsinet.data.columns import kind_of
+from hsinet.data.errors import screen_spectra, screen_values
+from hsinet.data.samples import group_names
 from hsinet.errors import InputError, number, some
-from hsinet.evaluation.groups import group_names
 from hsinet.extraction.method import note_other_region
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.conditions import Conditions

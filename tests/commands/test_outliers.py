@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import hsinet
-from hsinet.datamodules.outliers import screen_spectra, screen_values
+from hsinet.data.errors import screen_spectra, screen_values
 from hsinet.formats.tables import read_table
 
 PLS = ["model=pls", "model.components=2"]

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from hsinet import InputError
-from hsinet.datamodules.relatives import kind_of
+from hsinet.data.columns import kind_of
 from hsinet.datamodules.table import TableDataModule
 
 ROW = np.arange(72)

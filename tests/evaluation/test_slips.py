@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from hsinet.evaluation.spectrum_slips import spectrum_slips
-from hsinet.evaluation.value_slips import value_slips
+from hsinet.data.spectrum_errors import spectrum_slips
+from hsinet.data.value_errors import value_slips
 
 CLEAN = {
     "normal": lambda rng, n: rng.normal(25, 2, n),

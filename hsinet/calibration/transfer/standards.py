@@ -8,8 +8,8 @@ from scipy.spatial.distance import cdist
 
 from hsinet.calibration.sampling import spectral_scores
 from hsinet.calibration.transfer.grids import Regridding
+from hsinet.data.samples import group_names
 from hsinet.errors import InputError, some
-from hsinet.evaluation.groups import group_names
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.labels import label_key
 from hsinet.models.inference.predictor import TaskModel

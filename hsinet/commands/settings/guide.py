@@ -10,7 +10,7 @@ import pandas as pd
 
 from hsinet.breeding.design.factors import has_columns, headers
 from hsinet.commands.results.run_files import files_in, read_provenance
-from hsinet.datamodules.relatives import relatives_column
+from hsinet.data.columns import relatives_column
 from hsinet.errors import InputError, some
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.labels import label_key

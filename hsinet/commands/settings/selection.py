@@ -10,7 +10,7 @@ from hsinet.breeding.design.factors import group_labels
 from hsinet.breeding.trial import Trial
 from hsinet.building import Config, build
 from hsinet.commands.settings.trials import names
-from hsinet.datamodules.outliers import screen_spectra
+from hsinet.data.errors import screen_spectra
 from hsinet.errors import InputError, number, one_of, some, suggest
 from hsinet.evaluation.splits import Member
 from hsinet.formats.tables import Table

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from hsinet.data.spectrum_errors import spectrum_slips
+from hsinet.data.value_errors import value_slips
 from hsinet.errors import InputError, one_of
-from hsinet.evaluation.spectrum_slips import spectrum_slips
-from hsinet.evaluation.value_slips import value_slips
 from hsinet.formats.tables import Table
 
 _MOST_NAMED = 6
