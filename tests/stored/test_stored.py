@@ -2,19 +2,24 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from lightning.pytorch import Trainer
 
 import hsinet
+from hsinet import models
+from hsinet.datamodules import TableDataModule
 from hsinet.errors import InputError
 from hsinet.extraction.batch import Extraction
 from hsinet.extraction.settings import ROI_KINDS
 from hsinet.formats.stored.centroids import read_centroids
 from hsinet.formats.stored.settings import VERSION_1_KINDS
 from hsinet.parallel.launcher import LAUNCHER_KINDS
+from hsinet.simulation.trial import simulate_trial
 from hsinet.tuning.journal import Journal
 from hsinet.tuning.journal_key import SWEEP_KINDS
 
@@ -44,6 +49,8 @@ def test_a_stored_extraction_opens_with_its_corrections(file, tmp_path):
     assert (corrections.verdict, corrections.pith) == ("accepted", (24, 24))
     labels = extraction.measure("a", corrections).segmentation.labels
     assert labels.any() and not labels[20:22, 20:26].any()
+    if file.parents[1].name != "0.1":  # which had no stroke that takes pixels back
+        assert labels[30, 30] and not labels[30, 32]
 
 
 @every_release
@@ -65,12 +72,28 @@ def test_a_stored_run_folder_is_replaced_only_when_asked(release, tmp_path):
     assert hsinet.load(out).targets == ["cellulose"]
 
 
-@every_release
-def test_a_stored_module_of_a_user_loads_with_their_configs_alone(release, tmp_path):
-    own = shutil.copytree(release / "own", tmp_path / "own")
-    assert_predicts(hsinet.load(own, own / "configs"), release, own / "model/expected.csv")
+@pytest.mark.parametrize("file", sorted(HERE.glob("*/own/*/model.json")), ids=name_of)
+def test_a_stored_module_of_a_user_loads_with_their_configs_alone(file, tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "stored_nets", raising=False)  # each release has its own
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    own = shutil.copytree(file.parents[1], tmp_path / "own")
+    folder = own / file.parent.name
+    assert_predicts(hsinet.load(folder, own / "configs"), file.parents[2], folder / "expected.csv")
     with pytest.raises(InputError, match=r"stored_nets\.Narrow.*--config-dir"):
-        hsinet.load(own)
+        hsinet.load(folder)
+
+
+@pytest.mark.parametrize("file", sorted(HERE.glob("*/pretrained/model.json")), ids=name_of)
+def test_a_stored_network_is_a_start_for_fine_tuning(file):
+    """With every layer but the last frozen, the features must be the stored network's."""
+    new = file.parents[1] / "new.csv"
+    table = simulate_trial(6, 4, bands=8, tissues=(), seed=12).table
+    table = table.assign(family="other " + table["family"], id="other " + table["id"])
+    overrides = ["model=mlp", "model.hidden=[4]", "model.steps=4", "model.freeze=true"]
+    run = hsinet.train(
+        table, "lignin", group="family", overrides=[*overrides, f"model.init_from={file.parent}"]
+    )
+    pd.testing.assert_frame_equal(run.model.embed(new), hsinet.load(file.parent).embed(new), rtol=1e-5)
 
 
 @every_release
@@ -93,6 +116,48 @@ def test_a_stored_journal_resumes_without_fitting_again(release, tmp_path, monke
     np.testing.assert_allclose(run.trials["loss"], pd.read_csv(folder / "trials.csv")["loss"], rtol=1e-5)
     assert_predicts(hsinet.load(folder / "run"), release, folder / "expected.csv")
     assert not list(folder.glob(".journal*"))
+
+
+@pytest.mark.parametrize("file", sorted(HERE.glob("*/suite/flags.json")), ids=name_of)
+@pytest.mark.parametrize("source", ["journal", "reuse"])
+def test_a_stored_suite_resumes_or_is_reused_without_fitting_again(file, source, tmp_path, monkeypatch):
+    folder = shutil.copytree(file.parent, tmp_path / "suite")
+    monkeypatch.setattr(Journal, "record", lambda _, pack: pytest.fail(f"fitted again: {list(pack)}"))
+    flags = json.loads(file.read_text())
+    flags |= {"out": folder / "run"} if source == "journal" else {"reuse": folder / "finished"}
+    suite = hsinet.benchmark(file.parents[1] / "trial.csv", "lignin", group="family", **flags)
+    expected = pd.read_csv(folder / "expected.csv").drop(columns="seconds")
+    pd.testing.assert_frame_equal(suite.scores[expected.columns], expected, check_dtype=False)
+
+
+@pytest.mark.parametrize("folder", sorted(HERE.glob("*/receipts")), ids=lambda path: path.parent.name)
+def test_a_stored_receipt_lets_its_command_replace_an_unchanged_file(folder, tmp_path):
+    release = folder.parent
+    copy = shutil.copytree(folder, tmp_path / "receipts", copy_function=shutil.copyfile)
+    hsinet.predict(release / "run", release / "trial.csv", out=copy / "predictions.csv")
+    assert len(pd.read_csv(copy / "predictions.csv")) == len(pd.read_csv(release / "trial.csv"))
+    hsinet.sample(release / "trial.csv", 5, out=copy / "picks.csv")
+    assert len(pd.read_csv(copy / "picks.csv")) == 5
+
+
+@pytest.mark.parametrize(
+    "file", sorted(HERE.glob("*/checkpoints/*.ckpt")), ids=lambda file: f"{name_of(file)}/{file.stem}"
+)
+def test_a_stored_checkpoint_answers_what_it_did(file):
+    model = getattr(models, file.stem).load_from_checkpoint(file, weights_only=True).eval()
+    answers = model(hsinet.read_table(file.parents[1] / "new.csv").spectra).detach()
+    expected = np.loadtxt(file.with_suffix(".csv"), delimiter=",", ndmin=2)
+    np.testing.assert_allclose(answers, expected, rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+@pytest.mark.parametrize("file", sorted(HERE.glob("*/checkpoints/MLP.ckpt")), ids=name_of)
+def test_training_resumes_from_a_stored_checkpoint(file):
+    data = TableDataModule(file.parents[1] / "trial.csv", target="lignin", group="family")
+    trainer = Trainer(max_epochs=3, accelerator="cpu", barebones=True)
+    trainer.fit(models.MLP.load_from_checkpoint(file), datamodule=data, ckpt_path=file)
+    optimizer_steps = {int(state["step"]) for state in trainer.optimizers[0].state.values()}
+    assert optimizer_steps == {trainer.global_step} == {3 * len(data.train_dataloader())}
 
 
 def test_every_kind_of_the_first_release_still_has_a_class():
