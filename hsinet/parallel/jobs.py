@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import dask
+from dask.utils import parse_bytes
 from dask_jobqueue import PBSCluster, SLURMCluster
+from dask_jobqueue.pbs import pbs_format_bytes_ceil
 from distributed import Status
 
 from hsinet.errors import InputError, one_of, whole
@@ -36,13 +38,29 @@ def job_cluster(jobqueue: str, gpu: bool, job: Mapping[str, Any]) -> Any:
     options["scheduler_options"] = (
         PRIVATE | (site.get("scheduler-options") or {}) | job.get("scheduler_options", {})
     )
+    memory = _memory_bytes(job.get("memory") or site.get("memory"))
+    options["memory"] = f"{memory}B"
     if wants_gpu and jobqueue == "pbs":
-        options.setdefault("resource_spec", f"select=1:ncpus={threads}:mem={job['memory']}:ngpus=1")
+        resources = f"select=1:ncpus={threads}:mem={pbs_format_bytes_ceil(memory)}:ngpus=1"
+        options["resource_spec"] = job.get("resource_spec") or resources
     cluster_class: Any = SLURMCluster if jobqueue == "slurm" else PBSCluster
     try:
         return cluster_class(**options)
     except (TypeError, ValueError) as error:
         raise InputError(f"dask-jobqueue cannot use launcher.job: {error}") from error
+
+
+def _memory_bytes(memory: object) -> int:
+    """A job's memory in bytes. Dask reads the units: ``16GB`` and ``16G`` are 16·10⁹ bytes, and ``16GiB`` 16·2³⁰."""
+    try:
+        size = parse_bytes(str(memory))
+    except ValueError:
+        size = 0
+    if size < 10**7:  # too little for Python itself. Dask takes a bare 16 for 16 bytes, and Slurm for 16 MB
+        raise InputError(
+            f"launcher.job.memory must be a job's memory with its unit, such as 16GB, not {memory!r}."
+        )
+    return size
 
 
 def submit(cluster: Any, count: int) -> list[str]:

@@ -150,7 +150,7 @@ def test_without_an_address_each_gpu_gets_a_private_worker(monkeypatch):
             "slurm",
             ["#SBATCH -p long", "#SBATCH --gres=gpu:1", "#SBATCH --cpus-per-task=8", "#SBATCH -t 04:00:00"],
         ),
-        ("pbs", ["#PBS -q long", "#PBS -l select=1:ncpus=8:mem=16GB:ngpus=1"]),
+        ("pbs", ["#PBS -q long", "#PBS -l select=1:ncpus=8:mem=15GB:ngpus=1"]),
     ],
 )
 def test_the_job_script_asks_for_one_gpu_and_starts_one_worker(jobqueue, lines):

@@ -73,3 +73,40 @@ def test_the_sites_own_lines_are_kept():
     assert {"#SBATCH --qos=normal", "#SBATCH --gres=gpu:1", "#SBATCH -A forestry"} <= set(script)
     assert script[-3:] == ["module load python", "export OMP_NUM_THREADS=4", "module load cuda"]
     assert "--lifetime 3h" in worker
+
+
+def job_script(jobqueue, gpu, memory):
+    job = settings("train", [*SLURM, f"launcher.job.memory={memory}"])["launcher"]["job"]
+    with job_cluster(jobqueue, gpu, job) as made:
+        return made.job_script().splitlines()
+
+
+@pytest.mark.parametrize(
+    ("memory", "for_pbs", "for_slurm"),
+    [
+        ("16GiB", "16GB", "16G"),  # the queues' GB and G are 2³⁰ bytes
+        ("'16 gib'", "16GB", "16G"),
+        ("16GB", "15GB", "15G"),
+        ("16g", "15GB", "15G"),
+        ("1.5GiB", "1536MB", "2G"),
+        ("512Mi", "512MB", "512M"),
+        ("17179869184", "16GB", "16G"),
+        ("16e9", "15GB", "15G"),
+    ],
+)
+def test_memory_reaches_each_queue_in_its_own_units(memory, for_pbs, for_slurm):
+    assert f"#PBS -l select=1:ncpus=4:mem={for_pbs}:ngpus=1" in job_script("pbs", True, memory)
+    assert f"#PBS -l select=1:ncpus=4:mem={for_pbs}" in job_script("pbs", False, memory)
+    assert f"#SBATCH --mem={for_slurm}" in job_script("slurm", True, memory)
+
+
+@pytest.mark.parametrize("jobqueue", ["pbs", "slurm"])
+@pytest.mark.parametrize("memory", ["16", "16000", "plenty", "-4GB", "null", "true"])
+def test_memory_without_a_known_unit_is_refused(jobqueue, memory):
+    with pytest.raises(InputError, match=r"launcher\.job\.memory must be .* such as 16GB"):
+        job_script(jobqueue, True, memory)
+
+
+def test_memory_may_be_left_to_the_site():
+    with dask.config.set({"jobqueue.pbs.memory": "32GiB"}):
+        assert "#PBS -l select=1:ncpus=4:mem=32GB:ngpus=1" in job_script("pbs", True, "null")
