@@ -1,8 +1,8 @@
 """A user's own network."""
 
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor, nn
@@ -18,8 +18,9 @@ from hsinet.nn.heads import Head, NoLayer
 from hsinet.nn.layers import Initial, Weights
 from hsinet.nn.losses import Loss
 from hsinet.nn.module_checks import has_python_state, is_dense, may_draw, refuse_mixed_rows
-from hsinet.nn.own_module import Factory, ModuleBody
+from hsinet.nn.own_module import Factory, ModuleBody, move_attributes, move_module
 from hsinet.nn.training.graphs import note_eager
+from hsinet.numerics.threads import CPU
 from hsinet.preprocessing.augmentation import Augment
 
 
@@ -98,7 +99,14 @@ class OwnModule(Network):
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         super().restore(state)
-        self.body.module = self.body.trained(self.named_weights(), 0)
+        self.body.module = move_module(self.body.trained(self.named_weights(), 0), CPU)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Torch's hook for every move. After ``to_torch``, the weights hold the user's modules themselves."""
+        super()._apply(fn, recurse)
+        for networks in self.weights.children() if hasattr(self, "weights") else ():
+            move_attributes(networks, next(networks.parameters()).device)
+        return self
 
     def capturable(self) -> bool:
         if has_python_state(self.body):

@@ -4,12 +4,15 @@ Each member has its own parameters, buffers and random numbers. The pack runs as
 the module allows that, and otherwise member by member; the optimiser serves the whole pack either way.
 """
 
+import copy
 import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from dataclasses import is_dataclass
+from functools import cached_property, partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,9 +24,13 @@ from torch.overrides import TorchFunctionMode
 from hsinet.errors import InputError
 from hsinet.nn.layers import STATE, Initial, Weights
 from hsinet.nn.training.draws import uniforms
+from hsinet.numerics.threads import CPU
 
 Factory = Callable[[int, int], nn.Module]  # from the counts of bands and outputs
 State = dict[str, Tensor]
+
+#: The names of the attributes that torch gives every module.
+MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 _OFFSETS = 2**20
 _GLOBAL_RANDOM = threading.RLock()  # a cluster's worker may fit several packs at once
@@ -36,6 +43,8 @@ class ModuleBody:
     needs_seeds = True
     #: Layers that stay in evaluation mode, so that a frozen batch norm keeps its statistics.
     frozen: Sequence[str] = ()
+    #: ``module`` stays on the CPU. This is the device that the weights were last on otherwise, and a module there.
+    _moved: tuple[torch.device, nn.Module] | None = None
 
     def __init__(self, factory: Factory, bands: int, outputs: int) -> None:
         self.factory, self.bands, self.features = factory, bands, outputs
@@ -56,13 +65,28 @@ class ModuleBody:
             name for name, tensor in tensors.items() if tensor in linear and tensor.requires_grad
         ]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_moved": None}  # a copy may be used where there is no GPU
+
     def new_module(self, seed: int) -> nn.Module:
+        """A module on the CPU, in evaluation mode, whose random starting values come from this seed."""
         return self._made(seed)[0]
+
+    def require_runs_on(self, module: nn.Module, device: torch.device) -> None:
+        """Try a moved module on one batch. It may use a tensor that moving it does not reach, such as a global one."""
+        with seeded(0, device), torch.no_grad():
+            try:
+                module(torch.zeros(2, self.bands, device=device))
+            except Exception as error:
+                raise InputError(
+                    f"{type(module).__name__} runs on the CPU, but failed on {device}{_place(error)}: {error}. Keep "
+                    "its constant tensors in buffers (self.register_buffer), or set trainer.accelerator=cpu."
+                ) from error
 
     @torch.no_grad()
     def trained(self, weights: Weights, network: int) -> nn.Module:
-        """A module of its own, in evaluation mode, that holds one network's weights."""
-        module = self.new_module(0)
+        """A module of its own, in evaluation mode, that holds one network's weights on their device."""
+        module = move_module(self.new_module(0), next(iter(weights.values())).device)
         for name, tensor in _tensors(module).items():
             learnt = weights[self.names[name]][network]
             tensor.copy_(learnt.T if name in self.transposed else learnt)
@@ -74,7 +98,7 @@ class ModuleBody:
         for path, layer in module.named_modules():
             if list(layer.parameters(recurse=False)):
                 layer.register_forward_pre_hook(lambda *_, path=path: called.append(path))
-        with seeded(0, torch.device("cpu")), torch.no_grad():
+        with seeded(0, CPU), torch.no_grad():
             module(torch.zeros(2, self.bands, device="cpu"))
         layers: dict[str, list[str]] = {path: [] for path in reversed(dict.fromkeys(reversed(called)))} or {
             "": []
@@ -88,6 +112,7 @@ class ModuleBody:
         """Keep the first layers in evaluation mode."""
         self.frozen = list(self.layers())[:count]
         self.module.eval()
+        self._moved = None
 
     def initial(self, rng: np.random.Generator) -> Initial:
         module = self.new_module(int(rng.integers(2**63)))
@@ -128,10 +153,11 @@ class ModuleBody:
     def _run(
         self, weights: Weights, x: Tensor, seeds: Tensor, training: bool, batched: bool
     ) -> tuple[Tensor, State]:
-        if self.module.training != training:
-            self.module.train(training)
+        module = self._module_on(x.device)
+        if module.training != training:
+            module.train(training)
             for path in filter(None, self.frozen):
-                self.module.get_submodule(path).training = False
+                module.get_submodule(path).training = False
         named = {name: weights[stored] for name, stored in self.names.items()}
         # A diverged member is NaN throughout, which as an index would stop the whole pack.
         kinds = {name: x.dtype if kind == torch.float32 else kind for name, kind in self.kinds.items()}
@@ -142,34 +168,47 @@ class ModuleBody:
             name: named[name].mT if batched else named[name].mT.contiguous() for name in self.transposed
         }
         if batched:
-            return vmap(self._with_own_dropout)(named, x, seeds)
+            return vmap(partial(self._with_own_dropout, module))(named, x, seeds)
         results = []
         numbers = seeds.tolist() if self.needs_seeds else [0] * len(x)
         for inputs, seed, *tensors in zip(x, numbers, *named.values(), strict=True):
             member = dict(zip(named, tensors, strict=True))
             with seeded(seed, x.device) if self.needs_seeds else nullcontext():
                 results.append(
-                    self._one(member | {name: member[name].clone() for name in self.state}, inputs)
+                    self._one(module, member | {name: member[name].clone() for name in self.state}, inputs)
                 )
         outputs, states = zip(*results, strict=True)
         return torch.stack(outputs), {
             name: torch.stack([state[name] for state in states]) for name in self.state
         }
 
-    def _with_own_dropout(self, tensors: State, x: Tensor, seed: Tensor) -> tuple[Tensor, State]:
-        with _OwnDropout(seed):
-            return self._one(tensors, x)
+    def _module_on(self, device: torch.device) -> nn.Module:
+        """The module to call with weights on this device, where its other tensors and its ``self.device`` must be."""
+        if device == CPU:
+            return self.module
+        if self._moved is None or self._moved[0] != device:
+            with torch.inference_mode(False):  # a validation step may be the first to ask
+                module = move_module(self.new_module(0), device)
+                self.require_runs_on(module, device)
+            self._moved = (device, module)
+        return self._moved[1]
 
-    def _one(self, tensors: State, x: Tensor) -> tuple[Tensor, State]:
-        output = functional_call(self.module, tensors, (x,)).reshape(len(x), self.features)
+    def _with_own_dropout(
+        self, module: nn.Module, tensors: State, x: Tensor, seed: Tensor
+    ) -> tuple[Tensor, State]:
+        with _OwnDropout(seed):
+            return self._one(module, tensors, x)
+
+    def _one(self, module: nn.Module, tensors: State, x: Tensor) -> tuple[Tensor, State]:
+        output = functional_call(module, tensors, (x,)).reshape(len(x), self.features)
         return output, {name: tensors[name] for name in self.state}
 
     def _made(self, seed: int) -> tuple[nn.Module, int]:
         """A new module, tried on one batch, and how many numbers its layers give per spectrum."""
         sizes = [self.bands]
-        with seeded(seed, torch.device("cpu")), torch.device("cpu"), torch.no_grad():
+        with seeded(seed, CPU), CPU, torch.no_grad():
             try:
-                module = self.factory(self.bands, self.features)
+                module = move_module(self.factory(self.bands, self.features), CPU)  # it may have chosen a GPU
                 hooks = [
                     layer.register_forward_hook(
                         lambda _, __, out: sizes.append(getattr(out, "nbytes", 0) // 8)
@@ -210,6 +249,82 @@ class _OwnDropout(TorchFunctionMode):
         drawn = uniforms(self.seed % _OFFSETS, x.numel(), _OFFSETS).view(x.shape)
         mask = (drawn >= p).to(x.dtype) * (1 / (1 - p) if p < 1 else 0)
         return x.mul_(mask) if inplace else x * mask
+
+
+def move_module(module: nn.Module, device: torch.device) -> nn.Module:
+    """``module.to(device)``, and also for what that leaves behind: see :func:`move_attributes`."""
+    move_attributes(module.to(device), device)
+    return module
+
+
+def move_attributes(module: nn.Module, device: torch.device, seen: set[int] | None = None) -> None:
+    """Move the tensors that a module and its layers hold in plain attributes, and set their ``self.device``.
+
+    Such a tensor is a constant that was not registered as a buffer, or a cache that the first call has filled. It may
+    lie in a list, a dict or a helper object. Moving it, rather than making it again, keeps any random values in it.
+
+    Args:
+        module: It is changed in place.
+        device: Where its parameters are.
+        seen: The ids of the objects that are being moved already, since they may refer to each other.
+    """
+    seen = set() if seen is None else seen
+    for layer in module.modules():
+        seen.add(id(layer))
+        own = {name: value for name, value in vars(layer).items() if name not in MODULE_ATTRIBUTES}
+        constants = {name: value for name, value in vars(type(layer)).items() if isinstance(value, Tensor)}
+        for name, value in (constants | own).items():
+            if "dev" in name and _names_a_device(value):
+                vars(layer)[name] = str(device)
+            else:
+                vars(layer)[name] = _on_device(value, device, type(layer).__module__, seen)
+
+
+def _names_a_device(value: object) -> bool:
+    """Whether a value is text such as ``"cuda:0"``."""
+    try:
+        return isinstance(value, str) and bool(torch.device(value))
+    except RuntimeError:
+        return False
+
+
+def _on_device(value: Any, device: torch.device, home: str, seen: set[int]) -> Any:
+    """An attribute's value on the device. ``home`` names the Python module whose classes count as helpers.
+
+    A list, dict or helper that has to change is copied, since other modules may share it.
+    """
+    if isinstance(value, Tensor):
+        return value.to(device)
+    if isinstance(value, torch.device):
+        return device
+    if id(value) in seen or isinstance(value, type):
+        return value
+    if isinstance(value, nn.Module):
+        move_attributes(value.to(device), device, seen)
+        return value
+
+    is_helper = is_dataclass(value) or isinstance(value, SimpleNamespace) or type(value).__module__ == home
+    if isinstance(value, list | tuple):
+        items = dict(enumerate(value))
+    elif isinstance(value, dict):
+        items = value
+    elif is_helper and hasattr(value, "__dict__"):
+        items = vars(value)
+    else:
+        return value
+    seen.add(id(value))
+    moved = {key: _on_device(item, device, home, seen) for key, item in items.items()}
+    seen.remove(id(value))
+    changed = {key: item for key, item in moved.items() if item is not items[key]}
+    if not changed:
+        return value
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(moved.values())  # a named tuple stays one
+    result = copy.copy(value)
+    holder = result if isinstance(result, list | dict) else vars(result)
+    for key, item in changed.items():
+        holder[key] = item
+    return result
 
 
 def _tensors(module: nn.Module) -> State:

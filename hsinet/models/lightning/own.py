@@ -1,6 +1,7 @@
 """A user's ``LightningModule`` in hsinet's commands, where its own ``training_step`` and optimisers train it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Self
 
 import numpy as np
 import torch
@@ -12,8 +13,9 @@ from torch.utils.data import TensorDataset
 from hsinet.errors import InputError
 from hsinet.models.base import Model, as_tensor
 from hsinet.models.data.samples import Task
-from hsinet.nn.own_module import Factory, ModuleBody
+from hsinet.nn.own_module import Factory, ModuleBody, move_attributes, move_module
 from hsinet.numerics.scaling import centre_targets, inverse_sd
+from hsinet.numerics.threads import CPU
 from hsinet.preprocessing.pipeline import Preprocess
 
 #: Starts the names of the module's tensors in a saved model.
@@ -57,7 +59,10 @@ class OwnLightning(Model):
     def begin(self) -> tuple[TensorDataset, TensorDataset | None]:
         """Make the member's module, and its training and validation rows: standardised spectra with their targets."""
         (member,), pack = self.members, self.make_pack()
-        self.pack, self.module = pack, self.body.new_module(member.seed)
+        self.pack = pack
+        # Only the state dict is saved. Any other random tensor must be the one that a loaded model gets.
+        self.module = self.body.new_module(0)
+        self.module.load_state_dict(self.body.new_module(member.seed).state_dict())
         self.preprocess.fit(pack.x, pack.train)
         x = self.preprocess(pack.x, torch.float32)[0].cpu()
         if (labels := self.samples.labels) is not None:
@@ -68,12 +73,21 @@ class OwnLightning(Model):
             with torch.no_grad():  # a loss would silently broadcast (batch,) against (batch, 1)
                 shape = self.module.eval()(x[:2]).shape[1:]
             y = ((pack.y - mean) * inverse_sd(variance)).float().reshape(-1, *shape).cpu()
+        if pack.x.device != CPU:
+            self.body.require_runs_on(move_module(self.module, pack.x.device), pack.x.device)
         self.module.train()
         folds = self.samples.inner_folds(member)
         spare = self.samples.spare_folds(folds) if self.patience or self.validates else np.zeros(0, int)
         held = as_tensor(np.isin(folds, spare[:1]))
         learnt = pack.train[0].cpu() & ~held
         return TensorDataset(x[learnt], y[learnt]), TensorDataset(x[held], y[held]) if held.any() else None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Torch's hook for every move, which also takes the module's plain attributes along."""
+        super()._apply(fn, recurse)
+        if hasattr(self, "module"):
+            move_attributes(self.module, next(self.module.parameters()).device)
+        return self
 
     @property
     def validates(self) -> bool:
