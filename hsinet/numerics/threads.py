@@ -16,6 +16,11 @@ Result = TypeVar("Result")
 CPU = torch.device("cpu")
 CACHE_FLOATS = 2**18  # of a batch that stays near one core
 _GPU_TURN = threading.RLock()
+_OUT_OF_MEMORY = (
+    "allocate memory",
+    "out of memory",
+    "_ALLOC_FAILED",
+)  # torch on a CPU; CUDA; cuBLAS and cuSOLVER
 
 
 def side_by_side(work: Callable[[Item], Result], items: Sequence[Item], device: torch.device) -> list[Result]:
@@ -42,6 +47,17 @@ def card_bytes() -> int:
     """The memory for one batch on a GPU. It goes by the card's size, not by what is free, so that results repeat."""
     size = torch.cuda.get_device_properties().total_memory if torch.cuda.is_initialized() else 2**35
     return min(2**32, size // 8)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether a lack of memory is this error or led to it, on the host, on a GPU or in one of CUDA's libraries."""
+    if error is None:
+        return False
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    if isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY):
+        return True
+    return is_out_of_memory(error.__cause__)
 
 
 def batches(count: int, item_bytes: int, device: torch.device, on_cpu: int) -> list[slice]:

@@ -1,9 +1,12 @@
 """The engine: how many members a pack holds, and the one ``Trainer.fit`` that fits them."""
 
+import gc
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,9 +18,10 @@ from hsinet.evaluation.splits import Member
 from hsinet.models.base import Model
 from hsinet.models.data.samples import Samples
 from hsinet.models.lightning.own import OwnLightning
+from hsinet.models.network import Network
 from hsinet.numerics.masks import even_slices
 from hsinet.numerics.repeatable import exact_float32, ordinary_autograd
-from hsinet.numerics.threads import turn_on
+from hsinet.numerics.threads import is_out_of_memory, turn_on
 from hsinet.parallel.machine import free_memory
 from hsinet.training.callbacks import make_callback
 from hsinet.training.own_lightning import fit_own
@@ -25,6 +29,7 @@ from hsinet.training.settings import FitSettings, TrainerSettings
 from hsinet.training.trainer import run_trainer
 
 Advance = Callable[[float], None]  # told how many members' worth of work was just done
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -74,8 +79,10 @@ def fit_pack(
     advance: Advance | None = None,
 ) -> Fitted:
     """One ``Trainer.fit``, or two halves if memory runs out all the same. Arguments and result can be pickled."""
-    with fitting_on(settings.trainer.device):
-        return _fit(settings, samples, members, keep, advance or (lambda _: None))
+    fit = partial(_fit, settings, samples, members, keep, advance or (lambda _: None))
+    fitted = fit_within_memory(fit, settings.trainer.device)
+    if fitted is not None:
+        return fitted
     if len(members) == 1:
         raise InputError(
             f"One {settings.spec.name} model of {len(samples.x):,} rows × {samples.x.shape[1]:,} bands does not "
@@ -87,15 +94,35 @@ def fit_pack(
     return Fitted.joined([first, second])
 
 
+def fit_within_memory(fit: Callable[[], Result], where: torch.device) -> Result | None:
+    """Call ``fit`` with gradients and in full precision, whatever the caller's modes are.
+
+    Returns:
+        Its result, or None if memory ran out. All memory of the failed fit is then free again.
+    """
+    with turn_on(where):
+        try:
+            with exact_float32, ordinary_autograd(), torch.autocast(where.type, enabled=False):
+                return fit()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        # The error held the fit's frames until here. The Trainer and the model still refer to each other.
+        gc.collect()
+        torch.cuda.empty_cache()
+    return None
+
+
 @contextmanager
-def fitting_on(where: torch.device) -> Iterator[None]:
-    """The conditions of a fit, whatever the caller's are. If memory runs out, the block ends without an error."""
+def dropping_graphs(models: Sequence[Model]) -> Iterator[None]:
+    """However the block ends, these models have no CUDA graphs afterwards."""
     try:
-        with turn_on(where), exact_float32, ordinary_autograd(), torch.autocast(where.type, enabled=False):
-            yield
-    except (MemoryError, RuntimeError) as error:
-        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)):
-            raise
+        yield
+    finally:
+        with ExitStack() as every_model:  # which goes on after an error
+            for model in models:
+                if isinstance(model, Network) and hasattr(model, "pack_training"):
+                    every_model.callback(model.pack_training.release)
 
 
 def prepared(settings: FitSettings, samples: Samples, members: Sequence[Member]) -> Model:
@@ -119,7 +146,10 @@ def collected(model: Model, where: torch.device, keep: Collection[int], started:
         {name: values[index] for name, values in by_name.items()} for index in range(len(predictions))
     ]
     states = {index: model.member_state(index) for index in keep}
-    del model.pack  # the trainer and the model refer to each other, and would hold the data until collected
+    # The Trainer and the model refer to each other, and would hold their memory until the garbage collector runs.
+    del model.pack
+    if where.type != "cpu":
+        model.to("meta")
     return Fitted(predictions, diagnostics, states, time.perf_counter() - started)
 
 
@@ -155,5 +185,6 @@ def _fit(
     if isinstance(model, OwnLightning):
         fit_own(model, settings.trainer, callbacks)
     else:
-        run_trainer(model, settings.trainer, epochs, callbacks)
+        with dropping_graphs([model]):
+            run_trainer(model, settings.trainer, epochs, callbacks)
     return collected(model, settings.trainer.device, keep, started)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple, cast
 
 from lightning.pytorch import LightningModule
@@ -28,7 +29,10 @@ class PackJob(NamedTuple):
 def fit_packs(jobs: Sequence[PackJob], advance: engine.Advance) -> Iterator[engine.Fitted]:
     """Each job's fit, in order. Neighbours overlap where they can, and then share the seconds by their members."""
     for group in _groups(jobs):
-        fitted = _overlapped(group, advance) if len(group) > 1 else None
+        fitted = None
+        if len(group) > 1:
+            device = group[0].settings.trainer.device
+            fitted = engine.fit_within_memory(partial(_fit_together, group, advance), device)
         yield from fitted or (engine.fit_pack(*job, advance) for job in group)
 
 
@@ -60,22 +64,21 @@ def _bytes_if_overlapping(job: PackJob) -> int | None:
     return 3 * job.samples.x.nbytes + len(job.members) * model.member_bytes(job.samples)
 
 
-def _overlapped(group: Sequence[PackJob], advance: engine.Advance) -> list[engine.Fitted] | None:
-    """None if memory runs out all the same."""
-    trainer, members = group[0].settings.trainer, sum(len(job.members) for job in group)
-    with engine.fitting_on(trainer.device):  # which ends quietly if memory runs out
-        started = time.perf_counter()
-        models = [cast(Network, engine.prepared(job.settings, job.samples, job.members)) for job in group]
-        epochs = max(model.epochs(trainer.max_epochs) for model in models)
+def _fit_together(group: Sequence[PackJob], advance: engine.Advance) -> list[engine.Fitted]:
+    started = time.perf_counter()
+    trainer = group[0].settings.trainer
+    members = sum(len(job.members) for job in group)
+    models = [cast(Network, engine.prepared(job.settings, job.samples, job.members)) for job in group]
+    epochs = max(model.epochs(trainer.max_epochs) for model in models)
+    with engine.dropping_graphs(models):
         run_trainer(_Together(models), trainer, epochs, [engine.Progress(advance, members, epochs)])
-        fitted = [
-            engine.collected(model, trainer.device, job.keep, started)
-            for model, job in zip(models, group, strict=True)
-        ]
-        for fit in fitted:
-            fit.seconds = fitted[-1].seconds * len(fit.predictions) / members
-        return fitted
-    return None
+    fitted = [
+        engine.collected(model, trainer.device, job.keep, started)
+        for model, job in zip(models, group, strict=True)
+    ]
+    for fit in fitted:
+        fit.seconds = fitted[-1].seconds * len(fit.predictions) / members
+    return fitted
 
 
 class _Together(LightningModule):

@@ -1,7 +1,9 @@
 """The settings of a fit: which model, and how the Trainer runs it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,10 +11,14 @@ import torch
 from hsinet.building import Config, dotted
 from hsinet.errors import InputError, number, one_of, some, whole
 from hsinet.models.spec import ModelSpec
+from hsinet.numerics.threads import CPU
+from hsinet.progress import log
 from hsinet.training.callbacks import callback_nodes
 
 _ACCELERATORS = ("auto", "cpu", "gpu", "cuda")
 _HYPERPARAMETERS = ("model", "preprocess", "trainer", "callbacks", "split", "seed")
+#: The compute capabilities of Jetson boards, which share no machine code with other GPUs.
+_TEGRA = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
 
 
 @dataclass(frozen=True)
@@ -60,11 +66,67 @@ class TrainerSettings:
 def device_of(accelerator: str) -> torch.device:
     """Where ``trainer.accelerator`` points on this machine. Apple's GPUs lack float64, so only CUDA counts."""
     one_of("trainer.accelerator", accelerator, _ACCELERATORS)
-    if accelerator in ("gpu", "cuda") and not torch.cuda.is_available():
+    if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
+        return CPU
+    problem = _gpu_problem()
+    if problem is None:
+        return current_gpu()
+    if accelerator != "auto":
         raise InputError(
-            f"trainer.accelerator={accelerator}, but PyTorch finds no CUDA GPU. Use auto or cpu."
+            f"trainer.accelerator={accelerator}, but {problem} Use auto or cpu to run on the CPU."
         )
-    return torch.device("cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu")
+    _note_unusable_gpu(problem)
+    return CPU
+
+
+def current_gpu() -> torch.device:
+    """The first GPU, or the one that the calling thread chose with ``torch.cuda.set_device``."""
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def runs_on(architecture: str, capability: tuple[int, int]) -> bool:
+    """Whether code that was compiled for an architecture runs on a GPU of this compute capability.
+
+    Machine code (``sm_80``) runs on the same major version, from its own minor version on. PTX (``compute_80``) is
+    compiled by the driver for any later GPU too. The suffix ``f`` keeps either to its major version, and ``a`` to
+    its exact version. See "Binary Compatibility" and "PTX Compatibility" in NVIDIA's CUDA C++ Programming Guide.
+
+    >>> runs_on("sm_86", (8, 9)), runs_on("sm_86", (9, 0)), runs_on("compute_86", (9, 0))
+    (True, False, True)
+    """
+    parts = re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", architecture)
+    if parts is None:  # such as ROCm's gfx90a, for which the capability says nothing
+        return True
+    form, major, minor, suffix = parts.groups()
+    compiled_for = (int(major), int(minor))
+    if form == "compute" and not suffix:
+        return capability >= compiled_for
+    if suffix == "a" or capability in _TEGRA or compiled_for in _TEGRA:
+        return capability == compiled_for
+    return capability[0] == compiled_for[0] and capability >= compiled_for
+
+
+def _gpu_problem() -> str | None:
+    """Why PyTorch cannot compute on the current GPU, with the cure. None if it can."""
+    if not torch.cuda.is_available():
+        return "PyTorch finds no CUDA GPU."
+    try:  # the first call that starts CUDA. A GPU counts as available also if its driver is too old
+        capability = torch.cuda.get_device_capability()
+    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+        return f"PyTorch cannot start CUDA: {str(error).strip().rstrip('.')}."
+    architectures = torch.cuda.get_arch_list()
+    if not architectures or any(runs_on(architecture, capability) for architecture in architectures):
+        return None
+    return (
+        f"PyTorch {torch.__version__} has no code for this GPU ({torch.cuda.get_device_name()}, compute capability "
+        f"{capability[0]}.{capability[1]}). It was built for {', '.join(architectures)}. To use the GPU, install a "
+        "build of PyTorch that supports it: see https://pytorch.org/get-started/locally/."
+    )
+
+
+@cache  # every pack asks for its device
+def _note_unusable_gpu(problem: str) -> None:
+    log.warning(f"Running on the CPU. {problem}")
 
 
 @dataclass(frozen=True)

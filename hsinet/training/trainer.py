@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from hsinet.numerics.repeatable import SharedContext
 from hsinet.training.settings import TrainerSettings
 
-_CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
+_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "CUDA_DEVICE_ORDER")  # of the environment, which Lightning sets
 _LOADER_TURN = threading.RLock()
 
 
@@ -34,9 +35,11 @@ def run_trainer(
         "enable_checkpointing": False,
         "limit_val_batches": None if loaders[1:] else 0,
     }
+    device = settings.device
     with _borrowed:
         trainer = Trainer(
-            accelerator=settings.device.type,
+            accelerator=device.type,
+            strategy=SingleDeviceStrategy(device),  # Lightning would take the first GPU, not the caller's
             max_epochs=epochs,
             precision=settings.precision,
             deterministic=settings.deterministic,
@@ -80,9 +83,10 @@ def _in_turn(work: Callable[[], None]) -> Callable[[], None]:
 
 @contextmanager
 def _quiet_and_undone() -> Iterator[None]:
-    """Silence Lightning, and afterwards undo what its ``deterministic`` sets for the whole process."""
+    """Silence Lightning, and afterwards undo what it has set for the whole process."""
     logs = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
-    levels, workspace = [log.level for log in logs], os.environ.get(_CUBLAS)
+    levels = [log.level for log in logs]
+    variables = {name: os.environ.get(name) for name in _VARIABLES}
     strictness = torch.get_deterministic_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")
@@ -95,10 +99,11 @@ def _quiet_and_undone() -> Iterator[None]:
                 log.setLevel(level)
             if torch.get_deterministic_debug_mode() != strictness:
                 torch.use_deterministic_algorithms(strictness > 0, warn_only=strictness == 1)
-            if workspace is None:
-                os.environ.pop(_CUBLAS, None)
-            else:
-                os.environ[_CUBLAS] = workspace
+            for name, value in variables.items():
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
 
 
 _borrowed = SharedContext(_quiet_and_undone)

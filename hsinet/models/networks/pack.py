@@ -81,10 +81,14 @@ class PackTraining:
             loop.collect()
 
     def close(self) -> None:
-        """Keep only the data and the histories."""
-        for loop in self.loops:
-            loop.close()
-        self.loops = []
+        """Collect, and keep only the data and the histories."""
+        self.collect()
+        self.release()
+
+    def release(self) -> None:
+        """End the loops and free their graphs, also in the middle of training."""
+        while self.loops:
+            self.loops.pop().release()
 
 
 def train_for(seconds: float, packs: Sequence[PackTraining]) -> bool:

@@ -99,11 +99,14 @@ class ViewNetworks:
         def run(part: slice) -> None:
             own = {name: weight[part] for name, weight in weights.items()}
             loop = TrainingLoop(self.body, self.head, own, list(own), data[part], plans[part], settings)
-            while loop.active and loop.done < settings.epochs:
-                with torch.enable_grad():
-                    loop.run_epoch()
-                loop.catch_up()
-            loop.close()
+            try:
+                while loop.active and loop.done < settings.epochs:
+                    with torch.enable_grad():
+                        loop.run_epoch()
+                    loop.catch_up()
+                loop.collect()
+            finally:
+                loop.release()
 
         side_by_side(run, even_slices(len(plans), len(plans) if on_gpu else _CPU_NETWORKS), device)
         state = {_PREFIX + name: weight.unflatten(0, (len(inputs), -1)) for name, weight in weights.items()}

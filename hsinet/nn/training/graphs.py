@@ -1,22 +1,25 @@
 """Functions of fixed tensors as CUDA graphs, and the few streams on which packs overlap."""
 
 import gc
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from itertools import cycle
 
 import torch
 from torch import Tensor
 
+from hsinet.numerics.threads import is_out_of_memory
 from hsinet.progress import log
 
 STREAMS = 6  # each keeps workspaces of its own for good, so they are few and reused
 
 
 def on_gpu(device: torch.device) -> bool:
-    return device.type == "cuda"
+    """Whether the device has CUDA's streams and graphs."""
+    return device.type != "cpu" and torch.cuda.is_available()
 
 
 def stream_for(device: torch.device) -> torch.cuda.Stream | None:
@@ -43,15 +46,16 @@ def capture(work: Callable[[], None]) -> torch.cuda.CUDAGraph:
 
     ``with torch.cuda.graph`` would also wait for the other streams and empty the cache.
     """
-    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-    gc.disable()  # collecting an older graph would spoil the capture
-    graph.capture_begin()
-    try:
-        work()
-    finally:
-        graph.capture_end()
-        if collecting:
-            gc.enable()
+    graph = torch.cuda.CUDAGraph()
+    with ExitStack() as afterwards:
+        if gc.isenabled():
+            gc.disable()  # collecting an older graph would spoil the capture
+            afterwards.callback(gc.enable)
+        graph.capture_begin()
+        try:
+            work()
+        finally:
+            graph.capture_end()
     return graph
 
 
@@ -73,18 +77,30 @@ class Replayer:
             work()
         elif work not in self.graphs:
             self._warm_up(work)
-        elif graph := self.graphs[work]:
-            graph.replay()
         else:
+            try:
+                self._replay(work)
+            except BaseException as error:
+                # A notebook keeps the last error, whose frames would keep the graph after its pack has ended.
+                traceback.clear_frames(error.__traceback__)
+                raise
+
+    def _replay(self, work: Callable[[], None]) -> None:
+        graph = self.graphs[work]
+        if graph is None:
             self._capture(work)
+        else:
+            graph.replay()
 
     def _warm_up(self, work: Callable[[], None]) -> None:
         before, self.graphs[work] = self._copy(), None
         try:
             with _no_waiting():
                 work()
-        except RuntimeError:  # any other fault comes again in the eager call
-            self.refusal = "it waits for the GPU"
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            self.refusal = "it waits for the GPU"  # any other fault comes again in the eager call
         if self.refusal:
             self._restore(before)
             work()

@@ -123,10 +123,17 @@ class TrainingLoop:
         if self.stream is not None:
             self.stream.synchronize()
 
-    def close(self) -> None:
-        """Collect, and give the graphs' memory back: it would serve nothing else, and a capture cannot reclaim it."""
-        self.collect()
-        self._drop_graphs()
+    def release(self) -> None:
+        """End training, also after an error, and give the graphs' memory back, which would serve nothing else.
+
+        Freeing a graph frees its stream's cuBLAS workspace (PyTorch issue 193402). A graph that was left to the
+        garbage collector could so crash the replay of a later pack on that stream.
+        """
+        try:
+            if self.stream is not None:
+                self.stream.synchronize()  # an epoch may still be running
+        finally:
+            self._drop_graphs()
         if self.stream is not None and self.settings.cuda_graphs:
             torch.cuda.empty_cache()
 
