@@ -1,4 +1,4 @@
-"""Check hsinet on a GPU: first uses, graphs against eager epochs, the GPU against the CPU, and speed."""
+"""Check hsinet on a GPU: first uses, graphs against eager epochs, the GPU against the CPU, recovery, and speed."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -21,6 +22,9 @@ from benchmarks.harness import Sampled
 from benchmarks.trials import trial
 from hsinet.commands.settings.compose import options, settings
 from hsinet.nn.training.graphs import Replayer
+from hsinet.nn.training.loop import TrainingLoop
+from hsinet.training import overlap
+from hsinet.training.settings import device_of
 
 LEAVES = Path(__file__).resolve().parents[2] / "shared/data/tables/ely_crops_leaf/data.csv.gz"
 LARGEST_GAP = 1e-3  # from the CPU, in SDs of the target or in probability
@@ -28,7 +32,8 @@ NETWORKS = [name for name in options("model") if "lr" in settings("train", [f"mo
 FIRST_USES = (
     "train",
     "train model=mlp",
-    "train model=conv1d trainer.max_epochs=20",
+    "train model=conv1d",
+    "train model=pls +trainer.deterministic=true",  # torch's docs say that cumsum on CUDA then raises
     "sweep model=mlp model.hidden=[16],[32] model.lr=0.01,0.001 trainer.max_epochs=20",
     "select split.repeats=1",
 )
@@ -92,6 +97,17 @@ class Counting(nn.Linear):
         return super().forward(x) * min(1, 0.1 + self.calls / 50)
 
 
+class Caching(nn.Linear):
+    """Its first call makes a tensor that is neither a parameter nor a buffer."""
+
+    positions = None
+
+    def forward(self, x):
+        if self.positions is None:
+            self.positions = torch.linspace(0, 1, x.shape[1], device=x.device)
+        return super().forward(x + self.positions)
+
+
 def graphs_against_eager(device: str) -> bool:
     """Replays must end where eager epochs do, and must really have been used."""
     cases = [
@@ -105,12 +121,13 @@ def graphs_against_eager(device: str) -> bool:
             True,
         ),
         ("model=normed", True),
+        ("model=Caching", True),
         ("model=Counting", False),
     ]
     table, good = graded(200, 100), True
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model").mkdir()
-        for name in ("normed", "Counting"):
+        for name in ("normed", "Caching", "Counting"):
             text = (
                 f"defaults: [/training/module, _self_]\nname: own\nmodule:\n  _target_: {__name__}.{name}\n"
             )
@@ -160,6 +177,40 @@ def agreement(device: str) -> bool:
     return good and half < 1.1 * full
 
 
+def recovery(device: str) -> bool:
+    """After Ctrl-C in overlapping packs, and with too little memory for a whole pack, results must be as before."""
+    table = graded(200, 100)
+    overrides = ["model=mlp", "trainer.max_epochs=10", f"trainer.accelerator={device}"]
+    sweep = partial(predictions, table, "lignin", [*overrides, "model.hidden=[8],[16],[32]"], hsinet.sweep)
+    expected = sweep()
+    with (
+        mock.patch.object(TrainingLoop, "collect", side_effect=KeyboardInterrupt),
+        suppress(KeyboardInterrupt),
+    ):
+        sweep()
+    good = np.array_equal(sweep(), expected)
+    print("a sweep after Ctrl-C:", "ok" if good else "WRONG", flush=True)
+    if device == "cpu":
+        return good
+
+    train = partial(predictions, table, "lignin", [*overrides, "model.hidden=[4096,4096]", "model.lr=0.0001"])
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    expected = train()
+    limit = 0.7 * torch.cuda.max_memory_allocated()
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.get_device_properties().total_memory)
+    try:
+        gap = np.abs(train() - expected).max() / table["lignin"].std()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    print(
+        f"a pack in 70% of its memory: largest gap {gap:.1e}",
+        "ok" if gap < LARGEST_GAP else "WRONG",
+        flush=True,
+    )
+    return good and bool(gap < LARGEST_GAP)
+
+
 def seconds(contender) -> float:
     """Each contender ends by copying to the host, and so has waited for the card."""
     work, share = (contender.work, contender.share) if isinstance(contender, Sampled) else (contender, 1)
@@ -197,8 +248,17 @@ def timings(device: str, epochs: int) -> None:
     auto = partial(hsinet.train, trial(1000, 2150), "lignin", group="family", overrides=overrides)
     print(f"| `auto`, 1,000 × 2,150 | {min(seconds(auto) for _ in range(2)):.2f} s | | 1 s |")
 
+    # The fastest of two runs each, on the same packs. Where none overlap, as on a CPU, the ratio is only noise.
+    contender = grid(epochs=epochs)["hsinet"]
+    together = min(seconds(contender) for _ in range(2))
+    with mock.patch.object(overlap, "_groups", lambda jobs: ([job] for job in jobs)):
+        in_turn = min(seconds(contender) for _ in range(2))
+    print(
+        f"| the grid's packs on streams of their own | {together:.2f} s | {in_turn / together:.1f}× in turn | over 1× |"
+    )
 
-CHECKS = {"first": first_uses, "graphs": graphs_against_eager, "cpu": agreement}
+
+CHECKS = {"first": first_uses, "graphs": graphs_against_eager, "cpu": agreement, "recovery": recovery}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
@@ -208,8 +268,10 @@ if __name__ == "__main__":
     parser.add_argument("--epochs", type=int, default=200, help="of the timed networks")
     parser.add_argument("--only", choices=[*CHECKS, "speed"], help="run one part")
     given = parser.parse_args()
-    if given.device == "cuda" and not torch.cuda.is_available():
-        sys.exit(f"PyTorch {torch.__version__} finds no CUDA GPU.")
+    try:
+        device_of(given.device)
+    except hsinet.InputError as error:
+        sys.exit(str(error))
     print(
         torch.cuda.get_device_name() if given.device == "cuda" else "CPU", "with PyTorch", torch.__version__
     )

@@ -1,11 +1,11 @@
 """How the closed forms use a machine: python -m benchmarks.studies.closed_forms [calls] [threads] [growth]
 
-calls    Tensor calls of auto and select on the route that a GPU takes, counted on the CPU.
+calls    Tensor calls of auto and select on the route that a GPU takes, counted on the tests' stand-in for one.
 threads  Their speed on two threads against one, and the share of one thread's time that is spent inside tensor calls,
          which release the GIL. This needs an idle machine.
 growth   The time of kernel_ridge on ten times the rows.
 
-To measure another version, copy the folder ``benchmarks`` into its checkout.
+To measure another version, copy the folders ``benchmarks`` and ``tests/gpu`` into its checkout.
 """
 
 import sys
@@ -16,9 +16,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hsinet
-from benchmarks.card import OnACard
 from benchmarks.trials import trial
 from hsinet.simulation.trial import simulate_trial
+from tests.gpu import stand_in
 
 ON_CPU = "trainer.accelerator=cpu"
 
@@ -37,16 +37,19 @@ class TensorCalls(TorchDispatchMode):
         return result
 
 
-def training(model, rows, bands):
+def training(model, rows, bands, where=ON_CPU):
     return partial(
-        hsinet.train, trial(rows, bands), "lignin", group="family", overrides=[f"model={model}", ON_CPU]
+        hsinet.train, trial(rows, bands), "lignin", group="family", overrides=[f"model={model}", where]
     )
 
 
-def jobs():
+def jobs(where=ON_CPU):
     simulated = simulate_trial(24, seed=2027)
-    select = partial(hsinet.select, simulated.table, simulated.traits, "family", "block", overrides=[ON_CPU])
-    return {"auto, 1,000 × 2,150": training("auto", 1000, 2150), "select, 24 families × 8 trees": select}
+    select = partial(hsinet.select, simulated.table, simulated.traits, "family", "block", overrides=[where])
+    return {
+        "auto, 1,000 × 2,150": training("auto", 1000, 2150, where),
+        "select, 24 families × 8 trees": select,
+    }
 
 
 def seconds(work, threads, clock=time.perf_counter, runs=3):
@@ -60,8 +63,9 @@ def seconds(work, threads, clock=time.perf_counter, runs=3):
 
 
 def calls():
-    for name, work in jobs().items():
-        with TensorCalls() as seen, OnACard():
+    stand_in.install()
+    for name, work in jobs("trainer.accelerator=gpu").items():
+        with TensorCalls() as seen:
             work()
         print(f"{name}: {seen.count:,} tensor calls", flush=True)
 
@@ -86,6 +90,6 @@ def growth():
 
 
 if __name__ == "__main__":
-    for study in (calls, threads, growth):
+    for study in (threads, growth, calls):  # the stand-in stays for good, so it comes last
         if study.__name__ in sys.argv[1:] or not sys.argv[1:]:
             study()

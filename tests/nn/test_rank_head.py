@@ -117,3 +117,11 @@ def test_members_and_settings_are_independent():
     together = solve(x, y, *settings((0.1, 0, 3), (5, 1, 2)), RankLoss())[0]
     alone = solve(x[1:2], y[1:2], *settings((5, 1, 2)), RankLoss())[0]
     np.testing.assert_allclose(together[1, 1], alone[0, 0], atol=1e-6)
+
+
+def test_the_gradient_of_a_sample_of_pairs_with_gaps_and_ties_is_right():
+    rng = np.random.default_rng(0)
+    y = torch.tensor(np.where(rng.random((2, 12, 2)) < 0.25, np.nan, rng.integers(6, size=(2, 12, 2))))
+    y[1, 2:, 1] = torch.nan
+    predicted = torch.tensor(rng.normal(size=(2, 2, 12, 2)), requires_grad=True)
+    assert torch.autograd.gradcheck(lambda values: Pairs(y, partners=3).logistic(values, 0.5), predicted)

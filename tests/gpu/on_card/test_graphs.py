@@ -1,4 +1,4 @@
-"""Replayed epochs against eager ones, on the stand-in for a card in conftest.py."""
+"""Replayed epochs against eager ones."""
 
 import itertools
 import logging
@@ -13,7 +13,7 @@ from hsinet.commands.settings.compose import options, settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.formats.bands import Bands
 from hsinet.models.data.samples import Samples, Task
-from hsinet.nn.training.graphs import STREAMS, Replayer, capture
+from hsinet.nn.training.graphs import STREAMS
 from hsinet.nn.training.loop import TrainingLoop
 from hsinet.training.dispatch import Dispatcher, FitRequest
 from hsinet.training.settings import FitSettings
@@ -40,7 +40,7 @@ def configured(model="mlp", module=None, **changes):
         node = {"_target_": f"{__name__}.{module.__name__}", "_partial_": True}
         config["model"] = {"_target_": "hsinet.models.own_module.OwnModule", "name": "own", "module": node}
     config["model"] |= {"batch_size": 10, "lr": 0.03, "patience": 2}
-    config["trainer"] |= {"max_epochs": 5, "accelerator": "cpu"}
+    config["trainer"] |= {"max_epochs": 5}
     for key, value in changes.items():
         config["trainer" if key in config["trainer"] else "model"][key] = value
     return config
@@ -59,17 +59,17 @@ def assert_same(one, other, atol=0):
         assert ours["epochs"] == theirs["epochs"]
 
 
-def assert_replays_as_eager(card, config, samples=VALUES, members=MEMBERS):
+def assert_replays_as_eager(machine, config, samples=VALUES, members=MEMBERS):
     eager = fit(config, samples, members, graphs=False)
-    assert not card.captures
+    assert not machine.captures
     assert_same(fit(config, samples, members), eager)
-    assert len(card.replays) >= (config["trainer"]["max_epochs"] or config["model"]["steps"]) - 1
+    assert len(machine.replays) >= (config["trainer"]["max_epochs"] or config["model"]["steps"]) - 1
 
 
 @pytest.mark.parametrize("model", NETWORKS)
-def test_every_network_replays_with_dropout_a_schedule_stopping_and_mixed_settings(card, model):
+def test_every_network_replays_with_dropout_a_schedule_stopping_and_mixed_settings(machine, model):
     members = [replace(member, settings=own) for member, own in zip(MEMBERS, MIXED, strict=True)]
-    assert_replays_as_eager(card, configured(model, dropout=0.1, scheduler="cosine"), members=members)
+    assert_replays_as_eager(machine, configured(model, dropout=0.1, scheduler="cosine"), members=members)
 
 
 def normed(bands, outputs):
@@ -103,31 +103,30 @@ RANKING = {"_target_": "hsinet.nn.rank_head.LowRankHead"}
         (CLASSES, {"module": normed, "precision": "bf16-mixed"}),
     ],
 )
-def test_other_recipes_and_a_users_module_replay(card, samples, changes):
-    assert_replays_as_eager(card, configured(**changes), samples)
+def test_other_recipes_and_a_users_module_replay(machine, samples, changes):
+    assert_replays_as_eager(machine, configured(**changes), samples)
 
 
-def test_a_long_epoch_replays_a_few_small_pieces(card, monkeypatch):
+def test_a_long_epoch_replays_a_few_small_pieces(machine, monkeypatch):
     config = configured(batch_size=2, max_epochs=3, dropout=0.2, scheduler="linear")
     whole = fit(config)
-    (operations,), card.captures = card.captures, []
+    (operations,), machine.captures = machine.captures, []
     monkeypatch.setattr("hsinet.nn.training.epoch.PIECE_STEPS", 3)
     assert_same(fit(config), whole, atol=1e-6)
-    assert max(card.captures) < operations / 4 and sum(card.captures) < operations
+    assert max(machine.captures) < operations / 4 and sum(machine.captures) < operations
 
 
-def test_stopped_networks_are_masked_then_dropped_and_end_as_on_a_cpu(request, monkeypatch):
+def test_stopped_networks_are_masked_then_dropped_and_end_as_on_a_cpu(machine, monkeypatch):
     members = [replace(member, settings={"patience": None}) for member in MEMBERS[:1]]
     members = [replace(MEMBERS[0], settings={"lr": 1e30}), *MEMBERS, *members]
     config = configured(max_epochs=16, patience=1, scheduler="cosine")
-    on_cpu = fit(config, members=members)
+    on_cpu = fit(config | {"trainer": config["trainer"] | {"accelerator": "cpu"}}, members=members)
     assert np.isnan(on_cpu.predictions[0]).all()
-    card = request.getfixturevalue("card")
     assert_same(fit(config, members=members), on_cpu, atol=1e-4)
-    assert len(card.captures) == 1
+    assert len(machine.captures) == 1
     monkeypatch.setattr("hsinet.nn.training.loop.GPU_LEAST_DROPPED", 1)
     assert_same(fit(config, members=members), on_cpu, atol=1e-4)
-    assert len(card.captures) == 3 and card.captures[2] < card.captures[1]
+    assert len(machine.captures) == 3 and machine.captures[2] < machine.captures[1]
 
 
 class Counting(nn.Linear):
@@ -165,76 +164,56 @@ class Noisy(nn.Linear):
     ],
     ids=str,
 )
-def test_what_a_graph_cannot_hold_trains_eagerly_and_no_capture_is_tried(card, changes):
+def test_what_a_graph_cannot_hold_trains_eagerly_and_no_capture_is_tried(machine, changes):
     config = configured(max_epochs=4, **changes)
     assert_same(fit(config), fit(config, graphs=False))
-    assert not card.captures
+    assert not machine.captures
 
 
-def test_python_state_outside_the_module_is_found_by_the_first_replay(card, caplog):
+def test_python_state_outside_the_module_is_found_by_the_first_replay(machine, caplog):
     with caplog.at_level(logging.INFO, "hsinet"):
         fit(configured(module=CountingElsewhere))
-    assert len(card.replays) == 1
+    assert len(machine.replays) == 1
     assert "a replay differs" in caplog.text
 
 
-def test_the_stand_in_goes_wrong_where_a_graph_does(card):
-    state = {"sum": torch.zeros(2), "count": 0}
-
-    def counted():
-        state["count"] += 1
-        state["sum"].add_(state["count"])
-
-    with card.on("a stream"):
-        graph = capture(counted)
-        assert not state["sum"].any()
-        graph.replay()
-        graph.replay()
-        assert state["sum"].tolist() == [2, 2]
-        for wait in (lambda x: x.sum().item(), lambda x: x[x > 0], lambda x: x[[0]], lambda x: x.nonzero()):
-            with pytest.raises(pytest.fail.Exception):
-                capture(lambda wait=wait: wait(state["sum"]))
-            replayer, before = Replayer([state["sum"]]), state["sum"].clone()
-            replayer.run(lambda wait=wait: wait(state["sum"].add_(1)))
-            assert replayer.refusal and torch.equal(state["sum"], before + 1)
-
-
 @pytest.mark.parametrize("graphs", [True, False])
-def test_the_host_waits_once_in_ten_epochs_and_never_inside_one(card, monkeypatch, graphs):
+def test_the_host_waits_once_in_ten_epochs_and_never_inside_one(machine, monkeypatch, graphs):
     waits = {"run_epoch": [], "catch_up": []}
     for name, seen in waits.items():
         work = getattr(TrainingLoop, name)
 
         def counted(loop, work=work, seen=seen):
-            with card.waits_reported(lambda _: seen.append(loop.done)):
-                work(loop)
+            before = len(machine.waits)
+            work(loop)
+            seen += [loop.done] * (len(machine.waits) - before)
 
         monkeypatch.setattr(TrainingLoop, name, counted)
     fit(configured(max_epochs=21, patience=30, batch_size=40, dropout=0.1, scheduler="cosine"), graphs=graphs)
-    assert waits == {"run_epoch": [1] * graphs, "catch_up": [10, 20]}  # the first replay's verdict is read
+    assert waits == {"run_epoch": [2] * graphs, "catch_up": [10, 20]}  # the first replay's verdict is read
 
 
-def test_packs_of_different_shapes_overlap_on_a_few_streams_and_end_as_alone(card):
+def test_packs_of_different_shapes_overlap_on_a_few_streams_and_end_as_alone(machine):
     configs = [configured(hidden=[2 + width], batch_size=40, max_epochs=4) for width in range(STREAMS + 2)]
     requests = [FitRequest(FitSettings.of(config), VALUES, MEMBERS[:2], keep=[1]) for config in configs]
     done = []
     together = Dispatcher().fit_all(requests, done.append)
-    assert len(set(card.replays[:STREAMS])) == len(set(card.replays)) == STREAMS
+    assert len(set(machine.replays[:STREAMS])) == len(set(machine.replays)) == STREAMS
     assert sum(done) == pytest.approx(2 * len(configs))
     for index in (0, STREAMS - 1, STREAMS + 1):
         assert_same(together[index], fit(configs[index], members=MEMBERS[:2], graphs=False))
         assert list(together[index].states) == [1]
 
 
-def test_a_budget_of_steps_replays_with_every_augmentation(card):
-    config = settings("train", ["model=mlp", "augment=shift", "model.steps=4", "trainer.accelerator=cpu"])
-    assert_replays_as_eager(card, config, CLASSES)
+def test_a_budget_of_steps_replays_with_every_augmentation(machine):
+    config = settings("train", ["model=mlp", "augment=shift", "model.steps=4"])
+    assert_replays_as_eager(machine, config, CLASSES)
 
 
-def test_the_blend_replays(card):
-    overrides = ["model=mlp_blend", "model.steps=4", "model.ranges=0", "trainer.accelerator=cpu"]
+def test_the_blend_replays(machine):
+    overrides = ["model=mlp_blend", "model.steps=4", "model.ranges=0"]
     eager, replayed = (
         fit(settings("train", overrides), members=MEMBERS[:1], graphs=on) for on in (False, True)
     )
     np.testing.assert_array_equal(replayed.predictions, eager.predictions)
-    assert card.replays and np.isfinite(eager.predictions).any()
+    assert machine.replays and np.isfinite(eager.predictions).any()

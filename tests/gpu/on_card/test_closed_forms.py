@@ -1,11 +1,10 @@
-"""The closed forms take other routes on a GPU. On the CPU, those routes must give what the CPU's own give."""
+"""The closed forms take other routes on a GPU. Those routes must give what the CPU's own give."""
 
 import numpy as np
 import pytest
 import torch
 from scipy.signal import savgol_filter
 
-from benchmarks.card import OnACard
 from hsinet.commands.settings.compose import settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.formats.bands import Bands
@@ -38,18 +37,25 @@ NUMBERS.y[::11, 0] = np.nan
 )
 def test_a_card_predicts_what_the_cpu_does(model, samples):
     name, *more = model.split()
-    overrides = [f"model={name}", "trainer.accelerator=cpu", *(f"model.{setting}" for setting in more)]
-    fit = FitSettings.of(settings("train", overrides)), samples, Splitter(4).members(GROUPS, 0)[:2]
-    with OnACard():
-        on_card = Dispatcher().fit_members(*fit).predictions
-    np.testing.assert_allclose(on_card, Dispatcher().fit_members(*fit).predictions, atol=1e-5)
+    predictions = []
+    for accelerator in ("gpu", "cpu"):
+        overrides = [
+            f"model={name}",
+            f"trainer.accelerator={accelerator}",
+            *(f"model.{setting}" for setting in more),
+        ]
+        fit = FitSettings.of(settings("train", overrides))
+        predictions.append(
+            Dispatcher().fit_members(fit, samples, Splitter(4).members(GROUPS, 0)[:2]).predictions
+        )
+    np.testing.assert_allclose(*predictions, atol=1e-5)
 
 
 def test_a_card_factorises_by_cholesky_and_a_cpu_only_for_few_strengths():
     kernel, strengths = torch.eye(5), torch.ones(11)
-    with OnACard():
-        assert by_cholesky(kernel, strengths)
-        assert not by_cholesky(torch.ones(1).expand(20_000, 20_000), strengths)  # too large to copy for each
+    assert by_cholesky(kernel.to("card"), strengths.to("card"))
+    too_large_to_copy = torch.ones(1, device="card").expand(20_000, 20_000)
+    assert not by_cholesky(too_large_to_copy, strengths.to("card"))
     assert by_cholesky(kernel, strengths[:1]) and not by_cholesky(kernel, strengths)
 
 
@@ -64,6 +70,5 @@ def test_a_strength_too_weak_to_factorise_is_never_the_best_and_alone_is_still_s
 
 @pytest.mark.parametrize(("window", "derivative"), [(5, 1), (39, 2), (11, 0)])
 def test_a_card_filters_as_scipy_does(window, derivative):
-    with OnACard():
-        filtered = savitzky_golay(torch.tensor(X), window, 2, derivative)
+    filtered = savitzky_golay(torch.tensor(X, device="card"), window, 2, derivative).cpu()
     np.testing.assert_allclose(filtered, savgol_filter(X, window, 2, derivative), atol=1e-10)
