@@ -5,6 +5,7 @@ drawn at random from the training rows, and the errors are those of other sample
 """
 
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -44,10 +45,11 @@ def compared(
             np.intersect1d(old["id"], new["id"]), STANDARDS, replace=False
         )
         standards = new[new["id"].isin(ids)]
-        models += [
-            ("paired", hsinet.transfer(run, standards, old)),
-            ("lab values", hsinet.transfer(run, standards)),
-        ]
+        for way, others in (("paired", old), ("lab values", None)):
+            try:
+                models.append((way, hsinet.transfer(run, standards, others)))
+            except hsinet.InputError as error:
+                print(f"Refused, {way}: {error}")
     return [
         {"target": target, "way": way, **scores(result.model, test, target)}
         | {"method": result.metrics.get("targets", {}).get(target, {}).get("method", "")}
@@ -78,8 +80,33 @@ def grinds(data: Path, draws: int) -> list[dict]:
     return rows
 
 
+def refusals(data: Path, draws: int) -> pd.DataFrame:
+    """The share of a PLS model's transfers that are refused, with right ids and with some of them one row off."""
+    rows = []
+    for name, sample, targets, first, second in PAIRS:
+        table = pd.read_csv(data / "benchmarks" / name / "data.csv.gz").query("split == 'train'")
+        parts = table.assign(id=table[sample].astype(str)).groupby("instrument").get_group
+        old, new = parts(first), parts(second)
+        model = hsinet.train(old, targets, group="none", overrides=["model=pls", "outliers=keep"]).model
+        for count, draw, share in product((6, STANDARDS), range(draws), (0, 1 / 3, 1)):
+            standards, order = new.sample(count, random_state=draw), np.arange(count)
+            order[: round(share * count)] = np.roll(order[: round(share * count)], 1)
+            labels = {column: standards[column].to_numpy()[order] for column in ("id", *targets)}
+            for way, others in (("paired", old), ("lab values", None)):
+                refused = False
+                try:
+                    hsinet.transfer(model, standards.assign(**labels), others)
+                except hsinet.InputError:
+                    refused = True
+                rows.append(
+                    {"set": name, "standards": count, "way": way, "off": round(share, 2), "refused": refused}
+                )
+    return pd.DataFrame(rows).pivot_table("refused", ["standards", "set", "way"], "off")
+
+
 if __name__ == "__main__":
     data, draws = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 10
+    print(refusals(data, 4 * draws).to_string(float_format="%.2f"))
     found = pd.DataFrame(instruments(data, draws) + grinds(data, draws))
     ways = found.groupby(["target", "way"], sort=False)
     table = ways.mean(numeric_only=True).assign(

@@ -24,6 +24,7 @@ LEAST_ROWS, ENOUGH_SAMPLES = 3, 10
 BIAS_LIMIT, SEP_LIMIT = 0.6, 1.3  # times the expected error
 _MANY = 0.2  # a share of the rows
 SLOPE_GAIN = 0.1  # the share of the SEP that a corrected slope would save
+_LEAST_UNIT = 1.8  # a smaller factor cannot be told from another population or another instrument's gain
 COVERAGE_SLACK, _ACCURACY_SLACK = 0.1, 0.05
 
 
@@ -40,6 +41,7 @@ class Check:
     diagnosis: pd.DataFrame
     training_rows: int  # that were left out
     rescans: int  # rows that are new scans of training samples
+    unit_factor: float | None = None  # see lab_unit_factor
 
     @cached_property
     def samples(self) -> int:
@@ -127,24 +129,34 @@ def check(
 
     ``listed`` (rows,) marks training rows that are known other than by the model's own record.
     """
-    x, scanned = part.input_check.admit(table, part.matching(table.bands, table.source))
+    table, x, scanned = part.input_check.admit_converted(table, part.matching(table.bands, table.source))
     task, used = part.model.task, x[:, part.input_check.used]
     outputs, distances = np.full((len(table), task.outputs), np.nan), np.full((3, len(table)), np.nan)
-    seen = listed.copy()
+    seen, record = listed.copy(), part.record
     if len(x):
         outputs[scanned], distances[:, scanned] = part.outputs(x), part.input_check.domain.distances(used)
-        seen[scanned] |= part.record.holds(used) if part.record else False
+        if record:
+            seen[scanned] |= record.holds(used)
+            seen |= record.holds_on_other_bands(table.spectra, table.bands)
+    if record and record.is_partial:
+        table.note(
+            "An earlier hsinet kept no record of this model's training spectra, only of ids and lab values. "
+            "Make sure that none is left in this table."
+        )
     checks = []
     for target in targets:
         observed, classes = _observed(table, target, task.classes)
         assayed = ~np.isnan(observed) & ~np.isnan(outputs[:, 0])
+        if record and record.is_partial and not classes:  # ids with their lab values are all that it knows
+            ids = table.rows.astype(str) if table.ids is None else table.ids
+            seen |= np.isin(assay_digests(target, ids, observed), record.assays) & assayed
         rows = _new_rows(table, target, assayed, seen)
         column, once = task.targets.index(target), np.zeros(len(rows), int)
         if classes:
             codes = observed[rows].astype(int)
             probabilities = np.pad(outputs[rows], ((0, 0), (0, len(classes) - task.outputs)))
             values = codes, probabilities.argmax(1), once + np.bincount(codes).argmax(), probabilities
-            accuracy, count = part.record.accuracy if part.record else (np.nan, 0)
+            accuracy, count = record.accuracy if record else (np.nan, 0)
             expected, half_width = (float(accuracy), int(count)), np.nan
         else:
             values = observed[rows], outputs[rows, column], once + observed[rows].mean(), outputs[rows, :0]
@@ -153,12 +165,49 @@ def check(
         held = HeldOut(target, classes, rows, once, once, *values)
         diagnosis = diagnose(held, distances, table.ids).loc[rows]
         digests = assay_digests(target, None if table.ids is None else table.ids[rows], held.observed)
-        rescans = int(np.isin(digests, part.record.assays).sum()) if part.record else 0
+        rescans = int(np.isin(digests, record.assays).sum()) if record else 0
         if classes and rescans < 0.9 * len(rows):  # numbers used again as ids often meet the same class
             rescans = 0
         left_out = int((assayed & seen).sum())
-        checks.append(Check(held, groups, *expected, level, half_width, diagnosis, left_out, rescans))
+        unit = None if classes else lab_unit_factor(part, column, held.observed, held.predicted)
+        checks.append(Check(held, groups, *expected, level, half_width, diagnosis, left_out, rescans, unit))
     return checks
+
+
+def lab_unit_factor(part: TaskModel, column: int, lab: np.ndarray, predicted: np.ndarray) -> float | None:
+    """The factor by which lab values seem to be in another unit than the training table's, such as 10; or None.
+
+    Another unit multiplies the values' size and their spread alike. A true shift of the trait changes only their
+    size, and another instrument changes only the predictions.
+
+    Args:
+        part, column: The model, and the number of the target among its outputs.
+        lab, predicted: (rows,) the lab values, and the model's answers for the same rows.
+    """
+    error = expected_error(part.margins[column])[0]
+    usual = part(part.input_check.simulated(64))[:, column]
+    with np.errstate(all="ignore"):
+        size = np.median(np.abs(lab)) / np.hypot(np.median(np.abs(usual)), error)
+        spread = _spread(lab) / np.hypot(_spread(predicted), error)
+        is_alike = abs(np.log(spread / size)) < abs(np.log(spread))
+    if not is_alike or 1 / _LEAST_UNIT < size < _LEAST_UNIT:
+        return None
+    power = 10.0 ** np.round(np.log10(size))
+    return float(power if 1 / 1.4 < size / power < 1.4 else f"{size:.2g}")
+
+
+def other_unit(factor: float) -> str:
+    """The words that follow "The lab values" where they have a :func:`lab_unit_factor`."""
+    return (
+        f"are about {factor:g} times the predictions that the model usually makes, and so is their spread. "
+        "Are they in another unit than in the training table? Convert them"
+    )
+
+
+def _spread(values: np.ndarray) -> float:
+    """An SD that one wrong value does not decide."""
+    low, high = np.quantile(values, [0.16, 0.84], method="nearest" if len(values) > 6 else "linear")
+    return float(high - low) / 2
 
 
 def _observed(table: Table, target: str, classes: tuple[str, ...]) -> tuple[np.ndarray, tuple[str, ...]]:

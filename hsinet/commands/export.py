@@ -120,12 +120,10 @@ def _refusal(run: Path | str, reason: str) -> InputError:
 
 def _typical_spectra(predictor: Predictor, module: TrainedModel) -> np.ndarray:
     """(rows, bands) float32 that vary as the training spectra did."""
-    spectra, random = np.ones((_ROWS, len(module.bands)), np.float32), np.random.default_rng(0)
+    spectra = np.ones((_ROWS, len(module.bands)), np.float32)
     for part, columns in zip(predictor.parts, module.columns.split(module.widths), strict=True):
-        domain = part.input_check.domain
-        steps = (domain.axes * np.sqrt(domain.variances)).T * domain.std
-        drawn = domain.mean + random.standard_normal((_ROWS, len(steps))) @ steps
-        spectra[:, columns.numpy()[part.input_check.used]] = drawn
+        used = part.input_check.used
+        spectra[:, columns.numpy()[used]] = part.input_check.simulated(_ROWS)[:, used]
     return spectra
 
 

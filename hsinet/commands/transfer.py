@@ -17,7 +17,7 @@ from hsinet.commands.reading.model_inputs import ModelInput
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.results.transfer import Transfer
 from hsinet.commands.settings.compose import settings
-from hsinet.commands.settings.training_rows import refits
+from hsinet.commands.settings.training_rows import refits, with_records
 from hsinet.data.errors import screen_spectra, screen_values
 from hsinet.errors import InputError, one_of, some
 from hsinet.formats.atomic import destination
@@ -82,6 +82,9 @@ def transfer(
             "A run of select ranks families, and cannot be transferred. Run select on the new instrument's scans, "
             "or transfer a run of train."
         )
+    if any(part.model.device.type != "cpu" for part in model.parts):
+        model = model.to("cpu")  # a copy; the corrections are learnt with NumPy
+    model = with_records(run, model)
     targets = model.targets_named([target] if isinstance(target, str) else target or model.targets)
     both = spelt("--where", where)
     given = TableInput(new, id, join, sheet, both + spelt("--new-where", new_where), encoding)

@@ -52,8 +52,9 @@ def tissue_maps(model: Predictor, scan: Scan, found: Segmentation) -> Iterator[t
         labels = [region.tissues[name] for region in found.regions if name in region.tissues]
         mask = np.isin(found.labels, labels) if labels else found.labels > 0
         drawn |= bool(mask.any())
-        pixels, steps = _sample(scan, mask)
-        pixel_model = model.for_pixels(Bands.of(scan.wavelengths), pixels, tissue or None)
+        pixels, pairs = _sample(scan, mask)
+        pixel_model = model.for_pixels(Bands.of(scan.wavelengths), pixels, tissue or None, scan.quantity)
+        steps = np.subtract(*pixel_model.converted(pairs))
         domain = PixelDomain(pixel_model, None if model.scan_method and model.scan_method.pixels else steps)
         yield (
             pixel_model,
@@ -66,7 +67,7 @@ def tissue_maps(model: Predictor, scan: Scan, found: Segmentation) -> Iterator[t
 
 
 def _sample(scan: Scan, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Some usable pixels (pixels, bands) under the mask, and the differences from their neighbours under it."""
+    """Some usable pixels (pixels, bands) under the mask, and pairs of neighbours under it (2, pairs, bands)."""
     lines, places = np.flatnonzero(mask.any(axis=1)), [np.empty(0, int)]
     for line in lines[len(lines) // _SAMPLE_LINES // 2 :: len(lines) // _SAMPLE_LINES + 1]:
         samples = np.flatnonzero(mask[line])
@@ -76,7 +77,7 @@ def _sample(scan: Scan, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     pixels, neighbours = scan.pixels(where), scan.pixels(beside)
     usable = bridge_gaps(pixels, scan.wavelengths)
     paired = usable & bridge_gaps(neighbours, scan.wavelengths) & mask.flat[beside]
-    return pixels[usable], pixels[paired] - neighbours[paired]
+    return pixels[usable], np.stack([pixels[paired], neighbours[paired]])
 
 
 def write_map(file: Path, scan: Scan, maps: Sequence[PixelMap], names: list[str], header: Header) -> None:

@@ -46,11 +46,6 @@ def _verdict(outcome: TargetOutcome, reference: str, forced: bool) -> str:
             f"The {standards} differ from {reference} by {cell(outcome.error(method))} (RMSE){before}."
         )
         words.append(f"The 90% interval is now ±{cell(new)}; it was ±{cell(old)}.")
-    if outcome.error(method) > outcome.spread:
-        words.append(
-            "Do not rely on it yet: the error is larger than the standards differ from each other. Check that the "
-            "ids name the right samples, and that the standards span the range."
-        )
     if outcome.suspects:
         words.append(f"Check the labels and scans of {some(outcome.suspects)}, far from the other standards.")
     return " ".join(words)

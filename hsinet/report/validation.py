@@ -12,6 +12,7 @@ from hsinet.calibration.external import (
     SEP_LIMIT,
     SLOPE_GAIN,
     Check,
+    other_unit,
 )
 from hsinet.report import training_plots as plots
 from hsinet.report.page import Page, Section, cell, listed
@@ -125,11 +126,8 @@ def _cure(check: Check) -> str:
     doubtful = np.count_nonzero(check.diagnosis["suspect"] != "")
     if 0 < doubtful <= len(check.held.rows) / 5 and not check.without_suspects().faults:
         return "Check the suspect samples first: without them, no test fails."
-    if not check.held.classes and (factor := _unit_factor(check)):
-        return (
-            f"The lab values are about {factor:g} times the predictions. Are they in another unit than in the "
-            "training table? Convert them, and check again."
-        )
+    if check.unit_factor:
+        return f"The lab values {other_unit(check.unit_factor)}, and check again."
     correctable = not check.held.classes and check.sep_on_line <= SEP_LIMIT * check.expected
     if correctable and {"bias", "slope"} & set(check.beyond_limits):
         return (
@@ -149,16 +147,6 @@ def _cure(check: Check) -> str:
             "if they do, train again with these samples."
         )
     return f"{hopeless}Add these samples to the training table and train again; hsinet sample picks more to assay."
-
-
-def _unit_factor(check: Check) -> float | None:
-    """The power of ten by which most lab values differ from their predictions, as g/kg does from percent."""
-    observed, predicted = check.held.observed, check.held.predicted
-    for factor in (0.001, 0.01, 0.1, 10, 100, 1000, 10_000):
-        errors = np.abs(observed / factor - predicted)
-        if np.median(errors) < min(2 * check.expected, np.median(np.abs(predicted)) / 3):
-            return factor
-    return None
 
 
 def _details(check: Check) -> list[str | pd.DataFrame | Plot]:

@@ -52,6 +52,23 @@ def test_it_starts_as_the_saved_network_and_loads_without_it(first, tmp_path):
     np.testing.assert_allclose(hsinet.load(tmp_path / "second").predict(NEW)["lignin"], expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("freeze", ["false", "true"])
+@pytest.mark.parametrize(("factor", "shift"), [(1, 50), (0.1, 0), (10, 0)])
+def test_it_follows_a_trait_whose_mean_or_scale_has_moved(first, freeze, factor, shift):
+    def errors(table):
+        rows = train(table, f"model.init_from={first}", f"model.freeze={freeze}").predictions
+        return np.sqrt(np.mean((rows["predicted"] - rows["observed"]) ** 2))
+
+    assert errors(NEW.assign(lignin=factor * NEW["lignin"] + shift)) < 1.2 * factor * errors(NEW)
+
+
+def test_held_out_values_do_not_move_the_start(first):
+    table = NEW.assign(lignin=NEW["lignin"] + 50, held=(NEW.index >= 56).astype(int))
+    changed = table.assign(lignin=table["lignin"] + 40 * table["held"])
+    one, other = (train(rows, f"model.init_from={first}", test="held=1") for rows in (table, changed))
+    np.testing.assert_array_equal(one.predictions["predicted"], other.predictions["predicted"])
+
+
 def test_a_users_trainer_starts_from_it_too(first):
     model = MLP(hidden=[8, 6], init_from=first, freeze=True, lr=0)
     trainer = Trainer(max_epochs=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)

@@ -1,25 +1,29 @@
 """Try each method with standards left out, choose one for each target, and make the new instrument's model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from scipy.special import chdtri, ndtri
 
+from hsinet.calibration.agreement import expected_error
 from hsinet.calibration.transfer.limits import moved_input_check
 from hsinet.calibration.transfer.methods import Correction, Refit, methods
-from hsinet.calibration.transfer.standards import Standards
+from hsinet.calibration.transfer.standards import Standards, are_many
+from hsinet.errors import InputError, some
 from hsinet.evaluation.conformal import LEVELS
 from hsinet.evaluation.splits import deal
 from hsinet.models.base import as_tensor
 from hsinet.models.inference.predictor import TaskModel
-from hsinet.models.inference.training_record import sketch
 from hsinet.progress import progress
 
 _PAIRED_FOLDS, _ASSAYED_FOLDS = 5, 20
 _CLEAR_GAIN = 0.75  # an error of this share of another is smaller, however few the standards
 _FAR = 5  # robust SDs
+_LITTLE_GAIN = (
+    0.85  # chance alone can bring the error of mispaired standards down to this share of the mean's
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,11 +34,13 @@ class TargetOutcome:
     classes: tuple[str, ...]
     method: str
     names: np.ndarray  # (rows,)
-    mispaired: np.ndarray  # (rows,) bool
+    mispaired: tuple[str, ...]  # the ids of the scans that were left out
     standards: int
     reference: np.ndarray
     left_out: dict[str, np.ndarray]  # by method, its answers for standards that it did not learn from
     margins: tuple[float, float] | None  # the 90% interval's half-width, before and after
+    error_of_mean: float  # the RMSE of giving each standard the mean of those in the other folds
+    expected: float  # the model's own RMSE before the transfer; infinite for classes
 
     def error(self, method: str) -> float:
         """The root mean square difference from the reference."""
@@ -55,10 +61,17 @@ class TargetOutcome:
     @property
     def suspects(self) -> list[str]:
         """The standards that stay far from the others, as those with a wrong label do."""
-        residuals = (self.left_out[self.method] - self.reference)[:, 0]
-        distance = np.abs(residuals - np.median(residuals))
-        far = distance > max(_FAR * 1.4826 * np.median(distance), 0.5 * self.spread)
-        return list(dict.fromkeys(self.names[self.mispaired if self.classes else self.mispaired | far]))
+        return list(dict.fromkeys([*self.mispaired, *self.far_standards()]))
+
+    def far_standards(self, least: float = 0.0) -> list[str]:
+        """Those that are far, and at least ``least``, from the line that most standards follow."""
+        if self.classes:
+            return []
+        answers, reference = self.left_out[self.method][:, 0], self.reference[:, 0]
+        candidates = [reference - slope * answers for slope in (1, _median_slope(answers, reference))]
+        distance = min((np.abs(residuals - np.median(residuals)) for residuals in candidates), key=np.median)
+        far = distance > max(_FAR * 1.4826 * np.median(distance), 0.5 * self.spread, least)
+        return list(dict.fromkeys(self.names[far]))
 
 
 def transferred(
@@ -75,7 +88,7 @@ def transferred(
     with progress("Leaving standards out", len(tried) * (folds.max() + 1)) as advance:
         answers = [_left_out(standards, folds, partial(learn, none), advance) for _, learn in tried]
 
-    chosen, margins, outcomes, mispaired = {}, {}, [], standards.mispaired()
+    chosen, margins, outcomes = {}, {}, []
     for target in targets:
         columns = slice(None) if task.classes else [task.targets.index(target)]
         known = ~np.isnan(standards.reference[:, columns]).any(1)
@@ -88,9 +101,10 @@ def transferred(
             best.setdefault(tried[number][0], number)
         best = {name: best[name] for name, _ in tried}
         name = method or choose({name: losses[number] for name, number in best.items()})
-        chosen[target], widths = best[name], None
+        chosen[target], widths, expected = best[name], None, np.inf
         if not task.classes:
             before = part.margins[task.targets.index(target)]
+            expected = expected_error(before)[0]
             margins[target] = renewed_margins(before, losses[best[name]], paired=standards.old is not None)
             widths = float(np.interp(0.9, LEVELS, before)), float(np.interp(0.9, LEVELS, margins[target]))
         left_out = {name: given[number] for name, number in best.items()}
@@ -100,23 +114,23 @@ def transferred(
                 task.classes,
                 name,
                 standards.names[known],
-                mispaired[known],
+                standards.mispaired,
                 len(losses[0]),
                 reference,
                 left_out,
                 widths,
+                _error_of_mean(reference, folds[known]),
+                expected,
             )
         )
+    _refuse_unreliable(outcomes, standards)
 
     parts, input_check = [], moved_input_check(standards, folds)
-    record = part.record and replace(
-        part.record, sketches=sketch(standards.measured)
-    )  # they are no new samples
     for number in dict.fromkeys(chosen.values()):
         alike = tuple(target for target in targets if chosen[target] == number)
         model = tried[number][1](none, np.ones(len(folds), bool)).module(standards, alike)
         rows = np.reshape([margins[target] for target in alike if target in margins], (-1, len(LEVELS)))
-        parts.append(TaskModel(part.settings, model, input_check, rows, record))
+        parts.append(TaskModel(part.settings, model, input_check, rows, standards.record))
     return parts, outcomes
 
 
@@ -147,6 +161,64 @@ def _clearly_less(loss: np.ndarray, other: np.ndarray) -> bool:
     return bool(
         gain.mean() > gain.std(ddof=1) / np.sqrt(len(gain)) or loss.mean() < _CLEAR_GAIN**2 * other.mean()
     )
+
+
+def _refuse_unreliable(outcomes: Sequence[TargetOutcome], standards: Standards) -> None:
+    """Refuse a transfer that does no better than the mean, or whose lab values are on the wrong rows."""
+    # Wrong ids spoil every target. A model that was weak before the transfer is never much better than the mean.
+    may_be_chance = not standards.is_confirmed and all(
+        outcome.error(outcome.method) > max(_LITTLE_GAIN * outcome.error_of_mean, 2 * outcome.expected)
+        for outcome in outcomes
+    )
+    for outcome in outcomes:
+        error = outcome.error(outcome.method)
+        fault = None
+        if error >= outcome.error_of_mean or may_be_chance:
+            fault = (
+                f"would do {'no' if error >= outcome.error_of_mean else 'hardly'} better than giving every sample "
+                f"the mean: by the method {outcome.method}, its error on standards that were left out is "
+                f"{error:.3g}, and the mean's is {outcome.error_of_mean:.3g}"
+            )
+        elif standards.old is None:
+            fault = _fault_in_lab_values(outcome)
+        if fault:
+            others = ", or move only the other targets with --target" if len(outcomes) > 1 else ""
+            raise InputError(
+                f"The transfer of {outcome.target!r} {fault}. Check that the ids name the right samples, and are "
+                "not one row off or in another order. If they are right, use more standards that span the trait's "
+                f"range (hsinet sample picks them){others}."
+            )
+
+
+def _fault_in_lab_values(outcome: TargetOutcome) -> str | None:
+    """The words for lab values that a line fits, although they are on the wrong rows."""
+    if np.cov(outcome.left_out["none"][:, 0], outcome.reference[:, 0])[0, 1] < 0:
+        return (
+            "would reverse the model's ranking: the higher it predicts a standard, the lower the lab value is"
+        )
+    far = outcome.far_standards(least=max(3 * outcome.expected, outcome.spread))
+    if are_many(len(far), outcome.standards):
+        return (
+            f"has {len(far)} of {outcome.standards} standards far from the line of the others ({some(far)})"
+        )
+    return None
+
+
+def _median_slope(x: np.ndarray, y: np.ndarray) -> float:
+    """Siegel's repeated median: a slope of ``y`` on ``x`` that holds until half of the points are wrong."""
+    some_rows = slice(None, None, len(x) // 200 + 1)
+    rise, run = (np.subtract.outer(values[some_rows], values[some_rows]) for values in (y, x))
+    if not run.any():
+        return 1.0
+    return float(np.median(np.nanmedian(rise / np.where(run != 0, run, np.nan), axis=1)))
+
+
+def _error_of_mean(values: np.ndarray, folds: np.ndarray) -> float:
+    """The RMSE of giving each row of ``values`` (rows, outputs) the mean of the rows in the other folds."""
+    means = np.empty_like(values)
+    for fold in np.unique(folds):
+        means[folds == fold] = values[folds != fold].mean(0)
+    return float(np.sqrt(np.mean(np.square(means - values))))
 
 
 def _by_sample(values: np.ndarray, samples: np.ndarray) -> np.ndarray:

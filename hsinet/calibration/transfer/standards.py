@@ -1,11 +1,13 @@
 """The standards: samples scanned on the new instrument, whose answers are known from the old one or from the lab."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
+from hsinet.calibration.external import lab_unit_factor, other_unit
 from hsinet.calibration.sampling import spectral_scores
 from hsinet.calibration.transfer.grids import Regridding
 from hsinet.data.samples import group_names
@@ -13,9 +15,14 @@ from hsinet.errors import InputError, some
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.labels import label_key
 from hsinet.models.inference.predictor import TaskModel
+from hsinet.models.inference.training_record import TrainingRecord, assay_digests, sketch
 
 LEAST_STANDARDS = 5
 _MOST_OUTSIDE = 0.4
+_NEARER = 1.3  # a scan belongs to another sample if that one's is so many times nearer than its own
+_DISTINCT = (
+    0.5  # spectra tell samples apart if a pair's distance is under this share of two samples' distance
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,22 +34,15 @@ class Standards:
     samples: np.ndarray  # (rows,) codes from 0; repeat scans share one
     measured: np.ndarray  # (rows, new bands)
     reference: np.ndarray  # (rows, outputs) what the model should answer; NaN where that is unknown
+    record: TrainingRecord  # the model's, with the standards, for the new instrument's bands
     old: np.ndarray | None = None  # (rows, model's bands) the sample's mean spectrum on the old instrument
+    mispaired: tuple[str, ...] = ()  # the ids of scans that were left out, since they are of other samples
+    is_confirmed: bool = False  # whether the spectra themselves show that the pairs are right
 
     @property
     def new(self) -> np.ndarray:
         """(rows, model's bands) the new instrument's scans, resampled."""
         return self.measured @ self.grid.matrix
-
-    def mispaired(self) -> np.ndarray:
-        """(rows,) new scans that are far from their own sample's old scan, and much nearer another's."""
-        if self.old is None:
-            return np.zeros(len(self.names), bool)
-        old = self.grid.to_new(self.old[:, self.grid.old.used])
-        centred = np.vstack([self.measured - self.measured.mean(0), old - old.mean(0)])
-        distances = cdist(*np.split(spectral_scores(centred + old.mean(0), self.grid.bands), 2))
-        own = distances.diagonal()
-        return (own > 2 * np.median(own)) & (own > 2 * distances.min(1) + 1e-6)
 
 
 def matched_by_id(new: Table, old: Table) -> tuple[Table, Table]:
@@ -74,7 +74,7 @@ def paired(part: TaskModel, new: Table, old: Table, trusted: bool) -> Standards:
     Those answers are worth little for scans unlike its training spectra, which are refused unless ``trusted``.
     """
     grid = Regridding.of(part.input_check, new, paired=True)
-    x, rows = part.input_check.admit(new, grid.matching)
+    new, x, rows = part.input_check.admit_converted(new, grid.matching)
     old_x, old_rows = part.input_check.admit(old, part.matching(old.bands, old.source))
     means = pd.DataFrame(old_x).groupby(_keys(old).to_numpy()[old_rows]).mean()
     both = _keys(new).iloc[rows].isin(means.index).to_numpy()
@@ -95,26 +95,98 @@ def paired(part: TaskModel, new: Table, old: Table, trusted: bool) -> Standards:
                 "other: choose its rows with --old-where. If it is, use more typical samples, or add outliers=keep."
             )
         new.note(f"{finding} Kept, by outliers=keep.")
-    old_x = means.loc[keys].to_numpy()
     measured = new.spectra[rows[both]][:, grid.columns]
-    return Standards(
-        grid, keys.index.to_numpy(), pd.factorize(keys, sort=True)[0], measured, part(old_x), old_x
+    record = _record(part, grid, measured, old_x[:, part.input_check.used], [])
+    wrong, is_confirmed = _mispaired(grid, measured, keys, means)
+    mispaired = tuple(keys.index[wrong].unique())
+    if are_many(len(mispaired), keys.nunique()):
+        raise InputError(
+            f"The ids do not pair the same samples: for {len(mispaired)} of the {keys.nunique()} standards "
+            f"({some(mispaired)}), the scan in {new.source} is much more like another sample's scan in {old.source} "
+            "than like its own. Are the ids one row off, or in another order? Correct them."
+        )
+    if mispaired:
+        new.note(f"Left out the new scans of {some(mispaired)}: they look like other samples' old scans.")
+        keys, measured = keys[~wrong], measured[~wrong]
+        _require_enough(keys.nunique(), f"{new.source} and {old.source} have", "that are rightly paired")
+    old_x = means.loc[keys].to_numpy()
+    samples = pd.factorize(keys, sort=True)[0]
+    names = keys.index.to_numpy()
+    return Standards(grid, names, samples, measured, part(old_x), record, old_x, mispaired, is_confirmed)
+
+
+def are_many(wrong: int, standards: int) -> bool:
+    """Whether so many standards are wrong that it is no single swap of two labels, and the rest are in doubt too."""
+    return wrong > max(2, standards / 10)
+
+
+def _mispaired(
+    grid: Regridding, measured: np.ndarray, keys: pd.Series, old: pd.DataFrame
+) -> tuple[np.ndarray, bool]:
+    """(rows,) which new scans are of another sample than their id says; and whether the spectra confirm the rest.
+
+    The samples are paired again by their spectra alone, so that the sum of the distances is least. A sample is
+    mispaired if its own partner is clearly further than the one that it then gets. Where scans of one sample
+    differ nearly as much as samples do, as after another grinding, the spectra cannot tell, and none is named.
+
+    Args:
+        measured, keys: The new scans (rows, new bands), and their ids.
+        old: By id, the mean of the old scans in the model's bands.
+    """
+    new_means = pd.DataFrame(measured).groupby(keys.to_numpy()).mean()
+    new_x = new_means.to_numpy()
+    old_x = grid.to_new(old.loc[new_means.index].to_numpy()[:, grid.old.used])
+    scores = spectral_scores(np.vstack([new_x - new_x.mean(0) + old_x.mean(0), old_x]), grid.bands)
+    distances = cdist(*np.split(scores, 2))
+    nearest = distances[linear_sum_assignment(np.square(distances))]
+    can_tell = np.median(nearest) < _DISTINCT * np.median(distances)
+    wrong = can_tell & (distances.diagonal() > _NEARER * nearest + 1e-6)
+    is_confirmed = np.median(distances.diagonal()) < _DISTINCT * np.median(distances)
+    return keys.isin(new_means.index[wrong]).to_numpy(), bool(is_confirmed)
+
+
+def _record(
+    part: TaskModel, grid: Regridding, measured: np.ndarray, old_scans: np.ndarray, assays: list[np.ndarray]
+) -> TrainingRecord:
+    """The part's record, with the standards' new scans, their old scans (rows, used bands) and their assays."""
+    assert part.record is not None
+    earlier = replace(
+        part.record,
+        sketches=np.vstack([part.record.sketches, sketch(old_scans)]),
+        assays=np.concatenate([part.record.assays, *assays]),
     )
+    moved = replace(earlier, sketches=sketch(measured), other_bands=())
+    return moved.after(earlier, grid.bands, grid.old.bands[grid.old.used])
 
 
 def assayed(part: TaskModel, new: Table, lab: pd.DataFrame) -> Standards:
     """Standards with ``lab`` values, a column for each target that is to be moved."""
     grid = Regridding.of(part.input_check, new, paired=False)
-    rows = part.input_check.admit(new, grid.matching)[1]
-    values = lab.reindex(columns=list(part.model.task.targets)).to_numpy(float)
-    rows = rows[~np.isnan(values[rows]).all(1)]
+    new, x, rows = part.input_check.admit_converted(new, grid.matching)
+    values = lab.reindex(columns=list(part.model.task.targets)).to_numpy(float)[rows]
+    has_value = ~np.isnan(values).all(1)
+    x, rows, values = x[has_value], rows[has_value], values[has_value]
     samples = pd.factorize(group_names(new, None)[rows], sort=True)[0]
-    for target, column in zip(part.model.task.targets, values[rows].T, strict=True):
-        if target in lab:
-            count = len(np.unique(samples[~np.isnan(column)]))
-            _require_enough(count, f"{new.source} has", f"with a lab value for {target!r}")
+    assays = []
+    for column, target in enumerate(part.model.task.targets):
+        if target not in lab:
+            continue
+        known = ~np.isnan(values[:, column])
+        _require_enough(
+            len(np.unique(samples[known])), f"{new.source} has", f"with a lab value for {target!r}"
+        )
+        if factor := lab_unit_factor(part, column, values[known, column], part(x[known])[:, column]):
+            source = new.joined.get(new.column(target), new.origin).source
+            raise InputError(
+                f"The values of {target!r} in {source} {other_unit(factor)}, and transfer again."
+            )
+        assays.append(
+            assay_digests(target, None if new.ids is None else new.ids[rows[known]], values[known, column])
+        )
     names = new.rows.astype(str) if new.ids is None else new.ids
-    return Standards(grid, names[rows], samples, new.spectra[rows][:, grid.columns], values[rows])
+    measured = new.spectra[rows][:, grid.columns]
+    record = _record(part, grid, measured, x[:0, part.input_check.used], assays)
+    return Standards(grid, names[rows], samples, measured, values, record)
 
 
 def _keys(table: Table) -> pd.Series:

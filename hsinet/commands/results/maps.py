@@ -130,4 +130,6 @@ def _map_scan(model: Predictor, extraction: Extraction, name: str, out: Path, ov
     with output.writing() as draft:
         write_map(draft, scan, maps, names, cubes[0].header)
         ranges = value_ranges(open_cube(draft.with_suffix(".img")).values())
-    return _Map(name, output, models, ranges, [out, *geotiff, *pictures], [*scan.notes, *found.notes])
+    notes = [*scan.notes, *found.notes]
+    notes += [pixel_model.conversion.note for pixel_model in models if pixel_model.conversion]
+    return _Map(name, output, models, ranges, [out, *geotiff, *pictures], notes)

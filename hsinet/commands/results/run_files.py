@@ -40,8 +40,20 @@ def read_provenance(folder: Path) -> dict[str, Any] | None:
         whole = all(isinstance(provenance[key], kind) for key, kind in kinds.items())
         lists = all(isinstance(provenance.get(key, {}), dict) for key in ("inputs", "files"))
         if whole and lists and "hsinet" in provenance["versions"]:
-            return dict(provenance)
+            return dict(provenance, flags=_readable_flags(provenance.get("flags")))
     return None
+
+
+def _readable_flags(flags: Any) -> dict[str, Any]:
+    """The flags that name columns, less any that an edit has left with another type than text."""
+    readable = dict(flags) if isinstance(flags, dict) else {}
+    for name in readable.keys() & {"group", "id", "fold", "target", "where", "test"}:
+        is_list = name in ("target", "where", "test") and isinstance(readable[name], list)
+        if not all(
+            isinstance(value, str | None) for value in (readable[name] if is_list else [readable[name]])
+        ):
+            del readable[name]
+    return readable
 
 
 def check_outside_runs(file: Path) -> None:

@@ -15,7 +15,8 @@ from hsinet.formats.bands import Bands
 from hsinet.formats.stored.settings import from_version_1
 from hsinet.formats.tables.limits import COLUMNS, HEADER_LETTERS
 
-FORMAT_VERSION = 2  # 1 named classes by their paths
+# 1 named classes by their paths. 2 had no stored answers, and recorded training spectra on one set of bands only.
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,19 @@ def rewritten(node: Any, rewrite: Callable[[Settings], Settings]) -> Any:
     return node
 
 
+def own_classes(node: Any) -> list[str]:
+    """The paths of the user's own classes that stored settings name."""
+    found: list[str] = []
+
+    def collect(settings: Settings) -> Settings:
+        if settings.get(KIND) == OWN:
+            found.append(str(settings.get(CLASS)))
+        return settings
+
+    rewritten(node, collect)
+    return found
+
+
 def with_kinds(node: Any, kinds_by_path: Mapping[str, str]) -> Any:
     """Replace every ``_target_`` by its kind. A path that is not listed is a user's own class."""
 

@@ -64,11 +64,11 @@ class Corrected(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Spectra as the other instrument measures them (rows, bands) to (1, rows, outputs)."""
-        return self._answers(self.model(self._spectra(x)))
+        return self._answers(self.model(self.spectra(x)))
 
     def predict(self, x: Tensor) -> Tensor:
         """:meth:`forward` for any number of rows, without gradients."""
-        return self._answers(self.model.predict(self._spectra(x)))
+        return self._answers(self.model.predict(self.spectra(x)))
 
     def linear(self) -> tuple[Tensor, Tensor] | None:
         """Coefficients (bands, outputs) and intercepts on the other instrument's spectra, if the model has any."""
@@ -85,7 +85,8 @@ class Corrected(nn.Module):
         )
         return slopes.new_tensor(matrix.tocsr() @ slopes.cpu().numpy()), intercept
 
-    def _spectra(self, x: Tensor) -> Tensor:
+    def spectra(self, x: Tensor) -> Tensor:
+        """The other instrument's spectra (rows, bands) as the model takes them."""
         corrected = self.offset.to(x.dtype)
         for sources, weights in zip(self.sources, self.weights.to(x.dtype), strict=True):
             corrected = torch.addcmul(corrected, x.index_select(1, sources), weights)

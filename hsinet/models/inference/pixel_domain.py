@@ -17,15 +17,17 @@ class PixelDomain:
     """The test of ``Domain`` for pixels (..., bands), in float32. It gives true for those outside.
 
     Args:
-        steps: (pairs, bands) differences between neighbouring pixels, which show the noise. The limits rise by
-            four times its upper quartile in T² and in Q. None, if the model learnt from single pixels.
+        steps: (pairs, bands) differences between neighbouring pixels in the model's unit, which show the noise.
+            The limits rise by four times its upper quartile in T² and in Q. None, if the model learnt from pixels.
     """
 
     def __init__(self, model: PixelModel, steps: np.ndarray | None) -> None:
+        self._converted = model.converted
         pairs = zip(model.parts, model.matchings, strict=True)
         self._tests: Sequence[_Test] = [_Test(part.input_check, matching, steps) for part, matching in pairs]
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        pixels = self._converted(pixels)
         return np.any([test(pixels) for test in self._tests], axis=0)
 
 

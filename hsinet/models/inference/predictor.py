@@ -20,12 +20,13 @@ from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.labels import header_key
 from hsinet.models.base import Model, as_tensor
 from hsinet.models.data.samples import output_columns
-from hsinet.models.inference.corrected import Corrected
-from hsinet.models.inference.input_check import InputCheck, matched
+from hsinet.models.inference.corrected import Corrected, unwrapped
+from hsinet.models.inference.input_check import Conversion, InputCheck, matched, unreadable_rows
 from hsinet.models.inference.plain import TrainedModel, features
 from hsinet.models.inference.training_record import TrainingRecord
 
 _CHUNK_FLOATS = 2**21
+_VERY_FAR = 100  # a distance that noise like that of the training spectra does not reach
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,9 +102,15 @@ class Predictor:
 
     def to(self, device: torch.device | str) -> "Predictor":
         """A copy that computes on ``device``, such as ``"cuda"``. Its inputs and results stay on the CPU."""
-        return replace(
-            self, parts=[replace(part, model=deepcopy(part.model).to(device)) for part in self.parts]
-        )
+        parts = []
+        for part in self.parts:
+            model = deepcopy(part.model).to(device)
+            if isinstance(
+                model, Corrected
+            ):  # a Lightning module inside another would keep its old ``device``
+                unwrapped(model)[0].to(device)
+            parts.append(replace(part, model=model))
+        return replace(self, parts=parts)
 
     def predict(self, table: Table | pd.DataFrame | Path | str, level: float = 0.9) -> pd.DataFrame:
         """A row per row: ``id``, each target with its interval or probabilities, ``outside`` and ``distance``.
@@ -185,10 +192,16 @@ class Predictor:
             )
         return pd.concat(frames, axis=1).fillna(0)[list(self.targets)].rename_axis("band")
 
-    def for_pixels(self, bands: Bands, sample: np.ndarray, tissue: str | None = None) -> "PixelModel":
-        """The model for a cube's pixels, after checking its bands and the scale of a ``sample`` (pixels, bands).
+    def for_pixels(
+        self, bands: Bands, sample: np.ndarray, tissue: str | None = None, quantity: str = "relative"
+    ) -> "PixelModel":
+        """The model for a cube's pixels.
 
-        With ``tissue``, only the targets that are predicted from that tissue.
+        Args:
+            bands: The cube's.
+            sample: (pixels, bands) some of its pixels, whose unit is checked.
+            tissue: Only the targets that are predicted from this tissue.
+            quantity: What the pixels are. ``"reflectance"`` is converted to the model's unit.
         """
         parts = [part for part in self.parts if tissue is None or tissue in part.input_check.bands.tissues]
         if not parts or any(len(part.input_check.bands.tissues) > 1 for part in parts):
@@ -196,11 +209,13 @@ class Predictor:
                 "A pixel has one spectrum, so a model of several tissues together cannot draw a map."
             )
         matchings = [part.matching(bands, "the cube") for part in parts]
+        conversion = None
         for part, matching in zip(parts, matchings, strict=True):
             x = matched(sample, matching)
-            if len(x := x[np.isfinite(x).all(1)]):
-                part.input_check.check_scale(x.mean(0, float, keepdims=True), "the cube")
-        return PixelModel(parts, matchings)
+            x = x[np.isfinite(x).all(1)]
+            if len(x) and not part.input_check.is_in_unit(mean := x.mean(0, float, keepdims=True)):
+                conversion = part.input_check.conversion(mean, "the cube", quantity) or conversion
+        return PixelModel(parts, matchings, conversion)
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,6 +224,11 @@ class PixelModel:
 
     parts: Sequence[TaskModel]
     matchings: Sequence[sparse.csr_array]
+    conversion: Conversion | None = None
+
+    def converted(self, values: np.ndarray) -> np.ndarray:
+        """The cube's values in the model's unit."""
+        return self.conversion.function(values) if self.conversion else values
 
     @property
     def classes(self) -> dict[str, tuple[str, ...]]:
@@ -222,15 +242,18 @@ class PixelModel:
     @property
     def linear(self) -> tuple[np.ndarray, np.ndarray] | None:
         """Weights (bands, layers) and intercepts, if the layers are linear in the pixels."""
+        if self.conversion and not self.conversion.is_linear:
+            return None
         weights, intercepts = [], []
         for part, matching in zip(self.parts, self.matchings, strict=True):
             if (linear := part.model.linear()) is None:
                 return None
             weights.append(matching @ linear[0].cpu().numpy())
             intercepts.append(linear[1].cpu().numpy())
-        return np.hstack(weights), np.hstack(intercepts)
+        return self.converted(np.hstack(weights)), np.hstack(intercepts)
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        pixels = self.converted(pixels)
         pairs = zip(self.parts, self.matchings, strict=True)
         return np.hstack([part(matched(pixels, matching)) for part, matching in pairs])
 
@@ -246,4 +269,5 @@ def _predict(part: TaskModel, table: Table) -> tuple[np.ndarray, np.ndarray]:
     outputs, distance = np.full((len(table), part.model.task.outputs), np.nan), np.full(len(table), np.nan)
     if len(x):
         outputs[rows], distance[rows] = part.outputs(x), part.input_check.distance(x)
+    outputs[unreadable_rows(table, np.flatnonzero(distance > _VERY_FAR), matching)] = np.nan
     return outputs, distance

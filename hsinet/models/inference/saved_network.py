@@ -73,18 +73,19 @@ class SavedNetwork:
 
     def continued(self, record: TrainingRecord, used: Bands) -> TrainingRecord:
         """The record of a model that started from this network and reads the ``used`` bands, with this one's."""
-        own = self.task.bands[self.input_check.used]
-        return record.after(self.record, np.array_equal(own.wavelengths, used.wavelengths))
+        return record.after(self.record, used, self.task.bands[self.input_check.used])
 
     def refuse_unsuited(self, samples: Samples, held_out: np.ndarray) -> None:
         """Refuse spectra in another unit, and ``held_out`` (rows,) that this network has learnt from."""
         regrid, known = Regrid.of(samples.task.bands, self.grid), samples.known
         x = regrid.transform(torch.tensor(samples.x[known]), {}).numpy()
-        self.input_check.check_scale(x, "this table")
+        if not self.input_check.is_in_unit(x):
+            self.input_check.conversion(x, "this table", None)
         if not held_out.any():
             return
         seen = np.zeros(len(known), bool)
         seen[known] = self.record.holds(x[:, self.input_check.used])
+        seen |= self.record.holds_on_other_bands(samples.x, samples.task.bands) & known
         if samples.ids is not None and samples.labels is None:  # the same samples, scanned again
             for target, values in zip(samples.task.targets, samples.y.T, strict=True):
                 seen |= np.isin(assay_digests(target, samples.ids, values), self.record.assays) & ~np.isnan(

@@ -1,14 +1,20 @@
 """What a model remembers of its training rows, so that they cannot pass for new ones."""
 
+import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 
 import numpy as np
 import pandas as pd
 
+from hsinet.errors import InputError
 from hsinet.evaluation.held_out import HeldOut
+from hsinet.formats.bands import Bands
+from hsinet.formats.stored.saved_model import describe_bands, described_bands
 from hsinet.models.data.samples import Samples
+from hsinet.models.inference.input_check import band_matching, matched
 
 _SKETCH, _MOST_PROBES = 8, 500
 _SAME = 0.03  # of the usual step between neighbouring training spectra; enough for rounding in a saved file
@@ -18,10 +24,13 @@ _SAME = 0.03  # of the usual step between neighbouring training spectra; enough 
 class TrainingRecord:
     """Sketches of the training spectra, digests of the assays and groups, and a classifier's held-out accuracy."""
 
-    sketches: np.ndarray  # (spectra, 8) random projections
+    sketches: np.ndarray  # (spectra, 8) random projections of the bands that the model uses
     assays: np.ndarray  # (assays,) see assay_digests
     accuracy: np.ndarray  # (2,) the share that was right, and of how many rows; empty for numbers
     groups: np.ndarray = field(default_factory=lambda: group_digests([]))  # (groups,)
+    # The sketches of spectra on other bands, which it learnt from before it was transferred or fine-tuned.
+    other_bands: tuple[tuple[Bands, np.ndarray], ...] = ()
+    is_partial: bool = False  # its training spectra are unknown: 0.1 trained it, or 0.2 transferred it
 
     @classmethod
     def of(
@@ -38,35 +47,77 @@ class TrainingRecord:
         sketches = sketch(samples.known_spectra(used))
         return cls(sketches, np.concatenate(digests), np.array(accuracy, float), groups)
 
-    def after(self, earlier: "TrainingRecord", same_bands: bool) -> "TrainingRecord":
-        """With what an earlier model, from which this one started, had learnt from."""
-        names = ["assays", "groups", *["sketches"] * same_bands]
-        both = {name: np.concatenate([getattr(self, name), getattr(earlier, name)]) for name in names}
-        return replace(self, **both)
+    @classmethod
+    def of_assays(cls, assays: np.ndarray) -> "TrainingRecord":
+        """The partial record of a model that was saved without one."""
+        return cls(np.empty((0, _SKETCH)), assays, np.array([np.nan, 0]), is_partial=True)
+
+    def after(self, earlier: "TrainingRecord", used: Bands, earlier_used: Bands) -> "TrainingRecord":
+        """This record with an earlier model's. ``used`` and ``earlier_used`` are the bands that the two models use."""
+        sketches, other_bands = [self.sketches], list(self.other_bands)
+        for bands, known in [(earlier_used, earlier.sketches), *earlier.other_bands]:
+            if np.array_equal(bands.wavelengths, used.wavelengths):
+                sketches.append(known)
+            else:
+                other_bands.append((bands, known))
+        return replace(
+            self,
+            sketches=np.concatenate(sketches),
+            assays=np.union1d(self.assays, earlier.assays),
+            groups=np.union1d(self.groups, earlier.groups),
+            other_bands=tuple(other_bands),
+        )
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return asdict(self)
+        """What :meth:`restored` takes."""
+        arrays = {name: getattr(self, name) for name in ("sketches", "assays", "accuracy", "groups")}
+        for number, (bands, sketches) in enumerate(self.other_bands):
+            described = json.dumps(describe_bands(bands)).encode()
+            arrays[f"other_bands/{number}/bands"] = np.frombuffer(described, np.uint8)
+            arrays[f"other_bands/{number}/sketches"] = sketches
+        return arrays | {"is_partial": np.array([self.is_partial])}
 
     @classmethod
     def restored(cls, arrays: Mapping[str, np.ndarray]) -> "TrainingRecord | None":
         """None for a model that was saved without a record. Raises ValueError if the arrays are not one."""
         if not arrays:
             return None
-        record = cls(**arrays)
-        if record.sketches.shape[1:] != (_SKETCH,) or record.accuracy.shape not in ((0,), (2,)):
+        rest = dict(arrays)
+        other_bands: list[tuple[Bands, np.ndarray]] = []
+        while (prefix := f"other_bands/{len(other_bands)}/") + "bands" in rest:
+            bands = described_bands(json.loads(rest.pop(prefix + "bands").tobytes()))
+            other_bands.append((bands, rest.pop(prefix + "sketches")))
+        is_partial = bool(np.any(rest.pop("is_partial", False)))
+        record = cls(**rest, other_bands=tuple(other_bands), is_partial=is_partial)
+        shapes = {sketches.shape[1:] for _, sketches in other_bands} | {record.sketches.shape[1:]}
+        if shapes != {(_SKETCH,)} or record.accuracy.shape not in ((0,), (2,)):
             raise ValueError("its record of the training rows has the wrong shape")
         return record
 
     def holds(self, x: np.ndarray) -> np.ndarray:
         """(rows,) which spectra, in the bands that the model uses, are training spectra."""
-        from scipy.spatial import KDTree
+        return _is_among(x, self.sketches)
 
-        known = np.unique(self.sketches, axis=0)
-        tree, probes = KDTree(known), known[:: len(known) // _MOST_PROBES + 1]
-        step = np.median(tree.query(probes, 2)[0][:, 1]) if len(known) > 1 else 0.0
-        # With one or two bands, new spectra fall close to old ones by chance.
-        reach = (_SAME if x.shape[1] > 2 else 1e-6) * step + 1e-300
-        return np.isfinite(tree.query(sketch(x), distance_upper_bound=reach)[0])
+    def holds_on_other_bands(self, spectra: np.ndarray, bands: Bands) -> np.ndarray:
+        """(rows,) which spectra (rows, ``bands``) the model learnt from before it was moved to its present bands."""
+        found = np.zeros(len(spectra), bool)
+        for earlier, sketches in self.other_bands:
+            with suppress(InputError):  # spectra that lack those bands are not the earlier ones
+                x = matched(spectra, band_matching(bands, earlier, "the table"))
+                found |= _is_among(np.nan_to_num(x, posinf=0, neginf=0), sketches)
+        return found
+
+
+def _is_among(x: np.ndarray, sketches: np.ndarray) -> np.ndarray:
+    """(rows,) which spectra (rows, bands) have one of these sketches."""
+    from scipy.spatial import KDTree
+
+    known = np.unique(sketches, axis=0)
+    tree, probes = KDTree(known), known[:: len(known) // _MOST_PROBES + 1]
+    step = np.median(tree.query(probes, 2)[0][:, 1]) if len(known) > 1 else 0.0
+    # With one or two bands, new spectra fall close to old ones by chance.
+    reach = (_SAME if x.shape[1] > 2 else 1e-6) * step + 1e-300
+    return np.isfinite(tree.query(sketch(x), distance_upper_bound=reach)[0])
 
 
 def sketch(x: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from hsinet.models.data.samples import Task
 from hsinet.models.inference.saved_network import SavedNetwork
 from hsinet.nn.layers import STATE
 from hsinet.nn.own_module import ModuleBody
+from hsinet.numerics.scaling import centre_targets
 from hsinet.preprocessing.inherited import GRID, Inherited
 from hsinet.preprocessing.pipeline import Preprocess
 
@@ -26,7 +27,9 @@ if TYPE_CHECKING:
 
 #: The settings that give a network's weights their meaning.
 _LAYERS = ("hidden", "channels", "kernel_size", "stride", "pool", "linear_path", "activation", "pca")
-_OTHER_UNIT = 5.0  # a trait whose mean or SD is so many saved SDs off is standardised anew
+_CLEAR = 3.0  # standard errors by which the new rows must contradict the saved bias or slope
+_OTHER_SCALE = 1.25  # a trait whose SD has changed less than this keeps the saved slope
+_SETTLING_BATCHES = 40  # at torch's default momentum, 1% of a batch norm's old statistics is then left
 
 
 class FineTuning:
@@ -63,8 +66,11 @@ class FineTuning:
         return 2e-4 if self.saved.same_outputs(task) else 1e-3
 
     @torch.no_grad()
-    def start(self, model: "NetworkLayers", pack: Pack) -> None:
-        """Put the saved weights in place of those that were drawn. For other targets, the last layer stays new."""
+    def start(self, model: "NetworkLayers", pack: Pack, inputs: Tensor) -> None:
+        """Put the saved weights in place of those that were drawn. For other targets, the last layer stays new.
+
+        ``inputs`` (rows, width) are the pack's spectra after the saved preprocessing.
+        """
         self.saved.refuse_unsuited(pack.samples, ~np.all([member.train for member in pack.members], 0))
         weights, (*layers, last) = model.named_weights(), _layers(model)
         old = {name: self.saved.state.get(f"weights.{name}") for name in weights}
@@ -81,8 +87,6 @@ class FineTuning:
         for name in weights.keys() - (set() if entire else last):
             saved = self.saved.state[f"weights.{name}"]
             weights[name].copy_(saved[torch.arange(len(weights[name])) % model.ensemble % len(saved)])
-        if entire and not model.task.classes:
-            self._keep_units(model)
         count = len(layers) if self.freeze is True else self.freeze
         if count > len(layers) or (self.freeze and not layers):
             raise InputError(
@@ -93,13 +97,52 @@ class FineTuning:
             weights[name].requires_grad_(False)
         if isinstance(model.body, ModuleBody):
             model.body.freeze(count)
+        if entire and not model.task.classes:
+            _settle_statistics(model, pack, inputs)
+            self._correct_bias_and_slope(model, pack)
 
-    def _keep_units(self, model: "NetworkLayers") -> None:
-        mean, std = (self.saved.state[name].to(model.target_mean) for name in ("target_mean", "target_std"))
-        alike = (model.target_mean - mean).abs().maximum(model.target_std) < _OTHER_UNIT * std
-        model.remember(
-            target_mean=mean.where(alike, model.target_mean), target_std=std.where(alike, model.target_std)
-        )
+    def _correct_bias_and_slope(self, model: "NetworkLayers", pack: Pack) -> None:
+        """Set the line from the saved network's output to the trait, for each member from its training rows alone.
+
+        Gentle training cannot follow a trait whose mean or scale has moved. So the least-squares slope and bias
+        replace the saved ones where the rows clearly contradict those.
+        """
+        saved_mean, saved_std = (self.saved.state[name].to(pack.y) for name in ("target_mean", "target_std"))
+        y, y_mean, y_variance = centre_targets(pack.y, pack.train)
+        model.remember(target_mean=torch.zeros_like(y_mean), target_std=torch.ones_like(y_mean))
+        outputs = model.predict(pack.x).where(~pack.y.isnan(), torch.nan)
+        x, x_mean, x_variance = centre_targets(outputs, pack.train)
+        rows = (pack.train[..., None] & ~pack.y.isnan()).sum(1)
+
+        squares = x.square().sum(-1).clamp(min=1e-12)
+        slope = (x * y).sum(-1) / squares
+        scatter = (y - slope[..., None] * x).square().sum(-1) / (rows - 2).clamp(min=1)
+        growth = y_variance.sqrt() / saved_std
+        is_rescaled = growth.where(slope > saved_std, 1 / growth) > _OTHER_SCALE
+        is_other_slope = is_rescaled & ((slope - saved_std).square() > _CLEAR**2 * scatter / squares)
+        # A slope near zero would make the standardised targets huge, and a network can learn only those near 1.
+        least = (y_variance / x_variance.clamp(min=1)).sqrt() / 2
+        std = slope.maximum(least).where(is_other_slope | (saved_std < least), saved_std)
+
+        mean = y_mean - std * x_mean
+        scatter = (y - std[..., None] * x).square().sum(-1) / (rows - 1).clamp(min=1)
+        is_other_mean = (mean - saved_mean).square() > _CLEAR**2 * scatter / rows.clamp(min=1)
+        model.remember(target_mean=mean.where(is_other_mean, saved_mean), target_std=std)
+
+
+def _settle_statistics(model: "NetworkLayers", pack: Pack, inputs: Tensor) -> None:
+    """Let the batch norms of a user's module take on each member's training rows, as training is about to do."""
+    if not (isinstance(model.body, ModuleBody) and model.body.state):
+        return
+    size = (_SETTLING_BATCHES, max(model.batch_size, 2))
+    drawn = [
+        np.random.default_rng(member.seed).choice(np.flatnonzero(train), size)
+        for member, train in zip(pack.members, pack.train.cpu().numpy(), strict=True)
+    ]
+    batches = model.each_network(torch.as_tensor(np.stack(drawn), device=inputs.device))
+    for number, rows in enumerate(batches.unbind(1), 1):
+        seeds = torch.full_like(rows[:, 0], number)
+        model.body.training_pass(model.named_weights(), inputs[rows].float(), seeds)
 
 
 def inherit(model: Any, state: Mapping[str, Tensor]) -> None:

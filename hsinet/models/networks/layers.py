@@ -81,9 +81,10 @@ class NetworkLayers(NetworkSettings):
             self._hold(
                 name, torch.as_tensor(np.stack([start[name] for start in starts]), device=pack.x.device)
             )
+        fitted = self.preprocess.fit(pack.x, pack.train)
         if self.fine_tuning:
-            self.fine_tuning.start(self, pack)
-        return self.preprocess.fit(pack.x, pack.train)
+            self.fine_tuning.start(self, pack, fitted[0][0])
+        return fitted
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         super().restore({name: state[name] for name in state if not name.startswith("weights.")})
