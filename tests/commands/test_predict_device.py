@@ -30,6 +30,8 @@ def test_predict_goes_to_a_gpu_only_when_asked_and_says_if_there_is_none(trial_t
         hsinet.predict(run, trial_table, overrides=["trainer.accelerator=tpu"])
     devices = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(Model, "to", lambda model, device: devices.append(device.type) or model)
     hsinet.predict(run, trial_table)
     hsinet.predict(run, trial_table, overrides=["trainer.accelerator=auto"])
