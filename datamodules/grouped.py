@@ -6,12 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from hsinet.data.columns import find_group
 from hsinet.data.errors import screen_spectra, screen_values
-from hsinet.data.samples import complete_rows, group_names
+from hsinet.data.samples import complete_rows
 from hsinet.datamodules.checks import check_folds, check_names
+from hsinet.datamodules.grouping import Grouping, fold_codes, fold_names, refuse_cut_groups
 from hsinet.datamodules.loaders import FoldLoaders
-from hsinet.datamodules.own_folds import fold_codes, fold_names
 from hsinet.errors import InputError, one_of, some
 from hsinet.evaluation.splits import Splitter
 from hsinet.formats.bands import Bands
@@ -89,33 +88,31 @@ class GroupedDataModule(FoldLoaders):
         in_use = self.bands_in_use(table.bands) if self.bands_in_use else None
         table = screen_spectra(table, self.outliers, measured, in_use)
         parts = fold_names(table, self.fold, self.test)
-        group = self._group_column(table, values, parts)
-        names = group_names(table, group)
         # Before rows go, so that one gap does not reshuffle the rest.
-        groups = pd.factorize(names, sort=True)[0]
+        grouping = Grouping.of(table, values, self.group, parts, in_use)
+        group = grouping.column
         values = {name: self._where_scanned(table, name, column) for name, column in values.items()}
-        usable = self._usable(table, values, groups, group)
-        table, groups = table.take(usable), groups[usable]
+        usable = np.flatnonzero(self._usable(table, values, grouping.codes, group))
+        table, grouping = table.take(usable), grouping.take(usable)
+        if parts is not None:
+            refuse_cut_groups(
+                table, parts[usable], self.fold, None if grouping.guessed else group, grouping.names
+            )
+        grouping, whole = grouping.with_whole_samples(table, None if parts is None else parts[usable])
+        table, usable, groups = table.take(whole), usable[whole], grouping.codes
         filled = replace(table, spectra=with_stand_ins(table.spectra, table.bands))
         filled.require_spectra()
         tasks = self._tasks(filled, {name: column[usable] for name, column in values.items()}, groups)
-        named = None if group is None else names[usable]
+        named = None if group is None else grouping.names
         tasks = [replace(samples, ids=table.ids, group_names=named) for samples in tasks]
         check_names([samples.task for samples in tasks])
         classes = next((samples.labels for samples in tasks if samples.task.classes), None)
-        own_folds = (
-            None if parts is None else fold_codes(table, parts[usable], self.fold, group, names[usable])
-        )
+        own_folds = None if parts is None else fold_codes(table, parts[usable], self.fold)
         folds = self._splitter(table, group, groups).members(groups, self.seed, classes, own_folds)
         folds = folds[:1] if self.test else folds
         for samples in tasks:
             check_folds(table, samples, folds)
-        if group is None:  # a spectrum's digest tells the user nothing
-            shown = table.rows.astype(str).astype(object)
-            names = shown if table.ids is None else np.where(pd.isna(table.ids), shown, table.ids)
-        else:
-            names = names[usable]
-        return Study(table, list(values), group, names, tasks, folds)
+        return Study(table, list(values), group, grouping.names, tasks, folds)
 
     def _is_numeric(self, table: Table, name: str) -> bool:
         return self.task == "regression" or (self.task == "auto" and table.is_numeric(name))
@@ -142,13 +139,6 @@ class GroupedDataModule(FoldLoaders):
         if pd.isna(values).all():
             raise InputError(f"{table.source}: no row has both {name!r} and the spectra to predict it from.")
         return values
-
-    def _group_column(
-        self, table: Table, values: dict[str, np.ndarray], parts: np.ndarray | None
-    ) -> str | None:
-        if self.group is None:
-            return find_group(table, values, parts)
-        return None if self.group.casefold() == "none" else table.column(self.group)
 
     def _splitter(self, table: Table, group: str | None, groups: np.ndarray) -> Splitter:
         """Groups that the user did not name may be fewer than the default folds. Each is then a fold."""

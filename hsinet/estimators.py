@@ -17,6 +17,7 @@ from hsinet.commands.settings.compose import HYDRA_TURN, settings, typed
 from hsinet.commands.settings.given_modules import ModelChoice, with_model
 from hsinet.commands.settings.idle import refuse_idle
 from hsinet.commands.settings.uses import Use
+from hsinet.data.samples import Rows, linked_groups
 from hsinet.errors import InputError, some
 from hsinet.evaluation.splits import Member
 from hsinet.formats.bands import Bands
@@ -89,9 +90,7 @@ class _SpectralEstimator(BaseEstimator):
         config = self._settings()
         bands, self._columns = self._bands(headers, config)
         targets = ("y",) if classes or y.shape[1] == 1 else tuple(f"y{n}" for n in range(y.shape[1]))
-        codes = (
-            np.arange(len(x)) if groups is None else np.unique(column_or_1d(groups), return_inverse=True)[1]
-        )
+        codes = _inner_groups(x, y, groups, bool(classes))
         task, inner = Task(bands, targets, tuple(classes)), build(config["split"]).inner_folds
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         samples, everything = (
@@ -157,6 +156,15 @@ class _SpectralEstimator(BaseEstimator):
         return Bands.of(np.arange(self.n_features_in_) + 1.0), slice(None)
 
 
+def _inner_groups(x: np.ndarray, y: np.ndarray, groups: ArrayLike | None, has_classes: bool) -> np.ndarray:
+    """(rows,) codes of what no inner fold cuts: the ``groups``, and the repeat scans of a sample."""
+    rows = Rows(x, [y.argmax(1).astype(object)] if has_classes else list(y.T.astype(float)))
+    if groups is None:
+        return rows.samples()
+    codes = np.unique(column_or_1d(groups), return_inverse=True)[1]
+    return linked_groups(codes, rows.samples(codes))
+
+
 def _plain(value: Any) -> Any:
     """NumPy's numbers and arrays, and tuples, as Python's numbers and lists."""
     if isinstance(value, np.ndarray | np.generic):
@@ -186,7 +194,7 @@ class SpectralRegressor(MultiOutputMixin, RegressorMixin, _SpectralEstimator):
     """
 
     def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
-        """NaN in ``y`` drops that row for that target. No inner fold cuts one of the ``groups``."""
+        """NaN in ``y`` drops that row for that target. No inner fold cuts a group or repeat scans."""
         checks: dict[str, Any] = {"dtype": np.float64, "ensure_min_samples": 2}
         gaps = checks | {"ensure_2d": False, "ensure_all_finite": "allow-nan"}
         x, values = validate_data(self, X, y, validate_separately=(checks, gaps))
@@ -214,7 +222,7 @@ class SpectralClassifier(ClassifierMixin, _SpectralEstimator):
     """
 
     def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
-        """No inner fold cuts one of the ``groups``."""
+        """No inner fold cuts a group or repeat scans."""
         x, labels = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2)
         check_classification_targets(labels)
         self.classes_, codes = np.unique(labels, return_inverse=True)

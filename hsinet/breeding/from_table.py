@@ -8,11 +8,12 @@ import pandas as pd
 
 from hsinet.breeding.cells import Design
 from hsinet.breeding.design.building import model_of
-from hsinet.breeding.design.factors import Factors, coded, crossed, two_roles
+from hsinet.breeding.design.factors import Factors, coded, two_roles
 from hsinet.breeding.relatives.matching import relatives_of
 from hsinet.breeding.terms import Terms
 from hsinet.breeding.trial import Trial
-from hsinet.data.samples import complete_rows, first_cut, refuse_cut
+from hsinet.data.copies import crossed
+from hsinet.data.samples import Rows, complete_rows, first_cut, id_codes, refuse_cut
 from hsinet.errors import InputError, some
 from hsinet.formats.tables import Table
 
@@ -62,7 +63,9 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
             f"{MOST_BLOCKS:,} blocks and {MOST_CELLS:,} family×block cells. Check --group and --block."
         )
 
-    tree = _trees(table, factors, crossed(family, place), numbers[:, : len(traits)], terms.related)
+    # A pedigree or markers that name the ids vouch for each of them.
+    individual = None if relatives is None or not terms.sources else relatives.individual[rows]
+    tree, spectra = _trees(table, factors, family, place, numbers[:, : len(traits)], individual)
     first = np.unique(tree, return_index=True)[1]
     rows, design = rows[first], Design(family[first], place[first], len(families), len(blocks))
     if relatives is not None:
@@ -71,7 +74,7 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
     values, others = np.hsplit(_means(numbers, tree), [len(traits)])
     trees = slice(np.count_nonzero(design.family >= 0))
     return Trial(
-        design[trees], families, blocks, traits, values[trees], _means(table.spectra, tree)[trees], table.bands,
+        design[trees], families, blocks, traits, values[trees], _means(spectra, tree)[trees], table.bands,
         others[trees], tuple(auxiliary), ids[rows][trees], rows, values[trees.stop :], terms, factors[first], model,
     )  # fmt: skip
 
@@ -103,17 +106,39 @@ def _refuse_straddling(table: Table, factors: Factors) -> None:
             refuse_cut(table, subjects, labels, subject, name, cure)
 
 
-def _trees(table: Table, factors: Factors, cell: np.ndarray, values: np.ndarray, related: bool) -> np.ndarray:
-    """Number the rows, so that the repeat scans of a tree on one occasion share a number."""
+def _trees(
+    table: Table,
+    factors: Factors,
+    family: np.ndarray,
+    place: np.ndarray,
+    values: np.ndarray,
+    individual: np.ndarray | None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Number the rows, so that the repeat scans of a tree on one occasion share a number. Also the spectra to use."""
     groups, subjects = factors.columns[factors.group], factors.only("subject")
+    cell = crossed(family, place)
     occasion = crossed(cell, *factors.of_flags("subject", *_OCCASIONS).values())
-    tree = np.arange(len(table))
+    known = np.arange(len(table))
     if table.ids is not None and not any(_same(table.ids, names) for names in (groups, subjects)):
-        tree = _trees_by_id(table, factors, cell, occasion, values)
-    if related:
-        return tree
-    first = np.unique(tree, return_index=True)[1]
-    return _without_copies(occasion[first], crossed(groups)[first], _means(values, tree), table.note)[tree]
+        known = _trees_by_id(table, factors, cell, occasion, values)
+    if not values.shape[1]:
+        return known, table.spectra
+    occasion = crossed(
+        occasion, *factors.of_flags("sire").values(), *([] if individual is None else [individual])
+    )
+    tree, misplaced = Rows.of(table, list(values.T)).records(known, family, place, occasion)
+    if tree.max() < known.max():
+        table.note(
+            f"{known.max() - tree.max():,} rows are copies of others in their family and block, as their lab values "
+            "or spectra show. Each sample counts once. To say which rows are one sample, use --id."
+        )
+    if not misplaced.any():
+        return tree, table.spectra
+    table.note(
+        f"{misplaced.sum():,} rows repeat the spectrum and the lab values of a row of another family, so their "
+        f"spectra are not used. The first is {table.where(int(misplaced.argmax()))}."
+    )
+    return tree, np.where(misplaced[:, None], np.nan, table.spectra)
 
 
 def _means(values: np.ndarray, tree: np.ndarray) -> np.ndarray:
@@ -124,8 +149,8 @@ def _means(values: np.ndarray, tree: np.ndarray) -> np.ndarray:
 def _trees_by_id(
     table: Table, factors: Factors, cell: np.ndarray, occasion: np.ndarray, values: np.ndarray
 ) -> np.ndarray:
-    named, note = pd.factorize(table.ids)[0], table.note
-    tree = pd.factorize(np.where(named < 0, -1 - np.arange(len(named)), named))[0]
+    assert table.ids is not None
+    tree, note = id_codes(table.ids), table.note
     if tree[-1] == len(tree) - 1:  # no id comes twice
         return tree
     if cut := first_cut(tree, cell):
@@ -145,31 +170,3 @@ def _trees_by_id(
     if differing := (pd.DataFrame(values).groupby(tree).nunique() > 1).any(axis=1).sum():
         note(f"The rows of {differing} ids hold different lab values, which were averaged.")
     return tree
-
-
-def _without_copies(cell: np.ndarray, family: np.ndarray, values: np.ndarray, note: Note) -> np.ndarray:
-    """Join rows that carry copies of one sample's lab values, which would pass for replication.
-
-    They are copies if most rows equal another of their cell, and the values vary too finely for chance to do that.
-    """
-    rows = np.arange(len(cell))
-    assayed = ~np.isnan(values).all(1)
-    record = pd.DataFrame(values[assayed]).groupby(list(range(values.shape[1])), dropna=False).ngroup()
-    if len(record) < 6:
-        return rows
-    sample = pd.factorize(cell[assayed] * len(cell) + record.to_numpy())[0]
-    first = np.unique(sample, return_index=True)[1]
-    twinned = np.mean(np.bincount(sample)[sample] > 1)
-    tally = np.bincount(record.to_numpy()[first])
-    chance = (tally * (tally - 1)).sum() / max(1, len(first) * (len(first) - 1))  # that two samples agree
-    per_cell = len(np.unique(cell[assayed]))
-    expected = 1 - (1 - chance) ** (len(sample) / per_cell - 1)
-    replicated = len(first) > len(np.unique(family[assayed]))
-    if twinned < 0.5 or expected > twinned / 4 or not replicated:
-        return rows
-    note(
-        f"{len(sample)} rows hold copies of {len(first)} sets of lab values within a family and block. Each set "
-        "counts once, as repeat scans of one sample do. To say which rows are one sample, use --id."
-    )
-    rows[assayed] = -1 - sample
-    return pd.factorize(rows)[0]

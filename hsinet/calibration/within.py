@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.calibration.design_columns import DesignColumn, cut_from, design_columns
+from hsinet.data.columns import DesignColumn, cut_from, design_columns
+from hsinet.data.copies import crossed
 from hsinet.evaluation.comparison import against_guess, verdict_of_gains
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.models.data.study import Study
@@ -67,10 +68,10 @@ class Batches:
         if not self.levels:
             return held
         factors = [self.levels[name][held.rows] for name in ([column] if column else self.names)]
-        cells = _crossed(factors)
+        cells = crossed(*factors)
         if cells.max() < len(np.unique(held.rows)) / 2:  # rows enough to compare within each combination
             factors = [cells]
-        factors = [_crossed([levels, held.repeat]) for levels in factors]
+        factors = [crossed(levels, held.repeat) for levels in factors]
         observed, predicted = (_deviations(values, factors).ravel() for values in _outputs(held))
         place = (np.repeat(array, len(held.classes) or 1) for array in (held.rows, held.repeat, held.fold))
         nothing = np.zeros((len(observed), 0))
@@ -115,10 +116,10 @@ def _explained(observed: np.ndarray, levels: np.ndarray, units: np.ndarray) -> f
 
     A column that is constant in each unit and differs between them, as the group itself, thus explains nothing.
     """
-    levels, units = _crossed([levels]), _crossed([units])
+    levels, units = crossed(levels), crossed(units)
     if levels.max() == 0 or units.max() == 0:
         return 0.0
-    cells, ones = _crossed([levels, units]), np.ones(len(observed))
+    cells, ones = crossed(levels, units), np.ones(len(observed))
     others = len(observed) - _totals(ones, units)
     alike = (
         _totals(ones, levels) - _totals(ones, cells) + 1
@@ -136,14 +137,6 @@ def _explained(observed: np.ndarray, levels: np.ndarray, units: np.ndarray) -> f
         return 0.0
     sure = share >= _PLAIN_SHARE or verdict_of_gains(np.bincount(units, guess_loss - loss)) == "better"
     return float(share) if sure else 0.0
-
-
-def _crossed(factors: Sequence[np.ndarray]) -> np.ndarray:
-    """Codes from 0 for the combinations of the factors' levels."""
-    cells = np.zeros(len(factors[0]), int)
-    for levels in factors:
-        cells = pd.factorize(cells * (levels.max() + 1) + levels)[0]
-    return cells
 
 
 def _totals(values: np.ndarray, levels: np.ndarray) -> np.ndarray:

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.design.factors import group_labels
-from hsinet.calibration.lab_names import lab_names
 from hsinet.calibration.sampling import MOST_PICKS, Pool, pick, spectral_scores
 from hsinet.commands.results.outputs import Output
 from hsinet.commands.settings.guide import Guide
-from hsinet.data.columns import relatives_column
-from hsinet.data.samples import complete_rows, group_names
+from hsinet.data.columns import guessed_groups, lab_names, relatives_column
+from hsinet.data.copies import first_rows
+from hsinet.data.samples import Rows, complete_rows, group_names, note_repeats, shared_by_scans
 from hsinet.data.spectrum_errors import spectrum_slips
 from hsinet.errors import InputError, some, whole
 from hsinet.formats.tables import Table, write_table
@@ -55,11 +55,12 @@ def sample(
     """Choose the samples whose lab values would teach a calibration most.
 
     Args:
-        table: The scans to choose from. Rows that share an id are one sample.
+        table: The scans to choose from. Repeat scans count as one sample.
         n: How many samples.
         model: A run or its folder. With one of ``train``, spectra unlike its training spectra are preferred; with
             one of ``select``, the families whose place is in doubt.
-        target: Lab values that the table already has; by default the model's. Those samples are not picked again.
+        target: Lab values that the table already has; by default the model's, or else those of
+            ``join``. Those samples are not picked again.
         group: The column of groups to spread the picks over; by default one named like family or clone. Or ``"none"``.
         id, join, sheet, where, encoding: As for ``train``.
         config_dir: The configs of your own model.
@@ -83,7 +84,7 @@ def sample(
         guide.group_column(scans, group) if guide.ranking is not None or group else relatives_column(scans)
     )
     scans = _usable(scans)
-    samples, pool = _pool(scans, guide, column, target)
+    samples, pool = _pool(scans, guide, column, group, target)
     if count > len(samples):
         raise InputError(
             f"-n {count} is more than the {len(samples):,} samples in {scans.source}. Ask for fewer."
@@ -133,11 +134,17 @@ def _usable(table: Table) -> Table:
 
 
 def _pool(
-    table: Table, guide: Guide, column: str | None, target: str | Sequence[str] | None
+    table: Table, guide: Guide, column: str | None, group: str | None, target: str | Sequence[str] | None
 ) -> tuple[pd.DataFrame, Pool]:
     """The samples, as the picks' table shows them and as they are picked from. Repeat scans are averaged."""
-    codes = pd.factorize(group_names(table, None))[0]
-    first = np.unique(codes, return_index=True)[1]
+    assayed, values = guide.assayed(table, target)
+    groups = None
+    if column is not None:
+        guessed = group is None and guide.ranking is None
+        groups = guessed_groups(table, column) if guessed else _named_groups(table, column)
+    codes = Rows.of(table, values).samples(groups)
+    note_repeats(table, codes)
+    first = first_rows(codes)
 
     def by_sample(values: np.ndarray) -> np.ndarray:
         return values if len(first) == len(codes) else pd.DataFrame(values).groupby(codes).mean().to_numpy()
@@ -145,12 +152,10 @@ def _pool(
     samples = pd.DataFrame({"id": lab_names(table)[first], "row": table.rows[first]})
     if table.ids is None and (samples["id"] == samples["row"].astype(str)).all():
         table.note("No column names the samples, so id is the row's number, from 0. Name one with --id.")
-    groups, novelty, doubt = np.zeros(len(first), int), None, None
-    if column is not None:
-        names = group_names(table, column) if table.find(column) else group_labels(table, column)
-        samples["group"] = names[first]
-        groups = pd.factorize(samples["group"], use_na_sentinel=False)[0]
-    assayed = guide.assayed(table, target)
+    group_codes, novelty, doubt = np.zeros(len(first), int), None, None
+    if groups is not None:
+        samples["group"] = shared_by_scans(groups, codes)[first]
+        group_codes = pd.factorize(samples["group"], use_na_sentinel=False)[0]
     if guide.ranking is not None:
         samples["chance_top"], doubt = guide.doubt(table, samples["group"])
     elif guide.predictor is not None:
@@ -158,7 +163,11 @@ def _pool(
         samples["distance"] = novelty = by_sample(distance).ravel()
         assayed |= seen
     scores = by_sample(spectral_scores(table.spectra, table.bands))
-    return samples, Pool(scores, groups, np.bincount(codes, assayed) > 0, novelty, doubt)
+    return samples, Pool(scores, group_codes, np.bincount(codes, assayed) > 0, novelty, doubt)
+
+
+def _named_groups(table: Table, column: str) -> np.ndarray:
+    return group_names(table, column) if table.find(column) else group_labels(table, column)
 
 
 def _summary(picks: pd.DataFrame, samples: pd.DataFrame, column: str | None) -> str:

@@ -13,9 +13,17 @@ from hsinet.commands.reading.model_inputs import ModelInput
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.results.validation import Validation
 from hsinet.commands.settings.compose import settings
-from hsinet.data.columns import kind_of
+from hsinet.data.columns import grouping_columns, guessed_groups, target_values
 from hsinet.data.errors import screen_spectra, screen_values
-from hsinet.data.samples import group_names
+from hsinet.data.samples import (
+    Rows,
+    group_names,
+    linked_groups,
+    lowest,
+    note_repeats,
+    shared_by_scans,
+    shown_names,
+)
 from hsinet.errors import InputError, number, some
 from hsinet.extraction.method import note_other_region
 from hsinet.formats.tables import Table, read_table
@@ -156,22 +164,23 @@ def _in_predictions(run: Any, table: Table, targets: list[str]) -> np.ndarray:
 
 
 def _groups(table: Table, group: str | None, targets: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's independent unit, as a name and as a code. A row without a group is one by itself."""
+    """Each row's independent unit, as a name and as a code. A sample without a group is one by itself."""
+    labels = None
     if group is None:
-        kinds = {name: kind_of(name) for name in table.facts if name not in map(table.column, targets)}
-        for name in sorted(
-            (name for name in kinds if kinds[name] is not None), key=lambda name: kinds[name] or 0
-        ):
-            if ENOUGH_SAMPLES <= table.facts[name].nunique() < table.facts[name].count():
+        for name in grouping_columns(table):
+            if name not in map(table.column, targets) and table.facts[name].nunique() >= ENOUGH_SAMPLES:
                 table.note(
                     f"The tests allow for rows of one {name!r} being alike. --group none turns that off."
                 )
-                group = name
+                labels = guessed_groups(table, name)
                 break
-    column = None if group is None or group.casefold() == "none" else table.column(group)
-    units = pd.Series(group_names(table, column))
-    if column is None:
-        names = pd.Series(table.ids, units.index, object).fillna(pd.Series(table.rows.astype(str)))
-        return names.to_numpy(), pd.factorize(units)[0]
-    alone = "\0" + pd.Series(group_names(table, None))
-    return units.to_numpy(), pd.factorize(units.fillna(alone))[0]
+    elif group.casefold() != "none":
+        labels = group_names(table, table.column(group))
+    samples = Rows.of(table, [target_values(table, name) for name in targets]).samples(labels)
+    note_repeats(table, samples)
+    if labels is None:
+        return shown_names(table, samples), samples
+    labels = shared_by_scans(labels, samples)
+    codes = pd.factorize(labels)[0]
+    codes = linked_groups(np.where(codes < 0, len(codes) + samples, codes), samples)
+    return labels, pd.factorize(lowest(codes, samples))[0]

@@ -1,163 +1,385 @@
-"""The column that holds relatives or repeats together, where the user named none."""
+"""What each column of a table is, where the user has not said so.
+
+A header is split into words, and its last words give the column's :class:`Role`. The cells then say whether it holds
+measurements or levels. These are guesses, so nothing here refuses a table or leaves out a row.
+"""
 
 import re
-import shlex
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import Enum
 
 import numpy as np
 import pandas as pd
 
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError
 from hsinet.formats.tables import Table
-from hsinet.formats.tables.labels import to_labels
-from hsinet.formats.tables.numbers import MISSING
+from hsinet.formats.tables.labels import as_text, to_labels
+from hsinet.formats.tables.numbers import MISSING, NO_NAME, mostly_numbers
 
-# What a header may say, the kind that is preferred first. Each kind is as a rule made of those after it.
-_RELATIVES = (
-    "family|families|fam|familia|família|famille|familie|famiglia|familj|家系|progeny|progenie|progênie|cross|seedlot|halfsib|fullsib|sibship"
-    "|mother|mothertree|dam|female|femaleparent|seedparent|maternal|maternalparent|maternalline|parenttree|母本"
-    "|plustree|mum|mutter|mutterbaum|madre|mãe|matriz|mère|sib|hsfam|fsfam",
-    "parent|father|fathertree|sire|male|maleparent|pollenparent|paternal|pedigree",
-    "genotype|geno|gen|genotipo|genótipo|génotype|基因型|accession|acc|germplasm|clone|clon|klon|无性系|ortet|genet"
-    "|line|linie|品系|gid|inbred|ril|hybrid|entry|strain|variety|varieties|variedad|variété|sorte|品种|cultivar|cv|landrace",
-    "provenance|prov|population|pop|ecotype|seedsource|herkunft|procedencia|procedência|种源",
-)
-_REPEATS = (
-    "plot",
-    "tree|plant|seedling|ramet|individual|subject|animal|baum|arbol|árbol|árvore|arbre|单株",
-    "sample|specimen",
-)
-_FILLER = r"id|ids|identifier|no|nr|num|number|code|name|label|of|\d+|号|编号"
-_MEASURES = {"per", "n", "to", "in", "by", "within", "is", "mean", "total", "count", "scan", "image", "pixel"}
-_PIXELS_SCAN = "pixel_scan"  # which extract writes with pixels=
+
+class Role(Enum):
+    """What a header says that its column holds. Each value lists the words, joined where there are several."""
+
+    FAMILY = (
+        "family families fam familia família famille familie famiglia familj 家系 progeny progenie progênie cross "
+        "seedlot halfsib fullsib sibship sib hsfam fsfam mother mothertree dam female femaleparent seedparent "
+        "maternal maternalparent maternalline parenttree plustree mum mutter mutterbaum madre mãe matriz mère 母本"
+    )
+    FATHER = "father fathertree sire dad male maleparent pollenparent paternal"
+    PARENT = "parent pedigree"
+    GENOTYPE = (
+        "genotype geno gen genotipo genótipo génotype 基因型 accession acc germplasm clone clon klon 无性系 ortet "
+        "genet line linie 品系 gid inbred ril hybrid entry strain variety varieties variedad variété sorte 品种 "
+        "cultivar cv landrace"
+    )
+    POPULATION = "provenance prov population pop ecotype seedsource herkunft procedencia procedência 种源"
+    PLOT = "plot"
+    INDIVIDUAL = (
+        "tree plant seedling ramet individual indiv subject animal tag baum arbol árbol árvore arbre 单株"
+    )
+    SAMPLE = "sample specimen"
+    ORIGIN = "origin source region country valley island race subrace geneticgroup species subspecies"
+    SITE = (
+        "site loc location locality env environment county field farm station trial test experiment study "
+        "standort sitio 地点"
+    )
+    YEAR = "year yr season jahr año ano année 年份"
+    DATE = "date datetime timestamp time day doy das dap datum fecha jour 日期"
+    OCCASION = "week month timepoint harvest cut flight campaign session monat mes mois 月份"
+    REPLICATE = "rep replicate replication set"
+    BLOCK = "block blk bloc bloque bloco bench 区组"
+    ROW = "row"
+    COLUMN = "col column range"
+    BATCH = (
+        "batch lot run tray plate lab laboratory operator instrument device spectrometer scanner treatment trt "
+        "批次"
+    )
+    FOLD = "fold split"
+    REMARK = "note remark comment barcode photo"
+    TRAIT = (
+        "heading flowering anthesis silking maturity ripening budburst budset emergence senescence grade class "
+        "category quality score rating rank status severity count color colour"
+    )
+
+
+# Each kind is as a rule made of those after it.
+RELATIVES = (Role.FAMILY, Role.FATHER, Role.PARENT, Role.GENOTYPE, Role.POPULATION)
+REPEATS = (Role.PLOT, Role.INDIVIDUAL, Role.SAMPLE)
+TIMES = (Role.YEAR, Role.DATE, Role.OCCASION)
+DESIGN = (Role.SITE, *TIMES, Role.REPLICATE, Role.BLOCK, Role.ROW, Role.COLUMN, Role.BATCH)
+
+_ROLES = {word: role for role in Role for word in role.value.split()}
+_FILLER = r"id|ids|identifier|no|nr|num|number|code|name|label|\d+|号|编号"
+_AMBIGUOUS = {"set", "test", "source", "range", "season"}  # as in "fruit set" and "germination test"
+_OF_MEASUREMENTS = {"per", "n", "to", "in", "by", "within", "is", "mean", "total", "count"}
+_OF_PICTURES = {"scan", "image", "pixel"}  # whose lines and samples are no plants
+_ONTOLOGY_TERM = r"\|\w+:\d+"  # as Breedbase ends a trait's name
+_TIME_OF_DAY = r"(?<=\d)[ T]\d{1,2}:\d\d.*"
+_PIXEL_SCAN = "pixel_scan"  # extract writes these three with pixels=
+_PIXEL_PLACES = ("pixel_line", "pixel_sample")
 _LEAST_GROUPS = 3  # one to hold out, and two on which a model can choose its settings
 
 
-def kind_of(header: str) -> int | None:
-    """The place of the kind of group that a header names, or None.
+def header_words(header: str) -> list[str]:
+    """A header's words in lower case, without a unit in brackets and without such words as "id" and "number".
 
-    >>> [kind_of(name) for name in ("Family ID", "fam_no", "motherTree", "TreeNo", "tree_height", "baseline")]
-    [0, 0, 0, 5, None, None]
+    >>> header_words("motherTree No. (2021)")
+    ['mother', 'tree']
     """
-    spaced = re.sub(r"[(\[].*?[)\]]|(?<=[a-z])(?=[A-Z][a-zA-Z])", " ", header).casefold()
-    words = [word for word in re.findall(r"[^\W_]+", spaced) if not re.fullmatch(_FILLER, word)]
-    if _MEASURES.intersection(words):
-        return None
-    for ending in ("".join(words[start:]) for start in range(len(words))):  # "half-sib family" is a family
-        for kind, names in enumerate((*_RELATIVES, *_REPEATS)):
-            if re.fullmatch(f"(?:id)?(?:{names})s?(?:{_FILLER})?", ending):
-                return kind
-    return None
+    spaced = re.sub(r"[(\[].*?[)\]]|(?<=[a-z])(?=[A-Z][a-zA-Z]|\d)", " ", header).casefold()
+    return [word for word in re.findall(r"[^\W_]+", spaced) if not re.fullmatch(_FILLER, word)]
+
+
+def role_of(header: str) -> Role | None:
+    """The role that a header names, or None.
+
+    >>> [role_of(name).name for name in ("Half-sib family", "TreeNo", "date of scan", "heading date")]
+    ['FAMILY', 'INDIVIDUAL', 'DATE', 'TRAIT']
+    """
+    words = header_words(header)
+    is_count = re.match(r"(?i)(number|num|no|nr)[\W_]*of[\W_]", header)
+    if is_count or re.search(_ONTOLOGY_TERM, header) or _OF_MEASUREMENTS.intersection(words):
+        return Role.TRAIT
+    subject = words[: words.index("of")] if "of" in words[1:] else [word for word in words if word != "of"]
+    role = _role_of_ending(subject)
+    if role in (*RELATIVES, *REPEATS):
+        return None if _OF_PICTURES.intersection(words) else role
+    return Role.TRAIT if any(_ROLES.get(word) is Role.TRAIT for word in words) else role
+
+
+def is_ambiguous(header: str) -> bool:
+    """Whether a header may name a trait as well as its role: it has a word of no role, or only one of two meanings.
+
+    >>> [is_ambiguous(name) for name in ("trial site", "seed source", "wound site", "season")]
+    [False, False, True, True]
+    """
+    words = [word for word in header_words(header) if word != "of"]
+    is_known = "".join(words) in _ROLES or all(_role_of_ending([word]) for word in words)
+    return not is_known or _AMBIGUOUS.issuperset(words)
+
+
+def _role_of_ending(words: list[str]) -> Role | None:
+    """The role of the longest run of last words that has one, also in the plural or joined to "id"."""
+    for start in range(len(words)):
+        ending = "".join(words[start:])
+        bare = re.sub(f"^id|(?:{_FILLER})$", "", ending)
+        for word in (ending, bare, bare.removesuffix("s")):
+            if word in _ROLES and not (start and word in _AMBIGUOUS):
+                return _ROLES[word]
+    return Role.DATE if words and words[-1].endswith("date") and words[-1] != "candidate" else None
+
+
+def columns_with_role(table: Table, *roles: Role) -> list[str]:
+    """The headers that name one of these roles, in the order of the roles."""
+    found = {name: role_of(name) for name in plain_columns(table)}
+    return [name for role in roles for name in found if found[name] is role]
+
+
+def plain_columns(table: Table) -> dict[str, pd.Series]:
+    """The columns beside the bands, but for those of lists or records, which a Parquet file may have."""
+    return {
+        name: cells
+        for name, cells in table.facts.items()
+        if cells.dtype != object or cells.iloc[:10_000].dropna().map(pd.api.types.is_hashable).all()
+    }
+
+
+def trait_columns(table: Table) -> list[str]:
+    """The columns that are named like a trait, or that hold numbers and have no other role."""
+    roles = {name: role_of(name) for name in plain_columns(table) if header_words(name)}
+    return [
+        name
+        for name, role in roles.items()
+        if role is Role.TRAIT
+        or (role is None and name not in _PIXEL_PLACES and mostly_numbers(table.facts[name]))
+    ]
+
+
+def target_values(table: Table, name: str) -> np.ndarray:
+    """(rows,) a trait as floats, or as text if it has classes."""
+    return table.numbers(name) if table.is_numeric(name) else table.classes(name)
+
+
+def assay_columns(table: Table) -> list[str]:
+    """The columns that seem to hold lab values for some of the rows, where the user named no target.
+
+    They are traits, or any column of a joined sheet that has no other role. Of these, those that most rows lack; if
+    there is none, those of a joined sheet that any row lacks.
+    """
+    joined = [name for name in table.joined if role_of(name) in (None, Role.TRAIT)]
+    shares = {name: table.facts[name].notna().mean() for name in [*trait_columns(table), *joined]}
+    return [name for name in shares if 0 < shares[name] <= 0.5] or [
+        name for name in joined if 0 < shares[name] < 1
+    ]
+
+
+def has_decimals(cells: pd.Series) -> bool:
+    """Whether most of a column's distinct values are numbers with decimals, as measurements are."""
+    distinct = pd.Series(cells.iloc[:10_000].dropna().unique()[:200]).astype(str)
+    return bool(distinct.str.fullmatch(r"-?\d*[.,]\d*[1-9]\d*").mean() > 0.5)
+
+
+def lenient_numbers(cells: pd.Series) -> np.ndarray:
+    """(rows,) NaN for any cell that is no number: a column that the user did not name may hold anything."""
+    if not pd.api.types.is_numeric_dtype(cells):
+        cells = pd.to_numeric(cells.astype(str).str.replace(",", "."), errors="coerce")
+    values = cells.to_numpy(float, na_value=np.nan)
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def count_cut(units: np.ndarray, parts: np.ndarray) -> int:
+    """How many of the units, such as families, lie in more than one of the parts, such as folds."""
+    return int((pd.Series(parts).groupby(units).nunique() > 1).sum())
+
+
+def lab_names(table: Table) -> np.ndarray:
+    """(rows,) what the lab calls each row: its id, or else its cell in a column of names, or else its number."""
+    if table.ids is not None:
+        return np.where(pd.isna(table.ids), table.rows.astype(str), table.ids)
+    for header, cells in plain_columns(table).items():
+        numbers_samples = role_of(header) in REPEATS or re.search(r"(?i)^(scan|lab)|[ _.]id$", header)
+        is_name = (numbers_samples and not has_decimals(cells)) or not mostly_numbers(cells)
+        if is_name and cells.nunique() == len(table):
+            return cells.map(as_text).to_numpy(object)
+    return table.rows.astype(str).astype(object)
+
+
+# Groups
+
+
+def grouping_columns(table: Table, roles: Collection[Role] = (*RELATIVES, *REPEATS)) -> list[str]:
+    """The columns of relatives or repeats in which some value repeats, the widest kind first."""
+    found = []
+    for name in columns_with_role(table, *roles):
+        cells = table.facts[name]
+        distinct, filled = cells.nunique(), cells.count()
+        is_measurement = distinct > filled / 2 and has_decimals(cells)  # as under the header CV
+        if distinct < filled and not is_measurement:
+            found.append(name)
+    return found
 
 
 def relatives_column(table: Table) -> str | None:
     """The column that is named like the widest kind of relatives, and has several groups of several rows."""
-    kinds = {
-        name: kind for name in table.facts if (kind := kind_of(name)) is not None and kind < len(_RELATIVES)
-    }
-    for name in sorted(kinds, key=kinds.__getitem__):
-        cells = table.facts[name]
-        if 1 < cells.nunique() < cells.count() and not _is_measurement(cells):
-            return name
-    return None
+    return next(
+        (name for name in grouping_columns(table, RELATIVES) if table.facts[name].nunique() > 1), None
+    )
 
 
-def find_group(table: Table, values: dict[str, np.ndarray], parts: np.ndarray | None = None) -> str | None:
-    """The column to validate by, or None. The notes say which it is, and why others were passed over.
+def guessed_groups(table: Table, name: str) -> np.ndarray:
+    """(rows,) ``table.groups(name)`` for a column that the user did not name: a doubtful name is kept as it is."""
+    try:
+        return table.groups(name)
+    except InputError:
+        return to_labels(table.facts[name], MISSING, lambda _: None)
+
+
+def find_group(
+    table: Table, values: dict[str, np.ndarray], parts: np.ndarray | None = None
+) -> tuple[str | None, np.ndarray | None]:
+    """The column to validate by, where the user named none. The notes say why others were passed over.
 
     Args:
         values: Each target's values: floats, or text for classes.
         parts: (rows,) the user's own folds, if there are any.
+
+    Returns:
+        The header and each row's group, or None twice. A row that is empty there takes its group from the next
+        column that could serve, or else has None.
     """
     measured = np.any([pd.notna(column) for column in values.values()], 0)
-    classes = {name: column[measured] for name, column in values.items() if column.dtype == object}
-    kinds = {name: kind for name in table.facts if name not in values and (kind := kind_of(name)) is not None}
     usable: dict[str, np.ndarray] = {}
-    pairs = []  # columns of two groups: too few to validate by, yet rows dealt at random would share them
-    for name in sorted(kinds, key=kinds.__getitem__):
-        if usable and kinds[name] > kinds[next(iter(usable))]:
-            break
-        labels = to_labels(table.facts[name], MISSING, lambda _: None)[measured]
-        named = labels[pd.notna(labels)]
-        if len(set(named)) == len(named) or _is_measurement(table.facts[name]):
+    for name in grouping_columns(table):
+        if name in values:
             continue
-        if kinds[name] >= len(_RELATIVES) and table.ids is not None:
-            ids = table.ids[measured]
-            if _cut(ids, labels) or (pd.notna(ids).all() and not _cut(labels, ids)):
-                continue  # it numbers the scans of an id, or is the id
-        if reason := _unfit(labels, classes, None if parts is None else parts[measured]):
+        if any(role_of(name) != role_of(other) and pd.notna(usable[other]).all() for other in usable):
+            break
+        labels = guessed_groups(table, name)
+        if role_of(name) in REPEATS and table.ids is not None:
+            numbers_scans = count_cut(table.ids, labels)
+            if numbers_scans or (pd.notna(table.ids).all() and not count_cut(labels, table.ids)):
+                continue
+        if not pd.Series(labels[measured]).dropna().duplicated().any():
+            continue
+        if reason := _why_not_held_out(np.where(measured, labels, np.array(None)), values, parts):
             table.note(f"{name!r} is not used as the group: {reason}")
-            if (
-                parts is None
-                and len(set(named)) == 2
-                and all(_cut(column, labels) for column in classes.values())
-            ):
-                pairs.append(name)
         else:
             usable[name] = labels
-    if not usable and table.find(_PIXELS_SCAN) and parts is None:
-        table.note(f"The rows are pixels, so each scan is held out whole, by {_PIXELS_SCAN!r}.")
-        return _scan_column(table)
-    if pairs and not usable:
-        raise InputError(
-            f"{table.source}: {pairs[0]!r} groups relatives or repeats, but has only two values. Row by row, the "
-            "scores would hold for these two alone: add --group none if that is what you want. To predict each "
-            f"from the other, add --group {shlex.quote(pairs[0])} split.folds=2."
-        )
-    return _widest(table, usable) if usable else None
+    if not usable:
+        return _scans_of_pixels(table) if table.find(_PIXEL_SCAN) and parts is None else (None, None)
+
+    # Of the widest kind, the column that cuts the fewest groups of the others, and then the fullest.
+    rivals = [name for name in usable if role_of(name) is role_of(next(iter(usable)))]
+    cuts = {
+        name: sum(count_cut(usable[other], usable[name]) for other in rivals if other != name)
+        for name in rivals
+    }
+    chosen = min(rivals, key=lambda name: (cuts[name] > 0, pd.isna(usable[name]).sum(), cuts[name]))
+    groups = usable.pop(chosen)
+    return chosen, _filled(groups, usable)
 
 
-def _scan_column(table: Table) -> str:
-    if table.cells(_PIXELS_SCAN).nunique() < 2:
-        raise InputError(
-            f"{table.source} holds the pixels of one scan, so none can be held out. Extract more scans. Or draw "
-            "several regions of each class and add --group id, for scores that hold within this scan alone."
-        )
-    return table.column(_PIXELS_SCAN)
-
-
-def _unfit(labels: np.ndarray, classes: dict[str, np.ndarray], parts: np.ndarray | None) -> str:
-    """Why these groups cannot be held out, if they cannot."""
-    if (count := pd.Series(labels).nunique()) < _LEAST_GROUPS:
-        return f"it has only {count} {'values' if count > 1 else 'value'}. The scores say nothing of others."
-    for target, column in classes.items():
-        if not _cut(column, labels):
+def _why_not_held_out(labels: np.ndarray, values: dict[str, np.ndarray], parts: np.ndarray | None) -> str:
+    """Why these groups cannot be held out, or nothing if they can. A row without a label is a group of its own."""
+    codes = pd.factorize(labels)[0]
+    units = np.where(codes < 0, len(codes) + np.arange(len(codes)), codes)
+    for target, column in values.items():
+        known = pd.notna(column)
+        count = len(np.unique(units[known]))
+        sizes = np.bincount(codes[known & (codes >= 0)], minlength=2)
+        if count < _LEAST_GROUPS or (len(sizes) < _LEAST_GROUPS and sizes.sum() > known.sum() / 2):
+            return "it has fewer than three values. The scores hold for these alone."
+        if (
+            column.dtype == object
+            and not count_cut(column[known], labels[known])
+            and sizes.sum() > known.sum() / 2
+        ):
             return f"each class of {target!r} lies within one of its values."
-    if parts is not None and (count := _cut(labels, parts)):
+    if parts is not None and (count := count_cut(labels, parts)):
         return f"{count:,} of its values are both learnt from and held out. The scores are not those of new ones."
     return ""
 
 
-def _widest(table: Table, columns: dict[str, np.ndarray]) -> str:
-    """Of columns of one kind, that whose groups keep those of all the others whole."""
-    for name in sorted(columns, key=lambda name: pd.isna(columns[name]).sum()):
-        labels = columns[name]
-        if any(_cut(other, labels) for other in columns.values()):
-            continue
-        if 2 * (filled := pd.notna(labels).sum()) < len(labels):
-            raise InputError(
-                f"{table.source}: {name!r} groups relatives or repeats, but only {filled:,} of {len(labels):,} "
-                "rows have a value. Fill it in, name the column to use with --group, or add --group none."
-            )
-        count = len(set(labels) & set(table.groups(name)) - {None})  # without the codes for unknown
-        table.note(
-            f"No --group was given, so {name!r} is used: each of its {count:,} groups is "
-            "held out whole. Name another column with --group, or add --group none to validate row by row."
+def _filled(groups: np.ndarray, others: dict[str, np.ndarray]) -> np.ndarray:
+    """The groups, with their gaps filled from other columns: a tree's rows stay together without a family too."""
+    for name, labels in others.items():
+        gaps = pd.isna(groups) & pd.notna(labels)
+        if gaps.any():
+            by_label = pd.Series(groups, dtype=object).groupby(labels)
+            inherited = by_label.transform("first").where(by_label.transform("nunique") == 1)
+            own = f"{name} " + pd.Series(labels, dtype=object)
+            groups = np.where(gaps, inherited.fillna(own), groups)
+    return groups
+
+
+def _scans_of_pixels(table: Table) -> tuple[str, np.ndarray]:
+    if table.cells(_PIXEL_SCAN).nunique() < 2:
+        raise InputError(
+            f"{table.source} holds the pixels of one scan, so none can be held out. Extract more scans. Or draw "
+            "several regions of each class and add --group id, for scores that hold within this scan alone."
         )
-        return name
-    raise InputError(
-        f"{table.source}: {some(columns)} group relatives or repeats in different ways. Name the one to hold "
-        "out with --group, or add --group none to validate row by row."
-    )
+    table.note(f"The rows are pixels, so each scan is held out whole, by {_PIXEL_SCAN!r}.")
+    return table.column(_PIXEL_SCAN), table.groups(_PIXEL_SCAN)
 
 
-def _cut(units: np.ndarray, parts: np.ndarray) -> int:
-    """How many of the units lie in more than one part."""
-    return int((pd.Series(parts).groupby(units).nunique() > 1).sum())
+# Batches
 
 
-def _is_measurement(cells: pd.Series) -> bool:
-    """Whether most cells are numbers with decimals that hardly repeat, as under a header such as ``CV``."""
-    return (
-        cells.nunique() > cells.count() / 2
-        and cells.astype(str).str.fullmatch(r"-?\d*[.,]\d*[1-9]\d*").mean() > 0.5
-    )
+@dataclass(frozen=True, eq=False)
+class DesignColumn:
+    """A column whose values repeat, and which is not known to be a trait."""
+
+    name: str
+    levels: np.ndarray  # (rows,) codes; empty cells make one level
+    by_name: bool  # its header or its dates say that it belongs to the design
+
+
+def design_columns(table: Table, targets: Collection[str]) -> list[DesignColumn]:
+    """The columns that are named like a part of the design, hold dates or words, or number batches of like size."""
+    facts = {name: cells for name, cells in plain_columns(table).items() if name not in _PIXEL_PLACES}
+    numbers = {name: lenient_numbers(cells) for name, cells in facts.items() if mostly_numbers(cells)}
+    found = {name: _design_column(name, cells, numbers.get(name)) for name, cells in facts.items()}
+    measured = [values for name, values in numbers.items() if not found[name] and np.nansum(values % 1) > 0]
+    return [
+        column
+        for column in filter(None, found.values())
+        if column.name not in targets
+        and (column.by_name or not any(cut_from(column.levels, values) for values in measured))
+    ]
+
+
+def cut_from(levels: np.ndarray, values: np.ndarray) -> bool:
+    """Whether the levels are adjoining ranges of these values, as grades are. Batches overlap, or lie apart.
+
+    >>> cut_from(np.array([0, 0, 1, 1]), np.array([1.0, 2.0, 2.1, 4.0]))
+    True
+    """
+    ranges = pd.Series(values).groupby(levels).agg(["min", "max"]).dropna().sort_values(["min", "max"])
+    low, high = ranges.to_numpy().T
+    gaps = low[1:] - high[:-1]
+    return len(ranges) > 1 and bool((gaps >= 0).all() and gaps.mean() < 0.4 * (high - low).mean())
+
+
+def _design_column(name: str, cells: pd.Series, numbers: np.ndarray | None) -> DesignColumn | None:
+    role = role_of(name)
+    if role is Role.TRAIT:
+        return None
+    by_name = role in DESIGN
+    if numbers is None:
+        labels = pd.Series(to_labels(cells, NO_NAME, lambda _: None))
+        labels = labels.str.replace(_TIME_OF_DAY, "", regex=True)
+        by_name |= labels.dropna().str.fullmatch(r"\d{1,4}[-/.]\w{1,3}[-/.]\d{2,4}").mean() > 0.5
+    else:
+        labels = pd.Series(numbers)
+        if role is Role.DATE and labels.min() > 1:  # a spreadsheet's days with their hours, or Unix time
+            labels = labels // (86_400 if 1e9 < labels.min() < 1e10 else 1)
+        sizes = labels.value_counts()
+        whole = not (labels % 1 > 0).any()
+        by_name |= whole and labels.dropna().between(19_900_101, 20_991_231).all()
+        # Other numbers are as a rule traits. A score has rare marks, where batches are of like size.
+        like_sizes = sizes.min() >= max(3, 0.6 * sizes.max())
+        if not (by_name and whole) and not (like_sizes and (by_name or whole)):
+            return None
+    levels, distinct = pd.factorize(labels, use_na_sentinel=False)
+    return DesignColumn(name, levels, bool(by_name)) if 1 < len(distinct) <= len(levels) / 2 else None

@@ -1,31 +1,323 @@
-"""From a table's rows to groups: which rows belong together, and which are left out."""
+"""Which rows are the same sample, which belong to one group, and which are left out.
+
+Rows are one sample if they share an id, have equal or nearly equal spectra, or carry copies of one lab value.
+:mod:`hsinet.data.copies` weighs the evidence. Here it is put together for folds, and for a trial's mixed model.
+"""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
+from hsinet.data import copies
+from hsinet.data.columns import count_cut, lenient_numbers, trait_columns
+from hsinet.data.copies import Neighbours, Ties, crossed, first_rows, joined, links_within
 from hsinet.errors import InputError
 from hsinet.formats.tables import Table
 
+_MOST_TRAITS, _MOST_COLUMNS = 4, 8  # that are searched for copied values
+_MOST_SEARCHED = 200_000  # samples among which nearly equal spectra are looked for
+_SCAN_NUMBER = (
+    r"(?i)(?:[\W_]+(?:r|rep|s|scan)?[\W_]*(?:\d{1,5}|[a-z])\)?|(?<=\d)[a-z]|(?<=\d)(?:r|rep|scan)\d+)$"
+)
 
-def group_names(table: Table, group: str | None) -> np.ndarray:
-    """(rows,) what holds rows together: the group, or else the id, or else having the very same spectrum."""
-    if group is not None:
-        names = table.groups(group)
-        if table.ids is None:
-            return names
-        cure = "Rows that share an id are repeat scans of one sample. Correct it, or name another column with --id."
-        refuse_cut(table, table.ids, names, "id", group, cure)
-        if pd.notna(names).all():
-            return names
-        # One scan's group is that of all scans with its id.
-        return pd.Series(names).fillna(pd.Series(names).groupby(table.ids).transform("first")).to_numpy()
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """All that tells whether rows are one sample.
+
+    Attributes:
+        spectra: (rows, bands), NaN for gaps. There may be no bands.
+        targets: Columns (rows,) of floats, or of text for classes.
+        ids: (rows,) text or None, if the table has ids.
+        measurements: Other columns (rows,) of floats. Copies of a sample agree in these too.
+    """
+
+    spectra: np.ndarray
+    targets: Sequence[np.ndarray] = ()
+    ids: np.ndarray | None = None
+    measurements: Sequence[np.ndarray] = ()
+
+    @classmethod
+    def of(cls, table: Table, targets: Sequence[np.ndarray] = (), bands: np.ndarray | None = None) -> "Rows":
+        """A table's rows, with the values of its ``targets``. ``bands`` is a mask of those to look at."""
+        spectra = table.spectra if bands is None or bands.all() else table.spectra[:, bands]
+        others = trait_columns(table)[:_MOST_COLUMNS] if len(targets) else []
+        return cls(spectra, targets, table.ids, [lenient_numbers(table.facts[name]) for name in others])
+
+    def samples(self, *partitions: np.ndarray | None) -> np.ndarray:
+        """(rows,) a code for each row's sample, in the order of first appearance.
+
+        Args:
+            partitions: Columns (rows,) such as the groups or the user's folds. Equal values in different parts need
+                evidence of their own, and like spectra: repeats within families do not make copies of all ties.
+        """
+        samples, neighbours = self._by_spectra(self._by_id)
+        if not len(self.targets):
+            return samples
+        given = [parts for parts in partitions if parts is not None]
+        within = self._by_values(samples, neighbours, [*self.targets, *given])
+        if not given:
+            return within
+        across = self._by_values(within, neighbours, self.targets)
+        first = first_rows(within)
+        links = links_within(first, across[first])
+        return across if links.size and neighbours.are_alike(links) else within
+
+    def records(
+        self, known: np.ndarray, family: np.ndarray, place: np.ndarray, cell: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Which rows are one tree or plot of a trial. Only rows of one cell with the same values can be.
+
+        Args:
+            known: (rows,) codes of the rows that are known to be one, in the order of first appearance.
+            family, place: (rows,) codes.
+            cell: (rows,) codes for the family with its place and occasion.
+
+        Returns:
+            A code for each row's tree or plot, and which rows repeat the spectrum and values of another family's.
+        """
+        assayed = np.any([pd.notna(column) for column in self.targets], 0)
+        samples = self._by_spectra(known)[0]
+        misplaced = stray_rows(crossed(samples, *self.targets), family) & assayed
+        # A line's one spectrum may stand on all of its plots, which then differ in their places or their values.
+        merged = np.bincount(samples[first_rows(known)]) > 1
+        differing = _differ(samples, [cell, *self.targets])
+        if merged.any() and differing[merged].mean() > 0.2:
+            samples = known
+        else:
+            samples = crossed(samples, np.where(differing[samples], known, -1))
+        samples = self._by_values_in_cells(samples, place, cell)
+        # A value that is the same in all of a family's rows is a fact about that family.
+        replicated = len(np.unique(samples[assayed])) > len(np.unique(family[assayed]))
+        return samples if replicated else known, misplaced
+
+    def _by_spectra(self, samples: np.ndarray) -> tuple[np.ndarray, Neighbours]:
+        """The samples, joined by their spectra; and their neighbours from before nearly equal ones were joined."""
+        samples = joined(samples, copies.equal_spectra(self.spectra))
+        points = copies.shape_scores(self.spectra)
+        neighbours = Neighbours.of(points, samples)
+        if not neighbours.complete and samples.max() < _MOST_SEARCHED and self._shows_repeats(neighbours):
+            neighbours = Neighbours.of(points, samples, everything=True)
+        found = joined(samples, neighbours.nearly_equal())
+        if found is not samples and not self._are_classes(found):
+            samples = found
+        # Without targets to confirm them, sets count only where most scans have clear repeats.
+        may_be_sets = len(self.targets) > 0 or samples.max() < 0.75 * len(neighbours.rows)
+        for links in (
+            self._numbered_scans(neighbours),
+            neighbours.in_sets() if may_be_sets else copies.NO_LINKS,
+        ):
+            found = joined(samples, links)
+            if found is not samples and self._targets_agree(found) and not self._are_classes(found):
+                return found, neighbours
+        return samples, neighbours
+
+    def _shows_repeats(self, neighbours: Neighbours) -> bool:
+        """Whether the few samples that were looked at call for a search among all."""
+        own, nearest = neighbours.links(1)
+        measured = [trait for trait in self._traits if len(np.unique(trait[own])) >= copies.LEAST_VALUES]
+        copied = any(np.mean(trait[own] == trait[nearest]) > 0.2 for trait in measured)
+        return copied or len(np.unique(neighbours.nearly_equal()[0])) > 1
+
+    def _numbered_scans(self, neighbours: Neighbours) -> np.ndarray:
+        """Links between ids such as S1_1 and S1_2, if most of them have each other's nearest spectra."""
+        if self.ids is None or not len(neighbours.rows):
+            return copies.NO_LINKS
+        own, nearest = (_stems(self.ids[rows]) for rows in neighbours.links(1))
+        agree = pd.notna(own) & (own == nearest)
+        if agree.sum() < 10:
+            return copies.NO_LINKS
+        stems = id_codes(_stems(self.ids))
+        sizes = np.bincount(stems)[stems]
+        chance = sizes.mean() / len(stems)
+        if agree.sum() < max(0.5, 10 * chance) * np.count_nonzero(sizes[neighbours.rows] > 1):
+            return copies.NO_LINKS
+        return links_within(np.arange(len(stems)), stems)
+
+    def _targets_agree(self, samples: np.ndarray) -> bool:
+        """Whether nearly all of these samples that have several values of a target have one and the same."""
+        known = np.any([pd.notna(column) for column in self.targets], 0) if self.targets else samples >= 0
+        several = np.bincount(samples, known) > 1
+        return bool(several.any() and _differ(samples, self.targets)[several].mean() <= 0.1)
+
+    def _are_classes(self, samples: np.ndarray) -> bool:
+        """Whether most classes of a target lie within one of these samples, which are then no samples."""
+        classes = [column for column in self.targets if column.dtype == object]
+        return any(2 * count_cut(column, samples) <= pd.Series(column).nunique() - 1 for column in classes)
+
+    def _by_values(
+        self, samples: np.ndarray, neighbours: Neighbours, keys: Sequence[np.ndarray]
+    ) -> np.ndarray:
+        """The samples, joined where they agree in all ``keys`` and something shows that their values are copies.
+
+        The most exact evidence comes first. What it joins counts once from then on, so ties by chance stay apart.
+        """
+
+        def confirmed(ties: Ties, links: np.ndarray) -> bool:
+            has_repeats = samples.max() < 0.95 * self._by_id.max()
+            return bool(has_repeats) or ties.confirm(links, neighbours.points)
+
+        for trait in self._traits:
+            ties = Ties.of(trait, samples)
+            if ties is None:
+                continue
+            record = crossed(*keys)
+            columns = copies.witnesses(trait, self.measurements or self._traits)
+            for column in [*self._stem_codes, *columns]:
+                if ties and ties.go_with(column):
+                    links = ties.links(record, column)
+                    if any(column is stems for stems in self._stem_codes) or confirmed(ties, links):
+                        samples = joined(samples, links)
+                        ties = Ties.of(trait, samples)
+            for count in (2, copies.NEIGHBOURS):
+                links = ties.among(neighbours.links(count), samples) if ties else copies.NO_LINKS
+                if links.size:
+                    samples = joined(samples, links[:, record[links[0]] == record[links[1]]])
+                    ties = Ties.of(trait, samples)
+            if ties and ties.are_too_fine() and confirmed(ties, ties.links(record)):
+                samples = joined(samples, ties.links(record))
+        return samples
+
+    def _by_values_in_cells(self, samples: np.ndarray, place: np.ndarray, cell: np.ndarray) -> np.ndarray:
+        """The samples, joined where equal values share a trial's cell beyond chance. This needs no spectra."""
+        for trait in self._traits:
+            ties = Ties.of(trait, samples)
+            if ties is None or ties.lie_at_round_numbers():
+                continue
+            # Each place may have rounded in its own way, so chance is judged within places.
+            by_place = np.full(len(trait), np.nan)
+            by_place[ties.rows] = place[ties.rows] * len(ties.values) + ties.ranks
+            in_places = Ties.of(by_place, samples)
+            if in_places is None or not in_places.go_with(cell):
+                continue
+            record = crossed(cell, *self.targets)
+            for column in [*self._stem_codes, *copies.witnesses(trait, self.measurements), cell]:
+                if ties and ties.go_with(column):
+                    samples = joined(samples, ties.links(record, column))
+                    ties = Ties.of(trait, samples)
+        return samples
+
+    @cached_property
+    def _by_id(self) -> np.ndarray:
+        return np.arange(len(self.spectra)) if self.ids is None else id_codes(self.ids)
+
+    @property
+    def _traits(self) -> list[np.ndarray]:
+        """The numeric targets that are searched for copied values."""
+        return [column for column in self.targets if column.dtype != object][:_MOST_TRAITS]
+
+    @cached_property
+    def _stem_codes(self) -> list[np.ndarray]:
+        """The codes of the ids' stems, as one column or none."""
+        return (
+            [] if self.ids is None or len(self.ids) > _MOST_SEARCHED else [pd.factorize(_stems(self.ids))[0]]
+        )
+
+
+def id_codes(ids: np.ndarray) -> np.ndarray:
+    """(rows,) codes in the order of first appearance. A row without an id has a code of its own."""
+    codes = pd.factorize(ids)[0]
+    return (
+        codes
+        if codes.min(initial=0) >= 0
+        else pd.factorize(np.where(codes < 0, -1 - np.arange(len(ids)), codes))[0]
+    )
+
+
+def _stems(ids: np.ndarray) -> np.ndarray:
+    """The ids without a last number or letter, which may count the scans of a sample."""
+    codes, distinct = pd.factorize(ids)
+    stems = pd.Series(distinct, dtype="str").str.replace(r"\.[A-Za-z]{3}$", "", regex=True)
+    return np.append(stems.str.replace(_SCAN_NUMBER, "", regex=True).to_numpy(object), np.array(None))[codes]
+
+
+def _differ(samples: np.ndarray, columns: Sequence[np.ndarray]) -> np.ndarray:
+    """(samples,) which have two different values in one of the columns. A gap is no value."""
+    differing = np.zeros(samples.max() + 1, bool)
+    for column in columns:
+        known = np.flatnonzero(pd.notna(column))
+        distinct = known[first_rows(crossed(samples[known], column[known]))]
+        differing |= np.bincount(samples[distinct], minlength=len(differing)) > 1
+    return differing
+
+
+def note_repeats(table: Table, samples: np.ndarray) -> None:
+    """Say how many rows were found to be repeat scans or copies, beyond those that share an id."""
+    by_id = np.arange(len(table)) if table.ids is None else id_codes(table.ids)
+    first = first_rows(samples)[samples]
+    found = np.flatnonzero(by_id != by_id[first])
+    if len(found):
+        table.note(
+            f"The {len(table):,} rows are of {samples.max() + 1:,} samples, as their spectra or copied lab values "
+            f"show. For example, {table.where(found[0])} repeats {table.where(first[found[0]])}."
+        )
+
+
+def sample_names(table: Table, samples: np.ndarray) -> np.ndarray:
+    """(rows,) a name for each row's sample that does not depend on the order of the rows: its first id, or a digest."""
     names = np.full(len(table), None) if table.ids is None else table.ids.copy()
     for row in np.flatnonzero(pd.isna(names)):
         names[row] = hashlib.sha1(table.spectra[row].tobytes(), usedforsecurity=False).hexdigest()
-    return names
+    return names if samples.max() + 1 == len(samples) else lowest(names, samples)
+
+
+def shown_names(table: Table, samples: np.ndarray) -> np.ndarray:
+    """(rows,) the id of the first row of each row's sample, or else that row's number."""
+    first = first_rows(samples)
+    numbers = table.rows[first].astype(str).astype(object)
+    return (numbers if table.ids is None else np.where(pd.isna(table.ids[first]), numbers, table.ids[first]))[
+        samples
+    ]
+
+
+def lowest(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """(rows,) the label that sorts first among those of each row's unit, or None if it has none."""
+    codes, names = pd.factorize(labels, sort=True)
+    least = np.full(units.max() + 1, len(names))
+    np.minimum.at(least, units[codes >= 0], codes[codes >= 0])
+    return np.append(np.asarray(names, object), np.array(None))[least[units]]
+
+
+def group_names(table: Table, group: str | None) -> np.ndarray:
+    """(rows,) what holds rows together: the group, or else the sample, as far as ids and spectra show it."""
+    if group is None:
+        return sample_names(table, Rows.of(table).samples())
+    names = table.groups(group)
+    refuse_id_in_two_groups(table, names, group)
+    return names if table.ids is None else shared_by_scans(names, id_codes(table.ids))
+
+
+def refuse_id_in_two_groups(table: Table, groups: np.ndarray, group: str) -> None:
+    if table.ids is not None:
+        cure = "Rows that share an id are repeat scans of one sample. Correct it, or name another column with --id."
+        refuse_cut(table, table.ids, groups, "id", group, cure)
+
+
+def shared_by_scans(labels: np.ndarray, samples: np.ndarray) -> np.ndarray:
+    """The labels (rows,), where a scan that has none takes that of its sample."""
+    gaps = pd.isna(labels)
+    return np.where(gaps, lowest(labels, samples), labels) if gaps.any() else labels
+
+
+def linked_groups(groups: np.ndarray, samples: np.ndarray) -> np.ndarray:
+    """(rows,) group codes, where groups that share a sample take the lowest of their codes.
+
+    Groups stay apart if together they would hold over a third of the rows, and so leave too little to learn from.
+    """
+    links = links_within(np.arange(len(samples)), samples)
+    links = links[:, groups[links[0]] != groups[links[1]]]
+    return lowest(groups, joined(crossed(groups), links, 1 / 3)).astype(int) if links.size else groups
+
+
+def stray_rows(samples: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    """(rows,) which rows lie outside the first of the parts, such as folds, that hold their sample."""
+    return (
+        parts != lowest(parts, samples) if samples.max() + 1 < len(samples) else np.zeros(len(samples), bool)
+    )
 
 
 def first_cut(units: np.ndarray, parts: np.ndarray) -> tuple[int, int] | None:

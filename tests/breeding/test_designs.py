@@ -47,7 +47,8 @@ def test_repeated_measures_are_noticed():
     table["tree"] = table.groupby(["block", "family", "tree"]).ngroup()
     assert cure(table, block="block") == "--subject tree --fixed month"
     assert (
-        cure(table.rename(columns={"tree": "baum"}).drop(columns="month"), block="block") == "--random baum"
+        cure(table.rename(columns={"tree": "kennung"}).drop(columns="month"), block="block")
+        == "--random kennung"
     )
     result = hsinet.blup(table, "y", "family", "block", subject="tree", fixed="month")
     assert result.components.trees[0] == 60 and set(result.blups.trees) == {6}
@@ -60,23 +61,23 @@ def test_repeated_measures_are_noticed():
 def monthly(seed=0):
     """Single-tree plots that were measured in each of five months."""
     table = trial(seed, block=6, family=10, month=5)
-    table["baum"] = table.groupby(["block", "family"]).ngroup()
-    return table.assign(y=table.y + effects(table, 2, "baum", seed=seed) + table.month)
+    table["kennung"] = table.groupby(["block", "family"]).ngroup()
+    return table.assign(y=table.y + effects(table, 2, "kennung", seed=seed) + table.month)
 
 
 def test_months_are_not_mistaken_for_sites():
     table = monthly()
-    assert cure(table, block="block") == "--subject baum --fixed month"
-    assert cure(table.drop(columns="baum"), block="block") == "--fixed month"
+    assert cure(table, block="block") == "--subject kennung --fixed month"
+    assert cure(table.drop(columns="kennung"), block="block") == "--fixed month"
 
 
 def test_the_same_trees_do_not_pass_for_new_ones_at_each_site():
     table = monthly()
     for block in ("block", None):
         with pytest.raises(InputError, match=r"out of --site.*\nAdd --subject tree --fixed month"):
-            hsinet.blup(table.rename(columns={"baum": "tree"}), "y", "family", block, site="month")
-    assert cure(table, block="block", site="month") == "--random baum"
-    table, flags = table.drop(columns="baum"), {"block": "block", "site": "month"}
+            hsinet.blup(table.rename(columns={"kennung": "tree"}), "y", "family", block, site="month")
+    assert cure(table, block="block", site="month") == "--random kennung"
+    table, flags = table.drop(columns="kennung"), {"block": "block", "site": "month"}
     assert cure(table, **flags) == "--random family:block"
     cured = hsinet.blup(table, "y", "family", random="family:block", **flags).components
     right = hsinet.blup(table, "y", "family", "block", fixed="month").components
@@ -84,7 +85,7 @@ def test_the_same_trees_do_not_pass_for_new_ones_at_each_site():
 
 
 def test_occasions_are_not_averaged_where_some_trees_missed_one():
-    table = monthly().rename(columns={"baum": "id"})
+    table = monthly().rename(columns={"kennung": "id"})
     notes = hsinet.blup(table, "y", "family", "block").notes
     assert any("Consider --subject id --fixed month" in note for note in notes)
     assert cure(table.sample(frac=0.7, random_state=0), block="block") == "--subject id --fixed month"
@@ -152,6 +153,14 @@ def test_populations_are_noticed_and_count_in_the_rank_alone():
     assert result.components.h2[0] == pytest.approx(plain.components.h2[0], abs=0.15)
     assert result.blups.with_population.corr(table.valley[:30]) > 0.95
     assert "4 × family / (family + residual)" in result.model_in_words and "half-sib" in result.model_in_words
+
+
+@pytest.mark.parametrize("name", ["colour score", "harvest_date", "Farbe", "pulp 1-3|CO_334:0000021"])
+def test_a_trait_of_whole_families_is_no_population(name):
+    table = trial(block=6, family=30)
+    plain = table.assign(y=table.y + 2 * (table.family % 5))
+    result = hsinet.blup(plain.assign(**{name: table.family % 5}), "y", "family", "block")
+    pd.testing.assert_frame_equal(result.blups, hsinet.blup(plain, "y", "family", "block").blups)
 
 
 @pytest.mark.parametrize("seed", range(8))

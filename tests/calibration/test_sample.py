@@ -70,6 +70,19 @@ def test_assayed_samples_come_last():
     assert sorted(result.picks["row"][:5]) == [0, 1, 2, 3, 4] and "last 2 picks" in result.notes[-1]
 
 
+@pytest.mark.parametrize("assay", [lambda oil: oil, lambda oil: np.where(oil > 1, "rich", "poor")])
+def test_the_samples_of_a_lab_sheet_are_skipped_without_a_target(assay):
+    table = mixtures(60)
+    scans = table.drop(columns="oil")
+    first = hsinet.sample(scans, 10).picks["id"]
+    lab = table.assign(oil=assay(table["oil"])).loc[table["id"].isin(first), ["id", "oil"]]
+    field = table[["id"]].assign(height=table["oil"].mask(table.index < 3), block=table.index % 4)
+    right = hsinet.sample(scans, 10, join=lab, target="oil").picks["id"]
+    assert not right.isin(first).any()
+    for sheets in ([lab], [field, lab]):
+        assert hsinet.sample(scans, 10, join=sheets).picks["id"].equals(right)
+
+
 def test_a_model_prefers_what_it_has_not_seen():
     run = hsinet.train(mixtures(40), "oil", overrides=["model=pls", "split.folds=2"])
     table = pd.concat([mixtures(40), mixtures(200, 1), mixtures(20, 2, fourth=0.05)]).drop(columns="oil")

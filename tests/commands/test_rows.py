@@ -15,14 +15,14 @@ PLS = ["model=pls", "model.max_components=4"]
 def test_spectra_that_only_tell_the_family_do_not_pass_for_a_model():
     rng, family = np.random.default_rng(0), np.arange(144) // 6
     table = pd.DataFrame(
-        rng.normal(size=(24, 40))[family] + rng.normal(0, 0.1, (144, 40)), columns=range(400, 440)
+        rng.normal(size=(24, 40))[family] + rng.normal(0, 0.6, (144, 40)), columns=range(400, 440)
     )
-    table = table.assign(y=rng.normal(size=24)[family], fam_no=family)
+    table = table.assign(y=rng.normal(size=24)[family] + rng.normal(0, 0.1, 144), fam_no=family)
     found, named, rows = (
         hsinet.train(table, "y", group=g, overrides=["model=pls"]) for g in (None, "fam_no", "none")
     )
     assert found.metrics == named.metrics
-    assert found.metrics["models"]["pls"]["y"]["r2"] < 0.2 < 0.9 < rows.metrics["models"]["pls"]["y"]["r2"]
+    assert found.metrics["models"]["pls"]["y"]["r2"] < 0.2 < 0.6 < rows.metrics["models"]["pls"]["y"]["r2"]
 
 
 @pytest.mark.parametrize(

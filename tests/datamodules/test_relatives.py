@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from hsinet import InputError
-from hsinet.data.columns import kind_of
+from hsinet.data.columns import RELATIVES, REPEATS, role_of
 from hsinet.datamodules.table import TableDataModule
 
 ROW = np.arange(72)
@@ -27,8 +27,8 @@ def test_headers_as_people_write_them():
     others = (
         "tree_height|family_mean|trees per family|n_trees|baseline|scan_line|famine|planting|id|block|street"
     )
-    assert [name for name in grouping.split("|") if kind_of(name) is None] == []
-    assert [name for name in others.split("|") if kind_of(name) is not None] == []
+    assert [name for name in grouping.split("|") if role_of(name) not in (*RELATIVES, *REPEATS)] == []
+    assert [name for name in others.split("|") if role_of(name) in (*RELATIVES, *REPEATS)] == []
 
 
 @pytest.mark.parametrize(
@@ -66,18 +66,25 @@ def test_few_families_make_few_folds():
 
 
 @pytest.mark.parametrize(
-    ("columns", "message"),
+    ("columns", "used", "note"),
     [
-        ({"genotype": ROW // 6, "variety": ROW % 6}, "in different ways"),
-        ({"family": np.where(ROW < 20, ROW // 4, np.nan)}, "only 20 of 72"),
-        ({"family": ROW // 36}, "only two values"),
-        ({"family": ROW // 36, "id": ROW // 2}, "only two values"),
+        ({"genotype": 1 + ROW // 6, "variety": 1 + ROW % 6}, "genotype", "'genotype' is used"),
+        ({"family": np.where(ROW < 20, 1 + ROW // 4, np.nan)}, "family", "52 rows have no 'family'"),
+        ({"variety": np.array(["AA", "Aa", "b", "Mean"])[ROW % 4]}, "variety", "'variety' is used"),
+        ({"family": ROW // 36}, None, "fewer than three values"),
+        ({"family": ROW // 36, "id": ROW // 2}, None, "fewer than three values"),
     ],
 )
-def test_an_unclear_group_is_refused(columns, message):
-    with pytest.raises(InputError, match=f"{message}.*--group none"):
-        study(columns)
-    assert study(columns, group="none").group_column is None
+def test_a_guess_refuses_nothing_and_leaves_out_no_row(columns, used, note):
+    found = study(columns)
+    assert found.group_column == used and len(found.table) == len(ROW)
+    assert any(note in each for each in found.table.notes)
+
+
+def test_a_tree_stays_whole_where_its_family_is_not_known():
+    tree = 1 + ROW // 3
+    found = study({"family": np.where((ROW < 36) & (ROW % 3 > 0), 1 + ROW // 9, np.nan), "tree": tree})
+    assert (pd.Series(found.groups).groupby(tree).nunique() == 1).all() and len(set(found.groups)) == 4 + 12
 
 
 @pytest.mark.parametrize("flags", [{"fold": "year"}, {"test": "year=1"}])

@@ -1,7 +1,6 @@
 """What makes an unused column a design factor: its name, its layout, and what it explains."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -9,19 +8,21 @@ from scipy.special import fdtrc
 
 from hsinet.breeding.design.factors import crossed, headers
 from hsinet.breeding.trial import Trial
+from hsinet.data.columns import Role, has_decimals, is_ambiguous, plain_columns, role_of
 from hsinet.errors import InputError
 from hsinet.formats.tables import Table
-from hsinet.formats.tables.labels import header_key
 
 _MOST_COLUMNS, MOST_PLACES = 100, 200
-_NAMES = {
-    "subject": "tree|plant|individual|indiv|subject|ramet|stem|seedling|animal|tag",
-    "site": "site|loc|location|locality|env|environment|county|trial|test|field|farm|station|year|season",
-    "replicate": "rep|replicate|replication|set",
-    "population": "pop|population|prov|provenance|origin|race|subrace|region|(seed)?source|geneticgroup|(sub)?species",
-    "sire": "sire|father|dad|male",
-    "fold": "fold|split",
+# What the checks of a design look for, by the roles that a header may name.
+_KINDS = {
+    "subject": (Role.INDIVIDUAL,),
+    "site": (Role.SITE, Role.YEAR),
+    "replicate": (Role.REPLICATE,),
+    "block": (Role.BLOCK,),
+    "population": (Role.POPULATION, Role.ORIGIN),
+    "sire": (Role.FATHER,),
 }
+_NO_FACTORS = (Role.FOLD, Role.TRAIT, Role.REMARK)
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,20 @@ class MissingTerm:
 
 
 def is_named(header: str, kind: str) -> bool:
-    return bool(re.fullmatch(f"({_NAMES[kind]})s?(id|no|nr|num|number|name|code)?", header_key(header)))
+    """Whether a header names this kind of factor. "dead tree" and "border plant" name no subject."""
+    return role_of(header) in _KINDS[kind] and (kind != "subject" or not is_ambiguous(header))
 
 
 def free_headers(trial: Trial, table: Table) -> list[str]:
-    """The columns that have no role, and were not declined."""
+    """The columns that are not in the model, were not declined, and may be factors by their names."""
     declined = {name for factor in trial.terms.ignore for name in headers(table, factor)}
     if both := {table.find(name) for name in trial.terms.ignore} & trial.factors.used:
         raise InputError(f"{both.pop()!r} is both in the model and under --ignore. Choose one.")
     taken = {*declined, *trial.factors.used, *trial.traits, *map(table.column, trial.auxiliary_names)}
-    return [name for name in table.facts if name not in taken and not is_named(name, "fold")][:_MOST_COLUMNS]
+    first = replace(
+        table, facts=table.facts[[name for name in table.facts if name not in taken][:_MOST_COLUMNS]]
+    )
+    return [name for name in plain_columns(first) if role_of(name) not in _NO_FACTORS]
 
 
 def unused_columns(trial: Trial, table: Table) -> dict[str, np.ndarray]:
@@ -49,12 +54,11 @@ def unused_columns(trial: Trial, table: Table) -> dict[str, np.ndarray]:
     columns = {}
     for name in free_headers(trial, table):
         codes, levels = pd.factorize(table.facts[name].iloc[trial.rows[: len(trial.values)]])
-        measured = pd.Series(levels[:50]).astype(str).str.fullmatch(r"-?\d*[.,]\d*[1-9]\d*").mean() > 0.5
         known = np.count_nonzero(codes >= 0)
         if (
             2 <= len(levels) <= known / 1.2
             and 2 * known > len(codes)
-            and (not measured or is_named(name, "subject"))
+            and (not has_decimals(table.facts[name]) or is_named(name, "subject"))
         ):
             columns[name] = codes
     return columns

@@ -8,6 +8,8 @@ import pandas as pd
 
 from hsinet.breeding.relatives.pedigree import parent_names
 from hsinet.breeding.terms import Terms
+from hsinet.data.copies import crossed
+from hsinet.data.samples import id_codes, shared_by_scans
 from hsinet.errors import InputError
 from hsinet.formats.tables import Table
 
@@ -20,14 +22,6 @@ def coded(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     names = np.array(sorted(pd.unique(labels[pd.notna(labels)]), key=order), dtype=object)
     return pd.Index(names).get_indexer(labels), names
-
-
-def crossed(*columns: np.ndarray) -> np.ndarray:
-    """A code for each combination of values, in the order of first appearance. None is a value like any other."""
-    codes = np.zeros(len(columns[0]), np.int64)
-    for column in columns:
-        codes = pd.factorize(codes * (len(codes) + 1) + pd.factorize(column)[0] + 1)[0]
-    return codes
 
 
 def nests(inner: np.ndarray, outer: np.ndarray) -> bool:
@@ -118,10 +112,9 @@ def two_roles(header: str) -> InputError:
 
 def _shared_by_scans(table: Table, labels: np.ndarray) -> np.ndarray:
     """The labels, where a repeat scan that has none takes that of its id."""
-    if table.ids is None or not (blank := pd.isna(labels)).any():
+    if table.ids is None or not pd.isna(labels).any():
         return labels
-    of_id = pd.Series(labels, dtype=object).groupby(table.ids).transform("first").to_numpy()
-    return np.where(blank & pd.notna(of_id), of_id, labels)
+    return shared_by_scans(labels, id_codes(table.ids))
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:

@@ -1,9 +1,9 @@
 """Columns that were not named, yet are plainly part of the design. Fitted without them, a trial misleads.
 
-A column counts if its layout is that of a design factor, and it explains what the model left over.
+A column counts if it explains what the model left over, and its name or a balanced layout shows that it was planned.
+Any other column may be a second trait, and gets a note at most.
 """
 
-import re
 import shlex
 
 import numpy as np
@@ -15,6 +15,7 @@ from hsinet.breeding.design.factors import crossed, nests
 from hsinet.breeding.design.repeats import averaged_occasions, occasions_as_places, repeated_rows, same_plots
 from hsinet.breeding.fit import TrialFit
 from hsinet.breeding.trial import Trial
+from hsinet.data.columns import DESIGN, Role, is_ambiguous, role_of
 from hsinet.errors import InputError
 from hsinet.formats.tables import Table
 
@@ -49,7 +50,8 @@ def check_design(trial: Trial, fit: TrialFit, table: Table) -> None:
             _note(
                 table, MissingTerm([name], f"The families' order may differ by {name!r}.", ["--site", name])
             )
-    if trial.model.related and found[-1]:  # relationships hold some or all of what populations differ by
+    # Relationships hold some or all of what populations differ by. And a trait of whole families nests them too.
+    if found[-1] and (trial.model.related or not _names_ancestry(found[-1].columns[0])):
         _note(table, found.pop())
     if not any(found):
         found = [_numbered_in_populations(trial, columns, adjusted)]
@@ -67,6 +69,11 @@ def check_design(trial: Trial, fit: TrialFit, table: Table) -> None:
         )
 
 
+def _names_ancestry(header: str) -> bool:
+    role = role_of(header)
+    return role in (Role.POPULATION, Role.FATHER) or (role is Role.ORIGIN and not is_ambiguous(header))
+
+
 def _note(table: Table, finding: MissingTerm | None) -> None:
     if finding:
         table.note(f"{finding.what} Consider {shlex.join(finding.flags)}.")
@@ -81,6 +88,8 @@ def _places(trial: Trial, columns: dict[str, np.ndarray], left: np.ndarray) -> M
     ):
         codes = columns[name]
         cells, by_name = crossed(place, codes), is_named(name, "site") or is_named(name, "replicate")
+        if by_name and is_ambiguous(name):
+            by_name = not nests(family, codes) and _is_laid_out(name, codes, family)
         if (
             codes.max() >= MOST_PLACES
             or 2 * cells.max() > len(cells)
@@ -90,10 +99,10 @@ def _places(trial: Trial, columns: dict[str, np.ndarray], left: np.ndarray) -> M
         occasion = bool(trial.terms.subject) and not nests(trial.ids, codes)
         # Rows, columns or small blocks within complete replicates add precision, but nothing is wrong without them.
         refines = _coverage(place, family) > 0.8 and _coverage(cells, family) < 0.5
-        if not (by_name or (not refines and not nests(family, codes) and _is_laid_out(codes, family))):
+        if not (by_name or (not refines and not nests(family, codes) and _is_laid_out(name, codes, family))):
             continue
         if explains(left, place, codes, 0.01 if by_name else 1e-4, 0.03 if by_name else 0.1):
-            once = nests(crossed(codes, family), np.arange(len(family))) or re.search("(?i)bloc?k", name)
+            once = nests(crossed(codes, family), np.arange(len(family))) or is_named(name, "block")
             nested = once or is_named(name, "replicate") or named["site"] or "--site" in found.values()
             wide = "--site" if by_name or named["block"] else "--fixed"
             if is_named(name, "site") and not once:  # a second such column, as the years of a location
@@ -124,9 +133,15 @@ def _coverage(places: np.ndarray, family: np.ndarray) -> float:
     return float((crossed(places, family).max() + 1) / len(np.unique(places)) / len(np.unique(family)))
 
 
-def _is_laid_out(codes: np.ndarray, family: np.ndarray) -> bool:
-    """Whether a column is planned rather than observed: the table runs by it, or families are spread evenly over it."""
-    if np.count_nonzero(np.diff(codes)) <= 2 * codes.max():
+def _is_laid_out(name: str, codes: np.ndarray, family: np.ndarray) -> bool:
+    """Whether a column is planned rather than observed: families are spread evenly over it.
+
+    For a column that is named like a part of the design, it is enough that the table runs by it.
+    """
+    if (
+        role_of(name) in (*DESIGN, Role.POPULATION, Role.ORIGIN)
+        and np.count_nonzero(np.diff(codes)) <= 2 * codes.max()
+    ):
         return True
     level, group = crossed(codes), crossed(family)
     cell = crossed(level, group)
@@ -142,7 +157,7 @@ def _populations(trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndar
         return None
     family = trial.design.family
     means = pd.DataFrame(adjusted).groupby(family).mean()
-    for name in sorted(columns, key=lambda name: not is_named(name, "population")):
+    for name in sorted(columns, key=lambda name: not _names_ancestry(name)):
         codes, by_name = pd.Series(columns[name]).where(columns[name] >= 0), is_named(name, "population")
         of_family = codes.groupby(family).first().fillna(-1).astype(int)
         nested = (of_family[family].to_numpy() == codes)[codes.notna()].mean() >= 0.9
@@ -173,7 +188,7 @@ def _numbered_in_populations(
         if recurring.mean() <= 0.5:
             continue
         # Two unplanned classes within each family are more likely something observed of its trees.
-        planned = codes.max() > 1 or _is_laid_out(codes[known], family[known])
+        planned = codes.max() > 1 or _is_laid_out(name, codes[known], family[known])
         if given or (planned and explains(adjusted, family, codes, 1e-3, 0.03)):
             what = f"Most names in {group!r} recur across {name!r}, so different families count as one."
             return MissingTerm([term], what, ["--group", term, *([] if given else ["--population", name])])

@@ -11,12 +11,12 @@ import pandas as pd
 
 from hsinet.building import Config
 from hsinet.calibration.agreement import held_out_figures
-from hsinet.calibration.lab_names import lab_names
 from hsinet.calibration.suspects import diagnose, suspects
 from hsinet.calibration.within import Batches
 from hsinet.commands.results.prediction_table import prediction_rows, sample_names
 from hsinet.commands.results.run_folder import RunFolder
 from hsinet.commands.settings.study import StudyInput
+from hsinet.data.columns import lab_names
 from hsinet.evaluation.domain import held_out_distances
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.formats.tables import write_table

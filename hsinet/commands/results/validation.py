@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from hsinet.calibration.external import Check
-from hsinet.calibration.lab_names import lab_names
 from hsinet.calibration.suspects import suspects
 from hsinet.commands.results.prediction_table import prediction_rows, sample_names
 from hsinet.commands.results.run_folder import RunFolder
+from hsinet.data.columns import lab_names
 from hsinet.formats.tables import Table, write_table
 from hsinet.report.page import Page
 from hsinet.report.suspects import suspects_section, suspects_sentence

@@ -10,9 +10,10 @@ import pandas as pd
 
 from hsinet.breeding.design.factors import has_columns, headers
 from hsinet.commands.results.run_files import files_in, read_provenance
-from hsinet.data.columns import relatives_column
+from hsinet.data.columns import assay_columns, lenient_numbers, relatives_column, target_values
 from hsinet.errors import InputError, some
 from hsinet.formats.tables import Table, read_table
+from hsinet.formats.tables.lab_sheets.join import is_blank
 from hsinet.formats.tables.labels import label_key
 
 if TYPE_CHECKING:
@@ -73,11 +74,23 @@ class Guide:
             return found
         raise InputError(f"A run of select ranks families. Name their column in {table.source} with --group.")
 
-    def assayed(self, table: Table, asked: str | Sequence[str] | None) -> np.ndarray:
-        """(rows,) which rows have all the lab values that were asked for, or else those of the run's that are there."""
-        names = _listed(asked) or [name for name in self.targets if table.find(name)]
-        values = [table.numbers(name) if table.is_numeric(name) else table.classes(name) for name in names]
-        return np.all([pd.notna(column) for column in values], 0) if names else np.zeros(len(table), bool)
+    def assayed(self, table: Table, asked: str | Sequence[str] | None) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Which rows (rows,) have been assayed, and the columns of their lab values.
+
+        A row needs all the targets that were asked for, or else all those of the run's that the table has. Without
+        either, it needs any one value that seems to be a lab's.
+        """
+        if names := _listed(asked) or [name for name in self.targets if table.find(name)]:
+            values = [target_values(table, name) for name in names]
+            return np.all([pd.notna(column) for column in values], 0), values
+        names = assay_columns(table)
+        blank = table.facts[names].map(is_blank).to_numpy(bool)
+        if (assayed := ~blank.all(1)).any():
+            table.note(
+                f"{assayed.sum():,} rows have a value in {some(names)}, so they count as assayed. If other columns "
+                "hold the lab values, name those with --target."
+            )
+        return assayed, [lenient_numbers(table.facts[name]) for name in names]
 
     def novelty(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
         """Each row's distance from the training spectra, and whether it is one of them."""

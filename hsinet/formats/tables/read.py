@@ -19,6 +19,7 @@ from hsinet.formats.tables.files.packed import check_parquet, read_unpacked
 from hsinet.formats.tables.files.workbook import MAGICS, read_sheet, read_sheets
 from hsinet.formats.tables.lab_sheets.join import identifiers, join_sheet, key_column, no_key
 from hsinet.formats.tables.lab_sheets.lab_only import Join, with_lab_only_rows
+from hsinet.formats.tables.long_export import with_a_column_for_each_trait
 from hsinet.formats.tables.origin import Origin
 from hsinet.formats.tables.table import Table
 from hsinet.formats.text import check_encoding, encodings
@@ -67,6 +68,7 @@ def read_table(
     else:
         table = _read_single(source, "the DataFrame", encoded)
     table.notes.insert(0, _summary(table))
+    table = with_a_column_for_each_trait(table, conditions)
     names = [id or "id"] if id is None or table.find(id) else id.split("=")
     key = next(filter(None, map(table.find, names)), None) or (table.column(names[0]) if id else None)
     if key is not None:
@@ -82,6 +84,7 @@ def read_table(
         else:
             sheets = [_read_single(other, "the joined DataFrame", encoded)]
         sheets = [found for found in sheets if found.source != table.source] or sheets
+        sheets = [with_a_column_for_each_trait(found, conditions) for found in sheets]
         table, made = _join(table, key, sheets, names, conditions)
         joins += made
     last = table.rows.max()

@@ -1,0 +1,198 @@
+"""What is held out whole: the groups, and the user's own folds (``--fold``) or single fold (``--test``)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from hsinet.data.columns import find_group
+from hsinet.data.samples import (
+    Rows,
+    linked_groups,
+    lowest,
+    note_repeats,
+    refuse_cut,
+    refuse_id_in_two_groups,
+    sample_names,
+    shared_by_scans,
+    shown_names,
+    stray_rows,
+)
+from hsinet.errors import InputError
+from hsinet.formats.tables import Table
+from hsinet.formats.tables.conditions import chosen_rows
+
+_HELD, _LEARNT = "held out", "learnt from"  # in this order, a sample on both sides stays held out
+
+_MOST_STRAY = 1 / 3  # of the rows: with more, the groups or folds cut the samples by design
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    """What holds a table's rows together in every fold, outer or inner."""
+
+    column: str | None  # as the table spells it
+    guessed: bool  # the user did not name the column
+    names: (
+        np.ndarray
+    )  # (rows,) the group, or else the id or the row's number; None if a named column is empty
+    codes: (
+        np.ndarray
+    )  # (rows,) in an order that the rows' order does not change; −1 if a named column is empty
+    samples: np.ndarray  # (rows,) codes
+
+    @classmethod
+    def of(
+        cls,
+        table: Table,
+        values: dict[str, np.ndarray],
+        group: str | None,
+        parts: np.ndarray | None,
+        bands: np.ndarray | None,
+    ) -> "Grouping":
+        """The groups of ``--group``: a column, ``"none"``, or None to look for one.
+
+        Args:
+            values: Each target's values: floats, or text for classes.
+            parts: (rows,) the user's own folds, if there are any.
+            bands: A mask of the bands that the models look at.
+        """
+        column, labels = find_group(table, values, parts) if group is None else (None, None)
+        if group is not None and group.casefold() != "none":
+            column = table.column(group)
+            labels = table.groups(column)
+        if column is not None and labels is not None:
+            refuse_id_in_two_groups(table, labels, column)
+        samples = Rows.of(table, list(values.values()), bands).samples(labels, parts)
+        note_repeats(table, samples)
+        if labels is not None:
+            labels = shared_by_scans(labels, samples)
+            if group is None and stray_rows(samples, labels).mean() > _MOST_STRAY:
+                table.note(f"{column!r} is not used as the group: the scans of one sample differ in it.")
+                column, labels = None, None
+        if labels is None:
+            codes = pd.factorize(sample_names(table, samples), sort=True)[0]
+            return cls(None, False, shown_names(table, samples), codes, samples)
+
+        codes, names = pd.factorize(labels, sort=True)
+        if group is None:
+            table.note(
+                f"No --group was given, so {column!r} is used: each of its {len(names):,} groups is held out "
+                "whole. Name another column with --group, or add --group none to validate row by row."
+            )
+            if (gaps := codes < 0).any():
+                table.note(
+                    f"{gaps.sum():,} rows have no {column!r}, so each of their samples is a group of its own."
+                )
+                codes[gaps] = len(names) + pd.factorize(sample_names(table, samples)[gaps], sort=True)[0]
+                labels = np.where(gaps, f"no {column}: " + shown_names(table, samples), labels)
+        return cls(column, group is None, labels, codes, samples)
+
+    def take(self, rows: np.ndarray) -> "Grouping":
+        samples = pd.factorize(self.samples[rows])[0]
+        return replace(self, names=self.names[rows], codes=self.codes[rows], samples=samples)
+
+    def with_whole_samples(self, table: Table, parts: np.ndarray | None) -> tuple["Grouping", np.ndarray]:
+        """Keep each sample within one group and one of the user's folds.
+
+        Groups that share a sample are held out together. Where that cannot be, the sample stays in its first fold
+        or group, and its other rows are left out.
+
+        Returns:
+            The grouping of the rows that stay, and a mask (rows,) of them.
+        """
+        kept = np.ones(len(table), bool)
+        if parts is not None:
+            cure = "Hold out all scans of a sample together."
+            kept = ~_rows_to_leave_out(table, self.samples, parts, "parts of --test or --fold", cure)
+        grouping = self.take(kept)
+        codes = linked_groups(grouping.codes, grouping.samples)
+        if (linked := np.flatnonzero(codes != grouping.codes)).size:
+            table.note(
+                f"One sample stands under two names in {self.column!r}, so those groups are held out together. "
+                f"Check {grouping.names[linked[0]]!r} and {grouping.names[grouping.codes == codes[linked[0]]][0]!r}."
+            )
+        if self.guessed:  # a guess leaves out no row
+            return replace(grouping, codes=lowest(codes, grouping.samples).astype(int)), kept
+        cure = "Choose a --group that holds all scans of a sample, or --group none."
+        stay = ~_rows_to_leave_out(
+            table.take(kept), grouping.samples, codes, f"groups of {self.column!r}", cure
+        )
+        kept[kept] = stay
+        return replace(grouping, codes=codes).take(stay), kept
+
+
+def _rows_to_leave_out(
+    table: Table, samples: np.ndarray, parts: np.ndarray, what: str, cure: str
+) -> np.ndarray:
+    """(rows,) the repeats that lie in another part than their sample. If they are many, the parts are refused."""
+    stray = stray_rows(samples, parts)
+    if stray.any():
+        row = int(stray.argmax())
+        original = int(np.argmax((samples == samples[row]) & ~stray))
+        example = f"{table.where(row)} repeats {table.where(original)}"
+        if stray.mean() > _MOST_STRAY:
+            raise InputError(
+                f"Scans of the same samples lie in different {what}, so the scores would be too good. This holds "
+                f"for {stray.sum():,} of {len(stray):,} rows; for example, {example}. {cure}"
+            )
+        table.note(f"Left out {stray.sum():,} rows, so that no sample lies in different {what}: {example}.")
+    return stray
+
+
+def fold_names(table: Table, fold: str | None, test: Sequence[str]) -> np.ndarray | None:
+    """(rows,) each row's fold in words, or None if the user named no folds."""
+    if test:
+        return np.where(chosen_rows(table, "--test", test), _HELD, _LEARNT).astype(object)
+    return None if fold is None else table.labels(fold)
+
+
+def refuse_cut_groups(
+    table: Table, parts: np.ndarray, fold: str | None, group: str | None, groups: np.ndarray
+) -> None:
+    """Refuse folds that leave a row without a fold, or that cut a group or an id. ``parts`` are :func:`fold_names`."""
+    units = {} if group is None else {group: groups}
+    units |= {} if table.ids is None else {"id": table.ids}
+    if fold is not None:
+        header = table.column(fold)
+        if (missing := pd.isna(parts)).any():
+            raise InputError(
+                f"{table.where(int(missing.argmax()))}: {header!r} is empty. Give every row a fold."
+            )
+        cure = "Folds must keep groups and repeat scans whole: change the folds, or drop --fold."
+        for unit, names in units.items():
+            refuse_cut(table, names, parts, unit, header, cure)
+        return
+    held = parts == _HELD
+    for unit, names in units.items():
+        if (cut := held & pd.notna(names) & pd.Series(names).isin(names[~held]).to_numpy()).any():
+            row = int(cut.argmax())
+            if unit == group:
+                what = f"{group} {names[row]!r}"
+                cure = "Hold out whole groups or, to test on other rows of known groups, use --group none."
+            else:
+                what = "its id"
+                cure = "Hold out all scans of a sample, or name another column with --id."
+            raise InputError(
+                f"{table.where(row)} is held out by --test, but rows with {what} would be learnt from. {cure}"
+            )
+
+
+def fold_codes(table: Table, parts: np.ndarray, fold: str | None) -> np.ndarray:
+    """(rows,) codes for the folds that :func:`fold_names` gave. The rows of ``--test`` get 0."""
+    if fold is not None:
+        header = table.column(fold)
+        codes, folds = pd.factorize(table.numbers(header) if table.is_numeric(header) else parts, sort=True)
+        if len(folds) < 2:
+            raise InputError(f"{table.source}: {header!r} has one value. --fold needs at least two.")
+        return codes
+    held = parts == _HELD
+    if not held.any():
+        raise InputError(f"{table.source}: none of the rows of --test has a spectrum, a target and a group.")
+    if held.all():
+        raise InputError(
+            f"{table.source}: --test holds out every usable row, which leaves none to learn from."
+        )
+    table.note(f"--test holds out {held.sum():,} of {len(held):,} rows, and the others are learnt from.")
+    return (~held).astype(int)
