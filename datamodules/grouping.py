@@ -114,7 +114,16 @@ class Grouping:
                 f"Check {grouping.names[linked[0]]!r} and {grouping.names[grouping.codes == codes[linked[0]]][0]!r}."
             )
         if self.guessed:  # a guess leaves out no row
-            return replace(grouping, codes=lowest(codes, grouping.samples).astype(int)), kept
+            home = lowest(codes, grouping.samples).astype(int)
+            names = grouping.names
+            if (moved := home != codes).any():
+                table.note(
+                    f"{moved.sum():,} rows repeat a sample of another {self.column!r}, and count for that one."
+                )
+                names = np.where(
+                    moved, lowest(np.where(moved, np.array(None), names), grouping.samples), names
+                )
+            return replace(grouping, names=names, codes=home), kept
         cure = "Choose a --group that holds all scans of a sample, or --group none."
         stay = ~_rows_to_leave_out(
             table.take(kept), grouping.samples, codes, f"groups of {self.column!r}", cure

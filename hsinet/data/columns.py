@@ -5,6 +5,7 @@ measurements or levels. These are guesses, so nothing here refuses a table or le
 """
 
 import re
+import shlex
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
@@ -262,7 +263,7 @@ def find_group(
                 continue
         if not pd.Series(labels[measured]).dropna().duplicated().any():
             continue
-        if reason := _why_not_held_out(np.where(measured, labels, np.array(None)), values, parts):
+        if reason := _why_not_held_out(name, np.where(measured, labels, np.array(None)), values, parts):
             table.note(f"{name!r} is not used as the group: {reason}")
         else:
             usable[name] = labels
@@ -280,7 +281,9 @@ def find_group(
     return chosen, _filled(groups, usable)
 
 
-def _why_not_held_out(labels: np.ndarray, values: dict[str, np.ndarray], parts: np.ndarray | None) -> str:
+def _why_not_held_out(
+    name: str, labels: np.ndarray, values: dict[str, np.ndarray], parts: np.ndarray | None
+) -> str:
     """Why these groups cannot be held out, or nothing if they can. A row without a label is a group of its own."""
     codes = pd.factorize(labels)[0]
     units = np.where(codes < 0, len(codes) + np.arange(len(codes)), codes)
@@ -289,7 +292,10 @@ def _why_not_held_out(labels: np.ndarray, values: dict[str, np.ndarray], parts: 
         count = len(np.unique(units[known]))
         sizes = np.bincount(codes[known & (codes >= 0)], minlength=2)
         if count < _LEAST_GROUPS or (len(sizes) < _LEAST_GROUPS and sizes.sum() > known.sum() / 2):
-            return "it has fewer than three values. The scores hold for these alone."
+            cure = f" To predict each from the other, add --group {shlex.quote(name)} split.folds=2." * (
+                count == 2
+            )
+            return f"it has fewer than three values, and the scores hold for these alone.{cure}"
         if (
             column.dtype == object
             and not count_cut(column[known], labels[known])

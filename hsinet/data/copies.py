@@ -18,6 +18,7 @@ _LARGEST_SHARE = 0.2  # of a table's rows: what is larger is no sample
 _COMPONENTS, _FITTED_ROWS, _MOST_BANDS = 24, 300, 256  # of the space in which spectra are compared
 NEIGHBOURS = 32  # nearly equal spectra are found for up to this many scans of a sample
 _LEAST_GAP = 3  # a sample's scans are this many times nearer to each other than to any other scan
+_SCALE_WEIGHT = 0.1  # of a spectrum's scale beside its shape
 _MOST_DISTANCES = 10_000_000  # in one block
 LEAST_VALUES = 12  # a trait with fewer distinct values is a score, whose ties say nothing
 
@@ -61,11 +62,13 @@ def joined(units: np.ndarray, links: np.ndarray, largest: float = _LARGEST_SHARE
 def equal_spectra(spectra: np.ndarray) -> np.ndarray:
     """Links between rows with the very same spectrum.
 
-    Flat spectra do not count. Nor do any if half of the bands agree much more often than all do, as for the pixels
-    of a photograph: such spectra are so coarse that they agree by chance.
+    Flat spectra do not count. Nor do spectra of few bands, if all but one of the bands agree twice as often as all
+    do. These are so coarse that they agree by chance, as the pixels of a photograph do.
     """
-    bands = np.unique(np.linspace(0, spectra.shape[1] - 1, 8).astype(int)) if spectra.shape[1] > 1 else []
-    rows = np.arange(len(spectra) if len(bands) else 0)
+    if spectra.shape[1] < 2:
+        return NO_LINKS
+    bands = np.unique(np.linspace(0, spectra.shape[1] - 1, 8).astype(int))
+    rows = np.arange(len(spectra))
     key = np.zeros(len(rows), np.uint64)
     tied = []
     for band in bands:  # each band leaves fewer rows to look at
@@ -142,7 +145,13 @@ class Neighbours:
             return NO_LINKS
         # A cluster that stands apart, such as a species, is no tighter than the rest of the table.
         usual = np.median(self.distances[:, -1]) / self.distances.shape[1] ** (1 / dimension)
-        is_gap = (ratios >= _LEAST_GAP) & (self.distances[:, :-1] < usual / 2)
+        is_tight = self.distances[:, :-1] < usual / 2
+        least = max(_LEAST_GAP, 30 ** (1 / dimension))  # in few dimensions wide gaps are common
+        if (is_tight & (ratios >= least)).any(
+            1
+        ).mean() > 0.5:  # where repeats are the rule, half the gap will do
+            least /= 2
+        is_gap = is_tight & (ratios >= least)
         # Each member of a cluster finds the same gap, and each place of a gap is another try.
         p = np.where(is_gap, np.exp(-surprise) * np.arange(1, ratios.shape[1] + 1) ** 2, 1)
         ordered = np.sort(p.min(1))
@@ -161,7 +170,7 @@ class Neighbours:
         usual = np.median(surprise, 0)
         if usual.max() < 3 * np.log(2):
             return NO_LINKS
-        own, near = self.links(usual.argmax() + 1)
+        own, near = self.links(int(usual.argmax()) + 1)
         is_mutual = np.isin(own * len(self.points) + near, near * len(self.points) + own)
         return np.stack([own, near])[:, is_mutual]
 
@@ -182,7 +191,7 @@ class Neighbours:
 
 
 def shape_scores(spectra: np.ndarray) -> np.ndarray:
-    """(rows, components) principal components of the spectra, without the offset and scale in which scans differ.
+    """(rows, components) principal components of the spectra, in which offset and scale hardly count.
 
     Bands with gaps are passed over. A row without a spectrum has NaN.
     """
@@ -203,7 +212,9 @@ def shape_scores(spectra: np.ndarray) -> np.ndarray:
     axes = np.linalg.eigh(fitted.T @ fitted)[1][:, -count:]
     points = spectra @ (axes - axes.mean(0) if has_shape else axes)
     if has_shape:
-        points /= np.sqrt(np.einsum("ij,ij->i", points, points)).clip(1e-300)[:, None]
+        scale = np.sqrt(np.einsum("ij,ij->i", points, points)).clip(1e-300)
+        points /= scale[:, None]
+        points[:, 0] = _SCALE_WEIGHT * np.log(scale)  # in place of the least component
     points -= points[chosen].mean(0)
     return points
 
@@ -241,12 +252,13 @@ class Ties:
 
     @classmethod
     def of(cls, trait: np.ndarray, samples: np.ndarray) -> "Ties | None":
-        """None if the trait is a score, or has no ties."""
+        """None if the trait is a score, numbers classes, or has no ties."""
         rows = np.flatnonzero(~np.isnan(trait))
         if samples.max() + 1 < len(samples):
             rows = rows[first_rows(crossed(samples[rows], trait[rows]))]
         values, ranks, counts = np.unique(trait[rows], return_inverse=True, return_counts=True)
-        if len(values) < LEAST_VALUES:
+        are_codes = len(values) <= 30 and counts.sum() > 30 * len(values) and not (values % 1).any()
+        if len(values) < LEAST_VALUES or are_codes:
             return None
         counts[counts > 3 * np.sort(counts)[-3]] = 0  # such as zero, or a limit of detection
         if counts.max() < 2:
@@ -281,16 +293,16 @@ class Ties:
         values = len(np.unique(rank[samples[equal[0]]]))
         return equal if self._beyond_chance(equal.shape[1], values, np.sum(steps == 1)) else NO_LINKS
 
+    @property
+    def expected(self) -> float:
+        """How many of the distinct values would be tied by chance, given how finely they are rounded."""
+        rate = -np.log1p(-_occupancy(self.values).clip(max=0.999))  # of samples on each step of the scale
+        return float(np.sum(1 - rate / np.expm1(rate)))
+
     def are_too_fine(self) -> bool:
         """Whether the values have too many digits for so many of them to tie by chance."""
-        tied = np.count_nonzero(self.counts > 1)
-        rate = -np.log1p(-_occupancy(self.values).clip(max=0.999))  # of samples on each step of the scale
-        expected = np.sum(1 - rate / np.expm1(rate))
-        return (
-            len(self.values) >= 20
-            and _is_excess(tied, expected, _LEAST_EXCESS / 1.5)
-            and not self.lie_at_round_numbers()
-        )
+        is_excess = _is_excess(int(np.sum(self.counts > 1)), self.expected, _LEAST_EXCESS / 1.5)
+        return len(self.values) >= 20 and is_excess and not self.lie_at_round_numbers()
 
     def lie_at_round_numbers(self) -> bool:
         """Whether most ties lie on a coarser scale than the values do, as when two labs round differently."""

@@ -53,7 +53,7 @@ class Rows:
 
         Args:
             partitions: Columns (rows,) such as the groups or the user's folds. Equal values in different parts need
-                evidence of their own, and like spectra: repeats within families do not make copies of all ties.
+                evidence of their own: repeats within families do not make copies of all ties.
         """
         samples, neighbours = self._by_spectra(self._by_id)
         if not len(self.targets):
@@ -65,7 +65,8 @@ class Rows:
         across = self._by_values(within, neighbours, self.targets)
         first = first_rows(within)
         links = links_within(first, across[first])
-        return across if links.size and neighbours.are_alike(links) else within
+        are_many = links.shape[1] >= len(first) / 3  # as if a second instrument scanned the samples again
+        return across if are_many or (links.size and neighbours.are_alike(links)) else within
 
     def records(
         self, known: np.ndarray, family: np.ndarray, place: np.ndarray, cell: np.ndarray
@@ -166,11 +167,13 @@ class Rows:
             if ties is None:
                 continue
             record = crossed(*keys)
+            before = samples.max()
             columns = copies.witnesses(trait, self.measurements or self._traits)
             for column in [*self._stem_codes, *columns]:
                 if ties and ties.go_with(column):
                     links = ties.links(record, column)
-                    if any(column is stems for stems in self._stem_codes) or confirmed(ties, links):
+                    by_id = any(column is stems for stems in self._stem_codes)
+                    if (by_id and not ties.lie_at_round_numbers()) or confirmed(ties, links):
                         samples = joined(samples, links)
                         ties = Ties.of(trait, samples)
             for count in (2, copies.NEIGHBOURS):
@@ -178,7 +181,10 @@ class Rows:
                 if links.size:
                     samples = joined(samples, links[:, record[links[0]] == record[links[1]]])
                     ties = Ties.of(trait, samples)
-            if ties and ties.are_too_fine() and confirmed(ties, ties.links(record)):
+            if ties is None:
+                continue
+            are_the_last = samples.max() < before and ties.expected < 1  # of copies that were found above
+            if are_the_last or (ties.are_too_fine() and confirmed(ties, ties.links(record))):
                 samples = joined(samples, ties.links(record))
         return samples
 
@@ -306,10 +312,13 @@ def shared_by_scans(labels: np.ndarray, samples: np.ndarray) -> np.ndarray:
 def linked_groups(groups: np.ndarray, samples: np.ndarray) -> np.ndarray:
     """(rows,) group codes, where groups that share a sample take the lowest of their codes.
 
-    Groups stay apart if together they would hold over a third of the rows, and so leave too little to learn from.
+    Groups stay apart if they share under a twentieth of their rows. They also do if together they would hold over a
+    third of all rows, and so leave too little to learn from.
     """
     links = links_within(np.arange(len(samples)), samples)
     links = links[:, groups[links[0]] != groups[links[1]]]
+    pair = crossed(*np.sort(groups[links], 0))
+    links = links[:, 20 * np.bincount(pair)[pair] >= np.bincount(groups)[groups[links]].min(0)]
     return lowest(groups, joined(crossed(groups), links, 1 / 3)).astype(int) if links.size else groups
 
 

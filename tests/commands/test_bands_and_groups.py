@@ -43,9 +43,9 @@ def test_a_band_that_any_setting_uses_is_checked(table, value, message):
 
 
 @pytest.mark.parametrize("model", ["pls", "auto"])
-def test_two_families_are_refused_with_a_cure_that_works(table, model):
+def test_two_families_get_a_note_with_a_cure_that_works(table, model):
     table["family"] = np.where(table["family"] < 5, "A", "B")
-    with pytest.raises(hsinet.InputError, match=r"--group family split\.folds=2"):
-        hsinet.train(table, "y", overrides=[f"model={model}"])
+    notes = hsinet.train(table, "y", overrides=[f"model={model}"]).notes
+    assert any("--group family split.folds=2" in note for note in notes)
     run = hsinet.train(table, "y", group="family", overrides=[f"model={model}", "split.folds=2"])
     assert list(run.predictions.groupby("fold")["group"].nunique()) == [1, 1]
