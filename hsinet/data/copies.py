@@ -149,8 +149,8 @@ class Neighbours:
         least = max(_LEAST_GAP, 30 ** (1 / dimension))  # in few dimensions wide gaps are common
         if (is_tight & (ratios >= least)).any(
             1
-        ).mean() > 0.5:  # where repeats are the rule, half the gap will do
-            least /= 2
+        ).mean() > 0.5:  # where repeats are the rule, a narrower gap will do
+            least *= 2 / 3
         is_gap = is_tight & (ratios >= least)
         # Each member of a cluster finds the same gap, and each place of a gap is another try.
         p = np.where(is_gap, np.exp(-surprise) * np.arange(1, ratios.shape[1] + 1) ** 2, 1)
