@@ -34,7 +34,7 @@ def test_intervals_and_tests_match_scipy():
     assert board.loc["b", "vs_pls"] == "worse"
     rmse = lambda total, count, axis: np.sqrt(total.sum(axis) / count.sum(axis))  # noqa: E731
     interval = stats.bootstrap(
-        [sums["b"], np.bincount(groups)], rmse, paired=True, method="percentile", rng=0
+        [sums["b"], np.bincount(groups)], rmse, paired=True, method="percentile", random_state=0
     )
     assert list(board.loc["b", ["lower", "upper"]]) == pytest.approx(interval.confidence_interval, rel=0.02)
 

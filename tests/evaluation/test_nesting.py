@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import brier_score_loss
+from sklearn.metrics import mean_squared_error
 
 from hsinet.errors import InputError
 from hsinet.evaluation.nesting import nest, tally
@@ -52,4 +52,4 @@ def test_the_tally_gives_the_brier_score_and_skips_gaps():
     count, squares, wrong = tally(y, p, sides, classes=True)[1, 0]
     rows = (sides == 1) & (np.arange(60) >= 6)
     assert (count, wrong) == (18, np.sum(p[rows].argmax(1) != labels[rows]))
-    assert squares / count == pytest.approx(brier_score_loss(labels[rows], p[rows], labels=[0, 1, 2]))
+    assert squares / count == pytest.approx(3 * mean_squared_error(y[rows], p[rows]))
