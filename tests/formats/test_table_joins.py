@@ -24,14 +24,20 @@ def test_a_join_equals_that_of_pandas(scanned, assayed):
 
 
 def test_unmatched_and_duplicate_ids_are_reported():
-    table = read_table(frame(id=["a1", "007", None]), join=frame(ID=["A1 ", "a1", "7", None], y=[1, 1, 2, 3]))
+    table = read_table(frame(id=["a1", "007", None]), join=frame(ID=["A1 ", "a1", "8", None], y=[1, 1, 2, 3]))
     assert_values(table, "y", [1, None, None])
     notes = " ".join(table.notes)
     assert (
-        "1 of 3 rows matched. Not in the sheet: '007'. Only in the sheet: '7'. Duplicate in the sheet"
+        "1 of 3 rows matched. Not in the sheet: '007'. Only in the sheet: '8'. Duplicate in the sheet"
         in notes
     )
-    assert "leading zeros" in notes
+
+
+def test_leading_zeros_count_only_where_one_file_has_both_spellings():
+    scans = frame(id=["007", "L08", "09", "009", "1.05"])
+    table = read_table(scans, join=frame(id=["7", "l8", "9", "1.5"], y=[1, 2, 3, 4]))
+    assert_values(table, "y", [1, 2, None, None, None])
+    assert "leading zeros" in " ".join(table.notes)
 
 
 def test_conflicting_duplicates_are_refused_only_where_used():

@@ -1,13 +1,15 @@
-"""Which row of a lab sheet belongs to each scan."""
+"""Which row of another file belongs to each id: of a lab sheet, a pedigree, markers or a kinship matrix."""
 
 import re
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from hsinet.formats.tables.labels import label_key
 
 _SCAN_NUMBER = re.compile(r"(?<=.)_[0-9]{1,5}$")
+_LEADING_ZEROS = r"(^|[^0-9.,])0+([0-9])"
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,43 +35,75 @@ def first_rows(ids: np.ndarray) -> dict[str, int]:
     return {label_key(name): row for row, name in reversed(list(enumerate(ids))) if name is not None}
 
 
+def name_codes(*columns: np.ndarray) -> list[np.ndarray]:
+    """A code for each name in each column, or −1 for None. The spellings of one name share a code.
+
+    Spreadsheets drop leading zeros, so ``007`` in one column is ``7`` in another, unless some column holds both.
+    Codes count from 0 in the order of first appearance.
+
+    >>> [codes.tolist() for codes in name_codes(np.array(["007", "08", "8"]), np.array(["7", "8"]))]
+    [[0, 1, 2], [0, 2]]
+    """
+    ends = np.cumsum([len(column) for column in columns])[:-1]
+    spelling, spellings = pd.factorize(np.concatenate(columns, dtype=object))
+    key, keys = pd.factorize(np.array([label_key(name) for name in spellings], dtype=object))
+    codes = np.append(key, -1)[spelling]
+    texts = pd.Series(keys, dtype=str)
+    # Two spellings of one number differ in length.
+    if texts.str.len().nunique() > 1 and texts.str.contains(_LEADING_ZEROS.replace("(", "(?:")).any():
+        unpadded = pd.factorize(texts.str.replace(_LEADING_ZEROS, r"\1\2", regex=True))[0]
+        twins = np.zeros(len(keys), bool)
+        for column in np.split(codes, ends):
+            twins |= np.bincount(unpadded[pd.unique(column[column >= 0])], minlength=len(keys)) > 1
+        merged = pd.factorize(np.where(twins[unpadded], -1 - np.arange(len(keys)), unpadded))[0]
+        codes = np.append(merged, -1)[codes]
+    return np.split(codes, ends)
+
+
 def match(ids: np.ndarray, sheet_ids: np.ndarray) -> Match:
     """Look ids up whole, or else ``LMP-406_2`` as a scan of ``LMP-406``. Either side may write ``406``.
 
     ``F3_14`` may also be tree 14 of family 3. That reading is taken if it pairs all ids one to one.
     """
-    index = first_rows(sheet_ids)
-    whole = _look_up(ids, ids, index)
+    whole = _look_up(ids, ids, sheet_ids)
     if whole.count == len(ids):
         return whole
     samples = np.array([name and _SCAN_NUMBER.sub("", name) for name in ids], dtype=object)
-    if (whole.rows >= 0)[samples != ids].any():
+    is_scan = samples != ids
+    if (whole.rows >= 0)[is_scan].any():
         return whole
-    best = max(whole, _look_up(samples, samples, index), key=lambda found: found.count)
+    best = whole
+    if is_scan.any():
+        best = max(whole, _look_up(samples, samples, sheet_ids), key=lambda found: found.count)
     if not best.count:
-        short = first_rows(_without_prefix(sheet_ids))
-        readings = [_look_up(names, _without_prefix(names), index) for names in (ids, samples)]
+        short = _without_prefix(sheet_ids)
+        readings = [_look_up(names, _without_prefix(names), sheet_ids) for names in (ids, samples)]
         readings += [_look_up(names, names, short) for names in (ids, samples)]
         best = max(readings, key=lambda found: found.count)
     if best.count and best.samples is ids:
         return best
 
     endings = _endings(ids)
-    by_ending = _look_up(ids, endings, index)
+    by_ending = _look_up(ids, endings, sheet_ids)
     scanned = len(set(ids) - {None})
-    for found in (by_ending, _look_up(ids, ids, first_rows(_endings(sheet_ids)))):
-        if found.partners == scanned == len(index) > best.partners:
+    listed = len(first_rows(sheet_ids))
+    for found in (by_ending, _look_up(ids, ids, _endings(sheet_ids))):
+        if found.partners == scanned == listed > best.partners:
             return found
     if not by_ending.count and best.count:
-        by_ending = _look_up(ids, endings, first_rows(_without_prefix(sheet_ids)))
+        by_ending = _look_up(ids, endings, _without_prefix(sheet_ids))
     # Scan numbers start again with each sample, and a sheet of samples is mostly used.
     running = len(set(endings) - {None}) > 0.9 * scanned and len(set(samples)) > 1
     differ = best.count and ((by_ending.rows >= 0) & (by_ending.rows != best.rows)).any()
-    return replace(best, rival=by_ending) if differ and (running or 2 * best.partners <= len(index)) else best
+    return replace(best, rival=by_ending) if differ and (running or 2 * best.partners <= listed) else best
 
 
-def _look_up(samples: np.ndarray, keys: np.ndarray, index: dict[str, int]) -> Match:
-    return Match(np.array([index.get(label_key(key or ""), -1) for key in keys]), samples, keys)
+def _look_up(samples: np.ndarray, keys: np.ndarray, sheet_ids: np.ndarray) -> Match:
+    theirs, ours = name_codes(sheet_ids, keys)
+    codes, rows = np.unique(theirs, return_index=True)
+    first = np.full(len(sheet_ids) + len(keys) + 1, -1)
+    first[codes[codes >= 0]] = rows[codes >= 0]
+    return Match(first[ours], samples, keys)
 
 
 def _without_prefix(ids: np.ndarray) -> np.ndarray:
