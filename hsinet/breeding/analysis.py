@@ -1,6 +1,6 @@
 """The analysis of a trial's lab values: variances, heritabilities and family BLUPs, with checks on them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -11,7 +11,9 @@ from hsinet.breeding import diagnostics
 from hsinet.breeding.design.noticing import check_design
 from hsinet.breeding.fit import TrialFit
 from hsinet.breeding.heritability import bootstrap_within_families
-from hsinet.breeding.sites import site_agreement, site_values
+from hsinet.breeding.relatives.kinship import Genomic
+from hsinet.breeding.relatives.matching import PARENT, groups_by_header
+from hsinet.breeding.sites import SiteOrders, site_agreement, site_values
 from hsinet.breeding.trial import Trial
 from hsinet.breeding.wording import findings, model_in_words, why_unestimable
 from hsinet.errors import InputError, number, one_of, whole
@@ -22,7 +24,9 @@ from hsinet.formats.tables import Table
 class AnalysisSettings:
     """The settings of a trial's analysis. The first four are those under ``heritability``."""
 
-    factor: float | str  # times the genetic share of the variance; auto is 4, or 1 with relatives
+    factor: (
+        float | str
+    )  # times the genetic share of the variance; auto is 4 for families, and 1 for related individuals
     interval: str  # profile or within_families
     level: float
     draws: int  # of the bootstrap within families
@@ -51,6 +55,7 @@ class TrialAnalysis:
     effects: TrialFit
     settings: AnalysisSettings
     factor: float  # h² over the genetic term's share of the variance
+    coefficients: np.ndarray | None = None  # (traits,) of the selection index, if there is one
 
     @classmethod
     def fit(cls, trial: Trial, rows: Table, settings: AnalysisSettings) -> Self:
@@ -58,6 +63,13 @@ class TrialAnalysis:
         if not trial.traits:
             raise InputError("Name at least one trait with --target.")
         factor = _factor(trial, settings)
+        if trial.model.group_is == "genotype" and factor != 1:
+            trial = _as_families(trial, rows)
+            if settings.factor == "auto":
+                rows.note(
+                    f"Each {trial.factors.group!r} is taken for a parent, and its rows for half-sibs. If they are "
+                    "copies of one clone or line, set heritability.factor=1."
+                )
         trial, effects = _fit_estimable(trial, rows)
         check_design(trial, effects, rows)
         bounds, p = effects.share_interval(settings.level)
@@ -119,27 +131,64 @@ class TrialAnalysis:
 
     @cached_property
     def individuals(self) -> pd.DataFrame:
-        """The breeding value of each tree, and of each relative that the pedigree or the markers name."""
-        found, model = self.effects.individuals(self.factor), self.trial.model
+        """The breeding value of each tree, and of each relative that a file of relatives names."""
+        model = self.trial.model
+        found = self.effects.individuals(self.factor)
+        ids = model.individuals
+        groups = np.append(self.trial.families, "")[model.individual_group]
+        values, reliability = found.value, found.reliability
+        if (
+            model.kinship and model.group_is == "family" and self.factor == 4
+        ):  # the mothers, and their relatives
+            names = model.kinship.names
+            parents = self.effects.relatives(np.arange(len(names)))
+            ids = np.r_[ids, PARENT + names if pd.Index(names).isin(ids).any() else names]
+            groups = np.r_[groups, np.full(len(names), "")]
+            values = np.hstack([values, 2 * parents.value])
+            reliability = np.hstack([reliability, parents.reliability])
         return pd.DataFrame(
             {
-                "id": np.tile(model.individuals, len(found.value)),
-                "target": np.repeat(self.trial.traits, len(model.individuals)),
-                "breeding_value": found.value.ravel(),
-                "reliability": found.reliability.ravel(),
-                "group": np.tile(
-                    np.append(self.trial.families, "")[model.individual_group], len(found.value)
-                ),
+                "id": np.tile(ids, len(values)),
+                "target": np.repeat(self.trial.traits, len(ids)),
+                "breeding_value": values.ravel(),
+                "reliability": reliability.ravel(),
+                "group": np.tile(groups, len(values)),
             }
         )
 
     @cached_property
     def sites(self) -> pd.DataFrame:
-        return site_values(self.trial, self.effects)
+        return site_values(self.trial, self.effects, self._directions)
 
     @cached_property
     def site_agreement(self) -> pd.DataFrame:
-        return site_agreement(self.trial, self.effects, self.sites)
+        return site_agreement(self.site_orders)
+
+    @cached_property
+    def site_orders(self) -> dict[str, SiteOrders]:
+        """By trait, where the sites can be compared."""
+        weights = np.diag(self._directions)
+        orders = {
+            trait: SiteOrders.of(self.trial, self.effects, row)
+            for trait, row in zip(self.trial.traits, weights, strict=True)
+        }
+        return {trait: found for trait, found in orders.items() if found}
+
+    @cached_property
+    def index_orders(self) -> SiteOrders | None:
+        """The same for the selection index."""
+        return (
+            None if self.coefficients is None else SiteOrders.of(self.trial, self.effects, self.coefficients)
+        )
+
+    @property
+    def _directions(self) -> np.ndarray:
+        """(traits,) −1 where less is better, and else 1."""
+        return (
+            np.ones(len(self.trial.traits))
+            if self.coefficients is None
+            else np.where(self.coefficients < 0, -1.0, 1.0)
+        )
 
     @cached_property
     def concordance(self) -> pd.DataFrame:
@@ -169,12 +218,59 @@ def _factor(trial: Trial, settings: AnalysisSettings) -> float:
             "heritability.interval=within_families is for families in blocks alone. Leave it out."
         )
     if settings.factor == "auto":
+        if model.group_is == "genotype":
+            return 4.0 if _groups_are_mothers(trial) else 1.0
         return 1.0 if model.related else 4.0
     if settings.factor != 1 and model.group_is in ("parent", "members"):
         raise InputError(
             f"heritability.factor={settings.factor} has no effect when each tree's relatives are known. Leave it out."
         )
     return float(settings.factor)
+
+
+def _groups_are_mothers(trial: Trial) -> bool:
+    """Whether the groups that a file of relatives names are parents of half-sibs, and not clones or lines.
+
+    Their column's name tells, or the layout, or that they are inbred. Where nothing does, the user is asked.
+    """
+    model, group = trial.model, trial.factors.group
+    named = groups_by_header(group)
+    trees = pd.Series(trial.ids).groupby(trial.design.family).nunique()
+    if named == "genotypes" or (named != "parents" and trees.median() <= 1):
+        return False
+    if isinstance(model.kinship, Genomic):
+        if model.kinship.inbred and named is None:
+            return False
+        may_be_others = model.kinship.inbred
+    else:  # a family with two known parents may be a cross
+        assert model.kinship is not None
+        crosses = (model.kinship.parents[np.unique(model.individual_of)] >= 0).all(1)
+        may_be_others = crosses.mean() > 0.5
+    if named == "parents" or (named == "families" and not may_be_others):
+        return True
+    raise InputError(
+        f"--{trial.terms.relatives_from} names each {group!r}, such as {trial.families[0]!r}, and not its rows. What "
+        "are those rows? If they are half-sibs, with that parent, set heritability.factor=4. If they are copies of "
+        "one clone or line, set heritability.factor=1. If they are full-sibs, name the mothers with --group "
+        "and the fathers with --sire."
+    )
+
+
+def _as_families(trial: Trial, rows: Table) -> Trial:
+    """The trial whose genetic term is the effect of related families. Its individuals are then the trees."""
+    ids = trial.ids
+    if trial.factors.only("subject") is None and not pd.Index(ids).is_unique:  # the ids name the families
+        ids = np.array([f"row {row + 1}" for row in rows.rows[trial.rows].tolist()], dtype=object)
+    individual_of, individuals = pd.factorize(ids)
+    genetic, *others = trial.model.random
+    model = replace(
+        trial.model,
+        random=(replace(genetic, name=trial.factors.group), *others),
+        group_is="family",
+        individuals=individuals,
+        individual_of=individual_of,
+    )
+    return replace(trial, model=model, ids=ids)
 
 
 def _fit_estimable(trial: Trial, rows: Table) -> tuple[Trial, TrialFit]:

@@ -100,6 +100,12 @@ class TrialFit:
         """The share's profile-likelihood interval (2, batch), and p (batch,) that it is zero."""
         return profile(self.surface, self.point, self.free, level)
 
+    @cached_property
+    def site_p(self) -> np.ndarray:
+        """p (batch,) that the group×site variance is zero; 1 in a model without it."""
+        term = self.model.place("site")
+        return np.ones(len(self.trials)) if term is None else self.p_value(term)
+
     def p_value(self, term: int) -> np.ndarray:
         """p (batch,) that this term's variance is zero, by the likelihood ratio."""
         least = self.surface.evaluate(self.point)[0]
@@ -143,6 +149,16 @@ class TrialFit:
         variance = self.groups.variance + self.variance("population")[:, None] * population.power(2).sum(1)
         return self._estimates(self._own + population, variance)
 
+    def relatives(self, levels: np.ndarray) -> Estimates:
+        """The genetic effects (batch, levels) of these individuals of the kinship, whose population is not known."""
+        kinship = self.model.kinship
+        assert kinship is not None
+        contrasts = self.model.layout.placed(0, indicators(levels, len(kinship.names)))
+        own = self._estimates(contrasts, self.variances[:, :1] * kinship.diagonal[levels])
+        population = self.variance("population")[:, None]
+        return Estimates(own.value, own.pev + population, own.variance + population)
+
+    @cached_property
     def by_site(self) -> Estimates:
         """The merit at each site (batch, sites, families)."""
         model, sites, families = self.model, len(self.model.sites), self.model.design.families
@@ -161,8 +177,8 @@ class TrialFit:
     def individuals(self, factor: float) -> Estimates:
         """Breeding values (batch, individuals), with their populations' effects.
 
-        Without relatives the additive variance is ``factor`` times the families'. The part of it within families is
-        predicted from a tree's own departure, as an individual-tree model would.
+        Where the genetic term is the families', the additive variance is ``factor`` times theirs. The part of it
+        within families is predicted from a tree's own departure, as an individual-tree model would.
         """
         model, genetic = self.model, self.variances[:, :1]
         count, owner = len(model.individuals), model.individual_of
@@ -171,9 +187,9 @@ class TrialFit:
             mothers = sparse.diags_array((population.sum(1) == 0) * 2.0) @ model.group_weights.T
             population += mothers @ self._of("population", model.design.family, model.design.families)
         variance = self.variance("population")[:, None] * population.power(2).sum(1)
-        if kinship := model.random[0].kinship:
+        if model.kinship and model.group_is != "family":
             contrasts = model.layout.placed(0, sparse.eye_array(count)) + population
-            return self._estimates(contrasts, variance + genetic * kinship.diagonal)
+            return self._estimates(contrasts, variance + genetic * model.kinship.diagonal)
 
         family, subject = self._own[model.individual_group] + population, model.place("subject")
         repeated = np.zeros(len(genetic), bool) if subject is None else self.free[:, subject]

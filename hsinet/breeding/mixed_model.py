@@ -16,7 +16,7 @@ from hsinet.breeding.general.equations import EffectOrder, Equations, RandomTerm
 from hsinet.breeding.general.rotation import MOST_FIXED_CELLS, rotated_surface
 from hsinet.breeding.general.solutions import Solver
 from hsinet.breeding.likelihood import cell_surface
-from hsinet.breeding.relatives.kinship import Genomic
+from hsinet.breeding.relatives.kinship import Genomic, Kinship
 from hsinet.breeding.reml import fit_reml, standardised
 from hsinet.breeding.search import Surface, descend, first_point
 
@@ -29,7 +29,9 @@ class MixedModel:
     fixed: sparse.csr_array  # (records, columns), the blocks first
     random: tuple[RandomTerm, ...]  # the genetic term first
     group_weights: sparse.csr_array  # (families, levels) each group's effect, from the genetic term's
-    group_is: str  # "family" without relatives; else "genotype", "parent" or "members"
+    group_is: (
+        str  # "family", where the genetic term is the families' own; else "genotype", "parent" or "members"
+    )
     individuals: np.ndarray  # (individuals,) names, with parents and other relatives that have no record
     individual_of: np.ndarray  # (records,)
     sites: np.ndarray  # (sites,) names; empty without sites
@@ -42,8 +44,13 @@ class MixedModel:
         return EffectOrder(self.fixed, self.design.blocks, self.random)
 
     @property
+    def kinship(self) -> Kinship | None:
+        """The relationships among the genetic term's levels."""
+        return self.random[0].kinship
+
+    @property
     def related(self) -> bool:
-        return self.random[0].kinship is not None
+        return self.kinship is not None
 
     def place(self, role: str) -> int | None:
         """Where the term with this role stands among the random ones."""
@@ -59,8 +66,7 @@ class MixedModel:
     @cached_property
     def group_variances(self) -> np.ndarray:
         """The variance (families,) of each group's effect, over the genetic term's."""
-        kinship = self.random[0].kinship
-        return kinship.variances(self.group_weights) if kinship else np.ones(self.design.families)
+        return self.kinship.variances(self.group_weights) if self.kinship else np.ones(self.design.families)
 
     def fit(self, values: np.ndarray, like: TrialFit | None = None) -> TrialFit:
         """Fit each column of ``values`` (records, batch) by REML, or else with the variance ratios of ``like``.
@@ -107,7 +113,7 @@ class MixedModel:
         return TrialFit(self, solver, trials, surface, point, free, residual * spread**2, deviance, None)
 
     def _surface(self, values: np.ndarray) -> Surface:
-        kinship = self.random[0].kinship
+        kinship = self.kinship
         if (
             isinstance(kinship, Genomic)
             and len(self.random) == 1

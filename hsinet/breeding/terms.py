@@ -29,16 +29,30 @@ class Terms:
     sire: str | None = None
     pedigree: Source | None = None
     markers: Source | None = None
+    kinship: Source | None = None
+    numbering: str | None = (
+        None  # shared, if number 7 is the same individual as a tree and as a relative; or separate
+    )
     ignore: tuple[str, ...] = ()  # columns that look like part of the design, and stay out
     plots: bool = True  # whether to fit group×block
-    encoding: str | None = None  # of the pedigree and the markers
+    encoding: str | None = None  # of the files of relatives
 
     def __post_init__(self) -> None:
         one_of("plots", self.plots, (True, False))
-        if self.markers is not None and (self.sire or self.pedigree is not None):
+        for source in self.sources:
+            if not isinstance(source, Source):
+                raise InputError(
+                    f"{self.relatives_from} is a path or a DataFrame, not {type(source).__name__}. For an array, use "
+                    "pd.DataFrame(values, index=names)."
+                )
+        if len(self.sources) > 1 or (self.sire and self.sources and self.pedigree is None):
             raise InputError(
-                "Relatives come from --markers or from --sire and --pedigree. Give one or the other."
+                "Relatives come from --markers, from --kinship, or from --sire and --pedigree. Give one or the other."
             )
+        if self.numbering is not None:
+            one_of("--numbering", self.numbering, ("shared", "separate"))
+            if not self.related:
+                raise InputError("--numbering has no effect without relatives. Leave it out.")
         if len(self.block + self.fixed + self.covariate + self.random) > MOST_TERMS:
             raise InputError(
                 f"A model has at most {MOST_TERMS} of --block, --fixed, --covariate and --random."
@@ -59,7 +73,14 @@ class Terms:
 
     @property
     def related(self) -> bool:
-        return bool(self.sire) or self.pedigree is not None or self.markers is not None
+        return bool(self.sire or self.sources)
+
+    @property
+    def relatives_from(self) -> str:
+        """Where relationships come from: ``markers``, ``kinship``, or else the ``pedigree``."""
+        if self.markers is not None:
+            return "markers"
+        return "pedigree" if self.kinship is None else "kinship"
 
     @property
     def places(self) -> tuple[str, ...]:
@@ -68,7 +89,7 @@ class Terms:
 
     @property
     def sources(self) -> list[Source]:
-        return [source for source in (self.pedigree, self.markers) if source is not None]
+        return [source for source in (self.pedigree, self.markers, self.kinship) if source is not None]
 
     @property
     def flags(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ def model_in_words(trial: Trial, fit: TrialFit, factor: float) -> str:
     fixed = [places or "the mean", *named["fixed"], *(f"a slope on {name}" for name in named["covariate"])]
     fitted = [term for term, used in zip(model.random, fit.estimated.max(0), strict=False) if used]
     random = [
-        {"genetic": "additive genetic value" if model.related else term.name}.get(
+        {"genetic": "additive genetic value" if model.group_is != "family" else term.name}.get(
             term.role, term.name.replace(":", "×")
         )
         for term in fitted
@@ -27,9 +27,12 @@ def model_in_words(trial: Trial, fit: TrialFit, factor: float) -> str:
     words = [
         f"Each trait was fitted by REML. Fixed: {_listed(fixed)}. Random: {_listed([*random, 'the residual'])}."
     ]
-    if kinship := model.random[0].kinship:
-        source = f"{kinship.markers:,} markers" if isinstance(kinship, Genomic) else "the pedigree"
+    if kinship := model.kinship:
+        source = "the pedigree"
+        if isinstance(kinship, Genomic):
+            source = f"{kinship.markers:,} markers" if kinship.markers else "the kinship matrix"
         meaning = {
+            "family": "is one of them, and stands for a family of sibs",
             "genotype": "is one of them, as a clone or a line is",
             "parent": "is a parent, and its effect is half that parent's breeding value",
             "members": "has the mean breeding value of its members",
@@ -63,7 +66,7 @@ def why_unestimable(trial: Trial, position: int) -> str:
     if assays.max() == 1:
         return (
             f"{trait} has one tree in each of {families} families, so family and residual variance cannot be told "
-            "apart. Check that --group names the families, or add replicates, --markers or --pedigree."
+            "apart. Check that --group names the families, or add replicates, --kinship, --markers or --pedigree."
         )
     if trial.model.plain:
         return (

@@ -54,6 +54,10 @@ DESIGN = {
     "sire": _design_flag(str, "Fathers, where known; --group is then the mother."),
     "pedigree": _design_flag(Path, "A table with the columns id, dam and sire.", "FILE"),
     "markers": _design_flag(Path, "Marker calls, with a row per group or id.", "FILE"),
+    "kinship": _design_flag(Path, "A matrix of the relationships among the groups or the ids.", "FILE"),
+    "numbering": _design_flag(
+        str, "Is tree 7 also parent 7 (shared), or not (separate)? Only if asked.", "WORD"
+    ),
     "ignore": _design_flag(list[str], "Keep out a column that looks like part of the design; repeatable."),
 }
 

@@ -32,6 +32,8 @@ def blup(
     sire: str | None = None,
     pedigree: Source | None = None,
     markers: Source | None = None,
+    kinship: Source | None = None,
+    numbering: str | None = None,
     ignore: str | Sequence[str] | None = None,
     id: str | None = None,
     join: Source | Sequence[Source] | None = None,
@@ -57,6 +59,9 @@ def blup(
         sire: The column of fathers; ``group`` is then the mother.
         pedigree: A file or a DataFrame with the columns id, dam and sire.
         markers: A file or a DataFrame of marker calls, with a row per group or id.
+        kinship: A file or a DataFrame with the matrix of relationships among the groups or the ids.
+        numbering: ``shared`` if tree 7 is also the parent or relative 7, and ``separate`` if it is not. It is needed
+            only where the data do not tell.
         ignore: Columns that look like part of the design, and are to stay out of the model.
         id, join, sheet, where, encoding, overrides, config_dir, out, overwrite: As for ``train``.
 
@@ -71,8 +76,8 @@ def blup(
     given = TableInput(table, id, join, sheet, where, encoding)
     terms = Terms.of(
         group, block, site=site, fixed=fixed, covariate=covariate, random=random, population=population,
-        subject=subject, sire=sire, pedigree=pedigree, markers=markers, ignore=ignore, plots=config["plots"],
-        encoding=encoding,
+        subject=subject, sire=sire, pedigree=pedigree, markers=markers, kinship=kinship, numbering=numbering,
+        ignore=ignore, plots=config["plots"], encoding=encoding,
     )  # fmt: skip
     with run_folder(out, overwrite) as run:
         rows = screen_values(given.read(lab_only=names(target)), names(target), config["outliers"])

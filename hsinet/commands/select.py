@@ -1,11 +1,17 @@
 """``hsinet select``: from a trial's lab values, relatives and spectra to a list of what to keep."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
+from hsinet.breeding.design.factors import group_labels
 from hsinet.breeding.from_table import trial_of
 from hsinet.breeding.terms import Terms
+from hsinet.breeding.trial import Trial
 from hsinet.commands.results.blup import BlupResult
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.results.selection import Selection
@@ -21,7 +27,7 @@ from hsinet.extraction.method import method_behind
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source
 from hsinet.formats.tables.table_input import TableInput
-from hsinet.selection.decision import Decision, candidates_of
+from hsinet.selection.decision import Decision, candidates_of, note_on_untested, untested_of
 from hsinet.selection.index import Index
 from hsinet.selection.relatives import Sources, groups_are_related, relatedness
 from hsinet.selection.spectra_study import SpectraStudy
@@ -49,6 +55,8 @@ def select(
     sire: str | None = None,
     pedigree: Source | None = None,
     markers: Source | None = None,
+    kinship: Source | None = None,
+    numbering: str | None = None,
     ignore: str | Sequence[str] | None = None,
     id: str | None = None,
     join: Source | Sequence[Source] | None = None,
@@ -72,7 +80,8 @@ def select(
         economic: Instead, the worth of one unit of each trait.
         trait_set: Named sets of traits whose weight is doubled in turn, to see whether the choice holds.
         auxiliary: Named sets of other columns, to try beside the spectra.
-        block, site, fixed, covariate, random, population, subject, sire, pedigree, markers, ignore: As for ``blup``.
+        block, site, fixed, covariate, random, population, subject, ignore: As for ``blup``.
+        sire, pedigree, markers, kinship, numbering: The relatives, as for ``blup``.
         id, join, sheet, where, encoding, fold, overrides, config_dir, out, overwrite: As for ``train``.
 
     Example:
@@ -88,8 +97,8 @@ def select(
     given = TableInput(table, id, join, sheet, where, encoding)
     terms = Terms.of(
         group, block, site=site, fixed=fixed, covariate=covariate, random=random, population=population,
-        subject=subject, sire=sire, pedigree=pedigree, markers=markers, ignore=ignore, plots=config["plots"],
-        encoding=encoding,
+        subject=subject, sire=sire, pedigree=pedigree, markers=markers, kinship=kinship, numbering=numbering,
+        ignore=ignore, plots=config["plots"], encoding=encoding,
     )  # fmt: skip
     with run_folder(out, overwrite) as run:
         rows = inputs.with_usable_spectra(given.read(lab_only=names(target)), config)
@@ -101,7 +110,11 @@ def select(
         trial, per = lab.trial, "unit" if economic else policy.index_sd
         schemes = inputs.weight_schemes(rows, trial, weights, trait_set or {}, config)
         index = Index.of(trial, lab.effects, inputs.fitted_weights(weights, trial), per, policy.keep)
-        candidates = candidates_of(lab, policy.unit)
+        lab = replace(lab, coefficients=index.coefficients)
+        untested = untested_of(trial, _names_before_where(given, trial))
+        if len(untested):
+            rows.note(note_on_untested(trial, policy.unit, untested))
+        candidates = candidates_of(lab, policy.unit, untested)
         policy.check(candidates, index)
 
         has_spectra, related = len(trial.bands) > 0, groups_are_related(trial)
@@ -135,10 +148,10 @@ def select(
             sources = Sources.of(trial, lab.effects, partition, study.first_partition() if study else ())
         result = Selection(
             lab,
-            Decision.of(lab, index, policy, study),
+            Decision.of(lab, index, policy, untested, study),
             study,
             sources,
-            relatedness(trial, partition) if members else {},
+            relatedness(trial, partition, lab.factor) if members else {},
             schemes,
             scan_method=method_behind(given.sources, rows),
         )
@@ -155,3 +168,13 @@ def select(
             )
             run.record("select", config, flags, given.sources + terms.sources, device.type)
     return result
+
+
+def _names_before_where(given: TableInput, trial: Trial) -> np.ndarray:
+    """With ``--where``, the whole table's groups, or its ids if the file of relatives names those."""
+    names = None
+    if given.where and trial.terms.sources:
+        table = replace(given, where=None).read(quiet=True)
+        by_group = trial.model.group_is in ("genotype", "family")
+        names = group_labels(table, trial.terms.group) if by_group else table.ids
+    return np.zeros(0, object) if names is None else pd.unique(names[pd.notna(names)])

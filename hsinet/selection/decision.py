@@ -1,6 +1,6 @@
 """The decision: whom to keep, and what gain to expect of them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from statistics import NormalDist
 
@@ -8,10 +8,12 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.analysis import TrialAnalysis
-from hsinet.breeding.fit import Estimates
+from hsinet.breeding.fit import Estimates, TrialFit
+from hsinet.breeding.relatives.kinship import Pedigree
 from hsinet.breeding.relatives.relatedness import mean_group_correlation, mean_relationship
 from hsinet.breeding.trial import Trial
-from hsinet.errors import InputError, number, one_of, whole
+from hsinet.errors import InputError, number, one_of, some, whole
+from hsinet.formats.tables.lab_sheets.matching import match
 from hsinet.selection.genetic_signal import GeneticSignal
 from hsinet.selection.index import Index
 from hsinet.selection.ranking import Candidates, ranking
@@ -53,51 +55,110 @@ class Policy:
                 )
 
     def for_families(self, index: Index, candidates: Candidates) -> Index:
-        """The index that validation and the saved model use. A count of individuals becomes their share."""
-        if self.unit == "families" or self.keep < 1:
+        """The index that validation and the saved model use. A count of others than the families becomes a share."""
+        if self.keep < 1 or (self.unit == "families" and not len(candidates.untested)):
             return index
         return replace(index, keep=np.array(min(self.keep / candidates.known.sum(), 1 - 1e-9)))
 
 
-def candidates_of(lab: TrialAnalysis, unit: str, study: SpectraStudy | None = None) -> Candidates:
+def untested_of(trial: Trial, in_table: np.ndarray) -> np.ndarray:
+    """The kinship's individuals that have no row and are no ancestors.
+
+    ``in_table`` holds the names in the rows that ``--where`` may have left out. The user does not want those.
+    """
+    kinship = trial.model.kinship
+    if kinship is None:
+        return np.zeros(0, int)
+    untested = np.ones(len(kinship.names) + 1, bool)  # the last stands for −1, which is nobody
+    untested[trial.model.random[0].level] = False
+    if isinstance(kinship, Pedigree):
+        untested[kinship.parents] = False
+    elif trial.model.group_is == "members":  # mothers that were genotyped with their offspring
+        untested[:-1] &= ~pd.Index(kinship.names).isin(trial.families)
+    else:  # trees that were genotyped with their mothers; a number may be any mother's
+        untested[:-1] &= ~pd.Index(kinship.names).isin([name for name in trial.ids if not name.isdecimal()])
+    if len(in_table):
+        untested[match(in_table, kinship.names).rows] = False
+    return np.flatnonzero(untested[:-1])
+
+
+def note_on_untested(trial: Trial, unit: str, untested: np.ndarray) -> str:
+    """What becomes of the individuals that only the file of relatives has."""
+    assert trial.model.kinship is not None
+    names = some(trial.model.kinship.names[untested], 3)
+    who = f"{len(untested):,} individuals in --{trial.terms.relatives_from} have no row ({names})"
+    if _ranks_untested(trial, unit):
+        return f"{who}. They are ranked from their relatives. To keep one out, delete it from that file."
+    if _ranks_untested(trial, "individuals"):
+        return f"{who}, and so no family. unit=individuals ranks them."
+    return f"{who}. They are not ranked, and individuals.csv has their values."
+
+
+def _ranks_untested(trial: Trial, unit: str) -> bool:
+    """Whether the file's individuals are of the kind that is ranked. A tree that only a pedigree has may be dead."""
+    model = trial.model
+    if model.group_is == "genotype":
+        return True
+    is_genotyped = trial.terms.relatives_from != "pedigree"
+    return is_genotyped and unit == ("families" if model.group_is == "family" else "individuals")
+
+
+def candidates_of(
+    lab: TrialAnalysis, unit: str, untested: np.ndarray, study: SpectraStudy | None = None
+) -> Candidates:
     """The ``families`` or ``individuals``, with what the spectra add to the lab's values."""
+    signal = study.signal if study else None
+    untested = untested if _ranks_untested(lab.trial, unit) else untested[:0]
     if unit == "individuals":
-        return _individuals(lab, study.signal if study else None)
-    return study.described(_families(lab, study.signal)) if study else _families(lab, None)
+        return _individuals(lab, signal, untested)
+    families = _families(lab, signal, untested)
+    return study.described(families) if study else families
 
 
-def _families(lab: TrialAnalysis, signal: GeneticSignal | None) -> Candidates:
-    """The families. Without relatives, one whose scanned trees were all assayed keeps the lab's BLUP."""
-    trial, effects = lab.trial, lab.effects.merit
+def _families(lab: TrialAnalysis, signal: GeneticSignal | None, untested: np.ndarray) -> Candidates:
+    """The families, then the ``untested``. Without relatives, one with only assayed trees keeps the lab's BLUP."""
+    trial = lab.trial
+
+    def effects_of(fit: TrialFit) -> Estimates:
+        if not len(untested):
+            return fit.merit
+        parts = zip(astuple(fit.merit), astuple(fit.relatives(untested)), strict=True)
+        return Estimates(*map(np.hstack, parts))
+
+    names = trial.families
+    if trial.model.kinship:
+        names = np.r_[names, trial.model.kinship.names[untested]]
+    assays = np.pad(trial.assays, [(0, len(untested)), (0, 0)])
+    scans = np.pad(trial.scans, (0, len(untested)))
+    effects = effects_of(lab.effects)
     if signal:
-        joined = signal.added_to(effects, trial.assays.T > 0)
-        more = _counts(
-            trial.design.family, trial.scanned[:, None] & np.isnan(trial.values), len(trial.families)
-        )
+        joined = signal.added_to(effects, assays.T > 0, effects_of)
+        more = _counts(trial.design.family, trial.scanned[:, None] & np.isnan(trial.values), len(names))
         changed = (more.T > 0) | trial.model.related
         value, pev = np.where(changed, (joined.value, joined.pev), (effects.value, effects.pev))
         effects = Estimates(value, pev, effects.variance)
-    known = trial.assays.any(1) | (trial.scans > 0) | (effects.reliability > 1e-6).any(0)
-    facts = {f"{trait}_assays": assays for trait, assays in zip(trial.traits, trial.assays.T, strict=True)}
-    facts |= {"trees_assayed": trial.assays.min(1), "trees_scanned": trial.scans}
+    known = assays.any(1) | (scans > 0) | (effects.reliability > 1e-6).any(0)
+    facts = {f"{trait}_assays": counts for trait, counts in zip(trial.traits, assays.T, strict=True)}
+    facts |= {"trees_assayed": assays.min(1), "trees_scanned": scans}
     return Candidates(
-        {"group": trial.families}, np.arange(len(known)), trial.assays.min(1) > 0, known, effects, facts
+        {"group": names}, np.arange(len(known)), assays.min(1) > 0, known, effects, facts, untested
     )
 
 
-def _individuals(lab: TrialAnalysis, signal: GeneticSignal | None) -> Candidates:
+def _individuals(lab: TrialAnalysis, signal: GeneticSignal | None, untested: np.ndarray) -> Candidates:
     """The model's individuals. A tree with no lab value, spectrum or markers may well be dead, so it is not ranked."""
     trial, model = lab.trial, lab.trial.model
     count, effects = len(model.individuals), lab.effects.individuals(lab.factor)
     assays = _counts(model.individual_of, ~np.isnan(trial.records), count)
     scans = _counts(model.individual_of[: len(trial.scanned)], trial.scanned[:, None], count)[:, 0]
     if signal:
-        effects = signal.added_to(effects, assays.T > 0, lab.factor)
+        effects = signal.added_to(effects, assays.T > 0, lambda fit: fit.individuals(lab.factor))
     known = assays.sum(1) + scans > 0
-    if trial.terms.markers is not None or model.group_is == "genotype":
-        known[model.individual_of] |= effects.reliability.max(0)[model.individual_of] > 1e-6
+    if _ranks_untested(trial, "individuals"):
+        listed = np.r_[model.individual_of, untested]
+        known[listed] |= effects.reliability.max(0)[listed] > 1e-6
     names = {"id": model.individuals, "group": np.append(trial.families, "")[model.individual_group]}
-    return Candidates(names, model.individual_group, assays.min(1) > 0, known, effects, {})
+    return Candidates(names, model.individual_group, assays.min(1) > 0, known, effects, {}, untested)
 
 
 @dataclass(frozen=True)
@@ -109,11 +170,19 @@ class Decision:
     index: Index
     policy: Policy
     family_index: Index  # what ranks the families, whatever the unit
+    untested: np.ndarray  # as untested_of gives them, whether or not they are candidates of this unit
 
     @classmethod
-    def of(cls, lab: TrialAnalysis, index: Index, policy: Policy, study: SpectraStudy | None) -> "Decision":
+    def of(
+        cls,
+        lab: TrialAnalysis,
+        index: Index,
+        policy: Policy,
+        untested: np.ndarray,
+        study: SpectraStudy | None,
+    ) -> "Decision":
         """``index`` is the families'. An individual's genetic variance is a multiple of theirs, and so is its doubt."""
-        candidates = candidates_of(lab, policy.unit, study)
+        candidates = candidates_of(lab, policy.unit, untested, study)
         family_index = policy.for_families(index, candidates)
         if policy.unit == "individuals":
             variance = candidates.effects.variance.mean(1)
@@ -121,7 +190,7 @@ class Decision:
                 variance, index.variance, np.full(len(variance), lab.factor), where=index.variance > 0
             )
             index = replace(index, hidden=index.hidden * times)
-        return cls(lab, candidates, index, policy, family_index)
+        return cls(lab, candidates, index, policy, family_index, untested)
 
     @cached_property
     def selected(self) -> np.ndarray:
@@ -134,12 +203,14 @@ class Decision:
         return self.candidates.chosen(score, count, self.policy.max_per_family)
 
     def ranking(self) -> pd.DataFrame:
-        """``ranking.csv``. Of individuals, it lists the trial's own, and not their ancestors."""
+        """``ranking.csv``. Of individuals, it lists the trial's own and the untested, and not their ancestors."""
         table = ranking(
             self.candidates, self.lab.trial.traits, self.index, self.policy.level, self.policy.max_per_family
         )
         if self.policy.unit == "individuals":
-            table = table[table.index.isin(self.lab.trial.model.individual_of)]
+            table = table[
+                table.index.isin(np.r_[self.lab.trial.model.individual_of, self.candidates.untested])
+            ]
         return table.reset_index(drop=True)
 
     def gain(self) -> pd.DataFrame:
@@ -176,7 +247,7 @@ class Decision:
         model = self.lab.trial.model
         if self.policy.unit == "individuals":
             return mean_relationship(model, chosen, self.lab.factor)
-        return mean_group_correlation(model, chosen)
+        return mean_group_correlation(model, chosen, self.candidates.untested)
 
 
 def _has_a_zero_point(trial: Trial) -> np.ndarray:

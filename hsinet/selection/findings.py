@@ -78,9 +78,8 @@ class Findings:
         index, policy = self.decision.family_index, self.decision.policy
         if policy.unit == "families":
             return pd.DataFrame()
-        return Decision.of(
-            self.lab, index, replace(policy, unit="families", max_per_family=None), self.study
-        ).ranking()
+        policy = replace(policy, unit="families", max_per_family=None)
+        return Decision.of(self.lab, index, policy, self.decision.untested, self.study).ranking()
 
     @cached_property
     def gain(self) -> pd.DataFrame:

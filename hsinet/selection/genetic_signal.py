@@ -5,6 +5,7 @@ family. Here the prediction from spectra is a second trait in the trial's mixed 
 correlation with the lab's trait goes, which only different plots of a family, or relatives, can show.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -77,14 +78,16 @@ class GeneticSignal:
         """(traits,) the genetic correlation that the ranking assumes."""
         return self.evidence.expected * (self.slope > 0)
 
-    def added_to(self, lab: Estimates, assayed: np.ndarray, factor: float | None = None) -> Estimates:
-        """The ``lab``'s effects, plus what the trees that were not assayed add. With a ``factor``, of individuals.
+    def added_to(
+        self, lab: Estimates, assayed: np.ndarray, effects_of: Callable[[TrialFit], Estimates]
+    ) -> Estimates:
+        """The ``lab``'s effects, plus what the trees that were not assayed add. ``effects_of`` gives those of a fit.
 
         The addition is the change that those trees make to the BLUPs of the predictions. It is independent of what
         was known before, so it takes its variance off the error. The ``assayed`` (traits, candidates) keep their mean.
         """
-        fits = self.all_trees, self.assayed_trees
-        after, before = (fit.merit if factor is None else fit.individuals(factor) for fit in fits)
+        after = effects_of(self.all_trees)
+        before = effects_of(self.assayed_trees)
         news = after.value - before.value
         news -= news.mean(1, where=assayed, keepdims=True)
         learnt = self.weight[:, None] ** 2 * (after.reliability - before.reliability).clip(0)

@@ -1,7 +1,7 @@
 """The ranked list of candidates: families, or individual trees."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import NormalDist
 
 import numpy as np
@@ -23,6 +23,8 @@ class Candidates:
     known: np.ndarray  # (candidates,) whether anything speaks for or against it
     effects: Estimates  # (traits, candidates)
     facts: Mapping[str, np.ndarray]  # the ranking's last columns
+    # Those without a row in the table, as individuals of the kinship. Among families, they come last.
+    untested: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
     def chosen(self, score: np.ndarray, count: int, max_per_family: int | None = None) -> np.ndarray:
         """(candidates,) the ``count`` highest, passing over those whose family is full. None, if all are equal."""

@@ -22,16 +22,16 @@ def groups_are_related(trial: Trial) -> bool:
     """Whether one group's lab values can tell of another's effect."""
     everyone = np.ones(len(trial.families), bool)
     return (
-        trial.terms.markers is not None
+        trial.terms.relatives_from != "pedigree"
         or mean_group_correlation(trial.model, everyone) * len(everyone) > 1 + 1e-9
     )
 
 
-def relatedness(trial: Trial, members: Sequence[Member]) -> dict[str, float]:
+def relatedness(trial: Trial, members: Sequence[Member], factor: float) -> dict[str, float]:
     """A held-out group's relationship to its ``closest`` training group, and its ``mean`` one; as means over those."""
     if not trial.model.related or len(trial.families) > MOST_GROUPS_COMPARED:
         return {}
-    relationships, assayed = member_relationships(trial.model), trial.assays.any(1)
+    relationships, assayed = member_relationships(trial.model, factor), trial.assays.any(1)
     across = [relationships[np.ix_(~member.train, member.train & assayed)] for member in members]
     return {
         "closest": float(np.concatenate([fold.max(1) for fold in across]).mean()),
@@ -43,8 +43,8 @@ def relatedness(trial: Trial, members: Sequence[Member]) -> dict[str, float]:
 class Sources:
     """Held-out groups' own lab values, and their predictions from each source, on one partition.
 
-    The sources are ``markers`` or ``pedigree``; with spectra also ``spectra``, ``both``, and ``ranking``, which joins
-    the two as the ranking does: it leaves out the part of a spectrum that relatives do not share.
+    The sources are ``markers``, ``kinship`` or ``pedigree``; with spectra also ``spectra``, ``both``, and ``ranking``,
+    which joins the two as the ranking does: it leaves out the part of a spectrum that relatives do not share.
     """
 
     families: np.ndarray  # (families,) names
@@ -59,7 +59,7 @@ class Sources:
         cls, trial: Trial, lab: TrialFit, members: Sequence[Member], spectral: Sequence[np.ndarray] = ()
     ) -> "Sources":
         """``spectral`` holds each member's predictions (trees, traits), which never saw its held-out families."""
-        relatives = "pedigree" if trial.terms.markers is None else "markers"
+        relatives = trial.terms.relatives_from
         observed = _family_means(trial, lab.adjusted())
         fold, baseline = np.full(len(observed), -1), np.full(observed.shape, np.nan)
         predicted: dict[str, np.ndarray] = {}
@@ -118,7 +118,7 @@ def _with_spectra(
     return {
         "spectra": spectra,
         "both": spectra + trial.fit(y - np.nan_to_num(explained)).merit.value.T,
-        "ranking": signal.added_to(lab.merit, (trial.assays > 0).T & train).value.T,
+        "ranking": signal.added_to(lab.merit, (trial.assays > 0).T & train, lambda fit: fit.merit).value.T,
     }
 
 

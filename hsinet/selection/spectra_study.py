@@ -110,14 +110,15 @@ class SpectraStudy:
     def described(self, families: Candidates) -> Candidates:
         """The ``families``, with how often the spectra alone chose each, and whether its spectra are unusual."""
         trial, held_out, index = self.trial, self.folds.held_out[FRCF], self.model.index
+        count = len(trial.families)  # any other candidates have no row
+        known = np.flatnonzero(families.known[:count])
         unassayed = (trial.scans > 0) & ~trial.assays.any(1)
-        elsewhere = np.where(unassayed[:, None], self.folds.candidates, families.effects.value.T)
-        scores = np.where(np.isnan(held_out), elsewhere, held_out)[:, families.known] @ index.coefficients
-        frequency = np.zeros(len(unassayed))
-        frequency[families.known] = np.mean(
-            [membership(score, index.count(len(score))) for score in scores], 0
-        )
-        facts = {"selection_frequency": frequency, **families.facts, "outside": self.model.outside(trial)}
+        elsewhere = np.where(unassayed[:, None], self.folds.candidates, families.effects.value.T[:count])
+        scores = np.where(np.isnan(held_out), elsewhere, held_out)[:, known] @ index.coefficients
+        frequency = np.zeros(len(families.known))
+        frequency[known] = np.mean([membership(score, index.count(len(score))) for score in scores], 0)
+        outside = np.pad(self.model.outside(trial), (0, len(families.untested)))
+        facts = {"selection_frequency": frequency, **families.facts, "outside": outside}
         return replace(families, facts=facts)
 
     def genetic_signal(self) -> pd.DataFrame:

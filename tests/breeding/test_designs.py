@@ -220,7 +220,7 @@ def test_the_report_says_where_the_best_families_differ(cli):
     values = pd.read_csv("run/sites.csv").query("target == 'y'").value
     assert np.corrcoef(values, local[table.block == 1])[0, 1] > 0.7
     page = Path("run/report.html").read_text("utf-8")
-    assert "best families differ" in page and "Fixed: block within site" in page
+    assert "highest families differ" in page and "Fixed: block within site" in page
 
 
 def test_a_design_past_the_limits_is_refused(monkeypatch):

@@ -167,7 +167,7 @@ def test_every_term_at_once_with_an_inbred_pedigree(seed):
         merit + local * (dams[:, None] == table.family.where(table.site == site).to_numpy())
         for site in range(3)
     ]
-    dense.check_effects(fit, fit.by_site(), np.vstack(at_sites), np.tile(variance + origin + local, 3))
+    dense.check_effects(fit, fit.by_site, np.vstack(at_sites), np.tile(variance + origin + local, 3))
     assert fit.phenotypic_variance[0] == pytest.approx(fit.variances[0, [0, 2, 4, 5]].sum())
     assert fit.share[0] == pytest.approx(additive / fit.phenotypic_variance[0])
 

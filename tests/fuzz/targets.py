@@ -8,7 +8,7 @@ import numpy as np
 import tifffile
 from scipy.io import savemat
 
-from hsinet.breeding.relatives.markers import read_markers
+from hsinet.breeding.relatives.markers import read_kinship, read_markers
 from hsinet.breeding.relatives.pedigree import pedigree_of, read_pedigree
 from hsinet.errors import InputError
 from hsinet.formats.cubes.files import is_cube, read_header
@@ -29,6 +29,11 @@ MARKERS = [
     "id,a,b,c\nL1,0,1,2\nL2,2,NA,0\nL3,1,1,0.5\n",
     '"a";"b"\r\n"L;1";"AA";C/T\r\n"L2";AG;--\r\nL3;R;T/T\r\n',
     "FID IID PAT MAT SEX PHENOTYPE a_A b_C\n1 L1 0 0 1 -9 0 2\n1 L2 0 0 2 -9 1 NA\n",
+]
+KINSHIP = [
+    "id,a,b,c,d\na,1,0.5,0,0\nb,0.5,1,0,0\nc,0,0,1,0.25\nd,0,0,0.25,1\n",
+    "a\t1\nb\t0.5\t1\nc\t0\t0\t1\n",
+    "x;y;k\na;a;1\nb;a;0,5\nb;b;1\n",
 ]
 SIG = "/*** SIG ***/\nname= a\ndata= \n" + "".join(
     f"{nm},5 9 3 33,3\n" for nm in (990, 1000, 1010, 1000, 1020)
@@ -187,5 +192,6 @@ def targets(folder):
         ),
         "pedigree": (lambda path: pedigree_of(read_pedigree(path)), "p.csv", [PEDIGREE.encode()]),
         "markers": (read_markers, "m.csv", [text.encode() for text in MARKERS]),
+        "kinship": (read_kinship, "k.csv", [text.encode() for text in KINSHIP]),
         "centroids-json": (read_centroids, "a.json", [own.read_bytes()]),
     }

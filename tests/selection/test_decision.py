@@ -124,3 +124,72 @@ def test_related_mothers_are_validated_and_unrelated_ones_are_not(plots):
     # Two families' trees have half-sib mothers, and the same father half of the time.
     assert result.metrics["relatedness"] == pytest.approx({"closest": 1 / 16 + 1 / 8, "mean": 1 / 16 + 1 / 8})
     assert list(result.sources) == ["target", "pedigree"] and len(result.predictions) == 12
+
+
+@pytest.fixture
+def genotyped():
+    """Markers of 60 lines, and a table with a value for each."""
+    rng = np.random.default_rng(0)
+    calls = pd.DataFrame(rng.integers(3, size=(60, 15)), [f"L{line}" for line in range(60)])
+    y = calls.to_numpy() @ rng.normal(size=15) + rng.normal(size=60)
+    return pd.DataFrame({"line": calls.index, "y": 30 + y}), calls
+
+
+@pytest.mark.parametrize("unit", ["families", "individuals"])
+@pytest.mark.parametrize("flag", ["markers", "pedigree"])
+def test_lines_without_a_row_are_ranked_like_those_with_an_empty_one(genotyped, unit, flag):
+    table, calls = genotyped
+    dams = "P" + (table.y.rank() // 8).astype(int).astype(str)
+    file = calls if flag == "markers" else pd.DataFrame({"id": table.line, "dam": dams, "sire": None})
+    found, expected = (
+        hsinet.select(rows, "y", "line", overrides=[f"unit={unit}", "keep=45"], **{flag: file})
+        for rows in (table[:40], table.assign(y=table.y[:40]))
+    )
+    name = found.ranking.columns[0]
+    ours, theirs = (result.ranking.set_index(name).loc[table.line] for result in (found, expected))
+    pd.testing.assert_frame_equal(ours.filter(regex="^y|index"), theirs.filter(regex="^y|index"), atol=1e-5)
+    pd.testing.assert_frame_equal(found.gain, expected.gain, atol=1e-3)
+    assert len(found.ranking) == 60 and ours.selected[40:].any()
+    assert any(note.startswith("20 individuals") for note in found.notes)
+
+
+def test_lines_that_where_left_out_do_not_return_as_candidates(genotyped):
+    table, calls = genotyped
+    rows = table[:50].assign(kind=["check"] * 5 + ["new"] * 45)
+    ranking = hsinet.select(rows, "y", "line", markers=calls, where={"kind": "new"}).ranking
+    assert set(ranking.group) == set(table.line[5:])
+
+
+def test_genotyped_trees_without_a_row_are_candidates_and_their_mothers_are_not(genotyped):
+    table, calls = genotyped
+    trees = table[5:45].rename(columns={"line": "id"}).assign(family=np.tile(table.line[:5], 8))
+    result = hsinet.select(trees, "y", "family", markers=calls, overrides=["unit=individuals"])
+    assert set(result.ranking.dropna(subset="rank").id) == set(table.line[5:])
+    assert len(result.family_ranking) == 5
+    few_trees = pd.concat([calls[:10], calls[45:]])
+    ranking = hsinet.select(trees, "y", "family", markers=few_trees).ranking
+    assert set(ranking.group) == {*table.line[:5], *table.line[45:]}
+
+
+@pytest.mark.parametrize(
+    "goal",
+    [{"lower": "y", "weight": {"z": 0}}, {"lower": "y", "weight": {"z": 2}}, {"economic": {"y": -3, "z": 1}}],
+)
+def test_what_is_said_of_sites_follows_the_index(plots, goal, tmp_path):
+    shared = plots(seed=9)[1].repeat(4).to_numpy()
+    sites = [plots(seed)[0].assign(site=seed, z=plots(seed + 4)[0].y + shared) for seed in range(3)]
+    table = pd.concat([rows.assign(y=rows.y + shared) for rows in sites]).drop(columns="id")
+    result = hsinet.select(table, ["y", "z"], "family", "block", site="site", out=tmp_path / "run", **goal)
+    values = pd.read_csv(tmp_path / "run/sites.csv")
+    assert (values.query("target == 'y' and rank == 1").value < 0).all()
+    index = (
+        values.pivot(index=["site", "group"], columns="target", values="value")
+        @ result.decision.index.coefficients
+    )
+    page, shares = (tmp_path / "run/report.html").read_text(), []
+    for site in range(3):
+        best = index[site].nlargest(8).index
+        assert ", ".join(best[:5]) in page
+        shares.append(best.isin(result.ranking.group[:8]).mean())
+    [verdict] = [text for text in result.answer() if "between sites" in text]
+    assert f"At '{np.argmin(shares)}', {min(shares):.0%} of the best 20%" in verdict

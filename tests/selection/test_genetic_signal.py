@@ -44,7 +44,9 @@ def test_perfect_predictions_of_unassayed_trees_give_nearly_the_blups_of_all_tre
     whole = trial_from(plots()[0])
     values = np.where(np.arange(160)[:, None] % 4 < 2, whole.values, np.nan)
     lab, full = whole.fit(values), whole.fit().merit
-    joined = GeneticSignal.of(whole, whole.values, values, lab).added_to(lab.merit, np.ones((1, 40), bool))
+    joined = GeneticSignal.of(whole, whole.values, values, lab).added_to(
+        lab.merit, np.ones((1, 40), bool), lambda fit: fit.merit
+    )
     assert np.corrcoef(joined.value, full.value)[0, 1] > 0.99 > np.corrcoef(lab.blup, full.value)[0, 1] + 0.03
     assert joined.reliability.mean() == pytest.approx(full.reliability.mean(), abs=0.06)
 

@@ -1,4 +1,4 @@
-"""Additive relationships among individuals, from a pedigree or from markers."""
+"""Additive relationships among individuals, from a pedigree, from markers or as the user gives them."""
 
 from functools import cached_property
 from typing import TypeAlias
@@ -8,7 +8,7 @@ from scipy import sparse
 
 from hsinet.breeding.general.elimination import invert
 
-_RIDGE = 1e-5  # relationships from centred markers are singular
+RIDGE = 1e-5  # relationships from centred markers are singular
 _PAIRS_AT_ONCE = 2_000
 
 
@@ -33,7 +33,8 @@ class Pedigree:
             born = np.flatnonzero(generation == number)
             self._sampling[born] = (1 - diagonal[parents[born]].sum(1) / 4).clip(1e-6)
             born = born[(parents[born] >= 0).all(1)]
-            crosses, cross = np.unique(parents[born], axis=0, return_inverse=True)
+            pairs, cross = np.unique(parents[born] @ [len(names), 1], return_inverse=True)
+            crosses = np.column_stack(np.divmod(pairs, len(names)))
             related = np.zeros(len(crosses))
             for start in range(0, len(crosses), _PAIRS_AT_ONCE):
                 dams, sires = (
@@ -64,13 +65,21 @@ class Pedigree:
 
 
 class Genomic:
-    """Individuals and their ``relationships`` (individuals, individuals) by ``markers`` that vary."""
+    """Individuals and a dense matrix of their ``relationships`` (individuals, individuals).
+
+    Args:
+        markers: How many markers that vary gave the matrix; 0 if the user gave it.
+        inbred: Whether the individuals look like inbred lines.
+    """
 
     dense = True
 
-    def __init__(self, names: np.ndarray, relationships: np.ndarray, markers: int) -> None:
-        self.names, self.relationships, self.markers = names, relationships, markers
-        np.einsum("ii->i", relationships)[:] += _RIDGE
+    def __init__(self, names: np.ndarray, relationships: np.ndarray, markers: int, inbred: bool) -> None:
+        self.names = names
+        self.relationships = relationships
+        self.markers = markers
+        self.inbred = inbred
+        np.einsum("ii->i", relationships)[:] += RIDGE
         self.diagonal = relationships.diagonal()
 
     @cached_property

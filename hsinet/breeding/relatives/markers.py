@@ -1,10 +1,11 @@
-"""Marker calls, with a row for each individual, and the relationships that they show."""
+"""Files with a row for each individual, of marker calls or of kinship, and the relationships that they give."""
 
 import csv
 import io
 import re
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 
 import numpy as np
@@ -15,32 +16,54 @@ from scipy.linalg import blas
 
 from hsinet.breeding.relatives.dosages import Dosages
 from hsinet.breeding.relatives.kinship import Genomic
-from hsinet.breeding.relatives.pedigree import keys
+from hsinet.breeding.relatives.matrix import Matrix, relationships_of
 from hsinet.errors import InputError
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.families import summary_rows
 from hsinet.formats.tables.files.packed import read_unpacked
+from hsinet.formats.tables.lab_sheets.matching import name_codes
 from hsinet.formats.tables.labels import as_text
+from hsinet.formats.tables.numbers import MISSING, is_number
 from hsinet.formats.tables.read import Source
 from hsinet.formats.text import decode
 
 MOST_INDIVIDUALS, MOST_MARKERS = 8_000, 1_000_000
 _CALLS_AT_ONCE = 2**22
 _PLINK = ["FID", "IID", "PAT", "MAT", "SEX", "PHENOTYPE"]
-_LAYOUT = "Save the markers as CSV, with a row for each individual: its name, then a column for each marker."
+_LAYOUT = (
+    "Save the markers as CSV, with a row for each individual: its name, then a column for each marker. "
+    "plink --recode A also writes such a file."
+)
+_MATRIX_LAYOUT = (
+    "Save the matrix as CSV, with a row for each individual: its name, then its relationship to each."
+)
 
 
 def read_markers(source: Source, encoding: str | None = None) -> tuple[Genomic, list[str]]:
     """The relationships ``G = WWᵀ/m`` of m markers, each centred and divided by its SD, and notes on the reading.
 
-    A missing call counts as the marker's mean. Markers that do not vary are left out.
+    A missing call counts as the marker's mean. Markers that do not vary are left out. A symmetric matrix holds no
+    calls, and is read as by :func:`read_kinship`.
     """
-    dosages = _from_frame(source) if isinstance(source, pd.DataFrame) else _from_file(Path(source), encoding)
+    content = source if isinstance(source, pd.DataFrame) else _text(Path(source), encoding, _LAYOUT)
+    if _looks_square(content):
+        try:
+            matrix = _matrix(content, source)
+        except InputError:
+            matrix = None
+        if matrix and matrix.is_recognised:
+            genomic, notes = relationships_of(matrix)
+            return genomic, [f"{matrix.source} is a kinship matrix, so it is used as --kinship.", *notes]
+    dosages = (
+        _from_frame(content) if isinstance(content, pd.DataFrame) else _from_text(content, Path(str(source)))
+    )
     names = np.array(dosages.names, dtype=object)
-    if (again := pd.Series(keys(names)).duplicated() | (names == "")).any():
-        name = names[again.argmax()]
-        fault = f"two rows for {name!r}" if name else "a row without a name"
-        raise InputError(f"{dosages.source} has {fault}. {_LAYOUT}")
+    _check_names(names, dosages.source, _LAYOUT)
+    if pd.Index(names).isin(dosages.markers).mean() > 0.5 and not "".join(names).isdecimal():
+        raise InputError(
+            f"{dosages.source} names the individuals in its header too, as a kinship matrix does, but it is not "
+            "square and symmetric. Give it as --kinship to see where."
+        )
     if (totals := summary_rows(pd.DataFrame({"id": names}), np.ones((len(names), 1)))).any():
         raise InputError(f"{dosages.source}: the row {names[totals.argmax()]!r} sums up others. Delete it.")
     product, count = np.zeros((len(names), len(names)), order="F"), 0
@@ -50,7 +73,21 @@ def read_markers(source: Source, encoding: str | None = None) -> tuple[Genomic, 
     if not count:
         raise InputError(f"{dosages.source} has no marker that differs between individuals. {_LAYOUT}")
     relationships = np.ascontiguousarray((product + np.triu(product, 1).T) / count)
-    return Genomic(names, relationships, count), dosages.notes
+    return Genomic(names, relationships, count, dosages.inbred), dosages.notes
+
+
+def read_kinship(source: Source, encoding: str | None = None) -> tuple[Genomic, list[str]]:
+    """The relationships in a square matrix, in one triangle of it or in a list of pairs, and notes on the reading."""
+    content = source if isinstance(source, pd.DataFrame) else _text(Path(source), encoding, _MATRIX_LAYOUT)
+    return relationships_of(_matrix(content, source))
+
+
+def _check_names(names: np.ndarray, source: str, layout: str) -> None:
+    faulty = pd.Series(name_codes(names)[0]).duplicated() | (names == "")
+    if faulty.any():
+        name = names[faulty.argmax()]
+        fault = f"two rows for {name!r}" if name else "a row without a name"
+        raise InputError(f"{source} has {fault}. {layout}")
 
 
 def _check_size(source: str, individuals: int, markers: int) -> None:
@@ -62,9 +99,16 @@ def _check_size(source: str, individuals: int, markers: int) -> None:
     limits.check(source, individuals * markers, limits.CELLS, "calls")
 
 
-def _from_frame(frame: pd.DataFrame) -> Dosages:
+def _with_names_as_index(frame: pd.DataFrame) -> pd.DataFrame:
+    if list(frame.columns[:6]) == _PLINK:
+        return frame.iloc[:, 6:].set_axis(frame.IID)
     if isinstance(frame.index, pd.RangeIndex) and frame.index.name is None and frame.shape[1]:
-        frame = frame.iloc[:, 1:].set_axis(frame.iloc[:, 0])
+        return frame.iloc[:, 1:].set_axis(frame.iloc[:, 0])
+    return frame
+
+
+def _from_frame(frame: pd.DataFrame) -> Dosages:
+    frame = _with_names_as_index(frame)
     _check_size("the markers' DataFrame", *frame.shape)
     dosages = Dosages("the markers' DataFrame", list(map(as_text, frame.columns)), len(frame))
     at_once = max(1, _CALLS_AT_ONCE // frame.shape[1])
@@ -75,24 +119,35 @@ def _from_frame(frame: pd.DataFrame) -> Dosages:
     return dosages
 
 
-def _from_file(path: Path, encoding: str | None) -> Dosages:
+def _text(path: Path, encoding: str | None, layout: str) -> bytes:
+    """The file in UTF-8."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     limits.check(str(path), path.stat().st_size, limits.BYTES, "bytes")
     data = read_unpacked(path)
     if data.startswith((b"##fileformat=VCF", b"rs#", b"PK\3\4", b"PAR1", b"\xd0\xcf", b"\x6c\x1b")):
-        raise InputError(f"{path} is not a plain table of calls. {_LAYOUT} plink --recode A also writes one.")
+        raise InputError(f"{path} is not a plain table. {layout}")
     if encoding or not data.isascii():
         data = decode(data, str(path), encoding).encode()
-    if b"\n" not in data:
-        data = data.replace(b"\r", b"\n")
-    lines = (line.rstrip(b"\r\n") for line in io.BytesIO(data) if line.strip(b"\r\n\t ,;"))
+    return data if b"\n" in data else data.replace(b"\r", b"\n")
+
+
+def _lines(data: bytes) -> Iterator[bytes]:
+    return (line.rstrip(b"\r\n") for line in io.BytesIO(data) if line.strip(b"\r\n\t ,;"))
+
+
+def _separator(line: bytes) -> str:
+    return max(
+        "\t;,| ", key=lambda mark: (mark in "\t;," and mark.encode() in line, line.count(mark.encode()))
+    )
+
+
+def _from_text(data: bytes, path: Path) -> Dosages:
+    lines = _lines(data)
     head = list(islice(lines, 2))
     if len(head) < 2:
         raise InputError(f"{path} has no marker calls. {_LAYOUT}")
-    separator = max(
-        "\t;,| ", key=lambda mark: (mark in "\t;," and mark.encode() in head[0], head[0].count(mark.encode()))
-    )
+    separator = _separator(head[0])
     header, first = (_cells(line, separator, path) for line in head)
     if len(header) == len(first) - 1:
         header.insert(0, "")  # R's write.table gives its row names no header
@@ -120,7 +175,7 @@ def _cells(line: bytes, separator: str, path: Path) -> list[str]:
     try:
         cells = next(csv.reader([line.decode().strip(" ")], delimiter=separator, skipinitialspace=True))
     except csv.Error as error:
-        raise InputError(f"{path} is not a plain table of calls ({error}). {_LAYOUT}") from None
+        raise InputError(f"{path} is not a plain table ({error}). Save it as CSV.") from None
     return list(map(as_text, cells))
 
 
@@ -162,3 +217,120 @@ def _coded(
     cells = pc.split_pattern(pa.array([text], pa.large_binary()), mark).flatten().dictionary_encode()
     calls = [call.decode().strip('" ') for call in cells.dictionary.to_pylist()]
     return cells.indices.to_numpy().reshape(-1, markers), calls
+
+
+def _looks_square(content: pd.DataFrame | bytes) -> bool:
+    """Whether a table has about as many columns as rows, or its first two rows begin a triangle."""
+    if isinstance(content, pd.DataFrame):
+        return content.shape[1] - len(content) in (0, 1)
+    head = list(islice(_matrix_lines(content), 2))
+    if len(head) < 2:
+        return False
+    widths = [line.count(_separator(head[1]).encode()) for line in head]
+    return widths == [1, 2] or abs(max(widths) - content.count(b"\n")) <= 8
+
+
+def _matrix_lines(data: bytes) -> Iterator[bytes]:
+    """Without the remarks and the count of individuals that TASSEL writes first."""
+    return dropwhile(lambda line: line.startswith(b"##") or line.strip().isdigit(), _lines(data))
+
+
+def _matrix(content: pd.DataFrame | bytes, source: Source) -> Matrix:
+    if isinstance(content, pd.DataFrame):
+        return _matrix_from_frame(content)
+    path = Path(str(source))
+    lines = list(_matrix_lines(content))
+    if len(lines) < 2:
+        raise InputError(f"{path} has no relationships. {_MATRIX_LAYOUT}")
+    separator = _separator(lines[1])
+    rows = csv.reader(
+        (line.decode().strip(" ") for line in lines), delimiter=separator, skipinitialspace=True
+    )
+    first, second, last = (_cells(lines[row], separator, path) for row in (0, 1, -1))
+    if re.fullmatch(r"-?[0-9]+[.,][0-9]+(e.*)?", last[0]) and all(map(is_number, first)):
+        raise InputError(f"{path} does not name its rows. {_MATRIX_LAYOUT}")
+    try:
+        if len(first) == len(second) == len(last) == 3 and len(lines) > 3:
+            return _matrix_from_pairs(str(path), [[*row, "", ""][:3] for row in rows])
+        limits.check(str(path), len(lines) - 1, MOST_INDIVIDUALS, "rows")
+        # Without a header, the widest row has a name and then a cell for every row.
+        has_header = max(len(first), len(last)) <= len(lines) or first[0] == ""
+        header = next(rows)[1 - len(lines) :] if has_header else None
+        count = len(lines) - has_header
+        # Before the values there is a name, a row's number and a name, or nothing.
+        leading = {count: 0, count + 2: 2}.get(max(len(second), len(last)), 1) if has_header else 1
+        names = []
+        values = np.full((count, count), np.nan)
+        for place, row in enumerate(rows):
+            names.append(header[place] if header and not leading else row[leading - 1])
+            del row[:leading]
+            if len(row) > count:
+                raise InputError(
+                    f"{path} has {count:,} rows, and one has {len(row):,} values. {_MATRIX_LAYOUT}"
+                )
+            values[place, : len(row)] = _numbers(row, str(path), names[-1])
+    except (csv.Error, IndexError):
+        raise InputError(f"{path} is not a square table. {_MATRIX_LAYOUT}") from None
+    return _named_matrix(str(path), names, header, values)
+
+
+def _matrix_from_frame(frame: pd.DataFrame) -> Matrix:
+    source = "the kinship's DataFrame"
+    if frame.shape[1] == 3 and len(frame) > 3:
+        return _matrix_from_pairs(source, frame.map(as_text).to_numpy().tolist())
+    if frame.shape[1] != len(frame):
+        frame = _with_names_as_index(frame)
+    elif isinstance(frame.index, pd.RangeIndex) and not isinstance(frame.columns, pd.RangeIndex):
+        frame = frame.set_axis(frame.columns)
+    if frame.shape[1] != len(frame) or frame.empty:
+        raise InputError(
+            f"{source} is not square: it has {len(frame):,} rows and {frame.shape[1]:,} columns."
+        )
+    limits.check(source, len(frame), MOST_INDIVIDUALS, "rows")
+    values = frame.to_numpy()
+    if values.dtype.kind != "f":
+        rows = zip(values, frame.index, strict=True)
+        values = np.array([_numbers(list(map(as_text, row)), source, name) for row, name in rows])
+    return _named_matrix(source, frame.index, frame.columns, values.astype(float))
+
+
+def _matrix_from_pairs(source: str, rows: list[list[str]]) -> Matrix:
+    """From rows of two names and their relationship, with or without a header. Pairs without a row are unrelated."""
+    if not all(rows[0]) or not is_number(rows[0][2].replace(",", ".")):
+        rows = rows[1:]
+    first, second, cells = np.array(rows, dtype=object).T
+    codes, names = pd.factorize(np.r_[first, second])
+    limits.check(source, len(names), MOST_INDIVIDUALS, "individuals")
+    values = np.full((len(names), len(names)), np.nan)
+    values[tuple(np.split(codes, 2))] = _numbers(cells.tolist(), source, "a pair")
+    values[np.isnan(values) & np.isnan(values.T) & ~np.eye(len(names), dtype=bool)] = 0
+    return _named_matrix(source, names, None, values)
+
+
+def _named_matrix(
+    source: str, rows: Iterable[object], header: Iterable[object] | None, values: np.ndarray
+) -> Matrix:
+    names = np.array(list(map(as_text, rows)), dtype=object)
+    _check_names(names, source, _MATRIX_LAYOUT)
+    if len(names) != len(values):
+        raise InputError(f"{source} has a quotation mark that is not closed. {_MATRIX_LAYOUT}")
+    huge = (np.abs(values) > 1e12).any(1)
+    if huge.any():
+        raise InputError(f"{source}: the row of {names[huge.argmax()]!r} has a value that is far too large.")
+    columns = None if header is None else np.array(list(map(as_text, header)), dtype=object)
+    return Matrix.of(source, names, columns, values)
+
+
+def _numbers(cells: list[str], source: str, name: object) -> np.ndarray:
+    """A row of relationships, with NaN for an empty cell."""
+    with suppress(ValueError):
+        return np.array(cells, float)
+    try:
+        return np.array(
+            ["nan" if cell.strip().lower() in MISSING else cell.replace(",", ".") for cell in cells], float
+        )
+    except ValueError as error:
+        cell = str(error).rpartition(": ")[2][:32]
+        raise InputError(
+            f"{source}: the row of {name!r} has {cell}, which is no number. {_MATRIX_LAYOUT}"
+        ) from None

@@ -17,6 +17,8 @@ _UNKNOWN = MISSING | {
     "*", "-1", "-9", "-99", "-999", "-9999", "unknown", "unk", "none", "missing", "op", "o.p.", "open",
     "open pollinated", "open-pollinated", "wind", "polymix", "pmx",
 }  # fmt: skip
+_LIST_SIGN = r"[,;+&|]| (?:and|or|AND|OR) "
+_SIGN_IN_NAMES_TOO = r"[/\\: ]"
 _HEADERS = {
     "dam": "dam|mother|mum|mom|female(parent)?|seedparent|parent1|par1|p1",
     "sire": "sire|father|dad|male(parent)?|pollenparent|parent2|par2|p2",
@@ -65,17 +67,46 @@ def parent_names(table: Table, column: str, ids: np.ndarray | None) -> np.ndarra
     return names
 
 
-def keys(names: np.ndarray | pd.Series) -> np.ndarray:
-    """What the spellings of one name in several files and columns have in common; None stays None."""
-    codes, distinct = pd.factorize(np.asarray(names, dtype=object))
-    return np.array([*map(label_key, distinct), None], dtype=object)[codes]
+def lists_of_parents(parents: np.ndarray, individuals: np.ndarray) -> list[str]:
+    """The cells among ``parents`` that list several, such as ``P1,P2,P3`` for a mix of pollen.
+
+    A cell that is one of the ``individuals`` is a name, whatever signs it holds. Another is a list if its parts are
+    known names, or if they are written alike and no individual's name has such a form.
+    """
+    cells = pd.Series(pd.unique(parents[pd.notna(parents)]), dtype=str)
+    signed = cells[cells.str.contains(f"{_LIST_SIGN}|{_SIGN_IN_NAMES_TOO}")].tolist()
+    if not signed:
+        return []
+    own = {label_key(name) for name in pd.unique(individuals) if name}
+    known = own | set(map(label_key, cells))
+    forms = {_form(name) for name in own if not name.isalnum()}
+    lists = []
+    for cell in signed:
+        plain_list = re.search(_LIST_SIGN, cell)
+        pieces = re.split(_LIST_SIGN if plain_list else "/" if "/" in cell else _SIGN_IN_NAMES_TOO, cell)
+        parts = [label_key(piece.strip(" ()[]{}'\"")) for piece in pieces if piece.strip()]
+        if len(parts) < 2 or label_key(cell) in own:
+            continue
+        if plain_list:
+            alike = len(set(map(_form, parts))) == 1 or all(part[-1:].isdigit() for part in parts)
+        else:
+            stems = {re.sub("[0-9]+", "0", part) for part in parts}
+            alike = len(stems) == 1 and "0" in min(stems) and (len(parts) > 2 or not parts[0].isdecimal())
+        if known.issuperset(parts) or (alike and _form(cell) not in forms):
+            lists.append(cell)
+    return lists
+
+
+def _form(name: str) -> str:
+    """How a name is written: ``a0/a0`` for ``CML312/CML444``."""
+    return re.sub("[0-9]+", "0", re.sub(r"[^\W\d]+", "a", name))
 
 
 def pedigree_of(records: pd.DataFrame) -> Pedigree:
-    """From records in any order, as :func:`read_pedigree` gives. A parent without a record is a founder."""
+    """From records in any order, with one spelling of each name. A parent without a record is a founder."""
     spelt = records[["id", "dam", "sire"]].to_numpy(dtype=object).T
-    codes, distinct = pd.factorize(keys(spelt.ravel()))
-    names = spelt.ravel()[codes >= 0][np.unique(codes[codes >= 0], return_index=True)[1]]
+    codes, distinct = pd.factorize(spelt.ravel())
+    names = np.asarray(distinct, dtype=object)
     child, *sides = codes.reshape(spelt.shape)
     parents = np.full((len(distinct), 2), -1)
     for side, (role, parent) in enumerate(zip(("dam", "sire"), sides, strict=True)):
@@ -112,5 +143,5 @@ def _generations(names: np.ndarray, parents: np.ndarray, source: str) -> np.ndar
     through = f"ancestor, through {some(names[loop[1:]])}" if len(loop) > 1 else "parent"
     raise InputError(
         f"{source}: {names[ancestor]!r} is its own {through}. Correct that loop. If trees and parents are numbered "
-        "separately, give them names that differ, such as T1 and P1."
+        "separately, add --numbering separate."
     )

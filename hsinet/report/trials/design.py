@@ -1,9 +1,10 @@
 """What a report says of a trial's model: its terms and variances, and how far its sites agree."""
 
+import numpy as np
 import pandas as pd
 
 from hsinet.breeding.analysis import TrialAnalysis
-from hsinet.breeding.sites import BEST_SHARE
+from hsinet.breeding.sites import BEST_SHARE, SiteOrders
 from hsinet.report.page import Section
 
 _MOST_ROWS = 200
@@ -26,40 +27,54 @@ def design_sections(analysis: TrialAnalysis) -> list[Section]:
         correlations = pd.DataFrame(
             {"trait": agreement.target, "genetic correlation": agreement.genetic_correlation}
         )
-        grown = analysis.sites[analysis.sites.target.isin(agreement.target)].dropna(subset="rank")
-        best = [
-            (trait, site, len(values), ", ".join(values.nsmallest(_NAMED_BEST, "rank").group))
-            for (trait, site), values in grown.groupby(["target", "site"], sort=False)
-        ]
-        table = pd.DataFrame(best[:_MOST_ROWS], columns=["trait", "site", "families", "highest there"])
-        sections.append(Section("Between sites", [text, correlations, table]))
+        tables = [correlations]
+        if analysis.coefficients is None:
+            rows = [
+                (trait, *row)
+                for trait, found in analysis.site_orders.items()
+                for row in _first_by_site(found)
+            ]
+            tables.append(
+                pd.DataFrame(rows[:_MOST_ROWS], columns=["trait", "site", "families", "highest there"])
+            )
+        elif analysis.index_orders:
+            rows = _first_by_site(analysis.index_orders)
+            tables.append(
+                pd.DataFrame(rows[:_MOST_ROWS], columns=["site", "families", "best there, by the index"])
+            )
+        sections.append(Section("Between sites", [text, *tables]))
     return sections
 
 
+def _first_by_site(found: SiteOrders) -> list[tuple[object, ...]]:
+    return [(site, len(order), ", ".join(order[:_NAMED_BEST])) for site, order in found.orders.items()]
+
+
 def sites_answer(analysis: TrialAnalysis) -> list[str]:
-    """For each trait, whether the best families differ between sites."""
+    """Whether the first families differ between sites: the best by the index, or else the highest in each trait."""
     answer = []
-    for row in analysis.site_agreement.itertuples():
-        correlation = f"the genetic correlation between sites is {row.genetic_correlation:.2f}"
-        if row.p >= 0.05:
-            answer.append(
-                f"For {row.target!r}, {correlation}, and chance could explain how the sites' orders differ."
-            )
-        elif row.best_shared == 1:
-            answer.append(
-                f"For {row.target!r}, {correlation}, and each site has the same families at the top."
-            )
-        else:
-            answer.append(
-                f"The best families differ between sites for {row.target!r}: {correlation}. At {row.site!r}, "
-                f"{row.best_shared:.0%} of the highest {BEST_SHARE:.0%} are also among the highest over all sites."
-                + (
-                    " That is slight: one list serves all the sites."
-                    if row.genetic_correlation >= _ONE_LIST
-                    else ""
-                )
-            )
+    if analysis.coefficients is None:
+        answer = [_verdict(found, repr(trait), "highest") for trait, found in analysis.site_orders.items()]
+    elif analysis.index_orders:
+        first, *others = np.flatnonzero(analysis.coefficients)
+        subject = "the index" if others else repr(analysis.trial.traits[first])
+        answer = [_verdict(analysis.index_orders, subject, "best")]
     return answer + _unequal_spreads(analysis)
+
+
+def _verdict(found: SiteOrders, subject: str, first: str) -> str:
+    """``first`` is the word for the families that lead in the ``subject``, a trait or the index."""
+    correlation = f"the genetic correlation between sites is {found.correlation:.2f}"
+    shared = found.best_shared[found.odd_site]
+    if found.p >= 0.05:
+        return f"For {subject}, {correlation}, and chance could explain how the sites' orders differ."
+    if shared == 1:
+        return f"For {subject}, {correlation}, and the same families are the {first} at each site."
+    slight = " That is slight: one list serves all the sites." if found.correlation >= _ONE_LIST else ""
+    return (
+        f"The {first} families differ between sites for {subject}: {correlation}. At {found.odd_site!r}, "
+        f"{shared:.0%} of the {first} {BEST_SHARE:.0%} are also among the {first} over all sites.{slight}"
+    )
 
 
 def _unequal_spreads(analysis: TrialAnalysis) -> list[str]:
@@ -69,7 +84,10 @@ def _unequal_spreads(analysis: TrialAnalysis) -> list[str]:
         return []
     by_site = pd.DataFrame(analysis.effects.adjusted()).groupby(trial.model.site[: len(trial.values)])
     spreads = by_site.std().where(by_site.count() >= 20).drop(index=-1, errors="ignore")
-    for trait, (_, spread) in zip(trial.traits, spreads.items(), strict=True):
+    if analysis.coefficients is not None:
+        spreads = spreads.loc[:, analysis.coefficients != 0]
+    for place, spread in spreads.items():
+        trait = trial.traits[place]
         if spread.max() >= _UNEQUAL * spread.min() > 0:
             wide, narrow = trial.model.sites[[spread.idxmax(), spread.idxmin()]]
             answer.append(
