@@ -68,12 +68,23 @@ class ModuleBody:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_moved": None}  # a copy may be used where there is no GPU
 
-    def new_module(self, seed: int) -> nn.Module:
-        """A module on the CPU, in evaluation mode, whose random starting values come from this seed."""
-        return self._made(seed)[0]
+    def new_module(self, seed: int, device: torch.device = CPU) -> nn.Module:
+        """A module in evaluation mode, whose random starting values come from this seed."""
+        module = self._made(seed)[0]
+        if device == CPU:
+            return module
+        try:
+            self._move_and_try(module, device)
+        except (
+            InputError
+        ):  # a cache that moving does not reach, such as lru_cache's, must be filled on the device
+            with seeded(seed, CPU), CPU:
+                module = self.factory(self.bands, self.features).eval()
+            self._move_and_try(module, device)
+        return module
 
-    def require_runs_on(self, module: nn.Module, device: torch.device) -> None:
-        """Try a moved module on one batch. It may use a tensor that moving it does not reach, such as a global one."""
+    def _move_and_try(self, module: nn.Module, device: torch.device) -> None:
+        move_module(module, device)
         with seeded(0, device), torch.no_grad():
             try:
                 module(torch.zeros(2, self.bands, device=device))
@@ -86,7 +97,7 @@ class ModuleBody:
     @torch.no_grad()
     def trained(self, weights: Weights, network: int) -> nn.Module:
         """A module of its own, in evaluation mode, that holds one network's weights on their device."""
-        module = move_module(self.new_module(0), next(iter(weights.values())).device)
+        module = self.new_module(0, next(iter(weights.values())).device)
         for name, tensor in _tensors(module).items():
             learnt = weights[self.names[name]][network]
             tensor.copy_(learnt.T if name in self.transposed else learnt)
@@ -188,9 +199,7 @@ class ModuleBody:
             return self.module
         if self._moved is None or self._moved[0] != device:
             with torch.inference_mode(False):  # a validation step may be the first to ask
-                module = move_module(self.new_module(0), device)
-                self.require_runs_on(module, device)
-            self._moved = (device, module)
+                self._moved = (device, self.new_module(0, device))
         return self._moved[1]
 
     def _with_own_dropout(

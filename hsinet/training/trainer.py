@@ -17,7 +17,8 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from hsinet.numerics.repeatable import SharedContext
 from hsinet.training.settings import TrainerSettings
 
-_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "CUDA_DEVICE_ORDER")  # of the environment, which Lightning sets
+_QUICK_CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "CUDA_DEVICE_ORDER", _QUICK_CUDA_CHECK)  # which a fit sets
 _LOADER_TURN = threading.RLock()
 
 
@@ -92,6 +93,9 @@ def _quiet_and_undone() -> Iterator[None]:
         warnings.filterwarnings("ignore", module="lightning")
         for log in logs:
             log.setLevel(logging.ERROR)
+        # Lightning turns this check on, and starts any GPU that it finds, also for a fit on the CPU. The check also
+        # finds a GPU whose driver is too old to start.
+        os.environ[_QUICK_CUDA_CHECK] = "0"
         try:
             yield
         finally:

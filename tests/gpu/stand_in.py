@@ -540,6 +540,8 @@ def _replace_torch_cuda():
         "get_device_properties": lambda device=None: SimpleNamespace(total_memory=TOTAL_MEMORY),
         "mem_get_info": mem_get_info,
         "empty_cache": lambda: None,
+        "get_rng_state": _Backend.get_rng_state,
+        "set_rng_state": _Backend.set_rng_state,
         "get_rng_state_all": list,
         "Stream": Stream,
         "stream": _use_stream,

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import hsinet
 from hsinet import InputError
 from hsinet.training.engine import memory_budget
 from hsinet.training.settings import TrainerSettings, device_of
@@ -51,13 +52,21 @@ def test_a_gpu_is_used_only_if_pytorch_has_code_for_it(with_gpu, architectures, 
     assert device_of("cpu") == torch.device("cpu")
 
 
-def test_a_driver_that_is_too_old_means_the_cpu_or_a_refusal(with_gpu, monkeypatch, caplog):
+def test_a_driver_that_is_too_old_means_the_cpu_or_a_refusal(monkeypatch, caplog, trial_table):
+    """Torch's own ``is_available`` runs here. The driver's tools list a GPU, but CUDA itself finds none."""
+
     def start_cuda():
         raise RuntimeError("The NVIDIA driver on your system is too old (found version 12020).")
 
-    with_gpu(CUDA_13, None)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", start_cuda)
-    assert device_of("auto") == torch.device("cpu")
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # as importing Lightning does
+    monkeypatch.setattr(torch.cuda, "_is_compiled", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: 0, raising=False)
+    for name in ("get_device_capability", "get_rng_state_all"):
+        monkeypatch.setattr(torch.cuda, name, start_cuda)
+
+    run = hsinet.train(trial_table, "lignin", group="family", overrides=["model=mlp", "model.steps=2"])
+    assert run.predictions["predicted"].notna().all()
     assert "Running on the CPU. PyTorch cannot start CUDA: The NVIDIA driver" in caplog.text
     with pytest.raises(InputError, match=r"accelerator=cuda, but .*too old"):
         device_of("cuda")

@@ -37,6 +37,20 @@ class Level(LightningModule):
         return torch.optim.SGD(self.parameters(), 0.5)
 
 
+class Shifted(Level):
+    '''Learns to cancel a random constant that is in no state dict.'''
+
+    def __init__(self, bands, outputs):
+        super().__init__(bands, outputs, 0.0)
+        self.shift = 10 * torch.randn(1)
+
+    def forward(self, x):
+        return super().forward(x) + self.shift
+
+    def training_step(self, batch, batch_idx):
+        return self(batch[0]).square().mean()
+
+
 class Net(LightningModule):
     def __init__(self, bands, outputs, lr):
         super().__init__()
@@ -56,7 +70,11 @@ class Net(LightningModule):
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), self.hparams.lr)
 """
-MODELS = {"level": "{_target_: my_lit.Level, level: 2.0}", "net": "{_target_: my_lit.Net, lr: 0.02}"}
+MODELS = {
+    "level": "{_target_: my_lit.Level, level: 2.0}",
+    "net": "{_target_: my_lit.Net, lr: 0.02}",
+    "shifted": "{_target_: my_lit.Shifted}",
+}
 
 
 @pytest.fixture
@@ -156,3 +174,8 @@ def test_a_users_trainer_does_not_replace_its_steps_either(trial_table, mine):
     model, data = OwnModule(lambda *shape: Level(*shape, 1.0)), TableDataModule(trial_table, target="lignin")
     with pytest.raises(InputError, match="to the Trainer itself"):
         Trainer(logger=False, enable_checkpointing=False, accelerator="cpu").fit(model, data)
+
+
+def test_the_saved_model_has_the_random_constants_that_it_was_trained_with(trial_table, mine):
+    model = run(hsinet.train, trial_table, mine, "model=shifted").model
+    np.testing.assert_allclose(model.predict(trial_table)["lignin"], trial_table["lignin"].mean(), rtol=1e-5)

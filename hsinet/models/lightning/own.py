@@ -13,9 +13,8 @@ from torch.utils.data import TensorDataset
 from hsinet.errors import InputError
 from hsinet.models.base import Model, as_tensor
 from hsinet.models.data.samples import Task
-from hsinet.nn.own_module import Factory, ModuleBody, move_attributes, move_module
+from hsinet.nn.own_module import Factory, ModuleBody, move_attributes
 from hsinet.numerics.scaling import centre_targets, inverse_sd
-from hsinet.numerics.threads import CPU
 from hsinet.preprocessing.pipeline import Preprocess
 
 #: Starts the names of the module's tensors in a saved model.
@@ -61,7 +60,7 @@ class OwnLightning(Model):
         (member,), pack = self.members, self.make_pack()
         self.pack = pack
         # Only the state dict is saved. Any other random tensor must be the one that a loaded model gets.
-        self.module = self.body.new_module(0)
+        self.module = self.body.new_module(0, pack.x.device)
         self.module.load_state_dict(self.body.new_module(member.seed).state_dict())
         self.preprocess.fit(pack.x, pack.train)
         x = self.preprocess(pack.x, torch.float32)[0].cpu()
@@ -71,10 +70,8 @@ class OwnLightning(Model):
             _, mean, variance = centre_targets(pack.y, pack.train)
             self.remember(target_mean=mean, target_std=variance.sqrt())
             with torch.no_grad():  # a loss would silently broadcast (batch,) against (batch, 1)
-                shape = self.module.eval()(x[:2]).shape[1:]
+                shape = self.module.eval()(x[:2].to(pack.x.device)).shape[1:]
             y = ((pack.y - mean) * inverse_sd(variance)).float().reshape(-1, *shape).cpu()
-        if pack.x.device != CPU:
-            self.body.require_runs_on(move_module(self.module, pack.x.device), pack.x.device)
         self.module.train()
         folds = self.samples.inner_folds(member)
         spare = self.samples.spare_folds(folds) if self.patience or self.validates else np.zeros(0, int)

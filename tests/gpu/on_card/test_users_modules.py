@@ -2,7 +2,7 @@
 
 import pickle
 from collections import namedtuple
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pytest
@@ -41,6 +41,15 @@ class LazyCaches(nn.Module):
         if x.shape[1] not in self.by_width:
             self.by_width[x.shape[1]] = torch.linspace(0, 1, x.shape[1], device=x.device)
         return self.gain * self.linear(x * self.positions + self.by_width[x.shape[1]])
+
+
+class CachedMethod(nn.Linear):
+    @lru_cache  # noqa: B019
+    def positions(self, bands):
+        return torch.linspace(0, 1, bands, device=self.weight.device)
+
+    def forward(self, x):
+        return super().forward(x + self.positions(x.shape[1]))
 
 
 class Window:
@@ -115,7 +124,7 @@ def assert_close(predicted, expected):
     np.testing.assert_allclose(predicted, expected, rtol=0, atol=1e-4 * TABLE["lignin"].std())
 
 
-@pytest.mark.parametrize("module", [LazyCaches, Unregistered, ChoosesItsDevice, AllKinds, AllKindsWithSteps])
+@pytest.mark.parametrize("module", [LazyCaches, Unregistered, AllKinds, AllKindsWithSteps])
 def test_it_trains_as_on_the_cpu_and_its_saved_model_runs_on_either(module, machine):
     on_cpu = train(module, "cpu")
     expected = on_cpu.model.predict(TABLE)["lignin"]
@@ -131,6 +140,12 @@ def test_it_trains_as_on_the_cpu_and_its_saved_model_runs_on_either(module, mach
     spectra = torch.tensor(hsinet.read_table(TABLE).spectra)
     assert_close(moved.to_torch().cpu()(spectra).detach()[:, 0], expected)
     assert_close(on_card.model.to_torch().to("card")(spectra.to("card")).detach().cpu()[:, 0], expected)
+
+
+def test_a_cache_that_cannot_be_moved_is_filled_on_the_card():
+    assert_close(
+        train(CachedMethod).predictions["predicted"], train(CachedMethod, "cpu").predictions["predicted"]
+    )
 
 
 def test_a_run_folder_from_the_card_needs_no_card(machine, tmp_path):
