@@ -117,6 +117,18 @@ def test_a_moved_model_validates_samples_and_becomes_a_torch_module(fitted):
     torch.testing.assert_close(answers, fitted.to_torch()(spectra), rtol=1e-4, atol=0)
 
 
+@pytest.mark.parametrize("method", ["pds", "slope"])
+def test_a_moved_model_is_transferred_and_saved(fitted, method, tmp_path):
+    new = TABLE.copy()
+    new[BANDS] = 1.05 * TABLE[BANDS] + 0.01
+    standards = (new, TABLE) if method == "pds" else (new,)
+    expected = hsinet.transfer(fitted, *standards, method=method).model.predict(new)
+    hsinet.transfer(fitted.to("card:1"), *standards, method=method, out=tmp_path / "run")
+    transferred = hsinet.load(tmp_path / "run")
+    pd.testing.assert_frame_equal(transferred.predict(new), expected, rtol=1e-4)
+    pd.testing.assert_frame_equal(transferred.to("card").predict(new), expected, rtol=1e-4)
+
+
 @pytest.mark.parametrize("name", ["MLP", "OwnModule", "PLS"])
 def test_a_checkpoint_from_a_card_answers_spectra_wherever_they_lie(name, tmp_path):
     kind = getattr(models, name)
