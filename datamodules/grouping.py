@@ -103,6 +103,8 @@ class Grouping:
             The grouping of the rows that stay, and a mask (rows,) of them.
         """
         kept = np.ones(len(table), bool)
+        if self.column is None and parts is None:
+            return self, kept
         if parts is not None:
             cure = "Hold out all scans of a sample together."
             kept = ~_rows_to_leave_out(table, self.samples, parts, "parts of --test or --fold", cure)

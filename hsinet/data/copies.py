@@ -204,7 +204,8 @@ def shape_scores(spectra: np.ndarray) -> np.ndarray:
     if spectra.shape[1] < 2 or not scanned.any():
         return np.full((len(spectra), 1), np.nan)
     # Chosen by their values, so that the order of the rows has no effect.
-    order = np.flatnonzero(scanned)[np.argsort(spectra[scanned, spectra.shape[1] // 2])]
+    rows = np.flatnonzero(scanned)[:: len(spectra) // 100_000 + 1]
+    order = rows[np.argsort(spectra[rows, spectra.shape[1] // 2])]
     chosen = order[:: len(order) // _FITTED_ROWS + 1]
     has_shape = spectra.shape[1] >= 8  # of fewer bands, offset and scale are too large a part
     fitted = spectra[chosen] - spectra[chosen].mean(1 if has_shape else 0, keepdims=True)

@@ -254,6 +254,8 @@ def _differ(samples: np.ndarray, columns: Sequence[np.ndarray]) -> np.ndarray:
 def note_repeats(table: Table, samples: np.ndarray) -> None:
     """Say how many rows were found to be repeat scans or copies, beyond those that share an id."""
     by_id = np.arange(len(table)) if table.ids is None else id_codes(table.ids)
+    if by_id.max() == samples.max():
+        return
     first = first_rows(samples)[samples]
     found = np.flatnonzero(by_id != by_id[first])
     if len(found):
@@ -265,6 +267,15 @@ def note_repeats(table: Table, samples: np.ndarray) -> None:
 
 def sample_names(table: Table, samples: np.ndarray) -> np.ndarray:
     """(rows,) a name for each row's sample that does not depend on the order of the rows: its first id, or a digest."""
+    if table.ids is None and len(table) > _MOST_SEARCHED:  # numbers are far quicker to make and to sort
+        digests = pd.util.hash_pandas_object(pd.DataFrame(table.spectra, copy=False), index=False).to_numpy()
+        return pd.Series(digests).groupby(samples).transform("min").to_numpy()
+    if (
+        table.ids is not None
+        and pd.notna(table.ids).all()
+        and (table.ids == table.ids[first_rows(samples)][samples]).all()
+    ):
+        return table.ids
     names = np.full(len(table), None) if table.ids is None else table.ids.copy()
     for row in np.flatnonzero(pd.isna(names)):
         names[row] = hashlib.sha1(table.spectra[row].tobytes(), usedforsecurity=False).hexdigest()
