@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from hsinet.data.errors import screen_spectra, screen_values
+from hsinet.data.errors import Outliers, screen_spectra, screen_values
 from hsinet.data.samples import complete_rows
 from hsinet.datamodules.checks import check_folds, check_names
 from hsinet.datamodules.grouping import Grouping, fold_codes, fold_names, refuse_cut_groups
@@ -34,7 +34,7 @@ class GroupedDataModule(FoldLoaders):
         task: ``auto``, ``regression`` or ``classification``.
         own_tissue: Predict a target that belongs to a tissue from that tissue's bands alone.
         tissues: For each tissue, targets that belong to it although they do not start with its name.
-        outliers: ``refuse``, ``drop`` or ``keep`` slips in the targets and the spectra.
+        outliers: ``refuse``, ``drop`` or ``keep`` data errors; ``keep:NAME`` is for one target, or for ``spectra``.
         bands_in_use: Says which of the bands (a mask) the models look at. The others may hold anything.
         test_fold, batch_size, validate: See :class:`~hsinet.datamodules.loaders.FoldLoaders`.
     """
@@ -50,7 +50,7 @@ class GroupedDataModule(FoldLoaders):
         task: str = "auto",
         own_tissue: bool = True,
         tissues: Mapping[str, Sequence[str]] | None = None,
-        outliers: str = "refuse",
+        outliers: Outliers = "refuse",
         bands_in_use: Callable[[Bands], np.ndarray] | None = None,
         test_fold: int | None = 0,
         batch_size: int = 32,
@@ -82,7 +82,10 @@ class GroupedDataModule(FoldLoaders):
         if not len(table.bands):
             table.require_spectra()
         traits = [name for name in self.targets if self._is_numeric(table, name)]
-        table = screen_values(table, traits, self.outliers)
+        relatives = (
+            [] if self.group is None or self.group.casefold() == "none" else [table.column(self.group)]
+        )
+        table = screen_values(table, traits, self.outliers, relatives)
         values = {name: self._values(table, name) for name in map(table.column, self.targets)}
         measured = np.any([pd.notna(column) for column in values.values()], 0)
         in_use = self.bands_in_use(table.bands) if self.bands_in_use else None

@@ -9,9 +9,9 @@ from hsinet.commands.results.blup import BlupResult
 from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.settings.compose import settings
 from hsinet.commands.settings.idle import refuse_idle
-from hsinet.commands.settings.trials import analysis_settings, names
+from hsinet.commands.settings.trials import analysis_settings, change_of_analysis, names, screen_trial
 from hsinet.commands.settings.uses import Use
-from hsinet.data.errors import screen_values
+from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source
 from hsinet.formats.tables.table_input import TableInput
@@ -79,16 +79,19 @@ def blup(
         subject=subject, sire=sire, pedigree=pedigree, markers=markers, kinship=kinship, numbering=numbering,
         ignore=ignore, plots=config["plots"], encoding=encoding,
     )  # fmt: skip
+
+    def fit(rows: Table) -> BlupResult:
+        return BlupResult.fit(trial_of(rows, names(target), terms), rows, analysis)
+
     with run_folder(out, overwrite) as run:
-        rows = screen_values(given.read(lab_only=names(target)), names(target), config["outliers"])
-        trial = trial_of(rows, names(target), terms)
-        result = BlupResult.fit(trial, rows, analysis)
+        rows = given.read(lab_only=names(target))
+        result = fit(screen_trial(rows, names(target), terms, config, fit, change_of_analysis))
         refuse_idle(
             overrides, [Use("blup", config, {"tissue_pairs": result.tissue_pairs, "block": terms.block})]
         )
         if run:
             result.write_tables(run.path)
             result.page().write(run.path / "report.html")
-            flags = {"target": trial.traits} | terms.flags | given.flags
+            flags = {"target": result.trial.traits} | terms.flags | given.flags
             run.record("blup", config, flags, given.sources + terms.sources)
     return result

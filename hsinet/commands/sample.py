@@ -15,7 +15,7 @@ from hsinet.commands.settings.guide import Guide
 from hsinet.data.columns import guessed_groups, lab_names, relatives_column
 from hsinet.data.copies import first_rows
 from hsinet.data.samples import Rows, complete_rows, group_names, note_repeats, shared_by_scans
-from hsinet.data.spectrum_errors import spectrum_slips
+from hsinet.data.spectrum_errors import find_faulty_spectra
 from hsinet.errors import InputError, some, whole
 from hsinet.formats.tables import Table, write_table
 from hsinet.formats.tables.conditions import Conditions
@@ -119,10 +119,12 @@ def _usable(table: Table) -> Table:
             replace(table, spectra=table.spectra[:, bands], bands=table.bands[bands]),
             present[:, bands],
         )
-    slips = np.any([spectrum_slips(table.spectra[:, part])[0] for part in table.bands.tissues.values()], 0)
+    faulty = np.zeros(len(table), bool)
+    for part in table.bands.tissues.values():
+        faulty[list(find_faulty_spectra(table.spectra[:, part]))] = True
     faults = {
         "lack a whole spectrum": ~present.all(1),
-        "are flat, coded as missing or on another scale": slips,
+        "are dead, coded as missing or on another scale": faulty,
     }
 
     def wording(fault: str, rows: np.ndarray) -> str:

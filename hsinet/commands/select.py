@@ -19,11 +19,11 @@ from hsinet.commands.settings import selection as inputs
 from hsinet.commands.settings.base_learners import library_of
 from hsinet.commands.settings.compose import settings
 from hsinet.commands.settings.idle import refuse_idle
-from hsinet.commands.settings.trials import analysis_settings, names
+from hsinet.commands.settings.trials import analysis_settings, names, screen_trial
 from hsinet.commands.settings.uses import Use
-from hsinet.data.errors import screen_values
-from hsinet.errors import InputError
+from hsinet.errors import InputError, some
 from hsinet.extraction.method import method_behind
+from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source
 from hsinet.formats.tables.table_input import TableInput
@@ -103,13 +103,31 @@ def select(
     with run_folder(out, overwrite) as run:
         rows = inputs.with_usable_spectra(given.read(lab_only=names(target)), config)
         columns, sets = inputs.auxiliary_sets(rows, auxiliary or {})
-        rows = screen_values(rows, [*names(target), *columns], config["outliers"])
-        trial = trial_of(rows, names(target), terms, columns)
-        weights = inputs.trait_weights(rows, trial.traits, names(lower), weight or {}, economic or {})
-        lab = BlupResult.fit(trial, rows, analysis)
-        trial, per = lab.trial, "unit" if economic else policy.index_sd
+        traits = list(dict.fromkeys(map(rows.column, names(target))))
+        weights = inputs.trait_weights(rows, traits, names(lower), weight or {}, economic or {})
+
+        def analyse(rows: Table) -> tuple[BlupResult, Index]:
+            lab = BlupResult.fit(trial_of(rows, traits, terms, columns), rows, analysis)
+            per = "unit" if economic else policy.index_sd
+            return lab, Index.of(
+                lab.trial, lab.effects, inputs.fitted_weights(weights, lab.trial), per, policy.keep
+            )
+
+        def without_spectra(rows: Table) -> Decision:
+            return Decision.of(*analyse(rows), policy, None)
+
+        rows = screen_trial(
+            rows,
+            [*traits, *columns],
+            terms,
+            config,
+            without_spectra,
+            Decision.difference,
+            len(rows.bands) > 0,
+        )
+        lab, index = analyse(rows)
+        trial = lab.trial
         schemes = inputs.weight_schemes(rows, trial, weights, trait_set or {}, config)
-        index = Index.of(trial, lab.effects, inputs.fitted_weights(weights, trial), per, policy.keep)
         lab = replace(lab, coefficients=index.coefficients)
         untested = untested_of(trial, _names_before_where(given, trial))
         if len(untested):
@@ -139,6 +157,11 @@ def select(
             with dispatching(config["launcher"], config_dir, None) as dispatcher:
                 study = SpectraStudy.run(
                     trial, lab.effects, by_family, members, library, sets, method, dispatcher
+                )
+            if stray := [rows.where(row) for row in trial.rows[np.flatnonzero(study.stray)]]:
+                rows.note(
+                    "The ranking leaves out these odd scans, whose predictions neither the lab nor relatives "
+                    f"confirm: {some(stray)}. Scan them again, or assay them."
                 )
         else:
             refuse_idle(overrides, [Use("select", config, facts)])

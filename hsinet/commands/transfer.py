@@ -18,7 +18,7 @@ from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.results.transfer import Transfer
 from hsinet.commands.settings.compose import settings
 from hsinet.commands.settings.training_rows import refits, with_records
-from hsinet.data.errors import screen_spectra, screen_values
+from hsinet.data.errors import SPECTRA, Outliers, action_for, screen_spectra, screen_values
 from hsinet.errors import InputError, one_of, some
 from hsinet.formats.atomic import destination
 from hsinet.formats.tables import Table
@@ -150,17 +150,18 @@ def _parts_for(model: Predictor, targets: list[str]) -> dict[int, TaskModel]:
     }
 
 
-def _pairs(parts: dict[int, TaskModel], new: Table, old: Table, outliers: str) -> dict[int, Standards]:
+def _pairs(parts: dict[int, TaskModel], new: Table, old: Table, outliers: Outliers) -> dict[int, Standards]:
     """Each part's standards. The notes on both tables gather in ``new``."""
     new.notes.extend(old.notes)
     new, old = matched_by_id(new, replace(old, notes=new.notes))
     new = _screened(new, parts.values(), outliers, paired=True)
     old = _screened(old, parts.values(), outliers, paired=False)
-    return {number: paired(part, new, old, trusted=outliers == "keep") for number, part in parts.items()}
+    trusted = action_for(new, outliers, SPECTRA) == "keep"
+    return {number: paired(part, new, old, trusted) for number, part in parts.items()}
 
 
 def _lab_values(
-    table: Table, model: Predictor, targets: list[str], outliers: str, asked: bool
+    table: Table, model: Predictor, targets: list[str], outliers: Outliers, asked: bool
 ) -> tuple[Table, pd.DataFrame]:
     """The screened table, and its values of those ``targets`` that lab values can move."""
     classes = {part.model.task.targets[0] for part in model.parts if part.model.task.classes}
@@ -188,7 +189,7 @@ def _lab_values(
     return table, pd.DataFrame({name: table.numbers(name) for name in usable})
 
 
-def _screened(table: Table, parts: Iterable[TaskModel], outliers: str, paired: bool) -> Table:
+def _screened(table: Table, parts: Iterable[TaskModel], outliers: Outliers, paired: bool) -> Table:
     """The table after ``outliers``, which looks only at the bands that are read."""
     if not len(table.bands):
         table.require_spectra()

@@ -1,195 +1,420 @@
-"""Find slips among lab values: codes for a gap, lost decimal points and other units.
+"""Data errors among a trait's lab values: codes for missing, lost decimal points and mixed units.
 
-Distance from the mean makes no slip, for real traits are skewed. A slip lies beyond an empty stretch that the tail
-of the other values cannot explain.
+Distance from the mean proves nothing, because real traits are skewed, have true zeros and have second modes. So
+there are three steps:
+
+1. Values are *unusual* if a gap parts them from the rest, and the tail of the rest cannot explain that gap. The
+   values are searched first, then their departures from their relatives, then those from their spectra.
+2. Unusual values are true if their relatives or their spectra confirm them.
+3. Otherwise they are errors if a wrong decimal point or sign explains them, or if no heavy tail can.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache, cached_property
+
 import numpy as np
-from scipy.special import gammainc, ndtr
+from scipy.special import gammaln, ndtr, pdtrc, stdtr
 
-_CODES = (-9, -99, -999, -9999, -99999, 99, 999, 9999, 99999)
-_TAIL = 30  # distinct values, at most, that tell how a tail thins out
-_DOUBTFUL, _UNLIKELY, _REMOTE = 0.02, 0.004, 1e-4  # chances of so wide a gap
-_JUMP = 1.8  # the least ratio of a slip to the nearest sound value
+from hsinet.data.evidence import Evidence
+
+MISSING_CODES = (-9, -99, -999, -9999, -99999, 99, 999, 9999, 99999)
+P_LOOSE = (
+    0.02  # relatives confirm values beyond this chance, and contradict one that a known mistake explains
+)
+P_DEFAULT = 0.005  # a gap before several values, or before zero, is unusual under this chance
+P_STRICT = (
+    0.0002  # the chance that is asked for where no known mistake explains a value, or only a spectrum speaks
+)
+_P_SINGLE = 0.1  # a gap before one value is looked at under this chance
+_FEW = 3  # so many unusual values can be separate mistakes; more are one batch, or a second mode
+_TAIL = 30  # the most distinct values that describe a tail
+_LEAST_VALUES = 4
 _TOP_SCORE = 10
-_HEAVY = 7  # median deviations, or 4.7 SD of a normal trait: a tail that reaches so far is heavy
+_BATCH_SD = 0.1  # by how much the true means of two batches differ, as a ratio's logarithm
+_FREEDOMS = np.array([1, 2, 3, 5, 10, 20, 50, 200])[
+    :, None
+]  # of Student's t: from heavy tails to normal ones
+_WIDTHS = np.geomspace(0.05, 2, 40)  # of Student's t, in mean absolute departures
+_BIN_EDGES = np.geomspace(0.02, 2000, 200)  # of the departures, in the same unit
+_DECADE = np.log(10)
+_UP = 1
+_DOWN = -1
 
 
-def value_slips(values: np.ndarray) -> np.ndarray:
-    """(rows,) which of a trait's values are slips. NaN is none.
+class Finding(IntEnum):
+    """What was found about one value."""
 
-    >>> value_slips(np.array([24.1, 23.2, 0, 25.3, 238, 22.8, 26.0, 24.4, 23.7, 25.1])).nonzero()[0].tolist()
-    [2, 4]
+    ORDINARY = 0  # or unusual, and confirmed by relatives
+    UNUSUAL = 1  # nothing confirms it and nothing contradicts it
+    CONFIRMED_BY_SPECTRUM = 2  # it would be an error otherwise
+    CONTRADICTED_BY_SPECTRUM = 3  # only its spectrum shows it
+    CONTRADICTED = 4  # by its relatives, or by all other values
+    CODE = 5  # a code for missing, which cannot be true
+
+
+def judge_values(values: np.ndarray, evidence: Evidence | None = None) -> np.ndarray:
+    """The :class:`Finding` for each of a trait's values.
+
+    Args:
+        values: (samples,) with NaN for missing. Repeat scans of a sample stand once.
+        evidence: The samples' relatives and spectra, where there are any.
+
+    Example:
+        >>> lignin = np.array([24.1, 23.2, -99, 25.3, 238, 22.8, 26.0, 24.4, 23.7, 25.1])
+        >>> [Finding(finding).name for finding in judge_values(lignin) if finding]
+        ['CODE', 'CONTRADICTED']
     """
-    slips = _coded(values)
-    while len(sound := np.unique(values[np.isfinite(values) & ~slips & (values != 0)])) >= 4:
-        sign = -1 if np.median(sound) < 0 else 1  # a negative trait, such as δ13C, is mirrored
-        rest = np.where(slips, np.nan, sign * values)
-        known = np.sort(rest[np.isfinite(rest)])
-        found = (rest > _highest_sound(known)) | (rest < _lowest_sound(known))
-        if not (found := _past_heavy_tails(rest, found)).any():
-            break
-        slips |= found
-    return slips | ((values == 0) & _zeros_stand_apart(values[np.isfinite(values) & ~slips]))
+    codes = _missing_codes(values)
+    trait = _Trait(np.where(codes, np.nan, values), evidence or Evidence())
+    trait.search()
+    return np.where(codes, Finding.CODE, trait.findings)
 
 
-def _coded(values: np.ndarray) -> np.ndarray:
-    """Codes for a missing value, however many there are."""
-    slips = np.zeros(len(values), bool)
-    coded = np.isin(values, _CODES)
-    if len(rest := np.unique(values[np.isfinite(values) & ~coded])) < 2:
-        return slips
-    low, high = rest[0], rest[-1]
-    for code in np.unique(values[coded]):
-        outwards = np.append(rest if code > 0 else -rest[::-1], abs(code))
-        remote = abs(code) > _JUMP * outwards[-2] and _gap_chance(outwards, len(rest)) < _REMOTE
-        if remote or code < 0 <= low or max(low - code, code - high) > 10 * (high - low):
-            slips |= values == code
-    return slips
+class _Trait:
+    """The search through one trait. It sets unusual values aside, so that they cannot hide others."""
+
+    def __init__(self, values: np.ndarray, evidence: Evidence) -> None:
+        nonzero = values[np.isfinite(values) & (values != 0)]
+        is_negative = np.count_nonzero(nonzero < 0) > len(nonzero) / 2  # such as δ13C
+        self.values = -values if is_negative else values
+        self.has_one_sign = np.count_nonzero(self.values < 0) <= max(2, len(nonzero) / 10)
+        self.evidence = evidence
+        self.findings = np.zeros(len(values), int)
+        self.ordinary = np.isfinite(values)
+        if self.has_one_sign:
+            self.ordinary &= values != 0
+
+    def search(self) -> None:
+        if len(np.unique(self.values[self.ordinary])) < _LEAST_VALUES:
+            return
+        while self._search_around(np.median(self.values[self.ordinary])):
+            pass
+        if self.has_one_sign:
+            self._judge_zeros()
+        self._search_again(self.evidence.from_relatives)
+        low, high = np.quantile(self.values[self.ordinary], [0.05, 0.95])
+        if high > 3 * low > 0:  # in a narrower trait every lost decimal point has been found
+            self._search_again(self.evidence.from_spectra, by_spectrum=True)
+
+    def _search_again(self, predict: Callable[[np.ndarray], np.ndarray], by_spectrum: bool = False) -> None:
+        """Search the departures from predictions. Values that were only unusual so far are judged again."""
+        expected = predict(self.others)
+        if self.has_one_sign:
+            expected = expected.clip(np.quantile(np.abs(self.values[self.ordinary]), 0.02))
+        self.ordinary |= (self.findings == Finding.UNUSUAL) & (self.values != 0)
+        self._search_around(expected, by_spectrum)
+
+    @property
+    def others(self) -> np.ndarray:
+        """The ordinary values, with NaN for all others."""
+        return np.where(self.ordinary, self.values, np.nan)
+
+    def _search_around(self, expected: np.ndarray | float, by_spectrum: bool = False) -> bool:
+        """Judge the values that lie beyond a gap, as seen from the expected ones. True if there were any."""
+        expected = np.broadcast_to(expected, self.values.shape)
+        found = False
+        for side in (_UP, _DOWN):
+            reach = self._scaled(self.others, side) - self._scaled(expected, side)
+            if (edge := self._edge_of_gap(reach)) is None:
+                continue
+            found = True
+            rows = reach >= edge
+            self.ordinary &= ~rows
+            finding = _Unusual(self, rows, expected, side).finding(by_spectrum)
+            self.findings[rows] = np.maximum(self.findings[rows], finding)
+            if finding == Finding.ORDINARY and rows.sum() > 2 * _FEW:  # a second mode can hold errors too
+                mode = _Trait(np.where(rows, self.values, np.nan), self.evidence)
+                mode.search()
+                self.findings[rows] = mode.findings[rows]
+        return found
+
+    def _scaled(self, values: np.ndarray, side: int) -> np.ndarray:
+        """The values on the scale where true traits have a light tail on this side, which then points up.
+
+        That is the logarithm above. Below it is the square root, since a poor plot's value can come close to zero.
+        """
+        if not self.has_one_sign:
+            return side * values
+        if side == _UP:
+            return np.log(np.where(values > 0, values, np.nan))
+        return -np.sign(values) * np.sqrt(np.abs(values))
+
+    def _edge_of_gap(self, reach: np.ndarray) -> float | None:
+        """The first level beyond the most unusual gap, if there is one. At most half lie beyond it."""
+        rows = np.isfinite(reach)
+        levels = np.unique(reach[rows])
+        if len(levels) < _LEAST_VALUES or _is_score(self.values[rows]):
+            return None
+        outer = np.flatnonzero(levels[1:] >= np.median(reach[rows])) + 1
+        chances = {}
+        for first in outer[np.argsort(levels[outer - 1] - levels[outer])[:_FEW]]:
+            edge, beyond = levels[first], len(levels) - first
+            chance = _gap_chance(levels[: first + 1], beyond)
+            if _is_past_scale(self.values[rows & (reach < edge)], self.values[reach >= edge].min()):
+                chance = 0
+            if chance < (_P_SINGLE if beyond == 1 else P_DEFAULT):
+                chances[edge] = chance
+        return min(chances, key=chances.__getitem__, default=None)
+
+    def _judge_zeros(self) -> None:
+        """Zeros can be true in any number: a toxin under the detection limit, or a stem without heartwood."""
+        zeros, others = self.values == 0, self.values[self.ordinary]
+        if not zeros.any() or _is_score(others):
+            return
+        chance = _gap_chance(self._scaled(np.append(np.unique(others)[::-1], 0), _DOWN))
+        if chance >= P_DEFAULT:
+            return
+        unusual = _Unusual(self, zeros, np.full(len(zeros), np.median(others)), _DOWN)
+        if unusual.relatives_confirm() and not unusual.is_batch():
+            return
+        # The more zeros there are, the further from the other values they must lie to be a code for missing.
+        share = zeros.sum() / (zeros.sum() + len(others))
+        are_strays = chance < P_STRICT and (zeros.sum() == 1 or share <= 0.01)
+        if are_strays or others.mean() > min(5 + 10 * share, 9) * others.std():
+            finding = Finding.CONFIRMED_BY_SPECTRUM if unusual.spectra_confirm() else Finding.CONTRADICTED
+        elif unusual.spectra_confirm():
+            finding = Finding.ORDINARY
+        else:
+            finding = Finding.CONTRADICTED_BY_SPECTRUM if unusual.spectra_contradict() else Finding.UNUSUAL
+        self.findings[zeros] = finding
 
 
-def _jumps(logs: np.ndarray) -> list[int]:
-    """The positions that follow a wide step in rising logarithms."""
-    return (np.flatnonzero(np.diff(logs) > np.log(_JUMP)) + 1).tolist()
+@dataclass(frozen=True, eq=False)
+class _Unusual:
+    """Values of a trait that lie beyond one gap, and what speaks for or against them."""
+
+    trait: _Trait
+    rows: np.ndarray  # (samples,) mask
+    expected: np.ndarray  # (samples,)
+    side: int
+
+    def finding(self, by_spectrum: bool) -> Finding:
+        """What they are. ``by_spectrum`` says that the expected values come from the spectra."""
+        if not self._are_errors(by_spectrum):
+            is_named = self._tail_chance < P_DEFAULT if self.rows.sum() <= _FEW else self._mistake_odds > 1
+            is_named = is_named and not by_spectrum and not self.relatives_confirm()
+            return Finding.UNUSUAL if is_named else Finding.ORDINARY
+        if not self.is_batch() and self.spectra_confirm():
+            return Finding.ORDINARY if by_spectrum else Finding.CONFIRMED_BY_SPECTRUM
+        return Finding.CONTRADICTED_BY_SPECTRUM if by_spectrum else Finding.CONTRADICTED
+
+    def _are_errors(self, by_spectrum: bool) -> bool:
+        count = int(self.rows.sum())
+        share = count / np.isfinite(self.trait.values).sum()
+        if count <= _FEW:
+            if self._tail_chance >= self._limit_of_chance(by_spectrum):
+                return False
+            sizes = np.abs(self.trait.values[self.rows])
+            if not sizes.min() < sizes.max() < 3 * sizes.min():  # one value, or some that are not of one mode
+                return True
+        if self.is_batch():
+            return self._mistake_odds > 0.1
+        # Separate mistakes are rare, and a second mode seldom is. Its relatives' chance has a beta distribution.
+        prior_odds = max((0.025 / share) ** 2, 0.04)
+        odds_of_mode = max(self._relatives_chance, 1e-300) ** (1 / count - 1) / count
+        return bool(prior_odds * self._mistake_odds > odds_of_mode)
+
+    def _limit_of_chance(self, by_spectrum: bool) -> float:
+        """How unlikely a few values must be, to count as errors."""
+        is_explained = self._mistake_odds > 0.01
+        if by_spectrum:  # a poor calibration also makes large errors
+            return P_STRICT if is_explained else 0.0
+        if not is_explained:
+            return P_STRICT
+        # A plot that failed can give any low value, and in a wide trait a decimal point explains any high one.
+        is_narrow = np.subtract(*np.quantile(self._log_ratios, [0.75, 0.25])) < np.log(2)
+        return P_LOOSE if is_narrow and self.side == _UP else P_LOOSE / 10
+
+    @cached_property
+    def _log_ratios(self) -> np.ndarray:
+        """The logarithms of the ordinary values over their expected ones."""
+        usable = self.trait.ordinary & (self.trait.values > 0) & (self.expected > 0)
+        return np.log(self.trait.values[usable] / self.expected[usable])
+
+    def is_batch(self) -> bool:
+        """Whether they follow each other in the table, as one lab's values do, and are not just a few families."""
+        known = np.isfinite(self.trait.values)
+        positions = np.flatnonzero(self.rows[known])
+        steps = np.diff(self.trait.values[known])
+        is_sorted = (steps >= 0).all() or (steps <= 0).all()
+        if len(positions) <= _FEW or np.ptp(positions) >= len(positions) or is_sorted:
+            return False
+        if (groups := self.trait.evidence.groups) is None or len(positions) > known.sum() / 6:
+            return True
+        return bool(np.isin(groups[known & ~self.rows], groups[self.rows]).any())
+
+    def relatives_confirm(self) -> bool:
+        return self.rows.sum() > 1 and self._relatives_chance < P_LOOSE
+
+    def spectra_confirm(self) -> bool:
+        """Whether their spectra are unlike all others, or predict values as far out on this side."""
+        if self.trait.evidence.are_unlike_spectra(self.rows, self.trait.ordinary):
+            return True
+        if not len(scores := self._spectrum_scores):
+            return False
+        return bool(scores.mean() > (3 if len(scores) == 1 else max(1, 2.5 / np.sqrt(len(scores)))))
+
+    def spectra_contradict(self) -> bool:
+        """Whether spectra predict the other values well, and ordinary values for these."""
+        others = self.trait.others
+        errors = self._from_spectra - others
+        if not len(self._spectrum_scores) or np.nanvar(errors) > 0.5 * np.nanvar(others):
+            return False
+        return bool(self._spectrum_scores.mean() < 1)
+
+    @cached_property
+    def _from_spectra(self) -> np.ndarray:
+        return self.trait.evidence.from_spectra(self.trait.others)
+
+    @cached_property
+    def _spectrum_scores(self) -> np.ndarray:
+        return self._scores(self._from_spectra)[self.rows & np.isfinite(self._from_spectra)]
+
+    def _scores(self, predicted: np.ndarray) -> np.ndarray:
+        """(samples,) how far the predictions lie to this side, in SDs of those for the ordinary values."""
+        usual = predicted[self.trait.ordinary & np.isfinite(predicted)]
+        if len(usual) < _LEAST_VALUES or not usual.std():
+            return np.zeros(len(predicted))
+        return self.side * (predicted - usual.mean()) / usual.std()
+
+    @cached_property
+    def _mistake_odds(self) -> float:
+        """The Bayes factor for wrong decimal points or signs, against a mode of any level and a like spread.
+
+        It is large if the corrected values have the level and the spread of the ordinary ones.
+        """
+        trait, usual = self.trait, self._log_ratios
+        if not trait.has_one_sign or len(usual) < _FEW:
+            return 0.0
+        ratios = trait.values[self.rows] / self.expected[self.rows]
+        logs = np.log(np.abs(ratios)) - usual.mean()
+        decades = np.round(logs / _DECADE)
+        if ((decades == 0) == (ratios > 0)).any() or not usual.std():  # each needs one correction
+            return 0.0
+        corrected = logs - decades * _DECADE
+        freedom = len(usual) - 1
+        error = np.sqrt(usual.var(ddof=1) * (1 / len(logs) + 1 / len(usual)) + self.is_batch() * _BATCH_SD**2)
+        odds = _DECADE * np.exp(_log_t_density(corrected.mean(), freedom, error))
+        if len(logs) > _FEW or np.ptp(self.trait.values[self.rows]):
+            # The logarithm of a ratio of SDs is close to normal.
+            error = np.sqrt(1 / (len(logs) - 1) + 0.5 / freedom + self.is_batch() * _BATCH_SD**2)
+            ratio = np.log(max(corrected.std(ddof=1) / usual.std(ddof=1), 0.1))
+            odds *= np.exp(
+                _log_t_density(ratio, freedom, error) - _log_t_density(ratio, freedom, error + 0.5)
+            )
+        return float(odds)
+
+    @cached_property
+    def _tail_chance(self) -> float:
+        """The chance that the table has a true value as far out as the nearest of these.
+
+        The departures from the expected values follow Student's t, as they stand or in logarithms. Each scale and
+        each weight of the tails counts by how well it fits the other values.
+        """
+        trait = self.trait
+        others = (trait.findings <= Finding.UNUSUAL) & np.isfinite(trait.values + self.expected) & ~self.rows
+        others = np.flatnonzero(others & ((trait.values != 0) | (not trait.has_one_sign)))
+        sample = np.r_[np.flatnonzero(self.rows), others]
+        values, expected, count = trait.values[sample], self.expected[sample], self.rows.sum()
+        scales = [(values - expected, 0.0)]  # the departures, and the logarithm of the Jacobian
+        if values.min() > 0 and expected.min() > 0:
+            scales.append((np.log(values / expected), -np.log(values[count:]).sum()))
+        likelihoods, chances = [], []
+        for departures, jacobian in scales:
+            own, usual = np.split(np.abs(departures - np.median(departures[count:])), [count])
+            unit = usual.mean() or 1.0
+            counts = np.bincount(np.searchsorted(_BIN_EDGES, usual / unit), minlength=len(_BIN_EDGES) + 1)
+            likelihoods.append(_bin_densities() @ counts - len(usual) * np.log(unit) + jacobian)
+            chances.append(stdtr(_FREEDOMS, -own.min() / unit / _WIDTHS))
+        # The prior favours light tails, which most traits have.
+        weights = _FREEDOMS * np.exp(likelihoods - np.max(likelihoods))
+        return float(len(others) * np.average(chances, weights=weights))
+
+    @cached_property
+    def _relatives_chance(self) -> float:
+        """The chance that they gather in families as they do, or that their other relatives lean so far their way."""
+        trait = self.trait
+        if (groups := trait.evidence.groups) is None:
+            return 0.5
+        sizes = np.bincount(groups[np.isfinite(trait.values)])
+        if not (related := (sizes * (sizes - 1)).sum() / sizes.sum() / (sizes.sum() - 1)):
+            return 0.5
+        counts = np.bincount(groups[self.rows])
+        pairs, all_pairs = (counts * (counts - 1)).sum() / 2, counts.sum() * (counts.sum() - 1) / 2
+        share = counts.sum() / sizes.sum()
+        # A large share makes many pairs whatever the families, so their count varies less than Poisson's.
+        variance = all_pairs * related * (1 - share) ** 2
+        if all_pairs * related > 20:
+            chances = [ndtr((all_pairs * related - pairs) / np.sqrt(variance))]
+        else:
+            chances = [pdtrc(pairs - 1, all_pairs * related) if pairs else 1.0]
+        means = trait.evidence.mean_of_relatives(trait.others)
+        leaning = self.rows & np.isfinite(means)
+        if leaning.any():
+            weights = np.bincount(groups[leaning])
+            chances.append(ndtr(-self._scores(means)[leaning].sum() / np.linalg.norm(weights)))
+        return float(min(len(chances) * min(chances), 1))
 
 
-def _gap_chance(levels: np.ndarray, first: int) -> float:
-    """The chance of the gap below ``levels[first]``, were the rising ``levels`` under it an exponential tail.
+def _log_t_density(
+    x: np.ndarray | float, freedom: np.ndarray | float, scale: np.ndarray | float
+) -> np.ndarray:
+    constant = gammaln((freedom + 1) / 2) - gammaln(freedom / 2) - np.log(scale * np.sqrt(np.pi * freedom))
+    return constant - (freedom + 1) / 2 * np.log1p((x / scale) ** 2 / freedom)
 
-    The gap is then exponential, and its ratio to the tail's mean excess has an F distribution.
+
+@cache
+def _bin_densities() -> np.ndarray:
+    """(freedoms, widths, bins) the log density of Student's t in the middle of each bin."""
+    middles = np.r_[_BIN_EDGES[0] / 2, np.sqrt(_BIN_EDGES[1:] * _BIN_EDGES[:-1]), _BIN_EDGES[-1]]
+    return _log_t_density(middles, _FREEDOMS[:, :, None], _WIDTHS[:, None])
+
+
+def _gap_chance(levels: np.ndarray, beyond: int = 1) -> float:
+    """The chance of the gap before the last of these rising levels, if those before it are an exponential tail.
+
+    The gap is then exponential too, and its ratio to the tail's mean excess has an F distribution. It is narrower
+    the more values lie ``beyond`` it, which is allowed for in part.
     """
-    count = min(max(first // 2, 6), first - 1, _TAIL)
+    inside = levels[:-1]
+    count = min(max(len(inside) // 2, 6), len(inside) - 1, _TAIL)
     if count < 3:
         return 1.0
-    excess = np.sum(levels[first - count : first] - levels[first - count - 1])
-    return float((1 + max(levels[first] - levels[first - 1], 0) / excess) ** -count) if excess else 1.0
+    excess = np.sum(inside[-count:] - inside[-count - 1])
+    gap = max(levels[-1] - inside[-1], 0) * min(np.sqrt(beyond), 3)
+    return float((1 + gap / excess) ** -count)
 
 
-def _highest_sound(known: np.ndarray) -> float:
-    """The greatest of the sorted values that is no slip. Tails are tested in logarithms, so skew is allowed for."""
-    return _below_gap(known, _floor(known) if known[len(known) // 10] < 0 else 0.0)
-
-
-def _floor(known: np.ndarray) -> float:
-    """A stand-in for zero, well below the bulk of a trait that takes both signs."""
-    low, high = np.quantile(np.unique(known), [0.25, 0.75])
-    return float(low - 2 * (high - low))
-
-
-def _below_gap(known: np.ndarray, floor: float) -> float:
-    levels = np.unique(known[known > floor])
-    logs, alpha = np.log(levels - floor), _REMOTE if floor else _UNLIKELY
-    for first in _jumps(logs):
-        beyond = known >= levels[first]
-        remote = _gap_chance(logs, first) < alpha or _past_scale(known[~beyond], levels[first])
-        if remote and _are_strays(known - floor, beyond):
-            return float(levels[first - 1])
-    return np.inf
-
-
-def _lowest_sound(known: np.ndarray) -> float:
-    """The least of the sorted values that is no slip.
-
-    A value near zero is remote in logarithms even where it is only a poor plot's, so it must be remote as it stands
-    too.
-    """
-    levels = np.unique(known)[::-1]
-    if _is_score(known):
-        return -np.inf
-    positive = int(np.sum(levels > 0))
-    logs = -np.log(levels[:positive])
-    for first in _jumps(logs):
-        alpha = _DOUBTFUL if levels[first] < np.median(known) / 6 else _REMOTE**2
-        remote = _gap_chance(-levels, first) < alpha and _gap_chance(logs, first) < _UNLIKELY
-        if remote and _are_strays(known, known <= levels[first]):
-            return float(levels[first - 1])
-    if 4 <= positive < len(levels) and _zero_is_remote(known, levels, positive):
-        return float(levels[positive - 1])
-    mirrored = -known[::-1]
-    return min(-_below_gap(mirrored, _floor(mirrored)), 0) if levels[-1] < 0 else -np.inf
-
-
-def _zero_is_remote(known: np.ndarray, levels: np.ndarray, positive: int) -> bool:
-    """Whether the values of zero or less are slips. The first ``positive`` of the falling ``levels`` are above it.
-
-    Zeros may stand for any number of gaps, but many zeros are more often true than a few.
-    """
-    rest, chance = levels[:positive], _gap_chance(-levels, positive)
-    if rest.mean() < 3 * rest.std() or np.sum(known < 0) > max(2, len(known) / 10):
-        return False
-    few = levels[positive] == 0 and np.sum(known <= 0) <= max(2, len(known) / 20)
-    clear = positive >= 8 and rest.mean() > 4.5 * rest.std() and rest[-1] > 2 * rest.std()
-    return bool(chance < _UNLIKELY or (few and (clear or chance < _DOUBTFUL)))
-
-
-def _zeros_stand_apart(known: np.ndarray) -> bool:
-    """Whether a few zeros lie clear of a finely measured trait, however widely it varies.
-
-    True zeros are a tail that is cut off there, so other values come near them. The chance is that of so many zeros
-    and nothing between them and the least other value, in a normal trait.
-    """
-    rest, zeros = known[known != 0], np.sum(known == 0)
-    if not 0 < zeros <= len(known) / 10 or rest.min() < 0 < rest.max():
-        return False
-    levels, mean, sd = np.unique(np.abs(rest)), abs(rest.mean()), rest.std()
-    if len(levels) < 20 or levels[0] < 3 * np.diff(levels).min() or mean < 2.2 * sd:  # counts, or skewed
-        return False
-    at_zero, below_least = len(known) * ndtr((np.array([0, levels[0]]) - mean) / sd)
-    return bool(gammainc(zeros, at_zero) * np.exp(at_zero - below_least) < _UNLIKELY)
-
-
-def _past_heavy_tails(values: np.ndarray, strays: np.ndarray) -> np.ndarray:
-    """The ``strays``, less those that only carry on a heavy tail, which thins out as a power does. Zero never does."""
-    sound = np.isfinite(values) & ~strays
-    if (
-        not strays.any()
-        or not _is_heavy(values[sound])
-        or not _is_heavy(np.log(values[sound & (values > 0)]))
-    ):
-        return strays
-    offsets, strays = values - np.median(values[sound]), strays.copy()
-    for reach in (offsets, -offsets):
-        tail = np.unique(reach[sound & (reach > 0)])
-        for level in np.unique(reach[strays & (reach > 0) & (values != 0)]):
-            tail = np.append(tail, level)
-            if len(tail) <= _TAIL or _gap_chance(np.log(tail), len(tail) - 1) < _DOUBTFUL / 2:
-                break
-            strays &= reach != level
-    return strays
-
-
-def _is_heavy(values: np.ndarray) -> bool:
-    if len(values) <= _TAIL:
-        return False
-    reach = np.abs(values - np.median(values))
-    return bool(0 < _HEAVY * np.median(reach) < reach.max())
+def _missing_codes(values: np.ndarray) -> np.ndarray:
+    """(samples,) codes such as -99 and 9999 that lie clear of the other values, however many there are."""
+    found = np.zeros(len(values), bool)
+    coded = np.isin(values, MISSING_CODES)
+    if not coded.any() or len(others := np.unique(values[np.isfinite(values) & ~coded])) < 2:
+        return found
+    low, high = others[0], others[-1]
+    for code in np.unique(values[coded]):
+        outwards = np.append(others if code > 0 else -others[::-1], abs(code))
+        is_remote = abs(code) > 2 * outwards[-2] and _gap_chance(outwards) < P_STRICT
+        if (
+            is_remote
+            or code < 0 <= low
+            or code > 0 > high
+            or max(low - code, code - high) > 10 * (high - low)
+        ):
+            found |= values == code
+    return found
 
 
 def _is_score(values: np.ndarray) -> bool:
-    """Whether these are many marks on a short scale, in whole or half points."""
+    """Whether these are many marks on a short scale, in whole or half points. Any such mark can be true."""
     if values.min() < 0 or values.max() > _TOP_SCORE or (values % 0.5).any():
         return False
     return len(values) >= 2 * len(np.unique(values)) > 2
 
 
-def _past_scale(marks: np.ndarray, value: float) -> bool:
+def _is_past_scale(marks: np.ndarray, value: float) -> bool:
     """Whether a value is far past a score's top mark. A count has no top mark that many rows reach."""
     top = marks.max()
     return _is_score(marks) and np.sum(marks == top) >= 5 and value > max(5 * top, _TOP_SCORE)
-
-
-def _are_strays(known: np.ndarray, beyond: np.ndarray) -> bool:
-    """Whether the values beyond a gap are slips, and not a second kind of sample."""
-    share, strays, rest = beyond.mean(), np.unique(known[beyond & (known > 0)]), known[~beyond & (known > 0)]
-    if share > 0.5 or not len(rest):
-        return False
-    if len(strays) <= 3 and share <= 0.05:
-        return True
-    decades = abs(np.log10(strays[len(strays) // 2] / np.median(rest)))
-    if share <= 0.05:
-        return bool(decades > 0.8)
-    # So many are slips only if they are the same trait in another unit: the rest, times a power of ten.
-    tolerance = 0.02 + 3 * np.log10(rest).std() / np.sqrt(len(strays))
-    return bool(
-        decades > 0.8 and abs(decades - round(decades)) < tolerance and (share <= 0.25 or decades > 1.5)
-    )

@@ -10,6 +10,7 @@ import pandas as pd
 from hsinet.breeding.diagnostics import cross_block_accuracy
 from hsinet.breeding.fit import TrialFit
 from hsinet.breeding.trial import Trial
+from hsinet.evaluation.domain import held_out_distances
 from hsinet.evaluation.resampling import benjamini_hochberg
 from hsinet.evaluation.splits import Member
 from hsinet.models.inference.input_check import InputCheck
@@ -26,6 +27,7 @@ from hsinet.selection.validation import HeldOutFamilies
 from hsinet.training.dispatch import Dispatcher
 
 _FIFTH = 0.2
+_FAR = 3.5  # SDs
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class SpectraStudy:
     signal: GeneticSignal
     p: float  # that spectra do not predict other trees of a family
     model: SelectionModel
+    stray: np.ndarray  # (trees,) scans that the ranking does not use; the validation does
 
     @classmethod
     def run(
@@ -54,7 +57,33 @@ class SpectraStudy:
         method: Method,
         dispatcher: Dispatcher,
     ) -> "SpectraStudy":
-        """``members`` mask families, and ``auxiliary`` numbers the columns of each set to try beside the spectra."""
+        """``members`` mask families, and ``auxiliary`` numbers the columns of each set to try beside the spectra.
+
+        If a stray scan was learnt from, the ranking and the saved model are fitted again without it. The validation
+        always keeps it, so that no score gains from this choice.
+        """
+        settings = lab, index, members, library, auxiliary, method, dispatcher
+        study = cls._fit(trial, None, *settings)
+        if np.isnan(trial.values[study.stray]).all():
+            return study
+        typical = trial.spectra[trial.scanned & ~study.stray].mean(0)
+        spectra = np.where(study.stray[:, None], typical, trial.spectra)
+        again = cls._fit(replace(trial, spectra=spectra), study.stray, *settings)
+        return replace(study, signal=again.signal, p=again.p, model=again.model)
+
+    @classmethod
+    def _fit(
+        cls,
+        trial: Trial,
+        stray: np.ndarray | None,
+        lab: TrialFit,
+        index: Index,
+        members: Sequence[Member],
+        library: Library,
+        auxiliary: Mapping[str, list[int]],
+        method: Method,
+        dispatcher: Dispatcher,
+    ) -> "SpectraStudy":
         folds, refit = run_folds(trial, lab, members, library, auxiliary, method, dispatcher)
         share = replace(index, keep=index.keep / (len(trial.families) + 1e-6)) if index.keep >= 1 else index
         validation = HeldOutFamilies.of(trial, lab, members, folds, share)
@@ -66,6 +95,9 @@ class SpectraStudy:
 
         refitted = stack.for_trees(features, lab.mean)
         predicted = _of_all_trees(trial, np.where(np.isnan(folds.trees[used]), refitted, folds.trees[used]))
+        if stray is None:
+            stray = _stray_scans(trial, predicted)
+        predicted[stray] = np.nan
         signal = GeneticSignal.of(trial, predicted, trial.values, lab)
         rows = refit.lab.training[trial.design.family] & trial.scanned
         ratios, training = variance_ratios(signal.all_trees), rows[trial.scanned]
@@ -88,7 +120,7 @@ class SpectraStudy:
         )
         models = [name for name in folds.held_out if name not in auxiliary]
         p = genetic_p(trial, predicted, lab, index.coefficients)
-        return cls(trial, folds, validation, models, ablation, used, signal, p, model)
+        return cls(trial, folds, validation, models, ablation, used, signal, p, model, stray)
 
     @cached_property
     def top_found(self) -> float:
@@ -136,6 +168,26 @@ def _of_all_trees(trial: Trial, scanned: np.ndarray) -> np.ndarray:
     predicted = np.full(trial.values.shape, np.nan)
     predicted[trial.scanned] = scanned
     return predicted
+
+
+def _stray_scans(trial: Trial, predicted: np.ndarray) -> np.ndarray:
+    """(trees,) scans whose predictions (trees, traits) lie far out, while neither the lab nor the relatives agree.
+
+    One such prediction would pass for a large residual variance, and so take the weight from all spectra. It must lie
+    well beyond every lab value, or else come from an odd spectrum.
+    """
+    departures, family = predicted - np.nanmedian(predicted, 0), trial.design.family
+    sizes, lab = np.abs(departures), trial.values - np.nanmedian(trial.values, 0)
+    sd = np.nanquantile(sizes, 0.8, axis=0) / 1.28
+    far = (sizes > _FAR * sd) & ~(lab * departures > departures**2 / 2)
+    totals = pd.DataFrame(departures).groupby(family).transform("sum").to_numpy()
+    relatives = (totals - departures) / np.maximum(trial.scans[family, None] - 1, 1)
+    far &= ~(relatives * departures > departures**2 / 4)
+    if not far.any():
+        return far.any(1)
+    is_odd = np.zeros(len(far), bool)
+    is_odd[trial.scanned] = held_out_distances(trial.spectra[trial.scanned], family[trial.scanned])[2] > 1
+    return np.asarray((far & (is_odd[:, None] | (sizes > 1.5 * np.nanmax(np.abs(lab), 0)))).any(1))
 
 
 def _ablate(validation: HeldOutFamilies, sets: Sequence[str], seed: int) -> pd.DataFrame:
