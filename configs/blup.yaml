@@ -9,5 +9,5 @@ plots: true  # fit group×block, where plots hold several trees
 
 # Traits that differ only in such a prefix, or in a prefix of the bands, are compared within trees.
 tissues: [heartwood, sapwood]
-outliers: refuse  # slips such as 0 for missing or 238 for 23.8; drop leaves them out, keep uses them
+outliers: refuse  # data errors: drop leaves them out, keep uses them, keep:NAME vouches for one trait
 seed: 0

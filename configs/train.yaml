@@ -16,4 +16,4 @@ defaults:
 seed: 0
 callbacks: null  # Lightning callbacks, as in +callbacks.mine._target_=my_code.MyCallback
 task: auto  # or regression, or classification for classes coded as numbers
-outliers: refuse  # slips such as 0 for missing or 238 for 23.8; drop leaves them out, keep uses them
+outliers: refuse  # data errors: drop leaves them out, keep uses them, keep:NAME vouches for one trait

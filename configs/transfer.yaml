@@ -1,2 +1,2 @@
 # hsinet transfer
-outliers: refuse  # slips among the standards, such as a dead scan; drop leaves them out, keep uses them
+outliers: refuse  # data errors: drop leaves them out, keep uses them, keep:NAME vouches for one trait

@@ -1,1 +1,1 @@
-outliers: refuse  # or drop, or keep: slips in the new lab values and spectra
+outliers: refuse  # data errors: drop leaves them out, keep uses them, keep:NAME vouches for one trait

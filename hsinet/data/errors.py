@@ -8,6 +8,7 @@ out never depends on how well a spectrum predicts a value, so it cannot improve 
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -92,7 +93,8 @@ def screen_spectra(
         in_use: (bands,) the bands that matter, if not all do.
     """
     action = action_for(table, outliers, SPECTRA)
-    table, changes = replace(table, screened=True), []
+    table = replace(table, screened=True)
+    changes: list[tuple[tuple[Any, Any], float]] = []  # cells, and their new value
     for tissue, part in table.bands.tissues.items() if len(table.bands) else ():
         columns: slice | np.ndarray = part
         if in_use is not None and not in_use[part].all():

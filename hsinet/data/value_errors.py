@@ -82,6 +82,7 @@ class _Trait:
         self.has_one_sign = np.count_nonzero(self.values < 0) <= max(2, len(nonzero) / 10)
         self.evidence = evidence
         self.findings = np.zeros(len(values), int)
+        self.undecided = np.zeros(len(values), bool)
         self.ordinary = np.isfinite(values)
         if self.has_one_sign:
             self.ordinary &= values != 0
@@ -99,11 +100,11 @@ class _Trait:
             self._search_again(self.evidence.from_spectra, by_spectrum=True)
 
     def _search_again(self, predict: Callable[[np.ndarray], np.ndarray], by_spectrum: bool = False) -> None:
-        """Search the departures from predictions. Values that were only unusual so far are judged again."""
+        """Search the departures from predictions. A few values that were set aside as true are judged again."""
         expected = predict(self.others)
         if self.has_one_sign:
             expected = expected.clip(np.quantile(np.abs(self.values[self.ordinary]), 0.02))
-        self.ordinary |= (self.findings == Finding.UNUSUAL) & (self.values != 0)
+        self.ordinary |= self.undecided & (self.findings <= Finding.UNUSUAL)
         self._search_around(expected, by_spectrum)
 
     @property
@@ -124,10 +125,19 @@ class _Trait:
             self.ordinary &= ~rows
             finding = _Unusual(self, rows, expected, side).finding(by_spectrum)
             self.findings[rows] = np.maximum(self.findings[rows], finding)
-            if finding == Finding.ORDINARY and rows.sum() > 2 * _FEW:  # a second mode can hold errors too
+            if finding > Finding.UNUSUAL:
+                continue
+            if rows.sum() > 2 * _FEW:  # a second mode can hold errors too
                 mode = _Trait(np.where(rows, self.values, np.nan), self.evidence)
                 mode.search()
-                self.findings[rows] = mode.findings[rows]
+                self.findings[rows] = np.maximum(self.findings, mode.findings)[rows]
+                continue
+            self.undecided |= rows & (rows.sum() <= _FEW)
+            last = reach == np.nanmax(reach)
+            if np.sum(last) < np.sum(rows) and _is_far_beyond(
+                self.values[last][0], self.values[rows & ~last]
+            ):
+                self.findings[last] = _Unusual(self, last, expected, side).finding(by_spectrum)
         return found
 
     def _scaled(self, values: np.ndarray, side: int) -> np.ndarray:
@@ -206,8 +216,8 @@ class _Unusual:
         if count <= _FEW:
             if self._tail_chance >= self._limit_of_chance(by_spectrum):
                 return False
-            sizes = np.abs(self.trait.values[self.rows])
-            if not sizes.min() < sizes.max() < 3 * sizes.min():  # one value, or some that are not of one mode
+            values = np.unique(self.trait.values[self.rows])
+            if len(values) == 1 or _is_far_beyond(values[0], values[-1:]):
                 return True
         if self.is_batch():
             return self._mistake_odds > 0.1
@@ -218,7 +228,8 @@ class _Unusual:
 
     def _limit_of_chance(self, by_spectrum: bool) -> float:
         """How unlikely a few values must be, to count as errors."""
-        is_explained = self._mistake_odds > 0.01
+        has_wrong_sign = self.trait.has_one_sign and self.trait.values[self.rows].max() < 0
+        is_explained = has_wrong_sign or self._mistake_odds > 0.01
         if by_spectrum:  # a poor calibration also makes large errors
             return P_STRICT if is_explained else 0.0
         if not is_explained:
@@ -387,6 +398,11 @@ def _gap_chance(levels: np.ndarray, beyond: int = 1) -> float:
     return float((1 + gap / excess) ** -count)
 
 
+def _is_far_beyond(value: float, others: np.ndarray) -> bool:
+    """Whether a value is not of one mode with these."""
+    return bool(abs(value) > 3 * np.abs(others).max() or abs(value) < np.abs(others).min() / 3)
+
+
 def _missing_codes(values: np.ndarray) -> np.ndarray:
     """(samples,) codes such as -99 and 9999 that lie clear of the other values, however many there are."""
     found = np.zeros(len(values), bool)
@@ -397,12 +413,7 @@ def _missing_codes(values: np.ndarray) -> np.ndarray:
     for code in np.unique(values[coded]):
         outwards = np.append(others if code > 0 else -others[::-1], abs(code))
         is_remote = abs(code) > 2 * outwards[-2] and _gap_chance(outwards) < P_STRICT
-        if (
-            is_remote
-            or code < 0 <= low
-            or code > 0 > high
-            or max(low - code, code - high) > 10 * (high - low)
-        ):
+        if is_remote or code < 0 <= low or max(low - code, code - high) > 10 * (high - low):
             found |= values == code
     return found
 
