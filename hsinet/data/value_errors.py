@@ -236,6 +236,7 @@ class _Unusual:
             return P_STRICT
         # A plot that failed can give any low value, and in a wide trait a decimal point explains any high one.
         is_narrow = np.subtract(*np.quantile(self._log_ratios, [0.75, 0.25])) < np.log(2)
+        is_narrow &= np.mean(self.trait.values == 0) < 0.05
         return P_LOOSE if is_narrow and self.side == _UP else P_LOOSE / 10
 
     @cached_property
