@@ -82,10 +82,10 @@ class GroupedDataModule(FoldLoaders):
         if not len(table.bands):
             table.require_spectra()
         traits = [name for name in self.targets if self._is_numeric(table, name)]
-        relatives = (
-            [] if self.group is None or self.group.casefold() == "none" else [table.column(self.group)]
+        is_named = self.group is not None and self.group.casefold() != "none"
+        table = screen_values(
+            table, traits, self.outliers, [table.column(str(self.group))] if is_named else []
         )
-        table = screen_values(table, traits, self.outliers, relatives)
         values = {name: self._values(table, name) for name in map(table.column, self.targets)}
         measured = np.any([pd.notna(column) for column in values.values()], 0)
         in_use = self.bands_in_use(table.bands) if self.bands_in_use else None

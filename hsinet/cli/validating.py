@@ -19,7 +19,7 @@ def validate(
     run: Annotated[Path, Argument(metavar="RUN", help="A folder that holds a saved model.")],
     table: Annotated[Path, Argument(metavar="TABLE", help="New spectra, with their lab values.")],
     overrides: Annotated[
-        list[str] | None, Argument(metavar="[outliers=drop|keep]", help="What to do with slips.")
+        list[str] | None, Argument(metavar="[outliers=drop|keep]", help="What to do with data errors.")
     ] = None,
     target: Annotated[
         list[str] | None, Option(metavar="COL", help="A trait to check (default: all that the table has).")

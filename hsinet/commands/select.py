@@ -19,7 +19,7 @@ from hsinet.commands.settings import selection as inputs
 from hsinet.commands.settings.base_learners import library_of
 from hsinet.commands.settings.compose import settings
 from hsinet.commands.settings.idle import refuse_idle
-from hsinet.commands.settings.trials import analysis_settings, names, screen_trial
+from hsinet.commands.settings.trials import analysis_settings, change_of_analysis, names, screen_trial
 from hsinet.commands.settings.uses import Use
 from hsinet.errors import InputError, some
 from hsinet.extraction.method import method_behind
@@ -106,30 +106,26 @@ def select(
         traits = list(dict.fromkeys(map(rows.column, names(target))))
         weights = inputs.trait_weights(rows, traits, names(lower), weight or {}, economic or {})
 
-        def analyse(rows: Table) -> tuple[BlupResult, Index]:
+        def analyse(rows: Table) -> tuple[BlupResult, Index, np.ndarray]:
+            """The trial's analysis, the index, and the names of candidates without a row."""
             lab = BlupResult.fit(trial_of(rows, traits, terms, columns), rows, analysis)
-            per = "unit" if economic else policy.index_sd
-            return lab, Index.of(
-                lab.trial, lab.effects, inputs.fitted_weights(weights, lab.trial), per, policy.keep
+            fitted = inputs.fitted_weights(weights, lab.trial)
+            index = Index.of(
+                lab.trial, lab.effects, fitted, "unit" if economic else policy.index_sd, policy.keep
             )
+            untested = untested_of(lab.trial, _names_before_where(given, lab.trial))
+            return replace(lab, coefficients=index.coefficients), index, untested
 
         def without_spectra(rows: Table) -> Decision:
-            return Decision.of(*analyse(rows), policy, None)
+            lab, index, untested = analyse(rows)
+            return Decision.of(lab, index, policy, untested, None)
 
         rows = screen_trial(
-            rows,
-            [*traits, *columns],
-            terms,
-            config,
-            without_spectra,
-            Decision.difference,
-            len(rows.bands) > 0,
+            rows, [*traits, *columns], terms, config, without_spectra, _change_of_decision, calibrates=True
         )
-        lab, index = analyse(rows)
+        lab, index, untested = analyse(rows)
         trial = lab.trial
         schemes = inputs.weight_schemes(rows, trial, weights, trait_set or {}, config)
-        lab = replace(lab, coefficients=index.coefficients)
-        untested = untested_of(trial, _names_before_where(given, trial))
         if len(untested):
             rows.note(note_on_untested(trial, policy.unit, untested))
         candidates = candidates_of(lab, policy.unit, untested)
@@ -191,6 +187,17 @@ def select(
             )
             run.record("select", config, flags, given.sources + terms.sources, device.type)
     return result
+
+
+def _change_of_decision(given: Decision, without: Decision) -> str | None:
+    """How some values change who is kept, or else the analysis."""
+    name = "id" if given.policy.unit == "individuals" else "group"
+    kept, otherwise = (set(decision.ranking().query("selected")[name]) for decision in (given, without))
+    if kept - otherwise:
+        return f"{some(sorted(kept - otherwise), 3)} would be kept"
+    if otherwise - kept:
+        return f"{some(sorted(otherwise - kept), 3)} would not be kept"
+    return change_of_analysis(given.lab, without.lab)
 
 
 def _names_before_where(given: TableInput, trial: Trial) -> np.ndarray:

@@ -14,7 +14,7 @@ from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.results.validation import Validation
 from hsinet.commands.settings.compose import settings
 from hsinet.data.columns import grouping_columns, guessed_groups, target_values
-from hsinet.data.errors import screen_spectra, screen_values
+from hsinet.data.errors import Outliers, screen_spectra, screen_values
 from hsinet.data.samples import (
     Rows,
     group_names,
@@ -61,7 +61,7 @@ def validate(
         level: That of the intervals whose coverage is checked; by default 0.9.
         group: Families or other groups, whose rows the tests do not count as independent. By default it is a column
             named like family that has ten groups or more; ``"none"`` counts every sample.
-        overrides: ``["outliers=drop"]`` or ``["outliers=keep"]``, for slips in the table.
+        overrides: ``["outliers=drop"]`` or ``["outliers=keep"]``, for data errors in the table.
         id, join, sheet, where, encoding, config_dir, out, overwrite: As for :func:`hsinet.train`.
 
     Example:
@@ -133,7 +133,7 @@ def _targets(model: Predictor, table: Table, asked: list[str]) -> list[str]:
     return present
 
 
-def _screened(table: Table, parts: list[tuple[TaskModel, list[str]]], outliers: str) -> Table:
+def _screened(table: Table, parts: list[tuple[TaskModel, list[str]]], outliers: Outliers) -> Table:
     """The table with the setting ``outliers`` applied to the values and bands that the model meets."""
     if not len(table.bands):
         table.require_spectra()

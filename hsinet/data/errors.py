@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from hsinet.data.columns import relatives_column
+from hsinet.data.copies import crossed
 from hsinet.data.evidence import Evidence
 from hsinet.data.spectrum_errors import Fault, find_faulty_spectra, find_stray_readings, neighbours
 from hsinet.data.value_errors import Finding, judge_values
@@ -172,12 +173,9 @@ def _codes(table: Table, columns: Sequence[str]) -> np.ndarray | None:
     """(rows,) a code from 0 for each combination of these columns' cells. A row with an empty cell has its own."""
     if not columns:
         return None
-    codes, is_empty = np.zeros(len(table), int), np.zeros(len(table), bool)
-    for name in columns:
-        cells = pd.factorize(table.facts[name])[0]
-        is_empty |= cells < 0
-        codes = pd.factorize(codes * (len(table) + 1) + cells + 1)[0]
-    return pd.factorize(np.where(is_empty, -1 - np.arange(len(table)), codes))[0]
+    cells = [pd.factorize(table.facts[name])[0] for name in columns]
+    is_empty = np.min(cells, 0) < 0
+    return crossed(*cells, np.where(is_empty, np.arange(len(table)), -1))
 
 
 @dataclass(frozen=True, eq=False)

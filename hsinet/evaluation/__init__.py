@@ -1,1 +1,1 @@
-"""Validation: grouped splits, scores, intervals, resampling tests, and checks for slips and unlike spectra."""
+"""Validation: grouped splits, scores, intervals, resampling tests, and the check for unlike spectra."""

@@ -236,22 +236,6 @@ class Decision:
             {"target": trial.traits, "gain": gain, "percent": percent, **bounds, "mean": self.index.mean}
         )
 
-    def difference(self, other: "Decision") -> str | None:
-        """In words, how this decision differs from another on the same trial: in who is kept, or in the gain."""
-        kept, otherwise = (set(each.ranking().query("selected")[each._name_column]) for each in (self, other))
-        if kept - otherwise:
-            return f"{some(sorted(kept - otherwise), 3)} would be kept"
-        if otherwise - kept:
-            return f"{some(sorted(otherwise - kept), 3)} would not be kept"
-        for trait in self.gain().merge(other.gain(), on="target", suffixes=("", "_other")).itertuples():
-            if abs(trait.gain - trait.gain_other) > 0.25 * (trait.gain_upper_other - trait.gain_lower_other):
-                return f"the gain in {trait.target!r} would be {trait.gain:.3g} instead of {trait.gain_other:.3g}"
-        return None
-
-    @property
-    def _name_column(self) -> str:
-        return "id" if self.policy.unit == "individuals" else "group"
-
     def status_number(self) -> float:
         """How many unrelated individuals hold as much diversity as the individuals kept; NaN for families."""
         if self.policy.unit == "families" or not self.selected.any():

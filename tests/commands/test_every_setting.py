@@ -113,8 +113,8 @@ SHARED = "augment.* preprocess.max_bands preprocess.scale preprocess.components 
 def scenes():
     yield Scene("train", PLS, "*", skip="task outliers")
     yield Scene("train", PLS, "task", {"target": "score"})
-    yield Scene("train", f"{PLS} outliers=keep", "outliers", {"target": "slipped"})
-    yield Scene("blup", "outliers=keep", "outliers", {"target": "slipped"})
+    yield Scene("train", f"{PLS} outliers=keep", "outliers", {"target": "mistyped"})
+    yield Scene("blup", "outliers=keep", "outliers", {"target": "mistyped"})
     yield Scene("train", f"{PLS} preprocess=savgol1", "preprocess.window preprocess.order")
     yield Scene("train", f"{PLS} model.components=2", "model.* split.inner_folds", {"target": "grade"})
     yield Scene("train", "model=pls model.components=2", "split.* seed", {"fold": "half"})
@@ -164,7 +164,7 @@ SCENES = list(scenes())
 def table():
     table = simulate_trial(families=12, trees=8, bands=24, h2=(1, 1.5), seed=1).table
     score = (table["heartwood_lignin"].rank() // 33 + 1).astype(int)
-    table["slipped"] = table["heartwood_lignin"] * np.where(table.index == 5, 10, 1)
+    table["mistyped"] = table["heartwood_lignin"] * np.where(table.index == 5, 10, 1)
     return table.assign(grade=score.map(str).radd("grade "), score=score, half=table.index // 48)
 
 

@@ -37,7 +37,8 @@ def screen_trial(
     """The trial's rows after the check for data errors.
 
     Where values are contradicted, the ``answer`` is worked out with them and without them. The run stops if
-    ``difference`` names a difference between the two.
+    ``difference`` names a difference between the two, or if the command ``calibrates`` spectra and the values would
+    raise that error.
     """
 
     def influence(table: Table, without: Table) -> str | None:
@@ -50,6 +51,7 @@ def screen_trial(
 
     places = [header for name in (*terms.places, *terms.fixed) for header in headers(rows, name)]
     group = headers(rows, terms.group)
+    calibrates = calibrates and len(rows.bands) > 0
     return screen_values(rows, columns, config["outliers"], group, places, influence, calibrates)
 
 

@@ -142,7 +142,7 @@ def _faults(cells: list, values: list, mark: str | None, doubted: str) -> Iterat
     others = [abs(value) for index, value in enumerate(values) if index not in twofold and abs(value) > 0]
     usual = np.median(others) if others else math.inf
     for index, used in twofold.items():
-        # Thousands among numbers a thousand times smaller are more likely a slip of the decimal mark.
+        # Thousands among numbers a thousand times smaller are more likely a wrong decimal mark.
         if used in doubted if mark is None else used != mark and abs(values[index]) > 30 * usual:
             yield index, f"where {used!r} may set off decimals or thousands. Save the column with 4 decimals."
     percent = {index: True for index, text in texts.items() if text.endswith("%")}
