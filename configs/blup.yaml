@@ -1,6 +1,6 @@
 # hsinet blup: variances, heritabilities and family BLUPs. select starts from these settings.
 heritability:
-  factor: auto  # 4 as for half-sibs, or 1 with a pedigree or markers; 2 for full-sibs, 1 for clones or lines
+  factor: auto  # 4 for families, 1 for related individuals; 2 for full-sibs, 1 for clones or lines
   interval: profile  # or within_families, the slash pine paper's bootstrap
   level: 0.95
   draws: 200  # of that bootstrap

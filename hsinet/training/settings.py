@@ -62,6 +62,13 @@ class TrainerSettings:
     def device(self) -> torch.device:
         return device_of(self.accelerator)
 
+    @property
+    def device_type(self) -> str:
+        """``cpu`` or ``cuda``, for a run's record. A GPU that was asked for may be on another machine."""
+        return (
+            self.device.type if self.accelerator == "auto" else "cpu" if self.accelerator == "cpu" else "cuda"
+        )
+
 
 def device_of(accelerator: str) -> torch.device:
     """Where ``trainer.accelerator`` points on this machine. Apple's GPUs lack float64, so only CUDA counts."""

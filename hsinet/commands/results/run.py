@@ -220,7 +220,7 @@ class Run:
             self.config,
             named,
             given.table.sources,
-            TrainerSettings.of(self.config["trainer"]).device.type,
+            TrainerSettings.of(self.config["trainer"]).device_type,
         )
 
 

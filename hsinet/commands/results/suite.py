@@ -198,5 +198,5 @@ class Suite:
             },
         }
         sources = [file, *(source for table in self.plan.tables for source in table.given.table.sources)]
-        device = TrainerSettings.of(config["trainer"]).device.type
+        device = TrainerSettings.of(config["trainer"]).device_type
         folder.record("benchmark", settings, {"suite": file, "tables": tables}, sources, device)

@@ -156,7 +156,9 @@ def _agree(one: object, other: object) -> bool:
 def _report(
     ids: np.ndarray, found: Match, sheet: Table, theirs: str, sheet_ids: np.ndarray, first: np.ndarray
 ) -> list[str]:
-    example = int(np.argmax(found.rows >= 0))
+    matched = np.flatnonzero(found.rows >= 0)
+    differing = matched[ids[matched] != sheet_ids[found.rows[matched]]]
+    example = (differing if len(differing) else matched)[0]
     name, partner = ids[example], sheet_ids[found.rows[example]]
     how = f" ({name!r} as {partner!r})" if label_key(name) != label_key(partner) else ""
     notes = [f"Joined {sheet.source} on {theirs!r}{how}: {found.count} of {len(ids)} rows matched."]
