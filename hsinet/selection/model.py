@@ -144,7 +144,7 @@ class SelectionModel:
                 model, weights = (
                     (None, {"line": job.model})
                     if job.spec is None or isinstance(job.model, np.ndarray)
-                    else describe_model(job.spec, job.model)
+                    else describe_model(job.spec, job.model, self.input_check.simulated(16)[:, job.columns])
                 )
                 columns = [job.columns.start, job.columns.stop]
                 library[position].append({"columns": columns, "traits": job.traits, "model": model})

@@ -30,6 +30,7 @@ from hsinet.numerics.tall import TALL_ROWS
 SWEEP_KINDS = Kinds({**MODEL_KINDS.classes, "splitter": Splitter})
 
 #: Raise this to the coming release when a change alters what a fit gives: older fits must not mix with newer ones.
+_FINE_TUNING_AS_OF = "0.3"  # as FITS_AS_OF, for fits with ``init_from`` alone
 FITS_AS_OF = "0.1.0"
 _TALL_KINDS = {"auto", "lda", "pls"}  # they sample the rows of a tall table, as 0.1.0 did not
 
@@ -84,6 +85,7 @@ def _as_version_1(settings: Settings) -> Settings:
     if settings.get("init_from"):  # a run counts by what it holds, wherever it lies
         with suppress(InputError):
             settings["init_from"] = SavedModel.read(Path(str(settings["init_from"])).expanduser()).checksum
+        settings["init_from"] = [settings["init_from"], _FINE_TUNING_AS_OF]
     first = ["name", *_FIRST_SETTINGS.get(kind, "").split()]
     counted = {
         name: value for name, value in settings.items() if name in first or value != _default(kind, name)

@@ -100,7 +100,12 @@ class Guide:
             check = part.input_check
             x = check.admit(table, part.matching(table.bands, table.source))[0]
             distance = np.maximum(distance, check.distance(x))
-            seen &= part.record.holds(x[:, check.used]) if part.record else False
+            if record := part.record:
+                seen &= record.holds(x[:, check.used]) | record.holds_on_other_bands(
+                    table.spectra, table.bands
+                )
+            else:
+                seen[:] = False
         return distance, seen
 
     def doubt(self, table: Table, groups: pd.Series) -> tuple[np.ndarray, np.ndarray]:
