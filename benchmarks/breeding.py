@@ -11,10 +11,9 @@ import hsinet
 from benchmarks import held_out, trials
 from benchmarks.checks import Same
 from benchmarks.harness import Answered, Case, Reported, Sampled, hsinet_command, printed, process
-from hsinet.breeding.cells import Design
-from hsinet.breeding.heritability import bootstrap_within_families
-from hsinet.breeding.reml import fit_reml
-from hsinet.selection.frcf.outer_folds import FRCF
+from hsinet.breeding.family_model import Design, fit_reml
+from hsinet.breeding.fit import bootstrap_within_families
+from hsinet.selection.outer_folds import FRCF
 from hsinet.simulation.trial import simulate_trial
 
 REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference"

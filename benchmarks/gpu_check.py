@@ -20,7 +20,7 @@ import hsinet
 from benchmarks import sweeps, training
 from benchmarks.harness import Sampled
 from benchmarks.trials import trial
-from hsinet.commands.settings.compose import options, settings
+from hsinet.config.compose import options, settings
 from hsinet.nn.training.graphs import Replayer
 from hsinet.nn.training.loop import TrainingLoop
 from hsinet.training import overlap

@@ -41,7 +41,7 @@ def pots(folder, count, crowded):
     """``crowded`` backgrounds include the centroids that pass the index, so four times the pixels do."""
     from hsinet.formats.stored.centroids import read_centroids
     from hsinet.imaging.scan import Scan
-    from hsinet.imaging.seedlings.centroid_sets import plant_index
+    from hsinet.imaging.seedlings.clustering import plant_index
     from hsinet.simulation.pots import simulate_pot
 
     if not (folder / "WLs.txt").exists():
@@ -128,8 +128,8 @@ def means(folder, count, peer, command):
 def pls_map(folder, shape):
     import pandas as pd
 
-    from hsinet.commands.results.maps import write_maps
-    from hsinet.commands.settings.scans import ScanFlags
+    from hsinet.commands.maps import write_maps
+    from hsinet.config.scans import ScanFlags
 
     cubes(folder, 1, shape)
     spectra = np.random.default_rng(2).random((60, len(SWIR))) / 10 + 0.4

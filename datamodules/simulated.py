@@ -6,7 +6,7 @@ from typing import Any
 
 from hsinet.datamodules.table import TableDataModule
 from hsinet.errors import InputError
-from hsinet.formats.tables.table_input import TableInput
+from hsinet.formats.tables.read import TableInput
 from hsinet.simulation.trial import simulate_trial
 
 

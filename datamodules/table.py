@@ -5,8 +5,7 @@ from typing import Any
 from hsinet.datamodules.grouped import GroupedDataModule
 from hsinet.errors import InputError, some
 from hsinet.formats.tables import Table
-from hsinet.formats.tables.read import Source
-from hsinet.formats.tables.table_input import TableInput
+from hsinet.formats.tables.read import Source, TableInput
 
 
 class TableDataModule(GroupedDataModule):

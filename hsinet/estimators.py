@@ -13,18 +13,17 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hsinet.building import Config, build
-from hsinet.commands.settings.compose import HYDRA_TURN, settings, typed
-from hsinet.commands.settings.given_modules import ModelChoice, with_model
-from hsinet.commands.settings.idle import refuse_idle
-from hsinet.commands.settings.uses import Use
+from hsinet.config.compose import HYDRA_TURN, settings, typed
+from hsinet.config.given_modules import ModelChoice, with_model
+from hsinet.config.idle import Use, refuse_idle
 from hsinet.data.samples import Rows, linked_groups
 from hsinet.errors import InputError, some
 from hsinet.evaluation.splits import Member
+from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.formats.tables.headers import sort_columns
 from hsinet.formats.tables.labels import as_text
 from hsinet.models.base import as_tensor
-from hsinet.models.data.samples import Samples, Task
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.divergence import refuse_diverged
 from hsinet.training.settings import FitSettings

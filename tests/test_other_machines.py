@@ -13,8 +13,8 @@ import pytest
 
 import hsinet
 from hsinet.errors import InputError
-from hsinet.formats.locks import claim
-from hsinet.solvers.tree_cuts import compiler
+from hsinet.formats.atomic import claim
+from hsinet.solvers.trees import compiler
 
 
 @pytest.fixture

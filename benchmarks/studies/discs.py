@@ -12,9 +12,8 @@ from PIL import Image
 
 import hsinet
 from benchmarks.peers.discs import boundaries
-from hsinet.imaging.discs.finder import find_disc
-from hsinet.imaging.discs.outlines import inside, mean_distance
-from hsinet.imaging.discs.polar import outline
+from hsinet.imaging.discs.geometry import inside, mean_distance, outline
+from hsinet.imaging.discs.roi import find_disc
 from hsinet.simulation.discs import simulate_disc, wood_spectra
 
 SEEDS = range(2000, 2100)

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 import hsinet
-from hsinet.training.saving import saved_predictor
+from hsinet.inference.saving import saved_predictor
 
 
 def main(file: str, *more: str) -> None:

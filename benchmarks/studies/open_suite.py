@@ -16,10 +16,10 @@ import numpy as np
 import pandas as pd
 from joblib import Memory
 
-from hsinet.commands.settings.compose import settings
+from hsinet.config.compose import settings
 from hsinet.evaluation.splits import Member, Splitter
+from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
-from hsinet.models.data.samples import Samples, Task
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
 

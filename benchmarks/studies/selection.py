@@ -11,9 +11,8 @@ import numpy as np
 import pandas as pd
 
 import hsinet
-from hsinet.breeding.cells import Design
-from hsinet.breeding.heritability import bootstrap_within_families, profile_interval
-from hsinet.breeding.reml import fit_reml
+from hsinet.breeding.family_model import Design, fit_reml
+from hsinet.breeding.fit import bootstrap_within_families, profile_interval
 from hsinet.simulation.trial import simulate_trial
 
 TRIALS = [(seed, 0.85 if seed < 1010 else 0.0) for seed in range(1000, 1020)]

@@ -10,14 +10,19 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from hsinet.breeding.cells import Design
+from hsinet.breeding.equations import (
+    MOST_FIXED_CELLS,
+    EffectOrder,
+    Equations,
+    RandomTerm,
+    Solver,
+    indicators,
+    patterns,
+    rotated_surface,
+)
+from hsinet.breeding.family_model import Design, cell_surface, fit_reml, standardised
 from hsinet.breeding.fit import TrialFit
-from hsinet.breeding.general.equations import EffectOrder, Equations, RandomTerm, patterns
-from hsinet.breeding.general.rotation import MOST_FIXED_CELLS, rotated_surface
-from hsinet.breeding.general.solutions import Solver
-from hsinet.breeding.likelihood import cell_surface
 from hsinet.breeding.relatives.kinship import Genomic, Kinship
-from hsinet.breeding.reml import fit_reml, standardised
 from hsinet.breeding.search import Surface, descend, first_point
 
 
@@ -146,3 +151,52 @@ def _estimable(probes: Surface, terms: int) -> tuple[np.ndarray, np.ndarray]:
         pivot = np.where(free[:, term], left[:, term, term], np.inf)
         left -= left[:, :, term, None] * left[:, None, term, :] / pivot[:, None, None]
     return free & free[:, :1] & (found.freedom > 1)[:, None], found.freedom
+
+
+def mean_relationship(model: MixedModel, chosen: np.ndarray, factor: float) -> float:
+    """The mean additive relationship among the ``chosen`` (individuals,), each with itself too.
+
+    Its inverse is their status number (Lindgren, Gea and Jefferson 1996). In a model of families, that of sibs is
+    1 / ``factor``.
+    """
+    count = np.count_nonzero(chosen)
+    if model.kinship and model.group_is != "family":
+        return float(model.kinship.variances(sparse.csr_array(chosen[None] / count))[0])
+    sibs = np.bincount(model.individual_group[chosen], minlength=model.design.families)
+    pairs = sibs @ sibs
+    if model.kinship:
+        pairs = model.kinship.variances(sparse.csr_array(sibs[None]) @ model.group_weights)[0]
+    return float(count + (pairs - sibs @ model.group_variances) / factor) / count**2
+
+
+def mean_group_correlation(
+    model: MixedModel, chosen: np.ndarray, untested: np.ndarray | None = None
+) -> float:
+    """The mean correlation among the effects of the ``chosen`` groups, each with itself too.
+
+    ``chosen`` masks the families, and then any ``untested`` individuals of the kinship.
+    """
+    if not model.kinship:
+        return 1 / np.count_nonzero(chosen)
+    weights, variances = model.group_weights, model.group_variances
+    if untested is not None:
+        weights = sparse.vstack([weights, indicators(untested, weights.shape[1])], "csr")
+        variances = np.r_[variances, model.kinship.diagonal[untested]]
+    shares = chosen / np.count_nonzero(chosen) / np.sqrt(variances)
+    return float(model.kinship.variances(sparse.csr_array(shares[None]) @ weights)[0])
+
+
+def member_relationships(model: MixedModel, factor: float) -> np.ndarray:
+    """The mean relationship (families, families) between two groups' members, where an average self is 1.
+
+    The progeny of unrelated mothers are related if they share fathers.
+    """
+    kinship = model.kinship
+    assert kinship is not None
+    level = model.random[0].level
+    placed = model.design.family >= 0
+    members = indicators(model.design.family[placed], model.design.families).T @ indicators(
+        level[placed], len(kinship.names)
+    )
+    shares = sparse.csr_array(sparse.diags_array(1 / members.sum(1)) @ members)
+    return np.asarray(kinship.among(shares) / kinship.diagonal[level].mean() / factor)

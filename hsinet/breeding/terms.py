@@ -1,13 +1,19 @@
-"""The terms of a trial's model, as the user names them."""
+"""The terms of a trial's model as the user names them, and their columns as codes."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from hsinet.breeding.relatives.pedigree import parent_names
+from hsinet.data.copies import crossed
+from hsinet.data.samples import id_codes, shared_by_scans
 from hsinet.errors import InputError, one_of
+from hsinet.formats.tables import Table
 from hsinet.formats.tables.read import Source
 
 MOST_TERMS = 20
@@ -104,3 +110,114 @@ class Terms:
                     value if isinstance(value, str) else value[0] if len(value) == 1 else list(value)
                 )
         return flags
+
+
+def coded(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Codes (−1 for None) into the names, which are sorted as people count: F2 before F10."""
+
+    def order(name: str) -> tuple[list[str], str]:
+        return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)], name
+
+    names = np.array(sorted(pd.unique(labels[pd.notna(labels)]), key=order), dtype=object)
+    return pd.Index(names).get_indexer(labels), names
+
+
+def nests(inner: np.ndarray, outer: np.ndarray) -> bool:
+    """Whether each value of ``inner`` goes with one value of ``outer``."""
+    return bool(crossed(inner, outer).max(initial=0) == crossed(inner).max(initial=0))
+
+
+def headers(table: Table, factor: str) -> list[str]:
+    """The columns of ``a`` or ``a:b``."""
+    parts = [factor] if table.find(factor) else factor.split(":")
+    return [table.column(part) for part in parts]
+
+
+def group_labels(table: Table, group: str) -> np.ndarray:
+    """Each row's group, or None. With ``population:family`` a family's name need only be unique in its population."""
+    parts = [table.groups(name) for name in headers(table, group)]
+    return parts[0] if len(parts) == 1 else _joined(parts)
+
+
+def has_columns(table: Table, factor: str) -> bool:
+    """Whether ``table`` has the columns of ``a`` or ``a:b``."""
+    return bool(table.find(factor) or all(map(table.find, factor.split(":"))))
+
+
+@dataclass(frozen=True)
+class Factors:
+    """The design's columns, row by row. Factors are text, or None where unknown, and go by their real headers."""
+
+    group: str
+    columns: dict[str, np.ndarray]  # the group's too, and an interaction's under its name, ``a:b``
+    named: dict[str, list[str]]  # by flag; ``place`` is the finest block within its site
+    used: frozenset[str]  # every header that has a role
+
+    @classmethod
+    def of(cls, table: Table, terms: Terms) -> "Factors":
+        used = set(parts := headers(table, terms.group))
+        group = ":".join(parts)
+        columns = {group: _shared_by_scans(table, group_labels(table, terms.group))}
+
+        def read(flag: str, parts: list[str]) -> str:
+            used.update(parts)
+            if (name := ":".join(parts)) not in columns:
+                if len(parts) > 1:
+                    columns[name] = _joined([columns[read(flag, [part])] for part in parts])
+                elif flag == "sire":
+                    columns[name] = parent_names(table, name, table.ids)
+                else:
+                    reader = {"covariate": table.numbers, "population": table.groups}
+                    columns[name] = reader.get(flag, table.labels)(name)
+                    if flag in ("site", "block", "population"):
+                        columns[name] = _shared_by_scans(table, columns[name])
+            return name
+
+        named: dict[str, list[str]] = {}
+        for flag in ("covariate", "sire", "population", "site", "block", "fixed", "random", "subject"):
+            given = getattr(terms, flag) or ()
+            given = [given] if isinstance(given, str) else given
+            single = flag in ("covariate", "sire")
+            for parts in ([table.column(name)] if single else headers(table, name) for name in given):
+                if flag != "covariate" and (slopes := set(parts) & set(named["covariate"])):
+                    raise two_roles(slopes.pop())
+                named.setdefault(flag, []).append(read(flag, parts))
+            named.setdefault(flag, [])
+        roles = [name for names in named.values() for name in names]
+        # Beside relatives, --random GROUP takes up what the groups differ by that is not additive.
+        roles += [] if terms.related and group in named["random"] else [group]
+        if twice := [name for name in roles if roles.count(name) > 1]:
+            raise two_roles(twice[0])
+        places = [part for name in terms.places for part in headers(table, name)]
+        named["place"] = [read("block", list(dict.fromkeys(places)))] if places else []
+        return cls(group, columns, named, frozenset(used))
+
+    def __getitem__(self, rows: np.ndarray) -> "Factors":
+        columns = {name: values[rows] for name, values in self.columns.items()}
+        return Factors(self.group, columns, self.named, self.used)
+
+    def only(self, flag: str) -> np.ndarray | None:
+        """The column of a flag that is given at most once."""
+        return self.columns[self.named[flag][0]] if self.named[flag] else None
+
+    def of_flags(self, *flags: str) -> dict[str, np.ndarray]:
+        return {name: self.columns[name] for flag in flags for name in self.named[flag]}
+
+
+def two_roles(header: str) -> InputError:
+    return InputError(f"{header!r} is named for two roles. Give each flag a column of its own.")
+
+
+def _shared_by_scans(table: Table, labels: np.ndarray) -> np.ndarray:
+    """The labels, where a repeat scan that has none takes that of its id."""
+    if table.ids is None or not pd.isna(labels).any():
+        return labels
+    return shared_by_scans(labels, id_codes(table.ids))
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    """``C1:R2`` from ``C1`` and ``R2``; None if either is."""
+    codes = crossed(*parts)
+    combinations = zip(*(part[np.unique(codes, return_index=True)[1]] for part in parts), strict=True)
+    names = [None if pd.isna(list(values)).any() else ":".join(values) for values in combinations]
+    return np.array(names, dtype=object)[codes]

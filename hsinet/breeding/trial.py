@@ -5,11 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from hsinet.breeding.cells import Cells, Design
-from hsinet.breeding.design.factors import Factors
+from hsinet.breeding.family_model import Cells, Design
 from hsinet.breeding.fit import TrialFit
 from hsinet.breeding.mixed_model import MixedModel
-from hsinet.breeding.terms import Terms
+from hsinet.breeding.terms import Factors, Terms
 from hsinet.formats.bands import Bands
 
 

@@ -8,16 +8,15 @@ import numpy as np
 import pandas as pd
 from scipy.special import betainc, ndtr
 
-from hsinet.calibration.agreement import effective_rows, expected_error, line_tests, scatter_test
-from hsinet.calibration.suspects import diagnose
 from hsinet.errors import InputError, some
 from hsinet.evaluation.comparison import LEVEL
 from hsinet.evaluation.conformal import LEVELS
-from hsinet.evaluation.held_out import HeldOut
+from hsinet.evaluation.held_out import HeldOut, effective_rows, expected_error, line_tests, scatter_test
+from hsinet.evaluation.suspects import diagnose
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.labels import label_key
-from hsinet.models.inference.predictor import TaskModel
-from hsinet.models.inference.training_record import assay_digests
+from hsinet.inference.predictor import TaskModel
+from hsinet.inference.training_record import assay_digests
 
 LEAST_ROWS, ENOUGH_SAMPLES = 3, 10
 # A fault must be significant and also matter. The first two are the customary control limits of NIR labs.

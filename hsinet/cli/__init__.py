@@ -87,9 +87,9 @@ for module in pkgutil.iter_modules(__path__, f"{__name__}."):
 
 @app.callback()
 def _speak() -> None:
-    from hsinet.commands.results import terminal
+    from hsinet import progress
 
-    terminal.speak()
+    progress.speak()
 
 
 def main() -> None:

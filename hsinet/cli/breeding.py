@@ -7,7 +7,7 @@ import typer
 
 import hsinet
 from hsinet.cli import flags
-from hsinet.cli.outcome import new_folder
+from hsinet.cli.flags import new_folder
 from hsinet.errors import InputError
 
 app = typer.Typer()
@@ -72,14 +72,13 @@ def blup(
     **given: Any,
 ) -> None:
     """Estimate heritabilities and family effects (BLUPs) from lab values. Needs no spectra."""
-    from hsinet.commands.results import terminal
-    from hsinet.report.trials.blup import blup_answer
-    from hsinet.report.trials.design import sites_answer
+    from hsinet import progress
+    from hsinet.report.blup import blup_answer, sites_answer
 
     out = given.pop("out") or new_folder("blup")
     result = hsinet.blup(table, target, group, overrides=overrides, out=out, **given)
     shown = result.components[["target", "h2", "h2_lower", "h2_upper", "reliability", "groups", "trees"]]
-    terminal.print_table(list(shown), list(shown.itertuples(index=False)))
+    progress.print_table(list(shown), list(shown.itertuples(index=False)))
     answer = [result.model_in_words, "", *blup_answer(result.components), *sites_answer(result)]
     print("", *answer, f"Report: {out / 'report.html'}", sep="\n")
 
@@ -101,7 +100,7 @@ def select(
 ) -> None:
     """Rank families or trees from lab values, relatives and any spectra; say which to keep, and the gain."""
     weights, worths = _numbers("--weight", weight), _numbers("--economic", economic)
-    from hsinet.commands.results import terminal
+    from hsinet import progress
 
     out = given.pop("out") or new_folder("select")
     result = hsinet.select(
@@ -110,7 +109,7 @@ def select(
     )  # fmt: skip
     print(*result.answer(), result.lab.model_in_words, f"Report: {out / 'report.html'}", sep="\n\n")
     if result.study:
-        predict = terminal.command_line("predict", out, "NEW_TABLE", "--out", "new_ranking.csv")
+        predict = progress.command_line("predict", out, "NEW_TABLE", "--out", "new_ranking.csv")
         print(f"To rank new families: {predict}")
 
 

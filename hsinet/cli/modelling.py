@@ -1,4 +1,4 @@
-"""The train, predict and demo commands."""
+"""The train, sweep, benchmark, predict, export and demo commands."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import hsinet
 from hsinet.cli import flags, scans
-from hsinet.cli.outcome import new_folder, run_and_show
+from hsinet.cli.flags import new_folder, run_and_show
 from hsinet.errors import InputError
 
 app = typer.Typer()
@@ -70,8 +70,69 @@ def predict(
 @app.command()
 def demo(out: flags.Out = None, overwrite: flags.Overwrite = False) -> None:
     """Try the whole job on a simulated trial: scans in, ranked families out."""
-    from hsinet.commands.results.terminal import command_line
+    from hsinet.progress import command_line
 
     out = out or new_folder("demo")
     print("", *hsinet.demo(out, overwrite).answer(), sep="\n\n")
     print(f"\nReport: {out / 'report.html'}\nMasks:  {command_line('review', out / 'spectra.csv')}")
+
+
+Models = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="A model to compare with PLS; repeat for several.")
+]
+SuiteFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A YAML file of several tables, each with its flags.")
+]
+Seeds = Annotated[int | None, typer.Option(metavar="N", help="Repeat with N seeds, for a mean and an SD.")]
+Reuse = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="RUN", help="An earlier suite, whose results need not be fitted again; repeatable."),
+]
+
+
+@app.command()
+@flags.shared(flags.STUDY, flags.RUN)
+def sweep(
+    table: flags.TableFile, target: flags.Targets, overrides: flags.Overrides = None, **given: Any
+) -> None:
+    """Find a model's best settings, with a nested score.
+
+    Give settings several values, such as model=mlp model.activation=relu,tanh 'model.dropout=interval(0,0.5)'.
+    If a sweep is cut short, give the same command again and it resumes.
+    """
+    run_and_show("sweep", table=table, target=target, overrides=overrides, **given)
+
+
+@app.command()
+@flags.shared(flags.STUDY, flags.RUN)
+def benchmark(
+    table: Annotated[
+        str | None, typer.Argument(metavar="TABLE", help="As for train; none with --suite.")
+    ] = None,
+    target: flags.Targets = [],  # noqa: B006
+    overrides: flags.Overrides = None,
+    model: Models = None,
+    suite: SuiteFile = None,
+    seeds: Seeds = None,
+    reuse: Reuse = None,
+    **given: Any,
+) -> None:
+    """Rank several models on the same folds, and test their differences."""
+    if suite and table and "=" in table:
+        overrides, table = [table, *(overrides or ())], None
+    if not (suite or (table and target)):
+        raise InputError("benchmark needs a TABLE and a --target, or a --suite.")
+    given |= {"model": model, "suite": suite, "seeds": seeds, "reuse": reuse}
+    run_and_show("benchmark", table=table and Path(table), target=target, overrides=overrides, **given)
+
+
+@app.command()
+def export(
+    run: Annotated[Path, Argument(metavar="RUN", help="A folder that holds a saved model.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The file to write, such as model.onnx.")],
+    config_dir: flags.ConfigDir = None,
+    overwrite: flags.Overwrite = False,
+) -> None:
+    """Write a saved model as ONNX, for programs without Python."""
+    exported = hsinet.export(run, out, config_dir=config_dir, overwrite=overwrite)
+    print(f"Wrote {out}.\n{exported.summary}")

@@ -48,7 +48,7 @@ def extract(
     config_dir: ConfigDir = None,
 ) -> None:
     """Turn scans into a table of spectra. Run it again to read only what is left."""
-    from hsinet.commands.results.terminal import command_line
+    from hsinet.progress import command_line
 
     files, overrides = files_and_settings(scans)
     if not files:

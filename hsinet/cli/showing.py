@@ -42,7 +42,7 @@ def explain_unknown(flag: str | None) -> None:
 
 def show_config(name: str, values: Mapping[str, Any], arguments: Sequence[str]) -> None:
     """Print the settings, and end the program. ``values`` holds the flags, and ``arguments`` the other words."""
-    from hsinet.commands.settings.showing import shown_config
+    from hsinet.config.space import shown_config
 
     if values.get("suite"):
         raise InputError(

@@ -1,20 +1,106 @@
 """``hsinet blup``: variances, heritabilities and family BLUPs from a trial's lab values."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
+from hsinet.breeding.analysis import AnalysisSettings, TrialAnalysis
 from hsinet.breeding.from_table import trial_of
-from hsinet.breeding.terms import Terms
-from hsinet.commands.results.blup import BlupResult
-from hsinet.commands.results.run_folder import run_folder
-from hsinet.commands.settings.compose import settings
-from hsinet.commands.settings.idle import refuse_idle
-from hsinet.commands.settings.trials import analysis_settings, change_of_analysis, names, screen_trial
-from hsinet.commands.settings.uses import Use
-from hsinet.formats.tables import Table
+from hsinet.breeding.terms import Terms, headers
+from hsinet.building import Config
+from hsinet.config.compose import settings
+from hsinet.config.idle import Use, refuse_idle
+from hsinet.data.errors import screen_values
+from hsinet.formats.tables import Table, write_table
 from hsinet.formats.tables.conditions import Conditions
-from hsinet.formats.tables.read import Source
-from hsinet.formats.tables.table_input import TableInput
+from hsinet.formats.tables.read import Source, TableInput
+from hsinet.runs.folder import run_folder
+
+if TYPE_CHECKING:
+    from hsinet.report.page import Page
+
+
+_TABLES = (
+    "components", "variances", "blups", "individuals", "sites", "site_agreement", "concordance", "tissue_contrasts",
+    "band_heritability",
+)  # fmt: skip
+
+
+class BlupResult(TrialAnalysis):
+    """What ``blup`` returns. Each of its tables is the file of the same name in the run folder."""
+
+    def write_tables(self, folder: Path) -> None:
+        for name in _TABLES:
+            if len(table := getattr(self, name)):
+                write_table(table, folder / f"{name}.csv")
+
+    def page(self) -> "Page":
+        from hsinet.report.blup import blup_page
+
+        return blup_page(self)
+
+    def __repr__(self) -> str:
+        return self.components.to_string(index=False)
+
+    def _repr_html_(self) -> str:
+        return self.page().frame()
+
+
+Answer = TypeVar("Answer")
+
+
+def analysis_settings(config: Config) -> AnalysisSettings:
+    """The mixed model's settings, checked before any work starts."""
+    return AnalysisSettings(**config["heritability"], tissues=config["tissues"], seed=config["seed"])
+
+
+def names(given: str | Sequence[str] | None) -> list[str]:
+    """A flag that may be repeated, as a list."""
+    return [given] if isinstance(given, str) else list(() if given is None else given)
+
+
+def screen_trial(
+    rows: Table,
+    columns: Sequence[str],
+    terms: Terms,
+    config: Config,
+    answer: Callable[[Table], Answer],
+    difference: Callable[[Answer, Answer], str | None],
+    calibrates: bool = False,
+) -> Table:
+    """The trial's rows after the check for data errors.
+
+    Where values are contradicted, the ``answer`` is worked out with them and without them. The run stops if
+    ``difference`` names a difference between the two, or if the command ``calibrates`` spectra and the values would
+    raise that error.
+    """
+
+    def influence(table: Table, without: Table) -> str | None:
+        log = logging.getLogger("hsinet")
+        was_disabled, log.disabled = log.disabled, True  # the notes on these two fits are not for the user
+        try:
+            return difference(answer(replace(table, notes=[])), answer(replace(without, notes=[])))
+        finally:
+            log.disabled = was_disabled
+
+    places = [header for name in (*terms.places, *terms.fixed) for header in headers(rows, name)]
+    group = headers(rows, terms.group)
+    calibrates = calibrates and len(rows.bands) > 0
+    return screen_values(rows, columns, config["outliers"], group, places, influence, calibrates)
+
+
+def change_of_analysis(given: TrialAnalysis, without: TrialAnalysis) -> str | None:
+    """How some values change a trial's heritabilities and BLUPs, if by more than a user would overlook."""
+    traits = given.components.merge(without.components, on="target", suffixes=("", "_without"))
+    for trait in traits.itertuples():
+        if abs(trait.h2 - trait.h2_without) > max(0.02, 0.1 * trait.h2_without):
+            return f"the heritability would be {trait.h2:.2f} instead of {trait.h2_without:.2f}"
+    blups = given.blups.merge(without.blups, on=["group", "target"], suffixes=("", "_without"))
+    for blup in blups[(blups["blup"] - blups["blup_without"]) ** 2 > blups["pev_without"]].itertuples():
+        return f"the BLUP of {blup.group!r} would be {blup.blup:.3g} instead of {blup.blup_without:.3g}"
+    return None
 
 
 def blup(

@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import hsinet
-from hsinet.commands.results.run_folder import run_folder
-from hsinet.commands.results.terminal import command_line
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.tables import read_table, write_table
-from hsinet.progress import log, progress
+from hsinet.progress import command_line, log, progress
+from hsinet.runs.folder import run_folder
 from hsinet.simulation.discs import simulate_disc
 from hsinet.simulation.trial import simulate_trial
 
 if TYPE_CHECKING:
-    from hsinet.commands.results.selection import Selection
+    from hsinet.commands.select import Selection
 
 _FAMILIES, _UNASSAYED, _TREES, _BANDS, _PIXELS = 28, 4, 12, 61, 64
 _HERITABILITY = 0.6, 0.9

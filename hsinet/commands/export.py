@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from hsinet.commands.loading import load
-from hsinet.commands.results.outputs import Output
 from hsinet.errors import InputError, some
+from hsinet.inference.corrected import unwrapped
+from hsinet.inference.exporting import INPUT, OUTPUT, TrainedModel, onnx_graph
+from hsinet.inference.predictor import Predictor
 from hsinet.models.forests import Forest
-from hsinet.models.inference.corrected import unwrapped
-from hsinet.models.inference.onnx_graph import INPUT, OUTPUT, onnx_graph
-from hsinet.models.inference.plain import TrainedModel
-from hsinet.models.inference.predictor import Predictor
+from hsinet.runs.loading import load
+from hsinet.runs.outputs import Output
 
 TOLERANCE = 1e-4  # of an output's size, if that is above 1
 _ROWS = 17  # spectra that the file is checked on; it is traced on fewer

@@ -6,23 +6,49 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hsinet.commands.results.run_files import check_outside_runs
-from hsinet.commands.settings.scans import File, ScanFlags
-from hsinet.errors import InputError
-from hsinet.extraction.batch import Extraction
-from hsinet.extraction.centroids import choose_centroids
+from hsinet.config.scans import File, ScanFlags
+from hsinet.errors import InputError, some
+from hsinet.extraction.batch import Extraction, choose_centroids, method_of
 from hsinet.extraction.method import method_of_rows
-from hsinet.extraction.overwriting import check_replaceable
 from hsinet.extraction.table import Extracted
-from hsinet.formats.atomic import destination, naming
-from hsinet.formats.locks import claim
-from hsinet.formats.scan_names import IdPattern
-from hsinet.formats.stored.extract_record import read_record
-from hsinet.formats.stored.scan_method import FRAME_KEY, ScanMethod
+from hsinet.formats.atomic import checksum, claim, destination, naming
+from hsinet.formats.scan_files import IdPattern
+from hsinet.formats.stored.extract_record import Record, read_record
+from hsinet.formats.stored.saved_model import FRAME_KEY, ScanMethod
 from hsinet.formats.stored.settings import KIND
 from hsinet.formats.tables.write import check_suffix
 from hsinet.progress import log
 from hsinet.report.masks import write_contact_sheet
+from hsinet.runs.folder import check_outside_runs
+
+
+def check_replaceable(table: Path, record: Record, earlier: Record | None, overwrite: bool) -> None:
+    """Without ``overwrite``, a table is replaced only by a fuller one that is made in the same way."""
+    if not table.exists():
+        return
+    if table.is_dir():
+        raise InputError(f"{table} is a folder. Name a file with --out.")
+    if any(source.file.exists() and table.samefile(source.file) for source in record.sources.values()):
+        raise InputError(f"{table} is one of the scans. Choose another --out.")
+    record.checksums = [checksum(table)]
+    if overwrite:
+        return
+    if earlier is None or record.checksums[0] not in earlier.checksums:
+        reason = "is not as extract left it"
+    elif method_of(earlier) != method_of(record):
+        reason = "was made with other settings"
+    elif gone := [
+        name for name in earlier.sources if name not in earlier.failures and _gone(name, earlier, record)
+    ]:
+        reason = f"holds scans that are not named now ({some(gone)})"
+    else:
+        return
+    raise InputError(f"{table} exists and {reason}. Choose another --out, or add --overwrite.")
+
+
+def _gone(name: str, earlier: Record, record: Record) -> bool:
+    file = earlier.sources[name].file
+    return name not in record.sources or (file.exists() and record.sources[name].file != file)
 
 
 def extract(

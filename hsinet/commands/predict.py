@@ -8,20 +8,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.commands.loading import load
-from hsinet.commands.results.outputs import Output
-from hsinet.commands.settings.scans import ScanFlags
+from hsinet.config.scans import ScanFlags
 from hsinet.errors import InputError
 from hsinet.extraction.method import method_behind, note_other_region
 from hsinet.formats.spectrometers import is_text_spectrum
 from hsinet.formats.stored.extract_record import record_folder
 from hsinet.formats.tables import Table, write_table
 from hsinet.formats.tables.conditions import Conditions
-from hsinet.formats.tables.read import Source, file_encodings
-from hsinet.formats.tables.table_input import TableInput
+from hsinet.formats.tables.read import Source, TableInput, file_encodings
 from hsinet.formats.tables.write import check_suffix
-from hsinet.models.inference.predictor import Predictor
+from hsinet.inference.predictor import Predictor
 from hsinet.report.plot import Plot
+from hsinet.runs.loading import load
+from hsinet.runs.outputs import Output
 from hsinet.training.settings import device_of
 
 _MOST_PICTURES = 6
@@ -115,7 +114,7 @@ def predict(
         check_suffix(out)
         output = Output(out, "predict", overwrite, [*sources, *given.sources, centroids])
     if not any(tabular):
-        from hsinet.commands.reading.model_scans import scans_table
+        from hsinet.commands.model_scans import scans_table
 
         scanned, extracted = scans_table(model, sources, flags, given)
         result, tables = Predicted(pd.DataFrame(), extracted.notes, extracted.failures), [scanned]
@@ -164,7 +163,7 @@ def _maps(
     of_tables: dict[str, Any],
     overwrite: bool,
 ) -> list[Path]:
-    from hsinet.commands.results.maps import write_maps
+    from hsinet.commands.maps import write_maps
 
     extracted = isinstance(sources[0], str | Path) and record_folder(Path(sources[0])).is_dir()
     if len(sources) > 1 or (_is_table(sources[0]) and not extracted) or not isinstance(model, Predictor):

@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from hsinet.commands.results import terminal
+from hsinet import progress
 from hsinet.errors import InputError
 from hsinet.extraction.batch import Extraction
 from hsinet.extraction.review_session import ReviewSession
-from hsinet.formats.locks import claim
+from hsinet.formats.atomic import claim
 from hsinet.formats.stored.corrections import VERDICTS
 from hsinet.imaging.review.server import ReviewServer
 from hsinet.report.masks import write_contact_sheet
@@ -52,7 +52,7 @@ def review(
     verdicts = {scan["name"]: scan["verdict"] for scan in server.session.listing()["scans"]}
     counts = Counter(verdicts.values())
     note = f"{file} is up to date: {', '.join(f'{counts[verdict]} {verdict}' for verdict in VERDICTS)}."
-    terminal.log.info(note)
+    progress.log.info(note)
     return Reviewed(verdicts, [note])
 
 

@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.breeding.design.factors import group_labels
+from hsinet.breeding.terms import group_labels
 from hsinet.calibration.sampling import MOST_PICKS, Pool, pick, spectral_scores
-from hsinet.commands.results.outputs import Output
-from hsinet.commands.settings.guide import Guide
 from hsinet.data.columns import guessed_groups, lab_names, relatives_column
 from hsinet.data.copies import first_rows
 from hsinet.data.samples import Rows, complete_rows, group_names, note_repeats, shared_by_scans
@@ -19,9 +17,10 @@ from hsinet.data.spectrum_errors import find_faulty_spectra
 from hsinet.errors import InputError, some, whole
 from hsinet.formats.tables import Table, write_table
 from hsinet.formats.tables.conditions import Conditions
-from hsinet.formats.tables.read import Source
-from hsinet.formats.tables.table_input import TableInput
+from hsinet.formats.tables.read import Source, TableInput
 from hsinet.formats.tables.write import check_suffix
+from hsinet.runs.guide import Guide
+from hsinet.runs.outputs import Output
 
 
 @dataclass

@@ -1,19 +1,238 @@
 """``hsinet train``: validate a model on whole groups, then refit it on all rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from hsinet.commands.results.run import Run
-from hsinet.commands.results.run_folder import run_folder
-from hsinet.commands.settings.compose import settings
-from hsinet.commands.settings.given_modules import ModelChoice, with_model
-from hsinet.commands.settings.idle import refuse_idle
-from hsinet.commands.settings.study import StudyInput
-from hsinet.commands.settings.uses import Use
+import numpy as np
+import pandas as pd
+
+from hsinet.building import Config
+from hsinet.config.compose import settings
+from hsinet.config.given_modules import ModelChoice, with_model
+from hsinet.config.idle import Use, refuse_idle
+from hsinet.config.study import StudyInput
+from hsinet.data.columns import lab_names
+from hsinet.evaluation.domain import held_out_distances
+from hsinet.evaluation.held_out import HeldOut, held_out_figures, prediction_rows, sample_names
+from hsinet.evaluation.study import Study
+from hsinet.evaluation.suspects import diagnose, suspects
+from hsinet.evaluation.within import Batches
+from hsinet.formats.tables import write_table
 from hsinet.formats.tables.conditions import Conditions
-from hsinet.formats.tables.read import Source
-from hsinet.formats.tables.table_input import TableInput
-from hsinet.training.cross_validation import validate
+from hsinet.formats.tables.read import Source, TableInput
+from hsinet.inference.predictor import Predictor
+from hsinet.inference.saving import saved_predictor
+from hsinet.models.base import as_tensor
+from hsinet.report.page import Page
+from hsinet.report.training import Finding, summary_table, suspects_section, suspects_sentence, training_page
+from hsinet.report.verdict import verdict
+from hsinet.runs.folder import RunFolder, run_folder
+from hsinet.training.cross_validation import Validated, validate
+from hsinet.training.settings import TrainerSettings
+
+_MOST_VERDICTS = 12
+
+
+@dataclass(eq=False, repr=False)
+class Run:
+    """The result of validating models on one study, as :func:`hsinet.train` returns it.
+
+    ``predictions`` and ``metrics`` cover every model. ``model`` and the report are about the first.
+    """
+
+    config: Config
+    study: Study
+    models: Mapping[str, Sequence[Validated]]  # by name, then by task
+    folder: Path | None = None
+
+    def __post_init__(self) -> None:
+        for name, tasks in self.models.items():
+            for task in tasks:
+                asked = task.spec.model.get("components")
+                for target, used in _components(task).items():
+                    if asked and used < asked:
+                        self.study.table.note(
+                            f"{name} uses {used} of the {asked} components asked for, since the spectra hold "
+                            f"no more for {target!r}."
+                        )
+
+    def __repr__(self) -> str:
+        return self.summary().to_string(index=False)
+
+    def _repr_html_(self) -> str:
+        return self.page().frame()
+
+    @property
+    def notes(self) -> list[str]:
+        return self.study.table.notes
+
+    def held_out(self, name: str | None = None) -> list[HeldOut]:
+        """A model's held-out predictions, by target in the user's order."""
+        found = {held.target: held for task in self.models[name or self.name] for held in task.held_out}
+        return [found[target] for target in self.study.targets]
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.models))
+
+    @cached_property
+    def predictions(self) -> pd.DataFrame:
+        """Held-out predictions: a row per model, target, repeat and sample."""
+        frames = [
+            prediction_rows(self._samples, name, held) for name in self.models for held in self.held_out(name)
+        ]
+        return pd.concat(frames, ignore_index=True)
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        """Scores pooled over all held-out rows, the same for each repeat, the naive guess's, and the counts.
+
+        ``within``, ``verdicts`` and ``confusion`` are the first model's.
+        """
+        groups, within = self.study.groups, dict[str, dict[str, Any]]()
+        for held in self.held_out():
+            for column in self.batches[held.target].levels:
+                within.setdefault(column, {})[held.target] = self.batches[held.target].scores(held, column)
+        models = {name: self.held_out(name) for name in self.models}
+        return {
+            "models": {
+                name: {held.target: held_out_figures(held, groups) for held in models[name]}
+                for name in models
+            },
+            "repeats": {
+                name: {
+                    held.target: [repeat.scores() for repeat in held.by(held.repeat)] for held in models[name]
+                }
+                for name in models
+            },
+            "baseline": {held.target: held.baseline.scores() for held in self.held_out()},
+            "counts": {name: self._counts(name) for name in models},
+            "within": within,
+            "verdicts": {
+                held.target: self.batches[held.target].verdict(held, groups) for held in self.held_out()
+            },
+            "confusion": {held.target: held.named_confusion() for held in self.held_out() if held.classes},
+        }
+
+    @cached_property
+    def batches(self) -> dict[str, Batches]:
+        """By target, the columns that explain it without any spectrum."""
+        return Batches.of(self.study, self.held_out())
+
+    @cached_property
+    def outliers(self) -> pd.DataFrame:
+        """The doubtful lab values and scans."""
+        return suspects(self._diagnoses, self._samples.assign(id=lab_names(self.study.table)))
+
+    @cached_property
+    def _diagnoses(self) -> list[pd.DataFrame]:
+        diagnoses = []
+        for task in self.models[self.name]:
+            known, distances = task.samples.known, np.full((3, len(self.study.table)), np.nan)
+            x = task.samples.known_spectra(task.model.preprocess.columns)
+            distances[:, known] = held_out_distances(x, self.study.groups[known])
+            diagnoses += [diagnose(held, distances, self.study.table.ids) for held in task.held_out]
+        return diagnoses
+
+    @cached_property
+    def _samples(self) -> pd.DataFrame:
+        return sample_names(self.study.table, self.study.group_names)
+
+    def _counts(self, name: str) -> dict[str, dict[str, int]]:
+        """By target: the rows and groups that were ever held out and, for PLS, the refit's components."""
+        counts = {
+            held.target: {
+                "rows": len(np.unique(held.rows)),
+                "groups": len(np.unique(self.study.groups[held.rows])),
+            }
+            for held in self.held_out(name)
+        }
+        for task in self.models[name]:
+            for target, used in _components(task).items():
+                counts[target]["components"] = used
+        return counts
+
+    @cached_property
+    def model(self) -> Predictor:
+        """The model refitted on all rows."""
+        return Predictor(
+            [task.part(self.study.table.ids) for task in self.models[self.name]],
+            self.study.targets,
+            self.study.scan_method,
+        )
+
+    def summary(self) -> pd.DataFrame:
+        """The short table of results."""
+        table, counts = summary_table(self.held_out()), self._counts(self.name).values()
+        if all("components" in count for count in counts):
+            table.insert(2, "components", [count["components"] for count in counts])
+        return table
+
+    def page(self) -> Page:
+        findings = {}
+        for task in self.models[self.name]:
+            model = task.model
+            x = task.samples.known_spectra()
+            slopes = None if "vip" in task.diagnostics[-1] else model.sensitivity(as_tensor(x))
+            kept = None if slopes is None else slopes[:, model.preprocess.columns].numpy()
+            for column, held in enumerate(task.held_out):
+                scored = self.metrics["models"][self.name][held.target], self.batches[held.target]
+                findings[held.target] = Finding(
+                    held, column, model.preprocess.bands, task.diagnostics, kept, model.blend(column), *scored
+                )
+        ordered = [findings[target] for target in self.study.targets]
+        doubts = suspects_section(self.outliers, self._diagnoses, lab_names(self.study.table))
+        groups = self.study.group_column, self.study.group_names
+        return training_page(self.name, ordered, self.answer(), doubts, *groups, self.notes)
+
+    def answer(self) -> list[str]:
+        """The verdicts and the suspect samples, in paragraphs."""
+        return [*self._verdicts(), *suspects_sentence(self.outliers)]
+
+    def _verdicts(self) -> list[str]:
+        return [
+            verdict(held, self.batches[held.target], self.study.groups, self.study.group_column)
+            for held in self.held_out()[:_MOST_VERDICTS]
+        ]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """The run folder's tables, by name."""
+        tables = {"predictions": self.predictions, "outliers": self.outliers}
+        if all(part.model.linear() is not None for part in self.model.parts):
+            tables["coefficients"] = self.model.coefficients().reset_index(allow_duplicates=True)
+        return tables
+
+    def write(self, folder: RunFolder, command: str, given: StudyInput, **flags: Any) -> None:
+        """Fill the run folder. ``flags`` are those of the command's that ``given`` lacks."""
+        # In this order a large table's peak of memory is lowest: the predictions are large, and are kept.
+        folder.write_json("metrics.json", self.metrics)
+        saved_predictor(self.model).write(folder.path / "model")
+        self.page().write(folder.path / "report.html")
+        vars(self).pop("_diagnoses", None)
+        for name, table in self.tables().items():
+            write_table(table, folder.path / f"{name}.csv")
+        named = (
+            {key: value for key, value in given.flags.items() if key != "table"} | flags | given.table.flags
+        )
+        folder.record(
+            command,
+            self.config,
+            named,
+            given.table.sources,
+            TrainerSettings.of(self.config["trainer"]).device_type,
+        )
+
+
+def _components(task: Validated) -> dict[str, int]:
+    """By target, how many components the refit really uses. Only PLS has any."""
+    if (used := task.diagnostics[-1].get("components")) is None:
+        return {}
+    if task.samples.task.classes:  # one count for each class, of the components that they share
+        used = used.max(keepdims=True)
+    return dict(zip(task.samples.task.targets, map(int, used), strict=True))
 
 
 def train(

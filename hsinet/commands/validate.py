@@ -1,19 +1,17 @@
 """``hsinet validate``: check a saved model against new lab values."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from hsinet.calibration.external import ENOUGH_SAMPLES, check
-from hsinet.commands.loading import load
-from hsinet.commands.reading.model_inputs import ModelInput
-from hsinet.commands.results.run_folder import run_folder
-from hsinet.commands.results.validation import Validation
-from hsinet.commands.settings.compose import settings
-from hsinet.data.columns import grouping_columns, guessed_groups, target_values
+from hsinet.calibration.external import ENOUGH_SAMPLES, Check, check
+from hsinet.config.compose import settings
+from hsinet.data.columns import grouping_columns, guessed_groups, lab_names, target_values
 from hsinet.data.errors import Outliers, screen_spectra, screen_values
 from hsinet.data.samples import (
     Rows,
@@ -25,13 +23,134 @@ from hsinet.data.samples import (
     shown_names,
 )
 from hsinet.errors import InputError, number, some
-from hsinet.extraction.method import note_other_region
-from hsinet.formats.tables import Table, read_table
+from hsinet.evaluation.held_out import prediction_rows, sample_names
+from hsinet.evaluation.suspects import suspects
+from hsinet.extraction.method import method_behind, note_other_region
+from hsinet.formats.cubes.files import is_cube
+from hsinet.formats.pictures import PICTURE_SUFFIXES
+from hsinet.formats.stored.saved_model import ScanMethod
+from hsinet.formats.tables import Table, read_table, write_table
 from hsinet.formats.tables.conditions import Conditions
-from hsinet.formats.tables.read import Source
-from hsinet.formats.tables.table_input import TableInput
-from hsinet.models.inference.predictor import Predictor, TaskModel
-from hsinet.models.inference.training_record import assay_digests
+from hsinet.formats.tables.read import Source, TableInput
+from hsinet.inference.predictor import Predictor, TaskModel
+from hsinet.inference.training_record import assay_digests
+from hsinet.report.calibration import shifted_spectra, summary_table, validation_page, verdict
+from hsinet.report.page import Page
+from hsinet.report.training import suspects_section, suspects_sentence
+from hsinet.runs.folder import RunFolder, run_folder
+from hsinet.runs.loading import load
+
+
+@dataclass(eq=False, repr=False)
+class Validation:
+    """A saved model against new lab values, as :func:`hsinet.validate` returns it."""
+
+    name: str  # the model's
+    table: Table
+    group_names: np.ndarray
+    checks: Sequence[Check]  # by target
+    folder: Path | None = None
+
+    def __repr__(self) -> str:
+        return "\n".join([*self.answer(), "", self.summary().to_string(index=False)])
+
+    def _repr_html_(self) -> str:
+        return self.page().frame()
+
+    @property
+    def notes(self) -> list[str]:
+        return self.table.notes
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        """The figures and counts by model and target; and by target ``holds``, ``faults`` and ``confusion``."""
+        checks = {check.held.target: check for check in self.checks}
+        counts = {
+            target: {
+                "rows": len(check.held.rows),
+                "groups": check.samples,
+                "training_rows": check.training_rows,
+                "rescans": check.rescans,
+            }
+            for target, check in checks.items()
+        }
+        return {
+            "models": {self.name: {target: check.figures for target, check in checks.items()}},
+            "counts": {self.name: counts},
+            "holds": {target: check.holds for target, check in checks.items()},
+            "faults": {target: check.faults for target, check in checks.items()},
+            "confusion": {
+                target: check.held.named_confusion() for target, check in checks.items() if check.held.classes
+            },
+        }
+
+    @cached_property
+    def predictions(self) -> pd.DataFrame:
+        """A row per target and sample, with the lab's value and the model's."""
+        frames = [
+            prediction_rows(self._samples, self.name, check.held).assign(
+                distance=check.diagnosis["distance"].to_numpy()
+            )
+            for check in self.checks
+        ]
+        return pd.concat(frames, ignore_index=True).drop(columns=["repeat", "fold"])
+
+    @cached_property
+    def outliers(self) -> pd.DataFrame:
+        """The doubtful lab values and scans."""
+        return suspects(
+            [check.diagnosis for check in self.checks], self._samples.assign(id=lab_names(self.table))
+        )
+
+    def answer(self) -> list[str]:
+        """Whether the calibration holds and what to do, in paragraphs."""
+        return [
+            *map(verdict, self.checks),
+            *(shifted_spectra(self.checks) or suspects_sentence(self.outliers)),
+        ]
+
+    def summary(self) -> pd.DataFrame:
+        return summary_table(self.checks)
+
+    def page(self) -> Page:
+        diagnoses = [check.diagnosis for check in self.checks]
+        section = suspects_section(self.outliers, diagnoses, lab_names(self.table))
+        return validation_page(self.name, self.checks, self.answer(), section, self.notes)
+
+    def write(self, folder: RunFolder) -> None:
+        write_table(self.predictions, folder.path / "predictions.csv")
+        write_table(self.outliers, folder.path / "outliers.csv")
+        folder.write_json("metrics.json", self.metrics)
+        self.page().write(folder.path / "report.html")
+
+    @cached_property
+    def _samples(self) -> pd.DataFrame:
+        return sample_names(self.table, self.group_names)
+
+
+@dataclass(frozen=True, eq=False)
+class ModelInput:
+    """A table that was read for a model, and how its spectra were extracted, if that can be told."""
+
+    table: Table
+    method: ScanMethod | None
+
+    @classmethod
+    def read(cls, model: Predictor, given: TableInput, config_dir: Path | str | None) -> "ModelInput":
+        """A cube, a photograph or a folder is read as the model's training scans were."""
+        if not (isinstance(given.table, str | Path) and _is_scans(Path(given.table))):
+            return cls(table := given.read(), method_behind(given.sources, table))
+        from hsinet.commands.model_scans import scans_table
+        from hsinet.config.scans import ScanFlags
+
+        cure = "Scans are read with the model's settings here. For others, or for references, extract them first."
+        table, extracted = scans_table(model, [given.table], ScanFlags(config_dir=config_dir), given, cure)
+        table.notes[:0] = [*extracted.notes, *extracted.failures.values()]
+        return cls(table, model.scan_method)
+
+
+def _is_scans(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in PICTURE_SUFFIXES or (path.is_file() and is_cube(path))
 
 
 def validate(

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from hsinet.evaluation.splits import deal
-from hsinet.numerics.pca import principal_components
+from hsinet.numerics.arrays import principal_components
 
 _MOST_ROWS, _MOST_COMPONENTS, _CACHED_FLOATS = 600, 10, 2**18
 _PIECE_ROWS = 20_000

@@ -1,26 +1,143 @@
 """Pixel maps: a model's prediction at every pixel under a scan's masks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from scipy import sparse
 
 from hsinet.errors import InputError, some
+from hsinet.evaluation.domain import LEVEL_RATIO
 from hsinet.formats.bands import Bands
 from hsinet.formats.cubes.cube import Header
 from hsinet.formats.cubes.envi import PLACE_FIELDS, writing_envi
 from hsinet.formats.cubes.files import open_cube
 from hsinet.formats.cubes.tiff import write_geotiff
-from hsinet.imaging.means import bridge_gaps
-from hsinet.imaging.pixel_maps import PixelMap
 from hsinet.imaging.regions import Segmentation
-from hsinet.imaging.scan import Scan
-from hsinet.models.inference.pixel_domain import PixelDomain
-from hsinet.models.inference.predictor import PixelModel, Predictor
+from hsinet.imaging.scan import CACHED_VALUES, Scan, bridge_gaps
+from hsinet.inference.input_check import InputCheck, matched
+from hsinet.inference.predictor import PixelModel, Predictor
 from hsinet.parallel.launcher import local
 from hsinet.parallel.machine import cores
 from hsinet.progress import progress
+
+
+class PixelMap:
+    """A model's predictions for the masked pixels of a scan, made as lines are asked for.
+
+    ``predict`` takes (pixels, bands) to (pixels, layers). ``linear`` is its weights and intercepts.
+    ``outside`` says which pixels (..., bands) are unlike the training spectra, and makes one more layer.
+    """
+
+    def __init__(
+        self,
+        scan: Scan,
+        mask: np.ndarray,
+        predict: Callable[[np.ndarray], np.ndarray],
+        outside: Callable[[np.ndarray], np.ndarray],
+        layers: int,
+        linear: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> None:
+        self.scan, self.mask, self.predict, self.layers, self.linear = scan, mask, predict, layers, linear
+        self.outside = outside
+        if linear:
+            weights, intercepts = linear
+            self.predict = lambda pixels: pixels @ weights + intercepts
+            self._weights = np.ascontiguousarray(weights.T, np.float32)
+
+    def __call__(self, lines: slice) -> np.ndarray:
+        """(lines, samples, layers + 1) float32; NaN off the mask, and where a pixel cannot be used."""
+        wanted = self.mask[lines]
+        values = np.full((*wanted.shape, self.layers + 1), np.nan, np.float32)
+        if self.linear and wanted.mean() > 0.15:
+            self._fill_linear(self.scan.raw(lines), values)
+            values[~wanted] = np.nan
+        rows, samples = np.nonzero(wanted & ~np.isfinite(values[..., 0]))
+        if len(rows):
+            values[rows, samples] = np.nan
+            pixels = self.scan.calibrated(self.scan.raw(lines, rows, samples), samples)
+            if (whole := bridge_gaps(pixels, self.scan.wavelengths)).any():
+                pixels = pixels if whole.all() else pixels[whole]
+                values[rows[whole], samples[whole]] = np.column_stack(
+                    [self.predict(pixels), self.outside(pixels)]
+                )
+        return values
+
+    def _fill_linear(self, raw: np.ndarray, values: np.ndarray) -> None:
+        """Whole lines, in pieces that stay in the cache. Pixels with any unusable value come out as NaN."""
+        usable, intercepts = self.scan.usable(raw), self.predict(np.zeros(raw.shape[2]))
+        step = max(1, CACHED_VALUES // raw[0].size)
+        scratch = np.empty_like(raw[:step], np.float32)
+        with np.errstate(invalid="ignore", over="ignore"):
+            for start in range(0, len(raw), step):
+                piece = scratch[: len(raw) - start]
+                piece[:] = raw[start : start + step]
+                self.scan.scaled(piece)
+                products = (self._weights @ piece.transpose(0, 2, 1)).transpose(0, 2, 1)
+                values[start : start + step, :, :-1] = products + intercepts
+                values[start : start + step, :, -1] = self.outside(piece)
+        if not isinstance(usable, bool):
+            values[~usable.all(axis=2)] = np.nan
+
+
+_NOISE_QUANTILE, _NOISE_ALLOWANCE = 0.75, 4.0
+_ROUNDING = 1e-5  # of a squared length: Q is a difference of two, in float32
+
+
+class PixelDomain:
+    """The test of ``Domain`` for pixels (..., bands), in float32. It gives true for those outside.
+
+    Args:
+        steps: (pairs, bands) differences between neighbouring pixels in the model's unit, which show the noise.
+            The limits rise by four times its upper quartile in T² and in Q. None, if the model learnt from pixels.
+    """
+
+    def __init__(self, model: PixelModel, steps: np.ndarray | None) -> None:
+        self._converted = model.converted
+        pairs = zip(model.parts, model.matchings, strict=True)
+        self._tests: Sequence[_Test] = [_Test(part.input_check, matching, steps) for part, matching in pairs]
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        pixels = self._converted(pixels)
+        return np.any([test(pixels) for test in self._tests], axis=0)
+
+
+class _Test:
+    def __init__(self, check: InputCheck, matching: sparse.csr_array, steps: np.ndarray | None) -> None:
+        domain, self._matching = check.domain, matching[:, check.used]
+        rows, columns = self._matching.nonzero()
+        is_run = self._matching.nnz == len(check.used) and (rows - columns == rows[0]).all()
+        self._run = slice(rows[0], rows[-1] + 1) if is_run else None
+        self._mean, self._gain, self._axes, self._weights = (
+            array.astype(np.float32)
+            for array in (domain.mean, 1 / domain.std, domain.axes, 1 / domain.variances)
+        )
+        self._faintest = (np.linalg.norm(domain.mean) / LEVEL_RATIO) ** 2
+        self._limits = domain.limits
+        if steps is not None and len(steps):
+            noise = self._statistics(self._matched(steps) * self._gain / np.float32(np.sqrt(2)))
+            self._limits = self._limits + _NOISE_ALLOWANCE * np.quantile(noise, _NOISE_QUANTILE, axis=1)
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        z = (x := self._matched(pixels)) - self._mean
+        z *= self._gain
+        t2, q = self._statistics(z)
+        return (t2 > self._limits[0]) | (q > self._limits[1]) | (_squares(x) < self._faintest)
+
+    def _matched(self, pixels: np.ndarray) -> np.ndarray:
+        if self._run:
+            return pixels[..., self._run]
+        return matched(pixels.reshape(-1, pixels.shape[-1]), self._matching).reshape(*pixels.shape[:-1], -1)
+
+    def _statistics(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scores = z @ self._axes
+        return np.square(scores) @ self._weights, (1 - _ROUNDING) * _squares(z) - _squares(scores)
+
+
+def _squares(x: np.ndarray) -> np.ndarray:
+    return np.einsum("...b,...b->...", x, x)
+
 
 _SAMPLE_LINES = 8
 

@@ -9,19 +9,19 @@ import numpy as np
 import pandas as pd
 
 from hsinet.errors import InputError
-from hsinet.extraction.saved_corrections import SavedCorrections
 from hsinet.formats.atomic import checksum
 from hsinet.formats.stored.centroids import Centroids, read_centroids
 from hsinet.formats.stored.corrections import Corrections
 from hsinet.formats.stored.extract_record import (
     Record,
+    SavedCorrections,
     ScanRows,
     centroids_file,
     read_record,
     read_rows,
     record_folder,
 )
-from hsinet.formats.stored.scan_method import FRAME_KEY, ScanMethod
+from hsinet.formats.stored.saved_model import FRAME_KEY, ScanMethod
 from hsinet.formats.stored.settings import KIND
 from hsinet.formats.tables import Table
 

@@ -11,11 +11,10 @@ import numpy as np
 
 from hsinet.errors import InputError
 from hsinet.extraction.batch import Extraction, Measured
-from hsinet.extraction.saved_corrections import pinned
 from hsinet.formats.stored.corrections import Corrections
-from hsinet.imaging.review.edits import changed
+from hsinet.formats.stored.extract_record import pinned
 from hsinet.imaging.review.server import Json
-from hsinet.imaging.review.view import png, scan_view, shown_step
+from hsinet.imaging.review.view import changed, png, scan_view, shown_step
 
 
 @dataclass(frozen=True)

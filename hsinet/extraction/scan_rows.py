@@ -6,20 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.extraction.pixel_rows import draw_pixels
 from hsinet.extraction.settings import ExtractSettings
-from hsinet.extraction.table import WAITING
+from hsinet.extraction.table import WAITING, draw_pixels
 from hsinet.formats.cubes.files import open_cube
 from hsinet.formats.scan_files import ScanFiles, darks_beside
 from hsinet.formats.spectrometers import read_spectra
-from hsinet.formats.stored.corrections import Corrections
+from hsinet.formats.stored.corrections import (
+    Corrections,
+)
 from hsinet.formats.stored.extract_record import ScanRows
 from hsinet.imaging.masks import Mask
-from hsinet.imaging.means import Means
 from hsinet.imaging.reflectance import open_scan
-from hsinet.imaging.regions import Roi, Segmentation
-from hsinet.imaging.scan import Scan
-from hsinet.imaging.thumbnails import thumbnail
+from hsinet.imaging.regions import Roi, Segmentation, thumbnail
+from hsinet.imaging.scan import Means, Scan
 
 
 @dataclass

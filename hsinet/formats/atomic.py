@@ -1,13 +1,15 @@
-"""A file appears whole or not at all."""
+"""Writing files safely: a file appears whole or not at all, and has one writer at a time."""
 
 import errno
 import hashlib
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from hsinet.errors import InputError
 
@@ -67,3 +69,32 @@ def kept_name(file: Path) -> Path:
     """A free name for a user's file that has to make way: ``a.kept.csv``, then ``a.kept2.csv``."""
     names = (file.with_name(f"{file.stem}.kept{n if n > 1 else ''}{file.suffix}") for n in count(1))
     return next(name for name in names if not os.path.lexists(name))
+
+
+@contextmanager
+def claim(target: Path) -> Iterator[None]:
+    """Hold the right to write ``target``. The system lets go of it when the process dies."""
+    file = target.with_name(f".{target.name}.lock")
+    try:
+        lock = _acquired(file)
+    except Timeout:
+        raise InputError(f"Another run is writing {target}. Wait for it, or choose another --out.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows cannot delete an open file; there the lock removes its own
+            file.unlink()
+        lock.release()
+
+
+def _acquired(file: Path) -> BaseFileLock:
+    lock: BaseFileLock = FileLock(file)
+    try:
+        lock.acquire(timeout=0)
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        # A network disk without locks. This kind is a file that names its process, and lapses when that dies.
+        lock = SoftFileLock(file.with_suffix(".held"))
+        lock.acquire(timeout=0.2)
+    return lock

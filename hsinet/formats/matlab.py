@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from hsinet.errors import InputError, some
-from hsinet.formats.axis import could_be_light, named_unit, nanometres
+from hsinet.formats.bands import could_be_light, named_unit, nanometres
 from hsinet.formats.cubes.cube import Cube, PackedCube
 from hsinet.formats.cubes.envi import header_from, layout_fields
 

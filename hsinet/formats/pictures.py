@@ -6,9 +6,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from hsinet.errors import InputError
+from hsinet.formats.cubes.cube import FILL
 from hsinet.formats.cubes.files import is_cube, open_cube
 from hsinet.formats.cubes.tiff import TIFF_SUFFIXES, open_tiff, unseen_by_pillow
-from hsinet.formats.missing import FILL
 
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
 COLOUR_WAVELENGTHS = np.array([465.0, 550.0, 610.0])  # nominal nm of blue, green and red

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
-from hsinet.models.data.samples import Samples, Task
+from hsinet.evaluation.study import Samples, Task
 from hsinet.models.lightning import checkpoints, lone
 from hsinet.models.lightning.steps import Steps
-from hsinet.numerics.repeatable import SharedContext, exact_float32, ordinary_autograd
+from hsinet.numerics.execution import SharedContext, exact_float32, ordinary_autograd
 from hsinet.preprocessing.pipeline import Preprocess
 
 _FORWARD_BYTES = 64 * 2**20

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hsinet.models.data.samples import Samples, Task
+from hsinet.evaluation.study import Samples, Task
 from hsinet.models.mlp_blend import MLPBlend
 from hsinet.models.one_by_one import State, TrainingSet
-from hsinet.numerics.threads import side_by_side
+from hsinet.numerics.execution import side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.preprocessing.views import Treatment
 from hsinet.solvers.blend import consensus, leeway_of, stacking_weights

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from hsinet.errors import number, whole
+from hsinet.evaluation.study import Samples
 from hsinet.models.base import Pack
-from hsinet.models.data.samples import Samples
 from hsinet.models.one_by_one import OneByOne, State, TrainingSet
-from hsinet.numerics.masks import padded_rows
-from hsinet.numerics.scaling import standardised
-from hsinet.numerics.threads import CACHE_FLOATS, batches, side_by_side
+from hsinet.numerics.arrays import padded_rows, standardised
+from hsinet.numerics.execution import CACHE_FLOATS, batches, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.gaussian_kernel import GaussianRidge
 from hsinet.solvers.probabilities import calibrate, probabilities

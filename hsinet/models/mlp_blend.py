@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from hsinet.errors import whole
-from hsinet.models.data.samples import Samples, Task
+from hsinet.evaluation.study import Samples, Task
 from hsinet.models.network import widths
 from hsinet.models.networks.views import ViewInputs, ViewNetworks, view_inputs
 from hsinet.models.one_by_one import OneByOne, State, TrainingSet
-from hsinet.numerics.scaling import inverse_sd
-from hsinet.numerics.threads import side_by_side
+from hsinet.numerics.arrays import inverse_sd
+from hsinet.numerics.execution import side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.preprocessing.views import Treatment, View, Views
 from hsinet.solvers.blend import consensus, exponential_weights, leeway_of

@@ -11,8 +11,8 @@ from torch.nn.utils import clip_grad_value_
 
 from hsinet.errors import InputError, whole
 from hsinet.evaluation.splits import Member
+from hsinet.evaluation.study import Samples
 from hsinet.models.base import Pack, as_tensor
-from hsinet.models.data.samples import Samples
 from hsinet.models.lightning import checkpoints
 from hsinet.models.networks.layers import NetworkLayers
 from hsinet.models.networks.pack import (
@@ -31,7 +31,7 @@ from hsinet.nn.training.batches import shares
 from hsinet.nn.training.draws import draw
 from hsinet.nn.training.loop import LoopSettings
 from hsinet.nn.training.optimizer import clip_by_member, make_scheduler
-from hsinet.numerics.masks import padded_rows
+from hsinet.numerics.arrays import padded_rows
 
 
 class Network(NetworkLayers):

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from hsinet.evaluation.splits import Member
+from hsinet.evaluation.study import Samples
 from hsinet.models.base import Model, Pack, as_tensor
-from hsinet.models.data.samples import Samples
-from hsinet.numerics.threads import side_by_side
+from hsinet.numerics.execution import side_by_side
 
 State = dict[str, Tensor]
 

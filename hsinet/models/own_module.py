@@ -20,7 +20,7 @@ from hsinet.nn.losses import Loss
 from hsinet.nn.module_checks import has_python_state, is_dense, may_draw, refuse_mixed_rows
 from hsinet.nn.own_module import Factory, ModuleBody, move_attributes, move_module
 from hsinet.nn.training.graphs import note_eager
-from hsinet.numerics.threads import CPU
+from hsinet.numerics.execution import CPU
 from hsinet.preprocessing.augmentation import Augment
 
 

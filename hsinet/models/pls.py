@@ -8,12 +8,11 @@ from torch import Tensor
 
 from hsinet.errors import one_of, whole
 from hsinet.models.base import Model, Pack, as_tensor
-from hsinet.numerics.repeatable import ordinary_autograd
-from hsinet.numerics.tall import TALL_ROWS
+from hsinet.numerics.arrays import TALL_ROWS
+from hsinet.numerics.execution import ordinary_autograd
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.probabilities import common_factor
-from hsinet.solvers.tall_pls import tall_pls
-from hsinet.solvers.tuned_pls import TunedPLS, tuned_pls
+from hsinet.solvers.tuned_pls import TunedPLS, tall_pls, tuned_pls
 
 MAX_COMPONENTS = 200
 

@@ -7,17 +7,15 @@ import torch
 from torch import Tensor
 
 from hsinet.errors import InputError, number, whole
+from hsinet.evaluation.study import Task
 from hsinet.models.base import Model, Pack
-from hsinet.models.data.samples import Task
 from hsinet.nn.pairs import Pairs
 from hsinet.nn.rank_head import RankLoss, same_gaps, solve
-from hsinet.numerics.pca import gram
-from hsinet.numerics.scaling import centre_targets, inverse_sd, standardised
-from hsinet.numerics.threads import side_by_side
+from hsinet.numerics.arrays import centre_targets, gram, inverse_sd, standardised
+from hsinet.numerics.execution import side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
-from hsinet.solvers.lanczos import kernel_errors
 from hsinet.solvers.probabilities import common_factor
-from hsinet.solvers.ridge import dual_path, primal_path, ridge_solve, squared_errors
+from hsinet.solvers.ridge import dual_path, kernel_errors, primal_path, ridge_solve, squared_errors
 
 _STRENGTHS = tuple(10 ** (half / 2) for half in range(-18, 3))  # times the spectra's sum of squares
 

@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from hsinet.building import Config, build
+from hsinet.evaluation.study import Task
 from hsinet.models.base import Model
-from hsinet.models.data.samples import Task
 from hsinet.models.networks.fine_tuning import inherit
 from hsinet.models.own_module import OwnModule
-from hsinet.numerics.repeatable import ordinary_autograd
+from hsinet.numerics.execution import ordinary_autograd
 
 _START = ("init_from", "freeze")  # a fitted model holds all that it took from another run
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hsinet.nn.layers import Initial, Weights, activate, dense, he_uniform
-from hsinet.preprocessing.features import LENGTH
+from hsinet.preprocessing.step import LENGTH
 
 
 class Body(Protocol):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hsinet.errors import InputError
 from hsinet.nn.own_module import MODULE_ATTRIBUTES, ModuleBody, move_module, seeded
-from hsinet.numerics.threads import CPU
+from hsinet.numerics.execution import CPU
 
 _ORDERLESS = (nn.BatchNorm1d, nn.LayerNorm, nn.RMSNorm, nn.PReLU)
 

@@ -24,7 +24,7 @@ from torch.overrides import TorchFunctionMode
 from hsinet.errors import InputError
 from hsinet.nn.layers import STATE, Initial, Weights
 from hsinet.nn.training.draws import uniforms
-from hsinet.numerics.threads import CPU
+from hsinet.numerics.execution import CPU
 
 Factory = Callable[[int, int], nn.Module]  # from the counts of bands and outputs
 State = dict[str, Tensor]

@@ -17,7 +17,7 @@ from hsinet.building import keeps_arguments
 from hsinet.errors import number, one_of, whole
 from hsinet.nn.layers import Initial, Weights
 from hsinet.nn.pairs import Pairs
-from hsinet.numerics.pca import gram
+from hsinet.numerics.arrays import gram
 
 _TOLERANCE = 1e-7
 

@@ -8,11 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hsinet.numerics.threads import side_by_side
-from hsinet.preprocessing.averaging import averaged, neighbours
-from hsinet.preprocessing.savitzky_golay import savitzky_golay
-from hsinet.preprocessing.scatter import snv
-from hsinet.preprocessing.step import joined
+from hsinet.numerics.execution import side_by_side
+from hsinet.preprocessing.step import averaged, joined, neighbours
+from hsinet.preprocessing.treatments import savitzky_golay, snv
 
 MOST_BANDS = 512  # per tissue; finer spectra are averaged down to this
 _WINDOWS = {"narrow": (0.01, 5), "medium": (0.03, 9), "wide": (0.08, 17)}  # share of the bands, and the least

@@ -12,8 +12,8 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from hsinet.imaging.colours import COLOURS
-from hsinet.models.inference.predictor import PixelModel
+from hsinet.imaging.regions import COLOURS
+from hsinet.inference.predictor import PixelModel
 from hsinet.report.plot import font_for
 
 Limits = tuple[float, float]

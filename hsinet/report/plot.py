@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hsinet.imaging.colours import COLOURS
+from hsinet.imaging.regions import COLOURS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,19 +1,160 @@
 """The report on one model's validation."""
 
+import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from hsinet.calibration.within import Batches
+from hsinet.errors import some
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.evaluation.metrics import class_accuracies
+from hsinet.evaluation.suspects import LAB_VALUE, SCAN, error_limit
+from hsinet.evaluation.within import Batches
 from hsinet.formats.bands import Bands
-from hsinet.report import training_plots as plots
 from hsinet.report.page import Page, Section, cell
-from hsinet.report.plot import Plot
+from hsinet.report.plot import BLUE, GREY, ORANGE, PINK, Plot, drawing
 from hsinet.report.verdict import within_table
+
+_MOST_LABELS = 20
+_MOST_CURVES = 12
+
+
+def observed_predicted(held: HeldOut) -> Plot:
+    averaged = ", averaged over the repeats" if len(np.unique(held.repeat)) > 1 else ""
+    plot = Plot(f"Each point is a held-out row{averaged}. A perfect model lies on the line.")
+    points = pd.DataFrame({"observed": held.observed, "predicted": held.predicted}).groupby(held.rows).mean()
+    with drawing(plot) as axes:
+        size, alpha = (4, 0.65) if len(points) < 1000 else (2, 0.25)
+        axes.plot(
+            points["observed"], points["predicted"], "o", markersize=size, alpha=alpha, markeredgewidth=0
+        )
+        axes.axline((held.observed.mean(),) * 2, slope=1, color=GREY, linewidth=1)
+        axes.set(xlabel=f"observed {short(held.target, 32)}", ylabel=f"predicted {short(held.target, 26)}")
+    return plot
+
+
+def errors_in_order(held: HeldOut, half_width: float, level: float) -> Plot:
+    plot = Plot(
+        f"Errors in the table's order, which shows any drift. The band should hold {level:.0%} of them."
+    )
+    with drawing(plot) as axes:
+        axes.axhspan(-half_width, half_width, color=GREY, alpha=0.15, linewidth=0)
+        axes.axhline(0, color=GREY, linewidth=1)
+        size = 4 if len(held.rows) < 1000 else 2
+        axes.plot(
+            held.rows + 1, held.predicted - held.observed, "o", markersize=size, alpha=0.65, markeredgewidth=0
+        )
+        axes.locator_params("x", integer=True)
+        axes.set(xlabel="row", ylabel="predicted less observed")
+    return plot
+
+
+def confusion(held: HeldOut) -> Plot:
+    matrix = held.confusion()
+    count, shares = len(matrix), matrix / matrix.sum(1, keepdims=True).clip(1)
+    plot = Plot(
+        "Confusion matrix of held-out rows, shaded by the share of each observed class.", wide=count > 8
+    )
+    with drawing(plot, 7 if plot.wide else 3.4) as axes:
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+        ticks = range(0, count, math.ceil(count / 35))
+        names = [short(held.classes[tick]) for tick in ticks]
+        axes.set_xticks(ticks, names, rotation=40, ha="right", rotation_mode="anchor")
+        axes.set_yticks(ticks, names)
+        axes.set(xlabel="predicted", ylabel="observed")
+        for (row, column), value in np.ndenumerate(matrix if count <= _MOST_LABELS else []):
+            axes.text(
+                column, row, value, ha="center", va="center", color="w" if shares[row, column] > 0.55 else "k"
+            )
+    return plot
+
+
+def error_by_group(held: HeldOut, column: str, groups: np.ndarray) -> Plot:
+    """``groups`` names each entry's group."""
+    errors = pd.DataFrame({"model": held.loss, "guess": held.baseline.loss}).groupby(groups).mean()
+    errors = (100 * errors if held.classes else errors**0.5).sort_values("model")
+    few = len(errors) <= _MOST_LABELS
+    worst = ", ".join(short(name) for name in errors.index[:-6:-1])
+    plot = Plot(
+        f"Held-out error for each {column}. The line is the model's median."
+        + ("" if few else f" Of the {len(errors):,}, it is worst for {worst}.")
+    )
+    with drawing(plot) as axes:
+        if few:
+            places = np.arange(len(errors))
+            axes.barh(places, errors["model"], label="model")
+            axes.plot(errors["guess"], places, "D", color=ORANGE, markersize=4, label="a guess")
+            axes.set_yticks(places, [short(name) for name in errors.index], fontsize=8)
+        else:
+            bins = np.linspace(0, errors.max(axis=None) or 1, 21).tolist()
+            axes.hist(errors["model"], bins, label="model")
+            axes.hist(errors["guess"], bins, histtype="step", color=ORANGE, linewidth=1.5, label="a guess")
+            axes.locator_params("y", integer=True)
+            axes.set_ylabel(f"number of {short(column)} groups")
+        axes.axvline(errors["model"].median(), color=GREY, linewidth=1)
+        axes.set_xlabel(
+            "rows in the wrong class (%)" if held.classes else f"RMSE of {short(held.target, 28)}"
+        )
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, borderaxespad=0)
+    return plot
+
+
+def error_by_components(held: HeldOut, errors: np.ndarray, chosen: int) -> Plot:
+    """``errors`` is (folds and then the refit, components)."""
+    plot = Plot(
+        f"Error on the inner folds, for outer folds (grey) and all rows (blue). The refit uses {chosen}."
+    )
+    with drawing(plot) as axes:
+        counts = np.arange(1, errors.shape[1] + 1)
+        axes.plot(counts, errors[:-1][:_MOST_CURVES].T, color=GREY, alpha=0.4, linewidth=1)
+        axes.plot(counts, errors[-1], "o-", color=BLUE, markevery=[chosen - 1])
+        axes.locator_params("x", integer=True)
+        axes.set(
+            xlabel="PLS components",
+            ylabel=f"RMSE of {'class scores' if held.classes else short(held.target)}",
+        )
+    return plot
+
+
+def learning_curves(losses: Sequence[np.ndarray], kept: int) -> Plot:
+    """``losses`` is (epochs, training and validation) for each fold and then the refit."""
+    plot = Plot(f"Learning curves of the folds (faint) and of the refit, which keeps epoch {kept}.")
+    with drawing(plot) as axes:
+        for curve, faint in [*((fold, True) for fold in losses[:-1][:_MOST_CURVES]), (losses[-1], False)]:
+            for values, colour, name in zip(
+                curve.T, (BLUE, ORANGE), ("training", "inner validation"), strict=True
+            ):
+                if np.isfinite(values).any():
+                    style = {"alpha": 0.2, "linewidth": 0.8} if faint else {"label": name}
+                    axes.plot(np.arange(len(values)) + 1, values, color=colour, **style)
+        axes.locator_params("x", integer=True)
+        top = np.nanmax([curve[0] for curve in losses])
+        axes.set(xlabel="epoch", ylabel="loss", ylim=(0, 1.2 * top or 1))
+        axes.legend()
+    return plot
+
+
+def by_wavelength(bands: Bands, values: np.ndarray, unit: str, caption: str, line: float) -> Plot:
+    plot = Plot(caption)
+    with drawing(plot) as axes:
+        for tissue, part in bands.tissues.items():
+            nm = bands.wavelengths[part]
+            holes = np.flatnonzero(np.diff(nm) > 5 * np.ptp(nm) / len(nm)) + 1
+            broken = (np.insert(series, holes, np.nan) for series in (nm, values[part]))
+            axes.plot(*broken, "o-" if len(nm) < 30 else "-", linewidth=1, label=tissue)
+        axes.axhline(line, color=GREY, linewidth=0.8)
+        axes.set(xlabel="wavelength (nm)", ylabel=textwrap.fill(unit, 36, max_lines=2))
+        if len(bands.tissues) > 1:
+            axes.legend()
+    return plot
+
+
+def short(name: str, most: int = 18) -> str:
+    return name if len(name) <= most else f"{name[: most // 2 - 1]}…{name[-(most // 2) :]}"
+
 
 _DETAILED_TARGETS, _NAMED_PARTS = 12, 5
 _LAB_FIGURES = ("bias", "bias_p", "slope", "slope_p", "coverage")
@@ -112,9 +253,9 @@ def _details(
             "within one, observed and predicted values are taken as deviations from the mean of their batch."
         )
         parts.append(within_table(held, finding.batches))
-    parts += [_class_table(held), plots.confusion(held)] if held.classes else [plots.observed_predicted(held)]
+    parts += [_class_table(held), confusion(held)] if held.classes else [observed_predicted(held)]
     if group_column:
-        parts.append(plots.error_by_group(held, group_column, groups[held.rows]))
+        parts.append(error_by_group(held, group_column, groups[held.rows]))
     if "components" in last:
         *in_folds, refit = (int(fit["components"][outputs].max()) for fit in finding.diagnostics)
         span = " to ".join(map(str, dict.fromkeys([min(in_folds), max(in_folds)]))) if in_folds else ""
@@ -122,11 +263,9 @@ def _details(
         parts.append(f"PLS components used: {refit} in the refit{elsewhere}.")
     if "inner_error" in last and np.isfinite(last["inner_error"]).all():
         errors = np.array([fit["inner_error"][outputs].mean(0) for fit in finding.diagnostics])
-        parts.append(plots.error_by_components(held, errors, refit))
+        parts.append(error_by_components(held, errors, refit))
     if "losses" in last:
-        parts.append(
-            plots.learning_curves([fit["losses"] for fit in finding.diagnostics], int(last["epochs"]))
-        )
+        parts.append(learning_curves([fit["losses"] for fit in finding.diagnostics], int(last["epochs"])))
     if finding.blend:
         shares = pd.Series(finding.blend).nlargest(_NAMED_PARTS).map("{:.0%}".format)
         parts.append(
@@ -140,27 +279,21 @@ def _details(
     if "vip" in last:
         caption = "Variable importance in projection. Bands above the line carry more than an average share."
         parts.append(
-            plots.by_wavelength(
-                finding.bands, np.sqrt(np.mean(last["vip"][outputs] ** 2, 0)), "VIP", caption, 1
-            )
+            by_wavelength(finding.bands, np.sqrt(np.mean(last["vip"][outputs] ** 2, 0)), "VIP", caption, 1)
         )
         if not held.classes:
             caption = "The refitted model's coefficients, on the spectra after any scatter correction or derivative."
             unit = f"{held.target} per unit of signal"
-            parts.append(
-                plots.by_wavelength(finding.bands, last["coefficients"][finding.column], unit, caption, 0)
-            )
+            parts.append(by_wavelength(finding.bands, last["coefficients"][finding.column], unit, caption, 0))
     elif "importance" in last:
         caption = "How much each band matters to the refitted model."
         parts.append(
-            plots.by_wavelength(finding.bands, last["importance"][outputs].mean(0), "importance", caption, 0)
+            by_wavelength(finding.bands, last["importance"][outputs].mean(0), "importance", caption, 0)
         )
     elif finding.sensitivity is not None:
         caption = "Mean absolute gradient: how far the prediction moves when one band moves by its SD."
         unit = f"change in {'probability' if held.classes else held.target}"
-        parts.append(
-            plots.by_wavelength(finding.bands, finding.sensitivity[outputs].mean(0), unit, caption, 0)
-        )
+        parts.append(by_wavelength(finding.bands, finding.sensitivity[outputs].mean(0), unit, caption, 0))
     return parts
 
 
@@ -194,3 +327,71 @@ def _class_table(held: HeldOut) -> pd.DataFrame:
 
 def score_name(score: str) -> str:
     return _NAMES.get(score, score.replace("_f1", "-F1").replace("_", " "))
+
+
+_MOST_LISTED, _MOST_LABELS_SUSPECTS, _MOST_PLOTS = 15, 5, 4
+_BEHIND_LABEL = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 0.5}
+_HEADERS = {"error_in_sd": "error in SDs", "t2": "T² / limit", "q": "Q / limit", "suspect": "in doubt"}
+
+
+def suspects_sentence(outliers: pd.DataFrame) -> list[str]:
+    """One paragraph that names the suspects, or none."""
+    words = []
+    for kind, advice in ((LAB_VALUE, "Check the lab value of"), (SCAN, "Check the scan of")):
+        if len(ids := outliers.loc[outliers["suspect"] == kind, "id"].unique()):
+            words.append(f"{advice} {some(ids, most=4)}.")
+    return [" ".join([*words, "They count in all figures; outliers.csv lists them."])] if words else []
+
+
+def suspects_section(outliers: pd.DataFrame, diagnoses: list[pd.DataFrame], ids: np.ndarray) -> Section:
+    """``diagnoses`` has a frame for each target, and ``ids`` names the samples. Targets with suspects are plotted."""
+    if outliers.empty:
+        return Section("Suspect samples", ["No lab value or scan stands out."])
+    advice = (
+        "A lab value is in doubt where the spectrum is ordinary and the prediction far off: look for a typing error "
+        "or a swap, or assay it again. A scan is in doubt where it is unlike the others, or where another scan of the "
+        "sample agrees with the lab: scan it again. Remove a row only for a reason; a rare sample may be right."
+    )
+    shown = outliers.groupby("suspect").head(_MOST_LISTED).drop(columns=["row", "group", "distance"])
+    plotted = [frame for frame in diagnoses if frame["target"].iloc[0] in set(outliers["target"])]
+    plots = [_plot(frame, ids) for frame in plotted[:_MOST_PLOTS]]
+    return Section(
+        "Suspect samples", [advice, *plots, shown.astype(object).fillna("").rename(columns=_HEADERS)]
+    )
+
+
+def _plot(frame: pd.DataFrame, ids: np.ndarray) -> Plot:
+    """Errors against distances or, where some rows have no error in SDs, Q against T²."""
+    target, errors = frame["target"].iloc[0], frame["error_in_sd"]
+    by_error = errors.notna().any() and errors[frame["suspect"] != ""].notna().all()
+    x, y = (frame["distance"], errors) if by_error else (frame["t2"], frame["q"].clip(1e-3))
+    x = x.clip(1e-3)
+    plot = Plot(f"Suspects for {target}. The dashed lines are the limits.")
+    with drawing(plot) as axes:
+        for kind, colour, marker in (("", BLUE, "."), (LAB_VALUE, ORANGE, "o"), (SCAN, PINK, "s")):
+            if (rows := frame["suspect"] == kind).any():
+                style = {"label": f"doubtful {kind}"} if kind else {"alpha": 0.5, "markeredgewidth": 0}
+                axes.plot(x[rows], y[rows], marker, color=colour, markersize=6, **style)
+        limit = error_limit(errors.count())
+        for height in (-limit, limit) if by_error else (1,):
+            axes.axhline(height, color=GREY, linewidth=0.8, linestyle="--")
+        axes.axvline(1, color=GREY, linewidth=0.8, linestyle="--")
+        axes.set(xscale="log", yscale="linear" if by_error else "log")
+        axes.set_xlabel("distance of the spectrum" if by_error else "T² over its limit")
+        axes.set_ylabel(f"error of {short(target)}, in SDs" if by_error else "Q over its limit")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.minorticks_off()
+        axes.margins(0.08)
+        axes.autoscale_view()
+        size = np.fmax(errors.abs() / limit, frame["distance"])[frame["suspect"] != ""]
+        worst = size.sort_values(ascending=False).groupby(frame["suspect"]).head(_MOST_LABELS_SUSPECTS)
+        placed: list[np.ndarray] = []
+        for row in worst.index:
+            at = (axes.transData + axes.transAxes.inverted()).transform((x[row], y[row]))
+            if all((np.abs(at - other) > (0.3, 0.05)).any() for other in placed):  # clear of the other labels
+                placed.append(at)
+                side = {"xytext": (-4, 4), "ha": "right"} if at[0] > 0.5 else {"xytext": (4, 4), "ha": "left"}
+                name, point = short(str(ids[row])), (x[row], y[row])
+                axes.annotate(name, point, textcoords="offset points", bbox=_BEHIND_LABEL, fontsize=8, **side)
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, borderaxespad=0)
+    return plot

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from hsinet.calibration.within import Batches
 from hsinet.evaluation.held_out import HeldOut
+from hsinet.evaluation.within import Batches
 from hsinet.report.page import cell, listed
 
 WEAK = 0.2  # an R² that is real, yet of little use

@@ -9,14 +9,13 @@ import pandas as pd
 
 from hsinet.breeding.analysis import TrialAnalysis
 from hsinet.breeding.fit import Estimates, TrialFit
+from hsinet.breeding.mixed_model import mean_group_correlation, mean_relationship
 from hsinet.breeding.relatives.kinship import Pedigree
-from hsinet.breeding.relatives.relatedness import mean_group_correlation, mean_relationship
 from hsinet.breeding.trial import Trial
 from hsinet.errors import InputError, number, one_of, some, whole
-from hsinet.formats.tables.lab_sheets.matching import match
+from hsinet.formats.tables.matching import match
 from hsinet.selection.genetic_signal import GeneticSignal
-from hsinet.selection.index import Index
-from hsinet.selection.ranking import Candidates, ranking
+from hsinet.selection.index import Candidates, Index, ranking
 from hsinet.selection.spectra_study import SpectraStudy
 
 

@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hsinet.breeding.cells import Design
+from hsinet.breeding.family_model import CellEquations, Design
 from hsinet.breeding.fit import TrialFit
-from hsinet.breeding.likelihood import CellEquations
 
 _CLEAR = 2.5  # standard errors
 

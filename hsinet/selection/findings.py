@@ -10,13 +10,12 @@ import pandas as pd
 
 from hsinet.breeding.analysis import TrialAnalysis
 from hsinet.errors import InputError
+from hsinet.selection.base_learners import ANCHOR
 from hsinet.selection.decision import Decision
-from hsinet.selection.frcf.base_learners import ANCHOR
-from hsinet.selection.frcf.outer_folds import FRCF
 from hsinet.selection.model import SelectionModel
-from hsinet.selection.relatives import Sources
+from hsinet.selection.outer_folds import FRCF
 from hsinet.selection.spectra_study import SpectraStudy
-from hsinet.selection.validation import HeldOutFamilies
+from hsinet.selection.validation import HeldOutFamilies, Sources
 
 
 @dataclass(repr=False)

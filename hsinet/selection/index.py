@@ -1,14 +1,63 @@
-"""The selection index, which turns the effects on several traits into one number."""
+"""The selection index, the ranked list that it gives, and how well a predicted order serves selection."""
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import NormalDist
 
 import numpy as np
+import pandas as pd
 from scipy.special import chdtr
 
 from hsinet.breeding.fit import Estimates, TrialFit
 from hsinet.breeding.trial import Trial
 from hsinet.selection.family_scale import family_variances
-from hsinet.selection.measures import how_many
+
+MEASURES = ("overlap", "capture", "regret", "ndcg")
+
+
+def how_many(families: int, share: float) -> int:
+    """``share`` of the families, rounded up.
+
+    >>> how_many(24, 0.2), how_many(15, 0.2)
+    (5, 3)
+    """
+    return max(1, math.ceil(round(families * share, 9)))
+
+
+def membership(values: np.ndarray, count: int) -> np.ndarray:
+    """1 for the top ``count`` of ``values`` (families,), else 0. Families tied at the cut share its places."""
+    return _shared_between_ties(values, (np.arange(len(values)) < count).astype(float))
+
+
+def selection_measures(truth: np.ndarray, predicted: np.ndarray, count: int) -> dict[str, float]:
+    """What choosing the ``count`` families that are predicted highest achieves; NaN if the truth is flat.
+
+    overlap: the share of the true top that is chosen.
+    capture: the chosen families' gain over the mean, as a share of the true top's.
+    regret: the true top's mean less the chosen families', in standard deviations of the truth.
+    ndcg: normalised discounted cumulative gain at ``count``, with gains counted from the lowest value.
+    """
+    if len(truth) <= count or not np.ptp(truth):
+        return dict.fromkeys(MEASURES, math.nan)
+    chosen, best, gain = membership(predicted, count), membership(truth, count), truth - truth.mean()
+    place = np.arange(len(truth))
+    discount = (place < count) / np.log2(place + 2)
+    found, ideal = (
+        _shared_between_ties(order, discount) @ (truth - truth.min()) for order in (predicted, truth)
+    )
+    return {
+        "overlap": float(min(1, chosen @ (best > 0) / count)),
+        "capture": float(chosen @ gain / (best @ gain)),
+        "regret": float((best - chosen) @ gain / count / truth.std(ddof=1)),
+        "ndcg": float(found / ideal),
+    }
+
+
+def _shared_between_ties(values: np.ndarray, by_place: np.ndarray) -> np.ndarray:
+    """What each family gets for its place from the top, where tied families share equally."""
+    _, tie, sizes = np.unique(-values, return_inverse=True, return_counts=True)
+    return (np.add.reduceat(by_place, np.cumsum(sizes) - sizes) / sizes)[tie]
 
 
 @dataclass(frozen=True)
@@ -83,3 +132,79 @@ def _hidden_variance(variances: np.ndarray, count: np.ndarray) -> np.ndarray:
     cut = freedom * (1 + family / noise.clip(1e-200))
     inflation = freedom / (freedom - 2) * chdtr(freedom - 2, cut) / chdtr(freedom, cut)
     return (family + noise) * (inflation - 1 + 2 / freedom)
+
+
+_DRAWS, _FEWEST_DRAWS, _VALUES_DRAWN = 2000, 200, 20_000_000
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """What can be selected, with its effects on the traits."""
+
+    names: Mapping[str, np.ndarray]  # the columns that name them: group, or id and group
+    family: np.ndarray  # (candidates,) codes; −1 where unknown
+    assayed: np.ndarray  # (candidates,) whether the lab has every trait
+    known: np.ndarray  # (candidates,) whether anything speaks for or against it
+    effects: Estimates  # (traits, candidates)
+    facts: Mapping[str, np.ndarray]  # the ranking's last columns
+    # Those without a row in the table, as individuals of the kinship. Among families, they come last.
+    untested: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+
+    def chosen(self, score: np.ndarray, count: int, max_per_family: int | None = None) -> np.ndarray:
+        """(candidates,) the ``count`` highest, passing over those whose family is full. None, if all are equal."""
+        order = np.flatnonzero(self.known)[np.argsort(-score[self.known], kind="stable")]
+        if max_per_family:
+            family = self.family[order]
+            order = order[(pd.Series(family).groupby(family).cumcount() < max_per_family) | (family < 0)]
+        chosen = np.zeros(len(score), bool)
+        chosen[order[:count]] = np.ptp(score[self.known]) > 0
+        return chosen
+
+
+def ranking(
+    candidates: Candidates,
+    traits: Sequence[str],
+    index: Index,
+    level: float,
+    max_per_family: int | None = None,
+) -> pd.DataFrame:
+    """The candidates from the best down, indexed by their places in ``candidates``.
+
+    One of which nothing is known is last and has no rank; so has every one if the index is flat.
+    """
+    score = index.coefficients @ candidates.effects.value + 0.0
+    errors, doubt = index.errors(candidates.effects)
+    count, reach = index.count(int(candidates.known.sum())), NormalDist().inv_cdf((1 + level) / 2)
+    selected = candidates.chosen(score, count, max_per_family)
+    ranked, chance = candidates.known & selected.any(), np.full(len(score), np.nan)
+    if ranked.any():
+        chance[ranked] = _chance_of_top(score[ranked], doubt[ranked], count)
+
+    rank = pd.Series(score).where(ranked).rank(ascending=False, method="first").astype("Int64")
+    first = {
+        **candidates.names,
+        "rank": rank,
+        "index": score,
+        "selected": selected,
+        "assayed": candidates.assayed,
+    }
+    later = {"index_lower": score - reach * doubt, "index_upper": score + reach * doubt, "chance_top": chance}
+    labels = [
+        f"{trait} (trait)" if trait in {*first, *later, *candidates.facts} else trait for trait in traits
+    ]
+    values = index.mean[:, None] + candidates.effects.value
+    for label, value, margin in zip(labels, values, reach * errors, strict=True):
+        later |= {f"{label}_lower": value - margin, f"{label}_upper": value + margin}
+    columns = [*first.items(), *zip(labels, values, strict=True), *later.items(), *candidates.facts.items()]
+    table = pd.concat([pd.Series(column, name=name) for name, column in columns], axis=1)
+    return table.sort_values("rank", kind="stable")
+
+
+def _chance_of_top(score: np.ndarray, doubt: np.ndarray, count: int) -> np.ndarray:
+    """How often each candidate's true index is among the top ``count``, given its error."""
+    rng, hits = np.random.default_rng(0), np.zeros(len(score))
+    rounds = int(np.clip(_VALUES_DRAWN // len(score), _FEWEST_DRAWS, _DRAWS)) // 100
+    for _ in range(rounds):
+        draws = score + doubt * rng.standard_normal((100, len(score)))
+        hits += np.bincount(np.argpartition(-draws, count - 1)[:, :count].ravel(), minlength=len(score))
+    return hits / (100 * rounds)

@@ -7,27 +7,30 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.breeding.cells import Design
-from hsinet.breeding.design.factors import has_columns
+from hsinet.breeding.family_model import Design
 from hsinet.breeding.fit import Estimates
 from hsinet.breeding.from_table import trial_of
-from hsinet.breeding.terms import Terms
+from hsinet.breeding.terms import Terms, has_columns
 from hsinet.breeding.trial import Trial
 from hsinet.errors import InputError, number, some
-from hsinet.formats.stored.saved_model import SavedModel, describe_bands, described_bands
-from hsinet.formats.stored.scan_method import ScanMethod, describe_method, described_method
+from hsinet.formats.stored.saved_model import (
+    SavedModel,
+    ScanMethod,
+    describe_bands,
+    describe_method,
+    described_bands,
+    described_method,
+)
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.read import Source
+from hsinet.inference.input_check import InputCheck
+from hsinet.inference.saving import describe_model, described_model
 from hsinet.kinds import Kinds
-from hsinet.models.inference.input_check import InputCheck
 from hsinet.models.spec import ModelSpec
+from hsinet.selection.base_learners import FittedJob
 from hsinet.selection.family_scale import Calibration, shrinkage
-from hsinet.selection.frcf.base_learners import FittedJob
-from hsinet.selection.frcf.head import MultiTaskHead
-from hsinet.selection.frcf.stack import Stack
-from hsinet.selection.index import Index
-from hsinet.selection.ranking import Candidates, ranking
-from hsinet.training.saving import describe_model, described_model
+from hsinet.selection.frcf import MultiTaskHead, Stack
+from hsinet.selection.index import Candidates, Index, ranking
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,14 @@ from hsinet.breeding.trial import Trial
 from hsinet.evaluation.domain import held_out_distances
 from hsinet.evaluation.resampling import benjamini_hochberg
 from hsinet.evaluation.splits import Member
-from hsinet.models.inference.input_check import InputCheck
+from hsinet.inference.input_check import InputCheck
+from hsinet.selection.base_learners import Library
 from hsinet.selection.family_scale import Calibration, block_effects, variance_ratios
-from hsinet.selection.frcf.base_learners import Library
-from hsinet.selection.frcf.outer_folds import FRCF, FoldResults, run_folds
-from hsinet.selection.frcf.stack import Method, Stack
+from hsinet.selection.frcf import Method, Stack
 from hsinet.selection.genetic_signal import GeneticSignal, genetic_p
-from hsinet.selection.index import Index
-from hsinet.selection.measures import how_many, membership
+from hsinet.selection.index import Candidates, Index, how_many, membership
 from hsinet.selection.model import GeneticLink, SelectionModel
-from hsinet.selection.ranking import Candidates
+from hsinet.selection.outer_folds import FRCF, FoldResults, run_folds
 from hsinet.selection.validation import HeldOutFamilies
 from hsinet.training.dispatch import Dispatcher
 

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hsinet.numerics.pca import gram
-from hsinet.numerics.scaling import standardised
-from hsinet.numerics.tall import PIECE_ROWS, same_products
+from hsinet.numerics.arrays import PIECE_ROWS, gram, same_products, standardised
 from hsinet.solvers.ridge import ridge_weights, times
 
 _SINGULAR = 1e-8  # of the mean within-class variance; the square of MASS::lda's tolerance

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsinet.numerics.pca import gram
-from hsinet.numerics.threads import CACHE_FLOATS, batches, side_by_side
+from hsinet.numerics.arrays import gram
+from hsinet.numerics.execution import CACHE_FLOATS, batches, side_by_side
 from hsinet.solvers.ridge import (
     CHOLESKY_COPIES,
     RidgePath,

@@ -2,6 +2,17 @@
 
 Any leading axes are the batch, and the targets have them too. Rows come sorted by fold, and ``sizes`` counts the rows
 of each. No function here fits an intercept.
+
+The held-out errors of ridge regression on a large kernel, from products with the kernel alone.
+
+One Lanczos basis for each fold and output serves every strength, since adding αI leaves a Krylov space as it is
+(Frommer and Maass 1999, SIAM J. Sci. Comput. 20: 1831-1850). Its k vectors span what k components of PLS do.
+
+A quick ridge regression, whose strength and error say how much to hold a network back.
+
+Training a linear model under input noise of SD s is ridge regression of strength n·s² (Bishop 1995, Neural
+Computation 7: 108-116). So the strength that is best on inner folds gives the noise that suits the table. A trait that
+no straight line follows would be taken for noise, so products of the first components are tried too.
 """
 
 from collections.abc import Sequence
@@ -10,8 +21,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hsinet.numerics.pca import gram
-from hsinet.numerics.threads import card_bytes
+from hsinet.numerics.arrays import gram, principal_components
+from hsinet.numerics.execution import card_bytes
 
 _FEW_STRENGTHS = 4
 _FAINT = 1e-10  # of the largest eigenvalue
@@ -183,3 +194,102 @@ def _without_each(parts: Tensor) -> Tensor:
 
 def _infinite(residuals: Tensor, failed: Tensor) -> Tensor:
     return residuals.masked_fill_(failed[..., None, None], torch.inf)
+
+
+_LEAST_STEPS, _MORE_STEPS = 48, 16
+_SETTLED = 1e-4  # of the targets' norm: what is left of a solution's residual
+_WEAKER = 2  # strengths below the best that must have settled too
+
+
+def kernel_errors(kernel: Tensor, y: Tensor, sizes: Sequence[int], strengths: Tensor) -> Tensor:
+    """Squared errors (strengths, outputs) of the held-out folds, to find each output's best. Strengths rise.
+
+    The weakest strengths converge last, and are not waited for once they do worse than the best. Where the steps
+    would cost more than an eigendecomposition, this is :func:`~hsinet.solvers.ridge.dual_path`.
+    """
+    most = len(y) // (4 + y.shape[1]) if kernel.device.type == "cpu" else 0
+    errors = _by_lanczos(kernel, y, sizes, strengths, most) if most >= _LEAST_STEPS + _MORE_STEPS else None
+    return (
+        squared_errors(dual_path(kernel, y, sizes, strengths).residuals, False) if errors is None else errors
+    )
+
+
+def _by_lanczos(
+    kernel: Tensor, y: Tensor, sizes: Sequence[int], strengths: Tensor, most: int
+) -> Tensor | None:
+    """None if the best strength has not settled after ``most`` steps."""
+    outputs, blocks = y.shape[1], [y.new_ones(1, size) for size in sizes]
+    held = torch.block_diag(*blocks)[:, None, None]  # (folds, 1, 1, rows)
+    train = 1 - held
+    vector = y.T[:, None] * train  # (folds, outputs, 1, rows)
+    basis, images = (y.new_empty(len(sizes), outputs, most, len(y)) for _ in range(2))
+    norm = first = torch.linalg.vector_norm(vector, dim=-1, keepdim=True)
+    floor, spent = 1e-13 * kernel.trace(), y.new_zeros(())
+    for step in range(1, most + 1):
+        unit = torch.mul(vector, torch.where(norm > spent, 1 / norm, 0), out=basis[:, :, step - 1 : step])
+        image = images[:, :, step - 1 : step].copy_((unit.reshape(-1, len(y)) @ kernel).view_as(unit))
+        so_far, vector = basis[:, :, :step], image * train
+        for _ in range(2):  # once is not enough to keep the basis orthogonal
+            vector -= (vector @ so_far.mT) @ so_far
+        norm, spent = torch.linalg.vector_norm(vector, dim=-1, keepdim=True), floor
+        if step < _LEAST_STEPS or step % _MORE_STEPS:
+            continue
+        values, axes = torch.linalg.eigh(so_far @ images[:, :, :step].mT)
+        along = (axes[:, :, :1] / (values.clamp(min=0)[:, :, None] + strengths[:, None])) @ axes.mT
+        predicted = ((along * first) @ images[:, :, :step]).mul_(held).sum(0)  # (outputs, strengths, rows)
+        errors = squared_errors(y - predicted.permute(1, 2, 0), False)
+        unsettled = ((along[..., -1:] * norm).abs() > _SETTLED).any(0)[..., 0].T
+        needed = torch.arange(len(strengths), device=y.device)[:, None] >= errors.argmin(0) - _WEAKER
+        if not (unsettled & needed).any():
+            return errors
+    return None
+
+
+ROWS = 1000  # more would hardly change the answer
+_MOST_INPUTS, _CURVED_INPUTS = 96, 8
+
+
+class Pilot(NamedTuple):
+    """What ridge regression found."""
+
+    noise: float  # the SD of input noise that equals its best strength
+    error: float  # its held-out RMSE, in SDs of the target
+
+
+UNKNOWN = Pilot(0.1, 0.5)  # where there are no folds to try it on
+
+
+def noise_grid(like: Tensor, length: float) -> Tensor:
+    """The SDs of noise that are tried on inputs of this root mean square length."""
+    return length / 4 * 2 ** (torch.arange(-20, 5, dtype=like.dtype, device=like.device) / 2)
+
+
+def pilot(x: Tensor, y: Tensor, sizes: Sequence[int], pooled: bool) -> Pilot:
+    """From a network's inputs (rows, width) and targets without gaps, sorted into inner folds of these sizes.
+
+    Several numeric targets get their geometric mean. ``pooled`` outputs, such as classes, share one error.
+    """
+    x, y = (values.double() - values.double().mean(0) for values in (x, y))
+    length, variances = float(x.square().sum(1).mean().sqrt()), y.square().mean(0)
+    if len(sizes) < 2 or not (length > 0 and variances.any()):
+        return UNKNOWN
+    x = x @ principal_components(x, _MOST_INPUTS)[0]
+    left, right = torch.triu_indices(*[min(_CURVED_INPUTS, x.shape[1])] * 2, device=x.device)
+    products, noises = x[:, left] * x[:, right] / length, noise_grid(x, length)
+
+    def best_of(features: Tensor) -> Pilot:
+        errors = primal_path(features, y, sizes, len(x) * noises.square()).residuals.square().mean(-2)
+        shares = (
+            errors.sum(1, keepdim=True) / variances.sum()
+            if pooled
+            else (errors / variances)[:, variances > 0]
+        )
+        least, best = shares.nan_to_num(torch.inf).clamp(min=1e-12).log().mean(1).min(0)
+        return Pilot(float(noises[best]), min(1.0, float((least / 2).exp())))
+
+    straight, curved = best_of(x), best_of(torch.cat([x, products - products.mean(0)], 1))
+    return (
+        Pilot(min(straight.noise, curved.noise), curved.error)
+        if curved.error < 0.9 * straight.error
+        else straight
+    )

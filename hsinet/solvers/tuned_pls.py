@@ -2,19 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from hsinet.numerics.masks import even_slices, padded_rows
-from hsinet.numerics.repeatable import group_sums
-from hsinet.numerics.scaling import Moments
-from hsinet.numerics.threads import CACHE_FLOATS, card_bytes, side_by_side
-from hsinet.solvers.covariance import Covariances
-from hsinet.solvers.pls import PLSPath, pls_path, vip
+from hsinet.numerics.arrays import CHOOSING_ROWS, Moments, even_slices, padded_rows, same_moments
+from hsinet.numerics.execution import CACHE_FLOATS, card_bytes, group_sums, side_by_side
+from hsinet.solvers.pls import Covariances, PLSPath, pls_path, vip
+from hsinet.solvers.probabilities import common_factor
 
 _CPU_CHUNK_BYTES = 48 * 2**20  # fits are solved a few at a time, so that their arrays stay near the cache
 _VECTORS = 96  # enough for a matrix product to run at full speed
@@ -194,3 +194,24 @@ class _Solver:
 
     def _in_bands(self, vectors: Tensor) -> Tensor:
         return vectors if self.basis is None else vectors @ self.basis.T
+
+
+def tall_pls(
+    x: Tensor, y: Tensor, folds: Tensor, components: int, *, scale: bool, inner: int, groups: Tensor | None
+) -> tuple[TunedPLS, Tensor]:
+    """One member's joint fit, as :func:`tuned_pls` without ``held_out``; and its factor, if ``y`` is one-hot.
+
+    ``folds`` is (rows,). A row must have all the targets or none.
+    """
+    rows = ((folds >= 0) & ~y[:, 0].isnan()).nonzero()[:, 0]
+    order = np.sort(np.random.default_rng(0).permutation(len(rows))[:CHOOSING_ROWS])
+    some = rows[torch.as_tensor(order, device=x.device)]
+    fit = partial(tuned_pls, scale=scale, joint=True)
+    grouped = None if groups is None else groups[some]
+    tried = fit(x[some], y[some], folds[None, some], components, inner=inner, groups=grouped)
+    factor = common_factor(tried.held_out.mT, y[some], folds[None, some] >= 0)
+    few = same_moments(lambda piece: torch.cat([x[piece], y[piece]], 1), rows)
+    count = max(1, int(tried.components.max())) if inner else components
+    few_x, few_y = few.split([x.shape[1], y.shape[1]], 1)
+    final = fit(few_x, few_y, folds.new_zeros(1, len(few)), count, inner=0)
+    return final._replace(inner_error=tried.inner_error, held_out=final.held_out[..., :0]), factor

@@ -8,10 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsinet.numerics.pca import gram
-from hsinet.numerics.repeatable import group_sums
-from hsinet.numerics.scaling import standardised
-from hsinet.numerics.threads import CACHE_FLOATS, batches, side_by_side
+from hsinet.numerics.arrays import gram, standardised
+from hsinet.numerics.execution import CACHE_FLOATS, batches, group_sums, side_by_side
 from hsinet.preprocessing.views import FINE, Treatment, View
 from hsinet.solvers.blend import exponential_weights
 from hsinet.solvers.ridge import (

@@ -12,13 +12,12 @@ from hsinet.building import Config
 from hsinet.evaluation.conformal import LEVELS, margins
 from hsinet.evaluation.held_out import HeldOut, held_out
 from hsinet.evaluation.splits import Member, refit
+from hsinet.evaluation.study import Samples, Study
+from hsinet.inference.input_check import InputCheck
+from hsinet.inference.predictor import TaskModel
+from hsinet.inference.saved_network import SavedNetwork
+from hsinet.inference.training_record import TrainingRecord
 from hsinet.models.base import Model
-from hsinet.models.data.samples import Samples
-from hsinet.models.data.study import Study
-from hsinet.models.inference.input_check import InputCheck
-from hsinet.models.inference.predictor import TaskModel
-from hsinet.models.inference.saved_network import SavedNetwork
-from hsinet.models.inference.training_record import TrainingRecord
 from hsinet.models.spec import ModelSpec
 from hsinet.progress import progress
 from hsinet.training.dispatch import FitRequest, dispatching

@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 
 from hsinet.building import Config, build, own_code
 from hsinet.evaluation.splits import Member
-from hsinet.models.data.samples import Samples
-from hsinet.numerics.masks import even_slices
+from hsinet.evaluation.study import Samples
+from hsinet.numerics.arrays import even_slices
 from hsinet.training.engine import Advance, Fitted, fit_pack, plan_packs
 from hsinet.training.logs import logged_run
 from hsinet.training.overlap import PackJob, fit_packs

@@ -15,13 +15,12 @@ from torch import Tensor
 
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
+from hsinet.evaluation.study import Samples
 from hsinet.models.base import Model
-from hsinet.models.data.samples import Samples
 from hsinet.models.lightning.own import OwnLightning
 from hsinet.models.network import Network
-from hsinet.numerics.masks import even_slices
-from hsinet.numerics.repeatable import exact_float32, ordinary_autograd
-from hsinet.numerics.threads import is_out_of_memory, turn_on
+from hsinet.numerics.arrays import even_slices
+from hsinet.numerics.execution import exact_float32, is_out_of_memory, ordinary_autograd, turn_on
 from hsinet.parallel.machine import free_memory
 from hsinet.training.callbacks import make_callback
 from hsinet.training.own_lightning import fit_own

@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 
 from hsinet.building import build
 from hsinet.errors import InputError
-from hsinet.models.data.samples import Task
+from hsinet.evaluation.study import Task
 from hsinet.models.lightning.own import OwnLightning
 from hsinet.training.settings import FitSettings
 

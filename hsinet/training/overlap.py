@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 from lightning.pytorch import LightningModule
 
 from hsinet.evaluation.splits import Member
-from hsinet.models.data.samples import Samples
+from hsinet.evaluation.study import Samples
 from hsinet.models.network import Network
 from hsinet.models.networks.pack import STEP_SECONDS, train_for
 from hsinet.nn.training import graphs

@@ -20,7 +20,7 @@ from hsinet.models.lightning.rows import shuffled
 from hsinet.models.lightning.scores import squared_error
 from hsinet.nn.module_checks import refuse_mixed_rows
 from hsinet.nn.own_module import seeded
-from hsinet.numerics.threads import CPU
+from hsinet.numerics.execution import CPU
 from hsinet.training.settings import TrainerSettings
 from hsinet.training.trainer import run_trainer
 

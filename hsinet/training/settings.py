@@ -11,7 +11,7 @@ import torch
 from hsinet.building import Config, dotted
 from hsinet.errors import InputError, number, one_of, some, whole
 from hsinet.models.spec import ModelSpec
-from hsinet.numerics.threads import CPU
+from hsinet.numerics.execution import CPU
 from hsinet.progress import log
 from hsinet.training.callbacks import callback_nodes
 

@@ -14,7 +14,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from hsinet.numerics.repeatable import SharedContext
+from hsinet.numerics.execution import SharedContext
 from hsinet.training.settings import TrainerSettings
 
 _QUICK_CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"

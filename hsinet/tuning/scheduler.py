@@ -12,9 +12,8 @@ import torch
 
 from hsinet.building import Config
 from hsinet.errors import InputError, whole
-from hsinet.evaluation.nesting import tally
-from hsinet.evaluation.splits import Member
-from hsinet.models.data.samples import Samples, Task
+from hsinet.evaluation.splits import Member, tally
+from hsinet.evaluation.study import Samples, Task
 from hsinet.progress import progress
 from hsinet.solvers.gaussian_kernel import SKETCHED_ROWS
 from hsinet.training.dispatch import Dispatcher, FitRequest
@@ -22,8 +21,7 @@ from hsinet.training.engine import Fitted
 from hsinet.training.logs import curves_of, logged_run, make_logger
 from hsinet.training.settings import FitSettings
 from hsinet.tuning.dimensions import shown
-from hsinet.tuning.journal import Arrays, Journal, digest
-from hsinet.tuning.journal_key import spelt, spelt_section
+from hsinet.tuning.journal import Arrays, Journal, digest, spelt, spelt_section
 from hsinet.tuning.settings import Point
 
 T = TypeVar("T")

@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 import hsinet
-from hsinet.breeding.general import elimination
+from hsinet.breeding import elimination
 from hsinet.errors import InputError
-from hsinet.report.trials.design import sites_answer
+from hsinet.report.blup import sites_answer
 
 
 def trial(seed=0, **sizes):

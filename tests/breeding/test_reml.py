@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize, minimize_scalar
 
 import hsinet
-from hsinet.breeding.cells import Design
-from hsinet.breeding.heritability import profile_interval
-from hsinet.breeding.reml import fit_reml
+from hsinet.breeding.family_model import Design, fit_reml
+from hsinet.breeding.fit import profile_interval
 
 SIMULATED = "balanced unbalanced single_tree_plots no_plot_variance"  # made by lme4/make.R
 REFERENCE = "globulus white_pine douglas slash_pine_july bundleflower simulated_207 simulated_boundary"

@@ -8,7 +8,7 @@ import pytest
 from sklearn.linear_model import Ridge
 
 import hsinet
-from hsinet.calibration.transfer.methods import piecewise
+from hsinet.calibration.transfer_methods import piecewise
 from hsinet.formats.bands import Bands
 
 NM = np.arange(1100, 1400, 5.0)

@@ -13,7 +13,7 @@ import hsinet
 from hsinet import InputError
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.cubes.files import open_cube
-from hsinet.training.saving import saved_predictor
+from hsinet.inference.saving import saved_predictor
 
 NM = np.arange(1100, 1700, 15.0)
 BANDS = [f"{nm:g}" for nm in NM]

@@ -16,8 +16,8 @@ import pytest
 
 import hsinet
 from hsinet.building import dotted
-from hsinet.commands.settings import compose as config
-from hsinet.commands.settings.compose import composed, file_options, settings, typed
+from hsinet.config import compose as config
+from hsinet.config.compose import composed, file_options, settings, typed
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.models import high_effort
 from hsinet.simulation.discs import simulate_disc, wood_spectra
@@ -237,7 +237,7 @@ def test_a_setting_changes_the_outcome_or_is_refused(scene, table, scans):
             if all(outcome(scene, table, scans, f"{key}={other}") == before for other in others):
                 faults.append(
                     f"{key}={others[0]} is accepted and changes nothing. If it is idle in this call, add a line to "
-                    "RULES in commands/settings/idle.py. If it should matter, give it a stronger value in OTHER, or "
+                    "RULES in config/idle.py. If it should matter, give it a stronger value in OTHER, or "
                     "a Scene where it does. If it changes only the speed, add it to NOT_IN_THE_RESULT."
                 )
         except hsinet.InputError as error:

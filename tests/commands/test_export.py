@@ -15,10 +15,10 @@ import torch
 from lightning.pytorch import LightningModule
 
 import hsinet
-from hsinet.commands.settings.compose import options, settings
-from hsinet.models.inference.onnx_graph import onnx_graph
+from hsinet.config.compose import options, settings
+from hsinet.inference.exporting import onnx_graph
+from hsinet.inference.saving import saved_predictor
 from hsinet.simulation.trial import simulate_trial
-from hsinet.training.saving import saved_predictor
 
 STORED = Path(__file__).parents[1] / "stored" / "0.1"
 FORESTS = ("extra_trees", "random_forest")

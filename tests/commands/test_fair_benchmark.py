@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import hsinet
-from hsinet.commands.settings.inputs import FairSpace, treatment_name
+from hsinet.config.space import FairSpace, treatment_name
 
 
 def offered(model, *overrides):

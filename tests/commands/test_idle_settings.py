@@ -6,7 +6,7 @@ import torch
 
 import hsinet
 from hsinet import InputError
-from hsinet.commands.settings.compose import settings
+from hsinet.config.compose import settings
 from hsinet.formats.cubes.envi import write_envi
 
 

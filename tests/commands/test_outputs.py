@@ -11,10 +11,10 @@ import pytest
 
 import hsinet
 from hsinet import InputError
-from hsinet.commands.results.outputs import Output
-from hsinet.commands.results.run_folder import run_folder
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.centroids import Centroids, read_centroids, write_centroids
+from hsinet.runs.folder import run_folder
+from hsinet.runs.outputs import Output
 
 
 @pytest.fixture(autouse=True)

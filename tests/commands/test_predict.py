@@ -9,8 +9,8 @@ import hsinet
 from hsinet import InputError
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.saved_model import SavedModel
+from hsinet.inference.saving import saved_predictor
 from hsinet.simulation.discs import simulate_disc
-from hsinet.training.saving import saved_predictor
 
 NM = np.arange(1000.0, 1600, 4)
 

@@ -7,9 +7,9 @@ import pytest
 from scipy import stats
 
 import hsinet
-from hsinet.commands.suites import running
-from hsinet.commands.suites.plan import read_plan
-from hsinet.evaluation.across_tables import across_tables
+from hsinet.commands import suite as running
+from hsinet.config.suite import read_plan
+from hsinet.evaluation.comparison import across_tables
 
 SUITE = r"""
 seeds: 2

@@ -11,9 +11,9 @@ import yaml
 from sklearn.cross_decomposition import PLSRegression
 
 import hsinet
-from hsinet.commands.settings.space import Space
-from hsinet.commands.settings.study import StudyInput
-from hsinet.formats.tables.table_input import TableInput
+from hsinet.config.space import Space
+from hsinet.config.study import StudyInput
+from hsinet.formats.tables.read import TableInput
 from hsinet.training import engine
 from hsinet.tuning.search import Search
 

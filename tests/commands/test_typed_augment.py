@@ -1,6 +1,6 @@
 """An augmentation of the user's own, typed as an override."""
 
-from hsinet.commands.settings.compose import settings
+from hsinet.config.compose import settings
 
 
 def test_it_gets_only_the_settings_that_were_typed():

@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import mean_squared_error
 
 from hsinet.errors import InputError
-from hsinet.evaluation.nesting import nest, tally
-from hsinet.evaluation.splits import Splitter
+from hsinet.evaluation.splits import Splitter, nest, tally
 
 
 @given(

@@ -10,10 +10,10 @@ from hsinet.errors import InputError
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.pictures import read_photograph
 from hsinet.formats.tables import read_table
-from hsinet.formats.tables.table_input import TableInput
+from hsinet.formats.tables.read import TableInput
 from hsinet.report.masks import Tile
 from hsinet.simulation.trial import simulate_trial
-from hsinet.tuning.journal_key import fits_as_of
+from hsinet.tuning.journal import fits_as_of
 
 NM = [500, 600, 700]
 

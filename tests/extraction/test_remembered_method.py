@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import hsinet
-from hsinet.commands.results import maps
+from hsinet.commands import maps
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.cubes.files import open_cube
 from hsinet.formats.stored.corrections import Corrections, Stroke, corrections_file, write_corrections
@@ -112,12 +112,12 @@ def test_a_run_of_select_remembers_the_region_and_the_pattern_of_names(lab):
 
 
 def test_a_model_keeps_the_centroids_of_its_seedlings(pots):
-    from hsinet.commands.reading.model_scans import model_extraction
-    from hsinet.commands.settings.scans import ScanFlags
+    from hsinet.commands.model_scans import model_extraction
+    from hsinet.config.scans import ScanFlags
     from hsinet.extraction.method import method_behind
-    from hsinet.formats.stored.scan_method import ScanMethod
+    from hsinet.formats.stored.saved_model import ScanMethod
     from hsinet.formats.tables import read_table
-    from hsinet.models.inference.predictor import Predictor
+    from hsinet.inference.predictor import Predictor
 
     stored = json.dumps(method_behind([pots], table := read_table(pots)).to_json())
     model = Predictor([], [], ScanMethod.from_json(json.loads(stored)))

@@ -10,7 +10,7 @@ import pytest
 from hsinet.errors import InputError
 from hsinet.formats.pictures import read_labels
 from hsinet.formats.tables import limits, read_table
-from hsinet.formats.tables.files import packed
+from hsinet.formats.tables import limits as packed
 
 NUMBER = 'office:value-type="float" office:value="1"'
 

@@ -9,8 +9,8 @@ import hsinet
 from hsinet.errors import InputError
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.tables import read_table
-from hsinet.imaging.means import Means
 from hsinet.imaging.reflectance import open_scan
+from hsinet.imaging.scan import Means
 
 NM = [500, 600, 700]
 GAINS = {"data gain values": [1e-4, 2e-4, 4e-4], "data offset values": [0.1] * 3}

@@ -7,9 +7,17 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from skimage.measure import block_reduce, points_in_poly
 
-from hsinet.imaging.discs.outlines import inside, mean_distance, roundness
-from hsinet.imaging.discs.polar import closed_path, outline, rays, unfold
-from hsinet.imaging.discs.pyramid import enlarged, shrink
+from hsinet.imaging.discs.geometry import (
+    closed_path,
+    enlarged,
+    inside,
+    mean_distance,
+    outline,
+    rays,
+    roundness,
+    shrink,
+    unfold,
+)
 
 seeds = st.integers(0, 10_000)
 

@@ -9,9 +9,8 @@ from scipy import ndimage
 import hsinet
 from hsinet import InputError
 from hsinet.formats.stored.corrections import Corrections
-from hsinet.imaging.discs.finder import find_disc
-from hsinet.imaging.discs.outlines import inside, mean_distance
-from hsinet.imaging.discs.roi import DiscRoi
+from hsinet.imaging.discs.geometry import inside, mean_distance
+from hsinet.imaging.discs.roi import DiscRoi, find_disc
 from hsinet.imaging.scan import Scan
 from hsinet.simulation.discs import simulate_disc, wood_spectra
 

@@ -8,9 +8,8 @@ from PIL import Image
 
 import hsinet
 from hsinet.formats.cubes.envi import write_envi
-from hsinet.imaging.means import Means, bridge_gaps
 from hsinet.imaging.reflectance import open_scan
-from hsinet.imaging.scan import Scan
+from hsinet.imaging.scan import Means, Scan, bridge_gaps
 
 NM = [500, 600, 700]
 

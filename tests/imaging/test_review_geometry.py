@@ -3,8 +3,8 @@ import re
 import numpy as np
 import pytest
 
-from hsinet.imaging.review.borders import border_path
-from hsinet.imaging.seedlings.sections import clumps, numbered
+from hsinet.imaging.review.view import border_path
+from hsinet.imaging.seedlings.roi import clumps, numbered
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -16,10 +16,8 @@ from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.scan import Scan
 from hsinet.imaging.seedlings import Seedlings
 from hsinet.imaging.seedlings import roi as seedlings
-from hsinet.imaging.seedlings.centroid_sets import plant_index
-from hsinet.imaging.seedlings.lloyd import lloyd
-from hsinet.imaging.seedlings.refine import specks
-from hsinet.imaging.seedlings.sections import boxes
+from hsinet.imaging.seedlings.clustering import lloyd, plant_index, specks
+from hsinet.imaging.seedlings.roi import boxes
 from hsinet.simulation.pots import simulate_pot
 
 LLOYD_IN_R = """

@@ -13,11 +13,11 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import hsinet
-from hsinet.commands.settings.compose import settings
+from hsinet.config.compose import settings
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member, Splitter
+from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
-from hsinet.models.data.samples import Samples, Task
 from hsinet.models.spec import ModelSpec
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings

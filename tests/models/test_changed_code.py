@@ -10,8 +10,8 @@ import torch
 import hsinet
 from hsinet import InputError
 from hsinet.formats.stored.saved_model import SavedModel
+from hsinet.inference.saving import saved_predictor
 from hsinet.simulation.trial import simulate_trial
-from hsinet.training.saving import saved_predictor
 
 TABLE = simulate_trial(families=10, trees=4, bands=20, tissues=()).table
 TABLE["grade"] = np.where(TABLE["lignin"] > TABLE["lignin"].median(), "high", "low")

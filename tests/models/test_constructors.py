@@ -10,9 +10,9 @@ from hydra.utils import instantiate
 
 from hsinet import models
 from hsinet.building import build
-from hsinet.commands.settings.compose import options, settings
+from hsinet.config.compose import options, settings
+from hsinet.evaluation.study import Task
 from hsinet.formats.bands import Bands
-from hsinet.models.data.samples import Task
 from hsinet.models.one_by_one import OneByOne
 from hsinet.preprocessing.pipeline import Preprocess
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import hsinet
-from hsinet.commands.settings.compose import settings
-from hsinet.training.saving import saved_predictor
+from hsinet.config.compose import settings
+from hsinet.inference.saving import saved_predictor
 
 MODELS = sorted(
     each.name.removesuffix(".yaml") for each in files("hsinet.configs").joinpath("model").iterdir()

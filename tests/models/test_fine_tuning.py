@@ -10,12 +10,12 @@ from lightning.pytorch import Trainer
 
 import hsinet
 from hsinet import InputError
-from hsinet.commands.settings.compose import settings
+from hsinet.config.compose import settings
 from hsinet.datamodules import TableDataModule
+from hsinet.inference.saving import saved_predictor
 from hsinet.models import MLP
 from hsinet.simulation.trial import simulate_trial
-from hsinet.training.saving import saved_predictor
-from hsinet.tuning.journal_key import spelt
+from hsinet.tuning.journal import spelt
 
 QUICK = ["model=mlp", "model.hidden=[8,6]", "model.ensemble=2", "model.steps=50"]
 STORED = Path(__file__).parents[1] / "stored" / "0.1"

@@ -19,10 +19,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hsinet
 from hsinet.evaluation.splits import Member
+from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.formats.stored.settings import VERSION_1_DEFAULTS
 from hsinet.models import MLP, Conv1D, OwnModule
-from hsinet.models.data.samples import Samples, Task
 from hsinet.models.network import Network
 from hsinet.nn.architectures import ConvBody
 from hsinet.nn.rank_head import LowRankHead

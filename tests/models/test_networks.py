@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 import hsinet
-from hsinet.commands.settings.compose import settings
+from hsinet.config.compose import settings
 from hsinet.evaluation.splits import Splitter
+from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
-from hsinet.models.data.samples import Samples, Task
 from hsinet.models.spec import ModelSpec
 from hsinet.nn.layers import dropout_masks
 from hsinet.nn.training.draws import LIMIT, draw

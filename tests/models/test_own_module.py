@@ -11,11 +11,11 @@ import yaml
 from torch import nn
 
 import hsinet
-from hsinet.commands.settings.compose import settings
+from hsinet.config.compose import settings
 from hsinet.evaluation.splits import Member
+from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.formats.stored.settings import VERSION_1_DEFAULTS
-from hsinet.models.data.samples import Samples, Task
 from hsinet.models.spec import ModelSpec
 from hsinet.nn.own_module import ModuleBody
 from hsinet.nn.training.draws import LIMIT, draw

@@ -5,10 +5,10 @@ from sklearn.cross_decomposition import PLSRegression
 from sklearn.linear_model import LinearRegression
 
 import hsinet
-from hsinet.commands.settings.compose import settings
+from hsinet.config.compose import settings
 from hsinet.evaluation.splits import Splitter, refit
+from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
-from hsinet.models.data.samples import Samples, Task
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
 

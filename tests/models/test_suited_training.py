@@ -14,17 +14,17 @@ from sklearn.model_selection import KFold, cross_val_predict
 from torch import nn
 
 from hsinet import InputError
-from hsinet.commands.settings.compose import settings
+from hsinet.config.compose import settings
 from hsinet.evaluation.splits import Splitter
+from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.models import MLP, MLPBlend, OwnModule
-from hsinet.models.data.samples import Samples, Task
 from hsinet.models.one_by_one import TrainingSet
 from hsinet.nn.net import Batch
 from hsinet.nn.training.updates import UpdateSettings, updates_for
 from hsinet.preprocessing.augmentation import Augment
 from hsinet.preprocessing.pipeline import Preprocess
-from hsinet.solvers.pilot import pilot
+from hsinet.solvers.ridge import pilot
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
 from hsinet.tuning.scheduler import Setting

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import hsinet
+from hsinet.formats.tables import delimited as bulk
 from hsinet.formats.tables import read_table
-from hsinet.formats.tables.files import bulk
 from hsinet.models import auto, lda, pls
 
 
@@ -35,7 +35,7 @@ def test_the_reduced_rows_give_the_predictions_of_all(table, monkeypatch, target
     expected = hsinet.train(table, targets, overrides=settings.split()).predictions
     for module in (lda, pls):
         monkeypatch.setattr(module, "TALL_ROWS", 10)
-    monkeypatch.setattr("hsinet.numerics.tall.PIECE_ROWS", 70)
+    monkeypatch.setattr("hsinet.numerics.arrays.PIECE_ROWS", 70)
     pd.testing.assert_frame_equal(
         hsinet.train(table, targets, overrides=settings.split()).predictions, expected
     )

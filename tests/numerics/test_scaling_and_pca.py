@@ -3,8 +3,7 @@ import pytest
 import torch
 from sklearn.decomposition import PCA
 
-from hsinet.numerics.pca import principal_components
-from hsinet.numerics.scaling import Moments, centre_targets, standardised
+from hsinet.numerics.arrays import Moments, centre_targets, principal_components, standardised
 
 
 @pytest.mark.parametrize(("rows", "bands", "count"), [(50, 90, 2), (90, 50, 2), (30, 8, 5), (5, 30, 9)])

@@ -15,8 +15,8 @@ import torch
 
 import hsinet
 from hsinet.building import build
-from hsinet.commands.settings.compose import settings
-from hsinet.parallel.jobs import job_cluster
+from hsinet.config.compose import settings
+from hsinet.parallel.cluster import job_cluster
 from hsinet.tuning.journal import Journal
 
 HERE = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]

@@ -6,10 +6,10 @@ import dask
 import pytest
 
 from hsinet.building import build
-from hsinet.commands.settings.compose import settings
+from hsinet.config.compose import settings
 from hsinet.errors import InputError
 from hsinet.parallel import cluster
-from hsinet.parallel.jobs import all_ended, job_cluster
+from hsinet.parallel.cluster import all_ended, job_cluster
 
 SLURM = ["launcher=dask", "launcher.jobqueue=slurm", "+launcher.job.scheduler_options.host=127.0.0.1"]
 

@@ -10,9 +10,8 @@ from sklearn.decomposition import PCA
 from hsinet import InputError
 from hsinet.formats.bands import Bands
 from hsinet.preprocessing.pipeline import Preprocess
-from hsinet.preprocessing.savitzky_golay import savitzky_golay
-from hsinet.preprocessing.scatter import MSC
 from hsinet.preprocessing.step import Layout, Step
+from hsinet.preprocessing.treatments import MSC, savitzky_golay
 
 X = np.random.default_rng(0).normal(size=(12, 60)).cumsum(1) + 50
 TRAIN = np.arange(12) < np.array([[8], [12]])

@@ -6,12 +6,10 @@ from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from hsinet.breeding.cells import Design
-from hsinet.breeding.reml import fit_reml
+from hsinet.breeding.family_model import Design, fit_reml
+from hsinet.selection.base_learners import FamilySpectra
 from hsinet.selection.family_scale import Calibration, LabValues, fit_line, means_and_contrasts
-from hsinet.selection.frcf.family_spectra import FamilySpectra
-from hsinet.selection.frcf.head import HeadSearch, fit_heads
-from hsinet.selection.frcf.stack import Gate
+from hsinet.selection.frcf import Gate, HeadSearch, fit_heads
 
 
 def test_blocks_count_equally_and_a_missing_contrast_is_zero():

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import ndcg_score
 
-from hsinet.selection.measures import how_many, membership, selection_measures
+from hsinet.selection.index import how_many, membership, selection_measures
 
 
 def test_a_worked_example():

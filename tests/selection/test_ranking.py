@@ -1,7 +1,7 @@
 import numpy as np
 
 from hsinet.breeding.fit import Estimates
-from hsinet.selection.ranking import Candidates
+from hsinet.selection.index import Candidates
 
 
 def test_a_full_family_is_passed_over_and_trees_of_unknown_mothers_are_not():

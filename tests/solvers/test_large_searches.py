@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from hsinet.solvers import gaussian_kernel, lanczos
+from hsinet.solvers import gaussian_kernel
+from hsinet.solvers import ridge as lanczos
 from hsinet.solvers.gaussian_kernel import GaussianRidge
 from hsinet.solvers.ridge import dual_path, landmark_basis, squared_distances, squared_errors
 

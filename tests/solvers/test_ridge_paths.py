@@ -7,8 +7,8 @@ from sklearn.gaussian_process.kernels import Matern
 from sklearn.linear_model import Ridge
 from sklearn.metrics import log_loss
 
-from hsinet.numerics.pca import gram
-from hsinet.numerics.threads import CPU, side_by_side
+from hsinet.numerics.arrays import gram
+from hsinet.numerics.execution import CPU, side_by_side
 from hsinet.preprocessing.views import Treatment, View
 from hsinet.solvers.blend import consensus, exponential_weights
 from hsinet.solvers.probabilities import calibrate, probabilities

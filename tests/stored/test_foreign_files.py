@@ -10,7 +10,6 @@ import pytest
 import yaml
 
 import hsinet
-from hsinet.commands.results.run_folder import run_folder
 from hsinet.commands.review import serving
 from hsinet.errors import InputError
 from hsinet.extraction.batch import Extraction
@@ -18,13 +17,14 @@ from hsinet.extraction.settings import ROI_KINDS
 from hsinet.formats.stored.corrections import Corrections, write_corrections
 from hsinet.formats.stored.extract_record import read_rows
 from hsinet.formats.stored.saved_model import SavedModel
+from hsinet.inference.saving import saved_predictor
 from hsinet.kinds import Kinds
 from hsinet.models.kinds import MODEL_KINDS
 from hsinet.models.pls import PLS
 from hsinet.parallel.launcher import LAUNCHER_KINDS
-from hsinet.training.saving import saved_predictor
-from hsinet.tuning import journal_key
-from hsinet.tuning.journal_key import SWEEP_KINDS
+from hsinet.runs.folder import run_folder
+from hsinet.tuning import journal as journal_key
+from hsinet.tuning.journal import SWEEP_KINDS
 
 RELEASED = Path(__file__).parent / "0.1"
 CALL = {"_target_": "os.mkdir", "path": "mark"}

@@ -20,8 +20,7 @@ from hsinet.formats.stored.centroids import read_centroids
 from hsinet.formats.stored.settings import VERSION_1_KINDS
 from hsinet.parallel.launcher import LAUNCHER_KINDS
 from hsinet.simulation.trial import simulate_trial
-from hsinet.tuning.journal import Journal
-from hsinet.tuning.journal_key import SWEEP_KINDS
+from hsinet.tuning.journal import SWEEP_KINDS, Journal
 
 HERE = Path(__file__).parent
 every_release = pytest.mark.parametrize("release", sorted(HERE.glob("[0-9]*")), ids=lambda path: path.name)

@@ -20,7 +20,7 @@ from lightning.pytorch import Trainer, seed_everything
 
 import hsinet
 from hsinet import models
-from hsinet.commands.results.suite import Suite
+from hsinet.commands.suite import Suite
 from hsinet.commands.sweep import Sweep
 from hsinet.datamodules import TableDataModule
 from hsinet.formats.cubes.envi import write_envi

@@ -10,8 +10,8 @@ from lightning.pytorch import Trainer
 import hsinet
 from hsinet import InputError
 from hsinet.datamodules import TableDataModule
+from hsinet.inference.saving import saved_predictor
 from hsinet.models import OwnModule
-from hsinet.training.saving import saved_predictor
 
 CODE = """
 import torch

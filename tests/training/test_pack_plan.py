@@ -1,8 +1,8 @@
 import numpy as np
 
-from hsinet.commands.settings.compose import settings
+from hsinet.config.compose import settings
+from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
-from hsinet.models.data.samples import Samples, Task
 from hsinet.training import engine
 from hsinet.training.settings import FitSettings
 

@@ -15,14 +15,12 @@ import pyarrow.compute as pc
 from scipy.linalg import blas
 
 from hsinet.breeding.relatives.dosages import Dosages
-from hsinet.breeding.relatives.kinship import Genomic
-from hsinet.breeding.relatives.matrix import Matrix, relationships_of
+from hsinet.breeding.relatives.kinship import Genomic, Matrix, relationships_of
 from hsinet.errors import InputError
 from hsinet.formats.tables import limits
-from hsinet.formats.tables.families import summary_rows
-from hsinet.formats.tables.files.packed import read_unpacked
-from hsinet.formats.tables.lab_sheets.matching import name_codes
-from hsinet.formats.tables.labels import as_text
+from hsinet.formats.tables.labels import as_text, summary_rows
+from hsinet.formats.tables.limits import read_unpacked
+from hsinet.formats.tables.matching import name_codes
 from hsinet.formats.tables.numbers import MISSING, is_number
 from hsinet.formats.tables.read import Source
 from hsinet.formats.text import decode

@@ -15,8 +15,8 @@ from hsinet.breeding.relatives.pedigree import lists_of_parents, pedigree_of, re
 from hsinet.breeding.terms import Terms
 from hsinet.data.columns import REPEATS, Role, role_of
 from hsinet.errors import InputError, some
-from hsinet.formats.tables.lab_sheets.matching import Match, match, name_codes
 from hsinet.formats.tables.labels import header_key, lookalikes
+from hsinet.formats.tables.matching import Match, match, name_codes
 
 PARENT = "parent "  # stands before a parent's number, where a tree may have the same one
 _NEARLY_ALL = 0.9

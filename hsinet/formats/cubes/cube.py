@@ -1,6 +1,7 @@
 """A cube on disk, whoever made it: its layout, its wavelengths and its numbers as they were stored."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -105,3 +106,88 @@ class PackedCube(Cube):
 
     def values(self) -> np.ndarray:
         return self.read()
+
+
+# Specim (a time for each of two detectors), Resonon, PSI and HySpex, and others.
+_SETTING = r"tint[12]?|shutter|integration[ _]?time|exposure(?:[ _]?time)?|gain"
+_NUMBER = r"[+-]?[0-9]{1,12}(?:[.,][0-9]+)?(?:e[+-]?[0-9]{1,2})?"
+_MILLISECONDS = {"s": 1e3, "sec": 1e3, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "usec": 1e-3, "ns": 1e-6}
+_CALIBRATION_KEYS = ("description", "history", "label", "data units", "calibration type")
+
+
+def exposure_settings(header: Header) -> dict[str, float]:
+    """The times and the gain that a header states, as keys or inside its description. A time with a unit is in ms."""
+    lines = [f"{key} = {value}" for key, value in header.fields.items() if key != "description"]
+    text = "\n".join([str(header.fields.get("description", "")), *lines]).lower()
+    found = re.findall(
+        rf"(?m)(?:^|, )[ \t]*({_SETTING}) ?(?:[(\[](\w+)[)\]])? *[=:] *({_NUMBER}) ?(\w*)", text
+    )
+    settings = {
+        re.sub("[ _]", "", key): float(value.replace(",", ".")) * _MILLISECONDS.get(before or after, 1)
+        for key, before, value, after in found
+    }
+    return {key: value for key, value in settings.items() if value > 0 or key == "gain"}
+
+
+def exposure_difference(first: Header, second: Header) -> str:
+    """The settings that both state and that differ, as ``tint 20 against 10``; empty if there are none."""
+    ours, theirs = exposure_settings(first), exposure_settings(second)
+    return ", ".join(
+        f"{key} {value:g} against {theirs[key]:g}"
+        for key, value in ours.items()
+        if key in theirs and not np.isclose(value, theirs[key], rtol=1e-3)
+    )
+
+
+def is_radiance(header: Header) -> bool:
+    """Whether the maker's software has calibrated the cube, and so divided by its exposure already."""
+    told = " ".join([header.file.stem, *(str(header.fields.get(key, "")) for key in _CALIBRATION_KEYS)])
+    return re.search(r"(?i)radiance|radiometric|_(rad|rdn)[_ .]", told) is not None
+
+
+def exposure_ratio(scene: Header, white: Header) -> np.ndarray:
+    """(bands,) how many times more signal the same light gives in ``scene`` than in ``white``."""
+    ours, theirs = exposure_settings(scene), exposure_settings(white)
+
+    def refuse(cause: str) -> InputError:
+        return InputError(
+            f"{scene.file} and the white reference {white.file} were exposed differently "
+            f"({exposure_difference(scene, white)}), and {cause}. Scan the white with the scan's settings."
+        )
+
+    if scene.gains is not None or white.gains is not None:
+        raise refuse("their data gain values may or may not allow for that")
+    ratio = np.ones(scene.shape[2])
+    for key in (key for key in ours if key in theirs and ours[key] != theirs[key]):
+        if key == "gain":
+            if "shutter" not in ours and not re.search(r"(?i)resonon|pika", str(scene.fields)):
+                raise refuse("the unit of this camera's gain is unknown")
+            ratio *= 10 ** (np.clip(ours[key] - theirs[key], -200, 200) / 20)  # Resonon states decibels
+        elif key in ("tint1", "tint2") and "tint2" in ours:
+            span = re.findall(r"[0-9]{1,9}", str(scene.fields.get(f"vimg{key[-1]}", "")))
+            if len(span) != 2 or not 1 <= int(span[0]) <= int(span[1]) <= len(ratio):
+                raise refuse(f"the header does not say which bands {key} is for")
+            ratio[int(span[0]) - 1 : int(span[1])] *= ours[key] / theirs[key]
+        else:
+            ratio *= ours[key] / theirs[key]
+    return ratio
+
+
+FILL = -9999  # nothing from here down is a measurement: −32768 and −3.4e38 are fill values too
+_FLOAT_FILL = -999  # a whole number of counts or of reflectance × 10,000 could be this by chance
+_HUGE = 1e30
+
+
+def missing_values(stored: np.ndarray, ignore: float | None = None) -> np.ndarray | None:
+    """Which values are NaN, infinite, a usual fill value or ``ignore``; None if none is."""
+    missing = None
+    if stored.dtype.kind == "i" and stored.min(initial=0) <= FILL:
+        missing = stored <= FILL
+    elif (
+        stored.dtype.kind == "f"
+        and not _FLOAT_FILL < stored.min(initial=0) <= float(stored.max(initial=0)) < _HUGE
+    ):
+        missing = ~((stored > FILL) & (stored < np.float32(_HUGE))) | (stored == _FLOAT_FILL)
+    if ignore is not None:
+        missing = stored == ignore if missing is None else missing | (stored == ignore)
+    return missing if missing is not None and missing.any() else None

@@ -9,13 +9,40 @@ import numpy as np
 
 from hsinet.errors import InputError, some
 from hsinet.formats.atomic import destination
-from hsinet.formats.cubes.cube import Cube, Header
-from hsinet.formats.cubes.envi import PLACE_FIELDS, parse_envi, write_envi
-from hsinet.formats.cubes.exposure import exposure_settings, is_radiance
-from hsinet.formats.cubes.psi import is_psi, parse_psi
+from hsinet.formats.cubes.cube import Cube, Header, exposure_settings, is_radiance
+from hsinet.formats.cubes.envi import PLACE_FIELDS, numbers, parse_envi, whole, write_envi
 from hsinet.formats.cubes.tiff import TIFF_SUFFIXES, is_tiff_cube, open_tiff
 from hsinet.formats.matlab import is_matlab_cube, open_matlab_cube
 from hsinet.formats.text import instrument_lines
+
+
+def is_psi(text: str) -> bool:
+    return re.search(r"(?im)^[ \t]*NROWS\s", text) is not None
+
+
+def parse_psi(text: str, file: Path) -> Header:
+    """The header that ``text``, read from ``file``, declares."""
+    # The instrument's computer may write decimal commas.
+    keys, *listed = re.split(r"(?m)^[ \t]*wavelengths(?:_end)?[ \t]*$", text.lower().replace(",", "."))
+    if not listed:
+        raise InputError(f"{file} has no WAVELENGTHS list. Export the scan from PlantScreen again.")
+    fields = dict(re.findall(r"(?m)^[ \t]*(\w+)[ \t]+(\S+)", keys + "".join(listed[1:])))
+    shape = whole(fields, "nrows", file), whole(fields, "ncols", file), whole(fields, "nbands", file)
+    if not 8 <= (bits := whole(fields, "nbits", file)) <= 16:
+        raise InputError(f"{file} has NBITS {bits}. Only 8 to 16 are known.")
+    dtype = np.dtype("u1" if bits == 8 else "<u2" if fields.get("byteorder", "i") == "i" else ">u2")
+    row = shape[1] * dtype.itemsize
+    for key, plain in {"bandgapbytes": 0, "bandrowbytes": row, "totalrowbytes": row * shape[2]}.items():
+        if whole(fields, key, file, default=plain) != plain:
+            raise InputError(
+                f"{file} has {key.upper()} {fields[key]}, where NCOLS, NBANDS and NBITS imply {plain}. "
+                "Padded rows are not read: correct the header, or export the scan again."
+            )
+    wavelengths = numbers({"WAVELENGTHS": listed[0]}, "WAVELENGTHS", file)
+    return Header(
+        file, shape, dtype, fields.get("layout", "bil"), wavelengths, ceiling=2**bits - 1, fields=fields
+    )
+
 
 MOST_HEADER_BYTES = 1_000_000
 DATA_SUFFIXES = (

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from hsinet.errors import InputError, some
-from hsinet.formats.axis import SURELY_A_SPECTRUM, nanometres
+from hsinet.formats.bands import SURELY_A_SPECTRUM, nanometres
+from hsinet.formats.cubes.cube import missing_values
 from hsinet.formats.cubes.files import open_cube
 from hsinet.formats.matlab import Arrays, find_axis, is_axis, read_arrays
-from hsinet.formats.missing import missing_values
 from hsinet.formats.spectrometers.spectrum import Spectrum
 
 _MOST_VALUES = 64_000_000

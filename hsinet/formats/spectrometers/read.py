@@ -8,16 +8,11 @@ import numpy as np
 
 from hsinet.errors import InputError
 from hsinet.formats.cubes.files import header_of
-from hsinet.formats.spectrometers.asd import read_asd
-from hsinet.formats.spectrometers.columns import read_sed, read_sig
-from hsinet.formats.spectrometers.detectors import rising, spliced
+from hsinet.formats.spectrometers.binary import MAGIC, read_asd, read_opus, read_spc
+from hsinet.formats.spectrometers.columns import read_sed, read_sig, read_two_columns
 from hsinet.formats.spectrometers.jcamp import read_jcamp
 from hsinet.formats.spectrometers.libraries import read_envi_library, read_matlab
-from hsinet.formats.spectrometers.opus import MAGIC, read_opus
-from hsinet.formats.spectrometers.spc import read_spc
-from hsinet.formats.spectrometers.spectrum import Spectrum, damaged
-from hsinet.formats.spectrometers.two_columns import read_two_columns
-from hsinet.formats.spectrometers.unread import check_readable
+from hsinet.formats.spectrometers.spectrum import Spectrum, check_readable, damaged, rising, spliced
 
 _MOST_BYTES = 256 * 2**20
 _READERS: dict[str, Callable[[bytes, Path], list[Spectrum]]] = {

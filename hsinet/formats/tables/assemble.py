@@ -1,16 +1,29 @@
-"""From named columns to a Table: the steps that every kind of file shares."""
+"""From named columns to a Table: the steps that every kind of file shares.
 
+Exports with a row for each plot and trait, in columns such as ``trait`` and ``value``.
+
+Field Book and Breedbase write these. They are turned into the usual table, with a column for each trait.
+"""
+
+import re
+import shlex
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from hsinet.errors import InputError, some
+from hsinet.formats.bands import Bands
+from hsinet.formats.cubes.files import header_of, is_cube
+from hsinet.formats.spectrometers import is_spectrometer_file, read_spectra
+from hsinet.formats.spectrometers.spectrum import check_readable
 from hsinet.formats.tables import limits
-from hsinet.formats.tables.families import summary_rows
+from hsinet.formats.tables.conditions import header_in
 from hsinet.formats.tables.headers import Columns, sort_columns
-from hsinet.formats.tables.labels import as_text
-from hsinet.formats.tables.numbers import to_numbers
-from hsinet.formats.tables.origin import Origin
+from hsinet.formats.tables.labels import as_text, header_key, summary_rows, to_labels
+from hsinet.formats.tables.numbers import NO_NAME, Origin, is_number, to_numbers
 from hsinet.formats.tables.table import Table
 
 
@@ -60,3 +73,102 @@ def _as_slice(positions: np.ndarray) -> slice | np.ndarray:
     """A slice costs pandas no copy."""
     adjacent = len(positions) and (np.diff(positions) == 1).all()
     return slice(positions[0], positions[-1] + 1) if adjacent else positions
+
+
+_TRAIT = "(?:trait|(?:observation)?variable|parameter|analyte|measurement|merkmal)(?:name)?"
+_VALUE = "(?:trait|observation|phenotype)?(?:value|result)|wert|valor|valeur"
+# Facts about one reading, in which the traits of a plot may differ.
+_OF_A_READING = (
+    ".*(?:time|timestamp|date|notes?|remarks?|comments?|photo|device(?:name)?)|date.*|timetaken"
+    "|person|collector|operator|observer|geocoordinates"
+)
+_COORDINATES = r"-?\d+\.\d+ ?[;,] ?-?\d+\.\d+.*"  # Field Book's location
+_MOST_TRAITS = 1000
+
+
+def with_a_column_for_each_trait(table: Table, conditions: Sequence[str]) -> Table:
+    """The table with a row for each plot or sample, if it is a long export and ``--where`` chooses no trait."""
+    trait, value = (_header(table, pattern) for pattern in (_TRAIT, _VALUE))
+    if trait is None or value is None or any(header_in(table, rule) == trait for rule in conditions):
+        return table
+    codes, names = pd.factorize(to_labels(table.facts[trait], NO_NAME, lambda _: None))
+    if not 0 < len(names) <= _MOST_TRAITS or all(map(is_number, names)):
+        return table
+    unit = _units(table, codes, [name for name in table.facts if name not in (trait, value)])
+    first = np.unique(unit, return_index=True)[1]
+    wide = table.take(first)
+    facts, joined, disputes = dict(wide.facts.items()), dict(wide.joined), dict(wide.disputes)
+
+    # A column that differs between a plot's traits has no one value for it. It is refused if it is used.
+    differing = table.facts.groupby(unit).nunique().max() > 1
+    for name in table.facts:
+        if differing[name] or (name == value and len(names) > 1):
+            cause = (
+                f"{table.source}: {name!r} belongs to several traits, which the column {trait!r} names: "
+                f"{some(names, 12)}. Use those names, as in --target {shlex.quote(names[0])}. Or keep the rows of "
+                f"one, with --where {shlex.quote(f'{trait}={names[0]}')}."
+            )
+            facts[name] = pd.Series(np.nan, wide.facts.index)
+            disputes[name] = np.full(len(wide), cause, object)
+        elif facts[name].isna().any():
+            facts[name] = table.facts[name].groupby(unit).first()
+    for code, name in enumerate(names):
+        rows = np.full(len(wide), -1)
+        rows[unit[codes == code]] = np.flatnonzero(codes == code)
+        header = f"{name} ({value})" if name in facts else name
+        facts[header] = table.facts[value].reindex(rows).reset_index(drop=True)
+        joined[header] = table.origin.take(np.where(rows < 0, first, rows))
+    table.notes.append(
+        f"Each name in the column {trait!r} of {table.source} is read as a trait: {some(names, 12)}. "
+        f"That makes {len(wide):,} rows."
+    )
+    return replace(wide, facts=pd.DataFrame(facts), joined=joined, disputes=disputes)
+
+
+def _header(table: Table, pattern: str) -> str | None:
+    return next((name for name in table.facts if re.fullmatch(pattern, header_key(name))), None)
+
+
+def _units(table: Table, traits: np.ndarray, headers: Sequence[str]) -> np.ndarray:
+    """(rows,) a code for each row's plot or sample. A trait's second reading there starts a second row."""
+    keys = {"": np.zeros(len(table), int)}
+    for name in headers:
+        cells = table.facts[name]
+        is_position = cells.dropna().head(100).astype(str).str.fullmatch(_COORDINATES).any()
+        follows_trait = cells.groupby(traits).nunique().max() <= 1  # as a unit of measurement does
+        if not (re.fullmatch(_OF_A_READING, header_key(name)) or is_position or follows_trait):
+            keys[name] = pd.factorize(cells)[0]
+    frame = pd.DataFrame(keys)
+    if len(table.bands):
+        frame[""] = pd.util.hash_pandas_object(pd.DataFrame(table.spectra), index=False)
+    # A column that never repeats numbers the readings, if the others tell most plots apart.
+    shared = frame.loc[:, [not frame[name].is_unique for name in frame]]
+    if shared.shape[1] and shared.assign(**{"\0": traits}).duplicated().mean() < 0.1:
+        frame = shared
+    place = frame.groupby(list(frame), sort=False).ngroup()
+    reading = place.groupby([place, traits]).cumcount()
+    return pd.factorize(place * len(table) + reading)[0]
+
+
+def is_instrument_file(path: Path) -> bool:
+    """By the suffix, other than a bare counter. A cube, or a format that is not read, is refused."""
+    check_readable(path)
+    if path.suffix.lower() not in (".csv", ".txt", ".dat") and is_cube(path):
+        raise InputError(f"{path} is a cube, not a table. Turn it into one with hsinet extract.")
+    known = is_spectrometer_file(path) and not path.suffix[1:].isdigit()
+    return known or header_of(path) == path
+
+
+def read_instrument_file(path: Path) -> Table:
+    spectra = read_spectra(path)
+    nm = spectra[0].wavelengths
+    if not all(np.array_equal(spectrum.wavelengths, nm) for spectrum in spectra):
+        raise InputError(
+            f"The spectra in {path} differ in wavelengths. Make them a table with hsinet extract."
+        )
+    facts = pd.DataFrame([{"id": spectrum.name, **spectrum.facts} for spectrum in spectra])
+    notes = list(dict.fromkeys(note for spectrum in spectra for note in spectrum.notes))
+    columns = Columns(Bands.of(nm), facts.shape[1] + np.arange(len(nm)), list(range(facts.shape[1])), notes)
+    origin = Origin(str(path), "row", np.arange(len(spectra)) + 1)
+    values = np.array([spectrum.values for spectrum in spectra])
+    return assemble(list(facts), columns, [cells for _, cells in facts.items()], values, origin)

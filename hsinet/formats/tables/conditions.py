@@ -31,7 +31,7 @@ def spelt(flag: str, given: Conditions | None) -> list[str]:
     return conditions
 
 
-def header_of(table: Table, condition: str) -> str | None:
+def header_in(table: Table, condition: str) -> str | None:
     """The table's column that a condition is about, if it has it."""
     return table.find(_parts(table, condition)[0])
 
@@ -56,7 +56,7 @@ def chosen_rows(table: Table, flag: str, conditions: Sequence[str]) -> np.ndarra
 
 def without_rivals(sheet: Table, key: str, conditions: Sequence[str]) -> Table:
     """Of a lab sheet's rows with one id, such as one a year, those that meet the conditions; or else the first."""
-    if not (stated := [rule for rule in conditions if header_of(sheet, rule)]):
+    if not (stated := [rule for rule in conditions if header_in(sheet, rule)]):
         return sheet
     meets, ids = _meeting(sheet, stated), sheet.facts[key].map(as_text).map(label_key)
     return sheet.take(meets | (~ids.isin(ids[meets]) & ~ids.duplicated()).to_numpy())
@@ -65,7 +65,7 @@ def without_rivals(sheet: Table, key: str, conditions: Sequence[str]) -> Table:
 def _meeting(table: Table, conditions: Sequence[str]) -> np.ndarray:
     by_column: dict[str | None, np.ndarray] = {}
     for condition in conditions:
-        header = header_of(table, condition)
+        header = header_in(table, condition)
         by_column[header] = by_column.get(header, False) | _holding(table, condition)
     return np.logical_and.reduce(list(by_column.values()))
 

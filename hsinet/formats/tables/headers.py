@@ -8,15 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from hsinet.errors import InputError, some
-from hsinet.formats.axis import (
+from hsinet.formats.bands import (
     LONGEST_USUAL_NM,
+    SHORTEST_NM,
     SURELY_A_SPECTRUM,
     UNIT,
+    Bands,
     could_be_light,
     named_unit,
     nanometres,
 )
-from hsinet.formats.bands import SHORTEST_NM, Bands
 from hsinet.formats.tables.numbers import PLAIN_DIGITS, TWOFOLD, number
 
 _GROUPED = r"[1-9][0-9]?(?:,[0-9]{3}\.|\.[0-9]{3},)[0-9]+|^[1-9][0-9]?[ '’][0-9]{3}(?:[.,][0-9]+)?"

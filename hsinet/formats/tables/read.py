@@ -1,7 +1,8 @@
 """Read a table from a file or a DataFrame, and join lab sheets to it."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,17 +12,19 @@ import pyarrow as pa
 
 from hsinet.errors import InputError, some
 from hsinet.formats.tables import limits
-from hsinet.formats.tables.assemble import from_frame
-from hsinet.formats.tables.conditions import Conditions, chosen_rows, header_of, spelt, without_rivals
-from hsinet.formats.tables.files.delimited import read_delimited
-from hsinet.formats.tables.files.instruments import is_instrument_file, read_instrument_file
-from hsinet.formats.tables.files.packed import check_parquet, read_unpacked
-from hsinet.formats.tables.files.workbook import MAGICS, read_sheet, read_sheets
-from hsinet.formats.tables.lab_sheets.join import identifiers, join_sheet, key_column, no_key
-from hsinet.formats.tables.lab_sheets.lab_only import Join, with_lab_only_rows
-from hsinet.formats.tables.long_export import with_a_column_for_each_trait
-from hsinet.formats.tables.origin import Origin
+from hsinet.formats.tables.assemble import (
+    from_frame,
+    is_instrument_file,
+    read_instrument_file,
+    with_a_column_for_each_trait,
+)
+from hsinet.formats.tables.conditions import Conditions, chosen_rows, header_in, spelt, without_rivals
+from hsinet.formats.tables.delimited import read_delimited
+from hsinet.formats.tables.join import Join, identifiers, join_sheet, key_column, no_key, with_lab_only_rows
+from hsinet.formats.tables.limits import check_parquet, read_unpacked
+from hsinet.formats.tables.numbers import Origin
 from hsinet.formats.tables.table import Table
+from hsinet.formats.tables.workbook import MAGICS, read_sheet, read_sheets
 from hsinet.formats.text import check_encoding, encodings
 
 Source: TypeAlias = str | Path | pd.DataFrame
@@ -75,7 +78,7 @@ def read_table(
         table = replace(table, ids=identifiers(table, key))
     # Rows go before the join where they can, as if the user had deleted them. A sheet may fill a column's gaps.
     early = [
-        rule for rule in conditions if (name := header_of(table, rule)) and table.facts[name].notna().all()
+        rule for rule in conditions if (name := header_in(table, rule)) and table.facts[name].notna().all()
     ]
     table, joins = _kept(table, early), list[Join]()
     for other in others:
@@ -210,3 +213,56 @@ def _summary(table: Table) -> str:
     ]
     columns = f"{', '.join(spans)} and {table.facts.shape[1]} other" if spans else table.facts.shape[1]
     return f"Read {table.source}: {len(table)} rows, {columns} columns."
+
+
+@dataclass(frozen=True, eq=False)
+class TableInput:
+    """The table, and the flags that say how to read it: the arguments of :func:`read_table`."""
+
+    table: Source | None
+    id: str | None = None
+    join: Source | Sequence[Source] | None = None
+    sheet: str | None = None
+    where: Conditions | None = None
+    encoding: str | None = None
+
+    def read(self, quiet: bool = False, lab_only: Sequence[str] = ()) -> Table:
+        """The table. What was read is logged, unless ``quiet``. ``lab_only`` is :func:`read_table`'s."""
+        if self.table is None:
+            raise InputError("Name a table to read, or set data=simulated.")
+        reading: dict[str, Any] = {
+            "id": self.id,
+            "sheet": self.sheet,
+            "where": self.where,
+            "encoding": self.encoding,
+        }
+        table = read_table(self.table, join=self.join, lab_only=lab_only, **reading)
+        if not quiet:
+            table.notes.extend(_waiting_discs(table))
+            for note in table.notes:
+                logging.getLogger("hsinet").info(note)
+        return table
+
+    @property
+    def sources(self) -> list[Source | None]:
+        """The table and its lab sheets."""
+        return [self.table, *sources(self.join)]
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """The rest, for a run's record."""
+        where = spelt("--where", self.where) or None
+        return {"id": self.id, "sheet": self.sheet, "where": where, "encoding": self.encoding}
+
+
+def _waiting_discs(table: Table) -> list[str]:
+    """A note of the rows that ``extract`` left without spectra until they are reviewed."""
+    if table.ids is None or not {"review", "has_heartwood"} <= set(table.facts.columns):
+        return []
+    unjudged = (table.facts["review"] == "unreviewed") & table.facts["has_heartwood"].isna()
+    waiting = table.ids[unjudged.to_numpy(bool) & np.isnan(table.spectra).all(axis=1)]
+    note = (
+        f"Waiting for hsinet review, and without spectra until then: {len(waiting):,} of {len(table):,} discs "
+        f"({some(waiting)})."
+    )
+    return [note] if len(waiting) else []

@@ -16,7 +16,22 @@ import pyarrow.csv
 
 from hsinet.errors import InputError
 from hsinet.formats.atomic import replacing
-from hsinet.formats.tables.formulas import disarm
+
+_FORMULA = r"'*\s*[=+\-@]"
+_NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
+
+
+def disarm(texts: pd.Series) -> pd.Series:
+    if not texts.drop_duplicates().str.match(_FORMULA).any():
+        return texts
+    return texts.mask(texts.str.match(_FORMULA) & ~texts.str.fullmatch(_NUMBER), "'" + texts)
+
+
+def restore(texts: pd.Series) -> pd.Series:
+    if not texts.str.startswith("'").any():
+        return texts
+    return texts.mask(texts.str.match("'" + _FORMULA), texts.str.slice(1))
+
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".parquet", ".xlsx")
 _CELLS_AT_ONCE = 500_000

@@ -1,6 +1,11 @@
-"""Any number of bands, on any scale, as a brightness and a hue measured against the disc's own wood."""
+"""The colour of wood, as a brightness and a hue, and the defects that differ from it."""
+
+import math
 
 import numpy as np
+from scipy import ndimage
+
+from hsinet.imaging.discs.geometry import grown, shrink
 
 _FLOOR = 0.1  # of the wood's level, added before the logarithm so that noise in the dark stays small
 
@@ -47,3 +52,83 @@ def whitening(deviations: np.ndarray, floor: np.ndarray | float) -> np.ndarray:
         usual = deviations[distance <= np.median(distance) * (1 + 5 / np.sqrt(len(least)))]
         covariance = usual.T @ usual / len(usual)
     return np.linalg.inv(np.linalg.cholesky(covariance + least)).T.astype(np.float32)
+
+
+def find_defects(
+    colours: np.ndarray, rings: np.ndarray, pith: complex, wood: np.ndarray, heart: np.ndarray, limit: float
+) -> np.ndarray:
+    """(lines, samples), true where a pixel of ``wood`` is over ``limit`` deviations from sound wood.
+
+    Pixels are judged singly, which finds cracks, and then over about a ring's width, which finds faint stains.
+    A pixel of one tissue that looks like the other is sound.
+    """
+    sap = wood & ~heart
+    levels = [np.median(_sample(colours, side if side.any() else wood), axis=0) for side in (heart, sap)]
+    gap = levels[0] - levels[1]
+    residual = colours - levels[1]
+    residual[heart] -= gap
+    residual[..., 0] -= _light(residual[..., 0], wood)
+    core = ndimage.binary_erosion(wood)
+    oddness = _oddness(residual, core, heart, gap)
+    defects = oddness > limit * _leniency(oddness, rings, pith, core)
+
+    factor = round(math.sqrt(wood.sum()) / 70)
+    if factor > 1:
+        patches, _ = ndimage.label(defects, np.ones((3, 3)))
+        speck = np.bincount(patches.ravel())[patches] < factor**2  # a pore, or sawdust
+        defects &= ~speck | (oddness > 2 * limit) & (rings < -0.3)  # or a piece of a hairline crack
+        sound = (core & ~defects).astype(np.float32)
+        share, summed = (
+            ndimage.uniform_filter(shrink(layer, factor), 3, axes=(0, 1))
+            for layer in (sound, residual * sound[..., None])
+        )
+        blurred = summed / np.maximum(share, 0.1)[..., None]
+        faint = _oddness(blurred, share > 0.5, shrink(heart * 1.0, factor) > 0.5, gap)
+        stains = ndimage.binary_propagation(faint > limit, mask=faint > 0.6 * limit)
+        defects |= grown(stains, factor, wood.shape)
+    return ndimage.binary_dilation(defects) & wood
+
+
+def _oddness(residual: np.ndarray, judged: np.ndarray, heart: np.ndarray, gap: np.ndarray) -> np.ndarray:
+    """Deviations from the nearest blend of the two tissues, in brightness or in all channels together."""
+    oddness = np.zeros(judged.shape, np.float32)
+    if not judged.any():
+        return oddness
+    usual = _sample(residual, judged)
+    matrix = whitening(usual, wood_floor(len(gap)))
+    pixels, towards = residual[judged], gap @ matrix
+    along = pixels @ (matrix @ towards) / (towards @ towards + 1e-9)
+    pixels -= (np.clip(along + heart[judged], 0, 1) - heart[judged])[:, None] * gap
+    whitened = pixels @ matrix  # its first column is brightness alone
+    distance = np.sqrt(np.einsum("ij,ij->i", whitened, whitened))
+    oddness[judged] = np.maximum(np.abs(whitened[:, 0]), distance - math.sqrt(len(gap)) + 1)
+    return oddness
+
+
+def _leniency(oddness: np.ndarray, rings: np.ndarray, pith: complex, wood: np.ndarray) -> np.ndarray:
+    """1 to 2.5: dark latewood is no defect, and is known by its direction or by being common at its depth."""
+    y, x = np.ogrid[: wood.shape[0], : wood.shape[1]]
+    zone = (np.hypot(x - pith.real, y - pith.imag) / math.sqrt(wood.sum() + 1) * 20).astype(int)
+    counts, sums = (
+        np.bincount(zone[wood], weights, zone.max() + 1) for weights in (None, np.minimum(oddness[wood], 4))
+    )
+    return np.clip(np.maximum((sums / np.maximum(counts, 1))[zone] / 1.2, 1 + 3 * rings), 1, 2.5)
+
+
+def _light(brightness: np.ndarray, wood: np.ndarray) -> np.ndarray:
+    """A quadratic surface fitted to the wood's log brightness, with outliers set aside."""
+    y, x = np.ogrid[-1 : 1 : wood.shape[0] * 1j, -1 : 1 : wood.shape[1] * 1j]
+    terms = np.stack(np.broadcast_arrays(1, x, y, x * x, x * y, y * y), axis=-1, dtype=np.float32)
+    design, seen = _sample(terms, wood), _sample(brightness, wood)
+    fit = np.zeros(6)
+    for _ in range(3):
+        miss = np.abs(seen - design @ fit)
+        near = miss <= 3 * np.median(miss) + wood_floor(1)
+        fit = np.linalg.lstsq(design[near], seen[near])[0]
+    return terms @ fit.astype(np.float32)
+
+
+def _sample(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    rows, columns = np.nonzero(mask)
+    step = 1 + len(rows) // 3000
+    return image[rows[::step], columns[::step]]

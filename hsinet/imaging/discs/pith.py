@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 from scipy import fft, ndimage
 
-from hsinet.imaging.discs.pyramid import enlarged, shrink
+from hsinet.imaging.discs.geometry import enlarged, shrink
 
 _CELLS = 64  # the vote is taken on at most this many cells each way
 _HARMONICS = (1, 0.85, 0.65, 0.4)  # a peak some 15° wide round the expected direction

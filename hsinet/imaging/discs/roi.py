@@ -9,11 +9,167 @@ from scipy import ndimage
 
 from hsinet.errors import InputError, number, whole
 from hsinet.formats.stored.corrections import Corrections
-from hsinet.imaging.discs.finder import DEFECT_LIMIT, MIN_CONTRAST, Disc, find_disc
-from hsinet.imaging.discs.outlines import inside
-from hsinet.imaging.discs.pyramid import grown, shrink
+from hsinet.imaging.discs.colour import find_defects, log_brightness, wood_colours
+from hsinet.imaging.discs.geometry import (
+    cut_rays,
+    enlarged,
+    grown,
+    inside,
+    outline,
+    radii_of,
+    roundness,
+    shrink,
+    unfold,
+)
+from hsinet.imaging.discs.heartwood import CLEAR_CONTRAST, find_heartwood, verdict
+from hsinet.imaging.discs.outer import find_outer, ray_count
+from hsinet.imaging.discs.pith import find_pith, grain, ring_strength
 from hsinet.imaging.regions import Region, Segmentation
 from hsinet.imaging.scan import Scan
+
+MIN_CONTRAST = 2.0
+DEFECT_LIMIT = 4.0
+_RINGED = 0.03  # a mean ring strength that noise does not reach
+_ONE_SIDED = 0.55  # the mean of unit vectors from the pith: 0 over a disc, and 0.64 over a half
+
+
+@dataclass(frozen=True, eq=False)
+class Disc:
+    """The pith and outlines found in a stem disc.
+
+    Points are (x, y) = (column, row), and outlines are closed (points, 2) arrays.
+    """
+
+    pith: np.ndarray
+    outer: np.ndarray
+    heartwood: np.ndarray | None  # None where none is visible
+    candidate: np.ndarray  # the likeliest heartwood boundary, whether believed or not
+    defects: np.ndarray  # (lines, samples)
+    contrast: float  # of the candidate
+    cut_off: float  # the share of the outer edge that lies on the frame
+    plausible: bool  # false if the image shows neither rings nor a closed edge
+    unsure: bool  # whether a person must say which wood is heartwood
+    confidence: float  # 0 to 1, for ordering a review; not a probability
+
+
+def find_disc(
+    image: np.ndarray,
+    pith: np.ndarray | None = None,
+    outer: np.ndarray | None = None,
+    heartwood: np.ndarray | None = None,
+    min_contrast: float = MIN_CONTRAST,
+    defect_limit: float | None = DEFECT_LIMIT,
+) -> Disc:
+    """``image`` is (lines, samples, bands) on any scale, with NaN where unusable; 16 bands are plenty.
+
+    A pith or outline that is given is kept, and what depends on it is found from it. A ``heartwood`` of no
+    points says that there is none.
+    """
+    image, blind = _filled(np.asarray(image, np.float32))
+    directions = grain(log_brightness(image))
+    centre, colours, outer = _located(image, directions, pith, outer)
+    rings = ring_strength(directions, centre)
+    edge = radii_of(outer, centre, ray_count(np.linalg.norm(outer - outer.mean(0), axis=1).mean()))
+    cut = cut_rays(outer, centre, len(edge))
+    found = find_heartwood(colours, rings, centre, edge, cut)
+    candidate = outline(centre, np.minimum(found.radii, edge))
+    judged = verdict(found, cut, _darkening(colours, centre, edge), image.shape[2] <= 3, min_contrast)
+    unsure = heartwood is None and judged == "unsure"
+    if heartwood is None and (judged == "heartwood" or found.contrast >= min_contrast):
+        heartwood = candidate
+    if heartwood is not None and not len(heartwood):
+        heartwood = None
+
+    wood = inside(outer, image.shape)
+    heart = np.zeros_like(wood) if heartwood is None else inside(heartwood, image.shape) & wood
+    defects = np.zeros_like(wood)
+    if defect_limit is not None and wood.any():
+        defects = find_defects(colours, rings, centre, wood, heart, defect_limit) & ~blind
+
+    pixels = max(wood.sum(), 1)
+    seen, cut_off = _edge_seen(colours, centre, edge)
+    if unsure:
+        sure = 0.0
+    elif judged == "heartwood":
+        sure = found.support * min(found.contrast / CLEAR_CONTRAST, 1)
+    else:
+        sure = np.clip(1 - found.contrast / max(min_contrast, 1e-9), 0.05, 0.5)
+    confidence = float(sure * seen * (1 + roundness(outer)) / 2 * (1 - defects.sum() / pixels))
+    point = np.array([centre.real, centre.imag])
+    plausible = _grained(directions, rings, wood) or seen > 0.6
+    return Disc(
+        point, outer, heartwood, candidate, defects, found.contrast, cut_off, plausible, unsure, confidence
+    )
+
+
+def _located(
+    image: np.ndarray, directions: np.ndarray, pith: np.ndarray | None, outer: np.ndarray | None
+) -> tuple[complex, np.ndarray, np.ndarray]:
+    """The pith, the colours against the wood round it, and the outer outline."""
+    centre = find_pith(directions) if pith is None else complex(*pith)
+    rings = ring_strength(directions, centre)
+    middle = _middle_of_a_piece(rings, centre)
+    origin = centre if middle is None else middle
+    colours = wood_colours(image, origin)
+    edge = outline(origin, find_outer(colours, rings, origin)) if outer is None else outer
+    radii = np.abs(edge @ [1, 1j] - centre)
+    if pith is not None or (middle is None and radii.min() >= 0.1 * radii.max()):
+        return centre, colours, edge
+    wood = ndimage.binary_erosion(inside(edge, image.shape))
+    if not _grained(directions, rings, wood):  # with no grain to see, the vote went to the edge
+        return _located(image, directions, (edge.min(0) + edge.max(0)) / 2, outer)
+    rows, columns = np.nonzero(wood)
+    nearest = np.abs(columns + 1j * rows - centre).argmin()  # rays must start within the wood
+    return complex(columns[nearest], rows[nearest]), colours, edge
+
+
+def _grained(directions: np.ndarray, rings: np.ndarray, wood: np.ndarray) -> bool:
+    """Whether rings circle the pith, or rings and rays together do, more than noise would have them."""
+    clear = np.abs(directions[wood]) + 1e-6
+    evidence = max(rings[wood].sum(), (2 * rings[wood] ** 2 / clear - clear).sum())
+    return bool(evidence > 3 * np.sqrt(max(wood.sum(), 1)))
+
+
+def _middle_of_a_piece(rings: np.ndarray, pith: complex) -> complex | None:
+    """The middle of the ringed wood, if that lies to one side of the pith, as in a half disc or a wedge."""
+    factor = max(1, max(rings.shape) // 64)
+    ringed = ndimage.gaussian_filter(shrink(rings, factor), 1.5)
+    rows, columns = np.nonzero(ringed > max(0.4 * np.quantile(ringed, 0.98), _RINGED))
+    offsets = factor * (columns + 1j * rows) + enlarged(0, factor) - pith
+    if len(offsets) < 20 or abs(np.exp(1j * np.angle(offsets)).mean()) < _ONE_SIDED:
+        return None
+    return pith + complex(offsets.mean())
+
+
+def _darkening(colours: np.ndarray, pith: complex, edge: np.ndarray) -> float:
+    """How much darker the inner wood is than the outer, in log brightness."""
+    inner, outer = (
+        np.median(unfold(colours[..., :1], pith, np.outer(edge, depths))[0])
+        for depths in (np.linspace(0.1, 0.35, 8), np.linspace(0.65, 0.9, 8))
+    )
+    return float(outer - inner)
+
+
+def _filled(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Fill thin gaps, such as a dead column, from beside them, and wide ones with black. Also, where."""
+    known = np.isfinite(image)
+    if known.all():
+        return image, np.zeros(image.shape[:2], bool)
+    image = np.where(known, image, 0)
+    total, share = (ndimage.uniform_filter(layer, (3, 3, 1), np.float32) for layer in (image, known))
+    return np.where(known, image, total / np.maximum(share, 0.1)), ~known.any(axis=2)
+
+
+def _edge_seen(colours: np.ndarray, pith: complex, edge: np.ndarray) -> tuple[float, float]:
+    """The shares of the outer edge across which the colour changes, and that lie on the frame."""
+    steps = np.linspace(1, 2 + 0.1 * edge.mean(), 6)
+    (within, _), (without, framed) = (
+        unfold(colours, pith, edge[:, None] + offsets) for offsets in (-steps, steps)
+    )
+    change = np.linalg.norm(without - within.mean(1, keepdims=True), axis=-1).mean(1)
+    scatter = np.median(np.linalg.norm(within - within.mean(1, keepdims=True), axis=-1))
+    return float(np.mean((change > 0.03 + 1.5 * scatter) & framed[:, 1])), float(1 - framed[:, 1].mean())
+
 
 _SMALLEST = 24  # pixels each way
 _LARGEST = 1100  # a larger scan is searched at reduced size; its spectra still come from every pixel

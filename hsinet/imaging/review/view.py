@@ -1,20 +1,52 @@
-"""What the page draws for one scan, as plain data."""
+"""What the review page draws for one scan, and the changes that it sends back."""
 
 import base64
 import io
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from PIL import Image
+from scipy import ndimage
 
+from hsinet.errors import InputError, some
 from hsinet.formats.bands import Bands
 from hsinet.formats.stored.corrections import Corrections
-from hsinet.imaging.colours import MASK_COLOURS
-from hsinet.imaging.regions import Segmentation
-from hsinet.imaging.review.borders import border_path, name_places
+from hsinet.imaging.discs.geometry import mean_distance
+from hsinet.imaging.regions import MASK_COLOURS, Segmentation
 from hsinet.imaging.scan import Scan
+
+_MOST_NAMES = 400
+
+
+def border_path(labels: np.ndarray) -> str:
+    """A path along every pixel edge at which the label changes."""
+    across = (f"M{start} {line}H{end}" for line, start, end in _edges(labels))
+    down = (f"M{line} {start}V{end}" for line, start, end in _edges(labels.T))
+    return "".join([*across, *down])
+
+
+def name_places(labels: np.ndarray, names: Mapping[int, str]) -> list[dict[str, Any]]:
+    """Each name, with the middle of its region's top edge."""
+    places = []
+    for label, box in enumerate(ndimage.find_objects(labels, _MOST_NAMES), 1):
+        if box and names.get(label):
+            top = np.flatnonzero(labels[box][0] == label)
+            places.append(
+                {"name": names[label], "x": box[1].start + int(top[len(top) // 2]) + 0.5, "y": box[0].start}
+            )
+    return places
+
+
+def _edges(labels: np.ndarray) -> list[list[int]]:
+    """The (line, start, end) of each straight run of edge between one line of pixels and the next."""
+    changes = np.diff(labels, axis=0, prepend=0, append=0) != 0
+    lines, ends = np.nonzero(np.diff(changes, axis=1, prepend=False, append=False))
+    return np.column_stack([lines[::2], ends[::2], ends[1::2]]).tolist()
+
 
 _SIDE = 1400  # pixels shown, at most, along the longer side
 _MOST_ROWS = 30
@@ -116,3 +148,71 @@ def _data_url(pixels: np.ndarray) -> str:
 
 def _plain(values: pd.Series) -> list[Any]:
     return [None if pd.isna(value) else np.asarray(value).item() for value in values]
+
+
+_OUTLINES = ("outer", "heartwood")
+_MOST_POINTS = 5000
+
+
+def changed(corrections: Corrections, change: dict[str, Any], automatic: Segmentation) -> Corrections:
+    """``change`` holds fields to replace, a ``stroke`` or ``clusters`` to add, or ``reset``.
+
+    ``reset`` leaves the verdict alone. A drawn heartwood that is switched off is kept aside.
+    """
+    editable, shape = automatic.editable, automatic.labels.shape
+    allowed = {"verdict", "stroke", "reset", *(editable.keys() & {"pith", "clusters", *_OUTLINES})}
+    if unknown := change.keys() - allowed:
+        raise InputError(f"This scan has no {some(sorted(unknown))} to change.")
+    if not isinstance(change.get("clusters", {}), dict):
+        raise InputError("clusters must say of each cluster's number whether it is plant.")
+    if change.get("reset"):
+        corrections = Corrections(
+            verdict=corrections.verdict, plants=corrections.plants, seen=corrections.seen
+        )
+    if "verdict" in change:
+        corrections = replace(corrections, seen="")
+    content = corrections.to_json() | change | {"shape": shape}
+    content["clusters"] = corrections.clusters | change.get("clusters", {})
+    if "heartwood" in change:
+        drawn = corrections.heartwood or corrections.heartwood_aside
+        content["heartwood_aside"] = drawn if change["heartwood"] == [] else ()
+        switched_on = corrections.heartwood == () and change["heartwood"]
+        untouched = not drawn and corrections.pith is None and corrections.outer is None
+        if untouched and switched_on and editable["heartwood"] is not None:
+            content["heartwood"] = None  # switched on again, it is the automatic one
+    content["strokes"] = [*content["strokes"], *([change["stroke"]] if "stroke" in change else [])]
+    try:
+        result = Corrections.from_json(content, "The change")
+    except InputError:
+        raise InputError(f"The change to {some(change)} is not well formed, so it was not made.") from None
+    for points in (result.outer, result.heartwood, *(stroke.points for stroke in result.strokes)):
+        if points and (len(points) > _MOST_POINTS or np.abs(points).max() > 10 * max(shape)):
+            raise InputError(
+                f"An outline or stroke must stay near the scan, with at most {_MOST_POINTS} points."
+            )
+    if not all(0 <= number < len(editable["plant"]) for number in result.clusters):
+        raise InputError(f"The clusters are numbered from 0 to {len(editable['plant']) - 1}.")
+    return replace(result, sizes=_sizes(result, automatic))
+
+
+def _sizes(corrections: Corrections, automatic: Segmentation) -> dict[str, float]:
+    found, sizes = automatic.editable, {}
+    if corrections.pith is not None:
+        sizes["moved_pith_px"] = float(np.linalg.norm(found["pith"] - corrections.pith))
+    for name in _OUTLINES:
+        drawn = getattr(corrections, name)
+        if drawn is not None and (len(drawn) or found[name] is not None):
+            # A heartwood that was added or removed has grown from the pith, or shrunk to it.
+            pith = found["pith"][None]
+            before, after = pith if found[name] is None else found[name], np.array(drawn) if drawn else pith
+            sizes[f"moved_{name}_px"] = mean_distance(before, after)
+    if corrections.strokes:
+        painted = corrections.painted(automatic.labels.shape)
+        sizes["painted_pixels"] = int(np.count_nonzero(automatic.labels[painted]))
+        if "pith" in found and automatic.flagged is not None:
+            restored = corrections.restored(automatic.labels.shape)
+            if count := np.count_nonzero(automatic.flagged[restored]):
+                sizes["restored_pixels"] = int(count)
+    if corrections.clusters:
+        sizes["changed_clusters"] = len(corrections.clusters)
+    return {name: round(float(size), 2) for name, size in sizes.items()}

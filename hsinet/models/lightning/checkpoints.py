@@ -10,9 +10,9 @@ import numpy as np
 
 from hsinet.building import Constructor, named_arguments
 from hsinet.errors import InputError
+from hsinet.evaluation.study import Task
 from hsinet.formats.stored.saved_model import describe_bands, described_bands
 from hsinet.formats.stored.settings import CLASS, KIND, OWN
-from hsinet.models.data.samples import Task
 
 KEY, VERSION = "hsinet", 1  # of hsinet's entry in a checkpoint
 _ONLY_FOR_TRAINING = ("loss", "optimizer", "scheduler", "augment")

@@ -7,7 +7,7 @@ import torch
 
 from hsinet.models.lightning import checkpoints
 from hsinet.models.lightning.rows import require_task, training_rows
-from hsinet.numerics.scaling import centre_targets
+from hsinet.numerics.arrays import centre_targets
 
 if TYPE_CHECKING:
     from hsinet.models.base import Model

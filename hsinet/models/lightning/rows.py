@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 from hsinet.errors import InputError, some
 from hsinet.evaluation.splits import Member
+from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
-from hsinet.models.data.samples import Samples, Task
 from hsinet.preprocessing.pipeline import Preprocess
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from hsinet.models.data.samples import Task
+from hsinet.evaluation.study import Task
 
 Formula = Callable[[Tensor, Tensor], Tensor]  # of predicted and observed values, each (rows, outputs)
 

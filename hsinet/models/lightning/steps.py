@@ -9,10 +9,10 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from hsinet.errors import InputError
-from hsinet.models.data.samples import Task
+from hsinet.evaluation.study import Task
 from hsinet.models.lightning.rows import SampleRows, as_outputs, pair, require_task
 from hsinet.models.lightning.scores import scores_for
-from hsinet.numerics.repeatable import exact_float32
+from hsinet.numerics.execution import exact_float32
 
 
 class Steps(LightningModule):

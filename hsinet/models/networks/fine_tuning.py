@@ -12,15 +12,14 @@ import torch
 from torch import Tensor
 
 from hsinet.errors import InputError, whole
+from hsinet.evaluation.study import Task
 from hsinet.formats.stored.settings import CLASS, KIND
+from hsinet.inference.saved_network import SavedNetwork
 from hsinet.models.base import Pack
-from hsinet.models.data.samples import Task
-from hsinet.models.inference.saved_network import SavedNetwork
 from hsinet.nn.layers import STATE
 from hsinet.nn.own_module import ModuleBody
-from hsinet.numerics.scaling import centre_targets
-from hsinet.preprocessing.inherited import GRID, Inherited
-from hsinet.preprocessing.pipeline import Preprocess
+from hsinet.numerics.arrays import centre_targets
+from hsinet.preprocessing.pipeline import GRID, Inherited, Preprocess
 
 if TYPE_CHECKING:
     from hsinet.models.networks.layers import NetworkLayers

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from hsinet.errors import InputError
+from hsinet.evaluation.study import Samples, Task
 from hsinet.models.base import Pack
-from hsinet.models.data.samples import Samples, Task
 from hsinet.models.networks.recipe import CLASS_MIXUP, variant_count
 from hsinet.models.networks.settings import NetworkSettings
 from hsinet.nn.architectures import Body
@@ -17,7 +17,7 @@ from hsinet.nn.heads import Head, LinearHead
 from hsinet.nn.layers import STATE, Initial
 from hsinet.nn.losses import Loss, loss_for
 from hsinet.nn.net import Net
-from hsinet.numerics.scaling import centre_targets
+from hsinet.numerics.arrays import centre_targets
 
 #: The settings of the networks' default preprocessing.
 TWO_VIEWS = {"scatter": "both", "derivative": 1, "window": 0.03, "max_bands": 256}

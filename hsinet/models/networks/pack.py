@@ -30,9 +30,8 @@ from hsinet.nn.training.epoch import NetworkPlan
 from hsinet.nn.training.loop import History, LoopSettings, TrainingLoop
 from hsinet.nn.training.optimizer import FUSED
 from hsinet.nn.training.updates import UpdateSettings
-from hsinet.numerics.masks import even_slices
-from hsinet.numerics.scaling import inverse_sd
-from hsinet.numerics.threads import CPU
+from hsinet.numerics.arrays import even_slices, inverse_sd
+from hsinet.numerics.execution import CPU
 from hsinet.preprocessing.augmentation import Change
 
 STEP_SECONDS = (

@@ -7,10 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from hsinet.evaluation.splits import Member
+from hsinet.evaluation.study import Samples
 from hsinet.models.base import as_tensor
-from hsinet.models.data.samples import Samples
 from hsinet.nn.rank_head import same_gaps
-from hsinet.solvers.pilot import ROWS, UNKNOWN, Pilot, pilot
+from hsinet.solvers.ridge import ROWS, UNKNOWN, Pilot, pilot
 
 BUDGET_EPOCHS = 50  # a budget of steps is cut into so many epochs
 PATIENCE = 30  # of a network that trains by passes over its rows

@@ -20,13 +20,10 @@ from hsinet.nn.training.draws import LIMIT
 from hsinet.nn.training.epoch import NetworkPlan
 from hsinet.nn.training.loop import LoopSettings, TrainingLoop
 from hsinet.nn.training.updates import UpdateSettings
-from hsinet.numerics.masks import even_slices
-from hsinet.numerics.pca import principal_components
-from hsinet.numerics.scaling import inverse_sd
-from hsinet.numerics.threads import side_by_side
-from hsinet.preprocessing.features import LENGTH, whitening
-from hsinet.solvers.pilot import ROWS, Pilot, noise_grid, pilot
-from hsinet.solvers.ridge import primal_path, squared_errors
+from hsinet.numerics.arrays import even_slices, inverse_sd, principal_components
+from hsinet.numerics.execution import side_by_side
+from hsinet.preprocessing.step import LENGTH, whitening
+from hsinet.solvers.ridge import ROWS, Pilot, noise_grid, pilot, primal_path, squared_errors
 
 _BATCH, _RATE = 64, 0.01
 _CPU_NETWORKS = 40  # in one loop: what suits a core's cache

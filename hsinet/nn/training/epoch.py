@@ -20,7 +20,7 @@ from hsinet.nn.training.batches import TrainingData
 from hsinet.nn.training.draws import LIMIT, draw
 from hsinet.nn.training.optimizer import clip_by_member
 from hsinet.nn.training.updates import Updates, UpdateSettings
-from hsinet.numerics.masks import padded_rows
+from hsinet.numerics.arrays import padded_rows
 
 Piece = Callable[[], None]
 

@@ -11,7 +11,7 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from hsinet.numerics.threads import is_out_of_memory
+from hsinet.numerics.execution import is_out_of_memory
 from hsinet.progress import log
 
 STREAMS = 6  # each keeps workspaces of its own for good, so they are few and reused

@@ -5,11 +5,11 @@ import pytest
 import torch
 from scipy.signal import savgol_filter
 
-from hsinet.commands.settings.compose import settings
+from hsinet.config.compose import settings
 from hsinet.evaluation.splits import Splitter
+from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
-from hsinet.models.data.samples import Samples, Task
-from hsinet.preprocessing.savitzky_golay import savitzky_golay
+from hsinet.preprocessing.treatments import savitzky_golay
 from hsinet.solvers.ridge import by_cholesky, dual_path, ridge_solve
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings

@@ -9,12 +9,12 @@ import torch
 from lightning.pytorch import Trainer
 
 from hsinet import InputError
-from hsinet.commands.settings.compose import settings
+from hsinet.config.compose import settings
 from hsinet.datamodules import TableDataModule
 from hsinet.evaluation.splits import Splitter
+from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.models import MLPBlend
-from hsinet.models.data.samples import Samples, Task
 from hsinet.simulation.trial import simulate_trial
 from hsinet.training import engine
 from hsinet.training.dispatch import Dispatcher, FitRequest

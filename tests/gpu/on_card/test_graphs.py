@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch import nn
 
-from hsinet.commands.settings.compose import options, settings
+from hsinet.config.compose import options, settings
 from hsinet.evaluation.splits import Splitter
+from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
-from hsinet.models.data.samples import Samples, Task
 from hsinet.nn.training.graphs import STREAMS
 from hsinet.nn.training.loop import TrainingLoop
 from hsinet.training.dispatch import Dispatcher, FitRequest

@@ -10,13 +10,12 @@ import pytest
 import torch
 
 import hsinet
-from hsinet.commands.settings.compose import settings
+from hsinet.config.compose import settings
 from hsinet.evaluation.splits import Splitter
+from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
-from hsinet.models.data.samples import Samples, Task
 from hsinet.models.spec import ModelSpec
-from hsinet.numerics.repeatable import exact_float32
-from hsinet.numerics.threads import CPU, side_by_side, turn_on
+from hsinet.numerics.execution import CPU, exact_float32, side_by_side, turn_on
 from hsinet.simulation.trial import simulate_trial
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings

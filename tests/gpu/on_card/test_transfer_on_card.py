@@ -3,7 +3,7 @@
 import pandas as pd
 
 import hsinet
-from hsinet.models.inference.corrected import unwrapped
+from hsinet.inference.corrected import unwrapped
 from hsinet.simulation.trial import simulate_trial
 
 

@@ -1,1 +1,0 @@
-"""REML for any design: sparse mixed-model equations, and a rotation for markers."""

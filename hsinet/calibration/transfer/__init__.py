@@ -1,1 +1,0 @@
-"""Moving a calibration to another instrument, by way of a few standards."""

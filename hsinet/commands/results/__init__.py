@@ -1,1 +1,0 @@
-"""What a command leaves behind: its result, its run folder or files, and its lines on the terminal."""

@@ -1,1 +1,0 @@
-"""From the user's overrides to checked settings. Hydra composes configs here, and nowhere else."""

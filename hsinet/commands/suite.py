@@ -1,0 +1,426 @@
+"""``hsinet benchmark --suite``: fit each model on each table with each seed, and gather the results."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hsinet.building import Config
+from hsinet.config.space import FairSpace, suited_models, tallied, treatment_name
+from hsinet.config.study import band_choices
+from hsinet.config.suite import Entrant, Plan, Published, SuiteTable, merged, within
+from hsinet.errors import InputError
+from hsinet.evaluation.comparison import LEVEL, AcrossTables, across_tables
+from hsinet.evaluation.resampling import benjamini_hochberg, sign_flip_test
+from hsinet.formats.tables import write_table
+from hsinet.progress import log
+from hsinet.report.page import Page
+from hsinet.report.suite import SuiteReport
+from hsinet.report.suite_tables import SuiteTables
+from hsinet.runs.folder import RunFolder, run_folder
+from hsinet.training.dispatch import Dispatcher, dispatching
+from hsinet.training.settings import TrainerSettings
+from hsinet.tuning.journal import Arrays, Journal, digest, journal, write_pack
+from hsinet.tuning.nested import Tuning
+from hsinet.tuning.scheduler import Scheduler
+from hsinet.tuning.search import Search
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One model's validation on one table, with one seed."""
+
+    table: SuiteTable
+    place: int  # the table's, in the suite
+    entrant: Entrant
+    seed: int
+    tuning: Tuning
+    key: str  # the same for entries that give the same result
+    idle: dict[str, InputError]  # by key, the settings that have no effect on it
+
+    def __str__(self) -> str:
+        return f"{self.entrant.name} on {self.table.name} ({', '.join(self.tuning.study.targets)}), seed {self.seed}"
+
+
+def entries(plan: Plan, config_dir: Path | str | None) -> Iterator[Entry]:
+    """Seed by seed, so that only the first seed's tables are held at once."""
+    first = [entry for table in plan.tables for entry in _on_table(plan, table, plan.seeds[0], config_dir)]
+    _refuse_idle(plan, first)
+    yield from first
+    for seed in plan.seeds[1:]:
+        for table in plan.tables:
+            yield from _on_table(plan, table, seed, config_dir)
+
+
+def _on_table(plan: Plan, table: SuiteTable, seed: int, config_dir: Path | str | None) -> list[Entry]:
+    def space(*layers: Sequence[str]) -> FairSpace:
+        return FairSpace(list(merged(*layers, [f"seed={seed}"]).values()), config_dir)
+
+    with within(table.name):
+        shared = space(plan.overrides, table.overrides)
+        shared.check([entrant.model for entrant in plan.entrants])
+        spaces = {}
+        for entrant in plan.entrants:
+            spaces[entrant.name] = space(plan.overrides, table.overrides, entrant.overrides)
+            if entrant.overrides:
+                with within(entrant.name):
+                    space(entrant.overrides).check([entrant.model])
+        tried = (band_choices(spaces[entrant.name], [entrant.model]) for entrant in plan.entrants)
+        study = table.given.read(shared.base, [config for configs in tried for config in configs])
+        for samples in study.tasks:
+            for target, figure in table.published.items():
+                if (
+                    study.table.column(target) in samples.task.targets
+                    and samples.task.classes
+                    and figure.score > 1
+                ):
+                    raise InputError(f"The published accuracy of {target} is a share: write 0.78 for 78%.")
+        found = []
+        for entrant in plan.entrants:
+            its, models = spaces[entrant.name], [entrant.model]
+            if suited_models(its, models, study):
+                with within(entrant.name):
+                    idle = its.idle(models, table.given.flags | {"out": None}, study.tasks)
+                    tuning = Tuning(its.sweep, study, [Search(its, models, study.tasks)], config_dir)
+                found.append(
+                    Entry(
+                        table,
+                        plan.tables.index(table),
+                        entrant,
+                        seed,
+                        tuning,
+                        tuning.digest(table.given.flags),
+                        idle,
+                    )
+                )
+        if not found:
+            raise InputError(f"None of the models suits these targets. {study.table.notes[-1]}")
+        return found
+
+
+def _refuse_idle(plan: Plan, first: Sequence[Entry]) -> None:
+    """Refuse a setting that has no effect on any of the entries that it is meant for."""
+    layers: list[Plan | SuiteTable | Entrant] = [plan, *plan.tables, *plan.entrants]
+    for layer in layers:
+        meant = [
+            entry for entry in first if any(layer is part for part in (plan, entry.table, entry.entrant))
+        ]
+        for key, line in merged(layer.overrides).items():
+            reached = [
+                entry
+                for entry in meant
+                if merged(plan.overrides, entry.table.overrides, entry.entrant.overrides)[key] == line
+            ]
+            if meant and not reached:
+                raise InputError(
+                    f"{line} has no effect, since the suite's tables or models set {key} themselves."
+                )
+            if reached and all(key in entry.idle for entry in reached):
+                raise reached[0].idle[key]
+
+
+RESULTS = "results1"  # the run's folder that --reuse reads; the number is its format's version
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """One model's held-out errors for one target, with one seed."""
+
+    table: str
+    target: str
+    model: str
+    seed: int
+    classes: bool
+    counts: np.ndarray  # (groups,) of held-out rows
+    losses: np.ndarray  # (groups,) their summed squared errors, or their wrong classes
+    inputs: list[str]  # by fold
+    seconds: float  # for all of the table's targets
+    published: Published | None
+    place: tuple[int, int]  # of the table and the target, as the user listed them
+
+    @property
+    def metric(self) -> str:
+        return "accuracy" if self.classes else "rmse"
+
+    @property
+    def score(self) -> float:
+        loss = float(self.losses.sum() / self.counts.sum())
+        return 1 - loss if self.classes else loss**0.5
+
+
+class Suite:
+    """Models compared over tables and seeds, as :func:`hsinet.benchmark` returns them with ``suite`` or ``seeds``.
+
+    A model's *error* is its RMSE, or its share of wrong classes.
+    """
+
+    def __init__(
+        self, plan: Plan, outcomes: Sequence[Outcome], notes: list[str], folder: Path | None
+    ) -> None:
+        self.plan, self.notes, self.folder = plan, notes, folder
+        self.models = [entrant.name for entrant in plan.entrants]
+        self._outcomes = sorted(outcomes, key=lambda one: (one.place, self.models.index(one.model), one.seed))
+
+    def __repr__(self) -> str:
+        return self.summary().to_string(index=False)
+
+    def _repr_html_(self) -> str:
+        return self.page().frame()
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        """A row per table, target, model and seed."""
+        columns = ("table", "target", "model", "seed", "metric", "score", "seconds")
+        return pd.DataFrame(
+            {name: getattr(outcome, name) for name in columns} | {"inputs": tallied(outcome.inputs)}
+            for outcome in self._outcomes
+        )
+
+    @cached_property
+    def leaderboard(self) -> pd.DataFrame:
+        """A row per table, target and model, with the mean and SD over seeds."""
+        tasks = groupby(self._outcomes, lambda outcome: outcome.place)
+        boards = [board for _, outcomes in tasks if len(board := self._board(list(outcomes)))]
+        return pd.concat(boards, ignore_index=True)
+
+    def _board(self, outcomes: Sequence[Outcome]) -> pd.DataFrame:
+        by_model = {name: list(seeds) for name, seeds in groupby(outcomes, lambda outcome: outcome.model)}
+        # A mean over only the seeds that did not diverge would flatter.
+        by_model = {name: seeds for name, seeds in by_model.items() if len(seeds) == len(self.plan.seeds)}
+        if not by_model:
+            return pd.DataFrame()
+        first, reference = outcomes[0], self.plan.reference
+        scores = pd.DataFrame({name: [outcome.score for outcome in by_model[name]] for name in by_model})
+        error = 1 - scores.mean() if first.classes else scores.mean()
+        board = pd.DataFrame(
+            {"table": first.table, "target": first.target, "model": scores.columns}, scores.columns
+        )
+        board = board.assign(
+            rank=error.rank(), metric=first.metric, score=scores.mean(), sd=scores.std(), error=error
+        )
+        board[["ratio", "q_vs_reference", "vs_reference"]] = np.nan, np.nan, ""
+        if reference in by_model:
+            tested = sum(outcome.counts for outcome in by_model[reference]) > 0
+            losses = pd.DataFrame(
+                {name: np.sum([one.losses for one in by_model[name]], 0)[tested] for name in by_model}
+            )
+            gaps = losses.drop(columns=reference).sub(losses[reference], axis=0)
+            board["ratio"] = error / (error[reference] or np.nan)
+            if len(gaps.columns):
+                q = pd.Series(benjamini_hochberg(sign_flip_test(gaps.to_numpy(), 20_000)), gaps.columns)
+                verdicts = (
+                    (gaps.sum() < 0).map({True: "better", False: "worse"}).mask(q > LEVEL, "within noise")
+                )
+                board = board.assign(
+                    q_vs_reference=q, vs_reference=verdicts.reindex(board.index, fill_value="")
+                )
+        figure = first.published or Published(np.nan, "")
+        return board.assign(
+            published=figure.score,
+            ratio_to_published=error / ((1 - figure.score if first.classes else figure.score) or np.nan),
+            citation=figure.citation,
+            inputs=[tallied([name for one in seeds for name in one.inputs]) for seeds in by_model.values()],
+            seconds=[sum(one.seconds for one in seeds) for seeds in by_model.values()],
+        )
+
+    @cached_property
+    def _across(self) -> AcrossTables:
+        """Of the models that have a score for every target."""
+        errors = self.leaderboard.pivot(index=["table", "target"], columns="model", values="error")
+        return across_tables(errors.dropna(axis=1), self.plan.reference)
+
+    @cached_property
+    def ranks(self) -> pd.DataFrame:
+        """A row per model, best first. The ratios are geometric means over the numeric targets."""
+        numeric, across = self.leaderboard[self.leaderboard["metric"] == "rmse"], self._across
+        with np.errstate(divide="ignore"):
+            means = np.exp(np.log(numeric[["ratio", "ratio_to_published"]]).groupby(numeric["model"]).mean())
+        tests = {"p_vs_reference": across.p_vs_reference, "q_vs_reference": across.q_vs_reference}
+        table = pd.DataFrame({"mean_rank": across.mean_ranks, **means, **tests})
+        table = table.reindex([name for name in self.models if name in set(self.leaderboard["model"])])
+        return table.sort_values("mean_rank", kind="stable").rename_axis("model").reset_index()
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        """The seeds, and the test across tables."""
+        across = self._across
+        return {
+            "seeds": list(self.plan.seeds),
+            "reference": self.plan.reference,
+            "tables": across.tables,
+            "mean_ranks": across.mean_ranks.to_dict(),
+            "friedman": {"statistic": across.friedman, "p": across.p},
+            "critical_difference": across.critical_difference,
+        }
+
+    @cached_property
+    def _report(self) -> SuiteReport:
+        models = [name for name in self.models if name in set(self.ranks["model"])]
+        tables = SuiteTables(self.leaderboard, self.ranks, models, self.plan.reference, len(self.plan.seeds))
+        return SuiteReport(tables, self._across)
+
+    def answer(self) -> list[str]:
+        return self._report.answer()
+
+    def summary(self) -> pd.DataFrame:
+        return self._report.tables.by_name["scores"].cells
+
+    def page(self) -> Page:
+        return self._report.page(self.notes)
+
+    def write(self, folder: RunFolder, file: Path | str | None, config: Config) -> None:
+        """Fill the run folder. ``config`` is that of any one of the fits."""
+        for name in ("scores", "leaderboard", "ranks"):
+            write_table(getattr(self, name), folder.path / f"{name}.csv")
+        folder.write_json("metrics.json", self.metrics)
+        self.page().write(folder.path / "report.html")
+        self._report.write_paper(folder.path / "paper")
+        tables = [
+            {
+                "name": table.name,
+                **table.given.flags,
+                **table.given.table.flags,
+                "overrides": list(table.overrides),
+            }
+            | {"table": source if isinstance(source := table.given.table.table, str | Path) else None}
+            for table in self.plan.tables
+        ]
+        settings = {
+            "seeds": list(self.plan.seeds),
+            "reference": self.plan.reference,
+            "overrides": list(self.plan.overrides),
+            "models": {
+                one.name: {"model": one.model, "overrides": list(one.overrides)} for one in self.plan.entrants
+            },
+        }
+        sources = [file, *(source for table in self.plan.tables for source in table.given.table.sources)]
+        device = TrainerSettings.of(config["trainer"]).device_type
+        folder.record("benchmark", settings, {"suite": file, "tables": tables}, sources, device)
+
+
+_Folder = Path | str
+
+
+def run_suite(
+    plan: Plan,
+    file: _Folder | None,
+    reuse: _Folder | Sequence[_Folder] | None,
+    config_dir: _Folder | None,
+    out: _Folder | None,
+    overwrite: bool,
+) -> Suite:
+    """Entries that a call which was cut short, or a run in ``reuse``, has finished are not fitted again."""
+    earlier = _reused([reuse] if isinstance(reuse, str | Path) else reuse or ())
+    with ExitStack() as until_published, run_folder(out, overwrite) as folder:
+        waiting = entries(plan, config_dir)
+        first = next(waiting)
+        name = digest("suite", str(Path(file).resolve()) if file else first.key)
+        finished = until_published.enter_context(journal(out, name))
+        if finished.fits:
+            log.info(f"Resuming: {len(finished.fits):,} results were there before.")
+        finished.fits |= earlier
+        outcomes, notes = [], dict[str, None]()
+        for entry in _done(chain([first], waiting), finished, out):
+            outcomes += _outcomes(entry, finished.fits[entry.key])
+            notes |= dict.fromkeys(f"{entry.table.name}: {note}" for note in entry.tuning.study.table.notes)
+            if not finished.fits[entry.key]["inputs"].size:
+                notes[f"{entry} diverged, so that model has no score there. Lower model.lr."] = None
+            if folder:
+                write_pack(folder.path / RESULTS, entry.key, {entry.key: finished.fits[entry.key]})
+        if not outcomes:
+            finished.discard()
+            raise InputError("Training diverged with every model. Lower model.lr.")
+        suite = Suite(plan, outcomes, list(notes), Path(out) if out else None)
+        if folder:
+            suite.write(folder, file, first.tuning.searches[0].first[0].config)
+    return suite
+
+
+def _reused(runs: Iterable[_Folder]) -> dict[str, Arrays]:
+    results: dict[str, Arrays] = {}
+    for run in runs:
+        if not (found := Journal(Path(run) / RESULTS).fits):
+            raise InputError(f"--reuse {run} is not the run folder of a finished suite.")
+        results |= found
+    return results
+
+
+def _done(waiting: Iterable[Entry], finished: Journal, out: _Folder | None) -> Iterator[Entry]:
+    """Each entry, once its result is in ``finished``. One cluster serves them all, and starts only if needed."""
+    with ExitStack() as stack:
+        dispatcher, threads, running = None, None, {}
+        for entry in waiting:
+            if entry.key in finished.fits:
+                yield entry
+                continue
+            if dispatcher is None:
+                # Left last, so that after an interruption the cluster closes first, and wakes the threads.
+                ending = stack.enter_context(ExitStack())
+                dispatcher = stack.enter_context(
+                    dispatching(entry.tuning.sweep.launcher, entry.tuning.config_dir, None)
+                )
+                if dispatcher.workers is not None:  # an entry alone has too few packs to fill a cluster
+                    threads = ThreadPoolExecutor(max(2, len(dispatcher.workers)))
+                    ending.callback(threads.shutdown, cancel_futures=True)
+            if threads:
+                running[threads.submit(_fit, entry, dispatcher, finished, out)] = entry
+            else:
+                _fit(entry, dispatcher, finished, out)
+                yield entry
+        for future in as_completed(running):
+            future.result()
+            yield running[future]
+
+
+def _fit(entry: Entry, dispatcher: Dispatcher, finished: Journal, out: _Folder | None) -> None:
+    """Record, for each target, the held-out rows and their summed loss in each group."""
+    log.info(f"Fitting {entry}.")
+    tuning, study = entry.tuning, entry.tuning.study
+    with journal(out, entry.key) as fits:
+        scheduler = Scheduler(study.tasks, entry.seed, fits, dispatcher, quiet=dispatcher.workers is not None)
+        held, chosen = scheduler.run(tuning.held_out(fits, tuning.searches[0]))
+        groups, codes = np.unique(study.groups, return_inverse=True)
+        sums = [
+            [np.bincount(codes[target.rows], part, len(groups)) for part in (None, target.loss)]
+            for target in held
+        ]
+        inputs = "\n".join(treatment_name(setting.config) for setting in chosen).encode()
+        seconds = np.array(sum(float(fit["seconds"]) for fit in fits.fits.values()))
+        finished.record(
+            {
+                entry.key: {
+                    "sums": np.array(sums, float),
+                    "inputs": np.frombuffer(inputs, np.uint8),
+                    "seconds": seconds,
+                }
+            }
+        )
+
+
+def _outcomes(entry: Entry, result: Arrays) -> list[Outcome]:
+    study, inputs = entry.tuning.study, result["inputs"].tobytes().decode().splitlines()
+    published = {study.table.column(target): figure for target, figure in entry.table.published.items()}
+    targets = [(name, bool(samples.task.classes)) for samples in study.tasks for name in samples.task.targets]
+    return [
+        Outcome(
+            entry.table.name,
+            target,
+            entry.entrant.name,
+            entry.seed,
+            classes,
+            counts,
+            losses,
+            inputs,
+            float(result["seconds"]),
+            published.get(target),
+            (entry.place, study.targets.index(target)),
+        )
+        for (target, classes), (counts, losses) in zip(targets, result["sums"], strict=False)
+    ]

@@ -1,1 +1,0 @@
-"""Suites: several models on several tables, over several seeds."""

@@ -1,0 +1,1 @@
+"""Settings: composing them with Hydra, checking them, and the spaces that sweeps search."""

@@ -1,0 +1,96 @@
+"""From ``select``'s ``library``, ``comparators`` and ``learners`` settings to its base learners."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hsinet.breeding.from_table import Note
+from hsinet.breeding.trial import Trial
+from hsinet.building import Config, build, dotted
+from hsinet.config.compose import settings
+from hsinet.config.idle import Use
+from hsinet.errors import InputError, one_of, suggest
+from hsinet.selection.base_learners import ANCHOR, BaseLearner, FamilySpectra, Library, tissue_jobs
+from hsinet.training.settings import FitSettings
+
+_FAMILY_SPECTRA = "family_spectra"
+
+
+def library_of(
+    config: Config, trial: Trial, config_dir: Path | str | None, note: Note, facts: Mapping[str, Any]
+) -> tuple[Library, list[Use]]:
+    """The base learners, and each one's use of the config. Names whose settings coincide share one learner."""
+    by_tissues = tissue_jobs(trial.traits, trial.bands, config["data"]["tissues"])
+    learners: dict[str, BaseLearner] = {}
+    specified, uses = {}, []
+    for name in dict.fromkeys([ANCHOR, *config["library"], *config["comparators"]]):
+        entry = config["learners"].get(name, {"model": name})
+        composed = _composed(name, entry, config, config_dir)
+        model = composed["model"]
+        choices = ("own", "all") if model["name"] == _FAMILY_SPECTRA else by_tissues
+        jobs = by_tissues[one_of(f"learners.{name}.tissues", entry.get("tissues", "own"), choices)]
+        if not jobs:
+            if name == ANCHOR:
+                raise InputError(f"learners.{ANCHOR}.tissues cannot be pooled_only, with no tissues to pool.")
+            continue
+        if model.get("joint") and len(trial.traits) == 1:
+            model["joint"] = False
+        try:
+            build(composed["preprocess"]).bind(trial.bands)
+        except InputError as error:
+            if name == ANCHOR:
+                raise
+            note(f"The learner {name} is left out: {str(error).split('. ')[0]}.")
+            continue
+        specified[name] = composed, jobs
+        twin = next((learners[other] for other in learners if specified[other] == specified[name]), None)
+        learners[name] = twin or BaseLearner(model["name"], _model(composed), jobs)
+        pinned = _pinned(entry, config)
+        uses.append(Use("select", config | composed, {**facts, "learner": name, "pinned": pinned}))
+    stacked = dict.fromkeys(learners[name] for name in (ANCHOR, *config["library"]) if name in learners)
+    comparators = {name: learners[name] for name in (ANCHOR, *config["comparators"]) if name in learners}
+    return Library(list(stacked), comparators), uses
+
+
+def _model(composed: Config) -> FitSettings | FamilySpectra:
+    if (model := composed["model"])["name"] == _FAMILY_SPECTRA:
+        return FamilySpectra(model["components"], model["ridge"])
+    if model.get("init_from"):
+        raise InputError(
+            "select takes no init_from: the saved network may know the families that it holds out."
+        )
+    return FitSettings.of(composed)
+
+
+def _pinned(entry: Mapping[str, Any], config: Config) -> set[str]:
+    """The settings in which a base learner does not follow the anchor."""
+    pinned = {"model": entry.get("settings") or {}, "preprocess": entry.get("preprocess") or {}}
+    if entry.get("model", "pls") != "pls":
+        pinned = {part: config[part] for part in pinned}
+    return {key for key, _ in dotted(pinned)}
+
+
+def _composed(name: str, entry: Any, config: Config, config_dir: Path | str | None) -> Config:
+    keys = ("model", "settings", "preprocess", "tissues")
+    if not isinstance(entry, Mapping) or not set(entry) <= set(keys):
+        raise InputError(f"learners.{name} may hold only {', '.join(keys)}.")
+    base, model = config, entry.get("model", "pls")
+    if model == _FAMILY_SPECTRA:
+        if entry.get("preprocess"):
+            raise InputError(
+                f"learners.{name}.preprocess has no effect: that learner scales the bands itself."
+            )
+        base = config | {"model": {"name": model, "components": 4, "ridge": 10}}
+    elif model != "pls":
+        try:
+            base = settings("train", [f"model={model}"], config_dir)
+        except InputError as error:
+            hint = suggest(name, config["learners"]) if name == model else ""
+            raise InputError(f"Cannot use the learner {name!r}. {hint} {error}") from error
+    composed: Config = {"trainer": config["trainer"]}
+    for part, key in (("model", "settings"), ("preprocess", "preprocess")):
+        changes = entry.get(key) or {}
+        for unknown in set(changes) - set(base[part]):
+            raise InputError(f"learners.{name}.{key} has no {unknown!r}. {suggest(unknown, base[part])}")
+        composed[part] = base[part] | changes
+    return composed

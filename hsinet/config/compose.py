@@ -1,0 +1,251 @@
+"""Compose a command's settings with Hydra, and build the objects that they name."""
+
+import copy
+import re
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.utils import JobRuntime
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.version import VersionBase
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from hsinet.building import Config, dotted, importable
+from hsinet.errors import InputError, suggest
+from hsinet.tuning.dimensions import dimension, syntax_error, with_quoted_paths
+
+# Where a + may add a name that no config file lists. So it may under a _target_ of another package.
+_OPEN = (
+    "callbacks.*",
+    "data.tissues.*",
+    "data.design.h2",
+    "data.design.shared_signal",
+    "launcher.job.*",
+    "learners.*",
+    "model.loss.*",
+    "model.optimizer.*",
+    "model.scheduler.*",
+    "roi.sections.*",
+    "trainer.deterministic",
+    "trainer.benchmark",
+    "trainer.detect_anomaly",
+)
+
+
+def may_add(config: Mapping[str, Any], key: str, citations: Iterable[str]) -> bool:
+    """Whether something reads this key: the config has or cites it, or it lies where any name is taken."""
+    node: Any = config
+    foreign = False
+    names = key.split(".")
+    for depth, name in enumerate(names):
+        if not isinstance(node, Mapping) or name not in node:
+            opened = any(fnmatchcase(key, pattern) and depth >= pattern.count(".") for pattern in _OPEN)
+            return (
+                foreign or opened or any(f"{key}.".startswith(f"{cite.rstrip('.')}.") for cite in citations)
+            )
+        if isinstance(node := node[name], Mapping) and "_target_" in node:
+            foreign = not str(node["_target_"]).startswith("hsinet.")
+    return True
+
+
+def cited(config: Mapping[str, Any]) -> set[str]:
+    """The names that a config's ``${...}`` refer to."""
+    return set(re.findall(r"\$\{(?:[\w.]+:)?\s*([\w.]+)", repr(config)))
+
+
+HYDRA_TURN = threading.RLock()
+_ADDED: dict[str, dict[str, Config]] = {}  # by group and name
+_REMOVABLE = (
+    r"logger$|callbacks\b|experiment$|(launcher\.job\.(?!cores|memory)|model\.module\.|learners\.\w+\.)[a-z]"
+)
+
+
+def settings(
+    command: str, overrides: Sequence[str] | None = None, config_dir: Path | str | None = None
+) -> Config:
+    """``configs/<command>.yaml`` with the overrides applied, as plain dicts and lists."""
+    config = composed(command, overrides, config_dir)
+    for key in unread(command, overrides, config_dir):
+        raise no_setting(command, key, [_as_chosen(command, overrides, config_dir)])
+    return resolved(config)
+
+
+def composed(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> Config:
+    """The config as Hydra composes it: its ``${...}`` are not filled in, and it holds whatever a ``+`` added."""
+    if config_dir is None:
+        return copy.deepcopy(_packaged(command, _lines(overrides)))
+    return _composed(command, _lines(overrides), importable(config_dir))
+
+
+def typed(overrides: Sequence[str] | None) -> list[tuple[str, Any]]:
+    """Each key that the overrides set, with its value."""
+    parsed = (dimension(line, list) for line in _lines(overrides))
+    return list(dotted({setting.key: setting.values[0] for setting in parsed if setting}))
+
+
+def unread(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> list[str]:
+    """The typed keys that Hydra takes and the command never reads: those a ``+`` made up, or another command's."""
+    if not any(line.startswith(("+", "experiment")) for line in _lines(overrides)):
+        return []
+    config, chosen = composed(command, overrides, config_dir), _as_chosen(command, overrides, config_dir)
+    citations = cited({name: config.get(name) for name in chosen})
+    return [
+        key
+        for key, _ in typed(overrides)
+        if key.partition(".")[0] in config and not may_add(chosen, key, citations)
+    ]
+
+
+def no_setting(command: str, key: str, configs: Iterable[Config], where: str = "here") -> InputError:
+    """The refusal of an unknown key. It offers the nearest setting, if need be of another model."""
+    names = {name for config in configs for name, _ in dotted(config) if "._" not in name}
+    names = (names | {name.partition(".")[0] for name in names}) - {key}
+    leaf = key.rpartition(".")[2]
+    if key.startswith("hydra"):
+        hint = "Hydra's own settings are not used: --out names the run folder, and launcher= says where work runs."
+    elif alike := sorted(name for name in names if name.endswith(f".{leaf}")):
+        hint = f"Did you mean {alike[0]!r}?"
+    elif any(name.startswith("model") for name in names) and (models := _models_with(leaf)):
+        hint = f"Did you mean 'model.{leaf}', with {' or '.join(f'model={name}' for name in models[:2])}?"
+    else:
+        beside = {name for name in names if name.rpartition(".")[0] == key.rpartition(".")[0]}
+        near = get_close_matches(key, names - {key.partition(".")[0]})
+        hint = suggest(key, near or sorted(beside or (name for name in names if "." not in name)))
+    return InputError(f"{command} has no setting {key!r} {where}. {hint}")
+
+
+def options(group: str, config_dir: Path | str | None = None) -> list[str]:
+    """The choices in a config group: our files, the user's, and those added in Python. A plain setting has none."""
+    return sorted({*file_options(group, config_dir), *_ADDED.get(group, ())})
+
+
+def add_option(group: str, name: str, content: Config) -> None:
+    """Make ``group=name`` a choice in this process, as if a file held ``content``."""
+    with HYDRA_TURN:
+        if _ADDED.setdefault(group, {}).get(name) != content:
+            ConfigStore.instance().store(name, content, group, provider="hsinet")
+            _ADDED[group][name] = content
+            _packaged.cache_clear()
+
+
+def file_options(group: str, config_dir: Path | str | None = None) -> list[str]:
+    roots = [Path(str(files("hsinet.configs"))), *([Path(config_dir)] if config_dir else [])]
+    return sorted({file.stem for root in roots for file in (root / group).glob("*.yaml")})
+
+
+def resolved(config: Config) -> Config:
+    """The config with every ``${...}`` filled in."""
+    if "${" not in repr(config):
+        return config
+    try:
+        return cast(Config, OmegaConf.to_container(OmegaConf.create(config), resolve=True))
+    except OmegaConfBaseException as error:
+        raise InputError(f"Cannot use the settings: {str(error).strip().splitlines()[0]}") from error
+
+
+def _lines(overrides: Sequence[str] | None) -> tuple[str, ...]:
+    return (overrides,) if isinstance(overrides, str) else tuple(overrides or ())
+
+
+def _as_chosen(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> Config:
+    """The config that the chosen files alone give, less what an experiment holds for other commands."""
+    sections = set(composed(command, (), config_dir))
+    if "task" in sections:  # train's logger is null by default, and so absent
+        sections.add("logger")
+    config, choices = composed(command, overrides, config_dir), []
+    for line in _lines(overrides):
+        group = line.lstrip("+").partition("=")[0]
+        if options(group, config_dir) and (group in sections or group not in config):
+            choices.append(line)
+    return {key: node for key, node in composed(command, choices, config_dir).items() if key in sections}
+
+
+def _models_with(setting: str) -> list[str]:
+    having = [
+        name for name in file_options("model") if setting in _packaged("train", (f"model={name}",))["model"]
+    ]
+    return sorted(having, key=len)
+
+
+@lru_cache(maxsize=64)
+def _packaged(command: str, overrides: tuple[str, ...]) -> Config:
+    return _composed(command, overrides, None)
+
+
+def _composed(command: str, overrides: tuple[str, ...], config_dir: Path | None) -> Config:
+    for override in overrides:
+        if "=" not in override and not override.startswith("~"):
+            raise InputError(f"{override!r} is not a setting: write key=value, such as model=pls.")
+        key = override.lstrip("+~").partition("=")[0]
+        if re.match(r"hydra\b|protocol$|[\w/]+@", key):
+            raise no_setting(command, key, [])
+        if re.match(r"model\.(preprocess|augment)\b", key):
+            raise InputError(f"{command} has no setting {key!r}. Write {key.removeprefix('model.')!r}.")
+        if override.startswith("~") and not re.match(_REMOVABLE, key):
+            raise InputError(
+                f"{override} removes a setting that {command} needs. Give it another value instead."
+            )
+    try:
+        return _compose(command, overrides, config_dir)
+    except OverrideParseException as error:
+        raise syntax_error(error.override, error) from error
+    except MissingConfigException as error:
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        raise InputError(f"There is no {group}={name}. {suggest(name, error.options or [])}") from error
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        if unknown := re.match(r"Could not override '(.+?)'", str(error)):
+            groups = [line for line in overrides if not re.match(rf"{re.escape(unknown[1])}=|[^=]*\.", line)]
+            raise no_setting(command, unknown[1], [_composed(command, tuple(groups), config_dir)]) from error
+        reason = str(error).strip().splitlines()[0]
+        if reason.startswith(("Ambiguous value", "Sweep parameters")):
+            reason = "a list needs brackets, as in [64,32]. To try several values, use hsinet sweep."
+        raise InputError(f"Cannot use the settings {' '.join(overrides)}: {reason}") from error
+
+
+def _compose(command: str, overrides: tuple[str, ...], config_dir: Path | None) -> Config:
+    with _hydra_to_ourselves(), initialize_config_module("hsinet.configs", version_base="1.3"):
+        if config_dir:
+            loader: Any = GlobalHydra.instance().config_loader()
+            loader.get_search_path().prepend("user", f"file://{config_dir}", anchor="main")
+            loader.repository.initialize_sources(loader.get_search_path())
+        config = compose(command, list(map(with_quoted_paths, overrides)))
+    plain = cast(Config, OmegaConf.to_container(config, throw_on_missing=True))
+    if "model" in plain:  # a link for Hydra's instantiate; runs and saved models state the section once
+        plain["model"].pop("preprocess", None)
+    if any(line.lstrip("+").startswith("augment._target_=") for line in overrides) and "augment" in plain:
+        plain["augment"] = _own_augment(plain["augment"], overrides)
+    return plain
+
+
+def _own_augment(node: Config, overrides: Sequence[str]) -> Config:
+    """A typed ``_target_`` without the settings of hsinet's own augmentation, which Hydra has merged into it."""
+    ours: Any = OmegaConf.create(files("hsinet.configs").joinpath("augment/none.yaml").read_text())
+    if node["_target_"] == ours["_target_"] or not all(key in node for key in ours):
+        return node
+    given = {key for key, _ in typed(overrides)}
+    return {key: value for key, value in node.items() if key not in ours or f"augment.{key}" in given}
+
+
+@contextmanager
+def _hydra_to_ourselves() -> Iterator[None]:
+    """Hydra's state belongs to the process. Take turns, and put back the caller's, who may be a Hydra app too."""
+    with HYDRA_TURN:
+        hydra, version_base = GlobalHydra.instance().hydra, VersionBase.instance().version_base
+        job_name = JobRuntime().get("name")
+        GlobalHydra.instance().clear()
+        try:
+            yield
+        finally:
+            GlobalHydra.instance().hydra, VersionBase.instance().version_base = hydra, version_base
+            JobRuntime().set("name", job_name)

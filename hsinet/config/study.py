@@ -1,0 +1,71 @@
+"""The flags that ``train``, ``sweep`` and ``benchmark`` share, and the study that they describe."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from hsinet.building import Config, build
+from hsinet.config.space import Space
+from hsinet.errors import InputError
+from hsinet.evaluation.study import Study
+from hsinet.extraction.method import method_behind
+from hsinet.formats.bands import Bands
+from hsinet.formats.tables.conditions import Conditions, spelt
+from hsinet.formats.tables.read import TableInput
+from hsinet.preprocessing.pipeline import Preprocess
+
+
+@dataclass(frozen=True, eq=False)
+class StudyInput:
+    """A table, and the flags that say what to predict and what to hold out: see :func:`hsinet.train`.
+
+    Each field is an argument of the data module and a fact for the idle rules, and is recorded with the run.
+    """
+
+    table: TableInput
+    target: str | Sequence[str]
+    group: str | None = None
+    fold: str | None = None
+    test: Conditions | None = None
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        return vars(self) | {"test": spelt("--test", self.test) or None}
+
+    def read(self, config: Config, tried: Iterable[Config] = ()) -> Study:
+        """The study. Only the bands that one of the ``tried`` configs uses are checked; by default, ``config``'s."""
+        common = {key: config[key] for key in ("seed", "task", "outliers")}
+        in_use = partial(_bands_in_use, list(tried) or [config])
+        data = build(
+            config["data"], splitter=build(config["split"]), bands_in_use=in_use, **common, **self.flags
+        )
+        data.setup()
+        return replace(data.study, scan_method=method_behind(self.table.sources, data.study.table))
+
+
+def band_choices(space: Space, models: Sequence[str | None]) -> Iterator[Config]:
+    """A config for each choice of bands that a search over these models may try."""
+    for model in models:
+        swept = {
+            dimension.key: dimension.values
+            for dimension in space.dimensions(model)
+            if dimension.values and dimension.key in ("preprocess", "preprocess.keep", "preprocess.drop")
+        }
+        for values in product(*swept.values()):
+            yield space.config(model, dict(zip(swept, values, strict=True)))
+
+
+def _bands_in_use(configs: Sequence[Config], bands: Bands) -> np.ndarray:
+    """(bands,) those that ``preprocess.keep`` and ``drop`` leave in any of the configs."""
+    in_use = np.zeros(len(bands), bool)
+    for node in (config["preprocess"] for config in configs):
+        with suppress(InputError):  # a setting's faults are reported when its model is built
+            selection = Preprocess(keep=node.get("keep", ()), drop=node.get("drop", ()))
+            selection.bind(bands)
+            in_use[selection.columns] = True
+    return in_use if in_use.any() else ~in_use

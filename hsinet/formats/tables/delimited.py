@@ -1,0 +1,210 @@
+"""Text tables, whatever their separator. A regular one is parsed by Arrow, any other row by row."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+
+from hsinet.errors import InputError
+from hsinet.formats.tables import layout, limits
+from hsinet.formats.tables.assemble import assemble
+from hsinet.formats.tables.headers import Columns, sort_columns
+from hsinet.formats.tables.labels import as_text
+from hsinet.formats.tables.limits import read_unpacked
+from hsinet.formats.tables.numbers import MISSING, Origin, decimal_mark
+from hsinet.formats.tables.table import Table
+from hsinet.formats.tables.write import restore
+from hsinet.formats.text import decode
+
+_SLAB_BYTES = 2**25  # parsed at a time: Arrow takes several times as much beside the result
+_GAPS = sorted({*MISSING, *map(str.upper, MISSING), "NaN"})
+
+
+def count_lines(data: bytes, start: int = 0) -> int:
+    codes, end = np.frombuffer(data, np.uint8), ord("\n" if b"\n" in data else "\r")
+    ends = sum(np.count_nonzero(codes[i : i + 2**18] == end) for i in range(start, len(data), 2**18))
+    return int(ends) + (data[-1] not in b"\r\n")
+
+
+def parse_rows(
+    data: bytes, start: int, separator: str, columns: Columns, origin: Origin
+) -> tuple[list[pd.Series], np.ndarray, np.ndarray] | None:
+    """Facts, spectra and line offsets of the filled rows from byte ``start`` on; None if any is irregular."""
+    if data.find(b'"', start) >= 0 and data.find(f'{separator} "'.encode(), start) >= 0:
+        return None  # Arrow would keep quotation marks that follow a space
+    names = list(map(str, range(len(columns.facts) + len(columns.spectrum))))
+    bands = [names[i] for i in columns.spectrum.tolist()]
+    limits.check_shape(origin.source, lines := count_lines(data, start), len(names))
+    options = (
+        pyarrow.csv.ReadOptions(column_names=names, block_size=max(2**21, 2048 * len(names))),
+        pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+        pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.large_string()) | dict.fromkeys(bands, pa.float64()),
+            null_values=_GAPS,
+            decimal_point=origin.decimal or ".",
+            check_utf8=False,
+        ),
+    )
+    spectra, texts, row = np.empty((lines, len(bands))), [], 0
+    while start < len(data):
+        end = data.find(b"\n", start + _SLAB_BYTES) + 1 or len(data)
+        try:
+            slab = pyarrow.csv.read_csv(pa.py_buffer(data)[start:end], *options)
+        except pa.ArrowInvalid:
+            return None
+        cut_in_a_cell = (
+            end < len(data) and data.find(b'"', start, end) >= 0 and data.count(b'"', start, end) % 2
+        )
+        if cut_in_a_cell or row + len(slab) > lines:
+            return None
+        _fill(spectra[row:], slab.select(bands))
+        texts.append(slab.select(list(map(int, columns.facts))))
+        start, row = end, row + len(slab)
+        del slab
+    if row != lines:  # a cell holds a line break, or a quotation mark is open
+        return None
+    facts = [column.to_pandas().str.lstrip(" ") for column in pa.concat_tables(texts).columns]
+    if len(texts) > 1:
+        texts.clear()
+        pa.default_memory_pool().release_unused()
+    filled = ~np.asarray(np.isnan(spectra[:, :1]).all(axis=1))
+    for cells in facts:
+        if not filled.all():
+            filled |= (cells.str.strip() != "").to_numpy()
+    if not filled.all():
+        filled[~filled] = ~np.isnan(spectra[~filled]).all(axis=1)
+        facts, spectra = [cells[filled] for cells in facts], spectra[filled]
+    return [cells.mask(cells == "") for cells in facts], spectra, np.flatnonzero(filled)
+
+
+def _fill(spectra: np.ndarray, bands: pa.Table) -> None:
+    row = 0
+    for batch in bands.to_batches() if bands.num_columns else ():
+        spectra[row : row + len(batch)] = batch.to_tensor(null_to_nan=True, row_major=False).to_numpy()
+        row += len(batch)
+
+
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+_HEAD_BYTES = 20_000  # of wide rows, enough to see their layout
+
+
+def read_delimited(path: Path, encoding: str | None = None) -> Table:
+    raw = read_unpacked(path)
+    table = _parse(
+        raw if raw.isascii() and not encoding else decode(raw, str(path), encoding).encode(), str(path)
+    )
+    names = restore(pd.Series(table.facts.columns, dtype=str))
+    columns = (restore(cells) if cells.dtype == "str" else cells for _, cells in table.facts.items())
+    facts = pd.DataFrame(dict(zip(names, columns, strict=True)), index=table.facts.index)
+    return replace(table, facts=facts)
+
+
+def _parse(data: bytes, source: str) -> Table:
+    """``data`` is UTF-8."""
+    if not (head := _head(data)):
+        raise InputError(f"{source} is empty.")
+    separator = _separator(head)
+    limits.check(source, max((line.count(separator) for line in head), default=0), limits.COLUMNS, "columns")
+    origin = Origin(source, "line", np.arange(1, len(head) + 1), doubted=".," if separator == ";" else ",")
+    if (table := _read_regular(data, head, separator, origin)) is not None:
+        return table
+    limits.check(source, count_lines(data), limits.ROWS, "rows")
+    lines, rows = zip(*_records(data.decode(), separator, source), strict=True)
+    if (
+        separator != ","
+        and len(rows) > 1
+        and all(len(row) == len(rows[0]) + 1 and row[-1] for row in rows[1:])
+    ):
+        rows[0].insert(0, "")  # R's write.table gives its row names no header
+    return layout.from_rows(rows, replace(origin, places=np.array(lines, dtype=int)))
+
+
+def _head(data: bytes, most_bytes: int = _HEAD_BYTES) -> list[str]:
+    lines: list[str] = []
+    for match in _LINE.finditer(data):
+        lines.append(match[0].decode())
+        if len(lines) == layout.HEAD_ROWS or (match.end() > most_bytes and len(lines) >= 8):
+            break
+    return lines
+
+
+def _separator(head: list[str]) -> str:
+    """The one in the most lines. Commas, being decimal marks too, must come equally often, and lose ties."""
+    lines = [re.sub(r'"[^"]*"', "x", line).strip("\r\n ") for line in head]
+
+    def agreement(separator: str) -> int:
+        counts = Counter(filter(None, (line.count(separator) for line in lines)))
+        return max(counts.values(), default=0) if separator == "," else counts.total()
+
+    best = max("\t;,|", key=agreement)
+    spaced = [len(line.split()) for line in lines if line]
+    return " " if not agreement(best) and len(set(spaced)) <= 2 and min(spaced, default=0) > 1 else best
+
+
+def _records(text: str, separator: str, source: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row with the line it starts on."""
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True
+    )
+    line = 1
+    try:
+        for row in reader:
+            yield line, row
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{source}, line {line}: a quotation mark is out of place or a cell is too long ({error}). "
+            "Correct the line, or save the table again as CSV."
+        ) from None
+
+
+def _read_regular(data: bytes, head: list[str], separator: str, origin: Origin) -> Table | None:
+    """None unless every line below the header is blank or a full row with plain numbers for its bands."""
+    tail = data[-max(_HEAD_BYTES, 2 * len(head[-1])) :].rstrip(f"{separator}\r\n ".encode())
+    last = tail[max(tail.rfind(b"\n"), tail.rfind(b"\r")) + 1 :].decode(errors="ignore")
+    try:
+        lines, rows = _filled_records("".join(head), separator)
+        _, ending = _filled_records(last, separator)
+    except InputError:
+        return None
+    if not ending or len(rows) < 2 or separator == " ":
+        return None
+    top = layout.header_row(rows)
+    header, body = rows[top], rows[top + 1 :]
+    if not body or layout.describes_columns(body[0]) or layout.in_columns(rows[top:]):
+        return None
+    if layout.footer_rows([header, *ending], certain=False) or not (header[0] or body[0][0]):
+        return None
+    headers = [as_text(cell) for cell in header]
+    columns = sort_columns(headers, origin.source)
+    if not len(columns.spectrum) and len(longer := _head(data, len(data))) > len(head):
+        return _read_regular(data, longer, separator, origin)  # the wavelengths may run down the first column
+    if not len(columns.spectrum):
+        columns = sort_columns(headers, origin.source, numbered=True)
+    origin = replace(origin, decimal=decimal_mark(chain.from_iterable(body)))
+    if len(columns.spectrum) and origin.decimal is None and "." in origin.doubted:
+        return None
+    start = len("".join(head[: lines[top + 1] - 1]).encode())
+    if (parsed := parse_rows(data, start, separator, columns, origin)) is None:
+        return None
+    facts, spectra, kept = parsed
+    if facts and (facts[0] == header[columns.facts[0]]).any():
+        return None  # the header again
+    notes = layout.left_out(origin, {"above the header": [line - 1 for line in lines[:top]]})
+    table = assemble(headers, columns, facts, spectra, replace(origin, places=lines[top + 1] + kept))
+    table.notes.extend(notes)
+    return table
+
+
+def _filled_records(text: str, separator: str) -> tuple[list[int], list[list[str]]]:
+    records = {line: row for line, row in _records(text, separator, "") if any(map(layout.is_filled, row))}
+    return list(records), list(records.values())

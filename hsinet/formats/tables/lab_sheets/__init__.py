@@ -1,1 +1,0 @@
-"""Lab sheets: matching their rows to scans, and joining their columns to a table."""

@@ -1,0 +1,199 @@
+"""Find the table among the cells of a text file or a sheet: below titles, above totals, or on its side."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain, islice, takewhile
+
+import numpy as np
+import pandas as pd
+
+from hsinet.errors import InputError
+from hsinet.formats.bands import named_unit
+from hsinet.formats.tables import limits
+from hsinet.formats.tables.assemble import from_frame
+from hsinet.formats.tables.headers import sort_columns
+from hsinet.formats.tables.labels import as_text
+from hsinet.formats.tables.numbers import Origin, decimal_mark, is_number
+from hsinet.formats.tables.table import Table
+
+Row = Sequence[object]  # an empty cell is ""
+HEAD_ROWS = 100  # the header lies within these
+
+_TOTAL = re.compile(r"(grand )?totals?|sum(me)?|gesamt|means?|average|avg|mittelwert|moyenne|promedio")
+_STATISTIC = re.compile(r"min(imum)?|max(imum)?|median|s\.?[de]\.?|st\.? ?d(ev)?|cv|n|count")
+_UNIT = re.compile(
+    r"[-–]+|[(\[].*[)\]]|%.{0,6}|[a-zµ°]{1,4}/[a-z0-9²³ ]{1,6}|[nµucmk]?[mg][23²³]?|ppm|°c|units?"
+)
+_TYPE = re.compile(
+    r"<?(u?int|float)(8|16|32|64)?>?|<?(integer|double|dbl|real|num|numeric|str|string|unicode|chr|character|text"
+    r"|bool|boolean|factor|fct|date|datetime|time|continuous|discrete|categorical|nominal|ordinal|scale|class|meta|ignore|weight)>?"
+)
+_AXIS = re.compile(
+    r"wave[ _]?(length|number)s?\b.*|(wvl|wl|wave|lambda|λ|nm|bands?|cm-1)(\W.*|_nm)?|wavelength_.*"
+    r"|wellenl.*|longueur d.onde.*|longitud de onda.*"
+)
+
+
+class NoDataError(InputError):
+    """There is no table here at all."""
+
+
+def from_rows(rows: Sequence[Row], origin: Origin) -> Table:
+    """``origin.places`` numbers the rows, blank ones included."""
+    kept = [i for i, row in enumerate(rows) if any(map(is_filled, row))]
+    if not kept:
+        raise NoDataError(f"{origin.source} is empty.")
+    top = header_row([rows[i] for i in kept[:HEAD_ROWS]])
+    header, body = rows[kept[top]], kept[top + 1 :]
+    bottom = len(body) - footer_rows([rows[i] for i in body[-HEAD_ROWS:]])
+    extras = {"above the header": kept[:top], "below the data": body[bottom:]}
+    body = body[:bottom]
+    extras["units or types"] = list(takewhile(lambda i: describes_columns(rows[i]), body[:3]))
+    body = body[len(extras["units or types"]) :]
+    extras["the header again"] = [i for i in body if rows[i] == header]
+    body = [i for i in body if rows[i] != header]
+    if not body:
+        raise NoDataError(f"{origin.source} has no rows of data below its header.")
+    notes = left_out(origin, extras)
+    origin = origin.take(np.array(body))
+    grid = _grid(header, [rows[i] for i in body], origin, notes)
+    origin = replace(origin, decimal=decimal_mark(islice(chain.from_iterable(grid[1:]), 100_000)))
+    unit = ""
+    used = np.flatnonzero((grid != "").any(axis=0))
+    if in_columns(grid[:HEAD_ROWS, used].tolist()):
+        corner = as_text(grid[0, used[0]])
+        grid = grid[:, used].T
+        if not corner or _AXIS.fullmatch(corner.lower()):
+            unit, grid[0, 0] = named_unit(corner), "id"
+        origin = replace(origin, unit="column", places=used[1:] + 1)
+        notes.append("Each column is read as one sample.")
+    cells = np.where(grid[1:] == "", np.array(None), grid[1:])
+    table = from_frame(
+        pd.DataFrame(cells, columns=pd.Index(grid[0], dtype=object), dtype=object), origin, unit
+    )
+    table.notes.extend(notes)
+    return table
+
+
+def is_filled(cell: object) -> bool:
+    return not isinstance(cell, str) or bool(cell.strip())
+
+
+def header_row(rows: Sequence[Row]) -> int:
+    """The first row that is over half full, unless it is a remark or fuller names follow."""
+    filled = [sum(map(is_filled, row)) for row in rows]
+    filled = [  # pandas and R leave the corner above their row names blank
+        count + (count == len(row) - 1 > 1 and row[0] == "") for count, row in zip(filled, rows, strict=True)
+    ]
+    top = next(i for i, count in enumerate(filled) if 2 * count > max(filled))
+    for below in range(top + 1, len(rows) - 1):
+        first = as_text(rows[top][0])
+        remark = first.startswith("#") or first.endswith(":")
+        if filled[below] + remark > filled[top]:
+            if not _is_names(rows[below]):
+                break
+            top = below
+        elif filled[top] == max(filled):
+            break
+    return top
+
+
+def footer_rows(rows: Sequence[Row], certain: bool = True) -> int:
+    """How many of the last rows are footnotes, totals or other statistics. "Max" alone is not ``certain``."""
+    count = 0
+    labels = [as_text(next(filter(is_filled, row))).lower().rstrip(": ") for row in rows]
+    for seen in range(1, len(rows)):
+        label = labels[-seen]
+        lone = sum(map(is_filled, rows[-seen])) == 1 < sum(map(is_filled, rows[0]))
+        total = _TOTAL.fullmatch(label) and labels.count(label) == 1  # "average" can be a class
+        if total or (lone and (label.count(" ") >= 2 or label[:1] in "#*`")):
+            count = seen
+        elif _STATISTIC.fullmatch(label):
+            count = count if certain else seen
+        else:
+            break
+    return count
+
+
+def describes_columns(row: Row) -> bool:
+    """Whether a row below the header holds units, types or, as Orange writes, roles. A type may list classes."""
+    cells = [as_text(cell).lower() for cell in filter(is_filled, row[:2000])]
+    if all(map(_UNIT.fullmatch, cells)) or (
+        len(cells) > 3 and "c" in cells and set(cells) <= {"c", "d", "s"}
+    ):
+        return True
+    types = sum(bool(_TYPE.fullmatch(cell)) for cell in cells)
+    if len(cells) > 20:  # above so many bands, no row of data could be taken for this
+        types += sum(cell == "c" or bool(_UNIT.fullmatch(cell)) for cell in cells if cell.strip("-–"))
+    return 2 * types > len(cells) and not any(map(is_number, cells))
+
+
+def in_columns(rows: Sequence[Row]) -> bool:
+    """Whether wavelengths run down the first column. Plot numbers do too, so more is asked of them."""
+    names = [as_text(row[0]) for row in rows]
+    try:
+        bands = sort_columns(names[1:], "", named_unit(names[0])).spectrum + 1
+    except InputError:  # the same number twice
+        return False
+    if not len(bands) or len(rows[0]) < 2:
+        return False
+    if _AXIS.fullmatch(names[0].lower()):
+        return True
+    block = [rows[i][1:20] for i in bands]
+    if _has_bands(rows[0]) or {len(row) for row in block} != {len(rows[0][1:20])}:
+        return False
+    if not all(map(is_number, chain.from_iterable(block))):
+        return False
+    if any(is_filled(cell) and not is_number(cell) for row in rows[1 : bands.min()] for cell in row[1:20]):
+        return len(bands) >= bands.min()
+    values = (
+        pd.DataFrame(block).astype(str).replace(",", ".", regex=True).apply(pd.to_numeric, errors="coerce")
+    )
+    smooth = values.diff().abs().median() < 0.1 * (values.max() - values.min())
+    return len(bands) >= 20 and bool(smooth.all() and values.nunique().min() > len(bands) / 2)
+
+
+def left_out(origin: Origin, rows: dict[str, list[int]]) -> list[str]:
+    parts = []
+    for what, positions in rows.items():
+        if len(places := origin.places[positions]):
+            span = f" {places[0]}" if len(places) == 1 else f"s {places[0]} to {places[-1]}"
+            parts.append(f"{origin.unit}{span} ({what})")
+    return [f"Left out of {origin.source}: {', '.join(parts)}."] if parts else []
+
+
+def _is_names(row: Row) -> bool:
+    return not any(map(is_number, row)) or _has_bands(row)
+
+
+def _has_bands(row: Row) -> bool:
+    """Whether the row holds an ordered run of wavelengths, which a row of raw counts does not."""
+    try:
+        positions = sort_columns([as_text(cell) for cell in row[:200]], "").spectrum
+    except InputError:
+        return False
+    return len(positions) > 0 and np.mean(np.abs(np.diff(positions)) == 1) > 0.8
+
+
+def _grid(header: Row, body: list[Row], origin: Origin, notes: list[str]) -> np.ndarray:
+    """The header and the rows as one array of cells."""
+    width = len(header)
+    limits.check_shape(origin.source, len(body), width)
+    grid = np.full((len(body) + 1, width), "", dtype=object)
+    grid[0] = header
+    short = []
+    for i, row in enumerate(body):
+        if any(map(is_filled, row[width:])):
+            raise InputError(
+                f"{origin.where(i)} has {len(row)} cells, but the header has {width}. "
+                "Put quotes round text or numbers that hold the separator, or name the extra column."
+            )
+        if len(row) < width and any(map(is_filled, header[len(row) :])):
+            short.append(i)
+        grid[i + 1, : len(row)] = row[:width]
+    if short:
+        notes.append(
+            f"{len(short)} rows end early, such as {origin.where(short[0])}; their last cells count as empty."
+        )
+    return grid

@@ -1,0 +1,366 @@
+"""The check on new spectra before a fitted model sees them: bands are matched, and so is the unit."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from scipy import sparse
+
+from hsinet.errors import InputError, some
+from hsinet.evaluation.domain import LEVEL_RATIO, Domain
+from hsinet.formats.bands import Bands, empty_tissues, with_stand_ins
+from hsinet.formats.spectrometers import read_spectra
+from hsinet.formats.tables import Table
+from hsinet.formats.tables.assemble import is_instrument_file
+from hsinet.models.base import as_tensor
+
+_SAME_NM = 0.006  # headers rounded to two decimals name the same band
+
+
+def interpolation(given: np.ndarray, wanted: np.ndarray, source: str) -> sparse.csr_array:
+    """The matrix (given, wanted) that interpolates spectra, by a cubic through the four nearest bands.
+
+    Wavelengths are in nm and rise. A wanted band may lie half a step beyond the given ones, and in no hole.
+    """
+    after = np.searchsorted(given, wanted).clip(1, max(len(given) - 1, 1)) % len(given)
+    nearest = np.where(wanted - given[after - 1] < given[after] - wanted, after - 1, after)
+    distance = np.abs(given[nearest] - wanted)
+    same = distance <= _SAME_NM
+    steps = np.pad(np.diff(given), 2, mode="edge") if len(given) > 3 else np.zeros(len(given) + 3)
+    usual = np.median([steps[nearest + shift] for shift in range(4)], axis=0)
+    beyond = (wanted < given[0]) | (wanted > given[-1])
+    if (missed := ~same & (distance > np.where(beyond, 0.51, 1.01) * usual)).any():
+        start = int(missed.argmax())
+        stop = start + int(np.append(missed[start:], False).argmin()) - 1
+        span = f"{wanted[start]:g},{wanted[stop]:g}"
+        raise InputError(
+            f"{source} does not cover {wanted[start]:g} to {wanted[stop]:g} nm: its bands run from {given[0]:g} to "
+            f"{given[-1]:g} nm, and the model needs {wanted[0]:g} to {wanted[-1]:g} nm. "
+            f"Scan that range, or train again without it: 'preprocess.drop=[[{span}]]'."
+        )
+    between, exact = np.flatnonzero(~same), np.flatnonzero(same)
+    nodes = (after[between] - 2).clip(0, len(given) - 4)[:, None] + np.arange(4)
+    weights = np.ones(nodes.shape)
+    for other in range(1, 4):
+        others = given[np.roll(nodes, other, axis=1)]
+        weights *= (wanted[between, None] - others) / (given[nodes] - others)
+    entries = np.concatenate([np.ones(len(exact)), weights.ravel()])
+    places = np.concatenate([nearest[exact], nodes.ravel()]), np.concatenate([exact, between.repeat(4)])
+    return sparse.csr_array((entries, places), shape=(len(given), len(wanted)))
+
+
+_MOST_FRACTION = 1.5  # spectra of a higher level are not fractions
+_DARKEST = 1e-4  # noise takes a reflectance below zero, where it has no absorbance
+_NOISE_MARGIN = 20  # nm; beside impossible readings, the bands are noisy too
+_LIGHT = ("reflectance", "transmittance")
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """The way from the unit of new spectra to that of a model's training spectra."""
+
+    given: str
+    learnt: str
+    instruction: str  # for a user who converts a table
+    quantities: tuple[str, ...]  # the spectra's source must state one of these, or they are not converted
+    function: Callable[[np.ndarray], np.ndarray]
+    is_linear: bool = False
+
+    @property
+    def note(self) -> str:
+        return f"The spectra are converted from {self.given} to {self.learnt}, which the model learnt from."
+
+
+def _absorbance(fractions: np.ndarray) -> np.ndarray:
+    return -np.log10(np.maximum(fractions, _DARKEST))
+
+
+_TO_FRACTIONS = Conversion("percent", "fractions", "Divide them by 100", _LIGHT, lambda x: x / 100, True)
+_TO_PERCENT = Conversion("fractions", "percent", "Multiply them by 100", _LIGHT, lambda x: x * 100, True)
+_CONVERSIONS = (
+    _TO_FRACTIONS,
+    _TO_PERCENT,
+    Conversion(
+        "absorbance",
+        "reflectance as fractions",
+        "Convert them with R = 10^-A",
+        ("absorbance",),
+        lambda x: 10.0**-x,
+    ),
+    Conversion(
+        "absorbance",
+        "reflectance in percent",
+        "Convert them with R = 100 × 10^-A",
+        ("absorbance",),
+        lambda x: 100 * 10.0**-x,
+    ),
+    Conversion("reflectance", "absorbance", "Convert them with A = -log10(R)", _LIGHT, _absorbance),
+    Conversion(
+        "reflectance in percent",
+        "absorbance",
+        "Convert them with A = -log10(R / 100)",
+        _LIGHT,
+        lambda x: _absorbance(x / 100),
+    ),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class InputCheck:
+    """A model's bands and applicability domain, against which new spectra are checked."""
+
+    bands: Bands  # what the model takes
+    used: np.ndarray  # those of its columns that it looks at
+    domain: Domain  # over the used columns
+
+    @classmethod
+    def fit(cls, bands: Bands, used: np.ndarray, x: np.ndarray, groups: np.ndarray) -> "InputCheck":
+        return cls(bands, used, Domain.fit(x if len(used) == len(bands) else x[:, used], groups))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """What :meth:`restored` needs beside the bands."""
+        return {"used": self.used, **asdict(self.domain)}
+
+    @classmethod
+    def restored(cls, bands: Bands, arrays: Mapping[str, np.ndarray]) -> "InputCheck":
+        """Raises ValueError or IndexError if the arrays do not suit the bands."""
+        renamed = {"spread": "std"}  # since version 1
+        domain = Domain(**{renamed.get(name, name): arrays[name] for name in arrays if name != "used"})
+        input_check = cls(bands, arrays["used"], domain)
+        input_check.domain.distance(np.zeros((1, len(bands[input_check.used]))))
+        return input_check
+
+    def matching(self, given: Bands, source: str) -> sparse.csr_array:
+        """The matrix (given bands, model's bands) that matches by tissue and wavelength; unused bands get 0."""
+        block = band_matching(given, self.bands[self.used], source).tocoo()
+        places = block.row, self.used[block.col]
+        return sparse.csr_array((block.data, places), shape=(len(given), len(self.bands)))
+
+    def admit(self, table: Table, matching: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+        """The table's spectra in the model's bands and unit, and their rows.
+
+        Those are all rows but the ones that lack a tissue that the model needs.
+        """
+        return self.admit_converted(table, matching)[1:]
+
+    def admit_converted(
+        self, table: Table, matching: sparse.csr_array
+    ) -> tuple[Table, np.ndarray, np.ndarray]:
+        """The table with its own bands in the model's unit, followed by what :meth:`admit` gives."""
+        x, rows = matched(table.spectra, matching), np.arange(len(table))
+        if not (whole := as_tensor(x).sum(1).isfinite().numpy()).all():
+            read = np.unique(matching.nonzero()[0])
+            spectra, bands = table.spectra[:, read], table.bands[read]
+            replace(table, spectra=with_stand_ins(spectra, bands), bands=bands).require_spectra()
+            for tissue, empty in empty_tissues(spectra, bands).items():
+                if count := np.count_nonzero(empty):
+                    what = f"{tissue} spectrum".strip()
+                    table.note(f"{count:,} rows have no {what}, and so no prediction that needs it.")
+            x, rows = x[whole], rows[whole]
+        if matching.nnz > len(self.used):
+            table.note(
+                f"The bands of {table.source} differ from the model's, and were resampled by wavelength."
+            )
+        if len(x) and not self.is_in_unit(x):
+            conversion = self.conversion(x, table.source, _stated_quantity(table))
+            if conversion:
+                table.note(conversion.note)
+                table = replace(table, spectra=conversion.function(table.spectra))
+                x = matched(table.spectra[rows], matching)
+        return table, x, rows
+
+    def is_in_unit(self, x: np.ndarray) -> bool:
+        """Whether matched spectra (rows, bands) are so like the training spectra that their unit is not in doubt."""
+        sample, domain = self._sample(x), self.domain
+        # Very noisy bands widen the domain until it holds spectra of any level. Centred spectra have no level.
+        is_centred = _level(domain.mean) < _level(domain.std)
+        is_level = is_centred or 1 / LEVEL_RATIO < self._level_ratio(sample) < LEVEL_RATIO
+        return bool(is_level and np.median(domain.distance(sample)) <= 1)
+
+    def conversion(self, x: np.ndarray, source: str, quantity: str | None) -> Conversion | None:
+        """What brings spectra to the unit of the training spectra; None if they need nothing.
+
+        Spectra in another unit are refused, unless their source states the quantity that the conversion takes.
+
+        Args:
+            x: (rows, bands) matched spectra that failed :meth:`is_in_unit`.
+            source: Their name in a message.
+            quantity: What their source says that they are, such as ``"reflectance"``. It is empty for a table
+                that does not say, and None where the caller cannot convert.
+        """
+        sample = self._sample(x)
+        usual, ratio = np.median(sample, axis=0), self._level_ratio(sample)
+        given, learnt = _level(usual), _level(self.domain.mean)
+        # A dark scan is no fraction of a percent, so the factor 100 must lead to or from a level of percent.
+        excluded = [_TO_PERCENT] * bool(learnt <= _MOST_FRACTION) + [_TO_FRACTIONS] * bool(
+            given <= _MOST_FRACTION
+        )
+        possible = [conversion for conversion in _CONVERSIONS if conversion not in excluded]
+        stated = [conversion for conversion in possible if quantity in conversion.quantities]
+        if found := self._conversion_by_shape(usual, stated):
+            return found
+        # For another material than the training set's, the levels alone tell percent from fractions.
+        if (
+            _TO_PERCENT in stated
+            and given <= _MOST_FRACTION
+            and learnt <= 100 * _MOST_FRACTION
+            and ratio < 1 / 3
+        ):
+            return _TO_PERCENT
+        if (
+            _TO_FRACTIONS in stated
+            and learnt <= _MOST_FRACTION
+            and given <= 100 * _MOST_FRACTION
+            and ratio > 10
+        ):
+            return _TO_FRACTIONS
+        found = self._conversion_by_shape(usual, possible)
+        if found:
+            fault = f"look like {found.given}, but the model learnt from {found.learnt}."
+        elif not 1 / LEVEL_RATIO < ratio < LEVEL_RATIO:
+            fault = (
+                f"are {ratio:.3g} times as large as the training spectra. They are on another scale, such as "
+                "percent against fractions or raw counts against reflectance."
+            )
+        else:
+            return None
+        raise InputError(f"The spectra in {source} {fault} {_cure(found, quantity)}")
+
+    def _conversion_by_shape(self, usual: np.ndarray, conversions: list[Conversion]) -> Conversion | None:
+        """The conversion among these, if any, that turns a spectrum (used bands,) into the training mean."""
+        if not conversions:
+            return None
+        mean = self.domain.mean
+        with np.errstate(all="ignore"):
+            converted = np.nan_to_num([conversion.function(usual) for conversion in conversions])
+            misfits = _level(converted - mean)
+            best = int(np.argmin(misfits))
+            is_near = misfits[best] < min(0.4 * _level(mean), _level(usual - mean) / 3)
+            quiet = np.abs(converted[best] - mean) <= 3 * misfits[best]
+            is_alike = quiet.sum() < 3 or np.corrcoef(converted[best, quiet], mean[quiet])[0, 1] > 0.8
+        return conversions[best] if is_near and is_alike else None
+
+    def _sample(self, x: np.ndarray) -> np.ndarray:
+        return x[:: math.ceil(len(x) / 64), self.used]
+
+    def _level_ratio(self, sample: np.ndarray) -> float:
+        """How many times as large as the training spectra these (rows, used bands) are."""
+        return float(np.median(_level(sample)) / _level(np.hypot(self.domain.mean, self.domain.std)))
+
+    def simulated(self, rows: int) -> np.ndarray:
+        """(rows, bands) seeded random spectra that vary as the training spectra did. Unused bands hold 1."""
+        domain = self.domain
+        steps = (domain.axes * np.sqrt(domain.variances)).T * domain.std
+        spectra = np.ones((rows, len(self.bands)))
+        spectra[:, self.used] = (
+            domain.mean + np.random.default_rng(0).standard_normal((rows, len(steps))) @ steps
+        )
+        return spectra
+
+    def distance(self, x: np.ndarray) -> np.ndarray:
+        """(rows,) how far matched spectra are from the training set; its limit is 1."""
+        return self.domain.distance(x if len(self.used) == len(self.bands) else x[:, self.used])
+
+    def outside(self, x: np.ndarray) -> np.ndarray:
+        """(rows,) which matched spectra are unlike the training set."""
+        return self.distance(x) > 1
+
+
+def band_matching(given: Bands, wanted: Bands, source: str) -> sparse.csr_array:
+    """The matrix (given bands, wanted bands) that matches by tissue, and interpolates by wavelength."""
+    offered = {name.casefold(): part for name, part in given.tissues.items()}
+    rows, columns, entries = [], [], []
+    for tissue, part in wanted.tissues.items():
+        found = offered.get(tissue.casefold())
+        if found is None and len(offered) == len(wanted.tissues) == 1 and not (tissue and "" not in offered):
+            found = slice(0, len(given))  # one spectrum on each side, and no two names to disagree
+        if found is None:
+            needs = (
+                f"the {tissue} spectrum, named like {wanted[part].headers[0]}" if tissue else "one spectrum"
+            )
+            has = some(filter(None, given.tissues)) or "one without a tissue's name"
+            raise InputError(f"The model needs {needs}. {source} has {has}.")
+        block = interpolation(given.wavelengths[found], wanted.wavelengths[part], source).tocoo()
+        rows.append(block.row + found.start)
+        columns.append(block.col + part.start)
+        entries.append(block.data)
+    places = np.concatenate(rows), np.concatenate(columns)
+    return sparse.csr_array((np.concatenate(entries), places), shape=(len(given), len(wanted)))
+
+
+def unreadable_rows(table: Table, rows: np.ndarray, matching: sparse.csr_array) -> np.ndarray:
+    """Those of ``rows`` whose stated reflectance is impossible in bands that a model reads, with a note.
+
+    Outdoors, no light arrives in the water bands, and the instrument divides noise by noise. If that leaves no
+    row, the table is refused.
+    """
+    if not len(rows) or _stated_quantity(table) not in _LIGHT:
+        return rows[:0]
+    read = np.unique(matching.nonzero()[0])
+    spectra = table.spectra[np.ix_(rows, read)]
+    white = 100 if np.median(_level(spectra)) > _MOST_FRACTION else 1
+    impossible = (spectra > 2 * white) | (spectra < -0.5 * white)
+    # Where most bands are impossible, the unit is wrong, and the row is only marked as outside.
+    noisy = impossible.any(1) & (impossible.mean(1) < 0.5)
+    if not noisy.any():
+        return rows[:0]
+    nm = np.unique(table.bands.wavelengths[read][impossible[noisy].any(0)])
+    stretches = np.split(nm, np.flatnonzero(np.diff(nm) > 4 * _NOISE_MARGIN) + 1)
+    ranges = ",".join(f"[{part[0] - _NOISE_MARGIN:.0f},{part[-1] + _NOISE_MARGIN:.0f}]" for part in stretches)
+    names = table.rows[rows[noisy]].tolist() if table.ids is None else table.ids[rows[noisy]]
+    finding = (
+        f"In {table.source}, there is no prediction for {some(names)}: bands that the model uses hold readings "
+        f"that no sample can give, up to {np.abs(spectra[noisy]).max() / white:.0%}. If those bands are noise, as "
+        f"the water bands are outdoors, train without them: add 'preprocess.drop=[{ranges}]'."
+    )
+    if noisy.sum() == len(table):
+        raise InputError(finding)
+    table.note(finding)
+    return rows[noisy]
+
+
+def _level(spectra: np.ndarray) -> np.ndarray:
+    """The size of each spectrum (..., bands). Noise in up to a quarter of the bands does not decide it."""
+    return np.quantile(np.abs(spectra), 0.75, axis=-1)
+
+
+def _stated_quantity(table: Table) -> str:
+    """What all the spectra are, by the column that ``extract`` writes or by the spectrometer's file; or empty."""
+    stated = set()
+    if column := table.find("quantity"):
+        stated = {str(cell).strip().casefold() for cell in table.facts[column].unique()}
+    elif Path(table.source).is_file() and is_instrument_file(Path(table.source)):
+        stated = {spectrum.quantity for spectrum in read_spectra(table.source)}
+    return stated.pop() if len(stated) == 1 else ""
+
+
+def _cure(conversion: Conversion | None, quantity: str | None) -> str:
+    """What the user can do about spectra in another unit. Nobody can edit the numbers in an instrument's file."""
+    instruction = conversion.instruction if conversion else "Convert them"
+    if quantity:
+        cure = (
+            f"{instruction} in the table that hsinet extract writes, or train on spectra that were measured "
+            "like these."
+        )
+        if quantity not in (*_LIGHT, "absorbance"):
+            cure += (
+                " Scans are converted for you once they are reflectance: give their white reference or, for a "
+                "calibrated cube, the stored value of reflectance 1, such as scale=1 or scale=100."
+            )
+        return cure
+    if conversion and quantity is not None:
+        return (
+            f"{instruction}. Or add a column named 'quantity' with {conversion.quantities[0]!r} in every row, "
+            "and hsinet converts them."
+        )
+    return f"{instruction}."
+
+
+def matched(x: np.ndarray, matching: sparse.csr_array) -> np.ndarray:
+    """``x @ matching``, without a copy where the bands are a run of the given ones."""
+    rows, columns = matching.nonzero()
+    if matching.nnz == matching.shape[1] and (rows - columns == rows[0]).all():
+        return x[:, rows[0] : rows[-1] + 1]
+    return np.ascontiguousarray(x @ matching.astype(x.dtype))

@@ -1,0 +1,272 @@
+"""A fitted model as its user meets it: spectra in; values with intervals, or classes, out."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import sparse
+
+from hsinet.errors import InputError, number, some
+from hsinet.evaluation.conformal import LEVELS
+from hsinet.evaluation.study import output_columns
+from hsinet.formats.bands import Bands
+from hsinet.formats.stored.saved_model import ScanMethod
+from hsinet.formats.tables import Table, read_table
+from hsinet.formats.tables.labels import header_key
+from hsinet.inference.corrected import Corrected, unwrapped
+from hsinet.inference.exporting import TrainedModel, features
+from hsinet.inference.input_check import Conversion, InputCheck, interpolation, matched, unreadable_rows
+from hsinet.inference.training_record import TrainingRecord
+from hsinet.models.base import Model, as_tensor
+
+_CHUNK_FLOATS = 2**21
+_VERY_FAR = 100  # a distance that noise like that of the training spectra does not reach
+
+
+@dataclass(frozen=True, eq=False)
+class TaskModel:
+    """The refitted model of one task."""
+
+    settings: Mapping[str, Any]  # its "model" and "preprocess" configs
+    model: Model | Corrected
+    input_check: InputCheck
+    margins: np.ndarray  # (numeric targets, levels) the intervals' half-widths
+    record: TrainingRecord | None = None
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        """Matched spectra (rows, bands) to (rows, outputs)."""
+        return self.model.predict(as_tensor(x, self.model.device).double())[0].cpu().numpy()
+
+    def outputs(self, x: np.ndarray) -> np.ndarray:
+        """The same for any number of rows, a piece at a time."""
+        return np.vstack(
+            [self(piece) for piece in np.array_split(x, min(len(x), x.size // _CHUNK_FLOATS + 1))]
+        )
+
+    def matching(self, given: Bands, source: str) -> sparse.csr_array:
+        """Match the bands, and refuse a grid so coarse that resampling would itself spoil the predictions."""
+        matching = self.input_check.matching(given, source)
+        used, read = self.input_check.bands[self.input_check.used], given[np.unique(matching.nonzero()[0])]
+        if len(read) < 0.9 * len(used) and len(self.input_check.domain.variances):
+            typical = np.zeros((2 * len(self.input_check.domain.variances), len(self.input_check.bands)))
+            typical[:, self.input_check.used] = self.input_check.domain.typical()
+            coarse = typical.copy()
+            for part in used.tissues.values():
+                columns, nm = self.input_check.used[part], used.wavelengths[part]
+                grid = np.unique(given.wavelengths[matching[:, columns].nonzero()[0]].clip(nm[0], nm[-1]))
+                down = np.array([np.interp(grid, nm, spectrum) for spectrum in typical[:, columns]])
+                coarse[:, columns] = down @ interpolation(grid, nm, source)
+            shift = np.sqrt(np.mean(np.square(self(coarse) - self(typical)), 0))
+            if (shift > (0.25 if self.model.task.classes else self.margins[:, 680] + 1e-12)).any():
+                raise InputError(
+                    f"{source} has {len(read)} bands where the model learnt from {len(used)}. The detail that is lost "
+                    "would shift the predictions by more than their usual error. Train on spectra of this resolution, "
+                    "or move the model to this instrument with hsinet transfer."
+                )
+        return matching
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """A fitted model for all of a run's targets, as ``hsinet.load`` and a run's ``.model`` give it."""
+
+    parts: Sequence[TaskModel]
+    targets: Sequence[str]  # in the user's order
+    scan_method: ScanMethod | None = None  # how its training table was extracted
+
+    def __repr__(self) -> str:
+        return f"Predictor({self.parts[0].settings['model']['name']} for {some(self.targets)})"
+
+    @property
+    def tissues(self) -> list[str]:
+        return list(
+            dict.fromkeys(name for part in self.parts for name in part.input_check.bands.tissues if name)
+        )
+
+    def targets_named(self, names: Sequence[str]) -> list[str]:
+        """These targets as the model spells them, each once. Case and spaces are forgiven."""
+        spelling = {header_key(name): name for name in self.targets} | {name: name for name in self.targets}
+        for name in names:
+            if name not in spelling and header_key(name) not in spelling:
+                raise InputError(
+                    f"The model does not predict {name!r}. Its targets are {some(self.targets)}. "
+                    "Name one of those, or train a model for it."
+                )
+        return list(dict.fromkeys(spelling.get(name) or spelling[header_key(name)] for name in names))
+
+    def to(self, device: torch.device | str) -> "Predictor":
+        """A copy that computes on ``device``, such as ``"cuda"``. Its inputs and results stay on the CPU."""
+        parts = []
+        for part in self.parts:
+            model = deepcopy(part.model).to(device)
+            if isinstance(
+                model, Corrected
+            ):  # a Lightning module inside another would keep its old ``device``
+                unwrapped(model)[0].to(device)
+            parts.append(replace(part, model=model))
+        return replace(self, parts=parts)
+
+    def predict(self, table: Table | pd.DataFrame | Path | str, level: float = 0.9) -> pd.DataFrame:
+        """A row per row: ``id``, each target with its interval or probabilities, ``outside`` and ``distance``.
+
+        Args:
+            table: Spectra, as a file or a DataFrame. Their bands are matched to the model's by wavelength.
+            level: The share of new values that the intervals are to cover.
+        """
+        level = number("The intervals' level", level, least=0.5, below=1)
+        table = self._read(table)
+        by_target, distance = {}, np.full(len(table), np.nan)
+        names = output_columns([part.model.task for part in self.parts])
+        for part in self.parts:
+            outputs, from_part = _predict(part, table)
+            task, empty = part.model.task, np.isnan(outputs[:, 0])
+            distance = np.fmax(distance, from_part)
+            for column, target in enumerate(task.targets):
+                if task.classes:
+                    best = np.array(task.classes, object)[outputs.argmax(1)]
+                    values = [np.where(empty, None, best), *outputs.T]
+                else:
+                    value, margin = outputs[:, column], np.interp(level, LEVELS, part.margins[column])
+                    values = [value, value - margin, value + margin]
+                by_target[target] = zip(names[target], values, strict=True)
+        if np.isnan(distance).all():
+            raise InputError(f"{table.source}: no row has the spectra that the model needs.")
+        columns = [
+            ("id", _ids(table)),
+            *(column for target in self.targets for column in by_target[target]),
+            ("outside", ~(distance <= 1)),
+            ("spectral_distance" if "distance" in self.targets else "distance", distance),
+        ]
+        return pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)
+
+    def to_torch(self) -> TrainedModel:
+        """A trained copy as a plain ``nn.Module``, from spectra as measured (rows, bands) to (rows, outputs).
+
+        Its ``bands`` and ``outputs`` name the columns. Unlike :meth:`predict`, it takes the spectra unchecked.
+        """
+        return TrainedModel([part.model for part in self.parts], self.targets)
+
+    def embed(self, table: Table | pd.DataFrame | Path | str) -> pd.DataFrame:
+        """A network's features, which are what its last layer is given: a row per row, indexed by id.
+
+        The networks of an ensemble, and those of several tasks, stand side by side.
+
+        Args:
+            table: Spectra, as for :meth:`predict`. A row that lacks its spectrum gets NaN.
+        """
+        table, frames = self._read(table), []
+        for part in self.parts:
+            x, rows = part.input_check.admit(table, part.matching(table.bands, table.source))
+            spectra = as_tensor(x if len(x) else np.zeros((1, x.shape[1])), part.model.device).double()
+            values = features(part.model, spectra)[: len(x)].cpu().numpy()
+            frames.append(pd.DataFrame(values, rows).reindex(range(len(table))))
+        joined = pd.concat(frames, axis=1, ignore_index=True).add_prefix("feature_")
+        return joined.set_axis(pd.Index(_ids(table), name="id"))
+
+    def _read(self, table: Table | pd.DataFrame | Path | str) -> Table:
+        table = table if isinstance(table, Table) else read_table(table)
+        if not len(table.bands):
+            table.require_spectra()
+        if len(self.tissues) > 1 and "" in table.bands.tissues:
+            raise InputError(
+                f"The model needs the spectra of {some(self.tissues)}, named like {self.tissues[0]}_1069.5. "
+                f"{table.source} has one without a tissue's name."
+            )
+        return table
+
+    def coefficients(self) -> pd.DataFrame:
+        """A linear model as a table: a row for the intercept and each band as measured, a column per target."""
+        frames = []
+        for part in self.parts:
+            if (linear := part.model.linear()) is None:
+                raise InputError("Only a regression that is linear in the raw spectra has coefficients.")
+            values = np.vstack([linear[1].cpu().numpy(), linear[0].cpu().numpy()])
+            frames.append(
+                pd.DataFrame(values, ["intercept", *part.input_check.bands.headers], part.model.task.targets)
+            )
+        return pd.concat(frames, axis=1).fillna(0)[list(self.targets)].rename_axis("band")
+
+    def for_pixels(
+        self, bands: Bands, sample: np.ndarray, tissue: str | None = None, quantity: str = "relative"
+    ) -> "PixelModel":
+        """The model for a cube's pixels.
+
+        Args:
+            bands: The cube's.
+            sample: (pixels, bands) some of its pixels, whose unit is checked.
+            tissue: Only the targets that are predicted from this tissue.
+            quantity: What the pixels are. ``"reflectance"`` is converted to the model's unit.
+        """
+        parts = [part for part in self.parts if tissue is None or tissue in part.input_check.bands.tissues]
+        if not parts or any(len(part.input_check.bands.tissues) > 1 for part in parts):
+            raise InputError(
+                "A pixel has one spectrum, so a model of several tissues together cannot draw a map."
+            )
+        matchings = [part.matching(bands, "the cube") for part in parts]
+        conversion = None
+        for part, matching in zip(parts, matchings, strict=True):
+            x = matched(sample, matching)
+            x = x[np.isfinite(x).all(1)]
+            if len(x) and not part.input_check.is_in_unit(mean := x.mean(0, float, keepdims=True)):
+                conversion = part.input_check.conversion(mean, "the cube", quantity) or conversion
+        return PixelModel(parts, matchings, conversion)
+
+
+@dataclass(frozen=True, eq=False)
+class PixelModel:
+    """A model from pixels (pixels, bands) to layers (pixels, layers): one per numeric target or class."""
+
+    parts: Sequence[TaskModel]
+    matchings: Sequence[sparse.csr_array]
+    conversion: Conversion | None = None
+
+    def converted(self, values: np.ndarray) -> np.ndarray:
+        """The cube's values in the model's unit."""
+        return self.conversion.function(values) if self.conversion else values
+
+    @property
+    def classes(self) -> dict[str, tuple[str, ...]]:
+        return {task.targets[0]: task.classes for part in self.parts if (task := part.model.task).classes}
+
+    @property
+    def names(self) -> list[str]:
+        tasks = [part.model.task for part in self.parts]
+        return [name for task in tasks for name in [f"p_{label}" for label in task.classes] or task.targets]
+
+    @property
+    def linear(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Weights (bands, layers) and intercepts, if the layers are linear in the pixels."""
+        if self.conversion and not self.conversion.is_linear:
+            return None
+        weights, intercepts = [], []
+        for part, matching in zip(self.parts, self.matchings, strict=True):
+            if (linear := part.model.linear()) is None:
+                return None
+            weights.append(matching @ linear[0].cpu().numpy())
+            intercepts.append(linear[1].cpu().numpy())
+        return self.converted(np.hstack(weights)), np.hstack(intercepts)
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        pixels = self.converted(pixels)
+        pairs = zip(self.parts, self.matchings, strict=True)
+        return np.hstack([part(matched(pixels, matching)) for part, matching in pairs])
+
+
+def _ids(table: Table) -> np.ndarray:
+    return table.rows.astype(str) if table.ids is None else table.ids
+
+
+def _predict(part: TaskModel, table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """Outputs and distances for every row. A row without the spectra that this part needs gets NaN."""
+    matching = part.matching(table.bands, table.source)
+    x, rows = part.input_check.admit(table, matching)
+    outputs, distance = np.full((len(table), part.model.task.outputs), np.nan), np.full(len(table), np.nan)
+    if len(x):
+        outputs[rows], distance[rows] = part.outputs(x), part.input_check.distance(x)
+    outputs[unreadable_rows(table, np.flatnonzero(distance > _VERY_FAR), matching)] = np.nan
+    return outputs, distance

@@ -1,1 +1,0 @@
-"""What models learn from: tasks, their samples, and a study of them on common folds."""

@@ -1,1 +1,0 @@
-"""A fitted model in use: checks on new spectra, and answers with their intervals."""

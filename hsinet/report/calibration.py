@@ -1,0 +1,261 @@
+"""The reports on a saved model in use: against new lab values, and on another instrument."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from hsinet.calibration.external import (
+    BIAS_LIMIT,
+    COVERAGE_SLACK,
+    ENOUGH_SAMPLES,
+    SEP_LIMIT,
+    SLOPE_GAIN,
+    Check,
+    other_unit,
+)
+from hsinet.calibration.transfer import TargetOutcome
+from hsinet.errors import some
+from hsinet.report import training
+from hsinet.report.page import Page, Section, cell, listed
+from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing
+from hsinet.report.training import score_name
+from hsinet.report.verdict import WEAK
+
+_DETAILED_TARGETS = 12
+_STATES = {True: "holds", False: "does not hold", None: "cannot tell"}
+_SHOWN = ("bias", "slope", "sep", "rpd", "rpiq", "coverage")
+
+
+def summary_table(checks: Sequence[Check]) -> pd.DataFrame:
+    """A row per target: the verdict and the main figures."""
+    rows = []
+    for check in checks:
+        row = {"target": check.held.target, "calibration": _STATES[check.holds], "rows": len(check.held.rows)}
+        if check.held.classes:
+            row |= {
+                "accuracy": check.figures["accuracy"],
+                "expected": check.expected,
+                "kappa": check.figures["kappa"],
+            }
+        else:
+            row |= {"RMSEP": check.figures["rmse"], "expected": check.expected}
+            row |= {score_name(key): check.figures[key] for key in _SHOWN}
+        rows.append(row)
+    return pd.DataFrame(rows).astype(object).fillna("")
+
+
+def verdict(check: Check) -> str:
+    """Whether the calibration holds for one target, and what to do if not."""
+    target, figures, count = check.held.target, check.figures, len(check.held.rows)
+    if check.held.classes:
+        expected = "" if np.isnan(check.expected) else f", where training found {check.expected:.1%}"
+        found = f"On {count:,} rows it is right for {figures['accuracy']:.1%}{expected}."
+    else:
+        found = (
+            f"On {count:,} rows its error (RMSEP) is {cell(figures['rmse'])}, where training found "
+            f"{cell(check.expected)}."
+        )
+    if check.holds:
+        words = [f"The calibration for {target} still holds.", found]
+    elif check.holds is None:
+        words = [f"It is not clear whether the calibration for {target} still holds.", found, _doubt(check)]
+    else:
+        faults = listed([_fault(check, name) for name in check.faults])
+        words = [f"The calibration for {target} no longer holds: {faults}.", found, _cure(check)]
+    skill = "kappa" if check.held.classes else "r2"
+    if not check.beyond_limits and figures[skill] < WEAK:
+        words.append(
+            f"Yet it hardly tells these samples apart: {score_name(skill)} is {cell(figures[skill])}."
+        )
+    if check.training_rows:
+        words.append(f"{check.training_rows:,} more rows were in the training table, and were left out.")
+    if check.rescans:
+        words.append(
+            f"{check.rescans:,} of the rows are new scans of training samples. They test the instrument, and "
+            "flatter the calibration for new samples."
+        )
+    return " ".join(words)
+
+
+def shifted_spectra(checks: Sequence[Check]) -> list[str]:
+    """A paragraph if many spectra are unlike the training spectra, or none."""
+    if not (shares := [check.figures["outside"] for check in checks if check.shifted]):
+        return []
+    return [
+        f"{max(shares):.0%} of the spectra are unlike the training spectra. If the instrument or the preparation of "
+        "samples has changed, scan some samples both ways, and give them to hsinet transfer as --old and --new."
+    ]
+
+
+def validation_page(
+    model: str, checks: Sequence[Check], answer: list[str], suspects: Section, notes: Sequence[str]
+) -> Page:
+    method = (
+        "Bias is the mean of predicted less observed, and SEP the SD of that difference. The slope is that of observed "
+        "on predicted. RPD and RPIQ are the SD and the interquartile range of the lab values, over the RMSEP. "
+        "A figure fails if it is past its limit and p is under 0.05."
+    )
+    numbers = any(not check.held.classes for check in checks)
+    sections = [Section("Figures", [summary_table(checks), *([method] if numbers else [])])]
+    sections += [Section(check.held.target, _details(check)) for check in checks[:_DETAILED_TARGETS]]
+    return Page(f"A calibration against new lab values: {model}", answer, [*sections, suspects], notes)
+
+
+def _fault(check: Check, name: str) -> str:
+    value = check.figures[name]
+    return {
+        "bias": f"it reads {cell(abs(value))} too {'high' if value > 0 else 'low'}",
+        "slope": f"it {'understates' if value > 1 else 'overstates'} differences (slope {cell(value)})",
+        "sep": f"its scatter has grown (SEP {cell(value)})",
+        "coverage": f"its {check.level:.0%} intervals cover {value:.0%}",
+        "accuracy": "it names the wrong class more often",
+    }[name]
+
+
+def _doubt(check: Check) -> str:
+    if np.isnan(check.expected):
+        return "This model does not record its accuracy: compare with the report of its training."
+    if check.beyond_limits:
+        signs = listed([_fault(check, name) for name in check.beyond_limits])
+        return f"{signs[0].upper()}{signs[1:]}, but that may be chance. Assay more samples."
+    if check.flattered:
+        return "Nothing is amiss, but only samples that are new to the model can tell."
+    return f"Nothing is amiss, but it takes {ENOUGH_SAMPLES} unrelated samples to tell, and 20 are better."
+
+
+def _cure(check: Check) -> str:
+    doubtful = np.count_nonzero(check.diagnosis["suspect"] != "")
+    if 0 < doubtful <= len(check.held.rows) / 5 and not check.without_suspects().faults:
+        return "Check the suspect samples first: without them, no test fails."
+    if check.unit_factor:
+        return f"The lab values {other_unit(check.unit_factor)}, and check again."
+    correctable = not check.held.classes and check.sep_on_line <= SEP_LIMIT * check.expected
+    if correctable and {"bias", "slope"} & set(check.beyond_limits):
+        return (
+            "Unless the lab's method has changed, correct it: run hsinet transfer with this table as --new, "
+            f"which should bring the error to about {cell(check.sep_on_line)}."
+        )
+    hopeless = "" if check.held.classes else "A correction of bias and slope is not enough. "
+    if check.shifted:
+        return f"{hopeless}Transfer it by paired scans or, if the material is new, train again with these samples."
+    if (
+        not check.held.classes
+        and check.figures["pearson"] < 0.2
+        and check.expected < 0.7 * check.held.observed.std()
+    ):
+        return (
+            "Predictions and lab values are hardly related. Check that the ids name the right samples; "
+            "if they do, train again with these samples."
+        )
+    return f"{hopeless}Add these samples to the training table and train again; hsinet sample picks more to assay."
+
+
+def _details(check: Check) -> list[str | pd.DataFrame | Plot]:
+    held, figures = check.held, check.figures
+    if held.classes:
+        shown = ("accuracy", "kappa", "macro_f1", "balanced_accuracy")
+        return [pd.DataFrame([{score_name(key): figures[key] for key in shown}]), training.confusion(held)]
+    limits = {
+        "bias": f"±{cell(BIAS_LIMIT * check.expected)}",
+        "slope": f"a correction saves {SLOPE_GAIN:.0%}",
+        "sep": cell(SEP_LIMIT * check.expected),
+        "coverage": f"{check.level - COVERAGE_SLACK:.2f}",
+    }
+    outcomes = dict.fromkeys(check.beyond_limits, "unclear") | dict.fromkeys(check.faults, "fails")
+    tests = [
+        [score_name(key), figures[key], limit, _p(figures[f"{key}_p"]), outcomes.get(key, "passes")]
+        for key, limit in limits.items()
+    ]
+    return [
+        pd.DataFrame(tests, columns=["test", "value", "limit", "p", "outcome"]),
+        training.observed_predicted(held),
+        training.errors_in_order(held, check.half_width, check.level),
+    ]
+
+
+def _p(value: float) -> str:
+    return "< 0.001" if value < 0.001 else "undefined" if np.isnan(value) else f"{value:.3f}"
+
+
+_DONE = {
+    "none": "nothing was changed",
+    "offset": "the instruments' mean difference is taken off each band",
+    "pds": "each band is rebuilt from its neighbours (piecewise direct standardisation)",
+    "refit": "the model was trained again, to ignore what differs between the instruments",
+    "bias": "the bias is taken off each prediction",
+    "slope": "each prediction is corrected for bias and slope",
+}
+
+
+def answer(outcomes: Sequence[TargetOutcome], paired: bool, forced: bool) -> list[str]:
+    """A paragraph for each target, and one on what to do next."""
+    reference = "the old instrument's predictions" if paired else "the lab values"
+    following = "Check it with hsinet validate, on assayed samples that were not among the standards."
+    return [
+        *(_verdict(outcome, reference, forced) for outcome in outcomes),
+        f"The model is for the new instrument. {following}",
+    ]
+
+
+def _verdict(outcome: TargetOutcome, reference: str, forced: bool) -> str:
+    method, changed = outcome.method, outcome.method != "none"
+    why = ", as you asked" if forced else "" if changed else ", since no correction was clearly better"
+    words = [f"{outcome.target}: {_DONE[method]}{why}."]
+    standards = f"{outcome.standards} standards" + (", left out in turn," if changed else "")
+    if outcome.margins is None:
+        before = f", against {outcome.agreement('none'):.0%} uncorrected" if changed else ""
+        words.append(
+            f"Of the {standards} {outcome.agreement(method):.0%} get the old instrument's class{before}."
+        )
+    else:
+        before = f", against {cell(outcome.error('none'))} uncorrected" if changed else ""
+        old, new = outcome.margins
+        words.append(
+            f"The {standards} differ from {reference} by {cell(outcome.error(method))} (RMSE){before}."
+        )
+        words.append(f"The 90% interval is now ±{cell(new)}; it was ±{cell(old)}.")
+    if outcome.suspects:
+        words.append(f"Check the labels and scans of {some(outcome.suspects)}, far from the other standards.")
+    return " ".join(words)
+
+
+def methods_table(outcomes: Sequence[TargetOutcome]) -> pd.DataFrame:
+    """A row for each target, with the chosen method and each one's error."""
+    return pd.DataFrame(
+        {"target": outcome.target, "standards": outcome.standards, "chosen": outcome.method}
+        | {f"RMSE {method}": outcome.error(method) for method in outcome.left_out}
+        for outcome in outcomes
+    )
+
+
+def transfer_page(
+    outcomes: Sequence[TargetOutcome], paired: bool, forced: bool, notes: Sequence[str]
+) -> Page:
+    reference = "the old instrument's prediction" if paired else "the lab value"
+    judged = (
+        f"Each method was judged on standards that it did not learn from, by the root mean square difference from "
+        f"{reference}; for classes, from its probabilities."
+    )
+    meanings = " ".join(f"With {method}, {_DONE[method]}." for method in list(outcomes[0].left_out)[1:])
+    sections = [Section("The methods tried", [judged, methods_table(outcomes), meanings])]
+    if plots := [_agreement(outcome, reference) for outcome in outcomes if not outcome.classes]:
+        sections.append(Section("The standards", plots))
+    title = f"Transfer of {', '.join(outcome.target for outcome in outcomes)} to another instrument"
+    return Page(title, answer(outcomes, paired, forced), sections, notes)
+
+
+def _agreement(outcome: TargetOutcome, reference: str) -> Plot:
+    plot = Plot(f"{outcome.target}: a point for each scan. On the line, it agrees with {reference}.")
+    x, corrected = outcome.reference[:, 0], outcome.left_out[outcome.method][:, 0]
+    with drawing(plot) as axes:
+        axes.axline((x.mean(), x.mean()), slope=1, color=GREY, linewidth=1)
+        axes.scatter(x, outcome.left_out["none"], 22, "none", edgecolors=ORANGE, label="uncorrected")
+        if outcome.method != "none":
+            axes.scatter(x, corrected, 22, BLUE, label=f"{outcome.method}, left out")
+        for name, *point in zip(outcome.names, x, corrected, strict=True):
+            if name in outcome.suspects:
+                axes.annotate(name, (point[0], point[1]), (4, 4), textcoords="offset points", fontsize=8)
+        axes.set(xlabel=reference.removeprefix("the "), ylabel="new instrument's prediction")
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+    return plot

@@ -1,1 +1,0 @@
-"""The report on a suite, and its tables and figures for a paper."""

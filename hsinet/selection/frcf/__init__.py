@@ -1,1 +1,0 @@
-"""FRCF-MTR: its base learners, their cross-fitting, the head and gate that stack them, and its outer folds."""

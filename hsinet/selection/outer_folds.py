@@ -1,0 +1,178 @@
+"""Run FRCF-MTR and its comparators on every outer fold, and once more on all assayed families."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple, cast
+
+import numpy as np
+import pandas as pd
+
+from hsinet.breeding.family_model import Design
+from hsinet.breeding.fit import TrialFit
+from hsinet.breeding.trial import Trial
+from hsinet.evaluation.splits import Member, refit
+from hsinet.evaluation.study import Samples, Task
+from hsinet.progress import progress
+from hsinet.selection.base_learners import BaseLearner, FittedJob, Library, cross_fit
+from hsinet.selection.family_scale import Calibration, LabValues, variance_ratios
+from hsinet.selection.frcf import Method, Stack
+from hsinet.training.dispatch import Dispatcher
+
+FRCF = "frcf_mtr"
+_FLOATS_AT_ONCE = 2**24  # of one base learner's predictions
+
+
+@dataclass
+class FoldResults:
+    """The outer folds' results. Predictions are BLUPs: departures from the mean of the fold's training trees."""
+
+    held_out: dict[str, np.ndarray]  # by model, (repeats, families, traits); NaN where not held out
+    baseline: np.ndarray  # (repeats, families, traits) that mean, for the fold that held the family out
+    candidates: np.ndarray  # (repeats, families, traits) FRCF-MTR's mean over each repeat's folds
+    by_block: np.ndarray  # (traits, families, blocks) held out, from one block's trees; NaN if none
+    trees: dict[
+        str, np.ndarray
+    ]  # by FRCF-MTR, (scanned trees, traits) from the folds that did not learn their family
+    first_partition: dict[
+        str, list[np.ndarray]
+    ]  # likewise from each fold of one repeat; kept only with relatives
+    gates: list[pd.DataFrame] = field(default_factory=list)
+    targets: list[pd.DataFrame] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class FinalFit:
+    """The library fitted to all assayed families, and the cross-fitted features (trees, columns) to go with it."""
+
+    library: list[list[FittedJob]]
+    features: np.ndarray
+    stack: Stack  # without auxiliary columns
+    lab: LabValues
+
+
+class _FoldFit(NamedTuple):
+    """What one outer fold learnt."""
+
+    lab: LabValues
+    base: dict[BaseLearner, np.ndarray]  # predictions (trees, traits)
+    jobs: dict[BaseLearner, list[FittedJob]]  # of the last fold that was fitted with it
+    stacks: dict[str, tuple[np.ndarray, Stack]]  # each FRCF-MTR, after its features
+
+
+def run_folds(
+    trial: Trial,
+    reference: TrialFit,
+    members: Sequence[Member],
+    library: Library,
+    auxiliary: Mapping[str, list[int]],
+    method: Method,
+    dispatcher: Dispatcher,
+) -> tuple[FoldResults, FinalFit]:
+    """Fit every fold, where ``members`` mask families. Each ``auxiliary`` set of columns adds an FRCF-MTR."""
+    scanned = slice(None) if trial.scanned.all() else trial.scanned
+    design, task = trial.design[trial.scanned], Task(trial.bands, tuple(trial.traits))
+    samples = Samples(task, trial.spectra[scanned], trial.values[scanned], design.family, method.inner_folds)
+    shape = members[-1].repeat + 1, design.families, len(trial.traits)
+    held_out = {name: np.full(shape, np.nan) for name in (FRCF, *library.comparators, *auxiliary)}
+    added = {name: trial.auxiliary[scanned][:, columns] for name, columns in {FRCF: [], **auxiliary}.items()}
+    by_block, trees = np.zeros((shape[2], design.families, design.blocks)), samples.y.shape
+    folds = FoldResults(
+        held_out, np.zeros(shape), np.zeros(shape), by_block, {name: np.zeros(trees) for name in added},
+        {name: [] for name in added},
+    )  # fmt: skip
+    times, times_unseen = np.zeros(by_block.shape[1:]), np.zeros((len(design.family), 1))
+
+    final = refit(list(members))
+    labs = (_lab_values(trial, design, samples.y, reference, member, method) for member in (*members, final))
+    fits = _fold_fits(library, samples, labs, len(members) + 1, added, method, dispatcher)
+    for member, (lab, base, _, stacks) in zip(members, fits, strict=False):
+        (features, stack), held = stacks[FRCF], ~member.train
+        predicted = {name: fitted(columns, design) for name, (columns, fitted) in stacks.items()}
+        for name, learner in library.comparators.items():
+            predicted[name] = Calibration.fit(base[learner], lab, method.on_trees)(base[learner], design)
+        for name, blups in predicted.items():
+            held_out[name][member.repeat, held] = blups[held]
+        folds.baseline[member.repeat, held] = lab.mean
+        folds.candidates[member.repeat] += predicted[FRCF] / (len(members) / shape[0])
+
+        unseen = ~lab.training[design.family, None]
+        times_unseen += unseen
+        for name, (columns, fitted) in stacks.items():
+            departures = fitted.for_trees(columns, lab.mean)
+            folds.trees[name] += unseen * departures
+            if trial.model.related and member.repeat == 0:
+                folds.first_partition[name].append(departures)
+
+        rows = held[design.family]
+        cells, cell = np.unique(design.family[rows] * design.blocks + design.block[rows], return_inverse=True)
+        place = np.divmod(cells, design.blocks)
+        alone = stack(features[rows], Design(cell, 0 * cell, len(cells), 1), same_blocks=False)
+        folds.by_block[:, place[0], place[1]] += alone.T
+        times[place] += 1
+        _record(folds, trial, member, lab, stack)
+
+    folds.by_block /= np.where(times > 0, times, np.nan)
+    for total in folds.trees.values():
+        total /= np.where(times_unseen > 0, times_unseen, np.nan)
+    [last] = fits
+    return folds, FinalFit([last.jobs[learner] for learner in library.stacked], *last.stacks[FRCF], last.lab)
+
+
+def _lab_values(
+    trial: Trial, design: Design, values: np.ndarray, reference: TrialFit, member: Member, method: Method
+) -> LabValues:
+    """One fold's lab values. Families that have no spectra are never held out: they count for the BLUPs alone."""
+    effects = reference
+    if method.refit_blups and not member.train.all():
+        [effects] = trial.refits(member.train[None])
+    paired = (trial.assays > 0) & (member.train & (trial.scans > 0))[:, None]
+    values = np.where(member.train[design.family, None], values, np.nan)
+    training = np.bincount(design.family, ~np.isnan(values).all(1), design.families) > 0
+    ratios = variance_ratios(effects)
+    targets = np.where(paired & training[:, None], effects.merit.value.T, np.nan)
+    return LabValues(
+        design, training, values, targets, effects.mean, ratios, member.seed, cast(np.ndarray, member.outer)
+    )
+
+
+def _fold_fits(
+    library: Library,
+    samples: Samples,
+    labs: Iterator[LabValues],
+    count: int,
+    added: Mapping[str, np.ndarray],
+    method: Method,
+    dispatcher: Dispatcher,
+) -> Iterator[_FoldFit]:
+    """As many folds are fitted at once as is safe. ``added`` has the further features of each FRCF-MTR."""
+    learners = dict.fromkeys([*library.stacked, *library.comparators.values()])
+    size = max(1, _FLOATS_AT_ONCE // (samples.y.size * (samples.inner_fold_count + 1)))
+    with progress("Validating on held-out families", count * (len(learners) + 1)) as advance:
+        while batch := list(islice(labs, size)):
+            predicted, fitted = {}, {}
+            for learner in learners:
+                predicted[learner], fitted[learner] = cross_fit(learner, samples, batch, dispatcher)
+                advance(len(batch))
+            base = [{learner: predicted[learner][at] for learner in learners} for at in range(len(batch))]
+            stacks = {}
+            for name, columns in added.items():
+                features = [
+                    np.hstack([*(fold[learner] for learner in library.stacked), columns]) for fold in base
+                ]
+                stacks[name] = list(zip(features, Stack.fit_all(features, batch, method), strict=True))
+            for at, lab in enumerate(batch):
+                yield _FoldFit(lab, base[at], fitted, {name: folds[at] for name, folds in stacks.items()})
+                advance(1)
+
+
+def _record(folds: FoldResults, trial: Trial, member: Member, lab: LabValues, stack: Stack) -> None:
+    place, traits = {"repeat": member.repeat, "fold": member.fold}, np.array(trial.traits, dtype=object)
+    weight, improved, gain = stack.gate[:3]
+    alpha, eta, rank = stack.head.setting
+    gate = {"target": traits, "weight": weight, "partitions_improved": improved.astype(int), "gain": gain}
+    folds.gates.append(pd.DataFrame(place | gate | {"alpha": alpha, "eta": eta, "rank": int(rank)}))
+    family, trait = np.nonzero(~np.isnan(lab.targets))
+    names = {"group": trial.families[family], "target": traits[trait]}
+    values = {"mean": lab.mean[trait], "blup": lab.targets[family, trait]}
+    folds.targets.append(pd.DataFrame(place | names | values))
