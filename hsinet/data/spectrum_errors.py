@@ -9,6 +9,7 @@ _BAND_CODES = (-9, -99, -999, -9999, -99999, 999, 9999, 99999, -32768, 32767, 65
 _BLOCK = 2**17  # cells that are read at a time
 _SAMPLE = 64  # spectra that show what is usual
 _PROBES = 21  # evenly spaced bands, in which every spectrum is looked at first
+_DEAD = 0.02  # a reading under this share of the usual one is next to zero
 _LEAST_SMOOTH = 20  # with fewer bands, neighbours say nothing of each other
 
 
@@ -97,16 +98,20 @@ def _dead_stretches(spectra: np.ndarray, probes: np.ndarray, rows: np.ndarray) -
     sample, bands = _sample(spectra, rows), spectra.shape[1]
     if not len(sample):
         return {}
-    width = max(2, round(bands / 10))
     usual = np.quantile(np.abs(sample), 0.9, axis=0)
     varies = np.quantile(np.abs(np.diff(sample)), 0.9, axis=0) > 0
-    is_low = np.abs(probes) < 0.02 * usual[_probe_bands(bands)]
+    width = max(2, round(bands / 10), _longest_by_chance(np.abs(sample) < _DEAD * usual, spectra.size) + 1)
+    if bands >= _LEAST_SMOOTH:
+        width = max(width, _longest_by_chance(np.diff(sample) == 0, spectra.size) + 2)
+    if width >= bands:
+        return {}
+    is_low = np.abs(probes) < _DEAD * usual[_probe_bands(bands)]
     is_still = (probes[:, 1:] == probes[:, :-1]) | (is_low[:, 1:] & is_low[:, :-1])
     candidates = np.flatnonzero(is_still.any(1) & rows)
     faults = {}
     for start, block in _blocks(spectra, candidates):
         steps = np.abs(np.diff(block))
-        is_low = np.abs(block) < 0.02 * usual
+        is_low = np.abs(block) < _DEAD * usual
         is_still = is_low[:, 1:] & is_low[:, :-1]
         if bands >= _LEAST_SMOOTH:  # two of a few bands can be equal by chance
             is_still |= steps == 0
@@ -124,6 +129,13 @@ def _dead_stretches(spectra: np.ndarray, probes: np.ndarray, rows: np.ndarray) -
             dead = np.flatnonzero(stretch == stretch[is_dead[row].argmax()])
             faults[int(candidates[start + row])] = Fault("dead", int(dead[0]), int(dead[-1]))
     return faults
+
+
+def _longest_by_chance(flags: np.ndarray, cells: int) -> int:
+    """The longest run of flags that noise or rounding may give in so many cells, judged by those that stand alone."""
+    padded = np.pad(flags, ((0, 0), (1, 1)))
+    share = np.mean(flags & ~padded[:, :-2] & ~padded[:, 2:])
+    return int(np.log(1e-4 / cells) / np.log(min(2 * share, 0.9))) if share else 0
 
 
 def _probe_bands(bands: int) -> np.ndarray:

@@ -331,7 +331,8 @@ class _Unusual:
         sample = np.r_[np.flatnonzero(self.rows), others]
         values, expected, count = trait.values[sample], self.expected[sample], self.rows.sum()
         scales = [(values - expected, 0.0)]  # the departures, and the logarithm of the Jacobian
-        if values.min() > 0 and expected.min() > 0:
+        # A failed plot can give any value near zero, so logarithms can show no more than one lost decimal place.
+        if values.min() > 0 and expected.min() > 0 and (values / expected)[:count].max() > 1 / 30:
             scales.append((np.log(values / expected), -np.log(values[count:]).sum()))
         likelihoods, chances = [], []
         for departures, jacobian in scales:

@@ -113,8 +113,8 @@ def digest(*parts: Any) -> str:
 SWEEP_KINDS = Kinds({**MODEL_KINDS.classes, "splitter": Splitter})
 
 #: Raise this to the coming release when a change alters what a fit gives: older fits must not mix with newer ones.
-_FINE_TUNING_AS_OF = "0.3"  # as FITS_AS_OF, for fits with ``init_from`` alone
 FITS_AS_OF = "0.1.0"
+_FINE_TUNING_AS_OF = "0.3"  # as FITS_AS_OF, for fits with ``init_from`` alone
 _TALL_KINDS = {"auto", "lda", "pls"}  # they sample the rows of a tall table, as 0.1.0 did not
 
 _TRAINING = "optimizer lr weight_decay batch_size patience ensemble class_weight"

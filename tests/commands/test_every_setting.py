@@ -62,7 +62,7 @@ NOT_IN_THE_RESULT = {
     "model.init_from": "models/test_fine_tuning.py",
     "model.freeze": "models/test_fine_tuning.py",
     "trainer.accelerator": "commands/test_idle_settings.py",
-    "trainer.cuda_graphs": "nn/test_graphs.py",
+    "trainer.cuda_graphs": "gpu/on_card/test_graphs.py",
     "trainer.pack_gigabytes": "models/test_every_model.py",
 }
 

@@ -99,9 +99,9 @@ def families(seed, count=24, trees=6):
     return pd.DataFrame({"family": [f"F{number}" for number in family], "y": values.round(1)})
 
 
-def tenfold(table, family, factor=10):
+def tenfold(table, family):
     row = table.index[table["family"] == family][0]
-    return changed(table, row, "y", factor * table.loc[row, "y"])
+    return changed(table, row, "y", 10 * table.loc[row, "y"])
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -112,12 +112,12 @@ def test_a_tenfold_value_never_gets_the_worst_family_kept(seed):
 
 
 def test_an_error_that_changes_nothing_is_named_and_used():
-    table = families(0, count=10, trees=1000)
+    table = families(0, count=10, trees=3000)
     ranking = hsinet.select(table, "y", "family").ranking
-    table = tenfold(table, ranking["group"].iloc[-1], 0.01)
+    table = tenfold(table, ranking["group"].iloc[-1])
     for result in (hsinet.select(table, "y", "family"), hsinet.blup(table, "y", "family")):
         assert sum("hardly changes the answer" in note for note in result.notes) == 1
-        assert result.components["trees"].tolist() == [10_000]
+        assert result.components["trees"].tolist() == [30_000]
 
 
 def test_copies_of_a_wrong_value_do_not_confirm_each_other():

@@ -69,3 +69,18 @@ def test_a_reading_that_leaps_out_is_a_stray_and_no_faulty_scan():
     spectra[3, 60:66] *= [1.5, 2.5, 4, 4, 2.5, 1.5]  # a peak of its own
     assert not find_faulty_spectra(spectra)
     assert strays(spectra) == [(0, 50), (1, 0), (1, 90), (2, 20)]
+
+
+@pytest.mark.parametrize("bands", [3, 8, 20, 30, 100])
+def test_noise_and_rounding_make_no_dead_stretch(bands):
+    rng = np.random.default_rng(bands)
+    for rows in (30, 300, 3000):
+        uniform, normal = rng.random((rows, bands)), rng.normal(size=(rows, bands))
+        for spectra in (
+            uniform,
+            normal,
+            uniform.round(2),
+            np.abs(normal),
+            rng.integers(0, 256, (rows, bands)),
+        ):
+            assert "dead" not in [fault.kind for fault in find_faulty_spectra(1.0 * spectra).values()]

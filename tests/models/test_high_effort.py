@@ -17,7 +17,6 @@ from hsinet.models.spec import ModelSpec
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
 from tests.models.test_auto_and_baselines import config, mixtures, rmse, samples
-from tests.models.test_gpu_rules import UNREPEATABLE, watched
 from tests.models.test_plain_trainer import trainer
 
 HIGH = "auto effort=high"
@@ -53,15 +52,6 @@ def test_a_member_learns_from_its_own_rows_alone_and_can_be_restored(classes, mo
     for state in (pack.states[0], alone.states[0]):
         restored = ModelSpec.of(config(model)).build(data.task, state)
         np.testing.assert_allclose(restored.predict(torch.tensor(data.x[42:]))[0], predicted, atol=1e-6)
-
-
-def test_a_fit_keeps_to_the_rules_of_a_card():
-    data = mixtures(rows=30, bands=6, classes=True)
-    with watched() as seen:
-        state = fitted(data, np.arange(30) < 24).states[0]
-        slopes = ModelSpec.of(config(HIGH)).build(data.task, state).sensitivity(torch.tensor(data.x))
-    assert slopes.isfinite().all() and slopes.any()
-    assert not seen.threads and not seen.here.coarse and not seen.here.names & UNREPEATABLE
 
 
 def test_a_narrow_range_among_noisy_bands_is_found_named_and_saved(tmp_path):

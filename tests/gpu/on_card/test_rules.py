@@ -14,6 +14,7 @@ from hsinet.config.compose import settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
+from hsinet.models import high_effort
 from hsinet.models.spec import ModelSpec
 from hsinet.numerics.execution import CPU, exact_float32, side_by_side, turn_on
 from hsinet.simulation.trial import simulate_trial
@@ -42,6 +43,7 @@ JOBS = [
     if not (model == "lda" if task == "numbers" else "rank" in model)
 ] + [
     ("auto", "numbers", ["model.screen_rows=32", "model.landmarks=16"]),
+    ("auto", "classes", ["model.effort=high"]),
     ("pls", "numbers", ["model.choose_by=groups", "preprocess=msc"]),
     ("rank_head", "numbers", ["model.loss=logistic", "model.rank=1"]),
 ]
@@ -78,8 +80,10 @@ def seen(machine, monkeypatch):
 
 @pytest.mark.parametrize(("model", "task", "more"), JOBS, ids=str)
 def test_a_fit_on_a_card_keeps_to_one_thread_repeatable_operations_and_float32(
-    model, task, more, seen, machine
+    model, task, more, seen, machine, monkeypatch
 ):
+    monkeypatch.setattr(high_effort, "LEARNT", [high_effort.LEARNT[number] for number in (0, 3, 5)])
+    monkeypatch.setattr(high_effort, "NETWORKS", {"hidden": (8,), "steps": 20, "ranges": 0})
     forest = "trees" in settings("train", [f"model={model}"])["model"]
     overrides = [f"model={model}", "trainer.max_epochs=2", *more]
     config = settings(
