@@ -1,16 +1,6 @@
 """The run folder: it appears whole or not at all, and one run at a time may write it."""
 
 import json
-import os
-from collections.abc import Iterator
-from contextlib import suppress
-from fnmatch import fnmatchcase
-from pathlib import Path
-from typing import Any
-from hsinet.errors import InputError, some
-from hsinet.formats.atomic import checksum, kept_name
-from hsinet.progress import log
-import json
 import math
 import os
 import platform
@@ -18,16 +8,18 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-import yaml
-from hsinet.errors import InputError
-from hsinet.formats.atomic import checksum, destination, flush, naming
-from hsinet.formats.atomic import claim
 
+import yaml
+
+from hsinet.errors import InputError, some
+from hsinet.formats.atomic import checksum, claim, destination, flush, kept_name, naming
+from hsinet.progress import log
 
 PROVENANCE = "provenance.json"
 

@@ -8,15 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from hsinet.breeding.terms import has_columns
-from hsinet.breeding.terms import headers
-from hsinet.runs.folder import files_in
-from hsinet.runs.folder import read_provenance
+from hsinet.breeding.terms import has_columns, headers
 from hsinet.data.columns import assay_columns, lenient_numbers, relatives_column, target_values
 from hsinet.errors import InputError, some
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.join import is_blank
 from hsinet.formats.tables.labels import label_key
+from hsinet.runs.folder import files_in, read_provenance
 
 if TYPE_CHECKING:
     from hsinet.inference.predictor import Predictor
@@ -49,8 +47,8 @@ class Guide:
         if hasattr(run, "ranking"):
             ranking, trial = run.family_ranking if len(run.family_ranking) else run.ranking, run.lab.trial
             return cls(None, ranking.set_index("group"), trial.factors.group, trial.traits)
-        from hsinet.runs.loading import load
         from hsinet.inference.predictor import Predictor
+        from hsinet.runs.loading import load
 
         model = load(run, config_dir) if is_folder else getattr(run, "model", run)
         if not isinstance(model, Predictor):

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hsinet.runs.folder import check_outside_runs
 from hsinet.errors import InputError
-from hsinet.formats.atomic import checksum, destination, flush, naming, replacing
-from hsinet.formats.atomic import claim
+from hsinet.formats.atomic import checksum, claim, destination, flush, naming, replacing
+from hsinet.runs.folder import check_outside_runs
 
 FORMAT_VERSION = 1
 

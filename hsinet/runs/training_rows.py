@@ -11,25 +11,20 @@ import yaml
 
 from hsinet.calibration.transfer_methods import Refit
 from hsinet.commands.train import Run
-from hsinet.runs.folder import PROVENANCE
-from hsinet.runs.folder import read_provenance
 from hsinet.datamodules.table import TableDataModule
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Splitter
+from hsinet.evaluation.study import Samples, Study
 from hsinet.formats.atomic import checksum
 from hsinet.formats.bands import Bands
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.labels import as_text
-from hsinet.formats.tables.read import Source, read_table
-from hsinet.formats.tables.read import TableInput
-from hsinet.evaluation.study import Samples
-from hsinet.evaluation.study import Study
+from hsinet.formats.tables.read import Source, TableInput, read_table
 from hsinet.inference.corrected import Corrected
-from hsinet.inference.predictor import Predictor
-from hsinet.inference.predictor import TaskModel
-from hsinet.inference.training_record import TrainingRecord
-from hsinet.inference.training_record import assay_digests
+from hsinet.inference.predictor import Predictor, TaskModel
+from hsinet.inference.training_record import TrainingRecord, assay_digests
 from hsinet.models.spec import ModelSpec
+from hsinet.runs.folder import PROVENANCE, read_provenance
 from hsinet.training.settings import FitSettings, TrainerSettings
 
 
