@@ -1,5 +1,6 @@
-"""Reading and writing tables, against the table libraries with their types given in advance."""
+"""Reading and writing tables, against the table libraries with their types given in advance; and ``predict``."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -7,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+import hsinet
+from benchmarks import trials
 from benchmarks.checks import Same
-from benchmarks.harness import Answered, Case, Contenders
+from benchmarks.harness import Answered, Case, Contenders, hsinet_command, process
 from hsinet.formats.tables import read_table, write_table
 
 
@@ -88,6 +91,48 @@ def write_csv(rows: int, bands: int, folder: Path) -> Contenders:
     return {name: Answered(write, written) for name, write in writers.items()}
 
 
+def prediction(rows, bands, folder: Path):
+    """hsinet also matches the bands, checks the scale and marks outliers; the peer does T² and Q too."""
+    from sklearn.cross_decomposition import PLSRegression
+    from sklearn.decomposition import PCA
+
+    known, new = trials.trial(300, bands), trials.trial(rows, bands, seed=1)
+    model = hsinet.train(
+        known, "lignin", group="family", overrides=["model=pls", "model.components=10"]
+    ).model
+    x, y, _ = trials.arrays(known)
+    regression, components = PLSRegression(10).fit(x, y), PCA(10).fit(x)
+
+    def with_sklearn():
+        spectra = new.iloc[:, 6:].to_numpy()
+        scores = components.transform(spectra)
+        residual = ((spectra - components.inverse_transform(scores)) ** 2).sum(1)
+        return regression.predict(spectra), (scores**2 / components.explained_variance_).sum(1), residual
+
+    return {
+        "hsinet": Answered(lambda: hsinet.predict(model, new), lambda result: result.predictions["lignin"]),
+        "scikit-learn": Answered(with_sklearn, lambda result: result[0]),
+    }
+
+
+def predict_command(rows, bands, folder: Path):
+    file, run = trials.trial_file(folder, rows, bands, seed=1), folder / "run"
+    if not run.exists():
+        hsinet.train(trials.trial(300, bands), "lignin", group="family", overrides=["model=pls"], out=run)
+    script = (
+        "import sys, pandas as pd; t = pd.read_csv(sys.argv[1], engine='pyarrow'); "
+        "c = pd.read_csv(sys.argv[2]).lignin.to_numpy(); (t.iloc[:, 6:] @ c[1:] + c[0]).to_csv(sys.argv[3])"
+    )
+    ours = hsinet_command("predict", run, file, "--out", folder / "predicted.csv", "--overwrite")
+    peer = process(sys.executable, "-c", script, file, run / "coefficients.csv", folder / "peer.csv")
+    return {
+        "hsinet": Answered(ours, lambda _: pd.read_csv(folder / "predicted.csv")["lignin"]),
+        "pandas script": Answered(peer, lambda _: pd.read_csv(folder / "peer.csv").iloc[:, 1]),
+        "imports alone": process(sys.executable, "-c", "import lightning, hydra, pandas"),
+    }
+
+
+SIZES = ((200, 181), (1000, 2150), (10_000, 2150))
 CASES = [
     Case(
         name, f"{rows:,} × {bands:,}", partial(prepare, rows, bands), dict.fromkeys(peers), check=Same(1e-12)
@@ -103,4 +148,25 @@ CASES = [
         ("write CSV", write_csv, ["pandas", "polars"], [(1_000, 2_150), (1_000_000, 5)]),
     ]
     for rows, bands in sizes
+]
+CASES += [
+    Case(
+        "predict pls",
+        f"{rows:,} × {bands:,}",
+        partial(prediction, rows, bands),
+        {"scikit-learn": goal},
+        check=Same(1e-4),
+    )
+    for (rows, bands), goal in zip((*SIZES, (1_000_000, 60)), (None, 2, 2, 2), strict=True)
+]
+CASES += [
+    Case(
+        "predict pls",
+        f"{rows:,} × {bands:,}",
+        partial(predict_command, rows, bands),
+        {"pandas script": None, "imports alone": None},
+        "command",
+        Same(1e-4),
+    )
+    for rows, bands in SIZES
 ]

@@ -1,15 +1,12 @@
-"""``train`` with PLS and the networks, and ``predict``. Every contender does the folds and the refit."""
+"""``train`` with PLS and the networks. Every contender does the folds and the refit."""
 
 import sys
 from functools import partial
 from pathlib import Path
 
-import pandas as pd
-
 import hsinet
 from benchmarks import held_out
-from benchmarks.checks import Same
-from benchmarks.harness import Answered, Case, Sampled, hsinet_command, process
+from benchmarks.harness import Case, Sampled, hsinet_command, process
 from benchmarks.peers import pls
 from benchmarks.trials import arrays, trial, trial_file
 
@@ -60,47 +57,6 @@ def train_command(rows, bands, folder: Path):
         "hsinet": held_out.of_command(hsinet_command("train", file, *flags, "model=pls"), folder / "run"),
         "ikpls script": held_out.of_script(process(sys.executable, "-m", "benchmarks.peers.pls", file), file),
         "imports alone": process(sys.executable, "-c", "import lightning, hydra, pandas, matplotlib.figure"),
-    }
-
-
-def prediction(rows, bands, folder: Path):
-    """hsinet also matches the bands, checks the scale and marks outliers; the peer does T² and Q too."""
-    from sklearn.cross_decomposition import PLSRegression
-    from sklearn.decomposition import PCA
-
-    known, new = trial(300, bands), trial(rows, bands, seed=1)
-    model = hsinet.train(
-        known, "lignin", group="family", overrides=["model=pls", "model.components=10"]
-    ).model
-    x, y, _ = arrays(known)
-    regression, components = PLSRegression(10).fit(x, y), PCA(10).fit(x)
-
-    def with_sklearn():
-        spectra = new.iloc[:, 6:].to_numpy()
-        scores = components.transform(spectra)
-        residual = ((spectra - components.inverse_transform(scores)) ** 2).sum(1)
-        return regression.predict(spectra), (scores**2 / components.explained_variance_).sum(1), residual
-
-    return {
-        "hsinet": Answered(lambda: hsinet.predict(model, new), lambda result: result.predictions["lignin"]),
-        "scikit-learn": Answered(with_sklearn, lambda result: result[0]),
-    }
-
-
-def predict_command(rows, bands, folder: Path):
-    file, run = trial_file(folder, rows, bands, seed=1), folder / "run"
-    if not run.exists():
-        hsinet.train(trial(300, bands), "lignin", group="family", overrides=["model=pls"], out=run)
-    script = (
-        "import sys, pandas as pd; t = pd.read_csv(sys.argv[1], engine='pyarrow'); "
-        "c = pd.read_csv(sys.argv[2]).lignin.to_numpy(); (t.iloc[:, 6:] @ c[1:] + c[0]).to_csv(sys.argv[3])"
-    )
-    ours = hsinet_command("predict", run, file, "--out", folder / "predicted.csv", "--overwrite")
-    peer = process(sys.executable, "-c", script, file, run / "coefficients.csv", folder / "peer.csv")
-    return {
-        "hsinet": Answered(ours, lambda _: pd.read_csv(folder / "predicted.csv")["lignin"]),
-        "pandas script": Answered(peer, lambda _: pd.read_csv(folder / "peer.csv").iloc[:, 1]),
-        "imports alone": process(sys.executable, "-c", "import lightning, hydra, pandas"),
     }
 
 
@@ -168,17 +124,12 @@ CASES = [
     ),
     *(
         Case(
-            "predict pls", _size(*size), partial(prediction, *size), {"scikit-learn": goal}, check=Same(1e-4)
-        )
-        for size, goal in zip((*SIZES, (1_000_000, 60)), (None, 2, 2, 2), strict=True)
-    ),
-    *(
-        Case(
-            name, _size(*size), partial(prepare, *size), {peer: None, "imports alone": None}, "command", check
-        )
-        for name, prepare, peer, check in (
-            ("train pls", train_command, "ikpls script", held_out.CLOSE),
-            ("predict pls", predict_command, "pandas script", Same(1e-4)),
+            "train pls",
+            _size(*size),
+            partial(train_command, *size),
+            {"ikpls script": None, "imports alone": None},
+            "command",
+            held_out.CLOSE,
         )
         for size in SIZES
     ),

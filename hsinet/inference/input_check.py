@@ -14,7 +14,6 @@ from hsinet.formats.bands import Bands, empty_tissues, with_stand_ins
 from hsinet.formats.spectrometers import read_spectra
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.assemble import is_instrument_file
-from hsinet.models.base import as_tensor
 
 _SAME_NM = 0.006  # headers rounded to two decimals name the same band
 
@@ -150,7 +149,7 @@ class InputCheck:
     ) -> tuple[Table, np.ndarray, np.ndarray]:
         """The table with its own bands in the model's unit, followed by what :meth:`admit` gives."""
         x, rows = matched(table.spectra, matching), np.arange(len(table))
-        if not (whole := as_tensor(x).sum(1).isfinite().numpy()).all():
+        if not (whole := np.isfinite(np.einsum("rb->r", x))).all():
             read = np.unique(matching.nonzero()[0])
             spectra, bands = table.spectra[:, read], table.bands[read]
             replace(table, spectra=with_stand_ins(spectra, bands), bands=bands).require_spectra()

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -19,10 +19,12 @@ from hsinet.formats.stored.saved_model import ScanMethod
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.labels import header_key
 from hsinet.inference.corrected import Corrected, unwrapped
-from hsinet.inference.exporting import TrainedModel, features
 from hsinet.inference.input_check import Conversion, InputCheck, interpolation, matched, unreadable_rows
 from hsinet.inference.training_record import TrainingRecord
-from hsinet.models.base import Model, as_tensor
+
+if TYPE_CHECKING:
+    from hsinet.inference.exporting import TrainedModel
+    from hsinet.models.base import Model
 
 _CHUNK_FLOATS = 2**21
 _VERY_FAR = 100  # a distance that noise like that of the training spectra does not reach
@@ -33,14 +35,18 @@ class TaskModel:
     """The refitted model of one task."""
 
     settings: Mapping[str, Any]  # its "model" and "preprocess" configs
-    model: Model | Corrected
+    model: "Model | Corrected"
     input_check: InputCheck
     margins: np.ndarray  # (numeric targets, levels) the intervals' half-widths
     record: TrainingRecord | None = None
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """Matched spectra (rows, bands) to (rows, outputs)."""
-        return self.model.predict(as_tensor(x, self.model.device).double())[0].cpu().numpy()
+        return self.model.predict(self.tensor(x))[0].cpu().numpy()
+
+    def tensor(self, x: np.ndarray) -> torch.Tensor:
+        """A copy of the spectra in float64, on the model's device."""
+        return torch.from_numpy(np.array(x, float, order="C")).to(self.model.device)
 
     def outputs(self, x: np.ndarray) -> np.ndarray:
         """The same for any number of rows, a piece at a time."""
@@ -144,11 +150,13 @@ class Predictor:
         ]
         return pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)
 
-    def to_torch(self) -> TrainedModel:
+    def to_torch(self) -> "TrainedModel":
         """A trained copy as a plain ``nn.Module``, from spectra as measured (rows, bands) to (rows, outputs).
 
         Its ``bands`` and ``outputs`` name the columns. Unlike :meth:`predict`, it takes the spectra unchecked.
         """
+        from hsinet.inference.exporting import TrainedModel
+
         return TrainedModel([part.model for part in self.parts], self.targets)
 
     def embed(self, table: Table | pd.DataFrame | Path | str) -> pd.DataFrame:
@@ -159,10 +167,13 @@ class Predictor:
         Args:
             table: Spectra, as for :meth:`predict`. A row that lacks its spectrum gets NaN.
         """
-        table, frames = self._read(table), []
+        from hsinet.inference.exporting import features
+
+        table = self._read(table)
+        frames = []
         for part in self.parts:
             x, rows = part.input_check.admit(table, part.matching(table.bands, table.source))
-            spectra = as_tensor(x if len(x) else np.zeros((1, x.shape[1])), part.model.device).double()
+            spectra = part.tensor(x if len(x) else np.zeros((1, x.shape[1])))
             values = features(part.model, spectra)[: len(x)].cpu().numpy()
             frames.append(pd.DataFrame(values, rows).reindex(range(len(table))))
         joined = pd.concat(frames, axis=1, ignore_index=True).add_prefix("feature_")
