@@ -23,7 +23,7 @@ from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.formats.tables.headers import sort_columns
 from hsinet.formats.tables.labels import as_text
-from hsinet.models.base import as_tensor
+from hsinet.numerics.execution import as_tensor
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.divergence import refuse_diverged
 from hsinet.training.settings import FitSettings

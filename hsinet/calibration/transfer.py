@@ -17,8 +17,8 @@ from hsinet.evaluation.held_out import expected_error
 from hsinet.evaluation.splits import deal
 from hsinet.inference.input_check import InputCheck
 from hsinet.inference.predictor import TaskModel
-from hsinet.models.base import as_tensor
 from hsinet.numerics.arrays import principal_components
+from hsinet.numerics.execution import as_tensor
 from hsinet.progress import progress
 
 _QUANTILE, _ALLOWANCE = 0.9, 2.0  # so that one bad scan among the standards does not open the limits

@@ -25,7 +25,7 @@ from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
 from hsinet.inference.predictor import Predictor
 from hsinet.inference.saving import saved_predictor
-from hsinet.models.base import as_tensor
+from hsinet.numerics.execution import as_tensor
 from hsinet.report.page import Page
 from hsinet.report.training import Finding, summary_table, suspects_section, suspects_sentence, training_page
 from hsinet.report.verdict import verdict

@@ -21,12 +21,12 @@ from hsinet.formats.stored.settings import own_classes
 from hsinet.inference.corrected import Corrected, unwrapped
 from hsinet.inference.input_check import InputCheck
 from hsinet.inference.predictor import Predictor, TaskModel
+from hsinet.inference.spec import MODEL_KINDS, ModelSpec
 from hsinet.inference.training_record import TrainingRecord
 from hsinet.kinds import Kinds
-from hsinet.models.base import Model, as_tensor
-from hsinet.models.kinds import MODEL_KINDS
-from hsinet.models.spec import ModelSpec
+from hsinet.models.base import Model
 from hsinet.nn.own_module import seeded
+from hsinet.numerics.execution import as_tensor
 
 _CHECK = "self_check/"  # starts the names of the arrays by which a model checks the user's code
 _CHECK_ROWS = 16

@@ -11,10 +11,10 @@ from torch import Tensor
 from hsinet.errors import one_of, whole
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task
-from hsinet.models.base import as_tensor
 from hsinet.models.high_effort import HighEffort
 from hsinet.models.one_by_one import OneByOne, State, TrainingSet
 from hsinet.numerics.arrays import TALL_ROWS, even_slices
+from hsinet.numerics.execution import as_tensor
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.preprocessing.views import FINE, Treatment, Views
 from hsinet.solvers.blend import consensus, exponential_weights, leeway_of

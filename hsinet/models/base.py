@@ -1,9 +1,7 @@
 """The base class of all models. In hsinet's Trainer one fit is a whole pack of members; in a user's, one model."""
 
 import math
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, cast
 
@@ -17,7 +15,7 @@ from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task
 from hsinet.models.lightning import checkpoints, lone
 from hsinet.models.lightning.steps import Steps
-from hsinet.numerics.execution import SharedContext, exact_float32, ordinary_autograd
+from hsinet.numerics.execution import as_tensor, exact_float32, ordinary_autograd
 from hsinet.preprocessing.pipeline import Preprocess
 
 _FORWARD_BYTES = 64 * 2**20
@@ -225,13 +223,3 @@ class Model(Steps):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         lone.load(self, checkpoint)
-
-
-def as_tensor(array: np.ndarray, device: torch.device | str = "cpu") -> Tensor:
-    """Share an array's memory where possible. pandas hands out read-only arrays, and models only read them."""
-    array = np.ascontiguousarray(array)
-    with nullcontext() if array.flags.writeable else _read_only_arrays:
-        return torch.from_numpy(array).to(device)
-
-
-_read_only_arrays = SharedContext(lambda: warnings.catch_warnings(action="ignore", category=UserWarning))

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from hsinet.errors import InputError, one_of, whole
 from hsinet.evaluation.study import Samples
-from hsinet.models.base import as_tensor
 from hsinet.models.one_by_one import OneByOne, State, TrainingSet
-from hsinet.numerics.execution import CPU, side_by_side
+from hsinet.numerics.execution import CPU, as_tensor, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 
 _GROVE = 25  # trees grown at a time

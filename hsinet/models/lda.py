@@ -8,10 +8,15 @@ from torch.nn.functional import embedding, one_hot
 
 from hsinet.errors import InputError, number
 from hsinet.evaluation.study import Task
-from hsinet.models.base import as_tensor
 from hsinet.models.one_by_one import OneByOne, State, TrainingSet
-from hsinet.numerics.arrays import CHOOSING_ROWS, TALL_ROWS, padded_rows, same_moments, standardised
-from hsinet.numerics.execution import CACHE_FLOATS, batches, side_by_side
+from hsinet.numerics.arrays import (
+    CHOOSING_ROWS,
+    TALL_ROWS,
+    padded_rows,
+    same_moments,
+    standardised,
+)
+from hsinet.numerics.execution import CACHE_FLOATS, as_tensor, batches, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.discriminant import discriminants, tall_discriminants
 from hsinet.solvers.ridge import CHOLESKY_COPIES, times

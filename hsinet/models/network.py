@@ -12,7 +12,7 @@ from torch.nn.utils import clip_grad_value_
 from hsinet.errors import InputError, whole
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples
-from hsinet.models.base import Pack, as_tensor
+from hsinet.models.base import Pack
 from hsinet.models.lightning import checkpoints
 from hsinet.models.networks.layers import NetworkLayers
 from hsinet.models.networks.pack import (
@@ -32,6 +32,7 @@ from hsinet.nn.training.draws import draw
 from hsinet.nn.training.loop import LoopSettings
 from hsinet.nn.training.optimizer import clip_by_member, make_scheduler
 from hsinet.numerics.arrays import padded_rows
+from hsinet.numerics.execution import as_tensor
 
 
 class Network(NetworkLayers):

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples
-from hsinet.models.base import Model, Pack, as_tensor
-from hsinet.numerics.execution import side_by_side
+from hsinet.models.base import Model, Pack
+from hsinet.numerics.execution import as_tensor, side_by_side
 
 State = dict[str, Tensor]
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from hsinet.errors import one_of, whole
-from hsinet.models.base import Model, Pack, as_tensor
+from hsinet.models.base import Model, Pack
 from hsinet.numerics.arrays import TALL_ROWS
-from hsinet.numerics.execution import ordinary_autograd
+from hsinet.numerics.execution import as_tensor, ordinary_autograd
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.probabilities import common_factor
 from hsinet.solvers.tuned_pls import TunedPLS, tall_pls, tuned_pls

@@ -7,11 +7,13 @@ A GPU adds in no fixed order in ``index_add_`` and ``scatter_add``, and so in th
 """
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -150,3 +152,13 @@ def _older_switch(read: Callable[[], Any], default: object) -> Any:
         return read()
     except RuntimeError:
         return default
+
+
+def as_tensor(array: np.ndarray, device: torch.device | str = "cpu") -> Tensor:
+    """Share an array's memory where possible. pandas hands out read-only arrays, and models only read them."""
+    array = np.ascontiguousarray(array)
+    with nullcontext() if array.flags.writeable else _read_only_arrays:
+        return torch.from_numpy(array).to(device)
+
+
+_read_only_arrays = SharedContext(lambda: warnings.catch_warnings(action="ignore", category=UserWarning))

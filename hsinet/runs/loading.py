@@ -9,7 +9,7 @@ from hsinet.config.given_modules import with_class
 from hsinet.errors import InputError
 from hsinet.formats.stored.saved_model import SavedModel, damaged
 from hsinet.inference.saving import load_predictor
-from hsinet.models.kinds import MODEL_KINDS
+from hsinet.inference.spec import MODEL_KINDS
 from hsinet.selection.model import load_selection
 
 _LOADERS = {"predictor": load_predictor, "selection": load_selection}

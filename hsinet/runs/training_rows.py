@@ -22,8 +22,8 @@ from hsinet.formats.tables.labels import as_text
 from hsinet.formats.tables.read import Source, TableInput, read_table
 from hsinet.inference.corrected import Corrected
 from hsinet.inference.predictor import Predictor, TaskModel
+from hsinet.inference.spec import ModelSpec
 from hsinet.inference.training_record import TrainingRecord, assay_digests
-from hsinet.models.spec import ModelSpec
 from hsinet.runs.folder import PROVENANCE, read_provenance
 from hsinet.training.settings import FitSettings, TrainerSettings
 

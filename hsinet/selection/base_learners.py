@@ -12,9 +12,10 @@ from hsinet.errors import InputError, number, whole
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands, tissue_of
-from hsinet.models.base import Model, as_tensor
-from hsinet.models.spec import ModelSpec
+from hsinet.inference.spec import ModelSpec
+from hsinet.models.base import Model
 from hsinet.numerics.arrays import principal_components, standardised
+from hsinet.numerics.execution import as_tensor
 from hsinet.selection.family_scale import LabValues, equal_block_means
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings

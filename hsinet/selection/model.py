@@ -25,8 +25,8 @@ from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.read import Source
 from hsinet.inference.input_check import InputCheck
 from hsinet.inference.saving import describe_model, described_model
+from hsinet.inference.spec import ModelSpec
 from hsinet.kinds import Kinds
-from hsinet.models.spec import ModelSpec
 from hsinet.selection.base_learners import FittedJob
 from hsinet.selection.family_scale import Calibration, shrinkage
 from hsinet.selection.frcf import MultiTaskHead, Stack

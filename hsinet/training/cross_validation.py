@@ -16,9 +16,9 @@ from hsinet.evaluation.study import Samples, Study
 from hsinet.inference.input_check import InputCheck
 from hsinet.inference.predictor import TaskModel
 from hsinet.inference.saved_network import SavedNetwork
+from hsinet.inference.spec import ModelSpec
 from hsinet.inference.training_record import TrainingRecord
 from hsinet.models.base import Model
-from hsinet.models.spec import ModelSpec
 from hsinet.progress import progress
 from hsinet.training.dispatch import FitRequest, dispatching
 from hsinet.training.divergence import refuse_diverged

@@ -10,7 +10,7 @@ import torch
 
 from hsinet.building import Config, dotted
 from hsinet.errors import InputError, number, one_of, some, whole
-from hsinet.models.spec import ModelSpec
+from hsinet.inference.spec import ModelSpec
 from hsinet.numerics.execution import CPU
 from hsinet.progress import log
 from hsinet.training.callbacks import callback_nodes

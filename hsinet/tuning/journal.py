@@ -34,8 +34,8 @@ from hsinet.formats.stored.settings import (
     Settings,
     rewritten,
 )
+from hsinet.inference.spec import MODEL_KINDS
 from hsinet.kinds import Kinds
-from hsinet.models.kinds import MODEL_KINDS
 from hsinet.numerics.arrays import TALL_ROWS
 
 # Part of the folder's name. Version 1 has the same files, but its networks drew their batches as 0.1 did.

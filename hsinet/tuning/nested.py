@@ -16,7 +16,7 @@ from hsinet.errors import InputError
 from hsinet.evaluation.held_out import HeldOut, held_out
 from hsinet.evaluation.splits import Evidence, Member, nest, refit, tally
 from hsinet.evaluation.study import Study
-from hsinet.models.spec import ModelSpec
+from hsinet.inference.spec import ModelSpec
 from hsinet.progress import log
 from hsinet.training.cross_validation import Validated
 from hsinet.training.dispatch import dispatching

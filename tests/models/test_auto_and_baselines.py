@@ -18,7 +18,7 @@ from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member, Splitter
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
-from hsinet.models.spec import ModelSpec
+from hsinet.inference.spec import ModelSpec
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
 

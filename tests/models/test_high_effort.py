@@ -12,8 +12,8 @@ from hsinet.datamodules import TableDataModule
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
 from hsinet.formats.bands import Bands
+from hsinet.inference.spec import ModelSpec
 from hsinet.models import Auto, high_effort
-from hsinet.models.spec import ModelSpec
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
 from tests.models.test_auto_and_baselines import config, mixtures, rmse, samples

@@ -11,7 +11,7 @@ from hsinet.config.compose import settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
-from hsinet.models.spec import ModelSpec
+from hsinet.inference.spec import ModelSpec
 from hsinet.nn.layers import dropout_masks
 from hsinet.nn.training.draws import LIMIT, draw
 from hsinet.training.dispatch import Dispatcher

@@ -16,7 +16,7 @@ from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.formats.stored.settings import VERSION_1_DEFAULTS
-from hsinet.models.spec import ModelSpec
+from hsinet.inference.spec import ModelSpec
 from hsinet.nn.own_module import ModuleBody
 from hsinet.nn.training.draws import LIMIT, draw
 from hsinet.training.engine import fit_pack

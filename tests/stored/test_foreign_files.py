@@ -18,8 +18,8 @@ from hsinet.formats.stored.corrections import Corrections, write_corrections
 from hsinet.formats.stored.extract_record import read_rows
 from hsinet.formats.stored.saved_model import SavedModel
 from hsinet.inference.saving import saved_predictor
+from hsinet.inference.spec import MODEL_KINDS
 from hsinet.kinds import Kinds
-from hsinet.models.kinds import MODEL_KINDS
 from hsinet.models.pls import PLS
 from hsinet.parallel.launcher import LAUNCHER_KINDS
 from hsinet.runs.folder import run_folder

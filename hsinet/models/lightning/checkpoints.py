@@ -103,6 +103,6 @@ def _is_code(value: Any) -> bool:
 
 
 def _classes() -> Mapping[str, Any]:
-    from hsinet.models.kinds import MODEL_KINDS  # which imports every model, and so this module
+    from hsinet.inference.spec import MODEL_KINDS
 
     return MODEL_KINDS.classes

@@ -12,9 +12,10 @@ from torch.utils.data import TensorDataset
 
 from hsinet.errors import InputError
 from hsinet.evaluation.study import Task
-from hsinet.models.base import Model, as_tensor
+from hsinet.models.base import Model
 from hsinet.nn.own_module import Factory, ModuleBody, move_attributes
 from hsinet.numerics.arrays import centre_targets, inverse_sd
+from hsinet.numerics.execution import as_tensor
 from hsinet.preprocessing.pipeline import Preprocess
 
 #: Starts the names of the module's tensors in a saved model.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hsinet.errors import InputError
-from hsinet.models.base import Pack, as_tensor
+from hsinet.models.base import Pack
 from hsinet.models.networks.layers import CPU_STEP_BYTES, NetworkLayers
 from hsinet.models.networks.recipe import (
     PATIENCE,
@@ -31,7 +31,7 @@ from hsinet.nn.training.loop import History, LoopSettings, TrainingLoop
 from hsinet.nn.training.optimizer import FUSED
 from hsinet.nn.training.updates import UpdateSettings
 from hsinet.numerics.arrays import even_slices, inverse_sd
-from hsinet.numerics.execution import CPU
+from hsinet.numerics.execution import CPU, as_tensor
 from hsinet.preprocessing.augmentation import Change
 
 STEP_SECONDS = (

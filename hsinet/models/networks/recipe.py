@@ -8,8 +8,8 @@ from torch import Tensor
 
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples
-from hsinet.models.base import as_tensor
 from hsinet.nn.rank_head import same_gaps
+from hsinet.numerics.execution import as_tensor
 from hsinet.solvers.ridge import ROWS, UNKNOWN, Pilot, pilot
 
 BUDGET_EPOCHS = 50  # a budget of steps is cut into so many epochs

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsinet.models.base import as_tensor
 from hsinet.models.networks.recipe import budget_epochs, epoch_steps, growth, suited_decay
 from hsinet.models.one_by_one import State, TrainingSet
 from hsinet.nn.architectures import DenseBody
@@ -21,7 +20,7 @@ from hsinet.nn.training.epoch import NetworkPlan
 from hsinet.nn.training.loop import LoopSettings, TrainingLoop
 from hsinet.nn.training.updates import UpdateSettings
 from hsinet.numerics.arrays import even_slices, inverse_sd, principal_components
-from hsinet.numerics.execution import side_by_side
+from hsinet.numerics.execution import as_tensor, side_by_side
 from hsinet.preprocessing.step import LENGTH, whitening
 from hsinet.solvers.ridge import ROWS, Pilot, noise_grid, pilot, primal_path, squared_errors
 

@@ -14,8 +14,8 @@ from hsinet.config.compose import settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
+from hsinet.inference.spec import ModelSpec
 from hsinet.models import high_effort
-from hsinet.models.spec import ModelSpec
 from hsinet.numerics.execution import CPU, exact_float32, side_by_side, turn_on
 from hsinet.simulation.trial import simulate_trial
 from hsinet.training.dispatch import Dispatcher

@@ -1,4 +1,4 @@
-"""The description of a model, from which a worker or a saved file builds it."""
+"""The description of a model, from which a worker or a saved file builds it, and the kinds that it may name."""
 
 import inspect
 from collections.abc import Mapping
@@ -11,10 +11,14 @@ from torch import Tensor
 
 from hsinet.building import Config, build
 from hsinet.evaluation.study import Task
+from hsinet.kinds import Kinds
+from hsinet.models import LDA, MLP, PLS, Auto, Conv1D, Forest, KernelRidge, MLPBlend, OwnModule, RankHead
 from hsinet.models.base import Model
 from hsinet.models.networks.fine_tuning import inherit
-from hsinet.models.own_module import OwnModule
+from hsinet.nn.rank_head import LowRankHead
 from hsinet.numerics.execution import ordinary_autograd
+from hsinet.preprocessing.augmentation import Augment
+from hsinet.preprocessing.pipeline import Preprocess
 
 _START = ("init_from", "freeze")  # a fitted model holds all that it took from another run
 
@@ -67,3 +71,21 @@ class ModelSpec:
         if state is not None:
             model.restore({name: t.clone() if t.is_inference() else t for name, t in state.items()})
         return model
+
+
+_CLASSES: dict[str, type] = {
+    "auto": Auto,
+    "conv1d": Conv1D,
+    "forest": Forest,
+    "kernel_ridge": KernelRidge,
+    "lda": LDA,
+    "mlp": MLP,
+    "mlp_blend": MLPBlend,
+    "module": OwnModule,
+    "pls": PLS,
+    "rank_head": RankHead,
+    "low_rank_head": LowRankHead,
+    "preprocess": Preprocess,
+    "augment": Augment,
+}
+MODEL_KINDS = Kinds(_CLASSES, ("model", "preprocess", "training"))
