@@ -42,13 +42,12 @@ def extract(folder, count, shape, command=False):
 
 def correct(folder, count):
     """From a dragged boundary to the rewritten table and the page's new view."""
-    from hsinet.extraction.batch import Extraction
+    from hsinet.commands.extract import open_extraction
     from hsinet.extraction.review_session import ReviewSession
-    from hsinet.report.masks import write_contact_sheet
 
     table = folder / "out/spectra.csv"
     hsinet.extract(discs(folder, count, USUAL), out=table, overrides=["roi=disc"])
-    session = ReviewSession(Extraction.open(table, on_write=write_contact_sheet), table)
+    session = ReviewSession(open_extraction(table), table)
     moved = (np.array(session.view(0)["disc"]["heartwood"]) + 3).tolist()
     return {"hsinet": lambda: session.change(0, {"heartwood": moved})}
 

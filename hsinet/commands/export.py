@@ -17,7 +17,7 @@ from hsinet.inference.exporting import INPUT, OUTPUT, TrainedModel, onnx_graph
 from hsinet.inference.predictor import Predictor
 from hsinet.models.forests import Forest
 from hsinet.runs.loading import load
-from hsinet.runs.outputs import Output
+from hsinet.runs.replacing import Output
 
 TOLERANCE = 1e-4  # of an output's size, if that is above 1
 _ROWS = 17  # spectra that the file is checked on; it is traced on fewer

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,42 +13,14 @@ from hsinet.extraction.method import method_of_rows
 from hsinet.extraction.table import Extracted
 from hsinet.formats.atomic import checksum, claim, destination, naming
 from hsinet.formats.scan_files import IdPattern
-from hsinet.formats.stored.extract_record import Record, read_record
+from hsinet.formats.stored.extract_record import Record, ScanRows, read_record
 from hsinet.formats.stored.saved_model import FRAME_KEY, ScanMethod
 from hsinet.formats.stored.settings import KIND
+from hsinet.formats.tables import write_table
 from hsinet.formats.tables.write import check_suffix
 from hsinet.progress import log
 from hsinet.report.masks import write_contact_sheet
-from hsinet.runs.folder import check_outside_runs
-
-
-def check_replaceable(table: Path, record: Record, earlier: Record | None, overwrite: bool) -> None:
-    """Without ``overwrite``, a table is replaced only by a fuller one that is made in the same way."""
-    if not table.exists():
-        return
-    if table.is_dir():
-        raise InputError(f"{table} is a folder. Name a file with --out.")
-    if any(source.file.exists() and table.samefile(source.file) for source in record.sources.values()):
-        raise InputError(f"{table} is one of the scans. Choose another --out.")
-    record.checksums = [checksum(table)]
-    if overwrite:
-        return
-    if earlier is None or record.checksums[0] not in earlier.checksums:
-        reason = "is not as extract left it"
-    elif method_of(earlier) != method_of(record):
-        reason = "was made with other settings"
-    elif gone := [
-        name for name in earlier.sources if name not in earlier.failures and _gone(name, earlier, record)
-    ]:
-        reason = f"holds scans that are not named now ({some(gone)})"
-    else:
-        return
-    raise InputError(f"{table} exists and {reason}. Choose another --out, or add --overwrite.")
-
-
-def _gone(name: str, earlier: Record, record: Record) -> bool:
-    file = earlier.sources[name].file
-    return name not in record.sources or (file.exists() and record.sources[name].file != file)
+from hsinet.runs.replacing import ExtractOutput
 
 
 def extract(
@@ -97,15 +69,16 @@ def extract(
         record.id_pattern = id_pattern
     with contextlib.ExitStack() as held:
         earlier = None
-        extraction = Extraction(settings, record, table, write_contact_sheet)
+        extraction = Extraction(settings, record, table, _write_table)
         if table:
             check_suffix(table)
             table.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(naming(table))
             held.enter_context(claim(table))
-            if (earlier := read_record(table)) is None:
-                check_outside_runs(table)
-            check_replaceable(table, record, earlier, overwrite)
+            earlier = read_record(table)
+            if table.exists():
+                _check_replaceable(table, record, earlier, overwrite)
+                record.checksums = [checksum(table)]
         if extraction.has_centroids:
             choose_centroids(extraction, centroids, earlier)
         result = announced(extraction.refresh())
@@ -113,6 +86,42 @@ def extract(
     method = method_of_rows(record, centres, extraction.corrections, extraction.rows)
     result.table.attrs[FRAME_KEY] = json.dumps(method.to_json())
     return result
+
+
+def open_extraction(table: Path | str, config_dir: File | None = None) -> Extraction:
+    """Reopen a table that ``extract`` wrote, to correct or map its scans. An edited table is refused."""
+    file = Path(table).resolve()
+    if record := read_record(file):
+        ExtractOutput(file, record)
+    return Extraction.open(table, _write_table, config_dir)
+
+
+def _write_table(table: Path, record: Record, scans: Mapping[str, ScanRows], result: Extracted) -> None:
+    with ExtractOutput(table, record).writing() as draft:
+        write_table(result.table, draft)
+    write_contact_sheet(table, scans, result)
+
+
+def _check_replaceable(table: Path, record: Record, earlier: Record | None, overwrite: bool) -> None:
+    """Without ``overwrite``, a table is replaced only by a fuller one that is made in the same way."""
+    ExtractOutput(table, earlier or record, overwrite, [source.file for source in record.sources.values()])
+    if overwrite or earlier is None:
+        return
+    gone = [
+        name for name in earlier.sources if name not in earlier.failures and _is_gone(name, earlier, record)
+    ]
+    if method_of(earlier) != method_of(record):
+        reason = "was made with other settings"
+    elif gone:
+        reason = f"holds scans that are not named now ({some(gone)})"
+    else:
+        return
+    raise InputError(f"{table} exists and {reason}. Choose another --out, or add --overwrite.")
+
+
+def _is_gone(name: str, earlier: Record, record: Record) -> bool:
+    file = earlier.sources[name].file
+    return name not in record.sources or (file.exists() and record.sources[name].file != file)
 
 
 def _with_earlier_default(flags: ScanFlags, table: Path) -> ScanFlags:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hsinet.commands.extract import open_extraction
 from hsinet.commands.model_scans import model_extraction
 from hsinet.config.scans import File, ScanFlags
 from hsinet.errors import InputError, some
@@ -20,8 +21,7 @@ from hsinet.formats.stored.extract_record import record_folder
 from hsinet.inference.predictor import PixelModel, Predictor
 from hsinet.progress import log
 from hsinet.report.maps import Limits, map_pictures, picture_files, shared_scales, value_ranges
-from hsinet.report.masks import write_contact_sheet
-from hsinet.runs.outputs import Output
+from hsinet.runs.replacing import Output
 
 
 @dataclass
@@ -55,7 +55,7 @@ def write_maps(model: Predictor, scan_path: File, out: File, flags: ScanFlags, o
         if any((flags.white, flags.dark, flags.mask, flags.centroids, flags.overrides)):
             raise InputError(f"{scan_path} is mapped as it was extracted. Leave out references and settings.")
         with claim(Path(scan_path).resolve()):
-            extraction = Extraction.open(scan_path, flags.config_dir, write_contact_sheet)
+            extraction = open_extraction(scan_path, flags.config_dir)
         names, notes = list(extraction.scans), []
     else:
         extraction = model_extraction(model, [scan_path], flags, maps=True)

@@ -20,7 +20,7 @@ from hsinet.formats.tables.write import check_suffix
 from hsinet.inference.predictor import Predictor
 from hsinet.report.plot import Plot
 from hsinet.runs.loading import load
-from hsinet.runs.outputs import Output
+from hsinet.runs.replacing import Output
 from hsinet.training.settings import device_of
 
 _MOST_PICTURES = 6

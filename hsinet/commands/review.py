@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hsinet import progress
+from hsinet.commands.extract import open_extraction
 from hsinet.errors import InputError
-from hsinet.extraction.batch import Extraction
 from hsinet.extraction.review_session import ReviewSession
 from hsinet.formats.atomic import claim
 from hsinet.formats.stored.corrections import VERDICTS
 from hsinet.imaging.review.server import ReviewServer
-from hsinet.report.masks import write_contact_sheet
 
 
 @dataclass
@@ -65,7 +64,7 @@ def serving(file: Path | str, port: int = 0, config_dir: Path | str | None = Non
         )
     table = Path(file).resolve()
     with claim(table):
-        session = ReviewSession(Extraction.open(table, config_dir, write_contact_sheet), table)
+        session = ReviewSession(open_extraction(table, config_dir), table)
         with ReviewServer(session, port) as server:
             threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
             try:

@@ -20,7 +20,7 @@ from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
 from hsinet.formats.tables.write import check_suffix
 from hsinet.runs.guide import Guide
-from hsinet.runs.outputs import Output
+from hsinet.runs.replacing import Output
 
 
 @dataclass

@@ -18,7 +18,6 @@ from hsinet.errors import InputError, some
 from hsinet.extraction.scan_rows import Recipe, attempt, content_digest, file_states, image_rows
 from hsinet.extraction.settings import ExtractSettings, reopened
 from hsinet.extraction.table import Extracted, joined
-from hsinet.extraction.table_file import replace_table, unedited
 from hsinet.formats.atomic import kept_name
 from hsinet.formats.scan_files import ScanFiles
 from hsinet.formats.stored.centroids import Centroids, read_centroids, write_centroids
@@ -39,7 +38,8 @@ from hsinet.imaging.scan import Scan
 from hsinet.progress import log, progress
 
 _VERSION = version("hsinet")
-OnWrite = Callable[[Path, Mapping[str, ScanRows], Extracted], None]  # the table, its scans and the result
+# Writes a table and its record: the file, the record, the rows by scan, and the result that holds the table.
+TableWriter = Callable[[Path, Record, Mapping[str, ScanRows], Extracted], None]
 
 
 @dataclass
@@ -55,13 +55,13 @@ class Measured:
 class Extraction:
     """A batch of scans and the table that is made of them. Scans go by name: the file's stem, made unique.
 
-    With no ``table``, nothing is read back or written. ``on_write`` is called whenever the table is written.
+    With no ``table``, nothing is read back or written. With one, ``write`` is called whenever it has changed.
     """
 
     def __init__(
-        self, settings: ExtractSettings, record: Record, table: Path | None, on_write: OnWrite | None = None
+        self, settings: ExtractSettings, record: Record, table: Path | None, write: TableWriter | None = None
     ) -> None:
-        self.settings, self.record, self.table, self._on_write = settings, record, table, on_write
+        self.settings, self.record, self.table, self._write = settings, record, table, write
         self.recipe = Recipe(settings, build(settings.roi))
         self.saved = SavedCorrections.of(table, record)
         self.remembered: dict[str, Corrections] = {}  # by a saved model, for scans that have no table
@@ -71,7 +71,7 @@ class Extraction:
 
     @classmethod
     def open(
-        cls, table: Path | str, config_dir: Path | str | None = None, on_write: OnWrite | None = None
+        cls, table: Path | str, write: TableWriter, config_dir: Path | str | None = None
     ) -> "Extraction":
         """Reopen a table that ``extract`` wrote, with the same scans and settings, on this machine.
 
@@ -84,8 +84,7 @@ class Extraction:
                 "Run hsinet extract first."
             )
         settings = reopened(record.settings, record_file(path), config_dir)
-        opened = cls(settings, replace(record, settings=settings.recorded()), path, on_write)
-        unedited(path, record)
+        opened = cls(settings, replace(record, settings=settings.recorded()), path, write)
         if lost := [source.file for source in opened.scans.values() if not source.file.is_file()]:
             raise InputError(
                 f"The scans behind {table} have moved: {some(lost)}. Put them back, or extract again."
@@ -250,12 +249,9 @@ class Extraction:
         done = {name: rows for name, rows in self._rows.items() if name not in self.record.failures}
         result = joined(self.record, done, self.record.failures)
         self.record.failures = dict(result.failures)
-        if self.table is None or result.table.empty:
-            return result
-        replace_table(self.table, result.table, self.record)
-        if self._on_write:
+        if self.table and self._write and not result.table.empty:
             listed = [name for name in self.record.sources if name in done and name not in result.failures]
-            self._on_write(self.table, {name: done[name] for name in listed}, result)
+            self._write(self.table, self.record, {name: done[name] for name in listed}, result)
         return result
 
 

@@ -14,7 +14,7 @@ from hsinet.errors import InputError, some
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.join import is_blank
 from hsinet.formats.tables.labels import label_key
-from hsinet.runs.folder import files_in, read_provenance
+from hsinet.runs.replacing import files_in, read_provenance
 
 if TYPE_CHECKING:
     from hsinet.inference.predictor import Predictor

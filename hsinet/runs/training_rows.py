@@ -24,7 +24,7 @@ from hsinet.inference.corrected import Corrected
 from hsinet.inference.predictor import Predictor, TaskModel
 from hsinet.inference.spec import ModelSpec
 from hsinet.inference.training_record import TrainingRecord, assay_digests
-from hsinet.runs.folder import PROVENANCE, read_provenance
+from hsinet.runs.replacing import PROVENANCE, read_provenance
 from hsinet.training.settings import FitSettings, TrainerSettings
 
 

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import hsinet
+from hsinet.commands.extract import open_extraction
 from hsinet.extraction.batch import Extraction
 from hsinet.extraction.scan_rows import Recipe
 from hsinet.formats.cubes.envi import write_envi
@@ -129,7 +130,7 @@ def test_a_table_is_never_replaced_unasked():
     assert levels(hsinet.extract("a.hdr", out="t.csv", overrides=["scale=10"], overwrite=True).table) == {
         "a": 0.1
     }
-    opened = Extraction.open("t.csv")
+    opened = open_extraction("t.csv")
     pd.read_csv("t.csv").assign(mine=1).to_csv("t.csv")
     with pytest.raises(hsinet.InputError, match="changes would be lost"):
         opened.update("a")
@@ -197,7 +198,7 @@ def test_corrections_change_the_table_and_survive_a_move_and_a_new_extract():
     shutil.move("old", "new")
     table = Path("new/t.csv")
     write_corrections(corrections_file(table, "a"), Corrections((6, 8), strokes=(Stroke(((3, 2),), 0.5),)))
-    assert levels(Extraction.open(table).update("a").rows) == {"a": 10}
+    assert levels(open_extraction(table).update("a").rows) == {"a": 10}
     assert levels(pd.read_csv(table)) == {"a": 10, "b": 2}
     write_corrections(corrections_file(table, "b"), Corrections((6, 8), "rejected"))
     again = hsinet.extract("new/in", out=table, overrides=["scale=10"], overwrite=True).table.set_index("id")
@@ -212,7 +213,7 @@ def test_a_newer_record_is_refused():
     hsinet.extract("a.hdr", out="t.csv")
     Path("t.csv.scans/record.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(hsinet.InputError, match="newer hsinet"):
-        Extraction.open("t.csv")
+        open_extraction("t.csv")
 
 
 @pytest.mark.parametrize(
@@ -258,12 +259,12 @@ def test_rows_outlive_their_scans_and_a_failed_scan_stays_out_during_review():
     hsinet.extract(".", out="t.csv")
     Path("c.img").write_bytes(b"")
     hsinet.extract(".", out="t.csv")
-    opened = Extraction.open("t.csv")
+    opened = open_extraction("t.csv")
     opened.update("a")
     assert list(opened.scans) == pd.read_csv("t.csv")["id"].tolist() == ["a", "b"]
     Path("b.hdr").unlink(), Path("b.img").unlink()
     with pytest.raises(hsinet.InputError, match="have moved"):
-        Extraction.open("t.csv")
+        open_extraction("t.csv")
     with pytest.raises(hsinet.InputError, match=r"not named now \('b'\)"):
         hsinet.extract(".", out="t.csv")
 

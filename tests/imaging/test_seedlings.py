@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hsinet
-from hsinet.extraction.batch import Extraction
+from hsinet.commands.extract import open_extraction
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.centroids import read_centroids
 from hsinet.formats.stored.corrections import Corrections
@@ -151,7 +151,7 @@ def test_without_centroids_they_are_learnt_and_marks_on_them_last(pot, centroids
     options = {"out": tmp_path / "t.csv", "overrides": ["roi=seedlings", "scale=10000"]}
     before = hsinet.extract(tmp_path, **options).table
     assert before["id"].tolist() == ["a_1", "a_2", "b_1", "b_2"]
-    opened = Extraction.open(tmp_path / "t.csv")
+    opened = open_extraction(tmp_path / "t.csv")
     found = opened.measure("a", Corrections()).segmentation
     assert iou(found.labels > 0, pot.plant) > 0.8
     assert np.nonzero(found.labels == 1)[1].max() < np.nonzero(found.labels == 2)[1].min()

@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 import hsinet
+from hsinet.commands.extract import open_extraction
 from hsinet.commands.review import serving
 from hsinet.errors import InputError
-from hsinet.extraction.batch import Extraction
 from hsinet.extraction.settings import ROI_KINDS
 from hsinet.formats.stored.corrections import Corrections, write_corrections
 from hsinet.formats.stored.extract_record import read_rows
@@ -99,7 +99,7 @@ def test_a_model_calls_nothing(tmp_path, monkeypatch, version, model, trick):
 def test_a_record_never_starts_a_cluster(table):
     cluster = {"_target_": "hsinet.workflows.launcher.dask", "jobqueue": "slurm", "job": {"python": "mine"}}
     edit_record(table, lambda record: record["settings"].update(launcher=cluster))
-    launcher = Extraction.open(table).settings.launcher
+    launcher = open_extraction(table).settings.launcher
     assert launcher == {"_target_": LAUNCHER_KINDS.path("local"), "workers": None}
 
 
@@ -107,7 +107,7 @@ def test_a_record_never_starts_a_cluster(table):
 def test_a_scan_name_cannot_lead_its_map_elsewhere(table, name):
     edit_record(table, lambda record: record.update(sources={name: record["sources"]["a"]}))
     with pytest.raises(InputError, match="leads out of its folder"):
-        Extraction.open(table)
+        open_extraction(table)
 
 
 def test_pickled_rows_are_not_unpickled(table):
@@ -148,7 +148,7 @@ def test_a_roi_of_a_user_reopens_with_their_configs_alone(table):
     )
     hsinet.extract(table.with_name("a.hdr"), out="own.csv", overrides=["roi=all"], config_dir="mine")
     with pytest.raises(InputError, match=r"own_roi\.Everything.*--config-dir"):
-        Extraction.open("own.csv")
+        open_extraction("own.csv")
     with serving("own.csv", config_dir="mine") as server:
         assert [scan["name"] for scan in server.session.listing()["scans"]] == ["a"]
 
@@ -169,7 +169,7 @@ def test_new_files_name_kinds_and_no_class(table):
     for file in ("new.csv.scans/record.json", "model/model.json"):
         text = Path(file).read_text()
         assert "_kind_" in text and "_target_" not in text and "hsinet." not in text
-    assert Extraction.open("new.csv").scans and hsinet.load("model").targets == ["lignin"]
+    assert open_extraction("new.csv").scans and hsinet.load("model").targets == ["lignin"]
 
 
 @pytest.mark.parametrize(

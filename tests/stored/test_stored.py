@@ -12,9 +12,9 @@ from lightning.pytorch import Trainer
 
 import hsinet
 from hsinet import models
+from hsinet.commands.extract import open_extraction
 from hsinet.datamodules import TableDataModule
 from hsinet.errors import InputError
-from hsinet.extraction.batch import Extraction
 from hsinet.extraction.settings import ROI_KINDS
 from hsinet.formats.stored.centroids import read_centroids
 from hsinet.formats.stored.settings import VERSION_1_KINDS
@@ -43,7 +43,7 @@ def test_a_stored_model_predicts_what_it_did(file):
 
 @pytest.mark.parametrize("file", sorted(HERE.glob("*/scans/spectra.csv")), ids=name_of)
 def test_a_stored_extraction_opens_with_its_corrections(file, tmp_path):
-    extraction = Extraction.open(shutil.copytree(file.parent, tmp_path / "moved") / file.name)
+    extraction = open_extraction(shutil.copytree(file.parent, tmp_path / "moved") / file.name)
     corrections = extraction.corrections("a")
     assert (corrections.verdict, corrections.pith) == ("accepted", (24, 24))
     labels = extraction.measure("a", corrections).segmentation.labels

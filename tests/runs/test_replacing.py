@@ -14,7 +14,7 @@ from hsinet import InputError
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.centroids import Centroids, read_centroids, write_centroids
 from hsinet.runs.folder import run_folder
-from hsinet.runs.outputs import Output
+from hsinet.runs.replacing import Output
 
 
 @pytest.fixture(autouse=True)
@@ -226,3 +226,13 @@ def test_an_edited_table_that_is_put_back_after_overwrite_is_still_the_users():
     Path("t.csv").write_text("mine")
     with pytest.raises(InputError, match="not as extract left it"):
         hsinet.extract("a.hdr", out="t.csv")
+
+
+def test_extract_follows_the_same_rule_for_empty_files_and_the_files_of_a_run():
+    write_envi("a.hdr", np.full((4, 4, 3), 0.5, np.float32), np.array([500, 600, 700]))
+    Path("t.csv").touch()
+    hsinet.extract("a.hdr", out="t.csv")
+    assert Path("t.csv").read_text("utf-8-sig").startswith("id,")
+    finish({"ranking.csv": "the run's"})
+    with pytest.raises(InputError, match="is part of a run"):
+        hsinet.extract("a.hdr", out="run/ranking.csv", overwrite=True)

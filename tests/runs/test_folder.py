@@ -15,7 +15,7 @@ from hsinet.runs.folder import run_folder
 KILLED_RUN = """
 import os, signal, sys
 from pathlib import Path
-from hsinet.commands.results.run_folder import run_folder
+from hsinet.runs.folder import run_folder
 
 renames, rename = 0, Path.rename
 def dying(self, target):
