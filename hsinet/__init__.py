@@ -23,7 +23,7 @@ _HOMES = {
     "blup": "commands.blup",
     "select": "commands.select",
     # For Python alone
-    "load": "commands.loading",
+    "load": "runs.loading",
     "read_table": "formats.tables",
     "SpectralClassifier": "estimators",
     "SpectralRegressor": "estimators",
