@@ -68,9 +68,8 @@ def held_out_distances(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
     mean, std = _mean_and_std(x)
     order = np.random.default_rng(0).permutation(len(x))
     sound, distances = np.ones(len(x), bool), np.empty((3, len(x)))
-    for _ in range(
-        2
-    ):  # scans with the same fault would vouch for each other, so the second pass does without them
+    # Scans with the same fault would make each other look usual, so the second pass leaves them out.
+    for _ in range(2):
         statistics = _held_out(lambda rows: (x[order[rows]] - mean) / std, x.shape, groups[order], sound)
         statistics /= _FAULTY * np.quantile(statistics, _SOUND_SHARE, axis=1, keepdims=True) + 1e-9
         distances[:, order] = np.vstack([statistics, statistics.max(0)])
@@ -119,17 +118,20 @@ def _components(z: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.n
     return centre, axes.numpy(), variances.numpy()
 
 
-def _statistics(x: np.ndarray, *model: np.ndarray) -> np.ndarray:
-    """T², Q and the length of each spectrum, (3, rows), under means, SDs, axes and their variances."""
-    mean, std, axes, variances = (torch.from_numpy(array.copy()) for array in model)
-    shift, gain = -mean / std, 1 / std
-    weights = torch.stack([1 / variances, torch.ones_like(variances)])
-    results = mean.new_empty(3, len(x))
+def _statistics(
+    x: np.ndarray, mean: np.ndarray, std: np.ndarray, axes: np.ndarray, variances: np.ndarray
+) -> np.ndarray:
+    """T², Q and the length of each spectrum, (3, rows), in blocks that stay in the cache."""
+    scaled_axes = axes.T / std
+    band_weights = 1 / np.maximum(std, 1e-150) ** 2  # finite, even if all the training spectra were the same
+    score_weights = np.stack([1 / variances, np.ones_like(variances)])
+    results = np.empty((3, len(x)))
     size = max(1, _CACHED_FLOATS // x.shape[1])
-    for start in range(0, len(x), size):
-        z = torch.from_numpy(x[start : start + size].copy())
-        t2, q, length = results[:, start : start + size]
-        torch.linalg.vector_norm(z, dim=1, out=length)
-        t2[:], within = weights @ (torch.addcmul(shift, z, gain, out=z) @ axes).square_().T
-        q[:] = torch.linalg.vector_norm(z, dim=1).square_() - within
-    return results.numpy()
+    with np.errstate(over="ignore", invalid="ignore"):
+        for start in range(0, len(x), size):
+            block = x[start : start + size]
+            centred = block - mean
+            t2, within = score_weights @ np.square(scaled_axes @ centred.T)
+            q = np.square(centred, out=centred) @ band_weights - within
+            results[:, start : start + size] = t2, q, np.sqrt(np.einsum("rb,rb->r", block, block))
+    return results

@@ -1,11 +1,11 @@
 """Pixel maps: a model's prediction at every pixel under a scan's masks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from scipy import sparse
 
 from hsinet.errors import InputError, some
 from hsinet.evaluation.domain import LEVEL_RATIO
@@ -16,130 +16,16 @@ from hsinet.formats.cubes.files import open_cube
 from hsinet.formats.cubes.tiff import write_geotiff
 from hsinet.imaging.regions import Segmentation
 from hsinet.imaging.scan import CACHED_VALUES, Scan, bridge_gaps
-from hsinet.inference.input_check import InputCheck, matched
+from hsinet.inference.input_check import InputCheck, match_bands
 from hsinet.inference.predictor import PixelModel, Predictor
-from hsinet.parallel.launcher import local
-from hsinet.parallel.machine import cores
+from hsinet.parallel.machine import in_threads
 from hsinet.progress import progress
 
-
-class PixelMap:
-    """A model's predictions for the masked pixels of a scan, made as lines are asked for.
-
-    ``predict`` takes (pixels, bands) to (pixels, layers). ``linear`` is its weights and intercepts.
-    ``outside`` says which pixels (..., bands) are unlike the training spectra, and makes one more layer.
-    """
-
-    def __init__(
-        self,
-        scan: Scan,
-        mask: np.ndarray,
-        predict: Callable[[np.ndarray], np.ndarray],
-        outside: Callable[[np.ndarray], np.ndarray],
-        layers: int,
-        linear: tuple[np.ndarray, np.ndarray] | None = None,
-    ) -> None:
-        self.scan, self.mask, self.predict, self.layers, self.linear = scan, mask, predict, layers, linear
-        self.outside = outside
-        if linear:
-            weights, intercepts = linear
-            self.predict = lambda pixels: pixels @ weights + intercepts
-            self._weights = np.ascontiguousarray(weights.T, np.float32)
-
-    def __call__(self, lines: slice) -> np.ndarray:
-        """(lines, samples, layers + 1) float32; NaN off the mask, and where a pixel cannot be used."""
-        wanted = self.mask[lines]
-        values = np.full((*wanted.shape, self.layers + 1), np.nan, np.float32)
-        if self.linear and wanted.mean() > 0.15:
-            self._fill_linear(self.scan.raw(lines), values)
-            values[~wanted] = np.nan
-        rows, samples = np.nonzero(wanted & ~np.isfinite(values[..., 0]))
-        if len(rows):
-            values[rows, samples] = np.nan
-            pixels = self.scan.calibrated(self.scan.raw(lines, rows, samples), samples)
-            if (whole := bridge_gaps(pixels, self.scan.wavelengths)).any():
-                pixels = pixels if whole.all() else pixels[whole]
-                values[rows[whole], samples[whole]] = np.column_stack(
-                    [self.predict(pixels), self.outside(pixels)]
-                )
-        return values
-
-    def _fill_linear(self, raw: np.ndarray, values: np.ndarray) -> None:
-        """Whole lines, in pieces that stay in the cache. Pixels with any unusable value come out as NaN."""
-        usable, intercepts = self.scan.usable(raw), self.predict(np.zeros(raw.shape[2]))
-        step = max(1, CACHED_VALUES // raw[0].size)
-        scratch = np.empty_like(raw[:step], np.float32)
-        with np.errstate(invalid="ignore", over="ignore"):
-            for start in range(0, len(raw), step):
-                piece = scratch[: len(raw) - start]
-                piece[:] = raw[start : start + step]
-                self.scan.scaled(piece)
-                products = (self._weights @ piece.transpose(0, 2, 1)).transpose(0, 2, 1)
-                values[start : start + step, :, :-1] = products + intercepts
-                values[start : start + step, :, -1] = self.outside(piece)
-        if not isinstance(usable, bool):
-            values[~usable.all(axis=2)] = np.nan
-
-
-_NOISE_QUANTILE, _NOISE_ALLOWANCE = 0.75, 4.0
-_ROUNDING = 1e-5  # of a squared length: Q is a difference of two, in float32
-
-
-class PixelDomain:
-    """The test of ``Domain`` for pixels (..., bands), in float32. It gives true for those outside.
-
-    Args:
-        steps: (pairs, bands) differences between neighbouring pixels in the model's unit, which show the noise.
-            The limits rise by four times its upper quartile in T² and in Q. None, if the model learnt from pixels.
-    """
-
-    def __init__(self, model: PixelModel, steps: np.ndarray | None) -> None:
-        self._converted = model.converted
-        pairs = zip(model.parts, model.matchings, strict=True)
-        self._tests: Sequence[_Test] = [_Test(part.input_check, matching, steps) for part, matching in pairs]
-
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        pixels = self._converted(pixels)
-        return np.any([test(pixels) for test in self._tests], axis=0)
-
-
-class _Test:
-    def __init__(self, check: InputCheck, matching: sparse.csr_array, steps: np.ndarray | None) -> None:
-        domain, self._matching = check.domain, matching[:, check.used]
-        rows, columns = self._matching.nonzero()
-        is_run = self._matching.nnz == len(check.used) and (rows - columns == rows[0]).all()
-        self._run = slice(rows[0], rows[-1] + 1) if is_run else None
-        self._mean, self._gain, self._axes, self._weights = (
-            array.astype(np.float32)
-            for array in (domain.mean, 1 / domain.std, domain.axes, 1 / domain.variances)
-        )
-        self._faintest = (np.linalg.norm(domain.mean) / LEVEL_RATIO) ** 2
-        self._limits = domain.limits
-        if steps is not None and len(steps):
-            noise = self._statistics(self._matched(steps) * self._gain / np.float32(np.sqrt(2)))
-            self._limits = self._limits + _NOISE_ALLOWANCE * np.quantile(noise, _NOISE_QUANTILE, axis=1)
-
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        z = (x := self._matched(pixels)) - self._mean
-        z *= self._gain
-        t2, q = self._statistics(z)
-        return (t2 > self._limits[0]) | (q > self._limits[1]) | (_squares(x) < self._faintest)
-
-    def _matched(self, pixels: np.ndarray) -> np.ndarray:
-        if self._run:
-            return pixels[..., self._run]
-        return matched(pixels.reshape(-1, pixels.shape[-1]), self._matching).reshape(*pixels.shape[:-1], -1)
-
-    def _statistics(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        scores = z @ self._axes
-        return np.square(scores) @ self._weights, (1 - _ROUNDING) * _squares(z) - _squares(scores)
-
-
-def _squares(x: np.ndarray) -> np.ndarray:
-    return np.einsum("...b,...b->...", x, x)
-
-
 _SAMPLE_LINES = 8
+_DENSE_SHARE = 0.15  # of masked pixels, from which it is faster to compute whole lines
+_NOISE_QUANTILE = 0.75
+_NOISE_ALLOWANCE = 4.0
+_ROUNDING = 1e-5  # of a squared length: Q is a difference of two, in float32
 
 
 def of_single_tissues(model: Predictor) -> tuple[Predictor, list[str]]:
@@ -157,7 +43,7 @@ def of_single_tissues(model: Predictor) -> tuple[Predictor, list[str]]:
     return replace(model, parts=single, targets=drawn), [note]
 
 
-def tissue_maps(model: Predictor, scan: Scan, found: Segmentation) -> Iterator[tuple[PixelModel, PixelMap]]:
+def tissue_maps(model: Predictor, scan: Scan, found: Segmentation) -> Iterator[tuple[PixelModel, "PixelMap"]]:
     """Each tissue's model, on that tissue where the regions have it and else on the whole mask."""
     if found.waits:
         raise InputError(
@@ -171,12 +57,9 @@ def tissue_maps(model: Predictor, scan: Scan, found: Segmentation) -> Iterator[t
         drawn |= bool(mask.any())
         pixels, pairs = _sample(scan, mask)
         pixel_model = model.for_pixels(Bands.of(scan.wavelengths), pixels, tissue or None, scan.quantity)
-        steps = np.subtract(*pixel_model.converted(pairs))
-        domain = PixelDomain(pixel_model, None if model.scan_method and model.scan_method.pixels else steps)
-        yield (
-            pixel_model,
-            PixelMap(scan, mask, pixel_model, domain, len(pixel_model.names), pixel_model.linear),
-        )
+        learnt_from_pixels = model.scan_method and model.scan_method.pixels
+        steps = None if learnt_from_pixels else np.subtract(*pixel_model.converted(pairs))
+        yield pixel_model, PixelMap(scan, mask, pixel_model, steps)
     if not drawn:
         raise InputError(
             f"The mask of {scan.file} is empty, so there is nothing to map. Check it with extract."
@@ -197,7 +80,7 @@ def _sample(scan: Scan, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return pixels[usable], np.stack([pixels[paired], neighbours[paired]])
 
 
-def write_map(file: Path, scan: Scan, maps: Sequence[PixelMap], names: list[str], header: Header) -> None:
+def write_map(file: Path, scan: Scan, maps: Sequence["PixelMap"], names: list[str], header: Header) -> None:
     """Write the layers, and ``outside`` last, as an ENVI cube that lies where ``header`` says the scan does.
 
     A GeoTIFF's map is also written as one, since ENVI's header cannot name every coordinate system.
@@ -211,13 +94,183 @@ def write_map(file: Path, scan: Scan, maps: Sequence[PixelMap], names: list[str]
         outside = np.fmax.reduce([piece[..., -1:] for piece in pieces])
         return np.concatenate([*(piece[..., :-1] for piece in pieces), outside], axis=2)
 
+    spans = scan.spans()
     # A network spreads over the cores by itself; a linear model is given one thread for each.
-    spans, threads = scan.spans(), min(8, cores()) if all(pixel_map.linear for pixel_map in maps) else 1
-    writing = writing_envi(file, (*scan.shape, len(names)), np.float32, fields)
-    with writing as append, local(threads) as pool, progress("Mapping", len(spans)) as advance:
-        for piece in pool.map(layers, spans):
+    is_linear = all(pixel_map.model.linear for pixel_map in maps)
+    with (
+        writing_envi(file, (*scan.shape, len(names)), np.float32, fields) as append,
+        in_threads(layers, spans) if is_linear else nullcontext(map(layers, spans)) as pieces,
+        progress("Mapping", len(spans)) as advance,
+    ):
+        for piece in pieces:
             advance(1)
             append(piece)
     if header.geotags:
         values = open_cube(file.with_suffix(".img")).values()
         write_geotiff(file.with_suffix(".tif"), values, names, header.geotags)
+
+
+class PixelMap:
+    """A model's predictions for the masked pixels of a scan, made as lines are asked for.
+
+    Args:
+        scan: The cube.
+        mask: (lines, samples) true for the pixels to predict.
+        model: The model, on the cube's bands.
+        steps: (pairs, bands) differences between neighbouring pixels in the model's unit, which show the noise.
+            The limits rise by four times its upper quartile in T² and in Q. None, if the model learnt from pixels.
+    """
+
+    def __init__(self, scan: Scan, mask: np.ndarray, model: PixelModel, steps: np.ndarray | None) -> None:
+        self.scan = scan
+        self.mask = mask
+        self.model = model
+        unit = float(model.converted(np.ones(1))[0]) if model.linear else 1.0
+        self._projections = [
+            _Projection(scan, part.input_check, steps, model.linear and model.linear[number], unit)
+            for number, part in enumerate(model.parts)
+        ]
+        zero_line = np.zeros((scan.shape[1], len(scan.wavelengths)), np.float32)
+        self._live_samples = np.isfinite(scan.scaled(zero_line)).all(axis=1)
+
+    def __call__(self, lines: slice) -> np.ndarray:
+        """(lines, samples, layers + 1) float32, with ``outside`` last. NaN off the mask and at unusable pixels."""
+        wanted = self.mask[lines]
+        plain = wanted & self._live_samples
+        if self.model.linear and plain.mean() > _DENSE_SHARE:
+            values = self._whole_lines(self.scan.raw(lines))
+            values[~plain] = np.nan
+        else:
+            values = np.full((*wanted.shape, len(self.model.names) + 1), np.nan, np.float32)
+        if (left := wanted & ~np.isfinite(values[..., 0])).any():
+            rows, samples = np.nonzero(left)
+            values[left] = np.nan
+            pixels = self.scan.calibrated(self.scan.raw(lines, rows, samples), samples)
+            if (whole := bridge_gaps(pixels, self.scan.wavelengths)).any():
+                values[rows[whole], samples[whole]] = self._pixels(pixels if whole.all() else pixels[whole])
+        return values
+
+    def _whole_lines(self, raw: np.ndarray) -> np.ndarray:
+        """A linear model's layers for stored lines. Pixels that need a closer look come out as NaN."""
+        usable = self.scan.usable(raw)
+        with np.errstate(invalid="ignore", over="ignore"):
+            outputs, outside, may_be_faint = zip(
+                *(part.of_lines(raw) for part in self._projections), strict=True
+            )
+        is_outside = np.any(outside, axis=0)
+        values = np.concatenate([*outputs, is_outside[:, None]], axis=1).transpose(0, 2, 1)
+        values[np.any(may_be_faint, axis=0) & ~is_outside] = np.nan
+        if not isinstance(usable, bool):
+            values[~usable.all(axis=2)] = np.nan
+        return values
+
+    def _pixels(self, pixels: np.ndarray) -> np.ndarray:
+        """The layers (pixels, layers + 1) for calibrated pixels without gaps."""
+        converted = self.model.converted(pixels)
+        outputs, outside = zip(*(part.of_pixels(converted) for part in self._projections), strict=True)
+        layers = outputs if self.model.linear else [self.model(converted)]
+        return np.column_stack([*layers, np.any(outside, axis=0)])
+
+
+class _Projection:
+    """The test of one task's ``Domain`` for pixels, and its outputs if it is linear, in float32.
+
+    One matrix product of the autoscaled pixels gives their scores on the domain's axes, their length along the
+    training mean, and the outputs.
+
+    Args:
+        scan: The cube.
+        check: The task's bands and domain.
+        steps: As for ``PixelMap``.
+        linear: The task's weights (used bands, outputs) and intercepts, if it has any.
+        unit: The factor from the scan's unit to the model's, for :meth:`of_lines`.
+    """
+
+    def __init__(
+        self,
+        scan: Scan,
+        check: InputCheck,
+        steps: np.ndarray | None,
+        linear: tuple[np.ndarray, np.ndarray] | None,
+        unit: float,
+    ) -> None:
+        domain = check.domain
+        self._scan = scan
+        self._unit = unit
+        self._matching = match_bands(Bands.of(scan.wavelengths), check.bands[check.used], "the cube")
+        self._mean = domain.mean.astype(np.float32)
+        self._gain = (1 / domain.std).astype(np.float32)
+        self._score_weights = np.stack([1 / domain.variances, np.ones_like(domain.variances)]).astype(
+            np.float32
+        )
+
+        length = np.linalg.norm(domain.mean)
+        self._faintest = length / LEVEL_RATIO
+        weights, intercepts = linear or (np.empty((len(domain.mean), 0)), np.empty(0))
+        directions = np.vstack([domain.mean / (length or 1), weights.T])
+        self._matrix = np.vstack([domain.axes.T, directions * domain.std]).astype(np.float32)
+        self._offsets = (directions @ domain.mean + [0, *intercepts]).astype(np.float32)[:, None]
+
+        self._limits = domain.limits
+        if steps is not None and len(steps):
+            noise = self._matching.apply(steps) * self._gain / np.float32(np.sqrt(2))
+            statistics = np.vstack(self._statistics(*self._products(noise[None])))
+            self._limits = self._limits + _NOISE_ALLOWANCE * np.quantile(statistics, _NOISE_QUANTILE, axis=1)
+
+        # The references and the autoscaling together, as one subtraction and one product on the stored values.
+        if (bands := self._matching.selection) is not None:
+            gain = unit * (np.ones(len(domain.mean)) if scan.gain is None else scan.gain[:, bands])
+            dark = 0 if scan.dark is None else scan.dark[:, bands]
+            self._stored_mean = (dark + domain.mean / gain).astype(np.float32)
+            self._stored_gain = (gain / domain.std).astype(np.float32)
+
+    def of_pixels(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For pixels (pixels, bands) in the model's unit: the outputs (pixels, outputs), and which are outside."""
+        x = self._matching.apply(pixels)
+        outputs, outside, _ = self._results(*self._products(self._autoscaled(x)[None]))
+        return outputs[0].T, outside[0] | (_squares(x) < self._faintest**2)
+
+    def of_lines(self, raw: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """What :meth:`_results` gives, for stored (lines, samples, bands), in pieces that stay in the cache."""
+        step = max(1, CACHED_VALUES // raw[0].size)
+        pieces = (self._autoscaled_lines(raw[start : start + step]) for start in range(0, len(raw), step))
+        products, squares = zip(*map(self._products, pieces), strict=True)
+        return self._results(np.concatenate(products), np.concatenate(squares))
+
+    def _autoscaled(self, x: np.ndarray) -> np.ndarray:
+        z = x - self._mean
+        z *= self._gain
+        return z
+
+    def _autoscaled_lines(self, raw: np.ndarray) -> np.ndarray:
+        if self._matching.selection is None:
+            pixels = self._scan.scaled(raw.astype(np.float32)).reshape(-1, raw.shape[2])
+            return self._autoscaled(self._unit * self._matching.apply(pixels)).reshape(*raw.shape[:2], -1)
+        z = raw[..., self._matching.selection].astype(np.float32)
+        z -= self._stored_mean
+        z *= self._stored_gain
+        return z
+
+    def _products(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of autoscaled (lines, samples, bands): the products (lines, rows, samples), and the squared lengths."""
+        return self._matrix @ z.transpose(0, 2, 1), _squares(z)
+
+    def _statistics(self, products: np.ndarray, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """T² and Q, each (lines, samples)."""
+        sums = self._score_weights @ np.square(products[:, : -len(self._offsets)])
+        return sums[:, 0], (1 - _ROUNDING) * squares - sums[:, 1]
+
+    def _results(
+        self, products: np.ndarray, squares: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The outputs (lines, outputs, samples); which pixels fail T² or Q; and which may be too faint.
+
+        A pixel is at least as long as it is along the training mean, so most need no test of their own length.
+        """
+        t2, q = self._statistics(products, squares)
+        along = products[:, -len(self._offsets) :] + self._offsets
+        return along[:, 1:], (t2 > self._limits[0]) | (q > self._limits[1]), along[:, 0] < self._faintest
+
+
+def _squares(x: np.ndarray) -> np.ndarray:
+    return np.einsum("...b,...b->...", x, x)

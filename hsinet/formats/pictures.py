@@ -1,14 +1,17 @@
 """Colour photographs and label images."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from hsinet.errors import InputError
 from hsinet.formats.cubes.cube import FILL
 from hsinet.formats.cubes.files import is_cube, open_cube
 from hsinet.formats.cubes.tiff import TIFF_SUFFIXES, open_tiff, unseen_by_pillow
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
 COLOUR_WAVELENGTHS = np.array([465.0, 550.0, 610.0])  # nominal nm of blue, green and red
@@ -50,6 +53,7 @@ def _is_deep_colour_png(file: Path) -> bool:
 def _deep_png(file: Path) -> np.ndarray:
     """(lines, samples, channels), upright."""
     from imagecodecs import PngError, png_decode
+    from PIL import Image, ImageOps
 
     try:
         values = png_decode(file.read_bytes())
@@ -104,7 +108,7 @@ def read_labels(file: Path) -> np.ndarray:
     return labels.astype(np.uint8 if labels.dtype.kind == "b" else np.min_scalar_type(int(labels.max())))
 
 
-def _colour_numbers(picture: Image.Image) -> np.ndarray:
+def _colour_numbers(picture: "Image.Image") -> np.ndarray:
     if len(picture.getbands()) == 1:
         return np.asarray(picture)
     red, green, blue, alpha = np.asarray(picture.convert("RGBA")).transpose(2, 0, 1)
@@ -112,7 +116,9 @@ def _colour_numbers(picture: Image.Image) -> np.ndarray:
     return (red if grey else (red.astype(np.uint32) << 8 | green) << 8 | blue) * (alpha > 0)
 
 
-def _opened(file: Path) -> Image.Image:
+def _opened(file: Path) -> "Image.Image":
+    from PIL import Image, ImageOps
+
     try:
         with Image.open(file) as picture:
             if picture.width * picture.height > MOST_PICTURE_PIXELS:

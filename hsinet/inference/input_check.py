@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy import sparse
 
 from hsinet.errors import InputError, some
 from hsinet.evaluation.domain import LEVEL_RATIO, Domain
@@ -15,41 +16,10 @@ from hsinet.formats.spectrometers import read_spectra
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.assemble import is_instrument_file
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
 _SAME_NM = 0.006  # headers rounded to two decimals name the same band
-
-
-def interpolation(given: np.ndarray, wanted: np.ndarray, source: str) -> sparse.csr_array:
-    """The matrix (given, wanted) that interpolates spectra, by a cubic through the four nearest bands.
-
-    Wavelengths are in nm and rise. A wanted band may lie half a step beyond the given ones, and in no hole.
-    """
-    after = np.searchsorted(given, wanted).clip(1, max(len(given) - 1, 1)) % len(given)
-    nearest = np.where(wanted - given[after - 1] < given[after] - wanted, after - 1, after)
-    distance = np.abs(given[nearest] - wanted)
-    same = distance <= _SAME_NM
-    steps = np.pad(np.diff(given), 2, mode="edge") if len(given) > 3 else np.zeros(len(given) + 3)
-    usual = np.median([steps[nearest + shift] for shift in range(4)], axis=0)
-    beyond = (wanted < given[0]) | (wanted > given[-1])
-    if (missed := ~same & (distance > np.where(beyond, 0.51, 1.01) * usual)).any():
-        start = int(missed.argmax())
-        stop = start + int(np.append(missed[start:], False).argmin()) - 1
-        span = f"{wanted[start]:g},{wanted[stop]:g}"
-        raise InputError(
-            f"{source} does not cover {wanted[start]:g} to {wanted[stop]:g} nm: its bands run from {given[0]:g} to "
-            f"{given[-1]:g} nm, and the model needs {wanted[0]:g} to {wanted[-1]:g} nm. "
-            f"Scan that range, or train again without it: 'preprocess.drop=[[{span}]]'."
-        )
-    between, exact = np.flatnonzero(~same), np.flatnonzero(same)
-    nodes = (after[between] - 2).clip(0, len(given) - 4)[:, None] + np.arange(4)
-    weights = np.ones(nodes.shape)
-    for other in range(1, 4):
-        others = given[np.roll(nodes, other, axis=1)]
-        weights *= (wanted[between, None] - others) / (given[nodes] - others)
-    entries = np.concatenate([np.ones(len(exact)), weights.ravel()])
-    places = np.concatenate([nearest[exact], nodes.ravel()]), np.concatenate([exact, between.repeat(4)])
-    return sparse.csr_array((entries, places), shape=(len(given), len(wanted)))
-
-
 _MOST_FRACTION = 1.5  # spectra of a higher level are not fractions
 _DARKEST = 1e-4  # noise takes a reflectance below zero, where it has no absorbance
 _NOISE_MARGIN = 20  # nm; beside impossible readings, the bands are noisy too
@@ -107,6 +77,113 @@ _CONVERSIONS = (
 
 
 @dataclass(frozen=True, eq=False)
+class BandMatching:
+    """A sparse matrix (given bands, wanted bands) that makes the wanted bands from the given ones.
+
+    SciPy is slow to import, so it is used only if a band has to be interpolated.
+    """
+
+    rows: np.ndarray  # (entries,) a given band
+    columns: np.ndarray  # (entries,) the wanted band that it adds to
+    weights: np.ndarray  # (entries,)
+    shape: tuple[int, int]
+
+    @property
+    def bands_read(self) -> np.ndarray:
+        """The given bands that are needed, in rising order."""
+        return np.unique(self.rows)
+
+    @cached_property
+    def interpolates(self) -> bool:
+        return bool((self.weights != 1).any())
+
+    @cached_property
+    def selection(self) -> slice | np.ndarray | None:
+        """The given band that each wanted band is, if all are given. It is a slice if they are neighbours."""
+        if self.interpolates or len(self.rows) < self.shape[1]:
+            return None
+        return slice(self.rows[0], self.rows[-1] + 1) if (np.diff(self.rows) == 1).all() else self.rows
+
+    def apply(self, x: np.ndarray) -> np.ndarray:
+        """Spectra (rows, given bands) in the wanted bands. Neighbouring bands are not copied."""
+        if self.selection is not None:
+            return x[:, self.selection]
+        if self.interpolates:
+            return np.ascontiguousarray(x @ self._matrix.astype(x.dtype))
+        wanted = np.zeros((len(x), self.shape[1]), x.dtype)
+        wanted[:, self.columns] = x[:, self.rows]
+        return wanted
+
+    def nonzero(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.rows, self.columns
+
+    def __getitem__(self, rows: np.ndarray) -> "csr_array":
+        return self._matrix[rows]
+
+    @cached_property
+    def _matrix(self) -> "csr_array":
+        from scipy.sparse import csr_array
+
+        return csr_array((self.weights, (self.rows, self.columns)), shape=self.shape)
+
+
+def match_bands(given: Bands, wanted: Bands, source: str) -> BandMatching:
+    """Match by tissue, and interpolate by wavelength."""
+    offered = {name.casefold(): part for name, part in given.tissues.items()}
+    rows, columns, weights = [], [], []
+    for tissue, part in wanted.tissues.items():
+        found = offered.get(tissue.casefold())
+        if found is None and len(offered) == len(wanted.tissues) == 1 and not (tissue and "" not in offered):
+            found = slice(0, len(given))  # one spectrum on each side, and no two names to disagree
+        if found is None:
+            needs = (
+                f"the {tissue} spectrum, named like {wanted[part].headers[0]}" if tissue else "one spectrum"
+            )
+            has = some(filter(None, given.tissues)) or "one without a tissue's name"
+            raise InputError(f"The model needs {needs}. {source} has {has}.")
+        block = interpolation(given.wavelengths[found], wanted.wavelengths[part], source)
+        rows.append(block.rows + found.start)
+        columns.append(block.columns + part.start)
+        weights.append(block.weights)
+    return BandMatching(
+        np.concatenate(rows), np.concatenate(columns), np.concatenate(weights), (len(given), len(wanted))
+    )
+
+
+def interpolation(given: np.ndarray, wanted: np.ndarray, source: str) -> BandMatching:
+    """The matching that interpolates spectra, by a cubic through the four nearest bands.
+
+    Wavelengths are in nm and rise. A wanted band may lie half a step beyond the given ones, and in no hole.
+    """
+    after = np.searchsorted(given, wanted).clip(1, max(len(given) - 1, 1)) % len(given)
+    nearest = np.where(wanted - given[after - 1] < given[after] - wanted, after - 1, after)
+    distance = np.abs(given[nearest] - wanted)
+    same = distance <= _SAME_NM
+    steps = np.pad(np.diff(given), 2, mode="edge") if len(given) > 3 else np.zeros(len(given) + 3)
+    usual = np.median([steps[nearest + shift] for shift in range(4)], axis=0)
+    beyond = (wanted < given[0]) | (wanted > given[-1])
+    if (missed := ~same & (distance > np.where(beyond, 0.51, 1.01) * usual)).any():
+        start = int(missed.argmax())
+        stop = start + int(np.append(missed[start:], False).argmin()) - 1
+        span = f"{wanted[start]:g},{wanted[stop]:g}"
+        raise InputError(
+            f"{source} does not cover {wanted[start]:g} to {wanted[stop]:g} nm: its bands run from {given[0]:g} to "
+            f"{given[-1]:g} nm, and the model needs {wanted[0]:g} to {wanted[-1]:g} nm. "
+            f"Scan that range, or train again without it: 'preprocess.drop=[[{span}]]'."
+        )
+    between, exact = np.flatnonzero(~same), np.flatnonzero(same)
+    nodes = (after[between] - 2).clip(0, len(given) - 4)[:, None] + np.arange(4)
+    weights = np.ones(nodes.shape)
+    for other in range(1, 4):
+        others = given[np.roll(nodes, other, axis=1)]
+        weights *= (wanted[between, None] - others) / (given[nodes] - others)
+    entries = np.concatenate([np.ones(len(exact)), weights.ravel()])
+    rows = np.concatenate([nearest[exact], nodes.ravel()])
+    columns = np.concatenate([exact, between.repeat(4)])
+    return BandMatching(rows, columns, entries, (len(given), len(wanted)))
+
+
+@dataclass(frozen=True, eq=False)
 class InputCheck:
     """A model's bands and applicability domain, against which new spectra are checked."""
 
@@ -131,26 +208,24 @@ class InputCheck:
         input_check.domain.distance(np.zeros((1, len(bands[input_check.used]))))
         return input_check
 
-    def matching(self, given: Bands, source: str) -> sparse.csr_array:
-        """The matrix (given bands, model's bands) that matches by tissue and wavelength; unused bands get 0."""
-        block = band_matching(given, self.bands[self.used], source).tocoo()
-        places = block.row, self.used[block.col]
-        return sparse.csr_array((block.data, places), shape=(len(given), len(self.bands)))
+    def matching(self, given: Bands, source: str) -> BandMatching:
+        """From the given bands to the model's. Those that it does not use get 0."""
+        to_used = match_bands(given, self.bands[self.used], source)
+        return replace(to_used, columns=self.used[to_used.columns], shape=(len(given), len(self.bands)))
 
-    def admit(self, table: Table, matching: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+    def admit(self, table: Table, matching: BandMatching) -> tuple[np.ndarray, np.ndarray]:
         """The table's spectra in the model's bands and unit, and their rows.
 
         Those are all rows but the ones that lack a tissue that the model needs.
         """
         return self.admit_converted(table, matching)[1:]
 
-    def admit_converted(
-        self, table: Table, matching: sparse.csr_array
-    ) -> tuple[Table, np.ndarray, np.ndarray]:
+    def admit_converted(self, table: Table, matching: BandMatching) -> tuple[Table, np.ndarray, np.ndarray]:
         """The table with its own bands in the model's unit, followed by what :meth:`admit` gives."""
-        x, rows = matched(table.spectra, matching), np.arange(len(table))
+        x = matching.apply(table.spectra)
+        rows = np.arange(len(table))
         if not (whole := np.isfinite(np.einsum("rb->r", x))).all():
-            read = np.unique(matching.nonzero()[0])
+            read = matching.bands_read
             spectra, bands = table.spectra[:, read], table.bands[read]
             replace(table, spectra=with_stand_ins(spectra, bands), bands=bands).require_spectra()
             for tissue, empty in empty_tissues(spectra, bands).items():
@@ -158,7 +233,7 @@ class InputCheck:
                     what = f"{tissue} spectrum".strip()
                     table.note(f"{count:,} rows have no {what}, and so no prediction that needs it.")
             x, rows = x[whole], rows[whole]
-        if matching.nnz > len(self.used):
+        if matching.interpolates:
             table.note(
                 f"The bands of {table.source} differ from the model's, and were resampled by wavelength."
             )
@@ -167,7 +242,7 @@ class InputCheck:
             if conversion:
                 table.note(conversion.note)
                 table = replace(table, spectra=conversion.function(table.spectra))
-                x = matched(table.spectra[rows], matching)
+                x = matching.apply(table.spectra[rows])
         return table, x, rows
 
     def is_in_unit(self, x: np.ndarray) -> bool:
@@ -267,29 +342,7 @@ class InputCheck:
         return self.distance(x) > 1
 
 
-def band_matching(given: Bands, wanted: Bands, source: str) -> sparse.csr_array:
-    """The matrix (given bands, wanted bands) that matches by tissue, and interpolates by wavelength."""
-    offered = {name.casefold(): part for name, part in given.tissues.items()}
-    rows, columns, entries = [], [], []
-    for tissue, part in wanted.tissues.items():
-        found = offered.get(tissue.casefold())
-        if found is None and len(offered) == len(wanted.tissues) == 1 and not (tissue and "" not in offered):
-            found = slice(0, len(given))  # one spectrum on each side, and no two names to disagree
-        if found is None:
-            needs = (
-                f"the {tissue} spectrum, named like {wanted[part].headers[0]}" if tissue else "one spectrum"
-            )
-            has = some(filter(None, given.tissues)) or "one without a tissue's name"
-            raise InputError(f"The model needs {needs}. {source} has {has}.")
-        block = interpolation(given.wavelengths[found], wanted.wavelengths[part], source).tocoo()
-        rows.append(block.row + found.start)
-        columns.append(block.col + part.start)
-        entries.append(block.data)
-    places = np.concatenate(rows), np.concatenate(columns)
-    return sparse.csr_array((np.concatenate(entries), places), shape=(len(given), len(wanted)))
-
-
-def unreadable_rows(table: Table, rows: np.ndarray, matching: sparse.csr_array) -> np.ndarray:
+def unreadable_rows(table: Table, rows: np.ndarray, matching: BandMatching) -> np.ndarray:
     """Those of ``rows`` whose stated reflectance is impossible in bands that a model reads, with a note.
 
     Outdoors, no light arrives in the water bands, and the instrument divides noise by noise. If that leaves no
@@ -297,7 +350,7 @@ def unreadable_rows(table: Table, rows: np.ndarray, matching: sparse.csr_array) 
     """
     if not len(rows) or _stated_quantity(table) not in _LIGHT:
         return rows[:0]
-    read = np.unique(matching.nonzero()[0])
+    read = matching.bands_read
     spectra = table.spectra[np.ix_(rows, read)]
     white = 100 if np.median(_level(spectra)) > _MOST_FRACTION else 1
     impossible = (spectra > 2 * white) | (spectra < -0.5 * white)
@@ -355,11 +408,3 @@ def _cure(conversion: Conversion | None, quantity: str | None) -> str:
             "and hsinet converts them."
         )
     return f"{instruction}."
-
-
-def matched(x: np.ndarray, matching: sparse.csr_array) -> np.ndarray:
-    """``x @ matching``, without a copy where the bands are a run of the given ones."""
-    rows, columns = matching.nonzero()
-    if matching.nnz == matching.shape[1] and (rows - columns == rows[0]).all():
-        return x[:, rows[0] : rows[-1] + 1]
-    return np.ascontiguousarray(x @ matching.astype(x.dtype))

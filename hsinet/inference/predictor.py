@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy import sparse
 
 from hsinet.errors import InputError, number, some
 from hsinet.evaluation.conformal import LEVELS
@@ -19,8 +19,10 @@ from hsinet.formats.stored.saved_model import ScanMethod
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.labels import header_key
 from hsinet.inference.corrected import Corrected, unwrapped
-from hsinet.inference.input_check import Conversion, InputCheck, interpolation, matched, unreadable_rows
+from hsinet.inference.input_check import BandMatching, Conversion, InputCheck, interpolation, unreadable_rows
 from hsinet.inference.training_record import TrainingRecord
+from hsinet.numerics.execution import as_tensor
+from hsinet.parallel.machine import in_threads
 
 if TYPE_CHECKING:
     from hsinet.inference.exporting import TrainedModel
@@ -42,38 +44,37 @@ class TaskModel:
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """Matched spectra (rows, bands) to (rows, outputs)."""
-        return self.model.predict(self.tensor(x))[0].cpu().numpy()
-
-    def tensor(self, x: np.ndarray) -> torch.Tensor:
-        """A copy of the spectra in float64, on the model's device."""
-        return torch.from_numpy(np.array(x, float, order="C")).to(self.model.device)
+        return self.model.predict(as_tensor(x, self.model.device).double())[0].cpu().numpy()
 
     def outputs(self, x: np.ndarray) -> np.ndarray:
         """The same for any number of rows, a piece at a time."""
-        return np.vstack(
-            [self(piece) for piece in np.array_split(x, min(len(x), x.size // _CHUNK_FLOATS + 1))]
-        )
+        return np.vstack([self(piece) for piece in _pieces(x)])
 
-    def matching(self, given: Bands, source: str) -> sparse.csr_array:
+    def matching(self, given: Bands, source: str) -> BandMatching:
         """Match the bands, and refuse a grid so coarse that resampling would itself spoil the predictions."""
-        matching = self.input_check.matching(given, source)
-        used, read = self.input_check.bands[self.input_check.used], given[np.unique(matching.nonzero()[0])]
-        if len(read) < 0.9 * len(used) and len(self.input_check.domain.variances):
-            typical = np.zeros((2 * len(self.input_check.domain.variances), len(self.input_check.bands)))
-            typical[:, self.input_check.used] = self.input_check.domain.typical()
-            coarse = typical.copy()
-            for part in used.tissues.values():
-                columns, nm = self.input_check.used[part], used.wavelengths[part]
-                grid = np.unique(given.wavelengths[matching[:, columns].nonzero()[0]].clip(nm[0], nm[-1]))
-                down = np.array([np.interp(grid, nm, spectrum) for spectrum in typical[:, columns]])
-                coarse[:, columns] = down @ interpolation(grid, nm, source)
-            shift = np.sqrt(np.mean(np.square(self(coarse) - self(typical)), 0))
-            if (shift > (0.25 if self.model.task.classes else self.margins[:, 680] + 1e-12)).any():
-                raise InputError(
-                    f"{source} has {len(read)} bands where the model learnt from {len(used)}. The detail that is lost "
-                    "would shift the predictions by more than their usual error. Train on spectra of this resolution, "
-                    "or move the model to this instrument with hsinet transfer."
-                )
+        check = self.input_check
+        matching = check.matching(given, source)
+        used = check.bands[check.used]
+        read = len(matching.bands_read)
+        if read >= 0.9 * len(used) or not len(check.domain.variances):
+            return matching
+        typical = np.zeros((2 * len(check.domain.variances), len(check.bands)))
+        typical[:, check.used] = check.domain.typical()
+        coarse = typical.copy()
+        for tissue in used.tissues.values():
+            columns = check.used[tissue]
+            nm = used.wavelengths[tissue]
+            sources = matching.rows[np.isin(matching.columns, columns)]
+            grid = np.unique(given.wavelengths[sources].clip(nm[0], nm[-1]))
+            on_grid = np.array([np.interp(grid, nm, spectrum) for spectrum in typical[:, columns]])
+            coarse[:, columns] = interpolation(grid, nm, source).apply(on_grid)
+        shift = np.sqrt(np.mean(np.square(self(coarse) - self(typical)), 0))
+        if (shift > (0.25 if self.model.task.classes else self.margins[:, 680] + 1e-12)).any():
+            raise InputError(
+                f"{source} has {read} bands where the model learnt from {len(used)}. The detail that is lost "
+                "would shift the predictions by more than their usual error. Train on spectra of this resolution, "
+                "or move the model to this instrument with hsinet transfer."
+            )
         return matching
 
 
@@ -110,9 +111,8 @@ class Predictor:
         parts = []
         for part in self.parts:
             model = deepcopy(part.model).to(device)
-            if isinstance(
-                model, Corrected
-            ):  # a Lightning module inside another would keep its old ``device``
+            # A Lightning module inside another would keep its old ``device``.
+            if isinstance(model, Corrected):
                 unwrapped(model)[0].to(device)
             parts.append(replace(part, model=model))
         return replace(self, parts=parts)
@@ -143,7 +143,7 @@ class Predictor:
         if np.isnan(distance).all():
             raise InputError(f"{table.source}: no row has the spectra that the model needs.")
         columns = [
-            ("id", _ids(table)),
+            ("id", pd.array(_ids(table), "str")),
             *(column for target in self.targets for column in by_target[target]),
             ("outside", ~(distance <= 1)),
             ("spectral_distance" if "distance" in self.targets else "distance", distance),
@@ -173,14 +173,14 @@ class Predictor:
         frames = []
         for part in self.parts:
             x, rows = part.input_check.admit(table, part.matching(table.bands, table.source))
-            spectra = part.tensor(x if len(x) else np.zeros((1, x.shape[1])))
+            spectra = as_tensor(x if len(x) else np.zeros((1, x.shape[1])), part.model.device).double()
             values = features(part.model, spectra)[: len(x)].cpu().numpy()
             frames.append(pd.DataFrame(values, rows).reindex(range(len(table))))
         joined = pd.concat(frames, axis=1, ignore_index=True).add_prefix("feature_")
         return joined.set_axis(pd.Index(_ids(table), name="id"))
 
     def _read(self, table: Table | pd.DataFrame | Path | str) -> Table:
-        table = table if isinstance(table, Table) else read_table(table)
+        table = table if isinstance(table, Table) else read_table(table, copy=False)
         if not len(table.bands):
             table.require_spectra()
         if len(self.tissues) > 1 and "" in table.bands.tissues:
@@ -221,7 +221,7 @@ class Predictor:
         matchings = [part.matching(bands, "the cube") for part in parts]
         conversion = None
         for part, matching in zip(parts, matchings, strict=True):
-            x = matched(sample, matching)
+            x = matching.apply(sample)
             x = x[np.isfinite(x).all(1)]
             if len(x) and not part.input_check.is_in_unit(mean := x.mean(0, float, keepdims=True)):
                 conversion = part.input_check.conversion(mean, "the cube", quantity) or conversion
@@ -233,7 +233,7 @@ class PixelModel:
     """A model from pixels (pixels, bands) to layers (pixels, layers): one per numeric target or class."""
 
     parts: Sequence[TaskModel]
-    matchings: Sequence[sparse.csr_array]
+    matchings: Sequence[BandMatching]
     conversion: Conversion | None = None
 
     def converted(self, values: np.ndarray) -> np.ndarray:
@@ -249,23 +249,26 @@ class PixelModel:
         tasks = [part.model.task for part in self.parts]
         return [name for task in tasks for name in [f"p_{label}" for label in task.classes] or task.targets]
 
-    @property
-    def linear(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """Weights (bands, layers) and intercepts, if the layers are linear in the pixels."""
+    @cached_property
+    def linear(self) -> list[tuple[np.ndarray, np.ndarray]] | None:
+        """Each part's weights (used bands, outputs) and intercepts, if all the layers are linear in the pixels."""
         if self.conversion and not self.conversion.is_linear:
             return None
-        weights, intercepts = [], []
-        for part, matching in zip(self.parts, self.matchings, strict=True):
+        found = []
+        for part in self.parts:
             if (linear := part.model.linear()) is None:
                 return None
-            weights.append(matching @ linear[0].cpu().numpy())
-            intercepts.append(linear[1].cpu().numpy())
-        return self.converted(np.hstack(weights)), np.hstack(intercepts)
+            found.append((linear[0].cpu().numpy()[part.input_check.used], linear[1].cpu().numpy()))
+        return found
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        pixels = self.converted(pixels)
+        """The layers for pixels that are in the model's unit."""
         pairs = zip(self.parts, self.matchings, strict=True)
-        return np.hstack([part(matched(pixels, matching)) for part, matching in pairs])
+        return np.hstack([part(matching.apply(pixels)) for part, matching in pairs])
+
+
+def _pieces(x: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(x, min(len(x), x.size // _CHUNK_FLOATS + 1))
 
 
 def _ids(table: Table) -> np.ndarray:
@@ -276,8 +279,11 @@ def _predict(part: TaskModel, table: Table) -> tuple[np.ndarray, np.ndarray]:
     """Outputs and distances for every row. A row without the spectra that this part needs gets NaN."""
     matching = part.matching(table.bands, table.source)
     x, rows = part.input_check.admit(table, matching)
-    outputs, distance = np.full((len(table), part.model.task.outputs), np.nan), np.full(len(table), np.nan)
+    outputs = np.full((len(table), part.model.task.outputs), np.nan)
+    distance = np.full(len(table), np.nan)
     if len(x):
-        outputs[rows], distance[rows] = part.outputs(x), part.input_check.distance(x)
+        with in_threads(part.input_check.distance, _pieces(x)) as distances:
+            outputs[rows] = part.outputs(x)
+            distance[rows] = np.concatenate(list(distances))
     outputs[unreadable_rows(table, np.flatnonzero(distance > _VERY_FAR), matching)] = np.nan
     return outputs, distance

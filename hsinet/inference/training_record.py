@@ -5,16 +5,19 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from hsinet.errors import InputError
-from hsinet.evaluation.held_out import HeldOut
 from hsinet.evaluation.study import Samples
 from hsinet.formats.bands import Bands
 from hsinet.formats.stored.saved_model import describe_bands, described_bands
-from hsinet.inference.input_check import band_matching, matched
+from hsinet.inference.input_check import match_bands
+
+if TYPE_CHECKING:
+    from hsinet.evaluation.held_out import HeldOut
 
 _SKETCH, _MOST_PROBES = 8, 500
 _SAME = 0.03  # of the usual step between neighbouring training spectra; enough for rounding in a saved file
@@ -34,7 +37,7 @@ class TrainingRecord:
 
     @classmethod
     def of(
-        cls, samples: Samples, used: np.ndarray, ids: np.ndarray | None, held: HeldOut
+        cls, samples: Samples, used: np.ndarray, ids: np.ndarray | None, held: "HeldOut"
     ) -> "TrainingRecord":
         """From a task's samples, the bands that its model uses, the rows' ids, and a target's held-out predictions."""
         known, columns = samples.known, samples.y.T if samples.labels is None else [samples.labels]
@@ -103,7 +106,7 @@ class TrainingRecord:
         found = np.zeros(len(spectra), bool)
         for earlier, sketches in self.other_bands:
             with suppress(InputError):  # spectra that lack those bands are not the earlier ones
-                x = matched(spectra, band_matching(bands, earlier, "the table"))
+                x = match_bands(bands, earlier, "the table").apply(spectra)
                 found |= _is_among(np.nan_to_num(x, posinf=0, neginf=0), sketches)
         return found
 

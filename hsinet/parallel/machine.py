@@ -4,11 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
-import psutil
-
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -17,8 +20,29 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@contextmanager
+def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Iterator[Result]]:
+    """Start NumPy work on the items, with a thread for each core, and give the results in their order.
+
+    Inside the block BLAS has one thread, so that its threads do not compete with these.
+    """
+    if len(items) <= 1:
+        yield map(work, items)
+        return
+    from threadpoolctl import threadpool_limits
+
+    pool = ThreadPoolExecutor(cores())
+    with threadpool_limits(1, "blas"):
+        try:
+            yield pool.map(work, items)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
 def free_memory() -> int:
     """The bytes that this process may still take, within its container's, job's or Dask worker's limit."""
+    import psutil
+
     limits = _cgroup_limits()
     if distributed := sys.modules.get("distributed"):
         with suppress(ValueError):  # outside a worker

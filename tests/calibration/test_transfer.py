@@ -91,7 +91,8 @@ def test_the_command_writes_a_run_for_predict_validate_and_maps(run, cli):
     )
     pixels = moved.for_pixels(Bands.of(NM), spectra)
     np.testing.assert_allclose(pixels(spectra), expected[pixels.names])
-    np.testing.assert_allclose(spectra @ pixels.linear[0] + pixels.linear[1], expected[pixels.names])
+    folded = np.hstack([spectra @ weights + intercepts for weights, intercepts in pixels.linear])
+    np.testing.assert_allclose(folded, expected[pixels.names])
     assert json.loads(Path("moved/metrics.json").read_text())["targets"]["oil"]["method"] == "pds"
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from spectral.io import envi
 
 from hsinet.errors import InputError
 from hsinet.formats.atomic import replacing
@@ -39,6 +38,8 @@ def is_library(fields: Fields) -> bool:
 
 def header_from(fields: Fields, file: Path) -> Header:
     """The header that these ENVI fields declare. Readers of other formats describe their cubes in them too."""
+    from spectral.io import envi
+
     notes: list[str] = []
     shape = whole(fields, "lines", file), whole(fields, "samples", file), whole(fields, "bands", file)
     code = str(whole(fields, "data type", file))
@@ -84,6 +85,8 @@ def header_from(fields: Fields, file: Path) -> Header:
 
 def layout_fields(shape: Sequence[int], dtype: np.dtype, interleave: str) -> dict[str, str]:
     """The fields that say how a (lines, samples, bands) array is stored."""
+    from spectral.io import envi
+
     return dict(zip(("lines", "samples", "bands"), map(str, shape), strict=True)) | {
         "header offset": "0",
         "file type": "ENVI Standard",
@@ -147,6 +150,8 @@ def _written(value: Any) -> str:
 
 def _fields(text: str, file: Path) -> dict[str, str | list[str]]:
     """Parse a tidied copy: `spectral` stumbles on capitals, indented comments and a brace on its own line."""
+    from spectral.io import envi
+
     text = re.sub(r"(?m)^;(?=Exposure \(ms\) =)", "", text)  # Headwall writes its settings as comments
     text = re.sub(r"(?m)^[ \t]*;.*\n?", "", text)
     text = re.sub(r"=\s*\{", "= {", text)

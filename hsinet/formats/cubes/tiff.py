@@ -17,87 +17,19 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
-import tifffile
 
 from hsinet.errors import InputError
 from hsinet.formats.cubes.cube import MOST_BANDS, Cube, Header, PackedCube
 from hsinet.formats.cubes.envi import Fields, header_from, layout_fields
 
-_GEOTAGS = (33550, 33922, 34264, 34735, 34736, 34737)  # scale, tie points, matrix and the three of geokeys
-_GDAL_METADATA, _GDAL_NODATA, _PAGE_NAME = 42112, 42113, 285
-_NAMED_BAND = re.compile(r"([0-9]+(?:\.[0-9]+)?)[ _]*(nm|nanomet|[uµμ]m|micro)", re.IGNORECASE)
-
-
-def band_fields(tiff: Any, pages: Sequence[Any], bands: int) -> dict[str, Any]:
-    """Wavelengths, gains, offsets and the no-data value, from GDAL's metadata or the names of the bands."""
-    tags, items = pages[0].tags, defaultdict(dict)  # type: ignore[var-annotated]
-    for item in ElementTree.fromstring(tags.valueof(_GDAL_METADATA, "<none/>")):
-        items[item.get("name", "").lower()][item.get("sample")] = (item.text or "").strip()
-
-    def by_band(name: str, default: str = "") -> list[str]:
-        return [items[name].get(str(band), default) for band in range(min(bands, 100_000))]
-
-    fields: dict[str, Any] = {}
-    if _GDAL_NODATA in tags:
-        fields["data ignore value"] = tags.valueof(_GDAL_NODATA).replace(",", ".")
-    if items["scale"] or items["offset"]:
-        fields |= {"data gain values": by_band("scale", "1"), "data offset values": by_band("offset", "0")}
-    if all(listed := by_band("wavelength")):
-        unit = next(iter(items["wavelength_units"].values()), "unknown")
-        return fields | {"wavelength": listed, "wavelength units": unit}
-    if all(listed := by_band("central_wavelength_um")):
-        return fields | {"wavelength": listed, "wavelength units": "um"}
-    for names in (
-        by_band("description"),
-        (tiff.imagej_metadata or {}).get("Labels", []),
-        [page.tags.valueof(_PAGE_NAME, page.description) for page in pages],
-    ):
-        if len(nm := _named_wavelengths(names)) == bands == len(set(nm)):
-            return fields | {"wavelength": list(map(str, nm)), "wavelength units": "nm"}
-    return fields
-
-
-def _named_wavelengths(names: Sequence[str]) -> list[float]:
-    """The nm in names such as ``Red (668 nm)``, ``0.668 Micrometers`` or a bare ``668``."""
-    nm = []
-    for name in (str(name)[:200] for name in names):
-        if found := _NAMED_BAND.search(name):
-            nm.append(float(found[1]) * (1 if found[2][0] in "nN" else 1000))
-        elif re.fullmatch(r"[0-9]{3,4}(\.[0-9]+)?", name) and float(name) >= 180:
-            nm.append(float(name))
-    return nm
-
-
-def geotags(page: Any) -> tuple[tuple[Any, ...], ...]:
-    """The tags of the georeference, as tifffile takes them for writing."""
-    found = (page.tags[code] for code in _GEOTAGS if code in page.tags)
-    return tuple((tag.code, int(tag.dtype), tag.count, tag.value) for tag in found)
-
-
-def place_fields(page: Any) -> dict[str, Any]:
-    """ENVI's ``map info`` for an upright image. It can name UTM and degrees on WGS 84; others are arbitrary."""
-    scale, ties, matrix, keys = (page.tags.valueof(code, ()) for code in _GEOTAGS[:4])
-    if len(matrix) == 16 and not (matrix[1] or matrix[4]):
-        scale, ties = (matrix[0], -matrix[5]), (0, 0, 0, matrix[3], matrix[7], 0)
-    if len(scale) < 2 or len(ties) != 6:
-        return {}
-    stated = dict(zip(keys[4::4], keys[7::4], strict=False))
-    corner = 1.5 if stated.get(1025) == 2 else 1  # the tie point may be a pixel's centre
-    grid = [ties[0] + corner, ties[1] + corner, ties[3], ties[4], *scale[:2]]
-    hemisphere, zone = divmod(stated.get(3072, 0), 100)
-    if hemisphere in (326, 327) and 1 <= zone <= 60:
-        info = ["UTM", *grid, zone, "North" if hemisphere == 326 else "South", "WGS-84", "units=Meters"]
-    elif stated.get(2048) == 4326 and 3072 not in stated:
-        info = ["Geographic Lat/Lon", *grid, "WGS-84", "units=Degrees"]
-    else:
-        info = ["Arbitrary", *grid]
-    return {"map info": list(map(str, info))}
-
-
 TIFF_SUFFIXES = (".tif", ".tiff")
 _SMALL, _RATIO = 2**25, 1000  # any file may unpack to so many bytes, or to so many times its size
 _MOST_SEGMENT_BYTES = 2**29  # a strip or a tile is unpacked whole
 _PIECE_BYTES = 2**24
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2  # values of the tag PhotometricInterpretation
+_GEOTAGS = (33550, 33922, 34264, 34735, 34736, 34737)  # scale, tie points, matrix and the three of geokeys
+_GDAL_METADATA, _GDAL_NODATA, _PAGE_NAME = 42112, 42113, 285
+_NAMED_BAND = re.compile(r"([0-9]+(?:\.[0-9]+)?)[ _]*(nm|nanomet|[uµμ]m|micro)", re.IGNORECASE)
 
 
 class _Layout(NamedTuple):
@@ -123,7 +55,7 @@ def unseen_by_pillow(file: Path) -> int | None:
     """The white of a picture of which Pillow would lose something: 16-bit colour, or pixels of no data."""
     with _reading(file) as (_, layout):
         page = layout.pages[0]
-        plain = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
+        plain = page.photometric in (_BLACK_IS_ZERO, _RGB)
         deep = page.bitspersample > 8 and page.samplesperpixel > 1
         holed = layout.mask is not None or "GDAL_NODATA" in page.tags
         return 2**page.bitspersample - 1 if plain and page.dtype.kind == "u" and (deep or holed) else None
@@ -133,9 +65,9 @@ def unseen_by_pillow(file: Path) -> int | None:
 def _is_picture(file: Path, changed: object) -> bool:
     with _reading(file) as (_, layout):
         page = layout.pages[0]
-        grey = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.MINISWHITE)
+        grey = page.photometric in (_BLACK_IS_ZERO, _WHITE_IS_ZERO)
         colours = page.samplesperpixel - len(layout.alpha)
-        bands = colours > 1 if grey else colours > 3 and page.photometric == tifffile.PHOTOMETRIC.RGB
+        bands = colours > 1 if grey else colours > 3 and page.photometric == _RGB
         measured = page.dtype.kind == "f" or (page.dtype.kind == "i" and colours > 1)
         return not (layout.depth > 1 or bands or measured)
 
@@ -151,10 +83,10 @@ def open_tiff(file: Path, stated: Fields | None = None) -> Cube:
         plain = not holed and page.dtype.name not in ("int8", "float16", "bool")
         mapped = plain and layout.offset is not None
         dtype = page.dtype.newbyteorder(tiff.byteorder if mapped else "=") if plain else np.dtype(np.float32)
-        fields = {**band_fields(tiff, layout.pages, shape[2]), **place_fields(page), **(stated or {})}
+        fields = {**_band_fields(tiff, layout.pages, shape[2]), **_place_fields(page), **(stated or {})}
         fields |= layout_fields(shape, dtype, "bip" if page.shaped[-1] > 1 else "bsq")
         fields |= {"header offset": str(layout.offset if mapped else 0), "file type": "TIFF"}
-        header = replace(header_from(fields, file), geotags=geotags(page))
+        header = replace(header_from(fields, file), geotags=_geotags(page))
         if page.dtype.kind == "u" and not header.ceiling and page.bitspersample < 8 * dtype.itemsize:
             header = replace(header, ceiling=2**page.bitspersample - 1)
         if mapped:
@@ -168,10 +100,16 @@ def open_tiff(file: Path, stated: Fields | None = None) -> Cube:
 
 def write_geotiff(file: Path, values: np.ndarray, names: list[str], tags: tuple[Any, ...]) -> None:
     """Write (lines, samples, layers) floats, NaN where there is none, at the place that ``tags`` state."""
+    import tifffile
+
     described = Element("GDALMetadata")
     for band, name in enumerate(names):
         SubElement(described, "Item", name="DESCRIPTION", sample=str(band), role="description").text = name
-    extra: list[Any] = [*tags, (42112, "s", 0, tostring(described).decode()), (42113, "s", 0, "nan")]
+    extra: list[Any] = [
+        *tags,
+        (_GDAL_METADATA, "s", 0, tostring(described).decode()),
+        (_GDAL_NODATA, "s", 0, "nan"),
+    ]
     tifffile.imwrite(
         file,
         (np.ascontiguousarray(line).tobytes() for line in values),
@@ -189,6 +127,8 @@ def write_geotiff(file: Path, values: np.ndarray, names: list[str], tags: tuple[
 @contextmanager
 def _reading(file: Path, strict: bool = False) -> Iterator[tuple[Any, _Layout]]:
     """tifffile logs a damaged tag and goes on without it. It may have held the gains, so ``strict`` refuses."""
+    import tifffile
+
     damage, thread, logger = [], threading.get_ident(), logging.getLogger("tifffile")
 
     def of_another_thread(record: logging.LogRecord) -> bool:
@@ -281,3 +221,69 @@ def _segments(page: Any) -> Iterator[tuple[tuple[slice, slice], int, np.ndarray]
             values = np.full(shape, page.nodata, page.dtype)
         values = values[0, : page.imagelength - top, : page.imagewidth - left]
         yield (slice(top, top + len(values)), slice(left, left + values.shape[1])), sample, values
+
+
+def _band_fields(tiff: Any, pages: Sequence[Any], bands: int) -> dict[str, Any]:
+    """Wavelengths, gains, offsets and the no-data value, from GDAL's metadata or the names of the bands."""
+    tags, items = pages[0].tags, defaultdict(dict)  # type: ignore[var-annotated]
+    for item in ElementTree.fromstring(tags.valueof(_GDAL_METADATA, "<none/>")):
+        items[item.get("name", "").lower()][item.get("sample")] = (item.text or "").strip()
+
+    def by_band(name: str, default: str = "") -> list[str]:
+        return [items[name].get(str(band), default) for band in range(min(bands, 100_000))]
+
+    fields: dict[str, Any] = {}
+    if _GDAL_NODATA in tags:
+        fields["data ignore value"] = tags.valueof(_GDAL_NODATA).replace(",", ".")
+    if items["scale"] or items["offset"]:
+        fields |= {"data gain values": by_band("scale", "1"), "data offset values": by_band("offset", "0")}
+    if all(listed := by_band("wavelength")):
+        unit = next(iter(items["wavelength_units"].values()), "unknown")
+        return fields | {"wavelength": listed, "wavelength units": unit}
+    if all(listed := by_band("central_wavelength_um")):
+        return fields | {"wavelength": listed, "wavelength units": "um"}
+    for names in (
+        by_band("description"),
+        (tiff.imagej_metadata or {}).get("Labels", []),
+        [page.tags.valueof(_PAGE_NAME, page.description) for page in pages],
+    ):
+        if len(nm := _named_wavelengths(names)) == bands == len(set(nm)):
+            return fields | {"wavelength": list(map(str, nm)), "wavelength units": "nm"}
+    return fields
+
+
+def _named_wavelengths(names: Sequence[str]) -> list[float]:
+    """The nm in names such as ``Red (668 nm)``, ``0.668 Micrometers`` or a bare ``668``."""
+    nm = []
+    for name in (str(name)[:200] for name in names):
+        if found := _NAMED_BAND.search(name):
+            nm.append(float(found[1]) * (1 if found[2][0] in "nN" else 1000))
+        elif re.fullmatch(r"[0-9]{3,4}(\.[0-9]+)?", name) and float(name) >= 180:
+            nm.append(float(name))
+    return nm
+
+
+def _geotags(page: Any) -> tuple[tuple[Any, ...], ...]:
+    """The tags of the georeference, as tifffile takes them for writing."""
+    found = (page.tags[code] for code in _GEOTAGS if code in page.tags)
+    return tuple((tag.code, int(tag.dtype), tag.count, tag.value) for tag in found)
+
+
+def _place_fields(page: Any) -> dict[str, Any]:
+    """ENVI's ``map info`` for an upright image. It can name UTM and degrees on WGS 84; others are arbitrary."""
+    scale, ties, matrix, keys = (page.tags.valueof(code, ()) for code in _GEOTAGS[:4])
+    if len(matrix) == 16 and not (matrix[1] or matrix[4]):
+        scale, ties = (matrix[0], -matrix[5]), (0, 0, 0, matrix[3], matrix[7], 0)
+    if len(scale) < 2 or len(ties) != 6:
+        return {}
+    stated = dict(zip(keys[4::4], keys[7::4], strict=False))
+    corner = 1.5 if stated.get(1025) == 2 else 1  # the tie point may be a pixel's centre
+    grid = [ties[0] + corner, ties[1] + corner, ties[3], ties[4], *scale[:2]]
+    hemisphere, zone = divmod(stated.get(3072, 0), 100)
+    if hemisphere in (326, 327) and 1 <= zone <= 60:
+        info = ["UTM", *grid, zone, "North" if hemisphere == 326 else "South", "WGS-84", "units=Meters"]
+    elif stated.get(2048) == 4326 and 3072 not in stated:
+        info = ["Geographic Lat/Lon", *grid, "WGS-84", "units=Degrees"]
+    else:
+        info = ["Arbitrary", *grid]
+    return {"map info": list(map(str, info))}

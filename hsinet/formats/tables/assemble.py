@@ -1,8 +1,7 @@
 """From named columns to a Table: the steps that every kind of file shares.
 
-Exports with a row for each plot and trait, in columns such as ``trait`` and ``value``.
-
-Field Book and Breedbase write these. They are turned into the usual table, with a column for each trait.
+A long export, as Field Book and Breedbase write, has a row for each plot and trait. It is turned into the usual
+table, with a column for each trait.
 """
 
 import re
@@ -27,14 +26,19 @@ from hsinet.formats.tables.numbers import NO_NAME, Origin, is_number, to_numbers
 from hsinet.formats.tables.table import Table
 
 
-def from_frame(frame: pd.DataFrame, origin: Origin, unit: str = "") -> Table:
-    """``unit`` is that of the band headers, where something else in the file states it."""
+def from_frame(frame: pd.DataFrame, origin: Origin, unit: str = "", copy: bool = True) -> Table:
+    """The table that a DataFrame holds.
+
+    ``unit`` is that of the band headers, where something else in the file states it. ``copy`` is ``read_table``'s.
+    """
     limits.check_shape(origin.source, *frame.shape)
     headers = [as_text(header) for header in frame.columns.tolist()]
     columns = sort_columns(headers, origin.source, unit, numbered=True)
     block = frame.iloc[:, _as_slice(columns.spectrum)]
     if all(pd.api.types.is_numeric_dtype(kind) for kind in set(block.dtypes.tolist())):
-        spectra = np.array(block.to_numpy(dtype=float), order="C")
+        spectra = block.to_numpy(dtype=float)
+        if copy:
+            spectra = np.array(spectra, order="C")
     else:
         count = block.shape[1]
 

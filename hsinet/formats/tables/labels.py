@@ -7,11 +7,14 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from hsinet.errors import InputError
 
 _INVISIBLE = dict.fromkeys(map(ord, "\0\x1a\ufeff\u200b\u200c\u200d\u200e\u200f\u2060\xad"))
-_TIDY = r"[!-~]+( [!-~]+)*"
+_LONGEST_PLAIN_LABEL = 127  # bytes
+_HASH_FACTORS = np.random.default_rng(0).integers(2**64, size=32, dtype=np.uint64)  # one for each four bytes
 _PADDING = re.compile(r"(?<=[^\W\d_])[ _-]+0*(?=\w)|(?<![\d.,])0+(?=\d)")
 _DASHES = str.maketrans("‐‑‒–—−’‘", "------''")
 
@@ -45,10 +48,8 @@ def label_key(label: str) -> str:
 def to_labels(column: pd.Series, missing: Collection[str], note: Callable[[str], None]) -> np.ndarray:
     """Text, or None where the cell is empty or one of ``missing``. Near-twins get their usual spelling."""
     codes, distinct = pd.factorize(column)
-    if distinct.dtype == "str" and distinct.str.fullmatch(_TIDY).all():  # the usual case, at Arrow's speed
-        lower = distinct.str.lower()
-        if lower.is_unique and not lower.str.endswith(".0").any():
-            return np.append(np.where(lower.isin(missing), np.array(None), distinct), np.array(None))[codes]
+    if (labels := distinct_labels(distinct, missing)) is not None:
+        return np.append(labels, np.array(None))[codes]
     names = [as_text(cell) for cell in distinct.tolist()]
     keys = [label_key(name) for name in names]
     if len(set(keys)) < len(keys):
@@ -63,6 +64,37 @@ def to_labels(column: pd.Series, missing: Collection[str], note: Callable[[str],
         names = [usual[key] for key in keys]
     kept = [None if not name or name.lower() in missing else name for name in names]
     return np.array([*kept, None], dtype=object)[codes]
+
+
+def distinct_labels(cells: pd.Series | pd.Index, missing: Collection[str]) -> np.ndarray | None:
+    """A fast :func:`to_labels` for the usual case: tidy ASCII text, of which no two cells are alike. Else None."""
+    if cells.dtype != "str" or cells.hasnans or not len(cells):
+        return None
+    texts = _arrow_texts(cells)
+    lower = pc.ascii_lower(texts)
+    shortest, longest = pc.min_max(pc.binary_length(texts)).as_py().values()
+    if shortest == 0 or longest > _LONGEST_PLAIN_LABEL or _may_repeat(lower, longest):
+        return None
+    untidy = (
+        pc.invert(pc.ascii_is_printable(texts)),
+        pc.starts_with(texts, " "),
+        pc.ends_with(texts, " "),
+        pc.match_substring(texts, "  "),
+        pc.ends_with(texts, ".0"),
+    )
+    if any(found.true_count for found in untidy):
+        return None
+    labels = texts.to_numpy(zero_copy_only=False, writable=True)
+    labels[np.asarray(pc.is_in(lower, pa.array(missing, lower.type)))] = None
+    return labels
+
+
+def _may_repeat(texts: pa.LargeStringArray, longest: int) -> bool:
+    """Whether two texts have the same hash. Sorting hashes is eight times as fast as filling a hash table."""
+    words = longest // 8 + 1
+    padded = np.frombuffer(pc.ascii_rpad(texts, 8 * words).buffers()[2], np.uint32, 2 * words * len(texts))
+    hashes = np.sort(np.einsum("tw,w->t", padded.reshape(len(texts), -1), _HASH_FACTORS[: 2 * words]))
+    return bool((hashes[1:] == hashes[:-1]).any())
 
 
 def lookalikes(labels: np.ndarray) -> list[tuple[str, str]]:
@@ -164,6 +196,7 @@ def summary_rows(facts: pd.DataFrame, spectra: np.ndarray) -> np.ndarray:
     labels = {
         (name, label): parts
         for name, cells in texts.items()
+        if _may_contain(cells, _WORD)
         for label in cells[cells.str.contains(_WORD, case=False)].unique()
         if (parts := _label_parts(label))
     }
@@ -198,6 +231,20 @@ def summary_rows(facts: pd.DataFrame, spectra: np.ndarray) -> np.ndarray:
         lacking = gaps[rows].all(axis=0).any() and (len(rows) == 1 or (any_total and not of))
         found[rows] |= bool(of and names_others) or stands_out or lacking
     return found
+
+
+def _may_contain(cells: pd.Series, pattern: str) -> bool:
+    """Whether the cells, joined into one text, hold the pattern. One search is faster than one for each cell."""
+    texts = _arrow_texts(cells.dropna())
+    joined = pc.binary_join(
+        pa.LargeListArray.from_arrays([0, len(texts)], texts), pa.scalar("\n", texts.type)
+    )
+    return pc.match_substring_regex(joined, pattern, ignore_case=True)[0].as_py()
+
+
+def _arrow_texts(cells: pd.Series | pd.Index) -> pa.LargeStringArray:
+    texts = pa.array(cells, pa.large_string())
+    return texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts
 
 
 def _label_parts(label: str) -> tuple[str, str] | None:

@@ -21,8 +21,9 @@ from hsinet.formats.tables.assemble import (
 from hsinet.formats.tables.conditions import Conditions, chosen_rows, header_in, spelt, without_rivals
 from hsinet.formats.tables.delimited import read_delimited
 from hsinet.formats.tables.join import Join, identifiers, join_sheet, key_column, no_key, with_lab_only_rows
+from hsinet.formats.tables.labels import distinct_labels
 from hsinet.formats.tables.limits import check_parquet, read_unpacked
-from hsinet.formats.tables.numbers import Origin
+from hsinet.formats.tables.numbers import NO_NAME, Origin
 from hsinet.formats.tables.table import Table
 from hsinet.formats.tables.workbook import MAGICS, read_sheet, read_sheets
 from hsinet.formats.text import check_encoding, encodings
@@ -39,6 +40,7 @@ def read_table(
     where: Conditions | None = None,
     encoding: str | None = None,
     lab_only: Sequence[str] = (),
+    copy: bool = True,
 ) -> Table:
     """Read one row per sample from CSV, TSV (plain, gzip, bzip2 or xz), Excel, Parquet or a DataFrame.
 
@@ -51,6 +53,7 @@ def read_table(
         where: Keeps the rows with these values, as in ``{"site": "North"}``; they keep their numbers.
         encoding: That of the text files which have no byte-order mark, such as ``cp1252``.
         lab_only: Traits. A sample that only a lab sheet has gets a row, without a spectrum, if it has one of them.
+        copy: If false, the spectra may be a read-only view of the DataFrame, in any memory order.
 
     Example:
         >>> table = read_table(pd.DataFrame({"id": ["a"], "500": [0.1], "510": [0.2], "520": [0.3]}))
@@ -69,13 +72,15 @@ def read_table(
     elif sheet is not None:
         raise InputError(f"--sheet {sheet!r} was given, but the table is not a workbook.")
     else:
-        table = _read_single(source, "the DataFrame", encoded)
+        table = _read_single(source, "the DataFrame", encoded, copy)
     table.notes.insert(0, _summary(table))
     table = with_a_column_for_each_trait(table, conditions)
     names = [id or "id"] if id is None or table.find(id) else id.split("=")
     key = next(filter(None, map(table.find, names)), None) or (table.column(names[0]) if id else None)
+    distinct_ids = None
     if key is not None:
-        table = replace(table, ids=identifiers(table, key))
+        distinct_ids = distinct_labels(table.cells(key), NO_NAME)
+        table = replace(table, ids=identifiers(table, key) if distinct_ids is None else distinct_ids)
     # Rows go before the join where they can, as if the user had deleted them. A sheet may fill a column's gaps.
     early = [
         rule for rule in conditions if (name := header_in(table, rule)) and table.facts[name].notna().all()
@@ -99,9 +104,10 @@ def read_table(
         table.notes.append(
             f"Added {added:,} rows for samples that are only in a lab sheet, so that their values count."
         )
-    named = [] if table.ids is None else table.ids[table.ids.astype(bool)].tolist()
-    if (samples := len(set(named))) < len(named):
-        table.notes.append(f"Rows share ids: {len(named)} rows are of {samples} samples.")
+    if table.ids is not None and table.ids is not distinct_ids:
+        named = table.ids[table.ids.astype(bool)].tolist()
+        if (samples := len(set(named))) < len(named):
+            table.notes.append(f"Rows share ids: {len(named)} rows are of {samples} samples.")
     return table
 
 
@@ -175,7 +181,7 @@ def _form(path: Path) -> bytes | None:
         raise InputError(f"{path} may not be read. Close it in other programs, or ask for access.") from None
 
 
-def _read_single(source: Source, frame_name: str, encoded: dict[str, str | None]) -> Table:
+def _read_single(source: Source, frame_name: str, encoded: dict[str, str | None], copy: bool = True) -> Table:
     if isinstance(source, pd.DataFrame):
         frame, origin = source, Origin(frame_name, "row", np.arange(len(source)))
     elif (form := _form(Path(source))) is None:
@@ -189,7 +195,7 @@ def _read_single(source: Source, frame_name: str, encoded: dict[str, str | None]
         raise InputError(f"{origin.source} has no rows.")
     if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = pd.concat([frame.index.to_frame()[levels], frame], axis=1)
-    return from_frame(frame, origin)
+    return from_frame(frame, origin, copy=copy)
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
@@ -226,17 +232,20 @@ class TableInput:
     where: Conditions | None = None
     encoding: str | None = None
 
-    def read(self, quiet: bool = False, lab_only: Sequence[str] = ()) -> Table:
-        """The table. What was read is logged, unless ``quiet``. ``lab_only`` is :func:`read_table`'s."""
+    def read(self, quiet: bool = False, lab_only: Sequence[str] = (), copy: bool = True) -> Table:
+        """The table. What was read is logged, unless ``quiet``. The other arguments are :func:`read_table`'s."""
         if self.table is None:
             raise InputError("Name a table to read, or set data=simulated.")
-        reading: dict[str, Any] = {
-            "id": self.id,
-            "sheet": self.sheet,
-            "where": self.where,
-            "encoding": self.encoding,
-        }
-        table = read_table(self.table, join=self.join, lab_only=lab_only, **reading)
+        table = read_table(
+            self.table,
+            id=self.id,
+            join=self.join,
+            sheet=self.sheet,
+            where=self.where,
+            encoding=self.encoding,
+            lab_only=lab_only,
+            copy=copy,
+        )
         if not quiet:
             table.notes.extend(_waiting_discs(table))
             for note in table.notes:

@@ -6,10 +6,10 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
-from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from hsinet.errors import InputError, some, suggest
 from hsinet.formats.tables import limits
@@ -55,6 +55,8 @@ def read_sheets(path: Path, name: str | None = None) -> dict[str, Table]:
 
 def _sheets(path: Path, name: str | None) -> Iterator[tuple[str, list[list], list[int]]]:
     """Each sheet's title, its cells, and the numbers of the rows with a total's formula."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
     try:
         with ExitStack() as files:
             archive = files.enter_context(zipfile.ZipFile(path)) if zipfile.is_zipfile(path) else None
@@ -88,7 +90,7 @@ def _sheets(path: Path, name: str | None) -> Iterator[tuple[str, list[list], lis
         ) from None
 
 
-def _cells(path: Path, book: CalamineWorkbook, title: str) -> list[list]:
+def _cells(path: Path, book: Any, title: str) -> list[list]:
     """Cells merged down a column each get the value that the user sees there. calamine cannot tell in ODS."""
     merged = path.suffix.lower() != ".ods"
     sheet = book.get_sheet_by_name(title, load_merged_cells=merged)
