@@ -128,9 +128,6 @@ def means(folder, count, peer, command):
 def pls_map(folder, shape):
     import pandas as pd
 
-    from hsinet.commands.maps import write_maps
-    from hsinet.config.scans import ScanFlags
-
     cubes(folder, 1, shape)
     spectra = np.random.default_rng(2).random((60, len(SWIR))) / 10 + 0.4
     table = pd.DataFrame(spectra, columns=[f"{nm:.10g}" for nm in SWIR]).assign(lignin=spectra[:, 50] * 60)
@@ -138,8 +135,12 @@ def pls_map(folder, shape):
     intercept, *weights = model.coefficients().to_numpy(np.float32)
     return {
         "hsinet": Answered(
-            lambda: write_maps(
-                model, folder / "scan0.hdr", folder / "out/map.hdr", ScanFlags(overrides=["roi=whole"]), True
+            lambda: hsinet.predict(
+                model,
+                folder / "scan0.hdr",
+                out=folder / "out/map.hdr",
+                overrides=["roi=whole"],
+                overwrite=True,
             ),
             lambda _: np.array(scan_peers.mapped(folder / "out/map.hdr")[..., 0]),
         ),

@@ -1,16 +1,15 @@
-"""Notes and progress bars. Python callers see none unless they turn on logging."""
+"""Notes and progress bars. Python callers see none unless they turn on logging.
+
+Rich is imported only when something is drawn, so that short commands start quickly.
+"""
 
 import logging
 import os
 import shlex
 import subprocess
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-
-from rich.console import Console
-from rich.progress import Progress
-from rich.table import Table
-from rich.text import Text
 
 log = logging.getLogger("hsinet")
 
@@ -18,9 +17,13 @@ log = logging.getLogger("hsinet")
 @contextmanager
 def progress(description: str, total: float, quiet: bool = False) -> Iterator[Callable[[float], None]]:
     """Show a bar on a terminal, and yield the function that advances it."""
-    console = Console(stderr=True)
-    hidden = quiet or not (console.is_terminal and log.isEnabledFor(logging.INFO))
-    with Progress(console=console, transient=True, disable=hidden) as bar:
+    if quiet or not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty()):
+        yield lambda amount: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(description, total=total)
         yield lambda amount: bar.advance(task, amount)
 
@@ -35,6 +38,10 @@ def speak() -> None:
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Print a short table of results; cells are text, never markup."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=None, pad_edge=False)
     for name in header:
         table.add_column(Text(name), overflow="fold")

@@ -13,6 +13,7 @@ from hsinet.calibration.external import lab_unit_factor, other_unit
 from hsinet.calibration.sampling import spectral_scores
 from hsinet.data.samples import group_names
 from hsinet.errors import InputError, some
+from hsinet.evaluation.study import Samples, Study
 from hsinet.formats.bands import Bands
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.labels import label_key
@@ -269,3 +270,18 @@ def _require_enough(count: int, subject: str, kind: str) -> None:
             f"Too few standards: {subject} {count} {'sample' if count == 1 else 'samples'} {kind}. A transfer needs at "
             f"least {LEAST_STANDARDS}, and 15 are better. hsinet sample picks them."
         )
+
+
+def training_samples(study: Study, part: TaskModel) -> Samples:
+    """The study's samples for a refit of this part. They must be the very spectra that it learnt from."""
+    task = part.model.task
+    check = part.input_check
+    for samples in study.tasks:
+        found = samples.task
+        same_outputs = found.targets == task.targets and found.classes == task.classes
+        if same_outputs and found.bands.headers == task.bands.headers:
+            std = samples.x[samples.known][:, check.used].std(0)
+            varying = std > 0.02 * std.mean()  # the domain keeps the others' SDs above a floor
+            if np.allclose(std[varying], check.domain.std[varying], rtol=1e-5, atol=0):
+                return samples
+    raise InputError(f"{study.table.source} does not hold the spectra that the model was trained on.")

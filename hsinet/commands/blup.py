@@ -10,6 +10,7 @@ from hsinet.breeding.analysis import AnalysisSettings, TrialAnalysis
 from hsinet.breeding.from_table import trial_of
 from hsinet.breeding.terms import Terms, headers
 from hsinet.building import Config
+from hsinet.commands import as_list
 from hsinet.config.compose import settings
 from hsinet.config.idle import Use, refuse_idle
 from hsinet.data.errors import screen_values
@@ -54,11 +55,6 @@ Answer = TypeVar("Answer")
 def analysis_settings(config: Config) -> AnalysisSettings:
     """The mixed model's settings, checked before any work starts."""
     return AnalysisSettings(**config["heritability"], tissues=config["tissues"], seed=config["seed"])
-
-
-def names(given: str | Sequence[str] | None) -> list[str]:
-    """A flag that may be repeated, as a list."""
-    return [given] if isinstance(given, str) else list(() if given is None else given)
 
 
 def screen_trial(
@@ -167,11 +163,11 @@ def blup(
     )  # fmt: skip
 
     def fit(rows: Table) -> BlupResult:
-        return BlupResult.fit(trial_of(rows, names(target), terms), rows, analysis)
+        return BlupResult.fit(trial_of(rows, as_list(target), terms), rows, analysis)
 
     with run_folder(out, overwrite) as run:
-        rows = given.read(lab_only=names(target))
-        result = fit(screen_trial(rows, names(target), terms, config, fit, change_of_analysis))
+        rows = given.read(lab_only=as_list(target))
+        result = fit(screen_trial(rows, as_list(target), terms, config, fit, change_of_analysis))
         refuse_idle(
             overrides, [Use("blup", config, {"tissue_pairs": result.tissue_pairs, "block": terms.block})]
         )

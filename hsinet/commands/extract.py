@@ -5,18 +5,20 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from hsinet.config.scans import File, ScanFlags
+from hsinet.config.scans import File, ScanFlags, model_extraction
 from hsinet.errors import InputError, some
 from hsinet.extraction.batch import Extraction, choose_centroids, method_of
 from hsinet.extraction.method import method_of_rows
-from hsinet.extraction.table import Extracted
+from hsinet.extraction.table import WAITING, Extracted
 from hsinet.formats.atomic import checksum, claim, destination, naming
 from hsinet.formats.scan_files import IdPattern
-from hsinet.formats.stored.extract_record import Record, ScanRows, read_record
+from hsinet.formats.stored.extract_record import Record, ScanRows, read_record, record_folder
 from hsinet.formats.stored.saved_model import FRAME_KEY, ScanMethod
 from hsinet.formats.stored.settings import KIND
-from hsinet.formats.tables import write_table
+from hsinet.formats.tables import Table, write_table
+from hsinet.formats.tables.read import TableInput
 from hsinet.formats.tables.write import check_suffix
 from hsinet.progress import log
 from hsinet.report.masks import write_contact_sheet
@@ -81,11 +83,47 @@ def extract(
                 record.checksums = [checksum(table)]
         if extraction.has_centroids:
             choose_centroids(extraction, centroids, earlier)
-        result = announced(extraction.refresh())
+        result = extraction.refresh()
+    _announce(result)
     centres = getattr(extraction.recipe.roi, "centroids", None)
     method = method_of_rows(record, centres, extraction.corrections, extraction.rows)
     result.table.attrs[FRAME_KEY] = json.dumps(method.to_json())
     return result
+
+
+def scans_table(
+    model: Any, scans: Sequence[File], flags: ScanFlags, given: TableInput, cure: str = ""
+) -> tuple[Table, Extracted]:
+    """The scans' table, with the lab sheets and conditions of ``given``; and what ``extract`` has to tell.
+
+    ``cure`` is added to the error if no scan can be used.
+    """
+    extracted = model_extraction(model, scans, flags).refresh()
+    if cure and extracted.table.empty:
+        raise InputError(f"{extracted.failure_list()}\n{cure}")
+    if any(note.endswith(WAITING) for note in extracted.notes):
+        extracted.notes.append("To review them, extract the scans to a table, and then give that table.")
+    _announce(extracted)
+    # extract has told what it read, and the user knows of no DataFrame.
+    table = replace(given, table=extracted.table).read(quiet=True)
+    origin = replace(table.origin, source=str(scans[0]) if len(scans) == 1 else "the set of scans")
+    return replace(table, origin=origin, notes=table.notes[1:]), extracted
+
+
+def scans_to_map(model: Any, source: File, flags: ScanFlags) -> tuple[Extraction, list[str], list[str]]:
+    """The extraction that maps are drawn from, the names of its scans, and the notes on how they are read.
+
+    ``source`` is a cube or a folder, which is read as the model's training scans were. Or it is a table that
+    ``extract`` wrote, which brings its own settings and corrections.
+    """
+    if not (Path(source).is_file() and record_folder(Path(source)).is_dir()):
+        extraction = model_extraction(model, [source], flags, maps=True)
+        return extraction, list(extraction.record.sources), extraction.record.notes
+    if any((flags.white, flags.dark, flags.mask, flags.centroids, flags.overrides)):
+        raise InputError(f"{source} is mapped as it was extracted. Leave out references and settings.")
+    with claim(Path(source).resolve()):
+        extraction = open_extraction(source, flags.config_dir)
+    return extraction, list(extraction.scans), []
 
 
 def open_extraction(table: Path | str, config_dir: File | None = None) -> Extraction:
@@ -132,12 +170,11 @@ def _with_earlier_default(flags: ScanFlags, table: Path) -> ScanFlags:
     return replace(flags, method=ScanMethod("whole"))
 
 
-def announced(result: Extracted) -> Extracted:
-    """The result, once its notes and failures are logged. One without rows is an error."""
+def _announce(result: Extracted) -> None:
+    """Log a result's notes and failures. One without rows is an error."""
     if result.table.empty:
         raise InputError(result.failure_list())
     for note in result.notes:
         log.info(note)
     if result.failures:
         log.warning(result.failure_list())
-    return result

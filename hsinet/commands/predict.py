@@ -1,5 +1,9 @@
-"""``hsinet predict``: apply a saved model to tables, spectrometer files or cubes."""
+"""``hsinet predict``: apply a saved model to tables, spectrometer files or cubes.
 
+A prediction from a table is to start at once. So the code for scans, maps and GPUs is imported where it is used.
+"""
+
+import base64
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,20 +12,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.config.scans import ScanFlags
+from hsinet.commands import as_list, model_of
 from hsinet.errors import InputError
-from hsinet.extraction.method import method_behind, note_other_region
 from hsinet.formats.spectrometers import is_text_spectrum
-from hsinet.formats.stored.extract_record import record_folder
 from hsinet.formats.tables import Table, write_table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput, file_encodings
 from hsinet.formats.tables.write import check_suffix
 from hsinet.inference.predictor import Predictor
-from hsinet.report.plot import Plot
-from hsinet.runs.loading import load
 from hsinet.runs.replacing import Output
-from hsinet.training.settings import device_of
 
 _MOST_PICTURES = 6
 _ACCELERATOR = "trainer.accelerator="
@@ -40,8 +39,8 @@ class Predicted:
 
     def _repr_html_(self) -> str:
         if pictures := [file for file in self.files if file.suffix == ".png"]:
-            shown = (Plot(file.name, png=file.read_bytes()) for file in pictures[:_MOST_PICTURES])
-            images = "".join(f'<img src="{plot.data_url}" width="480">' for plot in shown)
+            encoded = [base64.b64encode(file.read_bytes()).decode() for file in pictures[:_MOST_PICTURES]]
+            images = "".join(f'<img src="data:image/png;base64,{png}" width="480">' for png in encoded)
             return f"{images}<p>{len(self.files):,} files were written: see <code>.files</code>.</p>"
         return self.predictions.to_html(max_rows=20, index=False, show_dimensions=True)
 
@@ -93,36 +92,38 @@ def predict(
     sources: list[Any] = list(inputs) if isinstance(inputs, list | tuple | Iterator) else [inputs]
     if not sources:
         raise InputError("Name at least one table or scan to predict from.")
-    model = load(run, config_dir) if isinstance(run, str | Path) else getattr(run, "model", run)
-    model, overrides = _placed(model, overrides)
+    model = model_of(run, config_dir)
+    model, overrides = _on_device(model, as_list(overrides))
     given = TableInput(None, id, join, sheet, where, encoding)
-    flags = ScanFlags(white, dark, mask, centroids, overrides, config_dir)
+    scan_files = {"white": white, "dark": dark, "mask": mask, "centroids": centroids}
+    scan_flags: dict[str, Any] = {**scan_files, "overrides": overrides, "config_dir": config_dir}
     tabular = [_is_table(source) for source in sources]
     if all(tabular):
-        of_scans = {"white": white, "dark": dark, "mask": mask, "centroids": centroids}
-        _refuse_unused(of_scans, "is for scans, and the input is a table")
+        _refuse_unused(scan_files, "is for scans, and the input is a table")
     design = {"group": group, "block": block}
     if isinstance(model, Predictor):
         _refuse_unused(design, "is for a run of select, and this model predicts row by row")
         if all(part.model.task.classes for part in model.parts):
             _refuse_unused({"level": level}, "is for intervals, and this model predicts classes")
     if out is not None and Path(out).suffix.lower() == ".hdr":
-        of_tables = given.flags | {"join": given.sources[1:] or None, "level": level}
-        return Predicted(pd.DataFrame(), files=_maps(model, sources, out, flags, of_tables, overwrite))
+        table_flags = given.flags | {"join": given.sources[1:] or None, "level": level}
+        return Predicted(
+            pd.DataFrame(), files=_write_maps(model, sources, out, scan_flags, table_flags, overwrite)
+        )
     output = None
     if out is not None:
         check_suffix(out)
         output = Output(out, "predict", overwrite, [*sources, *given.sources, centroids])
     if not any(tabular):
-        from hsinet.commands.model_scans import scans_table
+        from hsinet.commands.extract import scans_table
+        from hsinet.config.scans import ScanFlags
 
-        scanned, extracted = scans_table(model, sources, flags, given)
-        result, tables = Predicted(pd.DataFrame(), extracted.notes, extracted.failures), [scanned]
+        scanned, extracted = scans_table(model, sources, ScanFlags(**scan_flags), given)
+        result = Predicted(pd.DataFrame(), extracted.notes, extracted.failures)
+        tables = [scanned]
     elif all(tabular) and not overrides:
-        file_encodings([*sources, *given.sources[1:]], encoding)  # refuses a mix that reads both ways
-        result, tables = Predicted(pd.DataFrame()), [replace(given, table=table).read() for table in sources]
-        for source, table in zip(sources, tables, strict=True):
-            note_other_region(model.scan_method, method_behind([source], table), table)
+        result = Predicted(pd.DataFrame())
+        tables = _read_tables(model, sources, given)
     else:
         raise InputError(
             "Give predict tables or scans, not both. Settings such as roi=disc are for scans alone."
@@ -136,11 +137,13 @@ def predict(
     return result
 
 
-def _placed(model: Any, overrides: Sequence[str] | None) -> tuple[Any, Sequence[str] | None]:
+def _on_device(model: Any, overrides: list[str]) -> tuple[Any, list[str]]:
     """The model on the device that the overrides name, if they do; and the other overrides."""
-    wanted = [setting for setting in overrides or () if str(setting).startswith(_ACCELERATOR)]
-    if not overrides or not wanted:
+    wanted = [setting for setting in overrides if str(setting).startswith(_ACCELERATOR)]
+    if not wanted:
         return model, overrides
+    from hsinet.training.settings import device_of
+
     if not isinstance(model, Predictor):
         raise InputError(
             f"{wanted[-1]} has no effect: a run of select ranks families on the CPU. Leave it out."
@@ -155,15 +158,29 @@ def _is_table(source: Source) -> bool:
     return Path(source).suffix.lower() in _TABLE_SUFFIXES and not is_text_spectrum(Path(source))
 
 
-def _maps(
+def _read_tables(model: Any, sources: list[Source], given: TableInput) -> list[Table]:
+    file_encodings([*sources, *given.sources[1:]], given.encoding)  # refuses a mix that reads both ways
+    tables = [replace(given, table=source).read() for source in sources]
+    if model.scan_method:
+        from hsinet.extraction.method import method_behind, note_other_region
+
+        for source, table in zip(sources, tables, strict=True):
+            note_other_region(model.scan_method, method_behind([source], table), table)
+    return tables
+
+
+def _write_maps(
     model: Any,
     sources: list[Any],
     out: Path | str,
-    flags: ScanFlags,
-    of_tables: dict[str, Any],
+    scan_flags: dict[str, Any],
+    table_flags: dict[str, Any],
     overwrite: bool,
 ) -> list[Path]:
-    from hsinet.commands.maps import write_maps
+    from hsinet.commands.extract import scans_to_map
+    from hsinet.config.scans import ScanFlags
+    from hsinet.formats.stored.extract_record import record_folder
+    from hsinet.report.maps import write_maps
 
     extracted = isinstance(sources[0], str | Path) and record_folder(Path(sources[0])).is_dir()
     if len(sources) > 1 or (_is_table(sources[0]) and not extracted) or not isinstance(model, Predictor):
@@ -171,8 +188,9 @@ def _maps(
             f"--out {out} asks for a map, which takes a model of single spectra, and one cube, one folder "
             "or one table that extract wrote."
         )
-    _refuse_unused(of_tables, f"is for tables, and --out {out} asks for maps")
-    return write_maps(model, sources[0], out, flags, overwrite)
+    _refuse_unused(table_flags, f"is for tables, and --out {out} asks for maps")
+    extraction, names, notes = scans_to_map(model, sources[0], ScanFlags(**scan_flags))
+    return write_maps(model, extraction, names, notes, sources[0], out, overwrite)
 
 
 def _refuse_unused(flags: dict[str, Any], reason: str) -> None:
@@ -189,11 +207,11 @@ def _predictions(
             raise InputError("Families are ranked within one table. Put all the spectra in one file.")
         return model.predict(tables[0], level, **design)
     return pd.concat(
-        [model.predict(_identified(table, len(tables) > 1), level) for table in tables], ignore_index=True
+        [model.predict(_with_ids(table, len(tables) > 1), level) for table in tables], ignore_index=True
     )
 
 
-def _identified(table: Table, several: bool) -> Table:
+def _with_ids(table: Table, several: bool) -> Table:
     """Row numbers stand in for ids. Those of several files would be alike, so they get the file's name."""
     if table.ids is not None:
         return table

@@ -1,26 +1,29 @@
 """``hsinet sample``: choose the scans to send to the lab. Without a ``train`` run, it needs no torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from hsinet.breeding.terms import group_labels
-from hsinet.calibration.sampling import MOST_PICKS, Pool, pick, spectral_scores
-from hsinet.data.columns import guessed_groups, lab_names, relatives_column
-from hsinet.data.copies import first_rows
-from hsinet.data.samples import Rows, complete_rows, group_names, note_repeats, shared_by_scans
-from hsinet.data.spectrum_errors import find_faulty_spectra
+from hsinet.calibration.sampling import (
+    MOST_PICKS,
+    Guide,
+    pick,
+    sample_pool,
+    usable_scans,
+)
+from hsinet.commands import as_list, model_of
+from hsinet.data.columns import relatives_column
 from hsinet.errors import InputError, some, whole
-from hsinet.formats.tables import Table, write_table
+from hsinet.formats.tables import write_table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
 from hsinet.formats.tables.write import check_suffix
-from hsinet.runs.guide import Guide
-from hsinet.runs.replacing import Output
+from hsinet.runs.folder import read_ranking, run_files
+from hsinet.runs.replacing import Output, read_provenance
 
 
 @dataclass
@@ -72,18 +75,19 @@ def sample(
         >>> sample(table, 6).picks["group"].nunique()
         6
     """
-    count, given = whole("-n", n, most=MOST_PICKS), TableInput(table, id, join, sheet, where, encoding)
+    count = whole("-n", n, most=MOST_PICKS)
+    given = TableInput(table, id, join, sheet, where, encoding)
     output = None
     if out is not None:
         check_suffix(out)
-        output = Output(out, "sample", overwrite, [*given.sources, *Guide.files(model)])
-    guide = Guide.of(model, config_dir)
+        output = Output(out, "sample", overwrite, [*given.sources, *run_files(model)])
+    guide = _guide(model, config_dir)
     scans = given.read()
     column = (
         guide.group_column(scans, group) if guide.ranking is not None or group else relatives_column(scans)
     )
-    scans = _usable(scans)
-    samples, pool = _pool(scans, guide, column, group, target)
+    scans = usable_scans(scans)
+    samples, pool = sample_pool(scans, guide, column, group, as_list(target))
     if count > len(samples):
         raise InputError(
             f"-n {count} is more than the {len(samples):,} samples in {scans.source}. Ask for fewer."
@@ -105,70 +109,26 @@ def sample(
     return Sampled(picks, _summary(picks, samples, column), scans.notes)
 
 
-def _usable(table: Table) -> Table:
-    """The rows with a whole, sound spectrum. A band that most rows lack is passed over."""
-    if not len(table.bands):
-        table.require_spectra()
-    present = np.isfinite(table.spectra)
-    if not (bands := present.sum(0) > present.any(1).sum() / 2).any():
-        raise InputError(f"{table.source}: no band has a value in most rows.")
-    if not bands.all():
-        table.note(f"Passed over {(~bands).sum():,} bands that most rows lack.")
-        table, present = (
-            replace(table, spectra=table.spectra[:, bands], bands=table.bands[bands]),
-            present[:, bands],
+def _guide(run: Any, config_dir: Path | str | None) -> Guide:
+    is_folder = isinstance(run, str | Path)
+    if config_dir is not None and not is_folder:
+        raise InputError("--config-dir is for the run folder of --model. Leave it out.")
+    if run is None:
+        return Guide()
+    if is_folder and (ranking := read_ranking(Path(run))) is not None:
+        flags = (read_provenance(Path(run)) or {}).get("flags", {})
+        return Guide(None, ranking, flags.get("group"), as_list(flags.get("target")))
+    if hasattr(run, "ranking"):
+        ranking = run.family_ranking if len(run.family_ranking) else run.ranking
+        return Guide(None, ranking.set_index("group"), run.lab.trial.factors.group, run.lab.trial.traits)
+    from hsinet.inference.predictor import Predictor
+
+    model = model_of(run, config_dir)
+    if not isinstance(model, Predictor):
+        raise InputError(
+            "This model of select comes without its ranking.csv. Give --model the whole run folder."
         )
-    faulty = np.zeros(len(table), bool)
-    for part in table.bands.tissues.values():
-        faulty[list(find_faulty_spectra(table.spectra[:, part]))] = True
-    faults = {
-        "lack a whole spectrum": ~present.all(1),
-        "are dead, coded as missing or on another scale": faulty,
-    }
-
-    def wording(fault: str, rows: np.ndarray) -> str:
-        return f"Left out {rows.sum():,} rows that {fault}; the first is {table.where(int(rows.argmax()))}."
-
-    if not (usable := complete_rows(table, faults, wording)).any():
-        raise InputError(f"{table.source}: no row has a whole spectrum. Delete the bands that have gaps.")
-    return replace(table.take(usable), screened=True)
-
-
-def _pool(
-    table: Table, guide: Guide, column: str | None, group: str | None, target: str | Sequence[str] | None
-) -> tuple[pd.DataFrame, Pool]:
-    """The samples, as the picks' table shows them and as they are picked from. Repeat scans are averaged."""
-    assayed, values = guide.assayed(table, target)
-    groups = None
-    if column is not None:
-        guessed = group is None and guide.ranking is None
-        groups = guessed_groups(table, column) if guessed else _named_groups(table, column)
-    codes = Rows.of(table, values).samples(groups)
-    note_repeats(table, codes)
-    first = first_rows(codes)
-
-    def by_sample(values: np.ndarray) -> np.ndarray:
-        return values if len(first) == len(codes) else pd.DataFrame(values).groupby(codes).mean().to_numpy()
-
-    samples = pd.DataFrame({"id": lab_names(table)[first], "row": table.rows[first]})
-    if table.ids is None and (samples["id"] == samples["row"].astype(str)).all():
-        table.note("No column names the samples, so id is the row's number, from 0. Name one with --id.")
-    group_codes, novelty, doubt = np.zeros(len(first), int), None, None
-    if groups is not None:
-        samples["group"] = shared_by_scans(groups, codes)[first]
-        group_codes = pd.factorize(samples["group"], use_na_sentinel=False)[0]
-    if guide.ranking is not None:
-        samples["chance_top"], doubt = guide.doubt(table, samples["group"])
-    elif guide.predictor is not None:
-        distance, seen = guide.novelty(table)
-        samples["distance"] = novelty = by_sample(distance).ravel()
-        assayed |= seen
-    scores = by_sample(spectral_scores(table.spectra, table.bands))
-    return samples, Pool(scores, group_codes, np.bincount(codes, assayed) > 0, novelty, doubt)
-
-
-def _named_groups(table: Table, column: str) -> np.ndarray:
-    return group_names(table, column) if table.find(column) else group_labels(table, column)
+    return Guide(model, targets=model.targets)
 
 
 def _summary(picks: pd.DataFrame, samples: pd.DataFrame, column: str | None) -> str:

@@ -12,7 +12,8 @@ from hsinet.breeding.from_table import trial_of
 from hsinet.breeding.terms import Terms, group_labels
 from hsinet.breeding.trial import Trial
 from hsinet.building import Config, build
-from hsinet.commands.blup import BlupResult, analysis_settings, change_of_analysis, names, screen_trial
+from hsinet.commands import as_list
+from hsinet.commands.blup import BlupResult, analysis_settings, change_of_analysis, screen_trial
 from hsinet.config.base_learners import library_of
 from hsinet.config.compose import settings
 from hsinet.config.idle import Use, refuse_idle
@@ -193,7 +194,7 @@ def weight_schemes(
     named, traits, signs = list(weights.index), np.array(trial.traits), weights[trial.traits].to_numpy()
     masks = {
         name: np.isin(
-            traits, [named[_position(rows, named, trait, "--trait-set")] for trait in names(members)]
+            traits, [named[_position(rows, named, trait, "--trait-set")] for trait in as_list(members)]
         )
         for name, members in sets.items()
     }
@@ -211,7 +212,7 @@ def weight_schemes(
 
 def auxiliary_sets(rows: Table, sets: Sets) -> tuple[list[str], dict[str, list[int]]]:
     """The columns named, and each set's places among them; with several sets, all together are one more."""
-    headers = {name: [rows.column(column) for column in names(columns)] for name, columns in sets.items()}
+    headers = {name: [rows.column(column) for column in as_list(columns)] for name, columns in sets.items()}
     columns = list(dict.fromkeys(header for members in headers.values() for header in members))
     if len(headers) > 1:
         headers[" + ".join(headers)] = columns
@@ -304,10 +305,10 @@ def select(
         ignore=ignore, plots=config["plots"], encoding=encoding,
     )  # fmt: skip
     with run_folder(out, overwrite) as run:
-        rows = with_usable_spectra(given.read(lab_only=names(target)), config)
+        rows = with_usable_spectra(given.read(lab_only=as_list(target)), config)
         columns, sets = auxiliary_sets(rows, auxiliary or {})
-        traits = list(dict.fromkeys(map(rows.column, names(target))))
-        weights = trait_weights(rows, traits, names(lower), weight or {}, economic or {})
+        traits = list(dict.fromkeys(map(rows.column, as_list(target))))
+        weights = trait_weights(rows, traits, as_list(lower), weight or {}, economic or {})
 
         def analyse(rows: Table) -> tuple[BlupResult, Index, np.ndarray]:
             """The trial's analysis, the index, and the names of candidates without a row."""

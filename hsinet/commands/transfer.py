@@ -8,9 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.calibration.standards import Regridding, Standards, assayed, matched_by_id, paired
+from hsinet.calibration.standards import (
+    Regridding,
+    Standards,
+    assayed,
+    matched_by_id,
+    paired,
+    training_samples,
+)
 from hsinet.calibration.transfer import TargetOutcome, transferred
 from hsinet.calibration.transfer_methods import ASSAYED, PAIRED, Refit
+from hsinet.commands import as_list, model_of
+from hsinet.commands.train import Run
 from hsinet.commands.validate import ModelInput
 from hsinet.config.compose import settings
 from hsinet.data.errors import SPECTRA, Outliers, action_for, screen_spectra, screen_values
@@ -19,13 +28,15 @@ from hsinet.formats.atomic import destination
 from hsinet.formats.tables import Table, write_table
 from hsinet.formats.tables.conditions import Conditions, spelt
 from hsinet.formats.tables.read import Source, TableInput
+from hsinet.inference.corrected import Corrected
 from hsinet.inference.predictor import Predictor, TaskModel
 from hsinet.inference.saving import saved_predictor
+from hsinet.inference.spec import ModelSpec
 from hsinet.report.calibration import answer, methods_table, transfer_page
 from hsinet.report.page import Page
 from hsinet.runs.folder import RunFolder, run_folder
-from hsinet.runs.loading import load
-from hsinet.runs.training_rows import refits, with_records
+from hsinet.runs.training_rows import read_training_rows, with_records
+from hsinet.training.settings import FitSettings, TrainerSettings
 
 
 @dataclass(eq=False, repr=False)
@@ -146,7 +157,7 @@ def transfer(
     """
     config = settings("transfer", overrides)
     _check_flags(run, out, old, method, training, join, old_where)
-    model = load(run, config_dir) if isinstance(run, str | Path) else getattr(run, "model", run)
+    model = model_of(run, config_dir)
     if not isinstance(model, Predictor):
         raise InputError(
             "A run of select ranks families, and cannot be transferred. Run select on the new instrument's scans, "
@@ -155,7 +166,7 @@ def transfer(
     if any(part.model.device.type != "cpu" for part in model.parts):
         model = model.to("cpu")  # a copy; the corrections are learnt with NumPy
     model = with_records(run, model)
-    targets = model.targets_named([target] if isinstance(target, str) else target or model.targets)
+    targets = model.targets_named(as_list(target) or model.targets)
     both = spelt("--where", where)
     given = TableInput(new, id, join, sheet, both + spelt("--new-where", new_where), encoding)
     with run_folder(out, overwrite) as folder:
@@ -276,7 +287,22 @@ def _refits(
     if method not in (None, "refit"):
         return {}
     try:
-        return dict(enumerate(refits(run, model, training)))
+        if any(isinstance(part.model, Corrected) for part in model.parts):
+            raise InputError(
+                "The model was itself transferred. To refit, start from the run that train wrote."
+            )
+        if not isinstance(run, Run):
+            trainer, study = read_training_rows(run, model, training)
+        elif training is None:
+            trainer = TrainerSettings.of(run.config["trainer"])
+            study = run.study
+        else:
+            raise InputError("The run holds its training rows. Leave out training=.")
+        trainer = replace(trainer, accelerator="auto")
+        return {
+            number: Refit(FitSettings(ModelSpec.of(part.settings), trainer), training_samples(study, part))
+            for number, part in enumerate(model.parts)
+        }
     except InputError as error:
         if method or training is not None:
             raise

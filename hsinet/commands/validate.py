@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from hsinet.calibration.external import ENOUGH_SAMPLES, Check, check
+from hsinet.commands import as_list, model_of
 from hsinet.config.compose import settings
 from hsinet.data.columns import grouping_columns, guessed_groups, lab_names, target_values
 from hsinet.data.errors import Outliers, screen_spectra, screen_values
@@ -38,7 +39,6 @@ from hsinet.report.calibration import shifted_spectra, summary_table, validation
 from hsinet.report.page import Page
 from hsinet.report.training import suspects_section, suspects_sentence
 from hsinet.runs.folder import RunFolder, run_folder
-from hsinet.runs.loading import load
 
 
 @dataclass(eq=False, repr=False)
@@ -140,7 +140,7 @@ class ModelInput:
         """A cube, a photograph or a folder is read as the model's training scans were."""
         if not (isinstance(given.table, str | Path) and _is_scans(Path(given.table))):
             return cls(table := given.read(), method_behind(given.sources, table))
-        from hsinet.commands.model_scans import scans_table
+        from hsinet.commands.extract import scans_table
         from hsinet.config.scans import ScanFlags
 
         cure = "Scans are read with the model's settings here. For others, or for references, extract them first."
@@ -192,7 +192,7 @@ def validate(
         {'lignin': False}
     """
     config = settings("validate", overrides, config_dir)
-    model = load(run, config_dir) if isinstance(run, str | Path) else getattr(run, "model", run)
+    model = model_of(run, config_dir)
     if not isinstance(model, Predictor):
         raise InputError(
             "validate takes a model of single spectra, as train writes. A run of select ranks families."
@@ -205,7 +205,7 @@ def validate(
     with run_folder(out, overwrite) as folder:
         read = ModelInput.read(model, given, config_dir)
         note_other_region(model.scan_method, read.method, new := read.table)
-        targets = _targets(model, new, [target] if isinstance(target, str) else list(target or ()))
+        targets = _targets(model, new, as_list(target))
         parts = [
             (part, [name for name in part.model.task.targets if name in targets]) for part in model.parts
         ]

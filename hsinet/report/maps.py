@@ -1,9 +1,14 @@
-"""Pictures of pixel maps. They are painted directly: laying out a figure takes longer than the map itself."""
+"""Maps: a model's answer at every pixel under a mask, as an ENVI file and as pictures.
+
+The pictures are painted directly, since laying out a figure takes longer than the map itself.
+"""
 
 import io
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
@@ -12,9 +17,18 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
+from hsinet.errors import InputError, some
+from hsinet.extraction.batch import Extraction
+from hsinet.extraction.maps import of_single_tissues, tissue_maps, write_map
+from hsinet.extraction.table import told_once
+from hsinet.formats.atomic import destination
+from hsinet.formats.cubes.files import check_free, open_cube
+from hsinet.formats.scan_files import ScanFiles
 from hsinet.imaging.regions import COLOURS
-from hsinet.inference.predictor import PixelModel
+from hsinet.inference.predictor import PixelModel, Predictor
+from hsinet.progress import log
 from hsinet.report.plot import font_for
+from hsinet.runs.replacing import Output
 
 Limits = tuple[float, float]
 SIDE = 900  # the most pixels of a map's longer side
@@ -22,7 +36,122 @@ _SHADES, _BLANK, _PAPER, _INK = 253, 253, 254, 255  # palette entries: the scale
 _MARGIN, _TITLE, _KEY, _ROW = 16, 40, 230, 22  # pixels
 
 
-def picture_files(out: Path, models: Sequence[PixelModel]) -> list[Path]:
+def write_maps(
+    model: Predictor,
+    extraction: Extraction,
+    names: Sequence[str],
+    notes: list[str],
+    scan_path: Path | str,
+    out: Path | str,
+    overwrite: bool,
+) -> list[Path]:
+    """Write an ENVI map of each scan, and a PNG per layer. Returns the files.
+
+    Each target is drawn on its own tissue, and on one colour scale in all the pictures.
+
+    Args:
+        model: The model to apply.
+        extraction, names: The scans, with their settings and corrections, and the names of those to map.
+        notes: What there is to say about the scans. It is logged with the notes on the maps.
+        scan_path: What the user named as the input, for messages.
+        out: The header to write. ``{scan}`` stands for each cube's name.
+        overwrite: Replace files that are not as ``predict`` wrote them.
+    """
+    model, left_out = of_single_tissues(model)
+    scans = [name for name in names if extraction.corrections(name).verdict != "rejected"]
+    if rejected := [name for name in names if name not in scans]:
+        notes.append(f"Scans that were rejected in review get no map: {some(rejected)}.")
+        if not scans:
+            raise InputError(notes[-1])
+    outs = _map_files(extraction.record.sources, scans, scan_path, out)
+    maps, failures = [], []
+    for name, file in outs.items():
+        try:
+            maps.append(_map_scan(model, extraction, name, file, overwrite))
+        except InputError as error:
+            failures.append(str(error))
+    if maps:
+        scales = shared_scales([written.ranges for written in maps])
+        said = defaultdict(list)
+        for written in maps:
+            written.draw(scales)
+            for note in dict.fromkeys(written.notes):
+                said[note].append(written.scan)
+        notes += [*told_once(said, len(outs)), *left_out]
+        if not (model.scan_method and model.scan_method.pixels):
+            notes.append("A model that learnt from mean spectra is less exact on single pixels.")
+        for note in dict.fromkeys(notes):
+            log.info(note)
+    if failures:
+        count = [f"{len(failures)} of {len(outs)} scans got no map:"] if len(outs) > 1 else []
+        raise InputError("\n  ".join([*count, *dict.fromkeys(failures)]))
+    return [file for written in maps for file in written.files]
+
+
+def _map_files(
+    sources: Mapping[str, ScanFiles], scans: Sequence[str], named: Path | str, out: Path | str
+) -> dict[str, Path]:
+    if not scans or any(sources[name].kind != "cube" for name in scans):
+        raise InputError(
+            f"A map is drawn from one cube, and {named} is not one. For a table, use --out FILE.csv."
+        )
+    if len(scans) > 1 and "{scan}" not in str(out):
+        raise InputError(
+            f"A map is drawn from one cube, and {named} has {len(scans)}. For a map of each, use "
+            "--out 'maps/{scan}.hdr'. For a table, use --out FILE.csv."
+        )
+    files = {name: Path(str(out).replace("{scan}", name)) for name in scans}
+    stems = {file.resolve().with_suffix("") for source in sources.values() for file in _cube_files(source)}
+    if taken := [file for file in files.values() if destination(file).with_suffix("") in stems]:
+        raise InputError(f"{taken[0]} is part of the scan itself. Choose another --out.")
+    return files
+
+
+def _cube_files(source: ScanFiles) -> list[Path]:
+    return [file for file in (source.file, source.white, source.dark) if file]
+
+
+@dataclass
+class _Map:
+    """One scan's map on disk. Its pictures wait until the colour scales of the batch are known."""
+
+    scan: str
+    output: Output
+    models: Sequence[PixelModel]
+    ranges: np.ndarray
+    files: list[Path]
+    notes: list[str]
+
+    def draw(self, scales: Sequence[Limits]) -> None:
+        out = self.output.path
+        pngs = _map_pictures(open_cube(out.with_suffix(".img")).values(), self.models, self.scan, scales)
+        with self.output.writing() as draft:
+            for file, png in zip(_picture_files(out, self.models), pngs, strict=True):
+                draft.with_name(file.name).write_bytes(png)
+
+
+def _map_scan(model: Predictor, extraction: Extraction, name: str, out: Path, overwrite: bool) -> _Map:
+    """Write one scan's map."""
+    source = extraction.record.sources[name]
+    cubes = [open_cube(file) for file in _cube_files(source)]
+    check_free(out, overwrite=True, sources=cubes)
+    output = Output(out, "predict", overwrite, inputs=[source.mask])
+    scan = extraction.scan(name)
+    found = extraction.recipe.segment(source, scan, extraction.corrections(name))
+    models, maps = zip(*tissue_maps(model, scan, found), strict=True)
+    names = [name for pixel_model in models for name in pixel_model.names]
+    pictures = _picture_files(out, models)
+    geotiff = [out.with_suffix(".tif")] if cubes[0].header.geotags else []
+    output.check([out.with_suffix(".img"), *geotiff, *pictures])
+    with output.writing() as draft:
+        write_map(draft, scan, maps, names, cubes[0].header)
+        ranges = _value_ranges(open_cube(draft.with_suffix(".img")).values())
+    notes = [*scan.notes, *found.notes]
+    notes += [pixel_model.conversion.note for pixel_model in models if pixel_model.conversion]
+    return _Map(name, output, models, ranges, [out, *geotiff, *pictures], notes)
+
+
+def _picture_files(out: Path, models: Sequence[PixelModel]) -> list[Path]:
     """The pictures' names: one for each layer, then one for each class target, and last ``outside``."""
     files, taken = [], set()
     for title in [*(name for model in models for name in [*model.names, *model.classes]), "outside"]:
@@ -34,7 +163,7 @@ def picture_files(out: Path, models: Sequence[PixelModel]) -> list[Path]:
     return files
 
 
-def value_ranges(cube: np.ndarray) -> np.ndarray:
+def _value_ranges(cube: np.ndarray) -> np.ndarray:
     """(layers, 2) the middle 98% of each layer of a (lines, samples, layers) map; NaN for an empty one."""
     known = (layer[np.isfinite(layer)] for layer in np.moveaxis(_shown(cube), 2, 0))
     thinned = (values[:: len(values) // 20_000 + 1] for values in known)
@@ -44,26 +173,26 @@ def value_ranges(cube: np.ndarray) -> np.ndarray:
 
 
 def shared_scales(ranges: Sequence[np.ndarray]) -> list[Limits]:
-    """For each layer, the colour scale that holds the ``value_ranges`` of all the maps."""
+    """For each layer, the colour scale that holds the ``_value_ranges`` of all the maps."""
     lows, highs = np.moveaxis(np.array(ranges), 2, 0)
     return list(zip(np.fmin.reduce(lows), np.fmax.reduce(highs), strict=True))
 
 
-def map_pictures(
+def _map_pictures(
     cube: np.ndarray, models: Sequence[PixelModel], scan: str, scales: Sequence[Limits]
 ) -> Iterator[bytes]:
-    """The PNGs of a (lines, samples, layers) map, in the order of ``picture_files``."""
+    """The PNGs of a (lines, samples, layers) map, in the order of ``_picture_files``."""
     values, limits = _shown(cube), iter(scales)
     for model in models:
         shown, values = np.split(values, [len(model.names)], axis=2)
         groups = _class_layers(model)
         for i, (name, scale) in enumerate(zip(model.names, limits, strict=False)):
             chance = any(layers.start <= i < layers.stop for layers in groups.values())
-            yield value_picture(shown[..., i], f"{name}, predicted in {scan}", (0, 1) if chance else scale)
+            yield _value_picture(shown[..., i], f"{name}, predicted in {scan}", (0, 1) if chance else scale)
         for target, classes in model.classes.items():
-            yield class_picture(shown[..., groups[target]], f"{target}, likeliest in {scan}", classes)
+            yield _class_picture(shown[..., groups[target]], f"{target}, likeliest in {scan}", classes)
     title = f"Pixels of {scan} against the training spectra"
-    yield class_picture(np.concatenate([1 - values, values], axis=2), title, ["like them", "outside"])
+    yield _class_picture(np.concatenate([1 - values, values], axis=2), title, ["like them", "outside"])
 
 
 def _shown(cube: np.ndarray) -> np.ndarray:
@@ -81,7 +210,7 @@ def _class_layers(model: PixelModel) -> dict[str, slice]:
     }
 
 
-def value_picture(values: np.ndarray, title: str, limits: Limits) -> bytes:
+def _value_picture(values: np.ndarray, title: str, limits: Limits) -> bytes:
     """A PNG of (lines, samples) values, grey where NaN."""
     if not np.isfinite(values).any():
         return _png(
@@ -102,7 +231,7 @@ def value_picture(values: np.ndarray, title: str, limits: Limits) -> bytes:
     return _png(picture)
 
 
-def class_picture(probabilities: np.ndarray, title: str, classes: Sequence[str]) -> bytes:
+def _class_picture(probabilities: np.ndarray, title: str, classes: Sequence[str]) -> bytes:
     """A PNG of the likeliest class at each pixel of (lines, samples, classes), grey where NaN."""
     colours = np.array([ImageColor.getrgb(colour) for colour in COLOURS[:7]])
     if len(classes) > len(colours):

@@ -13,10 +13,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import yaml
 
 from hsinet.errors import InputError
 from hsinet.formats.atomic import checksum, claim, destination, flush, naming
+from hsinet.formats.tables import read_table
 from hsinet.runs.replacing import (
     PROVENANCE,
     PROVENANCE_VERSION,
@@ -122,6 +124,22 @@ def _settle(old: Path, target: Path) -> None:
         replace_run(old, target)
     elif old.exists():
         old.rename(target)
+
+
+def run_files(run: Any) -> list[Path]:
+    """The files of a run, which is a folder or a command's result. A result that was not saved has none."""
+    folder = run if isinstance(run, str | Path) else getattr(run, "folder", None)
+    return [file for _, file in files_in(Path(folder))] if folder else []
+
+
+def read_ranking(folder: Path) -> pd.DataFrame | None:
+    """By family, the chance of being kept and the index's interval. None unless ``select`` wrote the folder."""
+    if not (folder / "ranking.csv").is_file():
+        return None
+    families = folder / "family_ranking.csv"
+    table = read_table(families if families.is_file() else folder / "ranking.csv")
+    columns = {name: table.numbers(name) for name in ("chance_top", "index_lower", "index_upper")}
+    return pd.DataFrame(columns, table.labels("group"))
 
 
 def _defined(content: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The rows that a saved model learnt from, found again so that it can be refitted."""
+"""What a run folder says about the rows that its model learnt from, so that it can be refitted."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,44 +9,66 @@ from typing import Any
 import numpy as np
 import yaml
 
-from hsinet.calibration.transfer_methods import Refit
-from hsinet.commands.train import Run
 from hsinet.datamodules.table import TableDataModule
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Splitter
-from hsinet.evaluation.study import Samples, Study
+from hsinet.evaluation.study import Study
 from hsinet.formats.atomic import checksum
 from hsinet.formats.bands import Bands
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.labels import as_text
 from hsinet.formats.tables.read import Source, TableInput, read_table
-from hsinet.inference.corrected import Corrected
-from hsinet.inference.predictor import Predictor, TaskModel
-from hsinet.inference.spec import ModelSpec
+from hsinet.inference.predictor import Predictor
 from hsinet.inference.training_record import TrainingRecord, assay_digests
 from hsinet.runs.replacing import PROVENANCE, read_provenance
-from hsinet.training.settings import FitSettings, TrainerSettings
+from hsinet.training.settings import TrainerSettings
 
 
-def refits(run: Any, model: Predictor, training: Source | None) -> list[Refit]:
-    """What a refit needs, for each of the model's parts. An ``InputError`` says why there can be none.
+def read_training_rows(run: Any, model: Predictor, training: Source | None) -> tuple[TrainerSettings, Study]:
+    """The trainer's settings and the study of a run folder.
 
     The rows are those of ``training``, or else of the files that the run records, if their checksums still hold.
-    Either way they must be the very spectra and lab values that the model learnt from.
+    Either way they must have the lab values that the model learnt from.
     """
-    if any(isinstance(part.model, Corrected) for part in model.parts):
-        raise InputError("The model was itself transferred. To refit, start from the run that train wrote.")
-    if isinstance(run, Run):
-        if training is not None:
-            raise InputError("The run holds its training rows. Leave out training=.")
-        trainer, study = TrainerSettings.of(run.config["trainer"]), run.study
-    else:
-        trainer, study = _recorded(run, model, training)
-    trainer = replace(trainer, accelerator="auto")
-    return [
-        Refit(FitSettings(ModelSpec.of(part.settings), trainer), _samples(study, part))
-        for part in model.parts
-    ]
+    folder = _folder_of(run)
+    if folder is None or not (folder / PROVENANCE).is_file():
+        raise InputError("A refit needs the whole run folder, and this is the model alone.")
+    with _reading(folder / PROVENANCE):
+        provenance = read_provenance(folder)
+        if provenance is None or "group" not in provenance["flags"]:
+            raise ValueError("a section is missing, or is of another type")
+    inputs = list(provenance.get("inputs", {}).items())
+    if training is None and not inputs:
+        raise InputError("The run names no training file. Give the training table with --training.")
+    table: Source
+    if training is None:
+        table, *sheets = (_found(name, digest, folder) for name, digest in inputs)
+    else:  # its lab sheets are needed only if it lacks the lab values
+        table, sheets = training, []
+    flags = provenance["flags"]
+    trainer, arguments = _settings(folder / "config.yaml")
+    reading = {name: flags.get(name) for name in ("id", "sheet", "where", "encoding")}
+    try:
+        if training is not None and inputs[1:]:
+            given = read_table(training, sheet=reading["sheet"])
+            if not all(map(given.find, model.targets)):
+                sheets = [_found(name, digest, folder) for name, digest in inputs[1:]]
+        data = TableDataModule(
+            TableInput(table, join=sheets or None, **reading),
+            target=list(model.targets),
+            group=flags["group"] or ("none" if provenance["format_version"] == 1 else None),
+            fold=flags.get("fold"),
+            test=flags.get("test"),
+            bands_in_use=lambda bands: _in_use(model, bands),
+            **arguments,
+        )
+        data.setup()
+    except (AttributeError, InputError, LookupError, OSError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The training table cannot be read as config.yaml and {PROVENANCE} in {run} describe it: {error}"
+        ) from error
+    _check_lab_values(data.study, folder)
+    return trainer, data.study
 
 
 def with_records(run: Any, model: Predictor) -> Predictor:
@@ -121,48 +143,6 @@ def _settings(file: Path) -> tuple[TrainerSettings, dict[str, Any]]:
         return TrainerSettings.of(config["trainer"]), arguments
 
 
-def _recorded(run: Any, model: Predictor, training: Source | None) -> tuple[TrainerSettings, Study]:
-    folder = _folder_of(run)
-    if folder is None or not (folder / PROVENANCE).is_file():
-        raise InputError("A refit needs the whole run folder, and this is the model alone.")
-    with _reading(folder / PROVENANCE):
-        provenance = read_provenance(folder)
-        if provenance is None or "group" not in provenance["flags"]:
-            raise ValueError("a section is missing, or is of another type")
-    inputs = list(provenance.get("inputs", {}).items())
-    if training is None and not inputs:
-        raise InputError("The run names no training file. Give the training table with --training.")
-    table: Source
-    if training is None:
-        table, *sheets = (_found(name, digest, folder) for name, digest in inputs)
-    else:  # its lab sheets are needed only if it lacks the lab values
-        table, sheets = training, []
-    flags = provenance["flags"]
-    trainer, arguments = _settings(folder / "config.yaml")
-    reading = {name: flags.get(name) for name in ("id", "sheet", "where", "encoding")}
-    try:
-        if training is not None and inputs[1:]:
-            given = read_table(training, sheet=reading["sheet"])
-            if not all(map(given.find, model.targets)):
-                sheets = [_found(name, digest, folder) for name, digest in inputs[1:]]
-        data = TableDataModule(
-            TableInput(table, join=sheets or None, **reading),
-            target=list(model.targets),
-            group=flags["group"] or ("none" if provenance["format_version"] == 1 else None),
-            fold=flags.get("fold"),
-            test=flags.get("test"),
-            bands_in_use=lambda bands: _in_use(model, bands),
-            **arguments,
-        )
-        data.setup()
-    except (AttributeError, InputError, LookupError, OSError, TypeError, ValueError) as error:
-        raise InputError(
-            f"The training table cannot be read as config.yaml and {PROVENANCE} in {run} describe it: {error}"
-        ) from error
-    _check_lab_values(data.study, folder)
-    return trainer, data.study
-
-
 def _found(name: str, digest: str, folder: Path) -> Path:
     """A recorded input, whose path may be relative to any folder above the run."""
     places = [place for root in (Path(), *folder.parents) if (place := root / name).is_file()]
@@ -178,22 +158,6 @@ def _found(name: str, digest: str, folder: Path) -> Path:
 def _in_use(model: Predictor, bands: Bands) -> np.ndarray:
     checks = [part.input_check for part in model.parts]
     return np.isin(bands.headers, [header for check in checks for header in check.bands[check.used].headers])
-
-
-def _samples(study: Study, part: TaskModel) -> Samples:
-    task, check = part.model.task, part.input_check
-    for samples in study.tasks:
-        found = samples.task
-        if (found.targets, found.classes, found.bands.headers) == (
-            task.targets,
-            task.classes,
-            task.bands.headers,
-        ):
-            std = samples.x[samples.known][:, check.used].std(0)
-            varying = std > 0.02 * std.mean()  # the domain keeps the others' SDs above a floor
-            if np.allclose(std[varying], check.domain.std[varying], rtol=1e-5, atol=0):
-                return samples
-    raise InputError(f"{study.table.source} does not hold the spectra that the model was trained on.")
 
 
 def _check_lab_values(study: Study, folder: Path) -> None:

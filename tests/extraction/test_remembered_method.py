@@ -112,8 +112,7 @@ def test_a_run_of_select_remembers_the_region_and_the_pattern_of_names(lab):
 
 
 def test_a_model_keeps_the_centroids_of_its_seedlings(pots):
-    from hsinet.commands.model_scans import model_extraction
-    from hsinet.config.scans import ScanFlags
+    from hsinet.config.scans import ScanFlags, model_extraction
     from hsinet.extraction.method import method_behind
     from hsinet.formats.stored.saved_model import ScanMethod
     from hsinet.formats.tables import read_table
