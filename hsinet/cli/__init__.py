@@ -1,95 +1,31 @@
-"""The ``hsinet`` program: flags in, one command called. Nothing heavy is imported until a command runs.
-
-A module here that has a Typer ``app`` is found by itself, and its commands join the program's.
-"""
+"""The ``hsinet`` program: flags in, one command called. Nothing heavy is imported until a command runs."""
 
 import atexit
 import gc
 import os
-import pkgutil
 import sys
 from collections import Counter
-from importlib import import_module
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
-import hsinet
-from hsinet.cli import scans, showing
+from hsinet import configs, progress
+from hsinet.cli import commands
+from hsinet.cli.flags import files_and_settings
 from hsinet.errors import InputError
 
-
-class _Commands(TyperGroup):
-    """The program's commands. Each is also a Python function, and they are listed in the order of those."""
-
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        for name, command in self.commands.items():
-            showing.add_flag(name, command)
-
-    def list_commands(self, ctx: Any) -> list[str]:
-        return sorted(self.commands, key=hsinet.__all__.index)
-
-    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        """Also refuses a flag or a setting that is given twice. Typer and Hydra would keep the last."""
-        name, command, words = super().resolve_command(ctx, args)
-        if command is not None:
-            parser = command.make_parser(command.context_class(command, ctx, name))
-            try:
-                values, _, given = parser.parse_args(list(words))
-            except Exception as error:
-                showing.explain_unknown(getattr(error, "option_name", None))
-                raise
-            for parameter, count in Counter(given).items():
-                if parameter.nargs == -1 and isinstance(listed := values[str(parameter.name)], tuple):
-                    _refuse_repeated(scans.files_and_settings(list(listed))[1])
-                elif count > 1 and not parameter.multiple and not getattr(parameter, "is_flag", False):
-                    raise InputError(
-                        f"{parameter.opts[0]} takes one value, and was given {count} times. Keep one."
-                    )
-            if values.get("show_config") and not values.get("help"):
-                typed = (
-                    values.get(str(one.name)) for one in command.params if one.param_type_name == "argument"
-                )
-                listed = [
-                    word for value in typed for word in (value if isinstance(value, tuple) else [value])
-                ]
-                showing.show_config(str(name), values, [word for word in listed if isinstance(word, str)])
-        return name, command, words
-
-
-def _refuse_repeated(settings: list[str]) -> None:
-    earlier: dict[str, str] = {}
-    for setting in settings:
-        key = setting.lstrip("+").partition("=")[0]
-        if earlier.setdefault(key, setting) != setting:
-            raise InputError(
-                f"{key} is set twice: {earlier[key]} and {setting}. Keep one. "
-                "To try several values, give them to hsinet sweep with commas between."
-            )
-
-
-app = typer.Typer(
-    cls=_Commands,
-    help="From hyperspectral scans to families worth keeping, validated on families the model never saw.\n\n"
-    "Flags name your files and columns. Settings (key=value, such as model=pls) choose the method.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+_SWEEP = (
+    "To try several values, use hsinet sweep, as in: hsinet sweep TABLE --target COL model=mlp model.lr=0.01,0.001. "
+    "It scores the choice on groups that had no say in it."
 )
-for module in pkgutil.iter_modules(__path__, f"{__name__}."):
-    if commands := getattr(import_module(module.name), "app", None):
-        app.add_typer(commands)
-
-
-@app.callback()
-def _speak() -> None:
-    from hsinet import progress
-
-    progress.speak()
+_HYDRA_FLAGS = {
+    "--multirun": _SWEEP,
+    "-m": _SWEEP,
+    "--cfg": "Use --show-config.",
+    "--resolve": "Use --show-config.",
+}
 
 
 def main() -> None:
@@ -105,3 +41,88 @@ def main() -> None:
     except (InputError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+
+
+class _Commands(TyperGroup):
+    """The program's commands, with what they all do before they run."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        """Find the command, refuse what was given twice, and answer ``--show-config``."""
+        name, command, words = super().resolve_command(ctx, args)
+        if command is None:
+            return name, command, words
+        if Path(configs.__file__).with_name(f"{name}.yaml").is_file():
+            command.params.append(_show_config_flag())
+        parser = command.make_parser(command.context_class(command, ctx, name))
+        try:
+            values, _, given = parser.parse_args(list(words))
+        except Exception as error:
+            if (flag := getattr(error, "option_name", None)) in _HYDRA_FLAGS:
+                raise InputError(f"There is no {flag}. {_HYDRA_FLAGS[flag]}") from None
+            raise
+        arguments: list[str] = []
+        for parameter, count in Counter(given).items():
+            if parameter.param_type_name == "argument":
+                value = values[str(parameter.name)]
+                listed = value if isinstance(value, tuple) else [value]
+                arguments += [word for word in listed if isinstance(word, str)]
+            elif count > 1 and not parameter.multiple and not getattr(parameter, "is_flag", False):
+                raise InputError(
+                    f"{parameter.opts[0]} takes one value, and was given {count} times. Keep one."
+                )
+        settings = files_and_settings(arguments)[1]
+        _refuse_repeated(settings)
+        if values.get("show_config") and not values.get("help"):
+            _show_config(str(name), values, settings)
+        return name, command, words
+
+
+def _refuse_repeated(settings: list[str]) -> None:
+    """Refuse a setting that is given twice. Hydra would keep the last."""
+    earlier: dict[str, str] = {}
+    for setting in settings:
+        key = setting.lstrip("+").partition("=")[0]
+        if earlier.setdefault(key, setting) != setting:
+            raise InputError(
+                f"{key} is set twice: {earlier[key]} and {setting}. Keep one. "
+                "To try several values, give them to hsinet sweep with commas between."
+            )
+
+
+def _show_config_flag() -> Any:
+    """``--show-config``. Typer makes a flag only from a function's signature."""
+    option = typer.Option(
+        "--show-config", expose_value=False, help="Print the settings that would be used, and stop."
+    )
+    holder = typer.Typer(add_completion=False)
+
+    @holder.command()
+    def with_flag(show_config: Annotated[bool, option] = False) -> None: ...
+
+    return typer.main.get_command(holder).params[0]
+
+
+def _show_config(command: str, values: dict[str, Any], settings: list[str]) -> None:
+    """Print the settings, and end the program. ``values`` holds the flags."""
+    from hsinet.config.space import shown_config
+
+    if values.get("suite"):
+        raise InputError(
+            "--show-config shows one table's settings. Leave out --suite, and type those of a table."
+        )
+    print(shown_config(command, settings, values.get("model") or (), values.get("config_dir")), end="")
+    raise typer.Exit
+
+
+app = typer.Typer(
+    cls=_Commands,
+    callback=progress.speak,
+    help="From hyperspectral scans to families worth keeping, validated on families the model never saw.\n\n"
+    "Flags name your files and columns. Settings (key=value, such as model=pls) choose the method.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.add_typer(commands.app)

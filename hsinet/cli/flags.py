@@ -1,74 +1,44 @@
-"""What several commands share: flags, whose values are taken as typed, and how a result is shown."""
+"""The flags of the commands, each under the name of the Python function's argument. Values are taken as typed."""
 
 import inspect
-import time
-import uuid
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-import hsinet
-
 TableFile = Annotated[Path, Argument(metavar="TABLE", help="CSV, TSV, Excel or Parquet; one row per sample.")]
+SavedRun = Annotated[Path, Argument(metavar="RUN", help="A folder that holds a saved model.")]
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, such as model=pls split.folds=10.")
 ]
+Outliers = Annotated[
+    list[str] | None, Argument(metavar="[outliers=drop|keep]", help="What to do with data errors.")
+]
 Targets = Annotated[list[str], Option("--target", metavar="COL", help="A trait; repeat for several.")]
-Group = Annotated[
-    str | None,
-    Option(
-        metavar="COL",
-        help="Families or other groups, which are never split (default: a column named like family, clone or "
-        "tree). --group none validates row by row.",
-    ),
-]
-Id = Annotated[
-    str | None,
-    Option(
-        metavar="COL",
-        help="Sample names (default: id). Rows sharing one are repeat scans. "
-        "If a --join sheet calls them otherwise, write COL=ITS_COL.",
-    ),
-]
-Join = Annotated[list[Path] | None, Option(metavar="SHEET", help="A lab sheet, matched on --id; repeatable.")]
-Sheet = Annotated[str | None, Option(metavar="NAME", help="Which sheet of a workbook to read.")]
-Where = Annotated[
-    list[str] | None, Option(metavar="COL=VALUE", help="Use only the rows with this value; repeatable.")
-]
-Encoding = Annotated[
-    str | None,
-    Option(metavar="NAME", help="The encoding of text tables, such as cp1252 or gbk (default: UTF-8)."),
-]
-Test = Annotated[
-    list[str] | None, Option(metavar="COL=VALUE", help="Hold out just the rows with this value; repeatable.")
-]
-Fold = Annotated[str | None, Option(metavar="COL", help="Your own folds: each value is held out in turn.")]
-Out = Annotated[Path | None, Option(metavar="DIR", help="The run folder (default: a new one in runs/).")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished result at --out.")]
-ConfigDir = Annotated[Path | None, Option(metavar="DIR", help="A folder of your own Hydra configs.")]
-
-# Sets of flags, by the name that the Python function gives each. One added here reaches every command with the set.
-TABLE = {"id": Id, "join": Join, "sheet": Sheet, "where": Where, "encoding": Encoding}
-STUDY = {"group": Group, **TABLE, "fold": Fold, "test": Test}
-RUN = {"out": Out, "overwrite": Overwrite, "config_dir": ConfigDir}
+Family = Annotated[str, Option(metavar="COL", help="The families, clones or lines to compare.")]
 
 
-def shared(*sets: dict[str, Any]) -> Callable[[Any], Any]:
-    """A decorator that gives a command these sets of flags, after its own. They arrive in its ``**given``.
+def flag(metavar: str, text: str, kind: Any = str) -> Any:
+    """The annotation of an optional flag. With a ``list`` as its ``kind``, it may be repeated."""
+    return Annotated[kind | None, Option(metavar=metavar, help=text)]
 
-    A flag's default is None, and a switch's False.
+
+def with_flags(*sets: dict[str, Any], **more: Any) -> Callable[[Any], Any]:
+    """A decorator that gives a command optional flags, after its own parameters. They arrive in its ``**given``.
+
+    A flag's default is None, and a switch's is False.
     """
     added = [
         inspect.Parameter(
             name,
             inspect.Parameter.KEYWORD_ONLY,
-            annotation=flag,
-            default=False if flag.__origin__ is bool else None,
+            annotation=kind,
+            default=False if kind.__origin__ is bool else None,
         )
-        for flags in sets
-        for name, flag in flags.items()
+        for flags in (more, *sets)
+        for name, kind in flags.items()
     ]
 
     def decorate(command: Any) -> Any:
@@ -79,28 +49,61 @@ def shared(*sets: dict[str, Any]) -> Callable[[Any], Any]:
     return decorate
 
 
-def new_folder(command: str) -> Path:
-    """A folder under ``runs/`` that no other run will choose."""
-    return Path("runs") / f"{command}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+def files_and_settings(words: list[str]) -> tuple[list[str], list[str]]:
+    """Split the arguments in two. One that names a file is a file, even with ``=`` in its name."""
+    settings = [word for word in words if re.match(r"[+~]*[\w.@]+=", word) and not Path(word).exists()]
+    return [word for word in words if word not in settings], settings
 
 
-def show(result: Any, out: Path) -> None:
-    """Print a result's answer and scores, and where its report is."""
-    from hsinet.progress import print_table
-
-    print(*result.answer(), sep="\n", end="\n\n")
-    summary = result.summary()
-    print_table(list(summary.columns), list(summary.itertuples(index=False)))
-    print(f"\nReport: {out / 'report.html'}")
-
-
-def run_and_show(command: str, out: Path | None, **given: Any) -> None:
-    """Call a command that returns a ``Run``, and print its answer, its scores and the next step."""
-    from hsinet.progress import command_line
-
-    out = out or new_folder(command)
-    show(getattr(hsinet, command)(out=out, **given), out)
-    if not (out / "model").is_dir():  # a suite saves none
-        return
-    configs = ["--config-dir", given["config_dir"]] if given["config_dir"] else []
-    print("Next:  ", command_line("predict", out, "NEW_SCANS", "--out", "predicted.csv", *configs))
+# Sets of flags. One that is added here reaches every command with the set.
+CONFIG_DIR = {"config_dir": flag("DIR", "A folder of your own Hydra configs.", Path)}
+OVERWRITE = {"overwrite": Annotated[bool, Option("--overwrite", help="Replace a finished result at --out.")]}
+OUT = {"out": flag("DIR", "The run folder (default: a new one in runs/).", Path)}
+RUN = OUT | OVERWRITE | CONFIG_DIR
+FOLD = {"fold": flag("COL", "Your own folds: each value is held out in turn.")}
+TABLE = {
+    "id": flag(
+        "COL",
+        "Sample names (default: id). Rows sharing one are repeat scans. "
+        "If a --join sheet calls them otherwise, write COL=ITS_COL.",
+    ),
+    "join": flag("SHEET", "A lab sheet, matched on --id; repeatable.", list[Path]),
+    "sheet": flag("NAME", "Which sheet of a workbook to read."),
+    "where": flag("COL=VALUE", "Use only the rows with this value; repeatable.", list[str]),
+    "encoding": flag("NAME", "The encoding of text tables, such as cp1252 or gbk (default: UTF-8)."),
+}
+STUDY = {
+    "group": flag(
+        "COL",
+        "Families or other groups, which are never split (default: a column named like family, clone or tree). "
+        "--group none validates row by row.",
+    ),
+    **TABLE,
+    **FOLD,
+    "test": flag("COL=VALUE", "Hold out just the rows with this value; repeatable.", list[str]),
+}
+SCANS = {
+    "white": flag("FILE", "The white reference (default: found by name).", Path),
+    "dark": flag("FILE", "The dark reference (default: found by name).", Path),
+    "mask": flag("PATH", "A label image, or a folder with one per scan.", Path),
+    "centroids": flag("FILE", "Labelled centroids for roi=seedlings.", Path),
+}
+DESIGN = {
+    "block": flag(
+        "COL", "Field blocks; repeat for blocks within replicates. They nest in --site.", list[str]
+    ),
+    "site": flag("COL", "Sites. Adds family×site, and gives values by site."),
+    "fixed": flag(
+        "COL", "Another fixed factor, such as month; repeatable. a:b is an interaction.", list[str]
+    ),
+    "covariate": flag("COL", "A measurement to allow for by a slope; repeatable.", list[str]),
+    "random": flag("COL", "Another random factor, such as rep:row; repeatable.", list[str]),
+    "population": flag("COL", "Provenances. They count in a family's rank, and not in heritability."),
+    "subject": flag("COL", "The individual, where each was measured repeatedly."),
+    "sire": flag("COL", "Fathers, where known; --group is then the mother."),
+    "pedigree": flag("FILE", "A table with the columns id, dam and sire.", Path),
+    "markers": flag("FILE", "Marker calls, with a row per group or id.", Path),
+    "kinship": flag("FILE", "A matrix of the relationships among the groups or the ids.", Path),
+    "numbering": flag("WORD", "Is tree 7 also parent 7 (shared), or not (separate)? Only if asked."),
+    "ignore": flag("COL", "Keep out a column that looks like part of the design; repeatable.", list[str]),
+}

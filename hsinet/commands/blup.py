@@ -12,11 +12,12 @@ from hsinet.breeding.terms import Terms, headers
 from hsinet.building import Config
 from hsinet.commands import as_list
 from hsinet.config.compose import settings
-from hsinet.config.idle import Use, refuse_idle
+from hsinet.config.idle import refuse_idle
 from hsinet.data.errors import screen_values
 from hsinet.formats.tables import Table, write_table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
+from hsinet.idle import IdleRule, Use
 from hsinet.runs.folder import run_folder
 
 if TYPE_CHECKING:
@@ -27,6 +28,21 @@ _TABLES = (
     "components", "variances", "blups", "individuals", "sites", "site_agreement", "concordance", "tissue_contrasts",
     "band_heritability",
 )  # fmt: skip
+
+# When the settings of a trial's analysis have no effect, in blup and in select.
+# fmt: off
+TRIAL_RULES = (
+    IdleRule("heritability.draws", lambda use: use["heritability.interval"] == "profile",
+        "on the profile interval. Add heritability.interval=within_families."),
+    IdleRule("plots", lambda use: use.lacks("block"), "without --block.", unless="plots=false"),
+    IdleRule("tissues",
+        lambda use: use.lacks("tissue_pairs"), "since no two targets differ only in one of these prefixes.",
+        unless="tissues=[]"),
+    IdleRule("seed", lambda use: use["heritability.interval"] == "profile" and use.lacks("tissue_pairs")
+        and (use.command == "blup" or use.lacks("folds") or (use.lacks("spectra") and use.own_folds)),
+        "here, since nothing is drawn at random."),
+)
+# fmt: on
 
 
 class BlupResult(TrialAnalysis):
@@ -168,9 +184,8 @@ def blup(
     with run_folder(out, overwrite) as run:
         rows = given.read(lab_only=as_list(target))
         result = fit(screen_trial(rows, as_list(target), terms, config, fit, change_of_analysis))
-        refuse_idle(
-            overrides, [Use("blup", config, {"tissue_pairs": result.tissue_pairs, "block": terms.block})]
-        )
+        facts = {"tissue_pairs": result.tissue_pairs, "block": terms.block}
+        refuse_idle(overrides, [Use("blup", config, facts, rules=TRIAL_RULES)])
         if run:
             result.write_tables(run.path)
             result.page().write(run.path / "report.html")

@@ -13,10 +13,10 @@ from hsinet.breeding.terms import Terms, group_labels
 from hsinet.breeding.trial import Trial
 from hsinet.building import Config, build
 from hsinet.commands import as_list
-from hsinet.commands.blup import BlupResult, analysis_settings, change_of_analysis, screen_trial
+from hsinet.commands.blup import TRIAL_RULES, BlupResult, analysis_settings, change_of_analysis, screen_trial
 from hsinet.config.base_learners import library_of
 from hsinet.config.compose import settings
-from hsinet.config.idle import Use, refuse_idle
+from hsinet.config.idle import refuse_idle
 from hsinet.data.errors import screen_spectra
 from hsinet.errors import InputError, number, one_of, some, suggest
 from hsinet.evaluation.splits import Member
@@ -26,6 +26,7 @@ from hsinet.formats.stored.saved_model import ScanMethod
 from hsinet.formats.tables import Table, write_table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
+from hsinet.idle import IdleRule, Use
 from hsinet.report.page import Page
 from hsinet.report.select import answer, selection_page
 from hsinet.runs.folder import RunFolder, run_folder
@@ -43,6 +44,31 @@ _TABLES = (
     "ranking", "family_ranking", "gain", "genetic_signal", "sources", "predictions", "folds", "fold_targets", "gates",
     "sensitivity", "cross_block", "ablation",
 )  # fmt: skip
+
+# When select's settings have no effect.
+# fmt: off
+_IDLE_RULES = (
+    IdleRule("model model.* preprocess preprocess.* head.* gate.* blups stack library comparators learners.* data.* "
+        "trainer.* launcher launcher.* split.inner_folds split.repeats", lambda use: use.lacks("spectra"),
+        "without spectra.", unless="split.repeats=1 library=[] comparators=[] launcher=local"),
+    IdleRule("split split.folds split.rotate", lambda use: use.lacks("folds"),
+        "without spectra or related groups to validate."),
+    IdleRule("learners.*", lambda use: use.key.split(".")[1] != use.facts.get("learner"),
+        "for a learner that is not used. Name it in library or comparators."),
+    IdleRule("model.* preprocess.*", lambda use: use.key in use.facts.get("pinned", ()),
+        "since every learner has its own value. Change it under learners."),
+    IdleRule("max_per_family", lambda use: use["unit"] == "families",
+        "when whole families are kept. Add unit=individuals.", unless="max_per_family=null"),
+    IdleRule("index_sd", lambda use: use.has("economic"), "with --economic, whose weights are per unit."),
+    IdleRule("head.* gate.trust gate.improved gate.gain", lambda use: use["gate.most"] == 0,
+        "while the head has no weight. Raise gate.most."),
+    IdleRule("head.loss head.temperature", lambda use: use["head.etas"] == [0],
+        "while the pair loss has no weight. Add 'head.etas=[0,0.5]'."),
+    IdleRule("head.temperature", lambda use: use["head.loss"] == "squared",
+        "on the squared loss. Add head.loss=logistic."),
+    *TRIAL_RULES,
+)
+# fmt: on
 
 
 @dataclass(repr=False)
@@ -349,9 +375,10 @@ def select(
             "tissue_pairs": lab.tissue_pairs,
         }
         facts |= {"block": terms.block, "economic": economic, "spectra": has_spectra, "folds": members}
+        use = Use("select", config, facts, rules=_IDLE_RULES)
         study = None
         if has_spectra:
-            library, uses = library_of(config, trial, config_dir, rows.note, facts)
+            library, uses = library_of(use, trial, config_dir, rows.note)
             refuse_idle(overrides, uses)
             by_family = policy.for_families(index, candidates)
             with dispatching(config["launcher"], config_dir, None) as dispatcher:
@@ -364,7 +391,7 @@ def select(
                     f"confirm: {some(stray)}. Scan them again, or assay them."
                 )
         else:
-            refuse_idle(overrides, [Use("select", config, facts)])
+            refuse_idle(overrides, [use])
 
         partition, sources = [member for member in members if member.repeat == 0], None
         if related:

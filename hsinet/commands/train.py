@@ -12,7 +12,7 @@ import pandas as pd
 from hsinet.building import Config
 from hsinet.config.compose import settings
 from hsinet.config.given_modules import ModelChoice, with_model
-from hsinet.config.idle import Use, refuse_idle
+from hsinet.config.idle import refuse_idle
 from hsinet.config.study import StudyInput
 from hsinet.data.columns import lab_names
 from hsinet.evaluation.domain import held_out_distances
@@ -23,6 +23,7 @@ from hsinet.evaluation.within import Batches
 from hsinet.formats.tables import write_table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
+from hsinet.idle import Use
 from hsinet.inference.predictor import Predictor
 from hsinet.inference.saving import saved_predictor
 from hsinet.numerics.execution import as_tensor

@@ -1,6 +1,7 @@
 """From ``select``'s ``library``, ``comparators`` and ``learners`` settings to its base learners."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,8 @@ from hsinet.breeding.from_table import Note
 from hsinet.breeding.trial import Trial
 from hsinet.building import Config, build, dotted
 from hsinet.config.compose import settings
-from hsinet.config.idle import Use
 from hsinet.errors import InputError, one_of, suggest
+from hsinet.idle import Use
 from hsinet.selection.base_learners import ANCHOR, BaseLearner, FamilySpectra, Library, tissue_jobs
 from hsinet.training.settings import FitSettings
 
@@ -17,9 +18,10 @@ _FAMILY_SPECTRA = "family_spectra"
 
 
 def library_of(
-    config: Config, trial: Trial, config_dir: Path | str | None, note: Note, facts: Mapping[str, Any]
+    use: Use, trial: Trial, config_dir: Path | str | None, note: Note
 ) -> tuple[Library, list[Use]]:
-    """The base learners, and each one's use of the config. Names whose settings coincide share one learner."""
+    """The base learners, and each one's ``use`` of the config. Names whose settings coincide share one learner."""
+    config = use.config
     by_tissues = tissue_jobs(trial.traits, trial.bands, config["data"]["tissues"])
     learners: dict[str, BaseLearner] = {}
     specified, uses = {}, []
@@ -45,8 +47,8 @@ def library_of(
         specified[name] = composed, jobs
         twin = next((learners[other] for other in learners if specified[other] == specified[name]), None)
         learners[name] = twin or BaseLearner(model["name"], _model(composed), jobs)
-        pinned = _pinned(entry, config)
-        uses.append(Use("select", config | composed, {**facts, "learner": name, "pinned": pinned}))
+        facts = {**use.facts, "learner": name, "pinned": _pinned(entry, config)}
+        uses.append(replace(use, config=config | composed, facts=facts))
     stacked = dict.fromkeys(learners[name] for name in (ANCHOR, *config["library"]) if name in learners)
     comparators = {name: learners[name] for name in (ANCHOR, *config["comparators"]) if name in learners}
     return Library(list(stacked), comparators), uses

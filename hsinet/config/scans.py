@@ -1,16 +1,21 @@
-"""From the flags and overrides for scans to the settings and the record of an extraction."""
+"""From the flags for scans, and what a saved model remembers, to the settings and the record of an extraction.
 
+Hydra is slow to import and to run. It is used only if the user's overrides do more than choose one of hsinet's ROIs.
+"""
+
+import copy
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 
+from hsinet import configs
 from hsinet.building import Config
-from hsinet.config.compose import settings, typed
-from hsinet.config.idle import Use, refuse_idle
 from hsinet.errors import InputError
 from hsinet.extraction.batch import Extraction, choose_centroids
 from hsinet.extraction.scan_rows import content_digest
@@ -20,9 +25,31 @@ from hsinet.formats.scan_files import IdPattern, ScanFiles, find_scans
 from hsinet.formats.stored.extract_record import Record, SavedCorrections
 from hsinet.formats.stored.saved_model import ScanMethod
 from hsinet.formats.stored.settings import CLASS, KIND
+from hsinet.idle import IdleRule, Use, refuse_idle_settings
 
 File = Path | str
 _SAME_NM = 0.01
+_CONFIGS = Path(configs.__file__).parent
+
+# When the settings for scans have no effect.
+# fmt: off
+_IDLE_RULES = (
+    IdleRule("roi roi.* pixels", lambda use: use.lacks("images"),
+        "on spectrometer files, which have no pixels.", unless="roi=auto roi=whole pixels=null"),
+    IdleRule("pixels", lambda use: use.has("maps"), "on maps, which have every pixel.", unless="pixels=null"),
+    IdleRule("scale saturation", lambda use: use.lacks("cubes"),
+        "except on cubes.", unless="scale=null saturation=null"),
+    IdleRule("scale", lambda use: use.lacks("uncalibrated"),
+        "on scans that have a white reference.", unless="scale=null"),
+    IdleRule("splice joins", lambda use: use.lacks("spectrometer"),
+        "except on spectrometer files.", unless="splice=false joins=null"),
+    IdleRule("splice=false", lambda use: use["joins"] is not None, "with joins, which implies splice=true."),
+    IdleRule("seed", lambda use: (use.has("centroids") or use["roi.clusters"] is None) and use["pixels"] is None,
+        "unless roi=seedlings learns its centroids, or pixels= draws some."),
+    IdleRule("launcher launcher.*", lambda use: use.has("maps"),
+        "on maps, which are drawn one by one.", unless="launcher=local"),
+)
+# fmt: on
 
 
 @dataclass(frozen=True)
@@ -43,22 +70,37 @@ class ScanFlags:
 
     def plan(self, scans: Sequence[File], maps: bool = False) -> tuple[ExtractSettings, Record]:
         """Compose the settings and find the scans. A setting that has no effect on them is refused."""
-        config = self._config()
+        overrides = self._with_flags_roi()
+        if self.method and not self.names_roi and self.method.roi in ROI_KINDS.classes:
+            overrides.insert(0, f"roi={self.method.roi}")
+        choices = {f"roi={name}" for name in ROI_KINDS.classes}
+        needs_hydra = self.config_dir is not None or len(overrides) > 1 or not set(overrides) <= choices
+        if needs_hydra:
+            from hsinet.config.compose import settings, typed
+            from hsinet.config.idle import refuse_idle
+
+            config = settings("extract", overrides, self.config_dir)
+            keys = {key for key, _ in typed(self.overrides)}
+        else:
+            config = copy.deepcopy(default_config(overrides[0].removeprefix("roi=") if overrides else None))
+            keys = set()
+        config = self._with_remembered(config, keys)
         sources, notes = find_scans(list(scans), self.white, self.dark, self.mask)
-        refuse_idle(self.overrides, [scan_use(config, sources.values(), self.centroids, maps)])
+        use = _scan_use(config, sources.values(), self.centroids, maps)
+        if needs_hydra:
+            refuse_idle(self.overrides, [use])
+        else:
+            refuse_idle_settings([("roi", line.removeprefix("roi=")) for line in self._listed()], [use])
         checked = ExtractSettings.of(config)
         return checked, Record(checked.recorded(), sources, notes=notes)
 
-    def _config(self) -> Config:
-        """The defaults, then the settings of ``method``, then what the user typed."""
-        given, method = self._with_flags_roi(), self.method
-        if method and not self.names_roi and method.roi in ROI_KINDS.classes:
-            given.insert(0, f"roi={method.roi}")
-        config = settings("extract", given, self.config_dir)
-        if method is None or not method.settings:
+    def _with_remembered(self, config: Config, keys: set[str]) -> Config:
+        """The config with the settings of ``method``, except for the ``keys`` that the user typed."""
+        if self.method is None or not self.method.settings:
             return config
-        keys, stored = {key for key, _ in typed(self.overrides)}, dict(method.settings)
-        roi, composed = stored.pop("roi"), ROI_KINDS.stored(config["roi"])
+        stored = dict(self.method.settings)
+        roi = stored.pop("roi")
+        composed = ROI_KINDS.stored(config["roi"])
         if not self.names_roi or all(composed.get(key) == roi.get(key) for key in (KIND, CLASS)):
             changed = {key.split(".")[1] for key in keys if key.startswith("roi.")}
             if self.centroids is not None:
@@ -87,7 +129,22 @@ class ScanFlags:
         return given
 
 
-def scan_use(config: Config, sources: Iterable[ScanFiles], centroids: File | None, maps: bool = False) -> Use:
+@cache
+def default_config(roi: str | None) -> Config:
+    """What Hydra composes from ``configs/extract.yaml`` with this ROI, or with the default one."""
+    config = yaml.safe_load((_CONFIGS / "extract.yaml").read_bytes())
+    _self, *defaults = config.pop("defaults")
+    chosen = {group: name for default in defaults for group, name in default.items()}
+    for group, name in (chosen | ({"roi": roi} if roi else {})).items():
+        text = (_CONFIGS / group / f"{name}.yaml").read_text("utf-8")
+        content = yaml.safe_load(text)
+        config |= content if text.startswith("# @package _global_") else {group: content}
+    return config
+
+
+def _scan_use(
+    config: Config, sources: Iterable[ScanFiles], centroids: File | None, maps: bool = False
+) -> Use:
     """What decides which of the settings for scans have an effect."""
     kinds = {(source.kind, source.white is not None) for source in sources}
     present = {kind for kind, _ in kinds}
@@ -97,7 +154,7 @@ def scan_use(config: Config, sources: Iterable[ScanFiles], centroids: File | Non
         "images": present != {"spectrometer"},
         "spectrometer": "spectrometer" in present,
     }
-    return Use("extract", config, facts | {"centroids": centroids, "maps": maps})
+    return Use("extract", config, facts | {"centroids": centroids, "maps": maps}, rules=_IDLE_RULES)
 
 
 def model_extraction(model: Any, scans: Sequence[File], flags: ScanFlags, maps: bool = False) -> Extraction:

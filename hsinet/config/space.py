@@ -23,9 +23,10 @@ from hsinet.config.compose import (
     typed,
     unread,
 )
-from hsinet.config.idle import Use, idle_error, reason_idle
+from hsinet.config.idle import RULES
 from hsinet.errors import InputError, one_of, suggest, whole
 from hsinet.evaluation.study import Samples, Study
+from hsinet.idle import IdleRule, Use, idle_error
 from hsinet.tuning.dimensions import MAX_SETTINGS, Dimension, dimension, shown
 from hsinet.tuning.scheduler import Setting
 from hsinet.tuning.settings import INPUTS, Choice, Point, SweepSettings
@@ -33,6 +34,10 @@ from hsinet.tuning.settings import INPUTS, Choice, Point, SweepSettings
 _COMMON = ("data", "split", "task", "outliers", "experiment", "logger", "launcher", "sweep", "benchmark")
 _BY_NAME_OR_TARGET = ("loss", "optimizer", "scheduler")
 _SPEED_ONLY = ("trainer.cuda_graphs", "trainer.accelerator", "trainer.pack_gigabytes")
+_IDLE_RULES = (
+    IdleRule("benchmark.models", lambda use: use.has("model"), "when --model or model= names the models."),
+    *RULES,
+)
 
 
 class Space:
@@ -130,7 +135,7 @@ class Space:
     def effective(self, model: Choice, point: Point) -> tuple[Point, Config]:
         """A point and its config, less what its other values make idle, such as a window without a derivative."""
         use = self._use(model, point)
-        kept = {key: value for key, value in point.items() if not reason_idle(key, None, use, strict=True)}
+        kept = {key: value for key, value in point.items() if not use.reason_idle(key, "null", strict=True)}
         return kept, use.config if len(kept) == len(point) else self.config(model, kept)
 
     def name(self, model: Choice) -> str:
@@ -175,13 +180,13 @@ class Space:
             swept = self.dimensions(model)
             for values in islice(product(*(axis.extremes for axis in swept)), MAX_SETTINGS):
                 use = self._use(model, {axis.key: v for axis, v in zip(swept, values, strict=True)})
-                if not (reason := reason_idle(key, value, use, strict)):
+                if not (reason := use.reason_idle(key, shown(value), strict)):
                     return ""
         return reason
 
     def _use(self, model: Choice, point: Point) -> Use:
         facts = self._facts | ({"swept": True} if point else {})
-        return Use(self.command, self.config(model, point), facts, self._tasks)
+        return Use(self.command, self.config(model, point), facts, self._tasks, _IDLE_RULES)
 
     def _applied(self, model: Choice) -> list[Dimension]:
         """The config's own ``sweep.params``, unless the user typed the same key, and then the user's."""

@@ -236,8 +236,8 @@ def test_a_setting_changes_the_outcome_or_is_refused(scene, table, scans):
         try:
             if all(outcome(scene, table, scans, f"{key}={other}") == before for other in others):
                 faults.append(
-                    f"{key}={others[0]} is accepted and changes nothing. If it is idle in this call, add a line to "
-                    "RULES in config/idle.py. If it should matter, give it a stronger value in OTHER, or "
+                    f"{key}={others[0]} is accepted and changes nothing. If it is idle in this call, declare that as "
+                    "hsinet/idle.py describes. If it should matter, give it a stronger value in OTHER, or "
                     "a Scene where it does. If it changes only the speed, add it to NOT_IN_THE_RESULT."
                 )
         except hsinet.InputError as error:

@@ -1,5 +1,7 @@
 """Settings that nothing reads, or that this call makes idle, are refused with the cure."""
 
+from pydoc import locate
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ import hsinet
 from hsinet import InputError
 from hsinet.config.compose import settings
 from hsinet.formats.cubes.envi import write_envi
+from hsinet.idle import IdleRule
 
 
 def run(command, table, words, target="lignin", **flags):
@@ -124,3 +127,15 @@ def test_estimators_and_scans_refuse_idle_settings_too(tmp_path):
         write_envi(tmp_path / f"{name}.hdr", np.full((4, 4, 2), level, np.uint16), [500, 600])
     with pytest.raises(InputError, match="white reference"):
         hsinet.extract(tmp_path / "scan.hdr", white=tmp_path / "white.hdr", overrides=["scale=10"])
+
+
+def test_a_class_declares_when_its_own_settings_are_idle(trial_table, monkeypatch):
+    rule = IdleRule("model.max_components", lambda use: use["split.folds"] == 3, "with three folds.")
+    monkeypatch.setattr(
+        locate(settings("train", ["model=pls"])["model"]["_target_"]), "idle_rules", [rule], False
+    )
+    assert run("train", trial_table, "model=pls model.max_components=2").metrics
+    with pytest.raises(
+        InputError, match=r"model.max_components=2 has no effect with three folds\. Leave it out"
+    ):
+        run("train", trial_table, "model=pls model.max_components=2 split.folds=3")

@@ -149,7 +149,7 @@ def test_users_text_stays_text_and_the_printed_command_works(cli, trial_table, t
 
 
 def test_runs_without_out_get_folders_of_their_own(cli, file, tmp_path, monkeypatch):
-    monkeypatch.setattr("hsinet.runs.folder.time.strftime", lambda _: "20270101-120000")
+    monkeypatch.setattr("time.strftime", lambda _: "20270101-120000")
     assert [cli("train", file, *QUICK).status for _ in range(2)] == [0, 0]
     assert len(list(tmp_path.glob("runs/train-20270101-120000-*/report.html"))) == 2
 

@@ -11,10 +11,10 @@ import pytest
 from PIL import Image
 
 import hsinet
-from hsinet.commands import maps
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.cubes.files import open_cube
 from hsinet.formats.stored.corrections import Corrections, Stroke, corrections_file, write_corrections
+from hsinet.report import maps
 
 NM = np.arange(1000, 1120, 10)
 PLS = ["model=pls", "model.components=2", "split.folds=3"]

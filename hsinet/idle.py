@@ -1,0 +1,140 @@
+"""Idle settings: those that the user typed and that would change nothing. They are refused.
+
+Whatever takes a setting says when it is idle, in a table of :class:`IdleRule`. A class that a config names with
+``_target_`` has the table as its attribute ``idle_rules``, which subclasses inherit::
+
+    class PLS(Model):
+        idle_rules = (
+            *Model.idle_rules,
+            IdleRule("model.max_components", lambda use: use["model.components"] is not None, "when ..."),
+        )
+
+A command hands its own table to :class:`Use`. Defaults and experiments are never refused.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any
+
+from hsinet.errors import InputError
+
+
+@dataclass(frozen=True)
+class IdleRule:
+    """A rule that some settings are idle, and have no effect, ``when`` a condition holds.
+
+    Attributes:
+        settings: Patterns of ``key`` or ``key=value``, with spaces between them.
+        reason: It follows "KEY has no effect", and names the cure unless that is to leave the setting out.
+        unless: Those ``key=value`` that pass all the same, because they say just what will happen.
+    """
+
+    settings: str
+    when: Callable[["Use"], bool]
+    reason: str
+    unless: str = ""
+
+    def covers(self, key: str, value: str) -> bool:
+        """Whether the rule is about this setting. ``value`` is spelt as in an override."""
+        patterns = self.settings.split()
+        return any(fnmatchcase(text, pattern) for pattern in patterns for text in (key, f"{key}={value}"))
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """One use of a config: by a command, by one trial of a sweep, or by one of ``select``'s learners.
+
+    ``use["split.folds"]`` is a setting, and None if the config lacks it. ``facts`` holds the command's flags
+    and whatever else a rule asks about.
+    """
+
+    command: str
+    config: dict[str, Any]
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    tasks: Sequence[Any] = ()  # the samples of each task
+    rules: Sequence["IdleRule"] = ()  # the command's own
+    key: str = ""  # the setting in question
+
+    def __getitem__(self, key: str) -> Any:
+        node: Any = self.config
+        for name in key.split("."):
+            node = node.get(name) if isinstance(node, Mapping) else None
+        return node
+
+    def has(self, fact: str) -> bool:
+        return bool(self.facts.get(fact))
+
+    def lacks(self, fact: str) -> bool:
+        """Whether the command knows this fact, and it is false or empty."""
+        return fact in self.facts and not self.facts[fact]
+
+    def model_is(self, *classes: str) -> bool:
+        package, _, name = str(self["model._target_"]).rpartition(".")
+        return package.startswith("hsinet.") and name in classes
+
+    @property
+    def closed_form(self) -> bool:
+        target = self["model._target_"]  # select's family-spectrum learner has none
+        return target is None or not getattr(_class_named(str(target)), "iterative", True)
+
+    @property
+    def numbers_only(self) -> bool:
+        return bool(self.tasks) and not any(samples.task.classes for samples in self.tasks)
+
+    @property
+    def single_traits(self) -> bool:
+        """Whether no two numeric targets are ever fitted together."""
+        return self.lacks("several_traits") or (
+            bool(self.tasks) and all(len(samples.task.targets) == 1 for samples in self.tasks)
+        )
+
+    @property
+    def own_folds(self) -> bool:
+        return self.has("fold") or self.has("test")
+
+    def reason_idle(self, key: str, value: str, strict: bool = False) -> str:
+        """Why the setting would change nothing here; empty if it would. ``strict`` ignores a rule's ``unless``."""
+        use = self
+        learner = self.facts.get("learner")
+        if learner and key.startswith(f"learners.{learner}."):  # to the rules it is the model's own setting
+            use = replace(self, facts={**self.facts, "pinned": ()})
+            key = key.replace(f"learners.{learner}.settings.", "model.")
+            key = key.replace(f"learners.{learner}.preprocess.", "preprocess.")
+        for rule in (*self.rules, *self._declared_rules()):
+            is_harmless = not strict and f"{key}={value}" in rule.unless.split()
+            if rule.covers(key, value) and not is_harmless and rule.when(replace(use, key=key)):
+                return rule.reason
+        return ""
+
+    def _declared_rules(self) -> Iterator[IdleRule]:
+        """The ``idle_rules`` of hsinet's classes that the config's sections name."""
+        for section in self.config:
+            target = str(self[f"{section}._target_"])
+            if target.startswith("hsinet."):
+                yield from getattr(_own_class_named(target), "idle_rules", ())
+
+
+def refuse_idle_settings(settings: Iterable[tuple[str, str]], uses: Sequence[Use]) -> None:
+    """Refuse the first of these keys and values that has an effect in none of the uses."""
+    for key, value in settings:
+        reasons = [use.reason_idle(key, value) for use in uses]
+        if all(reasons):
+            raise idle_error(f"{key}={value}", min(reasons, key=reasons.count))  # the least general
+
+
+def idle_error(override: str, reason: str) -> InputError:
+    return InputError(f"{override} has no effect {reason}" + ("" if ". " in reason else " Leave it out."))
+
+
+def _class_named(target: str) -> Any:
+    """None if there is no such class, which building it will report."""
+    try:
+        return resolve_name(target)
+    except (AttributeError, ImportError, ValueError):
+        return None
+
+
+_own_class_named = cache(_class_named)  # a user's class may be defined again, and hsinet's are not
