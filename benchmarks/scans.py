@@ -41,7 +41,7 @@ def pots(folder, count, crowded):
     """``crowded`` backgrounds include the centroids that pass the index, so four times the pixels do."""
     from hsinet.formats.stored.centroids import read_centroids
     from hsinet.imaging.scan import Scan
-    from hsinet.imaging.seedlings.clustering import plant_index
+    from hsinet.imaging.seedlings import plant_index
     from hsinet.simulation.pots import simulate_pot
 
     if not (folder / "WLs.txt").exists():

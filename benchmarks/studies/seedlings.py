@@ -7,8 +7,7 @@ from benchmarks.scans import CENTROIDS
 from hsinet.formats.stored.centroids import read_centroids
 from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.scan import Scan
-from hsinet.imaging.seedlings import Seedlings
-from hsinet.imaging.seedlings.clustering import learn_centroids, plant_index
+from hsinet.imaging.seedlings import Seedlings, learn_centroids, plant_index
 from hsinet.simulation.pots import simulate_pot
 
 

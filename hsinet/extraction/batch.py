@@ -299,7 +299,7 @@ def _same_centroids(first: Centroids, second: Centroids) -> bool:
 
 
 def _learn(extraction: Extraction) -> Centroids:
-    from hsinet.imaging.seedlings.clustering import learn_centroids, plant_index
+    from hsinet.imaging.seedlings import learn_centroids, plant_index
 
     names, settings = list(extraction.record.sources), extraction.settings
     stride, scans, errors = len(names) // _LEARNING_SCANS + 1, [], []

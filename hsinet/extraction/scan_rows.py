@@ -1,24 +1,23 @@
 """The work of ``extract`` on one scan, which any process or machine can do."""
 
 import hashlib
+import zlib
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hsinet.errors import InputError
 from hsinet.extraction.settings import ExtractSettings
-from hsinet.extraction.table import WAITING, draw_pixels
+from hsinet.extraction.table import WAITING
 from hsinet.formats.cubes.files import open_cube
 from hsinet.formats.scan_files import ScanFiles, darks_beside
 from hsinet.formats.spectrometers import read_spectra
-from hsinet.formats.stored.corrections import (
-    Corrections,
-)
+from hsinet.formats.stored.corrections import Corrections
 from hsinet.formats.stored.extract_record import ScanRows
 from hsinet.imaging.masks import Mask
 from hsinet.imaging.reflectance import open_scan
 from hsinet.imaging.regions import Roi, Segmentation, thumbnail
-from hsinet.imaging.scan import Means, Scan
+from hsinet.imaging.scan import Means, Scan, bridge_gaps
 
 
 @dataclass
@@ -65,7 +64,7 @@ class Recipe:
         """The rows, with the pixels that the settings ask for."""
         if not self.settings.pixels:
             return rows
-        places, spectra = draw_pixels(scan, found, rows, self.settings.pixels, self.settings.seed)
+        places, spectra = _draw_pixels(scan, found, rows, self.settings.pixels, self.settings.seed)
         return replace(rows, pixel_places=places, pixel_spectra=spectra)
 
     def _spectrometer_rows(self, source: ScanFiles) -> ScanRows:
@@ -140,6 +139,44 @@ def image_rows(
         rows.masks = found.digest()
         rows.plants = [[number, *box] for number, box in found.editable.get("plants", {}).items()]
     return rows
+
+
+def _draw_pixels(
+    scan: Scan, found: Segmentation, rows: ScanRows, count: int, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Up to ``count`` usable pixels of each region and tissue that has a mean, as ``ScanRows`` keeps them."""
+    from scipy import ndimage
+
+    random = np.random.default_rng([seed, zlib.crc32(scan.file.stem.encode(errors="replace"))])
+    places, spectra = [np.empty((0, 4), np.int32)], [np.empty((0, len(scan.wavelengths)), np.float32)]
+    boxes = ndimage.find_objects(found.labels)
+    for row, tissue in np.argwhere(np.isfinite(rows.spectra).any(axis=2)):
+        label = found.regions[row].tissues[rows.tissues[tissue]]
+        box = boxes[label - 1]
+        lines, samples = np.nonzero(found.labels[box] == label)
+        candidates = random.permutation((lines + box[0].start) * scan.shape[1] + samples + box[1].start)
+        where, values = _first_usable(scan, candidates, count, np.isfinite(rows.spectra[row, tissue]))
+        columns = np.broadcast_arrays(row, tissue, *np.divmod(where, scan.shape[1]))
+        places.append(np.column_stack(columns).astype(np.int32))
+        spectra.append(values)
+    return np.concatenate(places), np.concatenate(spectra)
+
+
+def _first_usable(
+    scan: Scan, candidates: np.ndarray, count: int, live: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The places and spectra of the first ``count`` that are not saturated, with gaps in ``live`` bands bridged."""
+    taken = count
+    while True:
+        where = np.sort(candidates[:taken])
+        values = scan.pixels(where)
+        usable = bridge_gaps(bridged := values[:, live], scan.wavelengths[live])
+        values[:, live] = bridged
+        if usable.sum() >= count or taken >= len(candidates):
+            earliest = candidates[:taken][np.isin(candidates[:taken], where[usable])][:count]
+            kept = np.isin(where, earliest)
+            return where[kept], values[kept]
+        taken *= 2
 
 
 def content_digest(source: ScanFiles) -> str:

@@ -1,28 +1,36 @@
 """The settings of ``extract``, and their way into a record and out of it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from hsinet.building import Config
 from hsinet.errors import InputError, number, one_of, whole
 from hsinet.formats.stored.settings import KIND, Settings
-from hsinet.imaging.discs.roi import DiscRoi
-from hsinet.imaging.foreground import Foreground, SampleOrWhole
-from hsinet.imaging.masks import Mask
-from hsinet.imaging.regions import Whole
-from hsinet.imaging.seedlings import Seedlings
 from hsinet.kinds import Kinds
 from hsinet.parallel.launcher import LAUNCHER_KINDS
 
+
+@dataclass(frozen=True)
+class _KindsByPath(Kinds):
+    """Kinds whose classes are given as paths, so that only the one in use is imported."""
+
+    classes: Mapping[str, Any]
+
+    def path(self, kind: str) -> str:
+        return self.classes[kind]
+
+
 #: The ways to find regions in a scan, as a record names them.
-ROI_KINDS = Kinds(
+ROI_KINDS = _KindsByPath(
     {
-        "auto": SampleOrWhole,
-        "disc": DiscRoi,
-        "foreground": Foreground,
-        "mask": Mask,
-        "seedlings": Seedlings,
-        "whole": Whole,
+        "auto": "hsinet.imaging.foreground.SampleOrWhole",
+        "disc": "hsinet.imaging.discs.roi.DiscRoi",
+        "foreground": "hsinet.imaging.foreground.Foreground",
+        "mask": "hsinet.imaging.masks.Mask",
+        "seedlings": "hsinet.imaging.seedlings.Seedlings",
+        "whole": "hsinet.imaging.regions.Whole",
     },
     ("roi",),
 )

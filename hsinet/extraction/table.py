@@ -1,7 +1,6 @@
 """Join the rows of many scans into one table, on one scale and one wavelength axis."""
 
 import os
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,65 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy import ndimage
 
 from hsinet.errors import InputError, some
 from hsinet.formats.bands import Bands, are_numbered
 from hsinet.formats.scan_files import IdPattern
 from hsinet.formats.stored.extract_record import Record, ScanRows
-from hsinet.imaging.foreground import SAMPLE_KEPT, WHOLE_KEPT
-from hsinet.imaging.regions import Segmentation
-from hsinet.imaging.scan import Scan, bridge_gaps
-
-
-def draw_pixels(
-    scan: Scan, found: Segmentation, rows: ScanRows, count: int, seed: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Up to ``count`` usable pixels of each region and tissue that has a mean, as ``ScanRows`` keeps them."""
-    random = np.random.default_rng([seed, zlib.crc32(scan.file.stem.encode(errors="replace"))])
-    places, spectra = [np.empty((0, 4), np.int32)], [np.empty((0, len(scan.wavelengths)), np.float32)]
-    boxes = ndimage.find_objects(found.labels)
-    for row, tissue in np.argwhere(np.isfinite(rows.spectra).any(axis=2)):
-        label = found.regions[row].tissues[rows.tissues[tissue]]
-        box = boxes[label - 1]
-        lines, samples = np.nonzero(found.labels[box] == label)
-        candidates = random.permutation((lines + box[0].start) * scan.shape[1] + samples + box[1].start)
-        where, values = _first_usable(scan, candidates, count, np.isfinite(rows.spectra[row, tissue]))
-        columns = np.broadcast_arrays(row, tissue, *np.divmod(where, scan.shape[1]))
-        places.append(np.column_stack(columns).astype(np.int32))
-        spectra.append(values)
-    return np.concatenate(places), np.concatenate(spectra)
-
-
-def _first_usable(
-    scan: Scan, candidates: np.ndarray, count: int, live: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The places and spectra of the first ``count`` that are not saturated, with gaps in ``live`` bands bridged."""
-    taken = count
-    while True:
-        where = np.sort(candidates[:taken])
-        values = scan.pixels(where)
-        usable = bridge_gaps(bridged := values[:, live], scan.wavelengths[live])
-        values[:, live] = bridged
-        if usable.sum() >= count or taken >= len(candidates):
-            earliest = candidates[:taken][np.isin(candidates[:taken], where[usable])][:count]
-            kept = np.isin(where, earliest)
-            return where[kept], values[kept]
-        taken *= 2
-
-
-def pixel_facts(regions: pd.DataFrame, scans: Mapping[str, ScanRows]) -> pd.DataFrame:
-    """A row for each drawn pixel, from the facts of the scans' regions. What counts a region's pixels is dropped."""
-    counts = [name for name in regions if name == "pixels" or name.endswith("_pixels")]
-    drawn: Sequence[np.ndarray] = [rows.pixel_places for rows in scans.values()]  # type: ignore[misc]
-    sizes, places = list(map(len, drawn)), np.concatenate(drawn)
-    firsts = np.cumsum([0, *(len(rows.facts) for rows in scans.values())])[:-1]
-    facts = regions.drop(columns=counts).take(places[:, 0] + firsts.repeat(sizes)).reset_index(drop=True)
-    if any(tissues := next(iter(scans.values())).tissues):
-        facts["tissue"] = pd.array(tissues, str).take(places[:, 1])
-    scan = pd.array(list(scans), str).repeat(sizes)
-    return facts.assign(pixel_scan=scan, pixel_line=places[:, 2], pixel_sample=places[:, 3])
-
+from hsinet.imaging.regions import SAMPLE_KEPT, WHOLE_KEPT
 
 _LEAST_OVERLAP = 0.9  # of the table's range, that a scan with other wavelengths must cover
 
@@ -151,7 +97,7 @@ def joined(
     first = next(iter(scans.values()))
     tissues = [""] if of_pixels else first.tissues
     headers = [header for tissue in tissues for header in Bands.of(wavelengths, tissue).headers]
-    described = pixel_facts(pd.DataFrame(facts), scans) if of_pixels else pd.DataFrame(facts)
+    described = _pixel_facts(pd.DataFrame(facts), scans) if of_pixels else pd.DataFrame(facts)
     table = pd.concat([described, pd.DataFrame(block.reshape(len(block), -1), columns=headers)], axis=1)
     summary = (
         f"Read {len(scans)} of {len(record.sources)} files into {len(table)} row{'s' * (len(table) != 1)}: "
@@ -168,6 +114,19 @@ def joined(
     if waiting := len(said.get(WAITING, ())):
         notes.append(f"Waiting for hsinet review: {waiting:,} of {len(scans):,} scans.")
     return Extracted(table, failures, [summary, *record.notes, *notes])
+
+
+def _pixel_facts(regions: pd.DataFrame, scans: Mapping[str, ScanRows]) -> pd.DataFrame:
+    """A row for each drawn pixel, from the facts of the scans' regions. What counts a region's pixels is dropped."""
+    counts = [name for name in regions if name == "pixels" or name.endswith("_pixels")]
+    drawn: Sequence[np.ndarray] = [rows.pixel_places for rows in scans.values()]  # type: ignore[misc]
+    sizes, places = list(map(len, drawn)), np.concatenate(drawn)
+    firsts = np.cumsum([0, *(len(rows.facts) for rows in scans.values())])[:-1]
+    facts = regions.drop(columns=counts).take(places[:, 0] + firsts.repeat(sizes)).reset_index(drop=True)
+    if any(tissues := next(iter(scans.values())).tissues):
+        facts["tissue"] = pd.array(tissues, str).take(places[:, 1])
+    scan = pd.array(list(scans), str).repeat(sizes)
+    return facts.assign(pixel_scan=scan, pixel_line=places[:, 2], pixel_sample=places[:, 3])
 
 
 def told_once(said: Mapping[str, list[str]], scans: int) -> list[str]:

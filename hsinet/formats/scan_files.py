@@ -144,12 +144,13 @@ def find_scans(
             f"There is no cube, photograph or spectrometer file to read in {some(map(str, named))}."
         )
     in_folder, sources = cache(lambda folder: _references_in(folder, references)), {}
+    storage = cache(_storage)
     listing = cache(lambda folder: {entry.name.lower(): entry.name for entry in folder.glob("*")})
     for name, file in zip(unique_names(scans), scans, strict=True):
         kind, found = _kind(file), {}
         if kind == "cube" and scans is not references:
             for role in ("white", "dark"):
-                found[role] = given[role] or _reference_for(file, role, *in_folder(file.parent))
+                found[role] = given[role] or _reference_for(file, role, *in_folder(file.parent), storage)
         sources[name] = ScanFiles(file, kind, mask=_mask_for(file, given["mask"], listing), **found)
     if (white or dark) and not any(source.kind == "cube" for source in sources.values()):
         raise InputError("--white and --dark are for cubes, and none of these files is one. Leave them out.")
@@ -252,23 +253,29 @@ def _references_in(folder: Path, listed: list[Path]) -> tuple[References, set[st
     return references, scans
 
 
-def _reference_for(file: Path, role: str, references: References, scans: set[str]) -> Path | None:
+def _reference_for(
+    file: Path, role: str, references: References, scans: set[str], storage: Callable[[Path], object]
+) -> Path | None:
     """The reference that names this scan, or else the folder's only one that names no other scan."""
     if paired := references.get((role, reference_key(scan_name(file)))):
         return paired
     shared = [
         found for (its_role, scan), found in references.items() if its_role == role and scan not in scans
     ]
-    return shared[0] if len(shared) == 1 and _stored_alike(file, shared[0]) else None
+    if len(shared) != 1:
+        return None
+    # A calibrated copy may lie beside the raw references. It is stored otherwise, and is not calibrated again.
+    ours, theirs = storage(file), storage(shared[0])
+    return shared[0] if ours == theirs or None in (ours, theirs) else None
 
 
-def _stored_alike(file: Path, reference: Path) -> bool:
-    """False for a calibrated copy that lies beside the raw references: it must not be calibrated again."""
+def _storage(file: Path) -> object:
+    """A cube's number type and scale factor. None if it is faulty, which is said when it is read."""
     try:
-        ours, theirs = (open_cube(cube).header for cube in (file, reference))
-    except (InputError, OSError):  # said when the scan is read
-        return True
-    return (ours.dtype, ours.scale) == (theirs.dtype, theirs.scale)
+        header = open_cube(file).header
+    except (InputError, OSError):
+        return None
+    return header.dtype, header.scale
 
 
 def _mask_for(file: Path, mask: Path | None, listing: Callable[[Path], dict[str, str]]) -> Path | None:

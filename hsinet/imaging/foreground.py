@@ -9,7 +9,7 @@ from skimage.filters import threshold_otsu
 
 from hsinet.errors import InputError
 from hsinet.formats.stored.corrections import Corrections
-from hsinet.imaging.regions import Region, Segmentation, Whole
+from hsinet.imaging.regions import SAMPLE_KEPT, WHOLE_KEPT, Region, Segmentation, Whole
 from hsinet.imaging.scan import Scan
 
 _BINS = 8
@@ -17,15 +17,12 @@ _LEAST_CONTRAST = 2  # the threshold, as a multiple of the background's own scat
 _SPECK = 0.02  # of the largest piece's area
 
 # What roi=auto asks of a sample, so that texture, uneven light or a landscape is not cut in two.
-_CLEAR_CONTRAST, _LEAST_DIFFERENCE = (
-    4,
-    0.05,
-)  # the threshold over the background's scatter, and over its level
-_MOST_OF_RIM, _LEAST_PIXELS = 0.4, 9
+_CLEAR_CONTRAST = 4  # the threshold over the background's scatter
+_LEAST_DIFFERENCE = 0.05  # the threshold over the background's level
+_MOST_OF_RIM = 0.4
+_LEAST_PIXELS = 9
 _JUDGED_PIXELS = 40_000
 
-SAMPLE_KEPT = "A sample stands out from a plain background, and only it is kept. roi=whole keeps every pixel."
-WHOLE_KEPT = "No sample stands out from a plain background, so the whole scan is used."
 _PADDING_CUT = (
     "Pixels of one constant value at the scan's edge are taken for padding, and all others are used."
 )

@@ -1,4 +1,4 @@
-"""What a region of interest (``roi=``) is: a rule that turns one scan into labelled pixels."""
+"""Regions of interest (``roi=``): what a rule that labels a scan's pixels gives, and a picture of the result."""
 
 import hashlib
 import io
@@ -7,10 +7,19 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
-from PIL import Image, ImageColor, ImageDraw
 
 from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.scan import Pixels, Scan
+
+# Blue, orange, green, pink, sky, red, yellow and grey.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#777777")
+MASK_COLOURS = tuple(COLOURS[i] for i in (1, 4, 6, 3, 2))  # the light ones, which show on a dark scan
+_THUMBNAIL_SIDE = 330  # pixels, about
+_MOST_NAMES = 30
+
+# What roi=auto says of a scan. The table counts the scans that have each.
+SAMPLE_KEPT = "A sample stands out from a plain background, and only it is kept. roi=whole keeps every pixel."
+WHOLE_KEPT = "No sample stands out from a plain background, so the whole scan is used."
 
 
 @dataclass
@@ -64,39 +73,30 @@ class Whole:
         return Segmentation(np.broadcast_to(np.uint8(1), scan.shape), [Region("", {"": 1})])
 
 
-# Blue, orange, green, pink, sky, red, yellow and grey.
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#777777")
-MASK_COLOURS = tuple(COLOURS[i] for i in (1, 4, 6, 3, 2))  # the light ones, which show on a dark scan
-
-
-_SIDE = 330  # pixels, about
-_TINTS = np.array([ImageColor.getrgb(colour) for colour in MASK_COLOURS], np.float32)
-_MOST_NAMES = 30
-
-
 def thumbnail(scan: Scan, found: Segmentation) -> bytes:
     """A JPEG of the scan: its regions tinted, outlined and named, and the rest dimmed."""
-    step = max(1, round(max(scan.shape) / _SIDE))
-    preview, labels = scan.preview(step), found.labels[::step, ::step]
+    from PIL import Image, ImageDraw
+
+    step = max(1, round(max(scan.shape) / _THUMBNAIL_SIDE))
+    labels = found.labels[::step, ::step]
+    zoom = max(1, _THUMBNAIL_SIDE // max(labels.shape))
+
+    def zoomed(image: np.ndarray) -> np.ndarray:
+        return image if zoom == 1 else image.repeat(zoom, axis=0).repeat(zoom, axis=1)
+
+    labels = zoomed(labels)
     names = {label: name or region.name for region in found.regions for name, label in region.tissues.items()}
-    zoom = max(1, _SIDE // max(labels.shape))
-    shown, labels = (image.repeat(zoom, axis=0).repeat(zoom, axis=1) for image in (preview, labels))
-    padded = np.pad(labels, 1)
-    edge = (
-        (padded[2:, 1:-1] != labels)
-        | (padded[:-2, 1:-1] != labels)
-        | (padded[1:-1, 2:] != labels)
-        | (padded[1:-1, :-2] != labels)
+    # Orange is hard to see on a lone seed or piece of wood.
+    tints = MASK_COLOURS if len(names) > 1 else MASK_COLOURS[1:]
+    picture = Image.merge(
+        "RGB", [Image.fromarray(channel) for channel in np.moveaxis(zoomed(scan.preview(step)), 2, 0)]
     )
-    weight = np.where(edge, np.float32(0.85), np.float32(0 if labels.all() else 0.18)) * (labels > 0)
-    tints = _TINTS if len(names) > 1 else _TINTS[1:]  # orange is lost on a lone seed or piece of wood
-    light = np.where(labels > 0, 1 - weight, np.float32(0.6))
-    tint = (labels.astype(np.int32) - 1) % len(tints)
-    channels = [shown[..., i] * light + tints[:, i].take(tint) * weight for i in range(3)]
-    colours = np.dstack(channels).astype(np.uint8)
+    shades, opacity = _overlay(labels, len(tints))
+    overlay = Image.fromarray(shades)
+    overlay.putpalette(bytes.fromhex("".join(["#000000", *tints]).replace("#", "")))
+    picture.paste(overlay.convert("RGB"), mask=Image.fromarray(opacity))
     if found.flagged is not None:
-        colours[found.flagged[::step, ::step].repeat(zoom, axis=0).repeat(zoom, axis=1)] = 255, 0, 0
-    picture = Image.fromarray(colours)
+        picture.paste("red", mask=Image.fromarray(zoomed(found.flagged[::step, ::step])))
     pen = ImageDraw.Draw(picture)
     for label, name in names.items() if len(names) <= _MOST_NAMES else ():
         if name and (under := labels == label).any():
@@ -109,3 +109,20 @@ def thumbnail(scan: Scan, found: Segmentation) -> bytes:
     file = io.BytesIO()
     picture.save(file, "JPEG", quality=80, subsampling=0)
     return file.getvalue()
+
+
+def _overlay(labels: np.ndarray, tints: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each pixel's colour, 0 for black and else one of so many tints, and that colour's opacity out of 255."""
+    padded = np.pad(labels, 1)
+    edge = (
+        (padded[2:, 1:-1] != labels)
+        | (padded[:-2, 1:-1] != labels)
+        | (padded[1:-1, 2:] != labels)
+        | (padded[1:-1, :-2] != labels)
+    )
+    background = labels == 0
+    opacity = np.full(labels.shape, 46 if background.any() else 0, np.uint8)
+    opacity[edge] = 217
+    opacity[background] = 102
+    shade_of_label = np.append(0, np.arange(int(labels.max())) % tints + 1).astype(np.uint8)
+    return shade_of_label.take(labels.astype(np.intp)), opacity

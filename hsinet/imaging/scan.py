@@ -142,10 +142,14 @@ class Scan:
         visible = low <= 500 and high >= 600
         shown = _TRUE_COLOUR if visible else low + (high - low) * np.array([0.15, 0.45, 0.75])
         values = self.image(self.nearest(shown), step)
-        if self.quantity != "colour" and (usable := values[np.isfinite(values)]).size:
-            white = np.quantile(usable[:: math.ceil(usable.size / 30_000)], 0.98)
-            values = np.clip(values / (white if white > 0 else 1), 0, 1) ** 0.7
-        return (np.nan_to_num(values, nan=0) * 255).round().astype(np.uint8)
+        if self.quantity != "colour" and (finite := np.isfinite(values)).any():
+            usable = values.flat if finite.all() else values[finite]
+            white = np.quantile(usable[:: math.ceil(len(usable) / 30_000)], 0.98)
+            values /= white if white > 0 else 1
+            values = np.power(values.clip(0, 1, out=values), np.float32(0.7), out=values)
+        values[np.isnan(values)] = 0
+        values *= 255
+        return np.rint(values, out=values).astype(np.uint8)
 
     def raw(self, lines: slice, rows: Columns = slice(None), samples: Columns = slice(None)) -> np.ndarray:
         """The kept bands of a run of lines, or of some pixels in it, as they were stored."""
@@ -187,19 +191,23 @@ class Scan:
                 over &= np.isfinite(reference[:, bands][samples])
         return np.asarray(over.any(axis=-1))
 
-    def usable(self, raw: np.ndarray) -> np.ndarray | bool:
-        """Which stored values are neither saturated nor missing; plain True if all are."""
+    def usable(self, raw: np.ndarray, peak: float | None = None) -> np.ndarray | bool:
+        """Which stored values are neither saturated nor missing; plain True if all are.
+
+        ``peak`` is the highest of them, if the caller has found it already.
+        """
         usable: np.ndarray | bool = True
-        if (full := self._full(raw)) is not None:
+        if (full := self._full(raw, peak)) is not None:
             usable = ~full
         if (missing := missing_values(raw, self.ignore)) is not None:
             usable = usable & ~missing
         return usable
 
-    def _full(self, raw: np.ndarray) -> np.ndarray | None:
+    def _full(self, raw: np.ndarray, peak: float | None = None) -> np.ndarray | None:
         if self.ceiling is None or not raw.size:
             return None
-        ceiling, peak = self.ceiling, np.fmax.reduce(raw, axis=None)
+        ceiling = self.ceiling
+        peak = np.fmax.reduce(raw, axis=None) if peak is None else peak
         # Only a suspicious peak is worth a pass over the whole file.
         if self.suspects and peak in (*self.suspects, self.ignore) and self._peak in self.suspects:
             ceiling = self._peak
@@ -262,12 +270,12 @@ class Means:
         if steady.mean() < 0.1:
             return
         raw = scan.raw(lines)
-        if not isinstance(usable := scan.usable(raw), bool):
+        peak = int(raw.max()) if raw.dtype.kind == "u" else None
+        if not isinstance(usable := scan.usable(raw, peak), bool):
             steady &= usable.all(axis=(0, 2))
-        small = raw.dtype.itemsize <= 2 and len(raw) < 2**15
         with np.errstate(invalid="ignore", over="ignore"):
-            mean = scan.scaled(raw.sum(axis=0, dtype=np.int32 if small else np.float64) / len(raw))
-        self._add(mean[steady], labels[0, steady], len(raw))
+            mean = scan.scaled(_sum_of_lines(raw, peak) / len(raw))
+        self._add(mean if steady.all() else mean[steady], labels[0, steady], len(raw))
         labels[:, steady] = 0
 
     def _add_pixels(self, scan: Scan, raw: np.ndarray, samples: np.ndarray, labels: np.ndarray) -> None:
@@ -289,6 +297,22 @@ class Means:
             self._sums[label] += weight * total
             self._counts[label] += weight * count
             self.pixels[label] += weight * pixels
+
+
+def _sum_of_lines(raw: np.ndarray, peak: int | None) -> np.ndarray:
+    """(samples, bands) the sum of stored lines. ``peak`` is their highest value, if they are unsigned counts.
+
+    Widening the numbers costs more than adding them. So counts are first added in their own type, in groups of
+    as many lines as cannot overflow it: 16 lines for a 12-bit camera.
+    """
+    wide = np.int32 if raw.dtype.itemsize <= 2 and len(raw) < 2**15 else np.float64
+    group = 1 if peak is None else np.iinfo(raw.dtype).max // max(peak, 1)
+    if group < 2:
+        return raw.sum(axis=0, dtype=wide)
+    total = np.zeros_like(raw[0], wide)
+    for start in range(0, len(raw), group):
+        total += raw[start : start + group].sum(axis=0, dtype=raw.dtype.name)
+    return total
 
 
 def bridge_gaps(pixels: np.ndarray, wavelengths: np.ndarray) -> np.ndarray:

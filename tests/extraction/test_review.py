@@ -79,7 +79,7 @@ def test_a_table_edited_meanwhile_is_left_alone(discs):
         discs.write_bytes(b"mine")
         status, answer = ask(server.url, "scans/1", {"verdict": "rejected"})
         assert (status, discs.read_bytes()) == (400, b"mine")
-        assert "was changed" in answer
+        assert "is not as extract left it" in answer
         discs.write_bytes(original)
         assert ask(server.url, "scans/0", {"verdict": "accepted"})[0] == 200
         assert rows(discs).review.tolist() == ["unreviewed", "accepted"]

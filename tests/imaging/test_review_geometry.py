@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hsinet.imaging.review.view import border_path
-from hsinet.imaging.seedlings.roi import clumps, numbered
+from hsinet.imaging.seedlings import clumps, numbered
 
 
 @pytest.mark.parametrize("seed", range(5))

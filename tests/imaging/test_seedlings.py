@@ -13,11 +13,9 @@ from hsinet.commands.extract import open_extraction
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.centroids import read_centroids
 from hsinet.formats.stored.corrections import Corrections
+from hsinet.imaging import seedlings
 from hsinet.imaging.scan import Scan
-from hsinet.imaging.seedlings import Seedlings
-from hsinet.imaging.seedlings import roi as seedlings
-from hsinet.imaging.seedlings.clustering import lloyd, plant_index, specks
-from hsinet.imaging.seedlings.roi import boxes
+from hsinet.imaging.seedlings import Seedlings, boxes, lloyd, plant_index, specks
 from hsinet.simulation.pots import simulate_pot
 
 LLOYD_IN_R = """

@@ -142,9 +142,8 @@ def test_a_link_beside_a_run_cannot_empty_another_folder(tmp_path):
 def test_a_roi_of_a_user_reopens_with_their_configs_alone(table):
     Path("mine/roi").mkdir(parents=True)
     Path("mine/roi/all.yaml").write_text("_target_: own_roi.Everything")
-    whole = ROI_KINDS.classes["whole"]
     Path("mine/own_roi.py").write_text(
-        f"from {whole.__module__} import {whole.__name__} as Base\nclass Everything(Base): ..."
+        "from hsinet.imaging.regions import Whole\nclass Everything(Whole): ..."
     )
     hsinet.extract(table.with_name("a.hdr"), out="own.csv", overrides=["roi=all"], config_dir="mine")
     with pytest.raises(InputError, match=r"own_roi\.Everything.*--config-dir"):

@@ -1,9 +1,10 @@
-"""A cube on disk, whoever made it: its layout, its wavelengths and its numbers as they were stored."""
+"""A cube on disk, whoever made it: its layout, its wavelengths, its exposure and its numbers as stored."""
 
 import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,6 +17,16 @@ MOST_PIXELS = 200_000_000
 MOST_LINE_VALUES = 16_000_000  # samples × bands: one line is the least that is held in memory
 # The file's axes, slowest first, as positions in (lines, samples, bands).
 AXES = {"bil": (0, 2, 1), "bip": (0, 1, 2), "bsq": (2, 0, 1)}
+
+FILL = -9999  # nothing from here down is a measurement: −32768 and −3.4e38 are fill values too
+_FLOAT_FILL = -999  # a whole number of counts or of reflectance × 10,000 could be this by chance
+_HUGE = 1e30
+
+# Specim (a time for each of two detectors), Resonon, PSI and HySpex, and others.
+_SETTING = r"tint[12]?|shutter|integration[ _]?time|exposure(?:[ _]?time)?|gain"
+_NUMBER = r"[+-]?[0-9]{1,12}(?:[.,][0-9]+)?(?:e[+-]?[0-9]{1,2})?"
+_MILLISECONDS = {"s": 1e3, "sec": 1e3, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "usec": 1e-3, "ns": 1e-6}
+_CALIBRATION_KEYS = ("description", "history", "label", "data units", "calibration type")
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,14 +119,23 @@ class PackedCube(Cube):
         return self.read()
 
 
-# Specim (a time for each of two detectors), Resonon, PSI and HySpex, and others.
-_SETTING = r"tint[12]?|shutter|integration[ _]?time|exposure(?:[ _]?time)?|gain"
-_NUMBER = r"[+-]?[0-9]{1,12}(?:[.,][0-9]+)?(?:e[+-]?[0-9]{1,2})?"
-_MILLISECONDS = {"s": 1e3, "sec": 1e3, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "usec": 1e-3, "ns": 1e-6}
-_CALIBRATION_KEYS = ("description", "history", "label", "data units", "calibration type")
+def missing_values(stored: np.ndarray, ignore: float | None = None) -> np.ndarray | None:
+    """Which values are NaN, infinite, a usual fill value or ``ignore``; None if none is."""
+    missing = None
+    if stored.dtype.kind == "i" and stored.min(initial=0) <= FILL:
+        missing = stored <= FILL
+    elif (
+        stored.dtype.kind == "f"
+        and not _FLOAT_FILL < stored.min(initial=0) <= float(stored.max(initial=0)) < _HUGE
+    ):
+        missing = ~((stored > FILL) & (stored < np.float32(_HUGE))) | (stored == _FLOAT_FILL)
+    if ignore is not None:
+        missing = stored == ignore if missing is None else missing | (stored == ignore)
+    return missing if missing is not None and missing.any() else None
 
 
-def exposure_settings(header: Header) -> dict[str, float]:
+@lru_cache(maxsize=64)
+def exposure_settings(header: Header) -> Mapping[str, float]:
     """The times and the gain that a header states, as keys or inside its description. A time with a unit is in ms."""
     lines = [f"{key} = {value}" for key, value in header.fields.items() if key != "description"]
     text = "\n".join([str(header.fields.get("description", "")), *lines]).lower()
@@ -171,23 +191,3 @@ def exposure_ratio(scene: Header, white: Header) -> np.ndarray:
         else:
             ratio *= ours[key] / theirs[key]
     return ratio
-
-
-FILL = -9999  # nothing from here down is a measurement: −32768 and −3.4e38 are fill values too
-_FLOAT_FILL = -999  # a whole number of counts or of reflectance × 10,000 could be this by chance
-_HUGE = 1e30
-
-
-def missing_values(stored: np.ndarray, ignore: float | None = None) -> np.ndarray | None:
-    """Which values are NaN, infinite, a usual fill value or ``ignore``; None if none is."""
-    missing = None
-    if stored.dtype.kind == "i" and stored.min(initial=0) <= FILL:
-        missing = stored <= FILL
-    elif (
-        stored.dtype.kind == "f"
-        and not _FLOAT_FILL < stored.min(initial=0) <= float(stored.max(initial=0)) < _HUGE
-    ):
-        missing = ~((stored > FILL) & (stored < np.float32(_HUGE))) | (stored == _FLOAT_FILL)
-    if ignore is not None:
-        missing = stored == ignore if missing is None else missing | (stored == ignore)
-    return missing if missing is not None and missing.any() else None

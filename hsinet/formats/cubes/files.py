@@ -1,5 +1,6 @@
 """Open a cube by the name of its header or of its data file, and convert it to ENVI."""
 
+import os
 import re
 from dataclasses import replace
 from functools import lru_cache
@@ -14,35 +15,6 @@ from hsinet.formats.cubes.envi import PLACE_FIELDS, numbers, parse_envi, whole, 
 from hsinet.formats.cubes.tiff import TIFF_SUFFIXES, is_tiff_cube, open_tiff
 from hsinet.formats.matlab import is_matlab_cube, open_matlab_cube
 from hsinet.formats.text import instrument_lines
-
-
-def is_psi(text: str) -> bool:
-    return re.search(r"(?im)^[ \t]*NROWS\s", text) is not None
-
-
-def parse_psi(text: str, file: Path) -> Header:
-    """The header that ``text``, read from ``file``, declares."""
-    # The instrument's computer may write decimal commas.
-    keys, *listed = re.split(r"(?m)^[ \t]*wavelengths(?:_end)?[ \t]*$", text.lower().replace(",", "."))
-    if not listed:
-        raise InputError(f"{file} has no WAVELENGTHS list. Export the scan from PlantScreen again.")
-    fields = dict(re.findall(r"(?m)^[ \t]*(\w+)[ \t]+(\S+)", keys + "".join(listed[1:])))
-    shape = whole(fields, "nrows", file), whole(fields, "ncols", file), whole(fields, "nbands", file)
-    if not 8 <= (bits := whole(fields, "nbits", file)) <= 16:
-        raise InputError(f"{file} has NBITS {bits}. Only 8 to 16 are known.")
-    dtype = np.dtype("u1" if bits == 8 else "<u2" if fields.get("byteorder", "i") == "i" else ">u2")
-    row = shape[1] * dtype.itemsize
-    for key, plain in {"bandgapbytes": 0, "bandrowbytes": row, "totalrowbytes": row * shape[2]}.items():
-        if whole(fields, key, file, default=plain) != plain:
-            raise InputError(
-                f"{file} has {key.upper()} {fields[key]}, where NCOLS, NBANDS and NBITS imply {plain}. "
-                "Padded rows are not read: correct the header, or export the scan again."
-            )
-    wavelengths = numbers({"WAVELENGTHS": listed[0]}, "WAVELENGTHS", file)
-    return Header(
-        file, shape, dtype, fields.get("layout", "bil"), wavelengths, ceiling=2**bits - 1, fields=fields
-    )
-
 
 MOST_HEADER_BYTES = 1_000_000
 DATA_SUFFIXES = (
@@ -60,6 +32,27 @@ DATA_SUFFIXES = (
     ".sli",
 )
 _COPIED = (*PLACE_FIELDS, "band names", "sensor type", "vimg1", "vimg2")
+
+
+def open_cube(file: Path | str) -> Cube:
+    """The cube that a header or a data file belongs to. No pixel is read yet."""
+    file = Path(file)
+    if not file.is_file():
+        raise InputError(f"There is no file {file}.")
+    if (header_file := header_of(file)) is None:
+        if file.suffix.lower() in TIFF_SUFFIXES:
+            return open_tiff(file)
+        if file.suffix.lower() == ".mat":
+            return open_matlab_cube(file)
+        tried = dict.fromkeys([f"{file.name}.hdr", f"{file.stem}.hdr"])
+        raise InputError(f"{file} has no header beside it. Tried {some(tried)}.")
+    header = read_header(header_file)
+    if "tiff" in str(header.fields.get("file type")).lower():
+        cube = open_tiff(
+            _data_of(header, ("", *TIFF_SUFFIXES)) if file == header_file else file, header.fields
+        )
+        return replace(cube, header=replace(cube.header, file=header_file))
+    return Cube(header, _data_of(header) if file == header_file else file)
 
 
 def header_of(file: Path) -> Path | None:
@@ -109,30 +102,33 @@ def _parsed(content: bytes, file: Path) -> Header:
     text = "\n".join(instrument_lines(content)).strip()
     if text[:4].upper() == "ENVI":
         return parse_envi("ENVI" + text[4:] + "\n", file)
-    if is_psi(text):
-        return parse_psi(text, file)
+    if re.search(r"(?im)^[ \t]*NROWS\s", text):
+        return _parse_psi(text, file)
     raise InputError(f"{file} is not an ENVI or PSI header: text that starts with ENVI or holds NROWS.")
 
 
-def open_cube(file: Path | str) -> Cube:
-    """The cube that a header or a data file belongs to. No pixel is read yet."""
-    file = Path(file)
-    if not file.is_file():
-        raise InputError(f"There is no file {file}.")
-    if (header_file := header_of(file)) is None:
-        if file.suffix.lower() in TIFF_SUFFIXES:
-            return open_tiff(file)
-        if file.suffix.lower() == ".mat":
-            return open_matlab_cube(file)
-        tried = dict.fromkeys([f"{file.name}.hdr", f"{file.stem}.hdr"])
-        raise InputError(f"{file} has no header beside it. Tried {some(tried)}.")
-    header = read_header(header_file)
-    if "tiff" in str(header.fields.get("file type")).lower():
-        cube = open_tiff(
-            _data_of(header, ("", *TIFF_SUFFIXES)) if file == header_file else file, header.fields
-        )
-        return replace(cube, header=replace(cube.header, file=header_file))
-    return Cube(header, _data_of(header) if file == header_file else file)
+def _parse_psi(text: str, file: Path) -> Header:
+    """The header that PSI's PlantScreen writes."""
+    # The instrument's computer may write decimal commas.
+    keys, *listed = re.split(r"(?m)^[ \t]*wavelengths(?:_end)?[ \t]*$", text.lower().replace(",", "."))
+    if not listed:
+        raise InputError(f"{file} has no WAVELENGTHS list. Export the scan from PlantScreen again.")
+    fields = dict(re.findall(r"(?m)^[ \t]*(\w+)[ \t]+(\S+)", keys + "".join(listed[1:])))
+    shape = whole(fields, "nrows", file), whole(fields, "ncols", file), whole(fields, "nbands", file)
+    if not 8 <= (bits := whole(fields, "nbits", file)) <= 16:
+        raise InputError(f"{file} has NBITS {bits}. Only 8 to 16 are known.")
+    dtype = np.dtype("u1" if bits == 8 else "<u2" if fields.get("byteorder", "i") == "i" else ">u2")
+    row = shape[1] * dtype.itemsize
+    for key, plain in {"bandgapbytes": 0, "bandrowbytes": row, "totalrowbytes": row * shape[2]}.items():
+        if whole(fields, key, file, default=plain) != plain:
+            raise InputError(
+                f"{file} has {key.upper()} {fields[key]}, where NCOLS, NBANDS and NBITS imply {plain}. "
+                "Padded rows are not read: correct the header, or export the scan again."
+            )
+    wavelengths = numbers({"WAVELENGTHS": listed[0]}, "WAVELENGTHS", file)
+    return Header(
+        file, shape, dtype, fields.get("layout", "bil"), wavelengths, ceiling=2**bits - 1, fields=fields
+    )
 
 
 def convert(scan: Path | str, *, out: Path | str, overwrite: bool = False) -> None:
@@ -173,10 +169,13 @@ def check_free(out: Path, overwrite: bool, sources: list[Cube]) -> None:
 
 
 def _data_of(header: Header, suffixes: tuple[str, ...] = DATA_SUFFIXES) -> Path:
-    names = [header.file.stem + suffix for suffix in suffixes]
-    capitals = [header.file.stem + suffix.upper() for suffix in suffixes]
+    folder = header.file.parent
+    stem = header.file.stem
+    names = [stem + suffix for suffix in suffixes]
+    capitals = [stem + suffix.upper() for suffix in suffixes]
     for spelling in (names, capitals):
-        found = [file for name in spelling if (file := header.file.with_name(name)).is_file()]
+        # Text, since a batch of scans would spend a tenth of its time on making these paths.
+        found = [folder / name for name in spelling if os.path.isfile(f"{folder}/{name}")]  # noqa: PTH113
         fitting = [file for file in found if file.stat().st_size == header.file_size]
         if len(fitting) > 1:
             raise InputError(
