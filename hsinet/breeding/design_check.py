@@ -25,7 +25,7 @@ _KINDS = {
     "site": (Role.SITE, Role.YEAR),
     "replicate": (Role.REPLICATE,),
     "block": (Role.BLOCK,),
-    "population": (Role.POPULATION, Role.ORIGIN),
+    "population": (Role.POPULATION, Role.ORIGIN, Role.SPECIES),
     "sire": (Role.FATHER,),
 }
 _NO_FACTORS = (Role.FOLD, Role.TRAIT, Role.REMARK)
@@ -259,7 +259,9 @@ def check_design(trial: Trial, fit: TrialFit, table: Table) -> None:
 
 def _names_ancestry(header: str) -> bool:
     role = role_of(header)
-    return role in (Role.POPULATION, Role.FATHER) or (role is Role.ORIGIN and not is_ambiguous(header))
+    return role in (Role.POPULATION, Role.FATHER) or (
+        role in (Role.ORIGIN, Role.SPECIES) and not is_ambiguous(header)
+    )
 
 
 def _note(table: Table, finding: MissingTerm | None) -> None:
@@ -327,7 +329,7 @@ def _is_laid_out(name: str, codes: np.ndarray, family: np.ndarray) -> bool:
     For a column that is named like a part of the design, it is enough that the table runs by it.
     """
     if (
-        role_of(name) in (*DESIGN, Role.POPULATION, Role.ORIGIN)
+        role_of(name) in (*DESIGN, *_KINDS["population"])
         and np.count_nonzero(np.diff(codes)) <= 2 * codes.max()
     ):
         return True

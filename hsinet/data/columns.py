@@ -9,14 +9,21 @@ import shlex
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
 
 from hsinet.errors import InputError
 from hsinet.formats.tables import Table
-from hsinet.formats.tables.labels import as_text, to_labels
+from hsinet.formats.tables.labels import as_text, header_key, to_labels
 from hsinet.formats.tables.numbers import MISSING, NO_NAME, mostly_numbers
+
+
+_MOTHERS = (
+    "mother mothertree dam female femaleparent seedparent maternal maternalparent maternalline parenttree plustree "
+    "mum mom mutter mutterbaum madre mãe matriz mère 母本"
+)
 
 
 class Role(Enum):
@@ -24,10 +31,9 @@ class Role(Enum):
 
     FAMILY = (
         "family families fam familia família famille familie famiglia familj 家系 progeny progenie progênie cross "
-        "seedlot halfsib fullsib sibship sib hsfam fsfam mother mothertree dam female femaleparent seedparent "
-        "maternal maternalparent maternalline parenttree plustree mum mutter mutterbaum madre mãe matriz mère 母本"
+        f"seedlot halfsib fullsib sibship sib hsfam fsfam {_MOTHERS}"
     )
-    FATHER = "father fathertree sire dad male maleparent pollenparent paternal"
+    FATHER = "father fathertree sire dad male maleparent pollenparent paternal vater padre père 父本"
     PARENT = "parent pedigree"
     GENOTYPE = (
         "genotype geno gen genotipo genótipo génotype 基因型 accession acc germplasm clone clon klon 无性系 ortet "
@@ -40,7 +46,8 @@ class Role(Enum):
         "tree plant seedling ramet individual indiv subject animal tag baum arbol árbol árvore arbre 单株"
     )
     SAMPLE = "sample specimen"
-    ORIGIN = "origin source region country valley island race subrace geneticgroup species subspecies"
+    ORIGIN = "origin source region country valley island race subrace geneticgroup"
+    SPECIES = "species subspecies"
     SITE = (
         "site loc location locality env environment county field farm station trial test experiment study "
         "standort sitio 地点"
@@ -56,6 +63,7 @@ class Role(Enum):
         "batch lot run tray plate lab laboratory operator instrument device spectrometer scanner treatment trt "
         "批次"
     )
+    MATERIAL = "tissue organ plantpart sampletype material crop age stage"
     FOLD = "fold split"
     REMARK = "note remark comment barcode photo"
     TRAIT = (
@@ -92,6 +100,7 @@ def header_words(header: str) -> list[str]:
     return [word for word in re.findall(r"[^\W_]+", spaced) if not re.fullmatch(_FILLER, word)]
 
 
+@lru_cache(maxsize=4096)
 def role_of(header: str) -> Role | None:
     """The role that a header names, or None.
 
@@ -118,6 +127,20 @@ def is_ambiguous(header: str) -> bool:
     words = [word for word in header_words(header) if word != "of"]
     is_known = "".join(words) in _ROLES or all(_role_of_ending([word]) for word in words)
     return not is_known or _AMBIGUOUS.issuperset(words)
+
+
+def parent_side(header: str) -> str | None:
+    """``dam`` or ``sire``, if a pedigree's header names one.
+
+    >>> [parent_side(name) for name in ("Mother ID", "male parent accession", "Parent 1", "family")]
+    ['dam', 'sire', 'dam', None]
+    """
+    if numbered := re.fullmatch("(?:id)?(?:parent|par|p)([12])(?:id)?", header_key(header)):
+        return "dam" if numbered[1] == "1" else "sire"
+    word = re.sub("^id|(accession|id)$", "", "".join(header_words(header)))
+    if word in _MOTHERS.split():
+        return "dam"
+    return "sire" if _ROLES.get(word) is Role.FATHER else None
 
 
 def _role_of_ending(words: list[str]) -> Role | None:
@@ -153,8 +176,17 @@ def trait_columns(table: Table) -> list[str]:
         name
         for name, role in roles.items()
         if role is Role.TRAIT
-        or (role is None and name not in _PIXEL_PLACES and mostly_numbers(table.facts[name]))
+        or (role in (None, Role.MATERIAL) and name not in _PIXEL_PLACES and mostly_numbers(table.facts[name]))
     ]
+
+
+def material_columns(table: Table) -> list[str]:
+    """The columns that say what was measured, such as the species or the tissue. True values may differ tenfold by them.
+
+    So may they by the date, where the same plants or plots were measured as they grew.
+    """
+    is_repeated = bool(grouping_columns(table, (Role.INDIVIDUAL, Role.PLOT)))
+    return columns_with_role(table, Role.MATERIAL, Role.SPECIES, *(TIMES if is_repeated else ()))
 
 
 def target_values(table: Table, name: str) -> np.ndarray:
@@ -168,7 +200,7 @@ def assay_columns(table: Table) -> list[str]:
     They are traits, or any column of a joined sheet that has no other role. Of these, those that most rows lack; if
     there is none, those of a joined sheet that any row lacks.
     """
-    joined = [name for name in table.joined if role_of(name) in (None, Role.TRAIT)]
+    joined = [name for name in table.joined if role_of(name) in (None, Role.TRAIT, Role.MATERIAL)]
     shares = {name: table.facts[name].notna().mean() for name in [*trait_columns(table), *joined]}
     return [name for name in shares if 0 < shares[name] <= 0.5] or [
         name for name in joined if 0 < shares[name] < 1

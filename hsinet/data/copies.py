@@ -128,12 +128,16 @@ class Neighbours:
 
     def are_alike(self, links: np.ndarray) -> bool:
         """Whether these links, as a rule, join a spectrum to one of the nearest tenth of all."""
+        return self.share_nearer(links) <= 0.1
+
+    def share_nearer(self, links: np.ndarray) -> float:
+        """The median share of all spectra that are nearer to a row than the one that it is linked to; 1 if unknown."""
         own, linked = self.points[links[:, :: links.shape[1] // 200 + 1]]
         others = self.points[:: len(self.points) // 300 + 1]
         distances = np.linalg.norm(own - linked, axis=1)
         nearer = np.linalg.norm(own[:, None] - others, axis=2) < distances[:, None]
         shares = nearer.mean(1)[np.isfinite(distances)]
-        return bool(len(shares) and np.median(shares) <= 0.1)
+        return float(np.median(shares)) if len(shares) else 1.0
 
     def nearly_equal(self) -> np.ndarray:
         """Links to the neighbours before a sample's first gap that is too wide for chance.

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.data.columns import relatives_column
+from hsinet.data.columns import material_columns, relatives_column
 from hsinet.data.copies import crossed
 from hsinet.data.evidence import Evidence
 from hsinet.data.spectrum_errors import Fault, find_faulty_spectra, find_stray_readings, neighbours
@@ -51,10 +51,13 @@ def screen_values(
     table = replace(table, screened=True)
     traits = list(dict.fromkeys(map(table.column, columns)))
     _refuse_unknown_names(table, outliers, traits)
-    groups, sites = _relatives(table, group), _codes(table, places)
+    groups = _relatives(table, group)
+    materials = _codes(table, material_columns(table))
+    sites = _codes(table, places) if places else materials
+    of_rows = Evidence(groups, sites, table.spectra, materials=materials)
     doubts = []
     for name in traits:
-        trait = _Trait.of(table, name, groups, sites)
+        trait = _Trait.of(table, name, of_rows)
         action = action_for(table, outliers, name)
         if action == "keep":
             trait.note(trait.findings >= Finding.CONTRADICTED_BY_SPECTRUM, "Kept, by outliers=keep")
@@ -73,7 +76,7 @@ def screen_values(
         if doubted.any():
             doubts.append((trait, doubted))
     for trait, doubted in doubts:
-        change = influence(table, trait.emptied(table, doubted)) if influence else None
+        change = _change(influence, table, trait.emptied(table, doubted)) if influence else None
         if calibrates and not change:
             change = trait.rise_of_error(doubted)
         if change:
@@ -134,6 +137,14 @@ def action_for(table: Table, outliers: Outliers, name: str) -> str:
     return actions.get("", "refuse")
 
 
+def _change(influence: Influence, table: Table, without: Table) -> str | None:
+    try:
+        return influence(table, without)
+    except InputError:
+        influence(table, table)  # raises again if the table is refused as it stands
+        return "without them, the model cannot be fitted"
+
+
 def _actions(outliers: Outliers) -> dict[str, str]:
     """The setting's actions by what they are for. The one for everything else has the key ``""``."""
     actions = {}
@@ -190,22 +201,17 @@ class _Trait:
     evidence: Evidence  # of the samples
 
     @classmethod
-    def of(cls, table: Table, name: str, groups: np.ndarray | None, places: np.ndarray | None) -> "_Trait":
+    def of(cls, table: Table, name: str, of_rows: Evidence) -> "_Trait":
         """Repeat scans hold copies of one value. It is judged once, so that the copies cannot confirm each other."""
         values = table.numbers(name)
         keys = np.cumsum(np.r_[True, (values[1:] != values[:-1]) | (values[1:] == 0)])
-        if groups is not None:
+        if (groups := of_rows.groups) is not None:
             keys += np.cumsum(np.r_[False, groups[1:] != groups[:-1]])
         if table.ids is not None and not pd.Index(table.ids).is_unique:
             by_id = pd.Series(keys).groupby([table.ids, values]).transform("first").to_numpy(float)
             keys = np.where(np.isnan(by_id), keys, by_id)
         _, first, sample = np.unique(keys, return_index=True, return_inverse=True)
-        evidence = Evidence(
-            None if groups is None else groups[first],
-            None if places is None else places[first],
-            table.spectra,
-            first,
-        )
+        evidence = of_rows.of_samples(first)
         return cls(table, name, values, judge_values(values[first], evidence)[sample], first, evidence)
 
     def emptied(self, table: Table, rows: np.ndarray) -> Table:

@@ -26,6 +26,14 @@ class Evidence:
     places: np.ndarray | None = None  # (samples,) codes of the sites and blocks
     spectra: np.ndarray | None = None  # (rows, bands), NaN where not scanned
     spectrum_rows: np.ndarray | None = None  # each sample's row in ``spectra``, if not the same
+    materials: np.ndarray | None = None  # (samples,) codes of the species, tissues or ages
+
+    def of_samples(self, rows: np.ndarray) -> "Evidence":
+        """From the evidence of all rows, that of the samples whose first ``rows`` these are."""
+        groups, places, materials = (
+            None if codes is None else codes[rows] for codes in (self.groups, self.places, self.materials)
+        )
+        return Evidence(groups, places, self.spectra, rows, materials)
 
     def mean_of_relatives(self, values: np.ndarray) -> np.ndarray:
         """(samples,) the relatives' mean departure from their places; NaN where no relative has a value."""

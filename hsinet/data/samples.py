@@ -61,7 +61,7 @@ class Rows:
         given = [parts for parts in partitions if parts is not None]
         within = self._by_values(samples, neighbours, [*self.targets, *given])
         if not given:
-            return within
+            return self._by_runs(within, neighbours)
         across = self._by_values(within, neighbours, self.targets)
         first = first_rows(within)
         links = links_within(first, across[first])
@@ -187,6 +187,27 @@ class Rows:
             if are_the_last or (ties.are_too_fine() and confirmed(ties, ties.links(record))):
                 samples = joined(samples, ties.links(record))
         return samples
+
+    def _by_runs(self, samples: np.ndarray, neighbours: Neighbours) -> np.ndarray:
+        """The samples, joined where rows with the same targets follow each other and look alike.
+
+        This finds any number of scans or pixels, of classes too. The controls are the rows on both sides of a
+        change of the targets, and the rows of other runs with the same targets. Neither may look alike.
+        """
+        rows = np.flatnonzero(np.any([pd.notna(column) for column in self.targets], 0))
+        record = crossed(*self.targets)
+        steps = np.stack([rows[1:], rows[:-1]])
+        is_equal = record[steps[0]] == record[steps[1]]
+        links = steps[:, is_equal & (samples[steps[0]] != samples[steps[1]])]
+        changes = steps[:, ~is_equal]
+        if links.shape[1] < max(6, len(rows) / 4) or changes.shape[1] < 4:
+            return samples
+        controls = [changes, links_within(changes[0], record[changes[0]])]
+        nearer = neighbours.share_nearer(links)
+        if nearer > 0.15 or any(neighbours.share_nearer(pairs) <= 2.5 * nearer for pairs in controls):
+            return samples
+        found = joined(samples, links, largest=1 / 3)
+        return samples if self._are_classes(found) else found
 
     def _by_values_in_cells(self, samples: np.ndarray, place: np.ndarray, cell: np.ndarray) -> np.ndarray:
         """The samples, joined where equal values share a trial's cell beyond chance. This needs no spectra."""

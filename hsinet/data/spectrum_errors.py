@@ -35,7 +35,7 @@ def find_faulty_spectra(spectra: np.ndarray) -> dict[int, Fault]:
     bands = spectra.shape[1]
     low, high = _extremes(spectra)
     scanned = np.isfinite(low) & np.isfinite(high)
-    flat = scanned & (low == high) & (bands > 2)
+    flat = scanned & (low == high) & (bands > 3)  # a grey pixel of a photograph is flat
     if flat.sum() == scanned.sum():
         return {}
     faults = dict.fromkeys(np.flatnonzero(flat).tolist(), Fault("flat", 0, bands - 1))

@@ -101,10 +101,13 @@ class _Trait:
 
     def _search_again(self, predict: Callable[[np.ndarray], np.ndarray], by_spectrum: bool = False) -> None:
         """Search the departures from predictions. A few values that were set aside as true are judged again."""
+        undecided = self.undecided & (self.findings <= Finding.UNUSUAL)
+        if undecided.sum() > 2 * _FEW:  # so many are needed to predict their own places
+            self.ordinary |= undecided
         expected = predict(self.others)
         if self.has_one_sign:
             expected = expected.clip(np.quantile(np.abs(self.values[self.ordinary]), 0.02))
-        self.ordinary |= self.undecided & (self.findings <= Finding.UNUSUAL)
+        self.ordinary |= undecided
         self._search_around(expected, by_spectrum)
 
     @property
@@ -131,6 +134,8 @@ class _Trait:
                 mode = _Trait(np.where(rows, self.values, np.nan), self.evidence)
                 mode.search()
                 self.findings[rows] = np.maximum(self.findings, mode.findings)[rows]
+                # A whole site or year that is high can hide a wrong value of another one.
+                self.undecided |= rows & _fills_levels(rows, self.evidence.places, self.values)
                 continue
             self.undecided |= rows & (rows.sum() <= _FEW)
             last = reach == np.nanmax(reach)
@@ -219,6 +224,8 @@ class _Unusual:
             values = np.unique(self.trait.values[self.rows])
             if len(values) == 1 or _is_far_beyond(values[0], values[-1:]):
                 return True
+        if count > _FEW and _fills_levels(self.rows, self.trait.evidence.materials, self.trait.values):
+            return False
         if self.is_batch():
             return self._mistake_odds > 0.1
         # Separate mistakes are rare, and a second mode seldom is. Its relatives' chance has a beta distribution.
@@ -398,6 +405,15 @@ def _gap_chance(levels: np.ndarray, beyond: int = 1) -> float:
     excess = np.sum(inside[-count:] - inside[-count - 1])
     gap = max(levels[-1] - inside[-1], 0) * min(np.sqrt(beyond), 3)
     return float((1 + gap / excess) ** -count)
+
+
+def _fills_levels(rows: np.ndarray, levels: np.ndarray | None, values: np.ndarray) -> bool:
+    """Whether these rows are, but for a few, all that have a value at some of the levels, such as sites."""
+    if levels is None:
+        return False
+    sizes = np.bincount(levels, np.isfinite(values))
+    is_filled = (np.bincount(levels, rows) >= 0.8 * sizes) & (sizes > _FEW)
+    return bool(is_filled[levels[rows]].mean() >= 0.9)
 
 
 def _is_far_beyond(value: float, others: np.ndarray) -> bool:

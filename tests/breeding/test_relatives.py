@@ -461,3 +461,46 @@ def test_a_list_of_fathers_is_an_unknown_father(cell, is_list):
         assert (cell in set(result.individuals.id)) != is_list
     own_row = pd.concat([table, pd.DataFrame({"id": [cell]})])[["id", "mother", "sire"]]
     assert cell in set(hsinet.blup(table, "y", "mother", pedigree=own_row).individuals.id)
+
+
+def half_sibs():
+    rng = np.random.default_rng(0)
+    family = np.repeat(np.arange(12), 8)
+    y = rng.normal(size=12)[family] + 2 * rng.normal(size=96)
+    return pd.DataFrame({"id": [f"T{n}" for n in range(96)], "family": [f"F{n}" for n in family], "y": y})
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        ["Individuo", "Madre", "Padre"],
+        ["progeny name", "female parent accession", "male parent accession"],
+        ["ind", "dam_no", "sire_no"],
+        ["tree", "Parent 1", "Parent 2", "line"],
+        ["id", "mother"],
+    ],
+)
+def test_a_pedigree_has_the_headers_that_a_table_may_have(headers):
+    trees = half_sibs()
+    pedigree = trees[["id", "family"]].assign(sire=None, other="x").iloc[:, : len(headers)]
+    found = hsinet.blup(trees, "y", "family", pedigree=pedigree.set_axis(headers, axis=1)).components.h2
+    np.testing.assert_allclose(found, hsinet.blup(trees, "y", "family").components.h2, rtol=1e-3)
+
+
+@pytest.mark.parametrize("word", ["self", "Polycross", "pollen mix"])
+def test_a_word_for_selfing_or_mixed_pollen_is_no_father(word):
+    trees = half_sibs()
+    spelt, meant = (
+        hsinet.blup(trees.assign(sire=np.where(trees.index % 2, "P1", sire)), "y", "family", sire="sire")
+        for sire in (word, trees.family if word == "self" else None)
+    )
+    pd.testing.assert_frame_equal(spelt.blups, meant.blups)
+
+
+def test_a_dataframes_old_row_numbers_are_no_names():
+    calls = pd.DataFrame(np.random.default_rng(0).integers(3, size=(30, 50)), index=range(1, 31))
+    shuffled = calls.rename_axis("line").reset_index().sample(frac=1, random_state=0)
+    assert read_markers(shuffled)[0].names.tolist() == shuffled.line.astype(str).tolist()
+    assert read_markers(calls)[0].names.tolist() == calls.index.astype(str).tolist()
+    with pytest.raises(InputError, match="does not name its rows"):
+        read_kinship(pd.DataFrame(np.eye(30)))

@@ -185,3 +185,44 @@ def test_no_single_scan_switches_off_the_spectra(row):
     values = [each.ranking.set_index("group")["lignin"].sort_index()[:6] for each in (clean, result)]
     assert np.abs(values[0] - values[1]).max() < 0.2 * values[0].std()
     assert repr(table.loc[row, "id"]) in result.notes[-1]
+
+
+def measured_repeatedly(column, factors):
+    """One table for each of the ``factors``, in which the trait is so many times as large."""
+    rng = np.random.default_rng(0)
+    family = np.repeat(np.arange(20), 6)
+    trees = pd.DataFrame({"tree": np.arange(120), "family": family})
+    own = 20 + rng.normal(size=20)[family] + rng.normal(size=120)
+    tables = [
+        trees.assign(**{column: f"level {factor}"}, y=factor * (own + rng.normal(size=120)))
+        for factor in factors
+    ]
+    return pd.concat(tables, ignore_index=True)
+
+
+@pytest.mark.parametrize("column", ["year", "tissue", "species"])
+@pytest.mark.parametrize("factors", [(1, 10), (1, 1.2, 9), (1, 3, 10, 30)])
+def test_a_trait_may_be_ten_times_as_large_at_another_age_or_in_another_material(column, factors):
+    table = measured_repeatedly(column, factors)
+    screened = screen_values(read_table(table), ["y"], "drop", ["family"])
+    np.testing.assert_allclose(screened.numbers("y"), table.y)
+
+
+@pytest.mark.parametrize(("row", "factor"), [(5, 10), (250, 0.1)])
+def test_a_wrong_value_cannot_hide_among_those_of_another_year(row, factor):
+    table = measured_repeatedly("year", (1, 3, 10))
+    table.loc[row, "y"] *= factor
+    screened = screen_values(read_table(table), ["y"], "drop", ["family"], ["year"])
+    assert np.flatnonzero(np.isnan(screened.numbers("y"))).tolist() == [row]
+
+
+def test_values_without_which_nothing_can_be_fitted_are_named():
+    table = measured_repeatedly("lab", (1, 10))
+    with pytest.raises(hsinet.InputError, match=r"(?s)120 values far outside.*cannot be fitted"):
+        hsinet.blup(table, "y", "family", subject="tree", fixed="lab")
+
+
+def test_grey_pixels_of_a_photograph_are_no_errors():
+    pixels = pd.DataFrame(np.random.default_rng(0).integers(20, 250, (200, 3)), columns=["460", "550", "640"])
+    pixels.iloc[:5] = 128
+    assert np.isfinite(screen_spectra(read_table(pixels), "drop").spectra).all()

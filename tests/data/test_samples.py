@@ -187,3 +187,26 @@ def test_real_tables_have_their_known_samples(shared, file, target, samples):
     table = hsinet.read_table(shared / "data" / file / "data.csv.gz")
     values = table.numbers(target)
     assert len(set(Rows.of(table, [values]).samples()[~np.isnan(values)])) == samples
+
+
+@pytest.mark.parametrize(
+    ("target", "settings"),
+    [
+        ("kind", {"repeats": 50, "samples": 40}),
+        ("kind", {"noise": 0.4}),
+        ("y", {"repeats": 50, "samples": 20, "decimals": 0}),
+        ("y", {"repeats": 12, "samples": 8, "noise": 0.4}),
+    ],
+)
+def test_scans_that_follow_each_other_stay_together_however_many_they_are(target, settings):
+    table, sample = scans(**settings)
+    order = np.argsort(sample)
+    assert are_whole(sample[order], study(table.iloc[order], target).groups)
+
+
+@pytest.mark.parametrize("order", ["sorted", "alternating"])
+def test_distinct_samples_in_the_order_of_what_their_spectra_show_stay_apart(order):
+    table, _ = scans(repeats=1, samples=240)
+    level = np.arange(240) // 20 if order == "sorted" else np.arange(240) // 5 % 8
+    table.iloc[:, : len(NM)] += 0.2 * np.random.default_rng(0).normal(size=(12, len(PEAKS)))[level] @ PEAKS
+    assert len(set(study(table.assign(kind=[f"kind {each}" for each in level]), "kind").groups)) == 240

@@ -16,6 +16,7 @@ from scipy.linalg import blas
 
 from hsinet.breeding.relatives.dosages import Dosages
 from hsinet.breeding.relatives.kinship import Genomic, Matrix, relationships_of
+from hsinet.data.columns import has_decimals
 from hsinet.errors import InputError
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.labels import as_text, summary_rows
@@ -100,9 +101,17 @@ def _check_size(source: str, individuals: int, markers: int) -> None:
 def _with_names_as_index(frame: pd.DataFrame) -> pd.DataFrame:
     if list(frame.columns[:6]) == _PLINK:
         return frame.iloc[:, 6:].set_axis(frame.IID)
-    if isinstance(frame.index, pd.RangeIndex) and frame.index.name is None and frame.shape[1]:
-        return frame.iloc[:, 1:].set_axis(frame.iloc[:, 0])
-    return frame
+    if frame.index.name is not None or frame.index.dtype.kind != "i" or not frame.shape[1]:
+        return frame
+    # Sorting or filtering leaves old row numbers in the index. They are names only if no column of names follows.
+    first = frame.iloc[:, 0]
+    has_names = first.nunique() > max(3, len(first) / 2) and not has_decimals(first)
+    return frame.iloc[:, 1:].set_axis(first) if has_names or _is_unnamed(frame.index) else frame
+
+
+def _is_unnamed(index: pd.Index) -> bool:
+    """Whether these are just the positions that pandas gives to rows or columns without names."""
+    return isinstance(index, pd.RangeIndex) and index.start == 0 and index.step == 1
 
 
 def _from_frame(frame: pd.DataFrame) -> Dosages:
@@ -278,7 +287,9 @@ def _matrix_from_frame(frame: pd.DataFrame) -> Matrix:
         return _matrix_from_pairs(source, frame.map(as_text).to_numpy().tolist())
     if frame.shape[1] != len(frame):
         frame = _with_names_as_index(frame)
-    elif isinstance(frame.index, pd.RangeIndex) and not isinstance(frame.columns, pd.RangeIndex):
+    elif _is_unnamed(frame.index):
+        if _is_unnamed(frame.columns):
+            raise InputError(f"{source} does not name its rows. Use pd.DataFrame(values, index=names).")
         frame = frame.set_axis(frame.columns)
     if frame.shape[1] != len(frame) or frame.empty:
         raise InputError(

@@ -81,6 +81,8 @@ def relatives_of(
         records = read_pedigree(terms.pedigree, terms.encoding)
     own, dams, fathers = (records[role].to_numpy(dtype=object) for role in _ROLES)
     sires = np.full(len(ids), None) if sires is None else sires
+    sires = np.where(_is_selfed(sires), groups, sires)
+    fathers = np.where(_is_selfed(fathers), dams, fathers)
     sires, dams, fathers = _without_lists([sires, dams, fathers], np.r_[ids, groups, own], note)
     (groups, trees, sires), columns = _spelt_alike([groups, ids, sires], [own, dams, fathers])
     columns = _with_trees_as_in_table(columns, trees, groups)
@@ -191,6 +193,10 @@ def _with_prefix(records: pd.DataFrame, trees: np.ndarray) -> pd.DataFrame:
     ids, dams, sires = (records[role].to_numpy() for role in _ROLES)
     ids = np.where(_find(ids, trees) >= 0, ids, _prefixed(ids, PARENT))
     return _records(ids, _prefixed(dams, PARENT), _prefixed(sires, PARENT), records.source.to_numpy())
+
+
+def _is_selfed(sires: np.ndarray) -> np.ndarray:
+    return pd.Series(sires, dtype=object).isin(["self", "Self", "SELF", "selfed", "Selfed"]).to_numpy()
 
 
 def _without_lists(parents: list[np.ndarray], individuals: np.ndarray, note: Note) -> list[np.ndarray]:

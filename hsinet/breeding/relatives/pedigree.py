@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.relatives.kinship import Pedigree
+from hsinet.data.columns import Role, parent_side, role_of
 from hsinet.errors import InputError, some
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.labels import header_key, label_key, to_labels
@@ -15,15 +16,11 @@ from hsinet.formats.tables.read import Source
 MOST_INDIVIDUALS, MOST_GENERATIONS = 1_000_000, 100
 _UNKNOWN = MISSING | {
     "*", "-1", "-9", "-99", "-999", "-9999", "unknown", "unk", "none", "missing", "op", "o.p.", "open",
-    "open pollinated", "open-pollinated", "wind", "polymix", "pmx",
+    "open pollinated", "open-pollinated", "wind", "polymix", "pmx", "polycross", "mix", "mixed",
+    "pollen mix", "bulk", "unknown father", "unknown sire",
 }  # fmt: skip
 _LIST_SIGN = r"[,;+&|]| (?:and|or|AND|OR) "
 _SIGN_IN_NAMES_TOO = r"[/\\: ]"
-_HEADERS = {
-    "dam": "dam|mother|mum|mom|female(parent)?|seedparent|parent1|par1|p1",
-    "sire": "sire|father|dad|male(parent)?|pollenparent|parent2|par2|p2",
-    "id": "id|self|individual|indiv?|tree|animal|progeny|offspring|genotype|gen|line|clone|name",
-}
 
 
 def read_pedigree(source: Source, encoding: str | None = None) -> pd.DataFrame:
@@ -33,27 +30,39 @@ def read_pedigree(source: Source, encoding: str | None = None) -> pd.DataFrame:
         raise InputError(
             f"{table.source} has over {MOST_INDIVIDUALS:,} individuals, which is hsinet's limit."
         )
-    columns = table.facts.dropna(axis=1, how="all")
-    found = {
-        role: [name for name in table.facts if re.fullmatch(f"(id)?({words})(id)?", header_key(name))]
-        for role, words in _HEADERS.items()
-    }
-    others = [name for name in columns if name not in found["dam"] + found["sire"]]
-    found["id"] = [name for name in found["id"] if name in columns]
-    found["id"] = [name for name in found["id"] if header_key(name) == "id"] or found["id"] or others
-    if any(len(names) != 1 for names in found.values()):
+    header, sides = _pedigree_columns(table)
+    records = pd.DataFrame({"id": table.labels(header), "dam": None, "sire": None}, dtype=object)
+    for side, name in sides.items():
+        records[side] = pd.Series(parent_names(table, name, records.id.to_numpy()), dtype=object)
+    if (nameless := records.id.isna()).any():
+        raise InputError(
+            f"{table.where(int(nameless.argmax()))} has no {header!r}. Name it, or delete the row."
+        )
+    return records.assign(source=table.source)
+
+
+def _pedigree_columns(table: Table) -> tuple[str, dict[str, str]]:
+    """The header of the individuals, and those of their ``dam`` and ``sire``. A file of two columns has one parent."""
+    parents = [(side, name) for name in table.facts if (side := parent_side(name))]
+    others = [name for name in table.facts.dropna(axis=1, how="all") if not parent_side(name)]
+    ids = (
+        [name for name in others if header_key(name) == "id"]
+        or [name for name in others if role_of(name) is Role.INDIVIDUAL]
+        or [name for name in others if role_of(name) is Role.GENOTYPE]
+        or [
+            name
+            for name in others
+            if re.fullmatch("ind|self|(progeny|offspring)?(id|name)?", header_key(name))
+        ]
+        or others
+    )
+    sides = dict(parents)
+    if len(ids) != 1 or len(sides) < len(parents) or len(sides) < (1 if table.facts.shape[1] == 2 else 2):
         raise InputError(
             f"{table.source} needs one column each named id, dam and sire, in its first row. It has "
             f"{some(table.facts, 8) or 'none of them'}."
         )
-    records = pd.DataFrame({"id": table.labels(found["id"][0])}, dtype=object)
-    for role in ("dam", "sire"):
-        records[role] = pd.Series(parent_names(table, found[role][0], records.id.to_numpy()), dtype=object)
-    if (nameless := records.id.isna()).any():
-        raise InputError(
-            f"{table.where(int(nameless.argmax()))} has no {found['id'][0]!r}. Name it, or delete the row."
-        )
-    return records.assign(source=table.source)
+    return ids[0], sides
 
 
 def parent_names(table: Table, column: str, ids: np.ndarray | None) -> np.ndarray:
