@@ -19,7 +19,6 @@ from hsinet.formats.tables import Table
 from hsinet.formats.tables.labels import as_text, header_key, to_labels
 from hsinet.formats.tables.numbers import MISSING, NO_NAME, mostly_numbers
 
-
 _MOTHERS = (
     "mother mothertree dam female femaleparent seedparent maternal maternalparent maternalline parenttree plustree "
     "mum mom mutter mutterbaum madre mãe matriz mère 母本"
@@ -181,9 +180,9 @@ def trait_columns(table: Table) -> list[str]:
 
 
 def material_columns(table: Table) -> list[str]:
-    """The columns that say what was measured, such as the species or the tissue. True values may differ tenfold by them.
+    """The columns that say what was measured, such as the species or the tissue.
 
-    So may they by the date, where the same plants or plots were measured as they grew.
+    True values may differ tenfold by these. So may they by the date, where the same plants were measured as they grew.
     """
     is_repeated = bool(grouping_columns(table, (Role.INDIVIDUAL, Role.PLOT)))
     return columns_with_role(table, Role.MATERIAL, Role.SPECIES, *(TIMES if is_repeated else ()))

@@ -14,7 +14,7 @@ import pandas as pd
 NO_LINKS = np.empty((2, 0), int)
 _CHANCE = 1e-3  # a finding must be less likely than this
 _LEAST_EXCESS = 4  # and this many times as frequent as by chance
-_LARGEST_SHARE = 0.2  # of a table's rows: what is larger is no sample
+LARGEST_SHARE = 0.2  # of a table's rows: what is larger is no sample
 _COMPONENTS, _FITTED_ROWS, _MOST_BANDS = 24, 300, 256  # of the space in which spectra are compared
 NEIGHBOURS = 32  # nearly equal spectra are found for up to this many scans of a sample
 _LEAST_GAP = 3  # a sample's scans are this many times nearer to each other than to any other scan
@@ -43,7 +43,7 @@ def links_within(rows: np.ndarray, *keys: np.ndarray) -> np.ndarray:
     return links[:, links[0] != links[1]]
 
 
-def joined(units: np.ndarray, links: np.ndarray, largest: float = _LARGEST_SHARE) -> np.ndarray:
+def joined(units: np.ndarray, links: np.ndarray, largest: float = LARGEST_SHARE) -> np.ndarray:
     """The units, with those that are linked made one, unless that would hold over the ``largest`` share of rows."""
     if not links.size:
         return units

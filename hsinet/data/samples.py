@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from hsinet.data import copies
-from hsinet.data.columns import count_cut, lenient_numbers, trait_columns
+from hsinet.data.columns import lenient_numbers, trait_columns
 from hsinet.data.copies import Neighbours, Ties, crossed, first_rows, joined, links_within
 from hsinet.errors import InputError
 from hsinet.formats.tables import Table
@@ -103,17 +103,15 @@ class Rows:
         neighbours = Neighbours.of(points, samples)
         if not neighbours.complete and samples.max() < _MOST_SEARCHED and self._shows_repeats(neighbours):
             neighbours = Neighbours.of(points, samples, everything=True)
-        found = joined(samples, neighbours.nearly_equal())
-        if found is not samples and not self._are_classes(found):
-            samples = found
+        samples = self._joined_within_classes(samples, neighbours.nearly_equal())
         # Without targets to confirm them, sets count only where most scans have clear repeats.
         may_be_sets = len(self.targets) > 0 or samples.max() < 0.75 * len(neighbours.rows)
         for links in (
             self._numbered_scans(neighbours),
             neighbours.in_sets() if may_be_sets else copies.NO_LINKS,
         ):
-            found = joined(samples, links)
-            if found is not samples and self._targets_agree(found) and not self._are_classes(found):
+            found = self._joined_within_classes(samples, links)
+            if found is not samples and self._targets_agree(found):
                 return found, neighbours
         return samples, neighbours
 
@@ -145,10 +143,21 @@ class Rows:
         several = np.bincount(samples, known) > 1
         return bool(several.any() and _differ(samples, self.targets)[several].mean() <= 0.1)
 
-    def _are_classes(self, samples: np.ndarray) -> bool:
-        """Whether most classes of a target lie within one of these samples, which are then no samples."""
-        classes = [column for column in self.targets if column.dtype == object]
-        return any(2 * count_cut(column, samples) <= pd.Series(column).nunique() - 1 for column in classes)
+    def _joined_within_classes(
+        self, samples: np.ndarray, links: np.ndarray, largest: float = copies.LARGEST_SHARE
+    ) -> np.ndarray:
+        """The samples, joined by the links. But the rows of a class are alike too, and are no sample.
+
+        So a whole class stays apart if it has over ten rows. If most classes would be joined, nothing is.
+        """
+        found = joined(samples, links, largest)
+        for column in (column for column in self.targets if column.dtype == object and links.size):
+            by_class = pd.Series(found).groupby(column).agg(["min", "max", "size"])
+            whole = by_class[by_class["min"] == by_class["max"]]
+            if 2 * len(whole) > len(by_class):
+                return samples
+            found = crossed(found, np.where(np.isin(found, whole["min"][whole["size"] > 10]), samples, -1))
+        return found
 
     def _by_values(
         self, samples: np.ndarray, neighbours: Neighbours, keys: Sequence[np.ndarray]
@@ -206,8 +215,7 @@ class Rows:
         nearer = neighbours.share_nearer(links)
         if nearer > 0.15 or any(neighbours.share_nearer(pairs) <= 2.5 * nearer for pairs in controls):
             return samples
-        found = joined(samples, links, largest=1 / 3)
-        return samples if self._are_classes(found) else found
+        return self._joined_within_classes(samples, links, largest=1 / 3)
 
     def _by_values_in_cells(self, samples: np.ndarray, place: np.ndarray, cell: np.ndarray) -> np.ndarray:
         """The samples, joined where equal values share a trial's cell beyond chance. This needs no spectra."""
