@@ -8,6 +8,17 @@ import numpy as np
 import pandas as pd
 from scipy.special import betainc, ndtr
 
+from hsinet.data.columns import grouping_columns, guessed_groups, target_values
+from hsinet.data.errors import Outliers, screen_spectra, screen_values
+from hsinet.data.samples import (
+    Rows,
+    group_names,
+    linked_groups,
+    lowest,
+    note_repeats,
+    shared_by_scans,
+    shown_names,
+)
 from hsinet.errors import InputError, some
 from hsinet.evaluation.comparison import LEVEL
 from hsinet.evaluation.conformal import LEVELS
@@ -15,16 +26,19 @@ from hsinet.evaluation.held_out import HeldOut, effective_rows, expected_error, 
 from hsinet.evaluation.suspects import diagnose
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.labels import label_key
-from hsinet.inference.predictor import TaskModel
+from hsinet.inference.predictor import Predictor, TaskModel
 from hsinet.inference.training_record import assay_digests
 
-LEAST_ROWS, ENOUGH_SAMPLES = 3, 10
+LEAST_ROWS = 3
+ENOUGH_SAMPLES = 10
 # A fault must be significant and also matter. The first two are the customary control limits of NIR labs.
-BIAS_LIMIT, SEP_LIMIT = 0.6, 1.3  # times the expected error
+BIAS_LIMIT = 0.6  # times the expected error
+SEP_LIMIT = 1.3  # times the expected error
 _MANY = 0.2  # a share of the rows
 SLOPE_GAIN = 0.1  # the share of the SEP that a corrected slope would save
 _LEAST_UNIT = 1.8  # a smaller factor cannot be told from another population or another instrument's gain
-COVERAGE_SLACK, _ACCURACY_SLACK = 0.1, 0.05
+COVERAGE_SLACK = 0.1
+_ACCURACY_SLACK = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -247,3 +261,56 @@ def _new_rows(table: Table, target: str, assayed: np.ndarray, seen: np.ndarray) 
     if lacking := np.count_nonzero(~assayed):
         table.note(f"Left out {lacking:,} of {len(table):,} rows, which lack {target!r} or a spectrum.")
     return rows
+
+
+def targets_to_check(model: Predictor, table: Table, asked: list[str]) -> list[str]:
+    """The targets to check, as the model spells them."""
+    if asked:
+        return model.targets_named(asked)
+    present = [name for name in model.targets if table.find(name) and table.cells(name).notna().any()]
+    if not present:
+        raise InputError(
+            f"{table.source} has no lab values for {some(model.targets)}, which the model predicts. Its columns "
+            f"are {some(table.facts)}. Name them as in the training table, or add the lab's sheet with --join."
+        )
+    if absent := [name for name in model.targets if name not in present]:
+        table.note(
+            f"{table.source} has no lab values for {some(absent)}, so the model is not checked for that."
+        )
+    return present
+
+
+def screen_new_rows(table: Table, parts: list[tuple[TaskModel, list[str]]], outliers: Outliers) -> Table:
+    """The table with the setting ``outliers`` applied to the values and bands that the model meets."""
+    if not len(table.bands):
+        table.require_spectra()
+    in_use = np.zeros(len(table.bands), bool)
+    for part, _ in parts:
+        in_use[part.input_check.matching(table.bands, table.source).nonzero()[0]] = True
+    traits = [name for part, names in parts if not part.model.task.classes for name in names]
+    table = screen_values(table, traits, outliers)
+    assayed = np.any([table.cells(name).notna() for _, names in parts for name in names], 0)
+    return screen_spectra(table, outliers, assayed, in_use)
+
+
+def independent_units(table: Table, group: str | None, targets: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's independent unit, as a name and as a code. A sample without a group is one by itself."""
+    labels = None
+    if group is None:
+        for name in grouping_columns(table):
+            if name not in map(table.column, targets) and table.facts[name].nunique() >= ENOUGH_SAMPLES:
+                table.note(
+                    f"The tests allow for rows of one {name!r} being alike. --group none turns that off."
+                )
+                labels = guessed_groups(table, name)
+                break
+    elif group.casefold() != "none":
+        labels = group_names(table, table.column(group))
+    samples = Rows.of(table, [target_values(table, name) for name in targets]).samples(labels)
+    note_repeats(table, samples)
+    if labels is None:
+        return shown_names(table, samples), samples
+    labels = shared_by_scans(labels, samples)
+    codes = pd.factorize(labels)[0]
+    codes = linked_groups(np.where(codes < 0, len(codes) + samples, codes), samples)
+    return labels, pd.factorize(lowest(codes, samples))[0]

@@ -1,5 +1,6 @@
 """The standards: samples scanned on the new instrument, whose answers are known from the old one or from the lab."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy.spatial.distance import cdist
 
 from hsinet.calibration.external import lab_unit_factor, other_unit
 from hsinet.calibration.sampling import spectral_scores
+from hsinet.data.errors import SPECTRA, Outliers, action_for, screen_spectra, screen_values
 from hsinet.data.samples import group_names
 from hsinet.errors import InputError, some
 from hsinet.evaluation.study import Samples, Study
@@ -18,10 +20,15 @@ from hsinet.formats.bands import Bands
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.labels import label_key
 from hsinet.inference.input_check import InputCheck
-from hsinet.inference.predictor import TaskModel
+from hsinet.inference.predictor import Predictor, TaskModel
 from hsinet.inference.training_record import TrainingRecord, assay_digests, sketch
 
 _LEAST_COVERED = 0.5  # of the model's bands
+LEAST_STANDARDS = 5
+_MOST_OUTSIDE = 0.4
+_NEARER = 1.3  # a scan belongs to another sample if that one's is so many times nearer than its own
+# Spectra tell samples apart if a pair's distance is under this share of two samples' distance.
+_DISTINCT = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,14 +89,6 @@ def _within_reach(old: InputCheck, table: Table) -> InputCheck:
     return replace(old, bands=Bands(wavelengths, old.bands.tissue))
 
 
-LEAST_STANDARDS = 5
-_MOST_OUTSIDE = 0.4
-_NEARER = 1.3  # a scan belongs to another sample if that one's is so many times nearer than its own
-_DISTINCT = (
-    0.5  # spectra tell samples apart if a pair's distance is under this share of two samples' distance
-)
-
-
 @dataclass(frozen=True, eq=False)
 class Standards:
     """The standards for one task, with a row for each scan on the new instrument."""
@@ -108,6 +107,70 @@ class Standards:
     def new(self) -> np.ndarray:
         """(rows, model's bands) the new instrument's scans, resampled."""
         return self.measured @ self.grid.matrix
+
+
+def standards_from_pairs(
+    model: Predictor, targets: list[str], new: Table, old: Table, outliers: Outliers
+) -> dict[int, Standards]:
+    """By the number of a model's part, its standards. The notes on both tables gather in ``new``."""
+    parts = _parts_for(model, targets)
+    new.notes.extend(old.notes)
+    new, old = matched_by_id(new, replace(old, notes=new.notes))
+    new = _screen_bands_in_use(new, parts.values(), outliers, paired=True)
+    old = _screen_bands_in_use(old, parts.values(), outliers, paired=False)
+    trusted = action_for(new, outliers, SPECTRA) == "keep"
+    return {number: paired(part, new, old, trusted) for number, part in parts.items()}
+
+
+def standards_from_lab(
+    model: Predictor, targets: list[str], table: Table, outliers: Outliers, asked: bool
+) -> tuple[dict[int, Standards], list[str]]:
+    """By the number of a model's part, its standards; and those ``targets`` that lab values can move.
+
+    A target that they cannot move is refused if the user ``asked`` for it, and is otherwise left out.
+    """
+    classes = {part.model.task.targets[0] for part in model.parts if part.model.task.classes}
+    usable = [
+        name
+        for name in targets
+        if name not in classes and table.find(name) and table.cells(name).notna().any()
+    ]
+    reasons = [
+        f"{name!r} has classes, which need the same samples on both instruments"
+        if name in classes
+        else f"{table.source} has no values for {name!r}"
+        for name in targets
+        if name not in usable
+    ]
+    if reasons and (asked or not usable):
+        raise InputError(
+            f"There is nothing to correct the model by: {'; '.join(reasons)}. The model predicts "
+            f"{some(model.targets)}, and the table has {some(table.facts) or 'only bands'}. "
+            "Add the old instrument's scans of these samples with --old, or their lab values with --join."
+        )
+    if reasons:
+        table.note(f"The new model predicts only {some(usable)}: {'; '.join(reasons)}.")
+    table = screen_values(table, usable, outliers)
+    lab = pd.DataFrame({name: table.numbers(name) for name in usable})
+    parts = _parts_for(model, usable)
+    table = _screen_bands_in_use(table, parts.values(), outliers, paired=False)
+    return {number: assayed(part, table, lab) for number, part in parts.items()}, usable
+
+
+def _parts_for(model: Predictor, targets: list[str]) -> dict[int, TaskModel]:
+    return {
+        number: part for number, part in enumerate(model.parts) if {*part.model.task.targets} & {*targets}
+    }
+
+
+def _screen_bands_in_use(table: Table, parts: Iterable[TaskModel], outliers: Outliers, paired: bool) -> Table:
+    """The table after ``outliers``, which looks only at the bands that are read."""
+    if not len(table.bands):
+        table.require_spectra()
+    in_use = np.zeros(len(table.bands), bool)
+    for part in parts:
+        in_use[Regridding.of(part.input_check, table, paired).columns] = True
+    return screen_spectra(table, outliers, in_use=in_use)
 
 
 def matched_by_id(new: Table, old: Table) -> tuple[Table, Table]:

@@ -252,14 +252,11 @@ def blup(
     **given: Any,
 ) -> None:
     """Estimate heritabilities and family effects (BLUPs) from lab values. Needs no spectra."""
-    from hsinet.report.blup import blup_answer, sites_answer
-
     out = given.pop("out") or _new_folder("blup")
     result = hsinet.blup(table, target, group, overrides=overrides, out=out, **given)
     shown = result.components[["target", "h2", "h2_lower", "h2_upper", "reliability", "groups", "trees"]]
     print_table(list(shown), list(shown.itertuples(index=False)))
-    answer = [result.model_in_words, "", *blup_answer(result.components), *sites_answer(result)]
-    print("", *answer, f"Report: {out / 'report.html'}", sep="\n")
+    print("", result.model_in_words, "", *result.answer(), f"Report: {out / 'report.html'}", sep="\n")
 
 
 @app.command()

@@ -13,7 +13,7 @@ import pandas as pd
 from hsinet.commands.suite import Suite, run_suite
 from hsinet.commands.train import Run
 from hsinet.config.given_modules import ModelChoice, named_models
-from hsinet.config.space import FairSpace, inputs_used, model_names, suited_models
+from hsinet.config.space import FairSpace, count_names, model_names, suited_models, treatment_name
 from hsinet.config.study import StudyInput, band_choices
 from hsinet.config.suite import suite_plan
 from hsinet.errors import InputError
@@ -53,7 +53,10 @@ class Benchmark(Run):
             name: sum(task.model.parameter_count() for task in tasks) for name, tasks in self.models.items()
         }
         seconds = {name: tuned.seconds for name, tuned in self.tuned.items()}
-        inputs = {name: inputs_used(tuned.chosen) for name, tuned in self.tuned.items()}
+        inputs = {
+            name: count_names([treatment_name(setting.config) for setting in tuned.chosen])
+            for name, tuned in self.tuned.items()
+        }
         board = board.assign(inputs=board["model"].map(inputs))
         return board.assign(seconds=board["model"].map(seconds), parameters=board["model"].map(sizes))
 

@@ -1,28 +1,28 @@
 """``hsinet blup``: variances, heritabilities and family BLUPs from a trial's lab values."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
+
+import pandas as pd
 
 from hsinet.breeding.analysis import AnalysisSettings, TrialAnalysis
 from hsinet.breeding.from_table import trial_of
 from hsinet.breeding.terms import Terms, headers
 from hsinet.building import Config
-from hsinet.commands import as_list
+from hsinet.config import as_list
 from hsinet.config.compose import settings
 from hsinet.config.idle import refuse_idle
 from hsinet.data.errors import screen_values
-from hsinet.formats.tables import Table, write_table
+from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
 from hsinet.idle import IdleRule, Use
+from hsinet.progress import log
+from hsinet.report.blup import blup_answer, blup_page, sites_answer
+from hsinet.report.page import HasPage, Page
 from hsinet.runs.folder import run_folder
-
-if TYPE_CHECKING:
-    from hsinet.report.page import Page
-
 
 _TABLES = (
     "components", "variances", "blups", "individuals", "sites", "site_agreement", "concordance", "tissue_contrasts",
@@ -43,76 +43,25 @@ TRIAL_RULES = (
         "here, since nothing is drawn at random."),
 )
 # fmt: on
+Answer = TypeVar("Answer")
 
 
-class BlupResult(TrialAnalysis):
+class BlupResult(TrialAnalysis, HasPage):
     """What ``blup`` returns. Each of its tables is the file of the same name in the run folder."""
 
-    def write_tables(self, folder: Path) -> None:
-        for name in _TABLES:
-            if len(table := getattr(self, name)):
-                write_table(table, folder / f"{name}.csv")
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """The tables that have rows, by name."""
+        return {name: getattr(self, name) for name in _TABLES if len(getattr(self, name))}
 
-    def page(self) -> "Page":
-        from hsinet.report.blup import blup_page
+    def answer(self) -> list[str]:
+        """Which traits differ between families, and whether the sites agree, in plain words."""
+        return [*blup_answer(self.components), *sites_answer(self)]
 
+    def page(self) -> Page:
         return blup_page(self)
 
     def __repr__(self) -> str:
         return self.components.to_string(index=False)
-
-    def _repr_html_(self) -> str:
-        return self.page().frame()
-
-
-Answer = TypeVar("Answer")
-
-
-def analysis_settings(config: Config) -> AnalysisSettings:
-    """The mixed model's settings, checked before any work starts."""
-    return AnalysisSettings(**config["heritability"], tissues=config["tissues"], seed=config["seed"])
-
-
-def screen_trial(
-    rows: Table,
-    columns: Sequence[str],
-    terms: Terms,
-    config: Config,
-    answer: Callable[[Table], Answer],
-    difference: Callable[[Answer, Answer], str | None],
-    calibrates: bool = False,
-) -> Table:
-    """The trial's rows after the check for data errors.
-
-    Where values are contradicted, the ``answer`` is worked out with them and without them. The run stops if
-    ``difference`` names a difference between the two, or if the command ``calibrates`` spectra and the values would
-    raise that error.
-    """
-
-    def influence(table: Table, without: Table) -> str | None:
-        log = logging.getLogger("hsinet")
-        was_disabled, log.disabled = log.disabled, True  # the notes on these two fits are not for the user
-        try:
-            return difference(answer(replace(table, notes=[])), answer(replace(without, notes=[])))
-        finally:
-            log.disabled = was_disabled
-
-    places = [header for name in (*terms.places, *terms.fixed) for header in headers(rows, name)]
-    group = headers(rows, terms.group)
-    calibrates = calibrates and len(rows.bands) > 0
-    return screen_values(rows, columns, config["outliers"], group, places, influence, calibrates)
-
-
-def change_of_analysis(given: TrialAnalysis, without: TrialAnalysis) -> str | None:
-    """How some values change a trial's heritabilities and BLUPs, if by more than a user would overlook."""
-    traits = given.components.merge(without.components, on="target", suffixes=("", "_without"))
-    for trait in traits.itertuples():
-        if abs(trait.h2 - trait.h2_without) > max(0.02, 0.1 * trait.h2_without):
-            return f"the heritability would be {trait.h2:.2f} instead of {trait.h2_without:.2f}"
-    blups = given.blups.merge(without.blups, on=["group", "target"], suffixes=("", "_without"))
-    for blup in blups[(blups["blup"] - blups["blup_without"]) ** 2 > blups["pev_without"]].itertuples():
-        return f"the BLUP of {blup.group!r} would be {blup.blup:.3g} instead of {blup.blup_without:.3g}"
-    return None
 
 
 def blup(
@@ -187,8 +136,55 @@ def blup(
         facts = {"tissue_pairs": result.tissue_pairs, "block": terms.block}
         refuse_idle(overrides, [Use("blup", config, facts, rules=TRIAL_RULES)])
         if run:
-            result.write_tables(run.path)
+            run.write_tables(result.tables())
             result.page().write(run.path / "report.html")
             flags = {"target": result.trial.traits} | terms.flags | given.flags
             run.record("blup", config, flags, given.sources + terms.sources)
     return result
+
+
+def analysis_settings(config: Config) -> AnalysisSettings:
+    """The mixed model's settings, checked before any work starts."""
+    return AnalysisSettings(**config["heritability"], tissues=config["tissues"], seed=config["seed"])
+
+
+def screen_trial(
+    rows: Table,
+    columns: Sequence[str],
+    terms: Terms,
+    config: Config,
+    answer: Callable[[Table], Answer],
+    difference: Callable[[Answer, Answer], str | None],
+    calibrates: bool = False,
+) -> Table:
+    """The trial's rows after the check for data errors.
+
+    Where values are contradicted, the ``answer`` is worked out with them and without them. The run stops if
+    ``difference`` names a difference between the two, or if the command ``calibrates`` spectra and the values would
+    raise that error.
+    """
+
+    def influence(table: Table, without: Table) -> str | None:
+        was_disabled = log.disabled
+        log.disabled = True  # the notes on these two fits are not for the user
+        try:
+            return difference(answer(replace(table, notes=[])), answer(replace(without, notes=[])))
+        finally:
+            log.disabled = was_disabled
+
+    places = [header for name in (*terms.places, *terms.fixed) for header in headers(rows, name)]
+    group = headers(rows, terms.group)
+    calibrates = calibrates and len(rows.bands) > 0
+    return screen_values(rows, columns, config["outliers"], group, places, influence, calibrates)
+
+
+def change_of_analysis(given: TrialAnalysis, without: TrialAnalysis) -> str | None:
+    """How some values change a trial's heritabilities and BLUPs, if by more than a user would overlook."""
+    traits = given.components.merge(without.components, on="target", suffixes=("", "_without"))
+    for trait in traits.itertuples():
+        if abs(trait.h2 - trait.h2_without) > max(0.02, 0.1 * trait.h2_without):
+            return f"the heritability would be {trait.h2:.2f} instead of {trait.h2_without:.2f}"
+    blups = given.blups.merge(without.blups, on=["group", "target"], suffixes=("", "_without"))
+    for blup in blups[(blups["blup"] - blups["blup_without"]) ** 2 > blups["pev_without"]].itertuples():
+        return f"the BLUP of {blup.group!r} would be {blup.blup:.3g} instead of {blup.blup_without:.3g}"
+    return None

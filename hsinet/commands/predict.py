@@ -3,7 +3,6 @@
 A prediction from a table is to start at once. So the code for scans, maps and GPUs is imported where it is used.
 """
 
-import base64
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,7 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.commands import as_list, model_of
+from hsinet.commands import model_of
+from hsinet.config import as_list
 from hsinet.errors import InputError
 from hsinet.formats.spectrometers import is_text_spectrum
 from hsinet.formats.tables import Table, write_table
@@ -39,8 +39,10 @@ class Predicted:
 
     def _repr_html_(self) -> str:
         if pictures := [file for file in self.files if file.suffix == ".png"]:
-            encoded = [base64.b64encode(file.read_bytes()).decode() for file in pictures[:_MOST_PICTURES]]
-            images = "".join(f'<img src="data:image/png;base64,{png}" width="480">' for png in encoded)
+            from hsinet.report.plot import data_url
+
+            urls = [data_url("image/png", file.read_bytes()) for file in pictures[:_MOST_PICTURES]]
+            images = "".join(f'<img src="{url}" width="480">' for url in urls)
             return f"{images}<p>{len(self.files):,} files were written: see <code>.files</code>.</p>"
         return self.predictions.to_html(max_rows=20, index=False, show_dimensions=True)
 

@@ -15,7 +15,8 @@ from hsinet.calibration.sampling import (
     sample_pool,
     usable_scans,
 )
-from hsinet.commands import as_list, model_of
+from hsinet.commands import model_of
+from hsinet.config import as_list
 from hsinet.data.columns import relatives_column
 from hsinet.errors import InputError, some, whole
 from hsinet.formats.tables import write_table

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,8 +11,8 @@ from hsinet.breeding.from_table import trial_of
 from hsinet.breeding.terms import Terms, group_labels
 from hsinet.breeding.trial import Trial
 from hsinet.building import Config, build
-from hsinet.commands import as_list
 from hsinet.commands.blup import TRIAL_RULES, BlupResult, analysis_settings, change_of_analysis, screen_trial
+from hsinet.config import as_list
 from hsinet.config.base_learners import library_of
 from hsinet.config.compose import settings
 from hsinet.config.idle import refuse_idle
@@ -23,11 +22,11 @@ from hsinet.evaluation.splits import Member
 from hsinet.extraction.method import method_behind
 from hsinet.formats.bands import empty_tissues, tissue_of
 from hsinet.formats.stored.saved_model import ScanMethod
-from hsinet.formats.tables import Table, write_table
+from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
 from hsinet.idle import IdleRule, Use
-from hsinet.report.page import Page
+from hsinet.report.page import HasPage, Page
 from hsinet.report.select import answer, selection_page
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.selection.decision import Decision, Policy, candidates_of, note_on_untested, untested_of
@@ -69,10 +68,12 @@ _IDLE_RULES = (
     *TRIAL_RULES,
 )
 # fmt: on
+Sets = Mapping[str, str | Sequence[str]]
+_LEAST_FAMILIES = 5
 
 
 @dataclass(repr=False)
-class Selection(Findings):
+class Selection(Findings, HasPage):
     """What ``select`` returns. Each of its tables is the file of the same name in the run folder."""
 
     lab: BlupResult
@@ -85,9 +86,6 @@ class Selection(Findings):
     def __repr__(self) -> str:
         return "\n\n".join(self.answer())
 
-    def _repr_html_(self) -> str:
-        return self.page().frame()
-
     def answer(self) -> list[str]:
         """Whom to keep, how sure that is and what it gains, in plain words."""
         return answer(self)
@@ -96,173 +94,12 @@ class Selection(Findings):
         return selection_page(self)
 
     def write(self, run: RunFolder) -> None:
-        self.lab.write_tables(run.path)
-        for name in _TABLES:
-            if len(table := getattr(self, name)):
-                write_table(table, run.path / f"{name}.csv")
+        run.write_tables(self.lab.tables())
+        run.write_tables({name: table for name in _TABLES if len(table := getattr(self, name))})
         run.write_json("metrics.json", self.metrics)
         if self.study:
             self.model.saved().write(run.path / "model")
         self.page().write(run.path / "report.html")
-
-
-Sets = Mapping[str, str | Sequence[str]]
-_LEAST_FAMILIES = 5
-
-
-def policy_of(config: Config) -> Policy:
-    """The decision's settings, checked before any work starts."""
-    return Policy(**{field.name: config[field.name] for field in fields(Policy)})
-
-
-def method_of(config: Config) -> Method:
-    """FRCF-MTR's settings, checked before any work starts."""
-    refit_blups = one_of("blups", config["blups"], ("refit", "fixed")) == "refit"
-    for key in ("library", "comparators"):
-        if not isinstance(config[key], list) or not all(isinstance(name, str) for name in config[key]):
-            raise InputError(f"{key} must be a list of names, such as '{key}=[tt_pls,both_pls]'.")
-    if (name := config["model"]["name"]) != "pls":
-        raise InputError(
-            f"select's anchor is PLS. To use {name} as well, set 'library=[tt_pls,both_pls,{name}]'."
-        )
-    on_trees = one_of("stack", config["stack"], ("trees", "families")) == "trees"
-    search, gate = HeadSearch(**config["head"]), Gate(**config["gate"])
-    return Method(on_trees, search, gate, build(config["split"]).inner_folds, refit_blups)
-
-
-def with_usable_spectra(rows: Table, config: Config) -> Table:
-    """The kept bands. A row may lack a whole tissue, and then counts as unscanned; any other gap is refused."""
-    if not len(rows.bands):
-        return rows
-    preprocess = build(config["preprocess"])
-    preprocess.bind(rows.bands)
-    if len(preprocess.columns) < len(rows.bands):
-        rows = replace(rows, spectra=rows.spectra[:, preprocess.columns], bands=preprocess.bands)
-    rows = screen_spectra(rows, config["outliers"])
-    unscanned = np.any(list(empty_tissues(rows.spectra, rows.bands).values()), axis=0)
-    rows.take(~unscanned | unscanned.all()).require_spectra()
-    if unscanned.any():
-        rows.note(
-            f"{unscanned.sum():,} rows lack a spectrum, or one tissue's, so only their lab values are used."
-        )
-    return rows
-
-
-def outer_folds(trial: Trial, rows: Table, fold: str | None, config: Config) -> list[Member]:
-    """Members over the families. Only a family with a tree that was assayed, and scanned if any were, is held out."""
-    trees = trial.scanned if len(trial.bands) else slice(None)
-    paired = trial.design[trees].cells(trial.values[trees]).count.any(2)
-    for trait, families in zip(trial.traits, paired.sum(1), strict=True):
-        if families < _LEAST_FAMILIES:
-            having = f"both a spectrum and {trait!r}" if len(trial.bands) else repr(trait)
-            raise InputError(
-                f"{rows.source}: only {families} families have a tree with {having}, and select needs "
-                f"{_LEAST_FAMILIES} to validate. hsinet blup ranks families from lab values alone."
-            )
-    families = np.flatnonzero(paired.any(0))
-    given = None if fold is None else _given_folds(rows, trial.terms.group, fold, trial.families[families])
-    members, partitions = [], dict[int, np.ndarray]()
-    for member in build(config["split"]).members(families, config["seed"], own=given):
-        train = np.ones(len(trial.families), bool)
-        train[families] = member.train
-        if (learning := (paired & train).sum(1)).min() < 3:
-            raise InputError(
-                f"One fold leaves {learning.min()} families with {trial.traits[learning.argmin()]!r} to learn from, "
-                "and 3 are needed. Use more folds, or split=leave_group_out."
-            )
-        partition = partitions.setdefault(member.repeat, np.zeros(len(trial.families), int))
-        partition[families] = member.outer
-        members.append(replace(member, train=train, outer=partition))
-    return members
-
-
-def trait_weights(
-    rows: Table,
-    traits: Sequence[str],
-    lower: Sequence[str],
-    weight: Mapping[str, float],
-    economic: Mapping[str, float],
-) -> pd.Series:
-    """Each trait's weight in the index, negative where less is better."""
-    if weight and economic:
-        raise InputError(
-            "--weight is per standard deviation, and --economic per unit. Give one or the other."
-        )
-    weights = np.full(len(traits), np.nan if economic else 1.0)
-    for name, value in weight.items():
-        weights[_position(rows, traits, name, "--weight")] = number(f"The weight of {name!r}", value)
-    for name, value in economic.items():
-        weights[_position(rows, traits, name, "--economic")] = number(
-            f"The worth of {name!r}", value, least=-1e12
-        )
-    if unpriced := [trait for trait, value in zip(traits, weights, strict=True) if np.isnan(value)]:
-        raise InputError(
-            f"--economic lacks {some(unpriced)}. Give each --target its worth per unit; 0 keeps one out."
-        )
-    lowered = [_position(rows, traits, name, "--lower") for name in lower]
-    weights[lowered] = -np.abs(weights[lowered])
-    return pd.Series(weights, traits)
-
-
-def fitted_weights(weights: pd.Series, trial: Trial) -> np.ndarray:
-    """The weights of the traits that could be fitted."""
-    if not weights[trial.traits].any():
-        raise InputError(
-            f"The weight of {some(trial.traits)} is 0. Give at least one trait that can be fitted a weight."
-        )
-    return weights[trial.traits].to_numpy()
-
-
-def weight_schemes(
-    rows: Table, trial: Trial, weights: pd.Series, sets: Sets, config: Config
-) -> dict[str, np.ndarray]:
-    """Factors on the weights that double one set of traits each: the user's sets, or else tissues and directions."""
-    named, traits, signs = list(weights.index), np.array(trial.traits), weights[trial.traits].to_numpy()
-    masks = {
-        name: np.isin(
-            traits, [named[_position(rows, named, trait, "--trait-set")] for trait in as_list(members)]
-        )
-        for name, members in sets.items()
-    }
-    if not masks:
-        tissues = np.array(
-            [tissue_of(trait, trial.bands, config["data"]["tissues"]) for trait in trial.traits]
-        )
-        masks = {f"{tissue} traits": tissues == tissue for tissue in trial.bands.tissues}
-        masks |= {"traits to lower": signs < 0, "traits to raise": signs > 0}
-        masks = {name: mask for name, mask in masks.items() if mask.any() and not mask.all()}
-    if not masks and len(traits) > 1:
-        masks = {trait: traits == trait for trait in trial.traits}
-    return {name: 1.0 + mask for name, mask in masks.items()}
-
-
-def auxiliary_sets(rows: Table, sets: Sets) -> tuple[list[str], dict[str, list[int]]]:
-    """The columns named, and each set's places among them; with several sets, all together are one more."""
-    headers = {name: [rows.column(column) for column in as_list(columns)] for name, columns in sets.items()}
-    columns = list(dict.fromkeys(header for members in headers.values() for header in members))
-    if len(headers) > 1:
-        headers[" + ".join(headers)] = columns
-    return columns, {
-        f"spectra + {name}": [columns.index(header) for header in members]
-        for name, members in headers.items()
-    }
-
-
-def _position(rows: Table, traits: Sequence[str], name: str, flag: str) -> int:
-    if (header := rows.find(name)) not in traits:
-        raise InputError(f"{flag} names {name!r}, which is not a --target. {suggest(name, traits)}")
-    return traits.index(header)
-
-
-def _given_folds(rows: Table, group: str, fold: str, families: np.ndarray) -> np.ndarray:
-    labels = pd.Series(rows.labels(fold)).groupby(group_labels(rows, group))
-    counts = labels.nunique()[families]
-    if (counts != 1).any():
-        raise InputError(
-            f"{rows.source}: each assayed family needs exactly one value of {fold!r}, since select never splits a "
-            f"family. Correct {some(counts.index[counts != 1])}."
-        )
-    return pd.factorize(labels.first()[families], sort=True)[0]
 
 
 def select(
@@ -322,7 +159,9 @@ def select(
         (10, 2)
     """
     config = settings("select", overrides, config_dir)
-    analysis, policy, method = analysis_settings(config), policy_of(config), method_of(config)
+    analysis = analysis_settings(config)
+    policy = Policy(**{field.name: config[field.name] for field in fields(Policy)})
+    method = _frcf_method(config)
     device = TrainerSettings.of(config["trainer"]).device
     given = TableInput(table, id, join, sheet, where, encoding)
     terms = Terms.of(
@@ -331,15 +170,15 @@ def select(
         ignore=ignore, plots=config["plots"], encoding=encoding,
     )  # fmt: skip
     with run_folder(out, overwrite) as run:
-        rows = with_usable_spectra(given.read(lab_only=as_list(target)), config)
-        columns, sets = auxiliary_sets(rows, auxiliary or {})
+        rows = _with_usable_spectra(given.read(lab_only=as_list(target)), config)
+        columns, sets = _auxiliary_sets(rows, auxiliary or {})
         traits = list(dict.fromkeys(map(rows.column, as_list(target))))
-        weights = trait_weights(rows, traits, as_list(lower), weight or {}, economic or {})
+        weights = _trait_weights(rows, traits, as_list(lower), weight or {}, economic or {})
 
         def analyse(rows: Table) -> tuple[BlupResult, Index, np.ndarray]:
             """The trial's analysis, the index, and the names of candidates without a row."""
             lab = BlupResult.fit(trial_of(rows, traits, terms, columns), rows, analysis)
-            fitted = fitted_weights(weights, lab.trial)
+            fitted = _fitted_weights(weights, lab.trial)
             index = Index.of(
                 lab.trial, lab.effects, fitted, "unit" if economic else policy.index_sd, policy.keep
             )
@@ -355,26 +194,29 @@ def select(
         )
         lab, index, untested = analyse(rows)
         trial = lab.trial
-        schemes = weight_schemes(rows, trial, weights, trait_set or {}, config)
+        schemes = _weight_schemes(rows, trial, weights, trait_set or {}, config)
         if len(untested):
             rows.note(note_on_untested(trial, policy.unit, untested))
         candidates = candidates_of(lab, policy.unit, untested)
         policy.check(candidates, index)
 
         has_spectra, related = len(trial.bands) > 0, groups_are_related(trial)
-        members = outer_folds(trial, rows, fold, config) if has_spectra or related else []
+        members = _outer_folds(trial, rows, fold, config) if has_spectra or related else []
         if fold and not members:
             raise InputError(
                 "--fold has no effect without spectra or related groups to validate. Leave it out."
             )
         if sets and not has_spectra:
             raise InputError(f"--auxiliary has no effect, since {rows.source} has no spectra. Leave it out.")
-        facts: dict[str, Any] = {
+        facts = {
             "fold": fold,
+            "block": terms.block,
+            "economic": economic,
+            "spectra": has_spectra,
+            "folds": members,
             "several_traits": len(trial.traits) > 1,
             "tissue_pairs": lab.tissue_pairs,
         }
-        facts |= {"block": terms.block, "economic": economic, "spectra": has_spectra, "folds": members}
         use = Use("select", config, facts, rules=_IDLE_RULES)
         study = None
         if has_spectra:
@@ -407,17 +249,166 @@ def select(
         )
         if run:
             result.write(run)
-            flags: dict[str, Any] = {
+            index_flags = {
                 "target": list(weights.index),
                 "lower": lower,
                 "weight": weight,
                 "economic": economic,
             }
-            flags |= (
-                terms.flags | {"trait_set": trait_set, "auxiliary": auxiliary, "fold": fold} | given.flags
-            )
+            checks = {"trait_set": trait_set, "auxiliary": auxiliary, "fold": fold}
+            flags = {**index_flags, **terms.flags, **checks, **given.flags}
             run.record("select", config, flags, given.sources + terms.sources, device.type)
     return result
+
+
+def _frcf_method(config: Config) -> Method:
+    """FRCF-MTR's settings, checked before any work starts."""
+    refit_blups = one_of("blups", config["blups"], ("refit", "fixed")) == "refit"
+    for key in ("library", "comparators"):
+        if not isinstance(config[key], list) or not all(isinstance(name, str) for name in config[key]):
+            raise InputError(f"{key} must be a list of names, such as '{key}=[tt_pls,both_pls]'.")
+    if (name := config["model"]["name"]) != "pls":
+        raise InputError(
+            f"select's anchor is PLS. To use {name} as well, set 'library=[tt_pls,both_pls,{name}]'."
+        )
+    on_trees = one_of("stack", config["stack"], ("trees", "families")) == "trees"
+    search, gate = HeadSearch(**config["head"]), Gate(**config["gate"])
+    return Method(on_trees, search, gate, build(config["split"]).inner_folds, refit_blups)
+
+
+def _with_usable_spectra(rows: Table, config: Config) -> Table:
+    """The kept bands. A row may lack a whole tissue, and then counts as unscanned; any other gap is refused."""
+    if not len(rows.bands):
+        return rows
+    preprocess = build(config["preprocess"])
+    preprocess.bind(rows.bands)
+    if len(preprocess.columns) < len(rows.bands):
+        rows = replace(rows, spectra=rows.spectra[:, preprocess.columns], bands=preprocess.bands)
+    rows = screen_spectra(rows, config["outliers"])
+    unscanned = np.any(list(empty_tissues(rows.spectra, rows.bands).values()), axis=0)
+    rows.take(~unscanned | unscanned.all()).require_spectra()
+    if unscanned.any():
+        rows.note(
+            f"{unscanned.sum():,} rows lack a spectrum, or one tissue's, so only their lab values are used."
+        )
+    return rows
+
+
+def _outer_folds(trial: Trial, rows: Table, fold: str | None, config: Config) -> list[Member]:
+    """Members over the families. Only a family with a tree that was assayed, and scanned if any were, is held out."""
+    trees = trial.scanned if len(trial.bands) else slice(None)
+    paired = trial.design[trees].cells(trial.values[trees]).count.any(2)
+    for trait, families in zip(trial.traits, paired.sum(1), strict=True):
+        if families < _LEAST_FAMILIES:
+            having = f"both a spectrum and {trait!r}" if len(trial.bands) else repr(trait)
+            raise InputError(
+                f"{rows.source}: only {families} families have a tree with {having}, and select needs "
+                f"{_LEAST_FAMILIES} to validate. hsinet blup ranks families from lab values alone."
+            )
+    families = np.flatnonzero(paired.any(0))
+    given = None if fold is None else _given_folds(rows, trial.terms.group, fold, trial.families[families])
+    members, partitions = [], dict[int, np.ndarray]()
+    for member in build(config["split"]).members(families, config["seed"], own=given):
+        train = np.ones(len(trial.families), bool)
+        train[families] = member.train
+        if (learning := (paired & train).sum(1)).min() < 3:
+            raise InputError(
+                f"One fold leaves {learning.min()} families with {trial.traits[learning.argmin()]!r} to learn from, "
+                "and 3 are needed. Use more folds, or split=leave_group_out."
+            )
+        partition = partitions.setdefault(member.repeat, np.zeros(len(trial.families), int))
+        partition[families] = member.outer
+        members.append(replace(member, train=train, outer=partition))
+    return members
+
+
+def _trait_weights(
+    rows: Table,
+    traits: Sequence[str],
+    lower: Sequence[str],
+    weight: Mapping[str, float],
+    economic: Mapping[str, float],
+) -> pd.Series:
+    """Each trait's weight in the index, negative where less is better."""
+    if weight and economic:
+        raise InputError(
+            "--weight is per standard deviation, and --economic per unit. Give one or the other."
+        )
+    weights = np.full(len(traits), np.nan if economic else 1.0)
+    for name, value in weight.items():
+        weights[_position(rows, traits, name, "--weight")] = number(f"The weight of {name!r}", value)
+    for name, value in economic.items():
+        weights[_position(rows, traits, name, "--economic")] = number(
+            f"The worth of {name!r}", value, least=-1e12
+        )
+    if unpriced := [trait for trait, value in zip(traits, weights, strict=True) if np.isnan(value)]:
+        raise InputError(
+            f"--economic lacks {some(unpriced)}. Give each --target its worth per unit; 0 keeps one out."
+        )
+    lowered = [_position(rows, traits, name, "--lower") for name in lower]
+    weights[lowered] = -np.abs(weights[lowered])
+    return pd.Series(weights, traits)
+
+
+def _fitted_weights(weights: pd.Series, trial: Trial) -> np.ndarray:
+    """The weights of the traits that could be fitted."""
+    if not weights[trial.traits].any():
+        raise InputError(
+            f"The weight of {some(trial.traits)} is 0. Give at least one trait that can be fitted a weight."
+        )
+    return weights[trial.traits].to_numpy()
+
+
+def _weight_schemes(
+    rows: Table, trial: Trial, weights: pd.Series, sets: Sets, config: Config
+) -> dict[str, np.ndarray]:
+    """Factors on the weights that double one set of traits each: the user's sets, or else tissues and directions."""
+    named, traits, signs = list(weights.index), np.array(trial.traits), weights[trial.traits].to_numpy()
+    masks = {
+        name: np.isin(
+            traits, [named[_position(rows, named, trait, "--trait-set")] for trait in as_list(members)]
+        )
+        for name, members in sets.items()
+    }
+    if not masks:
+        tissues = np.array(
+            [tissue_of(trait, trial.bands, config["data"]["tissues"]) for trait in trial.traits]
+        )
+        masks = {f"{tissue} traits": tissues == tissue for tissue in trial.bands.tissues}
+        masks |= {"traits to lower": signs < 0, "traits to raise": signs > 0}
+        masks = {name: mask for name, mask in masks.items() if mask.any() and not mask.all()}
+    if not masks and len(traits) > 1:
+        masks = {trait: traits == trait for trait in trial.traits}
+    return {name: 1.0 + mask for name, mask in masks.items()}
+
+
+def _auxiliary_sets(rows: Table, sets: Sets) -> tuple[list[str], dict[str, list[int]]]:
+    """The columns named, and each set's places among them; with several sets, all together are one more."""
+    headers = {name: [rows.column(column) for column in as_list(columns)] for name, columns in sets.items()}
+    columns = list(dict.fromkeys(header for members in headers.values() for header in members))
+    if len(headers) > 1:
+        headers[" + ".join(headers)] = columns
+    return columns, {
+        f"spectra + {name}": [columns.index(header) for header in members]
+        for name, members in headers.items()
+    }
+
+
+def _position(rows: Table, traits: Sequence[str], name: str, flag: str) -> int:
+    if (header := rows.find(name)) not in traits:
+        raise InputError(f"{flag} names {name!r}, which is not a --target. {suggest(name, traits)}")
+    return traits.index(header)
+
+
+def _given_folds(rows: Table, group: str, fold: str, families: np.ndarray) -> np.ndarray:
+    labels = pd.Series(rows.labels(fold)).groupby(group_labels(rows, group))
+    counts = labels.nunique()[families]
+    if (counts != 1).any():
+        raise InputError(
+            f"{rows.source}: each assayed family needs exactly one value of {fold!r}, since select never splits a "
+            f"family. Correct {some(counts.index[counts != 1])}."
+        )
+    return pd.factorize(labels.first()[families], sort=True)[0]
 
 
 def _change_of_decision(given: Decision, without: Decision) -> str | None:

@@ -13,17 +13,15 @@ import numpy as np
 import pandas as pd
 
 from hsinet.building import Config
-from hsinet.config.space import FairSpace, suited_models, tallied, treatment_name
+from hsinet.config.space import FairSpace, count_names, suited_models, treatment_name
 from hsinet.config.study import band_choices
 from hsinet.config.suite import Entrant, Plan, Published, SuiteTable, merged, within
 from hsinet.errors import InputError
 from hsinet.evaluation.comparison import LEVEL, AcrossTables, across_tables
 from hsinet.evaluation.resampling import benjamini_hochberg, sign_flip_test
-from hsinet.formats.tables import write_table
 from hsinet.progress import log
-from hsinet.report.page import Page
-from hsinet.report.suite import SuiteReport
-from hsinet.report.suite_tables import SuiteTables
+from hsinet.report.page import HasPage, Page
+from hsinet.report.suite import SuiteReport, SuiteTables
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.training.dispatch import Dispatcher, dispatching
 from hsinet.training.settings import TrainerSettings
@@ -32,101 +30,8 @@ from hsinet.tuning.nested import Tuning
 from hsinet.tuning.scheduler import Scheduler
 from hsinet.tuning.search import Search
 
-
-@dataclass(frozen=True, eq=False)
-class Entry:
-    """One model's validation on one table, with one seed."""
-
-    table: SuiteTable
-    place: int  # the table's, in the suite
-    entrant: Entrant
-    seed: int
-    tuning: Tuning
-    key: str  # the same for entries that give the same result
-    idle: dict[str, InputError]  # by key, the settings that have no effect on it
-
-    def __str__(self) -> str:
-        return f"{self.entrant.name} on {self.table.name} ({', '.join(self.tuning.study.targets)}), seed {self.seed}"
-
-
-def entries(plan: Plan, config_dir: Path | str | None) -> Iterator[Entry]:
-    """Seed by seed, so that only the first seed's tables are held at once."""
-    first = [entry for table in plan.tables for entry in _on_table(plan, table, plan.seeds[0], config_dir)]
-    _refuse_idle(plan, first)
-    yield from first
-    for seed in plan.seeds[1:]:
-        for table in plan.tables:
-            yield from _on_table(plan, table, seed, config_dir)
-
-
-def _on_table(plan: Plan, table: SuiteTable, seed: int, config_dir: Path | str | None) -> list[Entry]:
-    def space(*layers: Sequence[str]) -> FairSpace:
-        return FairSpace(list(merged(*layers, [f"seed={seed}"]).values()), config_dir)
-
-    with within(table.name):
-        shared = space(plan.overrides, table.overrides)
-        shared.check([entrant.model for entrant in plan.entrants])
-        spaces = {}
-        for entrant in plan.entrants:
-            spaces[entrant.name] = space(plan.overrides, table.overrides, entrant.overrides)
-            if entrant.overrides:
-                with within(entrant.name):
-                    space(entrant.overrides).check([entrant.model])
-        tried = (band_choices(spaces[entrant.name], [entrant.model]) for entrant in plan.entrants)
-        study = table.given.read(shared.base, [config for configs in tried for config in configs])
-        for samples in study.tasks:
-            for target, figure in table.published.items():
-                if (
-                    study.table.column(target) in samples.task.targets
-                    and samples.task.classes
-                    and figure.score > 1
-                ):
-                    raise InputError(f"The published accuracy of {target} is a share: write 0.78 for 78%.")
-        found = []
-        for entrant in plan.entrants:
-            its, models = spaces[entrant.name], [entrant.model]
-            if suited_models(its, models, study):
-                with within(entrant.name):
-                    idle = its.idle(models, table.given.flags | {"out": None}, study.tasks)
-                    tuning = Tuning(its.sweep, study, [Search(its, models, study.tasks)], config_dir)
-                found.append(
-                    Entry(
-                        table,
-                        plan.tables.index(table),
-                        entrant,
-                        seed,
-                        tuning,
-                        tuning.digest(table.given.flags),
-                        idle,
-                    )
-                )
-        if not found:
-            raise InputError(f"None of the models suits these targets. {study.table.notes[-1]}")
-        return found
-
-
-def _refuse_idle(plan: Plan, first: Sequence[Entry]) -> None:
-    """Refuse a setting that has no effect on any of the entries that it is meant for."""
-    layers: list[Plan | SuiteTable | Entrant] = [plan, *plan.tables, *plan.entrants]
-    for layer in layers:
-        meant = [
-            entry for entry in first if any(layer is part for part in (plan, entry.table, entry.entrant))
-        ]
-        for key, line in merged(layer.overrides).items():
-            reached = [
-                entry
-                for entry in meant
-                if merged(plan.overrides, entry.table.overrides, entry.entrant.overrides)[key] == line
-            ]
-            if meant and not reached:
-                raise InputError(
-                    f"{line} has no effect, since the suite's tables or models set {key} themselves."
-                )
-            if reached and all(key in entry.idle for entry in reached):
-                raise reached[0].idle[key]
-
-
 RESULTS = "results1"  # the run's folder that --reuse reads; the number is its format's version
+File = Path | str
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,7 +60,7 @@ class Outcome:
         return 1 - loss if self.classes else loss**0.5
 
 
-class Suite:
+class Suite(HasPage):
     """Models compared over tables and seeds, as :func:`hsinet.benchmark` returns them with ``suite`` or ``seeds``.
 
     A model's *error* is its RMSE, or its share of wrong classes.
@@ -171,15 +76,12 @@ class Suite:
     def __repr__(self) -> str:
         return self.summary().to_string(index=False)
 
-    def _repr_html_(self) -> str:
-        return self.page().frame()
-
     @cached_property
     def scores(self) -> pd.DataFrame:
         """A row per table, target, model and seed."""
         columns = ("table", "target", "model", "seed", "metric", "score", "seconds")
         return pd.DataFrame(
-            {name: getattr(outcome, name) for name in columns} | {"inputs": tallied(outcome.inputs)}
+            {name: getattr(outcome, name) for name in columns} | {"inputs": count_names(outcome.inputs)}
             for outcome in self._outcomes
         )
 
@@ -226,7 +128,9 @@ class Suite:
             published=figure.score,
             ratio_to_published=error / ((1 - figure.score if first.classes else figure.score) or np.nan),
             citation=figure.citation,
-            inputs=[tallied([name for one in seeds for name in one.inputs]) for seeds in by_model.values()],
+            inputs=[
+                count_names([name for one in seeds for name in one.inputs]) for seeds in by_model.values()
+            ],
             seconds=[sum(one.seconds for one in seeds) for seeds in by_model.values()],
         )
 
@@ -277,8 +181,7 @@ class Suite:
 
     def write(self, folder: RunFolder, file: Path | str | None, config: Config) -> None:
         """Fill the run folder. ``config`` is that of any one of the fits."""
-        for name in ("scores", "leaderboard", "ranks"):
-            write_table(getattr(self, name), folder.path / f"{name}.csv")
+        folder.write_tables({"scores": self.scores, "leaderboard": self.leaderboard, "ranks": self.ranks})
         folder.write_json("metrics.json", self.metrics)
         self.page().write(folder.path / "report.html")
         self._report.write_paper(folder.path / "paper")
@@ -305,21 +208,37 @@ class Suite:
         folder.record("benchmark", settings, {"suite": file, "tables": tables}, sources, device)
 
 
-_Folder = Path | str
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One model's validation on one table, with one seed."""
+
+    table: SuiteTable
+    place: int  # the table's, in the suite
+    entrant: Entrant
+    seed: int
+    tuning: Tuning
+    key: str  # the same for entries that give the same result
+    idle: dict[str, InputError]  # by key, the settings that have no effect on it
+
+    def __str__(self) -> str:
+        return f"{self.entrant.name} on {self.table.name} ({', '.join(self.tuning.study.targets)}), seed {self.seed}"
 
 
 def run_suite(
     plan: Plan,
-    file: _Folder | None,
-    reuse: _Folder | Sequence[_Folder] | None,
-    config_dir: _Folder | None,
-    out: _Folder | None,
+    file: File | None,
+    reuse: File | Sequence[File] | None,
+    config_dir: File | None,
+    out: File | None,
     overwrite: bool,
 ) -> Suite:
-    """Entries that a call which was cut short, or a run in ``reuse``, has finished are not fitted again."""
-    earlier = _reused([reuse] if isinstance(reuse, str | Path) else reuse or ())
+    """Fit and compare the models of a plan, which was read from ``file`` if there is one.
+
+    Entries that a call which was cut short, or a run in ``reuse``, has finished are not fitted again.
+    """
+    earlier = _earlier_results([reuse] if isinstance(reuse, str | Path) else reuse or ())
     with ExitStack() as until_published, run_folder(out, overwrite) as folder:
-        waiting = entries(plan, config_dir)
+        waiting = _entries(plan, config_dir)
         first = next(waiting)
         name = digest("suite", str(Path(file).resolve()) if file else first.key)
         finished = until_published.enter_context(journal(out, name))
@@ -327,7 +246,7 @@ def run_suite(
             log.info(f"Resuming: {len(finished.fits):,} results were there before.")
         finished.fits |= earlier
         outcomes, notes = [], dict[str, None]()
-        for entry in _done(chain([first], waiting), finished, out):
+        for entry in _finish_entries(chain([first], waiting), finished, out):
             outcomes += _outcomes(entry, finished.fits[entry.key])
             notes |= dict.fromkeys(f"{entry.table.name}: {note}" for note in entry.tuning.study.table.notes)
             if not finished.fits[entry.key]["inputs"].size:
@@ -343,7 +262,74 @@ def run_suite(
     return suite
 
 
-def _reused(runs: Iterable[_Folder]) -> dict[str, Arrays]:
+def _entries(plan: Plan, config_dir: Path | str | None) -> Iterator[Entry]:
+    """Seed by seed, so that only the first seed's tables are held at once."""
+    first = [
+        entry for table in plan.tables for entry in _entries_on_table(plan, table, plan.seeds[0], config_dir)
+    ]
+    _refuse_idle(plan, first)
+    yield from first
+    for seed in plan.seeds[1:]:
+        for table in plan.tables:
+            yield from _entries_on_table(plan, table, seed, config_dir)
+
+
+def _entries_on_table(plan: Plan, table: SuiteTable, seed: int, config_dir: Path | str | None) -> list[Entry]:
+    def space(*layers: Sequence[str]) -> FairSpace:
+        return FairSpace(list(merged(*layers, [f"seed={seed}"]).values()), config_dir)
+
+    with within(table.name):
+        shared = space(plan.overrides, table.overrides)
+        shared.check([entrant.model for entrant in plan.entrants])
+        spaces = {}
+        for entrant in plan.entrants:
+            spaces[entrant.name] = space(plan.overrides, table.overrides, entrant.overrides)
+            if entrant.overrides:
+                with within(entrant.name):
+                    space(entrant.overrides).check([entrant.model])
+        tried = (band_choices(spaces[entrant.name], [entrant.model]) for entrant in plan.entrants)
+        study = table.given.read(shared.base, [config for configs in tried for config in configs])
+        with_classes = [samples.task.targets[0] for samples in study.tasks if samples.task.classes]
+        for target, figure in table.published.items():
+            if study.table.column(target) in with_classes and figure.score > 1:
+                raise InputError(f"The published accuracy of {target} is a share: write 0.78 for 78%.")
+        found = []
+        for entrant in plan.entrants:
+            own = spaces[entrant.name]
+            models = [entrant.model]
+            if suited_models(own, models, study):
+                with within(entrant.name):
+                    idle = own.idle(models, table.given.flags | {"out": None}, study.tasks)
+                    tuning = Tuning(own.sweep, study, [Search(own, models, study.tasks)], config_dir)
+                key = tuning.digest(table.given.flags)
+                found.append(Entry(table, plan.tables.index(table), entrant, seed, tuning, key, idle))
+        if not found:
+            raise InputError(f"None of the models suits these targets. {study.table.notes[-1]}")
+        return found
+
+
+def _refuse_idle(plan: Plan, first: Sequence[Entry]) -> None:
+    """Refuse a setting that has no effect on any of the entries that it is meant for."""
+    layers: list[Plan | SuiteTable | Entrant] = [plan, *plan.tables, *plan.entrants]
+    for layer in layers:
+        meant = [
+            entry for entry in first if any(layer is part for part in (plan, entry.table, entry.entrant))
+        ]
+        for key, line in merged(layer.overrides).items():
+            reached = [
+                entry
+                for entry in meant
+                if merged(plan.overrides, entry.table.overrides, entry.entrant.overrides)[key] == line
+            ]
+            if meant and not reached:
+                raise InputError(
+                    f"{line} has no effect, since the suite's tables or models set {key} themselves."
+                )
+            if reached and all(key in entry.idle for entry in reached):
+                raise reached[0].idle[key]
+
+
+def _earlier_results(runs: Iterable[File]) -> dict[str, Arrays]:
     results: dict[str, Arrays] = {}
     for run in runs:
         if not (found := Journal(Path(run) / RESULTS).fits):
@@ -352,7 +338,7 @@ def _reused(runs: Iterable[_Folder]) -> dict[str, Arrays]:
     return results
 
 
-def _done(waiting: Iterable[Entry], finished: Journal, out: _Folder | None) -> Iterator[Entry]:
+def _finish_entries(waiting: Iterable[Entry], finished: Journal, out: File | None) -> Iterator[Entry]:
     """Each entry, once its result is in ``finished``. One cluster serves them all, and starts only if needed."""
     with ExitStack() as stack:
         dispatcher, threads, running = None, None, {}
@@ -379,7 +365,7 @@ def _done(waiting: Iterable[Entry], finished: Journal, out: _Folder | None) -> I
             yield running[future]
 
 
-def _fit(entry: Entry, dispatcher: Dispatcher, finished: Journal, out: _Folder | None) -> None:
+def _fit(entry: Entry, dispatcher: Dispatcher, finished: Journal, out: File | None) -> None:
     """Record, for each target, the held-out rows and their summed loss in each group."""
     log.info(f"Fitting {entry}.")
     tuning, study = entry.tuning, entry.tuning.study
@@ -393,15 +379,12 @@ def _fit(entry: Entry, dispatcher: Dispatcher, finished: Journal, out: _Folder |
         ]
         inputs = "\n".join(treatment_name(setting.config) for setting in chosen).encode()
         seconds = np.array(sum(float(fit["seconds"]) for fit in fits.fits.values()))
-        finished.record(
-            {
-                entry.key: {
-                    "sums": np.array(sums, float),
-                    "inputs": np.frombuffer(inputs, np.uint8),
-                    "seconds": seconds,
-                }
-            }
-        )
+        result = {
+            "sums": np.array(sums, float),
+            "inputs": np.frombuffer(inputs, np.uint8),
+            "seconds": seconds,
+        }
+        finished.record({entry.key: result})
 
 
 def _outcomes(entry: Entry, result: Arrays) -> list[Outcome]:

@@ -14,7 +14,7 @@ from hsinet.config.study import StudyInput, band_choices
 from hsinet.errors import InputError
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
-from hsinet.report.comparison import sweep_page, verdict
+from hsinet.report.comparison import sweep_page, sweep_verdict
 from hsinet.report.page import Page
 from hsinet.runs.folder import run_folder
 from hsinet.tuning.nested import Tuned, Tuning
@@ -48,7 +48,10 @@ class Sweep(Run):
 
     def _verdicts(self) -> list[str]:
         skilled = any(found["vs_guess"] == "better" for found in self.metrics["verdicts"].values())
-        return [verdict(self.trials, " ".join(self.best), len(self.choices), skilled), *super()._verdicts()]
+        return [
+            sweep_verdict(self.trials, " ".join(self.best), len(self.choices), skilled),
+            *super()._verdicts(),
+        ]
 
     def page(self) -> Page:
         counted = self.config["sweep"]["classes_by"] == "accuracy"

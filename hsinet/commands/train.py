@@ -20,25 +20,28 @@ from hsinet.evaluation.held_out import HeldOut, held_out_figures, prediction_row
 from hsinet.evaluation.study import Study
 from hsinet.evaluation.suspects import diagnose, suspects
 from hsinet.evaluation.within import Batches
-from hsinet.formats.tables import write_table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
 from hsinet.idle import Use
 from hsinet.inference.predictor import Predictor
 from hsinet.inference.saving import saved_predictor
 from hsinet.numerics.execution import as_tensor
-from hsinet.report.page import Page
-from hsinet.report.training import Finding, summary_table, suspects_section, suspects_sentence, training_page
-from hsinet.report.verdict import verdict
+from hsinet.report.page import DETAILED_TARGETS, HasPage, Page
+from hsinet.report.training import (
+    Finding,
+    summary_table,
+    suspects_section,
+    suspects_sentence,
+    training_page,
+    verdict,
+)
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.training.cross_validation import Validated, validate
 from hsinet.training.settings import TrainerSettings
 
-_MOST_VERDICTS = 12
-
 
 @dataclass(eq=False, repr=False)
-class Run:
+class Run(HasPage):
     """The result of validating models on one study, as :func:`hsinet.train` returns it.
 
     ``predictions`` and ``metrics`` cover every model. ``model`` and the report are about the first.
@@ -62,9 +65,6 @@ class Run:
 
     def __repr__(self) -> str:
         return self.summary().to_string(index=False)
-
-    def _repr_html_(self) -> str:
-        return self.page().frame()
 
     @property
     def notes(self) -> list[str]:
@@ -196,15 +196,12 @@ class Run:
     def _verdicts(self) -> list[str]:
         return [
             verdict(held, self.batches[held.target], self.study.groups, self.study.group_column)
-            for held in self.held_out()[:_MOST_VERDICTS]
+            for held in self.held_out()[:DETAILED_TARGETS]
         ]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         """The run folder's tables, by name."""
-        tables = {"predictions": self.predictions, "outliers": self.outliers}
-        if all(part.model.linear() is not None for part in self.model.parts):
-            tables["coefficients"] = self.model.coefficients().reset_index(allow_duplicates=True)
-        return tables
+        return {"predictions": self.predictions, "outliers": self.outliers} | coefficients_table(self.model)
 
     def write(self, folder: RunFolder, command: str, given: StudyInput, **flags: Any) -> None:
         """Fill the run folder. ``flags`` are those of the command's that ``given`` lacks."""
@@ -213,27 +210,12 @@ class Run:
         saved_predictor(self.model).write(folder.path / "model")
         self.page().write(folder.path / "report.html")
         vars(self).pop("_diagnoses", None)
-        for name, table in self.tables().items():
-            write_table(table, folder.path / f"{name}.csv")
-        named = (
-            {key: value for key, value in given.flags.items() if key != "table"} | flags | given.table.flags
-        )
+        folder.write_tables(self.tables())
+        study_flags = {key: value for key, value in given.flags.items() if key != "table"}
+        device = TrainerSettings.of(self.config["trainer"]).device_type
         folder.record(
-            command,
-            self.config,
-            named,
-            given.table.sources,
-            TrainerSettings.of(self.config["trainer"]).device_type,
+            command, self.config, study_flags | flags | given.table.flags, given.table.sources, device
         )
-
-
-def _components(task: Validated) -> dict[str, int]:
-    """By target, how many components the refit really uses. Only PLS has any."""
-    if (used := task.diagnostics[-1].get("components")) is None:
-        return {}
-    if task.samples.task.classes:  # one count for each class, of the components that they share
-        used = used.max(keepdims=True)
-    return dict(zip(task.samples.task.targets, map(int, used), strict=True))
 
 
 def train(
@@ -292,3 +274,19 @@ def train(
         if folder:
             run.write(folder, "train", given)
     return run
+
+
+def coefficients_table(model: Predictor) -> dict[str, pd.DataFrame]:
+    """The run folder's ``coefficients``, by that name. It is left out unless the model is linear."""
+    if any(part.model.linear() is None for part in model.parts):
+        return {}
+    return {"coefficients": model.coefficients().reset_index(allow_duplicates=True)}
+
+
+def _components(task: Validated) -> dict[str, int]:
+    """By target, how many components the refit really uses. Only PLS has any."""
+    if (used := task.diagnostics[-1].get("components")) is None:
+        return {}
+    if task.samples.task.classes:  # one count for each class, of the components that they share
+        used = used.max(keepdims=True)
+    return dict(zip(task.samples.task.targets, map(int, used), strict=True))

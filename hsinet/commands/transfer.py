@@ -1,6 +1,6 @@
 """``hsinet transfer``: move a saved model to another instrument."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,38 +9,35 @@ import numpy as np
 import pandas as pd
 
 from hsinet.calibration.standards import (
-    Regridding,
-    Standards,
-    assayed,
-    matched_by_id,
-    paired,
+    standards_from_lab,
+    standards_from_pairs,
     training_samples,
 )
 from hsinet.calibration.transfer import TargetOutcome, transferred
 from hsinet.calibration.transfer_methods import ASSAYED, PAIRED, Refit
-from hsinet.commands import as_list, model_of
-from hsinet.commands.train import Run
+from hsinet.commands import model_of
+from hsinet.commands.train import Run, coefficients_table
 from hsinet.commands.validate import ModelInput
+from hsinet.config import as_list
 from hsinet.config.compose import settings
-from hsinet.data.errors import SPECTRA, Outliers, action_for, screen_spectra, screen_values
-from hsinet.errors import InputError, one_of, some
+from hsinet.errors import InputError, one_of
 from hsinet.formats.atomic import destination
-from hsinet.formats.tables import Table, write_table
+from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions, spelt
 from hsinet.formats.tables.read import Source, TableInput
 from hsinet.inference.corrected import Corrected
-from hsinet.inference.predictor import Predictor, TaskModel
+from hsinet.inference.predictor import Predictor
 from hsinet.inference.saving import saved_predictor
 from hsinet.inference.spec import ModelSpec
-from hsinet.report.calibration import answer, methods_table, transfer_page
-from hsinet.report.page import Page
+from hsinet.report.calibration import methods_table, transfer_answer, transfer_page
+from hsinet.report.page import HasPage, Page
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.runs.training_rows import read_training_rows, with_records
 from hsinet.training.settings import FitSettings, TrainerSettings
 
 
 @dataclass(eq=False, repr=False)
-class Transfer:
+class Transfer(HasPage):
     """A model for another instrument, and how its correction was chosen. ``predict`` takes it as a run."""
 
     model: Predictor
@@ -51,9 +48,6 @@ class Transfer:
 
     def __repr__(self) -> str:
         return "\n".join(self.answer())
-
-    def _repr_html_(self) -> str:
-        return self.page().frame()
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -90,7 +84,7 @@ class Transfer:
 
     def answer(self) -> list[str]:
         """What was done for each target and whether it is enough, in plain words."""
-        return answer(self.outcomes, self.paired, self.forced)
+        return transfer_answer(self.outcomes, self.paired, self.forced)
 
     def summary(self) -> pd.DataFrame:
         """Each method's error on standards that were left out."""
@@ -100,10 +94,7 @@ class Transfer:
         return transfer_page(self.outcomes, self.paired, self.forced, self.notes)
 
     def write(self, folder: RunFolder) -> None:
-        write_table(self.standards, folder.path / "standards.csv")
-        if all(part.model.linear() is not None for part in self.model.parts):
-            coefficients = self.model.coefficients().reset_index(allow_duplicates=True)
-            write_table(coefficients, folder.path / "coefficients.csv")
+        folder.write_tables({"standards": self.standards} | coefficients_table(self.model))
         folder.write_json("metrics.json", self.metrics)
         saved_predictor(self.model).write(folder.path / "model")
         self.page().write(folder.path / "report.html")
@@ -171,22 +162,23 @@ def transfer(
     given = TableInput(new, id, join, sheet, both + spelt("--new-where", new_where), encoding)
     with run_folder(out, overwrite) as folder:
         read = ModelInput.read(model, given, config_dir)
-        table, outliers = read.table, config["outliers"]
+        table = read.table
+        refits = {}
         if old is None:
-            table, lab = _lab_values(table, model, targets, outliers, asked=bool(target))
-            targets, moving = list(lab), _parts_for(model, list(lab))
-            table = _screened(table, moving.values(), outliers, paired=False)
-            standards, again = {number: assayed(part, table, lab) for number, part in moving.items()}, {}
+            standards, targets = standards_from_lab(
+                model, targets, table, config["outliers"], asked=bool(target)
+            )
         else:
             old_given = replace(given, table=old, where=both + spelt("--old-where", old_where))
             old_table = ModelInput.read(model, old_given, config_dir).table
-            standards = _pairs(_parts_for(model, targets), table, old_table, outliers)
-            again = _refits(run, model, training, method, table)
-        parts, outcomes = [], []
+            standards = standards_from_pairs(model, targets, table, old_table, config["outliers"])
+            refits = _refits(run, model, training, method, table)
+        parts = []
+        outcomes = []
         for number, known in standards.items():
             part = model.parts[number]
             wanted = [name for name in part.model.task.targets if name in targets]
-            moved, found = transferred(part, known, wanted, again.get(number), method)
+            moved, found = transferred(part, known, wanted, refits.get(number), method)
             parts += moved
             outcomes += found
         outcomes.sort(key=lambda outcome: targets.index(outcome.target))
@@ -223,61 +215,6 @@ def _check_flags(
     source = run if isinstance(run, str | Path) else getattr(run, "folder", None)
     if source and out and Path(source).resolve().is_relative_to(destination(out)):
         raise InputError(f"--out {out} holds the model that is to be moved. Choose another --out.")
-
-
-def _parts_for(model: Predictor, targets: list[str]) -> dict[int, TaskModel]:
-    return {
-        number: part for number, part in enumerate(model.parts) if {*part.model.task.targets} & {*targets}
-    }
-
-
-def _pairs(parts: dict[int, TaskModel], new: Table, old: Table, outliers: Outliers) -> dict[int, Standards]:
-    """Each part's standards. The notes on both tables gather in ``new``."""
-    new.notes.extend(old.notes)
-    new, old = matched_by_id(new, replace(old, notes=new.notes))
-    new = _screened(new, parts.values(), outliers, paired=True)
-    old = _screened(old, parts.values(), outliers, paired=False)
-    trusted = action_for(new, outliers, SPECTRA) == "keep"
-    return {number: paired(part, new, old, trusted) for number, part in parts.items()}
-
-
-def _lab_values(
-    table: Table, model: Predictor, targets: list[str], outliers: Outliers, asked: bool
-) -> tuple[Table, pd.DataFrame]:
-    """The screened table, and its values of those ``targets`` that lab values can move."""
-    classes = {part.model.task.targets[0] for part in model.parts if part.model.task.classes}
-    usable = [
-        name
-        for name in targets
-        if name not in classes and table.find(name) and table.cells(name).notna().any()
-    ]
-    reasons = [
-        f"{name!r} has classes, which need the same samples on both instruments"
-        if name in classes
-        else f"{table.source} has no values for {name!r}"
-        for name in targets
-        if name not in usable
-    ]
-    if reasons and (asked or not usable):
-        raise InputError(
-            f"There is nothing to correct the model by: {'; '.join(reasons)}. The model predicts "
-            f"{some(model.targets)}, and the table has {some(table.facts) or 'only bands'}. "
-            "Add the old instrument's scans of these samples with --old, or their lab values with --join."
-        )
-    if reasons:
-        table.note(f"The new model predicts only {some(usable)}: {'; '.join(reasons)}.")
-    table = screen_values(table, usable, outliers)
-    return table, pd.DataFrame({name: table.numbers(name) for name in usable})
-
-
-def _screened(table: Table, parts: Iterable[TaskModel], outliers: Outliers, paired: bool) -> Table:
-    """The table after ``outliers``, which looks only at the bands that are read."""
-    if not len(table.bands):
-        table.require_spectra()
-    in_use = np.zeros(len(table.bands), bool)
-    for part in parts:
-        in_use[Regridding.of(part.input_check, table, paired).columns] = True
-    return screen_spectra(table, outliers, in_use=in_use)
 
 
 def _refits(

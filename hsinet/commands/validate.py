@@ -9,40 +9,37 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.calibration.external import ENOUGH_SAMPLES, Check, check
-from hsinet.commands import as_list, model_of
-from hsinet.config.compose import settings
-from hsinet.data.columns import grouping_columns, guessed_groups, lab_names, target_values
-from hsinet.data.errors import Outliers, screen_spectra, screen_values
-from hsinet.data.samples import (
-    Rows,
-    group_names,
-    linked_groups,
-    lowest,
-    note_repeats,
-    shared_by_scans,
-    shown_names,
+from hsinet.calibration.external import (
+    Check,
+    check,
+    independent_units,
+    screen_new_rows,
+    targets_to_check,
 )
-from hsinet.errors import InputError, number, some
+from hsinet.commands import model_of
+from hsinet.config import as_list
+from hsinet.config.compose import settings
+from hsinet.data.columns import lab_names
+from hsinet.errors import InputError, number
 from hsinet.evaluation.held_out import prediction_rows, sample_names
 from hsinet.evaluation.suspects import suspects
 from hsinet.extraction.method import method_behind, note_other_region
 from hsinet.formats.cubes.files import is_cube
 from hsinet.formats.pictures import PICTURE_SUFFIXES
 from hsinet.formats.stored.saved_model import ScanMethod
-from hsinet.formats.tables import Table, read_table, write_table
+from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
-from hsinet.inference.predictor import Predictor, TaskModel
+from hsinet.inference.predictor import Predictor
 from hsinet.inference.training_record import assay_digests
-from hsinet.report.calibration import shifted_spectra, summary_table, validation_page, verdict
-from hsinet.report.page import Page
+from hsinet.report.calibration import shifted_spectra, summary_table, validation_page, validation_verdict
+from hsinet.report.page import HasPage, Page
 from hsinet.report.training import suspects_section, suspects_sentence
 from hsinet.runs.folder import RunFolder, run_folder
 
 
 @dataclass(eq=False, repr=False)
-class Validation:
+class Validation(HasPage):
     """A saved model against new lab values, as :func:`hsinet.validate` returns it."""
 
     name: str  # the model's
@@ -53,9 +50,6 @@ class Validation:
 
     def __repr__(self) -> str:
         return "\n".join([*self.answer(), "", self.summary().to_string(index=False)])
-
-    def _repr_html_(self) -> str:
-        return self.page().frame()
 
     @property
     def notes(self) -> list[str]:
@@ -105,7 +99,7 @@ class Validation:
     def answer(self) -> list[str]:
         """Whether the calibration holds and what to do, in paragraphs."""
         return [
-            *map(verdict, self.checks),
+            *map(validation_verdict, self.checks),
             *(shifted_spectra(self.checks) or suspects_sentence(self.outliers)),
         ]
 
@@ -118,39 +112,13 @@ class Validation:
         return validation_page(self.name, self.checks, self.answer(), section, self.notes)
 
     def write(self, folder: RunFolder) -> None:
-        write_table(self.predictions, folder.path / "predictions.csv")
-        write_table(self.outliers, folder.path / "outliers.csv")
+        folder.write_tables({"predictions": self.predictions, "outliers": self.outliers})
         folder.write_json("metrics.json", self.metrics)
         self.page().write(folder.path / "report.html")
 
     @cached_property
     def _samples(self) -> pd.DataFrame:
         return sample_names(self.table, self.group_names)
-
-
-@dataclass(frozen=True, eq=False)
-class ModelInput:
-    """A table that was read for a model, and how its spectra were extracted, if that can be told."""
-
-    table: Table
-    method: ScanMethod | None
-
-    @classmethod
-    def read(cls, model: Predictor, given: TableInput, config_dir: Path | str | None) -> "ModelInput":
-        """A cube, a photograph or a folder is read as the model's training scans were."""
-        if not (isinstance(given.table, str | Path) and _is_scans(Path(given.table))):
-            return cls(table := given.read(), method_behind(given.sources, table))
-        from hsinet.commands.extract import scans_table
-        from hsinet.config.scans import ScanFlags
-
-        cure = "Scans are read with the model's settings here. For others, or for references, extract them first."
-        table, extracted = scans_table(model, [given.table], ScanFlags(config_dir=config_dir), given, cure)
-        table.notes[:0] = [*extracted.notes, *extracted.failures.values()]
-        return cls(table, model.scan_method)
-
-
-def _is_scans(path: Path) -> bool:
-    return path.is_dir() or path.suffix.lower() in PICTURE_SUFFIXES or (path.is_file() and is_cube(path))
 
 
 def validate(
@@ -205,7 +173,7 @@ def validate(
     with run_folder(out, overwrite) as folder:
         read = ModelInput.read(model, given, config_dir)
         note_other_region(model.scan_method, read.method, new := read.table)
-        targets = _targets(model, new, as_list(target))
+        targets = targets_to_check(model, new, as_list(target))
         parts = [
             (part, [name for name in part.model.task.targets if name in targets]) for part in model.parts
         ]
@@ -213,8 +181,8 @@ def validate(
         if level is not None and all(part.model.task.classes for part, _ in parts):
             raise InputError("--level is for intervals, and this model predicts classes. Leave it out.")
         level = number("--level", 0.9 if level is None else level, least=0.5, below=1)
-        new = _screened(new, parts, config["outliers"])
-        names, groups = _groups(new, group, targets)
+        new = screen_new_rows(new, parts, config["outliers"])
+        names, groups = independent_units(new, group, targets)
         recorded = all(part.record for part, _ in parts)
         listed = np.zeros(len(new), bool) if recorded else _in_predictions(run, new, targets)
         checks = [
@@ -235,34 +203,29 @@ def validate(
     return validation
 
 
-def _targets(model: Predictor, table: Table, asked: list[str]) -> list[str]:
-    """The targets to check, as the model spells them."""
-    if asked:
-        return model.targets_named(asked)
-    present = [name for name in model.targets if table.find(name) and table.cells(name).notna().any()]
-    if not present:
-        raise InputError(
-            f"{table.source} has no lab values for {some(model.targets)}, which the model predicts. Its columns "
-            f"are {some(table.facts)}. Name them as in the training table, or add the lab's sheet with --join."
-        )
-    if absent := [name for name in model.targets if name not in present]:
-        table.note(
-            f"{table.source} has no lab values for {some(absent)}, so the model is not checked for that."
-        )
-    return present
+@dataclass(frozen=True, eq=False)
+class ModelInput:
+    """A table that was read for a model, and how its spectra were extracted, if that can be told."""
+
+    table: Table
+    method: ScanMethod | None
+
+    @classmethod
+    def read(cls, model: Predictor, given: TableInput, config_dir: Path | str | None) -> "ModelInput":
+        """A cube, a photograph or a folder is read as the model's training scans were."""
+        if not (isinstance(given.table, str | Path) and _is_scans(Path(given.table))):
+            return cls(table := given.read(), method_behind(given.sources, table))
+        from hsinet.commands.extract import scans_table
+        from hsinet.config.scans import ScanFlags
+
+        cure = "Scans are read with the model's settings here. For others, or for references, extract them first."
+        table, extracted = scans_table(model, [given.table], ScanFlags(config_dir=config_dir), given, cure)
+        table.notes[:0] = [*extracted.notes, *extracted.failures.values()]
+        return cls(table, model.scan_method)
 
 
-def _screened(table: Table, parts: list[tuple[TaskModel, list[str]]], outliers: Outliers) -> Table:
-    """The table with the setting ``outliers`` applied to the values and bands that the model meets."""
-    if not len(table.bands):
-        table.require_spectra()
-    in_use = np.zeros(len(table.bands), bool)
-    for part, _ in parts:
-        in_use[part.input_check.matching(table.bands, table.source).nonzero()[0]] = True
-    traits = [name for part, names in parts if not part.model.task.classes for name in names]
-    table = screen_values(table, traits, outliers)
-    assayed = np.any([table.cells(name).notna() for _, names in parts for name in names], 0)
-    return screen_spectra(table, outliers, assayed, in_use)
+def _is_scans(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in PICTURE_SUFFIXES or (path.is_file() and is_cube(path))
 
 
 def _in_predictions(run: Any, table: Table, targets: list[str]) -> np.ndarray:
@@ -280,26 +243,3 @@ def _in_predictions(run: Any, table: Table, targets: list[str]) -> np.ndarray:
             known = assay_digests(target, rows.ids, rows.numbers("observed"))
             found |= np.isin(assay_digests(target, ids, table.numbers(target)), known)
     return found
-
-
-def _groups(table: Table, group: str | None, targets: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's independent unit, as a name and as a code. A sample without a group is one by itself."""
-    labels = None
-    if group is None:
-        for name in grouping_columns(table):
-            if name not in map(table.column, targets) and table.facts[name].nunique() >= ENOUGH_SAMPLES:
-                table.note(
-                    f"The tests allow for rows of one {name!r} being alike. --group none turns that off."
-                )
-                labels = guessed_groups(table, name)
-                break
-    elif group.casefold() != "none":
-        labels = group_names(table, table.column(group))
-    samples = Rows.of(table, [target_values(table, name) for name in targets]).samples(labels)
-    note_repeats(table, samples)
-    if labels is None:
-        return shown_names(table, samples), samples
-    labels = shared_by_scans(labels, samples)
-    codes = pd.factorize(labels)[0]
-    codes = linked_groups(np.where(codes < 0, len(codes) + samples, codes), samples)
-    return labels, pd.factorize(lowest(codes, samples))[0]

@@ -27,7 +27,7 @@ def library_of(
     specified, uses = {}, []
     for name in dict.fromkeys([ANCHOR, *config["library"], *config["comparators"]]):
         entry = config["learners"].get(name, {"model": name})
-        composed = _composed(name, entry, config, config_dir)
+        composed = _learner_config(name, entry, config, config_dir)
         model = composed["model"]
         choices = ("own", "all") if model["name"] == _FAMILY_SPECTRA else by_tissues
         jobs = by_tissues[one_of(f"learners.{name}.tissues", entry.get("tissues", "own"), choices)]
@@ -47,7 +47,7 @@ def library_of(
         specified[name] = composed, jobs
         twin = next((learners[other] for other in learners if specified[other] == specified[name]), None)
         learners[name] = twin or BaseLearner(model["name"], _model(composed), jobs)
-        facts = {**use.facts, "learner": name, "pinned": _pinned(entry, config)}
+        facts = {**use.facts, "learner": name, "pinned": _pinned_settings(entry, config)}
         uses.append(replace(use, config=config | composed, facts=facts))
     stacked = dict.fromkeys(learners[name] for name in (ANCHOR, *config["library"]) if name in learners)
     comparators = {name: learners[name] for name in (ANCHOR, *config["comparators"]) if name in learners}
@@ -64,7 +64,7 @@ def _model(composed: Config) -> FitSettings | FamilySpectra:
     return FitSettings.of(composed)
 
 
-def _pinned(entry: Mapping[str, Any], config: Config) -> set[str]:
+def _pinned_settings(entry: Mapping[str, Any], config: Config) -> set[str]:
     """The settings in which a base learner does not follow the anchor."""
     pinned = {"model": entry.get("settings") or {}, "preprocess": entry.get("preprocess") or {}}
     if entry.get("model", "pls") != "pls":
@@ -72,7 +72,7 @@ def _pinned(entry: Mapping[str, Any], config: Config) -> set[str]:
     return {key for key, _ in dotted(pinned)}
 
 
-def _composed(name: str, entry: Any, config: Config, config_dir: Path | str | None) -> Config:
+def _learner_config(name: str, entry: Any, config: Config, config_dir: Path | str | None) -> Config:
     keys = ("model", "settings", "preprocess", "tissues")
     if not isinstance(entry, Mapping) or not set(entry) <= set(keys):
         raise InputError(f"learners.{name} may hold only {', '.join(keys)}.")

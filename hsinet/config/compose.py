@@ -22,6 +22,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hsinet.building import Config, dotted, importable
+from hsinet.config import as_list
 from hsinet.errors import InputError, suggest
 from hsinet.tuning.dimensions import dimension, syntax_error, with_quoted_paths
 
@@ -41,6 +42,21 @@ _OPEN = (
     "trainer.benchmark",
     "trainer.detect_anomaly",
 )
+HYDRA_TURN = threading.RLock()
+_ADDED: dict[str, dict[str, Config]] = {}  # by group and name
+_REMOVABLE = (
+    r"logger$|callbacks\b|experiment$|(launcher\.job\.(?!cores|memory)|model\.module\.|learners\.\w+\.)[a-z]"
+)
+
+
+def settings(
+    command: str, overrides: Sequence[str] | None = None, config_dir: Path | str | None = None
+) -> Config:
+    """``configs/<command>.yaml`` with the overrides applied, as plain dicts and lists."""
+    config = composed(command, overrides, config_dir)
+    for key in unread(command, overrides, config_dir):
+        raise no_setting(command, key, [_as_chosen(command, overrides, config_dir)])
+    return resolved(config)
 
 
 def may_add(config: Mapping[str, Any], key: str, citations: Iterable[str]) -> bool:
@@ -64,39 +80,22 @@ def cited(config: Mapping[str, Any]) -> set[str]:
     return set(re.findall(r"\$\{(?:[\w.]+:)?\s*([\w.]+)", repr(config)))
 
 
-HYDRA_TURN = threading.RLock()
-_ADDED: dict[str, dict[str, Config]] = {}  # by group and name
-_REMOVABLE = (
-    r"logger$|callbacks\b|experiment$|(launcher\.job\.(?!cores|memory)|model\.module\.|learners\.\w+\.)[a-z]"
-)
-
-
-def settings(
-    command: str, overrides: Sequence[str] | None = None, config_dir: Path | str | None = None
-) -> Config:
-    """``configs/<command>.yaml`` with the overrides applied, as plain dicts and lists."""
-    config = composed(command, overrides, config_dir)
-    for key in unread(command, overrides, config_dir):
-        raise no_setting(command, key, [_as_chosen(command, overrides, config_dir)])
-    return resolved(config)
-
-
 def composed(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> Config:
     """The config as Hydra composes it: its ``${...}`` are not filled in, and it holds whatever a ``+`` added."""
     if config_dir is None:
-        return copy.deepcopy(_packaged(command, _lines(overrides)))
-    return _composed(command, _lines(overrides), importable(config_dir))
+        return copy.deepcopy(_compose_packaged(command, tuple(as_list(overrides))))
+    return _compose_checked(command, tuple(as_list(overrides)), importable(config_dir))
 
 
 def typed(overrides: Sequence[str] | None) -> list[tuple[str, Any]]:
     """Each key that the overrides set, with its value."""
-    parsed = (dimension(line, list) for line in _lines(overrides))
+    parsed = (dimension(line, list) for line in as_list(overrides))
     return list(dotted({setting.key: setting.values[0] for setting in parsed if setting}))
 
 
 def unread(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> list[str]:
     """The typed keys that Hydra takes and the command never reads: those a ``+`` made up, or another command's."""
-    if not any(line.startswith(("+", "experiment")) for line in _lines(overrides)):
+    if not any(line.startswith(("+", "experiment")) for line in as_list(overrides)):
         return []
     config, chosen = composed(command, overrides, config_dir), _as_chosen(command, overrides, config_dir)
     citations = cited({name: config.get(name) for name in chosen})
@@ -136,7 +135,7 @@ def add_option(group: str, name: str, content: Config) -> None:
         if _ADDED.setdefault(group, {}).get(name) != content:
             ConfigStore.instance().store(name, content, group, provider="hsinet")
             _ADDED[group][name] = content
-            _packaged.cache_clear()
+            _compose_packaged.cache_clear()
 
 
 def file_options(group: str, config_dir: Path | str | None = None) -> list[str]:
@@ -154,17 +153,13 @@ def resolved(config: Config) -> Config:
         raise InputError(f"Cannot use the settings: {str(error).strip().splitlines()[0]}") from error
 
 
-def _lines(overrides: Sequence[str] | None) -> tuple[str, ...]:
-    return (overrides,) if isinstance(overrides, str) else tuple(overrides or ())
-
-
 def _as_chosen(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> Config:
     """The config that the chosen files alone give, less what an experiment holds for other commands."""
     sections = set(composed(command, (), config_dir))
     if "task" in sections:  # train's logger is null by default, and so absent
         sections.add("logger")
     config, choices = composed(command, overrides, config_dir), []
-    for line in _lines(overrides):
+    for line in as_list(overrides):
         group = line.lstrip("+").partition("=")[0]
         if options(group, config_dir) and (group in sections or group not in config):
             choices.append(line)
@@ -173,17 +168,19 @@ def _as_chosen(command: str, overrides: Sequence[str] | None, config_dir: Path |
 
 def _models_with(setting: str) -> list[str]:
     having = [
-        name for name in file_options("model") if setting in _packaged("train", (f"model={name}",))["model"]
+        name
+        for name in file_options("model")
+        if setting in _compose_packaged("train", (f"model={name}",))["model"]
     ]
     return sorted(having, key=len)
 
 
 @lru_cache(maxsize=64)
-def _packaged(command: str, overrides: tuple[str, ...]) -> Config:
-    return _composed(command, overrides, None)
+def _compose_packaged(command: str, overrides: tuple[str, ...]) -> Config:
+    return _compose_checked(command, overrides, None)
 
 
-def _composed(command: str, overrides: tuple[str, ...], config_dir: Path | None) -> Config:
+def _compose_checked(command: str, overrides: tuple[str, ...], config_dir: Path | None) -> Config:
     for override in overrides:
         if "=" not in override and not override.startswith("~"):
             raise InputError(f"{override!r} is not a setting: write key=value, such as model=pls.")
@@ -197,7 +194,7 @@ def _composed(command: str, overrides: tuple[str, ...], config_dir: Path | None)
                 f"{override} removes a setting that {command} needs. Give it another value instead."
             )
     try:
-        return _compose(command, overrides, config_dir)
+        return _call_hydra(command, overrides, config_dir)
     except OverrideParseException as error:
         raise syntax_error(error.override, error) from error
     except MissingConfigException as error:
@@ -206,15 +203,17 @@ def _composed(command: str, overrides: tuple[str, ...], config_dir: Path | None)
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         if unknown := re.match(r"Could not override '(.+?)'", str(error)):
             groups = [line for line in overrides if not re.match(rf"{re.escape(unknown[1])}=|[^=]*\.", line)]
-            raise no_setting(command, unknown[1], [_composed(command, tuple(groups), config_dir)]) from error
+            raise no_setting(
+                command, unknown[1], [_compose_checked(command, tuple(groups), config_dir)]
+            ) from error
         reason = str(error).strip().splitlines()[0]
         if reason.startswith(("Ambiguous value", "Sweep parameters")):
             reason = "a list needs brackets, as in [64,32]. To try several values, use hsinet sweep."
         raise InputError(f"Cannot use the settings {' '.join(overrides)}: {reason}") from error
 
 
-def _compose(command: str, overrides: tuple[str, ...], config_dir: Path | None) -> Config:
-    with _hydra_to_ourselves(), initialize_config_module("hsinet.configs", version_base="1.3"):
+def _call_hydra(command: str, overrides: tuple[str, ...], config_dir: Path | None) -> Config:
+    with _exclusive_hydra(), initialize_config_module("hsinet.configs", version_base="1.3"):
         if config_dir:
             loader: Any = GlobalHydra.instance().config_loader()
             loader.get_search_path().prepend("user", f"file://{config_dir}", anchor="main")
@@ -238,7 +237,7 @@ def _own_augment(node: Config, overrides: Sequence[str]) -> Config:
 
 
 @contextmanager
-def _hydra_to_ourselves() -> Iterator[None]:
+def _exclusive_hydra() -> Iterator[None]:
     """Hydra's state belongs to the process. Take turns, and put back the caller's, who may be a Hydra app too."""
     with HYDRA_TURN:
         hydra, version_base = GlobalHydra.instance().hydra, VersionBase.instance().version_base

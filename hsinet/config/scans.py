@@ -16,6 +16,7 @@ import yaml
 
 from hsinet import configs
 from hsinet.building import Config
+from hsinet.config import as_list
 from hsinet.errors import InputError
 from hsinet.extraction.batch import Extraction, choose_centroids
 from hsinet.extraction.scan_rows import content_digest
@@ -90,7 +91,9 @@ class ScanFlags:
         if needs_hydra:
             refuse_idle(self.overrides, [use])
         else:
-            refuse_idle_settings([("roi", line.removeprefix("roi=")) for line in self._listed()], [use])
+            refuse_idle_settings(
+                [("roi", line.removeprefix("roi=")) for line in as_list(self.overrides)], [use]
+            )
         checked = ExtractSettings.of(config)
         return checked, Record(checked.recorded(), sources, notes=notes)
 
@@ -111,12 +114,9 @@ class ScanFlags:
             config["roi"] = kept | {key: config["roi"][key] for key in changed}
         return config | {key: stored[key] for key in PLAIN_SETTINGS if key in stored and key not in keys}
 
-    def _listed(self) -> list[str]:
-        return [self.overrides] if isinstance(self.overrides, str) else list(self.overrides or ())
-
     def _with_flags_roi(self) -> list[str]:
         """``--mask`` implies ``roi=mask``, and ``--centroids`` implies ``roi=seedlings``."""
-        given = self._listed()
+        given = as_list(self.overrides)
         for flag, file, roi in (
             ("--mask", self.mask, "roi=mask"),
             ("--centroids", self.centroids, "roi=seedlings"),

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from hsinet.building import Config, dotted
+from hsinet.config import as_list
 from hsinet.config.compose import (
     cited,
     composed,
@@ -38,6 +39,9 @@ _IDLE_RULES = (
     IdleRule("benchmark.models", lambda use: use.has("model"), "when --model or model= names the models."),
     *RULES,
 )
+# The rest of preprocess, such as scaling and principal components, is part of a model's own recipe.
+_TREATMENT = ("scatter", "detrend", "derivative", "window", "order")
+_SCATTER = "preprocess.scatter"
 
 
 class Space:
@@ -59,7 +63,7 @@ class Space:
         self._first_release = False
         self._facts: dict[str, Any] = {}
         self._tasks: Sequence[Samples] = ()
-        for line in [overrides] if isinstance(overrides, str) else overrides or ():
+        for line in as_list(overrides):
             axis = dimension(line, self.options)
             if axis and axis.key == "model":
                 self.models = list(dict.fromkeys(map(shown, axis.values))) or self.models
@@ -273,11 +277,6 @@ def _unsuited(space: Space, name: str, study: Study) -> str:
     return Setting.of({}, settings("train", [f"model={name}"], space.config_dir), study.tasks).fault
 
 
-# The rest of preprocess, such as scaling and principal components, is part of a model's own recipe.
-_TREATMENT = ("scatter", "detrend", "derivative", "window", "order")
-_SCATTER = "preprocess.scatter"
-
-
 class FairSpace(Space):
     """A benchmark's settings, in which each model also chooses among the treatments of ``benchmark.inputs``.
 
@@ -359,15 +358,10 @@ class FairSpace(Space):
         return offered
 
 
-def inputs_used(chosen: Sequence[Setting]) -> str:
-    """What the folds' models were given, in words."""
-    return tallied([treatment_name(setting.config) for setting in chosen])
-
-
-def tallied(names: Sequence[str]) -> str:
+def count_names(names: Sequence[str]) -> str:
     """The one name or, if the folds differ, how often each was used.
 
-    >>> tallied(["SNV", "as measured", "SNV"])
+    >>> count_names(["SNV", "as measured", "SNV"])
     'SNV (2 of 3); as measured (1 of 3)'
     """
     if len(counts := Counter(names)) == 1:

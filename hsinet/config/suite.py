@@ -13,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from hsinet.config import as_list
 from hsinet.config.space import FairSpace, model_names
 from hsinet.config.study import StudyInput
 from hsinet.errors import InputError, number, suggest, whole
@@ -23,6 +24,7 @@ _FLAGS = ("group", "id", "join", "sheet", "where", "encoding", "fold", "test")
 _TABLE_KEYS = ("name", "table", "target", *_FLAGS, "overrides", "published")
 _OF_A_MODEL = ("model.", "preprocess", "augment", "trainer", "sweep.", "benchmark.inputs")
 _OF_A_TABLE = (*_OF_A_MODEL, "split", "data", "task", "outliers", "experiment")
+MAX_SEEDS = 1000
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,59 @@ class Plan:
     count: int = 1  # of seeds, as the file has it
     reference: str | None = None  # "null" for none
     seeds: Sequence[int] = ()
+
+
+def suite_plan(
+    file: Path | str | None,
+    given: StudyInput,
+    named: Sequence[str],
+    overrides: Sequence[str] | None,
+    seeds: int | None,
+    config_dir: Path | str | None,
+) -> Plan:
+    """The file's plan, or that of the one table that is ``given``. What the user typed comes before the file.
+
+    ``named`` picks models: those of the file by their names there, and any other as it is.
+    """
+    if file is None:
+        source = given.table.table
+        plan = Plan([SuiteTable(Path(source).name if isinstance(source, str | Path) else "table", given)])
+    else:
+        _refuse_table_flags(given, file)
+        plan = read_plan(Path(file))
+    reference = [f"benchmark.reference='{plan.reference}'"] if plan.reference else []
+    lines = merged(reference, plan.overrides, as_list(overrides))
+    lines.pop("model", None)
+    if "logger" in lines:
+        raise InputError(
+            "A suite keeps no learning curves. Leave out logger=, or run one table without --seeds."
+        )
+    space = FairSpace(list(lines.values()), config_dir)
+    if space.seeds and seeds is not None:
+        raise InputError("--seeds and a list after seed= both say which seeds to use. Keep one.")
+    count, first = plan.count if seeds is None else seeds, whole("seed", space.base["seed"], 0, 2**32 - 1)
+    repeats = space.seeds or range(first, first + whole("seeds", count, most=MAX_SEEDS))
+    settings, listed = space.base["benchmark"], {entrant.name: entrant for entrant in plan.entrants}
+    if "benchmark.models" in lines and (named or listed):
+        raise InputError("benchmark.models has no effect when --model or the suite names the models.")
+    reference_name = None if settings["reference"] in (None, "null") else str(settings["reference"])
+    names = [name.strip() for entry in named for name in entry.split(",")] or list(listed)
+    names = names or model_names(space, settings["models"], None)
+    entrants = [
+        listed.get(name, Entrant(name, name))
+        for name in dict.fromkeys(filter(None, [reference_name, *names]))
+    ]
+    for entrant in entrants:
+        if entrant.model not in (known := space.options("model")):
+            others = [name for name in listed if name != entrant.name]
+            raise InputError(
+                f"There is no model {entrant.model!r}. {suggest(entrant.model, [*known, *others])}"
+            )
+    for key in ("seed", "benchmark.reference", "benchmark.models"):
+        lines.pop(key, None)
+    return replace(
+        plan, entrants=entrants, overrides=list(lines.values()), seeds=repeats, reference=reference_name
+    )
 
 
 @contextmanager
@@ -206,63 +261,6 @@ class _TextLoader(yaml.BaseLoader):
         keys = [str(key.value) for key, _ in node.value]
         _refuse_twice(f"Near line {node.start_mark.line + 1}, the key", keys)
         return super().construct_mapping(node, deep)
-
-
-MAX_SEEDS = 1000
-
-
-def suite_plan(
-    file: Path | str | None,
-    given: StudyInput,
-    named: Sequence[str],
-    overrides: Sequence[str] | None,
-    seeds: int | None,
-    config_dir: Path | str | None,
-) -> Plan:
-    """The file's plan, or that of the one table that is ``given``. What the user typed comes before the file.
-
-    ``named`` picks models: those of the file by their names there, and any other as it is.
-    """
-    if file is None:
-        source = given.table.table
-        plan = Plan([SuiteTable(Path(source).name if isinstance(source, str | Path) else "table", given)])
-    else:
-        _refuse_table_flags(given, file)
-        plan = read_plan(Path(file))
-    typed = [overrides] if isinstance(overrides, str) else list(overrides or ())
-    reference = [f"benchmark.reference='{plan.reference}'"] if plan.reference else []
-    lines = merged(reference, plan.overrides, typed)
-    lines.pop("model", None)
-    if "logger" in lines:
-        raise InputError(
-            "A suite keeps no learning curves. Leave out logger=, or run one table without --seeds."
-        )
-    space = FairSpace(list(lines.values()), config_dir)
-    if space.seeds and seeds is not None:
-        raise InputError("--seeds and a list after seed= both say which seeds to use. Keep one.")
-    count, first = plan.count if seeds is None else seeds, whole("seed", space.base["seed"], 0, 2**32 - 1)
-    repeats = space.seeds or range(first, first + whole("seeds", count, most=MAX_SEEDS))
-    settings, listed = space.base["benchmark"], {entrant.name: entrant for entrant in plan.entrants}
-    if "benchmark.models" in lines and (named or listed):
-        raise InputError("benchmark.models has no effect when --model or the suite names the models.")
-    reference_name = None if settings["reference"] in (None, "null") else str(settings["reference"])
-    names = [name.strip() for entry in named for name in entry.split(",")] or list(listed)
-    names = names or model_names(space, settings["models"], None)
-    entrants = [
-        listed.get(name, Entrant(name, name))
-        for name in dict.fromkeys(filter(None, [reference_name, *names]))
-    ]
-    for entrant in entrants:
-        if entrant.model not in (known := space.options("model")):
-            others = [name for name in listed if name != entrant.name]
-            raise InputError(
-                f"There is no model {entrant.model!r}. {suggest(entrant.model, [*known, *others])}"
-            )
-    for key in ("seed", "benchmark.reference", "benchmark.models"):
-        lines.pop(key, None)
-    return replace(
-        plan, entrants=entrants, overrides=list(lines.values()), seeds=repeats, reference=reference_name
-    )
 
 
 def merged(*layers: Sequence[str]) -> dict[str, str]:

@@ -6,13 +6,76 @@ import pandas as pd
 from hsinet.breeding.analysis import TrialAnalysis
 from hsinet.breeding.diagnostics import BEST_SHARE, SiteOrders
 from hsinet.errors import some
-from hsinet.report.page import Page, Section
-from hsinet.report.plot import BLUE, GREY, Plot, drawing
+from hsinet.report.page import Page, Section, p_value
+from hsinet.report.plot import BLUE, GREY, Plot, drawing, shortened
 
 _MOST_ROWS = 200
 _NAMED_BEST = 5
 _ONE_LIST = 0.8  # a genetic correlation
 _UNEQUAL = 3  # a ratio of standard deviations
+_MOST_NAMED = 40  # families that a plot names
+_MOST_PLOTS = 12
+_MOST_FAMILIES = 500
+
+
+def blup_page(analysis: TrialAnalysis) -> Page:
+    components, blups = analysis.components, analysis.blups
+    explanation = (
+        "A BLUP is a family's expected departure from the trial's mean, in the trait's units, after allowing for "
+        "the design and for how few trees were measured. blups.csv holds them all, and individuals.csv each "
+        "individual's breeding value."
+    )
+    if "with_population" in blups:
+        blups = blups.assign(blup=blups.with_population, pev=blups.pev_with_population)
+        explanation += " Those shown here include the population's effect (with_population in blups.csv)."
+    varying = components.target[components.target.isin(blups.target[blups.blup != 0])]
+    plots = [_effects_plot(name, blups[blups.target == name]) for name in varying[:_MOST_PLOTS]]
+    wide = blups.pivot(index="group", columns="target", values="blup").loc[blups.group.unique()]
+    wide = wide[components.target].reset_index(names="family", allow_duplicates=True)
+    if len(wide) > _MOST_FAMILIES:
+        explanation += f" The table has the first {_MOST_FAMILIES} of {len(wide):,} families."
+    sections = [
+        heritability_section(components, analysis.concordance),
+        *design_sections(analysis),
+        Section("Family effects", [explanation, *plots, wide.head(_MOST_FAMILIES)]),
+        *spectrum_and_tissue_sections(analysis.tissue_contrasts, analysis.band_heritability),
+    ]
+    answer = [*blup_answer(components), *sites_answer(analysis)]
+    return Page("Family effects and heritability", answer, sections, analysis.notes)
+
+
+def blup_answer(components: pd.DataFrame) -> list[str]:
+    """Which traits differ between families, in plain words."""
+    flat = components.var_group == 0
+    clear, unclear = components[~flat & (components.p < 0.05)], components[~flat & (components.p >= 0.05)]
+    answer = []
+    if len(clear):
+        answer.append(
+            f"Families differ in {some(clear.target)}. Heritability is {_span(clear.h2)}, and the mean "
+            f"reliability of a family's BLUP is {_span(clear.reliability)} (1 would be certain)."
+        )
+    if len(unclear):
+        answer.append(
+            f"For {some(unclear.target)}, the differences between families are no larger than chance could "
+            f"make them (reliability {_span(unclear.reliability)}), so their order is uncertain."
+        )
+    if flat.any():
+        answer.append(
+            f"The families cannot be ranked on {some(components.target[flat])}: the family variance is zero."
+        )
+    return answer
+
+
+def sites_answer(analysis: TrialAnalysis) -> list[str]:
+    """Whether the first families differ between sites: the best by the index, or else the highest in each trait."""
+    answer = []
+    if analysis.coefficients is None:
+        answer = [_verdict(found, repr(trait), "highest") for trait, found in analysis.site_orders.items()]
+    elif analysis.index_orders:
+        first, *others = np.flatnonzero(analysis.coefficients)
+        subject = "the index" if others else repr(analysis.trial.traits[first])
+        answer = [_verdict(analysis.index_orders, subject, "best")]
+    return answer + _unequal_spreads(analysis)
 
 
 def design_sections(analysis: TrialAnalysis) -> list[Section]:
@@ -52,18 +115,6 @@ def _first_by_site(found: SiteOrders) -> list[tuple[object, ...]]:
     return [(site, len(order), ", ".join(order[:_NAMED_BEST])) for site, order in found.orders.items()]
 
 
-def sites_answer(analysis: TrialAnalysis) -> list[str]:
-    """Whether the first families differ between sites: the best by the index, or else the highest in each trait."""
-    answer = []
-    if analysis.coefficients is None:
-        answer = [_verdict(found, repr(trait), "highest") for trait, found in analysis.site_orders.items()]
-    elif analysis.index_orders:
-        first, *others = np.flatnonzero(analysis.coefficients)
-        subject = "the index" if others else repr(analysis.trial.traits[first])
-        answer = [_verdict(analysis.index_orders, subject, "best")]
-    return answer + _unequal_spreads(analysis)
-
-
 def _verdict(found: SiteOrders, subject: str, first: str) -> str:
     """``first`` is the word for the families that lead in the ``subject``, a trait or the index."""
     correlation = f"the genetic correlation between sites is {found.correlation:.2f}"
@@ -97,59 +148,6 @@ def _unequal_spreads(analysis: TrialAnalysis) -> list[str]:
                 f"{narrow!r} has little say, and the sites seem to agree less than they do. "
                 "Is it in another unit, or of another age? Put the sites on one scale."
             )
-    return answer
-
-
-_MOST_NAMED = 40  # families that a plot names
-_MOST_PLOTS = 12
-_MOST_ROWS_BLUP = 500
-
-
-def blup_page(analysis: TrialAnalysis) -> Page:
-    components, blups = analysis.components, analysis.blups
-    explanation = (
-        "A BLUP is a family's expected departure from the trial's mean, in the trait's units, after allowing for "
-        "the design and for how few trees were measured. blups.csv holds them all, and individuals.csv each "
-        "individual's breeding value."
-    )
-    if "with_population" in blups:
-        blups = blups.assign(blup=blups.with_population, pev=blups.pev_with_population)
-        explanation += " Those shown here include the population's effect (with_population in blups.csv)."
-    varying = components.target[components.target.isin(blups.target[blups.blup != 0])]
-    plots = [_effects_plot(name, blups[blups.target == name]) for name in varying[:_MOST_PLOTS]]
-    wide = blups.pivot(index="group", columns="target", values="blup").loc[blups.group.unique()]
-    wide = wide[components.target].reset_index(names="family", allow_duplicates=True)
-    if len(wide) > _MOST_ROWS_BLUP:
-        explanation += f" The table has the first {_MOST_ROWS_BLUP} of {len(wide):,} families."
-    sections = [
-        heritability_section(components, analysis.concordance),
-        *design_sections(analysis),
-        Section("Family effects", [explanation, *plots, wide.head(_MOST_ROWS_BLUP)]),
-        *spectrum_and_tissue_sections(analysis.tissue_contrasts, analysis.band_heritability),
-    ]
-    answer = [*blup_answer(components), *sites_answer(analysis)]
-    return Page("Family effects and heritability", answer, sections, analysis.notes)
-
-
-def blup_answer(components: pd.DataFrame) -> list[str]:
-    """Which traits differ between families, in plain words."""
-    flat = components.var_group == 0
-    clear, unclear = components[~flat & (components.p < 0.05)], components[~flat & (components.p >= 0.05)]
-    answer = []
-    if len(clear):
-        answer.append(
-            f"Families differ in {some(clear.target)}. Heritability is {_span(clear.h2)}, and the mean "
-            f"reliability of a family's BLUP is {_span(clear.reliability)} (1 would be certain)."
-        )
-    if len(unclear):
-        answer.append(
-            f"For {some(unclear.target)}, the differences between families are no larger than chance could "
-            f"make them (reliability {_span(unclear.reliability)}), so their order is uncertain."
-        )
-    if flat.any():
-        answer.append(
-            f"The families cannot be ranked on {some(components.target[flat])}: the family variance is zero."
-        )
     return answer
 
 
@@ -207,15 +205,6 @@ def spectrum_and_tissue_sections(contrasts: pd.DataFrame, bands: pd.DataFrame) -
                 axes.legend(lines, bands.tissue.unique())
         sections.append(Section("Along the spectrum", [plot]))
     return sections
-
-
-def shortened(name: str, most: int = 32) -> str:
-    """A name that leaves room for the plot beside it."""
-    return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
-
-
-def p_value(p: float) -> str:
-    return "undefined" if np.isnan(p) else "< 0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def interval_plot(caption: str, label: str, families: pd.DataFrame, legend: dict[str, str]) -> Plot:

@@ -17,14 +17,34 @@ from hsinet.calibration.external import (
 from hsinet.calibration.transfer import TargetOutcome
 from hsinet.errors import some
 from hsinet.report import training
-from hsinet.report.page import Page, Section, cell, listed
+from hsinet.report.page import DETAILED_TARGETS, Page, Section, cell, listed, p_value
 from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing
-from hsinet.report.training import score_name
-from hsinet.report.verdict import WEAK
+from hsinet.report.training import WEAK, score_name
 
-_DETAILED_TARGETS = 12
 _STATES = {True: "holds", False: "does not hold", None: "cannot tell"}
 _SHOWN = ("bias", "slope", "sep", "rpd", "rpiq", "coverage")
+_METHOD_IN_WORDS = {
+    "none": "nothing was changed",
+    "offset": "the instruments' mean difference is taken off each band",
+    "pds": "each band is rebuilt from its neighbours (piecewise direct standardisation)",
+    "refit": "the model was trained again, to ignore what differs between the instruments",
+    "bias": "the bias is taken off each prediction",
+    "slope": "each prediction is corrected for bias and slope",
+}
+
+
+def validation_page(
+    model: str, checks: Sequence[Check], answer: list[str], suspects: Section, notes: Sequence[str]
+) -> Page:
+    method = (
+        "Bias is the mean of predicted less observed, and SEP the SD of that difference. The slope is that of observed "
+        "on predicted. RPD and RPIQ are the SD and the interquartile range of the lab values, over the RMSEP. "
+        "A figure fails if it is past its limit and p is under 0.05."
+    )
+    numbers = any(not check.held.classes for check in checks)
+    sections = [Section("Figures", [summary_table(checks), *([method] if numbers else [])])]
+    sections += [Section(check.held.target, _details(check)) for check in checks[:DETAILED_TARGETS]]
+    return Page(f"A calibration against new lab values: {model}", answer, [*sections, suspects], notes)
 
 
 def summary_table(checks: Sequence[Check]) -> pd.DataFrame:
@@ -45,7 +65,7 @@ def summary_table(checks: Sequence[Check]) -> pd.DataFrame:
     return pd.DataFrame(rows).astype(object).fillna("")
 
 
-def verdict(check: Check) -> str:
+def validation_verdict(check: Check) -> str:
     """Whether the calibration holds for one target, and what to do if not."""
     target, figures, count = check.held.target, check.figures, len(check.held.rows)
     if check.held.classes:
@@ -88,20 +108,6 @@ def shifted_spectra(checks: Sequence[Check]) -> list[str]:
     ]
 
 
-def validation_page(
-    model: str, checks: Sequence[Check], answer: list[str], suspects: Section, notes: Sequence[str]
-) -> Page:
-    method = (
-        "Bias is the mean of predicted less observed, and SEP the SD of that difference. The slope is that of observed "
-        "on predicted. RPD and RPIQ are the SD and the interquartile range of the lab values, over the RMSEP. "
-        "A figure fails if it is past its limit and p is under 0.05."
-    )
-    numbers = any(not check.held.classes for check in checks)
-    sections = [Section("Figures", [summary_table(checks), *([method] if numbers else [])])]
-    sections += [Section(check.held.target, _details(check)) for check in checks[:_DETAILED_TARGETS]]
-    return Page(f"A calibration against new lab values: {model}", answer, [*sections, suspects], notes)
-
-
 def _fault(check: Check, name: str) -> str:
     value = check.figures[name]
     return {
@@ -120,8 +126,8 @@ def _doubt(check: Check) -> str:
         signs = listed([_fault(check, name) for name in check.beyond_limits])
         return f"{signs[0].upper()}{signs[1:]}, but that may be chance. Assay more samples."
     if check.flattered:
-        return "Nothing is amiss, but only samples that are new to the model can tell."
-    return f"Nothing is amiss, but it takes {ENOUGH_SAMPLES} unrelated samples to tell, and 20 are better."
+        return "No test fails, but only samples that are new to the model can tell."
+    return f"No test fails, but it takes {ENOUGH_SAMPLES} unrelated samples to tell, and 20 are better."
 
 
 def _cure(check: Check) -> str:
@@ -164,7 +170,7 @@ def _details(check: Check) -> list[str | pd.DataFrame | Plot]:
     }
     outcomes = dict.fromkeys(check.beyond_limits, "unclear") | dict.fromkeys(check.faults, "fails")
     tests = [
-        [score_name(key), figures[key], limit, _p(figures[f"{key}_p"]), outcomes.get(key, "passes")]
+        [score_name(key), figures[key], limit, p_value(figures[f"{key}_p"]), outcomes.get(key, "passes")]
         for key, limit in limits.items()
     ]
     return [
@@ -174,34 +180,20 @@ def _details(check: Check) -> list[str | pd.DataFrame | Plot]:
     ]
 
 
-def _p(value: float) -> str:
-    return "< 0.001" if value < 0.001 else "undefined" if np.isnan(value) else f"{value:.3f}"
-
-
-_DONE = {
-    "none": "nothing was changed",
-    "offset": "the instruments' mean difference is taken off each band",
-    "pds": "each band is rebuilt from its neighbours (piecewise direct standardisation)",
-    "refit": "the model was trained again, to ignore what differs between the instruments",
-    "bias": "the bias is taken off each prediction",
-    "slope": "each prediction is corrected for bias and slope",
-}
-
-
-def answer(outcomes: Sequence[TargetOutcome], paired: bool, forced: bool) -> list[str]:
+def transfer_answer(outcomes: Sequence[TargetOutcome], paired: bool, forced: bool) -> list[str]:
     """A paragraph for each target, and one on what to do next."""
     reference = "the old instrument's predictions" if paired else "the lab values"
     following = "Check it with hsinet validate, on assayed samples that were not among the standards."
     return [
-        *(_verdict(outcome, reference, forced) for outcome in outcomes),
+        *(_transfer_verdict(outcome, reference, forced) for outcome in outcomes),
         f"The model is for the new instrument. {following}",
     ]
 
 
-def _verdict(outcome: TargetOutcome, reference: str, forced: bool) -> str:
+def _transfer_verdict(outcome: TargetOutcome, reference: str, forced: bool) -> str:
     method, changed = outcome.method, outcome.method != "none"
     why = ", as you asked" if forced else "" if changed else ", since no correction was clearly better"
-    words = [f"{outcome.target}: {_DONE[method]}{why}."]
+    words = [f"{outcome.target}: {_METHOD_IN_WORDS[method]}{why}."]
     standards = f"{outcome.standards} standards" + (", left out in turn," if changed else "")
     if outcome.margins is None:
         before = f", against {outcome.agreement('none'):.0%} uncorrected" if changed else ""
@@ -237,12 +229,14 @@ def transfer_page(
         f"Each method was judged on standards that it did not learn from, by the root mean square difference from "
         f"{reference}; for classes, from its probabilities."
     )
-    meanings = " ".join(f"With {method}, {_DONE[method]}." for method in list(outcomes[0].left_out)[1:])
+    meanings = " ".join(
+        f"With {method}, {_METHOD_IN_WORDS[method]}." for method in list(outcomes[0].left_out)[1:]
+    )
     sections = [Section("The methods tried", [judged, methods_table(outcomes), meanings])]
     if plots := [_agreement(outcome, reference) for outcome in outcomes if not outcome.classes]:
         sections.append(Section("The standards", plots))
     title = f"Transfer of {', '.join(outcome.target for outcome in outcomes)} to another instrument"
-    return Page(title, answer(outcomes, paired, forced), sections, notes)
+    return Page(title, transfer_answer(outcomes, paired, forced), sections, notes)
 
 
 def _agreement(outcome: TargetOutcome, reference: str) -> Plot:

@@ -8,59 +8,11 @@ import numpy as np
 import pandas as pd
 
 from hsinet.evaluation.comparison import LEVEL
-from hsinet.report.page import Page, Section, cell, listed
+from hsinet.report.page import DETAILED_TARGETS, Page, Section, cell, listed
 from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing
 
-_DETAILED_TARGETS = 12
-
-
-def leaderboard_table(board: pd.DataFrame, with_q: bool = False) -> pd.DataFrame:
-    """The leaderboard as people read it."""
-    metrics = " or ".join(map(_metric, board["metric"].unique()))
-    table = {"target": board["target"]} if board["target"].nunique() > 1 else {}
-    table |= {"model": board["model"], metrics: board["score"]}
-    table["95% interval"] = (board["lower"].map(cell) + " to " + board["upper"].map(cell)).mask(
-        board["lower"].isna(), "undefined"
-    )
-    if "within" in board and board["within"].notna().any():
-        names = board["within"].dropna().unique()
-        header = f"R² within {names[0] if len(names) == 1 else 'batches'}"
-        table[header] = board["r2_within"].map(cell).mask(board["within"].isna(), "")
-    for column in board.filter(regex="^vs_"):
-        if column not in ("vs_best", "vs_guess") and board[column].equals(board["vs_best"]):
-            continue  # the reference is the best
-        q = board[f"q_{column}"].map(_q) if with_q and column != "vs_guess" else ""
-        table["against " + column.removeprefix("vs_")] = board[column] + q
-    table |= {"inputs": board["inputs"], "fit seconds": board["seconds"].map("{:.1f}".format)}
-    return pd.DataFrame(table | {"parameters": board["parameters"].map("{:,}".format)})
-
-
-def verdicts(board: pd.DataFrame, guesses: Mapping[str, float], reference: str | None) -> list[str]:
-    """A paragraph per target. ``guesses`` holds the score of a model that ignores the spectra."""
-    paragraphs = []
-    for target, rows in list(board.groupby("target", sort=False))[:_DETAILED_TARGETS]:
-        best, guess = rows.iloc[0], guesses[str(target)]
-        score = f"{_metric(best['metric'])} {cell(best['score'])}, against {cell(guess)} for a guess"
-        if pd.notna(best.get("within")):
-            target = f"{target} within the same {best['within']}"
-            score = f"R² {cell(best['r2_within'])} there; with the differences between batches, {score}"
-        if best["vs_guess"] != "better":
-            doubt = "no better than a guess" if best["vs_guess"] == "no better" else "within noise of a guess"
-            paragraphs.append(
-                f"For {target}, there is no winner: even the model with the least error, {best['model']}, is "
-                f"{doubt} ({score})."
-            )
-            continue
-        words = [f"For {target}, {best['model']} comes first: {score}."]
-        if tied := list(rows["model"][rows["vs_best"] == "within noise"]):
-            words.append(f"Its lead over {listed(tied)} is within noise.")
-        if beaten := list(rows["model"][rows["vs_best"] == "worse"]):
-            words.append(f"It is clearly ahead of {listed(beaten)}.")
-        if f"vs_{reference}" in rows and len(rows) > 2 and best["model"] != reference:
-            better = list(rows["model"][rows[f"vs_{reference}"] == "better"])
-            words.append(f"Clearly better than {reference}: {listed(better) or 'none'}.")
-        paragraphs.append(" ".join(words))
-    return paragraphs
+_MOST_LEVELS = 8
+_MOST_ROWS = 12
 
 
 def leaderboard_page(
@@ -87,7 +39,7 @@ def leaderboard_page(
     if 2 / 2 ** min(groups, 20) > LEVEL:
         method += " With so few groups, no difference can be told from noise."
     sections: list[Section] = []
-    for target, rows in list(board.groupby("target", sort=False))[:_DETAILED_TARGETS]:
+    for target, rows in list(board.groupby("target", sort=False))[:DETAILED_TARGETS]:
         parts: list[pd.DataFrame | Plot] = [
             leaderboard_table(rows, with_q=True),
             _intervals(rows, guesses[str(target)]),
@@ -101,6 +53,55 @@ def leaderboard_page(
     sections.append(Section("How the models were compared", [method, *swept]))
     sections += [Section(f"{name}: {section.heading}", section.parts) for section in best.sections]
     return Page(f"{board['model'].nunique()} models compared", answer, sections, best.notes)
+
+
+def leaderboard_table(board: pd.DataFrame, with_q: bool = False) -> pd.DataFrame:
+    """The leaderboard as people read it."""
+    metrics = " or ".join(map(_metric, board["metric"].unique()))
+    table = {"target": board["target"]} if board["target"].nunique() > 1 else {}
+    table |= {"model": board["model"], metrics: board["score"]}
+    table["95% interval"] = (board["lower"].map(cell) + " to " + board["upper"].map(cell)).mask(
+        board["lower"].isna(), "undefined"
+    )
+    if "within" in board and board["within"].notna().any():
+        names = board["within"].dropna().unique()
+        header = f"R² within {names[0] if len(names) == 1 else 'batches'}"
+        table[header] = board["r2_within"].map(cell).mask(board["within"].isna(), "")
+    for column in board.filter(regex="^vs_"):
+        if column not in ("vs_best", "vs_guess") and board[column].equals(board["vs_best"]):
+            continue  # the reference is the best
+        q = board[f"q_{column}"].map(_q) if with_q and column != "vs_guess" else ""
+        table["against " + column.removeprefix("vs_")] = board[column] + q
+    table |= {"inputs": board["inputs"], "fit seconds": board["seconds"].map("{:.1f}".format)}
+    return pd.DataFrame(table | {"parameters": board["parameters"].map("{:,}".format)})
+
+
+def verdicts(board: pd.DataFrame, guesses: Mapping[str, float], reference: str | None) -> list[str]:
+    """A paragraph per target. ``guesses`` holds the score of a model that ignores the spectra."""
+    paragraphs = []
+    for target, rows in list(board.groupby("target", sort=False))[:DETAILED_TARGETS]:
+        best, guess = rows.iloc[0], guesses[str(target)]
+        score = f"{_metric(best['metric'])} {cell(best['score'])}, against {cell(guess)} for a guess"
+        if pd.notna(best.get("within")):
+            target = f"{target} within the same {best['within']}"
+            score = f"R² {cell(best['r2_within'])} there; with the differences between batches, {score}"
+        if best["vs_guess"] != "better":
+            doubt = "no better than a guess" if best["vs_guess"] == "no better" else "within noise of a guess"
+            paragraphs.append(
+                f"For {target}, there is no winner: even the model with the least error, {best['model']}, is "
+                f"{doubt} ({score})."
+            )
+            continue
+        words = [f"For {target}, {best['model']} comes first: {score}."]
+        if tied := list(rows["model"][rows["vs_best"] == "within noise"]):
+            words.append(f"Its lead over {listed(tied)} is within noise.")
+        if beaten := list(rows["model"][rows["vs_best"] == "worse"]):
+            words.append(f"It is clearly ahead of {listed(beaten)}.")
+        if f"vs_{reference}" in rows and len(rows) > 2 and best["model"] != reference:
+            better = list(rows["model"][rows[f"vs_{reference}"] == "better"])
+            words.append(f"Clearly better than {reference}: {listed(better) or 'none'}.")
+        paragraphs.append(" ".join(words))
+    return paragraphs
 
 
 def _intervals(rows: pd.DataFrame, guess: float) -> Plot:
@@ -141,11 +142,7 @@ def _metric(name: str) -> str:
     return "RMSE" if name == "rmse" else name
 
 
-_MOST_LEVELS = 8
-_MOST_ROWS = 12
-
-
-def verdict(trials: pd.DataFrame, winner: str, folds: int, beats_guess: bool) -> str:
+def sweep_verdict(trials: pd.DataFrame, winner: str, folds: int, beats_guess: bool) -> str:
     failed, won = np.count_nonzero(trials["status"] == "failed"), trials["folds_won"][trials["best"]].sum()
     outcome = (
         f"the best is {winner}"

@@ -1,6 +1,5 @@
 """The contact sheet: every scan under its masks, on one page, to check by eye."""
 
-import base64
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,8 @@ from typing import Any
 from hsinet.extraction.table import WAITING, Extracted
 from hsinet.formats.atomic import replacing
 from hsinet.formats.stored.extract_record import ScanRows, record_folder
+from hsinet.report.page import render
+from hsinet.report.plot import data_url
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Tile:
 
     @property
     def data_url(self) -> str:
-        return "data:image/jpeg;base64," + base64.b64encode(self.jpeg).decode()
+        return data_url("image/jpeg", self.jpeg)
 
     @property
     def remarks(self) -> list[str]:
@@ -53,12 +54,13 @@ def write_contact_sheet(table: Path, scans: Mapping[str, ScanRows], result: Extr
     ]
     if not tiles:
         return
-    from jinja2 import Environment, PackageLoader, StrictUndefined
-
     tiles.sort(key=lambda tile: math.inf if tile.confidence is None else tile.confidence)
-    pages = Environment(loader=PackageLoader("hsinet.report"), autoescape=True, undefined=StrictUndefined)
-    page = pages.get_template("masks.html").render(
-        table=table.name, tiles=tiles, failures=list(result.failures.values()), notes=result.notes
+    page = render(
+        "masks.html",
+        table=table.name,
+        tiles=tiles,
+        failures=list(result.failures.values()),
+        notes=result.notes,
     )
     result.contact_sheet = record_folder(table) / "masks.html"
     with replacing(result.contact_sheet) as draft:

@@ -1,15 +1,15 @@
 """One self-contained HTML page: the answer first, then sections of text, tables and plots."""
 
-import base64
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 
 import pandas as pd
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from hsinet.report.plot import Plot
+from hsinet.report.plot import Plot, data_url
+
+DETAILED_TARGETS = 12  # a report has paragraphs and plots for so many targets
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Download:
 
     @property
     def data_url(self) -> str:
-        return "data:text/csv;base64," + base64.b64encode(self.content).decode()
+        return data_url("text/csv", self.content)
 
 
 @dataclass
@@ -43,11 +43,7 @@ class Page:
     notes: Sequence[str] = field(default_factory=list)  # what was read and what was left out
 
     def html(self) -> str:
-        pages = Environment(loader=PackageLoader("hsinet.report"), autoescape=True, undefined=StrictUndefined)
-        pages.filters["cell"] = cell
-        pages.tests["table"] = lambda part: isinstance(part, pd.DataFrame)
-        pages.tests["download"] = lambda part: isinstance(part, Download)
-        return pages.get_template("page.html").render(page=self)
+        return render("page.html", page=self)
 
     def frame(self) -> str:
         """The page for a notebook, in a frame that keeps its style to itself."""
@@ -56,6 +52,27 @@ class Page:
 
     def write(self, file: Path) -> None:
         file.write_text(self.html(), encoding="utf-8")
+
+
+class HasPage:
+    """A command's result that a notebook shows as its report."""
+
+    def page(self) -> Page:
+        raise NotImplementedError
+
+    def _repr_html_(self) -> str:
+        return self.page().frame()
+
+
+def render(template: str, **values: object) -> str:
+    """A file of ``templates/``, filled in. All text is escaped."""
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    pages = Environment(loader=PackageLoader("hsinet.report"), autoescape=True, undefined=StrictUndefined)
+    pages.filters["cell"] = cell
+    pages.tests["table"] = lambda part: isinstance(part, pd.DataFrame)
+    pages.tests["download"] = lambda part: isinstance(part, Download)
+    return pages.get_template(template).render(values)
 
 
 def listed(names: Sequence[str]) -> str:
@@ -72,3 +89,7 @@ def cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value + 0.0:#.3g}"
     return str(value)
+
+
+def p_value(p: float) -> str:
+    return "undefined" if pd.isna(p) else "< 0.001" if p < 0.001 else f"{p:.3f}"

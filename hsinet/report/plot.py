@@ -44,14 +44,16 @@ class Plot:
 
     @property
     def data_url(self) -> str:
-        kind = "svg+xml" if self.svg else "png"
-        return f"data:image/{kind};base64," + base64.b64encode(self.svg or self.png).decode()
+        return data_url("image/svg+xml", self.svg) if self.svg else data_url("image/png", self.png)
 
     @property
     def narrow_url(self) -> str:
-        return (
-            f"data:image/{'svg+xml' if self.svg else 'png'};base64," + base64.b64encode(self.narrow).decode()
-        )
+        return data_url("image/svg+xml" if self.svg else "image/png", self.narrow)
+
+
+def data_url(media_type: str, content: bytes) -> str:
+    """An address that holds a file's content, so that a page needs no other file."""
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
 @contextmanager
@@ -88,6 +90,11 @@ def _picture(figure: "Figure", kind: str, **options: Any) -> bytes:
         options |= {"metadata": {"Date": None, "Creator": None}}
     figure.savefig(picture := io.BytesIO(), format=kind, **options)
     return picture.getvalue()
+
+
+def shortened(name: str, most: int = 32) -> str:
+    """A name that leaves room for the plot beside it."""
+    return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
 
 
 def font_for(text: str) -> str | None:

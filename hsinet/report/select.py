@@ -13,18 +13,42 @@ from hsinet.report.blup import (
     design_sections,
     heritability_section,
     interval_plot,
-    p_value,
-    shortened,
     sites_answer,
     spectrum_and_tissue_sections,
 )
-from hsinet.report.page import Download, Page, Section, cell, listed
-from hsinet.report.plot import BLUE, GREY, ORANGE, SKY, Plot, drawing
+from hsinet.report.page import Download, Page, Section, cell, listed, p_value
+from hsinet.report.plot import BLUE, GREY, ORANGE, SKY, Plot, drawing, shortened
 from hsinet.selection.findings import Findings
 from hsinet.selection.validation import MOST_GROUPS_COMPARED
 
-_MOST_NAMED, _MOST_TRAITS = 50, 6
+_MOST_NAMED = 50
+_MOST_TRAITS = 6
 _SLIGHT_WEIGHT = 0.3
+_MOST_PLOTS = 8
+_NAMES = {
+    "frcf_mtr": "FRCF-MTR",
+    "tt_pls": "plain PLS (own tissue)",
+    "tt_pls_5": "plain PLS, 5 components",
+    "both_pls": "PLS on all tissues",
+    "pls2": "PLS2",
+    "kernel_ridge": "kernel ridge",
+}
+_MOST_ROWS = 500
+_MOST_PLOTTED = 1000
+
+
+def selection_page(found: Findings) -> Page:
+    lab = found.lab
+    sections = [
+        *([_ranking_section(found), _gain_section(found)] if found.ranking.selected.any() else []),
+        *_sensitivity(found),
+        *_spectra_sections(found),
+        *_relatives_sections(found),
+        heritability_section(lab.components, lab.concordance),
+        *design_sections(lab),
+        *spectrum_and_tissue_sections(lab.tissue_contrasts, lab.band_heritability),
+    ]
+    return Page(f"{found.decision.policy.unit.capitalize()} to keep", answer(found), sections, found.notes)
 
 
 def answer(found: Findings) -> list[str]:
@@ -37,7 +61,7 @@ def answer(found: Findings) -> list[str]:
             "families differ no more than the trees within them do: the family variance is zero. Assay more trees "
             "in each family, or choose another trait."
         ]
-    paragraphs = [_choice(found), _certainty(found), _gain(found)]
+    paragraphs = [_choice(found), _certainty(found), _expected_gain(found)]
     if not (traits.p < 0.05).any():
         within = " within their populations" if found.lab.trial.terms.population else ""
         paragraphs.insert(
@@ -55,12 +79,12 @@ def answer(found: Findings) -> list[str]:
     return [*paragraphs, *_worth_of_spectra(found), *_worth_of_relatives(found), *sites_answer(found.lab)]
 
 
-def names_of(ranking: pd.DataFrame) -> pd.Series:
+def _row_names(ranking: pd.DataFrame) -> pd.Series:
     """What the ranking's rows are called: its first column, ``group`` or ``id``."""
     return ranking.iloc[:, 0]
 
 
-def p_in_words(p: float) -> str:
+def _p_in_words(p: float) -> str:
     return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
 
 
@@ -69,14 +93,14 @@ def _choice(found: Findings) -> str:
     kept, ranked = ranking[ranking.selected], ranking["rank"].notna().sum()
     more = f" and {len(kept) - _MOST_NAMED:,} more (see ranking.csv)" if len(kept) > _MOST_NAMED else ""
     these = "this one" if len(kept) == 1 else f"these {len(kept):,}"
-    text = f"Keep {these} of {ranked:,} {policy.unit}: {', '.join(names_of(kept)[:_MOST_NAMED])}{more}."
+    text = f"Keep {these} of {ranked:,} {policy.unit}: {', '.join(_row_names(kept)[:_MOST_NAMED])}{more}."
     if policy.unit == "individuals":
         limit = f", at most {policy.max_per_family} from each" if policy.max_per_family else ""
         text += (
             f" They come from {kept.group[kept.group != ''].nunique():,} families{limit}. Their status number is "
             f"{found.metrics['status_number']:.1f}: they hold the diversity of that many unrelated individuals."
         )
-    if len(unassayed := names_of(kept)[~kept.assayed]):
+    if len(unassayed := _row_names(kept)[~kept.assayed]):
         who = listed(list(unassayed)) if len(unassayed) <= 8 else f"{len(unassayed):,} of them"
         lack = "it lacks" if len(unassayed) == 1 else "they lack"
         text += f" Confirm {who} by measuring: {lack} lab values of at least one trait."
@@ -109,7 +133,7 @@ def _certainty(found: Findings) -> str:
     )
 
 
-def _gain(found: Findings) -> str:
+def _expected_gain(found: Findings) -> str:
     gains = found.gain[(found.decision.index.weights != 0) & (found.gain.gain != 0)]
     changes = [
         f"{row.target} {'+' * (row.gain > 0)}{cell(row.gain)}"
@@ -131,13 +155,13 @@ def _worth_of_spectra(found: Findings) -> list[str]:
     if study.helps:
         return [
             f"Spectra can rank families here: they predict the lab values of {others}, and not just of the tree that "
-            f"was scanned ({p_in_words(study.p)}), so they count for whatever was not assayed. W{top}."
+            f"was scanned ({_p_in_words(study.p)}), so they count for whatever was not assayed. W{top}."
         ]
     weight = study.signal.weight[found.decision.index.weights != 0].max()
     say = "count for little in the ranking" if weight < _SLIGHT_WEIGHT else "count only in part"
     reason = (
         f"Whatever they say of the tree that was scanned, chance could explain how well they predict {others} "
-        f"({p_in_words(study.p)})."
+        f"({_p_in_words(study.p)})."
     )
     if study.p < 0.05:
         few = (
@@ -145,7 +169,7 @@ def _worth_of_spectra(found: Findings) -> list[str]:
             if np.isnan(study.top_found)
             else f"w{top}, as chance could"
         )
-        reason = f"They see some of the genetics ({p_in_words(study.p)}), but {few}."
+        reason = f"They see some of the genetics ({_p_in_words(study.p)}), but {few}."
     return [
         f"Spectra cannot rank families here, as far as this trial can show, so rely on the lab values. {reason} "
         f"They {say}."
@@ -172,24 +196,13 @@ def _worth_of_relatives(found: Findings) -> list[str]:
     return [text]
 
 
-_MOST_PLOTS = 8
-_NAMES = {
-    "frcf_mtr": "FRCF-MTR",
-    "tt_pls": "plain PLS (own tissue)",
-    "tt_pls_5": "plain PLS, 5 components",
-    "both_pls": "PLS on all tissues",
-    "pls2": "PLS2",
-    "kernel_ridge": "kernel ridge",
-}
-
-
-def spectra_sections(found: Findings) -> list[Section]:
+def _spectra_sections(found: Findings) -> list[Section]:
     if not found.study or not found.decision.index.variance.any():
         return []
     return [_genetic_signal(found), _held_out(found), _models(found), *_auxiliary(found)]
 
 
-def relatives_sections(found: Findings) -> list[Section]:
+def _relatives_sections(found: Findings) -> list[Section]:
     if not len(found.sources):
         return []
     text = "Correlations between a group's own lab values, hidden in turn, and their prediction."
@@ -314,7 +327,7 @@ def _against_pls(test: Mapping[str, float]) -> str:
         caveat = ", and neither came clearly closer to the lab values than the trial's mean does"
     elif test["p"] < 0.05:
         verdict = "beat" if test["relative"] > 0 else "did worse than"
-    return f"FRCF-MTR {verdict} plain PLS here: its squared error was {change} ({p_in_words(test['p'])}){caveat}."
+    return f"FRCF-MTR {verdict} plain PLS here: its squared error was {change} ({_p_in_words(test['p'])}){caveat}."
 
 
 def _auxiliary(found: Findings) -> list[Section]:
@@ -332,30 +345,13 @@ def _auxiliary(found: Findings) -> list[Section]:
     return [Section("Do other measurements help?", [text, table])]
 
 
-_MOST_ROWS, _MOST_PLOTTED = 500, 1000
-
-
-def selection_page(found: Findings) -> Page:
-    lab = found.lab
-    sections = [
-        *([_ranking(found), _gain_select(found)] if found.ranking.selected.any() else []),
-        *_sensitivity(found),
-        *spectra_sections(found),
-        *relatives_sections(found),
-        heritability_section(lab.components, lab.concordance),
-        *design_sections(lab),
-        *spectrum_and_tissue_sections(lab.tissue_contrasts, lab.band_heritability),
-    ]
-    return Page(f"{found.decision.policy.unit.capitalize()} to keep", answer(found), sections, found.notes)
-
-
-def _ranking(found: Findings) -> Section:
+def _ranking_section(found: Findings) -> Section:
     ranked, traits = found.ranking[found.ranking["rank"].notna()], found.components.target
     # A limit per family can pass over many, so those kept come first whatever their rank.
     shown = ranked.sort_values("selected", ascending=False, kind="stable").head(_MOST_ROWS)
     names = {"family": shown.group}
     if found.decision.policy.unit == "individuals":
-        names = {"individual": names_of(shown), "family": shown.group}
+        names = {"individual": _row_names(shown), "family": shown.group}
     columns = names | {
         "rank": shown["rank"],
         "keep": shown.selected,
@@ -403,12 +399,12 @@ def _ranking_plot(found: Findings, ranked: pd.DataFrame) -> Plot:
     return interval_plot(
         f"The index{best}, with a {found.level:.0%} interval for each true value. 0 is the trial's mean.",
         "index (economic worth)" if found.decision.index.economic else "index (standard deviations)",
-        pd.DataFrame({"group": names_of(ranked), "colour": colour, **bounds}),
+        pd.DataFrame({"group": _row_names(ranked), "colour": colour, **bounds}),
         {BLUE: "keep", ORANGE: "keep, not assayed", GREY: "others", SKY: "others, not assayed"},
     )
 
 
-def _gain_select(found: Findings) -> Section:
+def _gain_section(found: Findings) -> Section:
     gain = found.gain
     table = pd.DataFrame(
         {

@@ -1,26 +1,77 @@
-"""A suite's answer, figures and page, and the folder of files for a paper."""
+"""A suite's report: its answer, tables and figures, as a page and as a folder of files for a paper."""
 
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from hsinet.evaluation.comparison import LEVEL, AcrossTables
 from hsinet.formats.tables import write_table
 from hsinet.report.page import Page, Section, cell, listed
 from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing
-from hsinet.report.suite_tables import SuiteTables, latex_document
 
 _MARKERS = "osD^vP<X>"
 _MOST_NAMED = 8
+_LATEX = {letter: "\\" + letter for letter in "&%$#_{}"} | {letter: f"{{{letter}}}" for letter in "[]*"}
+_LATEX |= {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "−": "$-$",
+    "≤": r"$\leq$",
+    "≥": r"$\geq$",
+    "▼": r"$\downarrow$",
+    "▲": r"$\uparrow$",
+}
+_GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau phi chi psi omega"
+_LATEX |= {
+    letter: f"$\\{name}$" for letter, name in zip("αβγδεζηθικλμνξπρστφχψω", _GREEK.split(), strict=True)
+}
+_LATEX |= {"Δ": r"$\Delta$", "Σ": r"$\Sigma$", "Φ": r"$\Phi$", "Ψ": r"$\Psi$", "Ω": r"$\Omega$"}
+_LATEX |= {letter: f"$^{{{sign}}}$" for letter, sign in zip("⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻", "0123456789+-", strict=True)}
+_LATEX |= {letter: f"$_{digit}$" for digit, letter in enumerate("₀₁₂₃₄₅₆₇₈₉")}
+_TABLE = r"""%% Needs \usepackage{booktabs,graphicx}
+\begin{table}[htbp]
+\centering
+\caption{%s}
+\label{tab:%s}
+\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%%
+\begin{tabular}{%s}
+\toprule
+%s
+\midrule
+%s
+\bottomrule
+\end{tabular}}
+%s
+\end{table}
+"""
+_DOCUMENT = r"""\documentclass{article}
+\usepackage[margin=2cm]{geometry}
+\usepackage{booktabs,graphicx}
+\begin{document}
+%s
+\end{document}
+"""
+_FIGURE = r"\begin{figure}[htbp]\centering\includegraphics[scale=0.7]{%s.pdf}\caption{%s}\end{figure}"
+_MARKS = {"better": " ▼", "worse": " ▲"}
+_NONE = "–"
 
 
 @dataclass(eq=False)
 class SuiteReport:
     """All that is shown of a suite."""
 
-    tables: SuiteTables
+    tables: "SuiteTables"
     across: AcrossTables
 
     def answer(self) -> list[str]:
@@ -141,3 +192,171 @@ class SuiteReport:
             (folder / name).write_text(text, encoding="utf-8")
         for name, plot in self.figures.items():
             (folder / f"{name}.pdf").write_bytes(plot.pdf)
+
+
+@dataclass(frozen=True, eq=False)
+class PaperTable:
+    """A table of text whose first ``labels`` columns name its rows."""
+
+    heading: str
+    caption: str
+    cells: pd.DataFrame
+    labels: int
+    bold: Collection[tuple[int, int]] = ()  # (row, column)
+    notes: Sequence[str] = ()
+
+    def latex(self, label: str) -> str:
+        header, *rows = (" & ".join(row) + r" \\" for row in self._rows(latex_text, r"\textbf{%s}"))
+        columns = "l" * self.labels + "r" * (self.cells.shape[1] - self.labels)
+        notes = "".join(
+            rf"\par\smallskip{{\footnotesize\raggedright {latex_text(note)}\par}}" for note in self.notes
+        )
+        return _TABLE % (latex_text(self.caption), label, columns, header, "\n".join(rows), notes)
+
+    def markdown(self) -> str:
+        header, *rows = ("| " + " | ".join(row) + " |" for row in self._rows(_markdown_text, "**%s**"))
+        table = "\n".join([header, "|---" * self.cells.shape[1] + "|", *rows])
+        parts = [f"## {self.heading}", _markdown_text(self.caption), table, *map(_markdown_text, self.notes)]
+        return "\n\n".join(parts) + "\n"
+
+    def _rows(self, escaped: Callable[[str], str], bold: str) -> list[list[str]]:
+        rows = [list(map(escaped, row)) for row in [self.cells.columns, *self.cells.to_numpy()]]
+        for row, column in self.bold:
+            rows[row + 1][column] = bold % rows[row + 1][column]
+        return rows
+
+
+@dataclass(eq=False)
+class SuiteTables:
+    """``board`` and ``ranks`` are a suite's ``leaderboard`` and ``ranks``; ``models`` is in the user's order."""
+
+    board: pd.DataFrame
+    ranks: pd.DataFrame
+    models: Sequence[str]
+    reference: str | None
+    seeds: int
+
+    @cached_property
+    def by_name(self) -> dict[str, PaperTable]:
+        """Those for which there is something to show."""
+        tables = {"scores": self._scores()}
+        if self.board["ratio"].notna().any() and len(self.models) > 1:
+            tables["ratios"] = self._ratios()
+        if self.board["published"].notna().any():
+            tables["published"] = self._published()
+        return tables | {"ranks": self._ranks(), "inputs": self._inputs()}
+
+    def _scores(self) -> PaperTable:
+        cells, bold = self._wide(self.board, self.board.apply(_score, axis=1))
+        over = f": mean ± SD over {self.seeds} seeds" if self.seeds > 1 else ", with one seed"
+        caption = f"Held-out RMSE, or accuracy in %{over}."
+        return PaperTable("Scores", caption, cells, 2, bold)
+
+    def _ratios(self) -> PaperTable:
+        text = self.board["ratio"].map(_ratio) + self.board["vs_reference"].map(_MARKS).fillna("")
+        cells, bold = self._wide(self.board, text)
+        caption = (
+            f"Each model's RMSE, or share of wrong classes, over that of {self.reference}. ▼ is clearly better and "
+            f"▲ clearly worse, by a paired test on the held-out groups (q ≤ {LEVEL})."
+        )
+        return PaperTable(f"Against {self.reference}", caption, self._with_mean(cells, "ratio"), 2, bold)
+
+    def _published(self) -> PaperTable:
+        rows = self.board[self.board["published"].notna()]
+        tasks, citations = rows.drop_duplicates(["table", "target"]), list(rows["citation"].unique())
+        figures = [
+            f"{100 * task['published']:g}%" if task["metric"] == "accuracy" else f"{task['published']:g}"
+            for _, task in tasks.iterrows()
+        ]
+        text = rows.apply(_score, axis=1, with_sd=False) + " (" + rows["ratio_to_published"].map(_ratio) + ")"
+        cells, _ = self._wide(rows, text)
+        cited = [
+            f"{figure} [{citations.index(source) + 1}]"
+            for figure, source in zip(figures, tasks["citation"], strict=True)
+        ]
+        cells.insert(2, "published", cited, allow_duplicates=True)
+        level = self._pivot(rows, rows["ratio_to_published"]).to_numpy() <= 1
+        bold = [(row, column + 3) for row, column in np.argwhere(level)]
+        caption = "Scores beside published ones, with the ratio of the errors in brackets. Above 1 is behind."
+        notes = [f"[{number}] {citation}" for number, citation in enumerate(citations, 1)]
+        return PaperTable(
+            "Against published figures", caption, self._with_mean(cells, "ratio_to_published"), 2, bold, notes
+        )
+
+    def _ranks(self) -> PaperTable:
+        columns = {
+            "mean rank": self.ranks["mean_rank"].map(_ratio),
+            f"RMSE over {self.reference}'s": self.ranks["ratio"].map(_ratio),
+            f"q against {self.reference}": self.ranks["q_vs_reference"].map(cell).replace("undefined", _NONE),
+        }
+        cells = pd.DataFrame(
+            {"model": self.ranks["model"]} | {k: v for k, v in columns.items() if (v != _NONE).any()}
+        )
+        caption = (
+            "Mean rank over the tables, each of which counts once; the geometric mean of the RMSE ratios; and, over "
+            "several tables, Wilcoxon's signed-rank test, adjusted for the number of models."
+        )
+        return PaperTable("Ranks", caption, cells, 1)
+
+    def _inputs(self) -> PaperTable:
+        used = self.board["inputs"].str.replace(r" \(\d+ of \d+\)", "", regex=True).str.split("; ")
+        codes = {name: f"T{number}" for number, name in enumerate(used.explode().unique(), 1)}
+        cells, _ = self._wide(self.board, used.map(lambda names: ", ".join(codes[name] for name in names)))
+        caption = "The treatments of the spectra that each model used, the commonest among its folds first."
+        key = "; ".join(f"{code}: {name}" for name, code in codes.items())
+        return PaperTable("Inputs", caption, cells, len(cells.columns), notes=[f"{key}."])
+
+    def _pivot(self, rows: pd.DataFrame, values: pd.Series) -> pd.DataFrame:
+        tasks = pd.MultiIndex.from_frame(rows[["table", "target"]].drop_duplicates())
+        wide = rows.assign(value=values).pivot(index=["table", "target"], columns="model", values="value")
+        return wide.reindex(index=tasks, columns=self.models)
+
+    def _wide(self, rows: pd.DataFrame, text: pd.Series) -> tuple[pd.DataFrame, list[tuple[int, int]]]:
+        """The cells, and the places of each row's best."""
+        errors = self._pivot(rows, rows["error"])
+        best = errors.eq(errors.min(axis=1), axis=0).to_numpy() & (len(self.models) > 1)
+        cells = self._pivot(rows, text).astype(object).fillna(_NONE).reset_index(allow_duplicates=True)
+        return cells.rename_axis(columns=None), [(row, column + 2) for row, column in np.argwhere(best)]
+
+    def _with_mean(self, cells: pd.DataFrame, column: str) -> pd.DataFrame:
+        means = self.ranks.set_index("model")[column].reindex(self.models)
+        if len(cells) > 1 and means.notna().any():
+            blanks = [""] * (len(cells.columns) - len(means) - 2)
+            cells.loc[len(cells)] = ["Geometric mean", "of numeric targets", *blanks, *means.map(_ratio)]
+        return cells
+
+
+def latex_document(tables: Iterable[str], captions: Mapping[str, str]) -> str:
+    """A document that shows the ``.tex`` files of these tables, and the figures that have these captions."""
+    parts = [rf"\input{{{name}.tex}}" for name in tables]
+    return _DOCUMENT % "\n".join(
+        parts + [_FIGURE % (name, latex_text(text)) for name, text in captions.items()]
+    )
+
+
+def latex_text(text: str) -> str:
+    r"""Text that LaTeX prints as it is.
+
+    >>> print(latex_text("δ¹³C_leaf (%)"))
+    $\delta$$^{1}$$^{3}$C\_leaf (\%)
+    """
+    return "".join(
+        _LATEX.get(letter, letter) for letter in unicodedata.normalize("NFC", " ".join(text.split()))
+    )
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*|<$&~]|(?<=\])\(|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
+
+
+def _ratio(value: float) -> str:
+    return _NONE if np.isnan(value) else f"{value:.2f}"
+
+
+def _score(row: pd.Series, with_sd: bool = True) -> str:
+    """Three significant digits, and the SD to as many decimals."""
+    scale, unit = (100, "%") if row["metric"] == "accuracy" else (1, "")
+    score, sd = scale * row["score"], scale * row["sd"]
+    decimals = 1 if unit else max(0, 2 - int(np.floor(np.log10(score or 1))))
+    spread = f" ± {sd:.{decimals}f}" if with_sd and not np.isnan(sd) else ""
+    return f"{score:.{decimals}f}{spread}{unit}"

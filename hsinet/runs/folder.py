@@ -1,4 +1,4 @@
-"""The run folder: it appears whole or not at all, and one run at a time may write it."""
+"""The run folder: writing one, and reading one back. It appears whole or not at all, and has one writer at a time."""
 
 import json
 import math
@@ -18,7 +18,7 @@ import yaml
 
 from hsinet.errors import InputError
 from hsinet.formats.atomic import checksum, claim, destination, flush, naming
-from hsinet.formats.tables import read_table
+from hsinet.formats.tables import read_table, write_table
 from hsinet.runs.replacing import (
     PROVENANCE,
     PROVENANCE_VERSION,
@@ -47,6 +47,11 @@ class RunFolder:
         """Write strict JSON: an undefined number becomes null."""
         text = json.dumps(_defined(content), indent=1, ensure_ascii=False)
         (self.path / name).write_text(text + "\n", encoding="utf-8")
+
+    def write_tables(self, tables: Mapping[str, pd.DataFrame]) -> None:
+        """Write each table as ``NAME.csv``."""
+        for name, table in tables.items():
+            write_table(table, self.path / f"{name}.csv")
 
     def record(
         self,
