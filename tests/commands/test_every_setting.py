@@ -188,7 +188,7 @@ def brief_effort(monkeypatch):
 @pytest.fixture
 def quick_hydra(monkeypatch):
     """Hydra takes longer than these fits, so it chooses the files and the values are filled in here."""
-    by_hydra = config._packaged
+    by_hydra = config._compose_packaged
 
     def packaged(command, overrides):
         choices = tuple(line for line in overrides if file_options(line.partition("=")[0]))
@@ -198,7 +198,7 @@ def quick_hydra(monkeypatch):
             functools.reduce(dict.get, path, filled)[last] = value
         return filled
 
-    monkeypatch.setattr(config, "_packaged", packaged)
+    monkeypatch.setattr(config, "_compose_packaged", packaged)
 
 
 def outcome(scene, table, scans, *more):
