@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-# The checks in this package serve commands that start without torch, so the classes load on first use.
+# The classes need Lightning, which is slow to import, so they load on first use.
 _HOMES = {"PairedTissuesDataModule": "table", "SimulatedDataModule": "simulated", "TableDataModule": "table"}
 __all__ = list(_HOMES)
 

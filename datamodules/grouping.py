@@ -37,12 +37,8 @@ class Grouping:
 
     column: str | None  # as the table spells it
     guessed: bool  # the user did not name the column
-    names: (
-        np.ndarray
-    )  # (rows,) the group, or else the id or the row's number; None if a named column is empty
-    codes: (
-        np.ndarray
-    )  # (rows,) in an order that the rows' order does not change; −1 if a named column is empty
+    names: np.ndarray  # (rows,) the group, or else the id or row number; None if a named column is empty
+    codes: np.ndarray  # (rows,) whatever the rows' order; −1 if a named column is empty
     samples: np.ndarray  # (rows,) codes
 
     @classmethod
@@ -125,14 +121,12 @@ class Grouping:
                 table.note(
                     f"{moved.sum():,} rows repeat a sample of another {self.column!r}, and count for that one."
                 )
-                names = np.where(
-                    moved, lowest(np.where(moved, np.array(None), names), grouping.samples), names
-                )
+                at_home = np.where(moved, np.array(None), names)
+                names = np.where(moved, lowest(at_home, grouping.samples), names)
             return replace(grouping, names=names, codes=home), kept
         cure = "Choose a --group that holds all scans of a sample, or --group none."
-        stay = ~_rows_to_leave_out(
-            table.take(kept), grouping.samples, codes, f"groups of {self.column!r}", cure
-        )
+        what = f"groups of {self.column!r}"
+        stay = ~_rows_to_leave_out(table.take(kept), grouping.samples, codes, what, cure)
         kept[kept] = stay
         return replace(grouping, codes=codes).take(stay), kept
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from hsinet.breeding import diagnostics
 from hsinet.breeding.design_check import check_design
-from hsinet.breeding.diagnostics import SiteOrders, site_agreement, site_values
+from hsinet.breeding.diagnostics import SiteOrders
 from hsinet.breeding.fit import TrialFit, bootstrap_within_families
 from hsinet.breeding.relatives.kinship import Genomic
 from hsinet.breeding.relatives.matching import PARENT, groups_by_header
@@ -22,132 +22,12 @@ _RELATIVES = {4: "half-sib families", 2: "full-sib families", 1: "clones or inbr
 _FACTORS = "4 for half-sibs, 2 for full-sibs, 1 for clones or lines"
 
 
-def model_in_words(trial: Trial, fit: TrialFit, factor: float) -> str:
-    """The fixed and random terms, where relationships come from, and how h² is defined."""
-    named, model = trial.factors.named, trial.model
-    places = " within ".join(reversed(named["site"] + named["block"]))
-    fixed = [places or "the mean", *named["fixed"], *(f"a slope on {name}" for name in named["covariate"])]
-    fitted = [term for term, used in zip(model.random, fit.estimated.max(0), strict=False) if used]
-    random = [
-        {"genetic": "additive genetic value" if model.group_is != "family" else term.name}.get(
-            term.role, term.name.replace(":", "×")
-        )
-        for term in fitted
-    ]
-    words = [
-        f"Each trait was fitted by REML. Fixed: {_listed(fixed)}. Random: {_listed([*random, 'the residual'])}."
-    ]
-    if kinship := model.kinship:
-        source = "the pedigree"
-        if isinstance(kinship, Genomic):
-            source = f"{kinship.markers:,} markers" if kinship.markers else "the kinship matrix"
-        meaning = {
-            "family": "is one of them, and stands for a family of sibs",
-            "genotype": "is one of them, as a clone or a line is",
-            "parent": "is a parent, and its effect is half that parent's breeding value",
-            "members": "has the mean breeding value of its members",
-        }
-        words.append(f"{len(kinship.names):,} individuals are related by {source}.")
-        words.append(f"Each {trial.factors.group!r} {meaning[model.group_is]}.")
-    total = " + ".join(
-        [*(name for name, term in zip(random, fitted, strict=True) if term.phenotypic), "residual"]
-    )
-    words.append(f"Heritability is {factor:g} × {random[0]} / ({total}), in variances.")
-    if model.group_is in ("family", "genotype"):
-        kind = f" is that of {_RELATIVES[int(factor)]}, and" if factor in _RELATIVES else ""
-        words.append(f"The factor {factor:g}{kind} is set by heritability.factor ({_FACTORS}).")
-    if model.place("population") is not None:
-        words.append(
-            f"The effect of {named['population'][0]} counts in a family's rank, and not in heritability."
-        )
-    if trial.terms.ignore:
-        words.append(f"Left out on request: {_listed(list(trial.terms.ignore))}.")
-    return " ".join(words)
-
-
-def why_unestimable(trial: Trial, position: int) -> str:
-    """Why this trait's genetic variance cannot be told from the rest, and the cure."""
-    trait, assays = repr(trial.traits[position]), trial.assays[:, position]
-    families = np.count_nonzero(assays)
-    if families < 2:
-        return f"{trait} has values in {families} of the families, and at least 2 are needed."
-    if trial.model.related:
-        return f"{trait} has too few values from relatives to tell additive from residual variance."
-    if assays.max() == 1:
-        return (
-            f"{trait} has one tree in each of {families} families, so family and residual variance cannot be told "
-            "apart. Check that --group names the families, or add replicates, --kinship, --markers or --pedigree."
-        )
-    if trial.model.plain:
-        return (
-            f"{trait} has too few families that share a block, so family, block and residual variance cannot "
-            "be told apart. Check --block, or leave it out."
-        )
-    return f"{trait} has too few families that share a site, a block and each --fixed level. Leave one of those out."
-
-
-def findings(trial: Trial, fit: TrialFit, h2: np.ndarray) -> list[str]:
-    """Notes on terms that were left out, and on variances at their bounds."""
-    model, named = trial.model, trial.factors.named
-    one_block = (trial.cells.count.sum(1) > 0).sum(1) == 1
-    single_trees = trial.cells.count.max((1, 2)) == 1
-    plots = model.place("plots")
-    left_out = (
-        ~one_block
-        & (bool(named["block"]) and trial.terms.plots)
-        & (plots is None or ~fit.estimated[:, plots])
-    )
-    no_sites = "there is one site" if len(model.sites) < 2 else "no family has two records on one site"
-    holds_for = {
-        f"{some(named['place'])} has one value, so the block and family×block terms are left out": one_block
-        & bool(named["place"]),
-        "Family×block is left out, as single-tree plots cannot tell it from the residual": left_out
-        & single_trees,
-        "Family×block is left out, as too few families share two blocks to tell it from family": (
-            left_out & ~single_trees & model.plain
-        ),
-        "Family×block is left out, as the design cannot tell it from the other terms": (
-            left_out & ~single_trees & (not model.plain)
-        ),
-        f"Family×site is left out, as {no_sites}": np.full(
-            len(h2), bool(named["site"]) and model.place("site") is None
-        ),
-    }
-    for place, term in enumerate(model.random[1:], 1):
-        name = {"plots": "Family×block", "site": "Family×site"}.get(term.role, f"The {term.name!r}")
-        holds_for[f"{name} variance is at its boundary, zero"] = fit.estimated[:, place] & (
-            fit.ratios[:, place] == 0
-        )
-        if term.role != "plots":
-            holds_for[
-                f"{name} variance is left out, as the design cannot tell it from the others"
-            ] = ~fit.estimated[:, place]
-    exact = (fit.point >= CEILING).any(1)
-    holds_for |= {
-        "Family variance is at its boundary, zero, so every BLUP is 0 and the families cannot be ranked": h2
-        == 0,
-        "Values do not vary within a family and block, so heritability and reliability are overstated if they "
-        "are copies of one measurement": exact & (not model.related),
-        "The residual variance is at its boundary, zero, so heritability and reliability are likely overstated: "
-        "relatives may be closer than stated, or share their surroundings": exact & model.related,
-        f"Heritability is above 1, which suggests relatives closer than assumed (set heritability.factor: {_FACTORS}), "
-        "families that share their surroundings, or chance": h2 > 1,
-    }
-    traits = np.array(trial.traits, dtype=object)
-    return [f"{finding}: {some(traits[holds])}." for finding, holds in holds_for.items() if holds.any()]
-
-
-def _listed(items: list[str]) -> str:
-    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
-
-
 @dataclass(frozen=True)
 class AnalysisSettings:
     """The settings of a trial's analysis. The first four are those under ``heritability``."""
 
-    factor: (
-        float | str
-    )  # times the genetic share of the variance; auto is 4 for families, and 1 for related individuals
+    # h² over the genetic share of the variance; auto is 4 for families, and 1 for related individuals
+    factor: float | str
     interval: str  # profile or within_families
     level: float
     draws: int  # of the bootstrap within families
@@ -180,7 +60,7 @@ class TrialAnalysis:
 
     @classmethod
     def fit(cls, trial: Trial, rows: Table, settings: AnalysisSettings) -> Self:
-        """Fit each trait that the design can bear, and leave out the others. Findings become notes of ``rows``."""
+        """Fit each trait whose variances can be estimated. Findings become notes of ``rows``."""
         if not trial.traits:
             raise InputError("Name at least one trait with --target.")
         factor = _factor(trial, settings)
@@ -228,13 +108,13 @@ class TrialAnalysis:
         if trial.terms.population:
             blups["with_population"] = effects.merit.value[trait, family]
             blups["pev_with_population"] = effects.merit.pev[trait, family]
-        for finding in findings(trial, effects, h2):
-            rows.note(finding)
+        for note in _notes_on_terms(trial, effects, h2):
+            rows.note(note)
         return cls(components, blups, rows.notes, trial, effects, settings, factor)
 
     @property
     def model_in_words(self) -> str:
-        return model_in_words(self.trial, self.effects, self.factor)
+        return _model_in_words(self.trial, self.effects, self.factor)
 
     @cached_property
     def variances(self) -> pd.DataFrame:
@@ -258,9 +138,7 @@ class TrialAnalysis:
         ids = model.individuals
         groups = np.append(self.trial.families, "")[model.individual_group]
         values, reliability = found.value, found.reliability
-        if (
-            model.kinship and model.group_is == "family" and self.factor == 4
-        ):  # the mothers, and their relatives
+        if model.kinship and model.group_is == "family" and self.factor == 4:  # add the mothers
             names = model.kinship.names
             parents = self.effects.relatives(np.arange(len(names)))
             ids = np.r_[ids, PARENT + names if pd.Index(names).isin(ids).any() else names]
@@ -279,37 +157,39 @@ class TrialAnalysis:
 
     @cached_property
     def sites(self) -> pd.DataFrame:
-        return site_values(self.trial, self.effects, self._directions)
+        return diagnostics.site_values(self.trial, self.effects, self._directions)
 
     @cached_property
     def site_agreement(self) -> pd.DataFrame:
-        return site_agreement(self.site_orders)
+        """A row for each trait, with the site that agrees least."""
+        rows = [
+            (trait, found.correlation, found.p, found.odd_site, found.best_shared[found.odd_site])
+            for trait, found in self.site_orders.items()
+        ]
+        return pd.DataFrame(rows, columns=["target", "genetic_correlation", "p", "site", "best_shared"])
 
     @cached_property
     def site_orders(self) -> dict[str, SiteOrders]:
         """By trait, where the sites can be compared."""
-        weights = np.diag(self._directions)
-        orders = {
-            trait: SiteOrders.of(self.trial, self.effects, row)
-            for trait, row in zip(self.trial.traits, weights, strict=True)
-        }
-        return {trait: found for trait, found in orders.items() if found}
+        orders = {}
+        for trait, weights in zip(self.trial.traits, np.diag(self._directions), strict=True):
+            if found := SiteOrders.of(self.trial, self.effects, weights):
+                orders[trait] = found
+        return orders
 
     @cached_property
     def index_orders(self) -> SiteOrders | None:
         """The same for the selection index."""
-        return (
-            None if self.coefficients is None else SiteOrders.of(self.trial, self.effects, self.coefficients)
-        )
+        if self.coefficients is None:
+            return None
+        return SiteOrders.of(self.trial, self.effects, self.coefficients)
 
     @property
     def _directions(self) -> np.ndarray:
         """(traits,) −1 where less is better, and else 1."""
-        return (
-            np.ones(len(self.trial.traits))
-            if self.coefficients is None
-            else np.where(self.coefficients < 0, -1.0, 1.0)
-        )
+        if self.coefficients is None:
+            return np.ones(len(self.trial.traits))
+        return np.where(self.coefficients < 0, -1.0, 1.0)
 
     @cached_property
     def concordance(self) -> pd.DataFrame:
@@ -391,13 +271,13 @@ def _as_families(trial: Trial, rows: Table) -> Trial:
         individuals=individuals,
         individual_of=individual_of,
     )
-    return replace(trial, model=model, ids=ids)
+    return replace(trial, get_model=lambda: model, ids=ids)
 
 
 def _fit_estimable(trial: Trial, rows: Table) -> tuple[Trial, TrialFit]:
-    """The trial less the traits that cannot be fitted, and its fit. A term that no trait can bear is refused."""
+    """The trial less the traits that cannot be fitted, and its fit. A term that no trait can estimate is refused."""
     effects = trial.fit()
-    reasons = [why_unestimable(trial, position) for position in np.flatnonzero(~effects.estimable).tolist()]
+    reasons = [_why_unestimable(trial, position) for position in np.flatnonzero(~effects.estimable).tolist()]
     if not effects.estimable.any():
         raise InputError(f"{rows.source}: {reasons[0]}")
     for reason in reasons:
@@ -418,3 +298,114 @@ def _tree_counts(trial: Trial) -> tuple[np.ndarray, np.ndarray]:
         known &= pd.DataFrame(known).groupby(subjects, dropna=False).cumsum().to_numpy() == 1
     counts = np.array([np.bincount(family + 1, trait, len(trial.families) + 1) for trait in known.T], int)
     return counts[:, 1:], counts.sum(1)
+
+
+# The analysis in words
+
+
+def _model_in_words(trial: Trial, fit: TrialFit, factor: float) -> str:
+    """The fixed and random terms, where relationships come from, and how h² is defined."""
+    named, model = trial.factors.named, trial.model
+    places = " within ".join(reversed(named["site"] + named["block"]))
+    fixed = [places or "the mean", *named["fixed"], *(f"a slope on {name}" for name in named["covariate"])]
+    fitted = [term for term, used in zip(model.random, fit.estimated.max(0), strict=False) if used]
+    random = [term.name.replace(":", "×") for term in fitted]
+    random[0] = fitted[0].name if model.group_is == "family" else "additive genetic value"
+    words = [
+        f"Each trait was fitted by REML. Fixed: {_listed(fixed)}. Random: {_listed([*random, 'the residual'])}."
+    ]
+    if kinship := model.kinship:
+        source = "the pedigree"
+        if isinstance(kinship, Genomic):
+            source = f"{kinship.markers:,} markers" if kinship.markers else "the kinship matrix"
+        meaning = {
+            "family": "is one of them, and stands for a family of sibs",
+            "genotype": "is one of them, as a clone or a line is",
+            "parent": "is a parent, and its effect is half that parent's breeding value",
+            "members": "has the mean breeding value of its members",
+        }
+        words.append(f"{len(kinship.names):,} individuals are related by {source}.")
+        words.append(f"Each {trial.factors.group!r} {meaning[model.group_is]}.")
+    total = " + ".join(
+        [*(name for name, term in zip(random, fitted, strict=True) if term.phenotypic), "residual"]
+    )
+    words.append(f"Heritability is {factor:g} × {random[0]} / ({total}), in variances.")
+    if model.group_is in ("family", "genotype"):
+        kind = f" is that of {_RELATIVES[int(factor)]}, and" if factor in _RELATIVES else ""
+        words.append(f"The factor {factor:g}{kind} is set by heritability.factor ({_FACTORS}).")
+    if model.place("population") is not None:
+        words.append(
+            f"The effect of {named['population'][0]} counts in a family's rank, and not in heritability."
+        )
+    if trial.terms.ignore:
+        words.append(f"Left out on request: {_listed(list(trial.terms.ignore))}.")
+    return " ".join(words)
+
+
+def _why_unestimable(trial: Trial, position: int) -> str:
+    """Why this trait's genetic variance cannot be told from the rest, and the cure."""
+    trait, assays = repr(trial.traits[position]), trial.assays[:, position]
+    families = np.count_nonzero(assays)
+    if families < 2:
+        return f"{trait} has values in {families} of the families, and at least 2 are needed."
+    if trial.model.related:
+        return f"{trait} has too few values from relatives to tell additive from residual variance."
+    if assays.max() == 1:
+        return (
+            f"{trait} has one tree in each of {families} families, so family and residual variance cannot be told "
+            "apart. Check that --group names the families, or add replicates, --kinship, --markers or --pedigree."
+        )
+    if trial.model.plain:
+        return (
+            f"{trait} has too few families that share a block, so family, block and residual variance cannot "
+            "be told apart. Check --block, or leave it out."
+        )
+    return f"{trait} has too few families that share a site, a block and each --fixed level. Leave one of those out."
+
+
+def _notes_on_terms(trial: Trial, fit: TrialFit, h2: np.ndarray) -> list[str]:
+    """Notes on terms that were left out, and on variances at their bounds."""
+    model, named = trial.model, trial.factors.named
+    one_block = (trial.cells.count.sum(1) > 0).sum(1) == 1
+    single_trees = trial.cells.count.max((1, 2)) == 1
+    plots = model.place("plots")
+    asked_for = bool(named["block"]) and trial.terms.plots
+    left_out = ~one_block & asked_for & (plots is None or ~fit.estimated[:, plots])
+    no_blocks = f"{some(named['place'])} has one value, so the block and family×block terms are left out"
+    no_plots = "the design cannot tell it from the other terms"
+    if model.plain:
+        no_plots = "too few families share two blocks to tell it from family"
+    no_sites = "there is one site" if len(model.sites) < 2 else "no family has two records on one site"
+    lacks_sites = bool(named["site"]) and model.place("site") is None
+    holds_for = {
+        no_blocks: one_block & bool(named["place"]),
+        "Family×block is left out, as single-tree plots cannot tell it from the residual": left_out
+        & single_trees,
+        f"Family×block is left out, as {no_plots}": left_out & ~single_trees,
+        f"Family×site is left out, as {no_sites}": np.full(len(h2), lacks_sites),
+    }
+    for place, term in enumerate(model.random[1:], 1):
+        name = {"plots": "Family×block", "site": "Family×site"}.get(term.role, f"The {term.name!r}")
+        estimated = fit.estimated[:, place]
+        holds_for[f"{name} variance is at its boundary, zero"] = estimated & (fit.ratios[:, place] == 0)
+        if term.role != "plots":
+            holds_for[
+                f"{name} variance is left out, as the design cannot tell it from the others"
+            ] = ~estimated
+    exact = (fit.point >= CEILING).any(1)
+    holds_for |= {
+        "Family variance is at its boundary, zero, so every BLUP is 0 and the families cannot be ranked": h2
+        == 0,
+        "Values do not vary within a family and block, so heritability and reliability are overstated if they "
+        "are copies of one measurement": exact & (not model.related),
+        "The residual variance is at its boundary, zero, so heritability and reliability are likely overstated: "
+        "relatives may be closer than stated, or share their surroundings": exact & model.related,
+        f"Heritability is above 1, which suggests relatives closer than assumed (set heritability.factor: {_FACTORS}), "
+        "families that share their surroundings, or chance": h2 > 1,
+    }
+    traits = np.array(trial.traits, dtype=object)
+    return [f"{finding}: {some(traits[holds])}." for finding, holds in holds_for.items() if holds.any()]
+
+
+def _listed(items: list[str]) -> str:
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"

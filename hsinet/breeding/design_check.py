@@ -12,13 +12,15 @@ import pandas as pd
 from scipy.special import chdtr, fdtrc
 
 from hsinet.breeding.fit import TrialFit
-from hsinet.breeding.terms import crossed, headers, nests
+from hsinet.breeding.terms import headers, nests
 from hsinet.breeding.trial import Trial
 from hsinet.data.columns import DESIGN, Role, has_decimals, is_ambiguous, plain_columns, role_of
+from hsinet.data.copies import crossed
 from hsinet.errors import InputError
 from hsinet.formats.tables import Table
 
-_MOST_COLUMNS, MOST_PLACES = 100, 200
+_MOST_COLUMNS = 100
+_MOST_PLACES = 200
 # What the checks of a design look for, by the roles that a header may name.
 _KINDS = {
     "subject": (Role.INDIVIDUAL,),
@@ -33,44 +35,85 @@ _NO_FACTORS = (Role.FOLD, Role.TRAIT, Role.REMARK)
 
 @dataclass(frozen=True)
 class MissingTerm:
+    """A term that the table shows and the model lacks."""
+
     columns: list[str]
     what: str  # a sentence
     flags: list[str]  # that put it right
 
 
-def is_named(header: str, kind: str) -> bool:
+def check_design(trial: Trial, fit: TrialFit, table: Table) -> None:
+    """Refuse a fit that lacks a term which ``table`` shows, with the flags to add. Lesser matters become notes."""
+    columns, family = _unused_columns(trial, table), trial.design.family
+    averaged, uneven = _averaged_occasions(trial, table)
+    if averaged:  # its occasion is no fact about a tree, and averaging misleads only if some trees missed one
+        columns.pop(averaged.columns[0], None)
+        _note(table, None if uneven else averaged)
+    if not (columns or uneven or trial.terms.population or len(trial.terms.places) > 1):
+        return
+    adjusted = fit.adjusted()
+    left = adjusted - fit.merit.value.T[family]
+    repeats = averaged if uneven else _repeated_rows(trial, columns, adjusted)
+    repeats = repeats or _occasions_as_places(trial, columns, adjusted, table)
+    found = [
+        repeats,
+        None if repeats else _missing_places(trial, columns, left),
+        _missing_population(trial, columns, adjusted),
+    ]
+    if found[1] and not trial.terms.block and not trial.terms.subject and "--site" not in found[1].flags:
+        _note(table, found.pop(1))  # to leave out the blocks costs precision, and is the user's choice
+    for name, codes in columns.items() if trial.terms.block and not trial.terms.site else ():
+        if _is_named(name, "site") and nests(trial.design.block, codes):
+            table.note(
+                f"The families' order may differ by {name!r}. Consider {shlex.join(['--site', name])}."
+            )
+    # Relationships hold some or all of what populations differ by. And a trait of whole families nests them too.
+    if found[-1] and (trial.model.related or not _names_ancestry(found[-1].columns[0])):
+        _note(table, found.pop())
+    if not any(found):
+        found = [_numbered_in_populations(trial, columns, adjusted)]
+    if faults := [finding for finding in found if finding]:
+        flags = shlex.join(flag for finding in faults for flag in finding.flags)
+        unused = [name for finding in faults for name in finding.columns]
+        declined = " ".join(shlex.join(["--ignore", name]) for name in unused)
+        given = {"--group": True, "--site": trial.terms.site, "--block": trial.terms.block}
+        replaced = [flag for flag, value in given.items() if value and flag in shlex.split(flags)]
+        instead = f" in place of your {' and '.join(replaced)}" if replaced else ""
+        raise InputError(
+            f"{table.source}: {' '.join(finding.what for finding in faults)}\nAdd {flags}{instead}. "
+            f"To fit the model as it is, add {declined}."
+        )
+
+
+def _is_named(header: str, kind: str) -> bool:
     """Whether a header names this kind of factor. "dead tree" and "border plant" name no subject."""
     return role_of(header) in _KINDS[kind] and (kind != "subject" or not is_ambiguous(header))
 
 
-def free_headers(trial: Trial, table: Table) -> list[str]:
+def _free_headers(trial: Trial, table: Table) -> list[str]:
     """The columns that are not in the model, were not declined, and may be factors by their names."""
     declined = {name for factor in trial.terms.ignore for name in headers(table, factor)}
     if both := {table.find(name) for name in trial.terms.ignore} & trial.factors.used:
         raise InputError(f"{both.pop()!r} is both in the model and under --ignore. Choose one.")
     taken = {*declined, *trial.factors.used, *trial.traits, *map(table.column, trial.auxiliary_names)}
-    first = replace(
-        table, facts=table.facts[[name for name in table.facts if name not in taken][:_MOST_COLUMNS]]
-    )
+    free = [name for name in table.facts if name not in taken][:_MOST_COLUMNS]
+    first = replace(table, facts=table.facts[free])
     return [name for name in plain_columns(first) if role_of(name) not in _NO_FACTORS]
 
 
-def unused_columns(trial: Trial, table: Table) -> dict[str, np.ndarray]:
+def _unused_columns(trial: Trial, table: Table) -> dict[str, np.ndarray]:
     """The trees' codes (−1 where empty) in the columns that could be factors: text, dates or whole numbers."""
     columns = {}
-    for name in free_headers(trial, table):
+    for name in _free_headers(trial, table):
         codes, levels = pd.factorize(table.facts[name].iloc[trial.rows[: len(trial.values)]])
         known = np.count_nonzero(codes >= 0)
-        if (
-            2 <= len(levels) <= known / 1.2
-            and 2 * known > len(codes)
-            and (not has_decimals(table.facts[name]) or is_named(name, "subject"))
-        ):
+        has_levels = 2 <= len(levels) <= known / 1.2 and 2 * known > len(codes)
+        if has_levels and (not has_decimals(table.facts[name]) or _is_named(name, "subject")):
             columns[name] = codes
     return columns
 
 
-def explains(
+def _explains(
     values: np.ndarray, outer: np.ndarray, inner: np.ndarray, level: float, share: float = 0.1
 ) -> bool:
     """Whether splitting ``outer`` by ``inner`` removes this ``share`` of some trait's variance, beyond chance."""
@@ -88,13 +131,13 @@ def explains(
     return False
 
 
-def repeated_rows(trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray) -> MissingTerm | None:
+def _repeated_rows(trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray) -> MissingTerm | None:
     """Rows of one individual or plot, which pass for independent trees."""
     family, count = trial.design.family, len(trial.values)
     cell, factors = crossed(family, trial.design.block), trial.factors
     recorded = ~np.isnan(trial.values).all(1)
-    for name in sorted(columns, key=lambda name: not is_named(name, "subject")):
-        codes, named, term = columns[name], is_named(name, "subject"), name
+    for name in sorted(columns, key=lambda name: not _is_named(name, "subject")):
+        codes, named, term = columns[name], _is_named(name, "subject"), name
         rows = recorded & (codes >= 0)
         if trial.terms.subject or not rows.any():
             continue
@@ -109,11 +152,11 @@ def repeated_rows(trial: Trial, columns: dict[str, np.ndarray], adjusted: np.nda
             continue
         occasions = [
             other for other, times in columns.items()
-            if times.max() < MOST_PLACES and _once_each(unit[rows], times[rows])
+            if times.max() < _MOST_PLACES and _once_each(unit[rows], times[rows])
         ]  # fmt: skip
-        telling = [other for other in occasions if explains(adjusted, 0 * unit, columns[other], 1e-4, 0.03)]
-        if (named and (nested or explains(adjusted, cell, unit, 1e-4))) or (
-            nested and telling and same_plots(adjusted, family, unit, columns[telling[0]])
+        telling = [other for other in occasions if _explains(adjusted, 0 * unit, columns[other], 1e-4, 0.03)]
+        if (named and (nested or _explains(adjusted, cell, unit, 1e-4))) or (
+            nested and telling and _same_plots(adjusted, family, unit, columns[telling[0]])
         ):
             occasions = telling or occasions
             return MissingTerm(
@@ -122,30 +165,30 @@ def repeated_rows(trial: Trial, columns: dict[str, np.ndarray], adjusted: np.nda
                 ["--subject", term, *(["--fixed", occasions[0]] if occasions else [])],
             )
         is_cell = bool(trial.terms.block) and nests(cell[rows], unit[rows])
-        if nested and not modelled and not is_cell and explains(adjusted, cell, unit, 1e-4):
+        if nested and not modelled and not is_cell and _explains(adjusted, cell, unit, 1e-4):
             what = f"Rows that share a {name!r} are more alike than others of their family, so they are no replicates."
             return MissingTerm([name], what, ["--random", name])
     return None
 
 
-def same_plots(values: np.ndarray, outer: np.ndarray, inner: np.ndarray, across: np.ndarray) -> bool:
+def _same_plots(values: np.ndarray, outer: np.ndarray, inner: np.ndarray, across: np.ndarray) -> bool:
     """Whether the plots that ``inner`` names within ``outer`` stay alike ``across`` a column.
 
     They do if its levels are occasions, and not if they are places at which the plots' names recur.
     """
     record = crossed(outer, inner, across)
     first, means = np.unique(record, return_index=True)[1], pd.DataFrame(values).groupby(record).mean()
-    return explains(means.to_numpy(), outer[first], inner[first], 1e-4, 0.2)
+    return _explains(means.to_numpy(), outer[first], inner[first], 1e-4, 0.2)
 
 
-def occasions_as_places(
+def _occasions_as_places(
     trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray, table: Table
 ) -> MissingTerm | None:
     """A --site or --block whose levels are years or dates, on which the same trees or plots were measured."""
     factors, family = trial.factors, trial.design.family
-    places = (
-        [] if trial.terms.subject else [part for name in trial.terms.places for part in headers(table, name)]
-    )
+    if trial.terms.subject:
+        return None
+    places = [part for name in trial.terms.places for part in headers(table, name)]
     codes = {name: crossed(factors.columns[name][: len(family)]) for name in places}
     for occasion, times in codes.items():
         others = [name for name in codes if name != occasion]
@@ -153,27 +196,26 @@ def occasions_as_places(
         levels = (term.level[: len(family)] for term in trial.model.random[1:])
         if any(nests(level, cell) and not nests(level, times) for level in levels):
             continue
-        has_plots = (
-            bool(others and trial.terms.block) and occasion != places[-1] and plot not in trial.terms.ignore
-        )
+        has_plots = bool(others and trial.terms.block) and occasion != places[-1]
+        has_plots &= plot not in trial.terms.ignore
         outer = crossed(family, *(codes[name] for name in others[:-1]))
         for name, tree in columns.items():
             nested = nests(tree, cell)
-            is_tree = is_named(name, "subject") or (nested and _once_each(tree, times))
-            if is_tree and same_plots(adjusted, outer if nested else cell, tree, times):
+            is_tree = _is_named(name, "subject") or (nested and _once_each(tree, times))
+            if is_tree and _same_plots(adjusted, outer if nested else cell, tree, times):
                 flags = ["--subject", name if nested else f"{plot}:{name}", "--fixed", occasion]
                 move = f"take {occasion!r} out of --site and --block, which are for places"
                 what = (
                     f"The same individuals were measured in each {occasion!r}, as {name!r} shows. So {move}."
                 )
-                if not is_named(name, "subject"):  # it may as well name clones, with a copy in each place
+                if not _is_named(name, "subject"):  # it may as well name clones, with a copy in each place
                     what = (
                         f"Rows that share a {name!r} are more alike than others of their family. If they are one "
                         f"individual, {move}, and use {shlex.join(flags)}. If they are copies of a clone:"
                     )
                     flags = ["--random", name]
                 return MissingTerm([name, *[plot] * has_plots], what, flags)
-        if has_plots and same_plots(adjusted, outer, cell, times):
+        if has_plots and _same_plots(adjusted, outer, cell, times):
             what = f"The same plots seem to have been measured in each {occasion!r}, so its rows are no replicates."
             return MissingTerm([plot], what, ["--random", plot])
     return None
@@ -184,77 +226,26 @@ def _once_each(unit: np.ndarray, times: np.ndarray) -> bool:
     return bool(crossed(unit, times).max(initial=-1) == len(unit) - 1)
 
 
-def averaged_occasions(trial: Trial, table: Table) -> tuple[MissingTerm | None, bool]:
+def _averaged_occasions(trial: Trial, table: Table) -> tuple[MissingTerm | None, bool]:
     """Occasions over which an id's values were averaged as if of repeat scans, and whether some ids missed one."""
     if table.ids is None or trial.terms.subject or len(trial.records) == len(table):
         return None, False
-    values, tree = (
-        np.column_stack([table.numbers(trait) for trait in trial.traits]),
-        pd.factorize(table.ids)[0],
-    )
+    values = np.column_stack([table.numbers(trait) for trait in trial.traits])
+    tree = pd.factorize(table.ids)[0]
     rows = (tree >= 0) & ~np.isnan(values).all(1)
     values, tree, facts = pd.DataFrame(values[rows]), crossed(tree[rows]), table.facts[rows]
     if not len(tree) or values.groupby(tree).nunique().max(axis=None) < 2:
         return None, False
     left = (values - values.groupby(tree).transform("mean")).to_numpy()
-    columns = {name: pd.factorize(facts[name])[0] for name in free_headers(trial, table)}
+    columns = {name: pd.factorize(facts[name])[0] for name in _free_headers(trial, table)}
     ids = [name for name, codes in columns.items() if nests(codes, tree) and nests(tree, codes)]
     for name, codes in columns.items():
-        few = codes.max() < min(MOST_PLACES, len(codes) / 10)
-        if ids and few and _once_each(tree, codes) and explains(left, 0 * tree, codes, 1e-6):
+        few = codes.max() < min(_MOST_PLACES, len(codes) / 10)
+        if ids and few and _once_each(tree, codes) and _explains(left, 0 * tree, codes, 1e-6):
             what = f"Rows that share an id differ by {name!r}, so they are repeated measures rather than repeat scans."
             missed = len(tree) < (tree.max() + 1) * (codes.max() + 1)
             return MissingTerm([name], what, ["--subject", ids[0], "--fixed", name]), missed
     return None, False
-
-
-def check_design(trial: Trial, fit: TrialFit, table: Table) -> None:
-    """Refuse a fit that lacks a term which ``table`` shows, with the flags to add. Lesser matters become notes."""
-    columns, family = unused_columns(trial, table), trial.design.family
-    averaged, uneven = averaged_occasions(trial, table)
-    if averaged:  # its occasion is no fact about a tree, and averaging misleads only if some trees missed one
-        columns.pop(averaged.columns[0], None)
-        _note(table, None if uneven else averaged)
-    if not (columns or uneven or trial.terms.population or len(trial.terms.places) > 1):
-        return
-    adjusted = fit.adjusted()
-    left = adjusted - fit.merit.value.T[family]
-    repeats = averaged if uneven else repeated_rows(trial, columns, adjusted)
-    repeats = repeats or occasions_as_places(trial, columns, adjusted, table)
-    found = [
-        repeats,
-        None if repeats else _places(trial, columns, left),
-        _populations(trial, columns, adjusted),
-    ]
-    if found[1] and not trial.terms.block and not trial.terms.subject and "--site" not in found[1].flags:
-        _note(table, found.pop(1))  # to leave out the blocks costs precision, and is the user's choice
-    for name, codes in columns.items():
-        if (
-            is_named(name, "site")
-            and trial.terms.block
-            and not trial.terms.site
-            and nests(trial.design.block, codes)
-        ):
-            _note(
-                table, MissingTerm([name], f"The families' order may differ by {name!r}.", ["--site", name])
-            )
-    # Relationships hold some or all of what populations differ by. And a trait of whole families nests them too.
-    if found[-1] and (trial.model.related or not _names_ancestry(found[-1].columns[0])):
-        _note(table, found.pop())
-    if not any(found):
-        found = [_numbered_in_populations(trial, columns, adjusted)]
-    if faults := [finding for finding in found if finding]:
-        flags = shlex.join(flag for finding in faults for flag in finding.flags)
-        declined = shlex.join(
-            word for finding in faults for name in finding.columns for word in ("--ignore", name)
-        )
-        given = {"--group": True, "--site": trial.terms.site, "--block": trial.terms.block}
-        replaced = [flag for flag, value in given.items() if value and flag in shlex.split(flags)]
-        instead = f" in place of your {' and '.join(replaced)}" if replaced else ""
-        raise InputError(
-            f"{table.source}: {' '.join(finding.what for finding in faults)}\nAdd {flags}{instead}. "
-            f"To fit the model as it is, add {declined}."
-        )
 
 
 def _names_ancestry(header: str) -> bool:
@@ -269,38 +260,34 @@ def _note(table: Table, finding: MissingTerm | None) -> None:
         table.note(f"{finding.what} Consider {shlex.join(finding.flags)}.")
 
 
-def _places(trial: Trial, columns: dict[str, np.ndarray], left: np.ndarray) -> MissingTerm | None:
+def _missing_places(trial: Trial, columns: dict[str, np.ndarray], left: np.ndarray) -> MissingTerm | None:
     """Sites or replicates across which the blocks' names recur, and occasions on which subjects were measured."""
     family, place, named = trial.design.family, trial.design.block, trial.factors.named
     found: dict[str, str] = {}
-    for name in sorted(
-        columns, key=lambda name: (not is_named(name, "site"), not is_named(name, "replicate"))
-    ):
+    order = {name: (not _is_named(name, "site"), not _is_named(name, "replicate")) for name in columns}
+    for name in sorted(columns, key=order.__getitem__):
         codes = columns[name]
-        cells, by_name = crossed(place, codes), is_named(name, "site") or is_named(name, "replicate")
+        cells, by_name = crossed(place, codes), _is_named(name, "site") or _is_named(name, "replicate")
         if by_name and is_ambiguous(name):
             by_name = not nests(family, codes) and _is_laid_out(name, codes, family)
-        if (
-            codes.max() >= MOST_PLACES
-            or 2 * cells.max() > len(cells)
-            or cells.max() + 1 < 1.3 * len(np.unique(place))
-        ):
+        is_too_fine = codes.max() >= _MOST_PLACES or 2 * cells.max() > len(cells)
+        if is_too_fine or cells.max() + 1 < 1.3 * len(np.unique(place)):
             continue
         occasion = bool(trial.terms.subject) and not nests(trial.ids, codes)
         # Rows, columns or small blocks within complete replicates add precision, but nothing is wrong without them.
         refines = _coverage(place, family) > 0.8 and _coverage(cells, family) < 0.5
         if not (by_name or (not refines and not nests(family, codes) and _is_laid_out(name, codes, family))):
             continue
-        if explains(left, place, codes, 0.01 if by_name else 1e-4, 0.03 if by_name else 0.1):
-            once = nests(crossed(codes, family), np.arange(len(family))) or is_named(name, "block")
-            nested = once or is_named(name, "replicate") or named["site"] or "--site" in found.values()
+        if _explains(left, place, codes, 0.01 if by_name else 1e-4, 0.03 if by_name else 0.1):
+            once = nests(crossed(codes, family), np.arange(len(family))) or _is_named(name, "block")
+            nested = once or _is_named(name, "replicate") or named["site"] or "--site" in found.values()
             wide = "--site" if by_name or named["block"] else "--fixed"
-            if is_named(name, "site") and not once:  # a second such column, as the years of a location
+            if _is_named(name, "site") and not once:  # a second such column, as the years of a location
                 nested = False
             if named["block"] and not occasion:
                 within = left - pd.DataFrame(left).groupby(cells).transform("mean").to_numpy()
                 site = crossed(family, trial.model.site[: len(family)])
-                occasion = same_plots(within, site, trial.design.block, codes)
+                occasion = _same_plots(within, site, trial.design.block, codes)
             found[name], place = "--fixed" if occasion else "--block" if nested else wide, cells
     if not found:
         return None
@@ -328,10 +315,8 @@ def _is_laid_out(name: str, codes: np.ndarray, family: np.ndarray) -> bool:
 
     For a column that is named like a part of the design, it is enough that the table runs by it.
     """
-    if (
-        role_of(name) in (*DESIGN, *_KINDS["population"])
-        and np.count_nonzero(np.diff(codes)) <= 2 * codes.max()
-    ):
+    is_sorted = np.count_nonzero(np.diff(codes)) <= 2 * codes.max()
+    if is_sorted and role_of(name) in (*DESIGN, *_KINDS["population"]):
         return True
     level, group = crossed(codes), crossed(family)
     cell = crossed(level, group)
@@ -341,22 +326,23 @@ def _is_laid_out(name: str, codes: np.ndarray, family: np.ndarray) -> bool:
     return bool(chdtr(level.max() * group.max(), max(chi_squared, 0)) < 1e-3)
 
 
-def _populations(trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray) -> MissingTerm | None:
+def _missing_population(
+    trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray
+) -> MissingTerm | None:
     """A column in which the families nest, and whose differences pass for theirs."""
     if trial.terms.population:
         return None
     family = trial.design.family
     means = pd.DataFrame(adjusted).groupby(family).mean()
     for name in sorted(columns, key=lambda name: not _names_ancestry(name)):
-        codes, by_name = pd.Series(columns[name]).where(columns[name] >= 0), is_named(name, "population")
+        codes, by_name = pd.Series(columns[name]).where(columns[name] >= 0), _is_named(name, "population")
         of_family = codes.groupby(family).first().fillna(-1).astype(int)
         nested = (of_family[family].to_numpy() == codes)[codes.notna()].mean() >= 0.9
         if not nested or of_family.nunique() > len(of_family) / 1.5:
             continue
-        if explains(
-            means.to_numpy(), np.zeros(len(means)), of_family.to_numpy(), 0.05 if by_name else 1e-3, 0.05
-        ):
-            flag = "--sire" if is_named(name, "sire") and not trial.model.related else "--population"
+        level = 0.05 if by_name else 1e-3
+        if _explains(means.to_numpy(), np.zeros(len(means)), of_family.to_numpy(), level, 0.05):
+            flag = "--sire" if _is_named(name, "sire") and not trial.model.related else "--population"
             what = f"The families nest in {name!r}, whose differences would count as theirs and inflate heritability."
             return MissingTerm([name], what, [flag, name])
     return None
@@ -367,7 +353,7 @@ def _numbered_in_populations(
 ) -> MissingTerm | None:
     """Families whose names start afresh in each population, so that strangers count as one family."""
     family, group, given = trial.design.family, trial.factors.group, trial.factors.named["population"]
-    populations = {name: codes for name, codes in columns.items() if is_named(name, "population")}
+    populations = {name: codes for name, codes in columns.items() if _is_named(name, "population")}
     if given:
         populations = {given[0]: pd.factorize(trial.factors.columns[given[0]][: len(family)])[0]}
     for name, codes in populations.items():
@@ -379,7 +365,7 @@ def _numbered_in_populations(
             continue
         # Two unplanned classes within each family are more likely something observed of its trees.
         planned = codes.max() > 1 or _is_laid_out(name, codes[known], family[known])
-        if given or (planned and explains(adjusted, family, codes, 1e-3, 0.03)):
+        if given or (planned and _explains(adjusted, family, codes, 1e-3, 0.03)):
             what = f"Most names in {group!r} recur across {name!r}, so different families count as one."
             return MissingTerm([term], what, ["--group", term, *([] if given else ["--population", name])])
     return None

@@ -12,7 +12,9 @@ from hsinet.breeding.fit import TrialFit
 from hsinet.breeding.trial import Trial
 from hsinet.evaluation.resampling import benjamini_hochberg, bootstrap_interval, sign_flip_test
 
-_MOST_BANDS, _MOST_BANDS_OF_OTHER_DESIGNS = 400, 40
+BEST_SHARE = 0.2  # of the groups, which count as a site's best
+_MOST_BANDS = 400
+_MOST_BANDS_OF_OTHER_DESIGNS = 40
 _VALUES_AT_ONCE = 2**21
 
 
@@ -21,7 +23,7 @@ def correlation(first: np.ndarray, second: np.ndarray, method: str = "pearson") 
     return float(pd.DataFrame({0: first, 1: second}).corr(method, min_periods=3).iloc[0, 1])
 
 
-def block_deviations(count: np.ndarray, mean: np.ndarray) -> np.ndarray:
+def _block_deviations(count: np.ndarray, mean: np.ndarray) -> np.ndarray:
     """Cell means (..., families, blocks) less their block's mean cell; NaN where a cell is empty."""
     filled = count > 0
     centre = (mean * filled).sum(-2, keepdims=True) / np.maximum(filled.sum(-2, keepdims=True), 1)
@@ -31,9 +33,8 @@ def block_deviations(count: np.ndarray, mean: np.ndarray) -> np.ndarray:
 def concordance(trial: Trial) -> pd.DataFrame:
     """Spearman's correlation of family means between two blocks, or else between odd and even blocks."""
     rows = []
-    for trait, deviations in zip(
-        trial.traits, block_deviations(trial.cells.count, trial.cells.mean), strict=True
-    ):
+    by_trait = _block_deviations(trial.cells.count, trial.cells.mean)
+    for trait, deviations in zip(trial.traits, by_trait, strict=True):
         blocks = pd.DataFrame(deviations).dropna(axis=1, how="all")
         odd, even = (blocks.iloc[:, start::2].mean(axis=1).to_numpy() for start in (0, 1))
         rows.append((trait, int((~np.isnan(odd + even)).sum()), correlation(odd, even, "spearman")))
@@ -97,21 +98,15 @@ def cross_block_accuracy(trial: Trial, predicted: np.ndarray) -> pd.DataFrame:
     Different trees share only their family, so what one tree's spectrum and assay have in common cannot lift it.
     ``lab`` is the same figure for the block's own lab values, which is what perfect spectra would reach.
     """
-    lab = block_deviations(trial.cells.count, trial.cells.mean)
-    spectra = block_deviations(~np.isnan(predicted), np.nan_to_num(predicted))
+    lab = _block_deviations(trial.cells.count, trial.cells.mean)
+    spectra = _block_deviations(~np.isnan(predicted), np.nan_to_num(predicted))
     others = (~np.isnan(lab)).sum(2, keepdims=True) - ~np.isnan(lab)
     elsewhere = (np.nansum(lab, 2, keepdims=True) - np.nan_to_num(lab)) / np.where(others > 0, others, np.nan)
     rows = [
-        (
-            trait,
-            *(correlation(each[position].ravel(), elsewhere[position].ravel()) for each in (spectra, lab)),
-        )
-        for position, trait in enumerate(trial.traits)
+        (trait, correlation(predictions.ravel(), other.ravel()), correlation(own.ravel(), other.ravel()))
+        for trait, predictions, own, other in zip(trial.traits, spectra, lab, elsewhere, strict=True)
     ]
     return pd.DataFrame(rows, columns=["target", "spectra", "lab"]).dropna(subset="spectra")
-
-
-BEST_SHARE = 0.2  # of the groups, which count as a site's best
 
 
 def site_values(trial: Trial, fit: TrialFit, directions: np.ndarray) -> pd.DataFrame:
@@ -147,9 +142,7 @@ class SiteOrders:
     correlation: float  # genetic, between sites (Burdon's type B)
     p: float  # that it is 1
     orders: Mapping[str, np.ndarray]  # by site, the names of the groups that grew there, the best first
-    best_shared: Mapping[
-        str, float
-    ]  # by site, the share of its best that are the best of those over all sites
+    best_shared: Mapping[str, float]  # by site, the share of its best that are also the best overall
 
     @classmethod
     def of(cls, trial: Trial, fit: TrialFit, weights: np.ndarray) -> "SiteOrders | None":
@@ -176,27 +169,17 @@ class SiteOrders:
             grown = np.flatnonzero(counts)
             if len(grown):
                 count = math.ceil(BEST_SHARE * len(grown))
-                here, everywhere = (
-                    grown[np.argsort(-score[grown], kind="stable")] for score in (values, overall)
-                )
+                here = grown[np.argsort(-values[grown], kind="stable")]
+                everywhere = grown[np.argsort(-overall[grown], kind="stable")]
                 orders[site] = trial.families[here]
                 best_shared[site] = float(np.isin(here[:count], everywhere[:count]).mean())
-        p = min(1, fit.site_p[used][compared].min() * compared.sum())
+        p = min(1, fit[used].p_value(term)[compared].min() * compared.sum())
         return cls(float(squares @ shared / (squares @ total)), float(p), orders, best_shared)
 
     @property
     def odd_site(self) -> str:
         """The site whose best agree least with those over all sites."""
         return min(self.best_shared, key=self.best_shared.__getitem__)
-
-
-def site_agreement(by_trait: Mapping[str, SiteOrders]) -> pd.DataFrame:
-    """``site_agreement.csv``: a row for each trait, with the site that agrees least."""
-    rows = [
-        (trait, found.correlation, found.p, found.odd_site, found.best_shared[found.odd_site])
-        for trait, found in by_trait.items()
-    ]
-    return pd.DataFrame(rows, columns=["target", "genetic_correlation", "p", "site", "best_shared"])
 
 
 def _trees_by_site(trial: Trial, traits: np.ndarray | slice = slice(None)) -> np.ndarray:

@@ -21,7 +21,7 @@ _SMALL_CORE = 60
 _FLOATS_AT_ONCE = 2**22
 
 
-def sum_by(index: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
+def _sum_by(index: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
     """The sums (size, ...) of the rows of ``values`` that share an ``index``."""
     flat = values.reshape(len(index), int(np.prod(values.shape[1:])))
     if flat.shape[1] == 1:
@@ -131,8 +131,8 @@ class Factor:
         for stage in plan.stages:
             diagonal, links = matrices[stage.pivots], matrices[stage.slot]
             multiplier = links / diagonal[stage.pivot]
-            matrices[: plan.size] -= sum_by(stage.neighbour, links * multiplier, plan.size)
-            matrices -= sum_by(stage.target, links[stage.left] * multiplier[stage.right], plan.slots)
+            matrices[: plan.size] -= _sum_by(stage.neighbour, links * multiplier, plan.size)
+            matrices -= _sum_by(stage.target, links[stage.left] * multiplier[stage.right], plan.slots)
             self.log_det += np.log(diagonal).sum(0)
             self.steps.append((stage, diagonal, multiplier))
         self.core_inverse = np.zeros((matrices.shape[1], len(plan.core), len(plan.core)))
@@ -147,10 +147,10 @@ class Factor:
         result, core = right.copy(), self.plan.core
         for stage, _, multiplier in self.steps:
             passed = multiplier[..., None] * result[stage.pivots][stage.pivot]
-            result -= sum_by(stage.neighbour, passed, len(result))
+            result -= _sum_by(stage.neighbour, passed, len(result))
         result[core] = (self.core_inverse @ result[core].swapaxes(0, 1)).swapaxes(0, 1)
         for stage, diagonal, multiplier in reversed(self.steps):
-            passed = sum_by(stage.pivot, multiplier[..., None] * result[stage.neighbour], len(diagonal))
+            passed = _sum_by(stage.pivot, multiplier[..., None] * result[stage.neighbour], len(diagonal))
             result[stage.pivots] = result[stage.pivots] / diagonal[..., None] - passed
         return result
 
@@ -160,10 +160,10 @@ class Factor:
         inverse[self.plan.core_slots] = self.core_inverse[:, *self.plan.core_cells].T
         for stage, diagonal, multiplier in reversed(self.steps):
             between, links = inverse[stage.target], multiplier * inverse[stage.neighbour]
-            links += sum_by(stage.left, between * multiplier[stage.right], len(links))
-            links += sum_by(stage.right, between * multiplier[stage.left], len(links))
+            links += _sum_by(stage.left, between * multiplier[stage.right], len(links))
+            links += _sum_by(stage.right, between * multiplier[stage.left], len(links))
             inverse[stage.slot] = -links
-            inverse[stage.pivots] = 1 / diagonal + sum_by(stage.pivot, multiplier * links, len(diagonal))
+            inverse[stage.pivots] = 1 / diagonal + _sum_by(stage.pivot, multiplier * links, len(diagonal))
         return inverse
 
     def variances(self, trial: int, contrasts: sparse.csr_array) -> np.ndarray:

@@ -1,8 +1,7 @@
 """Henderson's mixed-model equations for any fixed effects and random terms, and their restricted likelihood.
 
-The likelihood when markers give the only random term: one eigendecomposition makes the records independent.
-
-After it each step of the search costs almost nothing (Kang et al. 2008, Genetics 178: 1709).
+Where markers give the only random term, one eigendecomposition makes the records independent instead. Each step of the
+search then costs almost nothing (Kang et al. 2008, Genetics 178: 1709).
 """
 
 from collections.abc import Sequence
@@ -14,11 +13,14 @@ from scipy import linalg, sparse
 from scipy.linalg import lapack
 
 from hsinet.breeding.elimination import Absorption, Factor
-from hsinet.breeding.relatives.kinship import Kinship
+from hsinet.breeding.relatives.kinship import Genomic, Kinship
 from hsinet.breeding.search import Slopes, Surface
 
 _LEAST_RATIO = 1e-8  # stands in for zero, by which the equations cannot be divided
 _FLOATS_AT_ONCE = 2**21
+_FLOATS_KEPT = 2**26
+_MOST_FIXED_CELLS = 5_000_000  # records × fixed columns, which the rotation holds dense
+_SINGLE_PRECISION_FROM = 2_000  # lines; the decomposition is then twice as fast, and good to 5 digits
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class EffectOrder:
         ends = self.size - np.cumsum([0, *(term.size for term in terms)])
         self.spans = [slice(int(start), int(stop)) for start, stop in zip(ends[1:], ends, strict=False)]
         self.kinship = terms[0].kinship
-        self.dense = self.kinship is not None and self.kinship.dense
+        self.dense = isinstance(self.kinship, Genomic)
 
     @cached_property
     def plan(self) -> Absorption:
@@ -86,6 +88,18 @@ def patterns(known: np.ndarray) -> list[np.ndarray]:
     return list(map(np.array, sets.values()))
 
 
+def likelihood_surface(layout: EffectOrder, values: np.ndarray) -> Surface:
+    """The likelihoods of standardised ``values`` (records, batch), in which NaN marks a missing one."""
+    is_small = np.prod(layout.fixed.shape) <= _MOST_FIXED_CELLS
+    if isinstance(layout.kinship, Genomic) and len(layout.terms) == 1 and is_small:
+        return _rotated_surface(layout, layout.kinship.relationships, values)
+    equations = Equations(layout, values)
+    phenotypic = np.array([term.phenotypic for term in layout.terms[1:]], float)
+    return Surface(
+        equations.slopes, np.arange(values.shape[1]), phenotypic, equations.at_once, tolerance=1e-5
+    )
+
+
 class Equations:
     """The equations of a batch of standardised ``values`` (records, batch), in which NaN marks a missing one."""
 
@@ -108,15 +122,10 @@ class Equations:
             (np.arange(span.start, span.stop), np.ones(span.stop - span.start)) for span in layout.spans
         ]
         if kinship is not None:
-            self.precisions[0] = plan.entries(
-                sparse.csr_array((1, 1)) if layout.dense else kinship.precision, layout.spans[0].start
-            )
+            precision = sparse.csr_array((1, 1)) if layout.dense else kinship.precision
+            self.precisions[0] = plan.entries(precision, layout.spans[0].start)
         floats = plan.slots + plan.pairs + len(plan.core) ** 2 + len(values) * len(layout.terms)
         self.at_once = max(1, _FLOATS_AT_ONCE // floats)
-
-    def surface(self) -> Surface:
-        phenotypic = np.array([term.phenotypic for term in self.layout.terms[1:]], float)
-        return Surface(self.slopes, np.arange(len(self.freedom)), phenotypic, self.at_once, tolerance=1e-5)
 
     def solved(self, trials: np.ndarray, ratios: np.ndarray) -> tuple[Factor, np.ndarray]:
         """The factorised equations at these ratios (trials, terms), and their solutions (equations, trials)."""
@@ -141,9 +150,8 @@ class Equations:
             if term.kinship and layout.dense:
                 corner = factor.core_inverse[:, -term.size :, -term.size :]
                 traces[:, place] = np.einsum("ij,nij->n", term.kinship.precision, corner)
-            forms[:, place] = (effects * (term.kinship.precision @ effects if term.kinship else effects)).sum(
-                0
-            )
+            weighted = term.kinship.precision @ effects if term.kinship else effects
+            forms[:, place] = (effects * weighted).sum(0)
             working[..., place] = known * (layout.incidence[place] @ effects) / ratios[:, place]
 
         left = known * (self.values[:, trials] - layout.matrix @ solution)
@@ -156,9 +164,6 @@ class Equations:
         squares = (left**2).sum(0) + (forms / ratios).sum(1)
         trace = (sizes - traces / ratios) / ratios
         return Slopes.of(squares, self.freedom[trials], log_det, trace, forms / ratios**2, information)
-
-
-_FLOATS_KEPT = 2**26
 
 
 @dataclass(frozen=True)
@@ -175,9 +180,8 @@ class Solution:
 
     def errors(self, contrasts: sparse.csr_array) -> np.ndarray:
         """Their prediction error variances, over the residual variance."""
-        return self.factor.variances(
-            0, sparse.csr_array(contrasts @ sparse.diags_array(self.counted.astype(float)))
-        )
+        counted = sparse.csr_array(contrasts @ sparse.diags_array(self.counted.astype(float)))
+        return self.factor.variances(0, counted)
 
 
 class Solver:
@@ -217,11 +221,10 @@ class Solver:
         return Solution(factor, effects, counted, self.centre[trial] + weights @ effects[: len(weights)])
 
 
-MOST_FIXED_CELLS = 5_000_000  # records × fixed columns, which are held dense
-_SINGLE_PRECISION_FROM = 2_000  # lines; the decomposition is then twice as fast, and good to 5 digits
+# Markers alone
 
 
-def rotated_surface(layout: EffectOrder, relationships: np.ndarray, values: np.ndarray) -> Surface:
+def _rotated_surface(layout: EffectOrder, relationships: np.ndarray, values: np.ndarray) -> Surface:
     """The likelihoods of standardised ``values`` (records, batch). Those that miss the same records share the work."""
     rotated = {}
     for trials in patterns(~np.isnan(values)):

@@ -1,21 +1,22 @@
 """The fast fit of families in blocks: the trial's cells, their likelihood, and the variances and BLUPs.
 
-The restricted likelihood of ``y = block + family + family×block + residual``.
-
-Variances are ratios to the residual's, which is profiled out. A family's cell means then have the covariance
-``diag(1/w) + ratio_family · 11ᵀ`` with ``w = n / (1 + ratio_interaction · n)``, which inverts by hand, so the only
-matrix to invert has a row for each block.
+The model is ``y = block + family + family×block + residual``. Variances are ratios to the residual's, which is
+profiled out. A family's cell means then have the covariance ``diag(1/w) + ratio_family · 11ᵀ`` with
+``w = n / (1 + ratio_interaction · n)``. That has a closed-form inverse, so the only matrix to invert has a row for
+each block.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
 from hsinet.breeding.search import Slopes, Surface, descend, first_point
 
 _CHUNK = 2**17  # cells worked on at once: small enough to stay in the processor's cache
+Batch = TypeVar("Batch", "Cells", "FamilyEffects")
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,6 @@ class Cells:
         """How many of these trials have small working arrays."""
         _, families, blocks = self.count.shape
         return max(1, _CHUNK // (max(families, blocks) * blocks))
-
-    def chunks(self) -> Iterator[slice]:
-        return (slice(start, start + self.at_once) for start in range(0, len(self), self.at_once))
 
     def freedom(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Degrees of freedom (batch,) for families after blocks, for family×block, and within cells."""
@@ -79,10 +77,10 @@ class Design:
         return Cells(count.reshape(shape), mean.reshape(shape), within.reshape(shape[:2]))
 
 
-def stack(trials: list[Cells]) -> Cells:
+def stack(batches: Sequence[Batch]) -> Batch:
     """One batch from several."""
-    count, mean, within = zip(*((each.count, each.mean, each.within) for each in trials), strict=True)
-    return Cells(np.concatenate(count), np.concatenate(mean), np.concatenate(within))
+    arrays = ([getattr(batch, field.name) for batch in batches] for field in fields(batches[0]))
+    return type(batches[0])(*map(np.concatenate, arrays))
 
 
 class CellEquations:
@@ -163,6 +161,20 @@ def _slopes(cells: Cells, ratios: np.ndarray) -> Slopes:
 
 
 @dataclass(frozen=True)
+class Estimates:
+    """Best linear unbiased predictions (batch, ...), in the units of the values."""
+
+    value: np.ndarray
+    pev: np.ndarray  # prediction error variance, allowing for the estimated fixed effects
+    variance: np.ndarray  # of the true effects
+
+    @property
+    def reliability(self) -> np.ndarray:
+        """1 − PEV/variance, and 0 where the effects do not vary."""
+        return np.maximum(self.variance - self.pev, 0) / np.where(self.variance > 0, self.variance, 1)
+
+
+@dataclass(frozen=True)
 class FamilyEffects:
     """Fits of ``y = block + family + family×block + residual``, in the units of the values."""
 
@@ -179,6 +191,11 @@ class FamilyEffects:
         return FamilyEffects(*(getattr(self, field.name)[chosen] for field in fields(self)))
 
     @property
+    def free(self) -> np.ndarray:
+        """(batch, 2) which coordinates of the ``point`` were estimated."""
+        return np.column_stack([self.estimable, self.interaction])
+
+    @property
     def family_share(self) -> np.ndarray:
         """σ²f / (σ²f + σ²fb + σ²e) (batch,): times 4, it is the heritability of half-sibs."""
         total = self.variances.sum(1)
@@ -187,8 +204,7 @@ class FamilyEffects:
     @property
     def reliability(self) -> np.ndarray:
         """1 − PEV/σ²f (batch, families), and 0 where families do not differ."""
-        family = self.variances[:, :1]
-        return np.maximum(family - self.pev, 0) / np.where(family > 0, family, 1)
+        return Estimates(self.blup, self.pev, self.variances[:, :1]).reliability
 
 
 def fit_reml(cells: Cells, plots: bool = True, point: np.ndarray | None = None) -> FamilyEffects:
@@ -196,10 +212,8 @@ def fit_reml(cells: Cells, plots: bool = True, point: np.ndarray | None = None) 
 
     Family×block is left out unless ``plots``. With another fit's ``point``, its variance ratios are kept.
     """
-    parts = [_fit(cells[chunk], plots, None if point is None else point[chunk]) for chunk in cells.chunks()]
-    return FamilyEffects(
-        *(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(FamilyEffects))
-    )
+    chunks = (slice(start, start + cells.at_once) for start in range(0, len(cells), cells.at_once))
+    return stack([_fit(cells[chunk], plots, None if point is None else point[chunk]) for chunk in chunks])
 
 
 def standardised(cells: Cells) -> tuple[Cells, np.ndarray, np.ndarray]:

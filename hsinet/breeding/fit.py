@@ -1,135 +1,238 @@
-"""A fitted mixed model: its variances, and the effects of groups and individuals with their errors."""
+"""A trial's mixed model, ``y = fixed effects + genetic term + other random terms + residual``, and its fit by REML.
 
-import math
+:func:`model_of` makes the terms, so a new term is added there. :meth:`MixedModel.fit` picks the solver: cells for
+families in blocks, a rotation for markers alone, and sparse equations for the rest. :class:`TrialFit` gives the
+variances, and the effects of groups and individuals with their errors.
+"""
+
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import NormalDist
-from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
-from hsinet.breeding.equations import Solution, Solver, indicators
+from hsinet.breeding.equations import (
+    EffectOrder,
+    RandomTerm,
+    Solution,
+    Solver,
+    indicators,
+    likelihood_surface,
+    patterns,
+)
 from hsinet.breeding.family_model import (
     Cells,
     Design,
+    Estimates,
     FamilyEffects,
     cell_surface,
     fit_reml,
     stack,
     standardised,
 )
-from hsinet.breeding.search import CEILING, Surface, descend, genetic_share, variance_errors
+from hsinet.breeding.relatives.kinship import Kinship
+from hsinet.breeding.relatives.matching import Relatives
+from hsinet.breeding.search import (
+    Surface,
+    boundary_p,
+    descend,
+    deviance_without,
+    first_point,
+    genetic_share,
+    profile,
+    variance_errors,
+)
+from hsinet.breeding.terms import Factors, coded, nests
+from hsinet.data.copies import crossed
+from hsinet.errors import InputError
 
-if TYPE_CHECKING:
-    from hsinet.breeding.mixed_model import MixedModel
-
-
-_MOST_STEPS = 40
+MOST_FIXED_LEVELS = 2_000
 _CELLS_AT_ONCE = 2**20
 
 
-def profile_interval(cells: Cells, fit: FamilyEffects, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
-    """:func:`profile` for trials of families in blocks."""
-    free = np.column_stack([fit.estimable, fit.interaction])
-    return profile(cell_surface(standardised(cells)[0]), fit.point, free, level)
-
-
-def profile(
-    surface: Surface, optimum: np.ndarray, free: np.ndarray, level: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The profile-likelihood interval (2, batch) of the genetic share, and p (batch,) that the share is zero.
-
-    The interval holds the shares that a likelihood-ratio test would not reject.
-    """
-    surface = replace(surface, tolerance=surface.tolerance ** (3 / 4))  # the deviance is flat at an optimum
-    estimable, others = free[:, 0], free & (np.arange(free.shape[1]) > 0)
-    least, _, curvature, _ = surface.evaluate(optimum)
-    at_zero = deviance_without(surface, optimum, free, 0) - least
-    p = boundary_p(at_zero)
-
-    critical = NormalDist().inv_cdf((1 + level) / 2)
-    reach = np.minimum(critical * np.sqrt(2 / np.maximum(curvature[:, 0, 0], 1e-9)), 1.5)
-    bounds = np.zeros((2, len(optimum)))
-    for end, (limit, sought) in enumerate([(0.0, at_zero > critical**2), (CEILING, estimable)]):
-        # Newton's method on the root of the deviance, which is nearly straight, kept inside a bracket.
-        trials = np.flatnonzero(sought)
-        point, inside = optimum[trials], optimum[trials, 0]
-        outside, guess = np.full(len(trials), limit), inside + (2 * end - 1) * reach[trials]
-        for _ in range(_MOST_STEPS):
-            if not len(trials):
-                break
-            point[:, 0] = np.where((guess - inside) * (guess - outside) < 0, guess, (inside + outside) / 2)
-            point, deviance, gradient, _, _ = descend(surface[trials], point, others[trials])
-            bounds[end, trials] = at = point[:, 0]
-            root = np.sqrt(np.maximum(deviance - least[trials], 0))
-            inside, outside = np.where(root < critical, (at, outside), (inside, at))
-            with np.errstate(divide="ignore", invalid="ignore"):
-                guess = at + (critical - root) * 2 * root / gradient[:, 0]
-            going = (np.abs(root - critical) > 2 * surface.tolerance) & (np.abs(outside - inside) > 1e-6)
-            trials, point, inside, outside, guess = (
-                a[going] for a in (trials, point, inside, outside, guess)
-            )
-    return genetic_share(bounds), p
-
-
-def deviance_without(surface: Surface, optimum: np.ndarray, free: np.ndarray, term: int) -> np.ndarray:
-    """The least deviance (batch,) with this term's variance at zero."""
-    others = np.arange(free.shape[1]) != term
-    return descend(surface, optimum * others, free & others)[1]
-
-
-def boundary_p(rise: np.ndarray) -> np.ndarray:
-    """p that a variance is zero, if that raises the deviance so much: half that of χ²₁ (Self and Liang 1987)."""
-    return np.array([math.erfc(math.sqrt(value / 2)) / 2 if value > 1e-9 else 1.0 for value in rise])
-
-
-def bootstrap_within_families(
+def model_of(
+    factors: Factors,
     design: Design,
-    values: np.ndarray,
-    draws: int = 200,
-    level: float = 0.95,
-    seed: int = 0,
-    plots: bool = True,
-) -> np.ndarray:
-    """The slash pine paper's percentile interval (2, traits) of the family share, for ``values`` (trees, traits).
+    families: np.ndarray,
+    ids: np.ndarray,
+    relatives: Relatives | None,
+    plots: bool,
+) -> "MixedModel":
+    """The model of these records. Where the records cannot tell two random terms apart, the earlier one stays."""
+    group, family = factors.group, design.family
+    if relatives is None:
+        genetic = RandomTerm(group, "genetic", family, design.families, True)
+        individual, names = pd.factorize(ids)
+        weights = sparse.eye_array(design.families, format="csr")
+    else:
+        individual, names = relatives.individual, relatives.kinship.names
+        genetic = RandomTerm("additive", "genetic", individual, len(names), True, relatives.kinship)
+        weights = relatives.group_weights(family, families)
 
-    A draw adds sampling error to every cell's mean. Family×block takes that up, but in a trial without blocks
-    REML takes it for family variance, and the interval lies too high.
-    """
-    rng = np.random.default_rng(seed)
-    order = np.argsort(design.family, kind="stable")
-    sizes = np.bincount(design.family)
-    first, size = (np.cumsum(sizes) - sizes)[design.family], sizes[design.family]
-    at_once = max(1, _CELLS_AT_ONCE // (values.shape[1] * design.families * design.blocks))
-    shares = []
-    for start in range(0, draws, at_once):
-        picks = (order[first + rng.integers(size)] for _ in range(min(at_once, draws - start)))
-        shares.append(
-            fit_reml(stack([design[trees].cells(values[trees]) for trees in picks]), plots).family_share
+    def term(name: str, role: str, labels: np.ndarray, phenotypic: bool = True) -> RandomTerm:
+        level, levels = pd.factorize(labels)
+        return RandomTerm(name, role, level, len(levels), phenotypic)
+
+    def within_groups(name: str, role: str, codes: np.ndarray) -> list[RandomTerm]:
+        cells = np.where((family >= 0) & (codes >= 0), crossed(family, codes), np.nan)
+        found = term(f"{group}:{name}", role, cells)
+        return [found] if found.size < np.count_nonzero(found.level >= 0) else []
+
+    random = [genetic]
+    random += [term(name, "subject", labels) for name, labels in factors.of_flags("subject").items()]
+    for name, labels in factors.of_flags("population").items():
+        random.append(term(name, "population", labels, phenotypic=False))
+    site, sites = np.full(len(family), -1), np.empty(0, object)
+    for name, labels in factors.of_flags("site").items():
+        site, sites = coded(labels)
+        random += within_groups(name, "site", site) if len(sites) > 1 else []
+    for name, labels in factors.of_flags("random").items():
+        known = pd.notna(labels) & (family >= 0)
+        random.append(term(name, "random", labels, nests(labels[known], family[known])))
+    if plots and factors.named["block"] and design.blocks > 1:
+        random += within_groups(factors.named["block"][-1], "plots", design.block)
+
+    fixed, log_scale = _fixed_columns(factors, design)
+    group_is = "family" if relatives is None else relatives.group_is
+    return MixedModel(
+        design, fixed, tuple(random), weights, group_is, names, individual, sites, site, log_scale
+    )
+
+
+def _fixed_columns(factors: Factors, design: Design) -> tuple[sparse.csr_array, float]:
+    """The blocks, other factors and standardised covariates, and the log of the covariates' scales."""
+    columns, log_scale = [indicators(design.block, design.blocks)], 0.0
+    for labels in factors.of_flags("fixed").values():
+        level, levels = pd.factorize(labels)
+        columns.append(indicators(level, len(levels)))
+    if (count := sum(part.shape[1] for part in columns[1:])) > MOST_FIXED_LEVELS:
+        raise InputError(
+            f"--fixed has {count:,} levels, and the limit is {MOST_FIXED_LEVELS:,}. Name a measurement with "
+            "--covariate, and a factor of many levels with --random."
         )
-    return np.quantile(np.concatenate(shares).reshape(draws, -1), [(1 - level) / 2, (1 + level) / 2], axis=0)
+    for name, values in factors.of_flags("covariate").items():
+        known = values[~np.isnan(values)]
+        if not len(known) or known.min() == known.max():
+            raise InputError(f"--covariate {name} has no effect, since it does not vary. Leave it out.")
+        columns.append(sparse.csr_array(np.nan_to_num((values - known.mean()) / known.std())[:, None]))
+        log_scale += np.log(known.std())
+    return sparse.hstack(columns, "csr"), log_scale
 
 
-@dataclass(frozen=True)
-class Estimates:
-    """Best linear unbiased predictions (batch, ...), in the units of the values."""
+@dataclass(frozen=True, eq=False)
+class MixedModel:
+    """A design, ready to be fitted to any values. Its *records* are the trial's trees, then those without a family."""
 
-    value: np.ndarray
-    pev: np.ndarray  # prediction error variance, allowing for the estimated fixed effects
-    variance: np.ndarray  # of the true effects
+    design: Design  # of the records; the family is −1 where unknown
+    fixed: sparse.csr_array  # (records, columns), the blocks first
+    random: tuple[RandomTerm, ...]  # the genetic term first
+    group_weights: sparse.csr_array  # (families, levels) each group's effect, from the genetic term's
+    # "family", where the genetic term is the families' own; else "genotype", "parent" or "members"
+    group_is: str
+    individuals: np.ndarray  # (individuals,) names, with parents and other relatives that have no record
+    individual_of: np.ndarray  # (records,)
+    sites: np.ndarray  # (sites,) names; empty without sites
+    site: np.ndarray  # (records,) codes, −1 for none
+    log_scale: float = 0.0  # of the covariates, which are standardised
+
+    @cached_property
+    def layout(self) -> EffectOrder:
+        return EffectOrder(self.fixed, self.design.blocks, self.random)
 
     @property
-    def reliability(self) -> np.ndarray:
-        """1 − PEV/variance, and 0 where the effects do not vary."""
-        return np.maximum(self.variance - self.pev, 0) / np.where(self.variance > 0, self.variance, 1)
+    def kinship(self) -> Kinship | None:
+        """The relationships among the genetic term's levels."""
+        return self.random[0].kinship
+
+    @property
+    def related(self) -> bool:
+        return self.kinship is not None
+
+    @cached_property
+    def plain(self) -> bool:
+        """Whether it is just families in blocks."""
+        only_plots = all(term.role == "plots" for term in self.random[1:])
+        return only_plots and not self.related and self.fixed.shape[1] == self.design.blocks
+
+    def place(self, role: str) -> int | None:
+        """Where the term with this role stands among the random ones."""
+        return next((place for place, term in enumerate(self.random) if term.role == role), None)
+
+    @cached_property
+    def individual_group(self) -> np.ndarray:
+        """Each individual's family; −1 for parents and other relatives without a record."""
+        family = np.full(len(self.individuals), -1)
+        family[self.individual_of] = self.design.family
+        return family
+
+    @cached_property
+    def group_variances(self) -> np.ndarray:
+        """The variance (families,) of each group's effect, over the genetic term's."""
+        return self.kinship.variances(self.group_weights) if self.kinship else np.ones(self.design.families)
+
+    def fit(self, values: np.ndarray, like: "TrialFit | None" = None) -> "TrialFit":
+        """Fit each column of ``values`` (records, batch) by REML, or else with the variance ratios of ``like``.
+
+        NaN marks a missing value, and records past the last row are missing.
+        """
+        missing = np.full((len(self.design.family) - len(values), values.shape[1]), np.nan)
+        values = np.vstack([values, missing])
+        known, given = ~np.isnan(values), None if like is None else like.point
+        count = known.sum(0).clip(1)
+        centre = np.nansum(values, 0) / count
+        spread = np.sqrt(np.nansum((values - centre) ** 2, 0) / count)
+        spread[spread <= 1e-13 * np.abs(centre)] = 0
+        scaled = (values - centre) / np.where(spread > 0, spread, np.inf)
+        trials, solver = np.arange(len(centre)), Solver(self.layout, scaled, centre, spread)
+        if self.plain:
+            cells = self.design.cells(values)
+            fit = fit_reml(cells, self.place("plots") is not None, given)
+            surface = cell_surface(standardised(cells)[0])
+            residual = fit.variances[:, -1]
+            return TrialFit(self, solver, trials, surface, fit.point, fit.free, residual, fit.deviance, fit)
+
+        sets = patterns(known)
+        noise = np.random.default_rng(0).normal(size=(len(values), 1))
+        probes = np.where(known[:, [alike[0] for alike in sets]], noise, np.nan)
+        surface = likelihood_surface(self.layout, np.hstack([scaled, probes]))
+        free, freedom = np.zeros((len(trials), len(self.random)), bool), np.zeros(len(trials))
+        for alike, *found in zip(sets, *_estimable(surface[len(trials) :], len(self.random)), strict=True):
+            free[alike], freedom[alike] = found
+        surface, start = surface[trials], first_point(free) if given is None else given
+        point, deviance, _, _, residual = descend(surface, start, free & (given is None))
+        deviance += 2 * freedom * np.log(np.where(spread > 0, spread, 1)) + 2 * self.log_scale
+        return TrialFit(self, solver, trials, surface, point, free, residual * spread**2, deviance, None)
+
+
+def _estimable(probes: Surface, terms: int) -> tuple[np.ndarray, np.ndarray]:
+    """Which variances (batch, terms) the records tell apart, and the degrees of freedom, from random values.
+
+    A term adds no information if it is confounded with the fixed effects, the residual or the terms before it.
+    """
+    ratio = 0.1
+    found = probes.at(np.full((len(probes.trials), terms), ratio))
+    # The curvature is what each term tells beside the total variance. What counts is what it tells beside the
+    # residual, which is the total less the terms.
+    outer = found.quadratic[:, :, None] * found.quadratic[:, None, :]
+    gram = found.curvature + outer / found.freedom[:, None, None]
+    shared = found.quadratic - ratio * gram.sum(2)
+    residual = (found.freedom - ratio * (found.quadratic + shared).sum(1)).clip(1e-300)
+    left = gram - shared[:, :, None] * shared[:, None, :] / residual[:, None, None]
+    free = np.zeros(found.gradient.shape, bool)
+    least = 1e-9 * (found.freedom[:, None] + np.einsum("nii->ni", left))
+    for term in range(terms):
+        free[:, term] = left[:, term, term] > least[:, term]
+        pivot = np.where(free[:, term], left[:, term, term], np.inf)
+        left -= left[:, :, term, None] * left[:, None, term, :] / pivot[:, None, None]
+    return free & free[:, :1] & (found.freedom > 1)[:, None], found.freedom
 
 
 @dataclass(frozen=True, eq=False)
 class TrialFit:
     """A batch of fits of one model: one for each trait, fold, draw or band. Effects are worked out when asked for."""
 
-    model: "MixedModel"
+    model: MixedModel
     solver: Solver
     trials: np.ndarray  # (batch,) into the solver's
     surface: Surface
@@ -141,9 +244,8 @@ class TrialFit:
 
     def __getitem__(self, chosen: slice | np.ndarray) -> "TrialFit":
         names = ("trials", "surface", "point", "free", "residual", "deviance", "plain")
-        return replace(
-            self, **{name: part[chosen] for name in names if (part := getattr(self, name)) is not None}
-        )
+        parts = {name: getattr(self, name) for name in names}
+        return replace(self, **{name: part[chosen] for name, part in parts.items() if part is not None})
 
     @property
     def terms(self) -> tuple[str, ...]:
@@ -194,12 +296,6 @@ class TrialFit:
         """The share's profile-likelihood interval (2, batch), and p (batch,) that it is zero."""
         return profile(self.surface, self.point, self.free, level)
 
-    @cached_property
-    def site_p(self) -> np.ndarray:
-        """p (batch,) that the group×site variance is zero; 1 in a model without it."""
-        term = self.model.place("site")
-        return np.ones(len(self.trials)) if term is None else self.p_value(term)
-
     def p_value(self, term: int) -> np.ndarray:
         """p (batch,) that this term's variance is zero, by the likelihood ratio."""
         least = self.surface.evaluate(self.point)[0]
@@ -208,11 +304,9 @@ class TrialFit:
     @cached_property
     def mean(self) -> np.ndarray:
         """(batch,) over the blocks with equal weight, and over other fixed effects as the records have them."""
-        return (
-            self.plain.mean
-            if self.plain
-            else np.array([self._solution(fit).mean for fit in range(len(self.trials))])
-        )
+        if self.plain:
+            return self.plain.mean
+        return np.array([self._solution(fit).mean for fit in range(len(self.trials))])
 
     @cached_property
     def groups(self) -> Estimates:
@@ -258,10 +352,8 @@ class TrialFit:
         model, sites, families = self.model, len(self.model.sites), self.model.design.families
         family = model.design.family
         cell = np.where((model.site >= 0) & (family >= 0), model.site * families + family, -1)
-        merit, local = (
-            self._own + self._of("population", family, families),
-            self._of("site", cell, sites * families),
-        )
+        merit = self._own + self._of("population", family, families)
+        local = self._of("site", cell, sites * families)
         extra = self.variance("site")[:, None]
         contrasts = merit[np.tile(np.arange(families), sites)] + local
         found = self._estimates(contrasts, np.tile(self.merit.variance, sites) + extra)
@@ -287,10 +379,8 @@ class TrialFit:
 
         family, subject = self._own[model.individual_group] + population, model.place("subject")
         repeated = np.zeros(len(genetic), bool) if subject is None else self.free[:, subject]
-        within, own = (
-            (factor - 1) * genetic[:, 0],
-            np.where(repeated, self.variance("subject"), self.residual),
-        )
+        within = (factor - 1) * genetic[:, 0]
+        own = np.where(repeated, self.variance("subject"), self.residual)
         slope = within / np.maximum(within, own).clip(1e-300)
         value, pev = np.zeros((2, len(genetic), count))
         for fit in range(len(genetic)):
@@ -301,9 +391,8 @@ class TrialFit:
                 contrasts, seen = family + slope[fit] * self._of("subject", owner, count), np.ones(count)
             else:
                 contrasts, seen = family - slope[fit] * (records @ model.layout.matrix), records.sum(1)
-                value[fit] = slope[fit] * (
-                    records @ np.nan_to_num(values - self.solver.centre[self.trials[fit]])
-                )
+                departures = np.nan_to_num(values - self.solver.centre[self.trials[fit]])
+                value[fit] = slope[fit] * (records @ departures)
             value[fit] += solution.values(contrasts)
             pev[fit] = self.residual[fit] * solution.errors(contrasts) + within[fit] * (1 - slope[fit] * seen)
         return Estimates(value, pev, variance + factor * genetic)
@@ -342,3 +431,86 @@ class TrialFit:
             solution = self._solution(fit)
             value[fit], pev[fit] = solution.values(contrasts), residual * solution.errors(contrasts)
         return Estimates(value, pev, variance)
+
+
+# Relationships among those that are kept or held out
+
+
+def mean_relationship(model: MixedModel, chosen: np.ndarray, factor: float) -> float:
+    """The mean additive relationship among the ``chosen`` (individuals,), each with itself too.
+
+    Its inverse is their status number (Lindgren, Gea and Jefferson 1996). In a model of families, that of sibs is
+    1 / ``factor``.
+    """
+    count = np.count_nonzero(chosen)
+    if model.kinship and model.group_is != "family":
+        return float(model.kinship.variances(sparse.csr_array(chosen[None] / count))[0])
+    sibs = np.bincount(model.individual_group[chosen], minlength=model.design.families)
+    pairs = sibs @ sibs
+    if model.kinship:
+        pairs = model.kinship.variances(sparse.csr_array(sibs[None]) @ model.group_weights)[0]
+    return float(count + (pairs - sibs @ model.group_variances) / factor) / count**2
+
+
+def mean_group_correlation(
+    model: MixedModel, chosen: np.ndarray, untested: np.ndarray | None = None
+) -> float:
+    """The mean correlation among the effects of the ``chosen`` groups, each with itself too.
+
+    ``chosen`` masks the families, and then any ``untested`` individuals of the kinship.
+    """
+    if not model.kinship:
+        return 1 / np.count_nonzero(chosen)
+    weights, variances = model.group_weights, model.group_variances
+    if untested is not None:
+        weights = sparse.vstack([weights, indicators(untested, weights.shape[1])], "csr")
+        variances = np.r_[variances, model.kinship.diagonal[untested]]
+    shares = chosen / np.count_nonzero(chosen) / np.sqrt(variances)
+    return float(model.kinship.variances(sparse.csr_array(shares[None]) @ weights)[0])
+
+
+def member_relationships(model: MixedModel, factor: float) -> np.ndarray:
+    """The mean relationship (families, families) between two groups' members, where an average self is 1.
+
+    The progeny of unrelated mothers are related if they share fathers.
+    """
+    kinship = model.kinship
+    assert kinship is not None
+    level = model.random[0].level
+    members = indicators(model.design.family, model.design.families).T @ indicators(level, len(kinship.names))
+    shares = sparse.csr_array(sparse.diags_array(1 / members.sum(1)) @ members)
+    return np.asarray(kinship.among(shares) / kinship.diagonal[level].mean() / factor)
+
+
+# Intervals for families in blocks
+
+
+def profile_interval(cells: Cells, fit: FamilyEffects, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+    """The profile-likelihood interval (2, batch) of the family share, and p that it is zero, from a trial's cells."""
+    return profile(cell_surface(standardised(cells)[0]), fit.point, fit.free, level)
+
+
+def bootstrap_within_families(
+    design: Design,
+    values: np.ndarray,
+    draws: int = 200,
+    level: float = 0.95,
+    seed: int = 0,
+    plots: bool = True,
+) -> np.ndarray:
+    """The slash pine paper's percentile interval (2, traits) of the family share, for ``values`` (trees, traits).
+
+    A draw adds sampling error to every cell's mean. Family×block takes that up, but in a trial without blocks
+    REML takes it for family variance, and the interval lies too high.
+    """
+    rng = np.random.default_rng(seed)
+    order = np.argsort(design.family, kind="stable")
+    sizes = np.bincount(design.family)
+    first, size = (np.cumsum(sizes) - sizes)[design.family], sizes[design.family]
+    at_once = max(1, _CELLS_AT_ONCE // (values.shape[1] * design.families * design.blocks))
+    shares = []
+    for start in range(0, draws, at_once):
+        picks = (order[first + rng.integers(size)] for _ in range(min(at_once, draws - start)))
+        cells = stack([design[trees].cells(values[trees]) for trees in picks])
+        shares.append(fit_reml(cells, plots).family_share)
+    return np.quantile(np.concatenate(shares).reshape(draws, -1), [(1 - level) / 2, (1 + level) / 2], axis=0)

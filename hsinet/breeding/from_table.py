@@ -1,109 +1,26 @@
-"""From a table's rows to a trial: its trees, what is left out, and its mixed model."""
+"""From a table's rows to a trial: its trees, and which rows are left out."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
-from hsinet.breeding.equations import RandomTerm, indicators
 from hsinet.breeding.family_model import Design
-from hsinet.breeding.mixed_model import MixedModel
-from hsinet.breeding.relatives.matching import Relatives, relatives_of
-from hsinet.breeding.terms import Factors, Terms, coded, nests, two_roles
+from hsinet.breeding.terms import Factors, Terms, coded, refuse_two_roles
 from hsinet.breeding.trial import Trial
 from hsinet.data.copies import crossed
 from hsinet.data.samples import Rows, complete_rows, first_cut, id_codes, refuse_cut
 from hsinet.errors import InputError, some
 from hsinet.formats.tables import Table
 
-MOST_FIXED_LEVELS = 2_000
+if TYPE_CHECKING:  # the model and the relatives need SciPy, which a saved model does without
+    from hsinet.breeding.fit import MixedModel
 
-
-def model_of(
-    factors: Factors,
-    design: Design,
-    families: np.ndarray,
-    ids: np.ndarray,
-    relatives: Relatives | None,
-    plots: bool,
-) -> MixedModel:
-    """The model of these records. Where the records cannot tell two random terms apart, the earlier one stays."""
-    group, family = factors.group, design.family
-    if relatives is None:
-        genetic = RandomTerm(group, "genetic", family, design.families, True)
-        weights, (individual, names) = sparse.eye_array(design.families, format="csr"), pd.factorize(ids)
-    else:
-        individual, names = relatives.individual, relatives.kinship.names
-        genetic = RandomTerm("additive", "genetic", individual, len(names), True, relatives.kinship)
-        weights = relatives.group_weights(family, families)
-
-    def term(name: str, role: str, labels: np.ndarray, phenotypic: bool = True) -> RandomTerm:
-        level, levels = pd.factorize(labels)
-        return RandomTerm(name, role, level, len(levels), phenotypic)
-
-    def within_groups(name: str, role: str, codes: np.ndarray) -> list[RandomTerm]:
-        cells = np.where((family >= 0) & (codes >= 0), crossed(family, codes), np.nan)
-        found = term(f"{group}:{name}", role, cells)
-        return [found] if found.size < np.count_nonzero(found.level >= 0) else []
-
-    random = [genetic]
-    random += [term(name, "subject", labels) for name, labels in factors.of_flags("subject").items()]
-    random += [
-        term(name, "population", labels, False) for name, labels in factors.of_flags("population").items()
-    ]
-    site, sites = np.full(len(family), -1), np.empty(0, object)
-    for name, labels in factors.of_flags("site").items():
-        site, sites = coded(labels)
-        random += within_groups(name, "site", site) if len(sites) > 1 else []
-    for name, labels in factors.of_flags("random").items():
-        known = pd.notna(labels) & (family >= 0)
-        random.append(term(name, "random", labels, nests(labels[known], family[known])))
-    if plots and factors.named["block"] and design.blocks > 1:
-        random += within_groups(factors.named["block"][-1], "plots", design.block)
-
-    fixed, log_scale = _fixed_columns(factors, design)
-    plain = (
-        relatives is None and fixed.shape[1] == design.blocks and all(t.role == "plots" for t in random[1:])
-    )
-    group_is = "family" if relatives is None else relatives.group_is
-    return MixedModel(
-        design,
-        fixed,
-        tuple(random),
-        weights,
-        group_is,
-        np.asarray(names),
-        individual,
-        sites,
-        site,
-        plain,
-        log_scale,
-    )
-
-
-def _fixed_columns(factors: Factors, design: Design) -> tuple[sparse.csr_array, float]:
-    """The blocks, other factors and standardised covariates, and the log of the covariates' scales."""
-    columns, log_scale = [indicators(design.block, design.blocks)], 0.0
-    for labels in factors.of_flags("fixed").values():
-        level, levels = pd.factorize(labels)
-        columns.append(indicators(level, len(levels)))
-    if (count := sum(part.shape[1] for part in columns[1:])) > MOST_FIXED_LEVELS:
-        raise InputError(
-            f"--fixed has {count:,} levels, and the limit is {MOST_FIXED_LEVELS:,}. Name a measurement with "
-            "--covariate, and a factor of many levels with --random."
-        )
-    for name, values in factors.of_flags("covariate").items():
-        known = values[~np.isnan(values)]
-        if not len(known) or known.min() == known.max():
-            raise InputError(f"--covariate {name} has no effect, since it does not vary. Leave it out.")
-        columns.append(sparse.csr_array(np.nan_to_num((values - known.mean()) / known.std())[:, None]))
-        log_scale += np.log(known.std())
-    return sparse.hstack(columns, "csr"), log_scale
-
-
-MOST_BLOCKS, MOST_CELLS = 2_000, 10_000_000
+MOST_BLOCKS = 2_000
+MOST_CELLS = 10_000_000
 Note = Callable[[str], None]
 _OCCASIONS = ("fixed", "covariate", "random")
 
@@ -112,9 +29,7 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
     """Gather the rows that have a family, and a place in the design if they have lab values, into trees."""
     note, factors = table.note, Factors.of(table, terms)
     traits = list(dict.fromkeys(map(table.column, targets)))
-    roles = [*traits, *map(table.column, auxiliary), *factors.used]
-    if twice := [name for name in roles if roles.count(name) > 1]:
-        raise two_roles(twice[0])
+    refuse_two_roles([*traits, *map(table.column, auxiliary), *factors.used])
     numbers = np.column_stack([np.empty((len(table), 0)), *map(table.numbers, [*traits, *auxiliary])])
     assayed = ~np.isnan(numbers[:, : len(traits)]).all(1)
     groups, ids = factors.columns[factors.group], _individuals(table, factors, terms.related)
@@ -124,6 +39,8 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
     lacking = {repr(name): pd.isna(labels) & assayed for name, labels in needed.items()}
     homeless, relatives = pd.isna(groups), None
     if terms.related and not homeless.all():
+        from hsinet.breeding.relatives.matching import relatives_of
+
         relatives = relatives_of(terms, ids, groups, factors.only("sire"), assayed, table.source, note)
         homeless = homeless & (relatives.individual < 0)
     kept = complete_rows(
@@ -156,21 +73,27 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
     rows, design = rows[first], Design(family[first], place[first], len(families), len(blocks))
     if relatives is not None:
         relatives = replace(relatives, individual=relatives.individual[rows])
-    model = model_of(factors[first], design, families, ids[rows], relatives, terms.plots)
+    factors = factors[first]
+
+    @cache
+    def get_model() -> "MixedModel":
+        from hsinet.breeding.fit import model_of
+
+        return model_of(factors, design, families, ids[rows], relatives, terms.plots)
+
     values, others = np.hsplit(_means(numbers, tree), [len(traits)])
     trees = slice(np.count_nonzero(design.family >= 0))
     return Trial(
         design[trees], families, blocks, traits, values[trees], _means(spectra, tree)[trees], table.bands,
-        others[trees], tuple(auxiliary), ids[rows][trees], rows, values[trees.stop :], terms, factors[first], model,
+        others[trees], tuple(auxiliary), ids[rows][trees], rows, values[trees.stop :], terms, factors, get_model,
     )  # fmt: skip
 
 
 def _individuals(table: Table, factors: Factors, related: bool) -> np.ndarray:
     """Each row's individual: its subject, or else its id, or else its number."""
     names = table.ids if (subjects := factors.only("subject")) is None else subjects
-    if names is None or (
-        not related and _same(names, factors.columns[factors.group]) and not pd.Index(names).is_unique
-    ):
+    names_groups = not related and _same(factors.columns[factors.group], names)
+    if names is None or (names_groups and not pd.Index(names).is_unique):
         names = np.full(len(table), None)  # ids that name clones or lines do not tell their trees apart
     names = names.copy()
     nameless = pd.isna(names)
@@ -209,9 +132,9 @@ def _trees(
         known = _trees_by_id(table, factors, cell, occasion, values)
     if not values.shape[1]:
         return known, table.spectra
-    occasion = crossed(
-        occasion, *factors.of_flags("sire").values(), *([] if individual is None else [individual])
-    )
+    occasion = crossed(occasion, *factors.of_flags("sire").values())
+    if individual is not None:
+        occasion = crossed(occasion, individual)
     tree, misplaced = Rows.of(table, list(values.T)).records(known, family, place, occasion)
     if tree.max() < known.max():
         table.note(

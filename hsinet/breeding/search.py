@@ -1,11 +1,13 @@
-"""The search for the variances that maximise a restricted likelihood, for a batch of trials at once.
+"""The search for the variances that maximise a restricted likelihood, and their errors and tests.
 
-Variances are ratios to the residual's, which is profiled out. The first is the genetic one. The curvature is the
-average information of Gilmour, Thompson and Cullis (1995).
+A batch of trials is searched at once. Variances are ratios to the residual's, which is profiled out. The first is
+the genetic one. The curvature is the average information of Gilmour, Thompson and Cullis (1995).
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ import numpy as np
 _KNEE = 10.0
 CEILING = float(np.log(1e8))
 _MOST_STEPS = 200
+_MOST_PROFILE_STEPS = 40
 
 
 class Slopes(NamedTuple):
@@ -134,6 +137,55 @@ def variance_errors(surface: Surface, point: np.ndarray, free: np.ndarray) -> np
     jacobian = np.eye(len(identity) + 1, len(identity)) - relative[:, :, None] * drift[:, None, :]
     squared = ((jacobian @ (covariance / scale)) * jacobian).sum(2) + 2 * relative**2 / found.freedom[:, None]
     return np.where(np.column_stack([inside, free[:, 0]]), np.sqrt(squared.clip(0)), np.nan)
+
+
+def profile(
+    surface: Surface, optimum: np.ndarray, free: np.ndarray, level: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The profile-likelihood interval (2, batch) of the genetic share, and p (batch,) that the share is zero.
+
+    The interval holds the shares that a likelihood-ratio test would not reject.
+    """
+    surface = replace(surface, tolerance=surface.tolerance ** (3 / 4))  # the deviance is flat at an optimum
+    estimable, others = free[:, 0], free & (np.arange(free.shape[1]) > 0)
+    least, _, curvature, _ = surface.evaluate(optimum)
+    at_zero = deviance_without(surface, optimum, free, 0) - least
+    p = boundary_p(at_zero)
+
+    critical = NormalDist().inv_cdf((1 + level) / 2)
+    reach = np.minimum(critical * np.sqrt(2 / np.maximum(curvature[:, 0, 0], 1e-9)), 1.5)
+    bounds = np.zeros((2, len(optimum)))
+    for end, (limit, sought) in enumerate([(0.0, at_zero > critical**2), (CEILING, estimable)]):
+        # Newton's method on the root of the deviance, which is nearly straight, kept inside a bracket.
+        trials = np.flatnonzero(sought)
+        point, inside = optimum[trials], optimum[trials, 0]
+        outside, guess = np.full(len(trials), limit), inside + (2 * end - 1) * reach[trials]
+        for _ in range(_MOST_PROFILE_STEPS):
+            if not len(trials):
+                break
+            point[:, 0] = np.where((guess - inside) * (guess - outside) < 0, guess, (inside + outside) / 2)
+            point, deviance, gradient, _, _ = descend(surface[trials], point, others[trials])
+            bounds[end, trials] = at = point[:, 0]
+            root = np.sqrt(np.maximum(deviance - least[trials], 0))
+            inside, outside = np.where(root < critical, (at, outside), (inside, at))
+            with np.errstate(divide="ignore", invalid="ignore"):
+                guess = at + (critical - root) * 2 * root / gradient[:, 0]
+            going = (np.abs(root - critical) > 2 * surface.tolerance) & (np.abs(outside - inside) > 1e-6)
+            trials, point, inside, outside, guess = (
+                a[going] for a in (trials, point, inside, outside, guess)
+            )
+    return genetic_share(bounds), p
+
+
+def deviance_without(surface: Surface, optimum: np.ndarray, free: np.ndarray, term: int) -> np.ndarray:
+    """The least deviance (batch,) with this term's variance at zero."""
+    others = np.arange(free.shape[1]) != term
+    return descend(surface, optimum * others, free & others)[1]
+
+
+def boundary_p(rise: np.ndarray) -> np.ndarray:
+    """p that a variance is zero, if that raises the deviance so much: half that of χ²₁ (Self and Liang 1987)."""
+    return np.array([math.erfc(math.sqrt(value / 2)) / 2 if value > 1e-9 else 1.0 for value in rise])
 
 
 def _newton_step(

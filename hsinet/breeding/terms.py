@@ -9,15 +9,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.breeding.relatives.pedigree import parent_names
 from hsinet.data.copies import crossed
-from hsinet.data.samples import id_codes, shared_by_scans
+from hsinet.data.samples import shared_by_id
 from hsinet.errors import InputError, one_of
 from hsinet.formats.tables import Table
+from hsinet.formats.tables.labels import to_labels
+from hsinet.formats.tables.numbers import MISSING
 from hsinet.formats.tables.read import Source
 
 MOST_TERMS = 20
 _REPEATABLE = ("block", "fixed", "covariate", "random", "ignore")
+_UNKNOWN_PARENTS = MISSING | {
+    "*", "-1", "-9", "-99", "-999", "-9999", "unknown", "unk", "none", "missing", "op", "o.p.", "open",
+    "open pollinated", "open-pollinated", "wind", "polymix", "pmx", "polycross", "mix", "mixed",
+    "pollen mix", "bulk", "unknown father", "unknown sire",
+}  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +42,7 @@ class Terms:
     pedigree: Source | None = None
     markers: Source | None = None
     kinship: Source | None = None
-    numbering: str | None = (
-        None  # shared, if number 7 is the same individual as a tree and as a relative; or separate
-    )
+    numbering: str | None = None  # shared, if tree 7 is also the relative 7; or separate
     ignore: tuple[str, ...] = ()  # columns that look like part of the design, and stay out
     plots: bool = True  # whether to fit group×block
     encoding: str | None = None  # of the files of relatives
@@ -105,10 +109,10 @@ class Terms:
             value = getattr(self, field.name)
             if isinstance(value, Path | pd.DataFrame):
                 value = str(value) if isinstance(value, Path) else "a DataFrame"
+            if isinstance(value, tuple):
+                value = value[0] if len(value) == 1 else list(value)
             if value and field.name not in ("plots", "encoding"):
-                flags[field.name] = (
-                    value if isinstance(value, str) else value[0] if len(value) == 1 else list(value)
-                )
+                flags[field.name] = value
         return flags
 
 
@@ -139,6 +143,19 @@ def group_labels(table: Table, group: str) -> np.ndarray:
     return parts[0] if len(parts) == 1 else _joined(parts)
 
 
+def parent_names(table: Table, column: str, ids: np.ndarray | None) -> np.ndarray:
+    """(rows,) parents, None where unknown or open-pollinated. That includes 0, unless it is a founder's id."""
+    names = to_labels(
+        table.cells(column), _UNKNOWN_PARENTS, lambda twins: table.note(f"In {column!r}, {twins}.")
+    )
+    zero = pd.Series(names, dtype=str).str.fullmatch(r"0+(\.0)?").to_numpy()
+    founder = ids is not None and (ids == "0").any() and pd.isna(names[ids == "0"]).all()
+    if zero.any() and not founder:
+        table.note(f"In {column!r}, 0 stands for an unknown parent ({zero.sum():,} rows).")
+        names[zero] = None
+    return names
+
+
 def has_columns(table: Table, factor: str) -> bool:
     """Whether ``table`` has the columns of ``a`` or ``a:b``."""
     return bool(table.find(factor) or all(map(table.find, factor.split(":"))))
@@ -157,7 +174,7 @@ class Factors:
     def of(cls, table: Table, terms: Terms) -> "Factors":
         used = set(parts := headers(table, terms.group))
         group = ":".join(parts)
-        columns = {group: _shared_by_scans(table, group_labels(table, terms.group))}
+        columns = {group: shared_by_id(table, group_labels(table, terms.group))}
 
         def read(flag: str, parts: list[str]) -> str:
             used.update(parts)
@@ -170,24 +187,22 @@ class Factors:
                     reader = {"covariate": table.numbers, "population": table.groups}
                     columns[name] = reader.get(flag, table.labels)(name)
                     if flag in ("site", "block", "population"):
-                        columns[name] = _shared_by_scans(table, columns[name])
+                        columns[name] = shared_by_id(table, columns[name])
             return name
 
         named: dict[str, list[str]] = {}
         for flag in ("covariate", "sire", "population", "site", "block", "fixed", "random", "subject"):
+            named[flag] = []
             given = getattr(terms, flag) or ()
             given = [given] if isinstance(given, str) else given
             single = flag in ("covariate", "sire")
             for parts in ([table.column(name)] if single else headers(table, name) for name in given):
-                if flag != "covariate" and (slopes := set(parts) & set(named["covariate"])):
-                    raise two_roles(slopes.pop())
-                named.setdefault(flag, []).append(read(flag, parts))
-            named.setdefault(flag, [])
+                refuse_two_roles([*dict.fromkeys(parts), *named["covariate"]])
+                named[flag].append(read(flag, parts))
         roles = [name for names in named.values() for name in names]
         # Beside relatives, --random GROUP takes up what the groups differ by that is not additive.
         roles += [] if terms.related and group in named["random"] else [group]
-        if twice := [name for name in roles if roles.count(name) > 1]:
-            raise two_roles(twice[0])
+        refuse_two_roles(roles)
         places = [part for name in terms.places for part in headers(table, name)]
         named["place"] = [read("block", list(dict.fromkeys(places)))] if places else []
         return cls(group, columns, named, frozenset(used))
@@ -204,15 +219,10 @@ class Factors:
         return {name: self.columns[name] for flag in flags for name in self.named[flag]}
 
 
-def two_roles(header: str) -> InputError:
-    return InputError(f"{header!r} is named for two roles. Give each flag a column of its own.")
-
-
-def _shared_by_scans(table: Table, labels: np.ndarray) -> np.ndarray:
-    """The labels, where a repeat scan that has none takes that of its id."""
-    if table.ids is None or not pd.isna(labels).any():
-        return labels
-    return shared_by_scans(labels, id_codes(table.ids))
+def refuse_two_roles(named: list[str]) -> None:
+    """Refuse a header that stands twice among those that the flags name."""
+    if twice := [name for name in named if named.count(name) > 1]:
+        raise InputError(f"{twice[0]!r} is named for two roles. Give each flag a column of its own.")
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:

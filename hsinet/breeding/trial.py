@@ -1,15 +1,18 @@
 """A progeny trial, tree by tree."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hsinet.breeding.family_model import Cells, Design
-from hsinet.breeding.fit import TrialFit
-from hsinet.breeding.mixed_model import MixedModel
 from hsinet.breeding.terms import Factors, Terms
 from hsinet.formats.bands import Bands
+
+if TYPE_CHECKING:  # a saved model takes a trial without fitting it, and starts faster without SciPy
+    from hsinet.breeding.fit import MixedModel, TrialFit
 
 
 @dataclass(frozen=True)
@@ -30,18 +33,22 @@ class Trial:
     unplaced: np.ndarray  # (records − trees, traits) values of trees with relatives but no family
     terms: Terms
     factors: Factors  # of the records
-    model: MixedModel
+    get_model: Callable[[], "MixedModel"]  # makes it on the first call
+
+    @property
+    def model(self) -> "MixedModel":
+        return self.get_model()
 
     @property
     def records(self) -> np.ndarray:
         """The values (records, traits) that the model is fitted to."""
         return np.vstack([self.values, self.unplaced])
 
-    def fit(self, values: np.ndarray | None = None, like: TrialFit | None = None) -> TrialFit:
+    def fit(self, values: np.ndarray | None = None, like: "TrialFit | None" = None) -> "TrialFit":
         """Fit the traits, or other ``values`` (trees, batch). With ``like``, its variance ratios are kept."""
         return self.model.fit(self.records if values is None else values, like)
 
-    def refits(self, train: np.ndarray, values: np.ndarray | None = None) -> list[TrialFit]:
+    def refits(self, train: np.ndarray, values: np.ndarray | None = None) -> list["TrialFit"]:
         """For each row of ``train`` (folds, families), the fit to those families alone."""
         values = self.records if values is None else values
         kept = np.column_stack([train, np.ones(len(train), bool)])[:, self.model.design.family[: len(values)]]

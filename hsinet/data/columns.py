@@ -77,6 +77,7 @@ REPEATS = (Role.PLOT, Role.INDIVIDUAL, Role.SAMPLE)
 TIMES = (Role.YEAR, Role.DATE, Role.OCCASION)
 DESIGN = (Role.SITE, *TIMES, Role.REPLICATE, Role.BLOCK, Role.ROW, Role.COLUMN, Role.BATCH)
 
+_MAY_BE_TRAITS = (None, Role.MATERIAL)  # if they hold numbers, as an age does
 _ROLES = {word: role for role in Role for word in role.value.split()}
 _FILLER = r"id|ids|identifier|no|nr|num|number|code|name|label|\d+|号|编号"
 _AMBIGUOUS = {"set", "test", "source", "range", "season"}  # as in "fruit set" and "germination test"
@@ -155,28 +156,26 @@ def _role_of_ending(words: list[str]) -> Role | None:
 
 def columns_with_role(table: Table, *roles: Role) -> list[str]:
     """The headers that name one of these roles, in the order of the roles."""
-    found = {name: role_of(name) for name in plain_columns(table)}
-    return [name for role in roles for name in found if found[name] is role]
+    names = [name for role in roles for name in table.facts if role_of(name) is role]
+    return [name for name in names if _is_plain(table.facts[name])]
 
 
 def plain_columns(table: Table) -> dict[str, pd.Series]:
     """The columns beside the bands, but for those of lists or records, which a Parquet file may have."""
-    return {
-        name: cells
-        for name, cells in table.facts.items()
-        if cells.dtype != object or cells.iloc[:10_000].dropna().map(pd.api.types.is_hashable).all()
-    }
+    return {name: cells for name, cells in table.facts.items() if _is_plain(cells)}
+
+
+def _is_plain(cells: pd.Series) -> bool:
+    return cells.dtype != object or cells.iloc[:10_000].dropna().map(pd.api.types.is_hashable).all()
 
 
 def trait_columns(table: Table) -> list[str]:
     """The columns that are named like a trait, or that hold numbers and have no other role."""
-    roles = {name: role_of(name) for name in plain_columns(table) if header_words(name)}
-    return [
-        name
-        for name, role in roles.items()
-        if role is Role.TRAIT
-        or (role in (None, Role.MATERIAL) and name not in _PIXEL_PLACES and mostly_numbers(table.facts[name]))
+    names = [name for name in plain_columns(table) if header_words(name) and name not in _PIXEL_PLACES]
+    numeric = [
+        name for name in names if role_of(name) in _MAY_BE_TRAITS and mostly_numbers(table.facts[name])
     ]
+    return [name for name in names if role_of(name) is Role.TRAIT or name in numeric]
 
 
 def material_columns(table: Table) -> list[str]:
@@ -199,11 +198,10 @@ def assay_columns(table: Table) -> list[str]:
     They are traits, or any column of a joined sheet that has no other role. Of these, those that most rows lack; if
     there is none, those of a joined sheet that any row lacks.
     """
-    joined = [name for name in table.joined if role_of(name) in (None, Role.TRAIT, Role.MATERIAL)]
+    joined = [name for name in table.joined if role_of(name) in (Role.TRAIT, *_MAY_BE_TRAITS)]
     shares = {name: table.facts[name].notna().mean() for name in [*trait_columns(table), *joined]}
-    return [name for name in shares if 0 < shares[name] <= 0.5] or [
-        name for name in joined if 0 < shares[name] < 1
-    ]
+    mostly_empty = [name for name in shares if 0 < shares[name] <= 0.5]
+    return mostly_empty or [name for name in joined if 0 < shares[name] < 1]
 
 
 def has_decimals(cells: pd.Series) -> bool:
@@ -254,9 +252,8 @@ def grouping_columns(table: Table, roles: Collection[Role] = (*RELATIVES, *REPEA
 
 def relatives_column(table: Table) -> str | None:
     """The column that is named like the widest kind of relatives, and has several groups of several rows."""
-    return next(
-        (name for name in grouping_columns(table, RELATIVES) if table.facts[name].nunique() > 1), None
-    )
+    names = [name for name in grouping_columns(table, RELATIVES) if table.facts[name].nunique() > 1]
+    return names[0] if names else None
 
 
 def guessed_groups(table: Table, name: str) -> np.ndarray:
@@ -322,16 +319,13 @@ def _why_not_held_out(
         known = pd.notna(column)
         count = len(np.unique(units[known]))
         sizes = np.bincount(codes[known & (codes >= 0)], minlength=2)
-        if count < _LEAST_GROUPS or (len(sizes) < _LEAST_GROUPS and sizes.sum() > known.sum() / 2):
-            cure = f" To predict each from the other, add --group {shlex.quote(name)} split.folds=2." * (
-                count == 2
+        are_most_grouped = sizes.sum() > known.sum() / 2
+        if count < _LEAST_GROUPS or (len(sizes) < _LEAST_GROUPS and are_most_grouped):
+            cure = f" To predict each from the other, add --group {shlex.quote(name)} split.folds=2."
+            return (
+                f"it has fewer than three values, and the scores hold for these alone.{cure * (count == 2)}"
             )
-            return f"it has fewer than three values, and the scores hold for these alone.{cure}"
-        if (
-            column.dtype == object
-            and not count_cut(column[known], labels[known])
-            and sizes.sum() > known.sum() / 2
-        ):
+        if column.dtype == object and are_most_grouped and not count_cut(column[known], labels[known]):
             return f"each class of {target!r} lies within one of its values."
     if parts is not None and (count := count_cut(labels, parts)):
         return f"{count:,} of its values are both learnt from and held out. The scores are not those of new ones."

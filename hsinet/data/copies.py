@@ -99,9 +99,7 @@ class Neighbours:
         """Of a large table only a few samples are looked at, unless ``everything`` is asked for."""
         rows = first_rows(samples)
         # A sample's mean does not depend on the order of its rows.
-        means = (
-            pd.DataFrame(points).groupby(samples).mean().to_numpy() if len(rows) < len(samples) else points
-        )
+        means = points if len(rows) == len(samples) else pd.DataFrame(points).groupby(samples).mean().values
         scanned = np.isfinite(means[:, 0])
         rows, means = rows[scanned], means[scanned]
         count = min(NEIGHBOURS, len(rows) // 2)
@@ -109,9 +107,8 @@ class Neighbours:
             return cls(points, rows[:0], np.empty((0, 2), int), np.empty((0, 2)))
         asked = np.arange(len(rows))
         if len(rows) ** 2 > _MOST_DISTANCES and not everything:
-            asked = np.random.default_rng(0).choice(
-                len(rows), max(32, _MOST_DISTANCES // 4 // len(rows)), False
-            )
+            affordable = max(32, _MOST_DISTANCES // 4 // len(rows))
+            asked = np.random.default_rng(0).choice(len(rows), affordable, replace=False)
         if everything:
             from scipy.spatial import KDTree
 
@@ -125,10 +122,6 @@ class Neighbours:
         """From each sample to so many of its nearest neighbours."""
         nearest = self.nearest[:, :count]
         return np.stack([np.repeat(self.rows, nearest.shape[1]), nearest.ravel()])
-
-    def are_alike(self, links: np.ndarray) -> bool:
-        """Whether these links, as a rule, join a spectrum to one of the nearest tenth of all."""
-        return self.share_nearer(links) <= 0.1
 
     def share_nearer(self, links: np.ndarray) -> float:
         """The median share of all spectra that are nearer to a row than the one that it is linked to; 1 if unknown."""
@@ -151,9 +144,8 @@ class Neighbours:
         usual = np.median(self.distances[:, -1]) / self.distances.shape[1] ** (1 / dimension)
         is_tight = self.distances[:, :-1] < usual / 2
         least = max(_LEAST_GAP, 30 ** (1 / dimension))  # in few dimensions wide gaps are common
-        if (is_tight & (ratios >= least)).any(
-            1
-        ).mean() > 0.5:  # where repeats are the rule, a narrower gap will do
+        are_repeats_usual = (is_tight & (ratios >= least)).any(1).mean() > 0.5
+        if are_repeats_usual:  # then a narrower gap is enough
             least *= 2 / 3
         is_gap = is_tight & (ratios >= least)
         # Each member of a cluster finds the same gap, and each place of a gap is another try.
@@ -290,6 +282,7 @@ class Ties:
         """Those of the links between samples that join equal values, if they do so beyond chance."""
         rank = np.full(samples.max() + 1, np.nan)
         rank[samples[self.rows]] = self.ranks
+        links = links[:, np.abs(np.subtract(*rank[samples[links]])) <= 1]  # only these count below
         ends = np.sort(samples[links], 0)
         distinct = first_rows(crossed(*ends))
         links = links[:, distinct[ends[0, distinct] != ends[1, distinct]]]
@@ -298,7 +291,7 @@ class Ties:
         values = len(np.unique(rank[samples[equal[0]]]))
         return equal if self._beyond_chance(equal.shape[1], values, np.sum(steps == 1)) else NO_LINKS
 
-    @property
+    @cached_property
     def expected(self) -> float:
         """How many of the distinct values would be tied by chance, given how finely they are rounded."""
         rate = -np.log1p(-_occupancy(self.values).clip(max=0.999))  # of samples on each step of the scale
@@ -328,17 +321,16 @@ class Ties:
         first, place, extra = np.unique(links[1], return_index=True, return_counts=True)
         if len(first) < 2:
             return False
-        if links.shape[1] + len(first) >= 0.8 * len(self.rows) and np.bincount(extra).max() >= 0.7 * len(
-            first
-        ):
+        are_most_tied = links.shape[1] + len(first) >= 0.8 * len(self.rows)
+        if are_most_tied and np.bincount(extra).max() >= 0.7 * len(first):
             return True
         order = np.argsort(self.ranks[np.searchsorted(self.rows, first)], kind="stable")
         own, copy = points[links[:, place[order]]]
         margin = np.linalg.norm(own - np.roll(copy, 1, 0), axis=1) - np.linalg.norm(own - copy, axis=1)
         margin = margin[np.isfinite(margin)]
-        return len(margin) > 1 and bool(
-            np.mean(margin > 0) >= min(1, max(0.65, 0.5 + 1.5 / np.sqrt(len(margin))))
-        )
+        if len(margin) < 2:
+            return False
+        return bool(np.mean(margin > 0) >= np.clip(0.5 + 1.5 / np.sqrt(len(margin)), 0.65, 1))
 
     def _beyond_chance(self, found: int, distinct: int, controls: int) -> bool:
         """Whether ``found`` tied pairs, of ``distinct`` kinds, are many beside ``controls`` neighbouring pairs."""
@@ -349,15 +341,15 @@ class Ties:
         return distinct > 1 and _is_excess(distinct, expected * distinct / found, _LEAST_EXCESS)
 
 
-def witnesses(trait: np.ndarray, columns: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Codes for the other measurements, the finest first, but for those that may be computed from the trait."""
-    step = len(trait) // 2000 + 1
-    ranks = pd.DataFrame(np.column_stack([trait[::step], *(column[::step] for column in columns)])).rank()
-    related = ranks.corr().to_numpy()[0, 1:]
-    codes = [pd.factorize(column)[0] for column, r in zip(columns, related, strict=True) if abs(r) < 0.9]
-    return sorted(
-        (column for column in codes if column.max() >= LEAST_VALUES), key=lambda column: -column.max()
-    )
+def witnesses(traits: Sequence[np.ndarray], columns: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
+    """For each trait, codes for the other measurements, the finest first. Those computed from it are left out."""
+    codes = [pd.factorize(column)[0] for column in columns]
+    fine = [place for place, column in enumerate(codes) if column.max() >= LEAST_VALUES]
+    fine.sort(key=lambda place: -codes[place].max())
+    step = len(traits[0]) // 2000 + 1
+    ranks = pd.DataFrame(np.column_stack([column[::step] for column in (*traits, *columns)])).rank()
+    related = np.abs(ranks.corr().to_numpy()[: len(traits), len(traits) :])
+    return [[codes[place] for place in fine if row[place] < 0.9] for row in related]
 
 
 def _occupancy(values: np.ndarray) -> np.ndarray:

@@ -6,8 +6,10 @@ out never depends on how well a spectrum predicts a value, so it cannot improve 
 """
 
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,8 @@ import pandas as pd
 
 from hsinet.data.columns import material_columns, relatives_column
 from hsinet.data.copies import crossed
-from hsinet.data.evidence import Evidence
 from hsinet.data.spectrum_errors import Fault, find_faulty_spectra, find_stray_readings, neighbours
-from hsinet.data.value_errors import Finding, judge_values
+from hsinet.data.value_errors import Evidence, Finding, judge_values
 from hsinet.errors import InputError, one_of, some
 from hsinet.formats.tables import Table
 
@@ -65,9 +66,8 @@ def screen_values(
         trait.note(trait.findings == Finding.UNUSUAL, "Nothing shows an error, so all are used")
         doubted = trait.findings >= Finding.CONTRADICTED_BY_SPECTRUM
         if action == "drop":
-            dropped = (trait.findings >= Finding.CONTRADICTED) | (
-                trait.findings == Finding.CONFIRMED_BY_SPECTRUM
-            )
+            dropped = trait.findings >= Finding.CONTRADICTED
+            dropped |= trait.findings == Finding.CONFIRMED_BY_SPECTRUM
             trait.note(dropped, "Left out, by outliers=drop")
             table = trait.emptied(table, dropped)
             doubted &= ~dropped
@@ -110,14 +110,18 @@ def screen_spectra(
         faults = {row: fault for row, fault in faults.items() if sound[row]}
         sound[list(faults)] = False
         if faults:
-            finding = (
-                f"{len(faults):,} of {len(table):,} {tissue + ' ' if tissue else ''}spectra cannot be right"
-            )
-            _report_faults(table, action, finding + _usual_range(spectra, sound), faults, spectra, headers)
+            count = f"{len(faults):,} of {len(table):,} {tissue}".rstrip()
+            finding = f"{count} spectra cannot be right{_usual_range(spectra, sound)}"
+            places = _first_few(faults.items(), partial(_fault_in_words, table, spectra, headers))
+            _report_faults(table, action, finding, places)
             if action == "drop":
                 changes.append(((list(faults), part), np.nan))
         if action != "keep" and (strays := list(find_stray_readings(spectra, sound))):
-            _report_strays(table, strays, spectra, headers)
+            places = _first_few(strays, partial(_reading_in_words, table, spectra, headers))
+            table.note(
+                "Single readings that leap out of a smooth spectrum were replaced by the mean of the bands beside "
+                f"them: {'; '.join(places)}. If they are true, add {_keep_setting(SPECTRA)}."
+            )
             positions = np.arange(len(table.bands))[columns]
             for row, band in strays:
                 changes.append(((row, positions[band]), spectra[row, neighbours(band, len(headers))].mean()))
@@ -229,11 +233,8 @@ class _Trait:
         squares = (values - np.where(np.isnan(expected), np.nanmean(others), expected)) ** 2
         known = np.isfinite(others)
         rise = np.sqrt(squares[known | doubted].mean() / max(squares[known].mean(), 1e-300))
-        return (
-            f"a calibration's error would be about {rise:.1f} times as large"
-            if rise > _RISE_OF_ERROR
-            else None
-        )
+        words = f"a calibration's error would be about {rise:.1f} times as large"
+        return words if rise > _RISE_OF_ERROR else None
 
     def note(self, rows: np.ndarray, outcome: str) -> None:
         if rows.any():
@@ -260,35 +261,25 @@ class _Trait:
         return f"{self.name!r} runs from {low:g} to {high:g}, but for {values} far outside"
 
     def _places(self, rows: np.ndarray) -> list[str]:
-        origin, positions = self.table.joined.get(self.name, self.table.origin), np.flatnonzero(rows)
-        places = [
-            f"{origin.where(row)}{self.table.named(row)}: {self.values[row]:g}"
-            for row in positions[:_MOST_NAMED]
-        ]
-        return _with_rest(places, len(positions))
+        origin = self.table.joined.get(self.name, self.table.origin)
+        found = list(zip(np.flatnonzero(rows), self.values[rows], strict=True))
+        return _first_few(found, lambda row, value: f"{origin.where(row)}{self.table.named(row)}: {value:g}")
 
 
-def _report_faults(
-    table: Table,
-    action: str,
-    finding: str,
-    faults: dict[int, Fault],
-    spectra: np.ndarray,
-    headers: Sequence[str],
-) -> None:
-    places = []
-    for row, fault in list(faults.items())[:_MOST_NAMED]:
-        value, first, last = (
-            spectra[row, fault.first_band],
-            headers[fault.first_band],
-            headers[fault.last_band],
-        )
-        words = {
-            "flat": f"{np.nanmax(spectra[row]):g} in every band",
-            "dead": f"it stays at {value:.3g} from band {first} to band {last}",
-        }
-        places.append(f"{table.where(row)}: {words.get(fault.kind, f'{value:g} at band {first}')}")
-    places = _with_rest(places, len(faults))
+def _reading_in_words(table: Table, spectra: np.ndarray, headers: Sequence[str], row: int, band: int) -> str:
+    return f"{table.where(row)}: {spectra[row, band]:g} at band {headers[band]}"
+
+
+def _fault_in_words(table: Table, spectra: np.ndarray, headers: Sequence[str], row: int, fault: Fault) -> str:
+    if fault.kind == "flat":
+        return f"{table.where(row)}: {np.nanmax(spectra[row]):g} in every band"
+    if fault.kind == "dead":
+        stretch = f"from band {headers[fault.first_band]} to band {headers[fault.last_band]}"
+        return f"{table.where(row)}: it stays at {spectra[row, fault.first_band]:.3g} {stretch}"
+    return _reading_in_words(table, spectra, headers, row, fault.first_band)
+
+
+def _report_faults(table: Table, action: str, finding: str, places: list[str]) -> None:
     if action == "refuse":
         raise InputError(
             "\n  ".join([f"{finding}:", *places])
@@ -297,19 +288,6 @@ def _report_faults(
         )
     done = "Left out" if action == "drop" else "Kept"
     table.note(f"{finding}. {done}, by outliers={action}: {'; '.join(places)}.")
-
-
-def _report_strays(
-    table: Table, strays: list[tuple[int, int]], spectra: np.ndarray, headers: Sequence[str]
-) -> None:
-    places = [
-        f"{table.where(row)}: {spectra[row, band]:g} at band {headers[band]}"
-        for row, band in strays[:_MOST_NAMED]
-    ]
-    table.note(
-        f"Single readings that leap out of a smooth spectrum were replaced by the mean of the bands beside them: "
-        f"{'; '.join(_with_rest(places, len(strays)))}. If they are true, add {_keep_setting(SPECTRA)}."
-    )
 
 
 def _without_unused_gaps(table: Table, tissue: slice, in_use: np.ndarray) -> Table:
@@ -332,5 +310,7 @@ def _usual_range(spectra: np.ndarray, sound: np.ndarray) -> str:
     return f", where the others run from about {low:.3g} to {high:.3g}"
 
 
-def _with_rest(places: list[str], count: int) -> list[str]:
-    return [*places, f"and {count - len(places):,} more"] if count > len(places) else places
+def _first_few(found: Collection[tuple], in_words: Callable[..., str]) -> list[str]:
+    """The first few things that were found, in words, and how many more there are."""
+    places = [in_words(*each) for each in islice(found, _MOST_NAMED)]
+    return [*places, f"and {len(found) - len(places):,} more"] if len(found) > len(places) else places

@@ -5,6 +5,7 @@ Rows are one sample if they share an id, have equal or nearly equal spectra, or 
 """
 
 import hashlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +21,8 @@ from hsinet.formats.tables import Table
 
 _MOST_TRAITS, _MOST_COLUMNS = 4, 8  # that are searched for copied values
 _MOST_SEARCHED = 200_000  # samples among which nearly equal spectra are looked for
-_SCAN_NUMBER = (
+_SUFFIX = re.compile(r"\.[A-Za-z]{3}$")
+_SCAN_NUMBER = re.compile(
     r"(?i)(?:[\W_]+(?:r|rep|s|scan)?[\W_]*(?:\d{1,5}|[a-z])\)?|(?<=\d)[a-z]|(?<=\d)(?:r|rep|scan)\d+)$"
 )
 
@@ -66,7 +68,7 @@ class Rows:
         first = first_rows(within)
         links = links_within(first, across[first])
         are_many = links.shape[1] >= len(first) / 3  # as if a second instrument scanned the samples again
-        return across if are_many or (links.size and neighbours.are_alike(links)) else within
+        return across if are_many or (links.size and neighbours.share_nearer(links) <= 0.1) else within
 
     def records(
         self, known: np.ndarray, family: np.ndarray, place: np.ndarray, cell: np.ndarray
@@ -106,10 +108,8 @@ class Rows:
         samples = self._joined_within_classes(samples, neighbours.nearly_equal())
         # Without targets to confirm them, sets count only where most scans have clear repeats.
         may_be_sets = len(self.targets) > 0 or samples.max() < 0.75 * len(neighbours.rows)
-        for links in (
-            self._numbered_scans(neighbours),
-            neighbours.in_sets() if may_be_sets else copies.NO_LINKS,
-        ):
+        sets = neighbours.in_sets() if may_be_sets else copies.NO_LINKS
+        for links in (self._numbered_scans(neighbours), sets):
             found = self._joined_within_classes(samples, links)
             if found is not samples and self._targets_agree(found):
                 return found, neighbours
@@ -126,7 +126,7 @@ class Rows:
         """Links between ids such as S1_1 and S1_2, if most of them have each other's nearest spectra."""
         if self.ids is None or not len(neighbours.rows):
             return copies.NO_LINKS
-        own, nearest = (_stems(self.ids[rows]) for rows in neighbours.links(1))
+        own, nearest = _stems(self.ids[neighbours.links(1).ravel()]).reshape(2, -1)
         agree = pd.notna(own) & (own == nearest)
         if agree.sum() < 10:
             return copies.NO_LINKS
@@ -171,14 +171,14 @@ class Rows:
             has_repeats = samples.max() < 0.95 * self._by_id.max()
             return bool(has_repeats) or ties.confirm(links, neighbours.points)
 
-        for trait in self._traits:
+        record = None
+        for number, trait in enumerate(self._traits):
             ties = Ties.of(trait, samples)
             if ties is None:
                 continue
-            record = crossed(*keys)
+            record = crossed(*keys) if record is None else record
             before = samples.max()
-            columns = copies.witnesses(trait, self.measurements or self._traits)
-            for column in [*self._stem_codes, *columns]:
+            for column in [*self._stem_codes, *self._witnesses[number]]:
                 if ties and ties.go_with(column):
                     links = ties.links(record, column)
                     by_id = any(column is stems for stems in self._stem_codes)
@@ -219,7 +219,7 @@ class Rows:
 
     def _by_values_in_cells(self, samples: np.ndarray, place: np.ndarray, cell: np.ndarray) -> np.ndarray:
         """The samples, joined where equal values share a trial's cell beyond chance. This needs no spectra."""
-        for trait in self._traits:
+        for number, trait in enumerate(self._traits):
             ties = Ties.of(trait, samples)
             if ties is None or ties.lie_at_round_numbers():
                 continue
@@ -230,7 +230,7 @@ class Rows:
             if in_places is None or not in_places.go_with(cell):
                 continue
             record = crossed(cell, *self.targets)
-            for column in [*self._stem_codes, *copies.witnesses(trait, self.measurements), cell]:
+            for column in [*self._stem_codes, *self._witnesses[number], cell]:
                 if ties and ties.go_with(column):
                     samples = joined(samples, ties.links(record, column))
                     ties = Ties.of(trait, samples)
@@ -246,28 +246,30 @@ class Rows:
         return [column for column in self.targets if column.dtype != object][:_MOST_TRAITS]
 
     @cached_property
+    def _witnesses(self) -> list[list[np.ndarray]]:
+        return copies.witnesses(self._traits, self.measurements or self._traits)
+
+    @cached_property
     def _stem_codes(self) -> list[np.ndarray]:
         """The codes of the ids' stems, as one column or none."""
-        return (
-            [] if self.ids is None or len(self.ids) > _MOST_SEARCHED else [pd.factorize(_stems(self.ids))[0]]
-        )
+        if self.ids is None or len(self.ids) > _MOST_SEARCHED:
+            return []
+        return [pd.factorize(_stems(self.ids))[0]]
 
 
 def id_codes(ids: np.ndarray) -> np.ndarray:
     """(rows,) codes in the order of first appearance. A row without an id has a code of its own."""
     codes = pd.factorize(ids)[0]
-    return (
-        codes
-        if codes.min(initial=0) >= 0
-        else pd.factorize(np.where(codes < 0, -1 - np.arange(len(ids)), codes))[0]
-    )
+    if codes.min(initial=0) >= 0:
+        return codes
+    return pd.factorize(np.where(codes < 0, -1 - np.arange(len(ids)), codes))[0]
 
 
 def _stems(ids: np.ndarray) -> np.ndarray:
     """The ids without a last number or letter, which may count the scans of a sample."""
     codes, distinct = pd.factorize(ids)
-    stems = pd.Series(distinct, dtype="str").str.replace(r"\.[A-Za-z]{3}$", "", regex=True)
-    return np.append(stems.str.replace(_SCAN_NUMBER, "", regex=True).to_numpy(object), np.array(None))[codes]
+    stems = [_SCAN_NUMBER.sub("", _SUFFIX.sub("", str(name))) for name in distinct]
+    return np.array([*stems, None], object)[codes]
 
 
 def _differ(samples: np.ndarray, columns: Sequence[np.ndarray]) -> np.ndarray:
@@ -299,12 +301,6 @@ def sample_names(table: Table, samples: np.ndarray) -> np.ndarray:
     if table.ids is None and len(table) > _MOST_SEARCHED:  # numbers are far quicker to make and to sort
         digests = pd.util.hash_pandas_object(pd.DataFrame(table.spectra, copy=False), index=False).to_numpy()
         return pd.Series(digests).groupby(samples).transform("min").to_numpy()
-    if (
-        table.ids is not None
-        and pd.notna(table.ids).all()
-        and (table.ids == table.ids[first_rows(samples)][samples]).all()
-    ):
-        return table.ids
     names = np.full(len(table), None) if table.ids is None else table.ids.copy()
     for row in np.flatnonzero(pd.isna(names)):
         names[row] = hashlib.sha1(table.spectra[row].tobytes(), usedforsecurity=False).hexdigest()
@@ -315,9 +311,9 @@ def shown_names(table: Table, samples: np.ndarray) -> np.ndarray:
     """(rows,) the id of the first row of each row's sample, or else that row's number."""
     first = first_rows(samples)
     numbers = table.rows[first].astype(str).astype(object)
-    return (numbers if table.ids is None else np.where(pd.isna(table.ids[first]), numbers, table.ids[first]))[
-        samples
-    ]
+    if table.ids is None:
+        return numbers[samples]
+    return np.where(pd.isna(table.ids[first]), numbers, table.ids[first])[samples]
 
 
 def lowest(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
@@ -334,7 +330,7 @@ def group_names(table: Table, group: str | None) -> np.ndarray:
         return sample_names(table, Rows.of(table).samples())
     names = table.groups(group)
     refuse_id_in_two_groups(table, names, group)
-    return names if table.ids is None else shared_by_scans(names, id_codes(table.ids))
+    return shared_by_id(table, names)
 
 
 def refuse_id_in_two_groups(table: Table, groups: np.ndarray, group: str) -> None:
@@ -347,6 +343,13 @@ def shared_by_scans(labels: np.ndarray, samples: np.ndarray) -> np.ndarray:
     """The labels (rows,), where a scan that has none takes that of its sample."""
     gaps = pd.isna(labels)
     return np.where(gaps, lowest(labels, samples), labels) if gaps.any() else labels
+
+
+def shared_by_id(table: Table, labels: np.ndarray) -> np.ndarray:
+    """The labels (rows,), where a scan that has none takes that of its id."""
+    if table.ids is None or not pd.isna(labels).any():
+        return labels
+    return shared_by_scans(labels, id_codes(table.ids))
 
 
 def linked_groups(groups: np.ndarray, samples: np.ndarray) -> np.ndarray:
@@ -364,9 +367,9 @@ def linked_groups(groups: np.ndarray, samples: np.ndarray) -> np.ndarray:
 
 def stray_rows(samples: np.ndarray, parts: np.ndarray) -> np.ndarray:
     """(rows,) which rows lie outside the first of the parts, such as folds, that hold their sample."""
-    return (
-        parts != lowest(parts, samples) if samples.max() + 1 < len(samples) else np.zeros(len(samples), bool)
-    )
+    if samples.max() + 1 == len(samples):
+        return np.zeros(len(samples), bool)
+    return np.asarray(parts != lowest(parts, samples))
 
 
 def first_cut(units: np.ndarray, parts: np.ndarray) -> tuple[int, int] | None:

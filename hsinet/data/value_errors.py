@@ -17,30 +17,30 @@ from functools import cache, cached_property
 import numpy as np
 from scipy.special import gammaln, ndtr, pdtrc, stdtr
 
-from hsinet.data.evidence import Evidence
-
 MISSING_CODES = (-9, -99, -999, -9999, -99999, 99, 999, 9999, 99999)
-P_LOOSE = (
-    0.02  # relatives confirm values beyond this chance, and contradict one that a known mistake explains
-)
+P_LOOSE = 0.02  # relatives confirm values under this chance, and contradict one that a mistake explains
 P_DEFAULT = 0.005  # a gap before several values, or before zero, is unusual under this chance
-P_STRICT = (
-    0.0002  # the chance that is asked for where no known mistake explains a value, or only a spectrum speaks
-)
+P_STRICT = 0.0002  # is asked for where no known mistake explains a value, or only a spectrum speaks
 _P_SINGLE = 0.1  # a gap before one value is looked at under this chance
 _FEW = 3  # so many unusual values can be separate mistakes; more are one batch, or a second mode
 _TAIL = 30  # the most distinct values that describe a tail
 _LEAST_VALUES = 4
 _TOP_SCORE = 10
 _BATCH_SD = 0.1  # by how much the true means of two batches differ, as a ratio's logarithm
-_FREEDOMS = np.array([1, 2, 3, 5, 10, 20, 50, 200])[
-    :, None
-]  # of Student's t: from heavy tails to normal ones
+_FREEDOMS = np.c_[[1, 2, 3, 5, 10, 20, 50, 200]]  # of Student's t: from heavy tails to normal ones
 _WIDTHS = np.geomspace(0.05, 2, 40)  # of Student's t, in mean absolute departures
 _BIN_EDGES = np.geomspace(0.02, 2000, 200)  # of the departures, in the same unit
 _DECADE = np.log(10)
+Numbers = np.ndarray | float
 _UP = 1
 _DOWN = -1
+
+_FEATURES = 64  # the spectrum is averaged down to so many bands
+_MOST_FITTED = 2000  # samples
+_LEAST_FITTED = 12
+_LEAST_IN_PLACE = 5
+_PENALTIES = np.geomspace(1e-6, 10, 8)  # per sample, on autoscaled bands
+_UNLIKE = 4  # times the leverage that 95% of the spectra stay under
 
 
 class Finding(IntEnum):
@@ -54,7 +54,7 @@ class Finding(IntEnum):
     CODE = 5  # a code for missing, which cannot be true
 
 
-def judge_values(values: np.ndarray, evidence: Evidence | None = None) -> np.ndarray:
+def judge_values(values: np.ndarray, evidence: "Evidence | None" = None) -> np.ndarray:
     """The :class:`Finding` for each of a trait's values.
 
     Args:
@@ -75,7 +75,7 @@ def judge_values(values: np.ndarray, evidence: Evidence | None = None) -> np.nda
 class _Trait:
     """The search through one trait. It sets unusual values aside, so that they cannot hide others."""
 
-    def __init__(self, values: np.ndarray, evidence: Evidence) -> None:
+    def __init__(self, values: np.ndarray, evidence: "Evidence") -> None:
         nonzero = values[np.isfinite(values) & (values != 0)]
         is_negative = np.count_nonzero(nonzero < 0) > len(nonzero) / 2  # such as δ13C
         self.values = -values if is_negative else values
@@ -139,9 +139,8 @@ class _Trait:
                 continue
             self.undecided |= rows & (rows.sum() <= _FEW)
             last = reach == np.nanmax(reach)
-            if np.sum(last) < np.sum(rows) and _is_far_beyond(
-                self.values[last][0], self.values[rows & ~last]
-            ):
+            nearer = self.values[rows & ~last]
+            if len(nearer) and _is_far_beyond(self.values[last][0], nearer):
                 self.findings[last] = _Unusual(self, last, expected, side).finding(by_spectrum)
         return found
 
@@ -320,9 +319,8 @@ class _Unusual:
             # The logarithm of a ratio of SDs is close to normal.
             error = np.sqrt(1 / (len(logs) - 1) + 0.5 / freedom + self.is_batch() * _BATCH_SD**2)
             ratio = np.log(max(corrected.std(ddof=1) / usual.std(ddof=1), 0.1))
-            odds *= np.exp(
-                _log_t_density(ratio, freedom, error) - _log_t_density(ratio, freedom, error + 0.5)
-            )
+            same, free = (_log_t_density(ratio, freedom, scale) for scale in (error, error + 0.5))
+            odds *= np.exp(same - free)
         return float(odds)
 
     @cached_property
@@ -378,9 +376,7 @@ class _Unusual:
         return float(min(len(chances) * min(chances), 1))
 
 
-def _log_t_density(
-    x: np.ndarray | float, freedom: np.ndarray | float, scale: np.ndarray | float
-) -> np.ndarray:
+def _log_t_density(x: Numbers, freedom: Numbers, scale: Numbers) -> np.ndarray:
     constant = gammaln((freedom + 1) / 2) - gammaln(freedom / 2) - np.log(scale * np.sqrt(np.pi * freedom))
     return constant - (freedom + 1) / 2 * np.log1p((x / scale) ** 2 / freedom)
 
@@ -447,3 +443,133 @@ def _is_past_scale(marks: np.ndarray, value: float) -> bool:
     """Whether a value is far past a score's top mark. A count has no top mark that many rows reach."""
     top = marks.max()
     return _is_score(marks) and np.sum(marks == top) >= 5 and value > max(5 * top, _TOP_SCORE)
+
+
+# What relatives and spectra say of a value
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """The samples' relatives and spectra. No prediction uses the sample's own value.
+
+    These quick and rough predictions serve only to judge unusual values. They never enter a model or a score.
+    Each method takes a trait's ordinary values (samples,), with NaN for all others.
+    """
+
+    groups: np.ndarray | None = None  # (samples,) codes from 0; a sample without relatives has its own
+    places: np.ndarray | None = None  # (samples,) codes of the sites and blocks
+    spectra: np.ndarray | None = None  # (rows, bands), NaN where not scanned
+    spectrum_rows: np.ndarray | None = None  # each sample's row in ``spectra``, if not the same
+    materials: np.ndarray | None = None  # (samples,) codes of the species, tissues or ages
+
+    def of_samples(self, rows: np.ndarray) -> "Evidence":
+        """From the evidence of all rows, that of the samples whose first ``rows`` these are."""
+        groups, places, materials = (
+            None if codes is None else codes[rows] for codes in (self.groups, self.places, self.materials)
+        )
+        return Evidence(groups, places, self.spectra, rows, materials)
+
+    def mean_of_relatives(self, values: np.ndarray) -> np.ndarray:
+        """(samples,) the relatives' mean departure from their places; NaN where no relative has a value."""
+        if self.groups is None:
+            return np.full(len(values), np.nan)
+        departures = _without_extremes(values - self._place_means(values))
+        known, departures = np.isfinite(departures), np.nan_to_num(departures)
+        counts = np.bincount(self.groups, known)[self.groups] - known
+        sums = np.bincount(self.groups, departures)[self.groups] - departures
+        return sums / np.where(counts > 0, counts, np.nan)
+
+    def from_relatives(self, values: np.ndarray) -> np.ndarray:
+        """(samples,) the values that the places and relatives predict; NaN if there are neither."""
+        if self.groups is None and self.places is None:
+            return np.full(len(values), np.nan)
+        is_positive = np.nanmin(values) > 0
+        if is_positive:  # effects on such a trait multiply as a rule
+            values = np.log(values)
+        means = self._place_means(values)
+        relatives = np.nan_to_num(self.mean_of_relatives(values))
+        own = _without_extremes(values - means)
+        slope = np.nansum(own * relatives) / max(np.sum(relatives[np.isfinite(own)] ** 2), 1e-300)
+        expected = means + np.clip(slope, 0, 1) * relatives
+        return np.exp(expected) if is_positive else expected
+
+    def from_spectra(self, values: np.ndarray) -> np.ndarray:
+        """(samples,) the values that a ridge regression predicts, of the values or their logarithms; else NaN."""
+        if (ridge := self._ridge(np.isfinite(values))) is None:
+            return np.full(len(values), np.nan)
+        values = _without_extremes(values)
+        candidates = [ridge.predict(values)]
+        if np.nanmin(values) > 0:
+            candidates.append(np.exp(ridge.predict(np.log(values)).clip(max=700)))
+        return min(candidates, key=lambda predicted: np.nanmean(np.abs(predicted - values)))
+
+    def are_unlike_spectra(self, samples: np.ndarray, ordinary: np.ndarray) -> bool:
+        """Whether these samples' spectra are far from those of the ordinary ones. Both are masks."""
+        if (ridge := self._ridge(ordinary)) is None:
+            return False
+        leverage = ridge.leverage()
+        if not len(own := leverage[samples & np.isfinite(leverage)]):
+            return False
+        return bool(np.median(own) > _UNLIKE * np.quantile(leverage[ridge.fitted], 0.95))
+
+    def _place_means(self, values: np.ndarray) -> np.ndarray:
+        """(samples,) the mean of each one's place, or of all if that place has few values."""
+        known = np.isfinite(values)
+        values = _without_extremes(values)[known]
+        if self.places is None:
+            return np.full(len(known), values.mean())
+        places = self.places.max() + 1
+        counts = np.bincount(self.places[known], minlength=places)
+        sums = np.bincount(self.places[known], values, places)
+        return np.where(counts >= _LEAST_IN_PLACE, sums / counts.clip(1), values.mean())[self.places]
+
+    @cached_property
+    def _features(self) -> np.ndarray | None:
+        if self.spectra is None or not (bands := self.spectra.shape[1]):
+            return None
+        starts = np.unique(np.arange(_FEATURES) * bands // _FEATURES)
+        sums = np.add.reduceat(self.spectra, starts, axis=1)
+        return sums if self.spectrum_rows is None else sums[self.spectrum_rows]
+
+    def _ridge(self, usable: np.ndarray) -> "_Ridge | None":
+        if self._features is None:
+            return None
+        fitted = np.flatnonzero(usable & np.isfinite(self._features).all(1))
+        if len(fitted) < _LEAST_FITTED:
+            return None
+        return _Ridge(self._features, fitted[:: len(fitted) // _MOST_FITTED + 1])
+
+
+class _Ridge:
+    """Ridge regression on autoscaled features. A fitted sample is predicted as if it had been left out."""
+
+    def __init__(self, features: np.ndarray, fitted: np.ndarray) -> None:
+        sd = features[fitted].std(0)
+        scaled = (features - features[fitted].mean(0)) / np.where(sd > 0, sd, np.inf)
+        self.variances, axes = np.linalg.eigh(scaled[fitted].T @ scaled[fitted])
+        self.scores = scaled @ axes
+        self.fitted = fitted
+
+    def predict(self, values: np.ndarray) -> np.ndarray:
+        """(samples,) with the penalty that gives the least leave-one-out error."""
+        scores, y = self.scores[self.fitted], values[self.fitted]
+        inverses = 1 / (self.variances[:, None] + len(y) * _PENALTIES)
+        slopes = inverses * (scores.T @ (y - y.mean()))[:, None]
+        errors = ((y - y.mean())[:, None] - scores @ slopes) / (1 - 1 / len(y) - scores**2 @ inverses)
+        best = np.abs(errors).mean(0).argmin()
+        predicted = y.mean() + self.scores @ slopes[:, best]
+        predicted[self.fitted] = y - errors[:, best]
+        return predicted
+
+    def leverage(self) -> np.ndarray:
+        """(samples,) each spectrum's squared Mahalanobis distance from the other fitted ones."""
+        leverage = self.scores**2 @ (1 / (self.variances + 0.01 * len(self.fitted)))
+        leverage[self.fitted] /= 1 - leverage[self.fitted]
+        return leverage
+
+
+def _without_extremes(values: np.ndarray) -> np.ndarray:
+    """The values, with the outer 2% on each side drawn in, so that an unfound error has little weight."""
+    known = np.sort(values[np.isfinite(values)])
+    outer = round(0.02 * len(known))
+    return values.clip(known[outer], known[-1 - outer])

@@ -51,9 +51,8 @@ def compare(
     codes = np.unique(groups[first.rows], return_inverse=True)[1]
     counts = np.bincount(codes)
     sums = np.column_stack([np.bincount(codes, models[name].loss) for name in names])
-    losses = np.vstack(
-        [sums.sum(0) / counts.sum(), bootstrap_interval(sums / counts[:, None], counts, seed=seed)]
-    )
+    bounds = bootstrap_interval(sums / counts[:, None], counts, seed=seed)
+    losses = np.vstack([sums.sum(0) / counts.sum(), bounds])
     if len(counts) == 1:  # one group shows no spread
         losses[1:] = np.nan
     score, lower, upper = 1 - losses[[0, 2, 1]] if first.classes else np.sqrt(losses)
@@ -64,12 +63,8 @@ def compare(
         p[left, right] = p[right, left] = tested
         q[left, right] = q[right, left] = benjamini_hochberg(tested)
     board = {"target": first.target, "model": names, "rank": np.arange(len(names)) + 1}
-    board |= {
-        "metric": "accuracy" if first.classes else "rmse",
-        "score": score,
-        "lower": lower,
-        "upper": upper,
-    }
+    board["metric"] = "accuracy" if first.classes else "rmse"
+    board |= {"score": score, "lower": lower, "upper": upper}
     skill = [against_guess(models[name], groups) for name in names]
     for other, label in ((names[0], "best"), (reference, reference)):
         if other in names:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import pandas as pd
-from scipy.special import fdtrc, stdtr
 
 from hsinet.evaluation.conformal import LEVELS, margins
 from hsinet.evaluation.metrics import classification_scores, confusion, regression_scores
@@ -30,9 +29,9 @@ class HeldOut:
     @property
     def loss(self) -> np.ndarray:
         """Each entry's squared error or, with classes, 1 if it is wrong."""
-        return (
-            (self.observed != self.predicted) * 1.0 if self.classes else (self.predicted - self.observed) ** 2
-        )
+        if self.classes:
+            return (self.observed != self.predicted) * 1.0
+        return (self.predicted - self.observed) ** 2
 
     @property
     def baseline(self) -> "HeldOut":
@@ -85,9 +84,8 @@ def held_out(
             # more often than chance, so that a coin would seem to beat the guess.
             guessed = np.full_like(observed, np.bincount(observed, minlength=1).argmax())
         place = (rows, repeats[member], numbers[member])
-        results.append(
-            HeldOut(target, classes, *place, observed, predicted, guessed, outputs[:, : len(classes)])
-        )
+        probabilities = outputs[:, : len(classes)]
+        results.append(HeldOut(target, classes, *place, observed, predicted, guessed, probabilities))
     return results
 
 
@@ -122,6 +120,8 @@ def effective_rows(held: HeldOut, groups: np.ndarray) -> float:
 
 def line_tests(held: HeldOut, groups: np.ndarray) -> dict[str, float]:
     """Two-sided p of t tests that the bias is 0, and that the slope of observed on predicted is 1."""
+    from scipy.special import stdtr  # here, so that applying a saved model does not load SciPy
+
     count, errors = effective_rows(held, groups), held.predicted - held.observed
     spread = held.predicted - held.predicted.mean()
     with np.errstate(all="ignore"):
@@ -137,6 +137,8 @@ def line_tests(held: HeldOut, groups: np.ndarray) -> dict[str, float]:
 
 def scatter_test(sep: float, rows: float, expected: float, expected_rows: int) -> float:
     """One-sided p of the F test that the SEP is no greater than the error that the calibration expects."""
+    from scipy.special import fdtrc
+
     return float(fdtrc(rows - 1, expected_rows, (sep / max(expected, 1e-150)) ** 2))
 
 

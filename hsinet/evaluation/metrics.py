@@ -1,10 +1,6 @@
 """Scores of held-out predictions, in float64. A score that is undefined is NaN."""
 
 import numpy as np
-import torch
-from scipy.stats import rankdata
-from torchmetrics.functional import mean_absolute_error, mean_squared_error
-from torchmetrics.functional.classification import multiclass_confusion_matrix
 
 
 def regression_scores(observed: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
@@ -12,33 +8,33 @@ def regression_scores(observed: np.ndarray, predicted: np.ndarray) -> dict[str, 
 
     ``slope`` is that of observed on predicted. ``rpd`` is the SD over the RMSE, and ``rpiq`` the IQR over it.
 
-    R² and the correlations are computed here: torchmetrics' have fixed tolerances, so depend on the trait's unit.
+    No score has a fixed tolerance, so none depends on the trait's unit.
 
     >>> round(regression_scores(np.arange(1, 5) / 1000, np.arange(4, 0, -1) / 1000)["r2"], 9)
     -3.0
     """
-    guess, truth = (torch.from_numpy(values.astype(float)) for values in (predicted, observed))
-    mse = float(mean_squared_error(guess, truth))
+    errors = predicted.astype(float) - observed
+    mse = float(np.mean(errors**2))
     variance = float(observed.var()) if np.ptp(observed) else np.nan
     pearson = _correlation(observed, predicted)
     return {
         "rmse": mse**0.5,
         "r2": 1 - mse / variance,
-        "mae": float(mean_absolute_error(guess, truth)),
-        "bias": float(np.mean(predicted - observed)),
+        "mae": float(np.abs(errors).mean()),
+        "bias": float(errors.mean()),
         "rpd": (variance * len(observed) / max(len(observed) - 1, 1) / mse) ** 0.5 if mse else np.nan,
         "rpiq": float(np.ptp(np.quantile(observed, [0.25, 0.75]))) / mse**0.5 if mse else np.nan,
-        "sep": float(np.std(predicted - observed, ddof=1)) if len(observed) > 1 else np.nan,
+        "sep": float(errors.std(ddof=1)) if len(observed) > 1 else np.nan,
         "slope": pearson * float(observed.std() / (predicted.std() or 1)),
         "pearson": pearson,
-        "spearman": _correlation(rankdata(observed), rankdata(predicted)),
+        "spearman": _correlation(_ranks(observed), _ranks(predicted)),
     }
 
 
 def confusion(observed: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
     """Counts (observed class, predicted class), from (rows,) codes."""
-    guess, truth = (torch.from_numpy(values.astype(np.int64)) for values in (predicted, observed))
-    return multiclass_confusion_matrix(guess, truth, classes, validate_args=False).numpy()
+    cells = observed.astype(np.int64) * classes + predicted.astype(np.int64)
+    return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
 
 
 def class_accuracies(matrix: np.ndarray) -> np.ndarray:
@@ -58,6 +54,12 @@ def classification_scores(matrix: np.ndarray) -> dict[str, float]:
         "macro_f1": float(np.mean(2 * matrix.diagonal()[present] / (observed + predicted)[present])),
         "balanced_accuracy": float(np.nanmean(class_accuracies(matrix))),
     }
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Equal values share the mean of their ranks."""
+    _, place, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.where(np.isnan(values), np.nan, (np.cumsum(counts) - (counts - 1) / 2)[place])
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:

@@ -1,12 +1,7 @@
 """The one splitter. Every partition, outer or inner, deals out whole groups.
 
 Groups are integer codes that follow the sorted group names, so no partition depends on the order of the rows.
-
-The fits on which settings are chosen, so that no outer fold helps choose the setting that predicts it.
-
-A fit that leaves out the outer folds i and j serves twice: its errors on j score settings for i, and its errors
-on i score them for j. With the folds in a ring, K fits per setting thus give each of K folds two validation folds.
-That is the price of plain cross-validation.
+:class:`Splitter` makes the outer folds, and :func:`nest` the inner fits on which a sweep chooses its settings.
 """
 
 from collections.abc import Mapping, Sequence
@@ -139,6 +134,8 @@ def _seed(seed: int, repeat: int) -> int:
     return int(np.random.SeedSequence([seed, repeat]).generate_state(1)[0])
 
 
+# Nested cross-validation
+
 _RING = range(4, 11)  # fewer folds leave too little to train on; more are joined into blocks
 
 Evidence = list[tuple[int, int]]  # the errors behind one choice: (member, which side of its held-out rows)
@@ -150,9 +147,7 @@ class Nesting:
 
     members: list[Member] = field(default_factory=list)
     sides: list[np.ndarray] = field(default_factory=list)  # per member (rows,): 0 or 1 if scored, else -1
-    evidence: list[Evidence] = field(
-        default_factory=list
-    )  # the last one, for the refit, has all the evidence
+    evidence: list[Evidence] = field(default_factory=list)  # the last one is the refit's, and has all
     evidence_of: list[int] = field(default_factory=list)  # for each outer fold, and then for the refit
 
     def _add(self, like: Member, train: np.ndarray, sides: np.ndarray) -> int:
@@ -164,7 +159,12 @@ class Nesting:
 def nest(
     folds: Sequence[Member], groups: np.ndarray, classes: np.ndarray | None, validating: int, inner: int
 ) -> Nesting:
-    """Give each outer fold ``validating`` folds of its training rows. ``inner`` cuts those if there is no ring."""
+    """Give each outer fold ``validating`` folds of its training rows. ``inner`` cuts those if there is no ring.
+
+    No outer fold helps choose the setting that predicts it. A fit that leaves out the outer folds i and j serves
+    twice: its errors on j score settings for i, and its errors on i score them for j. With the folds in a ring, K fits
+    per setting thus give each of K folds two validation folds, at the price of plain cross-validation.
+    """
     nesting = Nesting()
     for _, alike in groupby(folds, lambda fold: fold.repeat):
         if len(repeat := list(alike)) >= _RING[0]:

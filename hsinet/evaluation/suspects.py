@@ -10,10 +10,7 @@ from hsinet.evaluation.held_out import HeldOut
 
 LAB_VALUE, SCAN = "lab value", "scan"
 _CHANCE = 5e-4  # that a sound row's normal error passes the limit
-_RULED_OUT = (
-    0.005,
-    0.03,
-)  # a class is ruled out below 2 / rows, within these bounds: n rows make a model n : 1 sure
+_RULED_OUT = (0.005, 0.03)  # a class is ruled out below a probability of 2 / rows, within these bounds
 _LEAST_ROWS = 8
 _COLUMNS = ["target", "suspect", "observed", "predicted", "error_in_sd", "t2", "q", "distance"]
 
@@ -34,7 +31,7 @@ def diagnose(held: HeldOut, distances: np.ndarray, ids: np.ndarray | None) -> pd
     frame = frame.join(_class_errors(held) if held.classes else _value_errors(held))
     frame = frame[frame["distance"].notna()]
     wild, odd = frame["wild"].eq(True), frame["distance"] > 1
-    if ids is not None:  # the lab value is borne out if another scan of the sample agrees with it
+    if ids is not None:  # the lab value is confirmed if another scan of the sample agrees with it
         odd |= wild & frame["agrees"].eq(True).groupby(ids[frame.index]).transform("any").eq(True)
     suspect = pd.array([SCAN, LAB_VALUE, ""], str).take(np.select([odd, wild], [0, 1], 2))
     return frame.assign(target=held.target, suspect=suspect)[_COLUMNS]

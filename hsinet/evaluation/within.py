@@ -34,9 +34,8 @@ class Batches:
         """By target. Only the observed values count, so all models on the same folds get the same columns."""
         table, groups, group_column = study.table, study.groups, study.group_column
         columns, found = design_columns(table, [held.target for held in targets]), {}
-        samples = (
-            np.arange(len(table)) if table.ids is None else pd.factorize(table.ids, use_na_sentinel=False)[0]
-        )
+        samples = np.arange(len(table)) if table.ids is None else crossed(table.ids)
+        levels = {column.name: column.levels for column in columns}
         for held in targets:
             rows, first = np.unique(held.rows, return_index=True)
             observed, shares = _outputs(held)[0][first], {}
@@ -45,10 +44,8 @@ class Batches:
                 units = samples if column.by_name and column.name == group_column else groups
                 if column.by_name or not _derived(column, rows, held.observed[first], bool(held.classes)):
                     shares[column.name] = _explained(observed, column.levels[rows], units[rows])
-            alone = {
-                name: shares[name] for name in sorted(shares, key=lambda name: -shares[name]) if shares[name]
-            }
-            levels = {column.name: column.levels for column in columns}
+            strongest_first = sorted(shares, key=lambda name: -shares[name])
+            alone = {name: shares[name] for name in strongest_first if shares[name]}
             found[held.target] = cls({name: levels[name] for name in alone}, alone)
         return found
 
@@ -121,9 +118,8 @@ def _explained(observed: np.ndarray, levels: np.ndarray, units: np.ndarray) -> f
         return 0.0
     cells, ones = crossed(levels, units), np.ones(len(observed))
     others = len(observed) - _totals(ones, units)
-    alike = (
-        _totals(ones, levels) - _totals(ones, cells) + 1
-    )  # the guess counts as a row, to steady small levels
+    # The guess counts as a row, to steady small levels.
+    alike = _totals(ones, levels) - _totals(ones, cells) + 1
     guess_loss, loss, total = np.zeros((3, len(observed)))
     for column in observed.T:
         values = column - column.mean()

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.analysis import TrialAnalysis
-from hsinet.breeding.fit import Estimates, TrialFit
-from hsinet.breeding.mixed_model import mean_group_correlation, mean_relationship
-from hsinet.breeding.relatives.kinship import Pedigree
+from hsinet.breeding.family_model import Estimates
+from hsinet.breeding.fit import TrialFit, mean_group_correlation, mean_relationship
+from hsinet.breeding.relatives.pedigree import Pedigree
 from hsinet.breeding.trial import Trial
 from hsinet.errors import InputError, number, one_of, some, whole
 from hsinet.formats.tables.matching import match
@@ -58,6 +58,101 @@ class Policy:
         if self.keep < 1 or (self.unit == "families" and not len(candidates.untested)):
             return index
         return replace(index, keep=np.array(min(self.keep / candidates.known.sum(), 1 - 1e-9)))
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The ranking of a trial's candidates, and what follows from keeping the best."""
+
+    lab: TrialAnalysis
+    candidates: Candidates
+    index: Index
+    policy: Policy
+    family_index: Index  # what ranks the families, whatever the unit
+    untested: np.ndarray  # as untested_of gives them, whether or not they are candidates of this unit
+
+    @classmethod
+    def of(
+        cls,
+        lab: TrialAnalysis,
+        index: Index,
+        policy: Policy,
+        untested: np.ndarray,
+        study: SpectraStudy | None,
+    ) -> "Decision":
+        """``index`` is the families'. An individual's genetic variance is a multiple of theirs, and so is its doubt."""
+        candidates = candidates_of(lab, policy.unit, untested, study)
+        family_index = policy.for_families(index, candidates)
+        if policy.unit == "individuals":
+            variance = candidates.effects.variance.mean(1)
+            times = np.divide(
+                variance, index.variance, np.full(len(variance), lab.factor), where=index.variance > 0
+            )
+            index = replace(index, hidden=index.hidden * times)
+        return cls(lab, candidates, index, policy, family_index, untested)
+
+    @cached_property
+    def selected(self) -> np.ndarray:
+        return self.chosen()
+
+    def chosen(self, emphasis: np.ndarray | float = 1.0) -> np.ndarray:
+        """(candidates,) those kept, with the traits' weights times ``emphasis``."""
+        score = (self.index.coefficients * emphasis) @ self.candidates.effects.value
+        count = self.index.count(int(self.candidates.known.sum()))
+        return self.candidates.chosen(score, count, self.policy.max_per_family)
+
+    def ranking(self) -> pd.DataFrame:
+        """``ranking.csv``. Of individuals, it lists the trial's own and the untested, and not their ancestors."""
+        trial = self.lab.trial
+        policy = self.policy
+        table = ranking(self.candidates, trial.traits, self.index, policy.level, policy.max_per_family)
+        if policy.unit == "individuals":
+            table = table[table.index.isin(np.r_[trial.model.individual_of, self.candidates.untested])]
+        return table.reset_index(drop=True)
+
+    def gain(self) -> pd.DataFrame:
+        """``gain.csv``: how far the true mean of those kept is expected to lie above that of all candidates.
+
+        Its interval allows for their own errors, and for that of the genetic variance, which scales all BLUPs alike.
+        """
+        trial, fit, effects, kept = self.lab.trial, self.lab.effects, self.candidates.effects, self.selected
+        gain, margin = np.zeros((2, len(trial.traits)))
+        if kept.any():
+            known = self.candidates.known
+            gain = effects.value[:, kept].mean(1) - effects.value[:, known].mean(1)
+            overlap = max(self._overlap(kept) - self._overlap(known), 0)
+            independent = (self.index.errors(effects)[0][:, kept] ** 2).mean(1) * overlap
+            rough = np.nan_to_num(fit.errors[:, 0] / fit.variances[:, 0].clip(1e-300))
+            # A tree's own record is weighed by the heritability itself, so its value moves more than a family's.
+            settled = effects.reliability[:, kept].mean(1) if self.policy.unit == "families" else 0
+            shared = gain * (1 - settled) * rough
+            margin = NormalDist().inv_cdf((1 + self.policy.level) / 2) * np.sqrt(independent + shared**2)
+        percent = 100 * gain / np.where(_has_a_zero_point(trial), self.index.mean, np.nan)
+        bounds = {"gain_lower": gain - margin, "gain_upper": gain + margin}
+        return pd.DataFrame(
+            {"target": trial.traits, "gain": gain, "percent": percent, **bounds, "mean": self.index.mean}
+        )
+
+    def status_number(self) -> float:
+        """How many unrelated individuals hold as much diversity as the individuals kept; NaN for families."""
+        if self.policy.unit == "families" or not self.selected.any():
+            return np.nan
+        return 1 / mean_relationship(self.lab.trial.model, self.selected, self.lab.factor)
+
+    def _overlap(self, chosen: np.ndarray) -> float:
+        """The mean correlation of these candidates' errors, selves included: taken to be that of their effects."""
+        model = self.lab.trial.model
+        if self.policy.unit == "individuals":
+            return mean_relationship(model, chosen, self.lab.factor)
+        return mean_group_correlation(model, chosen, self.candidates.untested)
+
+
+def _has_a_zero_point(trial: Trial) -> np.ndarray:
+    """(traits,) whether a percentage means anything: it does not for values that are centred."""
+    return np.asarray((np.nanmin(trial.records, 0) >= 0) & (np.nanmax(trial.records, 0) > 0))
+
+
+# The candidates
 
 
 def untested_of(trial: Trial, in_table: np.ndarray) -> np.ndarray:
@@ -139,9 +234,8 @@ def _families(lab: TrialAnalysis, signal: GeneticSignal | None, untested: np.nda
     known = assays.any(1) | (scans > 0) | (effects.reliability > 1e-6).any(0)
     facts = {f"{trait}_assays": counts for trait, counts in zip(trial.traits, assays.T, strict=True)}
     facts |= {"trees_assayed": assays.min(1), "trees_scanned": scans}
-    return Candidates(
-        {"group": names}, np.arange(len(known)), assays.min(1) > 0, known, effects, facts, untested
-    )
+    family = np.arange(len(known))
+    return Candidates({"group": names}, family, assays.min(1) > 0, known, effects, facts, untested)
 
 
 def _individuals(lab: TrialAnalysis, signal: GeneticSignal | None, untested: np.ndarray) -> Candidates:
@@ -158,100 +252,6 @@ def _individuals(lab: TrialAnalysis, signal: GeneticSignal | None, untested: np.
         known[listed] |= effects.reliability.max(0)[listed] > 1e-6
     names = {"id": model.individuals, "group": np.append(trial.families, "")[model.individual_group]}
     return Candidates(names, model.individual_group, assays.min(1) > 0, known, effects, {}, untested)
-
-
-@dataclass(frozen=True)
-class Decision:
-    """The ranking of a trial's candidates, and what follows from keeping the best."""
-
-    lab: TrialAnalysis
-    candidates: Candidates
-    index: Index
-    policy: Policy
-    family_index: Index  # what ranks the families, whatever the unit
-    untested: np.ndarray  # as untested_of gives them, whether or not they are candidates of this unit
-
-    @classmethod
-    def of(
-        cls,
-        lab: TrialAnalysis,
-        index: Index,
-        policy: Policy,
-        untested: np.ndarray,
-        study: SpectraStudy | None,
-    ) -> "Decision":
-        """``index`` is the families'. An individual's genetic variance is a multiple of theirs, and so is its doubt."""
-        candidates = candidates_of(lab, policy.unit, untested, study)
-        family_index = policy.for_families(index, candidates)
-        if policy.unit == "individuals":
-            variance = candidates.effects.variance.mean(1)
-            times = np.divide(
-                variance, index.variance, np.full(len(variance), lab.factor), where=index.variance > 0
-            )
-            index = replace(index, hidden=index.hidden * times)
-        return cls(lab, candidates, index, policy, family_index, untested)
-
-    @cached_property
-    def selected(self) -> np.ndarray:
-        return self.chosen()
-
-    def chosen(self, emphasis: np.ndarray | float = 1.0) -> np.ndarray:
-        """(candidates,) those kept, with the traits' weights times ``emphasis``."""
-        score = (self.index.coefficients * emphasis) @ self.candidates.effects.value
-        count = self.index.count(int(self.candidates.known.sum()))
-        return self.candidates.chosen(score, count, self.policy.max_per_family)
-
-    def ranking(self) -> pd.DataFrame:
-        """``ranking.csv``. Of individuals, it lists the trial's own and the untested, and not their ancestors."""
-        table = ranking(
-            self.candidates, self.lab.trial.traits, self.index, self.policy.level, self.policy.max_per_family
-        )
-        if self.policy.unit == "individuals":
-            table = table[
-                table.index.isin(np.r_[self.lab.trial.model.individual_of, self.candidates.untested])
-            ]
-        return table.reset_index(drop=True)
-
-    def gain(self) -> pd.DataFrame:
-        """``gain.csv``: how far the true mean of those kept is expected to lie above that of all candidates.
-
-        Its interval allows for their own errors, and for that of the genetic variance, which scales all BLUPs alike.
-        """
-        trial, fit, effects, kept = self.lab.trial, self.lab.effects, self.candidates.effects, self.selected
-        gain, margin = np.zeros((2, len(trial.traits)))
-        if kept.any():
-            known = self.candidates.known
-            gain = effects.value[:, kept].mean(1) - effects.value[:, known].mean(1)
-            overlap = max(self._overlap(kept) - self._overlap(known), 0)
-            independent = (self.index.errors(effects)[0][:, kept] ** 2).mean(1) * overlap
-            rough = np.nan_to_num(fit.errors[:, 0] / fit.variances[:, 0].clip(1e-300))
-            # A tree's own record is weighed by the heritability itself, so its value moves more than a family's.
-            settled = effects.reliability[:, kept].mean(1) if self.policy.unit == "families" else 0
-            shared = gain * (1 - settled) * rough
-            margin = NormalDist().inv_cdf((1 + self.policy.level) / 2) * np.sqrt(independent + shared**2)
-        percent = 100 * gain / np.where(_has_a_zero_point(trial), self.index.mean, np.nan)
-        bounds = {"gain_lower": gain - margin, "gain_upper": gain + margin}
-        return pd.DataFrame(
-            {"target": trial.traits, "gain": gain, "percent": percent, **bounds, "mean": self.index.mean}
-        )
-
-    def status_number(self) -> float:
-        """How many unrelated individuals hold as much diversity as the individuals kept; NaN for families."""
-        if self.policy.unit == "families" or not self.selected.any():
-            return np.nan
-        return 1 / mean_relationship(self.lab.trial.model, self.selected, self.lab.factor)
-
-    def _overlap(self, chosen: np.ndarray) -> float:
-        """The mean correlation of these candidates' errors, selves included: taken to be that of their effects."""
-        model = self.lab.trial.model
-        if self.policy.unit == "individuals":
-            return mean_relationship(model, chosen, self.lab.factor)
-        return mean_group_correlation(model, chosen, self.candidates.untested)
-
-
-def _has_a_zero_point(trial: Trial) -> np.ndarray:
-    """(traits,) whether a percentage means anything: it does not for values that are centred."""
-    return np.asarray((np.nanmin(trial.records, 0) >= 0) & (np.nanmax(trial.records, 0) > 0))
 
 
 def _counts(owner: np.ndarray, present: np.ndarray, owners: int) -> np.ndarray:

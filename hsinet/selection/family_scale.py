@@ -1,11 +1,14 @@
 """From predictions for trees to predictions for families, on the scale of the BLUPs."""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hsinet.breeding.family_model import CellEquations, Design
-from hsinet.breeding.fit import TrialFit
+
+if TYPE_CHECKING:  # a saved model ranks without SciPy
+    from hsinet.breeding.fit import TrialFit
 
 _CLEAR = 2.5  # standard errors
 
@@ -62,9 +65,7 @@ class Calibration:
         """(trees, traits) to (families, traits). A family without trees gets a number that means nothing."""
         if self.block_effects is None:
             return self.intercept + self.slope * equal_block_means(predicted, design)[0]
-        effects = (
-            self.block_effects.copy() if same_blocks else np.full((len(self.slope), design.blocks), np.nan)
-        )
+        effects = self.block_effects if same_blocks else np.full((len(self.slope), design.blocks), np.nan)
         # New blocks are compared among themselves, and together keep their level against the training blocks.
         if (new := np.isnan(effects[0, design.block])).any():
             levels = block_effects(predicted[new], design[new], self.ratios)
@@ -75,7 +76,7 @@ class Calibration:
         return self.intercept + self.slope * (equations.gain * (equations.weight * cells.mean).sum(2)).T
 
 
-def family_variances(fit: TrialFit) -> np.ndarray:
+def family_variances(fit: "TrialFit") -> np.ndarray:
     """Any design's variances (batch, 3) as those of families in blocks: between families, their plots, and trees."""
     plots = fit.variance("plots") + fit.variance("site")
     between = np.minimum(fit.groups.variance.mean(1), fit.variances[:, 0])
@@ -83,7 +84,7 @@ def family_variances(fit: TrialFit) -> np.ndarray:
     return np.column_stack([fit.merit.variance.mean(1), plots, trees])
 
 
-def variance_ratios(fit: TrialFit) -> np.ndarray:
+def variance_ratios(fit: "TrialFit") -> np.ndarray:
     """The first two of those (batch, 2) over the third."""
     variances = family_variances(fit)
     return np.asarray(variances[:, :2] / variances[:, 2:].clip(1e-300))

@@ -11,7 +11,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from hsinet.breeding.fit import Estimates, TrialFit
+from hsinet.breeding.family_model import Estimates
+from hsinet.breeding.fit import TrialFit
 from hsinet.breeding.trial import Trial
 
 _GRID = np.linspace(0, 1, 51)  # of genetic correlations
@@ -64,9 +65,8 @@ class GeneticSignal:
         """
         fit = trial.fit(predicted)
         evidence, variance = genetic_evidence(trial, predicted, values), fit.merit.variance.mean(1)
-        slope = evidence.expected * np.sqrt(
-            lab.merit.variance.mean(1) / np.where(variance > 0, variance, np.inf)
-        )
+        ratio = lab.merit.variance.mean(1) / np.where(variance > 0, variance, np.inf)
+        slope = evidence.expected * np.sqrt(ratio)
         filled, assayed = predicted, ~np.isnan(values)
         if (unscanned := assayed & np.isnan(predicted)).any():
             filled = np.where(unscanned, _stand_ins(fit, lab), fit.adjusted())
@@ -151,9 +151,8 @@ def _from_other_plots(trial: Trial, x: np.ndarray, y: np.ndarray) -> Evidence:
     """BLUPs from different plots correlate by the genetic correlation times their accuracies."""
     agreement, ceiling, families = np.zeros((3, x.shape[1]))
     if not np.isnan(x).all():
-        agreement, ceiling, families = _agreement(
-            trial, trial.fit(np.hstack([x, y])), ~np.isnan(x), ~np.isnan(y)
-        )
+        fit = trial.fit(np.hstack([x, y]))
+        agreement, ceiling, families = _agreement(trial, fit, ~np.isnan(x), ~np.isnan(y))
     precision = ceiling**2 * (families - 3).clip(0)
     estimate = agreement / np.where(precision > 0, ceiling, np.inf)
     error = precision.clip(1e-300) ** -0.5

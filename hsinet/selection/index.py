@@ -4,60 +4,22 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import NormalDist
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from scipy.special import chdtr
 
-from hsinet.breeding.fit import Estimates, TrialFit
+from hsinet.breeding.family_model import Estimates
 from hsinet.breeding.trial import Trial
 from hsinet.selection.family_scale import family_variances
 
+if TYPE_CHECKING:  # a saved model ranks without SciPy
+    from hsinet.breeding.fit import TrialFit
+
 MEASURES = ("overlap", "capture", "regret", "ndcg")
-
-
-def how_many(families: int, share: float) -> int:
-    """``share`` of the families, rounded up.
-
-    >>> how_many(24, 0.2), how_many(15, 0.2)
-    (5, 3)
-    """
-    return max(1, math.ceil(round(families * share, 9)))
-
-
-def membership(values: np.ndarray, count: int) -> np.ndarray:
-    """1 for the top ``count`` of ``values`` (families,), else 0. Families tied at the cut share its places."""
-    return _shared_between_ties(values, (np.arange(len(values)) < count).astype(float))
-
-
-def selection_measures(truth: np.ndarray, predicted: np.ndarray, count: int) -> dict[str, float]:
-    """What choosing the ``count`` families that are predicted highest achieves; NaN if the truth is flat.
-
-    overlap: the share of the true top that is chosen.
-    capture: the chosen families' gain over the mean, as a share of the true top's.
-    regret: the true top's mean less the chosen families', in standard deviations of the truth.
-    ndcg: normalised discounted cumulative gain at ``count``, with gains counted from the lowest value.
-    """
-    if len(truth) <= count or not np.ptp(truth):
-        return dict.fromkeys(MEASURES, math.nan)
-    chosen, best, gain = membership(predicted, count), membership(truth, count), truth - truth.mean()
-    place = np.arange(len(truth))
-    discount = (place < count) / np.log2(place + 2)
-    found, ideal = (
-        _shared_between_ties(order, discount) @ (truth - truth.min()) for order in (predicted, truth)
-    )
-    return {
-        "overlap": float(min(1, chosen @ (best > 0) / count)),
-        "capture": float(chosen @ gain / (best @ gain)),
-        "regret": float((best - chosen) @ gain / count / truth.std(ddof=1)),
-        "ndcg": float(found / ideal),
-    }
-
-
-def _shared_between_ties(values: np.ndarray, by_place: np.ndarray) -> np.ndarray:
-    """What each family gets for its place from the top, where tied families share equally."""
-    _, tie, sizes = np.unique(-values, return_inverse=True, return_counts=True)
-    return (np.add.reduceat(by_place, np.cumsum(sizes) - sizes) / sizes)[tie]
+_DRAWS = 2000
+_FEWEST_DRAWS = 200
+_VALUES_DRAWN = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -78,7 +40,7 @@ class Index:
     economic: np.ndarray = field(default_factory=lambda: np.array(False))  # () a sum, not a weighted mean
 
     @classmethod
-    def of(cls, trial: Trial, lab: TrialFit, weights: np.ndarray, per: str, keep: float) -> "Index":
+    def of(cls, trial: Trial, lab: "TrialFit", weights: np.ndarray, per: str, keep: float) -> "Index":
         """``weights`` are ``per`` standard deviation, ``phenotypic`` or of the ``blups``, or else per ``unit``."""
         blups, variances = lab.merit.value, family_variances(lab)
         spread = {
@@ -90,16 +52,8 @@ class Index:
         correlation = directions @ directions.T
         np.fill_diagonal(correlation, 1)
         hidden = _hidden_variance(variances, trial.cells.count)
-        return cls(
-            weights,
-            lab.mean,
-            spread,
-            variances[:, 0],
-            hidden,
-            correlation,
-            np.array(keep),
-            np.array(per == "unit"),
-        )
+        economic = np.array(per == "unit")
+        return cls(weights, lab.mean, spread, variances[:, 0], hidden, correlation, np.array(keep), economic)
 
     @property
     def coefficients(self) -> np.ndarray:
@@ -125,6 +79,8 @@ def _hidden_variance(variances: np.ndarray, count: np.ndarray) -> np.ndarray:
     family variance is zero. This is its mean's excess over the estimate, plus the error of the shrinkage itself.
     ``count`` (traits, families, blocks) holds the trees that were assayed.
     """
+    from scipy.special import chdtr
+
     families = count.any(2).sum(1)
     freedom = np.maximum(families - 1, 3)
     family, interaction, residual = variances.T
@@ -132,9 +88,6 @@ def _hidden_variance(variances: np.ndarray, count: np.ndarray) -> np.ndarray:
     cut = freedom * (1 + family / noise.clip(1e-200))
     inflation = freedom / (freedom - 2) * chdtr(freedom - 2, cut) / chdtr(freedom, cut)
     return (family + noise) * (inflation - 1 + 2 / freedom)
-
-
-_DRAWS, _FEWEST_DRAWS, _VALUES_DRAWN = 2000, 200, 20_000_000
 
 
 @dataclass(frozen=True)
@@ -181,17 +134,11 @@ def ranking(
         chance[ranked] = _chance_of_top(score[ranked], doubt[ranked], count)
 
     rank = pd.Series(score).where(ranked).rank(ascending=False, method="first").astype("Int64")
-    first = {
-        **candidates.names,
-        "rank": rank,
-        "index": score,
-        "selected": selected,
-        "assayed": candidates.assayed,
-    }
+    first = {**candidates.names, "rank": rank, "index": score}
+    first |= {"selected": selected, "assayed": candidates.assayed}
     later = {"index_lower": score - reach * doubt, "index_upper": score + reach * doubt, "chance_top": chance}
-    labels = [
-        f"{trait} (trait)" if trait in {*first, *later, *candidates.facts} else trait for trait in traits
-    ]
+    taken = {*first, *later, *candidates.facts}
+    labels = [f"{trait} (trait)" if trait in taken else trait for trait in traits]
     values = index.mean[:, None] + candidates.effects.value
     for label, value, margin in zip(labels, values, reach * errors, strict=True):
         later |= {f"{label}_lower": value - margin, f"{label}_upper": value + margin}
@@ -208,3 +155,49 @@ def _chance_of_top(score: np.ndarray, doubt: np.ndarray, count: int) -> np.ndarr
         draws = score + doubt * rng.standard_normal((100, len(score)))
         hits += np.bincount(np.argpartition(-draws, count - 1)[:, :count].ravel(), minlength=len(score))
     return hits / (100 * rounds)
+
+
+# How well a predicted order serves selection
+
+
+def how_many(families: int, share: float) -> int:
+    """``share`` of the families, rounded up.
+
+    >>> how_many(24, 0.2), how_many(15, 0.2)
+    (5, 3)
+    """
+    return max(1, math.ceil(round(families * share, 9)))
+
+
+def membership(values: np.ndarray, count: int) -> np.ndarray:
+    """1 for the top ``count`` of ``values`` (families,), else 0. Families tied at the cut share its places."""
+    return _shared_between_ties(values, (np.arange(len(values)) < count).astype(float))
+
+
+def selection_measures(truth: np.ndarray, predicted: np.ndarray, count: int) -> dict[str, float]:
+    """What choosing the ``count`` families that are predicted highest achieves; NaN if the truth is flat.
+
+    overlap: the share of the true top that is chosen.
+    capture: the chosen families' gain over the mean, as a share of the true top's.
+    regret: the true top's mean less the chosen families', in standard deviations of the truth.
+    ndcg: normalised discounted cumulative gain at ``count``, with gains counted from the lowest value.
+    """
+    if len(truth) <= count or not np.ptp(truth):
+        return dict.fromkeys(MEASURES, math.nan)
+    chosen, best, gain = membership(predicted, count), membership(truth, count), truth - truth.mean()
+    place = np.arange(len(truth))
+    discount = (place < count) / np.log2(place + 2)
+    found = _shared_between_ties(predicted, discount) @ (truth - truth.min())
+    ideal = _shared_between_ties(truth, discount) @ (truth - truth.min())
+    return {
+        "overlap": float(min(1, chosen @ (best > 0) / count)),
+        "capture": float(chosen @ gain / (best @ gain)),
+        "regret": float((best - chosen) @ gain / count / truth.std(ddof=1)),
+        "ndcg": float(found / ideal),
+    }
+
+
+def _shared_between_ties(values: np.ndarray, by_place: np.ndarray) -> np.ndarray:
+    """What each family gets for its place from the top, where tied families share equally."""
+    _, tie, sizes = np.unique(-values, return_inverse=True, return_counts=True)
+    return (np.add.reduceat(by_place, np.cumsum(sizes) - sizes) / sizes)[tie]

@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.diagnostics import correlation
-from hsinet.breeding.fit import TrialFit
-from hsinet.breeding.mixed_model import mean_group_correlation, member_relationships
+from hsinet.breeding.fit import TrialFit, mean_group_correlation, member_relationships
 from hsinet.breeding.trial import Trial
 from hsinet.evaluation.comparison import verdict_of_gains
 from hsinet.evaluation.metrics import regression_scores
@@ -19,6 +18,8 @@ from hsinet.progress import progress
 from hsinet.selection.genetic_signal import GeneticSignal
 from hsinet.selection.index import MEASURES, Index, selection_measures
 from hsinet.selection.outer_folds import FoldResults
+
+MOST_GROUPS_COMPARED = 8_000  # pair by pair
 
 
 @dataclass(frozen=True)
@@ -66,26 +67,10 @@ class HeldOutFamilies:
 
     def table(self, models: Sequence[str]) -> pd.DataFrame:
         """``predictions.csv``."""
-        repeat, family, trait = np.nonzero((self.folds >= 0)[..., None] & ~np.isnan(self.observed))
-        place = {"group": self.families[family], "repeat": repeat, "fold": self.folds[repeat, family]}
-        known = {
-            "target": np.array(self.traits, dtype=object)[trait],
-            "observed": self.observed[family, trait],
-        }
-        baseline = self.baseline[repeat, family, trait]
-        frames = [
-            pd.DataFrame(
-                {
-                    **place,
-                    "model": model,
-                    **known,
-                    "predicted": baseline + self.predicted[model][repeat, family, trait],
-                    "baseline": baseline,
-                }
-            )
-            for model in models
-        ]
-        return pd.concat(frames, ignore_index=True)
+        predicted = {model: self.predicted[model] for model in models}
+        return _predictions_table(
+            self.families, self.traits, self.folds, self.observed, self.baseline, predicted
+        )
 
     def scores(self, model: str, ensemble: bool = False) -> dict[str, dict[str, float]]:
         """By trait: the mean over the repeats, or the score of the ensemble. The RMSE is a root mean square."""
@@ -109,14 +94,12 @@ class HeldOutFamilies:
     def selection(self, model: str, emphasis: np.ndarray | float = 1.0) -> dict[str, float]:
         """The measures of selecting on the index, its weights times ``emphasis``, as a mean over the repeats."""
         index = replace(self.index, weights=self.index.weights * emphasis)
-        pairs = [self.indices(run, index) for run in self.predicted[model]]
-        return _means(
-            [
-                selection_measures(*pair, index.count(len(pair[0])))
-                | {"spearman": correlation(*pair, "spearman")}
-                for pair in pairs
-            ]
-        )
+        repeats = []
+        for run in self.predicted[model]:
+            truth, guess = self.indices(run, index)
+            measures = selection_measures(truth, guess, index.count(len(truth)))
+            repeats.append(measures | {"spearman": correlation(truth, guess, "spearman")})
+        return _means(repeats)
 
     def comparison(self, model: str, rival: str, seed: int) -> dict[str, Any]:
         """How much less normalised error ``model`` makes than ``rival``, with whole families as the units."""
@@ -161,10 +144,8 @@ class HeldOutFamilies:
         if not known.any():
             return dict.fromkeys(("rmse", "r2", "spearman", "nse", *MEASURES), np.nan)
         truth, guess = self.observed[known, column], predicted[known]
-        fit, sign = (
-            regression_scores(truth, guess + baseline[known]),
-            np.copysign(1, self.index.weights[column]),
-        )
+        fit = regression_scores(truth, guess + baseline[known])
+        sign = np.copysign(1, self.index.weights[column])
         return {
             **{name: fit[name] for name in ("rmse", "r2")},
             "spearman": correlation(truth, guess, "spearman"),
@@ -173,21 +154,39 @@ class HeldOutFamilies:
         }
 
 
+def _predictions_table(
+    families: np.ndarray,
+    traits: Sequence[str],
+    folds: np.ndarray,
+    observed: np.ndarray,
+    baseline: np.ndarray,
+    predicted: Mapping[str, np.ndarray],
+) -> pd.DataFrame:
+    """``predictions.csv``, from arrays with the shapes of :class:`HeldOutFamilies`' fields."""
+    cells = repeat, family, trait = np.nonzero((folds >= 0)[..., None] & ~np.isnan(observed))
+    place = {"group": families[family], "repeat": repeat, "fold": folds[repeat, family]}
+    known = {"target": np.array(traits, dtype=object)[trait], "observed": observed[family, trait]}
+    frames = []
+    for model, departures in predicted.items():
+        values = {"predicted": baseline[cells] + departures[cells], "baseline": baseline[cells]}
+        frames.append(pd.DataFrame({**place, "model": model, **known, **values}))
+    return pd.concat(frames, ignore_index=True)
+
+
 def _means(scores: Sequence[Mapping[str, float]]) -> dict[str, float]:
     defined = {name: [score[name] for score in scores if not np.isnan(score[name])] for name in scores[0]}
     return {name: float(np.mean(values)) if values else np.nan for name, values in defined.items()}
 
 
-MOST_GROUPS_COMPARED = 8_000  # pair by pair
+# What relatives predict of held-out groups
 
 
 def groups_are_related(trial: Trial) -> bool:
     """Whether one group's lab values can tell of another's effect."""
+    if trial.terms.relatives_from != "pedigree":
+        return True
     everyone = np.ones(len(trial.families), bool)
-    return (
-        trial.terms.relatives_from != "pedigree"
-        or mean_group_correlation(trial.model, everyone) * len(everyone) > 1 + 1e-9
-    )
+    return mean_group_correlation(trial.model, everyone) * len(everyone) > 1 + 1e-9
 
 
 def relatedness(trial: Trial, members: Sequence[Member], factor: float) -> dict[str, float]:
@@ -240,31 +239,17 @@ class Sources:
 
     def correlations(self) -> pd.DataFrame:
         """``sources.csv``: a row for each trait, and a column for each source."""
-        columns: dict[str, Any] = {
-            source: [
-                correlation(*pair) for pair in zip(self.observed.T, (self.baseline + values).T, strict=True)
-            ]
-            for source, values in self.predicted.items()
-        }
-        return pd.DataFrame({"target": self.traits} | columns)
+        columns: dict[str, Any] = {"target": self.traits}
+        for source, values in self.predicted.items():
+            columns[source] = list(map(correlation, self.observed.T, (self.baseline + values).T))
+        return pd.DataFrame(columns)
 
     def table(self) -> pd.DataFrame:
         """The predictions, in the columns of ``predictions.csv``."""
-        cells = family, trait = np.nonzero(~np.isnan(self.observed + self.baseline))
-        place = {"group": self.families[family], "repeat": 0, "fold": self.fold[family]}
-        known = {"target": np.array(self.traits, dtype=object)[trait], "observed": self.observed[cells]}
-        baseline = self.baseline[cells]
-        return pd.concat(
-            [
-                pd.DataFrame(
-                    place
-                    | {"model": source}
-                    | known
-                    | {"predicted": baseline + values[cells], "baseline": baseline}
-                )
-                for source, values in self.predicted.items()
-            ],
-            ignore_index=True,
+        folds = self.fold[None]
+        predicted = {source: values[None] for source, values in self.predicted.items()}
+        return _predictions_table(
+            self.families, self.traits, folds, self.observed, self.baseline[None], predicted
         )
 
 

@@ -1,6 +1,8 @@
 """The general REML against other programs' answers, and against the textbook formulae on dense matrices."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -279,3 +281,15 @@ def test_adjusted_values_lose_the_design_and_keep_the_rest():
         fit.adjusted() - fit.mean, abs=1e-3, nan_ok=True
     )
     assert np.nanvar(fit.adjusted()) == pytest.approx(fit.phenotypic_variance[0], rel=0.25)
+
+
+def test_a_trial_is_gathered_and_ranked_without_scipy():
+    """A saved model of select does so, and SciPy is slow to import."""
+    code = (
+        "import sys, pandas, hsinet.selection.index, hsinet.evaluation.held_out, hsinet.evaluation.study;"
+        "from hsinet.breeding.from_table import Terms, trial_of;"
+        "from hsinet.formats.tables import read_table;"
+        "trial_of(read_table(pandas.DataFrame({'family': list('aabb')})), [], Terms.of('family'));"
+        "assert not {'scipy', 'torchmetrics', 'hydra'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

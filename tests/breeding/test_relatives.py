@@ -7,7 +7,8 @@ from scipy import stats
 
 import hsinet
 from hsinet.breeding.relatives import markers
-from hsinet.breeding.relatives.markers import read_kinship, read_markers
+from hsinet.breeding.relatives.kinship import read_kinship
+from hsinet.breeding.relatives.markers import read_markers
 from hsinet.errors import InputError
 
 CALLS = np.random.default_rng(0).integers(3, size=(12, 9))

@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.studies.data_errors import CLEAN, Trial
-from hsinet.data.evidence import Evidence
-from hsinet.data.value_errors import Finding, judge_values
+from hsinet.data.value_errors import _PENALTIES, Evidence, Finding, _Ridge, judge_values
 
 
 def errors(values, **evidence):
@@ -125,8 +124,6 @@ def test_zeros_in_a_wide_trait_are_named_and_their_spectra_decide():
 
 def test_a_left_out_prediction_equals_a_refit_without_the_sample():
     from sklearn.linear_model import Ridge
-
-    from hsinet.data.evidence import _PENALTIES, _Ridge
 
     rng = np.random.default_rng(12)
     x = rng.normal(size=(25, 4))

@@ -8,7 +8,8 @@ import numpy as np
 import tifffile
 from scipy.io import savemat
 
-from hsinet.breeding.relatives.markers import read_kinship, read_markers
+from hsinet.breeding.relatives.kinship import read_kinship
+from hsinet.breeding.relatives.markers import read_markers
 from hsinet.breeding.relatives.pedigree import pedigree_of, read_pedigree
 from hsinet.errors import InputError
 from hsinet.formats.cubes.files import is_cube, read_header

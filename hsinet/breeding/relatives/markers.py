@@ -1,11 +1,9 @@
-"""Files with a row for each individual, of marker calls or of kinship, and the relationships that they give."""
+"""Marker files: from calls, however they are coded, to counts of one allele and the relationships that they give."""
 
-import csv
-import io
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import chain, dropwhile, islice
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -14,27 +12,40 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.linalg import blas
 
-from hsinet.breeding.relatives.dosages import Dosages
-from hsinet.breeding.relatives.kinship import Genomic, Matrix, relationships_of
-from hsinet.data.columns import has_decimals
-from hsinet.errors import InputError
+from hsinet.breeding.relatives import kinship
+from hsinet.breeding.relatives.kinship import MOST_INDIVIDUALS, PLINK_COLUMNS, Genomic
+from hsinet.data.columns import DESIGN, RELATIVES, REPEATS, role_of
+from hsinet.errors import InputError, some
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.labels import as_text, summary_rows
-from hsinet.formats.tables.limits import read_unpacked
-from hsinet.formats.tables.matching import name_codes
-from hsinet.formats.tables.numbers import MISSING, is_number
+from hsinet.formats.tables.numbers import MISSING
 from hsinet.formats.tables.read import Source
-from hsinet.formats.text import decode
 
-MOST_INDIVIDUALS, MOST_MARKERS = 8_000, 1_000_000
+MOST_MARKERS = 1_000_000
 _CALLS_AT_ONCE = 2**22
-_PLINK = ["FID", "IID", "PAT", "MAT", "SEX", "PHENOTYPE"]
+_NO_CALL = MISSING | {
+    "n", "nn", "n/n", "n:n", "./.", ".|.", "-/-", "-:-", "??", "?/?", "?:?", "nc", "nocall", "00",
+}  # fmt: skip
+_MISSING_CODES = (-999, -99, -9, 99, 999)
+_MOST_COPIES = 12
+_AMBIGUOUS = {"R": "AG", "Y": "CT", "S": "CG", "W": "AT", "K": "GT", "M": "AC"}  # IUPAC's heterozygotes
+_PAIR = re.compile(r"([A-Z])[/|:]?([A-Z])|([0-9])[/|]([0-9])")
+_NUMBER = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+([eE][+-]?[0-9]{1,2})?")
+_LETTERS = 20  # is added to a count that was read from letters, so that it differs from every number
+_MARKERS_SAMPLED = 500  # to find the coding
+_COMMON = 0.1  # a call belongs to the coding if a larger share of the markers has it
+_MOST_MISFITS = 0.25  # the share of the columns that may hold something else
+_MOST_STRAYS = 0.2  # the share of a marker's cells that may; a column with more is no marker
+_INBRED = 0.05  # inbred lines have a smaller share of heterozygous calls
+_EDGE = 20  # columns at each end whose headers are looked at
+_OTHER_ROLES = (*RELATIVES, *REPEATS, *DESIGN)
+_FLOATS_AT_ONCE = 2**25
+_CODINGS = (
+    "Calls are counts (0/1/2, -1/0/1 or fractions) or pairs of alleles (AG, A/G, 0/1), and NA where missing."
+)
 _LAYOUT = (
     "Save the markers as CSV, with a row for each individual: its name, then a column for each marker. "
     "plink --recode A also writes such a file."
-)
-_MATRIX_LAYOUT = (
-    "Save the matrix as CSV, with a row for each individual: its name, then its relationship to each."
 )
 
 
@@ -44,20 +55,12 @@ def read_markers(source: Source, encoding: str | None = None) -> tuple[Genomic, 
     A missing call counts as the marker's mean. Markers that do not vary are left out. A symmetric matrix holds no
     calls, and is read as by :func:`read_kinship`.
     """
-    content = source if isinstance(source, pd.DataFrame) else _text(Path(source), encoding, _LAYOUT)
-    if _looks_square(content):
-        try:
-            matrix = _matrix(content, source)
-        except InputError:
-            matrix = None
-        if matrix and matrix.is_recognised:
-            genomic, notes = relationships_of(matrix)
-            return genomic, [f"{matrix.source} is a kinship matrix, so it is used as --kinship.", *notes]
-    dosages = (
-        _from_frame(content) if isinstance(content, pd.DataFrame) else _from_text(content, Path(str(source)))
-    )
-    names = np.array(dosages.names, dtype=object)
-    _check_names(names, dosages.source, _LAYOUT)
+    content = kinship.read_content(source, encoding, _LAYOUT)
+    if matrix := kinship.recognised_matrix(content, source):
+        genomic, notes = kinship.relationships_of(matrix)
+        return genomic, [f"{matrix.source} is a kinship matrix, so it is used as --kinship.", *notes]
+    dosages = _from_text(content, Path(str(source))) if isinstance(content, bytes) else _from_frame(content)
+    names = kinship.checked_names(dosages.names, dosages.source, _LAYOUT)
     if pd.Index(names).isin(dosages.markers).mean() > 0.5 and not "".join(names).isdecimal():
         raise InputError(
             f"{dosages.source} names the individuals in its header too, as a kinship matrix does, but it is not "
@@ -75,18 +78,193 @@ def read_markers(source: Source, encoding: str | None = None) -> tuple[Genomic, 
     return Genomic(names, relationships, count, dosages.inbred), dosages.notes
 
 
-def read_kinship(source: Source, encoding: str | None = None) -> tuple[Genomic, list[str]]:
-    """The relationships in a square matrix, in one triangle of it or in a list of pairs, and notes on the reading."""
-    content = source if isinstance(source, pd.DataFrame) else _text(Path(source), encoding, _MATRIX_LAYOUT)
-    return relationships_of(_matrix(content, source))
+class Dosages:
+    """The calls of up to ``rows`` individuals, which are added a few rows at a time.
+
+    Most markers decide the coding. A column or cell that does not fit it is left out, and named in the ``notes``.
+    """
+
+    def __init__(self, source: str, markers: list[str], rows: int) -> None:
+        self.source = source
+        self.markers = markers
+        self.names: list[str] = []
+        self.notes: list[str] = []
+        self.inbred = False  # whether hardly any call is heterozygous; known once they are standardised
+        self._values = np.empty((rows, len(markers)), np.float32)  # infinite where a cell is no call at all
+        self._counted = np.zeros(len(markers), np.uint8)  # each marker's first allele, once one is seen
+        self._seen = np.zeros(0, np.float32)  # the distinct values
+        self._unreadable: dict[int, str] = {}  # by column, the text of the first cell that is no call
+
+    def add(self, names: list[str], codes: np.ndarray, calls: list[str]) -> None:
+        """Add rows, whose ``codes`` (rows, markers) point into the distinct ``calls``."""
+        numbers = np.full(len(calls), np.nan, np.float32)
+        alleles = np.zeros((2, len(calls)), np.uint8)
+        for code, call in enumerate(calls):
+            if call.lower() in _NO_CALL:
+                continue
+            number = float(call.replace(",", ".")) if _NUMBER.fullmatch(call) else np.nan
+            letters = _AMBIGUOUS.get(call.upper(), call.upper() * 2 if len(call) == 1 else call.upper())
+            if -1.01 <= number <= _MOST_COPIES or number in _MISSING_CODES:
+                numbers[code] = number
+            elif call.upper() == "H":  # heterozygous, beside A and B
+                numbers[code] = _LETTERS + 1
+            elif pair := _PAIR.fullmatch(letters):
+                numbers[code] = _LETTERS
+                alleles[:, code] = [ord(allele) for allele in pair.groups() if allele]
+            else:
+                numbers[code] = np.inf
+        self._seen = np.union1d(self._seen, numbers)
+        values = numbers[codes]
+        if np.isinf(numbers).any():
+            unreadable = np.isinf(values)
+            for column in np.flatnonzero(unreadable.any(0)).tolist():
+                self._unreadable.setdefault(column, calls[codes[unreadable[:, column].argmax(), column]])
+        if alleles.any():
+            first, second = alleles[:, codes]
+            earliest = first[(first > 0).argmax(0), np.arange(len(self.markers))]
+            self._counted = np.where(self._counted > 0, self._counted, earliest)
+            for allele in (first, second):
+                values += (allele == self._counted) & (allele > 0)
+        self._values[len(self.names) : len(self.names) + len(names)] = values
+        self.names += names
+
+    def standardised(self) -> Iterator[np.ndarray]:
+        """Some markers at a time (individuals, markers), with mean 0 and variance 1, and 0 for a missing call."""
+        values = self._values[: len(self.names)]
+        columns = np.flatnonzero(~self._named_otherwise())
+        sample = values[:, np.sort(np.random.default_rng(0).permutation(columns)[:_MARKERS_SAMPLED])]
+        coding = Coding.of(sample, self.source)
+        calls = sample[(sample >= coding.low) & (sample <= coding.high)]
+        heterozygous = (calls > coding.low + 0.5) & (calls < calls.max(initial=0) - 0.5)
+        self.inbred = bool(heterozygous.sum() < _INBRED * len(calls))
+        remarks: list[str] = []
+        if coding.misfits(self._seen).any():
+            columns, remarks = self._without_misfits(columns, coding)
+        if len(columns) < len(self.markers):
+            others = some(np.delete(np.array(self.markers, dtype=object), columns))
+            remarks.append(f"These columns of {self.source} are no markers, and are left out: {others}.")
+
+        codes: set[int] = set()
+        called = np.zeros(len(values))
+        flat = 0
+        for chunk in self._chunks(columns):
+            whole = chunk[-1] - chunk[0] == len(chunk) - 1  # a slice is much faster to copy
+            markers = values[:, chunk[0] : chunk[-1] + 1].copy() if whole else values.take(chunk, axis=1)
+            missing = np.isnan(markers)
+            for code in np.intersect1d(coding.missing, self._seen):
+                coded = markers == code
+                missing |= coded
+                codes |= {int(code)} if coded.any() else set()
+            markers[missing] = 0
+            called += markers.shape[1] - missing.sum(1)
+            markers -= (markers.sum(0, float) / (len(values) - missing.sum(0)).clip(1)).astype(np.float32)
+            markers[missing] = 0
+            spread = np.sqrt(np.einsum("ij,ij->j", markers, markers, dtype=float) / max(1, len(values) - 1))
+            varying = spread > 1e-5
+            flat += int((~varying).sum())
+            if varying.any():
+                markers /= np.where(varying, spread, 1).astype(np.float32)
+                yield markers if varying.all() else np.ascontiguousarray(markers[:, varying])
+
+        note = f"Read {self.source}: {len(values):,} individuals, {len(columns):,} markers"
+        self.notes += [note + (f", of which {flat:,} do not vary." if flat else "."), *remarks]
+        share = 1 - called.mean() / max(1, len(columns))
+        if share >= 0.00005 or codes:
+            among = f", with those coded {some(sorted(codes))}," if codes else ""
+            self.notes.append(
+                f"{share:.2%} of the calls{among} are missing, and count as their marker's mean."
+            )
+        if (poor := called < len(columns) / 2).any():
+            self.notes.append(f"Over half the calls are missing for {some(np.array(self.names)[poor])}.")
+
+    def _chunks(self, columns: np.ndarray) -> list[np.ndarray]:
+        at_once = max(1, _FLOATS_AT_ONCE // len(self.names))
+        return [columns[start : start + at_once] for start in range(0, len(columns), at_once)]
+
+    def _named_otherwise(self) -> np.ndarray:
+        """(columns,) those whose header says that they are no marker, such as ``sex`` or PLINK's ``snp1_HET``."""
+        others = np.array([name.endswith("_HET") for name in self.markers])
+        for column in {*range(len(others))[:_EDGE], *range(len(others))[-_EDGE:]}:
+            name = self.markers[column]
+            if not re.search("[0-9]", name):
+                others[column] |= name.casefold() in ("sex", "gender") or role_of(name) in _OTHER_ROLES
+        return others
+
+    def _without_misfits(self, columns: np.ndarray, coding: "Coding") -> tuple[np.ndarray, list[str]]:
+        """The ``columns`` that are markers, and a note on their stray cells, which are made missing."""
+        values = self._values[: len(self.names)]
+        counts = np.concatenate([coding.misfits(values[:, chunk]).sum(0) for chunk in self._chunks(columns)])
+        if (counts > 0).mean() > _MOST_MISFITS:
+            raise InputError(
+                f"{self.source}: {self._first_misfit(columns[counts > 0][0], coding)}, which is no marker call, or "
+                f"not coded like the others. {_CODINGS} Give each individual a row, and delete the columns that are "
+                "not markers."
+            )
+        is_marker = counts <= max(1, _MOST_STRAYS * len(values))
+        strayed = columns[is_marker & (counts > 0)]
+        notes = []
+        if len(strayed):
+            examples = "; ".join(self._first_misfit(column, coding) for column in strayed[:3])
+            notes.append(
+                f"In {self.source}, cells that are not coded like the others count as missing "
+                f"({counts[is_marker].sum():,} in all): {examples}."
+            )
+        for column in strayed:
+            values[coding.misfits(values[:, column]), column] = np.nan
+        return columns[is_marker], notes
+
+    def _first_misfit(self, column: int, coding: "Coding") -> str:
+        row = int(coding.misfits(self._values[: len(self.names), column]).argmax())
+        value = self._values[row, column]
+        if np.isinf(value):
+            cell = repr(self._unreadable[column][:30])
+        else:
+            cell = "alleles" if value >= _LETTERS else f"{value:g}"
+        return f"{self.names[row]!r} has {cell} at {self.markers[column]!r}"
 
 
-def _check_names(names: np.ndarray, source: str, layout: str) -> None:
-    faulty = pd.Series(name_codes(names)[0]).duplicated() | (names == "")
-    if faulty.any():
-        name = names[faulty.argmax()]
-        fault = f"two rows for {name!r}" if name else "a row without a name"
-        raise InputError(f"{source} has {fault}. {layout}")
+@dataclass(frozen=True)
+class Coding:
+    """The values that a file's markers take: from ``low`` to ``high``, or one of the ``missing`` codes."""
+
+    low: int
+    high: int
+    fractions: bool
+    missing: tuple[int, ...]
+
+    @classmethod
+    def of(cls, values: np.ndarray, source: str) -> "Coding":
+        """The coding of most columns of ``values`` (individuals, markers)."""
+        rounded = np.rint(values)
+        holders = {call: (rounded == call).any(0).sum() for call in range(-1, _MOST_COPIES + 1)}
+        letters = (np.abs(values - _LETTERS - 1) <= 1).any(0).sum()
+        if letters >= max(1, ((values >= -1) & (values <= _MOST_COPIES) & (values != 0)).any(0).sum()):
+            return cls(_LETTERS, _LETTERS + 2, False, _MISSING_CODES)
+
+        rare = max(_COMMON * values.shape[1], 1 if values.shape[1] > 2 else 0)
+        common = {call for call, count in holders.items() if count > rare}
+        fractions = bool(((values != rounded) & ~np.isnan(values)).any(0).sum() > _COMMON * values.shape[1])
+        if -1 in common and 2 not in common:
+            return cls(-1, 1, fractions, (*_MISSING_CODES, 5, 9))
+        high = 2
+        while common & {high + 1, high + 2}:
+            high += 2
+        if common >= {0, 3} and -1 not in common and holders[4] < 2:
+            raise InputError(
+                f"{source} has calls from 0 to 3, where 3 may be a count or a missing call. Write NA if it is "
+                "missing; if it is a count, halve all the calls."
+            )
+        return cls(0, high, fractions, (*_MISSING_CODES, -1, *(code for code in (5, 9) if code > high)))
+
+    def misfits(self, values: np.ndarray) -> np.ndarray:
+        """Which of the ``values`` are neither a call nor missing."""
+        misfits = (values < self.low - 0.5) | (values > self.high + 0.5)  # imputed fractions may overshoot
+        if not self.fractions:
+            misfits |= (values != np.rint(values)) & ~np.isnan(values)
+        return np.asarray(misfits & ~np.isin(values, self.missing))
+
+
+# Layouts of a marker file
 
 
 def _check_size(source: str, individuals: int, markers: int) -> None:
@@ -98,24 +276,8 @@ def _check_size(source: str, individuals: int, markers: int) -> None:
     limits.check(source, individuals * markers, limits.CELLS, "calls")
 
 
-def _with_names_as_index(frame: pd.DataFrame) -> pd.DataFrame:
-    if list(frame.columns[:6]) == _PLINK:
-        return frame.iloc[:, 6:].set_axis(frame.IID)
-    if frame.index.name is not None or frame.index.dtype.kind != "i" or not frame.shape[1]:
-        return frame
-    # Sorting or filtering leaves old row numbers in the index. They are names only if no column of names follows.
-    first = frame.iloc[:, 0]
-    has_names = first.nunique() > max(3, len(first) / 2) and not has_decimals(first)
-    return frame.iloc[:, 1:].set_axis(first) if has_names or _is_unnamed(frame.index) else frame
-
-
-def _is_unnamed(index: pd.Index) -> bool:
-    """Whether these are just the positions that pandas gives to rows or columns without names."""
-    return isinstance(index, pd.RangeIndex) and index.start == 0 and index.step == 1
-
-
 def _from_frame(frame: pd.DataFrame) -> Dosages:
-    frame = _with_names_as_index(frame)
+    frame = kinship.with_names_as_index(frame)
     _check_size("the markers' DataFrame", *frame.shape)
     dosages = Dosages("the markers' DataFrame", list(map(as_text, frame.columns)), len(frame))
     at_once = max(1, _CALLS_AT_ONCE // frame.shape[1])
@@ -126,36 +288,13 @@ def _from_frame(frame: pd.DataFrame) -> Dosages:
     return dosages
 
 
-def _text(path: Path, encoding: str | None, layout: str) -> bytes:
-    """The file in UTF-8."""
-    if not path.is_file():
-        raise InputError(f"There is no file {path}.")
-    limits.check(str(path), path.stat().st_size, limits.BYTES, "bytes")
-    data = read_unpacked(path)
-    if data.startswith((b"##fileformat=VCF", b"rs#", b"PK\3\4", b"PAR1", b"\xd0\xcf", b"\x6c\x1b")):
-        raise InputError(f"{path} is not a plain table. {layout}")
-    if encoding or not data.isascii():
-        data = decode(data, str(path), encoding).encode()
-    return data if b"\n" in data else data.replace(b"\r", b"\n")
-
-
-def _lines(data: bytes) -> Iterator[bytes]:
-    return (line.rstrip(b"\r\n") for line in io.BytesIO(data) if line.strip(b"\r\n\t ,;"))
-
-
-def _separator(line: bytes) -> str:
-    return max(
-        "\t;,| ", key=lambda mark: (mark in "\t;," and mark.encode() in line, line.count(mark.encode()))
-    )
-
-
 def _from_text(data: bytes, path: Path) -> Dosages:
-    lines = _lines(data)
+    lines = kinship.lines_of(data)
     head = list(islice(lines, 2))
     if len(head) < 2:
         raise InputError(f"{path} has no marker calls. {_LAYOUT}")
-    separator = _separator(head[0])
-    header, first = (_cells(line, separator, path) for line in head)
+    separator = kinship.separator_of(head[0])
+    header, first = (kinship.cells_of(line, separator, path) for line in head)
     if len(header) == len(first) - 1:
         header.insert(0, "")  # R's write.table gives its row names no header
     if len(header) != len(first) or not all(header[1:3]):
@@ -164,26 +303,15 @@ def _from_text(data: bytes, path: Path) -> Dosages:
             f"{sum(map(bool, header)):,} and {len(first):,} cells. Delete any title and empty column."
         )
     # The name comes first, but for PLINK's six columns, and for the row numbers that R and pandas put before it.
-    numbered = (
-        header[0] == ""
-        and first[0] in ("0", "1")
-        and re.fullmatch("(?i)id|name|line|gen.*", (header[1:2] and header[1]) or "")
-    )
-    place, leading = (1, 6) if header[:6] == _PLINK else (1, 2) if numbered else (0, 1)
+    is_numbered = header[0] == "" and first[0] in ("0", "1")
+    numbered = is_numbered and len(header) > 1 and re.fullmatch("(?i)id|name|line|gen.*", header[1])
+    place, leading = (1, 6) if header[:6] == PLINK_COLUMNS else (1, 2) if numbered else (0, 1)
     rows = data.count(b"\n") - data.endswith(b"\n")
     _check_size(str(path), rows, max(0, len(header) - leading))
     dosages = Dosages(str(path), header[leading:], rows)
     for names, calls in _chunks(chain(head[1:], lines), separator, place, leading, dosages):
         dosages.add(names, *_coded(calls, separator, names, dosages))
     return dosages
-
-
-def _cells(line: bytes, separator: str, path: Path) -> list[str]:
-    try:
-        cells = next(csv.reader([line.decode().strip(" ")], delimiter=separator, skipinitialspace=True))
-    except csv.Error as error:
-        raise InputError(f"{path} is not a plain table ({error}). Save it as CSV.") from None
-    return list(map(as_text, cells))
 
 
 def _chunks(
@@ -196,13 +324,11 @@ def _chunks(
             chunk = [line.strip() if b"  " not in line else b" ".join(line.split()) for line in chunk]
         ends = [found.end() if (found := start.match(line)) else len(line) for line in chunk]
         names = [
-            _cells(line[:end], separator, Path(dosages.source))[place:]
+            kinship.cells_of(line[:end], separator, Path(dosages.source))[place:]
             for line, end in zip(chunk, ends, strict=True)
         ]
-        yield (
-            [cells[0] if cells else "" for cells in names],
-            [line[end:] for line, end in zip(chunk, ends, strict=True)],
-        )
+        calls = [line[end:] for line, end in zip(chunk, ends, strict=True)]
+        yield [cells[0] if cells else "" for cells in names], calls
 
 
 def _coded(
@@ -224,122 +350,3 @@ def _coded(
     cells = pc.split_pattern(pa.array([text], pa.large_binary()), mark).flatten().dictionary_encode()
     calls = [call.decode().strip('" ') for call in cells.dictionary.to_pylist()]
     return cells.indices.to_numpy().reshape(-1, markers), calls
-
-
-def _looks_square(content: pd.DataFrame | bytes) -> bool:
-    """Whether a table has about as many columns as rows, or its first two rows begin a triangle."""
-    if isinstance(content, pd.DataFrame):
-        return content.shape[1] - len(content) in (0, 1)
-    head = list(islice(_matrix_lines(content), 2))
-    if len(head) < 2:
-        return False
-    widths = [line.count(_separator(head[1]).encode()) for line in head]
-    return widths == [1, 2] or abs(max(widths) - content.count(b"\n")) <= 8
-
-
-def _matrix_lines(data: bytes) -> Iterator[bytes]:
-    """Without the remarks and the count of individuals that TASSEL writes first."""
-    return dropwhile(lambda line: line.startswith(b"##") or line.strip().isdigit(), _lines(data))
-
-
-def _matrix(content: pd.DataFrame | bytes, source: Source) -> Matrix:
-    if isinstance(content, pd.DataFrame):
-        return _matrix_from_frame(content)
-    path = Path(str(source))
-    lines = list(_matrix_lines(content))
-    if len(lines) < 2:
-        raise InputError(f"{path} has no relationships. {_MATRIX_LAYOUT}")
-    separator = _separator(lines[1])
-    rows = csv.reader(
-        (line.decode().strip(" ") for line in lines), delimiter=separator, skipinitialspace=True
-    )
-    first, second, last = (_cells(lines[row], separator, path) for row in (0, 1, -1))
-    if re.fullmatch(r"-?[0-9]+[.,][0-9]+(e.*)?", last[0]) and all(map(is_number, first)):
-        raise InputError(f"{path} does not name its rows. {_MATRIX_LAYOUT}")
-    try:
-        if len(first) == len(second) == len(last) == 3 and len(lines) > 3:
-            return _matrix_from_pairs(str(path), [[*row, "", ""][:3] for row in rows])
-        limits.check(str(path), len(lines) - 1, MOST_INDIVIDUALS, "rows")
-        # Without a header, the widest row has a name and then a cell for every row.
-        has_header = max(len(first), len(last)) <= len(lines) or first[0] == ""
-        header = next(rows)[1 - len(lines) :] if has_header else None
-        count = len(lines) - has_header
-        # Before the values there is a name, a row's number and a name, or nothing.
-        leading = {count: 0, count + 2: 2}.get(max(len(second), len(last)), 1) if has_header else 1
-        names = []
-        values = np.full((count, count), np.nan)
-        for place, row in enumerate(rows):
-            names.append(header[place] if header and not leading else row[leading - 1])
-            del row[:leading]
-            if len(row) > count:
-                raise InputError(
-                    f"{path} has {count:,} rows, and one has {len(row):,} values. {_MATRIX_LAYOUT}"
-                )
-            values[place, : len(row)] = _numbers(row, str(path), names[-1])
-    except (csv.Error, IndexError):
-        raise InputError(f"{path} is not a square table. {_MATRIX_LAYOUT}") from None
-    return _named_matrix(str(path), names, header, values)
-
-
-def _matrix_from_frame(frame: pd.DataFrame) -> Matrix:
-    source = "the kinship's DataFrame"
-    if frame.shape[1] == 3 and len(frame) > 3:
-        return _matrix_from_pairs(source, frame.map(as_text).to_numpy().tolist())
-    if frame.shape[1] != len(frame):
-        frame = _with_names_as_index(frame)
-    elif _is_unnamed(frame.index):
-        if _is_unnamed(frame.columns):
-            raise InputError(f"{source} does not name its rows. Use pd.DataFrame(values, index=names).")
-        frame = frame.set_axis(frame.columns)
-    if frame.shape[1] != len(frame) or frame.empty:
-        raise InputError(
-            f"{source} is not square: it has {len(frame):,} rows and {frame.shape[1]:,} columns."
-        )
-    limits.check(source, len(frame), MOST_INDIVIDUALS, "rows")
-    values = frame.to_numpy()
-    if values.dtype.kind != "f":
-        rows = zip(values, frame.index, strict=True)
-        values = np.array([_numbers(list(map(as_text, row)), source, name) for row, name in rows])
-    return _named_matrix(source, frame.index, frame.columns, values.astype(float))
-
-
-def _matrix_from_pairs(source: str, rows: list[list[str]]) -> Matrix:
-    """From rows of two names and their relationship, with or without a header. Pairs without a row are unrelated."""
-    if not all(rows[0]) or not is_number(rows[0][2].replace(",", ".")):
-        rows = rows[1:]
-    first, second, cells = np.array(rows, dtype=object).T
-    codes, names = pd.factorize(np.r_[first, second])
-    limits.check(source, len(names), MOST_INDIVIDUALS, "individuals")
-    values = np.full((len(names), len(names)), np.nan)
-    values[tuple(np.split(codes, 2))] = _numbers(cells.tolist(), source, "a pair")
-    values[np.isnan(values) & np.isnan(values.T) & ~np.eye(len(names), dtype=bool)] = 0
-    return _named_matrix(source, names, None, values)
-
-
-def _named_matrix(
-    source: str, rows: Iterable[object], header: Iterable[object] | None, values: np.ndarray
-) -> Matrix:
-    names = np.array(list(map(as_text, rows)), dtype=object)
-    _check_names(names, source, _MATRIX_LAYOUT)
-    if len(names) != len(values):
-        raise InputError(f"{source} has a quotation mark that is not closed. {_MATRIX_LAYOUT}")
-    huge = (np.abs(values) > 1e12).any(1)
-    if huge.any():
-        raise InputError(f"{source}: the row of {names[huge.argmax()]!r} has a value that is far too large.")
-    columns = None if header is None else np.array(list(map(as_text, header)), dtype=object)
-    return Matrix.of(source, names, columns, values)
-
-
-def _numbers(cells: list[str], source: str, name: object) -> np.ndarray:
-    """A row of relationships, with NaN for an empty cell."""
-    with suppress(ValueError):
-        return np.array(cells, float)
-    try:
-        return np.array(
-            ["nan" if cell.strip().lower() in MISSING else cell.replace(",", ".") for cell in cells], float
-        )
-    except ValueError as error:
-        cell = str(error).rpartition(": ")[2][:32]
-        raise InputError(
-            f"{source}: the row of {name!r} has {cell}, which is no number. {_MATRIX_LAYOUT}"
-        ) from None

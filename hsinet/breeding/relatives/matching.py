@@ -9,8 +9,8 @@ import pandas as pd
 from scipy import linalg, sparse
 from scipy.sparse.csgraph import connected_components
 
-from hsinet.breeding.relatives.kinship import Genomic, Kinship
-from hsinet.breeding.relatives.markers import MOST_INDIVIDUALS, read_kinship, read_markers
+from hsinet.breeding.relatives.kinship import MOST_INDIVIDUALS, Genomic, Kinship, read_kinship
+from hsinet.breeding.relatives.markers import read_markers
 from hsinet.breeding.relatives.pedigree import lists_of_parents, pedigree_of, read_pedigree
 from hsinet.breeding.terms import Terms
 from hsinet.data.columns import REPEATS, Role, role_of
@@ -53,9 +53,8 @@ def groups_by_header(header: str) -> str | None:
     if key in ("id", "name") or re.search("cross|pedigree", key):  # a cross of lines is one hybrid
         return "genotypes"
     if role in (Role.FAMILY, Role.FATHER, Role.PARENT):
-        return (
-            "families" if re.search("^(?!half|hs|op|mater).*(fam|prog|sib|seedlot|家系)", key) else "parents"
-        )
+        names_families = re.search("^(?!half|hs|op|mater).*(fam|prog|sib|seedlot|家系)", key)
+        return "families" if names_families else "parents"
     return "genotypes" if role in (Role.GENOTYPE, *REPEATS) else None
 
 
@@ -257,10 +256,8 @@ def _with_trees_as_in_table(
     if not _side_of_groups(renamed, trees, groups):
         return pedigree
     offspring = paired & (_find(own[found.rows], groups) < 0)
-    return [
-        renamed[0],
-        *(_renamed(side, own[found.rows[offspring]], names[offspring]) for side in (dams, sires)),
-    ]
+    parents = (_renamed(side, own[found.rows[offspring]], names[offspring]) for side in (dams, sires))
+    return [renamed[0], *parents]
 
 
 def _loose_match(names: np.ndarray, listed: np.ndarray) -> Match | None:
@@ -299,29 +296,23 @@ def _count_matches(
 ) -> None:
     """Note how many ``wanted`` names of each kind the file has. Refuse it, unless it has half of one kind."""
     flag = f"--{terms.relatives_from}"
-    counts = []
-    shares = {}
-    absent = {}
-    for kind, column in wanted.items():
-        names = _distinct(column)
-        if len(names):
-            absent[kind] = names[_find(names, listed) < 0]
-            shares[kind] = 1 - len(absent[kind]) / len(names)
-            counts.append(f"{len(names) - len(absent[kind]):,} of {len(names):,} {kind}")
-    if not shares:
+    names = {kind: _distinct(column) for kind, column in wanted.items() if pd.notna(column).any()}
+    if not names:
         return
-    kind = max(shares, key=shares.__getitem__)
-    if shares[kind] < 0.5 and not may_be_few:
+    absent = {kind: own[_find(own, listed) < 0] for kind, own in names.items()}
+    counts = [f"{len(own) - len(absent[kind]):,} of {len(own):,} {kind}" for kind, own in names.items()]
+    kind = min(names, key=lambda kind: len(absent[kind]) / len(names[kind]))
+    if 2 * len(absent[kind]) > len(names[kind]) and not may_be_few:
         raise InputError(
-            f"{flag} lacks {len(absent[kind]):,} of the trial's {len(_distinct(wanted[kind])):,} names, such as "
+            f"{flag} lacks {len(absent[kind]):,} of the trial's {len(names[kind]):,} names, such as "
             f"{some(absent[kind], 3)}; it has {some(listed, 3)}. It needs a row for each group or each id, spelt as "
             "in the table."
         )
     sentence = f"{flag} matches {', '.join(counts)}{example}"
     if len(absent[kind]):
-        unrelated = (
-            "their ancestry is what the table says" if may_be_few else "they count as unrelated to all others"
-        )
+        unrelated = "they count as unrelated to all others"
+        if may_be_few:
+            unrelated = "their ancestry is what the table says"
         sentence += f". It lacks {some(absent[kind])}: {unrelated}"
     note(sentence + ".")
 

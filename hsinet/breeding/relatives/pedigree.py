@@ -1,26 +1,72 @@
-"""Who descends from whom: read from a file, checked, and put in order."""
+"""Pedigrees: who descends from whom, as a file says it, and the additive relationships that follow."""
 
 import re
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
-from hsinet.breeding.relatives.kinship import Pedigree
+from hsinet.breeding.terms import parent_names
 from hsinet.data.columns import Role, parent_side, role_of
 from hsinet.errors import InputError, some
 from hsinet.formats.tables import Table, read_table
-from hsinet.formats.tables.labels import header_key, label_key, to_labels
-from hsinet.formats.tables.numbers import MISSING
+from hsinet.formats.tables.labels import header_key, label_key
 from hsinet.formats.tables.read import Source
 
-MOST_INDIVIDUALS, MOST_GENERATIONS = 1_000_000, 100
-_UNKNOWN = MISSING | {
-    "*", "-1", "-9", "-99", "-999", "-9999", "unknown", "unk", "none", "missing", "op", "o.p.", "open",
-    "open pollinated", "open-pollinated", "wind", "polymix", "pmx", "polycross", "mix", "mixed",
-    "pollen mix", "bulk", "unknown father", "unknown sire",
-}  # fmt: skip
+MOST_INDIVIDUALS = 1_000_000
+MOST_GENERATIONS = 100
+_PAIRS_AT_ONCE = 2_000
 _LIST_SIGN = r"[,;+&|]| (?:and|or|AND|OR) "
 _SIGN_IN_NAMES_TOO = r"[/\\: ]"
+
+
+class Pedigree:
+    """Individuals and their ``parents`` (individuals, 2), −1 where unknown. A ``generation`` follows its parents'.
+
+    The relationships are ``A = TDTᵀ``, where T holds the share of genes from each ancestor and D the variance of
+    Mendelian sampling, which allows for inbreeding (Henderson 1976).
+    """
+
+    def __init__(self, names: np.ndarray, parents: np.ndarray, generation: np.ndarray) -> None:
+        self.names, self.parents = names, parents
+        child, side = np.nonzero(parents >= 0)
+        halves = np.full(len(child), 0.5), (child, parents[child, side])
+        self._halves = sparse.csr_array(halves, (len(names), len(names)))
+        identity = sparse.eye_array(len(names), format="csr")
+        self._sampling = np.ones(len(names))
+        diagonal = np.append(np.ones(len(names)), 0)  # 1 + F; an unknown parent's is the last
+        for number in range(1, generation.max(initial=0) + 1):
+            born = np.flatnonzero(generation == number)
+            self._sampling[born] = (1 - diagonal[parents[born]].sum(1) / 4).clip(1e-6)
+            born = born[(parents[born] >= 0).all(1)]
+            pairs, cross = np.unique(parents[born] @ [len(names), 1], return_inverse=True)
+            crosses = np.column_stack(np.divmod(pairs, len(names)))
+            related = np.zeros(len(crosses))
+            for start in range(0, len(crosses), _PAIRS_AT_ONCE):
+                chunk = slice(start, start + _PAIRS_AT_ONCE)
+                dams, sires = (self._genes(identity[side]) for side in crosses[chunk].T)
+                related[chunk] = dams.multiply(sires) @ self._sampling
+            diagonal[born] = 1 + related[cross] / 2
+        self.diagonal = diagonal[:-1]
+        departure = identity - self._halves
+        self.precision = sparse.csr_array(departure.T @ sparse.diags_array(1 / self._sampling) @ departure)
+        self.log_det = float(np.log(self._sampling).sum())
+
+    def among(self, weights: sparse.csr_array) -> np.ndarray:
+        """``WAWᵀ`` for ``weights`` (count, individuals)."""
+        genes = self._genes(weights)
+        return np.asarray((genes @ sparse.diags_array(self._sampling) @ genes.T).toarray())
+
+    def variances(self, weights: sparse.csr_array) -> np.ndarray:
+        """The diagonal of :meth:`among`."""
+        return np.asarray(self._genes(weights).power(2) @ self._sampling)
+
+    def _genes(self, weights: sparse.csr_array) -> sparse.csr_array:
+        """``WT``."""
+        genes = weights
+        while (weights := weights @ self._halves).nnz:
+            genes = genes + weights
+        return genes
 
 
 def read_pedigree(source: Source, encoding: str | None = None) -> pd.DataFrame:
@@ -63,17 +109,6 @@ def _pedigree_columns(table: Table) -> tuple[str, dict[str, str]]:
             f"{some(table.facts, 8) or 'none of them'}."
         )
     return ids[0], sides
-
-
-def parent_names(table: Table, column: str, ids: np.ndarray | None) -> np.ndarray:
-    """(rows,) parents, None where unknown or open-pollinated. That includes 0, unless it is a founder's id."""
-    names = to_labels(table.cells(column), _UNKNOWN, lambda twins: table.note(f"In {column!r}, {twins}."))
-    zero = pd.Series(names, dtype=str).str.fullmatch(r"0+(\.0)?").to_numpy()
-    founder = ids is not None and (ids == "0").any() and pd.isna(names[ids == "0"]).all()
-    if zero.any() and not founder:
-        table.note(f"In {column!r}, 0 stands for an unknown parent ({zero.sum():,} rows).")
-        names[zero] = None
-    return names
 
 
 def lists_of_parents(parents: np.ndarray, individuals: np.ndarray) -> list[str]:
