@@ -1,5 +1,6 @@
 """A benchmark case: the same work, done by hsinet and by its peers."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
@@ -13,6 +14,9 @@ from benchmarks.checks import LikeError, Same
 
 Work = Callable[[], object]
 YARDSTICKS = {"imports alone", "reading the cube"}  # they show a floor on the time, and do not do the job
+# The peers that make hsinet's checks, each with its threads, and the speed-up aimed at.
+CHECKED_THREADS = {"checked script": 1, "the same in threads": os.cpu_count()}
+CHECKED_GOALS = {"checked script": 2, "the same in threads": None}
 PEAKS: list[int] = []
 # A child's peak memory starts from its parent's, so a small process stands between them.
 _WATCHER = """

@@ -11,7 +11,16 @@ import pandas as pd
 import hsinet
 from benchmarks import trials
 from benchmarks.checks import Same
-from benchmarks.harness import Answered, Case, Contenders, hsinet_command, process
+from benchmarks.harness import (
+    CHECKED_GOALS,
+    CHECKED_THREADS,
+    Answered,
+    Case,
+    Contenders,
+    hsinet_command,
+    process,
+)
+from benchmarks.peers import checked
 from hsinet.formats.tables import read_table, write_table
 
 
@@ -115,6 +124,25 @@ def prediction(rows, bands, folder: Path):
     }
 
 
+def checked_prediction(rows, bands, folder: Path):
+    """The answer is the value, both ends of its interval, ``outside`` and the distance."""
+    known, new = trials.trial(300, bands), trials.trial(rows, bands, seed=1)
+    model = hsinet.train(
+        known, "lignin", group="family", overrides=["model=pls", "model.components=10"]
+    ).model
+    (part,) = model.parts
+    intercept, *weights = model.coefficients()["lignin"]
+    script = partial(
+        checked.predict, new, 6, np.array(weights), intercept, part.margins[0, 900], part.input_check.domain
+    )
+    sides = {name: partial(script, threads) for name, threads in CHECKED_THREADS.items()}
+    sides["hsinet"] = lambda: hsinet.predict(model, new).predictions
+    return {
+        name: Answered(work, lambda result: result.iloc[:, 1:].to_numpy(float))
+        for name, work in sides.items()
+    }
+
+
 def predict_command(rows, bands, folder: Path):
     file, run = trials.trial_file(folder, rows, bands, seed=1), folder / "run"
     if not run.exists():
@@ -128,7 +156,7 @@ def predict_command(rows, bands, folder: Path):
     return {
         "hsinet": Answered(ours, lambda _: pd.read_csv(folder / "predicted.csv")["lignin"]),
         "pandas script": Answered(peer, lambda _: pd.read_csv(folder / "peer.csv").iloc[:, 1]),
-        "imports alone": process(sys.executable, "-c", "import lightning, hydra, pandas"),
+        "imports alone": process(sys.executable, "-c", "import torch, pandas"),
     }
 
 
@@ -169,4 +197,13 @@ CASES += [
         Same(1e-4),
     )
     for rows, bands in SIZES
+]
+CASES += [
+    Case(
+        "predict pls, checked",
+        "1,000,000 × 60",
+        partial(checked_prediction, 1_000_000, 60),
+        CHECKED_GOALS,
+        check=Same(1e-6),
+    )
 ]

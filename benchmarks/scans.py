@@ -11,7 +11,17 @@ import numpy as np
 
 import hsinet
 from benchmarks.checks import Same
-from benchmarks.harness import Answered, Case, Reported, hsinet_command, printed, process
+from benchmarks.harness import (
+    CHECKED_GOALS,
+    CHECKED_THREADS,
+    Answered,
+    Case,
+    Reported,
+    hsinet_command,
+    printed,
+    process,
+)
+from benchmarks.peers import checked
 from benchmarks.peers import scans as scan_peers
 from hsinet.formats.tables import read_table
 
@@ -125,7 +135,16 @@ def means(folder, count, peer, command):
     )
 
 
-def pls_map(folder, shape):
+def checked_means(folder, count):
+    sides = means(folder, count, "whole", command=True)
+    return sides | {
+        name: Answered(process(sys.executable, checked.__file__, folder, threads), sides["script"].read)
+        for name, threads in CHECKED_THREADS.items()
+    }
+
+
+def pls_map(folder, shape, layers=0):
+    """``layers`` are those that make the answer: the value, or ``outside`` too."""
     import pandas as pd
 
     cubes(folder, 1, shape)
@@ -133,6 +152,11 @@ def pls_map(folder, shape):
     table = pd.DataFrame(spectra, columns=[f"{nm:.10g}" for nm in SWIR]).assign(lignin=spectra[:, 50] * 60)
     model = hsinet.train(table, target="lignin", overrides=["model=pls", "model.components=5"]).model
     intercept, *weights = model.coefficients().to_numpy(np.float32)
+    domain = model.parts[0].input_check.domain
+
+    def peers_map(_):
+        return np.array(scan_peers.mapped(folder / "peer.hdr")[..., layers])
+
     return {
         "hsinet": Answered(
             lambda: hsinet.predict(
@@ -142,12 +166,15 @@ def pls_map(folder, shape):
                 overrides=["roi=whole"],
                 overwrite=True,
             ),
-            lambda _: np.array(scan_peers.mapped(folder / "out/map.hdr")[..., 0]),
+            lambda _: np.array(scan_peers.mapped(folder / "out/map.hdr")[..., layers]),
         ),
-        "script": Answered(
-            lambda: scan_peers.pls_map(folder, np.array(weights), intercept),
-            lambda _: np.array(scan_peers.mapped(folder / "peer.hdr")[..., 0]),
-        ),
+        "script": Answered(lambda: scan_peers.pls_map(folder, np.array(weights), intercept), peers_map),
+        **{
+            name: Answered(
+                partial(checked.pls_map, folder, np.ravel(weights), intercept, domain, threads), peers_map
+            )
+            for name, threads in CHECKED_THREADS.items()
+        },
         "reading the cube": lambda: np.fromfile(folder / "scan0.img", np.uint16),
     }
 
@@ -196,7 +223,7 @@ CASES = [
             f"extract {roi}",
             f"{count} cubes of 320 × 333 × 256",
             partial(means, count=count, peer=peer, command=command),
-            {"script": None if command or count < 10 else 2},
+            {"script": None if count < 10 else 0.8 if command else 2},
             "command" if command else "Python",
             Same(1e-5),
         )
@@ -208,9 +235,24 @@ CASES = [
             "map pls",
             f"{lines:,} × {samples:,} × 256",
             partial(pls_map, shape=(lines, samples)),
-            {"script": None, "reading the cube": 0.5},
+            {"script": 0.8 if lines == 4000 else None, "reading the cube": 0.5},
             check=Same(1e-3),
         )
         for lines, samples in ((320, 333), (1000, 640), (4000, 640))
+    ),
+    Case(
+        "extract whole, checked",
+        "100 cubes of 320 × 333 × 256",
+        partial(checked_means, count=100),
+        CHECKED_GOALS,
+        "command",
+        Same(1e-5),
+    ),
+    Case(
+        "map pls, checked",
+        "4,000 × 640 × 256",
+        partial(pls_map, shape=(4000, 640), layers=[0, 1]),
+        CHECKED_GOALS,
+        check=Same(1e-3),
     ),
 ]
