@@ -1,5 +1,6 @@
 """A benchmark case: the same work, done by hsinet and by its peers."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+import hsinet
 from benchmarks.checks import LikeError, Same
 
 Work = Callable[[], object]
@@ -77,7 +79,8 @@ class Case:
 
 
 def hsinet_command(*words: object) -> Work:
-    """The work of running ``hsinet ...`` as a whole process."""
+    """The work of running ``hsinet ...`` as a whole process, with its bytecode compiled as pip leaves it."""
+    compileall.compile_dir(Path(hsinet.__file__).parent, quiet=1)
     return process(sys.executable, "-m", "hsinet", *words)
 
 

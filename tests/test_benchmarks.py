@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import hsinet
+
 NAN = np.nan
 
 
@@ -57,3 +59,22 @@ def test_the_manuals_rows_can_be_timed_again(module):
         "1 s, 5 MB",
         "ikpls: 2 s, 6 MB, 2.0×<br>scikit-learn†: 8 s, 7 MB, 8.0×",
     ]
+
+
+@pytest.mark.filterwarnings("ignore:Image data contains NaN")
+def test_the_checked_scripts_find_the_faults_that_hsinet_finds(module, tmp_path):
+    scans = module("scans")
+    sides = scans.pls_map(tmp_path, (40, 30), layers=[0, 1])
+    stored = np.memmap(tmp_path / "scan0.img", np.uint16, "r+", shape=(40, 256, 30))
+    stored[3, 7, 4] = 65535
+    stored[9, :, 5] //= 4
+    stored.flush()
+    ours, theirs = (side.read(side()) for side in (sides["hsinet"], sides["checked script"]))
+    assert np.isnan(ours[3, 4]).all() and ours[9, 5, 1] == 1
+    np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+    module("peers.checked").whole(tmp_path)
+    table = hsinet.extract(tmp_path / "scan0.hdr", overrides=["roi=whole"]).table
+    np.testing.assert_allclose(
+        table.iloc[0, -256:].to_numpy(float), np.loadtxt(tmp_path / "peer.csv", delimiter=","), 1e-6
+    )

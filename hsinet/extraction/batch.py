@@ -40,6 +40,7 @@ from hsinet.progress import log, progress
 _VERSION = version("hsinet")
 # Writes a table and its record: the file, the record, the rows by scan, and the result that holds the table.
 TableWriter = Callable[[Path, Record, Mapping[str, ScanRows], Extracted], None]
+_LEARNING_SCANS = 8
 
 
 @dataclass
@@ -258,9 +259,6 @@ class Extraction:
 def method_of(record: Record) -> dict[str, object]:
     """The settings that decide the result, unlike where the work runs."""
     return {key: value for key, value in record.settings.items() if key != "launcher"}
-
-
-_LEARNING_SCANS = 8
 
 
 def choose_centroids(extraction: Extraction, file: Path | str | None, earlier: Record | None = None) -> None:

@@ -9,6 +9,11 @@ import numpy as np
 from hsinet.errors import InputError, suggest
 
 SHORTEST_NM = 180
+UNIT = r"nm|[uµμ]m|cm\^?[-−⁻.]?[1¹]|1/cm"
+SURELY_A_SPECTRUM = 20  # bands
+LONGEST_USUAL_NM = 3000
+_FOURIER_STEPS = 15_798 / 2.0 ** np.arange(10, 17)  # cm⁻¹: halvings of the reference laser's wavenumber
+_WORDS = {"nanomet": "nm", "micromet": "um", "micron": "um", "wavenumber": "cm-1"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,13 +57,6 @@ def are_numbered(wavelengths: np.ndarray) -> bool:
     return bool(len(wavelengths) and wavelengths.min() < SHORTEST_NM and not (wavelengths % 1).any())
 
 
-UNIT = r"nm|[uµμ]m|cm\^?[-−⁻.]?[1¹]|1/cm"
-SURELY_A_SPECTRUM = 20  # bands
-LONGEST_USUAL_NM = 3000
-_FOURIER_STEPS = 15_798 / 2.0 ** np.arange(10, 17)  # cm⁻¹: halvings of the reference laser's wavenumber
-_WORDS = {"nanomet": "nm", "micromet": "um", "micron": "um", "wavenumber": "cm-1"}
-
-
 def named_unit(heading: str) -> str:
     """The unit that a heading such as ``Wavelength (nm)`` names, if any."""
     found = re.search(rf"(?<![a-z])(?:(?:{UNIT})(?![a-z])|{'|'.join(_WORDS)})", heading.lower())
@@ -75,9 +73,8 @@ def in_micrometres(numbers: np.ndarray, unit: str) -> bool:
 def could_be_light(numbers: np.ndarray, unit: str = "") -> bool:
     if len(numbers) < (2 if unit else 3) or not 0 < numbers.min() <= numbers.max() < 1e5:
         return False
-    measured = (
-        len(numbers) >= SURELY_A_SPECTRUM and (numbers % 1).any()
-    )  # a detector may start a little lower
+    # A detector may start a little lower.
+    measured = len(numbers) >= SURELY_A_SPECTRUM and (numbers % 1).any()
     return bool(unit) or numbers.min() >= SHORTEST_NM - 30 * measured or in_micrometres(numbers, unit)
 
 

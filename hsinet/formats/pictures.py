@@ -91,9 +91,7 @@ def read_labels(file: Path) -> np.ndarray:
         raise InputError(f"There is no label image {file}.")
     if file.suffix.lower() == ".npy":
         try:
-            labels = np.asarray(
-                np.lib.format.open_memmap(file, mode="r")
-            )  # its stated shape is checked first
+            labels = np.asarray(np.lib.format.open_memmap(file, mode="r"))  # checks the stated shape first
         except (ValueError, EOFError) as error:
             raise InputError(f"{file} is not a plain NumPy array: {error}") from error
     elif is_cube(file):

@@ -22,6 +22,67 @@ _REFERENCES = (
     r"(?P<role>whitedark|white|dark)ref(?:_(?P<scan>.*))?",  # Specim
     r"(?P<role>white|dark)(?:[_ -]?(?:reference|ref)(?:[_ -](?P<scan>.*))?)?",  # Headwall, and by hand
 )
+_MASK_ENDINGS = ("_mask", "-mask", ".mask", "_labels")
+_MASK_SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".npy", ".hdr")
+References = dict[tuple[str, str], Path]  # by role and by the scan that they name
+
+
+@dataclass(frozen=True)
+class ScanFiles:
+    """One scan and the files that go with it."""
+
+    file: Path
+    kind: str  # "cube", "photograph" or "spectrometer"
+    white: Path | None = None
+    dark: Path | None = None
+    mask: Path | None = None
+
+
+def find_scans(
+    named: Sequence[Path | str],
+    white: Path | str | None = None,
+    dark: Path | str | None = None,
+    mask: Path | str | None = None,
+) -> tuple[dict[str, ScanFiles], list[str]]:
+    """The scans by unique name, with absolute paths, and notes on what was passed over."""
+    given = {
+        flag: _existing(flag, file) for flag, file in {"white": white, "dark": dark, "mask": mask}.items()
+    }
+    notes: list[str] = []
+    files = {}
+    for file in (path for name in named for path in _expanded(Path(name).expanduser(), notes)):
+        files[(header_of(file) or file).resolve()] = file
+    for file in filter(None, given.values()):
+        files.pop((header_of(file) or file).resolve(), None)
+    listed = {file: scan_name(file).lower() for file in files.values()}
+    present = {(file.parent, name) for file, name in listed.items()}
+    references = [file for file, name in listed.items() if reference_role(name) and is_cube(file)]
+    derived = [file for file, name in listed.items() if _is_derived(file, name, present, given["mask"])]
+    set_aside = {*references, *derived}
+    scans = [file for file in listed if file not in set_aside]
+    if not scans and references and not any(Path(name).is_dir() for name in named):
+        notes.append("Only references were named, so they are read as they are, without calibration.")
+        scans = references
+    elif set_aside:
+        notes.append(
+            f"References and masks are not samples: {some(file.name for file in references + derived)}."
+        )
+    if not scans:
+        raise InputError(
+            f"There is no cube, photograph or spectrometer file to read in {some(map(str, named))}."
+        )
+    in_folder, sources = cache(lambda folder: _references_in(folder, references)), {}
+    storage = cache(_storage)
+    listing = cache(lambda folder: {entry.name.lower(): entry.name for entry in folder.glob("*")})
+    for name, file in zip(unique_names(scans), scans, strict=True):
+        kind, found = _kind(file), {}
+        if kind == "cube" and scans is not references:
+            for role in ("white", "dark"):
+                found[role] = given[role] or _reference_for(file, role, *in_folder(file.parent), storage)
+        sources[name] = ScanFiles(file, kind, mask=_mask_for(file, given["mask"], listing), **found)
+    if (white or dark) and not any(source.kind == "cube" for source in sources.values()):
+        raise InputError("--white and --dark are for cubes, and none of these files is one. Leave them out.")
+    return sources, notes
 
 
 def scan_name(file: Path) -> str:
@@ -92,69 +153,6 @@ class IdPattern:
         raise InputError(
             f"The name of {file} does not fit --id-pattern {self.text!r}. Rename it, or change the pattern."
         )
-
-
-_MASK_ENDINGS = ("_mask", "-mask", ".mask", "_labels")
-_MASK_SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".npy", ".hdr")
-References = dict[tuple[str, str], Path]  # by role and by the scan that they name
-
-
-@dataclass(frozen=True)
-class ScanFiles:
-    """One scan and the files that go with it."""
-
-    file: Path
-    kind: str  # "cube", "photograph" or "spectrometer"
-    white: Path | None = None
-    dark: Path | None = None
-    mask: Path | None = None
-
-
-def find_scans(
-    named: Sequence[Path | str],
-    white: Path | str | None = None,
-    dark: Path | str | None = None,
-    mask: Path | str | None = None,
-) -> tuple[dict[str, ScanFiles], list[str]]:
-    """The scans by unique name, with absolute paths, and notes on what was passed over."""
-    given = {
-        flag: _existing(flag, file) for flag, file in {"white": white, "dark": dark, "mask": mask}.items()
-    }
-    notes: list[str] = []
-    files = {}
-    for file in (path for name in named for path in _expanded(Path(name).expanduser(), notes)):
-        files[(header_of(file) or file).resolve()] = file
-    for file in filter(None, given.values()):
-        files.pop((header_of(file) or file).resolve(), None)
-    listed = {file: scan_name(file).lower() for file in files.values()}
-    present = {(file.parent, name) for file, name in listed.items()}
-    references = [file for file, name in listed.items() if reference_role(name) and is_cube(file)]
-    derived = [file for file, name in listed.items() if _is_derived(file, name, present, given["mask"])]
-    set_aside = {*references, *derived}
-    scans = [file for file in listed if file not in set_aside]
-    if not scans and references and not any(Path(name).is_dir() for name in named):
-        notes.append("Only references were named, so they are read as they are, without calibration.")
-        scans = references
-    elif set_aside:
-        notes.append(
-            f"References and masks are not samples: {some(file.name for file in references + derived)}."
-        )
-    if not scans:
-        raise InputError(
-            f"There is no cube, photograph or spectrometer file to read in {some(map(str, named))}."
-        )
-    in_folder, sources = cache(lambda folder: _references_in(folder, references)), {}
-    storage = cache(_storage)
-    listing = cache(lambda folder: {entry.name.lower(): entry.name for entry in folder.glob("*")})
-    for name, file in zip(unique_names(scans), scans, strict=True):
-        kind, found = _kind(file), {}
-        if kind == "cube" and scans is not references:
-            for role in ("white", "dark"):
-                found[role] = given[role] or _reference_for(file, role, *in_folder(file.parent), storage)
-        sources[name] = ScanFiles(file, kind, mask=_mask_for(file, given["mask"], listing), **found)
-    if (white or dark) and not any(source.kind == "cube" for source in sources.values()):
-        raise InputError("--white and --dark are for cubes, and none of these files is one. Leave them out.")
-    return sources, notes
 
 
 def darks_beside(white: Path) -> list[tuple[str, Path]]:

@@ -20,7 +20,67 @@ from hsinet.formats.scan_files import darks_beside
 from hsinet.imaging.scan import Columns, Scan
 
 
-def dark_level(dark: Path | str | None, scene: Header, saturation: float | None) -> np.ndarray | float:
+def open_scan(
+    file: Path | str,
+    white: Path | str | None = None,
+    dark: Path | str | None = None,
+    *,
+    wavelengths: Sequence[float] | None = None,
+    saturation: float | None = None,
+    scale: float | None = None,
+) -> Scan:
+    """Reflectance is ``(raw − dark) / (white − dark)``, with each reference averaged over its lines.
+
+    Each cube's own gains and offsets come first, and a white of another exposure is brought to the scan's.
+    ``wavelengths`` is the lowest and highest nm to keep. ``saturation`` and ``scale`` are the stored values
+    of a full detector and of reflectance 1, for headers that do not give them.
+    """
+    file = Path(file)
+    if file.suffix.lower() in PICTURE_SUFFIXES and not is_cube(file):
+        return _photograph(file)
+    cube = open_cube(file)
+    header, kept = cube.header, _kept_bands(cube.header, wavelengths)
+    scan = Scan.uncalibrated(cube, kept, saturation)
+    scale = header.reflectance_scale(scale)
+    gains = np.ones(header.shape[2]) if header.gains is None else np.where(header.gains, header.gains, np.nan)
+
+    def per_element(values: np.ndarray) -> np.ndarray:
+        """(samples, kept bands), in the scene's memory order so that calibration runs along it."""
+        spread = np.broadcast_to(values, header.shape[1:])[:, kept]
+        return np.array(spread, np.float32, order="C" if header.interleave == "bip" else "F")
+
+    if scale not in (None, 1):
+        scan.suspects = ()
+    level = _dark_level(dark, header, saturation)
+    if dark or np.any(header.offsets):
+        scan.dark = per_element((level - header.offsets) / gains)
+    if white:
+        signal = per_element(_white_signal(white, level, header, saturation, scan.notes) / gains)
+        live = signal * np.sign(gains[kept]) > 0
+        if live.mean() < 0.25:
+            raise InputError(
+                f"The white reference {white} is saturated or no brighter than the dark in "
+                f"{1 - live.mean():.0%} of the detector. Check that --white and --dark are not swapped, or "
+                "scan the white again."
+            )
+        scan.gain = np.divide(1, signal, out=np.full_like(signal, np.nan), where=live)
+        # A white of another exposure may be off the scan's scale, and so tells nothing of its ceiling.
+        if not exposure_difference(header, open_cube(white).header):
+            scan.suspects = [ceiling for ceiling in scan.suspects if ceiling >= signal[live].max()]
+        if not dark:
+            scan.notes.append("There is no dark reference: it is taken as zero.")
+    elif scale or header.gains is not None:
+        scan.gain = per_element(gains / (scale or 1))
+    if white or scale:
+        scan.quantity = "reflectance"
+    else:
+        scan.notes.append("There is no white reference: values are relative, not reflectance.")
+    if header.bad_bands:
+        scan.notes.append(f"{len(header.bad_bands)} bands that the header marks as bad are left out.")
+    return scan
+
+
+def _dark_level(dark: Path | str | None, scene: Header, saturation: float | None) -> np.ndarray | float:
     """(samples, bands) what the scene would hold without light, after its header's gains and offsets."""
     if not dark:
         return 0.0
@@ -33,7 +93,7 @@ def dark_level(dark: Path | str | None, scene: Header, saturation: float | None)
     return level
 
 
-def white_signal(
+def _white_signal(
     white: Path | str, dark: np.ndarray | float, scene: Header, saturation: float | None, notes: list[str]
 ) -> np.ndarray:
     """(samples, bands) the white above its own dark, as it would be at the scene's exposure."""
@@ -101,67 +161,6 @@ def _line_mean(data: Path, saturation: float | None, changed: object) -> np.ndar
         count = count + (len(raw) if usable is True else np.sum(usable, axis=0))
     with np.errstate(invalid="ignore"):
         return np.divide(total, count).astype(np.float32)
-
-
-def open_scan(
-    file: Path | str,
-    white: Path | str | None = None,
-    dark: Path | str | None = None,
-    *,
-    wavelengths: Sequence[float] | None = None,
-    saturation: float | None = None,
-    scale: float | None = None,
-) -> Scan:
-    """Reflectance is ``(raw − dark) / (white − dark)``, with each reference averaged over its lines.
-
-    Each cube's own gains and offsets come first, and a white of another exposure is brought to the scan's.
-    ``wavelengths`` is the lowest and highest nm to keep. ``saturation`` and ``scale`` are the stored values
-    of a full detector and of reflectance 1, for headers that do not give them.
-    """
-    file = Path(file)
-    if file.suffix.lower() in PICTURE_SUFFIXES and not is_cube(file):
-        return _photograph(file)
-    cube = open_cube(file)
-    header, kept = cube.header, _kept_bands(cube.header, wavelengths)
-    scan = Scan.uncalibrated(cube, kept, saturation)
-    scale = header.reflectance_scale(scale)
-    gains = np.ones(header.shape[2]) if header.gains is None else np.where(header.gains, header.gains, np.nan)
-
-    def per_element(values: np.ndarray) -> np.ndarray:
-        """(samples, kept bands), in the scene's memory order so that calibration runs along it."""
-        spread = np.broadcast_to(values, header.shape[1:])[:, kept]
-        return np.array(spread, np.float32, order="C" if header.interleave == "bip" else "F")
-
-    if scale not in (None, 1):
-        scan.suspects = ()
-    level = dark_level(dark, header, saturation)
-    if dark or np.any(header.offsets):
-        scan.dark = per_element((level - header.offsets) / gains)
-    if white:
-        signal = per_element(white_signal(white, level, header, saturation, scan.notes) / gains)
-        live = signal * np.sign(gains[kept]) > 0
-        if live.mean() < 0.25:
-            raise InputError(
-                f"The white reference {white} is saturated or no brighter than the dark in "
-                f"{1 - live.mean():.0%} of the detector. Check that --white and --dark are not swapped, or "
-                "scan the white again."
-            )
-        scan.gain = np.divide(1, signal, out=np.full_like(signal, np.nan), where=live)
-        if not exposure_difference(
-            header, open_cube(white).header
-        ):  # else the white may well be off the scale
-            scan.suspects = [ceiling for ceiling in scan.suspects if ceiling >= signal[live].max()]
-        if not dark:
-            scan.notes.append("There is no dark reference: it is taken as zero.")
-    elif scale or header.gains is not None:
-        scan.gain = per_element(gains / (scale or 1))
-    if white or scale:
-        scan.quantity = "reflectance"
-    else:
-        scan.notes.append("There is no white reference: values are relative, not reflectance.")
-    if header.bad_bands:
-        scan.notes.append(f"{len(header.bad_bands)} bands that the header marks as bad are left out.")
-    return scan
 
 
 def _kept_bands(header: Header, limits: Sequence[float] | None) -> Columns:

@@ -268,27 +268,17 @@ class InputCheck:
         usual, ratio = np.median(sample, axis=0), self._level_ratio(sample)
         given, learnt = _level(usual), _level(self.domain.mean)
         # A dark scan is no fraction of a percent, so the factor 100 must lead to or from a level of percent.
-        excluded = [_TO_PERCENT] * bool(learnt <= _MOST_FRACTION) + [_TO_FRACTIONS] * bool(
-            given <= _MOST_FRACTION
-        )
+        ends = ((_TO_PERCENT, learnt), (_TO_FRACTIONS, given))
+        excluded = [conversion for conversion, percent in ends if percent <= _MOST_FRACTION]
         possible = [conversion for conversion in _CONVERSIONS if conversion not in excluded]
         stated = [conversion for conversion in possible if quantity in conversion.quantities]
         if found := self._conversion_by_shape(usual, stated):
             return found
         # For another material than the training set's, the levels alone tell percent from fractions.
-        if (
-            _TO_PERCENT in stated
-            and given <= _MOST_FRACTION
-            and learnt <= 100 * _MOST_FRACTION
-            and ratio < 1 / 3
-        ):
+        are_levels_usual = min(given, learnt) <= _MOST_FRACTION and max(given, learnt) <= 100 * _MOST_FRACTION
+        if are_levels_usual and _TO_PERCENT in stated and ratio < 1 / 3:
             return _TO_PERCENT
-        if (
-            _TO_FRACTIONS in stated
-            and learnt <= _MOST_FRACTION
-            and given <= 100 * _MOST_FRACTION
-            and ratio > 10
-        ):
+        if are_levels_usual and _TO_FRACTIONS in stated and ratio > 10:
             return _TO_FRACTIONS
         found = self._conversion_by_shape(usual, possible)
         if found:

@@ -275,3 +275,23 @@ def test_a_calibrated_cube_beside_raw_references_is_not_calibrated_again():
     assert levels(hsinet.extract(".").table) == {"a_Data": 0.5, "b_ref": 0.25}
     with pytest.raises(hsinet.InputError, match="calibrated already"):
         hsinet.extract("b_ref.hdr", white="day_WhiteCalibration.hdr")
+
+
+def test_whole_scans_and_their_table_need_no_other_readers_or_regions(tmp_path):
+    write_envi(tmp_path / "a.hdr", np.ones((4, 4, 3), np.uint16), [500, 600, 700])
+    extract = "hsinet.extract('a.hdr', out='t.csv', overrides=['roi=whole'])"
+    read = "import hsinet.extraction.method; from hsinet.formats.tables import *"
+    read += "; write_table(read_table('t.csv').facts, 'u.csv')"
+    unused = {
+        "scipy",
+        "skimage",
+        "torch",
+        "tifffile",
+        "python_calamine",
+        "xlsxwriter",
+        "hsinet.imaging.discs",
+    }
+    for job, others in ((extract, {"hsinet.imaging.seedlings"}), (read, {"PIL", "spectral"})):
+        program = f"import sys, hsinet; {job}; print(*sys.modules)"
+        modules = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True).split()
+        assert not (unused | others).intersection(modules)

@@ -127,3 +127,26 @@ def test_a_trait_of_two_tissues_does_not_cost_the_others_their_maps(reflectance)
     model = hsinet.train(table, "height", overrides=["model=pls", "model.components=3"]).model
     with pytest.raises(hsinet.InputError, match="No map of 'height'"):
         hsinet.predict(model, "cube.hdr", out="n.hdr")
+
+
+@pytest.mark.parametrize("overrides", [[], ["preprocess.drop=[[1100,1150]]"], ["preprocess=snv"]])
+@pytest.mark.parametrize(("shift", "unit"), [(0, 1), (0, 100), (2, 100)])
+def test_a_map_marks_unlike_and_faint_pixels_in_any_unit_and_grid(
+    monkeypatch, tmp_path, overrides, shift, unit
+):
+    """Brightness varies so widely in training that only the test of faintness can find the dark pixels."""
+    monkeypatch.chdir(tmp_path)
+    random = np.random.default_rng(0)
+    x = spectra(random, 120) * random.uniform(0.1, 2, (120, 1))
+    settings = ["model=pls", "model.components=3", "split.folds=3", "outliers=keep", *overrides]
+    model = hsinet.train(table_of(unit * x).assign(y=x[:, 5]), "y", overrides=settings).model
+    pixels, expected = spectra(random, 10, 12), np.zeros((10, 12))
+    pixels[2, 3:6] *= 0.01
+    pixels[7, 1, 25:30] += 0.5
+    expected[2, 3:6] = expected[7, 1] = 1
+    write_envi("cube.hdr", pixels.astype("f4"), NM + shift, {"reflectance scale factor": 1})
+    hsinet.predict(model, "cube.hdr", out="map.hdr", overrides=["roi=whole"])
+    values = np.array(envi.open("map.hdr").open_memmap())
+    rows = pd.DataFrame(unit * pixels.reshape(120, -1), columns=map(str, NM + shift))
+    np.testing.assert_allclose(values[..., 0].ravel(), model.predict(rows)["y"], atol=2e-5)
+    np.testing.assert_array_equal(values[..., 1], expected)

@@ -133,3 +133,12 @@ def test_a_photograph_is_an_upright_scan_of_blue_green_and_red(tmp_path):
     assert (scan.shape, scan.quantity) == ((6, 4), "colour")
     assert everything(scan).spectra[1] == pytest.approx([0, 0.4, 1])
     assert scan.preview()[0, 0].tolist() == [255, 102, 0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "peak"), [("u1", 100), ("<u2", 4000), (">u2", 21845), ("<u2", 21846), ("u4", 10**9)]
+)
+def test_the_mean_of_many_lines_of_counts_does_not_overflow(dtype, peak):
+    counts = (peak - np.random.default_rng(0).integers(0, 2, (50, 3, 4))).astype(dtype)
+    means = Means(Scan.of(counts, [500, 600, 700, 800]), np.ones((50, 3), int), 2)
+    np.testing.assert_allclose(means.spectra[1], counts.mean(axis=(0, 1)), rtol=1e-12)

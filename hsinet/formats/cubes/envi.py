@@ -27,13 +27,10 @@ _NANOMETRES = {
 def parse_envi(text: str, file: Path) -> Header:
     """The header that ``text``, read from ``file``, declares."""
     fields = _fields(text, file)
-    if is_library(fields) and whole(fields, "bands", file, default=1) == 1:  # a spectrum in each line
+    is_library = "spectral library" in str(fields.get("file type", "")).lower()
+    if is_library and whole(fields, "bands", file, default=1) == 1:  # a spectrum in each line
         fields |= {"samples": "1", "bands": fields.get("samples", ""), "interleave": "bip"}
     return header_from(fields, file)
-
-
-def is_library(fields: Fields) -> bool:
-    return "spectral library" in str(fields.get("file type", "")).lower()
 
 
 def header_from(fields: Fields, file: Path) -> Header:

@@ -117,9 +117,8 @@ class ScanMethod:
     pixels: bool = False  # whether the rows were single pixels
     id_pattern: str | None = None
     centroids: Centroids | None = None
-    corrections: dict[str, dict[str, Corrections]] = field(
-        default_factory=dict
-    )  # by stem, then content digest
+    # By the stem of a scan's file, then by the digest of its content.
+    corrections: dict[str, dict[str, Corrections]] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         names = ("wavelengths", "spectra", "plant")

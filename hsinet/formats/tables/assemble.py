@@ -25,6 +25,16 @@ from hsinet.formats.tables.labels import as_text, header_key, summary_rows, to_l
 from hsinet.formats.tables.numbers import NO_NAME, Origin, is_number, to_numbers
 from hsinet.formats.tables.table import Table
 
+_TRAIT = "(?:trait|(?:observation)?variable|parameter|analyte|measurement|merkmal)(?:name)?"
+_VALUE = "(?:trait|observation|phenotype)?(?:value|result)|wert|valor|valeur"
+# Facts about one reading, in which the traits of a plot may differ.
+_OF_A_READING = (
+    ".*(?:time|timestamp|date|notes?|remarks?|comments?|photo|device(?:name)?)|date.*|timetaken"
+    "|person|collector|operator|observer|geocoordinates"
+)
+_COORDINATES = r"-?\d+\.\d+ ?[;,] ?-?\d+\.\d+.*"  # Field Book's location
+_MOST_TRAITS = 1000
+
 
 def from_frame(frame: pd.DataFrame, origin: Origin, unit: str = "", copy: bool = True) -> Table:
     """The table that a DataFrame holds.
@@ -77,17 +87,6 @@ def _as_slice(positions: np.ndarray) -> slice | np.ndarray:
     """A slice costs pandas no copy."""
     adjacent = len(positions) and (np.diff(positions) == 1).all()
     return slice(positions[0], positions[-1] + 1) if adjacent else positions
-
-
-_TRAIT = "(?:trait|(?:observation)?variable|parameter|analyte|measurement|merkmal)(?:name)?"
-_VALUE = "(?:trait|observation|phenotype)?(?:value|result)|wert|valor|valeur"
-# Facts about one reading, in which the traits of a plot may differ.
-_OF_A_READING = (
-    ".*(?:time|timestamp|date|notes?|remarks?|comments?|photo|device(?:name)?)|date.*|timetaken"
-    "|person|collector|operator|observer|geocoordinates"
-)
-_COORDINATES = r"-?\d+\.\d+ ?[;,] ?-?\d+\.\d+.*"  # Field Book's location
-_MOST_TRAITS = 1000
 
 
 def with_a_column_for_each_trait(table: Table, conditions: Sequence[str]) -> Table:

@@ -236,16 +236,7 @@ class TableInput:
         """The table. What was read is logged, unless ``quiet``. The other arguments are :func:`read_table`'s."""
         if self.table is None:
             raise InputError("Name a table to read, or set data=simulated.")
-        table = read_table(
-            self.table,
-            id=self.id,
-            join=self.join,
-            sheet=self.sheet,
-            where=self.where,
-            encoding=self.encoding,
-            lab_only=lab_only,
-            copy=copy,
-        )
+        table = read_table(self.table, join=self.join, lab_only=lab_only, copy=copy, **self.flags)
         if not quiet:
             table.notes.extend(_waiting_discs(table))
             for note in table.notes:
@@ -259,7 +250,7 @@ class TableInput:
 
     @property
     def flags(self) -> dict[str, Any]:
-        """The rest, for a run's record."""
+        """The other arguments, as a run's record holds them."""
         where = spelt("--where", self.where) or None
         return {"id": self.id, "sheet": self.sheet, "where": where, "encoding": self.encoding}
 

@@ -1,6 +1,4 @@
-"""The geometry of a disc's image: smaller copies, polar coordinates about the pith, and closed outlines.
-
-Unfold an image about the pith, and find closed paths in it.
+"""The geometry of a disc's image: smaller copies, polar coordinates about the pith, and closed paths in those.
 
 A boundary is (angles,) radii in pixels, on evenly spaced rays from the pith.
 """

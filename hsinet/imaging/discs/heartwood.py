@@ -20,6 +20,10 @@ _GUESSES = 3
 _THIN_RING = 0.93  # of the radius: one more guess, for a rind of sapwood
 _UNSEEN = 1.0  # on a cut ray, a boundary must show half its usual step, or it lies beyond the cut
 _NOISE_FLOOR = 0.003  # in log units, so that a noiseless image does not make much of nothing
+Verdict = Literal["heartwood", "none", "unsure"]
+_FAINT = 0.6  # of the least contrast: enough for a boundary that has every other mark of heartwood
+_STRICT = 1.5  # of the least contrast: needed on a piece of a disc, or round a small core
+_DARK_CORE = 0.2  # in log brightness, of the inner wood against the outer
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,13 +203,6 @@ def _steps(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
 def _allowed(steps: int) -> np.ndarray:
     depth = np.arange(steps) / steps
     return (depth >= _RANGE[0]) & (depth <= _RANGE[1])
-
-
-Verdict = Literal["heartwood", "none", "unsure"]
-
-_FAINT = 0.6  # of the least contrast: enough for a boundary that has every other mark of heartwood
-_STRICT = 1.5  # of the least contrast: needed on a piece of a disc, or round a small core
-_DARK_CORE = 0.2  # in log brightness, of the inner wood against the outer
 
 
 def verdict(

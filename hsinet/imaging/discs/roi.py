@@ -31,6 +31,11 @@ MIN_CONTRAST = 2.0
 DEFECT_LIMIT = 4.0
 _RINGED = 0.03  # a mean ring strength that noise does not reach
 _ONE_SIDED = 0.55  # the mean of unit vectors from the pith: 0 over a disc, and 0.64 over a half
+_SMALLEST = 24  # pixels each way
+_LARGEST = 1100  # a larger scan is searched at reduced size; its spectra still come from every pixel
+_BINS = 16
+_MOST_BINNED = 500_000  # pixels; a larger scan gives single bands, to spare memory
+_TISSUES = {"heartwood": 1, "sapwood": 2}
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,13 +174,6 @@ def _edge_seen(colours: np.ndarray, pith: complex, edge: np.ndarray) -> tuple[fl
     change = np.linalg.norm(without - within.mean(1, keepdims=True), axis=-1).mean(1)
     scatter = np.median(np.linalg.norm(within - within.mean(1, keepdims=True), axis=-1))
     return float(np.mean((change > 0.03 + 1.5 * scatter) & framed[:, 1])), float(1 - framed[:, 1].mean())
-
-
-_SMALLEST = 24  # pixels each way
-_LARGEST = 1100  # a larger scan is searched at reduced size; its spectra still come from every pixel
-_BINS = 16
-_MOST_BINNED = 500_000  # pixels; a larger scan gives single bands, to spare memory
-_TISSUES = {"heartwood": 1, "sapwood": 2}
 
 
 @dataclass(frozen=True)

@@ -20,49 +20,12 @@ from hsinet.imaging.regions import MASK_COLOURS, Segmentation
 from hsinet.imaging.scan import Scan
 
 _MOST_NAMES = 400
-
-
-def border_path(labels: np.ndarray) -> str:
-    """A path along every pixel edge at which the label changes."""
-    across = (f"M{start} {line}H{end}" for line, start, end in _edges(labels))
-    down = (f"M{line} {start}V{end}" for line, start, end in _edges(labels.T))
-    return "".join([*across, *down])
-
-
-def name_places(labels: np.ndarray, names: Mapping[int, str]) -> list[dict[str, Any]]:
-    """Each name, with the middle of its region's top edge."""
-    places = []
-    for label, box in enumerate(ndimage.find_objects(labels, _MOST_NAMES), 1):
-        if box and names.get(label):
-            top = np.flatnonzero(labels[box][0] == label)
-            places.append(
-                {"name": names[label], "x": box[1].start + int(top[len(top) // 2]) + 0.5, "y": box[0].start}
-            )
-    return places
-
-
-def _edges(labels: np.ndarray) -> list[list[int]]:
-    """The (line, start, end) of each straight run of edge between one line of pixels and the next."""
-    changes = np.diff(labels, axis=0, prepend=0, append=0) != 0
-    lines, ends = np.nonzero(np.diff(changes, axis=1, prepend=False, append=False))
-    return np.column_stack([lines[::2], ends[::2], ends[1::2]]).tolist()
-
-
 _SIDE = 1400  # pixels shown, at most, along the longer side
 _MOST_ROWS = 30
 _LEFT_OUT = (230, 0, 60, 130)
 _DIMMED = (0, 0, 0, 140)
-
-
-def shown_step(scan: Scan) -> int:
-    """Every how many lines and samples the page shows."""
-    return math.ceil(max(scan.shape) / _SIDE)
-
-
-def png(pixels: np.ndarray) -> bytes:
-    file = io.BytesIO()
-    Image.fromarray(pixels.astype(np.uint8)).save(file, "PNG", compress_level=1)
-    return file.getvalue()
+_OUTLINES = ("outer", "heartwood")
+_MOST_POINTS = 5000
 
 
 def scan_view(
@@ -114,46 +77,6 @@ def scan_view(
     return view
 
 
-def _disc(found: dict[str, Any], corrections: Corrections) -> dict[str, Any]:
-    """The pith and the outlines. ``candidate`` is the heartwood that switching it on would give."""
-    lines = {name: found[name] for name in ("pith", "outer", "heartwood", "candidate")}
-    if corrections.heartwood_aside:
-        lines["candidate"] = np.array(corrections.heartwood_aside)
-    return {name: None if points is None else points.round(2).tolist() for name, points in lines.items()}
-
-
-def _clusters(clusters: np.ndarray, plant: np.ndarray, preview: np.ndarray) -> dict[str, Any]:
-    """The clusters in view, largest first, and a picture whose red and green hold each pixel's cluster + 1."""
-    codes = clusters.astype(int) + 1
-    counts = np.bincount(codes.ravel())
-    sums = np.column_stack(
-        [np.bincount(codes.ravel(), channel.ravel()) for channel in np.moveaxis(preview, 2, 0)]
-    )
-    listed = [
-        {
-            "number": int(code - 1),
-            "plant": bool(plant[code - 1]),
-            "share": float(counts[code] / counts[1:].sum()),
-            "colour": "rgb({:.0f} {:.0f} {:.0f})".format(*sums[code] / counts[code]),
-        }
-        for code in np.argsort(-counts, kind="stable")
-        if code and counts[code]
-    ]
-    return {"clusters": listed, "clusterMap": _data_url(np.dstack([codes % 256, codes // 256, 0 * codes]))}
-
-
-def _data_url(pixels: np.ndarray) -> str:
-    return "data:image/png;base64," + base64.b64encode(png(pixels)).decode()
-
-
-def _plain(values: pd.Series) -> list[Any]:
-    return [None if pd.isna(value) else np.asarray(value).item() for value in values]
-
-
-_OUTLINES = ("outer", "heartwood")
-_MOST_POINTS = 5000
-
-
 def changed(corrections: Corrections, change: dict[str, Any], automatic: Segmentation) -> Corrections:
     """``change`` holds fields to replace, a ``stroke`` or ``clusters`` to add, or ``reset``.
 
@@ -193,6 +116,79 @@ def changed(corrections: Corrections, change: dict[str, Any], automatic: Segment
     if not all(0 <= number < len(editable["plant"]) for number in result.clusters):
         raise InputError(f"The clusters are numbered from 0 to {len(editable['plant']) - 1}.")
     return replace(result, sizes=_sizes(result, automatic))
+
+
+def shown_step(scan: Scan) -> int:
+    """Every how many lines and samples the page shows."""
+    return math.ceil(max(scan.shape) / _SIDE)
+
+
+def png(pixels: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(pixels.astype(np.uint8)).save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def border_path(labels: np.ndarray) -> str:
+    """A path along every pixel edge at which the label changes."""
+    across = (f"M{start} {line}H{end}" for line, start, end in _edges(labels))
+    down = (f"M{line} {start}V{end}" for line, start, end in _edges(labels.T))
+    return "".join([*across, *down])
+
+
+def name_places(labels: np.ndarray, names: Mapping[int, str]) -> list[dict[str, Any]]:
+    """Each name, with the middle of its region's top edge."""
+    places = []
+    for label, box in enumerate(ndimage.find_objects(labels, _MOST_NAMES), 1):
+        if box and names.get(label):
+            top = np.flatnonzero(labels[box][0] == label)
+            places.append(
+                {"name": names[label], "x": box[1].start + int(top[len(top) // 2]) + 0.5, "y": box[0].start}
+            )
+    return places
+
+
+def _edges(labels: np.ndarray) -> list[list[int]]:
+    """The (line, start, end) of each straight run of edge between one line of pixels and the next."""
+    changes = np.diff(labels, axis=0, prepend=0, append=0) != 0
+    lines, ends = np.nonzero(np.diff(changes, axis=1, prepend=False, append=False))
+    return np.column_stack([lines[::2], ends[::2], ends[1::2]]).tolist()
+
+
+def _disc(found: dict[str, Any], corrections: Corrections) -> dict[str, Any]:
+    """The pith and the outlines. ``candidate`` is the heartwood that switching it on would give."""
+    lines = {name: found[name] for name in ("pith", "outer", "heartwood", "candidate")}
+    if corrections.heartwood_aside:
+        lines["candidate"] = np.array(corrections.heartwood_aside)
+    return {name: None if points is None else points.round(2).tolist() for name, points in lines.items()}
+
+
+def _clusters(clusters: np.ndarray, plant: np.ndarray, preview: np.ndarray) -> dict[str, Any]:
+    """The clusters in view, largest first, and a picture whose red and green hold each pixel's cluster + 1."""
+    codes = clusters.astype(int) + 1
+    counts = np.bincount(codes.ravel())
+    sums = np.column_stack(
+        [np.bincount(codes.ravel(), channel.ravel()) for channel in np.moveaxis(preview, 2, 0)]
+    )
+    listed = [
+        {
+            "number": int(code - 1),
+            "plant": bool(plant[code - 1]),
+            "share": float(counts[code] / counts[1:].sum()),
+            "colour": "rgb({:.0f} {:.0f} {:.0f})".format(*sums[code] / counts[code]),
+        }
+        for code in np.argsort(-counts, kind="stable")
+        if code and counts[code]
+    ]
+    return {"clusters": listed, "clusterMap": _data_url(np.dstack([codes % 256, codes // 256, 0 * codes]))}
+
+
+def _data_url(pixels: np.ndarray) -> str:
+    return "data:image/png;base64," + base64.b64encode(png(pixels)).decode()
+
+
+def _plain(values: pd.Series) -> list[Any]:
+    return [None if pd.isna(value) else np.asarray(value).item() for value in values]
 
 
 def _sizes(corrections: Corrections, automatic: Segmentation) -> dict[str, float]:
