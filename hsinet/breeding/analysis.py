@@ -12,9 +12,10 @@ from hsinet.breeding.design_check import check_design
 from hsinet.breeding.diagnostics import SiteOrders
 from hsinet.breeding.fit import TrialFit, bootstrap_within_families
 from hsinet.breeding.relatives.kinship import Genomic
-from hsinet.breeding.relatives.matching import PARENT, groups_by_header
+from hsinet.breeding.relatives.matching import PARENT
 from hsinet.breeding.search import CEILING
 from hsinet.breeding.trial import Trial
+from hsinet.data.columns import groups_by_header
 from hsinet.errors import InputError, number, one_of, some, whole
 from hsinet.formats.tables import Table
 

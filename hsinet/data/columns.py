@@ -1,7 +1,8 @@
 """What each column of a table is, where the user has not said so.
 
 A header is split into words, and its last words give the column's :class:`Role`. The cells then say whether it holds
-measurements or levels. These are guesses, so nothing here refuses a table or leaves out a row.
+measurements or levels. These are guesses, so nothing here refuses a table or leaves out a row. To teach every command
+a new column name, add the word to its role.
 """
 
 import re
@@ -64,6 +65,7 @@ class Role(Enum):
     )
     MATERIAL = "tissue organ plantpart sampletype material crop age stage"
     FOLD = "fold split"
+    SEX = "sex gender"
     REMARK = "note remark comment barcode photo"
     TRAIT = (
         "heading flowering anthesis silking maturity ripening budburst budset emergence senescence grade class "
@@ -77,7 +79,7 @@ REPEATS = (Role.PLOT, Role.INDIVIDUAL, Role.SAMPLE)
 TIMES = (Role.YEAR, Role.DATE, Role.OCCASION)
 DESIGN = (Role.SITE, *TIMES, Role.REPLICATE, Role.BLOCK, Role.ROW, Role.COLUMN, Role.BATCH)
 
-_MAY_BE_TRAITS = (None, Role.MATERIAL)  # if they hold numbers, as an age does
+_MAY_BE_TRAITS = (None, Role.MATERIAL, Role.SEX)  # if they hold numbers, as an age does
 _ROLES = {word: role for role in Role for word in role.value.split()}
 _FILLER = r"id|ids|identifier|no|nr|num|number|code|name|label|\d+|号|编号"
 _AMBIGUOUS = {"set", "test", "source", "range", "season"}  # as in "fruit set" and "germination test"
@@ -141,6 +143,19 @@ def parent_side(header: str) -> str | None:
     if word in _MOTHERS.split():
         return "dam"
     return "sire" if _ROLES.get(word) is Role.FATHER else None
+
+
+def groups_by_header(header: str) -> str | None:
+    """What the name of the groups' column says that they are: ``parents``, ``families``, ``genotypes``, or None."""
+    name = header.rpartition(":")[2]
+    key = header_key(name)
+    role = role_of(name)
+    if key in ("id", "name") or re.search("cross|pedigree", key):  # a cross of lines is one hybrid
+        return "genotypes"
+    if role in (Role.FAMILY, Role.FATHER, Role.PARENT):
+        names_families = re.search("^(?!half|hs|op|mater).*(fam|prog|sib|seedlot|家系)", key)
+        return "families" if names_families else "parents"
+    return "genotypes" if role in (Role.GENOTYPE, *REPEATS) else None
 
 
 def _role_of_ending(words: list[str]) -> Role | None:

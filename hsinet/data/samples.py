@@ -213,7 +213,7 @@ class Rows:
             return samples
         controls = [changes, links_within(changes[0], record[changes[0]])]
         nearer = neighbours.share_nearer(links)
-        if nearer > 0.15 or any(neighbours.share_nearer(pairs) <= 2.5 * nearer for pairs in controls):
+        if nearer > 0.15 or min(map(neighbours.share_nearer, controls)) <= min(8 * nearer, 0.35):
             return samples
         return self._joined_within_classes(samples, links, largest=1 / 3)
 

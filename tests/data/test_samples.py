@@ -210,3 +210,7 @@ def test_distinct_samples_in_the_order_of_what_their_spectra_show_stay_apart(ord
     level = np.arange(240) // 20 if order == "sorted" else np.arange(240) // 5 % 8
     table.iloc[:, : len(NM)] += 0.2 * np.random.default_rng(0).normal(size=(12, len(PEAKS)))[level] @ PEAKS
     assert len(set(study(table.assign(kind=[f"kind {each}" for each in level]), "kind").groups)) == 240
+
+
+def test_real_leaves_of_one_species_that_were_scanned_in_turn_stay_apart(shared):
+    assert len(set(study(shared / "data/tables/ely_crops_leaf/data.csv.gz", "species").groups)) == 178

@@ -14,7 +14,7 @@ from scipy.linalg import blas
 
 from hsinet.breeding.relatives import kinship
 from hsinet.breeding.relatives.kinship import MOST_INDIVIDUALS, PLINK_COLUMNS, Genomic
-from hsinet.data.columns import DESIGN, RELATIVES, REPEATS, role_of
+from hsinet.data.columns import DESIGN, RELATIVES, REPEATS, Role, role_of
 from hsinet.errors import InputError, some
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.labels import as_text, summary_rows
@@ -38,7 +38,7 @@ _MOST_MISFITS = 0.25  # the share of the columns that may hold something else
 _MOST_STRAYS = 0.2  # the share of a marker's cells that may; a column with more is no marker
 _INBRED = 0.05  # inbred lines have a smaller share of heterozygous calls
 _EDGE = 20  # columns at each end whose headers are looked at
-_OTHER_ROLES = (*RELATIVES, *REPEATS, *DESIGN)
+_OTHER_ROLES = (*RELATIVES, *REPEATS, *DESIGN, Role.SEX)
 _FLOATS_AT_ONCE = 2**25
 _CODINGS = (
     "Calls are counts (0/1/2, -1/0/1 or fractions) or pairs of alleles (AG, A/G, 0/1), and NA where missing."
@@ -187,7 +187,7 @@ class Dosages:
         for column in {*range(len(others))[:_EDGE], *range(len(others))[-_EDGE:]}:
             name = self.markers[column]
             if not re.search("[0-9]", name):
-                others[column] |= name.casefold() in ("sex", "gender") or role_of(name) in _OTHER_ROLES
+                others[column] |= role_of(name) in _OTHER_ROLES
         return others
 
     def _without_misfits(self, columns: np.ndarray, coding: "Coding") -> tuple[np.ndarray, list[str]]:

@@ -1,6 +1,5 @@
 """A trial's records, matched to its pedigree, markers or kinship matrix."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,9 +12,9 @@ from hsinet.breeding.relatives.kinship import MOST_INDIVIDUALS, Genomic, Kinship
 from hsinet.breeding.relatives.markers import read_markers
 from hsinet.breeding.relatives.pedigree import lists_of_parents, pedigree_of, read_pedigree
 from hsinet.breeding.terms import Terms
-from hsinet.data.columns import REPEATS, Role, role_of
+from hsinet.data.columns import groups_by_header
 from hsinet.errors import InputError, some
-from hsinet.formats.tables.labels import header_key, lookalikes
+from hsinet.formats.tables.labels import lookalikes
 from hsinet.formats.tables.matching import Match, match, name_codes
 
 PARENT = "parent "  # stands before a parent's number, where a tree may have the same one
@@ -43,19 +42,6 @@ class Relatives:
             return sparse.csr_array((np.full(len(families), 0.5), (np.arange(len(families)), parent)), shape)
         group, member = np.unique(np.column_stack([family, self.individual])[family >= 0], axis=0).T
         return sparse.csr_array((1 / np.bincount(group)[group], (group, member)), shape)
-
-
-def groups_by_header(header: str) -> str | None:
-    """What the name of the groups' column says that they are: ``parents``, ``families``, ``genotypes``, or None."""
-    name = header.rpartition(":")[2]
-    key = header_key(name)
-    role = role_of(name)
-    if key in ("id", "name") or re.search("cross|pedigree", key):  # a cross of lines is one hybrid
-        return "genotypes"
-    if role in (Role.FAMILY, Role.FATHER, Role.PARENT):
-        names_families = re.search("^(?!half|hs|op|mater).*(fam|prog|sib|seedlot|家系)", key)
-        return "families" if names_families else "parents"
-    return "genotypes" if role in (Role.GENOTYPE, *REPEATS) else None
 
 
 def relatives_of(
