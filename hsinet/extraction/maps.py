@@ -127,7 +127,7 @@ class PixelMap:
         self.model = model
         unit = float(model.converted(np.ones(1))[0]) if model.linear else 1.0
         self._projections = [
-            _Projection(scan, part.input_check, steps, model.linear and model.linear[number], unit)
+            _Projection(scan, part.input_check, steps, model.linear[number] if model.linear else None, unit)
             for number, part in enumerate(model.parts)
         ]
         zero_line = np.zeros((scan.shape[1], len(scan.wavelengths)), np.float32)

@@ -309,7 +309,7 @@ def _sum_of_lines(raw: np.ndarray, peak: int | None) -> np.ndarray:
     group = 1 if peak is None else np.iinfo(raw.dtype).max // max(peak, 1)
     if group < 2:
         return raw.sum(axis=0, dtype=wide)
-    total = np.zeros_like(raw[0], wide)
+    total: np.ndarray = np.zeros_like(raw[0], wide)
     for start in range(0, len(raw), group):
         total += raw[start : start + group].sum(axis=0, dtype=raw.dtype.name)
     return total
