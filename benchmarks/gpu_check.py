@@ -21,9 +21,9 @@ from benchmarks import sweeps, training
 from benchmarks.harness import Sampled
 from benchmarks.trials import trial
 from hsinet.config.compose import options, settings
-from hsinet.nn.training.graphs import Replayer
-from hsinet.nn.training.loop import TrainingLoop
-from hsinet.training import overlap
+from hsinet.training import engine
+from hsinet.training.epoch import TrainingLoop
+from hsinet.training.graphs import Replayer
 from hsinet.training.settings import device_of
 
 LEAVES = Path(__file__).resolve().parents[2] / "shared/data/tables/ely_crops_leaf/data.csv.gz"
@@ -251,7 +251,7 @@ def timings(device: str, epochs: int) -> None:
     # The fastest of two runs each, on the same packs. Where none overlap, as on a CPU, the ratio is only noise.
     contender = grid(epochs=epochs)["hsinet"]
     together = min(seconds(contender) for _ in range(2))
-    with mock.patch.object(overlap, "_groups", lambda jobs: ([job] for job in jobs)):
+    with mock.patch.object(engine, "_groups", lambda jobs: ([job] for job in jobs)):
         in_turn = min(seconds(contender) for _ in range(2))
     print(
         f"| the grid's packs on streams of their own | {together:.2f} s | {in_turn / together:.1f}× in turn | over 1× |"

@@ -18,13 +18,13 @@ from hsinet.datamodules.grouping import (
     fold_names,
     refuse_cut_groups,
 )
+from hsinet.datamodules.rows import SampleRows, shuffled
 from hsinet.errors import InputError, one_of, some, whole
 from hsinet.evaluation.splits import Member, Splitter, refit
 from hsinet.evaluation.study import Samples, Study, Task
 from hsinet.formats.bands import Bands, empty_tissues, tissue_of, with_stand_ins
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions, spelt
-from hsinet.models.lightning.rows import SampleRows, shuffled
 
 
 class FoldLoaders(LightningDataModule):

@@ -24,8 +24,8 @@ from hsinet.formats.bands import Bands
 from hsinet.formats.tables.headers import sort_columns
 from hsinet.formats.tables.labels import as_text
 from hsinet.numerics.execution import as_tensor
+from hsinet.training.cross_validation import refuse_diverged
 from hsinet.training.dispatch import Dispatcher
-from hsinet.training.divergence import refuse_diverged
 from hsinet.training.settings import FitSettings
 from hsinet.tuning.dimensions import shown
 

@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from pydoc import locate
 from typing import Any
-
-import yaml
 
 from hsinet.building import GIVEN_CODE, importable
 from hsinet.errors import InputError
@@ -18,12 +17,12 @@ class Kinds:
     """What one sort of stored file may name. It turns configs into stored settings, and back.
 
     Attributes:
-        classes: hsinet's own classes, by kind.
+        classes: hsinet's own classes, by kind. A ``_target_`` stands for one that is imported only when needed.
         config_groups: The folders of a ``--config-dir`` whose classes such a file may name too.
         trusted: The settings, in those folders, that name a class of the user's own.
     """
 
-    classes: Mapping[str, Callable[..., Any]]
+    classes: Mapping[str, Callable[..., Any] | str]
     config_groups: tuple[str, ...] = ()
     trusted: tuple[Settings, ...] = ()
 
@@ -34,6 +33,8 @@ class Kinds:
         ]
         if not config_dir:
             return replace(self, trusted=tuple(found))
+        import yaml  # only a user's own configs need it
+
         root = importable(config_dir)
 
         def collect(settings: Settings) -> Settings:
@@ -61,7 +62,14 @@ class Kinds:
 
     def path(self, kind: str) -> str:
         """Where a kind's class lives today, as a ``_target_``."""
-        return f"{self.classes[kind].__module__}.{self.classes[kind].__qualname__}"
+        return _path(self.classes[kind])
+
+    def class_of(self, kind: str) -> Any:
+        return locate(self.path(kind))
+
+    def kind_of(self, known: type) -> str | None:
+        """The kind of one of hsinet's own classes, and None for any other."""
+        return self._kinds_by_path.get(_path(known))
 
     def _with_target(self, settings: Settings, source: object) -> Settings:
         if "_target_" in settings:
@@ -87,6 +95,10 @@ class Kinds:
                 "to hsinet.load as model=.",
             )
         return plain | {"_target_": path}
+
+
+def _path(known: Callable[..., Any] | str) -> str:
+    return known if isinstance(known, str) else f"{known.__module__}.{known.__qualname__}"
 
 
 def _foreign(source: object, name: object, cure: str = "Make it again, or upgrade hsinet.") -> InputError:

@@ -12,9 +12,9 @@ from hsinet.calibration.standards import Standards
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples
 from hsinet.inference.corrected import Corrected
-from hsinet.models.base import Model
+from hsinet.solvers.model import TorchModel
+from hsinet.training.cross_validation import refuse_diverged
 from hsinet.training.dispatch import Dispatcher
-from hsinet.training.divergence import refuse_diverged
 from hsinet.training.settings import FitSettings
 
 PAIRED, ASSAYED = ("none", "offset", "pds", "refit"), ("none", "bias", "slope")
@@ -27,14 +27,14 @@ _MOST_DOUBLED = 2000  # more training rows average the differences out without a
 class Correction:
     """What a method learnt. The answers are ``model(x @ matrix + offset) * slope + bias``."""
 
-    model: Model | Corrected
+    model: TorchModel | Corrected
     matrix: sparse.csr_array  # (new bands, model's bands)
     offset: np.ndarray  # (model's bands,)
     slope: np.ndarray  # (outputs,)
     bias: np.ndarray  # (outputs,)
 
     @classmethod
-    def none(cls, model: Model | Corrected, standards: Standards) -> "Correction":
+    def none(cls, model: TorchModel | Corrected, standards: Standards) -> "Correction":
         """Resampling alone."""
         zeros = np.zeros(model.task.outputs)
         return cls(model, standards.grid.matrix, np.zeros(len(model.task.bands)), zeros + 1, zeros)

@@ -12,10 +12,9 @@ import numpy as np
 import torch
 
 from hsinet.errors import InputError, some
-from hsinet.inference.corrected import unwrapped
 from hsinet.inference.exporting import INPUT, OUTPUT, TrainedModel, onnx_graph
 from hsinet.inference.predictor import Predictor
-from hsinet.models.forests import Forest
+from hsinet.inference.spec import MODEL_KINDS
 from hsinet.runs.loading import load
 from hsinet.runs.replacing import Output
 
@@ -105,7 +104,7 @@ def _exportable(predictor: object, run: Path | str) -> TrainedModel:
             f"{run} is a selection, which ranks whole families, and cannot be exported. "
             "Export a model of single spectra, from train."
         )
-    if any(isinstance(unwrapped(part.model)[0], Forest) for part in predictor.parts):
+    if any(part.settings["model"]["_target_"] == MODEL_KINDS.path("forest") for part in predictor.parts):
         raise _refusal(run, "a forest's trees do not run in torch")
     return predictor.to_torch()
 

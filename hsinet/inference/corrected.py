@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor, nn
 
 from hsinet.evaluation.study import Task
 from hsinet.formats.bands import Bands
-from hsinet.models.base import Model
+from hsinet.numerics.execution import group_sums
+from hsinet.solvers.model import TorchModel
 
 
 class Corrected(nn.Module):
@@ -27,13 +28,13 @@ class Corrected(nn.Module):
 
     def __init__(
         self,
-        model: "Model | Corrected",
+        model: "TorchModel | Corrected",
         bands: Bands,
         targets: Sequence[str],
         arrays: Mapping[str, np.ndarray],
     ) -> None:
         super().__init__()
-        self.model: Model | Corrected = model
+        self.model: TorchModel | Corrected = model
         self.task: Task = replace(model.task, bands=bands, targets=tuple(targets))
         numeric = [model.task.targets.index(target) for target in targets]
         self.outputs = list(range(len(model.task.classes))) or numeric
@@ -44,14 +45,16 @@ class Corrected(nn.Module):
     @classmethod
     def of(
         cls,
-        model: "Model | Corrected",
+        model: "TorchModel | Corrected",
         bands: Bands,
         targets: Sequence[str],
-        matrix: sparse.sparray,
+        matrix: Any,
         **vectors: np.ndarray,
     ) -> "Corrected":
-        """From a ``matrix`` (bands, model's bands) with few entries in a column, and offset, slope and bias."""
-        columns = sparse.csc_array(matrix)
+        """From a sparse ``matrix`` (bands, model's bands) with few entries in a column, and offset, slope and bias."""
+        from scipy.sparse import csc_array  # slow to import, and predicting does not need it
+
+        columns = csc_array(matrix)
         counts = np.diff(columns.indptr)
         filled = np.arange(counts.max()) < counts[:, None]
         sources, weights = np.zeros(filled.shape, np.int64), np.zeros(filled.shape)
@@ -64,7 +67,7 @@ class Corrected(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Spectra as the other instrument measures them (rows, bands) to (1, rows, outputs)."""
-        return self._answers(self.model(self.spectra(x)))
+        return self._answers(self.model.forward(self.spectra(x)))
 
     def predict(self, x: Tensor) -> Tensor:
         """:meth:`forward` for any number of rows, without gradients."""
@@ -76,14 +79,8 @@ class Corrected(nn.Module):
             return None
         slopes = linear[0][:, self.outputs] * self.slope
         intercept = self._answers(linear[1]) + self.offset @ slopes
-        matrix = sparse.coo_array(
-            (
-                self.weights.ravel().cpu().numpy(),
-                (self.sources.ravel().cpu().numpy(), np.indices(self.sources.shape)[1].ravel()),
-            ),
-            shape=(len(self.task.bands), len(self.offset)),
-        )
-        return slopes.new_tensor(matrix.tocsr() @ slopes.cpu().numpy()), intercept
+        terms = (self.weights[..., None] * slopes).flatten(0, 1)
+        return group_sums(terms, self.sources.flatten(), len(self.task.bands)), intercept
 
     def spectra(self, x: Tensor) -> Tensor:
         """The other instrument's spectra (rows, bands) as the model takes them."""
@@ -96,7 +93,7 @@ class Corrected(nn.Module):
         return outputs[..., self.outputs] * self.slope.to(outputs.dtype) + self.bias.to(outputs.dtype)
 
 
-def unwrapped(model: Model | Corrected) -> tuple[Model, list[Corrected]]:
+def unwrapped(model: TorchModel | Corrected) -> tuple[TorchModel, list[Corrected]]:
     """The model that was trained, and its corrections in the order in which they were made."""
     corrections: list[Corrected] = []
     while isinstance(model, Corrected):

@@ -8,7 +8,6 @@ from contextlib import contextmanager, redirect_stderr
 from copy import deepcopy
 from io import StringIO
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -22,12 +21,12 @@ from hsinet.errors import InputError
 from hsinet.evaluation.study import output_columns
 from hsinet.formats.bands import Bands
 from hsinet.inference.corrected import Corrected, unwrapped
-from hsinet.models.base import Model
-from hsinet.models.lightning.own import OwnLightning
-from hsinet.models.networks.layers import NetworkLayers
-from hsinet.models.own_module import OwnModule
-from hsinet.nn.layers import Weights
 from hsinet.numerics.execution import ordinary_autograd
+from hsinet.solvers.model import TorchModel
+
+INPUT, OUTPUT = "spectra", "predictions"
+OPSET = 18
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "rdiv", "clamp")
 
 
 class TrainedModel(nn.Module):
@@ -44,7 +43,7 @@ class TrainedModel(nn.Module):
     precision: Tensor  # empty; has the dtype of the preprocessing, and so follows ``.float()``
 
     @ordinary_autograd()
-    def __init__(self, models: Sequence[Model | Corrected], targets: Sequence[str]) -> None:
+    def __init__(self, models: Sequence[TorchModel | Corrected], targets: Sequence[str]) -> None:
         super().__init__()
         self.parts = nn.ModuleList(map(_plain_copy, models))
         tasks = [model.task for model in models]
@@ -82,28 +81,29 @@ class TrainedModel(nn.Module):
             )
         x = spectra.to(self.precision.dtype)
         inputs = [x] if len(self.parts) == 1 else x[:, self.columns].split(self.widths, 1)
-        answers = torch.cat([part(x)[0] for part, x in zip(self.parts, inputs, strict=True)], 1)
+        answers = torch.cat([part.forward(x)[0] for part, x in zip(self.parts, inputs, strict=True)], 1)
         return answers[:, self.order].to(spectra.dtype if spectra.is_floating_point() else x.dtype)
 
 
 @torch.no_grad()
-def features(model: Model | Corrected, spectra: Tensor) -> Tensor:
+def features(model: TorchModel | Corrected, spectra: Tensor) -> Tensor:
     """What the last layers of a model's networks are given, side by side: (rows, features)."""
     model = _plain_copy(model)
-    network, given = unwrapped(model)[0], dict[object, Tensor]()
+    network: Any = unwrapped(model)[0]
+    given: dict[object, Tensor] = {}
     if modules := _own_modules(model):
         for module in modules:
             for layer in module.modules():
                 if list(layer.parameters(recurse=False)):  # the one that is called last leaves its input
                     layer.register_forward_pre_hook(lambda _, x, key=module: given.update({key: x[0]}))
-    elif isinstance(network, NetworkLayers):
+    elif network.iterative:
         head = network.head
 
-        def noting(weights: Weights, x: Tensor) -> Tensor:
+        def noting(weights: Any, x: Tensor) -> Tensor:
             given[head] = x.transpose(0, 1)
             return head(weights, x)
 
-        network.head = noting  # type: ignore[assignment]
+        network.head = noting
     else:
         raise InputError("Only a network has features, and no blend does. Train one, such as model=mlp.")
     pieces = []
@@ -113,47 +113,26 @@ def features(model: Model | Corrected, spectra: Tensor) -> Tensor:
     return torch.cat(pieces)
 
 
-class _Modules:
-    """A body that is the user's trained modules themselves, and so needs no weights passed in."""
-
-    def __init__(self, modules: nn.ModuleList, features: int, floats: int) -> None:
-        self.modules, self.features, self.floats = modules, features, floats
-
-    def __call__(self, weights: Weights, x: Tensor, activations: Sequence[str] = ()) -> Tensor:
-        outputs = [module(x[number]) for number, module in enumerate(self.modules)]
-        return torch.stack([output.reshape(-1, self.features) for output in outputs])
-
-
-def _plain_copy(model: Model | Corrected) -> Model | Corrected:
+def _plain_copy(model: TorchModel | Corrected) -> TorchModel | Corrected:
     """A copy in which a user's modules hold their own parameters, rather than the pack."""
     copy = deepcopy(model)
-    if isinstance(own := unwrapped(copy)[0], OwnModule):
-        weights, body = own.named_weights(), own.body
-        modules = nn.ModuleList(body.trained(weights, number) for number in range(own.ensemble))
-        for name in body.names.values():
-            delattr(own.weights, name)
-        own.weights.add_module("networks", modules.to(own.device))
-        own.body = _Modules(modules, body.features, body.floats)  # type: ignore[assignment]
+    _own_modules(copy)
     return copy
 
 
-def _own_modules(part: nn.Module) -> list[nn.Module]:
-    model = unwrapped(part)[0]  # type: ignore[arg-type]
-    if isinstance(model, OwnLightning):
-        return [model.module]
-    return list(model.weights.get_submodule("networks").children()) if isinstance(model, OwnModule) else []
-
-
-INPUT, OUTPUT = "spectra", "predictions"
-OPSET = 18
-_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "rdiv", "clamp")
+def _own_modules(part: Any) -> list[nn.Module]:
+    return unwrapped(part)[0].own_modules()
 
 
 def onnx_graph(module: nn.Module, example: Tensor) -> Any:
     """The ``onnx.ModelProto`` of a module from (rows, bands) to (rows, outputs). ``example`` has several rows."""
+    from unittest.mock import patch  # slow to import, and predicting does not need it
+
     rows = ({0: torch.export.Dim.DYNAMIC},)
     with _quiet(), torch.no_grad(), patch("torch.fx.config.do_not_emit_stack_traces", True, create=True):
-        program = torch.export.export(_Fixed(module), (example,), dynamic_shapes=rows, strict=False)
+        # A user's module may call len(spectra) too, and torch has no public way to keep that count variable.
+        fixed = _Fixed(patch("builtins.len", _length)(lambda spectra: module(spectra)))
+        program = torch.export.export(fixed, (example,), dynamic_shapes=rows, strict=False)
         exported: Any = torch.onnx.export(
             program, input_names=[INPUT], output_names=[OUTPUT], opset_version=OPSET, verbose=False
         )
@@ -171,12 +150,12 @@ class _Fixed(nn.Module):
     Models read such values as they go: which views ``auto`` kept, or which targets share a fit.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, answer: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.answer: Callable[[Tensor], Tensor] = lambda spectra: module(spectra)
+        self.answer = answer
 
     def forward(self, spectra: Tensor) -> Tensor:
-        with _Folding(), patch("builtins.len", _length):
+        with _Folding():
             return self.answer(spectra)
 
 

@@ -26,7 +26,7 @@ from hsinet.parallel.machine import in_threads
 
 if TYPE_CHECKING:
     from hsinet.inference.exporting import TrainedModel
-    from hsinet.models.base import Model
+    from hsinet.solvers.model import TorchModel
 
 _CHUNK_FLOATS = 2**21
 _VERY_FAR = 100  # a distance that noise like that of the training spectra does not reach
@@ -37,7 +37,7 @@ class TaskModel:
     """The refitted model of one task."""
 
     settings: Mapping[str, Any]  # its "model" and "preprocess" configs
-    model: "Model | Corrected"
+    model: "TorchModel | Corrected"
     input_check: InputCheck
     margins: np.ndarray  # (numeric targets, levels) the intervals' half-widths
     record: TrainingRecord | None = None

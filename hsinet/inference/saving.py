@@ -24,9 +24,8 @@ from hsinet.inference.predictor import Predictor, TaskModel
 from hsinet.inference.spec import MODEL_KINDS, ModelSpec
 from hsinet.inference.training_record import TrainingRecord
 from hsinet.kinds import Kinds
-from hsinet.models.base import Model
-from hsinet.nn.own_module import seeded
-from hsinet.numerics.execution import as_tensor
+from hsinet.numerics.execution import as_tensor, seeded
+from hsinet.solvers.model import TorchModel
 
 _CHECK = "self_check/"  # starts the names of the arrays by which a model checks the user's code
 _CHECK_ROWS = 16
@@ -62,7 +61,7 @@ def saved_predictor(predictor: Predictor) -> SavedModel:
 
 
 def describe_model(
-    spec: Any, model: Model, spectra: np.ndarray | None = None
+    spec: Any, model: TorchModel, spectra: np.ndarray | None = None
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """A pack of one as JSON and arrays: what :func:`described_model` takes.
 
@@ -86,7 +85,9 @@ def describe_model(
 
 
 @torch.autocast("cpu", enabled=False)
-def described_model(description: Mapping[str, Any], arrays: Mapping[str, np.ndarray], kinds: Kinds) -> Model:
+def described_model(
+    description: Mapping[str, Any], arrays: Mapping[str, np.ndarray], kinds: Kinds
+) -> TorchModel:
     """The model that :func:`describe_model` described. It is refused if the user's code has changed its answers."""
     config = kinds.config(description["settings"], "This model")
     task = Task(described_bands(description), tuple(description["targets"]), tuple(description["classes"]))
@@ -111,7 +112,7 @@ def described_model(description: Mapping[str, Any], arrays: Mapping[str, np.ndar
     return model
 
 
-def _self_check(model: Model, spectra: np.ndarray) -> dict[str, np.ndarray]:
+def _self_check(model: TorchModel, spectra: np.ndarray) -> dict[str, np.ndarray]:
     """Spectra, the model's answers (rows, outputs), and how far each output (outputs,) may later be from them."""
     answers = _answers(model, spectra, seed=0)
     finite = np.nan_to_num(answers, posinf=0, neginf=0)
@@ -122,7 +123,7 @@ def _self_check(model: Model, spectra: np.ndarray) -> dict[str, np.ndarray]:
     return {_CHECK + name: array for name, array in arrays.items()}
 
 
-def _answers(model: Model, spectra: np.ndarray, seed: int) -> np.ndarray:
+def _answers(model: TorchModel, spectra: np.ndarray, seed: int) -> np.ndarray:
     with seeded(seed, model.device), torch.autocast(model.device.type, enabled=False):
         return model.predict(torch.tensor(spectra, device=model.device))[0].cpu().numpy()
 
@@ -134,7 +135,7 @@ def _changed_code(own: list[str], finding: str) -> InputError:
     )
 
 
-def _probe(model: Model | Corrected) -> None:
+def _probe(model: TorchModel | Corrected) -> None:
     spectrum = torch.zeros(1, len(model.task.bands), dtype=torch.float64, device="cpu")
     if model.predict(spectrum).shape != (1, 1, model.task.outputs):
         raise ValueError("its weights do not suit its targets")
@@ -143,7 +144,7 @@ def _probe(model: Model | Corrected) -> None:
 def load_predictor(saved: SavedModel, kinds: Kinds) -> Predictor:
     parts = []
     for index, description in enumerate(saved.description["parts"]):
-        model: Model | Corrected = described_model(description, saved.under(f"{index}/model/"), kinds)
+        model: TorchModel | Corrected = described_model(description, saved.under(f"{index}/model/"), kinds)
         for step, described in enumerate(description.get("corrections", ())):
             arrays = saved.under(f"{index}/correction/{step}/")
             model = Corrected(model, described_bands(described), described["targets"], arrays)

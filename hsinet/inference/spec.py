@@ -12,15 +12,36 @@ from torch import Tensor
 from hsinet.building import Config, build
 from hsinet.evaluation.study import Task
 from hsinet.kinds import Kinds
-from hsinet.models import LDA, MLP, PLS, Auto, Conv1D, Forest, KernelRidge, MLPBlend, OwnModule, RankHead
-from hsinet.models.base import Model
-from hsinet.models.networks.fine_tuning import inherit
-from hsinet.nn.rank_head import LowRankHead
 from hsinet.numerics.execution import ordinary_autograd
 from hsinet.preprocessing.augmentation import Augment
-from hsinet.preprocessing.pipeline import Preprocess
+from hsinet.preprocessing.pipeline import Preprocess, inherited
+from hsinet.solvers.model import TorchModel
 
 _START = ("init_from", "freeze")  # a fitted model holds all that it took from another run
+
+#: For each kind of model: its public class in ``hsinet.models``, and the torch model that this wraps.
+_MODELS = {
+    "auto": ("auto.Auto", "nn.auto.AutoModel"),
+    "conv1d": ("conv1d.Conv1D", "nn.architectures.Conv1DModel"),
+    "forest": ("forests.Forest", "solvers.trees.ForestModel"),
+    "kernel_ridge": ("kernel_ridge.KernelRidge", "solvers.kernel_ridge.KernelRidgeModel"),
+    "lda": ("lda.LDA", "solvers.lda.LDAModel"),
+    "mlp": ("mlp.MLP", "nn.architectures.MLPModel"),
+    "mlp_blend": ("mlp_blend.MLPBlend", "nn.mlp_blend.MLPBlendModel"),
+    "module": ("own_module.OwnModule", "nn.own_module.OwnModuleModel"),
+    "pls": ("pls.PLS", "solvers.pls.PLSModel"),
+    "rank_head": ("rank_head.RankHead", "nn.rank_head.RankHeadModel"),
+}
+_TORCH_MODELS = {f"hsinet.models.{public}": f"hsinet.{plain}" for public, plain in _MODELS.values()}
+MODEL_KINDS = Kinds(
+    {
+        **{kind: f"hsinet.models.{public}" for kind, (public, _) in _MODELS.items()},
+        "low_rank_head": "hsinet.nn.rank_head.LowRankHead",
+        "preprocess": Preprocess,
+        "augment": Augment,
+    },
+    ("model", "preprocess", "training"),
+)
 
 
 @dataclass(frozen=True)
@@ -49,12 +70,12 @@ class ModelSpec:
     def _own_recipe(self) -> list[str]:
         nodes = {key: self.model.get(key) for key in ("loss", "optimizer", "scheduler", "augment")}
         own = [key for key, node in nodes.items() if isinstance(node, Mapping) and "_target_" in node]
-        model: Any = own and locate(self.model["_target_"])
+        model: Any = own and locate(torch_target(self.model["_target_"]))
         return own if getattr(model, "iterative", False) else []
 
     @ordinary_autograd()
-    def build(self, task: Task, state: Mapping[str, Tensor] | None = None) -> Model:
-        """The model for a task; fitted, if given a state."""
+    def build(self, task: Task, state: Mapping[str, Tensor] | None = None) -> TorchModel:
+        """The torch model for a task; fitted, if given a state."""
         unused = ("name", *(() if state is None else _START))
         settings = {key: value for key, value in self.model.items() if key not in unused}
         for key in self._own_recipe():
@@ -63,29 +84,29 @@ class ModelSpec:
                 locate(str(settings[key]["_target_"]))
             )
             settings[key] = {"_partial_": later, **settings[key]}
-        model = build(settings, preprocess=build(self.preprocess))
-        inherit(model, state or {})
-        model.bind(task)
-        if isinstance(model, OwnModule):
-            model = model.in_commands(state)
+        settings["_target_"] = torch_target(settings["_target_"])
+        built = build(settings, preprocess=build(self.preprocess))
+        model: TorchModel = getattr(built, "torch_model", built)  # a user's class may extend a public one
+        model.check_for_commands(task)
+        bind_model(model, task, state or {})
+        model = model.for_commands(settings, state)
         if state is not None:
             model.restore({name: t.clone() if t.is_inference() else t for name, t in state.items()})
         return model
 
 
-_CLASSES: dict[str, type] = {
-    "auto": Auto,
-    "conv1d": Conv1D,
-    "forest": Forest,
-    "kernel_ridge": KernelRidge,
-    "lda": LDA,
-    "mlp": MLP,
-    "mlp_blend": MLPBlend,
-    "module": OwnModule,
-    "pls": PLS,
-    "rank_head": RankHead,
-    "low_rank_head": LowRankHead,
-    "preprocess": Preprocess,
-    "augment": Augment,
-}
-MODEL_KINDS = Kinds(_CLASSES, ("model", "preprocess", "training"))
+def torch_target(target: str) -> str:
+    """The ``_target_`` of the torch model inside one of hsinet's public models. Any other is left as it is."""
+    return _TORCH_MODELS.get(target, target)
+
+
+def bind_model(model: TorchModel, task: Task, state: Mapping[str, Tensor]) -> None:
+    """Give a model its task. A fine-tuned network first gets the preprocessing of its start, or of its ``state``."""
+    if model.iterative and getattr(model, "init_from", None) is not None:
+        from hsinet.inference.fine_tuning import FineTuning  # predicting does not need it
+
+        network: Any = model
+        network.fine_tuning = FineTuning(network, task)
+    else:
+        model.preprocess = inherited(model.preprocess, state)
+    model.bind(task)

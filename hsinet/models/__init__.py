@@ -1,4 +1,4 @@
-"""The models: Lightning modules that fit a pack of members (folds, seeds, settings) at once.
+"""The public models: thin Lightning modules around the torch models of ``hsinet.nn`` and ``hsinet.solvers``.
 
 Each builds without arguments, as its file in ``configs/model`` would build it.
 

@@ -1,214 +1,171 @@
-"""The base class of all models. In hsinet's Trainer one fit is a whole pack of members; in a user's, one model."""
+"""The Lightning module around a torch model, and the base class of a user's own closed-form model.
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+In a user's Trainer a model is a pack of one member. It takes its shapes from the training rows or from a checkpoint.
+A checkpoint holds hyperparameters and the task as plain values, which ``torch.load(weights_only=True)`` accepts.
+"""
+
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
+from itertools import chain
 from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.core.optimizer import LightningOptimizer
-from torch import Tensor
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, nn
 
+from hsinet.building import Constructor, named_arguments
+from hsinet.datamodules.rows import SampleRows, as_outputs, count_own_rows, pair, require_task, training_rows
 from hsinet.errors import InputError
-from hsinet.evaluation.splits import Member
-from hsinet.evaluation.study import Samples, Task
-from hsinet.models.lightning import checkpoints, lone
-from hsinet.models.lightning.steps import Steps
-from hsinet.numerics.execution import as_tensor, exact_float32, ordinary_autograd
+from hsinet.evaluation.study import Task
+from hsinet.formats.stored.saved_model import describe_bands, described_bands
+from hsinet.formats.stored.settings import CLASS, KIND, OWN
+from hsinet.inference.spec import MODEL_KINDS, bind_model
+from hsinet.numerics.arrays import centre_targets
+from hsinet.numerics.execution import CPU, exact_float32
 from hsinet.preprocessing.pipeline import Preprocess
+from hsinet.solvers.model import Pack, TorchModel
+from hsinet.training.monitoring import scores_for
+from hsinet.training.packs import make_pack
 
-_FORWARD_BYTES = 64 * 2**20
+__all__ = ["Model", "ModelModule", "Pack"]
 
-
-@dataclass(frozen=True, eq=False)
-class Pack:
-    """The data of one fit, on the model's device."""
-
-    samples: Samples
-    members: Sequence[Member]
-    x: Tensor  # (rows, bands) float64
-    y: Tensor  # (rows, outputs) float64, NaN where missing
-    train: Tensor  # (members, rows) bool; never a row without any target
-
-    def inner_folds(self) -> Tensor:
-        """(members, rows): each training row's inner fold, and -1 elsewhere."""
-        folds = np.stack([self.samples.inner_folds(member) for member in self.members])
-        return torch.as_tensor(folds, device=self.x.device)
+#: hsinet's entry in a checkpoint. In version 1, the names of the tensors had no prefix.
+KEY, VERSION = "hsinet", 2
+_ONLY_FOR_TRAINING = ("loss", "optimizer", "scheduler", "augment")
 
 
-class Model(Steps):
-    """A model over the member axis. A closed-form model implements :meth:`solve` and :meth:`forward`.
+def saving_hyperparameters(construct: Constructor) -> Constructor:
+    """Makes a model's ``__init__`` save its arguments as plain values, and take them in that form too.
 
-    All that is learnt lives in buffers whose first axis runs over the members (or a multiple of them, member by
-    member). That is all it takes to cut one member out of a pack, save it and load it.
+    Where it hands ``**settings`` on to its parent, the parent's defaults are saved with them.
+    """
+    signature = inspect.signature(construct)
+    # A user's constructor needs its own arguments again, whatever they are called.
+    needed = () if construct.__module__.startswith("hsinet.") else signature.parameters
+    hands_on = any(slot.kind is slot.VAR_KEYWORD for slot in signature.parameters.values())
+
+    @functools.wraps(construct)
+    def saving(self: Any, *args: Any, name: str = "", **settings: Any) -> None:
+        lost = [key for key in _ONLY_FOR_TRAINING if _is_code(settings.get(key))]
+        construct(
+            self, *args, **{key: rebuilt(key, value) for key, value in settings.items() if key not in lost}
+        )
+        self._lost = {key: settings[key] for key in lost}
+        arguments = named_arguments(construct, *args, **settings)
+        inherited = vars(self).get("_defaults", {}) if hands_on else {}
+        given = signature.bind(self, *args, **settings).arguments.keys() | settings.keys()
+        self._defaults = {key: value for key, value in (inherited | arguments).items() if key not in given}
+        if type(self).__init__ is saving:  # the outermost constructor
+            unused = set(self.unused_settings).difference(needed)
+            saved = (inherited | arguments).items()
+            self.save_hyperparameters({key: plain(value) for key, value in saved if key not in unused})
+
+    return cast(Constructor, saving)
+
+
+class ModelModule(LightningModule):
+    """A torch model in a user's Trainer. A subclass names its ``torch_class``, and takes that class's arguments.
+
+    The torch model's attributes, such as ``task`` and ``preprocess``, are this module's too. The hooks here solve a
+    closed form once, before the first batch. :class:`~hsinet.models.network.NetworkModule` trains by gradient.
     """
 
-    #: Settings that may differ between the members of one pack, through ``Member.settings``.
-    per_member: ClassVar[tuple[str, ...]] = ()
-    #: Whether ``trainer.max_epochs`` applies.
-    iterative: ClassVar[bool] = False
-    #: The settings of its ``Preprocess``, if it is given none.
-    default_preprocess: ClassVar[Mapping[str, Any]] = {}
-    #: Buffers that files of 0.1 hold under another name. Each class has its own, since users name buffers too.
-    renamed_buffers: ClassVar[Mapping[str, str]] = {}
-    #: Settings of its parent that its constructor does not take.
-    refused: ClassVar[tuple[str, ...]] = ()
-    #: Whether :meth:`set_members` has given it its data.
-    in_engine = False
-    #: The engine's ``trainer`` settings that an iterative model applies itself, and whether callbacks look on.
-    cuda_graphs: bool = True
-    gradient_clip_val: float | None = None
-    watched = False
-    #: Whether it trains for its own budget of steps, since ``trainer.max_epochs`` is null.
-    budgeted = False
+    torch_class: ClassVar[type[TorchModel]]
+    torch_model: Any
+    #: Arguments that have no effect in a user's Trainer, and so are left out of ``hparams``.
+    unused_settings: ClassVar[tuple[str, ...]] = ()
+    is_fitted = False
+    #: Each target's standard deviation in the training rows: the unit of ``val_loss`` and ``test_loss``.
+    loss_units: tuple[float, ...] = ()
+    #: What the names of the torch model's tensors start with in ``state_dict()``.
+    _prefix = "torch_model."
 
     def __init_subclass__(cls) -> None:
         """Every constructor, a user's too, saves its hyperparameters and takes its config file's ``name``."""
         super().__init_subclass__()
+        if "torch_class" in vars(cls):
+            _take_over_torch_class(cls)
+        elif hasattr(cls, "torch_class"):
+            _refuse_overrides(cls)
         if "__init__" in vars(cls):
-            cls.__init__ = checkpoints.saving_hyperparameters(cls.__init__)  # type: ignore[method-assign]
+            cls.__init__ = saving_hyperparameters(cls.__init__)  # type: ignore[method-assign]
 
-    @checkpoints.saving_hyperparameters
-    def __init__(self, preprocess: Preprocess | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.to("cpu")  # whatever the default device is: only a Trainer moves a model
-        self.preprocess = Preprocess(**self.default_preprocess) if preprocess is None else preprocess
-        self.members: Sequence[Member] = [Member(np.zeros(0, bool))]
 
-    def bind(self, task: Task) -> None:
-        """Take on the task's shapes. Called before fitting and before loading."""
-        self.task = task
-        self.preprocess.bind(task.bands)
-        if (settings := self.preprocess.for_networks) and not self.iterative:
-            raise InputError(
-                f"preprocess.{settings[0]} is for networks. Choose another preprocess, or model=mlp."
-            )
+    def __getattr__(self, name: str) -> Any:
+        if self._is_of_torch_model(name):
+            return getattr(self.torch_model, name)
+        return super().__getattr__(name)
 
-    def epochs(self, max_epochs: int | None) -> int:
-        """The most epochs that the engine runs, under this ``trainer.max_epochs``."""
-        return (max_epochs or 300) if self.iterative else 1
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_of_torch_model(name):
+            setattr(self.torch_model, name, value)
+        else:
+            super().__setattr__(name, value)
 
-    def set_members(self, samples: Samples, members: Sequence[Member]) -> None:
-        """Say what the next ``Trainer.fit`` is to fit."""
-        self.bind(samples.task)
-        self.samples, self.members, self.in_engine, self.lone = samples, members, True, False
+    def _is_of_torch_model(self, name: str) -> bool:
+        wrapped = vars(self).get("_modules", {}).get("torch_model")
+        if wrapped is None or name == "torch_model" or name in vars(self) or hasattr(type(self), name):
+            return False
+        return hasattr(wrapped, name)
+
+    def forward(self, spectra: Any) -> Tensor:
+        """Raw spectra (rows, bands) to (rows, outputs), of the same dtype and on the same device."""
+        x = spectra if isinstance(spectra, Tensor) else torch.tensor(np.asarray(spectra), device="cpu")
+        answers = self._answers(x)
+        return answers.to(x.dtype) if x.dtype == torch.float32 else answers
+
+    def configure_model(self) -> None:
+        """Take on the Trainer's training rows. A network that has learnt goes on from its weights."""
+        if not self._is_in_fit():
+            return
+        self._check_trainer()
+        for (
+            name,
+            value,
+        ) in self._lost.items():  # a checkpoint's model predicts without these, but cannot train
+            rebuilt(name, value)
+        model, trainer = self.torch_model, self.trainer
+        trainer.fit_loop.setup_data()
+        seed = (
+            trainer.strategy.broadcast(int(torch.randint(2**31, (), device="cpu"))) if model.iterative else 0
+        )
+        with CPU:  # Lightning has made its own device the default
+            self._samples, member = training_rows(trainer.train_dataloader, model.preprocess)
+            model.members = [replace(member, seed=seed) if model.iterative else member]
+            if model.iterative and self.is_fitted:
+                require_task(model.task, self._samples.task)
+                return
+            bind_model(model, self._samples.task, {})
+            pack = self._make_pack()
+            variance = centre_targets(pack.y, pack.train)[2][0]
+            self.loss_units = tuple(torch.where(variance > 0, variance.sqrt(), 1).tolist())
+            self._initialise(pack)
+
+    def _initialise(self, pack: Pack) -> None:
+        # Not earlier, or a closed form would be refused by a Trainer that clips or accumulates gradients.
         self.automatic_optimization = False
-
-    def solve(self, pack: Pack) -> None:
-        """Fit every member."""
-        raise NotImplementedError
-
-    def initialise(self, pack: Pack) -> None:
-        """Make the starting parameters of an iterative model that a user's Trainer is about to train."""
-        raise NotImplementedError
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Raw spectra (rows, bands) to (members, rows, outputs): the traits' units, or class probabilities."""
-        raise NotImplementedError
-
-    def member_bytes(self, samples: Samples) -> int:
-        """Roughly the memory that one more member takes while fitting."""
-        rows, bands = samples.x.shape
-        return 8 * (4 * (rows + bands) * samples.task.outputs + rows * self.row_floats())
-
-    def row_floats(self) -> int:
-        """Roughly how many numbers ``forward`` holds per member and row."""
-        return 4 * len(self.task.bands) if self.preprocess.per_member else self.task.outputs
-
-    def best_pack_size(self, device: torch.device) -> int | None:
-        """The count of members beyond which a pack gets slower, if there is one."""
-        return None
-
-    def parameter_count(self) -> int:
-        """How many numbers one member has learnt."""
-        return sum(tensor.numel() for tensor in self.state_dict().values()) // len(self.members)
-
-    def diagnostics(self) -> dict[str, np.ndarray]:
-        """What the fit showed, for the report. Every array has the member axis first."""
-        return {}
-
-    def blend(self, output: int) -> dict[str, float]:
-        """The parts, by name, that the first member blends for an output, and each one's share."""
-        return {}
-
-    def linear(self) -> tuple[Tensor, Tensor] | None:
-        """Coefficients (bands, outputs) and intercepts on raw spectra, if the first member is that simple."""
-        return None
-
-    @torch.no_grad()
-    def predict(self, x: Tensor) -> Tensor:
-        """:meth:`forward` for any number of rows, in pieces."""
-        rows = max(16, _FORWARD_BYTES // (8 * (len(self.members) * self.row_floats() + x.shape[1])))
-        with exact_float32:
-            first = self.forward(x[:rows])
-            predicted = first.new_empty(len(first), len(x), *first.shape[2:])
-            for start in range(0, len(x), rows):
-                predicted[:, start : start + rows] = self.forward(x[start : start + rows]) if start else first
-        return predicted
-
-    def predict_held_out(self, pack: Pack) -> Tensor:
-        """(members, rows, outputs), of which only rows outside a member's training set need be right."""
-        return self.predict(pack.x)
-
-    @ordinary_autograd()
-    def sensitivity(self, x: Tensor) -> Tensor | None:
-        """The first member's mean absolute gradient per band SD, (outputs, bands); None if it has no gradient."""
-        x = x[:: math.ceil(len(x) / 64)].clone().requires_grad_()
-        with exact_float32:
-            predicted = self.forward(x)[0]
-            if not predicted.requires_grad:
-                return None
-            slopes = [torch.autograd.grad(total, x, retain_graph=True)[0] for total in predicted.sum(0)]
-        return torch.stack(slopes).abs().mean(1) * x.detach().std(0)
-
-    def setting(self, name: str) -> list[Any]:
-        """Each member's value of a ``per_member`` setting."""
-        return [member.settings.get(name, getattr(self, name)) for member in self.members]
-
-    def remember(self, **fitted: Tensor) -> None:
-        """Keep fitted tensors, each with the member axis first."""
-        for name, tensor in fitted.items():
-            self.register_buffer(name, tensor)
-
-    def member_state(self, index: int) -> dict[str, Tensor]:
-        """One member's state, as that of a pack of one."""
-        return {
-            name: tensor.unflatten(0, (len(self.members), -1))[index].cpu().contiguous().clone()
-            for name, tensor in self.state_dict().items()
-        }
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Become the pack of one that :meth:`member_state` gave."""
-        for name, tensor in state.items():
-            owner, _, leaf = self.renamed_buffers.get(name, name).rpartition(".")
-            self.get_submodule(owner).register_buffer(leaf, tensor)
-        self.has_learnt = True
-        self.eval()
-
-    def make_pack(self) -> Pack:
-        train = np.stack([member.train for member in self.members]) & self.samples.known
-        x, y, mask = (as_tensor(array, self.device) for array in (self.samples.x, self.samples.y, train))
-        return Pack(self.samples, self.members, x, y, mask)
-
-    def setup(self, stage: str) -> None:
-        if stage == "fit" and not self.in_engine:
-            lone.begin_fit(self)
-            # Not earlier, or a closed form would be refused by a Trainer that clips or accumulates gradients.
-            if not self.iterative:
-                self.automatic_optimization = False
+        if isinstance(self.trainer.strategy, DDPStrategy):  # which takes no module without a parameter
+            self.ddp_placeholder = nn.Parameter(torch.zeros(1))
 
     def on_fit_start(self) -> None:
-        self.pack = self.make_pack()
-        if not self.iterative:
+        if hasattr(self, "ddp_placeholder"):
+            del self.ddp_placeholder
+        if not self.torch_model.iterative:
             with torch.no_grad(), exact_float32:
-                self.solve(self.pack)
-        self.has_learnt = True
+                self.torch_model.solve(self._make_pack())
+        self.is_fitted = True
 
-    def train_dataloader(self) -> Iterable[int]:
-        if not self.in_engine:
-            raise InputError("trainer.fit needs a datamodule or a dataloader. See hsinet.datamodules.")
-        return range(1)  # the data stay on the device, so one Lightning step is a whole epoch
+    def train_dataloader(self) -> Any:
+        raise InputError("trainer.fit needs a datamodule or a dataloader. See hsinet.datamodules.")
 
     def configure_optimizers(self) -> Any:
         return None
@@ -218,8 +175,230 @@ class Model(Steps):
         cast(LightningOptimizer, self.optimizers()).step()
         self.trainer.should_stop = (self.current_epoch + 1) % (self.trainer.check_val_every_n_epoch or 1) == 0
 
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._score("val", self.trainer.val_dataloaders, batch, batch_idx, dataloader_idx)
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._score("test", self.trainer.test_dataloaders, batch, batch_idx, dataloader_idx)
+
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """(batch, outputs), from spectra with or without their targets."""
+        x = batch if isinstance(batch, Tensor) else batch[0]
+        return self._answers(x).to(x.dtype)
+
+    def on_validation_start(self) -> None:
+        self._require_own_task(self.trainer.val_dataloaders)
+
+    def on_test_start(self) -> None:
+        self._require_own_task(self.trainer.test_dataloaders)
+
+    def on_predict_start(self) -> None:
+        self._require_own_task(self.trainer.predict_dataloaders)
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[checkpoints.KEY] = checkpoints.entry(self.task, self.loss_units)
+        task = self.torch_model.task
+        names = {"targets": task.targets, "classes": task.classes, **describe_bands(task.bands)}
+        seed = self.torch_model.members[0].seed
+        checkpoint[KEY] = plain({"version": VERSION, "loss_units": self.loss_units, "seed": seed, **names})
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        lone.load(self, checkpoint)
+        """The shapes come from the data, so the tensors are made here, before Lightning fills them."""
+        model, stored = self.torch_model, checkpoint.get(KEY, {})
+        if stored.get("version") not in (1, VERSION):
+            raise InputError("This checkpoint is not of an hsinet model, or is from a newer hsinet.")
+        task = Task(described_bands(stored), tuple(stored["targets"]), tuple(stored["classes"]))
+        keeps_tensors = model.iterative and self.is_fitted  # an optimiser may hold them
+        if keeps_tensors or self._is_in_fit():
+            require_task(task, model.task)
+        if not keeps_tensors:
+            bind_model(model, task, {})
+        if stored["version"] == 1:
+            self._upgrade(checkpoint)
+        if not keeps_tensors:
+            training = self.training
+            self._restore(checkpoint["state_dict"])
+            self.train(training)
+        if model.iterative:
+            model.members = [replace(model.members[0], seed=stored.get("seed", 0))]
+        model.task, self.loss_units, self.is_fitted = task, tuple(stored["loss_units"]), True
+
+    def _upgrade(self, checkpoint: dict[str, Any]) -> None:
+        """Change a checkpoint of version 1 to the present form."""
+        checkpoint["state_dict"] = {self._prefix + name: t for name, t in checkpoint["state_dict"].items()}
+
+    def _restore(self, state: Mapping[str, Tensor]) -> None:
+        own = [name for name in state if name.startswith(self._prefix)]
+        self.torch_model.restore({name.removeprefix(self._prefix): state[name].clone() for name in own})
+
+    def _is_in_fit(self) -> bool:
+        return self._trainer is not None and self.trainer.state.fn == "fit"
+
+    def _make_pack(self) -> Pack:
+        return make_pack(self._samples, self.torch_model.members, self.device)
+
+    def _check_trainer(self) -> None:
+        """Refuse the Trainer's settings that cannot work."""
+        if self.trainer.precision in ("16-true", "bf16-true"):
+            raise InputError(
+                f"precision={self.trainer.precision!r} would round the spectra and the preprocessing to 3 digits. "
+                "Use 'bf16-mixed', which rounds only inside a network's layers."
+            )
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if (
+                isinstance(callback, WeightAveraging | StochasticWeightAveraging)
+                and not self.torch_model.iterative
+            ):
+                raise InputError(
+                    f"{type(self).__name__} is solved once, so {type(callback).__name__} has no weights to "
+                    "average. Leave it out."
+                )
+            if isinstance(callback, StochasticWeightAveraging) and not self.is_fitted:
+                raise InputError(
+                    "StochasticWeightAveraging copies the model before the data have given it its shapes. "
+                    "Use WeightAveraging instead."
+                )
+
+    def _unpack_batch(self, batch: Any) -> tuple[Tensor, Tensor]:
+        """A batch as raw spectra (batch, bands) and targets (batch, outputs), in float64. Classes are one-hot."""
+        x, y = pair(batch)
+        return x.double(), as_outputs(y, self.torch_model.task)
+
+    def _answers(self, x: Tensor) -> Tensor:
+        self._require_fitted()
+        model = self.torch_model
+        if x.ndim != 2 or x.shape[1] != len(model.task.bands):
+            raise InputError(
+                f"{type(self).__name__} takes spectra of shape (rows, {len(model.task.bands)}), not {tuple(x.shape)}."
+            )
+        # A checkpoint that a GPU wrote is loaded onto the GPU. ``self.device`` misses a plain parent module's move.
+        where = next(chain(self.parameters(), self.buffers()), x).device
+        with exact_float32:
+            return model.forward(x.to(where, torch.float64))[0].to(x.device)
+
+    def _score(self, stage: str, loaders: Any, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
+        x, y = self._unpack_batch(batch)
+        predicted, holder = self._answers(x), f"{stage}_scores_{dataloader_idx}"
+        if batch_idx == 0:
+            scores = scores_for(self.torch_model.task, self.loss_units or (1.0,) * y.shape[1])
+            self._score_names = list(scores)
+            self._rows_left = count_own_rows(_listed(loaders)[dataloader_idx])
+            setattr(self, holder, nn.ModuleList(scores.values()).to(self.device))
+        if self._rows_left is not None:  # scores skip rows without targets
+            y = y.clone()
+            y[self._rows_left :] = torch.nan
+            self._rows_left = max(0, self._rows_left - len(y))
+        for place, (name, score) in enumerate(zip(self._score_names, getattr(self, holder), strict=True)):
+            score.update(predicted, y)
+            self.log(
+                f"{stage}_{name}",
+                score,
+                prog_bar=name == "loss",
+                batch_size=len(x),
+                metric_attribute=f"{holder}.{place}",
+            )
+
+    def _require_fitted(self) -> None:
+        if not self.is_fitted:
+            raise InputError(
+                f"This {type(self).__name__} has not been fitted. Call trainer.fit, or load a checkpoint."
+            )
+
+    def _require_own_task(self, loaders: Any) -> None:
+        self._require_fitted()
+        for loader in _listed(loaders):
+            if isinstance(dataset := getattr(loader, "dataset", None), SampleRows):
+                require_task(self.torch_model.task, dataset.samples.task)
+
+
+class Model(TorchModel, ModelModule):
+    """The base of a closed-form model of your own, which implements ``solve`` and ``forward`` over the member axis.
+
+    It is a :class:`~hsinet.solvers.model.TorchModel` and its Lightning module in one class. Calling it gives
+    (rows, outputs), without the member axis, so its own code calls ``self.forward``.
+    """
+
+    _prefix = ""
+    device = LightningModule.device
+
+    def __init__(self, preprocess: Preprocess | None = None) -> None:
+        super().__init__(preprocess)
+
+    @property
+    def torch_model(self) -> Any:
+        return self
+
+    def __call__(self, spectra: Any, *step_arguments: Any) -> Any:
+        if step_arguments:  # DDP sends each step of a Trainer through this call
+            return super().__call__(spectra, *step_arguments)
+        return ModelModule.forward(self, spectra)
+
+
+def _take_over_torch_class(cls: Any) -> None:
+    """Give a public class the constructor of its torch model, and the facts that configs look up on it."""
+    torch_class = cls.torch_class
+
+    @functools.wraps(torch_class.__init__)
+    def construct(self: Any, *args: Any, **settings: Any) -> None:
+        ModelModule.__init__(self)
+        self.torch_model = torch_class(*args, **settings)
+        self._defaults = named_arguments(torch_class.__base__.__init__)
+
+    cls.__init__ = construct
+    cls.iterative, cls.chooses_treatments = torch_class.iterative, torch_class.chooses_treatments
+
+
+def _refuse_overrides(cls: Any) -> None:
+    """The torch model would never call a method of a subclass of its wrapper."""
+    for name in vars(cls):
+        if not name.startswith("__") and hasattr(cls.torch_class, name) and not hasattr(ModelModule, name):
+            raise TypeError(
+                f"{cls.__name__}.{name} would have no effect. Override it in a subclass of "
+                f"{cls.torch_class.__module__}.{cls.torch_class.__name__}, and name that as torch_class."
+            )
+
+
+def _listed(loaders: Any) -> list[Any]:
+    if isinstance(loaders, Mapping):
+        return list(loaders.values())
+    return list(loaders) if isinstance(loaders, list | tuple) else [loaders]
+
+
+def plain(value: Any) -> Any:
+    """A constructor's argument as numbers, text, lists and dicts. Of the user's own code, only its name is kept."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): plain(entry) for key, entry in value.items()}
+    if isinstance(value, Sequence):
+        return [plain(entry) for entry in value]
+    if kind := MODEL_KINDS.kind_of(type(value)):
+        if is_dataclass(value):
+            return {KIND: kind, **plain({f.name: getattr(value, f.name) for f in fields(value) if f.init})}
+        if hasattr(value, "arguments"):
+            return {KIND: kind, **plain(value.arguments)}
+    code = value.func if isinstance(value, functools.partial) else value
+    code = code if hasattr(code, "__qualname__") else type(code)
+    settings = plain(value.keywords) if isinstance(value, functools.partial) else {}
+    return {KIND: OWN, CLASS: f"{code.__module__}.{code.__qualname__}", **settings}
+
+
+def rebuilt(name: str, value: Any) -> Any:
+    """The argument that :func:`plain` described. Any other value is left as it is."""
+    if type(value) is list:
+        return [rebuilt(name, entry) for entry in value]
+    if not (isinstance(value, Mapping) and KIND in value):
+        return value
+    if value[KIND] not in MODEL_KINDS.classes:
+        raise InputError(
+            f"A checkpoint holds no code, and this model's {name} was {value.get(CLASS, value[KIND])}. "
+            f"Give it again: load_from_checkpoint(path, {name}=...)."
+        )
+    return MODEL_KINDS.class_of(value[KIND])(
+        **{key: rebuilt(name, value[key]) for key in value if key != KIND}
+    )
+
+
+def _is_code(value: Any) -> bool:
+    return isinstance(value, Mapping) and value.get(KIND) == OWN

@@ -1,135 +1,95 @@
-"""The Lightning module that every network trains in. A subclass only names its body."""
+"""The Lightning module that trains a network batch by batch, and the base class of a user's own network."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+import math
+from typing import Any, ClassVar, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad_value_
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from hsinet.errors import InputError, whole
-from hsinet.evaluation.splits import Member
-from hsinet.evaluation.study import Samples
-from hsinet.models.base import Pack
-from hsinet.models.lightning import checkpoints
-from hsinet.models.networks.layers import NetworkLayers
-from hsinet.models.networks.pack import (
-    STEP_SECONDS,
-    PackTraining,
-    changed,
-    class_weights,
-    curves,
-    suited,
-    train_for,
-    weighted_targets,
-)
-from hsinet.nn.net import Batch, Net
-from hsinet.nn.training import graphs
-from hsinet.nn.training.batches import shares
-from hsinet.nn.training.draws import draw
-from hsinet.nn.training.loop import LoopSettings
-from hsinet.nn.training.optimizer import clip_by_member, make_scheduler
-from hsinet.numerics.arrays import padded_rows
-from hsinet.numerics.execution import as_tensor
+from hsinet.errors import InputError
+from hsinet.models.base import Model, ModelModule
+from hsinet.nn.network import Batch, Net, NetworkModel, draw, widths
+from hsinet.solvers.model import Pack
+from hsinet.training.epoch import shares
+from hsinet.training.optimizer import clip_by_member, make_scheduler
+from hsinet.training.packs import augmented, class_weights, resolve_auto_settings, weighted_targets
+
+__all__ = ["Network", "NetworkModule", "widths"]
 
 
-class Network(NetworkLayers):
-    """The base of all neural networks. A subclass gives :meth:`make_body`.
+class NetworkModule(ModelModule):
+    """A :class:`~hsinet.nn.network.NetworkModel` in a user's Trainer."""
 
-    A user's Trainer drives it batch by batch, as one model. hsinet's engine drives a whole pack, by whole epochs.
-    Its settings are those of :class:`~hsinet.models.networks.settings.NetworkSettings`.
-    """
+    unused_settings: ClassVar[tuple[str, ...]] = ("steps", "batch_size", "patience")
 
-    watched = True  # unless the engine knows that no callback needs each epoch
-
-    def set_members(self, samples: Samples, members: Sequence[Member]) -> None:
-        super().set_members(samples, members)
-        self.automatic_optimization = False
-
-    def capturable(self) -> bool:
-        """False if it is known beforehand that a replayed epoch would go wrong."""
-        return True
+    def _initialise(self, pack: Pack) -> None:
+        self.torch_model.prepare(pack, self.torch_model.generators())
+        self.is_fitted = True  # a callback such as the learning-rate finder may train it at once
 
     def configure_optimizers(self) -> Any:
-        if not self.lone:  # each loop of a pack has optimisers of its own
-            return None
-        weights = [weight for weight in self.parameters() if weight.requires_grad]
-        x = as_tensor(self.samples.x, self.device)
+        model, pack = self.torch_model, self._make_pack()
+        # A user's Trainer may be stopped or prolonged at any time, so it gets no scheduler unasked.
+        choice = None if model.scheduler == "auto" else model.scheduler
         with torch.no_grad():
-            recipe, self.noise = suited(self, 0, lambda rows: self.preprocess.for_member(x[rows], 0))
-        optimizer = recipe.lone_optimizer(weights)
-        if recipe.scheduler is None:
+            recipe, self._noise = resolve_auto_settings(
+                model,
+                pack,
+                model.members[0],
+                choice,
+                lambda rows: model.preprocess.for_member(pack.x[rows], 0),
+            )
+        optimizer = recipe.optimizer_with_all_decay(
+            [weight for weight in self.parameters() if weight.requires_grad]
+        )
+        interval = model.scheduler_interval
+        if choice is None:
+            if interval == "step":
+                raise InputError("scheduler_interval='step' needs a scheduler. Name one, such as 'cosine'.")
             return optimizer
-        if (epochs := self.trainer.max_epochs or -1) < 0 and self.scheduler in (
-            "warmup_cosine",
-            "cosine",
-            "linear",
-        ):
-            raise InputError(f"scheduler={self.scheduler!r} needs the Trainer's max_epochs.")
-        scheduler = make_scheduler(recipe.scheduler, optimizer, epochs)
+        length = (
+            self.trainer.estimated_stepping_batches if interval == "step" else self.trainer.max_epochs or -1
+        )
+        if not 0 < length < math.inf and choice in ("warmup_cosine", "cosine", "linear"):
+            raise InputError(f"scheduler={choice!r} needs the Trainer's max_epochs.")
+        scheduler = make_scheduler(choice, optimizer, cast(int, length))
+        if interval == "step" and isinstance(scheduler, ReduceLROnPlateau):
+            raise InputError("This scheduler follows each epoch's loss. Leave scheduler_interval out.")
         monitor = "val_loss" if self.trainer.enable_validation else "train_loss"
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": monitor}}
+        schedule = {"scheduler": scheduler, "monitor": monitor, "interval": interval}
+        return {"optimizer": optimizer, "lr_scheduler": schedule}
 
     def on_train_start(self) -> None:
-        if self.lone:
-            self.by_class = class_weights(self.pack) if self.balanced else None
-            activations, dropout = [self.activation] * self.ensemble, [self.dropout] * self.ensemble
-            self.net = Net(
-                self.body,
-                self.head,
-                activations,
-                dropout,
-                self.device,
-                [self.noise] * self.ensemble,
-                self.mixup,
-            )
-            vars(self)["lone_change"] = self.change(self.pack.x[self.pack.train[0]])
-        else:
-            self.begin_pack(self.epochs(None) if self.budgeted else self.trainer.max_epochs or 1)
+        model, pack = self.torch_model, self._make_pack()
+        self._class_weights = class_weights(pack) if model.balanced else None
+        activations, dropout = [model.activation] * model.ensemble, [model.dropout] * model.ensemble
+        noise = [self._noise] * model.ensemble
+        self._net = Net(model.body, model.head, activations, dropout, self.device, noise, model.mixup)
+        vars(self)["_change"] = model.change(pack.x[pack.train[0]])  # never a submodule
 
-    def begin_pack(self, epochs: int) -> None:
-        """Make ready to train all members for so many epochs at most."""
-        batch_size = min(self.batch_size, len(self.pack.x))
-        graphed = self.cuda_graphs and graphs.on_gpu(self.device) and self.capturable()
-        settings = LoopSettings(
-            batch_size,
-            epochs,
-            self.device,
-            self.gradient_clip_val,
-            graphed,
-            self.watched,
-            self.budgeted,
-            self.mixup,
-        )
-        self.pack_training = PackTraining(self, self.pack, settings)
-
-    def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor | None:
-        if self.lone:
-            return self._batch_loss(*self.unpacked(batch), batch_idx)
-        self.trainer.should_stop |= train_for(0 if self.watched else STEP_SECONDS, [self.pack_training])
-        self.epochs_done = self.pack_training.epochs_done
-        if self.watched:
-            self.pack_training.collect()
-        return None
-
-    def _batch_loss(self, x: Tensor, y: Tensor, place: int) -> Tensor:
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         """The networks of an ensemble share the batch. Each gets the gradient of its own loss."""
-        change = vars(self)["lone_change"]
-        inputs = self.inputs(changed(change, x) if change else x)
-        target, weight = (
-            t.to(inputs.dtype) for t in weighted_targets(self, y, ~y.isnan()[None], self.by_class)
-        )
+        model, change = self.torch_model, vars(self)["_change"]
+        x, y = self._unpack_batch(batch)
+        inputs = model.inputs(augmented(change, x) if change else x)
+        targets = weighted_targets(model, y, ~y.isnan()[None], self._class_weights)
+        target, weight = (tensor.to(inputs.dtype) for tensor in targets)
         # By the batch's place, so that a resumed fit draws what an unbroken one does.
-        key = draw(draw(torch.tensor(self.members[0].seed, device=x.device), self.current_epoch), place)
-        draws = (
-            draw(key, torch.arange(inputs.shape[:2].numel(), device=x.device))
-            .clamp(min=1)
-            .view(inputs.shape[:2])
+        place = batch_idx * self.trainer.world_size + self.global_rank
+        key = draw(draw(torch.tensor(model.members[0].seed, device=x.device), self.current_epoch), place)
+        draws = draw(key, torch.arange(inputs.shape[:2].numel(), device=x.device)).clamp(min=1)
+        step = Batch(inputs, target, shares(weight), draws.view(inputs.shape[:2]))
+        losses = self._net.training_loss(model.named_weights(), step)
+        self.log(
+            "train_loss",
+            losses.mean(),
+            on_step=False,
+            on_epoch=True,
+            prog_bar=True,
+            batch_size=len(x),
+            sync_dist=True,
         )
-        losses = self.net.training_loss(self.named_weights(), Batch(inputs, target, shares(weight), draws))
-        self.log("train_loss", losses.mean(), on_step=False, on_epoch=True, prog_bar=True, batch_size=len(x))
         return losses.sum()
 
     def configure_gradient_clipping(
@@ -139,54 +99,51 @@ class Network(NetworkLayers):
         gradient_clip_algorithm: str | None = None,
     ) -> None:
         """Lightning's clipping, but of each network's own gradient."""
-        weights = [weight for weight in self.parameters() if weight.grad is not None]
         if gradient_clip_val and gradient_clip_algorithm == "value":
-            clip_grad_value_(weights, gradient_clip_val)
+            clip_grad_value_(self.parameters(), gradient_clip_val)
         elif gradient_clip_val:
-            gradients = [weight.grad for weight in weights if weight.grad is not None]
-            for gradient, clipped in zip(
-                gradients, clip_by_member(gradients, gradient_clip_val), strict=True
-            ):
-                gradient.copy_(clipped)
+            self._clip_each_network(gradient_clip_val)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint[checkpoints.KEY]["seed"] = self.members[0].seed
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self.members = [replace(self.members[0], seed=checkpoint[checkpoints.KEY].get("seed", 0))]
-
-    def on_train_end(self) -> None:
-        if not self.lone:
-            self.pack_training.close()
-
-    @torch.no_grad()
-    def predict_held_out(self, pack: Pack) -> Tensor:
-        predicted = pack.y.new_zeros(len(pack.train), *pack.y.shape)
-        rows, _ = padded_rows(~pack.train)
-        if rows.numel():
-            pieces = self.pack_training.data.pieces(self.each_network(rows), self.body.floats)
-            member = torch.arange(len(rows), device=rows.device)[:, None]
-            predicted[member, rows] = torch.cat([self.outputs(piece, pack.y.dtype) for piece in pieces], 1)
-        del self.pack_training.data
-        return predicted
-
-    def curves(self) -> np.ndarray:
-        """Training and validation losses so far (members, epochs, 2), of each member's first network."""
-        return curves(self.pack_training.histories[:: self.ensemble])
-
-    def diagnostics(self) -> dict[str, np.ndarray]:
-        """``losses`` as :meth:`curves` gives them, and ``epochs``, the count kept."""
-        if self.lone:
-            return {}
-        kept = [history.best_epoch + 1 for history in self.pack_training.histories[:: self.ensemble]]
-        return {"losses": self.curves(), "epochs": np.array(kept)}
+    def _clip_each_network(self, most: float) -> None:
+        gradients = [weight.grad for weight in self.parameters() if weight.grad is not None]
+        for gradient, clipped in zip(gradients, clip_by_member(gradients, most), strict=True):
+            gradient.copy_(clipped)
 
 
-def widths(name: str, value: Any) -> list[int]:
-    """A setting that lists layers' widths. A lone number is one layer."""
-    listed = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
-    if len(listed) > 20:
-        raise InputError(f"{name} lists {len(listed)} layers, and the limit is 20.")
-    return [whole(f"Each width in {name}", width, most=8192) for width in listed]
+class Network(NetworkModel, Model, NetworkModule):  # type: ignore[misc]
+    """The base of a network of your own, which gives ``make_body``. All of hsinet's networks take these arguments.
+
+    Each member is ``ensemble`` networks, which differ in their seed and in the inner fold that stops them.
+
+    Args:
+        preprocess: What the spectra go through first. None takes the class's ``default_preprocess``.
+        activation: ``silu``, ``relu``, ``tanh`` or ``sigmoid``.
+        optimizer: ``adam``, ``adamw`` (the same, as the decay is decoupled), ``rmsprop``, ``sgd``, or a class such
+            as ``torch.optim.RAdam``. It is given ``lr`` and ``weight_decay``, unless it is a ``partial`` with its own.
+        lr: ``auto`` is 0.01, or 0.003 without a scheduler, or 0.001 if dense layers meet the bands themselves.
+        weight_decay: Decoupled. ``auto`` rises with the error of a ridge regression on inner folds, for Adam and
+            RMSprop; other optimisers get none.
+        steps: The length of training unless ``trainer.max_epochs`` is set. It grows with the root of the rows
+            beyond 1,000. In a user's Trainer, its limits decide.
+        batch_size: The rows in one step. In a user's Trainer, the dataloader decides.
+        ensemble: How many seeds are averaged.
+        patience: Stop after so many epochs without a better loss on one inner fold, and go back to the best
+            weights. None trains every epoch on all training rows. ``auto`` is None under ``steps``, and
+            otherwise 30. In a user's Trainer, callbacks decide.
+        dropout: The share of the last layer's inputs that each step drops.
+        class_weight: ``balanced`` makes each class count equally in the loss.
+        head: Another last layer and loss than a linear one under ``loss``.
+        loss: ``mse``, ``mae``, ``huber``, ``cross_entropy``, or a function of a batch's output and standardised
+            targets or class codes, such as ``torch.nn.HuberLoss(delta=0.5)``. None is ``mse`` or ``cross_entropy``.
+        scheduler: ``warmup_cosine``, ``cosine``, ``linear``, ``plateau``, or what makes a scheduler from an
+            optimiser. ``auto`` is the first, or None in a user's Trainer.
+        pca: Start from 96 principal components, or ``preprocess.components``, partly whitened. Layers that need
+            the bands in order, such as convolutions, get the spectrum that those add up to.
+        augment: An :class:`~hsinet.preprocessing.augmentation.Augment`, or a function that changes spectra as
+            measured (rows, bands) at random. None is ``Augment(noise="auto", mixup="auto")``.
+        init_from: A run folder, whose network and preprocessing this one starts from.
+        freeze: How many of that network's first layers stay as they are. True is all but the last.
+        scheduler_interval: ``epoch``, or ``step`` to step the scheduler after each batch, in a user's Trainer only.
+    """
+
+    __init__ = NetworkModel.__init__

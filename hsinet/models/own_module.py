@@ -1,36 +1,29 @@
 """A user's own network."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from itertools import product
+from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
 
 from hsinet.errors import InputError
-from hsinet.formats.stored.settings import VERSION_1_DEFAULTS
-from hsinet.models.base import Model, Pack
-from hsinet.models.lightning.own import PREFIX, OwnLightning, trains_itself
-from hsinet.models.network import Network
-from hsinet.models.networks.layers import TWO_VIEWS
-from hsinet.models.networks.recipe import PATIENCE
-from hsinet.nn.heads import Head, NoLayer
-from hsinet.nn.layers import Initial, Weights
-from hsinet.nn.losses import Loss
-from hsinet.nn.module_checks import has_python_state, is_dense, may_draw, refuse_mixed_rows
-from hsinet.nn.own_module import Factory, ModuleBody, move_attributes, move_module
-from hsinet.nn.training.graphs import note_eager
-from hsinet.numerics.execution import CPU
-from hsinet.preprocessing.augmentation import Augment
+from hsinet.models.network import NetworkModule
+from hsinet.nn.own_module import OwnModuleModel, trains_itself
+from hsinet.numerics.execution import evaluation_mode
+from hsinet.solvers.model import Pack
 
 
-class OwnModule(Network):
+class OwnModule(NetworkModule):
     """A network made from a plain ``torch.nn.Module``.
+
+    Once it is fitted, ``network_0``, ``network_1``, ... are the instances of your module, one for each of the ensemble.
 
     Args:
         module: Called as ``module(bands, outputs)``. What it gives maps standardised spectra (batch, bands) to
             standardised traits or to logits. None is one linear layer.
-        **settings: Those of :class:`Network`, but for ``activation`` and ``dropout``, which are the module's affair.
+        **settings: Those of :class:`~hsinet.models.network.Network`, without ``activation`` and ``dropout``.
             Under ``pca``, a module of dense layers gets components, and any other a spectrum.
 
     Example:
@@ -39,97 +32,77 @@ class OwnModule(Network):
         0.01
     """
 
-    default_preprocess = TWO_VIEWS
-    refused = ("activation", "dropout")
-    body: ModuleBody
+    torch_class = OwnModuleModel
+    unused_settings = (*NetworkModule.unused_settings, *OwnModuleModel.refused)
 
-    def __init__(self, module: Factory | None = None, **settings: Any) -> None:
-        if unknown := sorted(settings.keys() - (inspect.signature(Network).parameters.keys() - self.refused)):
-            raise InputError(f"model.{unknown[0]} is not a training setting. Put it under model.module.")
-        if not (module is None or callable(module)):
-            raise InputError("model.module needs a _target_ that names your class, such as my_nets.Tiny.")
-        super().__init__(**settings)
-        self.factory = nn.Linear if module is None else module
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        for instance in self.body.instances:
+            self.body.set_mode(instance, training=True)
 
-    def make_body(self, bands: int) -> ModuleBody:
-        return ModuleBody(self.factory, bands, self.task.outputs)
+    def _answers(self, x: Tensor) -> Tensor:
+        with evaluation_mode(self):  # as hsinet's own networks, it predicts without dropout
+            return super()._answers(x)
 
-    def takes_components(self) -> bool:
-        try:  # one that is made for a fixed count of bands fails here
-            return is_dense(self.make_body(2)) and is_dense(self.make_body(self.preprocess.treated_width))
-        except InputError:
-            return False
-
-    def make_head(self, loss: Loss) -> Head:
-        return _OnOutputs(self.given_head) if self.given_head else NoLayer(loss)
-
-    def in_commands(self, state: Mapping[str, Tensor] | None) -> Model:
-        """Itself or, if its module has a ``training_step``, a model that uses it. 0.1 saved such modules as plain."""
-        if not trains_itself(self.body.module) or (
-            state and not any(name.startswith(PREFIX) for name in state)
-        ):
-            return self
-        defaults, plain = (OwnModule(**settings).hparams for settings in ({}, VERSION_1_DEFAULTS["module"]))
-        for name in defaults.keys() - set(OwnLightning.settings):
-            if name == "augment":
-                typed = bool(vars(self)["own_change"]) or self.augment not in (OwnModule().augment, Augment())
-            else:
-                typed = self.hparams[name] not in (defaults[name], plain[name])
-            if typed:
-                key = name if name == "augment" else f"model.{name}"
-                raise InputError(
-                    f"{key} has no effect on {type(self.body.module).__name__}, which has its own "
-                    "training_step and optimiser. Leave it out, or make it an argument, under model.module."
-                )
-        patience = PATIENCE if self.patience == "auto" else self.patience
-        model = OwnLightning(self.factory, self.preprocess, self.batch_size, patience)
-        model.bind(self.task)
-        return model
-
-    def initialise(self, pack: Pack) -> None:
+    def _initialise(self, pack: Pack) -> None:
         if trains_itself(self.body.module):
             raise InputError(
                 f"{type(self.body.module).__name__} has its own training_step. Give it to the Trainer itself."
             )
-        super().initialise(pack)
+        super()._initialise(pack)
+        self._register(self.torch_model.unpack())
 
-    def prepare(self, pack: Pack, generators: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor, Tensor]:
-        refuse_mixed_rows(self.body)
-        return super().prepare(pack, generators)
+    def _restore(self, state: Mapping[str, Tensor]) -> None:
+        super()._restore(state)
+        self.body.instances = [self.body.new_module(0) for _ in range(self.ensemble)]
+        self._register(self.body.instances)
 
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        super().restore(state)
-        self.body.module = move_module(self.body.trained(self.named_weights(), 0), CPU)
+    def _register(self, instances: Sequence[nn.Module]) -> None:
+        for number, instance in enumerate(instances):
+            self.add_module(f"network_{number}", _saving_all_buffers(instance))
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Torch's hook for every move. After ``to_torch``, the weights hold the user's modules themselves."""
-        super()._apply(fn, recurse)
-        for networks in self.weights.children() if hasattr(self, "weights") else ():
-            move_attributes(networks, next(networks.parameters()).device)
-        return self
+    def _clip_each_network(self, most: float) -> None:
+        heads = [weight.grad for weight in self.weights.parameters() if weight.grad is not None]
+        for number, instance in enumerate(self.body.instances):
+            gradients = [weight.grad for weight in instance.parameters() if weight.grad is not None]
+            gradients += [head[number] for head in heads]
+            scale = (most / (get_total_norm(gradients) + 1e-6)).clamp(max=1)
+            for gradient in gradients:
+                gradient.mul_(scale)
 
-    def capturable(self) -> bool:
-        if has_python_state(self.body):
-            note_eager("its module keeps state in Python")
-            return False
-        self.body.needs_seeds = not self.body.batched and may_draw(self.body)
-        if self.body.needs_seeds:
-            note_eager("its module draws random numbers or reads its data's values")
-        return not self.body.needs_seeds
+    def _upgrade(self, checkpoint: dict[str, Any]) -> None:
+        """In version 1, each tensor of the module and of its optimiser held all networks of the ensemble."""
+        state, body = checkpoint["state_dict"], self.body
+        packed = {stored: state.pop(f"weights.{stored}") for stored in body.names.values()}
+        super()._upgrade(checkpoint)
+        for number in range(self.ensemble):
+            instance = _saving_all_buffers(body.trained(packed, number))
+            checkpoint["state_dict"] |= instance.state_dict(prefix=f"network_{number}.")
+        if not body.instances:  # no fit is being resumed
+            return
+        names = [name for name, weight in body.instances[0].named_parameters() if weight.requires_grad]
+        heads = len(list(self.weights.parameters()))
+        for optimizer in checkpoint.get("optimizer_states", ()):
+            old = optimizer["state"]
+            states = [old.get(len(names) + head, {}) for head in range(heads)]
+            for number, (place, name) in product(range(self.ensemble), enumerate(names)):
+                states.append(_one_network(old.get(place, {}), number, name in body.transposed))
+            optimizer["state"] = dict(enumerate(states))
+            optimizer["param_groups"][0]["params"] = list(range(len(states)))
 
 
-class _OnOutputs:
-    """A head on the module's outputs. A rank head starts by handing them on, as far as its rank allows."""
+def _saving_all_buffers(module: nn.Module) -> nn.Module:
+    """The module, with every buffer in its ``state_dict``: the networks of an ensemble may differ in any."""
+    for layer in module.modules():
+        for name, buffer in list(layer.named_buffers(recurse=False)):
+            layer.register_buffer(name, buffer)
+    return module
 
-    def __init__(self, head: Head) -> None:
-        self.head = head
 
-    def initial(self, features: int, outputs: int, rng: np.random.Generator) -> Initial:
-        weights = self.head.initial(features, outputs, rng)
-        return weights | {"head_u": weights["head_v"].T.copy()} if "head_v" in weights else weights
-
-    def __call__(self, weights: Weights, features: Tensor) -> Tensor:
-        return self.head(weights, features)
-
-    def loss(self, weights: Weights, output: Tensor, target: Tensor, share: Tensor) -> Tensor:
-        return self.head.loss(weights, output, target, share)
+def _one_network(state: Mapping[str, Any], number: int, transposed: bool) -> dict[str, Any]:
+    """One network's part of an optimiser's state for a weight of the whole ensemble."""
+    own = deepcopy(dict(state))
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.ndim:
+            own[key] = (value[number].T if transposed else value[number]).contiguous()
+    return own

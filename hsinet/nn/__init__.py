@@ -1,1 +1,1 @@
-"""The parts of neural networks, over the member axis: layers, heads, rank losses, optimiser, training loop."""
+"""Networks, and the models that contain some, in plain torch and over the member axis."""

@@ -1,29 +1,43 @@
-"""The networks of Maldonado et al. (2022), from standardised spectra to features, over the member axis."""
+"""hsinet's own networks, after Maldonado et al. (2022): each is a model, and a body over the member axis."""
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hsinet.nn.layers import Initial, Weights, activate, dense, he_uniform
+from hsinet.errors import InputError, one_of, whole
+from hsinet.nn.network import (
+    TWO_VIEWS,
+    Body,
+    Initial,
+    NetworkModel,
+    Weights,
+    activate,
+    dense,
+    he_uniform,
+    widths,
+)
 from hsinet.preprocessing.step import LENGTH
 
 
-class Body(Protocol):
-    """A network up to its last layer. It holds shapes, never weights."""
+class MLPModel(NetworkModel):
+    """A multilayer perceptron. :class:`hsinet.models.MLP` describes the arguments."""
 
-    features: int  # the width of its output
-    floats: int  # roughly how many numbers it holds per member and spectrum
+    default_preprocess = TWO_VIEWS
 
-    def initial(self, rng: np.random.Generator) -> Initial:
-        """One member's starting weights."""
+    def __init__(self, hidden: Sequence[int] = (64, 64), **settings: Any) -> None:
+        super().__init__(**settings)
+        self.hidden = widths("model.hidden", hidden)
 
-    def __call__(self, weights: Weights, x: Tensor, activations: Sequence[str]) -> Tensor:
-        """(members, batch, bands) to (members, batch, features)."""
+    def takes_components(self) -> bool:
+        return True
+
+    def make_body(self, bands: int) -> Body:
+        return DenseBody(bands, self.hidden)
 
 
 class DenseBody:
@@ -43,6 +57,42 @@ class DenseBody:
         for layer in range(len(self.widths) - 1):
             x = activate(dense(weights, f"dense{layer}", x), activations)
         return x
+
+
+class Conv1DModel(NetworkModel):
+    """A convolutional network. :class:`hsinet.models.Conv1D` describes the arguments."""
+
+    default_preprocess = TWO_VIEWS
+
+    def __init__(
+        self,
+        channels: Sequence[int] = (8, 8),
+        hidden: Sequence[int] = (),
+        kernel_size: int = 9,
+        stride: int = 2,
+        pool: int = 1,
+        linear_path: bool = True,
+        batch_size: int = 32,
+        steps: int = 1000,
+        ensemble: int = 2,
+        **settings: Any,
+    ) -> None:
+        super().__init__(batch_size=batch_size, steps=steps, ensemble=ensemble, **settings)
+        self.linear_path = one_of("model.linear_path", linear_path, (True, False))
+        self.channels, self.hidden = widths("model.channels", channels), widths("model.hidden", hidden)
+        if not self.channels:
+            raise InputError("model.channels needs at least one width. Without convolutions, use model=mlp.")
+        self.kernel_size = whole("model.kernel_size", kernel_size)
+        self.stride, self.pool = whole("model.stride", stride), whole("model.pool", pool)
+
+    def make_body(self, bands: int) -> Body:
+        return ConvBody(
+            bands, self.channels, self.hidden, self.kernel_size, self.stride, self.pool, self.linear_path
+        )
+
+    @property
+    def evenly_scaled(self) -> bool:
+        return self.linear_path
 
 
 class ConvBody:

@@ -14,7 +14,6 @@ from hsinet.errors import InputError, one_of
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 #: As torch's losses are called: on one batch's output (batch, outputs), and its targets or class codes.
 PlainLoss = Callable[[Tensor, Tensor], Tensor]
-
 _BY_ENTRY: dict[str, Callable[..., Tensor]] = {
     "mse": functional.mse_loss,
     "mae": functional.l1_loss,

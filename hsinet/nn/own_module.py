@@ -1,48 +1,297 @@
-"""A user's plain ``torch.nn.Module`` on the member axis.
+"""A user's own ``torch.nn.Module`` as a model on the member axis.
 
 Each member has its own parameters, buffers and random numbers. The pack runs as one ``torch.func.vmap`` call if
 the module allows that, and otherwise member by member; the optimiser serves the whole pack either way.
+
+What else hsinet must know of a module, it finds by trying a copy of it on the CPU.
 """
 
 import copy
-import threading
+import inspect
+import random
+import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import is_dataclass
 from functools import cached_property, partial
+from itertools import chain
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.overrides import TorchFunctionMode
+from torch.utils.data import TensorDataset
 
+from hsinet.building import named_arguments
 from hsinet.errors import InputError
-from hsinet.nn.layers import STATE, Initial, Weights
-from hsinet.nn.training.draws import uniforms
-from hsinet.numerics.execution import CPU
+from hsinet.evaluation.study import Task
+from hsinet.formats.stored.settings import VERSION_1_DEFAULTS
+from hsinet.nn.losses import Loss
+from hsinet.nn.network import (
+    PATIENCE,
+    STATE,
+    TWO_VIEWS,
+    Head,
+    Initial,
+    NetworkModel,
+    NoLayer,
+    Weights,
+    uniforms,
+)
+from hsinet.numerics.arrays import centre_targets, inverse_sd
+from hsinet.numerics.execution import CPU, as_tensor, seeded
+from hsinet.preprocessing.augmentation import Augment
+from hsinet.preprocessing.pipeline import Preprocess
+from hsinet.solvers.model import Pack, State, TorchModel
 
 Factory = Callable[[int, int], nn.Module]  # from the counts of bands and outputs
-State = dict[str, Tensor]
-
 #: The names of the attributes that torch gives every module.
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
-
 _OFFSETS = 2**20
-_GLOBAL_RANDOM = threading.RLock()  # a cluster's worker may fit several packs at once
+_ORDERLESS = (nn.BatchNorm1d, nn.LayerNorm, nn.RMSNorm, nn.PReLU)
+#: Starts the names of the module's tensors in a saved model.
+PREFIX = "weights.module."
+
+
+class OwnModuleModel(NetworkModel):
+    """A network made from a plain module. :class:`hsinet.models.OwnModule` describes the arguments."""
+
+    default_preprocess = TWO_VIEWS
+    #: Settings of other networks that are the module's own affair.
+    refused = ("activation", "dropout")
+    body: "ModuleBody"
+
+    def __init__(self, module: Factory | None = None, **settings: Any) -> None:
+        known = inspect.signature(NetworkModel).parameters.keys() - self.refused
+        if unknown := sorted(settings.keys() - known):
+            raise InputError(f"model.{unknown[0]} is not a training setting. Put it under model.module.")
+        if isinstance(module, nn.Module):
+            name = type(module).__name__
+            raise InputError(
+                f"OwnModule takes a class or a function, not a {name} that is already made: its shapes come from "
+                f"the data. Give the class, or functools.partial({name}, ...) with its settings."
+            )
+        if not (module is None or callable(module)):
+            raise InputError("model.module needs a _target_ that names your class, such as my_nets.Tiny.")
+        super().__init__(**settings)
+        self.factory = nn.Linear if module is None else module
+
+    def make_body(self, bands: int) -> "ModuleBody":
+        return ModuleBody(self.factory, bands, self.task.outputs)
+
+    def takes_components(self) -> bool:
+        try:  # one that is made for a fixed count of bands fails here
+            return is_dense(self.make_body(2)) and is_dense(self.make_body(self.preprocess.treated_width))
+        except InputError:
+            return False
+
+    def make_head(self, loss: Loss) -> Head:
+        return _OnOutputs(self.given_head) if self.given_head else NoLayer(loss)
+
+    def for_commands(self, settings: Mapping[str, Any], state: Mapping[str, Tensor] | None) -> TorchModel:
+        """Itself or, if its module has a ``training_step``, a model that uses it. 0.1 saved such modules as plain."""
+        is_saved_plain = state and not any(name.startswith(PREFIX) for name in state)
+        if not trains_itself(self.body.module) or is_saved_plain:
+            return self
+        defaults = named_arguments(NetworkModel.__init__)
+        plain = defaults | VERSION_1_DEFAULTS["module"]  # which protocol=plain sets
+        for name in settings.keys() & defaults.keys() - set(OwnLightningModel.settings):
+            if name == "augment":
+                is_typed = vars(self)["own_change"] or self.augment not in (
+                    OwnModuleModel().augment,
+                    Augment(),
+                )
+            else:
+                is_typed = settings[name] not in (defaults[name], plain[name])
+            if is_typed:
+                key = name if name == "augment" else f"model.{name}"
+                raise InputError(
+                    f"{key} has no effect on {type(self.body.module).__name__}, which has its own "
+                    "training_step and optimiser. Leave it out, or make it an argument, under model.module."
+                )
+        patience = PATIENCE if self.patience == "auto" else self.patience
+        model = OwnLightningModel(self.factory, self.preprocess, self.batch_size, patience)
+        model.bind(self.task)
+        return model
+
+    def prepare(self, pack: Pack, generators: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor, Tensor]:
+        refuse_mixed_rows(self.body)
+        return super().prepare(pack, generators)
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        super().restore(state)
+        if any(f"weights.{name}" in state for name in self.body.names.values()):
+            self.body.module = move_module(self.body.trained(self.named_weights(), 0), CPU)
+
+    def input_dtype(self) -> torch.dtype:
+        return next(chain(self.weights.parameters(), *map(nn.Module.parameters, self.body.instances))).dtype
+
+    def unpack(self) -> list[nn.Module]:
+        """Move each network's weights out of the pack, into an instance of the module. The caller registers those."""
+        weights = self.named_weights()
+        instances = [self.body.trained(weights, network) for network in range(self.ensemble)]
+        for name, stored in self.body.names.items():
+            for instance in instances:
+                _tensors(instance)[name].requires_grad_(weights[stored].requires_grad)
+            delattr(self.weights, stored)
+        self.body.instances = instances
+        return instances
+
+    def own_modules(self) -> list[nn.Module]:
+        if not self.body.instances:
+            self.weights.add_module("networks", nn.ModuleList(self.unpack()))
+        return list(self.body.instances)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Torch's hook for every move, which also takes the instances' plain attributes along."""
+        super()._apply(fn, recurse)
+        for instance in self.body.instances if hasattr(self, "body") else ():
+            move_attributes(instance, self.device)
+        return self
+
+    def reason_against_graphs(self) -> str:
+        if has_python_state(self.body):
+            return "its module keeps state in Python"
+        self.body.needs_seeds = not self.body.batched and may_draw(self.body)
+        return "its module draws random numbers or reads its data's values" if self.body.needs_seeds else ""
+
+
+class _OnOutputs:
+    """A head on the module's outputs. A rank head starts by handing them on, as far as its rank allows."""
+
+    def __init__(self, head: Head) -> None:
+        self.head = head
+
+    def initial(self, features: int, outputs: int, rng: np.random.Generator) -> Initial:
+        weights = self.head.initial(features, outputs, rng)
+        return weights | {"head_u": weights["head_v"].T.copy()} if "head_v" in weights else weights
+
+    def __call__(self, weights: Weights, features: Tensor) -> Tensor:
+        return self.head(weights, features)
+
+    def loss(self, weights: Weights, output: Tensor, target: Tensor, share: Tensor) -> Tensor:
+        return self.head.loss(weights, output, target, share)
+
+
+class OwnLightningModel(TorchModel):
+    """A user's LightningModule between hsinet's preprocessing and the traits' units. Its packs have one member.
+
+    Args:
+        module: Called as ``module(bands, outputs)``, as for :class:`hsinet.models.OwnModule`.
+        preprocess, batch_size, patience: As for any network.
+    """
+
+    iterative = True
+    #: Those of a network's settings that apply. Its own steps replace the others.
+    settings = ("module", "preprocess", "batch_size", "patience")
+    target_mean: Tensor  # (1, outputs)
+    target_std: Tensor  # (1, outputs)
+
+    def __init__(
+        self, module: Factory, preprocess: Preprocess, batch_size: int, patience: int | None
+    ) -> None:
+        super().__init__(preprocess)
+        self.factory, self.batch_size, self.patience = module, batch_size, patience
+        self.history: dict[str, np.ndarray] = {}
+
+    def bind(self, task: Task) -> None:
+        super().bind(task)
+        self.body = ModuleBody(self.factory, self.preprocess.width, task.outputs)
+        self.module = self.body.module
+        if not overrides_hook(self.module, "configure_optimizers"):
+            raise InputError(
+                f"{type(self.module).__name__} has a training_step, and so needs configure_optimizers."
+            )
+
+    def prepare(self, pack: Pack) -> tuple[TensorDataset, TensorDataset | None]:
+        """Make the member's module, and its training and validation rows: standardised spectra with their targets."""
+        (member,) = pack.members
+        # Only the state dict is saved. Any other random tensor must be the one that a loaded model gets.
+        self.module = self.body.new_module(0, pack.x.device)
+        self.module.load_state_dict(self.body.new_module(member.seed).state_dict())
+        self.preprocess.fit(pack.x, pack.train)
+        x = self.preprocess(pack.x, torch.float32)[0].cpu()
+        if (labels := pack.samples.labels) is not None:
+            y = as_tensor(labels)
+        else:
+            _, mean, variance = centre_targets(pack.y, pack.train)
+            self.remember(target_mean=mean, target_std=variance.sqrt())
+            with torch.no_grad():  # a loss would silently broadcast (batch,) against (batch, 1)
+                shape = self.module.eval()(x[:2].to(pack.x.device)).shape[1:]
+            y = ((pack.y - mean) * inverse_sd(variance)).float().reshape(-1, *shape).cpu()
+        self.module.train()
+        folds = pack.samples.inner_folds(member)
+        spare = pack.samples.spare_folds(folds) if self.patience or self.validates else np.zeros(0, int)
+        held = as_tensor(np.isin(folds, spare[:1]))
+        learnt = pack.train[0].cpu() & ~held
+        return TensorDataset(x[learnt], y[learnt]), TensorDataset(x[held], y[held]) if held.any() else None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Torch's hook for every move, which also takes the module's plain attributes along."""
+        super()._apply(fn, recurse)
+        if hasattr(self, "module"):
+            move_attributes(self.module, next(self.module.parameters()).device)
+        return self
+
+    @property
+    def validates(self) -> bool:
+        return overrides_hook(self.module, "validation_step")
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = self.module(self.preprocess(x, torch.float32)[0]).reshape(1, len(x), -1).to(x.dtype)
+        return output.softmax(-1) if self.task.classes else output * self.target_std + self.target_mean
+
+    def own_modules(self) -> list[nn.Module]:
+        return [self.module]
+
+    def row_floats(self) -> int:
+        return 2 * len(self.task.bands) + self.body.floats
+
+    def best_pack_size(self, device: torch.device) -> int:
+        return 1
+
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.module.parameters())
+
+    def diagnostics(self) -> dict[str, np.ndarray]:
+        return {name: values[None] for name, values in self.history.items()}
+
+    def member_state(self, index: int) -> dict[str, Tensor]:
+        state = {name: tensor for name, tensor in self.state_dict().items() if not name.startswith("module.")}
+        state |= {PREFIX + name: tensor[None] for name, tensor in self.module.state_dict().items()}
+        return {name: tensor.cpu().contiguous().clone() for name, tensor in state.items()}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        self.module.load_state_dict(
+            {name.removeprefix(PREFIX): state[name][0] for name in state if name.startswith(PREFIX)}
+        )
+        super().restore({name: state[name] for name in state if not name.startswith(PREFIX)})
+
+
+def trains_itself(module: nn.Module) -> bool:
+    return overrides_hook(module, "training_step")
+
+
+def overrides_hook(module: nn.Module, hook: str) -> bool:
+    """Whether it is a ``LightningModule`` with its own version of a hook. If so, Lightning is imported already."""
+    base = getattr(sys.modules.get("lightning.pytorch"), "LightningModule", ())
+    return isinstance(module, base) and getattr(type(module), hook) is not getattr(base, hook)
 
 
 class ModuleBody:
-    """A whole network as a :class:`~hsinet.nn.architectures.Body`: its features are the outputs."""
+    """A whole network as a :class:`~hsinet.nn.network.Body`: its features are the outputs."""
 
     #: Whether it may draw random numbers when it runs member by member. Seeding them makes the host wait.
     needs_seeds = True
     #: Layers that stay in evaluation mode, so that a frozen batch norm keeps its statistics.
     frozen: Sequence[str] = ()
+    #: Ordinary modules that hold the networks' weights and are called in their place, once the pack is unpacked.
+    instances: Sequence[nn.Module] = ()
     #: ``module`` stays on the CPU. This is the device that the weights were last on otherwise, and a module there.
     _moved: tuple[torch.device, nn.Module] | None = None
 
@@ -75,9 +324,8 @@ class ModuleBody:
             return module
         try:
             self._move_and_try(module, device)
-        except (
-            InputError
-        ):  # a cache that moving does not reach, such as lru_cache's, must be filled on the device
+        except InputError:
+            # A cache that moving does not reach, such as lru_cache's, must be filled on the device.
             with seeded(seed, CPU), CPU:
                 module = self.factory(self.bands, self.features).eval()
             self._move_and_try(module, device)
@@ -125,6 +373,12 @@ class ModuleBody:
         self.module.eval()
         self._moved = None
 
+    def set_mode(self, module: nn.Module, training: bool) -> None:
+        """``module.train(training)``, but for the frozen layers."""
+        module.train(training)
+        for path in filter(None, self.frozen):
+            module.get_submodule(path).training = False
+
     def initial(self, rng: np.random.Generator) -> Initial:
         module = self.new_module(int(rng.integers(2**63)))
         tensors = _tensors(module)
@@ -132,10 +386,15 @@ class ModuleBody:
         return {stored: tensors[name].detach().float().numpy() for name, stored in self.names.items()}
 
     def __call__(self, weights: Weights, x: Tensor, activations: Sequence[str] = ()) -> Tensor:
+        if self.instances:
+            outputs = [instance(x[network]) for network, instance in enumerate(self.instances)]
+            return torch.stack([output.reshape(-1, self.features) for output in outputs])
         return self._run(weights, x, x.new_zeros(len(x), dtype=torch.long), False, self.batched)[0]
 
     def training_pass(self, weights: Weights, x: Tensor, seeds: Tensor) -> Tensor:
         """A training pass. Buffers change in place, except for members that sit this step out: their seed is 0."""
+        if self.instances:
+            return self(weights, x)
         output, state = self._run(weights, x, seeds, True, self.batched)
         live = seeds > 0
         for name, new in state.items():
@@ -166,9 +425,7 @@ class ModuleBody:
     ) -> tuple[Tensor, State]:
         module = self._module_on(x.device)
         if module.training != training:
-            module.train(training)
-            for path in filter(None, self.frozen):
-                module.get_submodule(path).training = False
+            self.set_mode(module, training)
         named = {name: weights[stored] for name, stored in self.names.items()}
         # A diverged member is NaN throughout, which as an index would stop the whole pack.
         kinds = {name: x.dtype if kind == torch.float32 else kind for name, kind in self.kinds.items()}
@@ -349,16 +606,75 @@ def _place(error: Exception) -> str:
     return f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
 
 
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Torch's global random numbers from this seed, and then the caller's again."""
-    generator = (
-        torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    )
-    with _GLOBAL_RANDOM:
-        callers = generator.get_state()
-        generator.manual_seed(seed)
+def refuse_mixed_rows(body: ModuleBody) -> None:
+    """Refuse a module whose prediction for a row depends on the other rows of its batch."""
+    module, kept = body.new_module(0).eval(), slice(3, 5)
+    with seeded(0, CPU), torch.no_grad():
+        for parameter in module.parameters():  # a layer that starts at zero would hide the mixing
+            parameter.add_(0.05 * torch.rand_like(parameter))
+        x, others = torch.randn(2, 8, body.bands, device=CPU)
+        others[kept] = x[kept]
+    outputs = []
+    for batch in (x, x, others):
+        with seeded(0, CPU), torch.no_grad():
+            outputs.append(module(batch.clone())[kept])
+    first, again, changed = outputs
+    # A module with Python state differs from call to call, and only a larger change counts against it.
+    if (changed - again).abs().max() > 1e-6 * first.abs().max() + 4 * (again - first).abs().max():
+        raise InputError(
+            f"{type(module).__name__} mixes the rows of a batch: its answer for one spectrum changes with the "
+            "others, so held-out rows would inform each other. Look for a missing batch_first=True, a mean or "
+            "softmax over axis 0, or batch norm with track_running_stats=False."
+        )
+
+
+@torch.no_grad()
+def is_dense(body: ModuleBody) -> bool:
+    """Whether a module is dense layers on the whole spectrum, to which the order of the bands means nothing."""
+    module, seen = body.new_module(0).eval(), []
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].clone()))
+        elif list(layer.parameters(recurse=False)) and not isinstance(layer, _ORDERLESS):
+            return False
+    with seeded(0, CPU):
+        module(torch.randn(2, body.bands, device=CPU))
+    return bool(seen) and seen[0].shape == (2, body.bands) and all(x.ndim == 2 for x in seen)
+
+
+@torch.no_grad()
+def has_python_state(body: ModuleBody) -> bool:
+    """Whether each call changes an attribute of the module, or draws from Python's or NumPy's generator."""
+    module, seen = body.new_module(0), []
+    with seeded(0, CPU):
+        for _ in range(2):  # what only the first call sets is a cache
+            for training in (True, False):
+                module.train(training)(torch.randn(3, body.bands, device=CPU))
+            attributes = [
+                [_described(value) for name, value in vars(layer).items() if name not in MODULE_ATTRIBUTES]
+                for layer in module.modules()
+            ]
+            generator: Any = np.random.get_state()  # noqa: NPY002
+            seen.append((attributes, random.getstate(), generator[1].tobytes(), generator[2]))
+    return seen[0] != seen[1]
+
+
+@torch.no_grad()
+def may_draw(body: ModuleBody) -> bool:
+    """Whether the module draws random numbers, or looks at its data's values and so could decide to."""
+    module = body.new_module(0)
+    with seeded(0, CPU):
+        before = torch.get_rng_state()
         try:
-            yield
-        finally:
-            generator.set_state(callers)
+            for device in (CPU, torch.device("meta")):  # which has shapes and no values
+                for training in (True, False):
+                    move_module(module, device).train(training)(torch.ones(3, body.bands, device=device))
+        except Exception:
+            return True
+        return not torch.equal(before, torch.get_rng_state())
+
+
+def _described(value: object) -> object:
+    if isinstance(value, Tensor):
+        return value.double().numpy().tobytes()
+    return repr((value, getattr(value, "__dict__", None)))

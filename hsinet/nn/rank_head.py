@@ -7,19 +7,263 @@ With standardised features G and targets Y, it minimises
 On fixed features :func:`solve` finds B. Under a network, B = UV is trained by gradient on the same loss.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from hsinet.building import keeps_arguments
-from hsinet.errors import number, one_of, whole
-from hsinet.nn.layers import Initial, Weights
-from hsinet.nn.pairs import Pairs
-from hsinet.numerics.arrays import gram
+from hsinet.errors import InputError, number, one_of, whole
+from hsinet.evaluation.study import Task
+from hsinet.nn.network import Initial, Weights
+from hsinet.numerics.arrays import centre_targets, gram, inverse_sd, standardised
+from hsinet.numerics.execution import side_by_side
+from hsinet.preprocessing.pipeline import Preprocess
+from hsinet.solvers.blend import common_factor
+from hsinet.solvers.model import Pack, TorchModel
+from hsinet.solvers.ridge import dual_path, kernel_errors, primal_path, ridge_solve, squared_errors
 
+PARTNERS = 32
 _TOLERANCE = 1e-7
+_STRENGTHS = tuple(10 ** (half / 2) for half in range(-18, 3))  # times the spectra's sum of squares
+
+
+class RankHeadModel(TorchModel):
+    """The head straight on the spectra. :class:`hsinet.models.RankHead` describes the arguments."""
+
+    coefficients: Tensor  # (members, bands, outputs)
+    intercept: Tensor  # (members, 1, outputs)
+    sharpness: Tensor  # (members,) turns the classes' scores into probabilities
+
+    def __init__(
+        self,
+        preprocess: Preprocess | None = None,
+        loss: str = "squared",
+        eta: float = 0.5,
+        alpha: float | None = None,
+        rank: int | None = None,
+        temperature: float = 0.5,
+    ) -> None:
+        super().__init__(preprocess)
+        self.objective, self.eta = RankLoss(loss, temperature), number("model.eta", eta, below=100)
+        self.alpha = None if alpha is None else number("model.alpha", alpha, least=1e-10)
+        self.rank = None if rank is None else whole("model.rank", rank)
+
+    def check_for_commands(self, task: Task) -> None:
+        if task.classes:
+            raise InputError(
+                f"rank_head orders numbers, but {task.targets[0]!r} holds classes. Use model=pls."
+            )
+
+    def solve(self, pack: Pack) -> None:
+        if self.task.classes:
+            self.remember(sharpness=common_factor(self._held_out_scores(pack), pack.y, pack.train))
+        self._solve(pack)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores = self._scores(x)
+        return (scores * self.sharpness[:, None, None]).softmax(-1) if self.task.classes else scores
+
+    def _scores(self, x: Tensor) -> Tensor:
+        return self.preprocess.transform(x).squeeze(0) @ self.coefficients + self.intercept
+
+    def _held_out_scores(self, pack: Pack) -> Tensor:
+        """(1, rows, classes): the one member's training rows, each scored by a fit without its inner fold."""
+        (member,), folds = pack.members, pack.inner_folds()
+        scores = pack.y.new_zeros(1, *pack.y.shape)
+        for fold in range(int(folds.max()) + 1):
+            train = pack.train & (folds != fold) if folds.max() else pack.train
+            self._solve(replace(pack, members=[replace(member, train=train[0].cpu().numpy())], train=train))
+            scores[folds == fold] = self._scores(pack.x)[folds == fold]
+        return scores
+
+    def _solve(self, pack: Pack) -> None:
+        shaped, folds = self.preprocess.fit_transform(pack.x, pack.train), pack.inner_folds()
+        deviations, target_mean, variance = centre_targets(pack.y, pack.train)
+        y = torch.where(pack.y.isnan(), torch.nan, deviations.mT * inverse_sd(variance)[:, None])
+
+        def fit(member: int) -> tuple[Tensor, Tensor]:
+            rows = folds[member].argsort(stable=True)[(~pack.train[member]).sum() :]
+            x, mean, gain = standardised(
+                shaped[member % len(shaped)].index_select(0, rows), self.preprocess.scale
+            )
+            weight, intercept = self._fit(x, y[member, rows], folds[member, rows])
+            target_std = variance[member].sqrt()
+            coefficients = gain[:, None] * weight * target_std
+            return coefficients, target_mean[member] + intercept * target_std - mean @ coefficients
+
+        fits = side_by_side(fit, range(len(folds)), y.device)
+        coefficients, intercepts = map(torch.stack, zip(*fits, strict=True))
+        self.remember(coefficients=coefficients, intercept=intercepts)
+
+    def _fit(self, x: Tensor, y: Tensor, folds: Tensor) -> tuple[Tensor, Tensor]:
+        """One member's weights and intercepts, from standardised rows that are sorted by inner fold."""
+        outputs = y.shape[1]
+        rank, squared = min(self.rank or outputs, outputs), self.objective.form == "squared"
+        ridges = [_Ridge(x, y, folds, rows, targets) for rows, targets in same_gaps(y)]
+        if self.alpha is None:
+            strengths = x.new_tensor(_STRENGTHS) * torch.linalg.matrix_norm(x).square().clamp(min=1e-300)
+            errors = x.new_zeros(len(strengths), outputs)
+            for ridge in ridges:
+                errors[:, ridge.targets] = ridge.errors(strengths, alone=rank == outputs)
+            alpha = strengths[(errors if rank == outputs else errors.sum(1, keepdim=True)).argmin(0)]
+            if squared:  # its pair term weakens the penalty by this much
+                alpha = alpha * (1 + 2 * self.eta)
+        else:
+            alpha = x.new_tensor([self.alpha])
+        if rank < outputs or not (squared or self.eta == 0):
+            eta, most = x.new_tensor([[self.eta]]), x.new_tensor([[rank]])
+            weight, intercept = solve(x[None], y[None], alpha[None, None], eta, most, self.objective)
+            return weight[0, 0], intercept[0, 0]
+        alpha = alpha / (1 + self.eta * self.objective.stiffness(Pairs(y[None]))[0])  # then it is a ridge
+        weight, intercept = x.new_zeros(x.shape[1], outputs), x.new_zeros(1, outputs)
+        for ridge in ridges:
+            weight[:, ridge.targets], intercept[0, ridge.targets] = ridge.fitted(alpha[ridge.targets])
+        return weight, intercept
+
+
+class _Ridge:
+    """Ridge regression of the centred ``targets`` that are known in the same ``rows`` of centred spectra."""
+
+    def __init__(self, x: Tensor, y: Tensor, folds: Tensor, rows: Tensor, targets: list[int]) -> None:
+        self.x, self.y, self.targets, self.centre = x, y[rows][:, targets], targets, x.new_zeros(x.shape[1])
+        if len(self.y) < len(x):
+            self.centre = x[rows].mean(0)
+            self.x = x[rows].sub_(self.centre)
+        self.sizes = folds[rows].unique(return_counts=True)[1].tolist()
+        if len(self.sizes) == 1:  # with one group to learn from, only its rows can be held out
+            self.sizes = [len(part) for part in self.y.chunk(5)]
+        self.wide = len(self.x) <= x.shape[1]
+
+    @cached_property
+    def products(self) -> Tensor:
+        return gram(self.x if self.wide else self.x.T)
+
+    def errors(self, strengths: Tensor, alone: bool) -> Tensor:
+        """Squared errors on the inner folds (strengths, targets). ``alone``: each target only seeks its own best."""
+        if self.wide and alone:
+            return kernel_errors(self.products, self.y, self.sizes, strengths)
+        path, given = (dual_path, self.products) if self.wide else (primal_path, self.x)
+        return squared_errors(path(given, self.y, self.sizes, strengths).residuals, pooled=False)
+
+    def fitted(self, alphas: Tensor) -> tuple[Tensor, Tensor]:
+        """Weights (bands, targets) and intercepts (targets,), for each target's strength."""
+        right = self.y if self.wide else self.x.T @ self.y
+        solved = torch.empty_like(right)
+        for alpha in alphas.unique():
+            solved[:, alphas == alpha] = ridge_solve(self.products, right[:, alphas == alpha], alpha)
+        weight = self.x.T @ solved if self.wide else solved
+        return weight, -self.centre @ weight
+
+
+class Pairs:
+    """Pairs among the known rows of ``y`` (members, rows, targets), where NaN marks a row to pass over.
+
+    A target's rows are sorted round a circle, and each meets ``partners`` others at evenly spaced distances. Up to
+    ``2 * partners + 1`` rows, that is every pair exactly once. Beyond, it is an even sample of near and far pairs.
+    The pairs of one member do not depend on the others.
+    """
+
+    def __init__(self, y: Tensor, partners: int = PARTNERS) -> None:
+        self.y, self.known = y, ~y.isnan()
+        self.count = self.known.sum(1)  # (members, targets)
+        self._slots = torch.arange(min(partners, y.shape[1] // 2), device=y.device)
+        self._partners = partners
+
+    @cached_property
+    def _distance(self) -> Tensor:
+        """How far round the circle each partner is, (members, 1, partners, targets)."""
+        half, slot = self.count[:, None, None] // 2, self._slots[:, None]
+        return 1 + torch.where(half > self._partners, (2 * slot + 1) * half // (2 * self._partners), slot)
+
+    @cached_property
+    def _circle(self) -> tuple[Tensor, Tensor]:
+        """The row at each place of two laps of the circle, and each row's place on the first."""
+        order = self.y.argsort(dim=1, stable=True)  # NaN goes last
+        places = torch.arange(2 * self.y.shape[1], device=order.device)[:, None]
+        return order.gather(1, places % self.count.clamp(min=1)[:, None]), order.argsort(dim=1)
+
+    def _rows_at(self, distance: Tensor) -> Tensor:
+        """The rows that lie so far on from each row, (members, rows, partners, targets)."""
+        laps, place = self._circle
+        places = place[:, :, None] + distance
+        return laps.gather(1, places.flatten(1, 2)).view_as(places)
+
+    @cached_property
+    def _ahead(self) -> Tensor:
+        """Each row's partners."""
+        return self._rows_at(self._distance)
+
+    @cached_property
+    def _behind(self) -> Tensor:
+        """The rows that have each row as their partner."""
+        return self._rows_at((-self._distance) % self.count.clamp(min=1)[:, None, None])
+
+    @cached_property
+    def _layout(self) -> tuple[Tensor, Tensor]:
+        """The sign of each pair's difference, and its weight, (members, rows, partners, targets)."""
+        count = self.count[:, None, None]
+        used = self.known[:, :, None] & (self._slots[:, None] < count // 2)
+        sign = _differences(self.y.nan_to_num(), self._ahead).sign() * used
+        weight = sign.abs() / (1 + (2 * self._distance == count))  # rows face to face meet twice
+        return sign, weight / weight.sum((1, 2), keepdim=True).clamp(min=0.5)
+
+    def _received(self, per_pair: Tensor) -> Tensor:
+        """Each row's sum (..., members, rows, targets) over the pairs in which it is the partner."""
+        return per_pair.gather(-3, self._behind.expand_as(per_pair)).sum(-2) * self.known
+
+    def _mean(self, per_pair: Tensor) -> Tensor:
+        return (per_pair * self._layout[1]).sum((-3, -2))
+
+    def _margins(self, predicted: Tensor) -> Tensor:
+        return self._layout[0] * _Differences.apply(predicted, self)
+
+    def errors(self, predicted: Tensor) -> Tensor:
+        """``predicted − y`` (..., members, rows, targets), and 0 where y is missing."""
+        return torch.where(self.known, predicted - self.y.nan_to_num(), 0)
+
+    def squared(self, predicted: Tensor) -> Tensor:
+        """The mean of (d − d̂)² over all pairs (..., members, targets), which is twice the errors' variance."""
+        errors = self.errors(predicted)
+        centred = (errors - errors.sum(-2, keepdim=True) / self.count.clamp(min=1)[:, None]) * self.known
+        return 2 * centred.square().sum(-2) / (self.count - 1).clamp(min=1)
+
+    def logistic(self, predicted: Tensor, temperature: float) -> Tensor:
+        """The mean of softplus(−sign(d) · d̂ / τ) over untied pairs (..., members, targets)."""
+        return self._mean(softplus(-self._margins(predicted) / temperature))
+
+    def discordance(self, predicted: Tensor) -> Tensor:
+        """The share of untied pairs in the wrong order (..., members, targets); a predicted tie counts half."""
+        sign, weight = self._layout
+        agreement = _differences(predicted, self._ahead).sign_().mul_(sign * weight).sum(-3).sum(-2)
+        return (weight.sum((1, 2)) - agreement) / 2
+
+    def crowding(self) -> Tensor:
+        """The largest share of the untied pairs that one row is in (members, targets)."""
+        weight = self._layout[1]
+        return (weight.sum(2) + self._received(weight)).amax(1)
+
+
+class _Differences(torch.autograd.Function):
+    """Each row less its partners. Autograd would scatter the gradient, in an order that a GPU does not repeat."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, pairs: Pairs) -> Tensor:
+        context.pairs = pairs
+        return _differences(values, pairs._ahead)
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:
+        return slope.sum(-2) - context.pairs._received(slope), None
+
+
+def _differences(values: Tensor, partners: Tensor) -> Tensor:
+    theirs = values.gather(-2, partners.flatten(1, 2).expand(*values.shape[:-3], -1, -1, -1))
+    return values[..., None, :] - theirs.unflatten(-2, partners.shape[1:3])
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable
 
 import torch
-from scipy.linalg import eigh
 from torch import Tensor
 
 _ROUNDING = 1e-12  # a column is constant if its SD is under this share of the numbers' size
@@ -92,6 +91,8 @@ def principal_components(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
     products = gram(centred if wide else centred.T)
     size = len(products)
     if products.device.type == "cpu" and 20 * count <= size:  # SciPy can stop after a few
+        from scipy.linalg import eigh  # slow to import, and predicting does not need it
+
         values, vectors = map(torch.from_numpy, eigh(products, subset_by_index=(size - count, size - 1)))
     else:
         values, vectors = torch.linalg.eigh(products)

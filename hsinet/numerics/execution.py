@@ -1,7 +1,5 @@
 """How arithmetic runs: spread over the cores, in full precision, and with the same result on every run.
 
-Arithmetic that gives the same bits on every run, and full float32, on a GPU as on a CPU.
-
 A GPU adds in no fixed order in ``index_add_`` and ``scatter_add``, and so in the gradients of ``gather`` and
 ``index_select``. No fit may use them.
 """
@@ -15,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hsinet.numerics.arrays import even_slices
 
@@ -25,11 +23,9 @@ Result = TypeVar("Result")
 CPU = torch.device("cpu")
 CACHE_FLOATS = 2**18  # of a batch that stays near one core
 _GPU_TURN = threading.RLock()
-_OUT_OF_MEMORY = (
-    "allocate memory",
-    "out of memory",
-    "_ALLOC_FAILED",
-)  # torch on a CPU; CUDA; cuBLAS and cuSOLVER
+_GLOBAL_RANDOM = threading.RLock()  # a cluster's worker may fit several packs at once
+#: The words of torch on a CPU, of CUDA, and of cuBLAS and cuSOLVER.
+_OUT_OF_MEMORY = ("allocate memory", "out of memory", "_ALLOC_FAILED")
 
 
 def side_by_side(work: Callable[[Item], Result], items: Sequence[Item], device: torch.device) -> list[Result]:
@@ -116,6 +112,33 @@ def ordinary_autograd() -> Iterator[None]:
     """Undo a caller's ``torch.inference_mode()`` or ``no_grad()``. Also a decorator."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Torch's global random numbers from this seed, and then the caller's again."""
+    generator = (
+        torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    )
+    with _GLOBAL_RANDOM:
+        callers = generator.get_state()
+        generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            generator.set_state(callers)
+
+
+@contextmanager
+def evaluation_mode(module: nn.Module) -> Iterator[None]:
+    """``module.eval()``, and then each layer's own mode again."""
+    modes = {layer: layer.training for layer in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
 
 
 @contextmanager

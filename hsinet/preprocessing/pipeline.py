@@ -242,3 +242,10 @@ class Inherited(Preprocess):
         self._remember({name: torch.cat([tensor] * len(train)) for name, tensor in self.named_buffers()})
         ones = values.new_ones(len(train), self.width)
         return values, 0 * ones, ones
+
+
+def inherited(preprocess: Preprocess, state: Mapping[str, Tensor]) -> Preprocess:
+    """The preprocessing that a fine-tuned network's state holds. For any other state, ``preprocess`` itself."""
+    prefix = "preprocess."
+    learnt = {name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)}
+    return Inherited(preprocess, learnt) if GRID in learnt else preprocess

@@ -1,18 +1,16 @@
 """``hsinet.load``: open the model that ``train``, ``sweep``, ``benchmark`` or ``select`` saved."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hsinet.config.given_modules import with_class
+from hsinet.building import split_partial, target_of
 from hsinet.errors import InputError
 from hsinet.formats.stored.saved_model import SavedModel, damaged
+from hsinet.formats.stored.settings import CLASS, Settings, rewritten
 from hsinet.inference.saving import load_predictor
 from hsinet.inference.spec import MODEL_KINDS
-from hsinet.selection.model import load_selection
-
-_LOADERS = {"predictor": load_predictor, "selection": load_selection}
 
 
 def load(
@@ -37,13 +35,34 @@ def load(
     """
     saved = SavedModel.read(Path(run))
     if model is not None:
-        saved = replace(saved, description=with_class(saved.description, model))
+        saved = replace(saved, description=_with_class(saved.description, model))
     kinds = MODEL_KINDS.trusting(config_dir)
     try:
-        if (kind := saved.description["kind"]) not in _LOADERS:
-            raise ValueError(f"there is no kind {kind!r}")
-        return _LOADERS[kind](saved, kinds)
+        kind = saved.description["kind"]
+        if kind == "predictor":
+            return load_predictor(saved, kinds)
+        if kind == "selection":
+            from hsinet.selection.model import load_selection  # which imports the mixed models
+
+            return load_selection(saved, kinds)
+        raise ValueError(f"there is no kind {kind!r}")
     except InputError:
         raise
     except Exception as error:
         raise damaged(Path(run), error) from error
+
+
+def _with_class(description: Mapping[str, Any], model: Callable[..., Any]) -> Settings:
+    """A saved model's description, in which this class stands for the user's class of the same name."""
+    path, found = target_of(split_partial(model)[0]), []
+
+    def rebound(settings: Settings) -> Settings:
+        if str(settings.get(CLASS)).rpartition(".")[2] != path.rpartition(".")[2]:
+            return settings
+        found.append(settings)
+        return settings | {CLASS: path}
+
+    rebuilt: Settings = rewritten(description, rebound)
+    if not found:
+        raise InputError(f"This run was not trained with a class called {path.rpartition('.')[2]}.")
+    return rebuilt

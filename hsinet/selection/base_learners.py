@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -13,12 +13,14 @@ from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands, tissue_of
 from hsinet.inference.spec import ModelSpec
-from hsinet.models.base import Model
 from hsinet.numerics.arrays import principal_components, standardised
 from hsinet.numerics.execution import as_tensor
 from hsinet.selection.family_scale import LabValues, equal_block_means
-from hsinet.training.dispatch import Dispatcher
+from hsinet.solvers.model import TorchModel
 from hsinet.training.settings import FitSettings
+
+if TYPE_CHECKING:  # a saved selection model is applied without Lightning
+    from hsinet.training.dispatch import Dispatcher
 
 
 class FamilySpectra:
@@ -75,7 +77,7 @@ class FittedJob:
     columns: slice
     traits: list[int]
     spec: ModelSpec | None
-    model: Model | np.ndarray  # the family-spectrum learner is a bare line, and has no spec
+    model: TorchModel | np.ndarray  # the family-spectrum learner is a bare line, and has no spec
 
     def __call__(self, spectra: np.ndarray) -> np.ndarray:
         x = spectra[:, self.columns]
@@ -118,7 +120,7 @@ def tissue_jobs(
 
 
 def cross_fit(
-    learner: BaseLearner, samples: Samples, labs: Sequence[LabValues], dispatcher: Dispatcher
+    learner: BaseLearner, samples: Samples, labs: Sequence[LabValues], dispatcher: "Dispatcher"
 ) -> tuple[np.ndarray, list[FittedJob]]:
     """Predictions (folds, trees, traits) for the outer folds whose lab values are ``labs``; and the last one's fit.
 
@@ -160,8 +162,8 @@ def _stacked(samples: Samples, parts: Sequence[TraitBands]) -> Samples:
 
 
 def _while_tuning(
-    settings: FitSettings, samples: Samples, members: Sequence[Member], dispatcher: Dispatcher
-) -> tuple[np.ndarray, Model | np.ndarray]:
+    settings: FitSettings, samples: Samples, members: Sequence[Member], dispatcher: "Dispatcher"
+) -> tuple[np.ndarray, TorchModel | np.ndarray]:
     """PLS predicts its inner folds anyway, to choose its component count."""
     packs = dispatcher.fit_members(settings, samples, members, keep=[len(members) - 1])
     for predicted, member, diagnostics in zip(packs.predictions, members, packs.diagnostics, strict=True):
@@ -175,8 +177,8 @@ def _fold_by_fold(
     members: Sequence[Member],
     design: Design,
     targets: Sequence[np.ndarray],
-    dispatcher: Dispatcher,
-) -> tuple[np.ndarray, Model | np.ndarray]:
+    dispatcher: "Dispatcher",
+) -> tuple[np.ndarray, TorchModel | np.ndarray]:
     """Each member becomes one fit for each of its inner folds, and then one on all its training rows."""
     folds = np.array([member.inner_folds(samples.groups, samples.inner_fold_count) for member in members])
     per_member = samples.inner_fold_count + 1
@@ -185,7 +187,7 @@ def _fold_by_fold(
         for member, fold in zip(members, folds, strict=True)
         for left_out in range(per_member)
     ]
-    model: Model | np.ndarray
+    model: TorchModel | np.ndarray
     if isinstance(learner.model, FamilySpectra):
         means, lines = equal_block_means(samples.x, design)[0], []
         for place, fit in enumerate(fits):

@@ -11,8 +11,7 @@ from torch import Tensor
 from hsinet.breeding.family_model import Design
 from hsinet.errors import InputError, number, whole
 from hsinet.evaluation.splits import deal
-from hsinet.nn.pairs import PARTNERS, Pairs
-from hsinet.nn.rank_head import RankLoss, solve
+from hsinet.nn.rank_head import PARTNERS, Pairs, RankLoss, solve
 from hsinet.numerics.arrays import centre_targets, even_slices, inverse_sd, padded_rows
 from hsinet.numerics.execution import side_by_side
 from hsinet.selection.family_scale import Calibration, LabValues, fit_line, means_and_contrasts, shrinkage

@@ -1,1 +1,1 @@
-"""Fits that need no gradient: PLS, ridge paths, discriminants, the blend and trees."""
+"""The base class of all models, and the models that need no gradient, in plain torch."""

@@ -3,13 +3,11 @@
 Any leading axes are the batch, and the targets have them too. Rows come sorted by fold, and ``sizes`` counts the rows
 of each. No function here fits an intercept.
 
-The held-out errors of ridge regression on a large kernel, from products with the kernel alone.
-
-One Lanczos basis for each fold and output serves every strength, since adding αI leaves a Krylov space as it is
+:func:`kernel_errors` finds the held-out errors on a large kernel from products with the kernel alone. One Lanczos
+basis for each fold and output serves every strength, since adding αI leaves a Krylov space as it is
 (Frommer and Maass 1999, SIAM J. Sci. Comput. 20: 1831-1850). Its k vectors span what k components of PLS do.
 
-A quick ridge regression, whose strength and error say how much to hold a network back.
-
+:func:`pilot` is a quick ridge regression, whose strength and error say how much to regularise a network.
 Training a linear model under input noise of SD s is ridge regression of strength n·s² (Bishop 1995, Neural
 Computation 7: 108-116). So the strength that is best on inner folds gives the noise that suits the table. A trait that
 no straight line follows would be taken for noise, so products of the first components are tried too.

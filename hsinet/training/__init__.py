@@ -1,1 +1,1 @@
-"""The engine: packs of members, the one Trainer, cross-validation, and saving and loading."""
+"""All of training: the engine and its Lightning module, packs, epochs, optimisers, graphs and cross-validation."""

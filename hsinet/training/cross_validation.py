@@ -9,19 +9,19 @@ import numpy as np
 from torch import Tensor
 
 from hsinet.building import Config
+from hsinet.errors import InputError
 from hsinet.evaluation.conformal import LEVELS, margins
 from hsinet.evaluation.held_out import HeldOut, held_out
 from hsinet.evaluation.splits import Member, refit
 from hsinet.evaluation.study import Samples, Study
+from hsinet.inference.fine_tuning import SavedNetwork
 from hsinet.inference.input_check import InputCheck
 from hsinet.inference.predictor import TaskModel
-from hsinet.inference.saved_network import SavedNetwork
 from hsinet.inference.spec import ModelSpec
 from hsinet.inference.training_record import TrainingRecord
-from hsinet.models.base import Model
 from hsinet.progress import progress
+from hsinet.solvers.model import TorchModel
 from hsinet.training.dispatch import FitRequest, dispatching
-from hsinet.training.divergence import refuse_diverged
 from hsinet.training.engine import Fitted
 from hsinet.training.settings import FitSettings
 
@@ -48,7 +48,7 @@ class Validated:
         return cls(spec, samples, held, fitted.diagnostics, state, fitted.seconds)
 
     @cached_property
-    def model(self) -> Model:
+    def model(self) -> TorchModel:
         return self.spec.build(self.samples.task, self.state)
 
     def part(self, ids: np.ndarray | None = None) -> TaskModel:
@@ -87,3 +87,14 @@ def validate(
         Validated.of(settings.spec, task, study.folds, fit)
         for task, fit in zip(study.tasks, fitted, strict=True)
     ]
+
+
+def diverged(state: Mapping[str, Tensor], predictions: Sequence[np.ndarray]) -> bool:
+    """Whether a fit left weights or predictions that are not numbers."""
+    broken = any(weights.isnan().any() for name, weights in state.items() if name.startswith("weights."))
+    return broken or not all(np.isfinite(values).all() for values in predictions)
+
+
+def refuse_diverged(name: str, state: Mapping[str, Tensor], predictions: Sequence[np.ndarray]) -> None:
+    if diverged(state, predictions):
+        raise InputError(f"Training {name} diverged. Lower model.lr.")

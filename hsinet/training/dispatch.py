@@ -13,9 +13,8 @@ from hsinet.building import Config, build, own_code
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples
 from hsinet.numerics.arrays import even_slices
-from hsinet.training.engine import Advance, Fitted, fit_pack, plan_packs
-from hsinet.training.logs import logged_run
-from hsinet.training.overlap import PackJob, fit_packs
+from hsinet.training.engine import Fitted, PackJob, fit_pack, fit_packs, plan_packs
+from hsinet.training.monitoring import Advance, logged_run
 from hsinet.training.settings import FitSettings
 
 if TYPE_CHECKING:

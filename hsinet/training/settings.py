@@ -13,7 +13,6 @@ from hsinet.errors import InputError, number, one_of, some, whole
 from hsinet.inference.spec import ModelSpec
 from hsinet.numerics.execution import CPU
 from hsinet.progress import log
-from hsinet.training.callbacks import callback_nodes
 
 _ACCELERATORS = ("auto", "cpu", "gpu", "cuda")
 _HYPERPARAMETERS = ("model", "preprocess", "trainer", "callbacks", "split", "seed")
@@ -156,3 +155,16 @@ class FitSettings:
             callback_nodes(config.get("callbacks")),
             dict(dotted(shown)),
         )
+
+
+def callback_nodes(setting: Any) -> list[Config]:
+    """The ``callbacks`` setting as a list. It may be one ``_target_`` node, or several: listed, or by name."""
+    if isinstance(setting, Mapping):
+        setting = [setting] if "_target_" in setting else list(setting.values())
+    nodes = [node for node in (setting if isinstance(setting, list) else [setting]) if node is not None]
+    if not all(isinstance(node, Mapping) and "_target_" in node for node in nodes):
+        raise InputError(
+            "Each of the callbacks needs a _target_, as in +callbacks.mine._target_=my_code.MyCallback. "
+            "callbacks=NAME takes the file callbacks/NAME.yaml in --config-dir."
+        )
+    return nodes

@@ -1,7 +1,6 @@
 """The journal of finished fits, kept on disk pack by pack, so that a killed search can resume.
 
-Settings as a journal's keys spell them, which is as 0.1 did, so that a journal outlives changes to the code.
-
+Its keys spell settings as 0.1 did, so that a journal outlives changes to the code.
 A class counts by its kind, wherever it lives now. A setting that came later counts only where it differs from
 what fits without it used: its constructor's default, or ``VERSION_1_DEFAULTS``; without a constructor, null or false.
 """
@@ -15,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
+from pydoc import locate
 from typing import Any
 
 import numpy as np
@@ -34,11 +34,11 @@ from hsinet.formats.stored.settings import (
     Settings,
     rewritten,
 )
-from hsinet.inference.spec import MODEL_KINDS
+from hsinet.inference.spec import MODEL_KINDS, torch_target
 from hsinet.kinds import Kinds
 from hsinet.numerics.arrays import TALL_ROWS
 
-# Part of the folder's name. Version 1 has the same files, but its networks drew their batches as 0.1 did.
+# Part of the folder's name. Version 1 has the same files.
 FORMAT_VERSION = 2
 
 Arrays = dict[str, np.ndarray]
@@ -47,8 +47,8 @@ Arrays = dict[str, np.ndarray]
 class Journal:
     """Finished fits' arrays, by key. With no folder they are kept in memory alone."""
 
-    def __init__(self, folder: Path | None = None, version: int = FORMAT_VERSION) -> None:
-        self.folder, self.version = folder, version
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder
         self.fits: dict[str, Arrays] = {}
         for file in filter(Path.is_file, folder.glob("pack-*.safetensors")) if folder else ():
             with suppress(SafetensorError):  # a damaged pack is fitted again
@@ -92,7 +92,7 @@ def journal(out: Path | str | None, job: str) -> Iterator[Journal]:
             with suppress(InputError):
                 stack.enter_context(claim(folder))
                 break
-        opened = Journal(folder, version)
+        opened = Journal(folder)
         yield opened
         opened.discard()
 
@@ -180,7 +180,10 @@ def _default(kind: str, name: str) -> Any:
     """A constructor's default, which may be that of a base class that it passes settings on to."""
     if name in (earlier := VERSION_1_DEFAULTS.get(kind, {}) | {"augment": {"_target_": "augment"}}):
         return earlier[name]
-    for base in getattr(SWEEP_KINDS.classes.get(kind), "__mro__", ()):
+    known: object = SWEEP_KINDS.classes.get(kind)
+    if isinstance(known, str):
+        known = locate(torch_target(known))
+    for base in getattr(known, "__mro__", ()):
         if parameter := inspect.signature(base.__init__).parameters.get(name):
             return parameter.default
     return inspect.Parameter.empty

@@ -18,9 +18,8 @@ from hsinet.evaluation.splits import Evidence, Member, nest, refit, tally
 from hsinet.evaluation.study import Study
 from hsinet.inference.spec import ModelSpec
 from hsinet.progress import log
-from hsinet.training.cross_validation import Validated
+from hsinet.training.cross_validation import Validated, diverged
 from hsinet.training.dispatch import dispatching
-from hsinet.training.divergence import diverged
 from hsinet.training.engine import Fitted
 from hsinet.tuning.dimensions import shown
 from hsinet.tuning.journal import Journal, digest, fits_as_of, journal, spelt, spelt_section

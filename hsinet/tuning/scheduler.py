@@ -15,10 +15,10 @@ from hsinet.errors import InputError, whole
 from hsinet.evaluation.splits import Member, tally
 from hsinet.evaluation.study import Samples, Task
 from hsinet.progress import progress
-from hsinet.solvers.gaussian_kernel import SKETCHED_ROWS
+from hsinet.solvers.kernel_ridge import SKETCHED_ROWS
 from hsinet.training.dispatch import Dispatcher, FitRequest
 from hsinet.training.engine import Fitted
-from hsinet.training.logs import curves_of, logged_run, make_logger
+from hsinet.training.monitoring import curves_of, logged_run, make_logger
 from hsinet.training.settings import FitSettings
 from hsinet.tuning.dimensions import shown
 from hsinet.tuning.journal import Arrays, Journal, digest, spelt, spelt_section
@@ -194,10 +194,10 @@ class Scheduler:
                 log_curves(by_task)
 
     def _request(self, batch: Sequence[Fit]) -> FitRequest:
-        members, drawing = [], {"first_release": True} if self.journal.version == 1 else {}
+        members = []
         for fit in batch:  # a swept seed changes the starting weights, never the outer folds
             seed = (fit.member.seed + 2 * (fit.setting.config["seed"] - self.seed)) % 2**32
-            members.append(replace(fit.member, seed=seed, settings=fit.setting.per_member | drawing))
+            members.append(replace(fit.member, seed=seed, settings=fit.setting.per_member))
         keep = {index for index, fit in enumerate(batch) if fit.member.train.all()}
         done = {index for index, fit in enumerate(batch) if fit.key in self.journal.fits}
         return FitRequest(

@@ -19,7 +19,7 @@ from hsinet.building import dotted
 from hsinet.config import compose as config
 from hsinet.config.compose import composed, file_options, settings, typed
 from hsinet.formats.cubes.envi import write_envi
-from hsinet.models import high_effort
+from hsinet.nn import auto
 from hsinet.simulation.discs import simulate_disc, wood_spectra
 from hsinet.simulation.pots import simulate_pot
 from hsinet.simulation.trial import simulate_trial
@@ -181,8 +181,8 @@ def scans(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def brief_effort(monkeypatch):
-    monkeypatch.setattr(high_effort, "LEARNT", high_effort.LEARNT[:1])
-    monkeypatch.setitem(high_effort.NETWORKS, "steps", 2)
+    monkeypatch.setattr(auto, "LEARNT", auto.LEARNT[:1])
+    monkeypatch.setitem(auto.NETWORKS, "steps", 2)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import torch
 
 import hsinet
 from hsinet.errors import InputError
-from hsinet.models.base import Model
+from hsinet.solvers.model import TorchModel
 
 
 @pytest.mark.parametrize("model", ["pls", "auto", "mlp", "conv1d"])
@@ -32,7 +32,7 @@ def test_predict_goes_to_a_gpu_only_when_asked_and_says_if_there_is_none(trial_t
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(Model, "to", lambda model, device: devices.append(device.type) or model)
+    monkeypatch.setattr(TorchModel, "to", lambda model, device: devices.append(device.type) or model)
     hsinet.predict(run, trial_table)
     hsinet.predict(run, trial_table, overrides=["trainer.accelerator=auto"])
     assert devices == ["cuda"]

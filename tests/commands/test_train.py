@@ -164,10 +164,10 @@ def test_a_pack_that_runs_out_of_memory_is_halved(trial_table, monkeypatch):
     def train():
         return hsinet.train(trial_table, "lignin", group="family", overrides=["model=pls"])
 
-    def small_memory(config, samples, members, *rest):
-        if len(members) > most:
+    def small_memory(jobs, advance):
+        if len(jobs[0].members) > most:
             raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
-        return fit(config, samples, members, *rest)
+        return fit(jobs, advance)
 
     whole, fit, most = train(), fitting._fit, 2
     monkeypatch.setattr(fitting, "_fit", small_memory)

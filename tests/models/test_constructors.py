@@ -28,7 +28,7 @@ class Ridge(OneByOne):
 
 def defaults(cls):
     found = {}
-    for base in reversed(cls.__mro__):
+    for base in reversed(cls.torch_class.__mro__):
         if base.__module__.startswith("hsinet."):
             found |= {
                 name: slot.default for name, slot in inspect.signature(base.__init__).parameters.items()

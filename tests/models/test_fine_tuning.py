@@ -73,7 +73,7 @@ def test_a_users_trainer_starts_from_it_too(first):
     model = MLP(hidden=[8, 6], init_from=first, freeze=True, lr=0)
     trainer = Trainer(max_epochs=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
     trainer.fit(model, datamodule=TableDataModule(NEW, target="lignin", group="family", test_fold=0))
-    assert [name for name, weight in model.named_parameters() if weight.requires_grad] == [
+    assert [name for name, weight in model.torch_model.named_parameters() if weight.requires_grad] == [
         "weights.head_weight",
         "weights.head_bias",
     ]

@@ -13,7 +13,8 @@ from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
 from hsinet.formats.bands import Bands
 from hsinet.inference.spec import ModelSpec
-from hsinet.models import Auto, high_effort
+from hsinet.models import Auto
+from hsinet.nn import auto
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
 from tests.models.test_auto_and_baselines import config, mixtures, rmse, samples
@@ -24,8 +25,8 @@ HIGH = "auto effort=high"
 
 @pytest.fixture(autouse=True)
 def one_part_of_each_kind(monkeypatch):
-    monkeypatch.setattr(high_effort, "LEARNT", [high_effort.LEARNT[number] for number in (0, 3, 5)])
-    monkeypatch.setattr(high_effort, "NETWORKS", {"hidden": (8,), "steps": 20, "ranges": 0})
+    monkeypatch.setattr(auto, "LEARNT", [auto.LEARNT[number] for number in (0, 3, 5)])
+    monkeypatch.setattr(auto, "NETWORKS", {"hidden": (8,), "steps": 20, "ranges": 0})
 
 
 def fitted(data, *trains, model=HIGH):

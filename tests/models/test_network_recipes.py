@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import LambdaCallback, LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.optim import lr_scheduler
@@ -25,10 +25,13 @@ from hsinet.formats.stored.settings import VERSION_1_DEFAULTS
 from hsinet.models import MLP, Conv1D, OwnModule
 from hsinet.models.network import Network
 from hsinet.nn.architectures import ConvBody
+from hsinet.nn.network import LIMIT, draw
 from hsinet.nn.rank_head import LowRankHead
-from hsinet.nn.training.draws import LIMIT, draw
 from hsinet.preprocessing.augmentation import Augment
 from hsinet.preprocessing.pipeline import Preprocess
+from hsinet.training.engine import PackJob, fit_models
+from hsinet.training.settings import FitSettings, TrainerSettings
+from hsinet.tuning.journal import Journal
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -83,6 +86,17 @@ def trainer(**settings):
     return Trainer(**quiet | {"max_epochs": EPOCHS} | settings, enable_model_summary=False, accelerator="cpu")
 
 
+def fit_as_pack(model, samples, members, callbacks=(), max_epochs=EPOCHS, clip=None):
+    """The torch model of a model that is built already, after the engine has fitted it."""
+    model = model.torch_model
+    model.bind(samples.task)
+    settings = FitSettings(
+        None, TrainerSettings("cpu", max_epochs, "32-true", None, gradient_clip_val=clip), callbacks=callbacks
+    )
+    fit_models([model], [PackJob(settings, samples, members, ())], lambda _: None)
+    return model
+
+
 def loader(labels=False):
     return DataLoader(TensorDataset(torch.tensor(X), torch.tensor(LABELS if labels else Y)), batch_size=8)
 
@@ -133,10 +147,8 @@ def test_in_a_users_trainer_a_network_equals_plain_torch(recipe):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_in_a_pack_each_member_equals_plain_torch(recipe):
-    model = mlp(**RECIPES[recipe][0])
-    model.gradient_clip_val = RECIPES[recipe][4]
-    model.set_members(CLASSES if recipe == "classes" else NUMBERS, MEMBERS)
-    trainer().fit(model)
+    samples = CLASSES if recipe == "classes" else NUMBERS
+    model = fit_as_pack(mlp(**RECIPES[recipe][0]), samples, MEMBERS, clip=RECIPES[recipe][4])
     assert all(len(weight) == len(MEMBERS) for weight in model.parameters())
     for member, predicted in zip(MEMBERS, model.predict(torch.tensor(X)), strict=True):
         expected = by_plain_torch(
@@ -151,9 +163,7 @@ def test_in_a_pack_each_member_equals_plain_torch(recipe):
 def test_a_users_optimiser_keeps_its_state_when_other_members_stop():
     def fitted(members):
         model = mlp(optimizer=torch.optim.Adafactor)  # it would mix the members of a stacked weight
-        model.set_members(NUMBERS, members)
-        trainer().fit(model)
-        return model.predict(torch.tensor(X))
+        return fit_as_pack(model, NUMBERS, members).predict(torch.tensor(X))
 
     together = fitted([replace(MEMBERS[1], settings={"patience": 1, "lr": 0.0}), *MEMBERS[::2]])
     torch.testing.assert_close(together[2], fitted(MEMBERS[2:])[0], atol=1e-5, rtol=0)
@@ -163,13 +173,12 @@ def test_a_users_optimiser_keeps_its_state_when_other_members_stop():
 def test_a_pack_that_is_stopped_from_outside_keeps_what_it_has_learnt(patience):
     def fitted(**settings):
         model = MLP([5], lr=0.02, patience=patience, scheduler=None)
-        model.set_members(NUMBERS, MEMBERS)
-        trainer(**settings).fit(model)
-        return model.predict(torch.tensor(X))
+        return fit_as_pack(model, NUMBERS, MEMBERS, **settings).predict(torch.tensor(X))
 
-    stop = LambdaCallback(
-        on_train_epoch_end=lambda run, _: setattr(run, "should_stop", run.current_epoch == 2)
-    )
+    def stop_after_three(run, _):
+        run.should_stop = run.current_epoch == 2
+
+    stop = {"_target_": "lightning.pytorch.callbacks.LambdaCallback", "on_train_epoch_end": stop_after_three}
     stopped = fitted(max_epochs=50, callbacks=[stop])
     assert torch.equal(stopped, fitted(max_epochs=3)) and stopped.std(1).min() > 0.01
 
@@ -302,9 +311,8 @@ def test_the_settings_of_a_users_optimiser_can_be_swept(trial_table, chosen):
 
 def test_an_optimiser_that_needs_a_closure_is_refused_in_a_pack():
     model = mlp(optimizer=torch.optim.LBFGS)
-    model.set_members(NUMBERS, MEMBERS)
     with pytest.raises(hsinet.InputError, match="LBFGS evaluates the loss by itself"):
-        trainer().fit(model)
+        fit_as_pack(model, NUMBERS, MEMBERS)
 
 
 def test_a_module_with_buffers_trains_in_float64():
@@ -312,16 +320,18 @@ def test_a_module_with_buffers_trains_in_float64():
     assert model(torch.tensor(X)).isfinite().all()
 
 
-def test_half_a_journal_of_the_first_release_is_finished_with_fits_of_its_kind(tmp_path):
+def test_half_a_journal_of_version_1_is_finished_without_repeating_its_fits(tmp_path, monkeypatch):
     release = Path(__file__).parents[1] / "stored/0.1"
     folder = shutil.copytree(release / "sweep", tmp_path / "sweep")
-    for pack in sorted(folder.glob(".journal1*/pack-*"))[1:]:
+    (journal,) = folder.glob(".journal1*")
+    every_fit = set(Journal(journal).fits)
+    for pack in sorted(journal.glob("pack-*"))[1:]:
         pack.unlink()
+    finished, fitted, record = set(Journal(journal).fits), set(), Journal.record
+    monkeypatch.setattr(Journal, "record", lambda self, pack: (fitted.update(pack), record(self, pack)))
     overrides = json.loads((folder / "overrides.json").read_text())
-    run = hsinet.sweep(
-        release / "trial.csv", "lignin", group="family", overrides=overrides, out=folder / "run"
-    )
-    np.testing.assert_allclose(run.trials["loss"], pd.read_csv(folder / "trials.csv")["loss"], rtol=1e-5)
+    hsinet.sweep(release / "trial.csv", "lignin", group="family", overrides=overrides, out=folder / "run")
+    assert finished and fitted & every_fit and not fitted & finished
 
 
 class GatedBody:
@@ -345,7 +355,6 @@ class Gated(Network):
 def test_a_subclass_that_gives_only_a_body_learns_under_both_drivers():
     alone, packed = Gated(lr=0.05), Gated(lr=0.05, patience=None, batch_size=8)
     trainer(max_epochs=12).fit(alone, loader())
-    packed.set_members(NUMBERS, MEMBERS)
-    trainer(max_epochs=12).fit(packed)
+    fit_as_pack(packed, NUMBERS, MEMBERS, max_epochs=12)
     for predicted in (alone.predict(torch.tensor(X))[0], packed.predict(torch.tensor(X))[1]):
         assert ((predicted.numpy() - Y).std(0) < 0.6 * Y.std(0)).all()

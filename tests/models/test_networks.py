@@ -12,8 +12,7 @@ from hsinet.evaluation.splits import Splitter
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.inference.spec import ModelSpec
-from hsinet.nn.layers import dropout_masks
-from hsinet.nn.training.draws import LIMIT, draw
+from hsinet.nn.network import LIMIT, draw, dropout_masks
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
 
@@ -107,7 +106,7 @@ def test_members_that_take_turns_end_as_they_do_together_and_as_they_are_saved(m
     overrides = ["model=mlp", preprocess, "model.patience=1", "model.ensemble=2", "trainer.max_epochs=8"]
     config = settings("train", [*overrides, "trainer.accelerator=cpu"])  # on a GPU they never take turns
     together = Dispatcher().fit_members(FitSettings.of(config), VALUES, MEMBERS)
-    monkeypatch.setattr("hsinet.models.networks.pack.CPU_STEP_BYTES", 1)
+    monkeypatch.setattr("hsinet.training.packs.CPU_STEP_BYTES", 1)
     in_turn = Dispatcher().fit_members(FitSettings.of(config), VALUES, MEMBERS, keep=[2])
     np.testing.assert_allclose(in_turn.predictions, together.predictions, atol=1e-5)
     saved = ModelSpec.of(config).build(VALUES.task, in_turn.states[2]).predict(torch.tensor(X))[0]

@@ -17,8 +17,8 @@ from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.formats.stored.settings import VERSION_1_DEFAULTS
 from hsinet.inference.spec import ModelSpec
+from hsinet.nn.network import LIMIT, draw
 from hsinet.nn.own_module import ModuleBody
-from hsinet.nn.training.draws import LIMIT, draw
 from hsinet.training.engine import fit_pack
 from hsinet.training.settings import FitSettings
 

@@ -1,24 +1,37 @@
 """Every model in a Trainer of the user's own."""
 
+import warnings
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 import yaml
 from lightning.pytorch import Trainer, seed_everything
-from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    LambdaCallback,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
+from lightning.pytorch.utilities.model_summary import ModelSummary
 from scipy.special import softmax
 from sklearn.cross_decomposition import PLSRegression
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import RidgeClassifier
 from sklearn.metrics import accuracy_score, r2_score, root_mean_squared_error
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader, TensorDataset
 
 from hsinet import InputError, models
 from hsinet.datamodules import TableDataModule
+from hsinet.inference.spec import ModelSpec
 from hsinet.models import LDA, MLP, PLS, OwnModule, RankHead
 from hsinet.models.one_by_one import OneByOne
 from hsinet.nn.rank_head import LowRankHead
@@ -99,7 +112,9 @@ def test_only_the_training_rows_are_learnt_from(kind, table, tmp_path):
 def test_plain_dataloaders_give_scikit_learns_pls_and_solve_it_once(table, tmp_path, monkeypatch):
     x, y = torch.tensor(table.filter(regex=r"^\d").to_numpy()), torch.tensor(table["lignin"].to_numpy())
     model, solved = PLS(components=4), []
-    monkeypatch.setattr(model, "solve", lambda pack: solved.append(PLS.solve(model, pack)))
+    monkeypatch.setattr(
+        model.torch_model, "solve", lambda pack: solved.append(PLS.torch_class.solve(model.torch_model, pack))
+    )
     fitted(
         model, DataLoader(TensorDataset(x[:80], y[:80]), batch_size=7, shuffle=True), tmp_path, min_epochs=2
     )
@@ -250,3 +265,107 @@ def test_a_closed_form_takes_a_trainer_that_is_set_up_for_networks(table, tmp_pa
     fitter = trainer(tmp_path, max_epochs=3, gradient_clip_val=0.5, accumulate_grad_batches=2)
     fitter.fit(PLS(), datamodule=lignin(table))
     assert (fitter.current_epoch, fitter.global_step) == (1, 1)
+
+
+class Convolving(nn.Module):
+    def __init__(self, bands, outputs):
+        super().__init__()
+        self.filters = nn.Conv1d(1, 2, 5, padding=2)
+        self.rest = nn.Sequential(nn.Flatten(), nn.Dropout(0.3), nn.Linear(2 * bands, outputs))
+        self.register_buffer("offset", torch.randn(bands), persistent=False)
+
+    def forward(self, x):
+        return self.rest(self.filters((x + self.offset)[:, None]).relu())
+
+
+def test_a_users_module_is_an_ordinary_submodule(table, tmp_path):
+    model, spectra = OwnModule(Convolving, ensemble=2), table.filter(regex=r"^\d")
+    fitted(model, lignin(table), tmp_path).save_checkpoint(path := tmp_path / "model.ckpt")
+    instances = [module for module in model.modules() if isinstance(module, Convolving)]
+    assert len(instances) == 2 and "network_1.filters.weight" in model.state_dict()
+    assert {id(weight) for weight in model.parameters()} == {
+        id(w) for one in instances for w in one.parameters()
+    }
+    assert ModelSummary(model).layer_types.count("Convolving") == 2
+    loaded = OwnModule.load_from_checkpoint(path, module=Convolving)
+    assert torch.equal(
+        loaded(spectra), model(spectra)
+    )  # without dropout, although neither is in evaluation mode
+    with torch.no_grad():
+        instances[0].rest[2].bias.add_(1)
+    assert (model(spectra) > loaded(spectra)).all()
+
+
+def test_each_instance_of_a_users_module_is_clipped_by_itself(table, tmp_path):
+    def trained(lr):
+        seed_everything(0, verbose=False)
+        model = OwnModule(nn.Linear, optimizer="sgd", lr=lr, ensemble=2)
+        fitted(model, lignin(table), tmp_path, max_steps=1, gradient_clip_val=0.01)
+        return torch.stack(
+            [parameters_to_vector(one.parameters()) for one in (model.network_0, model.network_1)]
+        )
+
+    assert (trained(1.0) - trained(0.0)).norm(dim=1).tolist() == pytest.approx([0.01, 0.01], rel=1e-3)
+
+
+def test_a_users_convolutions_train_in_mixed_precision(table, tmp_path):
+    data, losses = lignin(table), []
+    for precision in ("32-true", "bf16-mixed"):
+        seed_everything(0, verbose=False)
+        fitter = fitted(OwnModule(Convolving, ensemble=1), data, tmp_path, precision=precision)
+        losses.append(fitter.callback_metrics["val_loss"].item())
+    assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.2)
+
+
+@pytest.mark.filterwarnings("ignore:You're using the WeightAveraging")
+@pytest.mark.parametrize("make", [MLP, partial(OwnModule, Convolving)])
+def test_weight_averaging_leaves_the_mean_of_each_steps_weights(make, table, tmp_path):
+    model, steps = make(), []
+    note = LambdaCallback(
+        on_train_batch_end=lambda *_: steps.append(parameters_to_vector(model.parameters()))
+    )
+    fitted(model, lignin(table), tmp_path, callbacks=[note, WeightAveraging()])
+    assert not torch.allclose(steps[0], steps[-1])
+    torch.testing.assert_close(parameters_to_vector(model.parameters()), torch.stack(steps).mean(0))
+
+
+def test_what_cannot_work_in_a_trainer_is_refused_in_words(table, tmp_path):
+    with pytest.raises(InputError, match="Use 'bf16-mixed'"):
+        fitted(MLP(), lignin(table), tmp_path, precision="bf16-true")
+    with pytest.raises(InputError, match="no weights to average"), warnings.catch_warnings(action="ignore"):
+        fitted(PLS(), lignin(table), tmp_path, callbacks=[WeightAveraging()])
+    with pytest.raises(InputError, match="Use WeightAveraging"):
+        fitted(MLP(), lignin(table), tmp_path, callbacks=[StochasticWeightAveraging(0.01)])
+    with pytest.raises(InputError, match="not a Linear that is already made"):
+        OwnModule(nn.Linear(48, 1))
+    with pytest.raises(TypeError, match=r"make_body would have no effect.*MLPModel"):
+        type("Mine", (MLP,), {"make_body": None})
+
+
+def test_hyperparameters_hold_only_what_takes_effect():
+    assert not {"steps", "batch_size", "patience"} & MLP(steps=5, patience=3).hparams.keys()
+    assert not {"activation", "dropout"} & OwnModule().hparams.keys()
+    assert (MLP().hparams["ensemble"], models.Conv1D().hparams["ensemble"]) == (3, 2)
+    assert models.MLPBlend(steps=5).hparams["steps"] == 5
+
+
+def test_a_scheduler_may_step_by_batch(table, tmp_path):
+    rates, data = [], lignin(table)
+    note = LambdaCallback(
+        on_train_batch_start=lambda run, *_: rates.append(run.optimizers[0].param_groups[0]["lr"])
+    )
+    fitted(MLP(lr=0.02, scheduler="cosine", scheduler_interval="step"), data, tmp_path, callbacks=[note])
+    steps = 2 * len(data.train_dataloader())
+    np.testing.assert_allclose(rates, 0.01 * (1 + np.cos(np.pi * np.arange(steps) / steps)), rtol=1e-6)
+    spec = ModelSpec(
+        {"_target_": "hsinet.models.mlp.MLP", "scheduler_interval": "step"},
+        {"_target_": f"{Preprocess.__module__}.Preprocess"},
+    )
+    with pytest.raises(InputError, match="only in your own Trainer"):
+        spec.build(data.study.tasks[0].task)
+
+
+def test_a_setting_that_is_changed_on_the_module_takes_effect(table, tmp_path):
+    model = MLP()
+    model.lr = 0.05  # as the learning-rate finder does
+    assert fitted(model, lignin(table), tmp_path).optimizers[0].param_groups[0]["lr"] == 0.05

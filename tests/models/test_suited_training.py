@@ -20,12 +20,13 @@ from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.models import MLP, MLPBlend, OwnModule
 from hsinet.models.one_by_one import TrainingSet
-from hsinet.nn.net import Batch
-from hsinet.nn.training.updates import UpdateSettings, updates_for
+from hsinet.nn.network import Batch
 from hsinet.preprocessing.augmentation import Augment
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.ridge import pilot
 from hsinet.training.dispatch import Dispatcher
+from hsinet.training.optimizer import UpdateSettings, updates_for
+from hsinet.training.packs import train_view_networks
 from hsinet.training.settings import FitSettings
 from hsinet.tuning.scheduler import Setting
 
@@ -79,7 +80,7 @@ def test_the_pilot_does_not_take_a_bend_for_noise():
     assert found.error < 0.05 and found.noise < 0.05
 
 
-def test_each_networks_suited_decay_is_adamws():
+def test_each_networks_auto_decay_is_adamws():
     weights, gradients = torch.ones(2, 3), torch.tensor(RNG.normal(size=(4, 2, 3))).float()
     recipes = [UpdateSettings("adam", 0.1, 0.0, "linear", decay) for decay in (0.5, 2.0)]
     updates = updates_for([weights], recipes, [1, 1], 4)
@@ -208,7 +209,14 @@ def test_the_blend_learns_a_bend_and_its_inner_errors_are_those_of_new_rows():
     y = (x[:, :1] - 20).abs()
     blend = MLPBlend(hidden=[16], steps=150)
     blend.bind(Task(BANDS[:12], ("y",)))
-    train = TrainingSet(x[:200], y[:200], np.arange(200), np.arange(200) // 100, 0)
+    train = TrainingSet(
+        x[:200],
+        y[:200],
+        np.arange(200),
+        np.arange(200) // 100,
+        0,
+        partial(train_view_networks, cuda_graphs=False),
+    )
     state, held_out = blend.learn_held_out(train)
     inner, new = (held_out - y[:200]).std(), (blend.answer(state, x[200:]) - y[200:]).std()
     assert new < 0.4 * y.std()  # a straight line would leave all of it

@@ -7,7 +7,8 @@ import pytest
 import hsinet
 from hsinet.formats.tables import delimited as bulk
 from hsinet.formats.tables import read_table
-from hsinet.models import auto, lda, pls
+from hsinet.nn import auto
+from hsinet.solvers import lda, pls
 
 
 @pytest.fixture

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 
-from hsinet.nn.pairs import Pairs
-from hsinet.nn.rank_head import LowRankHead, RankLoss, solve
+from hsinet.nn.rank_head import LowRankHead, Pairs, RankLoss, solve
 
 
 def problem(rows=15, features=5, targets=3, missing=0.0, members=2, seed=0):

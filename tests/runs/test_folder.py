@@ -9,8 +9,8 @@ import pytest
 
 import hsinet
 from hsinet import InputError
-from hsinet.nn.training.loop import TrainingLoop
 from hsinet.runs.folder import run_folder
+from hsinet.training.epoch import TrainingLoop
 
 KILLED_RUN = """
 import os, signal, sys

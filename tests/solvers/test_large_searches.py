@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from hsinet.solvers import gaussian_kernel
+from hsinet.solvers import kernel_ridge
 from hsinet.solvers import ridge as lanczos
-from hsinet.solvers.gaussian_kernel import GaussianRidge
+from hsinet.solvers.kernel_ridge import GaussianRidge
 from hsinet.solvers.ridge import dual_path, landmark_basis, squared_distances, squared_errors
 
 
@@ -51,8 +51,8 @@ def test_a_sketch_serves_a_smooth_trait_and_gives_way_for_a_curved_one(curved, m
     )
     grid = torch.tensor([1 / 512, 1 / 64, 1 / 8, 1 / 2, 2]).double(), torch.logspace(-7, 2, 10).double()
     least = ridge.tuned(*grid)[2].square().sum().item()
-    monkeypatch.setattr(gaussian_kernel, "_SKETCH", 40)
-    monkeypatch.setattr(gaussian_kernel, "SKETCHED_ROWS", 100)
+    monkeypatch.setattr(kernel_ridge, "_SKETCH", 40)
+    monkeypatch.setattr(kernel_ridge, "SKETCHED_ROWS", 100)
     if not curved:
         monkeypatch.setattr(GaussianRidge, "_grid", never)
     assert ridge.tuned(*grid)[2].square().sum().item() == pytest.approx(least, rel=1e-9 if curved else 5e-3)

@@ -8,14 +8,7 @@ from sklearn.gaussian_process.kernels import Matern
 
 from hsinet.preprocessing.views import Treatment
 from hsinet.solvers.blend import stacking_weights
-from hsinet.solvers.learnt_views import (
-    LearntView,
-    Problem,
-    band_relevance,
-    directions,
-    kernel_of,
-    likelihood_slopes,
-)
+from hsinet.solvers.views import LearntView, Problem, band_relevance, directions, kernel_of, likelihood_slopes
 
 RAW = Treatment("raw", 0, "")
 VIEWS = [LearntView(RAW, curved=False, knots=4), LearntView(RAW, knots=4), LearntView(RAW, components=9)]

@@ -10,10 +10,9 @@ from sklearn.metrics import log_loss
 from hsinet.numerics.arrays import gram
 from hsinet.numerics.execution import CPU, side_by_side
 from hsinet.preprocessing.views import Treatment, View
-from hsinet.solvers.blend import consensus, exponential_weights
-from hsinet.solvers.probabilities import calibrate, probabilities
+from hsinet.solvers.blend import calibrate, consensus, exponential_weights, probabilities
 from hsinet.solvers.ridge import dual_path, landmark_basis, primal_path
-from hsinet.solvers.view_ridge import STRENGTHS, Rows, fit_views, matern
+from hsinet.solvers.views import STRENGTHS, Rows, fit_views, matern
 
 SIZES = [9, 3, 12, 6]
 FOLDS = [np.arange(*ends) for ends in pairwise(np.cumsum([0, *SIZES]))]

@@ -62,15 +62,15 @@ def fail_once(monkeypatch, owner, name, error, when):
 
 @pytest.fixture
 def memory_at_starts(machine, monkeypatch):
-    """The card's memory in use whenever a pack is prepared."""
+    """The card's memory in use whenever a pack's fit starts."""
     used = []
-    prepared = engine.prepared
+    fit_models = engine.fit_models
 
-    def noting(*arguments):
-        used.append(machine.cards[0].used_memory)
-        return prepared(*arguments)
+    def noting(models, *arguments):
+        used.extend([machine.cards[0].used_memory] * len(models))
+        return fit_models(models, *arguments)
 
-    monkeypatch.setattr(engine, "prepared", noting)
+    monkeypatch.setattr(engine, "fit_models", noting)
     return used
 
 

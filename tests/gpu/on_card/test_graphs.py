@@ -13,9 +13,9 @@ from hsinet.config.compose import options, settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
-from hsinet.nn.training.graphs import STREAMS
-from hsinet.nn.training.loop import TrainingLoop
 from hsinet.training.dispatch import Dispatcher, FitRequest
+from hsinet.training.epoch import TrainingLoop
+from hsinet.training.graphs import STREAMS
 from hsinet.training.settings import FitSettings
 
 RNG = np.random.default_rng(0)
@@ -111,7 +111,7 @@ def test_a_long_epoch_replays_a_few_small_pieces(machine, monkeypatch):
     config = configured(batch_size=2, max_epochs=3, dropout=0.2, scheduler="linear")
     whole = fit(config)
     (operations,), machine.captures = machine.captures, []
-    monkeypatch.setattr("hsinet.nn.training.epoch.PIECE_STEPS", 3)
+    monkeypatch.setattr("hsinet.training.epoch.PIECE_STEPS", 3)
     assert_same(fit(config), whole, atol=1e-6)
     assert max(machine.captures) < operations / 4 and sum(machine.captures) < operations
 
@@ -124,7 +124,7 @@ def test_stopped_networks_are_masked_then_dropped_and_end_as_on_a_cpu(machine, m
     assert np.isnan(on_cpu.predictions[0]).all()
     assert_same(fit(config, members=members), on_cpu, atol=1e-4)
     assert len(machine.captures) == 1
-    monkeypatch.setattr("hsinet.nn.training.loop.GPU_LEAST_DROPPED", 1)
+    monkeypatch.setattr("hsinet.training.epoch.GPU_LEAST_DROPPED", 1)
     assert_same(fit(config, members=members), on_cpu, atol=1e-4)
     assert len(machine.captures) == 3 and machine.captures[2] < machine.captures[1]
 

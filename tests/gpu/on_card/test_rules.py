@@ -15,7 +15,7 @@ from hsinet.evaluation.splits import Splitter
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.inference.spec import ModelSpec
-from hsinet.models import high_effort
+from hsinet.nn import auto
 from hsinet.numerics.execution import CPU, exact_float32, side_by_side, turn_on
 from hsinet.simulation.trial import simulate_trial
 from hsinet.training.dispatch import Dispatcher
@@ -82,8 +82,8 @@ def seen(machine, monkeypatch):
 def test_a_fit_on_a_card_keeps_to_one_thread_repeatable_operations_and_float32(
     model, task, more, seen, machine, monkeypatch
 ):
-    monkeypatch.setattr(high_effort, "LEARNT", [high_effort.LEARNT[number] for number in (0, 3, 5)])
-    monkeypatch.setattr(high_effort, "NETWORKS", {"hidden": (8,), "steps": 20, "ranges": 0})
+    monkeypatch.setattr(auto, "LEARNT", [auto.LEARNT[number] for number in (0, 3, 5)])
+    monkeypatch.setattr(auto, "NETWORKS", {"hidden": (8,), "steps": 20, "ranges": 0})
     forest = "trees" in settings("train", [f"model={model}"])["model"]
     overrides = [f"model={model}", "trainer.max_epochs=2", *more]
     config = settings(

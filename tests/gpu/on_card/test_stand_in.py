@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hsinet.nn.training.graphs import Replayer, capture
+from hsinet.training.graphs import Replayer, capture
 
 WAITS = {
     "item": lambda x: x.sum().item(),

@@ -166,7 +166,7 @@ def test_it_trains_in_a_users_trainer_and_then_runs_on_the_cpu(machine):
     assert model.device.type == "cpu"
     on_cpu = model.eval()(spectra).detach()
     assert_close(model.to("card:1")(spectra).detach(), on_cpu)
-    assert b"card:" not in pickle.dumps(model.body)
+    assert b"card:" not in pickle.dumps(model.cpu().body)
 
 
 def test_a_tensor_that_cannot_be_moved_is_named_with_the_cure():

@@ -1,13 +1,13 @@
 """The rows that a dataloader serves, and the way back from a dataloader to the samples that a model fits."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, RandomSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, TensorDataset
 
 from hsinet.errors import InputError, some
 from hsinet.evaluation.splits import Member
@@ -32,23 +32,41 @@ class SampleRows(TensorDataset):
 
 def shuffled(rows: TensorDataset, batch_size: int) -> DataLoader:
     """A training loader. A last batch of one row is left out, since batch norm cannot take it."""
-    lone_row = len(rows) > batch_size > 1 and len(rows) % batch_size == 1
-    return DataLoader(rows, batch_size=batch_size, shuffle=True, drop_last=lone_row)
+    has_single_last_row = len(rows) > batch_size > 1 and len(rows) % batch_size == 1
+    return DataLoader(rows, batch_size=batch_size, shuffle=True, drop_last=has_single_last_row)
 
 
 def training_rows(loader: Any, preprocess: Preprocess) -> tuple[Samples, Member]:
-    """The samples behind a training loader, and those of them that it serves."""
-    dataset = getattr(loader, "dataset", None)
-    if not isinstance(dataset, SampleRows):
-        if len(preprocess.band_choice.keep) or len(preprocess.band_choice.drop):
-            raise InputError(
-                "keep and drop need wavelengths, which a plain dataloader lacks. Use TableDataModule."
-            )
-        return _served_by(loader)
-    train = np.zeros_like(dataset.member.train)
-    drawn = [index for batch in loader.batch_sampler for index in batch]
-    train[dataset.rows if isinstance(loader.sampler, RandomSampler) else dataset.rows[drawn]] = True
-    return dataset.samples, replace(dataset.member, train=train)
+    """The samples behind a training loader, and those of them that it serves, to all processes together."""
+    dataset: Any = getattr(loader, "dataset", None)
+    if isinstance(dataset, SampleRows):
+        train = np.zeros_like(dataset.member.train)
+        train[dataset.rows[_served_indices(loader)]] = True
+        return dataset.samples, replace(dataset.member, train=train)
+    if len(preprocess.band_choice.keep) or len(preprocess.band_choice.drop):
+        raise InputError(
+            "keep and drop need wavelengths, which a plain dataloader lacks. Use TableDataModule."
+        )
+    if isinstance(loader, DataLoader) and loader.batch_sampler and not isinstance(dataset, IterableDataset):
+        loader = DataLoader(dataset, 256, sampler=_served_indices(loader), collate_fn=loader.collate_fn)
+    return _served_by(loader)
+
+
+def _served_indices(loader: Any) -> list[int]:
+    if isinstance(loader.sampler, DistributedSampler):
+        shares: list[Any] = [None] * loader.sampler.num_replicas
+        torch.distributed.all_gather_object(shares, list(loader.sampler))
+        return sorted({index for share in shares for index in share})
+    served = [index for batch in loader.batch_sampler for index in batch]
+    return list(range(len(loader.dataset))) if isinstance(loader.sampler, RandomSampler) else served
+
+
+def count_own_rows(loader: Any) -> int | None:
+    """Under DDP, how many of this process's rows count. The others are repeats, which make all shares equal."""
+    sampler: Any = getattr(loader, "sampler", None)
+    if not isinstance(sampler, DistributedSampler):
+        return None
+    return len(range(sampler.rank, len(cast(Sized, sampler.dataset)), sampler.num_replicas))
 
 
 def _served_by(loader: Iterable[Any]) -> tuple[Samples, Member]:

@@ -1,1 +1,0 @@
-"""What the network models share: their settings, layers, recipe and packs, and fine-tuning."""

@@ -1,0 +1,50 @@
+"""Fits and tests models under DDP with two processes. ``test_distributed.py`` runs it, and checks what it saves."""
+
+import sys
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Trainer
+from torch import nn
+from torch.utils.data import DataLoader
+
+from hsinet.datamodules import TableDataModule
+from hsinet.models import MLP, PLS, OwnModule
+from hsinet.models.one_by_one import OneByOne
+
+
+class Mean(OneByOne):
+    def learn(self, train):
+        return {"mean": train.y.mean(0)}
+
+    def answer(self, state, x):
+        return state["mean"].expand(len(x), -1)
+
+
+def normed(bands, outputs):
+    return nn.Sequential(nn.Linear(bands, 6), nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, outputs))
+
+
+def main(folder):
+    data = TableDataModule(folder / "trial.csv", target="lignin", group="family", batch_size=8)
+    rows, test_rows = data.train_dataloader().dataset, data.test_dataloader().dataset
+    plain = DataLoader(torch.utils.data.TensorDataset(*rows.tensors), batch_size=8, shuffle=True)
+    cases = {
+        "mlp": (MLP(), data),
+        "own": (OwnModule(normed), data),
+        "pls": (PLS(components=3), data),
+        "mean": (Mean(), plain),
+    }
+    results = {}
+    for name, (model, training) in cases.items():
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+        trainer = Trainer(max_epochs=2, accelerator="cpu", devices=2, strategy="ddp", **quiet)
+        trainer.fit(model, training)
+        (scores,) = trainer.test(model, plain if name == "mean" else data, verbose=False)
+        trainer.save_checkpoint(folder / f"{name}.ckpt")
+        results[name] = scores, model(test_rows.tensors[0]).detach()
+    torch.save(results, folder / f"rank{trainer.global_rank}.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
