@@ -18,16 +18,27 @@ def imported_by(folder, *words):
     return set(done.stdout.splitlines()[-1].split())
 
 
-def test_predicting_a_table_imports_no_code_for_scans_or_reports(trial_table, tmp_path):
+def test_predicting_a_table_imports_only_what_it_uses(trial_table, tmp_path):
     trial_table.to_csv(tmp_path / "t.csv", index=False)
     hsinet.train(trial_table, "lignin", group="family", overrides=["model=pls"], out=tmp_path / "run")
     modules = imported_by(tmp_path, "predict", "run", "t.csv", "--out", "p.csv")
     assert "hsinet.commands.predict" in modules
-    assert not modules & {"hsinet.extraction", "hsinet.imaging", "hsinet.report", "hsinet.config.scans"}
+    assert not modules & {"hsinet.extraction", "hsinet.imaging", "hsinet.report", "hsinet.training"}
+    assert not modules & {
+        "hydra",
+        "omegaconf",
+        "lightning",
+        "matplotlib",
+        "PIL",
+        "skimage",
+        "scipy",
+        "jinja2",
+        "rich",
+    }
 
 
 def test_extracting_with_a_chosen_roi_composes_nothing_with_hydra(tmp_path):
     write_envi(tmp_path / "a.hdr", np.full((4, 4, 3), 0.5, np.float32), np.array([500, 600, 700]))
     modules = imported_by(tmp_path, "extract", "a.hdr", "roi=whole", "--out", "t.csv")
     assert "hsinet.commands.extract" in modules
-    assert not modules & {"hsinet.config.compose", "matplotlib", "rich", "torch"}
+    assert not modules & {"hydra", "matplotlib", "rich", "scipy", "torch"}
