@@ -42,7 +42,7 @@ class FineTuning:
 
     def __init__(self, model: NetworkModel, task: Task) -> None:
         """Read the network that ``model.init_from`` names, and give the model its preprocessing."""
-        self.run, self.freeze = Path(str(model.init_from)).expanduser(), model.freeze
+        self.run, self.freeze = Path(str(model.init_from)).expanduser(), model.frozen_layers
         self.saved = SavedNetwork.read(self.run, task)
         if differing := _differing(self.saved.settings, model):
             raise InputError(
@@ -64,7 +64,7 @@ class FineTuning:
 
         ``inputs`` (rows, width) are the pack's spectra after the saved preprocessing.
         """
-        self.saved.refuse_unsuited(pack.samples, ~np.all([member.train for member in pack.members], 0))
+        self.saved.check_samples(pack.samples, ~np.all([member.train for member in pack.members], 0))
         weights, (*layers, last) = model.named_weights(), _layers(model)
         old = {name: self.saved.state.get(f"weights.{name}") for name in weights}
         alike = {name for name, saved in old.items() if saved is not None}
@@ -195,12 +195,13 @@ class SavedNetwork:
             Task(described_bands(part), tuple(part["targets"]), tuple(part["classes"])) for part in parts
         ]
         tissues = [_tissue_numbers(old.bands, task.bands) for old in tasks]
-        if not (suited := [index for index, numbers in enumerate(tissues) if numbers is not None]):
+        usable = [index for index, numbers in enumerate(tissues) if numbers is not None]
+        if not usable:
             raise InputError(
                 f"The network in {run} takes {_spectra(tasks[0].bands)}, and {some(task.targets)} is predicted "
                 f"from {_spectra(task.bands)}. Start from a run on these tissues."
             )
-        index = max(suited, key=lambda index: len(set(tasks[index].targets) & set(task.targets)))
+        index = max(usable, key=lambda index: len(set(tasks[index].targets) & set(task.targets)))
         if (record := TrainingRecord.restored(saved.under(f"{index}/record/"))) is None:
             raise InputError(
                 f"{run} was saved by hsinet 0.1, which kept no record of the rows that it trained on. So they "
@@ -223,7 +224,7 @@ class SavedNetwork:
         """The record of a model that started from this network and reads the ``used`` bands, with this one's."""
         return record.after(self.record, used, self.task.bands[self.input_check.used])
 
-    def refuse_unsuited(self, samples: Samples, held_out: np.ndarray) -> None:
+    def check_samples(self, samples: Samples, held_out: np.ndarray) -> None:
         """Refuse spectra in another unit, and ``held_out`` (rows,) that this network has learnt from."""
         regrid, known = Regrid.of(samples.task.bands, self.grid), samples.known
         x = regrid.transform(torch.tensor(samples.x[known]), {}).numpy()
@@ -263,7 +264,7 @@ class SavedNetwork:
 
 
 def _tissue_numbers(old: Bands, new: Bands) -> list[int] | None:
-    """For each old band, its tissue's number among the new ones. A lone spectrum stands for any other."""
+    """For each old band, its tissue's number among the new ones. A single spectrum stands for any other."""
     names = [name.casefold() for name in new.tissues]
     if len(old.tissues) == len(names) == 1:
         return [0] * len(old)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from hsinet.building import Config, build
+from hsinet.errors import InputError
 from hsinet.evaluation.study import Task
 from hsinet.kinds import Kinds
 from hsinet.numerics.execution import ordinary_autograd
@@ -87,6 +88,11 @@ class ModelSpec:
         settings["_target_"] = torch_target(settings["_target_"])
         built = build(settings, preprocess=build(self.preprocess))
         model: TorchModel = getattr(built, "torch_model", built)  # a user's class may extend a public one
+        if model is not built and not built.forward.__module__.startswith("hsinet."):
+            raise InputError(
+                f"{type(built).__name__}.forward has no effect in hsinet's commands, which call its torch_model. "
+                f"Override it in a subclass of {type(model).__name__}, and name that as torch_class."
+            )
         model.check_for_commands(task)
         bind_model(model, task, state or {})
         model = model.for_commands(settings, state)

@@ -6,6 +6,7 @@ A checkpoint holds hyperparameters and the task as plain values, which ``torch.l
 
 import functools
 import inspect
+import multiprocessing
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from itertools import chain
@@ -164,6 +165,20 @@ class ModelModule(LightningModule):
                 self.torch_model.solve(self._make_pack())
         self.is_fitted = True
 
+    def on_fit_end(self) -> None:
+        """Under ``ddp_spawn`` and in a notebook, only a ``state_dict`` goes back to the user's process."""
+        if isinstance(self.trainer.strategy, DDPStrategy) and multiprocessing.parent_process():
+            self.register_state_dict_post_hook(lambda module, state, *_: module.on_save_checkpoint(state))
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """As torch's. A state from :meth:`on_fit_end` also has the task, and so can fill a new model."""
+        if KEY in state_dict:
+            state_dict = dict(state_dict)
+            self.on_load_checkpoint({KEY: state_dict.pop(KEY), "state_dict": state_dict})
+        return super().load_state_dict(state_dict, strict, assign)
+
     def train_dataloader(self) -> Any:
         raise InputError("trainer.fit needs a datamodule or a dataloader. See hsinet.datamodules.")
 
@@ -208,7 +223,7 @@ class ModelModule(LightningModule):
             raise InputError("This checkpoint is not of an hsinet model, or is from a newer hsinet.")
         task = Task(described_bands(stored), tuple(stored["targets"]), tuple(stored["classes"]))
         keeps_tensors = model.iterative and self.is_fitted  # an optimiser may hold them
-        if keeps_tensors or self._is_in_fit():
+        if keeps_tensors or (self._is_in_fit() and hasattr(self, "_samples")):
             require_task(task, model.task)
         if not keeps_tensors:
             bind_model(model, task, {})

@@ -132,7 +132,7 @@ class NetworkModel(TorchModel):
         if not isinstance(init_from, Path | str | None):
             raise InputError(f"model.init_from names a run folder, which {init_from!r} does not.")
         self.init_from = init_from
-        self.freeze = freeze if isinstance(freeze, bool) else whole("model.freeze", freeze, least=0)
+        self.frozen_layers = freeze if isinstance(freeze, bool) else whole("model.freeze", freeze, least=0)
         self.fine_tuning: SavedStart | None = None  # read from ``init_from`` once the task is known
         self.activation = one_of("model.activation", activation, ACTIVATIONS)
         self.optimizer = (
@@ -484,7 +484,7 @@ def variant_count(rows: int) -> int:
 
 
 def widths(name: str, value: Any) -> list[int]:
-    """A setting that lists layers' widths. A lone number is one layer."""
+    """A setting that lists layers' widths. A single number is one layer."""
     listed = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
     if len(listed) > 20:
         raise InputError(f"{name} lists {len(listed)} layers, and the limit is 20.")

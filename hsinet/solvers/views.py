@@ -344,7 +344,7 @@ class Problem(NamedTuple):
         predictions = []
         for fold in np.unique(folds):
             rest, held = self._rows(folds != fold), self._rows(folds == fold)
-            if not len(rest.x):  # a lone row
+            if not len(rest.x):  # a single row
                 return self.y
             support = rest.x if self.landmarks is None else self.landmarks
             predictions.append(rest.fit().predict(held.x, support, self.view.curved))

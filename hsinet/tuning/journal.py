@@ -144,12 +144,12 @@ def fits_as_of(models: Iterable[Settings], rows: int) -> str:
     return f"{FITS_AS_OF}, sampled" if sampled else FITS_AS_OF
 
 
-def spelt(config: Any) -> Any:
+def canonical_config(config: Any) -> Any:
     """A part of a config, ready for :func:`hsinet.tuning.journal.digest`."""
     return rewritten(SWEEP_KINDS.stored(config), _as_version_1)
 
 
-def spelt_section(section: str, settings: Settings) -> Settings:
+def canonical_section(section: str, settings: Settings) -> Settings:
     """The same for ``sweep`` and ``trainer``, which name no class."""
     first = _FIRST_SETTINGS[section].split()
     return {

@@ -22,7 +22,7 @@ from hsinet.training.cross_validation import Validated, diverged
 from hsinet.training.dispatch import dispatching
 from hsinet.training.engine import Fitted
 from hsinet.tuning.dimensions import shown
-from hsinet.tuning.journal import Journal, digest, fits_as_of, journal, spelt, spelt_section
+from hsinet.tuning.journal import Journal, canonical_config, canonical_section, digest, fits_as_of, journal
 from hsinet.tuning.scheduler import Fit, Job, Scheduler, Setting, in_step, outer_fit
 from hsinet.tuning.search import Candidate, Search, ranked
 from hsinet.tuning.settings import SweepSettings
@@ -282,7 +282,7 @@ class Tuning:
         sweep = {
             key: value for key, value in vars(self.sweep).items() if key not in ("seed", "split", "launcher")
         }
-        method = [spelt_section("sweep", sweep), spelt(self.sweep.split), self.sweep.seed]
+        method = [canonical_section("sweep", sweep), canonical_config(self.sweep.split), self.sweep.seed]
         method += [search.lines for search in self.searches]
         models = (setting.config["model"] for search in self.searches for setting in search.first)
         release = fits_as_of(models, max(len(samples.x) for samples in tasks))

@@ -21,7 +21,7 @@ from hsinet.training.engine import Fitted
 from hsinet.training.monitoring import curves_of, logged_run, make_logger
 from hsinet.training.settings import FitSettings
 from hsinet.tuning.dimensions import shown
-from hsinet.tuning.journal import Arrays, Journal, digest, spelt, spelt_section
+from hsinet.tuning.journal import Arrays, Journal, canonical_config, canonical_section, digest
 from hsinet.tuning.settings import Point
 
 T = TypeVar("T")
@@ -59,7 +59,11 @@ class Setting:
         """The same for settings that can share a pack."""
         model = {key: value for key, value in self.config["model"].items() if key not in self.per_member}
         trainer = self.config["trainer"] | ({} if self.epochs else {"max_epochs": None})
-        parts = [spelt(model), spelt(self.config["preprocess"]), spelt_section("trainer", trainer)]
+        parts = [
+            canonical_config(model),
+            canonical_config(self.config["preprocess"]),
+            canonical_section("trainer", trainer),
+        ]
         if self.epochs and (callbacks := self.config.get("callbacks")):
             parts.append(callbacks)
         return digest(*parts)

@@ -1,20 +1,25 @@
 """Models built in Python, or by Hydra alone, are those that the commands build."""
 
 import inspect
+from pydoc import locate
 
 import numpy as np
 import pytest
 import torch
 from hydra import compose, initialize_config_module
 from hydra.utils import instantiate
+from lightning.pytorch import LightningModule
 
-from hsinet import models
+from hsinet import InputError, models
 from hsinet.building import build
 from hsinet.config.compose import options, settings
 from hsinet.evaluation.study import Task
 from hsinet.formats.bands import Bands
+from hsinet.inference.spec import ModelSpec, torch_target
 from hsinet.models.one_by_one import OneByOne
+from hsinet.nn.network import OPTIMIZER_NAMES, SCHEDULER_NAMES
 from hsinet.preprocessing.pipeline import Preprocess
+from hsinet.training.optimizer import OPTIMIZERS, SCHEDULERS
 
 VARIANTS = {"random_forest", "mlp_rank", "conv1d_rank"}  # other settings of a class that has its own file
 BANDS = Bands(np.arange(1000.0, 1600.0), np.repeat("", 600))
@@ -87,3 +92,27 @@ def test_an_experiment_sets_the_chosen_model_and_an_override_wins():
     model = settings("train", ["model.batch_size=7", "experiment=eucalyptus", "model=conv1d_rank"])["model"]
     assert (model["batch_size"], model["patience"]) == (7, None)
     assert settings("train", ["experiment=scots_pine", "model=extra_trees"])["model"]["trees"] == 500
+
+
+class Doubled(models.PLS):
+    def forward(self, spectra):
+        return 2 * super().forward(spectra)
+
+
+def test_the_commands_refuse_a_forward_that_they_would_not_call():
+    spec = ModelSpec({"_target_": f"{__name__}.Doubled"}, settings("train", [])["preprocess"])
+    with pytest.raises(InputError, match=r"Doubled\.forward has no effect"):
+        spec.build(Task(BANDS, ("trait",)))
+
+
+@pytest.mark.parametrize("name", models.__all__)
+def test_a_public_model_is_a_thin_module_around_plain_torch(name):
+    public = getattr(models, name)
+    for cls in (public, public.torch_class):
+        assert len([base for base in cls.__mro__ if base.__module__.startswith("hsinet")]) <= 3
+    assert not issubclass(public.torch_class, LightningModule)
+    assert locate(torch_target(f"{public.__module__}.{name}")) is public.torch_class
+
+
+def test_every_optimiser_and_scheduler_that_a_setting_may_name_can_be_made():
+    assert (set(OPTIMIZER_NAMES), set(SCHEDULER_NAMES)) == (set(OPTIMIZERS), set(SCHEDULERS))

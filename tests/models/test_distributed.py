@@ -15,14 +15,28 @@ from hsinet.models import PLS
 from hsinet.simulation.trial import simulate_trial
 
 
-def test_two_processes_learn_from_all_rows_and_score_each_row_once(tmp_path):
+def run_script(strategy, tmp_path):
     simulate_trial(families=15, trees=5, bands=24, tissues=()).table.to_csv(
         tmp_path / "trial.csv", index=False
     )
     script = Path(__file__).with_name("two_processes.py")
-    done = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        [sys.executable, script, tmp_path, strategy], capture_output=True, text=True, timeout=300
+    )
     assert done.returncode == 0, done.stderr
-    data = TableDataModule(tmp_path / "trial.csv", target="lignin", group="family")
+    return TableDataModule(tmp_path / "trial.csv", target="lignin", group="family")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot fork")
+def test_a_fit_in_forked_processes_comes_back_to_the_users_model(tmp_path):
+    observed = run_script("ddp_fork", tmp_path).test_dataloader().dataset.tensors[1]
+    results = torch.load(tmp_path / "forked.pt")
+    for scores, predicted in (results["own"], results["pls"]):
+        assert scores["test_rmse"] == pytest.approx(root_mean_squared_error(observed, predicted), rel=1e-4)
+
+
+def test_two_processes_learn_from_all_rows_and_score_each_row_once(tmp_path):
+    data = run_script("ddp", tmp_path)
     x, y = data.train_dataloader().dataset.tensors
     spectra, observed = data.test_dataloader().dataset.tensors
     assert len(x) % 2 == len(spectra) % 2 == 1  # so DDP repeats a row, to make equal shares

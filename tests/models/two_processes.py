@@ -12,6 +12,8 @@ from hsinet.datamodules import TableDataModule
 from hsinet.models import MLP, PLS, OwnModule
 from hsinet.models.one_by_one import OneByOne
 
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+
 
 class Mean(OneByOne):
     def learn(self, train):
@@ -37,8 +39,7 @@ def main(folder):
     }
     results = {}
     for name, (model, training) in cases.items():
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
-        trainer = Trainer(max_epochs=2, accelerator="cpu", devices=2, strategy="ddp", **quiet)
+        trainer = Trainer(max_epochs=2, accelerator="cpu", devices=2, strategy="ddp", **QUIET)
         trainer.fit(model, training)
         (scores,) = trainer.test(model, plain if name == "mean" else data, verbose=False)
         trainer.save_checkpoint(folder / f"{name}.ckpt")
@@ -46,5 +47,17 @@ def main(folder):
     torch.save(results, folder / f"rank{trainer.global_rank}.pt")
 
 
+def main_with_forks(folder):
+    """As in a notebook, where the fit is in other processes than the user's."""
+    data = TableDataModule(folder / "trial.csv", target="lignin", group="family", batch_size=8)
+    results = {}
+    for name, model in {"own": OwnModule(normed), "pls": PLS(components=3)}.items():
+        trainer = Trainer(max_epochs=2, accelerator="cpu", devices=2, strategy="ddp_fork", **QUIET)
+        trainer.fit(model, data)
+        (scores,) = trainer.test(model, data, verbose=False)
+        results[name] = scores, model(data.test_dataloader().dataset.tensors[0]).detach()
+    torch.save(results, folder / "forked.pt")
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    (main if sys.argv[2] == "ddp" else main_with_forks)(Path(sys.argv[1]))

@@ -193,5 +193,5 @@ def test_a_journal_key_outlives_a_move_and_a_new_setting(monkeypatch):
     monkeypatch.setattr(journal_key, "SWEEP_KINDS", moved)
     today = {"_target_": moved.path("pls"), "name": "pls", "joint": False}
     released = today | {"_target_": "hsinet.models.pls.PLS"}
-    assert journal_key.spelt(today | {"sparsity": 0}) == released
-    assert journal_key.spelt(today | {"sparsity": 1}) == released | {"sparsity": 1}
+    assert journal_key.canonical_config(today | {"sparsity": 0}) == released
+    assert journal_key.canonical_config(today | {"sparsity": 1}) == released | {"sparsity": 1}

@@ -15,7 +15,7 @@ from hsinet.datamodules import TableDataModule
 from hsinet.inference.saving import saved_predictor
 from hsinet.models import MLP
 from hsinet.simulation.trial import simulate_trial
-from hsinet.tuning.journal import spelt
+from hsinet.tuning.journal import canonical_config
 
 QUICK = ["model=mlp", "model.hidden=[8,6]", "model.ensemble=2", "model.steps=50"]
 STORED = Path(__file__).parents[1] / "stored" / "0.1"
@@ -172,7 +172,7 @@ def test_only_a_recorded_network_is_a_start(tmp_path):
 
 def test_a_sweep_tries_starts_and_knows_them_by_content(first, tmp_path):
     def key(run):
-        return spelt(settings("train", ["model=mlp", f"model.init_from={run}"])["model"])
+        return canonical_config(settings("train", ["model=mlp", f"model.init_from={run}"])["model"])
 
     copy = shutil.copytree(first, tmp_path / "copy")
     assert key(copy) == key(first)
