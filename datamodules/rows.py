@@ -47,9 +47,12 @@ def training_rows(loader: Any, preprocess: Preprocess) -> tuple[Samples, Member]
         raise InputError(
             "keep and drop need wavelengths, which a plain dataloader lacks. Use TableDataModule."
         )
-    if isinstance(loader, DataLoader) and loader.batch_sampler and not isinstance(dataset, IterableDataset):
+    # The Trainer has begun to iterate over the loader, whose workers a second pass would use up.
+    if isinstance(loader, DataLoader) and isinstance(dataset, IterableDataset):
+        loader = DataLoader(dataset, loader.batch_size, collate_fn=loader.collate_fn)
+    elif isinstance(loader, DataLoader) and loader.batch_sampler is not None:
         loader = DataLoader(dataset, 256, sampler=_served_indices(loader), collate_fn=loader.collate_fn)
-    return _served_by(loader)
+    return _served_by([] if loader is None else loader)  # None under limit_train_batches=0
 
 
 def _served_indices(loader: Any) -> list[int]:

@@ -110,7 +110,7 @@ class NetworkModule(ModelModule):
             gradient.copy_(clipped)
 
 
-class Network(NetworkModel, Model, NetworkModule):  # type: ignore[misc]
+class Network(NetworkModel, Model, NetworkModule):
     """The base of a network of your own, which gives ``make_body``. All of hsinet's networks take these arguments.
 
     Each member is ``ensemble`` networks, which differ in their seed and in the inner fold that stops them.

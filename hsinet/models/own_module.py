@@ -54,7 +54,9 @@ class OwnModule(NetworkModule):
 
     def _restore(self, state: Mapping[str, Tensor]) -> None:
         super()._restore(state)
-        self.body.instances = [self.body.new_module(0) for _ in range(self.ensemble)]
+        first, _ = next(self.body.module.named_parameters())
+        dtype = state[f"network_0.{first}"].dtype
+        self.body.instances = [self.body.new_module(0).to(dtype) for _ in range(self.ensemble)]
         self._register(self.body.instances)
 
     def _register(self, instances: Sequence[nn.Module]) -> None:

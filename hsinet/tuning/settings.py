@@ -9,9 +9,8 @@ from hsinet.errors import one_of, whole
 from hsinet.tuning.dimensions import MAX_SETTINGS, Dimension
 
 Point = dict[str, Any]  # the swept settings' values, by their overrides' keys
-INPUTS = (
-    "inputs"  # the key of a point that names the treatment of the spectra, where a benchmark offers several
-)
+#: The key of a point that names the treatment of the spectra, where a benchmark offers several.
+INPUTS = "inputs"
 Choice = str | None  # a file of configs/model, or None for the default model
 
 

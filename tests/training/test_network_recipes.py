@@ -315,9 +315,12 @@ def test_an_optimiser_that_needs_a_closure_is_refused_in_a_pack():
         fit_as_pack(model, NUMBERS, MEMBERS)
 
 
-def test_a_module_with_buffers_trains_in_float64():
-    trainer(precision="64-true").fit(model := OwnModule(normed), loader())
-    assert model(torch.tensor(X)).isfinite().all()
+def test_a_module_with_buffers_trains_and_loads_in_float64(tmp_path):
+    model, fitter = OwnModule(normed, head=LowRankHead()), trainer(precision="64-true")
+    fitter.fit(model, loader())
+    fitter.save_checkpoint(tmp_path / "model.ckpt")
+    loaded = OwnModule.load_from_checkpoint(tmp_path / "model.ckpt", module=normed)
+    assert torch.equal(loaded(torch.tensor(X)), model(torch.tensor(X)))
 
 
 def test_half_a_journal_of_version_1_is_finished_without_repeating_its_fits(tmp_path, monkeypatch):
