@@ -1,9 +1,7 @@
 """The settings of ``extract``, and their way into a record and out of it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from hsinet.building import Config
 from hsinet.errors import InputError, number, one_of, whole
@@ -11,19 +9,8 @@ from hsinet.formats.stored.settings import KIND, Settings
 from hsinet.kinds import Kinds
 from hsinet.parallel.launcher import LAUNCHER_KINDS
 
-
-@dataclass(frozen=True)
-class _KindsByPath(Kinds):
-    """Kinds whose classes are given as paths, so that only the one in use is imported."""
-
-    classes: Mapping[str, Any]
-
-    def path(self, kind: str) -> str:
-        return self.classes[kind]
-
-
-#: The ways to find regions in a scan, as a record names them.
-ROI_KINDS = _KindsByPath(
+#: The ways to find regions in a scan, as a record names them. Only the one in use is imported.
+ROI_KINDS = Kinds(
     {
         "auto": "hsinet.imaging.foreground.SampleOrWhole",
         "disc": "hsinet.imaging.discs.roi.DiscRoi",
