@@ -12,7 +12,7 @@ from benchmarks import held_out, trials
 from benchmarks.checks import Same
 from benchmarks.harness import Answered, Case, Reported, Sampled, hsinet_command, printed, process
 from hsinet.breeding.family_model import Design, fit_reml
-from hsinet.breeding.fit import bootstrap_within_families
+from hsinet.breeding.mixed_model import bootstrap_within_families
 from hsinet.selection.outer_folds import FRCF
 from hsinet.simulation.trial import simulate_trial
 

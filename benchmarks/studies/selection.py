@@ -12,7 +12,7 @@ import pandas as pd
 
 import hsinet
 from hsinet.breeding.family_model import Design, fit_reml
-from hsinet.breeding.fit import bootstrap_within_families, profile_interval
+from hsinet.breeding.mixed_model import bootstrap_within_families, profile_interval
 from hsinet.simulation.trial import simulate_trial
 
 TRIALS = [(seed, 0.85 if seed < 1010 else 0.0) for seed in range(1000, 1020)]

@@ -10,7 +10,7 @@ import pandas as pd
 from hsinet.breeding import diagnostics
 from hsinet.breeding.design_check import check_design
 from hsinet.breeding.diagnostics import SiteOrders
-from hsinet.breeding.fit import TrialFit, bootstrap_within_families
+from hsinet.breeding.mixed_model import TrialFit, bootstrap_within_families
 from hsinet.breeding.relatives.kinship import Genomic
 from hsinet.breeding.relatives.matching import PARENT
 from hsinet.breeding.search import CEILING

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import chdtr, fdtrc
 
-from hsinet.breeding.fit import TrialFit
+from hsinet.breeding.mixed_model import TrialFit
 from hsinet.breeding.terms import headers, nests
 from hsinet.breeding.trial import Trial
 from hsinet.data.columns import DESIGN, Role, has_decimals, is_ambiguous, plain_columns, role_of

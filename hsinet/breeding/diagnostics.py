@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from hsinet.breeding.fit import TrialFit
+from hsinet.breeding.mixed_model import TrialFit
 from hsinet.breeding.trial import Trial
 from hsinet.evaluation.resampling import benjamini_hochberg, bootstrap_interval, sign_flip_test
 

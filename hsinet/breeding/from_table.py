@@ -17,7 +17,7 @@ from hsinet.errors import InputError, some
 from hsinet.formats.tables import Table
 
 if TYPE_CHECKING:  # the model and the relatives need SciPy, which a saved model does without
-    from hsinet.breeding.fit import MixedModel
+    from hsinet.breeding.mixed_model import MixedModel
 
 MOST_BLOCKS = 2_000
 MOST_CELLS = 10_000_000
@@ -77,7 +77,7 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
 
     @cache
     def get_model() -> "MixedModel":
-        from hsinet.breeding.fit import model_of
+        from hsinet.breeding.mixed_model import model_of
 
         return model_of(factors, design, families, ids[rows], relatives, terms.plots)
 

@@ -12,7 +12,7 @@ from hsinet.breeding.terms import Factors, Terms
 from hsinet.formats.bands import Bands
 
 if TYPE_CHECKING:  # a saved model takes a trial without fitting it, and starts faster without SciPy
-    from hsinet.breeding.fit import MixedModel, TrialFit
+    from hsinet.breeding.mixed_model import MixedModel, TrialFit
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,7 @@ def _is_table(source: Source) -> bool:
 
 def _read_tables(model: Any, sources: list[Source], given: TableInput) -> list[Table]:
     file_encodings([*sources, *given.sources[1:]], given.encoding)  # refuses a mix that reads both ways
-    tables = [replace(given, table=source).read() for source in sources]
+    tables = [replace(given, table=source).read(copy=False) for source in sources]
     if model.scan_method:
         from hsinet.extraction.method import method_behind, note_other_region
 

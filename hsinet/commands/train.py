@@ -16,7 +16,7 @@ from hsinet.config.idle import refuse_idle
 from hsinet.config.study import StudyInput
 from hsinet.data.columns import lab_names
 from hsinet.evaluation.domain import held_out_distances
-from hsinet.evaluation.held_out import HeldOut, held_out_figures, prediction_rows, sample_names
+from hsinet.evaluation.held_out import HeldOut, held_out_figures, prediction_rows, sample_columns
 from hsinet.evaluation.study import Study
 from hsinet.evaluation.suspects import diagnose, suspects
 from hsinet.evaluation.within import Batches
@@ -140,7 +140,7 @@ class Run(HasPage):
 
     @cached_property
     def _samples(self) -> pd.DataFrame:
-        return sample_names(self.study.table, self.study.group_names)
+        return sample_columns(self.study.table, self.study.group_names)
 
     def _counts(self, name: str) -> dict[str, dict[str, int]]:
         """By target: the rows and groups that were ever held out and, for PLS, the refit's components."""

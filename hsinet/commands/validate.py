@@ -21,7 +21,7 @@ from hsinet.config import as_list
 from hsinet.config.compose import settings
 from hsinet.data.columns import lab_names
 from hsinet.errors import InputError, number
-from hsinet.evaluation.held_out import prediction_rows, sample_names
+from hsinet.evaluation.held_out import prediction_rows, sample_columns
 from hsinet.evaluation.suspects import suspects
 from hsinet.extraction.method import method_behind, note_other_region
 from hsinet.formats.cubes.files import is_cube
@@ -118,7 +118,7 @@ class Validation(HasPage):
 
     @cached_property
     def _samples(self) -> pd.DataFrame:
-        return sample_names(self.table, self.group_names)
+        return sample_columns(self.table, self.group_names)
 
 
 def validate(

@@ -89,7 +89,7 @@ def held_out(
     return results
 
 
-def sample_names(table: Table, groups: np.ndarray) -> pd.DataFrame:
+def sample_columns(table: Table, groups: np.ndarray) -> pd.DataFrame:
     """The ``row``, ``id`` and ``group`` of each sample."""
     ids = table.rows.astype(str) if table.ids is None else table.ids
     return pd.DataFrame({"row": table.rows, "id": ids, "group": groups})

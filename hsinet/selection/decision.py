@@ -9,7 +9,7 @@ import pandas as pd
 
 from hsinet.breeding.analysis import TrialAnalysis
 from hsinet.breeding.family_model import Estimates
-from hsinet.breeding.fit import TrialFit, mean_group_correlation, mean_relationship
+from hsinet.breeding.mixed_model import TrialFit, mean_group_correlation, mean_relationship
 from hsinet.breeding.relatives.pedigree import Pedigree
 from hsinet.breeding.trial import Trial
 from hsinet.errors import InputError, number, one_of, some, whole

@@ -8,7 +8,7 @@ import numpy as np
 from hsinet.breeding.family_model import CellEquations, Design
 
 if TYPE_CHECKING:  # a saved model ranks without SciPy
-    from hsinet.breeding.fit import TrialFit
+    from hsinet.breeding.mixed_model import TrialFit
 
 _CLEAR = 2.5  # standard errors
 

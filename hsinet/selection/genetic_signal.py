@@ -12,7 +12,7 @@ from statistics import NormalDist
 import numpy as np
 
 from hsinet.breeding.family_model import Estimates
-from hsinet.breeding.fit import TrialFit
+from hsinet.breeding.mixed_model import TrialFit
 from hsinet.breeding.trial import Trial
 
 _GRID = np.linspace(0, 1, 51)  # of genetic correlations

@@ -14,7 +14,7 @@ from hsinet.breeding.trial import Trial
 from hsinet.selection.family_scale import family_variances
 
 if TYPE_CHECKING:  # a saved model ranks without SciPy
-    from hsinet.breeding.fit import TrialFit
+    from hsinet.breeding.mixed_model import TrialFit
 
 MEASURES = ("overlap", "capture", "regret", "ndcg")
 _DRAWS = 2000

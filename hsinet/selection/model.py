@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.breeding.family_model import Design
-from hsinet.breeding.fit import Estimates
+from hsinet.breeding.family_model import Design, Estimates
 from hsinet.breeding.from_table import trial_of
 from hsinet.breeding.terms import Terms, has_columns
 from hsinet.breeding.trial import Trial

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.family_model import Design
-from hsinet.breeding.fit import TrialFit
+from hsinet.breeding.mixed_model import TrialFit
 from hsinet.breeding.trial import Trial
 from hsinet.evaluation.splits import Member, refit
 from hsinet.evaluation.study import Samples, Task

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.diagnostics import cross_block_accuracy
-from hsinet.breeding.fit import TrialFit
+from hsinet.breeding.mixed_model import TrialFit
 from hsinet.breeding.trial import Trial
 from hsinet.evaluation.domain import held_out_distances
 from hsinet.evaluation.resampling import benjamini_hochberg

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.diagnostics import correlation
-from hsinet.breeding.fit import TrialFit, mean_group_correlation, member_relationships
+from hsinet.breeding.mixed_model import TrialFit, mean_group_correlation, member_relationships
 from hsinet.breeding.trial import Trial
 from hsinet.evaluation.comparison import verdict_of_gains
 from hsinet.evaluation.metrics import regression_scores

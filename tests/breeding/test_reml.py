@@ -10,7 +10,7 @@ from scipy.optimize import minimize, minimize_scalar
 
 import hsinet
 from hsinet.breeding.family_model import Design, fit_reml
-from hsinet.breeding.fit import profile_interval
+from hsinet.breeding.mixed_model import profile_interval
 
 SIMULATED = "balanced unbalanced single_tree_plots no_plot_variance"  # made by lme4/make.R
 REFERENCE = "globulus white_pine douglas slash_pine_july bundleflower simulated_207 simulated_boundary"

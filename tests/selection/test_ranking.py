@@ -1,6 +1,6 @@
 import numpy as np
 
-from hsinet.breeding.fit import Estimates
+from hsinet.breeding.mixed_model import Estimates
 from hsinet.selection.index import Candidates
 
 
