@@ -1,1 +1,1 @@
-"""A calibration in use: its checks against the lab, suspect samples, the choice of assays, and other instruments."""
+"""A calibration in use: its checks against the lab, the choice of assays, and other instruments."""

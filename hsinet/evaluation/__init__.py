@@ -1,1 +1,1 @@
-"""Validation: grouped splits, scores, intervals, resampling tests, and the check for unlike spectra."""
+"""Validation: grouped splits, scores, intervals, tests, suspect samples and skill within batches."""
