@@ -36,32 +36,40 @@ def shuffled(rows: TensorDataset, batch_size: int) -> DataLoader:
     return DataLoader(rows, batch_size=batch_size, shuffle=True, drop_last=has_single_last_row)
 
 
-def training_rows(loader: Any, preprocess: Preprocess) -> tuple[Samples, Member]:
+def training_rows(loader: Any, preprocess: Preprocess, processes: int) -> tuple[Samples, Member]:
     """The samples behind a training loader, and those of them that it serves, to all processes together."""
     dataset: Any = getattr(loader, "dataset", None)
     if isinstance(dataset, SampleRows):
         train = np.zeros_like(dataset.member.train)
-        train[dataset.rows[_served_indices(loader)]] = True
+        train[dataset.rows[_served_indices(loader, processes)]] = True
         return dataset.samples, replace(dataset.member, train=train)
     if len(preprocess.band_choice.keep) or len(preprocess.band_choice.drop):
         raise InputError(
             "keep and drop need wavelengths, which a plain dataloader lacks. Use TableDataModule."
         )
-    # The Trainer has begun to iterate over the loader, whose workers a second pass would use up.
     if isinstance(loader, DataLoader) and isinstance(dataset, IterableDataset):
-        loader = DataLoader(dataset, loader.batch_size, collate_fn=loader.collate_fn)
+        loader = DataLoader(dataset, loader.batch_size, collate_fn=loader.collate_fn)  # without its workers
     elif isinstance(loader, DataLoader) and loader.batch_sampler is not None:
-        loader = DataLoader(dataset, 256, sampler=_served_indices(loader), collate_fn=loader.collate_fn)
-    return _served_by([] if loader is None else loader)  # None under limit_train_batches=0
+        indices = _served_indices(loader, processes)
+        return _served_by(DataLoader(dataset, 256, sampler=indices, collate_fn=loader.collate_fn))
+    return _served_by(loader, processes)
 
 
-def _served_indices(loader: Any) -> list[int]:
-    if isinstance(loader.sampler, DistributedSampler):
-        shares: list[Any] = [None] * loader.sampler.num_replicas
-        torch.distributed.all_gather_object(shares, list(loader.sampler))
-        return sorted({index for share in shares for index in share})
+def _served_indices(loader: Any, processes: int) -> list[int]:
     served = [index for batch in loader.batch_sampler for index in batch]
-    return list(range(len(loader.dataset))) if isinstance(loader.sampler, RandomSampler) else served
+    if isinstance(loader.sampler, RandomSampler):
+        served = list(range(len(loader.dataset)))
+    elif isinstance(loader.sampler, DistributedSampler):
+        served = list(loader.sampler)
+    return served if processes == 1 else sorted(set().union(*_gathered(served, processes)))
+
+
+def _gathered(share: Any, processes: int) -> list[Any]:
+    """Every process's share, by rank."""
+    shares = [share] * processes
+    if processes > 1:
+        torch.distributed.all_gather_object(shares, share)
+    return shares
 
 
 def count_own_rows(loader: Any) -> int | None:
@@ -72,12 +80,13 @@ def count_own_rows(loader: Any) -> int | None:
     return len(range(sampler.rank, len(cast(Sized, sampler.dataset)), sampler.num_replicas))
 
 
-def _served_by(loader: Iterable[Any]) -> tuple[Samples, Member]:
+def _served_by(loader: Iterable[Any], processes: int = 1) -> tuple[Samples, Member]:
     """All that a plain loader of ``(spectra, targets)`` serves. Only equal spectra are known to share a group."""
-    batches = [pair(batch) for batch in loader]
+    shares = _gathered([[tensor.cpu() for tensor in pair(batch)] for batch in loader], processes)
+    batches = [batch for share in shares for batch in share]
     if not batches:
         raise InputError("The training dataloader serves no rows.")
-    x, y = (torch.cat(tensors).cpu() for tensors in zip(*batches, strict=True))
+    x, y = (torch.cat(tensors) for tensors in zip(*batches, strict=True))
     if x.ndim != 2 or not x.isfinite().all():
         raise InputError(
             f"Spectra must be finite, of shape (batch, bands), but have {tuple(x.shape[1:])} a row."
@@ -88,10 +97,14 @@ def _served_by(loader: Iterable[Any]) -> tuple[Samples, Member]:
         task = Task(bands, ("y",) if count == 1 else tuple(f"y{column}" for column in range(count)))
     else:
         task = Task(bands, ("y",), tuple(map(str, range(max(int(y.max()), 1) + 1))))
-    groups = np.unique(x.double().numpy(), axis=0, return_inverse=True)[1].ravel()
-    order = groups.argsort(kind="stable")  # so that shuffling changes nothing
+    _, first_rows, groups = np.unique(x.double().numpy(), axis=0, return_index=True, return_inverse=True)
+    groups = groups.ravel()
+    # A stream may serve each process its own rows, or all of them. A spectrum counts in the first that has it.
+    ranks = np.repeat(np.arange(processes), [sum(len(spectra) for spectra, _ in share) for share in shares])
+    kept = np.flatnonzero(ranks == ranks[first_rows][groups])
+    order = kept[groups[kept].argsort(kind="stable")]  # so that shuffling changes nothing
     samples = Samples(task, x.double().numpy()[order], as_outputs(y, task).numpy()[order], groups[order])
-    return samples, Member(np.ones(len(x), bool))
+    return samples, Member(np.ones(len(order), bool))
 
 
 def pair(batch: Any) -> tuple[Tensor, Tensor]:

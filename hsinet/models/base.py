@@ -9,13 +9,18 @@ import inspect
 import multiprocessing
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    LearningRateFinder,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
@@ -39,6 +44,7 @@ __all__ = ["Model", "ModelModule", "Pack"]
 #: hsinet's entry in a checkpoint. In version 1, the names of the tensors had no prefix.
 KEY, VERSION = "hsinet", 2
 _ONLY_FOR_TRAINING = ("loss", "optimizer", "scheduler", "augment")
+_FOR_GRADIENT_STEPS = (BatchSizeFinder, LearningRateFinder, StochasticWeightAveraging, WeightAveraging)
 
 
 def saving_hyperparameters(construct: Constructor) -> Constructor:
@@ -129,19 +135,17 @@ class ModelModule(LightningModule):
         if not self._is_in_fit():
             return
         self._check_trainer()
-        for (
-            name,
-            value,
-        ) in self._lost.items():  # a checkpoint's model predicts without these, but cannot train
+        # A checkpoint's model predicts without these, but cannot train.
+        for name, value in self._lost.items():
             rebuilt(name, value)
         model, trainer = self.torch_model, self.trainer
-        trainer.fit_loop.setup_data()
-        seed = (
-            trainer.strategy.broadcast(int(torch.randint(2**31, (), device="cpu"))) if model.iterative else 0
-        )
         with CPU:  # Lightning has made its own device the default
-            self._samples, member = training_rows(trainer.train_dataloader, model.preprocess)
-            model.members = [replace(member, seed=seed) if model.iterative else member]
+            # Not ``fit_loop.setup_data()``, which would start the loader before a checkpoint has set its place.
+            loader = trainer.fit_loop._data_source.dataloader()
+            self._samples, member = training_rows(loader, model.preprocess, trainer.world_size)
+            if model.iterative:
+                member = replace(member, seed=trainer.strategy.broadcast(int(torch.randint(2**31, ()))))
+            model.members = [member]
             if model.iterative and self.is_fitted:
                 require_task(model.task, self._samples.task)
                 return
@@ -259,13 +263,10 @@ class ModelModule(LightningModule):
                 "Use 'bf16-mixed', which rounds only inside a network's layers."
             )
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
-            if (
-                isinstance(callback, WeightAveraging | StochasticWeightAveraging)
-                and not self.torch_model.iterative
-            ):
+            if isinstance(callback, _FOR_GRADIENT_STEPS) and not self.torch_model.iterative:
                 raise InputError(
-                    f"{type(self).__name__} is solved once, so {type(callback).__name__} has no weights to "
-                    "average. Leave it out."
+                    f"{type(self).__name__} is solved once, on all rows, so {type(callback).__name__} has no "
+                    "training steps to work on. Leave it out."
                 )
             if isinstance(callback, StochasticWeightAveraging) and not self.is_fitted:
                 raise InputError(
@@ -363,8 +364,9 @@ def _take_over_torch_class(cls: Any) -> None:
 
 
 def _refuse_overrides(cls: Any) -> None:
-    """The torch model would never call a method of a subclass of its wrapper."""
-    for name in vars(cls):
+    """The torch model would never call a method of a subclass of its wrapper, or of a mixin."""
+    own_classes = takewhile(lambda base: "torch_class" not in vars(base), cls.__mro__)
+    for name in chain.from_iterable(map(vars, own_classes)):
         if not name.startswith("__") and hasattr(cls.torch_class, name) and not hasattr(ModelModule, name):
             raise TypeError(
                 f"{cls.__name__}.{name} would have no effect. Override it in a subclass of "

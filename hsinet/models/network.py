@@ -48,9 +48,7 @@ class NetworkModule(ModelModule):
             if interval == "step":
                 raise InputError("scheduler_interval='step' needs a scheduler. Name one, such as 'cosine'.")
             return optimizer
-        length = (
-            self.trainer.estimated_stepping_batches if interval == "step" else self.trainer.max_epochs or -1
-        )
+        length = self._count_steps() if interval == "step" else self.trainer.max_epochs or -1
         if not 0 < length < math.inf and choice in ("warmup_cosine", "cosine", "linear"):
             raise InputError(f"scheduler={choice!r} needs the Trainer's max_epochs.")
         scheduler = make_scheduler(choice, optimizer, cast(int, length))
@@ -59,6 +57,12 @@ class NetworkModule(ModelModule):
         monitor = "val_loss" if self.trainer.enable_validation else "train_loss"
         schedule = {"scheduler": scheduler, "monitor": monitor, "interval": interval}
         return {"optimizer": optimizer, "lr_scheduler": schedule}
+
+    def _count_steps(self) -> float:
+        steps = self.trainer.estimated_stepping_batches
+        if self.trainer.ckpt_path:  # counting starts the loader, before the checkpoint has set its place
+            self.trainer.fit_loop._combined_loader = None
+        return steps
 
     def on_train_start(self) -> None:
         model, pack = self.torch_model, self._make_pack()
@@ -91,6 +95,13 @@ class NetworkModule(ModelModule):
             sync_dist=True,
         )
         return losses.sum()
+
+    def on_train_epoch_end(self) -> None:
+        if self.trainer.fit_loop.total_batch_idx < 0:
+            raise InputError(
+                "The training data can be read only once, and fitting the preprocessing used them up. "
+                "Give a DataLoader or a list of batches instead of an iterator."
+            )
 
     def configure_gradient_clipping(
         self,

@@ -51,3 +51,5 @@ def test_two_processes_learn_from_all_rows_and_score_each_row_once(tmp_path):
     torch.testing.assert_close(PLS.load_from_checkpoint(tmp_path / "pls.ckpt")(spectra), first["pls"][1])
     np.testing.assert_allclose(second["mean"][1], y.mean(), rtol=1e-6)
     assert first["mean"][0]["test_rmse"] == pytest.approx(y.std(correction=0).item(), rel=1e-4)
+    for name in ("whole_stream", "shared_stream"):
+        np.testing.assert_allclose([first[name][1], second[name][1]], y[:16].mean(), rtol=1e-6)

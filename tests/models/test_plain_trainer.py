@@ -168,6 +168,32 @@ def test_a_class_that_was_never_learnt_counts_as_wrong(table, tmp_path):
     assert fitter.test(model, strangers, verbose=False)[0]["test_accuracy"] == 0
 
 
+class StatefulLoader(DataLoader):
+    place = 0
+
+    def __iter__(self):
+        for batch in list(DataLoader(self.dataset, self.batch_size))[self.place :]:
+            self.place += 1
+            yield batch
+        self.place = 0
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"scheduler": "cosine", "scheduler_interval": "step"}])
+def test_a_fit_resumed_within_an_epoch_goes_on_at_the_loaders_place(settings, table, tmp_path):
+    rows = lignin(table).train_dataloader().dataset
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
+    unbroken, resumed = MLP(**settings), MLP(**settings)
+    trainer(tmp_path, max_epochs=2, callbacks=[saver]).fit(unbroken, StatefulLoader(rows, 16))
+    trainer(tmp_path, max_epochs=2).fit(resumed, StatefulLoader(rows, 16), ckpt_path=tmp_path / "step=2.ckpt")
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+
+
 def test_a_resumed_fit_ends_where_an_unbroken_one_does(table, tmp_path):
     loader = DataLoader(lignin(table).train_dataloader().dataset, batch_size=16)
     seed_everything(1, verbose=False)
@@ -332,7 +358,7 @@ def test_weight_averaging_leaves_the_mean_of_each_steps_weights(make, table, tmp
 def test_what_cannot_work_in_a_trainer_is_refused_in_words(table, tmp_path):
     with pytest.raises(InputError, match="Use 'bf16-mixed'"):
         fitted(MLP(), lignin(table), tmp_path, precision="bf16-true")
-    with pytest.raises(InputError, match="no weights to average"), warnings.catch_warnings(action="ignore"):
+    with pytest.raises(InputError, match="no training steps"), warnings.catch_warnings(action="ignore"):
         fitted(PLS(), lignin(table), tmp_path, callbacks=[WeightAveraging()])
     with pytest.raises(InputError, match="Use WeightAveraging"):
         fitted(MLP(), lignin(table), tmp_path, callbacks=[StochasticWeightAveraging(0.01)])
@@ -340,6 +366,12 @@ def test_what_cannot_work_in_a_trainer_is_refused_in_words(table, tmp_path):
         OwnModule(nn.Linear(48, 1))
     with pytest.raises(TypeError, match=r"make_body would have no effect.*MLPModel"):
         type("Mine", (MLP,), {"make_body": None})
+    with pytest.raises(TypeError, match="make_body would have no effect"):
+        type("Mine", (type("Mixin", (), {"make_body": None}), MLP), {})
+    with pytest.raises(InputError, match="BatchSizeFinder has no training steps"):
+        Tuner(trainer(tmp_path)).scale_batch_size(PLS(), datamodule=lignin(table))
+    with pytest.raises(InputError, match="can be read only once"):
+        trainer(tmp_path, max_epochs=2).fit(MLP(), (batch for batch in lignin(table).train_dataloader()))
 
 
 def test_hyperparameters_hold_only_what_takes_effect():

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from lightning.pytorch import Trainer
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from hsinet.datamodules import TableDataModule
 from hsinet.models import MLP, PLS, OwnModule
@@ -23,6 +23,17 @@ class Mean(OneByOne):
         return state["mean"].expand(len(x), -1)
 
 
+class Stream(IterableDataset):
+    """Serves each process all rows, or only its own share of them."""
+
+    def __init__(self, rows, shared_out):
+        self.rows = list(zip(*rows, strict=True))
+        self.shared_out = shared_out
+
+    def __iter__(self):
+        return iter(self.rows[torch.distributed.get_rank() :: 2] if self.shared_out else self.rows)
+
+
 def normed(bands, outputs):
     return nn.Sequential(nn.Linear(bands, 6), nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, outputs))
 
@@ -36,12 +47,14 @@ def main(folder):
         "own": (OwnModule(normed), data),
         "pls": (PLS(components=3), data),
         "mean": (Mean(), plain),
+        "whole_stream": (Mean(), DataLoader(Stream(rows[:16], shared_out=False), batch_size=8)),
+        "shared_stream": (Mean(), DataLoader(Stream(rows[:16], shared_out=True), batch_size=8)),
     }
     results = {}
     for name, (model, training) in cases.items():
         trainer = Trainer(max_epochs=2, accelerator="cpu", devices=2, strategy="ddp", **QUIET)
         trainer.fit(model, training)
-        (scores,) = trainer.test(model, plain if name == "mean" else data, verbose=False)
+        (scores,) = trainer.test(model, plain if isinstance(model, Mean) else data, verbose=False)
         trainer.save_checkpoint(folder / f"{name}.ckpt")
         results[name] = scores, model(test_rows.tensors[0]).detach()
     torch.save(results, folder / f"rank{trainer.global_rank}.pt")
