@@ -352,12 +352,15 @@ class Model(TorchModel, ModelModule):
 def _take_over_torch_class(cls: Any) -> None:
     """Give a public class the constructor of its torch model, and the facts that configs look up on it."""
     torch_class = cls.torch_class
+    owner = next(base for base in torch_class.__mro__ if "__init__" in vars(base))
+    # A user's constructor may fix some of its parent's arguments, so their defaults cannot be saved for it.
+    defaults = named_arguments(owner.__base__.__init__) if owner.__module__.startswith("hsinet.") else {}
 
     @functools.wraps(torch_class.__init__)
     def construct(self: Any, *args: Any, **settings: Any) -> None:
         ModelModule.__init__(self)
         self.torch_model = torch_class(*args, **settings)
-        self._defaults = named_arguments(torch_class.__base__.__init__)
+        self._defaults = defaults
 
     cls.__init__ = construct
     cls.iterative, cls.chooses_treatments = torch_class.iterative, torch_class.chooses_treatments

@@ -268,6 +268,21 @@ def test_a_users_closed_form_is_a_lightning_module_too(table, tmp_path):
     np.testing.assert_allclose(predicted, table["lignin"].mean() / 2)
 
 
+class OneLayer(MLP.torch_class):
+    def __init__(self, width=4, **settings):
+        super().__init__(hidden=[width], activation="relu", **settings)
+
+
+def test_a_users_torch_class_with_its_own_constructor_loads_from_a_checkpoint(table, tmp_path):
+    kind = type("Mine", (MLP,), {"torch_class": OneLayer})
+    model, data = kind(width=5, ensemble=2), lignin(table)
+    fitted(model, data, tmp_path).save_checkpoint(tmp_path / "mine.ckpt")
+    spectra = data.test_dataloader().dataset.tensors[0]
+    torch.testing.assert_close(kind.load_from_checkpoint(tmp_path / "mine.ckpt")(spectra), model(spectra))
+    inheriting = type("Mine", (MLP,), {"torch_class": type("Same", (MLP.torch_class,), {})})
+    assert inheriting().hparams == MLP().hparams
+
+
 def test_mistakes_are_named(table, tmp_path):
     with pytest.raises(InputError, match="not been fitted"):
         PLS()(torch.zeros(2, 48))
