@@ -25,6 +25,7 @@ from hsinet.evaluation.study import Samples, Study, Task
 from hsinet.formats.bands import Bands, empty_tissues, tissue_of, with_stand_ins
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions, spelt
+from hsinet.idle import IdleRule
 
 
 class FoldLoaders(LightningDataModule):
@@ -115,6 +116,19 @@ class GroupedDataModule(FoldLoaders):
         bands_in_use: Says which of the bands (a mask) the models look at. The others may hold anything.
         test_fold, batch_size, validate: See :class:`~hsinet.datamodules.grouped.FoldLoaders`.
     """
+
+    idle_rules = (
+        IdleRule(
+            "data.own_tissue",
+            lambda use: bool(use.tasks) and not any(any(samples.task.bands.tissues) for samples in use.tasks),
+            "without bands of several tissues, named like heartwood_1069.5.",
+        ),
+        IdleRule(
+            "data.tissues.*",
+            lambda use: use["data.own_tissue"] is False,
+            "when all tissues predict every target. Set data.own_tissue=true.",
+        ),
+    )
 
     def __init__(
         self,

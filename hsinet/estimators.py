@@ -13,9 +13,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hsinet.building import Config, build
-from hsinet.config.compose import HYDRA_TURN, settings, typed
+from hsinet.config.compose import HYDRA_TURN, refuse_idle, settings, typed
 from hsinet.config.given_modules import ModelChoice, with_model
-from hsinet.config.idle import Use, refuse_idle
 from hsinet.data.samples import Rows, linked_groups
 from hsinet.errors import InputError, some
 from hsinet.evaluation.splits import Member
@@ -23,6 +22,7 @@ from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.formats.tables.headers import sort_columns
 from hsinet.formats.tables.labels import as_text
+from hsinet.idle import Use
 from hsinet.numerics.execution import as_tensor
 from hsinet.training.cross_validation import refuse_diverged
 from hsinet.training.dispatch import Dispatcher
@@ -96,7 +96,7 @@ class _SpectralEstimator(BaseEstimator):
             Samples(task, x[:, self._columns], y, codes, inner),
             Member(np.ones(len(x), bool), seed),
         )
-        refuse_idle(self.overrides, [Use("train", config, tasks=[samples])])
+        refuse_idle(self.overrides, [Use("train", config, tasks=[samples], rules=FitSettings.idle_rules)])
         fit = FitSettings.of(config)
         state = Dispatcher().fit_members(fit, samples, [everything], keep=[0]).states[0]
         model = fit.spec.build(task, state)

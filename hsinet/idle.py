@@ -1,15 +1,19 @@
 """Idle settings: those that the user typed and that would change nothing. They are refused.
 
-Whatever takes a setting says when it is idle, in a table of :class:`IdleRule`. A class that a config names with
-``_target_`` has the table as its attribute ``idle_rules``, which subclasses inherit::
+Whatever takes a setting says when it is idle, in a tuple of :class:`IdleRule` named ``idle_rules``. The tuple is
+found on each class or function that the config names with ``_target_``. A public model's is on its ``torch_class``::
 
-    class PLS(Model):
+    class PLSModel(TorchModel):
         idle_rules = (
-            *Model.idle_rules,
+            *TorchModel.idle_rules,
             IdleRule("model.max_components", lambda use: use["model.components"] is not None, "when ..."),
         )
 
-A command hands its own table to :class:`Use`. Defaults and experiments are never refused.
+Settings without a ``_target_``, such as ``trainer.*`` and ``sweep.*``, have their rules on the class that checks
+them. A command hands those to :class:`Use`, after its own.
+
+The first rule that holds gives the message: the command's rules come first, then the model's, then all others.
+Defaults and experiments are never refused.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -55,7 +59,7 @@ class Use:
     config: dict[str, Any]
     facts: Mapping[str, Any] = field(default_factory=dict)
     tasks: Sequence[Any] = ()  # the samples of each task
-    rules: Sequence["IdleRule"] = ()  # the command's own
+    rules: Sequence[IdleRule] = ()  # those of the command and its settings classes
     key: str = ""  # the setting in question
 
     def __getitem__(self, key: str) -> Any:
@@ -71,14 +75,23 @@ class Use:
         """Whether the command knows this fact, and it is false or empty."""
         return fact in self.facts and not self.facts[fact]
 
-    def model_is(self, *classes: str) -> bool:
-        package, _, name = str(self["model._target_"]).rpartition(".")
-        return package.startswith("hsinet.") and name in classes
+    @property
+    def model_class(self) -> Any:
+        """The torch model's class. None if the config names no class, as for select's family-spectrum learner."""
+        return _class_named(self["model._target_"])
 
     @property
     def closed_form(self) -> bool:
-        target = self["model._target_"]  # select's family-spectrum learner has none
-        return target is None or not getattr(_class_named(str(target)), "iterative", True)
+        return self["model._target_"] is None or not getattr(self.model_class, "iterative", True)
+
+    @property
+    def needs_inner_folds(self) -> bool:
+        """Whether the command or the model may choose anything on inner folds."""
+        if self.command == "select" or self.has("swept") or self.model_class is None:
+            return True
+        # A user's subclass may read them in its own code, or have defaults that the config does not show.
+        is_users = not self["model._target_"].startswith("hsinet.")
+        return is_users or self.model_class.uses_inner_folds(self)
 
     @property
     def numbers_only(self) -> bool:
@@ -103,18 +116,12 @@ class Use:
             use = replace(self, facts={**self.facts, "pinned": ()})
             key = key.replace(f"learners.{learner}.settings.", "model.")
             key = key.replace(f"learners.{learner}.preprocess.", "preprocess.")
-        for rule in (*self.rules, *self._declared_rules()):
+        model_first = {"model": None} | self.config
+        for rule in (*self.rules, *_declared_rules(model_first)):
             is_harmless = not strict and f"{key}={value}" in rule.unless.split()
             if rule.covers(key, value) and not is_harmless and rule.when(replace(use, key=key)):
                 return rule.reason
         return ""
-
-    def _declared_rules(self) -> Iterator[IdleRule]:
-        """The ``idle_rules`` of hsinet's classes that the config's sections name."""
-        for section in self.config:
-            target = str(self[f"{section}._target_"])
-            if target.startswith("hsinet."):
-                yield from getattr(_own_class_named(target), "idle_rules", ())
 
 
 def refuse_idle_settings(settings: Iterable[tuple[str, str]], uses: Sequence[Use]) -> None:
@@ -129,12 +136,23 @@ def idle_error(override: str, reason: str) -> InputError:
     return InputError(f"{override} has no effect {reason}" + ("" if ". " in reason else " Leave it out."))
 
 
-def _class_named(target: str) -> Any:
-    """None if there is no such class, which building it will report."""
-    try:
-        return resolve_name(target)
-    except (AttributeError, ImportError, ValueError):
+def _declared_rules(node: Mapping[str, Any]) -> Iterator[IdleRule]:
+    """The ``idle_rules`` of all that a config's node names with ``_target_``, from the outside in."""
+    yield from getattr(_class_named(node.get("_target_")), "idle_rules", ())
+    for child in node.values():
+        if isinstance(child, dict):
+            yield from _declared_rules(child)
+
+
+def _class_named(target: Any) -> Any:
+    """What a ``_target_`` names or, for a public model, its ``torch_class``. None if there is no such thing."""
+    if not isinstance(target, str):
         return None
+    try:  # a user's class may be defined again, and hsinet's are not
+        named = _resolve_once(target) if target.startswith("hsinet.") else resolve_name(target)
+    except Exception:  # a user's module may raise anything, which building the class will report
+        return None
+    return getattr(named, "torch_class", named)
 
 
-_own_class_named = cache(_class_named)  # a user's class may be defined again, and hsinet's are not
+_resolve_once = cache(resolve_name)

@@ -12,8 +12,7 @@ from hsinet.breeding.from_table import trial_of
 from hsinet.breeding.terms import Terms, headers
 from hsinet.building import Config
 from hsinet.config import as_list
-from hsinet.config.compose import settings
-from hsinet.config.idle import refuse_idle
+from hsinet.config.compose import refuse_idle, settings
 from hsinet.data.errors import screen_values
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions
@@ -30,19 +29,29 @@ _TABLES = (
 )  # fmt: skip
 
 # When the settings of a trial's analysis have no effect, in blup and in select.
-# fmt: off
 TRIAL_RULES = (
-    IdleRule("heritability.draws", lambda use: use["heritability.interval"] == "profile",
-        "on the profile interval. Add heritability.interval=within_families."),
+    IdleRule(
+        "heritability.draws",
+        lambda use: use["heritability.interval"] == "profile",
+        "on the profile interval. Add heritability.interval=within_families.",
+    ),
     IdleRule("plots", lambda use: use.lacks("block"), "without --block.", unless="plots=false"),
-    IdleRule("tissues",
-        lambda use: use.lacks("tissue_pairs"), "since no two targets differ only in one of these prefixes.",
-        unless="tissues=[]"),
-    IdleRule("seed", lambda use: use["heritability.interval"] == "profile" and use.lacks("tissue_pairs")
-        and (use.command == "blup" or use.lacks("folds") or (use.lacks("spectra") and use.own_folds)),
-        "here, since nothing is drawn at random."),
+    IdleRule(
+        "tissues",
+        lambda use: use.lacks("tissue_pairs"),
+        "since no two targets differ only in one of these prefixes.",
+        unless="tissues=[]",
+    ),
+    IdleRule(
+        "seed",
+        lambda use: (
+            use["heritability.interval"] == "profile"
+            and use.lacks("tissue_pairs")
+            and (use.command == "blup" or use.lacks("folds") or (use.lacks("spectra") and use.own_folds))
+        ),
+        "here, since nothing is drawn at random.",
+    ),
 )
-# fmt: on
 Answer = TypeVar("Answer")
 
 

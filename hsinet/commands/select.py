@@ -14,8 +14,7 @@ from hsinet.building import Config, build
 from hsinet.commands.blup import TRIAL_RULES, BlupResult, analysis_settings, change_of_analysis, screen_trial
 from hsinet.config import as_list
 from hsinet.config.base_learners import library_of
-from hsinet.config.compose import settings
-from hsinet.config.idle import refuse_idle
+from hsinet.config.compose import refuse_idle, settings
 from hsinet.data.errors import screen_spectra
 from hsinet.errors import InputError, number, one_of, some, suggest
 from hsinet.evaluation.splits import Member
@@ -37,7 +36,7 @@ from hsinet.selection.model import SelectionModel
 from hsinet.selection.spectra_study import SpectraStudy
 from hsinet.selection.validation import Sources, groups_are_related, relatedness
 from hsinet.training.dispatch import dispatching
-from hsinet.training.settings import TrainerSettings
+from hsinet.training.settings import FitSettings, TrainerSettings
 
 _TABLES = (
     "ranking", "family_ranking", "gain", "genetic_signal", "sources", "predictions", "folds", "fold_targets", "gates",
@@ -45,29 +44,57 @@ _TABLES = (
 )  # fmt: skip
 
 # When select's settings have no effect.
-# fmt: off
 _IDLE_RULES = (
-    IdleRule("model model.* preprocess preprocess.* head.* gate.* blups stack library comparators learners.* data.* "
-        "trainer.* launcher launcher.* split.inner_folds split.repeats", lambda use: use.lacks("spectra"),
-        "without spectra.", unless="split.repeats=1 library=[] comparators=[] launcher=local"),
-    IdleRule("split split.folds split.rotate", lambda use: use.lacks("folds"),
-        "without spectra or related groups to validate."),
-    IdleRule("learners.*", lambda use: use.key.split(".")[1] != use.facts.get("learner"),
-        "for a learner that is not used. Name it in library or comparators."),
-    IdleRule("model.* preprocess.*", lambda use: use.key in use.facts.get("pinned", ()),
-        "since every learner has its own value. Change it under learners."),
-    IdleRule("max_per_family", lambda use: use["unit"] == "families",
-        "when whole families are kept. Add unit=individuals.", unless="max_per_family=null"),
+    IdleRule(
+        "model model.* preprocess preprocess.* head.* gate.* blups stack library comparators learners.* "
+        "data.* trainer.* launcher launcher.* split.inner_folds split.repeats",
+        lambda use: use.lacks("spectra"),
+        "without spectra.",
+        unless="split.repeats=1 library=[] comparators=[] launcher=local",
+    ),
+    IdleRule(
+        "split split.folds split.rotate",
+        lambda use: use.lacks("folds"),
+        "without spectra or related groups to validate.",
+    ),
+    IdleRule(
+        "learners.*",
+        lambda use: use.key.split(".")[1] != use.facts.get("learner"),
+        "for a learner that is not used. Name it in library or comparators.",
+    ),
+    IdleRule(
+        "model.* preprocess.*",
+        lambda use: use.key in use.facts.get("pinned", ()),
+        "since every learner has its own value. Change it under learners.",
+    ),
+    IdleRule(
+        "max_per_family",
+        lambda use: use["unit"] == "families",
+        "when whole families are kept. Add unit=individuals.",
+        unless="max_per_family=null",
+    ),
     IdleRule("index_sd", lambda use: use.has("economic"), "with --economic, whose weights are per unit."),
-    IdleRule("head.* gate.trust gate.improved gate.gain", lambda use: use["gate.most"] == 0,
-        "while the head has no weight. Raise gate.most."),
-    IdleRule("head.loss head.temperature", lambda use: use["head.etas"] == [0],
-        "while the pair loss has no weight. Add 'head.etas=[0,0.5]'."),
-    IdleRule("head.temperature", lambda use: use["head.loss"] == "squared",
-        "on the squared loss. Add head.loss=logistic."),
+    IdleRule(
+        "head.* gate.trust gate.improved gate.gain",
+        lambda use: use["gate.most"] == 0,
+        "while the head has no weight. Raise gate.most.",
+    ),
+    IdleRule(
+        "head.loss head.temperature",
+        lambda use: use["head.etas"] == [0],
+        "while the pair loss has no weight. Add 'head.etas=[0,0.5]'.",
+    ),
+    IdleRule(
+        "head.temperature",
+        lambda use: use["head.loss"] == "squared",
+        "on the squared loss. Add head.loss=logistic.",
+    ),
+    IdleRule(
+        "head.ranks", lambda use: use.single_traits, "without several numeric targets that share their bands."
+    ),
     *TRIAL_RULES,
+    *FitSettings.idle_rules,
 )
-# fmt: on
 Sets = Mapping[str, str | Sequence[str]]
 _LEAST_FAMILIES = 5
 

@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 
 from hsinet.building import Config
-from hsinet.config.compose import settings
+from hsinet.config.compose import refuse_idle, settings
 from hsinet.config.given_modules import ModelChoice, with_model
-from hsinet.config.idle import refuse_idle
 from hsinet.config.study import StudyInput
 from hsinet.data.columns import lab_names
 from hsinet.evaluation.domain import held_out_distances
@@ -37,7 +36,7 @@ from hsinet.report.training import (
 )
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.training.cross_validation import Validated, validate
-from hsinet.training.settings import TrainerSettings
+from hsinet.training.settings import FitSettings, TrainerSettings
 
 
 @dataclass(eq=False, repr=False)
@@ -268,7 +267,8 @@ def train(
     given = StudyInput(TableInput(table, id, join, sheet, where, encoding), target, group, fold, test)
     with run_folder(out, overwrite) as folder:
         study = given.read(config)
-        refuse_idle(overrides, [Use("train", config, given.flags | {"out": out}, study.tasks)])
+        use = Use("train", config, given.flags | {"out": out}, study.tasks, FitSettings.idle_rules)
+        refuse_idle(overrides, [use])
         validated = validate(config, study, folder.logs if folder else None, config_dir)
         run = Run(config, study, {config["model"]["name"]: validated}, Path(out) if out else None)
         if folder:

@@ -24,7 +24,8 @@ from omegaconf.errors import OmegaConfBaseException
 from hsinet.building import Config, dotted, importable
 from hsinet.config import as_list
 from hsinet.errors import InputError, suggest
-from hsinet.tuning.dimensions import dimension, syntax_error, with_quoted_paths
+from hsinet.idle import Use, refuse_idle_settings
+from hsinet.tuning.dimensions import dimension, shown, syntax_error, with_quoted_paths
 
 # Where a + may add a name that no config file lists. So it may under a _target_ of another package.
 _OPEN = (
@@ -91,6 +92,11 @@ def typed(overrides: Sequence[str] | None) -> list[tuple[str, Any]]:
     """Each key that the overrides set, with its value."""
     parsed = (dimension(line, list) for line in as_list(overrides))
     return list(dotted({setting.key: setting.values[0] for setting in parsed if setting}))
+
+
+def refuse_idle(overrides: Sequence[str] | None, uses: Sequence[Use]) -> None:
+    """Refuse the first of the user's overrides that has an effect in none of the uses."""
+    refuse_idle_settings([(key, shown(value)) for key, value in typed(overrides)], uses)
 
 
 def unread(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> list[str]:

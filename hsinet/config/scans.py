@@ -26,31 +26,11 @@ from hsinet.formats.scan_files import IdPattern, ScanFiles, find_scans
 from hsinet.formats.stored.extract_record import Record, SavedCorrections
 from hsinet.formats.stored.saved_model import ScanMethod
 from hsinet.formats.stored.settings import CLASS, KIND
-from hsinet.idle import IdleRule, Use, refuse_idle_settings
+from hsinet.idle import Use, refuse_idle_settings
 
 File = Path | str
 _SAME_NM = 0.01
 _CONFIGS = Path(configs.__file__).parent
-
-# When the settings for scans have no effect.
-# fmt: off
-_IDLE_RULES = (
-    IdleRule("roi roi.* pixels", lambda use: use.lacks("images"),
-        "on spectrometer files, which have no pixels.", unless="roi=auto roi=whole pixels=null"),
-    IdleRule("pixels", lambda use: use.has("maps"), "on maps, which have every pixel.", unless="pixels=null"),
-    IdleRule("scale saturation", lambda use: use.lacks("cubes"),
-        "except on cubes.", unless="scale=null saturation=null"),
-    IdleRule("scale", lambda use: use.lacks("uncalibrated"),
-        "on scans that have a white reference.", unless="scale=null"),
-    IdleRule("splice joins", lambda use: use.lacks("spectrometer"),
-        "except on spectrometer files.", unless="splice=false joins=null"),
-    IdleRule("splice=false", lambda use: use["joins"] is not None, "with joins, which implies splice=true."),
-    IdleRule("seed", lambda use: (use.has("centroids") or use["roi.clusters"] is None) and use["pixels"] is None,
-        "unless roi=seedlings learns its centroids, or pixels= draws some."),
-    IdleRule("launcher launcher.*", lambda use: use.has("maps"),
-        "on maps, which are drawn one by one.", unless="launcher=local"),
-)
-# fmt: on
 
 
 @dataclass(frozen=True)
@@ -77,8 +57,7 @@ class ScanFlags:
         choices = {f"roi={name}" for name in ROI_KINDS.classes}
         needs_hydra = self.config_dir is not None or len(overrides) > 1 or not set(overrides) <= choices
         if needs_hydra:
-            from hsinet.config.compose import settings, typed
-            from hsinet.config.idle import refuse_idle
+            from hsinet.config.compose import refuse_idle, settings, typed
 
             config = settings("extract", overrides, self.config_dir)
             keys = {key for key, _ in typed(self.overrides)}
@@ -153,8 +132,10 @@ def _scan_use(
         "uncalibrated": ("cube", False) in kinds,
         "images": present != {"spectrometer"},
         "spectrometer": "spectrometer" in present,
+        "centroids": centroids,
+        "maps": maps,
     }
-    return Use("extract", config, facts | {"centroids": centroids, "maps": maps}, rules=_IDLE_RULES)
+    return Use("extract", config, facts, rules=ExtractSettings.idle_rules)
 
 
 def model_extraction(model: Any, scans: Sequence[File], flags: ScanFlags, maps: bool = False) -> Extraction:

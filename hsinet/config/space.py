@@ -24,10 +24,10 @@ from hsinet.config.compose import (
     typed,
     unread,
 )
-from hsinet.config.idle import RULES
 from hsinet.errors import InputError, one_of, suggest, whole
 from hsinet.evaluation.study import Samples, Study
 from hsinet.idle import IdleRule, Use, idle_error
+from hsinet.training.settings import FitSettings
 from hsinet.tuning.dimensions import MAX_SETTINGS, Dimension, dimension, shown
 from hsinet.tuning.scheduler import Setting
 from hsinet.tuning.settings import INPUTS, Choice, Point, SweepSettings
@@ -37,7 +37,8 @@ _BY_NAME_OR_TARGET = ("loss", "optimizer", "scheduler")
 _SPEED_ONLY = ("trainer.cuda_graphs", "trainer.accelerator", "trainer.pack_gigabytes")
 _IDLE_RULES = (
     IdleRule("benchmark.models", lambda use: use.has("model"), "when --model or model= names the models."),
-    *RULES,
+    *SweepSettings.idle_rules,
+    *FitSettings.idle_rules,
 )
 # The rest of preprocess, such as scaling and principal components, is part of a model's own recipe.
 _TREATMENT = ("scatter", "detrend", "derivative", "window", "order")

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from hsinet.errors import InputError, one_of, whole
+from hsinet.idle import IdleRule
 
 MAX_MEMBER_ROWS = 200_000_000  # folds × repeats × rows
 
@@ -86,6 +87,33 @@ class Splitter:
     repeats: int = 1
     inner_folds: int = 5
     rotate: bool = True
+    idle_rules = (
+        IdleRule(
+            "split split.folds split.repeats split.rotate",
+            lambda use: use.own_folds,
+            "with --fold or --test, which say what is held out.",
+            unless="split=kfold split.repeats=1 split.rotate=true",
+        ),
+        IdleRule(
+            "split.repeats",
+            lambda use: use["split.folds"] is None,
+            "when each group is left out in turn, which can be done in only one way.",
+            unless="split.repeats=1",
+        ),
+        IdleRule(
+            "split.inner_folds",
+            lambda use: not use.needs_inner_folds,
+            "here, since the model chooses nothing on inner folds.",
+        ),
+        IdleRule(
+            "seed",
+            lambda use: (
+                (use.own_folds or use["split.folds"] is None)
+                and not (use.needs_inner_folds or use.model_class.is_random or use["data.design"])
+            ),
+            "here: neither the folds nor the model are random.",
+        ),
+    )
 
     def __post_init__(self) -> None:
         if self.folds is not None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from hsinet.building import Config
 from hsinet.errors import InputError, number, one_of, whole
 from hsinet.formats.stored.settings import KIND, Settings
+from hsinet.idle import IdleRule
 from hsinet.kinds import Kinds
 from hsinet.parallel.launcher import LAUNCHER_KINDS
 
@@ -37,6 +38,58 @@ class ExtractSettings:
     splice: bool
     joins: list[float] | None
     pixels: int | None = None
+    idle_rules = (
+        IdleRule(
+            "roi roi.* pixels",
+            lambda use: use.lacks("images"),
+            "on spectrometer files, which have no pixels.",
+            unless="roi=auto roi=whole pixels=null",
+        ),
+        IdleRule(
+            "pixels", lambda use: use.has("maps"), "on maps, which have every pixel.", unless="pixels=null"
+        ),
+        IdleRule(
+            "scale saturation",
+            lambda use: use.lacks("cubes"),
+            "except on cubes.",
+            unless="scale=null saturation=null",
+        ),
+        IdleRule(
+            "scale",
+            lambda use: use.lacks("uncalibrated"),
+            "on scans that have a white reference.",
+            unless="scale=null",
+        ),
+        IdleRule(
+            "splice joins",
+            lambda use: use.lacks("spectrometer"),
+            "except on spectrometer files.",
+            unless="splice=false joins=null",
+        ),
+        IdleRule(
+            "splice=false", lambda use: use["joins"] is not None, "with joins, which implies splice=true."
+        ),
+        IdleRule(
+            "seed",
+            lambda use: (use.has("centroids") or use["roi.clusters"] is None) and use["pixels"] is None,
+            "unless roi=seedlings learns its centroids, or pixels= draws some.",
+        ),
+        IdleRule(
+            "launcher launcher.*",
+            lambda use: use.has("maps"),
+            "on maps, which are drawn one by one.",
+            unless="launcher=local",
+        ),
+        IdleRule(
+            "roi.clusters", lambda use: use.has("centroids"), "with --centroids, since none are learnt."
+        ),
+        IdleRule(
+            "roi.plants",
+            lambda use: use.lacks("centroids"),
+            "without a file of centroids. Add --centroids.",
+            unless="roi.plants=null",
+        ),
+    )
 
     @classmethod
     def of(cls, config: Config) -> "ExtractSettings":

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hsinet.errors import InputError, one_of, whole
+from hsinet.idle import IdleRule
 from hsinet.nn.network import (
     TWO_VIEWS,
     Body,
@@ -28,6 +29,10 @@ class MLPModel(NetworkModel):
     """A multilayer perceptron. :class:`hsinet.models.MLP` describes the arguments."""
 
     default_preprocess = TWO_VIEWS
+    idle_rules = (
+        *NetworkModel.idle_rules,
+        IdleRule("model.activation", lambda use: use["model.hidden"] == [], "without hidden layers."),
+    )
 
     def __init__(self, hidden: Sequence[int] = (64, 64), **settings: Any) -> None:
         super().__init__(**settings)

@@ -15,7 +15,7 @@ from torch import Tensor
 from hsinet.errors import one_of, whole
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task
-from hsinet.nn.mlp_blend import MLPBlendModel
+from hsinet.nn.mlp_blend import SCALES_BANDS_ITSELF, MLPBlendModel
 from hsinet.numerics.arrays import TALL_ROWS, even_slices
 from hsinet.numerics.execution import as_tensor, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
@@ -55,6 +55,7 @@ class AutoModel(OneByOneModel):
     """The blend. :class:`hsinet.models.Auto` describes the arguments."""
 
     chooses_treatments = True
+    idle_rules = (*OneByOneModel.idle_rules, SCALES_BANDS_ITSELF)
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hsinet.errors import whole
 from hsinet.evaluation.study import Samples, Task
+from hsinet.idle import IdleRule
 from hsinet.nn.architectures import DenseBody
 from hsinet.nn.losses import loss_for
 from hsinet.nn.network import LinearHead, Net, widths
@@ -31,6 +32,12 @@ _WHOLE += [("raw", 1, "wide"), ("snv", 1, "wide"), ("raw", 1, "broad")]
 _IN_PARTS = [("raw", 0, ""), ("raw", 1, "medium"), ("snv", 1, "medium"), ("raw", 2, "medium")]
 _COMPONENTS, _CLASS_COMPONENTS = 48, 96
 _PREFIX = "net_"
+SCALES_BANDS_ITSELF = IdleRule(
+    "preprocess.scale preprocess=center",
+    lambda use: True,
+    "with model=auto or mlp_blend, which scales the bands itself.",
+    unless="preprocess.scale=true",
+)
 
 
 class Blended(NamedTuple):
@@ -44,6 +51,23 @@ class MLPBlendModel(OneByOneModel):
     """The blend. :class:`hsinet.models.MLPBlend` describes the arguments."""
 
     chooses_treatments = True
+    trains_networks = True
+    idle_rules = (
+        *OneByOneModel.idle_rules,
+        SCALES_BANDS_ITSELF,
+        IdleRule(
+            "trainer.max_epochs",
+            lambda use: True,
+            "with model=mlp_blend. Set model.steps.",
+            unless="trainer.max_epochs=null",
+        ),
+        IdleRule(
+            "model.ranges",
+            lambda use: bool(use.tasks) and all(len(task.x.T) < 32 for task in use.tasks),
+            "on fewer than 32 bands, which are not cut into ranges.",
+            unless="model.ranges=0",
+        ),
+    )
 
     def __init__(
         self,

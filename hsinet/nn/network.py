@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from hsinet.errors import InputError, number, one_of, whole
 from hsinet.evaluation.study import Samples, Task
+from hsinet.idle import IdleRule, Use
 from hsinet.nn.losses import Loss, PlainLoss, checked_loss, loss_for
 from hsinet.numerics.arrays import centre_targets
 from hsinet.preprocessing.augmentation import Augment, Auto, Change, number_or_auto
@@ -103,6 +104,19 @@ class NetworkModel(TorchModel):
     renamed_buffers: ClassVar = {"level": "target_mean", "spread": "target_std"}
     target_mean: Tensor  # (members, outputs) over the training rows
     target_std: Tensor  # (members, outputs)
+    idle_rules = (
+        *TorchModel.idle_rules,
+        IdleRule(
+            "model.steps",
+            lambda use: use["trainer.max_epochs"] is not None,
+            "while trainer.max_epochs sets the length of training. Leave one out, or set trainer.max_epochs=null.",
+        ),
+        IdleRule(
+            "model.lr model.weight_decay",
+            lambda use: use[use.key.replace("model.", "model.optimizer.")] is not None,
+            "when model.optimizer has its own. Change that one.",
+        ),
+    )
 
     def __init__(
         self,
@@ -164,6 +178,12 @@ class NetworkModel(TorchModel):
         self.augment = augment if isinstance(augment, Augment) else unlisted
         vars(self)["own_change"] = augment if callable(augment) else None  # never a submodule
         self.weights = nn.Module()  # parameters and buffers of (members × ensemble, ...)
+
+    @classmethod
+    def uses_inner_folds(cls, use: Use) -> bool:
+        patience = use["model.patience"]
+        stops_early = use["trainer.max_epochs"] is not None if patience == "auto" else patience is not None
+        return stops_early or "auto" in (use["model.weight_decay"], use["model.augment.noise"])
 
     def make_body(self, bands: int) -> Body:
         raise NotImplementedError

@@ -19,6 +19,7 @@ from torch.nn.functional import softplus
 from hsinet.building import keeps_arguments
 from hsinet.errors import InputError, number, one_of, whole
 from hsinet.evaluation.study import Task
+from hsinet.idle import IdleRule, Use
 from hsinet.nn.network import Initial, Weights
 from hsinet.numerics.arrays import centre_targets, gram, inverse_sd, standardised
 from hsinet.numerics.execution import side_by_side
@@ -38,6 +39,19 @@ class RankHeadModel(TorchModel):
     coefficients: Tensor  # (members, bands, outputs)
     intercept: Tensor  # (members, 1, outputs)
     sharpness: Tensor  # (members,) turns the classes' scores into probabilities
+    idle_rules = (
+        *TorchModel.idle_rules,
+        IdleRule(
+            "model.loss model.temperature",
+            lambda use: use["model.eta"] == 0,
+            "while the pair loss has no weight. Raise model.eta.",
+        ),
+        IdleRule(
+            "model.temperature",
+            lambda use: use["model.loss"] == "squared",
+            "on the squared loss. Add model.loss=logistic.",
+        ),
+    )
 
     def __init__(
         self,
@@ -52,6 +66,10 @@ class RankHeadModel(TorchModel):
         self.objective, self.eta = RankLoss(loss, temperature), number("model.eta", eta, below=100)
         self.alpha = None if alpha is None else number("model.alpha", alpha, least=1e-10)
         self.rank = None if rank is None else whole("model.rank", rank)
+
+    @classmethod
+    def uses_inner_folds(cls, use: Use) -> bool:
+        return use["model.alpha"] is None
 
     def check_for_commands(self, task: Task) -> None:
         if task.classes:
@@ -302,6 +320,19 @@ class LowRankHead:
 
     ``alpha`` is relative to the mean squared error, so it does not depend on the batch size.
     """
+
+    idle_rules = (
+        IdleRule(
+            "model.head.loss model.head.temperature",
+            lambda use: use["model.head.eta"] == 0,
+            "while the pair loss has no weight. Raise model.head.eta.",
+        ),
+        IdleRule(
+            "model.head.temperature",
+            lambda use: use["model.head.loss"] == "squared",
+            "on the squared loss. Add model.head.loss=logistic.",
+        ),
+    )
 
     @keeps_arguments
     def __init__(

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from hsinet.errors import InputError, whole
+from hsinet.idle import IdleRule
 from hsinet.kinds import Kinds
 from hsinet.parallel.machine import cores
 
@@ -32,4 +33,23 @@ def dask(**settings: Any) -> Iterator[Executor]:
         yield executor
 
 
+local.idle_rules = (  # type: ignore[attr-defined]
+    IdleRule(
+        "launcher.workers",
+        lambda use: use.command != "extract",
+        "here, since models are fitted on all cores at once. Add launcher=dask, or set OMP_NUM_THREADS.",
+    ),
+)
+dask.idle_rules = (  # type: ignore[attr-defined]
+    IdleRule(
+        "launcher.workers",
+        lambda use: bool(use["launcher.address"]),
+        "on a running scheduler, which has its own.",
+    ),
+    IdleRule(
+        "launcher.gpu launcher.job.*",
+        lambda use: not use["launcher.jobqueue"],
+        "without a queue. Add launcher.jobqueue=slurm or pbs.",
+    ),
+)
 LAUNCHER_KINDS = Kinds({"dask": dask, "local": local}, ("launcher",))

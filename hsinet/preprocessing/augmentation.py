@@ -9,10 +9,12 @@ from torch import Tensor
 
 from hsinet.errors import InputError, number
 from hsinet.formats.bands import Bands
+from hsinet.idle import IdleRule
 
 Auto = Literal["auto"]
 #: Takes spectra as measured (rows, bands), and gives them changed at random, by torch's generator.
 Change = Callable[[Tensor], Tensor]
+_CORRECTIONS = ("snv", "msc", "emsc")  # of scatter; each removes any offset and gain
 
 
 def number_or_auto(name: str, value: float | Auto, below: float = float("inf")) -> float | Auto:
@@ -43,6 +45,36 @@ class Augment:
     scatter: float = 0.0
     shift: float = 0.0
     mixup: float | Auto = 0.0
+    idle_rules = (
+        IdleRule(
+            "augment=offset augment.offset",
+            lambda use: (
+                bool(use["preprocess.derivative"])
+                or use["preprocess.scatter"] in _CORRECTIONS
+                or use["preprocess.detrend"] is not None
+            ),
+            "since the preprocessing removes any offset. Add preprocess=autoscale.",
+            unless="augment.offset=0",
+        ),
+        IdleRule(
+            "augment=slope augment.slope",
+            lambda use: (
+                use["preprocess.scatter"] == "emsc"
+                or (
+                    not use["preprocess.scatter"]
+                    and (use["preprocess.detrend"] or (use["preprocess.derivative"] or 0) > 1)
+                )
+            ),
+            "since the preprocessing removes any slope. Add preprocess=autoscale.",
+            unless="augment.slope=0",
+        ),
+        IdleRule(
+            "augment=scatter augment.scatter",
+            lambda use: use["preprocess.scatter"] in _CORRECTIONS,
+            "since the preprocessing removes any gain. Add preprocess=autoscale.",
+            unless="augment.scatter=0",
+        ),
+    )
 
     def __post_init__(self) -> None:
         number_or_auto("augment.noise", self.noise)

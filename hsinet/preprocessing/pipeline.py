@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hsinet.building import keeps_arguments
 from hsinet.errors import InputError, one_of, whole
 from hsinet.formats.bands import Bands
+from hsinet.idle import IdleRule
 from hsinet.preprocessing.step import (
     Average,
     BandChoice,
@@ -51,6 +52,26 @@ class Preprocess(nn.Module):
     >>> preprocess.transform(torch.tensor([[1.0, 3, 5, 9]]))
     tensor([[[-1.,  0.,  1.]]])
     """
+
+    idle_rules = (
+        IdleRule(
+            "preprocess.window preprocess.order",
+            lambda use: use["preprocess.derivative"] is None,
+            "without a Savitzky-Golay filter. Add preprocess.derivative=1, or 0 to smooth only.",
+        ),
+        IdleRule(
+            "preprocess.components",
+            lambda use: use.closed_form,
+            "except on networks. Use model=mlp, or model.components for PLS.",
+            unless="preprocess.components=null",
+        ),
+        IdleRule(
+            "preprocess.max_bands",
+            lambda use: use.closed_form,
+            "except on networks, such as model=mlp.",
+            unless="preprocess.max_bands=null",
+        ),
+    )
 
     @keeps_arguments
     def __init__(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hsinet.errors import number, whole
 from hsinet.evaluation.study import Samples
+from hsinet.idle import Use
 from hsinet.numerics.arrays import gram, padded_rows, standardised
 from hsinet.numerics.execution import CACHE_FLOATS, batches, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
@@ -56,6 +57,10 @@ class KernelRidgeModel(OneByOneModel):
         self.alpha = None if alpha is None else number("model.alpha", alpha, least=1e-10)
         self.gamma = gamma if gamma in (None, "auto") else number("model.gamma", gamma)
         self.landmarks = whole("model.landmarks", landmarks, least=16, most=10_000)
+
+    @classmethod
+    def uses_inner_folds(cls, use: Use) -> bool:
+        return None in (use["model.alpha"], use["model.gamma"]) or not use.numbers_only
 
     def solve(self, pack: Pack) -> None:
         if not self._together(pack):

@@ -9,6 +9,7 @@ from torch.nn.functional import embedding, one_hot
 
 from hsinet.errors import InputError, number
 from hsinet.evaluation.study import Task
+from hsinet.idle import Use
 from hsinet.numerics.arrays import (
     CHOOSING_ROWS,
     PIECE_ROWS,
@@ -33,10 +34,15 @@ class LDAModel(OneByOneModel):
     """Linear discriminant analysis. :class:`hsinet.models.LDA` describes the arguments."""
 
     joint = False
+    is_random = False
 
     def __init__(self, preprocess: Preprocess | None = None, shrinkage: float | None = None) -> None:
         super().__init__(preprocess)
         self.shrinkage = None if shrinkage is None else number("model.shrinkage", shrinkage, below=1)
+
+    @classmethod
+    def uses_inner_folds(cls, use: Use) -> bool:
+        return use["model.shrinkage"] is None
 
     def check_for_commands(self, task: Task) -> None:
         if not task.classes:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task
+from hsinet.idle import IdleRule, Use
 from hsinet.numerics.execution import CPU, as_tensor, exact_float32, ordinary_autograd, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 
@@ -56,12 +57,48 @@ class TorchModel(nn.Module):
     default_preprocess: ClassVar[Mapping[str, Any]] = {}
     #: Buffers that files of 0.1 hold under another name. Each class has its own, since users name buffers too.
     renamed_buffers: ClassVar[Mapping[str, str]] = {}
+    #: Whether a fit may depend on the seed.
+    is_random: ClassVar[bool] = True
+    #: Whether ``solve`` always trains networks, for a number of steps that the model sets.
+    trains_networks: ClassVar[bool] = False
+    #: When settings have no effect on this model. See :mod:`hsinet.idle`.
+    idle_rules: ClassVar[tuple[IdleRule, ...]] = (
+        IdleRule(
+            "augment augment.*",
+            lambda use: use.closed_form,
+            "except on model=mlp, model=conv1d and your own modules.",
+            unless="augment=none",
+        ),
+        IdleRule(
+            "model.class_weight",
+            lambda use: use.numbers_only or use.command == "select",
+            "on numbers. Leave it out, or add task=classification if they are class codes.",
+            unless="model.class_weight=null",
+        ),
+        IdleRule(
+            "model.joint",
+            lambda use: use.single_traits,
+            "without several numeric targets that share their bands.",
+            unless="model.joint=false",
+        ),
+        IdleRule(
+            "model.rank model.head.rank",
+            lambda use: use.single_traits,
+            "without several numeric targets that share their bands.",
+            unless="model.rank=1 model.rank=null model.head.rank=1 model.head.rank=null",
+        ),
+    )
     task: Task
 
     def __init__(self, preprocess: Preprocess | None = None) -> None:
         super().__init__()
         self.preprocess = Preprocess(**self.default_preprocess) if preprocess is None else preprocess
         self.members: Sequence[Member] = [Member(np.zeros(0, bool))]
+
+    @classmethod
+    def uses_inner_folds(cls, use: Use) -> bool:
+        """Whether a model with these settings may choose anything on inner folds. Asked only of hsinet's own."""
+        return True
 
     @property
     def device(self) -> torch.device:

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from hsinet.errors import one_of, whole
+from hsinet.idle import IdleRule, Use
 from hsinet.numerics.arrays import (
     CHOOSING_ROWS,
     TALL_ROWS,
@@ -56,6 +57,21 @@ class PLSModel(TorchModel):
     coefficients: Tensor  # (members, outputs, bands)
     intercept: Tensor  # (members, outputs)
     sharpness: Tensor  # (members,) turns PLS-DA's scores into probabilities
+    is_random = False
+    idle_rules = (
+        *TorchModel.idle_rules,
+        IdleRule(
+            "model.max_components model.choose_by",
+            lambda use: use["model.components"] is not None,
+            "when the count of components is fixed. Leave it out, or set model.components=null.",
+        ),
+        IdleRule(
+            "model.choose_by",
+            lambda use: bool(use.tasks) and len(set(use.tasks[0].groups)) == len(use.tasks[0].groups),
+            "when each row is a group of its own. Add --group.",
+            unless="model.choose_by=rows",
+        ),
+    )
 
     def __init__(
         self,
@@ -72,6 +88,10 @@ class PLSModel(TorchModel):
             self.most = whole("model.components", components, most=MAX_COMPONENTS)
         self.joint = one_of("model.joint", joint, (True, False))
         self.choose_by = one_of("model.choose_by", choose_by, ("rows", "groups"))
+
+    @classmethod
+    def uses_inner_folds(cls, use: Use) -> bool:
+        return use["model.components"] is None
 
     def solve(self, pack: Pack) -> None:
         shaped = self.preprocess.fit_transform(pack.x, pack.train)

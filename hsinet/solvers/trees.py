@@ -25,6 +25,7 @@ from torch import Tensor
 
 from hsinet.errors import InputError, one_of, whole
 from hsinet.evaluation.study import Samples
+from hsinet.idle import IdleRule, Use
 from hsinet.numerics.execution import CPU, as_tensor, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.model import OneByOneModel, State, TrainingSet
@@ -46,6 +47,14 @@ class ForestModel(OneByOneModel):
 
     importance: Tensor  # (members, fits, bands)
     out_of_bag: Tensor  # (members, 1, 1)
+    idle_rules = (
+        *OneByOneModel.idle_rules,
+        IdleRule(
+            "preprocess.scale preprocess=center",
+            lambda use: True,
+            "on trees, which do not depend on a band's scale.",
+        ),
+    )
 
     def __init__(
         self,
@@ -70,6 +79,10 @@ class ForestModel(OneByOneModel):
         self.bootstrap = one_of("model.bootstrap", bootstrap, (True, False))
         self.balanced = one_of("model.class_weight", class_weight, (None, "balanced")) is not None
         self.joint = one_of("model.joint", joint, (True, False))
+
+    @classmethod
+    def uses_inner_folds(cls, use: Use) -> bool:
+        return False
 
     def learn(self, train: TrainingSet) -> State:
         x, y = _single(train.x), train.y.cpu().numpy()

@@ -10,6 +10,7 @@ import torch
 
 from hsinet.building import Config, dotted
 from hsinet.errors import InputError, number, one_of, some, whole
+from hsinet.idle import IdleRule
 from hsinet.inference.spec import ModelSpec
 from hsinet.numerics.execution import CPU
 from hsinet.progress import log
@@ -144,6 +145,27 @@ class FitSettings:
     logger: Config | None = None
     callbacks: Sequence[Config] = ()
     hyperparameters: Config = field(default_factory=dict)  # for the logger, named as overrides name them
+    idle_rules = (
+        IdleRule(
+            "trainer.max_epochs trainer.cuda_graphs",
+            lambda use: use.closed_form and not (use.model_class and use.model_class.trains_networks),
+            "except on networks, such as model=mlp.",
+            unless="trainer.max_epochs=null trainer.cuda_graphs=true",
+        ),
+        IdleRule(
+            "trainer.precision trainer.gradient_clip_val trainer.detect_anomaly trainer.benchmark "
+            "logger logger.* callbacks callbacks.*",
+            lambda use: use.closed_form,
+            "except on networks, such as model=mlp.",
+            unless="trainer.precision=32-true trainer.gradient_clip_val=null logger=null callbacks=null",
+        ),
+        IdleRule(
+            "logger logger.*",
+            lambda use: use.lacks("out"),
+            "without a run folder to log to. Give out=.",
+            unless="logger=null",
+        ),
+    )
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "FitSettings":

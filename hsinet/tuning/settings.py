@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from hsinet.building import Config
 from hsinet.errors import one_of, whole
+from hsinet.idle import IdleRule
 from hsinet.tuning.dimensions import MAX_SETTINGS, Dimension
 
 Point = dict[str, Any]  # the swept settings' values, by their overrides' keys
@@ -28,6 +29,25 @@ class SweepSettings:
     split: Config
     launcher: Config
     seeds: Sequence[int] | None = None  # a setting is judged by its mean loss over these
+    idle_rules = (
+        IdleRule(
+            "sweep.search sweep.trials sweep.halving sweep.judging_folds sweep.classes_by",
+            lambda use: use.lacks("swept"),
+            "when nothing is swept. Give a setting several values, as in model.lr=0.01,0.001.",
+        ),
+        IdleRule(
+            "sweep.trials",
+            lambda use: use["sweep.search"] in ("auto", "grid") and use.lacks("interval"),
+            "on a grid, which tries every setting. Add sweep.search=random or tpe.",
+        ),
+        IdleRule(
+            "sweep.halving",
+            lambda use: use.closed_form,
+            "except on networks, such as model=mlp.",
+            unless="sweep.halving=null",
+        ),
+        IdleRule("sweep.classes_by", lambda use: use.numbers_only, "on numbers."),
+    )
 
     @classmethod
     def of(cls, config: Mapping[str, Any], seeds: Sequence[int] = ()) -> "SweepSettings":

@@ -10,7 +10,7 @@ import hsinet
 from hsinet import InputError
 from hsinet.config.compose import settings
 from hsinet.formats.cubes.envi import write_envi
-from hsinet.idle import IdleRule
+from hsinet.idle import IdleRule, Use
 
 
 def run(command, table, words, target="lignin", **flags):
@@ -131,11 +131,25 @@ def test_estimators_and_scans_refuse_idle_settings_too(tmp_path):
 
 def test_a_class_declares_when_its_own_settings_are_idle(trial_table, monkeypatch):
     rule = IdleRule("model.max_components", lambda use: use["split.folds"] == 3, "with three folds.")
-    monkeypatch.setattr(
-        locate(settings("train", ["model=pls"])["model"]["_target_"]), "idle_rules", [rule], False
-    )
+    public = locate(settings("train", ["model=pls"])["model"]["_target_"])
+    monkeypatch.setattr(public.torch_class, "idle_rules", [rule])
     assert run("train", trial_table, "model=pls model.max_components=2").metrics
     with pytest.raises(
         InputError, match=r"model.max_components=2 has no effect with three folds\. Leave it out"
     ):
         run("train", trial_table, "model=pls model.max_components=2 split.folds=3")
+
+
+def test_a_users_class_inherits_rules_and_may_read_inner_folds(tmp_path, monkeypatch):
+    (tmp_path / "idle_nets.py").write_text(
+        "from hsinet.models.network import Network\nclass Net(Network): ..."
+    )
+    (tmp_path / "idle_broken.py").write_text("1 / 0")
+    monkeypatch.syspath_prepend(tmp_path)
+    config = settings("train", ["trainer.max_epochs=3"]) | {
+        "model": {"_target_": "idle_nets.Net", "steps": 5},
+        "callbacks": {"mine": {"_target_": "idle_broken.Callback"}},  # left for building to report
+    }
+    use = Use("train", config)
+    assert "trainer.max_epochs sets the length" in use.reason_idle("model.steps", "5")
+    assert not use.reason_idle("split.inner_folds", "3")
