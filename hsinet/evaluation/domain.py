@@ -104,9 +104,12 @@ def _held_out(
     ``z`` gives rows of the shuffled, autoscaled spectra, which are of this ``shape``.
     """
     folds, statistics = deal(groups, 5, seed=0), np.empty((2, shape[0]))
-    for fold in np.unique(folds):
-        others = np.flatnonzero((folds != fold) & usable)[:_MOST_ROWS]
-        centre, axes, variances = _components(z(others), _component_count(shape))
+    # All components come first: where torch's and NumPy's products take turns, their threads compete for the cores.
+    components = {
+        fold: _components(z(np.flatnonzero((folds != fold) & usable)[:_MOST_ROWS]), _component_count(shape))
+        for fold in np.unique(folds)
+    }
+    for fold, (centre, axes, variances) in components.items():
         for rows in _pieces(np.flatnonzero(folds == fold)):
             statistics[:, rows] = _statistics(z(rows), centre, np.ones_like(centre), axes, variances)[:2]
     return statistics

@@ -48,6 +48,9 @@ class TaskModel:
 
     def outputs(self, x: np.ndarray) -> np.ndarray:
         """The same for any number of rows, a piece at a time."""
+        is_tall = len(x) > 20 * x.shape[1]
+        if is_tall and self.model.device.type == "cpu" and (linear := self.model.linear()):
+            return x @ linear[0].numpy() + linear[1].numpy()  # one pass, and no copy of the spectra
         return np.vstack([self(piece) for piece in _pieces(x)])
 
     def matching(self, given: Bands, source: str) -> BandMatching:

@@ -15,6 +15,7 @@ from torch import Tensor
 from hsinet.errors import one_of, whole
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task
+from hsinet.idle import IdleRule, Use
 from hsinet.nn.mlp_blend import SCALES_BANDS_ITSELF, MLPBlendModel
 from hsinet.numerics.arrays import TALL_ROWS, even_slices
 from hsinet.numerics.execution import as_tensor, side_by_side
@@ -55,7 +56,16 @@ class AutoModel(OneByOneModel):
     """The blend. :class:`hsinet.models.Auto` describes the arguments."""
 
     chooses_treatments = True
-    idle_rules = (*OneByOneModel.idle_rules, SCALES_BANDS_ITSELF)
+    idle_rules = (
+        *OneByOneModel.idle_rules,
+        SCALES_BANDS_ITSELF,
+        IdleRule(
+            "trainer.max_epochs",
+            lambda use: True,
+            "except on networks, such as model=mlp.",
+            unless="trainer.max_epochs=null",
+        ),
+    )
 
     def __init__(
         self,
@@ -71,6 +81,10 @@ class AutoModel(OneByOneModel):
         self.landmarks = whole("model.landmarks", landmarks, least=16, most=10_000)
         self.effort = one_of("model.effort", effort, ("normal", "high"))
         self.joint = effort == "normal"  # what a view learns to look at differs from trait to trait
+
+    @classmethod
+    def trains_networks(cls, use: Use) -> bool:
+        return bool(use["model.effort"] == "high")
 
     def bind(self, task: Task) -> None:
         super().bind(task)

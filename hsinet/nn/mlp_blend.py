@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hsinet.errors import whole
 from hsinet.evaluation.study import Samples, Task
-from hsinet.idle import IdleRule
+from hsinet.idle import IdleRule, Use
 from hsinet.nn.architectures import DenseBody
 from hsinet.nn.losses import loss_for
 from hsinet.nn.network import LinearHead, Net, widths
@@ -51,7 +51,6 @@ class MLPBlendModel(OneByOneModel):
     """The blend. :class:`hsinet.models.MLPBlend` describes the arguments."""
 
     chooses_treatments = True
-    trains_networks = True
     idle_rules = (
         *OneByOneModel.idle_rules,
         SCALES_BANDS_ITSELF,
@@ -79,6 +78,10 @@ class MLPBlendModel(OneByOneModel):
         super().__init__(preprocess)
         self.hidden, self.steps = widths("model.hidden", hidden), whole("model.steps", steps, most=10**6)
         self.ranges = whole("model.ranges", ranges, least=0)
+
+    @classmethod
+    def trains_networks(cls, use: Use) -> bool:
+        return True
 
     def bind(self, task: Task) -> None:
         super().bind(task)

@@ -19,7 +19,7 @@ from hsinet.preprocessing.pipeline import Preprocess
 
 _FORWARD_BYTES = 64 * 2**20
 State = dict[str, Tensor]
-#: Trains the networks of ``mlp_blend`` and gives their weights. It is ``training.networks.train_view_networks``.
+#: Trains the networks of ``mlp_blend`` and gives their weights. It is ``training.packs.train_view_networks``.
 TrainNetworks = Callable[..., State]
 
 
@@ -59,8 +59,6 @@ class TorchModel(nn.Module):
     renamed_buffers: ClassVar[Mapping[str, str]] = {}
     #: Whether a fit may depend on the seed.
     is_random: ClassVar[bool] = True
-    #: Whether ``solve`` always trains networks, for a number of steps that the model sets.
-    trains_networks: ClassVar[bool] = False
     #: When settings have no effect on this model. See :mod:`hsinet.idle`.
     idle_rules: ClassVar[tuple[IdleRule, ...]] = (
         IdleRule(
@@ -99,6 +97,11 @@ class TorchModel(nn.Module):
     def uses_inner_folds(cls, use: Use) -> bool:
         """Whether a model with these settings may choose anything on inner folds. Asked only of hsinet's own."""
         return True
+
+    @classmethod
+    def trains_networks(cls, use: Use) -> bool:
+        """Whether ``solve`` trains networks under these settings, for a number of steps that the model sets."""
+        return False
 
     @property
     def device(self) -> torch.device:

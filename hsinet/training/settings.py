@@ -148,7 +148,7 @@ class FitSettings:
     idle_rules = (
         IdleRule(
             "trainer.max_epochs trainer.cuda_graphs",
-            lambda use: use.closed_form and not (use.model_class and use.model_class.trains_networks),
+            lambda use: use.closed_form and not (use.model_class and use.model_class.trains_networks(use)),
             "except on networks, such as model=mlp.",
             unless="trainer.max_epochs=null trainer.cuda_graphs=true",
         ),

@@ -11,6 +11,7 @@ from hsinet import InputError
 from hsinet.config.compose import settings
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.idle import IdleRule, Use
+from hsinet.training.settings import FitSettings
 
 
 def run(command, table, words, target="lignin", **flags):
@@ -153,3 +154,9 @@ def test_a_users_class_inherits_rules_and_may_read_inner_folds(tmp_path, monkeyp
     use = Use("train", config)
     assert "trainer.max_epochs sets the length" in use.reason_idle("model.steps", "5")
     assert not use.reason_idle("split.inner_folds", "3")
+
+
+def test_the_networks_of_high_effort_take_cuda_graphs_and_no_epochs():
+    use = Use("train", settings("train", ["model.effort=high"]), rules=FitSettings.idle_rules)
+    assert not use.reason_idle("trainer.cuda_graphs", "false")
+    assert use.reason_idle("trainer.max_epochs", "3")

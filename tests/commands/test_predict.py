@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import hsinet
 from hsinet import InputError
@@ -206,3 +207,15 @@ def test_a_forest_whose_links_lead_astray_is_refused(tmp_path, link):
 def test_a_bare_array_is_told_what_it_lacks(run):
     with pytest.raises(InputError, match="columns=wavelengths"):
         hsinet.predict(run, np.ones((3, len(NM))))
+
+
+@pytest.mark.parametrize("preprocess", ["autoscale", "savgol1", "snv"])
+def test_a_tall_table_gets_the_answers_of_a_short_one_in_any_mode_of_torch(trial_table, preprocess):
+    overrides = ["model=pls", f"preprocess={preprocess}"]
+    model = hsinet.train(trial_table, ["lignin", "cellulose"], group="family", overrides=overrides).model
+    short = trial_table.drop(columns="id")
+    expected = model.predict(short)[["lignin", "cellulose"]].to_numpy()
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            tall = model.predict(pd.concat([short] * 20, ignore_index=True))
+        np.testing.assert_allclose(tall[["lignin", "cellulose"]], np.tile(expected, (20, 1)), rtol=1e-10)
