@@ -17,7 +17,7 @@ from functools import cache, cached_property
 import numpy as np
 from scipy.special import gammaln, ndtr, pdtrc, stdtr
 
-MISSING_CODES = (-9, -99, -999, -9999, -99999, 99, 999, 9999, 99999)
+_MISSING_CODES = (-9, -99, -999, -9999, -99999, 99, 999, 9999, 99999)
 P_LOOSE = 0.02  # relatives confirm values under this chance, and contradict one that a mistake explains
 P_DEFAULT = 0.005  # a gap before several values, or before zero, is unusual under this chance
 P_STRICT = 0.0002  # is asked for where no known mistake explains a value, or only a spectrum speaks
@@ -420,7 +420,7 @@ def _is_far_beyond(value: float, others: np.ndarray) -> bool:
 def _missing_codes(values: np.ndarray) -> np.ndarray:
     """(samples,) codes such as -99 and 9999 that lie clear of the other values, however many there are."""
     found = np.zeros(len(values), bool)
-    coded = np.isin(values, MISSING_CODES)
+    coded = np.isin(values, _MISSING_CODES)
     if not coded.any() or len(others := np.unique(values[np.isfinite(values) & ~coded])) < 2:
         return found
     low, high = others[0], others[-1]

@@ -54,34 +54,14 @@ class SpectraStudy:
         auxiliary: Mapping[str, list[int]],
         method: Method,
         dispatcher: Dispatcher,
+        stray: np.ndarray | None = None,
     ) -> "SpectraStudy":
         """``members`` mask families, and ``auxiliary`` numbers the columns of each set to try beside the spectra.
 
         If a stray scan was learnt from, the ranking and the saved model are fitted again without it. The validation
-        always keeps it, so that no score gains from this choice.
+        always keeps it, so that no score gains from this choice. ``stray`` (trees,) is given in that second fit.
         """
-        settings = lab, index, members, library, auxiliary, method, dispatcher
-        study = cls._fit(trial, None, *settings)
-        if np.isnan(trial.values[study.stray]).all():
-            return study
-        typical = trial.spectra[trial.scanned & ~study.stray].mean(0)
-        spectra = np.where(study.stray[:, None], typical, trial.spectra)
-        again = cls._fit(replace(trial, spectra=spectra), study.stray, *settings)
-        return replace(study, signal=again.signal, p=again.p, model=again.model)
-
-    @classmethod
-    def _fit(
-        cls,
-        trial: Trial,
-        stray: np.ndarray | None,
-        lab: TrialFit,
-        index: Index,
-        members: Sequence[Member],
-        library: Library,
-        auxiliary: Mapping[str, list[int]],
-        method: Method,
-        dispatcher: Dispatcher,
-    ) -> "SpectraStudy":
+        is_second_fit = stray is not None
         folds, refit = run_folds(trial, lab, members, library, auxiliary, method, dispatcher)
         share = replace(index, keep=index.keep / (len(trial.families) + 1e-6)) if index.keep >= 1 else index
         validation = HeldOutFamilies.of(trial, lab, members, folds, share)
@@ -118,7 +98,13 @@ class SpectraStudy:
         )
         models = [name for name in folds.held_out if name not in auxiliary]
         p = genetic_p(trial, predicted, lab, index.coefficients)
-        return cls(trial, folds, validation, models, ablation, used, signal, p, model, stray)
+        study = cls(trial, folds, validation, models, ablation, used, signal, p, model, stray)
+        if is_second_fit or np.isnan(trial.values[stray]).all():
+            return study
+        typical = trial.spectra[trial.scanned & ~stray].mean(0)
+        without = replace(trial, spectra=np.where(stray[:, None], typical, trial.spectra))
+        again = cls.run(without, lab, index, members, library, auxiliary, method, dispatcher, stray)
+        return replace(study, signal=again.signal, p=again.p, model=again.model)
 
     @cached_property
     def top_found(self) -> float:
