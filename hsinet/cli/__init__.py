@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperGroup
 
 from hsinet import configs, progress
-from hsinet.cli import commands
+from hsinet.cli import lab, scans, training, trials
 from hsinet.cli.flags import files_and_settings
 from hsinet.errors import InputError
 
@@ -125,4 +125,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.add_typer(commands.app)
+for _commands in (scans, training, lab, trials):
+    app.add_typer(_commands.app)

@@ -1,0 +1,127 @@
+"""The flags and printed lines of the commands of a lab's daily work."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option, Typer
+
+import hsinet
+from hsinet.cli import flags
+from hsinet.cli.flags import files_and_settings, flag, with_flags
+from hsinet.cli.running import run_and_show
+from hsinet.errors import InputError
+
+app = Typer()
+_MOST_FILES = 6  # that are named
+
+
+@app.command()
+@with_flags(
+    flags.SCANS,
+    flags.TABLE,
+    flags.OVERWRITE,
+    flags.CONFIG_DIR,
+    level=flag("SHARE", "The share of rows that the intervals are to cover (default: 0.9).", float),
+    group=flag("COL", "For a select run: the new families."),
+    block=flag("COL", "For a select run: their blocks."),
+)
+def predict(
+    run: flags.SavedRun,
+    inputs: Annotated[
+        list[str],
+        Argument(metavar="INPUT... [KEY=VALUE]...", help="Tables, or scans with settings such as roi=disc."),
+    ],
+    out: Annotated[
+        Path, Option(metavar="FILE", help="The table to write. For maps: NAME.hdr, or 'maps/{scan}.hdr'.")
+    ],
+    **given: Any,
+) -> None:
+    """Apply a saved model to new tables, spectrometer files or cubes."""
+    files, overrides = files_and_settings(inputs)
+    result = hsinet.predict(run, files, out=out, overrides=overrides, **given)
+    more = f" and {len(result.files) - _MOST_FILES:,} more" if len(result.files) > _MOST_FILES else ""
+    print(f"Wrote {', '.join(map(str, result.files[:_MOST_FILES]))}{more}.")
+    # A row without a spectrum is marked too, but has no distance.
+    measured = result.predictions.filter(regex="^(spectral_)?distance$").notna().all(axis=1)
+    if "outside" in result.predictions and (count := result.predictions["outside"][measured].sum()):
+        print(
+            f"{count:,} of {len(result.predictions):,} rows are unlike the training spectra: see 'outside'."
+        )
+    if result.failures:
+        raise InputError(f"{out} lacks the files named above.")
+
+
+@app.command()
+@with_flags(
+    flags.TABLE,
+    flags.RUN,
+    target=flag("COL", "A trait to check (default: all that the table has).", list[str]),
+    level=flag("SHARE", "The level of the intervals to check (default: 0.9).", float),
+    group=flag("COL", "Families or other groups, whose rows are not independent."),
+)
+def validate(
+    run: flags.SavedRun,
+    table: Annotated[Path, Argument(metavar="TABLE", help="New spectra, with their lab values.")],
+    overrides: flags.Outliers = None,
+    **given: Any,
+) -> None:
+    """Check a saved model against new lab values: does the calibration still hold?"""
+    run_and_show("validate", run=run, table=table, overrides=overrides, **given)
+
+
+@app.command()
+@with_flags(
+    flags.TABLE,
+    flags.OVERWRITE,
+    flags.CONFIG_DIR,
+    model=flag("RUN", "Prefer what a run of train has not seen, or families that select is unsure of.", Path),
+    target=flag("COL", "Pass over samples that have this lab value (default: the run's targets).", list[str]),
+    group=flag("COL", "Groups to spread the picks over (default: named like family), or none."),
+)
+def sample(
+    table: flags.TableFile,
+    out: Annotated[Path, Option(metavar="FILE", help="The table of picks to write.")],
+    n: Annotated[int, Option("-n", "--n", help="How many samples.")] = 20,
+    **given: Any,
+) -> None:
+    """Choose the scans to send to the lab."""
+    result = hsinet.sample(table, n, out=out, **given)
+    print(f"{result.summary}\nWrote {out}.")
+
+
+@app.command()
+@with_flags(
+    flags.TABLE,
+    flags.RUN,
+    old=flag("TABLE", "The same samples on the model's instrument, matched on --id.", Path),
+    target=flag("COL", "Move only this trait; repeat for several.", list[str]),
+    method=flag("NAME", "none, offset, pds, refit, bias or slope (default: the one that does best)."),
+    training=flag("TABLE", "For a refit: the training table, if it has moved since.", Path),
+    new_where=flag("COL=VALUE", "As --where, in --new alone.", list[str]),
+    old_where=flag("COL=VALUE", "As --where, in --old alone.", list[str]),
+)
+def transfer(
+    run: Annotated[Path, Argument(metavar="RUN", help="A folder that train, sweep or benchmark wrote.")],
+    new: Annotated[
+        Path,
+        Option(
+            metavar="TABLE", help="Standards scanned on the new instrument; with lab values, or with --old."
+        ),
+    ],
+    overrides: flags.Outliers = None,
+    **given: Any,
+) -> None:
+    """Move a saved model to another instrument."""
+    run_and_show("transfer", run=run, new=new, overrides=overrides, **given)
+
+
+@app.command()
+@with_flags(flags.CONFIG_DIR, flags.OVERWRITE)
+def export(
+    run: flags.SavedRun,
+    out: Annotated[Path, Option(metavar="FILE", help="The file to write, such as model.onnx.")],
+    **given: Any,
+) -> None:
+    """Write a saved model as ONNX, for programs without Python."""
+    exported = hsinet.export(run, out, **given)
+    print(f"Wrote {out}.\n{exported.summary}")

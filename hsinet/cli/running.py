@@ -1,0 +1,27 @@
+"""What the commands that write a run folder share: a name for the folder, and the printed answer."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import hsinet
+from hsinet.progress import command_line, print_table
+
+
+def run_and_show(command: str, out: Path | None, **given: Any) -> None:
+    """Call a command that writes a run folder, and print its answer, its scores and the next step."""
+    out = out or new_folder(command)
+    result = getattr(hsinet, command)(out=out, **given)
+    print(*result.answer(), sep="\n", end="\n\n")
+    summary = result.summary()
+    print_table(list(summary.columns), list(summary.itertuples(index=False)))
+    print(f"\nReport: {out / 'report.html'}")
+    if (out / "model").is_dir():
+        configs = ["--config-dir", given["config_dir"]] if given["config_dir"] else []
+        print("Next:  ", command_line("predict", out, "NEW_SCANS", "--out", "predicted.csv", *configs))
+
+
+def new_folder(command: str) -> Path:
+    """A folder under ``runs/`` that no other run will choose."""
+    return Path("runs") / f"{command}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
