@@ -34,6 +34,7 @@ from hsinet.report.training import (
     training_page,
     verdict,
 )
+from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.training.cross_validation import Validated, validate
 from hsinet.training.settings import FitSettings, TrainerSettings
@@ -217,6 +218,7 @@ class Run(HasPage):
         )
 
 
+@repeatable
 def train(
     table: Source | None = None,
     target: str | Sequence[str] = (),

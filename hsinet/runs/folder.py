@@ -19,6 +19,7 @@ import yaml
 from hsinet.errors import InputError
 from hsinet.formats.atomic import checksum, claim, destination, flush, naming
 from hsinet.formats.tables import read_table, write_table
+from hsinet.runs.call import CURRENT_CALL
 from hsinet.runs.replacing import (
     PROVENANCE,
     PROVENANCE_VERSION,
@@ -78,6 +79,8 @@ class RunFolder:
             "device": device,
             "seconds": round(time.perf_counter() - self.started, 2),
         }
+        if call := CURRENT_CALL.get():
+            provenance["call"] = call.describe(self.target, config)
         self.write_json(PROVENANCE, provenance)
 
     def seal(self) -> None:
