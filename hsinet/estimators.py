@@ -20,7 +20,7 @@ from hsinet.errors import InputError, some
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
-from hsinet.formats.tables.headers import sort_columns
+from hsinet.formats.headers import sort_columns
 from hsinet.formats.tables.labels import as_text
 from hsinet.idle import Use
 from hsinet.numerics.execution import as_tensor

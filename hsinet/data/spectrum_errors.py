@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_BAND_CODES = (-9, -99, -999, -9999, -99999, 999, 9999, 99999, -32768, 32767, 65535)
+from hsinet.formats.numbers import is_code, remote_codes
+
 _BLOCK = 2**17  # cells that are read at a time
 _SAMPLE = 64  # spectra that show what is usual
 _PROBES = 21  # evenly spaced bands, in which every spectrum is looked at first
@@ -39,7 +40,7 @@ def find_faulty_spectra(spectra: np.ndarray) -> dict[int, Fault]:
     if flat.sum() == scanned.sum():
         return {}
     faults = dict.fromkeys(np.flatnonzero(flat).tolist(), Fault("flat", 0, bands - 1))
-    suspects = scanned & ~flat & (np.isin(low, _BAND_CODES) | np.isin(high, _BAND_CODES))
+    suspects = scanned & ~flat & (is_code(low) | is_code(high))
     ordinary = scanned & ~flat & ~suspects
     probes = spectra[:, _probe_bands(bands)]
     if ordinary.sum() >= 4:
@@ -51,7 +52,7 @@ def find_faulty_spectra(spectra: np.ndarray) -> dict[int, Fault]:
             faults[row] = Fault("scale", band, band)
             ordinary[row] = False
     in_suspects = spectra[np.flatnonzero(suspects)[:_SAMPLE]].ravel()
-    codes = _remote_codes(np.r_[low[ordinary], high[ordinary], in_suspects])
+    codes = remote_codes(np.r_[low[ordinary | suspects], high[ordinary | suspects], in_suspects], margin=0.5)
     for row in np.flatnonzero(suspects & (np.isin(low, codes) | np.isin(high, codes))).tolist():
         band = int(np.isin(spectra[row], codes).argmax())
         faults[row] = Fault("code", band, band)
@@ -168,16 +169,6 @@ def _on_another_scale(probes: np.ndarray, rows: np.ndarray, is_centred: bool) ->
         elif not is_centred and np.median(levels[first:]) > 40 * np.median(levels[:first]):
             wrong |= level < levels[first]
     return np.flatnonzero(wrong & rows)
-
-
-def _remote_codes(values: np.ndarray) -> list[int]:
-    """The codes that lie clear of all these values."""
-    others = values[np.isfinite(values) & ~np.isin(values, _BAND_CODES)]
-    if not len(others):
-        return []
-    least, most = others.min(), others.max()
-    margin = 0.5 * (most - least)
-    return [code for code in _BAND_CODES if code < 0 <= least or not least - margin <= code <= most + margin]
 
 
 def _calm_bands(sample: np.ndarray) -> np.ndarray:

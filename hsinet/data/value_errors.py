@@ -17,7 +17,8 @@ from functools import cache, cached_property
 import numpy as np
 from scipy.special import gammaln, ndtr, pdtrc, stdtr
 
-_MISSING_CODES = (-9, -99, -999, -9999, -99999, 99, 999, 9999, 99999)
+from hsinet.formats.numbers import is_code, remote_codes
+
 P_LOOSE = 0.02  # relatives confirm values under this chance, and contradict one that a mistake explains
 P_DEFAULT = 0.005  # a gap before several values, or before zero, is unusual under this chance
 P_STRICT = 0.0002  # is asked for where no known mistake explains a value, or only a spectrum speaks
@@ -419,15 +420,15 @@ def _is_far_beyond(value: float, others: np.ndarray) -> bool:
 
 def _missing_codes(values: np.ndarray) -> np.ndarray:
     """(samples,) codes such as -99 and 9999 that lie clear of the other values, however many there are."""
-    found = np.zeros(len(values), bool)
-    coded = np.isin(values, _MISSING_CODES)
-    if not coded.any() or len(others := np.unique(values[np.isfinite(values) & ~coded])) < 2:
-        return found
-    low, high = others[0], others[-1]
-    for code in np.unique(values[coded]):
+    coded = is_code(values)
+    if not coded.any():
+        return coded
+    found = np.isin(values, remote_codes(values))
+    others = np.unique(values[np.isfinite(values) & ~coded])
+    for code in np.unique(values[coded & ~found]) if len(others) > 1 else ():
+        # A nearer code is one too, if the tail of the other values cannot reach it.
         outwards = np.append(others if code > 0 else -others[::-1], abs(code))
-        is_remote = abs(code) > 2 * outwards[-2] and _gap_chance(outwards) < P_STRICT
-        if is_remote or code < 0 <= low or max(low - code, code - high) > 10 * (high - low):
+        if abs(code) > 2 * outwards[-2] and _gap_chance(outwards) < P_STRICT:
             found |= values == code
     return found
 

@@ -13,7 +13,9 @@ UNIT = r"nm|[uµμ]m|cm\^?[-−⁻.]?[1¹]|1/cm"
 SURELY_A_SPECTRUM = 20  # bands
 LONGEST_USUAL_NM = 3000
 _FOURIER_STEPS = 15_798 / 2.0 ** np.arange(10, 17)  # cm⁻¹: halvings of the reference laser's wavenumber
-_WORDS = {"nanomet": "nm", "micromet": "um", "micron": "um", "wavenumber": "cm-1"}
+_WORDS = {"nanomet": "nm", "纳米": "nm", "micromet": "um", "micron": "um", "微米": "um", "wavenumber": "cm-1"}
+_RARE_UNITS = {"mm": r"mm|millimet(er|re)s?", "m": r"m|met(er|re)s?", "å": r"å|[aå]ngstr[oö]ms?"}
+_NANOMETRES_IN = {"nm": 1.0, "mm": 1e6, "m": 1e9, "å": 0.1}
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +65,16 @@ def named_unit(heading: str) -> str:
     return _WORDS.get(found[0], found[0]) if found else ""
 
 
+def stated_unit(field: str) -> str:
+    """The unit in a field that holds nothing else, such as ENVI's ``wavelength units``; "" if it is none.
+
+    >>> stated_unit("Nanometers"), stated_unit("Millimeters"), stated_unit("Unknown")
+    ('nm', 'mm', '')
+    """
+    rare = (unit for unit, pattern in _RARE_UNITS.items() if re.fullmatch(pattern, field.strip().lower()))
+    return next(rare, "") or named_unit(field)
+
+
 def in_micrometres(numbers: np.ndarray, unit: str) -> bool:
     if unit:
         return unit[0] in "uµμ"
@@ -83,8 +95,8 @@ def nanometres(numbers: np.ndarray, unit: str, notes: list[str], what: str = "ba
     if in_micrometres(numbers, unit):
         notes.append(f"The {what} are taken as micrometres.")
         return np.round(numbers * 1000, 9)
-    if unit == "nm":
-        return numbers
+    if unit in _NANOMETRES_IN:
+        return numbers if unit == "nm" else np.round(numbers * _NANOMETRES_IN[unit], 9)
     falling = len(numbers) > 2 and bool((np.diff(numbers) < 0).all())
     if unit or _are_wavenumbers(numbers, falling):
         cure = "" if unit else " If they are nm, say so in the file, as in '1100 nm'."

@@ -8,6 +8,7 @@ from contextlib import suppress
 from hsinet.errors import InputError
 
 _MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_MICRO = re.compile(r"\\x(?:b5|a6\\xcc|83\\xca|a5\\xec)(?=[ms])")  # µ in Windows' code pages
 _CELL = re.compile(rb'[^,;\t"\r\n]*')
 
 
@@ -70,9 +71,13 @@ def encodings(texts: Mapping[str, bytes], encoding: str) -> dict[str, str | None
     return {source: None if needy and source in unicode else encoding for source in texts}
 
 
-def instrument_lines(raw: bytes) -> list[str]:
-    """The lines of an instrument's file. Its keys and numbers are ASCII, so a foreign letter may be lost."""
-    return raw.decode(_stated(raw), errors="replace").splitlines()
+def instrument_lines(raw: bytes, encoding: str | None = None) -> list[str]:
+    r"""The lines of an instrument's file, in the encoding that :func:`decode` takes.
+
+    Its keys and numbers are ASCII, so no byte is refused. One of another encoding is spelt out, as in ``\xc9\xbc``,
+    which keeps different names apart.
+    """
+    return _MICRO.sub("µ", raw.decode(_stated(raw, encoding), errors="backslashreplace")).splitlines()
 
 
 def check_encoding(name: str) -> None:

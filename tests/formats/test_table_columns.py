@@ -1,5 +1,7 @@
 """Which columns are bands, and how the others read as names, classes and numbers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -176,7 +178,8 @@ def test_a_point_between_semicolons_needs_evidence(tmp_path):
 @given(st.lists(st.floats(-1e7, 1e7), min_size=1), st.sampled_from([",.", ".,", " ,", "'."]))
 def test_numbers_in_any_locale(values, marks):
     cells = [f"{value:,.2f}".translate(str.maketrans(",.", marks)) for value in values]
-    assert column(*cells).numbers("y").tolist() == [round(value, 2) for value in values]
+    table = replace(column(*cells), screened=True)  # 99 or 999 may be drawn
+    assert table.numbers("y").tolist() == [round(value, 2) for value in values]
 
 
 def test_a_gap_in_a_spectrum_is_refused_only_in_the_rows_taken():

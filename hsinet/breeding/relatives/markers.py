@@ -16,9 +16,9 @@ from hsinet.breeding.relatives import kinship
 from hsinet.breeding.relatives.kinship import MOST_INDIVIDUALS, PLINK_COLUMNS, Genomic
 from hsinet.data.columns import DESIGN, RELATIVES, REPEATS, Role, role_of
 from hsinet.errors import InputError, some
+from hsinet.formats.numbers import MISSING
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.labels import as_text, summary_rows
-from hsinet.formats.tables.numbers import MISSING
 from hsinet.formats.tables.read import Source
 
 MOST_MARKERS = 1_000_000

@@ -12,6 +12,7 @@ import numpy as np
 
 from hsinet.errors import InputError, some
 from hsinet.formats.bands import could_be_light, nanometres
+from hsinet.formats.numbers import without_fills
 from hsinet.formats.spectrometers.spectrum import Spectrum, damaged, ratio, scaled
 
 _TAGS = (b"ASD", *(b"as%d" % version for version in range(2, 9)))
@@ -156,7 +157,10 @@ def read_spc(raw: bytes, path: Path) -> list[Spectrum]:
         values = np.frombuffer(take(dtype.itemsize * len(axis)), dtype)
         if version == _OLD and dtype == "<i4":  # the high half of each number comes first
             values = values.view("<u2").reshape(-1, 2)[:, ::-1].ravel().view(dtype)
-        values = np.ldexp(values.astype(float), 0 if power == _FLOAT else power - 8 * dtype.itemsize)
+        if power == _FLOAT:
+            values = without_fills(values)
+        else:
+            values = np.ldexp(values.astype(float), power - 8 * dtype.itemsize)
         if not could_be_light(axis, _UNITS[x_code]):
             raise damaged(path, "it holds no run of wavelengths")
         values, quantity, notes = scaled(

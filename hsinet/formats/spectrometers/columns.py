@@ -2,13 +2,14 @@
 
 import re
 import unicodedata
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from hsinet.errors import InputError, some
 from hsinet.formats.bands import UNIT, could_be_light, named_unit, nanometres
-from hsinet.formats.cubes.cube import missing_values
+from hsinet.formats.numbers import MISSING, number, read_numbers, without_fills
 from hsinet.formats.spectrometers.spectrum import Spectrum, damaged, ratio, scaled, without_repeats
 from hsinet.formats.text import instrument_lines
 
@@ -58,7 +59,7 @@ def _split(raw: bytes, marker: str, path: Path) -> tuple[str, list[tuple[int, st
     start = next(
         (i + 1 for i, line in enumerate(lines) if line.strip().lower() == marker.lower()), len(lines)
     )
-    below = [(number, line) for number, line in enumerate(lines[start:], start + 1) if line.strip()]
+    below = [(place, line) for place, line in enumerate(lines[start:], start + 1) if line.strip()]
     if len(below) < 2:
         raise damaged(path, f"it has no rows below a line {marker!r}")
     return "\n".join(lines[:start]), below
@@ -66,22 +67,24 @@ def _split(raw: bytes, marker: str, path: Path) -> tuple[str, list[tuple[int, st
 
 def _numbers(lines: list[tuple[int, str]], width: int, path: Path) -> np.ndarray:
     """(width, rows). A comma is a decimal mark: both formats follow the computer's locale."""
-    numbers: list[float] = []
-    for number, line in lines:
-        try:
-            row = list(map(float, line.replace(",", ".").split()))
-        except ValueError:
-            row = []
-        if len(row) != width:
-            raise damaged(path, f"line {number} should hold {width} numbers, not {line.strip()[:60]!r}")
-        numbers += row
-    return np.reshape(numbers, (-1, width)).T
+    with suppress(ValueError):
+        values = read_numbers("\n".join(line for _, line in lines), width * len(lines))
+        if len(values) == width * len(lines) and all(len(line.split()) == width for _, line in lines):
+            return np.array([without_fills(column) for column in values.reshape(-1, width).T])
+    place, line = next(((place, line) for place, line in lines if not _is_row(line, width)), lines[0])
+    raise damaged(path, f"line {place} should hold {width} numbers, not {line.strip()[:60]!r}")
+
+
+def _is_row(line: str, width: int) -> bool:
+    cells = line.split()
+    return len(cells) == width and None not in map(number, cells)
 
 
 _LEAST_RUN = 3  # lines: a setting may hold two numbers too
 _HEAD_BYTES = 50_000
 _NUMBER = r"[+-]?(?:[0-9]++(?:[.,][0-9]*+)?|[.,][0-9]++)(?:e[+-]?[0-9]++)?"
-_PAIR = re.compile(rf"\s*+({_NUMBER})(?:\s*+[;,]\s*+|\s++)({_NUMBER}|nan)[\s;,]*+", re.IGNORECASE)
+_GAP = "|".join(map(re.escape, sorted(MISSING - {""})))
+_PAIR = re.compile(rf"\s*+({_NUMBER})(?:\s*+[;,]\s*+|\s++)({_NUMBER}|{_GAP})[\s;,]*+", re.IGNORECASE)
 _THOUSANDS = re.compile(r"^( *[1-9][0-9]?)[,. '’]([0-9]{3}[.,][0-9]+(?=[\t;,] *[-+0-9]))")
 _FAMILIAR = "an ASD, SVC, Spectral Evolution, OPUS, JCAMP-DX, SPC, ENVI, TIFF or MATLAB file"
 
@@ -108,9 +111,9 @@ def read_two_columns(raw: bytes, path: Path) -> list[Spectrum]:
             f"{path} is not {_FAMILIAR}, nor text with a wavelength and a value on each line. Export it as one of "
             "these. A table of many spectra needs no extract: give it to train or predict."
         )
-    for number, pair in enumerate(pairs, len(above)):
-        if pair is None and lines[number].strip():
-            raise damaged(path, f"line {number + 1} should hold two numbers, not {lines[number][:60]!r}")
+    for place, pair in enumerate(pairs, len(above)):
+        if pair is None and lines[place].strip():
+            raise damaged(path, f"line {place + 1} should hold two numbers, not {lines[place][:60]!r}")
     axis, values = np.array(list(filter(None, pairs))).T
     if above and re.fullmatch(r"(?i)\W*(refl|abs|trans)[^,;\t]*[,;\t]\W*wave[^,;\t]*", above[-1]):
         axis, values = values, axis
@@ -121,10 +124,10 @@ def read_two_columns(raw: bytes, path: Path) -> list[Spectrum]:
         )
     if re.search(r"(?i)raman.{0,3}shift", " ".join(above)):
         raise InputError(f"{path} holds Raman shifts, which are not wavelengths.")
-    if (missing := missing_values(values)) is not None:
-        values[missing] = np.nan
     heading = _told(above, r"y.?(units?|axis)|(processing|measurement|data).?(mode|type)")
-    values, quantity, notes = scaled(values, heading, path, "put 'Wavelength, % {}' above the numbers")
+    values, quantity, notes = scaled(
+        without_fills(values), heading, path, "put 'Wavelength, % {}' above the numbers"
+    )
     spectrum = Spectrum(path.stem, nanometres(axis, unit, notes, "wavelengths"), values, quantity, notes)
     one_detector = (np.diff(axis) >= 0).all() or (np.diff(axis) <= 0).all()
     return [without_repeats(spectrum) if one_detector else spectrum]
@@ -133,9 +136,9 @@ def read_two_columns(raw: bytes, path: Path) -> list[Spectrum]:
 def _split_two_columns(lines: list[str]) -> tuple[list[str], list[tuple[float, float] | None]]:
     """The lines above the first run of pairs, and from there to the last numbers each line's, if it has one."""
     pairs = [_pair(line) for line in lines]
-    filled = [number for number, line in enumerate(lines) if line.strip()]
+    filled = [place for place, line in enumerate(lines) if line.strip()]
     runs = zip(*(filled[shift:] for shift in range(_LEAST_RUN)), strict=False)
-    first = next((run[0] for run in runs if all(pairs[number] for number in run)), None)
+    first = next((run[0] for run in runs if all(pairs[place] for place in run)), None)
     if first is None:
         return lines, []
     # One spoilt line near the top must not turn the points above it into settings.
@@ -144,9 +147,9 @@ def _split_two_columns(lines: list[str]) -> tuple[list[str], list[tuple[float, f
         first,
     )
     last = max(
-        number
-        for number in filled
-        if pairs[number] or re.fullmatch(r"[-\d\s.,;'\"]*\d[\d\s.,;'\"]*", lines[number][:80])
+        place
+        for place in filled
+        if pairs[place] or re.fullmatch(r"[-\d\s.,;'\"]*\d[\d\s.,;'\"]*", lines[place][:80])
     )
     return lines[:first], pairs[first : last + 1]
 
@@ -157,7 +160,10 @@ def _pair(line: str) -> tuple[float, float] | None:
     if not re.search(r"[\s;]", line.strip()):
         line = line.replace(",", " ")  # nothing else parts the columns, so it is no decimal mark
     found = _PAIR.fullmatch(line)
-    return (float(found[1].replace(",", ".")), float(found[2].replace(",", "."))) if found else None
+    if not found:
+        return None
+    value = np.nan if found[2].lower() in MISSING else float(found[2].replace(",", "."))
+    return float(found[1].replace(",", ".")), value
 
 
 def _unit(above: list[str]) -> str:

@@ -6,17 +6,21 @@ The jcamp package reads A0J1B0 as 10, 11, 20 (it is 10, 21, 20) and carries on w
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from hsinet.errors import InputError
+from hsinet.formats.bands import nanometres, stated_unit
+from hsinet.formats.numbers import number, read_numbers, spaced_numbers, without_fills
 from hsinet.formats.spectrometers.spectrum import Spectrum, damaged, scaled, without_repeats
 from hsinet.formats.text import instrument_lines
 
 _MOST_POINTS = 2_000_000  # in a file
 _PLAIN = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-][0-9]+)?"
 _TOKEN = re.compile(rf"([@A-Ia-i%J-Rj-rS-Zs])([0-9]*\.?[0-9]*)|({_PLAIN}|\?)|([^\s,;])")
+_COMMA_IN_ABSCISSA = re.compile(r"^( *[0-9]+),(?=[0-9]+ *[@A-Ia-i+-])")
 _VALUE, _DIFFERENCE = (
     {letter: str(digit) for digit, letter in zip(range(-9, 10), letters, strict=True)}
     for letters in ("ihgfedcba@ABCDEFGHI", "rqponmlkj%JKLMNOPQR")
@@ -31,10 +35,10 @@ def read_jcamp(raw: bytes, path: Path) -> list[Spectrum]:
         raise damaged(path, "it has no ##XYDATA or ##XYPOINTS")
     spectra: list[Spectrum] = []
     room = _MOST_POINTS
-    for number, block in enumerate(blocks, 1):
+    for count, block in enumerate(blocks, 1):
         x, y = _points(block, room, path)
         room -= len(x)
-        name = path.stem if len(blocks) == 1 else f"{path.stem}_{number}"
+        name = path.stem if len(blocks) == 1 else f"{path.stem}_{count}"
         nm = _nanometres(x, block.get("XUNITS", ""), path)
         values, quantity, notes = scaled(y, block.get("YUNITS", ""), path, "write ##YUNITS=% {}")
         spectra.append(without_repeats(Spectrum(name, nm, values, quantity, notes)))
@@ -59,27 +63,43 @@ def _blocks(raw: bytes, path: Path) -> Iterator[dict[str, str]]:
 
 def _points(block: dict[str, str], room: int, path: Path) -> tuple[np.ndarray, np.ndarray]:
     def stated(label: str, default: str = "") -> float:
-        text = block.get(label, default).replace(",", ".")
-        if not re.fullmatch(rf"{_PLAIN}(?:[eE][0-9]+)?", text[:40]) or not math.isfinite(float(text[:40])):
-            raise damaged(path, f"##{label} should be a number, not {text[:40]!r}")
-        return float(text[:40])
+        text = block.get(label, default)[:40]
+        value = number(text)
+        if value is None or not math.isfinite(value):
+            raise damaged(path, f"##{label} should be a number, not {text!r}")
+        return value
 
     form, *lines = block.get("XYDATA", block.get("XYPOINTS", "")).split("\n")
     form = "".join(form.split()).upper()
+    lines = list(filter(str.strip, lines))
+    declared = int(stated("NPOINTS")) if "NPOINTS" in block else None
     if form == "(X++(Y..Y))":
-        y = _ordinates(lines, room, path)
+        y = _plain_ordinates(lines, declared)
+        if y is None:
+            y = _ordinates(lines, room, path)
         x = np.linspace(stated("FIRSTX"), stated("LASTX"), len(y))
     elif form == "(XY..XY)":
         try:
-            x, y = np.array(re.findall(r"[^\s,;]+", " ".join(lines)), dtype=float).reshape(-1, 2).T
+            x, y = read_numbers(" ".join(lines), 2 * (declared or len(lines))).reshape(-1, 2).T
         except ValueError:
             raise damaged(path, "its points are not pairs of numbers") from None
         x = x * stated("XFACTOR", "1")
     else:
         raise damaged(path, f"its data has the form {form[:40]!r}, not (X++(Y..Y)) or (XY..XY)")
-    if (declared := stated("NPOINTS", str(len(y)))) != len(y):
+    if declared not in (None, len(y)):
         raise damaged(path, f"it declares {declared:g} points and holds {len(y)}")
-    return x, y * stated("YFACTOR", "1")
+    factor = stated("YFACTOR", "1")
+    return x, without_fills(y) if factor == 1 else y * factor  # scaled integers use their whole range
+
+
+def _plain_ordinates(lines: list[str], declared: int | None) -> np.ndarray | None:
+    """The values, if the lines hold the declared count of plain numbers. Otherwise ``E`` is a compressed digit."""
+    if declared is not None:
+        rows = spaced_numbers("\n".join(lines), declared + len(lines)).split("\n")
+        with suppress(ValueError):
+            y = read_numbers(" ".join(cell for row in rows for cell in row.split()[1:]), declared)
+            return y if len(y) == declared else None
+    return None
 
 
 def _ordinates(lines: list[str], room: int, path: Path) -> np.ndarray:
@@ -89,10 +109,10 @@ def _ordinates(lines: list[str], room: int, path: Path) -> np.ndarray:
     """
     ordinates: list[float] = []
     step = None
-    lines = list(filter(str.strip, lines))
-    for number, line in enumerate(lines, 1):
+    for place, line in enumerate(lines, 1):
         check, step = step is not None, None
         values: list[float] = []
+        line = _COMMA_IN_ABSCISSA.sub(r"\1.", line)
         for letter, digits, plain, stray in _TOKEN.findall(line)[1:]:
             if plain or letter in _VALUE:
                 values.append(math.nan if plain == "?" else float(plain or _VALUE[letter] + digits))
@@ -106,7 +126,7 @@ def _ordinates(lines: list[str], room: int, path: Path) -> np.ndarray:
                 raise InputError(f"{path} has over {_MOST_POINTS:,} points, which is hsinet's limit.")
             else:
                 values += [values[-1] + i * (step or 0) for i in range(1, int(count))]
-        if check and number == len(lines) and len(values) == 1:
+        if check and place == len(lines) and len(values) == 1:
             break
         if check and values and not math.isclose(values.pop(0), ordinates[-1], abs_tol=1e-9):
             raise damaged(path, f"the line {line[:40]!r} does not start with the value that ended the last")
@@ -114,11 +134,7 @@ def _ordinates(lines: list[str], room: int, path: Path) -> np.ndarray:
     return np.array(ordinates)
 
 
-def _nanometres(x: np.ndarray, unit: str, path: Path) -> np.ndarray:
-    if re.search(r"1/cm|cm\^?-1", unit.lower()):
-        return 1e7 / x
-    if re.search(r"nanomet|\bnm\b", unit.lower()):
-        return x
-    if re.search(r"micro[mn]|\bum\b", unit.lower()):
-        return x * 1000
-    raise InputError(f"{path} has ##XUNITS={unit[:40]!r}; hsinet reads 1/CM, NANOMETERS and MICROMETERS.")
+def _nanometres(x: np.ndarray, field: str, path: Path) -> np.ndarray:
+    if unit := stated_unit(field):
+        return nanometres(x, unit, [])
+    raise InputError(f"{path} has ##XUNITS={field[:40]!r}; hsinet reads 1/CM, NANOMETERS and MICROMETERS.")

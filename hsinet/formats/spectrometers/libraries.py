@@ -7,34 +7,46 @@ import numpy as np
 
 from hsinet.errors import InputError, some
 from hsinet.formats.bands import SURELY_A_SPECTRUM, nanometres
-from hsinet.formats.cubes.cube import missing_values
+from hsinet.formats.cubes.envi import parse_envi
 from hsinet.formats.cubes.files import open_cube
 from hsinet.formats.matlab import Arrays, find_axis, is_axis, read_arrays
+from hsinet.formats.numbers import without_fills
 from hsinet.formats.spectrometers.spectrum import Spectrum
+from hsinet.formats.text import instrument_lines
 
 _MOST_VALUES = 64_000_000
 
 
-def read_envi_library(raw: bytes, path: Path) -> list[Spectrum]:
-    """One spectrum per line, with the header's ``spectra names`` as ids."""
+def read_envi_library(raw: bytes, path: Path, encoding: str | None = None) -> list[Spectrum]:
+    """One spectrum per line, with the header's ``spectra names`` as ids. ``encoding`` is the header's."""
     cube = open_cube(path)
     header = cube.header
     count, samples, bands = header.shape
     if samples > 1 or count * bands > _MOST_VALUES:
         raise InputError(f"{path} is not a spectral library of up to {_MOST_VALUES:,} values. Is it a cube?")
-    values = _without_fills(cube.values()[:, 0], header.ignore)
+    values = without_fills(cube.values()[:, 0], header.ignore)
     if header.gains is not None:
         values = values * header.gains + header.offsets
     if scale := header.reflectance_scale():
         values, quantity, notes = values / scale, "reflectance", []
     else:
         quantity, notes = "relative", ["The header gives no reflectance scale factor: values are as stored."]
+    if encoding:
+        header = parse_envi(
+            "\n".join([*instrument_lines(header.file.read_bytes(), encoding), ""]), header.file
+        )
     names = header.fields.get("spectra names", [])
+    if "\\x" in "".join(names):
+        notes.append(
+            f"The names in {header.file.name} are not UTF-8. Save it so, or name it as a table with --encoding."
+        )
     if len(names := [names] if isinstance(names, str) else names) not in (0, count):
         notes.append(f"The header has {len(names)} names for {count} spectra, so they are numbered.")
     good = np.delete(np.arange(bands), header.bad_bands)
     facts = {"id": names} if len(names) == count else {}
-    return _spectra(path, header.wavelengths[good], values[:, good], quantity, [*header.notes, *notes], facts)
+    return _spectra(
+        path.stem, header.wavelengths[good], values[:, good], quantity, [*header.notes, *notes], facts
+    )
 
 
 def read_matlab(raw: bytes, path: Path) -> list[Spectrum]:
@@ -68,10 +80,13 @@ def read_matlab(raw: bytes, path: Path) -> list[Spectrum]:
         raise InputError(f"{path} holds wavelengths, in {source!r}, and no spectra of that length.")
     notes.append(f"The spectra are those of {some(blocks)}" + (f", over {source!r}." if source else "."))
     others = {name: values for name, values in arrays.items() if name not in (*blocks, source)}
+    # Blocks of one length are the same samples on several instruments. Others, such as glass standards, are not.
+    stems = {max(map(len, blocks.values())): path.stem}
     spectra = []
     for name, block in blocks.items():
+        stem = stems.setdefault(len(block), f"{path.stem}_{name}")
         facts = _facts(others, len(block)) | ({"variable": [name] * len(block)} if len(blocks) > 1 else {})
-        spectra += _spectra(path, nm, _without_fills(block), "relative", notes, facts)
+        spectra += _spectra(stem, nm, without_fills(block), "relative", notes, facts)
     return spectra
 
 
@@ -86,13 +101,8 @@ def _facts(arrays: Arrays, rows: int) -> dict[str, list[Any]]:
     return facts
 
 
-def _without_fills(stored: np.ndarray, ignore: float | None = None) -> np.ndarray:
-    missing = missing_values(stored, ignore)
-    return np.where(False if missing is None else missing, np.nan, stored.astype(float))
-
-
 def _spectra(
-    path: Path,
+    stem: str,
     nm: np.ndarray,
     block: np.ndarray,
     quantity: str,
@@ -104,6 +114,6 @@ def _spectra(
     spectra = []
     for row, values in enumerate(block[:, columns]):
         told = {name: cells[row] for name, cells in facts.items()}
-        name = str(told.get("id", f"{path.stem}_{row + 1}"))
+        name = str(told.get("id", f"{stem}_{row + 1}"))
         spectra.append(Spectrum(name, nm, values, quantity, notes, facts=told))
     return spectra

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,11 @@ def is_spectrometer_file(path: Path | str) -> bool:
 
 
 def read_spectra(
-    path: Path | str, *, joins: Sequence[float] | None = None, splice: bool = False
+    path: Path | str,
+    *,
+    joins: Sequence[float] | None = None,
+    splice: bool = False,
+    encoding: str | None = None,
 ) -> list[Spectrum]:
     """The file's spectra, over rising nanometres.
 
@@ -41,6 +46,7 @@ def read_spectra(
         path: The spectrometer's file. Its values are kept as stored, but for the steps named below.
         joins: The nm at which to remove a step between detectors.
         splice: Remove the steps at the joins that the file states.
+        encoding: That of the names in a spectral library's header; by default UTF-8.
     """
     path = Path(path)
     if not path.is_file():
@@ -52,6 +58,8 @@ def read_spectra(
         )
     raw = path.read_bytes()
     reader = _reader(raw, path)
+    if reader is read_envi_library:
+        reader = partial(read_envi_library, encoding=encoding)
     spectra = []
     with np.errstate(all="ignore"):
         for stored in reader(raw, path):

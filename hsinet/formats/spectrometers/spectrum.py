@@ -148,6 +148,7 @@ UNREAD = {
     ]
     for suffix in suffixes.split()
 }
+_NIRCAL = ("a BÜCHI NIRCal", "JCAMP-DX from NIRCal")  # it shares .nir with FOSS
 
 
 def check_readable(path: Path) -> None:
@@ -156,5 +157,5 @@ def check_readable(path: Path) -> None:
         with path.open("rb") as handle:
             start = handle.read(4096)
         if b"\0" in start or not start[:16].isascii():
-            name, export = UNREAD[path.suffix.lower()]
+            name, export = _NIRCAL if start.upper().startswith(b"NIRCAL") else UNREAD[path.suffix.lower()]
             raise InputError(f"{path} is {name} file, which hsinet does not read. Export it as {export}.")

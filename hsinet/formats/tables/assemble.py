@@ -16,13 +16,14 @@ import pandas as pd
 from hsinet.errors import InputError, some
 from hsinet.formats.bands import Bands
 from hsinet.formats.cubes.files import header_of, is_cube
+from hsinet.formats.headers import Columns, sort_columns
+from hsinet.formats.numbers import is_number
 from hsinet.formats.spectrometers import is_spectrometer_file, read_spectra
 from hsinet.formats.spectrometers.spectrum import check_readable
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.conditions import header_in
-from hsinet.formats.tables.headers import Columns, sort_columns
 from hsinet.formats.tables.labels import as_text, header_key, summary_rows, to_labels
-from hsinet.formats.tables.numbers import NO_NAME, Origin, is_number, to_numbers
+from hsinet.formats.tables.numbers import NO_NAME, Origin, to_numbers
 from hsinet.formats.tables.table import Table
 
 _TRAIT = "(?:trait|(?:observation)?variable|parameter|analyte|measurement|merkmal)(?:name)?"
@@ -162,8 +163,8 @@ def is_instrument_file(path: Path) -> bool:
     return known or header_of(path) == path
 
 
-def read_instrument_file(path: Path) -> Table:
-    spectra = read_spectra(path)
+def read_instrument_file(path: Path, encoding: str | None = None) -> Table:
+    spectra = read_spectra(path, encoding=encoding)
     nm = spectra[0].wavelengths
     if not all(np.array_equal(spectrum.wavelengths, nm) for spectrum in spectra):
         raise InputError(

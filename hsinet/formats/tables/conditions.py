@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from hsinet.errors import InputError, some
+from hsinet.formats.numbers import number
 from hsinet.formats.tables.labels import as_text, label_key
-from hsinet.formats.tables.numbers import number
 from hsinet.formats.tables.table import Table
 
 Conditions: TypeAlias = str | Sequence[str] | Mapping[str, Any]

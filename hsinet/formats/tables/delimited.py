@@ -15,12 +15,13 @@ import pyarrow as pa
 import pyarrow.csv
 
 from hsinet.errors import InputError
+from hsinet.formats.headers import Columns, sort_columns
+from hsinet.formats.numbers import MISSING, decimal_mark
 from hsinet.formats.tables import layout, limits
 from hsinet.formats.tables.assemble import assemble
-from hsinet.formats.tables.headers import Columns, sort_columns
 from hsinet.formats.tables.labels import as_text
 from hsinet.formats.tables.limits import read_unpacked
-from hsinet.formats.tables.numbers import MISSING, Origin, decimal_mark
+from hsinet.formats.tables.numbers import Origin
 from hsinet.formats.tables.table import Table
 from hsinet.formats.tables.write import restore
 from hsinet.formats.text import decode

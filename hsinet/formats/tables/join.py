@@ -10,9 +10,10 @@ import pandas as pd
 
 from hsinet.errors import InputError, some
 from hsinet.formats.bands import Bands
+from hsinet.formats.numbers import MISSING, is_number, number
 from hsinet.formats.tables.labels import as_text, label_key, to_labels
 from hsinet.formats.tables.matching import Match, first_rows, match
-from hsinet.formats.tables.numbers import MISSING, NO_NAME, is_number, number
+from hsinet.formats.tables.numbers import NO_NAME
 from hsinet.formats.tables.table import Table
 
 

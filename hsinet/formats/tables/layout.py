@@ -10,11 +10,12 @@ import pandas as pd
 
 from hsinet.errors import InputError
 from hsinet.formats.bands import named_unit
+from hsinet.formats.headers import sort_columns
+from hsinet.formats.numbers import decimal_mark, is_number
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.assemble import from_frame
-from hsinet.formats.tables.headers import sort_columns
 from hsinet.formats.tables.labels import as_text
-from hsinet.formats.tables.numbers import Origin, decimal_mark, is_number
+from hsinet.formats.tables.numbers import Origin
 from hsinet.formats.tables.table import Table
 
 Row = Sequence[object]  # an empty cell is ""

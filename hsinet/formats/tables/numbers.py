@@ -1,17 +1,18 @@
-"""Numbers as people type them: decimal commas, thousands marks, percent signs and words for "missing"."""
+"""A table's columns as numbers, with the place and the cause of each cell that cannot be trusted."""
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from decimal import Decimal
-from numbers import Real
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from hsinet.errors import InputError
+from hsinet.formats.numbers import MISSING as MISSING
+from hsinet.formats.numbers import TWOFOLD, decimal_mark, is_code, number, remote_codes
+from hsinet.formats.numbers import is_number as is_number
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,56 +42,10 @@ class Origin:
         return f"{self.source}, {self.unit} {self.places[row]}"
 
 
-MISSING = frozenset(["", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "-", "--", "–", "—", ".", "?"])
-_MISSING_CODES = (-99, -999, -9999, -99999, 999, 9999, 99999)
 NO_NAME = MISSING - {"na"}
-
-_SPELLINGS = {
-    mark: re.compile(
-        rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{thousands} '’]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)"
-        r"(?:[eE][+-]?\d+)?",
-        re.ASCII,
-    )
-    for mark, thousands in (".,", ",.")
-}
-TWOFOLD = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
-PLAIN_DIGITS = str.maketrans("０１２３４５６７８９．，－−\xa0\u202f\u2009", "0123456789.,--   ")
 _MEASUREMENT = re.compile(
     r"[<>≤≥~]=? ?[+-]?[.,]?\d|[+-]?\d+[.,]\d+(?: ?[^\d\s.,_-]|$)|[+-]?\d+ ?%|\d+ [a-zµ/]{1,5}$"
 )
-
-
-def number(cell: object, mark: str) -> float | None:
-    """The cell's value with this decimal mark: NaN if it is missing, None if it is no number.
-
-    >>> number("1.234,5", ","), number("1,5", "."), number("n/a", ".")
-    (1234.5, None, nan)
-    """
-    if not isinstance(cell, str):
-        return float(cell) if isinstance(cell, Real | Decimal) and not isinstance(cell, bool) else None
-    text = cell.translate(PLAIN_DIGITS).strip()
-    if text.lower() in MISSING:
-        return math.nan
-    text = text.removesuffix("%").rstrip()
-    if not _SPELLINGS[mark].fullmatch(text):
-        return None
-    return float(re.sub(rf"[^\d{mark}eE+-]", "", text).replace(",", "."))
-
-
-def is_number(cell: object) -> bool:
-    values = (number(cell, mark) for mark in ".,")
-    return any(value is not None and not math.isnan(value) for value in values)
-
-
-def decimal_mark(cells: Iterable[object]) -> str | None:
-    """The mark that most cells prove: ``1,5`` and ``1.234,5`` prove a comma, ``1,234`` proves nothing."""
-    lead = 0
-    for cell in cells:
-        if isinstance(cell, str) and ("." in cell or "," in cell):
-            lead += (number(cell, ".") is not None) - (number(cell, ",") is not None)
-            if abs(lead) > 50:
-                break
-    return None if lead == 0 else "." if lead > 0 else ","
 
 
 def mostly_numbers(column: pd.Series) -> bool:
@@ -114,16 +69,11 @@ def first_unusable(values: np.ndarray, codes: bool = True) -> tuple[int, str] | 
     """The flat position of an infinity, or with ``codes`` of one such as -9999 far from the rest, and the cause."""
     if not values.size:
         return None
-    ends = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
-    for end in ends:
-        if np.isinf(end):
-            return int(np.argmax(values == end)), "is infinite"
-        if codes and end in _MISSING_CODES and (others := values[np.isfinite(values) & (values != end)]).size:
-            low, high = others.min(), others.max()
-            if low < high and (end < 0 <= low or max(low - end, end - high) > 10 * (high - low)):
-                return int(
-                    np.argmax(values == end)
-                ), f"is {end:g}, which looks like a code for a missing value"
+    ends = np.array([np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)])
+    for end in ends[np.isinf(ends)]:
+        return int(np.argmax(values == end)), "is infinite"
+    for code in remote_codes(values) if codes and is_code(ends).any() else ():
+        return int(np.argmax(values == code)), f"is {code:g}, which looks like a code for a missing value"
     return None
 
 

@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 
 from hsinet.errors import InputError, some
+from hsinet.formats.cubes.files import header_of
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.assemble import (
     from_frame,
@@ -125,7 +126,7 @@ def file_encodings(given: list[Any], encoding: str | None) -> dict[str, str | No
         raise InputError(f"--encoding {encoding} is for text files such as CSV, and none was given.")
     if len(texts) == 1:
         return {texts[0]: encoding}
-    return encodings({source: read_unpacked(Path(source)) for source in texts}, encoding)
+    return encodings({name: read_unpacked(header_of(Path(name)) or Path(name)) for name in texts}, encoding)
 
 
 def _kept(table: Table, conditions: list[str]) -> Table:
@@ -164,7 +165,11 @@ def _is_workbook(source: Source) -> bool:
 
 
 def _is_text(source: Source) -> bool:
-    return not isinstance(source, pd.DataFrame) and _form(Path(source)) not in (*MAGICS, b"PAR1", None)
+    """Whether it is a text file, or a spectral library, whose header is one."""
+    if isinstance(source, pd.DataFrame):
+        return False
+    form = _form(Path(source))
+    return header_of(Path(source)) is not None if form is None else form not in (*MAGICS, b"PAR1")
 
 
 def _form(path: Path) -> bytes | None:
@@ -185,7 +190,7 @@ def _read_single(source: Source, frame_name: str, encoded: dict[str, str | None]
     if isinstance(source, pd.DataFrame):
         frame, origin = source, Origin(frame_name, "row", np.arange(len(source)))
     elif (form := _form(Path(source))) is None:
-        return read_instrument_file(Path(source))
+        return read_instrument_file(Path(source), encoded.get(str(source)))
     elif form == b"PAR1":
         frame = _read_parquet(Path(source))
         origin = Origin(str(source), "row", np.arange(len(frame)) + 1)

@@ -9,8 +9,9 @@ import pandas as pd
 
 from hsinet.errors import InputError, some, suggest
 from hsinet.formats.bands import Bands
+from hsinet.formats.numbers import MISSING
 from hsinet.formats.tables.labels import as_text, header_key, lookalikes, to_labels, unknown_codes
-from hsinet.formats.tables.numbers import MISSING, NO_NAME, Origin, first_unusable, mostly_numbers, to_numbers
+from hsinet.formats.tables.numbers import NO_NAME, Origin, first_unusable, mostly_numbers, to_numbers
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -12,10 +12,11 @@ from xml.etree import ElementTree
 import numpy as np
 
 from hsinet.errors import InputError, some, suggest
+from hsinet.formats.numbers import is_number
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.labels import header_key
 from hsinet.formats.tables.layout import NoDataError, from_rows
-from hsinet.formats.tables.numbers import Origin, is_number
+from hsinet.formats.tables.numbers import Origin
 from hsinet.formats.tables.table import Table
 
 MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")

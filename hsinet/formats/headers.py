@@ -1,4 +1,4 @@
-"""Which column headers are wavelengths."""
+"""Which names are wavelengths: the headers of a table, or the names of a cube's bands."""
 
 import re
 from collections import defaultdict
@@ -18,17 +18,17 @@ from hsinet.formats.bands import (
     named_unit,
     nanometres,
 )
-from hsinet.formats.tables.numbers import PLAIN_DIGITS, TWOFOLD, number
+from hsinet.formats.numbers import PLAIN_DIGITS, TWOFOLD, number
 
 _GROUPED = r"[1-9][0-9]?(?:,[0-9]{3}\.|\.[0-9]{3},)[0-9]+|^[1-9][0-9]?[ '’][0-9]{3}(?:[.,][0-9]+)?"
-_NUMBER = rf"{_GROUPED}|[0-9]+(?:[.,][0-9]+)?(?:e\+0?[0-9])?"
+_NUMBER = rf"{_GROUPED}|[0-9]+(?:[.,][0-9]+)?(?:e[+-]?0{{0,2}}[0-9])?"
 _QUANTITY = r"[ _.](?:refl?|reflectance|abs|absorbance|trans|transmittance|pcnt)"  # as in scan_visnir.350_ref
 _HEADER = re.compile(
     rf"(|.*?[^\d.,]|.*?\D[.,])({_NUMBER})[ _.]*[(\[]?({UNIT})?[)\].]?(?:{_QUANTITY})?", re.IGNORECASE
 )
 _SUM = re.compile(r"([0-9]{1,5}) \+ ([0-9]{1,5})$")  # SCiO writes spectrum_12 + 740
 _COUNTED_BAND = re.compile(
-    rf"^(?:band|b)[ _]?[0-9]+(?::? ?[(\[]|: ?| - )(?=[0-9.,]+ ?(?:{UNIT}))", re.IGNORECASE
+    rf"^(?:band|b)[ _]?[0-9]+(?::? ?[(\[]|: ?| - )(?=[0-9][0-9.,e+-]* ?(?:{UNIT}))", re.IGNORECASE
 )
 _SPELT_NM = re.compile(r"(?<=[0-9])[ _]?(?:nanomet(?:er|re)s?|纳米)(?=[)\]]?$)", re.IGNORECASE)
 _UNDERSCORED = re.compile(r"^(x[0-9]{3,5})_([0-9]+)$")  # R's janitor writes x1069_5
@@ -118,6 +118,20 @@ def sort_columns(headers: Sequence[str], source: str, unit: str = "", numbered: 
     return Columns(Bands(np.concatenate(wavelengths), np.concatenate(tissue)), taken, facts, notes)
 
 
+def wavelengths_of(names: Sequence[str], notes: list[str], unit: str = "") -> np.ndarray | None:
+    """(names,) the nm that each name gives, if they are one spectrum. What had to be assumed joins ``notes``.
+
+    ``unit`` is that of the names which state none.
+
+    >>> wavelengths_of(["Band 1 (0.84 µm)", "Band 2 (6.5E-1 µm)"], []).tolist(), wavelengths_of(["b1", "b2"], [])
+    ([840.0, 650.0], None)
+    """
+    every = _series([name.strip() for name in names], unit)
+    if len(every) != 1 or len(every[0].numbers) < len(names) or not _could_be_light(every[0]):
+        return None
+    return nanometres(every[0].numbers, every[0].axis_unit, notes, "bands' names")
+
+
 def _numbered(every: list[_Series]) -> list[tuple[str, np.ndarray, np.ndarray]]:
     """The tissue, positions and numbers of series called ``band``, or else of the one long unbroken count."""
     counts = [series for series in every if not series.unit and not (series.numbers % 1).any()]
@@ -165,7 +179,7 @@ def _values(texts: Sequence[str], unit: str) -> np.ndarray:
     try:
         values = np.array(list(map(float, texts)))
     except ValueError:
-        values = np.array([number(text, "," if text.rfind(",") > text.rfind(".") else ".") for text in texts])
+        values = np.array([number(text) for text in texts])
     small = values < SHORTEST_NM
     grouped = unit[:1] not in ("u", "µ", "μ") and (not small.all() or unit or "," in texts[0])
     if grouped and all(TWOFOLD.fullmatch(texts[i]) for i in np.flatnonzero(small).tolist()):
