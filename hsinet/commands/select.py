@@ -27,6 +27,7 @@ from hsinet.formats.tables.read import Source, TableInput
 from hsinet.idle import IdleRule, Use
 from hsinet.report.page import HasPage, Page
 from hsinet.report.select import answer, selection_page
+from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.selection.decision import Decision, Policy, candidates_of, note_on_untested, untested_of
 from hsinet.selection.findings import Findings
@@ -129,6 +130,7 @@ class Selection(Findings, HasPage):
         self.page().write(run.path / "report.html")
 
 
+@repeatable
 def select(
     table: Source,
     target: str | Sequence[str],
