@@ -13,6 +13,7 @@ import pandas as pd
 
 from hsinet.commands import model_of
 from hsinet.config import as_list
+from hsinet.data.names import name_columns, sample_names
 from hsinet.errors import InputError
 from hsinet.formats.spectrometers import is_text_spectrum
 from hsinet.formats.tables import Table, write_table
@@ -208,16 +209,21 @@ def _predictions(
         if len(tables) > 1:
             raise InputError("Families are ranked within one table. Put all the spectra in one file.")
         return model.predict(tables[0], level, **design)
-    return pd.concat(
-        [model.predict(_with_ids(table, len(tables) > 1), level) for table in tables], ignore_index=True
-    )
+    frames = []
+    for table in tables:
+        predictions = model.predict(_with_ids(table, len(tables) > 1), level)
+        names = name_columns(table).drop(columns=predictions.columns, errors="ignore")
+        frames.append(pd.concat([predictions[["id"]], names, predictions.iloc[:, 1:]], axis=1))
+    return pd.concat(frames, ignore_index=True)
 
 
 def _with_ids(table: Table, several: bool) -> Table:
-    """Row numbers stand in for ids. Those of several files would be alike, so they get the file's name."""
-    if table.ids is not None:
-        return table
-    table.note(f"{table.source} has no column named 'id', so rows are numbered from 0. Name one with --id.")
+    """Row numbers stand in for names. Those of several files would be alike, so they get the file's name."""
+    if (names := sample_names(table)) is not None:
+        return replace(table, ids=names)
+    table.note(
+        f"{table.source} has no column of sample names, so rows are numbered from 0. Name one with --id."
+    )
     if several:
         return replace(table, ids=np.array([f"{table.source}:{row}" for row in table.rows], object))
     return table

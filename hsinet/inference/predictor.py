@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from hsinet.data.names import sample_names
 from hsinet.errors import InputError, number, some
 from hsinet.evaluation.conformal import LEVELS
 from hsinet.evaluation.study import output_columns
@@ -275,7 +276,8 @@ def _pieces(x: np.ndarray) -> list[np.ndarray]:
 
 
 def _ids(table: Table) -> np.ndarray:
-    return table.rows.astype(str) if table.ids is None else table.ids
+    names = sample_names(table)
+    return table.rows.astype(str) if names is None else names
 
 
 def _predict(part: TaskModel, table: Table) -> tuple[np.ndarray, np.ndarray]:

@@ -51,6 +51,27 @@ def test_the_command_writes_what_the_model_in_memory_gives(cli, run, tmp_path):
     assert refused.status == 2 and "is an input" in refused.err
 
 
+def test_the_users_own_names_are_carried_into_predictions(run):
+    spectra = leaves(rows=3).drop(columns=["id", "y"])
+    named = hsinet.predict(run, spectra.assign(family="F1", **{"Sample Name": ["007", "b", "c"]})).predictions
+    assert named["id"].tolist() == ["007", "b", "c"]
+    assert list(named)[:2] == ["id", "y"]
+
+    trays = spectra.assign(id=["T1_A1", "T1_A2", "T2_A1"], tray=["T1", "T1", "T2"], well=["A1", "A2", "A1"])
+    layout = pd.DataFrame(
+        {
+            "tray": ["T2", "T1"],
+            "well": "A01",
+            "id": ["k2", "k1"],
+            "variety": ["Rex", "Ida"],
+            "mass": [0.3, 0.4],
+        }
+    )
+    joined = hsinet.predict(run, trays, join=layout, id="tray:well").predictions
+    assert list(joined)[:6] == ["id", "tray", "well", "sheet_id", "variety", "y"]
+    assert joined.iloc[2, :5].tolist() == ["T2_A1", "T2", "A1", "k2", "Rex"]
+
+
 def test_bands_are_matched_by_wavelength(run):
     new = leaves(seed=1, noise=0)
     expected = run.model.predict(new)

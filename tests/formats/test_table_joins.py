@@ -156,3 +156,38 @@ def test_part_of_an_id_matches_where_it_has_one_reading(ids, sheet_ids, rows):
 def test_part_of_an_id_with_two_readings_is_refused(ids, sheet_ids, message):
     with pytest.raises(InputError, match=message):
         read_table(frame(id=ids), join=frame(id=sheet_ids, y=1))
+
+
+TRAYS = frame(
+    id=["T1_A1", "T1_A11", "T11_A1", "T2_B2"], tray=["T1", "T1", "T11", "T2"], well=["A1", "A11", "A1", "B2"]
+)
+LAYOUT = frame(tray=["T11", "T1", "T1", "T2"], well=["A1", "A11", "A1", "A1"], y=[3, 2, 1, 9])
+
+
+@pytest.mark.parametrize(
+    ("table", "sheet", "id"),
+    [
+        (TRAYS, LAYOUT, "tray:well"),
+        (TRAYS[["id"]], LAYOUT, "tray:well"),
+        (TRAYS.drop(columns="id"), LAYOUT, "Tray:Well"),
+        (TRAYS, LAYOUT.assign(well=["a01", "a11", "a01", "a01"], id=list("wxyz")), "tray:well"),
+        (TRAYS, LAYOUT.assign(tray=["11.0", "1.0", "1.0", "2.0"]), "tray:well"),
+        (TRAYS, LAYOUT.set_axis(["plate", "position", "y"], axis=1), "tray:well=plate:position"),
+        (TRAYS, LAYOUT.drop(columns="well").assign(row="A", col=[1, 11, 1, 1]), "tray:well=tray:row:col"),
+    ],
+)
+def test_a_layout_sheet_joins_on_two_columns(table, sheet, id):
+    joined = read_table(table, join=sheet, id=id)
+    assert_values(joined, "y", [1, 2, 3, None])
+    assert joined.ids.tolist() == TRAYS["id"].tolist()
+    assert joined.labels("tray").tolist()[:3] == ["T1", "T1", "T11"]
+
+
+def test_a_layout_sheet_that_is_joined_on_one_column_names_both():
+    for id in (None, "well"):
+        with pytest.raises(InputError, match="add --id tray:well"):
+            read_table(TRAYS, join=LAYOUT, id=id).numbers("y")
+    with pytest.raises(InputError, match="joined DataFrame has no column 'well'"):
+        read_table(TRAYS, join=LAYOUT.drop(columns="well"), id="tray:well")
+    with pytest.raises(InputError, match="no column 'wel'"):
+        read_table(TRAYS, id="tray:wel")

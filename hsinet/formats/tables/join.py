@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +12,12 @@ import pandas as pd
 from hsinet.errors import InputError, some
 from hsinet.formats.bands import Bands
 from hsinet.formats.numbers import MISSING, is_number, number
-from hsinet.formats.tables.labels import as_text, label_key, to_labels
+from hsinet.formats.tables.labels import as_text, header_key, label_key, to_labels
 from hsinet.formats.tables.matching import Match, first_rows, match
 from hsinet.formats.tables.numbers import NO_NAME
 from hsinet.formats.tables.table import Table
+
+_WHOLE_FLOAT = r"^([0-9]+)\.0$"  # a program took the names for numbers
 
 
 def identifiers(table: Table, column: str) -> np.ndarray:
@@ -27,6 +30,34 @@ def identifiers(table: Table, column: str) -> np.ndarray:
     return to_labels(table.cells(column), NO_NAME, note)
 
 
+def with_combined_keys(table: Table, names: Sequence[str]) -> Table:
+    """The table with a column for each name such as ``tray:well`` whose parts it has.
+
+    Its cells read ``T1_A1``, as the ids that ``extract`` gives do. One is empty if any of its parts is.
+    """
+    for name in names:
+        if table.find(name) or not (headers := table.parts(name)):
+            continue
+        parts = [pd.Series(identifiers(table, header), dtype="str") for header in headers]
+        keys = parts[0].str.replace(_WHOLE_FLOAT, r"\1", regex=True)
+        for before, part in pairwise(parts):
+            is_row_letter = before is not parts[0] and before.dropna().str.fullmatch("[A-Za-z]").all()
+            keys += ("" if is_row_letter else "_") + part.str.replace(_WHOLE_FLOAT, r"\1", regex=True)
+        table = replace(table, facts=table.facts.assign(**{name: keys}))
+    return table
+
+
+def two_column_cure(table: Table, sheet: Table) -> str:
+    """The advice to join on two columns, if both files have a pair that tells the sheet's rows apart."""
+    shared = [
+        name for name in sheet.facts.columns[:50] if table.find(name) and not sheet.facts[name].is_unique
+    ]
+    for pair in combinations(shared[:8], 2):
+        if not sheet.facts[list(pair)].dropna().duplicated().any():
+            return f" To join on two columns, add --id {shlex.quote(':'.join(pair))}."
+    return ""
+
+
 def key_column(table: Table, sheet: Table, names: Sequence[str]) -> str | None:
     """The sheet's column with one of these names, or else its only column that holds our ids as words."""
     if column := next(filter(None, map(sheet.find, names)), None):
@@ -36,6 +67,14 @@ def key_column(table: Table, sheet: Table, names: Sequence[str]) -> str | None:
 
 
 def no_key(table: Table, sheet: Table, names: Sequence[str]) -> InputError:
+    for name in filter(table.parts, names):
+        lacking = [part for part in name.split(":") if not sheet.find(part)]
+        return InputError(
+            f"{sheet.source} has no column {some(lacking)} to join on. Its columns are {some(sheet.facts, 12)}. "
+            f"If it calls them otherwise, add its names: --id {shlex.quote(name + '=COLUMN:COLUMN')}"
+        )
+    if cure := two_column_cure(table, sheet):
+        return InputError(f"{sheet.source} has no column {' or '.join(map(repr, names))} to join on.{cure}")
     fits = _fits(table, sheet)
     best, cure = "COLUMN", f"Its columns are {some(sheet.facts, 12)}. Add the right name"
     if fits:
@@ -66,8 +105,13 @@ def join_sheet(table: Table, ours: str, sheet: Table, theirs: str) -> tuple[Tabl
     repeats = np.flatnonzero(first != np.arange(len(sheet)))
     table.notes.extend([*sheet.notes, *_report(ids, found, sheet, theirs, sheet_ids, first)])
     facts, joined, disputes = dict(table.facts.items()), dict(table.joined), dict(table.disputes)
-    for name in sheet.facts.columns.drop(theirs):
-        cells, causes, places = _one_per_id(sheet, name, sheet_ids, first, repeats)
+    # The parts of a key have been matched, though one file may write A01 and the other A1.
+    matched = [name for name in sheet.parts(theirs) if table.find(name)]
+    cure = two_column_cure(table, sheet) if len(repeats) else ""
+    for name in sheet.facts.columns.drop([theirs, *matched]):
+        cells, causes, places = _one_per_id(sheet, name, sheet_ids, first, repeats, cure)
+        if sheet.parts(theirs) and header_key(name) == "id" and table.find(name):
+            name = "sheet_id"  # the user's own names for the samples
         cells = cells.reindex(found.rows).reset_index(drop=True)
         causes = np.append(causes, np.array(None))[found.rows]
         origin = sheet.origin.take(places[found.rows])
@@ -110,7 +154,7 @@ def _fits(table: Table, sheet: Table) -> dict[str, Match]:
 
 
 def _one_per_id(
-    sheet: Table, name: str, ids: np.ndarray, first: np.ndarray, repeats: np.ndarray
+    sheet: Table, name: str, ids: np.ndarray, first: np.ndarray, repeats: np.ndarray, cure: str
 ) -> tuple[pd.Series, np.ndarray, np.ndarray]:
     """The column with each id's value in its first row; any cause to doubt it; the row it came from."""
     cells = sheet.facts[name]
@@ -125,7 +169,7 @@ def _one_per_id(
             causes[first[row]] = (
                 f"{sheet.origin.where(kept)} and {sheet.origin.unit} {sheet.origin.places[row]} share the id "
                 f"{ids[row]!r}, with {as_text(values[kept])!r} and {as_text(values[row])!r} as {name!r}. "
-                "Keep one row, or their mean."
+                f"Keep one row, or their mean.{cure}"
             )
     return cells.iloc[places].reset_index(drop=True), causes, places
 

@@ -21,7 +21,16 @@ from hsinet.formats.tables.assemble import (
 )
 from hsinet.formats.tables.conditions import Conditions, chosen_rows, header_in, spelt, without_rivals
 from hsinet.formats.tables.delimited import read_delimited
-from hsinet.formats.tables.join import Join, identifiers, join_sheet, key_column, no_key, with_lab_only_rows
+from hsinet.formats.tables.join import (
+    Join,
+    identifiers,
+    join_sheet,
+    key_column,
+    no_key,
+    two_column_cure,
+    with_combined_keys,
+    with_lab_only_rows,
+)
 from hsinet.formats.tables.labels import distinct_labels
 from hsinet.formats.tables.limits import check_parquet, read_unpacked
 from hsinet.formats.tables.numbers import NO_NAME, Origin
@@ -48,7 +57,7 @@ def read_table(
     Args:
         source: The file or DataFrame.
         id: The column of sample names, by default ``id``. Where the files in ``join`` call it otherwise, it
-            gives all the names: ``"Sample Name=plots"``.
+            gives all the names: ``"Sample Name=plots"``. ``"tray:well"`` names a sample by two columns.
         join: Lab sheets, whose columns are added by id.
         sheet: Which sheet of a workbook.
         where: Keeps the rows with these values, as in ``{"site": "North"}``; they keep their numbers.
@@ -77,7 +86,12 @@ def read_table(
     table.notes.insert(0, _summary(table))
     table = with_a_column_for_each_trait(table, conditions)
     names = [id or "id"] if id is None or table.find(id) else id.split("=")
-    key = next(filter(None, map(table.find, names)), None) or (table.column(names[0]) if id else None)
+    table = with_combined_keys(table, names)
+    key = next(filter(None, map(table.find, names)), None)
+    if key is None and id:
+        # Ids such as T1_A1 can meet a layout sheet's two columns.
+        key = table.find("id") if others and ":" in id else None
+        key = key or table.column(next(part for part in names[0].split(":") if not table.find(part)))
     distinct_ids = None
     if key is not None:
         distinct_ids = distinct_labels(table.cells(key), NO_NAME)
@@ -93,7 +107,9 @@ def read_table(
         else:
             sheets = [_read_single(other, "the joined DataFrame", encoded)]
         sheets = [found for found in sheets if found.source != table.source] or sheets
-        sheets = [with_a_column_for_each_trait(found, conditions) for found in sheets]
+        sheets = [
+            with_combined_keys(with_a_column_for_each_trait(found, conditions), names) for found in sheets
+        ]
         table, made = _join(table, key, sheets, names, conditions)
         joins += made
     last = table.rows.max()
@@ -146,7 +162,9 @@ def _join(
         hint = (
             f"It shares {some(shared)} with {sheets[0].source}." if shared else f"It has {some(table.facts)}."
         )
-        raise InputError(f"--join needs --id, as {table.source} has no column named 'id'. {hint}")
+        raise InputError(
+            f"--join needs --id, as {table.source} has no column named 'id'. {hint}{two_column_cure(table, sheets[0])}"
+        )
     keyed = [(sheet, column) for sheet in sheets if (column := key_column(table, sheet, names))]
     if not keyed:
         raise no_key(table, max(sheets, key=len), names)

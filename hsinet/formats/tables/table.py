@@ -68,6 +68,11 @@ class Table:
             f"There is no column {name!r} in {' or '.join(sources)}. {suggest(name, self.facts)}"
         )
 
+    def parts(self, name: str) -> list[str]:
+        """The headers that a name such as ``tray:well`` joins; none unless the table has them all."""
+        headers = [self.find(part) for part in name.split(":")] if ":" in name else []
+        return list(filter(None, headers)) if all(headers) else []
+
     def groups(self, name: str) -> np.ndarray:
         """(rows,) families or other groups, None where missing or coded as unknown: ``0``, ``NA``, ``unknown``."""
         names, header = self._names(name, NO_NAME), self.column(name)
