@@ -1,7 +1,9 @@
 """What the commands that write a run folder share: a name for the folder, and the printed answer."""
 
 import os
+import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,21 @@ def run_and_show(command: str, out: Path | None, **given: Any) -> None:
     """Call a command that writes a run folder, and print its answer, its scores and the next step."""
     out = out or new_folder(command)
     result = getattr(hsinet, command)(out=out, **given)
-    print(*result.answer(), sep="\n", end="\n\n")
+    print_answer(result.answer())
+    print()
     summary = result.summary()
     print_table(list(summary.columns), list(summary.itertuples(index=False)))
     print(f"\nReport: {out / 'report.html'}")
     if (out / "model").is_dir():
         configs = ["--config-dir", given["config_dir"]] if given["config_dir"] else []
         print("Next:  ", command_line("predict", out, "NEW_SCANS", "--out", "predicted.csv", *configs))
+
+
+def print_answer(answer: Sequence[str], sep: str = "\n") -> None:
+    """Print the paragraphs that open a report, each decision after its mark."""
+    from hsinet.report.page import with_marks
+
+    print(*with_marks(answer, sys.stdout.encoding), sep=sep)
 
 
 def new_folder(command: str) -> Path:

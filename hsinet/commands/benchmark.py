@@ -24,8 +24,9 @@ from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
 from hsinet.inference.predictor import Predictor
 from hsinet.inference.saving import saved_predictor
-from hsinet.report.comparison import leaderboard_page, leaderboard_table, verdicts
+from hsinet.report.leaderboard import leaderboard_page, leaderboard_table, verdicts
 from hsinet.report.page import Page, listed
+from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.tuning.nested import Tuned, Tuning
 from hsinet.tuning.search import Search
@@ -132,6 +133,7 @@ class Benchmark(Run):
         )
 
 
+@repeatable
 def benchmark(
     table: Source | None = None,
     target: str | Sequence[str] = (),

@@ -14,8 +14,9 @@ from hsinet.config.study import StudyInput, band_choices
 from hsinet.errors import InputError
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
-from hsinet.report.comparison import sweep_page, sweep_verdict
 from hsinet.report.page import Page
+from hsinet.report.sweep import sweep_page, sweep_verdict
+from hsinet.runs.call import repeatable
 from hsinet.runs.folder import run_folder
 from hsinet.tuning.nested import Tuned, Tuning
 from hsinet.tuning.search import Search
@@ -65,6 +66,7 @@ class Sweep(Run):
         return super().tables() | {"trials": self.trials, "choices": self.choices}
 
 
+@repeatable
 def sweep(
     table: Source | None = None,
     target: str | Sequence[str] = (),

@@ -24,16 +24,9 @@ from hsinet.formats.tables.read import Source, TableInput
 from hsinet.idle import Use
 from hsinet.inference.predictor import Predictor
 from hsinet.inference.saving import saved_predictor
-from hsinet.numerics.execution import as_tensor
 from hsinet.report.page import DETAILED_TARGETS, HasPage, Page
-from hsinet.report.training import (
-    Finding,
-    summary_table,
-    suspects_section,
-    suspects_sentence,
-    training_page,
-    verdict,
-)
+from hsinet.report.samples import Samples, suspects_sentence
+from hsinet.report.training import Finding, summary_table, training_page, verdict
 from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.training.cross_validation import Validated, validate
@@ -176,18 +169,15 @@ class Run(HasPage):
         findings = {}
         for task in self.models[self.name]:
             model = task.model
-            x = task.samples.known_spectra()
-            slopes = None if "vip" in task.diagnostics[-1] else model.sensitivity(as_tensor(x))
-            kept = None if slopes is None else slopes[:, model.preprocess.columns].numpy()
             for column, held in enumerate(task.held_out):
                 scored = self.metrics["models"][self.name][held.target], self.batches[held.target]
                 findings[held.target] = Finding(
-                    held, column, model.preprocess.bands, task.diagnostics, kept, model.blend(column), *scored
+                    held, column, model.preprocess.bands, task.diagnostics, None, model.blend(column), *scored
                 )
         ordered = [findings[target] for target in self.study.targets]
-        doubts = suspects_section(self.outliers, self._diagnoses, lab_names(self.study.table))
+        samples = Samples(lab_names(self.study.table), self.study.table.rows, self._diagnoses, self.outliers)
         groups = self.study.group_column, self.study.group_names
-        return training_page(self.name, ordered, self.answer(), doubts, *groups, self.notes)
+        return training_page(self.name, ordered, self.answer(), samples, *groups, self.notes)
 
     def answer(self) -> list[str]:
         """The verdicts and the suspect samples, in paragraphs."""

@@ -29,8 +29,9 @@ from hsinet.inference.corrected import Corrected
 from hsinet.inference.predictor import Predictor
 from hsinet.inference.saving import saved_predictor
 from hsinet.inference.spec import ModelSpec
-from hsinet.report.calibration import methods_table, transfer_answer, transfer_page
 from hsinet.report.page import HasPage, Page
+from hsinet.report.transfer import methods_table, transfer_answer, transfer_page
+from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.runs.training_rows import read_training_rows, with_records
 from hsinet.training.settings import FitSettings, TrainerSettings
@@ -100,6 +101,7 @@ class Transfer(HasPage):
         self.page().write(folder.path / "report.html")
 
 
+@repeatable
 def transfer(
     run: Any,
     new: Source,

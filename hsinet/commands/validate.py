@@ -32,9 +32,10 @@ from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
 from hsinet.inference.predictor import Predictor
 from hsinet.inference.training_record import assay_digests
-from hsinet.report.calibration import shifted_spectra, summary_table, validation_page, validation_verdict
 from hsinet.report.page import HasPage, Page
-from hsinet.report.training import suspects_section, suspects_sentence
+from hsinet.report.samples import Samples, suspects_sentence
+from hsinet.report.validation import shifted_spectra, summary_table, validation_page, validation_verdict
+from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
 
 
@@ -108,8 +109,8 @@ class Validation(HasPage):
 
     def page(self) -> Page:
         diagnoses = [check.diagnosis for check in self.checks]
-        section = suspects_section(self.outliers, diagnoses, lab_names(self.table))
-        return validation_page(self.name, self.checks, self.answer(), section, self.notes)
+        samples = Samples(lab_names(self.table), self.table.rows, diagnoses, self.outliers)
+        return validation_page(self.name, self.checks, self.answer(), samples, self.notes)
 
     def write(self, folder: RunFolder) -> None:
         folder.write_tables({"predictions": self.predictions, "outliers": self.outliers})
@@ -121,6 +122,7 @@ class Validation(HasPage):
         return sample_columns(self.table, self.group_names)
 
 
+@repeatable
 def validate(
     run: Any,
     table: Source,

@@ -6,16 +6,15 @@ import pandas as pd
 from hsinet.breeding.analysis import TrialAnalysis
 from hsinet.breeding.diagnostics import BEST_SHARE, SiteOrders
 from hsinet.errors import some
-from hsinet.report.page import Page, Section, p_value
-from hsinet.report.plot import BLUE, GREY, Plot, drawing, shortened
+from hsinet.report.page import Mark, Page, PageTable, Section, Verdict, p_value
+from hsinet.report.plot import BLUE, GREY, Plot, drawing, legend_above, shortened
 
-_MOST_ROWS = 200
 _NAMED_BEST = 5
 _ONE_LIST = 0.8  # a genetic correlation
 _UNEQUAL = 3  # a ratio of standard deviations
 _MOST_NAMED = 40  # families that a plot names
 _MOST_PLOTS = 12
-_MOST_FAMILIES = 500
+_MOST_PLOTTED = 1000
 
 
 def blup_page(analysis: TrialAnalysis) -> Page:
@@ -32,12 +31,10 @@ def blup_page(analysis: TrialAnalysis) -> Page:
     plots = [_effects_plot(name, blups[blups.target == name]) for name in varying[:_MOST_PLOTS]]
     wide = blups.pivot(index="group", columns="target", values="blup").loc[blups.group.unique()]
     wide = wide[components.target].reset_index(names="family", allow_duplicates=True)
-    if len(wide) > _MOST_FAMILIES:
-        explanation += f" The table has the first {_MOST_FAMILIES} of {len(wide):,} families."
     sections = [
         heritability_section(components, analysis.concordance),
         *design_sections(analysis),
-        Section("Family effects", [explanation, *plots, wide.head(_MOST_FAMILIES)]),
+        Section("Family effects", [explanation, *plots, wide]),
         *spectrum_and_tissue_sections(analysis.tissue_contrasts, analysis.band_heritability),
     ]
     answer = [*blup_answer(components), *sites_answer(analysis)]
@@ -48,20 +45,28 @@ def blup_answer(components: pd.DataFrame) -> list[str]:
     """Which traits differ between families, in plain words."""
     flat = components.var_group == 0
     clear, unclear = components[~flat & (components.p < 0.05)], components[~flat & (components.p >= 0.05)]
-    answer = []
+    answer: list[str] = []
     if len(clear):
         answer.append(
-            f"Families differ in {some(clear.target)}. Heritability is {_span(clear.h2)}, and the mean "
-            f"reliability of a family's BLUP is {_span(clear.reliability)} (1 would be certain)."
+            Verdict(
+                Mark.YES,
+                f"Families differ in {some(clear.target)}.",
+                f"Heritability is {_span(clear.h2)}, and the mean reliability of a family's BLUP is "
+                f"{_span(clear.reliability)} (1 would be certain).",
+            )
         )
     if len(unclear):
         answer.append(
-            f"For {some(unclear.target)}, the differences between families are no larger than chance could "
-            f"make them (reliability {_span(unclear.reliability)}), so their order is uncertain."
+            Verdict(
+                Mark.LIMITED,
+                f"For {some(unclear.target)}, the differences between families are no larger than chance could "
+                f"make them (reliability {_span(unclear.reliability)}), so their order is uncertain.",
+            )
         )
     if flat.any():
+        traits = some(components.target[flat])
         answer.append(
-            f"The families cannot be ranked on {some(components.target[flat])}: the family variance is zero."
+            Verdict(Mark.NO, f"The families cannot be ranked on {traits}: the family variance is zero.")
         )
     return answer
 
@@ -83,7 +88,7 @@ def design_sections(analysis: TrialAnalysis) -> list[Section]:
     variances = analysis.variances.assign(term=analysis.variances.term.str.replace(":", "×"))
     variances = variances.rename(columns={"target": "trait", "standard_error": "standard error"})
     units = "Variances are in the trait's units, squared; variances.csv holds them all."
-    sections = [Section("The model", [analysis.model_in_words, units, variances.head(_MOST_ROWS)])]
+    sections = [Section("The model", [analysis.model_in_words, units, variances])]
     if len(agreement := analysis.site_agreement):
         text = (
             "A genetic correlation of 1 means that families keep their order from site to site; below about 0.7, "
@@ -99,14 +104,10 @@ def design_sections(analysis: TrialAnalysis) -> list[Section]:
                 for trait, found in analysis.site_orders.items()
                 for row in _first_by_site(found)
             ]
-            tables.append(
-                pd.DataFrame(rows[:_MOST_ROWS], columns=["trait", "site", "families", "highest there"])
-            )
+            tables.append(pd.DataFrame(rows, columns=["trait", "site", "families", "highest there"]))
         elif analysis.index_orders:
             rows = _first_by_site(analysis.index_orders)
-            tables.append(
-                pd.DataFrame(rows[:_MOST_ROWS], columns=["site", "families", "best there, by the index"])
-            )
+            tables.append(pd.DataFrame(rows, columns=["site", "families", "best there, by the index"]))
         sections.append(Section("Between sites", [text, *tables]))
     return sections
 
@@ -152,11 +153,15 @@ def _unequal_spreads(analysis: TrialAnalysis) -> list[str]:
 
 
 def heritability_section(components: pd.DataFrame, concordance: pd.DataFrame) -> Section:
-    plot = Plot("Heritability of each trait, with its interval.", wide=True)
+    data = components[["target", "h2", "h2_lower", "h2_upper"]].set_axis(
+        ["trait", "h²", "from", "to"], axis=1
+    )
+    plot = Plot("heritability", "Heritability of each trait, with its interval.", data, wide=True)
     with drawing(plot, height=1.0 + 0.28 * len(components)) as axes:
         position = np.arange(len(components))
         axes.hlines(position, components.h2_lower, components.h2_upper, color=GREY)
         axes.plot(components.h2, position, "o", color=BLUE, clip_on=False, zorder=3)
+        plot.name_points(components.h2, position)
         axes.set_yticks(position, map(shortened, components.target))
         axes.set(xlabel="heritability, h²", ylim=(len(components) - 0.5, -0.5))
         axes.set_xlim(0, max(1, 1.03 * components.h2_upper.max()))
@@ -173,7 +178,7 @@ def heritability_section(components: pd.DataFrame, concordance: pd.DataFrame) ->
     )
     if len(concordance):
         text += " Concordance is the rank correlation of family means between odd and even blocks."
-    table = shown.assign(p=shown.p.map(p_value)).filter(list(columns)).rename(columns=columns)
+    table = PageTable(shown.filter(list(columns)).rename(columns=columns), "traits", {"p": p_value})
     return Section("How much of each trait runs in families", [plot, text, table])
 
 
@@ -186,7 +191,7 @@ def spectrum_and_tissue_sections(contrasts: pd.DataFrame, bands: pd.DataFrame) -
                 "difference": contrasts.difference,
                 "95% from": contrasts.lower,
                 "to": contrasts.upper,
-                "adjusted p": contrasts.p_adjusted.map(p_value),
+                "adjusted p": contrasts.p_adjusted,
                 "BLUP correlation": contrasts.blup_pearson,
                 "of ranks": contrasts.blup_spearman,
             }
@@ -194,46 +199,82 @@ def spectrum_and_tissue_sections(contrasts: pd.DataFrame, bands: pd.DataFrame) -
         text = (
             "Mean differences within trees, in the trait's units, and how alike the tissues order families."
         )
-        sections.append(Section("Between tissues", [text, table]))
+        sections.append(Section("Between tissues", [text, PageTable(table, formats={"adjusted p": p_value})]))
     if len(bands):
-        plot = Plot("The heritability of the measured signal at each band.", wide=True)
+        data = bands[["wavelength", "tissue", "h2"]].rename(columns={"h2": "h²"})
+        plot = Plot(
+            "band heritability", "The heritability of the measured signal at each band.", data, wide=True
+        )
+        plot.name_points(bands.wavelength, bands.h2)
         with drawing(plot, height=2.8) as axes:
             tissues = bands.groupby("tissue", sort=False)
             lines = [axes.plot(t.wavelength, t.h2, "o-" if len(t) < 30 else "-")[0] for _, t in tissues]
             axes.set(xlabel="wavelength (nm)", ylabel="heritability, h²", ylim=(0, None))
             if len(lines) > 1:
-                axes.legend(lines, bands.tissue.unique())
+                legend_above(axes, lines, bands.tissue.unique())
         sections.append(Section("Along the spectrum", [plot]))
     return sections
 
 
-def interval_plot(caption: str, label: str, families: pd.DataFrame, legend: dict[str, str]) -> Plot:
-    """Families from the highest down: columns group, value, lower, upper and colour, which ``legend`` explains."""
-    named = len(families) <= _MOST_NAMED
-    plot = Plot(caption, wide=len(legend) > 1)
-    with drawing(plot, height=max(2.2, 1.0 + 0.16 * len(families)) if named else 3.4) as axes:
-        rank = np.arange(1, len(families) + 1)
+def interval_plot(
+    name: str,
+    caption: str,
+    label: str,
+    rows: pd.DataFrame,
+    legend: dict[str, str],
+    colours: np.ndarray | str = BLUE,
+    cut: int = 0,
+) -> Plot:
+    """Candidates from the highest down, each with its interval. Of very many, an even sample is drawn.
+
+    Args:
+        name, caption: As for :class:`Plot`.
+        label: Of the axis of values.
+        rows: A name, a value and its two bounds, and then any other columns to show at the pointer.
+        legend: What each colour means.
+        colours: (rows,) or one for all.
+        cut: The rank below which a line is drawn, if any.
+    """
+    count = len(rows)
+    named = count <= _MOST_NAMED
+    rank = np.unique(np.linspace(1, count, min(count, _MOST_PLOTTED)).round().astype(int))
+    if len(rank) < count:
+        caption += f" {len(rank):,} of the {count:,} are drawn, evenly spaced in rank."
+    rows = rows.iloc[rank - 1]
+    colours = np.broadcast_to(colours, count)[rank - 1]
+    names, value, lower, upper = (rows.iloc[:, column].to_numpy() for column in range(4))
+    plot = Plot(name, caption, rows, wide=len(legend) > 1)
+    plot.name_points(value, rank)
+    with drawing(plot, height=max(2.2, 1.0 + 0.16 * count) if named else 3.4) as axes:
         axes.axvline(0, color=GREY, linewidth=0.6)
-        width = min(1.5, 100 / len(rank))
-        axes.hlines(rank, families.lower, families.upper, list(families.colour), alpha=0.5, linewidth=width)
+        bar = {"alpha": 0.5, "linewidth": min(1.5, 100 / len(rank))}
         for place, (colour, meaning) in enumerate(legend.items()):
-            if (these := (families.colour == colour).to_numpy()).any():
-                x, y, size = families.value[these], rank[these], 5 if named else 2.5
-                axes.plot(x, y, "o", color=colour, ms=size, label=meaning, zorder=9 - place)
+            if (these := colours == colour).any():
+                # One broken line draws far faster than a line for each candidate.
+                ends = np.column_stack([lower, upper, np.full(len(rank), np.nan)])[these]
+                axes.plot(ends.ravel(), rank[these].repeat(3), color=colour, **bar)
+                dot = {"markersize": 5 if named else 2.5, "zorder": 9 - place}
+                axes.plot(value[these], rank[these], "o", color=colour, label=meaning, **dot)
+        if 0 < cut < count:
+            axes.axhline(cut + 0.5, color="black", linewidth=0.8, linestyle="--")
         if named:
-            axes.set_yticks(rank, [shortened(name, 20) for name in families.group], fontsize=8)
-        axes.set(xlabel=label, ylabel="" if named else "rank", ylim=(len(rank) + 0.8, 0.2))
+            axes.set_yticks(rank, [shortened(name, 20) for name in names], fontsize=8)
+        margin = max(0.8, 0.02 * count)
+        axes.set(xlabel=label, ylabel="" if named else "rank", ylim=(count + margin, 1 - margin))
         if len(legend) > 1:
-            axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, handletextpad=0.1)
+            legend_above(axes)
     return plot
 
 
 def _effects_plot(trait: str, blups: pd.DataFrame) -> Plot:
     blups = blups.sort_values("blup", ascending=False)
     reach = 1.96 * np.sqrt(blups.pev)
-    families = blups.assign(value=blups.blup, lower=blups.blup - reach, upper=blups.blup + reach, colour=BLUE)
+    families = pd.DataFrame(
+        {"family": blups.group, "BLUP": blups.blup, "from": blups.blup - reach, "to": blups.blup + reach}
+    )
     caption = f"{trait}: BLUPs with 95% intervals."
-    return interval_plot(caption, f"{shortened(trait)} − trial mean", families, {BLUE: "BLUP"})
+    label = f"{shortened(trait)} − trial mean"
+    return interval_plot(f"{trait} BLUPs", caption, label, families, {BLUE: "BLUP"})
 
 
 def _span(values: pd.Series) -> str:

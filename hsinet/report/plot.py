@@ -1,54 +1,94 @@
-"""The look that every plot shares, and its way into a page."""
+"""The look that every plot shares, and its way into a page.
+
+A plot is drawn once, by matplotlib, as SVG. That picture serves the screen, print and the download. The page's script
+knows only where the points are, and names the one under the pointer from the plot's data.
+"""
 
 import base64
 import io
+import re
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from hsinet.imaging.regions import COLOURS
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 BLUE, ORANGE, GREEN, PINK, SKY, RED, YELLOW, GREY = COLOURS
-_WIDE, _NARROW = 9.2, 4.5  # inches
+_WIDE = 9.2  # inches
+_NARROW = 4.5
+_MOST_VECTOR_POINTS = 2_500  # each takes 150 bytes, so a larger cloud is a bitmap between vector axes
+_BITMAP_DPI = 200
+_NO_POINT = 0xFFFF  # templates/page.js knows this number too
+_NOT_IN_XML = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _STYLE: dict[Any, Any] = {
     "axes.prop_cycle": f"cycler(color={list(COLOURS)})",
     "axes.spines.right": False,
     "axes.spines.top": False,
+    "font.sans-serif": ["DejaVu Sans", "Arial"],  # the layout is for the first, which is the wider
     "font.size": 10,
     "legend.frameon": False,
     "pdf.fonttype": 42,  # journals refuse Type 3 fonts
-    "svg.fonttype": "none",  # text stays text, for the browser to set
+    "svg.fonttype": "none",  # text stays text, which the browser sets in any script
     "svg.hashsalt": "hsinet",
     "text.parse_math": False,  # a family called $x$ is not a formula
 }
 
 
-@dataclass
-class Plot:
-    """A drawn figure with its caption. Make one with :func:`drawing`."""
+@dataclass(frozen=True)
+class Picture:
+    """A plot at one width."""
 
-    caption: str
-    wide: bool = False
-    png: bytes = b""
-    printed: bool = False  # whether to draw ``pdf`` too
-    pdf: bytes = b""
-    narrow: bytes = b""  # a wide figure, laid out again for a phone
-    svg: bytes = b""  # shown instead, if the figure has letters that only the reader's own fonts hold
+    svg: bytes
+    box: list[float]  # of the axes: left, bottom, width and height, as shares of the picture
 
     @property
     def data_url(self) -> str:
-        return data_url("image/svg+xml", self.svg) if self.svg else data_url("image/png", self.png)
+        return data_url("image/svg+xml", self.svg)
 
-    @property
-    def narrow_url(self) -> str:
-        return data_url("image/svg+xml" if self.svg else "image/png", self.narrow)
+
+@dataclass(eq=False)
+class Plot:
+    """A figure with its caption and its data. Draw it with :func:`drawing`.
+
+    Args:
+        name: A few words that name its downloaded files, such as ``"lignin observed predicted"``.
+        caption: What it shows.
+        data: The numbers that it shows, with headers for a reader. The first column names the rows.
+        wide: Whether it takes the page's whole width.
+        printed: Whether to draw ``pdf`` too.
+    """
+
+    name: str
+    caption: str
+    data: "pd.DataFrame"
+    wide: bool = False
+    printed: bool = False
+    picture: Picture = field(init=False)
+    narrow: Picture | None = field(init=False, default=None)  # a wide figure, laid out again for a phone
+    pdf: bytes = field(init=False, default=b"")
+    places: bytes = field(init=False, default=b"")  # of the named points: see _places
+    _points: np.ndarray | None = field(init=False, default=None)
+
+    def name_points(self, x: ArrayLike, y: ArrayLike) -> None:
+        """Say where each row of ``data`` is drawn, so that pointing there shows the row.
+
+        ``x`` and ``y`` are (rows,), in the axes' units. NaN is nowhere, and a place outside the axes is at their edge.
+        """
+        self._points = np.column_stack([np.asarray(x, float), np.asarray(y, float)])
+        if len(self._points) != len(self.data):
+            raise ValueError(f"{len(self._points)} points cannot stand for {len(self.data)} rows.")
 
 
 def data_url(media_type: str, content: bytes) -> str:
@@ -61,39 +101,79 @@ def drawing(plot: Plot, height: float = 3.4) -> Iterator["Axes"]:
     """Yield axes in the house style; on leaving, ``plot`` holds the picture. ``height`` is in inches."""
     import matplotlib
     from matplotlib.figure import Figure
-    from matplotlib.text import Text
 
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        figure = Figure(figsize=(_WIDE if plot.wide else _NARROW, height), dpi=130, layout="tight")
-        yield figure.add_subplot()
-        plot.png = _picture(figure, "png")
+        warnings.filterwarnings("ignore", "Tight layout not applied")
+        figure = Figure(figsize=(_WIDE if plot.wide else _NARROW, height), dpi=72)
+        axes = figure.add_subplot()
+        yield axes
+        _plain_log_ticks(axes)
+        _rasterize_clouds(axes)
+        plot.picture = _picture(figure, axes)
+        if plot._points is not None:
+            plot.places = _places(axes, plot._points)
         if plot.printed:
-            figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+            pdf = io.BytesIO()
+            figure.savefig(pdf, format="pdf", dpi=_BITMAP_DPI, metadata={"CreationDate": None})
             plot.pdf = pdf.getvalue()
-        if not _covers(_house_font(), "".join(text.get_text() for text in figure.findobj(Text))):
-            for axes in figure.axes:
-                for points in axes.collections:
-                    points.set_rasterized(True)
-            plot.svg = _picture(figure, "svg")
         if plot.wide:
-            warnings.filterwarnings("ignore", "Tight layout not applied")
             figure.set_figwidth(_NARROW)
-            plot.narrow = _picture(figure, "svg" if plot.svg else "png", bbox_inches="tight")
+            plot.narrow = _picture(figure, axes)
 
 
-def _picture(figure: "Figure", kind: str, **options: Any) -> bytes:
-    """The figure as ``png`` or ``svg``, without a date or a version in it."""
-    if kind == "png":
-        options |= {"metadata": {"Software": None}, "pil_kwargs": {"compress_level": 3}}
-    else:
-        options |= {"metadata": {"Date": None, "Creator": None}}
-    figure.savefig(picture := io.BytesIO(), format=kind, **options)
-    return picture.getvalue()
+def legend_above(axes: "Axes", *entries: Any, columns: int = 2) -> None:
+    """Put the legend where it covers no point. ``entries`` are handles and labels, if the artists have no labels."""
+    axes.legend(
+        *entries, loc="lower right", bbox_to_anchor=(1, 1), ncols=columns, borderaxespad=0, handletextpad=0.3,
+        columnspacing=1,
+    )  # fmt: skip
+
+
+def _plain_log_ticks(axes: "Axes") -> None:
+    """Write 0.1 and 10 on a log axis. Matplotlib would write formulas, which the house style does not parse."""
+    from matplotlib.ticker import LogFormatter, LogLocator, NullLocator
+
+    for axis in (axes.xaxis, axes.yaxis):
+        if isinstance(axis.get_major_formatter(), LogFormatter):
+            low, high = sorted(axis.get_view_interval())
+            steps = (1,) if high > 300 * low else (1, 2, 5) if high > 6 * low else range(1, 10)
+            axis.set(
+                major_locator=LogLocator(subs=steps), major_formatter="{x:g}", minor_locator=NullLocator()
+            )
+
+
+def _rasterize_clouds(axes: "Axes") -> None:
+    for line in axes.lines:
+        if line.get_marker() != "None" and np.size(line.get_xdata()) > _MOST_VECTOR_POINTS:
+            line.set_rasterized(True)
+    for marks in axes.collections:
+        if max(len(marks.get_paths()), len(np.asarray(marks.get_offsets()))) > _MOST_VECTOR_POINTS:
+            marks.set_rasterized(True)
+
+
+def _picture(figure: "Figure", axes: "Axes") -> Picture:
+    """The figure laid out for its present width, without a date or a version in it."""
+    figure.tight_layout()
+    figure.set_layout_engine(None)  # or saving would draw it twice
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", dpi=_BITMAP_DPI, metadata={"Date": None, "Creator": None})
+    box = [round(float(share), 4) for share in axes.get_position().bounds]
+    return Picture(_NOT_IN_XML.sub(b" ", svg.getvalue()), box)
+
+
+def _places(axes: "Axes", points: np.ndarray) -> bytes:
+    """Each point's x and y within the axes, as two little-endian 16-bit numbers."""
+    shares = (axes.transScale + axes.transLimits).transform(points).clip(0, 1)
+    places = np.round(shares * (_NO_POINT - 1))
+    places[np.isnan(points).any(1)] = _NO_POINT
+    return np.nan_to_num(places, nan=_NO_POINT).astype("<u2").tobytes()
 
 
 def shortened(name: str, most: int = 32) -> str:
-    """A name that leaves room for the plot beside it."""
+    """A name that leaves room for the plot beside it. ``most`` counts Latin letters."""
+    if any(unicodedata.east_asian_width(letter) == "W" for letter in name):
+        most = max(4, most // 2)
     return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
 
 

@@ -1,14 +1,13 @@
 """The page of ``hsinet select``: the decision first, then its validation and the trial's model."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtr
 
 from hsinet.errors import some
-from hsinet.formats.tables.write import csv_bytes
 from hsinet.report.blup import (
     design_sections,
     heritability_section,
@@ -16,12 +15,13 @@ from hsinet.report.blup import (
     sites_answer,
     spectrum_and_tissue_sections,
 )
-from hsinet.report.page import Download, Page, Section, cell, listed, p_value
+from hsinet.report.page import Mark, Page, PageTable, Section, Verdict, cell, listed, p_value
 from hsinet.report.plot import BLUE, GREY, ORANGE, SKY, Plot, drawing, shortened
 from hsinet.selection.findings import Findings
 from hsinet.selection.validation import MOST_GROUPS_COMPARED
 
 _MOST_NAMED = 50
+_FIRST_NAMED = 10  # of a longer list
 _MOST_TRAITS = 6
 _SLIGHT_WEIGHT = 0.3
 _MOST_PLOTS = 8
@@ -33,8 +33,7 @@ _NAMES = {
     "pls2": "PLS2",
     "kernel_ridge": "kernel ridge",
 }
-_MOST_ROWS = 500
-_MOST_PLOTTED = 1000
+_MOST_TRAIT_CELLS = 120_000  # in the ranking's table, which keeps the page small
 
 
 def selection_page(found: Findings) -> Page:
@@ -57,18 +56,23 @@ def answer(found: Findings) -> list[str]:
     flat = index.variance[index.weights != 0] == 0
     if not found.ranking.selected.any():
         return [
-            f"The {unit} cannot be ranked, so none is selected. In the lab values of {some(traits.target)} the "
-            "families differ no more than the trees within them do: the family variance is zero. Assay more trees "
-            "in each family, or choose another trait."
+            Verdict(
+                Mark.NO,
+                f"The {unit} cannot be ranked, so none is selected.",
+                f"In the lab values of {some(traits.target)} the families differ no more than the trees within them "
+                "do: the family variance is zero. Assay more trees in each family, or choose another trait.",
+            )
         ]
     paragraphs = [_choice(found), _certainty(found), _expected_gain(found)]
     if not (traits.p < 0.05).any():
         within = " within their populations" if found.lab.trial.terms.population else ""
-        paragraphs.insert(
-            0,
+        doubt = Verdict(
+            Mark.LIMITED,
             f"These data cannot rank the families{within} with confidence: for no trait do they differ by more than "
-            "chance could make them. The list below is a best guess.",
+            "chance could make them.",
+            "The list below is a best guess.",
         )
+        paragraphs = [doubt, *map(str, paragraphs)]
     if flat.any():
         paragraphs.append(
             f"The families cannot be ranked on {some(traits.target[flat])}, where the family variance is zero. "
@@ -88,12 +92,14 @@ def _p_in_words(p: float) -> str:
     return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
 
 
-def _choice(found: Findings) -> str:
+def _choice(found: Findings) -> Verdict:
     ranking, policy = found.ranking, found.decision.policy
     kept, ranked = ranking[ranking.selected], ranking["rank"].notna().sum()
-    more = f" and {len(kept) - _MOST_NAMED:,} more (see ranking.csv)" if len(kept) > _MOST_NAMED else ""
+    named = _row_names(kept)[: _MOST_NAMED if len(kept) <= _MOST_NAMED else _FIRST_NAMED]
+    more = f" and {len(kept) - len(named):,} more (see ranking.csv)" if len(kept) > len(named) else ""
     these = "this one" if len(kept) == 1 else f"these {len(kept):,}"
-    text = f"Keep {these} of {ranked:,} {policy.unit}: {', '.join(_row_names(kept)[:_MOST_NAMED])}{more}."
+    decision = f"Keep {these} of {ranked:,} {policy.unit}: {', '.join(named)}{more}."
+    text = ""
     if policy.unit == "individuals":
         limit = f", at most {policy.max_per_family} from each" if policy.max_per_family else ""
         text += (
@@ -108,7 +114,7 @@ def _choice(found: Findings) -> str:
         text += f" Predictions for {some(unlike)} are doubtful: the spectra are unlike the assayed families'."
     if ranked < len(ranking):
         text += f" {len(ranking) - ranked:,} more cannot be ranked: nothing was measured on them."
-    return text
+    return Verdict(Mark.YES, decision, text.strip())
 
 
 def _doubtful(found: Findings) -> np.ndarray:
@@ -237,8 +243,8 @@ def _genetic_signal(found: Findings) -> Section:
         {
             "trait": signal.target,
             "genetic correlation": signal.genetic_correlation,
-            "p": signal.p.map(p_value),
-            "weight of spectra": signal.weight.map("{:.2f}".format),
+            "p": signal.p,
+            "weight of spectra": signal.weight,
         }
     )
     text = (
@@ -255,14 +261,21 @@ def _genetic_signal(found: Findings) -> Section:
             " The last two columns are how well one block's trees predict the family's lab values in the other "
             "blocks, as a correlation: from their spectra, and from assaying those same trees."
         )
-    return Section("Do the spectra see the genetics?", [text, table])
+    formats = {"p": p_value, "weight of spectra": "{:.2f}".format}
+    return Section("Do the spectra see the genetics?", [text, PageTable(table, "genetic signal", formats)])
 
 
 def _held_out(found: Findings) -> Section:
     plots, traits = [], found.components.target
     observed, predicted = found.validation.observed, found.validation.values("frcf_mtr")
     for column in np.flatnonzero(found.decision.index.variance > 0)[:_MOST_PLOTS]:
-        plot = Plot(f"{traits[column]}: each point is a family, predicted without its lab values.")
+        points = {"from the lab": observed[:, column], "from spectra": predicted[:, column]}
+        plot = Plot(
+            f"{traits[column]} held out",
+            f"{traits[column]}: each point is a family, predicted without its lab values.",
+            pd.DataFrame({"family": found.validation.families, **points}),
+        )
+        plot.name_points(*points.values())
         with drawing(plot, height=3.0) as axes:
             axes.axline((np.nanmean(observed[:, column]),) * 2, slope=1, color=GREY, linewidth=0.8)
             axes.plot(
@@ -337,43 +350,68 @@ def _auxiliary(found: Findings) -> list[Section]:
         "The errors above are from spectra alone. The ranking also uses the best of these sets, if its cut in the "
         "error is more than chance."
     )
-    shown = found.ablation.assign(
-        relative=found.ablation.relative.map("{:.1%}".format),
-        p_adjusted=found.ablation.p_adjusted.map(p_value),
-    )
-    table = shown.set_axis(["inputs", "error", "cut", "adjusted p", "used"], axis=1)
+    shown = found.ablation.set_axis(["inputs", "error", "cut", "adjusted p", "used"], axis=1)
+    table = PageTable(shown, formats={"cut": "{:.1%}".format, "adjusted p": p_value})
     return [Section("Do other measurements help?", [text, table])]
 
 
 def _ranking_section(found: Findings) -> Section:
-    ranked, traits = found.ranking[found.ranking["rank"].notna()], found.components.target
-    # A limit per family can pass over many, so those kept come first whatever their rank.
-    shown = ranked.sort_values("selected", ascending=False, kind="stable").head(_MOST_ROWS)
-    names = {"family": shown.group}
-    if found.decision.policy.unit == "individuals":
-        names = {"individual": _row_names(shown), "family": shown.group}
-    columns = names | {
-        "rank": shown["rank"],
-        "keep": shown.selected,
-        "assayed": shown.assayed,
-        "index": _enough_digits(shown["index"]),
-        "chance of top": shown.chance_top.map("{:.0%}".format),
-    }
-    values = shown.iloc[:, len(names) + 4 :].iloc[:, : len(traits)].apply(_enough_digits)
-    table = pd.concat(
-        [pd.DataFrame(columns), values.rename(columns=lambda name: name.replace("_", " "))], axis=1
-    )
+    ranked = found.ranking[found.ranking["rank"].notna()]
     text = (
         f"{_goal(found)} Chance of top is how likely each is to belong among the truly best. A trait's column is the "
         "trial's mean plus a BLUP (best linear unbiased prediction): the measured departure from that mean, pulled "
         "towards 0 as far as the evidence is weak. So a trait that hardly runs in families hardly moves the index."
     )
-    if len(shown) < len(ranked):
-        text += f" The table shows {len(shown):,} of {len(ranked):,}; the download has them all."
-    download = Download(
-        f"Download the full list ({len(found.ranking):,} rows, CSV)", "ranking.csv", csv_bytes(found.ranking)
+    return Section(
+        "The ranking", [_ranking_plot(found, ranked), *_cut(ranked), text, _ranking_table(found, ranked)]
     )
-    return Section("The ranking", [download, _ranking_plot(found, ranked), text, table])
+
+
+def _cut(ranked: pd.DataFrame) -> list[str]:
+    """A paragraph on the last one kept and the best one left, unless all are kept."""
+    if ranked.selected.all():
+        return []
+    worded = _enough_digits(ranked["index"])
+    last, first = (
+        f"{row.iloc[0]} (rank {row['rank']:,}, index {worded(row['index'])})"
+        for row in (ranked[ranked.selected].iloc[-1], ranked[~ranked.selected].iloc[0])
+    )
+    return [f"The last one kept is {last}. The best one not kept is {first}."]
+
+
+def _ranking_table(found: Findings, ranked: pd.DataFrame) -> PageTable:
+    # A limit per family can pass over many, so those kept come first whatever their rank.
+    ranked = ranked.sort_values("selected", ascending=False, kind="stable")
+    who = _whereabouts(found, ranked)
+    standing = ranked[["rank", "selected", "assayed", "index", "chance_top"]]
+    standing = standing.rename(columns={"selected": "keep", "chance_top": "chance of top"})
+    after = ranked.columns.get_loc("assayed") + 1
+    count = min(len(found.components), max(1, _MOST_TRAIT_CELLS // len(ranked)))
+    traits = ranked.iloc[:, after : after + count].rename(columns=lambda name: name.replace("_", " "))
+    formats = {name: _enough_digits(values) for name, values in traits.items()}
+    formats |= {"index": _enough_digits(ranked["index"]), "chance of top": "{:.0%}".format}
+    table = pd.concat(
+        [who.iloc[:, :1], standing.iloc[:, :2], who.iloc[:, 1:], standing.iloc[:, 2:], traits], axis=1
+    )
+    return PageTable(table, "ranking", formats, ["keep", *who.columns[1:]], ranked.selected, found.ranking)
+
+
+def _whereabouts(found: Findings, ranked: pd.DataFrame) -> pd.DataFrame:
+    """Each candidate's name, and the columns of the design that have one value for it, such as a tree's block."""
+    trial = found.lab.trial
+    if found.decision.policy.unit == "individuals":
+        names = pd.DataFrame({"individual": _row_names(ranked), "family": ranked.group})
+        owners = trial.model.individuals[trial.model.individual_of]
+    else:
+        names = pd.DataFrame({"family": ranked.group})
+        owners = trial.factors.columns[trial.factors.group]
+    design = pd.DataFrame(trial.factors.of_flags("sire", "population", "site", "block", "fixed", "random"))
+    design = design.drop(columns=[trial.factors.group, *names], errors="ignore")
+    if design.empty:
+        return names
+    by_owner = design.groupby(owners)
+    places = by_owner.first().loc[:, by_owner.nunique().max() == 1]
+    return names.join(places.reindex(_row_names(ranked)).set_axis(names.index).fillna(""))
 
 
 def _goal(found: Findings) -> str:
@@ -390,17 +428,21 @@ def _goal(found: Findings) -> str:
 
 
 def _ranking_plot(found: Findings, ranked: pd.DataFrame) -> Plot:
-    best = f" of the {_MOST_PLOTTED:,} highest" if len(ranked) > _MOST_PLOTTED else ""
-    ranked = ranked.head(_MOST_PLOTTED)
-    colour = np.select(
+    colours = np.select(
         [ranked.selected & ranked.assayed, ranked.selected, ranked.assayed], [BLUE, ORANGE, GREY], SKY
     )
-    bounds = {"value": ranked["index"], "lower": ranked.index_lower, "upper": ranked.index_upper}
+    unit = "individual" if found.decision.policy.unit == "individuals" else "family"
+    rows = ranked[[ranked.columns[0], "index", "index_lower", "index_upper", "rank", "selected"]]
+    cut = int(ranked["rank"][ranked.selected].max())
+    line = " None below the dashed line is kept." if cut < len(ranked) else ""
     return interval_plot(
-        f"The index{best}, with a {found.level:.0%} interval for each true value. 0 is the trial's mean.",
+        "index",
+        f"The index, with a {found.level:.0%} interval for each true value. 0 is the trial's mean.{line}",
         "index (economic worth)" if found.decision.index.economic else "index (standard deviations)",
-        pd.DataFrame({"group": _row_names(ranked), "colour": colour, **bounds}),
+        rows.set_axis([unit, "index", "from", "to", "rank", "keep"], axis=1),
         {BLUE: "keep", ORANGE: "keep, not assayed", GREY: "others", SKY: "others, not assayed"},
+        colours,
+        cut,
     )
 
 
@@ -433,8 +475,8 @@ def _sensitivity(found: Findings) -> list[Section]:
     return [Section("Does the choice depend on the weights?", [table])]
 
 
-def _enough_digits(values: pd.Series) -> pd.Series:
-    """Candidates differ little beside their mean, so the digits follow their range."""
+def _enough_digits(values: pd.Series) -> Callable[[float], str]:
+    """How to word these values. Candidates differ little beside their mean, so the digits follow their range."""
     size = np.ptp(values) or abs(values.iloc[0]) or 1
     digits = max(0, 2 - int(np.floor(np.log10(size))))
-    return values.map(lambda value: f"{value:,.{digits}f}")
+    return f"{{:z,.{digits}f}}".format

@@ -13,7 +13,7 @@ import pandas as pd
 from hsinet.evaluation.comparison import LEVEL, AcrossTables
 from hsinet.formats.tables import write_table
 from hsinet.report.page import Page, Section, cell, listed
-from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing
+from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, legend_above, shortened
 
 _MARKERS = "osD^vP<X>"
 _MOST_NAMED = 8
@@ -116,46 +116,50 @@ class SuiteReport:
         return figures | ({"ranks": self._ranks()} if np.isfinite(self.across.critical_difference) else {})
 
     def _ratios(self) -> Plot:
-        from matplotlib.ticker import LogLocator, NullFormatter
-
         tables = self.tables
         board = tables.board[(tables.board["ratio"] > 0) & (tables.board["model"] != tables.reference)]
         tasks, models = board.groupby(["table", "target"], sort=False), list(board["model"].unique())
         bars = ", with one SD over the seeds" if tables.seeds > 1 else ""
+        number_of_model = board["model"].map(models.index)
+        places = tasks.ngroup() + 0.7 * ((number_of_model.astype(float) + 0.5) / max(len(models), 1) - 0.5)
+        spread = (board["sd"] * board["ratio"] / board["error"]).rename("SD")
         plot = Plot(
+            "ratios",
             f"Each model's error over that of {tables.reference}{bars}. Left of the line is better.",
+            board[["model", "table", "target", "ratio"]].join(spread),
             wide=True,
             printed=True,
         )
+        plot.name_points(board["ratio"], places)
         with drawing(plot, 1.6 + len(tasks) * (0.2 + 0.05 * len(models))) as axes:
             for number, model in enumerate(models):
-                rows = board[board["model"] == model]
-                places = tasks.ngroup()[rows.index] + 0.7 * ((number + 0.5) / len(models) - 0.5)
-                spread = (rows["sd"] * rows["ratio"] / rows["error"]).fillna(0)
-                axes.errorbar(
-                    rows["ratio"], places, xerr=spread, fmt=_MARKERS[number % len(_MARKERS)], ms=4, lw=1
-                )
+                rows = board["model"] == model
+                style = {
+                    "fmt": _MARKERS[number % len(_MARKERS)],
+                    "markersize": 3,
+                    "linewidth": 1,
+                    "capsize": 3,
+                }
+                errors = spread[rows].fillna(0) if tables.seeds > 1 else None
+                axes.errorbar(board["ratio"][rows], places[rows], xerr=errors, **style)  # type: ignore[arg-type]
             for row in range(0, len(tasks), 2):
                 axes.axhspan(row - 0.5, row + 0.5, color=GREY, alpha=0.1, lw=0)
             axes.axvline(1, color=GREY, lw=1)
             axes.set_xscale("log")
-            low, high = axes.get_xlim()
-            steps = (1, 2, 5) if high > 6 * low else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 7, 8, 9)
-            axes.xaxis.set(
-                major_locator=LogLocator(subs=steps), major_formatter="{x:g}", minor_formatter=NullFormatter()
-            )
             names = board.drop_duplicates(["table", "target"])
             axes.set_yticks(range(len(tasks)), names["table"].str[:22] + ": " + names["target"].str[:18])
             axes.set(xlabel=f"error over that of {tables.reference}", ylim=(len(tasks) - 0.5, -0.5))
             if models:
-                axes.legend(axes.containers, models, loc="lower left", bbox_to_anchor=(0, 1), ncols=3)
+                legend_above(axes, axes.containers, [shortened(name, 18) for name in models])
         return plot
 
     def _ranks(self) -> Plot:
         ranks, difference = self.across.mean_ranks.sort_values(kind="stable"), self.across.critical_difference
         plot = Plot(
+            "ranks",
             f"Mean ranks over {self.across.tables} tables (Friedman's p = {self.across.p:.2g}). Each bar is as long as "
             f"Nemenyi's critical difference, {cell(difference)}: models whose bars do not overlap differ clearly.",
+            ranks.rename_axis("model").reset_index(name="mean rank"),
             printed=True,
         )
         with drawing(plot, 1.0 + 0.3 * len(ranks)) as axes:
@@ -165,7 +169,8 @@ class SuiteReport:
             )
             axes.hlines(places, ranks - difference / 2, ranks + difference / 2, colors=list(colours))
             axes.scatter(ranks, places, c=colours)
-            axes.set_yticks(places, [name[:24] for name in ranks.index])
+            plot.name_points(ranks, places)
+            axes.set_yticks(places, [shortened(name, 24) for name in ranks.index])
             axes.set(xlabel="mean rank (1 is best)", ylim=(len(ranks) - 0.5, -0.5), xticks=places + 1)
         return plot
 

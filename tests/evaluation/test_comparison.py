@@ -6,7 +6,7 @@ from scipy import stats
 
 from hsinet.evaluation.comparison import compare
 from hsinet.evaluation.held_out import HeldOut
-from hsinet.report.comparison import verdicts
+from hsinet.report.leaderboard import verdicts
 
 
 def held(errors):

@@ -75,8 +75,8 @@ def test_the_page_holds_the_whole_list_and_says_how_sure_it_is(plots, tmp_path):
     page = (tmp_path / "run/report.html").read_text()
     [download] = re.findall(r'download="ranking.csv" href="data:text/csv;base64,([^"]+)"', page)
     assert base64.b64decode(download) == (tmp_path / "run/ranking.csv").read_bytes()
-    assert "shows 500 of 520" in page and "How sure is this list?" in page.split("<h2>")[0]
-    assert page.count('<figure class="wide">') == page.count('<source media="(max-width') == 2
+    assert "Showing 200 of 520" in page and "How sure is this list?" in page.split("<h2>")[0]
+    assert page.count('<figure class="wide"') == page.count("<source media=") == 2
 
 
 def test_a_trait_that_cannot_be_fitted_leaves_the_others(plots):

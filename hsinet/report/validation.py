@@ -1,4 +1,4 @@
-"""The reports on a saved model in use: against new lab values, and on another instrument."""
+"""The report of ``validate``: whether a saved model holds against new lab values."""
 
 from collections.abc import Sequence
 
@@ -14,27 +14,17 @@ from hsinet.calibration.external import (
     Check,
     other_unit,
 )
-from hsinet.calibration.transfer import TargetOutcome
-from hsinet.errors import some
 from hsinet.report import training
-from hsinet.report.page import DETAILED_TARGETS, Page, Section, cell, listed, p_value
-from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing
+from hsinet.report.page import DETAILED_TARGETS, Page, Part, Section, cell, listed, p_value
+from hsinet.report.samples import Samples
 from hsinet.report.training import WEAK, score_name
 
 _STATES = {True: "holds", False: "does not hold", None: "cannot tell"}
 _SHOWN = ("bias", "slope", "sep", "rpd", "rpiq", "coverage")
-_METHOD_IN_WORDS = {
-    "none": "nothing was changed",
-    "offset": "the instruments' mean difference is taken off each band",
-    "pds": "each band is rebuilt from its neighbours (piecewise direct standardisation)",
-    "refit": "the model was trained again, to ignore what differs between the instruments",
-    "bias": "the bias is taken off each prediction",
-    "slope": "each prediction is corrected for bias and slope",
-}
 
 
 def validation_page(
-    model: str, checks: Sequence[Check], answer: list[str], suspects: Section, notes: Sequence[str]
+    model: str, checks: Sequence[Check], answer: list[str], samples: Samples, notes: Sequence[str]
 ) -> Page:
     method = (
         "Bias is the mean of predicted less observed, and SEP the SD of that difference. The slope is that of observed "
@@ -43,8 +33,13 @@ def validation_page(
     )
     numbers = any(not check.held.classes for check in checks)
     sections = [Section("Figures", [summary_table(checks), *([method] if numbers else [])])]
-    sections += [Section(check.held.target, _details(check)) for check in checks[:DETAILED_TARGETS]]
-    return Page(f"A calibration against new lab values: {model}", answer, [*sections, suspects], notes)
+    sections += [Section(check.held.target, _details(check, samples)) for check in checks[:DETAILED_TARGETS]]
+    return Page(
+        f"A calibration against new lab values: {model}",
+        answer,
+        [*sections, samples.suspects_section()],
+        notes,
+    )
 
 
 def summary_table(checks: Sequence[Check]) -> pd.DataFrame:
@@ -157,7 +152,7 @@ def _cure(check: Check) -> str:
     return f"{hopeless}Add these samples to the training table and train again; hsinet sample picks more to assay."
 
 
-def _details(check: Check) -> list[str | pd.DataFrame | Plot]:
+def _details(check: Check, samples: Samples) -> list[Part]:
     held, figures = check.held, check.figures
     if held.classes:
         shown = ("accuracy", "kappa", "macro_f1", "balanced_accuracy")
@@ -175,81 +170,6 @@ def _details(check: Check) -> list[str | pd.DataFrame | Plot]:
     ]
     return [
         pd.DataFrame(tests, columns=["test", "value", "limit", "p", "outcome"]),
-        training.observed_predicted(held),
-        training.errors_in_order(held, check.half_width, check.level),
+        samples.observed_predicted(held),
+        samples.errors_in_order(held, check.half_width, check.level),
     ]
-
-
-def transfer_answer(outcomes: Sequence[TargetOutcome], paired: bool, forced: bool) -> list[str]:
-    """A paragraph for each target, and one on what to do next."""
-    reference = "the old instrument's predictions" if paired else "the lab values"
-    following = "Check it with hsinet validate, on assayed samples that were not among the standards."
-    return [
-        *(_transfer_verdict(outcome, reference, forced) for outcome in outcomes),
-        f"The model is for the new instrument. {following}",
-    ]
-
-
-def _transfer_verdict(outcome: TargetOutcome, reference: str, forced: bool) -> str:
-    method, changed = outcome.method, outcome.method != "none"
-    why = ", as you asked" if forced else "" if changed else ", since no correction was clearly better"
-    words = [f"{outcome.target}: {_METHOD_IN_WORDS[method]}{why}."]
-    standards = f"{outcome.standards} standards" + (", left out in turn," if changed else "")
-    if outcome.margins is None:
-        before = f", against {outcome.agreement('none'):.0%} uncorrected" if changed else ""
-        words.append(
-            f"Of the {standards} {outcome.agreement(method):.0%} get the old instrument's class{before}."
-        )
-    else:
-        before = f", against {cell(outcome.error('none'))} uncorrected" if changed else ""
-        old, new = outcome.margins
-        words.append(
-            f"The {standards} differ from {reference} by {cell(outcome.error(method))} (RMSE){before}."
-        )
-        words.append(f"The 90% interval is now ±{cell(new)}; it was ±{cell(old)}.")
-    if outcome.suspects:
-        words.append(f"Check the labels and scans of {some(outcome.suspects)}, far from the other standards.")
-    return " ".join(words)
-
-
-def methods_table(outcomes: Sequence[TargetOutcome]) -> pd.DataFrame:
-    """A row for each target, with the chosen method and each one's error."""
-    return pd.DataFrame(
-        {"target": outcome.target, "standards": outcome.standards, "chosen": outcome.method}
-        | {f"RMSE {method}": outcome.error(method) for method in outcome.left_out}
-        for outcome in outcomes
-    )
-
-
-def transfer_page(
-    outcomes: Sequence[TargetOutcome], paired: bool, forced: bool, notes: Sequence[str]
-) -> Page:
-    reference = "the old instrument's prediction" if paired else "the lab value"
-    judged = (
-        f"Each method was judged on standards that it did not learn from, by the root mean square difference from "
-        f"{reference}; for classes, from its probabilities."
-    )
-    meanings = " ".join(
-        f"With {method}, {_METHOD_IN_WORDS[method]}." for method in list(outcomes[0].left_out)[1:]
-    )
-    sections = [Section("The methods tried", [judged, methods_table(outcomes), meanings])]
-    if plots := [_agreement(outcome, reference) for outcome in outcomes if not outcome.classes]:
-        sections.append(Section("The standards", plots))
-    title = f"Transfer of {', '.join(outcome.target for outcome in outcomes)} to another instrument"
-    return Page(title, transfer_answer(outcomes, paired, forced), sections, notes)
-
-
-def _agreement(outcome: TargetOutcome, reference: str) -> Plot:
-    plot = Plot(f"{outcome.target}: a point for each scan. On the line, it agrees with {reference}.")
-    x, corrected = outcome.reference[:, 0], outcome.left_out[outcome.method][:, 0]
-    with drawing(plot) as axes:
-        axes.axline((x.mean(), x.mean()), slope=1, color=GREY, linewidth=1)
-        axes.scatter(x, outcome.left_out["none"], 22, "none", edgecolors=ORANGE, label="uncorrected")
-        if outcome.method != "none":
-            axes.scatter(x, corrected, 22, BLUE, label=f"{outcome.method}, left out")
-        for name, *point in zip(outcome.names, x, corrected, strict=True):
-            if name in outcome.suspects:
-                axes.annotate(name, (point[0], point[1]), (4, 4), textcoords="offset points", fontsize=8)
-        axes.set(xlabel=reference.removeprefix("the "), ylabel="new instrument's prediction")
-        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
-    return plot

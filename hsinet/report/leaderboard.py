@@ -1,0 +1,147 @@
+"""The report of ``benchmark``: several models on the same folds."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from hsinet.evaluation.comparison import LEVEL
+from hsinet.report.page import DETAILED_TARGETS, Page, Section, cell, listed
+from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, shortened
+
+
+def leaderboard_page(
+    best: Page,
+    name: str,
+    board: pd.DataFrame,
+    answer: list[str],
+    guesses: Mapping[str, float],
+    groups: int,
+    winners: Mapping[str, str],
+) -> Page:
+    """``best`` is the page of the best model, ``name``. ``winners`` holds each swept model's winning setting."""
+    method = (
+        f"Every model was validated on the same folds; its inputs are the treatment of the spectra that it used there. "
+        f"Intervals and tests resample the {groups:,} held-out groups "
+        "whole. Tests are paired, so two models can differ clearly although their intervals overlap. q is the p "
+        f"value adjusted for all pairs of models, and a difference with q above {LEVEL} is within noise. Only a "
+        "model that beats a guess can win against another. Fit time covers all folds, any search and the refit."
+    )
+    if "within" in board:
+        method += (
+            " Where a column such as the date explains a target, the order and the tests are those within it."
+        )
+    if 2 / 2 ** min(groups, 20) > LEVEL:
+        method += " With so few groups, no difference can be told from noise."
+    sections: list[Section] = []
+    for target, rows in list(board.groupby("target", sort=False))[:DETAILED_TARGETS]:
+        parts: list[pd.DataFrame | Plot] = [
+            leaderboard_table(rows, with_q=True),
+            _intervals(rows, guesses[str(target)]),
+        ]
+        parts += [] if sections else [_costs(rows)]
+        sections.append(Section(f"Leaderboard for {target}", parts))
+    swept = [
+        f"{model} was tuned inside each fold. On all rows, {setting} won."
+        for model, setting in winners.items()
+    ]
+    sections.append(Section("How the models were compared", [method, *swept]))
+    sections += [Section(f"{name}: {section.heading}", section.parts) for section in best.sections]
+    return Page(f"{board['model'].nunique()} models compared", answer, sections, best.notes)
+
+
+def leaderboard_table(board: pd.DataFrame, with_q: bool = False) -> pd.DataFrame:
+    """The leaderboard as people read it."""
+    metrics = " or ".join(map(_metric, board["metric"].unique()))
+    table = {"target": board["target"]} if board["target"].nunique() > 1 else {}
+    table |= {"model": board["model"], metrics: board["score"]}
+    table["95% interval"] = (board["lower"].map(cell) + " to " + board["upper"].map(cell)).mask(
+        board["lower"].isna(), "undefined"
+    )
+    if "within" in board and board["within"].notna().any():
+        names = board["within"].dropna().unique()
+        header = f"R² within {names[0] if len(names) == 1 else 'batches'}"
+        table[header] = board["r2_within"].map(cell).mask(board["within"].isna(), "")
+    for column in board.filter(regex="^vs_"):
+        if column not in ("vs_best", "vs_guess") and board[column].equals(board["vs_best"]):
+            continue  # the reference is the best
+        q = board[f"q_{column}"].map(_q) if with_q and column != "vs_guess" else ""
+        table["against " + column.removeprefix("vs_")] = board[column] + q
+    table |= {"inputs": board["inputs"], "fit seconds": board["seconds"].map("{:.1f}".format)}
+    return pd.DataFrame(table | {"parameters": board["parameters"].map("{:,}".format)})
+
+
+def verdicts(board: pd.DataFrame, guesses: Mapping[str, float], reference: str | None) -> list[str]:
+    """A paragraph per target. ``guesses`` holds the score of a model that ignores the spectra."""
+    paragraphs = []
+    for target, rows in list(board.groupby("target", sort=False))[:DETAILED_TARGETS]:
+        best, guess = rows.iloc[0], guesses[str(target)]
+        score = f"{_metric(best['metric'])} {cell(best['score'])}, against {cell(guess)} for a guess"
+        if pd.notna(best.get("within")):
+            target = f"{target} within the same {best['within']}"
+            score = f"R² {cell(best['r2_within'])} there; with the differences between batches, {score}"
+        if best["vs_guess"] != "better":
+            doubt = "no better than a guess" if best["vs_guess"] == "no better" else "within noise of a guess"
+            paragraphs.append(
+                f"For {target}, there is no winner: even the model with the least error, {best['model']}, is "
+                f"{doubt} ({score})."
+            )
+            continue
+        words = [f"For {target}, {best['model']} comes first: {score}."]
+        if tied := list(rows["model"][rows["vs_best"] == "within noise"]):
+            words.append(f"Its lead over {listed(tied)} is within noise.")
+        if beaten := list(rows["model"][rows["vs_best"] == "worse"]):
+            words.append(f"It is clearly ahead of {listed(beaten)}.")
+        if f"vs_{reference}" in rows and len(rows) > 2 and best["model"] != reference:
+            better = list(rows["model"][rows[f"vs_{reference}"] == "better"])
+            words.append(f"Clearly better than {reference}: {listed(better) or 'none'}.")
+        paragraphs.append(" ".join(words))
+    return paragraphs
+
+
+def _intervals(rows: pd.DataFrame, guess: float) -> Plot:
+    data = rows[["model", "score", "lower", "upper", "vs_best"]]
+    plot = Plot(
+        f"{rows['target'].iloc[0]} scores",
+        "Scores with 95% intervals. Orange models are clearly behind the best. The dashed line is a guess.",
+        data.set_axis(["model", _metric(rows["metric"].iloc[0]), "from", "to", "against best"], axis=1),
+    )
+    with drawing(plot, max(3.4, 0.25 * len(rows))) as axes:
+        places, colours = np.arange(len(rows)), np.where(rows["vs_best"] == "worse", ORANGE, BLUE)
+        # The interval's ends are taller than the dot, so that a short one still shows.
+        axes.hlines(places, rows["lower"], rows["upper"], colors=list(colours))
+        for end in ("lower", "upper"):
+            axes.scatter(rows[end], places, 150, colours, marker="|", linewidths=1)
+        axes.scatter(rows["score"], places, 16, colours)
+        plot.name_points(rows["score"], places)
+        axes.axvline(guess, color=GREY, linewidth=1, linestyle="--")
+        axes.set_yticks(places, [shortened(name, 24) for name in rows["model"]])
+        axes.set(xlabel=_axis(rows), ylim=(len(rows) - 0.5, -0.5))
+    return plot
+
+
+def _costs(rows: pd.DataFrame) -> Plot:
+    plot = Plot(
+        "fit times", "What each model's fits cost, for all targets together.", rows[["model", "seconds"]]
+    )
+    plot.name_points(rows["seconds"], np.arange(len(rows)))
+    with drawing(plot, max(3.4, 0.25 * len(rows))) as axes:
+        bars = axes.barh(np.arange(len(rows)), rows["seconds"], 0.6, color=GREY)
+        axes.bar_label(bars, fmt="%.1f", padding=3)
+        axes.set_yticks(np.arange(len(rows)), [shortened(name, 24) for name in rows["model"]])
+        axes.margins(x=0.15)
+        axes.set(xlabel="fit time (s)", ylim=(len(rows) - 0.5, -0.5))
+    return plot
+
+
+def _q(value: float) -> str:
+    return "" if np.isnan(value) else " (q < 0.001)" if value < 0.001 else f" (q {value:.2g})"
+
+
+def _axis(rows: pd.DataFrame) -> str:
+    metric, target = rows.iloc[0][["metric", "target"]]
+    return f"{_metric(metric)} of {target[:18]} ({'higher' if metric == 'accuracy' else 'lower'} is better)"
+
+
+def _metric(name: str) -> str:
+    return "RMSE" if name == "rmse" else name
