@@ -7,6 +7,7 @@ knows only where the points are, and names the one under the pointer from the pl
 import base64
 import io
 import re
+import textwrap
 import unicodedata
 import warnings
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+    from hsinet.formats.bands import Bands
 
 BLUE, ORANGE, GREEN, PINK, SKY, RED, YELLOW, GREY = COLOURS
 _WIDE = 9.2  # inches
@@ -120,6 +123,28 @@ def drawing(plot: Plot, height: float = 3.4) -> Iterator["Axes"]:
         if plot.wide:
             figure.set_figwidth(_NARROW)
             plot.narrow = _picture(figure, axes)
+
+
+def along_spectrum(name: str, caption: str, bands: "Bands", values: np.ndarray, label: str) -> Plot:
+    """A line of ``values`` (bands,) by wavelength for each tissue, broken where bands are left out."""
+    import pandas as pd
+
+    data = pd.DataFrame({"wavelength": bands.wavelengths, label: values})
+    if len(bands.tissues) > 1:
+        data["tissue"] = [tissue for tissue, part in bands.tissues.items() for _ in bands.wavelengths[part]]
+    plot = Plot(name, caption, data)
+    plot.name_points(bands.wavelengths, values)
+    with drawing(plot) as axes:
+        for tissue, part in bands.tissues.items():
+            nm = bands.wavelengths[part]
+            holes = np.flatnonzero(np.diff(nm) > 5 * np.ptp(nm) / len(nm)) + 1
+            broken = (np.insert(series, holes, np.nan) for series in (nm, values[part]))
+            axes.plot(*broken, "o-" if len(nm) < 30 else "-", linewidth=1, label=tissue)
+        axes.axhline(0, color=GREY, linewidth=0.8)
+        axes.set(xlabel="wavelength (nm)", ylabel=textwrap.fill(label, 32, max_lines=2))
+        if len(bands.tissues) > 1:
+            legend_above(axes)
+    return plot
 
 
 def legend_above(axes: "Axes", *entries: Any, columns: int = 2) -> None:

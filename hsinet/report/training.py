@@ -15,7 +15,7 @@ from hsinet.evaluation.metrics import class_accuracies
 from hsinet.evaluation.within import Batches
 from hsinet.formats.bands import Bands
 from hsinet.report.page import DETAILED_TARGETS, Page, Part, Section, cell, listed
-from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, legend_above, shortened
+from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, along_spectrum, drawing, legend_above, shortened
 from hsinet.report.samples import Samples
 
 _MOST_LABELS = 20
@@ -189,7 +189,12 @@ def _details(finding: Finding, samples: Samples, group_column: str | None, group
             f"Out of bag, the refitted forest is right for {float(last['out_of_bag_accuracy']):.1%} of rows."
         )
     if "vip" in last and not held.classes:
-        parts.append(_coefficients(held.target, finding.bands, last["coefficients"][finding.column]))
+        caption = (
+            "The refitted model's coefficients, on the spectra after any scatter correction or derivative."
+        )
+        slopes = last["coefficients"][finding.column]
+        label = f"{shortened(held.target, _NAME_WIDTH)} per unit of signal"
+        parts.append(along_spectrum(f"{held.target} coefficients", caption, finding.bands, slopes, label))
     if finding.importance:
         parts.append(finding.importance)
     return parts
@@ -348,24 +353,4 @@ def _learning_curves(target: str, losses: Sequence[np.ndarray], kept: int) -> Pl
         top = np.nanmax([curve[0] for curve in losses])
         axes.set(xlabel="epoch", ylabel="loss", ylim=(0, 1.2 * top or 1))
         legend_above(axes)
-    return plot
-
-
-def _coefficients(target: str, bands: Bands, values: np.ndarray) -> Plot:
-    caption = "The refitted model's coefficients, on the spectra after any scatter correction or derivative."
-    data = pd.DataFrame({"wavelength": bands.wavelengths, "coefficient": values})
-    if len(bands.tissues) > 1:
-        data["tissue"] = [tissue for tissue, part in bands.tissues.items() for _ in bands.wavelengths[part]]
-    plot = Plot(f"{target} coefficients", caption, data)
-    plot.name_points(bands.wavelengths, values)
-    with drawing(plot) as axes:
-        for tissue, part in bands.tissues.items():
-            nm = bands.wavelengths[part]
-            holes = np.flatnonzero(np.diff(nm) > 5 * np.ptp(nm) / len(nm)) + 1
-            broken = (np.insert(series, holes, np.nan) for series in (nm, values[part]))
-            axes.plot(*broken, "o-" if len(nm) < 30 else "-", linewidth=1, label=tissue)
-        axes.axhline(0, color=GREY, linewidth=0.8)
-        axes.set(xlabel="wavelength (nm)", ylabel=f"{shortened(target, 14)} per unit of signal")
-        if len(bands.tissues) > 1:
-            legend_above(axes)
     return plot
