@@ -388,12 +388,12 @@ def _notes_on_terms(trial: Trial, fit: TrialFit, h2: np.ndarray) -> list[str]:
     for place, term in enumerate(model.random[1:], 1):
         name = {"plots": "Family×block", "site": "Family×site"}.get(term.role, f"The {term.name!r}")
         estimated = fit.estimated[:, place]
-        holds_for[f"{name} variance is at its boundary, zero"] = estimated & (fit.ratios[:, place] == 0)
+        holds_for[f"{name} variance is at its boundary, zero"] = estimated & (fit.variances[:, place] == 0)
         if term.role != "plots":
             holds_for[
                 f"{name} variance is left out, as the design cannot tell it from the others"
             ] = ~estimated
-    exact = (fit.point >= CEILING).any(1)
+    exact = (fit.separate.point[:, : len(model.random)] >= CEILING).any(1)
     holds_for |= {
         "Family variance is at its boundary, zero, so every BLUP is 0 and the families cannot be ranked": h2
         == 0,

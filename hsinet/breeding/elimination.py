@@ -4,7 +4,8 @@ Equations that do not touch one another, such as those of plots or of trees with
 in a *stage*. Stages go on while they are cheap, and what is left is a dense *core*. For a pedigree the first stage is
 the reduced animal model of Quaas and Pollak (1980). The inverse on the pattern follows Takahashi et al. (1973).
 
-A matrix is held as (slots, batch): its diagonal first, then one slot for each pair of equations that touch.
+An *equation* stands for one effect on all the traits that are fitted together. So a matrix is held as
+(slots, batch, traits, traits): its diagonal blocks first, then the upper block of each pair of equations that touch.
 """
 
 from dataclasses import dataclass
@@ -18,7 +19,35 @@ from hsinet.errors import InputError
 MOST_CORE = 10_000
 _MOST_PAIRS = 20_000_000
 _SMALL_CORE = 60
+_TILE = 128
 _FLOATS_AT_ONCE = 2**22
+
+
+class TooLarge(InputError):
+    """A model that is past the limits of the equations."""
+
+
+def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """``left @ right`` for stacks of small matrices. For one trait, plain multiplication is much faster."""
+    return left * right if left.shape[-1] == 1 else left @ right
+
+
+def inverse_and_log_det(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of a stack of small positive definite matrices (..., traits, traits)."""
+    if matrices.shape[-1] == 1:
+        return 1 / matrices, np.log(matrices[..., 0, 0])
+    inverse = np.linalg.inv(matrices)
+    return (inverse + inverse.mT) / 2, np.linalg.slogdet(matrices)[1]
+
+
+def block_matrix(
+    blocks: np.ndarray, row: np.ndarray, column: np.ndarray, shape: tuple[int, int]
+) -> sparse.csr_array:
+    """A sparse matrix of ``blocks`` (count, traits, traits). Rows, which ascend, columns and shape count blocks."""
+    traits = blocks.shape[-1]
+    starts = np.r_[0, np.cumsum(np.bincount(row, minlength=shape[0]))]
+    matrix = sparse.bsr_array((blocks, column, starts), (shape[0] * traits, shape[1] * traits))
+    return matrix.tocsr()
 
 
 def _sum_by(index: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
@@ -42,12 +71,20 @@ class Stage:
     right: np.ndarray
     target: np.ndarray  # (pairs,) the slot of their two neighbours
 
+    def turned(self, blocks: np.ndarray) -> np.ndarray:
+        """The links' blocks with the pivot's traits in the rows, from those of their slots, or back again."""
+        if blocks.shape[-1] == 1:
+            return blocks
+        is_lower = self.pivots[self.pivot] > self.neighbour
+        return np.where(is_lower[:, None, None, None], blocks.mT, blocks)
+
 
 class Absorption:
     """The order of absorption for a symmetric ``pattern``. Equations under the mask ``dense`` stay in the core."""
 
-    def __init__(self, pattern: sparse.sparray, dense: np.ndarray) -> None:
+    def __init__(self, pattern: sparse.sparray, dense: np.ndarray, traits: int) -> None:
         self.size = size = len(dense)
+        self._most_pairs = min(_MOST_PAIRS, 2 * _MOST_PAIRS // traits**2)
         upper = sparse.triu(pattern, 1, "coo")
         keys = self._keys = np.sort(upper.row.astype(np.int64) * size + upper.col)
         slots, self.slots = size + np.arange(len(keys)), size + len(keys)
@@ -58,10 +95,12 @@ class Absorption:
             keys, slots = self._absorb(chosen, keys, slots)
             remaining &= ~chosen
         self.core = np.flatnonzero(remaining)
-        if len(self.core) > MOST_CORE:
-            raise InputError(
-                f"This design ties {len(self.core):,} effects together (blocks, parents, genotyped lines and other "
-                f"levels), and the limit is {MOST_CORE:,}. Analyse fewer sites or generations at once."
+        if len(self.core) * traits > MOST_CORE:
+            each = f" for each of {traits} traits" if traits > 1 else ""
+            cure = "Set traits=separate, or analyse" if traits > 1 else "Analyse"
+            raise TooLarge(
+                f"This design ties {len(self.core):,} effects together{each} (blocks, parents, genotyped lines and "
+                f"other levels), and the limit is {MOST_CORE:,}. {cure} fewer sites or generations at once."
             )
         row, column = np.searchsorted(self.core, np.divmod(keys, size))
         diagonal = np.arange(len(self.core))
@@ -70,12 +109,10 @@ class Absorption:
             (np.r_[diagonal, row], np.r_[diagonal, column]),
         )
 
-    def entries(self, matrix: sparse.sparray, offset: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """The slots and values of a symmetric matrix within the pattern, whose first equation is ``offset``."""
-        upper = sparse.triu(matrix, format="coo")
-        row, column = upper.row.astype(np.int64) + offset, upper.col + offset
-        found = self.size + np.searchsorted(self._keys, row * self.size + column)
-        return np.where(row == column, row, found), upper.data
+    def slots_of(self, row: np.ndarray, column: np.ndarray) -> np.ndarray:
+        """The slots of cells in the pattern's upper triangle."""
+        found = self.size + np.searchsorted(self._keys, row.astype(np.int64) * self.size + column)
+        return np.where(row == column, row, found)
 
     def _pivots(
         self, row: np.ndarray, column: np.ndarray, remaining: np.ndarray, dense: np.ndarray
@@ -89,7 +126,7 @@ class Absorption:
         chosen[np.where(order[row] > order[column], row, column)] = False
         candidates = np.flatnonzero(chosen)[np.argsort(degree[chosen], kind="stable")]
         pairs = np.cumsum(degree[candidates] * (degree[candidates] - 1) // 2)
-        chosen[candidates[self.pairs + pairs > _MOST_PAIRS]] = False
+        chosen[candidates[self.pairs + pairs > self._most_pairs]] = False
         return np.asarray(chosen & (count > _SMALL_CORE and chosen.sum() >= 0.03 * count))
 
     def _absorb(
@@ -118,68 +155,109 @@ class Absorption:
 
 
 class Factor:
-    """The factorisation of positive definite ``matrices`` (slots, batch), which are overwritten.
+    """The factorisation of positive definite ``matrices`` (slots, batch, traits, traits), which are overwritten.
 
-    ``dense`` adds to the core's last equations: a matrix, and its multiple (batch,) for each trial.
+    ``dense`` adds a Kronecker product to the core's last equations: of a matrix, and of (batch, traits, traits).
     """
 
     def __init__(
         self, plan: Absorption, matrices: np.ndarray, dense: tuple[np.ndarray, np.ndarray] | None
     ) -> None:
-        self.plan, self.log_det = plan, np.zeros(matrices.shape[1])
-        self.steps: list[tuple[Stage, np.ndarray, np.ndarray]] = []  # with pivots' values, links' multipliers
+        _, batch, traits, _ = matrices.shape
+        self.plan = plan
+        self.traits = traits
+        self.log_det = np.zeros(batch)
+        # Each stage, with the inverses of its pivots' blocks and the multipliers of its links.
+        self.steps: list[tuple[Stage, np.ndarray, np.ndarray]] = []
         for stage in plan.stages:
-            diagonal, links = matrices[stage.pivots], matrices[stage.slot]
-            multiplier = links / diagonal[stage.pivot]
-            matrices[: plan.size] -= _sum_by(stage.neighbour, links * multiplier, plan.size)
-            matrices -= _sum_by(stage.target, links[stage.left] * multiplier[stage.right], plan.slots)
-            self.log_det += np.log(diagonal).sum(0)
-            self.steps.append((stage, diagonal, multiplier))
-        self.core_inverse = np.zeros((matrices.shape[1], len(plan.core), len(plan.core)))
-        self.core_inverse[:, *plan.core_cells] = matrices[plan.core_slots].T
-        for trial, core in enumerate(self.core_inverse):
+            reciprocal, log_det = inverse_and_log_det(matrices[stage.pivots])
+            links = stage.turned(matrices[stage.slot])
+            multiplier = product(reciprocal[stage.pivot], links)
+            matrices[: plan.size] -= _sum_by(stage.neighbour, product(links.mT, multiplier), plan.size)
+            filled = product(links[stage.left].mT, multiplier[stage.right])
+            matrices -= _sum_by(stage.target, filled, plan.slots)
+            self.log_det += log_det.sum(0)
+            self.steps.append((stage, reciprocal, multiplier))
+
+        size = len(plan.core)
+        self.core_blocks = np.zeros((batch, size, traits, size, traits))
+        self.core_inverse = self.core_blocks.reshape(batch, size * traits, size * traits)
+        row, column = plan.core_cells
+        self.core_blocks[:, row, :, column] = matrices[plan.core_slots]
+        for trial, core in enumerate(self.core_blocks):
             if dense is not None:
-                core[-len(dense[0]) :, -len(dense[0]) :] += dense[0] * dense[1][trial]
-            self.log_det[trial] += invert(core)
+                start = size - len(dense[0])
+                for (first, second), multiple in np.ndenumerate(dense[1][trial]):
+                    core[start:, first, start:, second] += dense[0] * multiple
+            self.log_det[trial] += invert(self.core_inverse[trial])
 
     def solve(self, right: np.ndarray) -> np.ndarray:
-        """Solutions for the right-hand sides (equations, batch, count)."""
-        result, core = right.copy(), self.plan.core
+        """Solutions for the right-hand sides (equations, batch, traits, count)."""
+        result = right.copy()
         for stage, _, multiplier in self.steps:
-            passed = multiplier[..., None] * result[stage.pivots][stage.pivot]
+            passed = product(multiplier.mT, result[stage.pivots][stage.pivot])
             result -= _sum_by(stage.neighbour, passed, len(result))
-        result[core] = (self.core_inverse @ result[core].swapaxes(0, 1)).swapaxes(0, 1)
-        for stage, diagonal, multiplier in reversed(self.steps):
-            passed = _sum_by(stage.pivot, multiplier[..., None] * result[stage.neighbour], len(diagonal))
-            result[stage.pivots] = result[stage.pivots] / diagonal[..., None] - passed
+        core = result[self.plan.core].swapaxes(0, 1)
+        solved = self.core_inverse @ core.reshape(len(core), -1, right.shape[-1])
+        result[self.plan.core] = solved.reshape(core.shape).swapaxes(0, 1)
+        for stage, reciprocal, multiplier in reversed(self.steps):
+            passed = _sum_by(stage.pivot, product(multiplier, result[stage.neighbour]), len(reciprocal))
+            result[stage.pivots] = product(reciprocal, result[stage.pivots]) - passed
         return result
 
     def inverse(self) -> np.ndarray:
-        """The inverses' values on the pattern (slots, batch)."""
-        inverse = np.zeros((self.plan.slots, len(self.log_det)))
-        inverse[self.plan.core_slots] = self.core_inverse[:, *self.plan.core_cells].T
-        for stage, diagonal, multiplier in reversed(self.steps):
-            between, links = inverse[stage.target], multiplier * inverse[stage.neighbour]
-            links += _sum_by(stage.left, between * multiplier[stage.right], len(links))
-            links += _sum_by(stage.right, between * multiplier[stage.left], len(links))
-            inverse[stage.slot] = -links
-            inverse[stage.pivots] = 1 / diagonal + _sum_by(stage.pivot, multiplier * links, len(diagonal))
+        """The inverses' blocks on the pattern (slots, batch, traits, traits)."""
+        inverse = np.zeros((self.plan.slots, len(self.log_det), self.traits, self.traits))
+        row, column = self.plan.core_cells
+        inverse[self.plan.core_slots] = self.core_blocks[:, row, :, column]
+        for stage, reciprocal, multiplier in reversed(self.steps):
+            between = inverse[stage.target]
+            links = product(multiplier, inverse[stage.neighbour])
+            links += _sum_by(stage.left, product(multiplier[stage.right], between.mT), len(links))
+            links += _sum_by(stage.right, product(multiplier[stage.left], between), len(links))
+            inverse[stage.slot] = -stage.turned(links)
+            inverse[stage.pivots] = reciprocal + _sum_by(
+                stage.pivot, product(links, multiplier.mT), len(reciprocal)
+            )
         return inverse
 
-    def variances(self, trial: int, contrasts: sparse.csr_array) -> np.ndarray:
-        """``kC⁻¹kᵀ`` for each row k of ``contrasts`` (count, equations), with one trial's matrix C."""
-        total = np.zeros(contrasts.shape[0])
-        for stage, diagonal, multiplier in self.steps:
-            absorbed = contrasts[:, stage.pivots]
-            total += absorbed.power(2) @ (1 / diagonal[:, trial])
-            links = multiplier[:, trial], (stage.pivot, stage.neighbour)
-            contrasts = contrasts - absorbed @ sparse.csr_array(links, (len(diagonal), self.plan.size))
-        contrasts = contrasts[:, self.plan.core]
-        at_once = max(1, _FLOATS_AT_ONCE // max(1, len(self.plan.core)))
+    def covariances(self, contrasts: sparse.csr_array) -> np.ndarray:
+        """``KC⁻¹Kᵀ`` (units, traits, traits) for each unit's rows K, with the batch's first matrix C.
+
+        ``contrasts`` is (units × traits, equations × traits), where the trait changes fastest.
+        """
+        traits = self.traits
+        total = np.zeros((contrasts.shape[0] // traits, traits, traits))
+        for stage, reciprocal, multiplier in self.steps:
+            count = len(stage.pivots)
+            absorbed = contrasts[:, self._columns(stage.pivots)]
+            if not absorbed.nnz:
+                continue
+            weighted = absorbed @ block_matrix(
+                reciprocal[:, 0], np.arange(count), np.arange(count), (count, count)
+            )
+            total += self._products(absorbed, weighted)
+            links = block_matrix(multiplier[:, 0], stage.pivot, stage.neighbour, (count, self.plan.size))
+            contrasts = contrasts - absorbed @ links
+        contrasts = contrasts[:, self._columns(self.plan.core)]
+        at_once = max(1, _FLOATS_AT_ONCE // max(1, contrasts.shape[1] * traits))
         for start in range(0, len(total), at_once):
-            rows = contrasts[start : start + at_once]
-            total[start : start + at_once] += rows.multiply(rows @ self.core_inverse[trial]).sum(1)
+            rows = contrasts[start * traits : (start + at_once) * traits]
+            total[start : start + at_once] += self._products(rows, rows @ self.core_inverse[0])
         return total
+
+    def _columns(self, equations: np.ndarray) -> np.ndarray:
+        return (equations[:, None] * self.traits + np.arange(self.traits)).ravel()
+
+    def _products(self, rows: sparse.csr_array, others: sparse.csr_array | np.ndarray) -> np.ndarray:
+        """The inner products (units, traits, traits) of each unit's ``rows`` with its ``others``."""
+        cells = rows.tocoo()
+        products = np.zeros((rows.shape[0], self.traits))
+        first_of_unit = cells.row - cells.row % self.traits
+        for trait in range(self.traits if cells.nnz else 0):
+            terms = cells.data * others[first_of_unit + trait, cells.col]
+            products[:, trait] = np.bincount(cells.row, terms, len(products))
+        return products.reshape(-1, self.traits, self.traits)
 
 
 def invert(matrix: np.ndarray) -> float:
@@ -193,6 +271,10 @@ def invert(matrix: np.ndarray) -> float:
         )
     log_det = 2 * float(np.log(root.diagonal()).sum())
     lower = lapack.dpotri(root, lower=True, overwrite_c=True)[0]
-    matrix[:] = lower + lower.T
-    np.einsum("ii->i", matrix)[:] /= 2
+    matrix[:] = lower.T
+    # The lower triangle is mirrored in tiles, which stay in the processor's cache.
+    for start in range(0, len(matrix), _TILE):
+        rows = slice(start, start + _TILE)
+        matrix[rows.stop :, rows] = matrix[rows, rows.stop :].T
+        matrix[rows, rows] += np.triu(matrix[rows, rows], 1).T
     return log_det

@@ -167,6 +167,18 @@ class Estimates:
     value: np.ndarray
     pev: np.ndarray  # prediction error variance, allowing for the estimated fixed effects
     variance: np.ndarray  # of the true effects
+    # Where the batch holds traits that were fitted together: the covariances (units, traits, traits) of their errors,
+    # and what the errors of the estimated covariances add to those.
+    error_covariance: np.ndarray | None = None
+    doubt: np.ndarray | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence["Estimates"]) -> "Estimates":
+        """The units of all the ``parts``, which come from one fit."""
+        arrays = [[getattr(part, field.name) for part in parts] for field in fields(cls)]
+        between_traits = (None if same[0] is None else np.concatenate(same) for same in arrays[3:])
+        value, pev, variance = map(np.hstack, arrays[:3])
+        return cls(value, pev, variance, *between_traits)
 
     @property
     def reliability(self) -> np.ndarray:

@@ -77,7 +77,7 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
 
     @cache
     def get_model() -> "MixedModel":
-        from hsinet.breeding.mixed_model import model_of
+        from hsinet.breeding.model_terms import model_of
 
         return model_of(factors, design, families, ids[rows], relatives, terms.plots)
 

@@ -1,7 +1,8 @@
 """The search for the variances that maximise a restricted likelihood, and their errors and tests.
 
 A batch of trials is searched at once. Variances are ratios to the residual's, which is profiled out. The first is
-the genetic one. The curvature is the average information of Gilmour, Thompson and Cullis (1995).
+the genetic one. After the terms' ratios may come those of the sites' residuals, and then the correlations of a
+field. The curvature is the average information of Gilmour, Thompson and Cullis (1995).
 """
 
 import math
@@ -15,6 +16,8 @@ import numpy as np
 # The search runs on log(1 + _KNEE · ratio): a variance can be exactly zero, and a huge one is a few steps away.
 _KNEE = 10.0
 CEILING = float(np.log(1e8))
+_HIGHEST_CORRELATION = 0.998  # nearer to 1, a field's equations lose their precision
+_EVEN = 4.0  # the coordinate of a correlation of one half
 _MOST_STEPS = 200
 _MOST_PROFILE_STEPS = 40
 
@@ -58,14 +61,49 @@ class Surface:
     phenotypic: np.ndarray  # (terms − 1,) which terms after the first count in the phenotypic variance
     at_once: int  # trials whose working arrays fit in a little memory
     tolerance: float = 1e-7  # of a point
+    # (all trials, strata) the share of the records that each residual variance has, where there are several
+    strata: np.ndarray | None = None
+    is_costly: bool = False  # whether the likelihood takes too long to trace its profile
 
     def __getitem__(self, chosen: slice | np.ndarray) -> "Surface":
         return replace(self, trials=self.trials[chosen])
 
+    @property
+    def terms(self) -> int:
+        return len(self.phenotypic) + 1
+
+    @property
+    def shares(self) -> np.ndarray:
+        """(batch, strata), with no column where all records have one residual variance."""
+        return np.zeros((len(self.trials), 0)) if self.strata is None else self.strata[self.trials]
+
     def ratios(self, point: np.ndarray) -> np.ndarray:
         ratios = np.expm1(point) / _KNEE
-        ratios[:, 0] *= 1 + ratios[:, 1:] @ self.phenotypic
+        ratios[:, 0] *= 1 + ratios[:, 1 : self.terms] @ self.phenotypic
+        if point.shape[1] > self.terms:
+            shares = self.shares
+            end = self.terms + shares.shape[1]
+            residuals = np.exp(point[:, self.terms : end])
+            ratios[:, self.terms : end] = residuals / (residuals * shares).sum(1, keepdims=True)
+            ratios[:, end:] = correlation_at(point[:, end:])[0]
         return ratios
+
+    def jacobian(self, point: np.ndarray, ratios: np.ndarray) -> np.ndarray:
+        """The derivatives (batch, ratios, coordinates) of the ``ratios`` at a point."""
+        terms = self.terms
+        slope = np.exp(point) / _KNEE
+        rest = 1 + ratios[:, 1:terms] @ self.phenotypic
+        jacobian = slope[:, None, :] * np.eye(point.shape[1])
+        jacobian[:, 0, 0] *= rest
+        jacobian[:, 0, 1:terms] = slope[:, 1:terms] * self.phenotypic * (ratios[:, 0] / rest)[:, None]
+        if point.shape[1] > terms:
+            shares = self.shares
+            end = terms + shares.shape[1]
+            residuals = ratios[:, terms:end]
+            within = np.eye(end - terms) - (residuals * shares)[:, None, :]
+            jacobian[:, terms:end, terms:end] = residuals[:, :, None] * within
+            np.einsum("nii->ni", jacobian)[:, end:] = correlation_at(point[:, end:])[1]
+        return jacobian
 
     def at(self, ratios: np.ndarray) -> Slopes:
         chunks = [slice(start, start + self.at_once) for start in range(0, len(ratios), self.at_once)]
@@ -76,10 +114,7 @@ class Surface:
         """The deviance, its gradient and curvature by the point's coordinates, and σ²e."""
         ratios = self.ratios(point)
         found = self.at(ratios)
-        slope, rest = np.exp(point) / _KNEE, 1 + ratios[:, 1:] @ self.phenotypic
-        jacobian = slope[:, None, :] * np.eye(point.shape[1])
-        jacobian[:, 0, 0] *= rest
-        jacobian[:, 0, 1:] = slope[:, 1:] * self.phenotypic * (ratios[:, 0] / rest)[:, None]
+        jacobian = self.jacobian(point, ratios)
         gradient = (found.gradient[:, None] @ jacobian)[:, 0]
         return found.deviance, gradient, jacobian.mT @ found.curvature @ jacobian, found.residual
 
@@ -87,6 +122,17 @@ class Surface:
 def genetic_share(coordinate: np.ndarray) -> np.ndarray:
     """The genetic variance over the phenotypic at a point's first coordinate."""
     return np.expm1(coordinate) / (np.expm1(coordinate) + _KNEE)
+
+
+def correlation_at(coordinate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A field's correlation at a point's coordinate, and its derivative."""
+    logistic = 1 / (1 + np.exp(_EVEN - coordinate))
+    return _HIGHEST_CORRELATION * logistic, _HIGHEST_CORRELATION * logistic * (1 - logistic)
+
+
+def coordinate_of(correlation: np.ndarray) -> np.ndarray:
+    """The inverse of :func:`correlation_at`."""
+    return _EVEN + np.log(correlation / (_HIGHEST_CORRELATION - correlation))
 
 
 def first_point(free: np.ndarray) -> np.ndarray:
@@ -112,7 +158,7 @@ def descend(surface: Surface, start: np.ndarray, free: np.ndarray) -> tuple[np.n
         better = found[0] <= deviance[moving] + 1e-13 * np.abs(deviance[moving])
         damping[moving] = np.where(better, 1, damping[moving] / 4)
         moved = moving[better]
-        curvature[moved] = _with_secant(
+        curvature[moved] = with_secant(
             found[2][better], trial[better] - point[moved], found[1][better] - gradient[moved]
         )
         point[moved], deviance[moved] = trial[better], found[0][better]
@@ -121,22 +167,36 @@ def descend(surface: Surface, start: np.ndarray, free: np.ndarray) -> tuple[np.n
 
 
 def variance_errors(surface: Surface, point: np.ndarray, free: np.ndarray) -> np.ndarray:
-    """Standard errors (batch, terms + 1) of the variances, the residual's last, over the residual variance.
+    """Standard errors (batch, ratios + 1) of the variances over the mean residual's, which is the last.
 
-    They come from the average information. A variance at zero has none, and the others' take it as known.
+    They come from the average information. A variance at zero has none, and the others' take it as known. A
+    correlation's is its own.
     """
     ratios = surface.ratios(point)
-    found, inside, identity = surface.at(ratios), free & (point > 0), np.eye(point.shape[1])
-    both = inside[:, :, None] & inside[:, None, :]
-    scale = np.sqrt(np.where(inside, np.einsum("nii->ni", found.curvature), 1).clip(1e-300))
-    scale = scale[:, :, None] * scale[:, None, :]
-    covariance = 2 * both * np.linalg.pinv(np.where(both, found.curvature / scale, identity), hermitian=True)
+    found = surface.at(ratios)
+    jacobian = surface.jacobian(point, ratios)
+    inside = free & (point > 0)
+    covariance = 2 * generalised_inverse(jacobian.mT @ found.curvature @ jacobian, inside)
     # σ²e follows the ratios along the profile, and has an independent error of its own.
+    strata = slice(surface.terms, surface.terms + surface.shares.shape[1])
     relative = np.column_stack([ratios, np.ones(len(ratios))])
+    relative[:, strata.stop : -1] = 0
     drift = found.quadratic / found.freedom[:, None]
-    jacobian = np.eye(len(identity) + 1, len(identity)) - relative[:, :, None] * drift[:, None, :]
-    squared = ((jacobian @ (covariance / scale)) * jacobian).sum(2) + 2 * relative**2 / found.freedom[:, None]
+    jacobian = (
+        np.eye(*relative.shape[1:], point.shape[1]) - relative[:, :, None] * drift[:, None, :]
+    ) @ jacobian
+    squared = ((jacobian @ covariance) * jacobian).sum(2) + 2 * relative**2 / found.freedom[:, None]
+    inside[:, strata] = True
     return np.where(np.column_stack([inside, free[:, 0]]), np.sqrt(squared.clip(0)), np.nan)
+
+
+def generalised_inverse(matrices: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    """Of curvatures (..., count, count), over the coordinates that are ``inside`` (..., count). The rest is 0."""
+    both = inside[..., :, None] & inside[..., None, :]
+    scale = np.sqrt(np.where(inside, np.einsum("...ii->...i", matrices), 1).clip(1e-150))
+    scale = scale[..., :, None] * scale[..., None, :]
+    scaled = np.where(both, matrices / scale, np.eye(inside.shape[-1]))
+    return np.asarray(both * np.linalg.pinv(scaled, 1e-10, hermitian=True) / scale)
 
 
 def profile(
@@ -149,10 +209,14 @@ def profile(
     surface = replace(surface, tolerance=surface.tolerance ** (3 / 4))  # the deviance is flat at an optimum
     estimable, others = free[:, 0], free & (np.arange(free.shape[1]) > 0)
     least, _, curvature, _ = surface.evaluate(optimum)
+    critical = NormalDist().inv_cdf((1 + level) / 2)
+    if surface.is_costly:  # such a trial is large, so its profile is nearly a parabola
+        error = np.sqrt(2 * generalised_inverse(curvature, free & ((optimum > 0) | ~others))[:, 0, 0])
+        ends = optimum[:, 0] + critical * error * np.array([[-1], [1]])
+        return genetic_share(ends.clip(0, CEILING)), boundary_p((optimum[:, 0] / error.clip(1e-300)) ** 2)
+
     at_zero = deviance_without(surface, optimum, free, 0) - least
     p = boundary_p(at_zero)
-
-    critical = NormalDist().inv_cdf((1 + level) / 2)
     reach = np.minimum(critical * np.sqrt(2 / np.maximum(curvature[:, 0, 0], 1e-9)), 1.5)
     bounds = np.zeros((2, len(optimum)))
     for end, (limit, sought) in enumerate([(0.0, at_zero > critical**2), (CEILING, estimable)]):
@@ -210,7 +274,7 @@ def _stop_at_bounds(point: np.ndarray, step: np.ndarray) -> np.ndarray:
     return np.where(crossing & (room == reach), 0, np.clip(point + reach * step, 0, CEILING))
 
 
-def _with_secant(curvature: np.ndarray, step: np.ndarray, change: np.ndarray) -> np.ndarray:
+def with_secant(curvature: np.ndarray, step: np.ndarray, change: np.ndarray) -> np.ndarray:
     """A BFGS update. Average information alone converges slowly in small trials."""
     along = (curvature @ step[..., None])[..., 0]
     expected, seen = (along * step).sum(1), (change * step).sum(1)

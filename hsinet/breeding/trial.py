@@ -1,6 +1,6 @@
 """A progeny trial, tree by tree."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -12,7 +12,8 @@ from hsinet.breeding.terms import Factors, Terms
 from hsinet.formats.bands import Bands
 
 if TYPE_CHECKING:  # a saved model takes a trial without fitting it, and starts faster without SciPy
-    from hsinet.breeding.mixed_model import MixedModel, TrialFit
+    from hsinet.breeding.joint import JointFit
+    from hsinet.breeding.mixed_model import MixedModel, SeparateFit, TrialFit
 
 
 @dataclass(frozen=True)
@@ -44,17 +45,35 @@ class Trial:
         """The values (records, traits) that the model is fitted to."""
         return np.vstack([self.values, self.unplaced])
 
-    def fit(self, values: np.ndarray | None = None, like: "TrialFit | None" = None) -> "TrialFit":
+    def fit(self, values: np.ndarray | None = None, like: "TrialFit | None" = None) -> "SeparateFit":
         """Fit the traits, or other ``values`` (trees, batch). With ``like``, its variance ratios are kept."""
         return self.model.fit(self.records if values is None else values, like)
 
-    def refits(self, train: np.ndarray, values: np.ndarray | None = None) -> list["TrialFit"]:
+    def fit_jointly(
+        self,
+        values: np.ndarray | None = None,
+        per_group: np.ndarray | None = None,
+        shrinkage: float | str = "auto",
+        like: "JointFit | None" = None,
+        given: Mapping[str, np.ndarray] | None = None,
+    ) -> "JointFit":
+        """Fit the traits, or other ``values`` (trees, traits), together. See :func:`~hsinet.breeding.joint.fit_jointly`."""
+        from hsinet.breeding.joint import fit_jointly
+
+        return fit_jointly(
+            self.model, self.records if values is None else values, per_group, shrinkage, like, given
+        )
+
+    def refits(self, train: np.ndarray, values: np.ndarray | None = None) -> list["SeparateFit"]:
         """For each row of ``train`` (folds, families), the fit to those families alone."""
         values = self.records if values is None else values
         kept = np.column_stack([train, np.ones(len(train), bool)])[:, self.model.design.family[: len(values)]]
         fits = self.model.fit(np.hstack(list(np.where(kept[..., None], values, np.nan))))
         batch = values.shape[1]
         return [fits[fold * batch : (fold + 1) * batch] for fold in range(len(train))]
+
+    def with_model(self, model: "MixedModel") -> "Trial":
+        return replace(self, get_model=lambda: model)
 
     def of_traits(self, kept: np.ndarray) -> "Trial":
         """The trial without the traits where ``kept`` is false."""
