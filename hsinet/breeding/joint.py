@@ -119,7 +119,7 @@ class Covariances(NamedTuple):
         return self._replace(matrices=self.matrices * np.outer(factors, factors))
 
     def pooled(self, shares: np.ndarray) -> np.ndarray:
-        """(terms + 1, traits, traits) with one residual, from each trait's ``shares`` (strata, traits) of its values."""
+        """(terms + 1, traits, traits) with one residual, from the ``shares`` (strata, traits) of the values."""
         roots = np.sqrt(shares)
         residual = np.einsum("sa,sab,sb->ab", roots, self.matrices[-len(shares) :], roots)
         return np.concatenate([self.matrices[: -len(shares)], residual[None]])
@@ -285,7 +285,7 @@ class Search:
         return Parameters(terms, residuals, covariances.correlations[None])
 
     def run(self, shrinkage: float, phenotypic: np.ndarray) -> None:
-        """Minimise the deviance, plus the prior's penalty, by damped Newton steps from the ``phenotypic`` correlations."""
+        """Minimise the deviance, plus the prior's penalty, by Newton steps from the ``phenotypic`` correlations."""
         self.was_run = True
         start = self.covariances
         variances = np.einsum("kii->ki", start.matrices)
@@ -418,7 +418,7 @@ class Search:
     def _newton_step(
         self, gradient: np.ndarray, curvature: np.ndarray, damping: float, limits: np.ndarray
     ) -> np.ndarray:
-        """The added diagonal keeps a step near its ``limits`` where the likelihood is flat, and vanishes at the optimum."""
+        """The added diagonal keeps a step near its ``limits`` on a flat likelihood, and vanishes at the optimum."""
         free = np.flatnonzero(self.free)
         matrix = curvature[np.ix_(free, free)]
         added = (

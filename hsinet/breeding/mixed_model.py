@@ -569,7 +569,7 @@ class TrialFit(ABC):
 def _regression_within(
     within: np.ndarray, own: np.ndarray, seen: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The slopes of individuals' additive departures on their own effects, and the errors (individuals, traits, traits).
+    """The slopes of additive departures on individuals' own effects, and the errors (individuals, traits, traits).
 
     Args:
         within: The additive covariance within families (traits, traits).

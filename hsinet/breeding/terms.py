@@ -12,15 +12,16 @@ import pandas as pd
 from hsinet.data.copies import crossed
 from hsinet.data.samples import shared_by_id
 from hsinet.errors import InputError, one_of
+from hsinet.formats.numbers import CODES, MISSING
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.labels import to_labels
-from hsinet.formats.tables.numbers import MISSING
 from hsinet.formats.tables.read import Source
 
 MOST_TERMS = 20
 _REPEATABLE = ("block", "fixed", "covariate", "random", "ignore")
 _UNKNOWN_PARENTS = MISSING | {
-    "*", "-1", "-9", "-99", "-999", "-9999", "unknown", "unk", "none", "missing", "op", "o.p.", "open",
+    *(str(code) for code in CODES if code < 0),
+    "*", "-1", "unknown", "unk", "none", "missing", "op", "o.p.", "open",
     "open pollinated", "open-pollinated", "wind", "polymix", "pmx", "polycross", "mix", "mixed",
     "pollen mix", "bulk", "unknown father", "unknown sire",
 }  # fmt: skip

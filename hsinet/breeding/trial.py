@@ -57,7 +57,7 @@ class Trial:
         like: "JointFit | None" = None,
         given: Mapping[str, np.ndarray] | None = None,
     ) -> "JointFit":
-        """Fit the traits, or other ``values`` (trees, traits), together. See :func:`~hsinet.breeding.joint.fit_jointly`."""
+        """Fit the traits, or other ``values`` (trees, traits), together. ``joint.fit_jointly`` has the arguments."""
         from hsinet.breeding.joint import fit_jointly
 
         return fit_jointly(

@@ -21,6 +21,7 @@ from hsinet.idle import IdleRule, Use
 from hsinet.progress import log
 from hsinet.report.blup import blup_answer, blup_page, sites_answer
 from hsinet.report.page import HasPage, Page
+from hsinet.runs.call import repeatable
 from hsinet.runs.folder import run_folder
 
 _TABLES = (
@@ -73,6 +74,7 @@ class BlupResult(TrialAnalysis, HasPage):
         return self.components.to_string(index=False)
 
 
+@repeatable
 def blup(
     table: Source,
     target: str | Sequence[str],
