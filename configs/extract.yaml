@@ -8,6 +8,8 @@ pixels: null  # a row for each of so many pixels per region, drawn at random, in
 
 # Cubes
 wavelengths: null  # [lowest, highest] nm to keep; also for spectrometer files
+band_wavelengths: null  # the nm or the colour of each band, in the file's order
+band_axis: null  # first or last, for a TIFF that does not say which axis of its array has the bands
 scale: null  # the stored value of reflectance 1, where the header does not give it
 saturation: null  # the stored value of a full detector, where the header does not give it
 

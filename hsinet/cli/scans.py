@@ -58,9 +58,11 @@ def review(
 
 
 @app.command()
-@with_flags(flags.OVERWRITE)
+@with_flags(
+    flags.OVERWRITE, band_axis=flag("AXIS", "first or last, if a TIFF does not say where its bands are.")
+)
 def convert(
-    scan: Annotated[Path, Argument(metavar="SCAN", help="A PSI cube: its header or its data file.")],
+    scan: Annotated[Path, Argument(metavar="SCAN", help="The cube: its header or its data file.")],
     out: Annotated[Path, Option(metavar="FILE.hdr", help="The ENVI header; the data go to FILE.img.")],
     **given: Any,
 ) -> None:

@@ -4,7 +4,7 @@ Hydra is slow to import and to run. It is used only if the user's overrides do m
 """
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -20,7 +20,9 @@ from hsinet.config import as_list
 from hsinet.errors import InputError
 from hsinet.extraction.batch import Extraction, choose_centroids
 from hsinet.extraction.scan_rows import content_digest
-from hsinet.extraction.settings import PLAIN_SETTINGS, ROI_KINDS, ExtractSettings
+from hsinet.extraction.settings import BAND_SETTINGS, PLAIN_SETTINGS, ROI_KINDS, ExtractSettings
+from hsinet.formats.bands import are_numbered
+from hsinet.formats.cubes.cube import Header
 from hsinet.formats.cubes.files import open_cube
 from hsinet.formats.scan_files import IdPattern, ScanFiles, find_scans
 from hsinet.formats.stored.extract_record import Record, SavedCorrections
@@ -65,6 +67,8 @@ class ScanFlags:
             config = copy.deepcopy(default_config(overrides[0].removeprefix("roi=") if overrides else None))
             keys = set()
         config = self._with_remembered(config, keys)
+        if isinstance(names := config["roi"].get("names"), dict):  # a record's keys can only be text
+            config["roi"]["names"] = {str(label): name for label, name in names.items()}
         sources, notes = find_scans(list(scans), self.white, self.dark, self.mask)
         use = _scan_use(config, sources.values(), self.centroids, maps)
         if needs_hydra:
@@ -91,7 +95,8 @@ class ScanFlags:
             if "_target_" not in kept:
                 raise InputError("The model names no kind of roi. Name one with roi=.")
             config["roi"] = kept | {key: config["roi"][key] for key in changed}
-        return config | {key: stored[key] for key in PLAIN_SETTINGS if key in stored and key not in keys}
+        remembered = stored.keys() & {*PLAIN_SETTINGS, *BAND_SETTINGS} - keys
+        return config | {key: stored[key] for key in remembered}
 
     def _with_flags_roi(self) -> list[str]:
         """``--mask`` implies ``roi=mask``, and ``--centroids`` implies ``roi=seedlings``."""
@@ -122,7 +127,7 @@ def default_config(roi: str | None) -> Config:
 
 
 def _scan_use(
-    config: Config, sources: Iterable[ScanFiles], centroids: File | None, maps: bool = False
+    config: Config, sources: Collection[ScanFiles], centroids: File | None, maps: bool = False
 ) -> Use:
     """What decides which of the settings for scans have an effect."""
     kinds = {(source.kind, source.white is not None) for source in sources}
@@ -132,15 +137,27 @@ def _scan_use(
         "uncalibrated": ("cube", False) in kinds,
         "images": present != {"spectrometer"},
         "spectrometer": "spectrometer" in present,
+        "stacks": config["band_axis"] and any(header.band_axis for header in _headers(sources)),
         "centroids": centroids,
         "maps": maps,
     }
     return Use("extract", config, facts, rules=ExtractSettings.idle_rules)
 
 
+def _headers(sources: Collection[ScanFiles]) -> Iterator[Header]:
+    for source in sources:
+        with suppress(InputError, OSError):  # the extraction names a faulty cube
+            if source.kind == "cube":
+                yield open_cube(source.file).header
+
+
 def model_extraction(model: Any, scans: Sequence[File], flags: ScanFlags, maps: bool = False) -> Extraction:
     """The scans, ready to be read with the model's region, settings, centroids and corrections. Flags prevail."""
     method = _remembered_method(model, scans, flags, maps)
+    if method and method.settings.get("band_wavelengths"):
+        headers = _headers(find_scans(scans, flags.white, flags.dark, flags.mask)[0].values())
+        if any("wavelength" in header.fields and not are_numbered(header.wavelengths) for header in headers):
+            method = replace(method, settings=method.settings | {"band_wavelengths": None})
     if method and method.settings.get("wavelengths") and not method.centroids:  # they end with the range
         parts = model.parts if hasattr(model, "parts") else [model]
         needed = np.concatenate([part.input_check.bands.wavelengths for part in parts])
@@ -191,9 +208,9 @@ def _with_wider_range(
 ) -> ScanMethod:
     """On another instrument's grid, the remembered range takes in the next band beyond each end of the model's."""
     sources = find_scans(scans, flags.white, flags.dark, flags.mask)[0].values()
-    for source in (source for source in sources if source.kind == "cube"):
-        with suppress(InputError, TypeError, ValueError):  # the extraction names a faulty cube or setting
-            grid = np.sort(open_cube(source.file).header.wavelengths)
+    for header in _headers(sources):
+        with suppress(TypeError, ValueError):  # the extraction names a faulty setting
+            grid = np.sort(header.wavelengths)
             low, high = method.settings["wavelengths"]
             below, above = grid[grid <= needed.min() + _SAME_NM], grid[grid >= needed.max() - _SAME_NM]
             widened = [float(min([low, *below[-1:]])), float(max([high, *above[:1]]))]

@@ -258,7 +258,10 @@ class Extraction:
 
 def method_of(record: Record) -> dict[str, object]:
     """The settings that decide the result, unlike where the work runs."""
-    return {key: value for key, value in record.settings.items() if key != "launcher"}
+    settings = {key: value for key, value in record.settings.items() if key != "launcher"}
+    # An earlier release did not know some settings that are now null.
+    roi = {key: value for key, value in settings.get("roi", {}).items() if value is not None}
+    return settings | {"roi": roi}
 
 
 def choose_centroids(extraction: Extraction, file: Path | str | None, earlier: Record | None = None) -> None:

@@ -11,9 +11,9 @@ from hsinet.errors import InputError, some
 from hsinet.evaluation.domain import LEVEL_RATIO
 from hsinet.formats.bands import Bands
 from hsinet.formats.cubes.cube import Header
-from hsinet.formats.cubes.envi import PLACE_FIELDS, writing_envi
+from hsinet.formats.cubes.envi import writing_envi
 from hsinet.formats.cubes.files import open_cube
-from hsinet.formats.cubes.tiff import write_geotiff
+from hsinet.formats.cubes.gdal import envi_place_fields, write_geotiff
 from hsinet.imaging.regions import Segmentation
 from hsinet.imaging.scan import CACHED_VALUES, Scan, bridge_gaps
 from hsinet.inference.input_check import InputCheck, match_bands
@@ -46,9 +46,7 @@ def of_single_tissues(model: Predictor) -> tuple[Predictor, list[str]]:
 def tissue_maps(model: Predictor, scan: Scan, found: Segmentation) -> Iterator[tuple[PixelModel, "PixelMap"]]:
     """Each tissue's model, on that tissue where the regions have it and else on the whole mask."""
     if found.waits:
-        raise InputError(
-            f"It is unclear which wood is heartwood in {scan.file}. Extract and review it, then map the table."
-        )
+        raise InputError(f"The masks of {scan.file} are a guess. Extract and review it, then map the table.")
     drawn = False
     for tissue in model.tissues or [""]:
         name = tissue.casefold()
@@ -86,8 +84,7 @@ def write_map(file: Path, scan: Scan, maps: Sequence["PixelMap"], names: list[st
     A GeoTIFF's map is also written as one, since ENVI's header cannot name every coordinate system.
     """
     names = [*names, "outside"]
-    fields = {key: value for key, value in header.fields.items() if key in PLACE_FIELDS}
-    fields |= {"band names": names, "data ignore value": "nan"}
+    fields = envi_place_fields(header) | {"band names": names, "data ignore value": "nan"}
 
     def layers(lines: slice) -> np.ndarray:
         pieces = [pixel_map(lines) for pixel_map in maps]
@@ -105,9 +102,9 @@ def write_map(file: Path, scan: Scan, maps: Sequence["PixelMap"], names: list[st
         for piece in pieces:
             advance(1)
             append(piece)
-    if header.geotags:
+    if header.place:
         values = open_cube(file.with_suffix(".img")).values()
-        write_geotiff(file.with_suffix(".tif"), values, names, header.geotags)
+        write_geotiff(file.with_suffix(".tif"), values, names, header.place)
 
 
 class PixelMap:

@@ -1,6 +1,7 @@
 """The work of ``extract`` on one scan, which any process or machine can do."""
 
 import hashlib
+import math
 import zlib
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,7 @@ import numpy as np
 from hsinet.errors import InputError
 from hsinet.extraction.settings import ExtractSettings
 from hsinet.extraction.table import WAITING
+from hsinet.formats.bands import are_numbered
 from hsinet.formats.cubes.files import open_cube
 from hsinet.formats.scan_files import ScanFiles, darks_beside
 from hsinet.formats.spectrometers import read_spectra
@@ -17,7 +19,7 @@ from hsinet.formats.stored.extract_record import ScanRows
 from hsinet.imaging.masks import Mask
 from hsinet.imaging.reflectance import open_scan
 from hsinet.imaging.regions import Roi, Segmentation, thumbnail
-from hsinet.imaging.scan import Means, Scan, bridge_gaps
+from hsinet.imaging.scan import MOST_WHOLE_PIXELS, Means, Scan, bridge_gaps
 
 
 @dataclass
@@ -37,6 +39,8 @@ class Recipe:
             wavelengths=self.settings.wavelengths,
             saturation=self.settings.saturation,
             scale=self.settings.scale,
+            band_axis=self.settings.band_axis,
+            band_wavelengths=self.settings.band_wavelengths,
         )
 
     def segment(self, source: ScanFiles, scan: Scan, corrections: Corrections) -> Segmentation:
@@ -44,6 +48,11 @@ class Recipe:
             raise InputError(
                 f"{source.file} is {scan.shape} in lines and samples, but its corrections were made on a "
                 f"scan of {corrections.shape}. Delete its file in the table's .corrections folder."
+            )
+        if math.prod(scan.shape) > MOST_WHOLE_PIXELS:
+            raise InputError(
+                f"{source.file} has {math.prod(scan.shape):,} pixels, and masks and maps can have "
+                f"{MOST_WHOLE_PIXELS:,}. Make a table of its plots with --plots, or cut it into parts."
             )
         roi = replace(self.roi, file=source.mask) if isinstance(self.roi, Mask) else self.roi
         found = roi(scan, corrections)
@@ -134,11 +143,20 @@ def image_rows(
     elif (means.pixels[labels] == 0).any():
         notes.append("A region with no usable pixel keeps its row, with empty cells for its spectrum.")
     rows = ScanRows(facts, spectra, tissues, scan.wavelengths, scan.quantity, notes, found.confidence)
+    rows.band_names = band_names(scan)
     if draw:
         rows.thumbnail, rows.content = thumbnail(scan, found), content_digest(source)
         rows.masks = found.digest()
         rows.plants = [[number, *box] for number, box in found.editable.get("plants", {}).items()]
     return rows
+
+
+def band_names(scan: Scan) -> list[str]:
+    """The names of bands that have only numbers for wavelengths, so that their order can be checked."""
+    names = (
+        scan.cube.header.fields.get("band names", []) if scan.cube and are_numbered(scan.wavelengths) else []
+    )
+    return list(names) if len(names) == len(scan.wavelengths) else []
 
 
 def _draw_pixels(

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from hsinet.building import Config
 from hsinet.errors import InputError, number, one_of, whole
+from hsinet.formats.bands import SHORTEST_NM
+from hsinet.formats.cubes.band_names import named_wavelength
 from hsinet.formats.stored.settings import KIND, Settings
 from hsinet.idle import IdleRule
 from hsinet.kinds import Kinds
@@ -22,6 +24,8 @@ ROI_KINDS = Kinds(
     },
     ("roi",),
 )
+# Records hold these only where they are set, so that those of earlier releases still agree.
+BAND_SETTINGS = ("band_axis", "band_wavelengths")
 PLAIN_SETTINGS = ("seed", "wavelengths", "scale", "saturation", "splice", "joins")
 
 
@@ -38,6 +42,8 @@ class ExtractSettings:
     splice: bool
     joins: list[float] | None
     pixels: int | None = None
+    band_axis: str | None = None
+    band_wavelengths: list[float | str] | None = None
     idle_rules = (
         IdleRule(
             "roi roi.* pixels",
@@ -53,6 +59,18 @@ class ExtractSettings:
             lambda use: use.lacks("cubes"),
             "except on cubes.",
             unless="scale=null saturation=null",
+        ),
+        IdleRule(
+            "band_wavelengths",
+            lambda use: use.lacks("images"),
+            "on spectrometer files.",
+            unless="band_wavelengths=null",
+        ),
+        IdleRule(
+            "band_axis",
+            lambda use: use.lacks("stacks"),
+            "except on TIFFs of several pages.",
+            unless="band_axis=null",
         ),
         IdleRule(
             "scale",
@@ -111,6 +129,8 @@ class ExtractSettings:
             config["launcher"],
             **{name: config[name] for name in PLAIN_SETTINGS},
             pixels=pixels,
+            band_axis=one_of("band_axis", config.get("band_axis"), (None, "first", "last")),
+            band_wavelengths=_band_wavelengths(config.get("band_wavelengths")),
         )
 
     def recorded(self) -> Settings:
@@ -119,8 +139,22 @@ class ExtractSettings:
         return (
             {name: getattr(self, name) for name in PLAIN_SETTINGS}
             | built
-            | ({"pixels": self.pixels} if self.pixels else {})
+            | {name: getattr(self, name) for name in ("pixels", *BAND_SETTINGS) if getattr(self, name)}
         )
+
+
+def _band_wavelengths(bands: object) -> list[float | str] | None:
+    if bands is None:
+        return None
+    listed = bands if isinstance(bands, list) else [bands]
+    nm = [named_wavelength(band) if isinstance(band, str) else band for band in listed]
+    are_light = all(isinstance(value, int | float) and SHORTEST_NM <= value < 1e6 for value in nm)
+    if not (nm and are_light and len(set(nm)) == len(nm)):
+        raise InputError(
+            f"band_wavelengths={bands} must give each band its own wavelength in nm or its colour, as in "
+            "'band_wavelengths=[475,560,668,717,842]' or 'band_wavelengths=[blue,green,red,rededge,nir]'."
+        )
+    return listed
 
 
 def reopened(stored: Settings, file: Path, config_dir: Path | str | None) -> ExtractSettings:

@@ -18,7 +18,7 @@ from hsinet.imaging.regions import SAMPLE_KEPT, WHOLE_KEPT
 
 _LEAST_OVERLAP = 0.9  # of the table's range, that a scan with other wavelengths must cover
 
-WAITING = "It is unclear which wood is heartwood, so the spectra stay empty until the scan is reviewed."
+WAITING = "The masks are a guess, so the spectra stay empty until the scan is reviewed."
 
 
 @dataclass
@@ -68,11 +68,18 @@ def joined(
     root = os.path.commonpath([record.sources[name].file.parent for name in record.sources])
     of_pixels = all(rows.pixel_spectra is not None for rows in scans.values())
     facts, spectra, said = [], [], defaultdict(list)
+    # A colour that shares its plain name with another in one mask has its full name in all.
+    every_row = (row for rows in scans.values() for row in rows.facts)
+    full_names = {row["paint"]: row["label"] for row in every_row if "paint" in row and "_" in row["region"]}
     for name, rows in scans.items():
         named = dict(parts[name])
         scan_id, file = named.pop("id", name), record.sources[name].file.relative_to(root).as_posix()
         for row in map(dict, rows.facts):
+            if row.get("paint") in full_names:
+                row["region"] = row["label"] = full_names[row["paint"]]
             region = row.pop("region")
+            if "well" in row:
+                named.setdefault("tray", scan_id)
             if clash := named.keys() & {"file", "quantity", *row}:
                 raise InputError(
                     f"--id-pattern names {some(clash)}, a column that extract writes. Rename the part."
@@ -159,6 +166,14 @@ def _common_axis(record: Record, scans: Mapping[str, ScanRows]) -> tuple[np.ndar
         for name in scans
         if kind(name) != usual
     }
+    first_with: dict[frozenset[str], str] = {}  # a set of names, and the first scan that has it
+    for name, rows in scans.items():
+        first = first_with.setdefault(frozenset(rows.band_names), name)
+        if rows.band_names != scans[first].band_names:
+            odd[name] = (
+                f"{record.sources[name].file} has the bands {some(rows.band_names)}, and {first} has them in "
+                "another order. Extract each on its own, with band_wavelengths=."
+            )
     axes = {name: rows.wavelengths for name, rows in scans.items() if name not in odd}
     axis = np.frombuffer(Counter(nm.tobytes() for nm in axes.values()).most_common(1)[0][0])
     common = np.ones(len(axis), bool)

@@ -1,6 +1,7 @@
 """Open a cube with its references, or a photograph, as a calibrated scan."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -8,16 +9,20 @@ import numpy as np
 
 from hsinet.errors import InputError
 from hsinet.formats.cubes.cube import (
+    Cube,
     Header,
     exposure_difference,
     exposure_ratio,
     exposure_settings,
     is_radiance,
 )
-from hsinet.formats.cubes.files import is_cube, open_cube
+from hsinet.formats.cubes.files import along_band_axis, is_cube, open_cube, with_wavelengths
+from hsinet.formats.cubes.tiff import TIFF_SUFFIXES, is_plain_picture
 from hsinet.formats.pictures import COLOUR_WAVELENGTHS, PICTURE_SUFFIXES, read_photograph
 from hsinet.formats.scan_files import darks_beside
 from hsinet.imaging.scan import Columns, Scan
+
+_GREY = "A grey picture is read as one band. If each band has its own file, stack them into one cube first."
 
 
 def open_scan(
@@ -28,18 +33,27 @@ def open_scan(
     wavelengths: Sequence[float] | None = None,
     saturation: float | None = None,
     scale: float | None = None,
+    band_axis: str | None = None,
+    band_wavelengths: Sequence[float | str] | None = None,
 ) -> Scan:
     """Reflectance is ``(raw − dark) / (white − dark)``, with each reference averaged over its lines.
 
     Each cube's own gains and offsets come first, and a white of another exposure is brought to the scan's.
     ``wavelengths`` is the lowest and highest nm to keep. ``saturation`` and ``scale`` are the stored values
-    of a full detector and of reflectance 1, for headers that do not give them.
+    of a full detector and of reflectance 1, for headers that do not give them. ``band_axis`` says
+    whether a TIFF's bands are its ``first`` or ``last`` axis, and ``band_wavelengths`` gives each band's nm or colour.
     """
     file = Path(file)
-    if file.suffix.lower() in PICTURE_SUFFIXES and not is_cube(file):
-        return _photograph(file)
-    cube = open_cube(file)
-    header, kept = cube.header, _kept_bands(cube.header, wavelengths)
+    is_picture = file.suffix.lower() in PICTURE_SUFFIXES and not is_cube(file)
+    if is_picture and (file.suffix.lower() not in TIFF_SUFFIXES or is_plain_picture(file)):
+        return _photograph(file, band_wavelengths)
+    cube = along_band_axis(open_cube(file), band_axis, len(band_wavelengths or ()))
+    header = cube.header  # the references are compared with the file's own wavelengths
+    if band_wavelengths:
+        cube = replace(cube, header=with_wavelengths(header, band_wavelengths))
+    elif header.white:
+        return _colour_mosaic(cube)
+    kept = _kept_bands(cube.header, wavelengths)
     scan = Scan.uncalibrated(cube, kept, saturation)
     scale = header.reflectance_scale(scale)
     gains = np.ones(header.shape[2]) if header.gains is None else np.where(header.gains, header.gains, np.nan)
@@ -75,6 +89,8 @@ def open_scan(
         scan.quantity = "reflectance"
     else:
         scan.notes.append("There is no white reference: values are relative, not reflectance.")
+    if is_picture and not band_wavelengths:
+        scan.notes.append(_GREY)
     if header.bad_bands:
         scan.notes.append(f"{len(header.bad_bands)} bands that the header marks as bad are left out.")
     return scan
@@ -126,7 +142,8 @@ def _white_signal(
 def _reference(file: Path | str, scene: Header, saturation: float | None) -> tuple[Header, np.ndarray]:
     """The reference's header, and its (samples, bands) mean over lines after its own gains and offsets."""
     cube = open_cube(file)
-    header = cube.header
+    band_axis = "first" if cube.header.shape[1:] == scene.shape[1:] else "last"
+    header = along_band_axis(cube, band_axis).header
     if header.shape[1:] != scene.shape[1:]:
         raise InputError(
             f"The reference {header.file} is {header.shape} in lines, samples and bands, but {scene.file} is "
@@ -145,14 +162,14 @@ def _reference(file: Path | str, scene: Header, saturation: float | None) -> tup
         )
     states = (part.stat() for part in (header.file, cube.data))
     changed = tuple((state.st_mtime_ns, state.st_ctime_ns, state.st_size) for state in states)
-    mean = _line_mean(cube.data.absolute(), saturation, changed)
+    mean = _line_mean(cube.data.absolute(), band_axis, saturation, changed)
     return header, mean if header.gains is None else mean * header.gains + header.offsets
 
 
 @lru_cache(maxsize=6)
-def _line_mean(data: Path, saturation: float | None, changed: object) -> np.ndarray:
+def _line_mean(data: Path, band_axis: str, saturation: float | None, changed: object) -> np.ndarray:
     """NaN where no line has a usable value. A batch reads a reference once, unless it has ``changed``."""
-    scan = Scan.uncalibrated(open_cube(data), slice(None), saturation)
+    scan = Scan.uncalibrated(along_band_axis(open_cube(data), band_axis), slice(None), saturation)
     total, count = 0.0, 0
     for lines in scan.spans():
         raw = scan.raw(lines)
@@ -167,7 +184,7 @@ def _kept_bands(header: Header, limits: Sequence[float] | None) -> Columns:
     """The good bands within the limits, by rising wavelength; of two at one wavelength, the first."""
     low, high = limits or (0, np.inf)
     wanted = (header.wavelengths >= low) & (header.wavelengths <= high)
-    wanted[list(header.bad_bands)] = False
+    wanted[[*header.bad_bands, *header.unnamed_bands]] = False
     if not wanted.any():
         raise InputError(
             f"{header.file} has no good band from {low:g} to {high:g} nm: its bands run from "
@@ -177,7 +194,19 @@ def _kept_bands(header: Header, limits: Sequence[float] | None) -> Columns:
     return slice(int(kept[0]), int(kept[-1]) + 1) if (np.diff(kept) == 1).all() else kept
 
 
-def _photograph(file: Path) -> Scan:
+def _photograph(file: Path, band_wavelengths: Sequence[float | str] | None) -> Scan:
+    if band_wavelengths:
+        raise InputError(f"band_wavelengths= is for cubes, and {file} is a photograph. Leave it out.")
     values, white = read_photograph(file)
     gain = np.broadcast_to(np.float32(1 / white), values.shape[1:])
+    if values.shape[2] == 1:
+        return Scan(file, lambda: values, np.ones(1), "relative", gain=gain, notes=[_GREY])
     return Scan(file, lambda: values, COLOUR_WAVELENGTHS, "colour", gain=gain)
+
+
+def _colour_mosaic(cube: Cube) -> Scan:
+    """A TIFF of red, green and blue, on the scale of a photograph. Unlike one, it can be read in windows."""
+    header = cube.header
+    gain = np.broadcast_to(np.float32(1 / (header.white or 1)), header.shape[1:])
+    rising = slice(None, None, -1)
+    return Scan(header.file, cube.values, COLOUR_WAVELENGTHS, "colour", rising, gain=gain, cube=cube)

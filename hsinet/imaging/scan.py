@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from hsinet.formats.cubes.cube import Cube, missing_values
+from hsinet.formats.cubes.cube import PIECE_VALUES, Cube, Window
+from hsinet.formats.numbers import missing_values
 
-PIECE_VALUES = 4_000_000
+MOST_WHOLE_PIXELS = 200_000_000  # of a scan whose masks are held in memory
 CACHED_VALUES = 400_000  # float32 values that stay in the cache
 _TRUE_COLOUR = (640.0, 550.0, 465.0)
 _CAMERA_CEILINGS = (2**12 - 1, 2**14 - 1)  # headers seldom say that 16 bits hold fewer
 _MOST_MAPPED = 400_000_000  # bytes that stay mapped between passes; a larger file is let go piece by piece
+_DENSE_BOX = 0.15  # the share of a box that a label must fill for whole columns to be faster than its pixels
+_SUMMED_LINES = 64  # so many lines are added in float32, which then loses no more than a millionth
 Columns = slice | np.ndarray
 
 
@@ -47,6 +50,7 @@ class Scan:
     suspects: Sequence[int] = ()  # lower ceilings, one of which holds if the scan peaks exactly at it
     ignore: float | None = None
     notes: list[str] = field(default_factory=list)
+    cube: Cube | None = None  # where it is stored; None for a plain photograph or an array
 
     @classmethod
     def of(
@@ -70,13 +74,21 @@ class Scan:
             suspects=_CAMERA_CEILINGS if counts and not declared else (),
             ignore=header.ignore,
             notes=list(header.notes),
+            cube=cube,
         )
 
     @cached_property
     def shape(self) -> tuple[int, int]:
         """Lines and samples."""
-        lines, samples, _ = self.stored().shape
+        lines, samples, _ = self.cube.header.shape if self.cube else self.stored().shape
         return lines, samples
+
+    def window(self, window: Window) -> "Scan":
+        """A part of the scan, for which no more of the file is read than it needs."""
+        values = self.cube.window(window) if self.cube else self.stored()[window]
+        dark, gain = (None if part is None else part[window[1]] for part in (self.dark, self.gain))
+        # A part may peak at a camera's usual ceiling by chance.
+        return replace(self, stored=lambda: values, dark=dark, gain=gain, suspects=(), cube=None)
 
     def nearest(self, wavelengths: Sequence[float] | np.ndarray) -> np.ndarray:
         """The band nearest to each wavelength."""
@@ -233,17 +245,83 @@ class Scan:
         )
 
 
-class Means:
-    """The mean spectrum and pixel counts under each label of a scan.
+class Sums:
+    """The mean spectrum and pixel counts under each of ``count`` labels, built up part by part.
 
     Indexed by label. Saturated pixels are left out whole; dead ones only in the bands that are dead.
     """
 
-    def __init__(self, scan: Scan, labels: np.ndarray, count: int, read: Sequence[Pixels] = ()) -> None:
-        """``labels`` is (lines, samples), from 0 (left out) to below ``count``. ``read`` is not read again."""
-        self._sums = np.zeros((count, len(scan.wavelengths)))
+    def __init__(self, count: int, bands: int) -> None:
+        self._sums = np.zeros((count, bands))
         self._counts = np.zeros(self._sums.shape, np.int64)
         self.pixels, self.saturated, self.dead = np.zeros((3, count), np.int64)
+
+    @property
+    def spectra(self) -> np.ndarray:
+        """(count, bands); NaN where a label has no usable value."""
+        with np.errstate(invalid="ignore"):
+            return self._sums / self._counts
+
+    def merge(self, other: "Sums", labels: np.ndarray) -> None:
+        """Add the sums of another part, whose labels are these here."""
+        for name, totals in vars(self).items():
+            totals[labels] += getattr(other, name)
+
+    def add_box(self, scan: Scan, box: Window, mask: np.ndarray, label: int) -> None:
+        """Add the pixels of a box of the scan that are true in its (lines, samples) mask.
+
+        Calibration is linear and the same all down a column, so it is applied once, to the column's mean.
+        """
+        raw = scan.stored()[box][..., scan.kept]
+        values = raw.astype(np.promote_types(raw.dtype, np.float32), copy=False)
+        if not isinstance(usable := scan.usable(raw), bool):
+            is_whole = usable.all(axis=2)
+            rows, samples = np.nonzero(mask & ~is_whole)
+            self._add_pixels(scan, raw[rows, samples], samples + box[1].start, np.full(len(rows), label))
+            mask = mask & is_whole
+            values = np.where(usable, values, 0)
+        weights = mask.astype(values.dtype)
+        total = np.zeros_like(values[0], np.float64)
+        for start in range(0, len(values), _SUMMED_LINES):
+            lines = slice(start, start + _SUMMED_LINES)
+            total += np.einsum("lsb,ls->sb", values[lines], weights[lines])
+        counts = weights.sum(axis=0).astype(np.int64)
+        total /= np.maximum(counts, 1)[:, None]
+        self._add_label(label, scan.scaled(total, box[1]), counts)
+
+    def _add_pixels(self, scan: Scan, raw: np.ndarray, samples: np.ndarray, labels: np.ndarray) -> None:
+        if (saturated := scan.saturated(raw, samples)) is not None:
+            self.saturated += np.bincount(labels[saturated], minlength=len(self.saturated))
+            raw, samples, labels = raw[~saturated], samples[~saturated], labels[~saturated]
+        self._add(scan.calibrated(raw, samples), labels, 1)
+
+    def _add(self, values: np.ndarray, labels: np.ndarray, weight: int) -> None:
+        for label in np.unique(labels[labels > 0]):
+            under = labels == label
+            labelled = values if under.all() else values[under]
+            self._add_label(label, labelled, np.full(len(labelled), weight))
+
+    def _add_label(self, label: int, values: np.ndarray, weights: np.ndarray) -> None:
+        """Add (rows, bands) calibrated values, each of which stands for so many pixels."""
+        total = np.einsum("rb,r->b", values, weights, dtype=np.float64)
+        pixels = count = weights.sum()
+        if np.isnan(total).any():
+            gaps = np.isnan(values)
+            total = weights @ np.where(gaps, 0, values)
+            count = weights @ ~gaps
+            pixels = weights[~gaps.all(axis=1)].sum()
+            self.dead[label] += weights[gaps.any(axis=1)].sum()
+        self._sums[label] += total
+        self._counts[label] += count
+        self.pixels[label] += pixels
+
+
+class Means(Sums):
+    """The sums under the labels of a whole scan."""
+
+    def __init__(self, scan: Scan, labels: np.ndarray, count: int, read: Sequence[Pixels] = ()) -> None:
+        """``labels`` is (lines, samples), from 0 (left out) to below ``count``. ``read`` is not read again."""
+        super().__init__(count, len(scan.wavelengths))
         labels = labels.copy() if read else labels
         for where, values in read:
             self._add(values, labels.flat[where], 1)
@@ -252,20 +330,13 @@ class Means:
             rest = np.array(labels[lines])
             self._add_columns(scan, lines, rest)
             if rest.any():
+                self._add_boxes(scan, lines, rest)
+            if rest.any():
                 rows, samples = np.nonzero(rest)
                 self._add_pixels(scan, scan.raw(lines, rows, samples), samples, rest[rows, samples])
 
-    @property
-    def spectra(self) -> np.ndarray:
-        """(count, bands); NaN where a label has no usable value."""
-        with np.errstate(invalid="ignore"):
-            return self._sums / self._counts
-
     def _add_columns(self, scan: Scan, lines: slice, labels: np.ndarray) -> None:
-        """Take the columns that hold one label, and clear them from ``labels``.
-
-        Calibration is linear and the same all down a column, so it is applied once, to the column's mean.
-        """
+        """Take the columns that hold one label, and clear them from ``labels``. They need no weights."""
         steady = (labels == labels[0]).all(axis=0) & (labels[0] > 0)
         if steady.mean() < 0.1:
             return
@@ -278,25 +349,24 @@ class Means:
         self._add(mean if steady.all() else mean[steady], labels[0, steady], len(raw))
         labels[:, steady] = 0
 
-    def _add_pixels(self, scan: Scan, raw: np.ndarray, samples: np.ndarray, labels: np.ndarray) -> None:
-        if (saturated := scan.saturated(raw, samples)) is not None:
-            self.saturated += np.bincount(labels[saturated], minlength=len(self.saturated))
-            raw, samples, labels = raw[~saturated], samples[~saturated], labels[~saturated]
-        self._add(scan.calibrated(raw, samples), labels, 1)
-
-    def _add(self, values: np.ndarray, labels: np.ndarray, weight: int) -> None:
-        for label in np.unique(labels[labels > 0]):
-            under = labels == label
-            labelled = values if under.all() else values[under]
-            total, count, pixels = labelled.sum(axis=0, dtype=np.float64), len(labelled), len(labelled)
-            if np.isnan(total).any():
-                gaps = np.isnan(labelled)
-                total, count = labelled.sum(axis=0, dtype=np.float64, where=~gaps), count - gaps.sum(axis=0)
-                pixels -= gaps.all(axis=1).sum()
-                self.dead[label] += weight * gaps.any(axis=1).sum()
-            self._sums[label] += weight * total
-            self._counts[label] += weight * count
-            self.pixels[label] += weight * pixels
+    def _add_boxes(self, scan: Scan, lines: slice, labels: np.ndarray) -> None:
+        """Take each label that fills enough of its box, and clear it from ``labels``."""
+        places = np.nonzero(labels)
+        under = labels[places].astype(np.intp)
+        sizes = np.bincount(under)
+        starts = np.full((2, len(sizes)), max(labels.shape))
+        stops = np.zeros_like(starts)
+        for axis, place in enumerate(places):
+            np.minimum.at(starts[axis], under, place)
+            np.maximum.at(stops[axis], under, place + 1)
+        for label in np.flatnonzero(sizes > _DENSE_BOX * np.prod(stops - starts, axis=0)).tolist():
+            (top, left), (bottom, right) = starts[:, label], stops[:, label]
+            part = labels[top:bottom, left:right]
+            mask = part == label
+            self.add_box(
+                scan, (slice(lines.start + top, lines.start + bottom), slice(left, right)), mask, label
+            )
+            part[mask] = 0
 
 
 def _sum_of_lines(raw: np.ndarray, peak: int | None) -> np.ndarray:

@@ -141,7 +141,7 @@ def _map_scan(model: Predictor, extraction: Extraction, name: str, out: Path, ov
     models, maps = zip(*tissue_maps(model, scan, found), strict=True)
     names = [name for pixel_model in models for name in pixel_model.names]
     pictures = _picture_files(out, models)
-    geotiff = [out.with_suffix(".tif")] if cubes[0].header.geotags else []
+    geotiff = [out.with_suffix(".tif")] if cubes[0].header.place else []
     output.check([out.with_suffix(".img"), *geotiff, *pictures])
     with output.writing() as draft:
         write_map(draft, scan, maps, names, cubes[0].header)

@@ -51,7 +51,8 @@ OTHER = {
     "comparators": "[pls2]", "wavelengths": "[500,1500]", "scale": "false", "extract:scale": "1.25",
     "saturation": "0.5", "joins": "[1000]", "min_contrast": "1000", "defect_limit": "null", "sections": "[1,2]",
     "threshold": "0.6", "misfit": "0.02", "min_pixels": "5000", "plants": "2", "roi.groups": "2",
-    "pixels": "5",
+    "pixels": "5", "band_axis": "last", "band_wavelengths": str(list(range(500, 512))).replace(" ", ""),
+    "roi.names": "{1:wood}",
 }  # fmt: skip
 
 # Settings that choose where or how fast work is done, or need a saved run, and the test file that shows their effect.
@@ -172,6 +173,7 @@ def table():
 def scans(tmp_path_factory):
     folder, nm = tmp_path_factory.mktemp("scans"), np.linspace(1069, 2284, 12)
     write_envi(folder / "disc.hdr", simulate_disc(64, nm, *wood_spectra(nm)).cube, nm)
+    np.save(folder / "disc_mask.npy", np.ones((64, 64), int))
     nm, rng = np.linspace(450, 900, 46), np.random.default_rng(0)
     needle = 0.05 + 0.08 * np.exp(-(((nm - 550) / 30) ** 2)) + 0.5 / (1 + np.exp((715 - nm) / 10))
     needles, soil = needle * rng.uniform(0.6, 1.3, (6, 1)), np.outer([0.1, 0.2], nm / 700)

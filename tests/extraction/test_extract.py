@@ -287,11 +287,13 @@ def test_whole_scans_and_their_table_need_no_other_readers_or_regions(tmp_path):
         "skimage",
         "torch",
         "tifffile",
+        "rasterio",
+        "spectral",
         "python_calamine",
         "xlsxwriter",
         "hsinet.imaging.discs",
     }
-    for job, others in ((extract, {"hsinet.imaging.seedlings"}), (read, {"PIL", "spectral"})):
+    for job, others in ((extract, {"hsinet.imaging.seedlings"}), (read, {"PIL"})):
         program = f"import sys, hsinet; {job}; print(*sys.modules)"
         modules = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True).split()
         assert not (unused | others).intersection(modules)

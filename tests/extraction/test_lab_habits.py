@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from imagecodecs import png_encode
+import rasterio
 
 import hsinet
 from hsinet.errors import InputError
@@ -49,10 +49,11 @@ def test_padding_in_a_corner_is_not_the_sample(tmp_path, fill):
 @pytest.mark.parametrize("channels", [2, 3, 4])
 def test_a_png_keeps_its_sixteen_bits(tmp_path, channels):
     stored = np.random.default_rng(0).integers(1000, size=(3, 5, channels), dtype=np.uint16)
-    expected = stored[..., [0, 0, 0] if channels == 2 else [2, 1, 0]].astype(int)
+    expected = stored[..., [0] if channels == 2 else [2, 1, 0]].astype(int)
     if channels != 3:
         stored[..., -1], stored[0, 0, -1], expected[0, 0] = 65535, 0, -9999
-    (tmp_path / "a.png").write_bytes(png_encode(stored))
+    with rasterio.open(tmp_path / "a.png", "w", "PNG", 5, 3, channels, dtype="uint16") as png:
+        png.write(stored.transpose(2, 0, 1))
     values, white = read_photograph(tmp_path / "a.png")
     assert (values.tolist(), white) == (expected.tolist(), 65535)
 

@@ -1,4 +1,7 @@
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -228,3 +231,14 @@ def test_either_file_of_a_pair_names_the_cube(tmp_path, data, header):
     (tmp_path / data).unlink()
     with pytest.raises(InputError, match=r"no data file.*Tried .*\.raw.*\.img"):
         open_cube(tmp_path / header)
+
+
+def test_a_header_keeps_foreign_names_and_decimal_commas(tmp_path):
+    lines = "wavelength units = μm\nwavelength = {0,4, 0,5, 6,0E-1, 0,7, 0,8}\nclass names = {杉1, 松1}\ntint = 1,5"
+    file = saved(tmp_path, LAYOUT + lines)
+    program = f"from hsinet.formats.cubes.files import *; print(ascii(read_header({str(file)!r}).fields))"
+    in_ascii = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert ascii(["杉1", "松1"]) in subprocess.check_output(
+        [sys.executable, "-c", program], env=in_ascii, text=True
+    )
+    assert read_header(file).wavelengths.tolist() == NM

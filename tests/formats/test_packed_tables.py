@@ -8,9 +8,9 @@ import pyarrow.parquet
 import pytest
 
 from hsinet.errors import InputError
-from hsinet.formats.pictures import read_labels
 from hsinet.formats.tables import limits, read_table
 from hsinet.formats.tables import limits as packed
+from hsinet.imaging.masks import read_labels
 
 NUMBER = 'office:value-type="float" office:value="1"'
 

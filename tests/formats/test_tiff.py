@@ -3,11 +3,15 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
+import rasterio
 import tifffile
+from PIL import Image
 
 import hsinet
 from hsinet.errors import InputError
-from hsinet.formats.cubes.files import open_cube
+from hsinet.formats.cubes.envi import write_envi
+from hsinet.formats.cubes.files import convert, open_cube
+from hsinet.formats.cubes.gdal import place_of
 from hsinet.formats.tables import read_table
 from hsinet.imaging.reflectance import open_scan
 
@@ -20,6 +24,20 @@ PLACE = [
     (34735, "H", 12, (1, 1, 0, 2, 1024, 0, 1, 1, 3072, 0, 1, 32615)),
     (34737, "s", 0, "WGS 84 / UTM zone 15N|"),
 ]
+GRID = {"transform": rasterio.Affine(0.5, 0, 441_000, 0, -0.5, 4_855_000), "crs": "EPSG:32615"}
+
+
+def geotiff(file, values, names=None, tags=None, **options):
+    lines, samples, bands = values.shape
+    with rasterio.open(
+        file, "w", "GTiff", samples, lines, bands, dtype=values.dtype, **GRID | options
+    ) as out:
+        out.write(values.transpose(2, 0, 1))
+        if names:
+            out.descriptions = names
+        if tags:
+            tags(out)
+    return file
 
 
 def write(file, values, **options):
@@ -29,7 +47,7 @@ def write(file, values, **options):
 
 def gdal(**items):
     listed = (
-        f'<Item name="{name}" sample="{band}">{value}</Item>'
+        f'<Item name="{name}" sample="{band}" role="{name.lower()}">{value}</Item>'
         for name, values in items.items()
         for band, value in enumerate(values)
     )
@@ -37,7 +55,7 @@ def gdal(**items):
 
 
 @pytest.mark.parametrize(
-    "storage", [{}, {"byteorder": ">"}, {"compression": "lzw", "predictor": True}, {"tile": (16, 16)}]
+    "storage", [{}, {"byteorder": ">"}, {"compression": "zlib", "predictor": True}, {"tile": (16, 16)}]
 )
 @pytest.mark.parametrize(("values", "planes"), [(PLANES, None), (PLANES, "separate"), (VALUES, "contig")])
 def test_pages_and_samples_are_bands_at_full_depth(tmp_path, values, planes, storage):
@@ -106,17 +124,17 @@ def test_a_geotiff_is_scaled_and_its_map_lies_where_it_does(tmp_path):
     run = hsinet.train(table, target="y", overrides=["model=pls", "split.folds=2"])
     hsinet.predict(run, file, out=tmp_path / "map.hdr", overrides=["roi=whole"])
     envi = open_cube(tmp_path / "map.hdr")
-    assert envi.header.fields["map info"][:9] == "UTM 1.0 1.0 441000.0 4855000.0 0.5 0.5 15 North".split()  # noqa: SIM905
-    with tifffile.TiffFile(tmp_path / "map.tif") as ours, tifffile.TiffFile(file) as theirs:
-        assert ours.geotiff_metadata == theirs.geotiff_metadata
-        np.testing.assert_array_equal(layers := ours.asarray(), envi.values())
+    assert place_of(envi.header) == (GRID["transform"], rasterio.CRS.from_epsg(32615))
+    with rasterio.open(tmp_path / "map.tif") as ours:
+        assert (ours.transform, ours.crs, ours.descriptions) == (*place_of(envi.header), ("y", "outside"))
+        np.testing.assert_array_equal(layers := ours.read().transpose(1, 2, 0), envi.values())
     mapped = layers[..., 0]
     assert np.isnan(mapped[0]).all()
     np.testing.assert_allclose(mapped[1:], VALUES[1:, :, 2] * 1e-5, atol=0.02)
 
 
 def test_a_packed_cube_is_not_held_in_memory(tmp_path):
-    values = np.broadcast_to(VALUES[0, :20, 0], (1000, 400, 20))
+    values = np.broadcast_to(VALUES[0, :20, 0], (4000, 400, 20))
     file = write(tmp_path / "a.tif", values, planarconfig="contig", compression="zlib", rowsperstrip=16)
     tracemalloc.start()
     last = open_cube(file).values()[-1, -1].tolist()
@@ -144,8 +162,126 @@ def test_gains_that_were_cut_off_are_missed(tmp_path):
 
 
 def test_a_file_that_unpacks_too_far_is_refused(tmp_path):
-    file = write(tmp_path / "a.tif", PLANES, planarconfig="separate", compression="zlib")
-    with tifffile.TiffFile(file, mode="r+") as tiff:
-        tiff.pages[0].tags["ImageWidth"].overwrite(1_000_000, dtype=4)
+    rasterio.open(
+        tmp_path / "a.tif", "w", "GTiff", 9000, 9000, 2, dtype="float32", tiled=True, sparse_ok=True
+    ).close()
     with pytest.raises(InputError, match="times its size"):
-        open_cube(file)
+        open_cube(tmp_path / "a.tif").values()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bands", "full", "photometric"),
+    [
+        ("u1", 3, 255, "rgb"),
+        ("u2", 5, 65535, "minisblack"),
+        ("f4", 5, 255, "minisblack"),
+        ("f4", 4, 1, "minisblack"),
+    ],
+)
+def test_an_unmarked_alpha_band_hides_pixels(tmp_path, dtype, bands, full, photometric):
+    values = np.zeros((8, 8, bands + 1), dtype)
+    values[:, 4:] = [*range(100, 100 + bands), full]
+    extra = [0] * (1 if photometric == "rgb" else bands)
+    write(tmp_path / "a.tif", values, planarconfig="contig", photometric=photometric, extrasamples=extra)
+    spectrum = read_table(hsinet.extract(tmp_path, overrides=["roi=whole"]).table).spectra[0]
+    expected = np.arange(100, 100 + bands)
+    np.testing.assert_allclose(spectrum, expected[::-1] / 255 if photometric == "rgb" else expected, 1e-6)
+
+
+def test_infrared_that_gdal_marks_as_alpha_is_a_band(tmp_path):
+    values = (VALUES[..., :4] % 200 + 1).astype(np.uint8)
+    np.testing.assert_array_equal(open_scan(geotiff(tmp_path / "a.tif", values)).image(range(4)), values)
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.png"])
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_a_grey_picture_has_one_band(tmp_path, name, dtype):
+    Image.fromarray(np.full((4, 4), 51, dtype)).save(tmp_path / name)
+    table = hsinet.extract(tmp_path).table
+    assert (table.columns[-2:].tolist(), table["quantity"][0]) == (["quantity", "band_1"], "relative")
+    assert table["band_1"][0] == pytest.approx(51 if name == "a.tif" else 51 / np.iinfo(dtype).max)
+
+
+@pytest.mark.parametrize(("values", "axes", "axis"), [(VALUES, "YXC", "last"), (PLANES, "CYX", "first")])
+def test_an_array_is_read_only_when_its_band_axis_is_known(tmp_path, values, axes, axis):
+    tifffile.imwrite(file := tmp_path / "a.tif", values)
+    tifffile.imwrite(white := tmp_path / "white.tif", np.full_like(values, 2))
+    with pytest.raises(InputError, match=r"band_axis=first for \d+ bands, or band_axis=last"):
+        open_scan(file)
+    np.testing.assert_array_equal(open_scan(file, white, band_axis=axis).image(range(5)), VALUES / 2)
+    np.testing.assert_array_equal(open_scan(file, band_wavelengths=NM).image(range(5)), VALUES)
+    convert(file, out=tmp_path / "copy.hdr", band_axis=axis)
+    np.testing.assert_array_equal(open_cube(tmp_path / "copy.hdr").values(), VALUES)
+    tifffile.imwrite(file, values, photometric="minisblack", metadata={"axes": axes})
+    np.testing.assert_array_equal(open_scan(file).image(range(5)), VALUES)
+
+
+@pytest.mark.parametrize(
+    ("names", "nm"),
+    [
+        (["450.5 Nanometers", "550.5 Nanometers", "650.5 Nanometers"], [450.5, 550.5, 650.5]),
+        (["Band 1 (0.45 µm)", "Band 2 (0.55 µm)", "Band 3 (0.65 µm)"], [450, 550, 650]),
+        (
+            ["Resize (Band 1:a.img) (450.0)", "Resize (Band 2:a.img) (550.0)", "Resize (Band 3) (650.0)"],
+            [450, 550, 650],
+        ),
+        (["R450", "R550", "R650"], [450, 550, 650]),
+        (["Red-650", "Red edge-705", "NIR (840nm)"], [650, 705, 840]),
+        (["NIR", "red", "Red_Edge"], [842, 668, 717]),
+        (["Thermal", "NIR", "Red"], [0, 842, 668]),
+        (["Band 200", "Band 201", "Band 202"], [1, 2, 3]),
+        (["B2", "B3", "B4"], [1, 2, 3]),
+    ],
+)
+def test_the_names_of_bands_give_their_wavelengths(tmp_path, names, nm):
+    write_envi(tmp_path / "a.hdr", VALUES[..., :3], [], {"band names": names})
+    geotiff(tmp_path / "b.tif", VALUES[..., :3], names)
+    convert(tmp_path / "b.tif", out=tmp_path / "c.hdr")
+    order = [band for band in np.argsort(nm) if nm[band]]
+    for name in ("a.hdr", "b.tif", "c.hdr"):
+        scan = open_scan(tmp_path / name)
+        assert scan.wavelengths.tolist() == np.take(nm, order).tolist()
+        np.testing.assert_array_equal(scan.image(range(len(order))), VALUES[..., order])
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        lambda out: out.update_tags(wavelength=str(NM), wavelength_units="nm"),
+        lambda out: out.update_tags(**{f"Band_{band}": f"{nm} Nanometers" for band, nm in enumerate(NM, 1)}),
+        lambda out: [out.update_tags(band, CentralWavelength=nm) for band, nm in enumerate(NM, 1)],
+        lambda out: [
+            out.update_tags(i, "IMAGERY", CENTRAL_WAVELENGTH_UM=nm / 1000) for i, nm in enumerate(NM, 1)
+        ],
+    ],
+)
+@pytest.mark.parametrize("profile", ["GDALGeoTIFF", "GeoTIFF"])  # the second puts them in an .aux.xml
+def test_wavelengths_may_stand_in_other_metadata(tmp_path, tags, profile):
+    assert (
+        open_scan(geotiff(tmp_path / "a.tif", VALUES, tags=tags, profile=profile)).wavelengths.tolist() == NM
+    )
+
+
+def test_no_file_sends_gdal_to_another(tmp_path):
+    geotiff(other := tmp_path / "other.tif", np.zeros((20, 37, 1), np.uint8))
+    detour = (
+        '<VRTDataset rasterXSize="37" rasterYSize="20"><Metadata><MDI key="INTERNAL_MASK_FLAGS_1">2</MDI></Metadata>'
+        f'<VRTRasterBand dataType="Byte" band="1"><SimpleSource><SourceFilename>{other}</SourceFilename>'
+        "</SimpleSource></VRTRasterBand></VRTDataset>"
+    )
+    (tmp_path / "a.tif").write_text(detour)
+    geotiff(tmp_path / "b.tif", VALUES)
+    (tmp_path / "b.tif.msk").write_text(detour)
+    geotiff(tmp_path / "c.tif", VALUES, tags=lambda out: out.update_tags(ns="OVERVIEWS", OVERVIEW_FILE=other))
+    for name in "abc":
+        with pytest.raises(InputError, match=r"cannot be read as a TIFF|names another file"):
+            open_cube(tmp_path / f"{name}.tif").values()
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_gdals_mask_hides_pixels(tmp_path, inside):
+    shown = VALUES[..., 0] > 9000
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=inside):
+        geotiff(tmp_path / "a.tif", VALUES, tags=lambda out: out.write_mask(shown), compress="lzw")
+    expected = np.where(shown[..., None], VALUES, np.nan)
+    np.testing.assert_array_equal(open_scan(tmp_path / "a.tif").image(range(5)), expected)

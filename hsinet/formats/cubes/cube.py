@@ -6,27 +6,33 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from hsinet.errors import InputError
 
 MOST_BANDS = 20_000
-MOST_PIXELS = 200_000_000
+MOST_PIXELS = 20_000_000_000  # of a mosaic that is read in windows
+PIECE_VALUES = 4_000_000  # that are read at a time
 MOST_LINE_VALUES = 16_000_000  # samples × bands: one line is the least that is held in memory
 # The file's axes, slowest first, as positions in (lines, samples, bands).
 AXES = {"bil": (0, 2, 1), "bip": (0, 1, 2), "bsq": (2, 0, 1)}
-
-FILL = -9999  # nothing from here down is a measurement: −32768 and −3.4e38 are fill values too
-_FLOAT_FILL = -999  # a whole number of counts or of reflectance × 10,000 could be this by chance
-_HUGE = 1e30
 
 # Specim (a time for each of two detectors), Resonon, PSI and HySpex, and others.
 _SETTING = r"tint[12]?|shutter|integration[ _]?time|exposure(?:[ _]?time)?|gain"
 _NUMBER = r"[+-]?[0-9]{1,12}(?:[.,][0-9]+)?(?:e[+-]?[0-9]{1,2})?"
 _MILLISECONDS = {"s": 1e3, "sec": 1e3, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "usec": 1e-3, "ns": 1e-6}
 _CALIBRATION_KEYS = ("description", "history", "label", "data units", "calibration type")
+
+Window = tuple[slice, slice]  # lines and samples, each with its start and stop
+
+
+class Place(NamedTuple):
+    """Where a cube lies on a map, in rasterio's types."""
+
+    transform: Any  # from (sample, line) of a pixel's corner to (x, y)
+    crs: Any  # None if the coordinate system is unknown
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,12 +46,20 @@ class Header:
     wavelengths: np.ndarray  # (bands,) nm, in the file's order; band numbers from 1 where it lists none
     offset: int = 0  # bytes before the first value
     bad_bands: tuple[int, ...] = ()  # counted from 0
+    unnamed_bands: tuple[
+        int, ...
+    ] = ()  # those without a wavelength, where the others are known by their names
     ignore: float | None = None  # the stored value that means "no data"
     scale: float | None = None  # stored value of reflectance 1
     ceiling: float | None = None  # stored value at which the detector saturates
     gains: np.ndarray | None = None  # (bands,) a value is stored × gain + offset, before any `scale`
     offsets: np.ndarray | float = 0.0
-    geotags: tuple[Any, ...] = ()  # a GeoTIFF's own georeference
+    place: Place | None = None  # a GeoTIFF's own georeference
+    block: tuple[int, int] | None = None  # the lines and samples that are packed together
+    white: int | None = None  # the stored value of white, if the bands are a picture's red, green and blue
+    band_axis: str | None = (
+        None  # of a stack of pages: "first", "last" or "unknown". `shape` is as for "first"
+    )
     fields: Mapping[str, str | list[str]] = field(default_factory=dict)  # every key, in lower case
     notes: tuple[str, ...] = ()  # what had to be assumed
 
@@ -105,12 +119,17 @@ class Cube:
         """A read-only (lines, samples, bands) view of the file. What was read is let go with the view."""
         return self.header.mapped(self.data)
 
+    def window(self, window: Window) -> np.ndarray:
+        """(lines, samples, bands) of a part of the cube. No more of the file is read than it needs."""
+        return self.values()[window]
+
 
 @dataclass(frozen=True, eq=False)
 class PackedCube(Cube):
     """A cube inside a file of another format, whose reader has checked its size and gives its values."""
 
     read: Callable[[], np.ndarray]
+    read_window: Callable[[Window], np.ndarray] | None = None
 
     def __post_init__(self) -> None:
         pass
@@ -118,20 +137,23 @@ class PackedCube(Cube):
     def values(self) -> np.ndarray:
         return self.read()
 
+    def window(self, window: Window) -> np.ndarray:
+        return self.read_window(window) if self.read_window else self.read()[window]
 
-def missing_values(stored: np.ndarray, ignore: float | None = None) -> np.ndarray | None:
-    """Which values are NaN, infinite, a usual fill value or ``ignore``; None if none is."""
-    missing = None
-    if stored.dtype.kind == "i" and stored.min(initial=0) <= FILL:
-        missing = stored <= FILL
-    elif (
-        stored.dtype.kind == "f"
-        and not _FLOAT_FILL < stored.min(initial=0) <= float(stored.max(initial=0)) < _HUGE
-    ):
-        missing = ~((stored > FILL) & (stored < np.float32(_HUGE))) | (stored == _FLOAT_FILL)
-    if ignore is not None:
-        missing = stored == ignore if missing is None else missing | (stored == ignore)
-    return missing if missing is not None and missing.any() else None
+
+def windows(shape: tuple[int, ...], block: tuple[int, int] | None) -> list[Window]:
+    """Windows of about ``PIECE_VALUES`` that cover a (lines, samples, bands) cube and cut none of its blocks."""
+    lines, samples, bands = shape
+    block_lines, block_samples = block or (1, samples)
+    blocks = max(1, PIECE_VALUES // (block_lines * block_samples * bands))
+    across = min(blocks, math.ceil(samples / block_samples))
+    height = block_lines * (blocks // across)
+    width = block_samples * across
+    return [
+        (slice(top, min(top + height, lines)), slice(left, min(left + width, samples)))
+        for top in range(0, lines, height)
+        for left in range(0, samples, width)
+    ]
 
 
 @lru_cache(maxsize=64)

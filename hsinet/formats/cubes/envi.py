@@ -1,7 +1,6 @@
-"""ENVI headers and cubes. `spectral` splits a header into fields; their meaning is checked here."""
+"""ENVI headers and cubes."""
 
 import re
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,17 +10,18 @@ import numpy as np
 
 from hsinet.errors import InputError
 from hsinet.formats.atomic import replacing
+from hsinet.formats.bands import named_unit, nanometres, stated_unit
+from hsinet.formats.cubes.band_names import named_wavelengths
 from hsinet.formats.cubes.cube import MOST_BANDS, Header
+from hsinet.formats.numbers import read_numbers
 
 Fields = Mapping[str, str | list[str]]
 PLACE_FIELDS = ("map info", "coordinate system string", "projection info", "pixel size", "x start", "y start")
-_NANOMETRES = {
-    r"nm|nanomet(er|re)s?": 1.0,
-    r"[uµμ\ufffd]m|microns?|micromet(er|re)s?": 1e3,  # \ufffd is a µ that was not saved as Unicode
-    r"mm|millimet(er|re)s?": 1e6,
-    r"m|met(er|re)s?": 1e9,
-    r"angstroms?": 0.1,
-}
+NUMBERED = "The file gives no wavelengths, so bands are numbered from 1. To give them, use band_wavelengths=."
+_TYPES = {1: "u1", 2: "i2", 3: "i4", 4: "f4", 5: "f8", 12: "u2", 13: "u4", 14: "i8", 15: "u8"}
+_ENTRY = re.compile(r"(?m)^([^=\n]*+)=(?:\s*+\{([^}]*+)(\}?)|(.*))")
+_KEPT_WHOLE = re.compile(r"description|wavelength|bbl|.* values")  # a comma in these may be a decimal mark
+_NO_UNIT = ("", "unknown", "index", "<unspecified>")
 
 
 def parse_envi(text: str, file: Path) -> Header:
@@ -35,12 +35,10 @@ def parse_envi(text: str, file: Path) -> Header:
 
 def header_from(fields: Fields, file: Path) -> Header:
     """The header that these ENVI fields declare. Readers of other formats describe their cubes in them too."""
-    from spectral.io import envi
-
     notes: list[str] = []
     shape = whole(fields, "lines", file), whole(fields, "samples", file), whole(fields, "bands", file)
-    code = str(whole(fields, "data type", file))
-    if code not in envi.envi_to_dtype or np.dtype(envi.envi_to_dtype[code]).kind == "c":
+    code = whole(fields, "data type", file)
+    if code not in _TYPES:
         raise InputError(f"{file} has data type {code}. Save the cube with whole or real numbers.")
     if any(numbers(fields, f"{size} frame offsets", file).any() for size in ("major", "minor")):
         raise InputError(f"{file} has frame offsets, which are not read. Save the cube without them.")
@@ -50,26 +48,28 @@ def header_from(fields: Fields, file: Path) -> Header:
         notes.append("The header gives no byte order: little-endian is assumed.")
     if (order := whole(fields, "byte order", file, default=0)) not in (0, 1):
         raise InputError(f"{file} has byte order {order}. Write 0 (little-endian) or 1 (big-endian).")
-    good = numbers(fields, "bbl", file)
+    good = numbers(fields, "bbl", file, shape[2])
     if len(good) not in (0, shape[2]):
         raise InputError(f"{file} has {shape[2]} bands, but {len(good)} entries in bbl. Correct the header.")
     scale, depth = _number(fields, "reflectance scale factor", file), _number(fields, "bit depth", file)
     if scale is not None and not 0 < scale < np.inf:
         raise InputError(f"{file} has reflectance scale factor {scale:g}. It must be above zero.")
-    dtype = np.dtype(envi.envi_to_dtype[code]).newbyteorder("<>"[order])
+    dtype = np.dtype(_TYPES[code]).newbyteorder("<>"[order])
     counts = dtype.kind in "ui" and scale in (None, 1) and depth is not None and 8 <= depth <= 32
     gains, offsets, scale = _gains(fields, shape[2], scale, file)
     if gains is not None:
         notes.append("The gains and offsets that the file states are applied.")
         good = (gains != 0) * (good if len(good) else 1)
+    wavelengths = _wavelengths(fields, shape[2], file, notes)
     return Header(
         file,
         shape,
         dtype,
         str(fields.get("interleave", "bsq")).lower(),
-        _wavelengths(fields, shape[2], file, notes),
+        np.nan_to_num(wavelengths),
         offset=whole(fields, "header offset", file, default=0),
         bad_bands=tuple(np.flatnonzero(good == 0).tolist()),
+        unnamed_bands=tuple(np.flatnonzero(np.isnan(wavelengths)).tolist()),
         ignore=_number(fields, "data ignore value", file),
         scale=scale,
         ceiling=2**depth - 1 if counts and depth else None,
@@ -82,22 +82,21 @@ def header_from(fields: Fields, file: Path) -> Header:
 
 def layout_fields(shape: Sequence[int], dtype: np.dtype, interleave: str) -> dict[str, str]:
     """The fields that say how a (lines, samples, bands) array is stored."""
-    from spectral.io import envi
-
+    codes = {name: str(code) for code, name in _TYPES.items()}
     return dict(zip(("lines", "samples", "bands"), map(str, shape), strict=True)) | {
         "header offset": "0",
         "file type": "ENVI Standard",
-        "data type": envi.dtype_to_envi[np.dtype(dtype.name).char],
+        "data type": codes[dtype.str[1:]],
         "interleave": interleave,
         "byte order": str(int(dtype.str[0] == ">")),
     }
 
 
-def numbers(fields: Fields, key: str, file: Path) -> np.ndarray:
-    """The numbers under a key; none where it is absent."""
+def numbers(fields: Fields, key: str, file: Path, count: int | None = None) -> np.ndarray:
+    """The numbers under a key; none where it is absent. ``count`` is how many are expected."""
     value = fields.get(key, [])
     try:
-        return np.array(" ".join([value] if isinstance(value, str) else value).split(), dtype=float)
+        return read_numbers(value if isinstance(value, str) else " ".join(value), count)
     except ValueError as error:
         raise InputError(f"{file}: {key} must hold numbers ({error}). Correct the header.") from None
 
@@ -129,7 +128,7 @@ def writing_envi(
 
 
 def write_envi(
-    file: Path | str, values: np.ndarray, wavelengths: np.ndarray, fields: Mapping[str, Any] | None = None
+    file: Path | str, values: np.ndarray, wavelengths: Any, fields: Mapping[str, Any] | None = None
 ) -> None:
     """Write a (lines, samples, bands) array, with wavelengths in nm, as ``file`` and its ``.img``."""
     axis = {"wavelength units": "nm", "wavelength": np.asarray(wavelengths).tolist()}
@@ -146,35 +145,25 @@ def _written(value: Any) -> str:
 
 
 def _fields(text: str, file: Path) -> dict[str, str | list[str]]:
-    """Parse a tidied copy: `spectral` stumbles on capitals, indented comments and a brace on its own line."""
-    from spectral.io import envi
-
+    """Each ``key = value`` and ``key = {a, b}`` that has a value, under its key in lower case."""
     text = re.sub(r"(?m)^;(?=Exposure \(ms\) =)", "", text)  # Headwall writes its settings as comments
     text = re.sub(r"(?m)^[ \t]*;.*\n?", "", text)
-    text = re.sub(r"=\s*\{", "= {", text)
-    text = re.sub(r"(?m)\}[ \t]*;[^{}\n]*$", "}", text)
-    text = re.sub(r"(?m)^[^=\n]*(?==)", lambda key: _tidy_key(key[0]), text)
-    with tempfile.TemporaryDirectory() as folder:
-        tidy = Path(folder, "tidy.hdr")
-        tidy.write_text(text, errors="replace")
-        try:
-            fields = envi.read_envi_header(tidy)
-        except envi.EnviException:
-            raise InputError(f"{file} has a '{{' that is never closed. Correct the header.") from None
-    return {
-        key: value.partition(";")[0].strip() if isinstance(value, str) else value
-        for key, value in fields.items()
-        if any(value)
-    }
-
-
-def _tidy_key(key: str) -> str:
-    key = " ".join(key.lower().split())
-    return key if key.islower() else f"{key.encode('ascii', 'replace').decode()} unnamed"
+    fields: dict[str, str | list[str]] = {}
+    for entry in _ENTRY.finditer(text):
+        key = " ".join(entry[1].lower().split())
+        if entry[2] is None:
+            fields[key] = entry[4].partition(";")[0].strip()
+        elif not entry[3]:
+            raise InputError(f"{file} has a '{{' that is never closed. Correct the header.")
+        elif _KEPT_WHOLE.fullmatch(key):
+            fields[key] = entry[2].strip()
+        else:
+            fields[key] = [item.strip() for item in entry[2].strip().removesuffix(",").split(",")]
+    return {key: value for key, value in fields.items() if any(value)}
 
 
 def _number(fields: Fields, key: str, file: Path) -> float | None:
-    found = numbers(fields, key, file)
+    found = numbers(fields, key, file, 1)
     if len(found) > 1:
         raise InputError(f"{file} has {len(found)} values for {key!r}, where one is expected.")
     return float(found[0]) if len(found) else None
@@ -183,7 +172,9 @@ def _number(fields: Fields, key: str, file: Path) -> float | None:
 def _gains(fields: Fields, bands: int, scale: float | None, file: Path) -> tuple[Any, Any, float | None]:
     """Gains, offsets and the scale factor that is left. Those to reflectance go before those to radiance."""
     for kind, unit in (("data reflectance", 1.0), ("data", scale)):
-        gains, offsets = (numbers(fields, f"{kind} {part} values", file) for part in ("gain", "offset"))
+        gains, offsets = (
+            numbers(fields, f"{kind} {part} values", file, bands) for part in ("gain", "offset")
+        )
         if {len(gains), len(offsets)} - {0, 1, bands} or not np.isfinite([*gains, *offsets]).all():
             raise InputError(f"{file} needs {bands} {kind} gain and offset values, one for each band.")
         if (gains != 1).any() or offsets.any():
@@ -193,23 +184,28 @@ def _gains(fields: Fields, bands: int, scale: float | None, file: Path) -> tuple
 
 
 def _wavelengths(fields: Fields, bands: int, file: Path, notes: list[str]) -> np.ndarray:
-    listed = numbers(fields, "wavelength", file)
-    if not len(listed):
-        notes.append("The header lists no wavelengths: bands are numbered from 1.")
-        return np.arange(1.0, min(bands, MOST_BANDS) + 1)
+    """(bands,) nm, from the list or else from the bands' names. NaN for a band whose name gives none."""
+    listed = numbers(fields, "wavelength", file, bands)
+    counted = np.arange(1.0, min(bands, MOST_BANDS) + 1)
+    stated = str(fields.get("wavelength units", "")).lower()
+    if not len(listed) or (stated in _NO_UNIT and np.array_equal(listed, counted)):
+        names = fields.get("band names", [])
+        names = [names] if isinstance(names, str) else names
+        if len(names) == bands and (named := named_wavelengths(names, notes)) is not None:
+            return named
+        notes.append(NUMBERED)
+        return counted
     if not (np.isfinite(listed) & (listed > 0)).all():
         raise InputError(f"{file} lists a wavelength that is not above zero. Correct the header.")
-    unit = str(fields.get("wavelength units", "unknown")).lower()
-    if re.search(
-        r"wavenumber|cm\^?-1|1/cm",
-        str(fields.get("z plot titles", "")).lower() if unit == "unknown" else unit,
-    ):
-        notes.append("The header lists wavenumbers, which are converted to nm.")
-        return (1e7 / listed).round(6)
-    if unit in ("unknown", "index", "<unspecified>"):
-        unit = "micrometres" if listed.max() < 30 and (listed % 1).any() else "nanometres"
-        notes.append(f"The wavelength unit is unknown: {unit} are assumed.")
-    for pattern, factor in _NANOMETRES.items():
-        if re.fullmatch(pattern, unit):
-            return (listed * factor).round(6)
-    raise InputError(f"{file} has wavelength units {unit!r}. Write nm, micrometers or wavenumber.")
+    unit = stated_unit(stated)
+    if stated in _NO_UNIT:
+        unit = named_unit(str(fields.get("z plot titles", "")))
+    elif not unit:
+        raise InputError(f"{file} has wavelength units {stated!r}. Write nm, micrometers or wavenumber.")
+    if not unit:
+        is_small = listed.max() < 30 and (listed % 1).any()
+        unit = "um" if is_small else "nm"
+        notes.append(
+            f"The wavelength unit is unknown: {'micrometres' if is_small else 'nanometres'} are assumed."
+        )
+    return nanometres(listed, unit, notes, "wavelengths").round(6)

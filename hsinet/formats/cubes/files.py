@@ -2,16 +2,27 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, one_of, some
 from hsinet.formats.atomic import destination
-from hsinet.formats.cubes.cube import Cube, Header, exposure_settings, is_radiance
-from hsinet.formats.cubes.envi import PLACE_FIELDS, numbers, parse_envi, whole, write_envi
+from hsinet.formats.cubes.band_names import named_wavelength
+from hsinet.formats.cubes.cube import Cube, Header, PackedCube, exposure_settings, is_radiance
+from hsinet.formats.cubes.envi import (
+    NUMBERED,
+    header_from,
+    layout_fields,
+    numbers,
+    parse_envi,
+    whole,
+    write_envi,
+)
+from hsinet.formats.cubes.gdal import envi_place_fields
 from hsinet.formats.cubes.tiff import TIFF_SUFFIXES, is_tiff_cube, open_tiff
 from hsinet.formats.matlab import is_matlab_cube, open_matlab_cube
 from hsinet.formats.text import instrument_lines
@@ -31,7 +42,7 @@ DATA_SUFFIXES = (
     ".spec",
     ".sli",
 )
-_COPIED = (*PLACE_FIELDS, "band names", "sensor type", "vimg1", "vimg2")
+_COPIED = ("band names", "sensor type", "vimg1", "vimg2")
 
 
 def open_cube(file: Path | str) -> Cube:
@@ -53,6 +64,45 @@ def open_cube(file: Path | str) -> Cube:
         )
         return replace(cube, header=replace(cube.header, file=header_file))
     return Cube(header, _data_of(header) if file == header_file else file)
+
+
+def with_wavelengths(header: Header, band_wavelengths: Sequence[float | str]) -> Header:
+    """The header with the wavelength in nm, or the colour, that the user gives for each band."""
+    if len(band_wavelengths) != header.shape[2]:
+        raise InputError(
+            f"{header.file} has {header.shape[2]} bands, and band_wavelengths= lists {len(band_wavelengths)}. "
+            "List one for each band, in the file's order."
+        )
+    nm = [named_wavelength(band) if isinstance(band, str) else band for band in band_wavelengths]
+    notes = tuple(note for note in header.notes if "wavelength" not in note)
+    return replace(header, wavelengths=np.array(nm, float), unnamed_bands=(), white=None, notes=notes)
+
+
+def along_band_axis(stack: Cube, band_axis: str | None, listed: int = 0) -> Cube:
+    """A TIFF of several pages with the right axis as its bands. Any other cube is returned as it is.
+
+    Args:
+        band_axis: ``first`` if the pages are the bands, and ``last`` if they are the lines. None asks the file.
+        listed: The number of wavelengths that the user gave, which may tell the axis too.
+    """
+    header = stack.header
+    if header.band_axis is None:
+        return stack
+    height, width, pages = header.shape
+    band_axis = band_axis or header.band_axis
+    if band_axis == "unknown":
+        count = listed or (0 if NUMBERED in header.notes else pages)
+        if (count == pages) == (count == width):
+            raise InputError(
+                f"{header.file} holds an array of {pages} × {height} × {width}, and does not say which axis has "
+                f"the bands. Add band_axis=first for {pages} bands, or band_axis=last for {width}."
+            )
+        band_axis = "first" if count == pages else "last"
+    if band_axis == "first":
+        return stack
+    fields = {key: value for key, value in header.fields.items() if key == "data ignore value"}
+    turned = header_from(fields | layout_fields((pages, height, width), header.dtype, "bip"), header.file)
+    return PackedCube(turned, stack.data, lambda: stack.values().transpose(2, 0, 1))
 
 
 def header_of(file: Path) -> Path | None:
@@ -125,21 +175,26 @@ def _parse_psi(text: str, file: Path) -> Header:
                 f"{file} has {key.upper()} {fields[key]}, where NCOLS, NBANDS and NBITS imply {plain}. "
                 "Padded rows are not read: correct the header, or export the scan again."
             )
-    wavelengths = numbers({"WAVELENGTHS": listed[0]}, "WAVELENGTHS", file)
+    wavelengths = numbers({"WAVELENGTHS": listed[0]}, "WAVELENGTHS", file, shape[2])
     return Header(
         file, shape, dtype, fields.get("layout", "bil"), wavelengths, ceiling=2**bits - 1, fields=fields
     )
 
 
-def convert(scan: Path | str, *, out: Path | str, overwrite: bool = False) -> None:
+def convert(
+    scan: Path | str, *, out: Path | str, band_axis: str | None = None, overwrite: bool = False
+) -> None:
     """Copy a cube, value for value, to the ENVI header ``out`` and its ``.img``.
 
     Args:
         scan: The cube's header or its data file.
         out: The header to write.
+        band_axis: ``first`` or ``last``, for a TIFF that does not say which axis has the bands.
         overwrite: Replace a cube at ``out``.
     """
-    cube, out = open_cube(scan), Path(out)
+    one_of("band_axis", band_axis, (None, "first", "last"))
+    cube = along_band_axis(open_cube(scan), band_axis)
+    out = Path(out)
     check_free(out, overwrite, sources=[cube])
     header = cube.header
     optional = {
@@ -150,10 +205,13 @@ def convert(scan: Path | str, *, out: Path | str, overwrite: bool = False) -> No
         "data gain values": None if header.gains is None else header.gains.tolist(),
         "data offset values": None if header.gains is None else np.ravel(header.offsets).tolist(),
         "data units": "radiance" if is_radiance(header) else None,
+        **envi_place_fields(header),
         **{key: header.fields[key] for key in _COPIED if key in header.fields},
         **exposure_settings(header),
     }
-    write_envi(out, cube.values(), header.wavelengths, {k: v for k, v in optional.items() if v is not None})
+    fields = {key: value for key, value in optional.items() if value is not None}
+    # The names then say it again, since a list of wavelengths can have no gap.
+    write_envi(out, cube.values(), [] if header.unnamed_bands else header.wavelengths, fields)
 
 
 def check_free(out: Path, overwrite: bool, sources: list[Cube]) -> None:

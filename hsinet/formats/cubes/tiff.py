@@ -1,289 +1,368 @@
-"""TIFF and GeoTIFF, through tifffile: the pages, or the samples of each pixel, are the bands of a cube."""
+"""TIFF and GeoTIFF as cubes, through rasterio.
 
-import logging
+GDAL sees the pages of a TIFF as separate pictures. For a stack with one band on each page, tifffile lists the pages
+and their names.
+"""
+
+import itertools
 import math
 import re
 import shutil
 import tempfile
-import threading
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
-from xml.etree import ElementTree
-from xml.etree.ElementTree import Element, SubElement, tostring
+from typing import IO, Any
 
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.formats.cubes.cube import MOST_BANDS, Cube, Header, PackedCube
+from hsinet.formats.cubes.band_names import named_wavelength
+from hsinet.formats.cubes.cube import MOST_BANDS, Cube, Header, PackedCube, Place, Window, windows
 from hsinet.formats.cubes.envi import Fields, header_from, layout_fields
+from hsinet.formats.cubes.gdal import dataset_place, opened, refusing_damage
 
 TIFF_SUFFIXES = (".tif", ".tiff")
-_SMALL, _RATIO = 2**25, 1000  # any file may unpack to so many bytes, or to so many times its size
-_MOST_SEGMENT_BYTES = 2**29  # a strip or a tile is unpacked whole
-_PIECE_BYTES = 2**24
-_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2  # values of the tag PhotometricInterpretation
-_GEOTAGS = (33550, 33922, 34264, 34735, 34736, 34737)  # scale, tie points, matrix and the three of geokeys
-_GDAL_METADATA, _GDAL_NODATA, _PAGE_NAME = 42112, 42113, 285
-_NAMED_BAND = re.compile(r"([0-9]+(?:\.[0-9]+)?)[ _]*(nm|nanomet|[uµμ]m|micro)", re.IGNORECASE)
+_SMALL = 2**25  # bytes that any file may unpack to
+_RATIO = 1000  # or so many times its size
+_MOST_BLOCK_BYTES = 2**29  # a strip or a tile is unpacked whole
+_RGB = ["red", "green", "blue"]
+_ALPHA_NAME = re.compile(r"(?i)alpha|mask|transparency")
 
 
-class _Layout(NamedTuple):
-    pages: list[Any]  # those of full size, without previews and masks
-    depth: int  # in pages: a large ImageJ stack describes only its first
-    offset: int | None  # where the values start, if they lie unpacked in one run
-    mask: Any  # the page that is 0 where a pixel is no data, or None
-    alpha: list[int]  # the samples that are 0 there
+@dataclass
+class _Stack:
+    """The pages of a TIFF that has one band on each."""
+
+    pages: list[int]  # their offsets. A large ImageJ stack lists only its first
+    count: int
+    start: int | None  # where the values start, if they lie unpacked in one run
+    names: list[str]
+    band_axis: str  # "first", "last", or "unknown" for an array whose axes have no names
+
+
+@dataclass
+class _Tiff:
+    """What a TIFF holds, before any pixel is read."""
+
+    file: Path
+    size: tuple[int, int]  # lines and samples
+    dtype: np.dtype  # with the file's byte order
+    bits: int
+    block: tuple[int, int]  # the lines and samples of a strip or a tile
+    interleave: str
+    colours: list[str]  # GDAL's word for each band but the alpha bands, such as "red", "gray" or "palette"
+    alpha: list[int]  # the bands that are 0 where a pixel has no data, counted from 1
+    has_mask: bool  # inside the file
+    mask_file: Path | None
+    nodata: float | None
+    place: Place | None
+    start: int | None  # where the values start, if they lie unpacked in one run
+    is_plain: bool  # whether Pillow reads all that there is
+    stack: _Stack | None
+    fields: dict[str, Any] = field(default_factory=dict)  # about the bands, in ENVI's words
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether it is one grey or colour picture, and no measurement in bands of its own."""
+        if self.stack or self.dtype.kind == "f" or "wavelength" in self.fields:
+            return False
+        names = [name.lower() for name in self.fields.get("band names", [])]
+        names_others = any(map(named_wavelength, names)) and names != _RGB
+        return len(self.colours) == 1 or (
+            self.colours == _RGB and self.dtype.kind == "u" and not names_others
+        )
+
+    @property
+    def has_holes(self) -> bool:
+        """Whether whole pixels may be marked as no data. A colour is so only if all three of its bands are."""
+        is_keyed = self.is_picture and len(self.colours) == 3 and self.nodata is not None
+        return bool(self.alpha or self.has_mask or self.mask_file or is_keyed)
 
 
 def is_tiff_cube(file: Path) -> bool:
     """Whether a file is a TIFF that holds something else than one grey or colour picture."""
-    if file.suffix.lower() not in TIFF_SUFFIXES:
-        return False
     try:
-        state = file.stat()
-        return not _is_picture(file, (state.st_mtime_ns, state.st_ctime_ns, state.st_size))
+        return file.suffix.lower() in TIFF_SUFFIXES and not _described(file).is_picture
     except (InputError, OSError):  # said when it is read
         return False
 
 
-def unseen_by_pillow(file: Path) -> int | None:
-    """The white of a picture of which Pillow would lose something: 16-bit colour, or pixels of no data."""
-    with _reading(file) as (_, layout):
-        page = layout.pages[0]
-        plain = page.photometric in (_BLACK_IS_ZERO, _RGB)
-        deep = page.bitspersample > 8 and page.samplesperpixel > 1
-        holed = layout.mask is not None or "GDAL_NODATA" in page.tags
-        return 2**page.bitspersample - 1 if plain and page.dtype.kind == "u" and (deep or holed) else None
-
-
-@lru_cache(maxsize=4096)
-def _is_picture(file: Path, changed: object) -> bool:
-    with _reading(file) as (_, layout):
-        page = layout.pages[0]
-        grey = page.photometric in (_BLACK_IS_ZERO, _WHITE_IS_ZERO)
-        colours = page.samplesperpixel - len(layout.alpha)
-        bands = colours > 1 if grey else colours > 3 and page.photometric == _RGB
-        measured = page.dtype.kind == "f" or (page.dtype.kind == "i" and colours > 1)
-        return not (layout.depth > 1 or bands or measured)
+def is_plain_picture(file: Path) -> bool:
+    """Whether Pillow loses nothing of a TIFF picture: no bits, no pixels without data and no georeference."""
+    return _described(file).is_plain
 
 
 def open_tiff(file: Path, stated: Fields | None = None) -> Cube:
     """The file as a cube. ``stated`` are the fields of an ENVI header beside it, which count before its tags."""
-    with _reading(file, strict=True) as (tiff, layout):
-        page = layout.pages[0]
-        if layout.depth > 1 and page.samplesperpixel > 1:
-            raise InputError(f"{file} holds {layout.depth} pictures of several colours. Save one to a file.")
-        shape = page.imagelength, page.imagewidth, layout.depth * page.samplesperpixel - len(layout.alpha)
-        holed = bool(layout.alpha) or layout.mask is not None
-        plain = not holed and page.dtype.name not in ("int8", "float16", "bool")
-        mapped = plain and layout.offset is not None
-        dtype = page.dtype.newbyteorder(tiff.byteorder if mapped else "=") if plain else np.dtype(np.float32)
-        fields = {**_band_fields(tiff, layout.pages, shape[2]), **_place_fields(page), **(stated or {})}
-        fields |= layout_fields(shape, dtype, "bip" if page.shaped[-1] > 1 else "bsq")
-        fields |= {"header offset": str(layout.offset if mapped else 0), "file type": "TIFF"}
-        header = replace(header_from(fields, file), geotags=_geotags(page))
-        if page.dtype.kind == "u" and not header.ceiling and page.bitspersample < 8 * dtype.itemsize:
-            header = replace(header, ceiling=2**page.bitspersample - 1)
-        if mapped:
-            if file.stat().st_size < header.file_size:
-                raise ValueError("it ends before its last band does")
-            return PackedCube(header, file, partial(header.mapped, file))
-        _check_unpacked(file, header.file_size, math.prod(page.chunks) * page.dtype.itemsize)
-    unpacked = cache(partial(_unpacked, file, header))
-    return PackedCube(header, file, lambda: header.mapped(unpacked()))
+    tiff = _described(file)
+    bands = tiff.stack.count if tiff.stack else len(tiff.colours)
+    keeps_type = not tiff.has_holes and tiff.dtype.name != "int8"
+    start = tiff.start if keeps_type else None
+    dtype = tiff.dtype if start is not None else np.dtype(tiff.dtype.name if keeps_type else np.float32)
+    fields = {**tiff.fields, **(stated or {}), **layout_fields((*tiff.size, bands), dtype, tiff.interleave)}
+    header = header_from(fields | {"header offset": str(start or 0), "file type": "TIFF"}, file)
+    header = replace(header, place=tiff.place, band_axis=tiff.stack.band_axis if tiff.stack else None)
+    if tiff.is_picture and bands == 3 and not stated:
+        header = replace(header, white=2**tiff.bits - 1, ignore=None)
+    elif tiff.dtype.kind == "u" and not header.ceiling and tiff.bits < 8 * dtype.itemsize:
+        header = replace(header, ceiling=2**tiff.bits - 1)
+
+    if start is not None:
+        if file.stat().st_size < header.file_size:
+            raise InputError(f"{file} cannot be read: it ends before its last band does. Copy it again.")
+        return PackedCube(header, file, partial(header.mapped, file))
+    if math.prod(tiff.block) * (bands if tiff.interleave == "bip" else 1) * tiff.bits > 8 * _MOST_BLOCK_BYTES:
+        raise InputError(
+            f"{file} has a strip of over {_MOST_BLOCK_BYTES // 2**20} MiB, which is hsinet's limit. "
+            "Save it in tiles, or without compression."
+        )
+    header = replace(header, block=tiff.block)
+    unpacked = cache(partial(_unpacked, tiff, header))
+    read_window = None if tiff.stack else partial(_read_window, tiff, dtype)
+    return PackedCube(header, file, lambda: header.mapped(unpacked()), read_window)
 
 
-def write_geotiff(file: Path, values: np.ndarray, names: list[str], tags: tuple[Any, ...]) -> None:
-    """Write (lines, samples, layers) floats, NaN where there is none, at the place that ``tags`` state."""
-    import tifffile
-
-    described = Element("GDALMetadata")
-    for band, name in enumerate(names):
-        SubElement(described, "Item", name="DESCRIPTION", sample=str(band), role="description").text = name
-    extra: list[Any] = [
-        *tags,
-        (_GDAL_METADATA, "s", 0, tostring(described).decode()),
-        (_GDAL_NODATA, "s", 0, "nan"),
-    ]
-    tifffile.imwrite(
-        file,
-        (np.ascontiguousarray(line).tobytes() for line in values),
-        shape=values.shape if len(names) > 1 else values.shape[:2],
-        dtype=values.dtype,
-        photometric="minisblack",
-        planarconfig="contig" if len(names) > 1 else None,
-        rowsperstrip=1,
-        bigtiff=values.nbytes > 2**32 - 2**28,
-        metadata=None,
-        extratags=extra,
+def _described(file: Path) -> _Tiff:
+    beside = [file.with_name(file.name + ending) for ending in (".aux.xml", ".msk")]
+    states = (
+        part.stat() for part in [file, *beside, file.with_suffix(".tfw")] if part is file or part.exists()
     )
+    return _describe(file, tuple((state.st_mtime_ns, state.st_ctime_ns, state.st_size) for state in states))
 
 
-@contextmanager
-def _reading(file: Path, strict: bool = False) -> Iterator[tuple[Any, _Layout]]:
-    """tifffile logs a damaged tag and goes on without it. It may have held the gains, so ``strict`` refuses."""
-    import tifffile
-
-    damage, thread, logger = [], threading.get_ident(), logging.getLogger("tifffile")
-
-    def of_another_thread(record: logging.LogRecord) -> bool:
-        if record.thread == thread and record.levelno >= logging.ERROR:
-            damage.append(record.getMessage())
-        return record.thread != thread
-
-    logger.addFilter(of_another_thread)
-    try:
-        with tifffile.TiffFile(file) as tiff:
-            layout = _layout(tiff, file)
-            if strict and damage:
-                raise ValueError(damage[0])
-            yield tiff, layout
-    except (InputError, PermissionError):
-        raise
-    except Exception as error:  # tifffile and its codecs raise all kinds for a damaged file
-        raise InputError(f"{file} cannot be read as a TIFF picture ({error}). Copy it again.") from error
-    finally:
-        logger.removeFilter(of_another_thread)
-
-
-def _layout(tiff: Any, file: Path) -> _Layout:
-    if len(tiff.pages) > 2 * MOST_BANDS:
-        raise InputError(f"{file} has {len(tiff.pages):,} pages, and the limit is {MOST_BANDS:,} bands.")
-    tiff.filehandle.seek(tiff.pages.next_page_offset)
-    if any(tiff.filehandle.read(tiff.tiff.offsetsize)):  # tifffile would give the pages before the damage
-        raise ValueError(f"it breaks off after page {len(tiff.pages)}")
-    every = [page.aspage() for page in tiff.pages]
-    first = next(page for page in every if not page.is_reduced)
-    full = [page for page in every if page.shaped[2:4] == first.shaped[2:4]]
-    pages = [page for page in full if not page.is_mask]
-    if first.imagedepth > 1 or any(
-        (page.shaped, page.dtype) != (first.shaped, first.dtype) for page in pages
-    ):
-        raise InputError(f"{file} holds pictures of different kinds, or a volume. Save one band to a page.")
-    stack = tiff.imagej_metadata or {}
-    if sum(stack.get(axis, 1) > 1 for axis in ("channels", "slices", "frames")) > 1:
-        raise InputError(f"{file} is a stack over more than one axis. Save one cube to a file.")
-    count = stack.get("images", 1) if len(pages) == 1 else len(pages)
-    offset = first.dataoffsets[0]
-    if not all(
-        page.is_final and page.dataoffsets[0] == offset + i * first.nbytes for i, page in enumerate(pages)
-    ):
-        offset, count = None, len(pages)
-    extras = enumerate(first.extrasamples, first.samplesperpixel - len(first.extrasamples))
-    alpha = [sample for sample, use in extras if use in (1, 2)]
-    return _Layout(pages, count, offset, next((page for page in full if page.is_mask), None), alpha)
-
-
-def _check_unpacked(file: Path, size: int, segment: int) -> None:
-    if size > max(_SMALL, _RATIO * file.stat().st_size) or segment > _MOST_SEGMENT_BYTES:
-        raise InputError(
-            f"{file} unpacks to over {_RATIO:,} times its size, or has a strip of over "
-            f"{_MOST_SEGMENT_BYTES // 2**20} MiB, which are hsinet's limits. Save it without compression."
+@lru_cache(maxsize=4096)
+def _describe(file: Path, changed: object) -> _Tiff:
+    with opened(file, metadata=True) as dataset:
+        if dataset.count > MOST_BANDS or not re.match("u?int|float", dataset.dtypes[0]):
+            raise InputError(f"{file} must hold whole or real numbers, in at most {MOST_BANDS:,} bands.")
+        colours = [colour.name for colour in dataset.colorinterp]
+        place = dataset_place(dataset)
+        nodata = dataset.nodata
+        alpha = _alpha_bands(dataset, colours, is_mosaic=place is not None)
+        kept = [band for band in dataset.indexes if band not in alpha]
+        fields = _band_fields(dataset, kept)
+    with file.open("rb") as handle:
+        byte_order = ">" if handle.read(2) == b"MM" else "<"
+    with opened(file) as dataset:
+        dtype = np.dtype(dataset.dtypes[0]).newbyteorder(byte_order)
+        bits = int(dataset.tags(1, "IMAGE_STRUCTURE").get("NBITS", 8 * dtype.itemsize))
+        is_inverted = "MINISWHITE" in dataset.tags(ns="IMAGE_STRUCTURE")
+        is_bip = dataset.count > 1 and dataset.interleaving.name == "pixel"
+        stack = _stack(file) if dataset.count == 1 or dataset.subdatasets else None
+        has_mask = [flag.name for flag in dataset.mask_flag_enums[0]] == ["per_dataset"]
+        mask_file = file.with_name(f"{file.name}.msk")
+        has_mask_file = mask_file.is_file() and not has_mask
+        is_more_than_colours = place or has_mask or has_mask_file or nodata is not None or bits > 8
+        is_marked = all(colours[band - 1] == "alpha" for band in alpha)
+        start = stack.start if stack else _start_of_values(dataset, is_bip)
+        if stack and any(stack.names):
+            fields["band names"] = stack.names
+        return _Tiff(
+            file,
+            dataset.shape,
+            dtype,
+            bits,
+            dataset.block_shapes[0],
+            "bip" if is_bip else "bsq",
+            [colours[band - 1] for band in kept],
+            alpha,
+            has_mask,
+            mask_file if has_mask_file else None,
+            nodata,
+            place,
+            start if bits == 8 * dtype.itemsize else None,
+            is_inverted or (colours[0] != "gray" and is_marked and not is_more_than_colours),
+            stack,
+            fields,
         )
 
 
-def _unpacked(file: Path, header: Header) -> IO[bytes]:
-    """A nameless temporary file with the values as ``header`` lays them out, NaN where they are transparent."""
-    if shutil.disk_usage(folder := tempfile.gettempdir()).free < 2 * header.file_size:
-        raise InputError(
-            f"{folder} has no room to unpack {file}. Free some, or name another folder in TMPDIR."
-        )
-    target = tempfile.TemporaryFile()  # noqa: SIM115  (it lasts as long as the cube)
-    cube = header.mapped(target, "w+")
-    with _reading(file) as (_, layout):
-        hidden = np.zeros(header.shape[:2], bool)
-        kept = [sample for sample in range(layout.pages[0].samplesperpixel) if sample not in layout.alpha]
-        for number, page in enumerate(layout.pages):
-            for place, first, values in _segments(page):
-                for sample, plane in enumerate(values.transpose(2, 0, 1), first):
-                    if sample in layout.alpha:
-                        hidden[place] |= plane == 0
-                    elif header.interleave == "bsq":
-                        cube[place][..., number + kept.index(sample)] = plane
-                if header.interleave == "bip":
-                    cube[place] = values[..., kept]
-        for place, _, values in _segments(layout.mask) if layout.mask is not None else ():
-            hidden[place] |= values[..., 0] == 0
-    if hidden.any():
-        cube[hidden] = np.nan
-    return target
+def _alpha_bands(dataset: Any, colours: list[str], is_mosaic: bool) -> list[int]:
+    """The bands, counted from 1, that say which pixels have data.
+
+    Many programs leave such a band unmarked, and GDAL marks any fourth band of 8 bits, which may be infrared. So
+    the last band's name and values count too.
+    """
+    last = dataset.count
+    marked = [band for band, colour in enumerate(colours, 1) if colour == "alpha" and 1 < band < last]
+    name = dataset.descriptions[-1] or ""
+    if last == 1 or named_wavelength(name) or _stated_wavelength(dataset, last):
+        return marked
+    if _ALPHA_NAME.fullmatch(name) or (colours[-1] == "alpha" and not is_mosaic):
+        return [*marked, last]
+    if math.prod(dataset.block_shapes[0]) * last > _MOST_BLOCK_BYTES:
+        return marked
+    seen: set[float] = set()
+    for values in _some_pixels(dataset, last):
+        if colours[-1] == "alpha" and values.any():
+            is_binary = np.mean((values == 0) | (values == values.max())) > 0.5
+            return [*marked, last] if is_binary else marked
+        seen.update(np.unique(values).tolist())
+        if len(seen - {0}) > 1 or not seen <= {0, 1, 255, 65535}:
+            return marked
+    return [*marked, last] if seen & {255, 65535} or seen == {0, 1} or colours[-1] == "alpha" else marked
 
 
-def _segments(page: Any) -> Iterator[tuple[tuple[slice, slice], int, np.ndarray]]:
-    """Each strip or tile: its place, its first sample, and its (lines, samples, samples of a pixel) values."""
-    for values, (sample, _, top, left, _), shape in page.segments(maxworkers=1, buffersize=_PIECE_BYTES):
-        if values is None:  # GDAL leaves out a tile that is all no-data
-            values = np.full(shape, page.nodata, page.dtype)
-        values = values[0, : page.imagelength - top, : page.imagewidth - left]
-        yield (slice(top, top + len(values)), slice(left, left + values.shape[1])), sample, values
+def _some_pixels(dataset: Any, band: int) -> Iterator[np.ndarray]:
+    """Small windows of one band, from the middle first. They are 0 where there is no data."""
+    for down, across in itertools.product((0.5, 0, 1, 0.25, 0.75), (0.5, 0, 1)):
+        top = int(down * max(0, dataset.height - 32))
+        left = int(across * max(0, dataset.width - 256))
+        values = np.nan_to_num(dataset.read(band, window=((top, top + 32), (left, left + 256))))
+        yield values if dataset.nodata in (1, 255, 65535) else np.where(values == dataset.nodata, 0, values)
 
 
-def _band_fields(tiff: Any, pages: Sequence[Any], bands: int) -> dict[str, Any]:
-    """Wavelengths, gains, offsets and the no-data value, from GDAL's metadata or the names of the bands."""
-    tags, items = pages[0].tags, defaultdict(dict)  # type: ignore[var-annotated]
-    for item in ElementTree.fromstring(tags.valueof(_GDAL_METADATA, "<none/>")):
-        items[item.get("name", "").lower()][item.get("sample")] = (item.text or "").strip()
+def _band_fields(dataset: Any, bands: list[int]) -> dict[str, Any]:
+    """The wavelengths, names, gains, offsets and no-data value of these bands, as ENVI's fields."""
+    fields: dict[str, Any] = {
+        "data gain values": [str(gain) for gain in np.take(dataset.scales, np.subtract(bands, 1))],
+        "data offset values": [str(offset) for offset in np.take(dataset.offsets, np.subtract(bands, 1))],
+    }
+    if dataset.nodata is not None:
+        fields["data ignore value"] = str(dataset.nodata)
+    of_file = _plain_keys(dataset.tags() | dataset.tags(ns="ENVI"))
+    if scale := of_file.get("reflectancescalefactor"):
+        fields["reflectance scale factor"] = scale
 
-    def by_band(name: str, default: str = "") -> list[str]:
-        return [items[name].get(str(band), default) for band in range(min(bands, 100_000))]
-
-    fields: dict[str, Any] = {}
-    if _GDAL_NODATA in tags:
-        fields["data ignore value"] = tags.valueof(_GDAL_NODATA).replace(",", ".")
-    if items["scale"] or items["offset"]:
-        fields |= {"data gain values": by_band("scale", "1"), "data offset values": by_band("offset", "0")}
-    if all(listed := by_band("wavelength")):
-        unit = next(iter(items["wavelength_units"].values()), "unknown")
-        return fields | {"wavelength": listed, "wavelength units": unit}
-    if all(listed := by_band("central_wavelength_um")):
-        return fields | {"wavelength": listed, "wavelength units": "um"}
+    descriptions = dataset.descriptions
+    colours = [colour.name for colour in dataset.colorinterp]
     for names in (
-        by_band("description"),
-        (tiff.imagej_metadata or {}).get("Labels", []),
-        [page.tags.valueof(_PAGE_NAME, page.description) for page in pages],
+        [descriptions[band - 1] or "" for band in bands],
+        [of_file.get(f"band{band}", "") for band in bands],
+        _items(of_file.get("bandnames", "")),
+        # GDAL calls the first three bands red, green and blue unasked, but not the others.
+        [colours[band - 1] if named_wavelength(colours[bands[-1] - 1]) else "" for band in bands],
     ):
-        if len(nm := _named_wavelengths(names)) == bands == len(set(nm)):
-            return fields | {"wavelength": list(map(str, nm)), "wavelength units": "nm"}
+        if len(names) == len(bands) and any(names):
+            fields["band names"] = names
+            if any(map(named_wavelength, names)):
+                break
+
+    stated = [_stated_wavelength(dataset, band) for band in bands]
+    listed = stated if all(stated) else _items(of_file.get("wavelength") or of_file.get("wavelengths", ""))
+    if len(listed) == len(bands):
+        unit = (of_file | _plain_keys(dataset.tags(bands[0]))).get("wavelengthunits", "unknown")
+        if any(re.search("[a-df-z]", text) for text in listed):  # each has its unit
+            return fields | {"band names": listed}
+        fields |= {"wavelength": listed, "wavelength units": unit}
     return fields
 
 
-def _named_wavelengths(names: Sequence[str]) -> list[float]:
-    """The nm in names such as ``Red (668 nm)``, ``0.668 Micrometers`` or a bare ``668``."""
-    nm = []
-    for name in (str(name)[:200] for name in names):
-        if found := _NAMED_BAND.search(name):
-            nm.append(float(found[1]) * (1 if found[2][0] in "nN" else 1000))
-        elif re.fullmatch(r"[0-9]{3,4}(\.[0-9]+)?", name) and float(name) >= 180:
-            nm.append(float(name))
-    return nm
+def _stated_wavelength(dataset: Any, band: int) -> str:
+    """A band's wavelength as its metadata spell it, or "" if they have none."""
+    tags = _plain_keys(dataset.tags(band, "IMAGERY") | dataset.tags(band))
+    for key in ("wavelength", "centralwavelength", "centerwavelength"):
+        if key in tags:
+            return tags[key]
+        for unit in ("nm", "um"):
+            if key + unit in tags:
+                return f"{tags[key + unit]} {unit}"
+    return ""
 
 
-def _geotags(page: Any) -> tuple[tuple[Any, ...], ...]:
-    """The tags of the georeference, as tifffile takes them for writing."""
-    found = (page.tags[code] for code in _GEOTAGS if code in page.tags)
-    return tuple((tag.code, int(tag.dtype), tag.count, tag.value) for tag in found)
+def _plain_keys(tags: Mapping[str, str]) -> dict[str, str]:
+    return {re.sub(r"[\W_]", "", key).lower(): value for key, value in tags.items()}
 
 
-def _place_fields(page: Any) -> dict[str, Any]:
-    """ENVI's ``map info`` for an upright image. It can name UTM and degrees on WGS 84; others are arbitrary."""
-    scale, ties, matrix, keys = (page.tags.valueof(code, ()) for code in _GEOTAGS[:4])
-    if len(matrix) == 16 and not (matrix[1] or matrix[4]):
-        scale, ties = (matrix[0], -matrix[5]), (0, 0, 0, matrix[3], matrix[7], 0)
-    if len(scale) < 2 or len(ties) != 6:
-        return {}
-    stated = dict(zip(keys[4::4], keys[7::4], strict=False))
-    corner = 1.5 if stated.get(1025) == 2 else 1  # the tie point may be a pixel's centre
-    grid = [ties[0] + corner, ties[1] + corner, ties[3], ties[4], *scale[:2]]
-    hemisphere, zone = divmod(stated.get(3072, 0), 100)
-    if hemisphere in (326, 327) and 1 <= zone <= 60:
-        info = ["UTM", *grid, zone, "North" if hemisphere == 326 else "South", "WGS-84", "units=Meters"]
-    elif stated.get(2048) == 4326 and 3072 not in stated:
-        info = ["Geographic Lat/Lon", *grid, "WGS-84", "units=Degrees"]
-    else:
-        info = ["Arbitrary", *grid]
-    return {"map info": list(map(str, info))}
+def _items(listed: str) -> list[str]:
+    """The items of ``{a, b}``, ``[a, b]`` or ``a b``."""
+    inner = listed.strip("{}[]() \n")
+    return [item.strip() for item in inner.split("," if "," in inner else None) if item.strip()]
+
+
+def _start_of_values(dataset: Any, is_bip: bool) -> int | None:
+    """Where the values start, if they lie unpacked in one run of strips. The file can then be mapped."""
+    lines, samples = dataset.block_shapes[0]
+    structure = dataset.tags(ns="IMAGE_STRUCTURE")
+    if samples != dataset.width or "COMPRESSION" in structure or "SOURCE_COLOR_SPACE" in structure:
+        return None
+    line_bytes = samples * np.dtype(dataset.dtypes[0]).itemsize * (dataset.count if is_bip else 1)
+    start = int(dataset.get_tag_item("BLOCK_OFFSET_0_0", "TIFF", bidx=1) or 0)
+    for band in [1] if is_bip else dataset.indexes:
+        for strip, top in enumerate(range(0, dataset.height, lines)):
+            offset = dataset.get_tag_item(f"BLOCK_OFFSET_0_{strip}", "TIFF", bidx=band)
+            if offset != str(start + ((band - 1) * dataset.height + top) * line_bytes):
+                return None
+    return start
+
+
+def _stack(file: Path) -> _Stack | None:
+    """None if there is one picture, and the other pages are its previews."""
+    import tifffile
+
+    with refusing_damage(file, "tifffile", "a TIFF picture"), tifffile.TiffFile(file) as tiff:
+        if len(tiff.pages) > 2 * MOST_BANDS:
+            raise InputError(f"{file} has {len(tiff.pages):,} pages, and the limit is {MOST_BANDS:,} bands.")
+        tiff.filehandle.seek(tiff.pages.next_page_offset)
+        if any(tiff.filehandle.read(tiff.tiff.offsetsize)):  # both libraries would give the pages before it
+            raise ValueError(f"it breaks off after page {len(tiff.pages)}")
+        first, *others = (page.aspage() for page in tiff.pages)
+        pages = [
+            first,
+            *(page for page in others if page.shaped[2:4] == first.shaped[2:4] and not page.is_mask),
+        ]
+        imagej = tiff.imagej_metadata or {}
+        is_one_run = all(
+            page.is_final and page.dataoffsets[0] == first.dataoffsets[0] + number * first.nbytes
+            for number, page in enumerate(pages)
+        )
+        count = imagej.get("images", 1) if is_one_run and len(pages) == 1 else len(pages)
+        if count == 1:
+            return None
+        if any((page.shape, page.dtype) != (first.shape, first.dtype) or page.ndim > 2 for page in pages):
+            raise InputError(
+                f"{file} holds {count} pictures of several colours or kinds. Save one to a file."
+            )
+        if sum(imagej.get(axis, 1) > 1 for axis in ("channels", "slices", "frames")) > 1:
+            raise InputError(f"{file} is a stack over more than one axis. Save one cube to a file.")
+        names = imagej.get("Labels") or [page.tags.valueof("PageName", page.description) for page in pages]
+        names = [str(name) for name in names] if len(names) == count and all(names) else []
+        band_axis = "first"
+        if tiff.is_shaped and len((array := tiff.shaped_metadata[0])["shape"]) > 2:
+            axes = array.get("axes", "").upper()
+            band_axis = "first" if axes.endswith("YX") else "last" if axes.startswith("YX") else "unknown"
+        start = first.dataoffsets[0] if is_one_run else None
+        return _Stack([page.offset for page in pages], count, start, names, band_axis)
+
+
+def _read_window(tiff: _Tiff, dtype: np.dtype, window: Window, page: int = 0) -> np.ndarray:
+    """(lines, samples, bands) values, NaN where they are transparent."""
+    bounds = tuple((part.start, part.stop) for part in window)
+    # GDAL keeps what it has unpacked until a dataset is closed, so each window has its own.
+    with opened(tiff.file, page=page) as dataset:
+        kept = [band for band in dataset.indexes if band not in tiff.alpha]
+        planes = dataset.read(kept, window=bounds, out_dtype=dtype)
+        masks = [dataset.read(band, window=bounds) for band in tiff.alpha]
+    if tiff.has_mask:
+        with opened(tiff.file) as dataset:
+            masks.append(dataset.read_masks(1, window=bounds))
+    if tiff.mask_file:
+        with opened(tiff.mask_file) as dataset:
+            masks.append(dataset.read(1, window=bounds))
+    if tiff.has_holes and tiff.is_picture and tiff.nodata is not None:
+        masks.append((planes != tiff.nodata).any(axis=0))
+    for mask in masks:
+        if not (has_data := mask > 0).all():
+            np.copyto(planes, np.nan, where=~has_data)
+    return planes.transpose(1, 2, 0)
+
+
+def _unpacked(tiff: _Tiff, header: Header) -> IO[bytes]:
+    """A nameless temporary file with all the values, as ``header`` lays them out."""
+    if header.file_size > max(_SMALL, _RATIO * tiff.file.stat().st_size):
+        raise InputError(
+            f"{tiff.file} unpacks to over {_RATIO:,} times its size, which is hsinet's limit. "
+            "Save it without compression."
+        )
+    folder = tempfile.gettempdir()
+    if shutil.disk_usage(folder).free < 2 * header.file_size:
+        raise InputError(f"{folder} has no room to unpack {tiff.file}. Free some, or name another in TMPDIR.")
+    target = tempfile.TemporaryFile()  # noqa: SIM115  (it lasts as long as the cube)
+    cube = header.mapped(target, "w+")
+    pages = tiff.stack.pages if tiff.stack else [0]
+    for page, bands in zip(pages, np.array_split(cube, len(pages), axis=2), strict=True):
+        for window in windows(bands.shape, tiff.block):
+            bands[window] = _read_window(tiff, header.dtype, window, page)
+    return target

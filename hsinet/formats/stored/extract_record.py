@@ -60,6 +60,7 @@ class ScanRows:
     # The pixels that pixels= drew: (pixels, 4) row, tissue, line and sample, and their (pixels, bands) spectra.
     pixel_places: np.ndarray | None = None
     pixel_spectra: np.ndarray | None = None
+    band_names: list[str] = field(default_factory=list)  # the file's, if they give no wavelengths
 
 
 def record_folder(table: Path) -> Path:
