@@ -67,8 +67,6 @@ class ScanFlags:
             config = copy.deepcopy(default_config(overrides[0].removeprefix("roi=") if overrides else None))
             keys = set()
         config = self._with_remembered(config, keys)
-        if isinstance(names := config["roi"].get("names"), dict):  # a record's keys can only be text
-            config["roi"]["names"] = {str(label): name for label, name in names.items()}
         sources, notes = find_scans(list(scans), self.white, self.dark, self.mask)
         use = _scan_use(config, sources.values(), self.centroids, maps)
         if needs_hydra:

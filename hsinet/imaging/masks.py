@@ -1,5 +1,6 @@
 """``roi=mask``: the user's own label image."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,16 +43,19 @@ class Mask:
     One row for each label above 0. The row of a black and white mask keeps the scan's plain id.
 
     Attributes:
-        names: The user's name for some labels, by their number or colour. Labels of one name become one.
+        names: The user's name for each number or colour, as ``"red:diseased"``. Labels of one name become one.
     """
 
     file: Path | None = None
-    names: dict[Any, Any] | None = None
+    names: list[str] | None = None
 
     def __post_init__(self) -> None:
-        if self.names is not None and not (isinstance(self.names, dict) and all(self.names.values())):
+        are_pairs = isinstance(self.names, list) and all(
+            re.fullmatch(".+:.+", str(pair)) for pair in self.names
+        )
+        if self.names is not None and not are_pairs:
             raise InputError(
-                f"roi.names={self.names} must give labels their names, as in 'roi.names={{red:sick,green:well}}'."
+                "roi.names must list labels with their names, as in 'roi.names=[red:sick,green:well]'."
             )
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
@@ -82,7 +86,8 @@ class Mask:
     def _facts(self, values: list[int], read: Labels) -> list[dict[str, Any]]:
         """Each value's ``label``, and its ``paint`` or the file's own ``class`` for it."""
         labels: list[Any] = colour_names(values) if read.are_colours else values
-        names = {str(label).lower().lstrip("#"): str(name) for label, name in (self.names or {}).items()}
+        pairs = (str(pair).split(":", 1) for pair in self.names or ())
+        names = {label.lower().strip("# "): name.strip() for label, name in pairs}
         facts = []
         for value, label in zip(values, labels, strict=True):
             known_as = [f"{value:06x}", label, label.partition("_")[0]] if read.are_colours else [str(value)]

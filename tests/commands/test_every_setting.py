@@ -52,7 +52,7 @@ OTHER = {
     "saturation": "0.5", "joins": "[1000]", "min_contrast": "1000", "defect_limit": "null", "sections": "[1,2]",
     "threshold": "0.6", "misfit": "0.02", "min_pixels": "5000", "plants": "2", "roi.groups": "2",
     "pixels": "5", "band_axis": "last", "band_wavelengths": str(list(range(500, 512))).replace(" ", ""),
-    "roi.names": "{1:wood}",
+    "roi.names": "[1:wood]",
 }  # fmt: skip
 
 # Settings that choose where or how fast work is done, or need a saved run, and the test file that shows their effect.

@@ -70,10 +70,10 @@ def test_many_hard_labels_are_all_kept(tmp_path, channels):
 def test_the_user_names_colours_and_a_photograph_is_refused(tmp_path):
     painting("black", 1).save(tmp_path / "a.png")
     plain = areas(tmp_path / "a.png")
-    named = areas(tmp_path / "a.png", {"Red": "sick", "#22b14c": "well", "blue": "sick"})
+    named = areas(tmp_path / "a.png", ["Red:sick", "22b14c:well", "blue:sick"])
     assert (named["sick"] == plain["red"] | plain["blue"]).all() and (named["well"] == plain["green"]).all()
     with pytest.raises(InputError, match="has the label blue"):
-        areas(tmp_path / "a.png", {"red": "sick", "green": "well"})
+        areas(tmp_path / "a.png", ["red:sick", "green:well"])
     Image.fromarray(np.random.default_rng(0).integers(256, size=(60, 60, 3), dtype="u1")).save(
         tmp_path / "a.png"
     )
