@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import hsinet
-from hsinet.breeding.relatives import markers
+from hsinet.breeding.relatives import marker_files
 from hsinet.breeding.relatives.kinship import read_kinship
 from hsinet.breeding.relatives.markers import read_markers
 from hsinet.errors import InputError
@@ -40,7 +40,7 @@ def expected():
     ],
 )  # fmt: skip
 def test_every_coding_gives_the_same_relationships(coding, missing, options, tmp_path, monkeypatch):
-    monkeypatch.setattr(markers, "_CALLS_AT_ONCE", 40)
+    monkeypatch.setattr(marker_files, "_CALLS_AT_ONCE", 40)
     genomic, notes = read_markers(written(tmp_path, coding, missing, **options))
     assert genomic.names.tolist() == NAMES and genomic.relationships == expected()
     assert "8.33% of the calls" in notes[1]
@@ -61,17 +61,17 @@ def test_plink_files_row_numbers_and_data_frames(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("id,a,b\nL1,0,1\nL2,2\n", "row of 'L2' has 1 calls"),
+        ("id,a,b\nL1,0,1\nL2,2\n", "row of 'L2' has 2 cells"),
         ("id,a,b\nL1,0,1\nl1,2,0\n", "two rows for 'l1'"),
         ("id,height,b\nL1,23.5,1\nL2,19,0\n", "'L1' has '23.5' at 'height'"),
         ("id,a,b\nL1,0,1\nL2,2,3\n", "3 may be a count or a missing call"),
         ("id,a,b\nL1,AA,1\nL2,AG,2\n", "'L1' has 1 at 'b'"),
         ("id,a,b\nL1,00,01\nL2,11,00\n", "'L2' has 11 at 'a'"),
-        ("id,a,b\nL1,0,1\nL2,1,1\nTotal,1,2\n", "'Total' sums up others"),
-        ("Chip 3,,\nid,a,b\nL1,0,1\nL2,1,1\n", "Delete any title"),
+        ("*,*,p1,p1\nAlleleID,CallRate,L1,L2\n100|F,1,0,2\n101|F,1,1,0\n", "is a DArT report"),
+        ("F1 L1 0 0 1 -9" + " A C" * 9 + "\nF1 L2 0 0 1 -9" + " A A" * 9, "PLINK .ped"),
         ("id,a,b\nL1,1,1\nL2,1,NA\n", "no marker that differs"),
-        ("##fileformat=VCFv4.2\n#CHROM\tPOS\n", "plink --recode A"),
-        ("id,a\n" + "L,1\n" * 8001, "over 8,000 rows"),
+        ("##fileformat=VCFv4.2\n#CHROM\tPOS\n", "no marker calls"),
+        ("id,a\n" + "L,1\n" * 8001, "over 8,000 individuals"),
     ],
     ids=lambda text: text[:20],
 )

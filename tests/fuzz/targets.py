@@ -3,6 +3,7 @@
 import io
 import struct
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import tifffile
@@ -25,11 +26,16 @@ TABLES = [
     'id,y,x.350_ref,x.352_ref,"1,000",band_1,band_2\nstr,float,c,float,int,c,c\nmeta,class,,,,,\na,1,2,3,4,5,6\n',
     "id,y,2021,a_4000 cm-1,a_5000 cm-1,b_4000 cm-1,b_5000 cm-1\na,1,2,3,4,5,6\na,2,2,3,4,5,6\n",
 ]
-PEDIGREE = "id,dam,sire\n5,3,4\n3,1,2\n4,1,NA\n6,5,5\n1,0,0\n"
+PEDIGREES = [
+    "id,dam,sire\n5,3,4\n3,1,2\n4,1,NA\n6,5,5\n1,0,0\n",
+    "Accession\tFemale_Parent\tMale_Parent\tCross_Type\nb\ta\t\tself\nc\tb\tmix\topen\n",
+]
 MARKERS = [
     "id,a,b,c\nL1,0,1,2\nL2,2,NA,0\nL3,1,1,0.5\n",
     '"a";"b"\r\n"L;1";"AA";C/T\r\n"L2";AG;--\r\nL3;R;T/T\r\n',
     "FID IID PAT MAT SEX PHENOTYPE a_A b_C\n1 L1 0 0 1 -9 0 2\n1 L2 0 0 2 -9 1 NA\n",
+    'Chip 3\nMarker,Chrom,pos,L1,L2,L3,Notes\na,1,500,A:A,A:G,Uncallable,"x,\ny"\nb,1,900,C:C,T:T,C:T,\nMean,1\n',
+    "##fileformat=VCFv4.2\n#CHROM\tPOS\tID\tFORMAT\tL1\tL2\n1\t5\t.\tGT:DP\t0/1:3\t1|1:9\n1\t9\t.\tGT\t./.\t0/0\n",
 ]
 KINSHIP = [
     "id,a,b,c,d\na,1,0.5,0,0\nb,0.5,1,0,0\nc,0,0,1,0.25\nd,0,0,0.25,1\n",
@@ -169,6 +175,7 @@ def targets(folder):
     write_centroids(Centroids(np.array([500.0, 600]), np.eye(2), np.array([True, False]), {1: True}), own)
     points = [
         "##XYDATA=(X++(Y..Y))\n900A0%J1\n700B1jT\n500A9\n",
+        "##XYDATA=(X++(Y..Y))\n900,0 0,1 2E1\n700 ? -9999 5\n",
         "##XYPOINTS=(XY..XY)\n9,1;8,2\n7,3 6,4 5,5\n",
     ]
     return {
@@ -191,8 +198,12 @@ def targets(folder):
             "a.txt",
             [b'"V1" "V2" "V3"\n"1" 850.5 700 600\n"2" 100 200 300\n'],
         ),
-        "pedigree": (lambda path: pedigree_of(read_pedigree(path)), "p.csv", [PEDIGREE.encode()]),
-        "markers": (read_markers, "m.csv", [text.encode() for text in MARKERS]),
+        "pedigree": (
+            lambda path: pedigree_of(read_pedigree(path)),
+            "p.csv",
+            [text.encode() for text in PEDIGREES],
+        ),
+        "markers": (partial(read_markers, known=["L1", "L2"]), "m.csv", [text.encode() for text in MARKERS]),
         "kinship": (read_kinship, "k.csv", [text.encode() for text in KINSHIP]),
         "centroids-json": (read_centroids, "a.json", [own.read_bytes()]),
     }

@@ -7,15 +7,18 @@ import pandas as pd
 from scipy import sparse
 
 from hsinet.breeding.terms import parent_names
-from hsinet.data.columns import Role, parent_side, role_of
+from hsinet.data.columns import RELATIVES, Role, parent_side, role_of
 from hsinet.errors import InputError, some
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.labels import header_key, label_key
+from hsinet.formats.tables.numbers import mostly_numbers
 from hsinet.formats.tables.read import Source
 
 MOST_INDIVIDUALS = 1_000_000
 MOST_GENERATIONS = 100
 _PAIRS_AT_ONCE = 2_000
+_ROWS_LOOKED_AT = 10_000  # to find the column of ids
+_MANY_FATHERS = ("open", "polycross", "bulk", "bulk_open")
 _LIST_SIGN = r"[,;+&|]| (?:and|or|AND|OR) "
 _SIGN_IN_NAMES_TOO = r"[/\\: ]"
 
@@ -80,6 +83,7 @@ def read_pedigree(source: Source, encoding: str | None = None) -> pd.DataFrame:
     records = pd.DataFrame({"id": table.labels(header), "dam": None, "sire": None}, dtype=object)
     for side, name in sides.items():
         records[side] = pd.Series(parent_names(table, name, records.id.to_numpy()), dtype=object)
+    _apply_cross_types(records, table)
     if (nameless := records.id.isna()).any():
         raise InputError(
             f"{table.where(int(nameless.argmax()))} has no {header!r}. Name it, or delete the row."
@@ -87,28 +91,59 @@ def read_pedigree(source: Source, encoding: str | None = None) -> pd.DataFrame:
     return records.assign(source=table.source)
 
 
-def _pedigree_columns(table: Table) -> tuple[str, dict[str, str]]:
-    """The header of the individuals, and those of their ``dam`` and ``sire``. A file of two columns has one parent."""
-    parents = [(side, name) for name in table.facts if (side := parent_side(name))]
-    others = [name for name in table.facts.dropna(axis=1, how="all") if not parent_side(name)]
-    ids = (
-        [name for name in others if header_key(name) == "id"]
-        or [name for name in others if role_of(name) is Role.INDIVIDUAL]
-        or [name for name in others if role_of(name) is Role.GENOTYPE]
-        or [
-            name
-            for name in others
-            if re.fullmatch("ind|self|(progeny|offspring)?(id|name)?", header_key(name))
-        ]
-        or others
+def _apply_cross_types(records: pd.DataFrame, table: Table) -> None:
+    """Set the fathers by Breedbase's ``Cross_Type``. For an open cross, it names a population as the father."""
+    header = table.find("cross type")
+    if header is None:
+        return
+    kinds = table.facts[header].astype("str").str.strip().str.lower()
+    selfed = (kinds == "self").to_numpy() & records.sire.isna()
+    records.loc[selfed, "sire"] = records.dam[selfed]
+    is_population = (
+        kinds.isin(_MANY_FATHERS).to_numpy() & records.sire.notna() & ~records.sire.isin(records.id)
     )
+    if is_population.any():
+        table.note(
+            f"The fathers of open crosses count as unknown: {some(records.sire[is_population].unique(), 3)}."
+        )
+        records.loc[is_population, "sire"] = None
+
+
+def _pedigree_columns(table: Table) -> tuple[str, dict[str, str]]:
+    """The header of the individuals, and those of their ``dam`` and ``sire``."""
+    filled = [name for name in table.facts if table.facts[name].notna().any()]
+    parents = [(side, name) for name in table.facts if (side := parent_side(name))]
     sides = dict(parents)
-    if len(ids) != 1 or len(sides) < len(parents) or len(sides) < (1 if table.facts.shape[1] == 2 else 2):
+    others = [name for name in filled if not parent_side(name) and role_of(name) is not Role.REMARK]
+    fitness = {name: _fitness_as_ids(table, name, list(sides.values())) for name in others}
+    ids = [name for name in others if fitness[name] == max(fitness.values())]
+    # Beside one parent, a further column may be the other parent under a name that is not known.
+    unknown = [name for name in others if name not in ids and role_of(name) in (None, *RELATIVES)]
+    if len(ids) != 1 or len(sides) < len(parents) or len(sides) < (2 if unknown else 1):
         raise InputError(
             f"{table.source} needs one column each named id, dam and sire, in its first row. It has "
             f"{some(table.facts, 8) or 'none of them'}."
         )
     return ids[0], sides
+
+
+def _fitness_as_ids(table: Table, header: str, parents: list[str]) -> tuple[bool, ...]:
+    """The evidence that a column names the individuals, the strongest first."""
+    cells = table.facts[header].head(_ROWS_LOOKED_AT)
+    are_distinct = cells.nunique() > 0.9 * len(cells)
+    are_words = not mostly_numbers(cells)  # numbers may equal those of the parents by chance
+    names_parents = are_words and any(
+        table.facts[name].head(_ROWS_LOOKED_AT).isin(cells.dropna()).any() for name in parents
+    )
+    return (
+        are_distinct and names_parents,
+        header_key(header) in ("id", "iid"),
+        role_of(header) is Role.INDIVIDUAL,
+        role_of(header) is Role.GENOTYPE,
+        bool(re.fullmatch("ind|self|(progeny|offspring)?(id|name)?", header_key(header))),
+        are_distinct,
+        not re.fullmatch("column 1|no|nr|#|X|Unnamed: 0", header),  # the rows' numbers
+    )
 
 
 def lists_of_parents(parents: np.ndarray, individuals: np.ndarray) -> list[str]:

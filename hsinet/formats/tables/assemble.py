@@ -45,7 +45,7 @@ def from_frame(frame: pd.DataFrame, origin: Origin, unit: str = "", copy: bool =
     limits.check_shape(origin.source, *frame.shape)
     headers = [as_text(header) for header in frame.columns.tolist()]
     columns = sort_columns(headers, origin.source, unit, numbered=True)
-    block = frame.iloc[:, _as_slice(columns.spectrum)]
+    block = frame.iloc[:, as_slice(columns.spectrum)]
     if all(pd.api.types.is_numeric_dtype(kind) for kind in set(block.dtypes.tolist())):
         spectra = block.to_numpy(dtype=float)
         if copy:
@@ -84,8 +84,8 @@ def assemble(
     return table.without_totals(summary_rows(frame, spectra))
 
 
-def _as_slice(positions: np.ndarray) -> slice | np.ndarray:
-    """A slice costs pandas no copy."""
+def as_slice(positions: np.ndarray) -> slice | np.ndarray:
+    """The positions as a slice, if they are adjacent, which costs no copy."""
     adjacent = len(positions) and (np.diff(positions) == 1).all()
     return slice(positions[0], positions[-1] + 1) if adjacent else positions
 

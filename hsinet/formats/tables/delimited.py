@@ -113,7 +113,7 @@ def _parse(data: bytes, source: str) -> Table:
     """``data`` is UTF-8."""
     if not (head := _head(data)):
         raise InputError(f"{source} is empty.")
-    separator = _separator(head)
+    separator = separator_of(head)
     limits.check(source, max((line.count(separator) for line in head), default=0), limits.COLUMNS, "columns")
     origin = Origin(source, "line", np.arange(1, len(head) + 1), doubted=".," if separator == ";" else ",")
     if (table := _read_regular(data, head, separator, origin)) is not None:
@@ -138,7 +138,7 @@ def _head(data: bytes, most_bytes: int = _HEAD_BYTES) -> list[str]:
     return lines
 
 
-def _separator(head: list[str]) -> str:
+def separator_of(head: list[str]) -> str:
     """The one in the most lines. Commas, being decimal marks too, must come equally often, and lose ties."""
     lines = [re.sub(r'"[^"]*"', "x", line).strip("\r\n ") for line in head]
 

@@ -104,9 +104,10 @@ def footer_rows(rows: Sequence[Row], certain: bool = True) -> int:
     """How many of the last rows are footnotes, totals or other statistics. "Max" alone is not ``certain``."""
     count = 0
     labels = [as_text(next(filter(is_filled, row))).lower().rstrip(": ") for row in rows]
+    fullest = max((sum(map(is_filled, row[:100])) for row in rows), default=0)
     for seen in range(1, len(rows)):
         label = labels[-seen]
-        lone = sum(map(is_filled, rows[-seen])) == 1 < sum(map(is_filled, rows[0]))
+        lone = sum(map(is_filled, rows[-seen])) == 1 < fullest
         total = _TOTAL.fullmatch(label) and labels.count(label) == 1  # "average" can be a class
         if total or (lone and (label.count(" ") >= 2 or label[:1] in "#*`")):
             count = seen

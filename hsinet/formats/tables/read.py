@@ -35,8 +35,8 @@ from hsinet.formats.tables.labels import distinct_labels
 from hsinet.formats.tables.limits import check_parquet, read_unpacked
 from hsinet.formats.tables.numbers import NO_NAME, Origin
 from hsinet.formats.tables.table import Table
-from hsinet.formats.tables.workbook import MAGICS, read_sheet, read_sheets
-from hsinet.formats.text import check_encoding, encodings
+from hsinet.formats.tables.workbook import MAGICS, largest_sheet_as_text, read_sheet, read_sheets
+from hsinet.formats.text import check_encoding, decode, encodings
 
 Source: TypeAlias = str | Path | pd.DataFrame
 
@@ -126,6 +126,22 @@ def read_table(
         if (samples := len(set(named))) < len(named):
             table.notes.append(f"Rows share ids: {len(named)} rows are of {samples} samples.")
     return table
+
+
+def read_cells(source: Source, encoding: str | None = None) -> pd.DataFrame | bytes:
+    """A table that is too wide for :func:`read_table`, such as one of markers: as a DataFrame, or as UTF-8 text."""
+    if isinstance(source, pd.DataFrame):
+        return source
+    path = Path(source)
+    form = _form(path)
+    if form == b"PAR1":
+        return _read_parquet(path)
+    if form in MAGICS:
+        return largest_sheet_as_text(path)
+    data = read_unpacked(path)
+    if encoding or not data.isascii():
+        data = decode(data, str(path), encoding).encode()
+    return data if b"\n" in data else data.replace(b"\r", b"\n")
 
 
 def sources(join: Source | Sequence[Source] | None) -> list[Source]:

@@ -14,7 +14,7 @@ import numpy as np
 from hsinet.errors import InputError, some, suggest
 from hsinet.formats.numbers import is_number
 from hsinet.formats.tables import limits
-from hsinet.formats.tables.labels import header_key
+from hsinet.formats.tables.labels import as_text, header_key
 from hsinet.formats.tables.layout import NoDataError, from_rows
 from hsinet.formats.tables.numbers import Origin
 from hsinet.formats.tables.table import Table
@@ -52,6 +52,13 @@ def read_sheets(path: Path, name: str | None = None) -> dict[str, Table]:
             f"{path} has no rows of data below a header{f' on the sheet {name!r}' if name else ''}."
         )
     return tables
+
+
+def largest_sheet_as_text(path: Path) -> bytes:
+    """The cells of the visible sheet that has the most, as tab-separated UTF-8."""
+    sheets = (rows for _, rows, _ in _sheets(path, None))
+    rows = max(sheets, key=lambda rows: sum(map(len, rows)), default=[])
+    return "".join("\t".join(map(as_text, row)) + "\n" for row in rows).encode()
 
 
 def _sheets(path: Path, name: str | None) -> Iterator[tuple[str, list[list], list[int]]]:
