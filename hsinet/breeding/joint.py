@@ -4,7 +4,7 @@ Each covariance matrix is searched as its symmetric square root. It may then bec
 traits does not matter. The curvature is the average information.
 
 Few families cannot support many covariances. So a prior may pull each term's matrix towards one that has the traits'
-own variances and their phenotypic correlations (compare Meyer and Kirkpatrick 2010, Genetics 185: 1097).
+own variances and part of their phenotypic correlations (compare Meyer and Kirkpatrick 2010, Genetics 185: 1097).
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -43,7 +43,7 @@ MOST_PARAMETERS = 1_500
 MOST_WORKING_VALUES = 200_000_000  # records × traits × parameters
 USUAL_SHRINKAGE = 4.0
 _GROUPS_FOR_EACH_COVARIANCE = 12  # from so many on, auto does not shrink
-_TARGET = 1.0
+_TARGET_POWER = 0.6  # of the phenotypic correlation matrix; it makes 0.5 into 0.32, and 0.98 into 0.88
 # Variances are in units of each trait's phenotypic variance.
 _FLOOR = 1e-6  # is added to each, since the equations cannot be divided by zero
 _LEAST_START = 0.02
@@ -243,9 +243,12 @@ def _phenotypic_correlations(departures: np.ndarray) -> np.ndarray:
     )
     np.fill_diagonal(correlations, 1)
     eigenvalues, vectors = np.linalg.eigh(correlations)
-    correlations = (vectors * eigenvalues.clip(max(0.002, -eigenvalues[0]))) @ vectors.T
-    scale = np.sqrt(correlations.diagonal())
-    return np.asarray(correlations / scale / scale[:, None])
+    return _correlations((vectors * eigenvalues.clip(max(0.002, -eigenvalues[0]))) @ vectors.T)
+
+
+def _correlations(covariances: np.ndarray) -> np.ndarray:
+    scale = np.sqrt(covariances.diagonal())
+    return np.asarray(covariances / scale / scale[:, None])
 
 
 class Likelihood(NamedTuple):
@@ -359,7 +362,10 @@ class Search:
         """A Wishart prior. Its variances are a little above the separate estimates, of which some are 0 by chance."""
         information = np.einsum("kii->ki", self.as_matrices(self.likelihood.curvature.diagonal()))
         squared_errors = (2 / information.clip(1e-300)).clip(max=1)
-        correlations = _TARGET * phenotypic + (1 - _TARGET) * np.eye(len(phenotypic))
+        eigenvalues, vectors = np.linalg.eigh(phenotypic)
+        correlations = np.tile(phenotypic, (len(variances), 1, 1))
+        terms = len(self.equations.layout.terms)
+        correlations[:terms] = _correlations((vectors * eigenvalues**_TARGET_POWER) @ vectors.T)
         targets = self._matrices(np.sqrt(variances**2 + squared_errors / 4), correlations)
         self._weights[:] = shrinkage
         self._target_precisions = self._inverses(targets)[0]
