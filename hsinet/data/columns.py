@@ -16,9 +16,10 @@ import numpy as np
 import pandas as pd
 
 from hsinet.errors import InputError
+from hsinet.formats.numbers import MISSING
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.labels import as_text, header_key, to_labels
-from hsinet.formats.tables.numbers import MISSING, NO_NAME, mostly_numbers
+from hsinet.formats.tables.numbers import NO_NAME, mostly_numbers
 
 _MOTHERS = (
     "mother mothertree dam female femaleparent seedparent maternal maternalparent maternalline parenttree plustree "

@@ -145,6 +145,7 @@ RAGGED = "".join(
 )
 LAYOUTS = {
     "square": MATRIX.to_csv(),
+    "title": "Kinship, May 2024;;\n" + MATRIX.to_csv(sep=";"),
     "other order": MATRIX[LINES[::-1]].to_csv(sep=";", decimal=","),
     "R": MATRIX.rename(columns=lambda name: name.replace("-", "."))
     .iloc[:, ::-1]

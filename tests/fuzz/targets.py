@@ -17,6 +17,7 @@ from hsinet.formats.cubes.files import is_cube, read_header
 from hsinet.formats.spectrometers import read_spectra
 from hsinet.formats.stored.centroids import Centroids, read_centroids, write_centroids
 from hsinet.formats.tables import read_table
+from hsinet.imaging.masks import read_labels
 from hsinet.imaging.reflectance import open_scan
 
 TABLES = [
@@ -118,7 +119,9 @@ def tiffs():
     return [
         written(tifffile.imwrite, values, **grey),
         written(tifffile.imwrite, values, imagej=True, metadata={"Labels": ["500 nm"] * 5}),
-        written(tifffile.imwrite, values, planarconfig="separate", compression="lzw", extratags=tags, **grey),
+        written(
+            tifffile.imwrite, values, planarconfig="separate", compression="zlib", extratags=tags, **grey
+        ),
         written(
             tifffile.imwrite, values, planarconfig="contig", extrasamples=[0, 0, 2], tile=(16, 16), **grey
         ),
@@ -190,6 +193,7 @@ def targets(folder):
         "mat": (matlab, "a.mat", mats()),
         "library": (spectra, "library.hdr", [LIBRARY.encode()]),
         "tiff": (scan, "a.tif", tiffs()),
+        "labels": (read_labels, "labels.tif", tiffs()),
         "exposure": (lambda path: scan(path, folder / "white.hdr"), "exposed.hdr", [EXPOSED.encode()]),
         "envi": (read_header, "a.hdr", [ENVI.encode()]),
         "psi": (read_header, "a.hdr", [PSI.encode()]),

@@ -1,7 +1,4 @@
-"""Relationships as a dense matrix, and the reading of one that another program computed.
-
-Markers give such a matrix too, and their files are read with the functions at the end.
-"""
+"""Relationships as a dense matrix, and the reading of one that another program computed."""
 
 import csv
 import io
@@ -23,16 +20,14 @@ from hsinet.breeding.elimination import invert
 from hsinet.breeding.relatives.pedigree import Pedigree
 from hsinet.data.columns import has_decimals
 from hsinet.errors import InputError, some
+from hsinet.formats.numbers import MISSING, is_number
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.labels import as_text
 from hsinet.formats.tables.matching import name_codes
-from hsinet.formats.tables.numbers import MISSING, is_number
-from hsinet.formats.tables.read import Source
-from hsinet.formats.text import decode
+from hsinet.formats.tables.read import Source, read_cells
 
 MOST_INDIVIDUALS = 8_000
 RIDGE = 1e-5  # relationships from centred markers are singular
-PLINK_COLUMNS = ["FID", "IID", "PAT", "MAT", "SEX", "PHENOTYPE"]
 _ROUNDING = 0.011  # two cells that differ by less, as a share of the diagonal's mean, are equal
 _USUAL_DIAGONAL = (0.8, 2.2)  # its mean is 1 + F, from about 1 in outbred individuals to 2 in inbred lines
 _INBRED_DIAGONAL = 1.7
@@ -85,7 +80,7 @@ Kinship: TypeAlias = Pedigree | Genomic
 
 def read_kinship(source: Source, encoding: str | None = None) -> tuple[Genomic, list[str]]:
     """The relationships in a square matrix, in one triangle of it or in a list of pairs, and notes on the reading."""
-    return relationships_of(_matrix(read_content(source, encoding, _MATRIX_LAYOUT), source))
+    return relationships_of(_matrix(read_cells(source, encoding), source))
 
 
 def recognised_matrix(content: pd.DataFrame | bytes, source: Source) -> "Matrix | None":
@@ -212,8 +207,11 @@ def _looks_square(content: pd.DataFrame | bytes) -> bool:
 
 
 def _matrix_lines(data: bytes) -> Iterator[bytes]:
-    """Without the remarks and the count of individuals that TASSEL writes first."""
-    return dropwhile(lambda line: line.startswith(b"##") or line.strip().isdigit(), lines_of(data))
+    """Without a title, which has one cell, and the remarks and the count of individuals that TASSEL writes first."""
+    mark = separator_of(data.rstrip()[-200:].rpartition(b"\n")[2]).encode()
+    return dropwhile(
+        lambda line: line.startswith(b"##") or mark not in line.strip(mark + b" "), lines_of(data)
+    )
 
 
 def _matrix(content: pd.DataFrame | bytes, source: Source) -> Matrix:
@@ -325,8 +323,6 @@ def checked_names(cells: Iterable[object], source: str, layout: str) -> np.ndarr
 
 def with_names_as_index(frame: pd.DataFrame) -> pd.DataFrame:
     """The values alone, under the individuals' names."""
-    if list(frame.columns[:6]) == PLINK_COLUMNS:
-        return frame.iloc[:, 6:].set_axis(frame.IID)
     if frame.index.name is not None or frame.index.dtype.kind != "i" or not frame.shape[1]:
         return frame
     # Sorting or filtering leaves old row numbers in the index. They are names only if no column of names follows.
@@ -338,22 +334,6 @@ def with_names_as_index(frame: pd.DataFrame) -> pd.DataFrame:
 def _is_unnamed(index: pd.Index) -> bool:
     """Whether these are just the positions that pandas gives to rows or columns without names."""
     return isinstance(index, pd.RangeIndex) and index.start == 0 and index.step == 1
-
-
-def read_content(source: Source, encoding: str | None, layout: str) -> pd.DataFrame | bytes:
-    """A DataFrame as it is, or a file's text in UTF-8."""
-    if isinstance(source, pd.DataFrame):
-        return source
-    path = Path(source)
-    if not path.is_file():
-        raise InputError(f"There is no file {path}.")
-    limits.check(str(path), path.stat().st_size, limits.BYTES, "bytes")
-    data = limits.read_unpacked(path)
-    if data.startswith((b"##fileformat=VCF", b"rs#", b"PK\3\4", b"PAR1", b"\xd0\xcf", b"\x6c\x1b")):
-        raise InputError(f"{path} is not a plain table. {layout}")
-    if encoding or not data.isascii():
-        data = decode(data, str(path), encoding).encode()
-    return data if b"\n" in data else data.replace(b"\r", b"\n")
 
 
 def lines_of(data: bytes) -> Iterator[bytes]:

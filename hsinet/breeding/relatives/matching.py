@@ -122,8 +122,10 @@ def _from_matrix(
     terms: Terms, ids: np.ndarray, groups: np.ndarray, recorded: np.ndarray, note: Note
 ) -> Relatives:
     """The relatives that markers or a kinship matrix give. Those that the file lacks count as unrelated."""
-    read = read_kinship if terms.markers is None else read_markers
-    genomic, notes = read(terms.sources[0], terms.encoding)
+    if terms.markers is None:
+        genomic, notes = read_kinship(terms.sources[0], terms.encoding)
+    else:
+        genomic, notes = read_markers(terms.markers, terms.encoding, _distinct(np.r_[groups, ids]).tolist())
     for sentence in notes:
         note(sentence)
     (groups, ids), (listed,) = _spelt_alike([groups, ids], [genomic.names])

@@ -10,9 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from hsinet.errors import InputError
-from hsinet.formats.numbers import MISSING as MISSING
-from hsinet.formats.numbers import TWOFOLD, decimal_mark, is_code, number, remote_codes
-from hsinet.formats.numbers import is_number as is_number
+from hsinet.formats.numbers import MISSING, TWOFOLD, decimal_mark, is_code, is_number, number, remote_codes
 
 
 @dataclass(frozen=True, eq=False)
