@@ -24,7 +24,7 @@ from hsinet.formats.tables import layout
 from hsinet.formats.tables.assemble import as_slice
 from hsinet.formats.tables.delimited import separator_of
 from hsinet.formats.tables.labels import as_text, header_key, summary_rows
-from hsinet.formats.tables.matching import name_codes
+from hsinet.formats.tables.matching import match, name_codes
 
 MOST_COPIES = 12
 LETTERS = 20  # is added to a count that was read from letters, so that it differs from every number
@@ -140,6 +140,8 @@ def _sort_columns(
 
     in_header = _count_known(header, known)
     in_rows = _count_known(first_column, known)
+    if in_header and not in_rows and len(first_column):  # the trial's X1 may be the row 1, and not the marker X1
+        in_rows = match(np.array(known, object), np.array(first_column, object)).count
     if name and _count_known(cells[name], known) > len(head) / 2:
         in_rows = len(known)
     if max(in_header, in_rows) > 2 * min(in_header, in_rows):
