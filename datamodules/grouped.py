@@ -206,7 +206,7 @@ class GroupedDataModule(FoldLoaders):
         folds = folds[:1] if self.test else folds
         for samples in tasks:
             check_folds(table, samples, folds)
-        return Study(table, list(values), group, grouping.names, tasks, folds)
+        return Study(table, list(values), group, grouping.names, tasks, folds, samples=grouping.samples)
 
     def _is_numeric(self, table: Table, name: str) -> bool:
         return self.task == "regression" or (self.task == "auto" and table.is_numeric(name))

@@ -17,6 +17,8 @@ Defaults and experiments are never refused.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cache
@@ -24,6 +26,8 @@ from pkgutil import resolve_name
 from typing import Any
 
 from hsinet.errors import InputError
+
+_REPEATED_KEYS: ContextVar[frozenset[str]] = ContextVar("repeated_keys", default=frozenset())
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,8 @@ class Use:
 
     def reason_idle(self, key: str, value: str, strict: bool = False) -> str:
         """Why the setting would change nothing here; empty if it would. ``strict`` ignores a rule's ``unless``."""
+        if not strict and key in _REPEATED_KEYS.get():
+            return ""
         use = self
         learner = self.facts.get("learner")
         if learner and key.startswith(f"learners.{learner}."):  # to the rules it is the model's own setting
@@ -130,6 +136,16 @@ def refuse_idle_settings(settings: Iterable[tuple[str, str]], uses: Sequence[Use
         reasons = [use.reason_idle(key, value) for use in uses]
         if all(reasons):
             raise idle_error(f"{key}={value}", min(reasons, key=reasons.count))  # the least general
+
+
+@contextmanager
+def repeating(keys: Iterable[str]) -> Iterator[None]:
+    """Within the block, these settings are never refused: they come from a run that is being repeated."""
+    token = _REPEATED_KEYS.set(frozenset(keys))
+    try:
+        yield
+    finally:
+        _REPEATED_KEYS.reset(token)
 
 
 def idle_error(override: str, reason: str) -> InputError:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Typer
+from typer import Argument, Option, Typer
 
 from hsinet.cli import flags
 from hsinet.cli.flags import flag, with_flags
@@ -57,3 +57,27 @@ def benchmark(
     if not (given["suite"] or (table and target)):
         raise InputError("benchmark needs a TABLE and a --target, or a --suite.")
     run_and_show("benchmark", table=table and Path(table), target=target, overrides=overrides, **given)
+
+
+@app.command()
+@with_flags(flags.STUDY, flags.RUN)
+def bands(
+    table: flags.TableFile,
+    target: flags.Targets,
+    overrides: flags.Overrides = None,
+    n: Annotated[int, Option("-n", "--n", metavar="N", help="The most bands that the sensor can have.")] = 8,
+    **given: Any,
+) -> None:
+    """Choose the few bands that a cheap sensor needs, and score the choice on unseen groups."""
+    run_and_show("bands", table=table, target=target, n=n, overrides=overrides, **given)
+
+
+@app.command()
+@with_flags(flags.RUN, table=flag("FILE", "The table, if it is no longer where the run found it.", Path))
+def rerun(
+    run: Annotated[Path, Argument(metavar="RUN", help="The run folder to repeat.")],
+    overrides: flags.Overrides = None,
+    **given: Any,
+) -> None:
+    """Repeat a run from its folder, and say whether the data, your code or the results have changed."""
+    run_and_show("rerun", run=run, overrides=overrides, **given)

@@ -15,7 +15,8 @@ from hsinet.config.given_modules import ModelChoice, with_model
 from hsinet.config.study import StudyInput
 from hsinet.data.columns import lab_names
 from hsinet.evaluation.domain import held_out_distances
-from hsinet.evaluation.held_out import HeldOut, held_out_figures, prediction_rows, sample_columns
+from hsinet.evaluation.held_out import HeldOut, held_out_figures, prediction_rows, sample_columns, scan_units
+from hsinet.evaluation.importance import importance_rows
 from hsinet.evaluation.study import Study
 from hsinet.evaluation.suspects import diagnose, suspects
 from hsinet.evaluation.within import Batches
@@ -24,7 +25,9 @@ from hsinet.formats.tables.read import Source, TableInput
 from hsinet.idle import Use
 from hsinet.inference.predictor import Predictor
 from hsinet.inference.saving import saved_predictor
-from hsinet.report.page import DETAILED_TARGETS, HasPage, Page
+from hsinet.report.bands import importance_plot
+from hsinet.report.page import DETAILED_TARGETS, HasPage, Page, cell
+from hsinet.report.plot import Plot
 from hsinet.report.samples import Samples, suspects_sentence
 from hsinet.report.training import Finding, summary_table, training_page, verdict
 from hsinet.runs.call import repeatable
@@ -84,7 +87,8 @@ class Run(HasPage):
     def metrics(self) -> dict[str, Any]:
         """Scores pooled over all held-out rows, the same for each repeat, the naive guess's, and the counts.
 
-        ``within``, ``verdicts`` and ``confusion`` are the first model's.
+        ``within``, ``verdicts`` and ``confusion`` are the first model's. ``by_scan`` has the targets whose values
+        belong to whole scans or samples, with the scores of those.
         """
         groups, within = self.study.groups, dict[str, dict[str, Any]]()
         for held in self.held_out():
@@ -102,6 +106,13 @@ class Run(HasPage):
                 }
                 for name in models
             },
+            "by_scan": {
+                name: {
+                    target: {"unit": unit, "count": len(set(held.rows))} | held.scores()
+                    for target, (unit, held) in self._by_scan[name].items()
+                }
+                for name in models
+            },
             "baseline": {held.target: held.baseline.scores() for held in self.held_out()},
             "counts": {name: self._counts(name) for name in models},
             "within": within,
@@ -110,6 +121,29 @@ class Run(HasPage):
             },
             "confusion": {held.target: held.named_confusion() for held in self.held_out() if held.classes},
         }
+
+    @cached_property
+    def importance(self) -> pd.DataFrame:
+        """Which wavelengths matter: for each target and band, its ``importance`` and ``sd`` over the folds."""
+        frames = {
+            target: importance_rows(target, task.model.preprocess.bands, task.importance[:, column])
+            for task in self.models[self.name]
+            for column, target in enumerate(task.samples.task.targets)
+        }
+        return pd.concat([frames[target] for target in self.study.targets], ignore_index=True)
+
+    @cached_property
+    def _by_scan(self) -> dict[str, dict[str, tuple[str, HeldOut]]]:
+        """By model and target: the unit that the target's values belong to, and those units' predictions."""
+        units = list(scan_units(self.study))
+        found: dict[str, dict[str, tuple[str, HeldOut]]] = {name: {} for name in self.models}
+        for name, by_target in found.items():
+            for held in self.held_out(name):
+                for unit, codes in units:
+                    if averaged := held.averaged(codes):
+                        by_target[held.target] = unit, averaged
+                        break
+        return found
 
     @cached_property
     def batches(self) -> dict[str, Batches]:
@@ -170,18 +204,34 @@ class Run(HasPage):
         for task in self.models[self.name]:
             model = task.model
             for column, held in enumerate(task.held_out):
-                scored = self.metrics["models"][self.name][held.target], self.batches[held.target]
                 findings[held.target] = Finding(
-                    held, column, model.preprocess.bands, task.diagnostics, None, model.blend(column), *scored
+                    held,
+                    column,
+                    model.preprocess.bands,
+                    task.diagnostics,
+                    self._importance_plot(task, held.target),
+                    model.blend(column),
+                    self.metrics["models"][self.name][held.target],
+                    self.batches[held.target],
+                    self.metrics["by_scan"][self.name].get(held.target),
                 )
         ordered = [findings[target] for target in self.study.targets]
         samples = Samples(lab_names(self.study.table), self.study.table.rows, self._diagnoses, self.outliers)
         groups = self.study.group_column, self.study.group_names
         return training_page(self.name, ordered, self.answer(), samples, *groups, self.notes)
 
+    def _importance_plot(self, task: Validated, target: str) -> Plot | None:
+        if target not in self.study.targets[:DETAILED_TARGETS]:
+            return None
+        used = task.model.preprocess
+        mean = task.samples.known @ task.samples.x / task.samples.known.sum()
+        rows = self.importance[self.importance["target"] == target]
+        is_skilled = self.metrics["verdicts"][target]["vs_guess"] == "better"
+        return importance_plot(rows, used.bands, mean[used.columns], is_skilled)
+
     def answer(self) -> list[str]:
         """The verdicts and the suspect samples, in paragraphs."""
-        return [*self._verdicts(), *suspects_sentence(self.outliers)]
+        return [*self._verdicts(), *self._scan_scores(), *suspects_sentence(self.outliers)]
 
     def _verdicts(self) -> list[str]:
         return [
@@ -189,9 +239,23 @@ class Run(HasPage):
             for held in self.held_out()[:DETAILED_TARGETS]
         ]
 
+    def _scan_scores(self) -> list[str]:
+        sentences = []
+        for target, scores in list(self.metrics["by_scan"][self.name].items())[:DETAILED_TARGETS]:
+            if "accuracy" in scores:
+                result = f"{self.name} is right for {scores['accuracy']:.1%}"
+            else:
+                result = f"the RMSE is {cell(scores['rmse'])} and R² is {cell(scores['r2'])}"
+            sentences.append(
+                f"Each {scores['unit']} has one {target}. With its rows' predictions averaged, {result}, over "
+                f"{scores['count']:,} of them."
+            )
+        return [" ".join(sentences)] if sentences else []
+
     def tables(self) -> dict[str, pd.DataFrame]:
         """The run folder's tables, by name."""
-        return {"predictions": self.predictions, "outliers": self.outliers} | coefficients_table(self.model)
+        tables = {"predictions": self.predictions, "outliers": self.outliers, "importance": self.importance}
+        return tables | coefficients_table(self.model)
 
     def write(self, folder: RunFolder, command: str, given: StudyInput, **flags: Any) -> None:
         """Fill the run folder. ``flags`` are those of the command's that ``given`` lacks."""
@@ -201,11 +265,8 @@ class Run(HasPage):
         self.page().write(folder.path / "report.html")
         vars(self).pop("_diagnoses", None)
         folder.write_tables(self.tables())
-        study_flags = {key: value for key, value in given.flags.items() if key != "table"}
         device = TrainerSettings.of(self.config["trainer"]).device_type
-        folder.record(
-            command, self.config, study_flags | flags | given.table.flags, given.table.sources, device
-        )
+        folder.record(command, self.config, given.recorded | flags, given.table.sources, device)
 
 
 @repeatable

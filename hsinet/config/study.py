@@ -37,10 +37,15 @@ class StudyInput:
     def flags(self) -> dict[str, Any]:
         return vars(self) | {"test": spelt("--test", self.test) or None}
 
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """The flags as a run's record holds them, with those that say how to read the table."""
+        return {key: value for key, value in self.flags.items() if key != "table"} | self.table.flags
+
     def read(self, config: Config, tried: Iterable[Config] = ()) -> Study:
         """The study. Only the bands that one of the ``tried`` configs uses are checked; by default, ``config``'s."""
         common = {key: config[key] for key in ("seed", "task", "outliers")}
-        in_use = partial(_bands_in_use, list(tried) or [config])
+        in_use = partial(bands_in_use, list(tried) or [config])
         data = build(
             config["data"], splitter=build(config["split"]), bands_in_use=in_use, **common, **self.flags
         )
@@ -60,7 +65,7 @@ def band_choices(space: Space, models: Sequence[str | None]) -> Iterator[Config]
             yield space.config(model, dict(zip(swept, values, strict=True)))
 
 
-def _bands_in_use(configs: Sequence[Config], bands: Bands) -> np.ndarray:
+def bands_in_use(configs: Sequence[Config], bands: Bands) -> np.ndarray:
     """(bands,) those that ``preprocess.keep`` and ``drop`` leave in any of the configs."""
     in_use = np.zeros(len(bands), bool)
     for node in (config["preprocess"] for config in configs):

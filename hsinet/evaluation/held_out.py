@@ -6,9 +6,11 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 import pandas as pd
 
+from hsinet.data.names import sample_names
 from hsinet.evaluation.conformal import LEVELS, margins
 from hsinet.evaluation.metrics import classification_scores, confusion, regression_scores
 from hsinet.evaluation.splits import Member, deal
+from hsinet.evaluation.study import Study
 from hsinet.formats.tables import Table
 
 
@@ -58,6 +60,36 @@ class HeldOut:
             chosen = np.flatnonzero(keys == key)
             yield replace(self, **{name: array[chosen] for name, array in arrays.items()})
 
+    def averaged(self, units: np.ndarray) -> "HeldOut | None":
+        """An entry for each repeat and unit, from the mean of its rows' predictions or class probabilities.
+
+        ``units`` (samples,) holds codes from 0. None if no unit has several rows, or if one has different values.
+        """
+        entries, _ = pd.factorize(self.repeat * (units.max() + 1) + units[self.rows])
+        counts = np.bincount(entries)
+        last = np.zeros(len(counts), int)
+        last[entries] = np.arange(len(entries))
+        if len(counts) == len(entries) or (self.observed != self.observed[last][entries]).any():
+            return None
+        outputs = self.probabilities.T if self.classes else [self.predicted]
+        means = np.column_stack([np.bincount(entries, values) / counts for values in outputs])
+        arrays = {field.name: getattr(self, field.name)[last] for field in fields(self)[2:]}
+        arrays["predicted"] = means.argmax(1) if self.classes else means[:, 0]
+        arrays["probabilities"] = means[:, : len(self.classes)]
+        return replace(self, **arrays)
+
+
+def scan_units(study: Study) -> Iterator[tuple[str, np.ndarray]]:
+    """What several rows may share a label by, the likeliest first: its name, and codes (rows,)."""
+    for header in filter(None, map(study.table.find, ("pixel_scan", "scan"))):
+        codes = pd.factorize(study.table.cells(header))[0]
+        if codes.min() >= 0:
+            yield "scan", codes
+    if study.samples is not None:
+        yield "sample", study.samples
+    if study.group_column:
+        yield study.group_column, study.groups
+
 
 def held_out(
     targets: Sequence[str],
@@ -91,7 +123,8 @@ def held_out(
 
 def sample_columns(table: Table, groups: np.ndarray) -> pd.DataFrame:
     """The ``row``, ``id`` and ``group`` of each sample."""
-    ids = table.rows.astype(str) if table.ids is None else table.ids
+    names = sample_names(table)
+    ids = table.rows.astype(str) if names is None else names
     return pd.DataFrame({"row": table.rows, "id": ids, "group": groups})
 
 

@@ -93,6 +93,7 @@ class Study:
     tasks: list[Samples]
     folds: list[Member]
     scan_method: ScanMethod | None = None  # how the table was extracted
+    samples: np.ndarray | None = None  # (rows,) codes, which the repeat scans or pixels of one sample share
 
     @property
     def groups(self) -> np.ndarray:

@@ -6,12 +6,14 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hsinet.building import Config
 from hsinet.errors import InputError
 from hsinet.evaluation.conformal import LEVELS, margins
 from hsinet.evaluation.held_out import HeldOut, held_out
+from hsinet.evaluation.importance import MOST_FOLDS, band_importance, probe_rows
 from hsinet.evaluation.splits import Member, refit
 from hsinet.evaluation.study import Samples, Study
 from hsinet.inference.fine_tuning import SavedNetwork
@@ -19,6 +21,7 @@ from hsinet.inference.input_check import InputCheck
 from hsinet.inference.predictor import TaskModel
 from hsinet.inference.spec import ModelSpec
 from hsinet.inference.training_record import TrainingRecord
+from hsinet.numerics.execution import CPU, as_tensor, seeded
 from hsinet.progress import progress
 from hsinet.solvers.model import TorchModel
 from hsinet.training.dispatch import FitRequest, dispatching
@@ -36,6 +39,7 @@ class Validated:
     diagnostics: list[dict[str, np.ndarray]]  # of each fold, then of the refit
     state: Mapping[str, Tensor]  # of the refit
     seconds: float
+    fold_states: Sequence[tuple[Member, Mapping[str, Tensor]]] = ()  # of the folds whose models were kept
 
     @classmethod
     def of(cls, spec: ModelSpec, samples: Samples, folds: Sequence[Member], fitted: Fitted) -> "Validated":
@@ -45,11 +49,21 @@ class Validated:
         refuse_diverged(
             spec.name, state, [one.probabilities if one.classes else one.predicted for one in held]
         )
-        return cls(spec, samples, held, fitted.diagnostics, state, fitted.seconds)
+        kept = [(fold, fitted.states[index]) for index, fold in enumerate(folds) if index in fitted.states]
+        return cls(spec, samples, held, fitted.diagnostics, state, fitted.seconds, kept)
 
     @cached_property
     def model(self) -> TorchModel:
         return self.spec.build(self.samples.task, self.state)
+
+    @cached_property
+    def importance(self) -> np.ndarray:
+        """(folds, targets, bands that the model reads). If no fold's model was kept, the refit is the one fold."""
+        samples = self.samples
+        folds = [fold for fold, _ in self.fold_states] or [Member(samples.known)]
+        models = (self.spec.build(samples.task, state) for _, state in self.fold_states)
+        by_fold = zip(models if self.fold_states else [self.model], probe_rows(samples, folds), strict=True)
+        return np.stack([_importance(model, samples.x[rows]) for model, rows in by_fold])
 
     def part(self, ids: np.ndarray | None = None) -> TaskModel:
         """The refitted model, with intervals from the held-out rows, a check on new spectra and a record."""
@@ -77,7 +91,8 @@ def validate(
 ) -> list[Validated]:
     """Fit every fold and the refit together, task by task."""
     settings, members = FitSettings.of(config), [*study.folds, refit(study.folds)]
-    requests = [FitRequest(settings, task, members, keep=[len(study.folds)]) for task in study.tasks]
+    keep = [*range(len(study.folds))[:MOST_FOLDS], len(study.folds)]
+    requests = [FitRequest(settings, task, members, keep) for task in study.tasks]
     with (
         dispatching(config["launcher"], config_dir, logs) as dispatch,
         progress(f"Fitting {settings.spec.name}", len(members) * len(study.tasks)) as advance,
@@ -87,6 +102,16 @@ def validate(
         Validated.of(settings.spec, task, study.folds, fit)
         for task, fit in zip(study.tasks, fitted, strict=True)
     ]
+
+
+def _importance(model: TorchModel, x: np.ndarray) -> np.ndarray:
+    def predict(spectra: np.ndarray) -> np.ndarray:
+        # A user's module may draw random numbers, and the caller may have turned autocast on.
+        with seeded(0, CPU), torch.autocast("cpu", enabled=False):
+            return model.predict(as_tensor(spectra))[0].double().numpy()
+
+    used = model.preprocess
+    return band_importance(predict, x, used.columns, used.bands, bool(model.task.classes))
 
 
 def diverged(state: Mapping[str, Tensor], predictions: Sequence[np.ndarray]) -> bool:

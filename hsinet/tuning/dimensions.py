@@ -85,7 +85,7 @@ def with_quoted_paths(line: str) -> str:
     model.init_from='runs/Kernholz (2024)',null,'1e3'
     """
     key, _, text = line.partition("=")
-    whole = os.path.isdir(text)  # noqa: PTH112 (Path would raise on a long line)
+    whole = os.path.exists(text)  # noqa: PTH110 (Path would raise on a long line)
     if key.lstrip("+") != "model.init_from" or (text.startswith(("'", '"', "${")) and not whole):
         return line
     paths = [text] if whole else text.split(",")

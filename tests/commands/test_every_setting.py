@@ -53,6 +53,7 @@ OTHER = {
     "threshold": "0.6", "misfit": "0.02", "min_pixels": "5000", "plants": "2", "roi.groups": "2",
     "pixels": "5", "band_axis": "last", "band_wavelengths": str(list(range(500, 512))).replace(" ", ""),
     "roi.names": "[1:wood]",
+    "spacing": "300",
 }  # fmt: skip
 
 # Settings that choose where or how fast work is done, or need a saved run, and the test file that shows their effect.
@@ -144,6 +145,9 @@ def scenes():
         "benchmark.* sweep.*",
         {"target": "grade"},
         "*params",
+    )
+    yield Scene(
+        "bands", "split.folds=2", "spacing preprocess.* split.inner_folds", {"target": TRAITS[0], "n": 3}
     )
     yield Scene("blup", "", "*", {"block": "block"}, skip="outliers")
     yield Scene("select", SELECT, "*", skip="learners.* heritability.* preprocess.* outliers tissues plots")

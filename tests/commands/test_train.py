@@ -35,6 +35,7 @@ def test_the_run_folder_holds_what_the_manual_says(cli, file, tmp_path):
     names = {str(each.relative_to(run)) for each in run.rglob("*.*")}
     assert names == {
         "outliers.csv",
+        "importance.csv",
         *(
             "predictions.csv",
             "metrics.json",

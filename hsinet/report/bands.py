@@ -1,0 +1,250 @@
+"""The report parts about wavelengths: which ones matter to a model, and the report of ``bands``."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from hsinet.evaluation.importance import band_columns
+from hsinet.formats.bands import Bands, are_numbered
+from hsinet.report.page import DETAILED_TARGETS, Mark, Page, PageTable, Section, Verdict, cell, listed
+from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, legend_above, shortened
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+#: The methods that ``bands`` compares.
+CHOSEN, EVEN, FULL = "chosen", "even", "full"
+_LABELS = {CHOSEN: "chosen bands", EVEN: "evenly spaced", FULL: "full spectrum"}
+_NEAR_FULL = 1.1  # a larger multiple of the full spectrum's error is said to be a loss
+
+
+def importance_plot(rows: pd.DataFrame, bands: Bands, mean: np.ndarray, is_skilled: bool) -> Plot:
+    """One target's ``rows`` of ``importance.csv``, over the ``mean`` spectrum (bands,)."""
+    target, importance, sd = rows["target"].iloc[0], rows["importance"].to_numpy(), rows["sd"].to_numpy()
+    has_spread = bool(np.isfinite(sd).any())
+    caption = (
+        "Which wavelengths matter: each band's share of the variance of the predictions"
+        + (", as the mean and SD over the folds." if has_spread else ".")
+        + " Of bands that tell the same, a model may use any."
+        + (
+            ""
+            if is_skilled
+            else " This model is not clearly better than a guess, so the peaks may be chance."
+        )
+    )
+    data = rows.drop(columns="target").assign(**{"mean spectrum": mean})
+    plot = Plot(f"{target} importance", caption, data, wide=True)
+    with drawing(plot) as axes:
+        places = _wavelength_axis(axes, bands)
+        spread = np.nan_to_num(sd)
+        lower, upper = (100 * (importance + sign * spread).clip(0) for sign in (-1, 1))
+        top = upper.max() or 1
+        _draw_mean_spectrum(axes, bands, places, mean, 0.05 * top, top)
+        for part in _stretches(bands):
+            axes.fill_between(places[part], lower[part], upper[part], color=BLUE, alpha=0.2, linewidth=0)
+            style = "o-" if len(bands) < 30 else "-"
+            axes.plot(places[part], 100 * importance[part], style, color=BLUE, linewidth=1.3)
+        axes.lines[-1].set_label("importance")
+        axes.set(ylabel="importance (%)", ylim=(0, 1.05 * top))
+        legend_above(axes)
+        plot.name_points(places, 100 * importance)
+    return plot
+
+
+def decision(scores: pd.DataFrame, enough: Bands, keep: str, group_column: str | None) -> list[str]:
+    """The paragraphs that open the report of ``bands``.
+
+    Args:
+        scores: As ``scores.csv``.
+        enough: The fewest bands that do about as well as any count.
+        keep: The setting that trains on them.
+        group_column: What was held out, if not single samples.
+    """
+    unseen = f"new {group_column} groups" if group_column else "new samples"
+    few = scores[(scores["method"] == FULL) | (scores["count"] == len(enough))]
+    by_target = {str(target): rows.set_index("method") for target, rows in few.groupby("target", sort=False)}
+    most = scores.loc[scores["method"] == CHOSEN, "count"].max()
+    predicted = [target for target, rows in by_target.items() if rows.at[CHOSEN, "vs_guess"] == "better"]
+    if not predicted:
+        by_all = [target for target, rows in by_target.items() if rows.at[FULL, "vs_guess"] == "better"]
+        full = f"does predict {listed(by_all)}: try a larger -n" if by_all else "does not either"
+        reason = (
+            f"With up to {_count(most)}, no choice predicts {listed(list(by_target))} clearly better than a guess "
+            f"for {unseen}. The full spectrum {full}."
+        )
+        return [Verdict(Mark.NO, "Choose no bands from this table.", reason)]
+    unit = "" if are_numbered(enough.wavelengths) or enough.headers[-1].endswith("nm") else " nm"
+    is_clear = len(predicted) == len(by_target) and not any(map(_loses_accuracy, by_target.values()))
+    opening = Verdict(
+        Mark.YES if is_clear else Mark.LIMITED,
+        f"Use {_count(len(enough))}: {listed(enough.headers)}{unit}.",
+        f"More bands, up to {most}, gain little." if len(enough) < most else "",
+    )
+    paragraphs = [
+        opening,
+        *(_verdict(target, by_target[target], unseen) for target in list(by_target)[:DETAILED_TARGETS]),
+    ]
+    return [*paragraphs, f"To train on these bands, give hsinet train the setting '{keep}'."]
+
+
+def score_table(scores: pd.DataFrame) -> pd.DataFrame:
+    """A row per target and count, with the main score of each method."""
+    frames = []
+    for target, rows in scores.groupby("target", sort=False):
+        metric, name = _metric(rows)
+        chosen, even, full = (rows[rows["method"] == method] for method in _LABELS)
+        columns = {"target": target, "bands": chosen["count"].to_numpy(), "score": name}
+        for label, values in zip(_LABELS.values(), (chosen, even, full), strict=True):
+            columns[label] = np.resize(values[metric].to_numpy(), len(chosen))
+        frames.append(pd.DataFrame(columns))
+    return pd.concat(frames, ignore_index=True)
+
+
+def bands_page(
+    answer: Sequence[str],
+    scores: pd.DataFrame,
+    chosen: pd.DataFrame,
+    bands: Bands,
+    mean: np.ndarray,
+    by_count: Sequence[np.ndarray],
+    notes: Sequence[str],
+) -> Page:
+    """The report of ``bands``. ``by_count`` has each count's places among ``bands`` and their ``mean`` spectrum."""
+    targets = list(scores.groupby("target", sort=False))
+    method = (
+        "Each fold chose its own bands from its training rows, and was scored on the others. A few bands predict by "
+        "ridge regression, or classes by a linear discriminant, and nothing is computed from any other band. The "
+        "full spectrum has tuned PLS, or LDA. The advised count is the smallest with an error within 5% of the best "
+        "count's. It was picked on these scores, so its own score is a little too good."
+    )
+    sensor = (
+        "The scores are for bands as narrow and as precise as this table's. A real sensor may do worse, above all "
+        "where two chosen bands lie close together: the setting spacing keeps them further apart. A band that few "
+        "folds chose can be replaced by others."
+    )
+    plots = [_score_plot(str(target), rows) for target, rows in targets[:DETAILED_TARGETS]]
+    agreeing = "folds that chose it or a neighbour"
+    formats = {"wavelength": _nm, agreeing: "{:.0%}".format}
+    listing = PageTable(chosen.rename(columns={"folds": agreeing}), formats=formats)
+    sections = [
+        Section("Scores", [*plots, score_table(scores), method]),
+        Section("The bands", [_chosen_plot(bands, mean, by_count), listing, sensor]),
+    ]
+    subject = targets[0][0] if len(targets) == 1 else f"{len(targets)} traits"
+    return Page(f"The bands that predict {subject}", answer, sections, notes)
+
+
+def _verdict(target: str, rows: pd.DataFrame, unseen: str) -> str:
+    """``rows`` has one row for each method."""
+    if rows.at[CHOSEN, "vs_guess"] != "better":
+        return f"They do not predict {target} clearly better than a guess."
+    metric, name = _metric(rows)
+    errors = _errors(rows)
+    shown = rows[metric].map("{:.1%}".format if metric == "accuracy" else cell)
+    text = (
+        f"For {unseen}, their {name} for {target} is {shown[CHOSEN]}, against {shown[EVEN]} for as many evenly "
+        f"spaced bands and {shown[FULL]} for the full spectrum."
+    )
+    if _loses_accuracy(rows):
+        text += " So few bands lose accuracy."
+    if errors[CHOSEN] >= errors[EVEN]:
+        text += " Evenly spaced bands do as well."
+    return text
+
+
+def _errors(rows: pd.DataFrame) -> pd.Series:
+    """By method, the RMSE or the share of wrong classes."""
+    return rows["rmse"] if _metric(rows)[0] == "rmse" else 1 - rows["accuracy"]
+
+
+def _loses_accuracy(rows: pd.DataFrame) -> bool:
+    errors = _errors(rows)
+    return bool(errors[CHOSEN] > _NEAR_FULL * errors[FULL])
+
+
+def _score_plot(target: str, rows: pd.DataFrame) -> Plot:
+    data = score_table(rows).drop(columns=["target", "score"])
+    name = _metric(rows)[1]
+    plot = Plot(f"{target} by count of bands", f"Held-out {name} of {target} for each count of bands.", data)
+    with drawing(plot) as axes:
+        axes.plot(data["bands"], data[_LABELS[CHOSEN]], "o-", color=BLUE, label="chosen")
+        axes.plot(data["bands"], data[_LABELS[EVEN]], "s-", color=ORANGE, markersize=4, label="even")
+        axes.axhline(data[_LABELS[FULL]].iloc[0], color=GREY, linestyle="--", label=_LABELS[FULL])
+        axes.locator_params("x", integer=True)
+        axes.set(xlabel="bands", ylabel=f"{name} of {shortened(target, 24)}")
+        legend_above(axes, columns=3)
+        plot.name_points(data["bands"], data[_LABELS[CHOSEN]])
+    return plot
+
+
+def _chosen_plot(bands: Bands, mean: np.ndarray, by_count: Sequence[np.ndarray]) -> Plot:
+    columns = np.concatenate(by_count)
+    counts = np.repeat(np.arange(len(by_count)) + 1, list(map(len, by_count)))
+    data = pd.DataFrame(band_columns(bands[columns]) | {"count": counts})
+    plot = Plot("chosen bands", "The best bands for each count, as chosen on all rows.", data, wide=True)
+    with drawing(plot) as axes:
+        places = _wavelength_axis(axes, bands)
+        _draw_mean_spectrum(axes, bands, places, mean, 0.7, len(by_count) + 0.3)
+        axes.plot(places[columns], counts, "o", color=BLUE, alpha=0.8, label="a chosen band")
+        axes.locator_params("y", integer=True)
+        axes.set_ylabel("count of bands")
+        legend_above(axes)
+        plot.name_points(places[columns], counts)
+    return plot
+
+
+def _wavelength_axis(axes: "Axes", bands: Bands) -> np.ndarray:
+    """Label the x axis, and give each band's place on it. Several tissues stand side by side."""
+    from matplotlib.ticker import MaxNLocator
+
+    label = "band" if are_numbered(bands.wavelengths) else "wavelength (nm)"
+    if len(bands.tissues) == 1:
+        axes.set_xlabel(label)
+        return bands.wavelengths
+    places = np.zeros(len(bands))
+    ticks = {}
+    start = 0.0
+    for part in bands.tissues.values():
+        nm = bands.wavelengths[part]
+        places[part] = start + nm - nm[0]
+        round_values = np.asarray(MaxNLocator(3).tick_values(nm[0], nm[-1]))
+        ticks |= {start + value - nm[0]: _nm(value) for value in round_values if nm[0] <= value <= nm[-1]}
+        start = places[part][-1] + 0.15 * (np.ptp(bands.wavelengths) or 1)
+    axes.set_xticks(list(ticks), list(ticks.values()))
+    axes.set_xlabel(f"{label}: {', then '.join(shortened(name, 16) for name in bands.tissues)}")
+    return places
+
+
+def _draw_mean_spectrum(
+    axes: "Axes", bands: Bands, places: np.ndarray, mean: np.ndarray, bottom: float, top: float
+) -> None:
+    """In grey, and stretched between two heights."""
+    heights = bottom + (top - bottom) * (mean - mean.min()) / (np.ptp(mean) or 1)
+    for part in _stretches(bands):
+        axes.plot(places[part], heights[part], color=GREY, alpha=0.6, linewidth=1)
+    axes.lines[-1].set_label("mean spectrum")
+
+
+def _stretches(bands: Bands) -> list[np.ndarray]:
+    """The columns that one line may join: those of one tissue, without a hole."""
+    stretches = []
+    for part in bands.tissues.values():
+        nm = bands.wavelengths[part]
+        holes = np.flatnonzero(np.diff(nm) > 5 * np.ptp(nm) / len(nm)) + 1
+        stretches += np.split(np.arange(part.start, part.stop), holes)
+    return stretches
+
+
+def _metric(rows: pd.DataFrame) -> tuple[str, str]:
+    """The main score of one target's rows: its column, and its name in a sentence."""
+    return ("rmse", "RMSE") if "rmse" in rows and rows["rmse"].notna().any() else ("accuracy", "accuracy")
+
+
+def _count(count: int) -> str:
+    return "1 band" if count == 1 else f"{count} bands"
+
+
+def _nm(wavelength: float) -> str:
+    return f"{wavelength:.10g}"
