@@ -1,7 +1,8 @@
 """The flags and printed lines of the commands of a lab's daily work."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
@@ -11,8 +12,12 @@ from hsinet.cli.flags import files_and_settings, flag, with_flags
 from hsinet.cli.running import run_and_show
 from hsinet.errors import InputError
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 app = Typer()
 _MOST_FILES = 6  # that are named
+_MOST_ROWS = 24  # that are printed
 
 
 @app.command()
@@ -22,25 +27,36 @@ _MOST_FILES = 6  # that are named
     flags.OVERWRITE,
     flags.CONFIG_DIR,
     level=flag("SHARE", "The share of rows that the intervals are to cover (default: 0.9).", float),
+    watch=flag("FOLDER", "Predict each file that arrives there, and add its rows to --out.", Path),
     group=flag("COL", "For a select run: the new families."),
     block=flag("COL", "For a select run: their blocks."),
 )
 def predict(
     run: flags.SavedRun,
     inputs: Annotated[
-        list[str],
+        list[str] | None,
         Argument(metavar="INPUT... [KEY=VALUE]...", help="Tables, or scans with settings such as roi=disc."),
-    ],
+    ] = None,
     out: Annotated[
-        Path, Option(metavar="FILE", help="The table to write. For maps: NAME.hdr, or 'maps/{scan}.hdr'.")
-    ],
+        Path | None,
+        Option(metavar="FILE", help="The table to write. For maps: NAME.hdr, or 'maps/{scan}.hdr'."),
+    ] = None,
     **given: Any,
 ) -> None:
     """Apply a saved model to new tables, spectrometer files or cubes."""
-    files, overrides = files_and_settings(inputs)
+    files, overrides = files_and_settings(inputs or [])
+    if given["watch"]:
+        hsinet.predict(run, files, out=out, overrides=overrides, show=_print_arrival, **given)
+        return
     result = hsinet.predict(run, files, out=out, overrides=overrides, **given)
-    more = f" and {len(result.files) - _MOST_FILES:,} more" if len(result.files) > _MOST_FILES else ""
-    print(f"Wrote {', '.join(map(str, result.files[:_MOST_FILES]))}{more}.")
+    rows = result.predictions
+    if len(rows) and (out is None or len(rows) <= _MOST_ROWS):
+        print(_as_text(rows.head(_MOST_ROWS)))
+    if result.files:
+        more = f" and {len(result.files) - _MOST_FILES:,} more" if len(result.files) > _MOST_FILES else ""
+        print(f"Wrote {', '.join(map(str, result.files[:_MOST_FILES]))}{more}.")
+    elif len(rows) > _MOST_ROWS:
+        print(f"These are {_MOST_ROWS} of {len(rows):,} rows. For all, add --out predicted.csv.")
     # A row without a spectrum is marked too, but has no distance.
     measured = result.predictions.filter(regex="^(spectral_)?distance$").notna().all(axis=1)
     if "outside" in result.predictions and (count := result.predictions["outside"][measured].sum()):
@@ -48,7 +64,22 @@ def predict(
             f"{count:,} of {len(result.predictions):,} rows are unlike the training spectra: see 'outside'."
         )
     if result.failures:
-        raise InputError(f"{out} lacks the files named above.")
+        raise InputError(f"{out or 'The result'} lacks the files named above.")
+
+
+def _as_text(rows: "pd.DataFrame") -> str:
+    """Predictions as a terminal shows them. Control characters in a user's names are not passed on."""
+    text = rows.to_string(
+        index=False,
+        na_rep="",
+        float_format=lambda value: f"{value:.4g}" if abs(value) < 1e4 else f"{value:.0f}",
+    )
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text)
+
+
+def _print_arrival(rows: "pd.DataFrame") -> None:
+    more = f"\nand {len(rows) - _MOST_ROWS:,} more rows" if len(rows) > _MOST_ROWS else ""
+    print(f"{_as_text(rows.head(_MOST_ROWS).drop(columns=['modified', 'model']))}{more}\n", flush=True)
 
 
 @app.command()

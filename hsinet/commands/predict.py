@@ -3,9 +3,12 @@
 A prediction from a table is to start at once. So the code for scans, maps and GPUs is imported where it is used.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import filterfalse
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 import numpy as np
@@ -14,7 +17,8 @@ import pandas as pd
 from hsinet.commands import model_of
 from hsinet.config import as_list
 from hsinet.data.names import name_columns, sample_names
-from hsinet.errors import InputError
+from hsinet.errors import InputError, number
+from hsinet.formats.scan_files import TABLE_SUFFIXES
 from hsinet.formats.spectrometers import is_text_spectrum
 from hsinet.formats.tables import Table, write_table
 from hsinet.formats.tables.conditions import Conditions
@@ -25,8 +29,6 @@ from hsinet.runs.replacing import Output
 
 _MOST_PICTURES = 6
 _ACCELERATOR = "trainer.accelerator="
-_TEXT_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".gz", ".bz2", ".xz", ".zip"}
-_TABLE_SUFFIXES = _TEXT_SUFFIXES | {".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".pq"}
 
 
 @dataclass
@@ -50,9 +52,12 @@ class Predicted:
 
 def predict(
     run: Any,
-    inputs: Source | Sequence[Source],
+    inputs: Source | Sequence[Source] = (),
     *,
     out: Path | str | None = None,
+    watch: Path | str | None = None,
+    show: Callable[[pd.DataFrame], None] | None = None,
+    stop: Event | None = None,
     level: float | None = None,
     id: str | None = None,
     join: Source | Sequence[Source] | None = None,
@@ -76,6 +81,9 @@ def predict(
         inputs: Tables, or else scans, which are read as those of the training table were.
         out: The table to write. A name that ends in ``.hdr`` asks for maps instead; for several cubes, put
             ``{scan}`` in it.
+        watch: In place of ``inputs``, a folder. Each file in it, and each that arrives, adds its rows to ``out``.
+        show: With ``watch``, a function that is given each file's rows, such as ``print``.
+        stop: With ``watch``, an event that ends the watching, as Ctrl-C does.
         level: The share of new groups' rows that the intervals are to cover; by default 0.9.
         id, join, sheet, where, encoding: As for ``train``.
         group, block: For a ``select`` run, the columns that hold them, if not named as in training.
@@ -93,21 +101,28 @@ def predict(
         24
     """
     sources: list[Any] = list(inputs) if isinstance(inputs, list | tuple | Iterator) else [inputs]
-    if not sources:
-        raise InputError("Name at least one table or scan to predict from.")
+    if bool(sources) == (watch is not None):
+        raise InputError("Name the tables or scans to predict from, or else a folder with --watch.")
+    if watch is None and (show or stop):
+        raise InputError("show and stop are for watch. Leave them out.")
     model = model_of(run, config_dir)
     model, overrides = _on_device(model, as_list(overrides))
     given = TableInput(None, id, join, sheet, where, encoding)
     scan_files = {"white": white, "dark": dark, "mask": mask, "centroids": centroids}
     scan_flags: dict[str, Any] = {**scan_files, "overrides": overrides, "config_dir": config_dir}
     tabular = [_is_table(source) for source in sources]
-    if all(tabular):
+    if sources and all(tabular):
         _refuse_unused(scan_files, "is for scans, and the input is a table")
     design = {"group": group, "block": block}
     if isinstance(model, Predictor):
         _refuse_unused(design, "is for a run of select, and this model predicts row by row")
         if all(part.model.task.classes for part in model.parts):
             _refuse_unused({"level": level}, "is for intervals, and this model predicts classes")
+    if watch is not None:
+        flags = scan_flags | given.flags | {"join": join, "level": level}
+        return _watched(
+            model, watch, out, flags, [*given.sources, *scan_files.values()], show, stop, overwrite
+        )
     if out is not None and Path(out).suffix.lower() == ".hdr":
         table_flags = given.flags | {"join": given.sources[1:] or None, "level": level}
         return Predicted(
@@ -140,6 +155,36 @@ def predict(
     return result
 
 
+def _watched(
+    model: Any,
+    folder: Path | str,
+    out: Path | str | None,
+    flags: dict[str, Any],
+    inputs: list[Any],
+    show: Callable[[pd.DataFrame], None] | None,
+    stop: Event | None,
+    overwrite: bool,
+) -> Predicted:
+    """The rows that are added to ``out`` while the folder is watched. ``flags`` are those for each file."""
+    from hsinet.commands.watching import Watcher
+
+    if not isinstance(model, Predictor):
+        raise InputError(
+            "--watch takes a model of single spectra. A run of select ranks a whole table's families."
+        )
+    if out is None:
+        raise InputError("--watch needs a file for its results. Add --out results.csv.")
+    if flags["level"] is not None:
+        number("--level", flags["level"], least=0.5, below=1)
+    files = [Path(file) for file in inputs if isinstance(file, str | Path)]
+    for file in filterfalse(Path.exists, files):
+        raise InputError(f"There is no file {file}.")
+    watcher = Watcher(model, folder, out, partial(predict, model, **flags), show or (lambda _: None), files)
+    watcher.run(overwrite, stop)
+    rows = pd.concat(watcher.rows, ignore_index=True) if watcher.rows else pd.DataFrame()
+    return Predicted(rows, watcher.notes, watcher.failures, [Path(out)])
+
+
 def _on_device(model: Any, overrides: list[str]) -> tuple[Any, list[str]]:
     """The model on the device that the overrides name, if they do; and the other overrides."""
     wanted = [setting for setting in overrides if str(setting).startswith(_ACCELERATOR)]
@@ -158,7 +203,7 @@ def _on_device(model: Any, overrides: list[str]) -> tuple[Any, list[str]]:
 def _is_table(source: Source) -> bool:
     if not isinstance(source, str | Path):
         return True
-    return Path(source).suffix.lower() in _TABLE_SUFFIXES and not is_text_spectrum(Path(source))
+    return Path(source).suffix.lower() in TABLE_SUFFIXES and not is_text_spectrum(Path(source))
 
 
 def _read_tables(model: Any, sources: list[Source], given: TableInput) -> list[Table]:

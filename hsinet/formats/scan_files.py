@@ -22,6 +22,9 @@ _REFERENCES = (
     r"(?P<role>whitedark|white|dark)ref(?:_(?P<scan>.*))?",  # Specim
     r"(?P<role>white|dark)(?:[_ -]?(?:reference|ref)(?:[_ -](?P<scan>.*))?)?",  # Headwall, and by hand
 )
+TABLE_SUFFIXES = (
+    ".csv", ".tsv", ".tab", ".txt", ".gz", ".bz2", ".xz", ".zip", ".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".pq",
+)  # fmt: skip
 _MASK_ENDINGS = ("_mask", "-mask", ".mask", "_labels")
 _MASK_SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".npy", ".hdr")
 References = dict[tuple[str, str], Path]  # by role and by the scan that they name
@@ -96,6 +99,30 @@ def reference_role(name: str) -> tuple[str, str] | None:
         if found := re.fullmatch(habit, name.lower()):
             return found["role"], found["scan"] or ""
     return None
+
+
+def is_mask(file: Path) -> bool:
+    """Whether a file is named like a scan's mask."""
+    is_image = file.suffix.lower() in _MASK_SUFFIXES or header_of(file) is not None
+    return is_image and scan_name(file).lower().endswith(_MASK_ENDINGS)
+
+
+def may_hold_spectra(file: Path, takes_pictures: bool) -> bool:
+    """Whether a file's name is that of a table, a cube or a spectrometer's file; or of a picture, if those count."""
+    suffix = file.suffix.lower()
+    if suffix in PICTURE_SUFFIXES and suffix not in TIFF_SUFFIXES:
+        return takes_pictures
+    if suffix in (
+        ".tmp",
+        ".part",
+        ".partial",
+        ".filepart",
+        ".crdownload",
+        ".bak",
+    ):  # it is renamed once it is whole
+        return False
+    known = (*TABLE_SUFFIXES, *TIFF_SUFFIXES, *DATA_SUFFIXES, *UNREAD, ".hdr")
+    return suffix in known or is_spectrometer_file(file) or is_text_spectrum(file)
 
 
 def reference_key(name: str) -> str:

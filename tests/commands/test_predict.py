@@ -51,6 +51,12 @@ def test_the_command_writes_what_the_model_in_memory_gives(cli, run, tmp_path):
     assert refused.status == 2 and "is an input" in refused.err
 
 
+def test_a_few_rows_are_printed(cli, run, tmp_path):
+    leaves(rows=2).to_csv(tmp_path / "new.csv", index=False)
+    _, first, _ = cli("predict", run.folder, "new.csv").out.splitlines()
+    assert first.split()[:2] == ["000", f"{run.model.predict(leaves(rows=2))['y'][0]:.4g}"]
+
+
 def test_the_users_own_names_are_carried_into_predictions(run):
     spectra = leaves(rows=3).drop(columns=["id", "y"])
     named = hsinet.predict(run, spectra.assign(family="F1", **{"Sample Name": ["007", "b", "c"]})).predictions

@@ -140,7 +140,9 @@ def _sort_columns(
 
     in_header = _count_known(header, known)
     in_rows = _count_known(first_column, known)
-    if in_header and not in_rows and len(first_column):  # the trial's X1 may be the row 1, and not the marker X1
+    if (
+        in_header and not in_rows and len(first_column)
+    ):  # the trial's X1 may be the row 1, and not the marker X1
         in_rows = match(np.array(known, object), np.array(first_column, object)).count
     if name and _count_known(cells[name], known) > len(head) / 2:
         in_rows = len(known)
