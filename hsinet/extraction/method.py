@@ -32,7 +32,9 @@ _SIGNS = {
     "roi": "auto",
     "heartwood_pixels": "disc",
     "tissue": "disc",
+    "well": "objects",
     "empty": "seedlings",
+    "imaged_share": "plots",
     "label": "mask",
     "confidence": "foreground",
 }

@@ -19,6 +19,7 @@ ROI_KINDS = Kinds(
         "disc": "hsinet.imaging.discs.roi.DiscRoi",
         "foreground": "hsinet.imaging.foreground.Foreground",
         "mask": "hsinet.imaging.masks.Mask",
+        "objects": "hsinet.imaging.objects.roi.Objects",
         "seedlings": "hsinet.imaging.seedlings.Seedlings",
         "whole": "hsinet.imaging.regions.Whole",
     },

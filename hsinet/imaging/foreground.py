@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import ndimage
-from skimage.filters import threshold_otsu
 
 from hsinet.errors import InputError
 from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.regions import SAMPLE_KEPT, WHOLE_KEPT, Region, Segmentation, Whole
 from hsinet.imaging.scan import Scan
 
-_BINS = 8
+BINS = 8
 _LEAST_CONTRAST = 2  # the threshold, as a multiple of the background's own scatter
 _SPECK = 0.02  # of the largest piece's area
 
@@ -83,41 +82,38 @@ class _Contrast:
 
     @classmethod
     def of(cls, scan: Scan, step: int = 1) -> "_Contrast":
-        image = scan.binned(_BINS, step=step)
-        data = np.isfinite(image).any(axis=2)  # a border of no data is not the background
-        data = data if data.all() else ndimage.binary_fill_holes(data)
-        rim = data & ~ndimage.binary_erosion(data)
-        if not (live := np.isfinite(image[rim]).any(axis=0)).all():
-            image = image[..., live]
-        background = np.nanmedian(image[rim], axis=0) if live.any() else np.zeros(0, image.dtype)
+        image = scan.binned(BINS, step=step)
+        data = measured_area(image)
+        rim = rim_of(data)
+        image, background = against_rim(image, rim)
         image -= background
         distance = np.sqrt(np.einsum("lsb,lsb->ls", image, image))
         if not (known := np.isfinite(distance))[rim].any():
             return cls(data, rim, distance)
         scatter, level = float(np.median(distance[rim & known])), float(np.linalg.norm(background))
-        return cls(data, rim, distance, _threshold(distance[known]), scatter, level)
+        return cls(data, rim, distance, two_class_threshold(distance[known]), scatter, level)
 
     def is_clear(self) -> bool:
         """Whether a solid piece stands far out from a background that has most of the rim."""
-        if _is_cut_out(self.data):
+        if is_cut_out(self.data):
             return True
         if self.threshold <= max(_CLEAR_CONTRAST * self.scatter, _LEAST_DIFFERENCE * self.level):
             return False
         sample = self.distance > self.threshold
         return bool(
             sample[self.rim].mean() <= _MOST_OF_RIM
-            and _pieces(sample)[1].max() >= _LEAST_PIXELS
+            and connected_pieces(sample)[1].max() >= _LEAST_PIXELS
             and ndimage.binary_erosion(sample, np.ones((2, 2))).any()  # unlike a faulty line of the detector
         )
 
     def sample(self) -> Segmentation | None:
         """None if nothing stands out."""
-        if _is_cut_out(self.data):
+        if is_cut_out(self.data):
             note = "The sample is what is left inside a border of no data."
             return Segmentation(self.data.astype(np.uint8), [Region("", {"": 1})], notes=[note])
         if self.threshold <= _LEAST_CONTRAST * self.scatter:
             return None
-        pieces, areas = _pieces(self.distance > self.threshold)
+        pieces, areas = connected_pieces(self.distance > self.threshold)
         labels = (areas > _SPECK * areas.max()).astype(np.uint8)[pieces]
         return Segmentation(labels, [Region("", {"": 1})], confidence=1 - self.scatter / self.threshold)
 
@@ -132,7 +128,49 @@ def _padding(scan: Scan, contrast: _Contrast, sample: np.ndarray) -> np.ndarray 
     return contrast.distance == distances[0] if unmeasured else None
 
 
-def _pieces(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def measured_area(image: np.ndarray) -> np.ndarray:
+    """(lines, samples) of (lines, samples, bins), true inside any border of no data, which is no background."""
+    data = np.isfinite(image[..., 0])
+    if not data.all():
+        data = ndimage.binary_fill_holes(np.isfinite(image).any(axis=2))
+    return data
+
+
+def rim_of(area: np.ndarray) -> np.ndarray:
+    """The outermost pixels of a (lines, samples) mask."""
+    padded = np.pad(area, 1)
+    return area & ~(padded[2:, 1:-1] & padded[:-2, 1:-1] & padded[1:-1, 2:] & padded[1:-1, :-2])
+
+
+def against_rim(image: np.ndarray, rim: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The image without the bins that its rim lacks, and the rim's median spectrum, which is the background."""
+    live = np.isfinite(image[rim]).any(axis=0)
+    if not live.all():
+        image = image[..., live]
+    return image, np.nanmedian(image[rim], axis=0) if live.any() else np.zeros(0, image.dtype)
+
+
+def fit_light(brightness: np.ndarray, mask: np.ndarray, tolerance: float) -> np.ndarray:
+    """(lines, samples) a quadratic surface fitted to the brightness under a mask, with outliers set aside.
+
+    A pixel within ``tolerance`` of the surface is never an outlier.
+    """
+    rows, columns = np.nonzero(mask)
+    step = 1 + len(rows) // 3000
+    rows, columns = rows[::step], columns[::step]
+    down, across = (np.vander(np.linspace(-1, 1, side), 3, increasing=True) for side in mask.shape)
+    powers_down, powers_across = [0, 0, 1, 0, 1, 2], [0, 1, 0, 2, 1, 0]
+    design = down[rows][:, powers_down] * across[columns][:, powers_across]
+    seen = brightness[rows, columns]
+    fit = np.zeros(6)
+    for _ in range(3):
+        miss = np.abs(seen - design @ fit)
+        near = miss <= 3 * np.median(miss) + tolerance
+        fit = np.linalg.lstsq(design[near], seen[near])[0]
+    return (down[:, powers_down] * fit).astype(np.float32) @ across[:, powers_across].T.astype(np.float32)
+
+
+def connected_pieces(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A number for each connected piece, and the areas by number. What is off the mask has 0 for both."""
     pieces = ndimage.label(mask)[0]
     areas = np.bincount(pieces.ravel())
@@ -140,15 +178,17 @@ def _pieces(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return pieces, areas
 
 
-def _is_cut_out(data: np.ndarray) -> bool:
+def is_cut_out(data: np.ndarray) -> bool:
     """Whether the pixels with data have a shape of their own, clear of the edges, and not that of a frame."""
     lines, samples = data.max(axis=1), data.max(axis=0)
     clear = not (lines[[0, -1]].any() or samples[[0, -1]].any())
     return bool(clear and data.sum() < 0.9 * lines.sum() * samples.sum())
 
 
-def _threshold(values: np.ndarray) -> float:
+def two_class_threshold(values: np.ndarray) -> float:
     """Midway between the means of Otsu's two classes: in an empty gap, scikit-image takes its lowest end."""
+    from skimage.filters import threshold_otsu
+
     values = values.clip(max=np.quantile(values, 0.999))  # a few glints must not make a class of their own
     above = values > threshold_otsu(values)
     return float(values[above].mean() + values[~above].mean()) / 2 if above.any() else 0.0

@@ -21,7 +21,9 @@ from scipy.sparse import csc_array
 
 from hsinet.errors import InputError, number, one_of, whole
 from hsinet.formats.stored.centroids import MOST_CENTROIDS, Centroids
-from hsinet.formats.stored.corrections import Corrections, PlantBoxes
+from hsinet.formats.stored.corrections import Corrections, Edit, PlantBoxes
+from hsinet.imaging.objects.mask import typical_area
+from hsinet.imaging.objects.splitting import Clumps, apply_edits, renumbered
 from hsinet.imaging.regions import Region, Segmentation
 from hsinet.imaging.scan import Pixels, Scan, bridge_gaps
 
@@ -31,6 +33,8 @@ SCOTS_PINE = {"A1": (0, 310, 299, 650), "A2": (109, 500, 39, 300), "A3": (309, 6
 SCOTS_PINE_SHAPE = (620, 650)
 _GAP = 0.03  # of the scan's longer side: plant pixels nearer than this are one plant
 _DEBRIS = 0.02  # of the largest plant: a smaller clump is debris
+_TWO_PLANTS = 1.5  # of the typical plant's area: so large a clump is split at its neck
+_TOUCHING = "Plants seem to touch, so they were split, and numbered, by a guess."
 MOST_HELD_VALUES = 64_000_000  # of one section's pixels; beyond it, the centroids move on an even sample
 _THREADS = 3
 _UNFIT, _UNUSABLE = -2, -3  # beside -1, for pixels under the threshold
@@ -42,6 +46,8 @@ _LEARNING_PIXELS = 12_000
 _MOST_UNEXPLAINED = 0.25  # of a centroid's length; beyond it lies a tag or another foreign thing
 _LEAST_LIKENESS = 0.85  # cosine
 _LEAST_LEAF = 0.65  # of a plant centroid's light: about where the paper's labels divide its own
+_RED_EDGE = 1.25  # the least that a leaf reflects at 740 nm, over what it does at 672
+_NOT_GREEN = "For seeds, or anything else that is not green, use roi=objects."
 _BANDS = 12
 _LOOKS = ((0, 0), (4, 0), (-4, 0), (0, 4), (0, -4))  # pixels; the background may change under a needle
 _BLOCK_REFINE = 20_000
@@ -97,8 +103,10 @@ class Seedlings:
         )
         plant = np.append(is_plant, [False] * 3)[clusters]  # the three negative codes index the end
         notes, names, known = [], list(sections or ()), corrections.plants
+        touching = False
         if sections is None:
-            place, numbers, known = numbered(clumps(plant, self.min_pixels), known)
+            separate, touching = separate_plants(plant, self.min_pixels, corrections.edits)
+            place, numbers, known = numbered(separate, known)
             names = [str(number) for number in numbers or [min(known, default=1)]]
             notes.append(
                 "Plants are numbered as they were found, in reading order. roi.sections fixes positions."
@@ -118,22 +126,28 @@ class Seedlings:
         empty = tally.sum(axis=1) < self.min_pixels
         if flagged.any():
             notes.append("Pixels that fit no centroid are left out, and counted in unfit_pixels.")
+        editable = {
+            "clusters": clusters.clip(-1),
+            "plant": is_plant,
+            "plants": known,
+            "centroids": start,
+            "wavelengths": scan.wavelengths[bands],
+        }
+        if sections is None:
+            editable |= {"objects": place, "doubts": [_TOUCHING] if touching else []}
+        waits = touching and corrections.verdict != "accepted"
+        # The share of pixels that fit, halved where an empty position deserves a look.
+        confidence = tally.sum() / max(tally.sum() + flagged.sum(), 1) / (1 + empty[1:].any())
         return Segmentation(
             # Saturated pixels stay under the label, where they are counted and left out of the mean.
             labels=place * ((plant | (clusters == _UNUSABLE)) & ~empty[place]),
             regions=[self._region(name, i, tally[i], unfit[i]) for i, name in enumerate(names, 1)],
-            # The share of pixels that fit, halved where an empty position deserves a look.
-            confidence=float(tally.sum() / max(tally.sum() + flagged.sum(), 1) / (1 + empty[1:].any())),
-            notes=notes,
-            editable={
-                "clusters": clusters.clip(-1),
-                "plant": is_plant,
-                "plants": known,
-                "centroids": start,
-                "wavelengths": scan.wavelengths[bands],
-            },
+            confidence=0.0 if touching else float(confidence),
+            notes=[*notes, _TOUCHING] if waits else notes,
+            editable=editable,
             flagged=flagged,
             read=read,
+            waits=waits,
         )
 
     def _clustered(
@@ -253,29 +267,41 @@ def boxes(
     return {str(name): np.s_[box[0] : box[1], box[2] : box[3]] for name, box in sections.items()}
 
 
-def clumps(plant: np.ndarray, least: int) -> np.ndarray:
-    """Number the separate plants of a boolean image from 1, in reading order, each with its surroundings."""
+def separate_plants(plant: np.ndarray, least: int, edits: Sequence[Edit] = ()) -> tuple[np.ndarray, bool]:
+    """Number the plants of a boolean image from 1, in reading order, each with its surroundings.
+
+    Also says whether plants seem to touch, and were split by a guess that a person's ``edits`` left standing.
+    """
     found, count = ndimage.label(ndimage.maximum_filter(plant, max(3, round(_GAP * max(plant.shape)))))
     sizes = np.bincount(found[plant], minlength=count + 1)
-    kept = np.flatnonzero(sizes >= max(least, _DEBRIS * sizes.max()))
-    places = ndimage.find_objects(found)
-    top, bottom, left = (
-        np.array([(places[i - 1][0].start, places[i - 1][0].stop, places[i - 1][1].start) for i in kept])
-        .reshape(-1, 3)
-        .T
-    )
+    apart = renumbered(found * (sizes >= max(least, _DEBRIS * sizes.max()))[found])
+    areas = np.bincount(apart.ravel())[1:]
+    typical = typical_area(areas)
+    guess = apart
+    if areas.max(initial=0) > _TWO_PLANTS * typical:
+        guess = Clumps(apart).split(typical, least=_TWO_PLANTS * typical)
+    edited = apply_edits(guess, edits)
+    touching = edited.max() > apply_edits(apart, edits).max()
+    return _in_reading_order(edited), bool(touching)
+
+
+def _in_reading_order(labels: np.ndarray) -> np.ndarray:
+    places = ndimage.find_objects(labels)
+    top, bottom, left = np.reshape(
+        [(down.start, down.stop, across.start) for down, across in places], (-1, 3)
+    ).T
     # A plant whose middle lies below the first plant of a row starts the next row.
-    middle, row, floor = (top + bottom) / 2, np.zeros(len(kept)), 0
+    middle, row, floor = (top + bottom) / 2, np.zeros(len(places)), 0
     for i in middle.argsort():
         floor = bottom[i] if middle[i] > floor else floor
         row[i] = floor
-    number = np.zeros(count + 1, np.uint16)
-    number[kept[np.lexsort((left, row))]] = np.arange(1, len(kept) + 1)
-    return number[found]
+    number = np.zeros(len(places) + 1, np.uint16)
+    number[np.lexsort((left, row)) + 1] = np.arange(1, len(places) + 1)
+    return number[labels]
 
 
 def numbered(place: np.ndarray, known: PlantBoxes) -> tuple[np.ndarray, list[int], PlantBoxes]:
-    """Give each of the ``clumps`` the number of the known plant that stood there, or else a new one.
+    """Give each of the ``separate_plants`` the number of the known plant that stood there, or else a new one.
 
     Returns the clumps relabelled from 1 in the order of their numbers, those numbers, and all plants known
     now. The number of a plant that is gone is never given to another.
@@ -344,7 +370,7 @@ def learn_centroids(scans: Sequence[Scan], count: int, threshold: float, seed: i
     if not len(pixels):
         raise InputError(
             f"No pixel of {scans[0].file} or the other scans tried reaches roi.threshold={threshold:g}, so "
-            "there is no plant to learn centroids from. Check the references, or lower the threshold."
+            f"there is no plant to learn centroids from. Check the references. {_NOT_GREEN}"
         )
     start = kmeans_plusplus(pixels, min(count, len(pixels)), random_state=seed, n_local_trials=1)[0]
     spectra = lloyd(pixels, np.unique(start, axis=0), 30).centroids
@@ -354,6 +380,12 @@ def learn_centroids(scans: Sequence[Scan], count: int, threshold: float, seed: i
     )
     alike = likeness >= min(_LEAST_LIKENESS, np.median(likeness))
     leaf = pixels[alike & (index >= np.quantile(index[alike], 0.9))].mean(axis=0)
+    _, red, edge = leaf[scans[0].nearest(INDEX_WAVELENGTHS)]
+    if edge < _RED_EDGE * red:
+        raise InputError(
+            f"Most pixels of {scans[0].file} and the other scans tried that reach roi.threshold={threshold:g} lack "
+            f"a leaf's red edge, so they may be the tray. Raise the threshold. {_NOT_GREEN}"
+        )
     plant = _leaf_share(spectra, leaf, np.concatenate(failed)) >= _LEAST_LEAF
     order = np.lexsort((-spectra.mean(axis=1), ~plant))
     return Centroids(wavelengths, spectra[order].round(6), plant[order])

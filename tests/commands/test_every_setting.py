@@ -22,6 +22,7 @@ from hsinet.formats.cubes.envi import write_envi
 from hsinet.nn import auto
 from hsinet.simulation.discs import simulate_disc, wood_spectra
 from hsinet.simulation.pots import simulate_pot
+from hsinet.simulation.trays import simulate_tray
 from hsinet.simulation.trial import simulate_trial
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -54,6 +55,7 @@ OTHER = {
     "pixels": "5", "band_axis": "last", "band_wavelengths": str(list(range(500, 512))).replace(" ", ""),
     "roi.names": "[1:wood]",
     "spacing": "300",
+    "roi.grid": "[3,3]", "cups": "true",
 }  # fmt: skip
 
 # Settings that choose where or how fast work is done, or need a saved run, and the test file that shows their effect.
@@ -154,8 +156,10 @@ def scenes():
     yield Scene("select", f"{SELECT} unit=individuals keep=10", "max_per_family")
     yield Scene("select", SELECT, "learners.tt_pls_5.*")
     yield Scene("extract", "", "*")
+    yield Scene("extract", "roi=objects roi.grid=[2,3]", "roi.grid roi.cups seed", {"scans": "tray.hdr"})
+    yield Scene("extract", "roi=objects roi.count=6", "roi.count", {"scans": "tray.hdr"})
     for name in file_options("roi"):
-        if len(composed("extract", [f"roi={name}"], None)["roi"]) > 1:
+        if name != "objects" and len(composed("extract", [f"roi={name}"], None)["roi"]) > 1:
             scans = {"scans": "pot.hdr"} if name == "seedlings" else {}
             yield Scene("extract", f"roi={name}", "roi.* seed", scans, "roi.iterations")
     plain = "roi=seedlings roi.refine=false roi.sections=[2,2] roi.threshold=0.02 roi.clusters=6"
@@ -182,6 +186,7 @@ def scans(tmp_path_factory):
     needle = 0.05 + 0.08 * np.exp(-(((nm - 550) / 30) ** 2)) + 0.5 / (1 + np.exp((715 - nm) / 10))
     needles, soil = needle * rng.uniform(0.6, 1.3, (6, 1)), np.outer([0.1, 0.2], nm / 700)
     write_envi(folder / "pot.hdr", simulate_pot(needles, soil, (60, 70), noise=0.02).cube, nm)
+    write_envi(folder / "tray.hdr", simulate_tray(nm, (2, 3), empty=0).cube, nm)
     return folder
 
 

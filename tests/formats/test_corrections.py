@@ -38,7 +38,7 @@ def test_corrections_come_back_from_their_own_folder(tmp_path, name):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps({"format_version": 3}), "newer hsinet"),
+        (json.dumps({"format_version": 4}), "newer hsinet"),
         ("{", "damaged"),
         ("[]", "damaged"),
         (json.dumps(FULL.to_json() | {"pith": [float("nan"), 1]}), "damaged"),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import hsinet
 from hsinet.commands.extract import open_extraction
 from hsinet.formats.cubes.envi import write_envi
-from hsinet.formats.stored.centroids import read_centroids
+from hsinet.formats.stored.centroids import Centroids, read_centroids
 from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging import seedlings
 from hsinet.imaging.scan import Scan
@@ -190,3 +190,29 @@ def test_specks_go_but_a_small_plant_beside_a_large_one_stays():
     plant, place = np.zeros((60, 120), bool), np.repeat([[1] * 60 + [2] * 60], 60, axis=0)
     plant[10:50, 10:50] = plant[30, 50:63] = plant[20:26, 90:96] = plant[2, 2] = True
     assert np.argwhere(specks(plant, place)).tolist() == [[2, 2]]
+
+
+def leaves_at(places, nm, spectrum):
+    y, x = np.indices((40, 130))
+    on_leaf = np.any([np.hypot((y - 20) / 14, (x - place) / 10.5) < 1 for place in places], axis=0)
+    noise = np.random.default_rng(0).normal(0, 0.003, (40, 130, len(nm)))
+    return (np.where(on_leaf[..., None], spectrum, 0.05) + noise).astype(np.float32)
+
+
+@pytest.mark.parametrize("places", [(20, 39, 80, 110), (20, 60, 79), (15, 34, 53, 85, 115)])
+def test_leaves_that_touch_are_split_and_wait(places):
+    nm, leaf = np.array([450.0, 556, 672, 740, 900]), np.array([0.05, 0.15, 0.05, 0.5, 0.6])
+    roi = Seedlings(centroids=Centroids(nm, np.array([leaf, [0.1] * 5]), np.array([True, False])))
+    scan = Scan.of(leaves_at(places, nm, leaf), nm)
+    found = roi(scan, Corrections())
+    assert found.waits and found.labels[20, places].tolist() == list(range(1, len(places) + 1))
+    assert not roi(scan, Corrections(verdict="accepted")).waits
+    assert not roi(Scan.of(leaves_at((20, 50, 80), nm, leaf), nm), Corrections()).waits
+
+
+@pytest.mark.parametrize("threshold", [0.15, -1])
+def test_seeds_are_sent_to_the_roi_of_objects(threshold):
+    nm = np.linspace(450, 900, 31)
+    seeds = leaves_at((20, 60), nm, 0.15 + 0.45 / (1 + np.exp((560 - nm) / 50)))
+    with pytest.raises(hsinet.InputError, match="use roi=objects"):
+        seedlings.learn_centroids([Scan.of(seeds, nm)], 5, threshold)

@@ -16,8 +16,10 @@ import numpy as np
 from hsinet.errors import InputError
 from hsinet.formats.atomic import replacing
 
-FORMAT_VERSION = 2  # 1 had no roi, others, seen, plants, heartwood_aside or restoring strokes
+# 2 had no edits. 1 had no roi, others, seen, plants, heartwood_aside or restoring strokes either.
+FORMAT_VERSION = 3
 VERDICTS = ("unreviewed", "accepted", "rejected")
+EDITS = ("split", "merge", "name")
 
 Point = tuple[float, float]
 PlantBoxes = dict[int, tuple[int, ...]]  # a plant's number -> its first and end line, first and end sample
@@ -30,6 +32,39 @@ class Stroke:
     points: tuple[Point, ...]
     radius: float
     restores: bool = False
+
+    def cover(self, shape: tuple[int, ...]) -> np.ndarray:
+        """(lines, samples), true under the brush."""
+        mask = np.zeros(shape, bool)
+        self.draw(mask, True)
+        return mask
+
+    def draw(self, mask: np.ndarray, value: bool) -> None:
+        """Set the pixels of a (lines, samples) mask that lie under the brush."""
+        points = np.array(self.points) @ [1, 1j]
+        for start, end in zip(points, [*points[1:], points[-1]], strict=True):
+            corners = np.array([[start.imag, start.real], [end.imag, end.real]])
+            low = np.clip(corners.min(0) - self.radius, 0, mask.shape).astype(int)
+            high = np.clip(corners.max(0) + self.radius + 1, 0, mask.shape).astype(int)
+            box = np.s_[low[0] : high[0], low[1] : high[1]]
+            y, x = np.ogrid[box]
+            offset, step = x + 1j * y - start, end - start
+            along = np.clip((offset / step).real, 0, 1) if step else 0
+            mask[box][np.abs(offset - along * step) <= self.radius] = value
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A line that splits or merges the objects that it crosses, or a point that names the object under it."""
+
+    action: str  # one of EDITS
+    points: tuple[Point, ...]
+    name: str = ""
+
+    def label_in(self, labels: np.ndarray) -> int:
+        """The label under the first point, in a (lines, samples) image."""
+        x, y = np.clip(np.rint(self.points[0]).astype(int), 0, np.array(labels.shape[::-1]) - 1)
+        return int(labels[y, x])
 
 
 @dataclass(frozen=True)
@@ -50,6 +85,7 @@ class Corrections:
     heartwood_aside: tuple[Point, ...] = ()  # a drawn outline, while the heartwood is switched off
     plants: PlantBoxes = field(default_factory=dict)  # the numbers that plants have been given
     seen: str = ""  # the digest of the masks that were accepted
+    edits: tuple[Edit, ...] = ()  # in the order in which they were made
 
     @property
     def by_hand(self) -> bool:
@@ -67,16 +103,7 @@ class Corrections:
     def _brushed(self, shape: tuple[int, int], restoring: bool) -> np.ndarray:
         mask = np.zeros(shape, bool)
         for stroke in self.strokes:
-            points = np.array(stroke.points) @ [1, 1j]
-            for start, end in zip(points, [*points[1:], points[-1]], strict=True):
-                corners = np.array([[start.imag, start.real], [end.imag, end.real]])
-                low = np.clip(corners.min(0) - stroke.radius, 0, shape).astype(int)
-                high = np.clip(corners.max(0) + stroke.radius + 1, 0, shape).astype(int)
-                box = np.s_[low[0] : high[0], low[1] : high[1]]
-                y, x = np.ogrid[box]
-                offset, step = x + 1j * y - start, end - start
-                along = np.clip((offset / step).real, 0, 1) if step else 0
-                mask[box][np.abs(offset - along * step) <= stroke.radius] = stroke.restores == restoring
+            stroke.draw(mask, stroke.restores == restoring)
         return mask
 
     def to_json(self) -> dict[str, Any]:
@@ -168,7 +195,14 @@ def _parsed(content: dict[str, Any]) -> Corrections:
             for number, (top, bottom, left, right) in content.get("plants", {}).items()
         },
         seen=str(content.get("seen", "")),
+        edits=tuple(map(_edit, content.get("edits", ()))),
     )
+
+
+def _edit(content: dict[str, Any]) -> Edit:
+    if content["action"] not in EDITS:
+        raise ValueError(f"an edit must be one of {EDITS}")
+    return Edit(content["action"], _points(content["points"], 1), str(content.get("name", "")))
 
 
 def _points(pairs: list[Any], least: int) -> tuple[Point, ...]:

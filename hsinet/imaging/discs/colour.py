@@ -6,6 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from hsinet.imaging.discs.geometry import grown, shrink
+from hsinet.imaging.foreground import fit_light
 
 _FLOOR = 0.1  # of the wood's level, added before the logarithm so that noise in the dark stays small
 
@@ -67,7 +68,7 @@ def find_defects(
     gap = levels[0] - levels[1]
     residual = colours - levels[1]
     residual[heart] -= gap
-    residual[..., 0] -= _light(residual[..., 0], wood)
+    residual[..., 0] -= fit_light(residual[..., 0], wood, wood_floor(1)[0])
     core = ndimage.binary_erosion(wood)
     oddness = _oddness(residual, core, heart, gap)
     defects = oddness > limit * _leniency(oddness, rings, pith, core)
@@ -113,19 +114,6 @@ def _leniency(oddness: np.ndarray, rings: np.ndarray, pith: complex, wood: np.nd
         np.bincount(zone[wood], weights, zone.max() + 1) for weights in (None, np.minimum(oddness[wood], 4))
     )
     return np.clip(np.maximum((sums / np.maximum(counts, 1))[zone] / 1.2, 1 + 3 * rings), 1, 2.5)
-
-
-def _light(brightness: np.ndarray, wood: np.ndarray) -> np.ndarray:
-    """A quadratic surface fitted to the wood's log brightness, with outliers set aside."""
-    y, x = np.ogrid[-1 : 1 : wood.shape[0] * 1j, -1 : 1 : wood.shape[1] * 1j]
-    terms = np.stack(np.broadcast_arrays(1, x, y, x * x, x * y, y * y), axis=-1, dtype=np.float32)
-    design, seen = _sample(terms, wood), _sample(brightness, wood)
-    fit = np.zeros(6)
-    for _ in range(3):
-        miss = np.abs(seen - design @ fit)
-        near = miss <= 3 * np.median(miss) + wood_floor(1)
-        fit = np.linalg.lstsq(design[near], seen[near])[0]
-    return terms @ fit.astype(np.float32)
 
 
 def _sample(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
