@@ -187,11 +187,12 @@ def _measure_shadows(
     if pieces.usual(darker) <= noise:
         return 0.0, 0.0, 0.0
     unlike = _length(colour, brighter.clip(0))
-    coloured = unlike > np.maximum(_SHADOW_TINT * darker, max(noise, pieces.threshold(unlike)))
-    has_colour = np.bincount(pieces.labels[coloured], minlength=len(pieces.areas)) > 0.15 * pieces.areas
-    deepest = np.where(has_colour, np.inf, _PALER * pieces.greatest(darker))
-    deepest[0] = np.inf
-    beside_objects = ~_with_holes(coloured | (darker >= deepest[pieces.labels]))
+    coloured = unlike > max(noise, pieces.threshold(unlike))
+    strongly = coloured & (unlike > _SHADOW_TINT * darker)
+    has_colour = np.bincount(pieces.labels[strongly], minlength=len(pieces.areas)) > 0.15 * pieces.areas
+    has_colour[0] = True
+    darkest_part = darker >= _PALER * pieces.greatest(darker)[pieces.labels]
+    beside_objects = ~_with_holes(np.where(has_colour[pieces.labels], coloured, darkest_part))
     # Only a patch of 2 × 2 pixels counts, which the mixed pixels along an edge do not make.
     patches = ndimage.grey_erosion(darker * beside_objects, 2)
     depth = pieces.usual(patches)
