@@ -20,6 +20,8 @@ def run_and_show(command: str, out: Path | None, **given: Any) -> None:
     summary = result.summary()
     print_table(list(summary.columns), list(summary.itertuples(index=False)))
     print(f"\nReport: {out / 'report.html'}")
+    if (out / "paper").is_dir():
+        print(f"Paper:  {out / 'paper'} has the tables as CSV and LaTeX, and the figures as PDF")
     if (out / "model").is_dir():
         configs = ["--config-dir", given["config_dir"]] if given["config_dir"] else []
         print("Next:  ", command_line("predict", out, "NEW_SCANS", "--out", "predicted.csv", *configs))

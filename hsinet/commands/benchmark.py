@@ -24,7 +24,8 @@ from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
 from hsinet.inference.predictor import Predictor
 from hsinet.inference.saving import saved_predictor
-from hsinet.report.leaderboard import leaderboard_page, leaderboard_table, verdicts
+from hsinet.report.grades import Skill
+from hsinet.report.leaderboard import leaderboard_answer, leaderboard_page, leaderboard_table
 from hsinet.report.page import Page, listed
 from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
@@ -90,12 +91,14 @@ class Benchmark(Run):
         return leaderboard_table(self.leaderboard)
 
     def _verdicts(self) -> list[str]:
-        paragraphs = verdicts(self.leaderboard, self._guesses, self.config["benchmark"]["reference"])
-        if len(self.study.targets) == 1:
-            return paragraphs
-        skill = self.leaderboard.loc[self.leaderboard["model"] == self.name, "vs_guess"]
-        outcome = f"{self.name} comes first" if (skill == "better").any() else "there is no winner"
-        return [f"Over all targets, {outcome}.", *paragraphs]
+        winners = []
+        for place, first in enumerate(self.leaderboard.drop_duplicates("target").itertuples()):
+            held = self.held_out(first.model)[place]
+            winners.append(Skill(held, self.study.groups, self.batches[held.target], first.vs_guess))
+        return leaderboard_answer(self.leaderboard, self.name, winners, self.config["benchmark"]["reference"])
+
+    def _fold_diagnostics(self, name: str) -> Sequence[Sequence[dict[str, np.ndarray]]]:
+        return self.tuned[name].fold_diagnostics
 
     def page(self) -> Page:
         winners = {

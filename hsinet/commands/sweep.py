@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from hsinet.commands.train import Run
@@ -48,11 +49,11 @@ class Sweep(Run):
         return self.tuned.choices
 
     def _verdicts(self) -> list[str]:
-        skilled = any(found["vs_guess"] == "better" for found in self.metrics["verdicts"].values())
-        return [
-            sweep_verdict(self.trials, " ".join(self.best), len(self.choices), skilled),
-            *super()._verdicts(),
-        ]
+        verdict = sweep_verdict(self.trials, " ".join(self.best), len(self.choices), self._skills)
+        return [verdict, *super()._verdicts()]
+
+    def _fold_diagnostics(self, name: str) -> Sequence[Sequence[dict[str, np.ndarray]]]:
+        return self.tuned.fold_diagnostics
 
     def page(self) -> Page:
         counted = self.config["sweep"]["classes_by"] == "accuracy"

@@ -26,10 +26,11 @@ from hsinet.idle import Use
 from hsinet.inference.predictor import Predictor
 from hsinet.inference.saving import saved_predictor
 from hsinet.report.bands import importance_plot
+from hsinet.report.grades import Skill
 from hsinet.report.page import DETAILED_TARGETS, HasPage, Page, cell
 from hsinet.report.plot import Plot
 from hsinet.report.samples import Samples, suspects_sentence
-from hsinet.report.training import Finding, summary_table, training_page, verdict
+from hsinet.report.training import Finding, summary_table, training_answer, training_page
 from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.training.cross_validation import Validated, validate
@@ -201,7 +202,7 @@ class Run(HasPage):
 
     def page(self) -> Page:
         findings = {}
-        for task in self.models[self.name]:
+        for task, folds in zip(self.models[self.name], self._fold_diagnostics(self.name), strict=True):
             model = task.model
             for column, held in enumerate(task.held_out):
                 findings[held.target] = Finding(
@@ -214,6 +215,7 @@ class Run(HasPage):
                     self.metrics["models"][self.name][held.target],
                     self.batches[held.target],
                     self.metrics["by_scan"][self.name].get(held.target),
+                    all_folds=folds,
                 )
         ordered = [findings[target] for target in self.study.targets]
         samples = Samples(lab_names(self.study.table), self.study.table.rows, self._diagnoses, self.outliers)
@@ -229,14 +231,24 @@ class Run(HasPage):
         is_skilled = self.metrics["verdicts"][target]["vs_guess"] == "better"
         return importance_plot(rows, used.bands, mean[used.columns], is_skilled)
 
+    def _fold_diagnostics(self, name: str) -> Sequence[Sequence[dict[str, np.ndarray]]]:
+        """A model's, by task and then by outer fold."""
+        return [task.diagnostics[:-1] for task in self.models[name]]
+
     def answer(self) -> list[str]:
         """The verdicts and the suspect samples, in paragraphs."""
         return [*self._verdicts(), *self._scan_scores(), *suspects_sentence(self.outliers)]
 
     def _verdicts(self) -> list[str]:
+        return training_answer(self._skills, self.study.group_column)
+
+    @cached_property
+    def _skills(self) -> list[Skill]:
+        """The first model's, by target."""
+        verdicts = self.metrics["verdicts"]
         return [
-            verdict(held, self.batches[held.target], self.study.groups, self.study.group_column)
-            for held in self.held_out()[:DETAILED_TARGETS]
+            Skill(held, self.study.groups, self.batches[held.target], verdicts[held.target]["vs_guess"])
+            for held in self.held_out()
         ]
 
     def _scan_scores(self) -> list[str]:

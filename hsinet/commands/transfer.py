@@ -30,7 +30,7 @@ from hsinet.inference.predictor import Predictor
 from hsinet.inference.saving import saved_predictor
 from hsinet.inference.spec import ModelSpec
 from hsinet.report.page import HasPage, Page
-from hsinet.report.transfer import methods_table, transfer_answer, transfer_page
+from hsinet.report.transfer import expected_scores, methods_table, transfer_answer, transfer_page
 from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.runs.training_rows import read_training_rows, with_records
@@ -52,7 +52,7 @@ class Transfer(HasPage):
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """By target: the method, and each method's error on standards that were left out."""
+        """By target: the method, each method's error on standards that were left out, and what to expect."""
         return {
             "reference": "old instrument" if self.paired else "lab",
             "targets": {
@@ -60,6 +60,7 @@ class Transfer(HasPage):
                     "method": outcome.method,
                     "standards": outcome.standards,
                     "rmse": {method: outcome.error(method) for method in outcome.left_out},
+                    "expected": expected_scores(outcome, self.paired),
                     "suspects": outcome.suspects,
                 }
                 for outcome in self.outcomes

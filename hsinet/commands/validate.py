@@ -34,7 +34,7 @@ from hsinet.inference.predictor import Predictor
 from hsinet.inference.training_record import assay_digests
 from hsinet.report.page import HasPage, Page
 from hsinet.report.samples import Samples, suspects_sentence
-from hsinet.report.validation import shifted_spectra, summary_table, validation_page, validation_verdict
+from hsinet.report.validation import shifted_spectra, summary_table, validation_answer, validation_page
 from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
 
@@ -100,7 +100,7 @@ class Validation(HasPage):
     def answer(self) -> list[str]:
         """Whether the calibration holds and what to do, in paragraphs."""
         return [
-            *map(validation_verdict, self.checks),
+            *validation_answer(self.checks),
             *(shifted_spectra(self.checks) or suspects_sentence(self.outliers)),
         ]
 

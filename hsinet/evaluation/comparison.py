@@ -9,6 +9,7 @@ from scipy import stats
 
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.evaluation.resampling import benjamini_hochberg, bootstrap_interval, sign_flip_test
+from hsinet.evaluation.study import Samples
 
 LEVEL = 0.05  # the false discovery rate at which a difference is called real
 
@@ -82,6 +83,62 @@ def _verdict(rank: int, other: int, q: float, skill: Sequence[str]) -> str:
     if skill[min(rank, other)] != "better":
         return "no winner"
     return "better" if rank < other else "worse"
+
+
+BUNDLES = 40  # a sweep keeps each fit's errors for so many sets of whole groups, which bounds its journal
+_TIE = 0.01  # a loss that is greater by less than this share is no reason to prefer another setting
+# Folds share training rows, so a difference varies more than its groups show. Without this factor on its variance,
+# benchmarks/studies/sweep_ties.py finds 10% of true ties called worse.
+_SHARED_TRAINING = 2
+
+
+def bundled_losses(samples: Samples, predicted: np.ndarray, scored: np.ndarray) -> np.ndarray:
+    """(2, bundles): the squared errors, and the wrong classes, of the ``scored`` rows in each set of whole groups.
+
+    Both are summed over the targets, each as a share of its total: its sum of squares, or its count of rows.
+    A group is in the same set in every fit. ``predicted`` is (rows, outputs), and ``scored`` (rows,) a mask.
+    """
+    scored = scored & samples.known
+    y, predicted = samples.y[scored], predicted[scored]
+    totals = np.nansum(np.square(samples.y - np.nanmean(samples.y, 0)), 0)
+    wrong = np.zeros(len(y))
+    if samples.task.classes:
+        totals[:] = totals.sum()
+        wrong = (y.argmax(1) != predicted.argmax(1)) / samples.known.sum()
+    with np.errstate(over="ignore", invalid="ignore"):
+        squares = np.where(np.isnan(y), 0, np.square(predicted - y)) @ (
+            1 / np.where(totals > 0, totals, np.inf)
+        )
+    bundles = samples.groups[scored] % BUNDLES
+    return np.array([np.bincount(bundles, loss, BUNDLES) for loss in (squares, wrong)], float)
+
+
+def against_best(losses: np.ndarray, best: int) -> pd.DataFrame:
+    """Which settings are ``worse`` than the ``best`` and which ``within noise``, from ``losses`` (units, settings).
+
+    It is a paired t test on each unit's difference as a share of its two losses, so that one wild unit does not hide
+    a real difference. The best is picked after the fact, so each p is that of the largest t over all settings under
+    random signs (Westfall and Young's max-T).
+    """
+    losses = losses[losses.any(1)]
+    sums = losses + losses[:, [best]]
+    gaps = np.divide(losses - losses[:, [best]], sums, np.zeros_like(sums), where=sums > 0)
+    gaps /= np.linalg.norm(gaps, axis=0).clip(1e-300)
+
+    def t(totals: np.ndarray) -> np.ndarray:
+        """But for a constant factor, the t of columns whose squares sum to 1."""
+        return totals / np.sqrt((len(gaps) - totals**2).clip(1e-9))
+
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (2000, len(gaps)))
+    largest = np.sort(t(np.concatenate([(part @ gaps).max(1) for part in np.array_split(signs, 10)])))
+    smaller = np.searchsorted(largest, t(gaps.sum(0)) / _SHARED_TRAINING**0.5)
+    p = (1 + len(largest) - smaller) / (1 + len(largest))
+    matters = losses.sum(0) > (1 + _TIE) * losses[:, best].sum()
+    table = pd.DataFrame(
+        {"vs_best": np.where((p <= LEVEL) & matters, "worse", "within noise"), "p_vs_best": p}
+    )
+    table.iloc[best] = "", np.nan
+    return table
 
 
 @dataclass(frozen=True)

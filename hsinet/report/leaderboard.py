@@ -1,12 +1,13 @@
 """The report of ``benchmark``: several models on the same folds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
 from hsinet.evaluation.comparison import LEVEL
-from hsinet.report.page import DETAILED_TARGETS, Page, Section, cell, listed
+from hsinet.report.grades import Skill, joint_mark, uses_by_target
+from hsinet.report.page import DETAILED_TARGETS, Page, PageTable, Part, Section, Verdict, cell, listed
 from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, shortened
 
 
@@ -35,8 +36,8 @@ def leaderboard_page(
         method += " With so few groups, no difference can be told from noise."
     sections: list[Section] = []
     for target, rows in list(board.groupby("target", sort=False))[:DETAILED_TARGETS]:
-        parts: list[pd.DataFrame | Plot] = [
-            leaderboard_table(rows, with_q=True),
+        parts: list[Part] = [
+            PageTable(leaderboard_table(rows, with_q=True), f"{target} leaderboard", download=rows),
             _intervals(rows, guesses[str(target)]),
         ]
         parts += [] if sections else [_costs(rows)]
@@ -71,32 +72,58 @@ def leaderboard_table(board: pd.DataFrame, with_q: bool = False) -> pd.DataFrame
     return pd.DataFrame(table | {"parameters": board["parameters"].map("{:,}".format)})
 
 
-def verdicts(board: pd.DataFrame, guesses: Mapping[str, float], reference: str | None) -> list[str]:
-    """A paragraph per target. ``guesses`` holds the score of a model that ignores the spectra."""
-    paragraphs = []
-    for target, rows in list(board.groupby("target", sort=False))[:DETAILED_TARGETS]:
-        best, guess = rows.iloc[0], guesses[str(target)]
-        score = f"{_metric(best['metric'])} {cell(best['score'])}, against {cell(guess)} for a guess"
-        if pd.notna(best.get("within")):
-            target = f"{target} within the same {best['within']}"
-            score = f"R² {cell(best['r2_within'])} there; with the differences between batches, {score}"
-        if best["vs_guess"] != "better":
-            doubt = "no better than a guess" if best["vs_guess"] == "no better" else "within noise of a guess"
-            paragraphs.append(
-                f"For {target}, there is no winner: even the model with the least error, {best['model']}, is "
-                f"{doubt} ({score})."
-            )
-            continue
-        words = [f"For {target}, {best['model']} comes first: {score}."]
-        if tied := list(rows["model"][rows["vs_best"] == "within noise"]):
-            words.append(f"Its lead over {listed(tied)} is within noise.")
-        if beaten := list(rows["model"][rows["vs_best"] == "worse"]):
-            words.append(f"It is clearly ahead of {listed(beaten)}.")
-        if f"vs_{reference}" in rows and len(rows) > 2 and best["model"] != reference:
-            better = list(rows["model"][rows[f"vs_{reference}"] == "better"])
-            words.append(f"Clearly better than {reference}: {listed(better) or 'none'}.")
-        paragraphs.append(" ".join(words))
-    return paragraphs
+def leaderboard_answer(
+    board: pd.DataFrame, best: str, winners: Sequence[Skill], reference: str | None
+) -> list[str]:
+    """Which model to use, and for what: a sentence on all targets if there are several, and a paragraph on each.
+
+    ``best`` is the model that comes first over all targets, and ``winners`` holds each target's first model's skill.
+    """
+    verdicts: list[str] = [
+        _verdict(board[board["target"] == skill.held.target], skill, reference)
+        for skill in winners[:DETAILED_TARGETS]
+    ]
+    if len(winners) == 1:
+        return verdicts
+    own = board[board["model"] == best]
+    mark = joint_mark([skill.mark for skill in winners])
+    if not (own["vs_guess"] == "better").any():
+        return [Verdict(mark, "Over all targets, there is no winner."), *verdicts]
+    beaten = board.loc[
+        (board["vs_best"] == "worse") & board["target"].isin(own["target"][own["rank"] == 1]), "model"
+    ]
+    tied = [name for name in board["model"].unique() if name not in {best, *beaten}]
+    doubt = f", though it is not clearly ahead of {listed(tied, most=4)} for any" if tied else ""
+    uses = uses_by_target(winners, "the best model")
+    return [Verdict(mark, f"Over all targets, {best} comes first{doubt}.", uses), *verdicts]
+
+
+def _verdict(rows: pd.DataFrame, skill: Skill, reference: str | None) -> Verdict:
+    """``rows`` are one target's, and ``skill`` is that of the first."""
+    best, target = rows.iloc[0], skill.held.target
+    metric = best["metric"]
+    guess = cell(skill.held.baseline.scores()[metric])
+    score = f"{_metric(metric)} {cell(best['score'])}, against {guess} for a guess"
+    if pd.notna(best.get("within")):
+        target = f"{target} within the same {best['within']}"
+        score = f"R² {cell(best['r2_within'])} there; with the differences between batches, {score}"
+    if best["vs_guess"] != "better":
+        doubt = "no better than a guess" if best["vs_guess"] == "no better" else "within noise of a guess"
+        return Verdict(
+            skill.mark,
+            f"For {target}, there is no winner: even the model with the least error, {best['model']}, is {doubt} "
+            f"({score}).",
+        )
+    words = [f"R² is {cell(best['r2_within'])} there."] if pd.notna(best.get("within")) else []
+    if tied := list(rows["model"][rows["vs_best"] == "within noise"]):
+        words.append(f"Its lead over {listed(tied)} is within noise.")
+    if beaten := list(rows["model"][rows["vs_best"] == "worse"]):
+        words.append(f"It is clearly ahead of {listed(beaten)}.")
+    if f"vs_{reference}" in rows and len(rows) > 2 and best["model"] != reference:
+        better = list(rows["model"][rows[f"vs_{reference}"] == "better"])
+        words.append(f"Clearly better than {reference}: {listed(better) or 'none'}.")
+    decision = f"For {target}, {best['model']} comes first, and is {skill.use_and_error}."
+    return Verdict(skill.mark, decision, *words, f"A guess has {_metric(metric)} {guess}.", skill.doubt)
 
 
 def _intervals(rows: pd.DataFrame, guess: float) -> Plot:

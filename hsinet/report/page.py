@@ -76,6 +76,7 @@ class PageTable:
         filters: The headers of columns that get a list to choose from, such as the site.
         highlighted: (rows,) which rows stand out, such as those that are kept.
         download: What to download in place of ``frame``, such as the run folder's table with more columns.
+        latex: The table's source for LaTeX, if that is to be offered too.
     """
 
     frame: pd.DataFrame
@@ -84,6 +85,7 @@ class PageTable:
     filters: Sequence[str] = ()
     highlighted: np.ndarray | pd.Series | None = None
     download: pd.DataFrame | None = None
+    latex: str = ""
 
     @cached_property
     def rows(self) -> list[tuple[str, ...]]:
@@ -197,8 +199,10 @@ def _plot_csv_url(plot: Plot) -> str:
     return data_url("text/csv", csv_bytes(data))
 
 
-def listed(names: Sequence[str]) -> str:
-    """``a, b and c``."""
+def listed(names: Sequence[str], most: int | None = None) -> str:
+    """``a, b and c``; or, of more than ``most``, ``a, b and 7 more``."""
+    if most and len(names) > most:
+        names = [*names[: most - 1], f"{len(names) - most + 1:,} more"]
     return " and ".join([", ".join(names[:-1]), names[-1]] if len(names) > 1 else names)
 
 

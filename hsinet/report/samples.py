@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _MOST_NAMED_POINTS = 60_000  # of a page; each takes about 60 bytes
 _MOST_NAMED_IN_A_PLOT = 10_000
 _MOST_LISTED = 1000  # suspects of each kind
-_MOST_NUMBERED = 20
+_MOST_NUMBERED = 10  # suspects of each kind, in a plot
 _MOST_PLOTS = 4
 _HEADERS = {"error_in_sd": "error in SDs", "t2": "T² / limit", "q": "Q / limit", "suspect": "in doubt"}
 
@@ -38,7 +38,7 @@ class Samples:
     """A table's samples, as a report shows them."""
 
     ids: np.ndarray  # (samples,) what the lab calls each
-    rows: np.ndarray  # (samples,) their numbers in the table
+    rows: np.ndarray  # (samples,) as in the column ``row`` of the outliers
     diagnoses: Sequence[pd.DataFrame]  # one for each target, as evaluation.suspects.diagnose gives them
     outliers: pd.DataFrame  # as outliers.csv
 
@@ -62,9 +62,7 @@ class Samples:
 
     def errors_in_order(self, held: HeldOut, half_width: float, level: float) -> Plot:
         """For predictions that have one entry for each row. ``half_width`` is that of the intervals at ``level``."""
-        points = pd.DataFrame(
-            {"row": self.rows[held.rows], "error": held.predicted - held.observed}, held.rows
-        )
+        points = pd.DataFrame({"row": held.rows + 1, "error": held.predicted - held.observed}, held.rows)
         points["suspect"] = self._doubts(held.target)
         plot = self._plot(
             f"{held.target} errors",
@@ -96,13 +94,22 @@ class Samples:
             advice += (
                 f" The table has the worst {len(listed):,}, and its download all {len(self.outliers):,}."
             )
-        facts = listed.drop(columns=["id", "row", "group", "distance"])
-        shown = pd.concat([listed[["id", "row"]], facts], axis=1).astype(object).fillna("")
+        shown = listed.drop(columns=["row", "group", "distance"], errors="ignore").astype(object).fillna("")
+        shown.insert(1, "no.", listed.index + 1)
         table = PageTable(
             shown.rename(columns=_HEADERS), "outliers", filters=["target", "in doubt"], download=self.outliers
         )
         plotted = [frame for frame in self.diagnoses if frame["target"].iloc[0] in set(listed["target"])]
         return Section("Suspect samples", [advice, *map(self._suspects_plot, plotted[:_MOST_PLOTS]), table])
+
+    def _numbers(self, frame: pd.DataFrame) -> dict[int, str]:
+        """The first suspects' numbers in the table, by their places in a target's diagnosis."""
+        listed = self.outliers.assign(number=self.outliers.index + 1)
+        listed = listed[(listed["target"] == frame["target"].iloc[0]) | (listed["suspect"] == SCAN)]
+        listed = listed.groupby("suspect").head(_MOST_NUMBERED)
+        numbers = dict(zip(listed["row"], listed["number"].astype(str), strict=True))
+        rows = self.rows[frame.index]
+        return {int(place): numbers[rows[place]] for place in np.flatnonzero(np.isin(rows, list(numbers)))}
 
     def _doubts(self, target: str) -> pd.Series:
         """By each sample's position, what is in doubt about it; or an empty text."""
@@ -137,10 +144,9 @@ class Samples:
         y = errors if by_error else frame["q"].clip(1e-3)
         limit = error_limit(errors.count())
         size = np.fmax(errors.abs() / limit, frame["distance"])
-        points = frame[["distance", "error_in_sd", "suspect"] if by_error else ["t2", "q", "suspect"]].copy()
-        points.insert(0, "row", self.rows[frame.index])
+        points = frame[["distance", "error_in_sd", "suspect"] if by_error else ["t2", "q", "suspect"]]
         caption = (
-            f"Suspects for {target}. The dashed lines are the limits, and the numbers are rows of your table."
+            f"Suspects for {target}. The dashed lines are the limits, and the numbers those of the table."
         )
         plot = self._plot(f"{target} suspects", caption, points, (x, y), size)
         with drawing(plot) as axes:
@@ -153,10 +159,7 @@ class Samples:
             axes.set_ylabel(f"error of {shortened(target, 18)}, in SDs" if by_error else "Q over its limit")
             axes.margins(0.1)
             axes.autoscale_view()
-            worst = size[doubtful].nlargest(_MOST_NUMBERED).index
-            _label_points(
-                axes, np.column_stack([x, y]), frame.index.get_indexer(worst), points["row"].to_numpy()
-            )
+            _label_points(axes, np.column_stack([x, y]), self._numbers(frame))
         return plot
 
 
@@ -173,21 +176,27 @@ def _draw_points(axes: "Axes", x: pd.Series, y: pd.Series, doubts: pd.Series) ->
         legend_above(axes)
 
 
-def _label_points(axes: "Axes", points: np.ndarray, labelled: np.ndarray, labels: np.ndarray) -> None:
-    """Write labels beside the ``labelled`` of the ``points`` (rows, 2), each on a side where it covers nothing."""
+def _label_points(axes: "Axes", points: np.ndarray, labels: dict[int, str]) -> None:
+    """Write ``labels`` beside some of the ``points`` (rows, 2), each on the side where it covers the fewest.
+
+    A label that would cover another one, or a labelled point, on every side is left out.
+    """
     places = (axes.transScale + axes.transLimits).transform(points) * (
         260,
         170,
-    )  # in about typographic points
-    taken = places
-    for point in labelled:
-        text = str(labels[point])
-        reach = np.array([2.5 * len(text) + 2, 6])  # half the label's size, and a point's radius
-        for side in ((1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, 1), (1, -1), (-1, -1)):
-            offset = (reach + 2) * side
-            centre = places[point] + offset
-            if (np.abs(taken - centre) > reach).any(1).all():
-                style = {"textcoords": "offset points", "ha": "center", "va": "center", "fontsize": 8}
-                axes.annotate(text, points[point], offset, **style).set_in_layout(False)  # type: ignore[arg-type]
-                taken = np.vstack([taken, centre + np.outer((-0.8, 0, 0.8), (reach[0], 0))])
-                break
+    )  # about, in typographic points
+    sides = np.array([(1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, 1), (1, -1), (-1, -1)])
+    taken = places[list(labels)]
+    for point, text in labels.items():
+        reach = np.array([2.5 * len(text) + 3, 7])  # half the label's size, and a point's radius
+        offsets = (reach + 0.5) * sides
+        free = [offset for offset in offsets if not _covered(taken, places[point] + offset, reach)]
+        if free:
+            offset = min(free, key=lambda offset: _covered(places, places[point] + offset, reach))
+            style = {"textcoords": "offset points", "ha": "center", "va": "center", "fontsize": 8}
+            axes.annotate(text, points[point], offset, **style).set_in_layout(False)  # type: ignore[arg-type]
+            taken = np.vstack([taken, places[point] + offset])
+
+
+def _covered(places: np.ndarray, centre: np.ndarray, reach: np.ndarray) -> int:
+    return int((np.abs(places - centre) < reach).all(1).sum())

@@ -12,7 +12,7 @@ import pandas as pd
 
 from hsinet.evaluation.comparison import LEVEL, AcrossTables
 from hsinet.formats.tables import write_table
-from hsinet.report.page import Page, Section, cell, listed
+from hsinet.report.page import Mark, Page, PageTable, Section, Verdict, cell, listed
 from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, legend_above, shortened
 
 _MARKERS = "osD^vP<X>"
@@ -75,22 +75,46 @@ class SuiteReport:
     across: AcrossTables
 
     def answer(self) -> list[str]:
-        return [*self._standing(), *self._against_reference(), *self._against_published()]
+        return [self._standing(), *self._against_reference(), *self._against_published()]
 
-    def _standing(self) -> list[str]:
-        ranks, across = self.across.mean_ranks.sort_values(kind="stable"), self.across
+    def _standing(self) -> Verdict:
+        across = self.across
+        ranks = across.mean_ranks.sort_values(kind="stable")
         if len(ranks) < 2:
-            return []
-        first = listed(list(ranks.index[ranks == ranks.iloc[0]]))
+            who = f"Only {ranks.index[0]}" if len(ranks) else "No model"
+            return Verdict(Mark.LIMITED, f"{who} has a score for every target, so the models are not ranked.")
         if across.tables == 1:
-            return [f"The least error over the targets: {first}."]
-        lead = f"Over {across.tables} tables, the best mean rank is {ranks.iloc[0]:.2f}: {first}."
-        if across.p > LEVEL:
-            return [f"{lead} The ranks are within noise of each other (Friedman's p = {across.p:.2g})."]
+            return self._standing_on_one_table(list(ranks.index[ranks == ranks.iloc[0]]))
+        best = (
+            f"The best mean rank is {ranks.iloc[0]:.2f}: {listed(list(ranks.index[ranks == ranks.iloc[0]]))}."
+        )
+        test = f"Friedman's p = {across.p:.2g}"
         behind = list(ranks.index[ranks - ranks.iloc[0] > across.critical_difference])
-        return [
-            f"{lead} The models differ (Friedman's p = {across.p:.2g}). Clearly behind: {listed(behind) or 'none'}."
-        ]
+        if across.p > LEVEL or not behind:
+            decision = f"Over {across.tables} tables, no model is clearly best: no mean rank is clearly behind another."
+            return Verdict(Mark.LIMITED, decision, best, f"{test}.")
+        tied = [name for name in ranks.index[1:] if name not in behind]
+        others = f", or {listed(tied)} within noise of it" if tied else ": it is clearly best"
+        decision = f"Over {across.tables} tables, use {ranks.index[0]}{others}."
+        return Verdict(Mark.YES, decision, best, f"Clearly behind: {listed(behind)} ({test}).")
+
+    def _standing_on_one_table(self, first: list[str]) -> Verdict:
+        """One table has no test of ranks, so the paired tests against the reference decide."""
+        board, reference = self.tables.board, self.tables.reference
+        if len(first) > 1:
+            return Verdict(Mark.LIMITED, f"No model is clearly best: {listed(first)} share the first place.")
+        if first == [reference]:
+            rivals = board[board["model"] != reference].groupby("model")["vs_reference"]
+            is_clear = all("worse" in set(tests) and "better" not in set(tests) for _, tests in rivals)
+            rival = "every other model"
+        else:
+            tests = set(board.loc[board["model"] == first[0], "vs_reference"])
+            is_clear = "better" in tests and "worse" not in tests
+            rival = reference or "the others"
+        lead = f"{first[0]} has the least error over the targets"
+        if is_clear:
+            return Verdict(Mark.YES, f"{lead}, and is clearly better than {rival}.")
+        return Verdict(Mark.LIMITED, f"{lead}, but is not shown to be better than {rival}.")
 
     def _against_reference(self) -> list[str]:
         board, reference = self.tables.board, self.tables.reference
@@ -175,14 +199,16 @@ class SuiteReport:
         return plot
 
     def page(self, notes: list[str]) -> Page:
-        sections = [
-            Section(
-                table.heading,
-                [table.caption, table.cells, *table.notes]
-                + ([self.figures[name]] if name in self.figures else []),
-            )
-            for name, table in self.tables.by_name.items()
-        ]
+        sections = []
+        for name, table in self.tables.by_name.items():
+            figures = [self.figures[name]] if name in self.figures else []
+            shown = PageTable(table.cells, name, latex=table.latex(name))
+            sections.append(Section(table.heading, [table.caption, shown, *table.notes, *figures]))
+        paper = (
+            "The run's folder paper/ has each table as CSV and LaTeX, and each figure as PDF. all.tex shows them "
+            "together, and tables.md has the tables in Markdown."
+        )
+        sections.append(Section("For a paper", [paper]))
         return Page(f"A comparison of {listed(self.tables.models)}", self.answer(), sections, notes)
 
     def write_paper(self, folder: Path) -> None:

@@ -14,7 +14,8 @@ from hsinet.evaluation.held_out import HeldOut
 from hsinet.evaluation.metrics import class_accuracies
 from hsinet.evaluation.within import Batches
 from hsinet.formats.bands import Bands
-from hsinet.report.page import DETAILED_TARGETS, Page, Part, Section, cell, listed
+from hsinet.report.grades import NOTHING, Skill, joint_mark, limits_in_words, uses_by_target
+from hsinet.report.page import DETAILED_TARGETS, Page, Part, Section, Verdict, cell, listed
 from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, along_spectrum, drawing, legend_above, shortened
 from hsinet.report.samples import Samples
 
@@ -36,7 +37,6 @@ _NAMES = {
     "pearson": "Pearson",
     "spearman": "Spearman",
 }
-WEAK = 0.2  # an R² that is real, yet of little use
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,17 @@ class Finding:
     held: HeldOut
     column: int  # the target's place in its task
     bands: Bands
-    diagnostics: Sequence[dict[str, np.ndarray]]  # of each fold, then of the refit
+    diagnostics: Sequence[
+        dict[str, np.ndarray]
+    ]  # of each fold that has the refit's settings, then of the refit
     importance: Plot | None  # of the bands
     blend: Mapping[str, float]  # the shares of the refit's parts, if it has any
     figures: Mapping[str, float]  # the scores, their tests and the coverage
     batches: Batches
-    by_sample: Mapping[str, float] | None = (
-        None  # where rows are pixels, the scores of each scan's mean prediction
-    )
+    # Where rows are pixels, the scores of each scan's mean prediction.
+    by_sample: Mapping[str, float] | None = None
+    # The diagnostics of every outer fold, whatever setting it chose.
+    all_folds: Sequence[dict[str, np.ndarray]] = ()
 
 
 def training_page(
@@ -78,7 +81,8 @@ def training_page(
         )
     if len(findings) > len(shown):
         method += f" The first {len(shown)} targets are shown in detail."
-    sections = [Section("Scores", [summary_table(held), method])]
+    limits = limits_in_words([target.classes for target in held])
+    sections = [Section("Scores", [summary_table(held), method, limits])]
     sections += [
         Section(finding.held.target, _details(finding, samples, group_column, groups)) for finding in shown
     ]
@@ -87,39 +91,74 @@ def training_page(
     return Page(f"Predicting {subject} from spectra: {model}", answer, sections, notes)
 
 
-def verdict(held: HeldOut, batches: Batches, groups: np.ndarray, group_column: str | None) -> str:
-    """A paragraph on one target. ``groups`` holds each sample's group."""
+def training_answer(skills: Sequence[Skill], group_column: str | None) -> list[str]:
+    """What the model is good for: a sentence on all targets if there are several, and a paragraph on each."""
+    verdicts: list[str] = [_verdict(skill, group_column) for skill in skills[:DETAILED_TARGETS]]
+    if len(skills) == 1:
+        return verdicts
+    mark = joint_mark([skill.mark for skill in skills])
+    return [Verdict(mark, uses_by_target(skills, "this model")), *verdicts]
+
+
+def _verdict(skill: Skill, group_column: str | None) -> Verdict:
+    target = skill.held.target
     unseen = f"new {group_column} groups" if group_column else "new samples"
-    found, scores, guess = batches.verdict(held, groups), held.scores(), held.baseline.scores()
-    where = f"within the same {listed(batches.names)}" if batches.names else f"for {unseen}"
-    if found["vs_guess"] == "no better":
-        lead = f"These spectra do not predict {held.target} {where}."
-    elif found["vs_guess"] == "within noise":
-        lead = f"These spectra may predict {held.target} {where}, but the gain over a guess is within noise."
-    elif found.get("r2", 1) < WEAK:
-        lead = f"These spectra tell little about {held.target} {where}."
+    batches = skill.batches.names if skill.batches else []
+    where = f"within the same {listed(batches)}" if batches else f"in {unseen}"
+    if skill.vs_guess == "no better":
+        decision = f"These spectra do not predict {target} {where}."
+    elif skill.vs_guess == "within noise":
+        decision = f"Do not rely on this model for {target} {where}: its gain over a guess is within noise."
     else:
-        lead = f"These spectra predict {held.target} {where} better than a guess."
-    if batches.names:
-        of_classes = " of the class probabilities" if held.classes else ""
-        overall = f"accuracy of {scores['accuracy']:.1%}" if held.classes else f"R² of {cell(scores['r2'])}"
-        there = f"There, R²{of_classes} is {cell(found['r2'])} for {unseen}."
-        if np.isnan(found["r2"]):
-            there = "It does not vary there."
-        alone = listed([f"{name} alone gives R² {batches.alone[name]:.2f}" for name in batches.names])
+        decision = f"For {target} {where}, this model is {skill.use_and_error}."
+    reasons = [_within_batches(skill, unseen) if batches else _against_guess(skill)]
+    if skill.vs_guess == "better" and skill.grade is NOTHING:
+        reasons.append("It is still better than a guess, so means of many samples may be of use.")
+    if skill.grade > NOTHING:
+        reasons.append(_weakest_class(skill.held) if skill.held.classes else _usual_miss(skill.held))
+    return Verdict(skill.mark, decision, *reasons, skill.doubt)
+
+
+def _against_guess(skill: Skill) -> str:
+    scores, guess = skill.scores, skill.held.baseline.scores()
+    told = skill.vs_guess == "better"  # the decision gave the model's own score
+    if skill.held.classes:
+        own = "" if told else f"It is right for {scores['accuracy']:.1%} of rows. "
         return (
-            f"{lead} {there} The overall {overall} also counts the differences between batches: with no "
-            f"spectrum, {alone}."
+            f"{own}Kappa is {cell(scores['kappa'])}, and always naming the commonest class is right for "
+            f"{guess['accuracy']:.1%}."
         )
-    if held.classes:
-        return (
-            f"{lead} The model is right for {scores['accuracy']:.1%} of held-out rows (kappa {cell(scores['kappa'])}); "
-            f"always naming the commonest class is right for {guess['accuracy']:.1%}."
-        )
+    own = "" if told else f"The typical error (RMSE) is {cell(scores['rmse'])}. "
     return (
-        f"{lead} The typical error (RMSE) is {cell(scores['rmse'])}, against {cell(guess['rmse'])} for guessing the "
-        f"mean, and R² is {cell(scores['r2'])}."
+        f"{own}Guessing the mean errs by {cell(guess['rmse'])}; R² is {cell(scores['r2'])} and RPD "
+        f"{cell(scores['rpd'])}."
     )
+
+
+def _within_batches(skill: Skill, unseen: str) -> str:
+    assert skill.batches
+    scores, r2 = skill.scores, skill.judged_scores["r2"]
+    of_classes = " of the class probabilities" if skill.held.classes else ""
+    there = (
+        "It does not vary there." if np.isnan(r2) else f"There, R²{of_classes} is {cell(r2)} for {unseen}."
+    )
+    overall = f"accuracy of {scores['accuracy']:.1%}" if skill.held.classes else f"R² of {cell(scores['r2'])}"
+    alone = listed([f"{name} alone gives R² {skill.batches.alone[name]:.2f}" for name in skill.batches.names])
+    return f"{there} The overall {overall} also counts the differences between batches: with no spectrum, {alone}."
+
+
+def _usual_miss(held: HeldOut) -> str:
+    miss = np.quantile(np.abs(held.predicted - held.observed), 0.9)
+    return f"Nine in ten predictions were within {cell(float(miss))} of the lab value."
+
+
+def _weakest_class(held: HeldOut) -> str:
+    """A sentence on the class that is found least often, which a good overall score can hide."""
+    found = class_accuracies(held.confusion())
+    weakest = int(np.nanargmin(found))
+    if found[weakest] == 1:
+        return ""
+    return f"It is weakest for {held.classes[weakest]}, of which it finds {found[weakest]:.0%}."
 
 
 def summary_table(targets: Sequence[HeldOut]) -> pd.DataFrame:
@@ -127,7 +166,7 @@ def summary_table(targets: Sequence[HeldOut]) -> pd.DataFrame:
     rows = []
     for held in targets:
         scores, guess = held.scores(), held.baseline.scores()
-        shown = ("accuracy", "kappa", "macro_f1") if held.classes else ("rmse", "r2", "bias")
+        shown = ("accuracy", "kappa", "macro_f1") if held.classes else ("rmse", "r2", "rpd", "bias")
         row = {"target": held.target, "rows": len(np.unique(held.rows))} | {
             score_name(key): scores[key] for key in shown
         }
@@ -167,7 +206,8 @@ def _details(finding: Finding, samples: Samples, group_column: str | None, group
     if group_column:
         parts.append(_error_by_group(held, group_column, groups[held.rows]))
     if "components" in last:
-        *in_folds, refit = (int(fit["components"][outputs].max()) for fit in finding.diagnostics)
+        fits = [fit for fit in [*finding.all_folds, last] if "components" in fit]
+        *in_folds, refit = (int(fit["components"][outputs].max()) for fit in fits)
         span = " to ".join(map(str, dict.fromkeys([min(in_folds), max(in_folds)]))) if in_folds else ""
         elsewhere = f", and {span} in the folds" if span else ""
         parts.append(f"PLS components used: {refit} in the refit{elsewhere}.")
@@ -197,7 +237,9 @@ def _details(finding: Finding, samples: Samples, group_column: str | None, group
         parts.append(along_spectrum(f"{held.target} coefficients", caption, finding.bands, slopes, label))
     if finding.importance:
         parts.append(finding.importance)
-    return parts
+    return sorted(
+        parts, key=lambda part: isinstance(part, Plot)
+    )  # the plots last, where they stand side by side
 
 
 def _score_table(held: HeldOut, by_sample: Mapping[str, float] | None) -> pd.DataFrame:
@@ -314,10 +356,11 @@ def _error_by_group(held: HeldOut, column: str, groups: np.ndarray) -> Plot:
 def _error_by_components(held: HeldOut, errors: np.ndarray, chosen: int) -> Plot:
     """``errors`` is (folds and then the refit, components)."""
     counts = np.arange(1, errors.shape[1] + 1)
+    folds = {f"fold {number}": fold for number, fold in enumerate(errors[:-1][:_MOST_CURVES], 1)}
     plot = Plot(
         f"{held.target} error by components",
         f"Error on the inner folds, for outer folds (grey) and all rows (blue). The refit uses {chosen}.",
-        pd.DataFrame({"components": counts, "RMSE": errors[-1], "mean of the folds": errors[:-1].mean(0)}),
+        pd.DataFrame({"components": counts, "RMSE": errors[-1]} | folds),
     )
     plot.name_points(counts, errors[-1])
     with drawing(plot) as axes:

@@ -2,11 +2,23 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 
 from hsinet.calibration.transfer import TargetOutcome
 from hsinet.errors import some
-from hsinet.report.page import Page, Section, cell
+from hsinet.evaluation.metrics import classification_scores, confusion
+from hsinet.report.grades import (
+    MEASURING,
+    RANKING,
+    SCREENING,
+    Grade,
+    by_outcome,
+    grade_of,
+    joint_mark,
+    limits_in_words,
+)
+from hsinet.report.page import Page, Section, Verdict, cell, listed
 from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, legend_above, shortened
 
 _METHOD_IN_WORDS = {
@@ -20,35 +32,84 @@ _METHOD_IN_WORDS = {
 
 
 def transfer_answer(outcomes: Sequence[TargetOutcome], paired: bool, forced: bool) -> list[str]:
-    """A paragraph for each target, and one on what to do next."""
-    reference = "the old instrument's predictions" if paired else "the lab values"
+    """What the model is good for on the new instrument, a paragraph for each target, and what to do next."""
+    answer: list[str] = [_verdict(outcome, paired, forced) for outcome in outcomes]
+    if len(outcomes) > 1:
+        grades = {outcome: _grade(outcome, paired) for outcome in outcomes}
+        uses = {}
+        for outcome in sorted(outcomes, key=grades.__getitem__, reverse=True):
+            error = (
+                "" if outcome.classes else f" (RMSE about {cell(expected_scores(outcome, paired)['rmse'])})"
+            )
+            uses[outcome.target + error] = (
+                f"the model on the new instrument is {_use(outcome, grades[outcome])}"
+            )
+        answer.insert(0, Verdict(joint_mark([grade.mark for grade in grades.values()]), by_outcome(uses)))
     following = "Check it with hsinet validate, on assayed samples that were not among the standards."
-    return [
-        *(_transfer_verdict(outcome, reference, forced) for outcome in outcomes),
-        f"The model is for the new instrument. {following}",
-    ]
+    return [*answer, f"The model is for the new instrument. {following}"]
 
 
-def _transfer_verdict(outcome: TargetOutcome, reference: str, forced: bool) -> str:
-    method, changed = outcome.method, outcome.method != "none"
+def expected_scores(outcome: TargetOutcome, paired: bool) -> dict[str, float]:
+    """What to expect on the new instrument, for samples that vary as the standards do.
+
+    For numbers, that is the RMSE and RPD against the lab; for classes, the kappa against the old instrument.
+    """
+    if outcome.classes:
+        answers = outcome.left_out[outcome.method].argmax(1)
+        matrix = confusion(outcome.reference.argmax(1), answers, len(outcome.classes))
+        return {"kappa": classification_scores(matrix)["kappa"]}
+    error = outcome.error(outcome.method)
+    if not paired:  # a few standards are no ground to expect less error than before
+        rmse = max(error, outcome.expected)
+        return {"rmse": rmse, "rpd": outcome.spread / (rmse or np.nan)}
+    # The old instrument's predictions lack the model's own error, both in their spread and as a reference.
+    rmse = float(np.hypot(error, outcome.expected))
+    return {"rmse": rmse, "rpd": float(np.hypot(outcome.spread, outcome.expected)) / (rmse or np.nan)}
+
+
+def _grade(outcome: TargetOutcome, paired: bool) -> Grade:
+    scores = expected_scores(outcome, paired)
+    if not outcome.classes:
+        return grade_of(scores["rpd"], classes=False)
+    grade = MEASURING if outcome.agreement(outcome.method) == 1 else grade_of(scores["kappa"], classes=True)
+    return SCREENING if grade is RANKING else grade  # these errors come on top of the model's own
+
+
+def _use(outcome: TargetOutcome, grade: Grade) -> str:
+    """Agreement with the old instrument says nothing of how often either names the true class."""
+    if not outcome.classes:
+        return grade.for_numbers
+    return "about as good as on the old one" if grade is MEASURING else "less reliable than on the old one"
+
+
+def _verdict(outcome: TargetOutcome, paired: bool, forced: bool) -> Verdict:
+    method = outcome.method
+    changed = method != "none"
+    grade = _grade(outcome, paired)
+    opening = f"For {outcome.target} on the new instrument, this model is {_use(outcome, grade)}"
     why = ", as you asked" if forced else "" if changed else ", since no correction was clearly better"
-    words = [f"{outcome.target}: {_METHOD_IN_WORDS[method]}{why}."]
+    how = f"{_METHOD_IN_WORDS[method].capitalize()}{why}."
     standards = f"{outcome.standards} standards" + (", left out in turn," if changed else "")
     if outcome.margins is None:
-        before = f", against {outcome.agreement('none'):.0%} uncorrected" if changed else ""
-        words.append(
-            f"Of the {standards} {outcome.agreement(method):.0%} get the old instrument's class{before}."
+        decision = (
+            f"{opening}: of the {standards} {outcome.agreement(method):.0%} get the old instrument's class."
         )
+        words = [how, f"Uncorrected, {outcome.agreement('none'):.0%} did." if changed else ""]
     else:
+        scores = expected_scores(outcome, paired)
+        decision = f"{opening}, with a typical error (RMSE) of about {cell(scores['rmse'])}."
+        reference = "the old instrument's predictions" if paired else "the lab values"
         before = f", against {cell(outcome.error('none'))} uncorrected" if changed else ""
         old, new = outcome.margins
-        words.append(
-            f"The {standards} differ from {reference} by {cell(outcome.error(method))} (RMSE){before}."
-        )
-        words.append(f"The 90% interval is now ±{cell(new)}; it was ±{cell(old)}.")
+        words = [
+            f"That is for samples that vary as the standards do (RPD {cell(scores['rpd'])}).",
+            how,
+            f"The {standards} differ from {reference} by {cell(outcome.error(method))} (RMSE){before}.",
+            f"The 90% interval is now ±{cell(new)}; it was ±{cell(old)}.",
+        ]
     if outcome.suspects:
         words.append(f"Check the labels and scans of {some(outcome.suspects)}, far from the other standards.")
-    return " ".join(words)
+    return Verdict(grade.mark, decision, *words)
 
 
 def methods_table(outcomes: Sequence[TargetOutcome]) -> pd.DataFrame:
@@ -73,8 +134,8 @@ def transfer_page(
     )
     sections = [Section("The methods tried", [judged, methods_table(outcomes), meanings])]
     if plots := [_agreement(outcome, reference) for outcome in outcomes if not outcome.classes]:
-        sections.append(Section("The standards", plots))
-    title = f"Transfer of {', '.join(outcome.target for outcome in outcomes)} to another instrument"
+        sections.append(Section("The standards", [*plots, limits_in_words([()])]))
+    title = f"Transfer of {listed([outcome.target for outcome in outcomes], most=4)} to another instrument"
     return Page(title, transfer_answer(outcomes, paired, forced), sections, notes)
 
 

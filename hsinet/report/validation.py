@@ -15,11 +15,17 @@ from hsinet.calibration.external import (
     other_unit,
 )
 from hsinet.report import training
-from hsinet.report.page import DETAILED_TARGETS, Page, Part, Section, cell, listed, p_value
+from hsinet.report.grades import Skill, by_outcome, joint_mark, limits_in_words
+from hsinet.report.page import DETAILED_TARGETS, Mark, Page, Part, Section, Verdict, cell, listed, p_value
 from hsinet.report.samples import Samples
-from hsinet.report.training import WEAK, score_name
+from hsinet.report.training import score_name
 
 _STATES = {True: "holds", False: "does not hold", None: "cannot tell"}
+_OUTCOMES = {
+    True: "the calibration still holds",
+    False: "the calibration no longer holds",
+    None: "it is not clear whether the calibration still holds",
+}
 _SHOWN = ("bias", "slope", "sep", "rpd", "rpiq", "coverage")
 
 
@@ -32,7 +38,8 @@ def validation_page(
         "A figure fails if it is past its limit and p is under 0.05."
     )
     numbers = any(not check.held.classes for check in checks)
-    sections = [Section("Figures", [summary_table(checks), *([method] if numbers else [])])]
+    limits = limits_in_words([check.held.classes for check in checks])
+    sections = [Section("Figures", [summary_table(checks), *([method] if numbers else []), limits])]
     sections += [Section(check.held.target, _details(check, samples)) for check in checks[:DETAILED_TARGETS]]
     return Page(
         f"A calibration against new lab values: {model}",
@@ -60,29 +67,44 @@ def summary_table(checks: Sequence[Check]) -> pd.DataFrame:
     return pd.DataFrame(rows).astype(object).fillna("")
 
 
-def validation_verdict(check: Check) -> str:
-    """Whether the calibration holds for one target, and what to do if not."""
+def validation_answer(checks: Sequence[Check]) -> list[str]:
+    """Whether the calibration holds: a sentence on all targets if there are several, and a paragraph on each."""
+    verdicts = [_verdict(check) for check in checks]
+    if len(checks) == 1:
+        return [*verdicts]
+    worst_first = sorted(checks, key=lambda check: [False, None, True].index(check.holds))
+    outcomes = by_outcome({check.held.target: _OUTCOMES[check.holds] for check in worst_first})
+    marks = [verdict.mark for verdict in verdicts]
+    mark = Mark.NO if Mark.NO in marks else joint_mark(marks)
+    return [Verdict(mark, outcomes), *verdicts]
+
+
+def _verdict(check: Check) -> Verdict:
+    """Whether the calibration holds for one target, what it is good for, and what to do if it fails."""
     target, figures, count = check.held.target, check.figures, len(check.held.rows)
+    skill = Skill(check.held, check.groups)
     if check.held.classes:
-        expected = "" if np.isnan(check.expected) else f", where training found {check.expected:.1%}"
+        expected = "" if np.isnan(check.expected) else f", where {check.expected:.1%} was expected"
         found = f"On {count:,} rows it is right for {figures['accuracy']:.1%}{expected}."
     else:
-        found = (
-            f"On {count:,} rows its error (RMSEP) is {cell(figures['rmse'])}, where training found "
-            f"{cell(check.expected)}."
-        )
+        expected = f", where {cell(check.expected)} was expected"
+        found = f"On {count:,} rows its error (RMSEP) is {cell(figures['rmse'])}{expected}."
     if check.holds:
-        words = [f"The calibration for {target} still holds.", found]
-    elif check.holds is None:
-        words = [f"It is not clear whether the calibration for {target} still holds.", found, _doubt(check)]
-    else:
-        faults = listed([_fault(check, name) for name in check.faults])
-        words = [f"The calibration for {target} no longer holds: {faults}.", found, _cure(check)]
-    skill = "kappa" if check.held.classes else "r2"
-    if not check.beyond_limits and figures[skill] < WEAK:
-        words.append(
-            f"Yet it hardly tells these samples apart: {score_name(skill)} is {cell(figures[skill])}."
+        mark = Mark.YES if skill.mark is Mark.YES else Mark.LIMITED
+        joint = "and" if mark is Mark.YES else "but"
+        decision = (
+            f"The calibration for {target} still holds, {joint} on these samples it is {skill.use_and_error}."
         )
+        words = [f"That is on {count:,} rows{expected}.", skill.doubt]
+    elif check.holds is None:
+        mark = Mark.LIMITED
+        decision = f"It is not clear whether the calibration for {target} still holds."
+        words = [found, _doubt(check)]
+    else:
+        mark = Mark.NO
+        faults = listed([_fault(check, name) for name in check.faults])
+        decision = f"The calibration for {target} no longer holds: {faults}."
+        words = [found, _cure(check)]
     if check.training_rows:
         words.append(f"{check.training_rows:,} more rows were in the training table, and were left out.")
     if check.rescans:
@@ -90,7 +112,7 @@ def validation_verdict(check: Check) -> str:
             f"{check.rescans:,} of the rows are new scans of training samples. They test the instrument, and "
             "flatter the calibration for new samples."
         )
-    return " ".join(words)
+    return Verdict(mark, decision, *words)
 
 
 def shifted_spectra(checks: Sequence[Check]) -> list[str]:

@@ -13,6 +13,7 @@ import pandas as pd
 
 from hsinet.building import GIVEN_CODE, own_code
 from hsinet.errors import InputError
+from hsinet.evaluation.comparison import BUNDLES, against_best
 from hsinet.evaluation.held_out import HeldOut, held_out
 from hsinet.evaluation.splits import Evidence, Member, nest, refit, tally
 from hsinet.evaluation.study import Study
@@ -22,7 +23,15 @@ from hsinet.training.cross_validation import Validated, diverged
 from hsinet.training.dispatch import dispatching
 from hsinet.training.engine import Fitted
 from hsinet.tuning.dimensions import shown
-from hsinet.tuning.journal import Journal, canonical_config, canonical_section, digest, fits_as_of, journal
+from hsinet.tuning.journal import (
+    Arrays,
+    Journal,
+    canonical_config,
+    canonical_section,
+    digest,
+    fits_as_of,
+    journal,
+)
 from hsinet.tuning.scheduler import Fit, Job, Scheduler, Setting, in_step, outer_fit
 from hsinet.tuning.search import Candidate, Search, ranked
 from hsinet.tuning.settings import SweepSettings
@@ -85,7 +94,30 @@ class InnerValidation:
                 )
             rows.append(row | {"reason": (setting.fault or "diverged") if failed else ""})
         table = pd.DataFrame(rows).astype({"rank": "Int64"})
+        table = table.join(self._against_best(journal, trials, table)).fillna({"vs_best": ""})
         return points([trial.setting for trial in trials]).join(table).rename_axis("trial").reset_index()
+
+    def _against_best(
+        self, journal: Journal, trials: Sequence[Candidate], table: pd.DataFrame
+    ) -> pd.DataFrame:
+        """``vs_best`` and ``p_vs_best`` of the complete trials in ``table``, as far as the journal can tell."""
+        complete = table.index[table["status"] == "complete"]
+        losses = pd.DataFrame({row: self._bundles(journal, trials[row].setting) for row in complete}).dropna(
+            axis=1
+        )
+        best = table["best"][losses.columns].to_numpy()
+        if not best.any():
+            return pd.DataFrame({"vs_best": "", "p_vs_best": np.nan}, table.index)
+        return against_best(losses.to_numpy(), int(best.argmax())).set_axis(losses.columns)
+
+    def _bundles(self, journal: Journal, setting: Setting) -> np.ndarray:
+        """(bundles,) each set of groups' part of the refit's loss. NaN for fits of 0.2, which kept only their sums."""
+        losses = np.zeros(BUNDLES)
+        for member in range(len(self.nesting.members)):
+            for fit in self._fits(setting, member):
+                squares, wrong = journal.fits[fit.key].get("bundles", (np.nan, np.nan))
+                losses += wrong if self.counted.any() and self.tasks[fit.task].task.classes else squares
+        return losses
 
     def _fits(self, setting: Setting, member: int) -> list[Fit]:
         """For each seed, a fit per task."""
@@ -156,6 +188,7 @@ class Tuned:
     trials: pd.DataFrame  # of the search that chose the winner; empty if nothing was swept
     choices: pd.DataFrame  # each outer fold's own winner
     seconds: float  # of all fits
+    fold_diagnostics: list[list[Arrays]]  # by task, then by outer fold, whatever setting it chose
 
 
 class Tuning:
@@ -245,7 +278,9 @@ class Tuning:
             trials = self.inner.table(journal, found[-1], chosen)
             seconds += self.inner.seconds(journal, [trial for tried in found for trial in tried])
         places = pd.DataFrame([{"repeat": fold.repeat, "fold": fold.fold} for fold in self.study.folds])
-        return Tuned(validated, chosen[:-1], chosen[-1], trials, places.join(points(chosen[:-1])), seconds)
+        choices = places.join(points(chosen[:-1]))
+        diagnostics = self.fold_diagnostics(journal, chosen)
+        return Tuned(validated, chosen[:-1], chosen[-1], trials, choices, seconds, diagnostics)
 
     def _outer(self, journal: Journal, member: Member, ranking: Sequence[Setting]) -> Job[Setting | None]:
         """Fit the member's best setting or, should that diverge now, the next."""
@@ -267,6 +302,14 @@ class Tuning:
             fit for fit, setting in zip(fitted.diagnostics, chosen, strict=True) if setting.key == winner.key
         ]
         return Validated.of(ModelSpec.of(winner.config), self.study.tasks[task], self.study.folds, fitted)
+
+    def fold_diagnostics(self, journal: Journal, chosen: Sequence[Setting]) -> list[list[Arrays]]:
+        """By task, what each outer fold's fit tells of itself. ``chosen`` begins with the folds' settings."""
+        folds = list(zip(chosen, self.study.folds, strict=False))
+        return [
+            [outer_fit(journal, Fit(setting, task, fold)).diagnostics[0] for setting, fold in folds]
+            for task in range(len(self.study.tasks))
+        ]
 
     def digest(self, flags: Mapping[str, Any]) -> str:
         """A name for all that decides the results: the data, rows, settings and code."""

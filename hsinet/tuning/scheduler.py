@@ -12,6 +12,7 @@ import torch
 
 from hsinet.building import Config
 from hsinet.errors import InputError, whole
+from hsinet.evaluation.comparison import bundled_losses
 from hsinet.evaluation.splits import Member, tally
 from hsinet.evaluation.study import Samples, Task
 from hsinet.progress import progress
@@ -216,6 +217,9 @@ class Scheduler:
             shown = curves_of(shown) if self._logs(fit.setting) else {}
         arrays |= {f"shown/{name}": np.asarray(array) for name, array in shown.items()}
         if fit.sides is not None:
-            return arrays | {"tally": tally(samples.y, predictions, fit.sides, bool(samples.task.classes))}
+            return arrays | {
+                "tally": tally(samples.y, predictions, fit.sides, bool(samples.task.classes)),
+                "bundles": bundled_losses(samples, predictions, fit.sides >= 0),
+            }
         arrays |= {f"state/{name}": array.numpy() for name, array in fitted.states.get(index, {}).items()}
         return arrays | {"predictions": predictions}

@@ -143,7 +143,7 @@ def test_the_command_writes_its_folder_and_refuses_mistakes(cli):
     done = cli("validate", "run", "new.csv", "outliers=drop", "--out", "run", "--overwrite")
     assert done.status == 2 and hsinet.load("run").targets == ["y"]
     done = cli("validate", "run", "new.csv", "outliers=drop", "--out", "checked")
-    assert done.out.startswith("The calibration for y still holds.")
+    assert done.out.startswith("✓ The calibration for y still holds, and")
     assert json.loads(Path("checked/metrics.json").read_text())["counts"]["pls"]["y"]["rows"] == 39
     assert len(pd.read_csv("checked/predictions.csv")) == 39
     assert "still holds" in Path("checked/report.html").read_text()

@@ -58,7 +58,7 @@ def test_the_score_is_that_of_deviations_from_the_batch_and_real_skill_is_credit
     observed, predicted = (held - held.groupby(BATCH).transform("mean")).to_numpy().T
     r2 = 1 - np.sum((observed - predicted) ** 2) / np.sum(observed**2)
     assert run.metrics["within"]["block"]["y"]["r2"] == pytest.approx(r2)
-    assert run.answer()[0].startswith("These spectra predict y within the same block better than a guess.")
+    assert run.answer()[0].startswith("For y within the same block, this model is good")
 
 
 def test_two_columns_cannot_cover_for_each_other():

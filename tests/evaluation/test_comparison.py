@@ -6,7 +6,8 @@ from scipy import stats
 
 from hsinet.evaluation.comparison import compare
 from hsinet.evaluation.held_out import HeldOut
-from hsinet.report.leaderboard import verdicts
+from hsinet.report.grades import Skill
+from hsinet.report.leaderboard import leaderboard_answer
 
 
 def held(errors):
@@ -48,7 +49,7 @@ def test_only_a_model_that_beats_the_guess_wins(error, skill):
     assert board["vs_guess"][0] == skill
     assert board["vs_pls"][0] == ("better" if skill == "better" else "no winner")
     assert board["vs_best"][1] == ("worse" if skill == "better" else "no winner")
-    [said] = verdicts(board, {"y": 3}, "pls")
+    [said] = leaderboard_answer(board, "auto", [Skill(models["auto"], np.arange(40), None, skill)], "pls")
     assert ("comes first" in said) == ("clearly ahead" in said) == (skill == "better")
 
 
