@@ -1,6 +1,9 @@
 """Reading and writing tables, against the table libraries with their types given in advance; and ``predict``."""
 
+import itertools
 import sys
+import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -17,10 +20,12 @@ from benchmarks.harness import (
     Answered,
     Case,
     Contenders,
+    Reported,
     hsinet_command,
     process,
 )
 from benchmarks.peers import checked
+from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.tables import read_table, write_table
 
 
@@ -160,6 +165,42 @@ def predict_command(rows, bands, folder: Path):
     }
 
 
+def watched_file(kind, folder: Path):
+    """The seconds from a file's last byte to its row in the results, with 2,000 earlier files in the folder."""
+    known = trials.trial(300, 200)
+    spectra, nm = trials.arrays(known)[0], known.columns[6:].astype(float)
+    model = hsinet.train(known, "lignin", group="family", overrides=["model=pls"]).model
+    inbox, out = folder / f"inbox-{kind}", folder / f"results-{kind}.csv"
+    (inbox / "logs").mkdir(parents=True, exist_ok=True)
+    for number in range(2000):
+        (inbox / "logs" / f"{number}.xml").touch()
+    flags = {"watch": inbox, "out": out, "overwrite": True, "overrides": ["roi=whole"] * (kind == "cube")}
+    numbers = itertools.count(time.time_ns())
+
+    def answered():
+        number = next(numbers)
+        name, spectrum = f"scan{number}", spectra[number % len(spectra)]
+        if kind == "cube":
+            write_envi(inbox / f"{name}.hdr", np.tile(spectrum.astype("f4"), (200, 200, 1)), nm)
+        elif kind == "table":
+            known[:96].to_csv(inbox / f"{name}.csv", index=False)
+        else:
+            np.savetxt(inbox / f"{name}.txt", np.c_[nm, spectrum], header="nm reflectance")
+        whole = time.perf_counter()
+        while not (out.exists() and name in out.read_text()):
+            time.sleep(0.005)
+        return None, time.perf_counter() - whole
+
+    threading.Thread(target=hsinet.predict, args=[model], kwargs=flags, daemon=True).start()
+    answered()
+    return {"hsinet": Reported(answered)}
+
+
+def inspect_command(rows, bands, folder: Path):
+    file = trials.trial_file(folder, rows, bands)
+    return {"hsinet": hsinet_command("inspect", file, "--by=block", "--overwrite", "--out", folder / "look")}
+
+
 SIZES = ((200, 181), (1000, 2150), (10_000, 2150))
 CASES = [
     Case(
@@ -206,4 +247,12 @@ CASES += [
         CHECKED_GOALS,
         check=Same(1e-6),
     )
+]
+CASES += [
+    Case("predict --watch", size, partial(watched_file, kind))
+    for kind, size in [("text", "one spectrum"), ("table", "96 × 200"), ("cube", "200 × 200 × 200 cube")]
+]
+CASES += [
+    Case("inspect", f"{rows:,} × {bands:,}", partial(inspect_command, rows, bands), interface="command")
+    for rows, bands in (SIZES[0], SIZES[-1], (1_000_000, 60))
 ]

@@ -85,6 +85,18 @@ def _print_arrival(rows: "pd.DataFrame") -> None:
 @app.command()
 @with_flags(
     flags.TABLE,
+    flags.OUT,
+    flags.OVERWRITE,
+    by=flag("COL", "The groups to compare, such as the variety or the day of scanning."),
+)
+def inspect(table: flags.TableFile, **given: Any) -> None:
+    """Look at spectra without lab values: by group, in principal components, and the odd scans."""
+    run_and_show("inspect", table=table, **given)
+
+
+@app.command()
+@with_flags(
+    flags.TABLE,
     flags.RUN,
     target=flag("COL", "A trait to check (default: all that the table has).", list[str]),
     level=flag("SHARE", "The level of the intervals to check (default: 0.9).", float),

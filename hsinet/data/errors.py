@@ -271,12 +271,7 @@ def _reading_in_words(table: Table, spectra: np.ndarray, headers: Sequence[str],
 
 
 def _fault_in_words(table: Table, spectra: np.ndarray, headers: Sequence[str], row: int, fault: Fault) -> str:
-    if fault.kind == "flat":
-        return f"{table.where(row)}: {np.nanmax(spectra[row]):g} in every band"
-    if fault.kind == "dead":
-        stretch = f"from band {headers[fault.first_band]} to band {headers[fault.last_band]}"
-        return f"{table.where(row)}: it stays at {spectra[row, fault.first_band]:.3g} {stretch}"
-    return _reading_in_words(table, spectra, headers, row, fault.first_band)
+    return f"{table.where(row)}: {fault.in_words(spectra[row], headers)}"
 
 
 def _report_faults(table: Table, action: str, finding: str, places: list[str]) -> None:

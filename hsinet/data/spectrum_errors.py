@@ -1,6 +1,6 @@
 """Data errors among spectra: scans that cannot be true, and single readings that their neighbours contradict."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +21,15 @@ class Fault:
     kind: str  # flat, code, dead or scale
     first_band: int  # of those that show it
     last_band: int
+
+    def in_words(self, spectrum: np.ndarray, headers: Sequence[str]) -> str:
+        """What is wrong with the spectrum (bands,)."""
+        value, first = spectrum[self.first_band], headers[self.first_band]
+        if self.kind == "flat":
+            return f"{np.nanmax(spectrum):g} in every band"
+        if self.kind == "dead":
+            return f"it stays at {value:.3g} from band {first} to band {headers[self.last_band]}"
+        return f"{value:g} at band {first}{', on another scale than the others' * (self.kind == 'scale')}"
 
 
 def find_faulty_spectra(spectra: np.ndarray) -> dict[int, Fault]:

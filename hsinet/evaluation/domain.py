@@ -4,10 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from hsinet.evaluation.splits import deal
-from hsinet.numerics.arrays import principal_components
 
 _MOST_ROWS, _MOST_COMPONENTS, _CACHED_FLOATS = 600, 10, 2**18
 _PIECE_ROWS = 20_000
@@ -36,7 +34,7 @@ class Domain:
             _ALLOWANCE * np.quantile(_held_out(z.__getitem__, z.shape, groups[chosen]), _QUANTILE, axis=1)
             + 1e-9
         )
-        centre, axes, variances = _components(z, _component_count(z.shape))
+        centre, axes, variances = principal_axes(z, _component_count(z.shape))
         return cls(mean + centre * std, std, axes, variances, limits)
 
     def distances(self, x: np.ndarray) -> np.ndarray:
@@ -104,9 +102,10 @@ def _held_out(
     ``z`` gives rows of the shuffled, autoscaled spectra, which are of this ``shape``.
     """
     folds, statistics = deal(groups, 5, seed=0), np.empty((2, shape[0]))
-    # All components come first: where torch's and NumPy's products take turns, their threads compete for the cores.
     components = {
-        fold: _components(z(np.flatnonzero((folds != fold) & usable)[:_MOST_ROWS]), _component_count(shape))
+        fold: principal_axes(
+            z(np.flatnonzero((folds != fold) & usable)[:_MOST_ROWS]), _component_count(shape)
+        )
         for fold in np.unique(folds)
     }
     for fold, (centre, axes, variances) in components.items():
@@ -115,10 +114,23 @@ def _held_out(
     return statistics
 
 
-def _components(z: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    centre = z.sum(0) / max(len(z), 1)
-    axes, variances = principal_components(torch.from_numpy(z - centre), count)
-    return centre, axes.numpy(), variances.numpy()
+def principal_axes(x: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mean (bands,) of spectra, up to ``count`` principal axes (bands, components), and their variances.
+
+    It is :func:`hsinet.numerics.arrays.principal_components` without torch, which is slow to import.
+    """
+    from scipy.linalg import eigh  # predicting does not need it
+
+    centre = x.sum(0) / max(len(x), 1)
+    centred = x - centre
+    is_wide = 0 < len(x) < x.shape[1]
+    products = centred @ centred.T if is_wide else centred.T @ centred
+    values, vectors = eigh(products, subset_by_index=(max(0, len(products) - count), len(products) - 1))
+    rank = int((values > 1e-10 * values[-1] + 1e-20).sum())
+    values, vectors = values[::-1][:rank], vectors[:, ::-1][:, :rank]
+    axes = centred.T @ (vectors / np.sqrt(values)) if is_wide else vectors
+    signs = np.sign(axes[np.abs(axes).argmax(0), np.arange(rank)])  # the same from any solver
+    return centre, np.ascontiguousarray(axes * signs), values / max(len(x) - 1, 1)
 
 
 def _statistics(

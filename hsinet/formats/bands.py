@@ -46,6 +46,11 @@ class Bands:
         return {str(names[i]): slice(int(starts[i]), int(starts[i] + counts[i])) for i in starts.argsort()}
 
     @property
+    def holes(self) -> np.ndarray:
+        """The positions of one tissue's bands that follow a stretch without any, where a drawn line breaks."""
+        return np.flatnonzero(np.diff(self.wavelengths) > 5 * np.ptp(self.wavelengths) / len(self)) + 1
+
+    @property
     def headers(self) -> list[str]:
         """Column names as hsinet writes them: ``1069.5`` or ``heartwood_1069.5``; ``band_7`` if numbered."""
         pairs = zip(self.tissue, self.wavelengths, strict=True)

@@ -15,6 +15,7 @@ from hsinet.formats.cubes.tiff import TIFF_SUFFIXES
 from hsinet.formats.pictures import PICTURE_SUFFIXES
 from hsinet.formats.spectrometers import is_spectrometer_file, is_text_spectrum
 from hsinet.formats.spectrometers.spectrum import UNREAD
+from hsinet.formats.text import natural_key
 
 # Each habit gives the role, and the name of the scan that the reference was taken for.
 _REFERENCES = (
@@ -223,7 +224,7 @@ def _expanded(named: Path, notes: list[str]) -> Iterator[Path]:
         yield path
         return
     kinds = defaultdict(list)
-    for file in sorted(path.rglob("*"), key=_natural):
+    for file in sorted(path.rglob("*"), key=natural_key):
         if not file.is_file() or any(part.startswith(".") for part in file.relative_to(path).parts):
             continue
         suffix = file.suffix.lower()
@@ -247,10 +248,6 @@ def _expanded(named: Path, notes: list[str]) -> Iterator[Path]:
     yield from kinds.pop("measured")
     if passed := [file.name for files in kinds.values() for file in files]:
         notes.append(f"Passed over in {named}: {some(passed)}.")
-
-
-def _natural(file: Path) -> list[str]:
-    return [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", str(file))]
 
 
 def _is_derived(file: Path, name: str, present: set[tuple[Path, str]], mask: Path | None) -> bool:

@@ -1,4 +1,4 @@
-"""Bytes into text."""
+"""Bytes into text, and the order of names."""
 
 import codecs
 import re
@@ -78,6 +78,11 @@ def instrument_lines(raw: bytes, encoding: str | None = None) -> list[str]:
     which keeps different names apart.
     """
     return _MICRO.sub("µ", raw.decode(_stated(raw, encoding), errors="backslashreplace")).splitlines()
+
+
+def natural_key(name: object) -> list[str]:
+    """A key that sorts ``F2`` before ``F10``."""
+    return [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", str(name))]
 
 
 def check_encoding(name: str) -> None:

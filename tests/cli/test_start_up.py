@@ -42,3 +42,8 @@ def test_extracting_with_a_chosen_roi_composes_nothing_with_hydra(tmp_path):
     modules = imported_by(tmp_path, "extract", "a.hdr", "roi=whole", "--out", "t.csv")
     assert "hsinet.commands.extract" in modules
     assert not modules & {"hydra", "matplotlib", "rich", "scipy", "torch"}
+
+
+def test_inspecting_imports_no_torch(trial_table, tmp_path):
+    trial_table.to_csv(tmp_path / "t.csv", index=False)
+    assert not imported_by(tmp_path, "inspect", "t.csv", "--out", "look") & {"torch", "hydra", "sklearn"}

@@ -1,0 +1,215 @@
+"""``hsinet inspect``: look at a table's spectra before there is a model. It imports no torch, and so starts quickly."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from hsinet.data.columns import has_decimals, lab_names
+from hsinet.data.names import sample_names
+from hsinet.errors import InputError, some
+from hsinet.evaluation.inspection import UNLIKE, Overview, overview_of
+from hsinet.formats.tables import Table
+from hsinet.formats.tables.conditions import Conditions
+from hsinet.formats.tables.read import Source, TableInput
+from hsinet.formats.text import natural_key
+from hsinet.report.inspect import Grouping, group_table, inspection_answer, inspection_page
+from hsinet.report.page import HasPage, Page
+from hsinet.runs.call import repeatable
+from hsinet.runs.folder import RunFolder, run_folder
+
+_MOST_GROUPS = 10_000
+_MOST_LEVELS = 12  # a measurement with more values is cut into quarters
+
+
+@dataclass(repr=False)
+class Inspection(HasPage):
+    """The result of ``inspect``. ``scores``, ``outliers``, ``spectra`` and ``loadings`` are its tables."""
+
+    table: Table
+    grouping: Grouping
+    overviews: list[Overview]  # one for each tissue
+    folder: Path | None = None
+
+    def __repr__(self) -> str:
+        return "\n".join([*self.answer(), "", self.summary().to_string(index=False)])
+
+    @property
+    def notes(self) -> list[str]:
+        return self.table.notes
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        """A row for each row: its principal components, its distance from the others, and whether it is odd."""
+        columns = {}
+        for overview in self.overviews:
+            prefix = f"{overview.tissue}_" if len(self.overviews) > 1 else ""
+            columns |= {f"{prefix}pc{place}": scores for place, scores in enumerate(overview.scores.T, 1)}
+            columns[f"{prefix}distance"] = overview.distances[2]
+        return self._samples.assign(**columns, odd=np.any([overview.odd for overview in self.overviews], 0))
+
+    @cached_property
+    def outliers(self) -> pd.DataFrame:
+        """The odd scans and why each is odd: first those that cannot be right, then the most distant."""
+        frames = []
+        for overview in self.overviews:
+            rows = np.flatnonzero(overview.odd)
+            reasons = pd.array([overview.faults.get(row, UNLIKE) for row in rows.tolist()], "str")
+            distances = dict(zip(("t2", "q", "distance"), overview.distances[:, rows], strict=True))
+            frames.append(
+                self._samples.iloc[rows].assign(tissue=overview.tissue, reason=reasons, **distances)
+            )
+        odd = pd.concat(frames).sort_values("distance", ascending=False, na_position="first", kind="stable")
+        return self._without_lone_tissue(odd.reset_index(drop=True))
+
+    @cached_property
+    def spectra(self) -> pd.DataFrame:
+        """A row for each group and band: the ``mean`` and ``sd`` of the group's ordinary ``scans``."""
+        frames = []
+        for overview in self.overviews:
+            bands = len(overview.bands)
+            columns = {
+                "group": self.grouping.names.repeat(bands),
+                "tissue": overview.tissue,
+                "wavelength": np.tile(overview.bands.wavelengths, len(overview.counts)),
+                "scans": overview.counts.repeat(bands),
+                "mean": overview.means.ravel(),
+                "sd": overview.sds.ravel(),
+            }
+            frames.append(pd.DataFrame(columns))
+        return self._without_lone_tissue(pd.concat(frames, ignore_index=True))
+
+    @cached_property
+    def loadings(self) -> pd.DataFrame:
+        """A row for each component and band, with the component's ``share`` of the variance."""
+        frames = []
+        for overview in self.overviews:
+            bands, count = overview.loadings.shape
+            columns = {
+                "tissue": overview.tissue,
+                "component": np.arange(1, count + 1).repeat(bands),
+                "share": overview.shares.repeat(bands),
+                "wavelength": np.tile(overview.bands.wavelengths, count),
+                "loading": overview.loadings.T.ravel(),
+            }
+            frames.append(pd.DataFrame(columns))
+        return self._without_lone_tissue(pd.concat(frames, ignore_index=True))
+
+    def answer(self) -> list[str]:
+        """Whether the spectra are fit to use, and which scans to check, in paragraphs."""
+        return self._answer
+
+    def summary(self) -> pd.DataFrame:
+        """The scans and the odd ones in each group, or in the first groups if there are many."""
+        return group_table(self.overviews, self.grouping).head(_MOST_LEVELS)
+
+    def page(self) -> Page:
+        return inspection_page(
+            self.overviews, self.grouping, self._samples, self.outliers, self.answer(), self.notes
+        )
+
+    def write(self, folder: RunFolder) -> None:
+        folder.write_tables(
+            {name: getattr(self, name) for name in ("scores", "outliers", "spectra", "loadings")}
+        )
+        self.page().write(folder.path / "report.html")
+
+    @cached_property
+    def _answer(self) -> list[str]:
+        return inspection_answer(self.overviews, self.grouping, self._samples, self.outliers)
+
+    @cached_property
+    def _samples(self) -> pd.DataFrame:
+        groups = pd.array(self.grouping.names, "str").take(self.grouping.codes)
+        return pd.DataFrame(
+            {"id": pd.array(lab_names(self.table), "str"), "row": self.table.rows, "group": groups}
+        )
+
+    def _without_lone_tissue(self, frame: pd.DataFrame) -> pd.DataFrame:
+        return frame if len(self.overviews) > 1 else frame.drop(columns="tissue")
+
+
+@repeatable
+def inspect(
+    table: Source,
+    by: str | None = None,
+    *,
+    id: str | None = None,
+    join: Source | Sequence[Source] | None = None,
+    sheet: str | None = None,
+    where: Conditions | None = None,
+    encoding: str | None = None,
+    out: Path | str | None = None,
+    overwrite: bool = False,
+) -> Inspection:
+    """Show a table's spectra by group and in their principal components, and name the odd scans.
+
+    Args:
+        table: The spectra. They need no lab values.
+        by: The column whose values are compared, such as the variety or the day of scanning.
+        id, join, sheet, where, encoding, out, overwrite: As for :func:`hsinet.train`.
+
+    Example:
+        >>> from hsinet.simulation.trial import simulate_trial
+        >>> table = simulate_trial(families=10, trees=4, bands=30, tissues=()).table
+        >>> table.iloc[7, 6:] = 0
+        >>> inspect(table, by="family").outliers[["row", "reason"]].to_numpy().tolist()
+        [[7, 'it has 0 in every band']]
+    """
+    given = TableInput(table, id, join, sheet, where, encoding)
+    with run_folder(out, overwrite) as folder:
+        read = given.read(copy=False)
+        if not len(read.bands):
+            read.require_spectra()
+        samples = np.arange(len(read))
+        if read.ids is not None:
+            codes = pd.factorize(read.ids)[0]
+            samples = np.where(codes < 0, len(read) + samples, codes)
+        read = replace(read, ids=sample_names(read))
+        grouping = _grouping(read, by)
+        overviews = [
+            overview_of(tissue, read.bands[part], read.spectra[:, part], samples, grouping.codes)
+            for tissue, part in read.bands.tissues.items()
+        ]
+        overviews = [overview for overview in overviews if overview.scanned.any()]
+        if not overviews:
+            raise InputError(f"{read.source}: no row has a spectrum.")
+        for overview in overviews:
+            if overview.lacking_bands:
+                read.note(
+                    f"These bands are left out, as many scans lack them: {some(overview.lacking_bands)}."
+                )
+        inspection = Inspection(read, grouping, overviews, Path(out) if out else None)
+        if folder:
+            inspection.write(folder)
+            folder.record("inspect", {}, {"by": by} | given.flags, given.sources)
+    return inspection
+
+
+def _grouping(table: Table, by: str | None) -> Grouping:
+    """The groups that ``--by`` names, in their natural order. Rows with an empty cell make the last one."""
+    if by is None:
+        return Grouping(None, np.array(["all"], object), np.zeros(len(table), int))
+    header = table.column(by)
+    cells = table.cells(header)
+    if table.is_numeric(header) and has_decimals(cells) and cells.nunique() > _MOST_LEVELS:
+        quarters = pd.qcut(table.numbers(header), 4, duplicates="drop", retbins=True, labels=False)
+        codes = np.nan_to_num(quarters[0], nan=-1).astype(int)
+        names = [f"{low:.3g} to {high:.3g}" for low, high in pairwise(quarters[1])]
+    else:
+        codes, found = pd.factorize(table.labels(header))
+        if len(found) > _MOST_GROUPS:
+            raise InputError(
+                f"--by {by} gives {len(found):,} groups, and the limit is {_MOST_GROUPS:,}. Name another column."
+            )
+        order = sorted(range(len(found)), key=lambda code: natural_key(found[code]))
+        codes = np.append(np.argsort(order), -1)[codes].astype(int)
+        names = found[order].tolist()
+    if (codes < 0).any():
+        codes = np.where(codes < 0, len(names), codes)
+        names.append("(empty)")
+    return Grouping(header, np.array(names, object), codes)
