@@ -21,7 +21,7 @@ from hsinet.datamodules.grouping import (
 from hsinet.datamodules.rows import SampleRows, shuffled
 from hsinet.errors import InputError, one_of, some, whole
 from hsinet.evaluation.splits import Member, Splitter, refit
-from hsinet.evaluation.study import Samples, Study, Task
+from hsinet.evaluation.study import Samples, Study, Task, Unlabelled
 from hsinet.formats.bands import Bands, empty_tissues, tissue_of, with_stand_ins
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions, spelt
@@ -56,8 +56,8 @@ class FoldLoaders(LightningDataModule):
 
     def train_dataloader(self) -> DataLoader:
         samples, member = self._fold()
-        rows = SampleRows(samples, replace(member, train=member.train & ~self._validation(samples, member)))
-        return shuffled(rows, self.batch_size)
+        learning = replace(member, train=member.train & ~self._validation(samples, member))
+        return shuffled(SampleRows(samples, learning, for_training=True), self.batch_size)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         samples, member = self._fold()
@@ -107,6 +107,8 @@ class GroupedDataModule(FoldLoaders):
     hsinet's commands take ``study`` whole. The dataloaders serve one of its folds to any Trainer.
 
     Args:
+        target: The columns to predict. With none, targets have no columns, and ``predict_dataloader`` serves all rows.
+        unlabelled: Also train on the rows that lack the target, but never on those of a held-out group or sample.
         group: The column whose groups stay whole. None looks for one by its name; ``"none"`` goes row by row.
         test: The rows of the one held-out fold, as ``"site=North"``.
         task: ``auto``, ``regression`` or ``classification``.
@@ -128,11 +130,17 @@ class GroupedDataModule(FoldLoaders):
             lambda use: use["data.own_tissue"] is False,
             "when all tissues predict every target. Set data.own_tissue=true.",
         ),
+        IdleRule(
+            "data.unlabelled",
+            lambda use: not use.may_have_training_step,
+            "except on a LightningModule of yours, whose training_step is given those rows.",
+            unless="data.unlabelled=false",
+        ),
     )
 
     def __init__(
         self,
-        target: str | Sequence[str],
+        target: str | Sequence[str] | None = None,
         group: str | None = None,
         fold: str | None = None,
         test: Conditions | None = None,
@@ -146,8 +154,10 @@ class GroupedDataModule(FoldLoaders):
         test_fold: int | None = 0,
         batch_size: int = 32,
         validate: bool = True,
+        unlabelled: bool = False,
     ) -> None:
         super().__init__(test_fold, batch_size, validate)
+        self.unlabelled = one_of("data.unlabelled", unlabelled, (True, False))
         self.targets = [target] if isinstance(target, str) else list(target or ())
         self.group, self.fold, self.splitter, self.seed = group, fold, splitter or Splitter(), seed
         self.test = spelt("--test", test)
@@ -164,12 +174,22 @@ class GroupedDataModule(FoldLoaders):
     def read(self) -> Table:
         raise NotImplementedError
 
+    def setup(self, stage: str | None = None) -> None:
+        if self.targets or stage != "predict":  # new spectra may be too few for folds
+            super().setup(stage)
+
+    def predict_dataloader(self) -> DataLoader:
+        """As :meth:`FoldLoaders.predict_dataloader`. Without a target, it serves all of the table's rows."""
+        if self.targets:
+            return super().predict_dataloader()
+        table = self.read()
+        table.require_spectra()
+        rows = np.arange(len(table))
+        samples = Samples(Task(table.bands, ()), table.spectra, np.empty((len(table), 0)), rows)
+        return DataLoader(SampleRows(samples, Member(rows >= 0)), batch_size=self.batch_size)
+
     def make_study(self) -> Study:
         table = self.read()
-        if not self.targets:
-            raise InputError(
-                f"Name a column to predict with --target. {table.source} has {some(table.facts)}."
-            )
         if not len(table.bands):
             table.require_spectra()
         traits = [name for name in self.targets if self._is_numeric(table, name)]
@@ -178,7 +198,8 @@ class GroupedDataModule(FoldLoaders):
             table, traits, self.outliers, [table.column(str(self.group))] if is_named else []
         )
         values = {name: self._values(table, name) for name in map(table.column, self.targets)}
-        measured = np.any([pd.notna(column) for column in values.values()], 0)
+        is_all_used = np.full(len(table), self.unlabelled or not values)
+        measured = np.any([is_all_used, *map(pd.notna, values.values())], 0)
         in_use = self.bands_in_use(table.bands) if self.bands_in_use else None
         table = screen_spectra(table, self.outliers, measured, in_use)
         parts = fold_names(table, self.fold, self.test)
@@ -187,6 +208,7 @@ class GroupedDataModule(FoldLoaders):
         group = grouping.column
         values = {name: self._where_scanned(table, name, column) for name, column in values.items()}
         usable = np.flatnonzero(self._usable(table, values, grouping.codes, group))
+        all_rows = (table, grouping) if self.unlabelled else None
         table, grouping = table.take(usable), grouping.take(usable)
         if parts is not None:
             refuse_cut_groups(
@@ -199,6 +221,8 @@ class GroupedDataModule(FoldLoaders):
         tasks = self._tasks(filled, {name: column[usable] for name, column in values.items()}, groups)
         named = None if group is None else grouping.names
         tasks = [replace(samples, ids=table.ids, group_names=named) for samples in tasks]
+        if all_rows:
+            tasks = [_with_unlabelled(samples, *all_rows, parts, values, usable) for samples in tasks]
         check_names([samples.task for samples in tasks])
         classes = next((samples.labels for samples in tasks if samples.task.classes), None)
         own_folds = None if parts is None else fold_codes(table, parts[usable], self.fold)
@@ -249,10 +273,10 @@ class GroupedDataModule(FoldLoaders):
         lacking = {
             "a spectrum": np.all([*empty_tissues(table.spectra, table.bands).values()], 0),
             repr(group): groups < 0,
-            "a value for " + ("any target" if len(values) > 1 else some(values)): np.all(
-                [*missing.values()], 0
-            ),
         }
+        if values:
+            what = "any target" if len(values) > 1 else some(values)
+            lacking[f"a value for {what}"] = np.all([*missing.values()], 0)
         usable = complete_rows(
             table,
             lacking,
@@ -273,6 +297,16 @@ class GroupedDataModule(FoldLoaders):
         for name, column in values.items():
             key = self._tissue(table, name), name if column.dtype == object else None
             together.setdefault(key, []).append(name)
+        if not values:
+            return [
+                Samples(
+                    Task(table.bands, ()),
+                    table.spectra,
+                    np.empty((len(table), 0)),
+                    groups,
+                    self.splitter.inner_folds,
+                )
+            ]
         tasks = []
         for (tissue, classified), names in together.items():
             columns = slice(None) if tissue is None else table.bands.tissues[tissue]
@@ -285,6 +319,32 @@ class GroupedDataModule(FoldLoaders):
             x = np.ascontiguousarray(table.spectra[:, columns])
             tasks.append(Samples(task, x, y, groups, self.splitter.inner_folds))
         return tasks
+
+
+def _with_unlabelled(
+    samples: Samples,
+    table: Table,
+    grouping: Grouping,
+    parts: np.ndarray | None,
+    values: Mapping[str, np.ndarray],
+    usable: np.ndarray,
+) -> Samples:
+    """The samples, with the rows that lack their targets. The other arguments are for all rows of the table.
+
+    ``parts`` names the user's own folds, and ``usable`` the samples' rows. A row without a group may belong to a
+    held-out one, and is left out.
+    """
+    rows = np.flatnonzero(
+        np.all([pd.isna(values[name]) for name in samples.task.targets], 0) & (grouping.codes >= 0)
+    )
+    x = table.spectra[np.ix_(rows, np.isin(table.bands.tissue, list(samples.task.bands.tissues)))]
+    has_spectrum = np.isfinite(x).all(1)
+    folds = np.zeros(len(table), int) if parts is None else pd.factorize(parts)[0]
+    units = np.stack([grouping.codes, grouping.samples, folds])
+    table.note(f"{has_spectrum.sum():,} rows without {some(samples.task.targets)} may be seen in training.")
+    return replace(
+        samples, unlabelled=Unlabelled(x[has_spectrum], units[:, rows[has_spectrum]], units[:, usable])
+    )
 
 
 def _one_hot(table: Table, name: str, labels: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:

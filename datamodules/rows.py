@@ -22,12 +22,18 @@ class SampleRows(TensorDataset):
     It remembers where they come from, so a model that is given its loader knows the wavelengths and the groups.
     """
 
-    def __init__(self, samples: Samples, member: Member) -> None:
-        """The rows are those of ``member.train`` that have a target."""
+    def __init__(self, samples: Samples, member: Member, for_training: bool = False) -> None:
+        """The ``rows`` are those of ``member.train`` that have a target. For training, any unlabelled ones follow."""
         self.samples, self.member = samples, member
         self.rows = np.flatnonzero(member.train & samples.known)
-        y = samples.y.astype(np.float32) if samples.labels is None else samples.labels
-        super().__init__(torch.from_numpy(samples.x[self.rows]).float(), torch.from_numpy(y[self.rows]))
+        x = samples.x[self.rows]
+        y = (samples.y if samples.labels is None else samples.labels)[self.rows]
+        if for_training and samples.unlabelled:
+            more_x, more_y = samples.unlabelled_rows(member.train)
+            x = np.concatenate([x, more_x])
+            y = np.concatenate([y, more_y])
+        targets = torch.from_numpy(y)
+        super().__init__(torch.from_numpy(x).float(), targets if samples.task.classes else targets.float())
 
 
 def shuffled(rows: TensorDataset, batch_size: int) -> DataLoader:
@@ -41,7 +47,10 @@ def training_rows(loader: Any, preprocess: Preprocess, processes: int) -> tuple[
     dataset: Any = getattr(loader, "dataset", None)
     if isinstance(dataset, SampleRows):
         train = np.zeros_like(dataset.member.train)
-        train[dataset.rows[_served_indices(loader, processes)]] = True
+        if not dataset.samples.task.targets:
+            raise InputError("hsinet's models need a target to learn. Give the data module target=.")
+        served = np.array(_served_indices(loader, processes), int)
+        train[dataset.rows[served[served < len(dataset.rows)]]] = True
         return dataset.samples, replace(dataset.member, train=train)
     if len(preprocess.band_choice.keep) or len(preprocess.band_choice.drop):
         raise InputError(
@@ -133,7 +142,7 @@ def require_task(task: Task, other: Task) -> None:
             f"The model was fitted on {len(task.bands)} bands ({some(task.bands.headers, 3)}), but the data have "
             f"{len(other.bands)} ({some(other.bands.headers, 3)})."
         )
-    if (task.targets, task.classes) != (other.targets, other.classes):
+    if other.targets and (task.targets, task.classes) != (other.targets, other.classes):
         raise InputError(
             f"The model was fitted on {some([*task.targets, *task.classes])}, but the data hold "
             f"{some([*other.targets, *other.classes])}. Make a new model for them."

@@ -16,6 +16,7 @@ The first rule that holds gives the message: the command's rules come first, the
 Defaults and experiments are never refused.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -87,6 +88,12 @@ class Use:
     @property
     def closed_form(self) -> bool:
         return self["model._target_"] is None or not getattr(self.model_class, "iterative", True)
+
+    @property
+    def may_have_training_step(self) -> bool:
+        """Whether the model is a user's module with its own ``training_step``, or a function that may make one."""
+        module = _class_named(self["model.module._target_"])
+        return hasattr(module, "training_step") or inspect.isfunction(module)
 
     @property
     def needs_inner_folds(self) -> bool:

@@ -42,8 +42,8 @@ def validate_bands(
 
     All tasks of the study must have the same bands. The best ones lie at least ``spacing`` nm apart, if they can.
     """
-    x = study.tasks[0].x
-    x = as_tensor(x if len(columns) == x.shape[1] else x[:, columns])
+    spectra = study.tasks[0].x
+    x = as_tensor(spectra if len(columns) == spectra.shape[1] else spectra[:, columns])
     members = [*study.folds, refit(study.folds)]
     search = _NestedSearch(study, x)
     bands = study.tasks[0].task.bands[columns]
@@ -114,7 +114,7 @@ class _NestedSearch:
 
 def _targets(study: Study) -> list[Targets]:
     """One for each target, in the order of the tasks."""
-    targets = []
+    targets: list[Targets] = []
     for samples in study.tasks:
         y = as_tensor(samples.y)
         targets += [Targets(y, classes=True)] if samples.task.classes else map(Targets, y.split(1, 1))

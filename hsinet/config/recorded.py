@@ -72,7 +72,7 @@ class RecordedRun:
         self._require_given(recorded, given)
         arguments = {}
         for name, value in recorded.items():
-            if name in parameters and name not in (*_NEVER_REPEATED, *given):
+            if name in parameters and name not in (*_NEVER_REPEATED, "overrides", *given):
                 names_files = name == "run" or "Path" in str(parameters[name].annotation)
                 arguments[name] = self._located(value) if names_files else value
         for name in as_list(arguments.get("model")):
@@ -163,7 +163,10 @@ class RecordedRun:
             seeds = ",".join(map(str, config["seeds"]))
             overrides = [*config["overrides"], f"benchmark.reference={config['reference'] or 'null'}"]
             single = len(config["seeds"]) == 1
-            suite = {"model": list(config["models"]), "overrides": [*overrides, f"seed={seeds}"]}
+            suite: dict[str, Any] = {
+                "model": list(config["models"]),
+                "overrides": [*overrides, f"seed={seeds}"],
+            }
             suite |= {"seeds": 1} if single else {}
             if flags["suite"]:
                 return suite | {"suite": flags["suite"]}

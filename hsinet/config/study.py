@@ -11,7 +11,7 @@ import numpy as np
 
 from hsinet.building import Config, build
 from hsinet.config.space import Space
-from hsinet.errors import InputError
+from hsinet.errors import InputError, some
 from hsinet.evaluation.study import Study
 from hsinet.extraction.method import method_behind
 from hsinet.formats.bands import Bands
@@ -49,6 +49,11 @@ class StudyInput:
         data = build(
             config["data"], splitter=build(config["split"]), bands_in_use=in_use, **common, **self.flags
         )
+        if not getattr(data, "targets", True):
+            table = data.read()
+            raise InputError(
+                f"Name a column to predict with --target. {table.source} has {some(table.facts)}."
+            )
         data.setup()
         return replace(data.study, scan_method=method_behind(self.table.sources, data.study.table))
 

@@ -37,6 +37,21 @@ def output_columns(tasks: Sequence[Task]) -> dict[str, list[str]]:
 
 
 @dataclass(frozen=True, eq=False)
+class Unlabelled:
+    """A table's rows that have a task's spectrum and none of its targets, and what ties them to the task's rows."""
+
+    x: np.ndarray  # (unlabelled rows, bands)
+    units: np.ndarray  # (3, unlabelled rows) the codes of each one's group, sample and fold of the user's own
+    row_units: np.ndarray  # (3, rows) the same for the task's rows
+
+    def beside(self, train: np.ndarray) -> np.ndarray:
+        """The spectra that may be seen with the rows ``train`` (rows,): none of another row's group or sample."""
+        (group, sample, fold), (row_group, row_sample, row_fold) = self.units, self.row_units
+        is_related = np.isin(group, row_group[~train]) | np.isin(sample, row_sample[~train])
+        return self.x[np.isin(fold, row_fold[train]) & ~is_related]
+
+
+@dataclass(frozen=True, eq=False)
 class Samples:
     """A task's data. Members choose their rows from it by mask."""
 
@@ -47,6 +62,7 @@ class Samples:
     inner_fold_count: int = 5
     ids: np.ndarray | None = None  # (rows,) text, if the table has ids
     group_names: np.ndarray | None = None  # (rows,) text, if it has a column of groups
+    unlabelled: Unlabelled | None = None  # if the user asked for such rows
 
     @cached_property
     def labels(self) -> np.ndarray | None:
@@ -55,8 +71,13 @@ class Samples:
 
     @cached_property
     def known(self) -> np.ndarray:
-        """(rows,) which rows have a value for at least one target."""
-        return ~np.isnan(self.y).all(1)
+        """(rows,) which rows have a value for at least one target. In a task without targets, all count."""
+        return ~np.isnan(self.y).all(1) | (not self.task.targets)
+
+    def unlabelled_rows(self, train: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The spectra without a target that may be seen beside ``train`` (rows,), and NaN or the class -1 for each."""
+        x = self.unlabelled.beside(train) if self.unlabelled else self.x[:0]
+        return x, np.full(len(x), -1) if self.task.classes else np.full((len(x), self.task.outputs), np.nan)
 
     def known_spectra(self, columns: np.ndarray | None = None) -> np.ndarray:
         """Those of the ``known`` rows, in these rising columns. Not a copy, if that is all of them."""
@@ -78,7 +99,7 @@ class Samples:
             return np.zeros(0, int)
         counted = self.y == 1 if self.task.classes else ~np.isnan(self.y)
         counts = np.array([counted[folds == fold].sum(0) for fold in range(folds.max() + 1)])
-        shares = (counts / counts.sum(0).clip(1)).max(1)
+        shares = (counts / counts.sum(0).clip(1)).max(1, initial=0)
         return np.flatnonzero(shares <= max(0.5, shares.min()))
 
 

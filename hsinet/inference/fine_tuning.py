@@ -1,4 +1,4 @@
-"""``model.init_from`` and ``model.freeze``: a network that starts from a saved one.
+"""``model.init_from`` and ``model.freeze``: a network that starts from a saved one, or from a file of weights.
 
 The saved network is read as numbers, so none of its code is needed.
 """
@@ -7,6 +7,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,14 @@ from hsinet.formats.bands import Bands
 from hsinet.formats.stored.saved_model import SavedModel, described_bands
 from hsinet.formats.stored.settings import CLASS, KIND
 from hsinet.formats.tables.labels import header_key
+from hsinet.inference.checkpoint import KEY, PREFIX, as_saved_model, read_torch_file, with_packed_networks
 from hsinet.inference.input_check import InputCheck
 from hsinet.inference.training_record import TrainingRecord, assay_digests, group_digests
 from hsinet.nn.network import STATE, NetworkModel
 from hsinet.nn.own_module import ModuleBody
 from hsinet.numerics.arrays import centre_targets
 from hsinet.preprocessing.pipeline import GRID, Preprocess, Regrid, inherited
+from hsinet.progress import log
 from hsinet.solvers.model import Pack
 
 #: The settings that give a network's weights their meaning.
@@ -43,14 +46,8 @@ class FineTuning:
     def __init__(self, model: NetworkModel, task: Task) -> None:
         """Read the network that ``model.init_from`` names, and give the model its preprocessing."""
         self.run, self.freeze = Path(str(model.init_from)).expanduser(), model.frozen_layers
-        self.saved = SavedNetwork.read(self.run, task)
-        if differing := _differing(self.saved.settings, model):
-            raise InputError(
-                f"A network starts from {self.run} only with the same layers and preprocessing. "
-                f"Add {' '.join(differing)}"
-            )
-        grid = {f"preprocess.{GRID}": torch.from_numpy(self.saved.grid)[None]}
-        model.preprocess = inherited(model.preprocess, {**self.saved.state, **grid})
+        self.saved = read_start(self.run, task)
+        self.saved.adapt(model, task)
 
     def highest_lr(self, task: Task) -> float:
         """The limit on ``lr=auto``. At a new network's rate, a few rows would undo what the saved layers know."""
@@ -64,21 +61,9 @@ class FineTuning:
 
         ``inputs`` (rows, width) are the pack's spectra after the saved preprocessing.
         """
-        self.saved.check_samples(pack.samples, ~np.all([member.train for member in pack.members], 0))
         weights, (*layers, last) = model.named_weights(), _layers(model)
-        old = {name: self.saved.state.get(f"weights.{name}") for name in weights}
-        alike = {name for name, saved in old.items() if saved is not None}
-        alike = {
-            name for name in alike if self.saved.state[f"weights.{name}"].shape[1:] == weights[name].shape[1:]
-        }
-        if unlike := [name for name in weights if name not in alike and name not in last]:
-            raise InputError(
-                f"The network in {self.run} has no weights like this one's {unlike[0].replace(':', '.')!r}. "
-                "Give this run the same model and settings, which its config.yaml lists."
-            )
-        entire = self.saved.same_outputs(model.task) and alike.issuperset(last)
-        for name in weights.keys() - (set() if entire else last):
-            saved = self.saved.state[f"weights.{name}"]
+        old = self.saved.weights_for(model, pack, last)
+        for name, saved in old.items():
             weights[name].copy_(saved[torch.arange(len(weights[name])) % model.ensemble % len(saved)])
         count = len(layers) if self.freeze is True else self.freeze
         if count > len(layers) or (self.freeze and not layers):
@@ -87,20 +72,25 @@ class FineTuning:
                 f"and this network has {len(layers)} before it."
             )
         for name in chain(*layers[:count]):
+            if name not in old:
+                raise InputError(
+                    f"model.freeze would keep {_shown(name)!r} at its random start, since {self.run} has no such "
+                    "weights. Freeze fewer layers."
+                )
             weights[name].requires_grad_(False)
         if isinstance(model.body, ModuleBody):
             model.body.freeze(count)
-        if entire and not model.task.classes:
+        if isinstance(self.saved, SavedNetwork) and old.keys() >= set(last) and not model.task.classes:
             _settle_statistics(model, pack, inputs)
-            self._correct_bias_and_slope(model, pack)
+            self._correct_bias_and_slope(model, pack, self.saved.state)
 
-    def _correct_bias_and_slope(self, model: NetworkModel, pack: Pack) -> None:
+    def _correct_bias_and_slope(self, model: NetworkModel, pack: Pack, state: Mapping[str, Tensor]) -> None:
         """Set the line from the saved network's output to the trait, for each member from its training rows alone.
 
         Gentle training cannot follow a trait whose mean or scale has moved. So the least-squares slope and bias
         replace the saved ones where the rows clearly contradict those.
         """
-        saved_mean, saved_std = (self.saved.state[name].to(pack.y) for name in ("target_mean", "target_std"))
+        saved_mean, saved_std = (state[name].to(pack.y) for name in ("target_mean", "target_std"))
         y, y_mean, y_variance = centre_targets(pack.y, pack.train)
         model.remember(target_mean=torch.zeros_like(y_mean), target_std=torch.ones_like(y_mean))
         outputs = model.predict(pack.x).where(~pack.y.isnan(), torch.nan)
@@ -182,11 +172,11 @@ class SavedNetwork:
     grid: np.ndarray  # for ``Regrid``, from the new task's bands
 
     @classmethod
-    def read(cls, run: Path, task: Task) -> "SavedNetwork":
+    def of(cls, saved: SavedModel, run: Path, task: Task) -> "SavedNetwork":
         """Of a run's parts, the first that has the task's tissues and shares most targets with it."""
-        saved = SavedModel.read(run)
         parts = saved.description["parts"] if saved.description["kind"] == "predictor" else []
-        if not parts or not saved.under("0/model/weights.") or any("corrections" in part for part in parts):
+        is_network = saved.under("0/model/weights.") or saved.under("0/model/network_0.")
+        if not parts or not is_network or any("corrections" in part for part in parts):
             raise InputError(
                 f"model.init_from needs a network as train or sweep saved it, such as model=mlp. {run} holds "
                 "another kind of model, or one that transfer has moved."
@@ -215,6 +205,28 @@ class SavedNetwork:
         network = cls(run, parts[index]["settings"], old, state, check, record, grid)
         network._refuse_other_range(task.bands)
         return network
+
+    def adapt(self, model: NetworkModel, task: Task) -> None:
+        """Give a model this network's preprocessing."""
+        if differing := _differing(self.settings, model):
+            raise InputError(
+                f"A network starts from {self.run} only with the same layers and preprocessing. "
+                f"Add {' '.join(differing)}"
+            )
+        _inherit_preprocessing(model, self.state, self.grid)
+
+    def weights_for(self, model: NetworkModel, pack: Pack, last: list[str]) -> dict[str, Tensor]:
+        """The model's starting weights (networks, ...) by name. Those of its ``last`` layer need the same targets."""
+        self.check_samples(pack.samples, ~np.all([member.train for member in pack.members], 0))
+        weights = model.named_weights()
+        alike = _alike(weights, with_packed_networks(self.state, model))
+        if unlike := [name for name in weights if name not in alike and name not in last]:
+            raise InputError(
+                f"The network in {self.run} has no weights like this one's {_shown(unlike[0])!r}. "
+                "Give this run the same model and settings, which its config.yaml lists."
+            )
+        is_entire = self.same_outputs(model.task) and alike.keys() >= set(last)
+        return {name: saved for name, saved in alike.items() if is_entire or name not in last}
 
     def same_outputs(self, task: Task) -> bool:
         keys = [[header_key(name) for name in either.targets] for either in (self.task, task)]
@@ -261,6 +273,143 @@ class SavedNetwork:
                 f"The network in {self.run} reads {nm.min():g} to {nm.max():g} nm. This table, from {first.min():g} "
                 f"to {last.max():g} nm, covers less than half of that. Start from a run on this range."
             )
+
+
+@dataclass(frozen=True, eq=False)
+class WeightsFile:
+    """Tensors by name, such as a ``state_dict``, with no word on the bands, targets or rows that they learnt from."""
+
+    file: Path
+    state: Mapping[str, Tensor]
+
+    def adapt(self, model: NetworkModel, task: Task) -> None:
+        """Give a model the file's preprocessing if it has any, as one of hsinet's models does."""
+        if "preprocess.mean" in self.state:
+            model.preprocess.bind(task.bands)
+            if (width := self.state["preprocess.mean"].shape[-1]) != model.preprocess.treated_width:
+                raise InputError(
+                    f"The weights in {self.file} take {width} inputs, and this table and preprocessing give "
+                    f"{model.preprocess.treated_width}. Use the same bands and preprocess settings."
+                )
+            same_bands = [
+                task.bands.wavelengths,
+                _tissue_numbers(task.bands, task.bands),
+                np.zeros(len(task.bands)),
+            ]
+            _inherit_preprocessing(model, self.state, np.array(same_bands))
+
+    def weights_for(self, model: NetworkModel, pack: Pack, last: list[str]) -> dict[str, Tensor]:
+        """The starting weights (networks, ...) that the file has. Only the ``last`` layer may have another shape."""
+        state = self.state
+        if model.preprocess.projections and "preprocess.mean" not in state:
+            raise InputError(
+                f"The weights in {self.file} cannot know this table's principal components. Add model.pca=false, "
+                "and the preprocessing that they were trained with, such as preprocess=autoscale."
+            )
+        if isinstance(model.body, ModuleBody) and not any(name.startswith("weights.") for name in state):
+            names = _matching_names(state, model.body)
+            state = with_packed_networks(
+                {f"network_0.{name}": state[old] for name, old in names.items()}, model
+            )
+        weights = model.named_weights()
+        alike = _alike(weights, state)
+        for name in weights:
+            if f"weights.{name}" in state and name not in alike and (name not in last or not alike):
+                raise InputError(
+                    f"{_shown(name)!r} has another shape in {self.file} than in this model, which gets "
+                    f"{model.preprocess.width} inputs. Give the module's settings and the preprocessing that the "
+                    "weights were trained with, such as preprocess=autoscale."
+                )
+        if not alike:
+            raise InputError(
+                f"{self.file} has {some(self.state, 3)}, and none of this model's weights, such as "
+                f"{some(map(_shown, weights), 3)}. Give the model that they were saved from."
+            )
+        if not alike.keys() >= {name for name in last if f"weights.{name}" in state}:
+            alike = {name: saved for name, saved in alike.items() if name not in last}
+        if new := [_shown(name) for name in weights if name not in alike]:
+            _note_once(f"{self.file} has no weights for {some(new, 4)}, which start at random.")
+        _note_once(
+            f"{self.file} does not say which samples it learnt from. If held-out ones were among them, the scores "
+            "are too good."
+        )
+        return alike
+
+    def same_outputs(self, task: Task) -> bool:
+        return False
+
+    def continued(self, record: TrainingRecord, used: Bands) -> TrainingRecord:
+        return record
+
+
+def read_start(path: Path, task: Task) -> SavedNetwork | WeightsFile:
+    """What ``model.init_from`` names: a run folder, a checkpoint, or a file of weights."""
+    if path.name == "weights.safetensors" and path.with_name("model.json").is_file():
+        path = path.parent
+    if not path.is_file():
+        return SavedNetwork.of(SavedModel.read(path), path, task)
+    content = read_torch_file(path)
+    if isinstance(content.get(KEY), Mapping) and "training" in content[KEY]:
+        return SavedNetwork.of(as_saved_model(content, path), path, task)
+    # A checkpoint holds the weights under a key, such as Lightning's state_dict, beside its optimiser's state.
+    candidates = [content, *(value for value in content.values() if isinstance(value, Mapping))]
+    tensors = [
+        {str(name).removeprefix(PREFIX): value for name, value in found.items() if isinstance(value, Tensor)}
+        for found in candidates
+    ]
+    return WeightsFile(path, max(tensors, key=len))
+
+
+def _matching_names(state: Mapping[str, Tensor], body: ModuleBody) -> dict[str, str]:
+    """For the tensors of a user's module, their names in a file. Either may lie inside a larger module.
+
+    Of all pairs of prefixes, such as ``model.`` in the file and none in the module, the one that matches most is used.
+    """
+    shapes = {name: tensor.shape for name, tensor in body.module.state_dict().items()}
+    in_module: dict[str, list[str]] = {}
+    for name in body.names:
+        for prefix, ending in _splits(name):
+            in_module.setdefault(ending, []).append(prefix)
+    matches: dict[tuple[str, str], dict[str, str]] = {}
+    for old in state:
+        for old_prefix, ending in _splits(old):
+            for prefix in in_module.get(ending, ()):
+                # A layer's own name must agree, or any layer would match any other of its shape.
+                if "." in ending or not (prefix and old_prefix):
+                    matches.setdefault((prefix, old_prefix), {})[prefix + ending] = old
+
+    def quality(names: dict[str, str]) -> tuple[int, int]:
+        return len(names), sum(shapes.get(name) == state[old].shape for name, old in names.items())
+
+    return max(matches.values(), key=quality, default={})
+
+
+def _splits(name: str) -> list[tuple[str, str]]:
+    """Each way to cut a tensor's name into a prefix, which is empty or ends with a dot, and the rest."""
+    starts = [0, *(place + 1 for place, letter in enumerate(name) if letter == ".")]
+    return [(name[:start], name[start:]) for start in starts]
+
+
+def _alike(weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those of a saved ``state``'s weights that have the name and the shape of one of a model's."""
+    saved = {name: state[f"weights.{name}"] for name in weights if f"weights.{name}" in state}
+    return {name: tensor for name, tensor in saved.items() if tensor.shape[1:] == weights[name].shape[1:]}
+
+
+def _inherit_preprocessing(model: NetworkModel, state: Mapping[str, Tensor], grid: np.ndarray) -> None:
+    model.preprocess = inherited(
+        model.preprocess, {**state, f"preprocess.{GRID}": torch.from_numpy(grid)[None]}
+    )
+
+
+def _shown(name: str) -> str:
+    """A weight's name as its module spells it."""
+    return name.removeprefix(STATE).replace(":", ".")
+
+
+@cache  # each pack starts from the file
+def _note_once(note: str) -> None:
+    log.warning(note)
 
 
 def _tissue_numbers(old: Bands, new: Bands) -> list[int] | None:

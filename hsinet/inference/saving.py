@@ -18,6 +18,7 @@ from hsinet.formats.stored.saved_model import (
     described_method,
 )
 from hsinet.formats.stored.settings import own_classes
+from hsinet.inference.checkpoint import with_packed_networks
 from hsinet.inference.corrected import Corrected, unwrapped
 from hsinet.inference.input_check import InputCheck
 from hsinet.inference.predictor import Predictor, TaskModel
@@ -94,7 +95,10 @@ def described_model(
     state = {name: torch.from_numpy(array) for name, array in arrays.items() if not name.startswith(_CHECK)}
     own = own_classes(description["settings"])
     try:
-        model = ModelSpec.of(config).build(task, state)
+        spec = ModelSpec.of(config)
+        if any(name.startswith("network_0.") for name in state):
+            state = with_packed_networks(state, spec.for_predicting().build(task))
+        model = spec.build(task, state)
         _probe(model)
     except Exception as error:
         if not own or isinstance(error, InputError):

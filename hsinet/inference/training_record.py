@@ -37,7 +37,7 @@ class TrainingRecord:
 
     @classmethod
     def of(
-        cls, samples: Samples, used: np.ndarray, ids: np.ndarray | None, held: "HeldOut"
+        cls, samples: Samples, used: np.ndarray, ids: np.ndarray | None, held: "HeldOut | None"
     ) -> "TrainingRecord":
         """From a task's samples, the bands that its model uses, the rows' ids, and a target's held-out predictions."""
         known, columns = samples.known, samples.y.T if samples.labels is None else [samples.labels]
@@ -45,7 +45,9 @@ class TrainingRecord:
             _distinct_digests(target, None if ids is None else ids[known], values[known])
             for target, values in zip(samples.task.targets, columns, strict=True)
         ]
-        accuracy = [1 - held.loss.mean(), len(np.unique(held.rows))] if held.classes else []
+        accuracy = [np.nan, 0] if samples.task.classes else []
+        if held and held.classes:
+            accuracy = [1 - held.loss.mean(), len(np.unique(held.rows))]
         groups = group_digests([] if samples.group_names is None else sorted(set(samples.group_names[known])))
         sketches = sketch(samples.known_spectra(used))
         return cls(sketches, np.concatenate(digests), np.array(accuracy, float), groups)

@@ -31,19 +31,19 @@ from hsinet.errors import InputError
 from hsinet.evaluation.study import Task
 from hsinet.formats.stored.saved_model import describe_bands, described_bands
 from hsinet.formats.stored.settings import CLASS, KIND, OWN
+from hsinet.inference.checkpoint import KEY, ONLY_FOR_TRAINING, PREFIX, VERSION
 from hsinet.inference.spec import MODEL_KINDS, bind_model
+from hsinet.inference.training_record import TrainingRecord
 from hsinet.numerics.arrays import centre_targets
 from hsinet.numerics.execution import CPU, exact_float32
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.model import Pack, TorchModel
+from hsinet.training.cross_validation import describe_training
 from hsinet.training.monitoring import scores_for
 from hsinet.training.packs import make_pack
 
 __all__ = ["Model", "ModelModule", "Pack"]
 
-#: hsinet's entry in a checkpoint. In version 1, the names of the tensors had no prefix.
-KEY, VERSION = "hsinet", 2
-_ONLY_FOR_TRAINING = ("loss", "optimizer", "scheduler", "augment")
 _FOR_GRADIENT_STEPS = (BatchSizeFinder, LearningRateFinder, StochasticWeightAveraging, WeightAveraging)
 
 
@@ -59,7 +59,7 @@ def saving_hyperparameters(construct: Constructor) -> Constructor:
 
     @functools.wraps(construct)
     def saving(self: Any, *args: Any, name: str = "", **settings: Any) -> None:
-        lost = [key for key in _ONLY_FOR_TRAINING if _is_code(settings.get(key))]
+        lost = [key for key in ONLY_FOR_TRAINING if _is_code(settings.get(key))]
         construct(
             self, *args, **{key: rebuilt(key, value) for key, value in settings.items() if key not in lost}
         )
@@ -91,7 +91,12 @@ class ModelModule(LightningModule):
     #: Each target's standard deviation in the training rows: the unit of ``val_loss`` and ``test_loss``.
     loss_units: tuple[float, ...] = ()
     #: What the names of the torch model's tensors start with in ``state_dict()``.
-    _prefix = "torch_model."
+    _prefix = PREFIX
+    #: What ``predict`` and fine-tuning need to know of the rows that it has learnt from, as a checkpoint holds it.
+    _training: Mapping[str, Tensor] = {}
+    #: Whether that includes the rows of the latest fit.
+    _is_training_described = True
+    _torch_arguments: dict[str, Any]  # of the torch model's constructor, as plain values
 
     def __init_subclass__(cls) -> None:
         """Every constructor, a user's too, saves its hyperparameters and takes its config file's ``name``."""
@@ -146,9 +151,11 @@ class ModelModule(LightningModule):
             if model.iterative:
                 member = replace(member, seed=trainer.strategy.broadcast(int(torch.randint(2**31, ()))))
             model.members = [member]
+            self._is_training_described = False
             if model.iterative and self.is_fitted:
                 require_task(model.task, self._samples.task)
                 return
+            self._training = {}
             bind_model(model, self._samples.task, {})
             pack = self._make_pack()
             variance = centre_targets(pack.y, pack.train)[2][0]
@@ -219,6 +226,46 @@ class ModelModule(LightningModule):
         names = {"targets": task.targets, "classes": task.classes, **describe_bands(task.bands)}
         seed = self.torch_model.members[0].seed
         checkpoint[KEY] = plain({"version": VERSION, "loss_units": self.loss_units, "seed": seed, **names})
+        checkpoint[KEY]["model"] = self._describe_model()
+        if not self._is_training_described:
+            self._training = self._describe_training()
+            self._is_training_described = True
+        if self._training:
+            checkpoint[KEY]["training"] = dict(self._training)
+
+    def _describe_model(self) -> dict[str, Any]:
+        """Its kind and arguments. A subclass that predicts as one of hsinet's models does counts as that model."""
+        public = next((base for base in type(self).__mro__ if "torch_class" in vars(base)), type(self))
+        kind = MODEL_KINDS.kind_of(public)
+        if kind and type(self).forward is ModelModule.forward:
+            arguments = self._torch_arguments.items()
+            return {KIND: kind} | {
+                name: value for name, value in arguments if name not in self.unused_settings
+            }
+        preprocess = self.torch_model.preprocess  # which may be a default that only the user's class knows
+        is_plain = type(preprocess) is Preprocess and "preprocess" in self.hparams
+        return (
+            plain(type(self)) | plain(self.hparams) | ({"preprocess": plain(preprocess)} if is_plain else {})
+        )
+
+    def _describe_training(self) -> dict[str, Tensor]:
+        """The check on new spectra, and the record of the training rows with those of earlier fits."""
+        model = self.torch_model
+        learnt = replace(self._samples, y=np.where(model.members[0].train[:, None], self._samples.y, np.nan))
+        earlier = {
+            name.partition("/")[2]: t.numpy() for name, t in self._training.items() if "record/" in name
+        }
+        start = None if earlier else getattr(model, "init_from", None)
+        check, record = describe_training(learnt, model, start, learnt.ids, None)
+        if earlier_record := TrainingRecord.restored(earlier):
+            used = check.bands[check.used]
+            record = record.after(earlier_record, used, used)
+        parts = {"intake": check.arrays(), "record": record.arrays()}
+        return {
+            f"{part}/{name}": torch.from_numpy(array.copy())
+            for part, arrays in parts.items()
+            for name, array in arrays.items()
+        }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """The shapes come from the data, so the tensors are made here, before Lightning fills them."""
@@ -239,6 +286,7 @@ class ModelModule(LightningModule):
             self.train(training)
         if model.iterative:
             model.members = [replace(model.members[0], seed=stored.get("seed", 0))]
+        self._training = {name: tensor.cpu() for name, tensor in stored.get("training", {}).items()}
         model.task, self.loss_units, self.is_fitted = task, tuple(stored["loss_units"]), True
 
     def _upgrade(self, checkpoint: dict[str, Any]) -> None:
@@ -361,6 +409,7 @@ def _take_over_torch_class(cls: Any) -> None:
         ModelModule.__init__(self)
         self.torch_model = torch_class(*args, **settings)
         self._defaults = defaults
+        self._torch_arguments = plain(defaults | named_arguments(torch_class.__init__, *args, **settings))
 
     cls.__init__ = construct
     cls.iterative, cls.chooses_treatments = torch_class.iterative, torch_class.chooses_treatments

@@ -229,7 +229,13 @@ class OwnLightningModel(TorchModel):
         spare = pack.samples.spare_folds(folds) if self.patience or self.validates else np.zeros(0, int)
         held = as_tensor(np.isin(folds, spare[:1]))
         learnt = pack.train[0].cpu() & ~held
-        return TensorDataset(x[learnt], y[learnt]), TensorDataset(x[held], y[held]) if held.any() else None
+        training = [x[learnt], y[learnt]]
+        spectra, missing = pack.samples.unlabelled_rows(member.train & ~held.numpy())
+        if len(spectra):
+            more = self.preprocess(as_tensor(spectra, pack.x.device), torch.float32)[0].cpu()
+            training[0] = torch.cat([training[0], more])
+            training[1] = torch.cat([training[1], as_tensor(missing).to(y.dtype).reshape(-1, *y.shape[1:])])
+        return TensorDataset(*training), TensorDataset(x[held], y[held]) if held.any() else None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Torch's hook for every move, which also takes the module's plain attributes along."""

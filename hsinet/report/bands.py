@@ -204,7 +204,7 @@ def _wavelength_axis(axes: "Axes", bands: Bands) -> np.ndarray:
         axes.set_xlabel(label)
         return bands.wavelengths
     places = np.zeros(len(bands))
-    ticks = {}
+    ticks: dict[float, str] = {}
     start = 0.0
     for part in bands.tissues.values():
         nm = bands.wavelengths[part]

@@ -45,7 +45,7 @@ class Call:
 
     def _code_checksums(self, config: Mapping[str, Any]) -> dict[str, str]:
         """Those of the user's configs and Python files, under names that do not depend on where they lie."""
-        files = {}
+        files: dict[str, Path] = {}
         for key, target in dotted(config):
             if key.endswith("_target_") and not str(target).startswith("hsinet."):
                 files |= dict(_module_files(str(target).partition(".")[0], str(target)))

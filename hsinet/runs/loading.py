@@ -7,8 +7,9 @@ from typing import Any
 
 from hsinet.building import split_partial, target_of
 from hsinet.errors import InputError
-from hsinet.formats.stored.saved_model import SavedModel, damaged
+from hsinet.formats.stored.saved_model import damaged
 from hsinet.formats.stored.settings import CLASS, Settings, rewritten
+from hsinet.inference.checkpoint import read_saved_model
 from hsinet.inference.saving import load_predictor
 from hsinet.inference.spec import MODEL_KINDS
 
@@ -19,7 +20,7 @@ def load(
     """The model saved in a run folder. Its ``predict`` takes a table and gives a DataFrame.
 
     Args:
-        run: A run folder, or its ``model`` folder.
+        run: A run folder, its ``model`` folder, or your Trainer's checkpoint of one of hsinet's models.
         config_dir: Your own configs. A model may name only hsinet's kinds, and the classes that these name.
         model: The class that the run was trained with, if that was handed over in Python.
 
@@ -33,7 +34,7 @@ def load(
         >>> len(model.predict(table))
         30
     """
-    saved = SavedModel.read(Path(run))
+    saved = read_saved_model(Path(run))
     if model is not None:
         saved = replace(saved, description=_with_class(saved.description, model))
     kinds = MODEL_KINDS.trusting(config_dir)

@@ -110,7 +110,7 @@ def search_bands(
         neighbours = is_near.sum(1, keepdim=True, dtype=torch.uint8)
         gains = gains.where(neighbours == (is_near if exchange else 0), gains - _BARRIER)
         gains.scatter_(2, taken[:, None].expand(-1, gains.shape[1], -1), -torch.inf)
-        return tuple(gains.flatten(1).max(1))
+        return gains.flatten(1).max(1)
 
     for count in range(1, most + 1):
         band = best_move(everyone, exchange=False)[1]
@@ -150,8 +150,10 @@ def predict_from_bands(x: Tensor, targets: Targets, train: Tensor, penalty: Tens
     if not targets.classes:
         return values @ torch.linalg.solve(products, with_targets) + mean[:, None]
     shares = mean[:, None]
-    class_means = with_targets * freedom / (freedom + 1) / shares.clamp(min=1e-12)
-    slopes = torch.linalg.solve(products - with_targets @ class_means.mT, class_means)
+    of_rows = freedom / (freedom + 1)
+    class_means = of_rows * with_targets / shares.clamp(min=1e-12)
+    within_classes = of_rows * (products - with_targets @ class_means.mT)
+    slopes = torch.linalg.solve(within_classes, class_means)
     return (values @ slopes - (class_means * slopes).sum(1, keepdim=True) / 2 + shares.log()).softmax(-1)
 
 

@@ -16,7 +16,7 @@ from hsinet.evaluation.held_out import HeldOut, held_out
 from hsinet.evaluation.importance import MOST_FOLDS, band_importance, probe_rows
 from hsinet.evaluation.splits import Member, refit
 from hsinet.evaluation.study import Samples, Study
-from hsinet.inference.fine_tuning import SavedNetwork
+from hsinet.inference.fine_tuning import read_start
 from hsinet.inference.input_check import InputCheck
 from hsinet.inference.predictor import TaskModel
 from hsinet.inference.spec import ModelSpec
@@ -67,20 +67,14 @@ class Validated:
 
     def part(self, ids: np.ndarray | None = None) -> TaskModel:
         """The refitted model, with intervals from the held-out rows, a check on new spectra and a record."""
-        samples, known = self.samples, self.samples.known
-        input_check = InputCheck.fit(
-            samples.task.bands, self.model.preprocess.columns, samples.known_spectra(), samples.groups[known]
-        )
+        samples = self.samples
+        start = self.spec.model.get("init_from")
+        input_check, record = describe_training(samples, self.model, start, ids, self.held_out[0])
         widths = [
             margins(target.predicted - target.observed, samples.groups[target.rows], target.rows)
             for target in self.held_out
             if not target.classes
         ]
-        record = TrainingRecord.of(samples, input_check.used, ids, self.held_out[0])
-        if run := self.spec.model.get("init_from"):
-            record = SavedNetwork.read(Path(run), samples.task).continued(
-                record, samples.task.bands[input_check.used]
-            )
         return TaskModel(
             asdict(self.spec), self.model, input_check, np.reshape(widths, (-1, len(LEVELS))), record
         )
@@ -102,6 +96,23 @@ def validate(
         Validated.of(settings.spec, task, study.folds, fit)
         for task, fit in zip(study.tasks, fitted, strict=True)
     ]
+
+
+def describe_training(
+    samples: Samples,
+    model: TorchModel,
+    start: Path | str | None,
+    ids: np.ndarray | None,
+    held: HeldOut | None,
+) -> tuple[InputCheck, TrainingRecord]:
+    """What a saved model knows of the rows with a target, and of those behind the ``start`` that it was tuned from."""
+    bands = samples.task.bands
+    groups = samples.groups[samples.known]
+    input_check = InputCheck.fit(bands, model.preprocess.columns, samples.known_spectra(), groups)
+    record = TrainingRecord.of(samples, input_check.used, ids, held)
+    if start:
+        record = read_start(Path(start), samples.task).continued(record, bands[input_check.used])
+    return input_check, record
 
 
 def _importance(model: TorchModel, x: np.ndarray) -> np.ndarray:

@@ -157,7 +157,9 @@ def _usual_loss(module: LightningModule, rows: TensorDataset | None) -> float:
     x, y = (tensor.to(module.device) for tensor in rows.tensors)
     with evaluation_mode(module):
         output = torch.cat([module(piece) for piece in x.split(256)])
-    return float(squared_error(output, y) if y.is_floating_point() else cross_entropy(output, y))
+    return float(
+        squared_error(output, y) if y.is_floating_point() else cross_entropy(output, y, ignore_index=-1)
+    )
 
 
 class Score(Metric):

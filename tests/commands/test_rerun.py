@@ -1,0 +1,134 @@
+"""``hsinet rerun``."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import hsinet
+from hsinet.report.page import Page
+
+STORED = Path(__file__).parents[1] / "stored"
+SELECT = "split.folds=2 split.repeats=1 split.inner_folds=2 gate.partitions=1 library=[tt_pls] comparators=[]"
+NET = "from torch import nn\n\ndef line(bands, outputs):\n    return nn.Linear(bands, outputs)\n"
+
+
+@pytest.fixture(autouse=True)
+def no_pages(monkeypatch):
+    """Drawing takes longer than these fits."""
+    for result in ("train.Run", "sweep.Sweep", "benchmark.Benchmark", "suite.Suite", "select.Selection"):
+        monkeypatch.setattr(f"hsinet.commands.{result}.page", lambda self: Page("", [], []))
+
+
+@pytest.fixture
+def project(trial_table, tmp_path, monkeypatch):
+    (folder := tmp_path / "project").mkdir()
+    trial_table.drop(columns="lignin").to_csv(folder / "spectra.csv", index=False)
+    trial_table[["id", "lignin"]].to_csv(folder / "lab.csv", index=False)
+    (folder / "suite.yaml").write_text("tables: [{table: spectra.csv, join: lab.csv, target: lignin}]")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def train(**more):
+    more = {"model": "pls", "out": "run"} | more
+    return hsinet.train("spectra.csv", "lignin", join="lab.csv", **more)
+
+
+def edit_record(run, change):
+    provenance = json.loads((run / "provenance.json").read_text())
+    change(provenance)
+    (run / "provenance.json").write_text(json.dumps(provenance))
+
+
+@pytest.mark.parametrize(
+    ("command", "overrides", "more"),
+    [
+        ("train", "model=mlp model.steps=2 split.folds=2 seed=3", {"where": {"batch": [0, 1]}}),
+        ("sweep", "model=pls model.components=1,2 preprocess=snv split.folds=2", {}),
+        ("benchmark", "split.folds=2 benchmark.inputs=null", {"model": ["kernel_ridge"]}),
+        (
+            "benchmark",
+            "split.folds=2 benchmark.inputs=null",
+            {"model": "pls", "suite": "suite.yaml", "seeds": 2},
+        ),
+        ("select", SELECT, {"group": "family", "lower": "lignin"}),
+    ],
+)
+def test_a_moved_run_repeats_from_another_folder(command, overrides, more, project, tmp_path, monkeypatch):
+    table = {} if "suite" in more else {"table": "spectra.csv", "target": "lignin", "join": "lab.csv"}
+    getattr(hsinet, command)(**table, **more, overrides=overrides.split(), out="runs/first")
+    monkeypatch.chdir(tmp_path)
+    first = project.rename(tmp_path / "moved") / "runs" / "first"
+    again = hsinet.rerun(first, "again")
+    assert (again.same, again.changes) == (True, [])
+    name = "scores.csv" if "suite" in more else "predictions.csv"
+    then, now = (pd.read_csv(run / name).filter(regex="^(?!seconds)") for run in (first, Path("again")))
+    pd.testing.assert_frame_equal(then, now, check_exact=True)
+
+
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_a_released_run_repeats(release):
+    assert hsinet.rerun(STORED / release / "run").same
+
+
+def test_a_released_suite_repeats():
+    run = STORED / "0.2" / "suite" / "finished"
+    then = pd.read_csv(run / "scores.csv").query("model == 'pls'")
+    again = hsinet.rerun(run).scores.query("model == 'pls'")  # the networks' recipe has changed since
+    assert again["score"].tolist() == pytest.approx(then["score"].tolist())
+
+
+def test_it_says_that_the_data_changed(cli, project, tmp_path, monkeypatch):
+    monkeypatch.chdir(project)
+    train()
+    lab = pd.read_csv("lab.csv")
+    lab.assign(lignin=lab["lignin"] + (lab.index == 0)).to_csv("lab.csv", index=False)
+    shutil.move("spectra.csv", "elsewhere.csv")
+    assert "spectra.csv, which is no longer there" in cli("rerun", "run").err
+    done = cli("rerun", "run", "--table", "elsewhere.csv", "--out", "again")
+    assert done.status == 0
+    assert "results differ" in done.out
+    assert "lab.csv is not as it was" in done.out
+    assert "elsewhere.csv is not as it was" not in done.out
+    assert cli("rerun", "run", "--out", "run", "--overwrite").status == 2
+
+
+def test_own_code_must_be_named_again_and_is_compared(project):
+    (project / "mine" / "model").mkdir(parents=True)
+    (project / "mine" / "rerun_nets.py").write_text(NET)
+    config = "defaults: [/training/module, _self_]\nname: line\nsteps: 2\nmodule: {_target_: rerun_nets.line}"
+    (project / "mine" / "model" / "line.yaml").write_text(config)
+    train(model="line", config_dir="mine", overrides=["split.folds=2"])
+    with pytest.raises(hsinet.InputError, match="add --config-dir"):
+        hsinet.rerun("run")
+    (project / "mine" / "rerun_nets.py").write_text(NET + "# edited\n")
+    assert hsinet.rerun("run", config_dir="mine").changes == [
+        "Your code has changed since the first run: 'rerun_nets.py'."
+    ]
+
+
+def test_a_run_folder_chooses_no_code_and_no_launcher(project):
+    train()
+    run, marker = project / "run", project / "marker"
+    (project / "evil.yaml").write_text(f"# @package _global_\nsplit: {{_target_: os.mkdir, path: {marker}}}")
+    for line in [
+        f"+callbacks.mine={{_target_:os.mkdir,path:'{marker}'}}",
+        "split._target_=os.mkdir",
+        r"seed=$\{oc.env:HOME\}",
+        f"experiment={'../' * 12}{project}/evil",
+        f"+{'../' * 12}{project}=evil",
+    ]:
+        edit_record(run, lambda record, line=line: record["call"]["arguments"].update(overrides=[line]))
+        with pytest.raises(hsinet.InputError, match="could run code"):
+            hsinet.rerun(run)
+    ignored = {"overrides": ["launcher=missing", "logger=missing"], "out": str(marker)}
+    edit_record(run, lambda record: record["call"]["arguments"].update(ignored))
+    assert hsinet.rerun(run).same
+    assert not marker.exists()
+    for damage in ({"call": {"arguments": 3}}, {"command": "review"}):
+        edit_record(run, lambda record, damage=damage: record.update(damage))
+        with pytest.raises(hsinet.InputError, match=r"not as the run wrote it|cannot repeat"):
+            hsinet.rerun(run)
