@@ -10,7 +10,16 @@ import pandas as pd
 from hsinet.breeding import diagnostics
 from hsinet.breeding.design_check import check_design
 from hsinet.breeding.diagnostics import SiteOrders
-from hsinet.breeding.mixed_model import TrialFit, bootstrap_within_families
+from hsinet.breeding.family_model import Estimates
+from hsinet.breeding.from_table import may_be_plots_of_crosses, trial_of
+from hsinet.breeding.joint import JointFit, correlations_of, fit_jointly
+from hsinet.breeding.mixed_model import SeparateFit, TrialFit, bootstrap_within_families
+from hsinet.breeding.model_choice import (
+    with_field_if_better,
+    with_residuals_by_site,
+    with_residuals_by_site_if_better,
+)
+from hsinet.breeding.model_terms import with_specific_term
 from hsinet.breeding.relatives.kinship import Genomic
 from hsinet.breeding.relatives.matching import PARENT
 from hsinet.breeding.search import CEILING
@@ -19,6 +28,7 @@ from hsinet.data.columns import groups_by_header
 from hsinet.errors import InputError, number, one_of, some, whole
 from hsinet.formats.tables import Table
 
+_ASSUMED_SHARE = 0.5
 _RELATIVES = {4: "half-sib families", 2: "full-sib families", 1: "clones or inbred lines"}
 _FACTORS = "4 for half-sibs, 2 for full-sibs, 1 for clones or lines"
 
@@ -34,6 +44,10 @@ class AnalysisSettings:
     draws: int  # of the bootstrap within families
     tissues: list[str]  # traits that differ only in such a prefix are compared within trees
     seed: int
+    traits: str = "separate"  # or joint
+    shrinkage: float | str = "auto"  # of a joint fit's covariances
+    residual: str = "auto"  # shared or by_site
+    unit: str = "auto"  # of crosses, what is listed: the parents or the crosses
 
     def __post_init__(self) -> None:
         if self.factor != "auto":
@@ -42,6 +56,10 @@ class AnalysisSettings:
         one_of("heritability.interval", self.interval, ("profile", "within_families"))
         whole("heritability.draws", self.draws, least=20, most=100_000)
         whole("seed", self.seed, least=0, most=2**32 - 1)
+        one_of("traits", self.traits, ("joint", "separate"))
+        one_of("residual", self.residual, ("auto", "shared", "by_site"))
+        if self.shrinkage != "auto":
+            number("shrinkage", self.shrinkage, least=0, below=1e6)
         if not isinstance(self.tissues, list) or not all(isinstance(name, str) for name in self.tissues):
             raise InputError("tissues must be a list of names, such as tissues=[bark,wood].")
 
@@ -60,8 +78,21 @@ class TrialAnalysis:
     coefficients: np.ndarray | None = None  # (traits,) of the selection index, if there is one
 
     @classmethod
-    def fit(cls, trial: Trial, rows: Table, settings: AnalysisSettings) -> Self:
-        """Fit each trait whose variances can be estimated. Findings become notes of ``rows``."""
+    def fit(
+        cls,
+        trial: Trial,
+        rows: Table,
+        settings: AnalysisSettings,
+        unreplicated: bool = False,
+        whole_value: bool = False,
+    ) -> Self:
+        """Fit each trait whose variances can be estimated. Findings become notes of ``rows``.
+
+        Args:
+            unreplicated: Whether to accept one value for each group, without relatives. Half its variance is then
+                taken to be genetic.
+            whole_value: Whether related clones or lines that have replicates also get an effect of their own.
+        """
         if not trial.traits:
             raise InputError("Name at least one trait with --target.")
         factor = _factor(trial, settings)
@@ -72,18 +103,64 @@ class TrialAnalysis:
                     f"Each {trial.factors.group!r} is taken for a parent, and its rows for half-sibs. If they are "
                     "copies of one clone or line, set heritability.factor=1."
                 )
-        trial, effects = _fit_estimable(trial, rows)
-        check_design(trial, effects, rows)
-        bounds, p = effects.share_interval(settings.level)
+        is_replicated = trial.assays.max() > 1
+        if (
+            whole_value
+            and is_replicated
+            and trial.model.group_is == "genotype"
+            and not trial.model.place("specific")
+        ):
+            trial = trial.with_model(with_specific_term(trial.model, trial.factors.group))
+        if settings.residual == "by_site":
+            trial = with_residuals_by_site(trial)
+        if unreplicated and not is_replicated and not trial.model.related and trial.assays.sum(0).min() > 2:
+            model = replace(trial.model.without_field(), residual_by_site=False, assumed_share=_ASSUMED_SHARE)
+            trial = trial.with_model(model)
+            tests = np.repeat([[0], [1], [np.nan]], len(trial.traits), 1)
+            return cls._of(trial, trial.fit(), settings, 1.0, rows.notes, tests)
+
+        trial, separate = _fit_estimable(trial, rows)
+        if _lacks_residual(separate).any() and may_be_plots_of_crosses(rows, trial.terms):
+            # Full-sibs that are this much alike do not segregate.
+            crosses = trial_of(rows, trial.traits, trial.terms.as_crosses(), trial.auxiliary_names)
+            return cls.fit(crosses, rows, settings)
+        trial, separate = with_field_if_better(trial, separate, rows.note)
+        if settings.residual == "auto":
+            trial, separate = with_residuals_by_site_if_better(trial, separate, rows.note)
+        check_design(trial, separate, rows)
+        effects: TrialFit = separate
+        if settings.traits == "joint" and len(trial.traits) > 1:
+            effects = fit_jointly(trial.model, trial.records, shrinkage=settings.shrinkage, separate=separate)
+        bounds, p = separate.share_interval(settings.level)
         if settings.interval == "within_families":
             draws = settings.draws, settings.level, settings.seed
             bounds = bootstrap_within_families(trial.design, trial.values, *draws, trial.terms.plots)
-        h2, lower, upper = factor * np.vstack([effects.share, bounds])
+        for note in _notes_on_terms(trial, effects, factor * effects.share):
+            rows.note(note)
+        return cls._of(trial, effects, settings, factor, rows.notes, np.vstack([factor * bounds, p]))
+
+    @classmethod
+    def _of(
+        cls,
+        trial: Trial,
+        effects: TrialFit,
+        settings: AnalysisSettings,
+        factor: float,
+        notes: list[str],
+        tests: np.ndarray,
+    ) -> Self:
+        """``tests`` (3, traits) are the bounds of h² and its p, from each trait's own values."""
+        h2 = factor * effects.share
+        lower, upper, p = tests
+        if isinstance(effects, JointFit):
+            lower, upper = np.minimum(lower, h2), np.maximum(upper, h2)
         assays, trees = _tree_counts(trial)
+        listed = _groups_table(trial, effects, assays)
+        of_groups = effects.merit if trial.model.group_is == "cross" else effects.groups
         components = pd.DataFrame(
             {
                 "target": trial.traits,
-                "var_group": effects.groups.variance.mean(1),
+                "var_group": of_groups.variance.mean(1),
                 "var_group_block": effects.variance("plots"),
                 "var_residual": effects.residual,
                 "h2": h2,
@@ -91,27 +168,38 @@ class TrialAnalysis:
                 "h2_upper": upper,
                 "p": p,
                 "mean": effects.mean,
-                "reliability": effects.reliability.mean(1, where=assays > 0),
+                "reliability": of_groups.reliability.mean(1, where=assays > 0),
                 "groups": (assays > 0).sum(1),
                 "trees": trees,
                 "reml_deviance": effects.deviance,
             }
         )
-        trait, family = np.nonzero((assays > 0) | trial.model.related)
-        blups = pd.DataFrame(
-            {
-                "group": trial.families[family],
-                "target": np.array(trial.traits, dtype=object)[trait],
-                **{name: getattr(effects, name)[trait, family] for name in ("blup", "pev", "reliability")},
-                "trees": assays[trait, family],
-            }
-        )
-        if trial.terms.population:
-            blups["with_population"] = effects.merit.value[trait, family]
-            blups["pev_with_population"] = effects.merit.pev[trait, family]
-        for note in _notes_on_terms(trial, effects, h2):
-            rows.note(note)
-        return cls(components, blups, rows.notes, trial, effects, settings, factor)
+        analysis = cls(components, listed, notes, trial, effects, settings, factor)
+        if analysis.unit == "parents":
+            analysis.blups = analysis.parents
+        return analysis
+
+    def with_fit(self, effects: TrialFit) -> Self:
+        """The analysis whose tables come from another fit, of which the first traits are the trial's."""
+        tests = self.components[["h2_lower", "h2_upper", "p"]].to_numpy().T
+        shown = effects[: len(self.trial.traits)]
+        analysis = self._of(self.trial, shown, self.settings, self.factor, self.notes, tests)
+        analysis.coefficients = self.coefficients
+        return analysis
+
+    @property
+    def separate(self) -> SeparateFit:
+        """The fit of each trait on its own."""
+        return self.effects.separate
+
+    @property
+    def unit(self) -> str:
+        """What ``blups`` lists. For crosses that is ``parents`` or ``crosses``, and else ``groups``."""
+        if self.trial.model.group_is != "cross":
+            return "groups"
+        if self.settings.unit in ("parents", "crosses"):
+            return self.settings.unit
+        return "parents" if self.trial.terms.from_sire else "crosses"
 
     @property
     def model_in_words(self) -> str:
@@ -120,32 +208,108 @@ class TrialAnalysis:
     @cached_property
     def variances(self) -> pd.DataFrame:
         """Each term's variance, with its standard error unless it is zero."""
-        effects = self.effects
-        trait, term = np.nonzero(effects.estimated)
+        effects, model = self.effects, self.trial.model
+        terms = list(effects.terms)
+        found = np.array([effects.variances, effects.errors])
+        estimated = effects.estimated & (not model.assumed_share)
+        if model.residual_by_site:
+            terms[-1:] = "residual:" + model.sites
+            found = np.concatenate([found[..., :-1], effects.site_residuals], 2)
+            estimated = np.hstack([estimated[:, :-1], ~np.isnan(effects.site_residuals[0])])
+        trait, term = np.nonzero(estimated)
         return pd.DataFrame(
             {
                 "target": np.array(self.trial.traits, dtype=object)[trait],
-                "term": np.array(effects.terms, dtype=object)[term],
-                "variance": effects.variances[trait, term],
-                "standard_error": effects.errors[trait, term],
+                "term": np.array(terms, dtype=object)[term],
+                "variance": found[0, trait, term],
+                "standard_error": found[1, trait, term],
             }
         )
 
     @cached_property
+    def covariances(self) -> pd.DataFrame:
+        """Each term's covariance of each pair of traits that were fitted together, and of each with itself."""
+        effects, model = self.effects, self.trial.model
+        columns = ["term", "trait_1", "trait_2", "covariance", "correlation", "standard_error"]
+        if not isinstance(effects, JointFit) or model.assumed_share:
+            return pd.DataFrame(columns=columns)
+        terms = [
+            *effects.terms[:-1],
+            *("residual:" + model.sites if model.residual_by_site else ["residual"]),
+        ]
+        covariances = effects.by_stratum
+        correlations = correlations_of(covariances)
+        cells = np.nonzero(np.triu(effects.has_evidence))
+        traits = np.array(self.trial.traits, dtype=object)
+        names = np.array(terms, dtype=object)[cells[0]], traits[cells[1]], traits[cells[2]]
+        values = covariances[cells], correlations[cells], effects.errors_by_stratum[cells]
+        return pd.DataFrame(dict(zip(columns, [*names, *values], strict=True)))
+
+    @cached_property
+    def field(self) -> pd.DataFrame:
+        """The field's trend at each position, in each trait's units."""
+        model, traits = self.trial.model, self.trial.traits
+        columns = ["field", "row", "column", "target", "trend"]
+        if model.field is None:
+            return pd.DataFrame(columns=columns)
+        places = pd.DataFrame(model.field.positions, columns=columns[1:3])
+        places.insert(0, "field", np.array(model.field_names, dtype=object)[model.field.site])
+        places = places.dropna().drop_duplicates()
+        trend = self.effects.trend()[places.index]
+        parts = [
+            places.assign(target=trait, trend=values) for trait, values in zip(traits, trend.T, strict=True)
+        ]
+        return pd.concat(parts, ignore_index=True)
+
+    @cached_property
+    def field_correlations(self) -> pd.DataFrame:
+        """How alike the trend is in plots that are one row apart, and one column apart."""
+        columns = ["target", "along", "correlation", "standard_error"]
+        rows = []
+        if self.trial.model.field:
+            correlations, errors = self.effects.field_correlations
+            for place in np.flatnonzero(self.effects.variance("field") > 0):
+                for axis, flag in enumerate(("row", "column")):
+                    if errors[place, axis] > 0:
+                        rows.append(
+                            (self.trial.traits[place], flag, correlations[place, axis], errors[place, axis])
+                        )
+        return pd.DataFrame(rows, columns=columns)
+
+    @cached_property
+    def parents(self) -> pd.DataFrame:
+        """The general combining ability of each parent of crosses, laid out as ``blups``."""
+        trial, model = self.trial, self.trial.model
+        if model.parents is None:
+            return pd.DataFrame(columns=["group", "target", "blup", "pev", "reliability", "trees"])
+        counts = ((model.group_weights > 0).T @ trial.assays).T
+        is_check = np.isin(model.parents, trial.families[trial.checks])
+        shown = ((counts > 0) | model.related) & ~is_check
+        return _effects_table(model.parents, trial.traits, self.effects.parents, counts, shown)
+
+    @cached_property
     def individuals(self) -> pd.DataFrame:
-        """The breeding value of each tree, and of each relative that a file of relatives names."""
+        """The breeding value of each tree, and of each relative that a file of relatives names.
+
+        Plots of crosses are no individuals, so there it lists the parents.
+        """
         model = self.trial.model
-        found = self.effects.individuals(self.factor)
-        ids = model.individuals
-        groups = np.append(self.trial.families, "")[model.individual_group]
-        values, reliability = found.value, found.reliability
-        if model.kinship and model.group_is == "family" and self.factor == 4:  # add the mothers
-            names = model.kinship.names
-            parents = self.effects.relatives(np.arange(len(names)))
-            ids = np.r_[ids, PARENT + names if pd.Index(names).isin(ids).any() else names]
-            groups = np.r_[groups, np.full(len(names), "")]
-            values = np.hstack([values, 2 * parents.value])
-            reliability = np.hstack([reliability, parents.reliability])
+        ids, groups = np.zeros((2, 0), object)
+        values, reliability = np.zeros((2, len(self.trial.traits), 0))
+        parents = model.parents
+        if parents is None:
+            found = self.effects.individuals(self.factor)
+            ids = model.individuals
+            groups = np.append(self.trial.families, "")[model.individual_group]
+            values, reliability = found.value, found.reliability
+            if model.kinship and model.group_is == "family" and self.factor == 4:
+                parents = model.kinship.names
+        if parents is not None:
+            found = self.effects.parents
+            ids = np.r_[ids, PARENT + parents if pd.Index(parents).isin(ids).any() else parents]
+            groups = np.r_[groups, np.full(len(parents), "")]
+            values = np.hstack([values, 2 * found.value])
+            reliability = np.hstack([reliability, found.reliability])
         return pd.DataFrame(
             {
                 "id": np.tile(ids, len(values)),
@@ -212,6 +376,53 @@ class TrialAnalysis:
         return bands.assign(h2=bands.pop("share") * self.factor)
 
 
+def _effects_table(
+    names: np.ndarray, traits: list[str], effects: Estimates, counts: np.ndarray, shown: np.ndarray
+) -> pd.DataFrame:
+    """A row for each trait and name that is ``shown`` (traits, names), with the ``counts`` of their values."""
+    trait, unit = np.nonzero(shown)
+    return pd.DataFrame(
+        {
+            "group": names[unit],
+            "target": np.array(traits, dtype=object)[trait],
+            "blup": effects.value[shown],
+            "pev": effects.pev[shown],
+            "reliability": effects.reliability[shown],
+            "trees": counts[shown],
+        }
+    )
+
+
+def _groups_table(trial: Trial, effects: TrialFit, assays: np.ndarray) -> pd.DataFrame:
+    """``blups.csv``, from how many individuals have a value (traits, families)."""
+    model, merit = trial.model, effects.merit
+    is_cross = model.group_is == "cross"
+    shown = (assays > 0) | model.related | is_cross
+    if isinstance(effects, JointFit):
+        shown |= merit.reliability > 1e-6
+    table = _effects_table(trial.families, trial.traits, merit if is_cross else effects.groups, assays, shown)
+    if trial.terms.population:
+        table["with_population"] = merit.value[shown]
+        table["pev_with_population"] = merit.pev[shown]
+    if is_cross:
+        table["sca"] = (merit.value - effects.groups.value)[shown]
+    elif model.of_groups or model.place("specific"):
+        table["whole_value"] = merit.value[shown]
+        table["pev_whole_value"] = merit.pev[shown]
+    family = np.nonzero(shown)[1]
+    if trial.terms.check:
+        table["check"] = trial.checks[family]
+        table["over_checks"] = (merit.value - merit.value[:, trial.checks].mean(1, keepdims=True))[shown]
+    if trial.terms.candidates:
+        table["candidate"] = trial.candidates[family]
+    return table
+
+
+def _lacks_residual(fit: TrialFit) -> np.ndarray:
+    """(traits,) whether the residual variance is at its boundary, zero."""
+    return np.asarray((fit.separate.point[:, : len(fit.model.random)] >= CEILING).any(1))
+
+
 def _factor(trial: Trial, settings: AnalysisSettings) -> float:
     """The heritability factor. Settings that this design cannot follow are refused."""
     model = trial.model
@@ -222,7 +433,7 @@ def _factor(trial: Trial, settings: AnalysisSettings) -> float:
     if settings.factor == "auto":
         if model.group_is == "genotype":
             return 4.0 if _groups_are_mothers(trial) else 1.0
-        return 1.0 if model.related else 4.0
+        return 1.0 if model.related or model.group_is == "cross" else 4.0
     if settings.factor != 1 and model.group_is in ("parent", "members"):
         raise InputError(
             f"heritability.factor={settings.factor} has no effect when each tree's relatives are known. Leave it out."
@@ -272,21 +483,29 @@ def _as_families(trial: Trial, rows: Table) -> Trial:
         individuals=individuals,
         individual_of=individual_of,
     )
-    return replace(trial, get_model=lambda: model, ids=ids)
+    return replace(trial.with_model(model), ids=ids)
 
 
-def _fit_estimable(trial: Trial, rows: Table) -> tuple[Trial, TrialFit]:
+def _fit_estimable(trial: Trial, rows: Table) -> tuple[Trial, SeparateFit]:
     """The trial less the traits that cannot be fitted, and its fit. A term that no trait can estimate is refused."""
     effects = trial.fit()
-    reasons = [_why_unestimable(trial, position) for position in np.flatnonzero(~effects.estimable).tolist()]
+    reasons = [
+        trial.words.reworded(_why_unestimable(trial, position))
+        for position in np.flatnonzero(~effects.estimable).tolist()
+    ]
     if not effects.estimable.any():
         raise InputError(f"{rows.source}: {reasons[0]}")
     for reason in reasons:
         rows.note(f"A trait is left out: {reason}")
     for term, estimated in zip(trial.model.random, effects.estimated.max(0), strict=False):
-        if term.role in ("subject", "population", "random") and not estimated:
+        flag = "random" if term.role == "specific" else term.role
+        if (
+            flag in ("subject", "population", "random")
+            and term.name in trial.factors.named[flag]
+            and not estimated
+        ):
             raise InputError(
-                f"{rows.source}: --{term.role} {term.name} has no effect, since its {term.size:,} levels cannot be "
+                f"{rows.source}: --{flag} {term.name} has no effect, since its {term.size:,} levels cannot be "
                 "told from the residual or from the other terms. Leave it out."
             )
     return trial.of_traits(effects.estimable), effects[effects.estimable]
@@ -309,11 +528,31 @@ def _model_in_words(trial: Trial, fit: TrialFit, factor: float) -> str:
     named, model = trial.factors.named, trial.model
     places = " within ".join(reversed(named["site"] + named["block"]))
     fixed = [places or "the mean", *named["fixed"], *(f"a slope on {name}" for name in named["covariate"])]
+    if model.assumed_share:
+        return trial.words.reworded(
+            "Each family has one value, so its genetic part cannot be told from the rest. "
+            f"It is taken to be {model.assumed_share:.0%} of the variance."
+        )
     fitted = [term for term, used in zip(model.random, fit.estimated.max(0), strict=False) if used]
     random = [term.name.replace(":", "×") for term in fitted]
-    random[0] = fitted[0].name if model.group_is == "family" else "additive genetic value"
-    words = [
-        f"Each trait was fitted by REML. Fixed: {_listed(fixed)}. Random: {_listed([*random, 'the residual'])}."
+    random[0] = fitted[0].name if model.group_is in ("family", "cross") else "additive genetic value"
+    residual = "a residual for each site" if model.residual_by_site else "the residual"
+    opening = "Each trait was fitted by REML."
+    if isinstance(fit, JointFit) and len(fit.found.has_term[0]) > 1:
+        opening = "The traits were fitted together by REML, with their covariances in every random term."
+        if fit.shrinkage:
+            opening += f" Those are shrunk, with the weight of {fit.shrinkage:g} {trial.words.groups}."
+    words = [f"{opening} Fixed: {_listed(fixed)}. Random: {_listed([*random, residual])}."]
+    if model.field:
+        along = " and ".join(trial.factors.of_flags("row", "column"))
+        words.append(f"The field is a smooth trend along {along} (AR1 × AR1).")
+    if model.group_is == "cross":
+        words.append("A cross's value is the GCA of both its parents, plus its SCA.")
+    elif place := model.place("specific"):
+        words.append(f"The effect of {model.random[place].name} counts in the ranking, and not as additive.")
+    words += [
+        f"The effect of {name} is the same throughout each {trial.words.group}, so it counts in the ranking."
+        for name, _ in model.of_groups
     ]
     if kinship := model.kinship:
         source = "the pedigree"
@@ -323,10 +562,13 @@ def _model_in_words(trial: Trial, fit: TrialFit, factor: float) -> str:
             "family": "is one of them, and stands for a family of sibs",
             "genotype": "is one of them, as a clone or a line is",
             "parent": "is a parent, and its effect is half that parent's breeding value",
+            "cross": "has two of them as its parents",
             "members": "has the mean breeding value of its members",
         }
         words.append(f"{len(kinship.names):,} individuals are related by {source}.")
         words.append(f"Each {trial.factors.group!r} {meaning[model.group_is]}.")
+    if model.group_is == "cross":
+        random[0] = "2 gca"
     total = " + ".join(
         [*(name for name, term in zip(random, fitted, strict=True) if term.phenotypic), "residual"]
     )
@@ -336,7 +578,7 @@ def _model_in_words(trial: Trial, fit: TrialFit, factor: float) -> str:
         words.append(f"The factor {factor:g}{kind} is set by heritability.factor ({_FACTORS}).")
     if model.place("population") is not None:
         words.append(
-            f"The effect of {named['population'][0]} counts in a family's rank, and not in heritability."
+            f"The effect of {named['population'][0]} counts in each {trial.words.group}'s rank, and not in heritability."
         )
     if trial.terms.ignore:
         words.append(f"Left out on request: {_listed(list(trial.terms.ignore))}.")
@@ -349,6 +591,8 @@ def _why_unestimable(trial: Trial, position: int) -> str:
     families = np.count_nonzero(assays)
     if families < 2:
         return f"{trait} has values in {families} of the families, and at least 2 are needed."
+    if trial.model.group_is == "cross":
+        return f"{trait} has too few crosses that share a parent to tell general from specific combining ability."
     if trial.model.related:
         return f"{trait} has too few values from relatives to tell additive from residual variance."
     if assays.max() == 1:
@@ -386,6 +630,8 @@ def _notes_on_terms(trial: Trial, fit: TrialFit, h2: np.ndarray) -> list[str]:
         f"Family×site is left out, as {no_sites}": np.full(len(h2), lacks_sites),
     }
     for place, term in enumerate(model.random[1:], 1):
+        if term.role == "position":  # beside a field, rows or columns often have no variance
+            continue
         name = {"plots": "Family×block", "site": "Family×site"}.get(term.role, f"The {term.name!r}")
         estimated = fit.estimated[:, place]
         holds_for[f"{name} variance is at its boundary, zero"] = estimated & (fit.variances[:, place] == 0)
@@ -393,19 +639,24 @@ def _notes_on_terms(trial: Trial, fit: TrialFit, h2: np.ndarray) -> list[str]:
             holds_for[
                 f"{name} variance is left out, as the design cannot tell it from the others"
             ] = ~estimated
-    exact = (fit.separate.point[:, : len(model.random)] >= CEILING).any(1)
+    exact = _lacks_residual(fit)
+    is_flat = (h2 == 0) & (fit.variance("specific") == 0)
     holds_for |= {
-        "Family variance is at its boundary, zero, so every BLUP is 0 and the families cannot be ranked": h2
-        == 0,
+        "Family variance is at its boundary, zero, so every BLUP is 0 and the families cannot be ranked": is_flat,
+        f"The {model.random[0].name} variance is at its boundary, zero": (h2 == 0) & ~is_flat,
         "Values do not vary within a family and block, so heritability and reliability are overstated if they "
         "are copies of one measurement": exact & (not model.related),
         "The residual variance is at its boundary, zero, so heritability and reliability are likely overstated: "
         "relatives may be closer than stated, or share their surroundings": exact & model.related,
-        f"Heritability is above 1, which suggests relatives closer than assumed (set heritability.factor: {_FACTORS}), "
-        "families that share their surroundings, or chance": h2 > 1,
+        "Heritability is above 1, which suggests relatives closer than assumed "
+        f"(set heritability.factor: {_FACTORS}), families that share their surroundings, or chance": h2 > 1,
     }
     traits = np.array(trial.traits, dtype=object)
-    return [f"{finding}: {some(traits[holds])}." for finding, holds in holds_for.items() if holds.any()]
+    return [
+        f"{trial.words.reworded(finding)}: {some(traits[holds])}."
+        for finding, holds in holds_for.items()
+        if holds.any()
+    ]
 
 
 def _listed(items: list[str]) -> str:

@@ -18,6 +18,7 @@ from hsinet.data.columns import DESIGN, Role, has_decimals, is_ambiguous, plain_
 from hsinet.data.copies import crossed
 from hsinet.errors import InputError
 from hsinet.formats.tables import Table
+from hsinet.formats.tables.conditions import header_in
 
 _MOST_COLUMNS = 100
 _MOST_PLACES = 200
@@ -92,7 +93,8 @@ def _is_named(header: str, kind: str) -> bool:
 
 def _free_headers(trial: Trial, table: Table) -> list[str]:
     """The columns that are not in the model, were not declined, and may be factors by their names."""
-    declined = {name for factor in trial.terms.ignore for name in headers(table, factor)}
+    declined: set[str | None] = {name for factor in trial.terms.ignore for name in headers(table, factor)}
+    declined |= {header_in(table, condition) for condition in trial.terms.check}
     if both := {table.find(name) for name in trial.terms.ignore} & trial.factors.used:
         raise InputError(f"{both.pop()!r} is both in the model and under --ignore. Choose one.")
     taken = {*declined, *trial.factors.used, *trial.traits, *map(table.column, trial.auxiliary_names)}

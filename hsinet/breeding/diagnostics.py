@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
@@ -78,13 +78,14 @@ def tissue_contrasts(
 
 def band_shares(trial: Trial) -> pd.DataFrame:
     """The genetic share of the variance at evenly spaced bands; NaN where it cannot be estimated."""
-    most = _MOST_BANDS if trial.model.plain else _MOST_BANDS_OF_OTHER_DESIGNS
+    model = replace(trial.model.without_field(), residual_by_site=False)  # these would take too long
+    most = _MOST_BANDS if model.plain else _MOST_BANDS_OF_OTHER_DESIGNS
     chosen = np.arange(0, len(trial.bands), math.ceil(len(trial.bands) / most) or 1)
     size = max(len(trial.spectra), trial.design.families * trial.design.blocks)
     shares = [np.empty(0)]
     for bands in filter(len, np.array_split(chosen, 1 + len(chosen) * size // _VALUES_AT_ONCE)):
         values = trial.spectra[:, bands]
-        fit = trial.fit(np.where(np.isfinite(values), values, np.nan))
+        fit = model.fit(np.where(np.isfinite(values), values, np.nan))
         shares.append(np.where(fit.estimable, fit.share, np.nan))
     shown = trial.bands[chosen]
     return pd.DataFrame(

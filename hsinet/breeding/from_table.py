@@ -9,12 +9,30 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.family_model import Design
-from hsinet.breeding.terms import Factors, Terms, coded, refuse_two_roles
+from hsinet.breeding.terms import (
+    Factors,
+    Terms,
+    coded,
+    headers,
+    nests,
+    pair_codes,
+    parents_of_rows,
+    refuse_two_roles,
+)
 from hsinet.breeding.trial import Trial
+from hsinet.data.columns import (
+    Role,
+    Words,
+    columns_with_role,
+    individual_columns,
+    role_of,
+    with_yes_or_no_as_numbers,
+)
 from hsinet.data.copies import crossed
 from hsinet.data.samples import Rows, complete_rows, first_cut, id_codes, refuse_cut
 from hsinet.errors import InputError, some
 from hsinet.formats.tables import Table
+from hsinet.formats.tables.conditions import chosen_rows
 
 if TYPE_CHECKING:  # the model and the relatives need SciPy, which a saved model does without
     from hsinet.breeding.mixed_model import MixedModel
@@ -27,8 +45,17 @@ _OCCASIONS = ("fixed", "covariate", "random")
 
 def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequence[str] = ()) -> Trial:
     """Gather the rows that have a family, and a place in the design if they have lab values, into trees."""
-    note, factors = table.note, Factors.of(table, terms)
+    note = table.note
     traits = list(dict.fromkeys(map(table.column, targets)))
+    table = with_yes_or_no_as_numbers(table, traits)
+    if terms.sire and _are_plots_of_crosses(table, terms):
+        terms = terms.as_crosses()
+    if terms.from_sire:
+        note(
+            f"The rows are taken for plots of crosses between {some(terms.parent)}, so both parents are ranked. If "
+            "each row is a single tree, add a column 'tree' that names it."
+        )
+    factors = Factors.of(table, terms, [*traits, *map(table.column, auxiliary)])
     refuse_two_roles([*traits, *map(table.column, auxiliary), *factors.used])
     numbers = np.column_stack([np.empty((len(table), 0)), *map(table.numbers, [*traits, *auxiliary])])
     assayed = ~np.isnan(numbers[:, : len(traits)]).all(1)
@@ -38,7 +65,21 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
     needed = factors.of_flags("site", "block", "subject", *_OCCASIONS)
     lacking = {repr(name): pd.isna(labels) & assayed for name, labels in needed.items()}
     homeless, relatives = pd.isna(groups), None
-    if terms.related and not homeless.all():
+    is_check = _rows_of(table, "--check", terms.check, False)
+    is_candidate = _rows_of(table, "--candidates", terms.candidates, True)
+    if terms.parent:
+        factors = _with_parents(factors, is_check)
+        lacking["parents"] = (
+            np.all([pd.isna(names) for names in factors.of_flags("parent").values()], 0) & ~homeless
+        )
+        if terms.related and not homeless.all():
+            from hsinet.breeding.relatives.matching import relatives_of
+
+            both = np.concatenate(list(factors.of_flags("parent").values()))
+            known = pd.notna(both)
+            relatives = relatives_of(terms, both, both, None, known & np.tile(assayed, 2), table.source, note)
+            relatives = replace(relatives, individual=relatives.individual.reshape(2, -1).T)
+    elif terms.related and not homeless.all():
         from hsinet.breeding.relatives.matching import relatives_of
 
         relatives = relatives_of(terms, ids, groups, factors.only("sire"), assayed, table.source, note)
@@ -67,9 +108,14 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
         )
 
     # A pedigree or markers that name the ids vouch for each of them.
-    individual = None if relatives is None or not terms.sources else relatives.individual[rows]
+    individual = relatives.individual[rows] if relatives and terms.sources and not terms.parent else None
     tree, spectra = _trees(table, factors, family, place, numbers[:, : len(traits)], individual)
     first = np.unique(tree, return_index=True)[1]
+    checks = np.isin(np.arange(len(families)), family[is_check[rows]])
+    candidate_records = np.bincount(tree, is_candidate[rows] & ~is_check[rows]) > 0
+    candidate_records &= ~np.append(checks, False)[family[first]]
+    if not candidate_records.any():
+        raise InputError(f"{table.source}: --check and --candidates leave no candidate. Check their values.")
     rows, design = rows[first], Design(family[first], place[first], len(families), len(blocks))
     if relatives is not None:
         relatives = replace(relatives, individual=relatives.individual[rows])
@@ -79,14 +125,73 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
     def get_model() -> "MixedModel":
         from hsinet.breeding.model_terms import model_of
 
-        return model_of(factors, design, families, ids[rows], relatives, terms.plots)
+        return model_of(factors, design, families, ids[rows], relatives, terms)
 
     values, others = np.hsplit(_means(numbers, tree), [len(traits)])
     trees = slice(np.count_nonzero(design.family >= 0))
     return Trial(
         design[trees], families, blocks, traits, values[trees], _means(spectra, tree)[trees], table.bands,
         others[trees], tuple(auxiliary), ids[rows][trees], rows, values[trees.stop :], terms, factors, get_model,
+        checks, candidate_records, Words.of(table, factors.group, bool(terms.parent)),
     )  # fmt: skip
+
+
+def _rows_of(table: Table, flag: str, conditions: Sequence[str], default: bool) -> np.ndarray:
+    return chosen_rows(table, flag, conditions) if conditions else np.full(len(table), default)
+
+
+def may_be_plots_of_crosses(table: Table, terms: Terms) -> bool:
+    """Whether rows with a ``sire`` need not be single trees: no column names them, and they have both parents."""
+    if (
+        not terms.sire
+        or terms.subject
+        or terms.numbering
+        or individual_columns(table)
+        or not table.find(terms.group)
+    ):
+        return False
+    known = pd.notna(parents_of_rows(replace(table, notes=[]), terms.as_crosses()))
+    names_trees = table.ids is not None and not _plot_columns(table, terms)
+    return not names_trees and bool((known[:, 0] == known[:, 1]).all())
+
+
+def _plot_columns(table: Table, terms: Terms) -> list[str]:
+    """The columns that name each row as a plot, or each cross as one genotype, such as a hybrid."""
+    parents = [table.column(name) for name in terms.as_crosses().parent]
+    cross = crossed(*(table.facts[name].to_numpy() for name in parents))
+    known = table.facts[parents].notna().all(axis=1).to_numpy()
+    place = crossed(
+        cross, *(table.facts[part].to_numpy() for name in terms.places for part in headers(table, name))
+    )
+    found = []
+    for name in set(columns_with_role(table, Role.PLOT, Role.GENOTYPE)) - set(parents):
+        cells = table.facts[name].to_numpy()
+        if role_of(name) is Role.PLOT:
+            is_named = nests(crossed(place, cells), np.arange(len(table)))
+        else:
+            is_named = nests(cross[known], cells[known])
+        found += [name] * is_named
+    return found
+
+
+def _are_plots_of_crosses(table: Table, terms: Terms) -> bool:
+    """Whether the columns say so: they name plots or hybrids, or one of the parents is a line or a tester."""
+    if not may_be_plots_of_crosses(table, terms):
+        return False
+    are_lines = any(
+        role_of(name) is Role.GENOTYPE or "tester" in name.casefold() for name in terms.as_crosses().parent
+    )
+    return are_lines or bool(_plot_columns(table, terms))
+
+
+def _with_parents(factors: Factors, is_check: np.ndarray) -> Factors:
+    """The factors, in which a check without parents is both its own parents."""
+    parents = factors.of_flags("parent")
+    lacks_both = is_check & np.all([pd.isna(names) for names in parents.values()], 0)
+    own = {
+        name: np.where(lacks_both, factors.columns[factors.group], names) for name, names in parents.items()
+    }
+    return replace(factors, columns=factors.columns | own)
 
 
 def _individuals(table: Table, factors: Factors, related: bool) -> np.ndarray:
@@ -108,6 +213,13 @@ def _same(names: np.ndarray, others: np.ndarray | None) -> bool:
 def _refuse_straddling(table: Table, factors: Factors) -> None:
     """Refuse an individual in two families or places."""
     group, groups = factors.group, factors.columns[factors.group]
+    if parents := factors.of_flags("parent"):
+        pair = pair_codes(np.column_stack(list(parents.values())))
+        if cut := first_cut(crossed(groups), pair):
+            raise InputError(
+                f"{table.where(cut[0])} has the {group!r} of {table.where(cut[1])}, but other parents. Correct the "
+                "row, or leave out --group: crosses are then named after their parents."
+            )
     for subject, subjects in factors.of_flags("subject").items():
         for name, labels in {group: groups, **factors.of_flags("place")}.items():
             cure = f"If those are two individuals, write --subject {name}:{subject}."

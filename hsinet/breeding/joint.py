@@ -57,7 +57,7 @@ def fit_jointly(
     per_group: np.ndarray | None = None,
     shrinkage: float | str = "auto",
     like: "JointFit | None" = None,
-    given: Mapping[str, np.ndarray] | None = None,
+    given: "Mapping[str, np.ndarray] | Covariances | None" = None,
     separate: SeparateFit | None = None,
 ) -> "JointFit":
     """Fit traits together by REML. NaN marks a missing value.
@@ -71,7 +71,7 @@ def fit_jointly(
         shrinkage: The prior's weight, as a number of groups; 0 for plain REML. ``auto`` is 0 where groups are many.
         like: A fit of the same traits, whose covariances are kept.
         given: Instead, covariance matrices by the name of the term, with ``residual``. A term that is left out is 0.
-            A field's two correlations are under ``rho``.
+            A field's two correlations are under ``rho``. It may also be a changed copy of a fit's ``found``.
         separate: The fit of each of ``values`` on its own, if that is at hand.
     """
     values = model.padded(values)
@@ -89,6 +89,8 @@ def fit_jointly(
 
     if like is not None:
         start = like.found
+    elif isinstance(given, Covariances):
+        start = given
     elif given is not None:
         start = _given_covariances(model, layout, given)
     else:
@@ -218,8 +220,8 @@ def _separate_variances(model: MixedModel, fit: SeparateFit, spread: np.ndarray,
     has_term[terms, count:] = not has_independent_groups
     unreplicated = np.flatnonzero(~fit.estimable)
     has_term[0, unreplicated] = True
-    has_term[terms:, unreplicated] &= fit.estimable.any()
-    totals = np.r_[fit.residual, spread[count:] ** 2]
+    has_term[terms:, unreplicated] &= fit.estimable.any() or bool(model.assumed_share)
+    totals = np.r_[fit.phenotypic_variance, spread[count:] ** 2]
     for trait in [*unreplicated, *range(count, len(spread))]:
         parts = has_term[:terms, trait].sum() + has_term[terms:, trait].any()
         variances[:, trait] = has_term[:, trait] * totals[trait] / parts
@@ -243,12 +245,14 @@ def _phenotypic_correlations(departures: np.ndarray) -> np.ndarray:
     )
     np.fill_diagonal(correlations, 1)
     eigenvalues, vectors = np.linalg.eigh(correlations)
-    return _correlations((vectors * eigenvalues.clip(max(0.002, -eigenvalues[0]))) @ vectors.T)
+    return correlations_of((vectors * eigenvalues.clip(max(0.002, -eigenvalues[0]))) @ vectors.T)
 
 
-def _correlations(covariances: np.ndarray) -> np.ndarray:
-    scale = np.sqrt(covariances.diagonal())
-    return np.asarray(covariances / scale / scale[:, None])
+def correlations_of(covariances: np.ndarray) -> np.ndarray:
+    """Of matrices (..., traits, traits); NaN for a trait without variance."""
+    deviations = np.sqrt(np.einsum("...ii->...i", covariances))
+    scale = deviations[..., :, None] * deviations[..., None, :]
+    return np.asarray((covariances / np.where(scale > 0, scale, np.nan)).clip(-1, 1))
 
 
 class Likelihood(NamedTuple):
@@ -270,7 +274,7 @@ class Search:
         self._both = start.has_term[:, :, None] & start.has_term[:, None, :]
         self.free = np.r_[self._both[:, *self._upper].ravel(), np.ones(len(start.correlations), bool)]
         self.was_run = False
-        self._weights = np.zeros(len(start.matrices))  # the prior's, for each matrix
+        self.shrinkage = 0.0  # the prior's weight
         self._target_precisions = np.zeros(start.matrices.shape)
         self._likelihood: Likelihood | None = None
 
@@ -365,9 +369,9 @@ class Search:
         eigenvalues, vectors = np.linalg.eigh(phenotypic)
         correlations = np.tile(phenotypic, (len(variances), 1, 1))
         terms = len(self.equations.layout.terms)
-        correlations[:terms] = _correlations((vectors * eigenvalues**_TARGET_POWER) @ vectors.T)
+        correlations[:terms] = correlations_of((vectors * eigenvalues**_TARGET_POWER) @ vectors.T)
         targets = self._matrices(np.sqrt(variances**2 + squared_errors / 4), correlations)
-        self._weights[:] = shrinkage
+        self.shrinkage = shrinkage
         self._target_precisions = self._inverses(targets)[0]
 
     def _inverses(self, matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -385,16 +389,14 @@ class Search:
     def _penalty(self, covariances: Covariances) -> Likelihood:
         """``weight · (tr(T⁻¹G) − log|G|)`` over the matrices G and their targets T."""
         inverses, log_dets = self._inverses(covariances.matrices)
-        value = self._weights @ ((self._target_precisions * covariances.matrices).sum((1, 2)) - log_dets)
+        value = self.shrinkage * ((self._target_precisions * covariances.matrices).sum() - log_dets.sum())
         flat = self.basis.reshape(len(self.basis), -1)
-        gradient = self._weights[:, None] * (
-            (self._target_precisions - inverses).reshape(len(inverses), -1) @ flat.T
-        )
+        gradient = self.shrinkage * ((self._target_precisions - inverses).reshape(len(inverses), -1) @ flat.T)
         between = (inverses[:, None] @ self.basis @ inverses[:, None]).reshape(
             len(inverses), *flat.shape
         ) @ flat.T
         correlations = np.zeros((len(covariances.correlations),) * 2)
-        curvature = linalg.block_diag(*(self._weights[:, None, None] * between), correlations)
+        curvature = linalg.block_diag(*(self.shrinkage * between), correlations)
         return Likelihood(value, self._with_correlations(gradient.ravel(), 0), curvature)
 
     def _covariances_at(self, point: np.ndarray) -> Covariances:
@@ -556,6 +558,16 @@ class JointFit(TrialFit):
         return self._of_shown(errors * np.outer(self._unit, self._unit))
 
     @property
+    def has_evidence(self) -> np.ndarray:
+        """(terms + strata, traits, traits) which covariances the data say anything about."""
+        information = self._search.likelihood.curvature.diagonal() * self._search.free
+        return self._of_shown(self._search.as_matrices(information)) > 1e-9
+
+    @property
+    def shrinkage(self) -> float:
+        return self._search.shrinkage
+
+    @property
     def variances(self) -> np.ndarray:
         return np.asarray(np.einsum("kii->ik", self.covariances))
 
@@ -585,6 +597,23 @@ class JointFit(TrialFit):
     def genetic_covariance(self) -> np.ndarray:
         """(traits, traits) of the groups' whole values."""
         return np.tensordot(self._group_parts, self.by_stratum, 1)
+
+    @property
+    def genetic_correlation_errors(self) -> np.ndarray:
+        """The standard errors (traits, traits) of their correlations, from the likelihood, by the delta method."""
+        search = self._search
+        parts = np.c_[
+            np.kron(self._group_parts, np.eye(len(search.basis))),
+            np.zeros((len(search.basis), len(self.found.correlations))),
+        ]
+        covariance = parts @ search.sampling_covariance @ parts.T
+        genetic = np.tensordot(self._group_parts, self.found.scaled(1 / self._unit).matrices, 1)
+        variances = np.where(genetic.diagonal() > 0, genetic.diagonal(), np.nan)
+        relative = np.einsum("eii->ei", search.basis) / variances
+        slopes = search.basis / np.sqrt(np.outer(variances, variances))
+        slopes -= correlations_of(genetic) * (relative[:, :, None] + relative[:, None, :]) / 2
+        errors = np.sqrt((np.tensordot(covariance, slopes, 1) * slopes).sum(0).clip(0))
+        return self._of_shown(errors[None])[0]
 
     def genetic_test(self, first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
         """The genetic covariance of two weighted sums of the traits (traits,), and its standard error.

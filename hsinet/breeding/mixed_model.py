@@ -33,6 +33,7 @@ from hsinet.breeding.search import (
     Surface,
     boundary_p,
     coordinate_of,
+    coordinate_of_share,
     descend,
     deviance_without,
     first_point,
@@ -67,6 +68,10 @@ class MixedModel:
     of_groups: tuple[tuple[str, slice], ...] = ()
     parents: np.ndarray | None = None  # (levels,) the names of the genetic term's levels, for crosses
     residual_by_site: bool = False
+    assumed_share: float | None = (
+        None  # the genetic share, where families have one value each and no relatives
+    )
+    field_names: tuple[str, ...] = ()  # of each site, or block, that has a trend of its own
 
     @cached_property
     def layout(self) -> EffectOrder:
@@ -151,6 +156,9 @@ class MixedModel:
         centre, spread = centre_and_spread(values)
         scaled = (values - centre) / np.where(spread > 0, spread, np.inf)
         trials = np.arange(len(centre))
+        if given is None and self.assumed_share:
+            given = np.zeros((len(trials), 2 if self.plain else len(self.random)))
+            given[:, 0] = coordinate_of_share(self.assumed_share)
         if self.plain:
             cells = self.design.cells(values)
             fit = fit_reml(cells, self.place("plots") is not None, given)
@@ -323,19 +331,22 @@ class TrialFit(ABC):
     def share_interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
         """The share's profile-likelihood interval (2, batch), and p (batch,) that it is zero.
 
-        Both come from each trait's own values. The interval is widened, if need be, to hold a joint fit's share.
+        Both come from each trait's own values.
         """
         fit = self.separate
         bounds, p = profile(fit.surface, fit.point, fit.free, level)
         parents = self.model.phenotypic_weights[0]
-        lower, upper = parents * bounds / (1 + (parents - 1) * bounds)
-        return np.array([np.minimum(lower, self.share), np.maximum(upper, self.share)]), p
+        return parents * bounds / (1 + (parents - 1) * bounds), p
 
-    def p_value(self, term: int) -> np.ndarray:
-        """p (batch,) that this term's variance is zero, by the likelihood ratio of each trait's own values."""
+    def p_value(self, *terms: int) -> np.ndarray:
+        """p (batch,) that these terms' variances are zero, by the likelihood ratio of each trait's own values.
+
+        For several terms it is multiplied by their count, which is near the mixture of χ² that holds for them.
+        """
         fit = self.separate
         least = fit.surface.evaluate(fit.point)[0]
-        return boundary_p(deviance_without(fit.surface, fit.point, fit.free, term) - least)
+        p = boundary_p(deviance_without(fit.surface, fit.point, fit.free, *terms) - least)
+        return np.minimum(len(terms) * p, 1)
 
     @cached_property
     def mean(self) -> np.ndarray:

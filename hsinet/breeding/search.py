@@ -124,6 +124,11 @@ def genetic_share(coordinate: np.ndarray) -> np.ndarray:
     return np.expm1(coordinate) / (np.expm1(coordinate) + _KNEE)
 
 
+def coordinate_of_share(share: float) -> float:
+    """The inverse of :func:`genetic_share`."""
+    return math.log1p(_KNEE * share / (1 - share))
+
+
 def correlation_at(coordinate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A field's correlation at a point's coordinate, and its derivative."""
     logistic = 1 / (1 + np.exp(_EVEN - coordinate))
@@ -241,9 +246,9 @@ def profile(
     return genetic_share(bounds), p
 
 
-def deviance_without(surface: Surface, optimum: np.ndarray, free: np.ndarray, term: int) -> np.ndarray:
-    """The least deviance (batch,) with this term's variance at zero."""
-    others = np.arange(free.shape[1]) != term
+def deviance_without(surface: Surface, optimum: np.ndarray, free: np.ndarray, *terms: int) -> np.ndarray:
+    """The least deviance (batch,) with these terms' variances at zero."""
+    others = ~np.isin(np.arange(free.shape[1]), terms)
     return descend(surface, optimum * others, free & others)[1]
 
 

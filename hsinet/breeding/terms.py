@@ -2,23 +2,27 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from hsinet.data.columns import Role, columns_with_role, positions_in
 from hsinet.data.copies import crossed
 from hsinet.data.samples import shared_by_id
 from hsinet.errors import InputError, one_of
 from hsinet.formats.numbers import CODES, MISSING
 from hsinet.formats.tables import Table
+from hsinet.formats.tables.conditions import spelt
 from hsinet.formats.tables.labels import to_labels
+from hsinet.formats.tables.matching import name_codes
 from hsinet.formats.tables.read import Source
 
 MOST_TERMS = 20
-_REPEATABLE = ("block", "fixed", "covariate", "random", "ignore")
+_REPEATABLE = ("block", "fixed", "covariate", "random", "ignore", "parent")
+_NUMBERS = ("covariate", "row", "column")  # the flags whose columns are read as numbers
 _UNKNOWN_PARENTS = MISSING | {
     *(str(code) for code in CODES if code < 0),
     "*", "-1", "unknown", "unk", "none", "missing", "op", "o.p.", "open",
@@ -47,9 +51,23 @@ class Terms:
     ignore: tuple[str, ...] = ()  # columns that look like part of the design, and stay out
     plots: bool = True  # whether to fit group×block
     encoding: str | None = None  # of the files of relatives
+    row: str | None = None  # positions in the field
+    column: str | None = None
+    rows_and_columns: bool = True  # whether a field comes with random rows and columns
+    parent: tuple[str, ...] = ()  # the two parents, where the rows are plots of crosses
+    from_sire: bool = False  # whether those were named as ``group`` and ``sire``
+    check: tuple[str, ...] = ()  # COL=VALUE
+    candidates: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         one_of("plots", self.plots, (True, False))
+        one_of("rows_and_columns", self.rows_and_columns, (True, False))
+        if len(self.parent) not in (0, 2) or len(set(self.parent)) == 1:
+            raise InputError("Give --parent twice, with the columns of a cross's two parents.")
+        if self.parent and self.sire:
+            raise InputError(
+                "--parent is for plots of crosses, and --sire for single trees. Give one or the other."
+            )
         for source in self.sources:
             if not isinstance(source, Source):
                 raise InputError(
@@ -70,7 +88,7 @@ class Terms:
             )
 
     @classmethod
-    def of(cls, group: str, block: str | Sequence[str] | None = None, **others: Any) -> "Terms":
+    def of(cls, group: str | None, block: str | Sequence[str] | None = None, **others: Any) -> "Terms":
         """From a command's arguments, where a repeatable one is a name, a list or None.
 
         >>> Terms.of("family", "rep", random=["rep:row"]).block
@@ -80,7 +98,20 @@ class Terms:
         for flag in _REPEATABLE:
             given = others.get(flag)
             others[flag] = (given,) if isinstance(given, str) else tuple(() if given is None else given)
+        for flag in ("check", "candidates"):
+            others[flag] = tuple(spelt(f"--{flag}", others.get(flag)))
+        if group is None and not others["parent"]:
+            raise InputError(
+                "Name the families, clones or lines with --group, or both parents with --parent."
+            )
+        if group is None or group in others["parent"]:
+            group = ":".join(others["parent"])
         return cls(group, **others)
+
+    def as_crosses(self) -> "Terms":
+        """The terms for rows that are plots of crosses between the ``group`` and the ``sire``."""
+        parents = self.group, str(self.sire)
+        return replace(self, group=":".join(parents), parent=parents, sire=None, from_sire=True)
 
     @property
     def related(self) -> bool:
@@ -112,7 +143,7 @@ class Terms:
                 value = str(value) if isinstance(value, Path) else "a DataFrame"
             if isinstance(value, tuple):
                 value = value[0] if len(value) == 1 else list(value)
-            if value and field.name not in ("plots", "encoding"):
+            if value and field.name not in ("plots", "encoding", "rows_and_columns", "from_sire"):
                 flags[field.name] = value
         return flags
 
@@ -144,6 +175,33 @@ def group_labels(table: Table, group: str) -> np.ndarray:
     return parts[0] if len(parts) == 1 else _joined(parts)
 
 
+def parents_of_rows(table: Table, terms: Terms) -> np.ndarray:
+    """(rows, 2) the parents of each row's cross, None where unknown. A name is spelt alike in both columns."""
+    names = [parent_names(table, table.column(name), None) for name in terms.parent]
+    names[1] = np.where(pd.Series(names[1], dtype=str).str.fullmatch("(?i)self(ed)?"), names[0], names[1])
+    codes = np.concatenate(name_codes(*names))
+    first = np.unique(codes[codes >= 0], return_index=True)[1]
+    spellings = np.append(np.concatenate(names)[codes >= 0][first], np.array(None))
+    return spellings[codes].reshape(2, -1).T
+
+
+def pair_codes(parents: np.ndarray) -> np.ndarray:
+    """(rows,) codes for the ``parents`` (rows, 2) in either order, so that reciprocal crosses have the same."""
+    codes = pd.factorize(parents.ravel())[0].reshape(-1, 2)
+    return crossed(codes.min(1), codes.max(1))
+
+
+def groups_of_rows(table: Table, terms: Terms) -> np.ndarray:
+    """Each row's group, or None. A cross that has no name is called by its parents, as it first appears."""
+    if not terms.parent or terms.group != ":".join(terms.parent):
+        return group_labels(table, terms.group)
+    parents = parents_of_rows(table, terms)
+    pair = pair_codes(parents)
+    first = parents[np.unique(pair, return_index=True)[1]]
+    names = [":".join(name or "?" for name in both) if any(both) else None for both in first]
+    return np.array(names, dtype=object)[pair]
+
+
 def parent_names(table: Table, column: str, ids: np.ndarray | None) -> np.ndarray:
     """(rows,) parents, None where unknown or open-pollinated. That includes 0, unless it is a founder's id."""
     names = to_labels(
@@ -170,12 +228,14 @@ class Factors:
     columns: dict[str, np.ndarray]  # the group's too, and an interaction's under its name, ``a:b``
     named: dict[str, list[str]]  # by flag; ``place`` is the finest block within its site
     used: frozenset[str]  # every header that has a role
+    # Covariates and positions, NaN where unknown. Positions that are not ``used`` were found by their headers.
+    numbers: dict[str, np.ndarray]
 
     @classmethod
-    def of(cls, table: Table, terms: Terms) -> "Factors":
+    def of(cls, table: Table, terms: Terms, traits: Sequence[str] = ()) -> "Factors":
         used = set(parts := headers(table, terms.group))
         group = ":".join(parts)
-        columns = {group: shared_by_id(table, group_labels(table, terms.group))}
+        columns = {group: shared_by_id(table, groups_of_rows(table, terms))}
 
         def read(flag: str, parts: list[str]) -> str:
             used.update(parts)
@@ -185,39 +245,82 @@ class Factors:
                 elif flag == "sire":
                     columns[name] = parent_names(table, name, table.ids)
                 else:
-                    reader = {"covariate": table.numbers, "population": table.groups}
-                    columns[name] = reader.get(flag, table.labels)(name)
+                    columns[name] = table.groups(name) if flag == "population" else table.labels(name)
                     if flag in ("site", "block", "population"):
                         columns[name] = shared_by_id(table, columns[name])
             return name
 
-        named: dict[str, list[str]] = {}
-        for flag in ("covariate", "sire", "population", "site", "block", "fixed", "random", "subject"):
+        named = {"parent": [table.column(name) for name in terms.parent]}
+        if terms.parent:
+            columns |= zip(named["parent"], parents_of_rows(table, terms).T, strict=True)
+            used.update(named["parent"])
+        for flag in ("sire", "population", "site", "block", "fixed", "random", "subject"):
             named[flag] = []
-            given = getattr(terms, flag) or ()
-            given = [given] if isinstance(given, str) else given
-            single = flag in ("covariate", "sire")
-            for parts in ([table.column(name)] if single else headers(table, name) for name in given):
-                refuse_two_roles([*dict.fromkeys(parts), *named["covariate"]])
+            for name in _as_tuple(getattr(terms, flag)):
+                parts = [table.column(name)] if flag == "sire" else headers(table, name)
                 named[flag].append(read(flag, parts))
         roles = [name for names in named.values() for name in names]
         # Beside relatives, --random GROUP takes up what the groups differ by that is not additive.
         roles += [] if terms.related and group in named["random"] else [group]
         refuse_two_roles(roles)
+
+        # A slope or a position may be that of a random factor, as of the rows of a field.
+        named |= {flag: list(map(table.column, _as_tuple(getattr(terms, flag)))) for flag in _NUMBERS}
+        refuse_two_roles([*named["covariate"], *(name for name in roles if name not in named["random"])])
+        refuse_two_roles([*named["row"], *named["column"], group])
+        numbers = {name: table.numbers(name) for name in named["covariate"]}
+        numbers |= {name: _positions(table, flag, name) for flag in _NUMBERS[1:] for name in named[flag]}
+        used.update(numbers)
+        if not (terms.row or terms.column):
+            taken = {*used, *traits, *(table.find(name) for name in terms.ignore)}
+            for flag, (name, positions) in _guessed_positions(table, taken).items():
+                named[flag] = [name]
+                numbers[name] = positions
         places = [part for name in terms.places for part in headers(table, name)]
         named["place"] = [read("block", list(dict.fromkeys(places)))] if places else []
-        return cls(group, columns, named, frozenset(used))
+        return cls(group, columns, named, frozenset(used), numbers)
 
     def __getitem__(self, rows: np.ndarray) -> "Factors":
         columns = {name: values[rows] for name, values in self.columns.items()}
-        return Factors(self.group, columns, self.named, self.used)
+        return replace(
+            self, columns=columns, numbers={name: values[rows] for name, values in self.numbers.items()}
+        )
 
     def only(self, flag: str) -> np.ndarray | None:
         """The column of a flag that is given at most once."""
-        return self.columns[self.named[flag][0]] if self.named[flag] else None
+        return next(iter(self.of_flags(flag).values()), None)
 
     def of_flags(self, *flags: str) -> dict[str, np.ndarray]:
-        return {name: self.columns[name] for flag in flags for name in self.named[flag]}
+        return {
+            name: (self.numbers if flag in _NUMBERS else self.columns)[name]
+            for flag in flags
+            for name in self.named[flag]
+        }
+
+
+def _as_tuple(given: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else given or ()
+
+
+def _positions(table: Table, flag: str, name: str) -> np.ndarray:
+    positions = table.numbers(name) if table.is_numeric(name) else positions_in(table.cells(name))
+    if positions is None or np.isnan(positions).all():
+        raise InputError(
+            f"--{flag} {name} must hold positions in the field, such as 7, R7 or G. Number them in order."
+        )
+    return positions
+
+
+def _guessed_positions(table: Table, taken: set[str | None]) -> dict[str, tuple[str, np.ndarray]]:
+    """By flag, the header and the positions of the field's rows and of its columns. Nothing, unless both are there."""
+    found = {}
+    for flag, role in (("row", Role.ROW), ("column", Role.COLUMN)):
+        names = columns_with_role(table, role)
+        positions = positions_in(table.facts[names[0]]) if names and taken.isdisjoint(names) else None
+        if positions is None:
+            return {}
+        found[flag] = names[0], positions
+    return found
 
 
 def refuse_two_roles(named: list[str]) -> None:

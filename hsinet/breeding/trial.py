@@ -9,10 +9,11 @@ import numpy as np
 
 from hsinet.breeding.family_model import Cells, Design
 from hsinet.breeding.terms import Factors, Terms
+from hsinet.data.columns import Words
 from hsinet.formats.bands import Bands
 
 if TYPE_CHECKING:  # a saved model takes a trial without fitting it, and starts faster without SciPy
-    from hsinet.breeding.joint import JointFit
+    from hsinet.breeding.joint import Covariances, JointFit
     from hsinet.breeding.mixed_model import MixedModel, SeparateFit, TrialFit
 
 
@@ -35,6 +36,9 @@ class Trial:
     terms: Terms
     factors: Factors  # of the records
     get_model: Callable[[], "MixedModel"]  # makes it on the first call
+    checks: np.ndarray  # (families,) those that are fitted and compared with, and never kept
+    candidate_records: np.ndarray  # (records,) those that may be kept
+    words: Words
 
     @property
     def model(self) -> "MixedModel":
@@ -44,6 +48,17 @@ class Trial:
     def records(self) -> np.ndarray:
         """The values (records, traits) that the model is fitted to."""
         return np.vstack([self.values, self.unplaced])
+
+    @property
+    def candidates(self) -> np.ndarray:
+        """Which families (families,) may be kept: those with a record that may."""
+        family = self.design.family
+        return np.isin(np.arange(len(self.families)), family[self.candidate_records[: len(family)]])
+
+    @property
+    def yes_or_no(self) -> np.ndarray:
+        """Which traits (traits,) have only the values 1 and 0, so that a mean is a share."""
+        return np.asarray((np.isnan(self.records) | (self.records == 0) | (self.records == 1)).all(0))
 
     def fit(self, values: np.ndarray | None = None, like: "TrialFit | None" = None) -> "SeparateFit":
         """Fit the traits, or other ``values`` (trees, batch). With ``like``, its variance ratios are kept."""
@@ -55,7 +70,7 @@ class Trial:
         per_group: np.ndarray | None = None,
         shrinkage: float | str = "auto",
         like: "JointFit | None" = None,
-        given: Mapping[str, np.ndarray] | None = None,
+        given: "Mapping[str, np.ndarray] | Covariances | None" = None,
     ) -> "JointFit":
         """Fit the traits, or other ``values`` (trees, traits), together. ``joint.fit_jointly`` has the arguments."""
         from hsinet.breeding.joint import fit_jointly

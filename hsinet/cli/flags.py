@@ -17,7 +17,10 @@ Outliers = Annotated[
     list[str] | None, Argument(metavar="[outliers=drop|keep]", help="What to do with data errors.")
 ]
 Targets = Annotated[list[str], Option("--target", metavar="COL", help="A trait; repeat for several.")]
-Family = Annotated[str, Option(metavar="COL", help="The families, clones or lines to compare.")]
+Family = Annotated[
+    str | None,
+    Option(metavar="COL", help="The families, clones or lines to compare. Needed unless --parent is given."),
+]
 
 
 def flag(metavar: str, text: str, kind: Any = str) -> Any:
@@ -64,7 +67,7 @@ FOLD = {"fold": flag("COL", "Your own folds: each value is held out in turn.")}
 TABLE = {
     "id": flag(
         "COL",
-        "Sample names (default: id). Rows sharing one are repeat scans. "
+        "Sample names (default: id). Rows sharing one are repeat scans. A:B names a sample by two columns. "
         "If a --join sheet calls them otherwise, write COL=ITS_COL.",
     ),
     "join": flag("SHEET", "A lab sheet, matched on --id; repeatable.", list[Path]),
@@ -102,8 +105,13 @@ DESIGN = {
     "subject": flag("COL", "The individual, where each was measured repeatedly."),
     "sire": flag("COL", "Fathers, where known; --group is then the mother."),
     "pedigree": flag("FILE", "A table with the columns id, dam and sire.", Path),
-    "markers": flag("FILE", "Marker calls, with a row per group or id.", Path),
+    "markers": flag("FILE", "Marker calls of the groups or ids: a table, VCF or HapMap.", Path),
     "kinship": flag("FILE", "A matrix of the relationships among the groups or the ids.", Path),
     "numbering": flag("WORD", "Is tree 7 also parent 7 (shared), or not (separate)? Only if asked."),
+    "row": flag("COL", "Rows of the field, for its trend (default: a column so named, if that fits better)."),
+    "column": flag("COL", "Columns of the field, likewise."),
+    "parent": flag("COL", "Give it twice, for plots of crosses: GCA over both parents, and SCA.", list[str]),
+    "check": flag("COL=VALUE", "Checks, which are compared with and never kept; repeatable.", list[str]),
+    "candidates": flag("COL=VALUE", "Only groups with such a row may be kept; repeatable.", list[str]),
     "ignore": flag("COL", "Keep out a column that looks like part of the design; repeatable.", list[str]),
 }

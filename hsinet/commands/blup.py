@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pandas as pd
 
@@ -13,7 +13,9 @@ from hsinet.breeding.terms import Terms, headers
 from hsinet.building import Config
 from hsinet.config import as_list
 from hsinet.config.compose import refuse_idle, settings
+from hsinet.data.columns import with_yes_or_no_as_numbers
 from hsinet.data.errors import screen_values
+from hsinet.errors import one_of
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
@@ -25,7 +27,8 @@ from hsinet.runs.call import repeatable
 from hsinet.runs.folder import run_folder
 
 _TABLES = (
-    "components", "variances", "blups", "individuals", "sites", "site_agreement", "concordance", "tissue_contrasts",
+    "components", "variances", "covariances", "blups", "parents", "individuals", "field", "field_correlations",
+    "sites", "site_agreement", "concordance", "tissue_contrasts",
     "band_heritability",
 )  # fmt: skip
 
@@ -37,6 +40,25 @@ TRIAL_RULES = (
         "on the profile interval. Add heritability.interval=within_families.",
     ),
     IdleRule("plots", lambda use: use.lacks("block"), "without --block.", unless="plots=false"),
+    IdleRule(
+        "traits",
+        lambda use: use.lacks("several_traits") and use.lacks("spectra"),
+        "with one trait.",
+        unless="traits=separate",
+    ),
+    IdleRule(
+        "shrinkage",
+        lambda use: use.lacks("spectra") and (use["traits"] == "separate" or use.lacks("several_traits")),
+        "unless several traits are fitted together, with traits=joint.",
+    ),
+    IdleRule("residual", lambda use: use.lacks("sites"), "without several sites.", unless="residual=shared"),
+    IdleRule(
+        "rows_and_columns",
+        lambda use: use.lacks("field"),
+        "without --row and --column.",
+        unless="rows_and_columns=false",
+    ),
+    IdleRule("unit=parents unit=crosses", lambda use: use.lacks("crosses"), "without --parent."),
     IdleRule(
         "tissues",
         lambda use: use.lacks("tissue_pairs"),
@@ -65,7 +87,7 @@ class BlupResult(TrialAnalysis, HasPage):
 
     def answer(self) -> list[str]:
         """Which traits differ between families, and whether the sites agree, in plain words."""
-        return [*blup_answer(self.components), *sites_answer(self)]
+        return [*blup_answer(self), *sites_answer(self)]
 
     def page(self) -> Page:
         return blup_page(self)
@@ -78,7 +100,7 @@ class BlupResult(TrialAnalysis, HasPage):
 def blup(
     table: Source,
     target: str | Sequence[str],
-    group: str,
+    group: str | None = None,
     block: str | Sequence[str] | None = None,
     *,
     site: str | None = None,
@@ -92,6 +114,11 @@ def blup(
     markers: Source | None = None,
     kinship: Source | None = None,
     numbering: str | None = None,
+    row: str | None = None,
+    column: str | None = None,
+    parent: Sequence[str] | None = None,
+    check: Conditions | None = None,
+    candidates: Conditions | None = None,
     ignore: str | Sequence[str] | None = None,
     id: str | None = None,
     join: Source | Sequence[Source] | None = None,
@@ -108,7 +135,7 @@ def blup(
     Args:
         table: A file or a DataFrame with a row per tree or scan.
         target: The traits.
-        group: The column of families.
+        group: The column of families, clones or lines. With ``parent`` it may be left out.
         block: The columns of field blocks, each nested in the site and in those before it.
         site: The column of sites, which adds family×site.
         fixed, covariate, random: Other fixed factors, slopes and random factors. ``a:b`` is an interaction.
@@ -120,6 +147,9 @@ def blup(
         kinship: A file or a DataFrame with the matrix of relationships among the groups or the ids.
         numbering: ``shared`` if tree 7 is also the parent or relative 7, and ``separate`` if it is not. It is needed
             only where the data do not tell.
+        row, column: The columns of positions, for a trend over each field.
+        parent: The two columns of parents, where the rows are plots of crosses.
+        check, candidates: The rows of checks, and of the groups that may be kept, as ``COL=VALUE``.
         ignore: Columns that look like part of the design, and are to stay out of the model.
         id, join, sheet, where, encoding, overrides, config_dir, out, overwrite: As for ``train``.
 
@@ -131,11 +161,12 @@ def blup(
     """
     config = settings("blup", overrides, config_dir)
     analysis = analysis_settings(config)
+    one_of("unit", analysis.unit, ("auto", "parents", "crosses"))
     given = TableInput(table, id, join, sheet, where, encoding)
-    terms = Terms.of(
-        group, block, site=site, fixed=fixed, covariate=covariate, random=random, population=population,
+    terms = trial_terms(
+        config, group, block, site=site, fixed=fixed, covariate=covariate, random=random, population=population,
         subject=subject, sire=sire, pedigree=pedigree, markers=markers, kinship=kinship, numbering=numbering,
-        ignore=ignore, plots=config["plots"], encoding=encoding,
+        row=row, column=column, parent=parent, check=check, candidates=candidates, ignore=ignore, encoding=encoding,
     )  # fmt: skip
 
     def fit(rows: Table) -> BlupResult:
@@ -144,7 +175,7 @@ def blup(
     with run_folder(out, overwrite) as run:
         rows = given.read(lab_only=as_list(target))
         result = fit(screen_trial(rows, as_list(target), terms, config, fit, change_of_analysis))
-        facts = {"tissue_pairs": result.tissue_pairs, "block": terms.block}
+        facts = trial_facts(result) | {"spectra": False}
         refuse_idle(overrides, [Use("blup", config, facts, rules=TRIAL_RULES)])
         if run:
             run.write_tables(result.tables())
@@ -156,7 +187,26 @@ def blup(
 
 def analysis_settings(config: Config) -> AnalysisSettings:
     """The mixed model's settings, checked before any work starts."""
-    return AnalysisSettings(**config["heritability"], tissues=config["tissues"], seed=config["seed"])
+    names = ("tissues", "seed", "traits", "shrinkage", "residual", "unit")
+    return AnalysisSettings(**config["heritability"], **{name: config[name] for name in names})
+
+
+def trial_terms(config: Config, group: str | None, block: str | Sequence[str] | None, **flags: Any) -> Terms:
+    """The model's terms, from a command's flags and settings."""
+    return Terms.of(group, block, **flags, plots=config["plots"], rows_and_columns=config["rows_and_columns"])
+
+
+def trial_facts(analysis: TrialAnalysis) -> dict[str, object]:
+    """What ``TRIAL_RULES`` ask about a trial, but for whether spectra are among its traits."""
+    trial = analysis.trial
+    return {
+        "tissue_pairs": analysis.tissue_pairs,
+        "block": trial.terms.block,
+        "several_traits": len(trial.traits) > 1,
+        "sites": len(trial.model.sites) > 1,
+        "field": trial.factors.of_flags("row", "column"),
+        "crosses": trial.terms.parent,
+    }
 
 
 def screen_trial(
@@ -183,6 +233,7 @@ def screen_trial(
         finally:
             log.disabled = was_disabled
 
+    rows = with_yes_or_no_as_numbers(rows, columns)
     places = [header for name in (*terms.places, *terms.fixed) for header in headers(rows, name)]
     group = headers(rows, terms.group)
     calibrates = calibrates and len(rows.bands) > 0

@@ -8,7 +8,7 @@ a new column name, add the word to its role.
 import re
 import shlex
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import lru_cache
 
@@ -90,6 +90,13 @@ _ONTOLOGY_TERM = r"\|\w+:\d+"  # as Breedbase ends a trait's name
 _TIME_OF_DAY = r"(?<=\d)[ T]\d{1,2}:\d\d.*"
 _PIXEL_SCAN = "pixel_scan"  # extract writes these three with pixels=
 _PIXEL_PLACES = ("pixel_line", "pixel_sample")
+_GROUP_NOUNS = "family clone line variety cultivar hybrid cross accession entry genotype provenance animal"
+_RECORD_NOUNS = "tree plant seedling ramet animal"
+_YES_OR_NO = (
+    "yes/no y/n true/false t/f alive/dead live/dead living/dead survived/died survived/dead present/absent "
+    "healthy/diseased healthy/infected healthy/sick resistant/susceptible pass/fail positive/negative ja/nein oui/non "
+    "si/no sí/no sim/não vivo/muerto vivo/morto 是/否"
+)
 _LEAST_GROUPS = 3  # one to hold out, and two on which a model can choose its settings
 
 
@@ -232,6 +239,109 @@ def lenient_numbers(cells: pd.Series) -> np.ndarray:
         cells = pd.to_numeric(cells.astype(str).str.replace(",", "."), errors="coerce")
     values = cells.to_numpy(float, na_value=np.nan)
     return np.where(np.isfinite(values), values, np.nan)
+
+
+def positions_in(cells: pd.Series) -> np.ndarray | None:
+    """(rows,) the places along a field that cells such as 7, R07 or G stand for; NaN where empty. None for other text.
+
+    >>> positions_in(pd.Series(["R2", "R10", None])), positions_in(pd.Series(["B", "AA"]))
+    (array([ 2., 10., nan]), array([ 2., 27.]))
+    """
+    if mostly_numbers(cells):
+        return lenient_numbers(cells)
+    codes, distinct = pd.factorize(cells)
+    names = pd.Series([as_text(cell).casefold() for cell in distinct], dtype=str)
+    names = names[~names.isin(MISSING)]
+    numbered = names.str.extract(r"^(\D*)([0-9]{1,9})$")
+    if numbered[1].notna().all() and numbered[0].nunique() == 1:
+        places = numbered[1].astype(float)
+    elif len(names) and names.str.fullmatch("[a-z]{1,2}").all():  # as a spreadsheet counts its columns
+        places = names.map(
+            lambda name: sum((ord(letter) - 96) * 26**power for power, letter in enumerate(name[::-1]))
+        )
+    else:
+        return None
+    return np.append(places.reindex(range(len(distinct))).to_numpy(float), np.nan)[codes]
+
+
+def with_yes_or_no_as_numbers(table: Table, traits: Collection[str]) -> Table:
+    """The table, in which each of these traits that holds two words such as alive and dead holds 1 and 0."""
+    for name in map(table.column, traits):
+        if table.is_numeric(name):
+            continue
+        codes, distinct = pd.factorize(table.cells(name))
+        words = [as_text(cell).casefold() for cell in distinct]
+        found = set(words) - MISSING
+        for yes, no in (pair.split("/") for pair in _YES_OR_NO.split()):
+            if found and found <= {yes, no}:
+                values = np.array([{yes: 1, no: 0}.get(word, np.nan) for word in [*words, ""]])
+                table = replace(table, facts=table.facts.assign(**{name: values[codes]}))
+                table.note(
+                    f"In {name!r}, {yes!r} counts as 1 and {no!r} as 0, so its values are shares of {yes!r}."
+                )
+                break
+    return table
+
+
+@dataclass(frozen=True)
+class Words:
+    """What the user calls a trial's groups and its records, in the singular and in the plural."""
+
+    group: str = "family"
+    record: str = "tree"
+
+    @classmethod
+    def of(cls, table: Table, group: str, of_crosses: bool = False) -> "Words":
+        """From the header of the groups, and those of the other columns.
+
+        >>> from hsinet.formats.tables import read_table
+        >>> words = Words.of(read_table(pd.DataFrame({"Variety ID": ["a"]})), "Variety ID")
+        >>> words.groups, words.records
+        ('varieties', 'plots')
+        """
+        own = group.rpartition(":")[2]
+        noun = _noun_in(own, _GROUP_NOUNS) or (
+            "genotype" if groups_by_header(own) == "genotypes" else "family"
+        )
+        if of_crosses and noun != "hybrid":
+            noun = "cross"
+        singles = [_noun_in(name, _RECORD_NOUNS) or "individual" for name in individual_columns(table)]
+        if singles:
+            return cls(noun, singles[0])
+        is_sown = of_crosses or noun not in ("family", "clone", "provenance")
+        if is_sown or any(table.facts[name].is_unique for name in columns_with_role(table, Role.PLOT)):
+            return cls(noun, "plot")
+        return cls(noun, "tree")
+
+    @property
+    def groups(self) -> str:
+        return re.sub("y$", "ie", self.group) + ("es" if self.group.endswith("s") else "s")
+
+    def reworded(self, text: str) -> str:
+        """A fixed text about families and trees, in these words. Text in quotes is the user's, and stays.
+
+        >>> Words("line", "plot").reworded("Families differ in 'tree' for each family's trees.")
+        "Lines differ in 'tree' for each line's plots."
+        """
+        own = {"family": self.group, "families": self.groups, "tree": self.record, "trees": self.records}
+        own |= {word.capitalize(): other.capitalize() for word, other in own.items()}
+        text = re.sub(r"(?<!\w)'[^']*'|[A-Za-z_]+", lambda word: own.get(word[0], word[0]), text)
+        return re.sub(r"\b([Aa]) (?=(entry|accession|animal|individual)\b)", r"\1n ", text)
+
+    @property
+    def records(self) -> str:
+        return self.record + "s"
+
+
+def individual_columns(table: Table) -> list[str]:
+    """The columns that are named for single trees, plants or animals."""
+    return [name for name in columns_with_role(table, Role.INDIVIDUAL) if not is_ambiguous(name)]
+
+
+def _noun_in(header: str, nouns: str) -> str | None:
+    """The last of a header's words that is one of the ``nouns``, also in the plural."""
+    singular = [re.sub("ies$", "y", word) for word in reversed(header_words(header))]
+    return next((noun for word in singular for noun in nouns.split() if word in (noun, noun + "s")), None)
 
 
 def count_cut(units: np.ndarray, parts: np.ndarray) -> int:

@@ -1,12 +1,17 @@
 """The page of ``hsinet blup``, and the sections that ``select`` borrows from it."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from hsinet.breeding.analysis import TrialAnalysis
 from hsinet.breeding.diagnostics import BEST_SHARE, SiteOrders
+from hsinet.breeding.joint import JointFit, correlations_of
+from hsinet.data.columns import Words
 from hsinet.errors import some
-from hsinet.report.page import Mark, Page, PageTable, Section, Verdict, p_value
+from hsinet.report.page import Mark, Page, PageTable, Part, Section, Verdict, listed, p_value
 from hsinet.report.plot import BLUE, GREY, Plot, drawing, legend_above, shortened
 
 _NAMED_BEST = 5
@@ -15,83 +20,143 @@ _UNEQUAL = 3  # a ratio of standard deviations
 _MOST_NAMED = 40  # families that a plot names
 _MOST_PLOTS = 12
 _MOST_PLOTTED = 1000
+_MOST_PLACES = 10_000  # that a map names at the pointer
+_MOST_LABELLED = 12  # traits whose correlations are written into the plot
+_DIVERGING = "RdBu"
+_TREES = Words()
+_WHOLE_VALUES = {"with_population": "the population's effect", "whole_value": "all that belongs to each"}
 
 
 def blup_page(analysis: TrialAnalysis) -> Page:
-    components, blups = analysis.components, analysis.blups
-    explanation = (
-        "A BLUP is a family's expected departure from the trial's mean, in the trait's units, after allowing for "
-        "the design and for how few trees were measured. blups.csv holds them all, and individuals.csv each "
-        "individual's breeding value."
-    )
-    if "with_population" in blups:
-        blups = blups.assign(blup=blups.with_population, pev=blups.pev_with_population)
-        explanation += " Those shown here include the population's effect (with_population in blups.csv)."
-    varying = components.target[components.target.isin(blups.target[blups.blup != 0])]
-    plots = [_effects_plot(name, blups[blups.target == name]) for name in varying[:_MOST_PLOTS]]
-    wide = blups.pivot(index="group", columns="target", values="blup").loc[blups.group.unique()]
-    wide = wide[components.target].reset_index(names="family", allow_duplicates=True)
+    words = analysis.trial.words
     sections = [
-        heritability_section(components, analysis.concordance),
+        *_effects_sections(analysis),
+        heritability_section(analysis.components, analysis.concordance, words),
         *design_sections(analysis),
-        Section("Family effects", [explanation, *plots, wide]),
-        *spectrum_and_tissue_sections(analysis.tissue_contrasts, analysis.band_heritability),
+        *spectrum_and_tissue_sections(analysis.tissue_contrasts, analysis.band_heritability, words),
     ]
-    answer = [*blup_answer(components), *sites_answer(analysis)]
-    return Page("Family effects and heritability", answer, sections, analysis.notes)
+    answer = [*blup_answer(analysis), *sites_answer(analysis)]
+    return Page(words.reworded("Family effects and heritability"), answer, sections, analysis.notes)
 
 
-def blup_answer(components: pd.DataFrame) -> list[str]:
-    """Which traits differ between families, in plain words."""
+def _effects_sections(analysis: TrialAnalysis) -> list[Section]:
+    """The groups' values, and for crosses those of their parents."""
+    words, blups = analysis.trial.words, analysis.blups
+    sections = []
+    if analysis.unit != "parents":
+        text = words.reworded(
+            "A BLUP is a family's expected departure from the trial's mean, in the trait's units, after allowing "
+            "for the design and for how few trees were measured. blups.csv holds them all, and individuals.csv the "
+            "breeding values."
+        )
+        for column, part in _WHOLE_VALUES.items():
+            if column in blups:
+                blups = blups.assign(blup=blups[column], pev=blups[f"pev_{column}"])
+                text += f" Those shown here include {part} ({column} in blups.csv)."
+        parts = _effects_parts(analysis, blups, words.group)
+        sections.append(Section(words.reworded("Family effects"), [text, *parts]))
+    if analysis.unit != "groups":
+        text = (
+            "A parent's general combining ability (GCA) is what it adds to each of its crosses, in the trait's "
+            "units. parents.csv holds them all."
+        )
+        sections.append(Section("Parents", [text, *_effects_parts(analysis, analysis.parents, "parent")]))
+    return sections
+
+
+def _effects_parts(analysis: TrialAnalysis, blups: pd.DataFrame, noun: str) -> list[Part]:
+    """A plot for each trait that varies, and a table of all."""
+    trial = analysis.trial
+    plots = []
+    for trait, mean, is_share in zip(trial.traits, analysis.components["mean"], trial.yes_or_no, strict=True):
+        own = blups[blups.target == trait]
+        if own.blup.any() and len(plots) < _MOST_PLOTS:
+            plots.append(_effects_plot(trait, own, noun, (-mean, 1 - mean) if is_share else (None, None)))
+    wide = blups.pivot(index="group", columns="target", values="blup").loc[blups.group.unique()]
+    wide = wide[trial.traits].reset_index(names=noun, allow_duplicates=True)
+    for mark in blups.filter(["check", "candidate"]):
+        wide.insert(
+            wide.shape[1], mark, blups.drop_duplicates("group")[mark].to_numpy(), allow_duplicates=True
+        )
+    return [*plots, wide]
+
+
+def blup_answer(analysis: TrialAnalysis) -> list[str]:
+    """Which traits differ between the groups, in plain words."""
+    trial, effects, components = analysis.trial, analysis.effects, analysis.components
+    words, specific = trial.words, trial.model.place("specific")
+    grown = trial.assays.T > 0
+    if analysis.unit == "parents":
+        words = replace(words, group="parent")
+        reliability = analysis.parents.groupby("target").reliability.mean()[trial.traits].to_numpy()
+        components = components.assign(var_group=effects.variances[:, 0], reliability=reliability)
+    elif specific:
+        components = components.assign(
+            var_group=effects.merit.variance.mean(1),
+            reliability=effects.merit.reliability.mean(1, where=grown),
+            p=effects.p_value(0, specific),
+        )
     flat = components.var_group == 0
     clear, unclear = components[~flat & (components.p < 0.05)], components[~flat & (components.p >= 0.05)]
     answer: list[str] = []
     if len(clear):
+        additive = "Additive heritability" if specific else "Heritability"
         answer.append(
             Verdict(
                 Mark.YES,
-                f"Families differ in {some(clear.target)}.",
-                f"Heritability is {_span(clear.h2)}, and the mean reliability of a family's BLUP is "
-                f"{_span(clear.reliability)} (1 would be certain).",
+                f"{words.groups.capitalize()} differ in {some(clear.target)}.",
+                words.reworded(
+                    f"{additive} is {_span(clear.h2)}, and the mean reliability of a family's BLUP is "
+                    f"{_span(clear.reliability)} (1 would be certain)."
+                ),
             )
         )
     if len(unclear):
         answer.append(
             Verdict(
                 Mark.LIMITED,
-                f"For {some(unclear.target)}, the differences between families are no larger than chance could "
+                f"For {some(unclear.target)}, the differences between {words.groups} are no larger than chance could "
                 f"make them (reliability {_span(unclear.reliability)}), so their order is uncertain.",
             )
         )
     if flat.any():
         traits = some(components.target[flat])
         answer.append(
-            Verdict(Mark.NO, f"The families cannot be ranked on {traits}: the family variance is zero.")
+            Verdict(
+                Mark.NO,
+                f"The {words.groups} cannot be ranked on {traits}: the {words.group} variance is zero.",
+            )
         )
     return answer
 
 
 def sites_answer(analysis: TrialAnalysis) -> list[str]:
-    """Whether the first families differ between sites: the best by the index, or else the highest in each trait."""
+    """Whether one list serves all the sites: of the best by the index, or else of the highest in each trait."""
+    groups = analysis.trial.words.groups
     answer = []
     if analysis.coefficients is None:
-        answer = [_verdict(found, repr(trait), "highest") for trait, found in analysis.site_orders.items()]
+        answer = [
+            _verdict(found, repr(trait), "highest", groups) for trait, found in analysis.site_orders.items()
+        ]
     elif analysis.index_orders:
         first, *others = np.flatnonzero(analysis.coefficients)
         subject = "the index" if others else repr(analysis.trial.traits[first])
-        answer = [_verdict(analysis.index_orders, subject, "best")]
+        answer = [_verdict(analysis.index_orders, subject, "best", groups)]
     return answer + _unequal_spreads(analysis)
 
 
 def design_sections(analysis: TrialAnalysis) -> list[Section]:
-    """The model, and the sites if there are several."""
+    """The model; and the genetic correlations, the field and the sites, where it has those."""
+    words = analysis.trial.words
     variances = analysis.variances.assign(term=analysis.variances.term.str.replace(":", "×"))
     variances = variances.rename(columns={"target": "trait", "standard_error": "standard error"})
-    units = "Variances are in the trait's units, squared; variances.csv holds them all."
-    sections = [Section("The model", [analysis.model_in_words, units, variances])]
+    parts: list[Part] = [analysis.model_in_words, *_missing_values(analysis)]
+    if len(variances):
+        parts += ["Variances are in the trait's units, squared; variances.csv holds them all.", variances]
+    sections = [Section("The model", parts), *_correlation_sections(analysis), *_field_sections(analysis)]
     if len(agreement := analysis.site_agreement):
-        text = (
-            "A genetic correlation of 1 means that families keep their order from site to site; below about 0.7, "
+        text = words.reworded(
+            f"A genetic correlation of 1 means that families keep their order from site to site; below {_ONE_LIST}, "
             "choosing for each site starts to pay. sites.csv has each family's value at each site."
         )
         correlations = pd.DataFrame(
@@ -104,30 +169,144 @@ def design_sections(analysis: TrialAnalysis) -> list[Section]:
                 for trait, found in analysis.site_orders.items()
                 for row in _first_by_site(found)
             ]
-            tables.append(pd.DataFrame(rows, columns=["trait", "site", "families", "highest there"]))
+            tables.append(pd.DataFrame(rows, columns=["trait", "site", words.groups, "highest there"]))
         elif analysis.index_orders:
             rows = _first_by_site(analysis.index_orders)
-            tables.append(pd.DataFrame(rows, columns=["site", "families", "best there, by the index"]))
+            tables.append(pd.DataFrame(rows, columns=["site", words.groups, "best there, by the index"]))
         sections.append(Section("Between sites", [text, *tables]))
     return sections
+
+
+def _missing_values(analysis: TrialAnalysis) -> list[str]:
+    """How many records lack each trait, if any do."""
+    trial = analysis.trial
+    lacking = np.isnan(trial.records).sum(0)
+    counts = [
+        f"{count:,} have no {trait!r}" for trait, count in zip(trial.traits, lacking, strict=True) if count
+    ]
+    records = "records" if trial.terms.subject else trial.words.records
+    return [f"Of {len(trial.records):,} {records}, {listed(counts)}."] if counts else []
+
+
+def _correlation_sections(analysis: TrialAnalysis) -> list[Section]:
+    """The genetic correlations of traits that were fitted together."""
+    effects, traits = analysis.effects, analysis.trial.traits
+    if not isinstance(effects, JointFit) or len(traits) < 2 or analysis.trial.model.assumed_share:
+        return []
+    genetic = correlations_of(effects.genetic_covariance)
+    first, second = np.triu_indices(len(traits), 1)
+    names = np.array(traits, dtype=object)
+    shares_records = effects.has_evidence[len(effects.model.random) :].any(0)
+    residual = np.where(shares_records, correlations_of(effects.covariances[-1]), np.nan)
+    pairs = pd.DataFrame(
+        {
+            "traits": names[first] + " and " + names[second],
+            "genetic correlation": genetic[first, second],
+            "standard error": effects.genetic_correlation_errors[first, second],
+            "residual correlation": residual[first, second],
+        }
+    )
+    text = (
+        "A genetic correlation says how one trait follows when you select for the other. covariances.csv has the "
+        "covariances in every term."
+    )
+    if len(traits) == 2:
+        return [Section("Between traits", [text, pairs])]
+    plot = Plot(
+        "genetic correlations", "Genetic correlations between the traits.", pairs, wide=len(traits) > 6
+    )
+    plot.name_points(first, second)
+    with drawing(plot, height=min(2.4 + 0.25 * len(traits), 7)) as axes:
+        lower = np.where(np.tri(len(traits), k=-1), genetic, np.nan)
+        axes.pcolormesh(range(len(traits)), range(len(traits)), lower, cmap=_DIVERGING, vmin=-1, vmax=1)
+        for x, y, value in zip(first, second, genetic[first, second], strict=True):
+            if len(traits) <= _MOST_LABELLED and not np.isnan(value):
+                colour = "white" if abs(value) > 0.6 else "black"
+                axes.text(x, y, f"{value:.2f}", ha="center", va="center", color=colour, fontsize=7)
+        labels = [shortened(trait, 16) for trait in traits]
+        axes.set_xticks(range(len(traits) - 1), labels[:-1], rotation=40, ha="right")
+        axes.set_yticks(range(1, len(traits)), labels[1:])
+        axes.set(xlim=(-0.5, len(traits) - 1.5), ylim=(len(traits) - 0.5, 0.5))
+        axes.grid(False)
+    return [Section("Between traits", [text, plot, pairs])]
+
+
+def _field_sections(analysis: TrialAnalysis) -> list[Section]:
+    """A map of the trend for each trait and field that has one."""
+    named = analysis.trial.factors.named
+    labels = [next(iter(named[flag]), "") for flag in ("column", "row")]
+    maps = [part for _, part in analysis.field.groupby(["target", "field"], sort=False) if part.trend.any()]
+    if not maps:
+        return []
+    text = (
+        "The trend is how much better or worse each place is than its block, in the trait's units. It is taken out "
+        "of the values before they are ranked. field.csv holds it."
+    )
+    if len(maps) > _MOST_PLOTS:
+        text += f" The first {_MOST_PLOTS} of {len(maps):,} maps are drawn."
+    correlations = analysis.field_correlations.set_axis(
+        ["trait", "from one to the next", "correlation", "standard error"], axis=1
+    )
+    return [
+        Section("The field", [text, *(_field_map(part, labels) for part in maps[:_MOST_PLOTS]), correlations])
+    ]
+
+
+def _field_map(places: pd.DataFrame, labels: list[str]) -> Plot:
+    """``places`` are rows of ``field.csv``, and ``labels`` the headers of the columns and of the rows."""
+    trait, field = places.target.iloc[0], places.field.iloc[0]
+    title = f"{trait} at {field}" if field else trait
+    data = places[["row", "column", "trend"]].iloc[:: 1 + len(places) // _MOST_PLACES]
+    plot = Plot(f"{title} trend", f"{title}: the field's trend.", data)
+    plot.name_points(data.column, data.row)
+    reach = places.trend.abs().max()
+    colours: dict[str, Any] = {"cmap": _DIVERGING, "vmin": -reach, "vmax": reach, "rasterized": True}
+    with drawing(plot) as axes:
+        if places.row.nunique() * places.column.nunique() <= 4 * len(places):
+            grid = places.pivot(index="row", columns="column", values="trend")
+            drawn: Any = axes.pcolormesh(_edges(grid.columns), _edges(grid.index), grid, **colours)
+        else:  # positions that lie on no grid
+            drawn = axes.scatter(
+                places.column, places.row, 9, places.trend, marker="s", linewidths=0, **colours
+            )
+        axes.figure.colorbar(drawn, ax=axes, label=shortened(trait))
+        axes.set(xlabel=labels[0], ylabel=labels[1])
+        axes.locator_params(integer=True)
+        axes.grid(False)
+    return plot
+
+
+def _edges(positions: pd.Index) -> np.ndarray:
+    """Of the cells around ascending positions."""
+    centres = positions.to_numpy(float)
+    half = np.diff(centres).min() / 2 if len(centres) > 1 else 0.5
+    return np.r_[centres[0] - half, (centres[1:] + centres[:-1]) / 2, centres[-1] + half]
 
 
 def _first_by_site(found: SiteOrders) -> list[tuple[object, ...]]:
     return [(site, len(order), ", ".join(order[:_NAMED_BEST])) for site, order in found.orders.items()]
 
 
-def _verdict(found: SiteOrders, subject: str, first: str) -> str:
-    """``first`` is the word for the families that lead in the ``subject``, a trait or the index."""
-    correlation = f"the genetic correlation between sites is {found.correlation:.2f}"
+def _verdict(found: SiteOrders, subject: str, first: str, groups: str) -> str:
+    """``first`` is the word for the ``groups`` that lead in the ``subject``, a trait or the index."""
+    correlation = f"The genetic correlation between sites is {found.correlation:.2f}"
+    one_list = f"For {subject}, one list serves all the sites."
     shared = found.best_shared[found.odd_site]
     if found.p >= 0.05:
-        return f"For {subject}, {correlation}, and chance could explain how the sites' orders differ."
+        return Verdict(
+            Mark.YES, one_list, f"{correlation}, and chance could explain how the sites' orders differ."
+        )
     if shared == 1:
-        return f"For {subject}, {correlation}, and the same families are the {first} at each site."
-    slight = " That is slight: one list serves all the sites." if found.correlation >= _ONE_LIST else ""
-    return (
-        f"The {first} families differ between sites for {subject}: {correlation}. At {found.odd_site!r}, "
-        f"{shared:.0%} of the {first} {BEST_SHARE:.0%} are also among the {first} over all sites.{slight}"
+        return Verdict(
+            Mark.YES, one_list, f"{correlation}, and the same {groups} are the {first} at each site."
+        )
+    if found.correlation >= _ONE_LIST:
+        return Verdict(Mark.YES, one_list, f"{correlation}, so the sites' orders differ only slightly.")
+    return Verdict(
+        Mark.LIMITED,
+        f"The {first} {groups} differ between sites for {subject}, so a list for each site gains more than one list.",
+        f"{correlation}. At {found.odd_site!r}, {shared:.0%} of the {first} {BEST_SHARE:.0%} are also among the "
+        f"{first} over all sites. sites.csv has the lists.",
     )
 
 
@@ -146,13 +325,15 @@ def _unequal_spreads(analysis: TrialAnalysis) -> list[str]:
             wide, narrow = trial.model.sites[[spread.idxmax(), spread.idxmin()]]
             answer.append(
                 f"{trait!r} varies {spread.max() / spread.min():.1f} times as widely at {wide!r} as at {narrow!r}, so "
-                f"{narrow!r} has little say, and the sites seem to agree less than they do. "
+                "the sites do not count equally, and seem to agree less than they do. "
                 "Is it in another unit, or of another age? Put the sites on one scale."
             )
     return answer
 
 
-def heritability_section(components: pd.DataFrame, concordance: pd.DataFrame) -> Section:
+def heritability_section(
+    components: pd.DataFrame, concordance: pd.DataFrame, words: Words = _TREES
+) -> Section:
     data = components[["target", "h2", "h2_lower", "h2_upper"]].set_axis(
         ["trait", "h²", "from", "to"], axis=1
     )
@@ -179,10 +360,12 @@ def heritability_section(components: pd.DataFrame, concordance: pd.DataFrame) ->
     if len(concordance):
         text += " Concordance is the rank correlation of family means between odd and even blocks."
     table = PageTable(shown.filter(list(columns)).rename(columns=columns), "traits", {"p": p_value})
-    return Section("How much of each trait runs in families", [plot, text, table])
+    return Section("How much of each trait is inherited", [plot, words.reworded(text), table])
 
 
-def spectrum_and_tissue_sections(contrasts: pd.DataFrame, bands: pd.DataFrame) -> list[Section]:
+def spectrum_and_tissue_sections(
+    contrasts: pd.DataFrame, bands: pd.DataFrame, words: Words = _TREES
+) -> list[Section]:
     sections = []
     if len(contrasts):
         table = pd.DataFrame(
@@ -199,7 +382,11 @@ def spectrum_and_tissue_sections(contrasts: pd.DataFrame, bands: pd.DataFrame) -
         text = (
             "Mean differences within trees, in the trait's units, and how alike the tissues order families."
         )
-        sections.append(Section("Between tissues", [text, PageTable(table, formats={"adjusted p": p_value})]))
+        sections.append(
+            Section(
+                "Between tissues", [words.reworded(text), PageTable(table, formats={"adjusted p": p_value})]
+            )
+        )
     if len(bands):
         data = bands[["wavelength", "tissue", "h2"]].rename(columns={"h2": "h²"})
         plot = Plot(
@@ -266,15 +453,24 @@ def interval_plot(
     return plot
 
 
-def _effects_plot(trait: str, blups: pd.DataFrame) -> Plot:
+def _effects_plot(
+    trait: str, blups: pd.DataFrame, noun: str, limits: tuple[float | None, float | None]
+) -> Plot:
+    """``limits`` are those that a departure from the mean cannot pass, as for a share."""
     blups = blups.sort_values("blup", ascending=False)
     reach = 1.96 * np.sqrt(blups.pev)
-    families = pd.DataFrame(
-        {"family": blups.group, "BLUP": blups.blup, "from": blups.blup - reach, "to": blups.blup + reach}
+    rows = pd.DataFrame({"BLUP": blups.blup, "from": blups.blup - reach, "to": blups.blup + reach}).clip(
+        *limits
     )
+    rows.insert(0, noun, blups.group)
     caption = f"{trait}: BLUPs with 95% intervals."
     label = f"{shortened(trait)} − trial mean"
-    return interval_plot(f"{trait} BLUPs", caption, label, families, {BLUE: "BLUP"})
+    name = f"{trait} GCA" if noun == "parent" else f"{trait} BLUPs"
+    if "check" not in blups:
+        return interval_plot(name, caption, label, rows, {BLUE: "BLUP"})
+    return interval_plot(
+        name, caption, label, rows, {BLUE: noun, GREY: "check"}, np.where(blups.check, GREY, BLUE)
+    )
 
 
 def _span(values: pd.Series) -> str:

@@ -1,0 +1,91 @@
+"""Terms that nobody asked for, and that the data may call for: a field's trend, and a residual variance for each site.
+
+Each is fitted, and kept for all traits if it clearly improves the likelihood of one.
+"""
+
+import shlex
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import chdtrc
+
+from hsinet.breeding.covariances import indicators
+from hsinet.breeding.elimination import TooLarge
+from hsinet.breeding.from_table import Note
+from hsinet.breeding.mixed_model import SeparateFit
+from hsinet.breeding.model_terms import fields_of, with_field
+from hsinet.breeding.trial import Trial
+from hsinet.errors import InputError, some
+
+MOST_RESIDUALS = 200  # sites with a variance of their own
+_LEAST_FALL = 6.0  # of the deviance, by a field. Chance gives that in about one trial of twenty
+_P_OF_EQUAL_SITES = 0.01
+
+
+def with_field_if_better(trial: Trial, fit: SeparateFit, note: Note) -> tuple[Trial, SeparateFit]:
+    """The trial and its fit, with a trend along columns that are named like positions if that fits better."""
+    factors = trial.factors
+    columns = factors.of_flags("row", "column")
+    if not columns:
+        return trial, fit
+    positions = np.column_stack(list(columns.values()))
+    if trial.model.field:
+        if lacking := np.count_nonzero(np.isnan(positions).any(1) & ~np.isnan(trial.records).all(1)):
+            note(f"{lacking:,} rows have no position, so the field's trend is not taken out of their values.")
+        return trial, fit
+    if fields_of(factors, positions) is None:
+        return trial, fit
+    other = trial.with_model(with_field(trial.model, factors, trial.terms))
+    try:
+        other_fit = other.fit()
+    except TooLarge:
+        note(f"No trend is fitted along {some(columns)}, since the model would be too large.")
+        return trial, fit
+    is_better = fit.deviance - other_fit.deviance > _LEAST_FALL + 2 * np.log(len(trial.traits))
+    if not is_better.any() or not other_fit.estimable.all():
+        return trial, fit
+    note(
+        f"The field has a trend along {some(columns)} in {some(np.array(trial.traits, object)[is_better])}, which is "
+        f"allowed for. To leave it out, add {shlex.join(['--ignore', next(iter(columns))])}."
+    )
+    return replace(other, factors=replace(factors, used=factors.used | set(columns))), other_fit
+
+
+def with_residuals_by_site(trial: Trial) -> Trial:
+    """The trial in which each site has its own residual variance, if there are several."""
+    sites = len(trial.model.sites)
+    if sites > MOST_RESIDUALS:
+        raise InputError(
+            f"residual=by_site takes at most {MOST_RESIDUALS} sites, and there are {sites:,}. Set residual=shared."
+        )
+    return trial.with_model(replace(trial.model, residual_by_site=sites > 1))
+
+
+def with_residuals_by_site_if_better(trial: Trial, fit: SeparateFit, note: Note) -> tuple[Trial, SeparateFit]:
+    """The trial and its fit, with a residual variance for each site if they differ and each is well known."""
+    model = trial.model
+    if not 2 <= len(model.sites) <= MOST_RESIDUALS:
+        return trial, fit
+    # Bartlett's test on the residuals saves a second fit for most trials.
+    residuals = fit.residuals()
+    members = indicators(model.site, len(model.sites)).T
+    counts = members @ ~np.isnan(residuals)
+    squares = (members @ np.nan_to_num(residuals) ** 2).clip(1e-300)
+    ratios = squares / counts.clip(1) / (squares.sum(0) / counts.sum(0))
+    freedom = ((counts > 0).sum(0) - 1).clip(1)
+    level = _P_OF_EQUAL_SITES / len(trial.traits)
+    if not (chdtrc(freedom, -(counts * np.log(ratios.clip(1e-300))).sum(0).clip(max=0)) < level).any():
+        return trial, fit
+
+    other = with_residuals_by_site(trial)
+    other_fit = other.fit()
+    differs = chdtrc(freedom, (fit.deviance - other_fit.deviance).clip(0)) < level
+    # A variance that is near zero by chance would let its site decide the ranking.
+    variances, errors = other_fit.site_residuals
+    if not differs.any() or (variances < 1.5 * errors).any() or not other_fit.estimable.all():
+        return trial, fit
+    note(
+        f"The residual variance of {some(np.array(trial.traits, object)[differs])} differs between sites, so precise "
+        "sites count more. For one variance, set residual=shared."
+    )
+    return other, other_fit
