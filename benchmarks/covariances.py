@@ -66,7 +66,7 @@ def autoregressive(rng, rows, columns, correlations):
 
 
 def field_trial(rng, rows=100, columns=100, replicates=4, field=2.0, lines=0.2, correlations=(0.8, 0.6)):
-    """A table of plots, and the lines' true values. Lines and plots have a variance of 1, rows and columns ``lines``."""
+    """Plots, and the lines' true values. Lines and plots have a variance of 1, and rows and columns ``lines``."""
     count = rows * columns // replicates
     row, column = np.divmod(np.arange(rows * columns), columns)
     line = np.concatenate([rng.permutation(count) for _ in range(replicates)])
@@ -92,7 +92,7 @@ def pedigree_trial(rng, trees=10_000, parents=200, traits=6):
     pairs = np.zeros((0, 2), int)
     for _ in range(2):
         chosen = len(values) - 1 - rng.choice(max(parents, len(pairs)), parents, replace=False)
-        crosses = chosen[rng.integers(parents // 2, size=(2 * parents, 2)) + [0, parents // 2]]
+        crosses = chosen[rng.integers(parents // 2, size=(2 * parents, 2)) + np.array([0, parents // 2])]
         born = crosses[rng.integers(len(crosses), size=trees // 2)]
         sampling = rng.normal(size=(len(born), traits)) @ root * 0.15**0.5
         values = np.vstack([values, values[born].mean(1) + sampling])

@@ -124,10 +124,11 @@ class TrialAnalysis:
             # Full-sibs that are this much alike do not segregate.
             crosses = trial_of(rows, trial.traits, trial.terms.as_crosses(), trial.auxiliary_names)
             return cls.fit(crosses, rows, settings)
+        as_asked = separate  # a field would hide a term that is missing
         trial, separate = with_field_if_better(trial, separate, rows.note)
+        check_design(trial, as_asked, rows)
         if settings.residual == "auto":
             trial, separate = with_residuals_by_site_if_better(trial, separate, rows.note)
-        check_design(trial, separate, rows)
         effects: TrialFit = separate
         if settings.traits == "joint" and len(trial.traits) > 1:
             effects = fit_jointly(trial.model, trial.records, shrinkage=settings.shrinkage, separate=separate)
@@ -267,10 +268,11 @@ class TrialAnalysis:
         columns = ["target", "along", "correlation", "standard_error"]
         rows = []
         if self.trial.model.field:
-            correlations, errors = self.effects.field_correlations
+            correlations = self.effects.field_correlations
+            errors = self.effects.field_correlation_errors
             for place in np.flatnonzero(self.effects.variance("field") > 0):
                 for axis, flag in enumerate(("row", "column")):
-                    if errors[place, axis] > 0:
+                    if self.trial.model.field.has_axis[axis]:
                         rows.append(
                             (self.trial.traits[place], flag, correlations[place, axis], errors[place, axis])
                         )
@@ -419,8 +421,9 @@ def _groups_table(trial: Trial, effects: TrialFit, assays: np.ndarray) -> pd.Dat
 
 
 def _lacks_residual(fit: TrialFit) -> np.ndarray:
-    """(traits,) whether the residual variance is at its boundary, zero."""
-    return np.asarray((fit.separate.point[:, : len(fit.model.random)] >= CEILING).any(1))
+    """(traits,) whether the residual variance is at its boundary, zero. A field may rightly take its place."""
+    is_at_ceiling = fit.separate.point[:, : len(fit.model.random)] >= CEILING
+    return np.asarray(is_at_ceiling.any(1) & (fit.model.field is None))
 
 
 def _factor(trial: Trial, settings: AnalysisSettings) -> float:
@@ -572,13 +575,15 @@ def _model_in_words(trial: Trial, fit: TrialFit, factor: float) -> str:
     total = " + ".join(
         [*(name for name, term in zip(random, fitted, strict=True) if term.phenotypic), "residual"]
     )
+    if model.field:
+        total += " + the field's part that neighbours do not share"
     words.append(f"Heritability is {factor:g} × {random[0]} / ({total}), in variances.")
     if model.group_is in ("family", "genotype"):
         kind = f" is that of {_RELATIVES[int(factor)]}, and" if factor in _RELATIVES else ""
         words.append(f"The factor {factor:g}{kind} is set by heritability.factor ({_FACTORS}).")
     if model.place("population") is not None:
         words.append(
-            f"The effect of {named['population'][0]} counts in each {trial.words.group}'s rank, and not in heritability."
+            f"The effect of {named['population'][0]} counts in the ranking, and not in heritability."
         )
     if trial.terms.ignore:
         words.append(f"Left out on request: {_listed(list(trial.terms.ignore))}.")

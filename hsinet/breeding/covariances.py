@@ -89,7 +89,7 @@ class Field(Structure):
             gaps = np.concatenate([np.diff(pair[axis]) for pair in lines])
             steps[axis] = np.median(gaps) if len(gaps) else 1
         self.knots = [(rows / steps[0], columns / steps[1]) for rows, columns in _thinned(lines, most)]
-        self.is_exact = _count(self.knots) == _count(lines)
+        self.has_axis = np.array([any(len(pair[axis]) > 1 for pair in lines) for axis in (0, 1)])
         self.size = _count(self.knots)
 
         entries, cells, start = [], [], 0

@@ -463,6 +463,7 @@ class Solver:
             equations.at_once,
             tolerance=2e-2 if is_costly else 1e-5,
             strata=shares,
+            field=next((place for place, term in enumerate(layout.terms) if term.field), None),
             is_costly=is_costly,
         )
 

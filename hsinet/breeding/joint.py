@@ -232,7 +232,7 @@ def _separate_variances(model: MixedModel, fit: SeparateFit, spread: np.ndarray,
     correlations = np.zeros(0)
     if model.field:
         weights = fit.variance("field") / fit.residual.clip(1e-300) + 1e-9
-        correlations = np.average(fit.field_correlations[0], 0, weights).clip(0.3, 0.95)
+        correlations = np.average(fit.field_correlations, 0, weights).clip(0.3 * model.field.has_axis, 0.95)
     return Covariances(matrices, has_term, correlations)
 
 
@@ -582,8 +582,11 @@ class JointFit(TrialFit):
 
     @property
     def field_correlations(self) -> np.ndarray:
-        both = np.array([self.found.correlations, self._search.standard_errors[-2:]])
-        return np.tile(both[:, None], (1, len(self.shown), 1))
+        return np.tile(self.found.correlations, (len(self.shown), 1))
+
+    @property
+    def field_correlation_errors(self) -> np.ndarray:
+        return np.tile(self._search.standard_errors[-2:], (len(self.shown), 1))
 
     @cached_property
     def _group_parts(self) -> np.ndarray:

@@ -38,6 +38,7 @@ from hsinet.breeding.search import (
     deviance_without,
     first_point,
     genetic_share,
+    local_share,
     profile,
     variance_errors,
 )
@@ -197,10 +198,13 @@ class MixedModel:
         moved = [free, free[:, :1] & (shares > 1e-8)]
         if shares.size:
             moved[1][np.arange(len(shares)), shares.argmax(1)] = False
-        if (place := self.place("field")) is not None:
+        if self.field:
+            place = self.place("field")
             starts[0][:, place] = _FIRST_FIELD * free[:, place]
-            starts.append(np.full((len(free), 2), coordinate_of(np.array(FIRST_CORRELATION))))
-            moved.append(free[:, [place, place]])
+            starts.append(
+                np.tile(self.field.has_axis * coordinate_of(np.array(FIRST_CORRELATION)), (len(free), 1))
+            )
+            moved.append(free[:, place, None] & self.field.has_axis)
         return np.hstack(starts), np.hstack(moved)
 
 
@@ -290,7 +294,11 @@ class TrialFit(ABC):
     @property
     @abstractmethod
     def field_correlations(self) -> np.ndarray:
-        """Those of plots one row and one column apart, and their standard errors (2, batch, 2), with a field."""
+        """(batch, 2) those of plots one row apart and one column apart, where the model has a field."""
+
+    @property
+    @abstractmethod
+    def field_correlation_errors(self) -> np.ndarray: ...
 
     @abstractmethod
     def _solutions(self) -> Iterator[Solution]: ...
@@ -320,7 +328,10 @@ class TrialFit(ABC):
     @property
     def phenotypic_variance(self) -> np.ndarray:
         """(batch,) of one record, less the design's and the populations' parts."""
-        return np.asarray(self.variances @ self.model.phenotypic_weights)
+        variance = self.variances @ self.model.phenotypic_weights
+        if self.model.field:
+            variance += self.variance("field") * local_share(self.field_correlations)
+        return np.asarray(variance)
 
     @property
     def share(self) -> np.ndarray:
@@ -658,7 +669,11 @@ class SeparateFit(TrialFit):
 
     @property
     def field_correlations(self) -> np.ndarray:
-        return np.array([self._ratios[:, -2:], self._errors[:, -3:-1]])
+        return self._ratios[:, -2:]
+
+    @property
+    def field_correlation_errors(self) -> np.ndarray:
+        return self._errors[:, -3:-1]
 
     @property
     def share(self) -> np.ndarray:

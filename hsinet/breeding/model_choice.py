@@ -7,6 +7,7 @@ import shlex
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from scipy.special import chdtrc
 
 from hsinet.breeding.covariances import indicators
@@ -33,7 +34,8 @@ def with_field_if_better(trial: Trial, fit: SeparateFit, note: Note) -> tuple[Tr
         if lacking := np.count_nonzero(np.isnan(positions).any(1) & ~np.isnan(trial.records).all(1)):
             note(f"{lacking:,} rows have no position, so the field's trend is not taken out of their values.")
         return trial, fit
-    if fields_of(factors, positions) is None:
+    is_grid = (pd.DataFrame(positions).nunique() > 1).all()
+    if not is_grid or fields_of(factors, positions) is None:
         return trial, fit
     other = trial.with_model(with_field(trial.model, factors, trial.terms))
     try:

@@ -63,6 +63,7 @@ class Surface:
     tolerance: float = 1e-7  # of a point
     # (all trials, strata) the share of the records that each residual variance has, where there are several
     strata: np.ndarray | None = None
+    field: int | None = None  # the place of that term
     is_costly: bool = False  # whether the likelihood takes too long to trace its profile
 
     def __getitem__(self, chosen: slice | np.ndarray) -> "Surface":
@@ -79,23 +80,31 @@ class Surface:
 
     def ratios(self, point: np.ndarray) -> np.ndarray:
         ratios = np.expm1(point) / _KNEE
-        ratios[:, 0] *= 1 + ratios[:, 1 : self.terms] @ self.phenotypic
         if point.shape[1] > self.terms:
             shares = self.shares
             end = self.terms + shares.shape[1]
             residuals = np.exp(point[:, self.terms : end])
             ratios[:, self.terms : end] = residuals / (residuals * shares).sum(1, keepdims=True)
             ratios[:, end:] = correlation_at(point[:, end:])[0]
+        ratios[:, 0] *= self._rest(ratios)[0]
         return ratios
+
+    def _rest(self, ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The phenotypic variance less the genetic one (batch,), and its derivatives by the ratios."""
+        slopes = np.zeros(ratios.shape)
+        slopes[:, 1 : self.terms] = self.phenotypic
+        if self.field is not None:
+            slopes[:, self.field] = local_share(ratios[:, -2:])
+        rest = 1 + (slopes * ratios).sum(1)
+        if self.field is not None:
+            local = (slopes * ratios)[:, self.field, None]
+            slopes[:, -2:] = -2 * ratios[:, -2:] * local / (1 - ratios[:, -2:] ** 2)
+        return rest, slopes
 
     def jacobian(self, point: np.ndarray, ratios: np.ndarray) -> np.ndarray:
         """The derivatives (batch, ratios, coordinates) of the ``ratios`` at a point."""
         terms = self.terms
-        slope = np.exp(point) / _KNEE
-        rest = 1 + ratios[:, 1:terms] @ self.phenotypic
-        jacobian = slope[:, None, :] * np.eye(point.shape[1])
-        jacobian[:, 0, 0] *= rest
-        jacobian[:, 0, 1:terms] = slope[:, 1:terms] * self.phenotypic * (ratios[:, 0] / rest)[:, None]
+        jacobian = np.exp(point)[:, None, :] / _KNEE * np.eye(point.shape[1])
         if point.shape[1] > terms:
             shares = self.shares
             end = terms + shares.shape[1]
@@ -103,6 +112,9 @@ class Surface:
             within = np.eye(end - terms) - (residuals * shares)[:, None, :]
             jacobian[:, terms:end, terms:end] = residuals[:, :, None] * within
             np.einsum("nii->ni", jacobian)[:, end:] = correlation_at(point[:, end:])[1]
+        rest, slopes = self._rest(ratios)
+        jacobian[:, 0, 0] *= rest
+        jacobian[:, 0] += (ratios[:, 0] / rest)[:, None] * (slopes[:, None] @ jacobian)[:, 0]
         return jacobian
 
     def at(self, ratios: np.ndarray) -> Slopes:
@@ -127,6 +139,14 @@ def genetic_share(coordinate: np.ndarray) -> np.ndarray:
 def coordinate_of_share(share: float) -> float:
     """The inverse of :func:`genetic_share`."""
     return math.log1p(_KNEE * share / (1 - share))
+
+
+def local_share(correlations: np.ndarray) -> np.ndarray:
+    """The share of a field's variance that the plots before a plot do not predict, from its ``correlations`` (..., 2).
+
+    That share counts as phenotypic variance. Otherwise a field without correlation would raise h² at will.
+    """
+    return np.asarray((1 - correlations**2).prod(-1))
 
 
 def correlation_at(coordinate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -108,10 +108,12 @@ DESIGN = {
     "markers": flag("FILE", "Marker calls of the groups or ids: a table, VCF or HapMap.", Path),
     "kinship": flag("FILE", "A matrix of the relationships among the groups or the ids.", Path),
     "numbering": flag("WORD", "Is tree 7 also parent 7 (shared), or not (separate)? Only if asked."),
+    "ignore": flag("COL", "Keep out a column that looks like part of the design; repeatable.", list[str]),
+}
+LAYOUT = {
     "row": flag("COL", "Rows of the field, for its trend (default: a column so named, if that fits better)."),
     "column": flag("COL", "Columns of the field, likewise."),
     "parent": flag("COL", "Give it twice, for plots of crosses: GCA over both parents, and SCA.", list[str]),
     "check": flag("COL=VALUE", "Checks, which are compared with and never kept; repeatable.", list[str]),
     "candidates": flag("COL=VALUE", "Only groups with such a row may be kept; repeatable.", list[str]),
-    "ignore": flag("COL", "Keep out a column that looks like part of the design; repeatable.", list[str]),
 }

@@ -56,7 +56,6 @@ TRIAL_RULES = (
         "rows_and_columns",
         lambda use: use.lacks("field"),
         "without --row and --column.",
-        unless="rows_and_columns=false",
     ),
     IdleRule("unit=parents unit=crosses", lambda use: use.lacks("crosses"), "without --parent."),
     IdleRule(

@@ -28,7 +28,8 @@ def test_real_designs_agree_with_other_programs(name, shared):
     for flag, value in zip(words[::2], words[1::2], strict=True):
         value = file.parent / value if flag == "--markers" else value
         flags[flag[2:]] = [*flags[flag[2:]], value] if flag[2:] in flags else value
-    result = hsinet.blup(file, **flags)
+    flags["overrides"].append("residual=shared")
+    result = hsinet.blup(file, ignore="row" if name == "sites" else None, **flags)
     scale = reference["variances"]["residual"]
     variances = dict(zip(result.variances.term, result.variances.variance, strict=True))
     assert variances == pytest.approx(reference["variances"], abs=1e-4 * scale)

@@ -48,6 +48,7 @@ OTHER = {
     "rank_weight": "50", "most": "0.25", "trust": "0", "improved": "1", "gain": "0.9", "library": "[both_pls]",
     "unit": "individuals", "max_per_family": "1", "index_sd": "blups",
     "factor": "2", "max_bands": "6", "noise": "0.5", "mixup": "0.9", "weight_decay": "9", "augment.scatter": "0.1",
+    "blup:unit": "parents", "residual": "by_site", "blup:traits": "joint", "select:traits": "separate joint",
     "ranges": "3", "pool": "2",
     "comparators": "[pls2]", "wavelengths": "[500,1500]", "scale": "false", "extract:scale": "1.25",
     "saturation": "0.5", "joins": "[1000]", "min_contrast": "1000", "defect_limit": "null", "sections": "[1,2]",
