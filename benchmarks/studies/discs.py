@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-import hsinet
 from benchmarks.peers.discs import boundaries
+from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.discs.geometry import inside, mean_distance, outline
-from hsinet.imaging.discs.roi import find_disc
+from hsinet.imaging.discs.roi import DiscRoi, find_disc
+from hsinet.imaging.reflectance import open_scan
 from hsinet.simulation.discs import simulate_disc, wood_spectra
 
 SEEDS = range(2000, 2100)
@@ -64,8 +65,14 @@ def simulated():
 
 
 def photographs(folder):
-    table = hsinet.extract(sorted(folder.glob("*.jpg")), overrides=["roi=disc"]).table
-    table = table.merge(pd.read_csv(folder / "pith.csv"), how="left")
+    rows = []
+    for file in sorted(folder.glob("*.jpg")):
+        found = DiscRoi()(open_scan(file), Corrections())
+        pith = dict(
+            zip(("pith_x", "pith_y"), found.editable["pith"], strict=True)
+        )  # also where the disc waits
+        rows.append({"file": file.name, "confidence": found.confidence, **found.regions[0].facts, **pith})
+    table = pd.DataFrame(rows).merge(pd.read_csv(folder / "pith.csv"), how="left")
     widths = [Image.open(folder / file).width for file in table.file]
     table["pith error %"] = 100 * np.hypot(table.pith_x - table.x, table.pith_y - table.y) / widths
     print(table[["file", "heartwood_share", "confidence", "pith error %"]].round(2).to_string(index=False))

@@ -11,6 +11,7 @@ from hsinet import InputError
 from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.discs.geometry import inside, mean_distance
 from hsinet.imaging.discs.roi import DiscRoi, find_disc
+from hsinet.imaging.reflectance import open_scan
 from hsinet.imaging.scan import Scan
 from hsinet.simulation.discs import simulate_disc, wood_spectra
 
@@ -142,13 +143,24 @@ def test_a_slab_of_one_colour_waits_until_someone_has_looked(tmp_path):
         write_envi(tmp_path / f"{name}.hdr", image.astype(np.float32), NM)
     extracted = hsinet.extract(tmp_path, overrides=["roi=disc"])
     table = extracted.table.set_index("id")
-    assert (table.pith_x["slab"], table.pith_y["slab"]) == pytest.approx((78, 70), abs=1)
-    tissues = table.filter(regex=r"wood_\d|has_heartwood|heartwood_share")
+    tissues = table.filter(regex=r"wood_\d|has_heartwood|heartwood_share|pith")
     assert tissues.loc["slab"].isna().all() and tissues.loc["whole"].notna().all()
     assert "Waiting for hsinet review: 1 of 2 scans." in extracted.notes
     for looked in (Corrections(verdict="accepted"), Corrections(heartwood=())):
         row, found = facts(slab, looked)
         assert not found.waits and row["heartwood_share"] == 0
+        assert (row["pith_x"], row["pith_y"]) == pytest.approx((78, 70), abs=1)
+    assert facts(slab, Corrections(heartwood=(), heartwood_switched=True))[1].waits
+
+
+@pytest.mark.parametrize(("heart", "wet", "width"), [(0.75, 0.96, 0.8), (0.6, 0.85, 0.5), (0.5, 0.75, 1.5)])
+def test_a_stretch_of_wet_sapwood_is_left_out_of_the_heartwood_or_the_disc_waits(heart, wet, width):
+    y, x = np.indices((170, 170)) - 85
+    depth, angle = np.hypot(x, y)[..., None] / 80, np.arctan2(x, y)[..., None]
+    wood = np.where(depth < np.where(np.abs(angle) < width, wet, heart), HEART, SAP)
+    image = np.where(depth < 1, wood * (1 + 0.08 * np.sin(80 * depth)), 0.03)
+    row, found = facts(image + np.random.default_rng(0).normal(0, 0.004, image.shape))
+    assert found.waits or row["heartwood_share"] == pytest.approx(heart**2, abs=0.02)
 
 
 def test_fainter_heartwood_is_less_sure():
@@ -209,8 +221,13 @@ def test_extract_recovers_the_two_spectra(tmp_path):
 
 @pytest.fixture(scope="module")
 def photographs(shared):
-    table = hsinet.extract(sorted((shared / "data/discs").glob("*.jpg")), overrides=["roi=disc"]).table
-    return table.set_index("file")
+    """Each one's facts. A disc that waits has no pith among them, so the one that review would show is added."""
+    rows = {}
+    for file in sorted((shared / "data/discs").glob("*.jpg")):
+        found = DiscRoi()(open_scan(file), Corrections())
+        x, y = found.editable["pith"]
+        rows[file.name] = found.regions[0].facts | {"pith_x": x, "pith_y": y, "waits": found.waits}
+    return pd.DataFrame.from_dict(rows, orient="index")
 
 
 def test_the_pith_in_photographs_is_near_the_published_one(shared, photographs):
@@ -245,4 +262,4 @@ def test_no_photograph_gets_a_wrong_tissue_unseen(photographs):
     pines = answered.index.str.startswith("pine")
     assert len(answered) >= 11 and pines.sum() == 3
     assert (answered.heartwood_share[pines] == 0).all() and (answered.heartwood_share[~pines] > 1 / 3).all()
-    assert photographs.drop(answered.index).filter(regex=r"wood_\d").isna().all(axis=None)
+    assert photographs.drop(answered.index).waits.all()

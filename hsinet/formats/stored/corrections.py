@@ -16,7 +16,7 @@ import numpy as np
 from hsinet.errors import InputError
 from hsinet.formats.atomic import replacing
 
-# 2 had no edits. 1 had no roi, others, seen, plants, heartwood_aside or restoring strokes either.
+# 2 had no edits or heartwood_switched. 1 had no roi, others, seen, plants, heartwood_aside or restoring strokes either.
 FORMAT_VERSION = 3
 VERDICTS = ("unreviewed", "accepted", "rejected")
 EDITS = ("split", "merge", "name")
@@ -85,6 +85,7 @@ class Corrections:
     heartwood_aside: tuple[Point, ...] = ()  # a drawn outline, while the heartwood is switched off
     plants: PlantBoxes = field(default_factory=dict)  # the numbers that plants have been given
     seen: str = ""  # the digest of the masks that were accepted
+    heartwood_switched: bool = False  # whether `heartwood` was only switched on or off, and not drawn
     edits: tuple[Edit, ...] = ()  # in the order in which they were made
 
     @property
@@ -195,6 +196,7 @@ def _parsed(content: dict[str, Any]) -> Corrections:
             for number, (top, bottom, left, right) in content.get("plants", {}).items()
         },
         seen=str(content.get("seen", "")),
+        heartwood_switched=bool(content.get("heartwood_switched")),
         edits=tuple(map(_edit, content.get("edits", ()))),
     )
 

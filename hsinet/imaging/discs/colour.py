@@ -5,10 +5,12 @@ import math
 import numpy as np
 from scipy import ndimage
 
-from hsinet.imaging.discs.geometry import grown, shrink
+from hsinet.imaging.discs.geometry import enlarged, grown, shrink
 from hsinet.imaging.foreground import fit_light
 
 _FLOOR = 0.1  # of the wood's level, added before the logarithm so that noise in the dark stays small
+_LEAST_TISSUE = 500  # pixels, that tell how much a tissue varies
+_ZONES = 10  # of equal area, from the pith outwards
 
 
 def log_brightness(image: np.ndarray) -> np.ndarray:
@@ -61,7 +63,8 @@ def find_defects(
     """(lines, samples), true where a pixel of ``wood`` is over ``limit`` deviations from sound wood.
 
     Pixels are judged singly, which finds cracks, and then over about a ring's width, which finds faint stains.
-    A pixel of one tissue that looks like the other is sound.
+    Each is compared with its own tissue, and a stain also with the wood of the same age, since the core of a tissue
+    may be darker than its edge. A pixel of one tissue that looks like the other is sound.
     """
     sap = wood & ~heart
     levels = [np.median(_sample(colours, side if side.any() else wood), axis=0) for side in (heart, sap)]
@@ -84,7 +87,13 @@ def find_defects(
             for layer in (sound, residual * sound[..., None])
         )
         blurred = summed / np.maximum(share, 0.1)[..., None]
-        faint = _oddness(blurred, share > 0.5, shrink(heart * 1.0, factor) > 0.5, gap)
+        judged = share > 0.5
+        in_heart = shrink(heart * 1.0, factor) > 0.5
+        depth = _depth(shrink(wood * 1.0, factor) > 0.5, enlarged(pith, 1 / factor))
+        faint = _oddness(blurred, judged, in_heart, gap)
+        for tissue in (judged & in_heart, judged & ~in_heart):
+            blurred[tissue] -= _trend(blurred[tissue], depth[tissue], judged.sum() // _ZONES)
+        faint = np.minimum(faint, _oddness(blurred, judged, in_heart, gap))
         stains = ndimage.binary_propagation(faint > limit, mask=faint > 0.6 * limit)
         defects |= grown(stains, factor, wood.shape)
     return ndimage.binary_dilation(defects) & wood
@@ -93,17 +102,34 @@ def find_defects(
 def _oddness(residual: np.ndarray, judged: np.ndarray, heart: np.ndarray, gap: np.ndarray) -> np.ndarray:
     """Deviations from the nearest blend of the two tissues, in brightness or in all channels together."""
     oddness = np.zeros(judged.shape, np.float32)
-    if not judged.any():
-        return oddness
-    usual = _sample(residual, judged)
-    matrix = whitening(usual, wood_floor(len(gap)))
-    pixels, towards = residual[judged], gap @ matrix
-    along = pixels @ (matrix @ towards) / (towards @ towards + 1e-9)
-    pixels -= (np.clip(along + heart[judged], 0, 1) - heart[judged])[:, None] * gap
-    whitened = pixels @ matrix  # its first column is brightness alone
-    distance = np.sqrt(np.einsum("ij,ij->i", whitened, whitened))
-    oddness[judged] = np.maximum(np.abs(whitened[:, 0]), distance - math.sqrt(len(gap)) + 1)
+    for tissue, to_other in ((judged & heart, -gap), (judged & ~heart, gap)):
+        if not tissue.any():
+            continue
+        usual = _sample(residual, tissue if tissue.sum() >= _LEAST_TISSUE else judged)
+        matrix = whitening(usual, wood_floor(len(gap)))
+        whitened = residual[tissue] @ matrix  # its first column is brightness alone
+        towards = to_other @ matrix
+        whitened -= np.clip(whitened @ towards / (towards @ towards + 1e-9), 0, 1)[:, None] * towards
+        distance = np.sqrt(np.einsum("ij,ij->i", whitened, whitened))
+        oddness[tissue] = np.maximum(np.abs(whitened[:, 0]), distance - math.sqrt(len(gap)) + 1)
     return oddness
+
+
+def _depth(wood: np.ndarray, pith: complex) -> np.ndarray:
+    """(lines, samples) from 0 at the pith to 1 at the wood's edge."""
+    y, x = np.indices(wood.shape)
+    radius = np.abs(x + 1j * y - pith)
+    return radius / (radius + ndimage.distance_transform_edt(np.pad(wood, 1))[1:-1, 1:-1] + 1e-9)
+
+
+def _trend(values: np.ndarray, depth: np.ndarray, zone_size: int) -> np.ndarray:
+    """(pixels, channels) values as they change with depth: a line through the medians of zones of this size."""
+    if not len(values):
+        return values
+    zones = np.array_split(depth.argsort(), max(1, len(values) // max(zone_size, 1)))
+    middles = [np.median(depth[zone]) for zone in zones]
+    medians = np.array([np.median(values[zone], axis=0) for zone in zones])
+    return np.column_stack([np.interp(depth, middles, channel) for channel in medians.T])
 
 
 def _leniency(oddness: np.ndarray, rings: np.ndarray, pith: complex, wood: np.ndarray) -> np.ndarray:

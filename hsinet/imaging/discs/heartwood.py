@@ -23,6 +23,7 @@ _NOISE_FLOOR = 0.003  # in log units, so that a noiseless image does not make mu
 Verdict = Literal["heartwood", "none", "unsure"]
 _FAINT = 0.6  # of the least contrast: enough for a boundary that has every other mark of heartwood
 _STRICT = 1.5  # of the least contrast: needed on a piece of a disc, or round a small core
+_BULGE = 0.14  # of the radius: more than the lobes of heartwood reach beyond its narrower side
 _DARK_CORE = 0.2  # in log brightness, of the inner wood against the outer
 
 
@@ -206,12 +207,13 @@ def _allowed(steps: int) -> np.ndarray:
 
 
 def verdict(
-    found: Heartwood, cut: np.ndarray, darkening: float, colour: bool, min_contrast: float
+    found: Heartwood, outer: np.ndarray, cut: np.ndarray, darkening: float, colour: bool, min_contrast: float
 ) -> Verdict:
     """Judge the likeliest boundary.
 
     Args:
         found: That boundary.
+        outer: (angles,) radii of the wood's edge.
         cut: Which rays end on a sawn face or on the frame.
         darkening: How much darker the inner wood is than the outer, in log brightness.
         colour: Whether the image has only a photograph's bands, in which heartwood is the darker tissue.
@@ -219,9 +221,18 @@ def verdict(
     """
     whole = cut.mean() < 0.25
     if found.contrast >= min_contrast * (1 if whole and found.depth > 0.25 else _STRICT):
-        return "heartwood"
+        return "unsure" if _bulges(found.radii / outer, cut) else "heartwood"
     hinted = found.contrast >= _FAINT * min_contrast and (found.darker or not colour)
     if whole and hinted and colour and found.depth > 0.6 and found.support >= 0.85:
-        return "heartwood"
+        return "unsure" if _bulges(found.radii / outer, cut) else "heartwood"
     # With no boundary in view the wood may as well be all heartwood, its sapwood cut or weathered away.
     return "none" if whole and not hinted and darkening < _DARK_CORE else "unsure"
+
+
+def _bulges(depths: np.ndarray, cut: np.ndarray) -> bool:
+    """Whether a stretch of the boundary lies far nearer to the bark than the rest, as round wet sapwood.
+
+    ``depths`` are its (angles,) radii, as shares of the wood's. Those near a ``cut`` tell nothing.
+    """
+    depths = depths[around(cut * 1.0, 5) < 0.05]
+    return bool(len(depths) and np.ptp(np.quantile(depths, [0.25, 0.95])) > _BULGE)

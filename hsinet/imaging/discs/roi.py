@@ -53,7 +53,7 @@ class Disc:
     contrast: float  # of the candidate
     cut_off: float  # the share of the outer edge that lies on the frame
     plausible: bool  # false if the image shows neither rings nor a closed edge
-    unsure: bool  # whether a person must say which wood is heartwood
+    unsure: bool  # whether the finder cannot say which wood is heartwood
     confidence: float  # 0 to 1, for ordering a review; not a probability
 
 
@@ -78,8 +78,8 @@ def find_disc(
     cut = cut_rays(outer, centre, len(edge))
     found = find_heartwood(colours, rings, centre, edge, cut)
     candidate = outline(centre, np.minimum(found.radii, edge))
-    judged = verdict(found, cut, _darkening(colours, centre, edge), image.shape[2] <= 3, min_contrast)
-    unsure = heartwood is None and judged == "unsure"
+    judged = verdict(found, edge, cut, _darkening(colours, centre, edge), image.shape[2] <= 3, min_contrast)
+    unsure = judged == "unsure"
     if heartwood is None and (judged == "heartwood" or found.contrast >= min_contrast):
         heartwood = candidate
     if heartwood is not None and not len(heartwood):
@@ -230,8 +230,10 @@ class DiscRoi:
             "pith_x": round(float(drawn["pith"][0]), 2),
             "pith_y": round(float(drawn["pith"][1]), 2),
         }
-        if waits := disc.unsure and corrections.verdict != "accepted":
-            facts |= dict.fromkeys(["has_heartwood", "heartwood_share", "heartwood_area", "sapwood_area"])
+        is_traced = corrections.heartwood is not None and not corrections.heartwood_switched
+        waits = disc.unsure and not is_traced and corrections.verdict != "accepted"
+        if waits:
+            facts = dict.fromkeys(facts)
         notes, regions = self._notes(disc, corrections), [Region("", _TISSUES, facts)]
         return Segmentation(labels, regions, disc.confidence, notes, drawn, defects, waits=waits)
 
