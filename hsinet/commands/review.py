@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hsinet import progress
 from hsinet.commands.extract import open_extraction
-from hsinet.errors import InputError
+from hsinet.errors import InputError, some
 from hsinet.extraction.review_session import ReviewSession
 from hsinet.formats.atomic import claim
 from hsinet.formats.stored.corrections import VERDICTS
@@ -48,9 +48,12 @@ def review(
             threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
         while not server.finished.wait(0.2):  # an endless wait would not hear Ctrl-C on Windows
             pass
-    verdicts = {scan["name"]: scan["verdict"] for scan in server.session.listing()["scans"]}
+    scans = server.session.listing()["scans"]
+    verdicts = {scan["name"]: scan["verdict"] for scan in scans}
     counts = Counter(verdicts.values())
     note = f"{file} is up to date: {', '.join(f'{counts[verdict]} {verdict}' for verdict in VERDICTS)}."
+    if waiting := [scan["name"] for scan in scans if scan["waits"]]:
+        note += f" Still without spectra until they are reviewed: {some(waiting)}."
     progress.log.info(note)
     return Reviewed(verdicts, [note])
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
-import numpy as np
-
 from hsinet.errors import InputError
 from hsinet.extraction.batch import Extraction, Measured
+from hsinet.extraction.table import WAITING
 from hsinet.formats.stored.corrections import Corrections
 from hsinet.formats.stored.extract_record import pinned
 from hsinet.imaging.review.server import Json
@@ -24,6 +23,7 @@ class _State:
     number: int
     corrections: Corrections
     shared: dict[int, bool]
+    tab: object  # the browser's tab that left this state
 
 
 class ReviewSession:
@@ -38,7 +38,8 @@ class ReviewSession:
             self._confidence, key=lambda name: (not self._waits(name), _or_last(self._confidence[name]))
         )
         self._changes: Counter[int | None] = Counter()  # by scan; None counts those that reach every scan
-        self._history: list[_State] = []
+        self._undoable: list[_State] = []
+        self._redoable: list[_State] = []
         self._others_stale = False
         self._scan = lru_cache(maxsize=2)(extraction.scan)
         self._automatic = lru_cache(maxsize=2)(
@@ -73,7 +74,9 @@ class ReviewSession:
 
         A change that names the ``revision`` that it was made on is refused once there is a later one.
         """
-        name, everywhere = self._name(number), change.pop("everywhere", False)
+        name = self._name(number)
+        everywhere = change.pop("everywhere", False)
+        tab = change.pop("tab", None)
         if change.pop("revision", self._revision(number)) != self._revision(number):
             raise InputError(
                 f"{name} was changed in another tab, so this tab was out of date and your last change was not "
@@ -85,35 +88,55 @@ class ReviewSession:
             shared = {cluster: after.clusters[cluster] for cluster in map(int, change.get("clusters", {}))}
             unshared = {cluster: plant for cluster, plant in after.clusters.items() if cluster not in shared}
             after = changed(replace(after, clusters=unshared), {}, automatic)
-        back = _State(number, before, self._shared_labels(name, shared))
-        measured = self._enter(_State(number, after, shared), back)
-        self._history.append(back)
+        back = _State(number, before, self._shared_labels(name, shared), tab)
+        measured = self._enter(_State(number, after, shared, tab), back)
+        self._undoable.append(back)
+        self._redoable.clear()
         return self._view(number, after, measured)
 
-    def undo(self) -> Json:
+    def undo(self, request: Json) -> Json:
         """Take back the last change, whichever scan it was made on."""
-        if not self._history:
-            raise InputError("There is nothing to undo.")
-        state = self._history[-1]
-        name = self._names[state.number]
-        shared = self._shared_labels(name, state.shared)
-        measured = self._enter(state, _State(state.number, self._extraction.corrections(name), shared))
-        self._history.pop()
-        return self._view(state.number, state.corrections, measured)
+        return self._step("undo", self._undoable, self._redoable, request)
+
+    def redo(self, request: Json) -> Json:
+        """Make the change again that was last taken back."""
+        return self._step("redo", self._redoable, self._undoable, request)
 
     def refresh(self) -> Json:
-        """Bring the other scans in line with relabelled clusters."""
+        """Bring the other scans in line with relabelled clusters. ``lapsed`` names those that lost a verdict."""
         if self._others_stale:
             self._extraction.catch_up()
             self._others_stale = False
-        return self.listing()
+        listing = self.listing()
+        lapsed = [
+            scan["name"]
+            for scan in listing["scans"]
+            if scan["verdict"] == "unreviewed"
+            and self._extraction.corrections(scan["name"]).verdict == "accepted"
+        ]
+        return listing | {"lapsed": lapsed}
+
+    def _step(self, word: str, source: list[_State], target: list[_State], request: Json) -> Json:
+        """Go to the last state of ``source``, and put the way back on ``target``.
+
+        The request names its ``tab``, and the number of ``changes`` that it knows of.
+        """
+        if not source:
+            raise InputError(f"There is nothing to {word}.")
+        state, changes = source[-1], self._changes.total()
+        if request.get("tab") != state.tab or request.get("changes", changes) != changes:
+            raise InputError(f"The last change was made in another tab, so this tab cannot {word} it.")
+        name = self._names[state.number]
+        shared = self._shared_labels(name, state.shared)
+        back = replace(state, corrections=self._extraction.corrections(name), shared=shared)
+        measured = self._enter(state, back)
+        source.pop()
+        target.append(back)
+        return self._view(state.number, state.corrections, measured)
 
     def _waits(self, name: str) -> bool:
-        """Whether the scan's tissues have no spectra until someone has looked at them."""
-        rows = self._extraction.rows(name)
-        return bool(
-            any(rows.tissues) and rows.facts[0]["review"] == "unreviewed" and np.isnan(rows.spectra).all()
-        )
+        """Whether the scan has no spectra until someone has looked at it."""
+        return WAITING in self._extraction.rows(name).notes
 
     def _revision(self, number: int) -> int:
         return self._changes[number] + self._changes[None]
@@ -154,8 +177,10 @@ class ReviewSession:
         return view | {
             "number": number,
             "revision": self._revision(number),
-            "notes": measured.notes,
-            "canUndo": bool(self._history),
+            "notes": [note for note in measured.notes if note not in (WAITING, *view["doubts"])],
+            "changes": self._changes.total(),
+            "canUndo": bool(self._undoable),
+            "canRedo": bool(self._redoable),
             "othersStale": self._others_stale,
         }
 

@@ -98,7 +98,10 @@ def thumbnail(scan: Scan, found: Segmentation) -> bytes:
     if found.flagged is not None:
         picture.paste("red", mask=Image.fromarray(zoomed(found.flagged[::step, ::step])))
     pen = ImageDraw.Draw(picture)
-    for label, name in names.items() if len(names) <= _MOST_NAMES else ():
+    # Of many names, an even sample shows how they run.
+    for label, name in list(names.items())[
+        :: 1 if len(names) <= _MOST_NAMES else 2 * (len(names) // _MOST_NAMES) + 1
+    ]:
         if name and (under := labels == label).any():
             down, across = np.nonzero(under)
             # In the middle of the region or, if that is hollow, near its top.

@@ -28,10 +28,15 @@ class Tile:
         return data_url("image/jpeg", self.jpeg)
 
     @property
+    def shows_plots(self) -> bool:
+        return "imaged_share" in self.rows[0]
+
+    @property
     def remarks(self) -> list[str]:
         """What a person should know before trusting the scan's rows."""
         found = ["waits for review: the mask is a guess, and gave no spectra"] if self.waits else []
-        found += [f"{row['region']} is empty" for row in self.rows if row.get("empty")]
+        if empty := [row["region"] for row in self.rows if row.get("empty")]:
+            found.append(f"empty: {' '.join(empty)}")
         found += [
             f"no {key.removesuffix('_pixels')}"
             for key in ("heartwood_pixels", "pixels")

@@ -16,11 +16,11 @@ from playwright.sync_api import expect, sync_playwright
 
 import hsinet
 from hsinet.commands.review import serving
-from hsinet.extraction.scan_rows import image_rows
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.centroids import read_centroids, write_centroids
 from hsinet.formats.stored.corrections import corrections_file, read_corrections
 from hsinet.simulation.discs import simulate_disc, wood_spectra
+from hsinet.simulation.trays import simulate_tray
 
 NM = np.linspace(1069, 2284, 20)
 QUIET = [
@@ -410,23 +410,136 @@ def test_corrections_belong_to_their_kind_of_region(discs, page):
     pd.testing.assert_frame_equal(rows(extract(discs, "roi=disc", overwrite=True)), corrected)
 
 
-def test_a_disc_without_spectra_comes_first_and_says_why(discs, page, monkeypatch):
-    def unsure(source, scan, found, corrections, draw):
-        made = image_rows(source, scan, found, corrections, draw)
-        if source.file.stem == "clear" and not corrections.by_hand:
-            made.spectra[:] = np.nan
-        return made
-
-    monkeypatch.setattr("hsinet.extraction.scan_rows.image_rows", unsure)
-    os.utime(discs.with_name("clear.hdr"), (0, 0))
-    with serving(discs) as server:
+def test_a_waiting_oak_says_what_accepting_means_and_waits_until_it_is_drawn(shared, tmp_path, page):
+    name = "31_12_2025-03-12_20-15-47_G8_1x1_square_302_SWIR_Data_of_an_oak"
+    with Image.open(shared / "data/discs/oak_OF290.jpg") as photograph:
+        photograph.resize((320, 320)).save(tmp_path / f"{name}.png")
+    table = tmp_path / "oak.csv"
+    hsinet.extract(tmp_path, out=table, overrides=["roi=disc"])
+    with serving(table) as server:
         visit(page, server)
-        assert page.inner_text("#name") == "clear"
         assert "1 without spectra" in page.inner_text("#progress")
-        expect(page.locator("#waits")).to_be_visible()
-        press(page, "a")
-        assert page.inner_text("#progress") == "1 of 2 reviewed"
+        assert "Accept saves all the wood as sapwood. To add a heartwood" in page.inner_text("#waits")
+        assert page.locator("#tissue-names text").all_text_contents() == ["sapwood"]
+        pith = pith_of(page)
+        spot = pith + np.array([9, 20])
+        as_sapwood = seen(page, spot)[0].astype(int)
+
+        press(page, "h")
+        assert "Accept saves the two tissues" in page.inner_text("#waits")
+        assert rows(table).filter(regex=r"wood_\d|share|pith").isna().all(axis=None)
+        click(page, "#finish")
+        assert "still wait" in page.inner_text("#unfinished")
+        click(page, "#go-on")
+
+        line = drawn(page, "heartwood")
+        top = line[np.abs(np.angle((line - pith) @ [1, 1j] * 1j)).argmin()]
+        page.keyboard.down("Shift")
+        drag(page, top, (pith[0], 60))
+        page.keyboard.up("Shift")
         expect(page.locator("#waits")).to_be_hidden()
+        assert "heartwood" in page.locator("#tissue-names text").all_text_contents()
+        assert (seen(page, spot)[0] - as_sapwood) @ [1, 0, -1] > 40  # from blue to orange
+        for width in (1280, 390):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.eval_on_selector(".scroll", "table => table.scrollWidth <= table.clientWidth")
+    oak = rows(table).loc[name]
+    assert oak.heartwood_share > 0.5
+    assert oak.heartwood_pixels > 0.85 * oak.heartwood_area  # its dark core is sound, unlike its cracks
+
+
+def test_objects_are_named_merged_and_split(tmp_path, page):
+    empty = np.array([[True] * 3, [False] * 3, [False] * 3])
+    tray = simulate_tray(NM, (3, 3), empty=empty, touching=0, margin=1.4)
+    write_envi(tmp_path / "t.hdr", np.pad(tray.cube, ((9, 0), (0, 0), (0, 0)), "reflect"), NM)
+    table = extract(tmp_path / "seeds.csv", "roi=objects", "roi.grid=[3,3]")
+    first, second = (np.argwhere(tray.wells == well).mean(axis=0)[::-1] + np.array([0, 9]) for well in (4, 5))
+
+    def name_first(name):
+        drag(page, first)
+        page.keyboard.type(name)
+        with page.expect_response("**/scans/0"):
+            page.keyboard.press("Enter")
+        settle(page)
+
+    with serving(table) as server:
+        visit(page, server)
+        assert "unclear which row" in page.inner_text("#waits")
+        page.keyboard.press("n")
+        name_first("z9")
+        assert "from A1 to C3" in page.inner_text("#error")
+        name_first("a01")
+        assert rows(table)["empty"].tolist() == [False] * 6 + [True] * 3
+        assert page.locator("#names .empty").all_text_contents() == ["C1", "C2", "C3"]
+        areas = rows(table).area
+        page.keyboard.press("g")
+        drag(page, first, second)
+        assert rows(table).pixels["t_A1"] == areas["t_A1"] + areas["t_A2"]
+        press(page, "z")
+        page.keyboard.press("s")
+        drag(page, second - np.array([0, 11]), second + np.array([0, 11]))
+        assert "Several objects have the name 'A2'" in page.inner_text("#waits")
+        press(page, "a")
+    pd.testing.assert_series_equal(rows(table).area, areas)
+
+
+def test_nothing_moves_under_the_pointer_and_finish_names_lapsed_verdicts(pots, page):
+    with serving(pots) as server:
+        visit(page, server)
+        press(page, "a")
+        press(page, "a")
+        for width in (390, 1280):
+            page.set_viewport_size({"width": width, "height": 800})
+            page.locator("#cluster-1").scroll_into_view_if_needed()
+            box = page.locator("#cluster-1").bounding_box()
+            for level in (0.5, 0.4):
+                page.mouse.click(box["x"] + 5, box["y"] + 5)
+                settle(page)
+                assert page.locator("#cluster-1").bounding_box() == box
+                assert rows(pots)["740"]["b_1"] == pytest.approx(level)
+        click(page, "#cluster-1")
+        click(page, "#finish")
+        assert "since you accepted them, and that count as unreviewed (2): a, b." in page.inner_text(
+            "#unfinished"
+        )
+        assert not server.finished.is_set()
+        page.click("#finish-anyway")
+        expect(page.locator("#status")).to_contain_text("Finished")
+
+
+def test_redo_and_no_undo_of_another_tabs_work(pots, page):
+    with serving(pots) as server:
+        visit(page, server)
+        press(page, "a")
+        press(page, "r")
+        press(page, "Control+z")
+        assert rows(pots).review.tolist() == ["accepted", "unreviewed"]
+        press(page, "Control+Shift+z")
+        assert rows(pots).review.tolist() == ["accepted", "rejected"]
+        server.session.change(0, {"verdict": "rejected", "tab": "another"})
+        for _ in range(2):  # also once this tab has been brought up to date
+            press(page, "z")
+            assert "another tab" in page.inner_text("#error")
+    assert rows(pots).review.tolist() == ["rejected", "rejected"]
+
+
+def test_a_missing_scan_a_reload_and_the_keyboard(pots, page):
+    with serving(pots) as server:
+        visit(page, server)
+        page.uncheck("#everywhere")
+        page.reload()
+        settle(page)
+        assert not page.is_checked("#everywhere")
+        away = pots.with_name("b.hdr").rename(pots.with_name("away"))
+        press(page, "a")
+        assert (page.inner_text("#status"), rows(pots).review["a_1"]) == ("Saved", "accepted")
+        assert "b.hdr" in page.inner_text("#error")
+        away.rename(pots.with_name("b.hdr"))
+        press(page, "k")
+        page.focus("#next")
+        press(page, "Enter")
+        assert page.inner_text("#name") == "b"
+        expect(page.locator("#next")).to_be_focused()
 
 
 def test_a_stale_tab_says_so_and_drops_its_line(discs, page):

@@ -261,7 +261,7 @@ def _ways_to_lay(points: np.ndarray, count: int, edges: np.ndarray, size: comple
             fits[(index - index.min()).tobytes()] = _Lines(first, pitch, regularity)
     best = max(fits.values(), key=lambda fit: fit.regularity, default=_Lines(places.mean(), 2 * span, 0))
     rivals = [fit for fit in fits.values() if fit.regularity >= _POSSIBLE]
-    rivals = [fit for fit in rivals if fit is best or not shares_a_well(fit)]
+    rivals = [fit for fit in rivals if fit is best or (fit.pitch >= extent and not shares_a_well(fit))]
     ways = [fit.shifted(shift) for fit in rivals for shift in range(count - fit.index(places).max())]
     surplus = best.index(places).max() + 1 - count
     if (ways and surplus <= 0) or any(min(_margins(way, count, edges)) >= 0 for way in ways):

@@ -3,10 +3,12 @@
 import { byId, html, svg, swatch } from "./elements.js";
 
 const BOX = { left: 52, right: 346, top: 8, bottom: 194 };
+const MOST_IN_LEGEND = 12;
 const UNITS = { reflectance: "Reflectance", relative: "Signal (relative)", colour: "Colour value (0 to 1)" };
 
 export function drawChart({ wavelengths, spectra, quantity }) {
   const known = spectra.flatMap((spectrum) => spectrum.values).filter((value) => value !== null);
+  byId("chart").style.opacity = known.length ? 1 : 0.3;
   const x = axis(wavelengths, BOX.left, BOX.right);
   const y = axis(known.length ? known : [0, 1], BOX.bottom, BOX.top);
   const centred = { "text-anchor": "middle" };
@@ -28,7 +30,7 @@ export function drawChart({ wavelengths, spectra, quantity }) {
     ...spectra.map(({ values, colour }) => svg("path", { d: trace(values), stroke: colour })),
   );
   byId("legend").replaceChildren(
-    ...spectra.map(({ name, colour, values }) =>
+    ...(spectra.length > MOST_IN_LEGEND ? [] : spectra).map(({ name, colour, values }) =>
       html("span", {}, swatch(colour), values.some((value) => value !== null) ? name : `${name} (none)`),
     ),
   );

@@ -7,6 +7,7 @@ const STEEP = 2; // a hand that moves so much faster along a ray than across it 
 export const distance = (a, b) => Math.hypot(a[0] - b[0], a[1] - b[1]);
 const between = (from, to, share) => from.map((value, axis) => value + share * (to[axis] - value));
 const edgesOf = (outline) => outline.map((from, i) => [from, outline[(i + 1) % outline.length]]);
+const meanOf = (points) => [0, 1].map((axis) => points.reduce((sum, point) => sum + point[axis], 0) / points.length);
 const withinTurn = (angle) => angle - TURN * Math.floor(angle / TURN);
 const shortWay = (angle) => angle - TURN * Math.round(angle / TURN);
 
@@ -17,6 +18,22 @@ export function gapToOutline(point, outline) {
     return distance(point, between(from, to, Math.min(Math.max(along, 0), 1)));
   });
   return Math.min(...gaps);
+}
+
+// Where each tissue's name stands: the sapwood's where that is widest, if there is any.
+export function tissuePlaces(outer, heartwood, pith) {
+  const middle = meanOf(outer);
+  if (!heartwood) return { sapwood: between(middle, outer.reduce((a, b) => (b[1] < a[1] ? b : a)), 0.5) };
+  const angle = (point) => Math.atan2(point[1] - pith[1], point[0] - pith[0]);
+  const best = (items, score) => items.map((item) => [score(item), item]).reduce((a, b) => (b[0] > a[0] ? b : a))[1];
+  const pairs = outer
+    .filter((_, i) => i % Math.ceil(outer.length / 24) === 0)
+    .map((edge) => [best(heartwood, (point) => -Math.abs(shortWay(angle(point) - angle(edge)))), edge]);
+  const width = ([inner, edge]) => distance(edge, pith) - distance(inner, pith);
+  // A name is wide, so it fits best above or below the heartwood.
+  const widest = best(pairs, (pair) => width(pair) * (0.3 + Math.abs(Math.sin(angle(pair[1])))));
+  const places = { heartwood: between(pith, best(heartwood, (point) => -point[1]), 0.5) };
+  return width(widest) > 0 ? { ...places, sapwood: between(...widest, 0.5) } : places;
 }
 
 // One drag of an outline. The result depends on the outline as it was picked up and on the pointer's path,
@@ -105,6 +122,6 @@ function subdivided(outline) {
 
 // Rays start at the pith, unless it lies near the edge or outside, as in a half disc.
 function centreOf(points, pith) {
-  const middle = [0, 1].map((axis) => points.reduce((sum, point) => sum + point[axis], 0) / points.length);
+  const middle = meanOf(points);
   return distance(pith, middle) < gapToOutline(middle, points) / 2 ? pith : middle;
 }

@@ -2,21 +2,36 @@
 
 import { drawChart } from "./chart.js";
 import { byId, set } from "./elements.js";
-import { drawClusters, drawFacts, drawList, drawNotices } from "./panels.js";
+import { drawClusters, drawFacts, drawList, drawNotices, drawUnfinished } from "./panels.js";
 import { Stage } from "./stage.js";
 
 const ENDED =
   "This review has ended, or hsinet was stopped, so nothing is saved from this tab. " +
   "Run hsinet review again, and open the address that it prints.";
+const TOOL_HINTS = {
+  paint: "Drag over what should be left out.",
+  erase: "Drag over your own paint, or over wood that is marked as a defect, to take it back.",
+  split: "Draw a line right through an object, where it should be split.",
+  merge: "Draw a line from one piece to the other, to make them one object.",
+  rename: "Click an object to give it its name. The others follow from it.",
+};
 const main = document.querySelector("main");
-const stage = new Stage(change, (number) => {
-  markCluster(number, !view.clusters.find((cluster) => cluster.number === number).plant);
-});
+const stage = new Stage(
+  change,
+  (number) => markCluster(number, !view.clusters.find((cluster) => cluster.number === number).plant),
+  nameObject,
+);
+// These two outlast a reload.
+const tab = (sessionStorage.tab ??= `${Math.random()}`);
+byId("everywhere").checked = sessionStorage.everywhere !== "false";
+byId("everywhere").onchange = ({ target }) => (sessionStorage.everywhere = target.checked);
 let scans = [];
 let view = null; // the server's last word on the scan that is shown
 let queue = Promise.resolve();
 let waiting = 0;
 let failures = 0;
+let outcome = ""; // of the tasks so far, for the status line
+let focused = ""; // the id of the control that had the focus before them
 
 async function request(path, body) {
   const options = body && { method: "POST", body: JSON.stringify(body) };
@@ -30,8 +45,12 @@ async function request(path, body) {
 
 // Run the tasks in order. Only the last one's view is drawn, so a slow answer never undoes a later edit.
 // A failure drops the tasks behind it, which were asked for on the strength of what was not saved.
-function enqueue(task, { leaving = false, done = "Saved" } = {}) {
-  waiting += 1;
+// `done` and `failed` are its outcome in words; one that only opens a scan has none, and leaves the last standing.
+function enqueue(task, { leaving = false, done = "Saved", failed = "Not done" } = {}) {
+  if (waiting++ === 0) {
+    outcome = "";
+    focused = document.activeElement.id;
+  }
   set(document.body, { "aria-busy": true });
   byId("status").textContent = "Working…";
   byId("error").hidden = true;
@@ -40,17 +59,22 @@ function enqueue(task, { leaving = false, done = "Saved" } = {}) {
   const failuresBefore = failures;
   queue = queue.then(async () => {
     try {
-      if (failures === failuresBefore) view = (await task()) ?? view;
+      if (failures === failuresBefore) {
+        view = (await task()) ?? view;
+        outcome = done || outcome;
+      }
     } catch (error) {
       if (view) view = await request(`scans/${view.number}`).catch(() => view);
       failures += 1;
+      outcome = failed || outcome;
       stage.drop();
       Object.assign(byId("error"), { hidden: false, textContent: error.message });
     }
     if (waiting === 1 && view) await draw();
     if (--waiting) return;
     main.inert = byId("cluster-panel").inert = false;
-    byId("status").textContent = byId("error").hidden ? done : "Not done";
+    if (document.activeElement === document.body && focused) byId(focused)?.focus({ preventScroll: true });
+    byId("status").textContent = outcome;
     set(document.body, { "aria-busy": false });
   });
 }
@@ -61,10 +85,10 @@ let wanted = 0;
 function open(number) {
   if (!scans[number]) return;
   wanted = number;
-  enqueue(() => request(`scans/${number}`), { leaving: true, done: "" });
+  enqueue(() => request(`scans/${number}`), { leaving: true, done: "", failed: "" });
 }
 
-const save = (number, body) => request(`scans/${number}`, { ...body, revision: view.revision });
+const save = (number, body) => request(`scans/${number}`, { ...body, tab, revision: view.revision });
 
 function change(body) {
   const number = (wanted = view.number);
@@ -74,19 +98,49 @@ function change(body) {
 function giveVerdict(verdict, click) {
   if (click.detail > 1) return; // the second click of a double click would fall on the next scan
   const number = (wanted = view.number);
-  enqueue(
-    async () => {
-      view = await save(number, { verdict });
-      return scans[number + 1] && request(`scans/${(wanted = number + 1)}`);
-    },
-    { leaving: true },
-  );
+  enqueue(() => save(number, { verdict }), { leaving: true });
+  open(number + 1);
 }
 
-async function undo() {
-  const undone = await request("undo", {});
-  wanted = undone.number;
-  return undone;
+function step(direction, done) {
+  const task = async () => {
+    const answer = await request(direction, { tab, changes: view.changes });
+    wanted = answer.number;
+    return answer;
+  };
+  enqueue(task, { leaving: true, done });
+}
+
+// Show a dialog, and say whether it was answered with yes.
+function ask(dialog) {
+  dialog.returnValue = "";
+  dialog.showModal();
+  return new Promise((answer) => (dialog.onclose = () => answer(dialog.returnValue === "yes")));
+}
+
+async function nameObject(point) {
+  byId("new-name").value = "";
+  if (await ask(byId("naming"))) change({ edit: { action: "name", points: [point], name: byId("new-name").value } });
+}
+
+function finish() {
+  const task = async () => {
+    view = { ...view, ...(await request("finish", {})), othersStale: false };
+    document.body.inert = true;
+  };
+  enqueue(task, { done: "Finished. The table is up to date, and you can close this page." });
+}
+
+// The other scans are read again first, since that may cost them their verdicts.
+function askToFinish() {
+  const task = async () => {
+    const listing = await request("refresh", {});
+    const [first] = drawUnfinished(listing);
+    if (first === undefined) finish();
+    else ask(byId("finishing")).then((yes) => (yes ? finish() : open(scans.findIndex((scan) => scan.name === first))));
+    return { ...view, ...listing, othersStale: false };
+  };
+  enqueue(task, { done: "" });
 }
 
 function markCluster(number, plant) {
@@ -97,14 +151,22 @@ async function draw() {
   scans = view.scans;
   const { name, verdict } = scans[view.number];
   history.replaceState(null, "", `#${encodeURIComponent(name)}`);
-  byId("name").textContent = name;
+  Object.assign(byId("name"), { textContent: name, title: name });
   set(byId("accept"), { "aria-pressed": verdict === "accepted" });
   set(byId("reject"), { "aria-pressed": verdict === "rejected" });
-  byId("previous").disabled = Math.max(wanted, view.number) === 0;
-  byId("next").disabled = Math.min(wanted, view.number) === scans.length - 1;
+  // A button that is truly disabled would lose the focus.
+  const usable = {
+    previous: Math.max(wanted, view.number) > 0,
+    next: Math.min(wanted, view.number) < scans.length - 1,
+    undo: view.canUndo,
+    redo: view.canRedo,
+    refresh: view.othersStale,
+  };
+  for (const [id, isUsable] of Object.entries(usable)) set(byId(id), { "aria-disabled": !isUsable });
   set(byId("heartwood"), { "aria-pressed": Boolean(view.disc?.heartwood) }).hidden = !view.disc;
-  byId("undo").disabled = !view.canUndo;
-  byId("refresh").hidden = !view.othersStale;
+  for (const [id, edit] of Object.entries({ split: "split", merge: "merge", rename: "name" }))
+    byId(id).hidden = !view.edits.includes(edit);
+  if (stage.tool && byId(stage.tool).hidden) takeTool(null);
   drawFacts(view);
   drawNotices(view);
   drawList(scans, view.number, open);
@@ -118,15 +180,14 @@ function drawHint() {
   let hint = "Drag to pan.";
   if (view.disc) hint = "Drag the pith or a boundary; hold Shift to scale a whole boundary.";
   if (view.clusters) hint = "Point at a pixel to see its cluster; click to switch it between plant and background.";
-  if (stage.brush === "paint") hint = "Drag over what should be left out.";
-  if (stage.brush === "erase") hint = `Drag over your own paint${view.disc ? ", or wood marked as a defect," : ""} to take it back.`;
+  hint = TOOL_HINTS[stage.tool] ?? hint;
   const leftOut = view.disc ? "Red pixels" : "Dimmed and red pixels";
   byId("hint").textContent = `${hint} Scroll to zoom. ${leftOut} are left out.`;
 }
 
-function takeBrush(brush) {
-  stage.brush = stage.brush === brush ? null : brush;
-  for (const id of ["paint", "erase"]) set(byId(id), { "aria-pressed": stage.brush === id });
+function takeTool(tool) {
+  stage.tool = stage.tool === tool ? null : tool;
+  for (const id of Object.keys(TOOL_HINTS)) set(byId(id), { "aria-pressed": stage.tool === id });
   drawHint();
 }
 
@@ -135,31 +196,31 @@ const actions = {
   next: () => open(wanted + 1),
   accept: (click) => giveVerdict("accepted", click),
   reject: (click) => giveVerdict("rejected", click),
-  undo: () => enqueue(undo, { leaving: true, done: "Undone" }),
-  paint: () => takeBrush("paint"),
-  erase: () => takeBrush("erase"),
+  undo: () => step("undo", "Undone"),
+  redo: () => step("redo", "Redone"),
+  ...Object.fromEntries(Object.keys(TOOL_HINTS).map((tool) => [tool, () => takeTool(tool)])),
   masks: () => stage.showMasks(!stage.masksShown),
-  heartwood: () => change({ heartwood: view.disc.heartwood ? [] : view.disc.candidate }),
+  heartwood: () => change({ heartwood: view.disc.heartwood ? [] : view.disc.candidate, switched: true }),
   fit: () => stage.fit(),
   reset: () => change({ reset: true }),
   refresh: () => enqueue(() => request("refresh", {}).then(() => request(`scans/${view.number}`))),
-  finish: () =>
-    enqueue(async () => {
-      view = { ...view, ...(await request("finish", {})), othersStale: false };
-      document.body.inert = true;
-    }, { done: "Finished. The table is up to date, and you can close this page." }),
+  finish: askToFinish,
 };
-for (const [id, action] of Object.entries(actions)) byId(id).onclick = action;
+for (const [id, action] of Object.entries(actions))
+  byId(id).onclick = (click) => byId(id).getAttribute("aria-disabled") === "true" || action(click);
 
 document.addEventListener("keydown", (event) => {
-  const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
-  const modified = event.altKey || ((event.ctrlKey || event.metaKey) && key !== "z");
+  let key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
+  if (key === "z" && event.shiftKey) key = "y";
+  const modified = event.altKey || ((event.ctrlKey || event.metaKey) && key !== "z" && key !== "y");
   const onSlider = event.target === byId("brush") && key.startsWith("Arrow");
   if (key === "Escape" && stage.drag) stage.drop();
-  if (modified || onSlider || stage.drag || main.inert || document.body.inert) return;
+  if (modified || onSlider || stage.drag || main.inert || document.body.inert || document.querySelector("dialog[open]")) return;
   const button = [...document.querySelectorAll("[data-keys]")].find(({ dataset }) => dataset.keys.split(" ").includes(key));
   if (key === "[" || key === "]") byId("brush").stepUp(key === "]" ? 1 : -1);
-  if (!button || button.hidden || (event.repeat && ["accept", "reject"].includes(button.id))) return;
+  // A key that is held down gives one verdict, also if it is Enter on the button.
+  if (event.repeat && ["accept", "reject"].includes((button ?? event.target).id)) return event.preventDefault();
+  if (!button || button.hidden) return;
   event.preventDefault();
   button.click();
 });
@@ -176,5 +237,5 @@ enqueue(
     wanted = named >= 0 ? named : Math.max(0, scans.findIndex((scan) => scan.verdict === "unreviewed"));
     return request(`scans/${wanted}`);
   },
-  { leaving: true, done: "" },
+  { leaving: true, done: "", failed: "" },
 );

@@ -5,7 +5,7 @@ GET  /TOKEN/scans            the list
 GET  /TOKEN/scans/N          one scan's masks and spectra
 GET  /TOKEN/scans/N/picture  a PNG of the scan
 POST /TOKEN/scans/N          change it
-POST /TOKEN/undo, /TOKEN/refresh, /TOKEN/finish
+POST /TOKEN/undo, /TOKEN/redo, /TOKEN/refresh, /TOKEN/finish
 """
 
 import json
@@ -47,7 +47,8 @@ class Session(Protocol):
     def view(self, number: int) -> Json: ...
     def picture(self, number: int) -> bytes: ...
     def change(self, number: int, change: Json) -> Json: ...
-    def undo(self) -> Json: ...
+    def undo(self, request: Json) -> Json: ...
+    def redo(self, request: Json) -> Json: ...
     def refresh(self) -> Json: ...
 
 
@@ -111,7 +112,9 @@ class _Handler(BaseHTTPRequestHandler):
             case "POST", _, re.Match() as scan if not scan[2]:
                 self._json(session.change(int(scan[1]), body))
             case "POST", "undo", _:
-                self._json(session.undo())
+                self._json(session.undo(body))
+            case "POST", "redo", _:
+                self._json(session.redo(body))
             case "POST", "refresh", _:
                 self._json(session.refresh())
             case "POST", "finish", _:

@@ -1,20 +1,21 @@
 // The scan under its masks: zoom, pan, drag and paint. Coordinates are the scan's own pixels.
 
 import { byId, set, svg } from "./elements.js";
-import { Trace, distance, gapToOutline } from "./outlines.js";
+import { Trace, distance, gapToOutline, tissuePlaces } from "./outlines.js";
 
 const GRAB = 12; // screen pixels within which a line or the pith is picked up
 const stage = byId("stage");
 
 export class Stage {
-  brush = null; // "paint", "erase" or none
+  tool = null; // "paint", "erase", "split", "merge", "rename" or none
   masksShown = true;
   drag = null;
   disc = null; // the saved lines, or those on their way to be saved
 
-  // onChange gets a change for the server; onCluster gets the number of a cluster that was clicked.
-  constructor(onChange, onCluster) {
-    Object.assign(this, { onChange, onCluster });
+  // onChange gets a change for the server; onCluster the number of a cluster that was clicked, and onName the
+  // point of an object that is to be named.
+  constructor(onChange, onCluster, onName) {
+    Object.assign(this, { onChange, onCluster, onName });
     stage.addEventListener("pointerdown", (event) => this.press(event));
     stage.addEventListener("pointermove", (event) => this.move(event));
     stage.addEventListener("pointerup", (event) => this.release(event));
@@ -67,7 +68,9 @@ export class Stage {
     const { step, borders = [], names = [] } = this.view;
     set(byId("regions"), { transform: `translate(${-step / 2} ${-step / 2}) scale(${step})` });
     byId("borders").replaceChildren(...borders.map(({ path, colour }) => svg("path", { d: path, stroke: colour })));
-    byId("names").replaceChildren(...names.map(({ name, x, y }) => svg("text", { x, y, dy: "-.3em" }, name)));
+    byId("names").replaceChildren(
+      ...names.map(({ name, x, y, empty }) => svg("text", { x, y, dy: this.view.edits.includes("name") ? ".35em" : "-.3em", class: empty ? "empty" : "" }, name)),
+    );
     byId("borders").classList.toggle("fine", Boolean(this.view.clusters));
   }
 
@@ -75,18 +78,28 @@ export class Stage {
   drawLines() {
     const { drag } = this;
     const { outer, heartwood, pith } = { ...this.disc, ...drag?.lines };
-    set(byId("outer-line"), { points: outer?.join(" ") ?? "" });
-    set(byId("heartwood-line"), { points: heartwood?.join(" ") ?? "" });
+    for (const id of ["outer-line", "wood-edge"]) set(byId(id), { points: outer?.join(" ") ?? "" });
+    for (const id of ["heartwood-line", "heartwood-tint"]) set(byId(id), { points: heartwood?.join(" ") ?? "" });
+    set(byId("sapwood-tint"), { d: [outer, heartwood].map((line) => (line ? `M${line.join(" ")}Z` : "")).join("") });
+    const tissues = outer ? Object.entries(tissuePlaces(outer, heartwood, pith)) : [];
+    byId("tissue-names").replaceChildren(...tissues.map(([name, [x, y]]) => svg("text", { x, y, dy: ".35em" }, name)));
+    set(byId("tissue-names"), { "font-size": 16 * this.pixel, "stroke-width": 4 * this.pixel });
     set(byId("pith"), pith ? { cx: pith[0], cy: pith[1], r: 7 * this.pixel } : { r: 0 });
     const points = drag?.what === "stroke" ? [drag.start, ...drag.points].join(" ") : "";
-    set(byId("stroke"), { points, class: this.brush ?? "", "stroke-width": 2 * this.brushRadius });
-    const size = this.pixel / this.view.step;
-    set(byId("names"), { "font-size": 16 * size, "stroke-width": 4 * size });
+    set(byId("stroke"), { points, class: this.tool ?? "", "stroke-width": 2 * (this.isBrush ? this.brushRadius : this.pixel) });
+    const { shape, names, step } = this.view;
+    const room = Math.sqrt((shape[0] * shape[1]) / (names?.length || 1)); // for each name
+    const size = Math.min(16 * this.pixel, 0.3 * room) / step;
+    set(byId("names"), { "font-size": size, "stroke-width": size / 4 });
   }
 
   // The size of one screen pixel, in the scan's pixels.
   get pixel() {
     return 1 / stage.getScreenCTM().a;
+  }
+
+  get isBrush() {
+    return this.tool === "paint" || this.tool === "erase";
   }
 
   get brushRadius() {
@@ -109,7 +122,7 @@ export class Stage {
   press(event) {
     if (!this.view || event.button === 2) return;
     const start = this.pointOf(event);
-    const what = event.button === 1 ? "pan" : this.brush ? "stroke" : (this.handleAt(start) ?? "pan");
+    const what = event.button === 1 ? "pan" : this.tool && this.tool !== "rename" ? "stroke" : (this.handleAt(start) ?? "pan");
     this.drag = { what, start, screen: [event.clientX, event.clientY], points: [start], moved: false };
     if (what === "stroke") this.showMasks(true);
     if (what === "heartwood" || what === "outer")
@@ -135,8 +148,12 @@ export class Stage {
     if (!this.drag) return;
     const { what, moved, points, start, lines } = this.drag;
     this.drag = null;
-    if (what === "stroke") {
-      this.onChange({ stroke: { points, radius: this.brushRadius, restores: this.brush === "erase" } });
+    if (what === "stroke" && this.isBrush) {
+      this.onChange({ stroke: { points, radius: this.brushRadius, restores: this.tool === "erase" } });
+    } else if (what === "stroke") {
+      if (moved) this.onChange({ edit: { action: this.tool, points } });
+    } else if (this.tool === "rename") {
+      if (!moved && event.button === 0) this.onName(start);
     } else if (lines) {
       Object.assign(this.disc, lines);
       this.onChange(lines);
@@ -152,10 +169,10 @@ export class Stage {
   }
 
   hover(point) {
-    const brush = point && this.brush;
+    const brush = point && this.isBrush;
     set(byId("cursor"), brush ? { cx: point[0], cy: point[1], r: this.brushRadius } : { r: 0 });
-    stage.style.cursor = brush ? "crosshair" : point && this.handleAt(point) ? "grab" : "";
-    this.highlight(point && !this.brush && !this.drag ? this.clusterAt(point) : null);
+    stage.style.cursor = this.tool ? "crosshair" : point && this.handleAt(point) ? "grab" : "";
+    this.highlight(point && !this.tool && !this.drag ? this.clusterAt(point) : null);
   }
 
   zoom(event) {

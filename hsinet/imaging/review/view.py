@@ -3,7 +3,8 @@
 import base64
 import io
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,14 +15,14 @@ from scipy import ndimage
 
 from hsinet.errors import InputError, some
 from hsinet.formats.bands import Bands
-from hsinet.formats.stored.corrections import Corrections
+from hsinet.formats.stored.corrections import EDITS, Corrections, Edit, Stroke
 from hsinet.imaging.discs.geometry import mean_distance
 from hsinet.imaging.regions import MASK_COLOURS, Segmentation
 from hsinet.imaging.scan import Scan
 
 _MOST_NAMES = 400
 _SIDE = 1400  # pixels shown, at most, along the longer side
-_MOST_ROWS = 30
+_MOST_ROWS = 400
 _LEFT_OUT = (230, 0, 60, 130)
 _DIMMED = (0, 0, 0, 140)
 _OUTLINES = ("outer", "heartwood")
@@ -46,13 +47,17 @@ def scan_view(
     }
     colours = MASK_COLOURS if len(names) > 1 else MASK_COLOURS[1:2]  # orange is lost on a seed or on wood
     unnamed = "whole scan" if np.logical_or(found.labels, painted).all() else "sample"
+    rows = rows.head(_MOST_ROWS)
     spectra, bands = [], set()
-    for region, (_, row) in zip(found.regions[:_MOST_ROWS], rows.iterrows(), strict=False):
-        for tissue, label in region.tissues.items():
-            bands.update(headers := Bands.of(scan.wavelengths, tissue).headers)
-            name, colour = names[label] or unnamed, colours[(label - 1) % len(colours)]
-            spectra.append({"name": name, "colour": colour, "values": _plain(row[headers])})
-    facts = rows.drop(columns=[*bands, "file", "quantity", "review"]).head(_MOST_ROWS)
+    for tissue in found.regions[0].tissues:
+        headers = Bands.of(scan.wavelengths, tissue).headers
+        bands.update(headers)
+        for region, values in zip(found.regions, _plain(rows[headers]), strict=False):
+            label = region.tissues[tissue]
+            colour = colours[(label - 1) % len(colours)]
+            spectra.append({"name": names[label] or unnamed, "colour": colour, "values": values})
+    # What repeats the scan's name, which may be very long, would push the values out of view.
+    facts = rows.drop(columns=[*bands, "id", "file", "tray", "quantity", "review"], errors="ignore")
     view = {
         "shape": scan.shape,
         "step": step,
@@ -60,16 +65,14 @@ def scan_view(
         "wavelengths": scan.wavelengths.tolist(),
         "quantity": scan.quantity,
         "spectra": spectra,
-        "facts": [[name, *_plain(column)] for name, column in facts.items()],
+        "facts": [list(facts.columns), *_plain(facts)],
+        "doubts": found.editable.get("doubts", []),
+        "edits": _possible_edits(found.editable),
     }
     if disc:
         view["disc"] = _disc(found.editable, corrections)
     else:
-        view["borders"] = [
-            {"colour": colour, "path": border_path(labels * ((labels - 1) % len(colours) == i))}
-            for i, colour in enumerate(colours[: len(names)])
-        ]
-        view["names"] = name_places(labels, names)
+        view |= _regions(found, step, names, colours)
     if "clusters" in found.editable:
         view |= _clusters(
             found.editable["clusters"][::step, ::step], found.editable["plant"], scan.preview(step)
@@ -78,16 +81,21 @@ def scan_view(
 
 
 def changed(corrections: Corrections, change: dict[str, Any], automatic: Segmentation) -> Corrections:
-    """``change`` holds fields to replace, a ``stroke`` or ``clusters`` to add, or ``reset``.
+    """``change`` holds fields to replace; a ``stroke``, ``edit`` or ``clusters`` to add; or ``reset``.
 
-    ``reset`` leaves the verdict alone. A drawn heartwood that is switched off is kept aside.
+    ``reset`` leaves the verdict alone. A ``heartwood`` that is ``switched`` on or off was not drawn, and a drawn one
+    that is switched off is kept aside.
     """
     editable, shape = automatic.editable, automatic.labels.shape
     allowed = {"verdict", "stroke", "reset", *(editable.keys() & {"pith", "clusters", *_OUTLINES})}
+    allowed |= {"switched"} if "heartwood" in change else set()
+    allowed |= {"edit"} if "objects" in editable else set()
     if unknown := change.keys() - allowed:
         raise InputError(f"This scan has no {some(sorted(unknown))} to change.")
     if not isinstance(change.get("clusters", {}), dict):
         raise InputError("clusters must say of each cluster's number whether it is plant.")
+    if "edit" in change or (change.get("reset") and corrections.edits):
+        corrections = replace(corrections, plants={})  # plants that are split or merged are numbered anew
     if change.get("reset"):
         corrections = Corrections(
             verdict=corrections.verdict, plants=corrections.plants, seen=corrections.seen
@@ -97,25 +105,85 @@ def changed(corrections: Corrections, change: dict[str, Any], automatic: Segment
     content = corrections.to_json() | change | {"shape": shape}
     content["clusters"] = corrections.clusters | change.get("clusters", {})
     if "heartwood" in change:
-        drawn = corrections.heartwood or corrections.heartwood_aside
-        content["heartwood_aside"] = drawn if change["heartwood"] == [] else ()
-        switched_on = corrections.heartwood == () and change["heartwood"]
-        untouched = not drawn and corrections.pith is None and corrections.outer is None
-        if untouched and switched_on and editable["heartwood"] is not None:
-            content["heartwood"] = None  # switched on again, it is the automatic one
-    content["strokes"] = [*content["strokes"], *([change["stroke"]] if "stroke" in change else [])]
+        content |= _heartwood_change(corrections, change, editable["heartwood"] is not None)
+    for one, several in (("stroke", "strokes"), ("edit", "edits")):
+        if one in change:
+            content[several] = [*content[several], change[one]]
     try:
         result = Corrections.from_json(content, "The change")
     except InputError:
         raise InputError(f"The change to {some(change)} is not well formed, so it was not made.") from None
-    for points in (result.outer, result.heartwood, *(stroke.points for stroke in result.strokes)):
+    for points in (result.outer, result.heartwood, *(line.points for line in result.strokes + result.edits)):
         if points and (len(points) > _MOST_POINTS or np.abs(points).max() > 10 * max(shape)):
             raise InputError(
                 f"An outline or stroke must stay near the scan, with at most {_MOST_POINTS} points."
             )
     if not all(0 <= number < len(editable["plant"]) for number in result.clusters):
         raise InputError(f"The clusters are numbered from 0 to {len(editable['plant']) - 1}.")
+    if "edit" in change:
+        result = replace(result, edits=(*result.edits[:-1], _checked_edit(result.edits[-1], editable)))
     return replace(result, sizes=_sizes(result, automatic))
+
+
+def _heartwood_change(corrections: Corrections, change: dict[str, Any], was_found: bool) -> dict[str, Any]:
+    """The stored fields of the heartwood after a change to it. ``was_found`` is whether the finder gave one."""
+    drawn = (
+        corrections.heartwood_aside or (not corrections.heartwood_switched and corrections.heartwood) or ()
+    )
+    if change["heartwood"] == []:
+        return {"heartwood_aside": drawn, "heartwood_switched": True}
+    is_guess = bool(change.get("switched")) and not drawn
+    fields: dict[str, Any] = {"heartwood_aside": (), "heartwood_switched": is_guess}
+    if is_guess and was_found and corrections.pith is None and corrections.outer is None:
+        fields |= {"heartwood": None, "heartwood_switched": False}  # it is the automatic one again
+    return fields
+
+
+def _possible_edits(editable: dict[str, Any]) -> list[str]:
+    return [action for action in EDITS if ("wells" if action == "name" else "objects") in editable]
+
+
+def _checked_edit(edit: Edit, editable: dict[str, Any]) -> Edit:
+    """The edit, with its name spelt as in the table. One that meets no object is refused."""
+    if edit.action not in _possible_edits(editable):
+        raise InputError(f"This scan has no objects to {edit.action}.")
+    if edit.action != "name":
+        if not editable["objects"][Stroke(edit.points, 1).cover(editable["objects"].shape)].any():
+            raise InputError(f"Draw the line across what you want to {edit.action}.")
+        return edit
+    wells = editable["wells"]
+    name = re.sub(r"(?<!\d)0+", "", edit.name.strip().upper())
+    if name not in wells:
+        raise InputError(
+            f"There is no {edit.name!r} in this tray. Its names run from {wells[0]} to {wells[-1]}."
+        )
+    if not edit.label_in(editable["objects"]):
+        raise InputError("Click on the object that you want to name.")
+    return replace(edit, name=name)
+
+
+def _regions(
+    found: Segmentation, step: int, names: Mapping[int, str], colours: Sequence[str]
+) -> dict[str, Any]:
+    """Outlines and names. Objects that share a row are shown apart, and a grid's empty wells are named too."""
+    labels = found.labels[::step, ::step].astype(int)
+    pieces = (
+        found.editable["objects"][::step, ::step] * (labels > 0) if "objects" in found.editable else labels
+    )
+    label_of = np.zeros(pieces.max() + 1, int)
+    label_of[pieces] = labels
+    borders = [
+        {"colour": colour, "path": border_path(pieces * ((labels - 1) % len(colours) == index))}
+        for index, colour in enumerate(colours[: len(names)])
+    ]
+    piece_names = {piece: names.get(label, "") for piece, label in enumerate(label_of.tolist())}
+    places = name_places(pieces, piece_names, centred="wells" in found.editable)
+    for label, centre in enumerate(found.editable.get("centres", [])[:_MOST_NAMES], 1):
+        if label not in label_of:
+            places.append(
+                {"name": names[label], "x": centre.real / step, "y": centre.imag / step, "empty": True}
+            )
+    return {"borders": borders, "names": places}
 
 
 def shown_step(scan: Scan) -> int:
@@ -136,15 +204,16 @@ def border_path(labels: np.ndarray) -> str:
     return "".join([*across, *down])
 
 
-def name_places(labels: np.ndarray, names: Mapping[int, str]) -> list[dict[str, Any]]:
-    """Each name, with the middle of its region's top edge."""
+def name_places(labels: np.ndarray, names: Mapping[int, str], centred: bool) -> list[dict[str, Any]]:
+    """Each name, with the middle of its region's top edge or, if ``centred``, of its box."""
     places = []
     for label, box in enumerate(ndimage.find_objects(labels, _MOST_NAMES), 1):
         if box and names.get(label):
             top = np.flatnonzero(labels[box][0] == label)
-            places.append(
-                {"name": names[label], "x": box[1].start + int(top[len(top) // 2]) + 0.5, "y": box[0].start}
-            )
+            x, y = box[1].start + int(top[len(top) // 2]) + 0.5, box[0].start
+            if centred:
+                y, x = ((side.start + side.stop) / 2 for side in box)
+            places.append({"name": names[label], "x": x, "y": y})
     return places
 
 
@@ -187,8 +256,9 @@ def _data_url(pixels: np.ndarray) -> str:
     return "data:image/png;base64," + base64.b64encode(png(pixels)).decode()
 
 
-def _plain(values: pd.Series) -> list[Any]:
-    return [None if pd.isna(value) else np.asarray(value).item() for value in values]
+def _plain(table: pd.DataFrame) -> list[list[Any]]:
+    """The rows of a table as JSON holds them."""
+    return table.astype(object).where(table.notna(), None).to_numpy().tolist()
 
 
 def _sizes(corrections: Corrections, automatic: Segmentation) -> dict[str, float]:
@@ -211,4 +281,6 @@ def _sizes(corrections: Corrections, automatic: Segmentation) -> dict[str, float
                 sizes["restored_pixels"] = int(count)
     if corrections.clusters:
         sizes["changed_clusters"] = len(corrections.clusters)
+    if corrections.edits:
+        sizes["object_edits"] = len(corrections.edits)
     return {name: round(float(size), 2) for name, size in sizes.items()}
