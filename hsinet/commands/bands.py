@@ -12,7 +12,7 @@ import pandas as pd
 from hsinet.building import Config
 from hsinet.calibration.few_bands import BandSet, validate_bands
 from hsinet.config import as_list
-from hsinet.config.compose import refuse_idle, settings
+from hsinet.config.compose import key_of, refuse_idle, settings
 from hsinet.config.study import StudyInput, bands_in_use
 from hsinet.errors import InputError, number, some, whole
 from hsinet.evaluation.held_out import HeldOut, prediction_rows, sample_columns
@@ -200,7 +200,7 @@ def bands(
 
 def _refuse_treatments(overrides: Sequence[str] | None) -> None:
     for line in as_list(overrides):
-        key = line.lstrip("+").partition("=")[0]
+        key = key_of(line)
         if key.partition(".")[0] == "preprocess" and key not in ("preprocess.keep", "preprocess.drop"):
             raise InputError(
                 f"bands takes no {key}: a sensor measures only its own bands, so nothing may be computed from "

@@ -13,7 +13,8 @@ import yaml
 
 from hsinet.building import dotted
 from hsinet.config import as_list
-from hsinet.config.recorded import MACHINE_SECTIONS, RecordedRun, key_of
+from hsinet.config.compose import key_of
+from hsinet.config.recorded import MACHINE_SECTIONS, RecordedRun
 from hsinet.errors import InputError, some
 from hsinet.formats.atomic import checksum
 from hsinet.idle import repeating

@@ -60,6 +60,23 @@ def settings(
     return resolved(config)
 
 
+def key_of(override: str) -> str:
+    """The key that an override sets, adds or removes."""
+    return override.lstrip("+~").partition("=")[0].strip()
+
+
+def may_name_code(override: str) -> bool:
+    """Whether an override could choose code to run. One that comes from a file, and not from the user, must not.
+
+    That is any with a key of Hydra's such as ``_target_``, the ``path`` of Hydra's helpers, a ``${...}``, or a way out
+    of the folders of configs.
+    """
+    key = key_of(override)
+    text = override.replace("\\", "")
+    leaves_configs = (".." in text and key != "model.init_from") or re.search(r"[/@]", key)
+    return bool(leaves_configs or re.search(r"\b_[a-z]+_\b|\bpath\W*[=:]|\$", text))
+
+
 def may_add(config: Mapping[str, Any], key: str, citations: Iterable[str]) -> bool:
     """Whether something reads this key: the config has or cites it, or it lies where any name is taken."""
     node: Any = config
@@ -190,7 +207,7 @@ def _compose_checked(command: str, overrides: tuple[str, ...], config_dir: Path 
     for override in overrides:
         if "=" not in override and not override.startswith("~"):
             raise InputError(f"{override!r} is not a setting: write key=value, such as model=pls.")
-        key = override.lstrip("+~").partition("=")[0]
+        key = key_of(override)
         if re.match(r"hydra\b|protocol$|[\w/]+@", key):
             raise no_setting(command, key, [])
         if re.match(r"model\.(preprocess|augment)\b", key):

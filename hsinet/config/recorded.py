@@ -6,7 +6,6 @@ logger: the user names those again.
 
 import inspect
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,7 @@ import yaml
 import hsinet
 from hsinet.building import Config, dotted
 from hsinet.config import as_list
-from hsinet.config.compose import options, settings
+from hsinet.config.compose import key_of, may_name_code, options, settings
 from hsinet.errors import InputError
 from hsinet.formats.atomic import checksum
 from hsinet.runs.replacing import PROVENANCE, PROVENANCE_VERSION, read_provenance
@@ -26,9 +25,6 @@ from hsinet.tuning.dimensions import dimension, shown
 #: Sections that say where work runs and where it is logged. They may start programs and reach other machines.
 MACHINE_SECTIONS = ("launcher", "logger")
 _NEVER_REPEATED = ("out", "overwrite", "config_dir", "reuse")
-# Hydra's own keys such as _target_, the argument of its helpers that fetch code, and ${...} however it is escaped.
-_NAMES_CODE = re.compile(r"\b_[a-z]+_\b|\bpath\W*[=:]|\$")
-_PLAIN_KEY = re.compile(r"\w+(\.[^./@\\=]+)*")
 
 
 @dataclass(frozen=True)
@@ -134,11 +130,7 @@ class RecordedRun:
         return [*lines, *typed]
 
     def _refuse_code(self, line: str) -> None:
-        key, value = key_of(line), line.partition("=")[2]
-        may_name_config = "." not in key and re.search(
-            r"[/\\]|\.\.", value
-        )  # by a path, outside hsinet's own
-        if _NAMES_CODE.search(line.replace("\\", "")) or may_name_config or not _PLAIN_KEY.fullmatch(key):
+        if may_name_code(line):
             raise InputError(
                 f"{self.folder} has the setting {line[:200]}, which could run code. A run folder cannot name code: "
                 "if you trust the setting, type it after the folder's name."
@@ -178,11 +170,6 @@ class RecordedRun:
                 recipe = ["experiment=plain"]  # and trained its networks so
             flags["overrides"] = _overrides_behind(command, config, recipe, given.get("config_dir"))
         return flags | {"table": files[0] if files else None, "join": files[1:] or None}
-
-
-def key_of(override: str) -> str:
-    """The key that an override sets, adds or removes."""
-    return override.lstrip("+~").partition("=")[0].strip()
 
 
 def _overrides_behind(

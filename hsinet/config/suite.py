@@ -3,7 +3,6 @@
 The file is data: its values are read as text, and it can name no code to run.
 """
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from typing import Any
 import yaml
 
 from hsinet.config import as_list
+from hsinet.config.compose import key_of, may_name_code
 from hsinet.config.space import FairSpace, model_names
 from hsinet.config.study import StudyInput
 from hsinet.errors import InputError, number, suggest, whole
@@ -198,7 +198,7 @@ def _overrides(entry: Mapping[str, Any], allowed: tuple[str, ...]) -> list[str]:
             raise InputError(
                 f"{line!r} is not a setting: write key=value, in quotes if it holds a comma or a bracket."
             )
-        if re.search(r"\b_[a-z]+_\b|\$|\\", line):
+        if may_name_code(line):
             raise InputError(f"{line} could run code, which a suite file may not. Put it in a --config-dir.")
         if not line.lstrip("+").startswith(allowed):
             groups = ", ".join(name.rstrip(".=") for name in allowed)
@@ -265,7 +265,7 @@ class _TextLoader(yaml.BaseLoader):
 
 def merged(*layers: Sequence[str]) -> dict[str, str]:
     """Overrides by their keys. A later one takes an earlier one's place."""
-    return {line.lstrip("+~").partition("=")[0]: line for lines in layers for line in lines}
+    return {key_of(line): line for lines in layers for line in lines}
 
 
 def _refuse_table_flags(given: StudyInput, file: Path | str) -> None:

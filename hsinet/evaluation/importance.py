@@ -23,8 +23,9 @@ Predict = Callable[[np.ndarray], np.ndarray]
 MOST_FOLDS = 10
 _WINDOWS = 32  # over the whole spectrum; each of several tissues has at least half as many
 # How many spectra are tried, over all folds: a twentieth of the table, within these limits.
-_FEWEST_ROWS = 120
-_MOST_ROWS = 480
+_FEWEST_ROWS = 80
+_MOST_ROWS = 320
+_FEWEST_IN_FOLD = 12
 _PIECE_FLOATS = 2**21
 
 
@@ -35,7 +36,7 @@ def probe_rows(samples: Samples, folds: Sequence[Member]) -> list[np.ndarray]:
     for fold in folds:
         rows = np.random.default_rng([fold.seed, fold.fold + 1]).permutation(np.flatnonzero(samples.known))
         held_out_first = rows[np.argsort(fold.train[rows], kind="stable")]
-        chosen.append(held_out_first[: total // len(folds)])
+        chosen.append(held_out_first[: max(total // len(folds), _FEWEST_IN_FOLD)])
     return chosen
 
 
@@ -53,8 +54,9 @@ def band_importance(
     """
     deviations = _deviations(x[:, columns], bands)
     windows = _windows(bands)
-    predicted = predict(x)
-    moves = predicted - _without_windows(predict, x, columns, deviations, windows)  # (windows, rows, outputs)
+    none_and_each = np.vstack([np.zeros(len(columns)), windows])
+    predicted, *without = _without_windows(predict, x, columns, deviations, none_and_each)
+    moves = predicted - np.array(without)  # (windows, rows, outputs)
     moves = _centred(np.nan_to_num(moves), axis=1)
     predicted = _centred(predicted, axis=0)
 

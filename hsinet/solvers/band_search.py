@@ -41,7 +41,7 @@ class _Regression:
         self.gain = inverse_sd(variance)  # (members, bands), 0 for a constant band
         deviations, _, y_variance = centre_targets(targets.y, train)
         if targets.classes:  # together they count as one target
-            y_variance = y_variance.sum(1, keepdim=True)
+            y_variance = y_variance * y_variance.shape[1]
         scaled = deviations * inverse_sd(y_variance)[..., None] * self.weights[:, None]
         self.with_targets = (scaled @ self.x) * self.gain[:, None]  # (members, outputs, bands)
         self.with_chosen = self.x.new_zeros(len(train), 0, self.x.shape[1])  # (members, chosen, bands)

@@ -119,6 +119,7 @@ def test_a_run_folder_chooses_no_code_and_no_launcher(project):
         "split._target_=os.mkdir",
         r"seed=$\{oc.env:HOME\}",
         f"experiment={'../' * 12}{project}/evil",
+        f"sweep.params=['experiment={'../' * 12}{project}/evil']",
         f"+{'../' * 12}{project}=evil",
     ]:
         edit_record(run, lambda record, line=line: record["call"]["arguments"].update(overrides=[line]))
