@@ -45,7 +45,7 @@ class Inspection(HasPage):
     @cached_property
     def scores(self) -> pd.DataFrame:
         """A row for each row: its principal components, its distance from the others, and whether it is odd."""
-        columns = {}
+        columns: dict[str, np.ndarray] = {}
         for overview in self.overviews:
             prefix = f"{overview.tissue}_" if len(self.overviews) > 1 else ""
             columns |= {f"{prefix}pc{place}": scores for place, scores in enumerate(overview.scores.T, 1)}

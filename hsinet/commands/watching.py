@@ -6,6 +6,7 @@ So after a kill, a restart or an edit in Excel, the files that it lacks are pred
 
 import datetime
 import hashlib
+import importlib
 import io
 import time
 from collections import defaultdict
@@ -18,7 +19,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-import hsinet.commands.extract  # noqa: F401  (now, so that the first scan does not wait for it)
 from hsinet.errors import InputError
 from hsinet.formats.arrivals import Arrival, Inbox
 from hsinet.formats.atomic import claim, destination, replacing
@@ -34,6 +34,8 @@ from hsinet.runs.replacing import Output
 if TYPE_CHECKING:
     from hsinet.commands.predict import Predicted
 
+# Imported at the start, so that the first scan does not wait for them.
+_READERS = ("hsinet.commands.extract", "hsinet.imaging.foreground", "scipy.ndimage", "scipy.sparse")
 _OWN_COLUMNS = ["file", "modified", "model"]
 _SAME_DISTANCE = 1e-5  # relative; Excel saves no more digits than it shows
 _PATIENCE_SECONDS = 3  # a file that is refused may be half written, so its fault is told only after this time
@@ -156,8 +158,9 @@ def _parsed(text: bytes) -> tuple[pd.DataFrame, str]:
 
 
 def _distances_in(rows: pd.DataFrame) -> list[float]:
-    """Each row's distance from the training spectra, which tells one spectrum from another."""
-    cells = rows.get("spectral_distance", rows.get("distance", pd.Series(np.nan, rows.index)))
+    """A number for each row that tells one scan from another: its distance, or a region's share of a class."""
+    headers = ["spectral_distance", "distance", *rows.filter(regex="^share_")]
+    cells = next((rows[header] for header in headers if header in rows), pd.Series(np.nan, rows.index))
     return [np.nan if value is None else value for value in map(number, cells.tolist())]
 
 
@@ -211,6 +214,8 @@ class Watcher:
                 Output(out, "predict", overwrite, self._inputs)
                 out.unlink(missing_ok=True)
             self._results.reload()
+            for module in _READERS:
+                importlib.import_module(module)
             sheet_times = self._sheet_times()
             log.info(f"Watching {self._inbox.folder}. Press Ctrl-C to stop.")
             with suppress(KeyboardInterrupt):

@@ -56,7 +56,7 @@ def name_columns(table: Table) -> pd.DataFrame:
     names = {header: _as_names(cells) for header, cells in columns.items() if header in wanted}
     ids = sample_names(table)
     return pd.DataFrame(
-        {header: cells for header, cells in names.items() if not np.array_equal(cells, ids)},
+        {header: cells for header, cells in names.items() if ids is None or not np.array_equal(cells, ids)},
         pd.RangeIndex(len(table)),
         dtype="str",
     )

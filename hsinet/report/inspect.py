@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -187,6 +187,12 @@ def _usual_range(overview: Overview) -> np.ndarray:
     return np.quantile(overview.spectra[rows[:: len(rows) // 1000 + 1]], [0.025, 0.975], axis=0)
 
 
+def _within_reach(values: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    """The values, with far ones moved to the plot's edge. A code such as 65535 would squeeze all others together."""
+    margin = np.ptp(usual) / 2
+    return values.clip(usual.min() - margin, usual.max() + margin)
+
+
 def _shade(axes: "Axes", bands: Bands, limits: np.ndarray) -> None:
     x, y = _broken(bands, limits)
     axes.fill_between(x, *y.T, color=GREY, alpha=0.2, linewidth=0)
@@ -203,10 +209,12 @@ def _mean_spectra(overview: Overview, grouping: Grouping) -> Plot:
     plot = Plot(_named(overview, "mean spectra"), caption, data, wide=True)
     with drawing(plot, height=4) as axes:
         _shade(axes, overview.bands, _usual_range(overview))
-        lines = _broken(overview.bands, overview.means[drawn])
         if len(drawn) > _MOST_COLOURED:
+            some_bands = slice(None, None, len(overview.bands) // _MOST_LINE_POINTS + 1)
+            lines = _broken(overview.bands[some_bands], overview.means[drawn, some_bands])
             axes.plot(*lines, color=BLUE, linewidth=0.6, alpha=0.5)
         else:
+            lines = _broken(overview.bands, overview.means[drawn])
             handles = axes.plot(
                 *lines, "o-" if len(overview.bands) < 30 else "-", linewidth=1.2, markersize=3
             )
@@ -233,8 +241,7 @@ def _odd_spectra(overview: Overview, samples: pd.DataFrame) -> Plot:
         if overview.ordinary.any():
             usual = _usual_range(overview)
             _shade(axes, overview.bands, usual)
-            # A code such as 65535 would flatten all else, so a far value is drawn at the edge.
-            spectra = spectra.clip(usual.min() - np.ptp(usual), usual.max() + np.ptp(usual))
+            spectra = _within_reach(spectra, usual)
             if not np.array_equal(spectra, overview.spectra[rows], equal_nan=True):
                 plot.caption += " Values far outside are cut off."
         _legend(axes, axes.plot(*_broken(overview.bands, spectra), linewidth=1), names)
@@ -274,13 +281,7 @@ def _scores(overview: Overview, grouping: Grouping, samples: pd.DataFrame) -> Pl
     rows, remark = _drawn_rows(overview, has_point)
     x, y = overview.scores[rows, :2].T
     odd = overview.odd[rows]
-    # A far point is drawn at the edge, so that the others stay apart.
-    places = [
-        values.clip(
-            values[~odd].min() - np.ptp(values[~odd]) / 2, values[~odd].max() + np.ptp(values[~odd]) / 2
-        )
-        for values in (x, y)
-    ]
+    places = [_within_reach(values, values[~odd]) for values in (x, y)]
     caption = "Each point is a scan, and near points have similar spectra."
     caption += " A cross is an odd scan; a far one is drawn at the edge." * bool(odd.any()) + remark
     plot = Plot(
@@ -313,5 +314,5 @@ def _loadings(overview: Overview) -> Plot:
     return plot
 
 
-def _dots(count: int) -> dict[str, float]:
+def _dots(count: int) -> dict[str, Any]:
     return {"markersize": 5 if count < 500 else 3, "markeredgewidth": 0, "alpha": 0.75}

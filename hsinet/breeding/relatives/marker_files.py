@@ -138,17 +138,8 @@ def _sort_columns(
     kinds = {place: _kind_of(column) for place, column in cells.items()}
     name = max(cells, key=lambda place: _fitness_as_names(header[place], cells[place], kinds[place], known))
 
-    in_header = _count_known(header, known)
-    in_rows = _count_known(first_column, known)
-    if (
-        in_header and not in_rows and len(first_column)
-    ):  # the trial's X1 may be the row 1, and not the marker X1
-        in_rows = match(np.array(known, object), np.array(first_column, object)).count
-    if name and _count_known(cells[name], known) > len(head) / 2:
-        in_rows = len(known)
-    if max(in_header, in_rows) > 2 * min(in_header, in_rows):
-        markers_in_rows = in_header > in_rows
-    else:
+    markers_in_rows = _has_names_in_header(header, cells[name] if name else first_column, known)
+    if markers_in_rows is None:
         is_mapped = sum(bool(_MAP.fullmatch(key)) for key in keys.values()) > 1
         markers_in_rows = is_mapped or bool(_MARKER.fullmatch(keys[0]) or _MARKER.fullmatch(keys[name]))
 
@@ -157,13 +148,13 @@ def _sort_columns(
     for place, kind in kinds.items():
         role = None if re.search("[0-9]", header[place]) else role_of(header[place])
         if markers_in_rows:
-            is_other = (
-                role is Role.REMARK or _ABOUT_MARKER.fullmatch(keys[place]) or _CONTROL.fullmatch(keys[place])
+            is_headed = role is Role.REMARK or any(
+                words.fullmatch(keys[place]) for words in (_ABOUT_MARKER, _CONTROL)
             )
-            is_other = is_other or _misfits(kind, list(kinds.values()), usual)
+            is_other = is_headed or _misfits(kind, list(kinds.values()), usual)
             is_other = is_other and not _count_known([header[place]], known)
         else:
-            is_other = role in _OTHER_ROLES or _PLINK.fullmatch(keys[place]) or kind == "text" != usual
+            is_other = role in _OTHER_ROLES or bool(_PLINK.fullmatch(keys[place])) or kind == "text" != usual
         is_call[place] &= bool(header[place]) and not is_other
     if markers_in_rows:
         name = next((place for place in cells if _MARKER.fullmatch(keys[place])), int(is_call.argmin()))
@@ -173,8 +164,23 @@ def _sort_columns(
     return _Columns(markers_in_rows, name, np.flatnonzero(is_call), others)
 
 
+def _has_names_in_header(header: list[str], row_names: Sequence[str], known: Sequence[str]) -> bool | None:
+    """Whether the trial's names head the columns, and do not name the rows. None if they do both, or neither."""
+    in_header = _count_known(header, known)
+    in_rows = _count_known(row_names, known)
+    if in_header and not in_rows and len(row_names):
+        # The trial's 7 may be the row X7, or the column 7. Most markers' numbers are then not the trial's.
+        in_rows = match(np.array(known, object), np.array(row_names, object)).count
+        return in_header > 2 * in_rows or in_header / len(header) > in_rows / len(row_names)
+    if in_header > 2 * in_rows and 2 * in_rows <= len(row_names):
+        return True
+    return False if in_rows > 2 * in_header else None
+
+
 def _kind_of(cells: list[str]) -> str:
     """What most of a column's cells are: counts, fractions, letters, large numbers or text; or else empty."""
+    if len(cells) > 4 and cells[:5] in (list("01234"), list("12345")) and len(set(cells)) == len(cells):
+        return "large numbers"  # the rows' numbers
     kinds = []
     for cell in cells:
         value = read_call(cell)[0]
@@ -208,6 +214,7 @@ def _fitness_as_names(header: str, cells: list[str], kind: str, known: Sequence[
         kind == "text" and _count_known(cells, known) > 0,
         is_headed,
         are_distinct and role in (Role.GENOTYPE, *REPEATS),
+        _count_known(cells, known) > len(cells) / 2,
     )
 
 

@@ -22,7 +22,7 @@ _NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
 
 
 def disarm(texts: pd.Series) -> pd.Series:
-    if not texts.drop_duplicates().str.match(_FORMULA).any():
+    if texts.str.slice(0, 1).dropna().drop_duplicates().str.fullmatch(r"\w?").all():
         return texts
     return texts.mask(texts.str.match(_FORMULA) & ~texts.str.fullmatch(_NUMBER), "'" + texts)
 
