@@ -11,7 +11,7 @@ import numpy as np
 
 from hsinet.errors import InputError, some
 from hsinet.evaluation.domain import LEVEL_RATIO, Domain
-from hsinet.formats.bands import Bands, empty_tissues, with_stand_ins
+from hsinet.formats.bands import Bands, are_numbered, empty_tissues, with_stand_ins
 from hsinet.formats.spectrometers import read_spectra
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.assemble import is_instrument_file
@@ -210,8 +210,21 @@ class InputCheck:
 
     def matching(self, given: Bands, source: str) -> BandMatching:
         """From the given bands to the model's. Those that it does not use get 0."""
+        if self._is_by_position(given):
+            if len(given) != len(self.bands):
+                raise InputError(
+                    f"The model knows its {len(self.bands):,} bands only by number, and {source} has {len(given):,}. "
+                    "Give spectra with the bands that it learnt from."
+                )
+            given = self.bands
         to_used = match_bands(given, self.bands[self.used], source)
         return replace(to_used, columns=self.used[to_used.columns], shape=(len(given), len(self.bands)))
+
+    def _is_by_position(self, given: Bands) -> bool:
+        """Whether the model has only numbers for its bands, and one given spectrum has wavelengths."""
+        if not are_numbered(self.bands.wavelengths) or are_numbered(given.wavelengths):
+            return False
+        return len(given.tissues) == len(self.bands.tissues) == 1
 
     def admit(self, table: Table, matching: BandMatching) -> tuple[np.ndarray, np.ndarray]:
         """The table's spectra in the model's bands and unit, and their rows.
@@ -233,6 +246,10 @@ class InputCheck:
                     what = f"{tissue} spectrum".strip()
                     table.note(f"{count:,} rows have no {what}, and so no prediction that needs it.")
             x, rows = x[whole], rows[whole]
+        if self._is_by_position(table.bands):
+            table.note(
+                "The model knows no wavelengths, so the bands are matched by position, from the shortest."
+            )
         if matching.interpolates:
             table.note(
                 f"The bands of {table.source} differ from the model's, and were resampled by wavelength."

@@ -136,6 +136,8 @@ class Predictor:
             outputs, from_part = _predict(part, table)
             task, empty = part.model.task, np.isnan(outputs[:, 0])
             distance = np.fmax(distance, from_part)
+            if np.isnan(part.margins).any():
+                table.note("A checkpoint has no held-out errors, so there are no intervals.")
             for column, target in enumerate(task.targets):
                 if task.classes:
                     best = np.array(task.classes, object)[outputs.argmax(1)]

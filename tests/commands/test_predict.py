@@ -51,6 +51,15 @@ def test_the_command_writes_what_the_model_in_memory_gives(cli, run, tmp_path):
     assert refused.status == 2 and "is an input" in refused.err
 
 
+def test_a_model_of_numbered_bands_takes_as_many_wavelengths(run):
+    model = trained(leaves().rename(columns={nm: f"band_{i}" for i, nm in enumerate(NM, 1)}))
+    found = hsinet.predict(model, leaves(seed=1))
+    np.testing.assert_allclose(found.predictions["y"], run.model.predict(leaves(seed=1))["y"])
+    assert "matched by position" in " ".join(found.notes)
+    with pytest.raises(InputError, match="150 bands only by number"):
+        hsinet.predict(model, leaves(NM[1:]))
+
+
 def test_a_few_rows_are_printed(cli, run, tmp_path):
     leaves(rows=2).to_csv(tmp_path / "new.csv", index=False)
     _, first, _ = cli("predict", run.folder, "new.csv").out.splitlines()
