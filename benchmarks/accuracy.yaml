@@ -1,6 +1,6 @@
 # The tables of docs/accuracy.md: hsinet benchmark --suite benchmarks/accuracy.yaml
 folder: ../../shared/data  # not part of the repository; the page names each table's source
-seeds: 1
+seeds: 3
 overrides: [benchmark.inputs=null]  # each model as train runs it
 
 models:
@@ -10,6 +10,11 @@ models:
   - mlp
   - conv1d
   - mlp_blend
+  - wide_cnn
+  - deepspectra
+  - resnet
+  - transformer
+  - gru
 
 tables:
   - name: Tecator

@@ -20,6 +20,7 @@ Constructor = TypeVar("Constructor", bound=Callable[..., None])
 GIVEN_CODE: dict[str, bytes] = {}
 #: What a setting of such a class may be, alone or in a list.
 PLAIN_TYPES = (type(None), bool, int, float, str)
+_OWN_KEYS = ("_target_", "_partial_")  # those of Hydra's keys that hsinet reads without it
 _aliases: dict[Callable[..., Any], str] = {}
 
 
@@ -43,7 +44,9 @@ def build(node: Mapping[str, Any], **arguments: Any) -> Any:
         node
     ):  # Hydra is slow to import, and a saved model of hsinet's own kinds needs none of it
         factory: Any = locate(node["_target_"])
-        settings = {key: _built(value) for key, value in node.items() if key != "_target_"}
+        settings = {key: _built(value) for key, value in node.items() if key not in _OWN_KEYS}
+        if node.get("_partial_"):
+            return functools.partial(factory, **settings | arguments)
     else:
         # Hydra takes milliseconds over a dozen values, which a sweep would pay for each setting.
         settings = {
@@ -67,7 +70,7 @@ def _is_all_hsinet(node: Any) -> bool:
         return all(map(_is_all_hsinet, node))
     if not isinstance(node, Mapping):
         return True
-    if any(str(key).startswith("_") and key != "_target_" for key in node):
+    if any(str(key).startswith("_") and key not in _OWN_KEYS for key in node):
         return False
     if "_target_" in node and not (
         str(node["_target_"]).startswith("hsinet.") and callable(locate(node["_target_"]))

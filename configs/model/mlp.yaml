@@ -8,3 +8,4 @@ model:
   _target_: hsinet.models.mlp.MLP
   name: mlp
   hidden: [64, 64]
+  ridge_blend: auto

@@ -8,5 +8,7 @@ defaults:
 
 _target_: hsinet.models.own_module.OwnModule
 name: module
+pca: auto  # components for a module of dense layers, and for any other the spectrum as it is
+tune: true
 module:
   _partial_: true

@@ -13,4 +13,6 @@ class_weight: null  # or balanced
 init_from: null  # a run folder, whose network this one starts from
 freeze: false  # true keeps all its layers but the last; a count keeps the first so many
 pca: true  # start from 96 partly whitened principal components; convolutions get them as a spectrum
+tune: false  # true tries lr 0.003 and 0.03, with and without noise and decay, on an inner fold; given settings stay
+ridge_blend: false  # true blends numbers with a ridge regression; auto does so on up to 300 training rows
 augment: ${oc.select:augment,null}

@@ -1,9 +1,9 @@
 """``hsinet benchmark --suite``: fit each model on each table with each seed, and gather the results."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, groupby
 from pathlib import Path
@@ -25,7 +25,7 @@ from hsinet.report.suite import SuiteReport, SuiteTables
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.training.dispatch import Dispatcher, dispatching
 from hsinet.training.settings import TrainerSettings
-from hsinet.tuning.journal import Arrays, Journal, digest, journal, write_pack
+from hsinet.tuning.journal import Arrays, Journal, digest, has_journal, journal, write_pack
 from hsinet.tuning.nested import Tuning
 from hsinet.tuning.scheduler import Scheduler
 from hsinet.tuning.search import Search
@@ -241,12 +241,15 @@ def run_suite(
         waiting = _entries(plan, config_dir)
         first = next(waiting)
         name = digest("suite", str(Path(file).resolve()) if file else first.key)
+        if out and not file and has_journal(out, "*"):  # 0.2 may have begun it, under another name
+            begun = digest("suite", _as_second_release(first).key)
+            name = begun if has_journal(out, begun) else name
         finished = until_published.enter_context(journal(out, name))
         if finished.fits:
             log.info(f"Resuming: {len(finished.fits):,} results were there before.")
         finished.fits |= earlier
         outcomes, notes = [], dict[str, None]()
-        for entry in _finish_entries(chain([first], waiting), finished, out):
+        for entry in _finish_entries(_as_begun(chain([first], waiting), set(finished.fits)), finished, out):
             outcomes += _outcomes(entry, finished.fits[entry.key])
             notes |= dict.fromkeys(f"{entry.table.name}: {note}" for note in entry.tuning.study.table.notes)
             if not finished.fits[entry.key]["inputs"].size:
@@ -306,6 +309,29 @@ def _entries_on_table(plan: Plan, table: SuiteTable, seed: int, config_dir: Path
         if not found:
             raise InputError(f"None of the models suits these targets. {study.table.notes[-1]}")
         return found
+
+
+def _as_second_release(entry: Entry) -> Entry:
+    tuning = next(entry.tuning.as_earlier_releases(), None)
+    return (
+        entry if tuning is None else replace(entry, tuning=tuning, key=tuning.digest(entry.table.given.flags))
+    )
+
+
+def _as_begun(entries: Iterable[Entry], finished: Collection[str]) -> Iterator[Entry]:
+    """The entries. A model of which 0.2 has ``finished`` results goes on with the defaults that it had then."""
+    begun = set()
+    for entry in entries:
+        name = entry.entrant.name
+        earlier = _as_second_release(entry) if finished and entry.key not in finished else entry
+        if earlier.key != entry.key and (earlier.key in finished or name in begun):
+            begun.add(name)
+            entry.tuning.study.table.note(
+                f"{name} has the defaults of hsinet 0.2, which made its earlier results."
+            )
+            yield earlier
+        else:
+            yield entry
 
 
 def _refuse_idle(plan: Plan, first: Sequence[Entry]) -> None:

@@ -34,6 +34,7 @@ from hsinet.report.training import Finding, summary_table, training_answer, trai
 from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.training.cross_validation import Validated, validate
+from hsinet.training.recipe import recipe_table
 from hsinet.training.settings import FitSettings, TrainerSettings
 
 
@@ -267,7 +268,18 @@ class Run(HasPage):
     def tables(self) -> dict[str, pd.DataFrame]:
         """The run folder's tables, by name."""
         tables = {"predictions": self.predictions, "outliers": self.outliers, "importance": self.importance}
-        return tables | coefficients_table(self.model)
+        tables |= coefficients_table(self.model)
+        return tables | ({"recipes": self.recipes} if len(self.recipes) else {})
+
+    @cached_property
+    def recipes(self) -> pd.DataFrame:
+        """A row for each network, target and fold, and for its refit: what each ``auto`` setting became."""
+        tables = [
+            recipe_table(task.samples.task.targets, task.diagnostics).assign(model=name)
+            for name, tasks in self.models.items()
+            for task in tasks
+        ]
+        return pd.concat(tables, ignore_index=True).set_index("model").reset_index()
 
     def write(self, folder: RunFolder, command: str, given: StudyInput, **flags: Any) -> None:
         """Fill the run folder. ``flags`` are those of the command's that ``given`` lacks."""

@@ -61,7 +61,7 @@ class Space:
         self._templates: dict[tuple[str, ...], tuple[Config, Config, set[str]]] = {}
         self._dimensions: dict[Choice, list[Dimension]] = {}
         self._ignored: dict[Choice, list[Dimension]] = {}
-        self._first_release = False
+        self._release = ""  # an earlier one, whose defaults it has
         self._facts: dict[str, Any] = {}
         self._tasks: Sequence[Samples] = ()
         for line in as_list(overrides):
@@ -88,11 +88,12 @@ class Space:
     def sweep(self) -> SweepSettings:
         return SweepSettings.of(self.base, self.seeds)
 
-    def as_first_release(self) -> "Space":
-        """The same settings over the defaults of 0.1, to finish a search that it began."""
-        earlier = Space(self.command, [], self.config_dir)
+    def as_release(self, release: str) -> "Space":
+        """The same settings over the defaults of ``0.1`` or ``0.2``, to finish a search that it began."""
+        # A benchmark of 0.1 offered no choice of inputs.
+        earlier = Space(self.command, [], self.config_dir) if release == "0.1" else copy.copy(self)
         vars(earlier).update(
-            {key: getattr(self, key) for key in vars(earlier)}, _templates={}, _first_release=True
+            {key: getattr(self, key) for key in vars(earlier)}, _templates={}, _release=release
         )
         return earlier
 
@@ -212,8 +213,10 @@ class Space:
         lines = tuple(f"{key}={shown(value)}" for key, value in chosen.items())
         if lines not in self._templates:
             raw = composed(self.command, overrides := [*self._passed, *lines], self.config_dir)
-            if self._first_release and "experiment" not in self._typed:
+            if self._release == "0.1" and "experiment" not in self._typed:
                 raw = composed(self.command, [*_plain(raw), *overrides], self.config_dir)
+            if self._release and "tune" in raw["model"]:
+                raw = raw | {"model": _as_second_release(raw["model"])}
             self._templates[lines] = raw, resolved(raw), cited(raw)
         return self._templates[lines]
 
@@ -225,6 +228,12 @@ def _plain(config: Config) -> list[str]:
     kind = config["model"]["_target_"].rpartition(".")[2]
     preprocess = {"MLP": "savgol1_pca", "Conv1D": "savgol1_auto"}.get(kind, "autoscale")
     return ["experiment=plain", f"preprocess={preprocess}"]
+
+
+def _as_second_release(network: Config) -> Config:
+    """A network's settings with the defaults of 0.2, which tried no recipes and blended with no ridge regression."""
+    pca = True if network["pca"] == "auto" else network["pca"]
+    return network | {"pca": pca, "tune": False, "ridge_blend": False}
 
 
 def _sweepable(axis: Dimension) -> Dimension:

@@ -27,7 +27,7 @@ from hsinet.inference.input_check import InputCheck
 from hsinet.inference.training_record import TrainingRecord, assay_digests, group_digests
 from hsinet.nn.network import STATE, NetworkModel
 from hsinet.nn.own_module import ModuleBody
-from hsinet.numerics.arrays import centre_targets
+from hsinet.numerics.arrays import centre_targets, inverse_sd
 from hsinet.preprocessing.pipeline import GRID, Preprocess, Regrid, inherited
 from hsinet.progress import log
 from hsinet.solvers.model import Pack
@@ -85,32 +85,56 @@ class FineTuning:
             self._correct_bias_and_slope(model, pack, self.saved.state)
 
     def _correct_bias_and_slope(self, model: NetworkModel, pack: Pack, state: Mapping[str, Tensor]) -> None:
-        """Set the line from the saved network's output to the trait, for each member from its training rows alone.
+        zeros = pack.y.new_zeros(len(pack.train), pack.y.shape[1])
+        model.remember(target_mean=zeros, target_std=zeros + 1)
+        mean, std = _line_to_trait(model.predict(pack.x), pack, state)
+        model.remember(target_mean=mean, target_std=std)
 
-        Gentle training cannot follow a trait whose mean or scale has moved. So the least-squares slope and bias
-        replace the saved ones where the rows clearly contradict those.
-        """
+    def inherit_ridge(self, model: NetworkModel, pack: Pack) -> None:
+        """Give a model the ridge regression that the saved network was blended with, if any, with a line of its own."""
+        state = self.saved.state
+        if not (
+            isinstance(self.saved, SavedNetwork)
+            and self.saved.same_outputs(model.task)
+            and "ridge_share" in state
+        ):
+            return
+        names = ("ridge_weights", "ridge_offset", "ridge_share")
+        model.remember(**{name: torch.cat([state[name].to(pack.y)] * len(pack.train)) for name in names})
         saved_mean, saved_std = (state[name].to(pack.y) for name in ("target_mean", "target_std"))
-        y, y_mean, y_variance = centre_targets(pack.y, pack.train)
-        model.remember(target_mean=torch.zeros_like(y_mean), target_std=torch.ones_like(y_mean))
-        outputs = model.predict(pack.x).where(~pack.y.isnan(), torch.nan)
-        x, x_mean, x_variance = centre_targets(outputs, pack.train)
-        rows = (pack.train[..., None] & ~pack.y.isnan()).sum(1)
+        gain = inverse_sd(saved_std.square())
+        views = model.preprocess.ridge_views(pack.x, model.preprocess.transform(pack.x))
+        mean, std = _line_to_trait((model.ridge_outputs(views) - saved_mean) * gain, pack, state)
+        slope = (std * gain)[:, None]
+        offset = (model.ridge_offset - saved_mean) * slope + mean[:, None]
+        model.remember(ridge_weights=model.ridge_weights * slope, ridge_offset=offset)
 
-        squares = x.square().sum(-1).clamp(min=1e-12)
-        slope = (x * y).sum(-1) / squares
-        scatter = (y - slope[..., None] * x).square().sum(-1) / (rows - 2).clamp(min=1)
-        growth = y_variance.sqrt() / saved_std
-        is_rescaled = growth.where(slope > saved_std, 1 / growth) > _OTHER_SCALE
-        is_other_slope = is_rescaled & ((slope - saved_std).square() > _CLEAR**2 * scatter / squares)
-        # A slope near zero would make the standardised targets huge, and a network can learn only those near 1.
-        least = (y_variance / x_variance.clamp(min=1)).sqrt() / 2
-        std = slope.maximum(least).where(is_other_slope | (saved_std < least), saved_std)
 
-        mean = y_mean - std * x_mean
-        scatter = (y - std[..., None] * x).square().sum(-1) / (rows - 1).clamp(min=1)
-        is_other_mean = (mean - saved_mean).square() > _CLEAR**2 * scatter / rows.clamp(min=1)
-        model.remember(target_mean=mean.where(is_other_mean, saved_mean), target_std=std)
+def _line_to_trait(outputs: Tensor, pack: Pack, state: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """The bias and slope (members, targets) from a saved model's standardised outputs (members, rows, targets).
+
+    Gentle training cannot follow a trait whose mean or scale has moved. So the least-squares slope and bias
+    replace those in the saved ``state`` where a member's training rows clearly contradict them.
+    """
+    saved_mean, saved_std = (state[name].to(pack.y) for name in ("target_mean", "target_std"))
+    y, y_mean, y_variance = centre_targets(pack.y, pack.train)
+    x, x_mean, x_variance = centre_targets(outputs.where(~pack.y.isnan(), torch.nan), pack.train)
+    rows = (pack.train[..., None] & ~pack.y.isnan()).sum(1)
+
+    squares = x.square().sum(-1).clamp(min=1e-12)
+    slope = (x * y).sum(-1) / squares
+    scatter = (y - slope[..., None] * x).square().sum(-1) / (rows - 2).clamp(min=1)
+    growth = y_variance.sqrt() / saved_std
+    is_rescaled = growth.where(slope > saved_std, 1 / growth) > _OTHER_SCALE
+    is_other_slope = is_rescaled & ((slope - saved_std).square() > _CLEAR**2 * scatter / squares)
+    # A slope near zero would make the standardised targets huge, and a network can learn only those near 1.
+    least = (y_variance / x_variance.clamp(min=1)).sqrt() / 2
+    std = slope.maximum(least).where(is_other_slope | (saved_std < least), saved_std)
+
+    mean = y_mean - std * x_mean
+    scatter = (y - std[..., None] * x).square().sum(-1) / (rows - 1).clamp(min=1)
+    is_other_mean = (mean - saved_mean).square() > _CLEAR**2 * scatter / rows.clamp(min=1)
+    return mean.where(is_other_mean, saved_mean), std
 
 
 def _settle_statistics(model: NetworkModel, pack: Pack, inputs: Tensor) -> None:
@@ -146,6 +170,8 @@ def _differing(saved: Mapping[str, Any], model: NetworkModel) -> list[str]:
     given = vars(model) | dict(
         getattr(model, "hparams", {})
     )  # a user's class may keep them under other names
+    if given.get("pca") == "auto":  # the saved preprocessing then decides
+        given["pca"] = saved["model"].get("pca") or "auto"
     pairs = [
         (f"model.{key}", saved["model"][key], given.get(key)) for key in _LAYERS if key in saved["model"]
     ]

@@ -33,10 +33,19 @@ _MODELS = {
     "pls": ("pls.PLS", "solvers.pls.PLSModel"),
     "rank_head": ("rank_head.RankHead", "nn.rank_head.RankHeadModel"),
 }
+#: The plain modules of ``nn/reference.py``, which a model of the kind ``module`` may name.
+_MODULES = {
+    "wide_cnn": "WideCNN",
+    "deepspectra": "DeepSpectra",
+    "resnet": "ResNet",
+    "transformer": "Transformer",
+    "gru": "GRU",
+}
 _TORCH_MODELS = {f"hsinet.models.{public}": f"hsinet.{plain}" for public, plain in _MODELS.values()}
 MODEL_KINDS = Kinds(
     {
         **{kind: f"hsinet.models.{public}" for kind, (public, _) in _MODELS.items()},
+        **{kind: f"hsinet.nn.reference.{name}" for kind, name in _MODULES.items()},
         "low_rank_head": "hsinet.nn.rank_head.LowRankHead",
         "preprocess": Preprocess,
         "augment": Augment,

@@ -9,7 +9,7 @@ class MLP(NetworkModule):
 
     Args:
         hidden: The widths of its dense layers.
-        **settings: Those of :class:`~hsinet.models.network.Network`.
+        **settings: Those of :class:`~hsinet.models.network.Network`. Here ``ridge_blend`` is ``auto``.
 
     Example:
         >>> MLP(hidden=[64, 32], lr=0.01).hidden

@@ -14,7 +14,8 @@ from hsinet.nn.network import Batch, Net, NetworkModel, draw, widths
 from hsinet.solvers.model import Pack
 from hsinet.training.epoch import shares
 from hsinet.training.optimizer import clip_by_member, make_scheduler
-from hsinet.training.packs import augmented, class_weights, resolve_auto_settings, weighted_targets
+from hsinet.training.packs import augmented, class_weights, weighted_targets
+from hsinet.training.recipe import resolve_auto_settings
 
 __all__ = ["Network", "NetworkModule", "widths"]
 
@@ -22,7 +23,7 @@ __all__ = ["Network", "NetworkModule", "widths"]
 class NetworkModule(ModelModule):
     """A :class:`~hsinet.nn.network.NetworkModel` in a user's Trainer."""
 
-    unused_settings: ClassVar[tuple[str, ...]] = ("steps", "batch_size", "patience")
+    unused_settings: ClassVar[tuple[str, ...]] = ("steps", "batch_size", "patience", "tune", "ridge_blend")
 
     def _initialise(self, pack: Pack) -> None:
         self.torch_model.prepare(pack, self.torch_model.generators())
@@ -33,14 +34,15 @@ class NetworkModule(ModelModule):
         # A user's Trainer may be stopped or prolonged at any time, so it gets no scheduler unasked.
         choice = None if model.scheduler == "auto" else model.scheduler
         with torch.no_grad():
-            recipe, self._noise = resolve_auto_settings(
+            recipe = resolve_auto_settings(
                 model,
                 pack,
                 model.members[0],
                 choice,
                 lambda rows: model.preprocess.for_member(pack.x[rows], 0),
             )
-        optimizer = recipe.optimizer_with_all_decay(
+        self._noise = recipe.noise
+        optimizer = recipe.updates.optimizer_with_all_decay(
             [weight for weight in self.parameters() if weight.requires_grad]
         )
         interval = model.scheduler_interval
@@ -132,6 +134,7 @@ class Network(NetworkModel, Model, NetworkModule):
         optimizer: ``adam``, ``adamw`` (the same, as the decay is decoupled), ``rmsprop``, ``sgd``, or a class such
             as ``torch.optim.RAdam``. It is given ``lr`` and ``weight_decay``, unless it is a ``partial`` with its own.
         lr: ``auto`` is 0.01, or 0.003 without a scheduler, or 0.001 if dense layers meet the bands themselves.
+            Under ``tune`` it is 0.003 or 0.03.
         weight_decay: Decoupled. ``auto`` rises with the error of a ridge regression on inner folds, for Adam and
             RMSprop; other optimisers get none.
         steps: The length of training unless ``trainer.max_epochs`` is set. It grows with the root of the rows
@@ -149,12 +152,18 @@ class Network(NetworkModel, Model, NetworkModule):
         scheduler: ``warmup_cosine``, ``cosine``, ``linear``, ``plateau``, or what makes a scheduler from an
             optimiser. ``auto`` is the first, or None in a user's Trainer.
         pca: Start from 96 principal components, or ``preprocess.components``, partly whitened. Layers that need
-            the bands in order, such as convolutions, get the spectrum that those add up to.
+            the bands in order, such as convolutions, get the spectrum that those add up to. ``auto`` gives
+            such layers the spectrum as it is.
         augment: An :class:`~hsinet.preprocessing.augmentation.Augment`, or a function that changes spectra as
             measured (rows, bands) at random. None is ``Augment(noise="auto", mixup="auto")``.
         init_from: A run folder, whose network and preprocessing this one starts from.
         freeze: How many of that network's first layers stay as they are. True is all but the last.
         scheduler_interval: ``epoch``, or ``step`` to step the scheduler after each batch, in a user's Trainer only.
+        tune: Try two rates, each with and without noise and decay, on one inner fold, and train by the best.
+            Only the settings that are ``auto`` vary. Not in a user's Trainer.
+        ridge_blend: For numbers: blend with a ridge regression, by their errors on inner folds. Each network of the
+            ensemble then leaves one such fold out. ``auto`` does so on up to 300 training rows, under the squared
+            error. Not in a user's Trainer.
     """
 
     __init__ = NetworkModel.__init__

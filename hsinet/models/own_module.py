@@ -22,9 +22,11 @@ class OwnModule(NetworkModule):
 
     Args:
         module: Called as ``module(bands, outputs)``. What it gives maps standardised spectra (batch, bands) to
-            standardised traits or to logits. None is one linear layer.
+            standardised traits or to logits. None is one linear layer. If it has an argument ``wavelengths``, that
+            gets a tensor (bands,) of each input's wavelength in nm.
         **settings: Those of :class:`~hsinet.models.network.Network`, without ``activation`` and ``dropout``.
-            Under ``pca``, a module of dense layers gets components, and any other a spectrum.
+            Here ``tune`` is True, and ``pca`` is ``auto``: a module of dense layers gets components, and any other
+            a spectrum.
 
     Example:
         >>> from torch import nn

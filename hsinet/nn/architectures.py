@@ -22,6 +22,7 @@ from hsinet.nn.network import (
     he_uniform,
     widths,
 )
+from hsinet.preprocessing.augmentation import Auto
 from hsinet.preprocessing.step import LENGTH
 
 
@@ -34,8 +35,10 @@ class MLPModel(NetworkModel):
         IdleRule("model.activation", lambda use: use["model.hidden"] == [], "without hidden layers."),
     )
 
-    def __init__(self, hidden: Sequence[int] = (64, 64), **settings: Any) -> None:
-        super().__init__(**settings)
+    def __init__(
+        self, hidden: Sequence[int] = (64, 64), *, ridge_blend: bool | Auto = "auto", **settings: Any
+    ) -> None:
+        super().__init__(ridge_blend=ridge_blend, **settings)
         self.hidden = widths("model.hidden", hidden)
 
     def takes_components(self) -> bool:

@@ -25,6 +25,7 @@ from hsinet.solvers.blend import (
     calibrate,
     consensus,
     exponential_weights,
+    is_clear_gain,
     leeway_of,
     probabilities,
     stacking_weights,
@@ -219,7 +220,8 @@ class HighEffort:
     """Stacks the blend of ``auto``'s own views with a blend of learnt views and a blend of networks.
 
     Each kind is blended first, so that its number cannot outvote the others where groups are few. Classes are stacked
-    as probabilities. The tensors join those of ``auto``, whose ``support`` the learnt views share.
+    as probabilities. Unless the stack clearly beats ``auto``'s own views on the inner folds, those alone predict.
+    The tensors join those of ``auto``, whose ``support`` the learnt views share.
     """
 
     def __init__(self, task: Task, preprocess: Preprocess, landmarks: int) -> None:
@@ -232,7 +234,9 @@ class HighEffort:
         """The tensors to keep, given the views' held-out predictions (rows, outputs)."""
         learnt, by_learnt = self._learn_views(train)
         networks, by_networks = self.networks.learn_held_out(train)
-        stack, _ = _stack([by_views, by_learnt, by_networks], train, self.classes)
+        stack, by_stack = _stack([by_views, by_learnt, by_networks], train, self.classes)
+        if not is_clear_gain(train.y, by_views, by_stack, train.groups, self.classes):
+            stack["shares"] = stack["shares"].new_tensor([1, 0, 0])
         return _named("stack", stack) | _named("learnt", learnt) | _named("networks", networks)
 
     def answer(self, state: State, x: Tensor, by_views: Tensor) -> Tensor:

@@ -47,6 +47,10 @@ SCHEDULER_NAMES = ("warmup_cosine", "cosine", "linear", "plateau")
 BUDGET_EPOCHS = 50  # a budget of steps is cut into so many epochs
 PATIENCE = 30  # of a network that trains by passes over its rows
 CLASS_MIXUP = 0.5
+RIDGE_BLEND_ROWS = (
+    300  # with more, a network does well alone, and the ridge regression would take longer than it
+)
+MOST_TRIALS = 4  # the recipes that a member tries
 #: The settings of the networks' default preprocessing.
 TWO_VIEWS = {"scatter": "both", "derivative": 1, "window": 0.03, "max_bands": 256}
 CPU_STEP_BYTES = 24 * 2**20  # a larger step gains nothing on a CPU, and loses the cache
@@ -91,6 +95,9 @@ class SavedStart(Protocol):
     def start(self, model: "NetworkModel", pack: Pack, inputs: Tensor) -> None:
         """Put the saved weights in place of those that were drawn."""
 
+    def inherit_ridge(self, model: "NetworkModel", pack: Pack) -> None:
+        """Give the model the ``ridge_*`` buffers of the saved one, if that has any for these targets."""
+
 
 class NetworkModel(TorchModel):
     """A neural network. A subclass gives :meth:`make_body`.
@@ -104,6 +111,10 @@ class NetworkModel(TorchModel):
     renamed_buffers: ClassVar = {"level": "target_mean", "spread": "target_std"}
     target_mean: Tensor  # (members, outputs) over the training rows
     target_std: Tensor  # (members, outputs)
+    # These three exist only if the networks are blended with a ridge regression.
+    ridge_weights: Tensor  # (members, width, outputs) on ``Preprocess.ridge_views``, side by side
+    ridge_offset: Tensor  # (members, 1, outputs)
+    ridge_share: Tensor  # (members, outputs)
     idle_rules = (
         *TorchModel.idle_rules,
         IdleRule(
@@ -115,6 +126,26 @@ class NetworkModel(TorchModel):
             "model.lr model.weight_decay",
             lambda use: use[use.key.replace("model.", "model.optimizer.")] is not None,
             "when model.optimizer has its own. Change that one.",
+        ),
+        IdleRule(
+            "model.tune",
+            lambda use: use["model.init_from"] is not None,
+            "with model.init_from, since a high rate would undo what the saved network knows.",
+            unless="model.tune=false",
+        ),
+        IdleRule(
+            "model.tune",
+            lambda use: (
+                "auto" not in (use["model.lr"], use["model.weight_decay"], use["model.augment.noise"])
+            ),
+            "when model.lr, model.weight_decay and augment.noise are all given.",
+            unless="model.tune=false",
+        ),
+        IdleRule(
+            "model.ridge_blend",
+            lambda use: bool(use.tasks) and all(samples.task.classes for samples in use.tasks),
+            "on classes.",
+            unless="model.ridge_blend=false",
         ),
     )
 
@@ -134,11 +165,13 @@ class NetworkModel(TorchModel):
         loss: str | PlainLoss | None = None,
         scheduler: str | SchedulerFactory | None = "auto",
         steps: int = 750,
-        pca: bool = True,
+        pca: bool | Auto = True,
         augment: Augment | Change | None = None,
         init_from: Path | str | None = None,
         freeze: bool | int = False,
         scheduler_interval: str = "epoch",
+        tune: bool = False,
+        ridge_blend: bool | Auto = False,
     ) -> None:
         super().__init__(preprocess)
         if init_from is None and freeze:
@@ -171,7 +204,9 @@ class NetworkModel(TorchModel):
         self.scheduler = scheduler if callable(scheduler) else one_of("model.scheduler", scheduler, named)
         self.scheduler_interval = one_of("scheduler_interval", scheduler_interval, ("epoch", "step"))
         self.steps = whole("model.steps", steps, most=10**6)
-        self.pca = one_of("model.pca", pca, (True, False))
+        self.pca = one_of("model.pca", pca, (True, False, "auto"))
+        self.tune = one_of("model.tune", tune, (True, False))
+        self.ridge_blend = one_of("model.ridge_blend", ridge_blend, (True, False, "auto"))
         if not (augment is None or isinstance(augment, Augment) or callable(augment)):
             raise InputError("augment needs a _target_ that names your function or class. See augment=noise.")
         unlisted = Augment() if callable(augment) else Augment(noise="auto", mixup="auto")
@@ -183,7 +218,9 @@ class NetworkModel(TorchModel):
     def uses_inner_folds(cls, use: Use) -> bool:
         patience = use["model.patience"]
         stops_early = use["trainer.max_epochs"] is not None if patience == "auto" else patience is not None
-        return stops_early or "auto" in (use["model.weight_decay"], use["model.augment.noise"])
+        has_pilot = "auto" in (use["model.weight_decay"], use["model.augment.noise"])
+        tries_rates = use["model.tune"] and use["model.lr"] == "auto"
+        return bool(stops_early or has_pilot or tries_rates or use["model.ridge_blend"])
 
     def make_body(self, bands: int) -> Body:
         raise NotImplementedError
@@ -208,11 +245,22 @@ class NetworkModel(TorchModel):
             )
         self.balanced = bool(task.classes and self.class_weight)
         self.mixup = CLASS_MIXUP * bool(task.classes) if self.augment.mixup == "auto" else self.augment.mixup
-        self.on_components = self.pca and self.takes_components()
-        self.preprocess.bind(task.bands, self.pca, in_order=not self.on_components)
+        self.on_components = bool(self.pca) and self.takes_components()
+        self.whitened = self.pca is True or self.on_components or self.preprocess.inherits_whitened_spectra
+        self.preprocess.bind(task.bands, self.whitened, in_order=not self.on_components)
         self.body = self.make_body(self.preprocess.width)
         loss = loss_for(vars(self)["given_loss"], task.outputs, bool(task.classes), self.balanced)
         self.head = self.make_head(loss)
+
+    def blends_with_ridge(self, rows: int) -> bool:
+        """Whether a member with so many training rows fits a ridge regression to blend with."""
+        if self.task.classes:
+            return False
+        if self.ridge_blend != "auto":
+            return bool(self.ridge_blend)
+        # Under another loss, such as a quantile's, least squares would answer another question.
+        is_least_squares = vars(self)["given_loss"] in (None, "mse") and not self.given_head
+        return rows <= RIDGE_BLEND_ROWS and is_least_squares and not self.fine_tuning
 
     def check_for_commands(self, task: Task) -> None:
         if self.scheduler_interval != "epoch":
@@ -264,7 +312,28 @@ class NetworkModel(TorchModel):
         return dict(self.weights.named_parameters()) | dict(self.weights.named_buffers())
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.outputs(self.inputs(x), x.dtype)
+        treated = self.preprocess.transform(x)
+        inputs = self.each_network(self.preprocess.network_inputs(treated, self.input_dtype()))
+        outputs = self.network_outputs(inputs, x.dtype).mean(1)
+        if not self.has_ridge:
+            return outputs
+        return self.blend_with_ridge(outputs, self.preprocess.ridge_views(x, treated))
+
+    @property
+    def has_ridge(self) -> bool:
+        return hasattr(self, "ridge_share")
+
+    def blend_with_ridge(self, outputs: Tensor, views: Sequence[Tensor]) -> Tensor:
+        """The networks' mean outputs (members, rows, outputs), moved towards the ridge regression's by its share."""
+        return outputs + self.ridge_share[:, None].to(outputs.dtype) * (self.ridge_outputs(views) - outputs)
+
+    def ridge_outputs(self, views: Sequence[Tensor]) -> Tensor:
+        """``Preprocess.ridge_views`` to (members, rows, outputs)."""
+        outputs = self.ridge_offset.to(views[0].dtype)
+        weights = self.ridge_weights.to(outputs.dtype).split([view.shape[-1] for view in views], 1)
+        for view, own in zip(views, weights, strict=True):
+            outputs = outputs + view @ own
+        return outputs
 
     def inputs(self, x: Tensor) -> Tensor:
         """Raw spectra (rows, bands) to each network's standardised ones (networks, rows, width)."""
@@ -273,15 +342,15 @@ class NetworkModel(TorchModel):
     def input_dtype(self) -> torch.dtype:
         return next(self.weights.parameters()).dtype
 
-    def outputs(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
-        """:meth:`inputs` to (members, rows, outputs)."""
+    def network_outputs(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
+        """:meth:`inputs` to (members, ensemble, rows, outputs), in the traits' units or as probabilities."""
         net = Net(
             self.body, self.head, [name for name in self.setting("activation") for _ in range(self.ensemble)]
         )
         output = net(self.named_weights(), inputs).unflatten(0, (-1, self.ensemble))
         if self.task.classes:
-            return output.to(dtype).softmax(-1).mean(1)
-        return output.to(dtype).mean(1) * self.target_std[:, None] + self.target_mean[:, None]
+            return output.to(dtype).softmax(-1)
+        return output.to(dtype) * self.target_std[:, None, None] + self.target_mean[:, None, None]
 
     def each_network(self, tensor: Tensor) -> Tensor:
         """(members, ...) to (networks, ...)."""
@@ -307,8 +376,9 @@ class NetworkModel(TorchModel):
             spectra += 8 * (rows + bands) * self.preprocess.width
         if self.augment.changes_spectra or vars(self)["own_change"]:
             spectra += 8 * (1 + variant_count(rows)) * rows * self.preprocess.width
-        targets = 48 * self.ensemble * rows * (samples.task.outputs + 2)
-        return spectra + targets + 2 * self.step_bytes(min(self.batch_size, rows))
+        networks = max(self.ensemble, MOST_TRIALS if self.tune else 0)
+        targets = 48 * networks * rows * (samples.task.outputs + 2)
+        return spectra + targets + 2 * self.step_bytes(min(self.batch_size, rows)) * networks // self.ensemble
 
     def best_pack_size(self, device: torch.device) -> int | None:
         return max(1, _CPU_PACK_BYTES // self.step_bytes(self.batch_size)) if device.type == "cpu" else None

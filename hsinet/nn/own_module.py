@@ -45,7 +45,7 @@ from hsinet.nn.network import (
 )
 from hsinet.numerics.arrays import centre_targets, inverse_sd
 from hsinet.numerics.execution import CPU, as_tensor, seeded
-from hsinet.preprocessing.augmentation import Augment
+from hsinet.preprocessing.augmentation import Augment, Auto
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.model import Pack, State, TorchModel
 
@@ -66,7 +66,9 @@ class OwnModuleModel(NetworkModel):
     refused = ("activation", "dropout")
     body: "ModuleBody"
 
-    def __init__(self, module: Factory | None = None, **settings: Any) -> None:
+    def __init__(
+        self, module: Factory | None = None, *, pca: bool | Auto = "auto", tune: bool = True, **settings: Any
+    ) -> None:
         known = inspect.signature(NetworkModel).parameters.keys() - self.refused
         if unknown := sorted(settings.keys() - known):
             raise InputError(f"model.{unknown[0]} is not a training setting. Put it under model.module.")
@@ -78,13 +80,15 @@ class OwnModuleModel(NetworkModel):
             )
         if not (module is None or callable(module)):
             raise InputError("model.module needs a _target_ that names your class, such as my_nets.Tiny.")
-        super().__init__(**settings)
+        super().__init__(pca=pca, tune=tune, **settings)
         self.factory = nn.Linear if module is None else module
 
     def make_body(self, bands: int) -> "ModuleBody":
-        return ModuleBody(self.factory, bands, self.task.outputs)
+        return ModuleBody(_with_wavelengths(self.factory, self.preprocess), bands, self.task.outputs)
 
     def takes_components(self) -> bool:
+        if asks_for_wavelengths(self.factory):
+            return False
         try:  # one that is made for a fixed count of bands fails here
             return is_dense(self.make_body(2)) and is_dense(self.make_body(self.preprocess.treated_width))
         except InputError:
@@ -99,6 +103,7 @@ class OwnModuleModel(NetworkModel):
         if not trains_itself(self.body.module) or is_saved_plain:
             return self
         defaults = named_arguments(NetworkModel.__init__)
+        own_defaults = defaults | named_arguments(OwnModuleModel.__init__)
         plain = defaults | VERSION_1_DEFAULTS["module"]  # which protocol=plain sets
         for name in settings.keys() & defaults.keys() - set(OwnLightningModel.settings):
             if name == "augment":
@@ -107,7 +112,7 @@ class OwnModuleModel(NetworkModel):
                     Augment(),
                 )
             else:
-                is_typed = settings[name] not in (defaults[name], plain[name])
+                is_typed = settings[name] not in (defaults[name], own_defaults[name], plain[name])
             if is_typed:
                 key = name if name == "augment" else f"model.{name}"
                 raise InputError(
@@ -201,7 +206,8 @@ class OwnLightningModel(TorchModel):
 
     def bind(self, task: Task) -> None:
         super().bind(task)
-        self.body = ModuleBody(self.factory, self.preprocess.width, task.outputs)
+        factory = _with_wavelengths(self.factory, self.preprocess)
+        self.body = ModuleBody(factory, self.preprocess.width, task.outputs)
         self.module = self.body.module
         if not overrides_hook(self.module, "configure_optimizers"):
             raise InputError(
@@ -279,6 +285,33 @@ class OwnLightningModel(TorchModel):
         super().restore({name: state[name] for name in state if not name.startswith(PREFIX)})
 
 
+def asks_for_wavelengths(factory: Factory) -> bool:
+    """Whether a module has an argument ``wavelengths``, after the two counts, to which no setting gives a value."""
+    try:
+        arguments = list(inspect.signature(factory).parameters.values())[2:]
+    except ValueError:  # compiled code has no signature
+        return False
+    return any(
+        argument.name == "wavelengths" and (argument.default is None or argument.default is argument.empty)
+        for argument in arguments
+    )
+
+
+def _with_wavelengths(factory: Factory, preprocess: Preprocess) -> Factory:
+    """What makes the module, and gives it the wavelength of each of its inputs if it asks for them."""
+    if not asks_for_wavelengths(factory):
+        return factory
+    if preprocess.width < preprocess.treated_width:
+        raise InputError(
+            "model.module asks for wavelengths, and principal components have none. Leave preprocess.components out."
+        )
+    return partial(_make_with_wavelengths, factory, preprocess.treated_wavelengths)
+
+
+def _make_with_wavelengths(factory: Any, wavelengths: np.ndarray, bands: int, outputs: int) -> nn.Module:
+    return factory(bands, outputs, wavelengths=torch.tensor(wavelengths, dtype=torch.float32))
+
+
 def trains_itself(module: nn.Module) -> bool:
     return overrides_hook(module, "training_step")
 
@@ -313,6 +346,12 @@ class ModuleBody:
             name: ("" if tensor.requires_grad else STATE) + name.replace(".", ":")
             for name, tensor in tensors.items()
         }
+        # Following tied weights slows a small step, so it is done only if there are any.
+        with_repeats = chain(
+            self.module.named_parameters(remove_duplicate=False),
+            self.module.named_buffers(remove_duplicate=False),
+        )
+        self.has_ties = len(list(with_repeats)) > len(tensors)
         self.state = [name for name, tensor in tensors.items() if not tensor.requires_grad]
         # Kept as (inputs, outputs), the order in which vmap gives their gradients: that spares a copy each step.
         linear = {layer.weight for layer in self.module.modules() if type(layer) is nn.Linear}
@@ -472,8 +511,8 @@ class ModuleBody:
             return self._one(module, tensors, x)
 
     def _one(self, module: nn.Module, tensors: State, x: Tensor) -> tuple[Tensor, State]:
-        output = functional_call(module, tensors, (x,)).reshape(len(x), self.features)
-        return output, {name: tensors[name] for name in self.state}
+        output = functional_call(module, tensors, (x,), tie_weights=self.has_ties)
+        return output.reshape(len(x), self.features), {name: tensors[name] for name in self.state}
 
     def _made(self, seed: int) -> tuple[nn.Module, int]:
         """A new module, tried on one batch, and how many numbers its layers give per spectrum."""
@@ -488,6 +527,8 @@ class ModuleBody:
                     for layer in module.modules()
                 ]
                 output = module.eval()(torch.zeros(2, self.bands))  # this also gives lazy layers their shapes
+            except InputError:
+                raise
             except Exception as error:
                 raise InputError(
                     f"model.module failed on {self.bands} bands{_place(error)}: {type(error).__name__}: {error}. "
@@ -639,7 +680,7 @@ def is_dense(body: ModuleBody) -> bool:
     """Whether a module is dense layers on the whole spectrum, to which the order of the bands means nothing."""
     module, seen = body.new_module(0).eval(), []
     for layer in module.modules():
-        if isinstance(layer, nn.Linear):
+        if type(layer).forward is nn.Linear.forward:  # a subclass with its own may cut the spectrum up
             layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].clone()))
         elif list(layer.parameters(recurse=False)) and not isinstance(layer, _ORDERLESS):
             return False

@@ -110,6 +110,7 @@ class Preprocess(nn.Module):
             self.steps.append(Average(whole("preprocess.max_bands", max_bands)))
         given = {"components": components, "max_bands": max_bands, "scatter=both": scatter == "both"}
         self.for_networks = [name for name in given if given[name]]
+        self.has_two_views = scatter == "both"
         self.standardise = Standardise(self.scale)
 
     @property
@@ -122,6 +123,11 @@ class Preprocess(nn.Module):
         """Whether a step of :meth:`transform` learns, and so gives each member spectra of its own."""
         return any(type(step).fit is not Step.fit for step in self.steps)
 
+    @property
+    def inherits_whitened_spectra(self) -> bool:
+        """Whether it comes from a saved network that was trained on whitened spectra."""
+        return False
+
     def bind(self, bands: Bands, whitened: bool = False, in_order: bool = False) -> None:
         """Work out which input ``columns`` are read, their ``bands``, and the output's ``width``.
 
@@ -133,6 +139,7 @@ class Preprocess(nn.Module):
             layout = step.bind(layout)
         self.columns = self.band_choice.columns
         self.bands, self.tissues, self.stretches = bands[self.columns], layout.tissues, layout.stretches
+        self.treated_wavelengths = layout.bands.wavelengths
         self.treated_width = treated = len(layout.bands)
         self.width = min(self.components or (WHITENED_COMPONENTS if whitened else treated), treated)
         self.projections: list[Step] = (
@@ -166,7 +173,21 @@ class Preprocess(nn.Module):
 
     def forward(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         """Raw spectra (rows, bands) to a network's input (members, rows, width)."""
-        return self._through([self.standardise, *self.projections], self.transform(x).to(dtype))
+        return self.network_inputs(self.transform(x), dtype)
+
+    def network_inputs(self, treated: Tensor, dtype: torch.dtype) -> Tensor:
+        """The rest of :meth:`forward`, after :meth:`transform`."""
+        return self._through([self.standardise, *self.projections], treated.to(dtype))
+
+    def ridge_views(self, x: Tensor, treated: Tensor) -> list[Tensor]:
+        """What a ridge regression beside a network sees of raw spectra and of their :meth:`transform`.
+
+        That is the treated spectra. Two views count separately, and the kept bands as measured are a third.
+        """
+        if not self.has_two_views:
+            return [treated]
+        measured = self._through(self.steps[: self.steps.index(self.band_choice) + 1], x[None])
+        return [measured, *treated.chunk(2, -1)]
 
     def for_member(self, x: Tensor, member: int) -> Tensor:
         """:meth:`forward` for one member alone, (rows, width)."""
@@ -248,6 +269,10 @@ class Inherited(Preprocess):
     def __init__(self, like: Preprocess, learnt: Mapping[str, Tensor]) -> None:
         super().__init__(**vars(like)["arguments"])
         self.learnt, self.own_steps = dict(learnt), self.steps
+
+    @property
+    def inherits_whitened_spectra(self) -> bool:
+        return "axis_gains" in self.learnt
 
     def bind(self, bands: Bands, *args: Any, **wishes: Any) -> None:
         grid = self.learnt[GRID][0].cpu().numpy()

@@ -133,7 +133,11 @@ class Average(Step):
         self.layout, self.step = layout, neighbours(layout.tissues, self.most)
         firsts = [np.arange(part.start, part.stop, self.step) for part in layout.stretches]
         ends = pairwise([0, *accumulate(map(len, firsts))])
-        return Layout(layout.bands[np.concatenate(firsts)], [slice(*pair) for pair in ends])
+        centres = averaged(
+            torch.tensor(layout.bands.wavelengths[None], device="cpu"), layout.stretches, self.step
+        )
+        bands = Bands(centres[0].numpy(), layout.bands.tissue[np.concatenate(firsts)])
+        return Layout(bands, [slice(*pair) for pair in ends])
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
         return averaged(x, self.layout.stretches, self.step)

@@ -1,10 +1,14 @@
 """What held-out rows decide after a fit: the weights of a blend, and the calibration of class probabilities."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from hsinet.solvers.ridge import squared_errors
+from hsinet.numerics.arrays import gram, inverse_sd
+from hsinet.solvers.ridge import dual_path, squared_errors
 
 _SHARPNESS = 0.6
 _LEEWAY = 3.0  # held-out RMSEs by which a candidate may stray from the others
@@ -13,6 +17,7 @@ _FAR = 3.0  # median misses, or about two SDs
 _SLIGHT = 0.01  # a lighter stacking weight is not worth the time to predict
 _PENALTY = 0.1  # a normal prior with an SD of about 3 on every term but the common factor
 _ABSENT = -1e4
+_CLEAR = 0.025  # the one-sided p at which a gain counts
 
 
 def exponential_weights(residuals: Tensor, pooled: bool) -> Tensor:
@@ -49,6 +54,55 @@ def stacking_weights(residuals: Tensor, groups: int) -> Tensor:
         found = nnls(root.T, np.linalg.solve(root, lengths.min() / lengths))[0] / lengths
         weights[usable] = found * (found >= _SLIGHT * found.sum())
     return residuals.new_tensor(weights / weights.sum())
+
+
+def is_clear_gain(y: Tensor, before: Tensor, after: Tensor, groups: np.ndarray, classes: bool) -> bool:
+    """Whether the held-out predictions ``after`` beat those ``before`` by more than chance. All are (rows, outputs).
+
+    It is a paired t-test over the ``groups`` (rows,), of absolute errors or of wrong classes. Squared errors would
+    leave the decision to a few rows.
+    """
+    from scipy.special import stdtrit  # slow to import, and predicting does not need it
+
+    def losses(predicted: Tensor) -> Tensor:
+        return (predicted.argmax(1) != y.argmax(1)).to(y.dtype) if classes else (predicted - y).abs().sum(1)
+
+    gains = np.bincount(groups, (losses(before) - losses(after)).cpu().numpy())
+    if len(gains) < 2:
+        return False
+    standard_error = gains.std(ddof=1) / len(gains) ** 0.5
+    return bool(gains.mean() > stdtrit(len(gains) - 1, 1 - _CLEAR) * standard_error)
+
+
+class LinearFit(NamedTuple):
+    """A linear model, and its errors on inner folds."""
+
+    weights: Tensor  # (features, outputs)
+    offset: Tensor  # (outputs,)
+    residuals: Tensor  # (rows, outputs)
+
+
+def ridge_on_views(views: Sequence[Tensor], y: Tensor, sizes: Sequence[int]) -> LinearFit:
+    """Ridge regressions on each autoscaled view (rows, width) at many strengths, blended into one linear model.
+
+    The rows of ``y`` (rows, outputs) have no gaps, and come sorted into inner folds of these ``sizes``. The weights are
+    for the views side by side, as they are given.
+    """
+    means = [view.mean(0) for view in views]
+    gains = [inverse_sd(view.var(0)) / view.shape[1] ** 0.5 for view in views]
+    scaled = [(view - mean) * gain for view, mean, gain in zip(views, means, gains, strict=True)]
+    kernels = torch.stack([gram(view) for view in scaled]) + 1  # so that each inner fit has an intercept
+    strengths = len(y) * torch.logspace(-8, 1, 13, dtype=y.dtype, device=y.device)
+    path = dual_path(kernels, (y - y.mean(0)).expand(len(views), -1, -1), sizes, strengths)
+
+    by_strength = exponential_weights(path.residuals, False)[:, :, None]
+    residuals = (path.residuals.nan_to_num(0, 0, 0) * by_strength).sum(1)
+    by_view = exponential_weights(residuals, False)[:, None]
+    duals = (path.weights * by_strength).sum(1) * by_view
+    weights = torch.cat(
+        [gain[:, None] * (view.T @ dual) for view, gain, dual in zip(scaled, gains, duals, strict=True)]
+    )
+    return LinearFit(weights, y.mean(0) - torch.cat(means) @ weights, (residuals * by_view).sum(0))
 
 
 def leeway_of(residuals: Tensor, shares: Tensor) -> Tensor:

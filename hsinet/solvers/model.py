@@ -1,6 +1,5 @@
 """The base classes of every model, in plain torch. One fit is a whole pack of members: folds, seeds or settings."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -14,7 +13,7 @@ from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task
 from hsinet.idle import IdleRule, Use
-from hsinet.numerics.execution import CPU, as_tensor, exact_float32, ordinary_autograd, side_by_side
+from hsinet.numerics.execution import CPU, as_tensor, exact_float32, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 
 _FORWARD_BYTES = 64 * 2**20
@@ -64,7 +63,7 @@ class TorchModel(nn.Module):
         IdleRule(
             "augment augment.*",
             lambda use: use.closed_form,
-            "except on model=mlp, model=conv1d and your own modules.",
+            "except on single networks, such as model=mlp and your own modules.",
             unless="augment=none",
         ),
         IdleRule(
@@ -180,17 +179,6 @@ class TorchModel(nn.Module):
     def predict_held_out(self, pack: Pack) -> Tensor:
         """(members, rows, outputs), of which only rows outside a member's training set need be right."""
         return self.predict(pack.x)
-
-    @ordinary_autograd()
-    def sensitivity(self, x: Tensor) -> Tensor | None:
-        """The first member's mean absolute gradient per band SD, (outputs, bands); None if it has no gradient."""
-        x = x[:: math.ceil(len(x) / 64)].clone().requires_grad_()
-        with exact_float32:
-            predicted = self.forward(x)[0]
-            if not predicted.requires_grad:
-                return None
-            slopes = [torch.autograd.grad(total, x, retain_graph=True)[0] for total in predicted.sum(0)]
-        return torch.stack(slopes).abs().mean(1) * x.detach().std(0)
 
     def setting(self, name: str) -> list[Any]:
         """Each member's value of a ``per_member`` setting."""

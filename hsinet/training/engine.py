@@ -216,10 +216,10 @@ def fit_models(models: Sequence[TorchModel], jobs: Sequence[PackJob], advance: A
 
 def _collect_results(model: TorchModel, job: PackJob, pack: Pack, training: PackTraining | None) -> Fitted:
     model.to(pack.x.device).eval()
-    held_out = training.predict_held_out() if training else model.predict_held_out(pack)
+    held_out, of_training = training.finish() if training else (model.predict_held_out(pack), {})
     predictions = held_out.double().cpu().numpy()
     predictions[np.stack([member.train for member in job.members])] = np.nan
-    by_name = model.diagnostics() | (training.diagnostics() if training else {})
+    by_name = model.diagnostics() | of_training
     diagnostics = [
         {name: values[index] for name, values in by_name.items()} for index in range(len(predictions))
     ]

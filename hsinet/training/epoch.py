@@ -76,6 +76,12 @@ class TrainingData:
         weight = self.weight[network, rows] * real[..., None]
         return self.target[network, rows], shares(weight)
 
+    @torch.no_grad()
+    def loss(self, net: Net, weights: Weights, rows: Tensor, targets: tuple[Tensor, Tensor]) -> Tensor:
+        """Each network's loss (networks,) in evaluation, on rows (networks, rows) with these :meth:`targets`."""
+        output = torch.cat([net(weights, piece) for piece in self.pieces(rows, net.body.floats)], 1)
+        return net.head.loss(weights, output, *targets)
+
     def _at_once(self, floats: int) -> int:
         return floats if self.spectra.is_cpu else _GPU_FACTOR * floats
 
@@ -235,11 +241,8 @@ class Epoch:
     def _validation_loss(self) -> Tensor:
         if not self.validation_rows.numel():
             return torch.full_like(self.total, torch.nan)
-        weights, pieces = self.progress.weights, self.data.pieces(self.validation_rows, self.net.body.floats)
-        output = torch.cat([self.net(weights, piece) for piece in pieces], 1)
-        return torch.where(
-            self.stops, self.net.head.loss(weights, output, *self.validation_targets), torch.nan
-        )
+        loss = self.data.loss(self.net, self.progress.weights, self.validation_rows, self.validation_targets)
+        return torch.where(self.stops, loss, torch.nan)
 
 
 class BudgetEpoch(Epoch):
@@ -459,7 +462,9 @@ class TrainingLoop:
 
 
 def _place(plan: NetworkPlan) -> tuple[object, ...]:
-    return plan.activation, str(plan.recipe.optimizer), plan.recipe.lr, plan.recipe.weight_decay, -plan.steps
+    recipe = plan.recipe
+    lr = recipe.lr if recipe.chosen_by is None else 0.0
+    return plan.activation, str(recipe.optimizer), lr, recipe.weight_decay, -plan.steps
 
 
 @torch.enable_grad()

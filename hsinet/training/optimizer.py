@@ -158,6 +158,8 @@ class UpdateSettings:
     scheduler: str | SchedulerFactory | None = None
     #: Further decay, found from a member's targets. It must not decide who shares a kernel, as that changes rounding.
     auto_decay: float = field(default=0.0, compare=False)
+    #: The member whose targets chose the rate, if any did. For the same reason, it shares no tensor with another.
+    chosen_by: int | None = field(default=None, compare=False)
 
     def optimizer_for(self, weights: Sequence[Tensor]) -> Any:
         return make_optimizer(self.optimizer, weights, self.lr, self.weight_decay)
@@ -223,7 +225,10 @@ class FusedUpdates:
         self._attach(weights)
 
     def _attach(self, weights: Sequence[Tensor]) -> None:
-        runs = [(*key, len(list(run))) for key, run in groupby(zip(self.recipes, self.steps, strict=True))]
+        keys = [
+            (recipe, steps, recipe.chosen_by) for recipe, steps in zip(self.recipes, self.steps, strict=True)
+        ]
+        runs = [(recipe, steps, len(list(run))) for (recipe, steps, _), run in groupby(keys)]
         self.sizes = [size for *_, size in runs]
         self.decayed = [weight.detach() for weight in weights if any(r.auto_decay for r in self.recipes)]
         self.decay = self.taken.new_tensor([recipe.auto_decay for recipe in self.recipes])

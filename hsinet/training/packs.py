@@ -1,14 +1,15 @@
 """A pack made ready for training: its data on the device, each network's plan, and the loops that run them.
 
-The settings that are ``auto`` (learning rate, decay, noise and patience) are resolved here, from each member's own
-training rows.
+A pack trains in up to three stages. Trials choose each member's recipe among those that ``recipe.py`` offers. Its
+networks then train by that recipe. Last, they may be blended with a ridge regression.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,8 +23,9 @@ from hsinet.nn.network import (
     CPU_STEP_BYTES,
     LIMIT,
     PATIENCE,
+    Net,
     NetworkModel,
-    SchedulerFactory,
+    Weights,
     budget_epochs,
     variant_count,
 )
@@ -31,8 +33,9 @@ from hsinet.nn.rank_head import same_gaps
 from hsinet.numerics.arrays import even_slices, inverse_sd, padded_rows
 from hsinet.numerics.execution import CPU, as_tensor, seeded, side_by_side
 from hsinet.preprocessing.augmentation import Change
+from hsinet.solvers.blend import ridge_on_views, stacking_weights
 from hsinet.solvers.model import Pack, State, TrainingSet
-from hsinet.solvers.ridge import ROWS, UNKNOWN, Pilot, pilot
+from hsinet.solvers.ridge import Pilot
 from hsinet.training import graphs
 from hsinet.training.epoch import (
     GPU_READ_EVERY,
@@ -44,10 +47,26 @@ from hsinet.training.epoch import (
     TrainingLoop,
     run_epochs,
 )
-from hsinet.training.optimizer import FUSED, UpdateSettings
+from hsinet.training.optimizer import UpdateSettings
+from hsinet.training.recipe import (
+    RECORD,
+    Recipe,
+    as_diagnostic,
+    auto_decay,
+    epoch_steps,
+    folds_to_choose_on,
+    growth,
+    is_underfitted,
+    pilot_rows,
+    recipes_to_try,
+    relative_error,
+    resolve_auto_settings,
+)
 from hsinet.training.settings import FitSettings
 
-_DECAY_PER_ERROR, _CLASS_DECAY = 6.0, 0.3
+_HARMLESS = (
+    1.5  # the most that a saved ridge regression may multiply the squared error on the training rows by
+)
 _VIEW_BATCH_SIZE, _VIEW_LR = 64, 0.01  # of the networks of ``mlp_blend``
 _CPU_VIEW_NETWORKS = 40  # in one loop: what fits a core's cache
 
@@ -62,15 +81,20 @@ def make_pack(
 
 
 class PackTraining:
-    """All networks of a model's pack in training. On a CPU, as many as fit the cache take their epoch in turn."""
+    """All networks of a model's pack in training. On a CPU, as many as fit the cache take their epoch in turn.
+
+    Making it runs the trials of any recipes. The caller then runs the ``loops``, and calls :meth:`finish`.
+    """
 
     def __init__(self, model: NetworkModel, pack: Pack, settings: FitSettings) -> None:
-        self.model, self.pack = model, pack
-        trainer, device = settings.trainer, pack.x.device
+        self.model = model
+        self.pack = pack
+        self.trainer = trainer = settings.trainer
+        device = pack.x.device
         reason = model.reason_against_graphs() if trainer.cuda_graphs and graphs.on_gpu(device) else ""
         if reason:
             graphs.note_eager(reason)
-        loop_settings = LoopSettings(
+        self.loop_settings = LoopSettings(
             epoch_class=Epoch if trainer.max_epochs else BudgetEpoch,
             batch_size=min(model.batch_size, len(pack.x)),
             epochs=model.epochs(trainer.max_epochs),
@@ -82,27 +106,62 @@ class PackTraining:
         )
         generators = model.generators()
         data = _training_data(model, pack, *model.prepare(pack, generators))
-        plans = _plans(model, pack, data, trainer.max_epochs, generators)
-        self.data = data = _with_variants(model, pack, data)
-        at_once = len(plans)
-        if not graphs.on_gpu(device):
-            at_once = max(1, CPU_STEP_BYTES // model.step_bytes(loop_settings.batch_size)) * model.ensemble
-        weights = model.named_weights()
-        learnable = [name for name, weight in weights.items() if weight.requires_grad]
-        self.loops = [
-            TrainingLoop(
-                model.body,
-                model.head,
-                {name: weight.detach()[part] for name, weight in weights.items()},
-                learnable,
-                data[part],
-                plans[part],
-                loop_settings,
-            )
-            for part in even_slices(len(plans), at_once)
+        self.members = [
+            MemberPlan(model, pack, index, data, trainer.max_epochs) for index in range(len(pack.members))
         ]
+        self.data = _with_variants(model, pack, data)
+        self.keys = [int(generator.integers(LIMIT)) for generator in generators]
+        self._choose_recipes()
+        self.plans = [
+            member.network_plan(self.keys[member.first_network + seed], member.recipe, member.left_out(seed))
+            for member in self.members
+            for seed in range(model.ensemble)
+        ]
+        self.loops = list(self._make_loops(model.named_weights(), self.data, self.plans))
         #: Of each member's first network.
         self.histories = [history for loop in self.loops for history in loop.histories][:: model.ensemble]
+
+    def _make_loops(
+        self, weights: Weights, data: TrainingData, plans: Sequence[NetworkPlan]
+    ) -> Iterator[TrainingLoop]:
+        """The loops that train these networks, and write their results into ``weights``."""
+        model, settings = self.model, self.loop_settings
+        at_once = len(plans)
+        if not graphs.on_gpu(settings.device):
+            at_once = max(1, CPU_STEP_BYTES // model.step_bytes(settings.batch_size)) * model.ensemble
+        learnable = [name for name, weight in model.named_weights().items() if weight.requires_grad]
+        for part in even_slices(len(plans), at_once):
+            own = {name: weight.detach()[part] for name, weight in weights.items()}
+            yield TrainingLoop(model.body, model.head, own, learnable, data[part], plans[part], settings)
+
+    def _choose_recipes(self) -> None:
+        """Train each member's candidate recipes without one of its inner folds, and keep the best on that fold.
+
+        All trials are one pack. Those of a member share their starting weights and their batches.
+        """
+        model, device = self.model, self.pack.x.device
+        tuned = [member for member in self.members if len(member.candidates) > 1]
+        trials = [(member, recipe) for member in tuned for recipe in member.candidates]
+        if not trials:
+            return
+        networks = torch.tensor([member.first_network for member, _ in trials], device=device)
+        weights = {name: weight.detach()[networks] for name, weight in model.named_weights().items()}
+        data = self.data[networks]
+        plans = [
+            member.network_plan(self.keys[member.first_network], recipe, member.spare[0])
+            for member, recipe in trials
+        ]
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.trainer.precision == "bf16-mixed"):
+            for loop in self._make_loops(weights, data, plans):
+                with closing(loop):
+                    run_epochs([loop])
+                    loop.collect()
+
+        rows, real = padded_rows(as_tensor(np.stack([member.spare[0] for member, _ in trials]), device))
+        net = Net(model.body, model.head, [plan.activation for plan in plans])
+        losses = iter(data.loss(net, weights, rows, data.targets(rows, real)).tolist())
+        for member in tuned:
+            member.choose([next(losses) for _ in member.candidates])
 
     def close(self) -> None:
         """End the loops and free their graphs, also in the middle of training."""
@@ -110,16 +169,82 @@ class PackTraining:
             self.loops.pop().close()
 
     @torch.no_grad()
-    def predict_held_out(self) -> Tensor:
-        """As :meth:`TorchModel.predict_held_out`, from the spectra that were preprocessed for training."""
+    def finish(self) -> tuple[Tensor, dict[str, Any]]:
+        """Blend the trained networks with their ridge regressions, if they have any, and predict.
+
+        Returns:
+            What :meth:`TorchModel.predict_held_out` gives, and the diagnostics by member: ``losses`` as :meth:`curves`
+            gives them, ``epochs``, the count kept, and each member's record of its recipe.
+        """
         model, pack = self.model, self.pack
-        predicted = pack.y.new_zeros(len(pack.train), *pack.y.shape)
-        rows, _ = padded_rows(~pack.train)
+        if model.fine_tuning and model.ridge_blend == "auto":
+            model.fine_tuning.inherit_ridge(model, pack)
+        inherits_ridge = model.has_ridge
+        seen = np.zeros(pack.train.shape, bool)
+        for member, rows in zip(self.members, seen, strict=True):
+            if member.recipe.pilot or member.blends or inherits_ridge:
+                rows[pilot_rows(pack.samples, member.member)] = True
+        in_training = self._network_outputs(as_tensor(seen, pack.x.device))
+        predicted = alone = self._network_outputs(~pack.train).mean(1)
+        shares = np.zeros((len(self.members), len(model.task.targets)))
+        if inherits_ridge or any(member.blends for member in self.members):
+            views = model.preprocess.ridge_views(pack.x, model.preprocess.transform(pack.x))
+            if inherits_ridge:
+                self._drop_harmful_ridge(views, in_training.mean(1), as_tensor(seen, pack.x.device))
+            else:
+                fits = [member.fit_ridge(views, in_training[member.index]) for member in self.members]
+                model.remember(**{name: torch.stack([fit[name] for fit in fits]) for name in fits[0]})
+            predicted = model.blend_with_ridge(alone, views)
+            shares = model.ridge_share.cpu().numpy()
+
+        on_host = zip(seen, in_training.mean(1).cpu().numpy(), alone.cpu().numpy(), shares, strict=True)
+        records = [
+            as_diagnostic(self._settings(member) | member.describe_fit(*outputs))
+            for member, outputs in zip(self.members, on_host, strict=True)
+        ]
+        kept = np.array([history.best_epoch + 1 for history in self.histories])
+        return predicted, {"losses": self.curves(), "epochs": kept, RECORD: records}
+
+    def _drop_harmful_ridge(self, views: Sequence[Tensor], by_networks: Tensor, seen: Tensor) -> None:
+        """An inherited ridge regression learns nothing, so it loses its share if it spoils the fit to the new rows."""
+        model, y = self.model, self.pack.y
+
+        def squared_errors(outputs: Tensor) -> Tensor:
+            return (outputs - y).square().where(seen[..., None], 0).nansum(1)
+
+        blended = model.blend_with_ridge(by_networks, views)
+        is_harmless = squared_errors(blended) <= _HARMLESS * squared_errors(by_networks)
+        model.remember(ridge_share=model.ridge_share * is_harmless)
+
+    def _network_outputs(self, wanted: Tensor) -> Tensor:
+        """(members, ensemble, rows, outputs), of which only the ``wanted`` (members, rows) are right."""
+        model, y = self.model, self.pack.y
+        outputs = y.new_zeros(len(wanted), len(y), model.ensemble, y.shape[1])
+        rows, _ = padded_rows(wanted)
         if rows.numel():
             pieces = self.data.pieces(model.each_network(rows), model.body.floats)
-            member = torch.arange(len(rows), device=rows.device)[:, None]
-            predicted[member, rows] = torch.cat([model.outputs(piece, pack.y.dtype) for piece in pieces], 1)
-        return predicted
+            found = torch.cat([model.network_outputs(piece, y.dtype) for piece in pieces], 2)
+            outputs[torch.arange(len(rows), device=rows.device)[:, None], rows] = found.transpose(1, 2)
+        return outputs.transpose(1, 2)
+
+    def _settings(self, member: "MemberPlan") -> dict[str, Any]:
+        """A member's place, and what each of its ``auto`` settings became."""
+        plan, recipe = self.plans[member.first_network], member.recipe
+        scheduler = recipe.updates.scheduler
+        return {
+            "repeat": member.member.repeat,
+            "fold": "refit" if member.member.train.all() else member.member.fold,
+            "recipe": recipe.name,
+            "lr": recipe.updates.lr,
+            "weight_decay": recipe.updates.weight_decay + recipe.updates.auto_decay,
+            "noise": recipe.noise,
+            "mixup": self.model.mixup,
+            "scheduler": "own" if callable(scheduler) else scheduler,
+            "patience": plan.patience,
+            "steps": plan.steps * len(self.histories[member.index].losses),
+            "pca": self.model.whitened,
+            "inner_losses": "; ".join(f"{name}: {loss:.4g}" for name, loss in member.inner_losses.items()),
+        }
 
     def curves(self) -> np.ndarray:
         """Training and validation losses so far (members, epochs, 2); NaN once a network has stopped."""
@@ -129,115 +254,130 @@ class PackTraining:
             curve[: len(history.losses)] = np.reshape(history.losses, (-1, 2))
         return losses
 
-    def diagnostics(self) -> dict[str, np.ndarray]:
-        """``losses`` as :meth:`curves` gives them, and ``epochs``, the count kept."""
-        kept = [history.best_epoch + 1 for history in self.histories]
-        return {"losses": self.curves(), "epochs": np.array(kept)}
 
+class MemberPlan:
+    """How one member of a pack is trained: its recipe, and the inner folds that its networks leave out."""
 
-def _plans(
-    model: NetworkModel,
-    pack: Pack,
-    data: TrainingData,
-    max_epochs: int | None,
-    generators: Sequence[np.random.Generator],
-) -> list[NetworkPlan]:
-    """Each network's plan. Without ``max_epochs``, it trains for ``model.steps``."""
-    plans: list[NetworkPlan] = []
-    samples, batch_size = pack.samples, min(model.batch_size, len(pack.x))
-    scheduler = "warmup_cosine" if model.scheduler == "auto" else model.scheduler
-    by_member = zip(pack.members, *map(model.setting, ("activation", "dropout", "patience")), strict=True)
-    for member, activation, dropout, patience in by_member:
-        inputs = partial(data.inputs_of, len(plans))
-        recipe, noise = resolve_auto_settings(model, pack, member, scheduler, inputs)
-        if patience == "auto":
-            patience = PATIENCE if max_epochs else None
-        train = member.train & samples.known
-        folds = samples.inner_folds(member) if patience else np.full(len(train), -1)
-        spare = samples.spare_folds(folds)
-        for seed in range(model.ensemble):
-            validation = folds == spare[seed % len(spare)] if len(spare) else np.zeros_like(train)
-            rows = train & ~validation
-            count = int(rows.sum())
-            plan = NetworkPlan(
-                key=int(generators[len(plans)].integers(LIMIT)),
-                rows=rows,
-                validation_rows=validation,
-                steps=math.ceil(count / batch_size) if max_epochs else epoch_steps(model.steps, count),
-                recipe=recipe,
-                activation=activation,
-                dropout=dropout,
-                patience=patience if validation.any() else None,
-                noise=noise,
-            )
-            plans.append(plan)
-    return plans
+    def __init__(
+        self, model: NetworkModel, pack: Pack, index: int, data: TrainingData, max_epochs: int | None
+    ) -> None:
+        self.model = model
+        self.pack = pack
+        self.index = index
+        self.first_network = index * model.ensemble
+        self.max_epochs = max_epochs
+        self.member = member = pack.members[index]
+        samples = pack.samples
+        self.train = member.train & samples.known
 
+        scheduler = "warmup_cosine" if model.scheduler == "auto" else model.scheduler
+        inputs = partial(data.inputs_of, self.first_network)
+        self.recipe = resolve_auto_settings(model, pack, member, scheduler, inputs)
+        self.candidates = recipes_to_try(model, member, self.recipe)
+        self.inner_losses: dict[str, float] = {}
+        self.blends = model.blends_with_ridge(int(self.train.sum()))
+        self.patience = self._setting("patience")
+        if self.patience == "auto":
+            self.patience = PATIENCE if max_epochs else None
+        if self.patience and len(np.unique(samples.groups[self.train])) < 2:
+            self.patience = None  # no group is left to stop on
 
-def resolve_auto_settings(
-    model: NetworkModel,
-    pack: Pack,
-    member: Member,
-    scheduler: str | SchedulerFactory | None,
-    inputs: Callable[[Tensor], Tensor],
-) -> tuple[UpdateSettings, float]:
-    """A member's optimiser settings and the SD of its input noise, with a number for each ``auto``.
+        #: Masks (rows,) of the inner folds that a network may leave out.
+        self.spare: list[np.ndarray] = []
+        if self.patience or self.blends or len(self.candidates) > 1:
+            self.folds = folds_to_choose_on(samples, member)
+            self.spare = [self.folds == fold for fold in samples.spare_folds(self.folds)]
+        if not self.spare:
+            self.candidates = [self.recipe]
+            self.blends = False
 
-    ``inputs`` gives the network's inputs (rows, width) for the numbers of some rows.
-    """
-    samples, noise = pack.samples, model.augment.noise
-    optimizer, lr, decay = (
-        member.settings.get(name, getattr(model, name)) for name in ("optimizer", "lr", "weight_decay")
-    )
-    if lr == "auto":
-        lr = (0.003 if scheduler is None else 0.01) if model.evenly_scaled else 0.001
-        lr = min(lr, model.fine_tuning.highest_lr(model.task)) if model.fine_tuning else lr
-    recipe = UpdateSettings(optimizer, lr, 0.0 if decay == "auto" else decay, scheduler)
-    needs_decay = decay == "auto" and optimizer in FUSED  # other optimisers may mean another thing by decay
-    if needs_decay or noise == "auto":
-        rows = pilot_rows(samples, member)
-        found = member_pilot(samples, member, rows, inputs(as_tensor(rows, pack.x.device)))
-        noise = found.noise if noise == "auto" else noise
-        if needs_decay:
-            count = int((member.train & samples.known).sum())
-            recipe = replace(recipe, auto_decay=auto_decay(found, count, bool(model.task.classes)))
-    return recipe, float(noise)
+    def choose(self, losses: Sequence[float]) -> None:
+        """Take the candidate whose loss on the inner fold is least. That of a diverged one is NaN."""
+        self.inner_losses = {recipe.name: loss for recipe, loss in zip(self.candidates, losses, strict=True)}
+        best = self.candidates[int(np.nan_to_num(losses, nan=np.inf).argmin())]
+        self.recipe = replace(best, updates=replace(best.updates, chosen_by=self.index))
 
+    def left_out(self, seed: int) -> np.ndarray:
+        """The training rows (rows,) that a network of the ensemble stops on or is weighed on, and never learns from."""
+        if self.spare and (self.patience or self.blends):
+            return self.spare[seed % len(self.spare)]
+        return np.zeros_like(self.train)
 
-def auto_decay(found: Pilot, rows: int, classes: bool) -> float:
-    """The less that spectra tell of a trait, the more decay."""
-    return (_CLASS_DECAY if classes else _DECAY_PER_ERROR * found.error) / growth(rows) ** 2
+    def network_plan(self, key: int, recipe: Recipe, left_out: np.ndarray) -> NetworkPlan:
+        """Without ``max_epochs``, the network trains for ``model.steps``."""
+        rows = self.train & ~left_out
+        count = int(rows.sum())
+        batches = math.ceil(count / min(self.model.batch_size, len(rows)))
+        stops_early = bool(self.patience and left_out.any())
+        return NetworkPlan(
+            key=key,
+            rows=rows,
+            validation_rows=left_out & stops_early,
+            steps=batches if self.max_epochs else epoch_steps(self.model.steps, count),
+            recipe=recipe.updates,
+            activation=self._setting("activation"),
+            dropout=self._setting("dropout"),
+            patience=self.patience if stops_early else None,
+            noise=recipe.noise,
+        )
 
+    def fit_ridge(self, views: Sequence[Tensor], by_networks: Tensor) -> State:
+        """The member's ridge regression, and its share by the errors on the inner folds that the networks left out.
 
-def growth(rows: int) -> float:
-    """The factor by which a large table lengthens a budget of steps, and weakens the decay."""
-    return max(1.0, math.sqrt(rows / ROWS))
+        Args:
+            views: ``Preprocess.ridge_views`` of all rows, each (1 or members, rows, width).
+            by_networks: (ensemble, rows, outputs) the networks' outputs, for the pilot's rows.
+        """
+        samples, y = self.pack.samples, self.pack.y
+        views = [view[self.index % len(view)] for view in views]
+        weights = y.new_zeros(sum(view.shape[1] for view in views), y.shape[1])
+        offset = y.new_zeros(1, y.shape[1])
+        share = np.zeros(y.shape[1])
+        if self.blends:
+            rows = pilot_rows(samples, self.member)
+            rows = rows[self.folds[rows].argsort(kind="stable")]
+            left_out = np.stack([self.left_out(seed) for seed in range(self.model.ensemble)])
+            for known, targets in same_gaps(as_tensor(samples.y[rows])):
+                own = rows[known.numpy()]
+                sizes = np.unique(self.folds[own], return_counts=True)[1].tolist()
+                judged = left_out[:, own].any(0)
+                if len(sizes) < 2 or not judged.any():
+                    continue
+                at = as_tensor(own, y.device)
+                ridge = ridge_on_views([view[at] for view in views], y[at][:, targets], sizes)
+                weights[:, targets] = ridge.weights
+                offset[:, targets] = ridge.offset
 
+                unseen = as_tensor(left_out[:, own, None], y.device)
+                held_out = (by_networks[:, at] * unseen).sum(0) / unseen.sum(0).clamp(min=1)
+                residuals = torch.stack([(y[at] - held_out)[:, targets], ridge.residuals]).cpu()[:, judged]
+                groups = len(np.unique(samples.groups[own[judged]]))
+                for column, target in enumerate(targets):
+                    share[target] = stacking_weights(residuals[..., [column]], groups)[1]
+        return {"ridge_weights": weights, "ridge_offset": offset, "ridge_share": y.new_tensor(share)}
 
-def epoch_steps(steps: int, rows: int) -> int:
-    """The steps in each epoch of a budget."""
-    return round(steps * growth(rows) / budget_epochs(steps))
+    def describe_fit(
+        self, seen: np.ndarray, in_training: np.ndarray, alone: np.ndarray, ridge_share: np.ndarray
+    ) -> dict[str, Any]:
+        """How well the networks did, from their outputs (rows, outputs) for the ``seen`` and the held-out rows."""
+        samples = self.pack.samples
+        classes = bool(samples.task.classes)
+        training_error = relative_error(samples.y[seen], in_training[seen], classes)
+        pilot_error = self.recipe.pilot.error if self.recipe.pilot else math.nan
+        errors = (alone - samples.y)[~self.member.train, : len(samples.task.targets)]
+        counts = np.isfinite(errors).sum(0)
+        rmse = np.sqrt(np.nansum(errors**2, 0) / np.where(counts * (not classes), counts, np.nan))
+        return {
+            "training_error": training_error,
+            "pilot_error": pilot_error,
+            "underfitted": is_underfitted(training_error, pilot_error),
+            "ridge_share": ridge_share.tolist(),
+            "held_out_rows": counts.tolist(),
+            "rmse_alone": rmse.tolist(),
+        }
 
-
-def pilot_rows(samples: Samples, member: Member) -> np.ndarray:
-    """The training rows that a member's pilot sees."""
-    rows = np.flatnonzero(member.train & samples.known)
-    return np.sort(np.random.default_rng([member.seed, ROWS]).permutation(rows)[:ROWS])
-
-
-def member_pilot(samples: Samples, member: Member, rows: np.ndarray, inputs: Tensor) -> Pilot:
-    """The pilot of a member whose :func:`pilot_rows` have these inputs (rows, width)."""
-    if np.ptp(samples.groups[rows]) == 0:  # with one group to learn from, only its rows can be held out
-        samples = replace(samples, groups=np.arange(len(samples.x)))
-    folds = samples.inner_folds(member)[rows]
-    order = folds.argsort(kind="stable")
-    x, y = inputs[as_tensor(order, inputs.device)], as_tensor(samples.y[rows[order]], inputs.device)
-    found = []
-    for known, targets in same_gaps(y):
-        sizes = np.unique(folds[order][known.cpu().numpy()], return_counts=True)[1].tolist()
-        found += [pilot(x[known], y[known][:, targets], sizes, bool(samples.task.classes))] * len(targets)
-    noise, error = np.exp(np.log(found or [UNKNOWN]).mean(0)).tolist()
-    return Pilot(noise / growth(int((member.train & samples.known).sum())), error)
+    def _setting(self, name: str) -> Any:
+        return self.member.settings.get(name, getattr(self.model, name))
 
 
 def class_weights(pack: Pack) -> Tensor:

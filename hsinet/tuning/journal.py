@@ -23,7 +23,7 @@ from safetensors.numpy import load, save
 
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Splitter
-from hsinet.formats.atomic import claim, replacing
+from hsinet.formats.atomic import checksum, claim, replacing
 from hsinet.formats.stored.saved_model import SavedModel
 from hsinet.formats.stored.settings import (
     CLASS,
@@ -97,6 +97,11 @@ def journal(out: Path | str | None, job: str) -> Iterator[Journal]:
         opened.discard()
 
 
+def has_journal(out: Path | str, job: str) -> bool:
+    """Whether fits of a job lie beside ``out``. ``*`` stands for any job."""
+    return any(Path(out).resolve().parent.glob(f".journal*-{job}-*/pack-*"))
+
+
 def digest(*parts: Any) -> str:
     """A short name for arrays, bytes and anything that JSON can spell."""
     total = hashlib.sha256()
@@ -115,6 +120,7 @@ SWEEP_KINDS = Kinds({**MODEL_KINDS.classes, "splitter": Splitter})
 #: Raise this to the coming release when a change alters what a fit gives: older fits must not mix with newer ones.
 FITS_AS_OF = "0.1.0"
 _FINE_TUNING_AS_OF = "0.3"  # as FITS_AS_OF, for fits with ``init_from`` alone
+_HIGH_EFFORT_AS_OF = "0.3"  # and for those with ``effort=high``
 _TALL_KINDS = {"auto", "lda", "pls"}  # they sample the rows of a tall table, as 0.1.0 did not
 
 _TRAINING = "optimizer lr weight_decay batch_size patience ensemble class_weight"
@@ -140,8 +146,13 @@ _VERSION_1_PATHS = {kind: path for path, kind in VERSION_1_KINDS.items()}
 
 def fits_as_of(models: Iterable[Settings], rows: int) -> str:
     """A word that changes whenever these models' fits on so many rows do."""
-    sampled = rows > TALL_ROWS and any(SWEEP_KINDS.stored(model).get(KIND) in _TALL_KINDS for model in models)
-    return f"{FITS_AS_OF}, sampled" if sampled else FITS_AS_OF
+    stored = [SWEEP_KINDS.stored(model) for model in models]
+    words = [FITS_AS_OF]
+    if rows > TALL_ROWS and any(model.get(KIND) in _TALL_KINDS for model in stored):
+        words.append("sampled")
+    if any(model.get("effort") == "high" for model in stored):
+        words.append(f"high effort of {_HIGH_EFFORT_AS_OF}")
+    return ", ".join(words)
 
 
 def canonical_config(config: Any) -> Any:
@@ -164,10 +175,14 @@ def _as_version_1(settings: Settings) -> Settings:
     if (kind := settings.pop(KIND, None)) is None:
         return settings
     if kind == OWN:
-        return {"_target_": settings.pop(CLASS), **settings}
+        unused = [name for name in ("tune", "ridge_blend") if settings.get(name) is False]  # 0.2 lacked them
+        return {"_target_": settings.pop(CLASS)} | {
+            name: settings[name] for name in settings if name not in unused
+        }
     if settings.get("init_from"):  # a run counts by what it holds, wherever it lies
+        path = Path(str(settings["init_from"])).expanduser()
         with suppress(InputError):
-            settings["init_from"] = SavedModel.read(Path(str(settings["init_from"])).expanduser()).checksum
+            settings["init_from"] = checksum(path) if path.is_file() else SavedModel.read(path).checksum
         settings["init_from"] = [settings["init_from"], _FINE_TUNING_AS_OF]
     first = ["name", *_FIRST_SETTINGS.get(kind, "").split()]
     counted = {

@@ -1,7 +1,7 @@
 """Nested validation of a search: each outer fold gets a search of its own, and is predicted by its winner."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -30,6 +30,7 @@ from hsinet.tuning.journal import (
     canonical_section,
     digest,
     fits_as_of,
+    has_journal,
     journal,
 )
 from hsinet.tuning.scheduler import Fit, Job, Scheduler, Setting, in_step, outer_fit
@@ -218,17 +219,27 @@ class Tuning:
     def journal(self, out: Path | str | None, flags: Mapping[str, Any]) -> AbstractContextManager[Journal]:
         """This job's journal. Other data, rows, settings or code get another one.
 
-        A search that 0.1 began goes on with the defaults that it had then.
+        A search that an earlier release began goes on with the defaults that it had then.
         """
-        if out and any((beside := Path(out).resolve().parent).glob(".journal1-*")):
-            with suppress(InputError):  # settings that 0.1 could not have had
-                searches = [
-                    Search(old.space.as_first_release(), old.models, old.tasks) for old in self.searches
-                ]
-                earlier = Tuning(self.sweep, self.study, searches, self.config_dir)
-                if any(beside.glob(f".journal1-{earlier.digest(flags)}-*/pack-*")):
+        if out is None:
+            return journal(None, "")
+        if has_journal(out, "*") and not has_journal(out, self.digest(flags)):
+            for earlier in self.as_earlier_releases():
+                if has_journal(out, earlier.digest(flags)):
                     vars(self).update(vars(earlier))
-        return journal(out, self.digest(flags) if out else "")
+                    break
+        return journal(out, self.digest(flags))
+
+    def as_earlier_releases(self) -> Iterator["Tuning"]:
+        """The same searches over the defaults of each earlier release, the latest first. None without networks."""
+        if not any(setting.epochs for search in self.searches for setting in search.first):
+            return
+        for release in ("0.2", "0.1"):
+            with suppress(InputError):  # settings that it could not have had
+                searches = [
+                    Search(old.space.as_release(release), old.models, old.tasks) for old in self.searches
+                ]
+                yield Tuning(self.sweep, self.study, searches, self.config_dir)
 
     def run(self, journal: Journal, logs: Path | None) -> list[Tuned | None]:
         """Each search's result, or None if for some fold every setting failed."""

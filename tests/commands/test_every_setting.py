@@ -49,7 +49,8 @@ OTHER = {
     "unit": "individuals", "max_per_family": "1", "index_sd": "blups",
     "factor": "2", "max_bands": "6", "noise": "0.5", "mixup": "0.9", "weight_decay": "9", "augment.scatter": "0.1",
     "blup:unit": "parents", "residual": "by_site", "blup:traits": "joint", "select:traits": "separate joint",
-    "ranges": "3", "pool": "2",
+    "ranges": "3", "pool": "2", "pca": "true false", "model.module.hidden": "3", "model.module.channels": "3",
+    "heads": "4",
     "comparators": "[pls2]", "wavelengths": "[500,1500]", "scale": "false", "extract:scale": "1.25",
     "saturation": "0.5", "joins": "[1000]", "min_contrast": "1000", "defect_limit": "null", "sections": "[1,2]",
     "threshold": "0.6", "misfit": "0.02", "min_pixels": "5000", "plants": "2", "roi.groups": "2",
@@ -109,7 +110,8 @@ SMALL = {
     "trees": "model.trees=2",
     "ranges": "model.steps=2",
     "stride": "model.stride=1",
-    "lr": "trainer.max_epochs=2 model.batch_size=8",
+    "lr": "trainer.max_epochs=2 model.batch_size=8 model.ridge_blend=false",
+    "module": "model.tune=false model.ensemble=1 model.batch_size=24",
     "screen_rows": "model.screen_rows=32 model.finalists=2",
 }
 SHARED = "augment.* preprocess.max_bands preprocess.scale preprocess.components trainer.* split.inner_folds"

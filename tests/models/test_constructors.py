@@ -22,6 +22,7 @@ from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.training.optimizer import OPTIMIZERS, SCHEDULERS
 
 VARIANTS = {"random_forest", "mlp_rank", "conv1d_rank"}  # other settings of a class that has its own file
+MODULES = {"wide_cnn", "deepspectra", "resnet", "transformer", "gru"}  # see tests/nn/test_reference.py
 BANDS = Bands(np.arange(1000.0, 1600.0), np.repeat("", 600))
 
 
@@ -53,7 +54,7 @@ def preprocessed(preprocess):
     return preprocess(x)
 
 
-@pytest.mark.parametrize("name", sorted(set(options("model")) - VARIANTS))
+@pytest.mark.parametrize("name", sorted(set(options("model")) - VARIANTS - MODULES))
 def test_a_constructors_defaults_are_those_of_its_file(name):
     config = settings("train", [f"model={name}"])
     cls = getattr(models, config["model"].pop("_target_").rpartition(".")[2])

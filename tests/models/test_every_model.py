@@ -1,5 +1,6 @@
 """What must hold for each file in configs/model."""
 
+from functools import cache
 from importlib.resources import files
 
 import numpy as np
@@ -20,37 +21,46 @@ JOBS = [
     for target in (["lignin", "cellulose"], ["grade"])
     if not (model == "lda" if len(target) == 2 else "rank" in model)
 ]
-each_job = pytest.mark.parametrize(("model", "target"), JOBS, ids=lambda each: str(each).strip("[]'"))
+
+
+@cache
+def small(model):
+    """The overrides that make a model quick."""
+    given = settings("train", [f"model={model}"])["model"]
+    overrides = ["model.trees=20"] * ("trees" in given)
+    overrides += ["model.steps=6", "model.ranges=2"] * (model == "mlp_blend")
+    return overrides + [f"trainer.max_epochs={2 if 'module' in given else 6}"] * ("lr" in given)
 
 
 def train(table, model, target, *more, **flags):
-    small = ["model.trees=20"] * ("trees" in settings("train", [f"model={model}"])["model"])
-    small += ["model.steps=6", "model.ranges=2"] * (model == "mlp_blend")
-    small += ["trainer.max_epochs=6"] * ("lr" in settings("train", [f"model={model}"])["model"])
-    overrides = [f"model={model}", *small, *more]
+    overrides = [f"model={model}", "outliers=keep", *small(model), *more]
     return hsinet.train(table, target, group="family", fold="batch", overrides=overrides, **flags)
 
 
-@each_job
-def test_a_held_out_folds_targets_do_not_reach_its_predictions(trial_table, model, target):
+@pytest.fixture(scope="module", params=JOBS, ids=lambda job: f"{job[0]}-{job[1][0]}")
+def job(request, trial_table):
+    """A model, its targets, and its run."""
+    with torch.device("meta"):  # where a tensor lands that does not follow the data
+        run = train(trial_table, *request.param)
+        return *request.param, run, run.model.predict(trial_table)
+
+
+def test_a_held_out_folds_targets_do_not_reach_its_predictions(trial_table, job):
+    model, target, run, _ = job
     changed, held = trial_table.copy(), trial_table["batch"] == 1
     changed.loc[held, ["lignin", "cellulose"]] *= np.random.default_rng(0).normal(size=(held.sum(), 2)) * 50
     changed.loc[held, "grade"] = "top"
     before, after = (
-        train(each, model, target, "outliers=keep").predictions.drop(columns="observed")
-        for each in (trial_table, changed)
+        each.predictions.drop(columns="observed") for each in (run, train(changed, model, target))
     )
     pd.testing.assert_frame_equal(before.query("fold == 1"), after.query("fold == 1"), check_exact=True)
     assert not before.query("fold == 0").equals(after.query("fold == 0"))
 
 
-@each_job
 def test_a_saved_model_predicts_as_in_memory_and_no_tensor_is_on_the_default_device(
-    trial_table, model, target, tmp_path
+    trial_table, job, tmp_path
 ):
-    with torch.device("meta"):  # where a tensor lands that does not follow the data
-        run = train(trial_table, model, target)
-        in_memory = run.model.predict(trial_table)
+    model, target, run, in_memory = job
     saved_predictor(run.model).write(tmp_path / "model")
     pd.testing.assert_frame_equal(hsinet.load(tmp_path).predict(trial_table), in_memory, check_exact=True)
     apart = train(trial_table, model, target, "trainer.pack_gigabytes=0")  # one member to a pack

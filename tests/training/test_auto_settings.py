@@ -198,7 +198,7 @@ def test_a_users_module_has_the_recipe_of_mlp_and_follows_a_protocol(tmp_path):
     (tmp_path / "model/own.yaml").write_text("defaults: [/training/module, _self_]")
     for experiment in ([], ["experiment=eucalyptus"]):
         own, mlp = (settings("train", [f"model={name}", *experiment], tmp_path) for name in ("own", "mlp"))
-        shared = own["model"].keys() - {"_target_", "name", "module"}
+        shared = own["model"].keys() - {"_target_", "name", "module", "pca", "tune", "ridge_blend"}
         assert {key: own["model"][key] for key in shared} == {key: mlp["model"][key] for key in shared}
         assert own["preprocess"] == mlp["preprocess"]
     assert (own["model"]["batch_size"], own["model"]["augment"]["noise"]) == (10, 0)

@@ -71,14 +71,13 @@ def test_fits_on_many_threads_equal_those_on_one(trial_table):
 def test_training_works_with_gradients_switched_off(mode, model, trial_table):
     def outcome():
         run = hsinet.train(trial_table, "lignin", group="family", overrides=model)
-        (validated,) = run.models[run.name]
-        return run.model.predict(trial_table), validated.model.sensitivity(torch.tensor(validated.samples.x))
+        return run.model.predict(trial_table), run.importance
 
     with mode():
-        predicted, sensitivity = outcome()
+        predicted, importance = outcome()
     expected = outcome()
     assert predicted.equals(expected[0])
-    assert torch.equal(sensitivity, expected[1])
+    assert importance.equals(expected[1])
 
 
 def test_select_works_in_inference_mode():

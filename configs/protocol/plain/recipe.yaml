@@ -6,3 +6,5 @@ batch_size: 32
 patience: 30
 ensemble: 1
 pca: false
+tune: false
+ridge_blend: false

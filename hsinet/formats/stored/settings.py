@@ -42,6 +42,8 @@ _TRAINING = {
     "patience": 30,
     "ensemble": 1,
     "pca": False,
+    "tune": False,
+    "ridge_blend": False,
 }
 #: What a network of version 1 had in place of each default that has changed or come since.
 VERSION_1_DEFAULTS: dict[str, Settings] = {

@@ -30,7 +30,9 @@ MIXED = [
     {"activation": "tanh", "optimizer": "rmsprop", "dropout": 0.3},
     {"patience": None, "weight_decay": 1},
 ]
-NETWORKS = [name for name in options("model") if "lr" in settings("train", [f"model={name}"])["model"]]
+MODELS = {name: settings("train", [f"model={name}"])["model"] for name in options("model")}
+NETWORKS = [name for name, model in MODELS.items() if "activation" in model]
+MODULES = [name for name, model in MODELS.items() if "module" in model]
 TICKS = itertools.count()
 
 
@@ -39,7 +41,7 @@ def configured(model="mlp", module=None, **changes):
     if module:
         node = {"_target_": f"{__name__}.{module.__name__}", "_partial_": True}
         config["model"] = {"_target_": "hsinet.models.own_module.OwnModule", "name": "own", "module": node}
-    config["model"] |= {"batch_size": 10, "lr": 0.03, "patience": 2}
+    config["model"] |= {"batch_size": 10, "lr": 0.03, "patience": 2, "tune": False}
     config["trainer"] |= {"max_epochs": 5}
     for key, value in changes.items():
         config["trainer" if key in config["trainer"] else "model"][key] = value
@@ -70,6 +72,13 @@ def assert_replays_as_eager(machine, config, samples=VALUES, members=MEMBERS):
 def test_every_network_replays_with_dropout_a_schedule_stopping_and_mixed_settings(machine, model):
     members = [replace(member, settings=own) for member, own in zip(MEMBERS, MIXED, strict=True)]
     assert_replays_as_eager(machine, configured(model, dropout=0.1, scheduler="cosine"), members=members)
+
+
+@pytest.mark.parametrize("model", MODULES)
+def test_every_reference_architecture_replays_its_trials_and_its_fit(machine, model):
+    config = settings("train", [f"model={model}", "model.steps=3", "model.ensemble=1"])
+    assert_replays_as_eager(machine, config, members=MEMBERS[:2])
+    assert (len(machine.captures), len(machine.replays)) == (2, 4)
 
 
 def normed(bands, outputs):

@@ -93,7 +93,6 @@ def test_a_fit_on_a_card_keeps_to_one_thread_repeatable_operations_and_float32(
     fitted = Dispatcher().fit_members(FitSettings.of(config), samples, members, keep=[0])
     refitted = ModelSpec.of(config).build(samples.task, fitted.states[0]).to(CARD)
     refitted.predict(torch.tensor(X, device=CARD))
-    refitted.sensitivity(torch.tensor(X, device=CARD))
     assert np.isfinite(fitted.predictions[0, ~members[0].train]).all()
     assert bool(seen.threads) == forest  # trees grow on the CPU's cores, without torch
     assert len(machine.threads) == 1
