@@ -275,9 +275,9 @@ class Run(HasPage):
     def recipes(self) -> pd.DataFrame:
         """A row for each network, target and fold, and for its refit: what each ``auto`` setting became."""
         tables = [
-            recipe_table(task.samples.task.targets, task.diagnostics).assign(model=name)
+            recipe_table(task.samples.task.targets, [*folds, task.diagnostics[-1]]).assign(model=name)
             for name, tasks in self.models.items()
-            for task in tasks
+            for task, folds in zip(tasks, self._fold_diagnostics(name), strict=True)
         ]
         return pd.concat(tables, ignore_index=True).set_index("model").reset_index()
 

@@ -328,6 +328,7 @@ class Tuning:
         rows = [[name, named[name]] for name in ("where", "encoding", "test") if named[name]]
         tasks = self.study.tasks
         data = [part for samples in tasks for part in (samples.x, samples.y, samples.task.bands.wavelengths)]
+        data += [samples.unlabelled.x for samples in tasks if samples.unlabelled]
         names = [
             [samples.task.targets, samples.task.classes, repr(samples.task.bands.tissues)]
             for samples in tasks

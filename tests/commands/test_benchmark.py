@@ -6,7 +6,7 @@ import pytest
 
 import hsinet
 
-QUICK = ["trainer.max_epochs=3", "model.hidden=[4]"]
+QUICK = ["model.ridge_blend=false", "trainer.max_epochs=3", "model.hidden=[4]"]
 
 
 def test_each_model_predicts_as_train_does_and_is_saved(cli, trial_table, tmp_path):
