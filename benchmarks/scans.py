@@ -1,5 +1,6 @@
 """extract and pixel maps, on 16-bit BIL cubes with white and dark references, read from the page cache."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -22,6 +23,7 @@ from benchmarks.harness import (
     process,
 )
 from benchmarks.peers import checked
+from benchmarks.peers import plots as plot_peer
 from benchmarks.peers import scans as scan_peers
 from hsinet.formats.tables import read_table
 
@@ -179,6 +181,69 @@ def pls_map(folder, shape, layers=0):
     }
 
 
+def field(folder, side, **storage):
+    """Write a mosaic of five float bands and side × side pixels, with 1,000 slanted plots of plants on soil."""
+    import rasterio
+
+    random = np.random.default_rng(3)
+    spectra = np.array([[0.1, 0.14, 0.18, 0.2, 0.24], [0.04, 0.1, 0.05, 0.25, 0.5]], np.float32)
+    is_plant = (random.random((32, side // 8)) < 0.7).repeat(8, 0).repeat(8, 1)
+    stripe = spectra.T[:, 1 * is_plant] * random.uniform(0.9, 1.1, (5, 256, side)).astype(np.float32)
+    place = {"transform": rasterio.Affine(0.02, 0, 500_000, 0, -0.02, 5_500_000), "crs": "EPSG:32633"}
+    with rasterio.open(
+        folder / "mosaic.tif",
+        "w",
+        "GTiff",
+        side,
+        side,
+        5,
+        dtype="float32",
+        nodata=-10_000,
+        **place,
+        **storage,
+    ) as mosaic:
+        mosaic.descriptions = ["Blue", "Green", "Red", "Red edge", "NIR"]
+        for top in range(0, side, 256):
+            lines = min(256, side - top)
+            mosaic.write(
+                stripe[:, :lines] * np.float32(1 + top / side / 5), window=((top, top + lines), (0, side))
+            )
+    features = []
+    outline = np.array([[0, 0], [0.85, 0], [0.85, 0.9], [0, 0.9], [0, 0]])
+    slant = np.array([[0.9413, 0.04871], [-0.04871, 0.9413]])
+    for row, column in np.ndindex(20, 50):
+        corners = (np.add(outline, [column, row]) / [50, 20] - 0.5) @ slant + 0.5
+        on_map = np.add([500_000, 5_500_000], corners * side * [0.02, -0.02])
+        shape = {"type": "Polygon", "coordinates": [on_map.tolist()]}
+        features.append({"type": "Feature", "properties": {"id": f"{row}_{column}"}, "geometry": shape})
+    crs = {"type": "name", "properties": {"name": "EPSG:32633"}}
+    (folder / "plots.geojson").write_text(
+        json.dumps({"type": "FeatureCollection", "crs": crs, "features": features})
+    )
+
+
+def plots(folder, side=10_000, **storage):
+    if not (folder / "plots.geojson").exists():
+        field(folder, side, **storage)
+    table = folder / "plots.csv"
+    command = hsinet_command(
+        "extract", folder / "mosaic.tif", "--plots", folder / "plots.geojson", "--out", table
+    )
+
+    def extract():
+        table.unlink(missing_ok=True)
+        shutil.rmtree(f"{table}.scans", ignore_errors=True)
+        command()
+
+    return {
+        "hsinet": Answered(extract, lambda _: read_table(table).spectra),
+        "script": Answered(
+            process(sys.executable, plot_peer.__file__, folder),
+            lambda _: np.loadtxt(folder / "peer.csv", delimiter=",", usecols=range(2, 7)),
+        ),
+    }
+
+
 POT = "620 × 650 × 394"
 PLANTS = Same(1e-3)  # in reflectance: rounding may move a few pixels to another cluster
 CASES = [
@@ -239,6 +304,21 @@ CASES = [
             check=Same(1e-3),
         )
         for lines, samples in ((320, 333), (1000, 640), (4000, 640))
+    ),
+    *(
+        Case(
+            "extract plots",
+            f"1,000 plots of a 2 GB mosaic, {name}",
+            partial(plots, **storage),
+            {"script": 2},
+            "command",
+            Same(1e-6),
+        )
+        for name, storage in (
+            ("tiled", {"tiled": True}),
+            ("in strips", {}),
+            ("compressed", {"tiled": True, "compress": "deflate", "zlevel": 1}),
+        )
     ),
     Case(
         "extract whole, checked",

@@ -5,6 +5,7 @@ defaults:
 
 seed: 0
 pixels: null  # a row for each of so many pixels per region, drawn at random, in place of its mean
+indices: null  # vegetation indices to add as columns or to map, such as [ndvi,pri]
 
 # Cubes
 wavelengths: null  # [lowest, highest] nm to keep; also for spectrometer files

@@ -1,5 +1,6 @@
 """Run the manual's examples as they are printed, each page in a folder of simulated files with the names it uses."""
 
+import json
 import re
 import shlex
 import shutil
@@ -10,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import rasterio
+from PIL import Image
 
 import hsinet
 from hsinet.formats.cubes.envi import write_envi
@@ -68,12 +71,35 @@ def write_forage_trial(folder):
     pd.DataFrame(layout).to_csv(folder / "trial_layout_metadata.csv", index=False)
 
 
+def write_mosaic(folder):
+    """Six lines in three replicates, on plots of 2 × 2 pixels."""
+    random = np.random.default_rng(0)
+    vigour = (random.normal(size=6) + random.normal(0, 0.5, (3, 6))).repeat(2, 0).repeat(2, 1)
+    values = np.array([0.04, 0.1, 0.05, 0.25, 0.5])[:, None, None] + np.multiply.outer(
+        [0, 0, 0, 0, 0.03], vigour
+    )
+    place = {"transform": rasterio.Affine(1, 0, 10, 0, -1, 50), "crs": "EPSG:4326"}
+    with rasterio.open(folder / "june.tif", "w", "GTiff", 12, 6, 5, dtype="float64", **place) as mosaic:
+        mosaic.write(values)
+        mosaic.descriptions = ["Blue", "Green", "Red", "Red edge", "NIR"]
+    square = np.array([[10, 50], [12, 50], [12, 48], [10, 48]])
+    features = [
+        {
+            "properties": {"plot": 100 * rep + line, "line": f"L{line}", "rep": rep},
+            "geometry": {"type": "Polygon", "coordinates": [np.add(square, [2 * line, -2 * rep]).tolist()]},
+        }
+        for rep, line in np.ndindex(3, 6)
+    ]
+    (folder / "plots.geojson").write_text(json.dumps({"features": features}))
+
+
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     write_asd(folder / "leaf.asd")
     write_asd(folder / "leaves/a.asd")
     write_raw_scans(folder)
+    write_mosaic(folder)
     write_centroids_as_published(folder / "85centroids.txt")
     write_forage_trial(folder)
     write_design_files(folder)
@@ -113,10 +139,10 @@ def files(tmp_path_factory):
     shutil.copytree(folder / "scans", folder / "discs")
     shutil.copytree(folder / "scans", folder / "more_scans")
     (folder / "masks").mkdir()
-    examples = np.zeros((64, 64), np.uint8)
-    examples[:4], examples[28:36, 28:36] = 1, 2
+    examples = np.zeros((64, 64, 3), np.uint8)
+    examples[:4], examples[28:36, 28:36] = (255, 0, 0), (0, 255, 0)
     for scan in (folder / "scans").glob("*.hdr"):
-        np.save(folder / f"masks/{scan.stem}.npy", examples)
+        Image.fromarray(examples).save(folder / f"masks/{scan.stem}.png")
     lab = pd.DataFrame({"id": [*map(str, range(107, 113)), "F1-1"], "lignin": np.arange(7.0)})
     lab.assign(heartwood_lignin=lab["lignin"]).to_excel(folder / "lab.xlsx", index=False)
     return folder

@@ -10,6 +10,7 @@ import hsinet
 from hsinet.cli import flags
 from hsinet.cli.flags import files_and_settings, flag, with_flags
 from hsinet.cli.running import run_and_show
+from hsinet.cli.scans import PLOTS
 from hsinet.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ _MOST_ROWS = 24  # that are printed
 @app.command()
 @with_flags(
     flags.SCANS,
+    PLOTS,
     flags.TABLE,
     flags.OVERWRITE,
     flags.CONFIG_DIR,

@@ -8,15 +8,20 @@ from typer import Argument, Option, Typer
 import hsinet
 from hsinet.cli import flags
 from hsinet.cli.flags import files_and_settings, flag, with_flags
-from hsinet.errors import InputError
+from hsinet.errors import InputError, some
 from hsinet.progress import command_line
 
 app = Typer()
+PLOTS = {
+    "plots": flag("FILE", "A mosaic's plots: GeoJSON, a shapefile (zipped too) or a GeoPackage.", Path),
+    "plot_id": flag("FIELD", "The polygons' field that names each plot (default: id). a:b joins two."),
+}
 
 
 @app.command()
 @with_flags(
     flags.SCANS,
+    PLOTS,
     flags.OVERWRITE,
     flags.CONFIG_DIR,
     id_pattern=flag("TEXT", "Columns from file names, such as '{family}_{id}_*'."),
@@ -29,7 +34,13 @@ def extract(
             help="Cubes, photographs, spectrometer files or folders; roi=whole, mask, seedlings, disc and so on.",
         ),
     ],
-    out: Annotated[Path, Option(metavar="FILE", help="The table to write: CSV, TSV, Excel or Parquet.")],
+    out: Annotated[
+        Path,
+        Option(
+            metavar="FILE",
+            help="The table to write: CSV, TSV, Excel or Parquet. FILE.hdr maps the indices= instead.",
+        ),
+    ],
     **given: Any,
 ) -> None:
     """Turn scans into a table of spectra. Run it again to read only what is left."""
@@ -37,8 +48,10 @@ def extract(
     if not files:
         raise InputError("Name at least one scan, or a folder of them.")
     result = hsinet.extract(files, out=out, overrides=overrides, **given)
-    print(f"Wrote {out}.")
-    if result.contact_sheet:
+    print(f"Wrote {some(result.maps or [out])}.")
+    if result.contact_sheet and given["plots"]:
+        print(f"Check the plots in {result.contact_sheet}.")
+    elif result.contact_sheet:
         print(f"Check the masks in {result.contact_sheet}, and correct them with:")
         print(f"  {command_line('review', out)}")
     if result.failures:

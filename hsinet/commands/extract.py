@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from hsinet.config.scans import File, ScanFlags, model_extraction
 from hsinet.errors import InputError, some
 from hsinet.extraction.batch import Extraction, choose_centroids, method_of
@@ -33,6 +35,8 @@ def extract(
     dark: File | None = None,
     mask: File | None = None,
     centroids: File | None = None,
+    plots: File | None = None,
+    plot_id: str | None = None,
     id_pattern: str | None = None,
     overrides: Sequence[str] | None = None,
     overwrite: bool = False,
@@ -45,9 +49,12 @@ def extract(
     Args:
         scans: Cubes, photographs or spectrometer files, or folders of them.
         out: The table to write. A second call then reads only what is new, has changed or has failed.
+            A name that ends in ``.hdr`` asks for maps of the ``indices=`` instead, whose files are ``.maps``.
         white, dark: The reference scans, where they are not found beside the cubes.
         mask: Label images, which imply ``roi=mask``.
         centroids: Labelled centroids, which imply ``roi=seedlings``.
+        plots: The polygons of a mosaic's plots, which imply ``roi=plots``: GeoJSON, a shapefile or a GeoPackage.
+        plot_id: Their field that gives each plot's id; by default ``id``. ``"row:column"`` joins two.
         id_pattern: How file names split into columns, such as ``"{family}_{id}"``.
         overrides: Settings, such as ``["roi=disc"]``.
         overwrite: Replace a table at ``out`` that was edited or made in another way.
@@ -61,11 +68,16 @@ def extract(
         ...     extract(folder).table["id"].tolist()
         ['tree1']
     """
-    flags = ScanFlags(white, dark, mask, centroids, overrides, config_dir)
+    flags = ScanFlags(white, dark, mask, centroids, overrides, config_dir, plots, plot_id)
+    sources = [scans] if isinstance(scans, File) else scans
+    if out is not None and Path(out).suffix.lower() == ".hdr":
+        if id_pattern is not None:
+            raise InputError(f"--id-pattern is for tables, and --out {out} asks for maps. Leave it out.")
+        return Extracted(pd.DataFrame(), maps=_index_maps(sources, flags, out, overwrite))
     table = None if out is None else destination(out)
     if table and table.is_file() and not overwrite and not flags.names_roi:
         flags = _with_earlier_default(flags, table)
-    settings, record = flags.plan([scans] if isinstance(scans, File) else scans)
+    settings, record = flags.plan(sources)
     if id_pattern is not None:
         IdPattern(id_pattern)
         record.id_pattern = id_pattern
@@ -91,6 +103,20 @@ def extract(
     return result
 
 
+def _index_maps(scans: Sequence[File], flags: ScanFlags, out: File, overwrite: bool) -> list[Path]:
+    from hsinet.report.maps import write_maps
+
+    settings, record = replace(flags, method=ScanMethod("whole")).plan(scans, maps=True)
+    if not settings.indices:
+        raise InputError(
+            f"--out {out} asks for maps. Name what to map, as in 'indices=[ndvi]', or use --out FILE.csv for a table."
+        )
+    extraction = Extraction(settings, record, None)
+    if extraction.has_centroids:
+        choose_centroids(extraction, flags.centroids)
+    return write_maps(None, extraction, list(record.sources), record.notes, some(scans), out, overwrite)
+
+
 def scans_table(
     model: Any, scans: Sequence[File], flags: ScanFlags, given: TableInput, cure: str = ""
 ) -> tuple[Table, Extracted]:
@@ -98,16 +124,47 @@ def scans_table(
 
     ``cure`` is added to the error if no scan can be used.
     """
-    extracted = model_extraction(model, scans, flags).refresh()
+    extraction = model_extraction(model, scans, flags)
+    extracted = extraction.refresh()
     if cure and extracted.table.empty:
         raise InputError(f"{extracted.failure_list()}\n{cure}")
     if any(note.endswith(WAITING) for note in extracted.notes):
         extracted.notes.append("To review them, extract the scans to a table, and then give that table.")
+    return _model_table(
+        model, extraction, extracted, given, str(scans[0]) if len(scans) == 1 else "the set of scans"
+    ), extracted
+
+
+def table_with_shares(
+    model: Any, source: object, table: Table, given: TableInput, config_dir: File | None
+) -> Table:
+    """For a classifier of pixels, a table of mean spectra that ``extract`` wrote, with the shares in its scans.
+
+    ``table`` was read from ``source``. For any other model or source, it is returned as it is.
+    """
+    from hsinet.extraction.shares import classifies_pixels
+
+    if not (isinstance(source, File) and classifies_pixels(model) and "dead_pixels" in table.facts):
+        return table
+    if read_record(file := Path(source).resolve()) is None:
+        return table
+    with claim(file):
+        extraction = _reopen(source, config_dir)
+    return _model_table(model, extraction, extraction.joined(), given, str(source))
+
+
+def _model_table(
+    model: Any, extraction: Extraction, extracted: Extracted, given: TableInput, source: str
+) -> Table:
+    from hsinet.extraction.shares import add_shares, classifies_pixels
+
+    if classifies_pixels(model) and "dead_pixels" in extracted.table:
+        add_shares(model, extraction, extracted)
     _announce(extracted)
     # extract has told what it read, and the user knows of no DataFrame.
     table = replace(given, table=extracted.table).read(quiet=True)
-    origin = replace(table.origin, source=str(scans[0]) if len(scans) == 1 else "the set of scans")
-    return replace(table, origin=origin, notes=table.notes[1:]), extracted
+    origin = replace(table.origin, source=source)
+    return replace(table, origin=origin, notes=table.notes[1:])
 
 
 def scans_to_map(model: Any, source: File, flags: ScanFlags) -> tuple[Extraction, list[str], list[str]]:
@@ -119,15 +176,25 @@ def scans_to_map(model: Any, source: File, flags: ScanFlags) -> tuple[Extraction
     if not (Path(source).is_file() and record_folder(Path(source)).is_dir()):
         extraction = model_extraction(model, [source], flags, maps=True)
         return extraction, list(extraction.record.sources), extraction.record.notes
-    if any((flags.white, flags.dark, flags.mask, flags.centroids, flags.overrides)):
+    if any(
+        (flags.white, flags.dark, flags.mask, flags.centroids, flags.plots, flags.plot_id, flags.overrides)
+    ):
         raise InputError(f"{source} is mapped as it was extracted. Leave out references and settings.")
     with claim(Path(source).resolve()):
-        extraction = open_extraction(source, flags.config_dir)
+        extraction = _reopen(source, flags.config_dir)
     return extraction, list(extraction.scans), []
 
 
 def open_extraction(table: Path | str, config_dir: File | None = None) -> Extraction:
-    """Reopen a table that ``extract`` wrote, to correct or map its scans. An edited table is refused."""
+    """Reopen a table that ``extract`` wrote, to correct its masks."""
+    record = read_record(Path(table).resolve())
+    if record and record.settings.get("roi", {}).get(KIND) == "plots":
+        raise InputError(f"{table} is made from polygons. Correct them in a GIS, and run extract again.")
+    return _reopen(table, config_dir)
+
+
+def _reopen(table: Path | str, config_dir: File | None) -> Extraction:
+    """An edited table is refused."""
     file = Path(table).resolve()
     if record := read_record(file):
         ExtractOutput(file, record)

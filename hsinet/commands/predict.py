@@ -70,6 +70,8 @@ def predict(
     dark: Path | str | None = None,
     mask: Path | str | None = None,
     centroids: Path | str | None = None,
+    plots: Path | str | None = None,
+    plot_id: str | None = None,
     overrides: Sequence[str] | None = None,
     overwrite: bool = False,
     config_dir: Path | str | None = None,
@@ -87,7 +89,7 @@ def predict(
         level: The share of new groups' rows that the intervals are to cover; by default 0.9.
         id, join, sheet, where, encoding: As for ``train``.
         group, block: For a ``select`` run, the columns that hold them, if not named as in training.
-        white, dark, mask, centroids: For scans, as for ``extract``.
+        white, dark, mask, centroids, plots, plot_id: For scans, as for ``extract``.
         overrides: Likewise; and for any input, ``trainer.accelerator=gpu`` to compute on a GPU.
         overwrite: Replace a file at ``out`` even if it is not exactly what ``predict`` wrote there.
         config_dir: The configs of your own model or ROI.
@@ -108,11 +110,16 @@ def predict(
     model = model_of(run, config_dir)
     model, overrides = _on_device(model, as_list(overrides))
     given = TableInput(None, id, join, sheet, where, encoding)
-    scan_files = {"white": white, "dark": dark, "mask": mask, "centroids": centroids}
-    scan_flags: dict[str, Any] = {**scan_files, "overrides": overrides, "config_dir": config_dir}
+    scan_files = {"white": white, "dark": dark, "mask": mask, "centroids": centroids, "plots": plots}
+    scan_flags: dict[str, Any] = {
+        **scan_files,
+        "plot_id": plot_id,
+        "overrides": overrides,
+        "config_dir": config_dir,
+    }
     tabular = [_is_table(source) for source in sources]
     if sources and all(tabular):
-        _refuse_unused(scan_files, "is for scans, and the input is a table")
+        _refuse_unused(scan_files | {"plot-id": plot_id}, "is for scans, and the input is a table")
     design = {"group": group, "block": block}
     if isinstance(model, Predictor):
         _refuse_unused(design, "is for a run of select, and this model predicts row by row")
@@ -141,7 +148,7 @@ def predict(
         tables = [scanned]
     elif all(tabular) and not overrides:
         result = Predicted(pd.DataFrame())
-        tables = _read_tables(model, sources, given)
+        tables = _read_tables(model, sources, given, config_dir)
     else:
         raise InputError(
             "Give predict tables or scans, not both. Settings such as roi=disc are for scans alone."
@@ -206,7 +213,9 @@ def _is_table(source: Source) -> bool:
     return Path(source).suffix.lower() in TABLE_SUFFIXES and not is_text_spectrum(Path(source))
 
 
-def _read_tables(model: Any, sources: list[Source], given: TableInput) -> list[Table]:
+def _read_tables(
+    model: Any, sources: list[Source], given: TableInput, config_dir: Path | str | None
+) -> list[Table]:
     file_encodings([*sources, *given.sources[1:]], given.encoding)  # refuses a mix that reads both ways
     tables = [replace(given, table=source).read(copy=False) for source in sources]
     if model.scan_method:
@@ -214,6 +223,11 @@ def _read_tables(model: Any, sources: list[Source], given: TableInput) -> list[T
 
         for source, table in zip(sources, tables, strict=True):
             note_other_region(model.scan_method, method_behind([source], table), table)
+    if model.scan_method and model.scan_method.pixels:
+        from hsinet.commands.extract import table_with_shares
+
+        pairs = zip(sources, tables, strict=True)
+        tables = [table_with_shares(model, source, table, given, config_dir) for source, table in pairs]
     return tables
 
 
@@ -254,9 +268,14 @@ def _predictions(
         if len(tables) > 1:
             raise InputError("Families are ranked within one table. Put all the spectra in one file.")
         return model.predict(tables[0], level, **design)
+    predict_rows: Callable[[Predictor, Table, float], pd.DataFrame] = Predictor.predict
+    if model.scan_method and model.scan_method.pixels:
+        from hsinet.extraction.shares import predict_regions
+
+        predict_rows = predict_regions
     frames = []
     for table in tables:
-        predictions = model.predict(_with_ids(table, len(tables) > 1), level)
+        predictions = predict_rows(model, _with_ids(table, len(tables) > 1), level)
         names = name_columns(table).drop(columns=predictions.columns, errors="ignore")
         frames.append(pd.concat([predictions[["id"]], names, predictions.iloc[:, 1:]], axis=1))
     return pd.concat(frames, ignore_index=True)

@@ -29,6 +29,7 @@ from hsinet.formats.stored.extract_record import Record, SavedCorrections
 from hsinet.formats.stored.saved_model import ScanMethod
 from hsinet.formats.stored.settings import CLASS, KIND
 from hsinet.idle import Use, refuse_idle_settings
+from hsinet.imaging.indices import INDICES
 
 File = Path | str
 _SAME_NM = 0.01
@@ -45,6 +46,8 @@ class ScanFlags:
     centroids: File | None = None
     overrides: Sequence[str] | None = None
     config_dir: File | None = None
+    plots: File | None = None
+    plot_id: str | None = None
     method: ScanMethod | None = None  # takes the place of the defaults
 
     @property
@@ -68,6 +71,19 @@ class ScanFlags:
             keys = set()
         config = self._with_remembered(config, keys)
         sources, notes = find_scans(list(scans), self.white, self.dark, self.mask)
+        has_images = any(source.kind != "spectrometer" for source in sources.values())
+        if self.plots is not None:
+            if not (plots := Path(self.plots).expanduser().absolute()).exists():
+                raise InputError(f"--plots {self.plots} does not exist.")
+            if not has_images:
+                raise InputError("--plots is for mosaics, and none of these files is one. Leave it out.")
+            sources = {name: replace(source, mask=plots) for name, source in sources.items()}
+        elif config["roi"].get("_target_") == ROI_KINDS.path("plots") and has_images:
+            raise InputError("roi=plots needs the plots' polygons. Name their file with --plots.")
+        if self.plot_id is not None:
+            if self.plots is None:
+                raise InputError("--plot-id names a field of the polygons. Add --plots, or leave it out.")
+            config["roi"]["id_field"] = self.plot_id
         use = _scan_use(config, sources.values(), self.centroids, maps)
         if needs_hydra:
             refuse_idle(self.overrides, [use])
@@ -89,6 +105,11 @@ class ScanFlags:
             changed = {key.split(".")[1] for key in keys if key.startswith("roi.")}
             if self.centroids is not None:
                 changed |= {"plants"} & config["roi"].keys()  # it describes a file of centroids
+            changed |= {"layer"} & config["roi"].keys()  # it describes a file of plots
+            if self.method.pixels:
+                changed |= {"names"} & config[
+                    "roi"
+                ].keys()  # they are of painted examples, and not of regions
             kept = ROI_KINDS.trusting(self.config_dir).config(roi, "The model")
             if "_target_" not in kept:
                 raise InputError("The model names no kind of roi. Name one with roi=.")
@@ -97,10 +118,11 @@ class ScanFlags:
         return config | {key: stored[key] for key in remembered}
 
     def _with_flags_roi(self) -> list[str]:
-        """``--mask`` implies ``roi=mask``, and ``--centroids`` implies ``roi=seedlings``."""
+        """The overrides, with the ROI that ``--mask``, ``--plots`` or ``--centroids`` implies."""
         given = as_list(self.overrides)
         for flag, file, roi in (
             ("--mask", self.mask, "roi=mask"),
+            ("--plots", self.plots, "roi=plots"),
             ("--centroids", self.centroids, "roi=seedlings"),
         ):
             chosen = [override for override in given if override.startswith("roi=")]
@@ -136,6 +158,9 @@ def _scan_use(
         "images": present != {"spectrometer"},
         "spectrometer": "spectrometer" in present,
         "stacks": config["band_axis"] and any(header.band_axis for header in _headers(sources)),
+        "ndvi": config["roi"].get("min_ndvi") is None
+        or config["band_wavelengths"]
+        or any(None not in INDICES["ndvi"].nearest(header.wavelengths) for header in _headers(sources)),
         "centroids": centroids,
         "maps": maps,
     }
@@ -164,9 +189,13 @@ def model_extraction(model: Any, scans: Sequence[File], flags: ScanFlags, maps: 
     extraction = Extraction(settings, record, None)
     if settings.pixels:
         raise InputError("pixels= draws rows to train on. For a prediction at each pixel, use --out map.hdr.")
+    if settings.indices:
+        raise InputError(
+            "indices= has no effect on a prediction. Give it to extract, for columns or for maps."
+        )
     roi = record.settings["roi"][KIND]
     if any(source.kind != "spectrometer" for source in record.sources.values()):
-        record.notes += _method_notes(model.scan_method, roi, flags.names_roi, maps)
+        record.notes += _method_notes(model.scan_method, roi, flags.names_roi)
     if method and method.id_pattern and _pattern_fits(method.id_pattern, record):
         record.id_pattern = method.id_pattern
     if extraction.has_centroids:
@@ -189,8 +218,7 @@ def model_extraction(model: Any, scans: Sequence[File], flags: ScanFlags, maps: 
 def _remembered_method(model: Any, scans: Sequence[File], flags: ScanFlags, maps: bool) -> ScanMethod | None:
     """What the model remembers, or else ``roi=disc`` for cubes if it has spectra of heartwood or sapwood."""
     method: ScanMethod | None = model.scan_method
-    if method and maps and method.pixels and method.roi == "mask" and not flags.names_roi:
-        # The masks gave examples to learn from. The map is of the whole scan.
+    if method and not flags.names_roi and _takes_whole_scans(method, scans, maps):
         return replace(
             method, roi="whole", settings=method.settings | {"roi": {KIND: "whole"}}, corrections={}
         )
@@ -199,6 +227,16 @@ def _remembered_method(model: Any, scans: Sequence[File], flags: ScanFlags, maps
         return method
     sources = find_scans(scans, flags.white, flags.dark, flags.mask)[0]
     return ScanMethod("disc") if all(source.kind == "cube" for source in sources.values()) else method
+
+
+def _takes_whole_scans(method: ScanMethod, scans: Sequence[File], maps: bool) -> bool:
+    """Whether new scans need no masks or polygons, though the training scans had them.
+
+    Painted masks only gave examples to learn from. They make the rows of a table if any scan has one beside it.
+    """
+    if method.pixels and method.roi == "mask":
+        return maps or not any(source.mask for source in find_scans(scans)[0].values())
+    return maps and method.roi == "plots"
 
 
 def _with_wider_range(
@@ -216,16 +254,14 @@ def _with_wider_range(
     return method
 
 
-def _method_notes(method: ScanMethod | None, roi: str, chosen: bool, maps: bool) -> list[str]:
+def _method_notes(method: ScanMethod | None, roi: str, chosen: bool) -> list[str]:
     if method is None or not method.settings:
         unknown = f"The model has no record of how its table was extracted, so scans are read with roi={roi}"
         return [] if chosen else [f"{unknown} and the default settings. Add any others that you used."]
     if roi == method.roi:
         own = method.settings["roi"].get(CLASS)
         return [f"Scans are read as for the model's training table, with {own or f'roi={roi}'}."]
-    return (
-        [] if maps and method.pixels else [f"The model learnt from roi={method.roi}, and this is roi={roi}."]
-    )
+    return [] if method.pixels else [f"The model learnt from roi={method.roi}, and this is roi={roi}."]
 
 
 def _pattern_fits(pattern: str, record: Record) -> bool:

@@ -246,13 +246,19 @@ class Extraction:
         if self.table:
             write_rows(rows, self.table, name)
 
-    def _publish(self) -> Extracted:
+    def joined(self) -> Extracted:
+        """The table of the rows as they stand. Nothing is read or written."""
         done = {name: rows for name, rows in self._rows.items() if name not in self.record.failures}
-        result = joined(self.record, done, self.record.failures)
+        return joined(self.record, done, self.record.failures)
+
+    def _publish(self) -> Extracted:
+        result = self.joined()
         self.record.failures = dict(result.failures)
         if self.table and self._write and not result.table.empty:
-            listed = [name for name in self.record.sources if name in done and name not in result.failures]
-            self._write(self.table, self.record, {name: done[name] for name in listed}, result)
+            listed = [
+                name for name in self.record.sources if name in self._rows and name not in result.failures
+            ]
+            self._write(self.table, self.record, {name: self._rows[name] for name in listed}, result)
         return result
 
 

@@ -1,9 +1,12 @@
-"""Pixel maps: a model's prediction at every pixel under a scan's masks."""
+"""Pixel maps: a model's prediction, or a vegetation index, at every pixel under a scan's masks."""
 
-from collections.abc import Iterator, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,12 +17,15 @@ from hsinet.formats.cubes.cube import Header
 from hsinet.formats.cubes.envi import writing_envi
 from hsinet.formats.cubes.files import open_cube
 from hsinet.formats.cubes.gdal import envi_place_fields, write_geotiff
+from hsinet.imaging.indices import INDICES, check_scale, describe_bands, index_bands
 from hsinet.imaging.regions import Segmentation
 from hsinet.imaging.scan import CACHED_VALUES, Scan, bridge_gaps
 from hsinet.inference.input_check import InputCheck, match_bands
-from hsinet.inference.predictor import PixelModel, Predictor
 from hsinet.parallel.machine import in_threads
 from hsinet.progress import progress
+
+if TYPE_CHECKING:  # the maps of indices need no torch
+    from hsinet.inference.predictor import PixelModel, Predictor
 
 _SAMPLE_LINES = 8
 _DENSE_SHARE = 0.15  # of masked pixels, from which it is faster to compute whole lines
@@ -43,25 +49,96 @@ def of_single_tissues(model: Predictor) -> tuple[Predictor, list[str]]:
     return replace(model, parts=single, targets=drawn), [note]
 
 
-def tissue_maps(model: Predictor, scan: Scan, found: Segmentation) -> Iterator[tuple[PixelModel, "PixelMap"]]:
+@dataclass
+class Layers:
+    """The layers of one scan's map."""
+
+    names: list[str]
+    of_lines: Callable[[slice], np.ndarray]  # gives (lines, samples, layers) float32, NaN where there is none
+    notes: list[str]
+    models: Sequence[PixelModel] = ()  # whose outputs they are, with ``outside`` last; none for indices
+
+
+def index_layers(names: list[str], scan: Scan, found: Segmentation) -> Layers:
+    """Vegetation indices, on the whole mask."""
+    mask = found.labels > 0
+    _check_mask(scan, found, not mask.any())
+    bands = [index_bands(name, scan.wavelengths, scan.quantity, scan.file) for name in names]
+    pixels = _sample(scan, mask)[0]
+    for name, its_bands in zip(names, bands, strict=True):
+        check_scale(name, pixels[:, its_bands], scan.file)
+
+    def of_lines(lines: slice) -> np.ndarray:
+        layers = [
+            INDICES[name].of(scan.few_bands(its, lines)) for name, its in zip(names, bands, strict=True)
+        ]
+        values = np.stack(layers, axis=2)
+        values[~mask[lines]] = np.nan
+        return values
+
+    return Layers(names, of_lines, [describe_bands(names, scan.wavelengths)])
+
+
+def model_layers(model: Predictor, scan: Scan, found: Segmentation) -> Layers:
     """Each tissue's model, on that tissue where the regions have it and else on the whole mask."""
-    if found.waits:
-        raise InputError(f"The masks of {scan.file} are a guess. Extract and review it, then map the table.")
-    drawn = False
+    maps = list(_tissue_maps(model, scan, found))
+    _check_mask(scan, found, not any(pixel_map.mask.any() for pixel_map in maps))
+    models = [pixel_map.model for pixel_map in maps]
+
+    def of_lines(lines: slice) -> np.ndarray:
+        pieces = [pixel_map(lines) for pixel_map in maps]
+        outside = np.fmax.reduce([piece[..., -1:] for piece in pieces])
+        return np.concatenate([*(piece[..., :-1] for piece in pieces), outside], axis=2)
+
+    names = [name for pixel_model in models for name in pixel_model.names]
+    notes = [pixel_model.conversion.note for pixel_model in models if pixel_model.conversion]
+    if is_painted(model) and any(pixel_model.classes for pixel_model in models):
+        notes.append("Pixels that are unlike every painted class, such as soil, get no class.")
+    return Layers([*names, "outside"], of_lines, notes, models)
+
+
+def _tissue_maps(model: Predictor, scan: Scan, found: Segmentation) -> Iterator[PixelMap]:
     for tissue in model.tissues or [""]:
         name = tissue.casefold()
         labels = [region.tissues[name] for region in found.regions if name in region.tissues]
         mask = np.isin(found.labels, labels) if labels else found.labels > 0
-        drawn |= bool(mask.any())
-        pixels, pairs = _sample(scan, mask)
-        pixel_model = model.for_pixels(Bands.of(scan.wavelengths), pixels, tissue or None, scan.quantity)
+        pixel_model, pairs = pixel_model_for(model, scan, mask, tissue or None)
         learnt_from_pixels = model.scan_method and model.scan_method.pixels
         steps = None if learnt_from_pixels else np.subtract(*pixel_model.converted(pairs))
-        yield pixel_model, PixelMap(scan, mask, pixel_model, steps)
-    if not drawn:
+        yield PixelMap(scan, mask, pixel_model, steps, is_painted(model))
+
+
+def _check_mask(scan: Scan, found: Segmentation, is_empty: bool) -> None:
+    if found.waits:
+        raise InputError(f"The masks of {scan.file} are a guess. Extract and review it, then map the table.")
+    if is_empty:
         raise InputError(
             f"The mask of {scan.file} is empty, so there is nothing to map. Check it with extract."
         )
+
+
+def is_painted(model: Predictor) -> bool:
+    """Whether the model learnt from pixels under the user's masks, which leave out whatever was not painted."""
+    return bool(model.scan_method and model.scan_method.pixels and model.scan_method.roi == "mask")
+
+
+def pixel_model_for(
+    model: Predictor, scan: Scan, mask: np.ndarray, tissue: str | None = None
+) -> tuple[PixelModel, np.ndarray]:
+    """The model on the scan's bands and unit, and (2, pairs, bands) some neighbouring pixels under the mask."""
+    pixels, pairs = _sample(scan, mask)
+    return model.for_pixels(Bands.of(scan.wavelengths), pixels, tissue, scan.quantity), pairs
+
+
+def class_layers(model: PixelModel) -> dict[str, slice]:
+    """For each target of classes, the layers of its probabilities."""
+    tasks = [part.model.task for part in model.parts]
+    ends = np.cumsum([task.outputs for task in tasks])
+    return {
+        task.targets[0]: slice(end - task.outputs, end)
+        for task, end in zip(tasks, ends, strict=True)
+        if task.classes
+    }
 
 
 def _sample(scan: Scan, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -78,25 +155,22 @@ def _sample(scan: Scan, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return pixels[usable], np.stack([pixels[paired], neighbours[paired]])
 
 
-def write_map(file: Path, scan: Scan, maps: Sequence["PixelMap"], names: list[str], header: Header) -> None:
-    """Write the layers, and ``outside`` last, as an ENVI cube that lies where ``header`` says the scan does.
+def write_map(file: Path, scan: Scan, layers: Layers, header: Header) -> None:
+    """Write the layers as an ENVI cube that lies where ``header`` says the scan does.
 
     A GeoTIFF's map is also written as one, since ENVI's header cannot name every coordinate system.
     """
-    names = [*names, "outside"]
+    names = layers.names
     fields = envi_place_fields(header) | {"band names": names, "data ignore value": "nan"}
-
-    def layers(lines: slice) -> np.ndarray:
-        pieces = [pixel_map(lines) for pixel_map in maps]
-        outside = np.fmax.reduce([piece[..., -1:] for piece in pieces])
-        return np.concatenate([*(piece[..., :-1] for piece in pieces), outside], axis=2)
 
     spans = scan.spans()
     # A network spreads over the cores by itself; a linear model is given one thread for each.
-    is_linear = all(pixel_map.model.linear for pixel_map in maps)
+    is_linear = all(model.linear for model in layers.models)
     with (
         writing_envi(file, (*scan.shape, len(names)), np.float32, fields) as append,
-        in_threads(layers, spans) if is_linear else nullcontext(map(layers, spans)) as pieces,
+        in_threads(layers.of_lines, spans)
+        if is_linear
+        else nullcontext(map(layers.of_lines, spans)) as pieces,
         progress("Mapping", len(spans)) as advance,
     ):
         for piece in pieces:
@@ -116,9 +190,18 @@ class PixelMap:
         model: The model, on the cube's bands.
         steps: (pairs, bands) differences between neighbouring pixels in the model's unit, which show the noise.
             The limits rise by four times its upper quartile in T² and in Q. None, if the model learnt from pixels.
+        is_painted: Whether a pixel that is outside gets no class, as it shows something that nobody painted.
     """
 
-    def __init__(self, scan: Scan, mask: np.ndarray, model: PixelModel, steps: np.ndarray | None) -> None:
+    def __init__(
+        self,
+        scan: Scan,
+        mask: np.ndarray,
+        model: PixelModel,
+        steps: np.ndarray | None,
+        is_painted: bool = False,
+    ) -> None:
+        self._hidden_outside = list(class_layers(model).values()) if is_painted else []
         self.scan = scan
         self.mask = mask
         self.model = model
@@ -145,6 +228,8 @@ class PixelMap:
             pixels = self.scan.calibrated(self.scan.raw(lines, rows, samples), samples)
             if (whole := bridge_gaps(pixels, self.scan.wavelengths)).any():
                 values[rows[whole], samples[whole]] = self._pixels(pixels if whole.all() else pixels[whole])
+        for layers in self._hidden_outside:
+            values[values[..., -1] == 1, layers] = np.nan
         return values
 
     def _whole_lines(self, raw: np.ndarray) -> np.ndarray:

@@ -79,7 +79,9 @@ def method_of_rows(
             and (read := rows(name))
         ):
             corrected.setdefault(source.file.stem, {})[read.content] = made
-    settings = {key: value for key, value in record.settings.items() if key not in ("launcher", "pixels")}
+    settings = {
+        key: value for key, value in record.settings.items() if key not in ("launcher", "pixels", "indices")
+    }
     pixels = bool(record.settings.get("pixels"))
     return ScanMethod(settings["roi"][KIND], settings, pixels, record.id_pattern, centroids, corrected)
 

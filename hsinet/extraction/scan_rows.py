@@ -4,22 +4,27 @@ import hashlib
 import math
 import zlib
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
-from hsinet.errors import InputError
+from hsinet.errors import InputError, some
+from hsinet.extraction.plots import Field, Plots
 from hsinet.extraction.settings import ExtractSettings
 from hsinet.extraction.table import WAITING
 from hsinet.formats.bands import are_numbered
 from hsinet.formats.cubes.files import open_cube
+from hsinet.formats.cubes.tiff import files_beside
+from hsinet.formats.polygons import SHAPEFILE_PARTS
 from hsinet.formats.scan_files import ScanFiles, darks_beside
 from hsinet.formats.spectrometers import read_spectra
 from hsinet.formats.stored.corrections import Corrections
 from hsinet.formats.stored.extract_record import ScanRows
+from hsinet.imaging.indices import index_bands
 from hsinet.imaging.masks import Mask
 from hsinet.imaging.reflectance import open_scan
 from hsinet.imaging.regions import Roi, Segmentation, thumbnail
-from hsinet.imaging.scan import MOST_WHOLE_PIXELS, Means, Scan, bridge_gaps
+from hsinet.imaging.scan import MOST_WHOLE_PIXELS, Means, Scan, Sums, bridge_gaps
 
 
 @dataclass
@@ -32,7 +37,7 @@ class Recipe:
     def open(self, source: ScanFiles) -> Scan:
         if not source.file.is_file():
             raise InputError(f"There is no file {source.file}.")
-        return open_scan(
+        scan = open_scan(
             source.file,
             source.white,
             source.dark,
@@ -42,6 +47,15 @@ class Recipe:
             band_axis=self.settings.band_axis,
             band_wavelengths=self.settings.band_wavelengths,
         )
+        for name in self.settings.indices or ():
+            index_bands(
+                name, scan.wavelengths, scan.quantity, source.file
+            )  # refused before any pixel is read
+        return scan
+
+    def roi_for(self, source: ScanFiles) -> Roi:
+        """The ROI, with the scan's label image or polygons if it takes any."""
+        return replace(self.roi, file=source.mask) if isinstance(self.roi, Mask | Plots) else self.roi
 
     def segment(self, source: ScanFiles, scan: Scan, corrections: Corrections) -> Segmentation:
         if corrections.shape not in (None, scan.shape):
@@ -54,8 +68,7 @@ class Recipe:
                 f"{source.file} has {math.prod(scan.shape):,} pixels, and masks and maps can have "
                 f"{MOST_WHOLE_PIXELS:,}. Make a table of its plots with --plots, or cut it into parts."
             )
-        roi = replace(self.roi, file=source.mask) if isinstance(self.roi, Mask) else self.roi
-        found = roi(scan, corrections)
+        found = self.roi_for(source)(scan, corrections)
         if corrections.strokes:
             found = replace(found, labels=found.labels * ~corrections.painted(scan.shape))
         if _lapsed(corrections, found):  # a ROI may go by the verdict
@@ -66,6 +79,11 @@ class Recipe:
         if source.kind == "spectrometer":
             return self._spectrometer_rows(source)
         scan = self.open(source)
+        if isinstance(roi := self.roi_for(source), Plots):
+            rows = _plot_rows(source, roi.field(scan), self.settings.indices or [], draw)
+            if not self.settings.pixels:
+                return rows
+            return self.with_pixels(rows, scan, self.segment(source, scan, corrections))
         found = self.segment(source, scan, corrections)
         return self.with_pixels(image_rows(source, scan, found, corrections, draw), scan, found)
 
@@ -128,12 +146,7 @@ def image_rows(
         if found.confidence is not None:
             row["confidence"] = round(float(found.confidence), 3)
         facts.append(row | {"review": corrections.verdict} | corrections.sizes)
-    if means.saturated.any():
-        notes.append("Saturated pixels are left out, and counted in saturated_pixels.")
-    if means.dead.any():
-        notes.append(
-            "Dead, transparent or missing pixels are left out of the bands that they lack, and counted in dead_pixels."
-        )
+    notes += _left_out_notes(means)
     if corrections.verdict == "rejected":
         spectra[:] = np.nan
         notes.append("A scan that was rejected in review keeps its row, with no spectrum.")
@@ -143,7 +156,7 @@ def image_rows(
     elif (means.pixels[labels] == 0).any():
         notes.append("A region with no usable pixel keeps its row, with empty cells for its spectrum.")
     rows = ScanRows(facts, spectra, tissues, scan.wavelengths, scan.quantity, notes, found.confidence)
-    rows.band_names = band_names(scan)
+    rows.band_names = _band_names(scan)
     if draw:
         rows.thumbnail, rows.content = thumbnail(scan, found), content_digest(source)
         rows.masks = found.digest()
@@ -151,7 +164,39 @@ def image_rows(
     return rows
 
 
-def band_names(scan: Scan) -> list[str]:
+def _plot_rows(source: ScanFiles, plots: Field, indices: list[str], draw: bool) -> ScanRows:
+    """Average a mosaic under its polygons."""
+    scan = plots.scan
+    picture = plots.picture() if draw else None
+    sums = plots.measure(picture)
+    means = sums.means
+    facts = plots.facts(sums, indices)
+    for row, *counts in zip(facts, means.pixels, means.saturated, means.dead, strict=True):
+        row |= dict(zip(("pixels", "saturated_pixels", "dead_pixels"), map(int, counts), strict=True))
+        row |= {"region": "", "review": "unreviewed"}
+    notes = [*scan.notes, *plots.notes, *_left_out_notes(means)]
+    if empty := [name for name, count in zip(plots.ids, means.pixels, strict=True) if not count]:
+        notes.append(f"Plots with no pixel to average keep their rows, with no spectrum: {some(empty)}.")
+    rows = ScanRows(facts, means.spectra[:, None], [""], scan.wavelengths, scan.quantity, notes)
+    rows.band_names = _band_names(scan)
+    if picture:
+        rows.thumbnail = picture.jpeg()
+        rows.content = content_digest(source)
+    return rows
+
+
+def _left_out_notes(means: Sums) -> list[str]:
+    notes = []
+    if means.saturated.any():
+        notes.append("Saturated pixels are left out, and counted in saturated_pixels.")
+    if means.dead.any():
+        notes.append(
+            "Dead, transparent or missing pixels are left out of the bands that they lack, and counted in dead_pixels."
+        )
+    return notes
+
+
+def _band_names(scan: Scan) -> list[str]:
     """The names of bands that have only numbers for wavelengths, so that their order can be checked."""
     names = (
         scan.cube.header.fields.get("band names", []) if scan.cube and are_numbered(scan.wavelengths) else []
@@ -167,10 +212,11 @@ def _draw_pixels(
 
     random = np.random.default_rng([seed, zlib.crc32(scan.file.stem.encode(errors="replace"))])
     places, spectra = [np.empty((0, 4), np.int32)], [np.empty((0, len(scan.wavelengths)), np.float32)]
-    boxes = ndimage.find_objects(found.labels)
+    boxes = ndimage.find_objects(found.labels, max(max(region.tissues.values()) for region in found.regions))
     for row, tissue in np.argwhere(np.isfinite(rows.spectra).any(axis=2)):
         label = found.regions[row].tissues[rows.tissues[tissue]]
-        box = boxes[label - 1]
+        if (box := boxes[label - 1]) is None:  # a plot that lies under others
+            continue
         lines, samples = np.nonzero(found.labels[box] == label)
         candidates = random.permutation((lines + box[0].start) * scan.shape[1] + samples + box[1].start)
         where, values = _first_usable(scan, candidates, count, np.isfinite(rows.spectra[row, tissue]))
@@ -215,6 +261,9 @@ def file_states(source: ScanFiles) -> list[tuple[str, int, int]]:
                 files += [(cube := open_cube(file)).header.file, cube.data]
             except (InputError, OSError):
                 files.append(file)
+    files += [part for file in files for part in files_beside(file)]
+    if source.mask and source.mask.suffix.lower() == ".shp":
+        files += filter(Path.exists, map(source.mask.with_suffix, SHAPEFILE_PARTS[1:]))
     return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 

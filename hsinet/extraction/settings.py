@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from hsinet.building import Config
 from hsinet.errors import InputError, number, one_of, whole
@@ -9,6 +10,7 @@ from hsinet.formats.bands import SHORTEST_NM
 from hsinet.formats.cubes.band_names import named_wavelength
 from hsinet.formats.stored.settings import KIND, Settings
 from hsinet.idle import IdleRule
+from hsinet.imaging.indices import index_names
 from hsinet.kinds import Kinds
 from hsinet.parallel.launcher import LAUNCHER_KINDS
 
@@ -20,6 +22,7 @@ ROI_KINDS = Kinds(
         "foreground": "hsinet.imaging.foreground.Foreground",
         "mask": "hsinet.imaging.masks.Mask",
         "objects": "hsinet.imaging.objects.roi.Objects",
+        "plots": "hsinet.extraction.plots.Plots",
         "seedlings": "hsinet.imaging.seedlings.Seedlings",
         "whole": "hsinet.imaging.regions.Whole",
     },
@@ -43,6 +46,7 @@ class ExtractSettings:
     splice: bool
     joins: list[float] | None
     pixels: int | None = None
+    indices: list[str] | None = None
     band_axis: str | None = None
     band_wavelengths: list[float | str] | None = None
     idle_rules = (
@@ -130,6 +134,7 @@ class ExtractSettings:
             config["launcher"],
             **{name: config[name] for name in PLAIN_SETTINGS},
             pixels=pixels,
+            indices=index_names(config["indices"]) if config.get("indices") else None,
             band_axis=one_of("band_axis", config.get("band_axis"), (None, "first", "last")),
             band_wavelengths=_band_wavelengths(config.get("band_wavelengths")),
         )
@@ -140,14 +145,18 @@ class ExtractSettings:
         return (
             {name: getattr(self, name) for name in PLAIN_SETTINGS}
             | built
-            | {name: getattr(self, name) for name in ("pixels", *BAND_SETTINGS) if getattr(self, name)}
+            | {
+                name: getattr(self, name)
+                for name in ("pixels", "indices", *BAND_SETTINGS)
+                if getattr(self, name)
+            }
         )
 
 
 def _band_wavelengths(bands: object) -> list[float | str] | None:
     if bands is None:
         return None
-    listed = bands if isinstance(bands, list) else [bands]
+    listed: list[Any] = bands if isinstance(bands, list) else [bands]
     nm = [named_wavelength(band) if isinstance(band, str) else band for band in listed]
     are_light = all(isinstance(value, int | float) and SHORTEST_NM <= value < 1e6 for value in nm)
     if not (nm and are_light and len(set(nm)) == len(nm)):

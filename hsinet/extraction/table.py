@@ -14,6 +14,7 @@ from hsinet.errors import InputError, some
 from hsinet.formats.bands import Bands, are_numbered
 from hsinet.formats.scan_files import IdPattern
 from hsinet.formats.stored.extract_record import Record, ScanRows
+from hsinet.imaging.indices import INDICES, check_scale, describe_bands, index_bands
 from hsinet.imaging.regions import SAMPLE_KEPT, WHOLE_KEPT
 
 _LEAST_OVERLAP = 0.9  # of the table's range, that a scan with other wavelengths must cover
@@ -29,6 +30,9 @@ class Extracted:
     failures: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     contact_sheet: Path | None = None
+    maps: list[Path] = field(
+        default_factory=list
+    )  # the files of the indices' maps, where those were asked for
 
     def _repr_html_(self) -> str:
         from markupsafe import Markup
@@ -80,7 +84,7 @@ def joined(
             region = row.pop("region")
             if "well" in row:
                 named.setdefault("tray", scan_id)
-            if clash := named.keys() & {"file", "quantity", *row}:
+            if clash := named.keys() & {"file", "quantity", *row, *record.settings.get("indices", ())}:
                 raise InputError(
                     f"--id-pattern names {some(clash)}, a column that extract writes. Rename the part."
                 )
@@ -105,6 +109,12 @@ def joined(
     tissues = [""] if of_pixels else first.tissues
     headers = [header for tissue in tissues for header in Bands.of(wavelengths, tissue).headers]
     described = _pixel_facts(pd.DataFrame(facts), scans) if of_pixels else pd.DataFrame(facts)
+    if indices := record.settings.get("indices"):
+        source = record.sources[next(iter(scans))].file if len(scans) == 1 else "the scans"
+        described = described.assign(
+            **_index_columns(indices, block, tissues, wavelengths, first.quantity, source)
+        )
+        said[describe_bands(indices, wavelengths)] = list(scans)
     table = pd.concat([described, pd.DataFrame(block.reshape(len(block), -1), columns=headers)], axis=1)
     summary = (
         f"Read {len(scans)} of {len(record.sources)} files into {len(table)} row{'s' * (len(table) != 1)}: "
@@ -121,6 +131,24 @@ def joined(
     if waiting := len(said.get(WAITING, ())):
         notes.append(f"Waiting for hsinet review: {waiting:,} of {len(scans):,} scans.")
     return Extracted(table, failures, [summary, *record.notes, *notes])
+
+
+def _index_columns(
+    names: list[str],
+    spectra: np.ndarray,
+    tissues: list[str],
+    wavelengths: np.ndarray,
+    quantity: str,
+    source: object,
+) -> dict[str, np.ndarray]:
+    """Each index of each tissue's spectrum, by its header. ``spectra`` is (rows, tissues, bands)."""
+    columns = {}
+    for name in names:
+        values = spectra[..., index_bands(name, wavelengths, quantity, source)]
+        check_scale(name, values, source)
+        for tissue, column in zip(tissues, INDICES[name].of(values).T, strict=True):
+            columns[f"{tissue}_{name}" if tissue else name] = column
+    return columns
 
 
 def _pixel_facts(regions: pd.DataFrame, scans: Mapping[str, ScanRows]) -> pd.DataFrame:

@@ -109,11 +109,16 @@ class Scan:
         """(lines, samples, len(bands)) values of a few bands, at every ``step``-th line and sample."""
         return np.concatenate(list(self._image_pieces(np.asarray(bands), step)))
 
+    def few_bands(self, bands: Sequence[int] | np.ndarray, lines: slice = slice(None)) -> np.ndarray:
+        """As ``image``, in one piece: for a small scan, or for a run of lines."""
+        bands = np.asarray(bands)
+        return self.calibrated(self.stored()[lines][..., self.bands_in_file[bands]], bands=bands)
+
     def _image_pieces(self, bands: np.ndarray, step: int) -> Iterator[np.ndarray]:
         samples = slice(None, None, step)
         for lines in self.spans(16 * PIECE_VALUES):
             view = self.stored()[lines][-lines.start % step :: step, samples]
-            yield self.calibrated(view[..., self._in_file[bands]], samples, bands)
+            yield self.calibrated(view[..., self.bands_in_file[bands]], samples, bands)
 
     def binned(self, count: int, width: int = 4, step: int = 1) -> np.ndarray:
         """(lines, samples, at most count) means of ``width`` neighbouring bands, spread over the range.
@@ -144,16 +149,19 @@ class Scan:
                         stored[rows[part], samples[part]][:, self.kept], samples[part]
                     )
                 else:
-                    raw = stored[rows[part, None], samples[part, None], self._in_file[bands]]
+                    raw = stored[rows[part, None], samples[part, None], self.bands_in_file[bands]]
                     values[part] = self.calibrated(raw, samples[part], bands)
         return values
 
-    def preview(self, step: int = 1) -> np.ndarray:
-        """(lines, samples, 3) uint8 to look at: true colour where the bands allow, else false colour."""
+    def shown_bands(self) -> np.ndarray:
+        """The bands to show as red, green and blue: true colour where they allow it, else false colour."""
         low, high = self.wavelengths[[0, -1]]
         visible = low <= 500 and high >= 600
-        shown = _TRUE_COLOUR if visible else low + (high - low) * np.array([0.15, 0.45, 0.75])
-        values = self.image(self.nearest(shown), step)
+        return self.nearest(_TRUE_COLOUR if visible else low + (high - low) * np.array([0.15, 0.45, 0.75]))
+
+    def preview(self, step: int = 1) -> np.ndarray:
+        """(lines, samples, 3) uint8 to look at."""
+        values = self.image(self.shown_bands(), step)
         if self.quantity != "colour" and (finite := np.isfinite(values)).any():
             usable = values.flat if finite.all() else values[finite]
             white = np.quantile(usable[:: math.ceil(len(usable) / 30_000)], 0.98)
@@ -226,7 +234,8 @@ class Scan:
         return raw >= ceiling if peak >= ceiling else None
 
     @cached_property
-    def _in_file(self) -> np.ndarray:
+    def bands_in_file(self) -> np.ndarray:
+        """(bands,) the place of each band among those that are stored."""
         return np.arange(self.stored().shape[2])[self.kept]
 
     @cached_property
@@ -262,7 +271,7 @@ class Sums:
         with np.errstate(invalid="ignore"):
             return self._sums / self._counts
 
-    def merge(self, other: "Sums", labels: np.ndarray) -> None:
+    def merge(self, other: "Sums", labels: Sequence[int]) -> None:
         """Add the sums of another part, whose labels are these here."""
         for name, totals in vars(self).items():
             totals[labels] += getattr(other, name)

@@ -1,16 +1,19 @@
-"""Maps: a model's answer at every pixel under a mask, as an ENVI file and as pictures.
+"""Maps: a model's answer, or an index, at every pixel under a mask, as an ENVI file and as pictures.
 
 The pictures are painted directly, since laying out a figure takes longer than the map itself.
 """
+
+from __future__ import annotations
 
 import io
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import matplotlib
 import numpy as np
@@ -19,16 +22,26 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from hsinet.errors import InputError, some
 from hsinet.extraction.batch import Extraction
-from hsinet.extraction.maps import of_single_tissues, tissue_maps, write_map
+from hsinet.extraction.maps import (
+    Layers,
+    class_layers,
+    index_layers,
+    model_layers,
+    of_single_tissues,
+    write_map,
+)
 from hsinet.extraction.table import told_once
 from hsinet.formats.atomic import destination
 from hsinet.formats.cubes.files import check_free, open_cube
 from hsinet.formats.scan_files import ScanFiles
-from hsinet.imaging.regions import COLOURS
-from hsinet.inference.predictor import PixelModel, Predictor
+from hsinet.imaging.regions import COLOURS, Segmentation
+from hsinet.imaging.scan import Scan
 from hsinet.progress import log
 from hsinet.report.plot import font_for
 from hsinet.runs.replacing import Output
+
+if TYPE_CHECKING:  # the maps of indices need no torch
+    from hsinet.inference.predictor import PixelModel, Predictor
 
 Limits = tuple[float, float]
 SIDE = 900  # the most pixels of a map's longer side
@@ -37,7 +50,7 @@ _MARGIN, _TITLE, _KEY, _ROW = 16, 40, 230, 22  # pixels
 
 
 def write_maps(
-    model: Predictor,
+    model: Predictor | None,
     extraction: Extraction,
     names: Sequence[str],
     notes: list[str],
@@ -50,14 +63,22 @@ def write_maps(
     Each target is drawn on its own tissue, and on one colour scale in all the pictures.
 
     Args:
-        model: The model to apply.
+        model: The model to apply. None maps the ``indices`` of the extraction's settings.
         extraction, names: The scans, with their settings and corrections, and the names of those to map.
         notes: What there is to say about the scans. It is logged with the notes on the maps.
         scan_path: What the user named as the input, for messages.
         out: The header to write. ``{scan}`` stands for each cube's name.
-        overwrite: Replace files that are not as ``predict`` wrote them.
+        overwrite: Replace files that are not as this command wrote them.
     """
-    model, left_out = of_single_tissues(model)
+    last_notes: list[str] = []
+    if model is None:
+        layers_of = partial(index_layers, extraction.settings.indices or [])
+    else:
+        model, last_notes = of_single_tissues(model)
+        layers_of = partial(model_layers, model)
+        if not (model.scan_method and model.scan_method.pixels):
+            last_notes.append("A model that learnt from mean spectra is less exact on single pixels.")
+    command = "predict" if model else "extract"
     scans = [name for name in names if extraction.corrections(name).verdict != "rejected"]
     if rejected := [name for name in names if name not in scans]:
         notes.append(f"Scans that were rejected in review get no map: {some(rejected)}.")
@@ -67,7 +88,7 @@ def write_maps(
     maps, failures = [], []
     for name, file in outs.items():
         try:
-            maps.append(_map_scan(model, extraction, name, file, overwrite))
+            maps.append(_map_scan(layers_of, extraction, name, file, command, overwrite))
         except InputError as error:
             failures.append(str(error))
     if maps:
@@ -77,9 +98,7 @@ def write_maps(
             written.draw(scales)
             for note in dict.fromkeys(written.notes):
                 said[note].append(written.scan)
-        notes += [*told_once(said, len(outs)), *left_out]
-        if not (model.scan_method and model.scan_method.pixels):
-            notes.append("A model that learnt from mean spectra is less exact on single pixels.")
+        notes += [*told_once(said, len(outs)), *last_notes]
         for note in dict.fromkeys(notes):
             log.info(note)
     if failures:
@@ -117,6 +136,7 @@ class _Map:
 
     scan: str
     output: Output
+    names: list[str]
     models: Sequence[PixelModel]
     ranges: np.ndarray
     files: list[Path]
@@ -124,37 +144,45 @@ class _Map:
 
     def draw(self, scales: Sequence[Limits]) -> None:
         out = self.output.path
-        pngs = _map_pictures(open_cube(out.with_suffix(".img")).values(), self.models, self.scan, scales)
+        pngs = _map_pictures(
+            open_cube(out.with_suffix(".img")).values(), self.names, self.models, self.scan, scales
+        )
         with self.output.writing() as draft:
-            for file, png in zip(_picture_files(out, self.models), pngs, strict=True):
+            for file, png in zip(_picture_files(out, self.names, self.models), pngs, strict=True):
                 draft.with_name(file.name).write_bytes(png)
 
 
-def _map_scan(model: Predictor, extraction: Extraction, name: str, out: Path, overwrite: bool) -> _Map:
+def _map_scan(
+    layers_of: Callable[[Scan, Segmentation], Layers],
+    extraction: Extraction,
+    name: str,
+    out: Path,
+    command: str,
+    overwrite: bool,
+) -> _Map:
     """Write one scan's map."""
     source = extraction.record.sources[name]
     cubes = [open_cube(file) for file in _cube_files(source)]
     check_free(out, overwrite=True, sources=cubes)
-    output = Output(out, "predict", overwrite, inputs=[source.mask])
+    output = Output(out, command, overwrite, inputs=[source.mask])
     scan = extraction.scan(name)
     found = extraction.recipe.segment(source, scan, extraction.corrections(name))
-    models, maps = zip(*tissue_maps(model, scan, found), strict=True)
-    names = [name for pixel_model in models for name in pixel_model.names]
-    pictures = _picture_files(out, models)
+    layers = layers_of(scan, found)
+    pictures = _picture_files(out, layers.names, layers.models)
     geotiff = [out.with_suffix(".tif")] if cubes[0].header.place else []
     output.check([out.with_suffix(".img"), *geotiff, *pictures])
     with output.writing() as draft:
-        write_map(draft, scan, maps, names, cubes[0].header)
+        write_map(draft, scan, layers, cubes[0].header)
         ranges = _value_ranges(open_cube(draft.with_suffix(".img")).values())
-    notes = [*scan.notes, *found.notes]
-    notes += [pixel_model.conversion.note for pixel_model in models if pixel_model.conversion]
-    return _Map(name, output, models, ranges, [out, *geotiff, *pictures], notes)
+    notes = [*scan.notes, *found.notes, *layers.notes]
+    return _Map(name, output, layers.names, layers.models, ranges, [out, *geotiff, *pictures], notes)
 
 
-def _picture_files(out: Path, models: Sequence[PixelModel]) -> list[Path]:
+def _picture_files(out: Path, names: list[str], models: Sequence[PixelModel]) -> list[Path]:
     """The pictures' names: one for each layer, then one for each class target, and last ``outside``."""
     files, taken = [], set()
-    for title in [*(name for model in models for name in [*model.names, *model.classes]), "outside"]:
+    of_models = [name for model in models for name in [*model.names, *model.classes]]
+    for title in [*of_models, "outside"] if models else names:
         name = re.sub(r"[^\w.-]+", "_", title).strip("_.")[:60]
         while name.casefold() in taken:
             name += "_"
@@ -179,13 +207,17 @@ def shared_scales(ranges: Sequence[np.ndarray]) -> list[Limits]:
 
 
 def _map_pictures(
-    cube: np.ndarray, models: Sequence[PixelModel], scan: str, scales: Sequence[Limits]
+    cube: np.ndarray, names: list[str], models: Sequence[PixelModel], scan: str, scales: Sequence[Limits]
 ) -> Iterator[bytes]:
     """The PNGs of a (lines, samples, layers) map, in the order of ``_picture_files``."""
     values, limits = _shown(cube), iter(scales)
+    if not models:
+        for i, name in enumerate(names):
+            yield _value_picture(values[..., i], f"{name} in {scan}", scales[i])
+        return
     for model in models:
         shown, values = np.split(values, [len(model.names)], axis=2)
-        groups = _class_layers(model)
+        groups = class_layers(model)
         for i, (name, scale) in enumerate(zip(model.names, limits, strict=False)):
             chance = any(layers.start <= i < layers.stop for layers in groups.values())
             yield _value_picture(shown[..., i], f"{name}, predicted in {scan}", (0, 1) if chance else scale)
@@ -198,16 +230,6 @@ def _map_pictures(
 def _shown(cube: np.ndarray) -> np.ndarray:
     step = math.ceil(max(cube.shape[:2]) / SIDE)
     return np.array(cube[::step, ::step])
-
-
-def _class_layers(model: PixelModel) -> dict[str, slice]:
-    tasks = [part.model.task for part in model.parts]
-    ends = np.cumsum([task.outputs for task in tasks])
-    return {
-        task.targets[0]: slice(end - task.outputs, end)
-        for task, end in zip(tasks, ends, strict=True)
-        if task.classes
-    }
 
 
 def _value_picture(values: np.ndarray, title: str, limits: Limits) -> bytes:

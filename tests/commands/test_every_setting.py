@@ -55,7 +55,7 @@ OTHER = {
     "saturation": "0.5", "joins": "[1000]", "min_contrast": "1000", "defect_limit": "null", "sections": "[1,2]",
     "threshold": "0.6", "misfit": "0.02", "min_pixels": "5000", "plants": "2", "roi.groups": "2",
     "pixels": "5", "band_axis": "last", "band_wavelengths": str(list(range(500, 512))).replace(" ", ""),
-    "roi.names": "[1:wood]",
+    "roi.names": "[1:wood]", "indices": "[ndvi]", "soil": "keep", "min_ndvi": "-0.9", "layer": "a",
     "spacing": "300",
     "roi.grid": "[3,3]", "cups": "true",
 }  # fmt: skip
@@ -158,11 +158,12 @@ def scenes():
     yield Scene("select", SELECT, "*", skip="learners.* heritability.* preprocess.* outliers tissues plots")
     yield Scene("select", f"{SELECT} unit=individuals keep=10", "max_per_family")
     yield Scene("select", SELECT, "learners.tt_pls_5.*")
-    yield Scene("extract", "", "*")
+    yield Scene("extract", "", "*", skip="indices")
     yield Scene("extract", "roi=objects roi.grid=[2,3]", "roi.grid roi.cups seed", {"scans": "tray.hdr"})
     yield Scene("extract", "roi=objects roi.count=6", "roi.count", {"scans": "tray.hdr"})
+    yield Scene("extract", "roi=plots", "roi.* indices", {"scans": "field.hdr", "plots": "plots.geojson"})
     for name in file_options("roi"):
-        if name != "objects" and len(composed("extract", [f"roi={name}"], None)["roi"]) > 1:
+        if name not in ("objects", "plots") and len(composed("extract", [f"roi={name}"], None)["roi"]) > 1:
             scans = {"scans": "pot.hdr"} if name == "seedlings" else {}
             yield Scene("extract", f"roi={name}", "roi.* seed", scans, "roi.iterations")
     plain = "roi=seedlings roi.refine=false roi.sections=[2,2] roi.threshold=0.02 roi.clusters=6"
@@ -189,6 +190,11 @@ def scans(tmp_path_factory):
     needle = 0.05 + 0.08 * np.exp(-(((nm - 550) / 30) ** 2)) + 0.5 / (1 + np.exp((715 - nm) / 10))
     needles, soil = needle * rng.uniform(0.6, 1.3, (6, 1)), np.outer([0.1, 0.2], nm / 700)
     write_envi(folder / "pot.hdr", simulate_pot(needles, soil, (60, 70), noise=0.02).cube, nm)
+    place = {"map info": ["Geographic Lat/Lon", 1, 1, 0, 1, 1, 1, "WGS-84"]}
+    write_envi(folder / "field.hdr", np.array([[needles[0], soil[0]]]), nm, place)
+    (folder / "plots.geojson").write_text(
+        '{"type": "Polygon", "coordinates": [[[0, 0], [2, 0], [2, 1], [0, 1]]]}'
+    )
     write_envi(folder / "tray.hdr", simulate_tray(nm, (2, 3), empty=0).cube, nm)
     return folder
 
@@ -219,7 +225,8 @@ def outcome(scene, table, scans, *more):
     """A digest of the tables that the call gives."""
     overrides = [*scene.overrides.split(), *more]
     if scene.command == "extract":
-        result = hsinet.extract(scans / scene.flags.get("scans", "disc.hdr"), overrides=overrides)
+        files = {flag: scans / name for flag, name in ({"scans": "disc.hdr"} | scene.flags).items()}
+        result = hsinet.extract(**files, overrides=overrides)
     else:
         flags = {"table": table, "target": TRAITS, "group": "family"} | scene.flags
         result = getattr(hsinet, scene.command)(**flags, overrides=overrides)

@@ -14,6 +14,7 @@ from hsinet.breeding.relatives.markers import read_markers
 from hsinet.breeding.relatives.pedigree import pedigree_of, read_pedigree
 from hsinet.errors import InputError
 from hsinet.formats.cubes.files import is_cube, read_header
+from hsinet.formats.polygons import read_polygons
 from hsinet.formats.spectrometers import read_spectra
 from hsinet.formats.stored.centroids import Centroids, read_centroids, write_centroids
 from hsinet.formats.tables import read_table
@@ -66,6 +67,10 @@ COLUMNS = [
     "Wavelength;a.asd\n350; 1.1E-02\n351; 0.2\n352; 0.3\n353; nan\n",
     "XUNITS: 1/cm\n>>>>>Begin<<<<<\nx\t%R\n4000,5\t11,5\n3990\t12\n3990\t13\n3980\t14\n>>>>>End<<<<<\n",
 ]
+GEOJSON = (
+    '{"crs": {"properties": {"name": "EPSG:32633"}}, "features": [{"id": 1, "properties": {"a": 2.0}, '
+    '"geometry": {"type": "Polygon", "coordinates": [[[0, 0], [1, 0], [1, 1], [0, 0]]]}}]}'
+)
 PSI = (
     "BYTEORDER I\nLAYOUT BIL\nNROWS 5\nNCOLS 4\nNBANDS 3\nNBITS 12\nBANDROWBYTES 8\nTOTALROWBYTES 24\n"
     "BANDGAPBYTES 0\nWAVELENGTHS\n901.47\n903.97\n906.47\nWAVELENGTHS_END\n"
@@ -194,6 +199,7 @@ def targets(folder):
         "library": (spectra, "library.hdr", [LIBRARY.encode()]),
         "tiff": (scan, "a.tif", tiffs()),
         "labels": (read_labels, "labels.tif", tiffs()),
+        "polygons": (read_polygons, "a.geojson", [GEOJSON.encode()]),
         "exposure": (lambda path: scan(path, folder / "white.hdr"), "exposed.hdr", [EXPOSED.encode()]),
         "envi": (read_header, "a.hdr", [ENVI.encode()]),
         "psi": (read_header, "a.hdr", [PSI.encode()]),

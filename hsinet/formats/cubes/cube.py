@@ -142,11 +142,14 @@ class PackedCube(Cube):
 
 
 def windows(shape: tuple[int, ...], block: tuple[int, int] | None) -> list[Window]:
-    """Windows of about ``PIECE_VALUES`` that cover a (lines, samples, bands) cube and cut none of its blocks."""
+    """Windows that cover a (lines, samples, bands) cube and cut none of its blocks. Each is read at once.
+
+    Without blocks, a file is mapped and not copied, and its windows are larger.
+    """
     lines, samples, bands = shape
     block_lines, block_samples = block or (1, samples)
-    blocks = max(1, PIECE_VALUES // (block_lines * block_samples * bands))
-    across = min(blocks, math.ceil(samples / block_samples))
+    blocks = max(1, PIECE_VALUES * (1 if block else 4) // (block_lines * block_samples * bands))
+    across = min(math.isqrt(blocks), math.ceil(samples / block_samples))
     height = block_lines * (blocks // across)
     width = block_samples * across
     return [

@@ -54,7 +54,7 @@ def header_from(fields: Fields, file: Path) -> Header:
     scale, depth = _number(fields, "reflectance scale factor", file), _number(fields, "bit depth", file)
     if scale is not None and not 0 < scale < np.inf:
         raise InputError(f"{file} has reflectance scale factor {scale:g}. It must be above zero.")
-    dtype = np.dtype(_TYPES[code]).newbyteorder("<>"[order])
+    dtype = np.dtype("<>"[order] + _TYPES[code])
     counts = dtype.kind in "ui" and scale in (None, 1) and depth is not None and 8 <= depth <= 32
     gains, offsets, scale = _gains(fields, shape[2], scale, file)
     if gains is not None:

@@ -40,7 +40,7 @@ def opened(file: Path, driver: str = "GTiff", *, metadata: bool = False, page: i
     options = {"GEOREF_SOURCES": "NONE"} if driver == "GTiff" and not metadata else {}
     with (
         refusing_damage(file, "rasterio._env", _FORMATS[driver]),
-        rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE" if metadata else "EMPTY_DIR"),
+        rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE" if metadata else "EMPTY_DIR", GTIFF_DIRECT_IO=True),
         rasterio.open(name, driver=driver, **options) as dataset,
     ):
         if "OVERVIEW_FILE" in {key.upper() for key in dataset.tags(ns="OVERVIEWS")}:

@@ -124,11 +124,16 @@ def open_tiff(file: Path, stated: Fields | None = None) -> Cube:
     return PackedCube(header, file, lambda: header.mapped(unpacked()), read_window)
 
 
+def files_beside(file: Path) -> list[Path]:
+    """The files with a TIFF's further metadata, mask and place. Any other kind of file has none."""
+    if file.suffix.lower() not in TIFF_SUFFIXES:
+        return []
+    names = [f"{file.name}.aux.xml", f"{file.name}.msk", f"{file.stem}.tfw"]
+    return list(filter(Path.exists, map(file.with_name, names)))
+
+
 def _described(file: Path) -> _Tiff:
-    beside = [file.with_name(file.name + ending) for ending in (".aux.xml", ".msk")]
-    states = (
-        part.stat() for part in [file, *beside, file.with_suffix(".tfw")] if part is file or part.exists()
-    )
+    states = (part.stat() for part in [file, *files_beside(file)])
     return _describe(file, tuple((state.st_mtime_ns, state.st_ctime_ns, state.st_size) for state in states))
 
 
@@ -295,7 +300,7 @@ def _stack(file: Path) -> _Stack | None:
     with refusing_damage(file, "tifffile", "a TIFF picture"), tifffile.TiffFile(file) as tiff:
         if len(tiff.pages) > 2 * MOST_BANDS:
             raise InputError(f"{file} has {len(tiff.pages):,} pages, and the limit is {MOST_BANDS:,} bands.")
-        tiff.filehandle.seek(tiff.pages.next_page_offset)
+        tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
         if any(tiff.filehandle.read(tiff.tiff.offsetsize)):  # both libraries would give the pages before it
             raise ValueError(f"it breaks off after page {len(tiff.pages)}")
         first, *others = (page.aspage() for page in tiff.pages)
@@ -320,7 +325,7 @@ def _stack(file: Path) -> _Stack | None:
         names = imagej.get("Labels") or [page.tags.valueof("PageName", page.description) for page in pages]
         names = [str(name) for name in names] if len(names) == count and all(names) else []
         band_axis = "first"
-        if tiff.is_shaped and len((array := tiff.shaped_metadata[0])["shape"]) > 2:
+        if tiff.shaped_metadata and len((array := tiff.shaped_metadata[0])["shape"]) > 2:
             axes = array.get("axes", "").upper()
             band_axis = "first" if axes.endswith("YX") else "last" if axes.startswith("YX") else "unknown"
         start = first.dataoffsets[0] if is_one_run else None
