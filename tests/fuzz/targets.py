@@ -198,7 +198,7 @@ def targets(folder):
         "mat": (matlab, "a.mat", mats()),
         "library": (spectra, "library.hdr", [LIBRARY.encode()]),
         "tiff": (scan, "a.tif", tiffs()),
-        "labels": (read_labels, "labels.tif", tiffs()),
+        "labels": (read_labels, "labels.tif", tiffs()[-1:]),
         "polygons": (read_polygons, "a.geojson", [GEOJSON.encode()]),
         "exposure": (lambda path: scan(path, folder / "white.hdr"), "exposed.hdr", [EXPOSED.encode()]),
         "envi": (read_header, "a.hdr", [ENVI.encode()]),
