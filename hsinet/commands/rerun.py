@@ -186,6 +186,8 @@ def _changed_method(first: RecordedRun, second: RecordedRun) -> list[str]:
         if then.get(name, now[name]) != now[name]
     ]
     changes += [f"In the software, {listed(others)}."] if others else []
+    if not first.call:
+        changes.append("The first run's hsinet did not record the call, so some of its settings may be lost.")
     if in_memory := second.call["in_memory"]:
         changes.append(f"What was handed over in Python may have changed: {listed(in_memory)}.")
     return changes

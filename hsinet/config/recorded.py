@@ -6,7 +6,7 @@ logger: the user names those again.
 
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -151,15 +151,9 @@ class RecordedRun:
                 f"{self.folder} is from an earlier hsinet, which recorded too little to repeat it."
             )
         files = [name for name in self.provenance.get("inputs", {}) if name not in flags.values()]
+        config_dir = given.get("config_dir")
         if "tables" in flags:
-            seeds = ",".join(map(str, config["seeds"]))
-            overrides = [*config["overrides"], f"benchmark.reference={config['reference'] or 'null'}"]
-            single = len(config["seeds"]) == 1
-            suite: dict[str, Any] = {
-                "model": list(config["models"]),
-                "overrides": [*overrides, f"seed={seeds}"],
-            }
-            suite |= {"seeds": 1} if single else {}
+            suite = _suite_arguments(config, config_dir)
             if flags["suite"]:
                 return suite | {"suite": flags["suite"]}
             flags = flags["tables"][0] | suite
@@ -168,8 +162,27 @@ class RecordedRun:
             if self.provenance["format_version"] == 1 and command in ("train", "sweep", "benchmark"):
                 flags["group"] = flags.get("group") or "none"  # 0.1 looked for no group
                 recipe = ["experiment=plain"]  # and trained its networks so
-            flags["overrides"] = _overrides_behind(command, config, recipe, given.get("config_dir"))
+            flags["overrides"] = _overrides_behind(command, config, recipe, config_dir)
         return flags | {"table": files[0] if files else None, "join": files[1:] or None}
+
+
+def _suite_arguments(config: Config, config_dir: Path | str | None) -> dict[str, Any]:
+    """The models, seeds and settings in the ``config.yaml`` of a suite of 0.2."""
+    seeds = config["seeds"]
+    overrides = [
+        *config["overrides"],
+        *_earlier_recipe([entry["model"] for entry in config["models"].values()], config_dir),
+        f"benchmark.reference={config['reference'] or 'null'}",
+        f"seed={','.join(map(str, seeds))}",
+    ]
+    return {"model": list(config["models"]), "overrides": overrides, "seeds": 1 if len(seeds) == 1 else None}
+
+
+def _earlier_recipe(models: Iterable[str], config_dir: Path | str | None) -> list[str]:
+    """If one of the models is a network, the overrides that turn off what networks have learnt to do since 0.2."""
+    configs = (settings("train", [f"model={_known_model(name, config_dir)}"], config_dir) for name in models)
+    has_network = any("tune" in config["model"] for config in configs)
+    return ["model.tune=false", "model.ridge_blend=false"] if has_network else []
 
 
 def _overrides_behind(
@@ -182,9 +195,8 @@ def _overrides_behind(
     if command == "benchmark":  # its own sections are those of the winner, and each model chose its treatment
         models = {name: found["model"] for name, found in config["benchmark"]["models"].items()}
         kept = {key: config["preprocess"][key] for key in ("keep", "drop")}
-        config = {key: config[key] for key in config if key not in ("model", "augment")} | {
-            "preprocess": kept
-        }
+        config = {key: config[key] for key in config if key not in ("model", "augment")}
+        config["preprocess"] = kept
     choices = list(recipe)
     if command in ("train", "sweep") and "model" not in left_out:
         choices.append(f"model={_known_model(config['model']['name'], config_dir)}")
@@ -198,7 +210,10 @@ def _overrides_behind(
     kept_lines = [
         line for key, line in lines.items() if not any(f"{key}.".startswith(f"{out}.") for out in left_out)
     ]
-    return [*choices, *kept_lines, *swept]
+    names = list(models)
+    for setting in filter(None, (dimension(line, list) for line in [*choices, *swept])):
+        names += setting.values if setting.key == "model" else []
+    return [*choices, *kept_lines, *_earlier_recipe(names, config_dir), *swept]
 
 
 def _known_model(name: str, config_dir: Path | str | None) -> str:

@@ -69,16 +69,10 @@ def test_a_moved_run_repeats_from_another_folder(command, overrides, more, proje
     pd.testing.assert_frame_equal(then, now, check_exact=True)
 
 
-@pytest.mark.parametrize("release", ["0.1", "0.2"])
-def test_a_released_run_repeats(release):
-    assert hsinet.rerun(STORED / release / "run").same
-
-
-def test_a_released_suite_repeats():
-    run = STORED / "0.2" / "suite" / "finished"
-    then = pd.read_csv(run / "scores.csv").query("model == 'pls'")
-    again = hsinet.rerun(run).scores.query("model == 'pls'")  # the networks' recipe has changed since
-    assert again["score"].tolist() == pytest.approx(then["score"].tolist())
+@pytest.mark.parametrize("run", ["0.1/run", "0.2/run", "0.2/suite/finished"])
+def test_a_released_run_repeats(run):
+    again = hsinet.rerun(STORED / run)
+    assert again.same, again.answer()[0]
 
 
 def test_it_says_that_the_data_changed(cli, project, tmp_path, monkeypatch):
