@@ -19,7 +19,7 @@ import numpy as np
 from hsinet.errors import InputError, number, one_of, some
 from hsinet.formats.cubes.cube import Header, Place, Window, windows
 from hsinet.formats.cubes.gdal import place_of
-from hsinet.formats.numbers import missing_values
+from hsinet.formats.numbers import is_number, missing_values
 from hsinet.formats.polygons import Polygon, Polygons, read_polygons
 from hsinet.formats.stored.corrections import Corrections
 from hsinet.idle import IdleRule
@@ -320,7 +320,7 @@ class Field:
         return total
 
     def facts(self, sums: PlotSums, taken: list[str]) -> list[dict[str, Any]]:
-        """Each plot's id, fields, cover and imaged share. A field with a name that is ``taken`` gets a prefix."""
+        """Each plot's id, fields, cover and imaged share. A field whose name is ``taken`` gets an ending."""
         reserved = {*_OWN_COLUMNS, *taken}
         with np.errstate(invalid="ignore"):
             covers = sums.green / (sums.green + sums.soil)
@@ -330,7 +330,7 @@ class Field:
         ):
             row: dict[str, Any] = {"id": name}
             for key, value in fields.items():
-                is_reserved = key.lower() in reserved or key.lower().endswith("pixels")
+                is_reserved = key.lower() in reserved or key.lower().endswith("pixels") or is_number(key)
                 row[f"{key}_of_plot" if is_reserved else key] = value
             if self._greenness:
                 row["cover"] = round(float(cover), 6)

@@ -4,7 +4,6 @@ import hashlib
 import math
 import zlib
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -14,8 +13,8 @@ from hsinet.extraction.settings import ExtractSettings
 from hsinet.extraction.table import WAITING
 from hsinet.formats.bands import are_numbered
 from hsinet.formats.cubes.files import open_cube
-from hsinet.formats.cubes.tiff import files_beside
-from hsinet.formats.polygons import SHAPEFILE_PARTS
+from hsinet.formats.cubes.tiff import files_beside_tiff
+from hsinet.formats.polygons import files_beside_polygons
 from hsinet.formats.scan_files import ScanFiles, darks_beside
 from hsinet.formats.spectrometers import read_spectra
 from hsinet.formats.stored.corrections import Corrections
@@ -261,9 +260,7 @@ def file_states(source: ScanFiles) -> list[tuple[str, int, int]]:
                 files += [(cube := open_cube(file)).header.file, cube.data]
             except (InputError, OSError):
                 files.append(file)
-    files += [part for file in files for part in files_beside(file)]
-    if source.mask and source.mask.suffix.lower() == ".shp":
-        files += filter(Path.exists, map(source.mask.with_suffix, SHAPEFILE_PARTS[1:]))
+    files += [part for file in files for part in (*files_beside_tiff(file), *files_beside_polygons(file))]
     return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 

@@ -23,7 +23,7 @@ from hsinet.formats.text import decode
 
 MOST_PLOTS = 60_000
 MOST_BYTES = 2**28
-SHAPEFILE_PARTS = (".shp", ".shx", ".dbf", ".prj", ".cpg")
+_SHAPEFILE_PARTS = (".shp", ".shx", ".dbf", ".prj", ".cpg")
 _SHAPEFILE = struct.pack(">i", 9994)
 _POLYGON = 3  # WKB's codes
 _COLLECTIONS = (6, 7)
@@ -49,6 +49,8 @@ def read_polygons(file: Path, id_field: str | None = None, layer: str | None = N
         id_field: The field of the ids, or several that are joined by ``:``. By default it is ``id``.
         layer: Which to read, where a GeoPackage or a zip has several layers of polygons.
     """
+    import rasterio
+
     if not file.is_file():
         raise InputError(f"There is no file of plots {file}.")
     if file.stat().st_size > MOST_BYTES:
@@ -56,7 +58,8 @@ def read_polygons(file: Path, id_field: str | None = None, layer: str | None = N
             f"{file} holds over {MOST_BYTES // 2**20} MiB. Save the plots alone, as their own file."
         )
     try:
-        read = _read(file, layer)
+        with rasterio.Env():  # without it, GDAL prints its errors too
+            read = _read(file, layer)
     except (InputError, PermissionError):
         raise
     except Exception as error:  # GDAL, JSON and zip each have their own kinds
@@ -81,13 +84,30 @@ def _read(file: Path, layer: str | None) -> Polygons:
         raise InputError(f"roi.layer has no effect on {file}, which has one layer. Leave it out.")
     if suffix in (".geojson", ".json"):
         return _geojson(file)
-    if suffix == ".shp":
-        return _shapefile(file)
-    if suffix == ".zip":
-        return _zipped_shapefile(file, layer)
-    if suffix == ".gpkg":
-        return _geopackage(file, layer)
-    raise InputError(f"{file} is not a .geojson, .shp, .gpkg or a zipped shapefile. Export the plots as one.")
+    if suffix not in (".shp", ".zip", ".gpkg"):
+        raise InputError(
+            f"{file} is not a .geojson, .shp, .gpkg or a zipped shapefile. Export the plots as one."
+        )
+    # pyogrio is given a copy, as it takes some signs in a path for those of an address.
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "plots")
+        if suffix == ".zip":
+            _unpack_shapefile(file, layer, copy)
+        else:
+            for part in [file, *files_beside_polygons(file)]:
+                shutil.copyfile(part, copy.with_suffix(part.suffix.lower()))
+        return (
+            _geopackage(copy.with_suffix(suffix), layer, file)
+            if suffix == ".gpkg"
+            else _shapefile(copy, file)
+        )
+
+
+def files_beside_polygons(file: Path) -> list[Path]:
+    """A shapefile's other parts, or the edits to a GeoPackage that is still open. Other kinds of file have none."""
+    suffixes = {".shp": _SHAPEFILE_PARTS[1:], ".gpkg": [".gpkg-wal"]}.get(file.suffix.lower(), [])
+    spelt = (file.with_suffix(suffix.upper() if file.suffix.isupper() else suffix) for suffix in suffixes)
+    return list(filter(Path.is_file, spelt))
 
 
 def _geojson(file: Path) -> Polygons:
@@ -130,44 +150,40 @@ def _ring(corners: Any) -> np.ndarray:
     return ring if (ring[0] == ring[-1]).all() and len(ring) > 3 else np.vstack([ring, ring[:1]])
 
 
-def _shapefile(file: Path) -> Polygons:
-    with file.open("rb") as handle:
+def _shapefile(copy: Path, file: Path) -> Polygons:
+    with copy.with_suffix(".shp").open("rb") as handle:
         if handle.read(4) != _SHAPEFILE:
             raise ValueError("it does not start as a shapefile does")
     for suffix in (".shx", ".dbf"):
-        if not (file.with_suffix(suffix).exists() or file.with_suffix(suffix.upper()).exists()):
-            raise InputError(
-                f"{file.name} needs {file.stem}{suffix} beside it. Copy all the files of that name."
-            )
-    return _layer(str(file.absolute()), None)
+        if not copy.with_suffix(suffix).exists():
+            raise InputError(f"{file} lacks its {suffix} file. A shapefile needs all the files of its name.")
+    return _layer(str(copy.with_suffix(".shp")), None)
 
 
-def _zipped_shapefile(file: Path, layer: str | None) -> Polygons:
-    with zipfile.ZipFile(file) as archive, tempfile.TemporaryDirectory() as folder:
+def _unpack_shapefile(file: Path, layer: str | None, copy: Path) -> None:
+    with zipfile.ZipFile(file) as archive:
         members = [member for member in archive.infolist() if not Path(member.filename).name.startswith(".")]
         stems = [member.filename[:-4] for member in members if member.filename.lower().endswith(".shp")]
         name = _chosen_layer([Path(stem).name for stem in stems], layer, file)
         stem = next(stem for stem in stems if Path(stem).name == name)
         for member in members:
             suffix = member.filename[-4:].lower()
-            if member.filename[:-4] == stem and suffix in SHAPEFILE_PARTS:
+            if member.filename[:-4] == stem and suffix in _SHAPEFILE_PARTS:
                 if member.file_size > MOST_BYTES:
                     raise ValueError(f"it unpacks to over {MOST_BYTES // 2**20} MiB")
-                with archive.open(member) as packed, Path(folder, name + suffix).open("wb") as unpacked:
-                    shutil.copyfileobj(packed, unpacked)
-        return _shapefile(Path(folder, f"{name}.shp"))
+                copy.with_suffix(suffix).write_bytes(archive.read(member))
 
 
-def _geopackage(file: Path, layer: str | None) -> Polygons:
+def _geopackage(copy: Path, layer: str | None, file: Path) -> Polygons:
     import pyogrio
 
-    with file.open("rb") as handle:
+    with copy.open("rb") as handle:
         start = handle.read(72)
     if not start.startswith(b"SQLite format 3\0") or start[68:70] != b"GP":
         raise ValueError("it does not start as a GeoPackage does")
-    layers = pyogrio.list_layers(source := str(file.absolute()))
+    layers = pyogrio.list_layers(copy)
     names = [name for name, kind in layers if kind and not re.search("Point|Line", kind)]
-    return _layer(source, _chosen_layer(names, layer, file))
+    return _layer(str(copy), _chosen_layer(names, layer, file))
 
 
 def _chosen_layer(names: list[str], layer: str | None, file: Path) -> str:

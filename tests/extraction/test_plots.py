@@ -128,6 +128,8 @@ def test_plots_have_the_means_that_rasterio_gives(tmp_path, storage, name, crs):
             for part in tmp_path.glob("a.[scdp]*"):
                 archive.write(part, f"folder/{part.name}")
         convert(file, out=(scan := tmp_path / "envi.hdr"))
+    if name.endswith("gpkg"):
+        plots = plots.rename(tmp_path / "new!.zip.gpkg")
     result = hsinet.extract(scan, plots=plots)
     table = result.table
     assert table[["id", "line", "rep"]].to_numpy().tolist() == list(
@@ -202,6 +204,7 @@ def test_ids_come_from_the_named_fields_and_other_fields_hide_no_column(tmp_path
         "row": [1, 1, 2, 2, 3, 3],
         "col": [1, 2] * 3,
         "cover": [9] * 6,
+        "500": [1] * 6,
     }
     plots = polygons(tmp_path / "a.shp", fields=fields)
     with pytest.raises(InputError, match=r"no field 'id'.*--plot-id Plot"):
@@ -210,6 +213,7 @@ def test_ids_come_from_the_named_fields_and_other_fields_hide_no_column(tmp_path
         hsinet.extract(file, plots=plots, plot_id="row")
     table = hsinet.extract(file, plots=plots, plot_id="plot").table
     assert (table["id"][0], table["cover_of_plot"][0]) == ("101", 9) and table["cover"][0] < 1
+    assert len(read_table(table).bands) == 5
     assert hsinet.extract(file, plots=plots, plot_id="row:col").table["id"][2] == "2_1"
 
 

@@ -193,6 +193,17 @@ def test_infrared_that_gdal_marks_as_alpha_is_a_band(tmp_path):
     np.testing.assert_array_equal(open_scan(geotiff(tmp_path / "a.tif", values)).image(range(4)), values)
 
 
+@pytest.mark.filterwarnings("ignore:.*stored as RGB")
+@pytest.mark.parametrize("dtype", ["u2", "f4"])
+def test_an_array_that_tifffile_takes_for_colours_keeps_its_bands(tmp_path, dtype):
+    tifffile.imwrite(tmp_path / "a.tif", VALUES[..., :4].astype(dtype))
+    np.testing.assert_array_equal(open_scan(tmp_path / "a.tif").image(range(4)), VALUES[..., :4])
+    tifffile.imwrite(tmp_path / "b.tif", VALUES[:4].astype(dtype))
+    with pytest.raises(InputError, match="band_axis=last for 5"):
+        open_scan(tmp_path / "b.tif")
+    np.testing.assert_array_equal(open_scan(tmp_path / "b.tif", band_axis="last").image(range(5)), VALUES[:4])
+
+
 @pytest.mark.parametrize("name", ["a.tif", "a.png"])
 @pytest.mark.parametrize("dtype", ["u1", "u2"])
 def test_a_grey_picture_has_one_band(tmp_path, name, dtype):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -25,6 +26,7 @@ _AT_THE_END = re.compile(r"(?:^|[ _:(-])(?<!band[ _])([0-9]{3,4}(?:\.[0-9]+)?)\)
 _FILLER = re.compile(r"band|reflectance|[\W_0-9]")
 
 
+@lru_cache(maxsize=4096)
 def named_wavelength(name: str) -> float | None:
     """The wavelength in nm that a band's name states or, for a colour, implies.
 

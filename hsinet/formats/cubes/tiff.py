@@ -5,6 +5,7 @@ and their names.
 """
 
 import itertools
+import json
 import math
 import re
 import shutil
@@ -27,6 +28,7 @@ TIFF_SUFFIXES = (".tif", ".tiff")
 _SMALL = 2**25  # bytes that any file may unpack to
 _RATIO = 1000  # or so many times its size
 _MOST_BLOCK_BYTES = 2**29  # a strip or a tile is unpacked whole
+_OPAQUE = (1, 255, 65535)  # in an alpha band
 _RGB = ["red", "green", "blue"]
 _ALPHA_NAME = re.compile(r"(?i)alpha|mask|transparency")
 
@@ -39,7 +41,6 @@ class _Stack:
     count: int
     start: int | None  # where the values start, if they lie unpacked in one run
     names: list[str]
-    band_axis: str  # "first", "last", or "unknown" for an array whose axes have no names
 
 
 @dataclass
@@ -61,12 +62,13 @@ class _Tiff:
     start: int | None  # where the values start, if they lie unpacked in one run
     is_plain: bool  # whether Pillow reads all that there is
     stack: _Stack | None
+    band_axis: str | None  # as in `Header`
     fields: dict[str, Any] = field(default_factory=dict)  # about the bands, in ENVI's words
 
     @property
     def is_picture(self) -> bool:
         """Whether it is one grey or colour picture, and no measurement in bands of its own."""
-        if self.stack or self.dtype.kind == "f" or "wavelength" in self.fields:
+        if self.band_axis or self.dtype.kind == "f" or "wavelength" in self.fields:
             return False
         names = [name.lower() for name in self.fields.get("band names", [])]
         names_others = any(map(named_wavelength, names)) and names != _RGB
@@ -103,7 +105,7 @@ def open_tiff(file: Path, stated: Fields | None = None) -> Cube:
     dtype = tiff.dtype if start is not None else np.dtype(tiff.dtype.name if keeps_type else np.float32)
     fields = {**tiff.fields, **(stated or {}), **layout_fields((*tiff.size, bands), dtype, tiff.interleave)}
     header = header_from(fields | {"header offset": str(start or 0), "file type": "TIFF"}, file)
-    header = replace(header, place=tiff.place, band_axis=tiff.stack.band_axis if tiff.stack else None)
+    header = replace(header, place=tiff.place, band_axis=tiff.band_axis)
     if tiff.is_picture and bands == 3 and not stated:
         header = replace(header, white=2**tiff.bits - 1, ignore=None)
     elif tiff.dtype.kind == "u" and not header.ceiling and tiff.bits < 8 * dtype.itemsize:
@@ -124,7 +126,7 @@ def open_tiff(file: Path, stated: Fields | None = None) -> Cube:
     return PackedCube(header, file, lambda: header.mapped(unpacked()), read_window)
 
 
-def files_beside(file: Path) -> list[Path]:
+def files_beside_tiff(file: Path) -> list[Path]:
     """The files with a TIFF's further metadata, mask and place. Any other kind of file has none."""
     if file.suffix.lower() not in TIFF_SUFFIXES:
         return []
@@ -133,7 +135,7 @@ def files_beside(file: Path) -> list[Path]:
 
 
 def _described(file: Path) -> _Tiff:
-    states = (part.stat() for part in [file, *files_beside(file)])
+    states = (part.stat() for part in [file, *files_beside_tiff(file)])
     return _describe(file, tuple((state.st_mtime_ns, state.st_ctime_ns, state.st_size) for state in states))
 
 
@@ -145,7 +147,7 @@ def _describe(file: Path, changed: object) -> _Tiff:
         colours = [colour.name for colour in dataset.colorinterp]
         place = dataset_place(dataset)
         nodata = dataset.nodata
-        alpha = _alpha_bands(dataset, colours, is_mosaic=place is not None)
+        alpha = _alpha_bands(dataset, colours, is_photograph=place is None and dataset.dtypes[0] == "uint8")
         kept = [band for band in dataset.indexes if band not in alpha]
         fields = _band_fields(dataset, kept)
     with file.open("rb") as handle:
@@ -162,6 +164,9 @@ def _describe(file: Path, changed: object) -> _Tiff:
         is_more_than_colours = place or has_mask or has_mask_file or nodata is not None or bits > 8
         is_marked = all(colours[band - 1] == "alpha" for band in alpha)
         start = stack.start if stack else _start_of_values(dataset, is_bip)
+        # tifffile stores an array of three or four lines as colours, and any other as pages.
+        is_array = stack or (colours[0] == "red" and not is_bip and bits > 8)
+        band_axis = (_band_axis(dataset) if is_array else None) or ("first" if stack else None)
         if stack and any(stack.names):
             fields["band names"] = stack.names
         return _Tiff(
@@ -180,14 +185,15 @@ def _describe(file: Path, changed: object) -> _Tiff:
             start if bits == 8 * dtype.itemsize else None,
             is_inverted or (colours[0] != "gray" and is_marked and not is_more_than_colours),
             stack,
+            band_axis,
             fields,
         )
 
 
-def _alpha_bands(dataset: Any, colours: list[str], is_mosaic: bool) -> list[int]:
+def _alpha_bands(dataset: Any, colours: list[str], is_photograph: bool) -> list[int]:
     """The bands, counted from 1, that say which pixels have data.
 
-    Many programs leave such a band unmarked, and GDAL marks any fourth band of 8 bits, which may be infrared. So
+    Many programs leave such a band unmarked, and others mark any fourth band, which may be infrared. So
     the last band's name and values count too.
     """
     last = dataset.count
@@ -195,17 +201,17 @@ def _alpha_bands(dataset: Any, colours: list[str], is_mosaic: bool) -> list[int]
     name = dataset.descriptions[-1] or ""
     if last == 1 or named_wavelength(name) or _stated_wavelength(dataset, last):
         return marked
-    if _ALPHA_NAME.fullmatch(name) or (colours[-1] == "alpha" and not is_mosaic):
+    if _ALPHA_NAME.fullmatch(name) or (colours[-1] == "alpha" and is_photograph):
         return [*marked, last]
     if math.prod(dataset.block_shapes[0]) * last > _MOST_BLOCK_BYTES:
         return marked
     seen: set[float] = set()
     for values in _some_pixels(dataset, last):
         if colours[-1] == "alpha" and values.any():
-            is_binary = np.mean((values == 0) | (values == values.max())) > 0.5
+            is_binary = np.mean((values == 0) | (values == values.max())) > 0.5 and values.max() in _OPAQUE
             return [*marked, last] if is_binary else marked
         seen.update(np.unique(values).tolist())
-        if len(seen - {0}) > 1 or not seen <= {0, 1, 255, 65535}:
+        if len(seen - {0}) > 1 or not seen <= {0, *_OPAQUE}:
             return marked
     return [*marked, last] if seen & {255, 65535} or seen == {0, 1} or colours[-1] == "alpha" else marked
 
@@ -213,10 +219,10 @@ def _alpha_bands(dataset: Any, colours: list[str], is_mosaic: bool) -> list[int]
 def _some_pixels(dataset: Any, band: int) -> Iterator[np.ndarray]:
     """Small windows of one band, from the middle first. They are 0 where there is no data."""
     for down, across in itertools.product((0.5, 0, 1, 0.25, 0.75), (0.5, 0, 1)):
-        top = int(down * max(0, dataset.height - 32))
+        top = int(down * max(0, dataset.height - 2))
         left = int(across * max(0, dataset.width - 256))
-        values = np.nan_to_num(dataset.read(band, window=((top, top + 32), (left, left + 256))))
-        yield values if dataset.nodata in (1, 255, 65535) else np.where(values == dataset.nodata, 0, values)
+        values = np.nan_to_num(dataset.read(band, window=((top, top + 2), (left, left + 256))))
+        yield values if dataset.nodata in _OPAQUE else np.where(values == dataset.nodata, 0, values)
 
 
 def _band_fields(dataset: Any, bands: list[int]) -> dict[str, Any]:
@@ -293,6 +299,22 @@ def _start_of_values(dataset: Any, is_bip: bool) -> int | None:
     return start
 
 
+def _band_axis(dataset: Any) -> str | None:
+    """For an array that tifffile saved, "first", "last", or "unknown" if its axes have no names."""
+    description = dataset.tags().get("TIFFTAG_IMAGEDESCRIPTION", "")
+    if not description.startswith('{"shape"'):
+        return None
+    array = json.loads(description)
+    axes = str(array.get("axes", "")).upper()
+    return (
+        "first"
+        if len(array["shape"]) < 3 or axes.endswith("YX")
+        else "last"
+        if axes.startswith("YX")
+        else "unknown"
+    )
+
+
 def _stack(file: Path) -> _Stack | None:
     """None if there is one picture, and the other pages are its previews."""
     import tifffile
@@ -324,12 +346,8 @@ def _stack(file: Path) -> _Stack | None:
             raise InputError(f"{file} is a stack over more than one axis. Save one cube to a file.")
         names = imagej.get("Labels") or [page.tags.valueof("PageName", page.description) for page in pages]
         names = [str(name) for name in names] if len(names) == count and all(names) else []
-        band_axis = "first"
-        if tiff.shaped_metadata and len((array := tiff.shaped_metadata[0])["shape"]) > 2:
-            axes = array.get("axes", "").upper()
-            band_axis = "first" if axes.endswith("YX") else "last" if axes.startswith("YX") else "unknown"
         start = first.dataoffsets[0] if is_one_run else None
-        return _Stack([page.offset for page in pages], count, start, names, band_axis)
+        return _Stack([page.offset for page in pages], count, start, names)
 
 
 def _read_window(tiff: _Tiff, dtype: np.dtype, window: Window, page: int = 0) -> np.ndarray:
