@@ -130,9 +130,8 @@ def scans_table(
         raise InputError(f"{extracted.failure_list()}\n{cure}")
     if any(note.endswith(WAITING) for note in extracted.notes):
         extracted.notes.append("To review them, extract the scans to a table, and then give that table.")
-    return _model_table(
-        model, extraction, extracted, given, str(scans[0]) if len(scans) == 1 else "the set of scans"
-    ), extracted
+    source = str(scans[0]) if len(scans) == 1 else "the set of scans"
+    return _model_table(model, extraction, extracted, given, source), extracted
 
 
 def table_with_shares(

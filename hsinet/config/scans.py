@@ -106,10 +106,8 @@ class ScanFlags:
             if self.centroids is not None:
                 changed |= {"plants"} & config["roi"].keys()  # it describes a file of centroids
             changed |= {"layer"} & config["roi"].keys()  # it describes a file of plots
-            if self.method.pixels:
-                changed |= {"names"} & config[
-                    "roi"
-                ].keys()  # they are of painted examples, and not of regions
+            if self.method.pixels:  # the names are of painted examples, and not of regions
+                changed |= {"names"} & config["roi"].keys()
             kept = ROI_KINDS.trusting(self.config_dir).config(roi, "The model")
             if "_target_" not in kept:
                 raise InputError("The model names no kind of roi. Name one with roi=.")
@@ -195,7 +193,7 @@ def model_extraction(model: Any, scans: Sequence[File], flags: ScanFlags, maps: 
         )
     roi = record.settings["roi"][KIND]
     if any(source.kind != "spectrometer" for source in record.sources.values()):
-        record.notes += _method_notes(model.scan_method, roi, flags.names_roi)
+        record.notes += _method_notes(model.scan_method, roi, flags.names_roi, maps)
     if method and method.id_pattern and _pattern_fits(method.id_pattern, record):
         record.id_pattern = method.id_pattern
     if extraction.has_centroids:
@@ -218,7 +216,7 @@ def model_extraction(model: Any, scans: Sequence[File], flags: ScanFlags, maps: 
 def _remembered_method(model: Any, scans: Sequence[File], flags: ScanFlags, maps: bool) -> ScanMethod | None:
     """What the model remembers, or else ``roi=disc`` for cubes if it has spectra of heartwood or sapwood."""
     method: ScanMethod | None = model.scan_method
-    if method and not flags.names_roi and _takes_whole_scans(method, scans, maps):
+    if method and not flags.names_roi and _takes_whole_scans(model, method, scans, maps):
         return replace(
             method, roi="whole", settings=method.settings | {"roi": {KIND: "whole"}}, corrections={}
         )
@@ -229,13 +227,15 @@ def _remembered_method(model: Any, scans: Sequence[File], flags: ScanFlags, maps
     return ScanMethod("disc") if all(source.kind == "cube" for source in sources.values()) else method
 
 
-def _takes_whole_scans(method: ScanMethod, scans: Sequence[File], maps: bool) -> bool:
+def _takes_whole_scans(model: Any, method: ScanMethod, scans: Sequence[File], maps: bool) -> bool:
     """Whether new scans need no masks or polygons, though the training scans had them.
 
-    Painted masks only gave examples to learn from. They make the rows of a table if any scan has one beside it.
+    Painted masks only gave examples to learn from. For the shares of classes, they are still the regions if any
+    scan has one beside it.
     """
     if method.pixels and method.roi == "mask":
-        return maps or not any(source.mask for source in find_scans(scans)[0].values())
+        gives_shares = hasattr(model, "parts") and all(part.model.task.classes for part in model.parts)
+        return maps or (gives_shares and not any(source.mask for source in find_scans(scans)[0].values()))
     return maps and method.roi == "plots"
 
 
@@ -254,14 +254,16 @@ def _with_wider_range(
     return method
 
 
-def _method_notes(method: ScanMethod | None, roi: str, chosen: bool) -> list[str]:
+def _method_notes(method: ScanMethod | None, roi: str, chosen: bool, maps: bool) -> list[str]:
     if method is None or not method.settings:
         unknown = f"The model has no record of how its table was extracted, so scans are read with roi={roi}"
         return [] if chosen else [f"{unknown} and the default settings. Add any others that you used."]
     if roi == method.roi:
         own = method.settings["roi"].get(CLASS)
         return [f"Scans are read as for the model's training table, with {own or f'roi={roi}'}."]
-    return [] if method.pixels else [f"The model learnt from roi={method.roi}, and this is roi={roi}."]
+    if method.pixels and (maps or method.roi == "mask"):
+        return []
+    return [f"The model learnt from roi={method.roi}, and this is roi={roi}."]
 
 
 def _pattern_fits(pattern: str, record: Record) -> bool:

@@ -13,7 +13,6 @@ import numpy as np
 from hsinet.errors import InputError, some
 from hsinet.evaluation.domain import LEVEL_RATIO
 from hsinet.formats.bands import Bands
-from hsinet.formats.cubes.cube import Header
 from hsinet.formats.cubes.envi import writing_envi
 from hsinet.formats.cubes.files import open_cube
 from hsinet.formats.cubes.gdal import envi_place_fields, write_geotiff
@@ -155,13 +154,15 @@ def _sample(scan: Scan, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return pixels[usable], np.stack([pixels[paired], neighbours[paired]])
 
 
-def write_map(file: Path, scan: Scan, layers: Layers, header: Header) -> None:
-    """Write the layers as an ENVI cube that lies where ``header`` says the scan does.
+def write_map(file: Path, scan: Scan, layers: Layers) -> None:
+    """Write the layers as an ENVI cube that lies where the scan does.
 
     A GeoTIFF's map is also written as one, since ENVI's header cannot name every coordinate system.
     """
     names = layers.names
-    fields = envi_place_fields(header) | {"band names": names, "data ignore value": "nan"}
+    header = scan.cube.header if scan.cube else None
+    fields = envi_place_fields(header) if header else {}
+    fields |= {"band names": names, "data ignore value": "nan"}
 
     spans = scan.spans()
     # A network spreads over the cores by itself; a linear model is given one thread for each.
@@ -176,7 +177,7 @@ def write_map(file: Path, scan: Scan, layers: Layers, header: Header) -> None:
         for piece in pieces:
             advance(1)
             append(piece)
-    if header.place:
+    if header and header.place:
         values = open_cube(file.with_suffix(".img")).values()
         write_geotiff(file.with_suffix(".tif"), values, names, header.place)
 

@@ -33,7 +33,8 @@ _PICTURE_SIDE = 1400  # pixels, at most
 _FEW_BANDS = 16
 _MOST_NAMES = 400  # in the picture
 _WHOLE = 0.95  # a plot of which less is imaged is named
-_OWN_COLUMNS = {
+# These are columns of the table, or mean something to other regions of interest.
+_OWN_COLUMNS = (
     "id",
     "file",
     "region",
@@ -44,7 +45,7 @@ _OWN_COLUMNS = {
     "paint",
     "well",
     "empty",
-}
+)
 
 
 class Part(NamedTuple):
@@ -56,7 +57,7 @@ class Part(NamedTuple):
     inside: np.ndarray  # (lines, samples) of the box: which pixels the polygon holds
 
 
-class Pixels(NamedTuple):
+class PartMasks(NamedTuple):
     """(lines, samples) masks of a part's pixels."""
 
     imaged: np.ndarray  # those that have data
@@ -391,14 +392,14 @@ class Field:
                 picture.add(window, thinned, self._classified(thinned, np.ones(thinned.shape, bool)).used)
         return plots, sums
 
-    def _classified(self, scan: Scan, inside: np.ndarray) -> Pixels:
+    def _classified(self, scan: Scan, inside: np.ndarray) -> PartMasks:
         imaged = _with_data(scan, inside)
         if self._greenness is None:
-            return Pixels(imaged, None, None, imaged)
+            return PartMasks(imaged, None, None, imaged)
         index = self._greenness.of_pixels(scan)  # NaN where a band is saturated or missing
         green = imaged & (index > self._greenness.threshold)
         soil = imaged & (index <= self._greenness.threshold)
-        return Pixels(imaged, green, soil, imaged & ~soil if self._drops_soil else imaged)
+        return PartMasks(imaged, green, soil, imaged & ~soil if self._drops_soil else imaged)
 
     def _imaged(self, sums: PlotSums) -> np.ndarray:
         """(plots,) the share of each plot that has data."""

@@ -110,7 +110,7 @@ def write_maps(
 def _map_files(
     sources: Mapping[str, ScanFiles], scans: Sequence[str], named: Path | str, out: Path | str
 ) -> dict[str, Path]:
-    if not scans or any(sources[name].kind != "cube" for name in scans):
+    if not scans or any(sources[name].kind == "spectrometer" for name in scans):
         raise InputError(
             f"A map is drawn from one cube, and {named} is not one. For a table, use --out FILE.csv."
         )
@@ -162,17 +162,17 @@ def _map_scan(
 ) -> _Map:
     """Write one scan's map."""
     source = extraction.record.sources[name]
-    cubes = [open_cube(file) for file in _cube_files(source)]
+    cubes = [open_cube(file) for file in _cube_files(source) if source.kind == "cube"]
     check_free(out, overwrite=True, sources=cubes)
-    output = Output(out, command, overwrite, inputs=[source.mask])
+    output = Output(out, command, overwrite, inputs=[source.file, source.mask])
     scan = extraction.scan(name)
     found = extraction.recipe.segment(source, scan, extraction.corrections(name))
     layers = layers_of(scan, found)
     pictures = _picture_files(out, layers.names, layers.models)
-    geotiff = [out.with_suffix(".tif")] if cubes[0].header.place else []
+    geotiff = [out.with_suffix(".tif")] if scan.cube and scan.cube.header.place else []
     output.check([out.with_suffix(".img"), *geotiff, *pictures])
     with output.writing() as draft:
-        write_map(draft, scan, layers, cubes[0].header)
+        write_map(draft, scan, layers)
         ranges = _value_ranges(open_cube(draft.with_suffix(".img")).values())
     notes = [*scan.notes, *found.notes, *layers.notes]
     return _Map(name, output, layers.names, layers.models, ranges, [out, *geotiff, *pictures], notes)

@@ -192,6 +192,11 @@ def test_a_colour_mosaic_with_a_transparent_border(tmp_path):
     table = hsinet.extract(file, plots=polygons(tmp_path / "a.geojson"), overrides=["indices=[exg]"]).table
     np.testing.assert_allclose(read_table(table).spectra * 255, [[40, 120, 60]] * 5, 1e-6)
     assert table["exg"].tolist() == pytest.approx([140 / 220] * 5)
+    hsinet.extract(file, out=tmp_path / "map.hdr", overrides=["indices=[exg]"])
+    with rasterio.open(tmp_path / "map.tif") as mapped:
+        expected = np.where(colours[..., 3], np.where(IS_LEAF, 140 / 220, -10 / 340), np.nan)
+        np.testing.assert_allclose(mapped.read(1), expected, 1e-5)
+        assert mapped.transform == GRID
     assert table["cover"].tolist() == pytest.approx(
         [np.mean(masked(file, plot)[:, 0] == 60) for plot in ON], 1e-5
     )

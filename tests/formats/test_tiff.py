@@ -181,6 +181,7 @@ def test_a_file_that_unpacks_too_far_is_refused(tmp_path):
 def test_an_unmarked_alpha_band_hides_pixels(tmp_path, dtype, bands, full, photometric):
     values = np.zeros((8, 8, bands + 1), dtype)
     values[:, 4:] = [*range(100, 100 + bands), full]
+    values[2, 4, -1] = full / 2  # a soft edge
     extra = [0] * (1 if photometric == "rgb" else bands)
     write(tmp_path / "a.tif", values, planarconfig="contig", photometric=photometric, extrasamples=extra)
     spectrum = read_table(hsinet.extract(tmp_path, overrides=["roi=whole"]).table).spectra[0]

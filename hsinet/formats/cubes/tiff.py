@@ -106,6 +106,9 @@ def open_tiff(file: Path, stated: Fields | None = None) -> Cube:
     fields = {**tiff.fields, **(stated or {}), **layout_fields((*tiff.size, bands), dtype, tiff.interleave)}
     header = header_from(fields | {"header offset": str(start or 0), "file type": "TIFF"}, file)
     header = replace(header, place=tiff.place, band_axis=tiff.band_axis)
+    if tiff.alpha and not tiff.is_picture:
+        note = f"Band {tiff.alpha[-1]} only says which pixels have data, and is no part of the spectra."
+        header = replace(header, notes=(*header.notes, note))
     if tiff.is_picture and bands == 3 and not stated:
         header = replace(header, white=2**tiff.bits - 1, ignore=None)
     elif tiff.dtype.kind == "u" and not header.ceiling and tiff.bits < 8 * dtype.itemsize:
@@ -205,15 +208,17 @@ def _alpha_bands(dataset: Any, colours: list[str], is_photograph: bool) -> list[
         return [*marked, last]
     if math.prod(dataset.block_shapes[0]) * last > _MOST_BLOCK_BYTES:
         return marked
-    seen: set[float] = set()
+    seen = []
     for values in _some_pixels(dataset, last):
-        if colours[-1] == "alpha" and values.any():
-            is_binary = np.mean((values == 0) | (values == values.max())) > 0.5 and values.max() in _OPAQUE
-            return [*marked, last] if is_binary else marked
-        seen.update(np.unique(values).tolist())
-        if len(seen - {0}) > 1 or not seen <= {0, *_OPAQUE}:
+        if np.isin(values, (0, *_OPAQUE)).mean() < 0.5:  # as in most files, which need no further look
             return marked
-    return [*marked, last] if seen & {255, 65535} or seen == {0, 1} or colours[-1] == "alpha" else marked
+        seen.append(values.ravel())
+    values = np.concatenate(seen)
+    peak = values.max()
+    is_binary = peak in _OPAQUE and np.mean(values[values != 0] == peak) > 0.5
+    if colours[-1] == "alpha":
+        return [*marked, last] if is_binary or peak == 0 else marked
+    return [*marked, last] if is_binary and (peak > 1 or not values.all()) else marked
 
 
 def _some_pixels(dataset: Any, band: int) -> Iterator[np.ndarray]:
