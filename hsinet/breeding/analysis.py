@@ -29,6 +29,7 @@ from hsinet.errors import InputError, number, one_of, some, whole
 from hsinet.formats.tables import Table
 
 _ASSUMED_SHARE = 0.5
+_LEAST_RESIDUAL = 0.1  # of single trees, as a share of the additive variance
 _RELATIVES = {4: "half-sib families", 2: "full-sib families", 1: "clones or inbred lines"}
 _FACTORS = "4 for half-sibs, 2 for full-sibs, 1 for clones or lines"
 
@@ -120,7 +121,8 @@ class TrialAnalysis:
             return cls._of(trial, trial.fit(), settings, 1.0, rows.notes, tests)
 
         trial, separate = _fit_estimable(trial, rows)
-        if _lacks_residual(separate).any() and may_be_plots_of_crosses(rows, trial.terms):
+        is_too_alike = separate.residual < _LEAST_RESIDUAL * separate.variances[:, 0]
+        if is_too_alike.any() and may_be_plots_of_crosses(rows, trial.terms):
             # Full-sibs that are this much alike do not segregate.
             crosses = trial_of(rows, trial.traits, trial.terms.as_crosses(), trial.auxiliary_names)
             return cls.fit(crosses, rows, settings)

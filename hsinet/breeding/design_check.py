@@ -69,7 +69,7 @@ def check_design(trial: Trial, fit: TrialFit, table: Table) -> None:
                 f"The families' order may differ by {name!r}. Consider {shlex.join(['--site', name])}."
             )
     # Relationships hold some or all of what populations differ by. And a trait of whole families nests them too.
-    if found[-1] and (trial.model.related or not _names_ancestry(found[-1].columns[0])):
+    if found[-1] and (trial.model.related or trial.terms.parent or not _names_ancestry(found[-1].columns[0])):
         _note(table, found.pop())
     if not any(found):
         found = [_numbered_in_populations(trial, columns, adjusted)]
@@ -344,7 +344,11 @@ def _missing_population(
             continue
         level = 0.05 if by_name else 1e-3
         if _explains(means.to_numpy(), np.zeros(len(means)), of_family.to_numpy(), level, 0.05):
-            flag = "--sire" if _is_named(name, "sire") and not trial.model.related else "--population"
+            flag = (
+                "--sire"
+                if _is_named(name, "sire") and not (trial.model.related or trial.terms.parent)
+                else "--population"
+            )
             what = f"The families nest in {name!r}, whose differences would count as theirs and inflate heritability."
             return MissingTerm([name], what, [flag, name])
     return None

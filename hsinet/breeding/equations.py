@@ -4,9 +4,9 @@ Where markers give the only random term, one eigendecomposition makes the record
 search then costs almost nothing (Kang et al. 2008, Genetics 178: 1709).
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -67,6 +67,14 @@ class EffectOrder:
                 pattern += sparse.csr_array((np.ones(len(row)), cells), pattern.shape)
         return Absorption(pattern, (np.arange(self.size) >= self.spans[0].start) & is_dense, self.traits)
 
+    @property
+    def has_markers_alone(self) -> bool:
+        """Whether a rotation can make the records independent."""
+        is_alone = len(self.terms) == 1 and self.terms[0].weights is None and self.strata == 1
+        return (
+            isinstance(self.kinship, Genomic) and is_alone and np.prod(self.fixed.shape) <= _MOST_FIXED_CELLS
+        )
+
     def independent(self, known: np.ndarray) -> np.ndarray:
         """The fixed columns (columns,) that the ``known`` records tell from those before them."""
         blocks, others = self.fixed[known][:, : self.blocks], self.fixed[known][:, self.blocks :]
@@ -94,8 +102,8 @@ def patterns(known: np.ndarray) -> list[np.ndarray]:
     return list(map(np.array, sets.values()))
 
 
-def _row_codes(columns: np.ndarray) -> np.ndarray:
-    """Codes (records,) from 0 that are equal where the rows of a mask are."""
+def row_codes(columns: np.ndarray) -> np.ndarray:
+    """Codes (records,) that are equal where the rows of a mask are, in the order of first appearance."""
     if columns.all():
         return np.zeros(len(columns), int)
     codes = np.zeros(len(columns), int)
@@ -104,6 +112,7 @@ def _row_codes(columns: np.ndarray) -> np.ndarray:
     return codes
 
 
+@cache
 def symmetric_basis(traits: int) -> np.ndarray:
     """(entries, traits, traits) what each entry of the upper triangle adds to a symmetric matrix."""
     first, second = np.triu_indices(traits)
@@ -167,7 +176,7 @@ class Equations:
         self.active = active.reshape(-1, batch, traits)  # the fixed effects that can be estimated
         self.freedom = self.known.sum((0, 2)) - self.active.sum((0, 2))
 
-        kind = _row_codes(known[:, [alike[0] for alike in sets]]) * layout.strata + layout.stratum
+        kind = row_codes(known[:, [alike[0] for alike in sets]]) * layout.strata + layout.stratum
         self.kind = pd.factorize(kind)[0]
         self._counts = np.bincount(self.kind)
         self._example = np.zeros(len(self._counts), int)  # a record of each kind
@@ -255,7 +264,7 @@ class Equations:
                 error = _dense_trace(structure.dense, corner)
                 form = np.einsum("lnai,lnbi->nab", effects, _times(structure.dense, effects))
             squares += (form * precision).sum((1, 2))
-            traces.append(self._entries(term.size * precision - precision @ error @ precision))
+            traces.append(_entries(term.size * precision - precision @ error @ precision))
             for which in range(structure.correlations):
                 entries, log_det = structure.slopes(parameters.correlations, which)
                 slope = (_weighted_sum(twice * entries, errors) * precision).sum((1, 2))
@@ -288,7 +297,7 @@ class Equations:
         for place, (term, span) in enumerate(zip(self.layout.terms, self.layout.spans, strict=True)):
             effects = solved.effects[span]
             scaled = product(solved.precisions[:, place], effects)
-            yield place, slice(place * count, (place + 1) * count), self._by_entry(scaled)
+            yield place, slice(place * count, (place + 1) * count), _by_entry(scaled)
             if own := term.structure.correlations:
                 correlations = solved.parameters.correlations
                 moved = [term.structure.moved(correlations, which, effects[..., 0]) for which in range(own)]
@@ -306,7 +315,7 @@ class Equations:
             for stratum in range(layout.strata):
                 records = layout.stratum == stratum
                 start = (len(layout.terms) + stratum) * count
-                working[records, ..., start : start + count] = self._by_entry(scaled[records])
+                working[records, ..., start : start + count] = _by_entry(scaled[records])
         return working
 
     def _residual_traces(self, solved: Solved, inverse: np.ndarray) -> list[np.ndarray]:
@@ -316,15 +325,18 @@ class Equations:
         errors = _times(self._grams.T, inverse * twice)  # of the fitted values, summed over each kind
         by_kind = self._counts[:, None, None, None] * weights - weights @ errors @ weights
         by_stratum = _times(indicators(layout.stratum[self._example], layout.strata).T, by_kind)
-        return [self._entries(matrices) for matrices in by_stratum]
+        return [_entries(matrices) for matrices in by_stratum]
 
-    def _entries(self, matrices: np.ndarray) -> np.ndarray:
-        """Derivatives by the cells of a symmetric matrix (batch, traits, traits), as those by its entries."""
-        return np.asarray(np.einsum("nab,eab->ne", matrices, self._basis))
 
-    def _by_entry(self, vectors: np.ndarray) -> np.ndarray:
-        """Each matrix of the basis times ``vectors`` (..., traits, 1), as (..., traits, entries)."""
-        return vectors if len(self._basis) == 1 else np.tensordot(vectors[..., 0], self._basis.T, 1)
+def _entries(matrices: np.ndarray) -> np.ndarray:
+    """Derivatives by the cells of symmetric matrices (batch, traits, traits), as those by their entries."""
+    return np.asarray(np.einsum("nab,eab->ne", matrices, symmetric_basis(matrices.shape[-1])))
+
+
+def _by_entry(vectors: np.ndarray) -> np.ndarray:
+    """Each matrix of the basis times ``vectors`` (..., traits, 1), as (..., traits, entries)."""
+    traits = vectors.shape[-2]
+    return vectors if traits == 1 else np.tensordot(vectors[..., 0], symmetric_basis(traits).T, 1)
 
 
 def _times(matrix: sparse.sparray | np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -441,9 +453,8 @@ class Solver:
     def surface(self) -> Surface:
         """The likelihoods of all the columns."""
         layout = self.layout
-        is_small = np.prod(layout.fixed.shape) <= _MOST_FIXED_CELLS
-        is_alone = len(layout.terms) == 1 and layout.terms[0].weights is None and layout.strata == 1
-        if isinstance(layout.kinship, Genomic) and is_alone and is_small:
+        if layout.has_markers_alone:
+            assert isinstance(layout.kinship, Genomic)
             return _rotated_surface(layout, layout.kinship.relationships, self.scaled)
         equations = self._equations
 
@@ -510,14 +521,16 @@ def _rotated_surface(layout: EffectOrder, relationships: np.ndarray, values: np.
         eigenvalues, columns = _rotate(layout, relationships, known, columns)
         x, freedom = columns[:, : fixed.shape[1]], known.sum() - fixed.shape[1]
         for trial, y in zip(trials, columns[:, fixed.shape[1] :].T, strict=True):
-            rotated[trial] = eigenvalues, x, y, freedom
+            rotated[trial] = _Rotated(eigenvalues, y[:, None], x, np.zeros(x.shape[1], int), freedom)
 
     def slopes(trials: np.ndarray, ratios: np.ndarray) -> Slopes:
-        sums = [_sums(*rotated[trial], ratio) for trial, ratio in zip(trials, ratios[:, 0], strict=True)]
-        squares, freedom, log_det, trace, quadratic, information = np.array(sums).T
-        return Slopes.of(
-            squares, freedom, log_det, trace[:, None], quadratic[:, None], information[:, None, None]
+        sums = [
+            rotated[trial].sums(ratio[None], np.eye(1)) for trial, ratio in zip(trials, ratios, strict=True)
+        ]
+        squares, freedom, log_det, trace, quadratic, information = map(
+            np.concatenate, zip(*sums, strict=True)
         )
+        return Slopes.of(squares, freedom, log_det, trace[:, :1], quadratic[:, :1], information[:, :1, :1])
 
     return Surface(slopes, np.arange(values.shape[1]), np.zeros(0), values.shape[1])
 
@@ -540,18 +553,64 @@ def _rotate(
     return np.r_[eigenvalues.clip(0), np.zeros(len(within))], rotated
 
 
-def _sums(eigenvalues: np.ndarray, x: np.ndarray, y: np.ndarray, freedom: int, ratio: float) -> list[float]:
-    """What :meth:`Slopes.of` takes, for one trial."""
-    weight = 1 / (1 + ratio * eigenvalues)
-    weighted = x * weight[:, None]
-    normal = weighted.T @ x
-    spread = np.linalg.solve(normal, weighted.T)
+def rotated_sums(equations: Equations) -> Callable[[Parameters], Sums] | None:
+    """The same for one batch of several traits, if each line has one record and few values are missing.
 
-    def project(vector: np.ndarray) -> np.ndarray:
-        return np.asarray(weight * vector - weighted @ (spread @ vector))
+    A missing value becomes a fixed effect of its own, which leaves the likelihood of the others as it is.
+    """
+    layout = equations.layout
+    if not layout.has_markers_alone:
+        return None
+    assert isinstance(layout.kinship, Genomic)
+    rows = equations.known[:, 0].any(1)
+    known, active = equations.known[rows, 0], equations.active[:, 0]
+    if (
+        len(np.unique(layout.terms[0].level[rows])) < len(known)
+        or (~known).sum() + active.sum() > known.size / 3
+    ):
+        return None
+    column, trait = np.nonzero(active)
+    record, lacking = np.nonzero(~known)
+    fixed = sparse.hstack([layout.fixed[rows][:, column], indicators(record, len(known)).T]).toarray()
+    columns = np.hstack([equations.values[rows, 0, :, 0], fixed])
+    eigenvalues, columns = _rotate(layout, layout.kinship.relationships, rows, columns)
+    y, x = np.hsplit(columns, [layout.traits])
+    records = _Rotated(eigenvalues, y, x, np.r_[trait, lacking], equations.freedom[0])
+    return lambda parameters: records.sums(parameters.terms[0, 0], parameters.residuals[0, 0])
 
-    scaled = project(y)
-    working = eigenvalues * scaled
-    log_det = np.linalg.slogdet(normal)[1] - np.log(weight).sum()
-    trace = eigenvalues @ (weight - np.einsum("ij,ji->i", weighted, spread))
-    return [scaled @ (scaled / weight), freedom, log_det, trace, working @ scaled, working @ project(working)]
+
+class _Rotated(NamedTuple):
+    """Independent records, whose genetic covariances are their ``eigenvalues`` times that of the traits."""
+
+    eigenvalues: np.ndarray  # (records,)
+    y: np.ndarray  # (records, traits)
+    x: np.ndarray  # (records, fixed effects)
+    trait: np.ndarray  # (fixed effects,) the trait of each
+    freedom: int
+
+    def sums(self, genetic: np.ndarray, residual: np.ndarray) -> Sums:
+        """A batch of one, at these covariances (traits, traits)."""
+        eigenvalues = self.eigenvalues[:, None, None]
+        weights, log_dets = inverse_and_log_det(eigenvalues * genetic + residual)
+        weighted = weights[:, :, self.trait] * self.x[:, None]
+        normal = np.zeros((len(self.trait), len(self.trait)))
+        for trait in range(len(genetic)):
+            normal[self.trait == trait] = self.x[:, self.trait == trait].T @ weighted[:, trait]
+        root = np.linalg.cholesky(normal)
+        basis = weighted.reshape(self.y.size, len(root)) @ np.linalg.inv(root).T
+
+        def project(vectors: np.ndarray) -> np.ndarray:
+            fitted = basis @ (basis.T @ vectors.reshape(self.y.size, vectors.shape[-1]))
+            return product(weights, vectors) - fitted.reshape(vectors.shape)
+
+        scaled = project(self.y[..., None])
+        by_record = basis.reshape(weighted.shape)
+        diagonal = weights - by_record @ by_record.mT  # of P
+        trace = _entries(np.array([(eigenvalues * diagonal).sum(0), diagonal.sum(0)])).ravel()
+        working = np.concatenate([eigenvalues * _by_entry(scaled), _by_entry(scaled)], -1)
+        flat = working.reshape(self.y.size, len(trace))
+        squares = (scaled * product(eigenvalues * genetic + residual, scaled)).sum()
+        log_det = log_dets.sum() + 2 * np.log(root.diagonal()).sum()
+        information = flat.T @ project(working).reshape(flat.shape)
+        found = squares, self.freedom, log_det, trace, scaled.ravel() @ flat, information
+        return Sums(*(np.array([part]) for part in found))

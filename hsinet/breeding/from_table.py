@@ -24,6 +24,7 @@ from hsinet.data.columns import (
     Role,
     Words,
     columns_with_role,
+    header_words,
     individual_columns,
     role_of,
     with_yes_or_no_as_numbers,
@@ -158,30 +159,41 @@ def may_be_plots_of_crosses(table: Table, terms: Terms) -> bool:
 def _plot_columns(table: Table, terms: Terms) -> list[str]:
     """The columns that name each row as a plot, or each cross as one genotype, such as a hybrid."""
     parents = [table.column(name) for name in terms.as_crosses().parent]
-    cross = crossed(*(table.facts[name].to_numpy() for name in parents))
     known = table.facts[parents].notna().all(axis=1).to_numpy()
-    place = crossed(
-        cross, *(table.facts[part].to_numpy() for name in terms.places for part in headers(table, name))
-    )
     found = []
     for name in set(columns_with_role(table, Role.PLOT, Role.GENOTYPE)) - set(parents):
-        cells = table.facts[name].to_numpy()
         if role_of(name) is Role.PLOT:
-            is_named = nests(crossed(place, cells), np.arange(len(table)))
+            is_named = nests(_codes(table, [*parents, *terms.places, name]), np.arange(len(table)))
         else:
-            is_named = nests(cross[known], cells[known])
-        found += [name] * is_named
+            is_named = nests(_codes(table, parents)[known], _codes(table, [name])[known])
+        if is_named:
+            found.append(name)
     return found
 
 
 def _are_plots_of_crosses(table: Table, terms: Terms) -> bool:
-    """Whether the columns say so: they name plots or hybrids, or one of the parents is a line or a tester."""
+    """Whether the columns say so.
+
+    They name plots or hybrids; or a parent is called a line or a tester; or the parents are called female and male, as
+    in crops, and no cross has two rows in one place.
+    """
     if not may_be_plots_of_crosses(table, terms):
         return False
-    are_lines = any(
-        role_of(name) is Role.GENOTYPE or "tester" in name.casefold() for name in terms.as_crosses().parent
-    )
-    return are_lines or bool(_plot_columns(table, terms))
+    parents = terms.as_crosses().parent
+    words = [set(header_words(name)) for name in parents]
+    if (
+        _plot_columns(table, terms)
+        or Role.GENOTYPE in map(role_of, parents)
+        or "tester" in words[0] | words[1]
+    ):
+        return True
+    cells = _codes(table, [*parents, *terms.places, *terms.fixed])
+    return all(own & {"female", "male"} for own in words) and nests(cells, np.arange(len(table)))
+
+
+def _codes(table: Table, factors: Sequence[str]) -> np.ndarray:
+    """(rows,) a code for each combination of these columns' cells."""
+    return crossed(*(table.facts[name].to_numpy() for factor in factors for name in headers(table, factor)))
 
 
 def _with_parents(factors: Factors, is_check: np.ndarray) -> Factors:

@@ -7,7 +7,7 @@ Few families cannot support many covariances. So a prior may pull each term's ma
 own variances and part of their phenotypic correlations (compare Meyer and Kirkpatrick 2010, Genetics 185: 1097).
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -23,6 +23,8 @@ from hsinet.breeding.equations import (
     Equations,
     Parameters,
     Solution,
+    Sums,
+    rotated_sums,
     solution_of,
     symmetric_basis,
 )
@@ -41,9 +43,9 @@ from hsinet.breeding.search import coordinate_of, correlation_at, generalised_in
 MOST_TRAITS = 24
 MOST_PARAMETERS = 1_500
 MOST_WORKING_VALUES = 200_000_000  # records × traits × parameters
-USUAL_SHRINKAGE = 4.0
+USUAL_SHRINKAGE = 2.0
 _GROUPS_FOR_EACH_COVARIANCE = 12  # from so many on, auto does not shrink
-_TARGET_POWER = 0.6  # of the phenotypic correlation matrix; it makes 0.5 into 0.32, and 0.98 into 0.88
+_TARGET_POWER = 0.7  # of the phenotypic correlation matrix; it makes 0.5 into 0.37, and 0.98 into 0.92
 # Variances are in units of each trait's phenotypic variance.
 _FLOOR = 1e-6  # is added to each, since the equations cannot be divided by zero
 _LEAST_START = 0.02
@@ -68,7 +70,7 @@ def fit_jointly(
         values: (records, traits). Only values of one record share a residual.
         per_group: (families, traits) more traits, with one value for each group. They have a mean, the terms of the
             group's value and a residual of their own.
-        shrinkage: The prior's weight, as a number of groups; 0 for plain REML. ``auto`` is 0 where groups are many.
+        shrinkage: The prior's weight, in groups for each trait; 0 for plain REML. ``auto`` is 0 where groups are many.
         like: A fit of the same traits, whose covariances are kept.
         given: Instead, covariance matrices by the name of the term, with ``residual``. A term that is left out is 0.
             A field's two correlations are under ``rho``. It may also be a changed copy of a fit's ``found``.
@@ -105,7 +107,8 @@ def fit_jointly(
             shrinkage = USUAL_SHRINKAGE * is_few
         family = model.design.family
         departures = np.column_stack([own.fit.adjusted(), per_group[family[family >= 0]]])
-        search.run(float(shrinkage), _phenotypic_correlations(departures))
+        has_heritability = np.r_[own.fit.estimable, np.zeros(per_group.shape[1], bool)]
+        search.run(float(shrinkage) * traits, _phenotypic_correlations(departures), has_heritability)
     return JointFit(model, own, search, centre, unit, np.arange(traits))
 
 
@@ -291,14 +294,20 @@ class Search:
         terms, residuals = np.split(matrices[None], [len(layout.terms)], axis=1)
         return Parameters(terms, residuals, covariances.correlations[None])
 
-    def run(self, shrinkage: float, phenotypic: np.ndarray) -> None:
-        """Minimise the deviance, plus the prior's penalty, by Newton steps from the ``phenotypic`` correlations."""
+    def run(self, shrinkage: float, phenotypic: np.ndarray, has_heritability: np.ndarray) -> None:
+        """Minimise the deviance, plus the prior's penalty, by damped Newton steps.
+
+        Args:
+            shrinkage: The prior's weight, in groups.
+            phenotypic: The traits' correlations (traits, traits), from which the search starts.
+            has_heritability: (traits,) whether the first genetic variance is an estimate.
+        """
         self.was_run = True
         start = self.covariances
         variances = np.einsum("kii->ki", start.matrices)
         self.covariances = start._replace(matrices=self._matrices(variances.clip(_LEAST_START), phenotypic))
         if shrinkage:
-            self._set_prior(shrinkage, variances, phenotypic)
+            self._set_prior(shrinkage, variances, phenotypic, has_heritability)
         eigenvalues, vectors = np.linalg.eigh(self.covariances.matrices)
         roots = (vectors * np.sqrt(eigenvalues.clip(0))[:, None, :]) @ vectors.mT * self._both
         point = np.r_[roots[:, *self._upper].ravel(), coordinate_of(start.correlations)]
@@ -362,15 +371,23 @@ class Search:
         deviations = np.sqrt(variances)
         return np.asarray(deviations[:, :, None] * correlations * deviations[:, None, :] * self._both)
 
-    def _set_prior(self, shrinkage: float, variances: np.ndarray, phenotypic: np.ndarray) -> None:
+    def _set_prior(
+        self, shrinkage: float, variances: np.ndarray, phenotypic: np.ndarray, has_heritability: np.ndarray
+    ) -> None:
         """A Wishart prior. Its variances are a little above the separate estimates, of which some are 0 by chance."""
         information = np.einsum("kii->ki", self.as_matrices(self.likelihood.curvature.diagonal()))
         squared_errors = (2 / information.clip(1e-300)).clip(max=1)
+        variances = np.sqrt(variances**2 + squared_errors / 4)
+        # Traits that correlate closely have much the same heritability. Without that, the noise in their separate
+        # estimates would pass for a genetic contrast between them.
+        terms = len(self.equations.layout.terms)
+        pooled = np.outer(has_heritability, has_heritability) | np.eye(len(phenotypic), dtype=bool)
+        alike = phenotypic**2 * pooled * self._both[:terms]
+        variances[:terms] = (alike @ variances[:terms, :, None])[..., 0] / alike.sum(2).clip(1)
         eigenvalues, vectors = np.linalg.eigh(phenotypic)
         correlations = np.tile(phenotypic, (len(variances), 1, 1))
-        terms = len(self.equations.layout.terms)
         correlations[:terms] = correlations_of((vectors * eigenvalues**_TARGET_POWER) @ vectors.T)
-        targets = self._matrices(np.sqrt(variances**2 + squared_errors / 4), correlations)
+        targets = self._matrices(variances, correlations)
         self.shrinkage = shrinkage
         self._target_precisions = self._inverses(targets)[0]
 
@@ -380,9 +397,14 @@ class Search:
         matrices = np.where(self._both, matrices + _FLOOR * identity, identity)
         return np.linalg.inv(matrices) * self._both, np.linalg.slogdet(matrices)[1]
 
-    def _evaluate(self, covariances: Covariances) -> Likelihood:
+    @cached_property
+    def _sums(self) -> Callable[[Parameters], Sums]:
         equations = self.equations
-        sums = equations.sums(equations.solved(np.zeros(1, int), self.parameters(covariances)))
+        rotated = rotated_sums(equations) if self.was_run else None
+        return rotated or (lambda parameters: equations.sums(equations.solved(np.zeros(1, int), parameters)))
+
+    def _evaluate(self, covariances: Covariances) -> Likelihood:
+        sums = self._sums(self.parameters(covariances))
         deviance = sums.log_det + sums.squares + sums.freedom * np.log(2 * np.pi)
         return Likelihood(deviance[0], (sums.trace - sums.quadratic)[0], sums.information[0])
 

@@ -16,7 +16,7 @@ from scipy import sparse
 
 from hsinet.breeding.covariances import Field, RandomTerm, indicators
 from hsinet.breeding.elimination import block_matrix, inverse_and_log_det
-from hsinet.breeding.equations import EffectOrder, Solution, Solver, patterns
+from hsinet.breeding.equations import EffectOrder, Solution, Solver, patterns, row_codes
 from hsinet.breeding.family_model import (
     Cells,
     Design,
@@ -42,6 +42,7 @@ from hsinet.breeding.search import (
     profile,
     variance_errors,
 )
+from hsinet.data.copies import first_rows
 
 GROUP_ROLES = ("genetic", "specific", "population")  # the terms that make up a group's whole value
 FIRST_CORRELATION = 0.75  # of a field. From a low one, the search may end without a trend
@@ -607,11 +608,13 @@ def _regression_within(
     shares, axes = np.linalg.eigh(np.linalg.solve(root, np.linalg.solve(root, within).T))
     axes = root @ axes
     additive = (axes * shares.clip(0, 1)) @ axes.T
+    alike = row_codes(seen)
+    seen = seen[first_rows(alike)]
     both = seen[:, :, None] & seen[:, None, :]
     slopes = additive @ (both * inverse_and_log_det(np.where(both, own, identity))[0])
     rest = identity - slopes
     error = rest @ within @ rest.mT + slopes @ (own - additive) @ slopes.mT
-    return slopes * scale[:, None] / scale, error * scales
+    return (slopes * scale[:, None] / scale)[alike], (error * scales)[alike]
 
 
 @dataclass(frozen=True, eq=False)

@@ -247,9 +247,10 @@ def positions_in(cells: pd.Series) -> np.ndarray | None:
     >>> positions_in(pd.Series(["R2", "R10", None])), positions_in(pd.Series(["B", "AA"]))
     (array([ 2., 10., nan]), array([ 2., 27.]))
     """
-    if mostly_numbers(cells):
-        return lenient_numbers(cells)
     codes, distinct = pd.factorize(cells)
+    numbers = lenient_numbers(pd.Series(distinct))
+    if 2 * np.isnan(numbers).sum() < len(numbers):
+        return np.append(numbers, np.nan)[codes]
     names = pd.Series([as_text(cell).casefold() for cell in distinct], dtype=str)
     names = names[~names.isin(MISSING)]
     numbered = names.str.extract(r"^(\D*)([0-9]{1,9})$")

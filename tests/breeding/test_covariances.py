@@ -3,9 +3,17 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import linalg, sparse, stats
 
 import hsinet
-from benchmarks.covariances import REFERENCES, reference_case
+from benchmarks.covariances import REFERENCES, field_trial, reference_case
+from hsinet.breeding import joint
+from hsinet.breeding.covariances import Field
+from hsinet.breeding.from_table import trial_of
+from hsinet.breeding.terms import Terms
+from hsinet.errors import InputError
+from hsinet.formats.tables import read_table
+from tests.breeding.test_mixed_model import Dense, dummies, same, trees
 
 
 @pytest.mark.parametrize("name", REFERENCES)
@@ -48,3 +56,340 @@ def test_real_trials_agree_with_other_programs(name, shared):
             reference["cross_value"], abs=1e-3
         )
         assert dict(zip(pairs, crosses.sca, strict=True)) == pytest.approx(reference["sca"], abs=1e-3)
+
+
+def progeny(seed, count=90, traits=3):
+    """Trees on two fields with gaps, of which later ones descend from earlier ones. Values are missing at random."""
+    table, related = trees(seed, count + 80)
+    rng = np.random.default_rng(seed)
+    table = table.assign(site=table.site % 2, row=table.row**1.2, col=rng.integers(5, size=len(table)))
+    values = table.y.fillna(0).to_numpy()[:, None] + rng.normal(
+        size=(len(table), traits)
+    ) * 10.0 ** np.arange(traits)
+    values[rng.random(values.shape) < 0.25] = np.nan
+    return table.drop(columns="y"), related, values
+
+
+def covariance(rng, rank=3):
+    root = rng.normal(size=(3, rank)) * 10.0 ** np.arange(3)[:, None]
+    return root @ root.T
+
+
+class DenseTraits:
+    """``y ~ N(Xb, V)`` for values (records, traits), on those that are known. The trait changes fastest."""
+
+    def __init__(self, values, x, total):
+        self.known = ~np.isnan(values.ravel())
+        self.y, x = values.ravel()[self.known], x[self.known]
+        x = x[:, x.any(0)]
+        inverse = np.linalg.inv(total := total[np.ix_(self.known, self.known)])
+        normal = x.T @ inverse @ x
+        self.projection = inverse - inverse @ x @ np.linalg.solve(normal, x.T @ inverse)
+        self.deviance = (
+            np.linalg.slogdet(total)[1] + np.linalg.slogdet(normal)[1] + self.y @ self.projection @ self.y
+        )
+        self.deviance += (len(self.y) - x.shape[1]) * np.log(2 * np.pi)
+
+    def check(self, found, with_values, own):
+        """``with_values`` is the effects' covariance with the values, and ``own`` theirs (units, traits, traits)."""
+        with_values = with_values[:, self.known].reshape(*own.shape[:2], -1)
+        scale = np.sqrt(own.mean(0).diagonal())
+        assert found.value.T / scale == pytest.approx(
+            with_values @ self.projection @ self.y / scale, abs=2e-4
+        )
+        error = own - with_values @ self.projection @ with_values.mT
+        scales = np.outer(scale, scale)
+        assert found.error_covariance / scales == pytest.approx(error / scales, abs=2e-4)
+
+
+def test_traits_with_a_pedigree_a_field_and_a_singular_covariance_at_given_values(monkeypatch):
+    monkeypatch.setattr(joint, "_FLOOR", 1e-8)  # which the dense matrices lack
+    table, related, values = progeny(0)
+    rng = np.random.default_rng(0)
+    terms = Terms.of("family", site="site", sire="sire", row="row", column="col", rows_and_columns=False)
+    trial = trial_of(read_table(table), [], terms)
+    given = {"additive": covariance(rng, 2), "family:site": covariance(rng), "field": covariance(rng)}
+    residual = covariance(rng) + np.diag([1, 1e2, 1e4])
+    fit = trial.fit_jointly(values, given=given | {"residual": residual, "rho": [0.8, 0.4]})
+
+    step = np.median(np.concatenate([np.diff(np.unique(rows)) for _, rows in table.groupby("site").row]))
+    apart = (np.abs(np.subtract.outer(*[place.to_numpy()] * 2)) for place in (table.row / step, table.col))
+    field = same(table, "site") * 0.8 ** next(apart) * 0.4 ** next(apart)
+    kernels = related.loc[table.id, table.id], same(table, "family", "site"), field, np.eye(len(table))
+    total = sum(map(np.kron, kernels, [*given.values(), residual]))
+    dense = DenseTraits(values, np.kron(dummies(table, "site"), np.eye(3)), total)
+    assert trial.model.layout.plan.stages and fit.deviance[0] == pytest.approx(dense.deviance, abs=5e-3)
+    names = trial.model.individuals
+    own = np.diag(related.loc[names, names])[:, None, None] * given["additive"]
+    dense.check(fit.individuals(1), np.kron(related.loc[names, table.id], given["additive"]), own)
+
+
+def test_half_sibs_and_a_trait_with_one_value_a_family_at_given_values():
+    table, _, values = progeny(1, 20, 2)
+    rng = np.random.default_rng(1)
+    trial = trial_of(read_table(table), [], Terms.of("family", "block", plots=False))
+    count, family = len(trial.families), trial.design.family
+    per_group = rng.normal(0, 100, (count, 1))
+    genetic = covariance(rng)
+    residual = 3 * genetic + covariance(rng)
+    fit = trial.fit_jointly(values, per_group, given={"family": genetic, "residual": residual})
+
+    both = np.full((len(table) + count, 3), np.nan)
+    both[: len(table), :2] = values
+    both[len(table) :, 2:] = per_group
+    member = np.eye(count)[np.r_[family, range(count)]]
+    places = linalg.block_diag(dummies(table, "block"), np.ones((count, 1)))
+    total = np.kron(member @ member.T, genetic) + np.kron(np.eye(len(both)), residual)
+    dense = DenseTraits(both, np.kron(places, np.eye(3)), total)
+    dense.check(fit.merit, np.kron(member.T, genetic), np.tile(genetic, (count, 1, 1)))
+    sibs = member[: len(table)] @ member.T + 3 * np.eye(len(table), len(both))
+    dense.check(fit.individuals(4), np.kron(sibs, genetic), np.tile(4 * genetic, (len(table), 1, 1)))
+
+
+@pytest.mark.parametrize("replicated", [False, True], ids=["rotated", "by site"])
+def test_the_joint_search_ends_where_the_dense_likelihood_is_least(replicated):
+    rng = np.random.default_rng(2)
+    calls = rng.integers(3, size=(50, 60))
+    line = np.tile(np.arange(50), 1 + replicated)
+    table = pd.DataFrame(
+        {"line": [f"L{number}" for number in line], "site": np.arange(len(line)) * 2 // len(line)}
+    )
+    values = calls[line] @ rng.normal(0, 0.15, (60, 2)) + rng.normal(size=(len(line), 2)) @ [[1, 0.5], [0, 1]]
+    values[rng.random(values.shape) < 0.15] = np.nan
+    flags = {"site": "site"} if replicated else {"fixed": "site"}
+    settings = ["traits=joint", "shrinkage=0", *["residual=by_site"] * replicated]
+    markers = pd.DataFrame(calls, table.line[:50])
+    result = hsinet.blup(
+        table.assign(a=values[:, 0], b=values[:, 1]),
+        ["a", "b"],
+        "line",
+        markers=markers,
+        overrides=settings,
+        **flags,
+    )
+
+    scaled = stats.zscore(calls, ddof=1)[line]
+    residuals = dummies(table, "site").T if replicated else np.ones((1, len(line)))
+    kernels = [scaled @ scaled.T / 60, *map(np.diag, residuals)]
+
+    def deviance(matrices):
+        total = sum(map(np.kron, kernels, matrices))
+        return DenseTraits(values, np.kron(dummies(table, "site"), np.eye(2)), total).deviance
+
+    found = result.covariances.covariance.to_numpy().reshape(-1, 3)[:, [[0, 1], [1, 2]]]
+    assert result.components.reml_deviance[0] == pytest.approx(deviance(found), abs=2e-3)
+    roots = np.linalg.cholesky(found + 1e-9 * np.eye(2))
+    for change in rng.normal(0, 0.004, (15, *roots.shape)):
+        assert (
+            min(deviance(near @ near.mT) for near in (roots + change, roots - change))
+            > deviance(found) - 1e-4
+        )
+
+
+def test_the_doubt_is_the_spread_of_the_effects_over_the_errors_of_the_covariances():
+    table, _, values = progeny(3, 300, 2)
+    values += np.random.default_rng(3).normal(0, [1, 5], (20, 2))[pd.factorize(table.family)[0]]
+    trial = trial_of(read_table(table), [], Terms.of("family", "block", plots=False))
+    fit = trial.fit_jointly(values, shrinkage=0)
+    search = fit._search
+    eigenvalues, vectors = np.linalg.eigh(search.sampling_covariance)
+    changes = []
+    for direction in (vectors * np.sqrt(eigenvalues)).T:
+        moved = search.covariances._replace(
+            matrices=search.covariances.matrices + 1e-3 * search.as_matrices(direction)
+        )
+        changes.append((trial.fit_jointly(values, given=moved.scaled(fit._unit)).blup - fit.blup) / 1e-3)
+    assert fit.merit.doubt == pytest.approx(np.einsum("kaf,kbf->fab", changes, changes), rel=0.02, abs=1e-4)
+
+
+def test_shrinkage_keeps_many_traits_of_few_families_as_good_as_separate_fits():
+    rng = np.random.default_rng(0)
+    family = np.arange(24 * 8) % 24
+    trial = trial_of(read_table(pd.DataFrame({"family": family})), [], Terms.of("family"))
+    errors = np.zeros(3)
+    for _ in range(4):
+        truth = rng.normal(0, 0.35, (24, 6))
+        values = truth[family] + rng.normal(size=(len(family), 6))
+        fits = trial.fit(values), trial.fit_jointly(values), trial.fit_jointly(values, shrinkage=0)
+        errors += [((fit.blup - truth.T) ** 2).mean() for fit in fits]
+    assert errors[1] < 1.02 * errors[0] < errors[2]
+
+
+def test_a_constant_trait_and_a_copy_of_a_trait_do_not_stop_a_joint_fit():
+    table = trees(1)[0]
+    table = table.assign(copy=3 * table.y, flat=7.0)
+    result = hsinet.blup(
+        table, ["y", "copy", "flat"], "family", "block", ignore=["origin", "site"], overrides=["traits=joint"]
+    )
+    blups = result.blups.pivot(index="group", columns="target", values="blup")
+    assert blups["copy"].to_numpy() == pytest.approx(3 * blups.y.to_numpy(), abs=0.01) and blups.y.std() > 0.1
+    assert not blups.flat.any()
+
+
+def test_too_many_traits_are_refused():
+    table = trees(1)[0]
+    trial = trial_of(read_table(table), [], Terms.of("family"))
+    with pytest.raises(InputError, match=r"25 traits on 260 records.*traits=separate"):
+        trial.fit_jointly(np.zeros((260, 25)))
+
+
+# Fields
+
+
+def accuracy(result, truth):
+    return result.blups.set_index("group").blup.corr(truth)
+
+
+@pytest.fixture(scope="module")
+def trend():
+    table, truth = field_trial(np.random.default_rng(0), 12, 10, 2, field=16, correlations=(0.9, 0.8))
+    return table, truth, hsinet.blup(table, "y", "line", "rep", row="row", column="col")
+
+
+def test_a_trend_is_fitted_unasked_and_can_be_declined(trend):
+    table, truth, asked = trend
+    renamed = table.rename(columns={"col": "Range"})
+    renamed = renamed.assign(
+        Range=[f"C{column + 1:02}" for column in table.col], row=[chr(65 + row) for row in table.row]
+    )
+    unasked = hsinet.blup(renamed, "y", "line", "rep")
+    assert unasked.blups.blup.to_numpy() == pytest.approx(asked.blups.blup.to_numpy(), abs=1e-6)
+    assert any("--ignore row" in note for note in unasked.notes)
+    declined = hsinet.blup(renamed, "y", "line", "rep", ignore="Range")
+    assert declined.field.empty and accuracy(asked, truth) > accuracy(declined, truth) + 0.05
+    assert "The field" in [section.heading for section in asked.page().sections]
+
+
+def test_a_field_without_a_trend_is_left_alone_and_does_not_raise_heritability():
+    table = field_trial(np.random.default_rng(1), 16, 12, 2, field=0, lines=0)[0]
+    unasked = hsinet.blup(table, "y", "line", "rep")
+    asked = hsinet.blup(table, "y", "line", "rep", row="row", column="col")
+    assert unasked.field.empty and asked.components.h2[0] == pytest.approx(unasked.components.h2[0], rel=0.1)
+
+
+def test_rows_that_are_numbered_afresh_in_each_block_make_a_field_of_each():
+    table = field_trial(np.random.default_rng(2), 12, 8, 2, field=4)[0]
+    result = hsinet.blup(table.assign(row=table.row % 6), "y", "line", "rep", row="row", column="col")
+    assert set(result.field.field) == {"0", "1"} and "rep:row" in set(result.variances.term)
+
+
+def test_a_field_with_fewer_knots_than_plots_interpolates_between_them():
+    positions = np.array([(row, column) for row in range(11) for column in range(8)], float)
+    field = Field(np.zeros(88, int), positions, most=30)
+    [(rows, columns)] = field.knots
+    plane = np.add.outer(2 * rows, -3 * columns).ravel()
+    assert field.size <= 30 and field.incidence @ plane == pytest.approx(positions @ [2, -3])
+
+
+def test_a_slope_and_a_random_factor_may_share_a_column():
+    table = field_trial(np.random.default_rng(3), 12, 10, 2, field=0, lines=1)[0]
+    flags = {"random": "row", "covariate": "row"}
+    flat, sloping = (
+        hsinet.blup(table.assign(y=table.y + slope * table.row), "y", "line", **flags) for slope in (0, 5)
+    )
+    assert sloping.variances.variance.tolist() == pytest.approx(flat.variances.variance.tolist(), rel=1e-3)
+
+
+def test_sites_get_their_own_residuals_where_those_differ():
+    rng = np.random.default_rng(4)
+    table = pd.DataFrame([(line, site) for line in range(40) for site in "AAABBB"], columns=["line", "site"])
+    noise = rng.normal(size=len(table))
+    for scale, terms in [(1, ["residual"]), (3, ["residual:A", "residual:B"])]:
+        y = rng.normal(size=40)[table.line] + noise * np.where(table.site == "A", 1, scale)
+        assert hsinet.blup(table.assign(y=y), "y", "line", site="site").variances.term.tolist()[2:] == terms
+
+
+# Crosses, checks and yes-or-no traits
+
+
+@pytest.fixture(scope="module")
+def hybrids():
+    """Three plots of each cross of 8 females and 4 males. Hybrids do not segregate."""
+    rng = np.random.default_rng(5)
+    female, male, rep = np.indices((8, 4, 3)).reshape(3, -1)
+    value = rng.normal(size=8)[female] + rng.normal(size=4)[male] + rng.normal(0, 0.5, (8, 4))[female, male]
+    table = pd.DataFrame({"female": female, "male": male, "rep": rep}).astype(str).radd(["F", "M", "R"])
+    return table.assign(y=10 + value + rng.normal(0, 0.5, len(table)))
+
+
+@pytest.mark.parametrize("sign", ["residual", "column", "headers"])
+def test_plots_of_hybrids_under_group_and_sire_rank_both_parents(hybrids, sign):
+    table = hybrids.assign(dam=hybrids.female, sire=hybrids.male)
+    dam, sire = ("female", "male") if sign == "headers" else ("dam", "sire")
+    if sign != "residual":
+        table["y"] += np.random.default_rng(0).normal(0, 2, len(table))
+    named = table.assign(hybrid=table.dam + "x" + table.sire) if sign == "column" else table
+    found = hsinet.blup(named.filter([dam, sire, "hybrid", "rep", "y"]), "y", dam, "rep", sire=sire)
+    expected = hsinet.blup(table, "y", block="rep", parent=["female", "male"])
+    assert len(found.blups) == 12 and len(expected.blups) == 32
+    pd.testing.assert_frame_equal(found.blups, expected.parents)
+    trees = hsinet.blup(
+        table[[dam, sire, "rep", "y"]].assign(tree=range(len(table))), "y", dam, "rep", sire=sire
+    )
+    assert len(trees.blups) == 8
+
+
+def test_related_parents_share_their_combining_ability(hybrids):
+    pedigree = pd.DataFrame({"id": [f"F{number}" for number in range(9)], "dam": ["A", "B", "C"] * 3})
+    result = hsinet.blup(hybrids, "y", block="rep", parent=["female", "male"], pedigree=pedigree)
+    kinship = result.trial.model.kinship
+    related = kinship.among(sparse.eye_array(len(kinship.names), format="csr"))
+    both = sum(
+        (hybrids[side].to_numpy()[:, None] == kinship.names).astype(float) for side in ("female", "male")
+    )
+    dense = Dense(
+        hybrids.y, dummies(hybrids, "rep"), [both @ related @ both.T, same(hybrids, "female", "male")]
+    )
+    dense.check_variances(result.effects)
+    gca = result.effects.variances[0, 0] * related
+    dense.check_effects(result.effects, result.effects.parents, gca @ both.T, gca.diagonal())
+    assert result.parents.set_index("group").blup["F8"] != 0
+
+
+def test_crosses_in_a_pedigree_get_their_whole_value(hybrids):
+    table = hybrids.assign(cross=hybrids.female + "x" + hybrids.male)
+    pedigree = table[["cross", "female", "male"]].drop_duplicates().set_axis(["id", "dam", "sire"], axis=1)
+    result = hsinet.blup(table[["cross", "rep", "y"]], "y", "cross", "rep", pedigree=pedigree, random="cross")
+    means = table.groupby("cross").y.mean()[result.blups.group] - table.y.mean()
+    assert result.blups.whole_value.to_numpy() - result.blups.whole_value.mean() == pytest.approx(
+        means.to_numpy(), abs=0.35
+    )
+    assert result.answer()[0].startswith("Crosses differ")
+
+
+def test_checks_keep_their_own_value_under_a_fixed_effect():
+    rng = np.random.default_rng(6)
+    table = pd.DataFrame({"entry": [f"N{number}" for number in range(40)] + ["A", "B"] * 4})
+    table["block"] = np.r_[np.arange(40) % 4, np.arange(8) // 2]
+    table["type"] = table.entry.where(table.index >= 40, "new")
+    table["y"] = table.type.map({"new": 10, "A": 14, "B": 8}) + rng.normal(size=48) * np.where(
+        table.index < 40, 1, 0.2
+    )
+    result = hsinet.blup(table, "y", "entry", "block", fixed="type", check={"type": ["A", "B"]})
+    blups = result.blups.set_index("group")
+    own = blups.whole_value[["A", "B"]] + result.components["mean"][0]
+    assert own.tolist() == pytest.approx(table.groupby("entry").y.mean()[["A", "B"]].tolist())
+    assert blups.check.sum() == 2 and blups.over_checks["A"] == pytest.approx((own["A"] - own["B"]) / 2)
+    assert result.trial.candidates.sum() == 40
+
+
+@pytest.mark.parametrize("words", [("alive", "dead"), ("Y", "N"), (True, False)])
+def test_a_yes_or_no_trait_is_a_share(words):
+    rng = np.random.default_rng(7)
+    table = pd.DataFrame({"family": np.arange(200) % 20})
+    lives = rng.random(200) < np.linspace(0.3, 1.3, 20)[table.family]
+    result = hsinet.blup(table.assign(survival=np.where(lives, *words)), "survival", "family")
+    expected = hsinet.blup(table.assign(survival=lives * 1.0), "survival", "family")
+    pd.testing.assert_frame_equal(result.blups, expected.blups)
+    drawn = result.page().sections[0].parts[1].data
+    assert drawn["to"].max() + result.components["mean"][0] == pytest.approx(1)
+
+
+def test_the_report_counts_missing_values_in_the_words_of_the_columns(hybrids):
+    table = hybrids.assign(variety=hybrids.female, y=hybrids.y.mask(hybrids.index < 3))
+    result = hsinet.blup(
+        table[["variety", "rep", "y"]], "y", "variety", "rep", overrides=["heritability.factor=1"]
+    )
+    texts = [part for section in result.page().sections for part in section.parts if isinstance(part, str)]
+    assert "Of 96 plots, 3 have no 'y'." in texts and result.answer()[0].startswith("Varieties differ")
+    assert not any("tree" in text for text in [*texts, *result.answer(), *result.notes])

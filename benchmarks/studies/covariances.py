@@ -1,0 +1,100 @@
+"""What a field's trend or a cheap second trait gains, beside knowing the true variances.
+
+    python -m benchmarks.studies.covariances field|traits [TRIALS] [FIRST_SEED]
+
+A gain is the mean of the best fifth that ``blup`` picks. It is scored on each group's expected true value, given the
+data and the true variances. That has the same mean as the true value itself, and much less noise.
+"""
+
+import logging
+import sys
+
+import numpy as np
+import pandas as pd
+
+import hsinet
+from benchmarks.covariances import field_trial
+from hsinet.breeding.joint import USUAL_SHRINKAGE
+
+# The variance of the field, that of its rows and columns, and its correlations. Lines and plots have a variance of 1.
+FIELDS = {
+    "strong trend": (2.0, 0.2, (0.8, 0.6)),
+    "weak trend": (0.5, 0.0, (0.8, 0.8)),
+    "no trend": (0.0, 0.0, (0.5, 0.5)),
+}
+# Families, trees in each, the share with the first trait, the traits, and the genetic and residual correlations.
+TRAITS = {
+    "cheap trait, 60 families": (60, 20, 0.2, 2, 0.8, 0.5),
+    "cheap trait, 24 families": (24, 16, 0.25, 2, 0.8, 0.5),
+    "cheap trait, no residual correlation": (60, 20, 0.2, 2, 0.8, 0.0),
+    "useless second trait": (60, 20, 0.2, 2, 0.0, 0.0),
+    "second trait that shares only the tree": (60, 20, 0.2, 2, 0.0, 0.7),
+    "six independent traits, 24 families": (24, 8, 1.0, 6, 0.0, 0.0),
+    "six correlated traits, 24 families": (24, 8, 1.0, 6, 0.5, 0.5),
+}
+FAMILY_SHARE = 0.1
+
+
+def gain(expected, blups):
+    """Ties are broken by the order of the groups, which is random."""
+    best = np.argsort(-np.asarray(blups), kind="stable")[: len(expected) // 5]
+    return expected[best].mean() - expected.mean()
+
+
+def field_gains(rng, field, lines, correlations):
+    """100 lines in two replicates of a 20 × 10 field."""
+    table = field_trial(rng, 20, 10, 2, field, lines, correlations)[0]
+    asked = hsinet.blup(table, "y", "line", "rep", row="row", column="col")
+    variances = {"line": 1, "row": lines, "col": lines, "field": field, "residual": 1}
+    given = {name: np.array([[variance]]) for name, variance in variances.items()} | {"rho": correlations}
+    expected = asked.trial.fit_jointly(given=given).blup[0]
+    fits = {
+        "default": hsinet.blup(table, "y", "line", "rep"),
+        "--row --column": asked,
+        "blocks alone": hsinet.blup(table, "y", "line", "rep", ignore="row"),
+    }
+    return {"true": gain(expected, expected)} | {
+        name: gain(expected, fit.effects.blup[0]) for name, fit in fits.items()
+    }
+
+
+def trait_gains(rng, families, trees, assayed, traits, genetic, residual):
+    """The gain in the first trait, by half-sib families in two blocks."""
+    given = {
+        "family": FAMILY_SHARE * (genetic + (1 - genetic) * np.eye(traits)),
+        "residual": (1 - FAMILY_SHARE) * (residual + (1 - residual) * np.eye(traits)),
+    }
+    family, tree = np.divmod(np.arange(families * trees), trees)
+    values = rng.multivariate_normal(np.zeros(traits), given["family"], families)[family]
+    values += rng.multivariate_normal(np.zeros(traits), given["residual"], len(family))
+    values[tree >= assayed * trees, 0] = np.nan
+    measured = pd.DataFrame(values).add_prefix("y")
+    settings = ["traits=joint", f"shrinkage={USUAL_SHRINKAGE}", "outliers=keep"]
+    table = measured.assign(family=family, block=tree % 2)
+    joint = hsinet.blup(table, list(measured), "family", "block", overrides=settings)
+    expected = joint.trial.fit_jointly(given=given).blup[0]
+    fits = {
+        "joint": joint.effects,
+        "no shrinkage": joint.trial.fit_jointly(shrinkage=0),
+        "separate": joint.separate,
+    }
+    return {"true": gain(expected, expected)} | {
+        name: gain(expected, fit.blup[0]) for name, fit in fits.items()
+    }
+
+
+def main(study, trials=40, first_seed=1000):
+    """Print each gain as a share of that with the true variances."""
+    logging.disable()
+    cases, gains = {"field": (FIELDS, field_gains), "traits": (TRAITS, trait_gains)}[study]
+    seeds = range(int(first_seed), int(first_seed) + int(trials))
+    means = {
+        name: pd.DataFrame(gains(np.random.default_rng(seed), *case) for seed in seeds).mean()
+        for name, case in cases.items()
+    }
+    table = pd.DataFrame(means).T
+    print(table.div(table.pop("true"), axis=0).round(3).to_string())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
