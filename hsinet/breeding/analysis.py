@@ -627,11 +627,12 @@ def _notes_on_terms(trial: Trial, fit: TrialFit, h2: np.ndarray) -> list[str]:
     no_plots = "the design cannot tell it from the other terms"
     if model.plain:
         no_plots = "too few families share two blocks to tell it from family"
+    one_in_each = "one plot in each block" if trial.words.record == "plot" else "single-tree plots"
     no_sites = "there is one site" if len(model.sites) < 2 else "no family has two records on one site"
     lacks_sites = bool(named["site"]) and model.place("site") is None
     holds_for = {
         no_blocks: one_block & bool(named["place"]),
-        "Family×block is left out, as single-tree plots cannot tell it from the residual": left_out
+        f"Family×block is left out, as {one_in_each} cannot tell it from the residual": left_out
         & single_trees,
         f"Family×block is left out, as {no_plots}": left_out & ~single_trees,
         f"Family×site is left out, as {no_sites}": np.full(len(h2), lacks_sites),

@@ -151,15 +151,20 @@ def may_be_plots_of_crosses(table: Table, terms: Terms) -> bool:
         or not table.find(terms.group)
     ):
         return False
-    known = pd.notna(parents_of_rows(replace(table, notes=[]), terms.as_crosses()))
+    known = _known_parents(table, terms)
     names_trees = table.ids is not None and not _plot_columns(table, terms)
     return not names_trees and bool((known[:, 0] == known[:, 1]).all())
+
+
+def _known_parents(table: Table, terms: Terms) -> np.ndarray:
+    """(rows, 2) whether each row has its ``group``, and its ``sire``."""
+    return np.asarray(pd.notna(parents_of_rows(table, terms.as_crosses())))
 
 
 def _plot_columns(table: Table, terms: Terms) -> list[str]:
     """The columns that name each row as a plot, or each cross as one genotype, such as a hybrid."""
     parents = [table.column(name) for name in terms.as_crosses().parent]
-    known = table.facts[parents].notna().all(axis=1).to_numpy()
+    known = _known_parents(table, terms).all(1)
     found = []
     for name in set(columns_with_role(table, Role.PLOT, Role.GENOTYPE)) - set(parents):
         if role_of(name) is Role.PLOT:

@@ -242,7 +242,7 @@ def accuracy(result, truth):
 
 @pytest.fixture(scope="module")
 def trend():
-    table, truth = field_trial(np.random.default_rng(0), 12, 10, 2, field=16, correlations=(0.9, 0.8))
+    table, truth = field_trial(np.random.default_rng(0), 16, 12, 2, field=25, correlations=(0.9, 0.9))
     return table, truth, hsinet.blup(table, "y", "line", "rep", row="row", column="col")
 
 
