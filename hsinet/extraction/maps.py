@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # the maps of indices need no torch
     from hsinet.inference.predictor import PixelModel, Predictor
 
 _SAMPLE_LINES = 8
+_FINE_SAMPLE = 10_000  # pixels
 _DENSE_SHARE = 0.15  # of masked pixels, from which it is faster to compute whole lines
 _NOISE_QUANTILE = 0.75
 _NOISE_ALLOWANCE = 4.0
@@ -126,7 +127,19 @@ def pixel_model_for(
 ) -> tuple[PixelModel, np.ndarray]:
     """The model on the scan's bands and unit, and (2, pairs, bands) some neighbouring pixels under the mask."""
     pixels, pairs = _sample(scan, mask)
+    if is_painted(model) and len(familiar := _like_training_pixels(model, scan, mask)):
+        pixels = familiar  # the rest may be a dark tray, which tells nothing of the unit
     return model.for_pixels(Bands.of(scan.wavelengths), pixels, tissue, scan.quantity), pairs
+
+
+def _like_training_pixels(model: Predictor, scan: Scan, mask: np.ndarray) -> np.ndarray:
+    """(pixels, bands) those of a fine sample under the mask that are not outside, in the scan's own unit."""
+    step = np.count_nonzero(mask) // _FINE_SAMPLE + 1
+    pixels = scan.pixels(step * np.flatnonzero(mask.flat[::step]))
+    pixels = pixels[bridge_gaps(pixels, scan.wavelengths)]
+    part = model.parts[0]
+    matched = part.matching(Bands.of(scan.wavelengths), "the cube").apply(pixels)
+    return pixels[part.input_check.distance(matched) <= 1] if len(pixels) else pixels
 
 
 def class_layers(model: PixelModel) -> dict[str, slice]:

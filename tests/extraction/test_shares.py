@@ -42,6 +42,11 @@ def test_painted_classes_give_each_plants_diseased_share(tmp_path):
     np.testing.assert_allclose(shares, [[0.3, 0.7, 1 / 3], [0, 1, 1 / 3]], atol=0.01)
     assert hsinet.predict(run, new).predictions["share_diseased"].tolist() == pytest.approx([0.15], abs=0.01)
 
+    on_black = np.pad(open_cube(new).values()[:, :10], [(60, 60), (40, 40), (0, 0)], constant_values=0.002)
+    write_envi(tmp_path / "tray.hdr", on_black, NM)
+    alone = hsinet.predict(run, tmp_path / "tray.hdr").predictions
+    assert alone["share_diseased"].tolist() == pytest.approx([0.3], abs=0.01)
+
     means = hsinet.extract(new, mask=plants, out=tmp_path / "means.csv").table
     pd.testing.assert_frame_equal(hsinet.predict(run, tmp_path / "means.csv").predictions, each)
     with pytest.raises(InputError, match="holds mean spectra"):
