@@ -1,4 +1,6 @@
 import logging
+import os
+import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,6 +21,22 @@ def shared():
     if not (folder / "data").is_dir():
         pytest.skip(f"the public data is not at {folder}")
     return folder
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    """A browser that makes no requests of its own. It ends with the module, as its event loop would hinder Dask."""
+    from playwright.sync_api import sync_playwright
+
+    quiet = ["background-networking", "component-update", "sync", "quic"]
+    with sync_playwright() as playwright:
+        program = shutil.which("chromium") or shutil.which("chromium-browser")
+        if not program and not os.access(playwright.chromium.executable_path, os.X_OK):
+            pytest.skip("Chromium is not installed")
+        flags = ["--no-first-run", *(f"--disable-{feature}" for feature in quiet)]
+        browser = playwright.chromium.launch(executable_path=program, args=flags)
+        yield browser
+        browser.close()
 
 
 @pytest.fixture

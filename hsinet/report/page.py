@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 DETAILED_TARGETS = 12  # a report has paragraphs and plots for so many targets
 _ROWS_AT_ONCE = 200  # of a table; the script holds the others, and shows them on request
 _ROWS_WITHOUT_SEARCH = 12
+_MOST_CELLS = 250_000  # of a download with more than its table shows: about 5 MB of the page
 
 
 class Mark(Enum):
@@ -75,7 +76,7 @@ class PageTable:
         formats: By header, how to word a column's values, in place of :func:`cell`. The download keeps the values.
         filters: The headers of columns that get a list to choose from, such as the site.
         highlighted: (rows,) which rows stand out, such as those that are kept.
-        download: What to download in place of ``frame``, such as the run folder's table with more columns.
+        download: What to download in place of ``frame``, such as the run folder's table, unless it is huge.
         latex: The table's source for LaTeX, if that is to be offered too.
     """
 
@@ -100,8 +101,13 @@ class PageTable:
         return [] if self.highlighted is None else np.flatnonzero(self.highlighted).tolist()
 
     @property
+    def is_download_too_large(self) -> bool:
+        return self.download is not None and self.download.size > max(_MOST_CELLS, self.frame.size)
+
+    @property
     def csv_url(self) -> str:
-        return data_url("text/csv", csv_bytes(self.frame if self.download is None else self.download))
+        as_shown = self.download is None or self.is_download_too_large
+        return data_url("text/csv", csv_bytes(self.frame if as_shown else self.download))
 
 
 Part = str | pd.DataFrame | PageTable | Plot

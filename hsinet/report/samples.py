@@ -92,7 +92,7 @@ class Samples:
         listed = self.outliers.groupby("suspect").head(_MOST_LISTED).dropna(axis=1, how="all")
         if len(listed) < len(self.outliers):
             advice += (
-                f" The table has the worst {len(listed):,}, and its download all {len(self.outliers):,}."
+                f" The table has the worst {len(listed):,}, and outliers.csv all {len(self.outliers):,}."
             )
         shown = listed.drop(columns=["row", "group", "distance"], errors="ignore").astype(object).fillna("")
         shown.insert(1, "no.", listed.index + 1)
@@ -192,7 +192,8 @@ def _label_points(axes: "Axes", points: np.ndarray, labels: dict[int, str]) -> N
         offsets = (reach + 0.5) * sides
         free = [offset for offset in offsets if not _covered(taken, places[point] + offset, reach)]
         if free:
-            offset = min(free, key=lambda offset: _covered(places, places[point] + offset, reach))
+            near = places[np.abs(places[:, 0] - places[point, 0]) < 3 * reach[0]][:_MOST_NAMED_IN_A_PLOT]
+            offset = min(free, key=lambda offset: _covered(near, places[point] + offset, reach))
             style = {"textcoords": "offset points", "ha": "center", "va": "center", "fontsize": 8}
             axes.annotate(text, points[point], offset, **style).set_in_layout(False)  # type: ignore[arg-type]
             taken = np.vstack([taken, places[point] + offset])

@@ -148,7 +148,7 @@ class SuiteReport:
         places = tasks.ngroup() + 0.7 * ((number_of_model.astype(float) + 0.5) / max(len(models), 1) - 0.5)
         spread = (board["sd"] * board["ratio"] / board["error"]).rename("SD")
         plot = Plot(
-            "ratios",
+            "ratios figure",
             f"Each model's error over that of {tables.reference}{bars}. Left of the line is better.",
             board[["model", "table", "target", "ratio"]].join(spread),
             wide=True,
@@ -180,7 +180,7 @@ class SuiteReport:
     def _ranks(self) -> Plot:
         ranks, difference = self.across.mean_ranks.sort_values(kind="stable"), self.across.critical_difference
         plot = Plot(
-            "ranks",
+            "ranks figure",
             f"Mean ranks over {self.across.tables} tables (Friedman's p = {self.across.p:.2g}). Each bar is as long as "
             f"Nemenyi's critical difference, {cell(difference)}: models whose bars do not overlap differ clearly.",
             ranks.rename_axis("model").reset_index(name="mean rank"),

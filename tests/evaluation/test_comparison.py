@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from hsinet.evaluation.comparison import compare
+from hsinet.evaluation.comparison import against_best, compare
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.report.grades import Skill
 from hsinet.report.leaderboard import leaderboard_answer
@@ -65,3 +65,20 @@ def test_equal_models_are_seldom_told_apart_although_errors_cluster_in_groups():
         for _ in range(60)
     ]
     assert np.mean([(each["vs_best"] == "worse").any() for each in boards]) <= 0.1
+
+
+def test_tied_settings_are_seldom_called_worse_and_a_real_difference_is_found():
+    rng = np.random.default_rng(0)
+    worse = []
+    for _ in range(60):
+        errors = rng.normal(size=(25, 4, 1)) + 0.5 * rng.normal(size=(25, 4, 21)) * [*[1] * 20, 3]
+        losses = np.square(errors).sum(1) * rng.lognormal(size=(25, 1))
+        worse.append(against_best(losses, losses.sum(0).argmin())["vs_best"] == "worse")
+    assert np.mean(worse, 0)[:20].mean() < 0.05 and np.mean(worse, 0)[20] > 0.8
+
+
+def test_a_steady_but_tiny_difference_is_a_tie_and_one_wild_group_hides_no_real_one():
+    best = np.random.default_rng(0).chisquare(4, 20)
+    wild = np.r_[1e6, 2 * best[1:]]
+    found = against_best(np.column_stack([best, best * (1 + 1e-7), best, wild]), 0)
+    assert found["vs_best"].tolist() == ["", "within noise", "within noise", "worse"]

@@ -1,0 +1,185 @@
+"""A report's first sentence is the decision, and each number in its opening is that of the run's own files."""
+
+import html
+import json
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import hsinet
+from hsinet.report.grades import grade_of
+from hsinet.report.page import Mark, Verdict, with_marks
+
+PLS = ["model=pls", "model.components=1"]
+NUMBER = r"(?<![\w.=])-?\d[\d,]*(?:\.\d+)?%?"
+
+
+def scanned(seed=0, rows=200, offset=0.0):
+    """Spectra of one signal. It explains 0.91 of ``good``, 0.8 of ``fair``, 0.6 of ``rough`` and 0.34 of ``weak``."""
+    rng = np.random.default_rng(seed)
+    signal = rng.normal(size=rows)
+    spectra = 5 + offset + np.outer(signal, np.linspace(0.2, 0.5, 12)) + 0.02 * rng.normal(size=(rows, 12))
+    table = pd.DataFrame(spectra, columns=range(900, 1020, 10))
+    for name, r2 in {"good": 0.91, "fair": 0.8, "rough": 0.6, "weak": 0.34}.items():
+        noise = rng.normal(size=rows)
+        noise -= signal * (signal @ noise) / (signal @ signal)
+        table[name] = 20 + r2**0.5 * signal / signal.std() + (1 - r2) ** 0.5 * noise / noise.std()
+    kind = np.where(table["good"] > 20, "high", "low")
+    return table.assign(id=[f"s{seed}x{row}" for row in range(rows)], family=np.arange(rows) // 5, kind=kind)
+
+
+def check_opening(result, folder, *expected):
+    """The page opens with the marked answer, whose numbers are ``expected``, in order and to the digits shown."""
+    page = (folder / "report.html").read_text("utf-8")
+    opening = page[page.index('<div class="answer') : page.index("<h2>")]
+    text = html.unescape(re.sub("<.*?>", "", opening.replace("</span>", " ")))
+    assert text.split() == " ".join(with_marks(result.answer())).split()
+    assert isinstance(result.answer()[0], Verdict)
+    shown = re.findall(NUMBER, " ".join(text for text in result.answer() if isinstance(text, Verdict)))
+    assert len(shown) == len(expected), shown
+    for word, value in zip(shown, expected, strict=True):
+        digits = word.rstrip("%,").replace(",", "")
+        assert float(digits) == pytest.approx(
+            value * (100 if "%" in word else 1), abs=0.501 * 10.0 ** -len(digits.partition(".")[2])
+        )
+
+
+def metrics(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def numbers_of_training(folder, target):
+    scores = metrics(folder)["models"]["pls"][target]
+    held = pd.read_csv(folder / "predictions.csv").query("target == @target")
+    miss = (held["predicted"] - held["observed"]).abs().quantile(0.9)
+    return scores["rmse"], metrics(folder)["baseline"][target]["rmse"], scores["r2"], scores["rpd"], miss
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("openings") / "train"
+    return hsinet.train(scanned(), "good", overrides=PLS, out=folder)
+
+
+def test_the_limits_are_the_published_ones():
+    numbers = [grade_of(rpd, classes=False) for rpd in (np.nan, 1.39, 1.4, 1.99, 2, 2.99, 3)]
+    classes = [grade_of(kappa, classes=True) for kappa in (np.nan, 0.39, 0.4, 0.59, 0.6, 0.79, 0.8)]
+    assert numbers == classes
+    assert [sorted(set(numbers)).index(grade) for grade in numbers] == [0, 0, 1, 1, 2, 2, 3]
+
+
+def test_train_says_what_each_target_is_good_for():
+    summary, *verdicts = hsinet.train(scanned(), ["weak", "rough", "fair", "good"], overrides=PLS).answer()[
+        :5
+    ]
+    uses = [
+        "too weak even for",
+        "only for rough screening",
+        "for ranking but not",
+        "good enough for measuring",
+    ]
+    for verdict, use in zip(verdicts, uses, strict=True):
+        error = re.search(r"error \(RMSE\) of ([\d.]+\d)", verdict.decision)[1]
+        assert use in verdict.decision
+        assert re.search(
+            rf"{verdict.split()[1]} \(RMSE {error}\), this model is [^;]*{use}", summary.decision
+        )
+    assert [verdict.mark for verdict in verdicts] == [Mark.NO, Mark.LIMITED, Mark.YES, Mark.YES]
+    assert summary.mark is Mark.LIMITED
+
+
+def test_a_grade_from_few_groups_is_said_to_be_unsure():
+    few, many = (hsinet.train(scanned(rows=rows), "fair", overrides=PLS).answer()[0] for rows in (30, 2000))
+    assert "With more samples it may prove" in few and "may prove" not in many
+
+
+def test_train_on_numbers(trained):
+    check_opening(trained, trained.folder, *numbers_of_training(trained.folder, "good"))
+
+
+def test_train_on_classes_and_the_terminal(cli, tmp_path):
+    scanned().to_csv(tmp_path / "t.csv", index=False)
+    printed = cli("train", "t.csv", "--target", "kind", *PLS, "--out", "run").out
+    run = hsinet.train(tmp_path / "t.csv", "kind", overrides=PLS)
+    assert printed.startswith("✓ For kind in new family groups, this model is good enough for ")
+    assert printed.startswith(with_marks(run.answer())[0])
+    assert with_marks(run.answer(), "cp1252")[0].startswith("[yes] For kind")
+    found = metrics(tmp_path / "run")
+    scores = found["models"]["pls"]["kind"]
+    least = min(row[name] / sum(row.values()) for name, row in found["confusion"]["kind"].items())
+    guess = found["baseline"]["kind"]["accuracy"]
+    check_opening(run, tmp_path / "run", scores["accuracy"], scores["kappa"], guess, least)
+
+
+def test_transfer_and_its_validation(trained, tmp_path):
+    old = scanned(1, 30)
+    new = scanned(1, 30, offset=0.3)
+    new[900] += 0.2 * np.random.default_rng(0).normal(size=30)
+    moved = hsinet.transfer(trained, new, old, method="offset", out=tmp_path / "moved")
+    found = metrics(tmp_path / "moved")["targets"]["good"]
+    assert moved.answer()[0].startswith("For good on the new instrument, this model is good enough for ")
+    widths = []
+    for model, table in ((moved, new), (trained, old)):
+        predicted = hsinet.predict(model, table).predictions
+        widths.append((predicted["good_upper"] - predicted["good"])[0])
+    errors = found["rmse"]["offset"], found["rmse"]["none"]
+    check_opening(moved, tmp_path / "moved", *found["expected"].values(), 30, *errors, 0.9, *widths)
+
+    checked = hsinet.validate(moved, scanned(2, 200, 0.3), out=tmp_path / "checked")
+    scores = metrics(tmp_path / "checked")["models"]["pls"]["good"]
+    check_opening(checked, tmp_path / "checked", scores["rmse"], 200, scores["expected_rmse"])
+    assert found["expected"]["rmse"] == pytest.approx(scores["rmse"], rel=0.1)
+    assert "training found" not in checked.answer()[0]  # what is expected is now the transfer's error
+
+
+def test_a_sweep_does_not_choose_by_the_seventh_digit(tmp_path):
+    settings = ["model=kernel_ridge", "model.alpha=0.01,0.01000001", "model.gamma=0.01"]
+    swept = hsinet.sweep(scanned(), "fair", overrides=settings)
+    assert swept.answer()[0].startswith("It does not matter which of these 2 settings you use")
+    mattered = next(section for section in swept.page().sections if section.heading == "What mattered")
+    assert mattered.parts[0] == "No setting made a clear difference."
+
+
+def test_a_sweep_names_its_ties_and_counts_every_folds_components(tmp_path):
+    table = scanned()
+    table.iloc[:, :12] += np.random.default_rng(1).normal(
+        size=(200, 1)
+    )  # a baseline, which takes a component
+    settings = ["model=pls", "model.components=1,2,3,4"]
+    swept = hsinet.sweep(table, "good", overrides=settings, out=tmp_path / "run")
+    trials, choices = (pd.read_csv(tmp_path / f"run/{name}.csv") for name in ("trials", "choices"))
+    assert trials["vs_best"][0] == "worse" and (trials["vs_best"] == "within noise").sum() == 2
+    for count in trials["model.components"]:
+        assert (f"model.components={count}" in swept.answer()[0]) == (count > 1)
+    won = trials["folds_won"][trials["best"]].item()
+    check_opening(swept, tmp_path / "run", 4, 2, 1, 5, won, *numbers_of_training(tmp_path / "run", "good"))
+    used = choices["model.components"]
+    assert used.nunique() > 1
+    assert f"{used.min()} to {used.max()} in the folds" in (tmp_path / "run/report.html").read_text("utf-8")
+
+
+def test_a_benchmark_and_a_suite(cli, tmp_path):
+    given = {"model": "kernel_ridge", "overrides": ["benchmark.inputs=null"]}
+    board = hsinet.benchmark(scanned(), "good", **given, out=tmp_path / "board")
+    first = pd.read_csv(tmp_path / "board/leaderboard.csv").iloc[0]
+    assert board.answer()[0].startswith(
+        f"For good, {first['model']} comes first, and is good enough for measuring"
+    )
+    check_opening(
+        board, tmp_path / "board", first["score"], metrics(tmp_path / "board")["baseline"]["good"]["rmse"]
+    )
+
+    scanned().to_csv(tmp_path / "t.csv", index=False)
+    flags = ["--target", "good", "--model", "kernel_ridge", "--seeds", "1", "benchmark.inputs=null"]
+    printed = cli("benchmark", "t.csv", *flags, "--out", "suite").out
+    first = pd.read_csv(tmp_path / "suite/ranks.csv")["model"][0]
+    assert printed.startswith(
+        f"! {first} has the least error over the targets, but is not shown to be better"
+    )
+    page = (tmp_path / "suite/report.html").read_text("utf-8")
+    assert "suite/paper" in printed and "paper/" in page
+    assert {"scores.csv", "scores.tex", "ratios-figure.svg", "ratios-figure.pdf"} <= set(
+        re.findall('download="(.*?)"', page)
+    )
