@@ -3,7 +3,7 @@
     python -m benchmarks.studies.sweep_ties [SWEEPS]
 
 Four stretches of a simulated spectrum each see the trait through their own noise, and the sweep chooses one. Three
-are truly as good as each other. The fourth has twice their noise, which makes its RMSE about 50% greater.
+are truly as good as each other. The fourth has twice their noise.
 """
 
 import sys

@@ -17,7 +17,7 @@ from hsinet.calibration.transfer import TargetOutcome, transferred
 from hsinet.calibration.transfer_methods import ASSAYED, PAIRED, Refit
 from hsinet.commands import model_of
 from hsinet.commands.train import Run, coefficients_table
-from hsinet.commands.validate import ModelInput
+from hsinet.commands.validate import ModelInput, refuse_checkpoint
 from hsinet.config import as_list
 from hsinet.config.compose import settings
 from hsinet.errors import InputError, one_of
@@ -157,6 +157,7 @@ def transfer(
             "A run of select ranks families, and cannot be transferred. Run select on the new instrument's scans, "
             "or transfer a run of train."
         )
+    refuse_checkpoint(model)
     if any(part.model.device.type != "cpu" for part in model.parts):
         model = model.to("cpu")  # a copy; the corrections are learnt with NumPy
     model = with_records(run, model)

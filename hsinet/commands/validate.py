@@ -167,6 +167,7 @@ def validate(
         raise InputError(
             "validate takes a model of single spectra, as train writes. A run of select ranks families."
         )
+    refuse_checkpoint(model)
     if out is not None and Path(out, "model", "model.json").is_file():
         raise InputError(
             f"--out {out} holds a saved model, which a check never replaces. Choose another --out."
@@ -203,6 +204,15 @@ def validate(
                 "validate", config, flags | given.flags, [*filter(Path.is_file, saved), *given.sources]
             )
     return validation
+
+
+def refuse_checkpoint(model: Predictor) -> None:
+    """Refuse a model from a user's Trainer, which does not know its own error."""
+    if any(np.isnan(part.margins).any() for part in model.parts):
+        raise InputError(
+            "This model comes from a checkpoint, which has no held-out errors to compare with. Use hsinet predict, "
+            "or train the model with hsinet train."
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import pandas as pd
 from hsinet.evaluation.comparison import LEVEL
 from hsinet.report.grades import Skill, joint_mark, uses_by_target
 from hsinet.report.page import DETAILED_TARGETS, Page, PageTable, Part, Section, Verdict, cell, listed
-from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, shortened
+from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, shortened_names
 
 
 def leaderboard_page(
@@ -142,7 +142,7 @@ def _intervals(rows: pd.DataFrame, guess: float) -> Plot:
         axes.scatter(rows["score"], places, 16, colours)
         plot.name_points(rows["score"], places)
         axes.axvline(guess, color=GREY, linewidth=1, linestyle="--")
-        axes.set_yticks(places, [shortened(name, 24) for name in rows["model"]])
+        axes.set_yticks(places, shortened_names(rows["model"], 24))
         axes.set(xlabel=_axis(rows), ylim=(len(rows) - 0.5, -0.5))
     return plot
 
@@ -155,7 +155,7 @@ def _costs(rows: pd.DataFrame) -> Plot:
     with drawing(plot, max(3.4, 0.25 * len(rows))) as axes:
         bars = axes.barh(np.arange(len(rows)), rows["seconds"], 0.6, color=GREY)
         axes.bar_label(bars, fmt="%.1f", padding=3)
-        axes.set_yticks(np.arange(len(rows)), [shortened(name, 24) for name in rows["model"]])
+        axes.set_yticks(np.arange(len(rows)), shortened_names(rows["model"], 24))
         axes.margins(x=0.15)
         axes.set(xlabel="fit time (s)", ylim=(len(rows) - 0.5, -0.5))
     return plot

@@ -10,9 +10,10 @@ import re
 import textwrap
 import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from os.path import commonprefix
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -200,6 +201,23 @@ def shortened(name: str, most: int = 32) -> str:
     if any(unicodedata.east_asian_width(letter) == "W" for letter in name):
         most = max(4, most // 2)
     return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
+
+
+def shortened_names(names: Iterable[str], most: int) -> list[str]:
+    """Shortened names for an axis. If some would then look alike, what all begin and end with is left out first.
+
+    >>> shortened_names(["North-2027-a1-heartwood", "North-2027-b2-heartwood"], 12)
+    ['…a1…', '…b2…']
+    """
+    names = list(names)
+    short = [shortened(name, most) for name in names]
+    if len(set(short)) == len(set(names)):
+        return short
+    start = len(commonprefix(names))
+    end = len(commonprefix([name[start:][::-1] for name in names]))
+    return [
+        "…" * (start > 0) + shortened(name[start : len(name) - end], most) + "…" * (end > 0) for name in names
+    ]
 
 
 def font_for(text: str) -> str | None:

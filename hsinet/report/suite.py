@@ -13,7 +13,7 @@ import pandas as pd
 from hsinet.evaluation.comparison import LEVEL, AcrossTables
 from hsinet.formats.tables import write_table
 from hsinet.report.page import Mark, Page, PageTable, Section, Verdict, cell, listed
-from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, legend_above, shortened
+from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, legend_above, shortened_names
 
 _MARKERS = "osD^vP<X>"
 _MOST_NAMED = 8
@@ -174,7 +174,7 @@ class SuiteReport:
             axes.set_yticks(range(len(tasks)), names["table"].str[:22] + ": " + names["target"].str[:18])
             axes.set(xlabel=f"error over that of {tables.reference}", ylim=(len(tasks) - 0.5, -0.5))
             if models:
-                legend_above(axes, axes.containers, [shortened(name, 18) for name in models])
+                legend_above(axes, axes.containers, shortened_names(models, 18))
         return plot
 
     def _ranks(self) -> Plot:
@@ -194,7 +194,7 @@ class SuiteReport:
             axes.hlines(places, ranks - difference / 2, ranks + difference / 2, colors=list(colours))
             axes.scatter(ranks, places, c=colours)
             plot.name_points(ranks, places)
-            axes.set_yticks(places, [shortened(name, 24) for name in ranks.index])
+            axes.set_yticks(places, shortened_names(ranks.index, 24))
             axes.set(xlabel="mean rank (1 is best)", ylim=(len(ranks) - 0.5, -0.5), xticks=places + 1)
         return plot
 

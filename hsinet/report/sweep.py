@@ -9,7 +9,7 @@ import pandas as pd
 
 from hsinet.report.grades import Skill, joint_mark
 from hsinet.report.page import Mark, Page, PageTable, Part, Section, Verdict, listed
-from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, legend_above, shortened
+from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, legend_above, shortened, shortened_names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -46,10 +46,10 @@ def sweep_verdict(trials: pd.DataFrame, winner: str, folds: int, skills: Sequenc
     mark = joint_mark([skill.mark for skill in skills])
     if mark is not Mark.YES and any(skill.vs_guess == "better" for skill in skills):
         limit = f"is {skills[0].use}" if len(skills) == 1 else "is weak for some targets"
-        decision = f"{decision.removesuffix('.')}; but even the best {limit}."
-    for status, fate in (("failed", "failed"), ("dropped", "were dropped early, and not compared")):
+        decision = f"{decision.removesuffix('.')}; but the best one {limit}."
+    for status, fate in (("failed", "Failed"), ("dropped", "Dropped early, and not compared")):
         if ended := np.count_nonzero(trials["status"] == status):
-            words.append(f"{ended:,} {fate}.")
+            words.append(f"{fate}: {ended:,}.")
     return Verdict(mark, decision, *words, _how_scored(trials, folds))
 
 
@@ -207,7 +207,7 @@ def _draw_levels(axes: "Axes", values: pd.Series, losses: pd.Series) -> pd.Serie
     medians = losses.groupby(places).median().replace(np.inf, np.nan).dropna()
     axes.hlines(medians, medians.index - 0.3, medians.index + 0.3, color=GREY)
     ticks = range(0, len(names), math.ceil(len(names) / 16))
-    labels = [shortened(_word(names[tick]), 20) for tick in ticks]
+    labels = shortened_names((_word(names[tick]) for tick in ticks), 20)
     tilt = 35 if max(map(len, labels)) * len(labels) > 32 else 0
     axes.set_xticks(ticks, labels, rotation=tilt, ha="right" if tilt else "center")
     return places + np.random.default_rng(0).uniform(-0.18, 0.18, len(places))

@@ -15,8 +15,18 @@ from hsinet.evaluation.metrics import class_accuracies
 from hsinet.evaluation.within import Batches
 from hsinet.formats.bands import Bands
 from hsinet.report.grades import NOTHING, Skill, joint_mark, limits_in_words, uses_by_target
-from hsinet.report.page import DETAILED_TARGETS, Page, Part, Section, Verdict, cell, listed
-from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, along_spectrum, drawing, legend_above, shortened
+from hsinet.report.page import DETAILED_TARGETS, Mark, Page, Part, Section, Verdict, cell, listed
+from hsinet.report.plot import (
+    BLUE,
+    GREY,
+    ORANGE,
+    Plot,
+    along_spectrum,
+    drawing,
+    legend_above,
+    shortened,
+    shortened_names,
+)
 from hsinet.report.samples import Samples
 
 _MOST_LABELS = 20
@@ -107,6 +117,8 @@ def _verdict(skill: Skill, group_column: str | None) -> Verdict:
     where = f"within the same {listed(batches)}" if batches else f"in {unseen}"
     if skill.vs_guess == "no better":
         decision = f"These spectra do not predict {target} {where}."
+    elif skill.vs_guess == "within noise" and skill.mark is Mark.LIMITED:
+        decision = f"These spectra may predict {target} {where}, but too few groups were held out to be sure."
     elif skill.vs_guess == "within noise":
         decision = f"Do not rely on this model for {target} {where}: its gain over a guess is within noise."
     else:
@@ -306,7 +318,7 @@ def confusion(held: HeldOut) -> Plot:
         edges = np.arange(count + 1) - 0.5
         axes.pcolormesh(edges, edges, shares, cmap="Blues", vmin=0, vmax=1, rasterized=count > 35)
         ticks = range(0, count, math.ceil(count / 35))
-        names = [shortened(held.classes[tick], _NAME_WIDTH) for tick in ticks]
+        names = shortened_names(classes[ticks], _NAME_WIDTH)
         axes.set_xticks(ticks, names, rotation=90 if plot.wide else 40, ha="right", rotation_mode="anchor")
         axes.set_yticks(ticks, names)
         axes.set(xlabel="predicted", ylabel="observed", ylim=(count - 0.5, -0.5))
@@ -326,7 +338,7 @@ def _error_by_group(held: HeldOut, column: str, groups: np.ndarray) -> Plot:
     errors = (100 * errors if held.classes else errors**0.5).sort_values("model")
     caption = f"Held-out error for each {column}. The line is the model's median."
     if len(errors) > _MOST_LABELS:
-        worst = ", ".join(shortened(name, _NAME_WIDTH) for name in errors.index[:-6:-1])
+        worst = ", ".join(errors.index[:-6:-1])
         caption += f" Of the {len(errors):,}, it is worst for {worst}."
     median = errors["model"].median()
     places = np.unique(np.linspace(0, len(errors) - 1, _MOST_GROUPS).round().astype(int))
@@ -342,7 +354,7 @@ def _error_by_group(held: HeldOut, column: str, groups: np.ndarray) -> Plot:
         axes.plot(errors["a guess"], places + 1, "D", color=ORANGE, markersize=size - 0.5, label="a guess")
         axes.plot(errors["model"], places + 1, "o", color=BLUE, markersize=size + 1, label="model")
         if len(errors) <= _MOST_LABELS:
-            axes.set_yticks(places + 1, [shortened(name, _NAME_WIDTH) for name in errors.index], fontsize=8)
+            axes.set_yticks(places + 1, shortened_names(errors.index, _NAME_WIDTH), fontsize=8)
         else:
             axes.set_ylabel(f"{shortened(column, _NAME_WIDTH)}, by its error")
         axes.axvline(median, color=GREY, linewidth=1)

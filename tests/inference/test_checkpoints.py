@@ -57,6 +57,9 @@ def test_a_checkpoint_predicts_as_its_model_does(make, target, code, trial_table
     model = make()
     loaded = hsinet.load(checkpoint(model, trial_table, tmp_path / "a.ckpt", target), model=code)
     found = loaded.predict(trial_table)
+    if target == "lignin":
+        with pytest.raises(hsinet.InputError, match="no held-out errors"):
+            hsinet.validate(loaded, trial_table)
     expected = model.eval()(torch.tensor(hsinet.read_table(trial_table).spectra)).detach()
     np.testing.assert_allclose(found.filter(regex="^lignin$|^p_"), expected, rtol=1e-5, atol=1e-6)
     assert found["outside"].mean() < 0.2
