@@ -11,7 +11,9 @@ import hsinet
 from benchmarks.harness import Case, Reported
 
 MOST_BYTES = 10_000_000
-PAINTED = "Promise.all([...document.images].map(image => image.decode())).then(() => new Promise(requestAnimationFrame))"
+PAINTED = """
+    Promise.all([...document.images].map(image => image.decode())).then(() => new Promise(requestAnimationFrame))
+"""
 
 
 def trees(count, traits, bands=0):

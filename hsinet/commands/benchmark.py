@@ -60,7 +60,9 @@ class Benchmark(Run):
             for name, tuned in self.tuned.items()
         }
         board = board.assign(inputs=board["model"].map(inputs))
-        return board.assign(seconds=board["model"].map(seconds), parameters=board["model"].map(sizes))
+        board = board.assign(seconds=board["model"].map(seconds), parameters=board["model"].map(sizes))
+        summaries = {name: self._fit_summaries(name) for name in self.models}
+        return board.join(pd.DataFrame([summaries[row.model][row.target] for row in board.itertuples()]))
 
     def _board(self, models: Mapping[str, HeldOut]) -> pd.DataFrame:
         """One target's rows. The order and the tests are those within its batches; ``score`` is over all rows."""

@@ -24,6 +24,7 @@ from hsinet.report.page import HasPage, Page
 from hsinet.report.suite import SuiteReport, SuiteTables
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.training.dispatch import Dispatcher, dispatching
+from hsinet.training.recipe import RECORD, fit_summary
 from hsinet.training.settings import TrainerSettings
 from hsinet.tuning.journal import Arrays, Journal, digest, has_journal, journal, write_pack
 from hsinet.tuning.nested import Tuning
@@ -49,6 +50,8 @@ class Outcome:
     seconds: float  # for all of the table's targets
     published: Published | None
     place: tuple[int, int]  # of the table and the target, as the user listed them
+    fold_records: list[Arrays]  # of a network, how each fold was trained; 0.2 kept none
+    column: int  # the target's place in those records
 
     @property
     def metric(self) -> str:
@@ -124,7 +127,11 @@ class Suite(HasPage):
                     q_vs_reference=q, vs_reference=verdicts.reindex(board.index, fill_value="")
                 )
         figure = first.published or Published(np.nan, "")
-        return board.assign(
+        summaries = [
+            fit_summary([fold for one in seeds for fold in one.fold_records], first.column)
+            for seeds in by_model.values()
+        ]
+        board = board.assign(
             published=figure.score,
             ratio_to_published=error / ((1 - figure.score if first.classes else figure.score) or np.nan),
             citation=figure.citation,
@@ -133,6 +140,7 @@ class Suite(HasPage):
             ],
             seconds=[sum(one.seconds for one in seeds) for seeds in by_model.values()],
         )
+        return board.join(pd.DataFrame(summaries, board.index))
 
     @cached_property
     def _across(self) -> AcrossTables:
@@ -410,13 +418,19 @@ def _fit(entry: Entry, dispatcher: Dispatcher, finished: Journal, out: File | No
             "inputs": np.frombuffer(inputs, np.uint8),
             "seconds": seconds,
         }
+        for task, folds in enumerate(tuning.fold_diagnostics(fits, chosen)):
+            result |= {f"{RECORD}.{task}.{n}": fold[RECORD] for n, fold in enumerate(folds) if RECORD in fold}
         finished.record({entry.key: result})
 
 
 def _outcomes(entry: Entry, result: Arrays) -> list[Outcome]:
     study, inputs = entry.tuning.study, result["inputs"].tobytes().decode().splitlines()
     published = {study.table.column(target): figure for target, figure in entry.table.published.items()}
-    targets = [(name, bool(samples.task.classes)) for samples in study.tasks for name in samples.task.targets]
+    targets = [
+        (name, bool(samples.task.classes), task, column)
+        for task, samples in enumerate(study.tasks)
+        for column, name in enumerate(samples.task.targets)
+    ]
     return [
         Outcome(
             entry.table.name,
@@ -430,6 +444,8 @@ def _outcomes(entry: Entry, result: Arrays) -> list[Outcome]:
             float(result["seconds"]),
             published.get(target),
             (entry.place, study.targets.index(target)),
+            [{RECORD: result[name]} for name in sorted(result) if name.startswith(f"{RECORD}.{task}.")],
+            column,
         )
-        for (target, classes), (counts, losses) in zip(targets, result["sums"], strict=False)
+        for (target, classes, task, column), (counts, losses) in zip(targets, result["sums"], strict=False)
     ]

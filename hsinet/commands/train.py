@@ -30,11 +30,11 @@ from hsinet.report.grades import Skill
 from hsinet.report.page import DETAILED_TARGETS, HasPage, Page, cell
 from hsinet.report.plot import Plot
 from hsinet.report.samples import Samples, suspects_sentence
-from hsinet.report.training import Finding, summary_table, training_answer, training_page
+from hsinet.report.training import Finding, summary_table, training_answer, training_page, underfit_warning
 from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.training.cross_validation import Validated, validate
-from hsinet.training.recipe import recipe_table
+from hsinet.training.recipe import fit_summary, recipe_table
 from hsinet.training.settings import FitSettings, TrainerSettings
 
 
@@ -241,7 +241,17 @@ class Run(HasPage):
         return [*self._verdicts(), *self._scan_scores(), *suspects_sentence(self.outliers)]
 
     def _verdicts(self) -> list[str]:
-        return training_answer(self._skills, self.study.group_column)
+        summaries = self._fit_summaries(self.name)
+        underfitted = [target for target, summary in summaries.items() if summary.get("underfitted")]
+        return [*training_answer(self._skills, self.study.group_column), *underfit_warning(underfitted)]
+
+    def _fit_summaries(self, name: str) -> dict[str, dict[str, Any]]:
+        """By target, how a network's folds were trained; nothing for another model."""
+        return {
+            target: fit_summary(folds, column)
+            for task, folds in zip(self.models[name], self._fold_diagnostics(name), strict=True)
+            for column, target in enumerate(task.samples.task.targets)
+        }
 
     @cached_property
     def _skills(self) -> list[Skill]:

@@ -9,6 +9,7 @@ from hsinet.evaluation.comparison import LEVEL
 from hsinet.report.grades import Skill, joint_mark, uses_by_target
 from hsinet.report.page import DETAILED_TARGETS, Page, PageTable, Part, Section, Verdict, cell, listed
 from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, shortened_names
+from hsinet.report.training import UNDERFITTED
 
 
 def leaderboard_page(
@@ -32,6 +33,8 @@ def leaderboard_page(
         method += (
             " Where a column such as the date explains a target, the order and the tests are those within it."
         )
+    if underfitted(board).any():
+        method += f" {UNDERFITTED} Train it for longer, or try another model.lr."
     if 2 / 2 ** min(groups, 20) > LEVEL:
         method += " With so few groups, no difference can be told from noise."
     sections: list[Section] = []
@@ -55,7 +58,7 @@ def leaderboard_table(board: pd.DataFrame, with_q: bool = False) -> pd.DataFrame
     """The leaderboard as people read it."""
     metrics = " or ".join(map(_metric, board["metric"].unique()))
     table = {"target": board["target"]} if board["target"].nunique() > 1 else {}
-    table |= {"model": board["model"], metrics: board["score"]}
+    table |= {"model": marked_names(board), metrics: board["score"]}
     table["95% interval"] = (board["lower"].map(cell) + " to " + board["upper"].map(cell)).mask(
         board["lower"].isna(), "undefined"
     )
@@ -68,8 +71,23 @@ def leaderboard_table(board: pd.DataFrame, with_q: bool = False) -> pd.DataFrame
             continue  # the reference is the best
         q = board[f"q_{column}"].map(_q) if with_q and column != "vs_guess" else ""
         table["against " + column.removeprefix("vs_")] = board[column] + q
+    if "made_of" in board and (blends := board["made_of"].fillna("network") != "network").any():
+        table["made of"] = board["made_of"].fillna("")
+        table["RMSE of network alone"] = (
+            board["rmse_alone"].map(cell).where(blends & board["rmse_alone"].notna(), "")
+        )
     table |= {"inputs": board["inputs"], "fit seconds": board["seconds"].map("{:.1f}".format)}
     return pd.DataFrame(table | {"parameters": board["parameters"].map("{:,}".format)})
+
+
+def underfitted(board: pd.DataFrame) -> pd.Series:
+    """Which rows of a leaderboard are of an underfitted network."""
+    return board["underfitted"].eq(True) if "underfitted" in board else pd.Series(False, board.index)
+
+
+def marked_names(board: pd.DataFrame) -> pd.Series:
+    """The models' names, with a word after those that are underfitted."""
+    return board["model"].mask(underfitted(board), board["model"] + " (underfitted)")
 
 
 def leaderboard_answer(
@@ -115,13 +133,15 @@ def _verdict(rows: pd.DataFrame, skill: Skill, reference: str | None) -> Verdict
             f"({score}).",
         )
     words = [f"R² is {cell(best['r2_within'])} there."] if pd.notna(best.get("within")) else []
-    if tied := list(rows["model"][rows["vs_best"] == "within noise"]):
+    if tied := list(marked_names(rows)[rows["vs_best"] == "within noise"]):
         words.append(f"Its lead over {listed(tied)} is within noise.")
-    if beaten := list(rows["model"][rows["vs_best"] == "worse"]):
+    if beaten := list(marked_names(rows)[rows["vs_best"] == "worse"]):
         words.append(f"It is clearly ahead of {listed(beaten)}.")
     if f"vs_{reference}" in rows and len(rows) > 2 and best["model"] != reference:
         better = list(rows["model"][rows[f"vs_{reference}"] == "better"])
         words.append(f"Clearly better than {reference}: {listed(better) or 'none'}.")
+    if underfitted(rows).any():
+        words.append("An underfitted network's place says little about its architecture.")
     decision = f"For {target}, {best['model']} comes first, and is {skill.use_and_error}."
     return Verdict(skill.mark, decision, *words, f"A guess has {_metric(metric)} {guess}.", skill.doubt)
 

@@ -11,7 +11,7 @@ from functools import cache, cached_property
 from html import escape
 from importlib.resources import files
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -110,7 +110,7 @@ class PageTable:
         return data_url("text/csv", csv_bytes(self.frame if as_shown else self.download))
 
 
-Part = str | pd.DataFrame | PageTable | Plot
+Part: TypeAlias = str | pd.DataFrame | PageTable | Plot
 
 
 @dataclass

@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from os.path import commonprefix
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -213,11 +213,16 @@ def shortened_names(names: Iterable[str], most: int) -> list[str]:
     short = [shortened(name, most) for name in names]
     if len(set(short)) == len(set(names)):
         return short
-    start = len(commonprefix(names))
-    end = len(commonprefix([name[start:][::-1] for name in names]))
+    start = _shared_letters(names)
+    end = _shared_letters([name[start:][::-1] for name in names])
     return [
         "…" * (start > 0) + shortened(name[start : len(name) - end], most) + "…" * (end > 0) for name in names
     ]
+
+
+def _shared_letters(names: list[str]) -> int:
+    """How many letters all names begin with."""
+    return len(list(takewhile(lambda letters: len(set(letters)) == 1, zip(*names, strict=False))))
 
 
 def font_for(text: str) -> str | None:

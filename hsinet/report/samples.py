@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -166,7 +166,9 @@ class Samples:
 def _draw_points(axes: "Axes", x: pd.Series, y: pd.Series, doubts: pd.Series) -> None:
     """The sound samples in blue, and the suspects over them."""
     sound = ~doubts.isin([LAB_VALUE, SCAN])
-    faint = {"markersize": 4, "alpha": 0.6} if len(x) < 1000 else {"markersize": 2, "alpha": 0.25}
+    faint: dict[str, Any] = (
+        {"markersize": 4, "alpha": 0.6} if len(x) < 1000 else {"markersize": 2, "alpha": 0.25}
+    )
     axes.plot(x[sound], y[sound], "o", color=BLUE, markeredgewidth=0, **faint)
     for kind, colour, marker in ((LAB_VALUE, ORANGE, "o"), (SCAN, PINK, "s")):
         if (rows := doubts == kind).any():

@@ -12,8 +12,10 @@ import pandas as pd
 
 from hsinet.evaluation.comparison import LEVEL, AcrossTables
 from hsinet.formats.tables import write_table
+from hsinet.report.leaderboard import underfitted
 from hsinet.report.page import Mark, Page, PageTable, Section, Verdict, cell, listed
 from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, legend_above, shortened_names
+from hsinet.report.training import UNDERFITTED
 
 _MARKERS = "osD^vP<X>"
 _MOST_NAMED = 8
@@ -29,6 +31,7 @@ _LATEX |= {
     "−": "$-$",
     "≤": r"$\leq$",
     "≥": r"$\geq$",
+    "†": r"$\dagger$",
     "▼": r"$\downarrow$",
     "▲": r"$\uparrow$",
 }
@@ -75,7 +78,12 @@ class SuiteReport:
     across: AcrossTables
 
     def answer(self) -> list[str]:
-        return [self._standing(), *self._against_reference(), *self._against_published()]
+        return [
+            self._standing(),
+            *self._against_reference(),
+            *self._underfitted(),
+            *self._against_published(),
+        ]
 
     def _standing(self) -> Verdict:
         across = self.across
@@ -122,6 +130,15 @@ class SuiteReport:
             f"{model} is clearly better than {reference} on {(rows == 'better').sum()} and clearly worse on "
             f"{(rows == 'worse').sum()} of {len(rows)} target{'s' * (len(rows) > 1)}."
             for model, rows in board[board["vs_reference"] != ""].groupby("model", sort=False)["vs_reference"]
+        ]
+
+    def _underfitted(self) -> list[str]:
+        board = self.tables.board
+        counts = underfitted(board).groupby(board["model"], sort=False).agg(["sum", "size"])
+        return [
+            f"{model} is underfitted on {count} of {total}, so its place says little about its architecture."
+            for model, count, total in counts.itertuples()
+            if count
         ]
 
     def _against_published(self) -> list[str]:
@@ -277,20 +294,39 @@ class SuiteTables:
             tables["published"] = self._published()
         return tables | {"ranks": self._ranks(), "inputs": self._inputs()}
 
+    @property
+    def _daggers(self) -> pd.Series:
+        return underfitted(self.board).map({True: " †", False: ""})
+
+    @property
+    def _dagger_note(self) -> list[str]:
+        return [f"† Underfitted. {UNDERFITTED}"] if underfitted(self.board).any() else []
+
     def _scores(self) -> PaperTable:
-        cells, bold = self._wide(self.board, self.board.apply(_score, axis=1))
+        cells, bold = self._wide(self.board, self.board.apply(_score, axis=1) + self._daggers)
         over = f": mean ± SD over {self.seeds} seeds" if self.seeds > 1 else ", with one seed"
         caption = f"Held-out RMSE, or accuracy in %{over}."
-        return PaperTable("Scores", caption, cells, 2, bold)
+        return PaperTable("Scores", caption, cells, 2, bold, self._dagger_note)
 
     def _ratios(self) -> PaperTable:
-        text = self.board["ratio"].map(_ratio) + self.board["vs_reference"].map(_MARKS).fillna("")
+        text = (
+            self.board["ratio"].map(_ratio)
+            + self.board["vs_reference"].map(_MARKS).fillna("")
+            + self._daggers
+        )
         cells, bold = self._wide(self.board, text)
         caption = (
             f"Each model's RMSE, or share of wrong classes, over that of {self.reference}. ▼ is clearly better and "
             f"▲ clearly worse, by a paired test on the held-out groups (q ≤ {LEVEL})."
         )
-        return PaperTable(f"Against {self.reference}", caption, self._with_mean(cells, "ratio"), 2, bold)
+        return PaperTable(
+            f"Against {self.reference}",
+            caption,
+            self._with_mean(cells, "ratio"),
+            2,
+            bold,
+            self._dagger_note,
+        )
 
     def _published(self) -> PaperTable:
         rows = self.board[self.board["published"].notna()]

@@ -185,9 +185,13 @@ def _effect_plot(trials: pd.DataFrame, key: str, loss: str) -> Plot:
         kinds = standing.where(standing.isin(["best", "within noise"]), "others")
         for kind, colour, size in (("others", GREY, 5), ("within noise", BLUE, 5), ("best", ORANGE, 8)):
             if (rows := ~off & (kinds == kind)).any():
-                style = {"markersize": size, "alpha": 0.8, "markeredgewidth": 0}
+                style: dict[str, Any] = {"markersize": size, "alpha": 0.8, "markeredgewidth": 0}
                 axes.plot(x[rows], y[rows], "o", color=colour, label=kind, **style)
-        at_top = {"transform": axes.get_xaxis_transform(), "clip_on": False, "in_layout": False}
+        at_top: dict[str, Any] = {
+            "transform": axes.get_xaxis_transform(),
+            "clip_on": False,
+            "in_layout": False,
+        }
         axes.plot(x[off], np.ones(off.sum()), "x", color=GREY, **at_top)
         if not off.all():
             low, high = axes.get_ylim()

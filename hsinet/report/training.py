@@ -28,7 +28,9 @@ from hsinet.report.plot import (
     shortened_names,
 )
 from hsinet.report.samples import Samples
+from hsinet.training.recipe import fit_summary
 
+UNDERFITTED = "An underfitted network fits its own training rows worse than a ridge regression fits new ones."
 _MOST_LABELS = 20
 _NAME_WIDTH = 18  # letters
 _MOST_CURVES = 12
@@ -108,6 +110,15 @@ def training_answer(skills: Sequence[Skill], group_column: str | None) -> list[s
         return verdicts
     mark = joint_mark([skill.mark for skill in skills])
     return [Verdict(mark, uses_by_target(skills, "this model")), *verdicts]
+
+
+def underfit_warning(targets: Sequence[str]) -> list[str]:
+    """A paragraph if a network is underfitted for any ``targets``, or none."""
+    if not targets:
+        return []
+    decision = f"The network is underfitted for {listed(targets, most=4)}, so its scores are worse than they need be."
+    cure = "Train it for longer (model.steps), or try another model.lr."
+    return [Verdict(Mark.LIMITED, decision, UNDERFITTED, cure)]
 
 
 def _verdict(skill: Skill, group_column: str | None) -> Verdict:
@@ -226,6 +237,13 @@ def _details(finding: Finding, samples: Samples, group_column: str | None, group
     if "inner_error" in last and np.isfinite(last["inner_error"]).all():
         errors = np.array([fit["inner_error"][outputs].mean(0) for fit in finding.diagnostics])
         parts.append(_error_by_components(held, errors, refit))
+    if summary := fit_summary(finding.all_folds, finding.column):
+        blend = (
+            "" if summary["made_of"] == "network" else f" Its predictions are a blend: {summary['made_of']}."
+        )
+        parts.append(
+            f"How the network was trained: {summary['recipe']}.{blend} recipes.csv has every setting."
+        )
     if "losses" in last:
         parts.append(
             _learning_curves(held.target, [fit["losses"] for fit in finding.diagnostics], int(last["epochs"]))

@@ -183,3 +183,16 @@ def test_a_benchmark_and_a_suite(cli, tmp_path):
     assert {"scores.csv", "scores.tex", "ratios-figure.svg", "ratios-figure.pdf"} <= set(
         re.findall('download="(.*?)"', page)
     )
+
+
+def test_an_underfitted_network_is_marked_wherever_it_is_ranked():
+    idle = ["model.lr=1e-9", "model.steps=2", "model.ensemble=1", "split.folds=2", "benchmark.inputs=null"]
+    given = {"table": scanned(rows=60), "target": "good", "model": "conv1d"}
+    trained = hsinet.train(**given, overrides=idle[:-1])
+    assert any(text.startswith("The network is underfitted for good") for text in trained.answer())
+    board = hsinet.benchmark(**given, overrides=idle)
+    assert "clearly ahead of conv1d (underfitted)" in board.answer()[0]
+    assert board.summary()["model"].tolist() == ["pls", "conv1d (underfitted)"]
+    suite = hsinet.benchmark(**given, overrides=idle, seeds=1)
+    assert suite.summary()["conv1d"][0].endswith("†") and "†" not in suite.summary()["pls"][0]
+    assert suite.leaderboard["recipe"].tolist()[1] == board.leaderboard["recipe"][1]
