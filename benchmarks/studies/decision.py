@@ -9,6 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.linalg import cho_factor, cho_solve
+from scipy.optimize import minimize
+from sklearn.preprocessing import scale
 
 import hsinet
 
@@ -137,13 +140,68 @@ def spectra(first=5000, trials=60):
     return pd.DataFrame(rows).T
 
 
+def kernel_blup(kernels, y):
+    """Every line's BLUP by REML, with a random term for each of the ``kernels``. ``y`` is NaN for hidden lines."""
+    known = ~np.isnan(y)
+    among = np.stack([kernel[np.ix_(known, known)] for kernel in kernels])
+    right = np.column_stack([np.ones(known.sum()), y[known]])
+
+    def solve(log_ratios):
+        factor = cho_factor(np.tensordot(np.exp(log_ratios), among, 1) + np.eye(known.sum()))
+        of_ones, of_y = cho_solve(factor, right).T
+        weighted = of_y - of_ones * of_y.sum() / of_ones.sum()
+        log_dets = 2 * np.log(factor[0].diagonal()).sum() + np.log(of_ones.sum())
+        return (known.sum() - 1) * np.log(y[known] @ weighted) + log_dets, weighted
+
+    bounds = [(-8, 5)] * len(kernels)
+    best = minimize(lambda point: solve(point)[0], np.zeros(len(kernels)), bounds=bounds, tol=1e-6).x
+    return np.tensordot(np.exp(best), kernels, 1)[:, known] @ solve(best)[1]
+
+
 def wheat(tables):
-    """Held-out correlations of markers, spectra and both, on the authors' folds."""
-    folder, yields = Path(tables) / "wheat_cimmyt_htp", [f"yield_e{number}" for number in (1, 2, 3, 4)]
-    flags = {"markers": folder / "markers.csv.gz", "fold": "fold"}
-    result = hsinet.select(folder / "data.csv.gz", yields, "id", **flags)
-    print(result, result.relatedness, sep="\n", file=sys.stderr)
-    return result.sources.merge(result.genetic_signal).set_index("target")
+    """Hidden lines' correlations with their yields in the three environments that were not scanned.
+
+    The ranking learns from that environment's yields, or else from those of the scanned one. Each of the authors'
+    four folds is hidden in turn, and the correlations are means over the folds.
+    """
+    folder = Path(tables) / "wheat_cimmyt_htp"
+    table = pd.read_csv(folder / "data.csv.gz", dtype={"id": str})
+    markers = pd.read_csv(folder / "markers.csv.gz", dtype={"id": str})
+    calls = markers.set_index("id").loc[table.id].to_numpy()
+    bands = table.columns[table.columns.str.fullmatch(r"[\d.]+")]
+    genomic, spectral = (scale(part) @ scale(part).T / part.shape[1] for part in (calls, table[bands]))
+    others = ["yield_e2", "yield_e3", "yield_e4"]
+    rows = []
+    for trait in ["yield_e1", *others]:
+        for fold in table.fold.unique():
+            hidden = (table.fold == fold).to_numpy()
+            y = table[trait].mask(hidden)
+            given = pd.concat([table.id, y, table[bands]], axis=1)
+            overrides = ["comparators=[]"]
+            ranking = hsinet.select(given, trait, "id", markers=markers, overrides=overrides).ranking
+            predicted = {
+                "ranking": ranking.set_index("group")[trait][table.id].to_numpy(),
+                "GBLUP": kernel_blup([genomic], y.to_numpy()),
+                "HBLUP": kernel_blup([spectral], y.to_numpy()),
+                "both": kernel_blup([genomic, spectral], y.to_numpy()),
+            }
+            for scored_on in others if trait == "yield_e1" else [trait]:
+                observed = table[scored_on][hidden]
+                scores = {
+                    name: np.corrcoef(values[hidden], observed)[0, 1] for name, values in predicted.items()
+                }
+                rows.append(
+                    {"learnt from": "e1" if trait == "yield_e1" else "itself", "scored on": scored_on}
+                    | scores
+                )
+    means = pd.DataFrame(rows).groupby(["learnt from", "scored on"]).mean()
+    overall = (
+        means.groupby("learnt from")
+        .mean()
+        .assign(**{"scored on": "mean"})
+        .set_index("scored on", append=True)
+    )
+    return pd.concat([means, overall]).sort_index()
 
 
 STUDIES = {study.__name__: study for study in (index, individuals, spectra, wheat)}
