@@ -10,7 +10,8 @@ defaults:
   - _self_
   - experiment: null
 
-unit: families  # or individuals, for forward selection
+traits: joint  # or separate
+unit: auto  # families, or individuals for forward selection; with --parent, crosses or parents
 keep: 0.2  # the share to select, rounded up; from 1 up, a count
 max_per_family: null  # the most individuals to keep of one family
 index_sd: phenotypic  # a weight is per this standard deviation; blups is the slash pine paper's

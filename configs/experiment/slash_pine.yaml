@@ -4,6 +4,7 @@ heritability:
   interval: within_families
 model:
   components: 5
+traits: separate
 index_sd: blups
 blups: fixed
 stack: families

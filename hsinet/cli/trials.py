@@ -7,7 +7,7 @@ from typer import Typer
 import hsinet
 from hsinet.cli import flags
 from hsinet.cli.flags import flag, with_flags
-from hsinet.cli.running import new_folder
+from hsinet.cli.running import new_folder, print_answer
 from hsinet.errors import InputError
 from hsinet.progress import command_line, print_table
 
@@ -15,26 +15,28 @@ app = Typer()
 
 
 @app.command()
-@with_flags(flags.DESIGN, flags.TABLE, flags.RUN)
+@with_flags(flags.DESIGN, flags.LAYOUT, flags.TABLE, flags.RUN)
 def blup(
     table: flags.TableFile,
     target: flags.Targets,
-    group: flags.Family,
+    group: flags.Family = None,
     overrides: flags.Overrides = None,
     **given: Any,
 ) -> None:
     """Estimate heritabilities and family effects (BLUPs) from lab values. Needs no spectra."""
     out = given.pop("out") or new_folder("blup")
     result = hsinet.blup(table, target, group, overrides=overrides, out=out, **given)
+    print_answer([*result.answer(), ""], sep="\n")
     shown = result.components[["target", "h2", "h2_lower", "h2_upper", "reliability", "groups", "trees"]]
     print_table(list(shown), list(shown.itertuples(index=False)))
-    print("", result.model_in_words, "", *result.answer(), f"Report: {out / 'report.html'}", sep="\n")
+    print("", result.model_in_words, f"Report: {out / 'report.html'}", sep="\n")
 
 
 @app.command()
 @with_flags(
     flags.FOLD,
     flags.DESIGN,
+    flags.LAYOUT,
     flags.TABLE,
     flags.RUN,
     lower=flag("COL", "A trait of which less is better; repeatable.", list[str]),
@@ -46,7 +48,7 @@ def blup(
 def select(
     table: flags.TableFile,
     target: flags.Targets,
-    group: flags.Family,
+    group: flags.Family = None,
     overrides: flags.Overrides = None,
     **given: Any,
 ) -> None:
@@ -55,7 +57,7 @@ def select(
     given |= {name: _sets(given[name]) for name in ("trait_set", "auxiliary")}
     out = given.pop("out") or new_folder("select")
     result = hsinet.select(table, target, group, overrides=overrides, out=out, **given)
-    print(*result.answer(), result.lab.model_in_words, f"Report: {out / 'report.html'}", sep="\n\n")
+    print_answer([*result.answer(), result.lab.model_in_words, f"Report: {out / 'report.html'}"], sep="\n\n")
     if result.study:
         predict = command_line("predict", out, "NEW_TABLE", "--out", "new_ranking.csv")
         print(f"To rank new families: {predict}")
@@ -66,7 +68,7 @@ def select(
 def demo(**given: Any) -> None:
     """Try the whole job on a simulated trial: scans in, ranked families out."""
     out = given.pop("out") or new_folder("demo")
-    print("", *hsinet.demo(out, **given).answer(), sep="\n\n")
+    print_answer(["", *hsinet.demo(out, **given).answer()], sep="\n\n")
     print(f"\nReport: {out / 'report.html'}\nMasks:  {command_line('review', out / 'spectra.csv')}")
 
 

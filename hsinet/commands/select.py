@@ -7,11 +7,22 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from hsinet.breeding.analysis import AnalysisSettings
+from hsinet.breeding.elimination import TooLarge
 from hsinet.breeding.from_table import trial_of
-from hsinet.breeding.terms import Terms, group_labels
+from hsinet.breeding.joint import fit_jointly
+from hsinet.breeding.terms import Terms, groups_of_rows
 from hsinet.breeding.trial import Trial
 from hsinet.building import Config, build
-from hsinet.commands.blup import TRIAL_RULES, BlupResult, analysis_settings, change_of_analysis, screen_trial
+from hsinet.commands.blup import (
+    TRIAL_RULES,
+    BlupResult,
+    analysis_settings,
+    change_of_analysis,
+    screen_trial,
+    trial_facts,
+    trial_terms,
+)
 from hsinet.config import as_list
 from hsinet.config.base_learners import library_of
 from hsinet.config.compose import refuse_idle, settings
@@ -30,9 +41,11 @@ from hsinet.report.select import answer, selection_page
 from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.selection.decision import Decision, Policy, candidates_of, note_on_untested, untested_of
+from hsinet.selection.entries import advice_on_entries
 from hsinet.selection.findings import Findings
 from hsinet.selection.frcf import Gate, HeadSearch, Method
 from hsinet.selection.index import Index
+from hsinet.selection.joint_model import with_prior
 from hsinet.selection.model import SelectionModel
 from hsinet.selection.spectra_study import SpectraStudy
 from hsinet.selection.validation import Sources, groups_are_related, relatedness
@@ -41,7 +54,7 @@ from hsinet.training.settings import FitSettings, TrainerSettings
 
 _TABLES = (
     "ranking", "family_ranking", "gain", "genetic_signal", "sources", "predictions", "folds", "fold_targets", "gates",
-    "sensitivity", "cross_block", "ablation",
+    "sensitivity", "cross_block", "ablation", "covariances",
 )  # fmt: skip
 
 # When select's settings have no effect.
@@ -70,8 +83,8 @@ _IDLE_RULES = (
     ),
     IdleRule(
         "max_per_family",
-        lambda use: use["unit"] == "families",
-        "when whole families are kept. Add unit=individuals.",
+        lambda use: use["unit"] != "individuals",
+        "unless individuals are kept. Add unit=individuals.",
         unless="max_per_family=null",
     ),
     IdleRule("index_sd", lambda use: use.has("economic"), "with --economic, whose weights are per unit."),
@@ -134,7 +147,7 @@ class Selection(Findings, HasPage):
 def select(
     table: Source,
     target: str | Sequence[str],
-    group: str,
+    group: str | None = None,
     block: str | Sequence[str] | None = None,
     *,
     lower: str | Sequence[str] | None = None,
@@ -153,6 +166,11 @@ def select(
     markers: Source | None = None,
     kinship: Source | None = None,
     numbering: str | None = None,
+    row: str | None = None,
+    column: str | None = None,
+    parent: Sequence[str] | None = None,
+    check: Conditions | None = None,
+    candidates: Conditions | None = None,
     ignore: str | Sequence[str] | None = None,
     id: str | None = None,
     join: Source | Sequence[Source] | None = None,
@@ -170,13 +188,15 @@ def select(
     Args:
         table: A file or a DataFrame with a row per tree or scan. It needs no spectra.
         target: The traits. Rows without a value are predicted from their spectra and relatives.
-        group: The column of families.
+        group: The column of families, clones or lines. With ``parent`` it may be left out.
         lower: The traits of which less is better.
         weight: Weights in the index by trait, per phenotypic standard deviation; 1 for a trait not named.
         economic: Instead, the worth of one unit of each trait.
         trait_set: Named sets of traits whose weight is doubled in turn, to see whether the choice holds.
         auxiliary: Named sets of other columns, to try beside the spectra.
-        block, site, fixed, covariate, random, population, subject, ignore: As for ``blup``.
+        check: The rows of checks, as ``COL=VALUE``. They are never kept, and the gain is stated over them too.
+        candidates: Likewise, the rows of the only groups that may be kept.
+        block, site, fixed, covariate, random, population, subject, row, column, parent, ignore: As for ``blup``.
         sire, pedigree, markers, kinship, numbering: The relatives, as for ``blup``.
         id, join, sheet, where, encoding, fold, overrides, config_dir, out, overwrite: As for ``train``.
 
@@ -188,15 +208,16 @@ def select(
         (10, 2)
     """
     config = settings("select", overrides, config_dir)
-    analysis = analysis_settings(config)
+    analysis = with_prior(analysis_settings(config))
+    must_be_joint = "traits=joint" in (overrides or ())
     policy = Policy(**{field.name: config[field.name] for field in fields(Policy)})
     method = _frcf_method(config)
     device = TrainerSettings.of(config["trainer"]).device
     given = TableInput(table, id, join, sheet, where, encoding)
-    terms = Terms.of(
-        group, block, site=site, fixed=fixed, covariate=covariate, random=random, population=population,
+    terms = trial_terms(
+        config, group, block, site=site, fixed=fixed, covariate=covariate, random=random, population=population,
         subject=subject, sire=sire, pedigree=pedigree, markers=markers, kinship=kinship, numbering=numbering,
-        ignore=ignore, plots=config["plots"], encoding=encoding,
+        row=row, column=column, parent=parent, check=check, candidates=candidates, ignore=ignore, encoding=encoding,
     )  # fmt: skip
     with run_folder(out, overwrite) as run:
         rows = _with_usable_spectra(given.read(lab_only=as_list(target)), config)
@@ -206,28 +227,28 @@ def select(
 
         def analyse(rows: Table) -> tuple[BlupResult, Index, np.ndarray]:
             """The trial's analysis, the index, and the names of candidates without a row."""
-            lab = BlupResult.fit(trial_of(rows, traits, terms, columns), rows, analysis)
+            lab = _analysis(trial_of(rows, traits, terms, columns), rows, analysis, must_be_joint)
             fitted = _fitted_weights(weights, lab.trial)
-            index = Index.of(
-                lab.trial, lab.effects, fitted, "unit" if economic else policy.index_sd, policy.keep
-            )
+            per = "unit" if economic else policy.index_sd
+            index = Index.of(lab.trial, lab.effects, fitted, per, policy.keep)
             untested = untested_of(lab.trial, _names_before_where(given, lab.trial))
             return replace(lab, coefficients=index.coefficients), index, untested
 
         def without_spectra(rows: Table) -> Decision:
             lab, index, untested = analyse(rows)
-            return Decision.of(lab, index, policy, untested, None)
+            return Decision.of(lab, index, policy.resolve_unit(lab), untested, None)
 
         rows = screen_trial(
             rows, [*traits, *columns], terms, config, without_spectra, _change_of_decision, calibrates=True
         )
         lab, index, untested = analyse(rows)
         trial = lab.trial
+        policy = policy.resolve_unit(lab)
         schemes = _weight_schemes(rows, trial, weights, trait_set or {}, config)
         if len(untested):
             rows.note(note_on_untested(trial, policy.unit, untested))
-        candidates = candidates_of(lab, policy.unit, untested)
-        policy.check(candidates, index)
+        ranked = candidates_of(lab, policy.unit, untested)
+        policy.check(ranked, index)
 
         has_spectra, related = len(trial.bands) > 0, groups_are_related(trial)
         members = _outer_folds(trial, rows, fold, config) if has_spectra or related else []
@@ -237,25 +258,20 @@ def select(
             )
         if sets and not has_spectra:
             raise InputError(f"--auxiliary has no effect, since {rows.source} has no spectra. Leave it out.")
-        facts = {
+        facts = trial_facts(lab) | {
             "fold": fold,
-            "block": terms.block,
             "economic": economic,
             "spectra": has_spectra,
             "folds": members,
-            "several_traits": len(trial.traits) > 1,
-            "tissue_pairs": lab.tissue_pairs,
         }
         use = Use("select", config, facts, rules=_IDLE_RULES)
         study = None
         if has_spectra:
             library, uses = library_of(use, trial, config_dir, rows.note)
             refuse_idle(overrides, uses)
-            by_family = policy.for_families(index, candidates)
+            by_family = policy.for_families(index, ranked)
             with dispatching(config["launcher"], config_dir, None) as dispatcher:
-                study = SpectraStudy.run(
-                    trial, lab.effects, by_family, members, library, sets, method, dispatcher
-                )
+                study = SpectraStudy.run(lab, by_family, members, library, sets, method, dispatcher)
             if stray := [rows.where(row) for row in trial.rows[np.flatnonzero(study.stray)]]:
                 rows.note(
                     "The ranking leaves out these odd scans, whose predictions neither the lab nor relatives "
@@ -266,14 +282,20 @@ def select(
 
         partition, sources = [member for member in members if member.repeat == 0], None
         if related:
-            sources = Sources.of(trial, lab.effects, partition, study.first_partition() if study else ())
+            spectra = (study.joint, study.first_partition()) if study else ()
+            sources = Sources.of(trial, lab.effects, partition, *spectra)
+        decision = Decision.of(lab, index, policy, untested, study)
+        advice = advice_on_entries(trial, rows, decision.selected) if policy.keeps_groups else []
+        for text in advice:
+            rows.note(text)
         result = Selection(
             lab,
-            Decision.of(lab, index, policy, untested, study),
+            decision,
             study,
             sources,
             relatedness(trial, partition, lab.factor) if members else {},
             schemes,
+            advice,
             scan_method=method_behind(given.sources, rows),
         )
         if run:
@@ -288,6 +310,29 @@ def select(
             flags = {**index_flags, **terms.flags, **checks, **given.flags}
             run.record("select", config, flags, given.sources + terms.sources, device.type)
     return result
+
+
+def _analysis(trial: Trial, rows: Table, settings: AnalysisSettings, must_be_joint: bool) -> BlupResult:
+    """The analysis of the lab values. Traits that are too many to fit together are fitted apart, unless asked for."""
+    has_spectra = len(trial.bands) > 0
+    apart = replace(settings, traits="separate")
+    lab = BlupResult.fit(trial, rows, apart, unreplicated=has_spectra, whole_value=has_spectra)
+    lab = replace(lab, settings=settings)
+    trial = lab.trial
+    # Where no trait has genetic variance on its own, the prior alone must not rank the families.
+    if settings.traits == "separate" or len(trial.traits) == 1 or not lab.effects.merit.value.any():
+        return lab
+    try:
+        return lab.with_fit(
+            fit_jointly(trial.model, trial.records, shrinkage=settings.shrinkage, separate=lab.separate)
+        )
+    except TooLarge:
+        if must_be_joint:
+            raise
+    rows.note(
+        f"The {len(trial.traits)} traits are fitted one by one, since this trial is too large to fit them together."
+    )
+    return lab
 
 
 def _frcf_method(config: Config) -> Method:
@@ -335,7 +380,7 @@ def _outer_folds(trial: Trial, rows: Table, fold: str | None, config: Config) ->
                 f"{_LEAST_FAMILIES} to validate. hsinet blup ranks families from lab values alone."
             )
     families = np.flatnonzero(paired.any(0))
-    given = None if fold is None else _given_folds(rows, trial.terms.group, fold, trial.families[families])
+    given = None if fold is None else _given_folds(rows, trial.terms, fold, trial.families[families])
     members, partitions = [], dict[int, np.ndarray]()
     for member in build(config["split"]).members(families, config["seed"], own=given):
         train = np.ones(len(trial.families), bool)
@@ -429,8 +474,8 @@ def _position(rows: Table, traits: Sequence[str], name: str, flag: str) -> int:
     return traits.index(header)
 
 
-def _given_folds(rows: Table, group: str, fold: str, families: np.ndarray) -> np.ndarray:
-    labels = pd.Series(rows.labels(fold)).groupby(group_labels(rows, group))
+def _given_folds(rows: Table, terms: Terms, fold: str, families: np.ndarray) -> np.ndarray:
+    labels = pd.Series(rows.labels(fold)).groupby(groups_of_rows(rows, terms))
     counts = labels.nunique()[families]
     if (counts != 1).any():
         raise InputError(
@@ -457,5 +502,5 @@ def _names_before_where(given: TableInput, trial: Trial) -> np.ndarray:
     if given.where and trial.terms.sources:
         table = replace(given, where=None).read(quiet=True)
         by_group = trial.model.group_is in ("genotype", "family")
-        names = group_labels(table, trial.terms.group) if by_group else table.ids
+        names = groups_of_rows(table, trial.terms) if by_group else table.ids
     return np.zeros(0, object) if names is None else pd.unique(names[pd.notna(names)])

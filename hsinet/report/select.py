@@ -18,12 +18,12 @@ from hsinet.report.blup import (
 from hsinet.report.page import Mark, Page, PageTable, Section, Verdict, cell, listed, p_value
 from hsinet.report.plot import BLUE, GREY, ORANGE, SKY, Plot, drawing, shortened
 from hsinet.selection.findings import Findings
+from hsinet.selection.joint_model import GENETIC_SHARE_OF_PREDICTED
 from hsinet.selection.validation import MOST_GROUPS_COMPARED
 
 _MOST_NAMED = 50
 _FIRST_NAMED = 10  # of a longer list
 _MOST_TRAITS = 6
-_SLIGHT_WEIGHT = 0.3
 _MOST_PLOTS = 8
 _NAMES = {
     "frcf_mtr": "FRCF-MTR",
@@ -43,44 +43,48 @@ def selection_page(found: Findings) -> Page:
         *_sensitivity(found),
         *_spectra_sections(found),
         *_relatives_sections(found),
-        heritability_section(lab.components, lab.concordance),
+        heritability_section(lab.components, lab.concordance, lab.trial.words),
         *design_sections(lab),
-        *spectrum_and_tissue_sections(lab.tissue_contrasts, lab.band_heritability),
+        *spectrum_and_tissue_sections(lab.tissue_contrasts, lab.band_heritability, lab.trial.words),
     ]
-    return Page(f"{found.decision.policy.unit.capitalize()} to keep", answer(found), sections, found.notes)
+    return Page(f"{_unit_words(found)[1].capitalize()} to keep", answer(found), sections, found.notes)
 
 
 def answer(found: Findings) -> list[str]:
-    index, unit = found.decision.index, found.decision.policy.unit
-    traits = found.components[index.weights != 0]
-    flat = index.variance[index.weights != 0] == 0
+    """The decision, then how sure it is, what it gains and what the spectra and relatives are worth."""
+    words, weighted = found.lab.trial.words, found.decision.index.weights != 0
+    traits = found.components[weighted]
     if not found.ranking.selected.any():
         return [
             Verdict(
                 Mark.NO,
-                f"The {unit} cannot be ranked, so none is selected.",
-                f"In the lab values of {some(traits.target)} the families differ no more than the trees within them "
-                "do: the family variance is zero. Assay more trees in each family, or choose another trait.",
+                f"The {_unit_words(found)[1]} cannot be ranked, so none is selected.",
+                f"In the lab values of {some(traits.target)} the {words.groups} differ no more than the "
+                f"{words.records} within them do: the genetic variance is zero. Measure more {words.records} of each "
+                f"{words.group}, or choose another trait.",
             )
         ]
-    paragraphs = [_choice(found), _certainty(found), _expected_gain(found)]
-    if not (traits.p < 0.05).any():
-        within = " within their populations" if found.lab.trial.terms.population else ""
-        doubt = Verdict(
-            Mark.LIMITED,
-            f"These data cannot rank the families{within} with confidence: for no trait do they differ by more than "
-            "chance could make them.",
-            "The list below is a best guess.",
-        )
-        paragraphs = [doubt, *map(str, paragraphs)]
+    paragraphs = [_choice(found), *found.advice, _certainty(found), *_expected_gain(found)]
+    flat = ~found.lab.separate.merit.value[weighted].any(1)
     if flat.any():
+        others = "The index rests on the other traits."
+        if found.lab.settings.traits == "joint":
+            others = "Their values there follow from the other traits, and count for little."
         paragraphs.append(
-            f"The families cannot be ranked on {some(traits.target[flat])}, where the family variance is zero. "
-            "The index rests on the other traits."
+            f"The {words.groups} cannot be ranked on {some(traits.target[flat])} alone, where the genetic variance is "
+            f"zero. {others}"
         )
     if left_out := [note for note in found.notes if note.startswith("A trait is left out")]:
         paragraphs.append(" ".join(left_out[:_MOST_TRAITS]))
     return [*paragraphs, *_worth_of_spectra(found), *_worth_of_relatives(found), *sites_answer(found.lab)]
+
+
+def _unit_words(found: Findings) -> tuple[str, str]:
+    """What one and several of the candidates are called."""
+    words, policy = found.lab.trial.words, found.decision.policy
+    if policy.keeps_groups:
+        return words.group, words.groups
+    return policy.unit.removesuffix("s"), policy.unit
 
 
 def _row_names(ranking: pd.DataFrame) -> pd.Series:
@@ -93,28 +97,56 @@ def _p_in_words(p: float) -> str:
 
 
 def _choice(found: Findings) -> Verdict:
-    ranking, policy = found.ranking, found.decision.policy
-    kept, ranked = ranking[ranking.selected], ranking["rank"].notna().sum()
+    ranking, policy, words = found.ranking, found.decision.policy, found.lab.trial.words
+    kept, contenders = ranking[ranking.selected], found.decision.candidates.contenders.sum()
     named = _row_names(kept)[: _MOST_NAMED if len(kept) <= _MOST_NAMED else _FIRST_NAMED]
     more = f" and {len(kept) - len(named):,} more (see ranking.csv)" if len(kept) > len(named) else ""
     these = "this one" if len(kept) == 1 else f"these {len(kept):,}"
-    decision = f"Keep {these} of {ranked:,} {policy.unit}: {', '.join(named)}{more}."
-    text = ""
+    decision = f"Keep {these} of {contenders:,} {_unit_words(found)[1]}: {', '.join(named)}{more}."
+    doubt = _doubt_of_choice(found)
+    reasons = [doubt]
     if policy.unit == "individuals":
         limit = f", at most {policy.max_per_family} from each" if policy.max_per_family else ""
-        text += (
-            f" They come from {kept.group[kept.group != ''].nunique():,} families{limit}. Their status number is "
+        reasons.append(
+            f"They come from {kept.group[kept.group != ''].nunique():,} {words.groups}{limit}. Their status number is "
             f"{found.metrics['status_number']:.1f}: they hold the diversity of that many unrelated individuals."
         )
     if len(unassayed := _row_names(kept)[~kept.assayed]):
         who = listed(list(unassayed)) if len(unassayed) <= 8 else f"{len(unassayed):,} of them"
         lack = "it lacks" if len(unassayed) == 1 else "they lack"
-        text += f" Confirm {who} by measuring: {lack} lab values of at least one trait."
+        reasons.append(f"Confirm {who} by measuring: {lack} lab values of at least one trait.")
     if len(unlike := _doubtful(found)):
-        text += f" Predictions for {some(unlike)} are doubtful: the spectra are unlike the assayed families'."
+        reasons.append(
+            f"Predictions for {some(unlike)} are doubtful: the spectra are unlike those of the assayed {words.groups}."
+        )
+    ranked = ranking["rank"].notna().sum()
+    if ranked > contenders:
+        reasons.append(f"{ranked - contenders:,} more are ranked for comparison, and are no candidates.")
     if ranked < len(ranking):
-        text += f" {len(ranking) - ranked:,} more cannot be ranked: nothing was measured on them."
-    return Verdict(Mark.YES, decision, text.strip())
+        traits = some(found.components.target)
+        reasons.append(f"{len(ranking) - ranked:,} more cannot be ranked: they have no value of {traits}.")
+    return Verdict(Mark.LIMITED if doubt or found.advice else Mark.YES, decision, *reasons)
+
+
+def _doubt_of_choice(found: Findings) -> str:
+    """Why the list is less sure than usual, or nothing."""
+    trial = found.lab.trial
+    words = trial.words
+    if trial.model.assumed_share:
+        return (
+            f"With one row for each {words.group}, genetics cannot be told from the plot. The values and the gain "
+            f"assume that {GENETIC_SHARE_OF_PREDICTED:.0%} of what the spectra predict is genetic, and "
+            f"{trial.model.assumed_share:.0%} of the rest. To estimate that, give each plot a row, or add --markers."
+        )
+    specific = trial.model.place("specific")
+    p = found.components.p if specific is None else found.lab.effects.p_value(0, specific)
+    if (p[found.decision.index.weights != 0] < 0.05).any() or (found.study and found.study.helps):
+        return ""
+    within = " within their populations" if trial.terms.population else ""
+    return (
+        f"This is a best guess. These data cannot rank the {words.groups}{within} with confidence: for no trait do "
+        "they differ by more than chance could make them."
+    )
 
 
 def _doubtful(found: Findings) -> np.ndarray:
@@ -127,7 +159,7 @@ def _certainty(found: Findings) -> str:
     decision, chance = found.decision, found.ranking.chance_top[found.ranking.selected]
     effects, count = decision.candidates.effects, len(chance)
     score, doubt = decision.index.coefficients @ effects.value, decision.index.errors(effects)[1].clip(1e-300)
-    above = ndtr((score - score[decision.candidates.known].mean()) / doubt)[decision.selected]
+    above = ndtr((score - score[decision.candidates.contenders].mean()) / doubt)[decision.selected]
     if count == 1:
         return (
             f"Its chance of truly being the best is {chance.sum():.0%}, and above average {above.sum():.0%}."
@@ -139,47 +171,66 @@ def _certainty(found: Findings) -> str:
     )
 
 
-def _expected_gain(found: Findings) -> str:
-    gains = found.gain[(found.decision.index.weights != 0) & (found.gain.gain != 0)]
+def _expected_gain(found: Findings) -> list[str]:
+    """The gain in the index's traits, over the checks too; then the change in the other traits."""
+    gain, weighted = found.gain, found.decision.index.weights != 0
+    if not gain.gain.any():
+        return ["No gain is expected, since all are kept."]
+    what = _unit_words(found)[0]
+    if found.decision.policy.unit == "individuals":
+        what = "individual's breeding value"
+    elif not found.decision.candidates.eligible.all():
+        what = "candidate"
+    text = f"Expected gain over the average {what}, in each trait's units: "
+    text += _changes(gain.target[weighted], gain.gain[weighted], gain.percent[weighted])
+    if "over_checks" in gain:
+        text += " Over the checks: "
+        text += _changes(
+            gain.target[weighted], gain.over_checks[weighted], gain.over_checks_percent[weighted]
+        )
+    if gain.gain[~weighted].any():
+        text += " Traits that are not selected for change too: "
+        text += _changes(gain.target[~weighted], gain.gain[~weighted], gain.percent[~weighted])
+    return [text]
+
+
+def _changes(traits: pd.Series, gains: pd.Series, percents: pd.Series) -> str:
     changes = [
-        f"{row.target} {'+' * (row.gain > 0)}{cell(row.gain)}"
-        + ("" if np.isnan(row.percent) else f" ({row.percent:+z.1f}%)")
-        for row in gains.head(_MOST_TRAITS).itertuples()
+        f"{trait} {'+' * (gain > 0)}{cell(gain)}" + ("" if np.isnan(percent) else f" ({percent:+z.1f}%)")
+        for trait, gain, percent in zip(traits, gains, percents, strict=True)
+        if gain
     ]
-    more = [f"{len(gains) - _MOST_TRAITS} more in gain.csv"] if len(gains) > _MOST_TRAITS else []
-    if not changes:
-        return "No gain is expected, since all are kept."
-    what = "family" if found.decision.policy.unit == "families" else "individual's breeding value"
-    return f"Expected gain over the average {what}, in each trait's units: {listed(changes + more)}."
+    if len(changes) > _MOST_TRAITS:
+        changes[_MOST_TRAITS:] = [f"{len(changes) - _MOST_TRAITS} more in gain.csv"]
+    return f"{listed(changes or ['none'])}."
 
 
 def _worth_of_spectra(found: Findings) -> list[str]:
     if not (study := found.study):
         return []
-    others = "a group's relatives" if found.held_out_sources else "other trees of the same family"
-    top = f"ith the lab values hidden, they found {study.top_found:.0%} of the lab's top fifth"
-    if study.helps:
+    model, words = found.lab.trial.model, found.lab.trial.words
+    p = _p_in_words(study.p)
+    accuracy = found.genetic_signal.accuracy[found.decision.index.weights != 0].mean()
+    worth = f"In the model that ranks, spectra alone give a family's genetic value with an accuracy of {accuracy:.2f}."
+    if not study.helps:
         return [
-            f"Spectra can rank families here: they predict the lab values of {others}, and not just of the tree that "
-            f"was scanned ({_p_in_words(study.p)}), so they count for whatever was not assayed. W{top}."
+            words.reworded(
+                "Spectra cannot rank families here, as far as this trial can show, so rely on the lab values. Chance "
+                f"could explain the genetic correlation between the two ({p}). {worth} They count only that far."
+            )
         ]
-    weight = study.signal.weight[found.decision.index.weights != 0].max()
-    say = "count for little in the ranking" if weight < _SLIGHT_WEIGHT else "count only in part"
-    reason = (
-        f"Whatever they say of the tree that was scanned, chance could explain how well they predict {others} "
-        f"({_p_in_words(study.p)})."
-    )
-    if study.p < 0.05:
-        few = (
-            "too few families were held out to try them"
-            if np.isnan(study.top_found)
-            else f"w{top}, as chance could"
+    others = "its relatives" if model.related else "other trees of the same family"
+    predict = f"the lab values of {others}, and not just of the tree that was scanned"
+    if model.assumed_share or study.joint.scans.copied:
+        predict = "the lab values of families that they did not learn from"
+        doubt = (
+            "If the spectra come from the same trees as those values, part of that may be their environment."
         )
-        reason = f"They see some of the genetics ({_p_in_words(study.p)}), but {few}."
-    return [
-        f"Spectra cannot rank families here, as far as this trial can show, so rely on the lab values. {reason} "
-        f"They {say}."
-    ]
+        worth = doubt if model.assumed_share else f"{worth} Each family's one spectrum counts once. {doubt}"
+    text = f"Spectra can rank families here: they predict {predict} ({p}). {worth}"
+    if not np.isnan(study.top_found):
+        text += f" With the lab values hidden, they found {study.top_found:.0%} of the lab's top fifth."
+    return [words.reworded(text)]
 
 
 def _worth_of_relatives(found: Findings) -> list[str]:
@@ -191,19 +242,19 @@ def _worth_of_relatives(found: Findings) -> list[str]:
     if np.isnan(relatives):
         return []
     text = (
-        f"For groups whose lab values were hidden, predictions from the {name} correlate with those values by "
-        f"{relatives:.2f}{mean}."
+        f"For {found.lab.trial.words.groups} whose lab values were hidden, predictions from the {name} correlate with "
+        f"those values by {relatives:.2f}{mean}."
     )
-    if "both" in sources and not np.isnan(sources["both"]):
+    if "ranking" in sources and not np.isnan(sources["ranking"]):
         text += (
-            f" Spectra alone reach {sources['spectra']:.2f} and both together {sources['both']:.2f}: the spectra add "
-            f"{sources['both'] - relatives:z.2f}, and the {name} {sources['both'] - sources['spectra']:z.2f}."
+            f" Spectra alone reach {sources['spectra']:.2f}, and the ranking, which has both, "
+            f"{sources['ranking']:.2f}: the spectra add {sources['ranking'] - relatives:z.2f} to the {name}."
         )
     return [text]
 
 
 def _spectra_sections(found: Findings) -> list[Section]:
-    if not found.study or not found.decision.index.variance.any():
+    if not found.study or not found.validation.index.variance.any():
         return []
     return [_genetic_signal(found), _held_out(found), _models(found), *_auxiliary(found)]
 
@@ -211,12 +262,12 @@ def _spectra_sections(found: Findings) -> list[Section]:
 def _relatives_sections(found: Findings) -> list[Section]:
     if not len(found.sources):
         return []
-    text = "Correlations between a group's own lab values, hidden in turn, and their prediction."
+    group = found.lab.trial.words.group
+    text = f"Correlations between each {group}'s own lab values, hidden in turn, and their prediction."
     if found.study:
         text += (
             " A spectrum from the same plot as the lab value shares that plot's surroundings, which flatters the "
-            "columns of the spectra and of both. The ranking leaves that part out: it uses only what relatives' "
-            "spectra have in common."
+            "columns of the spectra and of both. The ranking predicts the genetic value, without that part."
         )
     table = found.sources.rename(columns={"target": "trait", "ranking": "as ranked"})
     return [Section(f"What the {table.columns[1]} can predict", [text, _relatedness(found), table])]
@@ -229,7 +280,8 @@ def _relatedness(found: Findings) -> str:
         )
     if not found.relatedness:
         kin = ", but for their populations" if found.lab.trial.terms.population else ""
-        return f"With no pedigree or markers, the hidden families count as unrelated to the others{kin}."
+        groups = found.lab.trial.words.groups
+        return f"With no pedigree or markers, the hidden {groups} count as unrelated to the others{kin}."
     return (
         f"A hidden group's closest relative among those learnt from had a relationship of "
         f"{found.relatedness['closest']:.2f} on average, and all of them {found.relatedness['mean']:z.2f} (0.25 is a "
@@ -238,21 +290,23 @@ def _relatedness(found: Findings) -> str:
 
 
 def _genetic_signal(found: Findings) -> Section:
-    signal = found.genetic_signal
+    signal, words = found.genetic_signal, found.lab.trial.words
     table = pd.DataFrame(
         {
             "trait": signal.target,
             "genetic correlation": signal.genetic_correlation,
             "p": signal.p,
-            "weight of spectra": signal.weight,
+            "accuracy": signal.accuracy,
         }
     )
     text = (
-        "A tree's spectrum and its lab value share that tree's surroundings, so they can agree without telling "
-        "anything of its family. The genetic correlation leaves that out: it compares the spectra of some trees with "
-        "the lab values of their relatives in other plots. The weight is that correlation, discounted for its doubt; "
-        "at 0 the ranking ignores the spectra."
+        "One tree's spectrum and lab value share its surroundings, so they can agree without telling anything of its "
+        "family. The model that ranks therefore has each prediction from spectra as a trait of its own, and uses its "
+        "genetic correlation with the lab's trait. The accuracy is the correlation that this model expects between a "
+        "family's true value and its prediction from spectra alone."
     )
+    if found.lab.trial.model.assumed_share:
+        text += " With one row for each family, both figures rest on assumed genetic shares."
     if len(found.cross_block):
         across = found.cross_block.set_index("target").reindex(signal.target)
         table["other blocks, from spectra"] = across.spectra.to_numpy()
@@ -261,19 +315,21 @@ def _genetic_signal(found: Findings) -> Section:
             " The last two columns are how well one block's trees predict the family's lab values in the other "
             "blocks, as a correlation: from their spectra, and from assaying those same trees."
         )
-    formats = {"p": p_value, "weight of spectra": "{:.2f}".format}
+    text = words.reworded(text)
+    formats = {"p": p_value, "accuracy": "{:.2f}".format}
     return Section("Do the spectra see the genetics?", [text, PageTable(table, "genetic signal", formats)])
 
 
 def _held_out(found: Findings) -> Section:
-    plots, traits = [], found.components.target
+    plots = []
+    traits, words = found.components.target, found.lab.trial.words
     observed, predicted = found.validation.observed, found.validation.values("frcf_mtr")
-    for column in np.flatnonzero(found.decision.index.variance > 0)[:_MOST_PLOTS]:
+    for column in np.flatnonzero(found.validation.index.variance > 0)[:_MOST_PLOTS]:
         points = {"from the lab": observed[:, column], "from spectra": predicted[:, column]}
         plot = Plot(
             f"{traits[column]} held out",
-            f"{traits[column]}: each point is a family, predicted without its lab values.",
-            pd.DataFrame({"family": found.validation.families, **points}),
+            f"{traits[column]}: each point is one {words.group}, predicted without its lab values.",
+            pd.DataFrame({words.group: found.validation.families, **points}),
         )
         plot.name_points(*points.values())
         with drawing(plot, height=3.0) as axes:
@@ -297,11 +353,11 @@ def _held_out(found: Findings) -> Section:
     }
     table = scores[list(columns)].rename(columns=columns).reset_index(names="trait")
     repeats = len(found.validation.folds)
-    text = (
+    text = words.reworded(
         f"Each family's lab values were hidden in turn, {'once' if repeats == 1 else f'{repeats} times over'}, and "
-        "predicted from the spectra of the same trees. The typical error (RMSE) is in the trait's units. R² is 1 for "
-        "perfect predictions, and 0 for those no better than the mean. Gain captured is the share of the lab's own "
-        "gain that choosing by spectra achieved."
+        "predicted from its spectra. The typical error (RMSE) is in the trait's units. R² is 1 for perfect "
+        "predictions, and 0 for those no better than the mean. Gain captured is the share of the lab's own gain that "
+        "choosing by spectra achieved."
     )
     related = [] if len(found.sources) else [_relatedness(found)]
     return Section("How well spectra stand in for the lab", [text, *related, table, *plots])
@@ -360,7 +416,7 @@ def _ranking_section(found: Findings) -> Section:
     text = (
         f"{_goal(found)} Chance of top is how likely each is to belong among the truly best. A trait's column is the "
         "trial's mean plus a BLUP (best linear unbiased prediction): the measured departure from that mean, pulled "
-        "towards 0 as far as the evidence is weak. So a trait that hardly runs in families hardly moves the index."
+        "towards 0 as far as the evidence is weak. So a trait with a low heritability hardly moves the index."
     )
     return Section(
         "The ranking", [_ranking_plot(found, ranked), *_cut(ranked), text, _ranking_table(found, ranked)]
@@ -369,6 +425,7 @@ def _ranking_section(found: Findings) -> Section:
 
 def _cut(ranked: pd.DataFrame) -> list[str]:
     """A paragraph on the last one kept and the best one left, unless all are kept."""
+    ranked = ranked[ranked.chance_top.notna()]  # the candidates
     if ranked.selected.all():
         return []
     worded = _enough_digits(ranked["index"])
@@ -383,13 +440,15 @@ def _ranking_table(found: Findings, ranked: pd.DataFrame) -> PageTable:
     # A limit per family can pass over many, so those kept come first whatever their rank.
     ranked = ranked.sort_values("selected", ascending=False, kind="stable")
     who = _whereabouts(found, ranked)
+    if "candidate" in ranked:
+        who["entry"] = np.select([ranked.check, ranked.candidate], ["check", "candidate"], "other")
     standing = ranked[["rank", "selected", "assayed", "index", "chance_top"]]
     standing = standing.rename(columns={"selected": "keep", "chance_top": "chance of top"})
     after = ranked.columns.get_loc("assayed") + 1
     count = min(len(found.components), max(1, _MOST_TRAIT_CELLS // len(ranked)))
     traits = ranked.iloc[:, after : after + count].rename(columns=lambda name: name.replace("_", " "))
     formats = {name: _enough_digits(values) for name, values in traits.items()}
-    formats |= {"index": _enough_digits(ranked["index"]), "chance of top": "{:.0%}".format}
+    formats |= {"index": _enough_digits(ranked["index"]), "chance of top": _percent}
     table = pd.concat(
         [who.iloc[:, :1], standing.iloc[:, :2], who.iloc[:, 1:], standing.iloc[:, 2:], traits], axis=1
     )
@@ -400,10 +459,12 @@ def _whereabouts(found: Findings, ranked: pd.DataFrame) -> pd.DataFrame:
     """Each candidate's name, and the columns of the design that have one value for it, such as a tree's block."""
     trial = found.lab.trial
     if found.decision.policy.unit == "individuals":
-        names = pd.DataFrame({"individual": _row_names(ranked), "family": ranked.group})
+        names = pd.DataFrame({"individual": _row_names(ranked), trial.words.group: ranked.group})
         owners = trial.model.individuals[trial.model.individual_of]
+    elif found.decision.policy.unit == "parents":
+        return pd.DataFrame({"parent": ranked.group})
     else:
-        names = pd.DataFrame({"family": ranked.group})
+        names = pd.DataFrame({trial.words.group: ranked.group})
         owners = trial.factors.columns[trial.factors.group]
     design = pd.DataFrame(trial.factors.of_flags("sire", "population", "site", "block", "fixed", "random"))
     design = design.drop(columns=[trial.factors.group, *names], errors="ignore")
@@ -422,7 +483,10 @@ def _goal(found: Findings) -> str:
         for name, weight in zip(found.components.target, index.weights, strict=True)
         if weight
     ]
-    per = {"phenotypic": "standard deviation between trees", "blups": "standard deviation of the BLUPs"}
+    per = {
+        "phenotypic": f"standard deviation between {found.lab.trial.words.records}",
+        "blups": "standard deviation of the BLUPs",
+    }
     unit = "unit of the trait" if index.economic else per[found.decision.policy.index_sd]
     return f"The index rewards {'; '.join(wishes)}. Weights are per {unit}."
 
@@ -431,7 +495,6 @@ def _ranking_plot(found: Findings, ranked: pd.DataFrame) -> Plot:
     colours = np.select(
         [ranked.selected & ranked.assayed, ranked.selected, ranked.assayed], [BLUE, ORANGE, GREY], SKY
     )
-    unit = "individual" if found.decision.policy.unit == "individuals" else "family"
     rows = ranked[[ranked.columns[0], "index", "index_lower", "index_upper", "rank", "selected"]]
     cut = int(ranked["rank"][ranked.selected].max())
     line = " None below the dashed line is kept." if cut < len(ranked) else ""
@@ -439,7 +502,7 @@ def _ranking_plot(found: Findings, ranked: pd.DataFrame) -> Plot:
         "index",
         f"The index, with a {found.level:.0%} interval for each true value. 0 is the trial's mean.{line}",
         "index (economic worth)" if found.decision.index.economic else "index (standard deviations)",
-        rows.set_axis([unit, "index", "from", "to", "rank", "keep"], axis=1),
+        rows.set_axis([_unit_words(found)[0], "index", "from", "to", "rank", "keep"], axis=1),
         {BLUE: "keep", ORANGE: "keep, not assayed", GREY: "others", SKY: "others, not assayed"},
         colours,
         cut,
@@ -456,13 +519,20 @@ def _gain_section(found: Findings) -> Section:
             f"{found.level:.0%} from": gain.gain_lower,
             "to": gain.gain_upper,
             "trial's mean": gain["mean"],
+            "selected for": found.decision.index.weights != 0,
         }
     )
+    if "over_checks" in gain:
+        table["over the checks"] = gain.over_checks
+        table["checks' mean"] = gain.checks_mean
     text = "How far those kept are expected to lie above the average candidate, in the trait's units. "
     if found.decision.policy.unit == "individuals":
         text += "It is their mean breeding value, which the offspring of crosses among them inherit."
+    elif found.decision.policy.unit == "parents":
+        text += "It is their mean general combining ability. A cross between two of them gains twice that."
     else:
-        text += "It is what new plants of these same families would show, on sites like the trial's."
+        groups = found.lab.trial.words.groups
+        text += f"It is what new plants of these same {groups} would show, on sites like the trial's."
     return Section("Expected gain", [text, table])
 
 
@@ -473,6 +543,10 @@ def _sensitivity(found: Findings) -> list[Section]:
     still = rows.still_selected.map(f"{{:,}} of {found.ranking.selected.sum():,}".format)
     table = pd.DataFrame({"weight doubled": rows.doubled, "still kept": still})
     return [Section("Does the choice depend on the weights?", [table])]
+
+
+def _percent(share: float) -> str:
+    return "" if np.isnan(share) else f"{share:.0%}"
 
 
 def _enough_digits(values: pd.Series) -> Callable[[float], str]:

@@ -25,6 +25,7 @@ class LabValues:
     ratios: np.ndarray  # (traits, 2) family and family×block variance over the residual's
     seed: int
     partition: np.ndarray  # (families,) the outer folds that it comes from, so that learners can share work
+    adjusted: bool = False  # whether the values are less the design's effects, as this fit estimates them
 
     @property
     def assayed_share(self) -> np.ndarray:

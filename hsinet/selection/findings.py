@@ -28,6 +28,7 @@ class Findings:
     held_out_sources: Sources | None
     relatedness: Mapping[str, float]  # of held-out groups to training ones
     schemes: Mapping[str, np.ndarray]  # factors on the traits' weights
+    advice: Sequence[str]  # on checks and candidates that no flag names
 
     @property
     def notes(self) -> list[str]:
@@ -40,6 +41,11 @@ class Findings:
     @property
     def variances(self) -> pd.DataFrame:
         return self.lab.variances
+
+    @cached_property
+    def covariances(self) -> pd.DataFrame:
+        """Between the traits, and with their predictions from spectra, in the model that ranks."""
+        return self.study.joint.covariances(self.lab) if self.study else self.lab.covariances
 
     @property
     def blups(self) -> pd.DataFrame:
@@ -73,9 +79,9 @@ class Findings:
 
     @cached_property
     def family_ranking(self) -> pd.DataFrame:
-        """The ranking of the families, where ``ranking`` is of individuals."""
+        """The ranking of the families, where ``ranking`` is of individuals or parents."""
         index, policy = self.decision.family_index, self.decision.policy
-        if policy.unit == "families":
+        if policy.keeps_groups:
             return pd.DataFrame()
         policy = replace(policy, unit="families", max_per_family=None)
         return Decision.of(self.lab, index, policy, self.decision.untested, self.study).ranking()

@@ -38,6 +38,7 @@ class Index:
     correlation: np.ndarray  # (traits, traits) of the BLUPs, and taken to be that of their errors
     keep: np.ndarray  # () the share of the families to select; from 1 up, their count
     economic: np.ndarray = field(default_factory=lambda: np.array(False))  # () a sum, not a weighted mean
+    is_share: np.ndarray = field(default_factory=lambda: np.array(False))  # (traits,) of a yes-or-no trait
 
     @classmethod
     def of(cls, trial: Trial, lab: "TrialFit", weights: np.ndarray, per: str, keep: float) -> "Index":
@@ -53,7 +54,17 @@ class Index:
         np.fill_diagonal(correlation, 1)
         hidden = _hidden_variance(variances, trial.cells.count)
         economic = np.array(per == "unit")
-        return cls(weights, lab.mean, spread, variances[:, 0], hidden, correlation, np.array(keep), economic)
+        return cls(
+            weights,
+            lab.mean,
+            spread,
+            variances[:, 0],
+            hidden,
+            correlation,
+            np.array(keep),
+            economic,
+            trial.yes_or_no,
+        )
 
     @property
     def coefficients(self) -> np.ndarray:
@@ -67,9 +78,19 @@ class Index:
 
     def errors(self, effects: Estimates) -> tuple[np.ndarray, np.ndarray]:
         """The standard errors of ``effects`` (traits, candidates), and of their index (candidates,)."""
-        errors = np.sqrt(effects.pev + self.hidden[:, None] * (1 - effects.reliability) ** 2)
+        hidden = self.hidden[:, None] * (1 - effects.reliability) ** 2
+        if effects.error_covariance is None or effects.doubt is None:
+            errors = np.sqrt(effects.pev + hidden)
+            return errors, self._error_of_index(errors)
+        covariance = effects.error_covariance + effects.doubt
+        of_index = (
+            covariance @ self.coefficients @ self.coefficients + self._error_of_index(np.sqrt(hidden)) ** 2
+        )
+        return np.sqrt(np.einsum("ntt->tn", covariance).clip(0) + hidden), np.sqrt(of_index.clip(0))
+
+    def _error_of_index(self, errors: np.ndarray) -> np.ndarray:
         weighted = errors.T * self.coefficients
-        return errors, np.sqrt(((weighted @ self.correlation) * weighted).sum(1).clip(0))
+        return np.asarray(np.sqrt(((weighted @ self.correlation) * weighted).sum(1).clip(0)))
 
 
 def _hidden_variance(variances: np.ndarray, count: np.ndarray) -> np.ndarray:
@@ -100,12 +121,20 @@ class Candidates:
     known: np.ndarray  # (candidates,) whether anything speaks for or against it
     effects: Estimates  # (traits, candidates)
     facts: Mapping[str, np.ndarray]  # the ranking's last columns
+    eligible: np.ndarray  # (candidates,) whether it may be kept: checks and retired varieties may not
+    check: np.ndarray  # (candidates,)
     # Those without a row in the table, as individuals of the kinship. Among families, they come last.
     untested: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
+    @property
+    def contenders(self) -> np.ndarray:
+        """(candidates,) those among which the choice is made."""
+        return np.asarray(self.known & self.eligible)
+
     def chosen(self, score: np.ndarray, count: int, max_per_family: int | None = None) -> np.ndarray:
         """(candidates,) the ``count`` highest, passing over those whose family is full. None, if all are equal."""
-        order = np.flatnonzero(self.known)[np.argsort(-score[self.known], kind="stable")]
+        contenders = self.contenders
+        order = np.flatnonzero(contenders)[np.argsort(-score[contenders], kind="stable")]
         if max_per_family:
             family = self.family[order]
             order = order[(pd.Series(family).groupby(family).cumcount() < max_per_family) | (family < 0)]
@@ -123,26 +152,36 @@ def ranking(
 ) -> pd.DataFrame:
     """The candidates from the best down, indexed by their places in ``candidates``.
 
-    One of which nothing is known is last and has no rank; so has every one if the index is flat.
+    One of which nothing is known is last and has no rank; so has every one if the index is flat. One that may not
+    be kept has a rank, but no chance of the top.
     """
     score = index.coefficients @ candidates.effects.value + 0.0
     errors, doubt = index.errors(candidates.effects)
-    count, reach = index.count(int(candidates.known.sum())), NormalDist().inv_cdf((1 + level) / 2)
+    contenders = candidates.contenders
+    count = index.count(int(contenders.sum()))
+    reach = NormalDist().inv_cdf((1 + level) / 2)
     selected = candidates.chosen(score, count, max_per_family)
     ranked, chance = candidates.known & selected.any(), np.full(len(score), np.nan)
     if ranked.any():
-        chance[ranked] = _chance_of_top(score[ranked], doubt[ranked], count)
+        chance[contenders] = _chance_of_top(score[contenders], doubt[contenders], count)
 
     rank = pd.Series(score).where(ranked).rank(ascending=False, method="first").astype("Int64")
     first = {**candidates.names, "rank": rank, "index": score}
     first |= {"selected": selected, "assayed": candidates.assayed}
     later = {"index_lower": score - reach * doubt, "index_upper": score + reach * doubt, "chance_top": chance}
-    taken = {*first, *later, *candidates.facts}
+    facts = dict(candidates.facts)
+    if not candidates.eligible.all():
+        facts |= {"candidate": candidates.eligible, "check": candidates.check}
+    taken = {*first, *later, *facts}
     labels = [f"{trait} (trait)" if trait in taken else trait for trait in traits]
     values = index.mean[:, None] + candidates.effects.value
-    for label, value, margin in zip(labels, values, reach * errors, strict=True):
-        later |= {f"{label}_lower": value - margin, f"{label}_upper": value + margin}
-    columns = [*first.items(), *zip(labels, values, strict=True), *later.items(), *candidates.facts.items()]
+    bounds = np.stack([values, values - reach * errors, values + reach * errors])
+    is_share = np.broadcast_to(index.is_share, len(traits))
+    bounds[:, is_share] = bounds[:, is_share].clip(0, 1)
+    values = bounds[0]
+    for label, lower, upper in zip(labels, bounds[1], bounds[2], strict=True):
+        later |= {f"{label}_lower": lower, f"{label}_upper": upper}
+    columns = [*first.items(), *zip(labels, values, strict=True), *later.items(), *facts.items()]
     table = pd.concat([pd.Series(column, name=name) for name, column in columns], axis=1)
     return table.sort_values("rank", kind="stable")
 

@@ -30,19 +30,30 @@ from hsinet.selection.base_learners import FittedJob
 from hsinet.selection.family_scale import Calibration, shrinkage
 from hsinet.selection.frcf import MultiTaskHead, Stack
 from hsinet.selection.index import Candidates, Index, ranking
+from hsinet.selection.scans import Scans
 
 
 @dataclass(frozen=True)
 class GeneticLink:
-    """From trees' predictions to their families' genetic effects, as far as the training trial bore that out."""
+    """From trees' predictions to their families' genetic effects, at the covariances of the fit that ranked.
 
-    calibration: Calibration
-    weight: np.ndarray  # (traits,) the genetic correlation of predictions and lab values
+    The predictions are rotated into *variates* that correlate neither between families nor within them. Each has
+    its own BLUP, and a trait's effect is a weighted sum of those.
+    """
+
+    rotation: np.ndarray  # (traits, variates)
+    calibration: Calibration  # gives the variates' BLUPs
+    slopes: np.ndarray  # (variates, traits)
+    explained: np.ndarray  # (variates, traits) the share of a trait's genetic variance that a variate's has
 
     def __call__(self, predicted: np.ndarray, design: Design) -> tuple[np.ndarray, np.ndarray]:
         """The effects and their reliabilities (families, traits), for trees in new blocks."""
-        effects = self.calibration(predicted, design, same_blocks=False)
-        return effects, self.weight**2 * shrinkage(design, self.calibration.ratios)
+        blups = self.calibration(predicted @ self.rotation, design, same_blocks=False)
+        return blups @ self.slopes, self.reliability(design)
+
+    def reliability(self, design: Design) -> np.ndarray:
+        """(families, traits) of effects that rest on these trees' spectra alone."""
+        return np.asarray(shrinkage(design, self.calibration.ratios) @ self.explained)
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,13 +100,14 @@ class SelectionModel:
         )
         if not trial.scanned.any():
             raise InputError(f"{table.source} has no row with both a family and a spectrum.")
-        x, design = trial.spectra[trial.scanned], trial.design[trial.scanned]
+        scans = Scans.of(trial)
+        x, design = trial.spectra[scans.counted], scans.design(trial)
 
         base = np.empty((len(self.library), len(x), len(self.targets)))
         for predicted, jobs in zip(base, self.library, strict=True):
             for job in jobs:
                 predicted[:, job.traits] = job(x)
-        features = np.hstack([*base, trial.auxiliary[trial.scanned]])
+        features = np.hstack([*base, trial.auxiliary[scans.counted]])
         if self.link:
             effects, reliability = self.link(self.stack.for_trees(features, self.index.mean), design)
         else:
@@ -107,7 +119,9 @@ class SelectionModel:
             np.zeros(len(families), bool),
             trial.scans > 0,
             Estimates(effects.T, variance * (1 - reliability.T), variance),
-            {"trees_scanned": trial.scans, "outside": self.outside(trial)},
+            {"trees_scanned": scans.per_family, "outside": self.outside(trial)},
+            eligible=np.ones(len(families), bool),
+            check=np.zeros(len(families), bool),
         )
         ranked = ranking(candidates, self.targets, self.index, level).reset_index(drop=True)
         if ranked["rank"].isna().all():
@@ -185,8 +199,15 @@ def load_selection(saved: SavedModel, kinds: Kinds) -> SelectionModel:
         *(saved.arrays[f"stack/{name}"] for name in ("blocks", "gate", "usual_shrinkage")),
     )
     link = None
-    if saved.under("link/"):
-        link = GeneticLink(calibration("link/calibration/"), saved.arrays["link/weight"])
+    if arrays := saved.under("link/"):
+        if (
+            "weight" in arrays
+        ):  # version 0.2 linked each trait to its own prediction, by a genetic correlation
+            identity = np.eye(len(arrays["weight"]))
+            arrays = {"rotation": identity, "slopes": identity, "explained": np.diag(arrays["weight"] ** 2)}
+        link = GeneticLink(
+            arrays["rotation"], calibration("link/calibration/"), arrays["slopes"], arrays["explained"]
+        )
     return SelectionModel(
         described["targets"],
         tuple(described["columns"]),

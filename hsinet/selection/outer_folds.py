@@ -1,7 +1,7 @@
 """Run FRCF-MTR and its comparators on every outer fold, and once more on all assayed families."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple, cast
 
@@ -21,6 +21,7 @@ from hsinet.training.dispatch import Dispatcher
 
 FRCF = "frcf_mtr"
 _FLOATS_AT_ONCE = 2**24  # of one base learner's predictions
+_LARGE_DESIGN_EFFECTS = 0.5  # their variance, over the phenotypic
 
 
 @dataclass
@@ -31,12 +32,10 @@ class FoldResults:
     baseline: np.ndarray  # (repeats, families, traits) that mean, for the fold that held the family out
     candidates: np.ndarray  # (repeats, families, traits) FRCF-MTR's mean over each repeat's folds
     by_block: np.ndarray  # (traits, families, blocks) held out, from one block's trees; NaN if none
-    trees: dict[
-        str, np.ndarray
-    ]  # by FRCF-MTR, (scanned trees, traits) from the folds that did not learn their family
-    first_partition: dict[
-        str, list[np.ndarray]
-    ]  # likewise from each fold of one repeat; kept only with relatives
+    # By FRCF-MTR, (scanned trees, traits): the mean of the folds that did not learn a tree's family.
+    trees: dict[str, np.ndarray]
+    # By FRCF-MTR, the same from each fold of one repeat. It is kept only with relatives.
+    first_partition: dict[str, list[np.ndarray]]
     gates: list[pd.DataFrame] = field(default_factory=list)
     targets: list[pd.DataFrame] = field(default_factory=list)
 
@@ -84,7 +83,8 @@ def run_folds(
     times, times_unseen = np.zeros(by_block.shape[1:]), np.zeros((len(design.family), 1))
 
     final = refit(list(members))
-    labs = (_lab_values(trial, design, samples.y, reference, member, method) for member in (*members, final))
+    adjusted = method.on_trees and _design_matters(trial, reference)
+    labs = (_lab_values(trial, design, reference, member, method, adjusted) for member in (*members, final))
     fits = _fold_fits(library, samples, labs, len(members) + 1, added, method, dispatcher)
     for member, (lab, base, _, stacks) in zip(members, fits, strict=False):
         (features, stack), held = stacks[FRCF], ~member.train
@@ -100,6 +100,7 @@ def run_folds(
         times_unseen += unseen
         for name, (columns, fitted) in stacks.items():
             departures = fitted.for_trees(columns, lab.mean)
+            departures -= departures.mean(0)  # a fold that holds out good families predicts all too low
             folds.trees[name] += unseen * departures
             if trial.model.related and member.repeat == 0:
                 folds.first_partition[name].append(departures)
@@ -119,20 +120,28 @@ def run_folds(
     return folds, FinalFit([last.jobs[learner] for learner in library.stacked], *last.stacks[FRCF], last.lab)
 
 
+def _design_matters(trial: Trial, fit: TrialFit) -> bool:
+    """Whether sites, blocks or the field move a trait so much that a calibration should learn from adjusted values."""
+    variance = np.nanvar(trial.values - fit.adjusted(), 0)
+    return bool((variance > _LARGE_DESIGN_EFFECTS * fit.phenotypic_variance).any())
+
+
 def _lab_values(
-    trial: Trial, design: Design, values: np.ndarray, reference: TrialFit, member: Member, method: Method
+    trial: Trial, design: Design, reference: TrialFit, member: Member, method: Method, adjusted: bool
 ) -> LabValues:
     """One fold's lab values. Families that have no spectra are never held out: they count for the BLUPs alone."""
     effects = reference
     if method.refit_blups and not member.train.all():
         [effects] = trial.refits(member.train[None])
     paired = (trial.assays > 0) & (member.train & (trial.scans > 0))[:, None]
-    values = np.where(member.train[design.family, None], values, np.nan)
+    values = effects.adjusted() if adjusted else trial.values
+    values = np.where(member.train[design.family, None], values[trial.scanned], np.nan)
     training = np.bincount(design.family, ~np.isnan(values).all(1), design.families) > 0
     ratios = variance_ratios(effects)
     targets = np.where(paired & training[:, None], effects.merit.value.T, np.nan)
+    partition = cast(np.ndarray, member.outer)
     return LabValues(
-        design, training, values, targets, effects.mean, ratios, member.seed, cast(np.ndarray, member.outer)
+        design, training, values, targets, effects.mean, ratios, member.seed, partition, adjusted
     )
 
 
@@ -152,7 +161,7 @@ def _fold_fits(
         while batch := list(islice(labs, size)):
             predicted, fitted = {}, {}
             for learner in learners:
-                predicted[learner], fitted[learner] = cross_fit(learner, samples, batch, dispatcher)
+                predicted[learner], fitted[learner] = _cross_fit(learner, samples, batch, dispatcher)
                 advance(len(batch))
             base = [{learner: predicted[learner][at] for learner in learners} for at in range(len(batch))]
             stacks = {}
@@ -164,6 +173,16 @@ def _fold_fits(
             for at, lab in enumerate(batch):
                 yield _FoldFit(lab, base[at], fitted, {name: folds[at] for name, folds in stacks.items()})
                 advance(1)
+
+
+def _cross_fit(
+    learner: BaseLearner, samples: Samples, labs: Sequence[LabValues], dispatcher: Dispatcher
+) -> tuple[np.ndarray, list[FittedJob]]:
+    """As :func:`cross_fit`. Adjusted values differ between folds, which then cannot share a pack."""
+    if not labs[0].adjusted:
+        return cross_fit(learner, samples, labs, dispatcher)
+    fits = [cross_fit(learner, replace(samples, y=lab.values), [lab], dispatcher) for lab in labs]
+    return np.concatenate([predicted for predicted, _ in fits]), fits[-1][1]
 
 
 def _record(folds: FoldResults, trial: Trial, member: Member, lab: LabValues, stack: Stack) -> None:

@@ -15,8 +15,8 @@ from hsinet.evaluation.metrics import regression_scores
 from hsinet.evaluation.resampling import benjamini_hochberg, bootstrap_interval, sign_flip_test
 from hsinet.evaluation.splits import Member
 from hsinet.progress import progress
-from hsinet.selection.genetic_signal import GeneticSignal
 from hsinet.selection.index import MEASURES, Index, selection_measures
+from hsinet.selection.joint_model import JointModel
 from hsinet.selection.outer_folds import FoldResults
 
 MOST_GROUPS_COMPARED = 8_000  # pair by pair
@@ -206,7 +206,7 @@ class Sources:
     """Held-out groups' own lab values, and their predictions from each source, on one partition.
 
     The sources are ``markers``, ``kinship`` or ``pedigree``; with spectra also ``spectra``, ``both``, and ``ranking``,
-    which joins the two as the ranking does: it leaves out the part of a spectrum that relatives do not share.
+    which is the model that ranks: it predicts the genetic value, without the plot's environment that ``both`` has.
     """
 
     families: np.ndarray  # (families,) names
@@ -218,7 +218,12 @@ class Sources:
 
     @classmethod
     def of(
-        cls, trial: Trial, lab: TrialFit, members: Sequence[Member], spectral: Sequence[np.ndarray] = ()
+        cls,
+        trial: Trial,
+        lab: TrialFit,
+        members: Sequence[Member],
+        joint: JointModel | None = None,
+        spectral: Sequence[np.ndarray] = (),
     ) -> "Sources":
         """``spectral`` holds each member's predictions (trees, traits), which never saw its held-out families."""
         relatives = trial.terms.relatives_from
@@ -229,8 +234,8 @@ class Sources:
             for place, member in enumerate(members):
                 held, [fit] = ~member.train, trial.refits(member.train[None])
                 found = {relatives: fit.merit.value.T}
-                if spectral:
-                    found |= _with_spectra(trial, member.train, fit, spectral[place])
+                if joint:
+                    found |= _with_spectra(trial, member.train, fit, joint, spectral[place])
                 for source, values in found.items():
                     predicted.setdefault(source, np.full(observed.shape, np.nan))[held] = values[held]
                 fold[held], baseline[held] = member.fold, fit.mean
@@ -254,19 +259,21 @@ class Sources:
 
 
 def _with_spectra(
-    trial: Trial, train: np.ndarray, lab: TrialFit, predicted: np.ndarray
+    trial: Trial, train: np.ndarray, lab: TrialFit, joint: JointModel, predicted: np.ndarray
 ) -> dict[str, np.ndarray]:
     """One fold's predictions (families, traits). For ``both``, relatives predict what the spectra leave unexplained."""
-    values = np.where(train[trial.design.family, None], trial.values, np.nan)
-    signal = GeneticSignal.of(trial, predicted, values, lab)
-    x, y = signal.all_trees.adjusted(), lab.adjusted() - lab.mean
-    x = np.where(np.isnan(predicted), np.nan, x - np.nanmean(x + 0 * y, 0))
+    values = np.where(np.append(train, True)[trial.model.design.family, None], trial.records, np.nan)
+    # A hidden group has no lab value at all, so other traits would add little to repay their time.
+    ranking = JointModel.of(trial, joint.scans, values, predicted, replace(joint.settings, traits="separate"))
+    y = lab.adjusted() - lab.mean
+    x = predicted if joint.scans.one_a_family else trial.fit(predicted).adjusted()
+    x = x - np.nanmean(x + 0 * y, 0)
     explained = x * np.nansum(x * y, 0).clip(0) / np.nansum(x**2 + 0 * y, 0).clip(1e-300)
     spectra = _family_means(trial, explained)
     return {
         "spectra": spectra,
         "both": spectra + trial.fit(y - np.nan_to_num(explained)).merit.value.T,
-        "ranking": signal.added_to(lab.merit, (trial.assays > 0).T & train, lambda fit: fit.merit).value.T,
+        "ranking": ranking.estimates(lambda fit: fit.merit).value.T,
     }
 
 

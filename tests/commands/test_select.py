@@ -38,14 +38,13 @@ def run(table, tmp_path_factory):
 def test_the_ranking_follows_from_the_blups_the_directions_and_the_weights(run):
     result, folder = run
     ranking = pd.read_csv(folder / "ranking.csv")
+    assert "sapwood_lignin (spectra)" in set(pd.read_csv(folder / "covariances.csv").trait_2)
     assert list(ranking)[:8] == ["group", "rank", "index", "selected", "assayed", *TRAITS]
     assert list(ranking["rank"]) == list(range(1, 27)) and ranking["index"].is_monotonic_decreasing
     assert list(ranking.selected) == [True] * 6 + [False] * 20
-    blups = result.blups.pivot(index="group", columns="target", values="blup")[TRAITS]
-    assayed = ranking[ranking.assayed].set_index("group").loc[blups.index]
-    np.testing.assert_allclose(assayed[TRAITS], blups + result.components["mean"].to_numpy())
+    blups = ranking[TRAITS] - result.components["mean"].to_numpy()
     sd = result.components[["var_group", "var_group_block", "var_residual"]].sum(axis=1).to_numpy() ** 0.5
-    np.testing.assert_allclose(assayed["index"], blups / sd @ [-1, -1, 2] / 4)
+    np.testing.assert_allclose(ranking["index"], blups / sd @ [-1, -1, 2] / 4)
     widths = (ranking.index_upper - ranking.index_lower).groupby(ranking.assayed)
     assert 0 < widths.max()[True] < widths.min()[False]
     assert ranking[["selection_frequency", "chance_top"]].sum().tolist() == pytest.approx([6, 6])
@@ -130,6 +129,10 @@ def test_the_papers_anchor_matches_a_scikit_learn_loop_and_its_run_can_be_loaded
     result = selected(table, PAPER, out=tmp_path / "run")
     assert len(result.model.library) == 9 and result.gates.weight.max() <= 0.75
     assayed = result.ranking[result.ranking.assayed][TRAITS]
+    blups = result.blups.pivot(index="group", columns="target", values="blup").loc[
+        result.ranking.group[assayed.index]
+    ]
+    np.testing.assert_allclose(assayed, blups[TRAITS] + result.components["mean"].to_numpy())
     scaled = (assayed - result.components["mean"].to_numpy()) / assayed.std()
     np.testing.assert_allclose(result.ranking["index"][assayed.index], scaled.mean(axis=1))
     pd.testing.assert_frame_equal(hsinet.load(tmp_path / "run").predict(table), result.model.predict(table))

@@ -180,8 +180,8 @@ def test_no_single_scan_switches_off_the_spectra(row):
     signal = np.polyfit(table["lignin"][known], spectra[known], 1)[0]
     odd = changed(table, row, bands(table), spectra[row] + 60 * table["lignin"].std() * signal)
     clean, result = run("select", changed(table, row, bands(table), np.nan)), run("select", odd)
-    assert result.study.signal.weight == pytest.approx(clean.study.signal.weight, abs=0.05)
-    assert clean.study.signal.weight > 0.5
+    assert result.genetic_signal.accuracy[0] == pytest.approx(clean.genetic_signal.accuracy[0], abs=0.05)
+    assert clean.genetic_signal.accuracy[0] > 0.5
     values = [each.ranking.set_index("group")["lignin"].sort_index()[:6] for each in (clean, result)]
     assert np.abs(values[0] - values[1]).max() < 0.2 * values[0].std()
     assert repr(table.loc[row, "id"]) in result.notes[-1]
