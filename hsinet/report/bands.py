@@ -148,7 +148,7 @@ def _verdict(target: str, rows: pd.DataFrame, unseen: str) -> str:
         f"spaced bands and {shown[FULL]} for the full spectrum."
     )
     if _loses_accuracy(rows):
-        text += " So few bands lose accuracy."
+        text += " The full spectrum does better."
     if errors[CHOSEN] >= errors[EVEN]:
         text += " Evenly spaced bands do as well."
     return text
