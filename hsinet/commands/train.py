@@ -266,12 +266,12 @@ class Run(HasPage):
         sentences = []
         for target, scores in list(self.metrics["by_scan"][self.name].items())[:DETAILED_TARGETS]:
             if "accuracy" in scores:
-                result = f"{self.name} is right for {scores['accuracy']:.1%}"
+                result = f"is right for {scores['accuracy']:.1%}"
             else:
-                result = f"the RMSE is {cell(scores['rmse'])} and R² is {cell(scores['r2'])}"
+                result = f"has an RMSE of {cell(scores['rmse'])} and an R² of {cell(scores['r2'])}"
             sentences.append(
-                f"Each {scores['unit']} has one {target}. With its rows' predictions averaged, {result}, over "
-                f"{scores['count']:,} of them."
+                f"For {target}, the mean prediction of each {scores['unit']} {result} "
+                f"({self.name}, {scores['count']:,} held out)."
             )
         return [" ".join(sentences)] if sentences else []
 

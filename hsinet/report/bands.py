@@ -80,6 +80,7 @@ def decision(scores: pd.DataFrame, enough: Bands, keep: str, group_column: str |
     opening = Verdict(
         Mark.YES if is_clear else Mark.LIMITED,
         f"Use {_count(len(enough))}: {listed(enough.headers)}{unit}.",
+        "" if is_clear else "With so few bands, accuracy is lost.",
         f"More bands, up to {most}, gain little." if len(enough) < most else "",
     )
     paragraphs = [

@@ -78,4 +78,4 @@ def test_pixels_are_also_scored_by_scan(table):
     votes = rows["grade"].groupby(["repeat", "group"])
     is_right = (votes["p_high"].mean() > 0.5) == (votes["observed"].first() == "high")
     assert by_scan["grade"]["accuracy"] == pytest.approx(is_right.mean())
-    assert "Each scan has one grade" in " ".join(run.answer())
+    assert "For grade, the mean prediction of each scan is right" in " ".join(run.answer())
