@@ -12,7 +12,7 @@ from hsinet.breeding.design_check import check_design
 from hsinet.breeding.diagnostics import SiteOrders
 from hsinet.breeding.family_model import Estimates
 from hsinet.breeding.from_table import may_be_plots_of_crosses, trial_of
-from hsinet.breeding.joint import JointFit, correlations_of, fit_jointly
+from hsinet.breeding.joint import JointFit, correlations_of, fit_jointly, refuse_too_large
 from hsinet.breeding.mixed_model import SeparateFit, TrialFit, bootstrap_within_families
 from hsinet.breeding.model_choice import (
     with_field_if_better,
@@ -120,6 +120,9 @@ class TrialAnalysis:
             tests = np.repeat([[0], [1], [np.nan]], len(trial.traits), 1)
             return cls._of(trial, trial.fit(), settings, 1.0, rows.notes, tests)
 
+        is_joint = settings.traits == "joint" and len(trial.traits) > 1
+        if is_joint:
+            refuse_too_large(trial.model, len(trial.traits))
         trial, separate = _fit_estimable(trial, rows)
         is_too_alike = separate.residual < _LEAST_RESIDUAL * separate.variances[:, 0]
         if is_too_alike.any() and may_be_plots_of_crosses(rows, trial.terms):
@@ -127,12 +130,12 @@ class TrialAnalysis:
             crosses = trial_of(rows, trial.traits, trial.terms.as_crosses(), trial.auxiliary_names)
             return cls.fit(crosses, rows, settings)
         as_asked = separate  # a field would hide a term that is missing
-        trial, separate = with_field_if_better(trial, separate, rows.note)
+        trial, separate = with_field_if_better(trial, separate, is_joint, rows.note)
         check_design(trial, as_asked, rows)
         if settings.residual == "auto":
-            trial, separate = with_residuals_by_site_if_better(trial, separate, rows.note)
+            trial, separate = with_residuals_by_site_if_better(trial, separate, is_joint, rows.note)
         effects: TrialFit = separate
-        if settings.traits == "joint" and len(trial.traits) > 1:
+        if is_joint and len(trial.traits) > 1:
             effects = fit_jointly(trial.model, trial.records, shrinkage=settings.shrinkage, separate=separate)
         bounds, p = separate.share_interval(settings.level)
         if settings.interval == "within_families":

@@ -112,6 +112,11 @@ def fit_jointly(
     return JointFit(model, own, search, centre, unit, np.arange(traits))
 
 
+def refuse_too_large(model: MixedModel, traits: int) -> None:
+    """Raise :class:`TooLarge`, before anything is fitted, if so many traits cannot be fitted together."""
+    _layout(_with_knots_for(model, traits), traits, False)
+
+
 class Covariances(NamedTuple):
     """One model's parameters."""
 

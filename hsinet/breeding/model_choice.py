@@ -13,6 +13,7 @@ from scipy.special import chdtrc
 from hsinet.breeding.covariances import indicators
 from hsinet.breeding.elimination import TooLarge
 from hsinet.breeding.from_table import Note
+from hsinet.breeding.joint import refuse_too_large
 from hsinet.breeding.mixed_model import SeparateFit
 from hsinet.breeding.model_terms import fields_of, with_field
 from hsinet.breeding.trial import Trial
@@ -23,7 +24,9 @@ _LEAST_FALL = 6.0  # of the deviance, by a field. Chance gives that in about one
 _P_OF_EQUAL_SITES = 0.01
 
 
-def with_field_if_better(trial: Trial, fit: SeparateFit, note: Note) -> tuple[Trial, SeparateFit]:
+def with_field_if_better(
+    trial: Trial, fit: SeparateFit, is_joint: bool, note: Note
+) -> tuple[Trial, SeparateFit]:
     """The trial and its fit, with a trend along columns that are named like positions if that fits better."""
     factors = trial.factors
     columns = factors.of_flags("row", "column")
@@ -38,9 +41,8 @@ def with_field_if_better(trial: Trial, fit: SeparateFit, note: Note) -> tuple[Tr
     if not is_grid or fields_of(factors, positions) is None:
         return trial, fit
     other = trial.with_model(with_field(trial.model, factors, trial.terms))
-    try:
-        other_fit = other.fit()
-    except TooLarge:
+    other_fit = _fit_within_limits(other, is_joint)
+    if other_fit is None:
         note(f"No trend is fitted along {some(columns)}, since the model would be too large.")
         return trial, fit
     is_better = fit.deviance - other_fit.deviance > _LEAST_FALL + 2 * np.log(len(trial.traits))
@@ -53,6 +55,16 @@ def with_field_if_better(trial: Trial, fit: SeparateFit, note: Note) -> tuple[Tr
     return replace(other, factors=replace(factors, used=factors.used | set(columns))), other_fit
 
 
+def _fit_within_limits(trial: Trial, is_joint: bool) -> SeparateFit | None:
+    """None if the model is too large, or will be so once its traits are fitted together."""
+    try:
+        if is_joint:
+            refuse_too_large(trial.model, len(trial.traits))
+        return trial.fit()
+    except TooLarge:
+        return None
+
+
 def with_residuals_by_site(trial: Trial) -> Trial:
     """The trial in which each site has its own residual variance, if there are several."""
     sites = len(trial.model.sites)
@@ -63,7 +75,9 @@ def with_residuals_by_site(trial: Trial) -> Trial:
     return trial.with_model(replace(trial.model, residual_by_site=sites > 1))
 
 
-def with_residuals_by_site_if_better(trial: Trial, fit: SeparateFit, note: Note) -> tuple[Trial, SeparateFit]:
+def with_residuals_by_site_if_better(
+    trial: Trial, fit: SeparateFit, is_joint: bool, note: Note
+) -> tuple[Trial, SeparateFit]:
     """The trial and its fit, with a residual variance for each site if they differ and each is well known."""
     model = trial.model
     if not 2 <= len(model.sites) <= MOST_RESIDUALS:
@@ -80,7 +94,9 @@ def with_residuals_by_site_if_better(trial: Trial, fit: SeparateFit, note: Note)
         return trial, fit
 
     other = with_residuals_by_site(trial)
-    other_fit = other.fit()
+    other_fit = _fit_within_limits(other, is_joint)
+    if other_fit is None:
+        return trial, fit
     differs = chdtrc(freedom, (fit.deviance - other_fit.deviance).clip(0)) < level
     # A variance that is near zero by chance would let its site decide the ranking.
     variances, errors = other_fit.site_residuals

@@ -208,7 +208,7 @@ def variance_errors(surface: Surface, point: np.ndarray, free: np.ndarray) -> np
     relative[:, strata.stop : -1] = 0
     drift = found.quadratic / found.freedom[:, None]
     jacobian = (
-        np.eye(*relative.shape[1:], point.shape[1]) - relative[:, :, None] * drift[:, None, :]
+        np.eye(relative.shape[1], point.shape[1]) - relative[:, :, None] * drift[:, None, :]
     ) @ jacobian
     squared = ((jacobian @ covariance) * jacobian).sum(2) + 2 * relative**2 / found.freedom[:, None]
     inside[:, strata] = True

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 TableFile = Annotated[Path, Argument(metavar="TABLE", help="CSV, TSV, Excel or Parquet; one row per sample.")]
-SavedRun = Annotated[Path, Argument(metavar="RUN", help="A folder that holds a saved model.")]
+SavedRun = Annotated[Path, Argument(metavar="RUN", help="A run folder or a checkpoint.")]
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, such as model=pls split.folds=10.")
 ]

@@ -67,7 +67,7 @@ def _effects_sections(analysis: TrialAnalysis) -> list[Section]:
 def _effects_parts(analysis: TrialAnalysis, blups: pd.DataFrame, noun: str) -> list[Part]:
     """A plot for each trait that varies, and a table of all."""
     trial = analysis.trial
-    plots = []
+    plots: list[Part] = []
     for trait, mean, is_share in zip(trial.traits, analysis.components["mean"], trial.yes_or_no, strict=True):
         own = blups[blups.target == trait]
         if own.blup.any() and len(plots) < _MOST_PLOTS:
@@ -219,7 +219,7 @@ def _correlation_sections(analysis: TrialAnalysis) -> list[Section]:
     with drawing(plot, height=min(2.4 + 0.25 * len(traits), 7)) as axes:
         lower = np.where(np.tri(len(traits), k=-1), genetic, np.nan)
         axes.pcolormesh(range(len(traits)), range(len(traits)), lower, cmap=_DIVERGING, vmin=-1, vmax=1)
-        for x, y, value in zip(first, second, genetic[first, second], strict=True):
+        for x, y, value in zip(first.tolist(), second.tolist(), genetic[first, second], strict=True):
             if len(traits) <= _MOST_LABELLED and not np.isnan(value):
                 colour = "white" if abs(value) > 0.6 else "black"
                 axes.text(x, y, f"{value:.2f}", ha="center", va="center", color=colour, fontsize=7)
@@ -239,7 +239,7 @@ def _field_sections(analysis: TrialAnalysis) -> list[Section]:
     if not maps:
         return []
     text = (
-        "The trend is how much better or worse each place is than its block, in the trait's units. It is taken out "
+        "The trend is how much higher or lower each place is than its block, in the trait's units. It is taken out "
         "of the values before they are ranked. field.csv holds it."
     )
     if len(maps) > _MOST_PLOTS:
@@ -434,13 +434,13 @@ def interval_plot(
     plot.name_points(value, rank)
     with drawing(plot, height=max(2.2, 1.0 + 0.16 * count) if named else 3.4) as axes:
         axes.axvline(0, color=GREY, linewidth=0.6)
-        bar = {"alpha": 0.5, "linewidth": min(1.5, 100 / len(rank))}
+        bar: dict[str, Any] = {"alpha": 0.5, "linewidth": min(1.5, 100 / len(rank))}
         for place, (colour, meaning) in enumerate(legend.items()):
             if (these := colours == colour).any():
                 # One broken line draws far faster than a line for each candidate.
                 ends = np.column_stack([lower, upper, np.full(len(rank), np.nan)])[these]
                 axes.plot(ends.ravel(), rank[these].repeat(3), color=colour, **bar)
-                dot = {"markersize": 5 if named else 2.5, "zorder": 9 - place}
+                dot: dict[str, Any] = {"markersize": 5 if named else 2.5, "zorder": 9 - place}
                 axes.plot(value[these], rank[these], "o", color=colour, label=meaning, **dot)
         if 0 < cut < count:
             axes.axhline(cut + 0.5, color="black", linewidth=0.8, linestyle="--")
