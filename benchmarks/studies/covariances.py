@@ -74,7 +74,8 @@ def trait_gains(rng, families, trees, assayed, traits, genetic, residual):
     joint = hsinet.blup(table, list(measured), "family", "block", overrides=settings)
     expected = joint.trial.fit_jointly(given=given).blup[0]
     fits = {
-        "joint": joint.effects,
+        "shrinkage=2": joint.effects,
+        "auto": joint.trial.fit_jointly(),
         "no shrinkage": joint.trial.fit_jointly(shrinkage=0),
         "separate": joint.separate,
     }

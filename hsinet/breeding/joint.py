@@ -44,7 +44,9 @@ MOST_TRAITS = 24
 MOST_PARAMETERS = 1_500
 MOST_WORKING_VALUES = 200_000_000  # records × traits × parameters
 USUAL_SHRINKAGE = 2.0
-_GROUPS_FOR_EACH_COVARIANCE = 12  # from so many on, auto does not shrink
+# In groups for each genetic covariance. Auto shrinks with few, and with under many if a correlation comes out as ±1.
+_FEW_GROUPS = 12
+_MANY_GROUPS = 50
 _TARGET_POWER = 0.7  # of the phenotypic correlation matrix; it makes 0.5 into 0.37, and 0.98 into 0.92
 # Variances are in units of each trait's phenotypic variance.
 _FLOOR = 1e-6  # is added to each, since the equations cannot be divided by zero
@@ -102,13 +104,17 @@ def fit_jointly(
     equations = Equations(layout, ((table - centre) / unit)[:, None])
     search = Search(equations, start.scaled(1 / unit))
     if like is None and given is None:
-        if shrinkage == "auto":
-            is_few = model.design.families < _GROUPS_FOR_EACH_COVARIANCE * traits * (traits + 1) / 2
-            shrinkage = USUAL_SHRINKAGE * is_few
         family = model.design.family
-        departures = np.column_stack([own.fit.adjusted(), per_group[family[family >= 0]]])
+        correlations = _phenotypic_correlations(
+            np.column_stack([own.fit.adjusted(), per_group[family[family >= 0]]])
+        )
         has_heritability = np.r_[own.fit.estimable, np.zeros(per_group.shape[1], bool)]
-        search.run(float(shrinkage) * traits, _phenotypic_correlations(departures), has_heritability)
+        groups = model.design.families / (traits * (traits + 1) / 2)
+        weight = USUAL_SHRINKAGE * (groups < _FEW_GROUPS) if shrinkage == "auto" else float(shrinkage)
+        search.run(weight * traits, correlations, has_heritability)
+        if shrinkage == "auto" and not weight and groups < _MANY_GROUPS and search.is_singular:
+            search = Search(equations, start.scaled(1 / unit))
+            search.run(USUAL_SHRINKAGE * traits, correlations, has_heritability)
     return JointFit(model, own, search, centre, unit, np.arange(traits))
 
 
@@ -292,6 +298,13 @@ class Search:
         if self._likelihood is None:
             self._likelihood = self._evaluate(self.covariances)
         return self._likelihood
+
+    @property
+    def is_singular(self) -> bool:
+        """Whether some sum of the traits has no genetic variance."""
+        has_term = self.covariances.has_term[0]
+        genetic = self.covariances.matrices[0][np.ix_(has_term, has_term)]
+        return bool((np.linalg.eigvalsh(genetic) < 100 * _FLOOR).any())
 
     def parameters(self, covariances: Covariances) -> Parameters:
         layout = self.equations.layout

@@ -148,10 +148,13 @@ class MixedModel:
         """``values`` (records, batch), with NaN for the records past their last row."""
         return np.vstack([values, np.full((len(self.design.family) - len(values), values.shape[1]), np.nan)])
 
-    def fit(self, values: np.ndarray, like: "TrialFit | None" = None) -> "SeparateFit":
+    def fit(
+        self, values: np.ndarray, like: "TrialFit | None" = None, near: "SeparateFit | None" = None
+    ) -> "SeparateFit":
         """Fit each column of ``values`` (records, batch) by REML, or else with the variance ratios of ``like``.
 
-        NaN marks a missing value, and records past the last row are missing.
+        NaN marks a missing value, and records past the last row are missing. The search may start ``near`` a fit
+        of the same terms with one residual variance.
         """
         values = self.padded(values)
         given = None if like is None else like.separate.point
@@ -184,6 +187,9 @@ class MixedModel:
             free[alike], freedom[alike] = found
         surface = surface[trials]
         start, free = self._start(free, surface.shares)
+        if near is not None and not near.plain:
+            strata = np.arange(surface.terms, surface.terms + surface.shares.shape[1])
+            start[:, np.delete(np.arange(start.shape[1]), strata)] = near.point
         point, deviance, _, _, residual = descend(
             surface, start if given is None else given, free & (given is None)
         )

@@ -55,12 +55,12 @@ def with_field_if_better(
     return replace(other, factors=replace(factors, used=factors.used | set(columns))), other_fit
 
 
-def _fit_within_limits(trial: Trial, is_joint: bool) -> SeparateFit | None:
+def _fit_within_limits(trial: Trial, is_joint: bool, near: SeparateFit | None = None) -> SeparateFit | None:
     """None if the model is too large, or will be so once its traits are fitted together."""
     try:
         if is_joint:
             refuse_too_large(trial.model, len(trial.traits))
-        return trial.fit()
+        return trial.model.fit(trial.records, near=near)
     except TooLarge:
         return None
 
@@ -94,7 +94,7 @@ def with_residuals_by_site_if_better(
         return trial, fit
 
     other = with_residuals_by_site(trial)
-    other_fit = _fit_within_limits(other, is_joint)
+    other_fit = _fit_within_limits(other, is_joint, fit)
     if other_fit is None:
         return trial, fit
     differs = chdtrc(freedom, (fit.deviance - other_fit.deviance).clip(0)) < level

@@ -174,7 +174,7 @@ def blup(
     with run_folder(out, overwrite) as run:
         rows = given.read(lab_only=as_list(target))
         result = fit(screen_trial(rows, as_list(target), terms, config, fit, change_of_analysis))
-        facts = trial_facts(result) | {"spectra": False}
+        facts = trial_facts(result) | {"spectra": False, "several_traits": len(as_list(target)) > 1}
         refuse_idle(overrides, [Use("blup", config, facts, rules=TRIAL_RULES)])
         if run:
             run.write_tables(result.tables())

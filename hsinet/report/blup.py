@@ -148,7 +148,8 @@ def sites_answer(analysis: TrialAnalysis) -> list[str]:
 def design_sections(analysis: TrialAnalysis) -> list[Section]:
     """The model; and the genetic correlations, the field and the sites, where it has those."""
     words = analysis.trial.words
-    variances = analysis.variances.assign(term=analysis.variances.term.str.replace(":", "×"))
+    terms = [term.replace("residual:", "residual at ").replace(":", "×") for term in analysis.variances.term]
+    variances = analysis.variances.assign(term=terms)
     variances = variances.rename(columns={"target": "trait", "standard_error": "standard error"})
     parts: list[Part] = [analysis.model_in_words, *_missing_values(analysis)]
     if len(variances):
