@@ -1,6 +1,6 @@
 # hsinet blup: variances, heritabilities and family BLUPs. select starts from these settings.
 heritability:
-  factor: auto  # 4 for families, 1 for related individuals; 2 for full-sibs, 1 for clones or lines
+  factor: auto  # 4 for families; 1 for clones, lines and related individuals; set 2 for full-sibs
   interval: profile  # or within_families, the slash pine paper's bootstrap
   level: 0.95
   draws: 200  # of that bootstrap

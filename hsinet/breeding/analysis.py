@@ -24,7 +24,7 @@ from hsinet.breeding.relatives.kinship import Genomic
 from hsinet.breeding.relatives.matching import PARENT
 from hsinet.breeding.search import CEILING
 from hsinet.breeding.trial import Trial
-from hsinet.data.columns import groups_by_header
+from hsinet.data.columns import Role, groups_by_header, role_of
 from hsinet.errors import InputError, number, one_of, some, whole
 from hsinet.formats.tables import Table
 
@@ -38,7 +38,7 @@ _FACTORS = "4 for half-sibs, 2 for full-sibs, 1 for clones or lines"
 class AnalysisSettings:
     """The settings of a trial's analysis. The first four are those under ``heritability``."""
 
-    # h² over the genetic share of the variance; auto is 4 for families, and 1 for related individuals
+    # h² over the genetic share of the variance; auto is 4 for families, and 1 for clones, lines and relatives
     factor: float | str
     interval: str  # profile or within_families
     level: float
@@ -441,7 +441,10 @@ def _factor(trial: Trial, settings: AnalysisSettings) -> float:
     if settings.factor == "auto":
         if model.group_is == "genotype":
             return 4.0 if _groups_are_mothers(trial) else 1.0
-        return 1.0 if model.related or model.group_is == "cross" else 4.0
+        # An accession may be seed from one mother. The rows of a clone, a line or a variety are copies.
+        header = trial.factors.group.rpartition(":")[2]
+        are_copies = role_of(header) is Role.GENOTYPE and trial.words.group != "accession"
+        return 1.0 if model.related or model.group_is == "cross" or are_copies else 4.0
     if settings.factor != 1 and model.group_is in ("parent", "members"):
         raise InputError(
             f"heritability.factor={settings.factor} has no effect when each tree's relatives are known. Leave it out."

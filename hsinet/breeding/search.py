@@ -17,6 +17,7 @@ import numpy as np
 _KNEE = 10.0
 CEILING = float(np.log(1e8))
 _HIGHEST_CORRELATION = 0.998  # nearer to 1, a field's equations lose their precision
+_RATIO_WITHOUT_RESIDUAL = 1e5
 _EVEN = 4.0  # the coordinate of a correlation of one half
 _MOST_STEPS = 200
 _MOST_PROFILE_STEPS = 40
@@ -212,7 +213,10 @@ def variance_errors(surface: Surface, point: np.ndarray, free: np.ndarray) -> np
     ) @ jacobian
     squared = ((jacobian @ covariance) * jacobian).sum(2) + 2 * relative**2 / found.freedom[:, None]
     inside[:, strata] = True
-    return np.where(np.column_stack([inside, free[:, 0]]), np.sqrt(squared.clip(0)), np.nan)
+    # A correlation or a residual variance that is at its bound has no error either.
+    inside[:, strata.stop :] &= ratios[:, strata.stop :] < _HIGHEST_CORRELATION - 1e-4
+    has_residual = free[:, 0] & (ratios[:, : surface.terms] < _RATIO_WITHOUT_RESIDUAL).all(1)
+    return np.sqrt(np.where(np.column_stack([inside, has_residual]) & (squared > 0), squared, np.nan))
 
 
 def generalised_inverse(matrices: np.ndarray, inside: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from hsinet.breeding.joint import JointFit, correlations_of
 from hsinet.data.columns import Words
 from hsinet.errors import some
 from hsinet.report.page import Mark, Page, PageTable, Part, Section, Verdict, listed, p_value
-from hsinet.report.plot import BLUE, GREY, Plot, drawing, legend_above, shortened
+from hsinet.report.plot import BLUE, GREY, Plot, drawing, legend_above, shortened, shortened_names
 
 _NAMED_BEST = 5
 _ONE_LIST = 0.8  # a genetic correlation
@@ -78,7 +78,7 @@ def _effects_parts(analysis: TrialAnalysis, blups: pd.DataFrame, noun: str) -> l
         wide.insert(
             wide.shape[1], mark, blups.drop_duplicates("group")[mark].to_numpy(), allow_duplicates=True
         )
-    return [*plots, wide]
+    return [*plots, wide.iloc[np.argsort(-wide.iloc[:, 1].to_numpy(), kind="stable")]]
 
 
 def blup_answer(analysis: TrialAnalysis) -> list[str]:
@@ -446,7 +446,7 @@ def interval_plot(
         if 0 < cut < count:
             axes.axhline(cut + 0.5, color="black", linewidth=0.8, linestyle="--")
         if named:
-            axes.set_yticks(rank, [shortened(name, 20) for name in names], fontsize=8)
+            axes.set_yticks(rank, shortened_names(list(names), 20), fontsize=8)
         margin = max(0.8, 0.02 * count)
         axes.set(xlabel=label, ylabel="" if named else "rank", ylim=(count + margin, 1 - margin))
         if len(legend) > 1:

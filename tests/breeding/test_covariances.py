@@ -393,3 +393,12 @@ def test_the_report_counts_missing_values_in_the_words_of_the_columns(hybrids):
     texts = [part for section in result.page().sections for part in section.parts if isinstance(part, str)]
     assert "Of 96 plots, 3 have no 'y'." in texts and result.answer()[0].startswith("Varieties differ")
     assert not any("tree" in text for text in [*texts, *result.answer(), *result.notes])
+
+
+@pytest.mark.parametrize(
+    ("header", "factor"), [("Variety", 1), ("clone_id", 1), ("accession", 4), ("mother", 4)]
+)
+def test_the_rows_of_a_clone_or_a_line_are_no_half_sibs(hybrids, header, factor):
+    table = hybrids[["female", "y"]].rename(columns={"female": header})
+    found = hsinet.blup(table, "y", header).components.iloc[0]
+    assert found.h2 == pytest.approx(factor * found.var_group / (found.var_group + found.var_residual))
