@@ -32,7 +32,7 @@ def sweep_verdict(trials: pd.DataFrame, winner: str, folds: int, skills: Sequenc
         decision = f"It does not matter which of these {count} you use: all are within noise of the best."
         words = [refitted]
     elif len(tied):
-        others = listed([_overrides(trial, _keys(trials)) for _, trial in tied.iterrows()], most=4)
+        others = listed([_overrides(values) for values in tied[_keys(trials)].to_dict("records")], most=4)
         rest = "the one" if len(tied) == 1 else f"any of the {len(tied):,}"
         decision = f"Of {count}, use {winner}, or {rest} within noise of it."
         words = [f"{'That is' if len(tied) == 1 else 'Those are'} {others}."]
@@ -67,8 +67,8 @@ def _keys(trials: pd.DataFrame) -> list[str]:
     return list(trials.columns[1 : trials.columns.get_loc("status")])
 
 
-def _overrides(trial: pd.Series, keys: Sequence[str]) -> str:
-    return " ".join(f"{key}={_word(trial[key])}" for key in keys if pd.notna(trial[key]))
+def _overrides(values: dict[str, Any]) -> str:
+    return " ".join(f"{key}={_word(value)}" for key, value in values.items() if pd.notna(value))
 
 
 def importance(trials: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
