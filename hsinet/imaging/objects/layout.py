@@ -250,7 +250,8 @@ def _ways_to_lay(points: np.ndarray, count: int, edges: np.ndarray, size: comple
         pitches = np.ptp(edges) / count, _LEAST_PITCH * extent
         return [_Lines(places.mean(), pitch, 1).shifted(shift) for pitch in pitches for shift in range(count)]
     pitches = span / np.arange(0.5, np.clip(span / (_LEAST_PITCH * extent), 2, 2 * count + 4), 0.04)
-    waves = np.exp(2j * np.pi * places / pitches[:, None]).mean(axis=1)
+    phases = (2 * np.pi * places / pitches[:, None]).astype(np.float32)
+    waves = np.cos(phases).mean(axis=1) + 1j * np.sin(phases).mean(axis=1)
     height = np.abs(waves)
     fits = {}
     for peak in np.flatnonzero((height == ndimage.maximum_filter1d(height, 9)) & (height >= _POSSIBLE / 2)):

@@ -124,8 +124,8 @@ def _objects_within(image: np.ndarray, tray: np.ndarray) -> ObjectMask:
     faint = contrast > max(noise, _FAINTEST * threshold, 2 * np.quantile(contrast[around], 0.75))
     candidates = clear | _grown(_shrunk(faint, reach), reach)
     # A glint must not raise the contrast that is asked of the pixels round it.
-    solid = ndimage.grey_erosion(contrast, 2) if reach > 1 else contrast.clip(max=2.5 * threshold)
-    objects = candidates & (contrast >= _EDGE * ndimage.maximum_filter(solid, 2 * reach + 3))
+    solid = _least_of_four(contrast) if reach > 1 else contrast.clip(max=2.5 * threshold)
+    objects = candidates & (contrast >= _EDGE * _grown(solid, reach + 1))
     if not known.all():  # dead columns and saturated glints
         objects |= ~known & _shrunk(_grown(objects, 1), 1)
     objects |= _small_holes(objects, DEBRIS * size) & (candidates | ~known)
@@ -194,7 +194,7 @@ def _measure_shadows(
     darkest_part = darker >= _PALER * pieces.greatest(darker)[pieces.labels]
     beside_objects = ~_with_holes(np.where(has_colour[pieces.labels], coloured, darkest_part))
     # Only a patch of 2 × 2 pixels counts, which the mixed pixels along an edge do not make.
-    patches = ndimage.grey_erosion(darker * beside_objects, 2)
+    patches = _least_of_four(darker * beside_objects)
     depth = pieces.usual(patches)
     shaded = patches > max(depth / 2, noise)
     if not shaded.any():
@@ -233,14 +233,25 @@ def _with_holes(mask: np.ndarray) -> np.ndarray:
     return (gaps != gaps[0, 0])[1:-1, 1:-1]
 
 
-def _grown(mask: np.ndarray, reach: int) -> np.ndarray:
-    """The mask, dilated by a square. Shifted copies are many times quicker than SciPy's filters."""
-    grown = mask.copy()
+def _grown(image: np.ndarray, reach: int) -> np.ndarray:
+    """The greatest value within ``reach`` pixels each way. Shifted copies are far quicker than SciPy's filters."""
+    grown = image.copy()
     for view in (grown, grown.T):
-        for _ in range(reach):
-            view[1:] |= view[:-1]
-            view[:-1] |= view[1:]
+        done = 0
+        while done < reach:
+            step = min(done + 1, reach - done)
+            np.maximum(view[step:], view[:-step], out=view[step:])
+            np.maximum(view[:-step], view[step:], out=view[:-step])
+            done += step
     return grown
+
+
+def _least_of_four(image: np.ndarray) -> np.ndarray:
+    """The least value of each pixel and its three neighbours above and to the left."""
+    least = image.copy()
+    for view in (least, least.T):
+        np.minimum(view[1:], view[:-1], out=view[1:])
+    return least
 
 
 def _shrunk(mask: np.ndarray, reach: int) -> np.ndarray:

@@ -52,7 +52,7 @@ class Objects:
             raise InputError(f"roi.grid={self.grid} must be the rows and the columns, as 'roi.grid=[8,12]'.")
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
-        mask = find_objects(scan.binned(BINS), self.cups)
+        mask = find_objects(scan.binned(BINS, width=2), self.cups)
         pieces, areas = connected_pieces(mask.objects)
         if len(areas) > 2 * MOST_OBJECTS:
             raise InputError(
