@@ -17,8 +17,10 @@ from PIL import Image
 import hsinet
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.centroids import read_centroids
+from hsinet.imaging.objects.layout import well_names
 from hsinet.simulation.discs import simulate_disc, wood_spectra
 from hsinet.simulation.pots import simulate_pot
+from hsinet.simulation.trays import simulate_tray
 from hsinet.simulation.trial import simulate_trial
 from tests.breeding.manual_files import write_design_files
 
@@ -91,6 +93,37 @@ def write_mosaic(folder):
         for rep, line in np.ndindex(3, 6)
     ]
     (folder / "plots.geojson").write_text(json.dumps({"features": features}))
+def write_trays(folder):
+    """A tray of seeds with its layout sheet, and the next one."""
+    nm = np.linspace(950, 1700, 16)
+    for number, prefix in enumerate(("", "next_"), 1):
+        tray = simulate_tray(nm, pitch=14, touching=0, seed=number)
+        (folder / f"{prefix}trays").mkdir()
+        write_envi(folder / f"{prefix}trays/tray{number}.hdr", tray.cube, nm)
+        sheet = {
+            "tray": f"tray{number}",
+            "well": well_names(8, 12),
+            "variety": np.repeat(list("abcdefgh"), 12),
+        }
+        pd.DataFrame(sheet | {"protein": tray.protein.ravel()}).to_csv(
+            folder / f"{prefix}layout.csv", index=False
+        )
+
+
+def write_pots(folder, centroids):
+    """Five trays of six seedlings with their origins, and the next one."""
+    places = tuple((down, across) for down in (0.25, 0.75) for across in (0.17, 0.5, 0.83))
+    for tray in range(6):
+        pot = simulate_pot(centroids.spectra[:23], centroids.spectra[23:], (44, 66), places, seed=tray)
+        file = folder / ("pots" if tray else "next_pots") / f"{30 + tray}_Data.hdr"
+        file.parent.mkdir(exist_ok=True)
+        write_envi(file, pot.cube[..., ::6], centroids.wavelengths[::6])
+    origins = {
+        "tray": np.repeat(range(31, 36), 6),
+        "position": well_names(2, 3) * 5,
+        "origin": ["a", "b"] * 15,
+    }
+    pd.DataFrame(origins).to_csv(folder / "origins.csv", index=False)
 
 
 @pytest.fixture(scope="module")
@@ -122,9 +155,8 @@ def files(tmp_path_factory):
     pd.read_csv(folder / "scans-2027.csv").drop(columns="lignin").to_csv(folder / "season.csv", index=False)
 
     centroids = read_centroids(folder / "85centroids.txt", 23)
-    (folder / "pots").mkdir()
-    pot = simulate_pot(centroids.spectra[:23], centroids.spectra[23:], (80, 90))
-    write_envi(folder / "pots/pot.hdr", pot.cube, centroids.wavelengths)
+    write_pots(folder, centroids)
+    write_trays(folder)
     plants = pd.DataFrame(centroids.spectra[:, ::20], columns=centroids.wavelengths[::20])
     plants.assign(origin=np.where(centroids.plant, "a", "b")).to_csv(folder / "seedlings.csv", index=False)
 

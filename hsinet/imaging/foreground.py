@@ -22,6 +22,7 @@ _MOST_OF_RIM = 0.4
 _LEAST_PIXELS = 9
 _JUDGED_PIXELS = 40_000
 
+_SEVERAL = "Several separate objects are averaged into one row. roi=objects gives each its own."
 _PADDING_CUT = (
     "Pixels of one constant value at the scan's edge are taken for padding, and all others are used."
 )
@@ -63,7 +64,7 @@ class SampleOrWhole:
                 found,
                 labels=labels,
                 regions=[Region("", {"": 1}, {"roi": "foreground"})],
-                notes=[SAMPLE_KEPT],
+                notes=[SAMPLE_KEPT, *found.notes] if _SEVERAL in found.notes else [SAMPLE_KEPT],
             )
         whole = Whole()(scan, corrections)
         return replace(whole, regions=[Region("", {"": 1}, {"roi": "whole"})], notes=[WHOLE_KEPT])
@@ -114,8 +115,10 @@ class _Contrast:
         if self.threshold <= _LEAST_CONTRAST * self.scatter:
             return None
         pieces, areas = connected_pieces(self.distance > self.threshold)
-        labels = (areas > _SPECK * areas.max()).astype(np.uint8)[pieces]
-        return Segmentation(labels, [Region("", {"": 1})], confidence=1 - self.scatter / self.threshold)
+        kept = areas > _SPECK * areas.max()
+        confidence = 1 - self.scatter / self.threshold
+        notes = [_SEVERAL] if np.sum(areas > 0.25 * areas.max()) > 3 else []
+        return Segmentation(kept.astype(np.uint8)[pieces], [Region("", {"": 1})], confidence, notes)
 
 
 def _padding(scan: Scan, contrast: _Contrast, sample: np.ndarray) -> np.ndarray | None:

@@ -190,6 +190,7 @@ def test_the_table_has_a_row_for_each_well(tmp_path):
         table = hsinet.extract(tmp_path / name, overrides=["roi=objects", "roi.grid=[4,6]"]).table
         assert table["id"].tolist() == [f"{name[:2]}_{well}" for well in well_names(*GRID)]
         np.testing.assert_array_equal(table["empty"], np.isnan(tray.protein).ravel())
+    assert "roi=objects gives each its own" in " ".join(hsinet.extract(tmp_path / "t1.hdr").notes)
     assert pd.unique(table["tray"]).tolist() == ["t1"]
     ratio = table.filter(regex=r"^\d").to_numpy() / seed_spectra(NM, tray.protein.ravel())
     assert np.nanmax(np.std(ratio, axis=1)) < 0.12  # the white tray tints the pixels along the edge
