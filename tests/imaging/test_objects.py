@@ -158,6 +158,15 @@ def test_a_tray_that_does_not_add_up_waits_and_says_why(settings, reason):
     assert not find(cube, Corrections(verdict="accepted"), **settings).waits
 
 
+def test_ovals_that_lie_side_by_side_are_split():
+    def oval(offset, well):
+        offset = offset + {2: -8, 3: 8}.get(well, 0)
+        return np.hypot(offset.real / (4 if well == 2 else 6), offset.imag / 10) < 1
+
+    cube, wells = drawn(oval)
+    assert_right(find(cube), wells)
+
+
 def test_two_objects_in_a_well_and_a_bare_tray_wait():
     cube, _ = drawn(lambda offset, well: abs(abs(offset.real) - 5 * (well == 8) + 1j * offset.imag) < 4)
     assert find(cube).notes == ["Several objects have the name 'B2'."]

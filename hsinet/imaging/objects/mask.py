@@ -98,9 +98,13 @@ def _objects_within(image: np.ndarray, tray: np.ndarray) -> ObjectMask:
     colour[~known] = 0
     brighter = np.where(known, brightness - level, 0)
     distance = _length(colour, brighter)
-    plain = known & (distance <= np.quantile(distance[rim & known], 0.8))
-    brighter -= fit_light(brighter, plain, 0.01 * level) * known
-    distance = _length(colour, brighter)
+    for _ in range(3):  # under very uneven light, objects pass for tray in the first fit
+        plain = known & (distance <= np.quantile(distance[rim & known], 0.8))
+        light = fit_light(brighter, plain, 0.01 * level) * known
+        brighter -= light
+        distance = _length(colour, brighter)
+        if np.ptp(light) < 0.25 * max(level, float(distance.max()) / 2):
+            break
     noise = max(_NOISE * float(np.median(distance[rim & known])), _LEAST_DIFFERENCE * level, 1e-30)
 
     pieces = _Pieces(distance > noise)

@@ -13,6 +13,7 @@ from hsinet.formats.stored.corrections import Edit, Stroke
 from hsinet.imaging.objects.mask import LEAST_PIXELS, typical_area
 
 _OVAL = 0.975  # an object that fills so much of the ellipse of its moments has no neck
+_NOTCHED = 0.97  # of the usual ovalness: a large object with less may be two that lie side by side
 _LARGE = 1.3  # of the typical area: so large an object is searched for a neck in any case
 _NECK = 0.88  # a neck is at most so wide, over the narrower of the two parts that it joins
 _SMALLEST_PART = 0.25  # of the typical area
@@ -67,8 +68,15 @@ class Clumps:
         self._parts = {}  # by the piece's index: a label image of its box
         for index in np.flatnonzero(is_bent | is_large):
             # The pixel grid alone makes dips of up to a pixel. Less will do where size and shape agree.
-            dip = 0.4 if is_bent[index] and is_large[index] else 1
-            parts = _parts_between_necks(labels[self._boxes[index]] == index + 1, dip)
+            is_pair = is_bent[index] and is_large[index]
+            piece = labels[self._boxes[index]] == index + 1
+            parts = _parts_between_necks(piece, dip=0.4 if is_pair else 1)
+            if (
+                parts.max() == 1
+                and is_pair
+                and shapes.ovalness[index] < _NOTCHED * np.median(shapes.ovalness)
+            ):
+                parts = _parts_beside_notch(piece)
             if parts.max() > 1:
                 self._parts[int(index)] = parts
 
@@ -134,6 +142,35 @@ def _watershed(piece: np.ndarray, dip: float) -> np.ndarray:
     return np.asarray(watershed(-depth, markers, mask=piece))
 
 
+def _parts_beside_notch(piece: np.ndarray) -> np.ndarray:
+    """A label image of a piece, cut the shortest way across from its deepest notch.
+
+    Ovals that lie side by side have a notch, but no neck.
+    """
+    from skimage.morphology import convex_hull_image
+
+    padded = np.pad(piece, 1)
+    depth, mouths = ndimage.distance_transform_edt(convex_hull_image(padded), return_indices=True)
+    y, x = np.unravel_index(np.argmax(depth * ~padded), padded.shape)
+    inwards = complex(x - mouths[1, y, x], y - mouths[0, y, x])
+    if padded[y, x] or abs(inwards) < 2:
+        return piece.astype(np.int32)
+    rows, columns = np.nonzero(~padded)
+    steps = columns - x + 1j * (rows - y)
+    ahead = (np.abs(np.angle(steps / inwards)) < np.pi / 5) & (np.abs(steps) > 2)
+    cost = np.abs(steps) - 2 * depth[rows, columns]  # a notch on the other side is the better end
+    step = steps[ahead][cost[ahead].argmin()]
+    line = Stroke(((x - 1, y - 1), (x - 1 + step.real, y - 1 + step.imag)), _LINE_RADIUS)
+    return _cut(piece, line.cover(piece.shape))
+
+
+def _cut(piece: np.ndarray, line: np.ndarray) -> np.ndarray:
+    """A label image of the parts that a line leaves of a piece. The line's own pixels go to the nearest part."""
+    parts = ndimage.label(piece & ~line)[0]
+    parts = renumbered(parts * (np.bincount(parts.ravel())[parts] >= LEAST_PIXELS))
+    return _nearest_label(parts) * piece if parts.any() else piece.astype(np.int32)
+
+
 def _nearest_label(labels: np.ndarray) -> np.ndarray:
     """Each pixel's label, or that of the nearest pixel that has one."""
     nearest = ndimage.distance_transform_edt(labels == 0, return_distances=False, return_indices=True)
@@ -155,10 +192,7 @@ def apply_edits(labels: np.ndarray, edits: Iterable[Edit]) -> np.ndarray:
         for label in crossed:
             box = boxes[label - 1]
             whole = labels[box] == label
-            parts = ndimage.label(whole & ~line[box])[0]
-            parts *= np.bincount(parts.ravel())[parts] >= LEAST_PIXELS
-            if parts.any():
-                labels[box][whole] = labels.max() + _nearest_label(parts)[whole]
+            labels[box][whole] = labels.max() + _cut(whole, line[box])[whole]
     return renumbered(labels) if edits else labels
 
 
