@@ -175,6 +175,20 @@ def test_two_objects_in_a_well_and_a_bare_tray_wait():
     assert find(drawn(lambda offset, well: X < 0)[0]).notes == ["No object was found."]
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_one_column_is_counted_from_the_top(seed):
+    tray = simulate_tray(NM, (5, 1), empty=0, touching=1, seed=seed)
+    assert_right(find(tray.cube, count=5), tray.wells)
+
+
+@pytest.mark.parametrize("settings", [{"grid": GRID}, {"count": 3, "cups": True}])
+@pytest.mark.parametrize(
+    ("shape", "level"), [((1, 1), 0.4), ((1, 50), 0), ((30, 30), np.nan), ((30, 30), 0.4)]
+)
+def test_a_scan_of_nothing_waits(settings, shape, level):
+    assert find(np.full((*shape, len(NM)), level), **settings).notes == ["No object was found."]
+
+
 def test_counting_goes_on_from_a_named_object():
     cube, wells = drawn(dots)
     named = Corrections(verdict="accepted", edits=(Edit("name", ((91, 43),), "10"),))

@@ -90,6 +90,8 @@ def counted_layout(shapes: Shapes, count: int, named: Mapping[int, str]) -> Layo
     upright = _Turn.of(shapes.centre).undo(shapes.centre)
     height = max(float(np.median(shapes.extent.imag)), _spacing(shapes.centre))
     rows, offsets = _rows(upright.imag / height)
+    if np.ptp(upright.real) < np.median(shapes.extent.real):  # one column, in which neighbours may lie close
+        rows, offsets = upright.imag, np.zeros(found)
     wells, well = np.zeros(found, int), -1
     for index in np.lexsort((upright.real, rows)):
         well = int(named[index]) - 1 if index in named else well + 1

@@ -13,12 +13,12 @@ from hsinet.formats.stored.corrections import Edit, Stroke
 from hsinet.imaging.objects.mask import LEAST_PIXELS, typical_area
 
 _OVAL = 0.975  # an object that fills so much of the ellipse of its moments has no neck
-_NOTCHED = 0.97  # of the usual ovalness: a large object with less may be two that lie side by side
+_SMOOTH = 0.95  # where the usual object fills so much of it, a notch is a sign of two objects
 _LARGE = 1.3  # of the typical area: so large an object is searched for a neck in any case
 _NECK = 0.88  # a neck is at most so wide, over the narrower of the two parts that it joins
 _SMALLEST_PART = 0.25  # of the typical area
 _LARGEST_PART = 0.6  # at least: smaller parts are the lobes of one object
-_COARSE = 250  # pixels in a piece's box: a smaller piece is searched on a finer grid
+_COARSE = 250  # pixels in a piece's box: a smaller piece is searched on a finer grid, for necks alone
 _LINE_RADIUS = 0.75  # pixels: a line so thick parts diagonal neighbours too
 
 
@@ -65,17 +65,13 @@ class Clumps:
         self._boxes = ndimage.find_objects(labels)
         is_bent = shapes.ovalness < _OVAL
         is_large = shapes.area > _LARGE * typical_area(shapes.area)
+        are_smooth = len(shapes.area) > 0 and np.median(shapes.ovalness) > _SMOOTH
         self._parts = {}  # by the piece's index: a label image of its box
         for index in np.flatnonzero(is_bent | is_large):
-            # The pixel grid alone makes dips of up to a pixel. Less will do where size and shape agree.
-            is_pair = is_bent[index] and is_large[index]
             piece = labels[self._boxes[index]] == index + 1
-            parts = _parts_between_necks(piece, dip=0.4 if is_pair else 1)
-            if (
-                parts.max() == 1
-                and is_pair
-                and shapes.ovalness[index] < _NOTCHED * np.median(shapes.ovalness)
-            ):
+            # The pixel grid alone makes dips of up to a pixel. Less will do where size and shape agree.
+            parts = _parts_between_necks(piece, dip=0.4 if is_bent[index] and is_large[index] else 1)
+            if parts.max() == 1 and is_large[index] and are_smooth and piece.size >= _COARSE:
                 parts = _parts_beside_notch(piece)
             if parts.max() > 1:
                 self._parts[int(index)] = parts
