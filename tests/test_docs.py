@@ -93,6 +93,8 @@ def write_mosaic(folder):
         for rep, line in np.ndindex(3, 6)
     ]
     (folder / "plots.geojson").write_text(json.dumps({"features": features}))
+
+
 def write_trays(folder):
     """A tray of seeds with its layout sheet, and the next one."""
     nm = np.linspace(950, 1700, 16)

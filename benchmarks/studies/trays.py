@@ -82,6 +82,6 @@ def score(kind, seeds):
 
 if __name__ == "__main__":
     trays = int(sys.argv[1]) if len(sys.argv) > 1 else 50
-    first = int(sys.argv[2]) if len(sys.argv) > 2 else 4000
+    first = int(sys.argv[2]) if len(sys.argv) > 2 else 5000
     scores = {kind: score(kind, range(first, first + trays)) for kind in KINDS}
     print(pd.DataFrame.from_dict(scores, orient="index").round(2).to_string())

@@ -1,9 +1,7 @@
 """The review page in a browser, under the gestures that a person makes."""
 
 import io
-import os
 import re
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -12,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import hsinet
 from hsinet.commands.review import serving
@@ -23,13 +21,6 @@ from hsinet.simulation.discs import simulate_disc, wood_spectra
 from hsinet.simulation.trays import simulate_tray
 
 NM = np.linspace(1069, 2284, 20)
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-    "--no-first-run",
-]
 HEART, SAP = (rf"^{tissue}_\d" for tissue in ("heartwood", "sapwood"))
 
 
@@ -40,17 +31,6 @@ def extract(table, *overrides, **flags):
 
 def rows(table):
     return pd.read_csv(table, index_col="id")
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with sync_playwright() as playwright:
-        program = shutil.which("chromium") or shutil.which("chromium-browser")
-        if not program and not os.access(playwright.chromium.executable_path, os.X_OK):
-            pytest.skip("Chromium is not installed")
-        browser = playwright.chromium.launch(executable_path=program, args=QUIET)
-        yield browser
-        browser.close()
 
 
 def _is_fault(message):

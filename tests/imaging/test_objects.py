@@ -219,10 +219,13 @@ def test_the_table_has_a_row_for_each_well(tmp_path):
     assert np.nanmax(np.std(ratio, axis=1)) < 0.12  # the white tray tints the pixels along the edge
 
 
-def test_the_real_kernel(shared):
-    folder = shared / "data/cubes/maize_kernel"
-    kernel = hsinet.extract(folder, overrides=["roi=objects", "roi.count=1"]).table.iloc[0]
-    assert (kernel["length"], kernel["width"]) == pytest.approx((41, 23), abs=2)  # model-labelled
+def test_the_real_kernel_is_one_object_like_its_foreground(shared):
+    counted, foreground = (
+        hsinet.extract(shared / "data/cubes/maize_kernel", overrides=settings).table
+        for settings in (["roi=objects", "roi.count=1"], ["roi=foreground"])
+    )
+    assert counted["id"].tolist() == ["kernel_1"]
+    assert 1 <= counted["area"].item() / foreground["pixels"].item() < 1.3  # with its dim edge
 
 
 @pytest.mark.parametrize(

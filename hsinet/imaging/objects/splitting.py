@@ -139,7 +139,7 @@ def _watershed(piece: np.ndarray, dip: float) -> np.ndarray:
 
 
 def _parts_beside_notch(piece: np.ndarray) -> np.ndarray:
-    """A label image of a piece, cut the shortest way across from its deepest notch.
+    """A label image of a piece, cut the shortest way across from its deepest notch, if that leaves ovals.
 
     Ovals that lie side by side have a notch, but no neck.
     """
@@ -147,7 +147,7 @@ def _parts_beside_notch(piece: np.ndarray) -> np.ndarray:
 
     padded = np.pad(piece, 1)
     depth, mouths = ndimage.distance_transform_edt(convex_hull_image(padded), return_indices=True)
-    y, x = np.unravel_index(np.argmax(depth * ~padded), padded.shape)
+    y, x = divmod(int(np.argmax(depth * ~padded)), padded.shape[1])
     inwards = complex(x - mouths[1, y, x], y - mouths[0, y, x])
     if padded[y, x] or abs(inwards) < 2:
         return piece.astype(np.int32)
@@ -157,7 +157,8 @@ def _parts_beside_notch(piece: np.ndarray) -> np.ndarray:
     cost = np.abs(steps) - 2 * depth[rows, columns]  # a notch on the other side is the better end
     step = steps[ahead][cost[ahead].argmin()]
     line = Stroke(((x - 1, y - 1), (x - 1 + step.real, y - 1 + step.imag)), _LINE_RADIUS)
-    return _cut(piece, line.cover(piece.shape))
+    parts = _cut(piece, line.cover(piece.shape))
+    return parts if Shapes.of(parts).ovalness.min() > _SMOOTH else piece.astype(np.int32)
 
 
 def _cut(piece: np.ndarray, line: np.ndarray) -> np.ndarray:
