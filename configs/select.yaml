@@ -15,6 +15,7 @@ unit: auto  # families, or individuals for forward selection; with --parent, cro
 keep: 0.2  # the share to select, rounded up; from 1 up, a count
 max_per_family: null  # the most individuals to keep of one family
 index_sd: phenotypic  # a weight is per this standard deviation; blups is the slash pine paper's
+assumed_share: 0.6  # with one row a line and no relatives, the genetic share of what spectra do not predict
 level: 0.95  # of the intervals in ranking.csv and gain.csv
 split:
   repeats: 5

@@ -87,6 +87,9 @@ _IDLE_RULES = (
         "unless individuals are kept. Add unit=individuals.",
         unless="max_per_family=null",
     ),
+    IdleRule(
+        "assumed_share", lambda use: use.lacks("unreplicated"), "where replicates or relatives show it."
+    ),
     IdleRule("index_sd", lambda use: use.has("economic"), "with --economic, whose weights are per unit."),
     IdleRule(
         "head.* gate.trust gate.improved gate.gain",
@@ -209,6 +212,7 @@ def select(
     """
     config = settings("select", overrides, config_dir)
     analysis = with_prior(analysis_settings(config))
+    assumed_share = number("assumed_share", config["assumed_share"], least=0.01, below=1)
     must_be_joint = "traits=joint" in (overrides or ())
     policy = Policy(**{field.name: config[field.name] for field in fields(Policy)})
     method = _frcf_method(config)
@@ -227,7 +231,9 @@ def select(
 
         def analyse(rows: Table) -> tuple[BlupResult, Index, np.ndarray]:
             """The trial's analysis, the index, and the names of candidates without a row."""
-            lab = _analysis(trial_of(rows, traits, terms, columns), rows, analysis, must_be_joint)
+            lab = _analysis(
+                trial_of(rows, traits, terms, columns), rows, analysis, assumed_share, must_be_joint
+            )
             fitted = _fitted_weights(weights, lab.trial)
             per = "unit" if economic else policy.index_sd
             index = Index.of(lab.trial, lab.effects, fitted, per, policy.keep)
@@ -264,6 +270,7 @@ def select(
             "spectra": has_spectra,
             "folds": members,
         }
+        facts["unreplicated"] = trial.model.assumed_share
         use = Use("select", config, facts, rules=_IDLE_RULES)
         study = None
         if has_spectra:
@@ -312,13 +319,18 @@ def select(
     return result
 
 
-def _analysis(trial: Trial, rows: Table, settings: AnalysisSettings, must_be_joint: bool) -> BlupResult:
+def _analysis(
+    trial: Trial, rows: Table, settings: AnalysisSettings, assumed_share: float, must_be_joint: bool
+) -> BlupResult:
     """The analysis of the lab values. Traits that are too many to fit together are fitted apart, unless asked for."""
     has_spectra = len(trial.bands) > 0
     apart = replace(settings, traits="separate")
     lab = BlupResult.fit(trial, rows, apart, unreplicated=has_spectra, whole_value=has_spectra)
-    lab = replace(lab, settings=settings)
     trial = lab.trial
+    if trial.model.assumed_share:
+        trial = trial.with_model(replace(trial.model, assumed_share=assumed_share))
+        return replace(lab, trial=trial, settings=settings).with_fit(trial.fit())
+    lab = replace(lab, settings=settings)
     # Where no trait has genetic variance on its own, the prior alone must not rank the families.
     if settings.traits == "separate" or len(trial.traits) == 1 or not lab.effects.merit.value.any():
         return lab

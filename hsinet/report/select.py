@@ -136,7 +136,8 @@ def _doubt_of_choice(found: Findings) -> str:
         return (
             f"With one row for each {words.group}, genetics cannot be told from the plot. The values and the gain "
             f"assume that {GENETIC_SHARE_OF_PREDICTED:.0%} of what the spectra predict is genetic, and "
-            f"{trial.model.assumed_share:.0%} of the rest. To estimate that, give each plot a row, or add --markers."
+            f"{trial.model.assumed_share:.0%} of the rest. Set assumed_share if you know better. To estimate it, "
+            "give each plot a row, or add --markers."
         )
     specific = trial.model.place("specific")
     p = found.components.p if specific is None else found.lab.effects.p_value(0, specific)
@@ -245,10 +246,12 @@ def _worth_of_relatives(found: Findings) -> list[str]:
         f"For {found.lab.trial.words.groups} whose lab values were hidden, predictions from the {name} correlate with "
         f"those values by {relatives:.2f}{mean}."
     )
+    if relatives <= 0:
+        text = f"The {name} did not predict the lab values of hidden {found.lab.trial.words.groups}."
     if "ranking" in sources and not np.isnan(sources["ranking"]):
         text += (
             f" Spectra alone reach {sources['spectra']:.2f}, and the ranking, which has both, "
-            f"{sources['ranking']:.2f}: the spectra add {sources['ranking'] - relatives:z.2f} to the {name}."
+            f"{sources['ranking']:.2f}: the spectra add {sources['ranking'] - max(relatives, 0):z.2f}."
         )
     return [text]
 

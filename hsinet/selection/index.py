@@ -82,7 +82,8 @@ class Index:
         if effects.error_covariance is None or effects.doubt is None:
             errors = np.sqrt(effects.pev + hidden)
             return errors, self._error_of_index(errors)
-        covariance = effects.error_covariance + effects.doubt
+        # Estimated covariances add the doubt, and make the stated error too small by as much (Prasad and Rao 1990).
+        covariance = effects.error_covariance + 2 * effects.doubt
         of_index = (
             covariance @ self.coefficients @ self.coefficients + self._error_of_index(np.sqrt(hidden)) ** 2
         )

@@ -155,7 +155,7 @@ class JointModel:
         if len(found) == 1:
             return found[0]
         value = np.vstack([each.value for each in found])
-        pev = np.vstack([each.pev + cast(np.ndarray, each.doubt)[:, 0, 0] for each in found])
+        pev = np.vstack([each.pev + 2 * cast(np.ndarray, each.doubt)[:, 0, 0] for each in found])
         return Estimates(value, pev, np.vstack([each.variance for each in found]))
 
     def p(self, weights: np.ndarray) -> float:
@@ -269,11 +269,11 @@ def _with_assumed_shares(found: Covariances, traits: int, share: float) -> Covar
 
 
 def _with_doubt_of_shares(effects: Estimates) -> Estimates:
-    """Other genetic shares would scale the values, and their errors too."""
+    """Other genetic shares would scale the values, and their errors too. Intervals count the doubt twice."""
     assert effects.error_covariance is not None
     squares = np.einsum("an,bn->nab", effects.value, effects.value)
     doubt = ERROR_OF_ASSUMED_SHARES**2 * squares + ERROR_OF_ASSUMED_SHARES * effects.error_covariance
-    return replace(effects, doubt=doubt)
+    return replace(effects, doubt=doubt / 2)
 
 
 def _with_missed_genetics(trial: Trial, found: Covariances, traits: int) -> tuple[Trial, Covariances]:

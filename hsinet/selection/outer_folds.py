@@ -82,6 +82,7 @@ def run_folds(
     )  # fmt: skip
     times, times_unseen = np.zeros(by_block.shape[1:]), np.zeros((len(design.family), 1))
 
+    has_relatives = trial.model.related or trial.model.group_is == "cross"
     final = refit(list(members))
     adjusted = method.on_trees and _design_matters(trial, reference)
     labs = (_lab_values(trial, design, reference, member, method, adjusted) for member in (*members, final))
@@ -102,7 +103,7 @@ def run_folds(
             departures = fitted.for_trees(columns, lab.mean)
             departures -= departures.mean(0)  # a fold that holds out good families predicts all too low
             folds.trees[name] += unseen * departures
-            if trial.model.related and member.repeat == 0:
+            if has_relatives and member.repeat == 0:
                 folds.first_partition[name].append(departures)
 
         rows = held[design.family]
