@@ -29,6 +29,7 @@ from hsinet.selection.scans import Scans
 _LEAST_SHARE = 1e-6  # of a variance; less is rounding
 _LEAST_CORRELATION = 0.05  # genetic, of a trait with its own prediction
 _MISSED_BY_MARKERS = 0.5  # the genetic covariance that markers miss, over that which they see
+_MOST_CORRECTION = 0.7  # standard errors
 _LEAST_NEWS = 0.02  # the share of a prediction's variance that those before it must leave unexplained
 
 # With one row a line, nothing tells genetics from the plot. This share of what spectra predict is taken as genetic.
@@ -87,7 +88,10 @@ class Part:
             return 0.0, 0.0
         of_traits = np.r_[weights, np.zeros(len(self.predictions))]
         of_predictions = np.r_[np.zeros(len(weights)), self.stand_ins @ weights]
-        return self.estimated.genetic_test(of_traits, of_predictions)
+        covariance, error = self.estimated.genetic_test(of_traits, of_predictions)
+        # That estimate takes the prior back in one step, which can go far astray where a term has few levels.
+        fitted = of_traits @ self.estimated.genetic_covariance @ of_predictions
+        return fitted + np.clip(covariance - fitted, -_MOST_CORRECTION * error, _MOST_CORRECTION * error), error
 
     def covariances(self, one_scan_a_family: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Between families (all traits, all traits); between plots, and between trees (predictions, predictions).
