@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,6 @@ import pandas as pd
 from hsinet.breeding.analysis import AnalysisSettings
 from hsinet.breeding.elimination import TooLarge
 from hsinet.breeding.from_table import trial_of
-from hsinet.breeding.joint import fit_jointly
 from hsinet.breeding.terms import Terms, groups_of_rows
 from hsinet.breeding.trial import Trial
 from hsinet.building import Config, build
@@ -324,27 +324,19 @@ def _analysis(
 ) -> BlupResult:
     """The analysis of the lab values. Traits that are too many to fit together are fitted apart, unless asked for."""
     has_spectra = len(trial.bands) > 0
-    apart = replace(settings, traits="separate")
-    lab = BlupResult.fit(trial, rows, apart, unreplicated=has_spectra, whole_value=has_spectra)
-    trial = lab.trial
-    if trial.model.assumed_share:
-        trial = trial.with_model(replace(trial.model, assumed_share=assumed_share))
-        return replace(lab, trial=trial, settings=settings).with_fit(trial.fit())
-    lab = replace(lab, settings=settings)
-    # Where no trait has genetic variance on its own, the prior alone must not rank the families.
-    if settings.traits == "separate" or len(trial.traits) == 1 or not lab.effects.merit.value.any():
-        return lab
+    fit = partial(BlupResult.fit, trial, rows, unreplicated=has_spectra, whole_value=has_spectra)
     try:
-        return lab.with_fit(
-            fit_jointly(trial.model, trial.records, shrinkage=settings.shrinkage, separate=lab.separate)
-        )
+        lab = fit(settings)
     except TooLarge:
-        if must_be_joint:
+        if must_be_joint or settings.traits == "separate":
             raise
-    rows.note(
-        f"The {len(trial.traits)} traits are fitted one by one, since this trial is too large to fit them together."
-    )
-    return lab
+        lab = fit(replace(settings, traits="separate"))
+        rows.note("The traits are fitted one by one, since this trial is too large to fit them together.")
+    if lab.trial.model.assumed_share:
+        trial = lab.trial.with_model(replace(lab.trial.model, assumed_share=assumed_share))
+        return replace(lab, trial=trial).with_fit(trial.fit())
+    # Where no trait has genetic variance on its own, the prior alone must not rank the families.
+    return lab if lab.separate.merit.value.any() else lab.with_fit(lab.separate)
 
 
 def _frcf_method(config: Config) -> Method:

@@ -211,15 +211,14 @@ def _worth_of_spectra(found: Findings) -> list[str]:
         return []
     model, words = found.lab.trial.model, found.lab.trial.words
     p = _p_in_words(study.p)
-    accuracy = found.genetic_signal.accuracy[found.decision.index.weights != 0].mean()
-    worth = f"In the model that ranks, spectra alone give a family's genetic value with an accuracy of {accuracy:.2f}."
+    worth = "In the model that ranks, spectra alone give a family's genetic value with an accuracy of "
+    worth += f"{study.accuracy:.2f}."
     if not study.helps:
-        return [
-            words.reworded(
-                "Spectra cannot rank families here, as far as this trial can show, so rely on the lab values. Chance "
-                f"could explain the genetic correlation between the two ({p}). {worth} They count only that far."
-            )
-        ]
+        reason = f"Chance could explain the genetic correlation between the two ({p})."
+        if study.p < 0.05:
+            reason = f"The genetic correlation between the two is clear ({p}), but small."
+        text = "Spectra cannot rank families here, as far as this trial can show, so rely on the lab values."
+        return [words.reworded(f"{text} {reason} {worth} They count only that far.")]
     others = "its relatives" if model.related else "other trees of the same family"
     predict = f"the lab values of {others}, and not just of the tree that was scanned"
     if model.assumed_share or study.joint.scans.copied:

@@ -91,7 +91,9 @@ class Part:
         covariance, error = self.estimated.genetic_test(of_traits, of_predictions)
         # That estimate takes the prior back in one step, which can go far astray where a term has few levels.
         fitted = of_traits @ self.estimated.genetic_covariance @ of_predictions
-        return fitted + np.clip(covariance - fitted, -_MOST_CORRECTION * error, _MOST_CORRECTION * error), error
+        return fitted + np.clip(
+            covariance - fitted, -_MOST_CORRECTION * error, _MOST_CORRECTION * error
+        ), error
 
     def covariances(self, one_scan_a_family: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Between families (all traits, all traits); between plots, and between trees (predictions, predictions).

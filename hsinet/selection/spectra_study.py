@@ -25,6 +25,7 @@ from hsinet.selection.validation import HeldOutFamilies
 from hsinet.training.dispatch import Dispatcher
 
 _FIFTH = 0.2
+_LEAST_ACCURACY = 0.25
 _FAR = 3.5  # SDs
 
 
@@ -133,10 +134,15 @@ class SpectraStudy:
         """That the index from spectra has no genetic covariance with the lab's, in the fit that ranks."""
         return self.joint.p(self.model.index.coefficients)
 
+    @cached_property
+    def accuracy(self) -> float:
+        """Of genetic values from spectra alone, as a mean over the traits of the index."""
+        return float(self.genetic_signal().accuracy[self.model.index.weights != 0].mean())
+
     @property
     def helps(self) -> bool:
-        """The verdict on spectra."""
-        return bool(self.p < 0.05)
+        """The verdict: the spectra see the genetics beyond chance, and enough of them to be of use."""
+        return bool(self.p < 0.05 and self.accuracy >= _LEAST_ACCURACY)
 
     def first_partition(self) -> list[np.ndarray]:
         """The predictions (trees, traits) of each fold of the first repeat, in a trial with relatives."""

@@ -49,6 +49,7 @@ OTHER = {
     "unit": "individuals", "max_per_family": "1", "index_sd": "blups",
     "factor": "2", "max_bands": "6", "noise": "0.5", "mixup": "0.9", "weight_decay": "9", "augment.scatter": "0.1",
     "blup:unit": "parents", "residual": "by_site", "blup:traits": "joint", "select:traits": "separate joint",
+    "assumed_share": "0.3",
     "ranges": "3", "pool": "2", "pca": "true false", "model.module.hidden": "3", "model.module.channels": "3",
     "heads": "4",
     "comparators": "[pls2]", "wavelengths": "[500,1500]", "scale": "false", "extract:scale": "1.25",

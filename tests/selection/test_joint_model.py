@@ -63,6 +63,13 @@ def test_one_spectrum_a_family_ranks_the_unassayed_with_intervals_that_hold(plot
     assert (21.5 + truth[later.index]).between(later.y_lower, later.y_upper).mean() >= 0.9
 
 
+def test_with_one_row_a_family_the_assumed_share_sets_the_shrinkage(plots):
+    table = laid_out(plots(families=60)[0].join(plots(seed=1, families=60, sees=(1, 1))[0][BANDS]), "means")
+    result = hsinet.select(table, "y", "family", overrides=[*QUICK, "assumed_share=0.3"])
+    values = result.ranking.set_index("group").y[table.family]
+    assert np.polyfit(table.y, values, 1)[0] == pytest.approx(0.3, abs=0.03)
+
+
 def test_a_spectrum_copied_from_one_plot_shares_a_residual_with_that_plot(plots):
     table, _ = plots(families=80, unassayed=20, sees=(0, 1))
     copied, placed = (selected(laid_out(table, layout)) for layout in ("copied", "on one row"))
