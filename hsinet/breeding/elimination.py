@@ -17,6 +17,7 @@ from scipy.linalg import lapack
 from hsinet.errors import InputError
 
 MOST_CORE = 10_000
+SINGULAR = "The design's terms cannot be told apart, or explain the values exactly. Leave a term out."
 _MOST_PAIRS = 20_000_000
 _SMALL_CORE = 60
 _TILE = 128
@@ -158,6 +159,7 @@ class Factor:
     """The factorisation of positive definite ``matrices`` (slots, batch, traits, traits), which are overwritten.
 
     ``dense`` adds a Kronecker product to the core's last equations: of a matrix, and of (batch, traits, traits).
+    A matrix that rounding has made singular gets an infinite ``log_det``, so that a search steps back from it.
     """
 
     def __init__(
@@ -189,7 +191,11 @@ class Factor:
                 start = size - len(dense[0])
                 for (first, second), multiple in np.ndenumerate(dense[1][trial]):
                     core[start:, first, start:, second] += dense[0] * multiple
-            self.log_det[trial] += invert(self.core_inverse[trial])
+            try:
+                self.log_det[trial] += invert(self.core_inverse[trial])
+            except InputError:
+                self.log_det[trial] = np.inf
+                core[:] = 0
 
     def solve(self, right: np.ndarray) -> np.ndarray:
         """Solutions for the right-hand sides (equations, batch, traits, count)."""
@@ -228,6 +234,12 @@ class Factor:
         """
         traits = self.traits
         total = np.zeros((contrasts.shape[0] // traits, traits, traits))
+        if (
+            traits > 1
+            and len(total) > len(self.plan.core)
+            and (single := self._of_single_effects(contrasts)) is not None
+        ):
+            return single
         for stage, reciprocal, multiplier in self.steps:
             count = len(stage.pivots)
             absorbed = contrasts[:, self._columns(stage.pivots)]
@@ -245,6 +257,17 @@ class Factor:
             rows = contrasts[start * traits : (start + at_once) * traits]
             total[start : start + at_once] += self._products(rows, rows @ self.core_inverse[0])
         return total
+
+    def _of_single_effects(self, contrasts: sparse.csr_array) -> np.ndarray | None:
+        """The same from the inverse's diagonal, which is faster, if each unit is a multiple of one equation."""
+        cells = contrasts.tocoo()
+        unit, trait = np.divmod(cells.row, self.traits)
+        equation = np.zeros(contrasts.shape[0] // self.traits, int)
+        equation[unit] = cells.col // self.traits
+        if not np.array_equal(cells.col, equation[unit] * self.traits + trait):
+            return None
+        weights = contrasts.sum(1).reshape(-1, self.traits)
+        return np.asarray(self.inverse()[equation, 0] * weights[:, :, None] * weights[:, None, :])
 
     def _columns(self, equations: np.ndarray) -> np.ndarray:
         return (equations[:, None] * self.traits + np.arange(self.traits)).ravel()
@@ -266,9 +289,7 @@ def invert(matrix: np.ndarray) -> float:
         return 0.0
     root, failed = lapack.dpotrf(matrix.T, lower=True, overwrite_a=True)
     if failed:
-        raise InputError(
-            "The design's terms cannot be told apart, or explain the values exactly. Leave a term out."
-        )
+        raise InputError(SINGULAR)
     log_det = 2 * float(np.log(root.diagonal()).sum())
     lower = lapack.dpotri(root, lower=True, overwrite_c=True)[0]
     matrix[:] = lower.T

@@ -15,9 +15,10 @@ from scipy import linalg, sparse
 from scipy.linalg import lapack
 
 from hsinet.breeding.covariances import RandomTerm, indicators
-from hsinet.breeding.elimination import Absorption, Factor, inverse_and_log_det, product
+from hsinet.breeding.elimination import SINGULAR, Absorption, Factor, inverse_and_log_det, product
 from hsinet.breeding.relatives.kinship import Genomic
 from hsinet.breeding.search import Slopes, Surface
+from hsinet.errors import InputError
 
 _LEAST_RATIO = 1e-8  # stands in for zero, by which the equations cannot be divided
 _HELD = 1e30  # on its diagonal, this holds a fixed effect at zero
@@ -418,7 +419,10 @@ def solution_of(
 
     ``covariances`` are in the units of the values. A term that has no variance there has no effects.
     """
-    layout, [trial] = equations.layout, solved.trials
+    if np.isinf(solved.log_det[0]):
+        raise InputError(SINGULAR)
+    layout = equations.layout
+    [trial] = solved.trials
     counted = np.zeros((layout.size, layout.traits))
     counted[: layout.fixed.shape[1]] = equations.active[:, trial]
     for span, covariance in zip(layout.spans, covariances, strict=False):

@@ -52,6 +52,7 @@ _TARGET_POWER = 0.7  # of the phenotypic correlation matrix; it makes 0.5 into 0
 _FLOOR = 1e-6  # is added to each, since the equations cannot be divided by zero
 _LEAST_START = 0.02
 _MOST_STEPS = 200
+_COSTLY_EQUATIONS = 3_000
 _LONGEST_STEP = 0.5  # of a square root; a correlation's coordinate may go four times as far
 
 
@@ -331,7 +332,9 @@ class Search:
         point = np.r_[roots[:, *self._upper].ravel(), coordinate_of(start.correlations)]
         value, gradient, curvature = self._at_point(point, self.covariances, self.likelihood)
         limits = np.where(np.arange(len(point)) < len(point) - len(start.correlations), 1, 4) * _LONGEST_STEP
-        tolerance = 1e-3 if shrinkage else 1e-6
+        tolerance = 1e-3 if shrinkage else 1e-6  # of the deviance
+        if len(self.equations.layout.plan.core) * len(phenotypic) > _COSTLY_EQUATIONS:
+            tolerance = 0.05  # the estimates are then within a quarter of a standard error of the best
         damping = 0.0
         for _ in range(_MOST_STEPS):
             step = self._newton_step(gradient, curvature, damping, limits)

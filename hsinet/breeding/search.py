@@ -181,7 +181,7 @@ def descend(surface: Surface, start: np.ndarray, free: np.ndarray) -> tuple[np.n
             break
         trial = _stop_at_bounds(point[moving], step[moving])
         found = surface[moving].evaluate(trial)
-        better = found[0] <= deviance[moving] + 1e-13 * np.abs(deviance[moving])
+        better = np.isfinite(found[0]) & (found[0] <= deviance[moving] + 1e-13 * np.abs(deviance[moving]))
         damping[moving] = np.where(better, 1, damping[moving] / 4)
         moved = moving[better]
         curvature[moved] = with_secant(

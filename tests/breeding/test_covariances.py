@@ -13,6 +13,7 @@ from hsinet.breeding.from_table import trial_of
 from hsinet.breeding.terms import Terms
 from hsinet.errors import InputError
 from hsinet.formats.tables import read_table
+from hsinet.simulation.trial import simulate_trial
 from tests.breeding.test_mixed_model import Dense, dummies, same, trees
 
 
@@ -402,3 +403,10 @@ def test_the_rows_of_a_clone_or_a_line_are_no_half_sibs(hybrids, header, factor)
     table = hybrids[["female", "y"]].rename(columns={"female": header})
     found = hsinet.blup(table, "y", header).components.iloc[0]
     assert found.h2 == pytest.approx(factor * found.var_group / (found.var_group + found.var_residual))
+
+
+def test_an_interval_may_reach_a_heritability_at_which_the_equations_are_singular():
+    table = simulate_trial(families=30, trees=8, bands=20, tissues=(), unassayed=6, h2=(1, 1.5), seed=3).table
+    table["sire"] = "S" + (table.index % 5).astype(str)
+    found = hsinet.blup(table, "lignin", "family", "block", sire="sire").components.iloc[0]
+    assert 0.5 < found.h2 < found.h2_upper == pytest.approx(1, abs=1e-3)
