@@ -4,3 +4,4 @@ defaults: [module, _self_]
 steps: 500
 batch_size: 32
 ensemble: 2
+pca: true  # whitened spectra suit networks that flatten, and harm those that pool

@@ -1,7 +1,7 @@
 """Five of the field's architectures, as plain modules that a researcher can read and copy.
 
 Each is made as ``Module(bands, outputs, **settings)`` and maps spectra (batch, bands) to (batch, outputs). hsinet
-trains them exactly as it trains a user's own module, so they are fair rivals for one.
+trains them as it trains a user's own module, with the settings of ``configs/training/reference.yaml``.
 
 They differ from their papers in the same three ways:
 
@@ -21,13 +21,16 @@ from torch.nn import functional
 
 from hsinet.errors import InputError, whole
 
+#: Neighbouring bands are alike, so their sums are large. This keeps them where ELU and the gates are not yet flat.
+INPUT_SCALE = 0.2
+
 
 class WideCNN(nn.Module):
     """One convolution with wide kernels, which learns a pretreatment, and then three dense layers.
 
     After Cui and Fearn (2018), Chemometrics and Intelligent Laboratory Systems 182: 9-20, whose dense layers and ELU
     these are. They have one filter and a stride of 1. Several wide, strided filters follow Acquarelli et al. (2017),
-    Analytica Chimica Acta 954: 22-31.
+    Analytica Chimica Acta 954: 22-31. The input is scaled down.
 
     Args:
         filters: How many kernels the convolution has.
@@ -54,7 +57,7 @@ class WideCNN(nn.Module):
         )
 
     def forward(self, spectra: Tensor) -> Tensor:
-        return self.dense(self.convolution(spectra))
+        return self.dense(self.convolution(INPUT_SCALE * spectra))
 
 
 class DeepSpectra(nn.Module):
@@ -196,7 +199,7 @@ class GRU(nn.Module):
     """A gated recurrent unit that reads the spectrum patch by patch, and a linear layer on all its states.
 
     After Cho et al. (2014), "Learning phrase representations using RNN encoder-decoder for statistical machine
-    translation", EMNLP. As in ``nn.GRU``, the reset gate acts after the recurrent product.
+    translation", EMNLP. As in ``nn.GRU``, the reset gate acts after the recurrent product. The input is scaled down.
 
     Args:
         patches: About how many steps a spectrum is cut into.
@@ -214,7 +217,7 @@ class GRU(nn.Module):
     def forward(self, spectra: Tensor) -> Tensor:
         state = spectra.new_zeros(spectra.shape[0], self.width)
         states = []
-        for patch in self.from_input(spectra).unbind(1):
+        for patch in self.from_input(INPUT_SCALE * spectra).unbind(1):
             input_gates, input_proposal = patch.split([2 * self.width, self.width], dim=1)
             state_gates, state_proposal = self.from_state(state).split([2 * self.width, self.width], dim=1)
             reset, update = torch.sigmoid(input_gates + state_gates).chunk(2, dim=1)

@@ -12,7 +12,7 @@ import hsinet
 from hsinet import InputError
 from hsinet.config.compose import settings
 from hsinet.nn.own_module import ModuleBody, is_dense
-from hsinet.nn.reference import GRU, EncoderBlock, Transformer
+from hsinet.nn.reference import GRU, INPUT_SCALE, EncoderBlock, Transformer
 
 NAMES = ["wide_cnn", "deepspectra", "resnet", "transformer", "gru"]
 
@@ -39,7 +39,9 @@ def test_the_recurrent_cell_is_torchs():
     theirs.weight_ih_l0, theirs.bias_ih_l0 = ours.from_input.weight, ours.from_input.bias
     theirs.weight_hh_l0, theirs.bias_hh_l0 = ours.from_state.weight, ours.from_state.bias
     spectra = torch.randn(3, 24)
-    torch.testing.assert_close(ours(spectra), ours.last(theirs(spectra.view(3, 4, 6))[0].flatten(1)))
+    torch.testing.assert_close(
+        ours(spectra), ours.last(theirs(INPUT_SCALE * spectra.view(3, 4, 6))[0].flatten(1))
+    )
 
 
 def test_the_encoder_block_is_torchs():
