@@ -33,6 +33,7 @@ FIRST_USES = (
     "train",
     "train model=mlp",
     "train model=conv1d",
+    "train model=transformer",
     "train model=pls +trainer.deterministic=true",  # torch's docs say that cumsum on CUDA then raises
     "sweep model=mlp model.hidden=[16],[32] model.lr=0.01,0.001 trainer.max_epochs=20",
     "select split.repeats=1",
@@ -111,8 +112,11 @@ class Caching(nn.Linear):
 def graphs_against_eager(device: str) -> bool:
     """Replays must end where eager epochs do, and must really have been used."""
     cases = [
-        (f"model={name} model.dropout=0.1 model.scheduler=cosine model.patience=3", True) for name in NETWORKS
+        (f"model={name} model.dropout=0.1 model.scheduler=cosine model.patience=3", True)
+        for name in NETWORKS
+        if name not in training.REFERENCE_ARCHITECTURES
     ]
+    cases += [(f"model={name}", True) for name in training.REFERENCE_ARCHITECTURES]
     cases += [
         ("model=conv1d trainer.precision=bf16-mixed trainer.gradient_clip_val=0.5", True),
         ("model=mlp model.batch_size=1 trainer.max_epochs=3", True),  # an epoch in pieces
@@ -242,6 +246,14 @@ def timings(device: str, epochs: int) -> None:
         ratios = ", ".join(f"{peer / own:.1f}× {who}" for who, peer in zip(goals, peers, strict=True))
         print(
             f"| {name} | {own:.2f} s | {ratios} | {' and '.join(f'{n}×' for n in goals.values())} |",
+            flush=True,
+        )
+    for name in training.REFERENCE_ARCHITECTURES:
+        for steps in (min(epochs, 3), epochs):
+            contenders = training.reference_architecture(name, 310, 500, steps, Path(), device)
+            own, peer = (seconds(contenders[who]) for who in ("hsinet", "Lightning"))
+        print(
+            f"| `{name}` and its recipes, {steps} steps | {own:.2f} s | {peer / own:.1f}× Lightning | 2× |",
             flush=True,
         )
     overrides = ["model=auto", f"trainer.accelerator={device}"]

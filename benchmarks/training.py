@@ -3,12 +3,14 @@
 import sys
 from functools import partial
 from pathlib import Path
+from pydoc import locate
 
 import hsinet
 from benchmarks import held_out
 from benchmarks.harness import Case, Sampled, hsinet_command, process
 from benchmarks.peers import pls
 from benchmarks.trials import arrays, trial, trial_file
+from hsinet.config.compose import settings
 
 
 def nested_pls(rows, bands, preprocess, folds, repeats, folder: Path):
@@ -50,6 +52,22 @@ def network(model, rows, bands, epochs, stride, folder: Path, device="cpu", comp
     }
 
 
+def reference_architecture(model, rows, bands, steps, folder: Path, device="cpu"):
+    """Ten folds and the refit, each with its trials of four recipes. Both sides take the autoscaled bands."""
+    from benchmarks.peers import networks
+
+    table = trial(rows, bands)
+    overrides = [f"model={model}", "preprocess=autoscale", "model.pca=false", f"model.steps={steps}"]
+    overrides += ["split.folds=10", f"trainer.accelerator={device}"]
+    layers = locate(settings("train", overrides)["model"]["module"]["_target_"])
+    x, y, groups = arrays(table)
+    peer = partial(networks.lightning_with_recipes, layers, x, y, groups, steps, device, most=2)
+    return {
+        "hsinet": held_out.of_run(lambda: hsinet.train(table, "lignin", group="family", overrides=overrides)),
+        "Lightning": Sampled(held_out.of_peer(peer, y), 2 / 11),
+    }
+
+
 def train_command(rows, bands, folder: Path):
     file = trial_file(folder, rows, bands)
     flags = ["--target", "lignin", "--group", "family", "--out", folder / "run", "--overwrite"]
@@ -80,6 +98,7 @@ NETWORKS = [  # model, rows, bands, epochs, stride, goals
     ("mlp_rank", 1000, 2150, 15, None, {"plain loop": 2}),
     ("conv1d_rank", 1000, 2150, 3, 3, {"plain loop": 2}),
 ]
+REFERENCE_ARCHITECTURES = ("wide_cnn", "deepspectra", "resnet", "transformer", "gru")
 CASES = [
     *(
         Case(
@@ -111,6 +130,16 @@ CASES = [
             check=held_out.ROUGH,
         )
         for model, rows, bands, epochs, stride, goals in NETWORKS
+    ),
+    *(
+        Case(
+            f"train {model}, folds and recipes, 200 steps",
+            _size(310, 500),
+            partial(reference_architecture, model, 310, 500, 200),
+            {"Lightning": 2},
+            check=held_out.ROUGH,
+        )
+        for model in REFERENCE_ARCHITECTURES
     ),
     *(
         Case(

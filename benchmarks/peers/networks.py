@@ -4,11 +4,12 @@ import copy
 import logging
 import warnings
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 import torch
 from torch import nn
 from torch.func import functional_call, stack_module_state, vmap
+from torch.utils.data import BatchSampler, RandomSampler
 
 from benchmarks.peers.pls import gathered, outer_folds
 
@@ -100,28 +101,53 @@ def vmap_ensemble(network, x, y, groups, epochs, batch, device, components):
     return gathered(len(y), [answer(fold) for answer, fold in zip(answers, outputs, strict=True)])
 
 
-def lightning(network, x, y, groups, epochs, batch, device, components, most=None):
-    """With logging, checkpoints and the progress bar off, fused Adam, and batches drawn by index."""
+def fit_in_lightning(model, inputs, target, batches, make_optimizer, device, epochs=1):
+    """With logging, checkpoints and the progress bar off, and ``batches`` of row numbers. Gives the model."""
     from lightning.pytorch import LightningModule, Trainer
-    from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
+    from torch.utils.data import DataLoader, TensorDataset
 
     class Regressor(LightningModule):
         def __init__(self):
             super().__init__()
-            self.model = network(components or x.shape[1])
+            self.model = model
 
         def training_step(self, batch):
             return nn.functional.mse_loss(self.model(batch[0]), batch[1])
 
         def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), fused=True)
+            return make_optimizer(self.parameters(), fused=True)
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    loader = DataLoader(TensorDataset(inputs, target), batch_size=None, sampler=batches)
+    with warnings.catch_warnings(action="ignore"):
+        Trainer(accelerator=device, devices=1, max_epochs=epochs, barebones=True).fit(Regressor(), loader)
+    return model.to(device).eval()
+
+
+def lightning(network, x, y, groups, epochs, batch, device, components, most=None):
     predicted = []
     for inputs, target, held_out, answer in standardised_folds(x, y, groups, device, components, most):
-        data, module = TensorDataset(inputs, target), Regressor()
-        loader = DataLoader(data, batch_size=None, sampler=BatchSampler(RandomSampler(data), batch, False))
-        with warnings.catch_warnings(action="ignore"):
-            Trainer(accelerator=device, devices=1, max_epochs=epochs, barebones=True).fit(module, loader)
-        predicted.append(answer(module.model.to(device).eval()(held_out)))
+        batches = BatchSampler(RandomSampler(inputs), batch, False)
+        model = network(components or x.shape[1])
+        model = fit_in_lightning(model, inputs, target, batches, torch.optim.Adam, device, epochs)
+        predicted.append(answer(model(held_out)))
+    return gathered(len(y), predicted)
+
+
+def lightning_with_recipes(network, x, y, groups, steps, device, most=None):
+    """A reference architecture's fits in each fold: four recipes on an inner fold, and then two seeds by the best."""
+
+    def fit(inputs, target, lr, weight_decay):
+        batches = torch.randint(len(inputs), (steps, 32))
+        optimizer = partial(torch.optim.AdamW, lr=lr, weight_decay=weight_decay)
+        return fit_in_lightning(network(x.shape[1], 1), inputs, target, batches, optimizer, device)
+
+    predicted = []
+    for inputs, target, held_out, answer in standardised_folds(x, y, groups, device, None, most):
+        cut, losses = len(inputs) // 5, {}
+        for recipe in product((0.003, 0.03), (0.01, 1.0)):
+            trial = fit(inputs[cut:], target[cut:], *recipe)
+            losses[recipe] = nn.functional.mse_loss(trial(inputs[:cut]), target[:cut]).item()
+        outputs = [fit(inputs, target, *min(losses, key=losses.get))(held_out) for _ in range(2)]
+        predicted.append(answer(sum(outputs) / 2))
     return gathered(len(y), predicted)
