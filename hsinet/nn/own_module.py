@@ -90,7 +90,7 @@ class OwnModuleModel(NetworkModel):
         if asks_for_wavelengths(self.factory):
             return False
         try:  # one that is made for a fixed count of bands fails here
-            return is_dense(self.make_body(2)) and is_dense(self.make_body(self.preprocess.treated_width))
+            return is_dense(self.make_body(self.preprocess.treated_width)) and is_dense(self.make_body(2))
         except InputError:
             return False
 

@@ -90,7 +90,8 @@ def test_another_members_choice_of_rate_leaves_a_member_exactly_as_it_was():
     """The first member alone learns from the changed rows, and noise makes it choose the lower rate."""
     members = [Member(np.arange(120) < 50), Member(np.arange(120) >= 70), Member(np.arange(120) >= 60)]
     noise = replace(LINEAR, y=np.r_[np.random.default_rng(1).normal(size=(50, 1)), LINEAR.y[50:]])
-    before, after = (fitted(factor=1, samples=samples, members=members) for samples in (LINEAR, noise))
+    odd = "preprocess.keep=[400,422]"  # the end of an odd-sized tensor is rounded in another way
+    before, after = (fitted(odd, factor=1, samples=samples, members=members) for samples in (LINEAR, noise))
     assert recipes(before)["lr"][0] != recipes(after)["lr"][0]
     np.testing.assert_array_equal(before.predictions[1:], after.predictions[1:])
 
