@@ -177,27 +177,25 @@ class PackTraining:
             gives them, ``epochs``, the count kept, and each member's record of its recipe.
         """
         model, pack = self.model, self.pack
+        predicted = alone = self._held_out_by_networks()
+        seen, real = padded_rows(as_tensor(np.stack([member.seen for member in self.members]), pack.x.device))
+        in_training = pack.y.new_zeros(len(seen), model.ensemble, 0, pack.y.shape[1])
+        in_training = torch.cat([in_training, *self._network_outputs(seen)], 2)
+
         if model.fine_tuning and model.ridge_blend == "auto":
             model.fine_tuning.inherit_ridge(model, pack)
-        inherits_ridge = model.has_ridge
-        seen = np.zeros(pack.train.shape, bool)
-        for member, rows in zip(self.members, seen, strict=True):
-            if member.recipe.pilot or member.blends or inherits_ridge:
-                rows[pilot_rows(pack.samples, member.member)] = True
-        in_training = self._network_outputs(as_tensor(seen, pack.x.device))
-        predicted = alone = self._network_outputs(~pack.train).mean(1)
         shares = np.zeros((len(self.members), len(model.task.targets)))
-        if inherits_ridge or any(member.blends for member in self.members):
+        if model.has_ridge or any(member.blends for member in self.members):
             views = model.preprocess.ridge_views(pack.x, model.preprocess.transform(pack.x))
-            if inherits_ridge:
-                self._drop_harmful_ridge(views, in_training.mean(1), as_tensor(seen, pack.x.device))
+            if model.has_ridge:
+                self._drop_harmful_ridge(views, in_training.mean(1), seen, real)
             else:
                 fits = [member.fit_ridge(views, in_training[member.index]) for member in self.members]
                 model.remember(**{name: torch.stack([fit[name] for fit in fits]) for name in fits[0]})
             predicted = model.blend_with_ridge(alone, views)
             shares = model.ridge_share.cpu().numpy()
 
-        on_host = zip(seen, in_training.mean(1).cpu().numpy(), alone.cpu().numpy(), shares, strict=True)
+        on_host = zip(in_training.mean(1).cpu().numpy(), alone.cpu().numpy(), shares, strict=True)
         records = [
             as_diagnostic(self._settings(member) | member.describe_fit(*outputs))
             for member, outputs in zip(self.members, on_host, strict=True)
@@ -205,27 +203,39 @@ class PackTraining:
         kept = np.array([history.best_epoch + 1 for history in self.histories])
         return predicted, {"losses": self.curves(), "epochs": kept, RECORD: records}
 
-    def _drop_harmful_ridge(self, views: Sequence[Tensor], by_networks: Tensor, seen: Tensor) -> None:
-        """An inherited ridge regression learns nothing, so it loses its share if it spoils the fit to the new rows."""
-        model, y = self.model, self.pack.y
+    def _network_outputs(self, rows: Tensor) -> Iterator[Tensor]:
+        """(members, ensemble, rows, outputs) for each member's own ``rows`` (members, rows), a few rows at a time."""
+        model = self.model
+        if rows.numel():
+            for piece in self.data.pieces(model.each_network(rows), model.body.floats):
+                yield model.network_outputs(piece, self.pack.y.dtype)
+
+    def _held_out_by_networks(self) -> Tensor:
+        """The networks' mean outputs (members, rows, outputs), of which only a member's held-out rows are right."""
+        pack = self.pack
+        predicted = pack.y.new_zeros(len(pack.train), *pack.y.shape)
+        rows, _ = padded_rows(~pack.train)
+        if rows.numel():
+            member = torch.arange(len(rows), device=rows.device)[:, None]
+            predicted[member, rows] = torch.cat([piece.mean(1) for piece in self._network_outputs(rows)], 1)
+        return predicted
+
+    def _drop_harmful_ridge(
+        self, views: Sequence[Tensor], by_networks: Tensor, rows: Tensor, real: Tensor
+    ) -> None:
+        """An inherited ridge regression learns nothing, so it loses its share if it spoils the fit to the new rows.
+
+        ``by_networks`` are the mean outputs for the ``rows`` (members, rows), of which the ``real`` ones count.
+        """
+        model = self.model
+        member = torch.arange(len(rows), device=rows.device)[:, None]
 
         def squared_errors(outputs: Tensor) -> Tensor:
-            return (outputs - y).square().where(seen[..., None], 0).nansum(1)
+            return ((outputs - self.pack.y[rows]).square() * real[..., None]).nansum(1)
 
-        blended = model.blend_with_ridge(by_networks, views)
+        blended = model.blend_with_ridge(by_networks, [view[member % len(view), rows] for view in views])
         is_harmless = squared_errors(blended) <= _HARMLESS * squared_errors(by_networks)
         model.remember(ridge_share=model.ridge_share * is_harmless)
-
-    def _network_outputs(self, wanted: Tensor) -> Tensor:
-        """(members, ensemble, rows, outputs), of which only the ``wanted`` (members, rows) are right."""
-        model, y = self.model, self.pack.y
-        outputs = y.new_zeros(len(wanted), len(y), model.ensemble, y.shape[1])
-        rows, _ = padded_rows(wanted)
-        if rows.numel():
-            pieces = self.data.pieces(model.each_network(rows), model.body.floats)
-            found = torch.cat([model.network_outputs(piece, y.dtype) for piece in pieces], 2)
-            outputs[torch.arange(len(rows), device=rows.device)[:, None], rows] = found.transpose(1, 2)
-        return outputs.transpose(1, 2)
 
     def _settings(self, member: "MemberPlan") -> dict[str, Any]:
         """A member's place, and what each of its ``auto`` settings became."""
@@ -290,6 +300,10 @@ class MemberPlan:
         if not self.spare:
             self.candidates = [self.recipe]
             self.blends = False
+        #: A mask (rows,) of the training rows on which the fit is judged afterwards, if anything needs that.
+        self.seen = np.zeros_like(self.train)
+        if self.recipe.pilot or self.blends or model.fine_tuning:
+            self.seen[pilot_rows(samples, member)] = True
 
     def choose(self, losses: Sequence[float]) -> None:
         """Take the candidate whose loss on the inner fold is least. That of a diverged one is NaN."""
@@ -326,7 +340,7 @@ class MemberPlan:
 
         Args:
             views: ``Preprocess.ridge_views`` of all rows, each (1 or members, rows, width).
-            by_networks: (ensemble, rows, outputs) the networks' outputs, for the pilot's rows.
+            by_networks: (ensemble, rows, outputs) the networks' outputs for the ``seen`` rows, and padding.
         """
         samples, y = self.pack.samples, self.pack.y
         views = [view[self.index % len(view)] for view in views]
@@ -334,8 +348,8 @@ class MemberPlan:
         offset = y.new_zeros(1, y.shape[1])
         share = np.zeros(y.shape[1])
         if self.blends:
-            rows = pilot_rows(samples, self.member)
-            rows = rows[self.folds[rows].argsort(kind="stable")]
+            seen = np.flatnonzero(self.seen)
+            rows = seen[self.folds[seen].argsort(kind="stable")]
             left_out = np.stack([self.left_out(seed) for seed in range(self.model.ensemble)])
             for known, targets in same_gaps(as_tensor(samples.y[rows])):
                 own = rows[known.numpy()]
@@ -349,24 +363,30 @@ class MemberPlan:
                 offset[:, targets] = ridge.offset
 
                 unseen = as_tensor(left_out[:, own, None], y.device)
-                held_out = (by_networks[:, at] * unseen).sum(0) / unseen.sum(0).clamp(min=1)
-                residuals = torch.stack([(y[at] - held_out)[:, targets], ridge.residuals]).cpu()[:, judged]
+                outputs = by_networks[:, as_tensor(np.searchsorted(seen, own), y.device)]
+                held_out = (outputs * unseen).sum(0) / unseen.sum(0).clamp(min=1)
+                residuals = torch.stack([(y[at] - held_out)[:, targets], ridge.residuals]).cpu()
+                residuals = residuals[:, torch.as_tensor(judged, device="cpu")]
                 groups = len(np.unique(samples.groups[own[judged]]))
                 for column, target in enumerate(targets):
                     share[target] = stacking_weights(residuals[..., [column]], groups)[1]
         return {"ridge_weights": weights, "ridge_offset": offset, "ridge_share": y.new_tensor(share)}
 
     def describe_fit(
-        self, seen: np.ndarray, in_training: np.ndarray, alone: np.ndarray, ridge_share: np.ndarray
+        self, in_training: np.ndarray, alone: np.ndarray, ridge_share: np.ndarray
     ) -> dict[str, Any]:
-        """How well the networks did, from their outputs (rows, outputs) for the ``seen`` and the held-out rows."""
+        """How well the networks did, from their mean outputs for the ``seen`` rows and for all rows."""
         samples = self.pack.samples
-        classes = bool(samples.task.classes)
-        training_error = relative_error(samples.y[seen], in_training[seen], classes)
+        observed = samples.y[self.seen]
+        training_error = relative_error(observed, in_training[: len(observed)], bool(samples.task.classes))
         pilot_error = self.recipe.pilot.error if self.recipe.pilot else math.nan
-        errors = (alone - samples.y)[~self.member.train, : len(samples.task.targets)]
-        counts = np.isfinite(errors).sum(0)
-        rmse = np.sqrt(np.nansum(errors**2, 0) / np.where(counts * (not classes), counts, np.nan))
+        held_out = ~self.member.train & samples.known
+        counts = np.array([held_out.sum()])
+        rmse = np.array([np.nan])
+        if not samples.task.classes:
+            errors = alone[held_out] - samples.y[held_out]
+            counts = np.isfinite(errors).sum(0)
+            rmse = np.sqrt(np.nansum(errors**2, 0) / np.where(counts, counts, np.nan))
         return {
             "training_error": training_error,
             "pilot_error": pilot_error,
