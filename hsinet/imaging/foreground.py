@@ -175,10 +175,8 @@ def fit_light(brightness: np.ndarray, mask: np.ndarray, tolerance: float) -> np.
 
 def connected_pieces(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A number for each connected piece, and the areas by number. What is off the mask has 0 for both."""
-    pieces = ndimage.label(mask)[0]
-    areas = np.bincount(pieces.ravel())
-    areas[0] = 0
-    return pieces, areas
+    pieces = ndimage.label(mask, output=np.intp)[0]  # as an index, any other type would be copied
+    return pieces, np.bincount(pieces[mask], minlength=1)
 
 
 def is_cut_out(data: np.ndarray) -> bool:

@@ -107,18 +107,33 @@ class Scan:
 
     def image(self, bands: Sequence[int] | np.ndarray, step: int = 1) -> np.ndarray:
         """(lines, samples, len(bands)) values of a few bands, at every ``step``-th line and sample."""
-        return np.concatenate(list(self._image_pieces(np.asarray(bands), step)))
+        bands = np.asarray(bands)
+        image = self._empty_image(len(bands), step)
+        for lines, values in self._image_pieces(bands, step):
+            image[lines] = values
+        return image
 
     def few_bands(self, bands: Sequence[int] | np.ndarray, lines: slice = slice(None)) -> np.ndarray:
         """As ``image``, in one piece: for a small scan, or for a run of lines."""
         bands = np.asarray(bands)
         return self.calibrated(self.stored()[lines][..., self.bands_in_file[bands]], bands=bands)
 
-    def _image_pieces(self, bands: np.ndarray, step: int) -> Iterator[np.ndarray]:
+    def _empty_image(self, layers: int, step: int) -> np.ndarray:
+        """(lines, samples, layers), with each layer's values side by side. NumPy is slow along a short axis."""
+        size = [math.ceil(side / step) for side in self.shape]
+        return np.empty((layers, *size), np.float32).transpose(1, 2, 0)
+
+    def _image_pieces(self, bands: np.ndarray, step: int) -> Iterator[tuple[slice, np.ndarray]]:
+        """Runs of the image's lines with their values, each small enough for the cache."""
         samples = slice(None, None, step)
+        height = max(1, CACHED_VALUES * step // (self.shape[1] * len(bands)))
+        done = 0
         for lines in self.spans(16 * PIECE_VALUES):
             view = self.stored()[lines][-lines.start % step :: step, samples]
-            yield self.calibrated(view[..., self.bands_in_file[bands]], samples, bands)
+            for top in range(0, len(view), height):
+                raw = view[top : top + height][..., self.bands_in_file[bands]]
+                yield slice(done, done + len(raw)), self.calibrated(raw, samples, bands)
+                done += len(raw)
 
     def binned(self, count: int, width: int = 4, step: int = 1) -> np.ndarray:
         """(lines, samples, at most count) means of ``width`` neighbouring bands, spread over the range.
@@ -128,14 +143,16 @@ class Scan:
         groups = np.array_split(np.arange(len(self.wavelengths)), min(count, len(self.wavelengths)))
         width = min(width, len(groups[-1]))
         bands = np.concatenate([group[(len(group) - width) // 2 :][:width] for group in groups])
-        parts = []
-        for piece in self._image_pieces(bands, step):
+        image = self._empty_image(len(groups), step)
+        for lines, piece in self._image_pieces(bands, step):
             values = piece.reshape(*piece.shape[:2], len(groups), width)
-            parts.append(means := np.einsum("lsgw->lsg", values) / np.float32(width))
+            means = values.sum(axis=3, out=image[lines])
+            means /= width
             gaps = np.isnan(means)
-            with np.errstate(invalid="ignore"):
-                means[gaps] = np.nansum(values[gaps], axis=1) / np.isfinite(values[gaps]).sum(axis=1)
-        return np.concatenate(parts)
+            if gaps.any():
+                with np.errstate(invalid="ignore"):
+                    means[gaps] = np.nansum(values[gaps], axis=1) / np.isfinite(values[gaps]).sum(axis=1)
+        return image
 
     def pixels(self, where: np.ndarray, bands: np.ndarray | None = None) -> np.ndarray:
         """(pixels, bands) values at rising flat positions, as ``np.flatnonzero`` gives for a mask."""
@@ -281,20 +298,27 @@ class Sums:
 
         Calibration is linear and the same all down a column, so it is applied once, to the column's mean.
         """
-        raw = scan.stored()[box][..., scan.kept]
-        values = raw.astype(np.promote_types(raw.dtype, np.float32), copy=False)
-        if not isinstance(usable := scan.usable(raw), bool):
-            is_whole = usable.all(axis=2)
-            rows, samples = np.nonzero(mask & ~is_whole)
-            self._add_pixels(scan, raw[rows, samples], samples + box[1].start, np.full(len(rows), label))
-            mask = mask & is_whole
-            values = np.where(usable, values, 0)
-        weights = mask.astype(values.dtype)
-        total = np.zeros_like(values[0], np.float64)
-        for start in range(0, len(values), _SUMMED_LINES):
-            lines = slice(start, start + _SUMMED_LINES)
-            total += np.einsum("lsb,ls->sb", values[lines], weights[lines])
-        counts = weights.sum(axis=0).astype(np.int64)
+        stored = scan.stored()[box]
+        total = np.zeros_like(stored[0][:, scan.kept], np.float64)
+        counts = np.zeros(len(total), np.int64)
+        height = min(_SUMMED_LINES, math.ceil(CACHED_VALUES / total.size))
+        for top in range(0, len(stored), height):
+            raw = stored[top : top + height][..., scan.kept]
+            used = mask[top : top + height]
+            if not used.any():
+                continue
+            values = raw.astype(np.promote_types(raw.dtype, np.float32), copy=False)
+            # The copy lies in one piece, so it is searched faster than the stored values.
+            usable = scan.usable(raw, None if scan.ceiling is None else np.fmax.reduce(values, axis=None))
+            if not isinstance(usable, bool):
+                is_whole = usable.all(axis=2)
+                rows, samples = np.nonzero(used & ~is_whole)
+                self._add_pixels(scan, raw[rows, samples], samples + box[1].start, np.full(len(rows), label))
+                used = used & is_whole
+                values = np.where(usable, values, 0)
+            weights = used.astype(values.dtype)
+            total += np.einsum("lsb,ls->sb", values, weights)
+            counts += weights.sum(axis=0).astype(np.int64)
         total /= np.maximum(counts, 1)[:, None]
         self._add_label(label, scan.scaled(total, box[1]), counts)
 
@@ -335,9 +359,12 @@ class Means(Sums):
         for where, values in read:
             self._add(values, labels.flat[where], 1)
             labels.flat[where] = 0
-        for lines in scan.spans():
+        height = scan.spans()[0].stop
+        for lines in scan.spans(4 * PIECE_VALUES):  # so long that few small objects are cut in two
             rest = np.array(labels[lines])
-            self._add_columns(scan, lines, rest)
+            for top in range(0, len(rest), height):
+                part = rest[top : top + height]
+                self._add_columns(scan, slice(lines.start + top, lines.start + top + len(part)), part)
             if rest.any():
                 self._add_boxes(scan, lines, rest)
             if rest.any():
