@@ -167,6 +167,44 @@ def test_ovals_that_lie_side_by_side_are_split():
     assert_right(find(cube), wells)
 
 
+def test_a_dark_crease_is_part_of_its_seed():
+    cube, wells = drawn(dots)
+    cube[drawn(lambda offset, well: dots(offset, well) & (abs(offset.imag) < 1))[1] > 0] *= 0.35
+    assert_right(find(cube), wells, least=0.95)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        lambda offset, well: np.maximum(abs(offset.real), abs(offset.imag)) == 12,
+        lambda offset, well: abs(abs(offset) - 10) < 0.8,
+    ],
+    ids=["grid", "rims"],
+)
+def test_lines_on_the_tray_are_no_objects(line):
+    cube, wells = drawn(dots)
+    cube[drawn(line, missing=())[1] > 0] = 0.5
+    assert_right(find(cube), wells, least=0.95)
+
+
+def test_a_well_whose_seed_is_barely_visible_is_not_called_empty():
+    cube, wells = drawn(dots)
+    cube = np.where(wells[..., None] > 0, 3 * cube, cube)
+    cube[wells == 3] = 0.08
+    assert find(cube).notes == ["What lies in 'A3' was taken for a shadow or a stain."]
+
+
+def test_a_speck_does_not_make_up_the_count_for_two_seeds_that_overlap():
+    def shape(offset, well):
+        if well == 2:
+            return (np.hypot(offset.real / 11, offset.imag / 4) < 1) | (
+                np.hypot(offset.real / 4, offset.imag / 11) < 1
+            )
+        return abs(offset) < (3 if well == 20 else 5)
+
+    assert find(drawn(shape)[0], count=23).notes == ["Object '2' may be two that touch."]
+
+
 def test_two_objects_in_a_well_and_a_bare_tray_wait():
     cube, _ = drawn(lambda offset, well: abs(abs(offset.real) - 5 * (well == 8) + 1j * offset.imag) < 4)
     assert find(cube).notes == ["Several objects have the name 'B2'."]

@@ -27,6 +27,7 @@ _IN_VIEW = 0.25  # of a well: how far inside the tray's edge each well's centre 
 _ASTRAY = 0.42  # of a well: so far off its centre, an object might belong to an empty neighbour
 _SPILL = 0.25  # of an object: if so much lies in an empty well, it might be two objects
 _FOREIGN = 3  # times the usual area: so large a thing outside the grid is a label or the like
+_DOUBLE = 1.5  # times the usual area: so large an object may be two, if its shape is unusual too
 _NO_OBJECT = "No object was found."
 
 
@@ -102,12 +103,22 @@ def counted_layout(shapes: Shapes, count: int, named: Mapping[int, str]) -> Layo
         layout.doubts.append(f"roi.count is {count}, and the number of objects found is {found}.")
     elif len(names) > count:
         layout.doubts.append(f"The names run up to {names[-1]}, and roi.count is {count}.")
+    elif double := [names[wells[index]] for index in _possible_pairs(shapes) if index not in named]:
+        # The count proves nothing then, since a speck or a fragment may make up for the one that is lost.
+        layout.doubts.append(f"Object {some(double)} may be two that touch.")
     elif np.mean(offsets > _ASTRAY / 2) > 1 / 3:
         layout.regularity = 0.5
         layout.notes.append("The objects lie in no clear rows. Tell them apart by centre_x and centre_y.")
     elif astray := [names[wells[index]] for index in np.flatnonzero(offsets > _ASTRAY) if index not in named]:
         layout.doubts.append(f"The row of object {some(astray)} is unclear.")
     return layout
+
+
+def _possible_pairs(shapes: Shapes) -> np.ndarray:
+    """The indices of the objects that are much larger than the others, and much less oval."""
+    deficit = np.median(shapes.ovalness) - shapes.ovalness
+    is_bent = deficit > max(0.1, 6 * np.median(np.abs(deficit)))
+    return np.flatnonzero(is_bent & (shapes.area > _DOUBLE * np.median(shapes.area)))
 
 
 def _rows(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -299,7 +310,7 @@ def _doubts_of_empty_wells(
     mask: ObjectMask,
     named: Mapping[int, str],
 ) -> list[str]:
-    """An empty well is in doubt if a neighbour's object lies partly in it, or a shadow as large as an object."""
+    """An empty well is in doubt if a neighbour's object lies partly in it, or a patch as large as an object."""
     names = well_names(*grid.shape)
     is_empty = np.append(~np.isin(np.arange(len(names)), wells), False)  # -1 is outside the grid
     if not is_empty.any():
@@ -315,10 +326,10 @@ def _doubts_of_empty_wells(
     ]:
         doubts.append(f"What lies in {some(astray)} reaches far into an empty well.")
     shaded = np.bincount(
-        grid.well(grid.position(_points(mask.shadows))) % len(is_empty), minlength=len(is_empty)
+        grid.well(grid.position(_points(mask.unclear))) % len(is_empty), minlength=len(is_empty)
     )
     if hidden := [names[well] for well in np.flatnonzero(is_empty & (shaded > 0.5 * np.median(shapes.area)))]:
-        doubts.append(f"What lies in {some(hidden)} was taken for a shadow.")
+        doubts.append(f"What lies in {some(hidden)} was taken for a shadow or a stain.")
     return doubts
 
 

@@ -29,6 +29,9 @@ _FAINTEST = 0.2  # of the threshold that the clear objects pass
 _EDGE = 0.45  # of the contrast close by: a pixel with less is mostly tray
 _ALIKE = 0.05  # the quartiles of cups' areas differ by less than this share
 _SAMPLED_PIXELS = 50_000
+_MEASURED_SIDE = 12  # pixels across an object, at least, in the thinned image on which shadows are measured
+_LARGEST = 3  # times the typical area: a larger dark or faint patch is a part of the tray
+_LONG = 1.2  # times the usual object's length: a thin thing so long is a line on the tray
 
 
 @dataclass
@@ -36,7 +39,7 @@ class ObjectMask:
     """(lines, samples) masks of what lies on a tray."""
 
     objects: np.ndarray
-    shadows: np.ndarray  # those that are wide enough to be an object that was missed
+    unclear: np.ndarray  # shadows and faint patches that are wide enough to be an object that was missed
     tray: np.ndarray  # where objects were sought
     may_be_cups: bool = False  # whether the objects are all of one size, and hold smaller ones
 
@@ -107,14 +110,17 @@ def _objects_within(image: np.ndarray, tray: np.ndarray) -> ObjectMask:
             break
     noise = max(_NOISE * float(np.median(distance[rim & known])), _LEAST_DIFFERENCE * level, 1e-30)
 
-    pieces = _Pieces(distance > noise)
+    pieces = _Pieces.of(distance > noise)
     if not pieces.is_solid.any():
         return nothing
-    shadow, deepest, tint = _measure_shadows(colour, brighter, pieces, noise)
+    step = max(1, int(np.sqrt(typical_area(pieces.areas)) / _MEASURED_SIDE))
+    thinned = np.s_[::step, ::step]
+    pieces = pieces.thinned(step)
+    shadow, deepest, tint = _measure_shadows(colour[thinned], brighter[thinned], pieces, noise)
     # Darkness beyond that of the shadows counts half, since it is the weakest sign of an object.
     shading = brighter.clip(-shadow, 0)
     contrast = _length((colour + tint * shading).clip(0), np.maximum(brighter, (shading - brighter) / 2))
-    threshold = max(pieces.threshold(contrast), noise)
+    threshold = max(pieces.threshold(contrast[thinned]), noise)
     clear = contrast > threshold
     size = typical_area(connected_pieces(clear)[1])
     if not size:
@@ -125,11 +131,12 @@ def _objects_within(image: np.ndarray, tray: np.ndarray) -> ObjectMask:
     beside = _grown(clear, reach + 1)
     around = _grown(beside, reach) & ~beside & known
     around = around if around.any() else rim
-    faint = contrast > max(noise, _FAINTEST * threshold, 2 * np.quantile(contrast[around], 0.75))
-    candidates = clear | _grown(_shrunk(faint, reach), reach)
+    visible = contrast > max(noise, 2 * np.quantile(contrast[around], 0.75))
+    candidates = clear | _opened(visible & (contrast > _FAINTEST * threshold), reach)
     # A glint must not raise the contrast that is asked of the pixels round it.
     solid = _least_of_four(contrast) if reach > 1 else contrast.clip(max=2.5 * threshold)
     objects = candidates & (contrast >= _EDGE * _grown(solid, reach + 1))
+    objects |= _shrunk(candidates, reach + 1)  # a crease or a dark spot is no edge
     if not known.all():  # dead columns and saturated glints
         objects |= ~known & _shrunk(_grown(objects, 1), 1)
     objects |= _small_holes(objects, DEBRIS * size) & (candidates | ~known)
@@ -143,27 +150,41 @@ def _objects_within(image: np.ndarray, tray: np.ndarray) -> ObjectMask:
 
     # A shadow lies beside its object. A dark patch that lies alone is a grey object.
     dark = -brighter > max(noise, 0.5 * shadow, 1.5 * np.median(-brighter[around]))
-    shadows = _grown(_shrunk(dark & ~objects, reach + 1), reach + 1)
+    shadows = _opened(dark & ~objects, reach + 1)
     if shadows.any():
         patches, areas = connected_pieces(dark | objects)
         alone = np.bincount(patches[objects], minlength=len(areas)) < DEBRIS * size
-        objects |= shadows & (alone & (areas < 3 * size))[patches]
-    return ObjectMask(_without_debris(objects, rim), shadows & ~objects, tray)
+        alone[patches[rim]] = False  # a dark corner of the scan
+        objects |= shadows & (alone & (areas < _LARGEST * size))[patches]
+    unclear = shadows & ~objects
+    if (faint := _opened(visible & ~beside & ~objects, reach)).any():
+        patches, areas = connected_pieces(visible & ~beside)
+        unclear |= faint & (areas < _LARGEST * size)[patches]
+    return ObjectMask(_without_debris(objects, rim, reach), unclear, tray)
 
 
+@dataclass
 class _Pieces:
     """The connected pieces of whatever differs from the tray: each is an object with its shadow, or several."""
 
-    def __init__(self, changed: np.ndarray) -> None:
-        self.labels, self.areas = connected_pieces(changed)
-        self.is_solid = self.areas >= max(DEBRIS * typical_area(self.areas), LEAST_PIXELS)
-        self._where = np.flatnonzero(changed)
-        self._which = self.labels.ravel()[self._where]
+    labels: np.ndarray  # (lines, samples)
+    areas: np.ndarray  # by label
+    is_solid: np.ndarray  # by label: whether it is more than a speck
+
+    @classmethod
+    def of(cls, changed: np.ndarray) -> "_Pieces":
+        labels, areas = connected_pieces(changed)
+        return cls(labels, areas, areas >= max(DEBRIS * typical_area(areas), LEAST_PIXELS))
+
+    def thinned(self, step: int) -> "_Pieces":
+        """The same pieces, at every ``step``-th line and sample."""
+        return _Pieces(self.labels[::step, ::step].copy(), self.areas / step**2, self.is_solid)
 
     def greatest(self, values: np.ndarray) -> np.ndarray:
         """The greatest of (lines, samples) values in each piece, and at least 0."""
         greatest = np.zeros(len(self.areas), values.dtype)
-        np.maximum.at(greatest, self._which, values.ravel()[self._where])
+        changed = self.labels > 0
+        np.maximum.at(greatest, self.labels[changed], values[changed])
         return greatest
 
     def usual(self, values: np.ndarray) -> float:
@@ -208,12 +229,30 @@ def _measure_shadows(
     return usual, depth, float(np.median(colour[shaded] / darker[shaded]))
 
 
-def _without_debris(objects: np.ndarray, rim: np.ndarray) -> np.ndarray:
-    """Drop specks, and what runs along a whole side, as the tray's edge or a white reference does."""
-    pieces, areas = connected_pieces(objects)
+def _without_debris(objects: np.ndarray, rim: np.ndarray, reach: int) -> np.ndarray:
+    """Drop specks, lines, and what runs along a whole side, as the tray's edge or a white reference does."""
+    pieces, areas = _without_lines(objects, reach)
     on_rim = np.bincount(pieces[rim], minlength=len(areas))
     areas[on_rim >= 0.8 * min(objects.shape)] = 0
     return (areas >= max(LEAST_PIXELS, DEBRIS * typical_area(areas)))[pieces]
+
+
+def _without_lines(objects: np.ndarray, reach: int) -> tuple[np.ndarray, np.ndarray]:
+    """The connected pieces, without what is longer and far thinner than the objects: a grid, a well's rim, a hair."""
+    pieces, areas = connected_pieces(objects)
+    cores = _opened(objects, reach)
+    thin_areas = np.bincount(pieces[objects & ~cores], minlength=len(areas))
+    size = typical_area(areas)
+    is_sizeable = areas >= max(LEAST_PIXELS, DEBRIS * size)
+    is_thin = is_sizeable & (thin_areas > np.minimum(areas / 2, size))
+    is_thick = is_sizeable & ~is_thin
+    if not is_thin.any() or 3 * is_thick.sum() < is_thin.sum():  # the objects may be needles
+        return pieces, areas
+    lengths = np.array([0, *(max(pieces[box].shape) for box in ndimage.find_objects(pieces))])
+    on_line = (is_thin & (lengths > _LONG * np.median(lengths[is_thick])))[pieces]
+    # What is thick on a line is an object that touches it or, if it is small, a crossing.
+    knots, knot_areas = connected_pieces(cores & on_line)
+    return connected_pieces((objects & ~on_line) | (knot_areas > np.median(areas[is_thick]) / 2)[knots])
 
 
 def _is_rectangle(mask: np.ndarray) -> bool:
@@ -260,6 +299,11 @@ def _least_of_four(image: np.ndarray) -> np.ndarray:
 
 def _shrunk(mask: np.ndarray, reach: int) -> np.ndarray:
     return ~_grown(~mask, reach)
+
+
+def _opened(mask: np.ndarray, reach: int) -> np.ndarray:
+    """The mask without its parts that are narrower than 2 × ``reach`` + 1 pixels."""
+    return _grown(_shrunk(mask, reach), reach)
 
 
 def _length(first: np.ndarray, second: np.ndarray) -> np.ndarray:

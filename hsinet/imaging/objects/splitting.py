@@ -95,7 +95,9 @@ class Clumps:
         labels, count = self.labels.astype(np.int32), len(self.areas)
         for index, parts in self._parts.items():
             areas = np.bincount(parts.ravel())[1:]
-            kept = np.flatnonzero(areas >= _SMALLEST_PART * typical) + 1
+            # Slender objects have false necks, so a small part counts only if the piece has room for it.
+            has_room = np.argsort(np.argsort(-areas)) < max(2, round(areas.sum() / typical))
+            kept = np.flatnonzero(areas >= np.where(has_room, _SMALLEST_PART, _LARGEST_PART) * typical) + 1
             if len(kept) < 2 or areas.max() < _LARGEST_PART * typical or areas.sum() < least:
                 continue
             nearest = _nearest_label(parts * np.isin(parts, kept))
