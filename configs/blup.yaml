@@ -7,7 +7,7 @@ heritability:
 
 plots: true  # fit group×block, where plots hold several trees
 rows_and_columns: true  # fit them as random factors beside a field's trend
-residual: auto  # shared, or by_site; auto is by_site where a test calls for it
+residual: auto  # shared, or by_site; auto is by_site where the sites differ in precision
 traits: separate  # or joint: with covariances between the traits
 shrinkage: auto  # of those, in groups for each trait; 0 is plain REML, and auto is 2 where groups are few
 unit: auto  # with --parent, what blups.csv lists: crosses or parents

@@ -1,6 +1,6 @@
-"""What a field's trend or a cheap second trait gains, beside knowing the true variances.
+"""What a field's trend, a cheap second trait or residuals by site gain, beside knowing the true variances.
 
-    python -m benchmarks.studies.covariances field|traits [TRIALS] [FIRST_SEED]
+    python -m benchmarks.studies.covariances field|traits|sites [TRIALS] [FIRST_SEED]
 
 A gain is the mean of the best fifth that ``blup`` picks. It is scored on each group's expected true value, given the
 data and the true variances. That has the same mean as the true value itself, and much less noise.
@@ -33,6 +33,17 @@ TRAITS = {
     "six correlated traits, 24 families": (24, 8, 1.0, 6, 0.5, 0.5),
 }
 FAMILY_SHARE = 0.1
+# At each site, the standard deviation of the lines' effects and that of the plots.
+SITES = {
+    "equal sites": ((1, 1, 1), (1.5, 1.5, 1.5)),
+    "a noisy site": ((1, 1, 1), (1.5, 1.5, 4.5)),
+    "a precise site": ((1, 1, 1), (2, 2, 0.8)),
+    "two sites, one noisy": ((1, 1), (1.5, 4.5)),
+    "a failed site": ((1, 1, 0), (1.5, 1.5, 0.3)),
+    "a poor site": ((1, 1, 0.2), (1.5, 1.5, 0.7)),
+    "two sites, one poor": ((1, 0.2), (1.5, 0.7)),
+    "three scales": ((0.4, 1, 2), (0.6, 1.5, 3)),
+}
 
 
 def gain(expected, blups):
@@ -84,10 +95,26 @@ def trait_gains(rng, families, trees, assayed, traits, genetic, residual):
     }
 
 
+def site_gains(rng, slopes, errors):
+    """50 lines in two replicates at each site."""
+    site, rep, line = np.indices((len(slopes), 2, 50)).reshape(3, -1)
+    slopes, errors = np.array(slopes)[site], np.array(errors)[site]
+    y = slopes * rng.normal(size=50)[line] + rng.normal(0, errors)
+    table = pd.DataFrame({"site": site, "rep": rep, "line": line, "y": y})
+    expected = np.bincount(line, y * slopes / errors**2) / (1 + np.bincount(line, (slopes / errors) ** 2))
+    gains = {"true": gain(expected, expected)}
+    for residual in ("auto", "shared", "by_site"):
+        settings = [f"residual={residual}", "outliers=keep"]
+        fit = hsinet.blup(table, "y", "line", "rep", site="site", overrides=settings)
+        gains[residual] = gain(expected, fit.effects.blup[0])
+    return gains
+
+
 def main(study, trials=40, first_seed=1000):
     """Print each gain as a share of that with the true variances."""
     logging.disable()
-    cases, gains = {"field": (FIELDS, field_gains), "traits": (TRAITS, trait_gains)}[study]
+    studies = {"field": (FIELDS, field_gains), "traits": (TRAITS, trait_gains), "sites": (SITES, site_gains)}
+    cases, gains = studies[study]
     seeds = range(int(first_seed), int(first_seed) + int(trials))
     means = {
         name: pd.DataFrame(gains(np.random.default_rng(seed), *case) for seed in seeds).mean()

@@ -419,7 +419,8 @@ def _groups_table(trial: Trial, effects: TrialFit, assays: np.ndarray) -> pd.Dat
     family = np.nonzero(shown)[1]
     if trial.terms.check:
         table["check"] = trial.checks[family]
-        table["over_checks"] = (merit.value - merit.value[:, trial.checks].mean(1, keepdims=True))[shown]
+        of_checks = pd.DataFrame(merit.value).where(shown & trial.checks).mean(axis=1).to_numpy()
+        table["over_checks"] = (merit.value - of_checks[:, None])[shown]
     if trial.terms.candidates:
         table["candidate"] = trial.candidates[family]
     return table

@@ -14,6 +14,9 @@ from hsinet.breeding.relatives.kinship import Genomic, Kinship
 
 MOST_KNOTS = 2_700  # of all fields, times the traits that are fitted together
 _MOST_KNOTS_IN_LINE = 200
+_MOST_KNOTS_FOR_A_RECORD = (
+    6  # measured positions, as from a GPS, give each record a row and a column of its own
+)
 _TINY = 1e-30  # an imaginary step gives a derivative that is exact to rounding
 
 
@@ -88,6 +91,7 @@ class Field(Structure):
         for axis in (0, 1):
             gaps = np.concatenate([np.diff(pair[axis]) for pair in lines])
             steps[axis] = np.median(gaps) if len(gaps) else 1
+        most = min(most, _MOST_KNOTS_FOR_A_RECORD * len(placed))
         self.knots = [(rows / steps[0], columns / steps[1]) for rows, columns in _thinned(lines, most)]
         self.has_axis = np.array([any(len(pair[axis]) > 1 for pair in lines) for axis in (0, 1)])
         self.size = _count(self.knots)

@@ -12,6 +12,7 @@ import pandas as pd
 from scipy.special import chdtr, fdtrc
 
 from hsinet.breeding.mixed_model import TrialFit
+from hsinet.breeding.model_terms import has_one_group_in_a_place
 from hsinet.breeding.terms import headers, nests
 from hsinet.breeding.trial import Trial
 from hsinet.data.columns import DESIGN, Role, has_decimals, is_ambiguous, plain_columns, role_of
@@ -72,7 +73,7 @@ def check_design(trial: Trial, fit: TrialFit, table: Table) -> None:
     if found[-1] and (trial.model.related or trial.terms.parent or not _names_ancestry(found[-1].columns[0])):
         _note(table, found.pop())
     if not any(found):
-        found = [_numbered_in_populations(trial, columns, adjusted)]
+        found = [_numbered_in_populations(trial, columns, adjusted) or _recurring_positions(trial, columns)]
     if faults := [finding for finding in found if finding]:
         flags = shlex.join(flag for finding in faults for flag in finding.flags)
         unused = [name for finding in faults for name in finding.columns]
@@ -305,6 +306,22 @@ def _missing_places(trial: Trial, columns: dict[str, np.ndarray], left: np.ndarr
     finest = named["block"][-1]
     what = f"The names in {finest!r} recur across {listed}, so different places count as one."
     return MissingTerm(list(found), what, flags)
+
+
+def _recurring_positions(trial: Trial, columns: dict[str, np.ndarray]) -> MissingTerm | None:
+    """Sites or replicates across which the named rows and columns recur, so that several fields would count as one."""
+    field, family = trial.model.field, trial.design.family
+    if field is None or not (trial.terms.row and trial.terms.column):
+        return None
+    placed = np.flatnonzero(~np.isnan(field.positions[: len(family)]).any(1))
+    place = crossed(field.site[placed], *field.positions[placed].T)
+    if has_one_group_in_a_place(family[placed], place):
+        return None
+    for name, codes in columns.items():
+        if role_of(name) in DESIGN and has_one_group_in_a_place(family[placed], place, codes[placed]):
+            what = f"The positions recur across {name!r}, so different fields would count as one."
+            return MissingTerm([name], what, ["--fixed" if trial.terms.block else "--block", name])
+    return None
 
 
 def _coverage(places: np.ndarray, family: np.ndarray) -> float:

@@ -14,6 +14,7 @@ from hsinet.breeding.terms import (
     Terms,
     coded,
     headers,
+    names_testers,
     nests,
     pair_codes,
     parents_of_rows,
@@ -24,6 +25,7 @@ from hsinet.data.columns import (
     Role,
     Words,
     columns_with_role,
+    guessed_groups,
     header_words,
     individual_columns,
     role_of,
@@ -33,13 +35,14 @@ from hsinet.data.copies import crossed
 from hsinet.data.samples import Rows, complete_rows, first_cut, id_codes, refuse_cut
 from hsinet.errors import InputError, some
 from hsinet.formats.tables import Table
-from hsinet.formats.tables.conditions import chosen_rows
+from hsinet.formats.tables.conditions import chosen_rows, header_in
 
 if TYPE_CHECKING:  # the model and the relatives need SciPy, which a saved model does without
     from hsinet.breeding.mixed_model import MixedModel
 
 MOST_BLOCKS = 2_000
 MOST_CELLS = 10_000_000
+_FEW_CELLS = 0.25  # as a share of all the family×block cells
 Note = Callable[[str], None]
 _OCCASIONS = ("fixed", "covariate", "random")
 
@@ -60,16 +63,19 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
     refuse_two_roles([*traits, *map(table.column, auxiliary), *factors.used])
     numbers = np.column_stack([np.empty((len(table), 0)), *map(table.numbers, [*traits, *auxiliary])])
     assayed = ~np.isnan(numbers[:, : len(traits)]).all(1)
-    groups, ids = factors.columns[factors.group], _individuals(table, factors, terms.related)
+    is_check = _rows_of(table, "--check", terms.check, False)
+    is_candidate = _rows_of(table, "--candidates", terms.candidates, True)
+    if terms.parent and terms.check:
+        factors = _with_checks_as_parents(table, terms, factors, is_check)
+    groups = factors.columns[factors.group]
+    ids = _individuals(table, factors, terms.related)
 
     # Candidates need no place to be ranked, and a tree in a pedigree needs no family.
     needed = factors.of_flags("site", "block", "subject", *_OCCASIONS)
     lacking = {repr(name): pd.isna(labels) & assayed for name, labels in needed.items()}
-    homeless, relatives = pd.isna(groups), None
-    is_check = _rows_of(table, "--check", terms.check, False)
-    is_candidate = _rows_of(table, "--candidates", terms.candidates, True)
+    homeless = pd.isna(groups)
+    relatives = None
     if terms.parent:
-        factors = _with_parents(factors, is_check)
         lacking["parents"] = (
             np.all([pd.isna(names) for names in factors.of_flags("parent").values()], 0) & ~homeless
         )
@@ -113,6 +119,10 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
     tree, spectra = _trees(table, factors, family, place, numbers[:, : len(traits)], individual)
     first = np.unique(tree, return_index=True)[1]
     checks = np.isin(np.arange(len(families)), family[is_check[rows]])
+    if terms.check and not checks.any():
+        raise InputError(
+            f"{table.source}: the rows of --check have no {terms.group!r}, or no place in the design."
+        )
     candidate_records = np.bincount(tree, is_candidate[rows] & ~is_check[rows]) > 0
     candidate_records &= ~np.append(checks, False)[family[first]]
     if not candidate_records.any():
@@ -121,6 +131,10 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
     if relatives is not None:
         relatives = replace(relatives, individual=relatives.individual[rows])
     factors = factors[first]
+    words = Words.of(table, factors.group, bool(terms.parent))
+    if terms.block and terms.plots and words.record == "plot" and _few_share_a_block(design, factors):
+        terms = replace(terms, plots=False)
+        note(words.reworded("Family×block is left out, as most families have one plot in each block."))
 
     @cache
     def get_model() -> "MixedModel":
@@ -133,8 +147,19 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
     return Trial(
         design[trees], families, blocks, traits, values[trees], _means(spectra, tree)[trees], table.bands,
         others[trees], tuple(auxiliary), ids[rows][trees], rows, values[trees.stop :], terms, factors, get_model,
-        checks, candidate_records, Words.of(table, factors.group, bool(terms.parent)),
+        checks, candidate_records, words,
     )  # fmt: skip
+
+
+def _few_share_a_block(design: Design, factors: Factors) -> bool:
+    """Whether only a few groups have several records in a block, as checks do, or only reciprocal crosses.
+
+    Those records are then plots of their own. Family×block stands for a plot that several records share.
+    """
+    if nests(crossed(design.family, design.block), np.arange(len(design.family))):
+        return False
+    cells = crossed(design.family, design.block, *factors.of_flags("parent").values())
+    return bool((np.bincount(cells) > 1).mean() < _FEW_CELLS)
 
 
 def _rows_of(table: Table, flag: str, conditions: Sequence[str], default: bool) -> np.ndarray:
@@ -158,7 +183,7 @@ def may_be_plots_of_crosses(table: Table, terms: Terms) -> bool:
 
 def _known_parents(table: Table, terms: Terms) -> np.ndarray:
     """(rows, 2) whether each row has its ``group``, and its ``sire``."""
-    return np.asarray(pd.notna(parents_of_rows(table, terms.as_crosses())))
+    return np.asarray(pd.notna(parents_of_rows(table, replace(terms.as_crosses(), numbering="shared"))))
 
 
 def _plot_columns(table: Table, terms: Terms) -> list[str]:
@@ -184,16 +209,12 @@ def _are_plots_of_crosses(table: Table, terms: Terms) -> bool:
     """
     if not may_be_plots_of_crosses(table, terms):
         return False
-    parents = terms.as_crosses().parent
-    words = [set(header_words(name)) for name in parents]
-    if (
-        _plot_columns(table, terms)
-        or Role.GENOTYPE in map(role_of, parents)
-        or "tester" in words[0] | words[1]
-    ):
+    crosses = terms.as_crosses()
+    if _plot_columns(table, terms) or Role.GENOTYPE in map(role_of, crosses.parent) or names_testers(crosses):
         return True
-    cells = _codes(table, [*parents, *terms.places, *terms.fixed])
-    return all(own & {"female", "male"} for own in words) and nests(cells, np.arange(len(table)))
+    has_crop_names = all({"female", "male"}.intersection(header_words(name)) for name in crosses.parent)
+    cells = _codes(table, [*crosses.parent, *terms.places, *terms.fixed])
+    return has_crop_names and nests(cells, np.arange(len(table)))
 
 
 def _codes(table: Table, factors: Sequence[str]) -> np.ndarray:
@@ -201,14 +222,19 @@ def _codes(table: Table, factors: Sequence[str]) -> np.ndarray:
     return crossed(*(table.facts[name].to_numpy() for factor in factors for name in headers(table, factor)))
 
 
-def _with_parents(factors: Factors, is_check: np.ndarray) -> Factors:
-    """The factors, in which a check without parents is both its own parents."""
+def _with_checks_as_parents(table: Table, terms: Terms, factors: Factors, is_check: np.ndarray) -> Factors:
+    """The factors, in which a check without parents is both its own parents.
+
+    Where no ``group`` names it, a column such as ``hybrid`` does, or else the column of ``check``.
+    """
     parents = factors.of_flags("parent")
     lacks_both = is_check & np.all([pd.isna(names) for names in parents.values()], 0)
-    own = {
-        name: np.where(lacks_both, factors.columns[factors.group], names) for name, names in parents.items()
-    }
-    return replace(factors, columns=factors.columns | own)
+    groups = factors.columns[factors.group]
+    for column in [*columns_with_role(table, Role.GENOTYPE, Role.FAMILY), header_in(table, terms.check[0])]:
+        if column:
+            groups = np.where(lacks_both & pd.isna(groups), guessed_groups(table, column), groups)
+    own = {name: np.where(lacks_both, groups, names) for name, names in parents.items()}
+    return replace(factors, columns=factors.columns | own | {factors.group: groups})
 
 
 def _individuals(table: Table, factors: Factors, related: bool) -> np.ndarray:

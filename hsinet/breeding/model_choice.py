@@ -14,14 +14,18 @@ from hsinet.breeding.covariances import indicators
 from hsinet.breeding.elimination import TooLarge
 from hsinet.breeding.from_table import Note
 from hsinet.breeding.joint import refuse_too_large
-from hsinet.breeding.mixed_model import SeparateFit
+from hsinet.breeding.mixed_model import MixedModel, SeparateFit
 from hsinet.breeding.model_terms import fields_of, with_field
 from hsinet.breeding.trial import Trial
 from hsinet.errors import InputError, some
 
 MOST_RESIDUALS = 200  # sites with a variance of their own
 _LEAST_FALL = 6.0  # of the deviance, by a field. Chance gives that in about one trial of twenty
+_FEW_VALUES = 150
 _P_OF_EQUAL_SITES = 0.01
+_LEAST_FALL_BY_SCALES = (
+    2.0  # of the deviance, where the sites differ in scale and not in their residuals alone
+)
 
 
 def with_field_if_better(
@@ -48,11 +52,28 @@ def with_field_if_better(
     is_better = fit.deviance - other_fit.deviance > _LEAST_FALL + 2 * np.log(len(trial.traits))
     if not is_better.any() or not other_fit.estimable.all():
         return trial, fit
+    if _hides_groups(trial, fit, other_fit)[is_better].all():
+        flags = shlex.join(["--row", *factors.named["row"], "--column", *factors.named["column"]])
+        note(
+            f"The values are too few to tell a trend along {some(columns)} from the {trial.words.groups}. To fit "
+            f"the trend all the same, add {flags}."
+        )
+        return trial, fit
     note(
         f"The field has a trend along {some(columns)} in {some(np.array(trial.traits, object)[is_better])}, which is "
         f"allowed for. To leave it out, add {shlex.join(['--ignore', next(iter(columns))])}."
     )
     return replace(other, factors=replace(factors, used=factors.used | set(columns))), other_fit
+
+
+def _hides_groups(trial: Trial, fit: SeparateFit, with_trend: SeparateFit) -> np.ndarray:
+    """(traits,) whether a trend in few values takes all the genetic variance, which was uncertain without it.
+
+    In simulations of such trials, the uncertain order gains more than no order.
+    """
+    is_small = (~np.isnan(trial.records)).sum(0) < _FEW_VALUES
+    is_hidden = is_small & fit.merit.value.any(1) & ~with_trend.merit.value.any(1)
+    return is_hidden & (fit.p_value(0) >= 0.05) if is_hidden.any() else is_hidden
 
 
 def _fit_within_limits(trial: Trial, is_joint: bool, near: SeparateFit | None = None) -> SeparateFit | None:
@@ -78,7 +99,11 @@ def with_residuals_by_site(trial: Trial) -> Trial:
 def with_residuals_by_site_if_better(
     trial: Trial, fit: SeparateFit, is_joint: bool, note: Note
 ) -> tuple[Trial, SeparateFit]:
-    """The trial and its fit, with a residual variance for each site if they differ and each is well known."""
+    """The trial and its fit, with a residual variance for each site if those differ and each is well known.
+
+    A site then counts more, the less its values vary. That is wrong if the groups differ less there too: where the
+    crop failed, or where nearly all trees survived.
+    """
     model = trial.model
     if not 2 <= len(model.sites) <= MOST_RESIDUALS:
         return trial, fit
@@ -90,7 +115,10 @@ def with_residuals_by_site_if_better(
     ratios = squares / counts.clip(1) / (squares.sum(0) / counts.sum(0))
     freedom = ((counts > 0).sum(0) - 1).clip(1)
     level = _P_OF_EQUAL_SITES / len(trial.traits)
-    if not (chdtrc(freedom, -(counts * np.log(ratios.clip(1e-300))).sum(0).clip(max=0)) < level).any():
+    is_unequal = chdtrc(freedom, -(counts * np.log(ratios.clip(1e-300))).sum(0).clip(max=0)) < level
+    if not is_unequal.any() or (is_unequal & trial.yes_or_no).any():
+        return trial, fit
+    if _differ_in_scale(model, fit.adjusted()[:, is_unequal]).any():
         return trial, fit
 
     other = with_residuals_by_site(trial)
@@ -107,3 +135,24 @@ def with_residuals_by_site_if_better(
         "sites count more. For one variance, set residual=shared."
     )
     return other, other_fit
+
+
+def _differ_in_scale(model: MixedModel, adjusted: np.ndarray) -> np.ndarray:
+    """(traits,) whether the sites differ in the spread of all their effects, and not only in that of the residuals.
+
+    Two fits of the ``adjusted`` values (trees, traits) are compared: with a residual variance for each site, and with
+    one variance after each site's values are divided by their standard deviation.
+    """
+    model = model.without_field()
+    values = pd.DataFrame(model.padded(adjusted))
+    by_site = values.groupby(model.site)
+    scales = by_site.transform("std").fillna(values.std())
+    is_constant = (scales < 1e-6 * values.std()).any().to_numpy()
+    if is_constant.any():
+        return is_constant
+    scaled = model.fit(((values - by_site.transform("mean")) / scales).to_numpy())
+    # The restricted likelihood counts each block's values less one.
+    log_scales = np.log(scales).where(values.notna()).groupby(model.design.block)
+    deviance = scaled.deviance + 2 * (log_scales.sum() - log_scales.mean()).sum().to_numpy()
+    unscaled = replace(model, residual_by_site=True).fit(values.to_numpy())
+    return np.asarray(unscaled.deviance - deviance > _LEAST_FALL_BY_SCALES)

@@ -136,21 +136,34 @@ def with_field(model: MixedModel, factors: Factors, terms: Terms) -> MixedModel:
 def fields_of(factors: Factors, positions: np.ndarray) -> tuple[list[str], np.ndarray] | None:
     """The columns that tell one field from another, and each record's field. None, if no columns do.
 
-    In one field, a position holds one group. So where rows are numbered afresh in each block, a block is a field.
+    In one field, a position holds one group. So where rows are numbered afresh in each block, or each year is sown
+    anew, a block or a year is a field. Of several choices, that with the fewest fields is taken.
     """
     groups = factors.columns[factors.group]
     placed = ~np.isnan(positions).any(1) & pd.notna(groups)
     sites, blocks = factors.named["site"], factors.named["block"]
-    choices = [[*sites, *blocks[:depth]] for depth in range(len(blocks) + 1)]
-    choices[1:1] = [[*sites, name] for name in factors.named["fixed"]]
+    others = [  # a field holds several groups, and a group lies in several fields
+        [name]
+        for name, labels in factors.of_flags("fixed", "random").items()
+        if not (nests(labels[placed], groups[placed]) or nests(groups[placed], labels[placed]))
+    ]
+    choices = [
+        [*sites, *other, *blocks[:depth]] for depth in range(len(blocks) + 1) for other in [[], *others]
+    ]
     if not (factors.named["row"] and factors.named["column"]):
         choices = choices[:1]
+    found = []
     for names in choices if placed.any() else ():
         field = crossed(np.zeros(len(groups)), *(factors.columns[name] for name in names))
-        cell = crossed(field[placed], *positions[placed].T)
-        if crossed(cell, groups[placed]).max() + 1 <= _MOST_GROUPS_IN_A_PLACE * (cell.max() + 1):
-            return names, field
-    return None
+        if has_one_group_in_a_place(groups[placed], field[placed], *positions[placed].T):
+            found.append((names, field))
+    return min(found, key=lambda choice: choice[1].max(), default=None)
+
+
+def has_one_group_in_a_place(groups: np.ndarray, *places: np.ndarray) -> bool:
+    """Whether records that agree in all the ``places`` (records,) are of one group, with few exceptions."""
+    cell = crossed(*places)
+    return bool(crossed(cell, groups).max() + 1 <= _MOST_GROUPS_IN_A_PLACE * (cell.max() + 1))
 
 
 def _fixed_columns(

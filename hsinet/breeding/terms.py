@@ -1,6 +1,7 @@
 """The terms of a trial's model as the user names them, and their columns as codes."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.data.columns import Role, columns_with_role, positions_in
+from hsinet.data.columns import Role, columns_with_role, header_words, is_ambiguous, positions_in
 from hsinet.data.copies import crossed
 from hsinet.data.samples import shared_by_id
 from hsinet.errors import InputError, one_of
@@ -47,7 +48,9 @@ class Terms:
     pedigree: Source | None = None
     markers: Source | None = None
     kinship: Source | None = None
-    numbering: str | None = None  # shared, if tree 7 is also the relative 7; or separate
+    numbering: str | None = (
+        None  # shared, if tree 7 is also the relative 7, or female 7 also male 7; or separate
+    )
     ignore: tuple[str, ...] = ()  # columns that look like part of the design, and stay out
     plots: bool = True  # whether to fit group×block
     encoding: str | None = None  # of the files of relatives
@@ -80,8 +83,8 @@ class Terms:
             )
         if self.numbering is not None:
             one_of("--numbering", self.numbering, ("shared", "separate"))
-            if not self.related:
-                raise InputError("--numbering has no effect without relatives. Leave it out.")
+            if not (self.related or self.parent):
+                raise InputError("--numbering has no effect without relatives or --parent. Leave it out.")
         if len(self.block + self.fixed + self.covariate + self.random) > MOST_TERMS:
             raise InputError(
                 f"A model has at most {MOST_TERMS} of --block, --fixed, --covariate and --random."
@@ -177,12 +180,56 @@ def group_labels(table: Table, group: str) -> np.ndarray:
 
 def parents_of_rows(table: Table, terms: Terms) -> np.ndarray:
     """(rows, 2) the parents of each row's cross, None where unknown. A name is spelt alike in both columns."""
-    names = [parent_names(table, table.column(name), None) for name in terms.parent]
-    names[1] = np.where(pd.Series(names[1], dtype=str).str.fullmatch("(?i)self(ed)?"), names[0], names[1])
+    columns = [table.column(name) for name in terms.parent]
+    names = [parent_names(table, column, None) for column in columns]
+    is_self = pd.Series(names[1], dtype=str).str.fullmatch("(?i)self(ed)?")
+    if _are_numbered_separately(table, terms, *names):
+        names = [
+            np.where(pd.isna(own), own, f"{column} " + own.astype(str).astype(object))
+            for column, own in zip(columns, names, strict=True)
+        ]
+    names[1] = np.where(is_self, names[0], names[1])
     codes = np.concatenate(name_codes(*names))
     first = np.unique(codes[codes >= 0], return_index=True)[1]
     spellings = np.append(np.concatenate(names)[codes >= 0][first], np.array(None))
     return spellings[codes].reshape(2, -1).T
+
+
+def _are_numbered_separately(table: Table, terms: Terms, first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether a number means one parent in the ``first`` column (rows,) of parents, and another in the ``second``.
+
+    Lines and testers are often both numbered from 1. The sign of that is a cross 1 × 1, unless both columns hold the
+    same numbers, as in a diallel with selfs.
+    """
+    if terms.sources:
+        return False
+    if terms.numbering:
+        return terms.numbering == "separate"
+    numbers = pd.DataFrame({"first": first, "second": second}).dropna().drop_duplicates()
+    numbers = numbers.apply(pd.to_numeric, errors="coerce").dropna()
+    selfs = numbers["first"][numbers["first"] == numbers["second"]]
+    if not len(selfs):
+        return False
+    female, male = (f"{name} {selfs.iloc[0]:.0f}" for name in terms.parent)
+    if names_testers(terms):
+        table.note(
+            f"{female!r} and {male!r} are taken for two parents. If they are one, add --numbering shared."
+        )
+        return True
+    flags = shlex.join(word for name in terms.parent for word in ("--parent", name))
+    separate = f"use {flags} --numbering separate"
+    if set(numbers["first"]) == set(numbers["second"]):
+        table.note(f"{female!r} and {male!r} are taken for one parent. If they are two, {separate}.")
+        return False
+    raise InputError(
+        f"{table.source}: are {female!r} and {male!r} one parent? If so, use {flags} --numbering shared. If each "
+        f"column has its own numbers, {separate}."
+    )
+
+
+def names_testers(terms: Terms) -> bool:
+    """Whether a column of parents is called a tester."""
+    return any("tester" in header_words(name) for name in terms.parent)
 
 
 def pair_codes(parents: np.ndarray) -> np.ndarray:
@@ -315,8 +362,8 @@ def _guessed_positions(table: Table, taken: set[str | None]) -> dict[str, tuple[
     """By flag, the header and the positions of the field's rows and of its columns. Nothing, unless both are there."""
     found = {}
     for flag, role in (("row", Role.ROW), ("column", Role.COLUMN)):
-        names = columns_with_role(table, role)
-        positions = positions_in(table.facts[names[0]]) if names and taken.isdisjoint(names) else None
+        names = sorted(columns_with_role(table, role), key=is_ambiguous)  # "row" before "kernel rows"
+        positions = positions_in(table.facts[names[0]]) if names and names[0] not in taken else None
         if positions is None:
             return {}
         found[flag] = names[0], positions

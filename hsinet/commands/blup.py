@@ -144,8 +144,8 @@ def blup(
         pedigree: A file or a DataFrame with the columns id, dam and sire.
         markers: A file or a DataFrame of marker calls, with a row per group or id.
         kinship: A file or a DataFrame with the matrix of relationships among the groups or the ids.
-        numbering: ``shared`` if tree 7 is also the parent or relative 7, and ``separate`` if it is not. It is needed
-            only where the data do not tell.
+        numbering: ``shared`` if tree 7 is also the relative 7, or with ``parent`` if female 7 is also male 7. Else
+            ``separate``. It is needed only where the data do not tell.
         row, column: The columns of positions, for a trend over each field.
         parent: The two columns of parents, where the rows are plots of crosses.
         check, candidates: The rows of checks, and of the groups that may be kept, as ``COL=VALUE``.

@@ -26,6 +26,7 @@ from hsinet.commands.blup import (
 from hsinet.config import as_list
 from hsinet.config.base_learners import library_of
 from hsinet.config.compose import refuse_idle, settings
+from hsinet.data.columns import with_yes_or_no_as_numbers
 from hsinet.data.errors import screen_spectra
 from hsinet.errors import InputError, number, one_of, some, suggest
 from hsinet.evaluation.splits import Member
@@ -228,6 +229,7 @@ def select(
         columns, sets = _auxiliary_sets(rows, auxiliary or {})
         traits = list(dict.fromkeys(map(rows.column, as_list(target))))
         weights = _trait_weights(rows, traits, as_list(lower), weight or {}, economic or {})
+        rows = with_yes_or_no_as_numbers(rows, traits, lowered=weights.index[weights < 0])
 
         def analyse(rows: Table) -> tuple[BlupResult, Index, np.ndarray]:
             """The trial's analysis, the index, and the names of candidates without a row."""

@@ -92,11 +92,11 @@ _PIXEL_SCAN = "pixel_scan"  # extract writes these three with pixels=
 _PIXEL_PLACES = ("pixel_line", "pixel_sample")
 _GROUP_NOUNS = "family clone line variety cultivar hybrid cross accession entry genotype provenance animal"
 _RECORD_NOUNS = "tree plant seedling ramet animal"
-_YES_OR_NO = (
-    "yes/no y/n true/false t/f alive/dead live/dead living/dead survived/died survived/dead present/absent "
-    "healthy/diseased healthy/infected healthy/sick resistant/susceptible pass/fail positive/negative ja/nein oui/non "
-    "si/no sí/no sim/não vivo/muerto vivo/morto 是/否"
-)
+# The words of a trait with two states. An answer says nothing of which is wanted; a state is good or bad.
+_YES = "yes y true t present positive ja oui si sí sim 是"
+_NO = "no n false f absent negative nein non não 否"
+_GOOD = "alive live living survived healthy resistant tolerant standing pass vivo"
+_BAD = "dead died diseased infected sick susceptible lodged fail muerto morto"
 _LEAST_GROUPS = 3  # one to hold out, and two on which a model can choose its settings
 
 
@@ -145,7 +145,9 @@ def parent_side(header: str) -> str | None:
     >>> [parent_side(name) for name in ("Mother ID", "male parent accession", "Parent 1", "family")]
     ['dam', 'sire', 'dam', None]
     """
-    if numbered := re.fullmatch("(?:id)?(?:parent|par|p)([12])(?:id)?", header_key(header)):
+    if side := {"mat": "dam", "♀": "dam", "pat": "sire", "♂": "sire"}.get(header_key(header)):
+        return side
+    if numbered := re.fullmatch("(?:id)?(?:parent|par|p)([12])(?:id|name)?", header_key(header)):
         return "dam" if numbered[1] == "1" else "sire"
     word = re.sub("^id|(accession|id)$", "", "".join(header_words(header)))
     if word in _MOTHERS.split():
@@ -265,22 +267,38 @@ def positions_in(cells: pd.Series) -> np.ndarray | None:
     return np.append(places.reindex(range(len(distinct))).to_numpy(float), np.nan)[codes]
 
 
-def with_yes_or_no_as_numbers(table: Table, traits: Collection[str]) -> Table:
-    """The table, in which each of these traits that holds two words such as alive and dead holds 1 and 0."""
+def with_yes_or_no_as_numbers(table: Table, traits: Collection[str], lowered: Collection[str] = ()) -> Table:
+    """The table, in which each of these traits that holds words such as yes and no, or alive and dead, holds 1 and 0.
+
+    Yes counts as 1. So does the good state, except in the traits that are to be ``lowered``: less mortality or less
+    rust means fewer dead or susceptible plants.
+    """
     for name in map(table.column, traits):
         if table.is_numeric(name):
             continue
         codes, distinct = pd.factorize(table.cells(name))
         words = [as_text(cell).casefold() for cell in distinct]
-        found = set(words) - MISSING
-        for yes, no in (pair.split("/") for pair in _YES_OR_NO.split()):
-            if found and found <= {yes, no}:
-                values = np.array([{yes: 1, no: 0}.get(word, np.nan) for word in [*words, ""]])
-                table = replace(table, facts=table.facts.assign(**{name: values[codes]}))
-                table.note(
-                    f"In {name!r}, {yes!r} counts as 1 and {no!r} as 0, so its values are shares of {yes!r}."
+        states = (_BAD, _GOOD) if name in lowered else (_GOOD, _BAD)
+        for ones, zeros in ((_YES, _NO), states):
+            value_of = dict.fromkeys(ones.split(), 1.0) | dict.fromkeys(zeros.split(), 0.0)
+            values = np.array([value_of.get(word, np.nan) for word in [*words, ""]])[codes]
+            is_other = np.isnan(values) & ~np.array([word in MISSING for word in [*words, ""]])[codes]
+            if np.count_nonzero(~np.isnan(values)) <= is_other.sum():
+                continue
+            one, zero = (
+                next(word for word in [*words, *own.split()] if word in own.split()) for own in (ones, zeros)
+            )
+            if is_other.any():
+                row = int(is_other.argmax())
+                raise InputError(
+                    f"{table.where(row)}: {name!r} holds {as_text(distinct[codes[row]])!r}, which is neither "
+                    f"{one!r} nor {zero!r}. Type one of those, or leave the cell empty."
                 )
-                break
+            table = replace(table, facts=table.facts.assign(**{name: values}))
+            table.note(
+                f"In {name!r}, {one!r} counts as 1 and {zero!r} as 0, so its values are shares of {one!r}."
+            )
+            break
     return table
 
 

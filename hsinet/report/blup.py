@@ -318,8 +318,10 @@ def _unequal_spreads(analysis: TrialAnalysis) -> list[str]:
         return []
     by_site = pd.DataFrame(analysis.effects.adjusted()).groupby(trial.model.site[: len(trial.values)])
     spreads = by_site.std().where(by_site.count() >= 20).drop(index=-1, errors="ignore")
+    is_compared = ~trial.yes_or_no  # a share has no unit, and its spread follows its mean
     if analysis.coefficients is not None:
-        spreads = spreads.loc[:, analysis.coefficients != 0]
+        is_compared &= analysis.coefficients != 0
+    spreads = spreads.loc[:, is_compared]
     for place, spread in spreads.items():
         trait = trial.traits[place]
         if spread.max() >= _UNEQUAL * spread.min() > 0:

@@ -11,6 +11,7 @@ from hsinet.breeding import joint
 from hsinet.breeding.covariances import Field
 from hsinet.breeding.from_table import trial_of
 from hsinet.breeding.terms import Terms
+from hsinet.data.columns import with_yes_or_no_as_numbers
 from hsinet.errors import InputError
 from hsinet.formats.tables import read_table
 from hsinet.simulation.trial import simulate_trial
@@ -274,6 +275,41 @@ def test_rows_that_are_numbered_afresh_in_each_block_make_a_field_of_each():
     assert set(result.field.field) == {"0", "1"} and "rep:row" in set(result.variances.term)
 
 
+@pytest.fixture(scope="module")
+def four_fields():
+    """Two years of two replicates, each with its own rows 0 to 3."""
+    years = [
+        field_trial(np.random.default_rng(year), 8, 5, 2, field=4)[0].assign(year=year) for year in (1, 2)
+    ]
+    table = pd.concat(years, ignore_index=True)
+    return table.assign(row=table.row % 4)
+
+
+@pytest.mark.parametrize("flags", [{"block": "rep", "fixed": "year"}, {"random": "year:rep"}])
+def test_any_named_factor_may_tell_the_fields_apart(four_fields, flags):
+    terms = Terms.of("line", row="row", column="col", **flags)
+    field = trial_of(read_table(four_fields), ["y"], terms).model.field
+    assert field.site.tolist() == np.repeat(range(4), 20).tolist()
+
+
+def test_positions_that_recur_across_an_unnamed_column_are_refused(four_fields):
+    with pytest.raises(InputError, match=r"positions recur across 'rep'.*\nAdd --block rep"):
+        hsinet.blup(four_fields[:40], "y", "line", row="row", column="col")
+
+
+def test_a_trait_that_counts_rows_does_not_hide_the_rows_of_the_field(four_fields):
+    table = four_fields.assign(kernel_rows=12)[["kernel_rows", *four_fields]]
+    assert trial_of(read_table(table), ["y"], Terms.of("line")).factors.named["row"] == ["row"]
+
+
+def test_a_trend_in_few_values_does_not_take_the_ranking_away(shared):
+    table = pd.read_csv(shared / "data/tables/bundleflower_nir/data.csv.gz").dropna(subset="ndf")
+    table = table.drop_duplicates("plot")[["accession", "row", "col", "ndf"]]
+    found, plain = (hsinet.blup(table, "ndf", "accession", ignore=ignore) for ignore in (None, "row"))
+    pd.testing.assert_frame_equal(found.blups, plain.blups)
+    assert found.blups.blup.any() and any("add --row row --column col" in note for note in found.notes)
+
+
 def test_a_field_with_fewer_knots_than_plots_interpolates_between_them():
     positions = np.array([(row, column) for row in range(11) for column in range(8)], float)
     field = Field(np.zeros(88, int), positions, most=30)
@@ -298,6 +334,20 @@ def test_sites_get_their_own_residuals_where_those_differ():
     for scale, terms in [(1, ["residual"]), (3, ["residual:A", "residual:B"])]:
         y = rng.normal(size=40)[table.line] + noise * np.where(table.site == "A", 1, scale)
         assert hsinet.blup(table.assign(y=y), "y", "line", site="site").variances.term.tolist()[2:] == terms
+
+
+@pytest.mark.parametrize("kind", ["failed", "constant", "all alive"])
+def test_a_site_where_nothing_differs_does_not_decide_the_ranking(kind):
+    rng = np.random.default_rng(4)
+    table = pd.DataFrame(
+        [(line, site) for line in range(40) for site in "AAABBBCCC"], columns=["line", "site"]
+    )
+    truth = pd.Series(rng.normal(size=40), map(str, range(40)))
+    y = truth.to_numpy()[table.line] + rng.normal(size=len(table))
+    at_c = {"failed": rng.normal(0, 0.1, len(y)), "constant": 0, "all alive": y + 3}[kind]
+    y = np.where(table.site == "C", at_c, y)
+    result = hsinet.blup(table.assign(y=y > 0 if kind == "all alive" else y), "y", "line", site="site")
+    assert result.variances.term.iloc[-1] == "residual" and accuracy(result, truth) > 0.8
 
 
 # Crosses, checks and yes-or-no traits
@@ -328,6 +378,37 @@ def test_plots_of_hybrids_under_group_and_sire_rank_both_parents(hybrids, sign):
         table[[dam, sire, "rep", "y"]].assign(tree=range(len(table))), "y", dam, "rep", sire=sire
     )
     assert len(trees.blups) == 8
+
+
+def test_parents_that_are_numbered_in_each_column_are_kept_apart(hybrids):
+    expected = hsinet.blup(hybrids, "y", block="rep", parent=["female", "male"]).parents.blup.tolist()
+    table = hybrids.assign(
+        female=hybrids.female.str[1:].astype(int) + 1, male=hybrids.male.str[1:].astype(int) + 1
+    )
+    with pytest.raises(InputError, match=r"are 'female 1' and 'male 1' one parent.*--numbering separate"):
+        hsinet.blup(table, "y", block="rep", parent=["female", "male"])
+    testers = table.rename(columns={"female": "line", "male": "tester"})
+    for found in (
+        hsinet.blup(table, "y", block="rep", parent=["female", "male"], numbering="separate"),
+        hsinet.blup(testers, "y", "line", "rep", sire="tester"),
+    ):
+        assert found.parents.blup.tolist() == pytest.approx(expected, abs=1e-6)
+    diallel = hsinet.blup(table[table.female <= 4], "y", block="rep", parent=["female", "male"])
+    assert diallel.parents.group.tolist() == list("1234")
+    assert "cross:rep" not in set(diallel.variances.term)  # reciprocal crosses share no plot
+
+
+def test_checks_without_parents_need_no_group(hybrids):
+    checks = pd.DataFrame(
+        {"hybrid": list("ABABAB"), "rep": np.repeat(["R0", "R1", "R2"], 2), "y": [12, 11] * 3}
+    )
+    table = pd.concat([hybrids.assign(hybrid=hybrids.female + hybrids.male), checks.assign(type="check")])
+    found, named = (
+        hsinet.blup(table, "y", group, "rep", parent=["female", "male"], check="type=check").blups
+        for group in (None, "hybrid")
+    )
+    assert found.group[found.check].tolist() == ["A", "B"]
+    assert found.over_checks.tolist() == pytest.approx(named.over_checks.tolist(), abs=1e-6)
 
 
 def test_related_parents_share_their_combining_ability(hybrids):
@@ -384,6 +465,25 @@ def test_a_yes_or_no_trait_is_a_share(words):
     pd.testing.assert_frame_equal(result.blups, expected.blups)
     drawn = result.page().sections[0].parts[1].data
     assert drawn["to"].max() + result.components["mean"][0] == pytest.approx(1)
+
+
+def test_less_rust_means_the_resistant_families():
+    table = pd.DataFrame({"family": np.arange(100) % 10})
+    is_resistant = np.random.default_rng(8).random(100) < np.where(table.family < 2, 0.95, 0.2)
+    table["rust"] = np.where(is_resistant, "resistant", "susceptible")
+    for lower in (None, "rust"):
+        ranking = hsinet.select(table, "rust", "family", lower=lower).ranking
+        assert set(ranking.group[ranking.selected]) == {"0", "1"}
+
+
+def test_the_words_of_a_yes_or_no_trait():
+    cells = {"sound": ["Yes", "y", "NO", None], "rust": ["resistant", "susceptible"] * 2}
+    table = read_table(pd.DataFrame(cells | {"survival": ["alive", "dead", "gone", "dead"]}))
+    coded = with_yes_or_no_as_numbers(table, cells, lowered=cells)
+    assert coded.numbers("sound") == pytest.approx([1, 1, 0, np.nan], nan_ok=True)
+    assert coded.numbers("rust").tolist() == [0, 1, 0, 1]
+    with pytest.raises(InputError, match="holds 'gone', which is neither 'alive' nor 'dead'"):
+        with_yes_or_no_as_numbers(table, ["survival"])
 
 
 def test_the_report_counts_missing_values_in_the_words_of_the_columns(hybrids):
