@@ -422,7 +422,7 @@ def find_group(
         The header and each row's group, or None twice. A row that is empty there takes its group from the next
         column that could serve, or else has None.
     """
-    measured = np.any([pd.notna(column) for column in values.values()], 0)
+    measured = np.any([np.full(len(table), not values), *map(pd.notna, values.values())], 0)
     usable: dict[str, np.ndarray] = {}
     for name in grouping_columns(table):
         if name in values:

@@ -49,7 +49,7 @@ def test_a_table_without_a_target_is_served_whole(table):
     new = table.filter(regex=r"^\d")[:3]
     predicted = torch.cat(trainer.predict(model, datamodule=TableDataModule(new)))
     np.testing.assert_allclose(predicted, model(new.to_numpy()), rtol=1e-5)
-    data = TableDataModule(table, group="family")
+    data = TableDataModule(table)
     loaders = data.train_dataloader(), data.val_dataloader(), data.test_dataloader()
     families = [set(rows_of(loader, table)["family"]) for loader in loaders]
     assert sum(map(len, families)) == 12 == len(set().union(*families))
