@@ -23,6 +23,7 @@ from hsinet.solvers.band_search import Targets, predict_from_bands, search_bands
 #: As shares of a band's variance. Precise instruments need the smallest, and noisy ones the largest.
 PENALTIES = (1e-2, 1e-4, 1e-6)
 _SEARCH_ROWS = 3000  # of a taller table, on which the bands are chosen. The regression then uses all rows
+_FEWEST_TRAINING_ROWS = 1000  # among those, for each fold and target that has so many
 _BATCH_FLOATS = 2**22
 
 
@@ -71,8 +72,7 @@ class _NestedSearch:
 
     def __init__(self, study: Study, x: Tensor) -> None:
         self.study = study
-        rows = np.random.default_rng(study.folds[0].seed).permutation(len(x))[:_SEARCH_ROWS]
-        self.rows = np.sort(rows)
+        self.rows = _search_rows(study)
         self.x = x[self.rows]
         self.targets = [Targets(part.y[self.rows], part.classes) for part in _targets(study)]
         self.inner_folds = study.tasks[0].inner_fold_count
@@ -110,6 +110,18 @@ class _NestedSearch:
             best = loss.view(shape).sum(1).argmin(1)
             by_fold = chosen.unflatten(0, shape)[:, -1]
             yield by_fold[torch.arange(len(best)), best], penalty[best]
+
+
+def _search_rows(study: Study) -> np.ndarray:
+    """A random sample of the rows, in rising order. A rare target, or a fold with few training rows, gets more."""
+    order = np.random.default_rng(study.folds[0].seed).permutation(len(study.groups))
+    is_used = np.zeros(len(order), bool)
+    is_used[order[:_SEARCH_ROWS]] = True
+    for targets in _targets(study):
+        known = order[~targets.y[order, 0].isnan().numpy()]
+        for fold in study.folds:
+            is_used[known[fold.train[known]][:_FEWEST_TRAINING_ROWS]] = True
+    return np.flatnonzero(is_used)
 
 
 def _targets(study: Study) -> list[Targets]:

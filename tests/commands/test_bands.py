@@ -74,6 +74,12 @@ def test_it_finds_the_two_bands_and_a_model_of_them_needs_no_others(cli, table, 
     assert np.corrcoef(model.predict(sensor)["y"], table["y"])[0, 1] > 0.99
 
 
+def test_few_training_rows_in_a_tall_table_all_count(table, monkeypatch):
+    monkeypatch.setattr("hsinet.calibration.few_bands._SEARCH_ROWS", 4)
+    found = hsinet.bands(table.assign(is_new=table["family"] > 7), "y", 2, test="is_new=True")
+    assert NM[found.chosen[-1].fold_columns[0]].tolist() == [500, 800]
+
+
 def test_it_finds_no_skill_in_noise(table):
     found = hsinet.bands(table, "noise", 4)
     assert found.answer()[0].startswith("Choose no bands")
