@@ -69,7 +69,11 @@ class Kinds:
 
     def kind_of(self, known: type) -> str | None:
         """The kind of one of hsinet's own classes, and None for any other."""
-        return self._kinds_by_path.get(_path(known))
+        return self.kind_at(_path(known))
+
+    def kind_at(self, path: str) -> str | None:
+        """As :meth:`kind_of`, for the dotted name of a class."""
+        return self._kinds_by_path.get(path)
 
     def _with_target(self, settings: Settings, source: object) -> Settings:
         if "_target_" in settings:

@@ -35,6 +35,8 @@ ONLY_FOR_TRAINING = ("loss", "optimizer", "scheduler", "augment")
 
 def read_saved_model(path: Path) -> SavedModel:
     """The model in a run folder, or in the checkpoint of one of hsinet's models."""
+    if path.suffix and not path.exists():
+        raise InputError(f"There is no file or run folder {path}.")
     if not path.is_file():
         return SavedModel.read(path)
     checkpoint = read_torch_file(path)

@@ -18,11 +18,18 @@ from torch import Tensor
 
 from hsinet.errors import InputError, some
 from hsinet.evaluation.study import Samples, Task
-from hsinet.formats.bands import Bands
+from hsinet.formats.bands import Bands, are_numbered
 from hsinet.formats.stored.saved_model import SavedModel, described_bands
 from hsinet.formats.stored.settings import CLASS, KIND
 from hsinet.formats.tables.labels import header_key
-from hsinet.inference.checkpoint import KEY, PREFIX, as_saved_model, read_torch_file, with_packed_networks
+from hsinet.inference.checkpoint import (
+    KEY,
+    PREFIX,
+    as_saved_model,
+    read_saved_model,
+    read_torch_file,
+    with_packed_networks,
+)
 from hsinet.inference.input_check import InputCheck
 from hsinet.inference.training_record import TrainingRecord, assay_digests, group_digests
 from hsinet.nn.network import STATE, NetworkModel
@@ -208,7 +215,12 @@ class SavedNetwork:
                 "another kind of model, or one that transfer has moved."
             )
         tasks = [
-            Task(described_bands(part), tuple(part["targets"]), tuple(part["classes"])) for part in parts
+            Task(
+                _with_wavelengths(described_bands(part), task.bands),
+                tuple(part["targets"]),
+                tuple(part["classes"]),
+            )
+            for part in parts
         ]
         tissues = [_tissue_numbers(old.bands, task.bands) for old in tasks]
         usable = [index for index, numbers in enumerate(tissues) if numbers is not None]
@@ -373,7 +385,7 @@ def read_start(path: Path, task: Task) -> SavedNetwork | WeightsFile:
     if path.name == "weights.safetensors" and path.with_name("model.json").is_file():
         path = path.parent
     if not path.is_file():
-        return SavedNetwork.of(SavedModel.read(path), path, task)
+        return SavedNetwork.of(read_saved_model(path), path, task)
     content = read_torch_file(path)
     if isinstance(content.get(KEY), Mapping) and "training" in content[KEY]:
         return SavedNetwork.of(as_saved_model(content, path), path, task)
@@ -436,6 +448,12 @@ def _shown(name: str) -> str:
 @cache  # each pack starts from the file
 def _note_once(note: str) -> None:
     log.warning(note)
+
+
+def _with_wavelengths(old: Bands, new: Bands) -> Bands:
+    """The saved bands. Those of a plain dataloader have only numbers, and are taken to be the new ones, if as many."""
+    is_by_position = are_numbered(old.wavelengths) and not are_numbered(new.wavelengths)
+    return new if is_by_position and len(old) == len(new) else old
 
 
 def _tissue_numbers(old: Bands, new: Bands) -> list[int] | None:

@@ -459,6 +459,10 @@ def rebuilt(name: str, value: Any) -> Any:
         return [rebuilt(name, entry) for entry in value]
     if not (isinstance(value, Mapping) and KIND in value):
         return value
+    kind = MODEL_KINDS.kind_at(str(value.get(CLASS)))
+    if kind and kind in MODEL_KINDS.classes:  # one of hsinet's architectures, given as a class
+        settings = {key: value[key] for key in value if key not in (KIND, CLASS)}
+        return functools.partial(MODEL_KINDS.class_of(kind), **settings)
     if value[KIND] not in MODEL_KINDS.classes:
         raise InputError(
             f"A checkpoint holds no code, and this model's {name} was {value.get(CLASS, value[KIND])}. "

@@ -10,10 +10,12 @@ import torch
 from lightning.pytorch import Trainer
 from safetensors.torch import save_file
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import hsinet
 from hsinet.datamodules import TableDataModule
 from hsinet.models import LDA, MLP, PLS, OwnModule
+from hsinet.nn.reference import WideCNN
 
 STORED = Path(__file__).parents[1] / "stored" / "0.2"
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -95,6 +97,7 @@ def test_the_command_takes_a_checkpoint_and_runs_none_of_its_code(cli, trial_tab
         "named.ckpt": "--config-dir",
         "bare.pt": "init_from",
         "cut.ckpt": "not a run",
+        "missing.ckpt": "There is no file",
     }
     for file, word in words.items():
         done = cli("predict", file, "trial.csv", "--out", "other.csv")
@@ -114,6 +117,22 @@ def test_a_checkpoint_is_a_start_but_not_for_its_own_groups(trial_table, tmp_pat
         assert np.corrcoef(tuned.predict(x)[0, :, 0], model(x).detach()[:, 0])[0, 1] > 0.9999
     with pytest.raises(hsinet.InputError, match="was trained on the groups"):
         hsinet.train(early, "lignin", model="mlp", overrides=[*overrides[:-1], f"model.init_from={start}"])
+
+
+def test_a_reference_network_from_a_plain_dataloader_loads_and_is_a_start(trial_table, tmp_path):
+    x = torch.tensor(hsinet.read_table(trial_table).spectra)
+    y = torch.tensor(trial_table[["lignin"]].to_numpy())
+    model = OwnModule(partial(WideCNN, filters=2), ensemble=1)
+    trainer = Trainer(max_epochs=1, enable_model_summary=False, **QUIET)
+    trainer.fit(model, DataLoader(TensorDataset(x[:30], y[:30]), 15))
+    trainer.save_checkpoint(start := tmp_path / "cnn.ckpt")
+    assert torch.equal(OwnModule.load_from_checkpoint(start).eval()(x), model.eval()(x))
+    overrides = [*STILL, "model.module.filters=2", f"model.init_from={start}"]
+    tuned = hsinet.train(trial_table[30:], "lignin", model="wide_cnn", overrides=overrides).model
+    first_layers = [next(network.parameters()) for network in (*tuned.to_torch().networks, model.network_0)]
+    torch.testing.assert_close(*first_layers)
+    with pytest.raises(hsinet.InputError, match="was trained on 30 of the samples"):
+        hsinet.train(trial_table, "lignin", model="wide_cnn", overrides=overrides)
 
 
 @pytest.mark.parametrize("form", ["state_dict", "safetensors", "in a checkpoint", "encoder alone"])
