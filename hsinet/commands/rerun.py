@@ -1,7 +1,7 @@
 """``hsinet rerun``: repeat a run from its folder, and say what has changed since."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,6 +20,7 @@ from hsinet.formats.atomic import checksum
 from hsinet.idle import repeating
 from hsinet.progress import log
 from hsinet.report.page import Mark, Verdict, listed
+from hsinet.runs.call import INIT_FROM, input_checksum
 
 _ROUNDING = 1e-6  # of a column's largest value
 
@@ -108,7 +109,8 @@ def rerun(
         changes = _changed_data(first, given)
     for change in changes:  # now, since the run may take long
         log.warning(change)
-    recorded_keys = set(map(key_of, called.get("overrides", ()))) - set(map(key_of, as_list(overrides)))
+    typed_keys = set(map(key_of, as_list(overrides)))
+    recorded_keys = set(map(key_of, called.get("overrides", ()))) - typed_keys
     with ExitStack() as stack:
         folder = Path(out or Path(stack.enter_context(TemporaryDirectory()), "run"))
         with repeating(recorded_keys):
@@ -117,7 +119,7 @@ def rerun(
         differences = _different_tables(first.folder, folder)
         with _reading(first):
             changes += _changed_code(first, second)
-            changes += _changed_method(first, second) if differences else []
+            changes += _changed_method(first, second, typed_keys) if differences else []
     if out is None:
         result.folder = None
     return Rerun(result, changes, differences)
@@ -139,8 +141,7 @@ def _reading(run: RecordedRun) -> Iterator[None]:
 
 def _changed_data(run: RecordedRun, given: Mapping[str, Any]) -> list[str]:
     """A sentence for each input file that is not as the run found it."""
-    inputs = run.provenance.get("inputs", {})
-    recorded = run.call.get("arguments", {"table": next(iter(inputs), None)})
+    recorded = run.call.get("arguments", {"table": next(iter(run.checksums), None)})
     replaced = {
         name: source
         for key, value in given.items()
@@ -148,10 +149,17 @@ def _changed_data(run: RecordedRun, given: Mapping[str, Any]) -> list[str]:
         for name, source in zip(_listed(recorded.get(key)), _listed(value), strict=False)
     }
     changes = []
-    for name, digest in inputs.items():
-        source = replaced[name] if name in replaced else run.locate(name)
-        if isinstance(source, str | Path) and Path(source).is_file() and checksum(source) != digest:
-            changes.append(f"The data have changed: {source} is not as it was in the first run.")
+    for name, digest in run.checksums.items():
+        with suppress(
+            InputError
+        ):  # what is no longer there was either replaced by the user, or refused already
+            source = replaced[name] if name in replaced else run.locate(name)
+            if (
+                isinstance(source, str | Path)
+                and Path(source).exists()
+                and input_checksum(Path(source)) != digest
+            ):
+                changes.append(f"The data have changed: {source} is not as it was in the first run.")
     return changes
 
 
@@ -167,7 +175,7 @@ def _changed_code(first: RecordedRun, second: RecordedRun) -> list[str]:
     return [f"Your code has changed since the first run: {some(changed)}."] if changed else []
 
 
-def _changed_method(first: RecordedRun, second: RecordedRun) -> list[str]:
+def _changed_method(first: RecordedRun, second: RecordedRun, typed_keys: set[str]) -> list[str]:
     """What else may explain other results: settings, the versions of libraries, and the device."""
     then, now = (dict(dotted(run.config())) for run in (first, second))
     settings = [
@@ -175,6 +183,7 @@ def _changed_method(first: RecordedRun, second: RecordedRun) -> list[str]:
         for key in now
         if key in then and then[key] != now[key]
         if not key.endswith("_target_") and key.partition(".")[0] not in MACHINE_SECTIONS
+        if key != INIT_FROM or key in typed_keys  # the same file has another path from another folder
     ]
     changes = [f"These settings have other values now: {some(settings)}."] if settings else []
     then, now = (

@@ -7,6 +7,7 @@ logger: the user names those again.
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from hsinet.config import as_list
 from hsinet.config.compose import key_of, may_name_code, options, settings
 from hsinet.errors import InputError
 from hsinet.formats.atomic import checksum
+from hsinet.runs.call import INIT_FROM, input_places, listed_starts
 from hsinet.runs.replacing import PROVENANCE, PROVENANCE_VERSION, read_provenance
 from hsinet.tuning.dimensions import dimension, shown
 
@@ -76,26 +78,25 @@ class RecordedRun:
         overrides = self._overrides(as_list(recorded.get("overrides")), as_list(given.get("overrides")))
         return arguments | dict(given) | ({"overrides": overrides} if overrides else {})
 
+    @property
+    def checksums(self) -> dict[str, str]:
+        """Those of all that the run read, by the names that it was given."""
+        return self.provenance.get("inputs", {}) | self.call.get("other_inputs", {})
+
     def locate(self, name: str) -> Path:
-        """Where an input is now. The run folder may have moved, with its inputs or without them."""
-        file = Path(name).expanduser()
-        here = self.folder.resolve()
-        places = [file]
-        if self.call:
-            then = Path(self.call["directory"], file)
-            moved = Path(os.path.normpath(here / os.path.relpath(then, self.call["run"])))
-            for place in (then, moved) if file.is_absolute() else (moved, then):
-                if place.exists():
-                    return place
-        places += [root / file for root in (here, *here.parents)]
-        found = [place for place in places if place.exists()]
+        """Where an input is now. A relative path stays one, since reports show it."""
+        found = input_places(name, self.folder, self.call)
         if not found:
             raise InputError(
                 f"{self.folder} was made from {name}, which is no longer there. Put it back or, if it is the table, "
                 "name it with --table."
             )
-        digest = self.provenance.get("inputs", {}).get(name)
-        return next((place for place in found if place.is_file() and checksum(place) == digest), found[0])
+        if not self.call:  # without the working directory, only the checksum tells which place is meant
+            found.sort(key=lambda place: not place.is_file() or checksum(place) != self.checksums.get(name))
+        if not Path(name).is_absolute():
+            with suppress(ValueError):  # on Windows, no relative path leads to another drive
+                return Path(os.path.relpath(found[0]))
+        return found[0]
 
     def _located(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -126,7 +127,7 @@ class RecordedRun:
             if key in replaced or key.partition(".")[0] in MACHINE_SECTIONS:
                 continue
             self._refuse_code(line)
-            lines.append(self._with_located_starts(line) if key == "model.init_from" else line)
+            lines.append(self._with_located_starts(line) if key == INIT_FROM else line)
         return [*lines, *typed]
 
     def _refuse_code(self, line: str) -> None:
@@ -137,10 +138,7 @@ class RecordedRun:
             )
 
     def _with_located_starts(self, line: str) -> str:
-        setting = dimension(line, list)
-        starts = [
-            "null" if name is None else str(self.locate(name)) for name in (setting.values if setting else ())
-        ]
+        starts = ["null" if name is None else str(self.locate(name)) for name in listed_starts(line)]
         return f"{line.partition('=')[0]}={','.join(starts)}"
 
     def _earlier_arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:

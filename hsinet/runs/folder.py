@@ -80,7 +80,7 @@ class RunFolder:
             "seconds": round(time.perf_counter() - self.started, 2),
         }
         if call := CURRENT_CALL.get():
-            provenance["call"] = call.describe(self.target, config)
+            provenance["call"] = call.describe(self.target, config, files)
         self.write_json(PROVENANCE, provenance)
 
     def seal(self) -> None:

@@ -20,6 +20,7 @@ from hsinet.formats.tables.labels import as_text
 from hsinet.formats.tables.read import Source, TableInput, read_table
 from hsinet.inference.predictor import Predictor
 from hsinet.inference.training_record import TrainingRecord, assay_digests
+from hsinet.runs.call import input_places
 from hsinet.runs.replacing import PROVENANCE, read_provenance
 from hsinet.training.settings import TrainerSettings
 
@@ -42,7 +43,7 @@ def read_training_rows(run: Any, model: Predictor, training: Source | None) -> t
         raise InputError("The run names no training file. Give the training table with --training.")
     table: Source
     if training is None:
-        table, *sheets = (_found(name, digest, folder) for name, digest in inputs)
+        table, *sheets = (_unchanged_input(name, digest, folder, provenance) for name, digest in inputs)
     else:  # its lab sheets are needed only if it lacks the lab values
         table, sheets = training, []
     flags = provenance["flags"]
@@ -52,7 +53,7 @@ def read_training_rows(run: Any, model: Predictor, training: Source | None) -> t
         if training is not None and inputs[1:]:
             given = read_table(training, sheet=reading["sheet"])
             if not all(map(given.find, model.targets)):
-                sheets = [_found(name, digest, folder) for name, digest in inputs[1:]]
+                sheets = [_unchanged_input(name, digest, folder, provenance) for name, digest in inputs[1:]]
         data = TableDataModule(
             TableInput(table, join=sheets or None, **reading),
             target=list(model.targets),
@@ -143,10 +144,13 @@ def _settings(file: Path) -> tuple[TrainerSettings, dict[str, Any]]:
         return TrainerSettings.of(config["trainer"]), arguments
 
 
-def _found(name: str, digest: str, folder: Path) -> Path:
-    """A recorded input, whose path may be relative to any folder above the run."""
-    places = [place for root in (Path(), *folder.parents) if (place := root / name).is_file()]
-    for place in dict.fromkeys(places):
+def _unchanged_input(name: str, digest: str, folder: Path, provenance: dict[str, Any]) -> Path:
+    """An input file of the run in ``folder``, as it was then."""
+    with _reading(folder / PROVENANCE):
+        places = [
+            place for place in input_places(name, folder, provenance.get("call", {})) if place.is_file()
+        ]
+    for place in places:
         if checksum(place) == digest:
             return place
     fault = "has changed since" if places else "is no longer there"

@@ -6,13 +6,17 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
 import hsinet
 from hsinet.report.page import Page
+from hsinet.runs.call import input_checksum
 
 STORED = Path(__file__).parents[1] / "stored"
 SELECT = "split.folds=2 split.repeats=1 split.inner_folds=2 gate.partitions=1 library=[tt_pls] comparators=[]"
-NET = "from torch import nn\n\ndef line(bands, outputs):\n    return nn.Linear(bands, outputs)\n"
+NET = (
+    "from rerun_parts.layers import Linear\n\ndef line(bands, outputs):\n    return Linear(bands, outputs)\n"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +71,7 @@ def test_a_moved_run_repeats_from_another_folder(command, overrides, more, proje
     name = "scores.csv" if "suite" in more else "predictions.csv"
     then, now = (pd.read_csv(run / name).filter(regex="^(?!seconds)") for run in (first, Path("again")))
     pd.testing.assert_frame_equal(then, now, check_exact=True)
+    assert str(tmp_path) not in str(getattr(again.result, "notes", ""))
 
 
 @pytest.mark.parametrize("run", ["0.1/run", "0.2/run", "0.2/suite/finished"])
@@ -90,18 +95,80 @@ def test_it_says_that_the_data_changed(cli, project, tmp_path, monkeypatch):
     assert cli("rerun", "run", "--out", "run", "--overwrite").status == 2
 
 
-def test_own_code_must_be_named_again_and_is_compared(project):
-    (project / "mine" / "model").mkdir(parents=True)
-    (project / "mine" / "rerun_nets.py").write_text(NET)
+def test_own_code_must_be_named_again_and_is_compared(project, monkeypatch):
     config = "defaults: [/training/module, _self_]\nname: line\nsteps: 2\nmodule: {_target_: rerun_nets.line}"
-    (project / "mine" / "model" / "line.yaml").write_text(config)
-    train(model="line", config_dir="mine", overrides=["split.folds=2"])
+    files = {
+        "model/my_line.yaml": config,
+        "rerun_nets.py": NET,
+        "rerun_parts/layers.py": "from torch.nn import Linear",
+    }
+    for name, text in files.items():
+        (project / "mine" / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / "mine" / name).write_text(text)
+    monkeypatch.syspath_prepend(project / "mine")
+    small = ["split.folds=2", "model.tune=false"]
+    train(model="my_line", config_dir="mine", overrides=small)
+    train(model=(line := __import__("rerun_nets").line), overrides=small, out="given")
     with pytest.raises(hsinet.InputError, match="add --config-dir"):
         hsinet.rerun("run")
-    (project / "mine" / "rerun_nets.py").write_text(NET + "# edited\n")
-    assert hsinet.rerun("run", config_dir="mine").changes == [
-        "Your code has changed since the first run: 'rerun_nets.py'."
+    for name, text in files.items():
+        (project / "mine" / name).write_text(text + "\n# edited\n")
+    changed = "Your code has changed since the first run: "
+    (found,) = hsinet.rerun("run", config_dir="mine").changes
+    assert found.startswith(changed) and all(name in found for name in files)
+    (found,) = hsinet.rerun("given", model=line).changes
+    assert found.startswith(changed) and "rerun_parts/layers.py" in found and "yaml" not in found
+
+
+def test_it_says_that_a_saved_model_or_a_file_of_weights_changed(project, trial_table, monkeypatch):
+    def make_starts(components):
+        train(overrides=[f"model.components={components}"], overwrite=True)
+        torch.save(torch.nn.Linear(40, 1).state_dict(), "my start.pt")
+
+    def line(bands, outputs):
+        return torch.nn.Linear(bands, outputs)
+
+    make_starts(1)
+    standards = trial_table.filter(regex=r"^id$|^\d")[::4].set_index("id")
+    standards.to_csv("old.csv")
+    (standards + 0.01).to_csv("new.csv")
+    hsinet.transfer("run", "new.csv", "old.csv", method="offset", out="transferred")
+    tuning = [
+        "model.steps=2,3",
+        "split.folds=2",
+        "split.inner_folds=2",
+        "model.pca=false",
+        "preprocess=autoscale",
     ]
+    hsinet.sweep(
+        trial_table,
+        "lignin",
+        model=line,
+        overrides=[*tuning, "model.init_from=my start.pt,null"],
+        out="tuned",
+    )
+    make_starts(2)
+    monkeypatch.chdir(project.parent)
+    for run, file, more in [
+        ("transferred", "run/model/model.json", {}),
+        ("tuned", "my start.pt", {"table": trial_table, "model": line}),
+    ]:
+        changes = hsinet.rerun(project / run, **more).changes
+        assert (
+            changes[0] == f"The data have changed: {Path('project', file)} is not as it was in the first run."
+        )
+        assert "init_from" not in str(changes)
+
+
+def test_a_folder_of_scans_changes_with_its_scans_alone(tmp_path):
+    (tmp_path / "a.asd").write_text("1")
+    before = input_checksum(tmp_path)
+    (tmp_path / "run").mkdir()
+    for name in ("run/provenance.json", ".lock"):
+        (tmp_path / name).touch()
+    assert input_checksum(tmp_path) == before
+    (tmp_path / "a.asd").write_text("2")
+    assert input_checksum(tmp_path) != before
 
 
 def test_a_run_folder_chooses_no_code_and_no_launcher(project):
