@@ -48,40 +48,37 @@ class Results:
     Args:
         path: The file.
         model: A name for the model, which must be that of the rows in the file.
+        folder: The watched folder.
     """
 
-    def __init__(self, path: Path, model: str) -> None:
+    def __init__(self, path: Path, model: str, folder: Path) -> None:
         self.path = path
+        self.folder = folder
         self.model = model
         self.unsaved: list[pd.DataFrame] = []
         self._state: object = ()
         self._text = b""
         self._separator = ","
         self._header: list[str] = []
-        self._times: dict[str, set[str]] = defaultdict(
-            set
-        )  # by file, those of the versions that were predicted
-        self._distances: dict[tuple[str, str], list[float]] = defaultdict(list)  # by file and id
+        self._times: dict[str, set[str]] = defaultdict(set)  # by file, of each version that was predicted
+        # By a file's name without its folders and by id: the file and the distance of each row.
+        self._scans: dict[tuple[str, object], list[tuple[str, float]]] = defaultdict(list)
 
     @staticmethod
     def is_one(path: Path) -> bool:
         """Whether the file has the columns that ``--watch`` writes."""
-        return path.is_file() and {"id", *_OWN_COLUMNS} <= set(
-            _parsed(path.read_bytes().partition(b"\n")[0])[0]
-        )
+        if not path.is_file():
+            return False
+        header, _ = _parsed(path.read_bytes().partition(b"\n")[0])
+        return {"id", *_OWN_COLUMNS} <= set(header)
 
     def has(self, file: str, modified: str) -> bool:
         return modified in self._times.get(file, ())
 
     def add(self, predictions: pd.DataFrame, file: str, modified: str) -> pd.DataFrame:
-        """Keep a file's rows for :meth:`save`, and return them. A file that grew or was copied gives only new rows."""
-        is_new = np.ones(len(predictions), bool)
-        if file in self._times:
-            for row, (name, distance) in enumerate(
-                zip(predictions["id"].fillna(""), _distances_in(predictions), strict=True)
-            ):
-                earlier = self._distances.get((file, name), [])
-                is_new[row] = not np.isclose(distance, earlier, _SAME_DISTANCE, 0, equal_nan=True).any()
+        """Keep a file's rows for :meth:`save`, and return them. A file that grew or was moved gives only new rows."""
+        scans = zip(predictions["id"].fillna(""), _distances_in(predictions), strict=True)
+        is_new = np.array([not self._has_scan(file, name, distance) for name, distance in scans], bool)
         names = dict(zip(_OWN_COLUMNS, (file, modified, self.model), strict=True))
         rows = predictions.loc[is_new].rename(columns={name: f"{name}_1" for name in names}).assign(**names)
         self._times[file].add(modified)
@@ -106,7 +103,7 @@ class Results:
         self._text = text if text.endswith(b"\n") or not text else text + b"\n"
         self._header = list(rows)
         self._times.clear()
-        self._distances.clear()
+        self._scans.clear()
         for part in [rows, *self.unsaved] if self._header else self.unsaved:
             self._remember(part)
         return True
@@ -118,6 +115,7 @@ class Results:
         options = {"sep": self._separator, "decimal": decimal, "index": False, "lineterminator": "\n"}
         for name in rows.select_dtypes(exclude=["number", "bool"]):
             rows[name] = disarm(rows[name].astype("str"))
+        rows.columns = pd.Index(disarm(pd.Series(rows.columns, dtype="str")))
         text = self._text
         header = [*self._header, *(name for name in rows if name not in self._header)]
         if header != self._header:
@@ -130,13 +128,22 @@ class Results:
         self._header = header
         self.unsaved = []
 
+    def _has_scan(self, file: str, name: str, distance: float) -> bool:
+        """Whether a row has this id and this spectrum, and came from this file or from where the file was before."""
+        earlier = [
+            known
+            for source, known in self._scans.get(_scan_key(file, name), ())
+            if source == file or not (self.folder / source).exists()
+        ]
+        return bool(earlier and np.isclose(distance, earlier, _SAME_DISTANCE, 0, equal_nan=True).any())
+
     def _remember(self, rows: pd.DataFrame) -> None:
         files, ids = (restore(rows[name].fillna("").astype(object)) for name in ("file", "id"))
         for file, modified, name, distance in zip(
             files, rows["modified"], ids, _distances_in(rows), strict=True
         ):
             self._times[file].add(modified)
-            self._distances[file, name].append(distance)
+            self._scans[_scan_key(file, name)].append((file, distance))
 
     def _present_state(self) -> object:
         with suppress(FileNotFoundError):
@@ -155,6 +162,12 @@ def _parsed(text: bytes) -> tuple[pd.DataFrame, str]:
         return pd.read_csv(io.StringIO(decoded), sep=separator, dtype=object, na_filter=False), separator
     except ValueError:
         return pd.DataFrame(), separator
+
+
+def _scan_key(file: str, name: str) -> tuple[str, object]:
+    """What stays of a row's file and id if the file is moved to a subfolder, or if Excel turns ``007`` into ``7``."""
+    value = number(name)
+    return file.rpartition("/")[2], name if value is None or np.isnan(value) else value
 
 
 def _distances_in(rows: pd.DataFrame) -> list[float]:
@@ -194,14 +207,15 @@ class Watcher:
         self._predict = predict
         self._show = show
         self._inputs = [file.resolve() for file in inputs]
-        self._results = Results(destination(out), _fingerprint(model))
+        self._results = Results(destination(out), _fingerprint(model), Path(folder).resolve())
         takes_pictures = all(len(set(part.input_check.bands.wavelengths)) <= 3 for part in model.parts)
         self._inbox = Inbox(
-            Path(folder).resolve(),
+            self._results.folder,
             lambda file: may_hold_spectra(file, takes_pictures),
             [self._results.path, *self._inputs],
         )
-        self._untold: dict[str, float] = {}  # the failures that were not told yet, and when they happened
+        self._untold: dict[str, tuple[Path, float]] = {}  # failures not yet told: the file, and the time
+        self._sizes: dict[str, int] = {}  # by file, when it was last seen
         self._saving_due = 0.0
         self._obstacle = ""  # why the results cannot be written
 
@@ -236,9 +250,13 @@ class Watcher:
 
     def _answer(self, arrival: Arrival) -> None:
         name = arrival.file.relative_to(self._inbox.folder).as_posix()
+        name = name.encode(errors="backslashreplace").decode()  # it may be in another encoding than UTF-8
         moment = datetime.datetime.fromtimestamp(arrival.modified / 1e9).astimezone()
         modified = moment.isoformat(timespec="milliseconds")
-        if self._results.has(name, modified):
+        # Some disks keep times only to the second, so a file can grow without a new time.
+        has_grown = self._sizes.get(name, arrival.size) != arrival.size
+        self._sizes[name] = arrival.size
+        if self._results.has(name, modified) and not has_grown and name not in self.failures:
             return
         try:
             with _without_logging():
@@ -249,13 +267,12 @@ class Watcher:
                 str(error) if isinstance(error, InputError | OSError) else f"{type(error).__name__}: {error}"
             )
             if self.failures.get(name) != reason or name in self._untold:
-                self._untold[name] = time.monotonic()
+                self._untold[name] = arrival.file, time.monotonic()
             self.failures[name] = reason
             self._inbox.refuse(arrival)
             return
         self.failures.pop(name, None)
         self._untold.pop(name, None)
-        self._inbox.waits_for_line_end &= not arrival.is_unended
         for note in result.notes:
             note = note.replace(str(arrival.file), "the file")
             if not note.startswith(("Read ", "References ")) and note not in self.notes:
@@ -288,10 +305,10 @@ class Watcher:
             self._obstacle = ""
 
     def _tell_failures(self) -> None:
-        for name, since in list(self._untold.items()):
+        for name, (file, since) in list(self._untold.items()):
             if time.monotonic() - since > _PATIENCE_SECONDS:
                 del self._untold[name]
-                if (self._inbox.folder / name).exists():
+                if file.exists():
                     log.warning(f"No result for {name}, until it changes: {self.failures[name]}")
                 else:
                     del self.failures[name]
@@ -307,6 +324,8 @@ def _fingerprint(model: Predictor) -> str:
     digest = hashlib.sha256("".join(model.targets).encode())
     for part in model.parts:
         digest.update(part.margins.tobytes() + part.input_check.domain.mean.tobytes())
+        if part.model.task.classes:  # a classifier has no margins
+            digest.update(repr((type(part.model).__name__, list(part.model.task.classes))).encode())
     return f"m{digest.hexdigest()[:7]}"
 
 

@@ -17,14 +17,17 @@ from threading import Event
 from hsinet.formats.cubes.files import DATA_SUFFIXES, header_of, is_cube
 from hsinet.formats.cubes.tiff import TIFF_SUFFIXES
 from hsinet.formats.scan_files import is_mask, reference_role, scan_name
+from hsinet.formats.tables.delimited import separator_of
 
 _DATA_SUFFIXES = (*DATA_SUFFIXES, *TIFF_SUFFIXES)
 _QUIET_SECONDS = 0.15
-_UNENDED_SECONDS = 3  # for text whose last line has no end, and so may be cut within a number
+_CUT_SECONDS = 3  # for text that seems to be cut within its last line
 _OPEN_SECONDS = 10  # some programs never close their file
 _STEP_MILLISECONDS = 30
 _LISTING_SECONDS = 2  # a network drive tells of no change, so the folder is also listed
-_UNENDED = re.compile(rb"[\t\r\n -~]*[0-9.,eE+-]")
+_TAIL_BYTES = 2**21  # hold two lines of the widest spectra
+_UNENDED = re.compile(rb"[\t\r\n -~]*[0-9.,;\teE+-]")
+_CELLS_COMPARED = 20
 _State = tuple[int, int]  # a file's size, and its time in ns
 
 
@@ -34,8 +37,8 @@ class Arrival:
 
     file: Path  # of a cube, the header
     modified: int  # ns, the latest of its own files
+    size: int  # bytes, of all its own files
     references: tuple[Path, ...]  # the white and dark references beside it
-    is_unended: bool  # it is text whose last line has no end
 
 
 class Inbox:
@@ -49,7 +52,6 @@ class Inbox:
 
     def __init__(self, folder: Path, is_wanted: Callable[[Path], bool], ignored: Collection[Path]) -> None:
         self.folder = folder
-        self.waits_for_line_end = True  # until the instrument is known to write none
         self._is_wanted = is_wanted
         self._ignored = set(map(str, ignored))
         self._states: dict[str, _State] = {}
@@ -59,20 +61,9 @@ class Inbox:
 
     def watch(self, stop: Event | None) -> Iterator[Iterator[Arrival]]:
         """Yield the arrivals every few hundredths of a second, oldest first, and at first all that is there."""
-        from watchfiles import watch
-
         listing_due = 0.0
-        for changes in watch(
-            self.folder,
-            watch_filter=None,
-            debounce=_STEP_MILLISECONDS,
-            step=_STEP_MILLISECONDS // 3,
-            rust_timeout=_STEP_MILLISECONDS,
-            yield_on_timeout=True,
-            stop_event=stop,
-            ignore_permission_denied=True,
-        ):
-            self._look_at({name for _, name in changes})
+        for changed in self._notifications(stop):
+            self._look_at(changed)
             if (started := time.monotonic()) > listing_due:
                 self._look_at([str(self.folder)])
                 listing_due = started + max(_LISTING_SECONDS, 20 * (time.monotonic() - started))
@@ -91,13 +82,35 @@ class Inbox:
         self.retry(self._refused)
         self._refused.clear()
 
+    def _notifications(self, stop: Event | None) -> Iterator[set[str]]:
+        """The names that the system reports as changed, every few hundredths of a second."""
+        from watchfiles import watch
+        from watchfiles._rust_notify import WatchfilesRustInternalError
+
+        while not (stop and stop.is_set()):
+            try:
+                for changes in watch(
+                    self.folder,
+                    watch_filter=None,
+                    debounce=_STEP_MILLISECONDS,
+                    step=_STEP_MILLISECONDS // 3,
+                    rust_timeout=_STEP_MILLISECONDS,
+                    yield_on_timeout=True,
+                    stop_event=stop,
+                    ignore_permission_denied=True,
+                ):
+                    yield {name for _, name in changes}
+                return
+            except WatchfilesRustInternalError:  # a name that is not UTF-8 ends the reports
+                time.sleep(_STEP_MILLISECONDS / 1000)
+                yield {str(self.folder)}
+
     def _look_at(self, names: Iterable[str]) -> None:
         """Note which of these files, and of the files in these folders, have changed."""
         for name in names:
-            is_hidden = name != str(self.folder) and f"{os.sep}." in name[len(str(self.folder)) :]
-            if (
-                is_hidden or name in self._ignored or f"{os.sep}~$" in name
-            ):  # ~$ marks a file that Excel has open
+            within = name[len(str(self.folder)) :]
+            is_hidden = f"{os.sep}." in within or f"{os.sep}~$" in within  # ~$ is Excel's lock file
+            if is_hidden or name in self._ignored:
                 continue
             try:
                 if os.path.isdir(name):  # noqa: PTH112  (a Path for each of 100,000 files would be slow)
@@ -128,14 +141,13 @@ class Inbox:
             files = self._own_files(scan)
             if scan.parent in waiting_companions or not self._is_still(files):
                 continue
-            is_unended = _is_unended(scan)
-            if is_unended and self.waits_for_line_end and self._age(files) < _UNENDED_SECONDS:
+            if self._age(files) < _CUT_SECONDS and _seems_cut(scan):
                 continue
             for file in changed:
                 del self._changed[file]
-            modified = max(self._states[str(file)][1] for file in files)
+            sizes, times = zip(*(self._states[str(file)] for file in files), strict=True)
             references = [file for file in self._references if file.parent == scan.parent and file.is_file()]
-            yield Arrival(scan, modified, tuple(sorted(references)), is_unended)
+            yield Arrival(scan, max(times), sum(sizes), tuple(sorted(references)))
 
     def _is_companion(self, file: Path) -> bool:
         """Whether a file is a reference or a mask, which serves other scans."""
@@ -174,15 +186,30 @@ def _state(name: str) -> _State:
     return found.st_size, found.st_mtime_ns
 
 
-def _is_unended(file: Path) -> bool:
-    """Whether a file is text that ends in a digit or a part of a number, and not with a line break."""
+def _seems_cut(file: Path) -> bool:
+    """Whether a file is text that stops within a line.
+
+    Many programs write no line break after the last line. That line is whole if it has as many cells as the one
+    before, and if its last number is as long as one of those above it, or in a short table those beside it.
+    """
     try:
         with file.open("rb") as handle:
-            handle.seek(max(0, file.stat().st_size - 200))
-            tail = handle.read()
+            size = handle.seek(0, os.SEEK_END)
+            handle.seek(max(0, size - 200))
+            if file.suffix.lower() == ".hdr" or not _UNENDED.fullmatch(handle.read()):
+                return False
+            handle.seek(max(0, size - _TAIL_BYTES))
+            lines = handle.read().splitlines()[-_CELLS_COMPARED:]
     except OSError:
         return False
-    return file.suffix.lower() != ".hdr" and _UNENDED.fullmatch(tail) is not None
+    separator = separator_of([line[:2000].decode(errors="ignore") for line in lines[-2:-1]])
+    rows = [line.split(None if separator == " " else separator.encode()) for line in lines if line.strip()]
+    if len(rows) < 2 or len(rows[-1]) < len(rows[-2]):
+        return True
+    others = [row[-1] for row in rows[1:-1]]  # the first line may be the header
+    if not others and re.search(rb"[0-9]", rows[0][-1]):  # one row, which ends in a band
+        others = rows[-1][1:-1][-_CELLS_COMPARED:]
+    return len(rows[-1][-1]) < min(map(len, others), default=0)
 
 
 def _is_being_written(file: Path) -> bool:

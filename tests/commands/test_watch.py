@@ -1,6 +1,7 @@
 """``predict --watch``: each file is answered once, and only when it is whole."""
 
 import os
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -72,7 +73,7 @@ def spectrum_text(row):
 
 
 def test_files_are_answered_only_when_they_are_whole(model, inbox, tmp_path, monkeypatch):
-    monkeypatch.setattr(arrivals, "_UNENDED_SECONDS", 600)
+    monkeypatch.setattr(arrivals, "_CUT_SECONDS", 600)
     table = NEW[:3].to_csv(index=False)
     write_envi(tmp_path / "cube.hdr", np.tile(2 * SPECTRA[4], (2, 2, 1)), NM)
     with watched(model, inbox) as result:
@@ -120,6 +121,43 @@ def test_a_restart_neither_repeats_nor_misses_a_file(model, inbox):
 
     with pytest.raises(hsinet.InputError, match="results of another model"):
         hsinet.predict(trained(leaves(seed=2)), watch=inbox, out=inbox / "results.csv")
+
+
+def test_a_file_is_known_by_its_spectra_and_not_by_its_time_or_folder(model, inbox):
+    def write_at_one_time(rows):
+        NEW[:rows].to_csv(inbox.parent / "day.csv", index=False)
+        os.utime(inbox.parent / "day.csv", (1e9, 1e9))
+        (inbox.parent / "day.csv").replace(inbox / "day.csv")
+
+    with watched(model, inbox):
+        write_at_one_time(1)
+        results(inbox, 1)
+        if sys.platform == "linux":  # a name that is not UTF-8 must not end the watching
+            (inbox / os.fsdecode(b"Pe\xf1a.log")).touch()
+        write_at_one_time(2)
+        found = results(inbox, 2)
+
+    # Excel turns 001 into 1, and the user moves the file.
+    found.astype({"id": int}).to_csv(inbox / "results.csv", index=False)
+    (inbox / "done").mkdir()
+    (inbox / "day.csv").rename(inbox / "done" / "day.csv")
+    (inbox / "=a.txt").write_text(spectrum_text(2))
+    with watched(model, inbox):
+        assert results(inbox, 3)["id"].tolist() == ["0", "1", "'=a"]
+
+
+@pytest.mark.parametrize(
+    "whole",
+    [
+        "nm\tvalue\n400\t0.2500\n410\t0.2600\n420\t0.2700",
+        "id;400;410;420\r\nleaf 1;0,25;0,26;0,27",
+        "id,400,410\na,1.0E-01,2.0E-01\nb,1.0E-01,2.0E-01",
+    ],
+)
+def test_text_without_a_last_line_break_waits_only_if_it_is_cut(whole, tmp_path):
+    for lacking in range(8):
+        (tmp_path / "a.txt").write_bytes(whole[: len(whole) - lacking].encode())
+        assert arrivals._seems_cut(tmp_path / "a.txt") == (lacking > 0), lacking
 
 
 def test_rows_wait_while_excel_holds_the_results(model, inbox, monkeypatch):
