@@ -44,6 +44,10 @@ LAYOUTS = {
     "total": calls().to_csv() + "Total" + ",14" * 70 + "\n",
     "remarks last": calls().assign(Remarks=REMARKS).to_csv(),
     "remarks first": PLAIN.assign(why=REMARKS)[["why", *PLAIN]].to_csv(index=False),
+    "groups": calls().assign(Group=np.arange(14) % 3).to_csv() + "Source: the lab,2024\n",
+    "indels": calls("DEL:DEL INS:DEL INS:INS").to_csv(),
+    "turned, with statistics": turned(calls(), "SNP", n_missing=1, Rate=0.93, PIC=0.3, Het=0.4).to_csv(),
+    "VCF without its first lines": "#CHROM" + vcf(calls("0/0:9 0/1:4 1/1:7", ".:0"), "GT:DP").partition("#CHROM")[2],
     "ids last": PLAIN[[*PLAIN.columns[1:], "line"]].to_csv(index=False),
     "ids within": PLAIN[[*PLAIN.columns[1:36], "line", *PLAIN.columns[36:]]].to_csv(index=False),
     "numbered": PLAIN.set_axis(pd.Index(range(1, 15), name="No.")).to_csv(),
@@ -104,13 +108,14 @@ PEDIGREE = pd.DataFrame(
         "Accession\tFemale_Parent\tMale_Parent\tCross_Type\na\t\t\t\nb\tNA\tNA\t\nc\ta\tb\tbiparental\n"
         "d\ta\tblock 2024\topen\ne\tc\t\tself\n",
         "Crosses of 2024\n\nmother;father;Remarks;Code\n;;old;a\n;;;b\na;b;;c\na;0;;d\nc;c;;e\n",
+        "id,dam,sire,\nc,a,b,felled\na,,,\nb,,,\nd,a,,\ne,c,c,\nSource:,the orchard's book,,\n",
         "ID,Name,Dam,Sire\n1,a,,\n2,b,,\n3,c,a,b\n4,d,a,\n5,e,c,c\n",
     ],
 )
 def test_every_layout_gives_the_same_pedigree(text, tmp_path):
     (tmp_path / "pedigree.txt").write_text(text)
     found = read_pedigree(tmp_path / "pedigree.txt")[["id", "dam", "sire"]]
-    assert found.fillna("").to_numpy().tolist() == PEDIGREE.fillna("").to_numpy().tolist()
+    assert found.sort_values("id").fillna("").to_numpy().tolist() == PEDIGREE.fillna("").to_numpy().tolist()
 
 
 def test_a_pedigree_of_mothers_may_have_remarks():

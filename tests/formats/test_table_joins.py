@@ -191,3 +191,25 @@ def test_a_layout_sheet_that_is_joined_on_one_column_names_both():
         read_table(TRAYS, join=LAYOUT.drop(columns="well"), id="tray:well")
     with pytest.raises(InputError, match="no column 'wel'"):
         read_table(TRAYS, id="tray:wel")
+
+
+WELLS = pd.DataFrame({"tray": [1, 1, 2, 2], "well": ["A1", "A2", "A1", "A2"]})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tray,well,mass\nT1,A-01,1\nT1,a 2,2\nT2,A1,3\nT2,A2,4\n",
+        "tray,well,mass\n2,A1,3\n,A2,4\n1,A1,1\n,A2,2\n",  # merged cells, saved as CSV
+    ],
+)
+def test_a_layout_sheet_may_be_written_in_several_ways(text, tmp_path):
+    (tmp_path / "layout.csv").write_text(text)
+    joined = read_table(WELLS, id="tray:well", join=tmp_path / "layout.csv")
+    assert joined.numbers("mass").tolist() == [1, 2, 3, 4]
+
+
+def test_a_numbered_well_is_not_taken_for_a_scan_number():
+    scans = pd.DataFrame({"tray": 1, "well": [1, 2, 3]})
+    with pytest.raises(InputError, match="Write them alike"):
+        read_table(scans, id="tray:well", join=scans.assign(tray="B", mass=[1, 2, 3]))

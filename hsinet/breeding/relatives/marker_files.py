@@ -35,28 +35,32 @@ LAYOUT = (
 _CALLS_AT_ONCE = 2**22
 _EDGE = 30  # columns at each end that may be other things than calls
 _HEAD_BYTES = 2**21
+_MOST_STATISTICS = 6  # columns about each marker, such as its call rate
 _NO_CALL = MISSING | {
     "n", "nn", "n/n", "n:n", "./.", ".|.", "-/-", "-:-", "??", "?/?", "?:?", "nc", "nocall", "no call", "00", "0:0",
     "uncallable", "unused", "missing", "bad", "dupe", "short", "over", "ntc", "empty", "fail", "failed",
     "undetermined", "unknown", "invalid",
 }  # fmt: skip
 _AMBIGUOUS = {"R": "AG", "Y": "CT", "S": "CG", "W": "AT", "K": "GT", "M": "AC"}  # IUPAC's heterozygotes
-_PAIR = re.compile(r"([A-Z])[/|:]?([A-Z])|([0-9])[/|]([0-9])")
+_PAIR = re.compile(r"([A-Z])[/|: ]?([A-Z])|([0-9])[/|]([0-9])")
 
 # Headers, as header_key gives them.
 _MARKER = re.compile(r"(markers?|snps?|loc(us|i)|rs|variant|probe(set)?|assay)(id|name|#)?")
 _MAP = re.compile(
-    r"#?chr(om(osome)?)?|lg|linkagegroup|(physical|map)?pos(ition)?(\(?(bp|cm)\)?)?|bp|\(?c\)?m"
+    r"#?chr(om(osom[ae]?)?)?|lg|linkagegroup|(physical|map)?pos(ition)?(\(?(bp|cm|mb)\)?)?|bp|\(?c\)?m"
 )
 _ABOUT_MARKER = re.compile(
     rf"{_MARKER.pattern}|{_MAP.pattern}|id|name|alleles?|allele[12ab]|ref|alt|counted|major|minor|maf|strand|qual"
-    r"|filter|info|format|assembly#?|center|(prot|assay|panel)(lsid)?|qccode"
+    r"|filter|info|format|assembly#?|center|(prot|assay|panel)(lsid)?|qccode|callrate|.*missing.*"
 )
 _INDIVIDUAL = re.compile(r"i?id|names?|taxa|dna\\assay|subjectid|<marker>")
-_PLINK = re.compile(r"#?fid|pat|mat|phenotype")
+_ABOUT_INDIVIDUAL = re.compile(
+    r"#?fid|pat|mat|phenotype|group|cluster|subpop(ulation)?|ploidy|generation|status|class|type|check"
+)
 _CONTROL = re.compile(r"(?i)ntc|h2o|water|blank|empty")  # wells without DNA
 _OTHER_ROLES = (*RELATIVES, *REPEATS, *DESIGN, Role.SEX, Role.REMARK)
 _DART = re.compile(r"AlleleID|AvgCountRef|OneRatioRef|^\*[,;\t]\*[,;\t]")
+_VCF_HEADER = re.compile(r"#?CHROM\tPOS\tID\tREF\tALT\tQUAL\tFILTER\tINFO\tFORMAT\t")
 _QUOTED = re.compile(rb'"[^"]*"')
 _INNER_SEPARATOR = b"\x1f"  # stands for a separator within quotation marks
 
@@ -74,7 +78,10 @@ def read_call(call: str) -> tuple[float, str]:
         return value if -1.01 <= value <= MOST_COPIES or value in CODES else np.inf, ""
     if call.upper() == "H":  # heterozygous, beside A and B
         return LETTERS + 1, ""
-    letters = _AMBIGUOUS.get(call.upper(), call.upper() * 2 if len(call) == 1 else call.upper())
+    letters = call.upper()
+    if len(letters) == 1:
+        letters = _AMBIGUOUS.get(letters, letters * 2)
+    letters = letters.replace("INS", "I").replace("DEL", "D")
     if pair := _PAIR.fullmatch(letters):
         return LETTERS, "".join(filter(None, pair.groups()))
     return np.inf, ""
@@ -128,9 +135,8 @@ def _sort_columns(
     header: list[str], head: list[Sequence[object]], first_column: Sequence[str], known: Sequence[str]
 ) -> _Columns:
     """Sort the columns by their headers and by their cells in the first rows, the ``head``."""
-    words = {
-        cell for cell in set(head[-1]) if isinstance(cell, str) and "." not in cell[:3]
-    }  # fractions are many
+    # Fractions are passed over first, as they can be very many.
+    words = {cell for cell in set(head[-1]) if isinstance(cell, str) and "." not in cell[:3]}
     words = {cell for cell in words if np.isinf(read_call(cell.strip())[0])}
     named = [place for place, cell in enumerate(head[-1][: len(header)]) if cell in words][:_EDGE]
     cells = {place: [as_text(row[place]) for row in head] for place in sorted({*_edges(len(header)), *named})}
@@ -151,10 +157,11 @@ def _sort_columns(
             is_headed = role is Role.REMARK or any(
                 words.fullmatch(keys[place]) for words in (_ABOUT_MARKER, _CONTROL)
             )
-            is_other = is_headed or _misfits(kind, list(kinds.values()), usual)
+            is_other = is_headed or _misfits(header[place], kind, list(kinds.values()), usual)
             is_other = is_other and not _count_known([header[place]], known)
         else:
-            is_other = role in _OTHER_ROLES or bool(_PLINK.fullmatch(keys[place])) or kind == "text" != usual
+            is_other = role in _OTHER_ROLES or bool(_ABOUT_INDIVIDUAL.fullmatch(keys[place]))
+            is_other = is_other or (kind == "text" and usual != "text")
         is_call[place] &= bool(header[place]) and not is_other
     if markers_in_rows:
         name = next((place for place in cells if _MARKER.fullmatch(keys[place])), int(is_call.argmin()))
@@ -191,10 +198,12 @@ def _kind_of(cells: list[str]) -> str:
     return max(sorted(set(kinds)), key=kinds.count, default="empty")
 
 
-def _misfits(kind: str, kinds: list[str], usual: str) -> bool:
+def _misfits(header: str, kind: str, kinds: list[str], usual: str) -> bool:
     """Whether a column of this kind is no individual's calls, among columns of these ``kinds``."""
-    if kind == "fractions" and usual == "counts":  # imputed calls are a mix of both
-        return kinds.count(kind) <= 2
+    if kind == "fractions" and usual == "counts":
+        # Imputed calls are a mix of both. A statistic, such as PIC, has a header without a digit.
+        is_statistic = not re.search("[0-9]", header) and kinds.count(kind) <= _MOST_STATISTICS
+        return kinds.count(kind) <= 2 or is_statistic
     return kind not in (usual, "empty") and (kind, usual) != ("counts", "fractions")
 
 
@@ -290,13 +299,13 @@ def _open_frame(frame: pd.DataFrame, known: Sequence[str]) -> MarkerFile:
 
 
 def _open_text(data: bytes, source: str, known: Sequence[str]) -> MarkerFile:
-    is_vcf = data.startswith(b"##fileformat=VCF")
     head = _head(data)
     if len(head) < 2:
         raise InputError(f"{source} has no marker calls. {LAYOUT}")
+    is_vcf = data.startswith(b"##fileformat=VCF") or bool(_VCF_HEADER.match(head[0]))
     separator = "\t" if is_vcf else _separator(head)
     rows = [_cells(line, separator, source) for line in head]
-    top = layout.header_row([row[:_EDGE] + row[_EDGE:][-_EDGE:] for row in rows])
+    top = _header_row(rows)
     _refuse_other_formats(head[: top + 1], rows[top], source)
     header, body = [as_text(cell) for cell in rows[top]], rows[top + 1 :]
     if body and all(len(row) == len(header) + 1 for row in body[:3]) and any(row[-1] for row in body):
@@ -368,6 +377,14 @@ def _cells(line: str, separator: str, source: str) -> list[str]:
         return next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True))
     except csv.Error as error:
         raise InputError(f"{source} is not a plain table ({error}). Save it as CSV.") from None
+
+
+def _header_row(rows: list[list[str]]) -> int:
+    """As in any table. But calls in letters are no header, though they may be one cell longer than it."""
+    top = layout.header_row([row[:_EDGE] + row[_EDGE:][-_EDGE:] for row in rows])
+    if top and _has_calls(rows[top]) and sum(map(layout.is_filled, rows[top - 1])) == len(rows[top]) - 1:
+        return top - 1
+    return top
 
 
 def _has_calls(row: list[str]) -> bool:

@@ -90,9 +90,8 @@ class Dosages:
         values = np.empty(shape, np.float32)
         # (individuals, markers), infinite where a cell is no call at all
         self._values = values.T if file.markers_in_rows else values
-        self._counted = np.zeros(
-            self._values.shape[1], np.uint8
-        )  # each marker's first allele, once one is seen
+        # (markers,) the allele that is counted: the first that is seen
+        self._counted = np.zeros(self._values.shape[1], np.uint8)
         self._seen = np.zeros(0, np.float32)  # the distinct values
         self._unreadable: dict[int, str] = {}  # by marker, the text of the first cell that is no call
         for part in file.rows:

@@ -18,6 +18,7 @@ from hsinet.formats.tables.numbers import NO_NAME
 from hsinet.formats.tables.table import Table
 
 _WHOLE_FLOAT = r"^([0-9]+)\.0$"  # a program took the names for numbers
+_SPACED_WELL = r"^([A-Za-z])[ -]([0-9]+)$"
 
 
 def identifiers(table: Table, column: str) -> np.ndarray:
@@ -38,13 +39,29 @@ def with_combined_keys(table: Table, names: Sequence[str]) -> Table:
     for name in names:
         if table.find(name) or not (headers := table.parts(name)):
             continue
-        parts = [pd.Series(identifiers(table, header), dtype="str") for header in headers]
-        keys = parts[0].str.replace(_WHOLE_FLOAT, r"\1", regex=True)
-        for before, part in pairwise(parts):
-            is_row_letter = before is not parts[0] and before.dropna().str.fullmatch("[A-Za-z]").all()
-            keys += ("" if is_row_letter else "_") + part.str.replace(_WHOLE_FLOAT, r"\1", regex=True)
+        keys, *later = (_key_part(table, header) for header in headers)
+        later = [part.str.replace(_SPACED_WELL, r"\1\2", regex=True) for part in later]
+        ending = later[0]
+        for before, part in pairwise(later):
+            is_row_letter = before.dropna().str.fullmatch("[A-Za-z]").all()
+            ending = ending + ("" if is_row_letter else "_") + part
+        if _heads_its_rows(keys, ending):
+            table.notes.append(f"In {table.source}, an empty {headers[0]!r} is read as the one above it.")
+            keys = keys.ffill()
+        keys = keys + "_" + ending
         table = replace(table, facts=table.facts.assign(**{name: keys}))
     return table
+
+
+def _key_part(table: Table, header: str) -> pd.Series:
+    return pd.Series(identifiers(table, header), dtype="str").str.replace(_WHOLE_FLOAT, r"\1", regex=True)
+
+
+def _heads_its_rows(trays: pd.Series, wells: pd.Series) -> bool:
+    """Whether each tray is named only in its first row, as it is when merged cells are saved as CSV."""
+    if not (trays.isna() & wells.notna()).any() or pd.isna(trays.iloc[0]) or not trays.dropna().is_unique:
+        return False
+    return bool((trays.ffill() + "_" + wells).dropna().is_unique)
 
 
 def two_column_cure(table: Table, sheet: Table) -> str:
@@ -87,7 +104,7 @@ def no_key(table: Table, sheet: Table, names: Sequence[str]) -> InputError:
 def join_sheet(table: Table, ours: str, sheet: Table, theirs: str) -> tuple[Table, np.ndarray]:
     """A left join. Also returns each row's sample: its key, less any scan number that the sheet ignores."""
     ids, sheet_ids = identifiers(table, ours), identifiers(sheet, theirs)
-    found = match(ids, sheet_ids)
+    found = match(ids, sheet_ids, scan_numbers=not (table.parts(ours) and sheet.parts(theirs)))
     if not found.count:
         raise InputError(
             f"No {ours!r} of {table.source} ({some(filter(None, ids), 3)}) is among the {theirs!r} of "

@@ -23,6 +23,7 @@ HEAD_ROWS = 100  # the header lies within these
 
 _TOTAL = re.compile(r"(grand )?totals?|sum(me)?|gesamt|means?|average|avg|mittelwert|moyenne|promedio")
 _STATISTIC = re.compile(r"min(imum)?|max(imum)?|median|s\.?[de]\.?|st\.? ?d(ev)?|cv|n|count")
+_CAPTION = re.compile(r"[^\W\d]{3,}:( |$)")
 _UNIT = re.compile(
     r"[-–]+|[(\[].*[)\]]|%.{0,6}|[a-zµ°]{1,4}/[a-z0-9²³ ]{1,6}|[nµucmk]?[mg][23²³]?|ppm|°c|units?"
 )
@@ -92,7 +93,9 @@ def header_row(rows: Sequence[Row]) -> int:
         first = as_text(rows[top][0])
         remark = first.startswith("#") or first.endswith(":")
         if filled[below] + remark > filled[top]:
-            if not _is_names(rows[below]):
+            # A row of data can be fuller than its header, by a remark in a column that has no name.
+            is_full = not remark and filled[top] >= max(3, np.median(filled[below:]), filled[below] - 1)
+            if not _is_names(rows[below]) or (is_full and _is_names(rows[top])):
                 break
             top = below
         elif filled[top] == max(filled):
@@ -103,19 +106,26 @@ def header_row(rows: Sequence[Row]) -> int:
 def footer_rows(rows: Sequence[Row], certain: bool = True) -> int:
     """How many of the last rows are footnotes, totals or other statistics. "Max" alone is not ``certain``."""
     count = 0
-    labels = [as_text(next(filter(is_filled, row))).lower().rstrip(": ") for row in rows]
+    texts = [as_text(next(filter(is_filled, row))).lower() for row in rows]
+    labels = [text.rstrip(": ") for text in texts]
     fullest = max((sum(map(is_filled, row[:100])) for row in rows), default=0)
     for seen in range(1, len(rows)):
         label = labels[-seen]
         lone = sum(map(is_filled, rows[-seen])) == 1 < fullest
         total = _TOTAL.fullmatch(label) and labels.count(label) == 1  # "average" can be a class
-        if total or (lone and (label.count(" ") >= 2 or label[:1] in "#*`")):
+        is_sentence = lone and (label.count(" ") >= 2 or label[:1] in "#*`")
+        if total or is_sentence or _is_captioned(texts[-seen], rows[-seen], fullest):
             count = seen
         elif _STATISTIC.fullmatch(label):
             count = count if certain else seen
         else:
             break
     return count
+
+
+def _is_captioned(first_cell: str, row: Row, fullest: int) -> bool:
+    """Whether a row reads like ``Source: the orchard's book``, in one cell or two."""
+    return bool(_CAPTION.match(first_cell)) and sum(map(is_filled, row)) < min(3, fullest)
 
 
 def describes_columns(row: Row) -> bool:

@@ -60,14 +60,19 @@ def name_codes(*columns: np.ndarray) -> list[np.ndarray]:
     return np.split(codes, ends)
 
 
-def match(ids: np.ndarray, sheet_ids: np.ndarray) -> Match:
+def match(ids: np.ndarray, sheet_ids: np.ndarray, scan_numbers: bool = True) -> Match:
     """Look ids up whole, or else ``LMP-406_2`` as a scan of ``LMP-406``. Either side may write ``406``.
 
     ``F3_14`` may also be tree 14 of family 3. That reading is taken if it pairs all ids one to one.
+    Without ``scan_numbers``, the last number of an id is always a part of the sample's name, as a well's is.
     """
     whole = _look_up(ids, ids, sheet_ids)
     if whole.count == len(ids):
         return whole
+    if not scan_numbers:
+        short_ours = _look_up(ids, _without_prefix(ids), sheet_ids)
+        short_theirs = _look_up(ids, ids, _without_prefix(sheet_ids))
+        return whole if whole.count else max(short_ours, short_theirs, key=lambda found: found.count)
     samples = np.array([name and _SCAN_NUMBER.sub("", name) for name in ids], dtype=object)
     is_scan = samples != ids
     if (whole.rows >= 0)[is_scan].any():
