@@ -26,6 +26,7 @@ _REFERENCES = (
 TABLE_SUFFIXES = (
     ".csv", ".tsv", ".tab", ".txt", ".gz", ".bz2", ".xz", ".zip", ".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".pq",
 )  # fmt: skip
+_DRAFT_SUFFIXES = (".tmp", ".part", ".partial", ".filepart", ".crdownload", ".bak")
 _MASK_ENDINGS = ("_mask", "-mask", ".mask", "_labels")
 _MASK_SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".npy", ".hdr")
 References = dict[tuple[str, str], Path]  # by role and by the scan that they name
@@ -113,14 +114,7 @@ def may_hold_spectra(file: Path, takes_pictures: bool) -> bool:
     suffix = file.suffix.lower()
     if suffix in PICTURE_SUFFIXES and suffix not in TIFF_SUFFIXES:
         return takes_pictures
-    if suffix in (
-        ".tmp",
-        ".part",
-        ".partial",
-        ".filepart",
-        ".crdownload",
-        ".bak",
-    ):  # it is renamed once it is whole
+    if suffix in _DRAFT_SUFFIXES:
         return False
     known = (*TABLE_SUFFIXES, *TIFF_SUFFIXES, *DATA_SUFFIXES, *UNREAD, ".hdr")
     return suffix in known or is_spectrometer_file(file) or is_text_spectrum(file)
@@ -245,14 +239,25 @@ def _expanded(named: Path, notes: list[str]) -> Iterator[Path]:
         for file in kinds.pop("other", []):
             kinds["text" if is_text_spectrum(file) else "other"].append(file)
         kinds["measured"] = kinds.pop(max(("picture", "text", "foreign"), key=lambda kind: len(kinds[kind])))
-    yield from kinds.pop("measured")
-    if passed := [file.name for files in kinds.values() for file in files]:
+    measured = kinds.pop("measured")
+    yield from measured
+    others = [file for files in kinds.values() for file in files]
+    if masks := list(filter(is_mask, others)):
+        scans = {(file.parent, scan_name(file).lower()) for file in measured}
+        used = {mask for mask in masks if _is_mask_of(mask, scan_name(mask).lower(), scans)}
+        others = [file for file in others if file not in used]
+    if passed := [file.name for file in others]:
         notes.append(f"Passed over in {named}: {some(passed)}.")
+
+
+def _is_mask_of(file: Path, name: str, scans: set[tuple[Path, str]]) -> bool:
+    """Whether a file's ``name`` is that of a mask for one of the ``scans``. Names are in lower case."""
+    return any(name.endswith(end) and (file.parent, name.removesuffix(end)) in scans for end in _MASK_ENDINGS)
 
 
 def _is_derived(file: Path, name: str, present: set[tuple[Path, str]], mask: Path | None) -> bool:
     """A scan's mask, or the Specim IQ's own reflectance of a capture that is here too."""
-    if any(name.endswith(end) and (file.parent, name.removesuffix(end)) in present for end in _MASK_ENDINGS):
+    if _is_mask_of(file, name, present):
         return True
     if name.startswith("reflectance_"):
         return (file.parent.parent / "capture", name.removeprefix("reflectance_")) in present

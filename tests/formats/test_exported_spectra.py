@@ -3,11 +3,14 @@
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 from scipy.io import savemat
 from spectral.io.envi import SpectralLibrary
 
 import hsinet
 from hsinet.errors import InputError
+from hsinet.formats.cubes.envi import write_envi
+from hsinet.formats.scan_files import find_scans
 from hsinet.formats.spectrometers import read_spectra
 from hsinet.formats.tables import read_table
 from hsinet.imaging.reflectance import open_scan
@@ -169,3 +172,12 @@ def test_other_formats_are_named_with_what_to_export(tmp_path, name, start, cure
     for read in (read_table, hsinet.extract):
         with pytest.raises(InputError, match=cure):
             read(file)
+
+
+def test_a_mask_that_is_used_is_not_said_to_be_passed_over(tmp_path):
+    write_envi(tmp_path / "t0.hdr", np.ones((2, 2, 3)), [500, 600, 700])
+    for name in ("t0_mask.png", "t9_mask.png"):
+        Image.new("L", (2, 2)).save(tmp_path / name)
+    scans, notes = find_scans([tmp_path])
+    assert scans["t0"].mask.name == "t0_mask.png"
+    assert notes == [f"Passed over in {tmp_path}: 't9_mask.png'."]
