@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from hsinet.data.columns import has_decimals, lab_names
-from hsinet.data.names import sample_names
+from hsinet.data.columns import has_decimals
+from hsinet.data.names import lab_names, sample_names
 from hsinet.errors import InputError, some
 from hsinet.evaluation.inspection import UNLIKE, Overview, overview_of
 from hsinet.formats.tables import Table

@@ -1,6 +1,7 @@
 """The columns in which the user names the samples, so that results can carry those names."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
@@ -11,36 +12,35 @@ from hsinet.formats.tables.labels import header_key, to_labels
 from hsinet.formats.tables.numbers import NO_NAME, mostly_numbers
 
 _NAME = re.compile(r"(sheet|lab|scan|seed|file)?(id|name|label|code|barcode|no|number)")
+# These name the samples only in a table that has no ids.
+_OTHER_NAME = re.compile(
+    r"(?i)^(scan|seed|file|probe|muestra|amostra|échantillon|样品|样本)$|[ _.](id|name)$|编号$"
+)
 _PLACES = ("well", "position")  # in a tray
 
 
 def sample_names(table: Table) -> np.ndarray | None:
-    """(rows,) the ids, or else the cells of a column that gives each row a name of its own; None if there is none.
-
-    That column is headed like ``Sample Name``, ``plot`` or ``label``, or it is the first one and holds text.
-    """
+    """(rows,) the ids, or else the cells of a column that gives each row a name of its own; None if there is none."""
     if table.ids is not None:
         return table.ids
-    columns = plain_columns(table)
-    candidates = [header for header in columns if _names_samples(header) or role_of(header) in REPEATS]
-    candidates += [header for header in columns if re.search(r"(?i)[ _.](id|name)$", header)]
-    for header in list(columns)[:1]:
-        if (
-            role_of(header) in (None, Role.GENOTYPE)
-            and header != "quantity"
-            and not mostly_numbers(columns[header])
-        ):
-            candidates.append(header)
-    for header in candidates:
-        if columns[header].nunique() == len(table) and not has_decimals(columns[header]):
-            return _as_names(columns[header])
-    return None
+    return _first_with_distinct_cells(table, _possible_names(table))
+
+
+def lab_names(table: Table) -> np.ndarray:
+    """(rows,) what the lab calls each row: as :func:`sample_names`, or else any text of its own, or else its number."""
+    names = sample_names(table)
+    if names is None:
+        texts = (header for header, cells in plain_columns(table).items() if not mostly_numbers(cells))
+        names = _first_with_distinct_cells(table, texts)
+    numbers = table.rows.astype(str).astype(object)
+    return numbers if names is None else np.where(pd.isna(names), numbers, names)
 
 
 def name_columns(table: Table) -> pd.DataFrame:
     """The other columns that say which sample a row is, as text.
 
     They are those that name a sample or its place in a tray, the parts of ``--id``, and the names in a joined sheet.
+    If no column gives each row a name of its own, as with repeat scans, all that may hold names are among them.
     """
     columns = plain_columns(table)
     places = [header for header in columns if header_key(header) in _PLACES]
@@ -52,14 +52,42 @@ def name_columns(table: Table) -> pd.DataFrame:
         )
         if _names_samples(header) or is_joined_name:
             wanted.add(header)
+    ids = sample_names(table)
+    if ids is None:
+        wanted.update(_possible_names(table))
     wanted -= {table.find("id"), *table.disputes}
     names = {header: _as_names(cells) for header, cells in columns.items() if header in wanted}
-    ids = sample_names(table)
     return pd.DataFrame(
         {header: cells for header, cells in names.items() if ids is None or not np.array_equal(cells, ids)},
         pd.RangeIndex(len(table)),
         dtype="str",
     )
+
+
+def _possible_names(table: Table) -> list[str]:
+    """The headers of the columns that may name the samples, the most likely first.
+
+    They are headers such as ``Sample Name``, ``plot`` or ``label``, and the first one if its column holds names.
+    """
+    columns = plain_columns(table)
+    headers = [header for header in columns if _names_samples(header) or role_of(header) in REPEATS]
+    headers += filter(_OTHER_NAME.search, columns)
+    for header, cells in list(columns.items())[:1]:
+        is_unnamed = header == "column 1"  # as R and pandas write their row names
+        may_name = header != "quantity" and (is_unnamed or role_of(header) in (None, Role.GENOTYPE))
+        has_leading_zeros = cells.head(100).astype("str").str.fullmatch("0[0-9]+").any()
+        if may_name and (has_leading_zeros or not mostly_numbers(cells)):
+            headers.append(header)
+    return headers
+
+
+def _first_with_distinct_cells(table: Table, headers: Iterable[str]) -> np.ndarray | None:
+    """(rows,) the names in the first of these columns in which each row has a name of its own."""
+    for header in headers:
+        cells = table.facts[header]
+        if cells.nunique() == len(table) and not has_decimals(cells):
+            return _as_names(cells)
+    return None
 
 
 def _names_samples(header: str) -> bool:

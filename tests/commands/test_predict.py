@@ -71,6 +71,11 @@ def test_the_users_own_names_are_carried_into_predictions(run):
     named = hsinet.predict(run, spectra.assign(family="F1", **{"Sample Name": ["007", "b", "c"]})).predictions
     assert named["id"].tolist() == ["007", "b", "c"]
     assert list(named)[:2] == ["id", "y"]
+    for header, names in [("", ["s1", "s2", "s3"]), ("Code 2", ["01", "02", "03"])]:
+        first_column = pd.concat([pd.Series(names, name=header), spectra], axis=1)
+        assert hsinet.predict(run, first_column).predictions["id"].tolist() == names
+    repeats = hsinet.predict(run, spectra.assign(plot=["07", "07", "08"])).predictions
+    assert repeats["plot"].tolist() == ["07", "07", "08"]
 
     trays = spectra.assign(id=["T1_A1", "T1_A2", "T2_A1"], tray=["T1", "T1", "T2"], well=["A1", "A2", "A1"])
     layout = pd.DataFrame(
