@@ -20,6 +20,7 @@ from hsinet.data.copies import crossed
 from hsinet.data.spectrum_errors import Fault, find_faulty_spectra, find_stray_readings, neighbours
 from hsinet.data.value_errors import Evidence, Finding, judge_values
 from hsinet.errors import InputError, one_of, some
+from hsinet.formats.numbers import remote_codes
 from hsinet.formats.tables import Table
 
 SPECTRA = "spectra"  # their name in ``outliers=keep:spectra``
@@ -40,6 +41,7 @@ def screen_values(
     places: Sequence[str] = (),
     influence: Influence | None = None,
     calibrates: bool = True,
+    covariates: Iterable[str] = (),
 ) -> Table:
     """The table with ``outliers`` applied to these numeric columns. A dropped value becomes an empty cell.
 
@@ -48,17 +50,19 @@ def screen_values(
         places: The columns of sites and blocks.
         influence: Says how values change the command's own answer, such as its list of families.
         calibrates: Whether a calibration's error is part of the answer.
+        covariates: Further columns. They may have any distribution, so only codes for missing are looked for.
     """
     table = replace(table, screened=True)
     traits = list(dict.fromkeys(map(table.column, columns)))
-    _refuse_unknown_names(table, outliers, traits)
+    names = list(dict.fromkeys([*traits, *map(table.column, covariates)]))
+    _refuse_unknown_names(table, outliers, names)
     groups = _relatives(table, group)
     materials = _codes(table, material_columns(table))
     sites = _codes(table, places) if places else materials
     of_rows = Evidence(groups, sites, table.spectra, materials=materials)
     doubts = []
-    for name in traits:
-        trait = _Trait.of(table, name, of_rows)
+    for name in names:
+        trait = _Trait.of(table, name, of_rows) if name in traits else _Trait.of_covariate(table, name)
         action = action_for(table, outliers, name)
         if action == "keep":
             trait.note(trait.findings >= Finding.CONTRADICTED_BY_SPECTRUM, "Kept, by outliers=keep")
@@ -217,6 +221,13 @@ class _Trait:
         _, first, sample = np.unique(keys, return_index=True, return_inverse=True)
         evidence = of_rows.of_samples(first)
         return cls(table, name, values, judge_values(values[first], evidence)[sample], first, evidence)
+
+    @classmethod
+    def of_covariate(cls, table: Table, name: str) -> "_Trait":
+        """A column whose only findings are codes for missing."""
+        values = table.numbers(name)
+        findings = np.where(np.isin(values, remote_codes(values)), Finding.CODE, Finding.ORDINARY)
+        return cls(table, name, values, findings, np.arange(len(values)), Evidence())
 
     def emptied(self, table: Table, rows: np.ndarray) -> Table:
         """The table without this trait's values in the rows under the mask."""

@@ -12,25 +12,8 @@ from numbers import Real
 import numpy as np
 
 MISSING = frozenset(
-    [
-        "",
-        "na",
-        "n/a",
-        "n.a.",
-        "#n/a",
-        "<na>",
-        "nan",
-        "-nan",
-        "-nan(ind)",
-        "null",
-        "-",
-        "--",
-        "–",
-        "—",
-        ".",
-        "?",
-    ]
-)
+    ["", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "-nan", "-nan(ind)", "null", "-", "--", "–", "—", ".", "?"]
+)  # fmt: skip
 # What people and programs write for "missing": rows of nines, and the ends of the integer types. Each can also be a
 # true value, so the values around it decide.
 CODES = (
@@ -134,6 +117,7 @@ def remote_codes(values: np.ndarray, margin: float = 10) -> np.ndarray:
     """The codes for "missing" among the values, which are those that lie clear of all other values.
 
     A code is clear if it alone is negative, or if it is further from the others than ``margin`` times their range.
+    It must then also differ from them by a quarter of its size: 99 is a true value beside 97.4 and 97.5.
 
     >>> remote_codes(np.array([21, 25, -99, 99, 9999])).tolist(), remote_codes(np.array([-80, -99, -120])).tolist()
     ([-99, 99, 9999], [])
@@ -145,7 +129,8 @@ def remote_codes(values: np.ndarray, margin: float = 10) -> np.ndarray:
         return codes[np.abs(codes) >= HUGE]
     low = others.min()
     high = others.max()
-    is_far = np.maximum(low - codes, codes - high) > margin * (high - low)
+    gaps = np.maximum(low - codes, codes - high)
+    is_far = gaps > np.maximum(margin * (high - low), np.abs(codes) / 4)
     return codes[is_far | ((codes < 0) & (low >= 0))]
 
 
@@ -158,11 +143,15 @@ def missing_values(stored: np.ndarray, ignore: float | None = None) -> np.ndarra
     >>> missing_values(np.array([0.2, -9999, 0.3])).tolist(), missing_values(np.array([-9000, -9999, -12000]))
     ([False, True, False], None)
     """
-    missing = None if ignore is None else stored == ignore
+    may_have_fills = False
     if stored.dtype.kind in "if":
         is_bounded = stored.dtype.kind == "i" or float(stored.max(initial=0)) < HUGE
-        if not (is_bounded and float(stored.min(initial=0)) > _HIGHEST_FILL):
-            missing = _fills(stored) if missing is None else missing | _fills(stored)
+        may_have_fills = not (is_bounded and float(stored.min(initial=0)) > _HIGHEST_FILL)
+        if not may_have_fills and ignore is not None and not _HIGHEST_FILL < ignore < HUGE:
+            return None  # no reading is so far out
+    missing = None if ignore is None else stored == ignore
+    if may_have_fills:
+        missing = _fills(stored) if missing is None else missing | _fills(stored)
     return missing if missing is not None and missing.any() else None
 
 

@@ -120,6 +120,19 @@ def test_an_error_that_changes_nothing_is_named_and_used():
         assert result.components["trees"].tolist() == [30_000]
 
 
+def test_a_covariate_is_checked_only_for_codes_for_missing():
+    def checked(covariate, outliers="refuse"):
+        table = read_table(families(0).assign(x=np.resize(covariate, 144)))
+        return screen_values(table, ["y"], outliers, covariates=["x"]).numbers("x")[: len(covariate)]
+
+    for true_values in ([87, 88, 99], [-9, -4, 0, 7], [1, 2, 3, 5000]):
+        assert checked(true_values).tolist() == true_values
+    with pytest.raises(hsinet.InputError, match=r"(?s)-9999.*outliers=keep:x"):
+        checked([20, 25, -9999])
+    assert checked([0, 5, -9], "keep:x").tolist() == [0, 5, -9]
+    np.testing.assert_array_equal(checked([20, 25, -9999], "drop"), [20, 25, np.nan])
+
+
 def test_copies_of_a_wrong_value_do_not_confirm_each_other():
     table = tenfold(tenfold(families(1), "F3"), "F9").rename_axis("id").reset_index()
     scans = pd.concat([table] * 3).sample(frac=1, random_state=0)
