@@ -11,6 +11,7 @@ import pandas as pd
 from scipy.special import chdtrc
 
 from hsinet.breeding.covariances import indicators
+from hsinet.breeding.diagnostics import correlation
 from hsinet.breeding.elimination import TooLarge
 from hsinet.breeding.from_table import Note
 from hsinet.breeding.joint import refuse_too_large
@@ -22,6 +23,8 @@ from hsinet.errors import InputError, some
 MOST_RESIDUALS = 200  # sites with a variance of their own
 _LEAST_FALL = 6.0  # of the deviance, by a field. Chance gives that in about one trial of twenty
 _FEW_VALUES = 150
+_MANY_NEIGHBOURS = 1_500  # pairs
+_LEAST_CORRELATION = 0.035  # of neighbours' residuals
 _P_OF_EQUAL_SITES = 0.01
 _LEAST_FALL_BY_SCALES = (
     2.0  # of the deviance, where the sites differ in scale and not in their residuals alone
@@ -42,7 +45,8 @@ def with_field_if_better(
             note(f"{lacking:,} rows have no position, so the field's trend is not taken out of their values.")
         return trial, fit
     is_grid = (pd.DataFrame(positions).nunique() > 1).all()
-    if not is_grid or fields_of(factors, positions) is None:
+    fields = fields_of(factors, positions) if is_grid else None
+    if fields is None or _lacks_trend(fit, fields[1], positions):
         return trial, fit
     other = trial.with_model(with_field(trial.model, factors, trial.terms))
     other_fit = _fit_within_limits(other, is_joint)
@@ -64,6 +68,31 @@ def with_field_if_better(
         f"allowed for. To leave it out, add {shlex.join(['--ignore', next(iter(columns))])}."
     )
     return replace(other, factors=replace(factors, used=factors.used | set(columns))), other_fit
+
+
+def _lacks_trend(fit: SeparateFit, field: np.ndarray, positions: np.ndarray) -> bool:
+    """Whether many neighbours show that no trait has a trend of any use. That saves a large trial a slow fit.
+
+    Args:
+        field: (records,) codes of the fields.
+        positions: (records, 2) rows and columns, NaN where unknown.
+    """
+    block = fit.model.design.block
+    for residuals in fit.residuals().T:
+        known = np.flatnonzero(~np.isnan(residuals) & ~np.isnan(positions).any(1))
+        block_sizes = np.bincount(block[known])
+        for along, across in (positions.T, positions.T[::-1]):
+            order = known[np.lexsort((along[known], across[known], field[known]))]
+            in_line = (np.diff(field[order]) == 0) & (np.diff(across[order]) == 0)
+            first = order[:-1][in_line]
+            second = order[1:][in_line]
+            if len(first) < _MANY_NEIGHBOURS:
+                return False
+            # The residuals of a block sum to zero, which makes them correlate below zero.
+            by_chance = -np.mean((block[first] == block[second]) / (block_sizes[block[first]] - 1).clip(1))
+            if correlation(residuals[first], residuals[second]) - by_chance > _LEAST_CORRELATION:
+                return False
+    return True
 
 
 def _hides_groups(trial: Trial, fit: SeparateFit, with_trend: SeparateFit) -> np.ndarray:

@@ -107,7 +107,7 @@ DESIGN = {
     "pedigree": flag("FILE", "A table with the columns id, dam and sire.", Path),
     "markers": flag("FILE", "Marker calls of the groups or ids: a table, VCF or HapMap.", Path),
     "kinship": flag("FILE", "A matrix of the relationships among the groups or the ids.", Path),
-    "numbering": flag("WORD", "Is tree 7 also parent 7 (shared), or not (separate)? Only if asked."),
+    "numbering": flag("WORD", "Is tree 7 also parent 7, or female 7 also male 7? shared or separate."),
     "ignore": flag("COL", "Keep out a column that looks like part of the design; repeatable.", list[str]),
 }
 LAYOUT = {

@@ -236,7 +236,9 @@ def screen_trial(
     places = [header for name in (*terms.places, *terms.fixed) for header in headers(rows, name)]
     group = headers(rows, terms.group)
     calibrates = calibrates and len(rows.bands) > 0
-    return screen_values(rows, columns, config["outliers"], group, places, influence, calibrates)
+    return screen_values(
+        rows, columns, config["outliers"], group, places, influence, calibrates, terms.covariate
+    )
 
 
 def change_of_analysis(given: TrialAnalysis, without: TrialAnalysis) -> str | None:

@@ -10,6 +10,7 @@ from benchmarks.covariances import REFERENCES, field_trial, reference_case
 from hsinet.breeding import joint
 from hsinet.breeding.covariances import Field
 from hsinet.breeding.from_table import trial_of
+from hsinet.breeding.model_choice import _lacks_trend
 from hsinet.breeding.terms import Terms
 from hsinet.data.columns import with_yes_or_no_as_numbers
 from hsinet.errors import InputError
@@ -267,6 +268,15 @@ def test_a_field_without_a_trend_is_left_alone_and_does_not_raise_heritability()
     unasked = hsinet.blup(table, "y", "line", "rep")
     asked = hsinet.blup(table, "y", "line", "rep", row="row", column="col")
     assert unasked.field.empty and asked.components.h2[0] == pytest.approx(unasked.components.h2[0], rel=0.1)
+
+
+@pytest.mark.parametrize("variance", [0, 0.5])
+def test_neighbours_show_a_large_trial_whether_a_trend_is_worth_a_fit(variance):
+    table = field_trial(np.random.default_rng(1), 60, 50, 10, field=variance, lines=0)[0]
+    table["block"] = table.row // 3 * 100 + table.col // 3
+    trial = trial_of(read_table(table), ["y"], Terms.of("line", "block"))
+    positions = table[["row", "col"]].to_numpy(float)
+    assert _lacks_trend(trial.fit(), np.zeros(len(table), int), positions) == (variance == 0)
 
 
 def test_rows_that_are_numbered_afresh_in_each_block_make_a_field_of_each():
