@@ -83,7 +83,8 @@ def public(tables):
     rows = {}
     for result in results:
         print(result, file=sys.stderr)
-        for trait, h2 in zip(result.components.target, result.components.h2, strict=True):
+        own_h2 = result.lab.factor * result.lab.separate.share
+        for trait, h2 in zip(result.components.target, own_h2, strict=True):
             scores = {name: each[trait] for name, each in result.metrics["models"].items()}
             rows[trait] = {
                 "h2": h2,

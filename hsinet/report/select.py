@@ -121,7 +121,9 @@ def _choice(found: Findings) -> Verdict:
         )
     ranked = ranking["rank"].notna().sum()
     if ranked > contenders:
-        reasons.append(f"{ranked - contenders:,} more are ranked for comparison, and are no candidates.")
+        reasons.append(
+            f"The ranking also shows {ranked - contenders:,} that may not be kept, for comparison."
+        )
     if ranked < len(ranking):
         traits = some(found.components.target)
         reasons.append(f"{len(ranking) - ranked:,} more cannot be ranked: they have no value of {traits}.")
@@ -233,11 +235,16 @@ def _worth_of_spectra(found: Findings) -> list[str]:
     return [words.reworded(text)]
 
 
+def _relatives_in_words(found: Findings) -> str:
+    terms = found.lab.trial.terms
+    return "parents' other crosses" if terms.parent and not terms.sources else terms.relatives_from
+
+
 def _worth_of_relatives(found: Findings) -> list[str]:
     if not len(found.sources):
         return []
     sources = found.sources[found.decision.index.weights != 0].set_index("target").mean()
-    name, relatives = sources.index[0], sources.iloc[0]
+    name, relatives = _relatives_in_words(found), sources.iloc[0]
     mean = " on average over the traits" if np.count_nonzero(found.decision.index.weights) > 1 else ""
     if np.isnan(relatives):
         return []
@@ -272,7 +279,7 @@ def _relatives_sections(found: Findings) -> list[Section]:
             "columns of the spectra and of both. The ranking predicts the genetic value, without that part."
         )
     table = found.sources.rename(columns={"target": "trait", "ranking": "as ranked"})
-    return [Section(f"What the {table.columns[1]} can predict", [text, _relatedness(found), table])]
+    return [Section(f"What the {_relatives_in_words(found)} can predict", [text, _relatedness(found), table])]
 
 
 def _relatedness(found: Findings) -> str:
@@ -280,6 +287,8 @@ def _relatedness(found: Findings) -> str:
         return (
             f"With over {MOST_GROUPS_COMPARED:,} groups, how related the hidden ones were is not worked out."
         )
+    if found.lab.unit != "groups" and not found.relatedness:
+        return "Expect less accuracy for crosses whose parents were not tested."
     if not found.relatedness:
         kin = ", but for their populations" if found.lab.trial.terms.population else ""
         groups = found.lab.trial.words.groups
