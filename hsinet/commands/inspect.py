@@ -1,7 +1,7 @@
 """``hsinet inspect``: look at a table's spectra before there is a model. It imports no torch, and so starts quickly."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from hsinet.data.columns import has_decimals
-from hsinet.data.names import lab_names, sample_names
+from hsinet.data.names import lab_names
 from hsinet.errors import InputError, some
 from hsinet.evaluation.inspection import UNLIKE, Overview, overview_of
 from hsinet.formats.tables import Table
@@ -169,7 +169,6 @@ def inspect(
         if read.ids is not None:
             codes = pd.factorize(read.ids)[0]
             samples = np.where(codes < 0, len(read) + samples, codes)
-        read = replace(read, ids=sample_names(read))
         grouping = _grouping(read, by)
         overviews = [
             overview_of(tissue, read.bands[part], read.spectra[:, part], samples, grouping.codes)
@@ -197,9 +196,11 @@ def _grouping(table: Table, by: str | None) -> Grouping:
     header = table.column(by)
     cells = table.cells(header)
     if table.is_numeric(header) and has_decimals(cells) and cells.nunique() > _MOST_LEVELS:
-        quarters = pd.qcut(table.numbers(header), 4, duplicates="drop", retbins=True, labels=False)
-        codes = np.nan_to_num(quarters[0], nan=-1).astype(int)
-        names = [f"{low:.3g} to {high:.3g}" for low, high in pairwise(quarters[1])]
+        quarters, limits = pd.qcut(table.numbers(header), 4, duplicates="drop", retbins=True, labels=False)
+        codes = np.nan_to_num(quarters, nan=-1).astype(int)
+        # Two digits of the narrowest quarter's width tell all the limits apart.
+        decimals = max(0, 1 - int(np.floor(np.log10(np.diff(limits).min(initial=10)))))
+        names = [f"{low:.{decimals}f} to {high:.{decimals}f}" for low, high in pairwise(limits)]
     else:
         codes, found = pd.factorize(table.labels(header))
         if len(found) > _MOST_GROUPS:

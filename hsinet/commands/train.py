@@ -13,7 +13,7 @@ from hsinet.building import Config
 from hsinet.config.compose import refuse_idle, settings
 from hsinet.config.given_modules import ModelChoice, with_model
 from hsinet.config.study import StudyInput
-from hsinet.data.columns import lab_names
+from hsinet.data.names import lab_names
 from hsinet.evaluation.domain import held_out_distances
 from hsinet.evaluation.held_out import HeldOut, held_out_figures, prediction_rows, sample_columns, scan_units
 from hsinet.evaluation.importance import importance_rows

@@ -6,7 +6,16 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from hsinet.data.columns import DESIGN, RELATIVES, REPEATS, Role, has_decimals, plain_columns, role_of
+from hsinet.data.columns import (
+    DESIGN,
+    RELATIVES,
+    REPEATS,
+    Role,
+    columns_with_role,
+    has_decimals,
+    plain_columns,
+    role_of,
+)
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.labels import header_key, to_labels
 from hsinet.formats.tables.numbers import NO_NAME, mostly_numbers
@@ -27,11 +36,17 @@ def sample_names(table: Table) -> np.ndarray | None:
 
 
 def lab_names(table: Table) -> np.ndarray:
-    """(rows,) what the lab calls each row: as :func:`sample_names`, or else any text of its own, or else its number."""
+    """(rows,) what the lab calls each row.
+
+    That is its name by :func:`sample_names`; or else a text that only this row has; or else the name of its sample,
+    which repeat scans share; or else its number.
+    """
     names = sample_names(table)
     if names is None:
         texts = (header for header, cells in plain_columns(table).items() if not mostly_numbers(cells))
         names = _first_with_distinct_cells(table, texts)
+    if names is None and (headers := columns_with_role(table, Role.SAMPLE)):
+        names = None if has_decimals(table.facts[headers[0]]) else _as_names(table.facts[headers[0]])
     numbers = table.rows.astype(str).astype(object)
     return numbers if names is None else np.where(pd.isna(names), numbers, names)
 

@@ -51,12 +51,19 @@ def test_odd_scans_are_named_and_kept_out_of_the_means(cli, table, tmp_path):
 def test_tissues_are_looked_at_apart_and_a_measurement_is_cut_into_quarters(table):
     heartwood = table[NM].where(pd.Series(table.index >= 10), axis=0).add_prefix("heartwood_")
     discs = pd.concat([heartwood, table[NM].add_prefix("sapwood_")], axis=1).assign(
-        width=np.arange(60) + 0.25
+        width=np.arange(60) + 1000.25
     )
     found = hsinet.inspect(discs, by="width")
     assert found.outliers.empty
     assert found.scores[["heartwood_pc1", "sapwood_pc1"]].count().tolist() == [50, 60]
     assert found.summary()["scans"].tolist() == [15] * 4
+    assert found.summary()["width"].iloc[0] == "1000 to 1015"
+
+
+def test_a_repeat_scan_is_named_by_its_sample(table):
+    table["Sample Name"] = [f"s{row // 2}" for row in range(60)]
+    table.loc[7, NM] = 0
+    assert hsinet.inspect(table).outliers[["id", "row"]].to_numpy().tolist() == [["s3", 7]]
 
 
 def test_copies_of_one_scan_are_not_called_sound(table):
