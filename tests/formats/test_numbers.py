@@ -97,6 +97,18 @@ def test_a_code_is_missing_only_if_it_lies_clear_of_the_other_values(values, cod
     assert remote_codes(np.array(values)).tolist() == codes
 
 
+def test_decimal_commas_need_no_count_of_points_and_no_spaces(tmp_path):
+    nm = ["400", "410", "420"]
+    texts = {
+        "uncounted.jdx": jcamp("##XYDATA=(X++(Y..Y))", ["400 0,1 -0,2 0,3"], nm).replace("##NPOINTS=3", ""),
+        "packed.jdx": jcamp("##XYDATA=(X++(Y..Y))", ["400+0,1-0,2+0,3"], nm),
+        "quoted.csv": 'nm,absorbance\n"400","0,1"\n"410","−0,2"\n"420","0,3"\n',
+    }
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text, encoding="utf-8")
+        assert read_spectra(tmp_path / name)[0].values.tolist() == [0.1, -0.2, 0.3], name
+
+
 def test_compressed_jcamp_may_have_decimal_commas(tmp_path):
     (tmp_path / "a.jdx").write_text(
         jcamp("##XYDATA=(X++(Y..Y))", ["400,5E2J1K"], ["400,5", "401,5", "402,5"])

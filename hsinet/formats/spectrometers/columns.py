@@ -9,7 +9,7 @@ import numpy as np
 
 from hsinet.errors import InputError, some
 from hsinet.formats.bands import UNIT, could_be_light, named_unit, nanometres
-from hsinet.formats.numbers import MISSING, number, read_numbers, without_fills
+from hsinet.formats.numbers import MISSING, PLAIN_DIGITS, number, read_numbers, without_fills
 from hsinet.formats.spectrometers.spectrum import Spectrum, damaged, ratio, scaled, without_repeats
 from hsinet.formats.text import instrument_lines
 
@@ -27,9 +27,8 @@ def read_sed(raw: bytes, path: Path) -> list[Spectrum]:
     names = [name.strip() for name in lines[0][1].strip().split("\t")]
     columns = _numbers(lines[1:], len(names), path)
     nm = columns[0]
-    if (declared := re.search(r"^Channels: *([0-9]{1,9})", header, re.MULTILINE)) and int(declared[1]) != len(
-        nm
-    ):
+    declared = re.search(r"^Channels: *([0-9]{1,9})", header, re.MULTILINE)
+    if declared and int(declared[1]) != len(nm):
         raise damaged(path, f"it declares {declared[1]} channels and holds {len(nm)}")
 
     def find(pattern: str) -> int | None:
@@ -155,7 +154,12 @@ def _split_two_columns(lines: list[str]) -> tuple[list[str], list[tuple[float, f
 
 
 def _pair(line: str) -> tuple[float, float] | None:
-    line = unicodedata.normalize("NFKC", line).replace('"', "") if len(line) < 200 else ""
+    """The two numbers on a line, if it holds nothing else."""
+    if len(line) >= 200:
+        return None
+    if not line.isascii():
+        line = unicodedata.normalize("NFKC", line).translate(PLAIN_DIGITS)
+    line = line.replace('","', ";").replace('"', "")
     line = _THOUSANDS.sub(r"\1\2", line)
     if not re.search(r"[\s;]", line.strip()):
         line = line.replace(",", " ")  # nothing else parts the columns, so it is no decimal mark

@@ -21,10 +21,11 @@ _MOST_POINTS = 2_000_000  # in a file
 _PLAIN = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-][0-9]+)?"
 _TOKEN = re.compile(rf"([@A-Ia-i%J-Rj-rS-Zs])([0-9]*\.?[0-9]*)|({_PLAIN}|\?)|([^\s,;])")
 _COMMA_IN_ABSCISSA = re.compile(r"^( *[0-9]+),(?=[0-9]+ *[@A-Ia-i+-])")
-_VALUE, _DIFFERENCE = (
-    {letter: str(digit) for digit, letter in zip(range(-9, 10), letters, strict=True)}
-    for letters in ("ihgfedcba@ABCDEFGHI", "rqponmlkj%JKLMNOPQR")
-)
+# A point; a comma that is not between digits; two commas in one number; or a first line such as "400,12".
+_NO_DECIMAL_COMMA = re.compile(r"\.|(?<![0-9]),|,(?![0-9])|,[0-9]+,|\A *[0-9]+,[0-9]+ *(\n|\Z)")
+_DIGITS = list(map(str, range(-9, 10)))
+_VALUE = dict(zip("ihgfedcba@ABCDEFGHI", _DIGITS, strict=True))
+_DIFFERENCE = dict(zip("rqponmlkj%JKLMNOPQR", _DIGITS, strict=True))
 _REPEAT = dict(zip("STUVWXYZs", "123456789", strict=True))
 
 
@@ -77,6 +78,8 @@ def _points(block: dict[str, str], room: int, path: Path) -> tuple[np.ndarray, n
         y = _plain_ordinates(lines, declared)
         if y is None:
             y = _ordinates(lines, room, path)
+        if len(y) != declared and _has_decimal_commas(lines):
+            y = _ordinates([line.replace(",", ".") for line in lines], room, path)
         x = np.linspace(stated("FIRSTX"), stated("LASTX"), len(y))
     elif form == "(XY..XY)":
         try:
@@ -100,6 +103,12 @@ def _plain_ordinates(lines: list[str], declared: int | None) -> np.ndarray | Non
             y = read_numbers(" ".join(cell for row in rows for cell in row.split()[1:]), declared)
             return y if len(y) == declared else None
     return None
+
+
+def _has_decimal_commas(lines: list[str]) -> bool:
+    """Whether each comma stands within a number of its own, so that something else parts the numbers."""
+    text = "\n".join(lines)
+    return "," in text and not _NO_DECIMAL_COMMA.search(text)
 
 
 def _ordinates(lines: list[str], room: int, path: Path) -> np.ndarray:

@@ -40,7 +40,8 @@ def read_envi_library(raw: bytes, path: Path, encoding: str | None = None) -> li
         notes.append(
             f"The names in {header.file.name} are not UTF-8. Save it so, or name it as a table with --encoding."
         )
-    if len(names := [names] if isinstance(names, str) else names) not in (0, count):
+    names = [names] if isinstance(names, str) else names
+    if len(names) not in (0, count):
         notes.append(f"The header has {len(names)} names for {count} spectra, so they are numbered.")
     good = np.delete(np.arange(bands), header.bad_bands)
     facts = {"id": names} if len(names) == count else {}
@@ -59,11 +60,10 @@ def read_matlab(raw: bytes, path: Path) -> list[Spectrum]:
     if axis := find_axis(arrays, largest.shape, path):
         source, nm, notes = axis
     elif largest.ndim == 2 and is_axis(largest[:, 0]) and len(largest) >= SURELY_A_SPECTRUM:
-        source, notes = next(name for name, values in numeric.items() if values is largest), []
-        nm, numeric = (
-            nanometres(largest[:, 0].astype(float), "", notes, "wavelengths"),
-            {source: largest[:, 1:].T},
-        )
+        source = next(name for name, values in numeric.items() if values is largest)
+        notes = []
+        nm = nanometres(largest[:, 0].astype(float), "", notes, "wavelengths")
+        numeric = {source: largest[:, 1:].T}
     else:
         source, nm = "", np.arange(1.0, largest.shape[-1] + 1)
         notes = [
