@@ -7,10 +7,14 @@ import numpy as np
 
 from hsinet.evaluation.splits import deal
 
-_MOST_ROWS, _MOST_COMPONENTS, _CACHED_FLOATS = 600, 10, 2**18
+_MOST_ROWS = 600  # from which the components are fitted
+_MOST_COMPONENTS = 10
+_CACHED_FLOATS = 2**18
 _PIECE_ROWS = 20_000
-_QUANTILE, _ALLOWANCE = 0.97, 2.0  # a limit is twice what 97% of the held-out groups' rows stay under
-_SOUND_SHARE, _FAULTY = 0.85, 6.0  # a faulty training scan is six times as far as 85% of them
+_QUANTILE = 0.97
+_ALLOWANCE = 2.0  # a limit is so many times that quantile of the held-out groups' rows
+_SOUND_SHARE = 0.85
+_FAULTY = 6.0  # a faulty training scan is so many times as far as that share of the scans
 LEVEL_RATIO = 25  # spectra so many times larger or smaller are on another scale
 
 
@@ -30,10 +34,8 @@ class Domain:
         mean, std = _mean_and_std(x)
         chosen = np.random.default_rng(0).permutation(len(x))[:_MOST_ROWS]
         z = (x[chosen] - mean) / std
-        limits = (
-            _ALLOWANCE * np.quantile(_held_out(z.__getitem__, z.shape, groups[chosen]), _QUANTILE, axis=1)
-            + 1e-9
-        )
+        statistics = _held_out(lambda rows: z[rows], z.shape, groups[chosen])
+        limits = _ALLOWANCE * np.quantile(statistics, _QUANTILE, axis=1) + 1e-9
         centre, axes, variances = principal_axes(z, _component_count(z.shape))
         return cls(mean + centre * std, std, axes, variances, limits)
 
@@ -65,7 +67,8 @@ def held_out_distances(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """
     mean, std = _mean_and_std(x)
     order = np.random.default_rng(0).permutation(len(x))
-    sound, distances = np.ones(len(x), bool), np.empty((3, len(x)))
+    sound = np.ones(len(x), bool)
+    distances = np.empty((3, len(x)))
     # Scans with the same fault would make each other look usual, so the second pass leaves them out.
     for _ in range(2):
         statistics = _held_out(lambda rows: (x[order[rows]] - mean) / std, x.shape, groups[order], sound)
@@ -101,7 +104,8 @@ def _held_out(
 
     ``z`` gives rows of the shuffled, autoscaled spectra, which are of this ``shape``.
     """
-    folds, statistics = deal(groups, 5, seed=0), np.empty((2, shape[0]))
+    folds = deal(groups, 5, seed=0)
+    statistics = np.empty((2, shape[0]))
     components = {
         fold: principal_axes(
             z(np.flatnonzero((folds != fold) & usable)[:_MOST_ROWS]), _component_count(shape)

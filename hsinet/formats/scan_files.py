@@ -76,11 +76,13 @@ def find_scans(
         raise InputError(
             f"There is no cube, photograph or spectrometer file to read in {some(map(str, named))}."
         )
-    in_folder, sources = cache(lambda folder: _references_in(folder, references)), {}
+    sources = {}
+    in_folder = cache(lambda folder: _references_in(folder, references))
     storage = cache(_storage)
     listing = cache(lambda folder: {entry.name.lower(): entry.name for entry in folder.glob("*")})
     for name, file in zip(unique_names(scans), scans, strict=True):
-        kind, found = _kind(file), {}
+        kind = _kind(file)
+        found = {}
         if kind == "cube" and scans is not references:
             for role in ("white", "dark"):
                 found[role] = given[role] or _reference_for(file, role, *in_folder(file.parent), storage)
@@ -151,7 +153,8 @@ class IdPattern:
     """
 
     def __init__(self, text: str) -> None:
-        self.text, self.columns = text, {}
+        self.text = text
+        self.columns = {}
         expression = text
         if "(?P<" not in text:
             pieces = re.split(r"\{([^{}]+)\}", text)

@@ -128,7 +128,7 @@ def test_a_covariate_is_checked_only_for_codes_for_missing():
     for true_values in ([87, 88, 99], [-9, -4, 0, 7], [1, 2, 3, 5000]):
         assert checked(true_values).tolist() == true_values
     with pytest.raises(hsinet.InputError, match=r"(?s)-9999.*outliers=keep:x"):
-        checked([20, 25, -9999])
+        hsinet.blup(families(0).assign(x=np.resize([20, 25, -9999], 144)), "y", "family", covariate="x")
     assert checked([0, 5, -9], "keep:x").tolist() == [0, 5, -9]
     np.testing.assert_array_equal(checked([20, 25, -9999], "drop"), [20, 25, np.nan])
 

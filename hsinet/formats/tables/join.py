@@ -121,7 +121,9 @@ def join_sheet(table: Table, ours: str, sheet: Table, theirs: str) -> tuple[Tabl
     first = np.array([index[label_key(name)] if name else row for row, name in enumerate(sheet_ids)])
     repeats = np.flatnonzero(first != np.arange(len(sheet)))
     table.notes.extend([*sheet.notes, *_report(ids, found, sheet, theirs, sheet_ids, first)])
-    facts, joined, disputes = dict(table.facts.items()), dict(table.joined), dict(table.disputes)
+    facts = dict(table.facts.items())
+    joined = dict(table.joined)
+    disputes = dict(table.disputes)
     # The parts of a key have been matched, though one file may write A01 and the other A1.
     matched = [name for name in sheet.parts(theirs) if table.find(name)]
     cure = two_column_cure(table, sheet) if len(repeats) else ""
@@ -275,15 +277,18 @@ def _partners(table: Table, join: Join) -> np.ndarray:
 
 def _unmatched(join: Join, parts: Sequence[Table], traits: Sequence[str]) -> Table:
     """The sheet's samples that have a value and are in none of the ``parts``, with their ids alone."""
-    sheet, measured = join.sheet, np.zeros(len(join.sheet), bool)
+    sheet = join.sheet
+    measured = np.zeros(len(sheet), bool)
     for column in filter(None, map(sheet.find, traits)):
         measured |= ~sheet.facts[column].map(is_blank).to_numpy(bool)
-    ids, rows = identifiers(sheet, join.theirs), []
+    ids = identifiers(sheet, join.theirs)
+    rows = []
     if measured.any():
         first = first_rows(ids)
         candidates = {first[label_key(name)] for name in ids[measured] if name}
         rows = sorted(candidates.difference(*(_partners(part, join).tolist() for part in parts)))
-    facts, origin = pd.DataFrame({join.ours: ids[rows]}, dtype=object), sheet.origin.take(np.array(rows, int))
+    facts = pd.DataFrame({join.ours: ids[rows]}, dtype=object)
+    origin = sheet.origin.take(np.array(rows, int))
     return Table(facts, np.empty((len(rows), 0)), Bands.of([]), sheet.rows[rows], origin, [], ids[rows])
 
 

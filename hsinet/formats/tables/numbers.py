@@ -58,9 +58,9 @@ def mostly_numbers(column: pd.Series) -> bool:
     measured = {cell for cell in cells if _MEASUREMENT.match(str(cell).strip())}  # "<0.1", "12.5 mg"
     if numeric or len(measured) > 12:  # a few values such as "10 days" are classes
         numeric |= measured
-    return 2 * sum(cells[cell] for cell in numeric) >= sum(cells.values()) or 3 * len(numeric) > 2 * len(
-        cells
-    )
+    are_most_rows = 2 * sum(cells[cell] for cell in numeric) >= sum(cells.values())
+    are_most_values = 3 * len(numeric) > 2 * len(cells)
+    return are_most_rows or are_most_values
 
 
 def first_unusable(values: np.ndarray, codes: bool = True) -> tuple[int, str] | None:

@@ -152,20 +152,20 @@ class Table:
             )
         gaps = np.isnan(self.spectra)
         if gaps.any():
-            fault, cure = (
-                (int(gaps.argmax()), "has no value"),
-                (
-                    f"{gaps.any(1).sum()} of {len(self)} rows have gaps, in {gaps.any(0).sum()} of "
-                    f"{len(self.bands)} bands. Delete those rows or bands."
-                ),
+            cell = int(gaps.argmax())
+            fault = "has no value"
+            cure = (
+                f"{gaps.any(1).sum()} of {len(self)} rows have gaps, in {gaps.any(0).sum()} of "
+                f"{len(self.bands)} bands. Delete those rows or bands."
             )
         elif unusable := first_unusable(self.spectra, not self.screened):
-            fault, cure = unusable, "Delete the row or the band."
+            cell, fault = unusable
+            cure = "Delete the row or the band."
         else:
             return
-        row, band = divmod(fault[0], len(self.bands))
+        row, band = divmod(cell, len(self.bands))
         raise InputError(
-            f"{self.where(row)}: at band {self.bands.headers[band]} the spectrum {fault[1]}. {cure}"
+            f"{self.where(row)}: at band {self.bands.headers[band]} the spectrum {fault}. {cure}"
         )
 
     def cells(self, name: str) -> pd.Series:

@@ -22,12 +22,14 @@ _NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
 
 
 def disarm(texts: pd.Series) -> pd.Series:
+    """The texts, with an apostrophe before each that a spreadsheet would run as a formula."""
     if texts.str.slice(0, 1).dropna().drop_duplicates().str.fullmatch(r"\w?").all():
         return texts
     return texts.mask(texts.str.match(_FORMULA) & ~texts.str.fullmatch(_NUMBER), "'" + texts)
 
 
 def restore(texts: pd.Series) -> pd.Series:
+    """The texts without the apostrophes that :func:`disarm` adds."""
     if not texts.str.startswith("'").any():
         return texts
     return texts.mask(texts.str.match("'" + _FORMULA), texts.str.slice(1))
