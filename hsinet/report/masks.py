@@ -9,7 +9,7 @@ from typing import Any
 from hsinet.extraction.table import WAITING, Extracted
 from hsinet.formats.atomic import replacing
 from hsinet.formats.stored.extract_record import ScanRows, record_folder
-from hsinet.report.page import render
+from hsinet.report.page import Mark, Verdict, listed, render
 from hsinet.report.plot import data_url
 
 
@@ -50,6 +50,21 @@ class Tile:
         ]
 
 
+def _verdict(tiles: Sequence[Tile], failed: int) -> Verdict:
+    """Whether the table is ready for use. ``failed`` counts the files that are not in it."""
+    waiting = [tile.name for tile in tiles if tile.waits]
+    tasks = []
+    if waiting:
+        tasks.append(f"review {listed(waiting, most=4)}")
+    if failed:
+        tasks.append(f"see why {failed:,} {'file is' if failed == 1 else 'files are'} not in it")
+    if not tasks:
+        return Verdict(Mark.YES, "If the masks below look right, use the table.", "No scan waits for review.")
+    reason = f"Without spectra until reviewed: {len(waiting):,} of {len(tiles):,} scans." if waiting else ""
+    mark = Mark.NO if len(waiting) == len(tiles) else Mark.LIMITED
+    return Verdict(mark, f"Before you use the table, {', and '.join(tasks)}.", reason)
+
+
 def write_contact_sheet(table: Path, scans: Mapping[str, ScanRows], result: Extracted) -> None:
     """Write the page beside the table, least confident scan first, and name it in ``result``."""
     tiles = [
@@ -63,6 +78,7 @@ def write_contact_sheet(table: Path, scans: Mapping[str, ScanRows], result: Extr
     page = render(
         "masks.html",
         table=table.name,
+        verdict=_verdict(tiles, len(result.failures)),
         tiles=tiles,
         failures=list(result.failures.values()),
         notes=result.notes,

@@ -95,7 +95,10 @@ def test_one_bad_file_does_not_cost_the_others_and_a_rerun_does_what_is_left(cli
     ended = cli("extract", "lr=0.1, é", "roi=whole", "--out", "t.csv")
     assert ended.status == 2
     assert "b.img holds 9 bytes" in ended.err
-    assert "b.img holds 9 bytes" in Path("t.csv.scans/masks.html").read_text(encoding="utf-8")
+    sheet = Path("t.csv.scans/masks.html").read_text(encoding="utf-8")
+    assert (
+        "Before you use the table, see why 1 file is not in it." in sheet and "b.img holds 9 bytes" in sheet
+    )
     assert list(levels(pd.read_csv("t.csv")).items()) == [("a", 1), ("c9", 4), ("c10", 3)]
     cubes({"lr=0.1, é/b": 2, "lr=0.1, é/c9": 5, "lr=0.1, é/d": 6})
     reads.clear()
