@@ -40,6 +40,14 @@ def chromium():
 
 
 @pytest.fixture
+def without_pictures(monkeypatch):
+    """Reports whose plots are not laid out or saved, which takes most of their time. All else is as usual."""
+    from hsinet.report import plot
+
+    monkeypatch.setattr(plot, "_picture", lambda figure, axes: plot.Picture(b"", [0, 0, 1, 1]))
+
+
+@pytest.fixture
 def cli(monkeypatch, capsys, tmp_path):
     """Run the hsinet command in this process, from tmp_path. Gives .status, .out and .err."""
     monkeypatch.chdir(tmp_path)

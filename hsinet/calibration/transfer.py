@@ -80,6 +80,7 @@ class TargetOutcome:
     margins: tuple[float, float] | None  # the 90% interval's half-width, before and after
     error_of_mean: float  # the RMSE of giving each standard the mean of those in the other folds
     expected: float  # the model's own RMSE before the transfer; infinite for classes
+    accuracy: float  # a classifier's own held-out accuracy; NaN if the model does not record it
 
     def error(self, method: str) -> float:
         """The root mean square difference from the reference."""
@@ -91,6 +92,13 @@ class TargetOutcome:
     def agreement(self, method: str) -> float:
         """The share of scans that get the reference's class."""
         return float(np.mean(self.left_out[method].argmax(1) == self.reference.argmax(1)))
+
+    @property
+    def expected_accuracy(self) -> float:
+        """The model's own accuracy, lowered as far as the new answers are less probable on the old instrument."""
+        answers = self.left_out[self.method].argmax(1)
+        probabilities = self.reference[np.arange(len(answers)), answers]
+        return self.accuracy * float(probabilities.mean() / self.reference.max(1).mean())
 
     @property
     def spread(self) -> float:
@@ -127,6 +135,7 @@ def transferred(
     with progress("Leaving standards out", len(tried) * (folds.max() + 1)) as advance:
         answers = [_left_out(standards, folds, partial(learn, none), advance) for _, learn in tried]
 
+    accuracy = float(part.record.accuracy[0]) if task.classes and part.record else np.nan
     chosen, margins, outcomes = {}, {}, []
     for target in targets:
         columns = slice(None) if task.classes else [task.targets.index(target)]
@@ -160,16 +169,21 @@ def transferred(
                 widths,
                 _error_of_mean(reference, folds[known]),
                 expected,
+                accuracy,
             )
         )
     _refuse_unreliable(outcomes, standards)
 
-    parts, input_check = [], moved_input_check(standards, folds)
+    record = standards.record
+    if np.isfinite(accuracy):  # validate is to expect what the transfer's report says
+        record = replace(record, accuracy=np.array([outcomes[0].expected_accuracy, record.accuracy[1]]))
+    parts = []
+    input_check = moved_input_check(standards, folds)
     for number in dict.fromkeys(chosen.values()):
         alike = tuple(target for target in targets if chosen[target] == number)
         model = tried[number][1](none, np.ones(len(folds), bool)).module(standards, alike)
         rows = np.reshape([margins[target] for target in alike if target in margins], (-1, len(LEVELS)))
-        parts.append(TaskModel(part.settings, model, input_check, rows, standards.record))
+        parts.append(TaskModel(part.settings, model, input_check, rows, record))
     return parts, outcomes
 
 

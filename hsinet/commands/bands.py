@@ -24,6 +24,7 @@ from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
 from hsinet.idle import Use
 from hsinet.report.bands import CHOSEN, EVEN, FULL, bands_page, decision, score_table
+from hsinet.report.grades import Skill
 from hsinet.report.page import HasPage, Page
 from hsinet.runs.call import repeatable
 from hsinet.runs.folder import run_folder
@@ -110,8 +111,15 @@ class BandSelection(HasPage):
 
     def answer(self) -> list[str]:
         """The decision, in paragraphs."""
-        enough = self._all_bands[self.chosen[self.enough - 1].columns]
-        return decision(self.scores, enough, self.keep(self.enough), self.study.group_column)
+        advised = self.chosen[self.enough - 1]
+        rows = self.scores[(self.scores["method"] == CHOSEN) & (self.scores["count"] == self.enough)]
+        vs_guess = rows.set_index("target")["vs_guess"]
+        skills = [
+            Skill(held, self.study.groups, self._batches[held.target], vs_guess[held.target])
+            for held in advised.held_out
+        ]
+        enough = self._all_bands[advised.columns]
+        return decision(self.scores, enough, skills, self.keep(self.enough), self.study.group_column)
 
     def summary(self) -> pd.DataFrame:
         """The main score for each count, beside that of even bands and of the full spectrum."""

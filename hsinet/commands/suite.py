@@ -17,11 +17,11 @@ from hsinet.config.space import FairSpace, count_names, suited_models, treatment
 from hsinet.config.study import band_choices
 from hsinet.config.suite import Entrant, Plan, Published, SuiteTable, merged, within
 from hsinet.errors import InputError
-from hsinet.evaluation.comparison import LEVEL, AcrossTables, across_tables
+from hsinet.evaluation.comparison import LEVEL, AcrossTables, across_tables, verdict_of_gains
 from hsinet.evaluation.resampling import benjamini_hochberg, sign_flip_test
 from hsinet.progress import log
 from hsinet.report.page import HasPage, Page
-from hsinet.report.suite import SuiteReport, SuiteTables
+from hsinet.report.suite import NO_SKILL, SuiteReport, SuiteTables
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.training.dispatch import Dispatcher, dispatching
 from hsinet.training.recipe import RECORD, fit_summary
@@ -46,6 +46,7 @@ class Outcome:
     classes: bool
     counts: np.ndarray  # (groups,) of held-out rows
     losses: np.ndarray  # (groups,) their summed squared errors, or their wrong classes
+    guess_losses: np.ndarray | None  # (groups,) the same for a guess; 0.2 kept none
     inputs: list[str]  # by fold
     seconds: float  # for all of the table's targets
     published: Published | None
@@ -61,6 +62,15 @@ class Outcome:
     def score(self) -> float:
         loss = float(self.losses.sum() / self.counts.sum())
         return 1 - loss if self.classes else loss**0.5
+
+
+def _against_guess(seeds: Sequence[Outcome]) -> str:
+    """Whether a model beats a guess, over all seeds whose guess is known; an empty text if there is none."""
+    known = [(one.counts, one.guess_losses - one.losses) for one in seeds if one.guess_losses is not None]
+    if not known:
+        return ""
+    counts, gains = np.sum(known, 0)
+    return verdict_of_gains(gains[counts > 0])
 
 
 class Suite(HasPage):
@@ -111,6 +121,7 @@ class Suite(HasPage):
             rank=error.rank(), metric=first.metric, score=scores.mean(), sd=scores.std(), error=error
         )
         board[["ratio", "q_vs_reference", "vs_reference"]] = np.nan, np.nan, ""
+        vs_guess = pd.Series({name: _against_guess(seeds) for name, seeds in by_model.items()})
         if reference in by_model:
             tested = sum(outcome.counts for outcome in by_model[reference]) > 0
             losses = pd.DataFrame(
@@ -120,9 +131,11 @@ class Suite(HasPage):
             board["ratio"] = error / (error[reference] or np.nan)
             if len(gaps.columns):
                 q = pd.Series(benjamini_hochberg(sign_flip_test(gaps.to_numpy(), 20_000)), gaps.columns)
-                verdicts = (
-                    (gaps.sum() < 0).map({True: "better", False: "worse"}).mask(q > LEVEL, "within noise")
-                )
+                is_ahead = gaps.sum() < 0
+                leader_vs_guess = vs_guess[gaps.columns].where(is_ahead, vs_guess[reference])
+                verdicts = is_ahead.map({True: "better", False: "worse"})
+                verdicts[leader_vs_guess.isin(NO_SKILL)] = "no winner"
+                verdicts[q > LEVEL] = "within noise"
                 board = board.assign(
                     q_vs_reference=q, vs_reference=verdicts.reindex(board.index, fill_value="")
                 )
@@ -139,6 +152,7 @@ class Suite(HasPage):
                 count_names([name for one in seeds for name in one.inputs]) for seeds in by_model.values()
             ],
             seconds=[sum(one.seconds for one in seeds) for seeds in by_model.values()],
+            vs_guess=vs_guess,
         )
         return board.join(pd.DataFrame(summaries, board.index))
 
@@ -411,10 +425,12 @@ def _fit(entry: Entry, dispatcher: Dispatcher, finished: Journal, out: File | No
             [np.bincount(codes[target.rows], part, len(groups)) for part in (None, target.loss)]
             for target in held
         ]
+        guesses = [np.bincount(codes[target.rows], target.baseline.loss, len(groups)) for target in held]
         inputs = "\n".join(treatment_name(setting.config) for setting in chosen).encode()
         seconds = np.array(sum(float(fit["seconds"]) for fit in fits.fits.values()))
         result = {
             "sums": np.array(sums, float),
+            "guesses": np.array(guesses, float),
             "inputs": np.frombuffer(inputs, np.uint8),
             "seconds": seconds,
         }
@@ -431,6 +447,7 @@ def _outcomes(entry: Entry, result: Arrays) -> list[Outcome]:
         for task, samples in enumerate(study.tasks)
         for column, name in enumerate(samples.task.targets)
     ]
+    guesses = result.get("guesses", [None] * len(targets))
     return [
         Outcome(
             entry.table.name,
@@ -440,6 +457,7 @@ def _outcomes(entry: Entry, result: Arrays) -> list[Outcome]:
             classes,
             counts,
             losses,
+            guess_losses,
             inputs,
             float(result["seconds"]),
             published.get(target),
@@ -447,5 +465,7 @@ def _outcomes(entry: Entry, result: Arrays) -> list[Outcome]:
             [{RECORD: result[name]} for name in sorted(result) if name.startswith(f"{RECORD}.{task}.")],
             column,
         )
-        for (target, classes, task, column), (counts, losses) in zip(targets, result["sums"], strict=False)
+        for (target, classes, task, column), (counts, losses), guess_losses in zip(
+            targets, result["sums"], guesses, strict=False
+        )
     ]

@@ -60,7 +60,11 @@ class Sweep(Run):
         classes = [bool(samples.task.classes) for samples in self.study.tasks]
         loss = "squared error / a guess's"
         if any(classes):
-            loss = ("share wrong" if counted else "Brier score / a guess's") if all(classes) else "loss"
+            loss = (
+                ("share wrong" if counted else "Brier score / a guess's")
+                if all(classes)
+                else "mean over the targets"
+            )
         return sweep_page(super().page(), self.trials, self.choices, loss)
 
     def tables(self) -> dict[str, pd.DataFrame]:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from hsinet.evaluation.importance import band_columns
 from hsinet.formats.bands import Bands, are_numbered
+from hsinet.report.grades import Skill, joint_mark, limits_in_words, uses_by_target
 from hsinet.report.page import DETAILED_TARGETS, Mark, Page, PageTable, Section, Verdict, cell, listed
 from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, legend_above, shortened
 
@@ -24,16 +25,13 @@ def importance_plot(rows: pd.DataFrame, bands: Bands, mean: np.ndarray, is_skill
     """One target's ``rows`` of ``importance.csv``, over the ``mean`` spectrum (bands,)."""
     target, importance, sd = rows["target"].iloc[0], rows["importance"].to_numpy(), rows["sd"].to_numpy()
     has_spread = bool(np.isfinite(sd).any())
+    spread_words = ", as the mean and SD over the folds" if has_spread else ""
     caption = (
-        "Which wavelengths matter: each band's share of the variance of the predictions"
-        + (", as the mean and SD over the folds." if has_spread else ".")
-        + " Of bands that tell the same, a model may use any."
-        + (
-            ""
-            if is_skilled
-            else " This model is not clearly better than a guess, so the peaks may be chance."
-        )
+        f"Which wavelengths matter: each band's share of the variance of the predictions{spread_words}. Negative "
+        "shares are drawn as 0, so the sum can pass 100%. Of bands that tell the same, a model may use any."
     )
+    if not is_skilled:
+        caption += " This model is not clearly better than a guess, so the peaks may be chance."
     data = rows.drop(columns="target").assign(**{"mean spectrum": mean})
     plot = Plot(f"{target} importance", caption, data, wide=True)
     with drawing(plot) as axes:
@@ -53,12 +51,15 @@ def importance_plot(rows: pd.DataFrame, bands: Bands, mean: np.ndarray, is_skill
     return plot
 
 
-def decision(scores: pd.DataFrame, enough: Bands, keep: str, group_column: str | None) -> list[str]:
+def decision(
+    scores: pd.DataFrame, enough: Bands, skills: Sequence[Skill], keep: str, group_column: str | None
+) -> list[str]:
     """The paragraphs that open the report of ``bands``.
 
     Args:
         scores: As ``scores.csv``.
         enough: The fewest bands that do about as well as any count.
+        skills: Their held-out predictions for each target.
         keep: The setting that trains on them.
         group_column: What was held out, if not single samples.
     """
@@ -66,8 +67,7 @@ def decision(scores: pd.DataFrame, enough: Bands, keep: str, group_column: str |
     few = scores[(scores["method"] == FULL) | (scores["count"] == len(enough))]
     by_target = {str(target): rows.set_index("method") for target, rows in few.groupby("target", sort=False)}
     most = scores.loc[scores["method"] == CHOSEN, "count"].max()
-    predicted = [target for target, rows in by_target.items() if rows.at[CHOSEN, "vs_guess"] == "better"]
-    if not predicted:
+    if all(skill.vs_guess != "better" for skill in skills):
         by_all = [target for target, rows in by_target.items() if rows.at[FULL, "vs_guess"] == "better"]
         full = f"does predict {listed(by_all)}: try a larger -n" if by_all else "does not either"
         reason = (
@@ -76,13 +76,20 @@ def decision(scores: pd.DataFrame, enough: Bands, keep: str, group_column: str |
         )
         return [Verdict(Mark.NO, "Choose no bands from this table.", reason)]
     unit = "" if are_numbered(enough.wavelengths) or enough.headers[-1].endswith("nm") else " nm"
-    is_clear = len(predicted) == len(by_target) and not any(map(_loses_accuracy, by_target.values()))
-    opening = Verdict(
-        Mark.YES if is_clear else Mark.LIMITED,
-        f"Use {_count(len(enough))}: {listed(enough.headers)}{unit}.",
-        "" if is_clear else "With so few bands, accuracy is lost.",
-        f"More bands, up to {most}, gain little." if len(enough) < most else "",
-    )
+    named = f"{_count(len(enough))}: {listed(enough.headers)}{unit}"
+    mark = joint_mark([skill.mark for skill in skills])
+    if len(skills) == 1:
+        use = f"A model of them is {skills[0].use_and_error}."
+    else:
+        use = uses_by_target(skills, "a model of them")
+    more = f"More bands, up to {most}, gain little." if len(enough) < most else ""
+    if any(map(_loses_accuracy, by_target.values())):
+        mark = Mark.NO if mark is Mark.NO else Mark.LIMITED
+        more = f"With so few bands, accuracy is lost. {more or 'A larger -n may do better.'}"
+    if mark is Mark.NO:
+        opening = Verdict(mark, f"Do not rely on even the best {named}.", use, more)
+    else:
+        opening = Verdict(mark, f"Use {named}.", use, more)
     paragraphs = [
         opening,
         *(_verdict(target, by_target[target], unseen) for target in list(by_target)[:DETAILED_TARGETS]),
@@ -126,11 +133,12 @@ def bands_page(
         "folds chose can be replaced by others."
     )
     plots = [_score_plot(str(target), rows) for target, rows in targets[:DETAILED_TARGETS]]
+    limits = limits_in_words([_metric(rows)[0] == "accuracy" for _, rows in targets])
     agreeing = "folds that chose it or a neighbour"
     formats = {"wavelength": _nm, agreeing: "{:.0%}".format}
     listing = PageTable(chosen.rename(columns={"folds": agreeing}), formats=formats)
     sections = [
-        Section("Scores", [*plots, score_table(scores), method]),
+        Section("Scores", [*plots, score_table(scores), method, limits]),
         Section("The bands", [_chosen_plot(bands, mean, by_count), listing, sensor]),
     ]
     subject = targets[0][0] if len(targets) == 1 else f"{len(targets)} traits"
@@ -232,9 +240,7 @@ def _stretches(bands: Bands) -> list[np.ndarray]:
     """The columns that one line may join: those of one tissue, without a hole."""
     stretches = []
     for part in bands.tissues.values():
-        nm = bands.wavelengths[part]
-        holes = np.flatnonzero(np.diff(nm) > 5 * np.ptp(nm) / len(nm)) + 1
-        stretches += np.split(np.arange(part.start, part.stop), holes)
+        stretches += np.split(np.arange(part.start, part.stop), bands[part].holes)
     return stretches
 
 

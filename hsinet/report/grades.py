@@ -1,9 +1,9 @@
 """What a calibration is good for: measuring, ranking, rough screening or nothing.
 
-Numbers are graded by the RPD, which is the SD of the lab values over the held-out RMSE. The limits 1.4 and 2 are
-those of Chang et al. (2001), and 3 is where the usual NIR scale, after Williams, allows quality control.
-Classes are graded by Cohen's kappa, at the limits of Landis and Koch (1977) for moderate, substantial and almost
-perfect agreement. All are conventions, so a verdict also gives the error itself.
+Numbers are graded by the RPD, which is the SD of the lab values over the held-out RMSE. 1.4 and 2 are the limits that
+are commonly cited from Chang et al. (2001), who classed soil calibrations by them; 3 is hsinet's. Classes are graded by
+Cohen's kappa, at the limits commonly cited from Landis and Koch (1977) for moderate, substantial and almost perfect
+agreement. The uses that go with the limits are hsinet's own reading, so a verdict also gives the error itself.
 """
 
 from collections.abc import Mapping, Sequence
@@ -51,28 +51,30 @@ def grade_of(score: float, classes: bool) -> Grade:
     >>> grade_of(3.3, classes=False).for_numbers, grade_of(0.5, classes=True).for_classes
     ('good enough for measuring', 'good only for rough screening')
     """
+    shown = float(f"{score:.3g}")  # or "RPD 3.00" could stand beside "not for measuring"
     for grade in (MEASURING, RANKING, SCREENING):
-        if score >= (grade.least_kappa if classes else grade.least_rpd):
+        if shown >= (grade.least_kappa if classes else grade.least_rpd):
             return grade
     return NOTHING
 
 
-def limits_in_words(classes: Sequence[Sequence[str]]) -> str:
-    """A paragraph on the limits of the grades, with their sources. ``classes`` holds each target's, if any."""
+def limits_in_words(classes: Sequence[bool]) -> str:
+    """A paragraph on the limits of the grades, with their sources. ``classes`` marks the targets with classes."""
     sentences = []
     if not all(classes):
         sentences.append(
             f"Measuring needs an RPD (the SD of the lab values over the RMSE) of {MEASURING.least_rpd}, ranking "
-            f"{RANKING.least_rpd} and rough screening {SCREENING.least_rpd}, after Williams and Chang et al. (2001)."
+            f"{RANKING.least_rpd} and rough screening {SCREENING.least_rpd}. The last two limits are commonly cited "
+            "from Chang et al. (2001), for soils."
         )
     if any(classes):
         sentences.append(
             f"Naming the class needs a kappa (the agreement beyond chance) of {MEASURING.least_kappa}, sorting "
-            f"{RANKING.least_kappa} and rough screening {SCREENING.least_kappa}, after Landis and Koch (1977)."
+            f"{RANKING.least_kappa} and rough screening {SCREENING.least_kappa}. These limits are commonly cited "
+            "from Landis and Koch (1977)."
         )
-    return " ".join(
-        [*sentences, "These limits are conventions: compare the error with what your work needs."]
-    )
+    sentences.append("The uses are hsinet's own rule of thumb: compare the error with what your work needs.")
+    return " ".join(sentences)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,9 +118,7 @@ class Skill:
     @property
     def use_and_error(self) -> str:
         """:attr:`use`, and within what error."""
-        if self.held.classes:
-            return f"{self.use}, with {self.scores['accuracy']:.1%} of rows right"
-        return f"{self.use}, with a typical error (RMSE) of {cell(self.scores['rmse'])}"
+        return f"{self.use}, {with_error(self.scores)}"
 
     @property
     def doubt(self) -> str:
@@ -136,7 +136,7 @@ class Skill:
             agreement = np.min([overall["kappa"], within.get("r2", 1)])
             return grade_of(1 - factor * (1 - agreement), classes=True)
         grade = grade_of(_rpd(within) / factor**0.5, classes=False)
-        if grade is MEASURING and _rpd(overall) / factor**0.5 < MEASURING.least_rpd:
+        if grade is MEASURING and grade_of(_rpd(overall) / factor**0.5, classes=False) < MEASURING:
             return RANKING  # it orders the samples of a batch, but misses the batch's level
         return grade
 
@@ -159,6 +159,24 @@ class Skill:
 def _rpd(scores: Mapping[str, float]) -> float:
     """The RPD, which is infinite for predictions without error."""
     return np.inf if scores["r2"] == 1 else scores["rpd"]
+
+
+def with_error(scores: Mapping[str, float], about: str = "") -> str:
+    """The main score as the end of a sentence. ``about`` is a word that goes before the number."""
+    if "accuracy" in scores:
+        return f"with {about}{scores['accuracy']:.1%} of rows right"
+    return f"with a typical error (RMSE) of {about}{cell(scores['rmse'])}"
+
+
+def short_error(scores: Mapping[str, float], about: str = "") -> str:
+    """The main score in the fewest words.
+
+    >>> short_error({"rmse": 0.25}, "about "), short_error({"accuracy": 0.9})
+    ('RMSE about 0.250', '90.0% right')
+    """
+    if "accuracy" in scores:
+        return f"{about}{scores['accuracy']:.1%} right"
+    return f"RMSE {about}{cell(scores['rmse'])}"
 
 
 def joint_mark(marks: Sequence[Mark]) -> Mark:
@@ -186,7 +204,5 @@ def uses_by_target(skills: Sequence[Skill], subject: str) -> str:
     """A sentence on what the ``subject``, a model, is good for and within what error, the best targets first."""
     outcomes = {}
     for skill in sorted(skills, key=lambda skill: skill.grade, reverse=True):
-        scores = skill.scores
-        error = f"{scores['accuracy']:.1%} right" if skill.held.classes else f"RMSE {cell(scores['rmse'])}"
-        outcomes[f"{skill.held.target} ({error})"] = f"{subject} is {skill.use}"
+        outcomes[f"{skill.held.target} ({short_error(skill.scores)})"] = f"{subject} is {skill.use}"
     return by_outcome(outcomes)

@@ -8,7 +8,7 @@ import pandas as pd
 from hsinet.evaluation.comparison import LEVEL
 from hsinet.report.grades import Skill, joint_mark, uses_by_target
 from hsinet.report.page import DETAILED_TARGETS, Page, PageTable, Part, Section, Verdict, cell, listed
-from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, shortened_names
+from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, shortened, shortened_names
 from hsinet.report.training import UNDERFITTED
 
 
@@ -111,7 +111,7 @@ def leaderboard_answer(
         (board["vs_best"] == "worse") & board["target"].isin(own["target"][own["rank"] == 1]), "model"
     ]
     tied = [name for name in board["model"].unique() if name not in {best, *beaten}]
-    doubt = f", though it is not clearly ahead of {listed(tied, most=4)} for any" if tied else ""
+    doubt = f", though it is not shown to beat {listed(tied, most=4)}" if tied else ""
     uses = uses_by_target(winners, "the best model")
     return [Verdict(mark, f"Over all targets, {best} comes first{doubt}.", uses), *verdicts]
 
@@ -120,8 +120,9 @@ def _verdict(rows: pd.DataFrame, skill: Skill, reference: str | None) -> Verdict
     """``rows`` are one target's, and ``skill`` is that of the first."""
     best, target = rows.iloc[0], skill.held.target
     metric = best["metric"]
-    guess = cell(skill.held.baseline.scores()[metric])
-    score = f"{_metric(metric)} {cell(best['score'])}, against {guess} for a guess"
+    in_words = "{:.1%}".format if skill.held.classes else cell
+    guess = in_words(skill.held.baseline.scores()[metric])
+    score = f"{_metric(metric)} {in_words(best['score'])}, against {guess} for a guess"
     if pd.notna(best.get("within")):
         target = f"{target} within the same {best['within']}"
         score = f"R² {cell(best['r2_within'])} there; with the differences between batches, {score}"
@@ -137,9 +138,10 @@ def _verdict(rows: pd.DataFrame, skill: Skill, reference: str | None) -> Verdict
         words.append(f"Its lead over {listed(tied)} is within noise.")
     if beaten := list(marked_names(rows)[rows["vs_best"] == "worse"]):
         words.append(f"It is clearly ahead of {listed(beaten)}.")
-    if f"vs_{reference}" in rows and len(rows) > 2 and best["model"] != reference:
+    if f"vs_{reference}" in rows:
         better = list(rows["model"][rows[f"vs_{reference}"] == "better"])
-        words.append(f"Clearly better than {reference}: {listed(better) or 'none'}.")
+        if set(better) - {best["model"]}:
+            words.append(f"Clearly better than {reference}: {listed(better)}.")
     if underfitted(rows).any():
         words.append("An underfitted network's place says little about its architecture.")
     decision = f"For {target}, {best['model']} comes first, and is {skill.use_and_error}."
@@ -174,9 +176,9 @@ def _costs(rows: pd.DataFrame) -> Plot:
     plot.name_points(rows["seconds"], np.arange(len(rows)))
     with drawing(plot, max(3.4, 0.25 * len(rows))) as axes:
         bars = axes.barh(np.arange(len(rows)), rows["seconds"], 0.6, color=GREY)
-        axes.bar_label(bars, fmt="%.1f", padding=3)
+        axes.bar_label(bars, fmt=cell, padding=3)
         axes.set_yticks(np.arange(len(rows)), shortened_names(rows["model"], 24))
-        axes.margins(x=0.15)
+        axes.margins(x=0.25)
         axes.set(xlabel="fit time (s)", ylim=(len(rows) - 0.5, -0.5))
     return plot
 
@@ -187,7 +189,7 @@ def _q(value: float) -> str:
 
 def _axis(rows: pd.DataFrame) -> str:
     metric, target = rows.iloc[0][["metric", "target"]]
-    return f"{_metric(metric)} of {target[:18]} ({'higher' if metric == 'accuracy' else 'lower'} is better)"
+    return f"{_metric(metric)} of {shortened(target, 18)} ({'higher' if metric == 'accuracy' else 'lower'} is better)"
 
 
 def _metric(name: str) -> str:

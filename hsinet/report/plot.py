@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 BLUE, ORANGE, GREEN, PINK, SKY, RED, YELLOW, GREY = COLOURS
 _WIDE = 9.2  # inches
 _NARROW = 4.5
+_AXES_SIZE = 260, 170  # of a narrow plot, roughly, in typographic points
 _MOST_VECTOR_POINTS = 2_500  # each takes 150 bytes, so a larger cloud is a bitmap between vector axes
 _BITMAP_DPI = 200
 _NO_POINT = 0xFFFF  # templates/page.js knows this number too
@@ -113,6 +114,7 @@ def drawing(plot: Plot, height: float = 3.4) -> Iterator["Axes"]:
         axes = figure.add_subplot()
         yield axes
         _plain_log_ticks(axes)
+        _clear_axis_factor(axes)
         _rasterize_clouds(axes)
         plot.picture = _picture(figure, axes)
         if plot._points is not None:
@@ -138,8 +140,7 @@ def along_spectrum(name: str, caption: str, bands: "Bands", values: np.ndarray, 
     with drawing(plot) as axes:
         for tissue, part in bands.tissues.items():
             nm = bands.wavelengths[part]
-            holes = np.flatnonzero(np.diff(nm) > 5 * np.ptp(nm) / len(nm)) + 1
-            broken = (np.insert(series, holes, np.nan) for series in (nm, values[part]))
+            broken = (np.insert(series, bands[part].holes, np.nan) for series in (nm, values[part]))
             axes.plot(*broken, "o-" if len(nm) < 30 else "-", linewidth=1, label=tissue)
         axes.axhline(0, color=GREY, linewidth=0.8)
         axes.set(xlabel="wavelength (nm)", ylabel=textwrap.fill(label, 32, max_lines=2))
@@ -156,6 +157,37 @@ def legend_above(axes: "Axes", *entries: Any, columns: int = 2) -> None:
     )  # fmt: skip
 
 
+def label_points(axes: "Axes", points: np.ndarray, labels: dict[int, str]) -> None:
+    """Write ``labels``, by row, beside some of the ``points`` (rows, 2), each on the side where it covers the fewest.
+
+    A label that would cover another one, or a labelled point, on every side is left out.
+    """
+    axes.autoscale_view()
+    places = (axes.transScale + axes.transLimits).transform(points) * _AXES_SIZE
+    sides = np.array([(1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, 1), (1, -1), (-1, -1)])
+    paper = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 0.3}  # for a label within a cloud
+    style = {"textcoords": "offset points", "ha": "center", "va": "center", "fontsize": 8, "bbox": paper}
+    taken = places[list(labels)]
+    for row, text in labels.items():
+        place = places[row]
+        reach = np.array([2.5 * len(text) + 3, 7])  # half the label's size, and a point's radius
+        free = [
+            offset
+            for offset in (reach + 0.5) * sides
+            if not _count_near(taken, place + offset, reach)
+            and (place + offset)[0] + reach[0] < _AXES_SIZE[0] + 10
+        ]
+        if free:
+            near = places[np.abs(places[:, 0] - place[0]) < 3 * reach[0]][:_MOST_VECTOR_POINTS]
+            offset = min(free, key=lambda offset: _count_near(near, place + offset, reach))
+            axes.annotate(text, points[row], offset, **style).set_in_layout(False)  # type: ignore[arg-type]
+            taken = np.vstack([taken, place + offset])
+
+
+def _count_near(places: np.ndarray, centre: np.ndarray, reach: np.ndarray) -> int:
+    return int((np.abs(places - centre) < reach).all(1).sum())
+
+
 def _plain_log_ticks(axes: "Axes") -> None:
     """Write 0.1 and 10 on a log axis. Matplotlib would write formulas, which the house style does not parse."""
     from matplotlib.ticker import LogFormatter, LogLocator, NullLocator
@@ -167,6 +199,14 @@ def _plain_log_ticks(axes: "Axes") -> None:
             axis.set(
                 major_locator=LogLocator(subs=steps), major_formatter="{x:g}", minor_locator=NullLocator()
             )
+
+
+def _clear_axis_factor(axes: "Axes") -> None:
+    """Move the x label below the axis's factor, such as 1e9, if there is one. A long label would run into it."""
+    formatter = axes.xaxis.get_major_formatter()
+    formatter.set_locs(list(axes.xaxis.get_majorticklocs()))
+    if formatter.get_offset():
+        axes.xaxis.labelpad = 15
 
 
 def _rasterize_clouds(axes: "Axes") -> None:

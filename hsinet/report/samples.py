@@ -11,7 +11,7 @@ from hsinet.errors import some
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.evaluation.suspects import LAB_VALUE, SCAN, error_limit
 from hsinet.report.page import DETAILED_TARGETS, PageTable, Section
-from hsinet.report.plot import BLUE, GREY, ORANGE, PINK, Plot, drawing, legend_above, shortened
+from hsinet.report.plot import BLUE, GREY, ORANGE, PINK, Plot, drawing, label_points, legend_above, shortened
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,7 +30,9 @@ def suspects_sentence(outliers: pd.DataFrame) -> list[str]:
     for kind, advice in ((LAB_VALUE, "Check the lab value of"), (SCAN, "Check the scan of")):
         if len(ids := outliers.loc[outliers["suspect"] == kind, "id"].unique()):
             words.append(f"{advice} {some(ids, most=4)}.")
-    return [" ".join([*words, "They count in all figures; outliers.csv lists them."])] if words else []
+    if not words:
+        return []
+    return [" ".join([*words, "Suspects count in all figures, and outliers.csv lists them."])]
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,8 +160,7 @@ class Samples:
             axes.set_xlabel("distance of the spectrum" if by_error else "T² over its limit")
             axes.set_ylabel(f"error of {shortened(target, 18)}, in SDs" if by_error else "Q over its limit")
             axes.margins(0.1)
-            axes.autoscale_view()
-            _label_points(axes, np.column_stack([x, y]), self._numbers(frame))
+            label_points(axes, np.column_stack([x, y]), self._numbers(frame))
         return plot
 
 
@@ -176,30 +177,3 @@ def _draw_points(axes: "Axes", x: pd.Series, y: pd.Series, doubts: pd.Series) ->
             axes.plot(x[rows], y[rows], marker, color=colour, markersize=size, label=f"doubtful {kind}")
     if not sound.all():
         legend_above(axes)
-
-
-def _label_points(axes: "Axes", points: np.ndarray, labels: dict[int, str]) -> None:
-    """Write ``labels`` beside some of the ``points`` (rows, 2), each on the side where it covers the fewest.
-
-    A label that would cover another one, or a labelled point, on every side is left out.
-    """
-    places = (axes.transScale + axes.transLimits).transform(points) * (
-        260,
-        170,
-    )  # about, in typographic points
-    sides = np.array([(1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, 1), (1, -1), (-1, -1)])
-    taken = places[list(labels)]
-    for point, text in labels.items():
-        reach = np.array([2.5 * len(text) + 3, 7])  # half the label's size, and a point's radius
-        offsets = (reach + 0.5) * sides
-        free = [offset for offset in offsets if not _covered(taken, places[point] + offset, reach)]
-        if free:
-            near = places[np.abs(places[:, 0] - places[point, 0]) < 3 * reach[0]][:_MOST_NAMED_IN_A_PLOT]
-            offset = min(free, key=lambda offset: _covered(near, places[point] + offset, reach))
-            style = {"textcoords": "offset points", "ha": "center", "va": "center", "fontsize": 8}
-            axes.annotate(text, points[point], offset, **style).set_in_layout(False)  # type: ignore[arg-type]
-            taken = np.vstack([taken, places[point] + offset])
-
-
-def _covered(places: np.ndarray, centre: np.ndarray, reach: np.ndarray) -> int:
-    return int((np.abs(places - centre) < reach).all(1).sum())

@@ -17,6 +17,7 @@ from hsinet.report.page import Mark, Page, PageTable, Section, Verdict, cell, li
 from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, legend_above, shortened_names
 from hsinet.report.training import UNDERFITTED
 
+NO_SKILL = ("within noise", "no better")  # in the column vs_guess
 _MARKERS = "osD^vP<X>"
 _MOST_NAMED = 8
 _LATEX = {letter: "\\" + letter for letter in "&%$#_{}"} | {letter: f"{{{letter}}}" for letter in "[]*"}
@@ -81,6 +82,7 @@ class SuiteReport:
         return [
             self._standing(),
             *self._against_reference(),
+            *self._against_guess(),
             *self._underfitted(),
             *self._against_published(),
         ]
@@ -88,6 +90,8 @@ class SuiteReport:
     def _standing(self) -> Verdict:
         across = self.across
         ranks = across.mean_ranks.sort_values(kind="stable")
+        if self._unpredicted.all():
+            return Verdict(Mark.NO, "There is no winner: no model clearly beats a guess.")
         if len(ranks) < 2:
             who = f"Only {ranks.index[0]}" if len(ranks) else "No model"
             return Verdict(Mark.LIMITED, f"{who} has a score for every target, so the models are not ranked.")
@@ -119,18 +123,42 @@ class SuiteReport:
             tests = set(board.loc[board["model"] == first[0], "vs_reference"])
             is_clear = "better" in tests and "worse" not in tests
             rival = reference or "the others"
-        lead = f"{first[0]} has the least error over the targets"
+        targets = list(board["target"].unique())
+        standing = "least error" if len(targets) == 1 else "best mean rank"
+        lead = f"{first[0]} has the {standing} for {listed(targets, most=4)}"
         if is_clear:
             return Verdict(Mark.YES, f"{lead}, and is clearly better than {rival}.")
         return Verdict(Mark.LIMITED, f"{lead}, but is not shown to be better than {rival}.")
 
     def _against_reference(self) -> list[str]:
         board, reference = self.tables.board, self.tables.reference
-        return [
-            f"{model} is clearly better than {reference} on {(rows == 'better').sum()} and clearly worse on "
-            f"{(rows == 'worse').sum()} of {len(rows)} target{'s' * (len(rows) > 1)}."
-            for model, rows in board[board["vs_reference"] != ""].groupby("model", sort=False)["vs_reference"]
-        ]
+        sentences = []
+        for model, tests in board[board["vs_reference"] != ""].groupby("model", sort=False)["vs_reference"]:
+            counts = [
+                f"clearly {word} on {count}"
+                for word in ("better", "worse")
+                if (count := (tests == word).sum())
+            ]
+            if not counts:
+                sentences.append(f"{model} is not shown to differ from {reference}.")
+            elif len(tests) == 1:
+                sentences.append(f"{model} is clearly {tests.iloc[0]} than {reference}.")
+            else:
+                sentences.append(f"Against {reference}, {model} is {listed(counts)} of {len(tests)} targets.")
+        return sentences
+
+    @cached_property
+    def _unpredicted(self) -> pd.Series:
+        """By table and target, whether it is known that no model clearly beats a guess."""
+        board = self.tables.board
+        return board["vs_guess"].isin(NO_SKILL).groupby([board["table"], board["target"]], sort=False).all()
+
+    def _against_guess(self) -> list[str]:
+        unpredicted = self._unpredicted
+        if unpredicted.all() or not unpredicted.any():
+            return []
+        names = [" ".join(task) for task in unpredicted.index[unpredicted]]
+        return [f"No model clearly beats a guess on {listed(names, most=_MOST_NAMED)}."]
 
     def _underfitted(self) -> list[str]:
         board = self.tables.board
@@ -188,7 +216,10 @@ class SuiteReport:
             axes.axvline(1, color=GREY, lw=1)
             axes.set_xscale("log")
             names = board.drop_duplicates(["table", "target"])
-            axes.set_yticks(range(len(tasks)), names["table"].str[:22] + ": " + names["target"].str[:18])
+            parts = zip(
+                shortened_names(names["table"], 16), shortened_names(names["target"], 14), strict=True
+            )
+            axes.set_yticks(range(len(tasks)), [f"{table}: {target}" for table, target in parts])
             axes.set(xlabel=f"error over that of {tables.reference}", ylim=(len(tasks) - 0.5, -0.5))
             if models:
                 legend_above(axes, axes.containers, shortened_names(models, 18))

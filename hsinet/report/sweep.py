@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _MOST_LEVELS = 8
 _MOST_PLOTS = 12
 _MOST_SCORES = 6
+_LARGE_GAP = 0.2  # a setting whose loss is greater by this share is not advised, even if that may be chance
 
 
 def sweep_verdict(trials: pd.DataFrame, winner: str, folds: int, skills: Sequence[Skill]) -> Verdict:
@@ -24,10 +25,18 @@ def sweep_verdict(trials: pd.DataFrame, winner: str, folds: int, skills: Sequenc
     count = f"{len(trials):,} settings"
     tied = trials[trials["vs_best"] == "within noise"].sort_values("rank")
     beaten = np.count_nonzero(trials["vs_best"] == "worse")
+    least_loss = trials.loc[trials["best"], "loss"].iloc[0]
     refitted = f"The least loss was that of {winner}, which was refitted on all rows."
     if all(skill.vs_guess != "better" for skill in skills):
         decision = f"Of {count}, there is no winner: the search does not clearly beat a guess."
         words = [f"{len(tied) + 1:,} are within noise of each other." if len(tied) else "", refitted]
+    elif far_behind := np.count_nonzero(tied["loss"] > (1 + _LARGE_GAP) * least_loss):
+        decision = f"Of {count}, use {winner}: it has the least loss, but the data are too few to be sure."
+        words = [
+            f"Within noise of it: {len(tied):,}, of which {far_behind:,} had a loss over {_LARGE_GAP:.0%} greater.",
+            f"Clearly worse: {beaten:,}." if beaten else "",
+            "The best was refitted on all rows.",
+        ]
     elif len(tied) == len(trials) - 1:
         decision = f"It does not matter which of these {count} you use: all are within noise of the best."
         words = [refitted]
@@ -97,6 +106,7 @@ def sweep_page(page: Page, trials: pd.DataFrame, choices: pd.DataFrame, loss: st
     elif shares.count() > 1 and shares.max() > 0:
         mattered.insert(0, _importance_plot(shares.dropna()))
     caution = (
+        f"The settings are ranked by their loss: {loss}. "
         "These scores come from the folds that chose the setting, so the best of them flatter, and each fit saw "
         "fewer rows. Quote the nested scores above. A setting is worse than the best if a paired test over whole "
         "groups says so, allowing for the number of settings, and its loss is over 1% greater. A small difference in "
@@ -119,7 +129,7 @@ def _trials_table(trials: pd.DataFrame, keys: Sequence[str]) -> PageTable:
         for name in ranked.filter(regex="^inner_").columns[:_MOST_SCORES]
     }
     ranked = ranked.assign(vs_best=_standing(ranked), **{key: ranked[key].map(_word) for key in keys})
-    table = ranked[["rank", *keys, "vs_best", *scores, "folds_won"]].astype(object).fillna("")
+    table = ranked[["rank", *keys, "vs_best", "loss", *scores, "folds_won"]].astype(object).fillna("")
     table = table.rename(columns=scores | {"vs_best": "against best", "folds_won": "folds won"})
     good = ranked["vs_best"].isin(["best", "within noise"])
     return PageTable(table, "trials", filters=["against best"], highlighted=good, download=trials)

@@ -65,7 +65,7 @@ class Finding:
     blend: Mapping[str, float]  # the shares of the refit's parts, if it has any
     figures: Mapping[str, float]  # the scores, their tests and the coverage
     batches: Batches
-    # Where rows are pixels, the scores of each scan's mean prediction.
+    # Where a sample has several rows, such as pixels, the scores of its mean prediction.
     by_sample: Mapping[str, float] | None = None
     # The diagnostics of every outer fold, whatever setting it chose.
     all_folds: Sequence[dict[str, np.ndarray]] = ()
@@ -93,8 +93,10 @@ def training_page(
         )
     if len(findings) > len(shown):
         method += f" The first {len(shown)} targets are shown in detail."
-    limits = limits_in_words([target.classes for target in held])
-    sections = [Section("Scores", [summary_table(held), method, limits])]
+    kinds = ([target for target in held if bool(target.classes) is classes] for classes in (False, True))
+    tables = [summary_table(kind) for kind in kinds if kind]
+    limits = limits_in_words([bool(target.classes) for target in held])
+    sections = [Section("Scores", [*tables, method, limits])]
     sections += [
         Section(finding.held.target, _details(finding, samples, group_column, groups)) for finding in shown
     ]
@@ -275,7 +277,7 @@ def _details(finding: Finding, samples: Samples, group_column: str | None, group
 def _score_table(held: HeldOut, by_sample: Mapping[str, float] | None) -> pd.DataFrame:
     rows = {"all held-out rows": held.scores()}
     if by_sample:
-        rows["mean of each scan"] = {key: by_sample.get(key, np.nan) for key in held.scores()}
+        rows["mean of each sample"] = {key: by_sample.get(key, np.nan) for key in held.scores()}
     if len(np.unique(held.repeat)) > 1:
         repeats = pd.DataFrame([repeat.scores() for repeat in held.by(held.repeat)])
         rows |= {"mean of repeats": repeats.mean().to_dict(), "SD of repeats": repeats.std().to_dict()}

@@ -7,20 +7,18 @@ import pandas as pd
 
 from hsinet.calibration.transfer import TargetOutcome
 from hsinet.errors import some
-from hsinet.evaluation.metrics import classification_scores, confusion
 from hsinet.report.grades import (
-    MEASURING,
-    RANKING,
-    SCREENING,
-    Grade,
     by_outcome,
     grade_of,
     joint_mark,
     limits_in_words,
+    short_error,
+    with_error,
 )
-from hsinet.report.page import Page, Section, Verdict, cell, listed
-from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, legend_above, shortened
+from hsinet.report.page import DETAILED_TARGETS, Mark, Page, PageTable, Part, Section, Verdict, cell, listed
+from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, label_points, legend_above, shortened
 
+_MOST_LABELS = 10  # of suspect standards, in a plot
 _METHOD_IN_WORDS = {
     "none": "nothing was changed",
     "offset": "the instruments' mean difference is taken off each band",
@@ -33,18 +31,16 @@ _METHOD_IN_WORDS = {
 
 def transfer_answer(outcomes: Sequence[TargetOutcome], paired: bool, forced: bool) -> list[str]:
     """What the model is good for on the new instrument, a paragraph for each target, and what to do next."""
-    answer: list[str] = [_verdict(outcome, paired, forced) for outcome in outcomes]
+    verdicts = {outcome: _verdict(outcome, paired, forced) for outcome in outcomes}
+    answer: list[str] = [verdicts[outcome] for outcome in outcomes[:DETAILED_TARGETS]]
     if len(outcomes) > 1:
-        grades = {outcome: _grade(outcome, paired) for outcome in outcomes}
         uses = {}
-        for outcome in sorted(outcomes, key=grades.__getitem__, reverse=True):
-            error = (
-                "" if outcome.classes else f" (RMSE about {cell(expected_scores(outcome, paired)['rmse'])})"
-            )
-            uses[outcome.target + error] = (
-                f"the model on the new instrument is {_use(outcome, grades[outcome])}"
-            )
-        answer.insert(0, Verdict(joint_mark([grade.mark for grade in grades.values()]), by_outcome(uses)))
+        for outcome in sorted(outcomes, key=lambda outcome: list(Mark).index(verdicts[outcome].mark)):
+            scores = expected_scores(outcome, paired)
+            error = f" ({short_error(scores, 'about ')})" if scores else ""
+            uses[outcome.target + error] = f"the model on the new instrument is {_use(outcome, paired)[1]}"
+        mark = joint_mark([verdict.mark for verdict in verdicts.values()])
+        answer.insert(0, Verdict(mark, by_outcome(uses)))
     following = "Check it with hsinet validate, on assayed samples that were not among the standards."
     return [*answer, f"The model is for the new instrument. {following}"]
 
@@ -52,12 +48,10 @@ def transfer_answer(outcomes: Sequence[TargetOutcome], paired: bool, forced: boo
 def expected_scores(outcome: TargetOutcome, paired: bool) -> dict[str, float]:
     """What to expect on the new instrument, for samples that vary as the standards do.
 
-    For numbers, that is the RMSE and RPD against the lab; for classes, the kappa against the old instrument.
+    That is the RMSE and the RPD against the lab, or the accuracy and the kappa. It is empty if it cannot be told.
     """
     if outcome.classes:
-        answers = outcome.left_out[outcome.method].argmax(1)
-        matrix = confusion(outcome.reference.argmax(1), answers, len(outcome.classes))
-        return {"kappa": classification_scores(matrix)["kappa"]}
+        return _expected_class_scores(outcome)
     error = outcome.error(outcome.method)
     if not paired:  # a few standards are no ground to expect less error than before
         rmse = max(error, outcome.expected)
@@ -67,49 +61,60 @@ def expected_scores(outcome: TargetOutcome, paired: bool) -> dict[str, float]:
     return {"rmse": rmse, "rpd": float(np.hypot(outcome.spread, outcome.expected)) / (rmse or np.nan)}
 
 
-def _grade(outcome: TargetOutcome, paired: bool) -> Grade:
+def _expected_class_scores(outcome: TargetOutcome) -> dict[str, float]:
+    """Empty if the model does not record its accuracy, or if the standards are all of one class."""
+    accuracy = outcome.expected_accuracy
+    if np.isnan(accuracy) or not np.ptp(outcome.reference.argmax(1)):
+        return {}
+    answers = outcome.left_out[outcome.method].argmax(1)
+    chance = float(outcome.reference.mean(0)[answers].mean())
+    return {"accuracy": accuracy, "kappa": (accuracy - chance) / (1 - chance)}
+
+
+def _use(outcome: TargetOutcome, paired: bool) -> tuple[Mark, str]:
+    """The mark, and what the model is good for, to follow "it is"."""
     scores = expected_scores(outcome, paired)
-    if not outcome.classes:
-        return grade_of(scores["rpd"], classes=False)
-    grade = MEASURING if outcome.agreement(outcome.method) == 1 else grade_of(scores["kappa"], classes=True)
-    return SCREENING if grade is RANKING else grade  # these errors come on top of the model's own
-
-
-def _use(outcome: TargetOutcome, grade: Grade) -> str:
-    """Agreement with the old instrument says nothing of how often either names the true class."""
-    if not outcome.classes:
-        return grade.for_numbers
-    return "about as good as on the old one" if grade is MEASURING else "less reliable than on the old one"
+    if not scores:
+        return Mark.LIMITED, "of unknown accuracy"
+    classes = bool(outcome.classes)
+    grade = grade_of(scores["kappa" if classes else "rpd"], classes)
+    return grade.mark, grade.words(classes)
 
 
 def _verdict(outcome: TargetOutcome, paired: bool, forced: bool) -> Verdict:
+    scores = expected_scores(outcome, paired)
+    mark, use = _use(outcome, paired)
+    error = f", {with_error(scores, 'about ')}" if scores else ""
+    decision = f"For {outcome.target} on the new instrument, this model is {use}{error}."
+    if scores:
+        basis = f"kappa {cell(scores['kappa'])}" if outcome.classes else f"RPD {cell(scores['rpd'])}"
+        words = [f"That is for samples that vary as the standards do ({basis})."]
+    elif np.isnan(outcome.accuracy):
+        words = ["The model does not record its accuracy: see the report of its training."]
+    else:
+        words = ["The standards are all of one class, so they cannot test the other classes."]
+
     method = outcome.method
     changed = method != "none"
-    grade = _grade(outcome, paired)
-    opening = f"For {outcome.target} on the new instrument, this model is {_use(outcome, grade)}"
     why = ", as you asked" if forced else "" if changed else ", since no correction was clearly better"
-    how = f"{_METHOD_IN_WORDS[method].capitalize()}{why}."
-    standards = f"{outcome.standards} standards" + (", left out in turn," if changed else "")
+    words.append(f"{_METHOD_IN_WORDS[method].capitalize()}{why}.")
+    standards = f"{outcome.standards:,} standards" + (", left out in turn," if changed else "")
     if outcome.margins is None:
-        decision = (
-            f"{opening}: of the {standards} {outcome.agreement(method):.0%} get the old instrument's class."
+        before = f", against {outcome.agreement('none'):.0%} uncorrected" if changed else ""
+        words.append(
+            f"The {standards} get the old instrument's class in {outcome.agreement(method):.0%} of scans{before}."
         )
-        words = [how, f"Uncorrected, {outcome.agreement('none'):.0%} did." if changed else ""]
     else:
-        scores = expected_scores(outcome, paired)
-        decision = f"{opening}, with a typical error (RMSE) of about {cell(scores['rmse'])}."
         reference = "the old instrument's predictions" if paired else "the lab values"
         before = f", against {cell(outcome.error('none'))} uncorrected" if changed else ""
         old, new = outcome.margins
-        words = [
-            f"That is for samples that vary as the standards do (RPD {cell(scores['rpd'])}).",
-            how,
-            f"The {standards} differ from {reference} by {cell(outcome.error(method))} (RMSE){before}.",
-            f"The 90% interval is now ±{cell(new)}; it was ±{cell(old)}.",
-        ]
+        words.append(
+            f"The {standards} differ from {reference} by {cell(outcome.error(method))} (RMSE){before}."
+        )
+        words.append(f"The 90% interval is now ±{cell(new)}; it was ±{cell(old)}.")
     if outcome.suspects:
         words.append(f"Check the labels and scans of {some(outcome.suspects)}, far from the other standards.")
-    return Verdict(grade.mark, decision, *words)
+    return Verdict(mark, decision, *words)
 
 
 def methods_table(outcomes: Sequence[TargetOutcome]) -> pd.DataFrame:
@@ -132,14 +137,32 @@ def transfer_page(
     meanings = " ".join(
         f"With {method}, {_METHOD_IN_WORDS[method]}." for method in list(outcomes[0].left_out)[1:]
     )
-    sections = [Section("The methods tried", [judged, methods_table(outcomes), meanings])]
-    if plots := [_agreement(outcome, reference) for outcome in outcomes if not outcome.classes]:
-        sections.append(Section("The standards", [*plots, limits_in_words([()])]))
+    standards: list[Part] = [
+        _class_table(outcome) if outcome.classes else _agreement_plot(outcome, reference)
+        for outcome in outcomes[:DETAILED_TARGETS]
+    ]
+    limits = limits_in_words([bool(outcome.classes) for outcome in outcomes])
+    sections = [
+        Section("The methods tried", [judged, methods_table(outcomes), meanings]),
+        Section("The standards", [*standards, limits]),
+    ]
     title = f"Transfer of {listed([outcome.target for outcome in outcomes], most=4)} to another instrument"
     return Page(title, transfer_answer(outcomes, paired, forced), sections, notes)
 
 
-def _agreement(outcome: TargetOutcome, reference: str) -> Plot:
+def _class_table(outcome: TargetOutcome) -> PageTable:
+    """Each standard's class on the two instruments. Those that differ come first, and stand out."""
+    classes = np.array(outcome.classes)
+    old = classes[outcome.reference.argmax(1)]
+    new = classes[outcome.left_out[outcome.method].argmax(1)]
+    frame = pd.DataFrame({"standard": outcome.names, f"{outcome.target}, old instrument": old, "new": new})
+    if outcome.method != "none":
+        frame["uncorrected"] = classes[outcome.left_out["none"].argmax(1)]
+    order = np.argsort(old == new, kind="stable")
+    return PageTable(frame.iloc[order], f"{outcome.target} standards", highlighted=(old != new)[order])
+
+
+def _agreement_plot(outcome: TargetOutcome, reference: str) -> Plot:
     x = outcome.reference[:, 0]
     corrected = outcome.left_out[outcome.method][:, 0]
     data = pd.concat(
@@ -161,11 +184,10 @@ def _agreement(outcome: TargetOutcome, reference: str) -> Plot:
         axes.scatter(x, outcome.left_out["none"], 22, "none", edgecolors=ORANGE, label="uncorrected")
         if outcome.method != "none":
             axes.scatter(x, corrected, 22, BLUE, label=f"{outcome.method}, left out")
-        for name, *point in zip(outcome.names, x, corrected, strict=True):
-            if name in outcome.suspects:
-                axes.annotate(
-                    shortened(name, 12), (point[0], point[1]), (4, 4), textcoords="offset points", fontsize=8
-                )
-        axes.set(xlabel=reference.removeprefix("the "), ylabel="new instrument's prediction")
+        axes.set_xlabel(f"{shortened(outcome.target, 18)}: {reference.removeprefix('the ')}")
+        axes.set_ylabel("new instrument's prediction")
+        suspects = np.flatnonzero(np.isin(outcome.names, outcome.suspects))[:_MOST_LABELS]
+        labels = {int(row): shortened(outcome.names[row], 12) for row in suspects}
+        label_points(axes, np.column_stack([x, corrected]), labels)
         legend_above(axes)
     return plot

@@ -35,11 +35,13 @@ def validation_page(
     method = (
         "Bias is the mean of predicted less observed, and SEP the SD of that difference. The slope is that of observed "
         "on predicted. RPD and RPIQ are the SD and the interquartile range of the lab values, over the RMSEP. "
-        "A figure fails if it is past its limit and p is under 0.05."
+        "A figure fails if it is past its limit and p is under 0.05. The slope's limit is what a correction would save."
     )
     numbers = any(not check.held.classes for check in checks)
-    limits = limits_in_words([check.held.classes for check in checks])
-    sections = [Section("Figures", [summary_table(checks), *([method] if numbers else []), limits])]
+    kinds = ([check for check in checks if bool(check.held.classes) is classes] for classes in (False, True))
+    tables = [summary_table(kind) for kind in kinds if kind]
+    limits = limits_in_words([bool(check.held.classes) for check in checks])
+    sections = [Section("Figures", [*tables, *([method] if numbers else []), limits])]
     sections += [Section(check.held.target, _details(check, samples)) for check in checks[:DETAILED_TARGETS]]
     return Page(
         f"A calibration against new lab values: {model}",
@@ -89,7 +91,11 @@ def _verdict(check: Check) -> Verdict:
     else:
         expected = f", where {cell(check.expected)} was expected"
         found = f"On {count:,} rows its error (RMSEP) is {cell(figures['rmse'])}{expected}."
-    if check.holds:
+    if check.holds and not np.ptp(check.held.observed):
+        mark = Mark.LIMITED
+        decision = f"The calibration for {target} still holds, but these samples all have the same lab value."
+        words = [found, "They cannot show whether it tells samples apart."]
+    elif check.holds:
         mark = Mark.YES if skill.mark is Mark.YES else Mark.LIMITED
         joint = "and" if mark is Mark.YES else "but"
         decision = (
@@ -144,7 +150,10 @@ def _doubt(check: Check) -> str:
         return f"{signs[0].upper()}{signs[1:]}, but that may be chance. Assay more samples."
     if check.flattered:
         return "No test fails, but only samples that are new to the model can tell."
-    return f"No test fails, but it takes {ENOUGH_SAMPLES} unrelated samples to tell, and 20 are better."
+    return (
+        f"No test fails, but it takes {ENOUGH_SAMPLES} unrelated samples or groups to tell, and these rows make "
+        f"{check.samples}."
+    )
 
 
 def _cure(check: Check) -> str:
@@ -153,13 +162,13 @@ def _cure(check: Check) -> str:
         return "Check the suspect samples first: without them, no test fails."
     if check.unit_factor:
         return f"The lab values {other_unit(check.unit_factor)}, and check again."
-    correctable = not check.held.classes and check.sep_on_line <= SEP_LIMIT * check.expected
-    if correctable and {"bias", "slope"} & set(check.beyond_limits):
+    is_off_line = bool({"bias", "slope"} & set(check.beyond_limits))
+    if is_off_line and check.sep_on_line <= SEP_LIMIT * check.expected:
         return (
             "Unless the lab's method has changed, correct it: run hsinet transfer with this table as --new, "
             f"which should bring the error to about {cell(check.sep_on_line)}."
         )
-    hopeless = "" if check.held.classes else "A correction of bias and slope is not enough. "
+    hopeless = "A correction of bias and slope is not enough. " if is_off_line else ""
     if check.shifted:
         return f"{hopeless}Transfer it by paired scans or, if the material is new, train again with these samples."
     if (
@@ -181,17 +190,17 @@ def _details(check: Check, samples: Samples) -> list[Part]:
         return [pd.DataFrame([{score_name(key): figures[key] for key in shown}]), training.confusion(held)]
     limits = {
         "bias": f"±{cell(BIAS_LIMIT * check.expected)}",
-        "slope": f"a correction saves {SLOPE_GAIN:.0%}",
+        "slope": f"{SLOPE_GAIN:.0%} of SEP",
         "sep": cell(SEP_LIMIT * check.expected),
         "coverage": f"{check.level - COVERAGE_SLACK:.2f}",
     }
     outcomes = dict.fromkeys(check.beyond_limits, "unclear") | dict.fromkeys(check.faults, "fails")
     tests = [
-        [score_name(key), figures[key], limit, p_value(figures[f"{key}_p"]), outcomes.get(key, "passes")]
+        [score_name(key), outcomes.get(key, "passes"), figures[key], p_value(figures[f"{key}_p"]), limit]
         for key, limit in limits.items()
     ]
     return [
-        pd.DataFrame(tests, columns=["test", "value", "limit", "p", "outcome"]),
+        pd.DataFrame(tests, columns=["test", "outcome", "value", "p", "limit"]),
         samples.observed_predicted(held),
         samples.errors_in_order(held, check.half_width, check.level),
     ]

@@ -12,6 +12,8 @@ import hsinet
 from hsinet.report.grades import grade_of
 from hsinet.report.page import Mark, Verdict, with_marks
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 PLS = ["model=pls", "model.components=1"]
 NUMBER = r"(?<![\w.=])-?\d[\d,]*(?:\.\d+)?%?"
 
@@ -37,8 +39,10 @@ def check_opening(result, folder, *expected):
     text = html.unescape(re.sub("<.*?>", "", opening.replace("</span>", " ")))
     assert text.split() == " ".join(with_marks(result.answer())).split()
     assert isinstance(result.answer()[0], Verdict)
-    shown = re.findall(NUMBER, " ".join(text for text in result.answer() if isinstance(text, Verdict)))
-    assert len(shown) == len(expected), shown
+    shown = re.findall(
+        NUMBER, re.sub(r"(?<!\w)'.*?'", "", " ".join(result.answer()))
+    )  # not those in quoted names
+    assert len(shown) == len(expected), (shown, result.answer())
     for word, value in zip(shown, expected, strict=True):
         digits = word.rstrip("%,").replace(",", "")
         assert float(digits) == pytest.approx(
@@ -50,11 +54,24 @@ def metrics(folder):
     return json.loads((folder / "metrics.json").read_text())
 
 
+def half_width(model, table):
+    predicted = hsinet.predict(model, table).predictions
+    return (predicted["good_upper"] - predicted["good"])[0]
+
+
 def numbers_of_training(folder, target):
     scores = metrics(folder)["models"]["pls"][target]
     held = pd.read_csv(folder / "predictions.csv").query("target == @target")
+    held = held[["predicted", "observed"]].astype(float)
     miss = (held["predicted"] - held["observed"]).abs().quantile(0.9)
     return scores["rmse"], metrics(folder)["baseline"][target]["rmse"], scores["r2"], scores["rpd"], miss
+
+
+def numbers_of_classes(folder):
+    found = metrics(folder)
+    scores = found["models"]["pls"]["kind"]
+    least = min(row[name] / sum(row.values()) for name, row in found["confusion"]["kind"].items())
+    return scores["accuracy"], scores["kappa"], found["baseline"]["kind"]["accuracy"], least
 
 
 @pytest.fixture(scope="module")
@@ -63,8 +80,8 @@ def trained(tmp_path_factory):
     return hsinet.train(scanned(), "good", overrides=PLS, out=folder)
 
 
-def test_the_limits_are_the_published_ones():
-    numbers = [grade_of(rpd, classes=False) for rpd in (np.nan, 1.39, 1.4, 1.99, 2, 2.99, 3)]
+def test_a_score_is_graded_as_it_is_shown():
+    numbers = [grade_of(rpd, classes=False) for rpd in (np.nan, 1.39, 1.4, 1.99, 2, 2.99, 2.998)]
     classes = [grade_of(kappa, classes=True) for kappa in (np.nan, 0.39, 0.4, 0.59, 0.6, 0.79, 0.8)]
     assert numbers == classes
     assert [sorted(set(numbers)).index(grade) for grade in numbers] == [0, 0, 1, 1, 2, 2, 3]
@@ -106,11 +123,7 @@ def test_train_on_classes_and_the_terminal(cli, tmp_path):
     assert printed.startswith("✓ For kind in new family groups, this model is good enough for ")
     assert printed.startswith(with_marks(run.answer())[0])
     assert with_marks(run.answer(), "cp1252")[0].startswith("[yes] For kind")
-    found = metrics(tmp_path / "run")
-    scores = found["models"]["pls"]["kind"]
-    least = min(row[name] / sum(row.values()) for name, row in found["confusion"]["kind"].items())
-    guess = found["baseline"]["kind"]["accuracy"]
-    check_opening(run, tmp_path / "run", scores["accuracy"], scores["kappa"], guess, least)
+    check_opening(run, tmp_path / "run", *numbers_of_classes(tmp_path / "run"))
 
 
 def test_transfer_and_its_validation(trained, tmp_path):
@@ -120,10 +133,7 @@ def test_transfer_and_its_validation(trained, tmp_path):
     moved = hsinet.transfer(trained, new, old, method="offset", out=tmp_path / "moved")
     found = metrics(tmp_path / "moved")["targets"]["good"]
     assert moved.answer()[0].startswith("For good on the new instrument, this model is good enough for ")
-    widths = []
-    for model, table in ((moved, new), (trained, old)):
-        predicted = hsinet.predict(model, table).predictions
-        widths.append((predicted["good_upper"] - predicted["good"])[0])
+    widths = half_width(moved, new), half_width(trained, old)
     errors = found["rmse"]["offset"], found["rmse"]["none"]
     check_opening(moved, tmp_path / "moved", *found["expected"].values(), 30, *errors, 0.9, *widths)
 
@@ -134,12 +144,155 @@ def test_transfer_and_its_validation(trained, tmp_path):
     assert "training found" not in checked.answer()[0]  # what is expected is now the transfer's error
 
 
+def test_numbers_and_classes_together_through_train_transfer_and_validate(tmp_path):
+    run = hsinet.train(scanned(), ["good", "kind"], overrides=PLS, out=tmp_path / "run")
+    good = numbers_of_training(run.folder, "good")
+    kind = numbers_of_classes(run.folder)
+    check_opening(run, run.folder, good[0], kind[0], *good, *kind)
+
+    old = scanned(1, 30)
+    new = scanned(1, 30, offset=0.3)
+    new[900] += 0.5 * np.random.default_rng(0).normal(size=30)
+    moved = hsinet.transfer(run, new, old, method="offset", out=tmp_path / "moved")
+    found = metrics(tmp_path / "moved")["targets"]
+    good = [*found["good"]["expected"].values(), 30, *reversed(found["good"]["rmse"].values()), 0.9]
+    standards = pd.read_csv(tmp_path / "moved/standards.csv").query("target == 'kind'")
+    agreeing = [
+        (standards[column] == standards["reference"]).mean() for column in ("corrected", "uncorrected")
+    ]
+    kind = [*found["kind"]["expected"].values(), 30, *agreeing]
+    widths = half_width(moved, new), half_width(run, old)
+    check_opening(moved, tmp_path / "moved", good[0], kind[0], *good, *widths, *kind)
+
+    checked = hsinet.validate(moved, scanned(2, 200, 0.3), out=tmp_path / "checked")
+    good, kind = metrics(checked.folder)["models"]["pls"].values()
+    expected = good["rmse"], 200, good["expected_rmse"], kind["accuracy"], 200, kind["expected_accuracy"]
+    check_opening(checked, checked.folder, *expected)
+    assert (
+        found["kind"]["expected"]["accuracy"] == kind["expected_accuracy"] < numbers_of_classes(run.folder)[0]
+    )
+    assert found["kind"]["expected"]["accuracy"] == pytest.approx(kind["accuracy"], abs=0.05)
+    assert found["kind"]["expected"]["kappa"] == pytest.approx(kind["kappa"], abs=0.1)
+
+
+def test_a_weak_classifier_stays_weak_however_well_it_is_moved():
+    table = scanned().assign(kind=lambda table: np.where(table["weak"] > 20, "high", "low"))
+    table["kind"] = table["kind"].mask(table.index % 3 == 0, table["kind"].iloc[::-1].to_numpy())
+    run = hsinet.train(table, "kind", overrides=PLS)
+    old, new = scanned(1, 30), scanned(1, 30, offset=0.3)
+    verdict = hsinet.transfer(run, new, old, method="offset").answer()[0]
+    assert run.answer()[0].mark is verdict.mark is Mark.NO
+    assert "class in 100% of scans" in verdict
+    high = old["good"] > 20.8
+    verdict = hsinet.transfer(run, new[high], old[high], method="offset").answer()[0]
+    assert verdict.mark is Mark.LIMITED and "all of one class" in verdict
+
+
+def test_samples_of_one_class_do_not_make_a_classifier_weak():
+    run = hsinet.train(scanned(), "kind", overrides=PLS)
+    verdict = hsinet.validate(run, scanned(2).query("good > 20.5")).answer()[0]
+    assert verdict.mark is Mark.LIMITED and "all have the same lab value" in verdict.decision
+
+
+def test_a_failed_validation(trained, tmp_path):
+    new = scanned(2, 60)
+    checked = hsinet.validate(trained, new.assign(good=new["good"] + 1), out=tmp_path / "checked")
+    scores = metrics(checked.folder)["models"]["pls"]["good"]
+    rows = pd.read_csv(checked.folder / "predictions.csv")
+    off_line = rows["observed"] - np.polyval(
+        np.polyfit(rows["predicted"], rows["observed"], 1), rows["predicted"]
+    )
+    faults = -scores["bias"], 0.9, scores["coverage"]
+    errors = scores["rmse"], scores["expected_rmse"], off_line.std(ddof=2)
+    check_opening(checked, checked.folder, *faults, 60, *errors)
+    assert checked.answer()[0].mark is Mark.NO and "too low" in checked.answer()[0].decision
+
+
+def test_bands_say_what_they_are_good_for(tmp_path):
+    found = hsinet.bands(scanned(), ["good", "kind"], 1, out=tmp_path / "run")
+    scores = pd.read_csv(tmp_path / "run/scores.csv").set_index(["target", "method"])
+    good = scores["rmse"]["good"][["chosen", "even", "full"]].tolist()
+    kind = scores["accuracy"]["kind"][["chosen", "even", "full"]].tolist()
+    band = pd.read_csv(tmp_path / "run/bands.csv")["wavelength"].item()
+    check_opening(found, tmp_path / "run", 1, band, good[0], kind[0], *good, *kind)
+    weak = hsinet.bands(scanned(), "weak", 1).answer()[0]
+    assert weak.mark is Mark.NO and "too weak even for rough screening" in weak
+
+
+def test_inspect(tmp_path):
+    table = scanned().assign(kind=np.where(np.arange(200) < 100, "a", "b"))
+    table.iloc[100:, :12] += 0.4
+    table.iloc[:2, 3:12] = 0
+    table.iloc[2:5, :12] = np.nan
+    found = hsinet.inspect(table, "kind", out=tmp_path / "run")
+    faulty = pd.read_csv(tmp_path / "run/outliers.csv")["row"].nunique()
+    sound = table[5:]
+    spectra = sound.iloc[:, :12]
+    between = spectra.groupby(sound["kind"]).transform("mean").var().sum() / spectra.var().sum()
+    check_opening(found, tmp_path / "run", faulty, 197, *[0, 930, 1010] * faulty, between, 3)
+
+
+def test_a_sweep_and_a_benchmark_of_classes(tmp_path):
+    settings = ["model=pls", "model.components=1,2"]
+    swept = hsinet.sweep(scanned(), "kind", overrides=settings, out=tmp_path / "sweep")
+    trials = pd.read_csv(swept.folder / "trials.csv")
+    check_opening(
+        swept,
+        swept.folder,
+        2,
+        5,
+        trials["folds_won"][trials["best"]].item(),
+        *numbers_of_classes(swept.folder),
+    )
+
+    given = {"model": "kernel_ridge", "overrides": ["benchmark.inputs=null"]}
+    board = hsinet.benchmark(scanned(), ["good", "kind"], **given, out=tmp_path / "board")
+    good, kind = pd.read_csv(board.folder / "leaderboard.csv").query("rank == 1")["score"]
+    guess = metrics(board.folder)["baseline"]
+    check_opening(
+        board, board.folder, good, kind, good, guess["good"]["rmse"], kind, guess["kind"]["accuracy"]
+    )
+
+
+def test_a_suite_counts_its_wins_and_names_what_no_model_predicts(tmp_path):
+    table = scanned(rows=60).assign(noise=np.random.default_rng(5).normal(size=60))
+    table.iloc[:, :12] += np.random.default_rng(1).normal(size=(60, 1))  # one component is not enough
+    for number in range(2):
+        table[number * 10 :].to_csv(tmp_path / f"{number}.csv", index=False)
+    suite = {
+        "tables": [
+            {"name": name, "table": f"{number}.csv", "target": ["good", "noise"]}
+            for number, name in enumerate(["north", "south"])
+        ],
+        "models": {"pls": {"model": "pls"}, "short": {"model": "pls", "overrides": PLS[1:]}},
+    }
+    (tmp_path / "suite.yaml").write_text(json.dumps(suite))
+    found = hsinet.benchmark(
+        suite=tmp_path / "suite.yaml", seeds=1, overrides=["benchmark.inputs=null"], out=tmp_path / "run"
+    )
+    tested = metrics(found.folder)
+    board = pd.read_csv(found.folder / "leaderboard.csv")
+    worse = (board["vs_reference"] == "worse").sum()
+    best = min(tested["mean_ranks"].values())
+    check_opening(found, found.folder, 2, best, tested["friedman"]["p"], worse, 4)
+    assert found.answer()[-1] == "No model clearly beats a guess on north noise and south noise."
+
+
 def test_a_sweep_does_not_choose_by_the_seventh_digit(tmp_path):
     settings = ["model=kernel_ridge", "model.alpha=0.01,0.01000001", "model.gamma=0.01"]
     swept = hsinet.sweep(scanned(), "fair", overrides=settings)
     assert swept.answer()[0].startswith("It does not matter which of these 2 settings you use")
     mattered = next(section for section in swept.page().sections if section.heading == "What mattered")
     assert mattered.parts[0] == "No setting made a clear difference."
+
+
+def test_a_sweep_on_few_groups_does_not_advise_a_setting_with_twice_the_error():
+    table = scanned(rows=40).assign(family=np.arange(40) // 10)
+    table.iloc[:, :12] += np.random.default_rng(1).normal(size=(40, 1))
+    swept = hsinet.sweep(table, "good", group="family", overrides=["model=pls", "model.components=1,2"])
+    assert swept.trials["vs_best"][0] == "within noise"
+    assert swept.trials["inner_rmse"][0] > 2 * swept.trials["inner_rmse"][1]
+    assert swept.answer()[0].startswith("Of 2 settings, use model.components=2: it has the least loss, but")
 
 
 def test_a_sweep_names_its_ties_and_counts_every_folds_components(tmp_path):
@@ -175,9 +328,7 @@ def test_a_benchmark_and_a_suite(cli, tmp_path):
     flags = ["--target", "good", "--model", "kernel_ridge", "--seeds", "1", "benchmark.inputs=null"]
     printed = cli("benchmark", "t.csv", *flags, "--out", "suite").out
     first = pd.read_csv(tmp_path / "suite/ranks.csv")["model"][0]
-    assert printed.startswith(
-        f"! {first} has the least error over the targets, but is not shown to be better"
-    )
+    assert printed.startswith(f"! {first} has the least error for good, but is not shown to be better")
     page = (tmp_path / "suite/report.html").read_text("utf-8")
     assert "suite/paper" in printed and "paper/" in page
     assert {"scores.csv", "scores.tex", "ratios-figure.svg", "ratios-figure.pdf"} <= set(
