@@ -147,9 +147,10 @@ def test_the_run_folder_of_a_sweep_over_models_and_preprocessing(cli, table, tmp
     ]
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_a_sweep_killed_with_sigkill_resumes_to_the_same_files(cli, table, tmp_path, packs):
     table.to_csv("trial.csv", index=False)
-    words = ["sweep", "trial.csv", *FLAGS, *SMALL, *TPE, "model.batch_size=8,16", "sweep.halving=2"]
+    words = ["sweep", "trial.csv", *FLAGS, *SMALL, *TPE, "model.batch_size=16,32", "sweep.halving=2"]
     assert cli(*words, "--out", "whole").status == 0
     total = len(packs)
     with subprocess.Popen([sys.executable, "-m", "hsinet", *words], stderr=subprocess.DEVNULL) as process:
@@ -167,6 +168,7 @@ def test_a_sweep_killed_with_sigkill_resumes_to_the_same_files(cli, table, tmp_p
     assert not list(tmp_path.glob("runs/.journal*"))
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_an_interrupted_sweeps_fits_are_not_used_for_other_data(table, tmp_path, monkeypatch):
     given = {"group": "family", "overrides": ["model=pls", "model.components=1,3"]}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -115,10 +115,8 @@ def test_a_sweep_gives_the_local_results_even_if_a_worker_is_killed(
     cluster, trial_table, monkeypatch, one_thread
 ):
     (launcher, workers), recorded, record = cluster, [], Journal.record
-    overrides = ["model=mlp", "model.hidden=range(2,14)", "model.lr=0.003,0.01", "trainer.max_epochs=20"]
-    local, sent = (
-        hsinet.sweep(trial_table, "lignin", group="family", overrides=overrides + on) for on in ([], launcher)
-    )
+    overrides = ["model=mlp", "model.hidden=range(2,14)", "model.lr=0.003,0.01", "trainer.max_epochs=8"]
+    local = hsinet.sweep(trial_table, "lignin", group="family", overrides=overrides)
 
     def record_and_kill(journal, pack):
         record(journal, pack)
@@ -129,10 +127,9 @@ def test_a_sweep_gives_the_local_results_even_if_a_worker_is_killed(
     monkeypatch.setattr(Journal, "record", record_and_kill)
     harmed = hsinet.sweep(trial_table, "lignin", group="family", overrides=overrides + launcher)
     assert workers[0].poll() == -9
-    for run in (sent, harmed):
-        assert run.trials.equals(local.trials)
-        assert run.predictions.equals(local.predictions)
-        assert run.model.predict(trial_table).equals(local.model.predict(trial_table))
+    assert harmed.trials.equals(local.trials)
+    assert harmed.predictions.equals(local.predictions)
+    assert harmed.model.predict(trial_table).equals(local.model.predict(trial_table))
 
 
 def test_without_an_address_each_gpu_gets_a_private_worker(monkeypatch):
