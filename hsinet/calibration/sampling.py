@@ -16,12 +16,12 @@ from hsinet.breeding.terms import group_labels, has_columns, headers
 from hsinet.data.columns import (
     assay_columns,
     guessed_groups,
-    lab_names,
     lenient_numbers,
     relatives_column,
     target_values,
 )
 from hsinet.data.copies import first_rows
+from hsinet.data.names import lab_names
 from hsinet.data.samples import Rows, complete_rows, group_names, note_repeats, shared_by_scans
 from hsinet.data.spectrum_errors import find_faulty_spectra
 from hsinet.errors import InputError, some

@@ -19,7 +19,7 @@ from hsinet.calibration.external import (
 from hsinet.commands import model_of
 from hsinet.config import as_list
 from hsinet.config.compose import settings
-from hsinet.data.columns import lab_names
+from hsinet.data.names import lab_names
 from hsinet.errors import InputError, number
 from hsinet.evaluation.held_out import prediction_rows, sample_columns
 from hsinet.evaluation.suspects import suspects
