@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import ndtr
 
 import hsinet
 from hsinet.report.grades import grade_of
@@ -289,7 +290,8 @@ def test_a_sweep_does_not_choose_by_the_seventh_digit(tmp_path):
 def test_a_sweep_on_few_groups_does_not_advise_a_setting_with_twice_the_error():
     table = scanned(rows=40).assign(family=np.arange(40) // 10)
     table.iloc[:, :12] += np.random.default_rng(1).normal(size=(40, 1))
-    swept = hsinet.sweep(table, "good", group="family", overrides=["model=pls", "model.components=1,2"])
+    settings = ["model=pls", "model.components=1,2", "split.folds=4"]
+    swept = hsinet.sweep(table, "good", group="family", overrides=settings)
     assert swept.trials["vs_best"][0] == "within noise"
     assert swept.trials["inner_rmse"][0] > 2 * swept.trials["inner_rmse"][1]
     assert swept.answer()[0].startswith("Of 2 settings, use model.components=2: it has the least loss, but")
@@ -347,3 +349,24 @@ def test_an_underfitted_network_is_marked_wherever_it_is_ranked():
     suite = hsinet.benchmark(**given, overrides=idle, seeds=1)
     assert suite.summary()["conv1d"][0].endswith("†") and "†" not in suite.summary()["pls"][0]
     assert suite.leaderboard["recipe"].tolist()[1] == board.leaderboard["recipe"][1]
+
+
+def test_blup_and_select(tmp_path):
+    rng = np.random.default_rng(0)
+    plots = pd.DataFrame({"variety": np.tile([f"V{n}" for n in range(20)], 8), "block": np.arange(160) // 20})
+    plots["yield"] = 50 + np.tile(2 * rng.normal(size=20), 8) + 3 * rng.normal(size=160)
+    fitted = hsinet.blup(plots, "yield", "variety", "block", out=tmp_path / "blup")
+    components = pd.read_csv(tmp_path / "blup/components.csv").iloc[0]
+    check_opening(fitted, tmp_path / "blup", components["h2"], components["reliability"], 1)
+
+    chosen = hsinet.select(plots, "yield", "variety", "block", out=tmp_path / "select")
+    ranking = pd.read_csv(tmp_path / "select/ranking.csv")
+    kept = ranking[ranking["selected"]]
+    count = len(kept)
+    errors = (kept["index_upper"] - kept["index_lower"]) / (2 * 1.96)
+    above_average = ndtr((kept["index"] - ranking["index"].mean()) / errors).sum()
+    chances = kept["chance_top"]
+    certainty = above_average, count, chances.sum(), count, chances.min(), chances.max()
+    gain = pd.read_csv(tmp_path / "select/gain.csv").iloc[0]
+    check_opening(chosen, tmp_path / "select", count, 20, *certainty, gain["gain"], gain["percent"] / 100)
+    assert chosen.answer()[0].decision.endswith(f"varieties: {', '.join(kept['group'])}.")
