@@ -204,26 +204,30 @@ def covered(shape: list[Polygon], box: Window) -> np.ndarray:
     It gives what GDAL's rasterizer does. A call of that costs more than reading and averaging a plot.
     """
     lines, samples = _size(box)
-    centres = np.arange(box[0].start, box[0].stop)[:, None] + 0.5
+    centres = np.arange(box[0].start, box[0].stop) + 0.5
     masks = []
     for part in shape:
-        starts = np.concatenate([ring[:-1] for ring in part])
-        ends = np.concatenate([ring[1:] for ring in part])
-        line, edge = np.nonzero((starts[:, 1] <= centres) != (ends[:, 1] <= centres))
-        (x, y), (next_x, next_y) = starts[edge].T, ends[edge].T
-        crossing = np.floor(x + (centres[line, 0] - y) * (next_x - x) / (next_y - y) + 0.5)
+        x, y = np.concatenate([ring[:-1] for ring in part]).T[..., None]
+        next_x, next_y = np.concatenate([ring[1:] for ring in part]).T[..., None]
+        edge, line = np.nonzero((y <= centres) != (next_y <= centres))
+        x, y, width, height = (values.take(edge) for values in (x, y, next_x - x, next_y - y))
+        crossing = np.floor(x + (centres[line] - y) * width / height + 0.5)
         # Along the lines, each crossing of an edge leads into the shape or out of it.
-        turns = np.sort(line * samples + (crossing - box[1].start).clip(0, samples).astype(int))
-        runs = np.diff(turns, prepend=0, append=lines * samples)
+        turns = line * samples + (crossing - box[1].start).clip(0, samples).astype(int)
+        runs = np.diff(np.sort(np.concatenate([turns, [0, lines * samples]])))
         masks.append(np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(lines, samples))
         # GDAL also takes the pixels whose centres lie exactly on a level edge of the outline.
-        for (x, y), (next_x, next_y) in (
-            pairwise(part[0].tolist()) if (part[0][:, 1] % 1 == 0.5).any() else ()
-        ):
-            if y == next_y and y % 1 == 0.5 and box[0].start < y < box[0].stop:
-                left, right = sorted(max(0, math.floor(end + 0.5) - box[1].start) for end in (x, next_x))
-                masks[-1][int(y - box[0].start), left:right] = True
+        if (part[0][:, 1] % 1 == 0.5).any():
+            _add_level_edges(masks[-1], part[0], box)
     return reduce(np.logical_or, masks)
+
+
+def _add_level_edges(mask: np.ndarray, outline: np.ndarray, box: Window) -> None:
+    """Set, in the mask of a box, the pixels whose centres lie on a level edge of the (corners, 2) outline."""
+    for (x, y), (next_x, next_y) in pairwise(outline.tolist()):
+        if y == next_y and y % 1 == 0.5 and box[0].start < y < box[0].stop:
+            left, right = sorted(max(0, math.floor(end + 0.5) - box[1].start) for end in (x, next_x))
+            mask[int(y - box[0].start), left:right] = True
 
 
 def _area(shape: list[Polygon]) -> float:
@@ -469,7 +473,7 @@ class FieldPicture:
         self._step = math.ceil(max(_size(self.extent)) / _PICTURE_SIDE)
         size = [math.ceil(side / self._step) for side in _size(self.extent)]
         self._bands = np.sort(self.scan.shown_bands())
-        self._values = np.full((*size, 3), np.nan, np.float32)
+        self._values = np.full((3, *size), np.nan, np.float32).transpose(1, 2, 0)
         self._left_out = np.zeros(size, bool)
 
     def thinning(self, window: Window) -> Window:

@@ -18,7 +18,7 @@ _TRUE_COLOUR = (640.0, 550.0, 465.0)
 _CAMERA_CEILINGS = (2**12 - 1, 2**14 - 1)  # headers seldom say that 16 bits hold fewer
 _MOST_MAPPED = 400_000_000  # bytes that stay mapped between passes; a larger file is let go piece by piece
 _DENSE_BOX = 0.15  # the share of a box that a label must fill for whole columns to be faster than its pixels
-_SUMMED_LINES = 64  # so many lines are added in float32, which then loses no more than a millionth
+_SUMMED_LINES = 256  # so many lines are added in float32, which holds such a sum of 16-bit counts exactly
 Columns = slice | np.ndarray
 
 
@@ -179,9 +179,10 @@ class Scan:
     def preview(self, step: int = 1) -> np.ndarray:
         """(lines, samples, 3) uint8 to look at."""
         values = self.image(self.shown_bands(), step)
-        if self.quantity != "colour" and (finite := np.isfinite(values)).any():
-            usable = values.flat if finite.all() else values[finite]
-            white = np.quantile(usable[:: math.ceil(len(usable) / 30_000)], 0.98)
+        if self.quantity != "colour" and (finite := np.count_nonzero(np.isfinite(values))):
+            sample = values.flat[:: math.ceil(finite / 30_000)]
+            sample = sample[np.isfinite(sample)]
+            white = np.quantile(sample, 0.98) if len(sample) else 1
             values /= white if white > 0 else 1
             values = np.power(values.clip(0, 1, out=values), np.float32(0.7), out=values)
         values[np.isnan(values)] = 0

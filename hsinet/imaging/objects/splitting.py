@@ -13,6 +13,7 @@ from hsinet.formats.stored.corrections import Edit, Stroke
 from hsinet.imaging.objects.mask import LEAST_PIXELS, typical_area
 
 _OVAL = 0.975  # an object that fills so much of the ellipse of its moments has no neck
+_TRUE_OVAL = 0.993  # two objects never fill so much of it, however large they are
 _SMOOTH = 0.95  # where the usual object fills so much of it, a notch is a sign of two objects
 _LARGE = 1.3  # of the typical area: so large an object is searched for a neck in any case
 _NECK = 0.88  # a neck is at most so wide, over the narrower of the two parts that it joins
@@ -67,7 +68,7 @@ class Clumps:
         is_large = shapes.area > _LARGE * typical_area(shapes.area)
         are_smooth = len(shapes.area) > 0 and np.median(shapes.ovalness) > _SMOOTH
         self._parts = {}  # by the piece's index: a label image of its box
-        for index in np.flatnonzero(is_bent | is_large):
+        for index in np.flatnonzero(is_bent | (is_large & (shapes.ovalness < _TRUE_OVAL))):
             piece = labels[self._boxes[index]] == index + 1
             # The pixel grid alone makes dips of up to a pixel. Less will do where size and shape agree.
             parts = _parts_between_necks(piece, dip=0.4 if is_bent[index] and is_large[index] else 1)
