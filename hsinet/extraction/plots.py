@@ -116,6 +116,7 @@ class Plots:
 
 def _in_pixels(polygons: Polygons, place: Place, file: Path, scan: Scan) -> list[list[Polygon]]:
     """The polygons with (sample, line) for their corners."""
+    import rasterio
     from rasterio.warp import transform
 
     if polygons.crs is None and place.crs is not None:
@@ -131,7 +132,8 @@ def _in_pixels(polygons: Polygons, place: Place, file: Path, scan: Scan) -> list
         )
     elif polygons.crs != place.crs:
         try:
-            x, y = np.array(transform(polygons.crs, place.crs, x, y))
+            with rasterio.Env():  # without it, GDAL prints its errors too
+                x, y = np.array(transform(polygons.crs, place.crs, x, y))
         except Exception as error:  # rasterio's kinds for this are private
             raise InputError(
                 f"The plots of {file} cannot be moved from {_name(polygons.crs)} to {_name(place.crs)}, the system "
@@ -424,12 +426,22 @@ def _by_band(scan: Scan) -> Scan:
 
 
 def _with_data(scan: Scan, inside: np.ndarray) -> np.ndarray:
-    """Those of the pixels ``inside`` that have a band which is neither missing nor 0, a mosaic's padding."""
+    """Those of the pixels ``inside`` that have a band which is neither missing nor a mosaic's padding.
+
+    Padding has one value in every band. That is 0 or, where there are enough bands to tell, white or negative.
+    """
+    stored = scan.stored()
+    first = stored[..., scan.bands_in_file[0]]
+    if len(scan.bands_in_file) < 3:
+        may_be_padding = first == 0
+    else:
+        may_be_padding = (first <= 0) | (first == (255 if stored.itemsize == 1 else 65535))
     blank = inside
     for band in scan.bands_in_file:
-        values = scan.stored()[..., band]
+        values = stored[..., band]
+        is_padding = may_be_padding & (values == first) if may_be_padding.any() else may_be_padding
         missing = missing_values(values, scan.ignore)
-        blank = blank & (values == 0 if missing is None else missing | (values == 0))
+        blank = blank & (is_padding if missing is None else missing | is_padding)
         if not blank.any():
             return inside
     return inside & ~blank

@@ -1,17 +1,19 @@
 """The polygons of plots, from GeoJSON, a shapefile or a GeoPackage.
 
-GeoJSON is read as plain JSON, and pyogrio is given only files that start as a shapefile or a GeoPackage does. So no
-file can send GDAL to another path or address.
+No file may send GDAL to another path or address. So GeoJSON is read as plain JSON, and pyogrio, which takes no
+driver's name, is given only files that start as a shapefile or a GeoPackage does and that link to no other file.
 """
 
 import json
 import re
 import shutil
+import sqlite3
 import struct
 import tempfile
 import warnings
 import zipfile
 from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from hsinet.errors import InputError, some
+from hsinet.formats.cubes.gdal import checked_crs, refuse_linked_system
 from hsinet.formats.text import decode
 
 MOST_PLOTS = 60_000
@@ -58,7 +61,8 @@ def read_polygons(file: Path, id_field: str | None = None, layer: str | None = N
             f"{file} holds over {MOST_BYTES // 2**20} MiB. Save the plots alone, as their own file."
         )
     try:
-        with rasterio.Env():  # without it, GDAL prints its errors too
+        # GDAL would print its errors too, and pyogrio warns of what it drops, such as heights.
+        with rasterio.Env(), warnings.catch_warnings(action="ignore"):
             read = _read(file, layer)
     except (InputError, PermissionError):
         raise
@@ -114,6 +118,8 @@ def _geojson(file: Path) -> Polygons:
     from rasterio.crs import CRS
 
     content = json.loads(decode(file.read_bytes(), str(file)))
+    if isinstance(content, list):
+        content = {"features": content}
     features = content.get("features", [content])
     shapes = [_geojson_polygons(feature.get("geometry", feature)) for feature in features]
     facts = []
@@ -123,10 +129,11 @@ def _geojson(file: Path) -> Polygons:
             fields["id"] = _plain(feature["id"])
         facts.append(fields)
     if stated := content.get("crs"):
-        name = str(stated.get("properties", {}).get("name"))
-        if code := re.search(r"(?i)(EPSG|ESRI)\W.*?([0-9]+)$", name):
+        name = json.dumps(stated)
+        # The first code counts: a second one is that of the heights.
+        if code := re.search(r"(?i)(EPSG|ESRI)\W.*?([0-9]{4,6})", name):
             return Polygons(shapes, facts, CRS.from_authority(code[1].upper(), code[2]))
-        if not name.endswith("CRS84"):
+        if "CRS84" not in name:
             return Polygons(shapes, facts, None)
     # The standard says degrees, but programs also write other coordinates and name no system.
     are_degrees = all((np.abs(part[0]) <= [360, 90]).all() for shape in shapes for part in shape)
@@ -157,7 +164,9 @@ def _shapefile(copy: Path, file: Path) -> Polygons:
     for suffix in (".shx", ".dbf"):
         if not copy.with_suffix(suffix).exists():
             raise InputError(f"{file} lacks its {suffix} file. A shapefile needs all the files of its name.")
-    return _layer(str(copy.with_suffix(".shp")), None)
+    if copy.with_suffix(".prj").exists():
+        refuse_linked_system(copy.with_suffix(".prj").read_text("latin-1"), file)
+    return _layer(str(copy.with_suffix(".shp")), None, file)
 
 
 def _unpack_shapefile(file: Path, layer: str | None, copy: Path) -> None:
@@ -181,9 +190,27 @@ def _geopackage(copy: Path, layer: str | None, file: Path) -> Polygons:
         start = handle.read(72)
     if not start.startswith(b"SQLite format 3\0") or start[68:70] != b"GP":
         raise ValueError("it does not start as a GeoPackage does")
+    _refuse_links(copy, file)
     layers = pyogrio.list_layers(copy)
     names = [name for name, kind in layers if kind and not re.search("Point|Line", kind)]
-    return _layer(str(copy), _chosen_layer(names, layer, file))
+    return _layer(str(copy), _chosen_layer(names, layer, file), file)
+
+
+def _refuse_links(copy: Path, file: Path) -> None:
+    """Refuse a GeoPackage that names another file. GDAL's virtual tables do, and plain SQLite lacks their kinds."""
+    with closing(sqlite3.connect(copy)) as database:
+        tables = database.execute("SELECT name FROM sqlite_master WHERE CAST(type AS TEXT) LIKE 'table'")
+        for (name,) in tables.fetchall():
+            try:
+                database.execute("SELECT * FROM pragma_table_info(?)", [name])
+            except sqlite3.OperationalError as error:
+                if str(error) != "no such module: rtree":  # the spatial index
+                    raise InputError(
+                        f"{file} has a table {name!r} that links to another file. Export the plots alone."
+                    ) from error
+        for system in database.execute("SELECT * FROM gpkg_spatial_ref_sys"):
+            for cell in system:
+                refuse_linked_system(str(cell), file)
 
 
 def _chosen_layer(names: list[str], layer: str | None, file: Path) -> str:
@@ -196,15 +223,14 @@ def _chosen_layer(names: list[str], layer: str | None, file: Path) -> str:
     return str(layer)
 
 
-def _layer(source: str, layer: str | None) -> Polygons:
+def _layer(source: str, layer: str | None, file: Path) -> Polygons:
     import pyogrio.raw
     from rasterio.crs import CRS
 
-    with warnings.catch_warnings(action="ignore"):  # of heights and measures that are dropped
-        about, numbers, geometries, columns = pyogrio.raw.read(
-            source, layer=layer, force_2d=True, return_fids=True, datetime_as_string=True
-        )
-        key = pyogrio.read_info(source, layer=layer)["fid_column"] if layer else ""
+    about, numbers, geometries, columns = pyogrio.raw.read(
+        source, layer=layer, force_2d=True, return_fids=True, datetime_as_string=True
+    )
+    key = pyogrio.read_info(source, layer=layer)["fid_column"] if layer else ""
     cells = dict(zip(about["fields"], columns, strict=True))
     if key and key.lower() != "fid":  # a GeoPackage's key, which has a name of the user's
         cells[key] = numbers
@@ -214,8 +240,7 @@ def _layer(source: str, layer: str | None) -> Polygons:
         return Polygons(shapes, facts, None)
     code = re.fullmatch("([A-Z]+):([0-9]+)", stated)
     crs = CRS.from_authority(*code.groups()) if code else CRS.from_wkt(stated)
-    is_known = (crs.is_projected or crs.is_geographic) and "Undefined" not in stated
-    return Polygons(shapes, facts, crs if is_known else None)
+    return Polygons(shapes, facts, None if "Undefined" in stated else checked_crs(crs, file))
 
 
 def _wkb_polygons(wkb: bytes, start: int) -> tuple[list[Polygon], int]:

@@ -1,6 +1,8 @@
 import json
+import sqlite3
 import struct
 import zipfile
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -15,6 +17,7 @@ from hsinet.errors import InputError
 from hsinet.extraction.plots import covered
 from hsinet.formats.cubes import cube
 from hsinet.formats.cubes.files import convert, open_cube
+from hsinet.formats.polygons import read_polygons
 from hsinet.formats.tables import read_table
 
 UTM = "EPSG:32633"
@@ -200,6 +203,57 @@ def test_a_colour_mosaic_with_a_transparent_border(tmp_path):
     assert table["cover"].tolist() == pytest.approx(
         [np.mean(masked(file, plot)[:, 0] == 60) for plot in ON], 1e-5
     )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "padding"), [("f4", 1, -1), ("u1", 255, 255), ("u2", 10_000, 65535)]
+)
+def test_padding_that_is_not_declared_is_no_soil(tmp_path, dtype, scale, padding):
+    values = (FIELD * scale).astype(dtype)
+    values[:20] = padding
+    plots = polygons(tmp_path / "a.geojson")
+    declared = hsinet.extract(mosaic(tmp_path / "a.tif", values, nodata=padding), plots=plots).table
+    table = hsinet.extract(mosaic(tmp_path / "a.tif", values), plots=plots).table
+    assert table["imaged_share"][0] < 0.6
+    pd.testing.assert_frame_equal(table, declared)
+
+
+@pytest.mark.parametrize(
+    "system",
+    [
+        {"type": "EPSG", "properties": {"code": 32633}},
+        {"properties": {"name": "urn:ogc:def:crs,crs:EPSG::32633,crs:EPSG::5773"}},
+        {"properties": {"name": "http://www.opengis.net/def/crs/EPSG/0/32633"}},
+        {"properties": {"name": "urn:ogc:def:crs:EPSG:6.18.3:32633"}},
+    ],
+)
+def test_geojson_names_its_system_in_many_ways(tmp_path, system):
+    (file := tmp_path / "a.geojson").write_text(json.dumps({"crs": system, **geometry("007")}))
+    assert read_polygons(file).crs == UTM
+
+
+def test_no_file_sends_gdal_to_another(tmp_path):
+    file = mosaic(tmp_path / "a.tif")
+    linked = polygons(tmp_path / "a.gpkg")
+    with closing(sqlite3.connect(linked)) as database:
+        database.executescript(
+            "PRAGMA writable_schema = 1; INSERT INTO sqlite_master VALUES "
+            "('table', 't', 't', 0, 'CREATE VIRTUAL TABLE t /* USING rtree */ USING VirtualShape(b, UTF-8, 0)')"
+        )
+    with pytest.raises(InputError, match="'t' that links to another file"):
+        hsinet.extract(file, plots=linked)
+
+    plots = polygons(tmp_path / "b.shp")
+    system = (
+        f'GEOGCS["a",DATUM["b",SPHEROID["c",6378137,298.3],EXTENSION["PROJ4_GRIDS","{file}"]],'
+        'PRIMEM["Greenwich",0],UNIT["degree",0.0174532925199433]]'
+    )
+    (tmp_path / "b.prj").write_text(system)
+    with pytest.raises(InputError, match=r"b\.shp names another file"):
+        hsinet.extract(file, plots=plots)
+    (tmp_path / "a.tif.aux.xml").write_text(f"<PAMDataset><SRS>{system}</SRS></PAMDataset>")
+    with pytest.raises(InputError, match=r"aux\.xml names another file"):
+        hsinet.extract(file, plots=polygons(tmp_path / "a.geojson"))
 
 
 def test_ids_come_from_the_named_fields_and_other_fields_hide_no_column(tmp_path):

@@ -2,10 +2,12 @@
 
 import io
 import struct
+import zipfile
 from contextlib import suppress
 from functools import partial
 
 import numpy as np
+import pyogrio.raw
 import tifffile
 from scipy.io import savemat
 
@@ -145,6 +147,36 @@ def mats():
     ]
 
 
+def layer(file):
+    """The bytes of a shapefile or a GeoPackage with two plots, which is written with all its parts."""
+    shape = struct.pack("<BIII8d", 1, 3, 1, 4, 0, 0, 1, 0, 1, 1, 0, 0)
+    columns = [np.array(["a", "b"], object), np.array([1.5, 2])]
+    options = {"geometry_type": "Polygon", "crs": "EPSG:32633"}
+    pyogrio.raw.write(str(file), np.array([shape] * 2, object), columns, ["id", "rep"], **options)
+    return file.read_bytes()
+
+
+def zipped(files):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for file in files:
+            archive.writestr(zipfile.ZipInfo(file.name), file.read_bytes())
+    return content.getvalue()
+
+
+def shapefile_targets(folder):
+    """A target for each part of a shapefile, beside sound copies of the others, and one for their zip."""
+    found = {}
+    for part in ("shp", "shx", "dbf", "prj"):
+        layer(folder / f"{part}.shp")
+        name = f"{part}.{part}"
+        found[part] = (
+            lambda path: read_polygons(path.with_suffix(".shp")),
+            name,
+            [(folder / name).read_bytes()],
+        )
+    return found | {"zip": (read_polygons, "a.zip", [zipped(sorted(folder.glob("shp.*")))])}
+
+
 def scan(path, white=None):
     with np.errstate(all="ignore"):
         for _ in open_scan(path, white).pieces():
@@ -200,6 +232,8 @@ def targets(folder):
         "tiff": (scan, "a.tif", tiffs()),
         "labels": (read_labels, "labels.tif", tiffs()[-1:]),
         "polygons": (read_polygons, "a.geojson", [GEOJSON.encode()]),
+        "geopackage": (read_polygons, "a.gpkg", [layer(folder / "a.gpkg")]),
+        **shapefile_targets(folder),
         "exposure": (lambda path: scan(path, folder / "white.hdr"), "exposed.hdr", [EXPOSED.encode()]),
         "envi": (read_header, "a.hdr", [ENVI.encode()]),
         "psi": (read_header, "a.hdr", [PSI.encode()]),

@@ -4,6 +4,7 @@ Some formats, and some files that lie beside a picture, can send GDAL to other p
 opened with one named driver, and GDAL looks beside it only to read metadata.
 """
 
+import html
 import logging
 import re
 import tempfile
@@ -22,6 +23,7 @@ from hsinet.formats.cubes.envi import PLACE_FIELDS, parse_envi, write_envi
 
 _FORMATS = {"GTiff": "a TIFF picture", "PNG": "a picture", "ENVI": "an ENVI cube"}
 _DAMAGE = re.compile(r"(?i)IO error|can ?not read|failed to read|seek error")
+_GRID_WITH_PATH = re.compile(r"(?is)(PARAMETERFILE|PROJ4_GRIDS|(grids?|init|file|model)\s*=).*[/\\]")
 
 
 @contextmanager
@@ -36,6 +38,10 @@ def opened(file: Path, driver: str = "GTiff", *, metadata: bool = False, page: i
     import rasterio
 
     warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
+    beside = file.with_name(f"{file.name}.aux.xml")
+    if metadata and beside.is_file():
+        for system in re.findall(r"(?i)<SRS\b[^<]*", beside.read_text("latin-1")):
+            refuse_linked_system(html.unescape(system), beside)
     name = f"GTIFF_DIR:off:{page}:{file.absolute()}" if page else file.absolute()
     options = {"GEOREF_SOURCES": "NONE"} if driver == "GTiff" and not metadata else {}
     with (
@@ -76,25 +82,41 @@ def refusing_damage(file: Path, logger_name: str, kind: str) -> Iterator[None]:
         logger.removeFilter(is_of_another_thread)
 
 
-def dataset_place(dataset: Any) -> Place | None:
-    """The georeference of a rasterio dataset, if it has one."""
+def refuse_linked_system(definition: str, file: Path) -> None:
+    """Refuse the text of a coordinate system that gives the path of a correction grid, which PROJ would open."""
+    if _GRID_WITH_PATH.search(definition):
+        raise InputError(
+            f"The coordinate system of {file} names another file. Export it again in a system with an EPSG code."
+        )
+
+
+def checked_crs(crs: Any, file: Path) -> Any:
+    """A file's coordinate system, or None if it is no system of the earth."""
+    if not (crs and (crs.is_projected or crs.is_geographic)):
+        return None
+    refuse_linked_system(crs.to_wkt(version="WKT2_2019"), file)
+    return crs
+
+
+def dataset_place(dataset: Any, file: Path) -> Place | None:
+    """The georeference of a rasterio dataset, if it has one. ``file`` is named in errors."""
     transform = dataset.transform
     if transform.is_degenerate or (transform.is_identity and not dataset.crs):
         return None
-    is_on_earth = dataset.crs and (dataset.crs.is_projected or dataset.crs.is_geographic)
-    return Place(transform, dataset.crs if is_on_earth else None)
+    return Place(transform, checked_crs(dataset.crs, file))
 
 
 def place_of(header: Header) -> Place | None:
     """Where a cube lies: by a GeoTIFF's tags, or else by ENVI's ``map info``."""
     if header.place or "map info" not in header.fields:
         return header.place
+    refuse_linked_system(str(header.fields.get("coordinate system string", "")), header.file)
     # GDAL is given a tidy header of one pixel, since it reads fewer makers' headers than we do.
     with tempfile.TemporaryDirectory() as folder:
         pixel = Path(folder, "pixel.hdr")
         write_envi(pixel, np.zeros((1, 1, 1), np.float32), np.ones(1), envi_place_fields(header))
         with opened(pixel.with_suffix(".img"), "ENVI", metadata=True) as dataset:
-            return dataset_place(dataset)
+            return dataset_place(dataset, header.file)
 
 
 def envi_place_fields(header: Header) -> dict[str, Any]:

@@ -148,7 +148,7 @@ def _describe(file: Path, changed: object) -> _Tiff:
         if dataset.count > MOST_BANDS or not re.match("u?int|float", dataset.dtypes[0]):
             raise InputError(f"{file} must hold whole or real numbers, in at most {MOST_BANDS:,} bands.")
         colours = [colour.name for colour in dataset.colorinterp]
-        place = dataset_place(dataset)
+        place = dataset_place(dataset, file)
         nodata = dataset.nodata
         alpha = _alpha_bands(dataset, colours, is_photograph=place is None and dataset.dtypes[0] == "uint8")
         kept = [band for band in dataset.indexes if band not in alpha]
