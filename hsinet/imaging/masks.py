@@ -15,13 +15,14 @@ from hsinet.formats.cubes.tiff import TIFF_SUFFIXES, is_plain_picture
 from hsinet.formats.numbers import missing_values
 from hsinet.formats.pictures import open_picture
 from hsinet.formats.stored.corrections import Corrections
-from hsinet.imaging.paint import colour_names, colour_numbers, hardened
+from hsinet.imaging.paint import colour_names, colour_numbers, harden
 from hsinet.imaging.regions import Region, Segmentation
 from hsinet.imaging.scan import Scan
 
 MOST_LABELS = 10_000
-_WHITE = 0xFFFFFF
+_LEAST_WHITE = 240  # in red, green and blue
 _GREY = 0x010101  # times a level from 0 to 255
+_BLACK_PAINT = 0x010101  # stands for black where that is a paint, since 0 is the background
 _MOST_PAINTED_COLOURS = 256  # a picture with more, of which most pixels are unlike the next, is a photograph
 
 
@@ -156,11 +157,11 @@ def read_labels(file: Path) -> Labels:
     if picture.mode not in ("L", "P") and len(picture.getbands()) == 1:
         return Labels(_whole_numbers(np.asarray(picture), file))
     colours = np.asarray(picture.convert("RGBA"))
-    painted = _painted_labels(colours[..., :3] * (colours[..., 3:] >= 128), file)
-    is_indexed = (
-        picture.mode == "P" and not painted.notes
-    )  # its numbers are the labels, and its colours a display
-    return Labels(np.asarray(picture) * (colours[..., 3] >= 128)) if is_indexed else painted
+    is_painted = colours[..., 3] > colours[..., 3].max() // 2  # a brush may be translucent
+    painted = _painted_labels(colours[..., :3] * is_painted[..., None], file, is_painted)
+    if picture.mode == "P" and not painted.notes:  # its numbers are the labels, and its colours a display
+        return Labels(np.asarray(picture) * is_painted)
+    return painted
 
 
 def _cube_labels(cube: Cube, file: Path) -> Labels:
@@ -176,27 +177,42 @@ def _cube_labels(cube: Cube, file: Path) -> Labels:
     return labels
 
 
-def _painted_labels(colours: np.ndarray, file: Path) -> Labels:
-    """The labels of (lines, samples, 3) colours. In a grey picture they are its levels."""
+def _painted_labels(colours: np.ndarray, file: Path, is_opaque: np.ndarray | bool = True) -> Labels:
+    """The labels of (lines, samples, 3) colours, which are 0 where not ``is_opaque``. Those of greys are levels.
+
+    The background is the page, which is black, white or transparent. On the last two, black is a paint too.
+    """
     numbers = colour_numbers(colours)
-    is_grey = not (numbers % _GREY).any()
-    # A paint program starts with a white page.
-    is_on_white = not is_grey and (numbers == _WHITE).sum() > (numbers == 0).sum()
     is_busy = np.mean(numbers[:, 1:] != numbers[:, :-1]) > 0.5 if numbers.shape[1] > 1 else False
     if is_busy and len(np.unique(numbers)) > max(_MOST_PAINTED_COLOURS, 0.02 * numbers.size):
         raise InputError(
             f"{file} has so many colours that it looks like a photograph. Paint the labels on a layer of their "
             "own, and save that layer alone."
         )
+    is_black = (numbers == 0) & is_opaque
+    is_on_layer = 2 * is_black.sum() < np.sum(numbers == 0)
+    if is_on_layer and not numbers.any():
+        return Labels(is_black * np.uint8(255))
+    is_grey = not (numbers % _GREY).any()
+    page = 0 if is_grey else _page_colour(colours, numbers)
     notes = []
-    if (hard := hardened(colours, _WHITE if is_on_white else 0)) is not None:
+    if (hard := harden(colours, page)) is not None:
         numbers = hard
         notes.append("The mask has soft edges. Each mixed pixel goes to the nearest of its main colours.")
-    if is_on_white:
-        numbers = np.where(numbers == _WHITE, 0, numbers)
     if is_grey:
         return Labels((numbers // _GREY).astype(np.uint8), notes=notes)
+    if page:
+        is_black = (numbers == 0) & is_opaque
+        numbers[numbers == page] = 0
+    if page or is_on_layer:
+        numbers[is_black] = _BLACK_PAINT
     return Labels(numbers, are_colours=True, notes=notes)
+
+
+def _page_colour(colours: np.ndarray, numbers: np.ndarray) -> int:
+    """The white of a painting's page as 0xRRGGBB, or 0 if more of it is black or transparent."""
+    whites = numbers[np.minimum.reduce(np.moveaxis(colours, 2, 0).copy()) >= _LEAST_WHITE]
+    return int(np.quantile(whites, 0.5, method="lower")) if len(whites) > np.sum(numbers == 0) else 0
 
 
 def _whole_numbers(values: np.ndarray, file: Path) -> np.ndarray:

@@ -10,6 +10,7 @@ from collections import Counter
 import numpy as np
 
 _SAME_PAINT = 32  # of 255: colours of a soft painting that are closer than this are one
+_SLOPE = 8  # of 255: a colour between neighbours that differ by more is a mixture, even if it equals a paint
 _LEAST_SOLID = 0.25  # the share of a colour's pixels that have it on all sides, if it was chosen
 _MOST_PAINTS = 24  # that are found from thin strokes
 _HUES = {
@@ -43,6 +44,8 @@ def colour_names(numbers: list[int]) -> list[str]:
 
 def _colour_name(number: int) -> str:
     hue, saturation, value = colorsys.rgb_to_hsv(*(channel / 255 for channel in number.to_bytes(3)))
+    if value < 0.1:
+        return "black"
     if saturation < 0.15:
         return "white" if value > 0.85 else "grey"
     name = next((name for end, name in _HUES.items() if 360 * hue < end), "red")
@@ -53,8 +56,8 @@ def _colour_name(number: int) -> str:
     return "purple" if name == "magenta" and value < 0.75 else name
 
 
-def hardened(colours: np.ndarray, background: int) -> np.ndarray | None:
-    """(lines, samples) the paint 0xRRGGBB of each pixel of a soft (lines, samples, 3) painting; None if it is hard.
+def harden(colours: np.ndarray, background: int) -> np.ndarray | None:
+    """The (lines, samples) paint 0xRRGGBB of each pixel of a soft (lines, samples, 3) painting; None if it is hard.
 
     A mixed pixel gets the nearest paint if it touches an area of it, and else the ``background`` colour.
     """
@@ -63,7 +66,8 @@ def hardened(colours: np.ndarray, background: int) -> np.ndarray | None:
     if len(palette) < 3 or colours.max() < 2 * _SAME_PAINT:  # low numbers are labels, and no brush strokes
         return None
     entries = np.searchsorted(palette, numbers)
-    is_mixture = 2 * np.bincount(entries[_lies_between(colours, numbers)], minlength=len(palette)) >= counts
+    slopes = _slopes(colours, numbers)
+    is_mixture = 2 * np.bincount(entries[slopes >= 0], minlength=len(palette)) >= counts
     if 4 * is_mixture.sum() < len(palette):
         return None
     from scipy import ndimage
@@ -72,9 +76,9 @@ def hardened(colours: np.ndarray, background: int) -> np.ndarray | None:
     is_solid = np.bincount(entries[is_inner], minlength=len(palette)) >= _LEAST_SOLID * counts
     commonest = np.argsort(-counts, kind="stable")
     paints = _paints([background, *palette[commonest[is_solid[commonest]]]], palette[commonest[:5000]])
-    distances = np.linalg.norm(_channels(palette)[:, None] - _channels(paints), axis=2)
+    distances = _distances(palette, paints)
     nearest = distances.argmin(axis=1)[entries]
-    is_pure = (distances.min(axis=1) < 2 * _SAME_PAINT)[entries]
+    is_pure = (distances.min(axis=1) < 2 * _SAME_PAINT)[entries] & (slopes <= _SLOPE)
     hard = np.full_like(numbers, background)
     for number, paint in enumerate(paints[1:], 1):
         under = nearest == number
@@ -82,18 +86,19 @@ def hardened(colours: np.ndarray, background: int) -> np.ndarray | None:
     return hard
 
 
-def _lies_between(colours: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """(lines, samples) which pixels have a colour between those on their two sides, across or down."""
-    between = np.zeros(numbers.shape, bool)
+def _slopes(colours: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """(lines, samples) how much a pixel's two neighbours differ, across or down; −1 unless it lies between them."""
+    slopes = np.full(numbers.shape, -1, np.int16)
     for step_down, step_across in ((0, 1), (1, 0)):
         line = numbers.T if step_down else numbers
         found = np.nonzero((line[:, 1:-1] != line[:, :-2]) & (line[:, 1:-1] != line[:, 2:]))
         down, across = (found[1] + 1, found[0]) if step_down else (found[0], found[1] + 1)
         here = colours[down, across].astype(int)
-        before = colours[down - step_down, across - step_across]
-        after = colours[down + step_down, across + step_across]
-        between[down, across] |= ((before - here) * (here - after) >= 0).all(axis=1)
-    return between
+        before = colours[down - step_down, across - step_across] - here
+        after = colours[down + step_down, across + step_across] - here
+        slope = np.where((before * after <= 0).all(axis=1), np.abs(after - before).max(axis=1), -1)
+        slopes[down, across] = np.maximum(slopes[down, across], slope)
+    return slopes
 
 
 def _paints(solid: list[int], palette: np.ndarray) -> np.ndarray:
@@ -108,11 +113,18 @@ def _paints(solid: list[int], palette: np.ndarray) -> np.ndarray:
         # The last row makes the shares of a mixture add up to 1.
         mixing = np.vstack([_channels(paints).T, np.full(len(paints), 1e4)])
         misfits = np.array([nnls(mixing, np.append(colour, 1e4))[1] for colour in _channels(palette)])
+        # Resizing overshoots a paint a little beside its edges.
+        misfits[_distances(palette, paints).min(axis=1) < 2 * _SAME_PAINT] = 0
         if misfits.max() <= _SAME_PAINT:
             break
         paints.append(palette[misfits.argmax()])
         palette = palette[misfits > _SAME_PAINT]
     return np.array(paints)
+
+
+def _distances(palette: np.ndarray, paints: np.ndarray | list[int]) -> np.ndarray:
+    """(colours, paints) distances in red, green and blue."""
+    return np.linalg.norm(_channels(palette)[:, None] - _channels(paints), axis=2)
 
 
 def _channels(numbers: np.ndarray | list[int]) -> np.ndarray:

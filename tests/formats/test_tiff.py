@@ -297,3 +297,23 @@ def test_gdals_mask_hides_pixels(tmp_path, inside):
         geotiff(tmp_path / "a.tif", VALUES, tags=lambda out: out.write_mask(shown), compress="lzw")
     expected = np.where(shown[..., None], VALUES, np.nan)
     np.testing.assert_array_equal(open_scan(tmp_path / "a.tif").image(range(5)), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "nm"),
+    [
+        ({"metadata": {"axes": "CYX", "wavelengths": [500, 600, 700]}}, [500, 600, 700]),
+        (
+            {"ome": True, "metadata": {"axes": "CYX", "Channel": {"Name": ["500 nm", "Red", "NIR"]}}},
+            [500, 668, 842],
+        ),
+    ],
+)
+def test_a_stacks_description_gives_its_wavelengths(tmp_path, options, nm):
+    tifffile.imwrite(tmp_path / "a.tif", np.ones((3, 5, 6), np.float32), photometric="minisblack", **options)
+    assert open_cube(tmp_path / "a.tif").header.wavelengths.tolist() == nm
+
+
+def test_three_bands_of_an_array_are_no_colours(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.ones((5, 6, 3), np.float32), photometric="rgb")
+    assert open_cube(tmp_path / "a.tif").header.wavelengths.tolist() == [1, 2, 3]

@@ -103,3 +103,37 @@ def test_a_mask_is_placed_by_its_georeference_and_its_no_data_is_no_label(tmp_pa
     assert (found.labels == np.repeat([0, 1, 2, 0], 10)).all()
     with pytest.raises(InputError, match="no label of"):
         Mask(geotiff(mask, values, crs="EPSG:32632", nodata=nodata))(open_scan(mosaic), Corrections())
+
+
+@pytest.mark.parametrize(
+    ("page", "paints", "blur", "areas"),
+    [
+        ((0, 0, 0, 0), [(*RED, 90), (*GREEN, 90)], 0, {"red": 900, "green": 900}),
+        ((0, 0, 0, 0), [RED, "black"], 0, {"red": 900, "black": 900}),
+        ("white", [RED, "black"], 1, {"red": 900, "black": 900}),
+        ((250, 250, 246), [RED, GREEN], 0, {"red": 900, "green": 900}),
+        ("black", [(128,) * 3, "white"], 1.5, {128: 900, 255: 800}),
+        ("white", [RED, GREEN, "blue"], "resized", {"red": 900, "green": 900, "blue": 900}),
+    ],
+    ids=[
+        "translucent",
+        "black on a layer",
+        "black on white",
+        "off-white",
+        "a blur passes a paint",
+        "overshoot",
+    ],
+)
+def test_paints_are_told_from_their_page_and_from_their_edges(tmp_path, page, paints, blur, areas):
+    scale = 3 if blur == "resized" else 1
+    picture = Image.new("RGBA", (150 * scale, 50 * scale), page)
+    for number, paint in enumerate(paints):
+        corner = np.array([27 + 45 * number, 25]) * scale
+        ImageDraw.Draw(picture).circle(corner.tolist(), 16.5 if scale == 1 else 51, paint)
+    if blur:
+        picture = picture.resize((150, 50), Image.LANCZOS)
+        picture = picture.filter(ImageFilter.GaussianBlur(blur if scale == 1 else 0))
+    picture.save(tmp_path / "mask.png")
+    found = Mask(tmp_path / "mask.png")(Scan.of(np.ones((50, 150, 1)), [500]), Corrections())
+    counted = {region.facts["label"]: np.sum(found.labels == region.tissues[""]) for region in found.regions}
+    assert counted == pytest.approx(areas, rel=0.05)

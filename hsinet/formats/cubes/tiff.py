@@ -4,6 +4,7 @@ GDAL sees the pages of a TIFF as separate pictures. For a stack with one band on
 and their names.
 """
 
+import html
 import itertools
 import json
 import math
@@ -86,19 +87,19 @@ class _Tiff:
 def is_tiff_cube(file: Path) -> bool:
     """Whether a file is a TIFF that holds something else than one grey or colour picture."""
     try:
-        return file.suffix.lower() in TIFF_SUFFIXES and not _described(file).is_picture
+        return file.suffix.lower() in TIFF_SUFFIXES and not _read_tiff(file).is_picture
     except (InputError, OSError):  # said when it is read
         return False
 
 
 def is_plain_picture(file: Path) -> bool:
     """Whether Pillow loses nothing of a TIFF picture: no bits, no pixels without data and no georeference."""
-    return _described(file).is_plain
+    return _read_tiff(file).is_plain
 
 
 def open_tiff(file: Path, stated: Fields | None = None) -> Cube:
     """The file as a cube. ``stated`` are the fields of an ENVI header beside it, which count before its tags."""
-    tiff = _described(file)
+    tiff = _read_tiff(file)
     bands = tiff.stack.count if tiff.stack else len(tiff.colours)
     keeps_type = not tiff.has_holes and tiff.dtype.name != "int8"
     start = tiff.start if keeps_type else None
@@ -124,7 +125,7 @@ def open_tiff(file: Path, stated: Fields | None = None) -> Cube:
             "Save it in tiles, or without compression."
         )
     header = replace(header, block=tiff.block)
-    unpacked = cache(partial(_unpacked, tiff, header))
+    unpacked = cache(partial(_unpack, tiff, header))
     read_window = None if tiff.stack else partial(_read_window, tiff, dtype)
     return PackedCube(header, file, lambda: header.mapped(unpacked()), read_window)
 
@@ -137,13 +138,15 @@ def files_beside_tiff(file: Path) -> list[Path]:
     return list(filter(Path.exists, map(file.with_name, names)))
 
 
-def _described(file: Path) -> _Tiff:
+def _read_tiff(file: Path) -> _Tiff:
     states = (part.stat() for part in [file, *files_beside_tiff(file)])
-    return _describe(file, tuple((state.st_mtime_ns, state.st_ctime_ns, state.st_size) for state in states))
+    return _read_tiff_once(
+        file, tuple((state.st_mtime_ns, state.st_ctime_ns, state.st_size) for state in states)
+    )
 
 
 @lru_cache(maxsize=4096)
-def _describe(file: Path, changed: object) -> _Tiff:
+def _read_tiff_once(file: Path, changed: object) -> _Tiff:
     with opened(file, metadata=True) as dataset:
         if dataset.count > MOST_BANDS or not re.match("u?int|float", dataset.dtypes[0]):
             raise InputError(f"{file} must hold whole or real numbers, in at most {MOST_BANDS:,} bands.")
@@ -152,7 +155,8 @@ def _describe(file: Path, changed: object) -> _Tiff:
         nodata = dataset.nodata
         alpha = _alpha_bands(dataset, colours, is_photograph=place is None and dataset.dtypes[0] == "uint8")
         kept = [band for band in dataset.indexes if band not in alpha]
-        fields = _band_fields(dataset, kept)
+        stack = _read_stack(file) if dataset.count == 1 or dataset.subdatasets else None
+        fields = _band_fields(dataset, kept, stack)
     with file.open("rb") as handle:
         byte_order = ">" if handle.read(2) == b"MM" else "<"
     with opened(file) as dataset:
@@ -160,7 +164,6 @@ def _describe(file: Path, changed: object) -> _Tiff:
         bits = int(dataset.tags(1, "IMAGE_STRUCTURE").get("NBITS", 8 * dtype.itemsize))
         is_inverted = "MINISWHITE" in dataset.tags(ns="IMAGE_STRUCTURE")
         is_bip = dataset.count > 1 and dataset.interleaving.name == "pixel"
-        stack = _stack(file) if dataset.count == 1 or dataset.subdatasets else None
         has_mask = [flag.name for flag in dataset.mask_flag_enums[0]] == ["per_dataset"]
         mask_file = file.with_name(f"{file.name}.msk")
         has_mask_file = mask_file.is_file() and not has_mask
@@ -170,8 +173,6 @@ def _describe(file: Path, changed: object) -> _Tiff:
         # tifffile stores an array of three or four lines as colours, and any other as pages.
         is_array = stack or (colours[0] == "red" and not is_bip and bits > 8)
         band_axis = (_band_axis(dataset) if is_array else None) or ("first" if stack else None)
-        if stack and any(stack.names):
-            fields["band names"] = stack.names
         return _Tiff(
             file,
             dataset.shape,
@@ -230,7 +231,7 @@ def _some_pixels(dataset: Any, band: int) -> Iterator[np.ndarray]:
         yield values if dataset.nodata in _OPAQUE else np.where(values == dataset.nodata, 0, values)
 
 
-def _band_fields(dataset: Any, bands: list[int]) -> dict[str, Any]:
+def _band_fields(dataset: Any, bands: list[int], stack: _Stack | None) -> dict[str, Any]:
     """The wavelengths, names, gains, offsets and no-data value of these bands, as ENVI's fields."""
     fields: dict[str, Any] = {
         "data gain values": [str(gain) for gain in np.take(dataset.scales, np.subtract(bands, 1))],
@@ -238,27 +239,33 @@ def _band_fields(dataset: Any, bands: list[int]) -> dict[str, Any]:
     }
     if dataset.nodata is not None:
         fields["data ignore value"] = str(dataset.nodata)
-    of_file = _plain_keys(dataset.tags() | dataset.tags(ns="ENVI"))
+    array = _saved_array(dataset)
+    of_array = {key: str(value).replace("'", "") for key, value in array.items()}
+    of_file = _plain_keys(of_array | dataset.tags() | dataset.tags(ns="ENVI"))
     if scale := of_file.get("reflectancescalefactor"):
         fields["reflectance scale factor"] = scale
 
+    count = stack.count if stack else len(bands)
     descriptions = dataset.descriptions
     colours = [colour.name for colour in dataset.colorinterp]
+    # GDAL and tifffile call the first three bands red, green and blue unasked, but not the others.
+    are_colours_meant = named_wavelength(colours[bands[-1] - 1]) and not array
     for names in (
+        stack.names if stack else [],
         [descriptions[band - 1] or "" for band in bands],
         [of_file.get(f"band{band}", "") for band in bands],
         _items(of_file.get("bandnames", "")),
-        # GDAL calls the first three bands red, green and blue unasked, but not the others.
-        [colours[band - 1] if named_wavelength(colours[bands[-1] - 1]) else "" for band in bands],
+        _ome_channels(dataset),
+        [colours[band - 1] for band in bands] if are_colours_meant else [],
     ):
-        if len(names) == len(bands) and any(names):
+        if len(names) == count and any(names):
             fields["band names"] = names
             if any(map(named_wavelength, names)):
                 break
 
     stated = [_stated_wavelength(dataset, band) for band in bands]
     listed = stated if all(stated) else _items(of_file.get("wavelength") or of_file.get("wavelengths", ""))
-    if len(listed) == len(bands):
+    if len(listed) == count:
         unit = (of_file | _plain_keys(dataset.tags(bands[0]))).get("wavelengthunits", "unknown")
         if any(re.search("[a-df-z]", text) for text in listed):  # each has its unit
             return fields | {"band names": listed}
@@ -304,23 +311,30 @@ def _start_of_values(dataset: Any, is_bip: bool) -> int | None:
     return start
 
 
+def _saved_array(dataset: Any) -> dict[str, Any]:
+    """The shape and metadata of an array that tifffile saved; empty for any other file."""
+    description = dataset.tags().get("TIFFTAG_IMAGEDESCRIPTION", "")
+    return json.loads(description) if description.startswith('{"shape"') else {}
+
+
+def _ome_channels(dataset: Any) -> list[str]:
+    """The names of the channels in an OME-TIFF's description."""
+    description = dataset.tags().get("TIFFTAG_IMAGEDESCRIPTION", "")
+    return [html.unescape(name) for name in re.findall(r'<Channel\b[^<>]*\sName="([^"]*)"', description)]
+
+
 def _band_axis(dataset: Any) -> str | None:
     """For an array that tifffile saved, "first", "last", or "unknown" if its axes have no names."""
-    description = dataset.tags().get("TIFFTAG_IMAGEDESCRIPTION", "")
-    if not description.startswith('{"shape"'):
+    array = _saved_array(dataset)
+    if not array:
         return None
-    array = json.loads(description)
     axes = str(array.get("axes", "")).upper()
-    return (
-        "first"
-        if len(array["shape"]) < 3 or axes.endswith("YX")
-        else "last"
-        if axes.startswith("YX")
-        else "unknown"
-    )
+    if len(array["shape"]) < 3 or axes.endswith("YX"):
+        return "first"
+    return "last" if axes.startswith("YX") else "unknown"
 
 
-def _stack(file: Path) -> _Stack | None:
+def _read_stack(file: Path) -> _Stack | None:
     """None if there is one picture, and the other pages are its previews."""
     import tifffile
 
@@ -377,7 +391,7 @@ def _read_window(tiff: _Tiff, dtype: np.dtype, window: Window, page: int = 0) ->
     return planes.transpose(1, 2, 0)
 
 
-def _unpacked(tiff: _Tiff, header: Header) -> IO[bytes]:
+def _unpack(tiff: _Tiff, header: Header) -> IO[bytes]:
     """A nameless temporary file with all the values, as ``header`` lays them out."""
     if header.file_size > max(_SMALL, _RATIO * tiff.file.stat().st_size):
         raise InputError(
