@@ -62,7 +62,10 @@ class Extraction:
     def __init__(
         self, settings: ExtractSettings, record: Record, table: Path | None, write: TableWriter | None = None
     ) -> None:
-        self.settings, self.record, self.table, self._write = settings, record, table, write
+        self.settings = settings
+        self.record = record
+        self.table = table
+        self._write = write
         self.recipe = Recipe(settings, build(settings.roi))
         self.saved = SavedCorrections.of(table, record)
         self.remembered: dict[str, Corrections] = {}  # by a saved model, for scans that have no table
@@ -141,7 +144,8 @@ class Extraction:
         earlier = read_record(self.table) if self.table else None
         if earlier and (before := SavedCorrections.of(self.table, earlier)) != self.saved:
             self.record.notes += before.set_aside(list(earlier.sources))
-        self.record.failures, stale = {}, self._stale()
+        self.record.failures = {}
+        stale = self._stale()
         if kept := len(self.record.sources) - len(stale):
             log.info("%d of %d files are unchanged since they were read.", kept, kept + len(stale))
         self.record.failures = self._read(stale)
@@ -215,7 +219,9 @@ class Extraction:
             yield from ((futures[future], future.result()) for future in as_completed(futures))
 
     def _checked_corrections(self, name: str) -> Corrections:
-        corrections, source, earlier = self.corrections(name), self.record.sources[name], self._rows.get(name)
+        corrections = self.corrections(name)
+        source = self.record.sources[name]
+        earlier = self._rows.get(name)
         if self.table and earlier and corrections.by_hand and earlier.content != content_digest(source):
             raise InputError(
                 f"{corrections_file(self.table, name)} was made for another scan than {source.file}, of the "
@@ -226,7 +232,8 @@ class Extraction:
     def _measured(
         self, name: str, corrections: Corrections, scan: Scan | None, draw: bool
     ) -> tuple[Measured, ScanRows]:
-        source, scan = self.record.sources[name], scan or self.scan(name)
+        source = self.record.sources[name]
+        scan = scan or self.scan(name)
         found = self.recipe.segment(source, scan, corrections)
         rows = image_rows(source, scan, found, corrections, draw)
         table = joined(self.record, {name: rows}, {}, every_band=True).table
@@ -236,12 +243,14 @@ class Extraction:
     def _stamp(self, name: str) -> str:
         if self.table is None:
             return ""
-        states, corrections = file_states(self.record.sources[name]), corrections_file(self.table, name)
+        states = file_states(self.record.sources[name])
+        corrections = corrections_file(self.table, name)
         corrected = corrections.read_bytes() if corrections.is_file() else b""
         return hashlib.sha256(f"{self._settings_stamp}{states}".encode() + corrected).hexdigest()
 
     def _keep(self, name: str, rows: ScanRows, stamp: str) -> None:
-        self._rows[name], rows.stamp = rows, stamp
+        rows.stamp = stamp
+        self._rows[name] = rows
         self.record.failures.pop(name, None)
         if self.table:
             write_rows(rows, self.table, name)
@@ -272,7 +281,8 @@ def method_of(record: Record) -> dict[str, object]:
 
 def choose_centroids(extraction: Extraction, file: Path | str | None, earlier: Record | None = None) -> None:
     """The user's file, or the set that these scans had before, or a new one. Marks stay with their set."""
-    table, record = extraction.table, extraction.record
+    table = extraction.table
+    record = extraction.record
     roi = extraction.settings.roi
     saved = read_centroids(centroids_file(table)) if table and centroids_file(table).is_file() else None
     same_batch = earlier is None or (
@@ -286,16 +296,18 @@ def choose_centroids(extraction: Extraction, file: Path | str | None, earlier: R
             chosen = replace(chosen, marks=chosen.marks | saved.marks)
         origin = f"from {file}"
     elif saved and table and (same_batch or saved.marks):
-        chosen, origin = saved, f"as before (delete {centroids_file(table)} to learn new ones)"
+        chosen = saved
+        origin = f"as before (delete {centroids_file(table)} to learn new ones)"
     else:
-        chosen = _learn(extraction)
+        chosen = _learn_centroids(extraction)
         origin = "learnt from these scans and labelled by a guess, which hsinet review can correct"
     record.notes.append(f"{len(chosen.plant)} centroids, {chosen.plant.sum()} of them plant, {origin}.")
     extraction.use_centroids(chosen)
     if table is None or (saved and _same_centroids(saved, chosen)):
         return
     if saved:  # they may hold a person's labels
-        shutil.copy2(centroids_file(table), kept := kept_name(centroids_file(table)))
+        kept = kept_name(centroids_file(table))
+        shutil.copy2(centroids_file(table), kept)
         record.notes.append(f"The earlier centroids are kept as {kept}.")
     write_centroids(chosen, centroids_file(table))
 
@@ -305,14 +317,19 @@ def _same_centroids(first: Centroids, second: Centroids) -> bool:
     return all(np.array_equal(getattr(first, name), getattr(second, name)) for name in fields)
 
 
-def _learn(extraction: Extraction) -> Centroids:
+def _learn_centroids(extraction: Extraction) -> Centroids:
+    """Centroids from a few scans, which are spread over the batch."""
     from hsinet.imaging.seedlings import learn_centroids, plant_index
 
-    names, settings = list(extraction.record.sources), extraction.settings
-    stride, scans, errors = len(names) // _LEARNING_SCANS + 1, [], []
+    names = list(extraction.record.sources)
+    settings = extraction.settings
+    stride = len(names) // _LEARNING_SCANS + 1
+    scans = []
+    errors = []
     for name in (name for start in range(stride) for name in names[start::stride]):
         try:
-            plant_index(scan := extraction.scan(name))
+            scan = extraction.scan(name)
+            plant_index(scan)
             scans.append(scan)
         except (InputError, OSError) as error:  # named among the failures later
             errors.append(error)

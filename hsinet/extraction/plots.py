@@ -121,7 +121,7 @@ def _in_pixels(polygons: Polygons, place: Place, file: Path, scan: Scan) -> list
 
     if polygons.crs is None and place.crs is not None:
         raise InputError(
-            f"{file} has no coordinate system, and {scan.file.name} is in {_name(place.crs)}. Assign the plots "
+            f"{file} has no coordinate system, and {scan.file.name} is in {_crs_name(place.crs)}. Assign the plots "
             "theirs in a GIS, and export them again. A shapefile keeps it in the .prj file beside it."
         )
     rings = [ring for shape in polygons.shapes for part in shape for ring in part]
@@ -136,37 +136,38 @@ def _in_pixels(polygons: Polygons, place: Place, file: Path, scan: Scan) -> list
                 x, y = np.array(transform(polygons.crs, place.crs, x, y))
         except Exception as error:  # rasterio's kinds for this are private
             raise InputError(
-                f"The plots of {file} cannot be moved from {_name(polygons.crs)} to {_name(place.crs)}, the system "
-                f"of {scan.file.name} ({error}). Check that each has the right one."
+                f"The plots of {file} cannot be moved from {_crs_name(polygons.crs)} to {_crs_name(place.crs)}, "
+                f"the system of {scan.file.name} ({error}). Check that each has the right one."
             ) from error
-    corners = _transformed(~place.transform, x, y).T
+    corners = _apply_affine(~place.transform, x, y).T
     moved = iter(np.split(corners, np.cumsum([len(ring) for ring in rings])))
     shapes = [[[next(moved) for _ in part] for part in shape] for shape in polygons.shapes]
     if not np.isfinite(corners).all() or not any(_overlap(_box(shape), _whole(scan)) for shape in shapes):
         lines, samples = scan.shape
-        edges = _transformed(
+        edges = _apply_affine(
             place.transform, np.array([0, 0, samples, samples]), np.array([0, lines, 0, lines])
         )
         raise InputError(
-            f"No plot of {file} lies on {scan.file}. In the mosaic's coordinates ({_name(place.crs)}), it covers "
-            f"{_extent(*edges)}, and the plots cover {_extent(x, y)}. Check that they show the same field, that "
-            f"the plots are in {_name(polygons.crs)} as their file says, and that x comes before y."
+            f"No plot of {file} lies on {scan.file}. In the mosaic's coordinates ({_crs_name(place.crs)}), it covers "
+            f"{_describe_extent(*edges)}, and the plots cover {_describe_extent(x, y)}. Check that they show "
+            f"the same field, that the plots are in {_crs_name(polygons.crs)} as their file says, and that x comes "
+            "before y."
         )
     return shapes
 
 
-def _transformed(affine: Any, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+def _apply_affine(affine: Any, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """(2, points) x and y after an affine transform."""
     return np.array([affine.a * x + affine.b * y + affine.c, affine.d * x + affine.e * y + affine.f])
 
 
-def _name(crs: Any) -> str:
+def _crs_name(crs: Any) -> str:
     if crs is None:
         return "an unknown system"
     return ":".join(code) if (code := crs.to_authority()) else crs.to_wkt().split('"')[1]
 
 
-def _extent(x: np.ndarray, y: np.ndarray) -> str:
+def _describe_extent(x: np.ndarray, y: np.ndarray) -> str:
     return f"x {x.min():.8g} to {x.max():.8g} and y {y.min():.8g} to {y.max():.8g}"
 
 
@@ -320,7 +321,9 @@ class Field:
                 f"Soil is left out: green plants {self._greenness.rule}, and cover {cover:.0%} of the plots. "
                 "For a ripe crop, or to use every pixel, add roi.soil=keep."
             )
-        if cut := [name for name, share in zip(self.ids, self._imaged(total), strict=True) if share < _WHOLE]:
+        if cut := [
+            name for name, share in zip(self.ids, self._imaged_shares(total), strict=True) if share < _WHOLE
+        ]:
             self.notes.append(
                 f"Plots that are not wholly on the mosaic, as imaged_share says ({len(cut):,}): {some(cut)}."
             )
@@ -333,7 +336,7 @@ class Field:
             covers = sums.green / (sums.green + sums.soil)
         rows = []
         for name, fields, cover, share in zip(
-            self.ids, self._fields, covers, self._imaged(sums), strict=True
+            self.ids, self._fields, covers, self._imaged_shares(sums), strict=True
         ):
             row: dict[str, Any] = {"id": name}
             for key, value in fields.items():
@@ -347,9 +350,9 @@ class Field:
     def used_pixels(self) -> Iterator[tuple[Part, np.ndarray]]:
         """Each part of each plot, with the mask of the pixels that ``measure`` has averaged."""
         for window in self._windows():
-            if plots := self._crossing(window):
+            if plots := self._plots_in(window):
                 for part in self._parts(window, self.scan.window(window), plots):
-                    yield part, self._classified(part.scan, part.inside).used
+                    yield part, self._masks_of(part.scan, part.inside).used
 
     def picture(self) -> "FieldPicture":
         """An empty picture of the field, for ``measure`` to fill."""
@@ -359,7 +362,7 @@ class Field:
         cut = (_overlap(window, self._extent) for window in windows(self._header.shape, self._header.block))
         return [window for window in cut if window]
 
-    def _crossing(self, window: Window) -> list[int]:
+    def _plots_in(self, window: Window) -> list[int]:
         """The plots whose boxes reach into a window."""
         lines, samples = window
         top, bottom, left, right = self._bounds
@@ -378,7 +381,7 @@ class Field:
         self, readers: threading.Semaphore, picture: "FieldPicture | None", window: Window
     ) -> tuple[list[int], PlotSums]:
         """The plots that cross a window, and their sums in it."""
-        plots = self._crossing(window)
+        plots = self._plots_in(window)
         sums = PlotSums.empty(len(plots), len(self.scan.wavelengths))
         if not plots:
             return plots, sums
@@ -386,7 +389,7 @@ class Field:
             piece = self.scan.window(window)
             for part in self._parts(window, piece, plots):
                 row = plots.index(part.plot)
-                pixels = self._classified(part.scan, part.inside)
+                pixels = self._masks_of(part.scan, part.inside)
                 sums.inside[row] = np.count_nonzero(part.inside)
                 sums.imaged[row] = np.count_nonzero(pixels.imaged)
                 if pixels.green is not None and pixels.soil is not None:
@@ -395,10 +398,10 @@ class Field:
                 sums.means.add_box(part.scan, _whole(part.scan), pixels.used, row)
             if picture:
                 thinned = piece.window(picture.thinning(window))
-                picture.add(window, thinned, self._classified(thinned, np.ones(thinned.shape, bool)).used)
+                picture.add(window, thinned, self._masks_of(thinned, np.ones(thinned.shape, bool)).used)
         return plots, sums
 
-    def _classified(self, scan: Scan, inside: np.ndarray) -> PartMasks:
+    def _masks_of(self, scan: Scan, inside: np.ndarray) -> PartMasks:
         imaged = _with_data(scan, inside)
         if self._greenness is None:
             return PartMasks(imaged, None, None, imaged)
@@ -407,7 +410,7 @@ class Field:
         soil = imaged & (index <= self._greenness.threshold)
         return PartMasks(imaged, green, soil, imaged & ~soil if self._drops_soil else imaged)
 
-    def _imaged(self, sums: PlotSums) -> np.ndarray:
+    def _imaged_shares(self, sums: PlotSums) -> np.ndarray:
         """(plots,) the share of each plot that has data."""
         areas = sums.inside.astype(float)
         for plot, box in enumerate(self._boxes):

@@ -46,10 +46,8 @@ class Recipe:
             band_axis=self.settings.band_axis,
             band_wavelengths=self.settings.band_wavelengths,
         )
-        for name in self.settings.indices or ():
-            index_bands(
-                name, scan.wavelengths, scan.quantity, source.file
-            )  # refused before any pixel is read
+        for name in self.settings.indices or ():  # an index is refused before any pixel is read
+            index_bands(name, scan.wavelengths, scan.quantity, source.file)
         return scan
 
     def roi_for(self, source: ScanFiles) -> Roi:
@@ -70,7 +68,7 @@ class Recipe:
         found = self.roi_for(source)(scan, corrections)
         if corrections.strokes:
             found = replace(found, labels=found.labels * ~corrections.painted(scan.shape))
-        if _lapsed(corrections, found):  # a ROI may go by the verdict
+        if _has_lapsed(corrections, found):  # a ROI may go by the verdict
             return self.segment(source, scan, replace(corrections, verdict="unreviewed"))
         return found
 
@@ -120,7 +118,7 @@ class Recipe:
         return ScanRows(facts, values, [""], wavelengths, first.quantity, notes)
 
 
-def _lapsed(corrections: Corrections, found: Segmentation) -> bool:
+def _has_lapsed(corrections: Corrections, found: Segmentation) -> bool:
     """Whether the scan was accepted under other masks than these."""
     return corrections.verdict == "accepted" and bool(corrections.seen) and corrections.seen != found.digest()
 
@@ -132,8 +130,10 @@ def image_rows(
     tissues = list(found.regions[0].tissues)
     labels = np.array([[region.tissues[tissue] for tissue in tissues] for region in found.regions])
     means = Means(scan, found.labels, max(int(found.labels.max()), labels.max()) + 1, found.read)
-    spectra, notes, facts = means.spectra[labels], [*scan.notes, *found.notes], []
-    if _lapsed(corrections, found):
+    spectra = means.spectra[labels]
+    notes = [*scan.notes, *found.notes]
+    facts = []
+    if _has_lapsed(corrections, found):
         corrections = replace(corrections, verdict="unreviewed")
         notes.append("The masks have changed since they were accepted, and need a new verdict in review.")
     for region, region_labels in zip(found.regions, labels, strict=True):
@@ -157,7 +157,8 @@ def image_rows(
     rows = ScanRows(facts, spectra, tissues, scan.wavelengths, scan.quantity, notes, found.confidence)
     rows.band_names = _band_names(scan)
     if draw:
-        rows.thumbnail, rows.content = thumbnail(scan, found), content_digest(source)
+        rows.thumbnail = thumbnail(scan, found)
+        rows.content = content_digest(source)
         rows.masks = found.digest()
         rows.plants = [[number, *box] for number, box in found.editable.get("plants", {}).items()]
     return rows
@@ -210,7 +211,8 @@ def _draw_pixels(
     from scipy import ndimage
 
     random = np.random.default_rng([seed, zlib.crc32(scan.file.stem.encode(errors="replace"))])
-    places, spectra = [np.empty((0, 4), np.int32)], [np.empty((0, len(scan.wavelengths)), np.float32)]
+    places = [np.empty((0, 4), np.int32)]
+    spectra = [np.empty((0, len(scan.wavelengths)), np.float32)]
     boxes = ndimage.find_objects(found.labels, max(max(region.tissues.values()) for region in found.regions))
     for row, tissue in np.argwhere(np.isfinite(rows.spectra).any(axis=2)):
         label = found.regions[row].tissues[rows.tissues[tissue]]
@@ -233,7 +235,8 @@ def _first_usable(
     while True:
         where = np.sort(candidates[:taken])
         values = scan.pixels(where)
-        usable = bridge_gaps(bridged := values[:, live], scan.wavelengths[live])
+        bridged = values[:, live]
+        usable = bridge_gaps(bridged, scan.wavelengths[live])
         values[:, live] = bridged
         if usable.sum() >= count or taken >= len(candidates):
             earliest = candidates[:taken][np.isin(candidates[:taken], where[usable])][:count]
@@ -257,7 +260,8 @@ def file_states(source: ScanFiles) -> list[tuple[str, int, int]]:
     for file in (source.file, source.white, source.dark, source.mask, *darks):
         if file and file.is_file():
             try:
-                files += [(cube := open_cube(file)).header.file, cube.data]
+                cube = open_cube(file)
+                files += [cube.header.file, cube.data]
             except (InputError, OSError):
                 files.append(file)
     files += [part for file in files for part in (*files_beside_tiff(file), *files_beside_polygons(file))]

@@ -30,9 +30,7 @@ class Extracted:
     failures: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     contact_sheet: Path | None = None
-    maps: list[Path] = field(
-        default_factory=list
-    )  # the files of the indices' maps, where those were asked for
+    maps: list[Path] = field(default_factory=list)  # the indices' maps, if they were asked for
 
     def _repr_html_(self) -> str:
         from markupsafe import Markup
@@ -51,13 +49,14 @@ class Extracted:
 def joined(
     record: Record, done: Mapping[str, ScanRows], failed: Mapping[str, str], every_band: bool = False
 ) -> Extracted:
-    """Scans that cannot share a table with the most of the others join the failures.
+    """One table of the rows of all scans. A scan that cannot share it with most others counts as a failure.
 
     Bands that hold no data are left out, unless ``every_band`` is asked for.
     """
     failures = dict(failed)
     scans = {name: done[name] for name in record.sources if name in done}
-    pattern, parts = IdPattern(record.id_pattern) if record.id_pattern else None, {}
+    pattern = IdPattern(record.id_pattern) if record.id_pattern else None
+    parts = {}
     for name in list(scans):
         try:
             parts[name] = pattern.parts(record.sources[name].file) if pattern else {}
@@ -71,13 +70,16 @@ def joined(
     scans = {name: rows for name, rows in scans.items() if name not in odd}
     root = os.path.commonpath([record.sources[name].file.parent for name in record.sources])
     of_pixels = all(rows.pixel_spectra is not None for rows in scans.values())
-    facts, spectra, said = [], [], defaultdict(list)
+    facts = []
+    spectra = []
+    said = defaultdict(list)  # for each note, the scans that have it
     # A colour that shares its plain name with another in one mask has its full name in all.
     every_row = (row for rows in scans.values() for row in rows.facts)
     full_names = {row["paint"]: row["label"] for row in every_row if "paint" in row and "_" in row["region"]}
     for name, rows in scans.items():
         named = dict(parts[name])
-        scan_id, file = named.pop("id", name), record.sources[name].file.relative_to(root).as_posix()
+        scan_id = named.pop("id", name)
+        file = record.sources[name].file.relative_to(root).as_posix()
         for row in map(dict, rows.facts):
             if row.get("paint") in full_names:
                 row["region"] = row["label"] = full_names[row["paint"]]
@@ -99,12 +101,14 @@ def joined(
         spectra.append(values)
         for note in rows.notes:
             said[note].append(name)
-    if not len(block := np.concatenate(spectra)):
+    block = np.concatenate(spectra)
+    if not len(block):
         raise InputError("No scan has a pixel to draw. Extract without pixels=, and check the masks.")
     if not every_band and (lacking := _lacking_bands(block)).any():
         listed = some(Bands.of(wavelengths[lacking]).headers)
         said[f"{lacking.sum()} bands are left out, as scans have no data in them: {listed}."] = list(scans)
-        block, wavelengths = block[..., ~lacking], wavelengths[~lacking]
+        block = block[..., ~lacking]
+        wavelengths = wavelengths[~lacking]
     first = next(iter(scans.values()))
     tissues = [""] if of_pixels else first.tissues
     headers = [header for tissue in tissues for header in Bands.of(wavelengths, tissue).headers]
@@ -155,7 +159,8 @@ def _pixel_facts(regions: pd.DataFrame, scans: Mapping[str, ScanRows]) -> pd.Dat
     """A row for each drawn pixel, from the facts of the scans' regions. What counts a region's pixels is dropped."""
     counts = [name for name in regions if name == "pixels" or name.endswith("_pixels")]
     drawn: Sequence[np.ndarray] = [rows.pixel_places for rows in scans.values()]  # type: ignore[misc]
-    sizes, places = list(map(len, drawn)), np.concatenate(drawn)
+    sizes = list(map(len, drawn))
+    places = np.concatenate(drawn)
     firsts = np.cumsum([0, *(len(rows.facts) for rows in scans.values())])[:-1]
     facts = regions.drop(columns=counts).take(places[:, 0] + firsts.repeat(sizes)).reset_index(drop=True)
     if any(tissues := next(iter(scans.values())).tissues):

@@ -53,7 +53,9 @@ class SampleOrWhole:
         step = math.ceil(math.sqrt(math.prod(scan.shape) / _JUDGED_PIXELS))
         step = min(step, math.ceil(min(scan.shape) / 32))
         judged = _Contrast.of(scan, step)
-        if judged.is_clear() and (found := (full := judged if step == 1 else _Contrast.of(scan)).sample()):
+        is_clear = judged.is_clear()
+        full = _Contrast.of(scan) if is_clear and step > 1 else judged
+        if is_clear and (found := full.sample()):
             if (padding := _padding(scan, full, found.labels > 0)) is not None:
                 regions = [Region("", {"": 1}, {"roi": "whole"})]
                 return Segmentation((~padding).astype(np.uint8), regions, notes=[_PADDING_CUT])
@@ -91,7 +93,8 @@ class _Contrast:
         distance = np.sqrt(np.einsum("lsb,lsb->ls", image, image))
         if not (known := np.isfinite(distance))[rim].any():
             return cls(data, rim, distance)
-        scatter, level = float(np.median(distance[rim & known])), float(np.linalg.norm(background))
+        scatter = float(np.median(distance[rim & known]))
+        level = float(np.linalg.norm(background))
         return cls(data, rim, distance, two_class_threshold(distance[known]), scatter, level)
 
     def is_clear(self) -> bool:
@@ -160,9 +163,11 @@ def fit_light(brightness: np.ndarray, mask: np.ndarray, tolerance: float) -> np.
     """
     rows, columns = np.nonzero(mask)
     step = 1 + len(rows) // 3000
-    rows, columns = rows[::step], columns[::step]
+    rows = rows[::step]
+    columns = columns[::step]
     down, across = (np.vander(np.linspace(-1, 1, side), 3, increasing=True) for side in mask.shape)
-    powers_down, powers_across = [0, 0, 1, 0, 1, 2], [0, 1, 0, 2, 1, 0]
+    powers_down = [0, 0, 1, 0, 1, 2]
+    powers_across = [0, 1, 0, 2, 1, 0]
     design = down[rows][:, powers_down] * across[columns][:, powers_across]
     seen = brightness[rows, columns]
     fit = np.zeros(6)
@@ -181,13 +186,14 @@ def connected_pieces(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def is_cut_out(data: np.ndarray) -> bool:
     """Whether the pixels with data have a shape of their own, clear of the edges, and not that of a frame."""
-    lines, samples = data.max(axis=1), data.max(axis=0)
+    lines = data.max(axis=1)
+    samples = data.max(axis=0)
     clear = not (lines[[0, -1]].any() or samples[[0, -1]].any())
     return bool(clear and data.sum() < 0.9 * lines.sum() * samples.sum())
 
 
 def two_class_threshold(values: np.ndarray) -> float:
-    """Midway between the means of Otsu's two classes: in an empty gap, scikit-image takes its lowest end."""
+    """A threshold midway between the means of Otsu's two classes. His own may lie at the low end of a gap."""
     from skimage.filters import threshold_otsu
 
     values = values.clip(max=np.quantile(values, 0.999))  # a few glints must not make a class of their own

@@ -62,7 +62,8 @@ class Scan:
     @classmethod
     def uncalibrated(cls, cube: Cube, kept: Columns, saturation: float | None) -> "Scan":
         """A scan of a cube's stored values. ``saturation`` is that of a full detector, if it is known."""
-        header, counts = cube.header, cube.header.dtype.kind in "ui"
+        header = cube.header
+        counts = header.dtype.kind in "ui"
         declared = saturation or header.ceiling
         return cls(
             header.file,
@@ -114,7 +115,7 @@ class Scan:
         return image
 
     def few_bands(self, bands: Sequence[int] | np.ndarray, lines: slice = slice(None)) -> np.ndarray:
-        """As ``image``, in one piece: for a small scan, or for a run of lines."""
+        """(lines, samples, len(bands)) values that are read at once: for a small scan, or for a run of lines."""
         bands = np.asarray(bands)
         return self.calibrated(self.stored()[lines][..., self.bands_in_file[bands]], bands=bands)
 
@@ -157,9 +158,11 @@ class Scan:
     def pixels(self, where: np.ndarray, bands: np.ndarray | None = None) -> np.ndarray:
         """(pixels, bands) values at rising flat positions, as ``np.flatnonzero`` gives for a mask."""
         values = np.empty((len(where), len(self.wavelengths if bands is None else bands)), np.float32)
-        (rows, samples), step = np.divmod(where, self.shape[1]), CACHED_VALUES // values.shape[1]
+        rows, samples = np.divmod(where, self.shape[1])
+        step = CACHED_VALUES // values.shape[1]
         for lines in self.spans(8 * PIECE_VALUES):
-            stored, (first, end) = self.stored(), np.searchsorted(rows, [lines.start, lines.stop])
+            stored = self.stored()
+            first, end = np.searchsorted(rows, [lines.start, lines.stop])
             for part in (slice(start, min(start + step, end)) for start in range(first, end, step)):
                 if bands is None:
                     values[part] = self.calibrated(
@@ -302,6 +305,7 @@ class Sums:
         stored = scan.stored()[box]
         total = np.zeros_like(stored[0][:, scan.kept], np.float64)
         counts = np.zeros(len(total), np.int64)
+        # A few lines at a time stay in the cache.
         height = min(_SUMMED_LINES, math.ceil(CACHED_VALUES / total.size))
         for top in range(0, len(stored), height):
             raw = stored[top : top + height][..., scan.kept]
@@ -326,7 +330,9 @@ class Sums:
     def _add_pixels(self, scan: Scan, raw: np.ndarray, samples: np.ndarray, labels: np.ndarray) -> None:
         if (saturated := scan.saturated(raw, samples)) is not None:
             self.saturated += np.bincount(labels[saturated], minlength=len(self.saturated))
-            raw, samples, labels = raw[~saturated], samples[~saturated], labels[~saturated]
+            raw = raw[~saturated]
+            samples = samples[~saturated]
+            labels = labels[~saturated]
         self._add(scan.calibrated(raw, samples), labels, 1)
 
     def _add(self, values: np.ndarray, labels: np.ndarray, weight: int) -> None:
@@ -397,7 +403,8 @@ class Means(Sums):
             np.minimum.at(starts[axis], under, place)
             np.maximum.at(stops[axis], under, place + 1)
         for label in np.flatnonzero(sizes > _DENSE_BOX * np.prod(stops - starts, axis=0)).tolist():
-            (top, left), (bottom, right) = starts[:, label], stops[:, label]
+            top, left = starts[:, label]
+            bottom, right = stops[:, label]
             part = labels[top:bottom, left:right]
             mask = part == label
             self.add_box(
@@ -431,12 +438,15 @@ def bridge_gaps(pixels: np.ndarray, wavelengths: np.ndarray) -> np.ndarray:
     broken = np.flatnonzero(~whole)
     gaps = np.isnan(pixels[broken])
     few = gaps.mean(axis=1) <= 0.25
-    broken, gaps = broken[few], gaps[few]
+    broken = broken[few]
+    gaps = gaps[few]
     # Pixels from one column of the detector lack the same bands.
     packed = np.packbits(gaps, axis=1)
     _, first, pattern = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), True, True)
     for number, example in enumerate(first):
-        rows, live, dead = broken[pattern == number, None], np.flatnonzero(~gaps[example]), gaps[example]
+        rows = broken[pattern == number, None]
+        dead = gaps[example]
+        live = np.flatnonzero(~dead)
         place = np.interp(wavelengths[dead], wavelengths[live], np.arange(len(live)))
         below, above = (pixels[rows, live[side(place).astype(int)]] for side in (np.floor, np.ceil))
         pixels[rows, np.flatnonzero(dead)] = below + (above - below) * (place % 1)

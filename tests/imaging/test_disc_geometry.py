@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -46,13 +44,14 @@ def test_unfolding_agrees_with_scipy(seed):
 def test_the_path_is_the_best_closed_one_through_its_start(seed):
     score = np.random.default_rng(seed).normal(size=(6, 4))
 
-    def worth(path):
-        moves = path - np.roll(path, 1)
-        return score[range(6), path].sum() - 0.3 * (moves**2).sum() if abs(moves).max() <= 2 else -np.inf
+    def worth(paths):
+        moves = paths - np.roll(paths, 1, axis=1)
+        total = score[range(6), paths].sum(axis=1) - 0.3 * (moves**2).sum(axis=1)
+        return np.where(abs(moves).max(axis=1) <= 2, total, -np.inf)
 
     path = closed_path(score, 0.3, reach=2)
-    best = max(worth(np.array([path[0], *rest])) for rest in itertools.product(range(4), repeat=5))
-    assert worth(path) == pytest.approx(best)
+    every = np.indices([4] * 6).reshape(6, -1).T
+    assert worth(path[None])[0] == pytest.approx(worth(every[every[:, 0] == path[0]]).max())
 
 
 def test_a_spiral_does_not_tempt_the_path_open():

@@ -46,9 +46,7 @@ class Header:
     wavelengths: np.ndarray  # (bands,) nm, in the file's order; band numbers from 1 where it lists none
     offset: int = 0  # bytes before the first value
     bad_bands: tuple[int, ...] = ()  # counted from 0
-    unnamed_bands: tuple[
-        int, ...
-    ] = ()  # those without a wavelength, where the others are known by their names
+    unnamed_bands: tuple[int, ...] = ()  # those whose names give no wavelength, where the others' do
     ignore: float | None = None  # the stored value that means "no data"
     scale: float | None = None  # stored value of reflectance 1
     ceiling: float | None = None  # stored value at which the detector saturates
@@ -57,9 +55,8 @@ class Header:
     place: Place | None = None  # a GeoTIFF's own georeference
     block: tuple[int, int] | None = None  # the lines and samples that are packed together
     white: int | None = None  # the stored value of white, if the bands are a picture's red, green and blue
-    band_axis: str | None = (
-        None  # of a stack of pages: "first", "last" or "unknown". `shape` is as for "first"
-    )
+    # Of a stack of pages: "first", "last" or "unknown". `shape` is as for "first".
+    band_axis: str | None = None
     fields: Mapping[str, str | list[str]] = field(default_factory=dict)  # every key, in lower case
     notes: tuple[str, ...] = ()  # what had to be assumed
 
@@ -104,9 +101,11 @@ class Cube:
     data: Path
 
     def __post_init__(self) -> None:
-        header, found = self.header, self.data.stat().st_size
+        header = self.header
+        found = self.data.stat().st_size
         # Padding is harmless, but a whole line too many means that a count in the header is wrong.
-        spare, line = found - header.file_size, (header.file_size - header.offset) // header.shape[0]
+        spare = found - header.file_size
+        line = (header.file_size - header.offset) // header.shape[0]
         if not 0 <= spare < line:
             shape = " × ".join(map(str, header.shape))
             cure = "Copy the file again, or correct" if spare < 0 else "Correct lines, samples or bands in"

@@ -93,7 +93,8 @@ def counted_layout(shapes: Shapes, count: int, named: Mapping[int, str]) -> Layo
     rows, offsets = _rows(upright.imag / height)
     if np.ptp(upright.real) < np.median(shapes.extent.real):  # one column, in which neighbours may lie close
         rows, offsets = upright.imag, np.zeros(found)
-    wells, well = np.zeros(found, int), -1
+    wells = np.zeros(found, int)
+    well = -1
     for index in np.lexsort((upright.real, rows)):
         well = int(named[index]) - 1 if index in named else well + 1
         wells[index] = well
@@ -212,9 +213,11 @@ def _fit_grid(
     upright = turn.undo(shapes.centre)
     rim = turn.undo(_points(rim_of(tray)))
     least_regularity = _POSSIBLE if usual.sum() == shape[0] * shape[1] else _LEAST_REGULARITY
-    chosen, doubts = [], []
+    chosen = []
+    doubts = []
     for axis, (across, along, word) in enumerate(((np.imag, np.real, "row"), (np.real, np.imag, "column"))):
-        places, count = across(upright[usual]), shape[axis]
+        places = across(upright[usual])
+        count = shape[axis]
         # A line is in view if both of its ends are.
         sides = [
             across(rim)[np.abs(along(rim) - end) <= 1.5] for end in np.sort(along(upright[usual]))[[0, -1]]
@@ -321,9 +324,10 @@ def _doubts_of_empty_wells(
     spilt = np.bincount(labels[labels > 0] - 1, in_empty) / shapes.area
     unclear = np.flatnonzero(is_empty[nearly_in] | (spilt > _SPILL))
     doubts = []
-    if astray := [
+    astray = [
         names[wells[index]] if wells[index] >= 0 else "no well" for index in unclear if index not in named
-    ]:
+    ]
+    if astray:
         doubts.append(f"What lies in {some(astray)} reaches far into an empty well.")
     shaded = np.bincount(
         grid.well(grid.position(_points(mask.unclear))) % len(is_empty), minlength=len(is_empty)

@@ -58,7 +58,7 @@ def find_objects(image: np.ndarray, cups: bool | None = None) -> ObjectMask:
     # One piece that holds a good part of the scan may be the tray itself, on a belt or a bench.
     pieces, areas = connected_pieces(found.objects)
     if areas.max() > 0.5 * areas.sum():
-        tray = _shrunk(_with_holes(pieces == areas.argmax()), 3)
+        tray = _erode(_fill_holes(pieces == areas.argmax()), 3)
         if tray.mean() > 0.25:
             on_tray = _objects_within(image, tray)
             if _count(on_tray.objects) > _count(found.objects) + 1 and _is_rectangle(tray):
@@ -69,7 +69,7 @@ def find_objects(image: np.ndarray, cups: bool | None = None) -> ObjectMask:
     alike = len(areas) >= 4 and np.ptp(np.quantile(areas, [0.25, 0.75])) < _ALIKE * np.median(areas)
     if not len(areas) or not (alike if cups is None else cups):
         return found
-    within = _objects_within(image, _shrunk(_with_holes(found.objects), 2))
+    within = _objects_within(image, _erode(_fill_holes(found.objects), 2))
     if cups:
         return replace(within, tray=found.tray)
     filled = np.bincount(pieces[within.objects], minlength=len(areas) + 1)[1:] > 0.05 * areas
@@ -128,17 +128,17 @@ def _objects_within(image: np.ndarray, tray: np.ndarray) -> ObjectMask:
     reach = max(1, round(0.1 * np.sqrt(size)))  # about a fifth of an object's radius
 
     # Whatever surrounds the clear objects, such as the floor of a well, is not a faint object.
-    beside = _grown(clear, reach + 1)
-    around = _grown(beside, reach) & ~beside & known
+    beside = _dilate(clear, reach + 1)
+    around = _dilate(beside, reach) & ~beside & known
     around = around if around.any() else rim
     visible = contrast > max(noise, 2 * np.quantile(contrast[around], 0.75))
-    candidates = clear | _opened(visible & (contrast > _FAINTEST * threshold), reach)
+    candidates = clear | _open(visible & (contrast > _FAINTEST * threshold), reach)
     # A glint must not raise the contrast that is asked of the pixels round it.
     solid = _least_of_four(contrast) if reach > 1 else contrast.clip(max=2.5 * threshold)
-    objects = candidates & (contrast >= _EDGE * _grown(solid, reach + 1))
-    objects |= _shrunk(candidates, reach + 1)  # a crease or a dark spot is no edge
+    objects = candidates & (contrast >= _EDGE * _dilate(solid, reach + 1))
+    objects |= _erode(candidates, reach + 1)  # a crease or a dark spot is no edge
     if not known.all():  # dead columns and saturated glints
-        objects |= ~known & _shrunk(_grown(objects, 1), 1)
+        objects |= ~known & _erode(_dilate(objects, 1), 1)
     objects |= _small_holes(objects, DEBRIS * size) & (candidates | ~known)
 
     if deepest > shadow + noise:  # then the deeper shadows stand out too, but only by being dark
@@ -150,14 +150,14 @@ def _objects_within(image: np.ndarray, tray: np.ndarray) -> ObjectMask:
 
     # A shadow lies beside its object. A dark patch that lies alone is a grey object.
     dark = -brighter > max(noise, 0.5 * shadow, 1.5 * np.median(-brighter[around]))
-    shadows = _opened(dark & ~objects, reach + 1)
+    shadows = _open(dark & ~objects, reach + 1)
     if shadows.any():
         patches, areas = connected_pieces(dark | objects)
         alone = np.bincount(patches[objects], minlength=len(areas)) < DEBRIS * size
         alone[patches[rim]] = False  # a dark corner of the scan
         objects |= shadows & (alone & (areas < _LARGEST * size))[patches]
     unclear = shadows & ~objects
-    if (faint := _opened(visible & ~beside & ~objects, reach)).any():
+    if (faint := _open(visible & ~beside & ~objects, reach)).any():
         patches, areas = connected_pieces(visible & ~beside)
         unclear |= faint & (areas < _LARGEST * size)[patches]
     return ObjectMask(_without_debris(objects, rim, reach), unclear, tray)
@@ -217,7 +217,7 @@ def _measure_shadows(
     has_colour = np.bincount(pieces.labels[strongly], minlength=len(pieces.areas)) > 0.15 * pieces.areas
     has_colour[0] = True
     darkest_part = darker >= _PALER * pieces.greatest(darker)[pieces.labels]
-    beside_objects = ~_with_holes(np.where(has_colour[pieces.labels], coloured, darkest_part))
+    beside_objects = ~_fill_holes(np.where(has_colour[pieces.labels], coloured, darkest_part))
     # Only a patch of 2 × 2 pixels counts, which the mixed pixels along an edge do not make.
     patches = _least_of_four(darker * beside_objects)
     depth = pieces.usual(patches)
@@ -240,7 +240,7 @@ def _without_debris(objects: np.ndarray, rim: np.ndarray, reach: int) -> np.ndar
 def _without_lines(objects: np.ndarray, reach: int) -> tuple[np.ndarray, np.ndarray]:
     """The connected pieces, without what is longer and far thinner than the objects: a grid, a well's rim, a hair."""
     pieces, areas = connected_pieces(objects)
-    cores = _opened(objects, reach)
+    cores = _open(objects, reach)
     thin_areas = np.bincount(pieces[objects & ~cores], minlength=len(areas))
     size = typical_area(areas)
     is_sizeable = areas >= max(LEAST_PIXELS, DEBRIS * size)
@@ -271,12 +271,12 @@ def _small_holes(mask: np.ndarray, most: float) -> np.ndarray:
     return ((areas > 0) & (areas < most))[gaps]
 
 
-def _with_holes(mask: np.ndarray) -> np.ndarray:
+def _fill_holes(mask: np.ndarray) -> np.ndarray:
     gaps = ndimage.label(np.pad(~mask, 1, constant_values=True))[0]
     return (gaps != gaps[0, 0])[1:-1, 1:-1]
 
 
-def _grown(image: np.ndarray, reach: int) -> np.ndarray:
+def _dilate(image: np.ndarray, reach: int) -> np.ndarray:
     """The greatest value within ``reach`` pixels each way. Shifted copies are far quicker than SciPy's filters."""
     grown = image.copy()
     for view in (grown, grown.T):
@@ -297,13 +297,13 @@ def _least_of_four(image: np.ndarray) -> np.ndarray:
     return least
 
 
-def _shrunk(mask: np.ndarray, reach: int) -> np.ndarray:
-    return ~_grown(~mask, reach)
+def _erode(mask: np.ndarray, reach: int) -> np.ndarray:
+    return ~_dilate(~mask, reach)
 
 
-def _opened(mask: np.ndarray, reach: int) -> np.ndarray:
+def _open(mask: np.ndarray, reach: int) -> np.ndarray:
     """The mask without its parts that are narrower than 2 × ``reach`` + 1 pixels."""
-    return _grown(_shrunk(mask, reach), reach)
+    return _dilate(_erode(mask, reach), reach)
 
 
 def _length(first: np.ndarray, second: np.ndarray) -> np.ndarray:

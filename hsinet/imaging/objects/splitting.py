@@ -93,7 +93,8 @@ class Clumps:
 
         A piece of less than the ``least`` area stays whole.
         """
-        labels, count = self.labels.astype(np.int32), len(self.areas)
+        labels = self.labels.astype(np.int32)
+        count = len(self.areas)
         for index, parts in self._parts.items():
             areas = np.bincount(parts.ravel())[1:]
             # Slender objects have false necks, so a small part counts only if the piece has room for it.
@@ -123,7 +124,8 @@ def _watershed(piece: np.ndarray, dip: float) -> np.ndarray:
     depth = ndimage.distance_transform_edt(np.pad(piece, 1))[1:-1, 1:-1]
     is_peak = (depth == ndimage.maximum_filter(depth, 3)) & (depth >= max(1.5, 0.25 * depth.max()))
     rows, columns = np.nonzero(is_peak)
-    markers, count = np.zeros(piece.shape, np.int32), 0
+    markers = np.zeros(piece.shape, np.int32)
+    count = 0
     unseen = np.ones(len(rows), bool)
     while unseen.any():
         peak = np.argmax(depth[rows, columns] * unseen)
