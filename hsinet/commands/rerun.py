@@ -56,6 +56,10 @@ class Rerun:
         """The comparison with the first run, and then the command's own answer."""
         return [*self._comparison(), "", *self.result.answer()]
 
+    def summary(self) -> pd.DataFrame:
+        """The command's short table of results. It is empty for ``select`` and ``blup``, which have none."""
+        return self.result.summary() if hasattr(self.result, "summary") else pd.DataFrame()
+
     def _comparison(self) -> list[str]:
         if self.same:
             return [Verdict(Mark.YES, "The results are the same as in the first run.", *self.changes)]
@@ -146,7 +150,7 @@ def _changed_data(run: RecordedRun, given: Mapping[str, Any]) -> list[str]:
         name: source
         for key, value in given.items()
         if key in ("table", "join") or isinstance(recorded.get(key), str)
-        for name, source in zip(_listed(recorded.get(key)), _listed(value), strict=False)
+        for name, source in zip(_as_sequence(recorded.get(key)), _as_sequence(value), strict=False)
     }
     changes = []
     for name, digest in run.checksums.items():
@@ -163,7 +167,7 @@ def _changed_data(run: RecordedRun, given: Mapping[str, Any]) -> list[str]:
     return changes
 
 
-def _listed(value: Any) -> Sequence[Any]:
+def _as_sequence(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else [value]
 
 

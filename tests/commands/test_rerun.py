@@ -95,6 +95,15 @@ def test_it_says_that_the_data_changed(cli, project, tmp_path, monkeypatch):
     assert cli("rerun", "run", "--out", "run", "--overwrite").status == 2
 
 
+@pytest.mark.usefixtures("without_pictures")
+def test_the_command_repeats_a_run_that_has_no_table_of_scores(cli, trial_table, tmp_path):
+    trial_table[["id", "family", "lignin"]].to_csv("trial.csv", index=False)
+    hsinet.blup("trial.csv", "lignin", "family", out="run")
+    done = cli("rerun", "run", "--out", "again")
+    assert done.status == 0, done.err
+    assert "results are the same" in done.out and "Report: again" in done.out
+
+
 def test_own_code_must_be_named_again_and_is_compared(project, monkeypatch):
     config = "defaults: [/training/module, _self_]\nname: line\nsteps: 2\nmodule: {_target_: rerun_nets.line}"
     files = {
@@ -120,6 +129,7 @@ def test_own_code_must_be_named_again_and_is_compared(project, monkeypatch):
     assert found.startswith(changed) and "rerun_parts/layers.py" in found and "yaml" not in found
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_it_says_that_a_saved_model_or_a_file_of_weights_changed(project, trial_table, monkeypatch):
     def make_starts(components):
         train(overrides=[f"model.components={components}"], overwrite=True)
