@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from hsinet.solvers.model import TorchModel
 
 _CHUNK_FLOATS = 2**21
+_USUAL_ERROR = 0.25  # of a probability, or as a share of the SD of a trait
 _VERY_FAR = 100  # a distance that noise like that of the training spectra does not reach
 
 
@@ -72,14 +73,22 @@ class TaskModel:
             grid = np.unique(given.wavelengths[sources].clip(nm[0], nm[-1]))
             on_grid = np.array([np.interp(grid, nm, spectrum) for spectrum in typical[:, columns]])
             coarse[:, columns] = interpolation(grid, nm, source).apply(on_grid)
-        shift = np.sqrt(np.mean(np.square(self(coarse) - self(typical)), 0))
-        if (shift > (0.25 if self.model.task.classes else self.margins[:, 680] + 1e-12)).any():
+        answers = self(typical)
+        shift = np.sqrt(np.mean(np.square(self(coarse) - answers), 0))
+        if (shift > self._usual_error(answers) + 1e-12).any():
             raise InputError(
                 f"{source} has {read} bands where the model learnt from {len(used)}. The detail that is lost "
                 "would shift the predictions by more than their usual error. Train on spectra of this resolution, "
                 "or move the model to this instrument with hsinet transfer."
             )
         return matching
+
+    def _usual_error(self, answers: np.ndarray) -> np.ndarray | float:
+        """For each output. A checkpoint has no intervals, so a share of the SD of its ``answers`` stands in."""
+        if self.model.task.classes:
+            return _USUAL_ERROR
+        margins = self.margins[:, np.searchsorted(LEVELS, 0.68)]
+        return np.where(np.isnan(margins), _USUAL_ERROR * answers.std(0), margins)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,11 +139,13 @@ class Predictor:
         """
         level = number("The intervals' level", level, least=0.5, below=1)
         table = self._read(table)
-        by_target, distance = {}, np.full(len(table), np.nan)
+        by_target = {}
+        distance = np.full(len(table), np.nan)
         names = output_columns([part.model.task for part in self.parts])
         for part in self.parts:
             outputs, from_part = _predict(part, table)
-            task, empty = part.model.task, np.isnan(outputs[:, 0])
+            task = part.model.task
+            empty = np.isnan(outputs[:, 0])
             distance = np.fmax(distance, from_part)
             if np.isnan(part.margins).any():
                 table.note("A checkpoint has no held-out errors, so there are no intervals.")
@@ -143,7 +154,8 @@ class Predictor:
                     best = np.array(task.classes, object)[outputs.argmax(1)]
                     values = [np.where(empty, None, best), *outputs.T]
                 else:
-                    value, margin = outputs[:, column], np.interp(level, LEVELS, part.margins[column])
+                    value = outputs[:, column]
+                    margin = np.interp(level, LEVELS, part.margins[column])
                     values = [value, value - margin, value + margin]
                 by_target[target] = zip(names[target], values, strict=True)
         if np.isnan(distance).all():

@@ -70,6 +70,12 @@ def test_a_checkpoint_predicts_as_its_model_does(make, target, code, trial_table
         loaded.predict(trial_table.assign(**{band: 100 * trial_table[band] for band in bands}))
 
 
+def test_a_checkpoint_refuses_spectra_that_are_too_coarse_for_it(trial_table, tmp_path):
+    loaded = hsinet.load(checkpoint(PLS(), trial_table, tmp_path / "a.ckpt"))
+    with pytest.raises(hsinet.InputError, match="The detail that is lost"):
+        loaded.predict(trial_table.filter(regex=r"^\d").iloc[:, [0, 13, 26, 39]])
+
+
 @pytest.mark.parametrize("name", ["PLS", "MLP", "Conv1D"])
 def test_a_released_checkpoint_predicts_as_it_did(name):
     found = hsinet.load(STORED / "checkpoints" / f"{name}.ckpt").predict(STORED / "new.csv")
@@ -127,7 +133,7 @@ def test_a_reference_network_from_a_plain_dataloader_loads_and_is_a_start(trial_
     trainer.fit(model, DataLoader(TensorDataset(x[:30], y[:30]), 15))
     trainer.save_checkpoint(start := tmp_path / "cnn.ckpt")
     assert torch.equal(OwnModule.load_from_checkpoint(start).eval()(x), model.eval()(x))
-    overrides = [*STILL, "model.module.filters=2", f"model.init_from={start}"]
+    overrides = [*STILL, "model.module.filters=2", "model.pca=auto", f"model.init_from={start}"]
     tuned = hsinet.train(trial_table[30:], "lignin", model="wide_cnn", overrides=overrides).model
     first_layers = [next(network.parameters()) for network in (*tuned.to_torch().networks, model.network_0)]
     torch.testing.assert_close(*first_layers)
