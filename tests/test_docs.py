@@ -18,6 +18,7 @@ import hsinet
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.centroids import read_centroids
 from hsinet.imaging.objects.layout import well_names
+from hsinet.nn.network import NetworkModel
 from hsinet.simulation.discs import simulate_disc, wood_spectra
 from hsinet.simulation.pots import simulate_pot
 from hsinet.simulation.trays import simulate_tray
@@ -199,7 +200,13 @@ def examples(page):
     [page for page in PAGES if examples(page) and page.name not in NOT_RUN_HERE],
     ids=lambda page: page.name,
 )
-def test_the_examples_run(page, files, cli, tmp_path, monkeypatch):
+def test_the_examples_run(page, files, cli, tmp_path, monkeypatch, request):
+    if page.name != "README.md":
+        request.getfixturevalue("without_pictures")
+    # Only whether an example runs is checked, so every network takes few steps, whatever it is given.
+    monkeypatch.setattr(
+        NetworkModel, "steps", property(lambda self: 4, lambda self, steps: None), raising=False
+    )
     shutil.copytree(files, tmp_path, dirs_exist_ok=True)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(

@@ -56,7 +56,7 @@ def settings(
     """``configs/<command>.yaml`` with the overrides applied, as plain dicts and lists."""
     config = composed(command, overrides, config_dir)
     for key in unread(command, overrides, config_dir):
-        raise no_setting(command, key, [_as_chosen(command, overrides, config_dir)])
+        raise no_setting(command, key, [_config_of_chosen_files(command, overrides, config_dir)])
     return resolved(config)
 
 
@@ -120,7 +120,8 @@ def unread(command: str, overrides: Sequence[str] | None, config_dir: Path | str
     """The typed keys that Hydra takes and the command never reads: those a ``+`` made up, or another command's."""
     if not any(line.startswith(("+", "experiment")) for line in as_list(overrides)):
         return []
-    config, chosen = composed(command, overrides, config_dir), _as_chosen(command, overrides, config_dir)
+    config = composed(command, overrides, config_dir)
+    chosen = _config_of_chosen_files(command, overrides, config_dir)
     citations = cited({name: config.get(name) for name in chosen})
     return [
         key
@@ -138,7 +139,7 @@ def no_setting(command: str, key: str, configs: Iterable[Config], where: str = "
         hint = "Hydra's own settings are not used: --out names the run folder, and launcher= says where work runs."
     elif alike := sorted(name for name in names if name.endswith(f".{leaf}")):
         hint = f"Did you mean {alike[0]!r}?"
-    elif any(name.startswith("model") for name in names) and (models := _models_with(leaf)):
+    elif any(name.startswith("model") for name in names) and (models := _models_with_setting(leaf)):
         hint = f"Did you mean 'model.{leaf}', with {' or '.join(f'model={name}' for name in models[:2])}?"
     else:
         beside = {name for name in names if name.rpartition(".")[0] == key.rpartition(".")[0]}
@@ -176,12 +177,15 @@ def resolved(config: Config) -> Config:
         raise InputError(f"Cannot use the settings: {str(error).strip().splitlines()[0]}") from error
 
 
-def _as_chosen(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> Config:
+def _config_of_chosen_files(
+    command: str, overrides: Sequence[str] | None, config_dir: Path | str | None
+) -> Config:
     """The config that the chosen files alone give, less what an experiment holds for other commands."""
     sections = set(composed(command, (), config_dir))
     if "task" in sections:  # train's logger is null by default, and so absent
         sections.add("logger")
-    config, choices = composed(command, overrides, config_dir), []
+    config = composed(command, overrides, config_dir)
+    choices = []
     for line in as_list(overrides):
         group = line.lstrip("+").partition("=")[0]
         if options(group, config_dir) and (group in sections or group not in config):
@@ -189,16 +193,14 @@ def _as_chosen(command: str, overrides: Sequence[str] | None, config_dir: Path |
     return {key: node for key, node in composed(command, choices, config_dir).items() if key in sections}
 
 
-def _models_with(setting: str) -> list[str]:
-    having = [
-        name
-        for name in file_options("model")
-        if setting in _compose_packaged("train", (f"model={name}",))["model"]
-    ]
-    return sorted(having, key=len)
+def _models_with_setting(setting: str) -> list[str]:
+    """The models that have a setting. The simplest come first: those that wrap no module, and have short names."""
+    models = {name: _compose_packaged("train", (f"model={name}",))["model"] for name in file_options("model")}
+    having = [name for name, model in models.items() if setting in model]
+    return sorted(having, key=lambda name: ("module" in models[name], len(name)))
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=512)
 def _compose_packaged(command: str, overrides: tuple[str, ...]) -> Config:
     return _compose_checked(command, overrides, None)
 
@@ -263,11 +265,13 @@ def _own_augment(node: Config, overrides: Sequence[str]) -> Config:
 def _exclusive_hydra() -> Iterator[None]:
     """Hydra's state belongs to the process. Take turns, and put back the caller's, who may be a Hydra app too."""
     with HYDRA_TURN:
-        hydra, version_base = GlobalHydra.instance().hydra, VersionBase.instance().version_base
+        hydra = GlobalHydra.instance().hydra
+        version_base = VersionBase.instance().version_base
         job_name = JobRuntime().get("name")
         GlobalHydra.instance().clear()
         try:
             yield
         finally:
-            GlobalHydra.instance().hydra, VersionBase.instance().version_base = hydra, version_base
+            GlobalHydra.instance().hydra = hydra
+            VersionBase.instance().version_base = version_base
             JobRuntime().set("name", job_name)

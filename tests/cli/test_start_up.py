@@ -4,9 +4,12 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import hsinet
 from hsinet.formats.cubes.envi import write_envi
+
+pytestmark = pytest.mark.usefixtures("without_pictures")
 
 SCRIPT = "import sys, hsinet.cli; hsinet.cli.app(sys.argv[1:], standalone_mode=False); print(*sys.modules)"
 

@@ -6,6 +6,8 @@ import pytest
 
 import hsinet
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 NM = [str(nm) for nm in range(1000, 1120, 10)]
 DROP = "preprocess.drop=[[1035,1055]]"
 COMMANDS = {

@@ -6,6 +6,8 @@ import pytest
 
 import hsinet
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 QUICK = ["model.ridge_blend=false", "trainer.max_epochs=3", "model.hidden=[4]"]
 
 

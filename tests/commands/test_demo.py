@@ -1,8 +1,11 @@
 import shlex
 
 import pandas as pd
+import pytest
 
 from hsinet.simulation.trial import simulate_trial
+
+pytestmark = pytest.mark.usefixtures("without_pictures")
 
 
 def test_the_demo_finds_the_better_families_and_its_commands_work_as_printed(cli, tmp_path):

@@ -141,7 +141,10 @@ def scenes():
         tried |= keys
         if new and name != "pls":
             target = {"target": "grade"} if name == "lda" else {}
-            yield Scene("train", f"model={name} split.folds=2 split.rotate=false {small}", new, target)
+            yield Scene(
+                "train", f"model={name} split.folds=2 split.rotate=false {small}", new, target, "*effort"
+            )
+    yield Scene("train", "model=auto split.folds=2", "model.effort", {"target": "heartwood_step"})
     yield Scene("train", "model=mlp split.folds=2 model.steps=4", "model.steps trainer.max_epochs")
     yield Scene("sweep", f"{PLS} model.components=1,2,3", "sweep.*", skip="sweep.search sweep.judging_folds")
     yield Scene("sweep", f"{PLS} model.components=1,2,3 sweep.search=grid", "sweep.j*")
@@ -179,6 +182,10 @@ def table():
     table = simulate_trial(families=12, trees=8, bands=24, h2=(1, 1.5), seed=1).table
     score = (table["heartwood_lignin"].rank() // 33 + 1).astype(int)
     table["mistyped"] = table["heartwood_lignin"] * np.where(table.index == 5, 10, 1)
+    bands = table.filter(regex=r"heartwood_\d")
+    table["heartwood_step"] = (
+        bands.iloc[:, 5] - bands.iloc[:, 6]
+    )  # a view that learns its bands gets a share here
     return table.assign(grade=score.map(str).radd("grade "), score=score, half=table.index // 48)
 
 

@@ -10,6 +10,8 @@ from torch import nn
 import hsinet
 from hsinet.building import GIVEN_CODE
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 QUICK = ["trainer.max_epochs=2", "split.folds=2"]
 
 

@@ -13,6 +13,8 @@ from hsinet.formats.cubes.envi import write_envi
 from hsinet.idle import IdleRule, Use
 from hsinet.training.settings import FitSettings
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 
 def run(command, table, words, target="lignin", **flags):
     return getattr(hsinet, command)(table, target, group="family", overrides=words.split(), **flags)

@@ -13,6 +13,8 @@ from hsinet.formats.stored.saved_model import SavedModel
 from hsinet.inference.saving import saved_predictor
 from hsinet.simulation.discs import simulate_disc
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 NM = np.arange(1000.0, 1600, 4)
 
 

@@ -9,6 +9,8 @@ import pytest
 
 import hsinet
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 PLS = ["model=pls", "model.max_components=4"]
 
 

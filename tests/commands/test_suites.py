@@ -11,6 +11,8 @@ from hsinet.commands import suite as running
 from hsinet.config.suite import read_plan
 from hsinet.evaluation.comparison import across_tables
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 SUITE = r"""
 seeds: 2
 overrides: [benchmark.inputs=null, split.folds=3]

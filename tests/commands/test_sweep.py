@@ -113,6 +113,7 @@ def test_settings_share_a_pack_and_a_diverged_one_harms_no_other(table, packs):
     np.testing.assert_allclose(mixed.predictions["predicted"], clean.predictions["predicted"], rtol=1e-5)
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_halving_trains_only_the_best_in_full(table):
     rates = "model.lr=1e-6,3e-6,1e-5,3e-5,1e-4,3e-4,1e-3,3e-3,1e-2"
     run = hsinet.sweep(table, "lignin", group="family", overrides=[*SMALL, rates, "sweep.halving=3"])
@@ -155,7 +156,7 @@ def test_a_sweep_killed_with_sigkill_resumes_to_the_same_files(cli, table, tmp_p
     total = len(packs)
     with subprocess.Popen([sys.executable, "-m", "hsinet", *words], stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and len(list(tmp_path.glob("runs/.journal*/pack-*"))) < total // 2:
-            time.sleep(0.005)
+            time.sleep(0.03)
         process.kill()
     assert process.returncode == -signal.SIGKILL
     kept = len(list(tmp_path.glob("runs/.journal*/pack-*")))
@@ -190,6 +191,7 @@ def test_a_value_that_cites_a_swept_one_follows_it(tmp_path):
     assert [forest.config(*each)["model"]["trees"] for each in forest.grid(forest.models)] == [5, 7]
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_tpe_searches_across_models_when_groups_are_left_out_one_by_one(table):
     overrides = ["model=pls,kernel_ridge", "model.components=int(interval(1,12))", "split=leave_group_out"]
     run = hsinet.sweep(

@@ -66,12 +66,13 @@ def test_the_run_folder_holds_what_the_manual_says(cli, file, tmp_path):
 
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_shipped_option_runs(trial_table, option):
-    model = "model=mlp" if "pca" in option or "two_views" in option else "model=pls"
-    run = hsinet.train(trial_table, "lignin", group="family", overrides=[model, option])
+    model = ["model=mlp", "model.steps=100"] if "pca" in option or "two_views" in option else ["model=pls"]
+    run = hsinet.train(trial_table, "lignin", group="family", overrides=[*model, option])
     assert run.metrics["models"][run.name]["lignin"]["rmse"] < run.metrics["baseline"]["lignin"]["rmse"]
 
 
 @pytest.mark.parametrize(("logger", "pattern"), [("csv", "metrics.csv"), ("tensorboard", "events.*")])
+@pytest.mark.usefixtures("without_pictures")
 def test_loggers_write_into_the_run_folder(cli, file, tmp_path, logger, pattern):
     done = cli(
         "train",
@@ -149,6 +150,7 @@ def test_users_text_stays_text_and_the_printed_command_works(cli, trial_table, t
     assert target in pd.read_csv(tmp_path / "predicted.csv")
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_runs_without_out_get_folders_of_their_own(cli, file, tmp_path, monkeypatch):
     monkeypatch.setattr("time.strftime", lambda _: "20270101-120000")
     assert [cli("train", file, *QUICK).status for _ in range(2)] == [0, 0]
@@ -172,6 +174,7 @@ def test_a_pack_that_runs_out_of_memory_is_halved(trial_table, monkeypatch):
 
     whole, fit, most = train(), fitting._fit, 2
     monkeypatch.setattr(fitting, "_fit", small_memory)
+    monkeypatch.setattr("gc.collect", lambda: 0)  # slow in a process that has run many tests
     halved = train()
     pd.testing.assert_frame_equal(halved.predictions, whole.predictions)
     pd.testing.assert_frame_equal(halved.model.predict(trial_table), whole.model.predict(trial_table))

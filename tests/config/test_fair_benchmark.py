@@ -5,6 +5,8 @@ import pytest
 import hsinet
 from hsinet.config.space import FairSpace, treatment_name
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 
 def offered(model, *overrides):
     space = FairSpace(overrides, None)

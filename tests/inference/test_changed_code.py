@@ -13,6 +13,8 @@ from hsinet.formats.stored.saved_model import SavedModel
 from hsinet.inference.saving import saved_predictor
 from hsinet.simulation.trial import simulate_trial
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 TABLE = simulate_trial(families=10, trees=4, bands=20, tissues=()).table
 TABLE["grade"] = np.where(TABLE["lignin"] > TABLE["lignin"].median(), "high", "low")
 CODE = """

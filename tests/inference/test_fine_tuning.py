@@ -17,6 +17,8 @@ from hsinet.models import MLP
 from hsinet.simulation.trial import simulate_trial
 from hsinet.tuning.journal import canonical_config
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 QUICK = ["model=mlp", "model.hidden=[8,6]", "model.ensemble=2", "model.steps=50"]
 STORED = Path(__file__).parents[1] / "stored" / "0.1"
 TABLE = simulate_trial(families=16, trees=4, bands=60, tissues=(), seed=2).table
