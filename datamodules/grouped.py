@@ -44,7 +44,8 @@ class FoldLoaders(LightningDataModule):
 
     def __init__(self, test_fold: int | None = 0, batch_size: int = 32, validate: bool = True) -> None:
         super().__init__()
-        self.test_fold, self.batch_size = test_fold, whole("batch_size", batch_size)
+        self.test_fold = test_fold
+        self.batch_size = whole("batch_size", batch_size)
         self.validate = one_of("validate", validate, (True, False))
 
     def make_study(self) -> Study:
@@ -74,7 +75,8 @@ class FoldLoaders(LightningDataModule):
 
     def _fold(self) -> tuple[Samples, Member]:
         self.setup()
-        (samples, *others), folds = self.study.tasks, self.study.folds
+        samples, *others = self.study.tasks
+        folds = self.study.folds
         if others:
             raise InputError(
                 f"One model cannot learn both {some(samples.task.targets)} and {some(others[0].task.targets)}: it "
@@ -159,17 +161,22 @@ class GroupedDataModule(FoldLoaders):
         super().__init__(test_fold, batch_size, validate)
         self.unlabelled = one_of("data.unlabelled", unlabelled, (True, False))
         self.targets = [target] if isinstance(target, str) else list(target or ())
-        self.group, self.fold, self.splitter, self.seed = group, fold, splitter or Splitter(), seed
+        self.group = group
+        self.fold = fold
+        self.splitter = splitter or Splitter()
+        self.seed = seed
         self.test = spelt("--test", test)
         if self.test and fold is not None:
             raise InputError("--test and --fold both say which rows to hold out. Leave one of them out.")
         self.task = one_of("task", task, ("auto", "regression", "classification"))
-        self.own_tissue, self.tissues = one_of("data.own_tissue", own_tissue, (True, False)), tissues or {}
+        self.own_tissue = one_of("data.own_tissue", own_tissue, (True, False))
+        self.tissues = tissues or {}
         if not isinstance(self.tissues, Mapping) or not all(
             isinstance(names, Sequence) for names in self.tissues.values()
         ):
             raise InputError("data.tissues lists targets by tissue, as in +data.tissues.heartwood=[HWL,HWC].")
-        self.outliers, self.bands_in_use = outliers, bands_in_use
+        self.outliers = outliers
+        self.bands_in_use = bands_in_use
 
     def read(self) -> Table:
         raise NotImplementedError
@@ -209,13 +216,16 @@ class GroupedDataModule(FoldLoaders):
         values = {name: self._where_scanned(table, name, column) for name, column in values.items()}
         usable = np.flatnonzero(self._usable(table, values, grouping.codes, group))
         all_rows = (table, grouping) if self.unlabelled else None
-        table, grouping = table.take(usable), grouping.take(usable)
+        table = table.take(usable)
+        grouping = grouping.take(usable)
         if parts is not None:
             refuse_cut_groups(
                 table, parts[usable], self.fold, None if grouping.guessed else group, grouping.names
             )
         grouping, whole = grouping.with_whole_samples(table, None if parts is None else parts[usable])
-        table, usable, groups = table.take(whole), usable[whole], grouping.codes
+        table = table.take(whole)
+        usable = usable[whole]
+        groups = grouping.codes
         filled = replace(table, spectra=with_stand_ins(table.spectra, table.bands))
         filled.require_spectra()
         tasks = self._tasks(filled, {name: column[usable] for name, column in values.items()}, groups)
@@ -248,7 +258,8 @@ class GroupedDataModule(FoldLoaders):
 
     def _where_scanned(self, table: Table, name: str, values: np.ndarray) -> np.ndarray:
         """A target's values, but for rows that have a spectrum and lack a tissue that it is predicted from."""
-        empty, source = empty_tissues(table.spectra, table.bands), self._tissue(table, name)
+        empty = empty_tissues(table.spectra, table.bands)
+        source = self._tissue(table, name)
         for tissue in empty if source is None else [source]:
             lacking = empty[tissue] & ~np.all([*empty.values()], 0) & pd.notna(values)
             if count := np.count_nonzero(lacking):

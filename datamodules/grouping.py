@@ -69,7 +69,8 @@ class Grouping:
             labels = shared_by_scans(labels, samples)
             if group is None and stray_rows(samples, labels).mean() > _MOST_STRAY:
                 table.note(f"{column!r} is not used as the group: the scans of one sample differ in it.")
-                column, labels = None, None
+                column = None
+                labels = None
         if labels is None:
             codes = pd.factorize(sample_names(table, samples), sort=True)[0]
             return cls(None, False, shown_names(table, samples), codes, samples)
@@ -218,7 +219,8 @@ def check_folds(table: Table, samples: Samples, folds: Sequence[Member]) -> None
     tested = ~np.all([member.train for member in folds], 0)
     columns = samples.y.T if samples.labels is None else [np.where(samples.known, samples.labels, np.nan)]
     for name, column in zip(samples.task.targets, columns, strict=True):
-        known, flat = ~np.isnan(column), []
+        known = ~np.isnan(column)
+        flat = []
         if not (known & tested).any():
             raise InputError(f"No row with {name!r} is ever held out. Use split=kfold, or more repeats.")
         for member in folds:

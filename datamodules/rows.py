@@ -24,7 +24,8 @@ class SampleRows(TensorDataset):
 
     def __init__(self, samples: Samples, member: Member, for_training: bool = False) -> None:
         """The ``rows`` are those of ``member.train`` that have a target. For training, any unlabelled ones follow."""
-        self.samples, self.member = samples, member
+        self.samples = samples
+        self.member = member
         self.rows = np.flatnonzero(member.train & samples.known)
         x = samples.x[self.rows]
         y = (samples.y if samples.labels is None else samples.labels)[self.rows]
@@ -60,8 +61,8 @@ def training_rows(loader: Any, preprocess: Preprocess, processes: int) -> tuple[
         loader = DataLoader(dataset, loader.batch_size, collate_fn=loader.collate_fn)  # without its workers
     elif isinstance(loader, DataLoader) and loader.batch_sampler is not None:
         indices = _served_indices(loader, processes)
-        return _served_by(DataLoader(dataset, 256, sampler=indices, collate_fn=loader.collate_fn))
-    return _served_by(loader, processes)
+        return _read_loader(DataLoader(dataset, 256, sampler=indices, collate_fn=loader.collate_fn))
+    return _read_loader(loader, processes)
 
 
 def _served_indices(loader: Any, processes: int) -> list[int]:
@@ -70,10 +71,10 @@ def _served_indices(loader: Any, processes: int) -> list[int]:
         served = list(range(len(loader.dataset)))
     elif isinstance(loader.sampler, DistributedSampler):
         served = list(loader.sampler)
-    return served if processes == 1 else sorted(set().union(*_gathered(served, processes)))
+    return served if processes == 1 else sorted(set().union(*_gather_from_all(served, processes)))
 
 
-def _gathered(share: Any, processes: int) -> list[Any]:
+def _gather_from_all(share: Any, processes: int) -> list[Any]:
     """Every process's share, by rank."""
     shares = [share] * processes
     if processes > 1:
@@ -89,9 +90,9 @@ def count_own_rows(loader: Any) -> int | None:
     return len(range(sampler.rank, len(cast(Sized, sampler.dataset)), sampler.num_replicas))
 
 
-def _served_by(loader: Iterable[Any], processes: int = 1) -> tuple[Samples, Member]:
+def _read_loader(loader: Iterable[Any], processes: int = 1) -> tuple[Samples, Member]:
     """All that a plain loader of ``(spectra, targets)`` serves. Only equal spectra are known to share a group."""
-    shares = _gathered([[tensor.cpu() for tensor in pair(batch)] for batch in loader], processes)
+    shares = _gather_from_all([[tensor.cpu() for tensor in pair(batch)] for batch in loader], processes)
     batches = [batch for share in shares for batch in share]
     if not batches:
         raise InputError("The training dataloader serves no rows.")

@@ -44,7 +44,7 @@ def build(node: Mapping[str, Any], **arguments: Any) -> Any:
         node
     ):  # Hydra is slow to import, and a saved model of hsinet's own kinds needs none of it
         factory: Any = locate(node["_target_"])
-        settings = {key: _built(value) for key, value in node.items() if key not in _OWN_KEYS}
+        settings = {key: _build_nested(value) for key, value in node.items() if key not in _OWN_KEYS}
         if node.get("_partial_"):
             return functools.partial(factory, **settings | arguments)
     else:
@@ -79,13 +79,15 @@ def _is_all_hsinet(node: Any) -> bool:
     return all(map(_is_all_hsinet, node.values()))
 
 
-def _built(value: Any) -> Any:
+def _build_nested(value: Any) -> Any:
     """A copy of a setting, with an object in place of each ``_target_`` node."""
     if isinstance(value, list):
-        return [_built(entry) for entry in value]
+        return [_build_nested(entry) for entry in value]
     if not isinstance(value, Mapping):
         return value
-    return build(value) if "_target_" in value else {key: _built(entry) for key, entry in value.items()}
+    return (
+        build(value) if "_target_" in value else {key: _build_nested(entry) for key, entry in value.items()}
+    )
 
 
 def _hydra_partial(node: Config) -> Any:

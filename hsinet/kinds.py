@@ -80,10 +80,8 @@ class Kinds:
             raise _foreign(source, settings["_target_"])
         if KIND not in settings:
             return settings
-        kind, plain = (
-            str(settings[KIND]),
-            {key: settings[key] for key in settings if key not in (KIND, CLASS)},
-        )
+        kind = str(settings[KIND])
+        plain = {key: settings[key] for key in settings if key not in (KIND, CLASS)}
         if kind in self.classes and "_args_" not in settings:
             return plain | {"_target_": self.path(kind)}
         if kind != OWN:

@@ -1,4 +1,4 @@
-"""The few bands that a cheap sensor needs, and how well such a choice predicts groups that had no say in it.
+"""The few bands that a cheap sensor needs, and how well such a choice predicts held-out groups.
 
 Each outer fold chooses its bands and its ridge penalty from its own training rows. To rate a penalty, the whole search
 is repeated on each inner fold. All these searches are members of one batch. Nothing is computed from a band that is

@@ -1,4 +1,4 @@
-"""``hsinet bands``: the few bands that a cheap sensor needs, scored on groups that had no say in the choice."""
+"""``hsinet bands``: the few bands that a cheap sensor needs, scored on groups that were not used to choose them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -168,7 +168,7 @@ def bands(
     out: Path | str | None = None,
     overwrite: bool = False,
 ) -> BandSelection:
-    """Choose the ``n`` bands that predict best, and score each count up to ``n`` on groups that had no say in it.
+    """Choose the ``n`` bands that predict best, and score each count up to ``n`` on held-out groups.
 
     Args:
         table: A file or a DataFrame with a row per sample and a column per band.

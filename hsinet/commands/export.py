@@ -71,7 +71,8 @@ def export(
         raise InputError(f"export writes ONNX, so --out must end in .onnx, which {out} does not.")
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise InputError("export needs the onnx and onnxscript packages: pip install 'hsinet[onnx]'.")
-    output, predictor = Output(out, "export", overwrite), load(run, config_dir, model)
+    output = Output(out, "export", overwrite)
+    predictor = load(run, config_dir, model)
     module = _exportable(predictor, run)
     spectra = _typical_spectra(predictor, module)
     try:
@@ -134,7 +135,8 @@ def _describe(graph: Any, module: TrainedModel) -> None:
     }
     for key, values in columns.items():
         graph.metadata_props.add(key=key, value=json.dumps(values))
-    graph.producer_name, graph.producer_version = "hsinet", version("hsinet")
+    graph.producer_name = "hsinet"
+    graph.producer_version = version("hsinet")
 
 
 def _in_onnxruntime(content: bytes, spectra: np.ndarray) -> np.ndarray:
@@ -142,6 +144,7 @@ def _in_onnxruntime(content: bytes, spectra: np.ndarray) -> np.ndarray:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     return np.vstack([session.run(None, {INPUT: rows})[0] for rows in (spectra, spectra[:1])])

@@ -54,7 +54,7 @@ class Run(HasPage):
         for name, tasks in self.models.items():
             for task in tasks:
                 asked = task.spec.model.get("components")
-                for target, used in _components(task).items():
+                for target, used in _component_counts(task).items():
                     if asked and used < asked:
                         self.study.table.note(
                             f"{name} uses {used} of the {asked} components asked for, since the spectra hold "
@@ -92,7 +92,8 @@ class Run(HasPage):
         ``within``, ``verdicts`` and ``confusion`` are the first model's. ``by_scan`` has the targets whose values
         belong to whole scans or samples, with the scores of those.
         """
-        groups, within = self.study.groups, dict[str, dict[str, Any]]()
+        groups = self.study.groups
+        within = dict[str, dict[str, Any]]()
         for held in self.held_out():
             for column in self.batches[held.target].levels:
                 within.setdefault(column, {})[held.target] = self.batches[held.target].scores(held, column)
@@ -161,7 +162,8 @@ class Run(HasPage):
     def _diagnoses(self) -> list[pd.DataFrame]:
         diagnoses = []
         for task in self.models[self.name]:
-            known, distances = task.samples.known, np.full((3, len(self.study.table)), np.nan)
+            known = task.samples.known
+            distances = np.full((3, len(self.study.table)), np.nan)
             x = task.samples.known_spectra(task.model.preprocess.columns)
             distances[:, known] = held_out_distances(x, self.study.groups[known])
             diagnoses += [diagnose(held, distances, self.study.table.ids) for held in task.held_out]
@@ -181,7 +183,7 @@ class Run(HasPage):
             for held in self.held_out(name)
         }
         for task in self.models[name]:
-            for target, used in _components(task).items():
+            for target, used in _component_counts(task).items():
                 counts[target]["components"] = used
         return counts
 
@@ -196,7 +198,8 @@ class Run(HasPage):
 
     def summary(self) -> pd.DataFrame:
         """The short table of results."""
-        table, counts = summary_table(self.held_out()), self._counts(self.name).values()
+        table = summary_table(self.held_out())
+        counts = self._counts(self.name).values()
         if all("components" in count for count in counts):
             table.insert(2, "components", [count["components"] for count in counts])
         return table
@@ -370,7 +373,7 @@ def coefficients_table(model: Predictor) -> dict[str, pd.DataFrame]:
     return {"coefficients": model.coefficients().reset_index(allow_duplicates=True)}
 
 
-def _components(task: Validated) -> dict[str, int]:
+def _component_counts(task: Validated) -> dict[str, int]:
     """By target, how many components the refit really uses. Only PLS has any."""
     if (used := task.diagnostics[-1].get("components")) is None:
         return {}

@@ -39,7 +39,8 @@ def _register(model: Any, taken: Collection[str]) -> str:
     factory, given = split_partial(model)
     path = target_of(factory)
     name = stem = re.sub(r"\W", "_", path.rpartition(".")[2], flags=re.ASCII)
-    others, number = {other.casefold() for other in (*file_options("model"), *taken)}, 1
+    others = {other.casefold() for other in (*file_options("model"), *taken)}
+    number = 1
     while name.casefold() in others:  # some disks do not tell models/MLP from models/mlp
         number += 1
         name = f"{stem}_{number}"

@@ -143,7 +143,9 @@ class RecordedRun:
 
     def _earlier_arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Releases 0.1 and 0.2 recorded no call, but its flags, its input files and the settings that it came to."""
-        command, flags, config = self.provenance["command"], dict(self.provenance["flags"]), self.config()
+        command = self.provenance["command"]
+        flags = dict(self.provenance["flags"])
+        config = self.config()
         if "table" not in inspect.signature(self.command).parameters or command == "validate":
             raise InputError(
                 f"{self.folder} is from an earlier hsinet, which recorded too little to repeat it."

@@ -94,9 +94,11 @@ def suite_plan(
     space = FairSpace(list(lines.values()), config_dir)
     if space.seeds and seeds is not None:
         raise InputError("--seeds and a list after seed= both say which seeds to use. Keep one.")
-    count, first = plan.count if seeds is None else seeds, whole("seed", space.base["seed"], 0, 2**32 - 1)
+    count = plan.count if seeds is None else seeds
+    first = whole("seed", space.base["seed"], 0, 2**32 - 1)
     repeats = space.seeds or range(first, first + whole("seeds", count, most=MAX_SEEDS))
-    settings, listed = space.base["benchmark"], {entrant.name: entrant for entrant in plan.entrants}
+    settings = space.base["benchmark"]
+    listed = {entrant.name: entrant for entrant in plan.entrants}
     if "benchmark.models" in lines and (named or listed):
         raise InputError("benchmark.models has no effect when --model or the suite names the models.")
     reference_name = None if settings["reference"] in (None, "null") else str(settings["reference"])
@@ -163,7 +165,8 @@ def _table(name: str, entry: Any, folder: Path) -> SuiteTable:
     id, sheet, encoding, group, fold = (
         _text(entry, key) for key in ("id", "sheet", "encoding", "group", "fold")
     )
-    targets, published = _texts(entry, "target"), {}
+    targets = _texts(entry, "target")
+    published = {}
     for target, figure in _keys(entry.get("published") or {}, targets).items():
         with within(f"published {target}"):
             published[target] = _published(figure)
@@ -177,7 +180,8 @@ def _entrant(name: str, entry: Any) -> Entrant:
     if isinstance(entry, str):
         entry = {"model": entry}
     entry = _keys(entry, ("name", "model", "overrides"))
-    name, model = _text(entry, "name") or name, _text(entry, "model") or ""
+    name = _text(entry, "name") or name
+    model = _text(entry, "model") or ""
     if not (name or model):
         raise InputError("It needs the key 'model'.")
     return Entrant(name or model, model or name, _overrides(entry, _OF_A_MODEL))

@@ -106,12 +106,16 @@ def held_out(
     for column, target in enumerate(targets):
         member, rows = np.nonzero(~train & ~np.isnan(y[:, column]))
         order = np.argsort(repeats[member] * len(y) + rows, kind="stable")
-        member, rows = member[order], rows[order]
+        member = member[order]
+        rows = rows[order]
         outputs = predictions[member, rows]
         if means is not None:
-            observed, predicted, guessed = y[rows, column], outputs[:, column], means[member, column]
+            observed = y[rows, column]
+            predicted = outputs[:, column]
+            guessed = means[member, column]
         else:
-            observed, predicted = y.argmax(1)[rows], outputs.argmax(1)
+            observed = y.argmax(1)[rows]
+            predicted = outputs.argmax(1)
             # Not each fold's own: holding out a class's groups makes another the commonest, which is then wrong
             # more often than chance, so that a coin would seem to beat the guess.
             guessed = np.full_like(observed, np.bincount(observed, minlength=1).argmax())
@@ -142,7 +146,8 @@ def prediction_rows(samples: pd.DataFrame, model: str, held: HeldOut) -> pd.Data
 def effective_rows(held: HeldOut, groups: np.ndarray) -> float:
     """How many independent rows the entries are worth, where those of a group err alike. ``groups`` is (samples,)."""
     codes = pd.factorize(groups[held.rows])[0]
-    count, rows = codes.max() + 1, len(np.unique(held.rows))
+    count = codes.max() + 1
+    rows = len(np.unique(held.rows))
     errors = held.loss if held.classes else held.predicted - held.observed
     errors = errors - errors.mean()
     between = np.square(np.bincount(codes, errors)).sum() * count / max(count - 1, 1)
@@ -155,7 +160,8 @@ def line_tests(held: HeldOut, groups: np.ndarray) -> dict[str, float]:
     """Two-sided p of t tests that the bias is 0, and that the slope of observed on predicted is 1."""
     from scipy.special import stdtr  # here, so that applying a saved model does not load SciPy
 
-    count, errors = effective_rows(held, groups), held.predicted - held.observed
+    count = effective_rows(held, groups)
+    errors = held.predicted - held.observed
     spread = held.predicted - held.predicted.mean()
     with np.errstate(all="ignore"):
         t_bias = errors.mean() / errors.std() * np.sqrt(count - 1)
@@ -186,10 +192,12 @@ def expected_error(half_widths: np.ndarray) -> tuple[float, int]:
 
 def crossed_coverage(held: HeldOut, groups: np.ndarray, level: float = 0.9) -> float:
     """The share of held-out entries inside intervals that were made from the other groups' residuals."""
-    errors, groups = held.predicted - held.observed, groups[held.rows]
+    errors = held.predicted - held.observed
+    groups = groups[held.rows]
     if len(np.unique(groups)) < 2:
         return np.nan
-    parts, covered = deal(groups, 5, seed=0), 0
+    parts = deal(groups, 5, seed=0)
+    covered = 0
     for part in np.unique(parts):
         rest = parts != part
         half_width = np.interp(level, LEVELS, margins(errors[rest], groups[rest], held.rows[rest]))

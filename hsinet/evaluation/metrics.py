@@ -45,8 +45,11 @@ def class_accuracies(matrix: np.ndarray) -> np.ndarray:
 
 def classification_scores(matrix: np.ndarray) -> dict[str, float]:
     """Scores of a confusion matrix. Means over classes skip those that were neither observed nor predicted."""
-    observed, predicted, total = matrix.sum(1), matrix.sum(0), matrix.sum()
-    accuracy, chance = matrix.trace() / total, observed @ predicted / total**2
+    observed = matrix.sum(1)
+    predicted = matrix.sum(0)
+    total = matrix.sum()
+    accuracy = matrix.trace() / total
+    chance = observed @ predicted / total**2
     present = observed + predicted > 0
     return {
         "accuracy": float(accuracy),

@@ -22,7 +22,8 @@ def bootstrap_interval(
     rng = np.random.default_rng(seed)
     flat = np.reshape(values, (len(values), -1))
     mass = ~np.isnan(flat) * (1.0 if weights is None else np.asarray(weights, dtype=float)[:, None])
-    totals, groups = np.nan_to_num(flat) * mass, len(flat)
+    totals = np.nan_to_num(flat) * mass
+    groups = len(flat)
     means = []
     for size in _batches(draws, groups):
         picks = rng.integers(groups, size=(size, groups)) + groups * np.arange(size)[:, None]

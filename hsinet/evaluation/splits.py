@@ -212,7 +212,8 @@ def tally(y: np.ndarray, predicted: np.ndarray, sides: np.ndarray, classes: bool
     """
     sums = []
     for side in (0, 1):
-        truth, guess = y[sides == side], predicted[sides == side]
+        truth = y[sides == side]
+        guess = predicted[sides == side]
         known = ~np.isnan(truth)
         with np.errstate(over="ignore", invalid="ignore"):
             squares = np.where(known, (guess - truth) ** 2, 0).sum(0)

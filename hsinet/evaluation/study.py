@@ -46,7 +46,8 @@ class Unlabelled:
 
     def beside(self, train: np.ndarray) -> np.ndarray:
         """The spectra that may be seen with the rows ``train`` (rows,): none of another row's group or sample."""
-        (group, sample, fold), (row_group, row_sample, row_fold) = self.units, self.row_units
+        group, sample, fold = self.units
+        row_group, row_sample, row_fold = self.row_units
         is_related = np.isin(group, row_group[~train]) | np.isin(sample, row_sample[~train])
         return self.x[np.isin(fold, row_fold[train]) & ~is_related]
 

@@ -8,7 +8,8 @@ from scipy.special import stdtrit
 
 from hsinet.evaluation.held_out import HeldOut
 
-LAB_VALUE, SCAN = "lab value", "scan"
+LAB_VALUE = "lab value"
+SCAN = "scan"
 _CHANCE = 5e-4  # that a sound row's normal error passes the limit
 _RULED_OUT = (0.005, 0.03)  # a class is ruled out below a probability of 2 / rows, within these bounds
 _LEAST_ROWS = 8
@@ -30,7 +31,8 @@ def diagnose(held: HeldOut, distances: np.ndarray, ids: np.ndarray | None) -> pd
     frame = pd.DataFrame(dict(zip(("t2", "q", "distance"), distances, strict=True)))
     frame = frame.join(_class_errors(held) if held.classes else _value_errors(held))
     frame = frame[frame["distance"].notna()]
-    wild, odd = frame["wild"].eq(True), frame["distance"] > 1
+    wild = frame["wild"].eq(True)
+    odd = frame["distance"] > 1
     if ids is not None:  # the lab value is confirmed if another scan of the sample agrees with it
         odd |= wild & frame["agrees"].eq(True).groupby(ids[frame.index]).transform("any").eq(True)
     suspect = pd.array([SCAN, LAB_VALUE, ""], str).take(np.select([odd, wild], [0, 1], 2))
@@ -72,10 +74,12 @@ def _widening(sizes: np.ndarray, predicted: np.ndarray) -> np.ndarray | float:
 
 def _class_errors(held: HeldOut) -> pd.DataFrame:
     rows, first = np.unique(held.rows, return_index=True)
-    probabilities, observed = held.probabilities, held.observed[first]
+    probabilities = held.probabilities
+    observed = held.observed[first]
     if len(rows) < len(held.rows) or (rows != held.rows).any():
         probabilities = pd.DataFrame(probabilities).groupby(held.rows).mean().to_numpy()
-    predicted, names = probabilities.argmax(1), pd.array(held.classes, str)
+    predicted = probabilities.argmax(1)
+    names = pd.array(held.classes, str)
     wild = probabilities[np.arange(len(observed)), observed] < np.clip(2 / len(observed), *_RULED_OUT)
     # A model that often rules out the true class, or never finds that class, is the one in doubt.
     wild &= (wild.sum() <= max(2, 0.03 * len(wild))) & np.isin(observed, observed[observed == predicted])

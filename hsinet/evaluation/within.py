@@ -18,7 +18,8 @@ from hsinet.evaluation.held_out import HeldOut
 from hsinet.evaluation.study import Study
 
 # A column explains a target if it saves the first share of a guess's loss beyond doubt, or the second at all.
-_LEAST_SHARE, _PLAIN_SHARE = 0.02, 0.15
+_LEAST_SHARE = 0.02
+_PLAIN_SHARE = 0.15
 _MOST_SWEEPS = 200
 
 
@@ -32,13 +33,17 @@ class Batches:
     @classmethod
     def of(cls, study: Study, targets: Sequence[HeldOut]) -> dict[str, "Batches"]:
         """By target. Only the observed values count, so all models on the same folds get the same columns."""
-        table, groups, group_column = study.table, study.groups, study.group_column
-        columns, found = design_columns(table, [held.target for held in targets]), {}
+        table = study.table
+        groups = study.groups
+        group_column = study.group_column
+        columns = design_columns(table, [held.target for held in targets])
+        found = {}
         samples = np.arange(len(table)) if table.ids is None else crossed(table.ids)
         levels = {column.name: column.levels for column in columns}
         for held in targets:
             rows, first = np.unique(held.rows, return_index=True)
-            observed, shares = _outputs(held)[0][first], {}
+            observed = _outputs(held)[0][first]
+            shares = {}
             for column in columns:
                 # Differences between held-out families are the aim. Those between held-out dates are not.
                 units = samples if column.by_name and column.name == group_column else groups
@@ -113,10 +118,12 @@ def _explained(observed: np.ndarray, levels: np.ndarray, units: np.ndarray) -> f
 
     A column that is constant in each unit and differs between them, as the group itself, thus explains nothing.
     """
-    levels, units = crossed(levels), crossed(units)
+    levels = crossed(levels)
+    units = crossed(units)
     if levels.max() == 0 or units.max() == 0:
         return 0.0
-    cells, ones = crossed(levels, units), np.ones(len(observed))
+    cells = crossed(levels, units)
+    ones = np.ones(len(observed))
     others = len(observed) - _totals(ones, units)
     # The guess counts as a row, to steady small levels.
     alike = _totals(ones, levels) - _totals(ones, cells) + 1

@@ -26,7 +26,8 @@ from hsinet.progress import log
 
 #: hsinet's entry in a checkpoint. In version 1, the names of the tensors had no prefix. Up to 0.2 the entry had
 #: no ``model`` and no ``training``, which older versions do not look for.
-KEY, VERSION = "hsinet", 2
+KEY = "hsinet"
+VERSION = 2
 #: What the names of the torch model's tensors start with.
 PREFIX = "torch_model."
 #: Settings whose code a checkpoint's model does not need in order to predict.

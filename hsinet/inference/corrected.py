@@ -57,8 +57,10 @@ class Corrected(nn.Module):
         columns = csc_array(matrix)
         counts = np.diff(columns.indptr)
         filled = np.arange(counts.max()) < counts[:, None]
-        sources, weights = np.zeros(filled.shape, np.int64), np.zeros(filled.shape)
-        sources[filled], weights[filled] = columns.indices, columns.data
+        sources = np.zeros(filled.shape, np.int64)
+        weights = np.zeros(filled.shape)
+        sources[filled] = columns.indices
+        weights[filled] = columns.data
         return cls(model, bands, targets, {"sources": sources.T, "weights": weights.T, **vectors})
 
     @property

@@ -24,7 +24,8 @@ from hsinet.inference.corrected import Corrected, unwrapped
 from hsinet.numerics.execution import ordinary_autograd
 from hsinet.solvers.model import TorchModel
 
-INPUT, OUTPUT = "spectra", "predictions"
+INPUT = "spectra"
+OUTPUT = "predictions"
 OPSET = 18
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "rdiv", "clamp")
 
@@ -54,7 +55,8 @@ class TrainedModel(nn.Module):
         bands = sorted(set(read), key=lambda band: (tissues.index(band[0]), band[1]))
         self.bands = Bands(np.array([nm for _, nm in bands]), np.array([tissue for tissue, _ in bands]))
         self.widths = [len(task.bands) for task in tasks]
-        column, names = {band: number for number, band in enumerate(bands)}, output_columns(tasks)
+        column = {band: number for number, band in enumerate(bands)}
+        names = output_columns(tasks)
         answers = [
             (targets.index(target), name)
             for task in tasks
@@ -169,27 +171,27 @@ class _Folding(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not any(map(_traced, tree_leaves((args, kwargs)))):
+        if not any(map(_is_traced, tree_leaves((args, kwargs)))):
             with _disable_current_modes(), torch._C.DisableTorchFunction():
                 return func(*args, **kwargs)
         if func in (Tensor.__getitem__, Tensor.__setitem__):
-            args = (args[0], tree_map_only(Tensor, _places, args[1]), *args[2:])
+            args = (args[0], tree_map_only(Tensor, _mask_as_positions, args[1]), *args[2:])
         if func in (torch.sort, torch.argsort, Tensor.sort, Tensor.argsort):
             kwargs.pop("stable", None)  # ONNX's sort always is, but the exporter refuses the word
         if args and isinstance(args[0], Tensor) and args[0].dtype == torch.float64:
             if getattr(func, "__name__", "").strip("_") in _ARITHMETIC:
-                args, kwargs = tree_map_only(float, _double, (args, kwargs))
+                args, kwargs = tree_map_only(float, _as_double_tensor, (args, kwargs))
             func = _IN_DOUBLE.get(func, func)
         return func(*args, **kwargs)
 
 
-def _traced(value: object) -> bool:
+def _is_traced(value: object) -> bool:
     if isinstance(value, slice):
-        return any(map(_traced, (value.start, value.stop, value.step)))
+        return any(map(_is_traced, (value.start, value.stop, value.step)))
     return isinstance(value, torch.SymInt | torch.SymFloat) or (isinstance(value, Tensor) and is_fake(value))
 
 
-def _places(index: Tensor) -> Tensor:
+def _mask_as_positions(index: Tensor) -> Tensor:
     """A fixed mask as its positions, so that the tracer knows how many it picks."""
     if is_fake(index) or index.dtype != torch.bool or index.ndim != 1:
         return index
@@ -197,7 +199,7 @@ def _places(index: Tensor) -> Tensor:
         return index.nonzero()[:, 0]
 
 
-def _double(number: float) -> Tensor:
+def _as_double_tensor(number: float) -> Tensor:
     """The exporter would round a plain number to float32, which a kernel's large weights magnify."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         return torch.tensor(number, dtype=torch.float64)

@@ -52,7 +52,8 @@ class FineTuning:
 
     def __init__(self, model: NetworkModel, task: Task) -> None:
         """Read the network that ``model.init_from`` names, and give the model its preprocessing."""
-        self.run, self.freeze = Path(str(model.init_from)).expanduser(), model.frozen_layers
+        self.run = Path(str(model.init_from)).expanduser()
+        self.freeze = model.frozen_layers
         self.saved = read_start(self.run, task)
         self.saved.adapt(model, task)
 
@@ -68,20 +69,21 @@ class FineTuning:
 
         ``inputs`` (rows, width) are the pack's spectra after the saved preprocessing.
         """
-        weights, (*layers, last) = model.named_weights(), _layers(model)
+        weights = model.named_weights()
+        *layers, last = _layers(model)
         old = self.saved.weights_for(model, pack, last)
         for name, saved in old.items():
             weights[name].copy_(saved[torch.arange(len(weights[name])) % model.ensemble % len(saved)])
         count = len(layers) if self.freeze is True else self.freeze
         if count > len(layers) or (self.freeze and not layers):
             raise InputError(
-                f"model.freeze={str(self.freeze).lower()} cannot be: the last layer always learns, "
+                f"model.freeze={str(self.freeze).lower()} asks for too many layers. The last layer always learns, "
                 f"and this network has {len(layers)} before it."
             )
         for name in chain(*layers[:count]):
             if name not in old:
                 raise InputError(
-                    f"model.freeze would keep {_shown(name)!r} at its random start, since {self.run} has no such "
+                    f"model.freeze would keep {_weight_name(name)!r} at its random start, since {self.run} has no such "
                     "weights. Freeze fewer layers."
                 )
             weights[name].requires_grad_(False)
@@ -171,12 +173,11 @@ def _layers(model: NetworkModel) -> list[list[str]]:
     return list(by_layer.values())
 
 
-def _differing(saved: Mapping[str, Any], model: NetworkModel) -> list[str]:
+def _overrides_to_match(saved: Mapping[str, Any], model: NetworkModel) -> list[str]:
     """The overrides that would make a model like the saved one."""
     settings = {key: value for key, value in saved["preprocess"].items() if key not in (KIND, CLASS)}
-    given = vars(model) | dict(
-        getattr(model, "hparams", {})
-    )  # a user's class may keep them under other names
+    # A user's class may keep its settings under other names, but its hyperparameters have them.
+    given = vars(model) | dict(getattr(model, "hparams", {}))
     if given.get("pca") == "auto":  # the saved preprocessing then decides
         given["pca"] = saved["model"].get("pca") or "auto"
     pairs = [
@@ -226,8 +227,8 @@ class SavedNetwork:
         usable = [index for index, numbers in enumerate(tissues) if numbers is not None]
         if not usable:
             raise InputError(
-                f"The network in {run} takes {_spectra(tasks[0].bands)}, and {some(task.targets)} is predicted "
-                f"from {_spectra(task.bands)}. Start from a run on these tissues."
+                f"The network in {run} takes {_describe_tissues(tasks[0].bands)}, and {some(task.targets)} is "
+                f"predicted from {_describe_tissues(task.bands)}. Start from a run on these tissues."
             )
         index = max(usable, key=lambda index: len(set(tasks[index].targets) & set(task.targets)))
         if (record := TrainingRecord.restored(saved.under(f"{index}/record/"))) is None:
@@ -235,7 +236,8 @@ class SavedNetwork:
                 f"{run} was saved by hsinet 0.1, which kept no record of the rows that it trained on. So they "
                 "could not be kept out of this run's scores. Train it again, and start from that run."
             )
-        old, arrays = tasks[index], saved.under(f"{index}/model/")
+        old = tasks[index]
+        arrays = saved.under(f"{index}/model/")
         check = InputCheck.restored(old.bands, saved.under(f"{index}/intake/"))
         mean = np.interp(np.arange(len(old.bands)), check.used, check.domain.mean)
         state = {name: torch.from_numpy(array) for name, array in arrays.items()}
@@ -246,7 +248,7 @@ class SavedNetwork:
 
     def adapt(self, model: NetworkModel, task: Task) -> None:
         """Give a model this network's preprocessing."""
-        if differing := _differing(self.settings, model):
+        if differing := _overrides_to_match(self.settings, model):
             raise InputError(
                 f"A network starts from {self.run} only with the same layers and preprocessing. "
                 f"Add {' '.join(differing)}"
@@ -257,16 +259,17 @@ class SavedNetwork:
         """The model's starting weights (networks, ...) by name. Those of its ``last`` layer need the same targets."""
         self.check_samples(pack.samples, ~np.all([member.train for member in pack.members], 0))
         weights = model.named_weights()
-        alike = _alike(weights, with_packed_networks(self.state, model))
+        alike = _matching_weights(weights, with_packed_networks(self.state, model))
         if unlike := [name for name in weights if name not in alike and name not in last]:
             raise InputError(
-                f"The network in {self.run} has no weights like this one's {_shown(unlike[0])!r}. "
+                f"The network in {self.run} has no weights like this one's {_weight_name(unlike[0])!r}. "
                 "Give this run the same model and settings, which its config.yaml lists."
             )
         is_entire = self.same_outputs(model.task) and alike.keys() >= set(last)
         return {name: saved for name, saved in alike.items() if is_entire or name not in last}
 
     def same_outputs(self, task: Task) -> bool:
+        """Whether the task has this network's targets and classes."""
         keys = [[header_key(name) for name in either.targets] for either in (self.task, task)]
         return keys[0] == keys[1] and self.task.classes == task.classes
 
@@ -276,7 +279,8 @@ class SavedNetwork:
 
     def check_samples(self, samples: Samples, held_out: np.ndarray) -> None:
         """Refuse spectra in another unit, and ``held_out`` (rows,) that this network has learnt from."""
-        regrid, known = Regrid.of(samples.task.bands, self.grid), samples.known
+        regrid = Regrid.of(samples.task.bands, self.grid)
+        known = samples.known
         x = regrid.transform(torch.tensor(samples.x[known]), {}).numpy()
         if not self.input_check.is_in_unit(x):
             self.input_check.conversion(x, "this table", None)
@@ -294,10 +298,11 @@ class SavedNetwork:
         if samples.group_names is not None:
             related = np.isin(group_digests(samples.group_names), self.record.groups) & held_out & known
             if related.any():
-                seen, what = related, f"the groups {some(np.unique(samples.group_names[related]).tolist())}"
+                seen = related
+                what = f"the groups {some(np.unique(samples.group_names[related]).tolist())}"
         if (seen & held_out).any():
             raise InputError(
-                f"{self.run} was trained on {what}, which this run holds out, so its scores would flatter it. "
+                f"{self.run} was trained on {what}, which this run holds out, so the scores would be too good. "
                 "Leave them out of either run with --where, or hold out only others with --test. "
                 "Groups that merely share their names need other names."
             )
@@ -315,7 +320,7 @@ class SavedNetwork:
 
 @dataclass(frozen=True, eq=False)
 class WeightsFile:
-    """Tensors by name, such as a ``state_dict``, with no word on the bands, targets or rows that they learnt from."""
+    """Tensors by name, such as a ``state_dict``. The bands, targets and rows that they learnt from are unknown."""
 
     file: Path
     state: Mapping[str, Tensor]
@@ -350,22 +355,22 @@ class WeightsFile:
                 {f"network_0.{name}": state[old] for name, old in names.items()}, model
             )
         weights = model.named_weights()
-        alike = _alike(weights, state)
+        alike = _matching_weights(weights, state)
         for name in weights:
             if f"weights.{name}" in state and name not in alike and (name not in last or not alike):
                 raise InputError(
-                    f"{_shown(name)!r} has another shape in {self.file} than in this model, which gets "
+                    f"{_weight_name(name)!r} has another shape in {self.file} than in this model, which gets "
                     f"{model.preprocess.width} inputs. Give the module's settings and the preprocessing that the "
                     "weights were trained with, such as preprocess=autoscale."
                 )
         if not alike:
             raise InputError(
                 f"{self.file} has {some(self.state, 3)}, and none of this model's weights, such as "
-                f"{some(map(_shown, weights), 3)}. Give the model that they were saved from."
+                f"{some(map(_weight_name, weights), 3)}. Give the model that they were saved from."
             )
         if not alike.keys() >= {name for name in last if f"weights.{name}" in state}:
             alike = {name: saved for name, saved in alike.items() if name not in last}
-        if new := [_shown(name) for name in weights if name not in alike]:
+        if new := [_weight_name(name) for name in weights if name not in alike]:
             _note_once(f"{self.file} has no weights for {some(new, 4)}, which start at random.")
         _note_once(
             f"{self.file} does not say which samples it learnt from. If held-out ones were among them, the scores "
@@ -406,11 +411,11 @@ def _matching_names(state: Mapping[str, Tensor], body: ModuleBody) -> dict[str, 
     shapes = {name: tensor.shape for name, tensor in body.module.state_dict().items()}
     in_module: dict[str, list[str]] = {}
     for name in body.names:
-        for prefix, ending in _splits(name):
+        for prefix, ending in _prefixes_and_endings(name):
             in_module.setdefault(ending, []).append(prefix)
     matches: dict[tuple[str, str], dict[str, str]] = {}
     for old in state:
-        for old_prefix, ending in _splits(old):
+        for old_prefix, ending in _prefixes_and_endings(old):
             for prefix in in_module.get(ending, ()):
                 # A layer's own name must agree, or any layer would match any other of its shape.
                 if "." in ending or not (prefix and old_prefix):
@@ -422,13 +427,13 @@ def _matching_names(state: Mapping[str, Tensor], body: ModuleBody) -> dict[str, 
     return max(matches.values(), key=quality, default={})
 
 
-def _splits(name: str) -> list[tuple[str, str]]:
+def _prefixes_and_endings(name: str) -> list[tuple[str, str]]:
     """Each way to cut a tensor's name into a prefix, which is empty or ends with a dot, and the rest."""
     starts = [0, *(place + 1 for place, letter in enumerate(name) if letter == ".")]
     return [(name[:start], name[start:]) for start in starts]
 
 
-def _alike(weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _matching_weights(weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Those of a saved ``state``'s weights that have the name and the shape of one of a model's."""
     saved = {name: state[f"weights.{name}"] for name in weights if f"weights.{name}" in state}
     return {name: tensor for name, tensor in saved.items() if tensor.shape[1:] == weights[name].shape[1:]}
@@ -440,7 +445,7 @@ def _inherit_preprocessing(model: NetworkModel, state: Mapping[str, Tensor], gri
     )
 
 
-def _shown(name: str) -> str:
+def _weight_name(name: str) -> str:
     """A weight's name as its module spells it."""
     return name.removeprefix(STATE).replace(":", ".")
 
@@ -466,5 +471,5 @@ def _tissue_numbers(old: Bands, new: Bands) -> list[int] | None:
     return [names.index(name.casefold()) for name in old.tissue]
 
 
-def _spectra(bands: Bands) -> str:
+def _describe_tissues(bands: Bands) -> str:
     return f"the spectra of {some(bands.tissues)}" if len(bands.tissues) > 1 else "one spectrum"

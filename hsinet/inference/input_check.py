@@ -130,7 +130,9 @@ class BandMatching:
 def match_bands(given: Bands, wanted: Bands, source: str) -> BandMatching:
     """Match by tissue, and interpolate by wavelength."""
     offered = {name.casefold(): part for name, part in given.tissues.items()}
-    rows, columns, weights = [], [], []
+    rows = []
+    columns = []
+    weights = []
     for tissue, part in wanted.tissues.items():
         found = offered.get(tissue.casefold())
         if found is None and len(offered) == len(wanted.tissues) == 1 and not (tissue and "" not in offered):
@@ -171,7 +173,8 @@ def interpolation(given: np.ndarray, wanted: np.ndarray, source: str) -> BandMat
             f"{given[-1]:g} nm, and the model needs {wanted[0]:g} to {wanted[-1]:g} nm. "
             f"Scan that range, or train again without it: 'preprocess.drop=[[{span}]]'."
         )
-    between, exact = np.flatnonzero(~same), np.flatnonzero(same)
+    between = np.flatnonzero(~same)
+    exact = np.flatnonzero(same)
     nodes = (after[between] - 2).clip(0, len(given) - 4)[:, None] + np.arange(4)
     weights = np.ones(nodes.shape)
     for other in range(1, 4):
@@ -239,13 +242,15 @@ class InputCheck:
         rows = np.arange(len(table))
         if not (whole := np.isfinite(np.einsum("rb->r", x))).all():
             read = matching.bands_read
-            spectra, bands = table.spectra[:, read], table.bands[read]
+            spectra = table.spectra[:, read]
+            bands = table.bands[read]
             replace(table, spectra=with_stand_ins(spectra, bands), bands=bands).require_spectra()
             for tissue, empty in empty_tissues(spectra, bands).items():
                 if count := np.count_nonzero(empty):
                     what = f"{tissue} spectrum".strip()
                     table.note(f"{count:,} rows have no {what}, and so no prediction that needs it.")
-            x, rows = x[whole], rows[whole]
+            x = x[whole]
+            rows = rows[whole]
         if self._is_by_position(table.bands):
             table.note(
                 "The model knows no wavelengths, so the bands are matched by position, from the shortest."
@@ -264,7 +269,8 @@ class InputCheck:
 
     def is_in_unit(self, x: np.ndarray) -> bool:
         """Whether matched spectra (rows, bands) are so like the training spectra that their unit is not in doubt."""
-        sample, domain = self._sample(x), self.domain
+        sample = self._sample(x)
+        domain = self.domain
         # Very noisy bands widen the domain until it holds spectra of any level. Centred spectra have no level.
         is_centred = _level(domain.mean) < _level(domain.std)
         is_level = is_centred or 1 / LEVEL_RATIO < self._level_ratio(sample) < LEVEL_RATIO
@@ -282,8 +288,10 @@ class InputCheck:
                 that does not say, and None where the caller cannot convert.
         """
         sample = self._sample(x)
-        usual, ratio = np.median(sample, axis=0), self._level_ratio(sample)
-        given, learnt = _level(usual), _level(self.domain.mean)
+        usual = np.median(sample, axis=0)
+        ratio = self._level_ratio(sample)
+        given = _level(usual)
+        learnt = _level(self.domain.mean)
         # A dark scan is no fraction of a percent, so the factor 100 must lead to or from a level of percent.
         ends = ((_TO_PERCENT, learnt), (_TO_FRACTIONS, given))
         excluded = [conversion for conversion, percent in ends if percent <= _MOST_FRACTION]

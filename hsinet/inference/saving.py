@@ -44,7 +44,8 @@ def saved_predictor(predictor: Predictor) -> SavedModel:
             spectra = corrected.spectra(spectra)
         description, weights = describe_model(ModelSpec.of(part.settings), model, spectra.cpu().numpy())
         for step, corrected in enumerate(corrections):
-            task, buffers = corrected.task, corrected.named_buffers(recurse=False)
+            task = corrected.task
+            buffers = corrected.named_buffers(recurse=False)
             described = {"targets": list(task.targets), **describe_bands(task.bands)}
             description.setdefault("corrections", []).append(described)
             arrays |= {f"{index}/correction/{step}/{name}": tensor.cpu().numpy() for name, tensor in buffers}
@@ -69,7 +70,8 @@ def describe_model(
     A model with code of the user's also stores its answers for ``spectra`` (rows, bands), which are stored too, and
     so should be simulated ones. By default they are smooth curves around 0.5.
     """
-    task, spec = model.task, spec if isinstance(spec, ModelSpec) else ModelSpec.of(spec)
+    task = model.task
+    spec = spec if isinstance(spec, ModelSpec) else ModelSpec.of(spec)
     description = {
         "settings": MODEL_KINDS.stored(asdict(spec.for_predicting())),
         "targets": list(task.targets),
@@ -154,7 +156,8 @@ def load_predictor(saved: SavedModel, kinds: Kinds) -> Predictor:
             model = Corrected(model, described_bands(described), described["targets"], arrays)
             _probe(model)
         input_check = InputCheck.restored(model.task.bands, saved.under(f"{index}/intake/"))
-        margins, task = saved.arrays[f"{index}/margins"], model.task
+        margins = saved.arrays[f"{index}/margins"]
+        task = model.task
         if margins.shape != (0 if task.classes else task.outputs, len(LEVELS)):
             raise ValueError("its intervals do not suit its targets")
         settings = kinds.config(description["settings"], "This model")

@@ -19,7 +19,8 @@ from hsinet.inference.input_check import match_bands
 if TYPE_CHECKING:
     from hsinet.evaluation.held_out import HeldOut
 
-_SKETCH, _MOST_PROBES = 8, 500
+_SKETCH = 8
+_MOST_PROBES = 500
 _SAME = 0.03  # of the usual step between neighbouring training spectra; enough for rounding in a saved file
 
 
@@ -40,7 +41,8 @@ class TrainingRecord:
         cls, samples: Samples, used: np.ndarray, ids: np.ndarray | None, held: "HeldOut | None"
     ) -> "TrainingRecord":
         """From a task's samples, the bands that its model uses, the rows' ids, and a target's held-out predictions."""
-        known, columns = samples.known, samples.y.T if samples.labels is None else [samples.labels]
+        known = samples.known
+        columns = samples.y.T if samples.labels is None else [samples.labels]
         digests = [
             _distinct_digests(target, None if ids is None else ids[known], values[known])
             for target, values in zip(samples.task.targets, columns, strict=True)
@@ -59,7 +61,8 @@ class TrainingRecord:
 
     def after(self, earlier: "TrainingRecord", used: Bands, earlier_used: Bands) -> "TrainingRecord":
         """This record with an earlier model's. ``used`` and ``earlier_used`` are the bands that the two models use."""
-        sketches, other_bands = [self.sketches], list(self.other_bands)
+        sketches = [self.sketches]
+        other_bands = list(self.other_bands)
         for bands, known in [(earlier_used, earlier.sketches), *earlier.other_bands]:
             if np.array_equal(bands.wavelengths, used.wavelengths):
                 sketches.append(known)
@@ -118,7 +121,8 @@ def _is_among(x: np.ndarray, sketches: np.ndarray) -> np.ndarray:
     from scipy.spatial import KDTree
 
     known = np.unique(sketches, axis=0)
-    tree, probes = KDTree(known), known[:: len(known) // _MOST_PROBES + 1]
+    tree = KDTree(known)
+    probes = known[:: len(known) // _MOST_PROBES + 1]
     step = np.median(tree.query(probes, 2)[0][:, 1]) if len(known) > 1 else 0.0
     # With one or two bands, new spectra fall close to old ones by chance.
     reach = (_SAME if x.shape[1] > 2 else 1e-6) * step + 1e-300
@@ -134,7 +138,8 @@ def _distinct_digests(target: str, ids: np.ndarray | None, values: np.ndarray) -
     """Each once, however many scans or pixels a sample has."""
     if ids is not None:
         first = ~pd.DataFrame({"id": pd.factorize(ids)[0], "value": values}).duplicated().to_numpy()
-        ids, values = ids[first], values[first]
+        ids = ids[first]
+        values = values[first]
     return assay_digests(target, ids, values)
 
 

@@ -61,7 +61,9 @@ def saving_hyperparameters(construct: Constructor) -> Constructor:
     def saving(self: Any, *args: Any, name: str = "", **settings: Any) -> None:
         lost = [key for key in ONLY_FOR_TRAINING if _is_code(settings.get(key))]
         construct(
-            self, *args, **{key: rebuilt(key, value) for key, value in settings.items() if key not in lost}
+            self,
+            *args,
+            **{key: from_plain_values(key, value) for key, value in settings.items() if key not in lost},
         )
         self._lost = {key: settings[key] for key in lost}
         arguments = named_arguments(construct, *args, **settings)
@@ -71,7 +73,9 @@ def saving_hyperparameters(construct: Constructor) -> Constructor:
         if type(self).__init__ is saving:  # the outermost constructor
             unused = set(self.unused_settings).difference(needed)
             saved = (inherited | arguments).items()
-            self.save_hyperparameters({key: plain(value) for key, value in saved if key not in unused})
+            self.save_hyperparameters(
+                {key: as_plain_values(value) for key, value in saved if key not in unused}
+            )
 
     return cast(Constructor, saving)
 
@@ -142,8 +146,9 @@ class ModelModule(LightningModule):
         self._check_trainer()
         # A checkpoint's model predicts without these, but cannot train.
         for name, value in self._lost.items():
-            rebuilt(name, value)
-        model, trainer = self.torch_model, self.trainer
+            from_plain_values(name, value)
+        model = self.torch_model
+        trainer = self.trainer
         with CPU:  # Lightning has made its own device the default
             # Not ``fit_loop.setup_data()``, which would start the loader before a checkpoint has set its place.
             loader = trainer.fit_loop._data_source.dataloader()
@@ -225,7 +230,9 @@ class ModelModule(LightningModule):
         task = self.torch_model.task
         names = {"targets": task.targets, "classes": task.classes, **describe_bands(task.bands)}
         seed = self.torch_model.members[0].seed
-        checkpoint[KEY] = plain({"version": VERSION, "loss_units": self.loss_units, "seed": seed, **names})
+        checkpoint[KEY] = as_plain_values(
+            {"version": VERSION, "loss_units": self.loss_units, "seed": seed, **names}
+        )
         checkpoint[KEY]["model"] = self._describe_model()
         if not self._is_training_described:
             self._training = self._describe_training()
@@ -245,7 +252,9 @@ class ModelModule(LightningModule):
         preprocess = self.torch_model.preprocess  # which may be a default that only the user's class knows
         is_plain = type(preprocess) is Preprocess and "preprocess" in self.hparams
         return (
-            plain(type(self)) | plain(self.hparams) | ({"preprocess": plain(preprocess)} if is_plain else {})
+            as_plain_values(type(self))
+            | as_plain_values(self.hparams)
+            | ({"preprocess": as_plain_values(preprocess)} if is_plain else {})
         )
 
     def _describe_training(self) -> dict[str, Tensor]:
@@ -269,7 +278,8 @@ class ModelModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """The shapes come from the data, so the tensors are made here, before Lightning fills them."""
-        model, stored = self.torch_model, checkpoint.get(KEY, {})
+        model = self.torch_model
+        stored = checkpoint.get(KEY, {})
         if stored.get("version") not in (1, VERSION):
             raise InputError("This checkpoint is not of an hsinet model, or is from a newer hsinet.")
         task = Task(described_bands(stored), tuple(stored["targets"]), tuple(stored["classes"]))
@@ -287,7 +297,9 @@ class ModelModule(LightningModule):
         if model.iterative:
             model.members = [replace(model.members[0], seed=stored.get("seed", 0))]
         self._training = {name: tensor.cpu() for name, tensor in stored.get("training", {}).items()}
-        model.task, self.loss_units, self.is_fitted = task, tuple(stored["loss_units"]), True
+        model.task = task
+        self.loss_units = tuple(stored["loss_units"])
+        self.is_fitted = True
 
     def _upgrade(self, checkpoint: dict[str, Any]) -> None:
         """Change a checkpoint of version 1 to the present form."""
@@ -341,11 +353,12 @@ class ModelModule(LightningModule):
 
     def _score(self, stage: str, loaders: Any, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
         x, y = self._unpack_batch(batch)
-        predicted, holder = self._answers(x), f"{stage}_scores_{dataloader_idx}"
+        predicted = self._answers(x)
+        holder = f"{stage}_scores_{dataloader_idx}"
         if batch_idx == 0:
             scores = scores_for(self.torch_model.task, self.loss_units or (1.0,) * y.shape[1])
             self._score_names = list(scores)
-            self._rows_left = count_own_rows(_listed(loaders)[dataloader_idx])
+            self._rows_left = count_own_rows(_as_loader_list(loaders)[dataloader_idx])
             setattr(self, holder, nn.ModuleList(scores.values()).to(self.device))
         if self._rows_left is not None:  # scores skip rows without targets
             y = y.clone()
@@ -369,7 +382,7 @@ class ModelModule(LightningModule):
 
     def _require_own_task(self, loaders: Any) -> None:
         self._require_fitted()
-        for loader in _listed(loaders):
+        for loader in _as_loader_list(loaders):
             if isinstance(dataset := getattr(loader, "dataset", None), SampleRows):
                 require_task(self.torch_model.task, dataset.samples.task)
 
@@ -409,10 +422,13 @@ def _take_over_torch_class(cls: Any) -> None:
         ModelModule.__init__(self)
         self.torch_model = torch_class(*args, **settings)
         self._defaults = defaults
-        self._torch_arguments = plain(defaults | named_arguments(torch_class.__init__, *args, **settings))
+        self._torch_arguments = as_plain_values(
+            defaults | named_arguments(torch_class.__init__, *args, **settings)
+        )
 
     cls.__init__ = construct
-    cls.iterative, cls.chooses_treatments = torch_class.iterative, torch_class.chooses_treatments
+    cls.iterative = torch_class.iterative
+    cls.chooses_treatments = torch_class.chooses_treatments
 
 
 def _refuse_overrides(cls: Any) -> None:
@@ -426,37 +442,40 @@ def _refuse_overrides(cls: Any) -> None:
             )
 
 
-def _listed(loaders: Any) -> list[Any]:
+def _as_loader_list(loaders: Any) -> list[Any]:
     if isinstance(loaders, Mapping):
         return list(loaders.values())
     return list(loaders) if isinstance(loaders, list | tuple) else [loaders]
 
 
-def plain(value: Any) -> Any:
+def as_plain_values(value: Any) -> Any:
     """A constructor's argument as numbers, text, lists and dicts. Of the user's own code, only its name is kept."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Mapping):
-        return {str(key): plain(entry) for key, entry in value.items()}
+        return {str(key): as_plain_values(entry) for key, entry in value.items()}
     if isinstance(value, Sequence):
-        return [plain(entry) for entry in value]
+        return [as_plain_values(entry) for entry in value]
     if kind := MODEL_KINDS.kind_of(type(value)):
         if is_dataclass(value):
-            return {KIND: kind, **plain({f.name: getattr(value, f.name) for f in fields(value) if f.init})}
+            return {
+                KIND: kind,
+                **as_plain_values({f.name: getattr(value, f.name) for f in fields(value) if f.init}),
+            }
         if hasattr(value, "arguments"):
-            return {KIND: kind, **plain(value.arguments)}
+            return {KIND: kind, **as_plain_values(value.arguments)}
     code = value.func if isinstance(value, functools.partial) else value
     code = code if hasattr(code, "__qualname__") else type(code)
-    settings = plain(value.keywords) if isinstance(value, functools.partial) else {}
+    settings = as_plain_values(value.keywords) if isinstance(value, functools.partial) else {}
     return {KIND: OWN, CLASS: f"{code.__module__}.{code.__qualname__}", **settings}
 
 
-def rebuilt(name: str, value: Any) -> Any:
-    """The argument that :func:`plain` described. Any other value is left as it is."""
+def from_plain_values(name: str, value: Any) -> Any:
+    """The argument that :func:`as_plain_values` described. Any other value is left as it is."""
     if type(value) is list:
-        return [rebuilt(name, entry) for entry in value]
+        return [from_plain_values(name, entry) for entry in value]
     if not (isinstance(value, Mapping) and KIND in value):
         return value
     kind = MODEL_KINDS.kind_at(str(value.get(CLASS)))
@@ -469,7 +488,7 @@ def rebuilt(name: str, value: Any) -> Any:
             f"Give it again: load_from_checkpoint(path, {name}=...)."
         )
     return MODEL_KINDS.class_of(value[KIND])(
-        **{key: rebuilt(name, value[key]) for key in value if key != KIND}
+        **{key: from_plain_values(name, value[key]) for key in value if key != KIND}
     )
 
 

@@ -46,7 +46,7 @@ class RunFolder:
 
     def write_json(self, name: str, content: Any) -> None:
         """Write strict JSON: an undefined number becomes null."""
-        text = json.dumps(_defined(content), indent=1, ensure_ascii=False)
+        text = json.dumps(_nan_as_none(content), indent=1, ensure_ascii=False)
         (self.path / name).write_text(text + "\n", encoding="utf-8")
 
     def write_tables(self, tables: Mapping[str, pd.DataFrame]) -> None:
@@ -108,7 +108,7 @@ def run_folder(out: Path | str | None, overwrite: bool = False) -> Iterator[RunF
     target.parent.mkdir(parents=True, exist_ok=True)
     draft, old = (target.with_name(f".{target.name}.{role}") for role in ("partial", "replaced"))
     with naming(out), claim(target):
-        _settle(old, target)  # a kill may have cut the last lines of this block short
+        _finish_replacing(old, target)  # a kill may have cut the last lines of this block short
         check_run_replaceable(target, out, overwrite)
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
@@ -121,10 +121,10 @@ def run_folder(out: Path | str | None, overwrite: bool = False) -> Iterator[RunF
             draft.rename(target)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-            _settle(old, target)
+            _finish_replacing(old, target)
 
 
-def _settle(old: Path, target: Path) -> None:
+def _finish_replacing(old: Path, target: Path) -> None:
     """Put the earlier run back if no other took its place, and else hand the user's files over."""
     if old.is_symlink():  # not ours, and following it would empty some other folder
         raise InputError(f"{old} is a link that hsinet did not make. Delete it, or choose another --out.")
@@ -150,9 +150,9 @@ def read_ranking(folder: Path) -> pd.DataFrame | None:
     return pd.DataFrame(columns, table.labels("group"))
 
 
-def _defined(content: Any) -> Any:
+def _nan_as_none(content: Any) -> Any:
     if isinstance(content, Mapping):
-        return {key: _defined(value) for key, value in content.items()}
+        return {key: _nan_as_none(value) for key, value in content.items()}
     if isinstance(content, list | tuple):
-        return [_defined(value) for value in content]
+        return [_nan_as_none(value) for value in content]
     return None if isinstance(content, float) and not math.isfinite(content) else content

@@ -55,7 +55,8 @@ def load(
 
 def _with_class(description: Mapping[str, Any], model: Callable[..., Any]) -> Settings:
     """A saved model's description, in which this class stands for the user's class of the same name."""
-    path, found = target_of(split_partial(model)[0]), []
+    path = target_of(split_partial(model)[0])
+    found = []
 
     def rebound(settings: Settings) -> Settings:
         if str(settings.get(CLASS)).rpartition(".")[2] != path.rpartition(".")[2]:

@@ -45,7 +45,8 @@ def read_training_rows(run: Any, model: Predictor, training: Source | None) -> t
     if training is None:
         table, *sheets = (_unchanged_input(name, digest, folder, provenance) for name, digest in inputs)
     else:  # its lab sheets are needed only if it lacks the lab values
-        table, sheets = training, []
+        table = training
+        sheets = []
     flags = provenance["flags"]
     trainer, arguments = _settings(folder / "config.yaml")
     reading = {name: flags.get(name) for name in ("id", "sheet", "where", "encoding")}

@@ -87,7 +87,7 @@ def search_bands(
     Args:
         x: (rows, bands) float64.
         targets: Each target counts equally.
-        train: (members, rows) bool. Other rows have no say.
+        train: (members, rows) bool. Other rows are not used.
         penalty: (members,) on standardised bands, as a share of a band's variance. It must be above 0.
         most: At most the number of bands.
         too_near: (bands, 2) the first and the last column that may not be chosen beside each band. They are chosen

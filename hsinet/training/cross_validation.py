@@ -84,7 +84,8 @@ def validate(
     config: Config, study: Study, logs: Path | None = None, config_dir: Path | str | None = None
 ) -> list[Validated]:
     """Fit every fold and the refit together, task by task."""
-    settings, members = FitSettings.of(config), [*study.folds, refit(study.folds)]
+    settings = FitSettings.of(config)
+    members = [*study.folds, refit(study.folds)]
     keep = [*range(len(study.folds))[:MOST_FOLDS], len(study.folds)]
     requests = [FitRequest(settings, task, members, keep) for task in study.tasks]
     with (
