@@ -162,7 +162,7 @@ function setUpTable(table) {
     const [some, matches, all] = [shown, found, rows].map((list) => list.length.toLocaleString("en"));
     body.replaceChildren(...shown.map(rowElement));
     count.textContent = `Showing ${some} of ${found.length < rows.length ? `${matches} matching rows, out of ${all}` : `${all} rows`}.`;
-    count.hidden = shown.length === rows.length;
+    if (shown.length === rows.length) count.textContent = `${all} rows.`;
     moreButton.hidden = shown.length === found.length;
   }
 
