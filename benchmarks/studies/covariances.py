@@ -1,6 +1,6 @@
 """What a field's trend, a cheap second trait or residuals by site gain, beside knowing the true variances.
 
-    python -m benchmarks.studies.covariances field|traits|sites [TRIALS] [FIRST_SEED]
+    python -m benchmarks.studies.covariances field|few|traits|sites [TRIALS] [FIRST_SEED]
 
 A gain is the mean of the best fifth that ``blup`` picks. It is scored on each group's expected true value, given the
 data and the true variances. That has the same mean as the true value itself, and much less noise.
@@ -8,6 +8,7 @@ data and the true variances. That has the same mean as the true value itself, an
 
 import logging
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -47,14 +48,16 @@ SITES = {
 
 
 def gain(expected, blups):
-    """Ties are broken by the order of the groups, which is random."""
+    """The mean of the best fifth. Ties are broken by the order of the groups, which is random."""
     best = np.argsort(-np.asarray(blups), kind="stable")[: len(expected) // 5]
     return expected[best].mean() - expected.mean()
 
 
-def field_gains(rng, field, lines, correlations):
-    """100 lines in two replicates of a 20 × 10 field."""
+def field_gains(rng, field, lines, correlations, plots=200):
+    """100 lines in two replicates of a 20 × 10 field, of which so many ``plots`` have a value."""
     table = field_trial(rng, 20, 10, 2, field, lines, correlations)[0]
+    if plots < len(table):
+        table = table.sample(plots, random_state=rng)
     asked = hsinet.blup(table, "y", "line", "rep", row="row", column="col")
     variances = {"line": 1, "row": lines, "col": lines, "field": field, "residual": 1}
     given = {name: np.array([[variance]]) for name, variance in variances.items()} | {"rho": correlations}
@@ -113,7 +116,12 @@ def site_gains(rng, slopes, errors):
 def main(study, trials=40, first_seed=1000):
     """Print each gain as a share of that with the true variances."""
     logging.disable()
-    studies = {"field": (FIELDS, field_gains), "traits": (TRAITS, trait_gains), "sites": (SITES, site_gains)}
+    studies = {
+        "field": (FIELDS, field_gains),
+        "few": (FIELDS, partial(field_gains, plots=75)),
+        "traits": (TRAITS, trait_gains),
+        "sites": (SITES, site_gains),
+    }
     cases, gains = studies[study]
     seeds = range(int(first_seed), int(first_seed) + int(trials))
     means = {

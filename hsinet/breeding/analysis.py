@@ -124,13 +124,15 @@ class TrialAnalysis:
         if is_joint:
             refuse_too_large(trial.model, len(trial.traits))
         trial, separate = _fit_estimable(trial, rows)
-        is_too_alike = separate.residual < _LEAST_RESIDUAL * separate.variances[:, 0]
+        residual = separate.residual + separate.local_field_variance
+        is_too_alike = residual < _LEAST_RESIDUAL * separate.variances[:, 0]
         if is_too_alike.any() and may_be_plots_of_crosses(rows, trial.terms):
             # Full-sibs that are this much alike do not segregate.
             crosses = trial_of(rows, trial.traits, trial.terms.as_crosses(), trial.auxiliary_names)
             return cls.fit(crosses, rows, settings)
         as_asked = separate  # a field would hide a term that is missing
-        trial, separate = with_field_if_better(trial, separate, is_joint, rows.note)
+        if settings.interval != "within_families":  # that bootstrap knows only families in blocks
+            trial, separate = with_field_if_better(trial, separate, is_joint, rows.note)
         check_design(trial, as_asked, rows)
         if settings.residual == "auto":
             trial, separate = with_residuals_by_site_if_better(trial, separate, is_joint, rows.note)
@@ -155,11 +157,12 @@ class TrialAnalysis:
         notes: list[str],
         tests: np.ndarray,
     ) -> Self:
-        """``tests`` (3, traits) are the bounds of h² and its p, from each trait's own values."""
+        """The analysis of a fit. ``tests`` (3, traits) are the bounds of h² and its p, from each trait's own values."""
         h2 = factor * effects.share
         lower, upper, p = tests
         if isinstance(effects, JointFit):
-            lower, upper = np.minimum(lower, h2), np.maximum(upper, h2)
+            lower = np.minimum(lower, h2)
+            upper = np.maximum(upper, h2)
         assays, trees = _tree_counts(trial)
         listed = _groups_table(trial, effects, assays)
         of_groups = effects.merit if trial.model.group_is == "cross" else effects.groups

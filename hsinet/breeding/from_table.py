@@ -73,27 +73,27 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
     # Candidates need no place to be ranked, and a tree in a pedigree needs no family.
     needed = factors.of_flags("site", "block", "subject", *_OCCASIONS)
     lacking = {repr(name): pd.isna(labels) & assayed for name, labels in needed.items()}
-    homeless = pd.isna(groups)
+    lacks_group = pd.isna(groups)
     relatives = None
     if terms.parent:
         lacking["parents"] = (
-            np.all([pd.isna(names) for names in factors.of_flags("parent").values()], 0) & ~homeless
+            np.all([pd.isna(names) for names in factors.of_flags("parent").values()], 0) & ~lacks_group
         )
-        if terms.related and not homeless.all():
+        if terms.related and not lacks_group.all():
             from hsinet.breeding.relatives.matching import relatives_of
 
             both = np.concatenate(list(factors.of_flags("parent").values()))
             known = pd.notna(both)
             relatives = relatives_of(terms, both, both, None, known & np.tile(assayed, 2), table.source, note)
             relatives = replace(relatives, individual=relatives.individual.reshape(2, -1).T)
-    elif terms.related and not homeless.all():
+    elif terms.related and not lacks_group.all():
         from hsinet.breeding.relatives.matching import relatives_of
 
         relatives = relatives_of(terms, ids, groups, factors.only("sire"), assayed, table.source, note)
-        homeless = homeless & (relatives.individual < 0)
+        lacks_group = lacks_group & (relatives.individual < 0)
     kept = complete_rows(
         table,
-        {repr(terms.group): homeless, **lacking},
+        {repr(terms.group): lacks_group, **lacking},
         lambda what, rows: (
             f"Left out {rows.sum()} rows with no {what}; the first is {table.where(int(rows.argmax()))}."
         ),
@@ -101,8 +101,10 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
     if not (kept & pd.notna(groups)).any():
         raise InputError(f"{table.source}: no row has a value in {some([terms.group, *needed])}.")
     rows = np.flatnonzero(kept)[np.argsort(pd.isna(groups[kept]), kind="stable")]
-    table, numbers, factors = table.take(rows), numbers[rows], factors[rows]
-    _refuse_straddling(table, factors)
+    table = table.take(rows)
+    numbers = numbers[rows]
+    factors = factors[rows]
+    _refuse_conflicting_rows(table, factors)
     place = factors.only("place")
     place, blocks = coded(
         np.full(len(rows), "", object) if place is None else np.where(pd.isna(place), "", place)
@@ -127,7 +129,8 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
     candidate_records &= ~np.append(checks, False)[family[first]]
     if not candidate_records.any():
         raise InputError(f"{table.source}: --check and --candidates leave no candidate. Check their values.")
-    rows, design = rows[first], Design(family[first], place[first], len(families), len(blocks))
+    rows = rows[first]
+    design = Design(family[first], place[first], len(families), len(blocks))
     if relatives is not None:
         relatives = replace(relatives, individual=relatives.individual[rows])
     factors = factors[first]
@@ -163,6 +166,7 @@ def _few_share_a_block(design: Design, factors: Factors) -> bool:
 
 
 def _rows_of(table: Table, flag: str, conditions: Sequence[str], default: bool) -> np.ndarray:
+    """(rows,) which rows meet a flag's conditions; all ``default`` if it has none."""
     return chosen_rows(table, flag, conditions) if conditions else np.full(len(table), default)
 
 
@@ -202,10 +206,10 @@ def _plot_columns(table: Table, terms: Terms) -> list[str]:
 
 
 def _are_plots_of_crosses(table: Table, terms: Terms) -> bool:
-    """Whether the columns say so.
+    """Whether the columns show that rows with a ``sire`` are plots of crosses, and not single trees.
 
-    They name plots or hybrids; or a parent is called a line or a tester; or the parents are called female and male, as
-    in crops, and no cross has two rows in one place.
+    They do if they name plots or hybrids; or if a parent is called a line or a tester; or if the parents are called
+    female and male, as in crops, and no cross has two rows in one place.
     """
     if not may_be_plots_of_crosses(table, terms):
         return False
@@ -253,8 +257,8 @@ def _same(names: np.ndarray, others: np.ndarray | None) -> bool:
     return others is not None and np.array_equal(names, others)
 
 
-def _refuse_straddling(table: Table, factors: Factors) -> None:
-    """Refuse an individual in two families or places."""
+def _refuse_conflicting_rows(table: Table, factors: Factors) -> None:
+    """Refuse a cross with two pairs of parents, and an individual in two families or places."""
     group, groups = factors.group, factors.columns[factors.group]
     if parents := factors.of_flags("parent"):
         pair = pair_codes(np.column_stack(list(parents.values())))
@@ -313,8 +317,10 @@ def _means(values: np.ndarray, tree: np.ndarray) -> np.ndarray:
 def _trees_by_id(
     table: Table, factors: Factors, cell: np.ndarray, occasion: np.ndarray, values: np.ndarray
 ) -> np.ndarray:
+    """(rows,) a code for each tree, so that rows which share an id on one occasion are its repeat scans."""
     assert table.ids is not None
-    tree, note = id_codes(table.ids), table.note
+    tree = id_codes(table.ids)
+    note = table.note
     if tree[-1] == len(tree) - 1:  # no id comes twice
         return tree
     if cut := first_cut(tree, cell):

@@ -70,9 +70,8 @@ class MixedModel:
     of_groups: tuple[tuple[str, slice], ...] = ()
     parents: np.ndarray | None = None  # (levels,) the names of the genetic term's levels, for crosses
     residual_by_site: bool = False
-    assumed_share: float | None = (
-        None  # the genetic share, where families have one value each and no relatives
-    )
+    # The genetic share of the variance, where families have one value each and no relatives.
+    assumed_share: float | None = None
     field_names: tuple[str, ...] = ()  # of each site, or block, that has a trend of its own
 
     @cached_property
@@ -312,7 +311,7 @@ class TrialFit(ABC):
 
     @abstractmethod
     def _gathered(self, parts: Sequence[Predictions], variance: np.ndarray) -> Estimates:
-        """From a part for each solution."""
+        """The estimates of the whole batch, from the predictions of each solution."""
 
     def _by_trait(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         """(..., batch) from an array (..., traits) for each solution."""
@@ -335,10 +334,16 @@ class TrialFit(ABC):
     @property
     def phenotypic_variance(self) -> np.ndarray:
         """(batch,) of one record, less the design's and the populations' parts."""
-        variance = self.variances @ self.model.phenotypic_weights
-        if self.model.field:
-            variance += self.variance("field") * local_share(self.field_correlations)
-        return np.asarray(variance)
+        return np.asarray(self.variances @ self.model.phenotypic_weights + self.local_field_variance)
+
+    @property
+    def local_field_variance(self) -> np.ndarray:
+        """(batch,) the part of the field's variance that neighbours do not share. It acts as a residual does."""
+        return np.asarray(self.variance("field") * self._local_shares)
+
+    @property
+    def _local_shares(self) -> np.ndarray:
+        return local_share(self.field_correlations) if self.model.field else np.zeros(len(self.residual))
 
     @property
     def share(self) -> np.ndarray:
@@ -369,7 +374,8 @@ class TrialFit(ABC):
     @cached_property
     def mean(self) -> np.ndarray:
         """(batch,) over the blocks with equal weight, and over other fixed effects as the records have them."""
-        fixed, blocks = self.model.fixed, self.model.design.blocks
+        fixed = self.model.fixed
+        blocks = self.model.design.blocks
         means = []
         for solution in self._solutions():
             known = ~np.isnan(solution.departures[: fixed.shape[0]])
@@ -437,7 +443,9 @@ class TrialFit(ABC):
     @cached_property
     def by_site(self) -> Estimates:
         """The merit at each site (batch, sites, families)."""
-        model, sites, families = self.model, len(self.model.sites), self.model.design.families
+        model = self.model
+        sites = len(model.sites)
+        families = model.design.families
         family = model.design.family
         cell = np.where((model.site >= 0) & (family >= 0), model.site * families + family, -1)
         local = self._of("site", cell, sites * families)
@@ -454,8 +462,10 @@ class TrialFit(ABC):
         Where the genetic term is the families', the additive variance is ``factor`` times theirs. The part of it
         within families is predicted from a tree's own departure, as an individual-tree model would.
         """
-        model, genetic = self.model, self.variances[:, :1]
-        count, owner = len(model.individuals), model.individual_of
+        model = self.model
+        genetic = self.variances[:, :1]
+        count = len(model.individuals)
+        owner = model.individual_of
         population = self._of("population", owner, count)
         if model.group_is == "parent":  # a mother is of her family's population
             mothers = sparse.diags_array((population.sum(1) == 0) * 2.0) @ model.group_weights.T
@@ -467,13 +477,24 @@ class TrialFit(ABC):
 
         family = (self._own + self._of_fixed)[model.individual_group] + population
         variance = variance + self._variance_of_fixed + factor * model.phenotypic_weights[0] * genetic
-        parts = [self._within_families(solution, family, factor) for solution in self._solutions()]
+        parts = [
+            self._within_families(solution, family, factor, share)
+            for solution, share in zip(self._solutions(), self._local_shares, strict=False)
+        ]
         return self._gathered(parts, variance)
 
-    def _within_families(self, solution: Solution, family: sparse.csr_array, factor: float) -> Predictions:
-        """The individuals' ``family`` contrasts, plus their own share of what is left of their values."""
-        model, traits = self.model, solution.traits
-        count, owner = len(model.individuals), model.individual_of
+    def _within_families(
+        self, solution: Solution, family: sparse.csr_array, factor: float, most_of_field: float
+    ) -> Predictions:
+        """The individuals' ``family`` contrasts, plus their own share of what is left of their values.
+
+        A field in which neighbours hardly correlate may have taken the individuals' own effects. So as much of it as
+        the additive variance needs counts as theirs, up to the share ``most_of_field``.
+        """
+        model = self.model
+        traits = solution.traits
+        count = len(model.individuals)
+        owner = model.individual_of
         within = (factor - 1) * model.phenotypic_weights[0] * solution.covariances[0]
         subject = model.place("subject")
         if subject is not None and solution.has_term[subject].any():
@@ -489,7 +510,15 @@ class TrialFit(ABC):
             seen = records.sum(1).reshape(count, traits) > 0
             left = -records @ solution.for_each_trait(model.layout.matrix)
             departures = records @ np.nan_to_num(values).ravel()
-        slopes, error = _regression_within(within, own, seen)
+        share = 0.0
+        field = np.zeros((traits, traits))
+        if (place := model.place("field")) is not None:
+            field = solution.covariances[place]
+            needed = (within - own).diagonal() / np.where(field.diagonal() > 0, field.diagonal(), np.inf)
+            share = needed.max().clip(0, most_of_field)
+            left = left + share * solution.for_each_trait(self._of("field", owner, count))
+        slopes, error = _regression_within(within, own + share * field, seen)
+        error += share * (1 - share) * slopes @ field @ slopes.mT
         slope = block_matrix(slopes, np.arange(count), np.arange(count), (count, count))
         contrasts = solution.for_each_trait(family) + slope @ left
         value = solution.values(contrasts) + (slope @ departures).reshape(count, traits)
@@ -557,9 +586,8 @@ class TrialFit(ABC):
     def _usual_levels(self, columns: slice) -> np.ndarray:
         """The share of the groups at each level of a fixed factor that is constant within them."""
         design = self.model.design
-        groups = _row_means(indicators(design.family, design.families).T @ self.model.fixed[:, columns]).sum(
-            0
-        )
+        records = indicators(design.family, design.families).T @ self.model.fixed[:, columns]
+        groups = _row_means(records).sum(0)
         return np.asarray(groups / groups.sum())
 
     @cached_property
@@ -737,7 +765,8 @@ def mean_group_correlation(
     """
     if model.group_is == "family" and not model.kinship:
         return 1 / np.count_nonzero(chosen)
-    weights, variances = model.group_weights, model.group_variances
+    weights = model.group_weights
+    variances = model.group_variances
     if untested is not None and model.kinship:
         weights = sparse.vstack([weights, indicators(untested, weights.shape[1])], "csr")
         variances = np.r_[variances, model.kinship.diagonal[untested]]
@@ -783,7 +812,8 @@ def bootstrap_within_families(
     rng = np.random.default_rng(seed)
     order = np.argsort(design.family, kind="stable")
     sizes = np.bincount(design.family)
-    first, size = (np.cumsum(sizes) - sizes)[design.family], sizes[design.family]
+    first = (np.cumsum(sizes) - sizes)[design.family]
+    size = sizes[design.family]
     at_once = max(1, _CELLS_AT_ONCE // (values.shape[1] * design.families * design.blocks))
     shares = []
     for start in range(0, draws, at_once):

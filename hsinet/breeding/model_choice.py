@@ -106,7 +106,7 @@ def _hides_groups(trial: Trial, fit: SeparateFit, with_trend: SeparateFit) -> np
 
 
 def _fit_within_limits(trial: Trial, is_joint: bool, near: SeparateFit | None = None) -> SeparateFit | None:
-    """None if the model is too large, or will be so once its traits are fitted together."""
+    """The trial's fit. None if the model is too large, or will be so once its traits are fitted together."""
     try:
         if is_joint:
             refuse_too_large(trial.model, len(trial.traits))

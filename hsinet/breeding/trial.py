@@ -31,7 +31,7 @@ class Trial:
     auxiliary: np.ndarray  # (trees, columns) other measurements, NaN where missing
     auxiliary_names: tuple[str, ...]
     ids: np.ndarray  # (trees,) the individual; with a subject, a "tree" is one of its records
-    rows: np.ndarray  # (records,) positions in the table: the trees', then those of the next
+    rows: np.ndarray  # (records,) positions in the table: of the trees, and then of the ``unplaced``
     unplaced: np.ndarray  # (records − trees, traits) values of trees with relatives but no family
     terms: Terms
     factors: Factors  # of the records

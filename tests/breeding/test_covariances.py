@@ -279,6 +279,25 @@ def test_neighbours_show_a_large_trial_whether_a_trend_is_worth_a_fit(variance):
     assert _lacks_trend(trial.fit(), np.zeros(len(table), int), positions) == (variance == 0)
 
 
+def test_trees_keep_their_own_breeding_values_where_a_field_stands_in_for_the_residual():
+    rng = np.random.default_rng(0)
+    row, column = np.indices((10, 12)).reshape(2, -1)
+    table = pd.DataFrame({"family": rng.permutation(120) % 15, "row": row, "col": column})
+    table["y"] = rng.normal(0, 0.3, 15)[table.family] + rng.normal(size=120)
+    trial = trial_of(read_table(table), ["y"], Terms.of("family", row="row", column="col"))
+    plain, with_field = (
+        trial.fit_jointly(given={"family": 0.1, "rho": [1e-4, 1e-4]} | variances).individuals(4)
+        for variances in ({"residual": 0.9}, {"residual": 0.05, "field": 0.85})
+    )
+    assert with_field.value == pytest.approx(plain.value, abs=1e-3)
+    assert with_field.pev == pytest.approx(plain.pev, abs=1e-3)
+
+
+def test_the_bootstrap_within_families_gets_no_field_unasked(trend):
+    settings = ["heritability.interval=within_families", "heritability.draws=20"]
+    assert hsinet.blup(trend[0], "y", "line", "rep", overrides=settings).field.empty
+
+
 def test_rows_that_are_numbered_afresh_in_each_block_make_a_field_of_each():
     table = field_trial(np.random.default_rng(2), 12, 8, 2, field=4)[0]
     result = hsinet.blup(table.assign(row=table.row % 6), "y", "line", "rep", row="row", column="col")
