@@ -217,7 +217,8 @@ class TrialAnalysis:
     @cached_property
     def variances(self) -> pd.DataFrame:
         """Each term's variance, with its standard error unless it is zero."""
-        effects, model = self.effects, self.trial.model
+        effects = self.effects
+        model = self.trial.model
         terms = list(effects.terms)
         found = np.array([effects.variances, effects.errors])
         estimated = effects.estimated & (not model.assumed_share)
@@ -238,7 +239,8 @@ class TrialAnalysis:
     @cached_property
     def covariances(self) -> pd.DataFrame:
         """Each term's covariance of each pair of traits that were fitted together, and of each with itself."""
-        effects, model = self.effects, self.trial.model
+        effects = self.effects
+        model = self.trial.model
         columns = ["term", "trait_1", "trait_2", "covariance", "correlation", "standard_error"]
         if not isinstance(effects, JointFit) or model.assumed_share:
             return pd.DataFrame(columns=columns)
@@ -257,7 +259,8 @@ class TrialAnalysis:
     @cached_property
     def field(self) -> pd.DataFrame:
         """The field's trend at each position, in each trait's units."""
-        model, traits = self.trial.model, self.trial.traits
+        model = self.trial.model
+        traits = self.trial.traits
         columns = ["field", "row", "column", "target", "trend"]
         if model.field is None:
             return pd.DataFrame(columns=columns)
@@ -289,7 +292,8 @@ class TrialAnalysis:
     @cached_property
     def parents(self) -> pd.DataFrame:
         """The general combining ability of each parent of crosses, laid out as ``blups``."""
-        trial, model = self.trial, self.trial.model
+        trial = self.trial
+        model = self.trial.model
         if model.parents is None:
             return pd.DataFrame(columns=["group", "target", "blup", "pev", "reliability", "trees"])
         counts = ((model.group_weights > 0).T @ trial.assays).T
@@ -311,7 +315,8 @@ class TrialAnalysis:
             found = self.effects.individuals(self.factor)
             ids = model.individuals
             groups = np.append(self.trial.families, "")[model.individual_group]
-            values, reliability = found.value, found.reliability
+            values = found.value
+            reliability = found.reliability
             if model.kinship and model.group_is == "family" and self.factor == 4:
                 parents = model.kinship.names
         if parents is not None:
@@ -405,7 +410,8 @@ def _effects_table(
 
 def _groups_table(trial: Trial, effects: TrialFit, assays: np.ndarray) -> pd.DataFrame:
     """``blups.csv``, from how many individuals have a value (traits, families)."""
-    model, merit = trial.model, effects.merit
+    model = trial.model
+    merit = effects.merit
     is_cross = model.group_is == "cross"
     shown = (assays > 0) | model.related | is_cross
     if isinstance(effects, JointFit):
@@ -461,7 +467,8 @@ def _groups_are_mothers(trial: Trial) -> bool:
 
     Their column's name tells, or the layout, or that they are inbred. Where nothing does, the user is asked.
     """
-    model, group = trial.model, trial.factors.group
+    model = trial.model
+    group = trial.factors.group
     named = groups_by_header(group)
     trees = pd.Series(trial.ids).groupby(trial.design.family).nunique()
     if named == "genotypes" or (named != "parents" and trees.median() <= 1):
@@ -528,7 +535,8 @@ def _fit_estimable(trial: Trial, rows: Table) -> tuple[Trial, SeparateFit]:
 
 def _tree_counts(trial: Trial) -> tuple[np.ndarray, np.ndarray]:
     """How many individuals have a value, in each family (traits, families) and in all (traits,)."""
-    known, family = ~np.isnan(trial.records), trial.model.design.family
+    known = ~np.isnan(trial.records)
+    family = trial.model.design.family
     if (subjects := trial.factors.only("subject")) is not None:
         known &= pd.DataFrame(known).groupby(subjects, dropna=False).cumsum().to_numpy() == 1
     counts = np.array([np.bincount(family + 1, trait, len(trial.families) + 1) for trait in known.T], int)
@@ -540,7 +548,8 @@ def _tree_counts(trial: Trial) -> tuple[np.ndarray, np.ndarray]:
 
 def _model_in_words(trial: Trial, fit: TrialFit, factor: float) -> str:
     """The fixed and random terms, where relationships come from, and how h² is defined."""
-    named, model = trial.factors.named, trial.model
+    named = trial.factors.named
+    model = trial.model
     places = " within ".join(reversed(named["site"] + named["block"]))
     fixed = [places or "the mean", *named["fixed"], *(f"a slope on {name}" for name in named["covariate"])]
     if model.assumed_share:
@@ -604,7 +613,8 @@ def _model_in_words(trial: Trial, fit: TrialFit, factor: float) -> str:
 
 def _why_unestimable(trial: Trial, position: int) -> str:
     """Why this trait's genetic variance cannot be told from the rest, and the cure."""
-    trait, assays = repr(trial.traits[position]), trial.assays[:, position]
+    trait = repr(trial.traits[position])
+    assays = trial.assays[:, position]
     families = np.count_nonzero(assays)
     if families < 2:
         return f"{trait} has values in {families} of the families, and at least 2 are needed."
@@ -627,7 +637,8 @@ def _why_unestimable(trial: Trial, position: int) -> str:
 
 def _notes_on_terms(trial: Trial, fit: TrialFit, h2: np.ndarray) -> list[str]:
     """Notes on terms that were left out, and on variances at their bounds."""
-    model, named = trial.model, trial.factors.named
+    model = trial.model
+    named = trial.factors.named
     one_block = (trial.cells.count.sum(1) > 0).sum(1) == 1
     single_trees = trial.cells.count.max((1, 2)) == 1
     plots = model.place("plots")

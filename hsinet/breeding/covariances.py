@@ -96,7 +96,9 @@ class Field(Structure):
         self.has_axis = np.array([any(len(pair[axis]) > 1 for pair in lines) for axis in (0, 1)])
         self.size = _count(self.knots)
 
-        entries, cells, start = [], [], 0
+        entries = []
+        cells = []
+        start = 0
         first_of_chain = np.zeros(2, int)
         for records, (rows, columns) in zip(members, self.knots, strict=True):
             scaled = positions[records] / steps
@@ -134,7 +136,8 @@ class Field(Structure):
 
     def moved(self, correlations: np.ndarray, which: int, effects: np.ndarray) -> np.ndarray:
         correlation = correlations[:, which, None, None]
-        parts, start = [], 0
+        parts = []
+        start = 0
         for pair in self.knots:
             shape = len(pair[0]), len(pair[1]), *effects.shape[1:]
             grid = effects[start : start + shape[0] * shape[1]].reshape(shape)

@@ -46,7 +46,8 @@ class MissingTerm:
 
 def check_design(trial: Trial, fit: TrialFit, table: Table) -> None:
     """Refuse a fit that lacks a term which ``table`` shows, with the flags to add. Lesser matters become notes."""
-    columns, family = _unused_columns(trial, table), trial.design.family
+    columns = _unused_columns(trial, table)
+    family = trial.design.family
     averaged, uneven = _averaged_occasions(trial, table)
     if averaged:  # its occasion is no fact about a tree, and averaging misleads only if some trees missed one
         columns.pop(averaged.columns[0], None)
@@ -122,7 +123,8 @@ def _explains(
     """Whether splitting ``outer`` by ``inner`` removes this ``share`` of some trait's variance, beyond chance."""
     for trait in values.T:
         known = ~np.isnan(trait) & (inner >= 0)
-        trait, sums = trait[known], []
+        trait = trait[known]
+        sums = []
         for codes in (crossed(outer[known]), crossed(outer[known], inner[known])):
             means = np.bincount(codes, trait) / np.bincount(codes)
             sums.append((((trait - means[codes]) ** 2).sum(), len(trait) - len(means)))
@@ -136,11 +138,15 @@ def _explains(
 
 def _repeated_rows(trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray) -> MissingTerm | None:
     """Rows of one individual or plot, which pass for independent trees."""
-    family, count = trial.design.family, len(trial.values)
-    cell, factors = crossed(family, trial.design.block), trial.factors
+    family = trial.design.family
+    count = len(trial.values)
+    cell = crossed(family, trial.design.block)
+    factors = trial.factors
     recorded = ~np.isnan(trial.values).all(1)
     for name in sorted(columns, key=lambda name: not _is_named(name, "subject")):
-        codes, named, term = columns[name], _is_named(name, "subject"), name
+        codes = columns[name]
+        named = _is_named(name, "subject")
+        term = name
         rows = recorded & (codes >= 0)
         if trial.terms.subject or not rows.any():
             continue
@@ -180,7 +186,8 @@ def _same_plots(values: np.ndarray, outer: np.ndarray, inner: np.ndarray, across
     They do if its levels are occasions, and not if they are places at which the plots' names recur.
     """
     record = crossed(outer, inner, across)
-    first, means = np.unique(record, return_index=True)[1], pd.DataFrame(values).groupby(record).mean()
+    first = np.unique(record, return_index=True)[1]
+    means = pd.DataFrame(values).groupby(record).mean()
     return _explains(means.to_numpy(), outer[first], inner[first], 1e-4, 0.2)
 
 
@@ -188,14 +195,16 @@ def _occasions_as_places(
     trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray, table: Table
 ) -> MissingTerm | None:
     """A --site or --block whose levels are years or dates, on which the same trees or plots were measured."""
-    factors, family = trial.factors, trial.design.family
+    factors = trial.factors
+    family = trial.design.family
     if trial.terms.subject:
         return None
     places = [part for name in trial.terms.places for part in headers(table, name)]
     codes = {name: crossed(factors.columns[name][: len(family)]) for name in places}
     for occasion, times in codes.items():
         others = [name for name in codes if name != occasion]
-        plot, cell = ":".join([factors.group, *others]), crossed(family, *(codes[name] for name in others))
+        plot = ":".join([factors.group, *others])
+        cell = crossed(family, *(codes[name] for name in others))
         levels = (term.level[: len(family)] for term in trial.model.random[1:])
         if any(nests(level, cell) and not nests(level, times) for level in levels):
             continue
@@ -236,7 +245,9 @@ def _averaged_occasions(trial: Trial, table: Table) -> tuple[MissingTerm | None,
     values = np.column_stack([table.numbers(trait) for trait in trial.traits])
     tree = pd.factorize(table.ids)[0]
     rows = (tree >= 0) & ~np.isnan(values).all(1)
-    values, tree, facts = pd.DataFrame(values[rows]), crossed(tree[rows]), table.facts[rows]
+    values = pd.DataFrame(values[rows])
+    tree = crossed(tree[rows])
+    facts = table.facts[rows]
     if not len(tree) or values.groupby(tree).nunique().max(axis=None) < 2:
         return None, False
     left = (values - values.groupby(tree).transform("mean")).to_numpy()
@@ -265,12 +276,15 @@ def _note(table: Table, finding: MissingTerm | None) -> None:
 
 def _missing_places(trial: Trial, columns: dict[str, np.ndarray], left: np.ndarray) -> MissingTerm | None:
     """Sites or replicates across which the blocks' names recur, and occasions on which subjects were measured."""
-    family, place, named = trial.design.family, trial.design.block, trial.factors.named
+    family = trial.design.family
+    place = trial.design.block
+    named = trial.factors.named
     found: dict[str, str] = {}
     order = {name: (not _is_named(name, "site"), not _is_named(name, "replicate")) for name in columns}
     for name in sorted(columns, key=order.__getitem__):
         codes = columns[name]
-        cells, by_name = crossed(place, codes), _is_named(name, "site") or _is_named(name, "replicate")
+        cells = crossed(place, codes)
+        by_name = _is_named(name, "site") or _is_named(name, "replicate")
         if by_name and is_ambiguous(name):
             by_name = not nests(family, codes) and _is_laid_out(name, codes, family)
         is_too_fine = codes.max() >= _MOST_PLACES or 2 * cells.max() > len(cells)
@@ -291,7 +305,8 @@ def _missing_places(trial: Trial, columns: dict[str, np.ndarray], left: np.ndarr
                 within = left - pd.DataFrame(left).groupby(cells).transform("mean").to_numpy()
                 site = crossed(family, trial.model.site[: len(family)])
                 occasion = _same_plots(within, site, trial.design.block, codes)
-            found[name], place = "--fixed" if occasion else "--block" if nested else wide, cells
+            found[name] = "--fixed" if occasion else "--block" if nested else wide
+            place = cells
     if not found:
         return None
     sites = [name for name, flag in found.items() if flag == "--site"]
@@ -310,7 +325,8 @@ def _missing_places(trial: Trial, columns: dict[str, np.ndarray], left: np.ndarr
 
 def _recurring_positions(trial: Trial, columns: dict[str, np.ndarray]) -> MissingTerm | None:
     """Sites or replicates across which the named rows and columns recur, so that several fields would count as one."""
-    field, family = trial.model.field, trial.design.family
+    field = trial.model.field
+    family = trial.design.family
     if field is None or not (trial.terms.row and trial.terms.column):
         return None
     placed = np.flatnonzero(~np.isnan(field.positions[: len(family)]).any(1))
@@ -337,7 +353,8 @@ def _is_laid_out(name: str, codes: np.ndarray, family: np.ndarray) -> bool:
     is_sorted = np.count_nonzero(np.diff(codes)) <= 2 * codes.max()
     if is_sorted and role_of(name) in (*DESIGN, *_KINDS["population"]):
         return True
-    level, group = crossed(codes), crossed(family)
+    level = crossed(codes)
+    group = crossed(family)
     cell = crossed(level, group)
     first = np.unique(cell, return_index=True)[1]
     expected = np.bincount(level)[level[first]] * np.bincount(group)[group[first]] / len(codes)
@@ -354,7 +371,8 @@ def _missing_population(
     family = trial.design.family
     means = pd.DataFrame(adjusted).groupby(family).mean()
     for name in sorted(columns, key=lambda name: not _names_ancestry(name)):
-        codes, by_name = pd.Series(columns[name]).where(columns[name] >= 0), _is_named(name, "population")
+        codes = pd.Series(columns[name]).where(columns[name] >= 0)
+        by_name = _is_named(name, "population")
         of_family = codes.groupby(family).first().fillna(-1).astype(int)
         nested = (of_family[family].to_numpy() == codes)[codes.notna()].mean() >= 0.9
         if not nested or of_family.nunique() > len(of_family) / 1.5:
@@ -375,12 +393,15 @@ def _numbered_in_populations(
     trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray
 ) -> MissingTerm | None:
     """Families whose names start afresh in each population, so that strangers count as one family."""
-    family, group, given = trial.design.family, trial.factors.group, trial.factors.named["population"]
+    family = trial.design.family
+    group = trial.factors.group
+    given = trial.factors.named["population"]
     populations = {name: codes for name, codes in columns.items() if _is_named(name, "population")}
     if given:
         populations = {given[0]: pd.factorize(trial.factors.columns[given[0]][: len(family)])[0]}
     for name, codes in populations.items():
-        term, known = f"{name}:{group}", codes >= 0
+        term = f"{name}:{group}"
+        known = codes >= 0
         if trial.model.related or term in trial.terms.ignore:
             continue
         recurring = pd.Series(codes[known]).groupby(family[known]).nunique() > 1

@@ -88,7 +88,8 @@ class Absorption:
         self._most_pairs = min(_MOST_PAIRS, 2 * _MOST_PAIRS // traits**2)
         upper = sparse.triu(pattern, 1, "coo")
         keys = self._keys = np.sort(upper.row.astype(np.int64) * size + upper.col)
-        slots, self.slots = size + np.arange(len(keys)), size + len(keys)
+        slots = size + np.arange(len(keys))
+        self.slots = size + len(keys)
         self.stages: list[Stage] = []
         self.pairs = 0
         remaining = np.ones(size, bool)
@@ -105,10 +106,8 @@ class Absorption:
             )
         row, column = np.searchsorted(self.core, np.divmod(keys, size))
         diagonal = np.arange(len(self.core))
-        self.core_slots, self.core_cells = (
-            np.r_[self.core, slots],
-            (np.r_[diagonal, row], np.r_[diagonal, column]),
-        )
+        self.core_slots = np.r_[self.core, slots]
+        self.core_cells = (np.r_[diagonal, row], np.r_[diagonal, column])
 
     def slots_of(self, row: np.ndarray, column: np.ndarray) -> np.ndarray:
         """The slots of cells in the pattern's upper triangle."""
@@ -119,10 +118,12 @@ class Absorption:
         self, row: np.ndarray, column: np.ndarray, remaining: np.ndarray, dense: np.ndarray
     ) -> np.ndarray:
         """Equations with fewer links than all their neighbours, if absorbing them is cheaper than keeping them."""
-        count, degree = remaining.sum(), np.bincount(np.r_[row, column], minlength=self.size)
+        count = remaining.sum()
+        degree = np.bincount(np.r_[row, column], minlength=self.size)
         chosen = remaining & ~dense & (degree <= max(4, min(count, MOST_CORE) / 16))
         rivals = chosen[row] & chosen[column]
-        row, column = row[rivals], column[rivals]
+        row = row[rivals]
+        column = column[rivals]
         order = degree + np.arange(self.size) * 0.618034 % 1  # ties fall evenly along a chain
         chosen[np.where(order[row] > order[column], row, column)] = False
         candidates = np.flatnonzero(chosen)[np.argsort(degree[chosen], kind="stable")]
@@ -138,18 +139,22 @@ class Absorption:
         linked = chosen[row] | chosen[column]
         pivot, neighbour = np.where(chosen[row], (row, column), (column, row))[:, linked]
         order = np.argsort(pivot * self.size + neighbour, kind="stable")
-        pivot, neighbour, slot = (np.cumsum(chosen) - 1)[pivot[order]], neighbour[order], slots[linked][order]
+        pivot = (np.cumsum(chosen) - 1)[pivot[order]]
+        neighbour = neighbour[order]
+        slot = slots[linked][order]
         later = np.cumsum(np.bincount(pivot))[pivot] - np.arange(len(pivot)) - 1  # links of the same pivot
         left = np.repeat(np.arange(len(pivot)), later)
         right = left + 1 + np.arange(len(left)) - (np.cumsum(later) - later)[left]
 
         filled = neighbour[left] * self.size + neighbour[right]
         keys, place = np.unique(np.r_[keys[~linked], filled], return_inverse=True)
-        kept, numbers = slots[~linked], np.full(len(keys), -1)
+        kept = slots[~linked]
+        numbers = np.full(len(keys), -1)
         numbers[place[: len(kept)]] = kept
         new = np.flatnonzero(numbers < 0)
         numbers[new] = self.slots + np.arange(len(new))
-        self.slots, self.pairs = self.slots + len(new), self.pairs + len(left)
+        self.slots = self.slots + len(new)
+        self.pairs = self.pairs + len(left)
         target = numbers[place[len(kept) :]]
         self.stages.append(Stage(np.flatnonzero(chosen), pivot, neighbour, slot, left, right, target))
         return keys, numbers

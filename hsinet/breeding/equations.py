@@ -78,10 +78,13 @@ class EffectOrder:
 
     def independent(self, known: np.ndarray) -> np.ndarray:
         """The fixed columns (columns,) that the ``known`` records tell from those before them."""
-        blocks, others = self.fixed[known][:, : self.blocks], self.fixed[known][:, self.blocks :]
-        count, kept = blocks.sum(0), np.zeros(others.shape[1], bool)
+        blocks = self.fixed[known][:, : self.blocks]
+        others = self.fixed[known][:, self.blocks :]
+        count = blocks.sum(0)
+        kept = np.zeros(others.shape[1], bool)
         if len(kept):
-            cross, gram = (blocks.T @ others).toarray(), (others.T @ others).toarray()
+            cross = (blocks.T @ others).toarray()
+            gram = (others.T @ others).toarray()
             scale = np.sqrt(gram.diagonal().clip(1e-300))
             left = (gram - cross.T @ (cross / count.clip(1)[:, None])) / scale / scale[:, None]
             if left.diagonal().max() > 1e-9:
@@ -196,9 +199,11 @@ class Equations:
 
     def _grams_by_kind(self) -> sparse.csc_array:
         """``WᵀW`` over the records of each kind (slots, kinds), where W is the design matrix."""
-        layout, matrix = self.layout, self.layout.matrix
+        layout = self.layout
+        matrix = self.layout.matrix
         kind_of_cell = np.repeat(self.kind, np.diff(matrix.indptr))
-        column, keys = matrix.indices, np.arange(layout.size)
+        column = matrix.indices
+        keys = np.arange(layout.size)
         if len(self._counts) > 1:
             column, keys = pd.factorize(kind_of_cell * layout.size + matrix.indices)
         apart = sparse.csr_array((matrix.data, column, matrix.indptr), (matrix.shape[0], len(keys)))
@@ -244,15 +249,19 @@ class Equations:
 
     def sums(self, solved: Solved, with_residuals: bool = True) -> Sums:
         """A single residual variance is profiled out, and its derivative is not needed: see ``with_residuals``."""
-        layout, parameters = self.layout, solved.parameters
+        layout = self.layout
+        parameters = solved.parameters
         inverse = solved.factor.inverse()
         weights = solved.weights[self.kind]
         left = self.values[:, solved.trials] - _times(layout.matrix, solved.effects)
         scaled = product(weights, left)  # Py
         squares = np.einsum("rnti,rnti->n", left, scaled)
-        traces, of_correlations = [], []
+        traces = []
+        of_correlations = []
         for place, (term, span) in enumerate(zip(layout.terms, layout.spans, strict=True)):
-            structure, effects, precision = term.structure, solved.effects[span], solved.precisions[:, place]
+            structure = term.structure
+            effects = solved.effects[span]
+            precision = solved.precisions[:, place]
             row, column = structure.cells
             twice = np.where(row == column, 1, 2)[:, None]
             errors = inverse[self._slots[place]]
@@ -306,7 +315,8 @@ class Equations:
 
     def _working_variates(self, solved: Solved, scaled: np.ndarray | None) -> np.ndarray:
         """``V′Py`` (records, batch, traits, parameters). Those of the residuals need Py, as ``scaled``."""
-        layout, count = self.layout, len(self._basis)
+        layout = self.layout
+        count = len(self._basis)
         matrices = len(layout.terms) + (0 if scaled is None else layout.strata)
         shape = len(self.kind), len(solved.trials), layout.traits, matrices * count + layout.correlations
         working = np.zeros(shape)
@@ -321,7 +331,8 @@ class Equations:
 
     def _residual_traces(self, solved: Solved, inverse: np.ndarray) -> list[np.ndarray]:
         """tr(PV′) (batch, entries) for the residual covariances of each stratum."""
-        layout, weights = self.layout, solved.weights
+        layout = self.layout
+        weights = solved.weights
         twice = np.where(np.arange(len(inverse)) < layout.size, 1, 2)[:, None, None, None]
         errors = _times(self._grams.T, inverse * twice)  # of the fitted values, summed over each kind
         by_kind = self._counts[:, None, None, None] * weights - weights @ errors @ weights
@@ -523,7 +534,8 @@ def _rotated_surface(layout: EffectOrder, relationships: np.ndarray, values: np.
         fixed = layout.fixed[known][:, layout.independent(known)].toarray()
         columns = np.hstack([fixed, values[known][:, trials]])
         eigenvalues, columns = _rotate(layout, relationships, known, columns)
-        x, freedom = columns[:, : fixed.shape[1]], known.sum() - fixed.shape[1]
+        x = columns[:, : fixed.shape[1]]
+        freedom = known.sum() - fixed.shape[1]
         for trial, y in zip(trials, columns[:, fixed.shape[1] :].T, strict=True):
             rotated[trial] = _Rotated(eigenvalues, y[:, None], x, np.zeros(x.shape[1], int), freedom)
 
@@ -567,7 +579,8 @@ def rotated_sums(equations: Equations) -> Callable[[Parameters], Sums] | None:
         return None
     assert isinstance(layout.kinship, Genomic)
     rows = equations.known[:, 0].any(1)
-    known, active = equations.known[rows, 0], equations.active[:, 0]
+    known = equations.known[rows, 0]
+    active = equations.active[:, 0]
     if (
         len(np.unique(layout.terms[0].level[rows])) < len(known)
         or (~known).sum() + active.sum() > known.size / 3

@@ -42,12 +42,14 @@ class Cells:
     def freedom(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Degrees of freedom (batch,) for families after blocks, for family×block, and within cells."""
         filled = (self.count > 0).astype(float)
-        per_family, per_block = filled.sum(2), filled.sum(1)
+        per_family = filled.sum(2)
+        per_block = filled.sum(1)
         # Blocks that share no family, even through other blocks, fall into sets: the Laplacian's null space.
         laplacian = -filled.mT @ (filled / np.maximum(per_family, 1)[..., None])
         np.einsum("nbb->nb", laplacian)[:] += per_block
         links = (np.linalg.eigvalsh(laplacian) > 1e-8).sum(1)
-        families, cells = (per_family > 0).sum(1), per_family.sum(1)
+        families = (per_family > 0).sum(1)
+        cells = per_family.sum(1)
         sets = (per_block > 0).sum(1) - links
         return families - sets, cells - families - links, self.count.sum((1, 2)) - cells
 
@@ -66,7 +68,8 @@ class Design:
 
     def cells(self, values: np.ndarray) -> Cells:
         """Summarise ``values`` (trees, batch), where NaN marks a missing one."""
-        batch, size = values.shape[1], self.families * self.blocks
+        batch = values.shape[1]
+        size = self.families * self.blocks
         known = ~np.isnan(values.T)
         cell = (self.family * self.blocks + self.block + size * np.arange(batch)[:, None])[known]
         measured = values.T[known]
@@ -132,7 +135,9 @@ def cell_surface(cells: Cells) -> Surface:
 
 def _slopes(cells: Cells, ratios: np.ndarray) -> Slopes:
     equations = CellEquations(cells.count, ratios)
-    weight, gain, damping = equations.weight, equations.gain, equations.damping
+    weight = equations.weight
+    gain = equations.gain
+    damping = equations.damping
     _, family, left = equations.solve(cells.mean)
     scaled = weight * left  # Py, on the cell means
     total = np.einsum("nfb->nf", scaled)
@@ -245,7 +250,8 @@ def _fit(cells: Cells, plots: bool, given: np.ndarray | None) -> FamilyEffects:
     estimable = (among > 0) & (across + within > 0)
     interaction = estimable & (across > 0) & (within > 0) & plots
     free = np.stack([estimable, interaction], 1)
-    surface, start = cell_surface(cells), first_point(free) if given is None else given
+    surface = cell_surface(cells)
+    start = first_point(free) if given is None else given
     point, deviance, _, _, residual = descend(surface, start, free & (given is None))
 
     ratios = surface.ratios(point)

@@ -259,7 +259,8 @@ def _same(names: np.ndarray, others: np.ndarray | None) -> bool:
 
 def _refuse_conflicting_rows(table: Table, factors: Factors) -> None:
     """Refuse a cross with two pairs of parents, and an individual in two families or places."""
-    group, groups = factors.group, factors.columns[factors.group]
+    group = factors.group
+    groups = factors.columns[factors.group]
     if parents := factors.of_flags("parent"):
         pair = pair_codes(np.column_stack(list(parents.values())))
         if cut := first_cut(crossed(groups), pair):
@@ -283,7 +284,8 @@ def _trees(
     individual: np.ndarray | None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Number the rows, so that the repeat scans of a tree on one occasion share a number. Also the spectra to use."""
-    groups, subjects = factors.columns[factors.group], factors.only("subject")
+    groups = factors.columns[factors.group]
+    subjects = factors.only("subject")
     cell = crossed(family, place)
     occasion = crossed(cell, *factors.of_flags("subject", *_OCCASIONS).values())
     known = np.arange(len(table))

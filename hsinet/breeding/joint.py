@@ -168,7 +168,9 @@ def _with_knots_for(model: MixedModel, traits: int) -> MixedModel:
 
 def _layout(model: MixedModel, traits: int, has_group_records: bool) -> EffectOrder:
     """The model's equations, with one more record for each group if asked. The first block is those records' mean."""
-    fixed, terms, stratum = model.fixed, list(model.random), model.stratum
+    fixed = model.fixed
+    terms = list(model.random)
+    stratum = model.stratum
     parameters = (len(terms) + stratum.max() + 1) * traits * (traits + 1) // 2
     if (
         traits > MOST_TRAITS
@@ -218,7 +220,8 @@ def _given_covariances(
 
 def _separate_variances(model: MixedModel, fit: SeparateFit, spread: np.ndarray, strata: int) -> Covariances:
     """The variances of a separate ``fit``, and which terms each trait has. ``spread`` has the groups' traits too."""
-    terms, count = len(model.random), len(fit.residual)
+    terms = len(model.random)
+    count = len(fit.residual)
     variances = np.zeros((terms + strata, len(spread)))
     has_term = np.zeros(variances.shape, bool)
     variances[:terms, :count] = fit.variances[:, :-1].T
@@ -506,7 +509,8 @@ class _Solved:
 
     @cached_property
     def solution(self) -> Solution:
-        search, equations = self._search, self._search.equations
+        search = self._search
+        equations = self._search.equations
         terms = len(equations.layout.terms)
         solved = equations.solved(np.zeros(1, int), search.parameters(search.covariances))
         has_term = np.vstack([self.found.has_term[:terms], self.found.has_term[terms:].any(0)])

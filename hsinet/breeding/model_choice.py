@@ -26,6 +26,7 @@ _FEW_VALUES = 150
 _MANY_NEIGHBOURS = 1_500  # pairs
 _LEAST_CORRELATION = 0.035  # of neighbours' residuals
 _P_OF_EQUAL_SITES = 0.01
+_LEAST_GENETIC_KEPT = 0.3  # of its variance, by residuals for each site
 _LEAST_FALL_BY_SCALES = (
     2.0  # of the deviance, where the sites differ in scale and not in their residuals alone
 )
@@ -158,6 +159,10 @@ def with_residuals_by_site_if_better(
     # A variance that is near zero by chance would let its site decide the ranking.
     variances, errors = other_fit.site_residuals
     if not differs.any() or (variances < 1.5 * errors).any() or not other_fit.estimable.all():
+        return trial, fit
+    # So would a site without genetic variance. The other sites' is then lost, too.
+    genetic, shared = (found.merit.variance.mean(1)[differs] for found in (other_fit, fit))
+    if (genetic < _LEAST_GENETIC_KEPT * shared).any():
         return trial, fit
     note(
         f"The residual variance of {some(np.array(trial.traits, object)[differs])} differs between sites, so precise "

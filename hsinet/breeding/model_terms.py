@@ -27,7 +27,8 @@ def model_of(
     terms: Terms,
 ) -> MixedModel:
     """The model of these records. Where the records cannot tell two random terms apart, the earlier one stays."""
-    group, family = factors.group, design.family
+    group = factors.group
+    family = design.family
     parents = None
     if terms.parent:
         individual, names = pd.factorize(ids)
@@ -40,7 +41,8 @@ def model_of(
         weights = sparse.eye_array(design.families, format="csr")
         group_is = "family"
     else:
-        individual, names = relatives.individual, relatives.kinship.names
+        individual = relatives.individual
+        names = relatives.kinship.names
         random = [RandomTerm("additive", "genetic", individual, len(names), True, relatives.kinship)]
         weights = relatives.group_weights(family, families)
         group_is = relatives.group_is
@@ -53,7 +55,8 @@ def model_of(
     random += [_term(name, "subject", labels) for name, labels in factors.of_flags("subject").items()]
     for name, labels in factors.of_flags("population").items():
         random.append(_term(name, "population", labels, phenotypic=False))
-    site, sites = np.full(len(family), -1), np.empty(0, object)
+    site = np.full(len(family), -1)
+    sites = np.empty(0, object)
     for name, labels in factors.of_flags("site").items():
         site, sites = coded(labels)
         random += within_groups(name, "site", site) if len(sites) > 1 else []
@@ -97,7 +100,8 @@ def _combining_abilities(
         codes, names = coded(parents.ravel())
         codes = codes.reshape(-1, 2)
     else:
-        codes, names = relatives.individual, relatives.kinship.names
+        codes = relatives.individual
+        names = relatives.kinship.names
     weights = indicators(codes[:, 0], len(names)) + indicators(codes[:, 1], len(names))
     kinship = relatives.kinship if relatives else None
     general = RandomTerm("gca", "genetic", codes.max(1), len(names), True, kinship, weights=weights)
@@ -141,7 +145,8 @@ def fields_of(factors: Factors, positions: np.ndarray) -> tuple[list[str], np.nd
     """
     groups = factors.columns[factors.group]
     placed = ~np.isnan(positions).any(1) & pd.notna(groups)
-    sites, blocks = factors.named["site"], factors.named["block"]
+    sites = factors.named["site"]
+    blocks = factors.named["block"]
     others = [  # a field holds several groups, and a group lies in several fields
         [name]
         for name, labels in factors.of_flags("fixed", "random").items()
@@ -173,7 +178,9 @@ def _fixed_columns(
 
     Also the log of the covariates' scales, and the columns of each factor that is constant within the groups.
     """
-    columns, log_scale, of_groups = [indicators(design.block, design.blocks)], 0.0, []
+    columns = [indicators(design.block, design.blocks)]
+    log_scale = 0.0
+    of_groups = []
     for name, labels in factors.of_flags("fixed").items():
         level, levels = pd.factorize(labels)
         start = sum(part.shape[1] for part in columns)

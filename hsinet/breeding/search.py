@@ -187,8 +187,10 @@ def descend(surface: Surface, start: np.ndarray, free: np.ndarray) -> tuple[np.n
         curvature[moved] = with_secant(
             found[2][better], trial[better] - point[moved], found[1][better] - gradient[moved]
         )
-        point[moved], deviance[moved] = trial[better], found[0][better]
-        gradient[moved], residual[moved] = found[1][better], found[3][better]
+        point[moved] = trial[better]
+        deviance[moved] = found[0][better]
+        gradient[moved] = found[1][better]
+        residual[moved] = found[3][better]
     return point, deviance, gradient, curvature, residual
 
 
@@ -236,7 +238,8 @@ def profile(
     The interval holds the shares that a likelihood-ratio test would not reject.
     """
     surface = replace(surface, tolerance=surface.tolerance ** (3 / 4))  # the deviance is flat at an optimum
-    estimable, others = free[:, 0], free & (np.arange(free.shape[1]) > 0)
+    estimable = free[:, 0]
+    others = free & (np.arange(free.shape[1]) > 0)
     least, _, curvature, _ = surface.evaluate(optimum)
     critical = NormalDist().inv_cdf((1 + level) / 2)
     if surface.is_costly:  # such a trial is large, so its profile is nearly a parabola
@@ -251,8 +254,10 @@ def profile(
     for end, (limit, sought) in enumerate([(0.0, at_zero > critical**2), (CEILING, estimable)]):
         # Newton's method on the root of the deviance, which is nearly straight, kept inside a bracket.
         trials = np.flatnonzero(sought)
-        point, inside = optimum[trials], optimum[trials, 0]
-        outside, guess = np.full(len(trials), limit), inside + (2 * end - 1) * reach[trials]
+        point = optimum[trials]
+        inside = optimum[trials, 0]
+        outside = np.full(len(trials), limit)
+        guess = inside + (2 * end - 1) * reach[trials]
         for _ in range(_MOST_PROFILE_STEPS):
             if not len(trials):
                 break
@@ -306,7 +311,8 @@ def _stop_at_bounds(point: np.ndarray, step: np.ndarray) -> np.ndarray:
 def with_secant(curvature: np.ndarray, step: np.ndarray, change: np.ndarray) -> np.ndarray:
     """A BFGS update. Average information alone converges slowly in small trials."""
     along = (curvature @ step[..., None])[..., 0]
-    expected, seen = (along * step).sum(1), (change * step).sum(1)
+    expected = (along * step).sum(1)
+    seen = (change * step).sum(1)
     usable = (expected > 0) & (seen > 0) & (np.abs(step).max(1) < 0.5)
     gained = change[:, :, None] * change[:, None, :] / np.where(usable, seen, np.inf)[:, None, None]
     lost = along[:, :, None] * along[:, None, :] / np.where(usable, expected, np.inf)[:, None, None]

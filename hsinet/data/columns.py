@@ -388,7 +388,8 @@ def grouping_columns(table: Table, roles: Collection[Role] = (*RELATIVES, *REPEA
     found = []
     for name in columns_with_role(table, *roles):
         cells = table.facts[name]
-        distinct, filled = cells.nunique(), cells.count()
+        distinct = cells.nunique()
+        filled = cells.count()
         is_measurement = distinct > filled / 2 and has_decimals(cells)  # as under the header CV
         if distinct < filled and not is_measurement:
             found.append(name)

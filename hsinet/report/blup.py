@@ -41,7 +41,8 @@ def blup_page(analysis: TrialAnalysis) -> Page:
 
 def _effects_sections(analysis: TrialAnalysis) -> list[Section]:
     """The groups' values, and for crosses those of their parents."""
-    words, blups = analysis.trial.words, analysis.blups
+    words = analysis.trial.words
+    blups = analysis.blups
     sections = []
     if analysis.unit != "parents":
         text = words.reworded(
@@ -83,8 +84,11 @@ def _effects_parts(analysis: TrialAnalysis, blups: pd.DataFrame, noun: str) -> l
 
 def blup_answer(analysis: TrialAnalysis) -> list[str]:
     """Which traits differ between the groups, in plain words."""
-    trial, effects, components = analysis.trial, analysis.effects, analysis.components
-    words, specific = trial.words, trial.model.place("specific")
+    trial = analysis.trial
+    effects = analysis.effects
+    components = analysis.components
+    words = trial.words
+    specific = trial.model.place("specific")
     grown = trial.assays.T > 0
     if analysis.unit == "parents":
         words = replace(words, group="parent")
@@ -97,7 +101,8 @@ def blup_answer(analysis: TrialAnalysis) -> list[str]:
             p=effects.p_value(0, specific),
         )
     flat = components.var_group == 0
-    clear, unclear = components[~flat & (components.p < 0.05)], components[~flat & (components.p >= 0.05)]
+    clear = components[~flat & (components.p < 0.05)]
+    unclear = components[~flat & (components.p >= 0.05)]
     answer: list[str] = []
     if len(clear):
         additive = "Additive heritability" if specific else "Heritability"
@@ -191,7 +196,8 @@ def _missing_values(analysis: TrialAnalysis) -> list[str]:
 
 def _correlation_sections(analysis: TrialAnalysis) -> list[Section]:
     """The genetic correlations of traits that were fitted together."""
-    effects, traits = analysis.effects, analysis.trial.traits
+    effects = analysis.effects
+    traits = analysis.trial.traits
     if not isinstance(effects, JointFit) or len(traits) < 2 or analysis.trial.model.assumed_share:
         return []
     genetic = correlations_of(effects.genetic_covariance)
@@ -255,7 +261,8 @@ def _field_sections(analysis: TrialAnalysis) -> list[Section]:
 
 def _field_map(places: pd.DataFrame, labels: list[str]) -> Plot:
     """``places`` are rows of ``field.csv``, and ``labels`` the headers of the columns and of the rows."""
-    trait, field = places.target.iloc[0], places.field.iloc[0]
+    trait = places.target.iloc[0]
+    field = places.field.iloc[0]
     title = f"{trait} at {field}" if field else trait
     data = places[["row", "column", "trend"]].iloc[:: 1 + len(places) // _MOST_PLACES]
     plot = Plot(f"{title} trend", f"{title}: the field's trend.", data)
@@ -313,7 +320,8 @@ def _verdict(found: SiteOrders, subject: str, first: str, groups: str) -> str:
 
 def _unequal_spreads(analysis: TrialAnalysis) -> list[str]:
     """The traits that vary so much more at one site that it rules the ranking."""
-    trial, answer = analysis.trial, []
+    trial = analysis.trial
+    answer = []
     if len(trial.model.sites) < 2:
         return []
     by_site = pd.DataFrame(analysis.effects.adjusted()).groupby(trial.model.site[: len(trial.values)])
@@ -477,5 +485,6 @@ def _effects_plot(
 
 
 def _span(values: pd.Series) -> str:
-    low, high = f"{values.min():.2f}", f"{values.max():.2f}"
+    low = f"{values.min():.2f}"
+    high = f"{values.max():.2f}"
     return low if low == high else f"{low} to {high}"

@@ -134,7 +134,9 @@ class Matrix:
 
 def relationships_of(matrix: Matrix) -> tuple[Genomic, list[str]]:
     """The checked relationships, on their usual scale and without negative eigenvalues, and notes on any change."""
-    source, names, values = matrix.source, matrix.names, matrix.values
+    source = matrix.source
+    names = matrix.names
+    values = matrix.values
     diagonal = values.diagonal()
     if not (diagonal > 0).all():
         raise InputError(
