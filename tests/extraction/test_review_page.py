@@ -38,9 +38,19 @@ def _is_fault(message):
     return message.type == "error" and not re.search("status of 40[03]|CONNECTION_REFUSED", message.text)
 
 
+@pytest.fixture(scope="module")
+def window(chromium):
+    """One window for all tests, since a tab costs less. The page keeps its state in its tab alone."""
+    window = chromium.new_context(viewport={"width": 1400, "height": 850})
+    window.new_page()  # keeps it open
+    return window
+
+
 @pytest.fixture
-def page(chromium):
-    page, faults, asked = chromium.new_page(viewport={"width": 1400, "height": 850}), [], []
+def page(window):
+    page = window.new_page()
+    faults = []
+    asked = []
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda message: _is_fault(message) and faults.append(message.text))
     page.on("request", lambda request: asked.append(urlsplit(request.url)))
