@@ -137,7 +137,8 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
     words = Words.of(table, factors.group, bool(terms.parent))
     if terms.block and terms.plots and words.record == "plot" and _few_share_a_block(design, factors):
         terms = replace(terms, plots=False)
-        note(words.reworded("Family×block is left out, as most families have one plot in each block."))
+        if f"{factors.group}:{factors.named['block'][-1]}" not in factors.named["random"]:
+            note(words.reworded("Family×block is left out, as most families have one plot in each block."))
 
     @cache
     def get_model() -> "MixedModel":

@@ -368,18 +368,6 @@ def count_cut(units: np.ndarray, parts: np.ndarray) -> int:
     return int((pd.Series(parts).groupby(units).nunique() > 1).sum())
 
 
-def lab_names(table: Table) -> np.ndarray:
-    """(rows,) what the lab calls each row: its id, or else its cell in a column of names, or else its number."""
-    if table.ids is not None:
-        return np.where(pd.isna(table.ids), table.rows.astype(str), table.ids)
-    for header, cells in plain_columns(table).items():
-        numbers_samples = role_of(header) in REPEATS or re.search(r"(?i)^(scan|lab)|[ _.]id$", header)
-        is_name = (numbers_samples and not has_decimals(cells)) or not mostly_numbers(cells)
-        if is_name and cells.nunique() == len(table):
-            return cells.map(as_text).to_numpy(object)
-    return table.rows.astype(str).astype(object)
-
-
 # Groups
 
 

@@ -515,6 +515,7 @@ def test_the_words_of_a_yes_or_no_trait():
         with_yes_or_no_as_numbers(table, ["survival"])
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_the_report_counts_missing_values_in_the_words_of_the_columns(hybrids):
     table = hybrids.assign(variety=hybrids.female, y=hybrids.y.mask(hybrids.index < 3))
     result = hsinet.blup(

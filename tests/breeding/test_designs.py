@@ -204,6 +204,7 @@ def test_a_trait_measured_once_per_family_leaves_the_others_to_be_fitted(flags):
     assert any("left out: 'bulk' has one tree in each" in note for note in result.notes)
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_the_report_says_where_the_best_families_differ(cli):
     table = trial(site=3, block=6, family=30)
     local = effects(table, 1, "site", "family")
