@@ -14,6 +14,12 @@ from scipy.optimize import minimize
 from sklearn.preprocessing import scale
 
 import hsinet
+from benchmarks.covariances import field_trial
+from benchmarks.studies.covariances import FAMILY_SHARE, FIELDS, TRAITS
+from hsinet.breeding.from_table import trial_of
+from hsinet.breeding.terms import Terms
+from hsinet.formats.tables import read_table
+from hsinet.selection.index import how_many
 
 QUICK = ["split.repeats=1", "comparators=[]", "library=[tt_pls]", "model.max_components=6"]
 # Families, those without lab values, blocks, trees in a plot, and the family's share of the variance.
@@ -140,6 +146,95 @@ def spectra(first=5000, trials=60):
     return pd.DataFrame(rows).T
 
 
+def share_of_known(result, known):
+    """The gain in the first trait of those kept, and of the best by their ``known`` values (families,).
+
+    Those are BLUPs with the true variances. They have the mean of the true values, and much less noise.
+    """
+    known = pd.Series(known - known.mean(), result.lab.trial.families)
+    kept = result.ranking.group[result.ranking.selected]
+    return {
+        "gain": known[kept].mean() if len(kept) else 0,
+        "best": known.nlargest(how_many(len(known), 0.2)).mean(),
+        "expected": result.gain.gain[0],
+    }
+
+
+def against_known(scores):
+    means = pd.DataFrame(scores).mean()
+    best = [{"gain": score["best"]} for score in scores]
+    return gain_ratio(scores, best) | {"expected / realised": means.expected / means.gain}
+
+
+def field(first=5000, trials=30):
+    """100 lines in two replicates of a 20 × 10 field; the reference knows the true variances."""
+    scores = {}
+    for name, (trend, lines, correlations) in FIELDS.items():
+        variances = {"line": 1, "row": lines, "col": lines, "field": trend, "residual": 1}
+        given = {term: np.array([[variance]]) for term, variance in variances.items()} | {"rho": correlations}
+        for seed in range(int(first), int(first) + int(trials)):
+            table = field_trial(np.random.default_rng(seed), 20, 10, 2, trend, lines, correlations)[0]
+            trial = trial_of(read_table(table), ["y"], Terms.of("line", "rep", row="row", column="col"))
+            known = trial.fit_jointly(given=given).blup[0]
+            for way, flags in {"default": {}, "blocks alone": {"ignore": "row"}}.items():
+                result = hsinet.select(table, "y", "line", "rep", **flags)
+                scores.setdefault((name, way), []).append(share_of_known(result, known))
+    return pd.DataFrame({case: against_known(found) for case, found in scores.items()}).T
+
+
+def traits(first=5000, trials=60):
+    """Selection for one trait, while the others have no weight; the reference knows the true variances."""
+    scores = {}
+    for name, (families, trees, assayed, count, genetic, residual) in TRAITS.items():
+        given = {
+            "family": FAMILY_SHARE * (genetic + (1 - genetic) * np.eye(count)),
+            "residual": (1 - FAMILY_SHARE) * (residual + (1 - residual) * np.eye(count)),
+        }
+        for seed in range(int(first), int(first) + int(trials)):
+            table = correlated_traits(seed, families, trees, given)
+            table["y0"] = table.y0.where(table.index % trees < assayed * trees)
+            names = list(table.columns[:count])
+            joint = hsinet.select(table, names, "family", "block", weight=dict.fromkeys(names[1:], 0))
+            known = joint.lab.trial.fit_jointly(given=given).blup[0]
+            ways = {"default": joint, "that trait alone": hsinet.select(table, "y0", "family", "block")}
+            for way, result in ways.items():
+                scores.setdefault((name, way), []).append(share_of_known(result, known))
+    return pd.DataFrame({case: against_known(found) for case, found in scores.items()}).T
+
+
+def correlated_traits(seed, families, trees, covariances):
+    """Half-sib families in two blocks, with the traits y0, y1 and so on."""
+    rng = np.random.default_rng(seed)
+    zero = np.zeros(len(covariances["family"]))
+    family, tree = np.divmod(np.arange(families * trees), trees)
+    values = rng.multivariate_normal(zero, covariances["family"], families)[family]
+    values += rng.multivariate_normal(zero, covariances["residual"], len(family))
+    return pd.DataFrame(values).add_prefix("y").assign(family=family, block=tree % 2)
+
+
+def no_genetics(first=5000, trials=40):
+    """What is stated of a trait without genetic variance, in 24 families of 8 trees. Its true gain is 0."""
+    stated = {}
+    for name, others, residual in [
+        ("alone", 0, 0),
+        ("beside 2", 2, 0),
+        ("beside 2 that share its trees", 2, 0.6),
+    ]:
+        covariances = {
+            "family": np.diag([0] + [0.2] * others),
+            "residual": residual + (1 - residual) * np.eye(1 + others),
+        }
+        rows = []
+        for seed in range(int(first), int(first) + int(trials)):
+            table = correlated_traits(seed, 24, 8, covariances)
+            result = hsinet.select(table, list(table.columns[:-2]), "family", "block")
+            h2, gain = result.components.h2[0], result.gain.iloc[0]
+            covered = gain.gain_lower <= 0 <= gain.gain_upper
+            rows.append({"h2": h2, "h2 is 0": h2 == 0, "gain": gain.gain, "gain covered": covered})
+        stated[name] = pd.DataFrame(rows).mean()
+    return pd.DataFrame(stated).T
+
+
 def kernel_blup(kernels, y):
     """Every line's BLUP by REML, with a random term for each of the ``kernels``. ``y`` is NaN for hidden lines."""
     known = ~np.isnan(y)
@@ -204,7 +299,9 @@ def wheat(tables):
     return pd.concat([means, overall]).sort_index()
 
 
-STUDIES = {study.__name__: study for study in (index, individuals, spectra, wheat)}
+STUDIES = {
+    study.__name__: study for study in (index, individuals, spectra, field, traits, no_genetics, wheat)
+}
 
 if __name__ == "__main__":
     print(STUDIES[sys.argv[1]](*sys.argv[2:]).round(3).to_string())
