@@ -281,6 +281,11 @@ def select(
             by_family = policy.for_families(index, ranked)
             with dispatching(config["launcher"], config_dir, None) as dispatcher:
                 study = SpectraStudy.run(lab, by_family, members, library, sets, method, dispatcher)
+            if study.joint.is_stepwise:
+                rows.note(
+                    "Each trait is regressed on the genetic part of its prediction from spectra, since this trial is "
+                    "too large to fit the two together."
+                )
             if stray := [rows.where(row) for row in trial.rows[np.flatnonzero(study.stray)]]:
                 rows.note(
                     "The ranking leaves out these odd scans, whose predictions neither the lab nor relatives "
@@ -337,8 +342,15 @@ def _analysis(
     if lab.trial.model.assumed_share:
         trial = lab.trial.with_model(replace(lab.trial.model, assumed_share=assumed_share))
         return replace(lab, trial=trial).with_fit(trial.fit())
-    # Where no trait has genetic variance on its own, the prior alone must not rank the families.
-    return lab if lab.separate.merit.value.any() else lab.with_fit(lab.separate)
+    if lab.effects is lab.separate:
+        return lab
+    # The prior gives every trait some genetic variance. That alone must not rank families, nor be a heritability.
+    own = lab.with_fit(lab.separate)
+    if not own.effects.merit.value.any():
+        return own
+    if settings.shrinkage == 0:
+        return lab
+    return replace(lab, components=own.components.assign(mean=lab.components["mean"]))
 
 
 def _frcf_method(config: Config) -> Method:

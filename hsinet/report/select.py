@@ -69,7 +69,7 @@ def answer(found: Findings) -> list[str]:
     if flat.any():
         others = "The index rests on the other traits."
         if found.lab.settings.traits == "joint":
-            others = "Their values there follow from the other traits, and count for little."
+            others = "A gain there is expected only where a genetic correlation with another trait is clear."
         paragraphs.append(
             f"The {words.groups} cannot be ranked on {some(traits.target[flat])} alone, where the genetic variance is "
             f"zero. {others}"
@@ -177,6 +177,8 @@ def _certainty(found: Findings) -> str:
 def _expected_gain(found: Findings) -> list[str]:
     """The gain in the index's traits, over the checks too; then the change in the other traits."""
     gain, weighted = found.gain, found.decision.index.weights != 0
+    if found.decision.has_no_support[weighted].all():
+        return ["No gain can be promised, since these data show no genetic variance in what is selected for."]
     if not gain.gain.any():
         return ["No gain is expected, since all are kept."]
     what = _unit_words(found)[0]
@@ -477,7 +479,8 @@ def _whereabouts(found: Findings, ranked: pd.DataFrame) -> pd.DataFrame:
     else:
         names = pd.DataFrame({trial.words.group: ranked.group})
         owners = trial.factors.columns[trial.factors.group]
-    design = pd.DataFrame(trial.factors.of_flags("sire", "population", "site", "block", "fixed", "random"))
+    flags = ("sire", "population", "site", "block", "row", "column", "fixed", "random")
+    design = pd.DataFrame(trial.factors.of_flags(*flags))
     design = design.drop(columns=[trial.factors.group, *names], errors="ignore")
     if design.empty:
         return names

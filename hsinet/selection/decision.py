@@ -16,7 +16,12 @@ from hsinet.breeding.trial import Trial
 from hsinet.errors import InputError, number, one_of, some, whole
 from hsinet.formats.tables.matching import match
 from hsinet.selection.index import Candidates, Index, ranking
-from hsinet.selection.joint_model import ERROR_OF_ASSUMED_SHARES
+from hsinet.selection.joint_model import (
+    ERROR_OF_ASSUMED_SHARES,
+    LEAST_SUPPORT,
+    scaled_to_support,
+    support_of_data,
+)
 from hsinet.selection.spectra_study import SpectraStudy
 
 
@@ -65,7 +70,7 @@ class Policy:
             raise InputError("--check and --candidates leave nothing that can be kept. Check their values.")
         if self.keep > len(family):
             raise InputError(
-                f"keep={self.keep:g} is more than the {len(family):,} {self.unit} that can be ranked."
+                f"keep={self.keep:g} is more than the {len(family):,} {self.unit} that can be kept."
             )
         if self.max_per_family:
             most = np.bincount(family[family >= 0]).clip(max=self.max_per_family).sum() + (family < 0).sum()
@@ -92,6 +97,7 @@ class Decision:
     policy: Policy
     family_index: Index  # what ranks the families, whatever the unit
     untested: np.ndarray  # as untested_of gives them, whether or not they are candidates of this unit
+    has_no_support: np.ndarray  # (traits,) whether only the prior gives the trait any genetic variance
 
     @classmethod
     def of(
@@ -111,7 +117,8 @@ class Decision:
                 variance, index.variance, np.full(len(variance), lab.factor), where=index.variance > 0
             )
             index = replace(index, hidden=index.hidden * times)
-        return cls(lab, candidates, index, policy, family_index, untested)
+        has_no_support = support_of_data(lab, study.joint if study else None) == LEAST_SUPPORT
+        return cls(lab, candidates, index, policy, family_index, untested, has_no_support)
 
     @cached_property
     def selected(self) -> np.ndarray:
@@ -139,6 +146,7 @@ class Decision:
         """
         trial = self.lab.trial
         gain, margin = self._difference_from(self.candidates.contenders)
+        gain = np.where(self.has_no_support, 0, gain)
         mean = self.index.mean
         percent = 100 * gain / np.where(_has_a_zero_point(trial), mean, np.nan)
         columns = {"target": trial.traits, "gain": gain, "percent": percent}
@@ -250,11 +258,12 @@ def candidates_of(
 ) -> Candidates:
     """What is ranked for this ``unit``, with its effects in the model that has the spectra too, if there are any."""
     untested = untested if _ranks_untested(lab.trial, unit) else untested[:0]
+    support = support_of_data(lab, study.joint if study else None)
 
     def estimates(effects_of: Callable[[TrialFit], Estimates]) -> Estimates:
         if study is None:
-            return effects_of(lab.effects)
-        found = study.joint.estimates(effects_of)
+            return scaled_to_support(effects_of(lab.effects), support)
+        found = scaled_to_support(study.joint.estimates(effects_of), support)
         # The index starts from the lab's mean, and the model from that of the unassayed families too.
         return replace(found, value=found.value + (study.joint.mean - lab.effects.mean)[:, None])
 

@@ -83,7 +83,8 @@ def _on_checks(trial: Trial, rows: Table) -> str | None:
     ):
         flags = " ".join(_flag("--check", trial.factors.group, name) for name in checks)
         names = some(checks, _MOST_NAMED)
-        return f"{names} have far more {trial.words.records} than the rest, as checks do. {effect} {flags}."
+        have = "has" if len(checks) == 1 else "have"
+        return f"{names} {have} far more {trial.words.records} than the rest, as checks do. {effect} {flags}."
     return None
 
 

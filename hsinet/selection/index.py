@@ -45,7 +45,7 @@ class Index:
         """``weights`` are ``per`` standard deviation, ``phenotypic`` or of the ``blups``, or else per ``unit``."""
         blups, variances = lab.merit.value, family_variances(lab)
         spread = {
-            "phenotypic": np.sqrt(lab.phenotypic_variance),
+            "phenotypic": np.sqrt(lab.separate.phenotypic_variance),
             "blups": blups.std(1, ddof=1, where=trial.assays.T > 0),
             "unit": np.ones(len(weights)),
         }[per]

@@ -17,7 +17,7 @@ from hsinet.inference.input_check import InputCheck
 from hsinet.selection.base_learners import Library
 from hsinet.selection.frcf import Method, Stack
 from hsinet.selection.index import Candidates, Index, membership
-from hsinet.selection.joint_model import JointModel
+from hsinet.selection.joint_model import JointModel, support_of_data
 from hsinet.selection.model import SelectionModel
 from hsinet.selection.outer_folds import FRCF, FinalFit, FoldResults, run_folds
 from hsinet.selection.scans import Scans
@@ -118,7 +118,11 @@ class SpectraStudy:
             refit.library,
             stack,
             replace(index, variance=joint.genetic_variance),
-            replace(link, rotation=scale[:, None] * link.rotation),
+            replace(
+                link,
+                rotation=scale[:, None] * link.rotation,
+                slopes=link.slopes * support_of_data(lab, joint),
+            ),
         )
         models = [name for name in folds.held_out if name not in auxiliary]
         return cls(trial, source.scanned, folds, validation, models, ablation, used, joint, model, stray)

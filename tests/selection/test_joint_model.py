@@ -5,6 +5,13 @@ import pandas as pd
 import pytest
 
 import hsinet
+from hsinet.breeding import elimination
+from hsinet.breeding.analysis import AnalysisSettings
+from hsinet.breeding.from_table import trial_of
+from hsinet.breeding.terms import Terms
+from hsinet.formats.tables import read_table
+from hsinet.selection.joint_model import JointModel
+from hsinet.selection.scans import Scans
 
 QUICK = ["split.repeats=1", "split.folds=3", "comparators=[]", "library=[tt_pls]", "model.components=1"]
 
@@ -112,10 +119,39 @@ def test_the_verdict_the_ranking_and_the_saved_model_follow_the_genetics(plots, 
     if genetic:
         assert unassayed.corr(truth) > 0.7 and later.set_index("group").y.corr(plots(seed=5)[1]) > 0.7
     else:
-        assert (
-            max(unassayed.var(), later.y.var()) < 0.2 * truth.var()
-            and result.ranking.query("selected").assayed.all()
-        )
+        assert max(unassayed.std(), later.y.std()) < 0.15 and result.ranking.query("selected").assayed.all()
+
+
+def joint_model_of(table, predicted):
+    """The model that ranks, with these predictions (trees,) in place of a calibration's."""
+    trial = trial_of(read_table(table), ["y"], Terms.of("family", "block"))
+    settings = AnalysisSettings("auto", "profile", 0.95, 100, [], 0, traits="joint")
+    return JointModel.of(trial, Scans.of(trial), trial.records, np.c_[predicted], settings)
+
+
+def test_predictions_of_the_plot_and_of_unrelated_genes_are_seldom_credited(plots):
+    credited, weights = [], []
+    for seed in range(40):
+        table, effects = plots(seed, unassayed=10, sees=(0, 1))
+        surroundings = plots(seed)[0].y.to_numpy() - effects[table.family].to_numpy()
+        other_genes = plots(100 + seed)[1][table.family].to_numpy()
+        joint = joint_model_of(table, surroundings + seed % 2 * other_genes)
+        credited.append(joint.p(np.ones(1)) < 0.05)
+        weights.append(joint.genetic_correlations()[0])
+    assert np.mean(credited) <= 0.1 and np.mean(weights) < 0.15
+
+
+def test_perfect_predictions_of_unassayed_trees_give_nearly_the_blups_of_all_trees(plots):
+    whole, _ = plots(sees=(1, 1))
+    half = whole.assign(y=whole.y.where(whole.block < 2))
+    full, lab = (
+        hsinet.blup(table[["family", "block", "y"]], "y", "family", "block") for table in (whole, half)
+    )
+    joined = joint_model_of(half, whole.y).estimates(lambda fit: fit.merit)
+    truth = full.effects.merit
+    assert np.corrcoef(joined.value, truth.value)[0, 1] > 0.99
+    assert np.corrcoef(lab.effects.blup, truth.value)[0, 1] < 0.96
+    assert joined.reliability.mean() == pytest.approx(truth.reliability.mean(), abs=0.06)
 
 
 def test_lab_only_rows_count_and_assays_are_counted_by_trait(plots):
@@ -177,6 +213,28 @@ def test_markers_and_spectra_predict_together_without_the_hidden_values(lines):
     assert "closest relative" in result.page().html()
     before, after = (run.held_out_sources.table().query("group == 'L7'").predicted for run in (result, other))
     np.testing.assert_allclose(before, after, rtol=1e-6)
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_lines_that_are_too_many_for_a_joint_fit_still_gain_from_spectra(monkeypatch, tmp_path, copies):
+    rng = np.random.default_rng(0)
+    calls = rng.integers(0, 2, (120, 60)) * 2
+    truth = 20 + (calls - 1) @ rng.normal(0, 60**-0.5, 60)
+    markers = pd.DataFrame(calls).add_prefix("m").rename("L{}".format).reset_index(names="id")
+    bands = 0.5 + 0.02 * np.outer(truth - 20 + rng.normal(0, 0.5, 120), np.linspace(-1, 1, 6))
+    table = pd.DataFrame(bands + rng.normal(0, 0.002, bands.shape), columns=BANDS).assign(line=markers.id)
+    tested = np.where(np.arange(120) < 80, truth, np.nan)
+    table = pd.concat([table.assign(y=tested + rng.normal(size=120)) for _ in range(copies)])
+
+    monkeypatch.setattr(elimination, "MOST_CORE", 150)
+    result = hsinet.select(table, "y", "line", markers=markers, overrides=QUICK, out=tmp_path / "run")
+    assert "too large to fit the two together" in " ".join(result.notes) and result.metrics["spectra_help"]
+    untested = result.ranking.set_index("group").loc[markers.id[80:]]
+    later = hsinet.load(tmp_path / "run").predict(table).set_index("group").y[untested.index]
+    of_markers = result.lab.effects.merit.value[0, 80:]
+    ours, saved, without = np.corrcoef([truth[80:], untested.y, later, of_markers])[0, 1:]
+    assert min(ours, saved) > without + 0.1
+    assert ((untested.y_lower < truth[80:]) & (truth[80:] < untested.y_upper)).mean() >= 0.9
 
 
 def test_spectra_add_the_genetics_that_markers_miss(lines):

@@ -139,6 +139,18 @@ def test_a_trait_without_weight_helps_a_scarce_one_and_its_gain_is_stated(plots)
     assert result.covariances.query("term == 'family'").correlation.min() > 0.7
 
 
+@pytest.mark.parametrize("weight", [1, 0])
+def test_no_heritability_or_gain_is_stated_that_only_the_prior_supports(plots, weight):
+    table, truth = plots(seed=2)
+    table["protein"] = table.y - truth[table.family].to_numpy()  # the plots' environment alone
+    result = hsinet.select(table, ["protein", "y"], "family", "block", weight={"y": weight})
+    own = hsinet.blup(table, ["protein", "y"], "family", "block").components
+    pd.testing.assert_frame_equal(result.components, own)
+    assert own.h2[0] == 0 and result.gain.gain[0] == 0 and result.ranking.protein.std() < 1e-3
+    assert result.gain.gain_lower[0] < 0 < result.gain.gain_upper[0] and "protein +" not in repr(result)
+    assert ("No gain can be promised" in repr(result)) == (weight == 0)
+
+
 def test_the_interval_of_a_share_stays_within_0_and_1(plots):
     table, truth = plots()
     table["state"] = np.where(2 * truth[table.family].to_numpy() + table.y > 21, "alive", "dead")
