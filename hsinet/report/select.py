@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -43,7 +44,7 @@ def selection_page(found: Findings) -> Page:
         *_sensitivity(found),
         *_spectra_sections(found),
         *_relatives_sections(found),
-        heritability_section(lab.components, lab.concordance, lab.trial.words),
+        _heritability_section(found),
         *design_sections(lab),
         *spectrum_and_tissue_sections(lab.tissue_contrasts, lab.band_heritability, lab.trial.words),
     ]
@@ -300,6 +301,15 @@ def _relatedness(found: Findings) -> str:
         f"{found.relatedness['closest']:.2f} on average, and all of them {found.relatedness['mean']:z.2f} (0.25 is a "
         "half-sib's, 0.5 a full-sib's). Expect less accuracy for groups that are less related."
     )
+
+
+def _heritability_section(found: Findings) -> Section:
+    lab = found.lab
+    section = heritability_section(lab.components, lab.concordance, lab.trial.words)
+    if lab.effects is lab.separate or lab.settings.shrinkage == 0:
+        return section
+    text = "Each heritability comes from that trait's own values, and not from the shrunk variances below."
+    return replace(section, parts=[*section.parts, text])
 
 
 def _genetic_signal(found: Findings) -> Section:

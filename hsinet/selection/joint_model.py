@@ -329,7 +329,8 @@ def support_of_data(lab: TrialAnalysis, joint: JointModel | None) -> np.ndarray:
         if isinstance(lab.effects, JointFit):
             for other in np.delete(single, trait, axis=0):
                 covariance, error = _genetic_test(lab.effects, single[trait], other)
-                p_values.append(2 * NormalDist().cdf(-abs(covariance) / error) if error > 0 else 1)
+                direction = np.sign(lab.effects.genetic_covariance[trait] @ other)  # as the ranking has it
+                p_values.append(NormalDist().cdf(-direction * covariance / error) if error > 0 else 1)
         if min(p_values) * len(p_values) >= 0.05:
             support[trait] = max(np.sqrt(own[trait] / ranked[trait]), LEAST_SUPPORT)
     return support

@@ -235,6 +235,7 @@ def test_the_public_trials(shared):
     assert (len(result.ranking), result.ranking.assayed.sum()) == (79, 54)
     assert result.ranking["rank"].notna().all() and result.ranking["index"].is_unique
     assert "cannot be ranked on 'protein', 'adf'" in repr(result)
+    assert result.components.h2[:2].tolist() == result.gain.gain[:2].tolist() == [0, 0]
     july = pd.read_csv(tables / "slash_pine_uav/data.csv.gz").query("month == 7")
     result = hsinet.select(july, ["height", "crown_area"], "family", **flags)
     assert len(result.ranking) == 20 and np.isfinite(result.predictions.predicted).all()

@@ -149,6 +149,7 @@ def test_no_heritability_or_gain_is_stated_that_only_the_prior_supports(plots, w
     assert own.h2[0] == 0 and result.gain.gain[0] == 0 and result.ranking.protein.std() < 1e-3
     assert result.gain.gain_lower[0] < 0 < result.gain.gain_upper[0] and "protein +" not in repr(result)
     assert ("No gain can be promised" in repr(result)) == (weight == 0)
+    assert "and not from the shrunk variances" in result.page().html()
 
 
 def test_the_interval_of_a_share_stays_within_0_and_1(plots):
