@@ -1,5 +1,6 @@
 """The analysis of a trial's lab values: variances, heritabilities and family BLUPs, with checks on them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -28,6 +29,7 @@ from hsinet.data.columns import Role, groups_by_header, role_of
 from hsinet.errors import InputError, number, one_of, some, whole
 from hsinet.formats.tables import Table
 
+_SIGNIFICANCE = 0.05
 _ASSUMED_SHARE = 0.5
 _LEAST_RESIDUAL = 0.1  # of single trees, as a share of the additive variance
 _RELATIVES = {4: "half-sib families", 2: "full-sib families", 1: "clones or inbred lines"}
@@ -76,6 +78,8 @@ class TrialAnalysis:
     effects: TrialFit
     settings: AnalysisSettings
     factor: float  # h² over the genetic term's share of the variance
+    # (traits,) whether the tables report the trait's separate fit, because the joint fit would report the prior
+    is_reported_separately: np.ndarray
     coefficients: np.ndarray | None = None  # (traits,) of the selection index, if there is one
 
     @classmethod
@@ -143,9 +147,10 @@ class TrialAnalysis:
         if settings.interval == "within_families":
             draws = settings.draws, settings.level, settings.seed
             bounds = bootstrap_within_families(trial.design, trial.values, *draws, trial.terms.plots)
-        for note in _notes_on_terms(trial, effects, factor * effects.share):
+        analysis = cls._of(trial, effects, settings, factor, rows.notes, np.vstack([factor * bounds, p]))
+        for note in _notes_on_terms(analysis):
             rows.note(note)
-        return cls._of(trial, effects, settings, factor, rows.notes, np.vstack([factor * bounds, p]))
+        return analysis
 
     @classmethod
     def _of(
@@ -158,35 +163,38 @@ class TrialAnalysis:
         tests: np.ndarray,
     ) -> Self:
         """The analysis of a fit. ``tests`` (3, traits) are the bounds of h² and its p, from each trait's own values."""
-        h2 = factor * effects.share
-        lower, upper, p = tests
-        if isinstance(effects, JointFit):
-            lower = np.minimum(lower, h2)
-            upper = np.maximum(upper, h2)
-        assays, trees = _tree_counts(trial)
-        listed = _groups_table(trial, effects, assays)
-        of_groups = effects.merit if trial.model.group_is == "cross" else effects.groups
-        components = pd.DataFrame(
-            {
-                "target": trial.traits,
-                "var_group": of_groups.variance.mean(1),
-                "var_group_block": effects.variance("plots"),
-                "var_residual": effects.residual,
-                "h2": h2,
-                "h2_lower": lower,
-                "h2_upper": upper,
-                "p": p,
-                "mean": effects.mean,
-                "reliability": of_groups.reliability.mean(1, where=assays > 0),
-                "groups": (assays > 0).sum(1),
-                "trees": trees,
-                "reml_deviance": effects.deviance,
-            }
-        )
-        analysis = cls(components, listed, notes, trial, effects, settings, factor)
+        is_reported_separately = _has_variance_from_prior(effects, p=tests[2])
+        empty = pd.DataFrame()
+        analysis = cls(empty, empty, notes, trial, effects, settings, factor, is_reported_separately)
+        components = analysis.reported_table(lambda fit: _components_table(trial, fit, factor, tests))
+        analysis.components = components.assign(mean=effects.mean, reml_deviance=effects.deviance)
         if analysis.unit == "parents":
             analysis.blups = analysis.parents
+        else:
+            analysis.blups = analysis.reported_table(lambda fit: _groups_table(trial, fit))
         return analysis
+
+    def reported_values(self, values_of: Callable[[TrialFit], np.ndarray]) -> np.ndarray:
+        """The array (traits, ...) that ``values_of`` gives for a fit, with each trait's row from its reported fit.
+
+        A trait's reported fit is ``effects``, or ``separate`` where ``is_reported_separately``.
+        """
+        values = values_of(self.effects).copy()
+        if self.is_reported_separately.any():
+            values[self.is_reported_separately] = values_of(self.separate)[self.is_reported_separately]
+        return values
+
+    def reported_table(self, table_of: Callable[[TrialFit], pd.DataFrame]) -> pd.DataFrame:
+        """The table that ``table_of`` gives for a fit, with each ``target``'s rows from that trait's reported fit."""
+        table = table_of(self.effects)
+        if not self.is_reported_separately.any() or table.empty:
+            return table
+        separate_table = table_of(self.separate)
+        parts = []
+        for trait, is_separate in zip(self.trial.traits, self.is_reported_separately, strict=True):
+            source = separate_table if is_separate else table
+            parts.append(source[source.target == trait])
+        return pd.concat(parts, ignore_index=True)
 
     def with_fit(self, effects: TrialFit) -> Self:
         """The analysis whose tables come from another fit, of which the first traits are the trial's."""
@@ -216,25 +224,8 @@ class TrialAnalysis:
 
     @cached_property
     def variances(self) -> pd.DataFrame:
-        """Each term's variance, with its standard error unless it is zero."""
-        effects = self.effects
-        model = self.trial.model
-        terms = list(effects.terms)
-        found = np.array([effects.variances, effects.errors])
-        estimated = effects.estimated & (not model.assumed_share)
-        if model.residual_by_site:
-            terms[-1:] = "residual:" + model.sites
-            found = np.concatenate([found[..., :-1], effects.site_residuals], 2)
-            estimated = np.hstack([estimated[:, :-1], ~np.isnan(effects.site_residuals[0])])
-        trait, term = np.nonzero(estimated)
-        return pd.DataFrame(
-            {
-                "target": np.array(self.trial.traits, dtype=object)[trait],
-                "term": np.array(terms, dtype=object)[term],
-                "variance": found[0, trait, term],
-                "standard_error": found[1, trait, term],
-            }
-        )
+        """``variances.csv``: each term's variance in each trait, with its standard error unless it is zero."""
+        return self.reported_table(lambda fit: _variances_table(self.trial, fit))
 
     @cached_property
     def covariances(self) -> pd.DataFrame:
@@ -291,53 +282,20 @@ class TrialAnalysis:
 
     @cached_property
     def parents(self) -> pd.DataFrame:
-        """The general combining ability of each parent of crosses, laid out as ``blups``."""
-        trial = self.trial
-        model = self.trial.model
-        if model.parents is None:
-            return pd.DataFrame(columns=["group", "target", "blup", "pev", "reliability", "trees"])
-        counts = ((model.group_weights > 0).T @ trial.assays).T
-        is_check = np.isin(model.parents, trial.families[trial.checks])
-        shown = ((counts > 0) | model.related) & ~is_check
-        return _effects_table(model.parents, trial.traits, self.effects.parents, counts, shown)
+        """``parents.csv``: the general combining ability of each parent of crosses, in the columns of ``blups``."""
+        return self.reported_table(lambda fit: _parents_table(self.trial, fit))
 
     @cached_property
     def individuals(self) -> pd.DataFrame:
-        """The breeding value of each tree, and of each relative that a file of relatives names.
+        """``individuals.csv``: the breeding value of each tree, and of each relative that a file of relatives names.
 
-        Plots of crosses are no individuals, so there it lists the parents.
+        Plots of crosses are not individuals, so for those the table lists the parents.
         """
-        model = self.trial.model
-        ids, groups = np.zeros((2, 0), object)
-        values, reliability = np.zeros((2, len(self.trial.traits), 0))
-        parents = model.parents
-        if parents is None:
-            found = self.effects.individuals(self.factor)
-            ids = model.individuals
-            groups = np.append(self.trial.families, "")[model.individual_group]
-            values = found.value
-            reliability = found.reliability
-            if model.kinship and model.group_is == "family" and self.factor == 4:
-                parents = model.kinship.names
-        if parents is not None:
-            found = self.effects.parents
-            ids = np.r_[ids, PARENT + parents if pd.Index(parents).isin(ids).any() else parents]
-            groups = np.r_[groups, np.full(len(parents), "")]
-            values = np.hstack([values, 2 * found.value])
-            reliability = np.hstack([reliability, found.reliability])
-        return pd.DataFrame(
-            {
-                "id": np.tile(ids, len(values)),
-                "target": np.repeat(self.trial.traits, len(ids)),
-                "breeding_value": values.ravel(),
-                "reliability": reliability.ravel(),
-                "group": np.tile(groups, len(values)),
-            }
-        )
+        return self.reported_table(lambda fit: _individuals_table(self.trial, fit, self.factor))
 
     @cached_property
     def sites(self) -> pd.DataFrame:
-        return diagnostics.site_values(self.trial, self.effects, self._directions)
+        return self.reported_table(lambda fit: diagnostics.site_values(self.trial, fit, self._directions))
 
     @cached_property
     def site_agreement(self) -> pd.DataFrame:
@@ -352,9 +310,11 @@ class TrialAnalysis:
     def site_orders(self) -> dict[str, SiteOrders]:
         """By trait, where the sites can be compared."""
         orders = {}
-        for trait, weights in zip(self.trial.traits, np.diag(self._directions), strict=True):
-            if found := SiteOrders.of(self.trial, self.effects, weights):
-                orders[trait] = found
+        for position, weights in enumerate(np.diag(self._directions)):
+            fit = self.separate if self.is_reported_separately[position] else self.effects
+            comparison = SiteOrders.of(self.trial, fit, weights)
+            if comparison:
+                orders[self.trial.traits[position]] = comparison
         return orders
 
     @cached_property
@@ -383,12 +343,129 @@ class TrialAnalysis:
 
     @cached_property
     def tissue_contrasts(self) -> pd.DataFrame:
-        return diagnostics.tissue_contrasts(self.trial, self.effects, self.tissue_pairs, self.settings.seed)
+        blups = self.reported_values(lambda fit: fit.blup)
+        return diagnostics.tissue_contrasts(self.trial, blups, self.tissue_pairs, self.settings.seed)
 
     @cached_property
     def band_heritability(self) -> pd.DataFrame:
         bands = diagnostics.band_shares(self.trial).dropna()
         return bands.assign(h2=bands.pop("share") * self.factor)
+
+
+def _has_variance_from_prior(fit: TrialFit, p: np.ndarray) -> np.ndarray:
+    """(traits,) whether a joint fit's prior raised a trait's genetic variance, and the data show no such variance.
+
+    The prior gives every trait some genetic variance, even pure noise. The data show genetic variance if the trait's
+    own values do (``p``, one for each trait), or if it has a significant genetic covariance with another trait.
+    """
+    is_from_prior = np.zeros(len(p), bool)
+    if not isinstance(fit, JointFit) or not fit.shrinkage:
+        return is_from_prior
+    is_raised = fit.variances[:, 0] > fit.separate.variances[:, 0]
+    for trait in np.flatnonzero(is_raised & (p >= _SIGNIFICANCE)).tolist():
+        p_values = fit.genetic_covariance_p_values(trait)
+        is_from_prior[trait] = all(value * len(p_values) >= _SIGNIFICANCE for value in p_values)  # Bonferroni
+    return is_from_prior
+
+
+# The tables of one fit
+
+
+def _components_table(trial: Trial, fit: TrialFit, factor: float, tests: np.ndarray) -> pd.DataFrame:
+    """A row for each trait, with its main variances, its heritability and the mean reliability of its BLUPs.
+
+    ``tests`` (3, traits) holds the lower and the upper bound of h², and the p-value for h² = 0.
+    """
+    h2 = factor * fit.share
+    lower, upper, p = tests
+    if isinstance(fit, JointFit):  # the bounds are those of the separate fits, so they may not hold this h²
+        lower = np.minimum(lower, h2)
+        upper = np.maximum(upper, h2)
+    per_family, total = _count_individuals(trial)
+    group_effects = fit.merit if trial.model.group_is == "cross" else fit.groups
+    return pd.DataFrame(
+        {
+            "target": trial.traits,
+            "var_group": group_effects.variance.mean(1),
+            "var_group_block": fit.variance("plots"),
+            "var_residual": fit.residual,
+            "h2": h2,
+            "h2_lower": lower,
+            "h2_upper": upper,
+            "p": p,
+            "mean": fit.mean,
+            "reliability": group_effects.reliability.mean(1, where=per_family > 0),
+            "groups": (per_family > 0).sum(1),
+            "trees": total,
+            "reml_deviance": fit.deviance,
+        }
+    )
+
+
+def _variances_table(trial: Trial, fit: TrialFit) -> pd.DataFrame:
+    """A row for each trait and estimated term, with the term's variance and its standard error."""
+    model = trial.model
+    terms = list(fit.terms)
+    variances = fit.variances
+    errors = fit.errors
+    is_estimated = fit.estimated & (not model.assumed_share)
+    if model.residual_by_site:  # a row for each site replaces that of the mean residual
+        site_variances, site_errors = fit.site_residuals
+        terms[-1:] = "residual:" + model.sites
+        variances = np.hstack([variances[:, :-1], site_variances])
+        errors = np.hstack([errors[:, :-1], site_errors])
+        is_estimated = np.hstack([is_estimated[:, :-1], ~np.isnan(site_variances)])
+    trait, term = np.nonzero(is_estimated)
+    return pd.DataFrame(
+        {
+            "target": np.array(trial.traits, dtype=object)[trait],
+            "term": np.array(terms, dtype=object)[term],
+            "variance": variances[trait, term],
+            "standard_error": errors[trait, term],
+        }
+    )
+
+
+def _parents_table(trial: Trial, fit: TrialFit) -> pd.DataFrame:
+    """A row for each trait and parent, with its general combining ability. Empty unless the groups are crosses."""
+    model = trial.model
+    if model.parents is None:
+        return pd.DataFrame(columns=["group", "target", "blup", "pev", "reliability", "trees"])
+    counts = ((model.group_weights > 0).T @ trial.assays).T
+    is_check = np.isin(model.parents, trial.families[trial.checks])
+    is_listed = ((counts > 0) | model.related) & ~is_check
+    return _effects_table(model.parents, trial.traits, fit.parents, counts, is_listed)
+
+
+def _individuals_table(trial: Trial, fit: TrialFit, factor: float) -> pd.DataFrame:
+    """A row for each trait and individual, with its breeding value. ``factor`` is the heritability factor."""
+    model = trial.model
+    ids, groups = np.zeros((2, 0), object)
+    values, reliability = np.zeros((2, len(trial.traits), 0))
+    parents = model.parents
+    if parents is None:
+        individuals = fit.individuals(factor)
+        ids = model.individuals
+        groups = np.append(trial.families, "")[model.individual_group]
+        values = individuals.value
+        reliability = individuals.reliability
+        if model.kinship and model.group_is == "family" and factor == 4:  # the kinship is among the mothers
+            parents = model.kinship.names
+    if parents is not None:
+        shares_a_name = pd.Index(parents).isin(ids).any()
+        ids = np.r_[ids, PARENT + parents if shares_a_name else parents]
+        groups = np.r_[groups, np.full(len(parents), "")]
+        values = np.hstack([values, 2 * fit.parents.value])  # a parent passes on half its breeding value
+        reliability = np.hstack([reliability, fit.parents.reliability])
+    return pd.DataFrame(
+        {
+            "id": np.tile(ids, len(values)),
+            "target": np.repeat(trial.traits, len(ids)),
+            "breeding_value": values.ravel(),
+            "reliability": reliability.ravel(),
+            "group": np.tile(groups, len(values)),
+        }
+    )
 
 
 def _effects_table(
@@ -408,8 +485,9 @@ def _effects_table(
     )
 
 
-def _groups_table(trial: Trial, effects: TrialFit, assays: np.ndarray) -> pd.DataFrame:
-    """``blups.csv``, from how many individuals have a value (traits, families)."""
+def _groups_table(trial: Trial, effects: TrialFit) -> pd.DataFrame:
+    """``blups.csv``: a row for each trait and group, with its BLUP and the columns that this design adds."""
+    assays = _count_individuals(trial)[0]
     model = trial.model
     merit = effects.merit
     is_cross = model.group_is == "cross"
@@ -533,7 +611,7 @@ def _fit_estimable(trial: Trial, rows: Table) -> tuple[Trial, SeparateFit]:
     return trial.of_traits(effects.estimable), effects[effects.estimable]
 
 
-def _tree_counts(trial: Trial) -> tuple[np.ndarray, np.ndarray]:
+def _count_individuals(trial: Trial) -> tuple[np.ndarray, np.ndarray]:
     """How many individuals have a value, in each family (traits, families) and in all (traits,)."""
     known = ~np.isnan(trial.records)
     family = trial.model.design.family
@@ -635,8 +713,12 @@ def _why_unestimable(trial: Trial, position: int) -> str:
     return f"{trait} has too few families that share a site, a block and each --fixed level. Leave one of those out."
 
 
-def _notes_on_terms(trial: Trial, fit: TrialFit, h2: np.ndarray) -> list[str]:
-    """Notes on terms that were left out, and on variances at their bounds."""
+def _notes_on_terms(analysis: TrialAnalysis) -> list[str]:
+    """Notes on terms that were left out, on variances at their bounds, and on traits that are reported separately."""
+    trial = analysis.trial
+    fit = analysis.effects
+    h2 = analysis.components.h2.to_numpy()
+    variances = analysis.reported_values(lambda fit: fit.variances)
     model = trial.model
     named = trial.factors.named
     one_block = (trial.cells.count.sum(1) > 0).sum(1) == 1
@@ -663,14 +745,18 @@ def _notes_on_terms(trial: Trial, fit: TrialFit, h2: np.ndarray) -> list[str]:
             continue
         name = {"plots": "Family×block", "site": "Family×site"}.get(term.role, f"The {term.name!r}")
         estimated = fit.estimated[:, place]
-        holds_for[f"{name} variance is at its boundary, zero"] = estimated & (fit.variances[:, place] == 0)
+        holds_for[f"{name} variance is at its boundary, zero"] = estimated & (variances[:, place] == 0)
         if term.role != "plots":
             holds_for[
                 f"{name} variance is left out, as the design cannot tell it from the others"
             ] = ~estimated
     exact = _lacks_residual(fit)
-    is_flat = (h2 == 0) & (fit.variance("specific") == 0)
+    is_flat = (h2 == 0) & (analysis.reported_values(lambda fit: fit.variance("specific")) == 0)
     holds_for |= {
+        "These traits show no clear genetic variance, alone or through another trait. The joint fit would only repeat "
+        "its prior (shrinkage), so their heritability, variances and BLUPs come from a fit of each trait alone": (
+            analysis.is_reported_separately
+        ),
         "Family variance is at its boundary, zero, so every BLUP is 0 and the families cannot be ranked": is_flat,
         f"The {model.random[0].name} variance is at its boundary, zero": (h2 == 0) & ~is_flat,
         "Values do not vary within a family and block, so heritability and reliability are overstated if they "

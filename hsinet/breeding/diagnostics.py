@@ -53,13 +53,13 @@ def tissue_pairs(traits: Sequence[str], tissues: Sequence[str]) -> list[tuple[in
 
 
 def tissue_contrasts(
-    trial: Trial, effects: TrialFit, pairs: Sequence[tuple[int, int]], seed: int = 0
+    trial: Trial, blups: np.ndarray, pairs: Sequence[tuple[int, int]], seed: int = 0
 ) -> pd.DataFrame:
-    """For each pair of traits, the mean difference within trees and the correlation of the BLUPs.
+    """For each pair of traits, the mean difference within trees and the correlation of ``blups`` (traits, families).
 
     Relatives' differences are not independent, so the interval and the test resample whole families.
     """
-    blups = np.where(trial.assays.T > 0, effects.blup, np.nan)
+    blups = np.where(trial.assays.T > 0, blups, np.nan)
     rows = []
     for a, b in pairs:
         within_trees = pd.Series(trial.values[:, a] - trial.values[:, b]).dropna()

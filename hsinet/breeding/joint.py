@@ -10,6 +10,7 @@ own variances and part of their phenotypic correlations (compare Meyer and Kirkp
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from statistics import NormalDist
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -54,6 +55,8 @@ _LEAST_START = 0.02
 _MOST_STEPS = 200
 _COSTLY_EQUATIONS = 3_000
 _LONGEST_STEP = 0.5  # of a square root; a correlation's coordinate may go four times as far
+# In standard errors. Removing the prior by one Newton step can overshoot where a term has few levels.
+_MAX_PRIOR_CORRECTION = 0.7
 
 
 def fit_jointly(
@@ -374,6 +377,11 @@ class Search:
         )
 
     @cached_property
+    def unconstrained_covariance(self) -> np.ndarray:
+        """The parameters' error covariance from the likelihood alone, in which a variance at zero is free too."""
+        return 2 * generalised_inverse(self.likelihood.curvature, self.free)
+
+    @cached_property
     def standard_errors(self) -> np.ndarray:
         """(parameters,) NaN for one that the data cannot tell from the others."""
         covariance = self.sampling_covariance
@@ -676,11 +684,26 @@ class JointFit(TrialFit):
         weights *= self._unit
         by_entry = np.einsum("a,eab,b->e", weights[0], search.basis, weights[1])
         contrast = np.r_[np.outer(self._group_parts, by_entry).ravel(), 0 * self.found.correlations]
-        covariance = 2 * generalised_inverse(search.likelihood.curvature, search.free)
-        estimate = (
-            first @ self.genetic_covariance @ second - contrast @ covariance @ search.likelihood.gradient / 2
-        )
-        return float(estimate), float(np.sqrt(max(contrast @ covariance @ contrast, 0)))
+        covariance = search.unconstrained_covariance
+        fitted = first @ self.genetic_covariance @ second
+        without_prior = fitted - contrast @ covariance @ search.likelihood.gradient / 2
+        standard_error = float(np.sqrt(max(contrast @ covariance @ contrast, 0)))
+        limit = _MAX_PRIOR_CORRECTION * standard_error
+        return float(fitted + np.clip(without_prior - fitted, -limit, limit)), standard_error
+
+    def genetic_covariance_p_values(self, trait: int) -> list[float]:
+        """For each other trait, the p-value for no genetic covariance with the trait at position ``trait``.
+
+        Each test is one-sided, in the direction of the fitted covariance, and is not corrected for the other tests.
+        """
+        unit_vectors = np.eye(len(self.shown))
+        p_values = []
+        for other in np.delete(unit_vectors, trait, axis=0):
+            covariance, standard_error = self.genetic_test(unit_vectors[trait], other)
+            direction = np.sign(self.genetic_covariance[trait] @ other)
+            z = direction * covariance / standard_error if standard_error > 0 else -np.inf
+            p_values.append(NormalDist().cdf(-z))
+        return p_values
 
     def _of_shown(self, matrices: np.ndarray) -> np.ndarray:
         return matrices[:, self.shown[:, None], self.shown]

@@ -85,7 +85,7 @@ def _effects_parts(analysis: TrialAnalysis, blups: pd.DataFrame, noun: str) -> l
 def blup_answer(analysis: TrialAnalysis) -> list[str]:
     """Which traits differ between the groups, in plain words."""
     trial = analysis.trial
-    effects = analysis.effects
+    reported = analysis.reported_values
     components = analysis.components
     words = trial.words
     specific = trial.model.place("specific")
@@ -93,12 +93,14 @@ def blup_answer(analysis: TrialAnalysis) -> list[str]:
     if analysis.unit == "parents":
         words = replace(words, group="parent")
         reliability = analysis.parents.groupby("target").reliability.mean()[trial.traits].to_numpy()
-        components = components.assign(var_group=effects.variances[:, 0], reliability=reliability)
+        components = components.assign(
+            var_group=reported(lambda fit: fit.variances[:, 0]), reliability=reliability
+        )
     elif specific:
         components = components.assign(
-            var_group=effects.merit.variance.mean(1),
-            reliability=effects.merit.reliability.mean(1, where=grown),
-            p=effects.p_value(0, specific),
+            var_group=reported(lambda fit: fit.merit.variance.mean(1)),
+            reliability=reported(lambda fit: fit.merit.reliability.mean(1, where=grown)),
+            p=analysis.effects.p_value(0, specific),
         )
     flat = components.var_group == 0
     clear = components[~flat & (components.p < 0.05)]
@@ -200,7 +202,10 @@ def _correlation_sections(analysis: TrialAnalysis) -> list[Section]:
     traits = analysis.trial.traits
     if not isinstance(effects, JointFit) or len(traits) < 2 or analysis.trial.model.assumed_share:
         return []
-    genetic = correlations_of(effects.genetic_covariance)
+    # A trait without clear genetic variance has only the prior's genetic correlations, so those are not shown.
+    is_hidden = analysis.is_reported_separately[:, None] | analysis.is_reported_separately
+    genetic = np.where(is_hidden, np.nan, correlations_of(effects.genetic_covariance))
+    errors = np.where(is_hidden, np.nan, effects.genetic_correlation_errors)
     first, second = np.triu_indices(len(traits), 1)
     names = np.array(traits, dtype=object)
     shares_records = effects.has_evidence[len(effects.model.random) :].any(0)
@@ -209,7 +214,7 @@ def _correlation_sections(analysis: TrialAnalysis) -> list[Section]:
         {
             "traits": names[first] + " and " + names[second],
             "genetic correlation": genetic[first, second],
-            "standard error": effects.genetic_correlation_errors[first, second],
+            "standard error": errors[first, second],
             "residual correlation": residual[first, second],
         }
     )

@@ -218,6 +218,60 @@ def test_shrinkage_keeps_many_traits_of_few_families_as_good_as_separate_fits():
     assert errors[1] < 1.02 * errors[0] < errors[2]
 
 
+@pytest.fixture(scope="module")
+def with_noise_trait():
+    """40 families on two sites. 'noise' shares its residual with 'height', and has no genetic variance."""
+    rng = np.random.default_rng(2)
+    family, site = np.indices((40, 2, 4))[:2].reshape(2, -1)
+    residual = rng.normal(size=len(family))
+    height = rng.normal(0, 0.6, 40)[family] + residual
+    noise = pd.Series(residual + rng.normal(size=len(family)))
+    noise -= 0.3 * noise.groupby(family).transform("mean")  # so that its own estimate is exactly zero
+    return pd.DataFrame({"family": family, "site": site, "height": height, "noise": noise})
+
+
+@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.parametrize("design", ["families", "sites", "crosses"])
+def test_a_joint_fit_reports_no_genetic_variance_that_only_the_prior_gives(with_noise_trait, design):
+    table = with_noise_trait
+    flags = {"group": "family", "site": "site" if design == "sites" else None}
+    if design == "crosses":
+        table = table.assign(mother=table.family // 5, father=10 + table.family % 5).drop(columns="family")
+        flags = {"parent": ["mother", "father"]}
+    alone = hsinet.blup(table, ["noise", "height"], **flags)
+    together = hsinet.blup(table, ["noise", "height"], overrides=["traits=joint", "shrinkage=2"], **flags)
+
+    assert together.effects.share[0] > 0.005 and together.components.h2[0] == 0
+    assert together.components.reliability[0] == 0
+    assert any("cannot be ranked on 'noise'" in sentence for sentence in together.answer())
+    for name in ("blups", "variances", "individuals", "parents", "sites"):
+        found, expected = (getattr(result, name).query("target == 'noise'") for result in (together, alone))
+        pd.testing.assert_frame_equal(found, expected)
+    assert any("no clear genetic variance" in note and "'noise'" in note for note in together.notes)
+    [section] = [section for section in together.page().sections if section.heading == "Between traits"]
+    assert section.parts[-1]["genetic correlation"].isna().all()
+
+
+def test_select_reports_no_such_variance_either_and_ranks_by_the_joint_fit(with_noise_trait):
+    result = hsinet.select(with_noise_trait, ["height", "noise"], "family")
+    blups = result.blups.pivot(index="group", columns="target", values="blup").loc[result.lab.trial.families]
+    assert not blups.noise.any() and blups.height.to_numpy() == pytest.approx(result.lab.effects.blup[0])
+    assert result.variances.query("target == 'noise'").variance.iloc[0] == 0
+    assert result.lab.effects.blup[1].any()
+
+
+def test_a_scarce_trait_keeps_its_joint_values_where_another_trait_shows_its_genetics():
+    rng = np.random.default_rng(2)
+    family = np.arange(60 * 8) % 60
+    truth = rng.normal(0, 0.6, 60)
+    values = truth[family, None] + rng.normal(size=(len(family), 2))
+    values[100:, 1] = np.nan
+    table = pd.DataFrame({"family": family, "cheap": values[:, 0], "costly": values[:, 1]})
+    result = hsinet.blup(table, ["cheap", "costly"], "family", overrides=["traits=joint", "shrinkage=2"])
+    assert result.components.p[1] > 0.05 and result.separate.share[1] < result.components.h2[1] / 4
+    assert result.blups.blup.to_numpy() == pytest.approx(result.effects.blup.ravel())
+
+
 def test_a_constant_trait_and_a_copy_of_a_trait_do_not_stop_a_joint_fit():
     table = trees(1)[0]
     table = table.assign(copy=3 * table.y, flat=7.0)
