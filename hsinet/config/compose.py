@@ -43,6 +43,9 @@ _OPEN = (
     "trainer.benchmark",
     "trainer.detect_anomaly",
 )
+# An override whose value is a bare word, a number or a list of them, with no prefix and no `${...}`.
+# model.init_from is left to Hydra, because its paths are quoted first.
+_SIMPLE_OVERRIDE = re.compile(r"(?!model\.init_from)[a-z]\w*(\.[a-z]\w*)*=([\w.+-]+|\[[\w.,]*\])", re.ASCII)
 HYDRA_TURN = threading.RLock()
 _ADDED: dict[str, dict[str, Config]] = {}  # by group and name
 _REMOVABLE = (
@@ -99,10 +102,41 @@ def cited(config: Mapping[str, Any]) -> set[str]:
 
 
 def composed(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> Config:
-    """The config as Hydra composes it: its ``${...}`` are not filled in, and it holds whatever a ``+`` added."""
-    if config_dir is None:
-        return copy.deepcopy(_compose_packaged(command, tuple(as_list(overrides))))
-    return _compose_checked(command, tuple(as_list(overrides)), importable(config_dir))
+    """Return a command's config as Hydra composes it, unresolved and with every key that a ``+`` added.
+
+    Only hsinet's own files are cached, since the files in ``config_dir`` may change between calls.
+    """
+    lines = tuple(as_list(overrides))
+    _check_overrides(command, lines)
+    if config_dir is not None:
+        return _compose_checked(command, lines, importable(config_dir))
+    return _compose_from_cached_files(command, lines) or copy.deepcopy(_compose_packaged(command, lines))
+
+
+def _compose_from_cached_files(command: str, overrides: tuple[str, ...]) -> Config | None:
+    """Compose a config quickly: take the chosen files from the cache, and write the other values into a copy.
+
+    Hydra needs about 60 ms for each new list of overrides, though most lists differ only in values such as
+    ``split.folds=3``. Returns None unless all overrides are simple and replace existing values. Hydra then
+    composes the config, or reports the mistake.
+    """
+    if not all(map(_SIMPLE_OVERRIDE.fullmatch, overrides)):
+        return None
+    value_overrides = [line for line in overrides if "." in key_of(line) or key_of(line) == "seed"]
+    file_choices = tuple(line for line in overrides if line not in value_overrides)
+    try:
+        config = copy.deepcopy(_compose_packaged(command, file_choices))
+    except InputError:
+        return None
+    for line in value_overrides:
+        *sections, name = key_of(line).split(".")
+        node: Any = config
+        for section in sections:
+            node = node.get(section) if isinstance(node, dict) else None
+        if not isinstance(node, dict) or name not in node or isinstance(node[name], dict):
+            return None
+        [(_, node[name])] = typed([line])
+    return config
 
 
 def typed(overrides: Sequence[str] | None) -> list[tuple[str, Any]]:
@@ -205,7 +239,8 @@ def _compose_packaged(command: str, overrides: tuple[str, ...]) -> Config:
     return _compose_checked(command, overrides, None)
 
 
-def _compose_checked(command: str, overrides: tuple[str, ...], config_dir: Path | None) -> Config:
+def _check_overrides(command: str, overrides: Sequence[str]) -> None:
+    """Refuse the overrides that Hydra would accept although hsinet cannot use them."""
     for override in overrides:
         if "=" not in override and not override.startswith("~"):
             raise InputError(f"{override!r} is not a setting: write key=value, such as model=pls.")
@@ -218,6 +253,10 @@ def _compose_checked(command: str, overrides: tuple[str, ...], config_dir: Path 
             raise InputError(
                 f"{override} removes a setting that {command} needs. Give it another value instead."
             )
+
+
+def _compose_checked(command: str, overrides: tuple[str, ...], config_dir: Path | None) -> Config:
+    """Compose a config with Hydra, and turn each of Hydra's errors into an InputError in a user's words."""
     try:
         return _call_hydra(command, overrides, config_dir)
     except OverrideParseException as error:
