@@ -20,7 +20,7 @@ from hsinet.formats.atomic import checksum
 from hsinet.idle import repeating
 from hsinet.progress import log
 from hsinet.report.page import Mark, Verdict, listed
-from hsinet.runs.call import INIT_FROM, input_checksum
+from hsinet.runs.call import INIT_FROM, TRAINING_ROWS_ERROR, input_checksum
 
 _ROUNDING = 1e-6  # of a column's largest value
 
@@ -122,6 +122,7 @@ def rerun(
         second = RecordedRun.read(folder)
         differences = _different_tables(first.folder, folder)
         with _reading(first):
+            changes += _changed_training_rows(first, second)
             changes += _changed_code(first, second)
             changes += _changed_method(first, second, typed_keys) if differences else []
     if out is None:
@@ -169,6 +170,20 @@ def _changed_data(run: RecordedRun, given: Mapping[str, Any]) -> list[str]:
 
 def _as_sequence(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else [value]
+
+
+def _changed_training_rows(first: RecordedRun, second: RecordedRun) -> list[str]:
+    """Return a sentence if only one of two ``transfer`` runs could read the source model's training rows.
+
+    A refit is among the methods only if those rows are unchanged, so the two runs may choose different methods.
+    """
+    first_error, second_error = (run.call.get(TRAINING_ROWS_ERROR) for run in (first, second))
+    if first_error is None or second_error is None or bool(first_error) == bool(second_error):
+        return []
+    reason = (second_error or first_error).partition(". ")[0].rstrip(".")
+    if second_error:
+        return [f"The first run could try a refit, and this run could not. {reason}."]
+    return [f"This run could try a refit, and the first run could not. Its reason was: {reason}."]
 
 
 def _changed_code(first: RecordedRun, second: RecordedRun) -> list[str]:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -23,6 +23,8 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 #: The setting that names a file or a run folder.
 INIT_FROM = "model.init_from"
+#: In a recorded call: why the source model's training rows could not be read for a refit. Empty if they were read.
+TRAINING_ROWS_ERROR = "training_rows_error"
 _BYTES_OF_SCAN = 2**20  # that count in a folder's checksum, since the scans may fill a disk
 
 
@@ -33,6 +35,8 @@ class Call:
     arguments: Mapping[str, Any]
     directory: Path
     config_checksums: Mapping[str, str]
+    #: What the command found out about inputs that no argument names. See :func:`record_finding`.
+    findings: dict[str, str] = field(default_factory=dict)
 
     def describe(self, run: Path, config: Mapping[str, Any], inputs: Iterable[str | Path]) -> dict[str, Any]:
         """The call as JSON.
@@ -58,6 +62,7 @@ class Call:
             "run": str(run),
             "other_inputs": {str(path): input_checksum(path) for path in others},
             "code": self._code_checksums(config),
+            **self.findings,
         }
 
     def _model_files(self, config: Mapping[str, Any]) -> list[Path]:
@@ -115,6 +120,12 @@ def repeatable(command: Command) -> Command:
 
     vars(recording)["is_repeatable"] = True
     return cast(Command, recording)
+
+
+def record_finding(key: str, text: str) -> None:
+    """Add an entry to the running command's recorded call, so that ``hsinet rerun`` can compare it."""
+    if call := CURRENT_CALL.get():
+        call.findings[key] = text
 
 
 def listed_starts(override: str) -> list[str | None]:

@@ -20,7 +20,7 @@ from hsinet.formats.tables.labels import as_text
 from hsinet.formats.tables.read import Source, TableInput, read_table
 from hsinet.inference.predictor import Predictor
 from hsinet.inference.training_record import TrainingRecord, assay_digests
-from hsinet.runs.call import input_places
+from hsinet.runs.call import TRAINING_ROWS_ERROR, input_places, record_finding
 from hsinet.runs.replacing import PROVENANCE, read_provenance
 from hsinet.training.settings import TrainerSettings
 
@@ -31,6 +31,17 @@ def read_training_rows(run: Any, model: Predictor, training: Source | None) -> t
     The rows are those of ``training``, or else of the files that the run records, if their checksums still hold.
     Either way they must have the lab values that the model learnt from.
     """
+    try:
+        trainer_and_study = _read_training_rows(run, model, training)
+    except InputError as error:
+        record_finding(TRAINING_ROWS_ERROR, str(error))
+        raise
+    record_finding(TRAINING_ROWS_ERROR, "")
+    return trainer_and_study
+
+
+def _read_training_rows(run: Any, model: Predictor, training: Source | None) -> tuple[TrainerSettings, Study]:
+    """Read a run's training table again, with the flags and settings that its run folder records."""
     folder = _folder_of(run)
     if folder is None or not (folder / PROVENANCE).is_file():
         raise InputError("A refit needs the whole run folder, and this is the model alone.")

@@ -170,6 +170,26 @@ def test_it_says_that_a_saved_model_or_a_file_of_weights_changed(project, trial_
         assert "init_from" not in str(changes)
 
 
+@pytest.mark.usefixtures("without_pictures")
+def test_it_says_that_the_training_table_of_a_transferred_model_changed(project, trial_table):
+    train(overrides=["model.components=3", "split.folds=2"])
+    standards = trial_table.filter(regex=r"^id$|^\d")[::4].set_index("id")
+    standards.to_csv("old.csv")
+    standards.iloc[:, ::2].pow(2).to_csv("new.csv")
+    first = hsinet.transfer("run", "new.csv", "old.csv", out="transferred")
+    assert "refit" in first.metrics["targets"]["lignin"]["rmse"]
+    assert hsinet.rerun("transferred").changes == []
+    original = Path("lab.csv").read_text()
+    Path("lab.csv").write_text(original + "\n")
+    again = hsinet.rerun("transferred", "without_refit")
+    assert "refit" not in again.metrics["targets"]["lignin"]["rmse"]
+    assert "this run could not. The model was trained on lab.csv, which has changed" in again.changes[0]
+    Path("lab.csv").unlink()
+    assert "lab.csv, which is no longer there" in hsinet.rerun("transferred").changes[0]
+    Path("lab.csv").write_text(original)
+    assert "the first run could not" in hsinet.rerun("without_refit").changes[0]
+
+
 def test_a_folder_of_scans_changes_with_its_scans_alone(tmp_path):
     (tmp_path / "a.asd").write_text("1")
     before = input_checksum(tmp_path)
