@@ -18,17 +18,26 @@ if TYPE_CHECKING:
 #: The methods that ``bands`` compares.
 CHOSEN, EVEN, FULL = "chosen", "even", "full"
 _LABELS = {CHOSEN: "chosen bands", EVEN: "evenly spaced", FULL: "full spectrum"}
-_NEAR_FULL = 1.1  # a larger multiple of the full spectrum's error is said to be a loss
+_NEAR_FULL = 1.1  # above this multiple of the full spectrum's error, the report says that accuracy is lost
 
 
 def importance_plot(rows: pd.DataFrame, bands: Bands, mean: np.ndarray, is_skilled: bool) -> Plot:
-    """One target's ``rows`` of ``importance.csv``, over the ``mean`` spectrum (bands,)."""
-    target, importance, sd = rows["target"].iloc[0], rows["importance"].to_numpy(), rows["sd"].to_numpy()
+    """A plot of each band's importance for one target, drawn over the mean spectrum.
+
+    Args:
+        rows: The target's rows of ``importance.csv``.
+        bands: The bands of the table.
+        mean: (bands,) the mean spectrum.
+        is_skilled: Whether the model is clearly better than a guess. If not, the caption warns.
+    """
+    target = rows["target"].iloc[0]
+    importance = rows["importance"].to_numpy()
+    sd = rows["sd"].to_numpy()
     has_spread = bool(np.isfinite(sd).any())
     spread_words = ", as the mean and SD over the folds" if has_spread else ""
     caption = (
         f"Which wavelengths matter: each band's share of the variance of the predictions{spread_words}. Negative "
-        "shares are drawn as 0, so the sum can pass 100%. Of bands that tell the same, a model may use any."
+        "shares are drawn as 0, so the sum can exceed 100%. If bands are highly correlated, a model may use any."
     )
     if not is_skilled:
         caption += " This model is not clearly better than a guess, so the peaks may be chance."
@@ -40,7 +49,7 @@ def importance_plot(rows: pd.DataFrame, bands: Bands, mean: np.ndarray, is_skill
         lower, upper = (100 * (importance + sign * spread).clip(0) for sign in (-1, 1))
         top = upper.max() or 1
         _draw_mean_spectrum(axes, bands, places, mean, 0.05 * top, top)
-        for part in _stretches(bands):
+        for part in _unbroken_ranges(bands):
             axes.fill_between(places[part], lower[part], upper[part], color=BLUE, alpha=0.2, linewidth=0)
             style = "o-" if len(bands) < 30 else "-"
             axes.plot(places[part], 100 * importance[part], style, color=BLUE, linewidth=1.3)
@@ -58,10 +67,10 @@ def decision(
 
     Args:
         scores: As ``scores.csv``.
-        enough: The fewest bands that do about as well as any count.
-        skills: Their held-out predictions for each target.
-        keep: The setting that trains on them.
-        group_column: What was held out, if not single samples.
+        enough: The smallest set of bands that predicts about as well as the best set.
+        skills: For each target, the graded held-out predictions from those bands.
+        keep: The setting that makes ``train`` use only those bands.
+        group_column: The column of the held-out groups, or None for single samples.
     """
     unseen = f"new {group_column} groups" if group_column else "new samples"
     few = scores[(scores["method"] == FULL) | (scores["count"] == len(enough))]
@@ -71,12 +80,12 @@ def decision(
         by_all = [target for target, rows in by_target.items() if rows.at[FULL, "vs_guess"] == "better"]
         full = f"does predict {listed(by_all)}: try a larger -n" if by_all else "does not either"
         reason = (
-            f"With up to {_count(most)}, no choice predicts {listed(list(by_target))} clearly better than a guess "
-            f"for {unseen}. The full spectrum {full}."
+            f"With up to {_count_of_bands(most)}, no choice predicts {listed(list(by_target))} clearly better "
+            f"than a guess for {unseen}. The full spectrum {full}."
         )
         return [Verdict(Mark.NO, "Choose no bands from this table.", reason)]
     unit = "" if are_numbered(enough.wavelengths) or enough.headers[-1].endswith("nm") else " nm"
-    named = f"{_count(len(enough))}: {listed(enough.headers)}{unit}"
+    named = f"{_count_of_bands(len(enough))}: {listed(enough.headers)}{unit}"
     mark = joint_mark([skill.mark for skill in skills])
     if len(skills) == 1:
         use = f"A model of them is {skills[0].use_and_error}."
@@ -92,16 +101,19 @@ def decision(
         opening = Verdict(mark, f"Use {named}.", use, more)
     paragraphs = [
         opening,
-        *(_verdict(target, by_target[target], unseen) for target in list(by_target)[:DETAILED_TARGETS]),
+        *(
+            _target_paragraph(target, by_target[target], unseen)
+            for target in list(by_target)[:DETAILED_TARGETS]
+        ),
     ]
     return [*paragraphs, f"To train on these bands, give hsinet train the setting '{keep}'."]
 
 
 def score_table(scores: pd.DataFrame) -> pd.DataFrame:
-    """A row per target and count, with the main score of each method."""
+    """A table with a row for each target and count of bands: the scores of chosen, evenly spaced and all bands."""
     frames = []
     for target, rows in scores.groupby("target", sort=False):
-        metric, name = _metric(rows)
+        metric, name = _main_metric(rows)
         chosen, even, full = (rows[rows["method"] == method] for method in _LABELS)
         columns = {"target": target, "bands": chosen["count"].to_numpy(), "score": name}
         for label, values in zip(_LABELS.values(), (chosen, even, full), strict=True):
@@ -119,13 +131,23 @@ def bands_page(
     by_count: Sequence[np.ndarray],
     notes: Sequence[str],
 ) -> Page:
-    """The report of ``bands``. ``by_count`` has each count's places among ``bands`` and their ``mean`` spectrum."""
+    """The report of ``bands``: the scores for each count of bands, and the bands that were chosen.
+
+    Args:
+        answer: The opening paragraphs.
+        scores: The table of ``scores.csv``.
+        chosen: The chosen bands, with the share of the folds that chose each.
+        bands: All bands of the table.
+        mean: (bands,) the mean spectrum.
+        by_count: For one band, two bands and so on, the positions of the chosen bands among ``bands``.
+        notes: What was read and what was left out.
+    """
     targets = list(scores.groupby("target", sort=False))
     method = (
-        "Each fold chose its own bands from its training rows, and was scored on the others. A few bands predict by "
-        "ridge regression, or classes by a linear discriminant, and nothing is computed from any other band. The "
-        "full spectrum has tuned PLS, or LDA. The advised count is the smallest with an error within 5% of the best "
-        "count's. It was picked on these scores, so its own score is a little too good."
+        "Each fold chose its own bands from its training rows, and was scored on its held-out rows. The model of a few "
+        "bands is a ridge regression, or a linear discriminant for classes. It uses no other band, not even for "
+        "preprocessing. The model of the full spectrum is tuned PLS, or LDA. The advised count is the smallest whose "
+        "error is within 5% of the lowest error. It was picked on these scores, so its score is a little too good."
     )
     sensor = (
         "The scores are for bands as narrow and as precise as this table's. A real sensor may do worse, above all "
@@ -133,9 +155,9 @@ def bands_page(
         "folds chose can be replaced by others."
     )
     plots = [_score_plot(str(target), rows) for target, rows in targets[:DETAILED_TARGETS]]
-    limits = limits_in_words([_metric(rows)[0] == "accuracy" for _, rows in targets])
+    limits = limits_in_words([_main_metric(rows)[0] == "accuracy" for _, rows in targets])
     agreeing = "folds that chose it or a neighbour"
-    formats = {"wavelength": _nm, agreeing: "{:.0%}".format}
+    formats = {"wavelength": _format_wavelength, agreeing: "{:.0%}".format}
     listing = PageTable(chosen.rename(columns={"folds": agreeing}), formats=formats)
     sections = [
         Section("Scores", [*plots, score_table(scores), method, limits]),
@@ -145,12 +167,15 @@ def bands_page(
     return Page(f"The bands that predict {subject}", answer, sections, notes)
 
 
-def _verdict(target: str, rows: pd.DataFrame, unseen: str) -> str:
-    """``rows`` has one row for each method."""
+def _target_paragraph(target: str, rows: pd.DataFrame, unseen: str) -> str:
+    """A paragraph that compares the chosen bands with evenly spaced bands and the full spectrum, for one target.
+
+    ``rows`` has the scores, indexed by method. ``unseen`` names what was held out, such as "new samples".
+    """
     if rows.at[CHOSEN, "vs_guess"] != "better":
         return f"They do not predict {target} clearly better than a guess."
-    metric, name = _metric(rows)
-    errors = _errors(rows)
+    metric, name = _main_metric(rows)
+    errors = _error_by_method(rows)
     shown = rows[metric].map("{:.1%}".format if metric == "accuracy" else cell)
     text = (
         f"For {unseen}, their {name} for {target} is {shown[CHOSEN]}, against {shown[EVEN]} for as many evenly "
@@ -163,19 +188,21 @@ def _verdict(target: str, rows: pd.DataFrame, unseen: str) -> str:
     return text
 
 
-def _errors(rows: pd.DataFrame) -> pd.Series:
-    """By method, the RMSE or the share of wrong classes."""
-    return rows["rmse"] if _metric(rows)[0] == "rmse" else 1 - rows["accuracy"]
+def _error_by_method(rows: pd.DataFrame) -> pd.Series:
+    """For each method in one target's scores, the RMSE or the share of wrong classes."""
+    return rows["rmse"] if _main_metric(rows)[0] == "rmse" else 1 - rows["accuracy"]
 
 
 def _loses_accuracy(rows: pd.DataFrame) -> bool:
-    errors = _errors(rows)
+    """Whether the chosen bands have notably more error than the full spectrum, in one target's scores."""
+    errors = _error_by_method(rows)
     return bool(errors[CHOSEN] > _NEAR_FULL * errors[FULL])
 
 
 def _score_plot(target: str, rows: pd.DataFrame) -> Plot:
+    """A plot of one target's held-out score against the count of bands, for each method."""
     data = score_table(rows).drop(columns=["target", "score"])
-    name = _metric(rows)[1]
+    name = _main_metric(rows)[1]
     plot = Plot(f"{target} by count of bands", f"Held-out {name} of {target} for each count of bands.", data)
     with drawing(plot) as axes:
         axes.plot(data["bands"], data[_LABELS[CHOSEN]], "o-", color=BLUE, label="chosen")
@@ -189,6 +216,7 @@ def _score_plot(target: str, rows: pd.DataFrame) -> Plot:
 
 
 def _chosen_plot(bands: Bands, mean: np.ndarray, by_count: Sequence[np.ndarray]) -> Plot:
+    """A plot of the chosen wavelengths for each count of bands, drawn over the mean spectrum."""
     columns = np.concatenate(by_count)
     counts = np.repeat(np.arange(len(by_count)) + 1, list(map(len, by_count)))
     data = pd.DataFrame(band_columns(bands[columns]) | {"count": counts})
@@ -205,7 +233,7 @@ def _chosen_plot(bands: Bands, mean: np.ndarray, by_count: Sequence[np.ndarray])
 
 
 def _wavelength_axis(axes: "Axes", bands: Bands) -> np.ndarray:
-    """Label the x axis, and give each band's place on it. Several tissues stand side by side."""
+    """Label the x axis with wavelengths, and return each band's x position. Tissues are placed side by side."""
     from matplotlib.ticker import MaxNLocator
 
     label = "band" if are_numbered(bands.wavelengths) else "wavelength (nm)"
@@ -219,7 +247,11 @@ def _wavelength_axis(axes: "Axes", bands: Bands) -> np.ndarray:
         nm = bands.wavelengths[part]
         places[part] = start + nm - nm[0]
         round_values = np.asarray(MaxNLocator(3).tick_values(nm[0], nm[-1]))
-        ticks |= {start + value - nm[0]: _nm(value) for value in round_values if nm[0] <= value <= nm[-1]}
+        ticks |= {
+            start + value - nm[0]: _format_wavelength(value)
+            for value in round_values
+            if nm[0] <= value <= nm[-1]
+        }
         start = places[part][-1] + 0.15 * (np.ptp(bands.wavelengths) or 1)
     axes.set_xticks(list(ticks), list(ticks.values()))
     axes.set_xlabel(f"{label}: {', then '.join(shortened(name, 16) for name in bands.tissues)}")
@@ -229,29 +261,29 @@ def _wavelength_axis(axes: "Axes", bands: Bands) -> np.ndarray:
 def _draw_mean_spectrum(
     axes: "Axes", bands: Bands, places: np.ndarray, mean: np.ndarray, bottom: float, top: float
 ) -> None:
-    """In grey, and stretched between two heights."""
+    """Draw the mean spectrum in grey at the x positions ``places``, scaled to run from ``bottom`` to ``top``."""
     heights = bottom + (top - bottom) * (mean - mean.min()) / (np.ptp(mean) or 1)
-    for part in _stretches(bands):
+    for part in _unbroken_ranges(bands):
         axes.plot(places[part], heights[part], color=GREY, alpha=0.6, linewidth=1)
     axes.lines[-1].set_label("mean spectrum")
 
 
-def _stretches(bands: Bands) -> list[np.ndarray]:
-    """The columns that one line may join: those of one tissue, without a hole."""
+def _unbroken_ranges(bands: Bands) -> list[np.ndarray]:
+    """Split the bands' positions into ranges to draw as one line. A range ends at a gap or at a new tissue."""
     stretches = []
     for part in bands.tissues.values():
         stretches += np.split(np.arange(part.start, part.stop), bands[part].holes)
     return stretches
 
 
-def _metric(rows: pd.DataFrame) -> tuple[str, str]:
+def _main_metric(rows: pd.DataFrame) -> tuple[str, str]:
     """The main score of one target's rows: its column, and its name in a sentence."""
     return ("rmse", "RMSE") if "rmse" in rows and rows["rmse"].notna().any() else ("accuracy", "accuracy")
 
 
-def _count(count: int) -> str:
+def _count_of_bands(count: int) -> str:
     return "1 band" if count == 1 else f"{count} bands"
 
 
-def _nm(wavelength: float) -> str:
+def _format_wavelength(wavelength: float) -> str:
     return f"{wavelength:.10g}"

@@ -1,9 +1,9 @@
-"""What a calibration is good for: measuring, ranking, rough screening or nothing.
+"""The grade of a calibration, which says what it is good for: measuring, ranking, rough screening or nothing.
 
 Numbers are graded by the RPD, which is the SD of the lab values over the held-out RMSE. 1.4 and 2 are the limits that
 are commonly cited from Chang et al. (2001), who classed soil calibrations by them; 3 is hsinet's. Classes are graded by
 Cohen's kappa, at the limits commonly cited from Landis and Koch (1977) for moderate, substantial and almost perfect
-agreement. The uses that go with the limits are hsinet's own reading, so a verdict also gives the error itself.
+agreement. The use that goes with each limit is hsinet's own choice, so a verdict also gives the error itself.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ from hsinet.report.page import Mark, cell, listed
 
 @dataclass(frozen=True, order=True)
 class Grade:
-    """One of the four uses. A greater grade is a better one."""
+    """A use of a calibration, with the lowest scores that allow it. A greater grade is a better one."""
 
     least_rpd: float
     least_kappa: float
@@ -30,6 +30,7 @@ class Grade:
     mark: Mark
 
     def words(self, classes: bool) -> str:
+        """The grade as the end of the sentence "the model is …", for a classifier or for a regression."""
         return self.for_classes if classes else self.for_numbers
 
 
@@ -46,12 +47,12 @@ NOTHING = Grade(0, 0, "too weak even for rough screening", "too weak even for ro
 
 
 def grade_of(score: float, classes: bool) -> Grade:
-    """The best use that an RPD allows or, for ``classes``, a kappa. An undefined score allows none.
+    """The best grade that a score reaches. The score is a kappa for ``classes``, or else an RPD. NaN is the worst.
 
     >>> grade_of(3.3, classes=False).for_numbers, grade_of(0.5, classes=True).for_classes
     ('good enough for measuring', 'good only for rough screening')
     """
-    shown = float(f"{score:.3g}")  # or "RPD 3.00" could stand beside "not for measuring"
+    shown = float(f"{score:.3g}")  # as printed, so that "RPD 3.00" never stands beside "not for measuring"
     for grade in (MEASURING, RANKING, SCREENING):
         if shown >= (grade.least_kappa if classes else grade.least_rpd):
             return grade
@@ -59,32 +60,35 @@ def grade_of(score: float, classes: bool) -> Grade:
 
 
 def limits_in_words(classes: Sequence[bool]) -> str:
-    """A paragraph on the limits of the grades, with their sources. ``classes`` marks the targets with classes."""
+    """A paragraph that states the limits of the grades and their sources.
+
+    ``classes`` has an entry for each target, which is True if the target is a class and not a number.
+    """
     sentences = []
     if not all(classes):
         sentences.append(
-            f"Measuring needs an RPD (the SD of the lab values over the RMSE) of {MEASURING.least_rpd}, ranking "
-            f"{RANKING.least_rpd} and rough screening {SCREENING.least_rpd}. The last two limits are commonly cited "
-            "from Chang et al. (2001), for soils."
+            f"Measuring needs an RPD (the SD of the lab values over the RMSE) of at least {MEASURING.least_rpd}. "
+            f"Ranking needs {RANKING.least_rpd}, and rough screening needs {SCREENING.least_rpd}. "
+            "The last two limits are commonly cited from Chang et al. (2001), for soils."
         )
     if any(classes):
         sentences.append(
-            f"Naming the class needs a kappa (the agreement beyond chance) of {MEASURING.least_kappa}, sorting "
-            f"{RANKING.least_kappa} and rough screening {SCREENING.least_kappa}. These limits are commonly cited "
-            "from Landis and Koch (1977)."
+            f"Naming the class needs a kappa (the agreement beyond chance) of at least {MEASURING.least_kappa}. "
+            f"Sorting needs {RANKING.least_kappa}, and rough screening needs {SCREENING.least_kappa}. "
+            "These limits are commonly cited from Landis and Koch (1977)."
         )
-    sentences.append("The uses are hsinet's own rule of thumb: compare the error with what your work needs.")
+    sentences.append("These grades are only hsinet's own guide: compare the error with what your work needs.")
     return " ".join(sentences)
 
 
 @dataclass(frozen=True, eq=False)
 class Skill:
-    """One target's held-out predictions, graded."""
+    """The held-out predictions for one target, with the grade that they earn."""
 
     held: HeldOut
-    groups: np.ndarray  # (samples,) each sample's independent unit
-    batches: Batches | None = None  # if some explain the target, only skill within them counts
-    vs_guess: str = "better"  # as evaluation.comparison.against_guess words it
+    groups: np.ndarray  # (samples,) the group of each sample; groups are independent of each other
+    batches: Batches | None = None  # columns such as the date that explain the target without spectra
+    vs_guess: str = "better"  # "better", "within noise" or "no better" than ignoring the spectra
 
     @cached_property
     def scores(self) -> dict[str, float]:
@@ -92,7 +96,7 @@ class Skill:
 
     @cached_property
     def judged(self) -> HeldOut:
-        """The predictions within the batches, or as they are if there are none."""
+        """The predictions that are graded: as deviations from their batch's mean if there are batches."""
         return self.batches.within(self.held) if self.batches else self.held
 
     @cached_property
@@ -101,36 +105,39 @@ class Skill:
 
     @cached_property
     def grade(self) -> Grade:
+        """The grade of the predictions. It is the lowest grade unless they are clearly better than a guess."""
         return self._grade(1.0) if self.vs_guess == "better" else NOTHING
 
     @property
     def mark(self) -> Mark:
-        is_open = self.vs_guess == "within noise" and self._grade(1.0) > NOTHING
-        return Mark.LIMITED if is_open else self.grade.mark
+        """The grade's mark, or a warning if the scores look useful but may be chance."""
+        is_uncertain = self.vs_guess == "within noise" and self._grade(1.0) > NOTHING
+        return Mark.LIMITED if is_uncertain else self.grade.mark
 
     @property
     def use(self) -> str:
-        """What the model is good for, to follow "it is"."""
+        """What the model is good for, as the end of the sentence "the model is …"."""
         if self.vs_guess != "better":
             return "not clearly better than a guess"
         return self.grade.words(bool(self.held.classes))
 
     @property
     def use_and_error(self) -> str:
-        """:attr:`use`, and within what error."""
+        """What the model is good for and its error, as the end of the sentence "the model is …"."""
         return f"{self.use}, {with_error(self.scores)}"
 
     @property
     def doubt(self) -> str:
-        """A sentence if so few groups were held out that the true grade may well be lower; or nothing."""
-        lower = self._grade(self._most_loss()) if self.grade > NOTHING else NOTHING
+        """A sentence that warns if the true grade could be lower, because few groups were held out. Else empty."""
+        lower = self._grade(self._upper_loss_factor()) if self.grade > NOTHING else NOTHING
         if lower >= self.grade:
             return ""
-        return f"With more samples it may prove {lower.words(bool(self.held.classes))}."
+        return f"With more samples, the model may prove {lower.words(bool(self.held.classes))}."
 
     def _grade(self, factor: float) -> Grade:
-        """The grade if the mean loss were ``factor`` times what it is."""
-        overall, within = self.scores, self.judged_scores
+        """The grade that the predictions would earn if their mean loss were multiplied by ``factor``."""
+        overall = self.scores
+        within = self.judged_scores
         if self.held.classes:
             # Within batches, classes have an R² of their probabilities, which like kappa runs from chance to 1.
             agreement = np.min([overall["kappa"], within.get("r2", 1)])
@@ -140,17 +147,20 @@ class Skill:
             return RANKING  # it orders the samples of a batch, but misses the batch's level
         return grade
 
-    def _most_loss(self) -> float:
-        """The upper 95% limit of the loss's share of a guess's, as a multiple of the share that was found.
+    def _upper_loss_factor(self) -> float:
+        """The factor by which the true loss may exceed the measured loss, at one-sided 95% confidence.
 
-        It is the delta method's limit for the log of a ratio of two sums, over whole groups.
+        The loss is taken relative to that of a guess. The standard error of the log of that ratio comes from the delta
+        method, with whole groups as the independent units.
         """
         held = self.judged
         codes = pd.factorize(self.groups[held.rows])[0]
-        loss, guess = np.bincount(codes, held.loss), np.bincount(codes, held.baseline.loss)
+        loss = np.bincount(codes, held.loss)
+        guess = np.bincount(codes, held.baseline.loss)
         if not (loss.any() and guess.any()):
             return 1.0
-        if (count := len(loss)) == 1:
+        count = len(loss)
+        if count == 1:
             return np.inf
         error = np.sqrt(np.square(loss / loss.sum() - guess / guess.sum()).sum() * count / (count - 1))
         return float(np.exp(stdtrit(count - 1, 0.95) * error))
@@ -162,14 +172,14 @@ def _rpd(scores: Mapping[str, float]) -> float:
 
 
 def with_error(scores: Mapping[str, float], about: str = "") -> str:
-    """The main score as the end of a sentence. ``about`` is a word that goes before the number."""
+    """The RMSE or the accuracy as a phrase that begins with "with". ``about`` is put before the number."""
     if "accuracy" in scores:
         return f"with {about}{scores['accuracy']:.1%} of rows right"
     return f"with a typical error (RMSE) of {about}{cell(scores['rmse'])}"
 
 
 def short_error(scores: Mapping[str, float], about: str = "") -> str:
-    """The main score in the fewest words.
+    """The RMSE or the accuracy as a short phrase. ``about`` is put before the number.
 
     >>> short_error({"rmse": 0.25}, "about "), short_error({"accuracy": 0.9})
     ('RMSE about 0.250', '90.0% right')
@@ -180,12 +190,12 @@ def short_error(scores: Mapping[str, float], about: str = "") -> str:
 
 
 def joint_mark(marks: Sequence[Mark]) -> Mark:
-    """The mark of several decisions: theirs if they agree, and otherwise a warning."""
+    """One mark for several decisions: their common mark, or ``LIMITED`` if their marks differ."""
     return marks[0] if len(set(marks)) == 1 else Mark.LIMITED
 
 
 def by_outcome(outcomes: Mapping[str, str]) -> str:
-    """A sentence that gives each outcome after its targets, in the order in which they first come.
+    """One sentence that states the outcome for each target. Targets with the same outcome are named together.
 
     >>> by_outcome({"N": "it holds", "C": "it fails", "P": "it holds"})
     'For N and P, it holds; for C, it fails.'
@@ -193,15 +203,15 @@ def by_outcome(outcomes: Mapping[str, str]) -> str:
     targets: dict[str, list[str]] = {}
     for target, outcome in outcomes.items():
         targets.setdefault(outcome, []).append(target)
-    return (
-        "For "
-        + "; for ".join(f"{listed(names, most=4)}, {outcome}" for outcome, names in targets.items())
-        + "."
-    )
+    clauses = [f"{listed(names, most=4)}, {outcome}" for outcome, names in targets.items()]
+    return f"For {'; for '.join(clauses)}."
 
 
 def uses_by_target(skills: Sequence[Skill], subject: str) -> str:
-    """A sentence on what the ``subject``, a model, is good for and within what error, the best targets first."""
+    """One sentence with the grade and the error for each target, the best first.
+
+    ``subject`` is what the sentence calls the model, such as "this model".
+    """
     outcomes = {}
     for skill in sorted(skills, key=lambda skill: skill.grade, reverse=True):
         outcomes[f"{skill.held.target} ({short_error(skill.scores)})"] = f"{subject} is {skill.use}"

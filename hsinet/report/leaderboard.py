@@ -21,29 +21,39 @@ def leaderboard_page(
     groups: int,
     winners: Mapping[str, str],
 ) -> Page:
-    """``best`` is the page of the best model, ``name``. ``winners`` holds each swept model's winning setting."""
+    """The report of ``benchmark``: a leaderboard for each target, and then the report on the best model.
+
+    Args:
+        best: The report on the best model.
+        name: The name of the best model.
+        board: The table of ``leaderboard.csv``.
+        answer: The opening paragraphs.
+        guesses: For each target, the score of a guess that ignores the spectra.
+        groups: The number of held-out groups.
+        winners: For each model whose settings were searched, the setting that won on all rows.
+    """
     method = (
-        f"Every model was validated on the same folds; its inputs are the treatment of the spectra that it used there. "
-        f"Intervals and tests resample the {groups:,} held-out groups "
-        "whole. Tests are paired, so two models can differ clearly although their intervals overlap. q is the p "
+        "Every model was validated on the same folds. The column inputs names the preprocessing that it used. "
+        f"Intervals and tests resample the {groups:,} held-out groups, and never split a group. "
+        "Tests are paired, so two models can differ clearly although their intervals overlap. q is the p "
         f"value adjusted for all pairs of models, and a difference with q above {LEVEL} is within noise. Only a "
         "model that beats a guess can win against another. Fit time covers all folds, any search and the refit."
     )
     if "within" in board:
-        method += (
-            " Where a column such as the date explains a target, the order and the tests are those within it."
-        )
+        method += " Where a column such as the date explains a target, models are ranked and tested within its values."
     if underfitted(board).any():
         method += f" {UNDERFITTED} Train it for longer, or try another model.lr."
-    if 2 / 2 ** min(groups, 20) > LEVEL:
-        method += " With so few groups, no difference can be told from noise."
+    smallest_possible_p = 2 / 2 ** min(groups, 20)  # of a sign-flip test
+    if smallest_possible_p > LEVEL:
+        method += " With so few groups, no difference can be distinguished from noise."
     sections: list[Section] = []
     for target, rows in list(board.groupby("target", sort=False))[:DETAILED_TARGETS]:
         parts: list[Part] = [
             PageTable(leaderboard_table(rows, with_q=True), f"{target} leaderboard", download=rows),
-            _intervals(rows, guesses[str(target)]),
+            _scores_plot(rows, guesses[str(target)]),
         ]
-        parts += [] if sections else [_costs(rows)]
+        if not sections:
+            parts.append(_fit_times_plot(rows))
         sections.append(Section(f"Leaderboard for {target}", parts))
     swept = [
         f"{model} was tuned inside each fold. On all rows, {setting} won."
@@ -55,8 +65,8 @@ def leaderboard_page(
 
 
 def leaderboard_table(board: pd.DataFrame, with_q: bool = False) -> pd.DataFrame:
-    """The leaderboard as people read it."""
-    metrics = " or ".join(map(_metric, board["metric"].unique()))
+    """The leaderboard with readable headers and formatted cells. ``with_q`` adds each test's adjusted p value."""
+    metrics = " or ".join(map(_metric_name, board["metric"].unique()))
     table = {"target": board["target"]} if board["target"].nunique() > 1 else {}
     table |= {"model": marked_names(board), metrics: board["score"]}
     table["95% interval"] = (board["lower"].map(cell) + " to " + board["upper"].map(cell)).mask(
@@ -69,9 +79,10 @@ def leaderboard_table(board: pd.DataFrame, with_q: bool = False) -> pd.DataFrame
     for column in board.filter(regex="^vs_"):
         if column not in ("vs_best", "vs_guess") and board[column].equals(board["vs_best"]):
             continue  # the reference is the best
-        q = board[f"q_{column}"].map(_q) if with_q and column != "vs_guess" else ""
+        q = board[f"q_{column}"].map(_q_suffix) if with_q and column != "vs_guess" else ""
         table["against " + column.removeprefix("vs_")] = board[column] + q
-    if "made_of" in board and (blends := board["made_of"].fillna("network") != "network").any():
+    blends = board.get("made_of", pd.Series(dtype=object)).fillna("network") != "network"
+    if blends.any():
         table["made of"] = board["made_of"].fillna("")
         table["RMSE of network alone"] = (
             board["rmse_alone"].map(cell).where(blends & board["rmse_alone"].notna(), "")
@@ -81,24 +92,30 @@ def leaderboard_table(board: pd.DataFrame, with_q: bool = False) -> pd.DataFrame
 
 
 def underfitted(board: pd.DataFrame) -> pd.Series:
-    """Which rows of a leaderboard are of an underfitted network."""
+    """For each row of a leaderboard, whether its model is an underfitted network."""
     return board["underfitted"].eq(True) if "underfitted" in board else pd.Series(False, board.index)
 
 
 def marked_names(board: pd.DataFrame) -> pd.Series:
-    """The models' names, with a word after those that are underfitted."""
+    """The model names of a leaderboard, with "(underfitted)" added where that applies."""
     return board["model"].mask(underfitted(board), board["model"] + " (underfitted)")
 
 
 def leaderboard_answer(
     board: pd.DataFrame, best: str, winners: Sequence[Skill], reference: str | None
 ) -> list[str]:
-    """Which model to use, and for what: a sentence on all targets if there are several, and a paragraph on each.
+    """The opening paragraphs of the report of ``benchmark``, which say which model to use and what it is good for.
 
-    ``best`` is the model that comes first over all targets, and ``winners`` holds each target's first model's skill.
+    Each target gets a verdict. If there are several targets, a summary of all comes first.
+
+    Args:
+        board: The table of ``leaderboard.csv``.
+        best: The model that comes first over all targets.
+        winners: For each target, the graded predictions of the model that comes first for it.
+        reference: The model that the others are tested against, if any.
     """
     verdicts: list[str] = [
-        _verdict(board[board["target"] == skill.held.target], skill, reference)
+        _target_verdict(board[board["target"] == skill.held.target], skill, reference)
         for skill in winners[:DETAILED_TARGETS]
     ]
     if len(winners) == 1:
@@ -116,13 +133,17 @@ def leaderboard_answer(
     return [Verdict(mark, f"Over all targets, {best} comes first{doubt}.", uses), *verdicts]
 
 
-def _verdict(rows: pd.DataFrame, skill: Skill, reference: str | None) -> Verdict:
-    """``rows`` are one target's, and ``skill`` is that of the first."""
-    best, target = rows.iloc[0], skill.held.target
+def _target_verdict(rows: pd.DataFrame, skill: Skill, reference: str | None) -> Verdict:
+    """The paragraph on one target: which model comes first, and which models it clearly beats.
+
+    ``rows`` are the target's rows of the leaderboard, best first. ``skill`` grades the first row's predictions.
+    """
+    best = rows.iloc[0]
+    target = skill.held.target
     metric = best["metric"]
     in_words = "{:.1%}".format if skill.held.classes else cell
     guess = in_words(skill.held.baseline.scores()[metric])
-    score = f"{_metric(metric)} {in_words(best['score'])}, against {guess} for a guess"
+    score = f"{_metric_name(metric)} {in_words(best['score'])}, against {guess} for a guess"
     if pd.notna(best.get("within")):
         target = f"{target} within the same {best['within']}"
         score = f"R² {cell(best['r2_within'])} there; with the differences between batches, {score}"
@@ -134,29 +155,33 @@ def _verdict(rows: pd.DataFrame, skill: Skill, reference: str | None) -> Verdict
             f"({score}).",
         )
     words = [f"R² is {cell(best['r2_within'])} there."] if pd.notna(best.get("within")) else []
-    if tied := list(marked_names(rows)[rows["vs_best"] == "within noise"]):
+    tied = list(marked_names(rows)[rows["vs_best"] == "within noise"])
+    beaten = list(marked_names(rows)[rows["vs_best"] == "worse"])
+    if tied:
         words.append(f"Its lead over {listed(tied)} is within noise.")
-    if beaten := list(marked_names(rows)[rows["vs_best"] == "worse"]):
+    if beaten:
         words.append(f"It is clearly ahead of {listed(beaten)}.")
     if f"vs_{reference}" in rows:
         better = list(rows["model"][rows[f"vs_{reference}"] == "better"])
         if set(better) - {best["model"]}:
             words.append(f"Clearly better than {reference}: {listed(better)}.")
     if underfitted(rows).any():
-        words.append("An underfitted network's place says little about its architecture.")
+        words.append("An underfitted network's rank says little about its architecture.")
     decision = f"For {target}, {best['model']} comes first, and is {skill.use_and_error}."
-    return Verdict(skill.mark, decision, *words, f"A guess has {_metric(metric)} {guess}.", skill.doubt)
+    return Verdict(skill.mark, decision, *words, f"A guess has {_metric_name(metric)} {guess}.", skill.doubt)
 
 
-def _intervals(rows: pd.DataFrame, guess: float) -> Plot:
+def _scores_plot(rows: pd.DataFrame, guess: float) -> Plot:
+    """A plot of each model's score and 95% interval for one target. ``guess`` is the score of a guess."""
     data = rows[["model", "score", "lower", "upper", "vs_best"]]
     plot = Plot(
         f"{rows['target'].iloc[0]} scores",
         "Scores with 95% intervals. Orange models are clearly behind the best. The dashed line is a guess.",
-        data.set_axis(["model", _metric(rows["metric"].iloc[0]), "from", "to", "against best"], axis=1),
+        data.set_axis(["model", _metric_name(rows["metric"].iloc[0]), "from", "to", "against best"], axis=1),
     )
     with drawing(plot, max(3.4, 0.25 * len(rows))) as axes:
-        places, colours = np.arange(len(rows)), np.where(rows["vs_best"] == "worse", ORANGE, BLUE)
+        places = np.arange(len(rows))
+        colours = np.where(rows["vs_best"] == "worse", ORANGE, BLUE)
         # The interval's ends are taller than the dot, so that a short one still shows.
         axes.hlines(places, rows["lower"], rows["upper"], colors=list(colours))
         for end in ("lower", "upper"):
@@ -165,14 +190,13 @@ def _intervals(rows: pd.DataFrame, guess: float) -> Plot:
         plot.name_points(rows["score"], places)
         axes.axvline(guess, color=GREY, linewidth=1, linestyle="--")
         axes.set_yticks(places, shortened_names(rows["model"], 24))
-        axes.set(xlabel=_axis(rows), ylim=(len(rows) - 0.5, -0.5))
+        axes.set(xlabel=_score_axis_label(rows), ylim=(len(rows) - 0.5, -0.5))
     return plot
 
 
-def _costs(rows: pd.DataFrame) -> Plot:
-    plot = Plot(
-        "fit times", "What each model's fits cost, for all targets together.", rows[["model", "seconds"]]
-    )
+def _fit_times_plot(rows: pd.DataFrame) -> Plot:
+    """A bar chart of each model's fit time in seconds."""
+    plot = Plot("fit times", "Each model's fit time, for all targets together.", rows[["model", "seconds"]])
     plot.name_points(rows["seconds"], np.arange(len(rows)))
     with drawing(plot, max(3.4, 0.25 * len(rows))) as axes:
         bars = axes.barh(np.arange(len(rows)), rows["seconds"], 0.6, color=GREY)
@@ -183,14 +207,19 @@ def _costs(rows: pd.DataFrame) -> Plot:
     return plot
 
 
-def _q(value: float) -> str:
-    return "" if np.isnan(value) else " (q < 0.001)" if value < 0.001 else f" (q {value:.2g})"
+def _q_suffix(q: float) -> str:
+    """An adjusted p value in brackets, to append to a table's cell. Empty for NaN."""
+    if np.isnan(q):
+        return ""
+    return " (q < 0.001)" if q < 0.001 else f" (q {q:.2g})"
 
 
-def _axis(rows: pd.DataFrame) -> str:
+def _score_axis_label(rows: pd.DataFrame) -> str:
+    """The axis label for one target's rows of the leaderboard, which says whether higher or lower is better."""
     metric, target = rows.iloc[0][["metric", "target"]]
-    return f"{_metric(metric)} of {shortened(target, 18)} ({'higher' if metric == 'accuracy' else 'lower'} is better)"
+    direction = "higher" if metric == "accuracy" else "lower"
+    return f"{_metric_name(metric)} of {shortened(target, 18)} ({direction} is better)"
 
 
-def _metric(name: str) -> str:
+def _metric_name(name: str) -> str:
     return "RMSE" if name == "rmse" else name

@@ -1,4 +1,4 @@
-"""One self-contained HTML page: the decision first, then sections of text, tables and plots."""
+"""A report as one self-contained HTML page: the decision first, then sections of text, tables and plots."""
 
 import base64
 import hashlib
@@ -22,24 +22,24 @@ from hsinet.report.plot import Plot, data_url
 if TYPE_CHECKING:
     from jinja2 import Environment
 
-DETAILED_TARGETS = 12  # a report has paragraphs and plots for so many targets
-_ROWS_AT_ONCE = 200  # of a table; the script holds the others, and shows them on request
-_ROWS_WITHOUT_SEARCH = 12
-_MOST_CELLS = 250_000  # of a download with more than its table shows: about 5 MB of the page
+DETAILED_TARGETS = 12  # the number of targets that get their own paragraphs and plots in a report
+_ROWS_AT_ONCE = 200  # the rows that a table shows at first; a button shows more
+_ROWS_WITHOUT_SEARCH = 12  # a longer table gets a search box
+_MOST_CELLS = 250_000  # cells in a table's download; this many add about 5 MB to the page
 
 
 class Mark(Enum):
-    """How a decision came out. The value is its sign, on the page and in the terminal."""
+    """The symbol that stands before a decision, on the page and in the terminal."""
 
-    YES = "✓"  # act on it
-    LIMITED = "!"  # act on it with care, or the data cannot tell
-    NO = "✗"  # do not
+    YES = "✓"  # the result can be used
+    LIMITED = "!"  # use the result with care, or the data are not enough to decide
+    NO = "✗"  # do not use the result
 
 
 class Verdict(str):
-    """A paragraph of an answer that opens with a decision.
+    """A paragraph that states a decision, followed by the reasons for it.
 
-    It is text like the other paragraphs. The page shows its mark, and its first sentence in bold.
+    A verdict is a ``str``, like the other paragraphs of a report. The page shows its mark, and the decision in bold.
 
     >>> Verdict(Mark.YES, "Keep F1 and F2.", "The gain is 4%.")
     'Keep F1 and F2. The gain is 4%.'
@@ -57,11 +57,15 @@ class Verdict(str):
         return verdict
 
     def __getnewargs__(self) -> tuple[Any, ...]:
+        """The arguments from which pickle and ``copy`` rebuild the verdict."""
         return self.mark, self.decision, self.reasons
 
 
 def with_marks(answer: Sequence[str], encoding: str = "utf-8") -> list[str]:
-    """An answer's paragraphs as a terminal shows them. One whose ``encoding`` lacks the signs gets words."""
+    """The paragraphs of an answer for the terminal, with its mark before each verdict.
+
+    If the terminal's ``encoding`` is not Unicode, the mark is written as a word, such as ``[yes]``.
+    """
     signs = {mark: mark.value if "utf" in encoding.lower() else f"[{mark.name.lower()}]" for mark in Mark}
     return [f"{signs[text.mark]} {text}" if isinstance(text, Verdict) else text for text in answer]
 
@@ -71,13 +75,14 @@ class PageTable:
     """A table that a reader can sort, search and download. A plain DataFrame in a section becomes one.
 
     Args:
-        frame: All its rows, with headers for a reader. The first column names the rows, and stays in view.
+        frame: All rows, with readable headers. The first column names the rows, and stays in view while scrolling.
         name: A few words that name the downloaded file; by default the section's heading.
-        formats: By header, how to word a column's values, in place of :func:`cell`. The download keeps the values.
-        filters: The headers of columns that get a list to choose from, such as the site.
-        highlighted: (rows,) which rows stand out, such as those that are kept.
-        download: What to download in place of ``frame``, such as the run folder's table, unless it is huge.
-        latex: The table's source for LaTeX, if that is to be offered too.
+        formats: For some headers, a function that formats the column's values. The default is :func:`cell`.
+            The download has the unformatted values.
+        filters: The headers of columns that get a drop-down filter, such as the site.
+        highlighted: (rows,) True for the rows to highlight, such as the families that are kept.
+        download: A fuller table to download instead of ``frame``. It is not used if it has too many cells.
+        latex: The table as LaTeX source, to offer as a second download.
     """
 
     frame: pd.DataFrame
@@ -90,7 +95,7 @@ class PageTable:
 
     @cached_property
     def rows(self) -> list[tuple[str, ...]]:
-        """The cells as text."""
+        """The formatted cells, as one tuple of texts for each row."""
         columns = [
             map(self.formats.get(header, cell), values.tolist()) for header, values in self.frame.items()
         ]
@@ -98,14 +103,17 @@ class PageTable:
 
     @property
     def highlighted_rows(self) -> list[int]:
+        """The positions of the highlighted rows."""
         return [] if self.highlighted is None else np.flatnonzero(self.highlighted).tolist()
 
     @property
     def is_download_too_large(self) -> bool:
+        """Whether ``download`` has too many cells to be embedded in the page."""
         return self.download is not None and self.download.size > max(_MOST_CELLS, self.frame.size)
 
     @property
     def csv_url(self) -> str:
+        """The table's download, as a data URL of a CSV file."""
         as_shown = self.download is None or self.is_download_too_large
         return data_url("text/csv", csv_bytes(self.frame if as_shown else self.download))
 
@@ -115,7 +123,7 @@ Part: TypeAlias = str | pd.DataFrame | PageTable | Plot
 
 @dataclass
 class Section:
-    """A heading over paragraphs (``str``), tables and plots. All text is escaped."""
+    """One section of a report: a heading, then paragraphs (``str``), tables and plots. All text is escaped."""
 
     heading: str
     parts: Sequence[Part]
@@ -131,6 +139,7 @@ class Page:
     notes: Sequence[str] = field(default_factory=list)  # what was read and what was left out
 
     def html(self) -> str:
+        """The whole report as HTML, with its script, plots and downloads embedded."""
         script = files("hsinet.report").joinpath("templates/page.js").read_text(encoding="utf-8")
         return render(
             "page.html",
@@ -143,7 +152,7 @@ class Page:
         )
 
     def frame(self) -> str:
-        """The page for a notebook, in a frame that keeps its style and its script to itself."""
+        """The report as an HTML ``iframe`` for a notebook. The frame isolates the report's style and script."""
         style = "width:100%;height:44rem;border:1px solid #d5dade;box-sizing:border-box;resize:vertical"
         sandbox = "allow-scripts allow-downloads"
         return f'<iframe sandbox="{sandbox}" srcdoc="{escape(self.html())}" style="{style}"></iframe>'
@@ -153,7 +162,7 @@ class Page:
 
 
 class HasPage:
-    """A command's result that a notebook shows as its report."""
+    """Base class of a command's result that has a report. A notebook displays the result as that report."""
 
     def page(self) -> Page:
         raise NotImplementedError
@@ -163,7 +172,7 @@ class HasPage:
 
 
 class _FileNames:
-    """Makes words into the name of a downloaded file, which no other file of the page has."""
+    """Makes a unique file name for each download of one page, from a few words such as a plot's name."""
 
     def __init__(self) -> None:
         self.taken: Counter[str] = Counter()
@@ -175,12 +184,13 @@ class _FileNames:
 
 
 def render(template: str, **values: object) -> str:
-    """A file of ``templates/``, filled in. All text is escaped."""
+    """Fill in a Jinja template from ``templates/`` with the given values. All text is escaped."""
     return _templates().get_template(template).render(values)
 
 
 @cache
 def _templates() -> "Environment":
+    """The Jinja environment, with the filters and tests that the templates use."""
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     pages = Environment(loader=PackageLoader("hsinet.report"), autoescape=True, undefined=StrictUndefined)
@@ -198,7 +208,7 @@ def _base64(content: bytes) -> str:
 
 
 def _plot_csv_url(plot: Plot) -> str:
-    """A plot's data with about seven digits, which is more than it can show and half the size of all."""
+    """A plot's data as a data URL of a CSV file. Numbers keep about seven digits, which halves the size."""
     data = plot.data.copy()
     for place in np.flatnonzero(data.dtypes == np.float64):
         data.isetitem(int(place), data.iloc[:, place].astype(np.float32))
@@ -206,14 +216,19 @@ def _plot_csv_url(plot: Plot) -> str:
 
 
 def listed(names: Sequence[str], most: int | None = None) -> str:
-    """``a, b and c``; or, of more than ``most``, ``a, b and 7 more``."""
+    """Join names as in a sentence: ``a, b and c``. With more than ``most`` names: ``a, b and 7 more``."""
     if most and len(names) > most:
         names = [*names[: most - 1], f"{len(names) - most + 1:,} more"]
-    return " and ".join([", ".join(names[:-1]), names[-1]] if len(names) > 1 else names)
+    if len(names) < 2:
+        return "".join(names)
+    return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def cell(value: object) -> str:
-    """A value as a reader wants it: three significant digits, whole thousands, and words for the rest."""
+    """Format a value for a table or a sentence.
+
+    A float gets three significant digits, or no decimals from 100 up. A boolean becomes yes or no, and NaN undefined.
+    """
     if pd.api.types.is_bool(value):
         return "yes" if value else "no"
     if pd.isna(value):
@@ -224,4 +239,7 @@ def cell(value: object) -> str:
 
 
 def p_value(p: float) -> str:
-    return "undefined" if pd.isna(p) else "< 0.001" if p < 0.001 else f"{p:.3f}"
+    """Format a p value with three decimals, or as ``< 0.001``."""
+    if pd.isna(p):
+        return "undefined"
+    return "< 0.001" if p < 0.001 else f"{p:.3f}"

@@ -1,4 +1,4 @@
-"""The look that every plot shares, and its way into a page.
+"""Plots for reports: their common style, and their conversion to SVG.
 
 A plot is drawn once, by matplotlib, as SVG. That picture serves the screen, print and the download. The page's script
 knows only where the points are, and names the one under the pointer from the plot's data.
@@ -31,17 +31,17 @@ if TYPE_CHECKING:
 
 BLUE, ORANGE, GREEN, PINK, SKY, RED, YELLOW, GREY = COLOURS
 _WIDE = 9.2  # inches
-_NARROW = 4.5
+_NARROW = 4.5  # inches
 _AXES_SIZE = 260, 170  # of a narrow plot, roughly, in typographic points
 _MOST_VECTOR_POINTS = 2_500  # each takes 150 bytes, so a larger cloud is a bitmap between vector axes
 _BITMAP_DPI = 200
-_NO_POINT = 0xFFFF  # templates/page.js knows this number too
+_NO_POINT = 0xFFFF  # marks a row that has no point; templates/page.js uses the same number
 _NOT_IN_XML = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _STYLE: dict[Any, Any] = {
     "axes.prop_cycle": f"cycler(color={list(COLOURS)})",
     "axes.spines.right": False,
     "axes.spines.top": False,
-    "font.sans-serif": ["DejaVu Sans", "Arial"],  # the layout is for the first, which is the wider
+    "font.sans-serif": ["DejaVu Sans", "Arial"],  # laid out with DejaVu Sans, which is the wider font
     "font.size": 10,
     "legend.frameon": False,
     "pdf.fonttype": 42,  # journals refuse Type 3 fonts
@@ -53,7 +53,7 @@ _STYLE: dict[Any, Any] = {
 
 @dataclass(frozen=True)
 class Picture:
-    """A plot at one width."""
+    """A plot drawn as SVG at one width, with the position of its axes."""
 
     svg: bytes
     box: list[float]  # of the axes: left, bottom, width and height, as shares of the picture
@@ -69,10 +69,10 @@ class Plot:
 
     Args:
         name: A few words that name its downloaded files, such as ``"lignin observed predicted"``.
-        caption: What it shows.
-        data: The numbers that it shows, with headers for a reader. The first column names the rows.
-        wide: Whether it takes the page's whole width.
-        printed: Whether to draw ``pdf`` too.
+        caption: The sentence below the figure.
+        data: The plotted numbers, with readable headers. The first column names the rows.
+        wide: Whether the figure takes the whole width of the page.
+        printed: Whether to draw the figure as PDF too, into ``pdf``.
     """
 
     name: str
@@ -83,27 +83,31 @@ class Plot:
     picture: Picture = field(init=False)
     narrow: Picture | None = field(init=False, default=None)  # a wide figure, laid out again for a phone
     pdf: bytes = field(init=False, default=b"")
-    places: bytes = field(init=False, default=b"")  # of the named points: see _places
+    places: bytes = field(init=False, default=b"")  # the points' positions, from _encode_positions
     _points: np.ndarray | None = field(init=False, default=None)
 
     def name_points(self, x: ArrayLike, y: ArrayLike) -> None:
-        """Say where each row of ``data`` is drawn, so that pointing there shows the row.
+        """Record where each row of ``data`` is drawn, so that pointing there shows the row as a tooltip.
 
-        ``x`` and ``y`` are (rows,), in the axes' units. NaN is nowhere, and a place outside the axes is at their edge.
+        ``x`` and ``y`` are (rows,), in the axes' units. A row with NaN has no tooltip. A position outside the axes is
+        moved to their edge.
         """
         self._points = np.column_stack([np.asarray(x, float), np.asarray(y, float)])
         if len(self._points) != len(self.data):
-            raise ValueError(f"{len(self._points)} points cannot stand for {len(self.data)} rows.")
+            raise ValueError(f"{len(self._points)} points were given for {len(self.data)} rows.")
 
 
 def data_url(media_type: str, content: bytes) -> str:
-    """An address that holds a file's content, so that a page needs no other file."""
+    """A ``data:`` URL that embeds a file's content, so that a page needs no other file."""
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
 @contextmanager
 def drawing(plot: Plot, height: float = 3.4) -> Iterator["Axes"]:
-    """Yield axes in the house style; on leaving, ``plot`` holds the picture. ``height`` is in inches."""
+    """A context manager that gives matplotlib axes to draw on, and stores the finished picture in ``plot``.
+
+    ``height`` is in inches.
+    """
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -113,12 +117,12 @@ def drawing(plot: Plot, height: float = 3.4) -> Iterator["Axes"]:
         figure = Figure(figsize=(_WIDE if plot.wide else _NARROW, height), dpi=72)
         axes = figure.add_subplot()
         yield axes
-        _plain_log_ticks(axes)
-        _clear_axis_factor(axes)
-        _rasterize_clouds(axes)
+        _use_plain_log_ticks(axes)
+        _move_label_below_axis_factor(axes)
+        _rasterize_large_scatters(axes)
         plot.picture = _picture(figure, axes)
         if plot._points is not None:
-            plot.places = _places(axes, plot._points)
+            plot.places = _encode_positions(axes, plot._points)
         if plot.printed:
             pdf = io.BytesIO()
             figure.savefig(pdf, format="pdf", dpi=_BITMAP_DPI, metadata={"CreationDate": None})
@@ -129,7 +133,10 @@ def drawing(plot: Plot, height: float = 3.4) -> Iterator["Axes"]:
 
 
 def along_spectrum(name: str, caption: str, bands: "Bands", values: np.ndarray, label: str) -> Plot:
-    """A line of ``values`` (bands,) by wavelength for each tissue, broken where bands are left out."""
+    """Plot one value per band against wavelength, with a line for each tissue and gaps where bands are left out.
+
+    ``values`` is (bands,), and ``label`` names the y axis.
+    """
     import pandas as pd
 
     data = pd.DataFrame({"wavelength": bands.wavelengths, label: values})
@@ -150,7 +157,10 @@ def along_spectrum(name: str, caption: str, bands: "Bands", values: np.ndarray, 
 
 
 def legend_above(axes: "Axes", *entries: Any, columns: int = 2) -> None:
-    """Put the legend where it covers no point. ``entries`` are handles and labels, if the artists have no labels."""
+    """Put the legend above the axes, where it covers no data.
+
+    ``entries`` are the handles and the labels. They are needed only if the plotted lines have no labels.
+    """
     axes.legend(
         *entries, loc="lower right", bbox_to_anchor=(1, 1), ncols=columns, borderaxespad=0, handletextpad=0.3,
         columnspacing=1,
@@ -158,58 +168,70 @@ def legend_above(axes: "Axes", *entries: Any, columns: int = 2) -> None:
 
 
 def label_points(axes: "Axes", points: np.ndarray, labels: dict[int, str]) -> None:
-    """Write ``labels``, by row, beside some of the ``points`` (rows, 2), each on the side where it covers the fewest.
+    """Write labels beside some points of a scatter plot, each on the side where it covers the fewest other points.
 
-    A label that would cover another one, or a labelled point, on every side is left out.
+    A label is left out if, on every side, it would cover another label or a labelled point.
+
+    Args:
+        axes: The axes on which the points are drawn.
+        points: (rows, 2) the x and y of all points, in the axes' units.
+        labels: The text for each row that is to be labelled.
     """
     axes.autoscale_view()
-    places = (axes.transScale + axes.transLimits).transform(points) * _AXES_SIZE
+    positions = (axes.transScale + axes.transLimits).transform(points) * _AXES_SIZE
     sides = np.array([(1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, 1), (1, -1), (-1, -1)])
-    paper = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 0.3}  # for a label within a cloud
-    style = {"textcoords": "offset points", "ha": "center", "va": "center", "fontsize": 8, "bbox": paper}
-    taken = places[list(labels)]
+    background = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 0.3}
+    style = {"textcoords": "offset points", "ha": "center", "va": "center", "fontsize": 8, "bbox": background}
+    occupied = positions[list(labels)]
     for row, text in labels.items():
-        place = places[row]
-        reach = np.array([2.5 * len(text) + 3, 7])  # half the label's size, and a point's radius
-        free = [
+        position = positions[row]
+        half_size = np.array([2.5 * len(text) + 3, 7])  # of the label, plus a point's radius
+        free_offsets = [
             offset
-            for offset in (reach + 0.5) * sides
-            if not _count_near(taken, place + offset, reach)
-            and (place + offset)[0] + reach[0] < _AXES_SIZE[0] + 10
+            for offset in (half_size + 0.5) * sides
+            if not _count_in_box(occupied, position + offset, half_size)
+            and (position + offset)[0] + half_size[0] < _AXES_SIZE[0] + 10
         ]
-        if free:
-            near = places[np.abs(places[:, 0] - place[0]) < 3 * reach[0]][:_MOST_VECTOR_POINTS]
-            offset = min(free, key=lambda offset: _count_near(near, place + offset, reach))
+        if free_offsets:
+            near = positions[np.abs(positions[:, 0] - position[0]) < 3 * half_size[0]][:_MOST_VECTOR_POINTS]
+            offset = min(free_offsets, key=lambda offset: _count_in_box(near, position + offset, half_size))
             axes.annotate(text, points[row], offset, **style).set_in_layout(False)  # type: ignore[arg-type]
-            taken = np.vstack([taken, place + offset])
+            occupied = np.vstack([occupied, position + offset])
 
 
-def _count_near(places: np.ndarray, centre: np.ndarray, reach: np.ndarray) -> int:
-    return int((np.abs(places - centre) < reach).all(1).sum())
+def _count_in_box(points: np.ndarray, centre: np.ndarray, half_size: np.ndarray) -> int:
+    """The number of ``points`` (rows, 2) inside the rectangle with this centre and these half side lengths."""
+    return int((np.abs(points - centre) < half_size).all(1).sum())
 
 
-def _plain_log_ticks(axes: "Axes") -> None:
-    """Write 0.1 and 10 on a log axis. Matplotlib would write formulas, which the house style does not parse."""
+def _use_plain_log_ticks(axes: "Axes") -> None:
+    """Label a log axis with plain numbers, such as 0.1 and 10. Matplotlib's default labels are TeX formulas."""
     from matplotlib.ticker import LogFormatter, LogLocator, NullLocator
 
     for axis in (axes.xaxis, axes.yaxis):
         if isinstance(axis.get_major_formatter(), LogFormatter):
             low, high = sorted(axis.get_view_interval())
-            steps = (1,) if high > 300 * low else (1, 2, 5) if high > 6 * low else range(1, 10)
+            if high > 300 * low:
+                steps = [1]
+            elif high > 6 * low:
+                steps = [1, 2, 5]
+            else:
+                steps = list(range(1, 10))
             axis.set(
                 major_locator=LogLocator(subs=steps), major_formatter="{x:g}", minor_locator=NullLocator()
             )
 
 
-def _clear_axis_factor(axes: "Axes") -> None:
-    """Move the x label below the axis's factor, such as 1e9, if there is one. A long label would run into it."""
+def _move_label_below_axis_factor(axes: "Axes") -> None:
+    """Move the x label below the axis's scale factor, such as 1e9, so that a long label does not overlap it."""
     formatter = axes.xaxis.get_major_formatter()
     formatter.set_locs(list(axes.xaxis.get_majorticklocs()))
     if formatter.get_offset():
         axes.xaxis.labelpad = 15
 
 
-def _rasterize_clouds(axes: "Axes") -> None:
+def _rasterize_large_scatters(axes: "Axes") -> None:
+    """Draw very large sets of points as a bitmap, which keeps the SVG small. The axes stay vector graphics."""
     for line in axes.lines:
         if line.get_marker() != "None" and np.size(line.get_xdata()) > _MOST_VECTOR_POINTS:
             line.set_rasterized(True)
@@ -219,17 +241,17 @@ def _rasterize_clouds(axes: "Axes") -> None:
 
 
 def _picture(figure: "Figure", axes: "Axes") -> Picture:
-    """The figure laid out for its present width, without a date or a version in it."""
+    """Lay the figure out for its current width and render it as SVG, without a date or a version."""
     figure.tight_layout()
-    figure.set_layout_engine(None)  # or saving would draw it twice
+    figure.set_layout_engine(None)  # otherwise savefig draws the figure twice
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", dpi=_BITMAP_DPI, metadata={"Date": None, "Creator": None})
     box = [round(float(share), 4) for share in axes.get_position().bounds]
     return Picture(_NOT_IN_XML.sub(b" ", svg.getvalue()), box)
 
 
-def _places(axes: "Axes", points: np.ndarray) -> bytes:
-    """Each point's x and y within the axes, as two little-endian 16-bit numbers."""
+def _encode_positions(axes: "Axes", points: np.ndarray) -> bytes:
+    """Encode each point's relative x and y within the axes as two little-endian 16-bit numbers, for page.js."""
     shares = (axes.transScale + axes.transLimits).transform(points).clip(0, 1)
     places = np.round(shares * (_NO_POINT - 1))
     places[np.isnan(points).any(1)] = _NO_POINT
@@ -237,14 +259,14 @@ def _places(axes: "Axes", points: np.ndarray) -> bytes:
 
 
 def shortened(name: str, most: int = 32) -> str:
-    """A name that leaves room for the plot beside it. ``most`` counts Latin letters."""
+    """Shorten a long name to ``most`` letters, with … in the middle. A name with wide letters gets half as many."""
     if any(unicodedata.east_asian_width(letter) == "W" for letter in name):
         most = max(4, most // 2)
     return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
 
 
 def shortened_names(names: Iterable[str], most: int) -> list[str]:
-    """Shortened names for an axis. If some would then look alike, what all begin and end with is left out first.
+    """Shorten names for an axis. If two would then be equal, drop the prefix and suffix that all names share.
 
     >>> shortened_names(["North-2027-a1-heartwood", "North-2027-b2-heartwood"], 12)
     ['…a1…', '…b2…']
@@ -253,35 +275,37 @@ def shortened_names(names: Iterable[str], most: int) -> list[str]:
     short = [shortened(name, most) for name in names]
     if len(set(short)) == len(set(names)):
         return short
-    start = _shared_letters(names)
-    end = _shared_letters([name[start:][::-1] for name in names])
+    start = _common_prefix_length(names)
+    end = _common_prefix_length([name[start:][::-1] for name in names])
     return [
         "…" * (start > 0) + shortened(name[start : len(name) - end], most) + "…" * (end > 0) for name in names
     ]
 
 
-def _shared_letters(names: list[str]) -> int:
-    """How many letters all names begin with."""
+def _common_prefix_length(names: list[str]) -> int:
+    """The length of the prefix that all the names share."""
     return len(list(takewhile(lambda letters: len(set(letters)) == 1, zip(*names, strict=False))))
 
 
 def font_for(text: str) -> str | None:
-    """The file of a font that has all these letters: the house font, or one of this machine's, if there is any."""
+    """The file of a font that can draw this text: the default font, or else an installed one. None if none can."""
     from matplotlib.font_manager import findSystemFonts
 
-    if _covers(_house_font(), text):
-        return _house_font()
+    if _has_glyphs(_default_font(), text):
+        return _default_font()
     plain_first = sorted(findSystemFonts(), key=lambda file: ("Bold" in file, "Sans" not in file, file))
-    return next((file for file in plain_first if _covers(file, text)), None)
+    return next((file for file in plain_first if _has_glyphs(file, text)), None)
 
 
-def _house_font() -> str:
+def _default_font() -> str:
+    """The file of DejaVu Sans, which comes with matplotlib."""
     import matplotlib
 
     return str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
 
 
-def _covers(font: str, text: str) -> bool:
+def _has_glyphs(font: str, text: str) -> bool:
+    """Whether a font file is scalable and has every printable letter of the text."""
     from matplotlib.ft2font import FT2Font
 
     if text.isascii():

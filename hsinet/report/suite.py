@@ -73,30 +73,32 @@ _NONE = "–"
 
 @dataclass(eq=False)
 class SuiteReport:
-    """All that is shown of a suite."""
+    """The report of a benchmark suite: its opening paragraphs, its figures, its page and its files for a paper."""
 
     tables: "SuiteTables"
     across: AcrossTables
 
     def answer(self) -> list[str]:
+        """The opening paragraphs: which model is best over all tables, and then the other findings."""
         return [
-            self._standing(),
-            *self._against_reference(),
-            *self._against_guess(),
-            *self._underfitted(),
-            *self._against_published(),
+            self._overall_verdict(),
+            *self._reference_sentences(),
+            *self._no_skill_sentences(),
+            *self._underfit_sentences(),
+            *self._published_sentences(),
         ]
 
-    def _standing(self) -> Verdict:
+    def _overall_verdict(self) -> Verdict:
+        """Which model to use, from the mean ranks over all tables and the Friedman and Nemenyi tests."""
         across = self.across
         ranks = across.mean_ranks.sort_values(kind="stable")
-        if self._unpredicted.all():
+        if self._has_no_skill.all():
             return Verdict(Mark.NO, "There is no winner: no model clearly beats a guess.")
         if len(ranks) < 2:
             who = f"Only {ranks.index[0]}" if len(ranks) else "No model"
             return Verdict(Mark.LIMITED, f"{who} has a score for every target, so the models are not ranked.")
         if across.tables == 1:
-            return self._standing_on_one_table(list(ranks.index[ranks == ranks.iloc[0]]))
+            return self._verdict_on_one_table(list(ranks.index[ranks == ranks.iloc[0]]))
         best = (
             f"The best mean rank is {ranks.iloc[0]:.2f}: {listed(list(ranks.index[ranks == ranks.iloc[0]]))}."
         )
@@ -110,8 +112,11 @@ class SuiteReport:
         decision = f"Over {across.tables} tables, use {ranks.index[0]}{others}."
         return Verdict(Mark.YES, decision, best, f"Clearly behind: {listed(behind)} ({test}).")
 
-    def _standing_on_one_table(self, first: list[str]) -> Verdict:
-        """One table has no test of ranks, so the paired tests against the reference decide."""
+    def _verdict_on_one_table(self, first: list[str]) -> Verdict:
+        """Which model to use if the suite has one table, where paired tests against the reference model decide.
+
+        ``first`` names the models that share the best rank.
+        """
         board, reference = self.tables.board, self.tables.reference
         if len(first) > 1:
             return Verdict(Mark.LIMITED, f"No model is clearly best: {listed(first)} share the first place.")
@@ -130,14 +135,14 @@ class SuiteReport:
             return Verdict(Mark.YES, f"{lead}, and is clearly better than {rival}.")
         return Verdict(Mark.LIMITED, f"{lead}, but is not shown to be better than {rival}.")
 
-    def _against_reference(self) -> list[str]:
+    def _reference_sentences(self) -> list[str]:
+        """A sentence for each model, on how many targets it is clearly better or worse than the reference model."""
         board, reference = self.tables.board, self.tables.reference
         sentences = []
         for model, tests in board[board["vs_reference"] != ""].groupby("model", sort=False)["vs_reference"]:
+            outcomes = tests.value_counts()
             counts = [
-                f"clearly {word} on {count}"
-                for word in ("better", "worse")
-                if (count := (tests == word).sum())
+                f"clearly {word} on {outcomes[word]}" for word in ("better", "worse") if word in outcomes
             ]
             if not counts:
                 sentences.append(f"{model} is not shown to differ from {reference}.")
@@ -148,53 +153,62 @@ class SuiteReport:
         return sentences
 
     @cached_property
-    def _unpredicted(self) -> pd.Series:
-        """By table and target, whether it is known that no model clearly beats a guess."""
+    def _has_no_skill(self) -> pd.Series:
+        """For each table and target, True if no model clearly beats a guess."""
         board = self.tables.board
         return board["vs_guess"].isin(NO_SKILL).groupby([board["table"], board["target"]], sort=False).all()
 
-    def _against_guess(self) -> list[str]:
-        unpredicted = self._unpredicted
+    def _no_skill_sentences(self) -> list[str]:
+        """A sentence that names the targets that no model predicts, unless that is all of them or none."""
+        unpredicted = self._has_no_skill
         if unpredicted.all() or not unpredicted.any():
             return []
         names = [" ".join(task) for task in unpredicted.index[unpredicted]]
         return [f"No model clearly beats a guess on {listed(names, most=_MOST_NAMED)}."]
 
-    def _underfitted(self) -> list[str]:
+    def _underfit_sentences(self) -> list[str]:
+        """A sentence for each network that is underfitted on some targets."""
         board = self.tables.board
         counts = underfitted(board).groupby(board["model"], sort=False).agg(["sum", "size"])
         return [
-            f"{model} is underfitted on {count} of {total}, so its place says little about its architecture."
+            f"{model} is underfitted on {count} of {total}, so its rank says little about its architecture."
             for model, count, total in counts.itertuples()
             if count
         ]
 
-    def _against_published(self) -> list[str]:
+    def _published_sentences(self) -> list[str]:
+        """A sentence on whether the models reach the published scores, if the suite gives any."""
         board = self.tables.board.dropna(subset="ratio_to_published")
-        if not len(best := board.groupby(["table", "target"], sort=False)["ratio_to_published"].min()):
+        best = board.groupby(["table", "target"], sort=False)["ratio_to_published"].min()
+        if best.empty:
             return []
-        if not (behind := [" ".join(task) for task in best.index[best > 1]]):
+        behind = [" ".join(task) for task in best.index[best > 1]]
+        if not behind:
             return ["Each published figure is reached by at least one model."]
         names = listed(behind) if len(behind) <= _MOST_NAMED else f"{len(behind)} of {len(best)} targets"
         return [f"Every model is behind the published figure on {names}."]
 
     @cached_property
     def figures(self) -> dict[str, Plot]:
-        """By the name of the table that each shows."""
-        figures = {"ratios": self._ratios()} if "ratios" in self.tables.by_name else {}
-        return figures | ({"ranks": self._ranks()} if np.isfinite(self.across.critical_difference) else {})
+        """The suite's plots, by the name of the table that each one illustrates."""
+        figures = {"ratios": self._ratios_plot()} if "ratios" in self.tables.by_name else {}
+        return figures | (
+            {"ranks": self._ranks_plot()} if np.isfinite(self.across.critical_difference) else {}
+        )
 
-    def _ratios(self) -> Plot:
+    def _ratios_plot(self) -> Plot:
+        """A plot of each model's error divided by the reference model's, with a row for each table and target."""
         tables = self.tables
         board = tables.board[(tables.board["ratio"] > 0) & (tables.board["model"] != tables.reference)]
-        tasks, models = board.groupby(["table", "target"], sort=False), list(board["model"].unique())
+        tasks = board.groupby(["table", "target"], sort=False)
+        models = list(board["model"].unique())
         bars = ", with one SD over the seeds" if tables.seeds > 1 else ""
         number_of_model = board["model"].map(models.index)
         places = tasks.ngroup() + 0.7 * ((number_of_model.astype(float) + 0.5) / max(len(models), 1) - 0.5)
         spread = (board["sd"] * board["ratio"] / board["error"]).rename("SD")
         plot = Plot(
             "ratios figure",
-            f"Each model's error over that of {tables.reference}{bars}. Left of the line is better.",
+            f"Each model's error divided by that of {tables.reference}{bars}. Left of the line is better.",
             board[["model", "table", "target", "ratio"]].join(spread),
             wide=True,
             printed=True,
@@ -220,13 +234,15 @@ class SuiteReport:
                 shortened_names(names["table"], 16), shortened_names(names["target"], 14), strict=True
             )
             axes.set_yticks(range(len(tasks)), [f"{table}: {target}" for table, target in parts])
-            axes.set(xlabel=f"error over that of {tables.reference}", ylim=(len(tasks) - 0.5, -0.5))
+            axes.set(xlabel=f"error / error of {tables.reference}", ylim=(len(tasks) - 0.5, -0.5))
             if models:
                 legend_above(axes, axes.containers, shortened_names(models, 18))
         return plot
 
-    def _ranks(self) -> Plot:
-        ranks, difference = self.across.mean_ranks.sort_values(kind="stable"), self.across.critical_difference
+    def _ranks_plot(self) -> Plot:
+        """A plot of the models' mean ranks, with bars as long as Nemenyi's critical difference."""
+        ranks = self.across.mean_ranks.sort_values(kind="stable")
+        difference = self.across.critical_difference
         plot = Plot(
             "ranks figure",
             f"Mean ranks over {self.across.tables} tables (Friedman's p = {self.across.p:.2g}). Each bar is as long as "
@@ -235,10 +251,8 @@ class SuiteReport:
             printed=True,
         )
         with drawing(plot, 1.0 + 0.3 * len(ranks)) as axes:
-            places, colours = (
-                np.arange(len(ranks)),
-                np.where(ranks - ranks.iloc[0] > difference, ORANGE, BLUE),
-            )
+            places = np.arange(len(ranks))
+            colours = np.where(ranks - ranks.iloc[0] > difference, ORANGE, BLUE)
             axes.hlines(places, ranks - difference / 2, ranks + difference / 2, colors=list(colours))
             axes.scatter(ranks, places, c=colours)
             plot.name_points(ranks, places)
@@ -247,6 +261,7 @@ class SuiteReport:
         return plot
 
     def page(self, notes: list[str]) -> Page:
+        """The HTML report, with a section for each of the suite's tables."""
         sections = []
         for name, table in self.tables.by_name.items():
             figures = [self.figures[name]] if name in self.figures else []
@@ -260,7 +275,7 @@ class SuiteReport:
         return Page(f"A comparison of {listed(self.tables.models)}", self.answer(), sections, notes)
 
     def write_paper(self, folder: Path) -> None:
-        """Each table as CSV and LaTeX, each figure as PDF, and all tables in one document and in Markdown."""
+        """Write the files for a paper: tables as CSV, LaTeX and Markdown, figures as PDF, and ``all.tex``."""
         tables = self.tables.by_name
         for name, table in tables.items():
             write_table(table.cells, folder / f"{name}.csv")
@@ -275,7 +290,7 @@ class SuiteReport:
 
 @dataclass(frozen=True, eq=False)
 class PaperTable:
-    """A table of text whose first ``labels`` columns name its rows."""
+    """A formatted table for a paper, with its caption and notes. Its first ``labels`` columns name its rows."""
 
     heading: str
     caption: str
@@ -285,7 +300,8 @@ class PaperTable:
     notes: Sequence[str] = ()
 
     def latex(self, label: str) -> str:
-        header, *rows = (" & ".join(row) + r" \\" for row in self._rows(latex_text, r"\textbf{%s}"))
+        """The table as a LaTeX ``table`` environment, which ``\\ref{tab:LABEL}`` can refer to."""
+        header, *rows = (" & ".join(row) + r" \\" for row in self._escaped_rows(latex_text, r"\textbf{%s}"))
         columns = "l" * self.labels + "r" * (self.cells.shape[1] - self.labels)
         notes = "".join(
             rf"\par\smallskip{{\footnotesize\raggedright {latex_text(note)}\par}}" for note in self.notes
@@ -293,12 +309,16 @@ class PaperTable:
         return _TABLE % (latex_text(self.caption), label, columns, header, "\n".join(rows), notes)
 
     def markdown(self) -> str:
-        header, *rows = ("| " + " | ".join(row) + " |" for row in self._rows(_markdown_text, "**%s**"))
+        """The table as a Markdown section, with its heading, caption and notes."""
+        header, *rows = (
+            "| " + " | ".join(row) + " |" for row in self._escaped_rows(_markdown_text, "**%s**")
+        )
         table = "\n".join([header, "|---" * self.cells.shape[1] + "|", *rows])
         parts = [f"## {self.heading}", _markdown_text(self.caption), table, *map(_markdown_text, self.notes)]
         return "\n\n".join(parts) + "\n"
 
-    def _rows(self, escaped: Callable[[str], str], bold: str) -> list[list[str]]:
+    def _escaped_rows(self, escaped: Callable[[str], str], bold: str) -> list[list[str]]:
+        """The header and the rows as escaped text. ``bold`` is the format for bold cells, such as ``**%s**``."""
         rows = [list(map(escaped, row)) for row in [self.cells.columns, *self.cells.to_numpy()]]
         for row, column in self.bold:
             rows[row + 1][column] = bold % rows[row + 1][column]
@@ -307,7 +327,15 @@ class PaperTable:
 
 @dataclass(eq=False)
 class SuiteTables:
-    """``board`` and ``ranks`` are a suite's ``leaderboard`` and ``ranks``; ``models`` is in the user's order."""
+    """Builds a suite's formatted tables from its results.
+
+    Args:
+        board: The table of ``leaderboard.csv``.
+        ranks: The table of ``ranks.csv``.
+        models: The models' names, in the user's order.
+        reference: The model that the ratios refer to, if any.
+        seeds: The number of seeds.
+    """
 
     board: pd.DataFrame
     ranks: pd.DataFrame
@@ -317,7 +345,7 @@ class SuiteTables:
 
     @cached_property
     def by_name(self) -> dict[str, PaperTable]:
-        """Those for which there is something to show."""
+        """The formatted tables by name, without those that would be empty."""
         tables = {"scores": self._scores()}
         if self.board["ratio"].notna().any() and len(self.models) > 1:
             tables["ratios"] = self._ratios()
@@ -327,105 +355,139 @@ class SuiteTables:
 
     @property
     def _daggers(self) -> pd.Series:
+        """For each row of the leaderboard, " †" if its network is underfitted, or else an empty text."""
         return underfitted(self.board).map({True: " †", False: ""})
 
     @property
     def _dagger_note(self) -> list[str]:
+        """The footnote that explains †, if any network is underfitted."""
         return [f"† Underfitted. {UNDERFITTED}"] if underfitted(self.board).any() else []
 
     def _scores(self) -> PaperTable:
-        cells, bold = self._wide(self.board, self.board.apply(_score, axis=1) + self._daggers)
+        """The table of each model's held-out score for each target."""
+        cells, bold = self._cells_by_model(
+            self.board, self.board.apply(_format_score, axis=1) + self._daggers
+        )
         over = f": mean ± SD over {self.seeds} seeds" if self.seeds > 1 else ", with one seed"
         caption = f"Held-out RMSE, or accuracy in %{over}."
         return PaperTable("Scores", caption, cells, 2, bold, self._dagger_note)
 
     def _ratios(self) -> PaperTable:
+        """The table of each model's error divided by the reference model's, with marks for clear differences."""
         text = (
-            self.board["ratio"].map(_ratio)
+            self.board["ratio"].map(_format_ratio)
             + self.board["vs_reference"].map(_MARKS).fillna("")
             + self._daggers
         )
-        cells, bold = self._wide(self.board, text)
+        cells, bold = self._cells_by_model(self.board, text)
         caption = (
-            f"Each model's RMSE, or share of wrong classes, over that of {self.reference}. ▼ is clearly better and "
-            f"▲ clearly worse, by a paired test on the held-out groups (q ≤ {LEVEL})."
+            f"Each model's RMSE, or share of wrong classes, divided by that of {self.reference}. ▼ is clearly better "
+            f"and ▲ clearly worse, by a paired test on the held-out groups (q ≤ {LEVEL})."
         )
         return PaperTable(
             f"Against {self.reference}",
             caption,
-            self._with_mean(cells, "ratio"),
+            self._with_geometric_mean(cells, "ratio"),
             2,
             bold,
             self._dagger_note,
         )
 
     def _published(self) -> PaperTable:
+        """The table of the models' scores beside published ones. A score that reaches the published one is bold."""
         rows = self.board[self.board["published"].notna()]
-        tasks, citations = rows.drop_duplicates(["table", "target"]), list(rows["citation"].unique())
+        tasks = rows.drop_duplicates(["table", "target"])
+        citations = list(rows["citation"].unique())
         figures = [
             f"{100 * task['published']:g}%" if task["metric"] == "accuracy" else f"{task['published']:g}"
             for _, task in tasks.iterrows()
         ]
-        text = rows.apply(_score, axis=1, with_sd=False) + " (" + rows["ratio_to_published"].map(_ratio) + ")"
-        cells, _ = self._wide(rows, text)
+        text = (
+            rows.apply(_format_score, axis=1, with_sd=False)
+            + " ("
+            + rows["ratio_to_published"].map(_format_ratio)
+            + ")"
+        )
+        cells, _ = self._cells_by_model(rows, text)
         cited = [
             f"{figure} [{citations.index(source) + 1}]"
             for figure, source in zip(figures, tasks["citation"], strict=True)
         ]
         cells.insert(2, "published", cited, allow_duplicates=True)
-        level = self._pivot(rows, rows["ratio_to_published"]).to_numpy() <= 1
-        bold = [(row, column + 3) for row, column in np.argwhere(level)]
-        caption = "Scores beside published ones, with the ratio of the errors in brackets. Above 1 is behind."
+        reached = self._pivot(rows, rows["ratio_to_published"]).to_numpy() <= 1
+        bold = [(row, column + 3) for row, column in np.argwhere(reached)]
+        caption = "Scores beside published ones, with the ratio of the errors in brackets. Above 1 is worse."
         notes = [f"[{number}] {citation}" for number, citation in enumerate(citations, 1)]
         return PaperTable(
-            "Against published figures", caption, self._with_mean(cells, "ratio_to_published"), 2, bold, notes
+            "Against published figures",
+            caption,
+            self._with_geometric_mean(cells, "ratio_to_published"),
+            2,
+            bold,
+            notes,
         )
 
     def _ranks(self) -> PaperTable:
+        """The table of each model's mean rank, mean error ratio and test against the reference model."""
         columns = {
-            "mean rank": self.ranks["mean_rank"].map(_ratio),
-            f"RMSE over {self.reference}'s": self.ranks["ratio"].map(_ratio),
+            "mean rank": self.ranks["mean_rank"].map(_format_ratio),
+            f"RMSE over {self.reference}'s": self.ranks["ratio"].map(_format_ratio),
             f"q against {self.reference}": self.ranks["q_vs_reference"].map(cell).replace("undefined", _NONE),
         }
         cells = pd.DataFrame(
             {"model": self.ranks["model"]} | {k: v for k, v in columns.items() if (v != _NONE).any()}
         )
         caption = (
-            "Mean rank over the tables, each of which counts once; the geometric mean of the RMSE ratios; and, over "
-            "several tables, Wilcoxon's signed-rank test, adjusted for the number of models."
+            "Each table counts once in the mean rank. The RMSE ratio is a geometric mean. With several tables, q is "
+            "the p value of Wilcoxon's signed-rank test, adjusted for the number of models."
         )
         return PaperTable("Ranks", caption, cells, 1)
 
     def _inputs(self) -> PaperTable:
+        """The table of the preprocessing that each model used for each target, as codes that a note explains."""
         used = self.board["inputs"].str.replace(r" \(\d+ of \d+\)", "", regex=True).str.split("; ")
         codes = {name: f"T{number}" for number, name in enumerate(used.explode().unique(), 1)}
-        cells, _ = self._wide(self.board, used.map(lambda names: ", ".join(codes[name] for name in names)))
-        caption = "The treatments of the spectra that each model used, the commonest among its folds first."
+        cells, _ = self._cells_by_model(
+            self.board, used.map(lambda names: ", ".join(codes[name] for name in names))
+        )
+        caption = "The preprocessing that each model used. The one that most of its folds chose comes first."
         key = "; ".join(f"{code}: {name}" for name, code in codes.items())
         return PaperTable("Inputs", caption, cells, len(cells.columns), notes=[f"{key}."])
 
     def _pivot(self, rows: pd.DataFrame, values: pd.Series) -> pd.DataFrame:
+        """Arrange one value per leaderboard row as a table: a row for each target, and a column for each model."""
         tasks = pd.MultiIndex.from_frame(rows[["table", "target"]].drop_duplicates())
         wide = rows.assign(value=values).pivot(index=["table", "target"], columns="model", values="value")
         return wide.reindex(index=tasks, columns=self.models)
 
-    def _wide(self, rows: pd.DataFrame, text: pd.Series) -> tuple[pd.DataFrame, list[tuple[int, int]]]:
-        """The cells, and the places of each row's best."""
+    def _cells_by_model(
+        self, rows: pd.DataFrame, text: pd.Series
+    ) -> tuple[pd.DataFrame, list[tuple[int, int]]]:
+        """Arrange one text per leaderboard row as a table with a column for each model.
+
+        Returns the table, and the (row, column) of the cell with the least error in each row.
+        """
         errors = self._pivot(rows, rows["error"])
         best = errors.eq(errors.min(axis=1), axis=0).to_numpy() & (len(self.models) > 1)
         cells = self._pivot(rows, text).astype(object).fillna(_NONE).reset_index(allow_duplicates=True)
         return cells.rename_axis(columns=None), [(row, column + 2) for row, column in np.argwhere(best)]
 
-    def _with_mean(self, cells: pd.DataFrame, column: str) -> pd.DataFrame:
+    def _with_geometric_mean(self, cells: pd.DataFrame, column: str) -> pd.DataFrame:
+        """Add a last row to ``cells`` with each model's geometric mean, which is the ``column`` of the ranks."""
         means = self.ranks.set_index("model")[column].reindex(self.models)
         if len(cells) > 1 and means.notna().any():
             blanks = [""] * (len(cells.columns) - len(means) - 2)
-            cells.loc[len(cells)] = ["Geometric mean", "of numeric targets", *blanks, *means.map(_ratio)]
+            cells.loc[len(cells)] = [
+                "Geometric mean",
+                "of numeric targets",
+                *blanks,
+                *means.map(_format_ratio),
+            ]
         return cells
 
 
 def latex_document(tables: Iterable[str], captions: Mapping[str, str]) -> str:
-    """A document that shows the ``.tex`` files of these tables, and the figures that have these captions."""
+    """A LaTeX document that includes the named tables, and then the figures that ``captions`` names."""
     parts = [rf"\input{{{name}.tex}}" for name in tables]
     return _DOCUMENT % "\n".join(
         parts + [_FIGURE % (name, latex_text(text)) for name, text in captions.items()]
@@ -433,7 +495,7 @@ def latex_document(tables: Iterable[str], captions: Mapping[str, str]) -> str:
 
 
 def latex_text(text: str) -> str:
-    r"""Text that LaTeX prints as it is.
+    r"""Escape text for LaTeX, so that it prints as written.
 
     >>> print(latex_text("δ¹³C_leaf (%)"))
     $\delta$$^{1}$$^{3}$C\_leaf (\%)
@@ -444,17 +506,20 @@ def latex_text(text: str) -> str:
 
 
 def _markdown_text(text: str) -> str:
+    """Escape text for one cell or paragraph of Markdown."""
     return re.sub(r"[\\`*|<$&~]|(?<=\])\(|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
 
 
-def _ratio(value: float) -> str:
+def _format_ratio(value: float) -> str:
+    """A ratio with two decimals, or a dash for NaN."""
     return _NONE if np.isnan(value) else f"{value:.2f}"
 
 
-def _score(row: pd.Series, with_sd: bool = True) -> str:
-    """Three significant digits, and the SD to as many decimals."""
+def _format_score(row: pd.Series, with_sd: bool = True) -> str:
+    """A leaderboard row's score as text, with ± its SD. An RMSE has three digits, and an accuracy is in %."""
     scale, unit = (100, "%") if row["metric"] == "accuracy" else (1, "")
-    score, sd = scale * row["score"], scale * row["sd"]
+    score = scale * row["score"]
+    sd = scale * row["sd"]
     decimals = 1 if unit else max(0, 2 - int(np.floor(np.log10(score or 1))))
     spread = f" ± {sd:.{decimals}f}" if with_sd and not np.isnan(sd) else ""
     return f"{score:.{decimals}f}{spread}{unit}"

@@ -14,23 +14,31 @@ from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, legend_above, 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_LEVELS = 8
+_MOST_LEVELS = 8  # a numeric setting with more values is plotted on a continuous axis
 _MOST_PLOTS = 12
-_MOST_SCORES = 6
-_LARGE_GAP = 0.2  # a setting whose loss is greater by this share is not advised, even if that may be chance
+_MOST_SCORES = 6  # columns of inner scores in the table of trials
+_LARGE_GAP = 0.2  # a setting with this much more loss than the best is never advised, even within noise
 
 
 def sweep_verdict(trials: pd.DataFrame, winner: str, folds: int, skills: Sequence[Skill]) -> Verdict:
-    """Which settings to use. ``winner`` is the refitted one's overrides, and ``skills`` are the nested scores'."""
+    """The opening paragraph of the report of ``sweep``, which says which settings to use.
+
+    Args:
+        trials: The table of ``trials.csv``, with a row for each setting that was tried.
+        winner: The overrides of the setting that was refitted on all rows.
+        folds: The number of outer folds.
+        skills: For each target, the graded predictions of the nested validation.
+    """
     count = f"{len(trials):,} settings"
     tied = trials[trials["vs_best"] == "within noise"].sort_values("rank")
     beaten = np.count_nonzero(trials["vs_best"] == "worse")
     least_loss = trials.loc[trials["best"], "loss"].iloc[0]
+    far_behind = np.count_nonzero(tied["loss"] > (1 + _LARGE_GAP) * least_loss)
     refitted = f"The least loss was that of {winner}, which was refitted on all rows."
     if all(skill.vs_guess != "better" for skill in skills):
         decision = f"Of {count}, there is no winner: the search does not clearly beat a guess."
         words = [f"{len(tied) + 1:,} are within noise of each other." if len(tied) else "", refitted]
-    elif far_behind := np.count_nonzero(tied["loss"] > (1 + _LARGE_GAP) * least_loss):
+    elif far_behind:
         decision = f"Of {count}, use {winner}: it has the least loss, but the data are too few to be sure."
         words = [
             f"Within noise of it: {len(tied):,}, of which {far_behind:,} had a loss over {_LARGE_GAP:.0%} greater.",
@@ -41,7 +49,9 @@ def sweep_verdict(trials: pd.DataFrame, winner: str, folds: int, skills: Sequenc
         decision = f"It does not matter which of these {count} you use: all are within noise of the best."
         words = [refitted]
     elif len(tied):
-        others = listed([_overrides(values) for values in tied[_keys(trials)].to_dict("records")], most=4)
+        others = listed(
+            [_as_overrides(values) for values in tied[_swept_keys(trials)].to_dict("records")], most=4
+        )
         rest = "the one" if len(tied) == 1 else f"any of the {len(tied):,}"
         decision = f"Of {count}, use {winner}, or {rest} within noise of it."
         words = [f"{'That is' if len(tied) == 1 else 'Those are'} {others}."]
@@ -56,49 +66,60 @@ def sweep_verdict(trials: pd.DataFrame, winner: str, folds: int, skills: Sequenc
     if mark is not Mark.YES and any(skill.vs_guess == "better" for skill in skills):
         limit = f"is {skills[0].use}" if len(skills) == 1 else "is weak for some targets"
         decision = f"{decision.removesuffix('.')}; but the best one {limit}."
-    for status, fate in (("failed", "Failed"), ("dropped", "Dropped early, and not compared")):
-        if ended := np.count_nonzero(trials["status"] == status):
-            words.append(f"{fate}: {ended:,}.")
-    return Verdict(mark, decision, *words, _how_scored(trials, folds))
+    for status, label in (("failed", "Failed"), ("dropped", "Dropped early, and not compared")):
+        ended = np.count_nonzero(trials["status"] == status)
+        if ended:
+            words.append(f"{label}: {ended:,}.")
+    return Verdict(mark, decision, *words, _scoring_sentence(trials, folds))
 
 
-def _how_scored(trials: pd.DataFrame, folds: int) -> str:
+def _scoring_sentence(trials: pd.DataFrame, folds: int) -> str:
+    """A sentence that says how the reported scores were kept independent of the choice of setting."""
     if folds == 1:
-        return "The scores are those of the held-out rows, which had no say in the choice."
+        return "The scores are those of the held-out rows, which were not used to choose the setting."
     return (
-        f"The scores are nested: each of the {folds:,} folds was predicted by the setting that won without it, "
-        f"and in {trials['folds_won'][trials['best']].sum():,} of them that was the refitted one."
+        f"The scores are nested: each of the {folds:,} folds was predicted by a setting chosen on the other folds. "
+        f"In {trials['folds_won'][trials['best']].sum():,} of the folds, that was the refitted setting."
     )
 
 
-def _keys(trials: pd.DataFrame) -> list[str]:
-    """The swept settings."""
+def _swept_keys(trials: pd.DataFrame) -> list[str]:
+    """The names of the settings that the sweep varied, from the headers of the table of trials."""
     return list(trials.columns[1 : trials.columns.get_loc("status")])
 
 
-def _overrides(values: dict[str, Any]) -> str:
-    return " ".join(f"{key}={_word(value)}" for key, value in values.items() if pd.notna(value))
+def _as_overrides(values: dict[str, Any]) -> str:
+    """A trial's settings as a user would type them: ``key=value key=value``."""
+    return " ".join(f"{key}={_format_value(value)}" for key, value in values.items() if pd.notna(value))
 
 
 def importance(trials: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
-    """The share of the variance in the trials' ranks that each setting explains alone, less what chance would.
+    """For each swept setting, the share of the variance in the trials' ranks that it explains (adjusted R²).
 
-    Ranks keep one terrible trial from deciding it, and let a failed one count as the worst.
+    Ranks are used instead of losses, so that one very bad trial cannot dominate, and a failed trial counts as last.
     """
-    ranks = _comparable(trials).rank(na_option="bottom")
+    ranks = _comparable_losses(trials).rank(na_option="bottom")
     shares = {}
     for key in keys:
-        levels = _levels(trials[key])
+        levels = _as_levels(trials[key])
         ranked = ranks[levels.index]
-        free = len(ranked) - levels.nunique()
+        degrees_of_freedom = len(ranked) - levels.nunique()
         within = ((ranked - ranked.groupby(levels).transform("mean")) ** 2).sum()
-        shares[key] = max(0, 1 - within / free / ranked.var()) if free > 0 and ranked.var() > 0 else np.nan
+        is_defined = degrees_of_freedom > 0 and ranked.var() > 0
+        shares[key] = max(0, 1 - within / degrees_of_freedom / ranked.var()) if is_defined else np.nan
     return pd.Series(shares, dtype=float).sort_values(ascending=False)
 
 
 def sweep_page(page: Page, trials: pd.DataFrame, choices: pd.DataFrame, loss: str) -> Page:
-    """Put the search into the ``page`` of its nested predictions. ``loss`` names what the trials were ranked by."""
-    keys = _keys(trials)
+    """The report of ``sweep``: the report on its nested predictions, with sections on the search added.
+
+    Args:
+        page: The report on the nested predictions.
+        trials: The table of ``trials.csv``.
+        choices: The setting that each outer fold chose.
+        loss: The name of the loss by which the trials were ranked.
+    """
+    keys = _swept_keys(trials)
     shares = importance(trials, keys)
     mattered: list[Part] = [_effect_plot(trials, key, loss) for key in shares.index[:_MOST_PLOTS]]
     if (trials["best"] | (trials["vs_best"] == "within noise")).all():
@@ -107,12 +128,13 @@ def sweep_page(page: Page, trials: pd.DataFrame, choices: pd.DataFrame, loss: st
         mattered.insert(0, _importance_plot(shares.dropna()))
     caution = (
         f"The settings are ranked by their loss: {loss}. "
-        "These scores come from the folds that chose the setting, so the best of them flatter, and each fit saw "
-        "fewer rows. Quote the nested scores above. A setting is worse than the best if a paired test over whole "
-        "groups says so, allowing for the number of settings, and its loss is over 1% greater. A small difference in "
-        "most groups is thus clearer than a large one in a few, and with few groups hardly any is clear."
+        "Do not quote the scores of this table; quote the nested scores above. The scores here were used to choose "
+        "the setting, so the best of them are too good, and their fits had fewer rows. A setting is called worse if "
+        "its loss is over 1% above the best, and a paired test over whole groups confirms that. The test allows for "
+        "the number of settings. It detects a small difference in most groups more easily than a large difference "
+        "in a few. With few groups, it rarely detects any."
     )
-    votes = choices.drop(columns=["repeat", "fold"]).map(_word).value_counts()
+    votes = choices.drop(columns=["repeat", "fold"]).map(_format_value).value_counts()
     sections = [
         Section("The settings", [caution, _trials_table(trials, keys)]),
         Section("What mattered", mattered),
@@ -122,46 +144,53 @@ def sweep_page(page: Page, trials: pd.DataFrame, choices: pd.DataFrame, loss: st
 
 
 def _trials_table(trials: pd.DataFrame, keys: Sequence[str]) -> PageTable:
-    """Every trial, the best first. Those within noise of it stand out."""
+    """The report's table of all trials, best first. The best and those within noise of it are highlighted."""
     ranked = trials.sort_values("rank")
     scores = {
         name: name.replace("inner_rmse", "inner_RMSE").replace("_", " ", 2)
         for name in ranked.filter(regex="^inner_").columns[:_MOST_SCORES]
     }
-    ranked = ranked.assign(vs_best=_standing(ranked), **{key: ranked[key].map(_word) for key in keys})
+    ranked = ranked.assign(
+        vs_best=_status_against_best(ranked), **{key: ranked[key].map(_format_value) for key in keys}
+    )
     table = ranked[["rank", *keys, "vs_best", "loss", *scores, "folds_won"]].astype(object).fillna("")
     table = table.rename(columns=scores | {"vs_best": "against best", "folds_won": "folds won"})
     good = ranked["vs_best"].isin(["best", "within noise"])
     return PageTable(table, "trials", filters=["against best"], highlighted=good, download=trials)
 
 
-def _standing(trials: pd.DataFrame) -> pd.Series:
-    """``best``, ``within noise`` or ``worse``; or the status of a trial that was not compared."""
+def _status_against_best(trials: pd.DataFrame) -> pd.Series:
+    """For each trial: ``best``, ``within noise`` or ``worse``, or its status if it was not compared."""
     return trials["vs_best"].mask(trials["vs_best"] == "", trials["status"]).mask(trials["best"], "best")
 
 
-def _word(value: Any) -> str:
-    """A setting's value, with all the digits that tell it from another."""
-    return "" if pd.isna(value) else f"{value:.12g}" if isinstance(value, float) else str(value)
+def _format_value(value: Any) -> str:
+    """A setting's value as text. A float keeps up to 12 digits, so that close values can be distinguished."""
+    if pd.isna(value):
+        return ""
+    return f"{value:.12g}" if isinstance(value, float) else str(value)
 
 
-def _comparable(trials: pd.DataFrame) -> pd.Series:
+def _comparable_losses(trials: pd.DataFrame) -> pd.Series:
     """Each trial's loss after the same amount of training."""
     return trials["first_round_loss" if "first_round_loss" in trials else "loss"]
 
 
-def _numbers(values: pd.Series) -> pd.Series | None:
-    """The values as numbers, if there are too many of them to list."""
+def _as_continuous(values: pd.Series) -> pd.Series | None:
+    """A setting's values as numbers, if all are numeric and there are many different ones. Otherwise None."""
     numbers = pd.to_numeric(values, errors="coerce")
     return numbers if numbers.notna().all() and numbers.nunique() > _MOST_LEVELS else None
 
 
-def _levels(values: pd.Series) -> pd.Series:
-    numbers = _numbers(values := values.dropna())
+def _as_levels(values: pd.Series) -> pd.Series:
+    """A setting's values as a few levels: the values themselves, or their quartiles if the setting is continuous."""
+    values = values.dropna()
+    numbers = _as_continuous(values)
     return values if numbers is None else pd.qcut(numbers, 4, labels=False, duplicates="drop")
 
 
 def _importance_plot(shares: pd.Series) -> Plot:
+    """A bar chart of the share of the variance in the trials' ranks that each setting explains."""
     data = pd.DataFrame({"setting": shares.index, "explained (%)": 100 * shares.to_numpy()})
     plot = Plot("what mattered", "How much of the trials' order each setting explains on its own.", data)
     places = np.arange(len(shares))
@@ -174,27 +203,30 @@ def _importance_plot(shares: pd.Series) -> Plot:
 
 
 def _effect_plot(trials: pd.DataFrame, key: str, loss: str) -> Plot:
-    """Each trial's loss by the value of one setting."""
-    others = [other for other in _keys(trials) if other != key]
+    """A plot of each trial's loss against its value of the setting ``key``. ``loss`` names the y axis."""
+    others = [other for other in _swept_keys(trials) if other != key]
     trials = trials[trials[key].notna()]
-    numbers, y, standing = _numbers(trials[key]), _comparable(trials), _standing(trials)
-    off = ~(y <= max(2, 3 * y.min()))  # far worse than a guess, and would squash the rest
+    numbers = _as_continuous(trials[key])
+    y = _comparable_losses(trials)
+    standing = _status_against_best(trials)
+    off_scale = ~(y <= max(2, 3 * y.min()))  # failed, or so bad that it would compress the axis
     caption = f"Each point is a trial, by its {key}"
     caption += ". A bar is a median" if numbers is None else ""
-    caption += ". Crosses failed or lie far above" if off.any() else ""
+    caption += ". A cross is a trial that failed or is above the scale" if off_scale.any() else ""
     caption += ". Losses are those of the first round." if "first_round_loss" in trials else "."
-    data = trials[[key, *others]].map(_word).assign(loss=y, **{"against best": standing})
+    data = trials[[key, *others]].map(_format_value).assign(loss=y, **{"against best": standing})
     plot = Plot(f"loss by {key}", caption, data)
     with drawing(plot) as axes:
         if numbers is None:
-            x = _draw_levels(axes, trials[key], y.mask(off, np.inf))
+            x = _draw_levels(axes, trials[key], y.mask(off_scale, np.inf))
         else:
             x = numbers
             if x.min() > 0 and x.max() > 8 * x.median():
                 axes.set_xscale("log")
         kinds = standing.where(standing.isin(["best", "within noise"]), "others")
         for kind, colour, size in (("others", GREY, 5), ("within noise", BLUE, 5), ("best", ORANGE, 8)):
-            if (rows := ~off & (kinds == kind)).any():
+            rows = ~off_scale & (kinds == kind)
+            if rows.any():
                 style: dict[str, Any] = {"markersize": size, "alpha": 0.8, "markeredgewidth": 0}
                 axes.plot(x[rows], y[rows], "o", color=colour, label=kind, **style)
         at_top: dict[str, Any] = {
@@ -202,26 +234,29 @@ def _effect_plot(trials: pd.DataFrame, key: str, loss: str) -> Plot:
             "clip_on": False,
             "in_layout": False,
         }
-        axes.plot(x[off], np.ones(off.sum()), "x", color=GREY, **at_top)
-        if not off.all():
+        axes.plot(x[off_scale], np.ones(off_scale.sum()), "x", color=GREY, **at_top)
+        if not off_scale.all():
             low, high = axes.get_ylim()
-            least = 0.03 * y.min()  # so that a difference in the seventh digit looks like none
-            axes.set_ylim(min(low, y.min() - least), max(high, y.min() + least))
+            margin = 0.03 * y.min()  # so that a tiny difference does not fill the axis
+            axes.set_ylim(min(low, y.min() - margin), max(high, y.min() + margin))
             legend_above(axes, columns=3)
-        plot.name_points(x, y.mask(off, axes.get_ylim()[1]))
+        plot.name_points(x, y.mask(off_scale, axes.get_ylim()[1]))
         axes.set(xlabel=shortened(key, 36), ylabel=f"{loss}\n(lower is better)")
     return plot
 
 
 def _draw_levels(axes: "Axes", values: pd.Series, losses: pd.Series) -> pd.Series:
-    """Give each value a place on the x axis, with its median loss. Returns each trial's x, spread a little."""
+    """Label the x axis with a setting's values, and draw a bar at the median loss of each value.
+
+    Returns each trial's x position, with a little jitter so that points do not hide each other.
+    """
     in_order = pd.to_numeric(values, errors="coerce").sort_values(kind="stable")
     names = list(values[in_order.index].unique())
     places = values.map(names.index)
     medians = losses.groupby(places).median().replace(np.inf, np.nan).dropna()
     axes.hlines(medians, medians.index - 0.3, medians.index + 0.3, color=GREY)
     ticks = range(0, len(names), math.ceil(len(names) / 16))
-    labels = shortened_names((_word(names[tick]) for tick in ticks), 20)
+    labels = shortened_names((_format_value(names[tick]) for tick in ticks), 20)
     tilt = 35 if max(map(len, labels)) * len(labels) > 32 else 0
     axes.set_xticks(ticks, labels, rotation=tilt, ha="right" if tilt else "center")
     return places + np.random.default_rng(0).uniform(-0.18, 0.18, len(places))

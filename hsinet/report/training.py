@@ -30,12 +30,14 @@ from hsinet.report.plot import (
 from hsinet.report.samples import Samples
 from hsinet.training.recipe import fit_summary
 
-UNDERFITTED = "An underfitted network fits its own training rows worse than a ridge regression fits new ones."
-_MOST_LABELS = 20
+UNDERFITTED = (
+    "A network is underfitted if its error on its training rows is above ridge regression's on new rows."
+)
+_MOST_LABELS = 20  # classes or groups that a plot names
 _NAME_WIDTH = 18  # letters
-_MOST_CURVES = 12
+_MOST_CURVES = 12  # folds in a plot
 _MOST_GROUPS = 500  # in a plot
-_NAMED_PARTS = 5
+_NAMED_PARTS = 5  # of a blended model
 _LAB_FIGURES = ("bias", "bias_p", "slope", "slope_p", "coverage")
 _NAMES = {
     "rmse": "RMSE",
@@ -53,14 +55,13 @@ _NAMES = {
 
 @dataclass(frozen=True)
 class Finding:
-    """All that the report knows of one target."""
+    """The results for one target, from which the report of ``train`` is written."""
 
     held: HeldOut
     column: int  # the target's place in its task
     bands: Bands
-    diagnostics: Sequence[
-        dict[str, np.ndarray]
-    ]  # of each fold that has the refit's settings, then of the refit
+    # The diagnostics of each fold that has the refit's settings, and then those of the refit.
+    diagnostics: Sequence[dict[str, np.ndarray]]
     importance: Plot | None  # of the bands
     blend: Mapping[str, float]  # the shares of the refit's parts, if it has any
     figures: Mapping[str, float]  # the scores, their tests and the coverage
@@ -80,16 +81,20 @@ def training_page(
     groups: np.ndarray,
     notes: Sequence[str],
 ) -> Page:
-    """The report on one model. ``groups`` names each sample's group."""
-    held, shown = [finding.held for finding in findings], findings[:DETAILED_TARGETS]
+    """The report on one model: a table of scores, a section for each target, and the suspect samples.
+
+    ``groups`` (samples,) names each sample's group, and ``answer`` holds the opening paragraphs.
+    """
+    held = [finding.held for finding in findings]
+    shown = findings[:DETAILED_TARGETS]
     unseen = f"{group_column} groups" if group_column else "samples"
     method = (
-        f"All figures are for {unseen} that the model never saw. {_counts(held, groups, group_column)} A guess "
-        "ignores the spectra: it is the training rows' mean, or the commonest class."
+        f"All figures are for {unseen} that the model never saw. {_held_out_counts(held, groups, group_column)} "
+        "A guess ignores the spectra: it is the training rows' mean, or their most common class."
     )
     if not group_column:
         method += (
-            " Rows were not grouped. If samples are related, the figures flatter the model for new families."
+            " Rows were not grouped. If samples are related, the error for new families will be greater."
         )
     if len(findings) > len(shown):
         method += f" The first {len(shown)} targets are shown in detail."
@@ -98,7 +103,8 @@ def training_page(
     limits = limits_in_words([bool(target.classes) for target in held])
     sections = [Section("Scores", [*tables, method, limits])]
     sections += [
-        Section(finding.held.target, _details(finding, samples, group_column, groups)) for finding in shown
+        Section(finding.held.target, _target_section_parts(finding, samples, group_column, groups))
+        for finding in shown
     ]
     sections.append(samples.suspects_section())
     subject = held[0].target if len(held) == 1 else f"{len(held)} traits"
@@ -106,8 +112,11 @@ def training_page(
 
 
 def training_answer(skills: Sequence[Skill], group_column: str | None) -> list[str]:
-    """What the model is good for: a sentence on all targets if there are several, and a paragraph on each."""
-    verdicts: list[str] = [_verdict(skill, group_column) for skill in skills[:DETAILED_TARGETS]]
+    """The opening paragraphs of the report of ``train``, which say what the model is good for.
+
+    Each target gets a verdict. If there are several targets, a summary of all comes first.
+    """
+    verdicts: list[str] = [_target_verdict(skill, group_column) for skill in skills[:DETAILED_TARGETS]]
     if len(skills) == 1:
         return verdicts
     mark = joint_mark([skill.mark for skill in skills])
@@ -115,15 +124,16 @@ def training_answer(skills: Sequence[Skill], group_column: str | None) -> list[s
 
 
 def underfit_warning(targets: Sequence[str]) -> list[str]:
-    """A paragraph if a network is underfitted for any ``targets``, or none."""
+    """A list with one paragraph that warns that the network is underfitted for these targets. Empty for none."""
     if not targets:
         return []
-    decision = f"The network is underfitted for {listed(targets, most=4)}, so its scores are worse than they need be."
+    decision = f"The network is underfitted for {listed(targets, most=4)}, so it could reach better scores."
     cure = "Train it for longer (model.steps), or try another model.lr."
     return [Verdict(Mark.LIMITED, decision, UNDERFITTED, cure)]
 
 
-def _verdict(skill: Skill, group_column: str | None) -> Verdict:
+def _target_verdict(skill: Skill, group_column: str | None) -> Verdict:
+    """The paragraph that says whether the model predicts one target, how well, and how certain that is."""
     target = skill.held.target
     unseen = f"new {group_column} groups" if group_column else "new samples"
     batches = skill.batches.names if skill.batches else []
@@ -136,33 +146,46 @@ def _verdict(skill: Skill, group_column: str | None) -> Verdict:
         decision = f"Do not rely on this model for {target} {where}: its gain over a guess is within noise."
     else:
         decision = f"For {target} {where}, this model is {skill.use_and_error}."
-    reasons = [_within_batches(skill, unseen) if batches else _against_guess(skill)]
+    reasons = [_scores_within_batches(skill, unseen) if batches else _comparison_with_guess(skill)]
     if skill.vs_guess == "better" and skill.grade is NOTHING:
-        reasons.append("It is still better than a guess, so means of many samples may be of use.")
+        reasons.append(
+            "It is still better than a guess, so the mean prediction of many samples may be useful."
+        )
     if skill.grade > NOTHING:
-        reasons.append(_weakest_class(skill.held) if skill.held.classes else _usual_miss(skill.held))
+        reasons.append(
+            _weakest_class_sentence(skill.held)
+            if skill.held.classes
+            else _error_quantile_sentence(skill.held)
+        )
     return Verdict(skill.mark, decision, *reasons, skill.doubt)
 
 
-def _against_guess(skill: Skill) -> str:
-    scores, guess = skill.scores, skill.held.baseline.scores()
-    told = skill.vs_guess == "better"  # the decision gave the model's own score
+def _comparison_with_guess(skill: Skill) -> str:
+    """Sentences that compare the model's scores with those of a guess, which ignores the spectra."""
+    scores = skill.scores
+    guess = skill.held.baseline.scores()
+    is_score_stated = skill.vs_guess == "better"  # by the decision, which comes before these sentences
     if skill.held.classes:
-        own = "" if told else f"It is right for {scores['accuracy']:.1%} of rows. "
+        own = "" if is_score_stated else f"It is right for {scores['accuracy']:.1%} of rows. "
         return (
-            f"{own}Kappa is {cell(scores['kappa'])}, and always naming the commonest class is right for "
+            f"{own}Kappa is {cell(scores['kappa'])}, and always naming the most common class is right for "
             f"{guess['accuracy']:.1%}."
         )
-    own = "" if told else f"The typical error (RMSE) is {cell(scores['rmse'])}. "
+    own = "" if is_score_stated else f"The typical error (RMSE) is {cell(scores['rmse'])}. "
     return (
-        f"{own}Guessing the mean errs by {cell(guess['rmse'])}; R² is {cell(scores['r2'])} and RPD "
+        f"{own}Guessing the mean gives an error of {cell(guess['rmse'])}. R² is {cell(scores['r2'])} and RPD "
         f"{cell(scores['rpd'])}."
     )
 
 
-def _within_batches(skill: Skill, unseen: str) -> str:
+def _scores_within_batches(skill: Skill, unseen: str) -> str:
+    """Sentences that give R² within batches, and explain why the overall score is higher.
+
+    ``unseen`` names what was held out, such as "new samples".
+    """
     assert skill.batches
-    scores, r2 = skill.scores, skill.judged_scores["r2"]
+    scores = skill.scores
+    r2 = skill.judged_scores["r2"]
     of_classes = " of the class probabilities" if skill.held.classes else ""
     there = (
         "It does not vary there." if np.isnan(r2) else f"There, R²{of_classes} is {cell(r2)} for {unseen}."
@@ -172,13 +195,14 @@ def _within_batches(skill: Skill, unseen: str) -> str:
     return f"{there} The overall {overall} also counts the differences between batches: with no spectrum, {alone}."
 
 
-def _usual_miss(held: HeldOut) -> str:
+def _error_quantile_sentence(held: HeldOut) -> str:
+    """A sentence that gives the 90% quantile of the absolute errors."""
     miss = np.quantile(np.abs(held.predicted - held.observed), 0.9)
     return f"Nine in ten predictions were within {cell(float(miss))} of the lab value."
 
 
-def _weakest_class(held: HeldOut) -> str:
-    """A sentence on the class that is found least often, which a good overall score can hide."""
+def _weakest_class_sentence(held: HeldOut) -> str:
+    """A sentence on the class with the lowest recall, which a good overall score can hide. Empty if all are 100%."""
     found = class_accuracies(held.confusion())
     weakest = int(np.nanargmin(found))
     if found[weakest] == 1:
@@ -187,7 +211,7 @@ def _weakest_class(held: HeldOut) -> str:
 
 
 def summary_table(targets: Sequence[HeldOut]) -> pd.DataFrame:
-    """A row per target: its main scores, beside those of the naive guess."""
+    """A table with a row for each target: the model's main scores, and the first score for a guess."""
     rows = []
     for held in targets:
         scores, guess = held.scores(), held.baseline.scores()
@@ -201,35 +225,51 @@ def summary_table(targets: Sequence[HeldOut]) -> pd.DataFrame:
 
 
 def score_name(score: str) -> str:
+    """The name of a score in a report, from its key in ``metrics.json``: ``r2`` becomes R²."""
     return _NAMES.get(score, score.replace("_f1", "-F1").replace("_", " "))
 
 
-def _counts(targets: Sequence[HeldOut], groups: np.ndarray, group_column: str | None) -> str:
-    """How many rows and groups were really held out, for any target."""
+def _held_out_counts(targets: Sequence[HeldOut], groups: np.ndarray, group_column: str | None) -> str:
+    """A sentence that says how many rows and groups were held out for any target, and in how many folds."""
     rows, repeat, fold = np.hstack([(held.rows, held.repeat, held.fold) for held in targets])
-    rows, folds, repeats = np.unique(rows), len(np.unique(fold)), len(np.unique(repeat))
+    rows = np.unique(rows)
+    folds = len(np.unique(fold))
+    repeats = len(np.unique(repeat))
     text = f"{len(rows):,} of {len(groups):,} rows"
-    if (total := len(set(groups))) < len(groups):
+    total = len(set(groups))
+    if total < len(groups):
         text += f", from {len(set(groups[rows])):,} of {total:,} {'groups' if group_column else 'samples'},"
     times = f", {repeats} times over" if repeats > 1 else ""
     return f"{text} were held out, in {folds} {'folds' if folds > 1 else 'fold'}{times}."
 
 
-def _details(finding: Finding, samples: Samples, group_column: str | None, groups: np.ndarray) -> list[Part]:
-    held, last = finding.held, finding.diagnostics[-1]
-    outputs = slice(None) if held.classes else slice(finding.column, finding.column + 1)
+def _target_section_parts(
+    finding: Finding, samples: Samples, group_column: str | None, groups: np.ndarray
+) -> list[Part]:
+    """The tables, paragraphs and plots of one target's section. The plots come last, and stand side by side."""
+    held = finding.held
     parts: list[Part] = [_score_table(held, finding.by_sample)]
     if not held.classes:
         parts.append(pd.DataFrame([{score_name(key): finding.figures[key] for key in _LAB_FIGURES}]))
     if finding.batches.names:
         parts.append(
-            f"These columns explain {held.target} without any spectrum, and spectra often show them. For the scores "
-            "within one, observed and predicted values are taken as deviations from the mean of their batch."
+            f"These columns explain {held.target} without any spectrum, and spectra often reveal them. For the scores "
+            "within a column, observed and predicted values are taken as deviations from the mean of their batch."
         )
         parts.append(_within_table(held, finding.batches))
     parts += [_class_table(held), confusion(held)] if held.classes else [samples.observed_predicted(held)]
     if group_column:
-        parts.append(_error_by_group(held, group_column, groups[held.rows]))
+        parts.append(_error_by_group_plot(held, group_column, groups[held.rows]))
+    parts += _model_parts(finding)
+    return sorted(parts, key=lambda part: isinstance(part, Plot))
+
+
+def _model_parts(finding: Finding) -> list[Part]:
+    """The tables, paragraphs and plots that describe the fitted model. Its diagnostics decide which there are."""
+    held = finding.held
+    last = finding.diagnostics[-1]  # of the refit
+    outputs = slice(None) if held.classes else slice(finding.column, finding.column + 1)
+    parts: list[Part] = []
     if "components" in last:
         fits = [fit for fit in [*finding.all_folds, last] if "components" in fit]
         *in_folds, refit = (int(fit["components"][outputs].max()) for fit in fits)
@@ -238,7 +278,7 @@ def _details(finding: Finding, samples: Samples, group_column: str | None, group
         parts.append(f"PLS components used: {refit} in the refit{elsewhere}.")
     if "inner_error" in last and np.isfinite(last["inner_error"]).all():
         errors = np.array([fit["inner_error"][outputs].mean(0) for fit in finding.diagnostics])
-        parts.append(_error_by_components(held, errors, refit))
+        parts.append(_error_by_components_plot(held, errors, refit))
     if summary := fit_summary(finding.all_folds, finding.column):
         blend = (
             "" if summary["made_of"] == "network" else f" Its predictions are a blend: {summary['made_of']}."
@@ -248,12 +288,14 @@ def _details(finding: Finding, samples: Samples, group_column: str | None, group
         )
     if "losses" in last:
         parts.append(
-            _learning_curves(held.target, [fit["losses"] for fit in finding.diagnostics], int(last["epochs"]))
+            _learning_curves_plot(
+                held.target, [fit["losses"] for fit in finding.diagnostics], int(last["epochs"])
+            )
         )
     if finding.blend:
         shares = pd.Series(finding.blend).nlargest(_NAMED_PARTS).map("{:.0%}".format)
         parts.append(
-            f"The refitted model blends {len(finding.blend)} views of the spectrum. These weigh most:"
+            f"The refitted model blends {len(finding.blend)} views of the spectrum. The largest weights are:"
         )
         parts.append(shares.rename_axis("view").reset_index(name="weight"))
     if "out_of_bag_accuracy" in last:
@@ -269,12 +311,11 @@ def _details(finding: Finding, samples: Samples, group_column: str | None, group
         parts.append(along_spectrum(f"{held.target} coefficients", caption, finding.bands, slopes, label))
     if finding.importance:
         parts.append(finding.importance)
-    return sorted(
-        parts, key=lambda part: isinstance(part, Plot)
-    )  # the plots last, where they stand side by side
+    return parts
 
 
 def _score_table(held: HeldOut, by_sample: Mapping[str, float] | None) -> pd.DataFrame:
+    """A table of all held-out scores of one target. More rows give them by sample, and their spread over repeats."""
     rows = {"all held-out rows": held.scores()}
     if by_sample:
         rows["mean of each sample"] = {key: by_sample.get(key, np.nan) for key in held.scores()}
@@ -285,6 +326,7 @@ def _score_table(held: HeldOut, by_sample: Mapping[str, float] | None) -> pd.Dat
 
 
 def _class_table(held: HeldOut) -> pd.DataFrame:
+    """A table with a row for each class: how often it was held out, its accuracy (recall) and its F1."""
     over = "repeats" if len(np.unique(held.repeat)) > 1 else "folds"
     parts = held.by(held.repeat if over == "repeats" else held.fold)
     sds = pd.DataFrame([class_accuracies(part.confusion()) for part in parts]).std()
@@ -305,7 +347,7 @@ def _class_table(held: HeldOut) -> pd.DataFrame:
 
 
 def _within_table(held: HeldOut, batches: Batches) -> pd.DataFrame:
-    """A row for each column that explains the target, and one for all together."""
+    """A table of the scores within batches: a row for each column that explains the target, and one for all."""
     rows = {name: (batches.alone[name], batches.within(held, name).scores()) for name in batches.names}
     if len(rows) > 1:
         rows["all of these"] = ("", batches.within(held).scores())  # type: ignore[assignment]
@@ -319,6 +361,7 @@ def _within_table(held: HeldOut, batches: Batches) -> pd.DataFrame:
 
 
 def confusion(held: HeldOut) -> Plot:
+    """The plot of the confusion matrix of one target's held-out predictions."""
     matrix = held.confusion()
     count = len(matrix)
     shares = matrix / matrix.sum(1, keepdims=True).clip(1)
@@ -352,8 +395,11 @@ def confusion(held: HeldOut) -> Plot:
     return plot
 
 
-def _error_by_group(held: HeldOut, column: str, groups: np.ndarray) -> Plot:
-    """``groups`` names each entry's group."""
+def _error_by_group_plot(held: HeldOut, column: str, groups: np.ndarray) -> Plot:
+    """A plot of the held-out error in each group, for the model and for a guess.
+
+    ``groups`` names the group of each prediction in ``held``, and ``column`` is the header of those names.
+    """
     errors = pd.DataFrame({"model": held.loss, "a guess": held.baseline.loss}).groupby(groups).mean()
     errors = (100 * errors if held.classes else errors**0.5).sort_values("model")
     caption = f"Held-out error for each {column}. The line is the model's median."
@@ -385,8 +431,11 @@ def _error_by_group(held: HeldOut, column: str, groups: np.ndarray) -> Plot:
     return plot
 
 
-def _error_by_components(held: HeldOut, errors: np.ndarray, chosen: int) -> Plot:
-    """``errors`` is (folds and then the refit, components)."""
+def _error_by_components_plot(held: HeldOut, errors: np.ndarray, chosen: int) -> Plot:
+    """A plot of the inner validation error against the number of PLS components.
+
+    ``errors`` is (fits, components), with the refit last. ``chosen`` is the refit's number of components.
+    """
     counts = np.arange(1, errors.shape[1] + 1)
     folds = {f"fold {number}": fold for number, fold in enumerate(errors[:-1][:_MOST_CURVES], 1)}
     plot = Plot(
@@ -406,8 +455,11 @@ def _error_by_components(held: HeldOut, errors: np.ndarray, chosen: int) -> Plot
     return plot
 
 
-def _learning_curves(target: str, losses: Sequence[np.ndarray], kept: int) -> Plot:
-    """``losses`` is (epochs, training and validation) for each fold and then the refit."""
+def _learning_curves_plot(target: str, losses: Sequence[np.ndarray], kept: int) -> Plot:
+    """A plot of a network's training and validation loss by epoch.
+
+    ``losses`` has an array (epochs, 2) for each fold, and then one for the refit. The refit keeps the epoch ``kept``.
+    """
     names = ["training", "inner validation"]
     curves = {f"fold {number}": fold for number, fold in enumerate(losses[:-1][:_MOST_CURVES], 1)}
     curves["refit"] = losses[-1]

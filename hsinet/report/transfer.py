@@ -21,24 +21,32 @@ from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, label_points, 
 _MOST_LABELS = 10  # of suspect standards, in a plot
 _METHOD_IN_WORDS = {
     "none": "nothing was changed",
-    "offset": "the instruments' mean difference is taken off each band",
+    "offset": "the instruments' mean difference is subtracted from each band",
     "pds": "each band is rebuilt from its neighbours (piecewise direct standardisation)",
     "refit": "the model was trained again, to ignore what differs between the instruments",
-    "bias": "the bias is taken off each prediction",
+    "bias": "the bias is subtracted from each prediction",
     "slope": "each prediction is corrected for bias and slope",
 }
 
 
 def transfer_answer(outcomes: Sequence[TargetOutcome], paired: bool, forced: bool) -> list[str]:
-    """What the model is good for on the new instrument, a paragraph for each target, and what to do next."""
-    verdicts = {outcome: _verdict(outcome, paired, forced) for outcome in outcomes}
+    """The opening paragraphs of the report of ``transfer``: how good the model is on the new instrument.
+
+    Args:
+        outcomes: The result of the transfer for each target.
+        paired: Whether the standards were scanned on both instruments. Otherwise they have lab values.
+        forced: Whether the user chose the method of correction.
+    """
+    verdicts = {outcome: _target_verdict(outcome, paired, forced) for outcome in outcomes}
     answer: list[str] = [verdicts[outcome] for outcome in outcomes[:DETAILED_TARGETS]]
     if len(outcomes) > 1:
         uses = {}
         for outcome in sorted(outcomes, key=lambda outcome: list(Mark).index(verdicts[outcome].mark)):
             scores = expected_scores(outcome, paired)
             error = f" ({short_error(scores, 'about ')})" if scores else ""
-            uses[outcome.target + error] = f"the model on the new instrument is {_use(outcome, paired)[1]}"
+            uses[outcome.target + error] = (
+                f"the model on the new instrument is {_mark_and_grade(outcome, paired)[1]}"
+            )
         mark = joint_mark([verdict.mark for verdict in verdicts.values()])
         answer.insert(0, Verdict(mark, by_outcome(uses)))
     following = "Check it with hsinet validate, on assayed samples that were not among the standards."
@@ -46,23 +54,27 @@ def transfer_answer(outcomes: Sequence[TargetOutcome], paired: bool, forced: boo
 
 
 def expected_scores(outcome: TargetOutcome, paired: bool) -> dict[str, float]:
-    """What to expect on the new instrument, for samples that vary as the standards do.
+    """The scores to expect on the new instrument, for samples that vary as much as the standards.
 
-    That is the RMSE and the RPD against the lab, or the accuracy and the kappa. It is empty if it cannot be told.
+    These are ``rmse`` and ``rpd`` against the lab, or ``accuracy`` and ``kappa`` for classes. The result is empty if
+    the scores cannot be estimated. ``paired`` says whether the standards were scanned on both instruments.
     """
     if outcome.classes:
         return _expected_class_scores(outcome)
     error = outcome.error(outcome.method)
-    if not paired:  # a few standards are no ground to expect less error than before
+    if not paired:  # a few standards cannot show that the error is lower than on the old instrument
         rmse = max(error, outcome.expected)
         return {"rmse": rmse, "rpd": outcome.spread / (rmse or np.nan)}
-    # The old instrument's predictions lack the model's own error, both in their spread and as a reference.
+    # The reference is the old instrument's prediction, not the lab. So add the model's own error to both terms.
     rmse = float(np.hypot(error, outcome.expected))
     return {"rmse": rmse, "rpd": float(np.hypot(outcome.spread, outcome.expected)) / (rmse or np.nan)}
 
 
 def _expected_class_scores(outcome: TargetOutcome) -> dict[str, float]:
-    """Empty if the model does not record its accuracy, or if the standards are all of one class."""
+    """The accuracy and the kappa to expect of a classifier on the new instrument.
+
+    The result is empty if the model does not record its accuracy, or if the standards are all of one class.
+    """
     accuracy = outcome.expected_accuracy
     if np.isnan(accuracy) or not np.ptp(outcome.reference.argmax(1)):
         return {}
@@ -71,8 +83,8 @@ def _expected_class_scores(outcome: TargetOutcome) -> dict[str, float]:
     return {"accuracy": accuracy, "kappa": (accuracy - chance) / (1 - chance)}
 
 
-def _use(outcome: TargetOutcome, paired: bool) -> tuple[Mark, str]:
-    """The mark, and what the model is good for, to follow "it is"."""
+def _mark_and_grade(outcome: TargetOutcome, paired: bool) -> tuple[Mark, str]:
+    """The mark and the grade of the model on the new instrument. The grade completes "the model is …"."""
     scores = expected_scores(outcome, paired)
     if not scores:
         return Mark.LIMITED, "of unknown accuracy"
@@ -81,9 +93,10 @@ def _use(outcome: TargetOutcome, paired: bool) -> tuple[Mark, str]:
     return grade.mark, grade.words(classes)
 
 
-def _verdict(outcome: TargetOutcome, paired: bool, forced: bool) -> Verdict:
+def _target_verdict(outcome: TargetOutcome, paired: bool, forced: bool) -> Verdict:
+    """The paragraph on one target: the expected error, the correction used, and how well the standards agree."""
     scores = expected_scores(outcome, paired)
-    mark, use = _use(outcome, paired)
+    mark, use = _mark_and_grade(outcome, paired)
     error = f", {with_error(scores, 'about ')}" if scores else ""
     decision = f"For {outcome.target} on the new instrument, this model is {use}{error}."
     if scores:
@@ -96,7 +109,12 @@ def _verdict(outcome: TargetOutcome, paired: bool, forced: bool) -> Verdict:
 
     method = outcome.method
     changed = method != "none"
-    why = ", as you asked" if forced else "" if changed else ", since no correction was clearly better"
+    if forced:
+        why = ", as you asked"
+    elif changed:
+        why = ""
+    else:
+        why = ", since no correction was clearly better"
     words.append(f"{_METHOD_IN_WORDS[method].capitalize()}{why}.")
     standards = f"{outcome.standards:,} standards" + (", left out in turn," if changed else "")
     if outcome.margins is None:
@@ -113,12 +131,14 @@ def _verdict(outcome: TargetOutcome, paired: bool, forced: bool) -> Verdict:
         )
         words.append(f"The 90% interval is now ±{cell(new)}; it was ±{cell(old)}.")
     if outcome.suspects:
-        words.append(f"Check the labels and scans of {some(outcome.suspects)}, far from the other standards.")
+        words.append(
+            f"Check the labels and scans of {some(outcome.suspects)}, which are far from the other standards."
+        )
     return Verdict(mark, decision, *words)
 
 
 def methods_table(outcomes: Sequence[TargetOutcome]) -> pd.DataFrame:
-    """A row for each target, with the chosen method and each one's error."""
+    """A table with a row for each target: the chosen correction, and the RMSE of each correction that was tried."""
     return pd.DataFrame(
         {"target": outcome.target, "standards": outcome.standards, "chosen": outcome.method}
         | {f"RMSE {method}": outcome.error(method) for method in outcome.left_out}
@@ -129,10 +149,11 @@ def methods_table(outcomes: Sequence[TargetOutcome]) -> pd.DataFrame:
 def transfer_page(
     outcomes: Sequence[TargetOutcome], paired: bool, forced: bool, notes: Sequence[str]
 ) -> Page:
+    """The report of ``transfer``. The arguments are those of :func:`transfer_answer`, and the run's notes."""
     reference = "the old instrument's prediction" if paired else "the lab value"
     judged = (
-        f"Each method was judged on standards that it did not learn from, by the root mean square difference from "
-        f"{reference}; for classes, from its probabilities."
+        "Each method was tested on standards that were left out of its fit. The score is the root mean square "
+        f"difference from {reference}. For classes, the probabilities are compared."
     )
     meanings = " ".join(
         f"With {method}, {_METHOD_IN_WORDS[method]}." for method in list(outcomes[0].left_out)[1:]
@@ -151,7 +172,7 @@ def transfer_page(
 
 
 def _class_table(outcome: TargetOutcome) -> PageTable:
-    """Each standard's class on the two instruments. Those that differ come first, and stand out."""
+    """A table of each standard's predicted class on both instruments. Disagreements come first, highlighted."""
     classes = np.array(outcome.classes)
     old = classes[outcome.reference.argmax(1)]
     new = classes[outcome.left_out[outcome.method].argmax(1)]
@@ -163,6 +184,10 @@ def _class_table(outcome: TargetOutcome) -> PageTable:
 
 
 def _agreement_plot(outcome: TargetOutcome, reference: str) -> Plot:
+    """A plot of the new instrument's predictions for the standards, before and after the correction.
+
+    ``reference`` names what is on the x axis: the lab value, or the old instrument's prediction.
+    """
     x = outcome.reference[:, 0]
     corrected = outcome.left_out[outcome.method][:, 0]
     data = pd.concat(

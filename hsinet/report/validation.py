@@ -1,4 +1,4 @@
-"""The report of ``validate``: whether a saved model holds against new lab values."""
+"""The report of ``validate``: whether a saved model is still accurate on samples with new lab values."""
 
 from collections.abc import Sequence
 
@@ -32,17 +32,22 @@ _SHOWN = ("bias", "slope", "sep", "rpd", "rpiq", "coverage")
 def validation_page(
     model: str, checks: Sequence[Check], answer: list[str], samples: Samples, notes: Sequence[str]
 ) -> Page:
+    """The report of ``validate``: a summary table, the tests and plots for each target, and the suspect samples."""
     method = (
-        "Bias is the mean of predicted less observed, and SEP the SD of that difference. The slope is that of observed "
-        "on predicted. RPD and RPIQ are the SD and the interquartile range of the lab values, over the RMSEP. "
-        "A figure fails if it is past its limit and p is under 0.05. The slope's limit is what a correction would save."
+        "Bias is the mean of predicted minus observed, and SEP is the SD of that difference. The slope is from the "
+        "regression of observed on predicted. RPD and RPIQ are the SD and the interquartile range of the lab values, "
+        "divided by the RMSEP. A test fails if its value is beyond the limit and p is under 0.05. For the slope, the "
+        "limit applies to the share of the SEP that a correction of the slope would remove."
     )
     numbers = any(not check.held.classes for check in checks)
     kinds = ([check for check in checks if bool(check.held.classes) is classes] for classes in (False, True))
     tables = [summary_table(kind) for kind in kinds if kind]
     limits = limits_in_words([bool(check.held.classes) for check in checks])
     sections = [Section("Figures", [*tables, *([method] if numbers else []), limits])]
-    sections += [Section(check.held.target, _details(check, samples)) for check in checks[:DETAILED_TARGETS]]
+    sections += [
+        Section(check.held.target, _target_section_parts(check, samples))
+        for check in checks[:DETAILED_TARGETS]
+    ]
     return Page(
         f"A calibration against new lab values: {model}",
         answer,
@@ -52,7 +57,7 @@ def validation_page(
 
 
 def summary_table(checks: Sequence[Check]) -> pd.DataFrame:
-    """A row per target: the verdict and the main figures."""
+    """A table with a row for each target: whether the calibration holds, and the main scores."""
     rows = []
     for check in checks:
         row = {"target": check.held.target, "calibration": _STATES[check.holds], "rows": len(check.held.rows)}
@@ -70,8 +75,11 @@ def summary_table(checks: Sequence[Check]) -> pd.DataFrame:
 
 
 def validation_answer(checks: Sequence[Check]) -> list[str]:
-    """Whether the calibration holds: a sentence on all targets if there are several, and a paragraph on each."""
-    verdicts = [_verdict(check) for check in checks]
+    """The opening paragraphs of the report of ``validate``, which say whether the calibration still holds.
+
+    Each target gets a verdict. If there are several targets, a summary of all comes first.
+    """
+    verdicts = [_target_verdict(check) for check in checks]
     if len(checks) == 1:
         return [*verdicts]
     worst_first = sorted(checks, key=lambda check: [False, None, True].index(check.holds))
@@ -81,9 +89,11 @@ def validation_answer(checks: Sequence[Check]) -> list[str]:
     return [Verdict(mark, outcomes), *verdicts]
 
 
-def _verdict(check: Check) -> Verdict:
-    """Whether the calibration holds for one target, what it is good for, and what to do if it fails."""
-    target, figures, count = check.held.target, check.figures, len(check.held.rows)
+def _target_verdict(check: Check) -> Verdict:
+    """The paragraph on one target: whether the calibration holds, its grade, and what to do if it fails."""
+    target = check.held.target
+    figures = check.figures
+    count = len(check.held.rows)
     skill = Skill(check.held, check.groups)
     if check.held.classes:
         expected = "" if np.isnan(check.expected) else f", where {check.expected:.1%} was expected"
@@ -105,25 +115,26 @@ def _verdict(check: Check) -> Verdict:
     elif check.holds is None:
         mark = Mark.LIMITED
         decision = f"It is not clear whether the calibration for {target} still holds."
-        words = [found, _doubt(check)]
+        words = [found, _why_unclear(check)]
     else:
         mark = Mark.NO
-        faults = listed([_fault(check, name) for name in check.faults])
+        faults = listed([_describe_failure(check, name) for name in check.faults])
         decision = f"The calibration for {target} no longer holds: {faults}."
-        words = [found, _cure(check)]
+        words = [found, _advice(check)]
     if check.training_rows:
         words.append(f"{check.training_rows:,} more rows were in the training table, and were left out.")
     if check.rescans:
         words.append(
-            f"{check.rescans:,} of the rows are new scans of training samples. They test the instrument, and "
-            "flatter the calibration for new samples."
+            f"{check.rescans:,} of the rows are new scans of training samples. They test the instrument, but "
+            "their error is lower than it would be for new samples."
         )
     return Verdict(mark, decision, *words)
 
 
 def shifted_spectra(checks: Sequence[Check]) -> list[str]:
-    """A paragraph if many spectra are unlike the training spectra, or none."""
-    if not (shares := [check.figures["outside"] for check in checks if check.shifted]):
+    """A list with one paragraph of advice if many spectra are unlike the training spectra. Otherwise empty."""
+    shares = [check.figures["outside"] for check in checks if check.shifted]
+    if not shares:
         return []
     return [
         f"{max(shares):.0%} of the spectra are unlike the training spectra. If the instrument or the preparation of "
@@ -131,7 +142,8 @@ def shifted_spectra(checks: Sequence[Check]) -> list[str]:
     ]
 
 
-def _fault(check: Check, name: str) -> str:
+def _describe_failure(check: Check, name: str) -> str:
+    """A clause that says in plain words how the calibration fails the test ``name``, such as "bias"."""
     value = check.figures[name]
     return {
         "bias": f"it reads {cell(abs(value))} too {'high' if value > 0 else 'low'}",
@@ -142,35 +154,37 @@ def _fault(check: Check, name: str) -> str:
     }[name]
 
 
-def _doubt(check: Check) -> str:
+def _why_unclear(check: Check) -> str:
+    """A sentence that says why the check cannot decide whether the calibration holds."""
     if np.isnan(check.expected):
         return "This model does not record its accuracy: compare with the report of its training."
     if check.beyond_limits:
-        signs = listed([_fault(check, name) for name in check.beyond_limits])
+        signs = listed([_describe_failure(check, name) for name in check.beyond_limits])
         return f"{signs[0].upper()}{signs[1:]}, but that may be chance. Assay more samples."
     if check.flattered:
-        return "No test fails, but only samples that are new to the model can tell."
+        return "No test fails, but only samples that are new to the model can confirm the calibration."
     return (
-        f"No test fails, but it takes {ENOUGH_SAMPLES} unrelated samples or groups to tell, and these rows make "
+        f"No test fails, but a decision needs {ENOUGH_SAMPLES} unrelated samples or groups, and this table has "
         f"{check.samples}."
     )
 
 
-def _cure(check: Check) -> str:
+def _advice(check: Check) -> str:
+    """What the user should do about a calibration that failed its check. The simplest likely cure is given."""
     doubtful = np.count_nonzero(check.diagnosis["suspect"] != "")
     if 0 < doubtful <= len(check.held.rows) / 5 and not check.without_suspects().faults:
         return "Check the suspect samples first: without them, no test fails."
     if check.unit_factor:
         return f"The lab values {other_unit(check.unit_factor)}, and check again."
-    is_off_line = bool({"bias", "slope"} & set(check.beyond_limits))
-    if is_off_line and check.sep_on_line <= SEP_LIMIT * check.expected:
+    has_bias_or_slope = bool({"bias", "slope"} & set(check.beyond_limits))
+    if has_bias_or_slope and check.sep_on_line <= SEP_LIMIT * check.expected:
         return (
             "Unless the lab's method has changed, correct it: run hsinet transfer with this table as --new, "
             f"which should bring the error to about {cell(check.sep_on_line)}."
         )
-    hopeless = "A correction of bias and slope is not enough. " if is_off_line else ""
+    not_enough = "A correction of bias and slope is not enough. " if has_bias_or_slope else ""
     if check.shifted:
-        return f"{hopeless}Transfer it by paired scans or, if the material is new, train again with these samples."
+        return f"{not_enough}Transfer it by paired scans. If the material is new, train again with these samples."
     if (
         not check.held.classes
         and check.figures["pearson"] < 0.2
@@ -180,11 +194,13 @@ def _cure(check: Check) -> str:
             "Predictions and lab values are hardly related. Check that the ids name the right samples; "
             "if they do, train again with these samples."
         )
-    return f"{hopeless}Add these samples to the training table and train again; hsinet sample picks more to assay."
+    return f"{not_enough}Add these samples to the training table and train again; hsinet sample picks more to assay."
 
 
-def _details(check: Check, samples: Samples) -> list[Part]:
-    held, figures = check.held, check.figures
+def _target_section_parts(check: Check, samples: Samples) -> list[Part]:
+    """The tables and plots of one target's section: each test with its limit, and the plots of errors."""
+    held = check.held
+    figures = check.figures
     if held.classes:
         shown = ("accuracy", "kappa", "macro_f1", "balanced_accuracy")
         return [pd.DataFrame([{score_name(key): figures[key] for key in shown}]), training.confusion(held)]

@@ -110,7 +110,7 @@ def test_train_says_what_each_target_is_good_for():
 
 def test_a_grade_from_few_groups_is_said_to_be_unsure():
     few, many = (hsinet.train(scanned(rows=rows), "fair", overrides=PLS).answer()[0] for rows in (30, 2000))
-    assert "With more samples it may prove" in few and "may prove" not in many
+    assert "With more samples, the model may prove" in few and "may prove" not in many
 
 
 def test_train_on_numbers(trained):
