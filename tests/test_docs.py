@@ -27,7 +27,9 @@ from tests.breeding.manual_files import write_design_files
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NOT_RUN_HERE = {"research.md": "run in models/test_own_module.py", "clusters.md": "needs Slurm"}
+NOT_RUN_HERE = {"research.md": "run in models/test_own_module.py", "gpu.md": "needs Slurm"} | {
+    page.name: "the tutorials have a test file of their own" for page in ROOT.glob("docs/tutorial-*.md")
+}
 EXAMPLE = re.compile(r"^```(\w+)\n(.*?)^```|^(    hsinet (?:[^\n]*\\\n)*[^\n]*)", re.MULTILINE | re.DOTALL)
 
 
@@ -183,7 +185,7 @@ def files(tmp_path_factory):
     return folder
 
 
-def as_a_shell_would(word):
+def expand_wildcards(word):
     matches = sorted(Path().glob(word)) if "*" in word else []
     return matches or [word]
 
@@ -209,9 +211,8 @@ def test_the_examples_run(page, files, cli, tmp_path, monkeypatch, request):
     )
     shutil.copytree(files, tmp_path, dirs_exist_ok=True)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr(
-        hsinet, "review", lambda file, **_: Path(file).stat(), raising=False
-    )  # it waits for a person
+    # The real review waits for a person, so only check that its table exists.
+    monkeypatch.setattr(hsinet, "review", lambda file, **_: Path(file).stat(), raising=False)
     names = {}
     for kind, text in examples(page):
         if named := re.match(r"# (mine/\S+)", text):
@@ -222,12 +223,12 @@ def test_the_examples_run(page, files, cli, tmp_path, monkeypatch, request):
         elif kind in ("sh", "bash"):
             for line in text.replace("\\\n", "").splitlines():
                 _, *words = shlex.split(line, comments=True)
-                done = cli(*(expanded for word in words for expanded in as_a_shell_would(word)))
+                done = cli(*(expanded for word in words for expanded in expand_wildcards(word)))
                 assert done.status == 0, f"{line}\n{done.err}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def test_links_point_to_existing_pages_and_headings(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page
         assert target.exists(), file
