@@ -1,4 +1,4 @@
-"""What each column of a table is, where the user has not said so.
+"""Guess what each column of a table holds, where the user has not said so.
 
 A header is split into words, and its last words give the column's :class:`Role`. The cells then say whether it holds
 measurements or levels. These are guesses, so nothing here refuses a table or leaves out a row. To teach every command
@@ -28,7 +28,7 @@ _MOTHERS = (
 
 
 class Role(Enum):
-    """What a header says that its column holds. Each value lists the words, joined where there are several."""
+    """What a column holds, judged by its header. Each value lists the header words for that role, without spaces."""
 
     FAMILY = (
         "family families fam familia família famille familie famiglia familj 家系 progeny progenie progênie cross "
@@ -74,7 +74,7 @@ class Role(Enum):
     )
 
 
-# Each kind is as a rule made of those after it.
+# In this order, a group of one kind is usually made of groups of the later kinds.
 RELATIVES = (Role.FAMILY, Role.FATHER, Role.PARENT, Role.GENOTYPE, Role.POPULATION)
 REPEATS = (Role.PLOT, Role.INDIVIDUAL, Role.SAMPLE)
 TIMES = (Role.YEAR, Role.DATE, Role.OCCASION)
@@ -84,24 +84,24 @@ _MAY_BE_TRAITS = (None, Role.MATERIAL, Role.SEX)  # if they hold numbers, as an 
 _ROLES = {word: role for role in Role for word in role.value.split()}
 _FILLER = r"id|ids|identifier|no|nr|num|number|code|name|label|\d+|号|编号"
 _AMBIGUOUS = {"set", "test", "source", "range", "season"}  # as in "fruit set" and "germination test"
-_OF_MEASUREMENTS = {"per", "n", "to", "in", "by", "within", "is", "mean", "total", "count"}
-_OF_PICTURES = {"scan", "image", "pixel"}  # whose lines and samples are no plants
+_MEASUREMENT_WORDS = {"per", "n", "to", "in", "by", "within", "is", "mean", "total", "count"}
+_IMAGE_WORDS = {"scan", "image", "pixel"}  # "pixel line" is a position in an image, not a breeding line
 _ONTOLOGY_TERM = r"\|\w+:\d+"  # as Breedbase ends a trait's name
 _TIME_OF_DAY = r"(?<=\d)[ T]\d{1,2}:\d\d.*"
-_PIXEL_SCAN = "pixel_scan"  # extract writes these three with pixels=
-_PIXEL_PLACES = ("pixel_line", "pixel_sample")
+_PIXEL_SCAN = "pixel_scan"  # extract writes this column and the next two when pixels= is set
+_PIXEL_POSITIONS = ("pixel_line", "pixel_sample")
 _GROUP_NOUNS = "family clone line variety cultivar hybrid cross accession entry genotype provenance animal"
 _RECORD_NOUNS = "tree plant seedling ramet animal"
-# The words of a trait with two states. An answer says nothing of which is wanted; a state is good or bad.
+# The words in a trait with two states. Yes and no do not say which state is wanted; the other words do.
 _YES = "yes y true t present positive ja oui si sí sim 是"
 _NO = "no n false f absent negative nein non não 否"
 _GOOD = "alive live living survived healthy resistant tolerant standing pass vivo"
 _BAD = "dead died diseased infected sick susceptible lodged fail muerto morto"
-_LEAST_GROUPS = 3  # one to hold out, and two on which a model can choose its settings
+_MIN_GROUPS = 3  # one to hold out, and two on which a model can choose its settings
 
 
 def header_words(header: str) -> list[str]:
-    """A header's words in lower case, without a unit in brackets and without such words as "id" and "number".
+    """Split a header into lower-case words, dropping a unit in brackets and words such as "id" and "number".
 
     >>> header_words("motherTree No. (2021)")
     ['mother', 'tree']
@@ -112,24 +112,26 @@ def header_words(header: str) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def role_of(header: str) -> Role | None:
-    """The role that a header names, or None.
+    """Return the :class:`Role` that a column's header suggests, such as family or block, or None.
 
     >>> [role_of(name).name for name in ("Half-sib family", "TreeNo", "date of scan", "heading date")]
     ['FAMILY', 'INDIVIDUAL', 'DATE', 'TRAIT']
     """
     words = header_words(header)
     is_count = re.match(r"(?i)(number|num|no|nr)[\W_]*of[\W_]", header)
-    if is_count or re.search(_ONTOLOGY_TERM, header) or _OF_MEASUREMENTS.intersection(words):
+    if is_count or re.search(_ONTOLOGY_TERM, header) or _MEASUREMENT_WORDS.intersection(words):
         return Role.TRAIT
     subject = words[: words.index("of")] if "of" in words[1:] else [word for word in words if word != "of"]
     role = _role_of_ending(subject)
     if role in (*RELATIVES, *REPEATS):
-        return None if _OF_PICTURES.intersection(words) else role
+        return None if _IMAGE_WORDS.intersection(words) else role
     return Role.TRAIT if any(_ROLES.get(word) is Role.TRAIT for word in words) else role
 
 
 def is_ambiguous(header: str) -> bool:
-    """Whether a header may name a trait as well as its role: it has a word of no role, or only one of two meanings.
+    """Whether a header that suggests a role, such as "wound site", could also be the name of a trait.
+
+    That is so if it has a word that belongs to no role, or only words with two meanings, such as "season".
 
     >>> [is_ambiguous(name) for name in ("trial site", "seed source", "wound site", "season")]
     [False, False, True, True]
@@ -140,14 +142,16 @@ def is_ambiguous(header: str) -> bool:
 
 
 def parent_side(header: str) -> str | None:
-    """``dam`` or ``sire``, if a pedigree's header names one.
+    """Return ``dam`` if a pedigree header names the mother, ``sire`` if it names the father, and otherwise None.
 
     >>> [parent_side(name) for name in ("Mother ID", "male parent accession", "Parent 1", "family")]
     ['dam', 'sire', 'dam', None]
     """
-    if side := {"mat": "dam", "♀": "dam", "pat": "sire", "♂": "sire"}.get(header_key(header)):
-        return side
-    if numbered := re.fullmatch("(?:id)?(?:parent|par|p)([12])(?:id|name)?", header_key(header)):
+    key = header_key(header)
+    short_names = {"mat": "dam", "♀": "dam", "pat": "sire", "♂": "sire"}
+    if key in short_names:
+        return short_names[key]
+    if numbered := re.fullmatch("(?:id)?(?:parent|par|p)([12])(?:id|name)?", key):
         return "dam" if numbered[1] == "1" else "sire"
     word = re.sub("^id|(accession|id)$", "", "".join(header_words(header)))
     if word in _MOTHERS.split():
@@ -156,7 +160,7 @@ def parent_side(header: str) -> str | None:
 
 
 def groups_by_header(header: str) -> str | None:
-    """What the name of the groups' column says that they are: ``parents``, ``families``, ``genotypes``, or None."""
+    """Guess from the group column's header what the groups are: ``parents``, ``families``, ``genotypes`` or None."""
     name = header.rpartition(":")[2]
     key = header_key(name)
     role = role_of(name)
@@ -169,7 +173,10 @@ def groups_by_header(header: str) -> str | None:
 
 
 def _role_of_ending(words: list[str]) -> Role | None:
-    """The role of the longest run of last words that has one, also in the plural or joined to "id"."""
+    """Return the role of the longest run of a header's last words that has a role, or None.
+
+    A plural ("families") and a word joined to "id" ("treeid") count too.
+    """
     for start in range(len(words)):
         ending = "".join(words[start:])
         bare = re.sub(f"^id|(?:{_FILLER})$", "", ending)
@@ -180,23 +187,24 @@ def _role_of_ending(words: list[str]) -> Role | None:
 
 
 def columns_with_role(table: Table, *roles: Role) -> list[str]:
-    """The headers that name one of these roles, in the order of the roles."""
+    """Return the headers that suggest one of ``roles``, ordered by role."""
     names = [name for role in roles for name in table.facts if role_of(name) is role]
-    return [name for name in names if _is_plain(table.facts[name])]
+    return [name for name in names if _has_scalar_cells(table.facts[name])]
 
 
 def plain_columns(table: Table) -> dict[str, pd.Series]:
-    """The columns beside the bands, but for those of lists or records, which a Parquet file may have."""
-    return {name: cells for name, cells in table.facts.items() if _is_plain(cells)}
+    """Return the non-spectral columns by header, except those whose cells are lists or records (as in Parquet)."""
+    return {name: cells for name, cells in table.facts.items() if _has_scalar_cells(cells)}
 
 
-def _is_plain(cells: pd.Series) -> bool:
+def _has_scalar_cells(cells: pd.Series) -> bool:
+    """Whether a column holds single values, and not lists or records. Only the first 10,000 rows are checked."""
     return cells.dtype != object or cells.iloc[:10_000].dropna().map(pd.api.types.is_hashable).all()
 
 
 def trait_columns(table: Table) -> list[str]:
-    """The columns that are named like a trait, or that hold numbers and have no other role."""
-    names = [name for name in plain_columns(table) if header_words(name) and name not in _PIXEL_PLACES]
+    """Return the headers of the likely traits: columns named like a trait, and numeric ones with no other role."""
+    names = [name for name in plain_columns(table) if header_words(name) and name not in _PIXEL_POSITIONS]
     numeric = [
         name for name in names if role_of(name) in _MAY_BE_TRAITS and mostly_numbers(table.facts[name])
     ]
@@ -204,24 +212,25 @@ def trait_columns(table: Table) -> list[str]:
 
 
 def material_columns(table: Table) -> list[str]:
-    """The columns that say what was measured, such as the species or the tissue.
+    """Return the headers of the columns that say what material was measured, such as the species or the tissue.
 
-    True values may differ tenfold by these. So may they by the date, where the same plants were measured as they grew.
+    A trait's true values may differ tenfold between materials, so such a difference is no data error. The date
+    counts as a material too, if the same plants were measured repeatedly as they grew.
     """
     is_repeated = bool(grouping_columns(table, (Role.INDIVIDUAL, Role.PLOT)))
     return columns_with_role(table, Role.MATERIAL, Role.SPECIES, *(TIMES if is_repeated else ()))
 
 
 def target_values(table: Table, name: str) -> np.ndarray:
-    """(rows,) a trait as floats, or as text if it has classes."""
+    """Return the column ``name`` with shape (rows,): floats for a numeric trait, or text for classes."""
     return table.numbers(name) if table.is_numeric(name) else table.classes(name)
 
 
 def assay_columns(table: Table) -> list[str]:
-    """The columns that seem to hold lab values for some of the rows, where the user named no target.
+    """Guess which columns hold lab values for only some of the rows, for commands that were given no target.
 
-    They are traits, or any column of a joined sheet that has no other role. Of these, those that most rows lack; if
-    there is none, those of a joined sheet that any row lacks.
+    The candidates are the traits, and the columns of a joined sheet that have no other role. Returns the headers of
+    the candidates that are at least half empty, or else of the joined candidates that have any empty cell.
     """
     joined = [name for name in table.joined if role_of(name) in (Role.TRAIT, *_MAY_BE_TRAITS)]
     shares = {name: table.facts[name].notna().mean() for name in [*trait_columns(table), *joined]}
@@ -236,7 +245,7 @@ def has_decimals(cells: pd.Series) -> bool:
 
 
 def lenient_numbers(cells: pd.Series) -> np.ndarray:
-    """(rows,) NaN for any cell that is no number: a column that the user did not name may hold anything."""
+    """Convert a column to floats, shape (rows,), with NaN instead of an error for a cell that is not a number."""
     if not pd.api.types.is_numeric_dtype(cells):
         cells = pd.to_numeric(cells.astype(str).str.replace(",", "."), errors="coerce")
     values = cells.to_numpy(float, na_value=np.nan)
@@ -244,7 +253,9 @@ def lenient_numbers(cells: pd.Series) -> np.ndarray:
 
 
 def positions_in(cells: pd.Series) -> np.ndarray | None:
-    """(rows,) the places along a field that cells such as 7, R07 or G stand for; NaN where empty. None for other text.
+    """Convert field row or column labels such as 7, R07 or G to numeric positions, shape (rows,).
+
+    An empty cell gives NaN. Returns None if the labels are of any other form.
 
     >>> positions_in(pd.Series(["R2", "R10", None])), positions_in(pd.Series(["B", "AA"]))
     (array([ 2., 10., nan]), array([ 2., 27.]))
@@ -258,75 +269,94 @@ def positions_in(cells: pd.Series) -> np.ndarray | None:
     numbered = names.str.extract(r"^(\D*)([0-9]{1,9})$")
     if numbered[1].notna().all() and numbered[0].nunique() == 1:
         places = numbered[1].astype(float)
-    elif len(names) and names.str.fullmatch("[a-z]{1,2}").all():  # as a spreadsheet counts its columns
-        places = names.map(
-            lambda name: sum((ord(letter) - 96) * 26**power for power, letter in enumerate(name[::-1]))
-        )
+    elif len(names) and names.str.fullmatch("[a-z]{1,2}").all():
+        places = names.map(_letters_to_number)
     else:
         return None
     return np.append(places.reindex(range(len(distinct))).to_numpy(float), np.nan)[codes]
 
 
-def with_yes_or_no_as_numbers(table: Table, traits: Collection[str], lowered: Collection[str] = ()) -> Table:
-    """The table, in which each of these traits that holds words such as yes and no, or alive and dead, holds 1 and 0.
+def _letters_to_number(letters: str) -> int:
+    """Convert lower-case letters to a number as a spreadsheet counts its columns: a is 1 and aa is 27."""
+    return sum((ord(letter) - ord("a") + 1) * 26**power for power, letter in enumerate(letters[::-1]))
 
-    Yes counts as 1. So does the good state, except in the traits that are to be ``lowered``: less mortality or less
-    rust means fewer dead or susceptible plants.
+
+def with_yes_or_no_as_numbers(table: Table, traits: Collection[str], lowered: Collection[str] = ()) -> Table:
+    """Return the table with two-state traits, such as yes/no or alive/dead, converted to 1 and 0.
+
+    Yes is always 1. The good state (alive, resistant) is 1 too, unless the trait is in ``lowered``, the traits that
+    the user wants less of. There the bad state is 1, so that less "mortality" means fewer dead plants.
     """
     for name in map(table.column, traits):
         if table.is_numeric(name):
             continue
-        codes, distinct = pd.factorize(table.cells(name))
-        words = [as_text(cell).casefold() for cell in distinct]
         states = (_BAD, _GOOD) if name in lowered else (_GOOD, _BAD)
-        for ones, zeros in ((_YES, _NO), states):
-            value_of = dict.fromkeys(ones.split(), 1.0) | dict.fromkeys(zeros.split(), 0.0)
-            values = np.array([value_of.get(word, np.nan) for word in [*words, ""]])[codes]
-            is_other = np.isnan(values) & ~np.array([word in MISSING for word in [*words, ""]])[codes]
-            if np.count_nonzero(~np.isnan(values)) <= is_other.sum():
-                continue
-            one, zero = (
-                next(word for word in [*words, *own.split()] if word in own.split()) for own in (ones, zeros)
-            )
-            if is_other.any():
-                row = int(is_other.argmax())
-                raise InputError(
-                    f"{table.where(row)}: {name!r} holds {as_text(distinct[codes[row]])!r}, which is neither "
-                    f"{one!r} nor {zero!r}. Type one of those, or leave the cell empty."
-                )
-            table = replace(table, facts=table.facts.assign(**{name: values}))
-            table.note(
-                f"In {name!r}, {one!r} counts as 1 and {zero!r} as 0, so its values are shares of {one!r}."
-            )
-            break
+        for words_for_one, words_for_zero in ((_YES, _NO), states):
+            values = _encode_binary_trait(table, name, words_for_one.split(), words_for_zero.split())
+            if values is not None:
+                table = replace(table, facts=table.facts.assign(**{name: values}))
+                break
     return table
+
+
+def _encode_binary_trait(
+    table: Table, name: str, words_for_one: list[str], words_for_zero: list[str]
+) -> np.ndarray | None:
+    """Convert a column of words to 1, 0 and NaN, shape (rows,), and note which word became which number.
+
+    Returns None unless most filled cells hold one of the given words. If most do, any other word is refused.
+    """
+    codes, distinct = pd.factorize(table.cells(name))
+    words = [as_text(cell).casefold() for cell in distinct] + [""]  # an empty cell has the code -1
+    value_of_word = dict.fromkeys(words_for_one, 1.0) | dict.fromkeys(words_for_zero, 0.0)
+    values = np.array([value_of_word.get(word, np.nan) for word in words])[codes]
+    is_missing = np.array([word in MISSING for word in words])[codes]
+    is_other_word = np.isnan(values) & ~is_missing
+    if np.count_nonzero(~np.isnan(values)) <= is_other_word.sum():
+        return None
+    one = next((word for word in words if word in words_for_one), words_for_one[0])
+    zero = next((word for word in words if word in words_for_zero), words_for_zero[0])
+    if is_other_word.any():
+        row = int(is_other_word.argmax())
+        raise InputError(
+            f"{table.where(row)}: {name!r} holds {as_text(distinct[codes[row]])!r}, which is neither "
+            f"{one!r} nor {zero!r}. Type one of these two words, or leave the cell empty."
+        )
+    table.note(
+        f"In {name!r}, {one!r} counts as 1 and {zero!r} as 0, so a mean of this trait is the share of {one!r}."
+    )
+    return values
 
 
 @dataclass(frozen=True)
 class Words:
-    """What the user calls a trial's groups and its records, in the singular and in the plural."""
+    """The nouns that messages use for a trial's groups (family, line, ...) and for its records (tree, plot, ...)."""
 
     group: str = "family"
     record: str = "tree"
 
     @classmethod
     def of(cls, table: Table, group: str, of_crosses: bool = False) -> "Words":
-        """From the header of the groups, and those of the other columns.
+        """Choose the nouns from the table's headers.
+
+        Args:
+            table: The trial's table.
+            group: The header of the groups' column.
+            of_crosses: Whether each group is a cross of two parents.
 
         >>> from hsinet.formats.tables import read_table
         >>> words = Words.of(read_table(pd.DataFrame({"Variety ID": ["a"]})), "Variety ID")
         >>> words.groups, words.records
         ('varieties', 'plots')
         """
-        own = group.rpartition(":")[2]
-        noun = _noun_in(own, _GROUP_NOUNS) or (
-            "genotype" if groups_by_header(own) == "genotypes" else "family"
-        )
+        header = group.rpartition(":")[2]
+        default_noun = "genotype" if groups_by_header(header) == "genotypes" else "family"
+        noun = _last_noun(header, _GROUP_NOUNS) or default_noun
         if of_crosses and noun != "hybrid":
             noun = "cross"
-        singles = [_noun_in(name, _RECORD_NOUNS) or "individual" for name in individual_columns(table)]
-        if singles:
-            return cls(noun, singles[0])
+        record_nouns = [_last_noun(name, _RECORD_NOUNS) or "individual" for name in individual_columns(table)]
+        if record_nouns:
+            return cls(noun, record_nouns[0])
         is_sown = of_crosses or noun not in ("family", "clone", "provenance")
         if is_sown or any(table.facts[name].is_unique for name in columns_with_role(table, Role.PLOT)):
             return cls(noun, "plot")
@@ -334,37 +364,44 @@ class Words:
 
     @property
     def groups(self) -> str:
+        """The plural of the word for a group, such as "families"."""
         return re.sub("y$", "ie", self.group) + ("es" if self.group.endswith("s") else "s")
 
+    @property
+    def records(self) -> str:
+        """The plural of the word for a record, such as "trees"."""
+        return self.record + "s"
+
     def reworded(self, text: str) -> str:
-        """A fixed text about families and trees, in these words. Text in quotes is the user's, and stays.
+        """Replace "family" and "tree" in a message by this trial's nouns. Quoted text is left unchanged.
 
         >>> Words("line", "plot").reworded("Families differ in 'tree' for each family's trees.")
         "Lines differ in 'tree' for each line's plots."
         """
-        own = {"family": self.group, "families": self.groups, "tree": self.record, "trees": self.records}
-        own |= {word.capitalize(): other.capitalize() for word, other in own.items()}
-        text = re.sub(r"(?<!\w)'[^']*'|[A-Za-z_]+", lambda word: own.get(word[0], word[0]), text)
+        replacements = {
+            "family": self.group,
+            "families": self.groups,
+            "tree": self.record,
+            "trees": self.records,
+        }
+        replacements |= {word.capitalize(): other.capitalize() for word, other in replacements.items()}
+        text = re.sub(r"(?<!\w)'[^']*'|[A-Za-z_]+", lambda word: replacements.get(word[0], word[0]), text)
         return re.sub(r"\b([Aa]) (?=(entry|accession|animal|individual)\b)", r"\1n ", text)
-
-    @property
-    def records(self) -> str:
-        return self.record + "s"
 
 
 def individual_columns(table: Table) -> list[str]:
-    """The columns that are named for single trees, plants or animals."""
+    """Return the headers of the columns that identify single trees, plants or animals."""
     return [name for name in columns_with_role(table, Role.INDIVIDUAL) if not is_ambiguous(name)]
 
 
-def _noun_in(header: str, nouns: str) -> str | None:
-    """The last of a header's words that is one of the ``nouns``, also in the plural."""
+def _last_noun(header: str, nouns: str) -> str | None:
+    """Return the last word of a header that is among the space-separated ``nouns``, in the singular, or None."""
     singular = [re.sub("ies$", "y", word) for word in reversed(header_words(header))]
     return next((noun for word in singular for noun in nouns.split() if word in (noun, noun + "s")), None)
 
 
-def count_cut(units: np.ndarray, parts: np.ndarray) -> int:
-    """How many of the units, such as families, lie in more than one of the parts, such as folds."""
+def _count_split_units(units: np.ndarray, parts: np.ndarray) -> int:
+    """Count the units, such as families, whose rows lie in more than one part, such as a fold. Both are (rows,)."""
     return int((pd.Series(parts).groupby(units).nunique() > 1).sum())
 
 
@@ -372,7 +409,10 @@ def count_cut(units: np.ndarray, parts: np.ndarray) -> int:
 
 
 def grouping_columns(table: Table, roles: Collection[Role] = (*RELATIVES, *REPEATS)) -> list[str]:
-    """The columns of relatives or repeats in which some value repeats, the widest kind first."""
+    """Return the headers that have one of ``roles`` and a repeated value, and so could group the rows.
+
+    By default the widest kind of group comes first: families before plots.
+    """
     found = []
     for name in columns_with_role(table, *roles):
         cells = table.facts[name]
@@ -385,68 +425,84 @@ def grouping_columns(table: Table, roles: Collection[Role] = (*RELATIVES, *REPEA
 
 
 def relatives_column(table: Table) -> str | None:
-    """The column that is named like the widest kind of relatives, and has several groups of several rows."""
+    """Return the header of the widest kind of relatives (family, clone, ...) that has several groups, or None."""
     names = [name for name in grouping_columns(table, RELATIVES) if table.facts[name].nunique() > 1]
     return names[0] if names else None
 
 
 def guessed_groups(table: Table, name: str) -> np.ndarray:
-    """(rows,) ``table.groups(name)`` for a column that the user did not name: a doubtful name is kept as it is."""
+    """Return each row's group, shape (rows,), from a column that the user did not choose.
+
+    Unlike ``table.groups``, this never refuses a name that might be a code for unknown. It keeps the name as a
+    group.
+    """
     try:
         return table.groups(name)
     except InputError:
-        return to_labels(table.facts[name], MISSING, lambda _: None)
+        return to_labels(table.facts[name], MISSING)
 
 
 def find_group(
     table: Table, values: dict[str, np.ndarray], parts: np.ndarray | None = None
 ) -> tuple[str | None, np.ndarray | None]:
-    """The column to validate by, where the user named none. The notes say why others were passed over.
+    """Choose the column whose groups are held out together in validation, when the user named none.
+
+    The table's notes say why other columns were not chosen.
 
     Args:
-        values: Each target's values: floats, or text for classes.
+        table: The table to search.
+        values: Each target's values (rows,) by header: floats, or text for classes.
         parts: (rows,) the user's own folds, if there are any.
 
     Returns:
-        The header and each row's group, or None twice. A row that is empty there takes its group from the next
-        column that could serve, or else has None.
+        The header and each row's group (rows,), or (None, None) if no column is suitable. A row with an empty cell
+            takes its group from the next suitable column, or else has None.
     """
-    measured = np.any([np.full(len(table), not values), *map(pd.notna, values.values())], 0)
+    # Without targets, every row counts as measured.
+    is_measured = np.any([np.full(len(table), not values), *map(pd.notna, values.values())], 0)
     usable: dict[str, np.ndarray] = {}
     for name in grouping_columns(table):
         if name in values:
             continue
         if any(role_of(name) != role_of(other) and pd.notna(usable[other]).all() for other in usable):
-            break
+            break  # a wider kind of group already covers every row
         labels = guessed_groups(table, name)
         if role_of(name) in REPEATS and table.ids is not None:
-            numbers_scans = count_cut(table.ids, labels)
-            if numbers_scans or (pd.notna(table.ids).all() and not count_cut(labels, table.ids)):
-                continue
-        if not pd.Series(labels[measured]).dropna().duplicated().any():
+            numbers_repeat_scans = _count_split_units(table.ids, labels)
+            if numbers_repeat_scans or (
+                pd.notna(table.ids).all() and not _count_split_units(labels, table.ids)
+            ):
+                continue  # the column says no more than the ids do
+        if not pd.Series(labels[is_measured]).dropna().duplicated().any():
             continue
-        if reason := _why_not_held_out(name, np.where(measured, labels, np.array(None)), values, parts):
+        reason = _reason_against_group(name, np.where(is_measured, labels, np.array(None)), values, parts)
+        if reason:
             table.note(f"{name!r} is not used as the group: {reason}")
         else:
             usable[name] = labels
     if not usable:
-        return _scans_of_pixels(table) if table.find(_PIXEL_SCAN) and parts is None else (None, None)
+        return _group_pixels_by_scan(table) if table.find(_PIXEL_SCAN) and parts is None else (None, None)
 
-    # Of the widest kind, the column that cuts the fewest groups of the others, and then the fullest.
-    rivals = [name for name in usable if role_of(name) is role_of(next(iter(usable)))]
-    cuts = {
-        name: sum(count_cut(usable[other], usable[name]) for other in rivals if other != name)
-        for name in rivals
+    # Among the columns of the widest kind, prefer one that splits no group of another, and then the fullest.
+    widest_role = role_of(next(iter(usable)))
+    candidates = [name for name in usable if role_of(name) is widest_role]
+    splits = {
+        name: sum(_count_split_units(usable[other], usable[name]) for other in candidates if other != name)
+        for name in candidates
     }
-    chosen = min(rivals, key=lambda name: (cuts[name] > 0, pd.isna(usable[name]).sum(), cuts[name]))
+    chosen = min(candidates, key=lambda name: (splits[name] > 0, pd.isna(usable[name]).sum(), splits[name]))
     groups = usable.pop(chosen)
-    return chosen, _filled(groups, usable)
+    return chosen, _fill_missing_groups(groups, usable)
 
 
-def _why_not_held_out(
+def _reason_against_group(
     name: str, labels: np.ndarray, values: dict[str, np.ndarray], parts: np.ndarray | None
 ) -> str:
-    """Why these groups cannot be held out, or nothing if they can. A row without a label is a group of its own."""
+    """Return the reason why the column ``name`` cannot group the rows for validation, or "" if it can.
+
+    ``labels`` (rows,) are its groups; a row without a label is a group of its own. ``values`` are the targets by
+    header, and ``parts`` (rows,) the user's own folds or None.
+    """
     codes = pd.factorize(labels)[0]
     units = np.where(codes < 0, len(codes) + np.arange(len(codes)), codes)
     for target, column in values.items():
@@ -454,37 +510,50 @@ def _why_not_held_out(
         count = len(np.unique(units[known]))
         sizes = np.bincount(codes[known & (codes >= 0)], minlength=2)
         are_most_grouped = sizes.sum() > known.sum() / 2
-        if count < _LEAST_GROUPS or (len(sizes) < _LEAST_GROUPS and are_most_grouped):
-            cure = f" To predict each from the other, add --group {shlex.quote(name)} split.folds=2."
-            return (
-                f"it has fewer than three values, and the scores hold for these alone.{cure * (count == 2)}"
-            )
-        if column.dtype == object and are_most_grouped and not count_cut(column[known], labels[known]):
-            return f"each class of {target!r} lies within one of its values."
-    if parts is not None and (count := count_cut(labels, parts)):
-        return f"{count:,} of its values are both learnt from and held out. The scores are not those of new ones."
+        if count < _MIN_GROUPS or (len(sizes) < _MIN_GROUPS and are_most_grouped):
+            reason = "it has fewer than three values, so the scores apply only to the groups in this table."
+            if count == 2:
+                reason += (
+                    f" To predict each group from the other, add --group {shlex.quote(name)} split.folds=2."
+                )
+            return reason
+        if (
+            column.dtype == object
+            and are_most_grouped
+            and not _count_split_units(column[known], labels[known])
+        ):
+            return f"each class of {target!r} lies within one of its groups, so a held-out class could not be learnt."
+    if parts is not None and (count := _count_split_units(labels, parts)):
+        return (
+            f"{count:,} of its groups have both training rows and held-out rows. So the scores do not show how well "
+            "new groups are predicted."
+        )
     return ""
 
 
-def _filled(groups: np.ndarray, others: dict[str, np.ndarray]) -> np.ndarray:
-    """The groups, with their gaps filled from other columns: a tree's rows stay together without a family too."""
+def _fill_missing_groups(groups: np.ndarray, others: dict[str, np.ndarray]) -> np.ndarray:
+    """Fill the missing ``groups`` (rows,) from other label columns, so that a tree without a family stays together.
+
+    A row takes the group of the other rows with its label. If they have none, or several, the label is its group.
+    """
     for name, labels in others.items():
         gaps = pd.isna(groups) & pd.notna(labels)
         if gaps.any():
             by_label = pd.Series(groups, dtype=object).groupby(labels)
             inherited = by_label.transform("first").where(by_label.transform("nunique") == 1)
-            own = f"{name} " + pd.Series(labels, dtype=object)
-            groups = np.where(gaps, inherited.fillna(own), groups)
+            label_as_group = f"{name} " + pd.Series(labels, dtype=object)
+            groups = np.where(gaps, inherited.fillna(label_as_group), groups)
     return groups
 
 
-def _scans_of_pixels(table: Table) -> tuple[str, np.ndarray]:
+def _group_pixels_by_scan(table: Table) -> tuple[str, np.ndarray]:
+    """Return the header and labels (rows,) that group a table of pixels by scan. A single scan is refused."""
     if table.cells(_PIXEL_SCAN).nunique() < 2:
         raise InputError(
-            f"{table.source} holds the pixels of one scan, so none can be held out. Extract more scans. Or draw "
-            "several regions of each class and add --group id, for scores that hold within this scan alone."
+            f"{table.source} holds the pixels of one scan, so no scan can be held out for validation. Extract more "
+            "scans. Or draw several regions of each class and add --group id: the scores then apply only to this scan."
         )
-    table.note(f"The rows are pixels, so each scan is held out whole, by {_PIXEL_SCAN!r}.")
+    table.note(f"The rows are pixels, so validation holds out whole scans (the column {_PIXEL_SCAN!r}).")
     return table.column(_PIXEL_SCAN), table.groups(_PIXEL_SCAN)
 
 
@@ -493,16 +562,20 @@ def _scans_of_pixels(table: Table) -> tuple[str, np.ndarray]:
 
 @dataclass(frozen=True, eq=False)
 class DesignColumn:
-    """A column whose values repeat, and which is not known to be a trait."""
+    """A column that may describe the design, such as a site, date or batch: its values repeat and it is no trait."""
 
     name: str
     levels: np.ndarray  # (rows,) codes; empty cells make one level
-    by_name: bool  # its header or its dates say that it belongs to the design
+    by_name: bool  # whether its header, or the dates in it, show that it belongs to the design
 
 
 def design_columns(table: Table, targets: Collection[str]) -> list[DesignColumn]:
-    """The columns that are named like a part of the design, hold dates or words, or number batches of like size."""
-    facts = {name: cells for name, cells in plain_columns(table).items() if name not in _PIXEL_PLACES}
+    """Find the columns that may describe the design, such as sites, dates and batches.
+
+    They are named like a part of the design, hold dates or repeated words, or number batches of similar size. The
+    ``targets``, and grades that were made by binning a measurement, are left out.
+    """
+    facts = {name: cells for name, cells in plain_columns(table).items() if name not in _PIXEL_POSITIONS}
     numbers = {name: lenient_numbers(cells) for name, cells in facts.items() if mostly_numbers(cells)}
     found = {name: _design_column(name, cells, numbers.get(name)) for name, cells in facts.items()}
     measured = [values for name, values in numbers.items() if not found[name] and np.nansum(values % 1) > 0]
@@ -515,7 +588,9 @@ def design_columns(table: Table, targets: Collection[str]) -> list[DesignColumn]
 
 
 def cut_from(levels: np.ndarray, values: np.ndarray) -> bool:
-    """Whether the levels are adjoining ranges of these values, as grades are. Batches overlap, or lie apart.
+    """Whether ``levels`` (rows,) look like bins of ``values`` (rows,), as grades made from a measurement do.
+
+    The ranges of such levels touch each other. The ranges of batches overlap, or lie far apart.
 
     >>> cut_from(np.array([0, 0, 1, 1]), np.array([1.0, 2.0, 2.1, 4.0]))
     True
@@ -527,12 +602,16 @@ def cut_from(levels: np.ndarray, values: np.ndarray) -> bool:
 
 
 def _design_column(name: str, cells: pd.Series, numbers: np.ndarray | None) -> DesignColumn | None:
+    """Return one column as a :class:`DesignColumn`, or None if it is a trait or its values rarely repeat.
+
+    ``numbers`` (rows,) are the cells as floats, or None for a column of text.
+    """
     role = role_of(name)
     if role is Role.TRAIT:
         return None
     by_name = role in DESIGN
     if numbers is None:
-        labels = pd.Series(to_labels(cells, NO_NAME, lambda _: None))
+        labels = pd.Series(to_labels(cells, NO_NAME))
         labels = labels.str.replace(_TIME_OF_DAY, "", regex=True)
         by_name |= labels.dropna().str.fullmatch(r"\d{1,4}[-/.]\w{1,3}[-/.]\d{2,4}").mean() > 0.5
     else:
@@ -540,11 +619,11 @@ def _design_column(name: str, cells: pd.Series, numbers: np.ndarray | None) -> D
         if role is Role.DATE and labels.min() > 1:  # a spreadsheet's days with their hours, or Unix time
             labels = labels // (86_400 if 1e9 < labels.min() < 1e10 else 1)
         sizes = labels.value_counts()
-        whole = not (labels % 1 > 0).any()
-        by_name |= whole and labels.dropna().between(19_900_101, 20_991_231).all()
-        # Other numbers are as a rule traits. A score has rare marks, where batches are of like size.
-        like_sizes = sizes.min() >= max(3, 0.6 * sizes.max())
-        if not (by_name and whole) and not (like_sizes and (by_name or whole)):
+        are_integers = not (labels % 1 > 0).any()
+        by_name |= are_integers and labels.dropna().between(19_900_101, 20_991_231).all()
+        # Other numbers are usually traits. A score has some rare values, whereas batches have similar sizes.
+        has_similar_sizes = sizes.min() >= max(3, 0.6 * sizes.max())
+        if not (by_name and are_integers) and not (has_similar_sizes and (by_name or are_integers)):
             return None
     levels, distinct = pd.factorize(labels, use_na_sentinel=False)
     return DesignColumn(name, levels, bool(by_name)) if 1 < len(distinct) <= len(levels) / 2 else None

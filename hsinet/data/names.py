@@ -25,26 +25,26 @@ _NAME = re.compile(r"(sheet|lab|scan|seed|file)?(id|name|label|code|barcode|no|n
 _OTHER_NAME = re.compile(
     r"(?i)^(scan|seed|file|probe|muestra|amostra|échantillon|样品|样本)$|[ _.](id|name)$|编号$"
 )
-_PLACES = ("well", "position")  # in a tray
+_TRAY_POSITIONS = ("well", "position")
 
 
 def sample_names(table: Table) -> np.ndarray | None:
-    """(rows,) the ids, or else the cells of a column that gives each row a name of its own; None if there is none."""
+    """Return each row's name, shape (rows,): its id, or else its cell in a column of unique names; else None."""
     if table.ids is not None:
         return table.ids
-    return _first_with_distinct_cells(table, _possible_names(table))
+    return _first_unique_names(table, _candidate_name_columns(table))
 
 
 def lab_names(table: Table) -> np.ndarray:
-    """(rows,) what the lab calls each row.
+    """Return a name for each row, shape (rows,), by which the lab can find the sample.
 
-    That is its name by :func:`sample_names`; or else a text that only this row has; or else the name of its sample,
-    which repeat scans share; or else its number.
+    The first of these that exists is used: the name from :func:`sample_names`; a text column that is unique for each
+    row; the sample column, which repeat scans share; the row's number.
     """
     names = sample_names(table)
     if names is None:
-        texts = (header for header, cells in plain_columns(table).items() if not mostly_numbers(cells))
-        names = _first_with_distinct_cells(table, texts)
+        text_columns = (header for header, cells in plain_columns(table).items() if not mostly_numbers(cells))
+        names = _first_unique_names(table, text_columns)
     if names is None and (headers := columns_with_role(table, Role.SAMPLE)):
         names = None if has_decimals(table.facts[headers[0]]) else _as_names(table.facts[headers[0]])
     numbers = table.rows.astype(str).astype(object)
@@ -52,25 +52,26 @@ def lab_names(table: Table) -> np.ndarray:
 
 
 def name_columns(table: Table) -> pd.DataFrame:
-    """The other columns that say which sample a row is, as text.
+    """Return, as text, the columns other than the id that help a user to recognise each row's sample.
 
-    They are those that name a sample or its place in a tray, the parts of ``--id``, and the names in a joined sheet.
-    If no column gives each row a name of its own, as with repeat scans, all that may hold names are among them.
+    They are the columns that name a sample or its position in a tray, the parts of ``--id``, and the names in a
+    joined sheet. If no column is unique for each row, as with repeat scans, every column that may hold names is
+    included.
     """
     columns = plain_columns(table)
-    places = [header for header in columns if header_key(header) in _PLACES]
+    places = [header for header in columns if header_key(header) in _TRAY_POSITIONS]
     wanted = {table.find("tray"), *places} if places and table.find("tray") else set()
     for header, cells in columns.items():
         wanted.update(table.parts(header))
         is_joined_name = header in table.joined and (
             role_of(header) in (*RELATIVES, *REPEATS, *DESIGN) or not mostly_numbers(cells)
         )
-        if _names_samples(header) or is_joined_name:
+        if _is_sample_name_header(header) or is_joined_name:
             wanted.add(header)
     ids = sample_names(table)
     if ids is None:
-        wanted.update(_possible_names(table))
-    wanted -= {table.find("id"), *table.disputes}
+        wanted.update(_candidate_name_columns(table))
+    wanted -= {table.find("id"), *table.conflicts}
     names = {header: _as_names(cells) for header, cells in columns.items() if header in wanted}
     return pd.DataFrame(
         {header: cells for header, cells in names.items() if ids is None or not np.array_equal(cells, ids)},
@@ -79,13 +80,13 @@ def name_columns(table: Table) -> pd.DataFrame:
     )
 
 
-def _possible_names(table: Table) -> list[str]:
-    """The headers of the columns that may name the samples, the most likely first.
+def _candidate_name_columns(table: Table) -> list[str]:
+    """Return the headers of the columns that may name the samples, the most likely first.
 
-    They are headers such as ``Sample Name``, ``plot`` or ``label``, and the first one if its column holds names.
+    They are headers such as ``Sample Name``, ``plot`` or ``label``, and the first column if it holds text.
     """
     columns = plain_columns(table)
-    headers = [header for header in columns if _names_samples(header) or role_of(header) in REPEATS]
+    headers = [header for header in columns if _is_sample_name_header(header) or role_of(header) in REPEATS]
     headers += filter(_OTHER_NAME.search, columns)
     for header, cells in list(columns.items())[:1]:
         is_unnamed = header == "column 1"  # as R and pandas write their row names
@@ -96,8 +97,8 @@ def _possible_names(table: Table) -> list[str]:
     return headers
 
 
-def _first_with_distinct_cells(table: Table, headers: Iterable[str]) -> np.ndarray | None:
-    """(rows,) the names in the first of these columns in which each row has a name of its own."""
+def _first_unique_names(table: Table, headers: Iterable[str]) -> np.ndarray | None:
+    """Return the cells (rows,) of the first of these columns that has a different name in every row, or None."""
     for header in headers:
         cells = table.facts[header]
         if cells.nunique() == len(table) and not has_decimals(cells):
@@ -105,9 +106,11 @@ def _first_with_distinct_cells(table: Table, headers: Iterable[str]) -> np.ndarr
     return None
 
 
-def _names_samples(header: str) -> bool:
+def _is_sample_name_header(header: str) -> bool:
+    """Whether a header, such as ``sample``, ``name`` or ``barcode``, says that its column names the samples."""
     return role_of(header) is Role.SAMPLE or _NAME.fullmatch(header_key(header)) is not None
 
 
 def _as_names(cells: pd.Series) -> np.ndarray:
-    return to_labels(cells, NO_NAME, lambda _: None)
+    """Convert a column to text labels (rows,), with None for missing cells."""
+    return to_labels(cells, NO_NAME)

@@ -1,7 +1,7 @@
-"""The files that arrive in a folder, and when each is whole.
+"""Watch a folder for new files, and tell when each has been written completely.
 
-No file says that it is whole. So one is taken once it has stopped changing and no program has it open for writing. A
-reader then refuses what is still cut short, and the file is taken again when it changes.
+Nothing in a file says that it is complete. So a file is taken once it has stopped changing and no program has it open
+for writing. If it is still incomplete, its reader refuses it, and it is taken again when it next changes.
 """
 
 import os
@@ -20,34 +20,34 @@ from hsinet.formats.scan_files import is_mask, reference_role, scan_name
 from hsinet.formats.tables.delimited import separator_of
 
 _DATA_SUFFIXES = (*DATA_SUFFIXES, *TIFF_SUFFIXES)
-_QUIET_SECONDS = 0.15
-_CUT_SECONDS = 3  # for text that seems to be cut within its last line
-_OPEN_SECONDS = 10  # some programs never close their file
-_STEP_MILLISECONDS = 30
-_LISTING_SECONDS = 2  # a network drive tells of no change, so the folder is also listed
-_TAIL_BYTES = 2**21  # hold two lines of the widest spectra
-_UNENDED = re.compile(rb"[\t\r\n -~]*[0-9.,;\teE+-]")
-_CELLS_COMPARED = 20
-_State = tuple[int, int]  # a file's size, and its time in ns
+_QUIET_SECONDS = 0.15  # a file must stay unchanged for this long
+_CUT_SECONDS = 3  # the longer wait for text that seems to stop within its last line
+_OPEN_SECONDS = 10  # the longest wait for a file to be closed: some programs never close theirs
+_STEP_MILLISECONDS = 30  # between checks
+_LISTING_SECONDS = 2  # a network drive reports no changes, so the folder is also listed this often
+_TAIL_BYTES = 2**21  # enough for two lines of the widest spectra
+_UNFINISHED_TEXT = re.compile(rb"[\t\r\n -~]*[0-9.,;\teE+-]")  # ends within a number or after a separator
+_CELLS_COMPARED = 20  # other cells, whose length is compared with that of a file's last cell
+_State = tuple[int, int]  # a file's size in bytes, and its modification time in ns
 
 
 @dataclass(frozen=True)
 class Arrival:
-    """A file that seems whole, with the files that belong to it."""
+    """A file that seems to be completely written, with its references."""
 
-    file: Path  # of a cube, the header
-    modified: int  # ns, the latest of its own files
-    size: int  # bytes, of all its own files
+    file: Path  # for a cube, its header
+    modified: int  # ns; for a cube, the later time of its header and its data
+    size: int  # bytes; for a cube, of its header and its data together
     references: tuple[Path, ...]  # the white and dark references beside it
 
 
 class Inbox:
-    """A folder and its subfolders, whose files are handed out as they become whole.
+    """A watched folder, with its subfolders, that yields each file once it is completely written.
 
     Args:
         folder: An absolute path without links.
-        is_wanted: Whether a file may hold spectra, by its name.
-        ignored: Files and folders that are never handed out.
+        is_wanted: Whether a file may hold spectra, judged by its name.
+        ignored: Files and folders that are never yielded.
     """
 
     def __init__(self, folder: Path, is_wanted: Callable[[Path], bool], ignored: Collection[Path]) -> None:
@@ -55,35 +55,40 @@ class Inbox:
         self._is_wanted = is_wanted
         self._ignored = set(map(str, ignored))
         self._states: dict[str, _State] = {}
-        self._changed: dict[Path, float] = {}  # since they were handed out; by the monotonic clock
+        self._changed: dict[Path, float] = {}  # files that wait to be yielded, and when each last changed
         self._references: set[Path] = set()
         self._refused: set[Path] = set()
 
     def watch(self, stop: Event | None) -> Iterator[Iterator[Arrival]]:
-        """Yield the arrivals every few hundredths of a second, oldest first, and at first all that is there."""
+        """Yield the newly completed files, oldest first, every few hundredths of a second until ``stop`` is set.
+
+        Files that are already in the folder count as new. Most batches are empty.
+        """
         listing_due = 0.0
         for changed in self._notifications(stop):
-            self._look_at(changed)
-            if (started := time.monotonic()) > listing_due:
-                self._look_at([str(self.folder)])
+            self._record_changes(changed)
+            started = time.monotonic()
+            if started > listing_due:
+                self._record_changes([str(self.folder)])
                 listing_due = started + max(_LISTING_SECONDS, 20 * (time.monotonic() - started))
-            yield self._arrivals()
+            yield self._completed_files()
 
     def refuse(self, arrival: Arrival) -> None:
-        """Hand a file out again when a reference or a mask arrives, which it may have lacked."""
+        """Remember that a file failed, to yield it again when a reference or mask arrives that it may have lacked."""
         self._refused.add(arrival.file)
 
     def retry(self, files: Iterable[Path] | None = None) -> None:
-        """Hand these files out again; by default all."""
+        """Queue ``files`` to be yielded again; by default, all files in the folder."""
         for file in map(Path, self._states) if files is None else files:
             self._changed.setdefault(file, time.monotonic())
 
     def retry_refused(self) -> None:
+        """Queue the files that failed earlier to be yielded again."""
         self.retry(self._refused)
         self._refused.clear()
 
     def _notifications(self, stop: Event | None) -> Iterator[set[str]]:
-        """The names that the system reports as changed, every few hundredths of a second."""
+        """Yield the paths that the operating system reports as changed, every few hundredths of a second."""
         from watchfiles import watch
         from watchfiles._rust_notify import WatchfilesRustInternalError
 
@@ -105,8 +110,8 @@ class Inbox:
                 time.sleep(_STEP_MILLISECONDS / 1000)
                 yield {str(self.folder)}
 
-    def _look_at(self, names: Iterable[str]) -> None:
-        """Note which of these files, and of the files in these folders, have changed."""
+    def _record_changes(self, names: Iterable[str]) -> None:
+        """Record which of the files in ``names`` have a new size or time. Folders in it are searched."""
         for name in names:
             within = name[len(str(self.folder)) :]
             is_hidden = f"{os.sep}." in within or f"{os.sep}~$" in within  # ~$ is Excel's lock file
@@ -115,9 +120,9 @@ class Inbox:
             try:
                 if os.path.isdir(name):  # noqa: PTH112  (a Path for each of 100,000 files would be slow)
                     if name == str(self.folder) or not Path(name).is_symlink():
-                        self._look_at([entry.path for entry in os.scandir(name)])
+                        self._record_changes([entry.path for entry in os.scandir(name)])
                     continue
-                state = _state(name)
+                state = _size_and_time(name)
             except OSError:
                 self._states.pop(name, None)
                 continue
@@ -125,23 +130,24 @@ class Inbox:
                 self._states[name] = state
                 self._changed[Path(name)] = time.monotonic()
 
-    def _arrivals(self) -> Iterator[Arrival]:
-        """The changed files that are whole now."""
+    def _completed_files(self) -> Iterator[Arrival]:
+        """Yield the changed files that are now completely written, oldest first, and take them off the queue."""
         scans: dict[Path, list[Path]] = {}
         for file in list(self._changed):
             if str(file) not in self._states or not (self._is_wanted(file) or self._is_companion(file)):
                 del self._changed[file]
             elif not self._is_companion(file):
                 scans.setdefault(header_of(file) or file, []).append(file)
-            elif self._is_still([file]):
+            elif self._is_finished([file]):
                 del self._changed[file]
                 self.retry_refused()
+        # Scans wait while a reference or mask in their folder is still being written.
         waiting_companions = {file.parent for file in self._changed if self._is_companion(file)}
         for scan, changed in sorted(scans.items(), key=lambda item: self._states[str(item[1][0])][1]):
-            files = self._own_files(scan)
-            if scan.parent in waiting_companions or not self._is_still(files):
+            files = self._scan_parts(scan)
+            if scan.parent in waiting_companions or not self._is_finished(files):
                 continue
-            if self._age(files) < _CUT_SECONDS and _seems_cut(scan):
+            if self._seconds_since_change(files) < _CUT_SECONDS and _seems_truncated(scan):
                 continue
             for file in changed:
                 del self._changed[file]
@@ -150,53 +156,55 @@ class Inbox:
             yield Arrival(scan, max(times), sum(sizes), tuple(sorted(references)))
 
     def _is_companion(self, file: Path) -> bool:
-        """Whether a file is a reference or a mask, which serves other scans."""
+        """Whether a file is a white or dark reference or a mask, and not a sample. References are also remembered."""
         if file.suffix.lower() in (".hdr", *_DATA_SUFFIXES) and reference_role(scan_name(file)):
             if file not in self._references and is_cube(file):
                 self._references.add(file)
             return True
         return is_mask(file)
 
-    def _own_files(self, scan: Path) -> list[Path]:
-        """A file, with its data if it is a header."""
+    def _scan_parts(self, scan: Path) -> list[Path]:
+        """Return the files that make up a scan: the file itself, and for a cube's header also its data file."""
         if scan.suffix.lower() != ".hdr":
             return [scan]
         stem = str(scan.with_suffix(""))
         names = (stem + spelling for suffix in _DATA_SUFFIXES for spelling in (suffix, suffix.upper()))
         return [scan, *(Path(name) for name in names if name in self._states)]
 
-    def _age(self, files: list[Path]) -> float:
-        """The seconds since one of these files was seen to change."""
+    def _seconds_since_change(self, files: list[Path]) -> float:
+        """Return the seconds since any of ``files`` was last seen to change."""
         return time.monotonic() - max(self._changed.get(file, -_OPEN_SECONDS) for file in files)
 
-    def _is_still(self, files: list[Path]) -> bool:
-        age = self._age(files)
+    def _is_finished(self, files: list[Path]) -> bool:
+        """Whether ``files`` have stopped changing, and no program is still writing them."""
+        age = self._seconds_since_change(files)
+        if age < _QUIET_SECONDS:
+            return False
         try:
-            if age < _QUIET_SECONDS or any(
-                _state(str(file)) != self._states.get(str(file)) for file in files
-            ):
+            if any(_size_and_time(str(file)) != self._states.get(str(file)) for file in files):
                 return False
         except OSError:
             return False
         return age > _OPEN_SECONDS or not any(map(_is_being_written, files))
 
 
-def _state(name: str) -> _State:
+def _size_and_time(name: str) -> _State:
+    """Return a file's size in bytes and its modification time in ns."""
     found = os.stat(name)  # noqa: PTH116
     return found.st_size, found.st_mtime_ns
 
 
-def _seems_cut(file: Path) -> bool:
-    """Whether a file is text that stops within a line.
+def _seems_truncated(file: Path) -> bool:
+    """Whether a text file seems to stop in the middle of its last line.
 
-    Many programs write no line break after the last line. That line is whole if it has as many cells as the one
-    before, and if its last number is as long as one of those above it, or in a short table those beside it.
+    Many programs write no line break after the last line. That line counts as complete if it has as many cells as
+    the line before, and its last number is as long as one of those above it (or, in a short table, beside it).
     """
     try:
         with file.open("rb") as handle:
             size = handle.seek(0, os.SEEK_END)
             handle.seek(max(0, size - 200))
-            if file.suffix.lower() == ".hdr" or not _UNENDED.fullmatch(handle.read()):
+            if file.suffix.lower() == ".hdr" or not _UNFINISHED_TEXT.fullmatch(handle.read()):
                 return False
             handle.seek(max(0, size - _TAIL_BYTES))
             lines = handle.read().splitlines()[-_CELLS_COMPARED:]
@@ -219,7 +227,8 @@ def _is_being_written(file: Path) -> bool:
             if sys.platform == "linux":
                 import fcntl
 
-                # Linux grants no read lease then. If a writer comes meanwhile, this signal does no harm.
+                # Linux refuses a read lease on a file that is open for writing. If a writer opens the file during
+                # the lease, this process gets a signal; SIGURG is ignored by default.
                 fcntl.fcntl(handle, fcntl.F_SETSIG, signal.SIGURG)
                 fcntl.fcntl(handle, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except BlockingIOError:

@@ -1,4 +1,4 @@
-"""Writing files safely: a file appears whole or not at all, and has one writer at a time."""
+"""Write files safely: a file appears complete or not at all, and has one writer at a time."""
 
 import errno
 import hashlib
@@ -15,13 +15,13 @@ from hsinet.errors import InputError
 
 
 def destination(out: Path | str) -> Path:
-    """Where ``--out`` leads, through any links."""
+    """Resolve the path given as ``--out`` through any links. A path that cannot exist is refused."""
     try:
         Path(out).stat()
     except OSError as error:
         if error.errno == errno.ELOOP:
             raise InputError(
-                f"--out {out} leads into a loop of links. Delete the link, or choose another --out."
+                f"--out {out} leads into a loop of links, and so to no file. Delete the link, or choose another --out."
             ) from None
         if error.errno == errno.ENOTDIR:
             raise InputError(f"--out {out} treats a file as a folder. Choose another --out.") from None
@@ -30,7 +30,7 @@ def destination(out: Path | str) -> Path:
 
 @contextmanager
 def naming(out: Path | str) -> Iterator[None]:
-    """Make a full disk's error name ``out``, and not a hidden draft or nothing."""
+    """Re-raise a "disk full" error from the block with ``out`` as its file name, instead of a temporary file's."""
     try:
         yield
     except OSError as error:
@@ -41,7 +41,10 @@ def naming(out: Path | str) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path | str) -> Iterator[Path]:
-    """Yield a hidden sibling with the same suffix. It takes the place of ``path`` if the block ends well."""
+    """Write a file atomically: yield a temporary path, which replaces ``path`` if the block raises no error.
+
+    The temporary file is hidden, lies in the same folder and has the same suffix.
+    """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".partial-{uuid.uuid4().hex[:12]}{path.suffix}")
@@ -55,28 +58,32 @@ def replacing(path: Path | str) -> Iterator[Path]:
 
 
 def flush(file: Path) -> None:
-    """Wait until the file is on the disk."""
+    """Wait until the operating system has written the file to the disk."""
     with file.open("r+b") as handle:
         os.fsync(handle.fileno())
 
 
 def checksum(file: Path | str) -> str:
+    """Return the SHA-256 digest of a file's content, as ``sha256:`` and hexadecimal digits."""
     with Path(file).open("rb") as handle:
         return "sha256:" + hashlib.file_digest(handle, "sha256").hexdigest()
 
 
 def kept_name(file: Path) -> Path:
-    """A free name for a user's file that has to make way: ``a.kept.csv``, then ``a.kept2.csv``."""
+    """Return an unused name under which to keep a user's file: ``a.kept.csv``, then ``a.kept2.csv``, and so on."""
     names = (file.with_name(f"{file.stem}.kept{n if n > 1 else ''}{file.suffix}") for n in count(1))
     return next(name for name in names if not os.path.lexists(name))
 
 
 @contextmanager
 def claim(target: Path) -> Iterator[None]:
-    """Hold the right to write ``target``. The system lets go of it when the process dies."""
+    """Lock ``target`` for writing while the block runs, or refuse if another run holds the lock.
+
+    The operating system releases the lock if the process dies.
+    """
     file = target.with_name(f".{target.name}.lock")
     try:
-        lock = _acquired(file)
+        lock = _acquire_lock(file)
     except Timeout:
         raise InputError(f"Another run is writing {target}. Wait for it, or choose another --out.") from None
     try:
@@ -87,14 +94,15 @@ def claim(target: Path) -> Iterator[None]:
         lock.release()
 
 
-def _acquired(file: Path) -> BaseFileLock:
+def _acquire_lock(file: Path) -> BaseFileLock:
+    """Acquire and return a lock on ``file``. Raises ``filelock.Timeout`` if another process holds it."""
     lock: BaseFileLock = FileLock(file)
     try:
         lock.acquire(timeout=0)
     except OSError as error:
         if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
             raise
-        # A network disk without locks. This kind is a file that names its process, and lapses when that dies.
+        # This network disk has no locks. A soft lock is a file that names its process, and expires when that ends.
         lock = SoftFileLock(file.with_suffix(".held"))
         lock.acquire(timeout=0.2)
     return lock

@@ -8,21 +8,29 @@ import numpy as np
 
 from hsinet.errors import InputError, suggest
 
-SHORTEST_NM = 180
+SHORTEST_NM = 180  # air absorbs shorter wavelengths, so smaller numbers are not nanometres
+LONGEST_USUAL_NM = 3000  # the end of the near infrared; larger numbers may be wavenumbers
+SURELY_A_SPECTRUM = 20  # bands; a shorter series of numbered columns may be traits
 UNIT = r"nm|[uµμ]m|cm\^?[-−⁻.]?[1¹]|1/cm"
-SURELY_A_SPECTRUM = 20  # bands
-LONGEST_USUAL_NM = 3000
 _FOURIER_STEPS = 15_798 / 2.0 ** np.arange(10, 17)  # cm⁻¹: halvings of the reference laser's wavenumber
-_WORDS = {"nanomet": "nm", "纳米": "nm", "micromet": "um", "micron": "um", "微米": "um", "wavenumber": "cm-1"}
+_UNIT_WORDS = {
+    "nanomet": "nm",
+    "纳米": "nm",
+    "micromet": "um",
+    "micron": "um",
+    "微米": "um",
+    "wavenumber": "cm-1",
+}
 _RARE_UNITS = {"mm": r"mm|millimet(er|re)s?", "m": r"m|met(er|re)s?", "å": r"å|[aå]ngstr[oö]ms?"}
 _NANOMETRES_IN = {"nm": 1.0, "mm": 1e6, "m": 1e9, "å": 0.1}
 
 
 @dataclass(frozen=True, eq=False)
 class Bands:
-    """Which wavelength of which tissue each column of a block of spectra holds.
+    """The wavelength and the tissue of each column in an array of spectra.
 
-    The columns of one tissue are adjacent and their wavelengths rise. A lone spectrum has the tissue ``""``.
+    The columns of one tissue are adjacent, in order of increasing wavelength. If there is only one spectrum per row,
+    its tissue is ``""``.
     """
 
     wavelengths: np.ndarray  # (bands,) nm
@@ -30,7 +38,7 @@ class Bands:
 
     @classmethod
     def of(cls, wavelengths: Sequence[float] | np.ndarray, tissue: str = "") -> "Bands":
-        """The bands of one spectrum."""
+        """Build the bands of a single tissue from their wavelengths in nm."""
         return cls(np.asarray(wavelengths, dtype=float), np.full(len(wavelengths), tissue))
 
     def __len__(self) -> int:
@@ -41,63 +49,76 @@ class Bands:
 
     @property
     def tissues(self) -> dict[str, slice]:
-        """Each tissue's columns, in the table's order."""
+        """The slice of columns that each tissue takes up, by tissue name and in the table's order."""
         names, starts, counts = np.unique(self.tissue, return_index=True, return_counts=True)
         return {str(names[i]): slice(int(starts[i]), int(starts[i] + counts[i])) for i in starts.argsort()}
 
     @property
     def holes(self) -> np.ndarray:
-        """The positions of one tissue's bands that follow a stretch without any, where a drawn line breaks."""
+        """The positions of the bands that follow a wide gap in wavelength, where a plotted line should break.
+
+        This is for the bands of a single tissue.
+        """
         return np.flatnonzero(np.diff(self.wavelengths) > 5 * np.ptp(self.wavelengths) / len(self)) + 1
 
     @property
     def headers(self) -> list[str]:
-        """Column names as hsinet writes them: ``1069.5`` or ``heartwood_1069.5``; ``band_7`` if numbered."""
+        """The bands' column names: ``1069.5`` or ``heartwood_1069.5``, or ``band_7`` if wavelengths are unknown."""
         pairs = zip(self.tissue, self.wavelengths, strict=True)
         numbered = "band_" if are_numbered(self.wavelengths) else ""
-        unit = "nm" if (self.wavelengths > 3000).any() and not numbered else ""  # bare, they look like cm⁻¹
+        # Without a unit, large numbers would be read back as wavenumbers.
+        unit = "nm" if (self.wavelengths > LONGEST_USUAL_NM).any() and not numbered else ""
         return [f"{tissue}{'_' if tissue else ''}{numbered}{nm:.10g}{unit}" for tissue, nm in pairs]
 
 
 def are_numbered(wavelengths: np.ndarray) -> bool:
-    """Whether these are the numbers of bands whose wavelengths are unknown."""
+    """Whether ``wavelengths`` are only band numbers (1, 2, 3, ...), because the true wavelengths are unknown."""
     return bool(len(wavelengths) and wavelengths.min() < SHORTEST_NM and not (wavelengths % 1).any())
 
 
-def named_unit(heading: str) -> str:
-    """The unit that a heading such as ``Wavelength (nm)`` names, if any."""
-    found = re.search(rf"(?<![a-z])(?:(?:{UNIT})(?![a-z])|{'|'.join(_WORDS)})", heading.lower())
-    return _WORDS.get(found[0], found[0]) if found else ""
+def unit_in_heading(heading: str) -> str:
+    """Return the wavelength unit that a heading such as ``Wavelength (nm)`` mentions, or "" if it has none."""
+    found = re.search(rf"(?<![a-z])(?:(?:{UNIT})(?![a-z])|{'|'.join(_UNIT_WORDS)})", heading.lower())
+    return _UNIT_WORDS.get(found[0], found[0]) if found else ""
 
 
-def stated_unit(field: str) -> str:
-    """The unit in a field that holds nothing else, such as ENVI's ``wavelength units``; "" if it is none.
+def parse_unit_field(field: str) -> str:
+    """Parse a field that holds only a wavelength unit, such as ENVI's ``wavelength units``; "" if it is unknown.
 
-    >>> stated_unit("Nanometers"), stated_unit("Millimeters"), stated_unit("Unknown")
+    >>> parse_unit_field("Nanometers"), parse_unit_field("Millimeters"), parse_unit_field("Unknown")
     ('nm', 'mm', '')
     """
     rare = (unit for unit, pattern in _RARE_UNITS.items() if re.fullmatch(pattern, field.strip().lower()))
-    return next(rare, "") or named_unit(field)
+    return next(rare, "") or unit_in_heading(field)
 
 
-def in_micrometres(numbers: np.ndarray, unit: str) -> bool:
+def are_micrometres(numbers: np.ndarray, unit: str) -> bool:
+    """Whether wavelengths are in micrometres, judged by their ``unit`` or, if that is "", by their range."""
     if unit:
         return unit[0] in "uµμ"
-    spans = 0.18 <= numbers.min() < 2.6 and numbers.max() <= 25
-    return bool(len(numbers) >= SURELY_A_SPECTRUM and spans and (numbers % 1).any())
+    is_in_range = 0.18 <= numbers.min() < 2.6 and numbers.max() <= 25
+    return bool(len(numbers) >= SURELY_A_SPECTRUM and is_in_range and (numbers % 1).any())
 
 
-def could_be_light(numbers: np.ndarray, unit: str = "") -> bool:
+def could_be_wavelengths(numbers: np.ndarray, unit: str = "") -> bool:
+    """Whether ``numbers`` could be the wavelengths or wavenumbers of a spectrum. ``unit`` is "" if none is stated."""
     if len(numbers) < (2 if unit else 3) or not 0 < numbers.min() <= numbers.max() < 1e5:
         return False
-    # A detector may start a little lower.
-    measured = len(numbers) >= SURELY_A_SPECTRUM and (numbers % 1).any()
-    return bool(unit) or numbers.min() >= SHORTEST_NM - 30 * measured or in_micrometres(numbers, unit)
+    is_detector_axis = len(numbers) >= SURELY_A_SPECTRUM and (numbers % 1).any()
+    shortest = SHORTEST_NM - 30 if is_detector_axis else SHORTEST_NM  # a detector may start a little lower
+    return bool(unit) or numbers.min() >= shortest or are_micrometres(numbers, unit)
 
 
-def nanometres(numbers: np.ndarray, unit: str, notes: list[str], what: str = "band headers") -> np.ndarray:
-    """The axis in nm, in the given order. What had to be assumed of ``what`` joins ``notes``."""
-    if in_micrometres(numbers, unit):
+def to_nanometres(numbers: np.ndarray, unit: str, notes: list[str], what: str = "band headers") -> np.ndarray:
+    """Convert a spectral axis to nm, keeping its order.
+
+    Args:
+        numbers: (bands,) wavelengths or wavenumbers.
+        unit: Their unit, or "" to guess it.
+        notes: A list, to which a sentence is appended for each assumption.
+        what: What those sentences call the numbers.
+    """
+    if are_micrometres(numbers, unit):
         notes.append(f"The {what} are taken as micrometres.")
         return np.round(numbers * 1000, 9)
     if unit in _NANOMETRES_IN:
@@ -105,7 +126,7 @@ def nanometres(numbers: np.ndarray, unit: str, notes: list[str], what: str = "ba
     falling = len(numbers) > 2 and bool((np.diff(numbers) < 0).all())
     if unit or _are_wavenumbers(numbers, falling):
         cure = "" if unit else " If they are nm, say so in the file, as in '1100 nm'."
-        notes.append(f"The {what} are taken as wavenumbers (cm⁻¹) and turned into nm.{cure}")
+        notes.append(f"The {what} are taken as wavenumbers (cm⁻¹) and converted to nm.{cure}")
         return 1e7 / numbers
     if falling or numbers.max() > LONGEST_USUAL_NM:
         notes.append(
@@ -116,26 +137,36 @@ def nanometres(numbers: np.ndarray, unit: str, notes: list[str], what: str = "ba
 
 
 def _are_wavenumbers(numbers: np.ndarray, falling: bool) -> bool:
-    """Instruments that reach past the near infrared sample evenly in wavenumber, whichever unit they write."""
+    """Guess whether an axis without a unit is in cm⁻¹. ``falling`` says that its numbers decrease.
+
+    Instruments that reach past the near infrared sample evenly in wavenumber, whichever unit they write. So an axis
+    with even steps is in cm⁻¹ if it goes beyond 3000, or falls by the step of a Fourier-transform instrument.
+    """
     if numbers.max() > LONGEST_USUAL_NM:
         return _unevenness(1 / numbers) >= _unevenness(numbers)
     line, step = np.linspace(numbers[0], numbers[-1], len(numbers), retstep=True)
-    even = falling and len(numbers) >= SURELY_A_SPECTRUM and np.abs(numbers - line).max() <= 1
-    return bool(even and np.isclose(-step, _FOURIER_STEPS, rtol=0.005).any())
+    is_even = falling and len(numbers) >= SURELY_A_SPECTRUM and np.abs(numbers - line).max() <= 1
+    return bool(is_even and np.isclose(-step, _FOURIER_STEPS, rtol=0.005).any())
 
 
 def _unevenness(axis: np.ndarray) -> float:
+    """Measure how much the steps of an axis vary: their median absolute log ratio to the median step."""
     steps = np.diff(np.unique(axis))
     return float(np.median(np.abs(np.log(steps / np.median(steps))))) if len(steps) else 0.0
 
 
 def tissue_of(target: str, bands: Bands, mapped: Mapping[str, Sequence[str]]) -> str | None:
-    """The tissue that ``mapped`` lists the target under, or else the one whose name it starts with."""
+    """Return the tissue whose spectrum belongs to the trait ``target``, or None.
+
+    That is the tissue under which ``mapped`` (the setting ``data.tissues``) lists the trait, or else the tissue with
+    whose name the trait's name starts.
+    """
     tissues = {name.casefold(): name for name in bands.tissues if name}
     for tissue, targets in mapped.items():
         if str(tissue).casefold() not in tissues:
             raise InputError(
-                f"data.tissues names {tissue!r}, which has no bands. {suggest(str(tissue), tissues)}"
+                f"data.tissues names {tissue!r}, but the table has no bands of that tissue. "
+                f"{suggest(str(tissue), tissues)}"
             )
         if target in ([targets] if isinstance(targets, str) else targets):
             return tissues[str(tissue).casefold()]
@@ -144,18 +175,20 @@ def tissue_of(target: str, bands: Bands, mapped: Mapping[str, Sequence[str]]) ->
 
 
 def empty_tissues(spectra: np.ndarray, bands: Bands) -> dict[str, np.ndarray]:
-    """For each tissue, (rows,) which rows have no value in any of its bands, as a disc without heartwood has."""
+    """For each tissue, return a mask (rows,) of the rows that have no spectrum of it, such as no heartwood."""
     empty = {}
     for tissue, part in bands.tissues.items():
-        rows = empty[tissue] = np.isnan(spectra[:, part.start])
-        rows[rows] = np.isnan(spectra[rows, part]).all(1)
+        is_empty = np.isnan(spectra[:, part.start])  # only these rows need a look at all bands
+        is_empty[is_empty] = np.isnan(spectra[is_empty, part]).all(1)
+        empty[tissue] = is_empty
     return empty
 
 
 def with_stand_ins(spectra: np.ndarray, bands: Bands) -> np.ndarray:
-    """The spectra with another row's in place of each empty tissue, so that only true gaps are left.
+    """Return ``spectra`` (rows, bands) with each wholly missing tissue filled from the first row that has it.
 
-    A stand-in keeps the arithmetic finite. The caller must neither learn from it nor report on it.
+    The filler only keeps the arithmetic finite. The caller must neither train on it nor report results for it.
+    Single missing bands stay NaN.
     """
     empty = {tissue: rows for tissue, rows in empty_tissues(spectra, bands).items() if rows.any()}
     filled = spectra.copy() if empty else spectra

@@ -1,6 +1,6 @@
-"""How every reader reads a number, and tells it from a word or a code for "missing".
+"""Parse numbers in any common notation, and recognise the words and codes that mean "missing".
 
-Tables, cubes, spectrometer files and marker files all come here, so that a number means the same in each.
+The readers of tables, cubes, spectrometer files and marker files all use this module, so they agree on every number.
 """
 
 import math
@@ -22,9 +22,9 @@ CODES = (
     -32768, -32767, 32767, 65535, -(2**31), 1 - 2**31,
 )  # fmt: skip
 HUGE = 1e30  # no measurement is so large, but the fill values of GDAL, NetCDF and the USGS library are
-_HIGHEST_FILL = -999  # an instrument's reading can be any higher code
+_HIGHEST_FILL = -999  # a higher code, such as -99 or 9999, can be a real reading of an instrument
 
-_SPELLINGS = {
+_NUMBER_PATTERNS = {
     mark: re.compile(
         rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{thousands} '’]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)"
         r"(?:[eE][+-]?\d+)?",
@@ -32,14 +32,16 @@ _SPELLINGS = {
     )
     for mark, thousands in (".,", ",.")
 }
-TWOFOLD = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])[0-9]{3}")  # its mark may set off decimals or thousands
+AMBIGUOUS_NUMBER = re.compile(
+    r"[+-]?[1-9][0-9]{0,2}([.,])[0-9]{3}"
+)  # as in 1,234: a decimal or a thousands mark
 PLAIN_DIGITS = str.maketrans("０１２３４５６７８９．，－−\xa0\u202f\u2009", "0123456789.,--   ")
 _OUTER_SEPARATOR = re.compile(r";|(?<![0-9]),|,(?![0-9])")
 _SEPARATORS = str.maketrans(",;", "  ")
 
 
 def number(cell: object, mark: str | None = None) -> float | None:
-    """The cell's value: NaN if it is missing, None if it is no number.
+    """Parse a cell as a float. Returns NaN for a word that means "missing", and None for any other non-number.
 
     ``mark`` is the decimal mark. By default it is the last point or comma in the cell.
 
@@ -53,41 +55,52 @@ def number(cell: object, mark: str | None = None) -> float | None:
         return math.nan
     text = text.removesuffix("%").rstrip()
     mark = mark or ("," if text.rfind(",") > text.rfind(".") else ".")
-    if not _SPELLINGS[mark].fullmatch(text):
+    if not _NUMBER_PATTERNS[mark].fullmatch(text):
         return None
     return float(re.sub(rf"[^\d{mark}eE+-]", "", text).replace(",", "."))
 
 
+def parse_with_either_mark(text: str) -> float | None:
+    """Parse text as :func:`number` does, but take a comma or a point as the decimal mark, never as thousands."""
+    return number(text.replace(",", "."), ".")
+
+
 def is_number(cell: object) -> bool:
+    """Whether a cell is a number with either decimal mark. A missing value is not a number."""
     values = (number(cell, mark) for mark in ".,")
     return any(value is not None and not math.isnan(value) for value in values)
 
 
 def decimal_mark(cells: Iterable[object]) -> str | None:
-    """The mark that most cells prove: ``1,5`` and ``1.234,5`` prove a comma, ``1,234`` proves nothing."""
-    lead = 0
+    """Return the decimal mark, "." or ",", that most cells show, or None if they show neither.
+
+    ``1,5`` and ``1.234,5`` show a comma. ``1,234`` shows nothing, as its comma may separate thousands.
+    """
+    votes_for_point = 0
     for cell in cells:
         if isinstance(cell, str) and ("." in cell or "," in cell):
-            lead += (number(cell, ".") is not None) - (number(cell, ",") is not None)
-            if abs(lead) > 50:
+            votes_for_point += (number(cell, ".") is not None) - (number(cell, ",") is not None)
+            if abs(votes_for_point) > 50:
                 break
-    return None if lead == 0 else "." if lead > 0 else ","
+    if votes_for_point == 0:
+        return None
+    return "." if votes_for_point > 0 else ","
 
 
-def spaced_numbers(text: str, count: int | None = None) -> str:
-    """A list of numbers with only spaces and line breaks between them.
+def normalise_separators(text: str, count: int | None = None) -> str:
+    """Replace the commas and semicolons that separate a list of numbers by spaces.
 
-    A comma between two digits is a decimal mark, if only that gives the ``count`` of numbers which the file declares.
+    A comma between two digits is kept as a decimal mark, if only that gives ``count`` numbers, as the file declares.
     """
-    parted = text.translate(_SEPARATORS)
-    if "," not in text or len(parted.split()) == count:
-        return parted
-    joined = _OUTER_SEPARATOR.sub(" ", text)
-    return joined if len(joined.split()) == count else parted
+    split_at_all_commas = text.translate(_SEPARATORS)
+    if "," not in text or len(split_at_all_commas.split()) == count:
+        return split_at_all_commas
+    with_decimal_commas = _OUTER_SEPARATOR.sub(" ", text)
+    return with_decimal_commas if len(with_decimal_commas.split()) == count else split_at_all_commas
 
 
 def read_numbers(text: str, count: int | None = None) -> np.ndarray:
-    """The numbers of a list, as an instrument writes it: parted by spaces, commas or semicolons.
+    """Parse a list of numbers that are separated by spaces, commas or semicolons, as instruments write them.
 
     Args:
         text: The list. A word for "missing" gives NaN, and any other word raises ``ValueError``.
@@ -97,7 +110,7 @@ def read_numbers(text: str, count: int | None = None) -> np.ndarray:
         >>> read_numbers("400,5, 4,015E2", 2).tolist(), read_numbers("400,5, 401,NA", 4).tolist()
         ([400.5, 401.5], [400.0, 5.0, 401.0, nan])
     """
-    spaced = spaced_numbers(text, count)
+    spaced = normalise_separators(text, count)
     try:
         return np.array(spaced.replace(",", ".").split(), dtype=float)
     except ValueError:
@@ -108,21 +121,26 @@ def read_numbers(text: str, count: int | None = None) -> np.ndarray:
     return np.array(values, dtype=float)
 
 
-def is_code(values: np.ndarray) -> np.ndarray:
-    """Which values are spelt like a code for "missing". :func:`remote_codes` says whether they are one."""
+def matches_missing_code(values: np.ndarray) -> np.ndarray:
+    """Return a mask of the values that equal a common missing-value code, such as -9999, or are at least 1e30.
+
+    Such a value may still be true: :func:`find_missing_codes` decides that.
+    """
     return np.asarray(np.isin(values, CODES) | (np.isfinite(values) & (np.abs(values) >= HUGE)))
 
 
-def remote_codes(values: np.ndarray, margin: float = 10) -> np.ndarray:
-    """The codes for "missing" among the values, which are those that lie clear of all other values.
+def find_missing_codes(values: np.ndarray, margin: float = 10) -> np.ndarray:
+    """Return the distinct missing-value codes, such as -99, that occur in ``values`` far from all other values.
 
-    A code is clear if it alone is negative, or if it is further from the others than ``margin`` times their range.
-    It must then also differ from them by a quarter of its size: 99 is a true value beside 97.4 and 97.5.
+    A code is far if it is negative and no other value is. It is also far if its distance from the others is over
+    ``margin`` times their range and over a quarter of its own size. So 99 is a true value beside 97.4 and 97.5.
 
-    >>> remote_codes(np.array([21, 25, -99, 99, 9999])).tolist(), remote_codes(np.array([-80, -99, -120])).tolist()
-    ([-99, 99, 9999], [])
+    >>> find_missing_codes(np.array([21, 25, -99, 99, 9999])).tolist()
+    [-99, 99, 9999]
+    >>> find_missing_codes(np.array([-80, -99, -120])).tolist()
+    []
     """
-    coded = is_code(values)
+    coded = matches_missing_code(values)
     codes = np.unique(values[coded])
     others = values[np.isfinite(values) & ~coded]
     if not len(codes) or not len(others) or others.min() == others.max():
@@ -135,10 +153,10 @@ def remote_codes(values: np.ndarray, margin: float = 10) -> np.ndarray:
 
 
 def missing_values(stored: np.ndarray, ignore: float | None = None) -> np.ndarray | None:
-    """Which of an instrument's readings are NaN, infinite, a fill value or ``ignore``; None if none is.
+    """Return a mask of the readings that are NaN, infinite, a fill value or equal to ``ignore``; None if none is.
 
-    A fill value is huge, or a code from −999 down. Readings can be so low too, so a code is a reading where the
-    other values of its size, from half to twice, are at least as many.
+    A fill value is at least 1e30 in size, or a code of −999 or lower. True readings can be that low too. So a code
+    counts as true if at least as many other readings lie between half and twice its value.
 
     >>> missing_values(np.array([0.2, -9999, 0.3])).tolist(), missing_values(np.array([-9000, -9999, -12000]))
     ([False, True, False], None)
@@ -148,33 +166,36 @@ def missing_values(stored: np.ndarray, ignore: float | None = None) -> np.ndarra
         is_bounded = stored.dtype.kind == "i" or float(stored.max(initial=0)) < HUGE
         may_have_fills = not (is_bounded and float(stored.min(initial=0)) > _HIGHEST_FILL)
         if not may_have_fills and ignore is not None and not _HIGHEST_FILL < ignore < HUGE:
-            return None  # no reading is so far out
+            return None  # all readings are in the usual range, and `ignore` is outside it
     missing = None if ignore is None else stored == ignore
     if may_have_fills:
-        missing = _fills(stored) if missing is None else missing | _fills(stored)
+        missing = _fill_mask(stored) if missing is None else missing | _fill_mask(stored)
     return missing if missing is not None and missing.any() else None
 
 
-def _fills(stored: np.ndarray) -> np.ndarray:
-    """Which readings are NaN, infinite or a fill value."""
+def _fill_mask(stored: np.ndarray) -> np.ndarray:
+    """Return a mask of the readings that are NaN, infinite or a fill value.
+
+    ``stored`` must hold at least one reading that is NaN, huge, or -999 or lower.
+    """
     suspect = ~(stored > np.float32(_HIGHEST_FILL / 2))
     if stored.dtype.kind == "f":
         suspect |= stored >= np.float32(HUGE)
     suspects = stored[suspect]
-    is_uniform = not (suspects != suspects[0]).any() or np.isnan(suspects).all()  # as it usually is
+    is_uniform = not (suspects != suspects[0]).any() or np.isnan(suspects).all()  # the usual, fast case
     suspects = (suspects[:1] if is_uniform else suspects).astype(float)
     is_fill = ~(np.abs(suspects) < HUGE)
     for code in CODES:
         if code <= _HIGHEST_FILL and (coded := np.abs(suspects - code) < 1e-3).any():
-            alike = (suspects >= 2 * code) & (suspects <= code / 2)
-            if 2 * coded.sum() > alike.sum():
+            is_similar = (suspects >= 2 * code) & (suspects <= code / 2)
+            if 2 * coded.sum() > is_similar.sum():
                 is_fill |= coded
     if not is_fill.all():
         suspect[suspect] = is_fill
     return np.asarray(suspect)
 
 
-def without_fills(stored: np.ndarray, ignore: float | None = None) -> np.ndarray:
-    """An instrument's readings as float64, with NaN for those that are missing."""
+def fills_to_nan(stored: np.ndarray, ignore: float | None = None) -> np.ndarray:
+    """Convert an instrument's readings to float64, with NaN for fill values and for those equal to ``ignore``."""
     missing = missing_values(stored, ignore)
     return stored.astype(float) if missing is None else np.where(missing, np.nan, stored.astype(float))

@@ -1,4 +1,4 @@
-"""Bytes into text, and the order of names."""
+"""Decode the bytes of text files, and sort names in natural order."""
 
 import codecs
 import re
@@ -7,39 +7,45 @@ from contextlib import suppress
 
 from hsinet.errors import InputError
 
-_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 _MICRO = re.compile(r"\\x(?:b5|a6\\xcc|83\\xca|a5\\xec)(?=[ms])")  # µ in Windows' code pages
 _CELL = re.compile(rb'[^,;\t"\r\n]*')
 
 
 def decode(raw: bytes, source: str, encoding: str | None = None) -> str:
-    """The text of a table. A byte-order mark states its encoding; without one it is ``encoding``, or UTF-8.
+    """Decode a table's bytes, by their byte-order mark, or else as ``encoding``, or else as UTF-8.
 
-    Nothing is guessed: a table has too few words for that, and a wrong guess turns Peña into Peńa.
+    The encoding is never guessed: a table has too few words for that, and a wrong guess turns Peña into Peńa.
+    ``source`` names the file in error messages.
     """
     try:
-        return raw.decode(stated := _stated(raw, encoding))
+        stated = _choose_encoding(raw, encoding)
+        return raw.decode(stated)
     except UnicodeDecodeError as error:
         if b"\0\0\0\0" in raw[:4096]:
             raise InputError(
                 f"{source} is not text, a workbook or a Parquet file. Export it as CSV."
             ) from None
-        if encoding and (name := utf8_name(raw)):
+        if encoding and (name := _first_utf8_cell(raw)):
             raise InputError(
                 f"{source} is not {encoding} but UTF-8 text, with {name!r}. Leave out --encoding."
             ) from None
         name = _cell_at(error.object, error.start).decode("cp1252", "replace")
-        shown = f"line {error.object[: error.start].count(10) + 1} has {name!r}"
+        line = error.object[: error.start].count(b"\n") + 1
         raise InputError(
-            f"{source} is not {stated.removesuffix('-sig')} text: read as Western European, {shown}. Save it as "
-            '"CSV UTF-8", or name its encoding: --encoding cp1252 if that name is right, or else such as '
-            "cp1250 (Central European), cp1251 (Cyrillic), gbk (Chinese) or cp932 (Japanese)."
+            f"{source} is not {stated.removesuffix('-sig')} text: read as Western European, line {line} has {name!r}. "
+            'Save it as "CSV UTF-8". Or name its encoding: --encoding cp1252 if that word is right, or else one such '
+            "as cp1250 (Central European), cp1251 (Cyrillic), gbk (Chinese) or cp932 (Japanese)."
         ) from None
 
 
-def utf8_name(raw: bytes) -> str:
-    """The first cell that is not ASCII, if the text is valid UTF-8 and has no byte-order mark to state that."""
-    if raw.isascii() or raw.startswith(tuple(_MARKS)):
+def _first_utf8_cell(raw: bytes) -> str:
+    """Return the first non-ASCII cell of text that is valid UTF-8 without a byte-order mark; otherwise ""."""
+    if raw.isascii() or raw.startswith(tuple(_BYTE_ORDER_MARKS)):
         return ""
     try:
         raw.decode()
@@ -48,56 +54,64 @@ def utf8_name(raw: bytes) -> str:
     return _cell_at(raw, len(raw) - len(raw.lstrip(bytes(range(128))))).decode(errors="ignore")
 
 
-def encodings(texts: Mapping[str, bytes], encoding: str) -> dict[str, str | None]:
-    """The encoding of each of one command's files, by name, under ``--encoding``.
+def assign_encodings(texts: Mapping[str, bytes], encoding: str) -> dict[str, str | None]:
+    """Decide which of a command's text files ``--encoding`` applies to. Returns ``encoding`` or None (UTF-8) by name.
 
-    The flag holds for all of them. But where only some need it, one that is valid UTF-8 is read so if it cannot
-    be read otherwise, and refused if it can: 杉 in GBK is also ɼ in UTF-8.
+    It normally applies to all ``texts``. But if some files are valid UTF-8 and others are not, a valid one is read
+    as UTF-8. It is refused if it is valid in ``encoding`` too: the bytes of 杉 in GBK are ɼ in UTF-8.
     """
-    unicode = {source: name for source, raw in texts.items() if (name := utf8_name(raw))}
-    needy = [
+    utf8_examples = {source: _first_utf8_cell(raw) for source, raw in texts.items()}
+    utf8_examples = {source: name for source, name in utf8_examples.items() if name}
+    not_utf8 = [
         source
         for source, raw in texts.items()
-        if source not in unicode and not raw.isascii() and not raw.startswith(tuple(_MARKS))
+        if source not in utf8_examples and not raw.isascii() and not raw.startswith(tuple(_BYTE_ORDER_MARKS))
     ]
-    for source, name in unicode.items() if needy else ():
+    if not not_utf8:
+        return dict.fromkeys(texts, encoding)
+    for source, name in utf8_examples.items():
         with suppress(UnicodeDecodeError):
             if texts[source].decode(encoding) != texts[source].decode():
                 raise InputError(
-                    f"{needy[0]} needs --encoding {encoding}, but {source} reads both ways: it has {name!r} as UTF-8, "
-                    f"and {name.encode().decode(encoding, 'replace')!r} as {encoding}. Save it as "
-                    '"CSV UTF-8" in a spreadsheet, whose byte-order mark leaves no doubt.'
+                    f"{not_utf8[0]} needs --encoding {encoding}, but {source} reads both ways: it has {name!r} as "
+                    f"UTF-8, and {name.encode().decode(encoding, 'replace')!r} as {encoding}. Save {source} as "
+                    '"CSV UTF-8" in a spreadsheet program, which marks the encoding in the file.'
                 )
-    return {source: None if needy and source in unicode else encoding for source in texts}
+    return {source: None if source in utf8_examples else encoding for source in texts}
 
 
 def instrument_lines(raw: bytes, encoding: str | None = None) -> list[str]:
-    r"""The lines of an instrument's file, in the encoding that :func:`decode` takes.
+    r"""Decode an instrument's text file into lines, as :func:`decode` does, but never refuse a byte.
 
-    Its keys and numbers are ASCII, so no byte is refused. One of another encoding is spelt out, as in ``\xc9\xbc``,
-    which keeps different names apart.
+    The keys and numbers in such a file are ASCII. A byte that cannot be decoded becomes an escape such as ``\xc9``,
+    so different names stay different.
     """
-    return _MICRO.sub("µ", raw.decode(_stated(raw, encoding), errors="backslashreplace")).splitlines()
+    return _MICRO.sub(
+        "µ", raw.decode(_choose_encoding(raw, encoding), errors="backslashreplace")
+    ).splitlines()
 
 
 def natural_key(name: object) -> list[str]:
-    """A key that sorts ``F2`` before ``F10``."""
+    """Return a sort key that compares the numbers within names by value, so that ``F2`` comes before ``F10``."""
     return [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", str(name))]
 
 
 def check_encoding(name: str) -> None:
-    """Refuse a name that Python knows as no text encoding."""
+    """Refuse an ``--encoding`` that Python does not know as a text encoding."""
     try:
         "a".encode(name)
     except (LookupError, ValueError):
         raise InputError(f"--encoding {name} is not known. Name one such as cp1252, gbk or utf-16.") from None
 
 
-def _stated(raw: bytes, encoding: str | None = None) -> str:
-    return next((name for mark, name in _MARKS.items() if raw.startswith(mark)), encoding or "utf-8")
+def _choose_encoding(raw: bytes, encoding: str | None = None) -> str:
+    """Return the encoding that the byte-order mark of ``raw`` states, or else ``encoding``, or else UTF-8."""
+    return next(
+        (name for mark, name in _BYTE_ORDER_MARKS.items() if raw.startswith(mark)), encoding or "utf-8"
+    )
 
 
 def _cell_at(raw: bytes, place: int) -> bytes:
-    """The cell that holds this byte."""
+    """Return the table cell around the byte at the offset ``place``, up to 20 bytes on each side."""
     before, after = raw[max(0, place - 20) : place], raw[place : place + 20]
     return _CELL.findall(before[::-1])[0][::-1] + _CELL.findall(after)[0]

@@ -107,7 +107,7 @@ def tenfold(table, family):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_tenfold_value_never_gets_the_worst_family_kept(seed):
     worst = hsinet.select(families(seed), "y", "family").ranking["group"].iloc[-1]
-    with pytest.raises(hsinet.InputError, match=r"changes the answer: .* would (not )?be kept"):
+    with pytest.raises(hsinet.InputError, match=r"changes the result: .* would (not )?be kept"):
         hsinet.select(tenfold(families(seed), worst), "y", "family")
 
 
@@ -116,7 +116,7 @@ def test_an_error_that_changes_nothing_is_named_and_used():
     ranking = hsinet.select(table, "y", "family").ranking
     table = tenfold(table, ranking["group"].iloc[-1])
     for result in (hsinet.select(table, "y", "family"), hsinet.blup(table, "y", "family")):
-        assert sum("hardly changes the answer" in note for note in result.notes) == 1
+        assert sum("hardly changes the result" in note for note in result.notes) == 1
         assert result.components["trees"].tolist() == [30_000]
 
 
@@ -141,7 +141,7 @@ def test_copies_of_a_wrong_value_do_not_confirm_each_other():
 
 
 @pytest.mark.parametrize("name", ["toxin", "dry matter (%)", "干物质", 'a "b", ${c}'])
-def test_the_user_can_vouch_for_one_trait_as_the_message_says(name):
+def test_the_setting_that_the_message_suggests_keeps_one_trait(name):
     table = tenfold(families(2), "F3").rename(columns={"y": name}).assign(height=families(3)["y"])
     with pytest.raises(hsinet.InputError) as refusal:
         hsinet.blup(table, [name, "height"], "family")

@@ -151,7 +151,7 @@ def test_a_matlab_cube(tmp_path):
 
 
 def test_a_matlab_file_that_unpacks_too_far_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("hsinet.formats.matlab._SMALL", 1000)
+    monkeypatch.setattr("hsinet.formats.matlab._ALWAYS_ALLOWED_BYTES", 1000)
     savemat(tmp_path / "a.mat", {"X": np.zeros((500, 500))}, do_compression=True)
     with pytest.raises(InputError, match="times its size"):
         read_table(tmp_path / "a.mat")
@@ -180,4 +180,4 @@ def test_a_mask_that_is_used_is_not_said_to_be_passed_over(tmp_path):
         Image.new("L", (2, 2)).save(tmp_path / name)
     scans, notes = find_scans([tmp_path])
     assert scans["t0"].mask.name == "t0_mask.png"
-    assert notes == [f"Passed over in {tmp_path}: 't9_mask.png'."]
+    assert notes == [f"These files in {tmp_path} are not read as scans: 't9_mask.png'."]

@@ -5,7 +5,7 @@ import pytest
 import scipy.io
 
 import hsinet
-from hsinet.formats.numbers import missing_values, remote_codes
+from hsinet.formats.numbers import find_missing_codes, missing_values
 from hsinet.formats.spectrometers import read_spectra
 
 NM = 400.5 + np.arange(24)
@@ -94,7 +94,7 @@ def test_fill_values_are_found_in_noisy_readings(dtype):
     ],
 )
 def test_a_code_is_missing_only_if_it_lies_clear_of_the_other_values(values, codes):
-    assert remote_codes(np.array(values)).tolist() == codes
+    assert find_missing_codes(np.array(values)).tolist() == codes
 
 
 def test_decimal_commas_need_no_count_of_points_and_no_spaces(tmp_path):

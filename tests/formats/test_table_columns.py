@@ -76,7 +76,7 @@ def test_a_real_999_is_a_number():
 def test_names_that_differ_in_marks_are_kept_apart_with_a_note():
     table = column("F-07", "F7", "1-12", "11-2")
     assert len(set(table.labels("y"))) == 4
-    assert "as alike as 'F-07' and 'F7' are kept apart" in table.notes[-1]
+    assert "the similar names 'F-07' and 'F7' are kept apart" in table.notes[-1]
 
 
 def test_markers_are_not_bands():
@@ -98,7 +98,10 @@ def test_tissues_are_gathered():
 
 
 def test_a_mistyped_band_is_reported():
-    assert "Not taken for wavelengths: '5l0'." in with_headers("500", "5l0", "520", "530").notes
+    assert (
+        "These columns are not taken for wavelengths, and are no part of the spectra: '5l0'."
+        in with_headers("500", "5l0", "520", "530").notes
+    )
 
 
 def test_column_names_are_forgiven_or_suggested():
@@ -153,7 +156,7 @@ def test_what_counts_as_a_numeric_trait(cells, numeric):
     [
         (["1.5", "<0.1"], r"row 1 \(id 's1'\): 'y' holds '<0.1', which is not a number"),
         (["1.5", "2,5", "3.5"], "holds '2,5', but other numbers have '.'"),
-        (["1,234", "987"], "may set off decimals or thousands"),
+        (["1,234", "987"], "may be a decimal mark or may separate thousands"),
         (["1.25", "1,234", "1.31"], "holds '1,234', where"),
         (["12%", "0.13"], "other cells may be fractions"),
         ([21.5, -9999, 30], "row 1 .* is -9999, which looks like a code"),
@@ -168,7 +171,7 @@ def test_a_doubtful_number_is_named(cells, message):
 
 def test_a_point_between_semicolons_needs_evidence(tmp_path):
     (path := tmp_path / "t.csv").write_text("id;y\na;1.234\nb;987\n")
-    with pytest.raises(InputError, match="decimals or thousands"):
+    with pytest.raises(InputError, match="decimal mark or may separate thousands"):
         read_table(path).numbers("y")
     for other, value in ("0,5", 1234), ("0.5", 1.234):
         path.write_text(f"id;y;z\na;1.234;{other}\nb;987;1\n")

@@ -211,5 +211,5 @@ def test_a_layout_sheet_may_be_written_in_several_ways(text, tmp_path):
 
 def test_a_numbered_well_is_not_taken_for_a_scan_number():
     scans = pd.DataFrame({"tray": 1, "well": [1, 2, 3]})
-    with pytest.raises(InputError, match="Write them alike"):
+    with pytest.raises(InputError, match="Write the ids the same way"):
         read_table(scans, id="tray:well", join=scans.assign(tray="B", mass=[1, 2, 3]))

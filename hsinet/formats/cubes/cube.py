@@ -1,4 +1,4 @@
-"""A cube on disk, whoever made it: its layout, its wavelengths, its exposure and its numbers as stored."""
+"""A cube on disk, in any format: its layout, wavelengths, exposure settings and stored values."""
 
 import math
 import re
@@ -12,14 +12,14 @@ import numpy as np
 
 from hsinet.errors import InputError
 
-MOST_BANDS = 20_000
-MOST_PIXELS = 20_000_000_000  # of a mosaic that is read in windows
-PIECE_VALUES = 4_000_000  # that are read at a time
-MOST_LINE_VALUES = 16_000_000  # samples × bands: one line is the least that is held in memory
+MAX_BANDS = 20_000  # more suggests a damaged header
+MAX_PIXELS = 20_000_000_000  # of a mosaic, which is read in windows
+PIECE_VALUES = 4_000_000  # values that are read at a time
+MAX_LINE_VALUES = 16_000_000  # samples × bands: at least one line must fit in memory
 # The file's axes, slowest first, as positions in (lines, samples, bands).
 AXES = {"bil": (0, 2, 1), "bip": (0, 1, 2), "bsq": (2, 0, 1)}
 
-# Specim (a time for each of two detectors), Resonon, PSI and HySpex, and others.
+# The header keys for exposure: Specim (a time for each of two detectors), Resonon, PSI and HySpex, and others.
 _SETTING = r"tint[12]?|shutter|integration[ _]?time|exposure(?:[ _]?time)?|gain"
 _NUMBER = r"[+-]?[0-9]{1,12}(?:[.,][0-9]+)?(?:e[+-]?[0-9]{1,2})?"
 _MILLISECONDS = {"s": 1e3, "sec": 1e3, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "usec": 1e-3, "ns": 1e-6}
@@ -29,7 +29,7 @@ Window = tuple[slice, slice]  # lines and samples, each with its start and stop
 
 
 class Place(NamedTuple):
-    """Where a cube lies on a map, in rasterio's types."""
+    """A cube's georeference: an affine transform and a coordinate system, as rasterio objects."""
 
     transform: Any  # from (sample, line) of a pixel's corner to (x, y)
     crs: Any  # None if the coordinate system is unknown
@@ -37,7 +37,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Header:
-    """What a header file declares. Impossible or oversized layouts are refused."""
+    """The layout, wavelengths and scaling that a cube's header declares. An impossible layout is refused."""
 
     file: Path
     shape: tuple[int, int, int]  # lines, samples, bands
@@ -46,32 +46,37 @@ class Header:
     wavelengths: np.ndarray  # (bands,) nm, in the file's order; band numbers from 1 where it lists none
     offset: int = 0  # bytes before the first value
     bad_bands: tuple[int, ...] = ()  # counted from 0
-    unnamed_bands: tuple[int, ...] = ()  # those whose names give no wavelength, where the others' do
+    unnamed_bands: tuple[int, ...] = ()  # bands whose names give no wavelength, though the other names do
     ignore: float | None = None  # the stored value that means "no data"
     scale: float | None = None  # stored value of reflectance 1
     ceiling: float | None = None  # stored value at which the detector saturates
-    gains: np.ndarray | None = None  # (bands,) a value is stored × gain + offset, before any `scale`
+    gains: np.ndarray | None = None  # (bands,) value = stored × gain + offset, before division by `scale`
     offsets: np.ndarray | float = 0.0
     place: Place | None = None  # a GeoTIFF's own georeference
-    block: tuple[int, int] | None = None  # the lines and samples that are packed together
+    block: tuple[int, int] | None = None  # the lines and samples of one compressed strip or tile
     white: int | None = None  # the stored value of white, if the bands are a picture's red, green and blue
-    # Of a stack of pages: "first", "last" or "unknown". `shape` is as for "first".
+    # For a TIFF of several pages, the axis of the bands: "first", "last" or "unknown". `shape` assumes "first".
     band_axis: str | None = None
     fields: Mapping[str, str | list[str]] = field(default_factory=dict)  # every key, in lower case
-    notes: tuple[str, ...] = ()  # what had to be assumed
+    notes: tuple[str, ...] = ()  # sentences that say what had to be assumed
 
     def __post_init__(self) -> None:
         lines, samples, bands = self.shape
         declared = f"{self.file} declares {lines:,} lines, {samples:,} samples and {bands:,} bands"
         if min(self.shape) < 1 or self.offset < 0:
-            raise InputError(f"{declared}, at offset {self.offset}. Correct the header.")
-        if bands > MOST_BANDS or lines * samples > MOST_PIXELS or samples * bands > MOST_LINE_VALUES:
             raise InputError(
-                f"{declared}. The limits are {MOST_BANDS:,} bands, {MOST_PIXELS:,} pixels and "
-                f"{MOST_LINE_VALUES:,} values in a line. Correct the header, or cut the cube into parts."
+                f"{declared}, at header offset {self.offset}. Each count must be at least 1, and the offset at least "
+                "0. Correct the header."
+            )
+        if bands > MAX_BANDS or lines * samples > MAX_PIXELS or samples * bands > MAX_LINE_VALUES:
+            raise InputError(
+                f"{declared}. The limits are {MAX_BANDS:,} bands, {MAX_PIXELS:,} pixels and "
+                f"{MAX_LINE_VALUES:,} values in a line. Correct the header, or cut the cube into parts."
             )
         if self.interleave not in AXES:
-            raise InputError(f"{self.file} has the interleave {self.interleave!r}. Write bil, bip or bsq.")
+            raise InputError(
+                f"{self.file} has the unknown interleave {self.interleave!r}. Change it to bil, bip or bsq."
+            )
         if len(self.wavelengths) != bands:
             raise InputError(
                 f"{declared}, but lists {len(self.wavelengths)} wavelengths. Correct the header."
@@ -79,15 +84,21 @@ class Header:
 
     @property
     def file_size(self) -> int:
+        """The size in bytes that the data file must have."""
         return self.offset + math.prod(self.shape) * self.dtype.itemsize
 
     def reflectance_scale(self, given: float | None = None) -> float | None:
-        """What is left to divide by after the gains, which may state the same factor over again."""
+        """Return the number by which to divide the values, after the gains, to get reflectance; None if unknown.
+
+        ``given`` overrides the header's scale factor. If the gains already divide by that factor, the result is 1.
+        """
         scale = given or self.scale
-        return 1.0 if scale and self.gains is not None and np.allclose(self.gains * scale, 1) else scale
+        if scale and self.gains is not None and np.allclose(self.gains * scale, 1):
+            return 1.0
+        return scale
 
     def mapped(self, data: Path | IO[bytes], mode: Any = "r") -> np.ndarray:
-        """A (lines, samples, bands) view of a file that is laid out as this header declares."""
+        """Memory-map the file ``data``, which has this header's layout, as an array (lines, samples, bands)."""
         axes = AXES[self.interleave]
         stored = np.memmap(data, self.dtype, mode, self.offset, tuple(self.shape[i] for i in axes))
         return np.asarray(stored).transpose(np.argsort(axes))
@@ -95,7 +106,7 @@ class Header:
 
 @dataclass(frozen=True, eq=False)
 class Cube:
-    """A header and its data file, whose size agrees with it."""
+    """A header and its uncompressed data file. A file whose size does not match the header is refused."""
 
     header: Header
     data: Path
@@ -104,46 +115,51 @@ class Cube:
         header = self.header
         found = self.data.stat().st_size
         # Padding is harmless, but a whole line too many means that a count in the header is wrong.
-        spare = found - header.file_size
-        line = (header.file_size - header.offset) // header.shape[0]
-        if not 0 <= spare < line:
+        extra_bytes = found - header.file_size
+        line_bytes = (header.file_size - header.offset) // header.shape[0]
+        if not 0 <= extra_bytes < line_bytes:
             shape = " × ".join(map(str, header.shape))
-            cure = "Copy the file again, or correct" if spare < 0 else "Correct lines, samples or bands in"
+            cure = (
+                "Copy the file again, or correct" if extra_bytes < 0 else "Correct lines, samples or bands in"
+            )
             raise InputError(
                 f"{self.data} holds {found} bytes, but its header implies {header.file_size} "
                 f"({shape} {header.dtype.name}). {cure} {header.file.name}."
             )
 
     def values(self) -> np.ndarray:
-        """A read-only (lines, samples, bands) view of the file. What was read is let go with the view."""
+        """Return the stored values as a read-only, memory-mapped array (lines, samples, bands)."""
         return self.header.mapped(self.data)
 
     def window(self, window: Window) -> np.ndarray:
-        """(lines, samples, bands) of a part of the cube. No more of the file is read than it needs."""
+        """Return the stored values (lines, samples, bands) in a rectangle, and read no more of the file than needed."""
         return self.values()[window]
 
 
 @dataclass(frozen=True, eq=False)
 class PackedCube(Cube):
-    """A cube inside a file of another format, whose reader has checked its size and gives its values."""
+    """A cube inside a container such as TIFF or MATLAB, whose values come from that format's reading functions."""
 
     read: Callable[[], np.ndarray]
     read_window: Callable[[Window], np.ndarray] | None = None
 
     def __post_init__(self) -> None:
-        pass
+        """Skip the size check of a plain cube: the reader of the container has made its own."""
 
     def values(self) -> np.ndarray:
+        """Return all stored values (lines, samples, bands)."""
         return self.read()
 
     def window(self, window: Window) -> np.ndarray:
+        """Return the stored values (lines, samples, bands) in a rectangle."""
         return self.read_window(window) if self.read_window else self.read()[window]
 
 
 def windows(shape: tuple[int, ...], block: tuple[int, int] | None) -> list[Window]:
-    """Windows that cover a (lines, samples, bands) cube and cut none of its blocks. Each is read at once.
+    """Divide a cube of ``shape`` (lines, samples, bands) into rectangles that are small enough to read at once.
 
-    Without blocks, a file is mapped and not copied, and its windows are larger.
+    ``block`` is the lines and samples of a compressed strip or tile, which no rectangle cuts. If it is None, the
+    file is memory-mapped, and the rectangles are larger.
     """
     lines, samples, bands = shape
     block_lines, block_samples = block or (1, samples)
@@ -160,58 +176,73 @@ def windows(shape: tuple[int, ...], block: tuple[int, int] | None) -> list[Windo
 
 @lru_cache(maxsize=64)
 def exposure_settings(header: Header) -> Mapping[str, float]:
-    """The times and the gain that a header states, as keys or inside its description. A time with a unit is in ms."""
+    """Return the exposure times and the gain that a header states, in its keys or in its description.
+
+    A time that has a unit is converted to ms.
+    """
     lines = [f"{key} = {value}" for key, value in header.fields.items() if key != "description"]
     text = "\n".join([str(header.fields.get("description", "")), *lines]).lower()
     found = re.findall(
         rf"(?m)(?:^|, )[ \t]*({_SETTING}) ?(?:[(\[](\w+)[)\]])? *[=:] *({_NUMBER}) ?(\w*)", text
     )
     settings = {
-        re.sub("[ _]", "", key): float(value.replace(",", ".")) * _MILLISECONDS.get(before or after, 1)
-        for key, before, value, after in found
+        re.sub("[ _]", "", key): float(value.replace(",", "."))
+        * _MILLISECONDS.get(unit_before or unit_after, 1)
+        for key, unit_before, value, unit_after in found
     }
     return {key: value for key, value in settings.items() if value > 0 or key == "gain"}
 
 
 def exposure_difference(first: Header, second: Header) -> str:
-    """The settings that both state and that differ, as ``tint 20 against 10``; empty if there are none."""
-    ours, theirs = exposure_settings(first), exposure_settings(second)
+    """Describe how two headers' exposure settings differ, as in ``tint 20 against 10``; "" if they do not."""
+    first_settings = exposure_settings(first)
+    second_settings = exposure_settings(second)
     return ", ".join(
-        f"{key} {value:g} against {theirs[key]:g}"
-        for key, value in ours.items()
-        if key in theirs and not np.isclose(value, theirs[key], rtol=1e-3)
+        f"{key} {value:g} against {second_settings[key]:g}"
+        for key, value in first_settings.items()
+        if key in second_settings and not np.isclose(value, second_settings[key], rtol=1e-3)
     )
 
 
 def is_radiance(header: Header) -> bool:
-    """Whether the maker's software has calibrated the cube, and so divided by its exposure already."""
-    told = " ".join([header.file.stem, *(str(header.fields.get(key, "")) for key in _CALIBRATION_KEYS)])
-    return re.search(r"(?i)radiance|radiometric|_(rad|rdn)[_ .]", told) is not None
+    """Whether a cube's name or header says that it is calibrated to radiance, and so corrected for exposure."""
+    text = " ".join([header.file.stem, *(str(header.fields.get(key, "")) for key in _CALIBRATION_KEYS)])
+    return re.search(r"(?i)radiance|radiometric|_(rad|rdn)[_ .]", text) is not None
 
 
 def exposure_ratio(scene: Header, white: Header) -> np.ndarray:
-    """(bands,) how many times more signal the same light gives in ``scene`` than in ``white``."""
-    ours, theirs = exposure_settings(scene), exposure_settings(white)
+    """Return how many times more signal the same light gives in ``scene`` than in ``white``, shape (bands,).
 
-    def refuse(cause: str) -> InputError:
+    The ratio comes from the two headers' exposure times and gains. It is refused if they do not determine it.
+    """
+    scene_settings = exposure_settings(scene)
+    white_settings = exposure_settings(white)
+
+    def refusal(cause: str) -> InputError:
+        """Build the error for different exposures that cannot be corrected. ``cause`` says why not."""
         return InputError(
             f"{scene.file} and the white reference {white.file} were exposed differently "
-            f"({exposure_difference(scene, white)}), and {cause}. Scan the white with the scan's settings."
+            f"({exposure_difference(scene, white)}), and {cause}. Scan the white reference again with the same "
+            "settings as the scan."
         )
 
     if scene.gains is not None or white.gains is not None:
-        raise refuse("their data gain values may or may not allow for that")
+        raise refusal("it is unknown whether their data gain values already correct for that")
     ratio = np.ones(scene.shape[2])
-    for key in (key for key in ours if key in theirs and ours[key] != theirs[key]):
+    for key in (
+        key for key in scene_settings if key in white_settings and scene_settings[key] != white_settings[key]
+    ):
         if key == "gain":
-            if "shutter" not in ours and not re.search(r"(?i)resonon|pika", str(scene.fields)):
-                raise refuse("the unit of this camera's gain is unknown")
-            ratio *= 10 ** (np.clip(ours[key] - theirs[key], -200, 200) / 20)  # Resonon states decibels
-        elif key in ("tint1", "tint2") and "tint2" in ours:
+            if "shutter" not in scene_settings and not re.search(r"(?i)resonon|pika", str(scene.fields)):
+                raise refusal("the unit of this camera's gain is unknown")
+            ratio *= 10 ** (
+                np.clip(scene_settings[key] - white_settings[key], -200, 200) / 20
+            )  # Resonon states decibels
+        elif key in ("tint1", "tint2") and "tint2" in scene_settings:
             span = re.findall(r"[0-9]{1,9}", str(scene.fields.get(f"vimg{key[-1]}", "")))
             if len(span) != 2 or not 1 <= int(span[0]) <= int(span[1]) <= len(ratio):
-                raise refuse(f"the header does not say which bands {key} is for")
-            ratio[int(span[0]) - 1 : int(span[1])] *= ours[key] / theirs[key]
+                raise refusal(f"the header does not say which bands {key} is for")
+            ratio[int(span[0]) - 1 : int(span[1])] *= scene_settings[key] / white_settings[key]
         else:
-            ratio *= ours[key] / theirs[key]
+            ratio *= scene_settings[key] / white_settings[key]
     return ratio

@@ -14,12 +14,12 @@ from hsinet.formats.atomic import destination
 from hsinet.formats.cubes.band_names import named_wavelength
 from hsinet.formats.cubes.cube import Cube, Header, PackedCube, exposure_settings, is_radiance
 from hsinet.formats.cubes.envi import (
-    NUMBERED,
-    header_from,
+    NUMBERED_BANDS_NOTE,
+    field_integer,
+    field_numbers,
+    header_from_fields,
     layout_fields,
-    numbers,
     parse_envi,
-    whole,
     write_envi,
 )
 from hsinet.formats.cubes.gdal import envi_place_fields
@@ -27,47 +27,38 @@ from hsinet.formats.cubes.tiff import TIFF_SUFFIXES, is_tiff_cube, open_tiff
 from hsinet.formats.matlab import is_matlab_cube, open_matlab_cube
 from hsinet.formats.text import instrument_lines
 
-MOST_HEADER_BYTES = 1_000_000
+MAX_HEADER_BYTES = 1_000_000
 DATA_SUFFIXES = (
-    "",
-    ".raw",
-    ".img",
-    ".dat",
-    ".bil",
-    ".bip",
-    ".bsq",
-    ".bin",
-    ".hyspex",
-    ".cube",
-    ".spec",
-    ".sli",
-)
-_COPIED = ("band names", "sensor type", "vimg1", "vimg2")
+    "", ".raw", ".img", ".dat", ".bil", ".bip", ".bsq", ".bin", ".hyspex", ".cube", ".spec", ".sli",
+)  # fmt: skip
+_COPIED_FIELDS = ("band names", "sensor type", "vimg1", "vimg2")  # `convert` keeps these as they are
 
 
 def open_cube(file: Path | str) -> Cube:
-    """The cube that a header or a data file belongs to. No pixel is read yet."""
+    """Open an ENVI, PSI, TIFF or MATLAB cube, given its header or its data file. Pixels are read later, on demand."""
     file = Path(file)
     if not file.is_file():
-        raise InputError(f"There is no file {file}.")
-    if (header_file := header_of(file)) is None:
+        raise InputError(f"There is no file {file}. Check the path.")
+    header_file = header_of(file)
+    if header_file is None:
         if file.suffix.lower() in TIFF_SUFFIXES:
             return open_tiff(file)
         if file.suffix.lower() == ".mat":
             return open_matlab_cube(file)
         tried = dict.fromkeys([f"{file.name}.hdr", f"{file.stem}.hdr"])
-        raise InputError(f"{file} has no header beside it. Tried {some(tried)}.")
+        raise InputError(
+            f"{file} has no header beside it. Tried {some(tried)}. Copy the scan's .hdr file into the same folder."
+        )
     header = read_header(header_file)
     if "tiff" in str(header.fields.get("file type")).lower():
-        cube = open_tiff(
-            _data_of(header, ("", *TIFF_SUFFIXES)) if file == header_file else file, header.fields
-        )
+        data = _find_data_file(header, ("", *TIFF_SUFFIXES)) if file == header_file else file
+        cube = open_tiff(data, header.fields)
         return replace(cube, header=replace(cube.header, file=header_file))
-    return Cube(header, _data_of(header) if file == header_file else file)
+    return Cube(header, _find_data_file(header) if file == header_file else file)
 
 
 def with_wavelengths(header: Header, band_wavelengths: Sequence[float | str]) -> Header:
-    """The header with the wavelength in nm, or the colour, that the user gives for each band."""
+    """Return the header with the user's ``band_wavelengths``: for each band, a number in nm or a colour's name."""
     if len(band_wavelengths) != header.shape[2]:
         raise InputError(
             f"{header.file} has {header.shape[2]} bands, and band_wavelengths= lists {len(band_wavelengths)}. "
@@ -79,11 +70,12 @@ def with_wavelengths(header: Header, band_wavelengths: Sequence[float | str]) ->
 
 
 def along_band_axis(stack: Cube, band_axis: str | None, listed: int = 0) -> Cube:
-    """A TIFF of several pages with the right axis as its bands. Any other cube is returned as it is.
+    """Return a multi-page TIFF cube with the right axis as its bands. Any other cube is returned unchanged.
 
     Args:
-        band_axis: ``first`` if the pages are the bands, and ``last`` if they are the lines. None asks the file.
-        listed: The number of wavelengths that the user gave, which may tell the axis too.
+        stack: The cube as it was opened, with one band for each page.
+        band_axis: ``first`` if the pages are the bands, ``last`` if they are the lines, or None to go by the file.
+        listed: The number of wavelengths that the user gave, which may also show the axis.
     """
     header = stack.header
     if header.band_axis is None:
@@ -91,91 +83,113 @@ def along_band_axis(stack: Cube, band_axis: str | None, listed: int = 0) -> Cube
     height, width, pages = header.shape
     band_axis = band_axis or header.band_axis
     if band_axis == "unknown":
-        count = listed or (0 if NUMBERED in header.notes else pages)
+        count = listed or (0 if NUMBERED_BANDS_NOTE in header.notes else pages)
         if (count == pages) == (count == width):
             raise InputError(
-                f"{header.file} holds an array of {pages} × {height} × {width}, and does not say which axis has "
+                f"{header.file} holds an array of {pages} × {height} × {width}, but does not say which axis has "
                 f"the bands. Add band_axis=first for {pages} bands, or band_axis=last for {width}."
             )
         band_axis = "first" if count == pages else "last"
     if band_axis == "first":
         return stack
     fields = {key: value for key, value in header.fields.items() if key == "data ignore value"}
-    turned = header_from(fields | layout_fields((pages, height, width), header.dtype, "bip"), header.file)
-    return PackedCube(turned, stack.data, lambda: stack.values().transpose(2, 0, 1))
+    transposed = header_from_fields(
+        fields | layout_fields((pages, height, width), header.dtype, "bip"), header.file
+    )
+    return PackedCube(transposed, stack.data, lambda: stack.values().transpose(2, 0, 1))
 
 
 def header_of(file: Path) -> Path | None:
-    """The header that belongs to a file of a cube, or None for any other file."""
+    """Return the ``.hdr`` file of a cube, given that header or the cube's data file; None for any other file."""
     if file.suffix.lower() == ".hdr":
         return file
-    tiff = file.suffix.lower() in TIFF_SUFFIXES
-    stems = [file.name, file.stem] if tiff or file.suffix.lower() in DATA_SUFFIXES else [file.name]
-    tried = (file.with_name(stem + suffix) for stem in stems for suffix in (".hdr", ".HDR"))
-    return next((found for found in tried if found.is_file() and (not tiff or has_type(found, "tiff"))), None)
+    is_tiff = file.suffix.lower() in TIFF_SUFFIXES
+    stems = [file.name, file.stem] if is_tiff or file.suffix.lower() in DATA_SUFFIXES else [file.name]
+    for stem in stems:
+        for suffix in (".hdr", ".HDR"):
+            header = file.with_name(stem + suffix)
+            if header.is_file() and (not is_tiff or _has_file_type(header, "tiff")):
+                return header
+    return None
 
 
-def has_type(header: Path, file_type: str) -> bool:
-    """Whether a header's ``file type`` has these words. It may be damaged otherwise."""
+def _has_file_type(header: Path, file_type: str) -> bool:
+    """Whether the ``file type`` line of an ENVI header contains ``file_type``. The other lines are not parsed."""
     if not header.is_file():
         return False
     with header.open("rb") as handle:
-        text = "\n".join(instrument_lines(handle.read(MOST_HEADER_BYTES)))
+        text = "\n".join(instrument_lines(handle.read(MAX_HEADER_BYTES)))
     return re.search(rf"(?im)^[ \t]*file +type *=.*{file_type}", text) is not None
 
 
 def is_cube(file: Path) -> bool:
     """Whether a file is a cube, or the header or the data of one."""
     if header := header_of(file):
-        return not has_type(header, "spectral library")
+        return not _has_file_type(header, "spectral library")
     return is_tiff_cube(file) or is_matlab_cube(file)
 
 
 def cube_name(header: Path) -> str:
-    """``a`` for both ``a.hdr`` and ``a.bil.hdr``."""
+    """Return a cube's name from its header's path: ``a`` for both ``a.hdr`` and ``a.bil.hdr``."""
     inner = Path(header.stem)
     return inner.stem if inner.suffix.lower() in DATA_SUFFIXES + TIFF_SUFFIXES else inner.name
 
 
 def read_header(file: Path | str) -> Header:
-    """An ENVI or PSI header, with or without its data."""
+    """Read an ENVI or PSI header. Its data file need not exist."""
     file = Path(file)
-    if (size := file.stat().st_size) > MOST_HEADER_BYTES:
+    size = file.stat().st_size
+    if size > MAX_HEADER_BYTES:
         raise InputError(
-            f"{file} holds {size:,} bytes, and a header may hold {MOST_HEADER_BYTES:,}. Is it one?"
+            f"{file} holds {size:,} bytes, but a header may hold at most {MAX_HEADER_BYTES:,}. Check that it is the "
+            "scan's text header, and not its data file."
         )
-    return _parsed(file.read_bytes(), file)
+    return _parse_header(file.read_bytes(), file)
 
 
 @lru_cache(maxsize=1024)
-def _parsed(content: bytes, file: Path) -> Header:
+def _parse_header(content: bytes, file: Path) -> Header:
+    """Parse the bytes of an ENVI or PSI header that were read from ``file``."""
     text = "\n".join(instrument_lines(content)).strip()
     if text[:4].upper() == "ENVI":
         return parse_envi("ENVI" + text[4:] + "\n", file)
     if re.search(r"(?im)^[ \t]*NROWS\s", text):
         return _parse_psi(text, file)
-    raise InputError(f"{file} is not an ENVI or PSI header: text that starts with ENVI or holds NROWS.")
+    raise InputError(
+        f"{file} is not an ENVI or PSI header: it neither starts with ENVI nor has a line NROWS. Copy the header "
+        "from the camera's computer again."
+    )
 
 
 def _parse_psi(text: str, file: Path) -> Header:
-    """The header that PSI's PlantScreen writes."""
+    """Parse the text of a header from PSI's PlantScreen."""
     # The instrument's computer may write decimal commas.
     keys, *listed = re.split(r"(?m)^[ \t]*wavelengths(?:_end)?[ \t]*$", text.lower().replace(",", "."))
     if not listed:
         raise InputError(f"{file} has no WAVELENGTHS list. Export the scan from PlantScreen again.")
     fields = dict(re.findall(r"(?m)^[ \t]*(\w+)[ \t]+(\S+)", keys + "".join(listed[1:])))
-    shape = whole(fields, "nrows", file), whole(fields, "ncols", file), whole(fields, "nbands", file)
-    if not 8 <= (bits := whole(fields, "nbits", file)) <= 16:
-        raise InputError(f"{file} has NBITS {bits}. Only 8 to 16 are known.")
-    dtype = np.dtype("u1" if bits == 8 else "<u2" if fields.get("byteorder", "i") == "i" else ">u2")
-    row = shape[1] * dtype.itemsize
-    for key, plain in {"bandgapbytes": 0, "bandrowbytes": row, "totalrowbytes": row * shape[2]}.items():
-        if whole(fields, key, file, default=plain) != plain:
+    shape = (
+        field_integer(fields, "nrows", file),
+        field_integer(fields, "ncols", file),
+        field_integer(fields, "nbands", file),
+    )
+    bits = field_integer(fields, "nbits", file)
+    if not 8 <= bits <= 16:
+        raise InputError(f"{file} has NBITS {bits}, but hsinet reads only 8 to 16 bits. Correct the header.")
+    byte_order = "<" if fields.get("byteorder", "i") == "i" else ">"
+    dtype = np.dtype("u1" if bits == 8 else f"{byte_order}u2")
+    row_bytes = shape[1] * dtype.itemsize
+    for key, expected in {
+        "bandgapbytes": 0,
+        "bandrowbytes": row_bytes,
+        "totalrowbytes": row_bytes * shape[2],
+    }.items():
+        if field_integer(fields, key, file, default=expected) != expected:
             raise InputError(
-                f"{file} has {key.upper()} {fields[key]}, where NCOLS, NBANDS and NBITS imply {plain}. "
-                "Padded rows are not read: correct the header, or export the scan again."
+                f"{file} has {key.upper()} {fields[key]}, where NCOLS, NBANDS and NBITS imply {expected}. "
+                "hsinet does not read padded rows. Correct the header, or export the scan again."
             )
-    wavelengths = numbers({"WAVELENGTHS": listed[0]}, "WAVELENGTHS", file, shape[2])
+    wavelengths = field_numbers({"WAVELENGTHS": listed[0]}, "WAVELENGTHS", file, shape[2])
     return Header(
         file, shape, dtype, fields.get("layout", "bil"), wavelengths, ceiling=2**bits - 1, fields=fields
     )
@@ -184,7 +198,7 @@ def _parse_psi(text: str, file: Path) -> Header:
 def convert(
     scan: Path | str, *, out: Path | str, band_axis: str | None = None, overwrite: bool = False
 ) -> None:
-    """Copy a cube, value for value, to the ENVI header ``out`` and its ``.img``.
+    """Copy a cube of any readable format, with its values unchanged, to the ENVI header ``out`` and its ``.img``.
 
     Args:
         scan: The cube's header or its data file.
@@ -206,18 +220,18 @@ def convert(
         "data offset values": None if header.gains is None else np.ravel(header.offsets).tolist(),
         "data units": "radiance" if is_radiance(header) else None,
         **envi_place_fields(header),
-        **{key: header.fields[key] for key in _COPIED if key in header.fields},
+        **{key: header.fields[key] for key in _COPIED_FIELDS if key in header.fields},
         **exposure_settings(header),
     }
     fields = {key: value for key, value in optional.items() if value is not None}
-    # The names then say it again, since a list of wavelengths can have no gap.
+    # A list of wavelengths can have no gap. So if a band has none, the copied band names give them instead.
     write_envi(out, cube.values(), [] if header.unnamed_bands else header.wavelengths, fields)
 
 
 def check_free(out: Path, overwrite: bool, sources: list[Cube]) -> None:
-    """Refuse to write a cube over one that it is made from, or over any file unasked."""
+    """Refuse to write the cube ``out`` over one of its ``sources``, or over any other file without ``overwrite``."""
     if out.suffix.lower() != ".hdr":
-        raise InputError(f"{out} must end in .hdr: it names the ENVI header.")
+        raise InputError(f"{out} must end in .hdr, because it names the ENVI header. Choose another --out.")
     destination(out)
     for file in filter(Path.exists, (out, out.with_suffix(".img"))):
         if any(file.samefile(part) for cube in sources for part in (cube.header.file, cube.data)):
@@ -226,19 +240,24 @@ def check_free(out: Path, overwrite: bool, sources: list[Cube]) -> None:
             raise InputError(f"{file} exists. Choose another --out, or add --overwrite.")
 
 
-def _data_of(header: Header, suffixes: tuple[str, ...] = DATA_SUFFIXES) -> Path:
+def _find_data_file(header: Header, suffixes: tuple[str, ...] = DATA_SUFFIXES) -> Path:
+    """Find the data file beside a header. Of several, the one whose size matches the header is chosen."""
     folder = header.file.parent
     stem = header.file.stem
     names = [stem + suffix for suffix in suffixes]
     capitals = [stem + suffix.upper() for suffix in suffixes]
     for spelling in (names, capitals):
-        # Text, since a batch of scans would spend a tenth of its time on making these paths.
+        # Strings are used because making Path objects here would take a tenth of a batch's time.
         found = [folder / name for name in spelling if os.path.isfile(f"{folder}/{name}")]  # noqa: PTH113
         fitting = [file for file in found if file.stat().st_size == header.file_size]
         if len(fitting) > 1:
             raise InputError(
-                f"{header.file} fits {some(f.name for f in fitting)}. Name the data file instead."
+                f"{header.file} fits several data files: {some(f.name for f in fitting)}. Name the data file "
+                "instead of the header."
             )
         if found:
             return (fitting or found)[0]
-    raise InputError(f"{header.file} has no data file beside it. Tried {some(names, most=len(names))}.")
+    raise InputError(
+        f"{header.file} has no data file beside it. Tried {some(names, most=len(names))}. Copy the scan's data file "
+        "into the same folder."
+    )

@@ -1,4 +1,4 @@
-"""Files of many spectra on one axis: ENVI spectral libraries and MATLAB matrices."""
+"""Read files that hold many spectra with the same wavelengths: ENVI spectral libraries and MATLAB matrices."""
 
 from pathlib import Path
 from typing import Any
@@ -6,31 +6,37 @@ from typing import Any
 import numpy as np
 
 from hsinet.errors import InputError, some
-from hsinet.formats.bands import SURELY_A_SPECTRUM, nanometres
+from hsinet.formats.bands import SURELY_A_SPECTRUM, to_nanometres
 from hsinet.formats.cubes.envi import parse_envi
 from hsinet.formats.cubes.files import open_cube
-from hsinet.formats.matlab import Arrays, find_axis, is_axis, read_arrays
-from hsinet.formats.numbers import without_fills
+from hsinet.formats.matlab import Arrays, find_wavelengths, is_wavelength_axis, read_arrays
+from hsinet.formats.numbers import fills_to_nan
 from hsinet.formats.spectrometers.spectrum import Spectrum
 from hsinet.formats.text import instrument_lines
 
-_MOST_VALUES = 64_000_000
+_MAX_VALUES = 64_000_000  # 512 MB as float64
 
 
 def read_envi_library(raw: bytes, path: Path, encoding: str | None = None) -> list[Spectrum]:
-    """One spectrum per line, with the header's ``spectra names`` as ids. ``encoding`` is the header's."""
+    """Read an ENVI spectral library, with its ``spectra names`` as ids. ``encoding`` is that of the header."""
     cube = open_cube(path)
     header = cube.header
     count, samples, bands = header.shape
-    if samples > 1 or count * bands > _MOST_VALUES:
-        raise InputError(f"{path} is not a spectral library of up to {_MOST_VALUES:,} values. Is it a cube?")
-    values = without_fills(cube.values()[:, 0], header.ignore)
+    if samples > 1 or count * bands > _MAX_VALUES:
+        raise InputError(
+            f"{path} is not a spectral library of up to {_MAX_VALUES:,} values. If it is a cube, read it with "
+            "hsinet extract."
+        )
+    values = fills_to_nan(cube.values()[:, 0], header.ignore)
     if header.gains is not None:
         values = values * header.gains + header.offsets
+    notes = []
     if scale := header.reflectance_scale():
-        values, quantity, notes = values / scale, "reflectance", []
+        values = values / scale
+        quantity = "reflectance"
     else:
-        quantity, notes = "relative", ["The header gives no reflectance scale factor: values are as stored."]
+        quantity = "relative"
+        notes.append("The header gives no reflectance scale factor, so the values are used as stored.")
     if encoding:
         header = parse_envi(
             "\n".join([*instrument_lines(header.file.read_bytes(), encoding), ""]), header.file
@@ -38,60 +44,75 @@ def read_envi_library(raw: bytes, path: Path, encoding: str | None = None) -> li
     names = header.fields.get("spectra names", [])
     if "\\x" in "".join(names):
         notes.append(
-            f"The names in {header.file.name} are not UTF-8. Save it so, or name it as a table with --encoding."
+            f"The names in {header.file.name} are not UTF-8. Save the header as UTF-8, or give the library as a "
+            "table and name its encoding with --encoding."
         )
     names = [names] if isinstance(names, str) else names
     if len(names) not in (0, count):
-        notes.append(f"The header has {len(names)} names for {count} spectra, so they are numbered.")
+        notes.append(
+            f"The header has {len(names)} names for {count} spectra, so the spectra get numbers instead of names."
+        )
     good = np.delete(np.arange(bands), header.bad_bands)
     facts = {"id": names} if len(names) == count else {}
-    return _spectra(
+    return _build_spectra(
         path.stem, header.wavelengths[good], values[:, good], quantity, [*header.notes, *notes], facts
     )
 
 
 def read_matlab(raw: bytes, path: Path) -> list[Spectrum]:
-    """The spectra are the largest matrix and those with the same bands. Vectors as long as one are its facts."""
+    """Read the spectra of a MATLAB file: its largest matrix, and any other matrix with the same bands.
+
+    Vectors with one value for each spectrum, such as lab values, become the spectra's facts.
+    """
     arrays = read_arrays(path)
     numeric = {name: values for name, values in arrays.items() if values.dtype.kind != "U" and values.ndim}
     largest = max(numeric.values(), key=np.size, default=np.empty(0))
     if largest.ndim not in (1, 2) or largest.size < 3:
-        raise InputError(f"{path} holds no matrix of spectra. Its arrays are: {some(arrays) or 'none'}.")
-    if axis := find_axis(arrays, largest.shape, path):
+        raise InputError(
+            f"{path} holds no matrix of spectra. Its arrays are: {some(arrays) or 'none'}. Save it with one row for "
+            "each spectrum, and a vector of wavelengths."
+        )
+    if axis := find_wavelengths(arrays, largest.shape, path):
         source, nm, notes = axis
-    elif largest.ndim == 2 and is_axis(largest[:, 0]) and len(largest) >= SURELY_A_SPECTRUM:
+    elif largest.ndim == 2 and is_wavelength_axis(largest[:, 0]) and len(largest) >= SURELY_A_SPECTRUM:
         source = next(name for name, values in numeric.items() if values is largest)
         notes = []
-        nm = nanometres(largest[:, 0].astype(float), "", notes, "wavelengths")
+        nm = to_nanometres(largest[:, 0].astype(float), "", notes, "wavelengths")
         numeric = {source: largest[:, 1:].T}
     else:
-        source, nm = "", np.arange(1.0, largest.shape[-1] + 1)
+        source = ""
+        nm = np.arange(1.0, largest.shape[-1] + 1)
         notes = [
             "The file holds no wavelengths: each row is taken as a spectrum, with bands numbered from 1."
         ]
-    blocks = {
-        name: np.atleast_2d(values if values.shape[-1] == len(nm) else values.T)
-        for name, values in numeric.items()
-        if values.ndim == largest.ndim
-        and len(nm) in (values.shape if source else values.shape[-1:])
-        and not (values.ndim == 1 and np.array_equal(values, arrays.get(source, ())))
-    }
+    blocks = {}
+    for name, values in numeric.items():
+        has_bands = len(nm) in (values.shape if source else values.shape[-1:])
+        is_the_axis = values.ndim == 1 and np.array_equal(values, arrays.get(source, ()))
+        if values.ndim == largest.ndim and has_bands and not is_the_axis:
+            blocks[name] = np.atleast_2d(values if values.shape[-1] == len(nm) else values.T)
     if not blocks:
-        raise InputError(f"{path} holds wavelengths, in {source!r}, and no spectra of that length.")
-    notes.append(f"The spectra are those of {some(blocks)}" + (f", over {source!r}." if source else "."))
+        raise InputError(
+            f"{path} holds wavelengths, in {source!r}, but no spectra of that length. Save it again with both."
+        )
+    with_axis = f", with the wavelengths in {source!r}" if source else ""
+    notes.append(f"The spectra are read from {some(blocks)}{with_axis}.")
     others = {name: values for name, values in arrays.items() if name not in (*blocks, source)}
-    # Blocks of one length are the same samples on several instruments. Others, such as glass standards, are not.
+    # Matrices with equally many rows are the same samples on several instruments, and share their ids. Others, such as
+    # glass standards, get ids of their own.
     stems = {max(map(len, blocks.values())): path.stem}
     spectra = []
     for name, block in blocks.items():
         stem = stems.setdefault(len(block), f"{path.stem}_{name}")
-        facts = _facts(others, len(block)) | ({"variable": [name] * len(block)} if len(blocks) > 1 else {})
-        spectra += _spectra(stem, nm, without_fills(block), "relative", notes, facts)
+        facts = _per_row_columns(others, len(block)) | (
+            {"variable": [name] * len(block)} if len(blocks) > 1 else {}
+        )
+        spectra += _build_spectra(stem, nm, fills_to_nan(block), "relative", notes, facts)
     return spectra
 
 
-def _facts(arrays: Arrays, rows: int) -> dict[str, list[Any]]:
-    """The vectors, and the columns of narrow matrices, that have a value for each of so many spectra."""
+def _per_row_columns(arrays: Arrays, rows: int) -> dict[str, list[Any]]:
+    """Return, by name, the vectors and the columns of narrow matrices that have exactly ``rows`` values."""
     facts = {}
     for name, values in arrays.items():
         if values.shape == (rows,):
@@ -101,7 +122,7 @@ def _facts(arrays: Arrays, rows: int) -> dict[str, list[Any]]:
     return facts
 
 
-def _spectra(
+def _build_spectra(
     stem: str,
     nm: np.ndarray,
     block: np.ndarray,
@@ -109,11 +130,14 @@ def _spectra(
     notes: list[str],
     facts: dict[str, list[Any]],
 ) -> list[Spectrum]:
-    """A spectrum for each row, over rising wavelengths; of two bands at one wavelength, the first."""
+    """Build a Spectrum from each row of ``block`` (rows, bands), with the bands sorted by their wavelengths ``nm``.
+
+    Of two bands at one wavelength, the first is kept. A row without an ``id`` in ``facts`` is named ``stem_N``.
+    """
     nm, columns = np.unique(nm, return_index=True)
     spectra = []
     for row, values in enumerate(block[:, columns]):
-        told = {name: cells[row] for name, cells in facts.items()}
-        name = str(told.get("id", f"{stem}_{row + 1}"))
-        spectra.append(Spectrum(name, nm, values, quantity, notes, facts=told))
+        row_facts = {name: cells[row] for name, cells in facts.items()}
+        name = str(row_facts.get("id", f"{stem}_{row + 1}"))
+        spectra.append(Spectrum(name, nm, values, quantity, notes, facts=row_facts))
     return spectra

@@ -1,4 +1,4 @@
-"""Recognise a spectrometer's file and bring its spectra to one form."""
+"""Recognise the format of a spectrometer's file, and read its spectra into one common form."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -9,13 +9,19 @@ import numpy as np
 
 from hsinet.errors import InputError
 from hsinet.formats.cubes.files import header_of
-from hsinet.formats.spectrometers.binary import MAGIC, read_asd, read_opus, read_spc
+from hsinet.formats.spectrometers.binary import OPUS_MAGIC, read_asd, read_opus, read_spc
 from hsinet.formats.spectrometers.columns import read_sed, read_sig, read_two_columns
 from hsinet.formats.spectrometers.jcamp import read_jcamp
 from hsinet.formats.spectrometers.libraries import read_envi_library, read_matlab
-from hsinet.formats.spectrometers.spectrum import Spectrum, check_readable, damaged, rising, spliced
+from hsinet.formats.spectrometers.spectrum import (
+    Spectrum,
+    damaged_file_error,
+    make_wavelengths_increasing,
+    refuse_unsupported_format,
+    splice_detectors,
+)
 
-_MOST_BYTES = 256 * 2**20
+_MAX_BYTES = 256 * 2**20
 _READERS: dict[str, Callable[[bytes, Path], list[Spectrum]]] = {
     ".asd": read_asd,
     ".sig": read_sig,
@@ -28,7 +34,10 @@ _READERS: dict[str, Callable[[bytes, Path], list[Spectrum]]] = {
 
 
 def is_spectrometer_file(path: Path | str) -> bool:
-    """By the suffix alone, so that a damaged file is reported. OPUS and old ASD files end in a counter."""
+    """Whether a file's suffix is that of a spectrometer. OPUS and old ASD files end in a number, such as ``.001``.
+
+    The content is not checked, so that a damaged file is reported when it is read, and not skipped.
+    """
     suffix = Path(path).suffix.lower()
     return suffix in _READERS or bool(re.fullmatch(r"\.[0-9]{1,4}", suffix) and not Path(path).is_dir())
 
@@ -40,42 +49,46 @@ def read_spectra(
     splice: bool = False,
     encoding: str | None = None,
 ) -> list[Spectrum]:
-    """The file's spectra, over rising nanometres.
+    """Read the spectra in a point spectrometer's file, each with increasing wavelengths in nm.
 
     Args:
-        path: The spectrometer's file. Its values are kept as stored, but for the steps named below.
-        joins: The nm at which to remove a step between detectors.
-        splice: Remove the steps at the joins that the file states.
-        encoding: That of the names in a spectral library's header; by default UTF-8.
+        path: The spectrometer's file.
+        joins: The wavelengths in nm at which to remove a step between detectors.
+        splice: Remove the steps at the joins that the file itself states.
+        encoding: The encoding of the names in a spectral library's header; by default UTF-8.
     """
     path = Path(path)
     if not path.is_file():
-        raise InputError(f"There is no file {path}.")
-    check_readable(path)
-    if path.stat().st_size > _MOST_BYTES:
+        raise InputError(f"There is no file {path}. Check the path.")
+    refuse_unsupported_format(path)
+    if path.stat().st_size > _MAX_BYTES:
         raise InputError(
-            f"{path} is over {_MOST_BYTES // 2**20} MiB, hsinet's limit for a spectrometer's file."
+            f"{path} is over {_MAX_BYTES // 2**20} MiB, hsinet's limit for a spectrometer's file. Export fewer "
+            "spectra per file, or export a table as CSV."
         )
     raw = path.read_bytes()
-    reader = _reader(raw, path)
+    reader = _choose_reader(raw, path)
     if reader is read_envi_library:
         reader = partial(read_envi_library, encoding=encoding)
     spectra = []
     with np.errstate(all="ignore"):
         for stored in reader(raw, path):
-            spectrum = rising(stored, path)
-            if len(at := joins if joins is not None else spectrum.joins if splice else ()):
-                spectrum = spliced(spectrum, at, path)
+            spectrum = make_wavelengths_increasing(stored, path)
+            stated_joins = spectrum.joins if splice else ()
+            joins_to_remove = stated_joins if joins is None else joins
+            if len(joins_to_remove):
+                spectrum = splice_detectors(spectrum, joins_to_remove, path)
             if np.isinf(spectrum.values).any():
-                raise damaged(path, "its values are infinite or undefined")
+                raise damaged_file_error(path, "its values are infinite or undefined")
             spectra.append(spectrum)
     if all(np.isnan(spectrum.values).all() for spectrum in spectra):
-        raise damaged(path, "its values are infinite or undefined")
+        raise damaged_file_error(path, "its values are infinite or undefined")
     return spectra
 
 
-def _reader(raw: bytes, path: Path) -> Callable[[bytes, Path], list[Spectrum]]:
-    if raw.startswith(MAGIC):
+def _choose_reader(raw: bytes, path: Path) -> Callable[[bytes, Path], list[Spectrum]]:
+    """Choose the reading function for a spectrometer's file, by its first bytes and its suffix."""
+    if raw.startswith(OPUS_MAGIC):
         return read_opus
     if reader := _READERS.get(path.suffix.lower()):
         return reader

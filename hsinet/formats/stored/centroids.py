@@ -1,4 +1,4 @@
-"""Labelled centroids: hsinet's own JSON file, and the Scots pine paper's text file as it was published."""
+"""Read and write labelled cluster centroids: hsinet's JSON file, and the text file of the Scots pine paper."""
 
 import json
 import re
@@ -13,8 +13,11 @@ from hsinet.formats.text import instrument_lines
 
 FORMAT_VERSION = 1
 MOST_CENTROIDS = 1000
-MOST_BYTES = 50_000_000
-_PUBLISHED_SHAPE, _PUBLISHED_PLANTS, _PUBLISHED_RANGE = (85, 394), 23, (449.66, 898.30)
+MAX_BYTES = 50_000_000
+# The Scots pine paper's file.
+_PUBLISHED_SHAPE = (85, 394)  # centroids, bands
+_PUBLISHED_PLANTS = 23  # its first rows, which are plant
+_PUBLISHED_RANGE = (449.66, 898.30)  # nm
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,23 +26,30 @@ class Centroids:
 
     wavelengths: np.ndarray  # (bands,) nm
     spectra: np.ndarray  # (k, bands) reflectance
-    labelled: np.ndarray  # (k,) true for plant, as published or as guessed when they were learnt
-    marks: dict[int, bool] = field(default_factory=dict)  # what a person changed since
+    labelled: np.ndarray  # (k,) true for plant, as published or as guessed when the clusters were fitted
+    marks: dict[int, bool] = field(default_factory=dict)  # the labels that a reviewer changed, by cluster
 
     @property
     def plant(self) -> np.ndarray:
+        """Whether each cluster is plant, shape (k,), after a reviewer's changes."""
         return np.array([self.marks.get(i, bool(plant)) for i, plant in enumerate(self.labelled)])
 
 
 def read_centroids(file: Path | str, plants: int | None = None) -> Centroids:
-    """``plants`` says that the first so many rows are plant; the paper's file and hsinet's need none."""
+    """Read labelled centroids from hsinet's ``centroids.json``, or from a text table as R writes it.
+
+    ``plants`` labels that many first rows as plant. hsinet's file and the Scots pine paper's file do not need it.
+    """
     file = Path(file)
     if not file.is_file():
-        raise InputError(f"There is no centroid file {file}.")
-    if file.stat().st_size > MOST_BYTES:
-        raise InputError(f"{file} is over {MOST_BYTES:,} bytes, which is too large for centroids.")
+        raise InputError(f"There is no centroid file {file}. Check the path.")
+    if file.stat().st_size > MAX_BYTES:
+        raise InputError(
+            f"{file} is over {MAX_BYTES:,} bytes, which is too large for centroids. Check that it is the right file."
+        )
     try:
-        wavelengths, spectra, labelled, marks = (_own if file.suffix == ".json" else _published)(file)
+        read = _read_json if file.suffix == ".json" else _read_text
+        wavelengths, spectra, labelled, marks = read(file)
         count, bands = spectra.shape
     except InputError:
         raise
@@ -49,21 +59,27 @@ def read_centroids(file: Path | str, plants: int | None = None) -> Centroids:
             "line of names, or it must be the centroids.json that extract wrote."
         ) from None
     if plants is not None:
-        labelled, marks = np.arange(count) < plants, {}
+        labelled = np.arange(count) < plants
+        marks = {}
     if labelled is None or len(labelled) != count:
         raise InputError(
-            f"{file} does not say which centroids are plant. Put them first and add roi.plants=N."
+            f"{file} does not say which centroids are plant. Put the plant centroids in the first rows, and give "
+            "their number as roi.plants=N."
         )
     if not (1 <= count <= MOST_CENTROIDS and np.isfinite(spectra).all()):
-        raise InputError(f"{file} must hold 1 to {MOST_CENTROIDS} centroids, with no missing value.")
+        raise InputError(
+            f"{file} must hold 1 to {MOST_CENTROIDS} centroids, with no missing value. Correct the file."
+        )
     if len(wavelengths) != bands or not (np.diff(wavelengths) > 0).all():
         raise InputError(
-            f"{file} has {bands} bands, so it needs as many rising wavelengths in WLs.txt beside it."
+            f"{file} has {bands} bands, but not as many rising wavelengths. List them in a file WLs.txt in the same "
+            "folder, one per line under a line with a name."
         )
     return Centroids(wavelengths, spectra, labelled, marks)
 
 
 def write_centroids(centroids: Centroids, file: Path) -> None:
+    """Write centroids, their labels and a reviewer's changes to a JSON file."""
     content = {
         "format_version": FORMAT_VERSION,
         "plant": centroids.labelled.tolist(),
@@ -75,10 +91,12 @@ def write_centroids(centroids: Centroids, file: Path) -> None:
         draft.write_text(json.dumps(content) + "\n", encoding="utf-8")
 
 
+# Wavelengths, spectra, labels (None if the file has none) and marks: the fields of `Centroids`, not yet checked.
 _Parts = tuple[np.ndarray, np.ndarray, np.ndarray | None, dict[int, bool]]
 
 
-def _own(file: Path) -> _Parts:
+def _read_json(file: Path) -> _Parts:
+    """Read the wavelengths, spectra, labels and reviewer's marks from hsinet's ``centroids.json``."""
     content = json.loads(file.read_bytes())
     if content["format_version"] > FORMAT_VERSION:
         raise InputError(f"{file} was written by a newer hsinet. Upgrade hsinet to read it.")
@@ -87,26 +105,32 @@ def _own(file: Path) -> _Parts:
     return wavelengths, spectra, np.array(content["plant"], bool), marks
 
 
-def _published(file: Path) -> _Parts:
-    """As R's ``write.table`` leaves it, in reflectance × 10000 or × 1, with ``WLs.txt`` beside it."""
-    spectra = _r_table(file)
-    published = spectra.shape == _PUBLISHED_SHAPE
-    if (listed := file.with_name("WLs.txt")).is_file():
-        wavelengths = _r_table(listed).ravel()
-    else:  # the paper's bands are even to within 0.13 nm
-        wavelengths = np.linspace(*_PUBLISHED_RANGE, _PUBLISHED_SHAPE[1] * published)
-    if 2 < (peak := spectra.max()) < 200:
+def _read_text(file: Path) -> _Parts:
+    """Read centroids that R's ``write.table`` saved, with their wavelengths from ``WLs.txt`` in the same folder.
+
+    The values may be reflectance or reflectance × 10000. Only the Scots pine paper's own file has known labels.
+    """
+    spectra = _read_r_table(file)
+    is_papers_file = spectra.shape == _PUBLISHED_SHAPE
+    wavelength_file = file.with_name("WLs.txt")
+    if wavelength_file.is_file():
+        wavelengths = _read_r_table(wavelength_file).ravel()
+    else:  # the paper's bands are evenly spaced to within 0.13 nm; any other file gets no wavelengths
+        wavelengths = np.linspace(*_PUBLISHED_RANGE, _PUBLISHED_SHAPE[1] * is_papers_file)
+    peak = spectra.max()
+    if 2 < peak < 200:
         raise InputError(
-            f"{file} peaks at {peak:g}: neither reflectance nor reflectance × 10000. Rescale it."
+            f"{file} has values up to {peak:g}, which is neither reflectance (0 to 1) nor reflectance × 10000. "
+            "Rescale it to one of these."
         )
-    labelled = np.arange(len(spectra)) < _PUBLISHED_PLANTS if published else None
+    labelled = np.arange(len(spectra)) < _PUBLISHED_PLANTS if is_papers_file else None
     return wavelengths, spectra / (10_000 if peak > 2 else 1), labelled, {}
 
 
-def _r_table(file: Path) -> np.ndarray:
-    """The numbers under a line of names. A row with one field more than there are names starts with its own."""
+def _read_r_table(file: Path) -> np.ndarray:
+    """Read the numbers of a table from R's ``write.table`` as a 2-D array, without its header and row names."""
     names, *rows = filter(str.strip, instrument_lines(file.read_bytes()))
     if not rows or re.fullmatch(r"[-+.\deE\s]+", names):
-        raise ValueError("there are no names, or no numbers")
-    named = len(rows[0].split()) > len(names.split())
-    return np.loadtxt([row.split(None, 1)[-1] for row in rows] if named else rows, ndmin=2)
+        raise ValueError("it lacks a line of names, or rows of numbers")
+    has_row_names = len(rows[0].split()) > len(names.split())
+    return np.loadtxt([row.split(None, 1)[-1] for row in rows] if has_row_names else rows, ndmin=2)

@@ -1,4 +1,4 @@
-"""What ``extract`` keeps beside its table, in ``<table>.scans/``, so that a rerun or a review can go on."""
+"""The files that ``extract`` keeps beside its table, in ``<table>.scans/``, for later runs and for reviews."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ from hsinet.formats.stored.corrections import (
 )
 from hsinet.formats.stored.settings import CLASS, KIND, VERSION_1_KINDS, with_kinds
 
-FORMAT_VERSION = 2  # 1 named classes by their paths
+FORMAT_VERSION = 2  # version 1 named classes by their import paths
 ROWS_VERSION = 1
 _ARRAYS = ("spectra", "wavelengths", "pixel_places", "pixel_spectra")
 _PATHS = ("file", "white", "dark", "mask")
@@ -31,19 +31,24 @@ _PATHS = ("file", "white", "dark", "mask")
 
 @dataclass
 class Record:
-    """How a table was made. Paths are stored relative to it, so that a project folder can move."""
+    """The settings and scans from which ``extract`` made a table.
+
+    Paths are stored relative to the table, so that a project folder can be moved.
+    """
 
     settings: dict[str, Any]  # with kinds: see hsinet.formats.stored.settings
     sources: dict[str, ScanFiles]
     id_pattern: str | None = None
     notes: list[str] = field(default_factory=list)
-    failures: dict[str, str] = field(default_factory=dict)  # why a source is not in the table
-    checksums: list[str] = field(default_factory=list)  # of the table as hsinet wrote it, or is about to
+    failures: dict[str, str] = field(default_factory=dict)  # by scan, why it is not in the table
+    checksums: list[str] = field(
+        default_factory=list
+    )  # of the table as hsinet wrote it, or is about to write it
 
 
 @dataclass
 class ScanRows:
-    """One scan's rows, before they join the table."""
+    """The table rows that one scan gives, with what is needed to cache and review them."""
 
     facts: list[dict[str, Any]]  # one per row; "region" is added to the id
     spectra: np.ndarray  # (rows, tissues, bands); NaN where there was no pixel
@@ -53,44 +58,49 @@ class ScanRows:
     notes: list[str]
     confidence: float | None = None
     thumbnail: bytes = b""  # JPEG of the scan under its masks
-    stamp: str = ""  # changes with anything that the rows depend on
-    content: str = ""  # tells this scan from another of the same name
+    stamp: str = ""  # a digest of everything that the rows depend on, to tell when they are out of date
+    content: str = ""  # a digest that tells this scan from another with the same name
     masks: str = ""  # the digest of the masks that the rows come from
     plants: list[list[int]] = field(default_factory=list)  # the number and box of each plant that was found
-    # The pixels that pixels= drew: (pixels, 4) row, tissue, line and sample, and their (pixels, bands) spectra.
+    # The pixels that the setting pixels= sampled: (pixels, 4) row, tissue, line and sample; (pixels, bands) spectra.
     pixel_places: np.ndarray | None = None
     pixel_spectra: np.ndarray | None = None
     band_names: list[str] = field(default_factory=list)  # the file's, if they give no wavelengths
 
 
 def record_folder(table: Path) -> Path:
+    """Return the folder beside an extracted table that holds its record: ``<table>.scans``."""
     return table.with_name(f"{table.name}.scans")
 
 
 def record_file(table: Path) -> Path:
+    """Return the path of the file that records how ``table`` was extracted."""
     return record_folder(table) / "record.json"
 
 
 def centroids_file(table: Path) -> Path:
+    """Return the path of the cluster centroids that were fitted when ``table`` was extracted."""
     return record_folder(table) / "centroids.json"
 
 
 def write_record(record: Record, table: Path) -> None:
+    """Save how ``table`` was extracted to ``<table>.scans/record.json``, with paths relative to the table."""
     content = {"format_version": FORMAT_VERSION, **asdict(record)}
     for source in content["sources"].values():
-        source.update({key: _relative(source[key], table.parent) for key in _PATHS if source[key]})
+        source.update({key: _relative_path(source[key], table.parent) for key in _PATHS if source[key]})
     with replacing(record_file(table)) as draft:
         draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
 def read_record(table: Path) -> Record | None:
-    """None for a table that ``extract`` did not write."""
+    """Read how ``table`` was extracted. Returns None for a table that ``extract`` did not write."""
     file = record_file(table)
     if not file.is_file():
         return None
     try:
         content = json.loads(file.read_bytes())
-        if (version := content.pop("format_version")) <= FORMAT_VERSION:
+        version = content.pop("format_version")
+        if version <= FORMAT_VERSION:
             if version == 1:
                 content["settings"] = with_kinds(content["settings"], VERSION_1_KINDS)
             for name, source in content["sources"].items():
@@ -109,8 +119,10 @@ def read_record(table: Path) -> Record | None:
 
 
 def write_rows(rows: ScanRows, table: Path, name: str) -> None:
+    """Cache the rows of the scan ``name`` in an ``.npz`` file in the record folder of ``table``."""
     content: dict[str, Any] = dict(vars(rows), format_version=ROWS_VERSION)
-    arrays = {key: array for key in _ARRAYS if (array := content.pop(key)) is not None}
+    arrays = {key: content.pop(key) for key in _ARRAYS}
+    arrays = {key: array for key, array in arrays.items() if array is not None}
     arrays["thumbnail"] = np.frombuffer(content.pop("thumbnail"), np.uint8)
     arrays["rest"] = np.frombuffer(json.dumps(content, default=np.generic.item).encode(), np.uint8)
     with replacing(_rows_file(table, name)) as draft:
@@ -118,10 +130,13 @@ def write_rows(rows: ScanRows, table: Path, name: str) -> None:
 
 
 def read_rows(table: Path, name: str) -> ScanRows | None:
-    """None where they are missing, damaged or of another version: the scan is then simply read again."""
+    """Read the cached rows of the scan ``name``.
+
+    Returns None if they are missing, damaged or of another format version. The scan is then extracted again.
+    """
     try:
         with _rows_file(table, name).open("rb") as handle, np.load(handle, allow_pickle=False) as stored:
-            # They are written unpacked, so their own size bounds them.
+            # The arrays are written uncompressed, so together they cannot be larger than the file.
             if sum(member.file_size for member in stored.zip.infolist()) > os.fstat(handle.fileno()).st_size:
                 return None
             content = json.loads(stored["rest"].tobytes())
@@ -134,53 +149,72 @@ def read_rows(table: Path, name: str) -> ScanRows | None:
 
 
 def _rows_file(table: Path, name: str) -> Path:
+    """Return the path of the cached rows of the scan ``name``. The name is hashed, as it may hold any character."""
     return record_folder(table) / "rows" / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:24]}.npz"
 
 
-def _relative(file: Path, folder: Path) -> str:
+def _relative_path(file: Path, folder: Path) -> str:
+    """Return the path of ``file`` relative to ``folder``, with forward slashes. It stays absolute on another drive."""
     return Path(os.path.relpath(file, folder) if file.drive == folder.drive else file).as_posix()
 
 
 @dataclass(frozen=True)
 class SavedCorrections:
-    """The corrections of a table's scans under one ``roi``. Without a table there are none."""
+    """Reads and writes the corrections of a table's scans for one kind of region. Without a table there are none."""
 
     table: Path | None
     roi: str
 
     @classmethod
     def of(cls, table: Path | None, record: Record) -> "SavedCorrections":
+        """Return the corrections of ``table`` for the kind of region that its ``record`` names."""
         roi = record.settings.get("roi", {})
         kind = str(roi.get(CLASS) or roi.get(KIND))
-        return cls(table, "whole" if kind == "auto" else kind)  # the default now and in 0.1.0 share theirs
+        return cls(
+            table, "whole" if kind == "auto" else kind
+        )  # today's default shares those of 0.1.0's default
 
     def read(self, name: str) -> Corrections:
+        """Return the saved corrections of the scan ``name``."""
         return read_corrections(corrections_file(self.table, name), self.roi) if self.table else Corrections()
 
     def write(self, name: str, corrections: Corrections) -> None:
+        """Save the corrections of the scan ``name``. Without a table, nothing is saved."""
         if self.table:
             write_corrections(corrections_file(self.table, name), corrections, self.roi)
 
     def pin(self, name: str, rows: ScanRows) -> None:
-        if (tied := pinned(saved := self.read(name), rows)) != saved:
-            self.write(name, tied)
+        """Add the plant numbers and the accepted masks' digest from ``rows`` to the scan's saved corrections."""
+        saved = self.read(name)
+        updated = pinned(saved, rows)
+        if updated != saved:
+            self.write(name, updated)
 
     def set_aside(self, names: list[str]) -> list[str]:
-        """Mark the corrections as this kind's, before the table changes to another. Returns a note, if any."""
+        """Label these scans' corrections with the present ``roi``, before the table is extracted with another.
+
+        Returns a list with a note that names the scans that a reviewer corrected, or an empty list.
+        """
         corrected = []
         for name in names:
             with suppress(InputError):  # a damaged file is named when its scan is read
-                self.write(name, corrections := self.read(name))
-                corrected += [name] * corrections.by_hand
+                corrections = self.read(name)
+                self.write(name, corrections)
+                if corrections.by_hand:
+                    corrected.append(name)
         note = (
             f"The verdicts and corrections of {some(corrected)} were made under roi={self.roi}, and are kept "
-            "for it. Review the new masks."
+            "for when you use that setting again. Review the new masks."
         )
         return [note] if corrected else []
 
 
 def pinned(corrections: Corrections, rows: ScanRows) -> Corrections:
-    """Before masks change: tie an acceptance to those behind ``rows``, and each plant to its number there."""
+    """Return the corrections with the plant numbers of ``rows`` and, if accepted, the digest of their masks.
+
+    Call this before the masks change. Plants then keep their numbers, and an acceptance applies only to the masks
+    that the reviewer saw.
+    """
     plants = {number: tuple(box) for number, *box in rows.plants} | corrections.plants
     seen = corrections.seen or (rows.masks if corrections.verdict == "accepted" else "")
     return replace(corrections, plants=plants, seen=seen)

@@ -1,4 +1,4 @@
-"""A saved model: ``model.json`` says what it is, and ``weights.safetensors`` holds its numbers."""
+"""The files of a saved model: ``model.json`` describes it, and ``weights.safetensors`` holds its arrays."""
 
 import hashlib
 import json
@@ -17,7 +17,8 @@ from hsinet.formats.stored.corrections import Corrections
 from hsinet.formats.stored.settings import Settings, from_version_1
 from hsinet.formats.tables.limits import COLUMNS, HEADER_LETTERS
 
-# 1 named classes by their paths. 2 had no stored answers, and recorded training spectra on one set of bands only.
+# Version 1 named classes by their import paths. Version 2 stored no predictions to check the code against, and
+# recorded training spectra on one set of bands only.
 FORMAT_VERSION = 3
 
 
@@ -29,21 +30,24 @@ class SavedModel:
     arrays: Mapping[str, np.ndarray]  # under names like paths: "0/model/intercept"
 
     def under(self, prefix: str) -> dict[str, np.ndarray]:
-        """The arrays whose names start with ``prefix``, by the rest of their names."""
+        """Return the arrays whose names start with ``prefix``, with that prefix removed from their names."""
         return {
             name.removeprefix(prefix): array for name, array in self.arrays.items() if name.startswith(prefix)
         }
 
     @property
     def checksum(self) -> str:
-        return _checksum(self.description, self._weights())
+        """The SHA-256 digest of the description and the arrays, which identifies this model."""
+        return _checksum(self.description, self._serialise_weights())
 
-    def _weights(self) -> bytes:
+    def _serialise_weights(self) -> bytes:
+        """Serialise the arrays in the safetensors format."""
         return save({name: np.asarray(array, order="C") for name, array in self.arrays.items()})
 
     def write(self, folder: Path) -> None:
+        """Create ``folder``, and write ``model.json`` and ``weights.safetensors`` into it."""
         folder.mkdir()
-        weights = self._weights()
+        weights = self._serialise_weights()
         described = {"format_version": FORMAT_VERSION, **self.description}
         text = json.dumps(
             described | {"checksum": _checksum(described, weights)}, ensure_ascii=False, indent=1
@@ -53,7 +57,7 @@ class SavedModel:
 
     @classmethod
     def read(cls, run: Path) -> "SavedModel":
-        """Read a run folder's model, or the model's own folder."""
+        """Read and verify the saved model in a run folder, or in the model's own folder."""
         folder = run if (run / "model.json").is_file() else run / "model"
         if not (folder / "model.json").is_file():
             raise InputError(
@@ -61,13 +65,14 @@ class SavedModel:
             )
         try:
             described = json.loads((folder / "model.json").read_bytes())
-            if (version := described["format_version"]) > FORMAT_VERSION:
+            version = described["format_version"]
+            if version > FORMAT_VERSION:
                 raise InputError(
                     f"The model in {folder} has format version {version}, from a newer hsinet. "
-                    f"This one reads up to version {FORMAT_VERSION}: upgrade hsinet."
+                    f"This hsinet reads up to version {FORMAT_VERSION}. Upgrade hsinet."
                 )
             if not (folder / "weights.safetensors").is_file():  # reading a link to a device would never end
-                raise ValueError("weights.safetensors is not there")
+                raise ValueError("weights.safetensors is missing")
             weights = (folder / "weights.safetensors").read_bytes()
             if described.pop("checksum") != _checksum(described, weights):
                 raise ValueError("model.json and weights.safetensors do not match their checksum")
@@ -80,10 +85,12 @@ class SavedModel:
 
 
 def damaged(folder: Path, error: Exception) -> InputError:
+    """Build the error for a saved model that cannot be loaded because of ``error``."""
     return InputError(f"The model in {folder} is damaged ({error}). Copy the folder again, or train again.")
 
 
 def describe_bands(bands: Bands) -> dict[str, Any]:
+    """Convert bands to the JSON entries of a saved model: the wavelengths, and each tissue's name and band count."""
     return {
         "wavelengths": bands.wavelengths.tolist(),
         "tissues": [[name, part.stop - part.start] for name, part in bands.tissues.items()],
@@ -91,15 +98,17 @@ def describe_bands(bands: Bands) -> dict[str, Any]:
 
 
 def described_bands(description: Mapping[str, Any]) -> Bands:
+    """Rebuild the bands from a saved model's description. Raises ValueError if they are inconsistent or too many."""
     names, counts = zip(*description["tissues"], strict=True)
     if sum(counts) > COLUMNS or max(map(len, names)) > HEADER_LETTERS:  # each name is repeated for each band
-        raise ValueError("its bands are more, or have longer names, than any table's")
+        raise ValueError("it has more bands, or longer tissue names, than a table may have")
     if sum(counts) != len(description["wavelengths"]):
         raise ValueError("its tissues and wavelengths differ in number")
     return Bands(np.array(description["wavelengths"], float), np.repeat(names, counts))
 
 
 def _checksum(described: Mapping[str, Any], weights: bytes) -> str:
+    """Return the SHA-256 digest of a model's description and serialised weights."""
     digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
     digest.update(weights)
     return f"sha256:{digest.hexdigest()}"
@@ -110,10 +119,13 @@ FRAME_KEY = "hsinet_extraction"  # in the ``attrs`` of the DataFrame that ``extr
 
 @dataclass(frozen=True, eq=False)
 class ScanMethod:
-    """The region, settings and corrections behind a table of spectra."""
+    """How a table's spectra were extracted from scans: the region, settings and corrections.
+
+    A saved model keeps this, so that ``predict`` can treat new scans in the same way.
+    """
 
     roi: str  # its kind
-    settings: Settings = field(default_factory=dict)  # as in a record; none if only the kind could be told
+    settings: Settings = field(default_factory=dict)  # as in a `Record`; empty if only the kind is known
     pixels: bool = False  # whether the rows were single pixels
     id_pattern: str | None = None
     centroids: Centroids | None = None
@@ -121,46 +133,51 @@ class ScanMethod:
     corrections: dict[str, dict[str, Corrections]] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
+        """Convert the extraction method to plain dicts and lists, for a saved model's ``model.json``."""
         names = ("wavelengths", "spectra", "plant")
         return vars(self) | {
             "centroids": self.centroids and {name: getattr(self.centroids, name).tolist() for name in names},
             "corrections": {
-                stem: {digest: _plain(made) for digest, made in scans.items()}
+                stem: {digest: _corrections_to_json(made) for digest, made in scans.items()}
                 for stem, scans in self.corrections.items()
             },
         }
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "ScanMethod":
-        """Raises KeyError, TypeError or ValueError if ``content`` is not what ``to_json`` gives."""
+        """Rebuild the method from ``to_json``'s output. Other content raises KeyError, TypeError or ValueError."""
         centroids = None
         if given := content.get("centroids"):
             nm, spectra = (np.array(given[name], float) for name in ("wavelengths", "spectra"))
             centroids = Centroids(nm, spectra, np.array(given["plant"], bool))
             if spectra.shape != (len(centroids.labelled), len(nm)):
-                raise ValueError("its centroids do not suit their wavelengths")
+                raise ValueError("its centroids do not match their wavelengths")
         corrections = {
             stem: {digest: Corrections.from_json(made, "The model") for digest, made in scans.items()}
             for stem, scans in content.get("corrections", {}).items()
         }
         pattern = content.get("id_pattern")
-        settings, pixels = dict(content.get("settings", {})), bool(content.get("pixels"))
+        settings = dict(content.get("settings", {}))
+        pixels = bool(content.get("pixels"))
         return cls(str(content["roi"]), settings, pixels, pattern and str(pattern), centroids, corrections)
 
 
 def describe_method(method: ScanMethod | None) -> dict[str, Any]:
-    """Its entry in a saved model's description."""
+    """Convert an extraction method, or None, to its JSON entry in a saved model's description."""
     return {"extraction": method and method.to_json()}
 
 
 def described_method(description: Mapping[str, Any]) -> ScanMethod | None:
-    """A model without the entry is of 0.1.0, which read scans whole."""
+    """Return the extraction method in a saved model's description, or None if the model has none.
+
+    A description without the entry is from hsinet 0.1.0, which averaged whole scans.
+    """
     content = description.get("extraction", {"roi": "whole"})
     return ScanMethod.from_json(content) if content else None
 
 
-def _plain(corrections: Corrections) -> dict[str, Any]:
-    """With text for keys, as JSON gives them back: a model's checksum sorts them."""
+def _corrections_to_json(corrections: Corrections) -> dict[str, Any]:
+    """Convert corrections to JSON with all keys as text, so that the model's checksum is the same after reading."""
     content = corrections.to_json()
     for name in ("clusters", "plants"):
         content[name] = {str(number): value for number, value in content[name].items()}

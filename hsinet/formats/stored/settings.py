@@ -1,4 +1,4 @@
-"""Settings as a stored file holds them: plain values, and a kind wherever a config has Hydra's ``_target_``.
+"""Settings as stored files hold them: plain values, with a *kind* in place of each Hydra ``_target_``.
 
 ``{"_kind_": "pls", ...}`` is one of hsinet's own classes. ``{"_kind_": "own", "_class_": "my_nets.Tiny", ...}``
 is a user's, whose name is only ever compared with the classes that the user trusts.
@@ -7,11 +7,13 @@ is a user's, whose name is only ever compared with the classes that the user tru
 from collections.abc import Callable, Mapping
 from typing import Any
 
-KIND, CLASS, OWN = "_kind_", "_class_", "own"
+KIND = "_kind_"
+CLASS = "_class_"
+OWN = "own"  # the kind of a user's own class
 
 Settings = dict[str, Any]
 
-#: How version 1 of every format spelt each kind. These are words of a format: they stay when the code moves.
+#: The name of each kind in version 1 of every format. These belong to the format: do not change them when code moves.
 VERSION_1_KINDS = {
     "hsinet.models.auto.Auto": "auto",
     "hsinet.models.conv1d.Conv1D": "conv1d",
@@ -45,7 +47,7 @@ _TRAINING = {
     "tune": False,
     "ridge_blend": False,
 }
-#: What a network of version 1 had in place of each default that has changed or come since.
+#: The values that a network of version 1 used for each setting whose default has since changed or been added.
 VERSION_1_DEFAULTS: dict[str, Settings] = {
     "module": _TRAINING,
     "mlp": _TRAINING | {"activation": "relu", "hidden": [64]},
@@ -56,13 +58,13 @@ VERSION_1_DEFAULTS: dict[str, Settings] = {
 
 
 def from_version_1(node: Any) -> Any:
-    """Settings that a file of version 1 holds, as they are stored today."""
+    """Migrate settings from a file of format version 1: replace class paths by kinds, and add the old defaults."""
     named = with_kinds(node, VERSION_1_KINDS)
     return rewritten(named, lambda settings: VERSION_1_DEFAULTS.get(settings.get(KIND, ""), {}) | settings)
 
 
 def rewritten(node: Any, rewrite: Callable[[Settings], Settings]) -> Any:
-    """A copy of nested dicts and lists, with each dict passed through ``rewrite``, the innermost first."""
+    """Copy nested dicts and lists, passing each dict through ``rewrite``, the innermost first."""
     if isinstance(node, Mapping):
         return rewrite({key: rewritten(value, rewrite) for key, value in node.items()})
     if isinstance(node, list | tuple):
@@ -71,7 +73,7 @@ def rewritten(node: Any, rewrite: Callable[[Settings], Settings]) -> Any:
 
 
 def own_classes(node: Any) -> list[str]:
-    """The paths of the user's own classes that stored settings name."""
+    """Return the import paths of the user's own classes that nested stored settings name."""
     found: list[str] = []
 
     def collect(settings: Settings) -> Settings:
@@ -84,12 +86,13 @@ def own_classes(node: Any) -> list[str]:
 
 
 def with_kinds(node: Any, kinds_by_path: Mapping[str, str]) -> Any:
-    """Replace every ``_target_`` by its kind. A path that is not listed is a user's own class."""
+    """Copy nested settings with every ``_target_`` replaced by its kind. An unlisted path is a user's own class."""
 
-    def named(settings: Settings) -> Settings:
+    def replace_target(settings: Settings) -> Settings:
+        """Replace the ``_target_`` of one dict of settings, if it has one, by its kind."""
         if "_target_" not in settings:
             return settings
         path = str(settings.pop("_target_"))
         return settings | ({KIND: kinds_by_path[path]} if path in kinds_by_path else {KIND: OWN, CLASS: path})
 
-    return rewritten(node, named)
+    return rewritten(node, replace_target)

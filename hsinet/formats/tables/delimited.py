@@ -1,4 +1,4 @@
-"""Text tables, whatever their separator. A regular one is parsed by Arrow, any other row by row."""
+"""Read text tables with any separator. Arrow parses a regular table quickly; any other is parsed row by row."""
 
 import csv
 import io
@@ -18,7 +18,7 @@ from hsinet.errors import InputError
 from hsinet.formats.headers import Columns, sort_columns
 from hsinet.formats.numbers import MISSING, decimal_mark
 from hsinet.formats.tables import layout, limits
-from hsinet.formats.tables.assemble import assemble
+from hsinet.formats.tables.assemble import assemble_table
 from hsinet.formats.tables.labels import as_text
 from hsinet.formats.tables.limits import read_unpacked
 from hsinet.formats.tables.numbers import Origin
@@ -26,36 +26,46 @@ from hsinet.formats.tables.table import Table
 from hsinet.formats.tables.write import restore
 from hsinet.formats.text import decode
 
-_SLAB_BYTES = 2**25  # parsed at a time: Arrow takes several times as much beside the result
-_GAPS = sorted({*MISSING, *map(str.upper, MISSING), "NaN"})
+_SLAB_BYTES = 2**25  # parsed at a time, since Arrow needs several times as much memory as its input
+_MISSING_WORDS = sorted({*MISSING, *map(str.upper, MISSING), "NaN"})
 
 
 def count_lines(data: bytes, start: int = 0) -> int:
-    codes, end = np.frombuffer(data, np.uint8), ord("\n" if b"\n" in data else "\r")
+    """Count the lines of ``data`` from the byte ``start`` on, including a last line that has no line break."""
+    codes = np.frombuffer(data, np.uint8)
+    end = ord("\n" if b"\n" in data else "\r")
     ends = sum(np.count_nonzero(codes[i : i + 2**18] == end) for i in range(start, len(data), 2**18))
     return int(ends) + (data[-1] not in b"\r\n")
 
 
-def parse_rows(
+def _parse_with_arrow(
     data: bytes, start: int, separator: str, columns: Columns, origin: Origin
 ) -> tuple[list[pd.Series], np.ndarray, np.ndarray] | None:
-    """Facts, spectra and line offsets of the filled rows from byte ``start`` on; None if any is irregular."""
+    """Parse the data rows of a text table with Arrow, from the byte ``start`` on.
+
+    Returns the non-spectral columns as text, the spectra (rows, bands), and each row's line counted from ``start``.
+    Blank lines are dropped. Returns None if any row is irregular, such as one with too few cells or a word in a
+    band.
+    """
     if data.find(b'"', start) >= 0 and data.find(f'{separator} "'.encode(), start) >= 0:
         return None  # Arrow would keep quotation marks that follow a space
     names = list(map(str, range(len(columns.facts) + len(columns.spectrum))))
     bands = [names[i] for i in columns.spectrum.tolist()]
-    limits.check_shape(origin.source, lines := count_lines(data, start), len(names))
+    lines = count_lines(data, start)
+    limits.check_shape(origin.source, lines, len(names))
     options = (
         pyarrow.csv.ReadOptions(column_names=names, block_size=max(2**21, 2048 * len(names))),
         pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
         pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(names, pa.large_string()) | dict.fromkeys(bands, pa.float64()),
-            null_values=_GAPS,
+            null_values=_MISSING_WORDS,
             decimal_point=origin.decimal or ".",
             check_utf8=False,
         ),
     )
-    spectra, texts, row = np.empty((lines, len(bands))), [], 0
+    spectra = np.empty((lines, len(bands)))
+    texts = []
+    row = 0
     while start < len(data):
         end = data.find(b"\n", start + _SLAB_BYTES) + 1 or len(data)
         try:
@@ -67,9 +77,10 @@ def parse_rows(
         )
         if cut_in_a_cell or row + len(slab) > lines:
             return None
-        _fill(spectra[row:], slab.select(bands))
+        _copy_bands(spectra[row:], slab.select(bands))
         texts.append(slab.select(list(map(int, columns.facts))))
-        start, row = end, row + len(slab)
+        start = end
+        row += len(slab)
         del slab
     if row != lines:  # a cell holds a line break, or a quotation mark is open
         return None
@@ -77,17 +88,27 @@ def parse_rows(
     if len(texts) > 1:
         texts.clear()
         pa.default_memory_pool().release_unused()
+    return _drop_blank_rows(facts, spectra)
+
+
+def _drop_blank_rows(
+    facts: list[pd.Series], spectra: np.ndarray
+) -> tuple[list[pd.Series], np.ndarray, np.ndarray]:
+    """Drop the rows without any value. Returns the remaining text columns and spectra, and those rows' positions."""
+    # Most rows have a value in the first band, so the other cells seldom need a look.
     filled = ~np.asarray(np.isnan(spectra[:, :1]).all(axis=1))
     for cells in facts:
         if not filled.all():
             filled |= (cells.str.strip() != "").to_numpy()
     if not filled.all():
         filled[~filled] = ~np.isnan(spectra[~filled]).all(axis=1)
-        facts, spectra = [cells[filled] for cells in facts], spectra[filled]
+        facts = [cells[filled] for cells in facts]
+        spectra = spectra[filled]
     return [cells.mask(cells == "") for cells in facts], spectra, np.flatnonzero(filled)
 
 
-def _fill(spectra: np.ndarray, bands: pa.Table) -> None:
+def _copy_bands(spectra: np.ndarray, bands: pa.Table) -> None:
+    """Copy the Arrow table ``bands`` into the first rows of the array ``spectra``, with NaN for nulls."""
     row = 0
     for batch in bands.to_batches() if bands.num_columns else ():
         spectra[row : row + len(batch)] = batch.to_tensor(null_to_nan=True, row_major=False).to_numpy()
@@ -95,41 +116,47 @@ def _fill(spectra: np.ndarray, bands: pa.Table) -> None:
 
 
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
-_HEAD_BYTES = 20_000  # of wide rows, enough to see their layout
+_HEAD_BYTES = 20_000  # of a file with long lines, enough to recognise its layout
 
 
 def read_delimited(path: Path, encoding: str | None = None) -> Table:
-    raw = read_unpacked(path)
-    table = _parse(
-        raw if raw.isascii() and not encoding else decode(raw, str(path), encoding).encode(), str(path)
-    )
+    """Read a CSV, TSV or similar text file, which may be compressed, as a Table."""
+    data = read_unpacked(path)
+    if encoding or not data.isascii():
+        data = decode(data, str(path), encoding).encode()
+    table = _parse_text(data, str(path))
     names = restore(pd.Series(table.facts.columns, dtype=str))
     columns = (restore(cells) if cells.dtype == "str" else cells for _, cells in table.facts.items())
     facts = pd.DataFrame(dict(zip(names, columns, strict=True)), index=table.facts.index)
     return replace(table, facts=facts)
 
 
-def _parse(data: bytes, source: str) -> Table:
-    """``data`` is UTF-8."""
-    if not (head := _head(data)):
-        raise InputError(f"{source} is empty.")
+def _parse_text(data: bytes, source: str) -> Table:
+    """Parse the UTF-8 bytes of a text table as a Table. ``source`` names the file in messages."""
+    head = _first_lines(data)
+    if not head:
+        raise InputError(f"{source} is empty. Check that it is the right file.")
     separator = separator_of(head)
     limits.check(source, max((line.count(separator) for line in head), default=0), limits.COLUMNS, "columns")
-    origin = Origin(source, "line", np.arange(1, len(head) + 1), doubted=".," if separator == ";" else ",")
-    if (table := _read_regular(data, head, separator, origin)) is not None:
+    origin = Origin(
+        source, "line", np.arange(1, len(head) + 1), ambiguous_marks=".," if separator == ";" else ","
+    )
+    table = _read_regular(data, head, separator, origin)
+    if table is not None:
         return table
     limits.check(source, count_lines(data), limits.ROWS, "rows")
-    lines, rows = zip(*_records(data.decode(), separator, source), strict=True)
+    lines, rows = zip(*_iter_rows(data.decode(), separator, source), strict=True)
     if (
         separator != ","
         and len(rows) > 1
         and all(len(row) == len(rows[0]) + 1 and row[-1] for row in rows[1:])
     ):
         rows[0].insert(0, "")  # R's write.table gives its row names no header
-    return layout.from_rows(rows, replace(origin, places=np.array(lines, dtype=int)))
+    return layout.table_from_rows(rows, replace(origin, places=np.array(lines, dtype=int)))
 
 
-def _head(data: bytes, most_bytes: int = _HEAD_BYTES) -> list[str]:
+def _first_lines(data: bytes, most_bytes: int = _HEAD_BYTES) -> list[str]:
+    """Return the first lines of ``data``: 100 of them, or as few as 8 if they exceed ``most_bytes``."""
     lines: list[str] = []
     for match in _LINE.finditer(data):
         lines.append(match[0].decode())
@@ -139,20 +166,26 @@ def _head(data: bytes, most_bytes: int = _HEAD_BYTES) -> list[str]:
 
 
 def separator_of(head: list[str]) -> str:
-    """The one in the most lines. Commas, being decimal marks too, must come equally often, and lose ties."""
+    """Guess a text table's separator from its first lines: the tab, semicolon, comma or bar that most lines have.
+
+    Commas may be decimal marks, so they count only in lines that have equally many, and they lose ties. If there is
+    none of these, the separator may be a space.
+    """
     lines = [re.sub(r'"[^"]*"', "x", line).strip("\r\n ") for line in head]
 
     def agreement(separator: str) -> int:
+        """Count the lines that contain ``separator``. For a comma, count only lines with the commonest number."""
         counts = Counter(filter(None, (line.count(separator) for line in lines)))
         return max(counts.values(), default=0) if separator == "," else counts.total()
 
     best = max("\t;,|", key=agreement)
     spaced = [len(line.split()) for line in lines if line]
-    return " " if not agreement(best) and len(set(spaced)) <= 2 and min(spaced, default=0) > 1 else best
+    is_space_separated = not agreement(best) and len(set(spaced)) <= 2 and min(spaced, default=0) > 1
+    return " " if is_space_separated else best
 
 
-def _records(text: str, separator: str, source: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row with the line it starts on."""
+def _iter_rows(text: str, separator: str, source: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield the line number and the cells of each row of a text table. Broken quoting is refused."""
     reader = csv.reader(
         io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True
     )
@@ -169,43 +202,51 @@ def _records(text: str, separator: str, source: str) -> Iterator[tuple[int, list
 
 
 def _read_regular(data: bytes, head: list[str], separator: str, origin: Origin) -> Table | None:
-    """None unless every line below the header is blank or a full row with plain numbers for its bands."""
+    """Read a regular text table quickly with Arrow. Returns None if it needs the slower, row-by-row reader.
+
+    A table is regular if each line below its header is blank, or a full row with plain numbers in its bands.
+    ``head`` holds the first lines of ``data``.
+    """
     tail = data[-max(_HEAD_BYTES, 2 * len(head[-1])) :].rstrip(f"{separator}\r\n ".encode())
     last = tail[max(tail.rfind(b"\n"), tail.rfind(b"\r")) + 1 :].decode(errors="ignore")
     try:
-        lines, rows = _filled_records("".join(head), separator)
-        _, ending = _filled_records(last, separator)
+        lines, rows = _non_blank_rows("".join(head), separator)
+        _, ending = _non_blank_rows(last, separator)
     except InputError:
         return None
     if not ending or len(rows) < 2 or separator == " ":
         return None
     top = layout.header_row(rows)
-    header, body = rows[top], rows[top + 1 :]
-    if not body or layout.describes_columns(body[0]) or layout.in_columns(rows[top:]):
+    header = rows[top]
+    body = rows[top + 1 :]
+    if not body or layout.describes_columns(body[0]) or layout.is_transposed(rows[top:]):
         return None
     if layout.footer_rows([header, *ending], certain=False) or not (header[0] or body[0][0]):
         return None
     headers = [as_text(cell) for cell in header]
     columns = sort_columns(headers, origin.source)
-    if not len(columns.spectrum) and len(longer := _head(data, len(data))) > len(head):
-        return _read_regular(data, longer, separator, origin)  # the wavelengths may run down the first column
     if not len(columns.spectrum):
+        longer_head = _first_lines(data, len(data))
+        if len(longer_head) > len(head):  # the wavelengths may run down the first column
+            return _read_regular(data, longer_head, separator, origin)
         columns = sort_columns(headers, origin.source, numbered=True)
     origin = replace(origin, decimal=decimal_mark(chain.from_iterable(body)))
-    if len(columns.spectrum) and origin.decimal is None and "." in origin.doubted:
+    if len(columns.spectrum) and origin.decimal is None and "." in origin.ambiguous_marks:
         return None
     start = len("".join(head[: lines[top + 1] - 1]).encode())
-    if (parsed := parse_rows(data, start, separator, columns, origin)) is None:
+    parsed = _parse_with_arrow(data, start, separator, columns, origin)
+    if parsed is None:
         return None
     facts, spectra, kept = parsed
     if facts and (facts[0] == header[columns.facts[0]]).any():
-        return None  # the header again
-    notes = layout.left_out(origin, {"above the header": [line - 1 for line in lines[:top]]})
-    table = assemble(headers, columns, facts, spectra, replace(origin, places=lines[top + 1] + kept))
+        return None  # the header is repeated among the data
+    notes = layout.skipped_row_notes(origin, {"above the header": [line - 1 for line in lines[:top]]})
+    table = assemble_table(headers, columns, facts, spectra, replace(origin, places=lines[top + 1] + kept))
     table.notes.extend(notes)
     return table
 
 
-def _filled_records(text: str, separator: str) -> tuple[list[int], list[list[str]]]:
-    records = {line: row for line, row in _records(text, separator, "") if any(map(layout.is_filled, row))}
+def _non_blank_rows(text: str, separator: str) -> tuple[list[int], list[list[str]]]:
+    """Return the line numbers and the cells of the rows of ``text`` that are not blank."""
+    records = {line: row for line, row in _iter_rows(text, separator, "") if any(map(layout.is_filled, row))}
     return list(records), list(records.values())

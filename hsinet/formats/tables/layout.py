@@ -1,4 +1,4 @@
-"""Find the table among the cells of a text file or a sheet: below titles, above totals, or on its side."""
+"""Find the table among the cells of a text file or a sheet: skip titles and totals, and transpose it if needed."""
 
 import re
 from collections.abc import Sequence
@@ -9,17 +9,17 @@ import numpy as np
 import pandas as pd
 
 from hsinet.errors import InputError
-from hsinet.formats.bands import named_unit
+from hsinet.formats.bands import unit_in_heading
 from hsinet.formats.headers import sort_columns
 from hsinet.formats.numbers import decimal_mark, is_number
 from hsinet.formats.tables import limits
-from hsinet.formats.tables.assemble import from_frame
+from hsinet.formats.tables.assemble import table_from_frame
 from hsinet.formats.tables.labels import as_text
 from hsinet.formats.tables.numbers import Origin
 from hsinet.formats.tables.table import Table
 
 Row = Sequence[object]  # an empty cell is ""
-HEAD_ROWS = 100  # the header lies within these
+HEAD_ROWS = 100  # the header must be among this many first rows
 
 _TOTAL = re.compile(r"(grand )?totals?|sum(me)?|gesamt|means?|average|avg|mittelwert|moyenne|promedio")
 _STATISTIC = re.compile(r"min(imum)?|max(imum)?|median|s\.?[de]\.?|st\.? ?d(ev)?|cv|n|count")
@@ -29,7 +29,8 @@ _UNIT = re.compile(
 )
 _TYPE = re.compile(
     r"<?(u?int|float)(8|16|32|64)?>?|<?(integer|double|dbl|real|num|numeric|str|string|unicode|chr|character|text"
-    r"|bool|boolean|factor|fct|date|datetime|time|continuous|discrete|categorical|nominal|ordinal|scale|class|meta|ignore|weight)>?"
+    r"|bool|boolean|factor|fct|date|datetime|time"
+    r"|continuous|discrete|categorical|nominal|ordinal|scale|class|meta|ignore|weight)>?"
 )
 _AXIS = re.compile(
     r"wave[ _]?(length|number)s?\b.*|(wvl|wl|wave|lambda|λ|nm|bands?|cm-1)(\W.*|_nm)?|wavelength_.*"
@@ -38,40 +39,47 @@ _AXIS = re.compile(
 
 
 class NoDataError(InputError):
-    """There is no table here at all."""
+    """A file or sheet is empty, or has no rows below its header."""
 
 
-def from_rows(rows: Sequence[Row], origin: Origin) -> Table:
-    """``origin.places`` numbers the rows, blank ones included."""
+def table_from_rows(rows: Sequence[Row], origin: Origin) -> Table:
+    """Build a Table from raw rows of cells, leaving out titles, rows of units, repeated headers and footers.
+
+    ``origin.places`` numbers the rows, blank ones included. A table with one sample per column is transposed.
+    """
     kept = [i for i, row in enumerate(rows) if any(map(is_filled, row))]
     if not kept:
-        raise NoDataError(f"{origin.source} is empty.")
+        raise NoDataError(f"{origin.source} is empty. Check that it is the right file.")
     top = header_row([rows[i] for i in kept[:HEAD_ROWS]])
-    header, body = rows[kept[top]], kept[top + 1 :]
+    header = rows[kept[top]]
+    body = kept[top + 1 :]
     bottom = len(body) - footer_rows([rows[i] for i in body[-HEAD_ROWS:]])
-    extras = {"above the header": kept[:top], "below the data": body[bottom:]}
+    skipped = {"above the header": kept[:top], "below the data": body[bottom:]}
     body = body[:bottom]
-    extras["units or types"] = list(takewhile(lambda i: describes_columns(rows[i]), body[:3]))
-    body = body[len(extras["units or types"]) :]
-    extras["the header again"] = [i for i in body if rows[i] == header]
+    skipped["units or types"] = list(takewhile(lambda i: describes_columns(rows[i]), body[:3]))
+    body = body[len(skipped["units or types"]) :]
+    skipped["the header again"] = [i for i in body if rows[i] == header]
     body = [i for i in body if rows[i] != header]
     if not body:
-        raise NoDataError(f"{origin.source} has no rows of data below its header.")
-    notes = left_out(origin, extras)
+        raise NoDataError(
+            f"{origin.source} has no rows of data below its header. Check that it is the right file."
+        )
+    notes = skipped_row_notes(origin, skipped)
     origin = origin.take(np.array(body))
-    grid = _grid(header, [rows[i] for i in body], origin, notes)
+    grid = _to_cell_array(header, [rows[i] for i in body], origin, notes)
     origin = replace(origin, decimal=decimal_mark(islice(chain.from_iterable(grid[1:]), 100_000)))
     unit = ""
     used = np.flatnonzero((grid != "").any(axis=0))
-    if in_columns(grid[:HEAD_ROWS, used].tolist()):
+    if is_transposed(grid[:HEAD_ROWS, used].tolist()):
         corner = as_text(grid[0, used[0]])
         grid = grid[:, used].T
         if not corner or _AXIS.fullmatch(corner.lower()):
-            unit, grid[0, 0] = named_unit(corner), "id"
+            unit = unit_in_heading(corner)
+            grid[0, 0] = "id"
         origin = replace(origin, unit="column", places=used[1:] + 1)
-        notes.append("Each column is read as one sample.")
+        notes.append("The wavelengths run down the first column, so each column is read as one sample.")
     cells = np.where(grid[1:] == "", np.array(None), grid[1:])
-    table = from_frame(
+    table = table_from_frame(
         pd.DataFrame(cells, columns=pd.Index(grid[0], dtype=object), dtype=object), origin, unit
     )
     table.notes.extend(notes)
@@ -79,11 +87,16 @@ def from_rows(rows: Sequence[Row], origin: Origin) -> Table:
 
 
 def is_filled(cell: object) -> bool:
+    """Whether a cell holds anything other than white space."""
     return not isinstance(cell, str) or bool(cell.strip())
 
 
 def header_row(rows: Sequence[Row]) -> int:
-    """The first row that is over half full, unless it is a remark or fuller names follow."""
+    """Return the position of the header among a file's first non-blank ``rows``.
+
+    It is the first row that is over half as full as the fullest, unless that is a comment or a fuller row of names
+    follows.
+    """
     filled = [sum(map(is_filled, row)) for row in rows]
     filled = [  # pandas and R leave the corner above their row names blank
         count + (count == len(row) - 1 > 1 and row[0] == "") for count, row in zip(filled, rows, strict=True)
@@ -95,7 +108,7 @@ def header_row(rows: Sequence[Row]) -> int:
         if filled[below] + remark > filled[top]:
             # A row of data can be fuller than its header, by a remark in a column that has no name.
             is_full = not remark and filled[top] >= max(3, np.median(filled[below:]), filled[below] - 1)
-            if not _is_names(rows[below]) or (is_full and _is_names(rows[top])):
+            if not _could_be_header(rows[below]) or (is_full and _could_be_header(rows[top])):
                 break
             top = below
         elif filled[top] == max(filled):
@@ -104,7 +117,11 @@ def header_row(rows: Sequence[Row]) -> int:
 
 
 def footer_rows(rows: Sequence[Row], certain: bool = True) -> int:
-    """How many of the last rows are footnotes, totals or other statistics. "Max" alone is not ``certain``."""
+    """Count the last ``rows`` that are footnotes, totals or other statistics, and not data.
+
+    A row labelled like "Max" or "SD" could be a sample. If ``certain`` is true, it counts only if a clear footer row
+    is above it.
+    """
     count = 0
     texts = [as_text(next(filter(is_filled, row))).lower() for row in rows]
     labels = [text.rstrip(": ") for text in texts]
@@ -114,7 +131,7 @@ def footer_rows(rows: Sequence[Row], certain: bool = True) -> int:
         lone = sum(map(is_filled, rows[-seen])) == 1 < fullest
         total = _TOTAL.fullmatch(label) and labels.count(label) == 1  # "average" can be a class
         is_sentence = lone and (label.count(" ") >= 2 or label[:1] in "#*`")
-        if total or is_sentence or _is_captioned(texts[-seen], rows[-seen], fullest):
+        if total or is_sentence or _is_caption(texts[-seen], rows[-seen], fullest):
             count = seen
         elif _STATISTIC.fullmatch(label):
             count = count if certain else seen
@@ -123,29 +140,32 @@ def footer_rows(rows: Sequence[Row], certain: bool = True) -> int:
     return count
 
 
-def _is_captioned(first_cell: str, row: Row, fullest: int) -> bool:
-    """Whether a row reads like ``Source: the orchard's book``, in one cell or two."""
+def _is_caption(first_cell: str, row: Row, fullest: int) -> bool:
+    """Whether a row is a caption such as ``Source: field book``. ``fullest`` is the most filled cells in any row."""
     return bool(_CAPTION.match(first_cell)) and sum(map(is_filled, row)) < min(3, fullest)
 
 
 def describes_columns(row: Row) -> bool:
-    """Whether a row below the header holds units, types or, as Orange writes, roles. A type may list classes."""
+    """Whether a row below the header holds the columns' units, types or (in Orange's files) roles, and not data."""
     cells = [as_text(cell).lower() for cell in filter(is_filled, row[:2000])]
-    if all(map(_UNIT.fullmatch, cells)) or (
-        len(cells) > 3 and "c" in cells and set(cells) <= {"c", "d", "s"}
-    ):
+    are_orange_types = len(cells) > 3 and "c" in cells and set(cells) <= {"c", "d", "s"}
+    if are_orange_types or all(map(_UNIT.fullmatch, cells)):
         return True
     types = sum(bool(_TYPE.fullmatch(cell)) for cell in cells)
-    if len(cells) > 20:  # above so many bands, no row of data could be taken for this
+    if len(cells) > 20:  # a row of data with this many cells would have numbers, so looser matches are safe
         types += sum(cell == "c" or bool(_UNIT.fullmatch(cell)) for cell in cells if cell.strip("-–"))
     return 2 * types > len(cells) and not any(map(is_number, cells))
 
 
-def in_columns(rows: Sequence[Row]) -> bool:
-    """Whether wavelengths run down the first column. Plot numbers do too, so more is asked of them."""
+def is_transposed(rows: Sequence[Row]) -> bool:
+    """Whether a table is transposed, with wavelengths down its first column and one sample in each other column.
+
+    Plot numbers can look like wavelengths. So unless the first header names wavelengths, the values must also look
+    like spectra.
+    """
     names = [as_text(row[0]) for row in rows]
     try:
-        bands = sort_columns(names[1:], "", named_unit(names[0])).spectrum + 1
+        bands = sort_columns(names[1:], "", unit_in_heading(names[0])).spectrum + 1
     except InputError:  # the same number twice
         return False
     if not len(bands) or len(rows[0]) < 2:
@@ -166,21 +186,24 @@ def in_columns(rows: Sequence[Row]) -> bool:
     return len(bands) >= 20 and bool(smooth.all() and values.nunique().min() > len(bands) / 2)
 
 
-def left_out(origin: Origin, rows: dict[str, list[int]]) -> list[str]:
+def skipped_row_notes(origin: Origin, rows: dict[str, list[int]]) -> list[str]:
+    """Return a list with one note on the skipped rows, or an empty list. ``rows`` maps reasons to positions."""
     parts = []
     for what, positions in rows.items():
-        if len(places := origin.places[positions]):
+        places = origin.places[positions]
+        if len(places):
             span = f" {places[0]}" if len(places) == 1 else f"s {places[0]} to {places[-1]}"
             parts.append(f"{origin.unit}{span} ({what})")
     return [f"Left out of {origin.source}: {', '.join(parts)}."] if parts else []
 
 
-def _is_names(row: Row) -> bool:
+def _could_be_header(row: Row) -> bool:
+    """Whether a row could be a header: it has no numbers, or its numbers are wavelengths."""
     return not any(map(is_number, row)) or _has_bands(row)
 
 
 def _has_bands(row: Row) -> bool:
-    """Whether the row holds an ordered run of wavelengths, which a row of raw counts does not."""
+    """Whether a row's cells are wavelengths in order, as in a header. A row of raw counts is not in order."""
     try:
         positions = sort_columns([as_text(cell) for cell in row[:200]], "").spectrum
     except InputError:
@@ -188,8 +211,11 @@ def _has_bands(row: Row) -> bool:
     return len(positions) > 0 and np.mean(np.abs(np.diff(positions)) == 1) > 0.8
 
 
-def _grid(header: Row, body: list[Row], origin: Origin, notes: list[str]) -> np.ndarray:
-    """The header and the rows as one array of cells."""
+def _to_cell_array(header: Row, body: list[Row], origin: Origin, notes: list[str]) -> np.ndarray:
+    """Stack the header and the rows into one object array (1 + rows, columns), padding short rows with "".
+
+    A row with more filled cells than the header is refused. Short rows are reported in ``notes``.
+    """
     width = len(header)
     limits.check_shape(origin.source, len(body), width)
     grid = np.full((len(body) + 1, width), "", dtype=object)
@@ -199,13 +225,13 @@ def _grid(header: Row, body: list[Row], origin: Origin, notes: list[str]) -> np.
         if any(map(is_filled, row[width:])):
             raise InputError(
                 f"{origin.where(i)} has {len(row)} cells, but the header has {width}. "
-                "Put quotes round text or numbers that hold the separator, or name the extra column."
+                "Put double quotes around any cell that contains the separator, or give the extra column a header."
             )
         if len(row) < width and any(map(is_filled, header[len(row) :])):
             short.append(i)
         grid[i + 1, : len(row)] = row[:width]
     if short:
         notes.append(
-            f"{len(short)} rows end early, such as {origin.where(short[0])}; their last cells count as empty."
+            f"{len(short)} rows end early, such as {origin.where(short[0])}. Their missing last cells count as empty."
         )
     return grid

@@ -1,4 +1,4 @@
-"""The largest table that is read. docs/tables.md states these."""
+"""Limits on the size of a table, and checks that a compressed file stays within them. docs/tables.md lists them."""
 
 import bz2
 import gzip
@@ -20,9 +20,9 @@ import pyarrow.compute as pc
 from hsinet.errors import InputError
 
 BYTES = 4 * 2**30  # of a file, once unpacked
-RATIO = 200  # a file unpacks to at most so many times its size
-SMALL = 2**25  # bytes, to which any file may unpack
-SMALL_SHEETS = 4_000_000  # cells, which any workbook may span
+RATIO = 200  # a file may unpack to at most this many times its size
+SMALL = 2**25  # bytes to which any file may unpack, whatever its size
+SMALL_SHEETS = 4_000_000  # cells that any workbook may span, whatever its size
 ROWS = 10_000_000
 COLUMNS = 100_000
 CELLS = 500_000_000
@@ -31,33 +31,37 @@ HEADER_LETTERS = 1_000
 
 
 def check(source: str, count: int, most: int, what: str) -> None:
+    """Refuse the file ``source`` if its ``count`` of ``what``, such as "rows", is over the limit ``most``."""
     if count > most:
         raise InputError(
-            f"{source} has over {most:,} {what}, which is hsinet's limit. Keep only what you need."
+            f"{source} has over {most:,} {what}, which is hsinet's limit. Remove what you do not need from the file."
         )
 
 
-def most_unpacked(path: Path) -> int:
+def max_unpacked_bytes(path: Path) -> int:
+    """Return the most bytes to which this compressed file may unpack, given its size on disk."""
     return min(BYTES, max(SMALL, RATIO * path.stat().st_size))
 
 
 def check_unpacked(path: Path, size: int) -> None:
+    """Refuse a compressed file if ``size``, its unpacked size in bytes, is over the limit."""
     check(str(path), size, BYTES, "bytes once unpacked")
-    if size > most_unpacked(path):
+    if size > max_unpacked_bytes(path):
         raise InputError(
-            f"{path} unpacks to over {RATIO} times its size, which is hsinet's limit: measurements do not repeat "
-            "so much. If it is a real table, save it as plain CSV."
+            f"{path} unpacks to over {RATIO} times its size, which is hsinet's limit. Real measurements seldom "
+            "compress so well. If it is a real table, save it as plain CSV."
         )
 
 
 def check_shape(source: str, rows: int, columns: int) -> None:
+    """Refuse a table with too many rows, columns or cells. ``source`` names it in the message."""
     check(source, rows, ROWS, "rows")
     check(source, columns, COLUMNS, "columns")
     check(source, rows * columns, CELLS, "cells")
 
 
-_PIECE = 2**23
-_PACKERS = {rb"\x1f\x8b": gzip, rb"BZh[1-9]1AY&SY": bz2, rb"\xfd7zXZ\0": lzma}  # by a file's first bytes
+_PIECE = 2**23  # bytes that are unpacked at a time
+_COMPRESSORS = {rb"\x1f\x8b": gzip, rb"BZh[1-9]1AY&SY": bz2, rb"\xfd7zXZ\0": lzma}  # by a file's first bytes
 _CELL_BYTES = 32  # that calamine sets aside for each cell up to a sheet's last, filled or not
 _FILLED_COLUMN = re.compile(rb"""r=["']([A-Za-z]++)[^>/]*+>""")
 _FILLED_ROW = re.compile(rb"""r=["'][A-Za-z]*+([0-9]++)[^>/]*+>""")
@@ -65,57 +69,67 @@ _SHARED_TEXT = re.compile(rb"""t=["']s["'][^>]*+>\s*<[\w:]*v>([0-9]{1,9})""")
 
 
 def read_unpacked(path: Path) -> bytes:
-    """A file's bytes, unpacked if it is gzip, bzip2 or xz."""
+    """Return a file's bytes, decompressed if it is gzip, bzip2 or xz. A file that unpacks too far is refused."""
     with path.open("rb") as raw:
-        packer = next((packer for magic, packer in _PACKERS.items() if re.match(magic, raw.peek(10))), None)
+        packer = next(
+            (packer for magic, packer in _COMPRESSORS.items() if re.match(magic, raw.peek(10))), None
+        )
         if packer is None:
             return raw.read()
-        size, unpacked, measured, before = path.stat().st_size, io.BytesIO(), False, 0
+        size = path.stat().st_size
+        unpacked = io.BytesIO()
+        is_size_checked = False
+        previous_position = 0
         try:
             with packer.open(raw) as packed:
                 while piece := packed.read(_PIECE):
                     unpacked.write(piece)
                     check_unpacked(path, unpacked.tell())
-                    rest = (size - raw.tell()) * len(piece) // max(1, raw.tell() - before)
-                    before = raw.tell()
-                    if not measured and unpacked.tell() + rest > most_unpacked(path):
-                        measured = True
-                        _measure(path, packer)
+                    # At the latest compression ratio, the rest of the file would unpack to this many bytes.
+                    rest = (size - raw.tell()) * len(piece) // max(1, raw.tell() - previous_position)
+                    previous_position = raw.tell()
+                    if not is_size_checked and unpacked.tell() + rest > max_unpacked_bytes(path):
+                        is_size_checked = True
+                        _check_size_without_reading(path, packer)
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise InputError(
-                f"{path} is a damaged {packer.__name__} file ({error}). Copy or pack it again."
+                f"{path} is a damaged {packer.__name__} file ({error}). Copy or compress it again."
             ) from None
     return unpacked.getvalue()
 
 
-def _measure(path: Path, packer: ModuleType) -> None:
-    """Unpack a file that is heading past the limit, and keep none of it."""
+def _check_size_without_reading(path: Path, packer: ModuleType) -> None:
+    """Decompress a file without keeping its content, to refuse an oversized one before it fills the memory."""
     with packer.open(path) as packed:
         while packed.read(2**20):
             check_unpacked(path, packed.tell())
 
 
 def check_parquet(path: Path) -> None:
-    """Parquet stores a repeated number or text once."""
+    """Refuse a Parquet file that would be too large in memory, before reading it.
+
+    Parquet stores a repeated number or text only once, so a small file can hold a huge table.
+    """
     import pyarrow.parquet as pq
 
-    about = pq.read_metadata(path)
-    groups = [about.row_group(i) for i in range(about.num_row_groups)]
-    rows = max(about.num_rows, sum(group.num_rows for group in groups))
-    check_shape(str(path), rows, about.num_columns)
+    metadata = pq.read_metadata(path)
+    groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
+    rows = max(metadata.num_rows, sum(group.num_rows for group in groups))
+    check_shape(str(path), rows, metadata.num_columns)
     check_unpacked(path, sum(group.total_byte_size for group in groups))
-    size, texts = 0, []
-    for i, column in enumerate(about.schema):
+    size = 0
+    text_columns = []
+    for i, column in enumerate(metadata.schema):
         count = sum(group.column(i).num_values for group in groups) if column.max_repetition_level else rows
         size += count * max(8, column.length)
         if column.physical_type == "BYTE_ARRAY" and not any(
             "DELTA" in "".join(group.column(i).encodings) for group in groups
         ):
-            texts.append(column.path)
+            text_columns.append(column.path)
     check_unpacked(path, size)
-    with pq.ParquetFile(path, metadata=about, read_dictionary=texts) as file:
-        for group in range(len(groups)) if texts else ():
-            for column in file.read_row_group(group, texts).columns:
+    with pq.ParquetFile(path, metadata=metadata, read_dictionary=text_columns) as file:
+        for group in range(len(groups)) if text_columns else ():
+            for column in file.read_row_group(group, text_columns).columns:
                 for chunk in column.chunks if pa.types.is_dictionary(column.type) else ():
                     lengths = pc.binary_length(chunk.dictionary).take(chunk.indices)
                     size += pc.sum(lengths).as_py() or 0
@@ -123,7 +137,10 @@ def check_parquet(path: Path) -> None:
 
 
 def check_workbook(path: Path, archive: zipfile.ZipFile) -> None:
-    """A sheet's stated dimensions are not trusted: its cells are looked at."""
+    """Refuse an ``.xlsx`` or ``.ods`` workbook that would be too large in memory, before reading it.
+
+    A sheet's stated dimensions are not trusted: its XML is scanned for the cells.
+    """
     check_unpacked(path, sum(member.file_size for member in archive.infolist()))
     lengths = np.zeros(1, dtype=int)
     for name in archive.namelist():
@@ -134,29 +151,30 @@ def check_workbook(path: Path, archive: zipfile.ZipFile) -> None:
     for name in archive.namelist():
         with archive.open(name) as part:
             if name == "content.xml":
-                sheets = list(_ods_sheets(path, part))
+                sheets = list(_measure_ods_sheets(path, part))
             elif re.search(r"sheet[^/]*\.xml$|worksheets/[^/]*\.xml$", name.lower()):
-                sheets = [_xlsx_sheet(path, part, lengths)]
+                sheets = [_measure_xlsx_sheet(path, part, lengths)]
             else:
                 continue
         for rows, columns, letters in sheets:
             check_sheet(path, rows, columns, cells)
-            cells, size = cells + rows * columns, size + letters
+            cells += rows * columns
+            size += letters
             check_unpacked(path, size)
 
 
 def check_sheet(path: Path, rows: int, columns: int, earlier: int = 0) -> None:
-    """Refuse a sheet for whose cells there is no room, beside those of ``earlier`` sheets."""
-    room = max(SMALL_SHEETS, most_unpacked(path) // _CELL_BYTES)
+    """Refuse a sheet with too many cells. ``earlier`` is the number of cells in the sheets before it."""
+    room = max(SMALL_SHEETS, max_unpacked_bytes(path) // _CELL_BYTES)
     if rows * columns > min(WORKBOOK_CELLS, room - earlier):
         raise InputError(
-            f"{path} reaches row {rows:,} and column {columns:,}: too many cells in a sheet, or too many for a "
-            "file of its size. Delete any stray cell far from the table, or save the table as CSV."
+            f"{path} reaches row {rows:,} and column {columns:,}. That is too many cells in a sheet, or too many "
+            "for a file of its size. Delete any stray cell far from the table, or save the table as CSV."
         )
 
 
-def whole_rows(path: Path, part: IO[bytes]) -> Iterator[bytes]:
-    """A sheet's XML in pieces that end with a row."""
+def iter_row_chunks(path: Path, part: IO[bytes]) -> Iterator[bytes]:
+    """Yield a sheet's XML from the stream ``part``, in pieces that each end at the end of a row."""
     rest = b""
     while piece := part.read(_PIECE):
         rest += piece
@@ -167,12 +185,18 @@ def whole_rows(path: Path, part: IO[bytes]) -> Iterator[bytes]:
     yield rest
 
 
-def _xlsx_sheet(path: Path, part: IO[bytes], lengths: np.ndarray) -> tuple[int, int, int]:
-    """Rows, columns, and the letters that cells take from the shared texts, which have these ``lengths``."""
+def _measure_xlsx_sheet(path: Path, part: IO[bytes], lengths: np.ndarray) -> tuple[int, int, int]:
+    """Measure an ``.xlsx`` sheet: its rows, its columns, and the characters that its cells take from shared strings.
+
+    ``part`` is the sheet's XML, and ``lengths`` are the lengths of the workbook's shared strings.
+    """
     last = counted = columns = letters = 0
-    for xml in whole_rows(path, part):
+    for xml in iter_row_chunks(path, part):
         for name in set(_FILLED_COLUMN.findall(xml)):
-            columns = max(columns, reduce(lambda count, code: 26 * count + code - 64, name[:7].upper(), 0))
+            column_number = reduce(
+                lambda count, code: 26 * count + code - 64, name[:7].upper(), 0
+            )  # AA is 27
+            columns = max(columns, column_number)
         last = max([last, *(int(row[:12]) for row in set(_FILLED_ROW.findall(xml)))])
         widths = [row.count(b"</v>") + row.count(b"</is>") for row in xml.split(b"row>")]
         counted += len(widths) - widths.count(0)  # cells need not state their place
@@ -182,14 +206,18 @@ def _xlsx_sheet(path: Path, part: IO[bytes], lengths: np.ndarray) -> tuple[int, 
     return max(last, counted), columns, letters
 
 
-def _ods_sheets(path: Path, part: IO[bytes]) -> Iterator[tuple[int, int, int]]:
-    """The same for each sheet of an OpenDocument file, where a row, a cell or a space states its repeats."""
+def _measure_ods_sheets(path: Path, part: IO[bytes]) -> Iterator[tuple[int, int, int]]:
+    """Yield the rows, columns and characters of repeated text of each sheet in an OpenDocument file's XML.
+
+    In this format a row, a cell or a space can state a repeat count, so a small file can describe a huge sheet.
+    """
 
     def repeats(attribute: bytes, xml: bytes) -> list[int]:
+        """Return the values of each repeat-count ``attribute``, such as ``rows-repeated``, in a piece of XML."""
         return [int(count) for count in re.findall(attribute + rb"""\s*=\s*["']\+?0*([0-9]{1,18})""", xml)]
 
     seen = rows = columns = letters = 0
-    for xml in whole_rows(path, part):
+    for xml in iter_row_chunks(path, part):
         for row in re.split(rb"(?=<table:table(?:-row)?[\s>/])", xml):
             if re.match(rb"<table:table[\s>]", row):
                 yield rows, columns, letters
@@ -197,15 +225,18 @@ def _ods_sheets(path: Path, part: IO[bytes]) -> Iterator[tuple[int, int, int]]:
             if not row.startswith(b"<table:table-row"):
                 continue
             row = row.partition(b"</table:table-row")[0].partition(b"</table:table>")[0]
-            seen += (height := max(repeats(b"rows-repeated", row), default=1))
-            if (last := max(row.rfind(b"value"), row.rfind(b"table:formula"))) < 0:
+            height = max(repeats(b"rows-repeated", row), default=1)
+            seen += height
+            last = max(row.rfind(b"value"), row.rfind(b"table:formula"))
+            if last < 0:
                 continue
             filled = row[: row.find(b">", last)]
             wide = repeats(b"columns-repeated", filled)
             width = (
                 filled.count(b"<table:table-cell") + filled.count(b"<table:covered") + sum(wide) - len(wide)
             )
-            rows, columns = seen, max(columns, width)
+            rows = seen
+            columns = max(columns, width)
             for cell in row.split(b"<table:table-cell") if wide or height > 1 or b"text:c" in row else ():
                 if b"string" in cell:
                     copies = height * max(repeats(b"columns-repeated", cell), default=1)

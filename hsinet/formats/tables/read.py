@@ -14,29 +14,29 @@ from hsinet.errors import InputError, some
 from hsinet.formats.cubes.files import header_of
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.assemble import (
-    from_frame,
     is_instrument_file,
+    pivot_long_table,
     read_instrument_file,
-    with_a_column_for_each_trait,
+    table_from_frame,
 )
-from hsinet.formats.tables.conditions import Conditions, chosen_rows, header_in, spelt, without_rivals
+from hsinet.formats.tables.conditions import Conditions, chosen_rows, filter_duplicate_ids, header_in, spelt
 from hsinet.formats.tables.delimited import read_delimited
 from hsinet.formats.tables.join import (
     Join,
+    add_combined_keys,
+    add_lab_only_rows,
+    find_key_column,
     identifiers,
     join_sheet,
-    key_column,
-    no_key,
-    two_column_cure,
-    with_combined_keys,
-    with_lab_only_rows,
+    missing_key_error,
+    two_column_advice,
 )
 from hsinet.formats.tables.labels import distinct_labels
 from hsinet.formats.tables.limits import check_parquet, read_unpacked
 from hsinet.formats.tables.numbers import NO_NAME, Origin
 from hsinet.formats.tables.table import Table
-from hsinet.formats.tables.workbook import MAGICS, largest_sheet_as_text, read_sheet, read_sheets
-from hsinet.formats.text import check_encoding, decode, encodings
+from hsinet.formats.tables.workbook import WORKBOOK_SIGNATURES, largest_sheet_as_text, read_sheet, read_sheets
+from hsinet.formats.text import assign_encodings, check_encoding, decode
 
 Source: TypeAlias = str | Path | pd.DataFrame
 
@@ -52,17 +52,18 @@ def read_table(
     lab_only: Sequence[str] = (),
     copy: bool = True,
 ) -> Table:
-    """Read one row per sample from CSV, TSV (plain, gzip, bzip2 or xz), Excel, Parquet or a DataFrame.
+    """Read a table of samples from CSV, TSV (plain, gzip, bzip2 or xz), Excel, Parquet or a DataFrame.
 
     Args:
         source: The file or DataFrame.
-        id: The column of sample names, by default ``id``. Where the files in ``join`` call it otherwise, it
-            gives all the names: ``"Sample Name=plots"``. ``"tray:well"`` names a sample by two columns.
+        id: The column of sample names, by default ``id``. If the lab sheets use other headers, give them all:
+            ``"Sample Name=plots"``. ``"tray:well"`` names a sample by two columns.
         join: Lab sheets, whose columns are added by id.
-        sheet: Which sheet of a workbook.
-        where: Keeps the rows with these values, as in ``{"site": "North"}``; they keep their numbers.
-        encoding: That of the text files which have no byte-order mark, such as ``cp1252``.
-        lab_only: Traits. A sample that only a lab sheet has gets a row, without a spectrum, if it has one of them.
+        sheet: The name of the sheet to read, if ``source`` is a workbook.
+        where: Keep only the rows with these values, as in ``{"site": "North"}``. They keep their row numbers.
+        encoding: The encoding of text files that have no byte-order mark, such as ``cp1252``.
+        lab_only: Names of traits. A sample that is only in a lab sheet gets a row, without a spectrum, if it has a
+            value of one of these traits.
         copy: If false, the spectra may be a read-only view of the DataFrame, in any memory order.
 
     Example:
@@ -75,68 +76,95 @@ def read_table(
             f"A table is a path or a DataFrame, not {type(source).__name__}. "
             "For an array of spectra, use pd.DataFrame(spectra, columns=wavelengths)."
         )
-    conditions, others = spelt("--where", where), sources(join)
+    conditions = spelt("--where", where)
+    others = as_source_list(join)
     encoded = file_encodings([source, *others], encoding)
     if _is_workbook(source):
         table = read_sheet(Path(source), sheet)
     elif sheet is not None:
-        raise InputError(f"--sheet {sheet!r} was given, but the table is not a workbook.")
+        raise InputError(f"--sheet {sheet!r} was given, but the table is not a workbook. Leave out --sheet.")
     else:
         table = _read_single(source, "the DataFrame", encoded, copy)
-    table.notes.insert(0, _summary(table))
-    table = with_a_column_for_each_trait(table, conditions)
+    table.notes.insert(0, _describe_table(table))
+    table = pivot_long_table(table, conditions)
     names = [id or "id"] if id is None or table.find(id) else id.split("=")
-    table = with_combined_keys(table, names)
-    key = next(filter(None, map(table.find, names)), None)
-    if key is None and id:
-        # Ids such as T1_A1 can meet a layout sheet's two columns.
-        key = table.find("id") if others and ":" in id else None
-        key = key or table.column(next(part for part in names[0].split(":") if not table.find(part)))
+    table = add_combined_keys(table, names)
+    key = _find_id_column(table, names, id, has_sheets=bool(others))
     distinct_ids = None
     if key is not None:
         distinct_ids = distinct_labels(table.cells(key), NO_NAME)
         table = replace(table, ids=identifiers(table, key) if distinct_ids is None else distinct_ids)
-    # Rows go before the join where they can, as if the user had deleted them. A sheet may fill a column's gaps.
+    # Rows are filtered before the join, as if the user had deleted them. But a condition on a column with empty cells
+    # waits until after the join, since a lab sheet may fill those cells.
     early = [
         rule for rule in conditions if (name := header_in(table, rule)) and table.facts[name].notna().all()
     ]
-    table, joins = _kept(table, early), list[Join]()
+    table = _filter_rows(table, early)
+    joins: list[Join] = []
     for other in others:
-        if _is_workbook(other):
-            sheets = list(read_sheets(Path(other)).values())
-        else:
-            sheets = [_read_single(other, "the joined DataFrame", encoded)]
-        sheets = [found for found in sheets if found.source != table.source] or sheets
-        sheets = [
-            with_combined_keys(with_a_column_for_each_trait(found, conditions), names) for found in sheets
-        ]
-        table, made = _join(table, key, sheets, names, conditions)
+        sheets = _read_lab_sheets(other, table.source, encoded, names, conditions)
+        table, made = _join_sheets(table, key, sheets, names, conditions)
         joins += made
     last = table.rows.max()
     if key and lab_only:
-        table = with_lab_only_rows(table, key, joins, lab_only)
+        table = add_lab_only_rows(table, key, joins, lab_only)
         table = table.take(chosen_rows(table, "--where", early)) if early else table
-    table = _kept(table, [rule for rule in conditions if rule not in early])
-    if added := np.count_nonzero(table.rows > last):
+    table = _filter_rows(table, [rule for rule in conditions if rule not in early])
+    added = np.count_nonzero(table.rows > last)
+    if added:
         table.notes.append(
-            f"Added {added:,} rows for samples that are only in a lab sheet, so that their values count."
+            f"Added {added:,} rows for samples that are only in a lab sheet, so that their lab values are used too."
         )
     if table.ids is not None and table.ids is not distinct_ids:
         named = table.ids[table.ids.astype(bool)].tolist()
-        if (samples := len(set(named))) < len(named):
-            table.notes.append(f"Rows share ids: {len(named)} rows are of {samples} samples.")
+        samples = len(set(named))
+        if samples < len(named):
+            table.notes.append(
+                f"Rows share ids, and so count as repeat scans: {len(named)} rows are of {samples} samples."
+            )
     return table
 
 
+def _find_id_column(table: Table, names: list[str], id: str | None, has_sheets: bool) -> str | None:
+    """Return the header of the table's id column, which has one of ``names``.
+
+    If there is none, the result is None, unless the user named a column in ``id``: then that is refused.
+    """
+    key = next(filter(None, map(table.find, names)), None)
+    if key is None and id:
+        # A single column of ids such as T1_A1 can match a lab sheet's two columns.
+        key = table.find("id") if has_sheets and ":" in id else None
+        key = key or table.column(next(part for part in names[0].split(":") if not table.find(part)))
+    return key
+
+
+def _read_lab_sheets(
+    source: Source, main_source: str, encoded: dict[str, str | None], names: list[str], conditions: list[str]
+) -> list[Table]:
+    """Read the tables in one ``--join`` file, each with one column per trait and with any combined id added.
+
+    A workbook gives all its sheets except the main table, which is named ``main_source``.
+    """
+    if _is_workbook(source):
+        sheets = list(read_sheets(Path(source)).values())
+    else:
+        sheets = [_read_single(source, "the joined DataFrame", encoded)]
+    sheets = [sheet for sheet in sheets if sheet.source != main_source] or sheets
+    return [add_combined_keys(pivot_long_table(sheet, conditions), names) for sheet in sheets]
+
+
 def read_cells(source: Source, encoding: str | None = None) -> pd.DataFrame | bytes:
-    """A table that is too wide for :func:`read_table`, such as one of markers: as a DataFrame, or as UTF-8 text."""
+    """Load a table without parsing its columns, for tables too wide for :func:`read_table`, such as markers.
+
+    Returns a DataFrame for Parquet or a DataFrame, and UTF-8 bytes for text files and workbooks.
+    """
     if isinstance(source, pd.DataFrame):
         return source
     path = Path(source)
-    form = _form(path)
+    form = _file_signature(path)
     if form == b"PAR1":
         return _read_parquet(path)
-    if form in MAGICS:
+    if form in WORKBOOK_SIGNATURES:
         return largest_sheet_as_text(path)
     data = read_unpacked(path)
     if encoding or not data.isascii():
@@ -144,24 +172,30 @@ def read_cells(source: Source, encoding: str | None = None) -> pd.DataFrame | by
     return data if b"\n" in data else data.replace(b"\r", b"\n")
 
 
-def sources(join: Source | Sequence[Source] | None) -> list[Source]:
-    """The lab sheets, as a list."""
+def as_source_list(join: Source | Sequence[Source] | None) -> list[Source]:
+    """Return the argument ``join``, which may be one lab sheet, several or None, as a list."""
     return [join] if isinstance(join, Source) else list(join or ())
 
 
 def file_encodings(given: list[Any], encoding: str | None) -> dict[str, str | None]:
-    """The encoding of each text file among one command's tables, by name."""
+    """Return the encoding of each text file among a command's ``given`` tables, by path, under ``--encoding``."""
     if encoding is None:
         return {}
     check_encoding(encoding)
-    if not (texts := [str(source) for source in given if _is_text(source)]):
-        raise InputError(f"--encoding {encoding} is for text files such as CSV, and none was given.")
+    texts = [str(source) for source in given if _is_text(source)]
+    if not texts:
+        raise InputError(
+            f"--encoding {encoding} is for text files such as CSV, and none was given. Leave out --encoding."
+        )
     if len(texts) == 1:
         return {texts[0]: encoding}
-    return encodings({name: read_unpacked(header_of(Path(name)) or Path(name)) for name in texts}, encoding)
+    return assign_encodings(
+        {name: read_unpacked(header_of(Path(name)) or Path(name)) for name in texts}, encoding
+    )
 
 
-def _kept(table: Table, conditions: list[str]) -> Table:
+def _filter_rows(table: Table, conditions: list[str]) -> Table:
+    """Return the rows that meet the ``--where`` conditions, and note how many they are."""
     if not conditions:
         return table
     rows = chosen_rows(table, "--where", conditions)
@@ -169,25 +203,32 @@ def _kept(table: Table, conditions: list[str]) -> Table:
     return table.take(rows)
 
 
-def _join(
+def _join_sheets(
     table: Table, key: str | None, sheets: list[Table], names: list[str], conditions: list[str]
 ) -> tuple[Table, list[Join]]:
-    """Join those of one file's sheets that have a key, and say how."""
+    """Join to the table each of one file's ``sheets`` that has an id column. Returns the table and the joins made.
+
+    ``key`` is the table's id column, ``names`` are the headers that an id column may have, and ``conditions`` are
+    those of ``--where``.
+    """
     if key is None:
         shared = [name for name in table.facts if any(sheet.find(name) for sheet in sheets)]
         hint = (
-            f"It shares {some(shared)} with {sheets[0].source}." if shared else f"It has {some(table.facts)}."
+            f"It shares {some(shared)} with {sheets[0].source}."
+            if shared
+            else f"Its columns are {some(table.facts)}."
         )
         raise InputError(
-            f"--join needs --id, as {table.source} has no column named 'id'. {hint}{two_column_cure(table, sheets[0])}"
+            f"--join needs --id, as {table.source} has no column named 'id'. {hint}"
+            f"{two_column_advice(table, sheets[0])}"
         )
-    keyed = [(sheet, column) for sheet in sheets if (column := key_column(table, sheet, names))]
+    keyed = [(sheet, column) for sheet in sheets if (column := find_key_column(table, sheet, names))]
     if not keyed:
-        raise no_key(table, max(sheets, key=len), names)
+        raise missing_key_error(table, max(sheets, key=len), names)
     joins = []
     for sheet, theirs in keyed:
         ours = (any(sheet.find(name) == theirs for name in names) and table.find(theirs)) or key
-        joins.append(Join(ours, without_rivals(sheet, theirs, conditions), theirs))
+        joins.append(Join(ours, filter_duplicate_ids(sheet, theirs, conditions), theirs))
         table, samples = join_sheet(table, *joins[-1])
         if ours == key and table.ids is not None and len(set(samples)) < len(set(table.ids)):
             table = replace(table, ids=samples)
@@ -195,35 +236,50 @@ def _join(
 
 
 def _is_workbook(source: Source) -> bool:
-    return not isinstance(source, pd.DataFrame) and _form(Path(source)) in MAGICS
+    """Whether a source is an Excel or OpenDocument file, judged by its first bytes."""
+    return not isinstance(source, pd.DataFrame) and _file_signature(Path(source)) in WORKBOOK_SIGNATURES
 
 
 def _is_text(source: Source) -> bool:
-    """Whether it is a text file, or a spectral library, whose header is one."""
+    """Whether a source has a text encoding: it is a text table, or a spectral library with a text header."""
     if isinstance(source, pd.DataFrame):
         return False
-    form = _form(Path(source))
-    return header_of(Path(source)) is not None if form is None else form not in (*MAGICS, b"PAR1")
+    form = _file_signature(Path(source))
+    if form is None:
+        return header_of(Path(source)) is not None
+    return form not in (*WORKBOOK_SIGNATURES, b"PAR1")
 
 
-def _form(path: Path) -> bytes | None:
-    """A file's first bytes, or None if it is an instrument's."""
+def _file_signature(path: Path) -> bytes | None:
+    """Return a file's first four bytes, which show its format, or None for a spectrometer's file.
+
+    A missing, unreadable or oversized file is refused.
+    """
     if not path.is_file():
-        raise InputError(
-            f"{path} is a folder, not a table." if path.is_dir() else f"There is no file {path}."
-        )
+        if path.is_dir():
+            raise InputError(
+                f"{path} is a folder, not a table. Name a file. For a folder of scans, use hsinet extract."
+            )
+        raise InputError(f"There is no file {path}. Check the path.")
     limits.check(str(path), path.stat().st_size, limits.BYTES, "bytes")
     try:
         with path.open("rb") as handle:
             return None if is_instrument_file(path) else handle.read(4)
     except PermissionError:
-        raise InputError(f"{path} may not be read. Close it in other programs, or ask for access.") from None
+        raise InputError(
+            f"hsinet has no permission to read {path}. Close the file in other programs, or ask its owner for access."
+        ) from None
 
 
 def _read_single(source: Source, frame_name: str, encoded: dict[str, str | None], copy: bool = True) -> Table:
+    """Read a source that holds one table: a DataFrame, text, Parquet or a spectrometer's file, but no workbook.
+
+    ``frame_name`` is what messages call a DataFrame, and ``encoded`` gives each text file's encoding by path.
+    """
     if isinstance(source, pd.DataFrame):
-        frame, origin = source, Origin(frame_name, "row", np.arange(len(source)))
-    elif (form := _form(Path(source))) is None:
+        frame = source
+        origin = Origin(frame_name, "row", np.arange(len(source)))
+    elif (form := _file_signature(Path(source))) is None:
         return read_instrument_file(Path(source), encoded.get(str(source)))
     elif form == b"PAR1":
         frame = _read_parquet(Path(source))
@@ -231,13 +287,15 @@ def _read_single(source: Source, frame_name: str, encoded: dict[str, str | None]
     else:
         return read_delimited(Path(source), encoded.get(str(source)))
     if not len(frame):
-        raise InputError(f"{origin.source} has no rows.")
-    if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
+        raise InputError(f"{origin.source} has no rows. Check that it is the right table.")
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    if levels:
         frame = pd.concat([frame.index.to_frame()[levels], frame], axis=1)
-    return from_frame(frame, origin, copy=copy)
+    return table_from_frame(frame, origin, copy=copy)
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
+    """Read a Parquet file as a DataFrame. A damaged or oversized file is refused."""
     import pyarrow.parquet
 
     try:
@@ -250,19 +308,19 @@ def _read_parquet(path: Path) -> pd.DataFrame:
         raise InputError(f"{path} is a damaged Parquet file ({error}). Save it again.") from None
 
 
-def _summary(table: Table) -> str:
-    spans = [
-        f"{len(nm)} {name + ' ' if name else ''}bands ({nm[0]:.0f}–{nm[-1]:.0f} nm)"
-        for name, columns in table.bands.tissues.items()
-        for nm in [table.bands.wavelengths[columns]]
-    ]
+def _describe_table(table: Table) -> str:
+    """Return the note that says what was read: the numbers of rows, bands and other columns."""
+    spans = []
+    for name, part in table.bands.tissues.items():
+        nm = table.bands.wavelengths[part]
+        spans.append(f"{len(nm)} {name + ' ' if name else ''}bands ({nm[0]:.0f}–{nm[-1]:.0f} nm)")
     columns = f"{', '.join(spans)} and {table.facts.shape[1]} other" if spans else table.facts.shape[1]
     return f"Read {table.source}: {len(table)} rows, {columns} columns."
 
 
 @dataclass(frozen=True, eq=False)
 class TableInput:
-    """The table, and the flags that say how to read it: the arguments of :func:`read_table`."""
+    """A table's source and the flags that say how to read it, which are the arguments of :func:`read_table`."""
 
     table: Source | None
     id: str | None = None
@@ -272,36 +330,36 @@ class TableInput:
     encoding: str | None = None
 
     def read(self, quiet: bool = False, lab_only: Sequence[str] = (), copy: bool = True) -> Table:
-        """The table. What was read is logged, unless ``quiet``. The other arguments are :func:`read_table`'s."""
+        """Read the table and log its notes, unless ``quiet``. The other arguments go to :func:`read_table`."""
         if self.table is None:
             raise InputError("Name a table to read, or set data=simulated.")
         table = read_table(self.table, join=self.join, lab_only=lab_only, copy=copy, **self.flags)
         if not quiet:
-            table.notes.extend(_waiting_discs(table))
+            table.notes.extend(_unreviewed_disc_notes(table))
             for note in table.notes:
                 logging.getLogger("hsinet").info(note)
         return table
 
     @property
     def sources(self) -> list[Source | None]:
-        """The table and its lab sheets."""
-        return [self.table, *sources(self.join)]
+        """The table's file or DataFrame, followed by those of its lab sheets."""
+        return [self.table, *as_source_list(self.join)]
 
     @property
     def flags(self) -> dict[str, Any]:
-        """The other arguments, as a run's record holds them."""
+        """The flags ``id``, ``sheet``, ``where`` and ``encoding``, in the form that a run's record stores."""
         where = spelt("--where", self.where) or None
         return {"id": self.id, "sheet": self.sheet, "where": where, "encoding": self.encoding}
 
 
-def _waiting_discs(table: Table) -> list[str]:
-    """A note of the rows that ``extract`` left without spectra until they are reviewed."""
+def _unreviewed_disc_notes(table: Table) -> list[str]:
+    """Return a list with a note on the stem discs that have no spectra until they are reviewed, or an empty list."""
     if table.ids is None or not {"review", "has_heartwood"} <= set(table.facts.columns):
         return []
     unjudged = (table.facts["review"] == "unreviewed") & table.facts["has_heartwood"].isna()
     waiting = table.ids[unjudged.to_numpy(bool) & np.isnan(table.spectra).all(axis=1)]
     note = (
-        f"Waiting for hsinet review, and without spectra until then: {len(waiting):,} of {len(table):,} discs "
-        f"({some(waiting)})."
+        "Waiting for a review, and without spectra until you run hsinet review on this table: "
+        f"{len(waiting):,} of {len(table):,} discs ({some(waiting)})."
     )
     return [note] if len(waiting) else []

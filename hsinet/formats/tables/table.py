@@ -1,4 +1,4 @@
-"""A table of samples: facts about each, and its spectrum."""
+"""The Table: each sample's spectrum, and its other columns (the facts)."""
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
@@ -10,13 +10,13 @@ import pandas as pd
 from hsinet.errors import InputError, some, suggest
 from hsinet.formats.bands import Bands
 from hsinet.formats.numbers import MISSING
-from hsinet.formats.tables.labels import as_text, header_key, lookalikes, to_labels, unknown_codes
+from hsinet.formats.tables.labels import as_text, find_unknown_codes, header_key, lookalikes, to_labels
 from hsinet.formats.tables.numbers import NO_NAME, Origin, first_unusable, mostly_numbers, to_numbers
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Table:
-    """A table of spectra and facts, with one row per scan or sample, as ``read_table`` returns it.
+    """A table with one row per scan or sample: the spectra, and all other columns (``facts``).
 
     Read a column through ``groups``, ``labels``, ``classes`` or ``numbers``.
     """
@@ -24,17 +24,20 @@ class Table:
     facts: pd.DataFrame  # the columns that are not bands, as the file has them
     spectra: np.ndarray  # (rows, bands) float64, NaN for gaps
     bands: Bands
-    rows: np.ndarray  # (rows,) 0-based among the input's data rows
+    rows: np.ndarray  # (rows,) each row's position among the file's data rows, from 0
     origin: Origin
     notes: list[str]  # shared with tables taken from this one; reading a column may add to it
     ids: np.ndarray | None = None  # (rows,) text or None
     joined: Mapping[str, Origin] = field(default_factory=dict)  # the columns that came from another file
-    # (rows,) why a cell is unusable, or None
-    disputes: Mapping[str, np.ndarray] = field(default_factory=dict)
-    screened: bool = False  # the setting ``outliers`` decides on codes such as -9999, so they pass here
+    # By header, (rows,) the error message for each cell on which two rows or files conflict, or None.
+    conflicts: Mapping[str, np.ndarray] = field(default_factory=dict)
+    screened: bool = (
+        False  # if true, codes such as -9999 are not refused here: the setting ``outliers`` decides
+    )
 
     @property
     def source(self) -> str:
+        """The name of the table's file, for messages."""
         return self.origin.source
 
     def __len__(self) -> int:
@@ -44,7 +47,7 @@ class Table:
         return f"Table({self.source!r}, {len(self)} rows, {len(self.bands)} bands, {some(self.facts)})"
 
     def find(self, name: str) -> str | None:
-        """The real header for ``name``, forgiving case and spaces, or None."""
+        """Return the header of the non-spectral column ``name``, ignoring case and spaces, or None if there is none."""
         for same in (as_text, header_key):
             matches = [header for header in self.facts.columns if same(header) == same(name)]
             if len(matches) > 1:
@@ -56,12 +59,14 @@ class Table:
         return None
 
     def column(self, name: str) -> str:
-        """The real header for ``name``, which must be there."""
-        if (header := self.find(name)) is not None:
+        """Return the header of the column ``name``, ignoring case and spaces. A missing column is refused."""
+        header = self.find(name)
+        if header is not None:
             return header
         if name in self.bands.headers:
             raise InputError(
-                f"{self.source}: {name!r} is read as a band. Give it a name that is no wavelength."
+                f"{self.source}: the column {name!r} is read as a band. Give it a header that does not look like a "
+                "wavelength."
             )
         sources = dict.fromkeys([self.source, *(origin.source for origin in self.joined.values())])
         raise InputError(
@@ -69,41 +74,52 @@ class Table:
         )
 
     def parts(self, name: str) -> list[str]:
-        """The headers that a name such as ``tray:well`` joins; none unless the table has them all."""
+        """Return the headers of the columns in a combined name such as ``tray:well``; empty if any is missing."""
         headers = [self.find(part) for part in name.split(":")] if ":" in name else []
         return list(filter(None, headers)) if all(headers) else []
 
     def groups(self, name: str) -> np.ndarray:
-        """(rows,) families or other groups, None where missing or coded as unknown: ``0``, ``NA``, ``unknown``."""
-        names, header = self._names(name, NO_NAME), self.column(name)
-        if codes := unknown_codes(names, header, self.where, self.note):
+        """Return a column of families or other groups as text, shape (rows,).
+
+        Empty cells, and codes for unknown such as ``0``, ``NA`` or ``unknown``, become None.
+        """
+        names = self._text_labels(name, NO_NAME)
+        header = self.column(name)
+        codes = find_unknown_codes(names, header, self.where, self.note)
+        if codes:
             unknown = pd.Series(names).isin(codes).to_numpy()
             self.note(
-                f"In {header!r}, {unknown.sum():,} rows hold a code for unknown ({some(codes)}), which is no group."
+                f"In {header!r}, {unknown.sum():,} rows hold a code for unknown ({some(codes)}), so they have no group."
             )
             names[unknown] = None
         return names
 
     def labels(self, name: str) -> np.ndarray:
-        """(rows,) names of blocks or folds, None where missing. ``007`` is not ``7``, and ``NA`` is a name."""
-        labels = self._names(name, NO_NAME)
+        """Return a column of names, such as blocks or folds, as text, shape (rows,), with None for empty cells.
+
+        ``007`` differs from ``7``, and ``NA`` is a name.
+        """
+        labels = self._text_labels(name, NO_NAME)
         if count := np.count_nonzero(labels == "NA"):
             self.note(
-                f"In {self.column(name)!r}, NA is a name ({count} rows). Empty the cells that are unknown."
+                f"In {self.column(name)!r}, NA is a name ({count} rows). If it means unknown, empty those cells."
             )
         return labels
 
     def classes(self, name: str) -> np.ndarray:
-        """(rows,) classes, None where missing: ``NA``, ``n/a``, ``.``, and ``-`` unless there is a ``+``."""
+        """Return a column of classes as text, shape (rows,), with None for missing cells.
+
+        ``NA``, ``n/a`` and ``.`` are missing. So is ``-``, unless the column also has ``+``.
+        """
         signs = self.cells(name).isin(["+"]).any()
-        return self._names(name, MISSING - {"-", "--"} if signs else MISSING)
+        return self._text_labels(name, MISSING - {"-", "--"} if signs else MISSING)
 
     def is_numeric(self, name: str) -> bool:
-        """Whether this is a numeric trait. A stray word does not change that: ``numbers`` names its row."""
+        """Whether the column ``name`` holds mostly numbers. A few words among them are allowed here."""
         return mostly_numbers(self.facts[self.column(name)])
 
     def numbers(self, name: str) -> np.ndarray:
-        """(rows,) float64, NaN where missing."""
+        """Return a column as float64, shape (rows,), with NaN for missing cells. Other text is refused."""
         cells = self.cells(name)
         origin = self.joined.get(cells.name, self.origin)
 
@@ -116,7 +132,7 @@ class Table:
         return values
 
     def take(self, rows: np.ndarray | Sequence[int] | slice) -> "Table":
-        """The rows at these positions, or under this mask."""
+        """Return a table of the selected ``rows``, which are positions, a slice or a mask."""
         everything = np.arange(len(self))
         chosen = everything[rows]
         if np.array_equal(chosen, everything):
@@ -129,22 +145,22 @@ class Table:
             origin=self.origin.take(chosen),
             ids=None if self.ids is None else self.ids[chosen],
             joined={name: origin.take(chosen) for name, origin in self.joined.items()},
-            disputes={name: causes[chosen] for name, causes in self.disputes.items()},
+            conflicts={name: causes[chosen] for name, causes in self.conflicts.items()},
         )
 
     def without_totals(self, totals: np.ndarray) -> "Table":
-        """The table less the rows under this mask, which sum up others."""
+        """Return the table without the rows of totals or means under the mask ``totals``, and note them."""
         if totals.any():
             first = self.origin.where(int(totals.argmax()))
             self.notes.append(f"Left out {totals.sum():,} rows of totals or means; the first is {first}.")
         return self.take(~totals)
 
     def where(self, row: int) -> str:
-        """Words that lead the user to the row at this position: ``scans.csv, line 12 (id 'A7')``."""
+        """Describe where the user can find the row at this position, as in ``scans.csv, line 12 (id 'A7')``."""
         return self.origin.where(row) + self.named(row)
 
     def require_spectra(self) -> None:
-        """Refuse a table without bands, or with a gap, an infinity or a code such as -9999 in a spectrum."""
+        """Refuse a table without bands, or with a missing value, an infinity or a code such as -9999 in a spectrum."""
         if not len(self.bands):
             raise InputError(
                 f"{self.source} has no spectra: its headers ({some(self.facts)}) are not wavelengths. "
@@ -169,30 +185,34 @@ class Table:
         )
 
     def cells(self, name: str) -> pd.Series:
-        """A column as the file has it, unless two rows or files disagree about it."""
+        """Return a column as the file has it. It is refused if two rows or files give conflicting values for it."""
         header = self.column(name)
-        if cause := next(filter(None, self.disputes.get(header, ())), None):
+        if cause := next(filter(None, self.conflicts.get(header, ())), None):
             raise InputError(cause)
         return self.facts[header]
 
-    def _names(self, name: str, missing: Collection[str]) -> np.ndarray:
+    def _text_labels(self, name: str, missing: Collection[str]) -> np.ndarray:
+        """Return a column as text labels (rows,), with None for the ``missing`` words, and report similar names."""
         cells = self.cells(name)
         names = to_labels(cells, missing, lambda twins: self.note(f"In {cells.name!r}, {twins}."))
         for first, second in lookalikes(names):
             if first.casefold() == second.casefold():
                 raise InputError(
                     f"{self.where(int(np.argmax(names == second)))}: {cells.name!r} holds {second!r}, "
-                    f"and other rows {first!r}. Spell them alike if they are the same, or else rename one."
+                    f"and other rows {first!r}. If they are the same, use one spelling. If not, rename one of them."
                 )
-            self.note(f"In {cells.name!r}, names as alike as {first!r} and {second!r} are kept apart.")
+            self.note(
+                f"In {cells.name!r}, the similar names {first!r} and {second!r} are kept apart. If they are the same, "
+                "use one spelling."
+            )
         return names
 
     def named(self, row: int) -> str:
-        """The row's id, to follow its place in a message; nothing if it has none."""
+        """Return `` (id 'A7')`` for the row at this position, to append to a message; "" if the row has no id."""
         return "" if self.ids is None or self.ids[row] is None else f" (id {self.ids[row]!r})"
 
     def note(self, note: str) -> None:
-        """Keep and log what came to light after the table was read."""
+        """Add a sentence to the table's notes and log it, unless it is already there."""
         if note not in self.notes:
             self.notes.append(note)
             logging.getLogger("hsinet").info(note)

@@ -1,4 +1,4 @@
-"""Excel and OpenDocument workbooks, through calamine."""
+"""Read Excel and OpenDocument workbooks, through calamine."""
 
 import re
 import zipfile
@@ -15,54 +15,67 @@ from hsinet.errors import InputError, some, suggest
 from hsinet.formats.numbers import is_number
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.labels import as_text, header_key
-from hsinet.formats.tables.layout import NoDataError, from_rows
+from hsinet.formats.tables.layout import NoDataError, table_from_rows
 from hsinet.formats.tables.numbers import Origin
 from hsinet.formats.tables.table import Table
 
-MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+WORKBOOK_SIGNATURES = (
+    b"PK\x03\x04",
+    b"\xd0\xcf\x11\xe0",
+)  # the first bytes of a zip (.xlsx, .ods) and of an .xls file
 _TOTAL_FORMULA = re.compile(
     rb'<c r="([A-Z]+)([0-9]+)"[^>]*><f[^>]*>(?:SUBTOTAL\([0-9]+, ?|AVERAGE\(|SUM\()\$?\1\$?[0-9]+:\$?\1\$?[0-9]+\)<'
 )
 
 
 def read_sheet(path: Path, name: str | None) -> Table:
-    """The named sheet, or else the only one with spectra, or else the only one with a column of numbers."""
+    """Read one sheet of a workbook as a Table.
+
+    It is the sheet ``name``, or else the only sheet with spectra, or else the only one with a column of numbers.
+    """
     tables = read_sheets(path, name)
     found = {name: table for name, table in tables.items() if len(table.bands)}
     found = found or {name: table for name, table in tables.items() if _holds_data(table)} or tables
     if len(found) > 1:
         raise InputError(f"{path} has data on the sheets {some(found)}. Choose one with --sheet.")
     ((chosen, table),) = found.items()
-    if others := [name for name in tables if name != chosen]:
-        table.notes.append(f"The other sheets ({some(others)}) are not part of this table.")
+    others = [name for name in tables if name != chosen]
+    if others:
+        table.notes.append(
+            f"The other sheets ({some(others)}) are not part of this table. To read one instead, use --sheet."
+        )
     return table
 
 
 def read_sheets(path: Path, name: str | None = None) -> dict[str, Table]:
-    """The named sheet, or every visible one that holds a table."""
+    """Read the sheet ``name``, or by default every visible sheet that holds a table. Returns the tables by title."""
     tables = {}
-    for title, rows, totals in _sheets(path, name):
+    for title, rows, totals in _iter_sheets(path, name):
         with suppress(NoDataError):
             origin = Origin(f"{path} (sheet {title!r})", "row", np.arange(len(rows)) + 1)
-            table = from_rows(rows, origin)
-            summing = np.isin(table.origin.places, totals) & (table.origin.unit == "row")
-            tables[title] = table.without_totals(summing) if summing.mean() <= 0.5 else table
+            table = table_from_rows(rows, origin)
+            is_total = np.isin(table.origin.places, totals) & (table.origin.unit == "row")
+            tables[title] = table.without_totals(is_total) if is_total.mean() <= 0.5 else table
     if not tables:
+        on_sheet = f" on the sheet {name!r}" if name else ""
         raise InputError(
-            f"{path} has no rows of data below a header{f' on the sheet {name!r}' if name else ''}."
+            f"{path} has no rows of data below a header{on_sheet}. Check that it is the right file."
         )
     return tables
 
 
 def largest_sheet_as_text(path: Path) -> bytes:
-    """The cells of the visible sheet that has the most, as tab-separated UTF-8."""
-    sheets = (rows for _, rows, _ in _sheets(path, None))
+    """Return the visible sheet with the most cells, as tab-separated UTF-8 text."""
+    sheets = (rows for _, rows, _ in _iter_sheets(path, None))
     rows = max(sheets, key=lambda rows: sum(map(len, rows)), default=[])
     return "".join("\t".join(map(as_text, row)) + "\n" for row in rows).encode()
 
 
-def _sheets(path: Path, name: str | None) -> Iterator[tuple[str, list[list], list[int]]]:
-    """Each sheet's title, its cells, and the numbers of the rows with a total's formula."""
+def _iter_sheets(path: Path, name: str | None) -> Iterator[tuple[str, list[list], list[int]]]:
+    """Yield the title, the cells and the numbers of the rows with a total's formula, for each sheet to be read.
+
+    That is the sheet ``name``, or every visible sheet if ``name`` is None.
+    """
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
     try:
@@ -82,7 +95,11 @@ def _sheets(path: Path, name: str | None) -> Iterator[tuple[str, list[list], lis
                 if not titles:
                     raise InputError(f"{path} has no sheet {name!r}. {suggest(name, book.sheet_names)}")
             for title in titles:
-                yield title, _cells(path, book, title), _totals(path, archive, title) if archive else []
+                yield (
+                    title,
+                    _read_sheet_cells(path, book, title),
+                    _total_formula_rows(path, archive, title) if archive else [],
+                )
     except (
         CalamineError,
         zipfile.BadZipFile,
@@ -98,22 +115,22 @@ def _sheets(path: Path, name: str | None) -> Iterator[tuple[str, list[list], lis
         ) from None
 
 
-def _cells(path: Path, book: Any, title: str) -> list[list]:
-    """Cells merged down a column each get the value that the user sees there. calamine cannot tell in ODS."""
-    merged = path.suffix.lower() != ".ods"
-    sheet = book.get_sheet_by_name(title, load_merged_cells=merged)
-    if sheet.end:  # the binary formats show their size only now
+def _read_sheet_cells(path: Path, book: Any, title: str) -> list[list]:
+    """Return a sheet's cells as a list of rows. Vertically merged cells all get the value, except in ``.ods`` files."""
+    reads_merged_cells = path.suffix.lower() != ".ods"
+    sheet = book.get_sheet_by_name(title, load_merged_cells=reads_merged_cells)
+    if sheet.end:  # the size of an .xls sheet is known only after it is loaded
         limits.check_sheet(path, sheet.end[0] + 1, sheet.end[1] + 1)
     rows: list[list] = sheet.to_python(skip_empty_area=False)
-    for (top, left), (bottom, right) in (merged and sheet.merged_cell_ranges) or ():
+    for (top, left), (bottom, right) in (reads_merged_cells and sheet.merged_cell_ranges) or ():
         if left == right and top < len(rows) and left < len(rows[top]):
             for row in rows[top + 1 : bottom + 1]:
                 row[left] = rows[top][left]
     return rows
 
 
-def _totals(path: Path, archive: zipfile.ZipFile, title: str) -> list[int]:
-    """The rows of an ``.xlsx`` sheet in which a formula sums up other rows of its own column."""
+def _total_formula_rows(path: Path, archive: zipfile.ZipFile, title: str) -> list[int]:
+    """Return the numbers of an ``.xlsx`` sheet's rows in which a formula sums or averages the cells of its column."""
     names = set(archive.namelist())
     if not {"xl/workbook.xml", "xl/_rels/workbook.xml.rels"} <= names:
         return []
@@ -130,11 +147,12 @@ def _totals(path: Path, archive: zipfile.ZipFile, title: str) -> list[int]:
         name = "xl/" + link.get("Target", "").removeprefix("/").removeprefix("xl/")
         if link.get("Id") in links and name in names:
             with archive.open(name) as part:
-                for xml in limits.whole_rows(path, part):
+                for xml in limits.iter_row_chunks(path, part):
                     rows += [int(row) for _, row in _TOTAL_FORMULA.findall(xml)] if b"</f>" in xml else []
     return rows
 
 
 def _holds_data(table: Table) -> bool:
+    """Whether a sheet looks like data, and not like notes: it has several columns, and numbers in one of them."""
     numbers = (sum(map(is_number, cells.dropna().head(100))) for _, cells in table.facts.items())
     return table.facts.shape[1] > 1 and any(count > max(1, min(len(table), 100) // 10) for count in numbers)

@@ -1,4 +1,4 @@
-"""Write a table, whole or not at all."""
+"""Write a table as CSV, TSV, Parquet or Excel. The file appears complete or not at all."""
 
 import csv
 import gzip
@@ -22,30 +22,34 @@ _NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
 
 
 def disarm(texts: pd.Series) -> pd.Series:
-    """The texts, with an apostrophe before each that a spreadsheet would run as a formula."""
+    """Put an apostrophe before each text that a spreadsheet would run as a formula, such as ``=1+1``."""
     if texts.str.slice(0, 1).dropna().drop_duplicates().str.fullmatch(r"\w?").all():
         return texts
     return texts.mask(texts.str.match(_FORMULA) & ~texts.str.fullmatch(_NUMBER), "'" + texts)
 
 
 def restore(texts: pd.Series) -> pd.Series:
-    """The texts without the apostrophes that :func:`disarm` adds."""
+    """Remove the apostrophes that :func:`disarm` put before texts that look like spreadsheet formulas."""
     if not texts.str.startswith("'").any():
         return texts
     return texts.mask(texts.str.match("'" + _FORMULA), texts.str.slice(1))
 
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".parquet", ".xlsx")
-_CELLS_AT_ONCE = 500_000
-_SHEET = (1_048_575, 16_384)  # Excel's rows below the header, and columns
+_CELLS_AT_ONCE = 500_000  # that one thread formats at a time
+_EXCEL_MAX_ROWS = 1_048_575  # below the header
+_EXCEL_MAX_COLUMNS = 16_384
 
 
 def check_suffix(path: Path | str) -> str:
-    """The suffix, if ``write_table`` knows it. Call this before long work."""
+    """Return the suffix of an output table, or refuse one that ``write_table`` lacks. Call this before long work."""
     for suffix in SUFFIXES:
         if Path(path).name.lower().endswith(suffix):
             return suffix
-    raise InputError(f"{path} should end in {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}.")
+    raise InputError(
+        f"{path} should end in {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}, which sets the format. "
+        "Choose another name."
+    )
 
 
 def write_table(frame: pd.DataFrame, path: Path | str) -> None:
@@ -53,21 +57,23 @@ def write_table(frame: pd.DataFrame, path: Path | str) -> None:
 
     Args:
         frame: The table.
-        path: The file, which appears whole or not at all.
+        path: The file, which appears complete or not at all.
 
     Example:
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     write_table(pd.DataFrame({"lignin": [27.5]}), file := Path(folder, "lab.csv"))
+        ...     file = Path(folder, "lab.csv")
+        ...     write_table(pd.DataFrame({"lignin": [27.5]}), file)
         ...     pd.read_csv(file)["lignin"].tolist()
         [27.5]
     """
     suffix = check_suffix(path)
-    if suffix == ".xlsx" and (len(frame) > _SHEET[0] or frame.shape[1] > _SHEET[1]):
+    if suffix == ".xlsx" and (len(frame) > _EXCEL_MAX_ROWS or frame.shape[1] > _EXCEL_MAX_COLUMNS):
         raise InputError(
-            f"{len(frame):,} × {frame.shape[1]:,} cells do not fit a sheet of {Path(path).name}. Write .csv."
+            f"{len(frame):,} × {frame.shape[1]:,} cells do not fit a sheet of {Path(path).name}. Choose a name that "
+            "ends in .csv instead."
         )
-    table = _to_arrow(frame, guard=suffix not in (".parquet", ".xlsx"))
+    table = _to_arrow(frame, escape=suffix not in (".parquet", ".xlsx"))
     with replacing(path) as draft:
         if suffix == ".parquet":
             import pyarrow.parquet
@@ -81,13 +87,14 @@ def write_table(frame: pd.DataFrame, path: Path | str) -> None:
 
 
 def csv_bytes(frame: pd.DataFrame) -> bytes:
-    """What :func:`write_table` would put in a ``.csv`` file."""
-    _write_text(_to_arrow(frame, guard=True), file := io.BytesIO(), ",", packed=False)
+    """Return a DataFrame as the bytes that :func:`write_table` would write to a ``.csv`` file."""
+    file = io.BytesIO()
+    _write_text(_to_arrow(frame, escape=True), file, ",", compress=False)
     return file.getvalue()
 
 
-def _to_arrow(frame: pd.DataFrame, guard: bool) -> pa.Table:
-    """``guard`` disarms formulas, for the formats in which text has no type."""
+def _to_arrow(frame: pd.DataFrame, escape: bool) -> pa.Table:
+    """Convert a DataFrame to an Arrow table. ``escape`` escapes texts that a spreadsheet would run as formulas."""
     headers = pd.Series(list(map(str, frame.columns)), dtype=str)
     floats = np.flatnonzero([kind == np.float64 for kind in frame.dtypes.tolist()])
     block = np.ascontiguousarray(frame.iloc[:, floats].to_numpy(dtype=float).T)
@@ -95,23 +102,29 @@ def _to_arrow(frame: pd.DataFrame, guard: bool) -> pa.Table:
     for i in set(range(len(headers))) - set(arrays):
         column = frame.iloc[:, i].infer_objects()
         if not pd.api.types.is_numeric_dtype(column):
-            column = disarm(column.astype(str)) if guard else column.astype(str)
+            column = disarm(column.astype(str)) if escape else column.astype(str)
         arrays[i] = pa.array(column, from_pandas=True)
     return pa.table(
-        [arrays[i] for i in range(len(headers))], names=(disarm(headers) if guard else headers).tolist()
+        [arrays[i] for i in range(len(headers))], names=(disarm(headers) if escape else headers).tolist()
     )
 
 
-def _write_text(table: pa.Table, file: BinaryIO, separator: str, packed: bool) -> None:
-    def pack(text: bytes) -> bytes:  # gzip members may follow one another, so the threads pack too
-        return gzip.compress(text, compresslevel=1, mtime=0) if packed else text
+def _write_text(table: pa.Table, file: BinaryIO, separator: str, compress: bool) -> None:
+    """Write an Arrow table to ``file`` as delimited text, using several threads. ``compress`` adds gzip."""
+
+    def pack(
+        text: bytes,
+    ) -> bytes:  # gzip members can be concatenated, so each thread compresses its own rows
+        return gzip.compress(text, compresslevel=1, mtime=0) if compress else text
 
     def render(start: int) -> bytes:
+        """Format the block of rows from ``start`` as text. Cells are quoted only if the block needs it."""
         sink = io.BytesIO()
         try:
             write(table.slice(start, rows), sink, "none")
         except pa.ArrowInvalid:  # some text needs quotes
-            write(table.slice(start, rows), sink := io.BytesIO(), "needed")
+            sink = io.BytesIO()
+            write(table.slice(start, rows), sink, "needed")
         return pack(sink.getvalue())
 
     def write(part: pa.Table, sink: io.BytesIO, quoting: str) -> None:
@@ -137,11 +150,14 @@ class _AllDigits(float):
 
 
 def _write_workbook(table: pa.Table, path: Path) -> None:
+    """Write an Arrow table as an ``.xlsx`` file with one sheet and a frozen header row."""
     import xlsxwriter
 
     options = {"constant_memory": True, "nan_inf_to_errors": True}
-    # Packed in memory: after a failed write, XlsxWriter leaves an open archive that complains when it is collected.
-    book = xlsxwriter.Workbook(packed := io.BytesIO(), options)
+    # The workbook is built in memory, because after a failed write XlsxWriter leaves its archive open, which prints
+    # a warning when it is garbage-collected.
+    packed = io.BytesIO()
+    book = xlsxwriter.Workbook(packed, options)
     try:
         sheet = book.add_worksheet()
         sheet.freeze_panes(1, 0)
@@ -154,6 +170,6 @@ def _write_workbook(table: pa.Table, path: Path) -> None:
                     sheet.write(i, j, _AllDigits(cell) if isinstance(cell, float) else cell)
         book.close()
     except xlsxwriter.exceptions.FileCreateError as error:  # no room for its temporary files
-        traceback.clear_frames(error.args[0].__traceback__)  # lets go of the unfinished archive
+        traceback.clear_frames(error.args[0].__traceback__)  # releases the unfinished archive
         raise error.args[0] from None
     path.write_bytes(packed.getbuffer())
