@@ -1,4 +1,4 @@
-"""Reading and writing tables, against the table libraries with their types given in advance; and ``predict``."""
+"""Time reading and writing tables against pandas and polars, and time ``predict`` and ``inspect``."""
 
 import itertools
 import sys
@@ -30,6 +30,7 @@ from hsinet.formats.tables import read_table, write_table
 
 
 def spectra_table(rows: int, bands: int) -> pd.DataFrame:
+    """Return a seeded table with the columns id, family and lignin, and random spectra from 350 nm on."""
     random = np.random.default_rng(0)
     facts = {
         "id": [f"tree{i}" for i in range(rows)],
@@ -42,26 +43,30 @@ def spectra_table(rows: int, bands: int) -> pd.DataFrame:
     return pd.concat([pd.DataFrame(facts), spectra], axis=1)
 
 
-def saved(path: Path, rows: int, bands: int) -> Path:
+def write_once(path: Path, rows: int, bands: int) -> Path:
+    """Write a random table of this size to ``path``, unless the file exists, and return the path."""
     if not path.exists():
         write_table(spectra_table(rows, bands), path)
     return path
 
 
-def ours(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def read_with_hsinet(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Read a table with hsinet, and return its spectra and its lignin values."""
     table = read_table(path)
     return table.spectra, table.numbers("lignin")
 
 
-def arrays(read: Callable[[], pd.DataFrame]) -> tuple[np.ndarray, np.ndarray]:
+def read_with_pandas(read: Callable[[], pd.DataFrame]) -> tuple[np.ndarray, np.ndarray]:
+    """Call ``read`` for a DataFrame, and return its spectra and its lignin values."""
     frame = read()
     return np.ascontiguousarray(frame.iloc[:, 3:].to_numpy()), frame["lignin"].to_numpy()
 
 
 def read_csv(rows: int, bands: int, folder: Path) -> Contenders:
+    """Return the contenders for reading a CSV file. polars is told each column's type in advance."""
     import polars as pl
 
-    path = saved(folder / f"spectra-{rows}-{bands}.csv", rows, bands)
+    path = write_once(folder / f"spectra-{rows}-{bands}.csv", rows, bands)
     schema = dict.fromkeys(spectra_table(1, bands), pl.Float64) | {"id": pl.String, "family": pl.String}
 
     def polars() -> tuple[np.ndarray, np.ndarray]:
@@ -69,25 +74,27 @@ def read_csv(rows: int, bands: int, folder: Path) -> Contenders:
         return frame[:, 3:].to_numpy(order="c"), frame["lignin"].to_numpy()
 
     readers = {
-        "hsinet": partial(ours, path),
-        "pandas": partial(arrays, partial(pd.read_csv, path, low_memory=False)),
-        "pandas with pyarrow": partial(arrays, partial(pd.read_csv, path, engine="pyarrow")),
+        "hsinet": partial(read_with_hsinet, path),
+        "pandas": partial(read_with_pandas, partial(pd.read_csv, path, low_memory=False)),
+        "pandas with pyarrow": partial(read_with_pandas, partial(pd.read_csv, path, engine="pyarrow")),
         "polars": polars,
     }
     return {name: Answered(read, np.column_stack) for name, read in readers.items()}
 
 
 def read_workbook(rows: int, bands: int, folder: Path) -> Contenders:
-    path = saved(folder / f"spectra-{rows}-{bands}.xlsx", rows, bands)
+    """Return the contenders for reading an Excel workbook."""
+    path = write_once(folder / f"spectra-{rows}-{bands}.xlsx", rows, bands)
     return {
-        "hsinet": Answered(partial(ours, path), np.column_stack),
+        "hsinet": Answered(partial(read_with_hsinet, path), np.column_stack),
         "pandas with calamine": Answered(
-            partial(arrays, partial(pd.read_excel, path, engine="calamine")), np.column_stack
+            partial(read_with_pandas, partial(pd.read_excel, path, engine="calamine")), np.column_stack
         ),
     }
 
 
 def write_csv(rows: int, bands: int, folder: Path) -> Contenders:
+    """Return the contenders for writing a CSV file."""
     import polars as pl
 
     frame, path = spectra_table(rows, bands), folder / "written.csv"
@@ -106,7 +113,10 @@ def write_csv(rows: int, bands: int, folder: Path) -> Contenders:
 
 
 def prediction(rows, bands, folder: Path):
-    """hsinet also matches the bands, checks the scale and marks outliers; the peer does T² and Q too."""
+    """Return the contenders for PLS prediction in memory.
+
+    Both compute the T² and Q distances. hsinet also matches the bands, checks the scale and marks outliers.
+    """
     from sklearn.cross_decomposition import PLSRegression
     from sklearn.decomposition import PCA
 
@@ -130,7 +140,7 @@ def prediction(rows, bands, folder: Path):
 
 
 def checked_prediction(rows, bands, folder: Path):
-    """The answer is the value, both ends of its interval, ``outside`` and the distance."""
+    """Return contenders that all give the prediction, its interval, the flag ``outside`` and the distance."""
     known, new = trials.trial(300, bands), trials.trial(rows, bands, seed=1)
     model = hsinet.train(
         known, "lignin", group="family", overrides=["model=pls", "model.components=10"]
@@ -149,6 +159,7 @@ def checked_prediction(rows, bands, folder: Path):
 
 
 def predict_command(rows, bands, folder: Path):
+    """Return the contenders for predicting from a CSV file in a new process: the command and a pandas script."""
     file, run = trials.trial_file(folder, rows, bands, seed=1), folder / "run"
     if not run.exists():
         hsinet.train(trials.trial(300, bands), "lignin", group="family", overrides=["model=pls"], out=run)
@@ -166,7 +177,10 @@ def predict_command(rows, bands, folder: Path):
 
 
 def watched_file(kind, folder: Path):
-    """The seconds from a file's last byte to its row in the results, with 2,000 earlier files in the folder."""
+    """Time ``predict --watch``: the seconds from a new file's last byte to its row in the results.
+
+    ``kind`` is "text", "table" or "cube". The watched folder already holds 2,000 other files.
+    """
     known = trials.trial(300, 200)
     spectra, nm = trials.arrays(known)[0], known.columns[6:].astype(float)
     model = hsinet.train(known, "lignin", group="family", overrides=["model=pls"]).model
@@ -177,7 +191,7 @@ def watched_file(kind, folder: Path):
     flags = {"watch": inbox, "out": out, "overwrite": True, "overrides": ["roi=whole"] * (kind == "cube")}
     numbers = itertools.count(time.time_ns())
 
-    def answered():
+    def time_one_file():
         number = next(numbers)
         name, spectrum = f"scan{number}", spectra[number % len(spectra)]
         if kind == "cube":
@@ -192,11 +206,12 @@ def watched_file(kind, folder: Path):
         return None, time.perf_counter() - whole
 
     threading.Thread(target=hsinet.predict, args=[model], kwargs=flags, daemon=True).start()
-    answered()
-    return {"hsinet": Reported(answered)}
+    time_one_file()
+    return {"hsinet": Reported(time_one_file)}
 
 
 def inspect_command(rows, bands, folder: Path):
+    """Return the contender for the command ``inspect``, which has no peer."""
     file = trials.trial_file(folder, rows, bands)
     return {"hsinet": hsinet_command("inspect", file, "--by=block", "--overwrite", "--out", folder / "look")}
 

@@ -1,4 +1,4 @@
-"""Every mutated file must give a result or an InputError, within a cap on time and memory."""
+"""Feed randomly damaged files to the parsers. Each must give a result or an InputError, within time and memory."""
 
 import argparse
 import random
@@ -24,11 +24,13 @@ PIECES = [
 ]
 
 
-def mutated(content, rng):
+def mutate(content, rng):
+    """Return the bytes ``content`` with one to six random changes, such as an inserted, deleted or repeated part."""
     data = bytearray(content)
     for _ in range(rng.choice([1, 1, 2, 3, 6])):
         start = rng.randrange(len(data) + 1)
-        stop, piece = start + rng.choice([1, 1, 2, 4, 20]), rng.choice(PIECES)
+        stop = start + rng.choice([1, 1, 2, 4, 20])
+        piece = rng.choice(PIECES)
         match rng.randrange(8):
             case 0:
                 data[start : start + 1] = rng.randbytes(1)
@@ -51,12 +53,16 @@ def mutated(content, rng):
 
 
 def fuzz(parse, path, valid, seeds):
-    """How many inputs ended in each way, and the shortest input for each fault."""
+    """Parse one mutation of a ``valid`` file for each seed, written to ``path``.
+
+    Returns how many inputs were read, refused or raised another error; and for each place that raised another error,
+    its message and the shortest input that caused it.
+    """
     outcomes, faults = Counter(), {}
     for seed in seeds:
         rng = random.Random(seed)
         path.unlink(missing_ok=True)  # quicker than overwriting
-        path.write_bytes(content := mutated(rng.choice(valid), rng))
+        path.write_bytes(content := mutate(rng.choice(valid), rng))
         try:
             parse(path)
             outcomes["read"] += 1
@@ -75,7 +81,9 @@ def fuzz(parse, path, valid, seeds):
     return outcomes, faults
 
 
-def timed(parse):
+def with_time_limit(parse):
+    """Wrap a parser so that it raises TimeoutError after ``SECONDS`` of processor time."""
+
     def expire(*_):
         raise TimeoutError(f"over {SECONDS} s")
 
@@ -106,7 +114,7 @@ def main():
         for name in options.parsers or known:
             parse, file, valid = known[name]
             seeds = range(options.first_seed, options.first_seed + options.count)
-            outcomes, faults = fuzz(timed(parse), Path(folder) / file, valid, seeds)
+            outcomes, faults = fuzz(with_time_limit(parse), Path(folder) / file, valid, seeds)
             print(name, dict(outcomes), flush=True)
             for place, (message, content) in faults.items():
                 print(f"  {place}: {message}\n    {content!r}", flush=True)

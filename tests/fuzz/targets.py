@@ -1,4 +1,4 @@
-"""Each parser, with small valid files to mutate."""
+"""The parsers to fuzz, each with small valid files to mutate."""
 
 import io
 import struct
@@ -80,12 +80,15 @@ PSI = (
 
 
 def asd(tag, code, dtype):
+    """Return the bytes of a small ASD file with this version ``tag``, number format ``code`` and NumPy ``dtype``."""
     header = struct.pack("<186s B 4x f f B 4x H 238x f f 32x", tag, 1, 998, 1, code, 8, 1000, 1003)
     values = np.arange(1, 9).astype(dtype).tobytes()
     return header + values + struct.pack("<h16xH", -1, 0) + values
 
 
 def opus():
+    """Return the bytes of a small Bruker OPUS file with one absorbance spectrum."""
+
     def parameter(name, kind, value):
         return struct.pack("<4sHH", name, kind, len(value) // 2) + value
 
@@ -100,7 +103,7 @@ def opus():
 
 
 def spc(flags, *subfiles, exponent=-128, points=4, axis=b"", ends=(900, 1200), codes=(3, 129)):
-    """Each subfile is its exponent and its bytes."""
+    """Return the bytes of a GRAMS .spc file. Each of ``subfiles`` is a pair of an exponent and the values' bytes."""
     header = struct.pack("<BcxbI2dI2B482x", flags, b"K", exponent, points, *ends, len(subfiles), *codes)
     return (
         header + axis + b"".join(struct.pack("<xb14xI12x", power, points) + data for power, data in subfiles)
@@ -108,16 +111,19 @@ def spc(flags, *subfiles, exponent=-128, points=4, axis=b"", ends=(900, 1200), c
 
 
 def old_spc(numbers, exponent):
+    """Return the bytes of a GRAMS .spc file in the old format, which holds these integers and this exponent."""
     header = struct.pack("<Bch3f2B238x", 0, b"M", exponent, len(numbers), 4000, 1000, 1, 2)
     return header + b"".join(struct.pack("<hH", number >> 16, number & 0xFFFF) for number in numbers)
 
 
 def written(write, *content, **options):
+    """Call ``write`` on a file in memory with the further arguments, and return the bytes that it wrote."""
     write(file := io.BytesIO(), *content, **options)
     return file.getvalue()
 
 
 def tiffs():
+    """Return the bytes of five small TIFFs: two stacks of pages, a GeoTIFF, tiles with alpha, and a photograph."""
     values = np.arange(60, dtype=np.uint16).reshape(5, 3, 4)
     described = '<GDALMetadata><Item name="SCALE" sample="0">0.5</Item></GDALMetadata>'
     tags = [(33550, "d", 3, (1, 1, 0)), (33922, "d", 6, (0, 0, 0, 5, 6, 0)), (42112, "s", 0, described)]
@@ -137,6 +143,7 @@ def tiffs():
 
 
 def mats():
+    """Return the bytes of four small MATLAB files: a matrix, a struct, a compressed struct and a cube."""
     nm, values = np.array([500.0, 600, 700]), np.ones((2, 3))
     nested = {"data": {"x": values, "axis": np.array([nm, "nm"], object), "id": ["ab", "cd"]}}
     return [
@@ -148,7 +155,7 @@ def mats():
 
 
 def layer(file):
-    """The bytes of a shapefile or a GeoPackage with two plots, which is written with all its parts."""
+    """Write a shapefile or a GeoPackage with two plots, and return the bytes of its main file."""
     shape = struct.pack("<BIII8d", 1, 3, 1, 4, 0, 0, 1, 0, 1, 1, 0, 0)
     columns = [np.array(["a", "b"], object), np.array([1.5, 2])]
     options = {"geometry_type": "Polygon", "crs": "EPSG:32633"}
@@ -157,6 +164,7 @@ def layer(file):
 
 
 def zipped(files):
+    """Return the bytes of a zip archive of these files."""
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for file in files:
             archive.writestr(zipfile.ZipInfo(file.name), file.read_bytes())
@@ -164,7 +172,7 @@ def zipped(files):
 
 
 def shapefile_targets(folder):
-    """A target for each part of a shapefile, beside sound copies of the others, and one for their zip."""
+    """Return a fuzzing target for each part of a shapefile, beside valid other parts, and one for their zip."""
     found = {}
     for part in ("shp", "shx", "dbf", "prj"):
         layer(folder / f"{part}.shp")
@@ -178,13 +186,14 @@ def shapefile_targets(folder):
 
 
 def scan(path, white=None):
+    """Open a cube and read all its pixels."""
     with np.errstate(all="ignore"):
         for _ in open_scan(path, white).pieces():
             pass
 
 
 def table(path):
-    """Read the file and use its last fact in every way; now and then, join it to itself."""
+    """Read a table, and use its last non-spectral column in every way. One file in eight is joined to itself."""
     found = read_table(path, join=path if path.stat().st_size % 8 == 0 else None)
     assert found.spectra.shape == (len(found), len(found.bands))
     for name in found.facts.columns[-1:]:
@@ -194,16 +203,18 @@ def table(path):
 
 
 def spectra(path):
+    """Read a spectrometer's file, and check that each spectrum has increasing wavelengths and as many values."""
     for spectrum in read_spectra(path):
         assert (np.diff(spectrum.wavelengths) > 0).all() and len(spectrum.values) == len(spectrum.wavelengths)
 
 
 def matlab(path):
+    """Read a MATLAB file as a cube if it holds one, and otherwise as spectra."""
     (scan if is_cube(path) else spectra)(path)
 
 
 def targets(folder):
-    """By name: the function, the file's name, and the valid contents. Files that they need go in ``folder``."""
+    """Return each target by name: a parser, a file name and valid contents. Helper files are written to ``folder``."""
     (folder / "WLs.txt").write_text("nm\n500\n600\n700\n")
     (folder / "white.hdr").write_text(EXPOSED.replace("20", "10").replace("= 6", "= 0"))
     for name in ("white.raw", "exposed.raw", "library.sli"):
