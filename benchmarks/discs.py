@@ -13,40 +13,42 @@ import hsinet
 from benchmarks.checks import Same
 from benchmarks.harness import Case, hsinet_command, process
 from benchmarks.peers import discs as disc_peers
-from benchmarks.scans import afresh, extractions, repeated, write_counts
+from benchmarks.scans import extraction_sides, link_copies, without_cache, write_counts
 
 SMALL, USUAL, LARGE = (64, 64, 181), (320, 333, 256), (1000, 1050, 256)
 TISSUES = Same(0.01)  # in reflectance: each side draws its own boundaries
 
 
-def discs(folder, count, shape):
+def write_discs(folder, count, shape):
     from hsinet.simulation.discs import simulate_disc, wood_spectra
 
     if not (folder / "disc0.hdr").exists():
         wavelengths = np.linspace(950, 2500, shape[2])
         disc = simulate_disc(shape[:2], wavelengths, *wood_spectra(wavelengths), seed=507)
         write_counts(folder, "disc0", disc.cube, wavelengths)
-        repeated(folder, "disc", count)
+        link_copies(folder, "disc", count)
     return sorted(folder.glob("disc*.hdr"))
 
 
 def extract(folder, count, shape, command=False):
-    files = discs(folder, count, shape)
+    files = write_discs(folder, count, shape)
     if command:
         ours = hsinet_command("extract", *files, "roi=disc", "--out", folder / "out/spectra.csv")
-        return extractions(folder, afresh(folder, ours), process(sys.executable, disc_peers.__file__, folder))
-    return extractions(
+        return extraction_sides(
+            folder, without_cache(folder, ours), process(sys.executable, disc_peers.__file__, folder)
+        )
+    return extraction_sides(
         folder, lambda: hsinet.extract(files, overrides=["roi=disc"]), lambda: disc_peers.extract(folder)
     )
 
 
 def correct(folder, count):
-    """From a dragged boundary to the rewritten table and the page's new view."""
+    """One correction in review: from a dragged boundary to the rewritten table and the page's new view."""
     from hsinet.commands.extract import open_extraction
     from hsinet.extraction.review_session import ReviewSession
 
     table = folder / "out/spectra.csv"
-    hsinet.extract(discs(folder, count, USUAL), out=table, overrides=["roi=disc"])
+    hsinet.extract(write_discs(folder, count, USUAL), out=table, overrides=["roi=disc"])
     session = ReviewSession(open_extraction(table), table)
     moved = (np.array(session.view(0)["disc"]["heartwood"]) + 3).tolist()
     return {"hsinet": lambda: session.change(0, {"heartwood": moved})}

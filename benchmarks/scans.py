@@ -43,14 +43,19 @@ def write_counts(folder, name, reflectance, wavelengths):
     write_envi(folder / f"{name}.hdr", (dark + reflectance.clip(0) * signal).astype(np.uint16), wavelengths)
 
 
-def repeated(folder, stem, count):
+def link_copies(folder, stem, count):
+    """Make ``count`` scans of the scan STEM0, as hard links."""
     for i in range(1, count):
         for suffix in (".hdr", ".img"):
             os.link(folder / f"{stem}0{suffix}", folder / f"{stem}{i}{suffix}")
 
 
-def pots(folder, count, crowded):
-    """``crowded`` backgrounds include the centroids that pass the index, so four times the pixels do."""
+def write_pots(folder, count, crowded):
+    """Write ``count`` copies of a simulated pot of seedlings, with the published centroids.
+
+    With ``crowded``, the background includes centroids that pass the index, so four times as many pixels are
+    clustered.
+    """
     from hsinet.formats.stored.centroids import read_centroids
     from hsinet.imaging.scan import Scan
     from hsinet.imaging.seedlings import plant_index
@@ -63,22 +68,23 @@ def pots(folder, count, crowded):
             given.spectra[given.plant], given.spectra[~given.plant if crowded else index < 0.15], seed=7
         )
         write_counts(folder, "pot0", pot.cube, given.wavelengths)
-        repeated(folder, "pot", count)
+        link_copies(folder, "pot", count)
         for name in (CENTROIDS.name, "WLs.txt"):
             shutil.copyfile(CENTROIDS.with_name(name), folder / name)
 
 
-def cubes(folder, count, shape):
+def write_cubes(folder, count, shape):
+    """Write ``count`` copies of a random cube of ``shape`` pixels, and a label image of two rings."""
     if not (folder / "labels.npy").exists():
         reflectance = np.random.default_rng(1).random((*shape, len(SWIR)), np.float32) / 10 + 0.4
         write_counts(folder, "scan0", reflectance, SWIR)
-        repeated(folder, "scan", count)
+        link_copies(folder, "scan", count)
         radius = np.hypot(*(np.indices(shape) - np.array(shape)[:, None, None] / 2)) / min(shape)
         np.save(folder / "labels.npy", (radius < 0.45).astype(np.uint8) + (radius < 0.25))
 
 
-def afresh(folder, work):
-    """``extract`` would skip the scans that it has already read."""
+def without_cache(folder, work):
+    """Wrap ``work`` so that it first deletes its output. Otherwise ``extract`` would skip the scans it has read."""
 
     def run():
         shutil.rmtree(folder / "out", ignore_errors=True)
@@ -87,8 +93,8 @@ def afresh(folder, work):
     return run
 
 
-def extractions(folder, ours, script):
-    """Both sides, with their spectra end to end as the answer. A command's are read from its table."""
+def extraction_sides(folder, ours, script):
+    """hsinet's call and the script's, each with a function that reads its spectra for comparison."""
 
     def spectra(result):
         return read_table(folder / "out/spectra.csv" if result is None else result.table).spectra.ravel()
@@ -100,14 +106,15 @@ def extractions(folder, ours, script):
 
 
 def contenders(folder, stem, peer, command, overrides=(), **flags):
+    """hsinet and the script named ``peer`` on the scans STEM*, as commands or as Python calls."""
     files = sorted(folder.glob(f"{stem}*.hdr"))
     if command:
         words = [word for flag, file in flags.items() for word in (f"--{flag}", file)]
         ours = hsinet_command("extract", *files, *words, *overrides, "--out", folder / "out/spectra.csv")
-        return extractions(
-            folder, afresh(folder, ours), process(sys.executable, scan_peers.__file__, peer, folder)
+        return extraction_sides(
+            folder, without_cache(folder, ours), process(sys.executable, scan_peers.__file__, peer, folder)
         )
-    return extractions(
+    return extraction_sides(
         folder,
         lambda: hsinet.extract(files, overrides=overrides, **flags),
         lambda: getattr(scan_peers, peer)(folder),
@@ -120,14 +127,14 @@ def seedlings(folder, count, command=False, crowded=False, refine=False):
         spectra, seconds = printed(subprocess.check_output(["Rscript", script, folder]))
         return np.tile(spectra, count), count * seconds  # the pots are copies of one
 
-    pots(folder, count, crowded)
+    write_pots(folder, count, crowded)
     return contenders(
         folder, "pot", "seedlings", command, [f"roi.refine={refine}"], centroids=folder / CENTROIDS.name
     ) | {"R": Reported(in_r)}
 
 
 def means(folder, count, peer, command):
-    cubes(folder, count, (320, 333))
+    write_cubes(folder, count, (320, 333))
     return contenders(
         folder,
         "scan",
@@ -146,10 +153,10 @@ def checked_means(folder, count):
 
 
 def pls_map(folder, shape, layers=0):
-    """``layers`` are those that make the answer: the value, or ``outside`` too."""
+    """The contenders in mapping a PLS model over one cube. ``layers`` are compared: the value, or ``outside`` too."""
     import pandas as pd
 
-    cubes(folder, 1, shape)
+    write_cubes(folder, 1, shape)
     spectra = np.random.default_rng(2).random((60, len(SWIR))) / 10 + 0.4
     table = pd.DataFrame(spectra, columns=[f"{nm:.10g}" for nm in SWIR]).assign(lignin=spectra[:, 50] * 60)
     model = hsinet.train(table, target="lignin", overrides=["model=pls", "model.components=5"]).model
@@ -181,7 +188,7 @@ def pls_map(folder, shape, layers=0):
     }
 
 
-def field(folder, side, **storage):
+def write_field(folder, side, **storage):
     """Write a mosaic of five float bands and side × side pixels, with 1,000 slanted plots of plants on soil."""
     import rasterio
 
@@ -224,7 +231,7 @@ def field(folder, side, **storage):
 
 def plots(folder, side=10_000, **storage):
     if not (folder / "plots.geojson").exists():
-        field(folder, side, **storage)
+        write_field(folder, side, **storage)
     table = folder / "plots.csv"
     command = hsinet_command(
         "extract", folder / "mosaic.tif", "--plots", folder / "plots.geojson", "--out", table

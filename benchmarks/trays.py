@@ -9,7 +9,7 @@ import hsinet
 from benchmarks.checks import Same
 from benchmarks.harness import Case, hsinet_command, process
 from benchmarks.peers import trays as tray_peers
-from benchmarks.scans import afresh, extractions, repeated, write_counts
+from benchmarks.scans import extraction_sides, link_copies, without_cache, write_counts
 
 PITCH, BANDS = 50, 224  # a scan of 430 lines and 630 samples
 SETTINGS = ["roi=objects", "roi.grid=[8,12]"]
@@ -21,12 +21,14 @@ def extract(folder, count, command):
     if not (folder / "tray0.hdr").exists():
         wavelengths = np.linspace(950, 1700, BANDS)
         write_counts(folder, "tray0", simulate_tray(wavelengths, pitch=PITCH, empty=0).cube, wavelengths)
-        repeated(folder, "tray", count)
+        link_copies(folder, "tray", count)
     files = sorted(folder.glob("tray*.hdr"))
     if command:
         ours = hsinet_command("extract", *files, *SETTINGS, "--out", folder / "out/spectra.csv")
-        return extractions(folder, afresh(folder, ours), process(sys.executable, tray_peers.__file__, folder))
-    return extractions(
+        return extraction_sides(
+            folder, without_cache(folder, ours), process(sys.executable, tray_peers.__file__, folder)
+        )
+    return extraction_sides(
         folder, lambda: hsinet.extract(files, overrides=SETTINGS), lambda: tray_peers.extract(folder)
     )
 

@@ -11,8 +11,8 @@ import pandas as pd
 
 from hsinet.config.scans import File, ScanFlags, model_extraction
 from hsinet.errors import InputError, some
-from hsinet.extraction.batch import Extraction, choose_centroids, method_of
-from hsinet.extraction.method import method_of_rows
+from hsinet.extraction.batch import Extraction, choose_centroids, result_settings
+from hsinet.extraction.method import build_scan_method
 from hsinet.extraction.table import WAITING, Extracted
 from hsinet.formats.atomic import checksum, claim, destination, naming
 from hsinet.formats.scan_files import IdPattern
@@ -42,23 +42,24 @@ def extract(
     overwrite: bool = False,
     config_dir: File | None = None,
 ) -> Extracted:
-    """Read files and folders of scans into ``.table``: ``id``, the other facts, then the bands.
+    """Read scans into a table of spectra: one row for each region, with ``id``, other columns, then the bands.
 
-    A file that cannot be read is named in ``.failures`` and in a warning; if none can be, that is an error.
+    The table is the result's ``.table``. A file that cannot be read is named in ``.failures`` and in a warning. If
+    no file can be read, ``InputError`` is raised.
 
     Args:
         scans: Cubes, photographs or spectrometer files, or folders of them.
         out: The table to write. A second call then reads only what is new, has changed or has failed.
-            A name that ends in ``.hdr`` asks for maps of the ``indices=`` instead, whose files are ``.maps``.
+            A name that ends in ``.hdr`` asks for maps of the ``indices=`` instead, listed in the result's ``.maps``.
         white, dark: The reference scans, where they are not found beside the cubes.
         mask: Label images, which imply ``roi=mask``.
         centroids: Labelled centroids, which imply ``roi=seedlings``.
         plots: The polygons of a mosaic's plots, which imply ``roi=plots``: GeoJSON, a shapefile or a GeoPackage.
-        plot_id: Their field that gives each plot's id; by default ``id``. ``"row:column"`` joins two.
+        plot_id: The polygons' attribute that gives each plot's id; by default ``id``. ``"row:column"`` joins two.
         id_pattern: How file names split into columns, such as ``"{family}_{id}"``.
         overrides: Settings, such as ``["roi=disc"]``.
         overwrite: Replace a table at ``out`` that was edited or made in another way.
-        config_dir: The configs of your own ROI.
+        config_dir: The folder with the configs of your own region of interest.
 
     Example:
         >>> import tempfile, numpy as np
@@ -72,23 +73,25 @@ def extract(
     sources = [scans] if isinstance(scans, File) else scans
     if out is not None and Path(out).suffix.lower() == ".hdr":
         if id_pattern is not None:
-            raise InputError(f"--id-pattern is for tables, and --out {out} asks for maps. Leave it out.")
-        return Extracted(pd.DataFrame(), maps=_index_maps(sources, flags, out, overwrite))
+            raise InputError(
+                f"--id-pattern is for tables, but --out {out} asks for maps. Leave out --id-pattern."
+            )
+        return Extracted(pd.DataFrame(), maps=_write_index_maps(sources, flags, out, overwrite))
     table = None if out is None else destination(out)
     if table and table.is_file() and not overwrite and not flags.names_roi:
-        flags = _with_earlier_default(flags, table)
+        flags = _keep_earlier_whole_roi(flags, table)
     settings, record = flags.plan(sources)
     if id_pattern is not None:
-        IdPattern(id_pattern)
+        IdPattern(id_pattern)  # checks the pattern before any scan is read
         record.id_pattern = id_pattern
-    with contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as stack:
         earlier = None
         extraction = Extraction(settings, record, table, _write_table)
         if table:
             check_suffix(table)
             table.parent.mkdir(parents=True, exist_ok=True)
-            held.enter_context(naming(table))
-            held.enter_context(claim(table))
+            stack.enter_context(naming(table))
+            stack.enter_context(claim(table))
             earlier = read_record(table)
             if table.exists():
                 _check_replaceable(table, record, earlier, overwrite)
@@ -96,14 +99,15 @@ def extract(
         if extraction.has_centroids:
             choose_centroids(extraction, centroids, earlier)
         result = extraction.refresh()
-    _announce(result)
-    centres = getattr(extraction.recipe.roi, "centroids", None)
-    method = method_of_rows(record, centres, extraction.corrections, extraction.rows)
+    _log_result(result)
+    used_centroids = getattr(extraction.reader.roi, "centroids", None)
+    method = build_scan_method(record, used_centroids, extraction.corrections, extraction.rows)
     result.table.attrs[FRAME_KEY] = json.dumps(method.to_json())
     return result
 
 
-def _index_maps(scans: Sequence[File], flags: ScanFlags, out: File, overwrite: bool) -> list[Path]:
+def _write_index_maps(scans: Sequence[File], flags: ScanFlags, out: File, overwrite: bool) -> list[Path]:
+    """Write a map of the vegetation indices in the setting ``indices`` for each scan, and return the files."""
     from hsinet.report.maps import write_maps
 
     settings, record = replace(flags, method=ScanMethod("whole")).plan(scans, maps=True)
@@ -120,57 +124,75 @@ def _index_maps(scans: Sequence[File], flags: ScanFlags, out: File, overwrite: b
 def scans_table(
     model: Any, scans: Sequence[File], flags: ScanFlags, given: TableInput, cure: str = ""
 ) -> tuple[Table, Extracted]:
-    """The scans' table, with the lab sheets and conditions of ``given``; and what ``extract`` has to tell.
+    """Extract scans in the way that a saved model's training scans were, for that model to predict.
 
-    ``cure`` is added to the error if no scan can be used.
+    Args:
+        model: The saved model.
+        scans: The files or folders.
+        flags: The user's references, masks and settings.
+        given: The lab sheets to join to the table, and the conditions on its rows.
+        cure: A sentence to add to the error if no scan can be used.
+
+    Returns:
+        The table, and the extraction's own result with its notes and failures.
     """
     extraction = model_extraction(model, scans, flags)
     extracted = extraction.refresh()
     if cure and extracted.table.empty:
-        raise InputError(f"{extracted.failure_list()}\n{cure}")
+        raise InputError(f"{extracted.failure_message()}\n{cure}")
     if any(note.endswith(WAITING) for note in extracted.notes):
-        extracted.notes.append("To review them, extract the scans to a table, and then give that table.")
+        extracted.notes.append(
+            "To review these scans, extract them to a table, run hsinet review, and then give that table."
+        )
     source = str(scans[0]) if len(scans) == 1 else "the set of scans"
-    return _model_table(model, extraction, extracted, given, source), extracted
+    return _table_for_model(model, extraction, extracted, given, source), extracted
 
 
 def table_with_shares(
     model: Any, source: object, table: Table, given: TableInput, config_dir: File | None
 ) -> Table:
-    """For a classifier of pixels, a table of mean spectra that ``extract`` wrote, with the shares in its scans.
+    """For a pixel classifier, add class shares to a table that ``extract`` wrote, by classifying its scans' pixels.
 
-    ``table`` was read from ``source``. For any other model or source, it is returned as it is.
+    ``table`` was read from the file ``source``, with the lab sheets and conditions of ``given``. For any other kind
+    of model or source, ``table`` is returned unchanged.
     """
     from hsinet.extraction.shares import classifies_pixels
 
     if not (isinstance(source, File) and classifies_pixels(model) and "dead_pixels" in table.facts):
         return table
-    if read_record(file := Path(source).resolve()) is None:
+    file = Path(source).resolve()
+    if read_record(file) is None:
         return table
     with claim(file):
-        extraction = _reopen(source, config_dir)
-    return _model_table(model, extraction, extraction.joined(), given, str(source))
+        extraction = _reopen_unedited(source, config_dir)
+    return _table_for_model(model, extraction, extraction.current_table(), given, str(source))
 
 
-def _model_table(
+def _table_for_model(
     model: Any, extraction: Extraction, extracted: Extracted, given: TableInput, source: str
 ) -> Table:
+    """Turn an extraction's result into the ``Table`` that a model predicts, and log the extraction's notes.
+
+    Class shares are added for a pixel classifier, and the lab sheets and conditions of ``given`` are applied.
+    ``source`` is the table's name in messages.
+    """
     from hsinet.extraction.shares import add_shares, classifies_pixels
 
     if classifies_pixels(model) and "dead_pixels" in extracted.table:
         add_shares(model, extraction, extracted)
-    _announce(extracted)
-    # extract has told what it read, and the user knows of no DataFrame.
+    _log_result(extracted)
+    # The first note says that a DataFrame was read. It is dropped, since the user gave scans.
     table = replace(given, table=extracted.table).read(quiet=True)
     origin = replace(table.origin, source=source)
     return replace(table, origin=origin, notes=table.notes[1:])
 
 
 def scans_to_map(model: Any, source: File, flags: ScanFlags) -> tuple[Extraction, list[str], list[str]]:
-    """The extraction that maps are drawn from, the names of its scans, and the notes on how they are read.
+    """Prepare the scans that a model will map. Returns their extraction, their names, and notes on how they are
+    read.
 
     ``source`` is a cube or a folder, which is read as the model's training scans were. Or it is a table that
-    ``extract`` wrote, which brings its own settings and corrections.
+    ``extract`` wrote, whose own settings and corrections are used.
     """
     if not (Path(source).is_file() and record_folder(Path(source)).is_dir()):
         extraction = model_extraction(model, [source], flags, maps=True)
@@ -178,9 +200,12 @@ def scans_to_map(model: Any, source: File, flags: ScanFlags) -> tuple[Extraction
     if any(
         (flags.white, flags.dark, flags.mask, flags.centroids, flags.plots, flags.plot_id, flags.overrides)
     ):
-        raise InputError(f"{source} is mapped as it was extracted. Leave out references and settings.")
+        raise InputError(
+            f"{source} is mapped as it was extracted, with the same references, masks and settings. "
+            "Leave out those flags and settings, or give the scans instead of the table."
+        )
     with claim(Path(source).resolve()):
-        extraction = _reopen(source, flags.config_dir)
+        extraction = _reopen_unedited(source, flags.config_dir)
     return extraction, list(extraction.scans), []
 
 
@@ -189,32 +214,37 @@ def open_extraction(table: Path | str, config_dir: File | None = None) -> Extrac
     record = read_record(Path(table).resolve())
     if record and record.settings.get("roi", {}).get(KIND) == "plots":
         raise InputError(f"{table} is made from polygons. Correct them in a GIS, and run extract again.")
-    return _reopen(table, config_dir)
+    return _reopen_unedited(table, config_dir)
 
 
-def _reopen(table: Path | str, config_dir: File | None) -> Extraction:
-    """An edited table is refused."""
+def _reopen_unedited(table: Path | str, config_dir: File | None) -> Extraction:
+    """Reopen the extraction of a table that ``extract`` wrote. Raises ``InputError`` if the table was edited since."""
     file = Path(table).resolve()
     if record := read_record(file):
-        ExtractOutput(file, record)
+        ExtractOutput(file, record)  # raises if the table was edited
     return Extraction.open(table, _write_table, config_dir)
 
 
 def _write_table(table: Path, record: Record, scans: Mapping[str, ScanRows], result: Extracted) -> None:
+    """Write an extraction's table with its record, and the contact sheet that shows its masks."""
     with ExtractOutput(table, record).writing() as draft:
         write_table(result.table, draft)
     write_contact_sheet(table, scans, result)
 
 
 def _check_replaceable(table: Path, record: Record, earlier: Record | None, overwrite: bool) -> None:
-    """Without ``overwrite``, a table is replaced only by a fuller one that is made in the same way."""
+    """Raise ``InputError`` if writing the extraction ``record`` over the existing ``table`` would lose anything.
+
+    Without ``overwrite``, the table must be unedited, and its record ``earlier`` must have the same settings and no
+    scan that ``record`` lacks.
+    """
     ExtractOutput(table, earlier or record, overwrite, [source.file for source in record.sources.values()])
     if overwrite or earlier is None:
         return
     gone = [
         name for name in earlier.sources if name not in earlier.failures and _is_gone(name, earlier, record)
     ]
-    if method_of(earlier) != method_of(record):
+    if result_settings(earlier) != result_settings(record):
         reason = "was made with other settings"
     elif gone:
         reason = f"holds scans that are not named now ({some(gone)})"
@@ -224,23 +254,27 @@ def _check_replaceable(table: Path, record: Record, earlier: Record | None, over
 
 
 def _is_gone(name: str, earlier: Record, record: Record) -> bool:
+    """Whether the scan ``name`` of the ``earlier`` extraction is missing from ``record``, or is now another file.
+
+    A scan that was only moved is not gone.
+    """
     file = earlier.sources[name].file
     return name not in record.sources or (file.exists() and record.sources[name].file != file)
 
 
-def _with_earlier_default(flags: ScanFlags, table: Path) -> ScanFlags:
-    """A table of whole scans, which were the default in 0.1.0, goes on as it began."""
+def _keep_earlier_whole_roi(flags: ScanFlags, table: Path) -> ScanFlags:
+    """Return ``flags`` set to ``roi=whole`` if the existing ``table`` was made with it, as was the default in 0.1.0."""
     if (earlier := read_record(table)) is None or earlier.settings.get("roi") != {KIND: "whole"}:
         return flags
-    log.info(f"{table.name} was made with roi=whole, which it keeps. For the default, add --overwrite.")
+    log.info(f"{table.name} was made with roi=whole, so that is used again. For roi=auto, add --overwrite.")
     return replace(flags, method=ScanMethod("whole"))
 
 
-def _announce(result: Extracted) -> None:
-    """Log a result's notes and failures. One without rows is an error."""
+def _log_result(result: Extracted) -> None:
+    """Log an extraction's notes and failures. Raises ``InputError`` if it has no rows."""
     if result.table.empty:
-        raise InputError(result.failure_list())
+        raise InputError(result.failure_message())
     for note in result.notes:
         log.info(note)
     if result.failures:
-        log.warning(result.failure_list())
+        log.warning(result.failure_message())

@@ -1,4 +1,4 @@
-"""``review``: check and correct the masks behind a table, in a local page."""
+"""``hsinet review``: check and correct the masks that a table was made with, in a local web page."""
 
 import html
 import threading
@@ -20,7 +20,7 @@ from hsinet.imaging.review.server import ReviewServer
 
 @dataclass
 class Reviewed:
-    """The result of ``review``: each scan's verdict. The spectra are in the table."""
+    """The result of ``review``: each scan's verdict (accepted, rejected or unreviewed), and a summary."""
 
     verdicts: dict[str, str]
     notes: list[str]
@@ -32,7 +32,9 @@ class Reviewed:
 def review(
     file: Path | str, port: int = 0, browser: bool = True, config_dir: Path | str | None = None
 ) -> Reviewed:
-    """Serve the page for a table that ``extract`` wrote, until Finish is pressed or Ctrl-C.
+    """Open a local web page to check and correct the masks of a table that ``extract`` wrote.
+
+    The call returns when the page's Finish button or Ctrl-C is pressed.
 
     Every correction is saved, and the table rewritten, as it is made.
 
@@ -40,27 +42,28 @@ def review(
         file: The table.
         port: The local port; 0 takes a free one.
         browser: Open the page in the browser.
-        config_dir: Needed for a table that a ROI of your own made: it says that you trust that class.
+        config_dir: The configs of your own ROI class, if the table was made with one. Giving it allows that
+            class to run.
     """
     with serving(file, port, config_dir) as server, suppress(KeyboardInterrupt):
         print(f"Review the masks at {server.url}\nPress Finish there, or Ctrl-C here, to stop.", flush=True)
         if browser:
             threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
-        while not server.finished.wait(0.2):  # an endless wait would not hear Ctrl-C on Windows
+        while not server.finished.wait(0.2):  # on Windows, Ctrl-C cannot interrupt a wait without a timeout
             pass
     scans = server.session.listing()["scans"]
     verdicts = {scan["name"]: scan["verdict"] for scan in scans}
     counts = Counter(verdicts.values())
     note = f"{file} is up to date: {', '.join(f'{counts[verdict]} {verdict}' for verdict in VERDICTS)}."
     if waiting := [scan["name"] for scan in scans if scan["waits"]]:
-        note += f" Still without spectra until they are reviewed: {some(waiting)}."
+        note += f" These scans have no spectra until they are reviewed: {some(waiting)}."
     progress.log.info(note)
     return Reviewed(verdicts, [note])
 
 
 @contextmanager
 def serving(file: Path | str, port: int = 0, config_dir: Path | str | None = None) -> Iterator[ReviewServer]:
-    """Serve the page in the background. Nothing else may write the table meanwhile."""
+    """Serve a table's review page on a background thread, and yield the server. The table is locked meanwhile."""
     if not Path(file).is_file():
         raise InputError(
             f"There is no table {file}. Run hsinet extract first, and name the file that it wrote."

@@ -1,1 +1,1 @@
-"""From batches of scans to a table of spectra or pixel maps, and the session that reviews their masks."""
+"""Turn batches of scans into a table of spectra or into pixel maps, and keep the state of a review of their masks."""

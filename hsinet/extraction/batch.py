@@ -1,4 +1,4 @@
-"""A table of spectra together with the scans behind it: what ``extract`` fills and ``review`` reopens."""
+"""A table of spectra together with the scans that it comes from. ``extract`` fills it, and ``review`` reopens it."""
 
 import hashlib
 import json
@@ -15,9 +15,9 @@ from threadpoolctl import threadpool_limits
 
 from hsinet.building import build
 from hsinet.errors import InputError, some
-from hsinet.extraction.scan_rows import Recipe, attempt, content_digest, file_states, image_rows
-from hsinet.extraction.settings import ExtractSettings, reopened
-from hsinet.extraction.table import Extracted, joined
+from hsinet.extraction.scan_rows import ScanReader, content_digest, file_states, image_rows, try_read_rows
+from hsinet.extraction.settings import ExtractSettings, settings_from_record
+from hsinet.extraction.table import Extracted, join_rows
 from hsinet.formats.atomic import kept_name
 from hsinet.formats.scan_files import ScanFiles
 from hsinet.formats.stored.centroids import Centroids, read_centroids, write_centroids
@@ -40,23 +40,31 @@ from hsinet.progress import log, progress
 _VERSION = version("hsinet")
 # Writes a table and its record: the file, the record, the rows by scan, and the result that holds the table.
 TableWriter = Callable[[Path, Record, Mapping[str, ScanRows], Extracted], None]
-_LEARNING_SCANS = 8
+_CENTROID_SCANS = 8  # enough to show a batch's variety when centroids are learnt
 
 
 @dataclass
-class Measured:
-    """One scan's masks and the rows that they give."""
+class Measurement:
+    """One scan's segmentation, and the table rows that it gives."""
 
     segmentation: Segmentation
     rows: pd.DataFrame  # as in the table
     notes: list[str]
-    verdict: str  # as it stands: an acceptance of other masks does not
+    verdict: str  # "unreviewed" if the masks have changed since they were accepted
 
 
 class Extraction:
-    """A batch of scans and the table that is made of them. Scans go by name: the file's stem, made unique.
+    """A batch of scans and the table of spectra that is made from them.
 
-    With no ``table``, nothing is read back or written. With one, ``write`` is called whenever it has changed.
+    Each scan's rows are cached beside the table with a *stamp*: a hash of the settings, the files' sizes and times,
+    and the corrections. A scan is read again only if its stamp changes. A scan's name is its file's stem, made
+    unique.
+
+    Args:
+        settings: How scans become rows.
+        record: The scans' files, and what is stored about the table.
+        table: The table's file. With None, nothing is cached or written.
+        write: Called to write the table whenever it has changed.
     """
 
     def __init__(
@@ -65,21 +73,21 @@ class Extraction:
         self.settings = settings
         self.record = record
         self.table = table
-        self._write = write
-        self.recipe = Recipe(settings, build(settings.roi))
+        self._table_writer = write
+        self.reader = ScanReader(settings, build(settings.roi))
         self.saved = SavedCorrections.of(table, record)
-        self.remembered: dict[str, Corrections] = {}  # by a saved model, for scans that have no table
+        self.remembered: dict[str, Corrections] = {}  # corrections stored in a saved model, by scan
         stored = {name: read_rows(table, name) for name in record.sources} if table else {}
         self._rows = {name: rows for name, rows in stored.items() if rows}
-        self._settings_stamp = json.dumps([_VERSION, method_of(record)], sort_keys=True)
+        self._settings_stamp = json.dumps([_VERSION, result_settings(record)], sort_keys=True)
 
     @classmethod
     def open(
         cls, table: Path | str, write: TableWriter, config_dir: Path | str | None = None
     ) -> "Extraction":
-        """Reopen a table that ``extract`` wrote, with the same scans and settings, on this machine.
+        """Reopen a table that ``extract`` wrote, with its scans and settings, and update it if it is out of date.
 
-        ``config_dir`` holds the configs that name a ROI of the user's own.
+        ``config_dir`` holds the configs of the user's own ROI class, if the table was made with one.
         """
         path = Path(table).resolve()
         if not path.is_file() or (record := read_record(path)) is None:
@@ -87,160 +95,191 @@ class Extraction:
                 f"{table} is not a table that extract wrote, or {record_folder(path).name} is not beside it. "
                 "Run hsinet extract first."
             )
-        settings = reopened(record.settings, record_file(path), config_dir)
+        settings = settings_from_record(record.settings, record_file(path), config_dir)
         opened = cls(settings, replace(record, settings=settings.recorded()), path, write)
         if lost := [source.file for source in opened.scans.values() if not source.file.is_file()]:
             raise InputError(
-                f"The scans behind {table} have moved: {some(lost)}. Put them back, or extract again."
+                f"The scans that {table} was made from have moved: {some(lost)}. Put them back, or extract again."
             )
         if opened.has_centroids:
             opened.use_centroids(read_centroids(centroids_file(path)))
-        # Such as after a review that was cut short. Two checksums mean that a table was never put in place.
-        if opened._stale().keys() - record.failures.keys() or len(record.checksums) > 1:
-            opened.catch_up()
+        # This happens after an interrupted review. Two checksums mean that writing the table was interrupted.
+        if opened._stale_stamps().keys() - record.failures.keys() or len(record.checksums) > 1:
+            opened.update_stale_scans()
         return opened
 
     @property
     def scans(self) -> dict[str, ScanFiles]:
-        """The cubes and photographs that have rows."""
-        sources = (
-            (name, source) for name, source in self.record.sources.items() if source.kind != "spectrometer"
-        )
+        """The files of each cube or photograph that has rows in the table, by the scan's name."""
         return {
             name: source
-            for name, source in sources
-            if name in self._rows and name not in self.record.failures
+            for name, source in self.record.sources.items()
+            if source.kind != "spectrometer" and name in self._rows and name not in self.record.failures
         }
 
     @property
     def has_centroids(self) -> bool:
-        return hasattr(self.recipe.roi, "centroids")
+        """Whether the region of interest needs k-means centroids, as ``roi=seedlings`` does."""
+        return hasattr(self.reader.roi, "centroids")
 
     def rows(self, name: str) -> ScanRows:
-        """The scan's rows, as the table has them."""
+        """The cached rows of the scan ``name``."""
         return self._rows[name]
 
     def scan(self, name: str) -> Scan:
-        return self.recipe.open(self.record.sources[name])
+        """Open the scan ``name`` with its white and dark references."""
+        return self.reader.open(self.record.sources[name])
 
     def corrections(self, name: str) -> Corrections:
+        """The reviewer's corrections of the scan ``name``: those stored in a model, or else those beside the table."""
         return self.remembered.get(name) or self.saved.read(name)
 
-    def measure(self, name: str, corrections: Corrections, scan: Scan | None = None) -> Measured:
-        """One scan under any corrections. Nothing is written."""
-        return self._measured(name, corrections, scan, draw=False)[0]
+    def measure(self, name: str, corrections: Corrections, scan: Scan | None = None) -> Measurement:
+        """Segment and average the scan ``name`` with the given corrections, without saving anything.
 
-    def update(self, name: str, scan: Scan | None = None) -> Measured:
-        """Measure one scan under its saved corrections, and replace its rows in the table."""
-        measured, rows = self._measured(name, self.corrections(name), scan, draw=True)
-        if (saved := self.corrections(name)).verdict == "accepted" and not saved.seen:
+        Pass ``scan`` if it is open already.
+        """
+        return self._measure(name, corrections, scan, for_saving=False)[0]
+
+    def update(self, name: str, scan: Scan | None = None) -> Measurement:
+        """Measure the scan ``name`` with its saved corrections, replace its rows, and write the table."""
+        measured, rows = self._measure(name, self.corrections(name), scan, for_saving=True)
+        saved = self.corrections(name)
+        if saved.verdict == "accepted" and not saved.seen:  # record which masks were accepted
             self.saved.write(name, replace(saved, seen=rows.masks))
-        self._keep(name, rows, self._stamp(name))
-        self._publish()
+        self._store_rows(name, rows, self._input_stamp(name))
+        self._write_table()
         return measured
 
     def refresh(self) -> Extracted:
-        """Read every scan that is new, or whose files, settings or corrections changed. Write the table."""
+        """Read every scan that is new, or whose files, settings or corrections changed. Write and return the table."""
         earlier = read_record(self.table) if self.table else None
-        if earlier and (before := SavedCorrections.of(self.table, earlier)) != self.saved:
-            self.record.notes += before.set_aside(list(earlier.sources))
+        if earlier:
+            earlier_corrections = SavedCorrections.of(self.table, earlier)
+            if earlier_corrections != self.saved:  # they were made for another kind of region
+                self.record.notes += earlier_corrections.set_aside(list(earlier.sources))
         self.record.failures = {}
-        stale = self._stale()
-        if kept := len(self.record.sources) - len(stale):
-            log.info("%d of %d files are unchanged since they were read.", kept, kept + len(stale))
-        self.record.failures = self._read(stale)
-        return self._publish()
+        stale = self._stale_stamps()
+        unchanged = len(self.record.sources) - len(stale)
+        if unchanged:
+            log.info(
+                "%d of %d files are unchanged since they were read.", unchanged, len(self.record.sources)
+            )
+        self.record.failures = self._read_scans(stale)
+        return self._write_table()
 
-    def catch_up(self) -> None:
-        """Read again the table's scans that are out of date. One that cannot be read keeps its rows."""
-        unread = self._read(
-            {name: stamp for name, stamp in self._stale().items() if name not in self.record.failures}
-        )
-        self._publish()
-        if unread:
+    def update_stale_scans(self) -> None:
+        """Read again the table's scans whose rows are out of date, and write the table.
+
+        If a scan cannot be read, its old rows stay in the table, and ``InputError`` is raised afterwards.
+        """
+        stale = {
+            name: stamp for name, stamp in self._stale_stamps().items() if name not in self.record.failures
+        }
+        failures = self._read_scans(stale)
+        self._write_table()
+        if failures:
             raise InputError(
-                f"{self.table} is not up to date: the earlier rows of {some(list(unread))} are still in it. "
-                f"{next(iter(unread.values()))} Put that right and try again, or stop and run extract again "
+                f"{self.table} is not up to date: the earlier rows of {some(list(failures))} are still in it. "
+                f"{next(iter(failures.values()))} Fix that and try again, or stop and run extract again "
                 "to leave such scans out."
             )
 
     def use_centroids(self, centroids: Centroids) -> None:
-        self.recipe.roi.centroids = centroids  # type: ignore[attr-defined]
+        """Give the region of interest these k-means centroids. Rows cached with other centroids become stale."""
+        self.reader.roi.centroids = centroids  # type: ignore[attr-defined]
         digest = hashlib.sha256(centroids.spectra.tobytes() + centroids.plant.tobytes()).hexdigest()
-        self._settings_stamp = json.dumps([_VERSION, method_of(self.record), digest], sort_keys=True)
+        self._settings_stamp = json.dumps([_VERSION, result_settings(self.record), digest], sort_keys=True)
 
     def mark_clusters(self, marks: Mapping[int, bool]) -> None:
-        """Call these clusters plant or background in every scan. Follow it with ``catch_up``."""
-        centroids = getattr(self.recipe.roi, "centroids", None)
+        """Label clusters as plant (True) or background (False) for all scans, and save the centroids.
+
+        The table is not changed until ``update_stale_scans`` is called.
+        """
+        centroids = getattr(self.reader.roi, "centroids", None)
         if not (centroids and self.table and all(0 <= number < len(centroids.spectra) for number in marks)):
             raise InputError(f"{self.table} has no clusters numbered {sorted(marks)}.")
         for name in self.scans:
             self.saved.pin(name, self._rows[name])
         merged = {**centroids.marks, **marks}
-        marked = replace(
-            centroids, marks={i: plant for i, plant in merged.items() if plant != centroids.labelled[i]}
-        )
+        changed = {
+            cluster: plant for cluster, plant in merged.items() if plant != centroids.labelled[cluster]
+        }
+        marked = replace(centroids, marks=changed)
         write_centroids(marked, centroids_file(self.table))
         self.use_centroids(marked)
 
-    def _stale(self) -> dict[str, str]:
-        """The present stamp of each scan whose rows are missing or out of date."""
-        stamps = ((name, self._stamp(name)) for name in self.record.sources)
+    def _stale_stamps(self) -> dict[str, str]:
+        """The current input stamp of each scan whose cached rows are missing or out of date, by the scan's name."""
+        stamps = ((name, self._input_stamp(name)) for name in self.record.sources)
         return {
             name: stamp for name, stamp in stamps if name not in self._rows or self._rows[name].stamp != stamp
         }
 
-    def _read(self, stamps: dict[str, str]) -> dict[str, str]:
-        """Read these scans and keep their rows. Returns why some could not be read."""
+    def _read_scans(self, stamps: dict[str, str]) -> dict[str, str]:
+        """Read the scans named in ``stamps``, and cache their rows with those stamps. Returns each failure's reason."""
         failures = {}
-        # The products are small, so BLAS's own threads would only fight with ours.
+        # The matrix products are small, so BLAS's threads would only compete with those that read scans.
         with progress("Reading scans", len(stamps)) as advance, threadpool_limits(1, "blas"):
-            for name, outcome in self._outcomes(list(stamps)):
+            for name, outcome in self._read_in_parallel(list(stamps)):
                 if isinstance(outcome, str):
                     failures[name] = outcome
                 else:
-                    self._keep(name, outcome, stamps[name])
+                    self._store_rows(name, outcome, stamps[name])
                 advance(1)
         return failures
 
-    def _outcomes(self, names: list[str]) -> Iterator[tuple[str, ScanRows | str]]:
+    def _read_in_parallel(self, names: list[str]) -> Iterator[tuple[str, ScanRows | str]]:
+        """Read the named scans with the launcher. Yields each name with its rows or an error message, as they
+        finish.
+        """
         jobs = {}
         for name in names:
             try:
                 corrections = self._checked_corrections(name)
-                jobs[name] = self.recipe, self.record.sources[name], corrections, bool(self.table)
+                jobs[name] = self.reader, self.record.sources[name], corrections, bool(self.table)
             except (InputError, OSError) as error:
                 yield name, str(error)
         if len(jobs) <= 1:
-            yield from ((name, attempt(*job)) for name, job in jobs.items())
+            yield from ((name, try_read_rows(*job)) for name, job in jobs.items())
             return
         with build(self.settings.launcher) as executor:
-            futures = {executor.submit(attempt, *job): name for name, job in jobs.items()}
+            futures = {executor.submit(try_read_rows, *job): name for name, job in jobs.items()}
             yield from ((futures[future], future.result()) for future in as_completed(futures))
 
     def _checked_corrections(self, name: str) -> Corrections:
+        """The corrections of the scan ``name``. Raises ``InputError`` if they were made on another file of that
+        name.
+        """
         corrections = self.corrections(name)
         source = self.record.sources[name]
         earlier = self._rows.get(name)
         if self.table and earlier and corrections.by_hand and earlier.content != content_digest(source):
             raise InputError(
-                f"{corrections_file(self.table, name)} was made for another scan than {source.file}, of the "
-                "same name. Delete it, or choose another --out."
+                f"{corrections_file(self.table, name)} was made for another scan than {source.file}, with the "
+                "same name. Delete that corrections file, or choose another --out."
             )
         return corrections
 
-    def _measured(
-        self, name: str, corrections: Corrections, scan: Scan | None, draw: bool
-    ) -> tuple[Measured, ScanRows]:
+    def _measure(
+        self, name: str, corrections: Corrections, scan: Scan | None, for_saving: bool
+    ) -> tuple[Measurement, ScanRows]:
+        """Segment and average the scan ``name``. Returns the measurement, and its rows in the form that is cached.
+
+        With ``for_saving``, those rows also hold the thumbnail, the checksums and any sampled pixels.
+        """
         source = self.record.sources[name]
         scan = scan or self.scan(name)
-        found = self.recipe.segment(source, scan, corrections)
-        rows = image_rows(source, scan, found, corrections, draw)
-        table = joined(self.record, {name: rows}, {}, every_band=True).table
-        measured = Measured(found, table, rows.notes, rows.facts[0]["review"])
-        return measured, self.recipe.with_pixels(rows, scan, found) if draw else rows
+        segmentation = self.reader.segment(source, scan, corrections)
+        rows = image_rows(source, scan, segmentation, corrections, for_saving)
+        table = join_rows(self.record, {name: rows}, {}, every_band=True).table
+        measurement = Measurement(segmentation, table, rows.notes, rows.facts[0]["review"])
+        if for_saving:
+            rows = self.reader.add_sampled_pixels(rows, scan, segmentation)
+        return measurement, rows
 
-    def _stamp(self, name: str) -> str:
+    def _input_stamp(self, name: str) -> str:
+        """A hash of all that a scan's rows depend on: the settings, its files' sizes and times, and its corrections."""
         if self.table is None:
             return ""
         states = file_states(self.record.sources[name])
@@ -248,31 +287,33 @@ class Extraction:
         corrected = corrections.read_bytes() if corrections.is_file() else b""
         return hashlib.sha256(f"{self._settings_stamp}{states}".encode() + corrected).hexdigest()
 
-    def _keep(self, name: str, rows: ScanRows, stamp: str) -> None:
+    def _store_rows(self, name: str, rows: ScanRows, stamp: str) -> None:
+        """Keep a scan's rows with their input stamp, in memory and, if there is a table, in the cache beside it."""
         rows.stamp = stamp
         self._rows[name] = rows
         self.record.failures.pop(name, None)
         if self.table:
             write_rows(rows, self.table, name)
 
-    def joined(self) -> Extracted:
-        """The table of the rows as they stand. Nothing is read or written."""
+    def current_table(self) -> Extracted:
+        """Join the scans' rows in memory into one table. No scan is read, and nothing is written."""
         done = {name: rows for name, rows in self._rows.items() if name not in self.record.failures}
-        return joined(self.record, done, self.record.failures)
+        return join_rows(self.record, done, self.record.failures)
 
-    def _publish(self) -> Extracted:
-        result = self.joined()
+    def _write_table(self) -> Extracted:
+        """Join the scans' rows into one table and return it. It is also written, if it has a file and any rows."""
+        result = self.current_table()
         self.record.failures = dict(result.failures)
-        if self.table and self._write and not result.table.empty:
+        if self.table and self._table_writer and not result.table.empty:
             listed = [
                 name for name in self.record.sources if name in self._rows and name not in result.failures
             ]
-            self._write(self.table, self.record, {name: self._rows[name] for name in listed}, result)
+            self._table_writer(self.table, self.record, {name: self._rows[name] for name in listed}, result)
         return result
 
 
-def method_of(record: Record) -> dict[str, object]:
-    """The settings that decide the result, unlike where the work runs."""
+def result_settings(record: Record) -> dict[str, object]:
+    """The settings in an extraction's record that affect its table: all but the launcher and null ``roi`` settings."""
     settings = {key: value for key, value in record.settings.items() if key != "launcher"}
     # An earlier release did not know some settings that are now null.
     roi = {key: value for key, value in settings.get("roi", {}).items() if value is not None}
@@ -280,7 +321,13 @@ def method_of(record: Record) -> dict[str, object]:
 
 
 def choose_centroids(extraction: Extraction, file: Path | str | None, earlier: Record | None = None) -> None:
-    """The user's file, or the set that these scans had before, or a new one. Marks stay with their set."""
+    """Choose the k-means centroids for ``roi=seedlings``, give them to the extraction, and save them beside its
+    table.
+
+    In order of preference, they come from the user's ``file``, from the earlier extraction of the same batch (whose
+    record is ``earlier``), or are learnt from the scans. A reviewer's labels stay with the centroids that they were
+    made for.
+    """
     table = extraction.table
     record = extraction.record
     roi = extraction.settings.roi
@@ -300,12 +347,12 @@ def choose_centroids(extraction: Extraction, file: Path | str | None, earlier: R
         origin = f"as before (delete {centroids_file(table)} to learn new ones)"
     else:
         chosen = _learn_centroids(extraction)
-        origin = "learnt from these scans and labelled by a guess, which hsinet review can correct"
+        origin = "learnt from these scans and labelled automatically (check the labels with hsinet review)"
     record.notes.append(f"{len(chosen.plant)} centroids, {chosen.plant.sum()} of them plant, {origin}.")
     extraction.use_centroids(chosen)
     if table is None or (saved and _same_centroids(saved, chosen)):
         return
-    if saved:  # they may hold a person's labels
+    if saved:  # keep a copy, since they may hold a reviewer's labels
         kept = kept_name(centroids_file(table))
         shutil.copy2(centroids_file(table), kept)
         record.notes.append(f"The earlier centroids are kept as {kept}.")
@@ -313,27 +360,28 @@ def choose_centroids(extraction: Extraction, file: Path | str | None, earlier: R
 
 
 def _same_centroids(first: Centroids, second: Centroids) -> bool:
+    """Whether two sets of centroids have the same wavelengths, spectra and plant labels."""
     fields = ("wavelengths", "spectra", "plant")
     return all(np.array_equal(getattr(first, name), getattr(second, name)) for name in fields)
 
 
 def _learn_centroids(extraction: Extraction) -> Centroids:
-    """Centroids from a few scans, which are spread over the batch."""
+    """Learn k-means centroids from up to eight usable scans, spread evenly over the extraction's batch."""
     from hsinet.imaging.seedlings import learn_centroids, plant_index
 
     names = list(extraction.record.sources)
     settings = extraction.settings
-    stride = len(names) // _LEARNING_SCANS + 1
+    stride = len(names) // _CENTROID_SCANS + 1
     scans = []
     errors = []
     for name in (name for start in range(stride) for name in names[start::stride]):
         try:
             scan = extraction.scan(name)
-            plant_index(scan)
+            plant_index(scan)  # raises if the scan lacks the bands or the scale for it
             scans.append(scan)
-        except (InputError, OSError) as error:  # named among the failures later
+        except (InputError, OSError) as error:  # the scan is reported later, when it is read
             errors.append(error)
-        if len(scans) == _LEARNING_SCANS:
+        if len(scans) == _CENTROID_SCANS:
             break
     if not scans:
         raise errors[0]

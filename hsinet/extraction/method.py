@@ -1,4 +1,4 @@
-"""Find out how a table of spectra was extracted, so that a model can remember it."""
+"""Find out how a table of spectra was extracted, so that a model trained on it can read new scans the same way."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -25,10 +25,11 @@ from hsinet.formats.stored.saved_model import FRAME_KEY, ScanMethod
 from hsinet.formats.stored.settings import KIND
 from hsinet.formats.tables import Table
 
-_SAME = 2e-3  # of a spectrum's level: enough for a copy that was saved with three decimals
-_BANDS, _SCANS = 12, 40  # to compare
-# A column that one kind of region writes, the most telling first.
-_SIGNS = {
+_SAME_SPECTRUM = 2e-3  # of a spectrum's maximum; allows for a copy that was saved with three decimals
+_COMPARED_BANDS = 12  # evenly spaced; enough to recognise a spectrum
+_COMPARED_SCANS = 40  # evenly spaced in a record, which limits the files that are read
+# Columns that reveal which kind of region was used. The first that a table has decides.
+_ROI_OF_COLUMN = {
     "roi": "auto",
     "heartwood_pixels": "disc",
     "tissue": "disc",
@@ -41,44 +42,51 @@ _SIGNS = {
 
 
 def method_behind(sources: Iterable[object], table: Table) -> ScanMethod | None:
-    """How ``table``, which was read from these files or DataFrames, was extracted; None if that cannot be told.
+    """Find out how ``table``, read from the files or DataFrames ``sources``, was extracted from scans; else None.
 
-    An edited or renamed copy is known by its spectra, among the records in its folder and in the current one.
-    With no record at all, the columns that ``extract`` writes still tell the kind of region.
+    The method comes from the record that ``extract`` wrote beside the table. An edited or renamed copy is recognised
+    by its spectra, among the records in its folder and in the current folder. Without any record, the table's columns
+    still show the kind of region.
     """
     if not len(table.bands):
         return None
-    for source in (sources := list(sources)):
+    sources = list(sources)
+    for source in sources:
         if isinstance(source, pd.DataFrame) and FRAME_KEY in source.attrs:
             return ScanMethod.from_json(json.loads(source.attrs[FRAME_KEY]))
     files = [Path(source).resolve() for source in sources if isinstance(source, str | Path)]
-    for file, record in _records(files):
+    for file, record in _readable_records(files):
         if checksum(file) in record.checksums:
-            return _stored(file, record)
+            return _stored_method(file, record)
     if all(map(table.find, ("file", "quantity"))) or files:
         folders = dict.fromkeys([*(file.parent for file in files), Path.cwd()])
-        near = [found.with_suffix("") for folder in folders for found in sorted(folder.glob("*.scans"))]
-        misfits = [(_misfit(file, record, table), file, record) for file, record in _records([*files, *near])]
-        if misfits and (best := min(misfits, key=lambda entry: entry[0]))[0] < _SAME:
-            return _stored(*best[1:])
-    return _by_columns(table)
+        nearby = [found.with_suffix("") for folder in folders for found in sorted(folder.glob("*.scans"))]
+        candidates = list(_readable_records([*files, *nearby]))
+        mismatches = [_spectrum_mismatch(file, record, table) for file, record in candidates]
+        if mismatches and min(mismatches) < _SAME_SPECTRUM:
+            return _stored_method(*candidates[int(np.argmin(mismatches))])
+    return _method_from_columns(table)
 
 
-def method_of_rows(
+def build_scan_method(
     record: Record,
     centroids: Centroids | None,
     corrections: Callable[[str], Corrections],
     rows: Callable[[str], ScanRows | None],
 ) -> ScanMethod:
-    """The method of a record. ``corrections`` and ``rows`` give those of a scan by its name."""
-    corrected: dict[str, dict[str, Corrections]] = {}
+    """Collect what a saved model must remember of an extraction: its settings, centroids and corrections.
+
+    ``corrections`` and ``rows`` look up a scan's corrections and its cached rows, by the scan's name.
+    """
+    corrected: dict[
+        str, dict[str, Corrections]
+    ] = {}  # by the file's stem, then by the checksum of its content
     for name, source in record.sources.items():
-        if (
-            name not in record.failures
-            and (made := corrections(name)) != Corrections()
-            and (read := rows(name))
-        ):
-            corrected.setdefault(source.file.stem, {})[read.content] = made
+        if name in record.failures:
+            continue
+        scan_corrections = corrections(name)
+        if scan_corrections != Corrections() and (scan_rows := rows(name)):
+            corrected.setdefault(source.file.stem, {})[scan_rows.content] = scan_corrections
     settings = {
         key: value for key, value in record.settings.items() if key not in ("launcher", "pixels", "indices")
     }
@@ -87,57 +95,76 @@ def method_of_rows(
 
 
 def note_other_region(method: ScanMethod | None, given: ScanMethod | None, table: Table) -> None:
-    """Say so if ``table`` was extracted with another kind of region than the one that a model remembers."""
+    """Add a note to ``table`` if its kind of region (in ``given``) differs from that of a model's training scans.
+
+    ``method`` is how the model's training table was extracted.
+    """
     if method is None or not method.settings or method.pixels or given is None:
         return
     kinds = set(table.facts["roi"]) if given.roi == "auto" and "roi" in table.facts else {given.roi}
-    if "auto" != method.roi != given.roi and kinds != {method.roi}:
+    if method.roi not in ("auto", given.roi) and kinds != {method.roi}:
         table.note(
             f"{table.source} was extracted with roi={given.roi}, but the model learnt from roi={method.roi}. "
-            "Unless the pixels are alike, give the scans themselves: they are then read as in training."
+            "The two may average different pixels. To read the scans as in training, give the scans instead "
+            "of the table."
         )
 
 
-def _records(tables: Iterable[Path]) -> Iterator[tuple[Path, Record]]:
+def _readable_records(tables: Iterable[Path]) -> Iterator[tuple[Path, Record]]:
+    """Yield each of these table files that has a readable ``extract`` record beside it, with that record."""
     for table in dict.fromkeys(tables):
-        with suppress(InputError, OSError):  # a damaged record tells nothing, and may be another table's
+        with suppress(InputError, OSError):  # a damaged record may belong to an unrelated table
             if record_folder(table).is_dir() and (record := read_record(table)):
                 yield table, record
 
 
-def _stored(table: Path, record: Record) -> ScanMethod:
-    learnt = record.settings["roi"][KIND] in ("seedlings", "own") and centroids_file(table).is_file()
-    centroids = read_centroids(centroids_file(table)) if learnt else None
+def _stored_method(table: Path, record: Record) -> ScanMethod:
+    """Read how a table was extracted from the files that ``extract`` stored beside it."""
+    has_centroids = record.settings["roi"][KIND] in ("seedlings", "own") and centroids_file(table).is_file()
+    centroids = read_centroids(centroids_file(table)) if has_centroids else None
     saved = SavedCorrections.of(table, record)
-    return method_of_rows(record, centroids, saved.read, lambda name: read_rows(table, name))
+    return build_scan_method(record, centroids, saved.read, lambda name: read_rows(table, name))
 
 
-def _misfit(file: Path, record: Record, table: Table) -> float:
-    """How near a spectrum of the record comes to one of the table's, as a share of its level."""
+def _spectrum_mismatch(file: Path, record: Record, table: Table) -> float:
+    """How closely any spectrum of ``table`` matches one that is cached for the extracted table ``file``.
+
+    The result is the best pair's largest difference in any compared band, relative to the spectrum's maximum. Near 0,
+    ``table`` was made from ``file``. Only a sample of the scans and bands is compared.
+    """
     tissue, columns = next(iter(table.bands.tissues.items()))
-    picked = np.unique(np.linspace(columns.start, columns.stop - 1, _BANDS).astype(int))
-    spectra, nm = table.spectra[:: len(table) // 20_000 + 1, picked], table.bands.wavelengths[picked]
-    names, best = list(record.sources), np.inf
-    for name in names[:: len(names) // _SCANS + 1]:
-        if (rows := read_rows(file, name)) is None or (
-            rows.pixel_spectra is None and tissue not in rows.tissues
-        ):
+    bands = np.unique(np.linspace(columns.start, columns.stop - 1, _COMPARED_BANDS).astype(int))
+    spectra = table.spectra[:: len(table) // 20_000 + 1, bands]
+    wavelengths = table.bands.wavelengths[bands]
+    # A large table is subsampled, so more cached spectra are needed to meet one of its rows.
+    spectra_per_scan = 40 if len(table) > 20_000 else 3
+    names = list(record.sources)
+    best = np.inf
+    for name in names[:: len(names) // _COMPARED_SCANS + 1]:
+        rows = read_rows(file, name)
+        if rows is None:
             continue
-        known = (
-            rows.spectra[:, rows.tissues.index(tissue)] if rows.pixel_spectra is None else rows.pixel_spectra
-        )
-        for spectrum in known[: _SCANS if len(table) > 20_000 else 3]:
-            values = np.interp(nm, rows.wavelengths, spectrum)
-            misfits = np.abs(spectra - values).max(axis=1) / (np.abs(values).max() + 1e-30)
-            best = np.fmin.reduce(misfits, initial=best)
+        if rows.pixel_spectra is not None:
+            cached = rows.pixel_spectra
+        elif tissue in rows.tissues:
+            cached = rows.spectra[:, rows.tissues.index(tissue)]
+        else:
+            continue
+        for spectrum in cached[:spectra_per_scan]:
+            values = np.interp(wavelengths, rows.wavelengths, spectrum)
+            mismatches = np.abs(spectra - values).max(axis=1) / (np.abs(values).max() + 1e-30)
+            best = np.fmin.reduce(mismatches, initial=best)
     return float(best)
 
 
-def _by_columns(table: Table) -> ScanMethod | None:
-    names, pixels = set(table.facts), "pixel_scan" in table.facts
-    if "review" not in names or not (pixels or "dead_pixels" in names):
+def _method_from_columns(table: Table) -> ScanMethod | None:
+    """Infer a table's kind of region from the columns that ``extract`` writes; None if ``extract`` did not write it."""
+    names = list(table.facts)
+    has_pixel_rows = "pixel_scan" in names
+    if "review" not in names or not (has_pixel_rows or "dead_pixels" in names):
         return None
-    written = set(list(table.facts)[: list(table.facts).index("review")]) | (
-        {"tissue"} & names if pixels else set()
-    )
-    return ScanMethod(next((roi for sign, roi in _SIGNS.items() if sign in written), "whole"), pixels=pixels)
+    written = names[: names.index("review")]  # later columns may be the user's own
+    if has_pixel_rows and "tissue" in names:
+        written.append("tissue")
+    roi = next((roi for column, roi in _ROI_OF_COLUMN.items() if column in written), "whole")
+    return ScanMethod(roi, pixels=has_pixel_rows)

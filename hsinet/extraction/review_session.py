@@ -1,4 +1,4 @@
-"""One sitting of ``review``: its order of scans, its changes and the way back from them."""
+"""One run of ``review``: the order of its scans, the reviewer's changes, and undo and redo."""
 
 import math
 from collections import Counter
@@ -8,35 +8,38 @@ from functools import lru_cache
 from pathlib import Path
 
 from hsinet.errors import InputError
-from hsinet.extraction.batch import Extraction, Measured
+from hsinet.extraction.batch import Extraction, Measurement
 from hsinet.extraction.table import WAITING
 from hsinet.formats.stored.corrections import Corrections
 from hsinet.formats.stored.extract_record import pinned
 from hsinet.imaging.review.server import Json
-from hsinet.imaging.review.view import changed, png, scan_view, shown_step
+from hsinet.imaging.review.view import apply_change, display_step, encode_png, scan_view
 
 
 @dataclass(frozen=True)
 class _State:
-    """A scan's corrections, with the labels of some clusters that all scans share."""
+    """One step of the undo history: a scan's corrections, and any cluster labels that changed for all scans."""
 
-    number: int
+    number: int  # the scan's position in the list
     corrections: Corrections
-    shared: dict[int, bool]
-    tab: object  # the browser's tab that left this state
+    shared: dict[int, bool]  # by cluster: whether it is plant
+    tab: object  # the id of the browser tab that made the change
 
 
 class ReviewSession:
-    """What the review page talks to. Scans go by their number in its list, least sure first."""
+    """The state behind the review page. Every change is saved, and the table rewritten, as it is made.
+
+    Scans are identified by their position in the page's list: those that need review first, then by rising
+    confidence.
+    """
 
     def __init__(self, extraction: Extraction, table: Path) -> None:
         if not extraction.scans:
             raise InputError(f"{table} comes from spectrometer files, which have no masks to review.")
-        self._extraction, self._table = extraction, table
+        self._extraction = extraction
+        self._table = table
         self._confidence = {name: extraction.rows(name).confidence for name in extraction.scans}
-        self._names = sorted(
-            self._confidence, key=lambda name: (not self._waits(name), _or_last(self._confidence[name]))
-        )
+        self._names = sorted(self._confidence, key=self._review_order)
         self._changes: Counter[int | None] = Counter()  # by scan; None counts those that reach every scan
         self._undoable: list[_State] = []
         self._redoable: list[_State] = []
@@ -47,34 +50,40 @@ class ReviewSession:
         )
 
     def listing(self) -> Json:
+        """The table's name, and each scan's name, confidence and verdict, and whether it needs review, for the page."""
         scans = [
             {
                 "name": name,
                 "confidence": self._confidence[name],
                 "verdict": self._extraction.rows(name).facts[0]["review"],
-                "waits": self._waits(name),
+                "waits": self._needs_review(name),
             }
             for name in self._names
         ]
         return {"table": self._table.name, "scans": scans}
 
     def view(self, number: int) -> Json:
-        name = self._name(number)
+        """Everything that the review page draws for the scan at position ``number``, with its saved corrections."""
+        name = self._scan_name(number)
         corrections = self._extraction.corrections(name)
         if corrections == Corrections():
-            return self._view(number, corrections, self._automatic(name))
-        return self._view(number, corrections, self._extraction.measure(name, corrections, self._scan(name)))
+            return self._build_view(number, corrections, self._automatic(name))
+        return self._build_view(
+            number, corrections, self._extraction.measure(name, corrections, self._scan(name))
+        )
 
     def picture(self, number: int) -> bytes:
-        scan = self._scan(self._name(number))
-        return png(scan.preview(shown_step(scan)))
+        """A PNG of the scan at position ``number``, without masks."""
+        scan = self._scan(self._scan_name(number))
+        return encode_png(scan.preview(display_step(scan)))
 
     def change(self, number: int, change: Json) -> Json:
-        """With ``everywhere``, the clusters named are relabelled for all scans, not for this one alone.
+        """Apply and save a reviewer's change to the scan at position ``number``, and return the scan's new view.
 
-        A change that names the ``revision`` that it was made on is refused once there is a later one.
+        Besides the keys of ``apply_change``, ``change`` may hold ``everywhere`` (relabel its clusters in all scans),
+        the browser's ``tab``, and the ``revision`` that the tab shows. A change to an old revision is refused.
         """
-        name = self._name(number)
+        name = self._scan_name(number)
         everywhere = change.pop("everywhere", False)
         tab = change.pop("tab", None)
         if change.pop("revision", self._revision(number)) != self._revision(number):
@@ -82,30 +91,35 @@ class ReviewSession:
                 f"{name} was changed in another tab, so this tab was out of date and your last change was not "
                 "made. It now shows what is saved."
             )
-        before, automatic = self._extraction.corrections(name), self._automatic(name).segmentation
-        after, shared = changed(pinned(before, self._extraction.rows(name)), change, automatic), {}
+        before = self._extraction.corrections(name)
+        automatic = self._automatic(name).segmentation
+        after = apply_change(pinned(before, self._extraction.rows(name)), change, automatic)
+        shared = {}
         if everywhere:
             shared = {cluster: after.clusters[cluster] for cluster in map(int, change.get("clusters", {}))}
             unshared = {cluster: plant for cluster, plant in after.clusters.items() if cluster not in shared}
-            after = changed(replace(after, clusters=unshared), {}, automatic)
-        back = _State(number, before, self._shared_labels(name, shared), tab)
-        measured = self._enter(_State(number, after, shared, tab), back)
-        self._undoable.append(back)
+            after = apply_change(replace(after, clusters=unshared), {}, automatic)
+        previous = _State(number, before, self._shared_labels(name, shared), tab)
+        measurement = self._apply_state(_State(number, after, shared, tab), previous)
+        self._undoable.append(previous)
         self._redoable.clear()
-        return self._view(number, after, measured)
+        return self._build_view(number, after, measurement)
 
     def undo(self, request: Json) -> Json:
-        """Take back the last change, whichever scan it was made on."""
-        return self._step("undo", self._undoable, self._redoable, request)
+        """Undo the last change, on whichever scan it was made, and return that scan's view."""
+        return self._move_in_history("undo", self._undoable, self._redoable, request)
 
     def redo(self, request: Json) -> Json:
-        """Make the change again that was last taken back."""
-        return self._step("redo", self._redoable, self._undoable, request)
+        """Redo the change that was last undone, and return that scan's view."""
+        return self._move_in_history("redo", self._redoable, self._undoable, request)
 
     def refresh(self) -> Json:
-        """Bring the other scans in line with relabelled clusters. ``lapsed`` names those that lost a verdict."""
+        """Read the other scans again if clusters were relabelled for all of them, and return the list of scans.
+
+        The result's ``lapsed`` names the scans that were accepted, but whose masks have changed since.
+        """
         if self._others_stale:
-            self._extraction.catch_up()
+            self._extraction.update_stale_scans()
             self._others_stale = False
         listing = self.listing()
         lapsed = [
@@ -116,79 +130,88 @@ class ReviewSession:
         ]
         return listing | {"lapsed": lapsed}
 
-    def _step(self, word: str, source: list[_State], target: list[_State], request: Json) -> Json:
-        """Go to the last state of ``source``, and put the way back on ``target``.
+    def _move_in_history(self, word: str, source: list[_State], target: list[_State], request: Json) -> Json:
+        """Undo or redo (as ``word`` says): restore the last state of ``source``, and push the current one on
+        ``target``.
 
-        The request names its ``tab``, and the number of ``changes`` that it knows of.
+        ``request`` names the browser's ``tab``, and the number of ``changes`` that it has seen. A tab cannot undo
+        another tab's change.
         """
         if not source:
             raise InputError(f"There is nothing to {word}.")
-        state, changes = source[-1], self._changes.total()
+        state = source[-1]
+        changes = self._changes.total()
         if request.get("tab") != state.tab or request.get("changes", changes) != changes:
             raise InputError(f"The last change was made in another tab, so this tab cannot {word} it.")
         name = self._names[state.number]
         shared = self._shared_labels(name, state.shared)
-        back = replace(state, corrections=self._extraction.corrections(name), shared=shared)
-        measured = self._enter(state, back)
+        previous = replace(state, corrections=self._extraction.corrections(name), shared=shared)
+        measurement = self._apply_state(state, previous)
         source.pop()
-        target.append(back)
-        return self._view(state.number, state.corrections, measured)
+        target.append(previous)
+        return self._build_view(state.number, state.corrections, measurement)
 
-    def _waits(self, name: str) -> bool:
-        """Whether the scan has no spectra until someone has looked at it."""
+    def _needs_review(self, name: str) -> bool:
+        """Whether the scan ``name`` gives no spectra until a reviewer accepts or corrects its masks."""
         return WAITING in self._extraction.rows(name).notes
 
+    def _review_order(self, name: str) -> tuple[bool, float]:
+        """The sort key of a scan in the page's list: those that need review first, then by rising confidence."""
+        confidence = self._confidence[name]
+        return not self._needs_review(name), math.inf if confidence is None else confidence
+
     def _revision(self, number: int) -> int:
+        """The number of changes so far that affected the scan at position ``number``. It reveals an outdated browser
+        tab.
+        """
         return self._changes[number] + self._changes[None]
 
     def _shared_labels(self, name: str, clusters: dict[int, bool]) -> dict[int, bool]:
-        """Whether each of these clusters is plant for all scans, as things stand."""
+        """For each of these clusters, whether it is currently labelled as plant for all scans."""
         return {
             cluster: bool(self._automatic(name).segmentation.editable["plant"][cluster])
             for cluster in clusters
         }
 
-    def _enter(self, state: _State, back: _State) -> Measured:
-        """Save a state and put it in the table. If that fails, the saved files go ``back``."""
+    def _apply_state(self, state: _State, previous: _State) -> Measurement:
+        """Save the corrections in ``state`` and update the table. If that fails, ``previous`` is saved again."""
         name = self._names[state.number]
         scan = self._scan(name)
         try:
             self._save(state)
-            measured = self._extraction.update(name, scan)
+            measurement = self._extraction.update(name, scan)
         except Exception:
-            self._save(back)
-            with suppress(InputError, OSError):  # or the refused rows would go out with the next change
+            self._save(previous)
+            with suppress(InputError, OSError):  # otherwise the next change would write the refused rows
                 self._extraction.update(name, scan)
             raise
         self._changes[None if state.shared else state.number] += 1
-        return measured
+        return measurement
 
     def _save(self, state: _State) -> None:
-        if state.shared:  # first, as it ties each acceptance to the masks as they were
+        """Write a state's corrections, and any cluster labels for all scans, to their files."""
+        if state.shared:  # this comes first, because it records which masks each scan was accepted with
             self._extraction.mark_clusters(state.shared)
             self._automatic.cache_clear()
             self._others_stale |= len(self._names) > 1
         self._extraction.saved.write(self._names[state.number], state.corrections)
 
-    def _view(self, number: int, corrections: Corrections, measured: Measured) -> Json:
+    def _build_view(self, number: int, corrections: Corrections, measurement: Measurement) -> Json:
+        """The review page's data for one scan: its drawing, the list of scans, and the state of undo and redo."""
         scan = self._scan(self._names[number])
-        view = scan_view(scan, measured.segmentation, corrections, measured.rows) | self.listing()
-        view["scans"][number]["verdict"] = measured.verdict
+        view = scan_view(scan, measurement.segmentation, corrections, measurement.rows) | self.listing()
+        view["scans"][number]["verdict"] = measurement.verdict
         return view | {
             "number": number,
             "revision": self._revision(number),
-            "notes": [note for note in measured.notes if note not in (WAITING, *view["doubts"])],
+            "notes": [note for note in measurement.notes if note not in (WAITING, *view["problems"])],
             "changes": self._changes.total(),
             "canUndo": bool(self._undoable),
             "canRedo": bool(self._redoable),
             "othersStale": self._others_stale,
         }
 
-    def _name(self, number: int) -> str:
+    def _scan_name(self, number: int) -> str:
         if number >= len(self._names):
             raise InputError(f"There are only {len(self._names)} scans.")
         return self._names[number]
-
-
-def _or_last(confidence: float | None) -> float:
-    return math.inf if confidence is None else confidence

@@ -1,4 +1,4 @@
-"""The work of ``extract`` on one scan, which any process or machine can do."""
+"""Turn one scan's file into table rows. This is the part of ``extract`` that runs in the launcher's workers."""
 
 import hashlib
 import math
@@ -23,17 +23,18 @@ from hsinet.imaging.indices import index_bands
 from hsinet.imaging.masks import Mask
 from hsinet.imaging.reflectance import open_scan
 from hsinet.imaging.regions import Roi, Segmentation, thumbnail
-from hsinet.imaging.scan import MOST_WHOLE_PIXELS, Means, Scan, Sums, bridge_gaps
+from hsinet.imaging.scan import MAX_MASK_PIXELS, LabelSums, Scan, ScanSums, interpolate_missing_bands
 
 
 @dataclass
-class Recipe:
-    """What turns a file into rows: the settings, and the ROI that is built from them."""
+class ScanReader:
+    """Turns a scan's files into table rows, with the settings of ``extract`` and the ROI that is built from them."""
 
     settings: ExtractSettings
     roi: Roi
 
     def open(self, source: ScanFiles) -> Scan:
+        """Open a scan with its references, and check that it has the bands for the requested vegetation indices."""
         if not source.file.is_file():
             raise InputError(f"There is no file {source.file}.")
         scan = open_scan(
@@ -50,54 +51,74 @@ class Recipe:
             index_bands(name, scan.wavelengths, scan.quantity, source.file)
         return scan
 
-    def roi_for(self, source: ScanFiles) -> Roi:
-        """The ROI, with the scan's label image or polygons if it takes any."""
+    def roi_for_scan(self, source: ScanFiles) -> Roi:
+        """The region of interest for one scan. ``Mask`` and ``Plots`` get that scan's label image or polygons."""
         return replace(self.roi, file=source.mask) if isinstance(self.roi, Mask | Plots) else self.roi
 
     def segment(self, source: ScanFiles, scan: Scan, corrections: Corrections) -> Segmentation:
+        """Find a scan's regions, apply the reviewer's corrections, and remove the pixels that were painted out."""
         if corrections.shape not in (None, scan.shape):
             raise InputError(
                 f"{source.file} is {scan.shape} in lines and samples, but its corrections were made on a "
-                f"scan of {corrections.shape}. Delete its file in the table's .corrections folder."
+                f"scan of {corrections.shape}. Delete this scan's file in the table's .corrections folder."
             )
-        if math.prod(scan.shape) > MOST_WHOLE_PIXELS:
+        if math.prod(scan.shape) > MAX_MASK_PIXELS:
             raise InputError(
-                f"{source.file} has {math.prod(scan.shape):,} pixels, and masks and maps can have "
-                f"{MOST_WHOLE_PIXELS:,}. Make a table of its plots with --plots, or cut it into parts."
+                f"{source.file} has {math.prod(scan.shape):,} pixels, but masks and maps can have at most "
+                f"{MAX_MASK_PIXELS:,}. Make a table of its plots with --plots, or cut it into parts."
             )
-        found = self.roi_for(source)(scan, corrections)
+        segmentation = self.roi_for_scan(source)(scan, corrections)
         if corrections.strokes:
-            found = replace(found, labels=found.labels * ~corrections.painted(scan.shape))
-        if _has_lapsed(corrections, found):  # a ROI may go by the verdict
+            segmentation = replace(
+                segmentation, labels=segmentation.labels * ~corrections.painted(scan.shape)
+            )
+        if _acceptance_is_outdated(
+            corrections, segmentation
+        ):  # the verdict decides whether a scan needs review
             return self.segment(source, scan, replace(corrections, verdict="unreviewed"))
-        return found
+        return segmentation
 
-    def rows(self, source: ScanFiles, corrections: Corrections, draw: bool) -> ScanRows:
+    def rows(self, source: ScanFiles, corrections: Corrections, for_saving: bool) -> ScanRows:
+        """Read one cube, photograph, mosaic or spectrometer file into its table rows.
+
+        With ``for_saving``, the rows also get a thumbnail and checksums.
+        """
         if source.kind == "spectrometer":
             return self._spectrometer_rows(source)
         scan = self.open(source)
-        if isinstance(roi := self.roi_for(source), Plots):
-            rows = _plot_rows(source, roi.field(scan), self.settings.indices or [], draw)
+        roi = self.roi_for_scan(source)
+        if isinstance(roi, Plots):
+            rows = _plot_rows(source, roi.field(scan), self.settings.indices or [], for_saving)
             if not self.settings.pixels:
                 return rows
-            return self.with_pixels(rows, scan, self.segment(source, scan, corrections))
-        found = self.segment(source, scan, corrections)
-        return self.with_pixels(image_rows(source, scan, found, corrections, draw), scan, found)
+            return self.add_sampled_pixels(rows, scan, self.segment(source, scan, corrections))
+        segmentation = self.segment(source, scan, corrections)
+        return self.add_sampled_pixels(
+            image_rows(source, scan, segmentation, corrections, for_saving), scan, segmentation
+        )
 
-    def with_pixels(self, rows: ScanRows, scan: Scan, found: Segmentation) -> ScanRows:
-        """The rows, with the pixels that the settings ask for."""
+    def add_sampled_pixels(self, rows: ScanRows, scan: Scan, segmentation: Segmentation) -> ScanRows:
+        """Add to a scan's rows a random sample of each region's pixel spectra, if the setting ``pixels`` asks for
+        one.
+        """
         if not self.settings.pixels:
             return rows
-        places, spectra = _draw_pixels(scan, found, rows, self.settings.pixels, self.settings.seed)
+        places, spectra = _sample_pixels(scan, segmentation, rows, self.settings.pixels, self.settings.seed)
         return replace(rows, pixel_places=places, pixel_spectra=spectra)
 
     def _spectrometer_rows(self, source: ScanFiles) -> ScanRows:
+        """Read a spectrometer file into one row for each spectrum, on the wavelengths that all its spectra cover."""
         if self.settings.pixels:
-            raise InputError(f"{source.file} has no pixels. Extract it on its own, without pixels=.")
+            raise InputError(
+                f"{source.file} is a spectrometer file and has no pixels. Extract it on its own, without pixels=."
+            )
         spectra = read_spectra(source.file, joins=self.settings.joins, splice=self.settings.splice)
         first = spectra[0]
         if any(spectrum.quantity != first.quantity for spectrum in spectra):
-            raise InputError(f"{source.file} holds spectra of several quantities. Export one to a file.")
+            raise InputError(
+                f"{source.file} holds spectra of several quantities, such as reflectance and absorbance. "
+                "Export each quantity to its own file."
+            )
         low, high = self.settings.wavelengths or (0, np.inf)
         low = max(low, *(spectrum.wavelengths[0] for spectrum in spectra))
         high = min(high, *(spectrum.wavelengths[-1] for spectrum in spectra))
@@ -105,7 +126,7 @@ class Recipe:
         if not len(wavelengths):
             raise InputError(
                 f"{source.file} runs from {first.wavelengths[0]:g} to {first.wavelengths[-1]:g} nm, and no "
-                "band is both within wavelengths= and common to its spectra."
+                "band is both within wavelengths= and common to its spectra. Widen the range of wavelengths=."
             )
         values = np.array(
             [[np.interp(wavelengths, spectrum.wavelengths, spectrum.values)] for spectrum in spectra]
@@ -118,56 +139,70 @@ class Recipe:
         return ScanRows(facts, values, [""], wavelengths, first.quantity, notes)
 
 
-def _has_lapsed(corrections: Corrections, found: Segmentation) -> bool:
-    """Whether the scan was accepted under other masks than these."""
-    return corrections.verdict == "accepted" and bool(corrections.seen) and corrections.seen != found.digest()
+def _acceptance_is_outdated(corrections: Corrections, segmentation: Segmentation) -> bool:
+    """Whether a reviewer accepted this scan, but its masks have changed since then."""
+    return (
+        corrections.verdict == "accepted"
+        and bool(corrections.seen)
+        and corrections.seen != segmentation.digest()
+    )
 
 
 def image_rows(
-    source: ScanFiles, scan: Scan, found: Segmentation, corrections: Corrections, draw: bool
+    source: ScanFiles, scan: Scan, segmentation: Segmentation, corrections: Corrections, for_saving: bool
 ) -> ScanRows:
-    """Average a scan under its labels."""
-    tissues = list(found.regions[0].tissues)
-    labels = np.array([[region.tissues[tissue] for tissue in tissues] for region in found.regions])
-    means = Means(scan, found.labels, max(int(found.labels.max()), labels.max()) + 1, found.read)
+    """Average a scan's pixels in each region of ``segmentation``, and return the table rows with their notes.
+
+    A scan that was rejected, or that needs review, gets rows without spectra. With ``for_saving``, the rows also get
+    a thumbnail and checksums.
+    """
+    tissues = list(segmentation.regions[0].tissues)
+    labels = np.array([[region.tissues[tissue] for tissue in tissues] for region in segmentation.regions])
+    means = ScanSums(
+        scan, segmentation.labels, max(int(segmentation.labels.max()), labels.max()) + 1, segmentation.read
+    )
     spectra = means.spectra[labels]
-    notes = [*scan.notes, *found.notes]
+    notes = [*scan.notes, *segmentation.notes]
     facts = []
-    if _has_lapsed(corrections, found):
+    if _acceptance_is_outdated(corrections, segmentation):
         corrections = replace(corrections, verdict="unreviewed")
         notes.append("The masks have changed since they were accepted, and need a new verdict in review.")
-    for region, region_labels in zip(found.regions, labels, strict=True):
+    for region, region_labels in zip(segmentation.regions, labels, strict=True):
         row = {"region": region.name, **region.facts}
         for tissue, count in zip(tissues, means.pixels[region_labels], strict=True):
             row[f"{tissue}_pixels".lstrip("_")] = int(count)
         row["saturated_pixels"] = int(means.saturated[region_labels].sum())
         row["dead_pixels"] = int(means.dead[region_labels].sum())
-        if found.confidence is not None:
-            row["confidence"] = round(float(found.confidence), 3)
+        if segmentation.confidence is not None:
+            row["confidence"] = round(float(segmentation.confidence), 3)
         facts.append(row | {"review": corrections.verdict} | corrections.sizes)
     notes += _left_out_notes(means)
     if corrections.verdict == "rejected":
         spectra[:] = np.nan
         notes.append("A scan that was rejected in review keeps its row, with no spectrum.")
-    elif found.waits:
+    elif segmentation.waits:
         spectra[:] = np.nan
         notes.append(WAITING)
     elif (means.pixels[labels] == 0).any():
         notes.append("A region with no usable pixel keeps its row, with empty cells for its spectrum.")
-    rows = ScanRows(facts, spectra, tissues, scan.wavelengths, scan.quantity, notes, found.confidence)
+    rows = ScanRows(facts, spectra, tissues, scan.wavelengths, scan.quantity, notes, segmentation.confidence)
     rows.band_names = _band_names(scan)
-    if draw:
-        rows.thumbnail = thumbnail(scan, found)
+    if for_saving:
+        rows.thumbnail = thumbnail(scan, segmentation)
         rows.content = content_digest(source)
-        rows.masks = found.digest()
-        rows.plants = [[number, *box] for number, box in found.editable.get("plants", {}).items()]
+        rows.masks = segmentation.digest()
+        rows.plants = [[number, *box] for number, box in segmentation.editable.get("plants", {}).items()]
     return rows
 
 
-def _plot_rows(source: ScanFiles, plots: Field, indices: list[str], draw: bool) -> ScanRows:
-    """Average a mosaic under its polygons."""
+def _plot_rows(source: ScanFiles, plots: Field, indices: list[str], for_saving: bool) -> ScanRows:
+    """Average a mosaic's pixels in each plot, and return the table rows with their notes.
+
+    ``indices`` names the vegetation indices, whose columns are added later. With ``for_saving``, the rows also get a
+    picture of the field and a checksum.
+    """
     scan = plots.scan
-    picture = plots.picture() if draw else None
+    picture = plots.picture() if for_saving else None
     sums = plots.measure(picture)
     means = sums.means
     facts = plots.facts(sums, indices)
@@ -185,7 +220,8 @@ def _plot_rows(source: ScanFiles, plots: Field, indices: list[str], draw: bool) 
     return rows
 
 
-def _left_out_notes(means: Sums) -> list[str]:
+def _left_out_notes(means: LabelSums) -> list[str]:
+    """Notes for the user about any saturated or dead pixels that were left out of the mean spectra."""
     notes = []
     if means.saturated.any():
         notes.append("Saturated pixels are left out, and counted in saturated_pixels.")
@@ -197,47 +233,63 @@ def _left_out_notes(means: Sums) -> list[str]:
 
 
 def _band_names(scan: Scan) -> list[str]:
-    """The names of bands that have only numbers for wavelengths, so that their order can be checked."""
-    names = (
-        scan.cube.header.fields.get("band names", []) if scan.cube and are_numbered(scan.wavelengths) else []
-    )
+    """The band names in a scan's header if it gives no wavelengths, else an empty list.
+
+    They are used to check that all scans of a table have their bands in the same order.
+    """
+    if not (scan.cube and are_numbered(scan.wavelengths)):
+        return []
+    names = scan.cube.header.fields.get("band names", [])
     return list(names) if len(names) == len(scan.wavelengths) else []
 
 
-def _draw_pixels(
-    scan: Scan, found: Segmentation, rows: ScanRows, count: int, seed: int
+def _sample_pixels(
+    scan: Scan, segmentation: Segmentation, rows: ScanRows, count: int, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Up to ``count`` usable pixels of each region and tissue that has a mean, as ``ScanRows`` keeps them."""
+    """Draw up to ``count`` random usable pixels from each region and tissue that has a mean spectrum.
+
+    The draw depends on ``seed`` and on the scan's file name, and not on the other scans.
+
+    Returns:
+        Each pixel's table row, tissue, line and sample, as (pixels, 4); and the (pixels, bands) spectra.
+    """
     from scipy import ndimage
 
     random = np.random.default_rng([seed, zlib.crc32(scan.file.stem.encode(errors="replace"))])
     places = [np.empty((0, 4), np.int32)]
     spectra = [np.empty((0, len(scan.wavelengths)), np.float32)]
-    boxes = ndimage.find_objects(found.labels, max(max(region.tissues.values()) for region in found.regions))
+    boxes = ndimage.find_objects(
+        segmentation.labels, max(max(region.tissues.values()) for region in segmentation.regions)
+    )
     for row, tissue in np.argwhere(np.isfinite(rows.spectra).any(axis=2)):
-        label = found.regions[row].tissues[rows.tissues[tissue]]
-        if (box := boxes[label - 1]) is None:  # a plot that lies under others
+        label = segmentation.regions[row].tissues[rows.tissues[tissue]]
+        box = boxes[label - 1]
+        if box is None:  # a plot that is completely covered by other plots
             continue
-        lines, samples = np.nonzero(found.labels[box] == label)
+        lines, samples = np.nonzero(segmentation.labels[box] == label)
         candidates = random.permutation((lines + box[0].start) * scan.shape[1] + samples + box[1].start)
-        where, values = _first_usable(scan, candidates, count, np.isfinite(rows.spectra[row, tissue]))
+        where, values = _first_usable_pixels(scan, candidates, count, np.isfinite(rows.spectra[row, tissue]))
         columns = np.broadcast_arrays(row, tissue, *np.divmod(where, scan.shape[1]))
         places.append(np.column_stack(columns).astype(np.int32))
         spectra.append(values)
     return np.concatenate(places), np.concatenate(spectra)
 
 
-def _first_usable(
-    scan: Scan, candidates: np.ndarray, count: int, live: np.ndarray
+def _first_usable_pixels(
+    scan: Scan, candidates: np.ndarray, count: int, needed_bands: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The places and spectra of the first ``count`` that are not saturated, with gaps in ``live`` bands bridged."""
+    """Read the first ``count`` usable pixels among ``candidates``, which are flat positions in the scan.
+
+    A pixel is usable if it has the bands in the mask ``needed_bands``, after small gaps are interpolated. Returns
+    the pixels' positions, ascending, and their (pixels, bands) spectra.
+    """
     taken = count
     while True:
         where = np.sort(candidates[:taken])
         values = scan.pixels(where)
-        bridged = values[:, live]
-        usable = bridge_gaps(bridged, scan.wavelengths[live])
-        values[:, live] = bridged
+        filled = values[:, needed_bands]
+        usable = interpolate_missing_bands(filled, scan.wavelengths[needed_bands])
+        values[:, needed_bands] = filled
         if usable.sum() >= count or taken >= len(candidates):
             earliest = candidates[:taken][np.isin(candidates[:taken], where[usable])][:count]
             kept = np.isin(where, earliest)
@@ -246,7 +298,7 @@ def _first_usable(
 
 
 def content_digest(source: ScanFiles) -> str:
-    """A checksum of a stretch from the middle of the scan's data."""
+    """A checksum of 256 KB from the middle of a scan's data file, which tells apart two scans of the same name."""
     file = open_cube(source.file).data if source.kind == "cube" else source.file
     with file.open("rb") as handle:
         handle.seek(file.stat().st_size // 2)
@@ -254,7 +306,7 @@ def content_digest(source: ScanFiles) -> str:
 
 
 def file_states(source: ScanFiles) -> list[tuple[str, int, int]]:
-    """The name, size and time of every file that the scan's rows depend on."""
+    """The name, size and modification time of every file that a scan's rows depend on, such as its references."""
     files = []
     darks = [file for _, file in darks_beside(source.white) if file != source.dark] if source.white else []
     for file in (source.file, source.white, source.dark, source.mask, *darks):
@@ -268,10 +320,12 @@ def file_states(source: ScanFiles) -> list[tuple[str, int, int]]:
     return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
-def attempt(recipe: Recipe, source: ScanFiles, corrections: Corrections, draw: bool) -> ScanRows | str:
-    """The scan's rows, or why it has none: whatever goes wrong in one file must not cost the others."""
+def try_read_rows(
+    reader: ScanReader, source: ScanFiles, corrections: Corrections, for_saving: bool
+) -> ScanRows | str:
+    """Read a scan into its rows, or return the error's message. One bad file must not stop the rest of the batch."""
     try:
-        return recipe.rows(source, corrections, draw)
+        return reader.rows(source, corrections, for_saving)
     except Exception as error:
         reason = str(error) if isinstance(error, InputError | OSError) else f"{type(error).__name__}: {error}"
         return reason if source.file.stem in reason else f"{source.file}: {reason}"

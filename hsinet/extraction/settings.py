@@ -1,4 +1,4 @@
-"""The settings of ``extract``, and their way into a record and out of it."""
+"""The settings of ``extract``: how they are checked, stored in a table's record, and read back from it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,8 +28,9 @@ ROI_KINDS = Kinds(
     },
     ("roi",),
 )
-# Records hold these only where they are set, so that those of earlier releases still agree.
+# A record holds these only if they are set, so that it still equals a record from an earlier release.
 BAND_SETTINGS = ("band_axis", "band_wavelengths")
+# Every record holds these.
 PLAIN_SETTINGS = ("seed", "wavelengths", "scale", "saturation", "splice", "joins")
 
 
@@ -57,7 +58,7 @@ class ExtractSettings:
             unless="roi=auto roi=whole pixels=null",
         ),
         IdleRule(
-            "pixels", lambda use: use.has("maps"), "on maps, which have every pixel.", unless="pixels=null"
+            "pixels", lambda use: use.has("maps"), "on maps, which use every pixel.", unless="pixels=null"
         ),
         IdleRule(
             "scale saturation",
@@ -95,16 +96,18 @@ class ExtractSettings:
         IdleRule(
             "seed",
             lambda use: (use.has("centroids") or use["roi.clusters"] is None) and use["pixels"] is None,
-            "unless roi=seedlings learns its centroids, or pixels= draws some.",
+            "unless roi=seedlings learns its centroids, or pixels= samples pixels.",
         ),
         IdleRule(
             "launcher launcher.*",
             lambda use: use.has("maps"),
-            "on maps, which are drawn one by one.",
+            "on maps, which are made one after another.",
             unless="launcher=local",
         ),
         IdleRule(
-            "roi.clusters", lambda use: use.has("centroids"), "with --centroids, since none are learnt."
+            "roi.clusters",
+            lambda use: use.has("centroids"),
+            "with --centroids, since the centroids are then read and not learnt.",
         ),
         IdleRule(
             "roi.plants",
@@ -116,13 +119,16 @@ class ExtractSettings:
 
     @classmethod
     def of(cls, config: Config) -> "ExtractSettings":
+        """Check the composed config of ``extract``, and return its settings. Raises ``InputError`` for a bad value."""
         for name in ("scale", "saturation"):
             if config[name] is not None:
                 number(name, config[name], least=1e-12)
         for name in ("wavelengths", "joins"):
             values = config[name]
-            counted = isinstance(values, list) and (name == "joins" or len(values) == 2)
-            if values is not None and not (counted and values == sorted(number(name, nm) for nm in values)):
+            has_right_length = isinstance(values, list) and (name == "joins" or len(values) == 2)
+            if values is not None and not (
+                has_right_length and values == sorted(number(name, nm) for nm in values)
+            ):
                 raise InputError(
                     f"{name}={values} must be rising wavelengths in nm, such as '{name}=[1000,1800]'."
                 )
@@ -136,30 +142,30 @@ class ExtractSettings:
             pixels=pixels,
             indices=index_names(config["indices"]) if config.get("indices") else None,
             band_axis=one_of("band_axis", config.get("band_axis"), (None, "first", "last")),
-            band_wavelengths=_band_wavelengths(config.get("band_wavelengths")),
+            band_wavelengths=_check_band_wavelengths(config.get("band_wavelengths")),
         )
 
     def recorded(self) -> Settings:
-        """The settings as a record holds them."""
-        built = {"roi": ROI_KINDS.stored(self.roi), "launcher": LAUNCHER_KINDS.stored(self.launcher)}
-        return (
-            {name: getattr(self, name) for name in PLAIN_SETTINGS}
-            | built
-            | {
-                name: getattr(self, name)
-                for name in ("pixels", "indices", *BAND_SETTINGS)
-                if getattr(self, name)
-            }
-        )
+        """These settings as a table's record stores them: kinds for classes, and no optional settings that are
+        unset.
+        """
+        stored = {name: getattr(self, name) for name in PLAIN_SETTINGS}
+        stored["roi"] = ROI_KINDS.stored(self.roi)
+        stored["launcher"] = LAUNCHER_KINDS.stored(self.launcher)
+        for name in ("pixels", "indices", *BAND_SETTINGS):
+            if getattr(self, name):
+                stored[name] = getattr(self, name)
+        return stored
 
 
-def _band_wavelengths(bands: object) -> list[float | str] | None:
+def _check_band_wavelengths(bands: object) -> list[float | str] | None:
+    """Check that the setting ``band_wavelengths`` lists distinct wavelengths or colour names. Returns it as a list."""
     if bands is None:
         return None
     listed: list[Any] = bands if isinstance(bands, list) else [bands]
     nm = [named_wavelength(band) if isinstance(band, str) else band for band in listed]
-    are_light = all(isinstance(value, int | float) and SHORTEST_NM <= value < 1e6 for value in nm)
-    if not (nm and are_light and len(set(nm)) == len(nm)):
+    are_wavelengths = all(isinstance(value, int | float) and SHORTEST_NM <= value < 1e6 for value in nm)
+    if not (nm and are_wavelengths and len(set(nm)) == len(nm)):
         raise InputError(
             f"band_wavelengths={bands} must give each band its own wavelength in nm or its colour, as in "
             "'band_wavelengths=[475,560,668,717,842]' or 'band_wavelengths=[blue,green,red,rededge,nir]'."
@@ -167,10 +173,11 @@ def _band_wavelengths(bands: object) -> list[float | str] | None:
     return listed
 
 
-def reopened(stored: Settings, file: Path, config_dir: Path | str | None) -> ExtractSettings:
-    """A record's settings, in a form that is safe to build.
+def settings_from_record(stored: Settings, file: Path, config_dir: Path | str | None) -> ExtractSettings:
+    """Check the settings that were stored in the record ``file``, and return them in a form that is safe to build.
 
-    Its scans are always read here: a cluster's settings hold addresses to connect to and commands to run.
+    The launcher is always replaced by the local one, because a cluster's settings hold addresses to connect to and
+    commands to run. ``config_dir`` holds the configs of the user's own classes that may be built.
     """
     if not (
         isinstance(stored, dict)
@@ -182,7 +189,9 @@ def reopened(stored: Settings, file: Path, config_dir: Path | str | None) -> Ext
     workers = launcher.get("workers") if stored["launcher"].get(KIND) == "local" else None
     roi = ROI_KINDS.trusting(config_dir).config(stored["roi"], file)
     if "_target_" not in roi:
-        raise InputError(f"{file} names no kind of roi. Delete it and extract again with --overwrite.")
+        raise InputError(
+            f"{file} does not say which roi was used. Delete it and extract again with --overwrite."
+        )
     return ExtractSettings.of(
         stored | {"roi": roi, "launcher": {"_target_": LAUNCHER_KINDS.path("local"), "workers": workers}}
     )

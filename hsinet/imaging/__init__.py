@@ -1,1 +1,1 @@
-"""Image analysis: calibrating scans, finding their regions, and averaging and painting those."""
+"""Image analysis: calibrating scans, finding their regions of interest (ROIs), and averaging their pixels."""

@@ -1,4 +1,7 @@
-"""``roi=foreground`` and ``roi=auto``: whatever lies on a plain background, such as seeds, a leaf or a core."""
+"""``roi=foreground`` and ``roi=auto``: find a sample, such as seeds, a leaf or a core, on a plain background.
+
+A scan's *rim* is its outermost pixels with data. The rim's median spectrum is taken as the background.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,155 +14,183 @@ from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.regions import SAMPLE_KEPT, WHOLE_KEPT, Region, Segmentation, Whole
 from hsinet.imaging.scan import Scan
 
-BINS = 8
-_LEAST_CONTRAST = 2  # the threshold, as a multiple of the background's own scatter
-_SPECK = 0.02  # of the largest piece's area
+BINS = 8  # the spectrum is reduced to this many bins of bands before a sample is sought
+_MIN_CONTRAST = 2  # threshold / background noise; below it, the threshold only divides the noise
+_SPECK_SHARE = 0.02  # of the largest component's area; smaller components are dust
 
-# What roi=auto asks of a sample, so that texture, uneven light or a landscape is not cut in two.
-_CLEAR_CONTRAST = 4  # the threshold over the background's scatter
-_LEAST_DIFFERENCE = 0.05  # the threshold over the background's level
-_MOST_OF_RIM = 0.4
-_LEAST_PIXELS = 9
-_JUDGED_PIXELS = 40_000
+# roi=auto has stricter limits, so that texture, uneven light or a landscape is not taken for a sample.
+_CLEAR_CONTRAST = 4  # least threshold / background noise
+_MIN_RELATIVE_THRESHOLD = 0.05  # least threshold / norm of the background's spectrum
+_MAX_RIM_SHARE = 0.4  # of the rim's pixels that may belong to the sample
+_MIN_SAMPLE_PIXELS = 9  # in the largest component
+_PREVIEW_PIXELS = 40_000  # a larger scan is subsampled to about this size for the decision
 
-_SEVERAL = "Several separate objects are averaged into one row. roi=objects gives each its own."
-_PADDING_CUT = (
-    "Pixels of one constant value at the scan's edge are taken for padding, and all others are used."
+_SEVERAL_OBJECTS = "Several separate objects are averaged into one row. roi=objects gives each its own row."
+_PADDING_LEFT_OUT = (
+    "Pixels of one constant value at the scan's edge are left out as padding. All other pixels are used."
 )
 
 
 class Foreground:
-    """The ROI of an object on a plain background.
+    """The region of interest (ROI) of one sample on a plain background, which gives one row.
 
-    One row: the pixels far from the median spectrum of the scan's rim, by the threshold of Otsu (1979).
+    The sample is the pixels that are far from the median spectrum of the scan's border, by the threshold of Otsu
+    (1979).
     """
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
-        if (found := _Contrast.of(scan).sample()) is None:
+        segmentation = _BackgroundDistance.from_scan(scan).segment_sample()
+        if segmentation is None:
             raise InputError(
-                f"Nothing in {scan.file} stands out from the background at its rim. "
+                f"Nothing in {scan.file} differs enough from the background at the scan's border. "
                 "Use roi=whole if the sample fills the scan, or draw a --mask."
             )
-        return found
+        return segmentation
 
 
 class SampleOrWhole:
-    """The default ROI: ``Foreground`` where a sample clearly stands out from a plain background, else ``Whole``.
+    """The default region of interest: the sample if it clearly differs from a plain background, else every pixel.
 
-    Each scan is judged alone, so that its row never depends on the others. The fact ``roi`` says which it got.
+    Each scan is decided alone, so that its row never depends on other scans. The column ``roi`` says whether a scan
+    got ``foreground`` or ``whole``.
     """
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
-        step = math.ceil(math.sqrt(math.prod(scan.shape) / _JUDGED_PIXELS))
-        step = min(step, math.ceil(min(scan.shape) / 32))
-        judged = _Contrast.of(scan, step)
-        is_clear = judged.is_clear()
-        full = _Contrast.of(scan) if is_clear and step > 1 else judged
-        if is_clear and (found := full.sample()):
-            if (padding := _padding(scan, full, found.labels > 0)) is not None:
-                regions = [Region("", {"": 1}, {"roi": "whole"})]
-                return Segmentation((~padding).astype(np.uint8), regions, notes=[_PADDING_CUT])
-            # Pale grain within the sample is part of it, unlike a hole through which the background shows.
-            unlike = full.distance > max(_CLEAR_CONTRAST * full.scatter, full.threshold / 4)
-            labels = found.labels | (ndimage.binary_fill_holes(found.labels) & unlike)
-            return replace(
-                found,
-                labels=labels,
-                regions=[Region("", {"": 1}, {"roi": "foreground"})],
-                notes=[SAMPLE_KEPT, *found.notes] if _SEVERAL in found.notes else [SAMPLE_KEPT],
-            )
-        whole = Whole()(scan, corrections)
-        return replace(whole, regions=[Region("", {"": 1}, {"roi": "whole"})], notes=[WHOLE_KEPT])
+        step = math.ceil(math.sqrt(math.prod(scan.shape) / _PREVIEW_PIXELS))
+        step = min(step, math.ceil(min(scan.shape) / 32))  # keep about 32 pixels across a narrow scan
+        contrast = _BackgroundDistance.from_scan(scan, step)
+        sample = None
+        if contrast.has_clear_sample():
+            if step > 1:
+                contrast = _BackgroundDistance.from_scan(scan)
+            sample = contrast.segment_sample()
+
+        whole_row = [Region("", {"": 1}, {"roi": "whole"})]
+        if sample is None:
+            return replace(Whole()(scan, corrections), regions=whole_row, notes=[WHOLE_KEPT])
+        padding = _find_padding(scan, contrast, sample.labels > 0)
+        if padding is not None:
+            return Segmentation((~padding).astype(np.uint8), whole_row, notes=[_PADDING_LEFT_OUT])
+        # Pale grain within the sample is part of it, unlike a hole through which the background shows.
+        not_background = contrast.distance > max(_CLEAR_CONTRAST * contrast.noise, contrast.threshold / 4)
+        return replace(
+            sample,
+            labels=sample.labels | (ndimage.binary_fill_holes(sample.labels) & not_background),
+            regions=[Region("", {"": 1}, {"roi": "foreground"})],
+            notes=[SAMPLE_KEPT, *sample.notes] if _SEVERAL_OBJECTS in sample.notes else [SAMPLE_KEPT],
+        )
 
 
 @dataclass
-class _Contrast:
-    """How far each pixel is from the background at the scan's rim."""
+class _BackgroundDistance:
+    """The Euclidean distance of each pixel's spectrum from the background, which is measured on the scan's rim."""
 
-    data: np.ndarray  # (lines, samples) true inside any border of no data
-    rim: np.ndarray  # (lines, samples)
+    has_data: np.ndarray  # (lines, samples) false in any outer margin without data
+    rim: np.ndarray  # (lines, samples) true for the outermost pixels with data
     distance: np.ndarray  # (lines, samples)
-    threshold: float = 0.0
-    scatter: float = 0.0  # the rim's usual distance
-    level: float = 0.0  # the length of the background's spectrum
+    threshold: float = 0.0  # the distance that separates sample from background
+    noise: float = 0.0  # the median distance on the rim
+    background_norm: float = 0.0
 
     @classmethod
-    def of(cls, scan: Scan, step: int = 1) -> "_Contrast":
+    def from_scan(cls, scan: Scan, step: int = 1) -> "_BackgroundDistance":
+        """Measure the distances from the background at every ``step``-th line and sample of a scan."""
         image = scan.binned(BINS, step=step)
-        data = measured_area(image)
-        rim = rim_of(data)
-        image, background = against_rim(image, rim)
+        has_data = area_with_data(image)
+        rim = border_pixels(has_data)
+        image, background = estimate_background(image, rim)
         image -= background
         distance = np.sqrt(np.einsum("lsb,lsb->ls", image, image))
-        if not (known := np.isfinite(distance))[rim].any():
-            return cls(data, rim, distance)
-        scatter = float(np.median(distance[rim & known]))
-        level = float(np.linalg.norm(background))
-        return cls(data, rim, distance, two_class_threshold(distance[known]), scatter, level)
+        finite = np.isfinite(distance)
+        if not finite[rim].any():
+            return cls(has_data, rim, distance)
+        return cls(
+            has_data,
+            rim,
+            distance,
+            threshold=two_class_threshold(distance[finite]),
+            noise=float(np.median(distance[rim & finite])),
+            background_norm=float(np.linalg.norm(background)),
+        )
 
-    def is_clear(self) -> bool:
-        """Whether a solid piece stands far out from a background that has most of the rim."""
-        if is_cut_out(self.data):
+    def has_clear_sample(self) -> bool:
+        """Whether the scan shows a solid sample that differs strongly from a background along most of its rim."""
+        if is_cut_out(self.has_data):
             return True
-        if self.threshold <= max(_CLEAR_CONTRAST * self.scatter, _LEAST_DIFFERENCE * self.level):
+        if self.threshold <= max(
+            _CLEAR_CONTRAST * self.noise, _MIN_RELATIVE_THRESHOLD * self.background_norm
+        ):
             return False
         sample = self.distance > self.threshold
         return bool(
-            sample[self.rim].mean() <= _MOST_OF_RIM
-            and connected_pieces(sample)[1].max() >= _LEAST_PIXELS
-            and ndimage.binary_erosion(sample, np.ones((2, 2))).any()  # unlike a faulty line of the detector
+            sample[self.rim].mean() <= _MAX_RIM_SHARE
+            and connected_components(sample)[1].max() >= _MIN_SAMPLE_PIXELS
+            and ndimage.binary_erosion(
+                sample, np.ones((2, 2))
+            ).any()  # a faulty detector line is 1 pixel wide
         )
 
-    def sample(self) -> Segmentation | None:
-        """None if nothing stands out."""
-        if is_cut_out(self.data):
-            note = "The sample is what is left inside a border of no data."
-            return Segmentation(self.data.astype(np.uint8), [Region("", {"": 1})], notes=[note])
-        if self.threshold <= _LEAST_CONTRAST * self.scatter:
+    def segment_sample(self) -> Segmentation | None:
+        """Label the sample's pixels as one region, without specks. None if nothing differs from the background."""
+        regions = [Region("", {"": 1})]
+        if is_cut_out(self.has_data):
+            note = "The scan's border has no data, so all pixels with data are taken as the sample."
+            return Segmentation(self.has_data.astype(np.uint8), regions, notes=[note])
+        if self.threshold <= _MIN_CONTRAST * self.noise:
             return None
-        pieces, areas = connected_pieces(self.distance > self.threshold)
-        kept = areas > _SPECK * areas.max()
-        confidence = 1 - self.scatter / self.threshold
-        notes = [_SEVERAL] if np.sum(areas > 0.25 * areas.max()) > 3 else []
-        return Segmentation(kept.astype(np.uint8)[pieces], [Region("", {"": 1})], confidence, notes)
+        components, areas = connected_components(self.distance > self.threshold)
+        is_kept = areas > _SPECK_SHARE * areas.max()
+        confidence = 1 - self.noise / self.threshold
+        large_components = np.sum(areas > 0.25 * areas.max())
+        notes = [_SEVERAL_OBJECTS] if large_components > 3 else []
+        return Segmentation(is_kept.astype(np.uint8)[components], regions, confidence, notes)
 
 
-def _padding(scan: Scan, contrast: _Contrast, sample: np.ndarray) -> np.ndarray | None:
-    """The pixels of an undeclared fill value, as in a corner of a mosaic, if they are all that stands out."""
+def _find_padding(scan: Scan, contrast: _BackgroundDistance, sample: np.ndarray) -> np.ndarray | None:
+    """A (lines, samples) mask of padding, if the supposed ``sample`` is only padding; otherwise None.
+
+    Padding is a constant fill value that touches the scan's edge and that the header does not declare, as in the
+    corner of a mosaic.
+    """
     distances = contrast.distance[sample]
     if not (sample[contrast.rim].any() and 0 < distances.min() == distances.max()):
         return None
     spectrum = scan.pixels(np.array([sample.argmax()]))
-    unmeasured = np.ptp(spectrum) == 0 and (spectrum.max() <= 0 or contrast.scatter > 0)
-    return contrast.distance == distances[0] if unmeasured else None
+    is_fill_value = np.ptp(spectrum) == 0 and (spectrum.max() <= 0 or contrast.noise > 0)
+    return contrast.distance == distances[0] if is_fill_value else None
 
 
-def measured_area(image: np.ndarray) -> np.ndarray:
-    """(lines, samples) of (lines, samples, bins), true inside any border of no data, which is no background."""
+def area_with_data(image: np.ndarray) -> np.ndarray:
+    """A (lines, samples) mask of a (lines, samples, bins) image, false only in an outer margin of NaN."""
     data = np.isfinite(image[..., 0])
     if not data.all():
         data = ndimage.binary_fill_holes(np.isfinite(image).any(axis=2))
     return data
 
 
-def rim_of(area: np.ndarray) -> np.ndarray:
-    """The outermost pixels of a (lines, samples) mask."""
+def border_pixels(area: np.ndarray) -> np.ndarray:
+    """The pixels of a (lines, samples) mask that touch its outside or the image's edge, as a mask."""
     padded = np.pad(area, 1)
     return area & ~(padded[2:, 1:-1] & padded[:-2, 1:-1] & padded[1:-1, 2:] & padded[1:-1, :-2])
 
 
-def against_rim(image: np.ndarray, rim: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The image without the bins that its rim lacks, and the rim's median spectrum, which is the background."""
-    live = np.isfinite(image[rim]).any(axis=0)
-    if not live.all():
-        image = image[..., live]
-    return image, np.nanmedian(image[rim], axis=0) if live.any() else np.zeros(0, image.dtype)
+def estimate_background(image: np.ndarray, rim: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Estimate the background's spectrum as the median over the (lines, samples) mask ``rim``.
+
+    Returns:
+        The (lines, samples, bins) image without the bins that are NaN on all of the rim, and the (bins,) background.
+    """
+    has_values = np.isfinite(image[rim]).any(axis=0)
+    if not has_values.all():
+        image = image[..., has_values]
+    return image, np.nanmedian(image[rim], axis=0) if has_values.any() else np.zeros(0, image.dtype)
 
 
-def fit_light(brightness: np.ndarray, mask: np.ndarray, tolerance: float) -> np.ndarray:
-    """(lines, samples) a quadratic surface fitted to the brightness under a mask, with outliers set aside.
+def fit_illumination(brightness: np.ndarray, mask: np.ndarray, tolerance: float) -> np.ndarray:
+    """Fit uneven lighting: a quadratic surface through the (lines, samples) ``brightness`` under ``mask``.
 
-    A pixel within ``tolerance`` of the surface is never an outlier.
+    Returns the surface at every pixel. The least-squares fit is repeated without outliers. A residual below
+    ``tolerance`` is never an outlier.
     """
     rows, columns = np.nonzero(mask)
     step = 1 + len(rows) // 3000
@@ -169,31 +200,43 @@ def fit_light(brightness: np.ndarray, mask: np.ndarray, tolerance: float) -> np.
     powers_down = [0, 0, 1, 0, 1, 2]
     powers_across = [0, 1, 0, 2, 1, 0]
     design = down[rows][:, powers_down] * across[columns][:, powers_across]
-    seen = brightness[rows, columns]
-    fit = np.zeros(6)
+    observed = brightness[rows, columns]
+    coefficients = np.zeros(6)
     for _ in range(3):
-        miss = np.abs(seen - design @ fit)
-        near = miss <= 3 * np.median(miss) + tolerance
-        fit = np.linalg.lstsq(design[near], seen[near])[0]
-    return (down[:, powers_down] * fit).astype(np.float32) @ across[:, powers_across].T.astype(np.float32)
+        residuals = np.abs(observed - design @ coefficients)
+        inliers = residuals <= 3 * np.median(residuals) + tolerance
+        coefficients = np.linalg.lstsq(design[inliers], observed[inliers])[0]
+    return (down[:, powers_down] * coefficients).astype(np.float32) @ across[:, powers_across].T.astype(
+        np.float32
+    )
 
 
-def connected_pieces(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A number for each connected piece, and the areas by number. What is off the mask has 0 for both."""
-    pieces = ndimage.label(mask, output=np.intp)[0]  # as an index, any other type would be copied
-    return pieces, np.bincount(pieces[mask], minlength=1)
+def connected_components(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Label the connected components of a (lines, samples) mask.
+
+    Returns:
+        The label image, and the area of each label in pixels. The background has label 0 and area 0.
+    """
+    labels = ndimage.label(mask, output=np.intp)[0]  # as an index, any other type would be copied
+    return labels, np.bincount(labels[mask], minlength=1)
 
 
-def is_cut_out(data: np.ndarray) -> bool:
-    """Whether the pixels with data have a shape of their own, clear of the edges, and not that of a frame."""
-    lines = data.max(axis=1)
-    samples = data.max(axis=0)
-    clear = not (lines[[0, -1]].any() or samples[[0, -1]].any())
-    return bool(clear and data.sum() < 0.9 * lines.sum() * samples.sum())
+def is_cut_out(has_data: np.ndarray) -> bool:
+    """Whether a scan's background was already removed, judged by the (lines, samples) mask of its pixels with data.
+
+    That is so if those pixels touch no edge of the image, and fill less than 90% of their bounding rectangle.
+    """
+    lines = has_data.max(axis=1)
+    samples = has_data.max(axis=0)
+    touches_edge = lines[[0, -1]].any() or samples[[0, -1]].any()
+    return bool(not touches_edge and has_data.sum() < 0.9 * lines.sum() * samples.sum())
 
 
 def two_class_threshold(values: np.ndarray) -> float:
-    """A threshold midway between the means of Otsu's two classes. His own may lie at the low end of a gap."""
+    """The threshold midway between the means of the two classes that Otsu's method finds in ``values``.
+
+    Otsu's own threshold may lie at the low end of the gap between the classes.
+    """
     from skimage.filters import threshold_otsu
 
     values = values.clip(max=np.quantile(values, 0.999))  # a few glints must not make a class of their own

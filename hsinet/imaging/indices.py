@@ -1,4 +1,4 @@
-"""Vegetation indices. Each takes the bands that are nearest to its wavelengths, within a range."""
+"""Vegetation indices. For each wavelength in its formula, an index uses the scan's nearest band within a range."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,51 +9,52 @@ import numpy as np
 from hsinet.errors import InputError, suggest
 from hsinet.formats.bands import are_numbered
 
-_MOST_FRACTION = 1.5  # values of a higher level are no reflectance from 0 to 1
+_MAX_REFLECTANCE = 1.5  # values with a higher median are not on the scale from 0 to 1
 
 
 class Band(NamedTuple):
-    """A wavelength that an index wants, and the range in which another may stand for it, in nm."""
+    """A wavelength in an index's formula, and the range in which a scan's band may replace it. All are in nm."""
 
     nm: float
     low: float
     high: float
 
 
-def _narrow(nm: float, within: float = 10) -> Band:
+def _narrow_band(nm: float, within: float = 10) -> Band:
+    """A band at ``nm`` that may be replaced by one at most ``within`` nm away."""
     return Band(nm, nm - within, nm + within)
 
 
-# The broad bands' ranges take in those of multispectral cameras and satellites.
+# The broad bands' ranges include the bands of multispectral cameras and satellites.
 _BLUE = Band(480, 440, 510)
 _GREEN = Band(550, 520, 590)
 _RED = Band(670, 620, 690)
 _RED_EDGE = Band(720, 700, 745)
 _NIR = Band(800, 760, 900)
-_ANY_RED = Band(670, 600, 690)  # a photograph's, too
+_ANY_RED = Band(670, 600, 690)  # includes the red of a photograph
 
 
 @dataclass(frozen=True)
-class Index:
-    """A formula, and the bands that are its arguments."""
+class VegetationIndex:
+    """A vegetation index: a formula, and the bands that are its arguments."""
 
     bands: tuple[Band, ...]
     formula: Callable[..., Any]
-    needs_fractions: bool = False  # whether its value depends on the scale of the reflectance
+    needs_fractions: bool = False  # whether the formula needs reflectance on the scale from 0 to 1
 
     def nearest(self, wavelengths: np.ndarray) -> list[int | None]:
-        """For each of its bands, the nearest of these that is in range; None if none is."""
-        found: list[int | None] = []
+        """For each band of the formula, the position of the nearest of ``wavelengths``; None if none is in range."""
+        if are_numbered(wavelengths):
+            return [None] * len(self.bands)
+        positions: list[int | None] = []
         for band in self.bands:
-            in_range = (
-                (wavelengths >= band.low) & (wavelengths <= band.high) & (not are_numbered(wavelengths))
-            )
+            in_range = (wavelengths >= band.low) & (wavelengths <= band.high)
             distances = np.where(in_range, np.abs(wavelengths - band.nm), np.inf)
-            found.append(int(distances.argmin()) if in_range.any() else None)
-        return found
+            positions.append(int(distances.argmin()) if in_range.any() else None)
+        return positions
 
-    def of(self, values: np.ndarray) -> np.ndarray:
-        """The index of (..., its bands) values. NaN where it divides by zero."""
+    def compute(self, values: np.ndarray) -> np.ndarray:
+        """The vegetation index of (..., bands) values, in the formula's order of bands. Division by 0 gives NaN."""
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             index = np.asarray(self.formula(*np.moveaxis(values, -1, 0)))
         index[np.isinf(index)] = np.nan
@@ -64,78 +65,94 @@ def _normalised_difference(first: Any, second: Any) -> Any:
     return (first - second) / (first + second)
 
 
-# docs/plots.md gives each one's source.
+# docs/plots.md gives the source of each index.
 INDICES = {
-    "ndvi": Index((_NIR, _RED), _normalised_difference),
-    "gndvi": Index((_NIR, _GREEN), _normalised_difference),
-    "ndre": Index((Band(790, 760, 900), _RED_EDGE), _normalised_difference),
-    "cire": Index((_NIR, _RED_EDGE), lambda nir, edge: nir / edge - 1),
-    "sr": Index((_NIR, _RED), lambda nir, red: nir / red),
-    "savi": Index((_NIR, _RED), lambda nir, red: 1.5 * (nir - red) / (nir + red + 0.5), True),
-    "osavi": Index((_NIR, _RED), lambda nir, red: (nir - red) / (nir + red + 0.16), True),
-    "evi": Index(
-        (_NIR, _RED, _BLUE), lambda nir, red, blue: 2.5 * (nir - red) / (nir + 6 * red - 7.5 * blue + 1), True
+    "ndvi": VegetationIndex((_NIR, _RED), _normalised_difference),
+    "gndvi": VegetationIndex((_NIR, _GREEN), _normalised_difference),
+    "ndre": VegetationIndex((Band(790, 760, 900), _RED_EDGE), _normalised_difference),
+    "cire": VegetationIndex((_NIR, _RED_EDGE), lambda nir, edge: nir / edge - 1),
+    "sr": VegetationIndex((_NIR, _RED), lambda nir, red: nir / red),
+    "savi": VegetationIndex(
+        (_NIR, _RED), lambda nir, red: 1.5 * (nir - red) / (nir + red + 0.5), needs_fractions=True
     ),
-    "mcari": Index(
-        (_narrow(700), _narrow(670), _narrow(550)),
+    "osavi": VegetationIndex(
+        (_NIR, _RED), lambda nir, red: (nir - red) / (nir + red + 0.16), needs_fractions=True
+    ),
+    "evi": VegetationIndex(
+        (_NIR, _RED, _BLUE),
+        lambda nir, red, blue: 2.5 * (nir - red) / (nir + 6 * red - 7.5 * blue + 1),
+        needs_fractions=True,
+    ),
+    "mcari": VegetationIndex(
+        (_narrow_band(700), _narrow_band(670), _narrow_band(550)),
         lambda edge, red, green: (edge - red - 0.2 * (edge - green)) * edge / red,
-        True,
+        needs_fractions=True,
     ),
-    "mtci": Index(
-        (_narrow(753.75), _narrow(708.75), _narrow(681.25)),
+    "mtci": VegetationIndex(
+        (_narrow_band(753.75), _narrow_band(708.75), _narrow_band(681.25)),
         lambda nir, edge, red: (nir - edge) / (edge - red),
     ),
-    "pri": Index((_narrow(531), _narrow(570)), _normalised_difference),
-    "psri": Index((_narrow(678), _narrow(500), _narrow(750)), lambda red, blue, nir: (red - blue) / nir),
-    "ari": Index((_narrow(550), _narrow(700)), lambda green, edge: 1 / green - 1 / edge, True),
-    "wi": Index((_narrow(900), _narrow(970)), lambda reference, water: reference / water),
-    "ndwi": Index((_narrow(860, 20), _narrow(1240, 20)), _normalised_difference),
-    "ngrdi": Index((_GREEN, _ANY_RED), _normalised_difference),
-    "exg": Index((_ANY_RED, _GREEN, _BLUE), lambda r, g, b: (2 * g - r - b) / (r + g + b)),
+    "pri": VegetationIndex((_narrow_band(531), _narrow_band(570)), _normalised_difference),
+    "psri": VegetationIndex(
+        (_narrow_band(678), _narrow_band(500), _narrow_band(750)), lambda red, blue, nir: (red - blue) / nir
+    ),
+    "ari": VegetationIndex(
+        (_narrow_band(550), _narrow_band(700)), lambda green, edge: 1 / green - 1 / edge, needs_fractions=True
+    ),
+    "wi": VegetationIndex((_narrow_band(900), _narrow_band(970)), lambda reference, water: reference / water),
+    "ndwi": VegetationIndex((_narrow_band(860, 20), _narrow_band(1240, 20)), _normalised_difference),
+    "ngrdi": VegetationIndex((_GREEN, _ANY_RED), _normalised_difference),
+    "exg": VegetationIndex((_ANY_RED, _GREEN, _BLUE), lambda r, g, b: (2 * g - r - b) / (r + g + b)),
 }
 # Excess green less excess red, which is above zero on plants (Meyer and Neto 2008).
-GREEN_OVER_RED = Index((_ANY_RED, _GREEN, _BLUE), lambda r, g, b: 3 * g - 2.4 * r - b)
+GREEN_OVER_RED = VegetationIndex((_ANY_RED, _GREEN, _BLUE), lambda r, g, b: 3 * g - 2.4 * r - b)
 
 
 def index_names(given: object) -> list[str]:
-    """The setting ``indices`` as a list of known names, each once."""
+    """Check the setting ``indices`` (a name or a list), and return its names in lower case without repeats."""
     names = [str(name).lower() for name in (given if isinstance(given, list) else [given])]
     for name in names:
         if name not in INDICES:
-            raise InputError(f"There is no index {name!r}. {suggest(name, INDICES)}")
+            raise InputError(f"There is no vegetation index {name!r}. {suggest(name, INDICES)}")
     return list(dict.fromkeys(names))
 
 
 def index_bands(name: str, wavelengths: np.ndarray, quantity: str, source: object) -> list[int]:
-    """The bands that an index takes of these. It is refused if one is lacking, or if they are no reflectance."""
+    """The positions in ``wavelengths`` of the bands that the vegetation index ``name`` needs.
+
+    Raises ``InputError``, naming the file ``source``, if a band is missing or ``quantity`` is not a kind of
+    reflectance.
+    """
     if quantity not in ("reflectance", "relative", "colour"):
-        raise InputError(f"{name} is made from reflectance, and {source} gives {quantity}. Leave it out.")
+        raise InputError(
+            f"The index {name} needs reflectance, but {source} holds {quantity}. Remove {name} from indices=."
+        )
     if are_numbered(wavelengths):
         raise InputError(
-            f"{name} needs wavelengths, and {source} has none. Give them with band_wavelengths=."
+            f"The index {name} needs wavelengths, but {source} has none. Give them with band_wavelengths=."
         )
-    found = INDICES[name].nearest(wavelengths)
-    for band, place in zip(INDICES[name].bands, found, strict=True):
-        if place is None:
+    positions = INDICES[name].nearest(wavelengths)
+    for band, position in zip(INDICES[name].bands, positions, strict=True):
+        if position is None:
             raise InputError(
                 f"{name} needs a band from {band.low:g} to {band.high:g} nm, and the nearest in {source} is at "
-                f"{wavelengths[np.abs(wavelengths - band.nm).argmin()]:g} nm. Leave it out of indices=."
+                f"{wavelengths[np.abs(wavelengths - band.nm).argmin()]:g} nm. Remove {name} from indices=."
             )
-    return [place for place in found if place is not None]
+    return [position for position in positions if position is not None]
 
 
 def check_scale(name: str, values: np.ndarray, source: object) -> None:
-    """Refuse an index that needs reflectance from 0 to 1, if these values of its bands are on another scale."""
-    known = values[np.isfinite(values)]
-    if INDICES[name].needs_fractions and len(known) and np.median(known) > _MOST_FRACTION:
+    """Raise ``InputError`` if the index ``name`` needs reflectance from 0 to 1 and ``values`` are much larger."""
+    finite = values[np.isfinite(values)]
+    if INDICES[name].needs_fractions and len(finite) and np.median(finite) > _MAX_REFLECTANCE:
         raise InputError(
-            f"{name} needs reflectance from 0 to 1, and the values of {source} are near {np.median(known):.4g}. "
-            "Give the value of reflectance 1, as in scale=10000, or a --white reference."
+            f"{name} needs reflectance from 0 to 1, but the values of {source} are near {np.median(finite):.4g}. "
+            "Give the stored value that means 100% reflectance, as in scale=10000, or a --white reference."
         )
 
 
 def describe_bands(names: Sequence[str], wavelengths: np.ndarray) -> str:
-    """A note on the wavelengths that each index is made from."""
+    """A note for the user that lists which of ``wavelengths`` each vegetation index is computed from."""
     described = []
     for name in names:
         used = (f"{wavelengths[band]:g}" for band in INDICES[name].nearest(wavelengths) if band is not None)

@@ -1,7 +1,7 @@
-"""A painted label image: which colours the user meant, and their names.
+"""Colours in a painted label image: which ones the user chose, and their names.
 
-A brush with a soft edge, or resizing, leaves many mixtures of the colours that were chosen. Such a mixture lies
-between its neighbours, both in the picture and in its values.
+A *paint* is a colour that the user chose. A soft brush, or resizing, adds many mixtures of the paints. A mixed pixel
+is recognised because its colour lies between the colours of its two neighbours.
 """
 
 import colorsys
@@ -9,10 +9,13 @@ from collections import Counter
 
 import numpy as np
 
-_SAME_PAINT = 32  # of 255: colours of a soft painting that are closer than this are one
-_SLOPE = 8  # of 255: a colour between neighbours that differ by more is a mixture, even if it equals a paint
-_LEAST_SOLID = 0.25  # the share of a colour's pixels that have it on all sides, if it was chosen
-_MOST_PAINTS = 24  # that are found from thin strokes
+_SAME_PAINT = 32  # of 255: colours that are closer than this count as one paint
+_MAX_PURE_GRADIENT = (
+    8  # of 255: a pixel between neighbours that differ by more is mixed, even if it equals a paint
+)
+_MIN_SOLID_SHARE = 0.25  # of a paint's pixels, at least, have the same colour on all sides
+_MAX_PAINTS = 24  # the search for the paints of thin strokes stops here
+# The upper end of each colour's range of hues, in degrees.
 _HUES = {
     15: "red",
     45: "orange",
@@ -25,8 +28,8 @@ _HUES = {
 }
 
 
-def colour_numbers(colours: np.ndarray) -> np.ndarray:
-    """(..., 3) red, green and blue as the numbers 0xRRGGBB."""
+def pack_colours(colours: np.ndarray) -> np.ndarray:
+    """Pack (..., 3) values of red, green and blue into (...) integers 0xRRGGBB."""
     red, green, blue = np.moveaxis(colours, -1, 0)
     return (red.astype(np.uint32) << 8 | green) << 8 | blue
 
@@ -43,6 +46,7 @@ def colour_names(numbers: list[int]) -> list[str]:
 
 
 def _colour_name(number: int) -> str:
+    """The everyday name of the colour 0xRRGGBB, such as ``red`` or ``brown``."""
     hue, saturation, value = colorsys.rgb_to_hsv(*(channel / 255 for channel in number.to_bytes(3)))
     if value < 0.1:
         return "black"
@@ -56,77 +60,90 @@ def _colour_name(number: int) -> str:
     return "purple" if name == "magenta" and value < 0.75 else name
 
 
-def harden(colours: np.ndarray, background: int) -> np.ndarray | None:
-    """The (lines, samples) paint 0xRRGGBB of each pixel of a soft (lines, samples, 3) painting; None if it is hard.
+def remove_soft_edges(colours: np.ndarray, background: int) -> np.ndarray | None:
+    """Replace the blended colours in a painted (lines, samples, 3) mask by the colours that the user chose.
 
-    A mixed pixel gets the nearest paint if it touches an area of it, and else the ``background`` colour.
+    A blended pixel gets the nearest chosen colour if it is connected to an area of that colour, and otherwise the
+    colour ``background``.
+
+    Returns:
+        (lines, samples) colours as 0xRRGGBB, or None if the mask has no soft edges.
     """
-    numbers = colour_numbers(colours)
+    numbers = pack_colours(colours)
     palette, counts = np.unique(numbers, return_counts=True)
-    if len(palette) < 3 or colours.max() < 2 * _SAME_PAINT:  # low numbers are labels, and no brush strokes
+    if len(palette) < 3 or colours.max() < 2 * _SAME_PAINT:  # low values are label numbers, not colours
         return None
-    entries = np.searchsorted(palette, numbers)
-    slopes = _slopes(colours, numbers)
-    is_mixture = 2 * np.bincount(entries[slopes >= 0], minlength=len(palette)) >= counts
+    colour_index = np.searchsorted(palette, numbers)
+    gradients = _mixture_gradients(colours, numbers)
+    is_mixture = 2 * np.bincount(colour_index[gradients >= 0], minlength=len(palette)) >= counts
     if 4 * is_mixture.sum() < len(palette):
         return None
     from scipy import ndimage
 
     is_inner = ndimage.minimum_filter(numbers, 3) == ndimage.maximum_filter(numbers, 3)
-    is_solid = np.bincount(entries[is_inner], minlength=len(palette)) >= _LEAST_SOLID * counts
+    is_solid = np.bincount(colour_index[is_inner], minlength=len(palette)) >= _MIN_SOLID_SHARE * counts
     commonest = np.argsort(-counts, kind="stable")
-    paints = _paints([background, *palette[commonest[is_solid[commonest]]]], palette[commonest[:5000]])
-    distances = _distances(palette, paints)
-    nearest = distances.argmin(axis=1)[entries]
-    is_pure = (distances.min(axis=1) < 2 * _SAME_PAINT)[entries] & (slopes <= _SLOPE)
-    hard = np.full_like(numbers, background)
+    paints = _find_paints([background, *palette[commonest[is_solid[commonest]]]], palette[commonest[:5000]])
+    distances = _colour_distances(palette, paints)
+    nearest = distances.argmin(axis=1)[colour_index]
+    is_pure = (distances.min(axis=1) < 2 * _SAME_PAINT)[colour_index] & (gradients <= _MAX_PURE_GRADIENT)
+    painted = np.full_like(numbers, background)
     for number, paint in enumerate(paints[1:], 1):
         under = nearest == number
-        hard[ndimage.binary_propagation(under & is_pure, np.ones((3, 3)), under)] = paint
-    return hard
+        painted[ndimage.binary_propagation(under & is_pure, np.ones((3, 3)), under)] = paint
+    return painted
 
 
-def _slopes(colours: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """(lines, samples) how much a pixel's two neighbours differ, across or down; −1 unless it lies between them."""
-    slopes = np.full(numbers.shape, -1, np.int16)
+def _mixture_gradients(colours: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """For each pixel whose colour lies between two opposite neighbours, how much those differ; −1 elsewhere.
+
+    ``colours`` is (lines, samples, 3), and ``numbers`` holds the same colours as 0xRRGGBB. The result is (lines,
+    samples), out of 255: the larger of the differences across and down.
+    """
+    gradients = np.full(numbers.shape, -1, np.int16)
     for step_down, step_across in ((0, 1), (1, 0)):
         line = numbers.T if step_down else numbers
-        found = np.nonzero((line[:, 1:-1] != line[:, :-2]) & (line[:, 1:-1] != line[:, 2:]))
-        down, across = (found[1] + 1, found[0]) if step_down else (found[0], found[1] + 1)
+        differs_from_both = (line[:, 1:-1] != line[:, :-2]) & (line[:, 1:-1] != line[:, 2:])
+        first, second = np.nonzero(differs_from_both)
+        down, across = (second + 1, first) if step_down else (first, second + 1)
         here = colours[down, across].astype(int)
         before = colours[down - step_down, across - step_across] - here
         after = colours[down + step_down, across + step_across] - here
-        slope = np.where((before * after <= 0).all(axis=1), np.abs(after - before).max(axis=1), -1)
-        slopes[down, across] = np.maximum(slopes[down, across], slope)
-    return slopes
+        gradient = np.where((before * after <= 0).all(axis=1), np.abs(after - before).max(axis=1), -1)
+        gradients[down, across] = np.maximum(gradients[down, across], gradient)
+    return gradients
 
 
-def _paints(solid: list[int], palette: np.ndarray) -> np.ndarray:
-    """The distinct solid colours, and then those of thin strokes, which no mixture of the others gives."""
+def _find_paints(solid: list[int], palette: np.ndarray) -> np.ndarray:
+    """The colours (0xRRGGBB) that the user chose for a painted mask.
+
+    They are the distinct ``solid`` colours, which fill areas. Then any colour of ``palette`` is added that is no
+    mixture of those found so far, since thin strokes fill no area.
+    """
     from scipy.optimize import nnls
 
     paints = solid[:1]
     for colour in solid:
-        if np.abs(_channels(paints) - _channels([colour])).max(axis=1).min() > _SAME_PAINT:
+        if np.abs(_unpack_colours(paints) - _unpack_colours([colour])).max(axis=1).min() > _SAME_PAINT:
             paints.append(colour)
-    while len(paints) < _MOST_PAINTS:
+    while len(paints) < _MAX_PAINTS:
         # The last row makes the shares of a mixture add up to 1.
-        mixing = np.vstack([_channels(paints).T, np.full(len(paints), 1e4)])
-        misfits = np.array([nnls(mixing, np.append(colour, 1e4))[1] for colour in _channels(palette)])
+        mixing = np.vstack([_unpack_colours(paints).T, np.full(len(paints), 1e4)])
+        residuals = np.array([nnls(mixing, np.append(colour, 1e4))[1] for colour in _unpack_colours(palette)])
         # Resizing overshoots a paint a little beside its edges.
-        misfits[_distances(palette, paints).min(axis=1) < 2 * _SAME_PAINT] = 0
-        if misfits.max() <= _SAME_PAINT:
+        residuals[_colour_distances(palette, paints).min(axis=1) < 2 * _SAME_PAINT] = 0
+        if residuals.max() <= _SAME_PAINT:
             break
-        paints.append(palette[misfits.argmax()])
-        palette = palette[misfits > _SAME_PAINT]
+        paints.append(palette[residuals.argmax()])
+        palette = palette[residuals > _SAME_PAINT]
     return np.array(paints)
 
 
-def _distances(palette: np.ndarray, paints: np.ndarray | list[int]) -> np.ndarray:
-    """(colours, paints) distances in red, green and blue."""
-    return np.linalg.norm(_channels(palette)[:, None] - _channels(paints), axis=2)
+def _colour_distances(palette: np.ndarray, paints: np.ndarray | list[int]) -> np.ndarray:
+    """The (colours, paints) Euclidean distances in RGB between two lists of colours 0xRRGGBB."""
+    return np.linalg.norm(_unpack_colours(palette)[:, None] - _unpack_colours(paints), axis=2)
 
 
-def _channels(numbers: np.ndarray | list[int]) -> np.ndarray:
-    """(colours, 3) red, green and blue as floats."""
+def _unpack_colours(numbers: np.ndarray | list[int]) -> np.ndarray:
+    """Unpack integers 0xRRGGBB into (colours, 3) floats for red, green and blue."""
     return ((np.asarray(numbers, np.int64)[:, None] >> np.array([16, 8, 0])) & 255).astype(float)

@@ -22,7 +22,9 @@ from hsinet.formats.pictures import COLOUR_WAVELENGTHS, PICTURE_SUFFIXES, read_p
 from hsinet.formats.scan_files import darks_beside
 from hsinet.imaging.scan import Columns, Scan
 
-_GREY = "A grey picture is read as one band. If each band has its own file, stack them into one cube first."
+_GREY_PICTURE = (
+    "A grey picture is read as one band. If each band has its own file, stack them into one cube first."
+)
 
 
 def open_scan(
@@ -36,40 +38,50 @@ def open_scan(
     band_axis: str | None = None,
     band_wavelengths: Sequence[float | str] | None = None,
 ) -> Scan:
-    """Reflectance is ``(raw − dark) / (white − dark)``, with each reference averaged over its lines.
+    """Open a cube or a photograph as a ``Scan``, which calibrates its values as they are read.
 
-    Each cube's own gains and offsets come first, and a white of another exposure is brought to the scan's.
-    ``wavelengths`` is the lowest and highest nm to keep. ``saturation`` and ``scale`` are the stored values
-    of a full detector and of reflectance 1, for headers that do not give them. ``band_axis`` says
-    whether a TIFF's bands are its ``first`` or ``last`` axis, and ``band_wavelengths`` gives each band's nm or colour.
+    Reflectance is ``(raw − dark) / (white − dark)``, with each reference averaged over its lines. Each file's own
+    gains and offsets are applied first. A white reference of another exposure is scaled to the scan's exposure.
+
+    Args:
+        file: The cube or photograph.
+        white: The white reference. Without it or a scale, values are relative and not reflectance.
+        dark: The dark reference; zero by default.
+        wavelengths: The lowest and highest wavelength to keep, in nm.
+        saturation: The stored value of a saturated detector, if the header does not give it.
+        scale: The stored value of 100% reflectance, if the header does not give it.
+        band_axis: Whether a TIFF's bands are its ``first`` or ``last`` axis.
+        band_wavelengths: Each band's wavelength in nm, or its colour. They replace those in the file.
     """
     file = Path(file)
     is_picture = file.suffix.lower() in PICTURE_SUFFIXES and not is_cube(file)
     if is_picture and (file.suffix.lower() not in TIFF_SUFFIXES or is_plain_picture(file)):
-        return _photograph(file, band_wavelengths)
+        return _open_photograph(file, band_wavelengths)
     cube = along_band_axis(open_cube(file), band_axis, len(band_wavelengths or ()))
     header = cube.header  # the references are compared with the file's own wavelengths
     if band_wavelengths:
         cube = replace(cube, header=with_wavelengths(header, band_wavelengths))
     elif header.white:
-        return _colour_mosaic(cube)
-    kept = _kept_bands(cube.header, wavelengths)
+        return _open_colour_mosaic(cube)
+    kept = _select_bands(cube.header, wavelengths)
     scan = Scan.uncalibrated(cube, kept, saturation)
     scale = header.reflectance_scale(scale)
     gains = np.ones(header.shape[2]) if header.gains is None else np.where(header.gains, header.gains, np.nan)
 
-    def per_element(values: np.ndarray) -> np.ndarray:
-        """(samples, kept bands), in the scene's memory order so that calibration runs along it."""
+    def per_detector_element(values: np.ndarray) -> np.ndarray:
+        """Broadcast values to (samples, kept bands), in the cube's memory order, which makes calibration faster."""
         spread = np.broadcast_to(values, header.shape[1:])[:, kept]
         return np.array(spread, np.float32, order="C" if header.interleave == "bip" else "F")
 
     if scale not in (None, 1):
-        scan.suspects = ()
-    level = _dark_level(dark, header, saturation)
+        scan.possible_ceilings = ()
+    dark_level = _dark_level(dark, header, saturation)
     if dark or np.any(header.offsets):
-        scan.dark = per_element((level - header.offsets) / gains)
+        scan.dark = per_detector_element((dark_level - header.offsets) / gains)
     if white:
-        signal = per_element(_white_signal(white, level, header, saturation, scan.notes) / gains)
+        signal = per_detector_element(
+            _white_signal(white, dark_level, header, saturation, scan.notes) / gains
+        )
         live = signal * np.sign(gains[kept]) > 0
         if live.mean() < 0.25:
             raise InputError(
@@ -78,100 +90,129 @@ def open_scan(
                 "scan the white again."
             )
         scan.gain = np.divide(1, signal, out=np.full_like(signal, np.nan), where=live)
-        # A white of another exposure may be off the scan's scale, and so tells nothing of its ceiling.
+        # A white of another exposure may be on another scale, so it cannot rule out a ceiling.
         if not exposure_difference(header, open_cube(white).header):
-            scan.suspects = [ceiling for ceiling in scan.suspects if ceiling >= signal[live].max()]
+            scan.possible_ceilings = [
+                ceiling for ceiling in scan.possible_ceilings if ceiling >= signal[live].max()
+            ]
         if not dark:
-            scan.notes.append("There is no dark reference: it is taken as zero.")
+            scan.notes.append("There is no dark reference, so the dark signal is taken as zero.")
     elif scale or header.gains is not None:
-        scan.gain = per_element(gains / (scale or 1))
+        scan.gain = per_detector_element(gains / (scale or 1))
     if white or scale:
         scan.quantity = "reflectance"
     else:
         scan.notes.append("There is no white reference: values are relative, not reflectance.")
     if is_picture and not band_wavelengths:
-        scan.notes.append(_GREY)
+        scan.notes.append(_GREY_PICTURE)
     if header.bad_bands:
         scan.notes.append(f"{len(header.bad_bands)} bands that the header marks as bad are left out.")
     return scan
 
 
-def _dark_level(dark: Path | str | None, scene: Header, saturation: float | None) -> np.ndarray | float:
-    """(samples, bands) what the scene would hold without light, after its header's gains and offsets."""
+def _dark_level(dark: Path | str | None, scan_header: Header, saturation: float | None) -> np.ndarray | float:
+    """The (samples, bands) mean of the dark reference, or 0 without one. Its exposure must match the scan's."""
     if not dark:
         return 0.0
-    header, level = _reference(dark, scene, saturation)
-    if (difference := exposure_difference(scene, header)) and np.nanmax(np.abs(level), initial=0):
+    header, level = _read_reference(dark, scan_header, saturation)
+    difference = exposure_difference(scan_header, header)
+    if difference and np.nanmax(np.abs(level), initial=0):
         raise InputError(
-            f"{scene.file} and the dark reference {header.file} were exposed differently ({difference}). "
-            "Name a dark that was taken with the scan's settings."
+            f"{scan_header.file} and the dark reference {header.file} were exposed differently ({difference}). "
+            "Use a dark that was taken with the scan's settings."
         )
     return level
 
 
 def _white_signal(
-    white: Path | str, dark: np.ndarray | float, scene: Header, saturation: float | None, notes: list[str]
+    white: Path | str,
+    dark: np.ndarray | float,
+    scan_header: Header,
+    saturation: float | None,
+    notes: list[str],
 ) -> np.ndarray:
-    """(samples, bands) the white above its own dark, as it would be at the scene's exposure."""
-    header, level = _reference(white, scene, saturation)
-    difference = "" if is_radiance(scene) and is_radiance(header) else exposure_difference(scene, header)
-    if exposure_settings(scene).keys() != exposure_settings(header).keys():
+    """The (samples, bands) white reference minus its dark level, scaled to the scan's exposure.
+
+    ``dark`` is the scan's dark level. It is used unless the white reference has its own dark reference beside it.
+    Remarks for the user are appended to ``notes``.
+    """
+    header, level = _read_reference(white, scan_header, saturation)
+    difference = (
+        "" if is_radiance(scan_header) and is_radiance(header) else exposure_difference(scan_header, header)
+    )
+    if exposure_settings(scan_header).keys() != exposure_settings(header).keys():
         notes.append(
-            "Only one of scan and white states an exposure setting: they are taken to be alike in it."
+            "An exposure setting is stated for only one of the scan and its white reference. "
+            "Both are assumed to have the same setting."
         )
     if np.any(np.nan_to_num(dark)):
-        fitting = (
+        matching_darks = (
             file
             for role, file in darks_beside(Path(white))
             if (difference or role == "whitedark") and not exposure_difference(header, open_cube(file).header)
         )
-        if own := next(fitting, None):
-            dark = _reference(own, scene, saturation)[1]
+        if own_dark := next(matching_darks, None):
+            dark = _read_reference(own_dark, scan_header, saturation)[1]
         elif difference:
             raise InputError(
-                f"{scene.file} and the white reference {header.file} were exposed differently ({difference}), so "
-                "each needs its own dark. Put the white's beside it, as WHITEDARKREF_NAME for WHITEREF_NAME or "
-                "whitedarkref for white, or scan the white with the scan's settings."
+                f"{scan_header.file} and the white reference {header.file} were exposed differently ({difference}), so "
+                "each needs its own dark reference. Put one for the white reference in the same folder (named "
+                "WHITEDARKREF_NAME for WHITEREF_NAME, or whitedarkref for white), or scan the white reference "
+                "with the scan's settings."
             )
     if not difference:
         return level - dark
-    notes.append(f"The scan and its white were exposed differently ({difference}), which is corrected for.")
-    return (level - dark) * exposure_ratio(scene, header)
+    notes.append(
+        f"The scan and its white reference were exposed differently ({difference}). hsinet corrects for this."
+    )
+    return (level - dark) * exposure_ratio(scan_header, header)
 
 
-def _reference(file: Path | str, scene: Header, saturation: float | None) -> tuple[Header, np.ndarray]:
-    """The reference's header, and its (samples, bands) mean over lines after its own gains and offsets."""
+def _read_reference(
+    file: Path | str, scan_header: Header, saturation: float | None
+) -> tuple[Header, np.ndarray]:
+    """Read a white or dark reference, and check that its size, scale and wavelengths match the scan's.
+
+    Returns:
+        The reference's header, and its (samples, bands) mean over lines, with its own gains and offsets applied.
+    """
     cube = open_cube(file)
-    band_axis = "first" if cube.header.shape[1:] == scene.shape[1:] else "last"
+    band_axis = "first" if cube.header.shape[1:] == scan_header.shape[1:] else "last"
     header = along_band_axis(cube, band_axis).header
-    if header.shape[1:] != scene.shape[1:]:
+    if header.shape[1:] != scan_header.shape[1:]:
         raise InputError(
-            f"The reference {header.file} is {header.shape} in lines, samples and bands, but {scene.file} is "
-            f"{scene.shape}. Samples and bands must agree: use a reference with the scan's crop and binning."
+            f"The reference {header.file} is {header.shape} in lines, samples and bands, but {scan_header.file} is "
+            f"{scan_header.shape}. Samples and bands must agree: use a reference with the scan's crop and binning."
         )
-    if (header.scale or 1) != (scene.scale or 1):
+    if (header.scale or 1) != (scan_header.scale or 1):
         raise InputError(
-            f"{scene.file} and the reference {header.file} declare different reflectance scale factors. "
+            f"{scan_header.file} and the reference {header.file} declare different reflectance scale factors. "
             "A cube that is calibrated already needs no references."
         )
     numbered = np.array_equal(header.wavelengths, np.arange(1, header.shape[2] + 1))
-    if not numbered and (gap := np.abs(header.wavelengths - scene.wavelengths).max()) > 0.5:
+    gap = np.abs(header.wavelengths - scan_header.wavelengths).max()
+    if not numbered and gap > 0.5:  # nm
         raise InputError(
-            f"The wavelengths of the reference {header.file} differ from those of {scene.file} by up to "
+            f"The wavelengths of the reference {header.file} differ from those of {scan_header.file} by up to "
             f"{gap:.3g} nm. Use a reference from the same camera and settings."
         )
     states = (part.stat() for part in (header.file, cube.data))
-    changed = tuple((state.st_mtime_ns, state.st_ctime_ns, state.st_size) for state in states)
-    mean = _line_mean(cube.data.absolute(), band_axis, saturation, changed)
+    file_state = tuple((state.st_mtime_ns, state.st_ctime_ns, state.st_size) for state in states)
+    mean = _mean_over_lines(cube.data.absolute(), band_axis, saturation, file_state)
     return header, mean if header.gains is None else mean * header.gains + header.offsets
 
 
 @lru_cache(maxsize=6)
-def _line_mean(data: Path, band_axis: str, saturation: float | None, changed: object) -> np.ndarray:
-    """NaN where no line has a usable value. A batch reads a reference once, unless it has ``changed``."""
+def _mean_over_lines(data: Path, band_axis: str, saturation: float | None, file_state: object) -> np.ndarray:
+    """The (samples, bands) mean of a reference cube over its lines; NaN where no line has a usable value.
+
+    The result is cached, so a batch reads each reference once. ``file_state`` is only part of the cache's key: it
+    makes a changed file be read again.
+    """
     scan = Scan.uncalibrated(along_band_axis(open_cube(data), band_axis), slice(None), saturation)
-    total, count = 0.0, 0
-    for lines in scan.spans():
+    total = 0.0
+    count = 0
+    for lines in scan.line_slices():
         raw = scan.raw(lines)
         usable = scan.usable(raw)
         total = total + raw.sum(axis=0, dtype=np.float64, where=usable)
@@ -180,32 +221,38 @@ def _line_mean(data: Path, band_axis: str, saturation: float | None, changed: ob
         return np.divide(total, count).astype(np.float32)
 
 
-def _kept_bands(header: Header, limits: Sequence[float] | None) -> Columns:
-    """The good bands within the limits, by rising wavelength; of two at one wavelength, the first."""
+def _select_bands(header: Header, limits: Sequence[float] | None) -> Columns:
+    """The index of the file's bands to use: the good bands within ``limits`` (nm), by ascending wavelength.
+
+    Of two bands at one wavelength, the first is used. Consecutive bands are returned as a slice, which avoids
+    copies.
+    """
     low, high = limits or (0, np.inf)
     wanted = (header.wavelengths >= low) & (header.wavelengths <= high)
     wanted[[*header.bad_bands, *header.unnamed_bands]] = False
     if not wanted.any():
         raise InputError(
             f"{header.file} has no good band from {low:g} to {high:g} nm: its bands run from "
-            f"{header.wavelengths.min():g} to {header.wavelengths.max():g} nm. Check bbl and wavelengths=."
+            f"{header.wavelengths.min():g} to {header.wavelengths.max():g} nm. Check the setting wavelengths= "
+            "and the header's list of bad bands (bbl)."
         )
     kept = np.flatnonzero(wanted)[np.unique(header.wavelengths[wanted], return_index=True)[1]]
     return slice(int(kept[0]), int(kept[-1]) + 1) if (np.diff(kept) == 1).all() else kept
 
 
-def _photograph(file: Path, band_wavelengths: Sequence[float | str] | None) -> Scan:
+def _open_photograph(file: Path, band_wavelengths: Sequence[float | str] | None) -> Scan:
+    """Open a colour or grey photograph as a scan with values from 0 to 1."""
     if band_wavelengths:
-        raise InputError(f"band_wavelengths= is for cubes, and {file} is a photograph. Leave it out.")
+        raise InputError(f"band_wavelengths= is for cubes, but {file} is a photograph. Remove the setting.")
     values, white = read_photograph(file)
     gain = np.broadcast_to(np.float32(1 / white), values.shape[1:])
     if values.shape[2] == 1:
-        return Scan(file, lambda: values, np.ones(1), "relative", gain=gain, notes=[_GREY])
+        return Scan(file, lambda: values, np.ones(1), "relative", gain=gain, notes=[_GREY_PICTURE])
     return Scan(file, lambda: values, COLOUR_WAVELENGTHS, "colour", gain=gain)
 
 
-def _colour_mosaic(cube: Cube) -> Scan:
-    """A TIFF of red, green and blue, on the scale of a photograph. Unlike one, it can be read in windows."""
+def _open_colour_mosaic(cube: Cube) -> Scan:
+    """Open an RGB TIFF as a scan of blue, green and red from 0 to 1. It can be read in windows."""
     header = cube.header
     gain = np.broadcast_to(np.float32(1 / (header.white or 1)), header.shape[1:])
     rising = slice(None, None, -1)

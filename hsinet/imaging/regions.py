@@ -1,4 +1,7 @@
-"""Regions of interest (``roi=``): what a rule that labels a scan's pixels gives, and a picture of the result."""
+"""The interface of regions of interest (``roi=``), and the thumbnail that shows a scan's regions.
+
+A ROI is a callable that takes a ``Scan`` and returns a ``Segmentation``.
+"""
 
 import hashlib
 import io
@@ -14,20 +17,20 @@ from hsinet.imaging.scan import Pixels, Scan
 # Blue, orange, green, pink, sky, red, yellow and grey.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#777777")
 MASK_COLOURS = tuple(COLOURS[i] for i in (1, 4, 6, 3, 2))  # the light ones, which show on a dark scan
-_THUMBNAIL_SIDE = 330  # pixels, about
-_MOST_NAMES = 30
+_THUMBNAIL_SIDE = 330  # pixels along the longer side, roughly
+_MAX_NAMES = 30  # region names that stay legible on a thumbnail
 
-# What roi=auto says of a scan. The table counts the scans that have each.
+# The two notes of roi=auto. If a batch has both, the table's notes count the scans of each kind.
 SAMPLE_KEPT = "A sample stands out from a plain background, and only it is kept. roi=whole keeps every pixel."
 WHOLE_KEPT = "No sample stands out from a plain background, so the whole scan is used."
 
 
 @dataclass
 class Region:
-    """One row of the table.
+    """A region of a scan that gives one row of the table.
 
     A disc is ``Region("", {"heartwood": 1, "sapwood": 2}, {"heartwood_share": 0.4})``, and a seedling is
-    ``Region("A1", {"": 1})``. A tissue whose label has no usable pixel gets empty cells, never a guess.
+    ``Region("A1", {"": 1})``. A tissue whose label has no usable pixel gets empty cells.
     """
 
     name: str  # added to the scan's id; "" where the scan gives one row
@@ -37,22 +40,32 @@ class Region:
 
 @dataclass
 class Segmentation:
-    """What a ROI finds in a scan: a label for each pixel, and the regions that the labels make."""
+    """The result of finding regions in a scan: a label for each pixel, and the table rows that the labels make."""
 
     labels: np.ndarray  # (lines, samples) integers; 0 is left out, and the rest count from 1
     regions: list[Region]
-    confidence: float | None = None  # 0 to 1; None where the rule has nothing to be unsure of
+    confidence: float | None = None  # 0 to 1; None if the method makes no estimate, as with a given mask
     notes: list[str] = field(default_factory=list)
     editable: dict[str, Any] = field(default_factory=dict)  # what review draws and edits; never stored
     flagged: np.ndarray | None = None  # (lines, samples) true for pixels that the contact sheet marks in red
-    read: list[Pixels] = field(default_factory=list)  # what the rule has read already, to spare a second pass
-    waits: bool = False  # whether the labels are a guess, which gives no spectra until it is reviewed
+    read: list[Pixels] = field(default_factory=list)  # pixels already in memory, which need not be read again
+    waits: bool = (
+        False  # whether the labels are uncertain, so that the scan gives no spectra until it is reviewed
+    )
 
     def digest(self) -> str:
-        """A checksum of which pixels go to which row."""
+        """A checksum of the label image and the region names, which shows whether the masks have changed."""
         checksum = hashlib.sha256(np.ascontiguousarray(self.labels, "<u2").data)
         checksum.update("/".join(region.name for region in self.regions).encode())
         return checksum.hexdigest()[:16]
+
+    def label_names(self) -> dict[int, str]:
+        """The name to show for each label: that of its tissue, or else that of its region."""
+        return {
+            label: tissue or region.name
+            for region in self.regions
+            for tissue, label in region.tissues.items()
+        }
 
 
 class Roi(Protocol):
@@ -62,60 +75,72 @@ class Roi(Protocol):
     """
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
-        """Apply the corrections particular to this rule. The caller clears painted pixels afterwards."""
+        """Find the regions of a scan, with the reviewer's corrections that are specific to this method.
+
+        The caller removes the pixels that the reviewer painted out.
+        """
         ...
 
 
 class Whole:
-    """Every pixel of the scan, as one row."""
+    """The region of interest that averages every pixel of a scan into one row."""
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
         return Segmentation(np.broadcast_to(np.uint8(1), scan.shape), [Region("", {"": 1})])
 
 
-def thumbnail(scan: Scan, found: Segmentation) -> bytes:
-    """A JPEG of the scan: its regions tinted, outlined and named, and the rest dimmed."""
+def thumbnail(scan: Scan, segmentation: Segmentation) -> bytes:
+    """A small JPEG of a scan, with its regions tinted, outlined and named, and all other pixels dimmed."""
     from PIL import Image, ImageDraw
 
     step = max(1, round(max(scan.shape) / _THUMBNAIL_SIDE))
-    labels = found.labels[::step, ::step]
+    labels = segmentation.labels[::step, ::step]
     zoom = max(1, _THUMBNAIL_SIDE // max(labels.shape))
 
-    def zoomed(image: np.ndarray) -> np.ndarray:
+    def enlarge(image: np.ndarray) -> np.ndarray:
         return image if zoom == 1 else image.repeat(zoom, axis=0).repeat(zoom, axis=1)
 
-    labels = zoomed(labels)
-    names = {label: name or region.name for region in found.regions for name, label in region.tissues.items()}
-    # Orange is hard to see on a lone seed or piece of wood.
+    labels = enlarge(labels)
+    names = segmentation.label_names()
+    # The first tint is orange, which is hard to see on a single seed or piece of wood.
     tints = MASK_COLOURS if len(names) > 1 else MASK_COLOURS[1:]
-    picture = Image.merge(
-        "RGB", [Image.fromarray(channel) for channel in np.moveaxis(zoomed(scan.preview(step)), 2, 0)]
-    )
-    shades, opacity = _overlay(labels, len(tints))
+    channels = np.moveaxis(enlarge(scan.preview(step)), 2, 0)
+    picture = Image.merge("RGB", [Image.fromarray(channel) for channel in channels])
+    shades, opacity = _tint_overlay(labels, len(tints))
     overlay = Image.fromarray(shades)
     overlay.putpalette(bytes.fromhex("".join(["#000000", *tints]).replace("#", "")))
     picture.paste(overlay.convert("RGB"), mask=Image.fromarray(opacity))
-    if found.flagged is not None:
-        picture.paste("red", mask=Image.fromarray(zoomed(found.flagged[::step, ::step])))
+    if segmentation.flagged is not None:
+        picture.paste("red", mask=Image.fromarray(enlarge(segmentation.flagged[::step, ::step])))
     pen = ImageDraw.Draw(picture)
-    # Of many names, an even sample shows how they run.
-    for label, name in list(names.items())[
-        :: 1 if len(names) <= _MOST_NAMES else 2 * (len(names) // _MOST_NAMES) + 1
-    ]:
-        if name and (under := labels == label).any():
-            down, across = np.nonzero(under)
-            # In the middle of the region or, if that is hollow, near its top.
-            y, x = int(np.median(down)), int(np.median(across))
-            if np.mean(labels[max(y - 5, 0) : y + 5, max(x - 5, 0) : x + 5] == label) <= 0.1:
-                y = int(np.quantile(down, 0.08))
-            pen.text((x, y), name, "white", anchor="mm", font_size=13, stroke_width=2, stroke_fill="black")
+    # If there are too many names, an evenly spaced subset still shows their order.
+    name_step = 1 if len(names) <= _MAX_NAMES else 2 * (len(names) // _MAX_NAMES) + 1
+    for label, name in list(names.items())[::name_step]:
+        if name and (mask := labels == label).any():
+            position = _name_position(mask)
+            pen.text(position, name, "white", anchor="mm", font_size=13, stroke_width=2, stroke_fill="black")
     file = io.BytesIO()
     picture.save(file, "JPEG", quality=80, subsampling=0)
     return file.getvalue()
 
 
-def _overlay(labels: np.ndarray, tints: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each pixel's colour, 0 for black and else one of so many tints, and that colour's opacity out of 255."""
+def _name_position(mask: np.ndarray) -> tuple[int, int]:
+    """The (x, y) at which to write a region's name: the middle of its mask or, if that is hollow, near its top."""
+    rows, columns = np.nonzero(mask)
+    x = int(np.median(columns))
+    y = int(np.median(rows))
+    if np.mean(mask[max(y - 5, 0) : y + 5, max(x - 5, 0) : x + 5]) <= 0.1:
+        y = int(np.quantile(rows, 0.08))
+    return x, y
+
+
+def _tint_overlay(labels: np.ndarray, tints: int) -> tuple[np.ndarray, np.ndarray]:
+    """The overlay that shows a label image: regions are tinted and outlined, and the background is darkened.
+
+    Returns:
+        Two (lines, samples) arrays: the palette index (0 for black, then 1 to ``tints`` in turn), and the opacity
+            out of 255.
+    """
     padded = np.pad(labels, 1)
     edge = (
         (padded[2:, 1:-1] != labels)

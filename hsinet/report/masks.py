@@ -29,29 +29,32 @@ class Tile:
 
     @property
     def shows_plots(self) -> bool:
+        """Whether the scan is a field's mosaic, which is shown at full width."""
         return "imaged_share" in self.rows[0]
 
     @property
     def remarks(self) -> list[str]:
-        """What a person should know before trusting the scan's rows."""
-        found = ["waits for review: the mask is a guess, and gave no spectra"] if self.waits else []
+        """Short captions for a scan's thumbnail: its review state, empty regions, and pixels that were left out."""
+        remarks = ["waits for review: the mask is a guess, so there are no spectra yet"] if self.waits else []
         if empty := [row["region"] for row in self.rows if row.get("empty")]:
-            found.append(f"empty: {' '.join(empty)}")
-        found += [
+            remarks.append(f"empty: {' '.join(empty)}")
+        remarks += [
             f"no {key.removesuffix('_pixels')}"
             for key in ("heartwood_pixels", "pixels")
-            if not found and self.rows[0].get(key) == 0
+            if not remarks and self.rows[0].get(key) == 0
         ]
         for kind in ("saturated", "dead", "unfit"):
             if count := sum(row.get(f"{kind}_pixels", 0) for row in self.rows):
-                found.append(f"{count:,} px {kind}")
-        return found + [
+                remarks.append(f"{count:,} px {kind}")
+        return remarks + [
             verdict for verdict in ("accepted", "rejected") if self.rows[0].get("review") == verdict
         ]
 
 
 def _verdict(tiles: Sequence[Tile], failed: int) -> Verdict:
-    """Whether the table is ready for use. ``failed`` counts the files that are not in it."""
+    """The contact sheet's opening verdict: whether the table is ready, or scans need review or ``failed`` to be
+    read.
+    """
     waiting = [tile.name for tile in tiles if tile.waits]
     tasks = []
     if waiting:
@@ -60,13 +63,17 @@ def _verdict(tiles: Sequence[Tile], failed: int) -> Verdict:
         tasks.append(f"see why {failed:,} {'file is' if failed == 1 else 'files are'} not in it")
     if not tasks:
         return Verdict(Mark.YES, "If the masks below look right, use the table.", "No scan waits for review.")
-    reason = f"Without spectra until reviewed: {len(waiting):,} of {len(tiles):,} scans." if waiting else ""
+    reason = (
+        f"{len(waiting):,} of {len(tiles):,} scans have no spectra until they are reviewed."
+        if waiting
+        else ""
+    )
     mark = Mark.NO if len(waiting) == len(tiles) else Mark.LIMITED
     return Verdict(mark, f"Before you use the table, {', and '.join(tasks)}.", reason)
 
 
 def write_contact_sheet(table: Path, scans: Mapping[str, ScanRows], result: Extracted) -> None:
-    """Write the page beside the table, least confident scan first, and name it in ``result``."""
+    """Write the page of thumbnails beside ``table``, least confident scan first, and set ``result.contact_sheet``."""
     tiles = [
         Tile(name, rows.thumbnail, rows.confidence, rows.facts, WAITING in rows.notes)
         for name, rows in scans.items()

@@ -12,7 +12,7 @@ from PIL import Image
 import hsinet
 from hsinet.commands.extract import open_extraction
 from hsinet.extraction.batch import Extraction
-from hsinet.extraction.scan_rows import Recipe
+from hsinet.extraction.scan_rows import ScanReader
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.corrections import Corrections, Stroke, corrections_file, write_corrections
 
@@ -28,9 +28,9 @@ def _in_tmp_path(monkeypatch, tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     """The stems of the files whose pixels were read."""
-    stems, rows = [], Recipe.rows
+    stems, rows = [], ScanReader.rows
     monkeypatch.setattr(
-        Recipe,
+        ScanReader,
         "rows",
         lambda self, source, *rest: stems.append(source.file.stem) or rows(self, source, *rest),
     )
@@ -110,7 +110,7 @@ def test_one_bad_file_does_not_cost_the_others_and_a_rerun_does_what_is_left(cli
 def test_an_interrupted_batch_resumes(reads, monkeypatch):
     cubes({"a": 1, "b": 2})
     with monkeypatch.context() as broken, pytest.raises(KeyboardInterrupt):
-        broken.setattr(Extraction, "_publish", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+        broken.setattr(Extraction, "_write_table", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
         hsinet.extract(".", out="t.csv")
     assert not Path("t.csv").exists()
     assert levels(hsinet.extract(".", out="t.csv").table) == {"a": 1, "b": 2}

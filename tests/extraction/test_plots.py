@@ -14,7 +14,7 @@ from rasterio.warp import transform_geom
 
 import hsinet
 from hsinet.errors import InputError
-from hsinet.extraction.plots import covered
+from hsinet.extraction.plots import rasterize
 from hsinet.formats.cubes import cube
 from hsinet.formats.cubes.files import convert, open_cube
 from hsinet.formats.polygons import read_polygons
@@ -159,11 +159,11 @@ def test_any_polygon_covers_the_pixels_that_gdal_gives_it():
         expected = rasterio.features.rasterize(
             [polygon], (30, 35), transform=rasterio.Affine.translation(5, 3)
         )
-        np.testing.assert_array_equal(covered(list(shape), np.s_[3:33, 5:40]), expected)
+        np.testing.assert_array_equal(rasterize(list(shape), np.s_[3:33, 5:40]), expected)
     on_centres = np.array([[1.5, 1.5], [4.5, 1.5], [4.5, 4.5], [1.5, 4.5], [1.5, 1.5]])
     polygon = {"type": "Polygon", "coordinates": [(on_centres * [1, -1]).tolist()]}
     expected = rasterio.features.rasterize([polygon], (6, 6), transform=rasterio.Affine.scale(1, -1))
-    np.testing.assert_array_equal(covered([[on_centres]], np.s_[0:6, 0:6]), expected)
+    np.testing.assert_array_equal(rasterize([[on_centres]], np.s_[0:6, 0:6]), expected)
 
 
 def test_soil_is_kept_if_asked_or_unknown_or_alone(tmp_path):

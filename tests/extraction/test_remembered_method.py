@@ -121,7 +121,7 @@ def test_a_model_keeps_the_centroids_of_its_seedlings(pots):
     stored = json.dumps(method_behind([pots], table := read_table(pots)).to_json())
     model = Predictor([], [], ScanMethod.from_json(json.loads(stored)))
     extraction = model_extraction(model, sorted(pots.parent.glob("*.hdr")), ScanFlags())
-    assert extraction.recipe.roi.centroids.plant.tolist() == [True, True, False]
+    assert extraction.reader.roi.centroids.plant.tolist() == [True, True, False]
     np.testing.assert_allclose(read_table(extraction.refresh().table).spectra, table.spectra)
 
 
@@ -140,7 +140,7 @@ def test_maps_share_a_scale_mark_what_is_outside_and_finish_after_a_kill(lab, mo
     for name, oil in {"low": 1, "high": 5}.items():
         write_envi(f"two/{name}.hdr", seed_scan(random, oil, 12), NM)
     with monkeypatch.context() as killed, pytest.raises(KeyboardInterrupt):
-        killed.setattr(maps, "shared_scales", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+        killed.setattr(maps, "_shared_scales", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
         hsinet.predict(run, "two", out="two/maps/{scan}.hdr")
     hsinet.predict(run, "two", out="two/maps/{scan}.hdr")
     low, high = (np.array(Image.open(f"two/maps/{name}_oil.png")) for name in ("low", "high"))

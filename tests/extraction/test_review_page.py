@@ -61,7 +61,15 @@ def page(window):
 
 
 def settle(page):
-    expect(page.locator("body")).to_have_attribute("aria-busy", "false", timeout=30_000)
+    """Wait until the page is idle. Playwright's own waits poll, and so end up to half a second late."""
+    page.evaluate(
+        """() => new Promise((resolve, reject) => {
+            const check = () => document.body.getAttribute("aria-busy") === "false" && resolve();
+            new MutationObserver(check).observe(document.body, { attributeFilter: ["aria-busy"] });
+            setTimeout(() => reject(new Error("The page is still busy.")), 30000);
+            check();
+        })"""
+    )
 
 
 def press(page, key):
@@ -391,7 +399,7 @@ def test_corrections_belong_to_their_kind_of_region(discs, page):
         visit(page, server)
         press(page, "j")
         press(page, "a")
-        assert page.inner_text("#end") == "This is the last scan. 1 still has no verdict."
+        assert page.inner_text("#end") == "This is the last scan. 1 scan is not yet accepted or rejected."
         assert page.is_disabled("#next")
         press(page, "k")
         press(page, "a")
@@ -420,7 +428,9 @@ def test_a_waiting_oak_says_what_accepting_means_and_waits_until_it_is_drawn(sha
         assert rows(table).filter(regex=r"wood_\d|share|pith").isna().all(axis=None)
         click(page, "#finish")
         assert "still wait" in page.inner_text("#unfinished")
-        click(page, "#go-on")
+        with page.expect_response("**/scans/0"):  # the scan is opened only after the dialog has closed
+            page.click("#go-on")
+        settle(page)
 
         line = drawn(page, "heartwood")
         top = line[np.abs(np.angle((line - pith) @ [1, 1j] * 1j)).argmin()]

@@ -10,7 +10,7 @@ from hsinet.errors import InputError
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.tables import read_table
 from hsinet.imaging.reflectance import open_scan
-from hsinet.imaging.scan import Means
+from hsinet.imaging.scan import ScanSums
 
 NM = [500, 600, 700]
 GAINS = {"data gain values": [1e-4, 2e-4, 4e-4], "data offset values": [0.1] * 3}
@@ -26,7 +26,7 @@ def cube(tmp_path):
 
 
 def mean(scan):
-    return Means(scan, np.ones(scan.shape, np.uint8), 2).spectra[1]
+    return ScanSums(scan, np.ones(scan.shape, np.uint8), 2).spectra[1]
 
 
 def extracted(scans):

@@ -6,15 +6,15 @@ from scipy import ndimage
 from skimage.measure import block_reduce, points_in_poly
 
 from hsinet.imaging.discs.geometry import (
-    closed_path,
-    enlarged,
+    best_closed_path,
+    downsample,
     inside,
     mean_distance,
     outline,
-    rays,
+    ray_directions,
     roundness,
-    shrink,
-    unfold,
+    sample_polar,
+    upsample_point,
 )
 
 seeds = st.integers(0, 10_000)
@@ -32,8 +32,8 @@ def test_inside_agrees_with_scikit_image(seed):
 def test_unfolding_agrees_with_scipy(seed):
     rng = np.random.default_rng(seed)
     image, radii = rng.random((20, 24, 2)), rng.uniform(0, 20, (12, 5))
-    values, framed = unfold(image, 11.3 + 8.6j, radii)
-    points = 11.3 + 8.6j + radii * rays(12)[:, None]
+    values, framed = sample_polar(image, 11.3 + 8.6j, radii)
+    points = 11.3 + 8.6j + radii * ray_directions(12)[:, None]
     expected = ndimage.map_coordinates(image[..., 1], [points.imag, points.real], order=1, mode="nearest")
     np.testing.assert_allclose(values[..., 1], expected, atol=2e-3)
     assert framed[radii < 8].all()
@@ -49,7 +49,7 @@ def test_the_path_is_the_best_closed_one_through_its_start(seed):
         total = score[range(6), paths].sum(axis=1) - 0.3 * (moves**2).sum(axis=1)
         return np.where(abs(moves).max(axis=1) <= 2, total, -np.inf)
 
-    path = closed_path(score, 0.3, reach=2)
+    path = best_closed_path(score, 0.3, reach=2)
     every = np.indices([4] * 6).reshape(6, -1).T
     assert worth(path[None])[0] == pytest.approx(worth(every[every[:, 0] == path[0]]).max())
 
@@ -58,7 +58,7 @@ def test_a_spiral_does_not_tempt_the_path_open():
     score = np.zeros((40, 50))
     score[range(40), range(5, 45)] = 1
     score[:, 2] = 0.7
-    assert (closed_path(score, 0.05)[1:] == 2).all()  # the first row is the open path's choice
+    assert (best_closed_path(score, 0.05)[1:] == 2).all()  # the first row is the open path's choice
 
 
 def test_distance_and_roundness_of_known_shapes():
@@ -70,6 +70,6 @@ def test_distance_and_roundness_of_known_shapes():
 
 def test_a_shrunken_pixel_is_the_mean_of_the_block_round_its_centre():
     y, x = np.indices((12, 14))
-    small = shrink(x + 1j * y, 3)
+    small = downsample(x + 1j * y, 3)
     np.testing.assert_allclose(small.real, block_reduce(x[:, :12], 3, np.mean))
-    assert small[2, 3] == enlarged(3 + 2j, 3)
+    assert small[2, 3] == upsample_point(3 + 2j, 3)

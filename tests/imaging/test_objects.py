@@ -191,7 +191,9 @@ def test_a_well_whose_seed_is_barely_visible_is_not_called_empty():
     cube, wells = drawn(dots)
     cube = np.where(wells[..., None] > 0, 3 * cube, cube)
     cube[wells == 3] = 0.08
-    assert find(cube).notes == ["What lies in 'A3' was taken for a shadow or a stain."]
+    assert find(cube).notes == [
+        "A patch in well 'A3' was taken for a shadow or a stain, but may be an object."
+    ]
 
 
 def test_a_speck_does_not_make_up_the_count_for_two_seeds_that_overlap():
@@ -210,7 +212,7 @@ def test_two_objects_in_a_well_and_a_bare_tray_wait():
     assert find(cube).notes == ["Several objects have the name 'B2'."]
     assert not find(cube, Corrections(edits=(Edit("merge", ((38, 43), (48, 43))),))).waits
     assert not find(cube, Corrections(strokes=(Stroke(((48, 43),), 5),))).waits
-    assert find(drawn(lambda offset, well: X < 0)[0]).notes == ["No object was found."]
+    assert find(drawn(lambda offset, well: X < 0)[0]).notes == ["No object was found in the scan."]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -224,7 +226,7 @@ def test_one_column_is_counted_from_the_top(seed):
     ("shape", "level"), [((1, 1), 0.4), ((1, 50), 0), ((30, 30), np.nan), ((30, 30), 0.4)]
 )
 def test_a_scan_of_nothing_waits(settings, shape, level):
-    assert find(np.full((*shape, len(NM)), level), **settings).notes == ["No object was found."]
+    assert find(np.full((*shape, len(NM)), level), **settings).notes == ["No object was found in the scan."]
 
 
 def test_counting_goes_on_from_a_named_object():

@@ -9,7 +9,7 @@ from PIL import Image
 import hsinet
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.imaging.reflectance import open_scan
-from hsinet.imaging.scan import Means, Scan, bridge_gaps
+from hsinet.imaging.scan import Scan, ScanSums, interpolate_missing_bands
 
 NM = [500, 600, 700]
 
@@ -26,7 +26,7 @@ def opened(folder, *arrays, fields=None, **options):
 
 
 def everything(scan):
-    return Means(scan, np.ones(scan.shape, np.uint8), 2)
+    return ScanSums(scan, np.ones(scan.shape, np.uint8), 2)
 
 
 def test_references_are_averaged_over_their_lines_and_nothing_wraps(tmp_path):
@@ -91,7 +91,7 @@ def test_means_equal_a_plain_masked_mean(seed, striped):
     scan = Scan.of(raw, [1, 2, 3, 4])
     scan.dark, scan.gain, scan.ignore = dark, gain, -9999
     values = np.ma.masked_invalid((np.where(raw == -9999, np.nan, raw) - dark) * gain)
-    spectra = Means(scan, labels, 4).spectra
+    spectra = ScanSums(scan, labels, 4).spectra
     for label in set(labels.flat) - {0}:
         np.testing.assert_allclose(spectra[label], values[labels == label].mean(0).filled(np.nan), rtol=1e-5)
 
@@ -101,7 +101,7 @@ def test_gaps_are_bridged_along_the_spectrum():
     wavelengths, pixels = np.sort(random.uniform(400, 900, 20)), random.random((50, 20))
     pixels[random.random(pixels.shape) < 0.1], pixels[7] = np.nan, np.nan
     before = pixels.copy()
-    whole = bridge_gaps(pixels, wavelengths)
+    whole = interpolate_missing_bands(pixels, wavelengths)
     assert np.array_equal(whole, np.isnan(before).sum(1) <= 5)
     for old, new in zip(before[whole], pixels[whole], strict=True):
         assert new == pytest.approx(np.interp(wavelengths, wavelengths[old == old], old[old == old]))
@@ -140,5 +140,5 @@ def test_a_photograph_is_an_upright_scan_of_blue_green_and_red(tmp_path):
 )
 def test_the_mean_of_many_lines_of_counts_does_not_overflow(dtype, peak):
     counts = (peak - np.random.default_rng(0).integers(0, 2, (50, 3, 4))).astype(dtype)
-    means = Means(Scan.of(counts, [500, 600, 700, 800]), np.ones((50, 3), int), 2)
+    means = ScanSums(Scan.of(counts, [500, 600, 700, 800]), np.ones((50, 3), int), 2)
     np.testing.assert_allclose(means.spectra[1], counts.mean(axis=(0, 1)), rtol=1e-12)

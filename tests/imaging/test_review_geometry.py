@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hsinet.imaging.review.view import border_path
-from hsinet.imaging.seedlings import numbered, separate_plants
+from hsinet.imaging.seedlings import match_plant_numbers, separate_plants
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -29,7 +29,7 @@ def test_a_number_never_passes_to_another_plant(seed):
         for row, column in spots:
             down, across = random.integers(5, 12, 2)
             plant[20 * row + 2 :][:down, 20 * column + 2 :][:, :across] = True
-        place, numbers, known = numbered(separate_plants(plant, 20)[0], known)
+        place, numbers, known = match_plant_numbers(separate_plants(plant, 20)[0], known)
         for row, column in spots:
             number = numbers[place[20 * row + 3, 20 * column + 3] - 1]
             assert given.setdefault((row, column), number) == number

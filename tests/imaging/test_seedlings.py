@@ -14,8 +14,9 @@ from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.centroids import Centroids, read_centroids
 from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging import seedlings
+from hsinet.imaging.kmeans import lloyd
 from hsinet.imaging.scan import Scan
-from hsinet.imaging.seedlings import Seedlings, boxes, lloyd, plant_index, specks
+from hsinet.imaging.seedlings import Seedlings, find_specks, plant_index, section_boxes
 from hsinet.simulation.pots import simulate_pot
 
 LLOYD_IN_R = """
@@ -180,16 +181,16 @@ def test_dead_elements_and_a_section_too_large_to_hold_change_the_mask_little(po
 
 
 def test_sections():
-    assert boxes("auto", (620, 650))["A2"] == np.s_[109:500, 39:300]
-    assert boxes([2, 2], (5, 8))["B1"] == np.s_[2:5, 0:4]
+    assert section_boxes("auto", (620, 650))["A2"] == np.s_[109:500, 39:300]
+    assert section_boxes([2, 2], (5, 8))["B1"] == np.s_[2:5, 0:4]
     with pytest.raises(hsinet.InputError, match="Section A1"):
-        boxes("scots_pine", (300, 300))
+        section_boxes("scots_pine", (300, 300))
 
 
 def test_specks_go_but_a_small_plant_beside_a_large_one_stays():
     plant, place = np.zeros((60, 120), bool), np.repeat([[1] * 60 + [2] * 60], 60, axis=0)
     plant[10:50, 10:50] = plant[30, 50:63] = plant[20:26, 90:96] = plant[2, 2] = True
-    assert np.argwhere(specks(plant, place)).tolist() == [[2, 2]]
+    assert np.argwhere(find_specks(plant, place)).tolist() == [[2, 2]]
 
 
 def leaves_at(places, nm, spectrum):

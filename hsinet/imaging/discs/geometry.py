@@ -1,6 +1,7 @@
-"""The geometry of a disc's image: smaller copies, polar coordinates about the pith, and closed paths in those.
+"""Geometry for images of stem discs: downsampling, polar coordinates about the pith, and closed paths in them.
 
-A boundary is (angles,) radii in pixels, on evenly spaced rays from the pith.
+Points are complex numbers x + iy, in pixels. A *boundary* is an (angles,) array of radii, on evenly spaced rays from
+the pith. An *outline* is a closed polygon, as a (points, 2) array of x and y.
 """
 
 from itertools import pairwise
@@ -11,21 +12,23 @@ from scipy import ndimage, sparse
 from skimage.measure import approximate_polygon
 
 
-def shrink(image: np.ndarray, factor: int) -> np.ndarray:
-    """Means of ``factor`` × ``factor`` blocks; rows and columns left over are dropped."""
+def downsample(image: np.ndarray, factor: int) -> np.ndarray:
+    """Reduce an image to the means of its ``factor`` × ``factor`` blocks. Rows and columns left over are dropped."""
     lines, samples = (side // factor * factor for side in image.shape[:2])
     rows = sum((image[start:lines:factor] for start in range(1, factor)), image[:lines:factor])
     blocks = sum((rows[:, start:samples:factor] for start in range(1, factor)), rows[:, :samples:factor])
     return blocks / factor**2
 
 
-def enlarged(point: complex, factor: float) -> complex:
-    """Where a point x + iy of a shrunken image lies in the full one; ``1 / factor`` goes the other way."""
+def upsample_point(point: complex, factor: float) -> complex:
+    """Convert a point x + iy from an image downsampled by ``factor`` to the full image. ``1 / factor`` converts
+    back.
+    """
     return point * factor + (factor - 1) / 2 * (1 + 1j)
 
 
-def grown(mask: np.ndarray, factor: int, shape: tuple[int, ...]) -> np.ndarray:
-    """A shrunken mask at the full ``shape``."""
+def upsample_mask(mask: np.ndarray, factor: int, shape: tuple[int, ...]) -> np.ndarray:
+    """Enlarge a mask that was downsampled by ``factor`` to the full image's ``shape``, by repeating its pixels."""
     rows, columns = (
         np.minimum(np.arange(side) // factor, small - 1)
         for side, small in zip(shape, mask.shape, strict=True)
@@ -33,53 +36,72 @@ def grown(mask: np.ndarray, factor: int, shape: tuple[int, ...]) -> np.ndarray:
     return mask[rows][:, columns]
 
 
-def rays(count: int) -> np.ndarray:
-    """Unit steps x + iy."""
+def ray_directions(count: int) -> np.ndarray:
+    """``count`` complex unit vectors, evenly spaced round a circle."""
     return np.exp(2j * np.pi * np.arange(count) / count)
 
 
 def outline(pith: complex, radii: np.ndarray) -> np.ndarray:
-    points = pith + radii * rays(len(radii))
+    """Convert a boundary, given as radii on evenly spaced rays from ``pith``, to a (points, 2) polygon of x and y."""
+    points = pith + radii * ray_directions(len(radii))
     return np.column_stack([points.real, points.imag])
 
 
-def radii_of(points: np.ndarray, pith: complex, count: int) -> np.ndarray:
-    """An outline as a boundary on ``count`` rays."""
+def outline_to_radii(points: np.ndarray, pith: complex, count: int) -> np.ndarray:
+    """Convert a (points, 2) polygon to its distances from ``pith`` on ``count`` evenly spaced rays; at least 1
+    pixel.
+    """
     offset = points @ [1, 1j] - pith
-    return np.maximum(np.interp(np.angle(rays(count)), np.angle(offset), np.abs(offset), period=2 * np.pi), 1)
+    return np.maximum(
+        np.interp(np.angle(ray_directions(count)), np.angle(offset), np.abs(offset), period=2 * np.pi), 1
+    )
 
 
-def resampled(radii: np.ndarray, count: int) -> np.ndarray:
-    """A boundary on another number of rays."""
+def resample_boundary(radii: np.ndarray, count: int) -> np.ndarray:
+    """Interpolate values on evenly spaced rays, such as a boundary's radii, to ``count`` evenly spaced rays."""
     return np.interp(np.arange(count) / count, np.arange(len(radii)) / len(radii), radii, period=1)
 
 
-def unfold(image: np.ndarray, pith: complex, radii: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Sample (lines, samples[, channels]) bilinearly at (angles, steps) radii.
+def sample_polar(image: np.ndarray, pith: complex, radii: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sample an image along evenly spaced rays from ``pith``, by bilinear interpolation.
 
-    Returns (angles, steps, channels) values, and (angles, steps), true where the sample is in the frame.
+    Args:
+        image: (lines, samples) or (lines, samples, channels).
+        pith: The centre, as x + iy.
+        radii: (angles, steps) the distances at which each ray is sampled, in pixels.
+
+    Returns:
+        The (angles, steps, channels) values, and an (angles, steps) mask of the samples that lie within the image.
     """
     lines, samples = image.shape[:2]
-    points = pith + radii * rays(len(radii))[:, None]
-    x, y = np.clip(points.real, 0, samples - 1.001).ravel(), np.clip(points.imag, 0, lines - 1.001).ravel()
-    column, row = x.astype(np.int32), y.astype(np.int32)
-    right, down = (x - column).astype(np.float32), (y - row).astype(np.float32)
+    points = pith + radii * ray_directions(len(radii))[:, None]
+    x = np.clip(points.real, 0, samples - 1.001).ravel()
+    y = np.clip(points.imag, 0, lines - 1.001).ravel()
+    column = x.astype(np.int32)
+    row = y.astype(np.int32)
+    right = (x - column).astype(np.float32)
+    down = (y - row).astype(np.float32)
+    # One sparse product interpolates all channels at once. Each of its rows weights four neighbouring pixels.
     weights = np.column_stack(
         [(1 - right) * (1 - down), right * (1 - down), (1 - right) * down, right * down]
     )
     corners = (row * samples + column)[:, None] + np.array([0, 1, samples, samples + 1], np.int32)
     starts = np.arange(0, corners.size + 1, 4, dtype=np.int32)
     sampler = sparse.csr_array((weights.ravel(), corners.ravel(), starts), shape=(len(x), lines * samples))
-    framed = np.abs(points.real.ravel() - x) + np.abs(points.imag.ravel() - y) <= 0.5
+    in_image = np.abs(points.real.ravel() - x) + np.abs(points.imag.ravel() - y) <= 0.5
     values = sampler @ image.reshape(lines * samples, -1)
-    return values.reshape(*radii.shape, -1), framed.reshape(radii.shape)
+    return values.reshape(*radii.shape, -1), in_image.reshape(radii.shape)
 
 
-def closed_path(score: np.ndarray, stiffness: float, reach: int = 3) -> np.ndarray:
-    """One column per row of (angles, steps), with the greatest sum less ``stiffness`` × squared moves.
+def best_closed_path(score: np.ndarray, stiffness: float, reach: int = 3) -> np.ndarray:
+    """Find the smooth closed path with the highest score through an (angles, steps) array, by dynamic programming.
 
-    Dynamic programming. An open path, half a turn each way, settles where the first row is crossed; the answer
-    is the best closed path through that point. No move exceeds ``reach`` columns.
+    The path picks one column in each row, and returns from the last row to the first. It maximises the sum of
+    ``score`` minus ``stiffness`` × the squared moves between rows. No move exceeds ``reach`` columns. Its column in
+    the first row is fixed beforehand, by an open path that runs half a turn each way.
+
+    Returns:
+        (angles,) the column in each row.
     """
     count = len(score)
     cost = stiffness * np.arange(-reach, reach + 1.0) ** 2
@@ -89,21 +111,34 @@ def closed_path(score: np.ndarray, stiffness: float, reach: int = 3) -> np.ndarr
     return _best_path(np.concatenate([pinned, score[1:], pinned]), cost)[:-1]
 
 
-def follow(radii: np.ndarray, score: np.ndarray, stiffness: float, reach: int = 3) -> np.ndarray:
-    """The boundary along the closed path through samples at (angles, steps) ``radii``."""
-    return radii[np.arange(len(radii)), closed_path(score, stiffness, reach)]
+def trace_boundary(radii: np.ndarray, score: np.ndarray, stiffness: float, reach: int = 3) -> np.ndarray:
+    """The (angles,) radii of the smooth closed boundary with the highest total ``score``.
+
+    ``radii`` and ``score`` are (angles, steps): the candidate distances on each ray, and how good each is.
+    ``stiffness`` penalises squared moves between neighbouring rays, and no move exceeds ``reach`` steps.
+    """
+    return radii[np.arange(len(radii)), best_closed_path(score, stiffness, reach)]
 
 
-def around(values: np.ndarray, degrees: float) -> np.ndarray:
-    """Smooth along the first axis, which goes once round the disc, by a Gaussian of this deviation."""
+def smooth_circular(values: np.ndarray, degrees: float) -> np.ndarray:
+    """Smooth values whose first axis goes once round a circle, by a Gaussian with a standard deviation in
+    ``degrees``.
+    """
     return ndimage.gaussian_filter1d(values, degrees * len(values) / 360, axis=0, mode="wrap", truncate=3)
 
 
 def _best_path(score: np.ndarray, cost: np.ndarray) -> np.ndarray:
-    reach, steps = len(cost) // 2, score.shape[1]
-    total = np.full((len(score), steps + 2 * reach), -np.inf)
-    total[:, reach:-reach] = score
-    moves, best, costs = sliding_window_view(total, steps, axis=1), total[:, reach:-reach], cost[:, None]
+    """The column in each row of ``score`` that maximises the total score minus the costs of moving (Viterbi).
+
+    ``cost`` has 2 × reach + 1 entries, for the moves from −reach to +reach columns between consecutive rows.
+    """
+    reach = len(cost) // 2
+    padded = np.full((len(score), score.shape[1] + 2 * reach), -np.inf)
+    padded[:, reach:-reach] = score
+    # Both are views of `padded`, which comes to hold the best total of any path that ends in each cell.
+    best = padded[:, reach:-reach]
+    moves = sliding_window_view(padded, score.shape[1], axis=1)
+    costs = cost[:, None]
     for row in range(1, len(score)):
         best[row] += np.maximum.reduce(moves[row - 1] - costs)
     path = [int(best[-1].argmax())]
@@ -113,8 +148,9 @@ def _best_path(score: np.ndarray, cost: np.ndarray) -> np.ndarray:
 
 
 def inside(outline: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """(lines, samples), true where the pixel's centre lies within the outline, by the even-odd rule."""
-    start, end = outline, np.roll(outline, -1, axis=0)
+    """A (lines, samples) mask of the pixels whose centres lie inside a (points, 2) polygon, by the even-odd rule."""
+    start = outline
+    end = np.roll(outline, -1, axis=0)
     rows = np.arange(shape[0])[:, None]
     row, edge = np.nonzero((start[:, 1] <= rows) != (end[:, 1] <= rows))
     step = (end - start)[edge]
@@ -125,37 +161,49 @@ def inside(outline: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def mean_distance(first: np.ndarray, second: np.ndarray) -> float:
-    """The mean distance from the points of each outline to the other outline, in pixels."""
-    return float(_distances(first, second).mean() + _distances(second, first).mean()) / 2
+    """The mean distance between two (points, 2) polygons, in pixels: from each one's points to the other, averaged."""
+    return (
+        float(_distances_to_outline(first, second).mean() + _distances_to_outline(second, first).mean()) / 2
+    )
 
 
 def cut_rays(points: np.ndarray, pith: complex, count: int) -> np.ndarray:
-    """Which of ``count`` rays from the pith end on a long, straight stretch: a sawn face, or the frame."""
-    size = np.linalg.norm(points - points.mean(0), axis=1).mean()
-    start = np.linalg.norm(points - points.mean(0), axis=1).argmax()  # a corner, if there is one
+    """A mask of those of ``count`` rays from the pith that end on a long, straight side of the polygon ``points``.
+
+    Such a side is a sawn face or the image's border, and not the natural edge of the stem.
+    """
+    distances = np.linalg.norm(points - points.mean(0), axis=1)
+    radius = distances.mean()
+    start = distances.argmax()  # a corner, if there is one
     closed = np.roll(points, -start, axis=0)[[*range(len(points)), 0]]
-    corners = approximate_polygon(closed, max(0.02 * size, 0.7)) @ [1, 1j]
-    turns, cut = 2 * np.pi * np.arange(count) / count, np.zeros(count, bool)
+    corners = approximate_polygon(closed, max(0.02 * radius, 0.7)) @ [1, 1j]
+    angles = 2 * np.pi * np.arange(count) / count
+    cut = np.zeros(count, bool)
     for first, last in pairwise(corners):
-        if abs(last - first) > 0.75 * size:
-            cut |= (turns - np.angle(first - pith)) % (2 * np.pi) <= np.angle(
-                (last - pith) / (first - pith)
-            ) % (2 * np.pi)
+        if abs(last - first) > 0.75 * radius:
+            side_angle = np.angle((last - pith) / (first - pith)) % (2 * np.pi)
+            cut |= (angles - np.angle(first - pith)) % (2 * np.pi) <= side_angle
     return cut
 
 
 def roundness(outline: np.ndarray) -> float:
-    """1 for an oval or a gently lobed stem, falling to 0 for a rectangle."""
+    """How round a (points, 2) polygon is: 1 for an oval or a gently lobed stem, falling to 0 for a rectangle.
+
+    It measures how well three harmonics of the angle fit the logarithm of the radius.
+    """
     points = outline @ [1, 1j]
     weights = np.abs(np.roll(points, -1) - np.roll(points, 1)) + 1e-9
     offset = points - np.average(points, weights=weights)
-    turns = np.outer(np.angle(offset), [0, 1, 2, 3])
-    design, logs = np.hstack([np.cos(turns), np.sin(turns)]), np.log(np.abs(offset) + 1e-9)
-    miss = np.average(np.abs(logs - design @ np.linalg.lstsq(design, logs)[0]), weights=weights)
-    return float(np.clip(2 - miss / 0.035, 0, 1))
+    harmonics = np.outer(np.angle(offset), [0, 1, 2, 3])
+    design = np.hstack([np.cos(harmonics), np.sin(harmonics)])
+    log_radii = np.log(np.abs(offset) + 1e-9)
+    residuals = log_radii - design @ np.linalg.lstsq(design, log_radii)[0]
+    mean_residual = np.average(np.abs(residuals), weights=weights)
+    return float(np.clip(2 - mean_residual / 0.035, 0, 1))
 
 
-def _distances(points: np.ndarray, outline: np.ndarray) -> np.ndarray:
+def _distances_to_outline(points: np.ndarray, outline: np.ndarray) -> np.ndarray:
+    """The distance from each of (points, 2) ``points`` to the nearest side of the closed polygon ``outline``."""
     start = outline @ [1, 1j]
     step = np.roll(start, -1) - start
     offset = (points @ [1, 1j])[:, None] - start

@@ -12,29 +12,30 @@ from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.discs.colour import find_defects, log_brightness, wood_colours
 from hsinet.imaging.discs.geometry import (
     cut_rays,
-    enlarged,
-    grown,
+    downsample,
     inside,
     outline,
-    radii_of,
+    outline_to_radii,
     roundness,
-    shrink,
-    unfold,
+    sample_polar,
+    upsample_mask,
+    upsample_point,
 )
-from hsinet.imaging.discs.heartwood import CLEAR_CONTRAST, find_heartwood, verdict
-from hsinet.imaging.discs.outer import find_outer, ray_count
-from hsinet.imaging.discs.pith import find_pith, grain, ring_strength
+from hsinet.imaging.discs.heartwood import CLEAR_CONTRAST, find_heartwood, judge_heartwood
+from hsinet.imaging.discs.outer import find_outer_edge, ray_count
+from hsinet.imaging.discs.pith import find_pith, grain_directions, ring_strength
 from hsinet.imaging.regions import Region, Segmentation
 from hsinet.imaging.scan import Scan
 
+# The defaults of configs/roi/disc.yaml, which explains them.
 MIN_CONTRAST = 2.0
 DEFECT_LIMIT = 4.0
-_RINGED = 0.03  # a mean ring strength that noise does not reach
-_ONE_SIDED = 0.55  # the mean of unit vectors from the pith: 0 over a disc, and 0.64 over a half
-_SMALLEST = 24  # pixels each way
-_LARGEST = 1100  # a larger scan is searched at reduced size; its spectra still come from every pixel
-_BINS = 16
-_MOST_BINNED = 500_000  # pixels; a larger scan gives single bands, to spare memory
+_MIN_RING_STRENGTH = 0.03  # a local mean of ring strength that noise does not reach
+_ONE_SIDED = 0.55  # length of the mean unit vector from the pith: 0 for a whole disc, and 0.64 for a half
+_MIN_SIDE = 24  # pixels; a smaller image cannot show rings
+_MAX_SIDE = 1100  # pixels; a larger scan is searched at reduced size, but its spectra still use every pixel
+_BINS = 16  # bands that are used to find the boundaries
+_MAX_BINNED_PIXELS = 500_000  # a larger scan is searched on single bands and not on bins, to save memory
 _TISSUES = {"heartwood": 1, "sapwood": 2}
 
 
@@ -48,12 +49,12 @@ class Disc:
     pith: np.ndarray
     outer: np.ndarray
     heartwood: np.ndarray | None  # None where none is visible
-    candidate: np.ndarray  # the likeliest heartwood boundary, whether believed or not
+    candidate: np.ndarray  # the most likely heartwood boundary, even if it was not accepted
     defects: np.ndarray  # (lines, samples)
     contrast: float  # of the candidate
-    cut_off: float  # the share of the outer edge that lies on the frame
+    cut_off: float  # the share of the outer edge that lies on the image's border
     plausible: bool  # false if the image shows neither rings nor a closed edge
-    unsure: bool  # whether the finder cannot say which wood is heartwood
+    unsure: bool  # whether it is unclear which wood is heartwood
     confidence: float  # 0 to 1, for ordering a review; not a probability
 
 
@@ -65,22 +66,30 @@ def find_disc(
     min_contrast: float = MIN_CONTRAST,
     defect_limit: float | None = DEFECT_LIMIT,
 ) -> Disc:
-    """``image`` is (lines, samples, bands) on any scale, with NaN where unusable; 16 bands are plenty.
+    """Find the pith, the outer edge, the heartwood and the defects in an image of a stem disc.
 
-    A pith or outline that is given is kept, and what depends on it is found from it. A ``heartwood`` of no
-    points says that there is none.
+    A pith or outline that is given is kept, and the rest is found from it.
+
+    Args:
+        image: (lines, samples, bands) on any scale, with NaN where unusable. 16 bands are enough.
+        pith: (x, y) in pixels.
+        outer: The (points, 2) outline of the wood.
+        heartwood: The (points, 2) outline of the heartwood. One without points means that there is no heartwood.
+        min_contrast: How many times the wood's other changes of colour the heartwood's boundary must show.
+        defect_limit: How many standard deviations from sound wood make a pixel a defect. None finds no defects.
     """
-    image, blind = _filled(np.asarray(image, np.float32))
-    directions = grain(log_brightness(image))
-    centre, colours, outer = _located(image, directions, pith, outer)
+    image, no_data = _fill_missing(np.asarray(image, np.float32))
+    directions = grain_directions(log_brightness(image))
+    centre, colours, outer = _find_pith_and_edge(image, directions, pith, outer)
     rings = ring_strength(directions, centre)
-    edge = radii_of(outer, centre, ray_count(np.linalg.norm(outer - outer.mean(0), axis=1).mean()))
+    mean_radius = np.linalg.norm(outer - outer.mean(0), axis=1).mean()
+    edge = outline_to_radii(outer, centre, ray_count(mean_radius))
     cut = cut_rays(outer, centre, len(edge))
-    found = find_heartwood(colours, rings, centre, edge, cut)
-    candidate = outline(centre, np.minimum(found.radii, edge))
-    judged = verdict(found, edge, cut, _darkening(colours, centre, edge), image.shape[2] <= 3, min_contrast)
-    unsure = judged == "unsure"
-    if heartwood is None and (judged == "heartwood" or found.contrast >= min_contrast):
+    boundary = find_heartwood(colours, rings, centre, edge, cut)
+    candidate = outline(centre, np.minimum(boundary.radii, edge))
+    darkening = _core_darkening(colours, centre, edge)
+    verdict = judge_heartwood(boundary, edge, cut, darkening, image.shape[2] <= 3, min_contrast)
+    if heartwood is None and (verdict == "heartwood" or boundary.contrast >= min_contrast):
         heartwood = candidate
     if heartwood is not None and not len(heartwood):
         heartwood = None
@@ -89,74 +98,95 @@ def find_disc(
     heart = np.zeros_like(wood) if heartwood is None else inside(heartwood, image.shape) & wood
     defects = np.zeros_like(wood)
     if defect_limit is not None and wood.any():
-        defects = find_defects(colours, rings, centre, wood, heart, defect_limit) & ~blind
+        defects = find_defects(colours, rings, centre, wood, heart, defect_limit) & ~no_data
 
-    pixels = max(wood.sum(), 1)
-    seen, cut_off = _edge_seen(colours, centre, edge)
-    if unsure:
-        sure = 0.0
-    elif judged == "heartwood":
-        sure = found.support * min(found.contrast / CLEAR_CONTRAST, 1)
+    visible_edge, cut_off = _edge_visibility(colours, centre, edge)
+    if verdict == "unsure":
+        certainty = 0.0
+    elif verdict == "heartwood":
+        certainty = boundary.support * min(boundary.contrast / CLEAR_CONTRAST, 1)
     else:
-        sure = np.clip(1 - found.contrast / max(min_contrast, 1e-9), 0.05, 0.5)
-    confidence = float(sure * seen * (1 + roundness(outer)) / 2 * (1 - defects.sum() / pixels))
-    point = np.array([centre.real, centre.imag])
-    plausible = _grained(directions, rings, wood) or seen > 0.6
+        certainty = np.clip(1 - boundary.contrast / max(min_contrast, 1e-9), 0.05, 0.5)
+    sound_share = 1 - defects.sum() / max(wood.sum(), 1)
     return Disc(
-        point, outer, heartwood, candidate, defects, found.contrast, cut_off, plausible, unsure, confidence
+        pith=np.array([centre.real, centre.imag]),
+        outer=outer,
+        heartwood=heartwood,
+        candidate=candidate,
+        defects=defects,
+        contrast=boundary.contrast,
+        cut_off=cut_off,
+        plausible=_shows_grain(directions, rings, wood) or visible_edge > 0.6,
+        unsure=verdict == "unsure",
+        confidence=float(certainty * visible_edge * (1 + roundness(outer)) / 2 * sound_share),
     )
 
 
-def _located(
+def _find_pith_and_edge(
     image: np.ndarray, directions: np.ndarray, pith: np.ndarray | None, outer: np.ndarray | None
 ) -> tuple[complex, np.ndarray, np.ndarray]:
-    """The pith, the colours against the wood round it, and the outer outline."""
+    """Find a disc's pith and its outer outline, unless they are given as ``pith`` and ``outer``.
+
+    On a half disc or a wedge, the pith may lie outside the wood. The nearest pixel of wood then replaces it.
+
+    Returns:
+        The pith as x + iy, the image's ``wood_colours``, and the (points, 2) outer outline.
+    """
     centre = find_pith(directions) if pith is None else complex(*pith)
     rings = ring_strength(directions, centre)
-    middle = _middle_of_a_piece(rings, centre)
+    middle = _centre_of_partial_disc(rings, centre)
     origin = centre if middle is None else middle
     colours = wood_colours(image, origin)
-    edge = outline(origin, find_outer(colours, rings, origin)) if outer is None else outer
+    edge = outline(origin, find_outer_edge(colours, rings, origin)) if outer is None else outer
     radii = np.abs(edge @ [1, 1j] - centre)
     if pith is not None or (middle is None and radii.min() >= 0.1 * radii.max()):
         return centre, colours, edge
     wood = ndimage.binary_erosion(inside(edge, image.shape))
-    if not _grained(directions, rings, wood):  # with no grain to see, the vote went to the edge
-        return _located(image, directions, (edge.min(0) + edge.max(0)) / 2, outer)
+    if not _shows_grain(directions, rings, wood):  # without visible grain, use the outline's middle
+        return _find_pith_and_edge(image, directions, (edge.min(0) + edge.max(0)) / 2, outer)
     rows, columns = np.nonzero(wood)
     nearest = np.abs(columns + 1j * rows - centre).argmin()  # rays must start within the wood
     return complex(columns[nearest], rows[nearest]), colours, edge
 
 
-def _grained(directions: np.ndarray, rings: np.ndarray, wood: np.ndarray) -> bool:
-    """Whether rings circle the pith, or rings and rays together do, more than noise would have them."""
-    clear = np.abs(directions[wood]) + 1e-6
-    evidence = max(rings[wood].sum(), (2 * rings[wood] ** 2 / clear - clear).sum())
+def _shows_grain(directions: np.ndarray, rings: np.ndarray, wood: np.ndarray) -> bool:
+    """Whether the grain under the mask ``wood`` follows rings or rays about the pith more than noise would.
+
+    ``directions`` are the image's ``grain_directions``, and ``rings`` is their ``ring_strength``.
+    """
+    clarity = np.abs(directions[wood]) + 1e-6
+    evidence = max(rings[wood].sum(), (2 * rings[wood] ** 2 / clarity - clarity).sum())
     return bool(evidence > 3 * np.sqrt(max(wood.sum(), 1)))
 
 
-def _middle_of_a_piece(rings: np.ndarray, pith: complex) -> complex | None:
-    """The middle of the ringed wood, if that lies to one side of the pith, as in a half disc or a wedge."""
+def _centre_of_partial_disc(rings: np.ndarray, pith: complex) -> complex | None:
+    """The centre of the area with growth rings, if it lies to one side of the pith, as in a half disc or a wedge.
+
+    Returns None for a whole disc. ``rings`` is the image's ``ring_strength``.
+    """
     factor = max(1, max(rings.shape) // 64)
-    ringed = ndimage.gaussian_filter(shrink(rings, factor), 1.5)
-    rows, columns = np.nonzero(ringed > max(0.4 * np.quantile(ringed, 0.98), _RINGED))
-    offsets = factor * (columns + 1j * rows) + enlarged(0, factor) - pith
+    smoothed = ndimage.gaussian_filter(downsample(rings, factor), 1.5)
+    rows, columns = np.nonzero(smoothed > max(0.4 * np.quantile(smoothed, 0.98), _MIN_RING_STRENGTH))
+    offsets = factor * (columns + 1j * rows) + upsample_point(0, factor) - pith
     if len(offsets) < 20 or abs(np.exp(1j * np.angle(offsets)).mean()) < _ONE_SIDED:
         return None
     return pith + complex(offsets.mean())
 
 
-def _darkening(colours: np.ndarray, pith: complex, edge: np.ndarray) -> float:
-    """How much darker the inner wood is than the outer, in log brightness."""
+def _core_darkening(colours: np.ndarray, pith: complex, edge: np.ndarray) -> float:
+    """How much darker a disc's inner wood is than its outer wood, in log brightness. ``edge`` holds its radii."""
     inner, outer = (
-        np.median(unfold(colours[..., :1], pith, np.outer(edge, depths))[0])
-        for depths in (np.linspace(0.1, 0.35, 8), np.linspace(0.65, 0.9, 8))
+        np.median(sample_polar(colours[..., :1], pith, np.outer(edge, shares))[0])
+        for shares in (np.linspace(0.1, 0.35, 8), np.linspace(0.65, 0.9, 8))
     )
     return float(outer - inner)
 
 
-def _filled(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Fill thin gaps, such as a dead column, from beside them, and wide ones with black. Also, where."""
+def _fill_missing(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Fill the NaN of a (lines, samples, bands) image: thin gaps from their neighbours, and wide ones with 0.
+
+    Returns the filled image, and a (lines, samples) mask of the pixels that had no data in any band.
+    """
     known = np.isfinite(image)
     if known.all():
         return image, np.zeros(image.shape[:2], bool)
@@ -165,22 +195,26 @@ def _filled(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.where(known, image, total / np.maximum(share, 0.1)), ~known.any(axis=2)
 
 
-def _edge_seen(colours: np.ndarray, pith: complex, edge: np.ndarray) -> tuple[float, float]:
-    """The shares of the outer edge across which the colour changes, and that lie on the frame."""
-    steps = np.linspace(1, 2 + 0.1 * edge.mean(), 6)
-    (within, _), (without, framed) = (
-        unfold(colours, pith, edge[:, None] + offsets) for offsets in (-steps, steps)
-    )
-    change = np.linalg.norm(without - within.mean(1, keepdims=True), axis=-1).mean(1)
-    scatter = np.median(np.linalg.norm(within - within.mean(1, keepdims=True), axis=-1))
-    return float(np.mean((change > 0.03 + 1.5 * scatter) & framed[:, 1])), float(1 - framed[:, 1].mean())
+def _edge_visibility(colours: np.ndarray, pith: complex, edge: np.ndarray) -> tuple[float, float]:
+    """Two shares of a disc's outer edge: that across which the colour changes, and that on the image's border.
+
+    ``edge`` holds the (angles,) radii from ``pith``.
+    """
+    offsets = np.linspace(1, 2 + 0.1 * edge.mean(), 6)
+    inner, _ = sample_polar(colours, pith, edge[:, None] - offsets)
+    outer, in_image = sample_polar(colours, pith, edge[:, None] + offsets)
+    wood = inner.mean(1, keepdims=True)
+    change = np.linalg.norm(outer - wood, axis=-1).mean(1)
+    scatter = np.median(np.linalg.norm(inner - wood, axis=-1))
+    in_view = in_image[:, 1]
+    return float(np.mean((change > 0.03 + 1.5 * scatter) & in_view)), float(1 - in_view.mean())
 
 
 @dataclass(frozen=True)
 class DiscRoi:
-    """The ROI that splits a stem disc into heartwood and sapwood.
+    """The regions of interest of a stem disc: one row, with a heartwood and a sapwood spectrum.
 
-    The settings are described in ``configs/roi/disc.yaml``.
+    ``configs/roi/disc.yaml`` explains the settings.
     """
 
     min_contrast: float = MIN_CONTRAST
@@ -194,71 +228,83 @@ class DiscRoi:
             number("roi.defect_limit", self.defect_limit, least=1)
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
-        image, factor, origin = _reduced(scan)
-        pith, outer, heartwood = (
-            None if points is None else (np.reshape(points, (-1, 2)) - origin) / factor
-            for points in (corrections.pith, corrections.outer, corrections.heartwood)
+        image, factor, origin = _search_image(scan)
+
+        def to_image(points: Any) -> np.ndarray | None:
+            return None if points is None else (np.reshape(points, (-1, 2)) - origin) / factor
+
+        def to_scan(points: np.ndarray | None) -> np.ndarray | None:
+            return None if points is None else points * factor + origin
+
+        pith = to_image(corrections.pith)
+        if pith is not None:
+            pith = np.clip(pith[0], 0, [image.shape[1] - 1, image.shape[0] - 1])
+        outer = to_image(corrections.outer)
+        disc = find_disc(
+            image, pith, outer, to_image(corrections.heartwood), self.min_contrast, self.defect_limit
         )
-        pith = None if pith is None else np.clip(pith[0], 0, [image.shape[1] - 1, image.shape[0] - 1])
-        disc = find_disc(image, pith, outer, heartwood, self.min_contrast, self.defect_limit)
         if not disc.plausible and pith is None and outer is None:
             raise InputError(
-                f"{scan.file} shows no stem disc: neither rings nor a closed edge were found. "
+                f"{scan.file} shows no stem disc: neither growth rings nor a closed edge were found. "
                 "Leave the file out, or choose another roi."
             )
-        drawn: dict[str, Any] = {
-            name: None if (points := getattr(disc, name)) is None else points * factor + origin
-            for name in ("pith", "outer", "heartwood", "candidate")
+        lines: dict[str, Any] = {
+            name: to_scan(getattr(disc, name)) for name in ("pith", "outer", "heartwood", "candidate")
         }
-        wood = inside(drawn["outer"], scan.shape)
+        wood = inside(lines["outer"], scan.shape)
         heart = (
-            np.zeros_like(wood) if disc.heartwood is None else inside(drawn["heartwood"], scan.shape) & wood
+            np.zeros_like(wood) if disc.heartwood is None else inside(lines["heartwood"], scan.shape) & wood
         )
-        defects = grown(disc.defects, factor, scan.shape) & wood & ~corrections.restored(scan.shape)
+        defects = upsample_mask(disc.defects, factor, scan.shape) & wood & ~corrections.restored(scan.shape)
         labels = np.zeros(scan.shape, np.uint8)
         for label, tissue in zip(_TISSUES.values(), (heart, wood & ~heart), strict=True):
-            core = ndimage.binary_erosion(tissue, iterations=self.margin) if self.margin else tissue
-            labels[core & ~defects] = label
+            interior = ndimage.binary_erosion(tissue, iterations=self.margin) if self.margin else tissue
+            labels[interior & ~defects] = label
 
-        areas = [int(np.count_nonzero(mask)) for mask in (heart, wood, defects)]
+        heartwood_area = int(np.count_nonzero(heart))
+        wood_area = int(np.count_nonzero(wood))
         facts: dict[str, Any] = {
             "has_heartwood": disc.heartwood is not None,
-            "heartwood_share": areas[0] / max(areas[1], 1),
-            "heartwood_area": areas[0],
-            "sapwood_area": areas[1] - areas[0],
-            "defect_area": areas[2],
-            "pith_x": round(float(drawn["pith"][0]), 2),
-            "pith_y": round(float(drawn["pith"][1]), 2),
+            "heartwood_share": heartwood_area / max(wood_area, 1),
+            "heartwood_area": heartwood_area,
+            "sapwood_area": wood_area - heartwood_area,
+            "defect_area": int(np.count_nonzero(defects)),
+            "pith_x": round(float(lines["pith"][0]), 2),
+            "pith_y": round(float(lines["pith"][1]), 2),
         }
-        is_traced = corrections.heartwood is not None and not corrections.heartwood_switched
-        waits = disc.unsure and not is_traced and corrections.verdict != "accepted"
+        drawn_by_reviewer = corrections.heartwood is not None and not corrections.heartwood_switched
+        waits = disc.unsure and not drawn_by_reviewer and corrections.verdict != "accepted"
         if waits:
             facts = dict.fromkeys(facts)
-        notes, regions = self._notes(disc, corrections), [Region("", _TISSUES, facts)]
-        return Segmentation(labels, regions, disc.confidence, notes, drawn, defects, waits=waits)
-
-    def _notes(self, disc: Disc, corrections: Corrections) -> list[str]:
         notes = []
         if disc.heartwood is None and corrections.heartwood is None and not disc.unsure:
             notes.append("No heartwood is visible, so all the wood counts as sapwood.")
         if disc.cut_off > 0.2:
-            notes.append("The disc runs off the frame, so the areas are those of the part in view.")
-        return notes
+            notes.append("Part of the disc lies outside the scan, so its areas cover only the part in view.")
+        regions = [Region("", _TISSUES, facts)]
+        return Segmentation(
+            labels, regions, disc.confidence, notes, editable=lines, flagged=defects, waits=waits
+        )
 
 
-def _reduced(scan: Scan) -> tuple[np.ndarray, int, float]:
-    """A few bands at a workable size. Its pixel p lies at ``p · factor + origin`` in the scan."""
-    factor = math.ceil(max(scan.shape) / _LARGEST)
+def _search_image(scan: Scan) -> tuple[np.ndarray, int, float]:
+    """Reduce a scan to an image that is small enough to search for a disc: at most 16 bands and 1,100 pixels a side.
+
+    Returns:
+        The image, a factor and an origin. The image's pixel p lies at ``p · factor + origin`` in the scan.
+    """
+    factor = math.ceil(max(scan.shape) / _MAX_SIDE)
     # Averaging blocks keeps fine rings from aliasing, but only a photograph is cheap to read whole.
     block = min(factor, 3) if len(scan.wavelengths) <= 3 else 1
     step = math.ceil(factor / block)
-    if min(scan.shape) < _SMALLEST * step * block:
+    if min(scan.shape) < _MIN_SIDE * step * block:
         raise InputError(
             f"{scan.file} is {scan.shape[0]} × {scan.shape[1]} pixels, too small or too narrow for a disc. "
-            f"roi=disc needs at least {_SMALLEST * step * block} pixels each way here."
+            f"roi=disc needs at least {_MIN_SIDE * step * block} pixels each way here."
         )
-    bands = np.unique(np.linspace(0, len(scan.wavelengths) - 1, _BINS).round().astype(int))
-    image = (
-        scan.binned(_BINS) if step == 1 and math.prod(scan.shape) <= _MOST_BINNED else scan.image(bands, step)
-    )
-    return shrink(image, block), step * block, step * (block - 1) / 2
+    if step == 1 and math.prod(scan.shape) <= _MAX_BINNED_PIXELS:
+        image = scan.binned(_BINS)
+    else:
+        bands = np.unique(np.linspace(0, len(scan.wavelengths) - 1, _BINS).round().astype(int))
+        image = scan.image(bands, step)
+    return downsample(image, block), step * block, step * (block - 1) / 2

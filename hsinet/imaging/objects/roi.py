@@ -8,28 +8,31 @@ import numpy as np
 
 from hsinet.errors import InputError, one_of, whole
 from hsinet.formats.stored.corrections import Corrections
-from hsinet.imaging.foreground import BINS, connected_pieces
+from hsinet.imaging.foreground import BINS, connected_components
 from hsinet.imaging.objects.layout import Layout, counted_layout, grid_layout, well_names
 from hsinet.imaging.objects.mask import ObjectMask, find_objects, typical_area
-from hsinet.imaging.objects.splitting import Clumps, Shapes, apply_edits, renumbered
+from hsinet.imaging.objects.splitting import Clumps, Shapes, apply_edits, relabel_sequential
 from hsinet.imaging.regions import Region, Segmentation
 from hsinet.imaging.scan import Scan
 
-MOST_OBJECTS = 10_000
-_MOST_LINES = 100  # rows, or columns
-_PAINTED_OUT = 0.6  # of an object: with so much paint on it, it is no object
+MOST_OBJECTS = 10_000  # in one scan
+_MAX_GRID_SIDE = 100  # rows, or columns
+_PAINTED_OUT = 0.6  # of an object's area; if a reviewer painted out this much, the object is removed
 _CUPS = (
-    "The objects are all of one size, and hold smaller ones. If they are cups or wells, extract with "
-    "roi.cups=true. If they are the samples, roi.cups=false spares this review."
+    "The objects are all of one size, and contain smaller objects. If they are cups or wells, extract with "
+    "roi.cups=true. If they are the samples, extract with roi.cups=false, and this review is not needed."
 )
-_SHAPE_COLUMNS = ("area", "length", "width", "ovalness", "centre_x", "centre_y")
 
 
 @dataclass(frozen=True)
 class Objects:
-    """The ROI of separate objects that lie in a ``grid`` of (rows, columns), or of which there are ``count``.
+    """The regions of interest of a tray: one row for each separate object, such as a seed or a leaf.
 
-    ``configs/roi/objects.yaml`` explains the settings.
+    Attributes:
+        grid: The tray's (rows, columns). The objects are named by their wells: A1, A2 and so on.
+        count: The number of objects, if there is no grid. They are numbered in reading order.
+        cups: Whether the objects lie in cups that also differ from the tray. With None, a scan that looks so needs
+            review.
     """
 
     grid: Sequence[int] | None = None
@@ -47,45 +50,47 @@ class Objects:
             whole("roi.count", self.count, most=MOST_OBJECTS)
         elif isinstance(self.grid, list | tuple) and len(self.grid) == 2:
             for lines in self.grid:
-                whole("Each number of roi.grid", lines, most=_MOST_LINES)
+                whole("Each number of roi.grid", lines, most=_MAX_GRID_SIDE)
         else:
             raise InputError(f"roi.grid={self.grid} must be the rows and the columns, as 'roi.grid=[8,12]'.")
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
         mask = find_objects(scan.binned(BINS, width=2), self.cups)
-        pieces, areas = connected_pieces(mask.objects)
+        components, areas = connected_components(mask.objects)
         if len(areas) > 2 * MOST_OBJECTS:
             raise InputError(
-                f"{scan.file} shows {len(areas) - 1:,} separate things, and roi=objects takes {MOST_OBJECTS:,}. "
-                "Use a plain tray, or draw a --mask."
+                f"{scan.file} shows {len(areas) - 1:,} separate objects, but roi=objects handles at most "
+                f"{MOST_OBJECTS:,}. Use a tray without a pattern, or draw a --mask."
             )
         attempts = []
-        for labels in _ways_to_split(Clumps(pieces)):
-            labels = _without_painted(apply_edits(labels, corrections.edits), corrections)
-            attempts.append((labels, self._layout(labels, mask, corrections)))
-            if not attempts[-1][1].doubts:
+        for labels in _candidate_splits(Clumps(components)):
+            labels = _remove_painted_objects(apply_edits(labels, corrections.edits), corrections)
+            layout = self._assign_names(labels, mask, corrections)
+            attempts.append((labels, layout))
+            if not layout.problems:
                 break
-        labels, layout = min(attempts, key=lambda attempt: len(attempt[1].doubts))
+        labels, layout = min(attempts, key=lambda attempt: len(attempt[1].problems))
         if mask.may_be_cups:
-            layout.doubts.append(_CUPS)
+            layout.problems.append(_CUPS)
 
-        waits = bool(layout.doubts) and corrections.verdict != "accepted"
+        waits = bool(layout.problems) and corrections.verdict != "accepted"
         wells = np.append(0, layout.wells + 1).astype(np.uint16)[labels]
-        editable: dict[str, Any] = {"objects": labels, "wells": layout.names, "doubts": layout.doubts}
+        editable: dict[str, Any] = {"objects": labels, "wells": layout.names, "problems": layout.problems}
         if layout.centres is not None:
             editable["centres"] = layout.centres
         return Segmentation(
             wells,
-            _regions(wells, layout.names, waits),
-            confidence=0.0 if layout.doubts else layout.regularity,
-            notes=[*(layout.doubts if waits else ()), *layout.notes],
+            _well_regions(wells, layout.names, waits),
+            confidence=0.0 if layout.problems else layout.regularity,
+            notes=[*(layout.problems if waits else ()), *layout.notes],
             editable=editable,
             flagged=(labels > 0) & (wells == 0) if (layout.wells < 0).any() else None,
             waits=waits,
         )
 
-    def _layout(self, labels: np.ndarray, mask: ObjectMask, corrections: Corrections) -> Layout:
-        shapes = Shapes.of(labels)
+    def _assign_names(self, labels: np.ndarray, mask: ObjectMask, corrections: Corrections) -> Layout:
+        """Name the objects of a label image by their wells or their order, keeping the names that a reviewer gave."""
+        shapes = Shapes.from_labels(labels)
         if self.grid is None:
             assert self.count is not None
             names = [str(number + 1) for number in range(self.count)]
@@ -95,24 +100,29 @@ class Objects:
         return grid_layout(labels, shapes, mask, (rows, columns), named)
 
 
-def _ways_to_split(clumps: Clumps) -> list[np.ndarray]:
-    """Label images, the likeliest first. Which one adds up tells lobed objects from objects that all touch."""
+def _candidate_splits(clumps: Clumps) -> list[np.ndarray]:
+    """Label images with different choices of which clumps to split, the most likely first.
+
+    If most clumps have narrow places, the objects are either lobed or nearly all touching. Both readings are then
+    returned, and the caller keeps the one that fits the tray's layout.
+    """
     by_size = clumps.split(typical_area(clumps.areas))
     if not clumps.mostly_necked:
         return [by_size]
     return [by_size, clumps.labels, clumps.split(typical_area(clumps.part_areas))]
 
 
-def _without_painted(labels: np.ndarray, corrections: Corrections) -> np.ndarray:
+def _remove_painted_objects(labels: np.ndarray, corrections: Corrections) -> np.ndarray:
+    """Remove from a label image the objects that a reviewer has mostly painted out."""
     if not corrections.strokes:
         return labels
     areas = np.bincount(labels.ravel())
     painted = np.bincount(labels[corrections.painted(labels.shape)], minlength=len(areas))
-    return renumbered(labels * (painted < _PAINTED_OUT * areas)[labels])
+    return relabel_sequential(labels * (painted < _PAINTED_OUT * areas)[labels])
 
 
 def _named_objects(labels: np.ndarray, corrections: Corrections, names: list[str]) -> dict[int, str]:
-    """The names that a person gave, by the object's index. A name that the tray no longer has is passed over."""
+    """The names that a reviewer gave to objects, by object index. A name that is not in ``names`` is ignored."""
     named: dict[int, str] = {}
     for edit in corrections.edits:
         if edit.action == "name" and edit.name in names and (label := edit.label_in(labels)):
@@ -120,16 +130,28 @@ def _named_objects(labels: np.ndarray, corrections: Corrections, names: list[str
     return named
 
 
-def _regions(wells: np.ndarray, names: list[str], waits: bool) -> list[Region]:
-    """A row for each well. While the tray waits, nothing is said of what lies in them."""
+def _well_regions(wells: np.ndarray, names: list[str], waits: bool) -> list[Region]:
+    """One region for each well of a tray, with the size, shape and position of its object.
+
+    ``wells`` is a label image in which label i + 1 is the well ``names[i]``. If the tray ``waits`` for review, the
+    measurements are left empty.
+    """
     filled = np.flatnonzero(np.bincount(wells.ravel())[1:])
-    shapes = Shapes.of(renumbered(wells))
-    columns = (shapes.length, shapes.width, shapes.ovalness, shapes.centre.real, shapes.centre.imag)
-    measures = zip(shapes.area.tolist(), *(column.round(3).tolist() for column in columns), strict=True)
-    measured = {} if waits else dict(zip(filled.tolist(), measures, strict=True))
+    shapes = Shapes.from_labels(relabel_sequential(wells))
+    columns = {
+        "area": shapes.area,
+        "length": shapes.length,
+        "width": shapes.width,
+        "ovalness": shapes.ovalness,
+        "centre_x": shapes.centre.real,
+        "centre_y": shapes.centre.imag,
+    }
+    rounded = {column: values.round(3).tolist() for column, values in columns.items()}
+    object_in_well = {} if waits else {well: index for index, well in enumerate(filled.tolist())}
     regions = []
     for well, name in enumerate(names):
-        shape = dict(zip(_SHAPE_COLUMNS, measured.get(well, [None] * len(_SHAPE_COLUMNS)), strict=True))
-        empty = None if waits else well not in measured
-        regions.append(Region(name, {"": well + 1}, {"well": name, "empty": empty, **shape}))
+        index = object_in_well.get(well)
+        facts = {"well": name, "empty": None if waits else index is None}
+        measures = {column: None if index is None else values[index] for column, values in rounded.items()}
+        regions.append(Region(name, {"": well + 1}, facts | measures))
     return regions

@@ -1,4 +1,4 @@
-// The scan's mean spectra.
+// The chart of a scan's mean spectra.
 
 import { byId, html, svg, swatch } from "./elements.js";
 
@@ -12,11 +12,14 @@ export function drawChart({ wavelengths, spectra, quantity }) {
   const x = axis(wavelengths, BOX.left, BOX.right);
   const y = axis(known.length ? known : [0, 1], BOX.bottom, BOX.top);
   const centred = { "text-anchor": "middle" };
+  // The SVG path of one spectrum, with a gap at each missing value.
   const trace = (values) =>
     values
       .map((value, band) => {
+        if (value === null) return "";
         const point = `${x.at(wavelengths[band])} ${y.at(value)}`;
-        return value === null ? "" : (values[band - 1] ?? null) === null ? `M${point}h0` : `L${point}`;
+        const startsLine = band === 0 || values[band - 1] === null;
+        return startsLine ? `M${point}h0` : `L${point}`;
       })
       .join("");
   byId("chart").replaceChildren(
@@ -31,12 +34,12 @@ export function drawChart({ wavelengths, spectra, quantity }) {
   );
   byId("legend").replaceChildren(
     ...(spectra.length > MOST_IN_LEGEND ? [] : spectra).map(({ name, colour, values }) =>
-      html("span", {}, swatch(colour), values.some((value) => value !== null) ? name : `${name} (none)`),
+      html("span", {}, swatch(colour), values.some((value) => value !== null) ? name : `${name} (no spectrum)`),
     ),
   );
 }
 
-// A linear scale over the values, with round ticks.
+// A linear axis that covers `values`: its round `ticks`, and `at`, which maps a value to a position from `from` to `to`.
 function axis(values, from, to) {
   const [least, most] = values.reduce(([a, b], v) => [Math.min(a, v), Math.max(b, v)], [Infinity, -Infinity]);
   const margin = (most - least || Math.abs(most) || 1) * 0.04;

@@ -1,7 +1,8 @@
-// Making elements. Text is always appended as text, so a name never becomes markup.
+// Helpers that create HTML and SVG elements. Text is always appended as text, so a name never becomes markup.
 
 export const byId = (id) => document.getElementById(id);
 
+// Set an element's attributes, and return the element.
 export function set(element, attributes) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
   return element;
@@ -19,6 +20,7 @@ export function svg(tag, attributes, ...children) {
   return element;
 }
 
+// A small square of a colour, for a legend.
 export function swatch(colour) {
   const element = html("span", { className: "swatch" });
   element.style.background = colour;

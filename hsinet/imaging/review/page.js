@@ -1,4 +1,4 @@
-// The list, the buttons and the keys. The server holds all the state, and every change is saved at once.
+// The review page's requests, buttons and keys. The server holds all the state, and every change is saved at once.
 
 import { drawChart } from "./chart.js";
 import { byId, set } from "./elements.js";
@@ -9,11 +9,11 @@ const ENDED =
   "This review has ended, or hsinet was stopped, so nothing is saved from this tab. " +
   "Run hsinet review again, and open the address that it prints.";
 const TOOL_HINTS = {
-  paint: "Drag over what should be left out.",
-  erase: "Drag over your own paint, or over wood that is marked as a defect, to take it back.",
-  split: "Draw a line right through an object, where it should be split.",
+  paint: "Drag over the pixels that should be left out.",
+  erase: "Drag over pixels that you painted out, or that are marked as a defect in wood, to use them again.",
+  split: "Draw a line all the way through an object, where it should be split.",
   merge: "Draw a line from one piece to the other, to make them one object.",
-  rename: "Click an object to give it its name. The others follow from it.",
+  rename: "Click an object to name it. The other objects are then renamed to match.",
 };
 const main = document.querySelector("main");
 const stage = new Stage(
@@ -21,18 +21,19 @@ const stage = new Stage(
   (number) => markCluster(number, !view.clusters.find((cluster) => cluster.number === number).plant),
   nameObject,
 );
-// These two outlast a reload.
+// The tab's id and the checkbox's state are kept when the page is reloaded.
 const tab = (sessionStorage.tab ??= `${Math.random()}`);
 byId("everywhere").checked = sessionStorage.everywhere !== "false";
 byId("everywhere").onchange = ({ target }) => (sessionStorage.everywhere = target.checked);
 let scans = [];
-let view = null; // the server's last word on the scan that is shown
+let view = null; // the server's latest data on the scan that is shown
 let queue = Promise.resolve();
-let waiting = 0;
+let waiting = 0; // tasks in the queue
 let failures = 0;
 let outcome = ""; // of the tasks so far, for the status line
-let focused = ""; // the id of the control that had the focus before them
+let focused = ""; // the id of the control that had the focus before the tasks began
 
+// Call the server and return its JSON: a POST if there is a body, else a GET. Throws the server's error message.
 async function request(path, body) {
   const options = body && { method: "POST", body: JSON.stringify(body) };
   const response = await fetch(path, options).catch(() => {
@@ -43,9 +44,10 @@ async function request(path, body) {
   return answer;
 }
 
-// Run the tasks in order. Only the last one's view is drawn, so a slow answer never undoes a later edit.
-// A failure drops the tasks behind it, which were asked for on the strength of what was not saved.
-// `done` and `failed` are its outcome in words; one that only opens a scan has none, and leaves the last standing.
+// Queue a task, which calls the server and may return a new view. Tasks run in order, and only the last view is
+// drawn, so a slow response never hides a later edit. A failure cancels the queued tasks, which may depend on it.
+// `done` and `failed` are the texts for the status line; an empty one keeps the text of the task before.
+// `leaving` says that another scan may be shown next, so the controls are locked until then.
 function enqueue(task, { leaving = false, done = "Saved", failed = "Not done" } = {}) {
   if (waiting++ === 0) {
     outcome = "";
@@ -54,8 +56,8 @@ function enqueue(task, { leaving = false, done = "Saved", failed = "Not done" } 
   set(document.body, { "aria-busy": true });
   byId("status").textContent = "Working…";
   byId("error").hidden = true;
-  stage.showMasks(true); // nothing may change unseen
-  if (leaving) main.inert = byId("cluster-panel").inert = true; // or be accepted before it is seen
+  stage.showMasks(true); // the reviewer must see every change
+  if (leaving) main.inert = byId("cluster-panel").inert = true; // so that no unseen scan is accepted
   const failuresBefore = failures;
   queue = queue.then(async () => {
     try {
@@ -90,11 +92,13 @@ function open(number) {
 
 const save = (number, body) => request(`scans/${number}`, { ...body, tab, revision: view.revision });
 
+// Save a change to the scan that is shown.
 function change(body) {
   const number = (wanted = view.number);
   enqueue(() => save(number, body));
 }
 
+// Accept or reject the scan that is shown, and open the next one.
 function giveVerdict(verdict, click) {
   if (click.detail > 1) return; // the second click of a double click would fall on the next scan
   const number = (wanted = view.number);
@@ -102,7 +106,8 @@ function giveVerdict(verdict, click) {
   open(number + 1);
 }
 
-function step(direction, done) {
+// `direction` is "undo" or "redo", and `done` is the text for the status line.
+function moveInHistory(direction, done) {
   const task = async () => {
     const answer = await request(direction, { tab, changes: view.changes });
     wanted = answer.number;
@@ -131,7 +136,8 @@ function finish() {
   enqueue(task, { done: "Finished. The table is up to date, and you can close this page." });
 }
 
-// The other scans are read again first, since that may cost them their verdicts.
+// Finish the review, but ask first if scans still need it. Relabelled clusters are applied to the other scans
+// beforehand, since that may change masks that were accepted.
 function askToFinish() {
   const task = async () => {
     const listing = await request("refresh", {});
@@ -147,6 +153,7 @@ function markCluster(number, plant) {
   change({ clusters: { [number]: plant }, everywhere: byId("everywhere").checked });
 }
 
+// Draw the whole page from `view`.
 async function draw() {
   scans = view.scans;
   const { name, verdict } = scans[view.number];
@@ -166,7 +173,7 @@ async function draw() {
   set(byId("heartwood"), { "aria-pressed": Boolean(view.disc?.heartwood) }).hidden = !view.disc;
   for (const [id, edit] of Object.entries({ split: "split", merge: "merge", rename: "name" }))
     byId(id).hidden = !view.edits.includes(edit);
-  if (stage.tool && byId(stage.tool).hidden) takeTool(null);
+  if (stage.tool && byId(stage.tool).hidden) toggleTool(null);
   drawFacts(view);
   drawNotices(view);
   drawList(scans, view.number, open);
@@ -176,6 +183,7 @@ async function draw() {
   await stage.show(view);
 }
 
+// Write the line under the scan that says what the pointer does.
 function drawHint() {
   let hint = "Drag to pan.";
   if (view.disc) hint = "Drag the pith or a boundary; hold Shift to scale a whole boundary.";
@@ -185,7 +193,8 @@ function drawHint() {
   byId("hint").textContent = `${hint} Scroll to zoom. ${leftOut} are left out.`;
 }
 
-function takeTool(tool) {
+// Select a tool, or deselect it if it is selected already.
+function toggleTool(tool) {
   stage.tool = stage.tool === tool ? null : tool;
   for (const id of Object.keys(TOOL_HINTS)) set(byId(id), { "aria-pressed": stage.tool === id });
   drawHint();
@@ -196,9 +205,9 @@ const actions = {
   next: () => open(wanted + 1),
   accept: (click) => giveVerdict("accepted", click),
   reject: (click) => giveVerdict("rejected", click),
-  undo: () => step("undo", "Undone"),
-  redo: () => step("redo", "Redone"),
-  ...Object.fromEntries(Object.keys(TOOL_HINTS).map((tool) => [tool, () => takeTool(tool)])),
+  undo: () => moveInHistory("undo", "Undone"),
+  redo: () => moveInHistory("redo", "Redone"),
+  ...Object.fromEntries(Object.keys(TOOL_HINTS).map((tool) => [tool, () => toggleTool(tool)])),
   masks: () => stage.showMasks(!stage.masksShown),
   heartwood: () => change({ heartwood: view.disc.heartwood ? [] : view.disc.candidate, switched: true }),
   fit: () => stage.fit(),

@@ -1,10 +1,10 @@
-"""A web server for one person on this machine. Every path starts with a secret token.
+"""The review page's web server, for one person on this computer. Every path starts with a secret token.
 
 GET  /TOKEN/, and the page's own files
-GET  /TOKEN/scans            the list
+GET  /TOKEN/scans            the list of scans
 GET  /TOKEN/scans/N          one scan's masks and spectra
 GET  /TOKEN/scans/N/picture  a PNG of the scan
-POST /TOKEN/scans/N          change it
+POST /TOKEN/scans/N          change that scan's masks or verdict
 POST /TOKEN/undo, /TOKEN/redo, /TOKEN/refresh, /TOKEN/finish
 """
 
@@ -12,6 +12,7 @@ import json
 import re
 import secrets
 import threading
+from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
@@ -20,11 +21,11 @@ from typing import Any, Protocol
 from hsinet.errors import InputError
 
 _HOST = "127.0.0.1"
-_MOST_BYTES = 1_000_000
+_MAX_REQUEST_BYTES = 1_000_000
 _SCRIPTS = ("page.js", "panels.js", "stage.js", "outlines.js", "chart.js", "elements.js")
 _WRONG_TOKEN = (
-    "This tab belongs to an earlier review, or its address is cut short, so nothing is saved from it. "
-    "Open the whole address that hsinet review printed last."
+    "This tab belongs to an earlier review, or its address is incomplete, so nothing is saved from it. "
+    "Open the full address that hsinet review printed most recently."
 )
 _FILES = {
     "": ("page.html", "text/html"),
@@ -41,7 +42,10 @@ Json = dict[str, Any]
 
 
 class Session(Protocol):
-    """The scans under review, by their place in the list. One call is made at a time."""
+    """What the review server needs from a review session. Scans are identified by their position in its list.
+
+    The server makes one call at a time.
+    """
 
     def listing(self) -> Json: ...
     def view(self, number: int) -> Json: ...
@@ -62,85 +66,93 @@ class ReviewServer(ThreadingHTTPServer):
             raise InputError(
                 f"Cannot listen on port {port} ({error}). Leave out --port to use a free one."
             ) from None
-        self.session, self.token = session, secrets.token_urlsafe(24)
-        self.working, self.finished = threading.Lock(), threading.Event()
+        self.session = session
+        self.token = secrets.token_urlsafe(24)
+        self.working = threading.Lock()  # held during each call to the session
+        self.finished = threading.Event()  # set when the reviewer presses Finish
 
     @property
     def url(self) -> str:
+        """The review page's address, with the secret token."""
         return f"http://{_HOST}:{self.server_port}/{self.token}/"
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Handles one request from the review page."""
+
     server: ReviewServer
     timeout = 60
 
     def do_GET(self) -> None:
+        """Check a GET or POST request's host and token. Then send one of the page's files, or call the session."""
         _, token, path = [*self.path.split("/", 2), "", ""][:3]
         host = self.headers.get("Host", "").partition(":")[0]
-        if host not in (_HOST, "localhost") or not secrets.compare_digest(
-            token.encode(), self.server.token.encode()
-        ):
-            return self._refuse(HTTPStatus.FORBIDDEN, _WRONG_TOKEN)
+        has_token = secrets.compare_digest(token.encode(), self.server.token.encode())
+        if host not in (_HOST, "localhost") or not has_token:
+            return self._send_error(HTTPStatus.FORBIDDEN, _WRONG_TOKEN)
         if self.path == f"/{token}":
             return self._send(b"", "text/plain", HTTPStatus.FOUND, Location=f"/{token}/")
         if self.command == "GET" and path in _FILES:
             name, kind = _FILES[path]
             return self._send((files("hsinet.imaging.review") / name).read_bytes(), f"{kind}; charset=utf-8")
         try:
-            body = self._body()
+            body = self._read_json_body()
             with self.server.working:
-                return self._answer(path, body)
+                return self._route(path, body)
         except (InputError, OSError) as error:
-            return self._refuse(HTTPStatus.BAD_REQUEST, str(error))
+            return self._send_error(HTTPStatus.BAD_REQUEST, str(error))
         except Exception as error:
-            self._refuse(
-                HTTPStatus.INTERNAL_SERVER_ERROR, f"hsinet failed ({error!r}). Its terminal says more."
+            self._send_error(
+                HTTPStatus.INTERNAL_SERVER_ERROR,
+                f"hsinet failed ({error!r}). The terminal that runs it shows the details.",
             )
             raise
 
     do_POST = do_GET
 
-    def _answer(self, path: str, body: Json) -> None:
-        session, scan = self.server.session, re.fullmatch(r"scans/([0-9]{1,9})(/picture)?", path)
+    def _route(self, path: str, body: Json) -> None:
+        """Call the review session's method for this request's path, and send its result to the page."""
+        session = self.server.session
+        scan = re.fullmatch(r"scans/([0-9]{1,9})(/picture)?", path)
         match self.command, path, scan:
             case "GET", "scans", _:
-                self._json(session.listing())
+                self._send_json(session.listing())
             case "GET", _, re.Match() as scan if scan[2]:
                 self._send(session.picture(int(scan[1])), "image/png")
             case "GET", _, re.Match() as scan:
-                self._json(session.view(int(scan[1])))
+                self._send_json(session.view(int(scan[1])))
             case "POST", _, re.Match() as scan if not scan[2]:
-                self._json(session.change(int(scan[1]), body))
+                self._send_json(session.change(int(scan[1]), body))
             case "POST", "undo", _:
-                self._json(session.undo(body))
+                self._send_json(session.undo(body))
             case "POST", "redo", _:
-                self._json(session.redo(body))
+                self._send_json(session.redo(body))
             case "POST", "refresh", _:
-                self._json(session.refresh())
+                self._send_json(session.refresh())
             case "POST", "finish", _:
-                self._json(session.refresh())  # if that fails, the review goes on and can try again
+                self._send_json(session.refresh())  # if that fails, the review goes on and can try again
                 self.server.finished.set()
             case _:
-                self._refuse(HTTPStatus.NOT_FOUND, "There is no such page.")
+                self._send_error(HTTPStatus.NOT_FOUND, "There is no such page.")
 
-    def _body(self) -> Json:
-        try:
+    def _read_json_body(self) -> Json:
+        """Parse the request's body, which must be a JSON object or empty."""
+        with suppress(ValueError):
             length = int(self.headers.get("Content-Length", 0))
-            if 0 <= length <= _MOST_BYTES and isinstance(
-                body := json.loads(self.rfile.read(length) or "{}"), dict
-            ):
-                return body
-        except ValueError:
-            pass
-        raise InputError(f"A change must be a JSON object of at most {_MOST_BYTES:,} bytes.")
+            if 0 <= length <= _MAX_REQUEST_BYTES:
+                body = json.loads(self.rfile.read(length) or "{}")
+                if isinstance(body, dict):
+                    return body
+        raise InputError(f"The request's body must be a JSON object of at most {_MAX_REQUEST_BYTES:,} bytes.")
 
-    def _refuse(self, status: HTTPStatus, reason: str) -> None:
-        self._json({"error": reason}, status)
+    def _send_error(self, status: HTTPStatus, reason: str) -> None:
+        self._send_json({"error": reason}, status)
 
-    def _json(self, content: Json, status: HTTPStatus = HTTPStatus.OK) -> None:
+    def _send_json(self, content: Json, status: HTTPStatus = HTTPStatus.OK) -> None:
         self._send(json.dumps(content, allow_nan=False).encode(), "application/json", status)
 
     def _send(self, body: bytes, kind: str, status: HTTPStatus = HTTPStatus.OK, **headers: str) -> None:
+        """Send a response of the MIME type ``kind``, with the security headers and any further ``headers``."""
         self.send_response(status)
         for name, value in {**_HEADERS, "Content-Type": kind, "Content-Length": len(body), **headers}.items():
             self.send_header(name, str(value))
@@ -151,4 +163,4 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Stay quiet: every request holds the token."""
+        """Log nothing, because every request's path contains the secret token."""

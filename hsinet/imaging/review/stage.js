@@ -1,4 +1,5 @@
-// The scan under its masks: zoom, pan, drag and paint. Coordinates are the scan's own pixels.
+// The picture of a scan with its masks, where the reviewer zooms, pans, drags and paints.
+// Coordinates are the scan's own pixels.
 
 import { byId, set, svg } from "./elements.js";
 import { Trace, distance, gapToOutline, tissuePlaces } from "./outlines.js";
@@ -10,7 +11,7 @@ export class Stage {
   tool = null; // "paint", "erase", "split", "merge", "rename" or none
   masksShown = true;
   drag = null;
-  disc = null; // the saved lines, or those on their way to be saved
+  disc = null; // a disc's pith and outlines, including changes that are still being saved
 
   // onChange gets a change for the server; onCluster the number of a cluster that was clicked, and onName the
   // point of an object that is to be named.
@@ -20,11 +21,12 @@ export class Stage {
     stage.addEventListener("pointermove", (event) => this.move(event));
     stage.addEventListener("pointerup", (event) => this.release(event));
     stage.addEventListener("pointercancel", () => this.drop());
-    new ResizeObserver(() => this.view && this.look(this.box)).observe(stage);
+    new ResizeObserver(() => this.view && this.setViewBox(this.box)).observe(stage);
     stage.addEventListener("pointerleave", () => this.hover(null));
     stage.addEventListener("wheel", (event) => this.zoom(event), { passive: false });
   }
 
+  // Draw a scan from the server's view of it. The zoom is kept if the same scan is shown already.
   async show(view) {
     const another = view.number !== this.view?.number;
     Object.assign(this, { view, disc: view.disc && { ...view.disc } });
@@ -46,13 +48,15 @@ export class Stage {
     this.highlight(null);
   }
 
+  // Zoom so that the whole scan is in view.
   fit() {
     const [height, width] = this.view.shape;
     const margin = 0.03 * Math.max(width, height); // room for names, and to pick up a line on the frame
-    this.look([-0.5 - margin, -0.5 - margin, width + 2 * margin, height + 2 * margin]);
+    this.setViewBox([-0.5 - margin, -0.5 - margin, width + 2 * margin, height + 2 * margin]);
   }
 
-  look(box) {
+  // Show this part of the scan: [x, y, width, height].
+  setViewBox(box) {
     this.box = box;
     set(stage, { viewBox: box.join(" ") });
     this.drawLines();
@@ -74,7 +78,7 @@ export class Stage {
     byId("borders").classList.toggle("fine", Boolean(this.view.clusters));
   }
 
-  // Whatever is being dragged, or keeps its size on the screen.
+  // Draw all that changes during a drag or a zoom: a disc's outlines, the current stroke, and the size of the names.
   drawLines() {
     const { drag } = this;
     const { outer, heartwood, pith } = { ...this.disc, ...drag?.lines };
@@ -106,11 +110,13 @@ export class Stage {
     return Math.max(0.75, 3 * byId("brush").value * this.pixel);
   }
 
+  // A pointer event's position in the scan's pixels.
   pointOf(event) {
     const { x, y } = new DOMPoint(event.clientX, event.clientY).matrixTransform(stage.getScreenCTM().inverse());
     return [x, y];
   }
 
+  // Which of "pith", "heartwood" and "outer" is near enough to this point to be dragged, if any.
   handleAt(point) {
     const { disc } = this;
     if (!disc || !this.masksShown) return undefined;
@@ -119,10 +125,12 @@ export class Stage {
     return gap(nearest) < GRAB * this.pixel ? nearest : undefined;
   }
 
+  // Start a drag: a pan, a stroke of the selected tool, or a move of the pith or an outline.
   press(event) {
     if (!this.view || event.button === 2) return;
     const start = this.pointOf(event);
-    const what = event.button === 1 ? "pan" : this.tool && this.tool !== "rename" ? "stroke" : (this.handleAt(start) ?? "pan");
+    let what = this.tool && this.tool !== "rename" ? "stroke" : (this.handleAt(start) ?? "pan");
+    if (event.button === 1) what = "pan"; // the middle button always pans
     this.drag = { what, start, screen: [event.clientX, event.clientY], points: [start], moved: false };
     if (what === "stroke") this.showMasks(true);
     if (what === "heartwood" || what === "outer")
@@ -135,8 +143,10 @@ export class Stage {
     const { drag } = this;
     const point = this.pointOf(event);
     this.hover(point);
-    if (!drag || !(drag.moved ||= distance(drag.screen, [event.clientX, event.clientY]) > 2)) return;
-    if (drag.what === "pan") return this.look(this.box.map((value, i) => (i < 2 ? value + drag.start[i] - point[i] : value)));
+    if (!drag) return;
+    drag.moved ||= distance(drag.screen, [event.clientX, event.clientY]) > 2; // less is a click
+    if (!drag.moved) return;
+    if (drag.what === "pan") return this.setViewBox(this.box.map((value, i) => (i < 2 ? value + drag.start[i] - point[i] : value)));
     drag.scaling ||= event.shiftKey;
     if (drag.what === "stroke") drag.points.push(point);
     else if (drag.what === "pith") drag.lines = { pith: point };
@@ -144,6 +154,7 @@ export class Stage {
     this.drawLines();
   }
 
+  // End a drag or a click, and report what it changed.
   release(event) {
     if (!this.drag) return;
     const { what, moved, points, start, lines } = this.drag;
@@ -162,16 +173,18 @@ export class Stage {
     }
   }
 
-  // Give up a drag, and what it drew.
+  // Cancel the current drag, and remove what it drew.
   drop() {
     this.drag = null;
     if (this.view) this.drawLines();
   }
 
+  // Update the cursor and the highlighted cluster for the pointer's position, which is null outside the picture.
   hover(point) {
     const brush = point && this.isBrush;
     set(byId("cursor"), brush ? { cx: point[0], cy: point[1], r: this.brushRadius } : { r: 0 });
-    stage.style.cursor = this.tool ? "crosshair" : point && this.handleAt(point) ? "grab" : "";
+    if (this.tool) stage.style.cursor = "crosshair";
+    else stage.style.cursor = point && this.handleAt(point) ? "grab" : "";
     this.highlight(point && !this.tool && !this.drag ? this.clusterAt(point) : null);
   }
 
@@ -181,9 +194,10 @@ export class Stage {
     const point = this.pointOf(event);
     const shown = this.box[2] / this.view.shape[1];
     const by = Math.min(Math.max(shown * Math.exp(event.deltaY / 500), 0.02), 1.5) / shown;
-    this.look(this.box.map((value, i) => (i < 2 ? point[i] + (value - point[i]) * by : value * by)));
+    this.setViewBox(this.box.map((value, i) => (i < 2 ? point[i] + (value - point[i]) * by : value * by)));
   }
 
+  // The number of the k-means cluster at a point of the scan; null if it has none.
   clusterAt(point) {
     if (!this.codes || !this.masksShown) return null;
     const { width, height, data } = this.codes;
@@ -192,6 +206,7 @@ export class Stage {
     return number < 0 ? null : number;
   }
 
+  // Colour the pixels of this cluster magenta. With null, no cluster is highlighted.
   highlight(number) {
     if (number === this.highlighted) return;
     this.highlighted = number;
@@ -206,8 +221,10 @@ export class Stage {
   }
 }
 
+// Decode a pixel of the server's cluster map, in which red + 256 × green is the cluster's number + 1.
 const clusterOf = (data, at) => data[at] + 256 * data[at + 1] - 1;
 
+// Load an image and return its pixels as ImageData.
 async function readPixels(url) {
   const image = Object.assign(new Image(), { src: url });
   await image.decode();

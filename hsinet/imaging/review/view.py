@@ -1,4 +1,4 @@
-"""What the review page draws for one scan, and the changes that it sends back."""
+"""The data that the review page draws for one scan, and the checking of the changes that the page sends back."""
 
 import base64
 import io
@@ -20,44 +20,52 @@ from hsinet.imaging.discs.geometry import mean_distance
 from hsinet.imaging.regions import MASK_COLOURS, Segmentation
 from hsinet.imaging.scan import Scan
 
-_MOST_NAMES = 400
-_SIDE = 1400  # pixels shown, at most, along the longer side
-_MOST_ROWS = 400
-_LEFT_OUT = (230, 0, 60, 130)
-_DIMMED = (0, 0, 0, 140)
+_MAX_NAMES = 400  # region names on the picture; more would be unreadable
+_MAX_SIDE = 1400  # pixels shown along the longer side
+_MAX_ROWS = 400  # rows of the table that are shown for one scan
+_LEFT_OUT = (230, 0, 60, 130)  # RGBA of pixels that are flagged or painted out
+_DIMMED = (0, 0, 0, 140)  # RGBA over the background
 _OUTLINES = ("outer", "heartwood")
-_MOST_POINTS = 5000
+_MAX_POINTS = 5000  # in one outline or stroke; far more than a hand draws
 
 
 def scan_view(
-    scan: Scan, found: Segmentation, corrections: Corrections, rows: pd.DataFrame
+    scan: Scan, segmentation: Segmentation, corrections: Corrections, rows: pd.DataFrame
 ) -> dict[str, Any]:
-    """``rows`` are the scan's rows of the table."""
-    step = shown_step(scan)
-    labels = found.labels[::step, ::step].astype(int)
-    painted, disc = corrections.painted(scan.shape), "pith" in found.editable
+    """Everything that the review page draws for one scan, ready for JSON: masks, outlines, spectra and table rows.
+
+    ``rows`` are the scan's rows of the table.
+    """
+    step = display_step(scan)
+    editable = segmentation.editable
+    is_disc = "pith" in editable
+    labels = segmentation.labels[::step, ::step]
+    painted = corrections.painted(scan.shape)
     overlay = np.zeros((*labels.shape, 4), np.uint8)
-    if not disc:  # dimming would make any edge of a disc look right
+    if not is_disc:  # dimming would make any edge of a disc look right
         overlay[labels == 0] = _DIMMED
-    for left_out in (found.flagged, painted):
+    for left_out in (segmentation.flagged, painted):
         if left_out is not None:
             overlay[left_out[::step, ::step]] = _LEFT_OUT
-    names = {
-        label: tissue or region.name for region in found.regions for tissue, label in region.tissues.items()
-    }
-    colours = MASK_COLOURS if len(names) > 1 else MASK_COLOURS[1:2]  # orange is lost on a seed or on wood
-    unnamed = "whole scan" if np.logical_or(found.labels, painted).all() else "sample"
-    rows = rows.head(_MOST_ROWS)
-    spectra, bands = [], set()
-    for tissue in found.regions[0].tissues:
+
+    names = segmentation.label_names()
+    colours = (
+        MASK_COLOURS if len(names) > 1 else MASK_COLOURS[1:2]
+    )  # orange is hard to see on a seed or on wood
+    default_name = "whole scan" if np.logical_or(segmentation.labels, painted).all() else "sample"
+    rows = rows.head(_MAX_ROWS)
+    spectra = []
+    band_headers = set()
+    for tissue in segmentation.regions[0].tissues:
         headers = Bands.of(scan.wavelengths, tissue).headers
-        bands.update(headers)
-        for region, values in zip(found.regions, _plain(rows[headers]), strict=False):
+        band_headers.update(headers)
+        for region, values in zip(segmentation.regions, _json_rows(rows[headers]), strict=False):
             label = region.tissues[tissue]
             colour = colours[(label - 1) % len(colours)]
-            spectra.append({"name": names[label] or unnamed, "colour": colour, "values": values})
-    # What repeats the scan's name, which may be very long, would push the values out of view.
-    facts = rows.drop(columns=[*bands, "id", "file", "tray", "quantity", "review"], errors="ignore")
+            spectra.append({"name": names[label] or default_name, "colour": colour, "values": values})
+    # Columns that repeat the scan's name, which may be very long, would push the values out of view.
+    facts = rows.drop(columns=[*band_headers, "id", "file", "tray", "quantity", "review"], errors="ignore")
+
     view = {
         "shape": scan.shape,
         "step": step,
@@ -65,35 +73,32 @@ def scan_view(
         "wavelengths": scan.wavelengths.tolist(),
         "quantity": scan.quantity,
         "spectra": spectra,
-        "facts": [list(facts.columns), *_plain(facts)],
-        "doubts": found.editable.get("doubts", []),
-        "edits": _possible_edits(found.editable),
+        "facts": [list(facts.columns), *_json_rows(facts)],
+        "problems": editable.get("problems", []),
+        "edits": _possible_edits(editable),
     }
-    if disc:
-        view["disc"] = _disc(found.editable, corrections)
+    if is_disc:
+        view["disc"] = _disc_lines(editable, corrections)
     else:
-        view |= _regions(found, step, names, colours)
-    if "clusters" in found.editable:
-        view |= _clusters(
-            found.editable["clusters"][::step, ::step], found.editable["plant"], scan.preview(step)
-        )
+        view |= _region_drawing(segmentation, step, names, colours)
+    if "clusters" in editable:
+        view |= _cluster_view(editable["clusters"][::step, ::step], editable["plant"], scan.preview(step))
     return view
 
 
-def changed(corrections: Corrections, change: dict[str, Any], automatic: Segmentation) -> Corrections:
-    """``change`` holds fields to replace; a ``stroke``, ``edit`` or ``clusters`` to add; or ``reset``.
+def apply_change(corrections: Corrections, change: dict[str, Any], automatic: Segmentation) -> Corrections:
+    """Check a change that the review page sent, and return a scan's corrections with that change applied.
 
-    ``reset`` leaves the verdict alone. A ``heartwood`` that is ``switched`` on or off was not drawn, and a drawn one
-    that is switched off is kept aside.
+    Args:
+        corrections: The scan's corrections so far.
+        change: Fields to replace (``verdict``, ``pith``, ``outer``, ``heartwood``); a ``stroke``, an ``edit`` or
+            ``clusters`` to add; or ``reset``, which clears everything but the verdict. ``switched`` says that the
+            heartwood was turned on or off with its button, and not drawn.
+        automatic: The scan's segmentation without any corrections.
     """
-    editable, shape = automatic.editable, automatic.labels.shape
-    allowed = {"verdict", "stroke", "reset", *(editable.keys() & {"pith", "clusters", *_OUTLINES})}
-    allowed |= {"switched"} if "heartwood" in change else set()
-    allowed |= {"edit"} if "objects" in editable else set()
-    if unknown := change.keys() - allowed:
-        raise InputError(f"This scan has no {some(sorted(unknown))} to change.")
-    if not isinstance(change.get("clusters", {}), dict):
-        raise InputError("clusters must say of each cluster's number whether it is plant.")
+    editable = automatic.editable
+    shape = automatic.labels.shape
+    _check_change_keys(change, editable)
     if "edit" in change or (change.get("reset") and corrections.edits):
         corrections = replace(corrections, plants={})  # plants that are split or merged are numbered anew
     if change.get("reset"):
@@ -102,138 +107,175 @@ def changed(corrections: Corrections, change: dict[str, Any], automatic: Segment
         )
     if "verdict" in change:
         corrections = replace(corrections, seen="")
+
     content = corrections.to_json() | change | {"shape": shape}
     content["clusters"] = corrections.clusters | change.get("clusters", {})
     if "heartwood" in change:
-        content |= _heartwood_change(corrections, change, editable["heartwood"] is not None)
-    for one, several in (("stroke", "strokes"), ("edit", "edits")):
-        if one in change:
-            content[several] = [*content[several], change[one]]
+        content |= _heartwood_fields(corrections, change, editable["heartwood"] is not None)
+    if "stroke" in change:
+        content["strokes"] = [*content["strokes"], change["stroke"]]
+    if "edit" in change:
+        content["edits"] = [*content["edits"], change["edit"]]
     try:
         result = Corrections.from_json(content, "The change")
     except InputError:
         raise InputError(f"The change to {some(change)} is not well formed, so it was not made.") from None
+
     for points in (result.outer, result.heartwood, *(line.points for line in result.strokes + result.edits)):
-        if points and (len(points) > _MOST_POINTS or np.abs(points).max() > 10 * max(shape)):
+        if points and (len(points) > _MAX_POINTS or np.abs(points).max() > 10 * max(shape)):
             raise InputError(
-                f"An outline or stroke must stay near the scan, with at most {_MOST_POINTS} points."
+                f"An outline or stroke must stay near the scan, with at most {_MAX_POINTS} points."
             )
     if not all(0 <= number < len(editable["plant"]) for number in result.clusters):
-        raise InputError(f"The clusters are numbered from 0 to {len(editable['plant']) - 1}.")
+        raise InputError(
+            f"There is no such cluster. The clusters are numbered from 0 to {len(editable['plant']) - 1}."
+        )
     if "edit" in change:
-        result = replace(result, edits=(*result.edits[:-1], _checked_edit(result.edits[-1], editable)))
-    return replace(result, sizes=_sizes(result, automatic))
+        result = replace(result, edits=(*result.edits[:-1], _check_edit(result.edits[-1], editable)))
+    return replace(result, sizes=_correction_sizes(result, automatic))
 
 
-def _heartwood_change(corrections: Corrections, change: dict[str, Any], was_found: bool) -> dict[str, Any]:
-    """The stored fields of the heartwood after a change to it. ``was_found`` is whether the finder gave one."""
-    drawn = (
-        corrections.heartwood_aside or (not corrections.heartwood_switched and corrections.heartwood) or ()
-    )
+def _check_change_keys(change: dict[str, Any], editable: dict[str, Any]) -> None:
+    """Raise ``InputError`` if a change from the review page names something that this kind of scan does not have."""
+    allowed = {"verdict", "stroke", "reset", *(editable.keys() & {"pith", "clusters", *_OUTLINES})}
+    if "heartwood" in change:
+        allowed.add("switched")
+    if "objects" in editable:
+        allowed.add("edit")
+    if unknown := change.keys() - allowed:
+        raise InputError(f"This scan has no {some(sorted(unknown))} to change.")
+    if not isinstance(change.get("clusters", {}), dict):
+        raise InputError("clusters must map each cluster's number to true (plant) or false (background).")
+
+
+def _heartwood_fields(corrections: Corrections, change: dict[str, Any], was_found: bool) -> dict[str, Any]:
+    """The fields of ``Corrections`` to update when a reviewer draws the heartwood, or switches it on or off.
+
+    A drawn outline that is switched off is kept, so that switching on restores it. ``was_found`` is whether the
+    automatic search found heartwood.
+    """
+    drawn = corrections.heartwood_aside
+    if not drawn and not corrections.heartwood_switched:
+        drawn = corrections.heartwood or ()
     if change["heartwood"] == []:
         return {"heartwood_aside": drawn, "heartwood_switched": True}
-    is_guess = bool(change.get("switched")) and not drawn
-    fields: dict[str, Any] = {"heartwood_aside": (), "heartwood_switched": is_guess}
-    if is_guess and was_found and corrections.pith is None and corrections.outer is None:
-        fields |= {"heartwood": None, "heartwood_switched": False}  # it is the automatic one again
+    only_switched = bool(change.get("switched")) and not drawn
+    fields: dict[str, Any] = {"heartwood_aside": (), "heartwood_switched": only_switched}
+    if only_switched and was_found and corrections.pith is None and corrections.outer is None:
+        fields |= {"heartwood": None, "heartwood_switched": False}  # the automatic outline applies again
     return fields
 
 
 def _possible_edits(editable: dict[str, Any]) -> list[str]:
+    """Which of the actions split, merge and name the review page offers for a segmentation's ``editable`` data."""
     return [action for action in EDITS if ("wells" if action == "name" else "objects") in editable]
 
 
-def _checked_edit(edit: Edit, editable: dict[str, Any]) -> Edit:
-    """The edit, with its name spelt as in the table. One that meets no object is refused."""
+def _check_edit(edit: Edit, editable: dict[str, Any]) -> Edit:
+    """Check that a reviewer's split, merge or naming touches an object, and return it with its name normalised.
+
+    For example, ``b03`` becomes ``B3``. Raises ``InputError`` with a hint for the reviewer.
+    """
     if edit.action not in _possible_edits(editable):
         raise InputError(f"This scan has no objects to {edit.action}.")
     if edit.action != "name":
         if not editable["objects"][Stroke(edit.points, 1).cover(editable["objects"].shape)].any():
-            raise InputError(f"Draw the line across what you want to {edit.action}.")
+            raise InputError(f"Draw the line across the objects that you want to {edit.action}.")
         return edit
     wells = editable["wells"]
     name = re.sub(r"(?<!\d)0+", "", edit.name.strip().upper())
     if name not in wells:
         raise InputError(
-            f"There is no {edit.name!r} in this tray. Its names run from {wells[0]} to {wells[-1]}."
+            f"There is no {edit.name!r} in this tray. Use a name from {wells[0]} to {wells[-1]}."
         )
     if not edit.label_in(editable["objects"]):
         raise InputError("Click on the object that you want to name.")
     return replace(edit, name=name)
 
 
-def _regions(
-    found: Segmentation, step: int, names: Mapping[int, str], colours: Sequence[str]
+def _region_drawing(
+    segmentation: Segmentation, step: int, names: Mapping[int, str], colours: Sequence[str]
 ) -> dict[str, Any]:
-    """Outlines and names. Objects that share a row are shown apart, and a grid's empty wells are named too."""
-    labels = found.labels[::step, ::step].astype(int)
-    pieces = (
-        found.editable["objects"][::step, ::step] * (labels > 0) if "objects" in found.editable else labels
-    )
-    label_of = np.zeros(pieces.max() + 1, int)
-    label_of[pieces] = labels
+    """The SVG outlines of a scan's regions, and where to write their names, at every ``step``-th pixel.
+
+    Objects that share a table row are outlined separately. The empty wells of a grid are named too.
+    """
+    labels = segmentation.labels[::step, ::step].astype(int)
+    objects = labels
+    if "objects" in segmentation.editable:
+        objects = segmentation.editable["objects"][::step, ::step] * (labels > 0)
+    label_of_object = np.zeros(objects.max() + 1, int)
+    label_of_object[objects] = labels
     borders = [
-        {"colour": colour, "path": border_path(pieces * ((labels - 1) % len(colours) == index))}
+        {"colour": colour, "path": border_path(objects * ((labels - 1) % len(colours) == index))}
         for index, colour in enumerate(colours[: len(names)])
     ]
-    piece_names = {piece: names.get(label, "") for piece, label in enumerate(label_of.tolist())}
-    places = name_places(pieces, piece_names, centred="wells" in found.editable)
-    for label, centre in enumerate(found.editable.get("centres", [])[:_MOST_NAMES], 1):
-        if label not in label_of:
-            places.append(
+    object_names = {number: names.get(label, "") for number, label in enumerate(label_of_object.tolist())}
+    positions = _name_positions(objects, object_names, centred="wells" in segmentation.editable)
+    for label, centre in enumerate(segmentation.editable.get("centres", [])[:_MAX_NAMES], 1):
+        if label not in label_of_object:
+            positions.append(
                 {"name": names[label], "x": centre.real / step, "y": centre.imag / step, "empty": True}
             )
-    return {"borders": borders, "names": places}
+    return {"borders": borders, "names": positions}
 
 
-def shown_step(scan: Scan) -> int:
-    """Every how many lines and samples the page shows."""
-    return math.ceil(max(scan.shape) / _SIDE)
+def display_step(scan: Scan) -> int:
+    """The subsampling step, in lines and samples, at which the review page shows a scan."""
+    return math.ceil(max(scan.shape) / _MAX_SIDE)
 
 
-def png(pixels: np.ndarray) -> bytes:
+def encode_png(pixels: np.ndarray) -> bytes:
+    """Encode a (lines, samples, 3 or 4) array of values from 0 to 255 as a PNG file's bytes."""
     file = io.BytesIO()
     Image.fromarray(pixels.astype(np.uint8)).save(file, "PNG", compress_level=1)
     return file.getvalue()
 
 
 def border_path(labels: np.ndarray) -> str:
-    """A path along every pixel edge at which the label changes."""
-    across = (f"M{start} {line}H{end}" for line, start, end in _edges(labels))
-    down = (f"M{line} {start}V{end}" for line, start, end in _edges(labels.T))
+    """An SVG path along every pixel edge at which the label of a (lines, samples) image changes."""
+    across = (f"M{start} {line}H{end}" for line, start, end in _horizontal_edges(labels))
+    down = (f"M{line} {start}V{end}" for line, start, end in _horizontal_edges(labels.T))
     return "".join([*across, *down])
 
 
-def name_places(labels: np.ndarray, names: Mapping[int, str], centred: bool) -> list[dict[str, Any]]:
-    """Each name, with the middle of its region's top edge or, if ``centred``, of its box."""
-    places = []
-    for label, box in enumerate(ndimage.find_objects(labels, _MOST_NAMES), 1):
-        if box and names.get(label):
+def _name_positions(labels: np.ndarray, names: Mapping[int, str], centred: bool) -> list[dict[str, Any]]:
+    """Where to write each label's name: the middle of its region's top edge or, if ``centred``, of its bounding box."""
+    positions = []
+    for label, box in enumerate(ndimage.find_objects(labels, _MAX_NAMES), 1):
+        if not (box and names.get(label)):
+            continue
+        if centred:
+            y, x = ((side.start + side.stop) / 2 for side in box)
+        else:
             top = np.flatnonzero(labels[box][0] == label)
-            x, y = box[1].start + int(top[len(top) // 2]) + 0.5, box[0].start
-            if centred:
-                y, x = ((side.start + side.stop) / 2 for side in box)
-            places.append({"name": names[label], "x": x, "y": y})
-    return places
+            x = box[1].start + int(top[len(top) // 2]) + 0.5
+            y = box[0].start
+        positions.append({"name": names[label], "x": x, "y": y})
+    return positions
 
 
-def _edges(labels: np.ndarray) -> list[list[int]]:
-    """The (line, start, end) of each straight run of edge between one line of pixels and the next."""
+def _horizontal_edges(labels: np.ndarray) -> list[list[int]]:
+    """The straight horizontal borders between different labels of an image, each as [y, first x, end x]."""
     changes = np.diff(labels, axis=0, prepend=0, append=0) != 0
     lines, ends = np.nonzero(np.diff(changes, axis=1, prepend=False, append=False))
     return np.column_stack([lines[::2], ends[::2], ends[1::2]]).tolist()
 
 
-def _disc(found: dict[str, Any], corrections: Corrections) -> dict[str, Any]:
-    """The pith and the outlines. ``candidate`` is the heartwood that switching it on would give."""
-    lines = {name: found[name] for name in ("pith", "outer", "heartwood", "candidate")}
+def _disc_lines(editable: dict[str, Any], corrections: Corrections) -> dict[str, Any]:
+    """A disc's pith and outlines as lists for JSON. ``candidate`` is the heartwood that switching it on would give."""
+    lines = {name: editable[name] for name in ("pith", "outer", "heartwood", "candidate")}
     if corrections.heartwood_aside:
         lines["candidate"] = np.array(corrections.heartwood_aside)
     return {name: None if points is None else points.round(2).tolist() for name, points in lines.items()}
 
 
-def _clusters(clusters: np.ndarray, plant: np.ndarray, preview: np.ndarray) -> dict[str, Any]:
-    """The clusters in view, largest first, and a picture whose red and green hold each pixel's cluster + 1."""
+def _cluster_view(clusters: np.ndarray, plant: np.ndarray, preview: np.ndarray) -> dict[str, Any]:
+    """The review page's data on a seedling scan's k-means clusters.
+
+    ``clusters`` lists those in view, largest first, each with its mean colour in ``preview``. ``clusterMap`` is a
+    PNG in which red + 256 × green is each pixel's cluster + 1.
+    """
     codes = clusters.astype(int) + 1
     counts = np.bincount(codes.ravel())
     sums = np.column_stack(
@@ -253,29 +295,33 @@ def _clusters(clusters: np.ndarray, plant: np.ndarray, preview: np.ndarray) -> d
 
 
 def _data_url(pixels: np.ndarray) -> str:
-    return "data:image/png;base64," + base64.b64encode(png(pixels)).decode()
+    """A ``data:`` URL of an image array, encoded as PNG."""
+    return "data:image/png;base64," + base64.b64encode(encode_png(pixels)).decode()
 
 
-def _plain(table: pd.DataFrame) -> list[list[Any]]:
-    """The rows of a table as JSON holds them."""
+def _json_rows(table: pd.DataFrame) -> list[list[Any]]:
+    """The rows of a table as lists, with None for missing values, ready for JSON."""
     return table.astype(object).where(table.notna(), None).to_numpy().tolist()
 
 
-def _sizes(corrections: Corrections, automatic: Segmentation) -> dict[str, float]:
-    found, sizes = automatic.editable, {}
+def _correction_sizes(corrections: Corrections, automatic: Segmentation) -> dict[str, float]:
+    """How much a reviewer changed the ``automatic`` masks, as columns for the table, such as ``moved_pith_px``."""
+    editable = automatic.editable
+    sizes = {}
     if corrections.pith is not None:
-        sizes["moved_pith_px"] = float(np.linalg.norm(found["pith"] - corrections.pith))
+        sizes["moved_pith_px"] = float(np.linalg.norm(editable["pith"] - corrections.pith))
     for name in _OUTLINES:
         drawn = getattr(corrections, name)
-        if drawn is not None and (len(drawn) or found[name] is not None):
-            # A heartwood that was added or removed has grown from the pith, or shrunk to it.
-            pith = found["pith"][None]
-            before, after = pith if found[name] is None else found[name], np.array(drawn) if drawn else pith
+        if drawn is not None and (len(drawn) or editable[name] is not None):
+            # A heartwood that was added or removed is measured from the pith.
+            pith = editable["pith"][None]
+            before = pith if editable[name] is None else editable[name]
+            after = np.array(drawn) if drawn else pith
             sizes[f"moved_{name}_px"] = mean_distance(before, after)
     if corrections.strokes:
         painted = corrections.painted(automatic.labels.shape)
         sizes["painted_pixels"] = int(np.count_nonzero(automatic.labels[painted]))
-        if "pith" in found and automatic.flagged is not None:
+        if "pith" in editable and automatic.flagged is not None:
             restored = corrections.restored(automatic.labels.shape)
             if count := np.count_nonzero(automatic.flagged[restored]):
                 sizes["restored_pixels"] = int(count)
