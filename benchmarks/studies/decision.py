@@ -1,4 +1,4 @@
-"""The decision's figures in docs/breeding-methods.md: ``python -m benchmarks.studies.decision STUDY [ARGUMENT]``.
+"""The decision's figures in docs/methods.md: ``python -m benchmarks.studies.decision STUDY [ARGUMENT]``.
 
 Simulated studies are scored on true genetic values, and take the first seed; those from 5000 up played no part in
 choosing the method. ``wheat`` takes the folder of public tables.
@@ -19,7 +19,7 @@ from benchmarks.studies.covariances import FAMILY_SHARE, FIELDS, TRAITS
 from hsinet.breeding.from_table import trial_of
 from hsinet.breeding.terms import Terms
 from hsinet.formats.tables import read_table
-from hsinet.selection.index import how_many
+from hsinet.selection.index import share_to_count
 
 QUICK = ["split.repeats=1", "comparators=[]", "library=[tt_pls]", "model.max_components=6"]
 # Families, those without lab values, blocks, trees in a plot, and the family's share of the variance.
@@ -155,7 +155,7 @@ def share_of_known(result, known):
     kept = result.ranking.group[result.ranking.selected]
     return {
         "gain": known[kept].mean() if len(kept) else 0,
-        "best": known.nlargest(how_many(len(known), 0.2)).mean(),
+        "best": known.nlargest(share_to_count(len(known), 0.2)).mean(),
         "expected": result.gain.gain[0],
     }
 

@@ -1,4 +1,4 @@
-"""The figures of docs/breeding-methods.md: ``python -m benchmarks.studies.selection STUDY [TABLES]``.
+"""The figures of docs/methods.md: ``python -m benchmarks.studies.selection STUDY [TABLES]``.
 
 STUDY is one of the functions in ``STUDIES``. TABLES is a folder with one folder per public table, each holding
 ``data.csv.gz``; the page names their sources. No seed used here played a part in choosing the defaults.

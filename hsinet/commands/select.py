@@ -1,9 +1,10 @@
-"""``hsinet select``: from a trial's lab values, relatives and spectra to a list of what to keep."""
+"""``hsinet select``: from a trial's lab values, relatives and spectra to a list of the candidates to keep."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -38,27 +39,31 @@ from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
 from hsinet.idle import IdleRule, Use
 from hsinet.report.page import HasPage, Page
-from hsinet.report.select import answer, selection_page
+from hsinet.report.select import selection_answer, selection_page
 from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
-from hsinet.selection.decision import Decision, Policy, candidates_of, note_on_untested, untested_of
-from hsinet.selection.entries import advice_on_entries
+from hsinet.selection.advice import advise_on_checks_and_candidates
+from hsinet.selection.candidates import find_untested, list_candidates, note_on_untested
+from hsinet.selection.decision import Decision, DecisionSettings
 from hsinet.selection.findings import Findings
-from hsinet.selection.frcf import Gate, HeadSearch, Method
+from hsinet.selection.frcf import FrcfSettings, Gate
+from hsinet.selection.head import HeadSearch
 from hsinet.selection.index import Index
-from hsinet.selection.joint_model import with_prior
+from hsinet.selection.joint_model import resolve_auto_shrinkage
+from hsinet.selection.locations import locating_columns
 from hsinet.selection.model import SelectionModel
 from hsinet.selection.spectra_study import SpectraStudy
-from hsinet.selection.validation import Sources, groups_are_related, relatedness
+from hsinet.selection.validation import HeldOutBySource, groups_are_related, relatedness_to_training
 from hsinet.training.dispatch import dispatching
 from hsinet.training.settings import FitSettings, TrainerSettings
 
+# The attributes of the result that are written as NAME.csv, unless they are empty.
 _TABLES = (
     "ranking", "family_ranking", "gain", "genetic_signal", "sources", "predictions", "folds", "fold_targets", "gates",
     "sensitivity", "cross_block", "ablation", "covariances",
 )  # fmt: skip
 
-# When select's settings have no effect.
+# The cases in which a setting has no effect, and is refused. Each text follows the words "SETTING has no effect".
 _IDLE_RULES = (
     IdleRule(
         "model model.* preprocess preprocess.* head.* gate.* blups stack library comparators learners.* "
@@ -70,7 +75,7 @@ _IDLE_RULES = (
     IdleRule(
         "split split.folds split.rotate",
         lambda use: use.lacks("folds"),
-        "without spectra or related groups to validate.",
+        "without spectra or related groups, since nothing is then cross-validated.",
     ),
     IdleRule(
         "learners.*",
@@ -80,7 +85,7 @@ _IDLE_RULES = (
     IdleRule(
         "model.* preprocess.*",
         lambda use: use.key in use.facts.get("pinned", ()),
-        "since every learner has its own value. Change it under learners.",
+        "since every learner sets its own value. Change that value under learners.",
     ),
     IdleRule(
         "max_per_family",
@@ -89,18 +94,24 @@ _IDLE_RULES = (
         unless="max_per_family=null",
     ),
     IdleRule(
-        "assumed_share", lambda use: use.lacks("unreplicated"), "where replicates or relatives show it."
+        "assumed_share",
+        lambda use: use.lacks("unreplicated"),
+        "here. It applies only to a trial with spectra, one row for each line and no relatives.",
     ),
-    IdleRule("index_sd", lambda use: use.has("economic"), "with --economic, whose weights are per unit."),
+    IdleRule(
+        "index_sd",
+        lambda use: use.has("economic"),
+        "with --economic, whose weights are per unit of each trait.",
+    ),
     IdleRule(
         "head.* gate.trust gate.improved gate.gain",
         lambda use: use["gate.most"] == 0,
-        "while the head has no weight. Raise gate.most.",
+        "with gate.most=0, which gives the head no weight. Raise gate.most.",
     ),
     IdleRule(
         "head.loss head.temperature",
         lambda use: use["head.etas"] == [0],
-        "while the pair loss has no weight. Add 'head.etas=[0,0.5]'.",
+        "with head.etas=[0], which gives the pair loss no weight. Add 'head.etas=[0,0.5]'.",
     ),
     IdleRule(
         "head.temperature",
@@ -113,38 +124,51 @@ _IDLE_RULES = (
     *TRIAL_RULES,
     *FitSettings.idle_rules,
 )
-Sets = Mapping[str, str | Sequence[str]]
-_LEAST_FAMILIES = 5
+_MIN_FAMILIES = 5  # with lab values of each trait, to cross-validate: one for each of the default five folds
+_MIN_TRAINING_FAMILIES = 3  # in each fold: an inner fold holds one out, and a line needs two
+
+NamedSets = Mapping[str, str | Sequence[str]]  # by the name of a set, one column or several
 
 
 @dataclass(repr=False)
 class Selection(Findings, HasPage):
-    """What ``select`` returns. Each of its tables is the file of the same name in the run folder."""
+    """The result of ``select``. Each of its tables, such as ``ranking``, is the CSV file of that name in the run."""
 
     lab: BlupResult
-    scan_method: ScanMethod | None = None  # how the table was extracted
+    scan_method: ScanMethod | None = None  # how the table's spectra were extracted from scans
 
     @property
     def model(self) -> SelectionModel:
+        """The model that ranks new families from their spectra. A trial without spectra has none."""
         return replace(super().model, scan_method=self.scan_method)
 
     def __repr__(self) -> str:
         return "\n\n".join(self.answer())
 
     def answer(self) -> list[str]:
-        """Whom to keep, how sure that is and what it gains, in plain words."""
-        return answer(self)
+        """The report's opening paragraphs: what to keep, how certain that is, and the gain to expect."""
+        return selection_answer(self)
 
     def page(self) -> Page:
         return selection_page(self)
 
     def write(self, run: RunFolder) -> None:
+        """Write the tables, ``metrics.json``, the report and any model into a run folder."""
         run.write_tables(self.lab.tables())
-        run.write_tables({name: table for name in _TABLES if len(table := getattr(self, name))})
+        tables = {name: getattr(self, name) for name in _TABLES}
+        run.write_tables({name: table for name, table in tables.items() if len(table)})
         run.write_json("metrics.json", self.metrics)
         if self.study:
             self.model.saved().write(run.path / "model")
         self.page().write(run.path / "report.html")
+
+
+class _LabResults(NamedTuple):
+    """What follows from a trial's lab values and relatives, before its spectra are used."""
+
+    lab: BlupResult
+    selection_index: Index
+    untested: np.ndarray  # the positions in the kinship of the relatives that have no row
 
 
 @repeatable
@@ -157,8 +181,8 @@ def select(
     lower: str | Sequence[str] | None = None,
     weight: Mapping[str, float] | None = None,
     economic: Mapping[str, float] | None = None,
-    trait_set: Sets | None = None,
-    auxiliary: Sets | None = None,
+    trait_set: NamedSets | None = None,
+    auxiliary: NamedSets | None = None,
     site: str | None = None,
     fixed: str | Sequence[str] | None = None,
     covariate: str | Sequence[str] | None = None,
@@ -187,19 +211,22 @@ def select(
     out: Path | str | None = None,
     overwrite: bool = False,
 ) -> Selection:
-    """Rank the families or trees, say which to keep and what gain to expect, and test any spectra on unseen families.
+    """Rank a trial's families, lines or trees, and say which to keep and what genetic gain to expect.
+
+    If the table has spectra, they are validated on held-out families, and count in the ranking as far as they predict
+    the traits' genetic values.
 
     Args:
-        table: A file or a DataFrame with a row per tree or scan. It needs no spectra.
+        table: A file or a DataFrame with a row for each tree, plot or scan. It needs no spectra.
         target: The traits. Rows without a value are predicted from their spectra and relatives.
         group: The column of families, clones or lines. With ``parent`` it may be left out.
-        lower: The traits of which less is better.
-        weight: Weights in the index by trait, per phenotypic standard deviation; 1 for a trait not named.
-        economic: Instead, the worth of one unit of each trait.
-        trait_set: Named sets of traits whose weight is doubled in turn, to see whether the choice holds.
-        auxiliary: Named sets of other columns, to try beside the spectra.
-        check: The rows of checks, as ``COL=VALUE``. They are never kept, and the gain is stated over them too.
-        candidates: Likewise, the rows of the only groups that may be kept.
+        lower: The traits for which a lower value is better.
+        weight: By trait, its weight in the index, per phenotypic standard deviation. A trait that is not named has 1.
+        economic: By trait, the economic value of one unit. Give either this or ``weight``.
+        trait_set: Named sets of traits. Each set's weights are doubled in turn, to see whether the choice changes.
+        auxiliary: Named sets of other measured columns, to try as predictors beside the spectra.
+        check: The rows of check varieties, as ``COL=VALUE``. They are never kept, and the gain over them is stated too.
+        candidates: The rows of the only groups that may be kept, as ``COL=VALUE``.
         block, site, fixed, covariate, random, population, subject, row, column, parent, ignore: As for ``blup``.
         sire, pedigree, markers, kinship, numbering: The relatives, as for ``blup``.
         id, join, sheet, where, encoding, fold, overrides, config_dir, out, overwrite: As for ``train``.
@@ -212,105 +239,110 @@ def select(
         (10, 2)
     """
     config = settings("select", overrides, config_dir)
-    analysis = with_prior(analysis_settings(config))
+    analysis = resolve_auto_shrinkage(analysis_settings(config))
     assumed_share = number("assumed_share", config["assumed_share"], least=0.01, below=1)
     must_be_joint = "traits=joint" in (overrides or ())
-    policy = Policy(**{field.name: config[field.name] for field in fields(Policy)})
-    method = _frcf_method(config)
+    decision_settings = DecisionSettings(
+        **{field.name: config[field.name] for field in fields(DecisionSettings)}
+    )
+    frcf_settings = _frcf_settings(config)
     device = TrainerSettings.of(config["trainer"]).device
-    given = TableInput(table, id, join, sheet, where, encoding)
+    table_input = TableInput(table, id, join, sheet, where, encoding)
     terms = trial_terms(
         config, group, block, site=site, fixed=fixed, covariate=covariate, random=random, population=population,
         subject=subject, sire=sire, pedigree=pedigree, markers=markers, kinship=kinship, numbering=numbering,
         row=row, column=column, parent=parent, check=check, candidates=candidates, ignore=ignore, encoding=encoding,
     )  # fmt: skip
     with run_folder(out, overwrite) as run:
-        rows = _with_usable_spectra(given.read(lab_only=as_list(target)), config)
-        columns, sets = _auxiliary_sets(rows, auxiliary or {})
+        rows = _keep_usable_spectra(table_input.read(lab_only=as_list(target)), config)
+        auxiliary_columns, auxiliary_sets = _auxiliary_sets(rows, auxiliary or {})
         traits = list(dict.fromkeys(map(rows.column, as_list(target))))
         weights = _trait_weights(rows, traits, as_list(lower), weight or {}, economic or {})
         rows = with_yes_or_no_as_numbers(rows, traits, lowered=weights.index[weights < 0])
 
-        def analyse(rows: Table) -> tuple[BlupResult, Index, np.ndarray]:
-            """The trial's analysis, the index, and the names of candidates without a row."""
-            lab = _analysis(
-                trial_of(rows, traits, terms, columns), rows, analysis, assumed_share, must_be_joint
-            )
-            fitted = _fitted_weights(weights, lab.trial)
-            per = "unit" if economic else policy.index_sd
-            index = Index.of(lab.trial, lab.effects, fitted, per, policy.keep)
-            untested = untested_of(lab.trial, _names_before_where(given, lab.trial))
-            return replace(lab, coefficients=index.coefficients), index, untested
+        def analyse_lab_values(rows: Table) -> _LabResults:
+            trial = trial_of(rows, traits, terms, auxiliary_columns)
+            lab = _fit_lab_values(trial, rows, analysis, assumed_share, must_be_joint)
+            fitted_weights = _weights_of_fitted_traits(weights, lab.trial)
+            scale = "unit" if economic else decision_settings.index_sd
+            index = Index.from_fit(lab.trial, lab.effects, fitted_weights, scale, decision_settings.keep)
+            untested = find_untested(lab.trial, _names_before_where(table_input, lab.trial))
+            return _LabResults(replace(lab, coefficients=index.coefficients), index, untested)
 
-        def without_spectra(rows: Table) -> Decision:
-            lab, index, untested = analyse(rows)
-            return Decision.of(lab, index, policy.resolve_unit(lab), untested, None)
+        def decide_without_spectra(rows: Table) -> Decision:
+            lab, index, untested = analyse_lab_values(rows)
+            return Decision.from_analysis(lab, index, decision_settings.resolve_unit(lab), untested, None)
 
+        # The lab values: check them for data errors, and fit the mixed model.
+        measured = [*traits, *auxiliary_columns]
         rows = screen_trial(
-            rows, [*traits, *columns], terms, config, without_spectra, _change_of_decision, calibrates=True
+            rows, measured, terms, config, decide_without_spectra, _describe_change, calibrates=True
         )
-        lab, index, untested = analyse(rows)
+        lab, index, untested = analyse_lab_values(rows)
         trial = lab.trial
-        policy = policy.resolve_unit(lab)
-        schemes = _weight_schemes(rows, trial, weights, trait_set or {}, config)
+        decision_settings = decision_settings.resolve_unit(lab)
+        weight_schemes = _weight_schemes(rows, trial, weights, trait_set or {}, config)
         if len(untested):
-            rows.note(note_on_untested(trial, policy.unit, untested))
-        ranked = candidates_of(lab, policy.unit, untested)
-        policy.check(ranked, index)
+            rows.note(note_on_untested(trial, decision_settings.unit, untested))
+        lab_candidates = list_candidates(lab, decision_settings.unit, untested)
+        decision_settings.check_keep(lab_candidates, index)
 
-        has_spectra, related = len(trial.bands) > 0, groups_are_related(trial)
-        members = _outer_folds(trial, rows, fold, config) if has_spectra or related else []
+        # The folds, and the flags and settings that this trial gives no effect.
+        has_spectra = len(trial.bands) > 0
+        has_related_groups = groups_are_related(trial)
+        members = _outer_folds(trial, rows, fold, config) if has_spectra or has_related_groups else []
         if fold and not members:
             raise InputError(
-                "--fold has no effect without spectra or related groups to validate. Leave it out."
+                "--fold has no effect without spectra or related groups, since nothing is then cross-validated. "
+                "Leave it out."
             )
-        if sets and not has_spectra:
+        if auxiliary_sets and not has_spectra:
             raise InputError(f"--auxiliary has no effect, since {rows.source} has no spectra. Leave it out.")
         facts = trial_facts(lab) | {
             "fold": fold,
             "economic": economic,
             "spectra": has_spectra,
             "folds": members,
+            "unreplicated": trial.model.assumed_share,
         }
-        facts["unreplicated"] = trial.model.assumed_share
         use = Use("select", config, facts, rules=_IDLE_RULES)
+
+        # The spectra and the relatives: validate what they predict.
         study = None
         if has_spectra:
             library, uses = library_of(use, trial, config_dir, rows.note)
             refuse_idle(overrides, uses)
-            by_family = policy.for_families(index, ranked)
+            family_index = decision_settings.index_for_families(index, lab_candidates)
             with dispatching(config["launcher"], config_dir, None) as dispatcher:
-                study = SpectraStudy.run(lab, by_family, members, library, sets, method, dispatcher)
-            if study.joint.is_stepwise:
-                rows.note(
-                    "Each trait is regressed on the genetic part of its prediction from spectra, since this trial is "
-                    "too large to fit the two together."
+                study = SpectraStudy.run(
+                    lab, family_index, members, library, auxiliary_sets, frcf_settings, dispatcher
                 )
-            if stray := [rows.where(row) for row in trial.rows[np.flatnonzero(study.stray)]]:
-                rows.note(
-                    "The ranking leaves out these odd scans, whose predictions neither the lab nor relatives "
-                    f"confirm: {some(stray)}. Scan them again, or assay them."
-                )
+            _add_notes_on_spectra(study, rows)
         else:
             refuse_idle(overrides, [use])
+        first_repeat = [member for member in members if member.repeat == 0]
+        by_source = None
+        if has_related_groups:
+            with_spectra = (study.joint, study.first_repeat_predictions()) if study else ()
+            by_source = HeldOutBySource.cross_validate(trial, lab.effects, first_repeat, *with_spectra)
 
-        partition, sources = [member for member in members if member.repeat == 0], None
-        if related:
-            spectra = (study.joint, study.first_partition()) if study else ()
-            sources = Sources.of(trial, lab.effects, partition, *spectra)
-        decision = Decision.of(lab, index, policy, untested, study)
-        advice = advice_on_entries(trial, rows, decision.selected) if policy.keeps_groups else []
-        for text in advice:
-            rows.note(text)
+        # The decision.
+        decision = Decision.from_analysis(lab, index, decision_settings, untested, study)
+        advice = []
+        if decision_settings.keeps_groups:
+            advice = advise_on_checks_and_candidates(trial, rows, decision.selected)
+        for paragraph in advice:
+            rows.note(paragraph)
         result = Selection(
-            lab,
-            decision,
-            study,
-            sources,
-            relatedness(trial, partition, lab.factor) if members else {},
-            schemes,
-            advice,
-            scan_method=method_behind(given.sources, rows),
+            lab=lab,
+            decision=decision,
+            study=study,
+            held_out_sources=by_source,
+            relatedness=relatedness_to_training(trial, first_repeat, lab.factor) if members else {},
+            weight_schemes=weight_schemes,
+            advice=advice,
+            locations=locating_columns(trial, rows),
+            scan_method=method_behind(table_input.sources, rows),
         )
         if run:
             result.write(run)
@@ -320,16 +352,23 @@ def select(
                 "weight": weight,
                 "economic": economic,
             }
-            checks = {"trait_set": trait_set, "auxiliary": auxiliary, "fold": fold}
-            flags = {**index_flags, **terms.flags, **checks, **given.flags}
-            run.record("select", config, flags, given.sources + terms.sources, device.type)
+            validation_flags = {"trait_set": trait_set, "auxiliary": auxiliary, "fold": fold}
+            flags = {**index_flags, **terms.flags, **validation_flags, **table_input.flags}
+            run.record("select", config, flags, table_input.sources + terms.sources, device.type)
     return result
 
 
-def _analysis(
+def _fit_lab_values(
     trial: Trial, rows: Table, settings: AnalysisSettings, assumed_share: float, must_be_joint: bool
 ) -> BlupResult:
-    """The analysis of the lab values. Traits that are too many to fit together are fitted apart, unless asked for."""
+    """Fit the mixed model of a trial's lab values, as ``select`` uses it.
+
+    Args:
+        rows: The trial's table, which gets the notes.
+        assumed_share: The genetic share of the variance, for a trial with one row for each line and no relatives.
+        must_be_joint: Whether the user typed ``traits=joint``. If not, traits that are too many to fit together are
+            fitted one by one.
+    """
     has_spectra = len(trial.bands) > 0
     fit = partial(BlupResult.fit, trial, rows, unreplicated=has_spectra, whole_value=has_spectra)
     try:
@@ -344,32 +383,42 @@ def _analysis(
         return replace(lab, trial=trial).with_fit(trial.fit())
     if lab.effects is lab.separate:
         return lab
-    # The prior gives every trait some genetic variance. That alone must not rank families, nor be a heritability.
-    own = lab.with_fit(lab.separate)
-    if not own.effects.merit.value.any():
-        return own
+    # The prior of a joint fit gives every trait some genetic variance. That alone must not rank families, and must not
+    # be reported as a heritability.
+    separate = lab.with_fit(lab.separate)
+    if not separate.effects.merit.value.any():
+        return separate
     if settings.shrinkage == 0:
         return lab
-    return replace(lab, components=own.components.assign(mean=lab.components["mean"]))
+    return replace(lab, components=separate.components.assign(mean=lab.components["mean"]))
 
 
-def _frcf_method(config: Config) -> Method:
-    """FRCF-MTR's settings, checked before any work starts."""
+def _frcf_settings(config: Config) -> FrcfSettings:
+    """Read the settings of FRCF-MTR from ``select``'s config, and refuse wrong ones before any fitting starts."""
     refit_blups = one_of("blups", config["blups"], ("refit", "fixed")) == "refit"
     for key in ("library", "comparators"):
         if not isinstance(config[key], list) or not all(isinstance(name, str) for name in config[key]):
             raise InputError(f"{key} must be a list of names, such as '{key}=[tt_pls,both_pls]'.")
-    if (name := config["model"]["name"]) != "pls":
+    model = config["model"]["name"]
+    if model != "pls":
         raise InputError(
-            f"select's anchor is PLS. To use {name} as well, set 'library=[tt_pls,both_pls,{name}]'."
+            f"select cannot use model={model}, because its main calibration is always PLS. To combine {model} with "
+            f"PLS, set 'library=[tt_pls,both_pls,{model}]' instead."
         )
-    on_trees = one_of("stack", config["stack"], ("trees", "families")) == "trees"
-    search, gate = HeadSearch(**config["head"]), Gate(**config["gate"])
-    return Method(on_trees, search, gate, build(config["split"]).inner_folds, refit_blups)
+    return FrcfSettings(
+        on_trees=one_of("stack", config["stack"], ("trees", "families")) == "trees",
+        search=HeadSearch(**config["head"]),
+        gate=Gate(**config["gate"]),
+        inner_folds=build(config["split"]).inner_folds,
+        refit_blups=refit_blups,
+    )
 
 
-def _with_usable_spectra(rows: Table, config: Config) -> Table:
-    """The kept bands. A row may lack a whole tissue, and then counts as unscanned; any other gap is refused."""
+def _keep_usable_spectra(rows: Table, config: Config) -> Table:
+    """The table with only the bands that the preprocessing keeps, and with its spectra checked for data errors.
+
+    A row that lacks a whole tissue counts as not scanned. Any other gap in a spectrum is refused.
+    """
     if not len(rows.bands):
         return rows
     preprocess = build(config["preprocess"])
@@ -381,37 +430,76 @@ def _with_usable_spectra(rows: Table, config: Config) -> Table:
     rows.take(~unscanned | unscanned.all()).require_spectra()
     if unscanned.any():
         rows.note(
-            f"{unscanned.sum():,} rows lack a spectrum, or one tissue's, so only their lab values are used."
+            f"{unscanned.sum():,} rows lack a spectrum, or the spectrum of one tissue, so only their lab values are "
+            "used."
         )
     return rows
 
 
+def _add_notes_on_spectra(study: SpectraStudy, rows: Table) -> None:
+    """Add notes to the table if the spectra were fitted by an approximation, or if outlying scans were left out."""
+    if study.joint.is_stepwise:
+        rows.note(
+            "This trial is too large to fit a trait together with its prediction from spectra. So the ranking uses an "
+            "approximation: each trait is regressed on the genetic part of its prediction."
+        )
+    outliers = [rows.where(row) for row in study.trial.rows[np.flatnonzero(study.is_outlier)]]
+    if outliers:
+        rows.note(
+            "The ranking leaves out these odd scans, because they predict extreme values that neither lab values nor "
+            f"the family's other scans confirm: {some(outliers)}. Scan these samples again, or measure them in the lab."
+        )
+
+
 def _outer_folds(trial: Trial, rows: Table, fold: str | None, config: Config) -> list[Member]:
-    """Members over the families. Only a family with a tree that was assayed, and scanned if any were, is held out."""
-    trees = trial.scanned if len(trial.bands) else slice(None)
-    paired = trial.design[trees].cells(trial.values[trees]).count.any(2)
-    for trait, families in zip(trial.traits, paired.sum(1), strict=True):
-        if families < _LEAST_FAMILIES:
-            having = f"both a spectrum and {trait!r}" if len(trial.bands) else repr(trait)
+    """The folds of the cross-validation, as members whose ``train`` masks are over the trial's families.
+
+    A family is held out only if one of its trees has a lab value, and also a spectrum if the table has spectra. All
+    other families are in every training set. ``fold`` names the user's own column of folds, if there is one.
+    """
+    has_spectra = len(trial.bands) > 0
+    trees = trial.scanned if has_spectra else slice(None)
+    is_usable = trial.design[trees].cells(trial.values[trees]).count.any(2)  # (traits, families)
+    for trait, family_count in zip(trial.traits, is_usable.sum(1), strict=True):
+        if family_count < _MIN_FAMILIES:
+            having = f"both a spectrum and a value of {trait!r}" if has_spectra else f"a value of {trait!r}"
             raise InputError(
-                f"{rows.source}: only {families} families have a tree with {having}, and select needs "
-                f"{_LEAST_FAMILIES} to validate. hsinet blup ranks families from lab values alone."
+                f"{rows.source}: only {family_count} families have a tree with {having}, and select needs "
+                f"{_MIN_FAMILIES} for its cross-validation. Measure more families, or use hsinet blup, which ranks "
+                "families from lab values alone."
             )
-    families = np.flatnonzero(paired.any(0))
-    given = None if fold is None else _given_folds(rows, trial.terms, fold, trial.families[families])
-    members, partitions = [], dict[int, np.ndarray]()
-    for member in build(config["split"]).members(families, config["seed"], own=given):
+    families = np.flatnonzero(is_usable.any(0))
+    user_folds = (
+        None if fold is None else _folds_from_column(rows, trial.terms, fold, trial.families[families])
+    )
+    members = []
+    partitions: dict[int, np.ndarray] = {}  # the members of a repeat share one array
+    for member in build(config["split"]).members(families, config["seed"], own=user_folds):
         train = np.ones(len(trial.families), bool)
         train[families] = member.train
-        if (learning := (paired & train).sum(1)).min() < 3:
+        training_counts = (is_usable & train).sum(1)
+        if training_counts.min() < _MIN_TRAINING_FAMILIES:
             raise InputError(
-                f"One fold leaves {learning.min()} families with {trial.traits[learning.argmin()]!r} to learn from, "
-                "and 3 are needed. Use more folds, or split=leave_group_out."
+                f"One fold of the cross-validation leaves only {training_counts.min()} training families with values "
+                f"of {trial.traits[training_counts.argmin()]!r}, and {_MIN_TRAINING_FAMILIES} are needed. Use more "
+                "folds, or set split=leave_group_out."
             )
         partition = partitions.setdefault(member.repeat, np.zeros(len(trial.families), int))
         partition[families] = member.outer
         members.append(replace(member, train=train, outer=partition))
     return members
+
+
+def _folds_from_column(rows: Table, terms: Terms, column: str, families: np.ndarray) -> np.ndarray:
+    """A fold code for each of the named ``families``, from the user's column. A family in two folds is refused."""
+    labels = pd.Series(rows.labels(column)).groupby(groups_of_rows(rows, terms))
+    fold_counts = labels.nunique()[families]
+    if (fold_counts != 1).any():
+        raise InputError(
+            f"{rows.source}: each family with lab values needs exactly one value of {column!r}, since select never "
+            f"splits a family between folds. Correct that column for {some(fold_counts.index[fold_counts != 1])}."
+        )
+    return pd.factorize(labels.first()[families], sort=True)[0]
 
 
 def _trait_weights(
@@ -421,104 +509,115 @@ def _trait_weights(
     weight: Mapping[str, float],
     economic: Mapping[str, float],
 ) -> pd.Series:
-    """Each trait's weight in the index, negative where less is better."""
+    """Each trait's weight in the index, from ``--weight`` or ``--economic``. It is negative for ``--lower`` traits."""
     if weight and economic:
         raise InputError(
-            "--weight is per standard deviation, and --economic per unit. Give one or the other."
+            "--weight and --economic cannot be combined: the first is per standard deviation of a trait, and the "
+            "second per unit. Give one or the other."
         )
     weights = np.full(len(traits), np.nan if economic else 1.0)
     for name, value in weight.items():
-        weights[_position(rows, traits, name, "--weight")] = number(f"The weight of {name!r}", value)
+        weights[_trait_position(rows, traits, name, "--weight")] = number(f"The weight of {name!r}", value)
     for name, value in economic.items():
-        weights[_position(rows, traits, name, "--economic")] = number(
-            f"The worth of {name!r}", value, least=-1e12
-        )
-    if unpriced := [trait for trait, value in zip(traits, weights, strict=True) if np.isnan(value)]:
+        economic_value = number(f"The economic value of {name!r}", value, least=-1e12)
+        weights[_trait_position(rows, traits, name, "--economic")] = economic_value
+    missing = [trait for trait, value in zip(traits, weights, strict=True) if np.isnan(value)]
+    if missing:
         raise InputError(
-            f"--economic lacks {some(unpriced)}. Give each --target its worth per unit; 0 keeps one out."
+            f"--economic lacks {some(missing)}. Give every --target its economic value per unit. A value of 0 keeps a "
+            "trait out of the index."
         )
-    lowered = [_position(rows, traits, name, "--lower") for name in lower]
+    lowered = [_trait_position(rows, traits, name, "--lower") for name in lower]
     weights[lowered] = -np.abs(weights[lowered])
     return pd.Series(weights, traits)
 
 
-def _fitted_weights(weights: pd.Series, trial: Trial) -> np.ndarray:
-    """The weights of the traits that could be fitted."""
+def _weights_of_fitted_traits(weights: pd.Series, trial: Trial) -> np.ndarray:
+    """The index weights of the traits that remain in ``trial`` after the fit. They must not all be 0."""
     if not weights[trial.traits].any():
         raise InputError(
-            f"The weight of {some(trial.traits)} is 0. Give at least one trait that can be fitted a weight."
+            f"The index is empty, because every trait that could be fitted has the weight 0: {some(trial.traits)}. "
+            "Give at least one of them another weight."
         )
     return weights[trial.traits].to_numpy()
 
 
 def _weight_schemes(
-    rows: Table, trial: Trial, weights: pd.Series, sets: Sets, config: Config
+    rows: Table, trial: Trial, weights: pd.Series, trait_sets: NamedSets, config: Config
 ) -> dict[str, np.ndarray]:
-    """Factors on the weights that double one set of traits each: the user's sets, or else tissues and directions."""
-    named, traits, signs = list(weights.index), np.array(trial.traits), weights[trial.traits].to_numpy()
-    masks = {
-        name: np.isin(
-            traits, [named[_position(rows, named, trait, "--trait-set")] for trait in as_list(members)]
-        )
-        for name, members in sets.items()
-    }
+    """The alternative weightings for the sensitivity check: by name, factors (traits,) that are 2 in a set, else 1.
+
+    The sets are the user's ``trait_sets``. Without those, they are each tissue's traits, the traits to lower and the
+    traits to raise. If none of these divides the traits, each trait is a set of its own.
+    """
+    targets = list(weights.index)
+    traits = np.array(trial.traits)
+    masks = {}
+    for name, members in trait_sets.items():
+        headers = [
+            targets[_trait_position(rows, targets, trait, "--trait-set")] for trait in as_list(members)
+        ]
+        masks[name] = np.isin(traits, headers)
     if not masks:
         tissues = np.array(
             [tissue_of(trait, trial.bands, config["data"]["tissues"]) for trait in trial.traits]
         )
+        fitted_weights = weights[trial.traits].to_numpy()
         masks = {f"{tissue} traits": tissues == tissue for tissue in trial.bands.tissues}
-        masks |= {"traits to lower": signs < 0, "traits to raise": signs > 0}
+        masks |= {"traits to lower": fitted_weights < 0, "traits to raise": fitted_weights > 0}
         masks = {name: mask for name, mask in masks.items() if mask.any() and not mask.all()}
     if not masks and len(traits) > 1:
         masks = {trait: traits == trait for trait in trial.traits}
     return {name: 1.0 + mask for name, mask in masks.items()}
 
 
-def _auxiliary_sets(rows: Table, sets: Sets) -> tuple[list[str], dict[str, list[int]]]:
-    """The columns named, and each set's places among them; with several sets, all together are one more."""
+def _auxiliary_sets(rows: Table, sets: NamedSets) -> tuple[list[str], dict[str, list[int]]]:
+    """Resolve the sets of ``--auxiliary``. If there are several, their union is added as one more set.
+
+    Returns:
+        The headers of all auxiliary columns; and, under the name ``spectra + SET``, each set's positions among them.
+    """
     headers = {name: [rows.column(column) for column in as_list(columns)] for name, columns in sets.items()}
-    columns = list(dict.fromkeys(header for members in headers.values() for header in members))
+    all_headers = list(dict.fromkeys(header for of_set in headers.values() for header in of_set))
     if len(headers) > 1:
-        headers[" + ".join(headers)] = columns
-    return columns, {
-        f"spectra + {name}": [columns.index(header) for header in members]
-        for name, members in headers.items()
+        headers[" + ".join(headers)] = all_headers
+    positions = {
+        f"spectra + {name}": list(map(all_headers.index, of_set)) for name, of_set in headers.items()
     }
+    return all_headers, positions
 
 
-def _position(rows: Table, traits: Sequence[str], name: str, flag: str) -> int:
-    if (header := rows.find(name)) not in traits:
+def _trait_position(rows: Table, traits: Sequence[str], name: str, flag: str) -> int:
+    """The position among ``traits`` of the column that the user called ``name`` in ``flag``. It must be a target."""
+    header = rows.find(name)
+    if header not in traits:
         raise InputError(f"{flag} names {name!r}, which is not a --target. {suggest(name, traits)}")
     return traits.index(header)
 
 
-def _given_folds(rows: Table, terms: Terms, fold: str, families: np.ndarray) -> np.ndarray:
-    labels = pd.Series(rows.labels(fold)).groupby(groups_of_rows(rows, terms))
-    counts = labels.nunique()[families]
-    if (counts != 1).any():
-        raise InputError(
-            f"{rows.source}: each assayed family needs exactly one value of {fold!r}, since select never splits a "
-            f"family. Correct {some(counts.index[counts != 1])}."
-        )
-    return pd.factorize(labels.first()[families], sort=True)[0]
+def _describe_change(with_values: Decision, without_values: Decision) -> str | None:
+    """A clause that says how suspect lab values change the selection, or else the heritabilities or the BLUPs.
+
+    The two decisions were made with those values and without them. The result is None if nothing of note changes.
+    """
+    name_column = "id" if with_values.settings.unit == "individuals" else "group"
+    kept_with = set(with_values.ranking().query("selected")[name_column])
+    kept_without = set(without_values.ranking().query("selected")[name_column])
+    if kept_with - kept_without:
+        return f"{some(sorted(kept_with - kept_without), 3)} would be kept"
+    if kept_without - kept_with:
+        return f"{some(sorted(kept_without - kept_with), 3)} would not be kept"
+    return change_of_analysis(with_values.lab, without_values.lab)
 
 
-def _change_of_decision(given: Decision, without: Decision) -> str | None:
-    """How some values change who is kept, or else the analysis."""
-    name = "id" if given.policy.unit == "individuals" else "group"
-    kept, otherwise = (set(decision.ranking().query("selected")[name]) for decision in (given, without))
-    if kept - otherwise:
-        return f"{some(sorted(kept - otherwise), 3)} would be kept"
-    if otherwise - kept:
-        return f"{some(sorted(otherwise - kept), 3)} would not be kept"
-    return change_of_analysis(given.lab, without.lab)
+def _names_before_where(table_input: TableInput, trial: Trial) -> np.ndarray:
+    """The names in the whole table, before ``--where`` left out rows; empty without ``--where`` or a file of relatives.
 
-
-def _names_before_where(given: TableInput, trial: Trial) -> np.ndarray:
-    """With ``--where``, the whole table's groups, or its ids if the file of relatives names those."""
-    names = None
-    if given.where and trial.terms.sources:
-        table = replace(given, where=None).read(quiet=True)
-        by_group = trial.model.group_is in ("genotype", "family")
-        names = groups_of_rows(table, trial.terms) if by_group else table.ids
+    They are the names of the groups or the ids of the trees, whichever the file of relatives uses.
+    """
+    if not (table_input.where and trial.terms.sources):
+        return np.zeros(0, object)
+    whole_table = replace(table_input, where=None).read(quiet=True)
+    file_names_groups = trial.model.group_is in ("genotype", "family")
+    names = groups_of_rows(whole_table, trial.terms) if file_names_groups else whole_table.ids
     return np.zeros(0, object) if names is None else pd.unique(names[pd.notna(names)])

@@ -1,4 +1,4 @@
-"""The page of ``hsinet select``: the decision first, then its validation and the trial's model."""
+"""The report of ``hsinet select``: the decision in words, then the ranking, its validation and the trial's model."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr
+from scipy.special import ndtr as normal_cdf
 
 from hsinet.errors import some
+from hsinet.formats.tables.labels import as_text
 from hsinet.report.blup import (
     design_sections,
     heritability_section,
@@ -18,563 +19,709 @@ from hsinet.report.blup import (
 )
 from hsinet.report.page import Mark, Page, PageTable, Section, Verdict, cell, listed, p_value
 from hsinet.report.plot import BLUE, GREY, ORANGE, SKY, Plot, drawing, shortened
+from hsinet.selection.assumptions import GENETIC_SHARE_OF_PREDICTED
+from hsinet.selection.base_learners import ANCHOR
 from hsinet.selection.findings import Findings
-from hsinet.selection.joint_model import GENETIC_SHARE_OF_PREDICTED
-from hsinet.selection.validation import MOST_GROUPS_COMPARED
+from hsinet.selection.outer_folds import FRCF
+from hsinet.selection.validation import MAX_GROUPS_FOR_RELATEDNESS
 
-_MOST_NAMED = 50
-_FIRST_NAMED = 10  # of a longer list
-_MOST_TRAITS = 6
-_MOST_PLOTS = 8
-_NAMES = {
-    "frcf_mtr": "FRCF-MTR",
-    "tt_pls": "plain PLS (own tissue)",
+# Limits that keep the opening short and the page small. The run's CSV files have everything.
+_MAX_NAMES = 50  # of selected candidates in the opening; a longer list is cut to its first few
+_NAMES_OF_LONG_LIST = 10
+_MAX_UNASSAYED_NAMES = 8
+_MAX_TRAITS_IN_TEXT = 6
+_MAX_PLOTS = 8
+_MAX_TRAIT_CELLS = 120_000  # candidates × traits in the ranking's table
+_MAX_FILTER_CHOICES = 500  # a column with more distinct values gets no list to choose from
+_MODEL_NAMES = {
+    FRCF: "FRCF-MTR",
+    ANCHOR: "plain PLS (own tissue)",
     "tt_pls_5": "plain PLS, 5 components",
     "both_pls": "PLS on all tissues",
     "pls2": "PLS2",
     "kernel_ridge": "kernel ridge",
 }
-_MOST_TRAIT_CELLS = 120_000  # in the ranking's table, which keeps the page small
 
 
-def selection_page(found: Findings) -> Page:
-    lab = found.lab
-    sections = [
-        *([_ranking_section(found), _gain_section(found)] if found.ranking.selected.any() else []),
-        *_sensitivity(found),
-        *_spectra_sections(found),
-        *_relatives_sections(found),
-        _heritability_section(found),
+def selection_page(findings: Findings) -> Page:
+    """The whole report of a ``select`` run."""
+    lab = findings.lab
+    sections = []
+    if findings.ranking.selected.any():
+        sections += [_ranking_section(findings), _gain_section(findings)]
+    if len(findings.sensitivity):
+        sections.append(_sensitivity_section(findings))
+    if findings.study and findings.validation.index.variance.any():
+        sections += [
+            _genetic_signal_section(findings),
+            _held_out_section(findings),
+            _models_section(findings),
+        ]
+        if len(findings.ablation):
+            sections.append(_auxiliary_section(findings))
+    if len(findings.sources):
+        sections.append(_relatives_section(findings))
+    sections += [
+        _heritability_section(findings),
         *design_sections(lab),
         *spectrum_and_tissue_sections(lab.tissue_contrasts, lab.band_heritability, lab.trial.words),
     ]
-    return Page(f"{_unit_words(found)[1].capitalize()} to keep", answer(found), sections, found.notes)
+    title = f"{_candidates_noun(findings).capitalize()} to keep"
+    return Page(title, selection_answer(findings), sections, findings.notes)
 
 
-def answer(found: Findings) -> list[str]:
-    """The decision, then how sure it is, what it gains and what the spectra and relatives are worth."""
-    words, weighted = found.lab.trial.words, found.decision.index.weights != 0
-    traits = found.components[weighted]
-    if not found.ranking.selected.any():
+# The opening paragraphs
+
+
+def selection_answer(findings: Findings) -> list[str]:
+    """The paragraphs that open a ``select`` report, and that the command prints.
+
+    They say what to keep, how certain that is, what gain to expect, and how well spectra and relatives predict.
+    """
+    words = findings.lab.trial.words
+    in_index = findings.decision.index.weights != 0
+    index_traits = findings.components.target[in_index]
+    if not findings.ranking.selected.any():
         return [
             Verdict(
                 Mark.NO,
-                f"The {_unit_words(found)[1]} cannot be ranked, so none is selected.",
-                f"In the lab values of {some(traits.target)} the {words.groups} differ no more than the "
-                f"{words.records} within them do: the genetic variance is zero. Measure more {words.records} of each "
+                f"The {_candidates_noun(findings)} cannot be ranked, so none is selected.",
+                f"The genetic variance of {some(index_traits)} is estimated as zero: the {words.groups} differ no more "
+                f"than the variation among their {words.records} explains. Measure more {words.records} of each "
                 f"{words.group}, or choose another trait.",
             )
         ]
-    paragraphs = [_choice(found), *found.advice, _certainty(found), *_expected_gain(found)]
-    flat = ~found.lab.separate.merit.value[weighted].any(1)
-    if flat.any():
-        others = "The index rests on the other traits."
-        if found.lab.settings.traits == "joint":
-            others = "A gain there is expected only where a genetic correlation with another trait is clear."
+    paragraphs = [
+        _choice_verdict(findings),
+        *findings.advice,
+        _certainty_text(findings),
+        _gain_text(findings),
+    ]
+    has_no_variance = ~findings.lab.separate.merit.value[in_index].any(1)
+    if has_no_variance.any():
+        consequence = "The index depends on the other traits only."
+        if findings.lab.settings.traits == "joint":
+            consequence = "Such a trait gains only if it has a clear genetic correlation with another trait."
         paragraphs.append(
-            f"The {words.groups} cannot be ranked on {some(traits.target[flat])} alone, where the genetic variance is "
-            f"zero. {others}"
+            f"The {words.groups} cannot be ranked on {some(index_traits[has_no_variance])} alone, because the genetic "
+            f"variance is estimated as zero. {consequence}"
         )
-    if left_out := [note for note in found.notes if note.startswith("A trait is left out")]:
-        paragraphs.append(" ".join(left_out[:_MOST_TRAITS]))
-    return [*paragraphs, *_worth_of_spectra(found), *_worth_of_relatives(found), *sites_answer(found.lab)]
+    left_out = [note for note in findings.notes if note.startswith("A trait is left out")]
+    paragraphs += [
+        " ".join(left_out[:_MAX_TRAITS_IN_TEXT]),
+        _spectra_text(findings),
+        _relatives_text(findings),
+    ]
+    return [*filter(None, paragraphs), *sites_answer(findings.lab)]
 
 
-def _unit_words(found: Findings) -> tuple[str, str]:
-    """What one and several of the candidates are called."""
-    words, policy = found.lab.trial.words, found.decision.policy
-    if policy.keeps_groups:
-        return words.group, words.groups
-    return policy.unit.removesuffix("s"), policy.unit
+def _candidate_noun(findings: Findings) -> str:
+    """The word for one of the things that are ranked, such as "family", "line", "parent" or "individual"."""
+    settings = findings.decision.settings
+    return findings.lab.trial.words.group if settings.keeps_groups else settings.unit.removesuffix("s")
 
 
-def _row_names(ranking: pd.DataFrame) -> pd.Series:
-    """What the ranking's rows are called: its first column, ``group`` or ``id``."""
+def _candidates_noun(findings: Findings) -> str:
+    """The word for several of the things that are ranked, such as "families", "lines", "parents" or "individuals"."""
+    settings = findings.decision.settings
+    return findings.lab.trial.words.groups if settings.keeps_groups else settings.unit
+
+
+def _candidate_names(ranking: pd.DataFrame) -> pd.Series:
+    """The names of a ranking's candidates. They are its first column, which is ``group`` or ``id``."""
     return ranking.iloc[:, 0]
 
 
-def _p_in_words(p: float) -> str:
+def _p_text(p: float) -> str:
     return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
 
 
-def _choice(found: Findings) -> Verdict:
-    ranking, policy, words = found.ranking, found.decision.policy, found.lab.trial.words
-    kept, contenders = ranking[ranking.selected], found.decision.candidates.contenders.sum()
-    named = _row_names(kept)[: _MOST_NAMED if len(kept) <= _MOST_NAMED else _FIRST_NAMED]
-    more = f" and {len(kept) - len(named):,} more (see ranking.csv)" if len(kept) > len(named) else ""
+def _choice_verdict(findings: Findings) -> Verdict:
+    """The report's first paragraph: the names of the candidates to keep, and any warnings about that list."""
+    ranking = findings.ranking
+    settings = findings.decision.settings
+    candidates = findings.decision.candidates
+    groups = findings.lab.trial.words.groups
+    noun = _candidates_noun(findings)
+    kept = ranking[ranking.selected]
+    selectable_count = candidates.is_selectable.sum()
+
+    names = ", ".join(_candidate_names(kept))
+    if len(kept) > _MAX_NAMES:
+        first_names = ", ".join(_candidate_names(kept)[:_NAMES_OF_LONG_LIST])
+        names = f"{first_names} and {len(kept) - _NAMES_OF_LONG_LIST:,} more (see ranking.csv)"
     these = "this one" if len(kept) == 1 else f"these {len(kept):,}"
-    decision = f"Keep {these} of {contenders:,} {_unit_words(found)[1]}: {', '.join(named)}{more}."
-    doubt = _doubt_of_choice(found)
-    reasons = [doubt]
-    if policy.unit == "individuals":
-        limit = f", at most {policy.max_per_family} from each" if policy.max_per_family else ""
-        reasons.append(
-            f"They come from {kept.group[kept.group != ''].nunique():,} {words.groups}{limit}. Their status number is "
-            f"{found.metrics['status_number']:.1f}: they hold the diversity of that many unrelated individuals."
+    decision = f"Keep {these} of {selectable_count:,} {noun}: {names}."
+
+    warning = _weak_evidence_warning(findings)
+    remarks = [warning]
+    if settings.unit == "individuals":
+        limit = f", at most {settings.max_per_family} from each" if settings.max_per_family else ""
+        remarks.append(
+            f"The selected individuals come from {kept.group[kept.group != ''].nunique():,} {groups}{limit}. Their "
+            f"status number is {findings.metrics['status_number']:.1f}: they have as much genetic diversity as that "
+            "number of unrelated individuals."
         )
-    if len(unassayed := _row_names(kept)[~kept.assayed]):
-        who = listed(list(unassayed)) if len(unassayed) <= 8 else f"{len(unassayed):,} of them"
-        lack = "it lacks" if len(unassayed) == 1 else "they lack"
-        reasons.append(f"Confirm {who} by measuring: {lack} lab values of at least one trait.")
-    if len(unlike := _doubtful(found)):
-        reasons.append(
-            f"Predictions for {some(unlike)} are doubtful: the spectra are unlike those of the assayed {words.groups}."
+    unassayed = list(_candidate_names(kept)[~kept.assayed])
+    if unassayed:
+        who = (
+            listed(unassayed)
+            if len(unassayed) <= _MAX_UNASSAYED_NAMES
+            else f"{len(unassayed):,} of those kept"
         )
-    ranked = ranking["rank"].notna().sum()
-    if ranked > contenders:
-        reasons.append(
-            f"The ranking also shows {ranked - contenders:,} that may not be kept, for comparison."
+        lack, them = ("lacks", "it") if len(unassayed) == 1 else ("lack", "them")
+        remarks.append(
+            f"{who} {lack} lab values of at least one trait, so measure {them} to confirm the choice."
         )
-    if ranked < len(ranking):
-        traits = some(found.components.target)
-        reasons.append(f"{len(ranking) - ranked:,} more cannot be ranked: they have no value of {traits}.")
-    return Verdict(Mark.LIMITED if doubt or found.advice else Mark.YES, decision, *reasons)
+    extrapolated = candidates.names["group"][
+        candidates.extra_columns.get("outside", False) & ~candidates.is_assayed
+    ]
+    if len(extrapolated):
+        remarks.append(
+            f"The predictions for {some(extrapolated)} are unreliable, because their spectra are unlike those of the "
+            f"{groups} with lab values."
+        )
+    ranked_count = ranking["rank"].notna().sum()
+    if ranked_count > selectable_count:
+        remarks.append(
+            f"For comparison, the ranking also shows {ranked_count - selectable_count:,} that are checks or are not "
+            "candidates."
+        )
+    if ranked_count < len(ranking):
+        traits = some(findings.components.target)
+        remarks.append(
+            f"{len(ranking) - ranked_count:,} more cannot be ranked: they have no value of {traits}."
+        )
+    return Verdict(Mark.LIMITED if warning or findings.advice else Mark.YES, decision, *remarks)
 
 
-def _doubt_of_choice(found: Findings) -> str:
-    """Why the list is less sure than usual, or nothing."""
-    trial = found.lab.trial
+def _weak_evidence_warning(findings: Findings) -> str:
+    """A warning if the ranking rests on assumed genetic shares, or on no significant differences; otherwise ""."""
+    trial = findings.lab.trial
     words = trial.words
     if trial.model.assumed_share:
         return (
-            f"With one row for each {words.group}, genetics cannot be told from the plot. The values and the gain "
-            f"assume that {GENETIC_SHARE_OF_PREDICTED:.0%} of what the spectra predict is genetic, and "
-            f"{trial.model.assumed_share:.0%} of the rest. Set assumed_share if you know better. To estimate it, "
-            "give each plot a row, or add --markers."
+            f"With one row for each {words.group}, genetic differences cannot be separated from differences between "
+            f"plots. So the values and the gain assume that {GENETIC_SHARE_OF_PREDICTED:.0%} of the variation that the "
+            f"spectra predict is genetic, and {trial.model.assumed_share:.0%} of the other variation. If you know the "
+            "heritability, set assumed_share to it. To estimate these shares from the data, give each plot its own "
+            "row, or add --markers."
         )
-    specific = trial.model.place("specific")
-    p = found.components.p if specific is None else found.lab.effects.p_value(0, specific)
-    if (p[found.decision.index.weights != 0] < 0.05).any() or (found.study and found.study.helps):
+    specific_term = trial.model.place("specific")
+    p = findings.components.p if specific_term is None else findings.lab.effects.p_value(0, specific_term)
+    groups_differ = (p[findings.decision.index.weights != 0] < 0.05).any()
+    if groups_differ or (findings.study and findings.study.spectra_help):
         return ""
     within = " within their populations" if trial.terms.population else ""
     return (
-        f"This is a best guess. These data cannot rank the {words.groups}{within} with confidence: for no trait do "
-        "they differ by more than chance could make them."
+        f"This list is only a best guess. These data cannot rank the {words.groups}{within} with confidence: in every "
+        "trait of the index, their differences could be due to chance."
     )
 
 
-def _doubtful(found: Findings) -> np.ndarray:
-    """The families that lean on spectra unlike those that the model learnt from."""
-    candidates = found.decision.candidates
-    return np.asarray(candidates.names["group"][candidates.facts.get("outside", False) & ~candidates.assayed])
-
-
-def _certainty(found: Findings) -> str:
-    decision, chance = found.decision, found.ranking.chance_top[found.ranking.selected]
-    effects, count = decision.candidates.effects, len(chance)
-    score, doubt = decision.index.coefficients @ effects.value, decision.index.errors(effects)[1].clip(1e-300)
-    above = ndtr((score - score[decision.candidates.contenders].mean()) / doubt)[decision.selected]
+def _certainty_text(findings: Findings) -> str:
+    """A paragraph on how many of the selected candidates are expected to be truly above average, and truly the best."""
+    decision = findings.decision
+    effects = decision.candidates.effects
+    score = decision.index.coefficients @ effects.value
+    standard_error = decision.index.standard_errors(effects).of_index.clip(1e-300)
+    mean_score = score[decision.candidates.is_selectable].mean()
+    chance_above_average = normal_cdf((score - mean_score) / standard_error)[decision.selected]
+    chance_top = findings.ranking.chance_top[findings.ranking.selected]
+    count = len(chance_top)
     if count == 1:
         return (
-            f"Its chance of truly being the best is {chance.sum():.0%}, and above average {above.sum():.0%}."
+            f"The selected {_candidate_noun(findings)} is truly the best with a chance of {chance_top.sum():.0%}, and "
+            f"truly above average with a chance of {chance_above_average.sum():.0%}."
         )
     return (
-        f"How sure is this list? Expect about {above.sum():,.0f} of the {count:,} to be truly above average, and about "
-        f"{chance.sum():,.0f} to be truly among the best {count:,}. Each one's chance of belonging there is "
-        f"{chance.min():.0%} to {chance.max():.0%}."
+        f"How sure is this list? Expect about {chance_above_average.sum():,.0f} of the {count:,} to be truly above "
+        f"average, and about {chance_top.sum():,.0f} to be truly among the best {count:,}. Each one's chance of being "
+        f"among the best is between {chance_top.min():.0%} and {chance_top.max():.0%}."
     )
 
 
-def _expected_gain(found: Findings) -> list[str]:
-    """The gain in the index's traits, over the checks too; then the change in the other traits."""
-    gain, weighted = found.gain, found.decision.index.weights != 0
-    if found.decision.has_no_support[weighted].all():
-        return ["No gain can be promised, since these data show no genetic variance in what is selected for."]
-    if not gain.gain.any():
-        return ["No gain is expected, since all are kept."]
-    what = _unit_words(found)[0]
-    if found.decision.policy.unit == "individuals":
-        what = "individual's breeding value"
-    elif not found.decision.candidates.eligible.all():
-        what = "candidate"
-    text = f"Expected gain over the average {what}, in each trait's units: "
-    text += _changes(gain.target[weighted], gain.gain[weighted], gain.percent[weighted])
-    if "over_checks" in gain:
+def _gain_text(findings: Findings) -> str:
+    """A paragraph on the expected gain in the index's traits, the gain over any checks, and changes in other traits."""
+    decision = findings.decision
+    in_index = decision.index.weights != 0
+    if decision.has_no_support[in_index].all():
+        return (
+            "No gain can be promised, since these data show no genetic variance in the traits of the index."
+        )
+    if not findings.gain.gain.any():
+        return "No gain is expected, since all candidates are kept."
+    reference = _candidate_noun(findings)
+    if decision.settings.unit == "individuals":
+        reference = "individual's breeding value"
+    elif not decision.candidates.is_eligible.all():
+        reference = "candidate"
+    selected_for = findings.gain[in_index]
+    others = findings.gain[~in_index]
+    text = f"Expected gain over the average {reference}, in each trait's units: "
+    text += _list_gains(selected_for.target, selected_for.gain, selected_for.percent)
+    if "over_checks" in selected_for:
         text += " Over the checks: "
-        text += _changes(
-            gain.target[weighted], gain.over_checks[weighted], gain.over_checks_percent[weighted]
-        )
-    if gain.gain[~weighted].any():
+        text += _list_gains(selected_for.target, selected_for.over_checks, selected_for.over_checks_percent)
+    if others.gain.any():
         text += " Traits that are not selected for change too: "
-        text += _changes(gain.target[~weighted], gain.gain[~weighted], gain.percent[~weighted])
-    return [text]
+        text += _list_gains(others.target, others.gain, others.percent)
+    return text
 
 
-def _changes(traits: pd.Series, gains: pd.Series, percents: pd.Series) -> str:
-    changes = [
-        f"{trait} {'+' * (gain > 0)}{cell(gain)}" + ("" if np.isnan(percent) else f" ({percent:+z.1f}%)")
-        for trait, gain, percent in zip(traits, gains, percents, strict=True)
-        if gain
-    ]
-    if len(changes) > _MOST_TRAITS:
-        changes[_MOST_TRAITS:] = [f"{len(changes) - _MOST_TRAITS} more in gain.csv"]
-    return f"{listed(changes or ['none'])}."
+def _list_gains(traits: pd.Series, gains: pd.Series, percents: pd.Series) -> str:
+    """The gains that are not 0 as text, such as ``height +1.20 (+4.5%) and lignin -0.310 (-1.1%).``"""
+    items = []
+    for trait, gain, percent in zip(traits, gains, percents, strict=True):
+        if gain:
+            sign = "+" if gain > 0 else ""
+            in_percent = "" if np.isnan(percent) else f" ({percent:+z.1f}%)"
+            items.append(f"{trait} {sign}{cell(gain)}{in_percent}")
+    if len(items) > _MAX_TRAITS_IN_TEXT:
+        items[_MAX_TRAITS_IN_TEXT:] = [f"{len(items) - _MAX_TRAITS_IN_TEXT} more in gain.csv"]
+    return f"{listed(items or ['none'])}."
 
 
-def _worth_of_spectra(found: Findings) -> list[str]:
-    if not (study := found.study):
-        return []
-    model, words = found.lab.trial.model, found.lab.trial.words
-    p = _p_in_words(study.p)
-    worth = "In the model that ranks, spectra alone give a family's genetic value with an accuracy of "
-    worth += f"{study.accuracy:.2f}."
-    if not study.helps:
-        reason = f"Chance could explain the genetic correlation between the two ({p})."
-        if study.p < 0.05:
-            reason = f"The genetic correlation between the two is clear ({p}), but small."
-        text = "Spectra cannot rank families here, as far as this trial can show, so rely on the lab values."
-        return [words.reworded(f"{text} {reason} {worth} They count only that far.")]
-    others = "its relatives" if model.related else "other trees of the same family"
-    predict = f"the lab values of {others}, and not just of the tree that was scanned"
-    if model.assumed_share or study.joint.scans.copied:
-        predict = "the lab values of families that they did not learn from"
-        doubt = (
-            "If the spectra come from the same trees as those values, part of that may be their environment."
+def _spectra_text(findings: Findings) -> str:
+    """A paragraph on whether the spectra can rank families, and how accurately; "" for a trial without spectra."""
+    study = findings.study
+    if not study:
+        return ""
+    model = findings.lab.trial.model
+    words = findings.lab.trial.words
+    p = _p_text(study.index_p_value)
+    accuracy = (
+        f"The accuracy of spectra alone is {study.accuracy:.2f}: that is the expected correlation between their "
+        "predictions and the true genetic values."
+    )
+    if not study.spectra_help:
+        size = "is clear, but small" if study.index_p_value < 0.05 else "could be due to chance"
+        return words.reworded(
+            "Spectra cannot rank families here, as far as this trial can show, so rely on the lab values. The genetic "
+            f"correlation between the lab values and their predictions from spectra {size} ({p}). {accuracy} The "
+            "ranking gives the spectra only the weight that this accuracy justifies."
         )
-        worth = doubt if model.assumed_share else f"{worth} Each family's one spectrum counts once. {doubt}"
-    text = f"Spectra can rank families here: they predict {predict} ({p}). {worth}"
-    if not np.isnan(study.top_found):
-        text += f" With the lab values hidden, they found {study.top_found:.0%} of the lab's top fifth."
-    return [words.reworded(text)]
+
+    if model.assumed_share or study.joint.scans.are_copied:
+        predicted = "the lab values of families that were not in the calibration"
+        sentences = (
+            [] if model.assumed_share else [accuracy, "A family's single spectrum is counted only once."]
+        )
+        sentences.append(
+            "If the spectra and the lab values come from the same trees, part of their agreement may be due to the "
+            "environment of those trees."
+        )
+    else:
+        others = "its relatives" if model.related else "other trees of the same family"
+        predicted = f"the lab values not only of the tree that was scanned, but also of {others}"
+        sentences = [accuracy]
+    if not np.isnan(study.top_fifth_found):
+        sentences.append(
+            f"In cross-validation, spectra alone found {study.top_fifth_found:.0%} of the families that the lab values "
+            "put in the best fifth."
+        )
+    return words.reworded(
+        f"Spectra can rank families here: they predict {predicted} ({p}). {' '.join(sentences)}"
+    )
 
 
-def _relatives_in_words(found: Findings) -> str:
-    terms = found.lab.trial.terms
+def _relatives_noun(findings: Findings) -> str:
+    """The report's word for the source of relationships: "markers", "kinship", "pedigree" or the parents' crosses."""
+    terms = findings.lab.trial.terms
     return "parents' other crosses" if terms.parent and not terms.sources else terms.relatives_from
 
 
-def _worth_of_relatives(found: Findings) -> list[str]:
-    if not len(found.sources):
-        return []
-    sources = found.sources[found.decision.index.weights != 0].set_index("target").mean()
-    name, relatives = _relatives_in_words(found), sources.iloc[0]
-    mean = " on average over the traits" if np.count_nonzero(found.decision.index.weights) > 1 else ""
-    if np.isnan(relatives):
-        return []
-    text = (
-        f"For {found.lab.trial.words.groups} whose lab values were hidden, predictions from the {name} correlate with "
-        f"those values by {relatives:.2f}{mean}."
-    )
-    if relatives <= 0:
-        text = f"The {name} did not predict the lab values of hidden {found.lab.trial.words.groups}."
-    if "ranking" in sources and not np.isnan(sources["ranking"]):
-        text += (
-            f" Spectra alone reach {sources['spectra']:.2f}, and the ranking, which has both, "
-            f"{sources['ranking']:.2f}: the spectra add {sources['ranking'] - max(relatives, 0):z.2f}."
+def _relatives_text(findings: Findings) -> str:
+    """A paragraph on how well relatives predicted held-out groups, and what spectra add; "" without related groups."""
+    if not len(findings.sources):
+        return ""
+    in_index = findings.decision.index.weights != 0
+    correlations = findings.sources[in_index].set_index("target").mean()
+    from_relatives = correlations.iloc[0]
+    if np.isnan(from_relatives):
+        return ""
+    source = _relatives_noun(findings)
+    groups = findings.lab.trial.words.groups
+    if from_relatives > 0:
+        on_average = ", on average over the traits" if in_index.sum() > 1 else ""
+        text = (
+            f"In cross-validation, predictions from the {source} have a correlation of {from_relatives:.2f} with the "
+            f"lab values of held-out {groups}{on_average}."
         )
-    return [text]
-
-
-def _spectra_sections(found: Findings) -> list[Section]:
-    if not found.study or not found.validation.index.variance.any():
-        return []
-    return [_genetic_signal(found), _held_out(found), _models(found), *_auxiliary(found)]
-
-
-def _relatives_sections(found: Findings) -> list[Section]:
-    if not len(found.sources):
-        return []
-    group = found.lab.trial.words.group
-    text = f"Correlations between each {group}'s own lab values, hidden in turn, and their prediction."
-    if found.study:
-        text += (
-            " A spectrum from the same plot as the lab value shares that plot's surroundings, which flatters the "
-            "columns of the spectra and of both. The ranking predicts the genetic value, without that part."
-        )
-    table = found.sources.rename(columns={"target": "trait", "ranking": "as ranked"})
-    return [Section(f"What the {_relatives_in_words(found)} can predict", [text, _relatedness(found), table])]
-
-
-def _relatedness(found: Findings) -> str:
-    if found.lab.trial.model.related and not found.relatedness:
-        return (
-            f"With over {MOST_GROUPS_COMPARED:,} groups, how related the hidden ones were is not worked out."
-        )
-    if found.lab.unit != "groups" and not found.relatedness:
-        return "Expect less accuracy for crosses whose parents were not tested."
-    if not found.relatedness:
-        kin = ", but for their populations" if found.lab.trial.terms.population else ""
-        groups = found.lab.trial.words.groups
-        return f"With no pedigree or markers, the hidden {groups} count as unrelated to the others{kin}."
-    return (
-        f"A hidden group's closest relative among those learnt from had a relationship of "
-        f"{found.relatedness['closest']:.2f} on average, and all of them {found.relatedness['mean']:z.2f} (0.25 is a "
-        "half-sib's, 0.5 a full-sib's). Expect less accuracy for groups that are less related."
-    )
-
-
-def _heritability_section(found: Findings) -> Section:
-    lab = found.lab
-    section = heritability_section(lab.components, lab.concordance, lab.trial.words)
-    if lab.effects is lab.separate or lab.settings.shrinkage == 0:
-        return section
-    text = "Each heritability comes from that trait's own values, and not from the shrunk variances below."
-    return replace(section, parts=[*section.parts, text])
-
-
-def _genetic_signal(found: Findings) -> Section:
-    signal, words = found.genetic_signal, found.lab.trial.words
-    table = pd.DataFrame(
-        {
-            "trait": signal.target,
-            "genetic correlation": signal.genetic_correlation,
-            "p": signal.p,
-            "accuracy": signal.accuracy,
-        }
-    )
-    text = (
-        "One tree's spectrum and lab value share its surroundings, so they can agree without telling anything of its "
-        "family. The model that ranks therefore has each prediction from spectra as a trait of its own, and uses its "
-        "genetic correlation with the lab's trait. The accuracy is the correlation that this model expects between a "
-        "family's true value and its prediction from spectra alone."
-    )
-    if found.lab.trial.model.assumed_share:
-        text += " With one row for each family, both figures rest on assumed genetic shares."
-    if len(found.cross_block):
-        across = found.cross_block.set_index("target").reindex(signal.target)
-        table["other blocks, from spectra"] = across.spectra.to_numpy()
-        table["from lab values"] = across.lab.to_numpy()
-        text += (
-            " The last two columns are how well one block's trees predict the family's lab values in the other "
-            "blocks, as a correlation: from their spectra, and from assaying those same trees."
-        )
-    text = words.reworded(text)
-    formats = {"p": p_value, "accuracy": "{:.2f}".format}
-    return Section("Do the spectra see the genetics?", [text, PageTable(table, "genetic signal", formats)])
-
-
-def _held_out(found: Findings) -> Section:
-    plots = []
-    traits, words = found.components.target, found.lab.trial.words
-    observed, predicted = found.validation.observed, found.validation.values("frcf_mtr")
-    for column in np.flatnonzero(found.validation.index.variance > 0)[:_MOST_PLOTS]:
-        points = {"from the lab": observed[:, column], "from spectra": predicted[:, column]}
-        plot = Plot(
-            f"{traits[column]} held out",
-            f"{traits[column]}: each point is one {words.group}, predicted without its lab values.",
-            pd.DataFrame({words.group: found.validation.families, **points}),
-        )
-        plot.name_points(*points.values())
-        with drawing(plot, height=3.0) as axes:
-            axes.axline((np.nanmean(observed[:, column]),) * 2, slope=1, color=GREY, linewidth=0.8)
-            axes.plot(
-                observed[:, column],
-                predicted[:, column],
-                "o",
-                ms=5 if len(observed) < 100 else 2.5,
-                alpha=0.8,
-            )
-            axes.set(xlabel=f"{shortened(traits[column])}, from the lab", ylabel="from spectra")
-            axes.locator_params(nbins=5)
-        plots.append(plot)
-    scores = pd.DataFrame(found.metrics["models"]["frcf_mtr"]).T
-    columns = {
-        "rmse": "typical error",
-        "r2": "R²",
-        "spearman": "rank correlation",
-        "capture": "gain captured",
-    }
-    table = scores[list(columns)].rename(columns=columns).reset_index(names="trait")
-    repeats = len(found.validation.folds)
-    text = words.reworded(
-        f"Each family's lab values were hidden in turn, {'once' if repeats == 1 else f'{repeats} times over'}, and "
-        "predicted from its spectra. The typical error (RMSE) is in the trait's units. R² is 1 for perfect "
-        "predictions, and 0 for those no better than the mean. Gain captured is the share of the lab's own gain that "
-        "choosing by spectra achieved."
-    )
-    related = [] if len(found.sources) else [_relatedness(found)]
-    return Section("How well spectra stand in for the lab", [text, *related, table, *plots])
-
-
-def _models(found: Findings) -> Section:
-    rows, tests = [], found.metrics["comparisons"]
-    for name, index in found.metrics["index"].items():
-        test = tests.get(name)
-        rows.append(
-            {
-                "model": _NAMES.get(name, name),
-                "error": test["rival_nse"] if test else tests["tt_pls"]["nse"],
-                "FRCF-MTR's cut": test["reduction"] if test else "",
-                "95% interval": f"{test['lower']:.3f} to {test['upper']:.3f}" if test else "",
-                "p": p_value(test["p"]) if test else "",
-                "gain captured": index["capture"],
-                "top found": index["overlap"],
-            }
-        )
-    text = (
-        "The ranking uses FRCF-MTR (family-rank cross-fitted multi-task regression), which blends several "
-        "calibrations and lets the traits inform each other. PLS (partial least squares) is the usual single "
-        "calibration. The error is the squared error over the variance of the BLUPs: 0 is perfect, and 1 is no better "
-        "than the mean. The last two columns are for choosing on the index."
-    )
-    return Section("Against simpler models", [text, _against_pls(tests["tt_pls"]), pd.DataFrame(rows)])
-
-
-def _against_pls(test: Mapping[str, float]) -> str:
-    if math.isnan(test["p"]):
-        return "FRCF-MTR and plain PLS could not be compared."
-    change = f"{abs(test['relative']):.1%} {'lower' if test['relative'] >= 0 else 'higher'}"
-    verdict, caveat = "did not clearly beat", ""
-    if not test["leader_beats_guess"]:
-        caveat = ", and neither came clearly closer to the lab values than the trial's mean does"
-    elif test["p"] < 0.05:
-        verdict = "beat" if test["relative"] > 0 else "did worse than"
-    return f"FRCF-MTR {verdict} plain PLS here: its squared error was {change} ({_p_in_words(test['p'])}){caveat}."
-
-
-def _auxiliary(found: Findings) -> list[Section]:
-    if not len(found.ablation):
-        return []
-    text = (
-        "The errors above are from spectra alone. The ranking also uses the best of these sets, if its cut in the "
-        "error is more than chance."
-    )
-    shown = found.ablation.set_axis(["inputs", "error", "cut", "adjusted p", "used"], axis=1)
-    table = PageTable(shown, formats={"cut": "{:.1%}".format, "adjusted p": p_value})
-    return [Section("Do other measurements help?", [text, table])]
-
-
-def _ranking_section(found: Findings) -> Section:
-    ranked = found.ranking[found.ranking["rank"].notna()]
-    text = (
-        f"{_goal(found)} Chance of top is how likely each is to belong among the truly best. A trait's column is the "
-        "trial's mean plus a BLUP (best linear unbiased prediction): the measured departure from that mean, pulled "
-        "towards 0 as far as the evidence is weak. So a trait with a low heritability hardly moves the index."
-    )
-    return Section(
-        "The ranking", [_ranking_plot(found, ranked), *_cut(ranked), text, _ranking_table(found, ranked)]
-    )
-
-
-def _cut(ranked: pd.DataFrame) -> list[str]:
-    """A paragraph on the last one kept and the best one left, unless all are kept."""
-    ranked = ranked[ranked.chance_top.notna()]  # the candidates
-    if ranked.selected.all():
-        return []
-    worded = _enough_digits(ranked["index"])
-    last, first = (
-        f"{row.iloc[0]} (rank {row['rank']:,}, index {worded(row['index'])})"
-        for row in (ranked[ranked.selected].iloc[-1], ranked[~ranked.selected].iloc[0])
-    )
-    return [f"The last one kept is {last}. The best one not kept is {first}."]
-
-
-def _ranking_table(found: Findings, ranked: pd.DataFrame) -> PageTable:
-    # A limit per family can pass over many, so those kept come first whatever their rank.
-    ranked = ranked.sort_values("selected", ascending=False, kind="stable")
-    who = _whereabouts(found, ranked)
-    if "candidate" in ranked:
-        who["entry"] = np.select([ranked.check, ranked.candidate], ["check", "candidate"], "other")
-    standing = ranked[["rank", "selected", "assayed", "index", "chance_top"]]
-    standing = standing.rename(columns={"selected": "keep", "chance_top": "chance of top"})
-    after = ranked.columns.get_loc("assayed") + 1
-    count = min(len(found.components), max(1, _MOST_TRAIT_CELLS // len(ranked)))
-    traits = ranked.iloc[:, after : after + count].rename(columns=lambda name: name.replace("_", " "))
-    formats = {name: _enough_digits(values) for name, values in traits.items()}
-    formats |= {"index": _enough_digits(ranked["index"]), "chance of top": _percent}
-    table = pd.concat(
-        [who.iloc[:, :1], standing.iloc[:, :2], who.iloc[:, 1:], standing.iloc[:, 2:], traits], axis=1
-    )
-    return PageTable(table, "ranking", formats, ["keep", *who.columns[1:]], ranked.selected, found.ranking)
-
-
-def _whereabouts(found: Findings, ranked: pd.DataFrame) -> pd.DataFrame:
-    """Each candidate's name, and the columns of the design that have one value for it, such as a tree's block."""
-    trial = found.lab.trial
-    if found.decision.policy.unit == "individuals":
-        names = pd.DataFrame({"individual": _row_names(ranked), trial.words.group: ranked.group})
-        owners = trial.model.individuals[trial.model.individual_of]
-    elif found.decision.policy.unit == "parents":
-        return pd.DataFrame({"parent": ranked.group})
     else:
-        names = pd.DataFrame({trial.words.group: ranked.group})
-        owners = trial.factors.columns[trial.factors.group]
-    flags = ("sire", "population", "site", "block", "row", "column", "fixed", "random")
-    design = pd.DataFrame(trial.factors.of_flags(*flags))
-    design = design.drop(columns=[trial.factors.group, *names], errors="ignore")
-    if design.empty:
-        return names
-    by_owner = design.groupby(owners)
-    places = by_owner.first().loc[:, by_owner.nunique().max() == 1]
-    return names.join(places.reindex(_row_names(ranked)).set_axis(names.index).fillna(""))
+        text = f"In cross-validation, the {source} did not predict the lab values of held-out {groups}."
+    if not np.isnan(correlations.get("ranking", np.nan)):
+        added = correlations["ranking"] - max(from_relatives, 0)
+        text += (
+            f" The correlation is {correlations['spectra']:.2f} for spectra alone, and {correlations['ranking']:.2f} "
+            f"for the ranking, which uses both, so the spectra add {added:z.2f}."
+        )
+    return text
 
 
-def _goal(found: Findings) -> str:
-    index = found.decision.index
-    wishes = [
-        f"{'less' if weight < 0 else 'more'} {name}"
-        + (f" (weight {abs(weight):g})" if abs(weight) != 1 or index.economic else "")
-        for name, weight in zip(found.components.target, index.weights, strict=True)
-        if weight
-    ]
-    per = {
-        "phenotypic": f"standard deviation between {found.lab.trial.words.records}",
-        "blups": "standard deviation of the BLUPs",
-    }
-    unit = "unit of the trait" if index.economic else per[found.decision.policy.index_sd]
-    return f"The index rewards {'; '.join(wishes)}. Weights are per {unit}."
+# The ranking and its gain
 
 
-def _ranking_plot(found: Findings, ranked: pd.DataFrame) -> Plot:
+def _ranking_section(findings: Findings) -> Section:
+    """The section with a plot and a table of all ranked candidates."""
+    ranked = findings.ranking[findings.ranking["rank"].notna()]
+    text = (
+        f"{_index_text(findings)} “Chance of top” is the probability that a candidate truly belongs among the best. "
+        "Each trait's column shows the trial's mean plus the candidate's BLUP (best linear unbiased prediction). A "
+        "BLUP is the measured difference from the mean, shrunk towards 0 where the data are few or noisy. "
+    )
+    if findings.decision.settings.index_sd == "blups":
+        text += "Dividing by the BLUPs' standard deviation undoes that, so a low heritability does not lower a weight."
+    else:
+        text += "So a trait with a low heritability has little effect on the index."
+    parts = [_ranking_plot(findings, ranked), *_cut_paragraph(ranked), text, _ranking_table(findings, ranked)]
+    return Section("The ranking", parts)
+
+
+def _index_text(findings: Findings) -> str:
+    """Two sentences that say which traits the index raises and lowers, with what weights, and in which unit."""
+    index = findings.decision.index
+    goals = []
+    for trait, weight in zip(findings.components.target, index.weights, strict=True):
+        if weight:
+            goal = f"{'less' if weight < 0 else 'more'} {trait}"
+            goals.append(f"{goal} (weight {abs(weight):g})" if abs(weight) != 1 or index.economic else goal)
+    if index.economic:
+        unit = "unit of the trait"
+    elif findings.decision.settings.index_sd == "blups":
+        unit = "standard deviation of the trait's BLUPs"
+    else:
+        unit = f"standard deviation of the trait between {findings.lab.trial.words.records}"
+    return f"The index rewards {'; '.join(goals)}. Each weight is per {unit}."
+
+
+def _cut_paragraph(ranked: pd.DataFrame) -> list[str]:
+    """A paragraph that names the last candidate kept and the best one not kept. There is none if all are kept."""
+    selectable = ranked[ranked.chance_top.notna()]
+    if selectable.selected.all():
+        return []
+    format_index = _formatter_for_range(selectable["index"])
+
+    def describe(row: pd.Series) -> str:
+        return f"{row.iloc[0]} (rank {row['rank']:,}, index {format_index(row['index'])})"
+
+    last_kept = describe(selectable[selectable.selected].iloc[-1])
+    best_not_kept = describe(selectable[~selectable.selected].iloc[0])
+    return [f"The last one kept is {last_kept}. The best one not kept is {best_not_kept}."]
+
+
+def _ranking_plot(findings: Findings, ranked: pd.DataFrame) -> Plot:
+    """A plot of each ranked candidate's index and its interval, coloured by whether it is kept and has lab values."""
     colours = np.select(
         [ranked.selected & ranked.assayed, ranked.selected, ranked.assayed], [BLUE, ORANGE, GREY], SKY
     )
     rows = ranked[[ranked.columns[0], "index", "index_lower", "index_upper", "rank", "selected"]]
-    cut = int(ranked["rank"][ranked.selected].max())
-    line = " None below the dashed line is kept." if cut < len(ranked) else ""
+    last_rank_kept = int(ranked["rank"][ranked.selected].max())
+    level = findings.decision.settings.level
+    caption = (
+        f"Each candidate's index, with a {level:.0%} interval for its true value. The trial's mean is 0."
+    )
+    if last_rank_kept < len(ranked):
+        caption += " No candidate below the dashed line is kept."
     return interval_plot(
         "index",
-        f"The index, with a {found.level:.0%} interval for each true value. 0 is the trial's mean.{line}",
-        "index (economic worth)" if found.decision.index.economic else "index (standard deviations)",
-        rows.set_axis([_unit_words(found)[0], "index", "from", "to", "rank", "keep"], axis=1),
+        caption,
+        "index (economic value)" if findings.decision.index.economic else "index (standard deviations)",
+        rows.set_axis([_candidate_noun(findings), "index", "from", "to", "rank", "keep"], axis=1),
         {BLUE: "keep", ORANGE: "keep, not assayed", GREY: "others", SKY: "others, not assayed"},
         colours,
-        cut,
+        last_rank_kept,
     )
 
 
-def _gain_section(found: Findings) -> Section:
-    gain = found.gain
+def _ranking_table(findings: Findings, ranked: pd.DataFrame) -> PageTable:
+    """The report's table of candidates: name, rank, where to find each one, its index, and its value in each trait."""
+    # With max_per_family, some of those kept can have a low rank. They are still listed first.
+    ranked = ranked.sort_values("selected", ascending=False, kind="stable")
+    names = _candidate_names(ranked).rename(_candidate_noun(findings))
+    choice = ranked[["rank", "selected"]].rename(columns={"selected": "keep"})
+    scores = ranked[["assayed", "index", "chance_top"]].rename(columns={"chance_top": "chance of top"})
+    locations = _candidate_locations(findings, ranked)
+    if "candidate" in ranked:
+        locations["entry"] = np.select([ranked.check, ranked.candidate], ["check", "candidate"], "other")
+    locations = locations.drop(columns=names.name, errors="ignore")
+
+    first_trait = ranked.columns.get_loc("assayed") + 1
+    trait_count = min(len(findings.components), max(1, _MAX_TRAIT_CELLS // len(ranked)))
+    traits = ranked.iloc[:, first_trait : first_trait + trait_count]
+    traits = traits.rename(columns=lambda name: name.replace("_", " "))
+    formats = {name: _formatter_for_range(values) for name, values in traits.items()}
+    formats |= {"index": _formatter_for_range(ranked["index"]), "chance of top": _format_percent}
+    filters = ["keep", *locations.columns[locations.nunique() <= _MAX_FILTER_CHOICES]]
+    table = pd.concat([names, choice, locations, scores, traits], axis=1)
+    return PageTable(table, "ranking", formats, filters, ranked.selected, findings.ranking)
+
+
+def _candidate_locations(findings: Findings, ranked: pd.DataFrame) -> pd.DataFrame:
+    """For each row of ``ranked``, the text columns that locate the candidate, such as a tree's family, block and x, y.
+
+    A column is shown only if no candidate has two values in it. So a family has its sire or origin, but no block.
+    """
+    trial = findings.lab.trial
+    unit = findings.decision.settings.unit
+    shown = pd.DataFrame(index=ranked.index)
+    if unit == "parents":
+        return shown
+    if unit == "individuals":
+        shown[trial.words.group] = ranked.group
+        candidate_of_record = trial.model.individuals[trial.model.individual_of]
+    else:
+        candidate_of_record = trial.factors.columns[trial.factors.group]
+    by_candidate = findings.locations.groupby(candidate_of_record)
+    names = _candidate_names(ranked)
+    for header in findings.locations.columns.difference(shown.columns, sort=False):
+        if by_candidate[header].nunique().max() == 1:
+            values = by_candidate[header].first().reindex(names)
+            text = values.astype(object).map(as_text).where(values.notna(), "").to_numpy()
+            if not np.array_equal(text, names):  # a column of tree numbers may be the id itself
+                shown[header] = text
+    return shown
+
+
+def _gain_section(findings: Findings) -> Section:
+    """The section with the table of expected gains, and what the gain means for the kind of candidate that is kept."""
+    gain = findings.gain
+    settings = findings.decision.settings
     table = pd.DataFrame(
         {
             "trait": gain.target,
             "gain": gain.gain,
             "in percent": gain.percent.map("{:+z.1f}%".format).where(gain.percent.notna(), ""),
-            f"{found.level:.0%} from": gain.gain_lower,
+            f"{settings.level:.0%} from": gain.gain_lower,
             "to": gain.gain_upper,
             "trial's mean": gain["mean"],
-            "selected for": found.decision.index.weights != 0,
+            "selected for": findings.decision.index.weights != 0,
         }
     )
     if "over_checks" in gain:
         table["over the checks"] = gain.over_checks
         table["checks' mean"] = gain.checks_mean
-    text = "How far those kept are expected to lie above the average candidate, in the trait's units. "
-    if found.decision.policy.unit == "individuals":
-        text += "It is their mean breeding value, which the offspring of crosses among them inherit."
-    elif found.decision.policy.unit == "parents":
-        text += "It is their mean general combining ability. A cross between two of them gains twice that."
+    text = "The gain is the expected difference between those kept and the average candidate, in the trait's units. "
+    if settings.unit == "individuals":
+        text += (
+            "It is a difference in mean breeding value, so offspring of crosses among those kept inherit it."
+        )
+    elif settings.unit == "parents":
+        text += "It is a difference in general combining ability, so a cross of two kept parents gains twice as much."
     else:
-        groups = found.lab.trial.words.groups
-        text += f"It is what new plants of these same {groups} would show, on sites like the trial's."
+        groups = findings.lab.trial.words.groups
+        text += f"New plants of the kept {groups} are expected to show this gain, on sites like those of the trial."
     return Section("Expected gain", [text, table])
 
 
-def _sensitivity(found: Findings) -> list[Section]:
-    if not len(found.sensitivity):
-        return []
-    rows = found.sensitivity.drop_duplicates("doubled")
-    still = rows.still_selected.map(f"{{:,}} of {found.ranking.selected.sum():,}".format)
-    table = pd.DataFrame({"weight doubled": rows.doubled, "still kept": still})
-    return [Section("Does the choice depend on the weights?", [table])]
+def _sensitivity_section(findings: Findings) -> Section:
+    """The section on how many of the selected candidates stay selected when some traits' weights are doubled."""
+    rows = findings.sensitivity.drop_duplicates("doubled")
+    selected_count = findings.ranking.selected.sum()
+    still_kept = [f"{count:,} of {selected_count:,}" for count in rows.still_selected]
+    table = pd.DataFrame({"weight doubled": rows.doubled, "still kept": still_kept})
+    return Section("Does the choice depend on the weights?", [table])
 
 
-def _percent(share: float) -> str:
+def _format_percent(share: float) -> str:
     return "" if np.isnan(share) else f"{share:.0%}"
 
 
-def _enough_digits(values: pd.Series) -> Callable[[float], str]:
-    """How to word these values. Candidates differ little beside their mean, so the digits follow their range."""
+def _formatter_for_range(values: pd.Series) -> Callable[[float], str]:
+    """A function that formats numbers with enough decimals to show the range of ``values`` to three digits.
+
+    Candidates differ little compared with their mean, so three significant digits of each value could all be equal.
+    """
     size = np.ptp(values) or abs(values.iloc[0]) or 1
-    digits = max(0, 2 - int(np.floor(np.log10(size))))
-    return f"{{:z,.{digits}f}}".format
+    decimals = max(0, 2 - int(np.floor(np.log10(size))))
+    return f"{{:z,.{decimals}f}}".format
+
+
+# The validation of spectra and relatives
+
+
+def _genetic_signal_section(findings: Findings) -> Section:
+    """The section on each trait's genetic correlation with its prediction from spectra."""
+    signal = findings.genetic_signal
+    trial = findings.lab.trial
+    table = signal.rename(columns={"target": "trait", "genetic_correlation": "genetic correlation"})
+    text = (
+        "A spectrum and a lab value from the same tree share its environment, so they can agree even if the spectrum "
+        "says nothing about the family. The ranking therefore treats each prediction from spectra as a further trait, "
+        "and uses only its genetic correlation with the measured trait. The accuracy is the expected correlation "
+        "between a family's true genetic value and its prediction from spectra alone."
+    )
+    if trial.model.assumed_share:
+        text += (
+            " With one row for each family, the genetic correlation and the accuracy are not estimated from the data "
+            "alone: they depend on the assumed genetic shares."
+        )
+    if len(findings.cross_block):
+        cross_block = findings.cross_block.set_index("target").reindex(signal.target)
+        table["other blocks, from spectra"] = cross_block.spectra.to_numpy()
+        table["from lab values"] = cross_block.lab.to_numpy()
+        text += (
+            " The last two columns are correlations that show how well the trees of one block predict their family's "
+            "lab values in the other blocks: first from the spectra of these trees, then from their lab values."
+        )
+    formats = {"p": p_value, "accuracy": "{:.2f}".format}
+    parts = [trial.words.reworded(text), PageTable(table, "genetic signal", formats)]
+    return Section("Do the spectra predict genetic differences?", parts)
+
+
+def _held_out_section(findings: Findings) -> Section:
+    """The section with FRCF-MTR's scores on held-out families, and a plot of predicted against observed values."""
+    scores = pd.DataFrame(findings.metrics["models"][FRCF]).T
+    headers = {
+        "rmse": "typical error",
+        "r2": "R²",
+        "spearman": "rank correlation",
+        "capture": "gain captured",
+    }
+    table = scores[list(headers)].rename(columns=headers).reset_index(names="trait")
+    repeats = len(findings.validation.folds)
+    times = "once" if repeats == 1 else f"{repeats} times"
+    text = findings.lab.trial.words.reworded(
+        f"Each family was left out of the calibration {times}, and its values were then predicted from its spectra. "
+        "The typical error (RMSE) is in the trait's units. R² is 1 for perfect predictions, and 0 for predictions no "
+        "better than the mean. “Gain captured” is the gain from selecting by spectra, as a share of the gain from "
+        "selecting by lab values."
+    )
+    relatedness = (
+        [] if len(findings.sources) else [_relatedness_text(findings)]
+    )  # else in the relatives' section
+    columns = np.flatnonzero(findings.validation.index.variance > 0)[:_MAX_PLOTS]
+    plots = [_held_out_plot(findings, int(column)) for column in columns]
+    return Section("How well spectra predict the lab values", [text, *relatedness, table, *plots])
+
+
+def _held_out_plot(findings: Findings, column: int) -> Plot:
+    """A scatter plot of held-out families' predicted against observed values, for the trait at position ``column``."""
+    trait = findings.components.target[column]
+    group = findings.lab.trial.words.group
+    observed = findings.validation.observed[:, column]
+    predicted = findings.validation.ensemble_values(FRCF)[:, column]
+    plot = Plot(
+        f"{trait} held out",
+        f"{trait}: each point is one {group}, predicted without its lab values.",
+        pd.DataFrame(
+            {group: findings.validation.families, "from the lab": observed, "from spectra": predicted}
+        ),
+    )
+    plot.name_points(observed, predicted)
+    with drawing(plot, height=3.0) as axes:
+        mean = np.nanmean(observed)
+        axes.axline((mean, mean), slope=1, color=GREY, linewidth=0.8)
+        axes.plot(observed, predicted, "o", markersize=5 if len(observed) < 100 else 2.5, alpha=0.8)
+        axes.set(xlabel=f"{shortened(trait)}, from the lab", ylabel="from spectra")
+        axes.locator_params(nbins=5)
+    return plot
+
+
+def _models_section(findings: Findings) -> Section:
+    """The section that compares the held-out error of FRCF-MTR with that of each simpler model."""
+    comparisons = findings.metrics["comparisons"]
+    rows = []
+    for name, index_scores in findings.metrics["index"].items():
+        comparison = comparisons.get(name)  # None for FRCF-MTR itself
+        rows.append(
+            {
+                "model": _MODEL_NAMES.get(name, name),
+                "error": comparison["rival_nse"] if comparison else comparisons[ANCHOR]["nse"],
+                "FRCF-MTR lower by": comparison["reduction"] if comparison else "",
+                "95% interval": f"{comparison['lower']:.3f} to {comparison['upper']:.3f}"
+                if comparison
+                else "",
+                "p": p_value(comparison["p"]) if comparison else "",
+                "gain captured": index_scores["capture"],
+                "top found": index_scores["overlap"],
+            }
+        )
+    text = (
+        "The ranking predicts from spectra by FRCF-MTR (family-rank cross-fitted multi-task regression), which "
+        "combines several calibrations and predicts all traits together. PLS (partial least squares) is the usual "
+        "single calibration. The column “error” is the mean squared error divided by the variance of the BLUPs: 0 is "
+        "perfect, and 1 is no better than the mean. The last two columns score selection on the index: the share of "
+        "the possible gain that a model achieved, and the share of the best candidates that it found."
+    )
+    return Section(
+        "Against simpler models", [text, _comparison_with_pls(comparisons[ANCHOR]), pd.DataFrame(rows)]
+    )
+
+
+def _comparison_with_pls(comparison: Mapping[str, float]) -> str:
+    """A sentence on whether FRCF-MTR beat plain PLS, from their entry in ``metrics["comparisons"]``."""
+    if math.isnan(comparison["p"]):
+        return "FRCF-MTR and plain PLS could not be compared, because too few families have a held-out error."
+    relative = comparison["relative"]
+    change = f"{abs(relative):.1%} {'lower' if relative >= 0 else 'higher'}"
+    outcome = "did not clearly beat"
+    caveat = ""
+    if not comparison["leader_beats_guess"]:
+        caveat = " Neither model predicted the lab values clearly better than the trial's mean does."
+    elif comparison["p"] < 0.05:
+        outcome = "beat" if relative > 0 else "did worse than"
+    return f"FRCF-MTR {outcome} plain PLS here: its squared error was {change} ({_p_text(comparison['p'])}).{caveat}"
+
+
+def _auxiliary_section(findings: Findings) -> Section:
+    """The section on whether the sets of ``--auxiliary`` columns lowered the held-out error."""
+    text = (
+        "The errors in the sections above are those of the spectra alone. This table adds each set of --auxiliary "
+        "columns to the spectra. The ranking uses the best set, but only if it lowers the error significantly."
+    )
+    shown = findings.ablation.set_axis(["inputs", "error", "error lower by", "adjusted p", "used"], axis=1)
+    table = PageTable(shown, formats={"error lower by": "{:.1%}".format, "adjusted p": p_value})
+    return Section("Do other measurements help?", [text, table])
+
+
+def _relatives_section(findings: Findings) -> Section:
+    """The section on how well relatives, and any spectra, predicted the lab values of held-out groups."""
+    groups = findings.lab.trial.words.groups
+    text = f"The table shows correlations between the lab values of held-out {groups} and their predictions."
+    if findings.study:
+        text += (
+            " A spectrum and a lab value from the same plot share that plot's environment, so the columns “spectra” "
+            "and “both” overstate the genetic accuracy. The column “as ranked” is for predictions of the genetic "
+            "value only."
+        )
+    table = findings.sources.rename(columns={"target": "trait", "ranking": "as ranked"})
+    return Section(
+        f"What the {_relatives_noun(findings)} can predict", [text, _relatedness_text(findings), table]
+    )
+
+
+def _relatedness_text(findings: Findings) -> str:
+    """A paragraph on how related the held-out groups were to the training groups, which the accuracy depends on."""
+    trial = findings.lab.trial
+    if findings.relatedness:
+        return (
+            f"On average, a held-out group had a relationship of {findings.relatedness['closest']:.2f} to its closest "
+            f"relative among the training groups, and of {findings.relatedness['mean']:z.2f} to all of them (half-sibs "
+            "have 0.25, and full-sibs 0.5). Expect a lower accuracy for new groups that are less related."
+        )
+    if trial.model.related:
+        return (
+            "The relationships between held-out and training groups are not computed, because the trial has over "
+            f"{MAX_GROUPS_FOR_RELATEDNESS:,} groups."
+        )
+    if findings.lab.unit != "groups":
+        return "Expect a lower accuracy for new crosses whose parents were not in this trial."
+    exception = ", except that they may share a population" if trial.terms.population else ""
+    return (
+        f"Without a pedigree or markers, the held-out {trial.words.groups} are treated as unrelated to the "
+        f"others{exception}."
+    )
+
+
+def _heritability_section(findings: Findings) -> Section:
+    """The heritability section of ``blup``'s report, with a remark if the ranking uses other (shrunk) variances."""
+    lab = findings.lab
+    section = heritability_section(lab.components, lab.concordance, lab.trial.words)
+    if lab.effects is lab.separate or lab.settings.shrinkage == 0:
+        return section
+    text = (
+        "Each heritability comes from a fit of that trait alone, and not from the shrunk variances of the fit of all "
+        "traits together."
+    )
+    return replace(section, parts=[*section.parts, text])

@@ -1,8 +1,8 @@
-"""FRCF-MTR's base learners, and which bands each of them reads for which traits."""
+"""The base learners of FRCF-MTR: the models that predict single trees' traits from spectra, and their cross-fitting."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,71 +15,84 @@ from hsinet.formats.bands import Bands, tissue_of
 from hsinet.inference.spec import ModelSpec
 from hsinet.numerics.arrays import principal_components, standardised
 from hsinet.numerics.execution import as_tensor
-from hsinet.selection.family_scale import LabValues, equal_block_means
+from hsinet.selection.family_scale import FoldTargets, mean_of_block_means
 from hsinet.solvers.model import TorchModel
 from hsinet.training.settings import FitSettings
 
-if TYPE_CHECKING:  # a saved selection model is applied without Lightning
+if TYPE_CHECKING:  # a saved selection model is applied without importing Lightning
     from hsinet.training.dispatch import Dispatcher
+
+ANCHOR = "tt_pls"  # the name of the reference learner: PLS on the spectrum of each trait's own tissue
 
 
 class FamilySpectra:
-    """Ridge regression of the BLUPs on the leading principal components of the families' mean spectra."""
+    """Ridge regression of the families' BLUPs on the leading principal components of their mean spectra."""
 
     def __init__(self, components: int = 4, ridge: float = 10.0) -> None:
         self.components = whole("The family-spectrum learner's components", components)
         self.ridge = number("The family-spectrum learner's ridge", ridge, least=1e-10)
 
-    def fit(self, spectra: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """Intercepts above coefficients (1 + bands, traits), from mean spectra (families, bands) and BLUPs.
+    def fit(self, spectra: np.ndarray, blups: np.ndarray) -> np.ndarray:
+        """Regress ``blups`` (families, traits), NaN where missing, on the mean ``spectra`` (families, bands).
 
-        The fit is linear, so the mean of its predictions for a family's trees is its prediction for the family.
+        Returns:
+            (1 + bands, traits): the intercepts in the first row, then a coefficient for each band. The model is
+            linear, so the mean of its predictions for a family's trees is its prediction for the family.
         """
-        z, _, gain = standardised(torch.tensor(spectra), ddof=0)
-        axes = (principal_components(z, self.components)[0] * gain[:, None]).numpy()
-        line = np.zeros((1 + len(axes), targets.shape[1]))
-        for trait, y in enumerate(targets.T):
-            if (known := ~np.isnan(y)).any():
+        scaled, _, inverse_sd = standardised(torch.tensor(spectra), ddof=0)
+        axes = (principal_components(scaled, self.components)[0] * inverse_sd[:, None]).numpy()
+        coefficients = np.zeros((1 + len(axes), blups.shape[1]))
+        for trait, y in enumerate(blups.T):
+            known = ~np.isnan(y)
+            if known.any():
                 centre = spectra[known].mean(0)
                 scores = (spectra[known] - centre) @ axes
-                normal = scores.T @ scores + self.ridge * np.eye(axes.shape[1])
-                line[1:, trait] = axes @ np.linalg.solve(normal, scores.T @ y[known])
-                line[0, trait] = y[known].mean() - centre @ line[1:, trait]
-        return line
+                normal_matrix = scores.T @ scores + self.ridge * np.eye(axes.shape[1])
+                coefficients[1:, trait] = axes @ np.linalg.solve(normal_matrix, scores.T @ y[known])
+                coefficients[0, trait] = y[known].mean() - centre @ coefficients[1:, trait]
+        return coefficients
 
 
-ANCHOR = "tt_pls"
+class TraitBands(NamedTuple):
+    """A range of bands, such as one tissue's, and the traits that are predicted from it."""
 
-TraitBands = tuple[slice, list[int]]  # columns of the spectra, and the traits that they predict
+    columns: slice  # of the spectra
+    traits: list[int]  # positions among the trial's traits
+
+
+# A job is one fitted model. If it has several parts, their spectra and traits are stacked as rows, so that one
+# calibration serves, for example, both heartwood lignin from heartwood and sapwood lignin from sapwood.
+Job = Sequence[TraitBands]
 
 
 @dataclass(frozen=True, eq=False)
 class BaseLearner:
-    """A model whose predictions feed FRCF-MTR's head, or are compared with it."""
+    """A model from trees' spectra to their traits. Its predictions feed FRCF-MTR's head, or are compared with it."""
 
-    name: str  # the model's
+    name: str  # the model's name, such as pls
     model: FitSettings | FamilySpectra
-    jobs: Sequence[Sequence[TraitBands]]  # a job's parts are stacked as rows, and share one fit
+    jobs: Sequence[Job]  # together they predict every trait once
 
 
 @dataclass(frozen=True)
 class Library:
-    """The base learners of a run, by their role. The anchor is first in both, and others may have both too."""
+    """The base learners of a run. The anchor is the first of both kinds, and any other learner may be of both too."""
 
-    stacked: Sequence[BaseLearner]  # those that feed the head
-    comparators: Mapping[str, BaseLearner]
+    stacked: Sequence[BaseLearner]  # those whose predictions are the head's features
+    comparators: Mapping[str, BaseLearner]  # by name, those that FRCF-MTR is compared with
 
 
 @dataclass(frozen=True)
 class FittedJob:
-    """One part of a base learner, fitted to all assayed families."""
+    """A fitted model that predicts some of the traits from one range of bands."""
 
-    columns: slice
-    traits: list[int]
-    spec: ModelSpec | None
-    model: TorchModel | np.ndarray  # the family-spectrum learner is a bare line, and has no spec
+    columns: slice  # of the spectra
+    traits: list[int]  # positions among the trial's traits
+    spec: ModelSpec | None  # None for the family-spectrum learner
+    model: TorchModel | np.ndarray  # an array holds the coefficients from ``FamilySpectra.fit``
 
     def __call__(self, spectra: np.ndarray) -> np.ndarray:
+        """Predict this job's traits (trees, traits of the job) from whole ``spectra`` (trees, bands)."""
         x = spectra[:, self.columns]
         if isinstance(self.model, np.ndarray):
             return self.model[0] + x @ self.model[1:]
@@ -87,117 +100,188 @@ class FittedJob:
 
 
 def tissue_jobs(
-    traits: Sequence[str], bands: Bands, mapped: Mapping[str, Sequence[str]]
-) -> dict[str, list[list[TraitBands]]]:
-    """The jobs of a base learner that sees each trait's ``own`` tissue, ``all`` tissues, or the tissues ``pooled``.
+    traits: Sequence[str], bands: Bands, traits_by_tissue: Mapping[str, Sequence[str]]
+) -> dict[str, list[Job]]:
+    """For each value of a learner's setting ``tissues``, the jobs that say which bands predict which traits.
 
-    Pooling gives one calibration to traits that differ only in their tissue, if the tissues have the same bands.
-    ``pooled_only`` is the same, but has no jobs where nothing can be pooled.
+    - ``own``: each trait is predicted from the bands of its own tissue, or from all bands if it has no tissue.
+    - ``all``: every trait is predicted from all bands.
+    - ``pooled``: like ``own``, but traits that differ only in their tissue share one calibration. That needs the same
+      wavelengths in each tissue.
+    - ``pooled_only``: like ``pooled``, but with no jobs if nothing can be pooled.
+
+    Args:
+        traits_by_tissue: The user's ``data.tissues``, for traits whose names do not begin with their tissue.
     """
-    tissues, everything = [tissue_of(trait, bands, mapped) or "" for trait in traits], slice(0, len(bands))
-    columns = {tissue: bands.tissues[tissue] if tissue else everything for tissue in tissues}
+    all_bands = slice(0, len(bands))
+    all_traits = list(range(len(traits)))
+    tissues = [tissue_of(trait, bands, traits_by_tissue) or "" for trait in traits]
+    columns = {tissue: bands.tissues[tissue] if tissue else all_bands for tissue in tissues}
 
-    def by_tissue(places: Sequence[int]) -> list[list[TraitBands]]:
-        parts = [(columns[tissue], [i for i in places if tissues[i] == tissue]) for tissue in columns]
-        return [[part] for part in parts if part[1]]
+    def one_job_per_tissue(positions: Sequence[int]) -> list[Job]:
+        parts = [
+            TraitBands(columns[tissue], [i for i in positions if tissues[i] == tissue]) for tissue in columns
+        ]
+        return [[part] for part in parts if part.traits]
 
+    # By tissue, each trait's position under its name without the tissue, such as "_lignin".
     compounds: dict[str, dict[str, int]] = {tissue: {} for tissue in tissues if tissue}
-    for place, (trait, tissue) in enumerate(zip(traits, tissues, strict=True)):
+    for position, (trait, tissue) in enumerate(zip(traits, tissues, strict=True)):
         if tissue:
-            compounds[tissue][trait.casefold().removeprefix(tissue.casefold())] = place
-    axes = {bands.wavelengths[columns[tissue]].tobytes() for tissue in compounds}
-    separate = pooled = by_tissue(range(len(traits)))
-    shared = sorted(set.intersection(*map(set, compounds.values()))) if len(compounds) > 1 else []
-    if shared and len(axes) == 1:
-        job = [(columns[tissue], [places[name] for name in shared]) for tissue, places in compounds.items()]
-        pooled = [job, *by_tissue([i for i in range(len(traits)) if not any(i in part[1] for part in job)])]
+            compounds[tissue][trait.casefold().removeprefix(tissue.casefold())] = position
+    in_every_tissue = sorted(set.intersection(*map(set, compounds.values()))) if len(compounds) > 1 else []
+    wavelength_sets = {bands.wavelengths[columns[tissue]].tobytes() for tissue in compounds}
+
+    pooled: list[Job] = []
+    if in_every_tissue and len(wavelength_sets) == 1:
+        pooled_job = [
+            TraitBands(columns[tissue], [positions[name] for name in in_every_tissue])
+            for tissue, positions in compounds.items()
+        ]
+        pooled_traits = {position for part in pooled_job for position in part.traits}
+        pooled = [pooled_job, *one_job_per_tissue([i for i in all_traits if i not in pooled_traits])]
+    own = one_job_per_tissue(all_traits)
     return {
-        "own": separate,
-        "all": [[(everything, list(range(len(traits))))]],
-        "pooled": pooled,
-        "pooled_only": [] if pooled is separate else pooled,
+        "own": own,
+        "all": [[TraitBands(all_bands, all_traits)]],
+        "pooled": pooled or own,
+        "pooled_only": pooled,
     }
 
 
 def cross_fit(
-    learner: BaseLearner, samples: Samples, labs: Sequence[LabValues], dispatcher: "Dispatcher"
+    learner: BaseLearner, samples: Samples, folds: Sequence[FoldTargets], dispatcher: "Dispatcher"
 ) -> tuple[np.ndarray, list[FittedJob]]:
-    """Predictions (folds, trees, traits) for the outer folds whose lab values are ``labs``; and the last one's fit.
+    """Predict every tree in each outer fold, by a fit of ``learner`` that did not see the tree's family.
 
-    A training family is predicted by the other inner folds, and any other family by all training families.
+    A training family is predicted by a fit to the other inner folds. Any other family is predicted by the fit to all
+    the outer fold's training families.
+
+    Returns:
+        The predictions (folds, trees, traits), and the learner fitted to all training families of the last fold.
     """
-    predicted, fitted = np.empty((len(labs), *samples.y.shape)), []
-    spec = learner.model.spec if isinstance(learner.model, FitSettings) else None
-    for parts in learner.jobs:
-        job = _stacked(samples, parts)
-        assayed = np.bincount(job.groups, job.known, len(labs[0].training)) > 0
-        outer = {lab.partition.tobytes(): lab.partition[job.groups] for lab in labs}  # one array a partition
-        members = [
-            Member((lab.training & assayed)[job.groups], lab.seed, outer[lab.partition.tobytes()])
-            for lab in labs
+    if folds[
+        0
+    ].is_adjusted:  # each fold then has lab values of its own, so the folds cannot be fitted together
+        by_fold = [
+            _cross_fit_together(learner, replace(samples, y=fold.values), [fold], dispatcher)
+            for fold in folds
         ]
+        return np.concatenate([predicted for predicted, _ in by_fold]), by_fold[-1][1]
+    return _cross_fit_together(learner, samples, folds, dispatcher)
+
+
+def _cross_fit_together(
+    learner: BaseLearner, samples: Samples, folds: Sequence[FoldTargets], dispatcher: "Dispatcher"
+) -> tuple[np.ndarray, list[FittedJob]]:
+    """Do the work of :func:`cross_fit` for outer folds that all learn from the lab values in ``samples``."""
+    predicted = np.empty((len(folds), *samples.y.shape))
+    fitted_jobs = []
+    spec = learner.model.spec if isinstance(learner.model, FitSettings) else None
+    for job in learner.jobs:
+        job_samples = _samples_of_job(samples, job)
+        members = _members_of_folds(job_samples, folds)
         if spec and spec.name == "pls" and spec.model["components"] is None:
-            rows, model = _while_tuning(cast(FitSettings, learner.model), job, members, dispatcher)
+            by_row, model = _cross_fit_tuned_pls(
+                cast(FitSettings, learner.model), job_samples, members, dispatcher
+            )
         else:
-            targets = [lab.targets[:, parts[0][1]] for lab in labs]
-            rows, model = _fold_by_fold(learner, job, members, labs[0].design, targets, dispatcher)
-        for (columns, traits), values in zip(parts, np.split(rows, len(parts), 1), strict=True):
-            predicted[..., traits] = values
-            fitted.append(FittedJob(columns, traits, spec, model))
+            blups = [fold.blups[:, job[0].traits] for fold in folds]
+            by_row, model = _cross_fit_inner_folds(
+                learner, job_samples, members, folds[0].design, blups, dispatcher
+            )
+        for part, part_predictions in zip(job, np.split(by_row, len(job), axis=1), strict=True):
+            predicted[..., part.traits] = part_predictions
+            fitted_jobs.append(FittedJob(part.columns, part.traits, spec, model))
     if not np.isfinite(predicted).all():
         raise InputError(
-            f"The learner {learner.name} gave no prediction in some folds. Either too few "
-            "families have lab values, or its training diverged and needs a lower lr."
+            f"The learner {learner.name} gave no prediction in some folds. Either too few families have lab values, "
+            "or its training diverged. Lower its learning rate (lr), or remove it from library and comparators."
         )
-    return predicted, fitted
+    return predicted, fitted_jobs
 
 
-def _stacked(samples: Samples, parts: Sequence[TraitBands]) -> Samples:
-    """A job's samples: its parts one below the other, under the first part's names."""
-    columns, traits = parts[0]
-    task = Task(samples.task.bands[columns], tuple(samples.task.targets[trait] for trait in traits))
-    x = np.vstack([samples.x[:, columns] for columns, _ in parts])
-    y = np.vstack([samples.y[:, traits] for _, traits in parts])
-    return Samples(task, x, y, np.tile(samples.groups, len(parts)), samples.inner_fold_count)
+def _samples_of_job(samples: Samples, job: Job) -> Samples:
+    """The samples that a job learns from: its parts stacked as rows, named by the first part's bands and traits."""
+    first = job[0]
+    task = Task(
+        samples.task.bands[first.columns], tuple(samples.task.targets[trait] for trait in first.traits)
+    )
+    x = np.vstack([samples.x[:, part.columns] for part in job])
+    y = np.vstack([samples.y[:, part.traits] for part in job])
+    return Samples(task, x, y, np.tile(samples.groups, len(job)), samples.inner_fold_count)
 
 
-def _while_tuning(
+def _members_of_folds(samples: Samples, folds: Sequence[FoldTargets]) -> list[Member]:
+    """A member for each outer fold, which trains on the fold's families that have a lab value in ``samples``."""
+    has_values = np.bincount(samples.groups, samples.known, len(folds[0].is_training)) > 0
+    # Folds of the same partition get the very same array, which lets them share work.
+    row_partitions = {fold.partition.tobytes(): fold.partition[samples.groups] for fold in folds}
+    return [
+        Member(
+            (fold.is_training & has_values)[samples.groups],
+            fold.seed,
+            row_partitions[fold.partition.tobytes()],
+        )
+        for fold in folds
+    ]
+
+
+def _cross_fit_tuned_pls(
     settings: FitSettings, samples: Samples, members: Sequence[Member], dispatcher: "Dispatcher"
 ) -> tuple[np.ndarray, TorchModel | np.ndarray]:
-    """PLS predicts its inner folds anyway, to choose its component count."""
-    packs = dispatcher.fit_members(settings, samples, members, keep=[len(members) - 1])
+    """Cross-fit a PLS that chooses its own number of components, reusing the inner folds that it predicts for that.
+
+    Returns:
+        The predictions (members, rows, traits), and the last member's model.
+    """
+    last = len(members) - 1
+    packs = dispatcher.fit_members(settings, samples, members, keep=[last])
     for predicted, member, diagnostics in zip(packs.predictions, members, packs.diagnostics, strict=True):
         predicted[member.train] = diagnostics["held_out"].T[member.train]
-    return packs.predictions, settings.spec.build(samples.task, packs.states[len(members) - 1])
+    return packs.predictions, settings.spec.build(samples.task, packs.states[last])
 
 
-def _fold_by_fold(
+def _cross_fit_inner_folds(
     learner: BaseLearner,
     samples: Samples,
     members: Sequence[Member],
     design: Design,
-    targets: Sequence[np.ndarray],
+    blups: Sequence[np.ndarray],
     dispatcher: "Dispatcher",
 ) -> tuple[np.ndarray, TorchModel | np.ndarray]:
-    """Each member becomes one fit for each of its inner folds, and then one on all its training rows."""
-    folds = np.array([member.inner_folds(samples.groups, samples.inner_fold_count) for member in members])
-    per_member = samples.inner_fold_count + 1
+    """Cross-fit any learner: for each member, one fit without each inner fold, and one on all its training rows.
+
+    Args:
+        blups: For each member, the BLUPs (families, traits) that the family-spectrum learner is fitted to.
+
+    Returns:
+        The predictions (members, rows, traits), and the last member's model of all its training rows.
+    """
+    inner_folds = np.array(
+        [member.inner_folds(samples.groups, samples.inner_fold_count) for member in members]
+    )
+    fits_per_member = samples.inner_fold_count + 1  # the last one leaves out no fold
     fits = [
-        replace(member, train=member.train & (fold != left_out))
-        for member, fold in zip(members, folds, strict=True)
-        for left_out in range(per_member)
+        replace(member, train=member.train & (fold_of_row != left_out))
+        for member, fold_of_row in zip(members, inner_folds, strict=True)
+        for left_out in range(fits_per_member)
     ]
     model: TorchModel | np.ndarray
     if isinstance(learner.model, FamilySpectra):
-        means, lines = equal_block_means(samples.x, design)[0], []
-        for place, fit in enumerate(fits):
+        mean_spectra = mean_of_block_means(samples.x, design)
+        coefficients = []
+        for position, fit in enumerate(fits):
             families = np.unique(design.family[fit.train])
-            lines.append(learner.model.fit(means[families], targets[place // per_member][families]))
-        predicted, model = np.stack([line[0] + samples.x @ line[1:] for line in lines]), lines[-1]
+            member_blups = blups[position // fits_per_member]
+            coefficients.append(learner.model.fit(mean_spectra[families], member_blups[families]))
+        predicted = np.stack([each[0] + samples.x @ each[1:] for each in coefficients])
+        model = coefficients[-1]
     else:
-        packs = dispatcher.fit_members(learner.model, samples, fits, keep=[len(fits) - 1])
+        last = len(fits) - 1
+        packs = dispatcher.fit_members(learner.model, samples, fits, keep=[last])
         predicted = packs.predictions
-        model = learner.model.spec.build(samples.task, packs.states[len(fits) - 1])
-    # A row outside the training set has the inner fold −1, which picks the member's last fit.
-    source = folds % per_member + per_member * np.arange(len(members))[:, None]
-    return predicted[source, np.arange(len(samples.x))], model
+        model = learner.model.spec.build(samples.task, packs.states[last])
+    # A row outside the training set has the inner fold −1, which picks its member's last fit.
+    fit_of_row = inner_folds % fits_per_member + fits_per_member * np.arange(len(members))[:, None]
+    return predicted[fit_of_row, np.arange(len(samples.x))], model

@@ -1,4 +1,4 @@
-"""All that a run of ``select`` found, as tables."""
+"""The results of a run of ``select``, as tables."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,122 +15,143 @@ from hsinet.selection.decision import Decision
 from hsinet.selection.model import SelectionModel
 from hsinet.selection.outer_folds import FRCF
 from hsinet.selection.spectra_study import SpectraStudy
-from hsinet.selection.validation import HeldOutFamilies, Sources
+from hsinet.selection.validation import HeldOutBySource, HeldOutFamilies
 
 
 @dataclass(repr=False)
 class Findings:
-    """The decision and its validation. A table is empty where the trial lacks the spectra or relatives for it."""
+    """A selection decision and its validation, as the tables that ``select`` writes. docs/selection.md describes them.
 
-    lab: TrialAnalysis
+    A table is empty if the trial lacks the spectra or the relatives that it needs.
+    """
+
+    lab: TrialAnalysis  # the analysis of the lab values alone
     decision: Decision
-    study: SpectraStudy | None
-    held_out_sources: Sources | None
-    relatedness: Mapping[str, float]  # of held-out groups to training ones
-    schemes: Mapping[str, np.ndarray]  # factors on the traits' weights
-    advice: Sequence[str]  # on checks and candidates that no flag names
+    study: SpectraStudy | None  # None without spectra
+    held_out_sources: HeldOutBySource | None  # None without related groups
+    relatedness: Mapping[str, float]  # of held-out groups to the training groups
+    weight_schemes: Mapping[str, np.ndarray]  # by name, factors (traits,) on the weights, for ``sensitivity``
+    advice: Sequence[str]  # paragraphs that suggest --check or --candidates
+    locations: pd.DataFrame  # (records, columns) each record's parents, origin and place, for the report
 
     @property
     def notes(self) -> list[str]:
+        """Remarks on what was read, left out or assumed."""
         return self.lab.notes
 
     @property
     def components(self) -> pd.DataFrame:
+        """Each trait's variance components and heritability, from its own lab values."""
         return self.lab.components
 
     @property
     def variances(self) -> pd.DataFrame:
+        """The variance of each random term for each trait, with its standard error."""
         return self.lab.variances
 
     @cached_property
     def covariances(self) -> pd.DataFrame:
-        """Between the traits, and with their predictions from spectra, in the model that ranks."""
-        return self.study.joint.covariances(self.lab) if self.study else self.lab.covariances
+        """The estimated covariances among the traits and their predictions from spectra, for each random term."""
+        return self.study.joint.covariance_table(self.lab) if self.study else self.lab.covariances
 
     @property
     def blups(self) -> pd.DataFrame:
+        """The families' BLUPs from lab values, without the spectra."""
         return self.lab.blups
 
     @property
     def individuals(self) -> pd.DataFrame:
+        """The individuals' breeding values from lab values, without the spectra."""
         return self.lab.individuals
 
     @property
-    def level(self) -> float:
-        """Of the intervals."""
-        return self.decision.policy.level
-
-    @property
     def model(self) -> SelectionModel:
-        return self._spectra.model
+        """The model that ranks new families from their spectra. A trial without spectra has none."""
+        return self._require_study().model
 
     @property
     def models(self) -> Sequence[str]:
-        """FRCF-MTR, then the comparators."""
+        """The names of the models of spectra that were validated: FRCF-MTR, then its comparators."""
         return self.study.models if self.study else ()
 
     @property
     def validation(self) -> HeldOutFamilies:
-        return self._spectra.validation
+        """The predictions from spectra for held-out families. A trial without spectra has none."""
+        return self._require_study().validation
 
     @cached_property
     def ranking(self) -> pd.DataFrame:
+        """A row for each candidate, the best first. The column ``selected`` marks those to keep."""
         return self.decision.ranking()
 
     @cached_property
     def family_ranking(self) -> pd.DataFrame:
-        """The ranking of the families, where ``ranking`` is of individuals or parents."""
-        index, policy = self.decision.family_index, self.decision.policy
-        if policy.keeps_groups:
+        """The ranking of the families or crosses, if ``ranking`` lists individuals or parents. Otherwise empty."""
+        decision = self.decision
+        if decision.settings.keeps_groups:
             return pd.DataFrame()
-        policy = replace(policy, unit="families", max_per_family=None)
-        return Decision.of(self.lab, index, policy, self.decision.untested, self.study).ranking()
+        settings = replace(decision.settings, unit="families", max_per_family=None)
+        by_family = Decision.from_analysis(
+            self.lab, decision.family_index, settings, decision.untested, self.study
+        )
+        return by_family.ranking()
 
     @cached_property
     def gain(self) -> pd.DataFrame:
+        """The expected gain in each trait from keeping the selected candidates, with its interval."""
         return self.decision.gain()
 
     @cached_property
     def genetic_signal(self) -> pd.DataFrame:
+        """Each trait's genetic correlation with its prediction from spectra, and the accuracy of spectra alone."""
         return self.study.genetic_signal() if self.study else pd.DataFrame()
 
     @cached_property
     def sources(self) -> pd.DataFrame:
-        """Held-out correlations of the relatives, the spectra and both."""
+        """The correlations of held-out groups' lab values with predictions from relatives, from spectra, and both."""
         return self.held_out_sources.correlations() if self.held_out_sources else pd.DataFrame()
 
     @cached_property
     def predictions(self) -> pd.DataFrame:
-        """Held-out predictions: a row per model, repeat, family and trait."""
+        """The predictions for held-out families: a row for each model, repeat, family and trait."""
         if self.study:
             return self.validation.table(self.models)
         return self.held_out_sources.table() if self.held_out_sources else pd.DataFrame()
 
     @cached_property
     def folds(self) -> pd.DataFrame:
+        """The fold in which each family was held out, for each repeat."""
         return self.predictions.filter(["group", "repeat", "fold"]).drop_duplicates(ignore_index=True)
 
     @cached_property
     def fold_targets(self) -> pd.DataFrame:
-        return pd.concat(self.study.folds.targets, ignore_index=True) if self.study else pd.DataFrame()
+        """The training families' BLUPs that each outer fold learnt from."""
+        return pd.concat(self.study.folds.target_tables, ignore_index=True) if self.study else pd.DataFrame()
 
     @cached_property
     def gates(self) -> pd.DataFrame:
-        return pd.concat(self.study.folds.gates, ignore_index=True) if self.study else pd.DataFrame()
+        """The weight and the settings of FRCF-MTR's head in each outer fold, for each trait."""
+        return pd.concat(self.study.folds.gate_tables, ignore_index=True) if self.study else pd.DataFrame()
 
     @cached_property
     def cross_block(self) -> pd.DataFrame:
+        """How well the trees of one block predict their family's lab values in the other blocks."""
         return self.study.cross_block() if self.study else pd.DataFrame()
 
     @property
     def ablation(self) -> pd.DataFrame:
+        """How much each set of ``--auxiliary`` columns lowers the held-out error, and which set is used."""
         return self.study.ablation if self.study else pd.DataFrame()
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        """``models`` holds means over the repeats; ``ensemble`` and ``comparisons`` average the predictions first."""
-        metrics: dict[str, Any] = {"spectra_help": bool(self.study and self.study.helps)}
-        if self.decision.policy.unit == "individuals":
+        """The contents of ``metrics.json``: whether spectra help, and the scores on held-out families.
+
+        ``models`` and ``index`` average the scores over the repeats. ``ensemble`` and ``comparisons`` average the
+        predictions first, and then score them.
+        """
+        metrics: dict[str, Any] = {"spectra_help": bool(self.study and self.study.spectra_help)}
+        if self.decision.settings.unit == "individuals":
             metrics["status_number"] = self.decision.status_number()
         if self.relatedness:
             metrics["relatedness"] = dict(self.relatedness)
@@ -138,32 +159,41 @@ class Findings:
             metrics["sources"] = self.sources.set_index("target").to_dict()
         if not self.study:
             return metrics
-        held, seed = self.validation, self.lab.settings.seed
+        validation = self.validation
+        seed = self.lab.settings.seed
         return metrics | {
-            "spectra_p": self.study.p,
-            "models": {name: held.scores(name) for name in self.models},
-            "ensemble": {name: held.scores(name, ensemble=True) for name in self.models},
-            "index": {name: held.selection(name) for name in self.models},
-            "comparisons": {name: held.comparison(FRCF, name, seed) for name in self.models[1:]},
+            "spectra_p": self.study.index_p_value,
+            "models": {name: validation.scores(name) for name in self.models},
+            "ensemble": {name: validation.scores(name, ensemble=True) for name in self.models},
+            "index": {name: validation.index_scores(name) for name in self.models},
+            "comparisons": {name: validation.comparison(FRCF, name, seed) for name in self.models[1:]},
         }
 
     @cached_property
     def sensitivity(self) -> pd.DataFrame:
-        """With each set of traits weighted double: how many of those kept stay, and the held-out measures."""
-        rows, kept = [], self.decision.selected
-        for name, factors in self.schemes.items() if kept.any() else ():
-            row = {"doubled": name, "still_selected": int((kept & self.decision.chosen(factors)).sum())}
+        """How many of the selected candidates stay selected if the weight of one set of traits is doubled.
+
+        With spectra, each set has a row for FRCF-MTR and one for plain PLS, with their held-out scores on that index.
+        """
+        selected = self.decision.selected
+        if not selected.any():
+            return pd.DataFrame()
+        rows = []
+        for name, factors in self.weight_schemes.items():
+            still_selected = selected & self.decision.select_with_weights(factors)
+            row = {"doubled": name, "still_selected": int(still_selected.sum())}
             if self.study:
-                rows += [
-                    row | {"model": model} | self.validation.selection(model, factors)
-                    for model in (FRCF, ANCHOR)
-                ]
+                for model in (FRCF, ANCHOR):
+                    rows.append(row | {"model": model} | self.validation.index_scores(model, factors))
             else:
                 rows.append(row)
         return pd.DataFrame(rows)
 
-    @property
-    def _spectra(self) -> SpectraStudy:
+    def _require_study(self) -> SpectraStudy:
+        """The analysis of the spectra. Raises an ``InputError`` if the trial had none."""
         if self.study is None:
-            raise InputError("This selection was made without spectra, so it has no model of them.")
+            raise InputError(
+                "This selection was made without spectra, so it has no model of spectra and no validation of one. "
+                "Run select on a table that has spectra."
+            )
         return self.study

@@ -1,170 +1,58 @@
-"""Family-rank cross-fitted multi-task regression (FRCF-MTR), from the base learners' predictions onwards."""
+"""Family-rank cross-fitted multi-task regression (FRCF-MTR), which predicts families' BLUPs from their spectra.
+
+1. Base learners predict each tree's traits from its spectrum, without having seen its family (``base_learners.py``).
+   The first of them is the *anchor*: PLS on each trait's own tissue.
+2. The *head* regresses all traits on all these predictions (``head.py``).
+3. Both the anchor's and the head's predictions are averaged by family, on the scale of BLUPs (``family_scale.py``).
+4. The *gate* chooses a weight w for each trait by cross-validation. The result is ``anchor + w × (head − anchor)``.
+
+This module has the gate, and :class:`Stack`, which joins steps 2 to 4.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, product
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from hsinet.breeding.family_model import Design
-from hsinet.errors import InputError, number, whole
+from hsinet.errors import number, whole
 from hsinet.evaluation.splits import deal
-from hsinet.nn.rank_head import PARTNERS, Pairs, RankLoss, solve
-from hsinet.numerics.arrays import centre_targets, even_slices, inverse_sd, padded_rows
-from hsinet.numerics.execution import side_by_side
-from hsinet.selection.family_scale import Calibration, LabValues, fit_line, means_and_contrasts, shrinkage
+from hsinet.selection.family_scale import (
+    Calibration,
+    FoldTargets,
+    fit_line,
+    means_and_contrasts,
+    shrinkage_factors,
+)
+from hsinet.selection.head import HeadFit, HeadSearch, MultiTaskHead, fit_heads
 
-_PAIRS = 8192  # about this many pairs of each trait score a setting
-_SCREENING_STEPS = 10  # of descent, where there is no closed form; the chosen head is fitted in full
-_FLOATS_AT_ONCE = 2**24
-_PAIR_FLOATS = 2**20  # more would fall out of the cache
-
-
-class HeadSearch:
-    """The grid of α, η and rank; the best has the least normalised RMSE + ``rank_weight`` × discordance."""
-
-    def __init__(
-        self,
-        loss: str,
-        temperature: float,
-        alphas: Sequence[float],
-        etas: Sequence[float],
-        ranks: Sequence[int | None],
-        rank_weight: float,
-    ) -> None:
-        if not all(isinstance(values, Sequence) and values for values in (alphas, etas, ranks)):
-            raise InputError("head.alphas, head.etas and head.ranks must be lists, such as [1,10].")
-        self.loss, self.rank_weight = RankLoss(loss, temperature), number("head.rank_weight", rank_weight)
-        self.alphas = [number("Each of head.alphas", alpha, least=1e-10) for alpha in alphas]
-        self.etas = [number("Each of head.etas", eta, below=100) for eta in etas]
-        self.ranks = [np.inf if rank is None else whole("Each of head.ranks", rank) for rank in ranks]
-
-    def grid(self, traits: int) -> Tensor:
-        """(settings, 3). The fullest rank and the least η come first, and so win a tie."""
-        ranks = sorted({min(rank, traits) for rank in self.ranks}, reverse=True)
-        return torch.tensor(list(product(self.alphas, sorted(self.etas), ranks)), dtype=torch.float64)
+_WEIGHT_STEP = (
+    0.125  # between the weights that the gate tries; a few dozen families cannot tell finer ones apart
+)
 
 
-@dataclass(frozen=True)
-class MultiTaskHead:
-    centre: np.ndarray  # (features,) which also stands in for a missing value
-    coefficients: np.ndarray  # (features, traits)
-    intercept: np.ndarray  # (traits,)
-    setting: np.ndarray  # α, η and rank
+class GateResult(NamedTuple):
+    """The weight that the gate gave to the head, and its evidence. Each field is (traits,)."""
 
-    def __call__(self, features: np.ndarray) -> np.ndarray:
-        return np.nan_to_num(features - self.centre) @ self.coefficients + self.intercept
-
-
-def fit_heads(
-    features: Sequence[np.ndarray], y: Sequence[np.ndarray], folds: Sequence[np.ndarray], search: HeadSearch
-) -> list[tuple[MultiTaskHead, np.ndarray]]:
-    """A head for each outer fold. It chooses its setting on the first partition, and predicts the others with it.
-
-    The heads share calls and nothing else.
-
-    Args:
-        features: For each, (rows, features).
-        y: For each, (rows, traits): NaN where missing and in every row that is not for training.
-        folds: For each, (partitions, rows) inner folds.
-
-    Returns:
-        Each head fitted to all its training rows, and held-out predictions (partitions − 1, rows, traits).
-    """
-    grid, alike = search.grid(y[0].shape[1]), dict[int, list[int]]()
-    for place, values in enumerate(y):
-        training_rows = int((~np.isnan(values).all(1)).sum())
-        alike.setdefault(min(PARTNERS, 1 + _PAIRS // training_rows), []).append(place)
-    most = max(1, _FLOATS_AT_ONCE // (2 * len(grid) * y[0].size * PARTNERS))
-    jobs = [(partners, some[run]) for partners, some in alike.items() for run in even_slices(len(some), most)]
-
-    def fit(job: tuple[int, list[int]]) -> list[tuple[int, tuple[MultiTaskHead, np.ndarray]]]:
-        partners, numbers = job
-        batch = (torch.from_numpy(np.stack([given[at] for at in numbers])) for given in (features, y, folds))
-        return list(zip(numbers, _Heads(search, *batch).fit(grid, partners), strict=True))
-
-    fitted = dict(chain.from_iterable(side_by_side(fit, jobs, grid.device)))
-    return [fitted[place] for place in range(len(y))]
-
-
-class _Heads:
-    """A batch of heads. Every tensor leads with the heads, after the settings if it has any."""
-
-    def __init__(self, search: HeadSearch, features: Tensor, y: Tensor, folds: Tensor) -> None:
-        training = ~y.isnan().all(2)
-        x, self.centre, self.x_sd = _standardised(features, training)
-        z, self.y_mean, self.y_sd = _standardised(y, training)
-        self.x, self.search = x.nan_to_num(), search
-        # (heads, partitions, folds, rows)
-        self.held = folds[:, :, None] == torch.arange(int(folds.max()) + 1, device=folds.device)[:, None]
-        rows, real = padded_rows(training)
-        head = torch.arange(len(rows), device=rows.device)[:, None]
-        self.train_x, self.train_z = (
-            self.x[head, rows],
-            z[head, rows].masked_fill(~real[..., None], torch.nan),
-        )
-        self.train_held = self.held.take_along_dim(rows[:, None, None], -1)
-
-    def fit(self, grid: Tensor, partners: int) -> list[tuple[MultiTaskHead, np.ndarray]]:
-        pairs, scores = Pairs(self.train_z, partners), []
-        at_once = max(1, _PAIR_FLOATS // (self.train_z.numel() * PARTNERS))
-        # A logistic descent forms the pairs of every fold at each step. The rest form them only to be judged.
-        logistic = self.search.loss.form == "logistic"
-        fitted_at_once = (
-            at_once if logistic else _FLOATS_AT_ONCE // self.train_z.numel()
-        ) // self.held.shape[2]
-        for settings in grid.split(max(1, fitted_at_once)):
-            fits = self._fold_fits(slice(0, 1), settings[:, None].expand(-1, len(self.x), -1))
-            predicted = _held_out(self.train_x, self.train_held[:, :1], *fits)[:, :, 0]
-            rmse = (pairs.errors(predicted).square().sum(2) / pairs.count.clamp(min=1)).sqrt()
-            discordance = torch.cat([pairs.discordance(some) for some in predicted.split(at_once)])
-            scores.append((rmse + self.search.rank_weight * discordance).mean(2))
-        best = grid[torch.cat(scores).round(decimals=10).argmin(0)]
-
-        others = _held_out(self.x, self.held[:, 1:], *self._fold_fits(slice(1, None), best[None]))[0]
-        others = others * self.y_sd[:, None, None] + self.y_mean[:, None, None]
-        alpha, eta, rank = best[None].unbind(-1)
-        weight, intercept = solve(self.train_x, self.train_z, alpha[..., None], eta, rank, self.search.loss)
-        coefficients = inverse_sd(self.x_sd.square())[..., None] * weight[0] * self.y_sd[:, None]
-        fields = self.centre, coefficients, intercept[0, :, 0] * self.y_sd + self.y_mean, best
-        heads = [MultiTaskHead(*head) for head in zip(*(field.numpy() for field in fields), strict=True)]
-        return list(zip(heads, others.numpy(), strict=True))
-
-    def _fold_fits(self, partitions: slice, settings: Tensor) -> tuple[Tensor, Tensor]:
-        """For ``settings`` (settings, heads, 3): a member for each fold of these partitions, which it leaves out."""
-        held = self.train_held[:, partitions].flatten(1, 2)
-        x = self.train_x[:, None].expand(-1, held.shape[1], -1, -1).flatten(0, 1)
-        z = torch.where(held[..., None], torch.nan, self.train_z[:, None]).flatten(0, 1)
-        alpha, eta, rank = settings[:, :, None].expand(-1, -1, held.shape[1], -1).flatten(1, 2).unbind(-1)
-        return solve(x, z, alpha[..., None], eta, rank, self.search.loss, _SCREENING_STEPS)
-
-
-def _held_out(x: Tensor, held: Tensor, weight: Tensor, intercept: Tensor) -> Tensor:
-    """(settings, heads, partitions, rows, traits): each row of ``x`` by the member that left it out, if any."""
-    lines = torch.cat([weight, intercept], -2).unflatten(1, held.shape[:3])
-    by_fold = torch.nn.functional.pad(x, (0, 1), value=1)[:, None, None] * held[..., None]
-    return torch.einsum("hpkrf,shpkft->shprt", by_fold, lines)
-
-
-def _standardised(values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """(heads, rows, columns) scaled by the mean and standard deviation of each head's ``rows``, then those two."""
-    _, mean, variance = centre_targets(values, rows)
-    return (values - mean[:, None]) * inverse_sd(variance)[:, None], mean, variance.sqrt()
-
-
-_WEIGHT_STEP = 0.125
+    weight: np.ndarray  # of the head; the anchor has the rest
+    partitions_improved: np.ndarray  # in how many partitions the best blend had less RMSE than the anchor
+    gain: np.ndarray  # the best blend's mean reduction of the anchor's RMSE, as a fraction
+    slope: np.ndarray  # of the BLUPs on the held-out predictions at the chosen weight, from 0 to 1
+    r2: np.ndarray  # of that line
 
 
 @dataclass(frozen=True)
 class Gate:
-    """Weighs the head against the anchor, trait by trait, on inner partitions.
+    """The rule that weighs FRCF-MTR's head against its anchor, for each trait. The defaults are the paper's.
 
     Attributes:
-        improved, gain: The head is used only if so many partitions improve, with this mean relative gain in RMSE.
-        most: The head's greatest weight.
-        trust: A prior, counted in families, that the weight is 1. Twenty families alone choose it erratically.
+        partitions: The number of inner cross-validations on which weights are compared.
+        improved: The head gets no weight unless the best blend beats the anchor in this many partitions.
+        gain: The head gets no weight unless the RMSE falls by this fraction on average. None sets no such limit.
+        most: The largest weight that the head can get.
+        trust: The strength, counted in families, of a prior that the weight is 1. Without it, the weight that twenty
+            families choose is very noisy.
     """
 
     partitions: int = 3
@@ -174,150 +62,209 @@ class Gate:
     trust: float = 0.0
 
     def __post_init__(self) -> None:
-        whole("gate.improved", self.improved, 0, whole("gate.partitions", self.partitions, most=100))
+        partitions = whole("gate.partitions", self.partitions, most=100)
+        whole("gate.improved", self.improved, least=0, most=partitions)
         number("gate.gain", self.gain or 0, below=1)
         number("gate.most", self.most, below=1 + 1e-9)
         number("gate.trust", self.trust)
 
-    def decide(self, anchor: np.ndarray, head: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """Judge held-out predictions (partitions, families, traits), giving (5, traits).
+    def choose_weights(self, anchor: np.ndarray, head: np.ndarray, blups: np.ndarray) -> GateResult:
+        """Choose the head's weight for each trait, by the RMSE of blends of the held-out predictions.
 
-        The rows are the weight, the partitions improved and the relative gain; then, for the resulting blend, the
-        slope (0 to 1) of the targets on it and the R² of that line.
+        Args:
+            anchor, head: (partitions, families, traits) held-out predictions of the BLUPs.
+            blups: (families, traits), NaN where unknown.
         """
-        known = ~np.isnan(targets)
-        count = known.sum(0).clip(1)
+        known = ~np.isnan(blups)
+        family_count = known.sum(0).clip(1)
         weights = np.arange(0, self.most + 1e-9, _WEIGHT_STEP)
         blends = anchor + weights[:, None, None, None] * (head - anchor)
-        rmse = np.sqrt((np.where(known, blends - targets, 0) ** 2).sum(2) / count)
-        traits = np.arange(targets.shape[1])
-        best = (rmse.mean(1) * np.sqrt(1 + self.trust * (1 - weights[:, None]) ** 2 / count)).argmin(0)
-        gains = (rmse[0] - rmse[best, :, traits].T) / np.where(rmse[0] > 0, rmse[0], 1)
-        improved, gain = (gains > 0).sum(0), gains.mean(0)
-        best *= (improved >= self.improved) & (self.gain is None or gain >= self.gain)
-        chosen = (anchor + weights[best] * (head - anchor)).reshape(-1, len(traits))
-        repeated = np.tile(targets, (len(anchor), 1))
-        slope, level = fit_line(chosen, repeated, fit_line(chosen, repeated)[0].clip(0, 1))
-        left, total = (
-            np.nansum((repeated - fit) ** 2, 0)
-            for fit in (level + slope * chosen, np.nansum(targets, 0) / count)
-        )
-        explained = (slope > 0) * (total - left) / np.where(total > 0, total, 1)
-        return np.stack([weights[best], improved, gain, slope, explained])
+        squared_errors = np.where(known, blends - blups, 0) ** 2
+        rmse = np.sqrt(squared_errors.sum(2) / family_count)  # (weights, partitions, traits)
+        prior_penalty = np.sqrt(1 + self.trust * (1 - weights[:, None]) ** 2 / family_count)
+        best = (rmse.mean(1) * prior_penalty).argmin(0)
+
+        anchor_rmse = rmse[0]
+        best_rmse = rmse[best, :, np.arange(blups.shape[1])].T
+        gains = (anchor_rmse - best_rmse) / np.where(anchor_rmse > 0, anchor_rmse, 1)
+        partitions_improved = (gains > 0).sum(0)
+        mean_gain = gains.mean(0)
+        uses_head = (partitions_improved >= self.improved) & (self.gain is None or mean_gain >= self.gain)
+        weight = np.where(uses_head, weights[best], 0)
+        slope, r2 = _calibration_slope_and_r2(anchor + weight * (head - anchor), blups)
+        return GateResult(weight, partitions_improved, mean_gain, slope, r2)
+
+
+def _calibration_slope_and_r2(predicted: np.ndarray, blups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The slope, limited to 0 to 1, and the R² (each (traits,)) of the line from held-out predictions to the BLUPs.
+
+    ``predicted`` is (partitions, families, traits), and ``blups`` is (families, traits), with NaN where unknown.
+    """
+    x = predicted.reshape(-1, blups.shape[1])
+    y = np.tile(blups, (len(predicted), 1))
+    slope, intercept = fit_line(x, y, slope=fit_line(x, y)[0].clip(0, 1))
+    mean = np.nansum(blups, 0) / (~np.isnan(blups)).sum(0).clip(1)
+    residual_squares = np.nansum((y - (intercept + slope * x)) ** 2, 0)
+    total_squares = np.nansum((y - mean) ** 2, 0)
+    r2 = (slope > 0) * (total_squares - residual_squares) / np.where(total_squares > 0, total_squares, 1)
+    return slope, r2
 
 
 @dataclass(frozen=True)
-class Method:
-    """The settings of FRCF-MTR."""
+class FrcfSettings:
+    """The settings of FRCF-MTR, apart from its base learners."""
 
-    on_trees: bool  # whether the head learns from trees (ours) or from family means (the paper)
+    on_trees: (
+        bool  # whether the head learns from single trees (the default), or from family means (the paper)
+    )
     search: HeadSearch
     gate: Gate
     inner_folds: int
-    refit_blups: bool  # whether each fold estimates its training targets, or takes those of all trees
+    refit_blups: (
+        bool  # whether each outer fold estimates the BLUPs that it learns from, or takes those of all trees
+    )
 
 
 @dataclass(frozen=True)
 class Stack:
-    """A fitted FRCF-MTR. Its features (trees, columns) are each learner's traits in turn, the anchor's first."""
+    """A fitted FRCF-MTR without its base learners: it turns their predictions for trees into families' BLUPs.
 
-    anchor: Calibration
+    Its *features* (trees, columns) are the predictions of all traits by each base learner in turn, the anchor first,
+    followed by any auxiliary measurements. Saved models store the fields under these names.
+    """
+
+    anchor: Calibration  # from the anchor's predictions for trees to families' BLUPs
     head: MultiTaskHead
-    after_head: Calibration | None  # None if the head works on families
-    blocks: np.ndarray  # those that the training families stood in
-    gate: np.ndarray  # (5, traits) from Gate.decide
-    usual_shrinkage: np.ndarray  # (traits,) of the training families' BLUPs
+    after_head: (
+        Calibration | None
+    )  # the same for the head's predictions; None if the head learnt from family means
+    blocks: np.ndarray  # the codes of the training families' blocks
+    gate: np.ndarray  # (5, traits) the fields of a GateResult
+    usual_shrinkage: np.ndarray  # (traits,) the mean shrinkage factor of the training families' BLUPs
 
     @classmethod
-    def fit_all(
-        cls, features: Sequence[np.ndarray], labs: Sequence[LabValues], method: Method
+    def fit_folds(
+        cls, features: Sequence[np.ndarray], folds: Sequence[FoldTargets], settings: FrcfSettings
     ) -> list["Stack"]:
-        """One for each outer fold. Its ``features`` must be cross-fitted for its training families."""
-        design = labs[0].design
-        families, partitions = np.arange(design.families), range(1 + method.gate.partitions)
-        folds = [
-            np.stack(
-                [
-                    deal(families, method.inner_folds, lab.seed + 2 + at, rows=lab.training)
-                    for at in partitions
-                ]
+        """Fit a stack for each outer fold, from ``features`` that are cross-fitted for the fold's training families."""
+        design = folds[0].design
+        inner_folds = [_inner_partitions(fold, settings) for fold in folds]
+        blocks = [np.unique(design.block[fold.is_training[design.family]]) for fold in folds]
+        if settings.on_trees:
+            inner_folds_of_trees = [of_families[:, design.family] for of_families in inner_folds]
+            heads = fit_heads(
+                features, [fold.values for fold in folds], inner_folds_of_trees, settings.search
             )
-            for lab in labs
-        ]
-        blocks = [np.unique(design.block[lab.training[design.family]]) for lab in labs]
-        if method.on_trees:
-            by_tree = [by_family[:, design.family] for by_family in folds]
-            heads = fit_heads(features, [lab.values for lab in labs], by_tree, method.search)
         else:
-            means = [
-                means_and_contrasts(trees, design, used, same_blocks=True)
-                for trees, used in zip(features, blocks, strict=True)
+            family_features = [
+                means_and_contrasts(of_trees, design, fold_blocks, same_blocks=True)
+                for of_trees, fold_blocks in zip(features, blocks, strict=True)
             ]
-            heads = fit_heads(means, [lab.targets for lab in labs], folds, method.search)
-        return [cls._gated(method, *fold) for fold in zip(features, labs, folds, blocks, heads, strict=True)]
+            heads = fit_heads(family_features, [fold.blups for fold in folds], inner_folds, settings.search)
+        return [
+            cls._from_head(settings, *of_fold)
+            for of_fold in zip(features, folds, inner_folds, blocks, heads, strict=True)
+        ]
 
     @classmethod
-    def _gated(
+    def _from_head(
         cls,
-        method: Method,
+        settings: FrcfSettings,
         features: np.ndarray,
-        lab: LabValues,
-        folds: np.ndarray,
+        fold: FoldTargets,
+        inner_folds: np.ndarray,
         blocks: np.ndarray,
-        fitted: tuple[MultiTaskHead, np.ndarray],
+        head_fit: HeadFit,
     ) -> "Stack":
-        """Bring a fitted head to the families' scale, and weigh it against the anchor."""
-        (head, held_out), design, traits, after_head = fitted, lab.design, len(lab.mean), None
-        if method.on_trees:
-            after_head = Calibration.fit(head(features), lab, as_blup=True, calibrated=True)
-            held_out = np.stack([after_head(partition, design) for partition in held_out])
-        anchor = Calibration.fit(features[:, :traits], lab, method.on_trees)
-        means = replace(anchor, slope=np.ones(traits))(features[:, :traits], design)
-        gate = method.gate.decide(_held_out_lines(means, lab.targets, folds[1:]), held_out, lab.targets)
-        known = ~np.isnan(lab.targets)
-        usual = (shrinkage(design, lab.ratios, anchor.share) * known).sum(0) / known.sum(0).clip(1)
-        return cls(anchor, head, after_head, blocks, gate, usual)
+        """Complete one outer fold's stack: calibrate its fitted head and its anchor by family, and set the gate."""
+        design = fold.design
+        trait_count = len(fold.mean)
+        head, head_held_out = head_fit
+        after_head = None
+        if settings.on_trees:
+            after_head = Calibration.fit(head(features), fold, as_blup=True, prefer_unit_slope=True)
+            head_held_out = np.stack([after_head(partition, design) for partition in head_held_out])
 
-    def __call__(self, features: np.ndarray, design: Design, same_blocks: bool = True) -> np.ndarray:
-        """The BLUP (families, traits) that each family would have, if assayed as the training families were."""
+        anchor_features = features[:, :trait_count]
+        anchor = Calibration.fit(anchor_features, fold, as_blup=settings.on_trees)
+        anchor_averages = replace(anchor, slope=np.ones(trait_count))(anchor_features, design)
+        anchor_held_out = _cross_validate_line(anchor_averages, fold.blups, inner_folds[1:])
+        gate = settings.gate.choose_weights(anchor_held_out, head_held_out, fold.blups)
+
+        has_blup = ~np.isnan(fold.blups)
+        shrinkage = shrinkage_factors(design, fold.ratios, anchor.share)
+        mean_shrinkage = (shrinkage * has_blup).sum(0) / has_blup.sum(0).clip(1)
+        return cls(anchor, head, after_head, blocks, np.stack(gate), mean_shrinkage)
+
+    @property
+    def gate_result(self) -> GateResult:
+        return GateResult(*self.gate)
+
+    def predict_families(self, features: np.ndarray, design: Design, same_blocks: bool = True) -> np.ndarray:
+        """Predict the BLUP (families, traits) that each family would get if it were assayed like the training families.
+
+        Args:
+            features: (trees, columns) the base learners' predictions.
+            design: The trees' families and blocks.
+            same_blocks: Whether the block codes of ``design`` are those of the training trial.
+        """
         anchor = self.anchor(features[:, : len(self.anchor.slope)], design, same_blocks)
         if self.after_head:
             head = self.after_head(self.head(features), design, same_blocks)
         else:
             head = self.head(means_and_contrasts(features, design, self.blocks, same_blocks))
-        return anchor + self.gate[0] * (head - anchor)
+        return anchor + self.gate_result.weight * (head - anchor)
 
-    def for_trees(self, features: np.ndarray, mean: np.ndarray) -> np.ndarray:
-        """Each tree's predicted departure (trees, traits) from the training trees' ``mean``, before any shrinkage.
+    def predict_trees(self, features: np.ndarray, mean: np.ndarray) -> np.ndarray:
+        """Predict each tree's departure (trees, traits) from the training ``mean`` (traits,), from its ``features``.
 
-        A head that learnt from families takes each tree for a family.
+        A head that learnt from family means treats each tree as a family of its own.
         """
         if not self.after_head:
             trees = np.arange(len(features))
-            return self(features, Design(trees, 0 * trees, len(trees), 1), same_blocks=False)
+            return self.predict_families(features, Design(trees, 0 * trees, len(trees), 1), same_blocks=False)
         anchor = features[:, : len(mean)]
-        return anchor + self.gate[0] * (self.head(features) - anchor) - mean
+        return anchor + self.gate_result.weight * (self.head(features) - anchor) - mean
 
-    def effects(
-        self, features: np.ndarray, design: Design, same_blocks: bool = True
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Family effects and their reliabilities (families, traits), as a model saved by version 0.1 gives them.
+    def effects_without_link(self, features: np.ndarray, design: Design) -> tuple[np.ndarray, np.ndarray]:
+        """New families' effects and their reliabilities, each (families, traits), for a model saved by version 0.1.
 
-        A reliability is that of assaying the same trees, times the share of that which the spectra explained on
-        the gate's partitions. Predictions that spread too widely there are pulled in, if need be to 0.
+        Such a model has no ``GeneticLink``. A reliability is that of assaying the same trees, times the share of it
+        that the spectra explained in the gate's cross-validation. Predictions that varied too much there are shrunk by
+        the gate's slope, which may be 0.
         """
-        ratios, share = self.anchor.ratios, self.anchor.share
-        full, usual = shrinkage(design, ratios), self.usual_shrinkage
-        used = shrinkage(design, ratios, share) if self.after_head else usual
-        # If few scanned trees are assayed, even perfect spectra explain only part of the BLUPs.
-        explained = np.clip(self.gate[4] / (share + (1 - share) * usual), 0, 1)
-        lift = self.gate[3] * full / np.where(used > 0, used, np.inf)
-        return self(features, design, same_blocks) * lift, explained * full
+        ratios = self.anchor.ratios
+        assayed_share = self.anchor.share
+        gate = self.gate_result
+        shrinkage_if_assayed = shrinkage_factors(design, ratios)
+        shrinkage_applied = self.usual_shrinkage
+        if self.after_head:
+            shrinkage_applied = shrinkage_factors(design, ratios, assayed_share)
+        # If few scanned trees were assayed, even perfect spectra would explain only this share of the BLUPs.
+        best_possible_r2 = assayed_share + (1 - assayed_share) * self.usual_shrinkage
+        explained = np.clip(gate.r2 / best_possible_r2, 0, 1)
+        scale = gate.slope * shrinkage_if_assayed / np.where(shrinkage_applied > 0, shrinkage_applied, np.inf)
+        effects = self.predict_families(features, design, same_blocks=False) * scale
+        return effects, explained * shrinkage_if_assayed
 
 
-def _held_out_lines(means: np.ndarray, targets: np.ndarray, folds: np.ndarray) -> np.ndarray:
-    """The anchor (partitions, families, traits), each fold by a line through the other folds."""
-    left_out = folds[:, None] == np.arange(folds.max() + 1)[:, None]
-    slope, intercept = fit_line(means, np.where(left_out[..., None], np.nan, targets))
+def _inner_partitions(fold: FoldTargets, settings: FrcfSettings) -> np.ndarray:
+    """Each family's inner fold (partitions, families) within one outer fold; −1 for a family that is not in training.
+
+    The first partition chooses the head's setting, and the others choose the gate's weights.
+    """
+    families = np.arange(fold.design.families)
+    first_seed = fold.seed + 2  # the base learners' inner folds use seed + 1
+    seeds = range(first_seed, first_seed + 1 + settings.gate.partitions)
+    return np.stack([deal(families, settings.inner_folds, seed, rows=fold.is_training) for seed in seeds])
+
+
+def _cross_validate_line(x: np.ndarray, y: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """Predict ``y`` from ``x``, both (families, traits), by a straight line fitted to the families of the other folds.
+
+    ``folds`` is (partitions, families), and the result is (partitions, families, traits).
+    """
+    is_left_out = folds[:, None] == np.arange(folds.max() + 1)[:, None]
+    slope, intercept = fit_line(x, np.where(is_left_out[..., None], np.nan, y))
     partition = np.arange(len(folds))[:, None]
-    return intercept[partition, folds] + slope[partition, folds] * means
+    return intercept[partition, folds] + slope[partition, folds] * x

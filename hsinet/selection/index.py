@@ -1,243 +1,272 @@
-"""The selection index, the ranked list that it gives, and how well a predicted order serves selection."""
+"""The selection index, and the table that ranks candidates by it."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import NormalDist
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from hsinet.breeding.family_model import Estimates
 from hsinet.breeding.trial import Trial
-from hsinet.selection.family_scale import family_variances
+from hsinet.selection.family_scale import three_level_variances
 
-if TYPE_CHECKING:  # a saved model ranks without SciPy
+if TYPE_CHECKING:  # a saved model ranks without importing SciPy
     from hsinet.breeding.mixed_model import TrialFit
 
-MEASURES = ("overlap", "capture", "regret", "ndcg")
-_DRAWS = 2000
-_FEWEST_DRAWS = 200
-_VALUES_DRAWN = 20_000_000
+# The chance of being among the best is simulated. 2,000 draws give it to about 1 percentage point. With very many
+# candidates there are fewer draws, to limit the time.
+_MAX_DRAWS = 2000
+_MIN_DRAWS = 200
+_MAX_RANDOM_NUMBERS = 20_000_000  # draws × candidates
+_DRAWS_PER_BATCH = 100
+
+
+class StandardErrors(NamedTuple):
+    """The standard errors of candidates' predicted values."""
+
+    of_traits: np.ndarray  # (traits, candidates)
+    of_index: np.ndarray  # (candidates,)
 
 
 @dataclass(frozen=True)
 class Index:
-    """A weighted sum of the traits' BLUPs.
+    """The selection index: a weighted sum of the traits' BLUPs, each divided by that trait's ``spread``.
 
-    BLUPs shrink with a trait's heritability. Their scale must not undo that, so it is the phenotypic standard
-    deviation, or the trait's own unit.
+    BLUPs shrink with a trait's heritability, and the scaling should not undo that. So by default the spread is the
+    phenotypic standard deviation. Every field is an array, because saved models store them under these names.
     """
 
     weights: np.ndarray  # (traits,) negative where less is better
-    mean: np.ndarray  # (traits,) the trial's
-    spread: np.ndarray  # (traits,) how much of a trait its weight is for; 0 keeps the trait out
+    mean: np.ndarray  # (traits,) the trial's mean, from which the BLUPs are departures
+    spread: np.ndarray  # (traits,) the amount of a trait that its weight refers to; 0 leaves the trait out
     variance: np.ndarray  # (traits,) between families
-    hidden: np.ndarray  # (traits,) what not knowing that variance adds to it, for the intervals
-    correlation: np.ndarray  # (traits, traits) of the BLUPs, and taken to be that of their errors
-    keep: np.ndarray  # () the share of the families to select; from 1 up, their count
-    economic: np.ndarray = field(default_factory=lambda: np.array(False))  # () a sum, not a weighted mean
-    is_share: np.ndarray = field(default_factory=lambda: np.array(False))  # (traits,) of a yes-or-no trait
+    hidden: (
+        np.ndarray
+    )  # (traits,) error variance that intervals add, because ``variance`` is only an estimate
+    correlation: (
+        np.ndarray
+    )  # (traits, traits) of the BLUPs; separate fits' errors are taken to correlate the same
+    keep: np.ndarray  # () below 1, the share of the candidates to keep; from 1 up, their number
+    # () whether weights are money per unit. The index is then a weighted sum, and otherwise a weighted mean.
+    economic: np.ndarray = field(default_factory=lambda: np.array(False))
+    # (traits,) whether a trait is yes-or-no, so that its values are shares from 0 to 1
+    is_share: np.ndarray = field(default_factory=lambda: np.array(False))
 
     @classmethod
-    def of(cls, trial: Trial, lab: "TrialFit", weights: np.ndarray, per: str, keep: float) -> "Index":
-        """``weights`` are ``per`` standard deviation, ``phenotypic`` or of the ``blups``, or else per ``unit``."""
-        blups, variances = lab.merit.value, family_variances(lab)
-        spread = {
-            "phenotypic": np.sqrt(lab.separate.phenotypic_variance),
+    def from_fit(cls, trial: Trial, fit: "TrialFit", weights: np.ndarray, scale: str, keep: float) -> "Index":
+        """Make the index of a trial from the fit of its lab values.
+
+        Args:
+            weights: (traits,) negative where less is better.
+            scale: What a weight refers to: one ``phenotypic`` standard deviation, one standard deviation of the
+                ``blups``, or one ``unit`` of the trait.
+            keep: Below 1, the share of the candidates to keep; from 1 up, their number.
+        """
+        blups = fit.merit.value
+        variances = three_level_variances(fit)
+        spreads = {
+            "phenotypic": np.sqrt(fit.separate.phenotypic_variance),
             "blups": blups.std(1, ddof=1, where=trial.assays.T > 0),
             "unit": np.ones(len(weights)),
-        }[per]
-        directions = blups / np.linalg.norm(blups, axis=1, keepdims=True).clip(1e-300)
-        correlation = directions @ directions.T
+        }
+        normalised = blups / np.linalg.norm(blups, axis=1, keepdims=True).clip(1e-300)
+        correlation = normalised @ normalised.T
         np.fill_diagonal(correlation, 1)
-        hidden = _hidden_variance(variances, trial.cells.count)
-        economic = np.array(per == "unit")
         return cls(
-            weights,
-            lab.mean,
-            spread,
-            variances[:, 0],
-            hidden,
-            correlation,
-            np.array(keep),
-            economic,
-            trial.yes_or_no,
+            weights=weights,
+            mean=fit.mean,
+            spread=spreads[scale],
+            variance=variances[:, 0],
+            hidden=_error_from_estimated_variance(variances, trial.cells.count),
+            correlation=correlation,
+            keep=np.array(keep),
+            economic=np.array(scale == "unit"),
+            is_share=trial.yes_or_no,
         )
 
     @property
     def coefficients(self) -> np.ndarray:
-        """What each trait's departure from the mean is multiplied by."""
-        total = 1 if self.economic else np.abs(self.weights[self.spread > 0]).sum() or 1
-        return self.weights / total / np.where(self.spread > 0, self.spread, np.inf)
+        """The factors (traits,) that give the index from BLUPs in the traits' own units: ``coefficients @ blups``."""
+        total_weight = 1
+        if not self.economic:
+            total_weight = np.abs(self.weights[self.spread > 0]).sum() or 1
+        return self.weights / total_weight / np.where(self.spread > 0, self.spread, np.inf)
 
-    def count(self, candidates: int) -> int:
-        """How many of so many candidates to keep."""
-        return min(int(self.keep), candidates) if self.keep >= 1 else how_many(candidates, float(self.keep))
+    def number_to_keep(self, candidate_count: int) -> int:
+        """How many candidates to keep out of ``candidate_count``. A share is rounded up."""
+        if self.keep >= 1:
+            return min(int(self.keep), candidate_count)
+        return share_to_count(candidate_count, float(self.keep))
 
-    def errors(self, effects: Estimates) -> tuple[np.ndarray, np.ndarray]:
-        """The standard errors of ``effects`` (traits, candidates), and of their index (candidates,)."""
-        hidden = self.hidden[:, None] * (1 - effects.reliability) ** 2
-        if effects.error_covariance is None or effects.doubt is None:
-            errors = np.sqrt(effects.pev + hidden)
-            return errors, self._error_of_index(errors)
-        # Estimated covariances add the doubt, and make the stated error too small by as much (Prasad and Rao 1990).
+    def standard_errors(self, effects: Estimates) -> StandardErrors:
+        """The standard errors of candidates' BLUPs ``effects`` (traits, candidates), and of their index.
+
+        They include the prediction error variance, and the error from having estimated the variances.
+        """
+        added_variance = self.hidden[:, None] * (1 - effects.reliability) ** 2
+        if effects.error_covariance is None or effects.doubt is None:  # the traits were fitted separately
+            trait_errors = np.sqrt(effects.pev + added_variance)
+            return StandardErrors(trait_errors, self._combine_errors(trait_errors))
+        # Estimating the covariances adds to the true error, and also makes the computed error too small by about the
+        # same amount. So that term counts twice (Prasad and Rao 1990).
         covariance = effects.error_covariance + 2 * effects.doubt
-        of_index = (
-            covariance @ self.coefficients @ self.coefficients + self._error_of_index(np.sqrt(hidden)) ** 2
-        )
-        return np.sqrt(np.einsum("ntt->tn", covariance).clip(0) + hidden), np.sqrt(of_index.clip(0))
+        trait_variances = np.einsum("ntt->tn", covariance).clip(0) + added_variance
+        added_to_index = self._combine_errors(np.sqrt(added_variance)) ** 2
+        index_variances = covariance @ self.coefficients @ self.coefficients + added_to_index
+        return StandardErrors(np.sqrt(trait_variances), np.sqrt(index_variances.clip(0)))
 
-    def _error_of_index(self, errors: np.ndarray) -> np.ndarray:
-        weighted = errors.T * self.coefficients
+    def _combine_errors(self, trait_errors: np.ndarray) -> np.ndarray:
+        """The index's standard error (candidates,) from the traits' (traits, candidates) and ``correlation``."""
+        weighted = trait_errors.T * self.coefficients
         return np.asarray(np.sqrt(((weighted @ self.correlation) * weighted).sum(1).clip(0)))
 
 
-def _hidden_variance(variances: np.ndarray, count: np.ndarray) -> np.ndarray:
-    """A BLUP's error takes the family variance as known. From few families it is not, least of all near zero.
+def _error_from_estimated_variance(variances: np.ndarray, tree_counts: np.ndarray) -> np.ndarray:
+    """The variance (traits,) to add to the error of a BLUP without reliability, since σ²family is only estimated.
 
-    As in a balanced trial, the variance of the family means has a scaled inverse χ² posterior, cut off where the
-    family variance is zero. This is its mean's excess over the estimate, plus the error of the shrinkage itself.
-    ``count`` (traits, families, blocks) holds the trees that were assayed.
+    The usual prediction error variance takes σ²family as known. With few families it is uncertain, above all when the
+    estimate is near 0. As in a balanced trial, the variance of the family means is given a scaled inverse χ² posterior,
+    truncated where σ²family is 0. The result is the posterior mean less the estimate, plus the error that the uncertain
+    shrinkage factor adds.
+
+    Args:
+        variances: (traits, 3) between families, between their plots, and between trees.
+        tree_counts: (traits, families, blocks) the trees with a lab value.
     """
-    from scipy.special import chdtr
+    from scipy.special import chdtr as chi2_cdf
 
-    families = count.any(2).sum(1)
-    freedom = np.maximum(families - 1, 3)
-    family, interaction, residual = variances.T
-    noise = families * (interaction / (count > 0).sum((1, 2)) + residual / count.sum((1, 2)))
-    cut = freedom * (1 + family / noise.clip(1e-200))
-    inflation = freedom / (freedom - 2) * chdtr(freedom - 2, cut) / chdtr(freedom, cut)
-    return (family + noise) * (inflation - 1 + 2 / freedom)
+    family_count = tree_counts.any(2).sum(1)
+    plot_count = (tree_counts > 0).sum((1, 2))
+    freedom = np.maximum(family_count - 1, 3)  # the posterior mean needs more than 2 degrees of freedom
+    family, plot, residual = variances.T
+    error_of_family_mean = family_count * (plot / plot_count + residual / tree_counts.sum((1, 2)))
+    truncation = freedom * (1 + family / error_of_family_mean.clip(1e-200))
+    inflation = freedom / (freedom - 2) * chi2_cdf(freedom - 2, truncation) / chi2_cdf(freedom, truncation)
+    return (family + error_of_family_mean) * (inflation - 1 + 2 / freedom)
+
+
+def share_to_count(total: int, share: float) -> int:
+    """The number that is ``share`` of ``total``, rounded up, and at least 1.
+
+    >>> share_to_count(24, 0.2), share_to_count(15, 0.2)
+    (5, 3)
+    """
+    return max(1, math.ceil(round(total * share, 9)))
+
+
+def normal_multiplier(level: float) -> float:
+    """The half-width of a two-sided normal interval, in standard errors: 1.96 for a ``level`` of 0.95."""
+    return NormalDist().inv_cdf((1 + level) / 2)
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """What can be selected, with its effects on the traits."""
+    """The families, parents or individuals that are ranked, with their BLUPs. Each array is (candidates,)."""
 
-    names: Mapping[str, np.ndarray]  # the columns that name them: group, or id and group
-    family: np.ndarray  # (candidates,) codes; −1 where unknown
-    assayed: np.ndarray  # (candidates,) whether the lab has every trait
-    known: np.ndarray  # (candidates,) whether anything speaks for or against it
+    names: Mapping[str, np.ndarray]  # the ranking's first columns: group, or id and group
+    family: np.ndarray  # family codes; −1 where unknown
+    is_assayed: np.ndarray  # whether it has lab values of every trait
+    has_data: np.ndarray  # whether lab values, spectra or relatives give any information on it
     effects: Estimates  # (traits, candidates)
-    facts: Mapping[str, np.ndarray]  # the ranking's last columns
-    eligible: np.ndarray  # (candidates,) whether it may be kept: checks and retired varieties may not
-    check: np.ndarray  # (candidates,)
-    # Those without a row in the table, as individuals of the kinship. Among families, they come last.
+    extra_columns: Mapping[str, np.ndarray]  # the ranking's last columns, such as counts of trees
+    is_eligible: np.ndarray  # whether it may be kept; false for checks and for what --candidates excludes
+    is_check: np.ndarray
+    # The positions in the kinship of those that have no row in the table. Among families, they are listed last.
     untested: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
     @property
-    def contenders(self) -> np.ndarray:
-        """(candidates,) those among which the choice is made."""
-        return np.asarray(self.known & self.eligible)
+    def is_selectable(self) -> np.ndarray:
+        """Which candidates (candidates,) the choice is made among: those that have data and may be kept."""
+        return np.asarray(self.has_data & self.is_eligible)
 
-    def chosen(self, score: np.ndarray, count: int, max_per_family: int | None = None) -> np.ndarray:
-        """(candidates,) the ``count`` highest, passing over those whose family is full. None, if all are equal."""
-        contenders = self.contenders
-        order = np.flatnonzero(contenders)[np.argsort(-score[contenders], kind="stable")]
+    def choose_best(self, score: np.ndarray, count: int, max_per_family: int | None = None) -> np.ndarray:
+        """A mask (candidates,) of the ``count`` selectable candidates with the highest ``score``.
+
+        A candidate is skipped once ``max_per_family`` of its family are chosen; one of an unknown family never is.
+        If all scores are equal, no candidate is chosen.
+        """
+        selectable = self.is_selectable
+        best_first = np.flatnonzero(selectable)[np.argsort(-score[selectable], kind="stable")]
         if max_per_family:
-            family = self.family[order]
-            order = order[(pd.Series(family).groupby(family).cumcount() < max_per_family) | (family < 0)]
+            family = self.family[best_first]
+            rank_in_family = pd.Series(family).groupby(family).cumcount()
+            best_first = best_first[(rank_in_family < max_per_family) | (family < 0)]
         chosen = np.zeros(len(score), bool)
-        chosen[order[:count]] = np.ptp(score[self.known]) > 0
+        chosen[best_first[:count]] = np.ptp(score[self.has_data]) > 0
         return chosen
 
 
-def ranking(
+def ranking_table(
     candidates: Candidates,
     traits: Sequence[str],
     index: Index,
     level: float,
     max_per_family: int | None = None,
 ) -> pd.DataFrame:
-    """The candidates from the best down, indexed by their places in ``candidates``.
+    """The table of ``ranking.csv``: a row for each candidate, the best first, with intervals at ``level``.
 
-    One of which nothing is known is last and has no rank; so has every one if the index is flat. One that may not
-    be kept has a rank, but no chance of the top.
+    The row labels are positions in ``candidates``. A candidate without data comes last and has no rank. If all have the
+    same index, none has a rank. A candidate that may not be kept has a rank, but no ``chance_top``.
     """
-    score = index.coefficients @ candidates.effects.value + 0.0
-    errors, doubt = index.errors(candidates.effects)
-    contenders = candidates.contenders
-    count = index.count(int(contenders.sum()))
-    reach = NormalDist().inv_cdf((1 + level) / 2)
-    selected = candidates.chosen(score, count, max_per_family)
-    ranked, chance = candidates.known & selected.any(), np.full(len(score), np.nan)
-    if ranked.any():
-        chance[contenders] = _chance_of_top(score[contenders], doubt[contenders], count)
+    score = index.coefficients @ candidates.effects.value + 0.0  # adding 0 turns −0 into 0
+    errors = index.standard_errors(candidates.effects)
+    multiplier = normal_multiplier(level)
+    selectable = candidates.is_selectable
+    count = index.number_to_keep(int(selectable.sum()))
+    selected = candidates.choose_best(score, count, max_per_family)
+    has_rank = candidates.has_data & selected.any()
+    chance_top = np.full(len(score), np.nan)
+    if has_rank.any():
+        chance_top[selectable] = _chance_of_top(score[selectable], errors.of_index[selectable], count)
 
-    rank = pd.Series(score).where(ranked).rank(ascending=False, method="first").astype("Int64")
-    first = {**candidates.names, "rank": rank, "index": score}
-    first |= {"selected": selected, "assayed": candidates.assayed}
-    later = {"index_lower": score - reach * doubt, "index_upper": score + reach * doubt, "chance_top": chance}
-    facts = dict(candidates.facts)
-    if not candidates.eligible.all():
-        facts |= {"candidate": candidates.eligible, "check": candidates.check}
-    taken = {*first, *later, *facts}
-    labels = [f"{trait} (trait)" if trait in taken else trait for trait in traits]
-    values = index.mean[:, None] + candidates.effects.value
-    bounds = np.stack([values, values - reach * errors, values + reach * errors])
-    is_share = np.broadcast_to(index.is_share, len(traits))
-    bounds[:, is_share] = bounds[:, is_share].clip(0, 1)
-    values = bounds[0]
-    for label, lower, upper in zip(labels, bounds[1], bounds[2], strict=True):
-        later |= {f"{label}_lower": lower, f"{label}_upper": upper}
-    columns = [*first.items(), *zip(labels, values, strict=True), *later.items(), *facts.items()]
-    table = pd.concat([pd.Series(column, name=name) for name, column in columns], axis=1)
-    return table.sort_values("rank", kind="stable")
-
-
-def _chance_of_top(score: np.ndarray, doubt: np.ndarray, count: int) -> np.ndarray:
-    """How often each candidate's true index is among the top ``count``, given its error."""
-    rng, hits = np.random.default_rng(0), np.zeros(len(score))
-    rounds = int(np.clip(_VALUES_DRAWN // len(score), _FEWEST_DRAWS, _DRAWS)) // 100
-    for _ in range(rounds):
-        draws = score + doubt * rng.standard_normal((100, len(score)))
-        hits += np.bincount(np.argpartition(-draws, count - 1)[:, :count].ravel(), minlength=len(score))
-    return hits / (100 * rounds)
-
-
-# How well a predicted order serves selection
-
-
-def how_many(families: int, share: float) -> int:
-    """``share`` of the families, rounded up.
-
-    >>> how_many(24, 0.2), how_many(15, 0.2)
-    (5, 3)
-    """
-    return max(1, math.ceil(round(families * share, 9)))
-
-
-def membership(values: np.ndarray, count: int) -> np.ndarray:
-    """1 for the top ``count`` of ``values`` (families,), else 0. Families tied at the cut share its places."""
-    return _shared_between_ties(values, (np.arange(len(values)) < count).astype(float))
-
-
-def selection_measures(truth: np.ndarray, predicted: np.ndarray, count: int) -> dict[str, float]:
-    """What choosing the ``count`` families that are predicted highest achieves; NaN if the truth is flat.
-
-    overlap: the share of the true top that is chosen.
-    capture: the chosen families' gain over the mean, as a share of the true top's.
-    regret: the true top's mean less the chosen families', in standard deviations of the truth.
-    ndcg: normalised discounted cumulative gain at ``count``, with gains counted from the lowest value.
-    """
-    if len(truth) <= count or not np.ptp(truth):
-        return dict.fromkeys(MEASURES, math.nan)
-    chosen, best, gain = membership(predicted, count), membership(truth, count), truth - truth.mean()
-    place = np.arange(len(truth))
-    discount = (place < count) / np.log2(place + 2)
-    found = _shared_between_ties(predicted, discount) @ (truth - truth.min())
-    ideal = _shared_between_ties(truth, discount) @ (truth - truth.min())
-    return {
-        "overlap": float(min(1, chosen @ (best > 0) / count)),
-        "capture": float(chosen @ gain / (best @ gain)),
-        "regret": float((best - chosen) @ gain / count / truth.std(ddof=1)),
-        "ndcg": float(found / ideal),
+    leading_columns = {
+        **candidates.names,
+        "rank": pd.Series(score).where(has_rank).rank(ascending=False, method="first").astype("Int64"),
+        "index": score,
+        "selected": selected,
+        "assayed": candidates.is_assayed,
     }
+    index_columns = {
+        "index_lower": score - multiplier * errors.of_index,
+        "index_upper": score + multiplier * errors.of_index,
+        "chance_top": chance_top,
+    }
+    extra_columns = dict(candidates.extra_columns)
+    if not candidates.is_eligible.all():
+        extra_columns |= {"candidate": candidates.is_eligible, "check": candidates.is_check}
+
+    reserved = {*leading_columns, *index_columns, *extra_columns}
+    labels = [f"{trait} (trait)" if trait in reserved else trait for trait in traits]
+    values = index.mean[:, None] + candidates.effects.value
+    margins = multiplier * errors.of_traits
+    values_and_bounds = np.stack([values, values - margins, values + margins])
+    is_share = np.broadcast_to(index.is_share, len(traits))
+    values_and_bounds[:, is_share] = values_and_bounds[:, is_share].clip(0, 1)
+    value_columns = {}
+    interval_columns: dict[str, np.ndarray] = {}
+    for label, value, lower, upper in zip(labels, *values_and_bounds, strict=True):
+        value_columns[label] = value
+        interval_columns |= {f"{label}_lower": lower, f"{label}_upper": upper}
+
+    # A trait may be named like another's bound, so names can repeat, and the columns cannot go into one dictionary.
+    sections = leading_columns, value_columns, index_columns, interval_columns, extra_columns
+    columns = [pd.Series(column, name=name) for section in sections for name, column in section.items()]
+    return pd.concat(columns, axis=1).sort_values("rank", kind="stable")
 
 
-def _shared_between_ties(values: np.ndarray, by_place: np.ndarray) -> np.ndarray:
-    """What each family gets for its place from the top, where tied families share equally."""
-    _, tie, sizes = np.unique(-values, return_inverse=True, return_counts=True)
-    return (np.add.reduceat(by_place, np.cumsum(sizes) - sizes) / sizes)[tie]
+def _chance_of_top(score: np.ndarray, standard_error: np.ndarray, count: int) -> np.ndarray:
+    """The probability (candidates,) that each candidate's true index is among the ``count`` highest.
+
+    It is simulated with a fixed seed, from independent normal errors around each ``score``.
+    """
+    rng = np.random.default_rng(0)
+    batches = int(np.clip(_MAX_RANDOM_NUMBERS // len(score), _MIN_DRAWS, _MAX_DRAWS)) // _DRAWS_PER_BATCH
+    times_in_top = np.zeros(len(score))
+    for _ in range(batches):
+        draws = score + standard_error * rng.standard_normal((_DRAWS_PER_BATCH, len(score)))
+        top = np.argpartition(-draws, count - 1)[:, :count]
+        times_in_top += np.bincount(top.ravel(), minlength=len(score))
+    return times_in_top / (_DRAWS_PER_BATCH * batches)

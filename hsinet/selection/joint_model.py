@@ -1,14 +1,32 @@
-"""The mixed model that ranks a trial with spectra: its lab traits, and their predictions as further traits.
+"""The mixed model that ranks a trial with spectra: a multi-trait BLUP of lab traits and their spectral predictions.
 
-A spectrum and an assay of one plot share that plot's environment, so their agreement proves nothing about the
-family. The model gives them a residual covariance, and ranks by the genetic one, which only other plots of a family,
-or its relatives, can show.
+Each lab trait y has a prediction ŷ from spectra, made by a calibration that did not see that family. The model treats
+ŷ as a secondary trait, with unstructured covariances in every random term of the trial's design::
+
+    (y, ŷ) = fixed effects + genetic effects + other random effects + residuals
+    var(genetic effects) = K ⊗ G    K among the families or their relatives, G among the traits and predictions
+    var(residuals) = I ⊗ R          only values from the same plot or tree share a residual
+
+Families are ranked by their BLUPs of y. A spectrum and a lab value from one plot share that plot's environment, and
+R takes up this agreement. So ŷ informs a family without lab values only through the genetic covariance in G, which is
+estimated from other plots of the same family, or from its relatives.
+
+:meth:`SimultaneousFit.fit` takes four steps:
+
+1. Drop the predictions that are nearly linear combinations of the others, since G and R would be singular.
+2. Estimate the covariances by REML with a weak prior (``breeding/joint.py``).
+3. Change the covariances where the data cannot decide them. ``assumptions.py`` lists each change and its reason.
+4. Solve the mixed-model equations again at the changed covariances. This solution ranks the families.
+
+The test of whether spectra help, and ``covariances.csv``, use the estimates of step 2. Where the equations are too
+many, each trait is fitted with its own prediction only; where they are still too many, :class:`StepwiseFit` is used.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,471 +35,453 @@ from scipy.linalg import eigh
 from hsinet.breeding.analysis import AnalysisSettings, TrialAnalysis
 from hsinet.breeding.elimination import TooLarge
 from hsinet.breeding.family_model import Design, Estimates
-from hsinet.breeding.joint import USUAL_SHRINKAGE, Covariances, JointFit
-from hsinet.breeding.mixed_model import GROUP_ROLES, MixedModel, SeparateFit, TrialFit
-from hsinet.breeding.model_terms import with_specific_term
+from hsinet.breeding.joint import USUAL_SHRINKAGE, JointFit
+from hsinet.breeding.mixed_model import MixedModel, SeparateFit, TrialFit
 from hsinet.breeding.trial import Trial
-from hsinet.selection.family_scale import Calibration, block_effects
+from hsinet.selection import assumptions
+from hsinet.selection.family_scale import Calibration, estimate_block_effects
 from hsinet.selection.model import GeneticLink
 from hsinet.selection.scans import Scans
 
-_LEAST_SHARE = 1e-6  # of a variance; less is rounding
-_LEAST_CORRELATION = 0.05  # genetic, of a trait with its own prediction
-_MISSED_BY_MARKERS = 0.5  # the genetic covariance that markers miss, over that which they see
-_MOST_CORRECTION = 0.7  # standard errors
-_LEAST_NEWS = 0.02  # the share of a prediction's variance that those before it must leave unexplained
-_CLEAR_EVIDENCE = 1.645  # standard errors; as for the verdict on spectra, one-sided at 5%
-LEAST_SUPPORT = 1e-3  # keeps the order of a trait's values as a best guess, and next to nothing of their size
+# A prediction enters the model if the predictions before it leave more than this share of its variance unexplained.
+# With less, it adds almost no information, and makes the covariance matrices nearly singular.
+_MIN_UNEXPLAINED_SHARE = 0.02
+# The z statistic from which a genetic covariance counts in full: one-sided at 5%, like the verdict on spectra.
+_SIGNIFICANT_Z = 1.645
+_MIN_REQUIRED_Z = 1e-3  # keeps a division defined for a trait without genetic variance
+_MIN_VARIANCE_SHARE = 1e-6  # a smaller share of a variance is rounding error
 
-# With one row a line, nothing tells genetics from the plot. This share of what spectra predict is taken as genetic.
-GENETIC_SHARE_OF_PREDICTED = 0.85
-ERROR_OF_ASSUMED_SHARES = 0.3  # over the shares themselves
+# Picks from a fit the effects that are ranked: those of families, of parents or of individuals.
+EffectsGetter = Callable[[TrialFit], Estimates]
+
+
+class CovarianceEstimate(NamedTuple):
+    """An estimated genetic covariance, and its standard error."""
+
+    covariance: float
+    standard_error: float
+
+
+class LevelCovariances(NamedTuple):
+    """A fit's covariance matrices, summed into three levels: between families, between plots and between trees."""
+
+    families: np.ndarray  # (lab traits + predictions, lab traits + predictions) the genetic covariances
+    plots: np.ndarray  # (predictions, predictions) family×block and family×site
+    trees: np.ndarray  # (predictions, predictions) within a plot
 
 
 @dataclass(frozen=True)
-class Part:
-    """One fit, of some lab traits and then some predictions."""
+class SimultaneousFit:
+    """One multi-trait fit of some lab traits and their spectral predictions. The lab traits come first in it."""
 
-    estimated: JointFit
-    fit: JointFit  # the same, or solved again with what is assumed of covariances that the data leave open
-    traits: np.ndarray  # places among the trial's traits
-    predictions: np.ndarray  # the same, for the traits whose predictions follow
-    stand_ins: np.ndarray  # (predictions, traits) each trait's prediction, as a weighted sum of those fitted
+    estimated_fit: JointFit  # at the covariances that REML estimated
+    ranking_fit: JointFit  # at those covariances after the assumptions; the same object if none applied
+    lab_traits: np.ndarray  # the positions of this fit's lab traits among the trial's traits
+    predicted_traits: np.ndarray  # the positions of the traits whose predictions are in this fit
+    # (predictions in the fit, lab traits) each lab trait's prediction, as a linear combination of those in the fit
+    prediction_weights: np.ndarray
 
     @classmethod
-    def of(
+    def fit(
         cls,
         trial: Trial,
         values: np.ndarray,
         predicted: np.ndarray,
-        per_family: bool,
+        is_per_family: bool,
         traits: np.ndarray,
         settings: AnalysisSettings,
-    ) -> "Part":
-        """Of these ``traits``. The ``predicted`` have a row for each record, or else one ``per_family``."""
-        kept, stand_ins = _distinct_columns(predicted[:, traits])
-        of_records = values[:, traits]
-        of_families = predicted[:, traits[kept]] if per_family else None
-        if not per_family:
-            of_records = np.hstack([of_records, predicted[:, traits[kept]]])
-        estimated = trial.fit_jointly(of_records, of_families, with_prior(settings).shrinkage)
+    ) -> "SimultaneousFit":
+        """Estimate the covariances of lab traits and their predictions, apply the assumptions, and solve for BLUPs.
 
-        part = cls(estimated, estimated, traits, traits[kept], stand_ins)
+        Args:
+            values: (records, all traits) lab values, NaN where missing.
+            predicted: Predictions from spectra: (families, all traits) if ``is_per_family``, else like ``values``.
+            traits: The positions of the traits to fit.
 
-        model, count = estimated.model, len(traits)
-        assumed = estimated.found
-        if kept and not model.assumed_share:
-            assumed = _with_spectra_weighted(assumed, model, count, part.weight_of_evidence())
-        assumed = _never_reversed(assumed, kept, count)
+        Raises:
+            TooLarge: If the mixed-model equations are too many.
+        """
+        independent, prediction_weights = _independent_columns(predicted[:, traits])
+        predicted_traits = traits[independent]
+        if is_per_family:
+            record_values = values[:, traits]
+            family_values = predicted[:, predicted_traits]
+        else:
+            record_values = np.hstack([values[:, traits], predicted[:, predicted_traits]])
+            family_values = None
+        estimated_fit = trial.fit_jointly(
+            record_values, family_values, resolve_auto_shrinkage(settings).shrinkage
+        )
+        unadjusted = cls(estimated_fit, estimated_fit, traits, predicted_traits, prediction_weights)
+
+        model = estimated_fit.model
+        lab_count = len(traits)
+        has_one_row_per_line = bool(model.assumed_share)  # and no relatives, so G and R are confounded
+        covariances = estimated_fit.found
+        if independent and not has_one_row_per_line:
+            weight = unadjusted.weight_of_evidence()
+            covariances = assumptions.shrink_spectral_covariances(covariances, model, lab_count, weight)
+        covariances = assumptions.enforce_positive_correlations(covariances, independent, lab_count)
         if model.assumed_share:
-            assumed = _with_assumed_shares(assumed, count, model.assumed_share)
-        elif not estimated.separate[:count].merit.value.any():
-            assumed = _without_genetics(assumed, model)
-        elif model.group_is == "genotype" and trial.assays.max() == 1 and kept and not per_family:
-            trial, assumed = _with_missed_genetics(trial, assumed, count)
-        if assumed is estimated.found:
-            return part
-        return replace(part, fit=trial.fit_jointly(of_records, of_families, given=assumed))
+            covariances = assumptions.split_by_assumed_shares(covariances, lab_count, model.assumed_share)
+        elif not estimated_fit.separate[:lab_count].merit.value.any():
+            covariances = assumptions.remove_genetic_terms(covariances, model)
+        elif model.group_is == "genotype" and trial.assays.max() == 1 and independent and not is_per_family:
+            trial, covariances = assumptions.add_genetics_missed_by_markers(trial, covariances, lab_count)
+
+        if covariances is estimated_fit.found:
+            return unadjusted
+        ranking_fit = trial.fit_jointly(record_values, family_values, given=covariances)
+        return replace(unadjusted, ranking_fit=ranking_fit)
 
     @property
-    def lab(self) -> JointFit:
-        return self.fit[: len(self.traits)]
+    def lab_fit(self) -> JointFit:
+        """The ranking fit, restricted to the lab traits."""
+        return self.ranking_fit[: len(self.lab_traits)]
 
     @property
     def mean(self) -> np.ndarray:
-        return self.lab.mean
+        """The fitted means (lab traits,), from which the effects are departures."""
+        return self.lab_fit.mean
 
-    def estimates(self, effects_of: Callable[[TrialFit], Estimates]) -> Estimates:
-        effects = effects_of(self.lab)
-        return _with_doubt_of_shares(effects) if self.fit.model.assumed_share else effects
+    def estimates(self, get_effects: EffectsGetter) -> Estimates:
+        """The candidates' BLUPs (lab traits, candidates) in the ranking fit, with their prediction errors."""
+        effects = get_effects(self.lab_fit)
+        if self.ranking_fit.model.assumed_share:
+            return assumptions.add_error_of_assumed_shares(effects)
+        return effects
 
     def weight_of_evidence(self) -> float:
-        """From 0 to 1: how clearly any trait has a genetic covariance with its prediction.
+        """How clearly any lab trait has a positive genetic covariance with its prediction, from 0 to 1.
 
-        That cannot be clearer than the trait's own genetic variance, so no more is asked of it.
+        A trait's weight is ``(z / required z)²``, at most 1, where z is the covariance over its standard error. The
+        required z is that of a test at 5%. If the trait's own genetic variance has a smaller z, only that is required,
+        since a covariance with the trait cannot be expected to be clearer. The largest weight is returned.
         """
+        lab_fit = self.estimated_fit[: len(self.lab_traits)]
         weights = [0.0]
-        for trait in np.eye(len(self.traits)):
-            covariance, error = self.genetic_test(trait)
-            variance, error_of_variance = _genetic_test(self.estimated[: len(trait)], trait, trait)
-            if covariance > 0 and error > 0:
-                needed = np.clip(variance / max(error_of_variance, 1e-300), 1e-3, _CLEAR_EVIDENCE)
-                weights.append(min(covariance / error / needed, 1) ** 2)
+        for unit_vector in np.eye(len(self.lab_traits)):
+            covariance, covariance_error = self.covariance_with_prediction(unit_vector)
+            variance, variance_error = lab_fit.genetic_test(unit_vector, unit_vector)
+            if covariance > 0 and covariance_error > 0:
+                required_z = np.clip(variance / max(variance_error, 1e-300), _MIN_REQUIRED_Z, _SIGNIFICANT_Z)
+                weights.append(min(covariance / covariance_error / required_z, 1) ** 2)
         return max(weights)
 
-    def genetic_test(self, weights: np.ndarray) -> tuple[float, float]:
-        """The genetic covariance of a weighted sum of the traits with that of their predictions, and its error."""
-        if not len(self.predictions) or not weights @ self.lab.genetic_covariance @ weights:
-            return 0.0, 0.0
-        of_traits = np.r_[weights, np.zeros(len(self.predictions))]
-        of_predictions = np.r_[np.zeros(len(weights)), self.stand_ins @ weights]
-        return _genetic_test(self.estimated, of_traits, of_predictions)
+    def covariance_with_prediction(self, weights: np.ndarray) -> CovarianceEstimate:
+        """The genetic covariance between an index of the lab traits and the same index of their predictions.
 
-    def covariances(self, one_scan_a_family: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        by_term = self.fit[len(self.traits) :].covariances
-        return _by_level(self.fit.model, self.fit.genetic_covariance, by_term, one_scan_a_family)
+        ``weights`` (lab traits,) define the index. The estimate is that of the likelihood alone, since a test must not
+        take the prior for evidence. It is 0 ± 0 if the index has no genetic variance.
+        """
+        if not len(self.predicted_traits) or not weights @ self.lab_fit.genetic_covariance @ weights:
+            return CovarianceEstimate(0.0, 0.0)
+        lab_index = np.r_[weights, np.zeros(len(self.predicted_traits))]
+        predicted_index = np.r_[np.zeros(len(weights)), self.prediction_weights @ weights]
+        return CovarianceEstimate(*self.estimated_fit.genetic_test(lab_index, predicted_index))
+
+    def level_covariances(self, one_scan_per_family: bool) -> LevelCovariances:
+        """The ranking fit's covariances between families, between plots and between trees."""
+        fit = self.ranking_fit
+        spectral_by_term = fit[len(self.lab_traits) :].covariances
+        return _sum_by_level(fit.model, fit.genetic_covariance, spectral_by_term, one_scan_per_family)
 
 
 @dataclass(frozen=True)
-class StepwisePart:
-    """One trait and its prediction, where the two have too many equations to be fitted together.
+class StepwiseFit:
+    """An approximation to the bivariate fit of one trait and its prediction, for trials that are too large for it.
 
-    The prediction is fitted alone, which splits it into a genetic part and the rest. The trait is regressed on those
-    two by generalised least squares. Then what they leave of it is fitted alone.
+    It needs only single-trait fits, and has the same methods as :class:`SimultaneousFit`:
+
+    1. The prediction is fitted alone, which splits it into a genetic part (its BLUP) and the rest.
+    2. The trait is regressed on both parts by generalised least squares.
+    3. What the regression leaves of the trait is fitted alone.
+
+    A candidate's value is then ``slope × its BLUP of the prediction + its BLUP of the remainder``.
     """
 
-    spectral: SeparateFit  # of the prediction
-    remainder: SeparateFit
-    slope: float  # of the trait's genetic value on the prediction's
-    error: float  # of the slope
-    traits: np.ndarray  # (1,) its place among the trial's traits
+    prediction_fit: SeparateFit  # step 1
+    remainder_fit: SeparateFit  # step 3
+    slope: float  # of the trait on the genetic part of the prediction; never negative
+    slope_error: float  # its standard error
+    lab_traits: np.ndarray  # (1,) the trait's position among the trial's traits
 
     @classmethod
-    def of(cls, trial: Trial, values: np.ndarray, predicted: np.ndarray, trait: np.ndarray) -> "StepwisePart":
-        """``values`` and ``predicted`` are (records, traits)."""
+    def fit(cls, trial: Trial, values: np.ndarray, predicted: np.ndarray, trait: np.ndarray) -> "StepwiseFit":
+        """Fit the column ``trait`` (1,) of the lab ``values`` and of ``predicted``, both (records, all traits)."""
         y = values[:, trait]
-        lab = trial.fit(y)
-        spectral = trial.fit(predicted[:, trait])
-        genetic = spectral.merit.value.T[trial.design.family]
-        rest = np.nan_to_num(spectral.adjusted() - spectral.mean - genetic)
-        covariates = np.nan_to_num(trial.model.padded(np.hstack([genetic, rest])))
+        lab_fit = trial.fit(y)
+        prediction_fit = trial.fit(predicted[:, trait])
+        genetic_part = prediction_fit.merit.value.T[trial.design.family]
+        other_part = np.nan_to_num(prediction_fit.adjusted() - prediction_fit.mean - genetic_part)
+        covariates = np.nan_to_num(trial.model.padded(np.hstack([genetic_part, other_part])))
 
-        # Under the trait's variances, a column's residuals are proportional to its weights in that regression.
-        masked = np.where(np.isnan(y), np.nan, covariates)
-        weights = np.nan_to_num(trial.fit(masked, like=lab[np.zeros(2, int)]).residuals())
-        inverse = np.linalg.pinv(weights.T @ covariates)
-        slopes = inverse @ weights.T @ np.nan_to_num(y)
-        slopes[0] = slopes[0].clip(0)
-        error = np.sqrt(lab.residual[0] * max(inverse[0, 0], 0))
-        return cls(spectral, trial.fit(y - covariates @ slopes), float(slopes[0, 0]), float(error), trait)
+        # The slopes are (XᵀPX)⁻¹XᵀPy, where P is the REML projection of the trait's model. Fitting a column of X at
+        # the trait's variance ratios leaves the residuals σ²e·PX, so P need not be formed.
+        where_assayed = np.where(np.isnan(y), np.nan, covariates)
+        projected = np.nan_to_num(trial.fit(where_assayed, like=lab_fit[np.zeros(2, int)]).residuals())
+        inverse = np.linalg.pinv(projected.T @ covariates)
+        slopes = inverse @ projected.T @ np.nan_to_num(y)
+        slopes[0] = slopes[0].clip(0)  # a prediction must not count against its own trait
+        slope_error = np.sqrt(lab_fit.residual[0] * max(inverse[0, 0], 0))
+
+        remainder_fit = trial.fit(y - covariates @ slopes)
+        return cls(prediction_fit, remainder_fit, float(slopes[0, 0]), float(slope_error), trait)
 
     @property
-    def predictions(self) -> np.ndarray:
-        return self.traits
+    def predicted_traits(self) -> np.ndarray:
+        return self.lab_traits
 
     @property
-    def stand_ins(self) -> np.ndarray:
+    def prediction_weights(self) -> np.ndarray:
         return np.ones((1, 1))
 
     @property
     def mean(self) -> np.ndarray:
-        return self.remainder.mean
+        return self.remainder_fit.mean
 
-    def estimates(self, effects_of: Callable[[TrialFit], Estimates]) -> Estimates:
-        spectral = effects_of(self.spectral)
-        remainder = effects_of(self.remainder)
+    def estimates(self, get_effects: EffectsGetter) -> Estimates:
+        """The candidates' values (1, candidates) for the trait. Their errors include that of the slope."""
+        spectral = get_effects(self.prediction_fit)
+        remainder = get_effects(self.remainder_fit)
         return Estimates(
             remainder.value + self.slope * spectral.value,
-            remainder.pev + self.slope**2 * spectral.pev + (self.error * spectral.value) ** 2,
+            remainder.pev + self.slope**2 * spectral.pev + (self.slope_error * spectral.value) ** 2,
             remainder.variance + self.slope**2 * spectral.variance,
         )
 
-    def genetic_test(self, weights: np.ndarray) -> tuple[float, float]:
-        scale = weights[0] ** 2 * self.spectral.merit.variance.mean()
-        return scale * self.slope, scale * self.error
+    def covariance_with_prediction(self, weights: np.ndarray) -> CovarianceEstimate:
+        """The genetic covariance of the trait with its prediction, after both are multiplied by ``weights`` (1,)."""
+        scale = weights[0] ** 2 * self.prediction_fit.merit.variance.mean()
+        return CovarianceEstimate(scale * self.slope, scale * self.slope_error)
 
-    def covariances(self, one_scan_a_family: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        of_prediction = self.spectral.merit.variance.mean()
-        covariance = self.slope * of_prediction
-        of_trait = self.remainder.merit.variance.mean() + self.slope * covariance
-        genetic = np.array([[of_trait, covariance], [covariance, of_prediction]])
-        return _by_level(self.spectral.model, genetic, self.spectral.variances.T[:, None], one_scan_a_family)
+    def level_covariances(self, one_scan_per_family: bool) -> LevelCovariances:
+        """The covariances between families, between plots and between trees that the regression implies."""
+        prediction_variance = self.prediction_fit.merit.variance.mean()
+        covariance = self.slope * prediction_variance
+        trait_variance = self.remainder_fit.merit.variance.mean() + self.slope * covariance
+        genetic = np.array([[trait_variance, covariance], [covariance, prediction_variance]])
+        spectral_by_term = self.prediction_fit.variances.T[:, None]
+        return _sum_by_level(self.prediction_fit.model, genetic, spectral_by_term, one_scan_per_family)
 
 
 @dataclass(frozen=True)
 class JointModel:
-    """One fit of all traits and predictions; with ``traits=separate``, one of each trait and its own prediction."""
+    """The mixed model that ranks a trial with spectra, for all its traits.
 
-    parts: Sequence[Part | StepwisePart]
+    ``fits`` is one fit of all traits and predictions. With ``traits=separate``, or if that fit is too large, it is one
+    fit for each trait and its own prediction.
+    """
+
+    fits: Sequence[SimultaneousFit | StepwiseFit]
     scans: Scans
     settings: AnalysisSettings
 
     @classmethod
-    def of(
+    def fit(
         cls, trial: Trial, scans: Scans, values: np.ndarray, predicted: np.ndarray, settings: AnalysisSettings
     ) -> "JointModel":
-        """Fit the lab ``values`` (records, traits) beside what spectra ``predicted`` (trees, traits).
+        """Fit a trial's lab values together with their predictions from spectra.
 
-        NaN marks what is missing. No tree's prediction may come from a calibration that saw its family.
+        Args:
+            values: (records, traits) lab values, NaN where missing.
+            predicted: (trees, traits), NaN where missing. A tree's prediction must come from a calibration that did
+                not see its family. Otherwise the genetic covariance is overestimated.
         """
-        predicted, per_family = scans.place(trial, predicted, values[: len(predicted)])
-        if not per_family:
+        predicted, is_per_family = scans.assign_predictions(trial, predicted, values[: len(predicted)])
+        if not is_per_family:
             predicted = trial.model.padded(predicted)
-        everything = np.arange(len(trial.traits))
+        all_traits = np.arange(len(trial.traits))
         if settings.traits == "joint":
             with suppress(TooLarge):
-                return cls(
-                    [Part.of(trial, values, predicted, per_family, everything, settings)], scans, settings
+                fit_of_all = SimultaneousFit.fit(
+                    trial, values, predicted, is_per_family, all_traits, settings
                 )
-        on_records = predicted
-        if per_family:
-            on_records = np.where(scans.counted[:, None], predicted[trial.design.family], np.nan)
-        parts: list[Part | StepwisePart] = []
-        for trait in everything[:, None]:
+                return cls([fit_of_all], scans, settings)
+
+        predicted_by_record = predicted
+        if is_per_family:
+            predicted_by_record = np.where(scans.is_counted[:, None], predicted[trial.design.family], np.nan)
+        fits: list[SimultaneousFit | StepwiseFit] = []
+        for trait in all_traits[:, None]:
             try:
-                parts.append(Part.of(trial, values, predicted, per_family, trait, settings))
+                fits.append(SimultaneousFit.fit(trial, values, predicted, is_per_family, trait, settings))
             except TooLarge:
-                parts.append(StepwisePart.of(trial, values, on_records, trait))
-        return cls(parts, scans, settings)
+                fits.append(StepwiseFit.fit(trial, values, predicted_by_record, trait))
+        return cls(fits, scans, settings)
 
     @property
     def is_stepwise(self) -> bool:
-        return any(isinstance(part, StepwisePart) for part in self.parts)
+        """Whether any trait was fitted by the approximation for large trials, :class:`StepwiseFit`."""
+        return any(isinstance(fit, StepwiseFit) for fit in self.fits)
 
     @property
     def mean(self) -> np.ndarray:
-        return np.concatenate([part.mean for part in self.parts])
+        """The fitted means (traits,) of the lab traits, from which the effects are departures."""
+        return np.concatenate([fit.mean for fit in self.fits])
 
     @property
     def genetic_variance(self) -> np.ndarray:
-        return np.concatenate(
-            [np.diag(part.covariances(False)[0])[: len(part.traits)] for part in self.parts]
-        )
+        """The variances (traits,) between families of the lab traits, as the ranking uses them."""
+        variances = []
+        for fit in self.fits:
+            genetic = fit.level_covariances(one_scan_per_family=False).families
+            variances.append(np.diag(genetic)[: len(fit.lab_traits)])
+        return np.concatenate(variances)
 
-    def estimates(self, effects_of: Callable[[TrialFit], Estimates]) -> Estimates:
-        """The effects on the lab traits (traits, candidates). ``effects_of`` gives those of a fit."""
-        found = [part.estimates(effects_of) for part in self.parts]
-        if len(found) == 1:
-            return found[0]
-        value = np.vstack([each.value for each in found])
-        pev = np.vstack([each.pev + (0 if each.doubt is None else 2 * each.doubt[:, 0, 0]) for each in found])
-        return Estimates(value, pev, np.vstack([each.variance for each in found]))
+    def estimates(self, get_effects: EffectsGetter) -> Estimates:
+        """The candidates' BLUPs (traits, candidates) of all lab traits, with their prediction errors.
 
-    def p(self, weights: np.ndarray) -> float:
-        """One-sided, that a weighted sum of the traits has no genetic covariance with that of their predictions."""
-        tests = [part.genetic_test(weights[part.traits]) for part in self.parts]
-        covariance, error = np.sum(tests, 0)  # the errors of separate fits may go together, so they add up
-        return NormalDist().cdf(-covariance / error) if error > 0 else 1.0
+        ``get_effects`` picks the candidates' effects from a fit, as ``lambda fit: fit.parents`` does.
+        """
+        by_fit = [fit.estimates(get_effects) for fit in self.fits]
+        if len(by_fit) == 1:
+            return by_fit[0]
+        # Separate fits give no error covariances between traits. So the error from estimating their covariances goes
+        # into the PEV here, counted twice as in ``Index.standard_errors``.
+        pev = [each.pev if each.doubt is None else each.pev + 2 * each.doubt[:, 0, 0] for each in by_fit]
+        values = np.vstack([each.value for each in by_fit])
+        variances = np.vstack([each.variance for each in by_fit])
+        return Estimates(values, np.vstack(pev), variances)
 
-    def covariances(self, lab: TrialAnalysis) -> pd.DataFrame:
-        """``covariances.csv``, as estimated. A prediction goes by the name ``TRAIT (spectra)``."""
+    def spectra_p_value(self, weights: np.ndarray) -> float:
+        """The one-sided p-value for a positive genetic covariance of an index with its prediction from spectra.
+
+        ``weights`` (traits,) define the index. It is a Wald test. The errors of separate fits may be correlated, so
+        their standard errors are added, which is conservative.
+        """
+        by_fit = [fit.covariance_with_prediction(weights[fit.lab_traits]) for fit in self.fits]
+        covariance, standard_error = np.sum(by_fit, 0)
+        return NormalDist().cdf(-covariance / standard_error) if standard_error > 0 else 1.0
+
+    def covariance_table(self, lab: TrialAnalysis) -> pd.DataFrame:
+        """The table ``covariances.csv``: the estimates before any assumption. Predictions are ``TRAIT (spectra)``.
+
+        A stepwise fit estimates no such covariances, so then the table has those of the ``lab`` traits alone.
+        """
         names = np.array(lab.trial.traits, dtype=object)
         tables = []
-        for part in self.parts:
-            if isinstance(part, StepwisePart):
+        for fit in self.fits:
+            if isinstance(fit, StepwiseFit):
                 return lab.covariances
-            trial = replace(lab.trial, traits=[*names[part.traits], *names[part.predictions] + " (spectra)"])
-            tables.append(replace(lab, trial=trial, effects=part.estimated).covariances)
+            labels = [*names[fit.lab_traits], *names[fit.predicted_traits] + " (spectra)"]
+            analysis = replace(lab, trial=replace(lab.trial, traits=labels), effects=fit.estimated_fit)
+            tables.append(analysis.covariances)
         return pd.concat(tables, ignore_index=True)
 
-    def genetic_correlations(self) -> np.ndarray:
-        """(traits,) of each trait with its prediction; NaN where either has no genetic variance."""
-        found = []
-        for part in self.parts:
-            count, genetic = len(part.traits), part.covariances(self.scans.one_a_family)[0]
-            covariance = np.diag(genetic[:count, count:] @ part.stand_ins)
-            product = np.diag(genetic)[:count] * np.diag(
-                part.stand_ins.T @ genetic[count:, count:] @ part.stand_ins
-            )
-            found.append(covariance / np.sqrt(np.where(product > 0, product, np.nan)))
-        return np.asarray(np.concatenate(found).clip(-1, 1))
+    def correlations_with_predictions(self) -> np.ndarray:
+        """Each trait's genetic correlation (traits,) with its own prediction; NaN if either has no genetic variance."""
+        correlations = []
+        for fit in self.fits:
+            count = len(fit.lab_traits)
+            genetic = fit.level_covariances(self.scans.one_per_family).families
+            weights = fit.prediction_weights
+            covariance = np.diag(genetic[:count, count:] @ weights)
+            trait_variance = np.diag(genetic)[:count]
+            prediction_variance = np.diag(weights.T @ genetic[count:, count:] @ weights)
+            product = trait_variance * prediction_variance
+            correlations.append(covariance / np.sqrt(np.where(product > 0, product, np.nan)))
+        return np.asarray(np.concatenate(correlations).clip(-1, 1))
 
-    def link(self, predicted: np.ndarray, design: Design) -> GeneticLink:
-        """What ranks new families. ``predicted`` (trees, traits) are of the training trees, and give the zero point."""
-        count = predicted.shape[1]
-        rotation, slopes, explained = np.zeros((3, count, count))
-        ratios = np.zeros((count, 2))
-        for part in self.parts:
-            if not len(variates := part.predictions):
+    def genetic_link(self, predicted: np.ndarray, design: Design) -> GeneticLink:
+        """The part of this model that is saved, to turn new families' spectral predictions into genetic effects.
+
+        It uses the canonical transformation: the predictions are rotated into variates that are uncorrelated both
+        between and within families, so that a multi-trait BLUP becomes one single-trait BLUP for each variate.
+
+        Args:
+            predicted: (trees, traits) the training trees' predictions. Their level is the zero of the new effects.
+            design: The families and blocks of these trees.
+        """
+        trait_count = predicted.shape[1]
+        rotation, slopes, explained = np.zeros((3, trait_count, trait_count))
+        ratios = np.zeros((trait_count, 2))
+        for fit in self.fits:
+            variates = (
+                fit.predicted_traits
+            )  # a fit has as many variates as predictions, and they take their places
+            if not len(variates):
                 continue
-            genetic, plots, trees = part.covariances(self.scans.one_a_family)
-            lab = len(part.traits)
-            # The variates have a variance of 1, and `between` is the share of it that lies between families.
-            between, axes = eigh(genetic[lab:, lab:], genetic[lab:, lab:] + plots + trees)
-            between = np.where(between > _LEAST_SHARE, between, 0)
-            of_plots = np.diag(axes.T @ plots @ axes)
-            of_trees = np.maximum(1 - between - of_plots, _LEAST_SHARE)
-            ratios[variates] = np.column_stack([between, of_plots]) / of_trees[:, None]
-            covariance = axes.T @ genetic[lab:, :lab]
-            slope = covariance / np.where(between > 0, between, np.inf)[:, None]
-            variance = np.diag(genetic)[:lab]
-            rotation[np.ix_(variates, variates)] = axes
-            slopes[np.ix_(variates, part.traits)] = slope
-            explained[np.ix_(variates, part.traits)] = (
-                slope * covariance / np.where(variance > 0, variance, np.inf)
+            genetic, plots, trees = fit.level_covariances(self.scans.one_per_family)
+            lab = slice(0, len(fit.lab_traits))
+            spectral = slice(len(fit.lab_traits), None)
+
+            # Each variate has a total variance of 1, so its eigenvalue is the share that lies between families.
+            family_share, axes = eigh(
+                genetic[spectral, spectral], genetic[spectral, spectral] + plots + trees
             )
-        ones = np.ones(count)
-        levels = block_effects(predicted @ rotation, design, ratios)
-        return GeneticLink(rotation, Calibration(ones, 0 * ones, ratios, ones, levels), slopes, explained)
+            family_share = np.where(family_share > _MIN_VARIANCE_SHARE, family_share, 0)
+            plot_share = np.diag(axes.T @ plots @ axes)
+            tree_share = np.maximum(1 - family_share - plot_share, _MIN_VARIANCE_SHARE)
+            rotation[np.ix_(variates, variates)] = axes
+            ratios[variates] = np.column_stack([family_share, plot_share]) / tree_share[:, None]
+
+            # The genetic regression of each lab trait on each variate, and the share of variance that it explains.
+            covariance = axes.T @ genetic[spectral, lab]
+            slope = covariance / np.where(family_share > 0, family_share, np.inf)[:, None]
+            trait_variance = np.diag(genetic)[lab]
+            cells = np.ix_(variates, fit.lab_traits)
+            slopes[cells] = slope
+            explained[cells] = slope * covariance / np.where(trait_variance > 0, trait_variance, np.inf)
+
+        blup_of_variates = Calibration(
+            slope=np.ones(trait_count),
+            intercept=np.zeros(trait_count),
+            ratios=ratios,
+            share=np.ones(trait_count),
+            block_effects=estimate_block_effects(predicted @ rotation, design, ratios),
+        )
+        return GeneticLink(rotation, blup_of_variates, slopes, explained)
 
 
-def with_prior(settings: AnalysisSettings) -> AnalysisSettings:
-    """The settings, where ``shrinkage=auto`` keeps its prior for many families too: a scarce trait gains from it."""
+def resolve_auto_shrinkage(settings: AnalysisSettings) -> AnalysisSettings:
+    """The settings with ``shrinkage=auto`` replaced by the usual weight of the prior on the covariances.
+
+    ``blup`` drops the prior when families are many. ``select`` keeps it, since a trait with few values gains from it.
+    """
     return replace(settings, shrinkage=USUAL_SHRINKAGE) if settings.shrinkage == "auto" else settings
 
 
-def support_of_data(lab: TrialAnalysis, joint: JointModel | None) -> np.ndarray:
-    """(traits,) the share of each trait's genetic standard deviation in the ranking that is not just the prior's.
+def _sum_by_level(
+    model: MixedModel, genetic: np.ndarray, spectral_by_term: np.ndarray, one_scan_per_family: bool
+) -> LevelCovariances:
+    """Sum the covariances of a model's random terms into those between families, between plots and between trees.
 
-    It is 1 where the data clearly show genetic variance: in the trait's own values, or in its genetic covariance with
-    another trait or with its prediction. Otherwise it is the trait's own estimate over the ranking's, at most 1.
-    """
-    support = np.ones(len(lab.trial.traits))
-    if not with_prior(lab.settings).shrinkage or lab.trial.model.assumed_share:
-        return support
-    if joint is None and not isinstance(lab.effects, JointFit):
-        return support
-    own = lab.separate.merit.variance.mean(1)
-    ranked = joint.genetic_variance if joint else lab.effects.merit.variance.mean(1)
-    single = np.eye(len(own))
-    for trait in np.flatnonzero((lab.components.p >= 0.05) & (own < ranked)):
-        p_values = [joint.p(single[trait])] if joint else []
-        if isinstance(lab.effects, JointFit):
-            for other in np.delete(single, trait, axis=0):
-                covariance, error = _genetic_test(lab.effects, single[trait], other)
-                direction = np.sign(lab.effects.genetic_covariance[trait] @ other)  # as the ranking has it
-                p_values.append(NormalDist().cdf(-direction * covariance / error) if error > 0 else 1)
-        if min(p_values) * len(p_values) >= 0.05:
-            support[trait] = max(np.sqrt(own[trait] / ranked[trait]), LEAST_SUPPORT)
-    return support
-
-
-def scaled_to_support(effects: Estimates, support: np.ndarray) -> Estimates:
-    """The ``effects`` times their ``support`` (traits,). What is taken away may be real, so it adds to their errors."""
-    if (support == 1).all():
-        return effects
-    removed = (1 - support[:, None]) * effects.value
-    scaled = replace(effects, value=effects.value - removed, pev=effects.pev + removed**2)
-    if effects.error_covariance is None:
-        return scaled
-    squares = np.einsum("an,bn->nab", removed, removed)
-    return replace(scaled, error_covariance=effects.error_covariance + squares)
-
-
-def _genetic_test(fit: JointFit, first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
-    """The genetic covariance of two weighted sums of the traits, without the prior, and its standard error."""
-    covariance, error = fit.genetic_test(first, second)
-    # That estimate takes the prior back in one step, which can go far astray where a term has few levels.
-    fitted = first @ fit.genetic_covariance @ second
-    most = _MOST_CORRECTION * error
-    return fitted + np.clip(covariance - fitted, -most, most), error
-
-
-def _by_level(
-    model: MixedModel, genetic: np.ndarray, by_term: np.ndarray, one_scan_a_family: bool
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Covariances between families (all traits, all traits); between plots, and trees (predictions, predictions).
-
-    ``genetic`` has all traits, and ``by_term`` (terms, predictions, predictions) those that come last in it. With one
-    scan a family the three levels cannot be told apart for the predictions, so the first holds their sum.
+    Args:
+        genetic: The covariances between families, of the lab traits and then their predictions.
+        spectral_by_term: (terms, predictions, predictions), with the genetic term first and the residual last.
+        one_scan_per_family: If true, the three levels are confounded for the predictions. Their sum is then given as
+            the covariance between families, and the other two are 0.
     """
     roles = np.array([*(term.role for term in model.random), "residual"])
-    plots = by_term[np.isin(roles, ("plots", "site"))].sum(0)
-    trees = by_term[np.isin(roles, ("subject", "residual"))].sum(0)
-    trees += max(0, 1 - model.group_variances.mean()) * by_term[0]  # the genetics within families
+    plots = spectral_by_term[np.isin(roles, ("plots", "site"))].sum(0)
+    trees = spectral_by_term[np.isin(roles, ("subject", "residual"))].sum(0)
+    # In an individual-tree model, part of the additive variance lies within families.
+    share_within_families = max(0, 1 - model.group_variances.mean())
+    trees += share_within_families * spectral_by_term[0]
     families = genetic.copy()
-    if not one_scan_a_family:
-        return families, plots, trees
+    if not one_scan_per_family:
+        return LevelCovariances(families, plots, trees)
     spectral = slice(len(genetic) - len(plots), None)
     families[spectral, spectral] += plots + trees
-    return families, 0 * plots, 0 * trees
+    return LevelCovariances(families, np.zeros_like(plots), np.zeros_like(trees))
 
 
-def _with_spectra_weighted(found: Covariances, model: MixedModel, traits: int, weight: float) -> Covariances:
-    """The covariances, with the genetic ones between the lab's ``traits`` and the predictions times ``weight``.
+def _independent_columns(columns: np.ndarray) -> tuple[list[int], np.ndarray]:
+    """Find the columns of (rows, columns) that are not nearly linear combinations of the columns before them.
 
-    The prior expects a genetic correlation wherever there is a phenotypic one. Spectra may see the plot alone.
+    A reduced-rank head predicts several traits from fewer directions, so its predictions can be collinear.
+
+    Returns:
+        The positions of the independent columns, and the coefficients (independent, columns) of every column's
+        regression on them. Rows with a NaN are ignored.
     """
-    if weight == 1:
-        return found
-    matrices = found.matrices.copy()
-    for term, matrix in zip(model.random, matrices, strict=False):
-        if term.role in GROUP_ROLES:
-            matrix[:traits, traits:] *= weight
-            matrix[traits:, :traits] *= weight
-    return found._replace(matrices=matrices)
-
-
-def _never_reversed(found: Covariances, predicted: Sequence[int], traits: int) -> Covariances:
-    """The covariances, with a slightly positive genetic correlation of each ``predicted`` trait with its prediction.
-
-    A calibration learnt from this very trait, so a negative estimate is chance. It would turn its order upside down.
-    """
-    genetic = found.matrices[0].copy()
-    variances = genetic.diagonal().copy()
-    for column, trait in enumerate(predicted, traits):
-        pair = [trait, column]
-        product = np.sqrt(variances[pair].prod())
-        lacking = _LEAST_CORRELATION * product - genetic[trait, column]
-        if lacking > 0 and product > 0:
-            # One more factor that the two share keeps the matrix a covariance. Then their variances are restored.
-            size = lacking / product / (1 - _LEAST_CORRELATION)
-            genetic[np.ix_(pair, pair)] += size * np.sqrt(np.outer(variances[pair], variances[pair]))
-            genetic[pair] /= np.sqrt(1 + size)
-            genetic[:, pair] /= np.sqrt(1 + size)
-    if np.array_equal(genetic, found.matrices[0]):
-        return found
-    return found._replace(matrices=np.concatenate([genetic[None], found.matrices[1:]]))
-
-
-def _without_genetics(found: Covariances, model: MixedModel) -> Covariances:
-    """For lab traits that have no genetic variance on their own. The prior alone must not rank their families."""
-    is_genetic = np.zeros(len(found.matrices), bool)
-    is_genetic[: len(model.random)] = [term.role in GROUP_ROLES for term in model.random]
-    matrices = np.where(is_genetic[:, None, None], 0, found.matrices)
-    return Covariances(matrices, found.has_term & ~is_genetic[:, None], found.correlations)
-
-
-def _predicted_part(covariance: np.ndarray, traits: int) -> np.ndarray:
-    """The part of a covariance matrix that the predictions, which follow the lab's ``traits``, account for."""
-    across = covariance[:, traits:]
-    return np.asarray(across @ np.linalg.pinv(covariance[traits:, traits:], hermitian=True) @ across.T)
-
-
-def _with_assumed_shares(found: Covariances, traits: int, share: float) -> Covariances:
-    """For one row a line, where only their sum is known: the genetic and the residual covariance.
-
-    ``share`` is the genetic one of what the spectra do not predict.
-    """
-    total = found.matrices[0] + found.matrices[-1]
-    predicted = _predicted_part(total, traits)
-    matrices = found.matrices.copy()
-    matrices[0] = GENETIC_SHARE_OF_PREDICTED * predicted + share * (total - predicted)
-    matrices[-1] = total - matrices[0]
-    return Covariances(matrices, np.einsum("kii->ki", matrices) > 0, found.correlations)
-
-
-def _with_doubt_of_shares(effects: Estimates) -> Estimates:
-    """Other genetic shares would scale the values, and their errors too. Intervals count the doubt twice."""
-    assert effects.error_covariance is not None
-    squares = np.einsum("an,bn->nab", effects.value, effects.value)
-    doubt = ERROR_OF_ASSUMED_SHARES**2 * squares + ERROR_OF_ASSUMED_SHARES * effects.error_covariance
-    return replace(effects, doubt=doubt / 2)
-
-
-def _with_missed_genetics(trial: Trial, found: Covariances, traits: int) -> tuple[Trial, Covariances]:
-    """For one row a line, with relatives: the trial with a term for the genetics that the markers miss.
-
-    Those lie in the residual, and spectra see them as they see the rest. So part of what spectra predict of the
-    residual is taken as genetic. It is none where the markers show no genetic covariance with the spectra.
-    """
-    model = trial.model
-    genetic, residual = found.matrices[0] * model.group_variances.mean(), found.matrices[-1]
-    slopes = np.linalg.pinv(residual[traits:, traits:], hermitian=True) @ residual[traits:, :traits]
-    slopes /= (genetic + residual).diagonal()[:traits].clip(1e-300)
-    seen, left = (np.trace(matrix[:traits, traits:] @ slopes) for matrix in (genetic, residual))
-    if not (seen > 0 and left > 0) or model.residual_by_site:
-        return trial, found
-    missed = min(_MISSED_BY_MARKERS * seen / left, GENETIC_SHARE_OF_PREDICTED) * _predicted_part(
-        residual, traits
-    )
-    model = with_specific_term(model, trial.factors.group)
-    matrices = np.insert(found.matrices, model.place("specific") or 0, missed, axis=0)
-    matrices[-1] -= missed
-    covariances = Covariances(matrices, np.einsum("kii->ki", matrices) > 0, found.correlations)
-    return trial.with_model(model), covariances
-
-
-def _distinct_columns(columns: np.ndarray) -> tuple[list[int], np.ndarray]:
-    """The columns that do not follow from those before them, and all columns as weighted sums of those.
-
-    A head of reduced rank predicts several traits from fewer directions, and their covariance is then singular.
-    """
-    known = columns[~np.isnan(columns).any(1)]
-    known = known - known.mean(0)
-    kept: list[int] = []
-    for place, column in enumerate(known.T):
-        left = column - known[:, kept] @ np.linalg.lstsq(known[:, kept], column)[0]
-        if left @ left > _LEAST_NEWS * (column @ column) > 0:
-            kept.append(place)
-    return kept, np.linalg.lstsq(known[:, kept], known)[0]
+    complete = columns[~np.isnan(columns).any(1)]
+    centred = complete - complete.mean(0)
+    independent: list[int] = []
+    for position, column in enumerate(centred.T):
+        earlier = centred[:, independent]
+        residual = column - earlier @ np.linalg.lstsq(earlier, column)[0]
+        if residual @ residual > _MIN_UNEXPLAINED_SHARE * (column @ column) > 0:
+            independent.append(position)
+    return independent, np.linalg.lstsq(centred[:, independent], centred)[0]

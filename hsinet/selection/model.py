@@ -1,4 +1,4 @@
-"""The model that ``select`` saves: it ranks a new table's families from their spectra."""
+"""The model that ``select`` saves, which ranks the families of a new table from their spectra."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -27,48 +27,60 @@ from hsinet.inference.saving import describe_model, described_model
 from hsinet.inference.spec import ModelSpec
 from hsinet.kinds import Kinds
 from hsinet.selection.base_learners import FittedJob
-from hsinet.selection.family_scale import Calibration, shrinkage
-from hsinet.selection.frcf import MultiTaskHead, Stack
-from hsinet.selection.index import Candidates, Index, ranking
+from hsinet.selection.family_scale import Calibration, shrinkage_factors
+from hsinet.selection.frcf import Stack
+from hsinet.selection.head import MultiTaskHead
+from hsinet.selection.index import Candidates, Index, ranking_table
 from hsinet.selection.scans import Scans
+
+_CHECK_SPECTRA = 16  # simulated spectra stored with a learner of the user's own code, to check it on loading
 
 
 @dataclass(frozen=True)
 class GeneticLink:
-    """From trees' predictions to their families' genetic effects, at the covariances of the fit that ranked.
+    """Turns trees' predictions from spectra into their families' genetic effects, as the ranking's mixed model does.
 
-    The predictions are rotated into *variates* that correlate neither between families nor within them. Each has
-    its own BLUP, and a trait's effect is a weighted sum of those.
+    The predictions are rotated into *variates* that are uncorrelated both between and within families. Each variate
+    gets a single-trait BLUP, and a trait's genetic effect is a weighted sum of these BLUPs.
     """
 
-    rotation: np.ndarray  # (traits, variates)
-    calibration: Calibration  # gives the variates' BLUPs
-    slopes: np.ndarray  # (variates, traits)
-    explained: np.ndarray  # (variates, traits) the share of a trait's genetic variance that a variate's has
+    rotation: np.ndarray  # (traits, variates) from the predictions to the variates
+    calibration: Calibration  # from the trees' variates to their families' BLUPs
+    slopes: np.ndarray  # (variates, traits) the genetic regression of each trait on each variate
+    explained: (
+        np.ndarray
+    )  # (variates, traits) the share of each trait's genetic variance that each variate explains
 
     def __call__(self, predicted: np.ndarray, design: Design) -> tuple[np.ndarray, np.ndarray]:
-        """The effects and their reliabilities (families, traits), for trees in new blocks."""
-        blups = self.calibration(predicted @ self.rotation, design, same_blocks=False)
-        return blups @ self.slopes, self.reliability(design)
+        """The genetic effects and their reliabilities, each (families, traits), from predictions (trees, traits).
+
+        The blocks of ``design`` are treated as new ones, not as those of the training trial.
+        """
+        variate_blups = self.calibration(predicted @ self.rotation, design, same_blocks=False)
+        return variate_blups @ self.slopes, self.reliability(design)
 
     def reliability(self, design: Design) -> np.ndarray:
-        """(families, traits) of effects that rest on these trees' spectra alone."""
-        return np.asarray(shrinkage(design, self.calibration.ratios) @ self.explained)
+        """The reliability (families, traits) of effects that are predicted from the spectra of these trees alone."""
+        return np.asarray(shrinkage_factors(design, self.calibration.ratios) @ self.explained)
 
 
 @dataclass(frozen=True, repr=False)
 class SelectionModel:
-    """What ``hsinet.load`` and a ``select`` result's ``.model`` give."""
+    """A fitted model that ranks new families from their spectra, by the index of the ``select`` run that made it.
+
+    Get one from ``hsinet.load(RUN)``, or as ``hsinet.select(...).model``.
+    """
 
     targets: Sequence[str]
-    columns: tuple[str, str | None]  # the training table's family column, and its blocks: block or site:block
-    auxiliary: Sequence[str]  # other columns that it reads
+    # The training table's column of families, and its blocks: "block", "site:block" or None.
+    columns: tuple[str, str | None]
+    auxiliary: Sequence[str]  # the columns that it reads besides the spectra
     input_check: InputCheck
-    library: Sequence[Sequence[FittedJob]]
+    library: Sequence[Sequence[FittedJob]]  # for each base learner, its fitted jobs
     stack: Stack
     index: Index
-    link: GeneticLink | None  # None in a model of version 0.1
-    scan_method: ScanMethod | None = None  # how its training table was extracted
+    link: GeneticLink | None  # None in a model saved by version 0.1
+    scan_method: ScanMethod | None = None  # how its training table was extracted from scans
 
     def __repr__(self) -> str:
         return f"SelectionModel(families by {self.columns[0]!r}, for {some(self.targets)})"
@@ -76,103 +88,134 @@ class SelectionModel:
     def predict(
         self, table: Table | Source, level: float = 0.9, group: str | None = None, block: str | None = None
     ) -> pd.DataFrame:
-        """One row per family, the best first. Lab values in ``table`` are not read.
+        """Rank the families of a table from their spectra alone. Any lab values in the table are ignored.
 
-        Its blocks are taken to be new ones, whatever their names.
+        Args:
+            table: A file or a DataFrame with a row for each tree or scan.
+            level: The coverage of the intervals.
+            group: The column of families, if its name differs from the training table's.
+            block: The column of blocks, if its name differs. Blocks are always treated as new ones, even if they have
+                the names of training blocks.
+
+        Returns:
+            A row for each family, the best first, with the columns of ``ranking.csv``.
         """
         level = number("The intervals' level", level, least=0.5, below=1)
         table = table if isinstance(table, Table) else read_table(table)
+        trial = self._read_trial(table, group or self.columns[0], block)
+        scans = Scans.from_trial(trial)
+        family_count = len(trial.families)
+        candidates = Candidates(
+            names={"group": trial.families},
+            family=np.arange(family_count),
+            is_assayed=np.zeros(family_count, bool),
+            has_data=trial.scans > 0,
+            effects=self._predict_effects(trial, scans),
+            extra_columns={
+                "trees_scanned": scans.count_per_family,
+                "outside": self.has_unusual_spectra(trial),
+            },
+            is_eligible=np.ones(family_count, bool),
+            is_check=np.zeros(family_count, bool),
+        )
+        ranking = ranking_table(candidates, self.targets, self.index, level).reset_index(drop=True)
+        if ranking["rank"].isna().all():
+            table.note(
+                "These families cannot be ranked: in the trial that this model was trained on, the spectra predicted "
+                "no genetic differences between families. Rank them by lab values, with hsinet select."
+            )
+        return ranking
+
+    def has_unusual_spectra(self, trial: Trial) -> np.ndarray:
+        """Which families (families,) have at least half of their spectra outside the range of the training spectra."""
+        is_outside = self.input_check.outside(trial.spectra[trial.scanned])
+        outside_counts = np.bincount(trial.design.family[trial.scanned], is_outside, len(trial.families))
+        return 2 * outside_counts >= trial.scans.clip(1)
+
+    def _read_trial(self, table: Table, group: str, block: str | None) -> Trial:
+        """Make a trial without traits from a new table, with its spectra checked and on this model's bands."""
         if not len(table.bands):
             table.require_spectra()
-        if not has_columns(table, group := group or self.columns[0]):
+        if not has_columns(table, group):
             raise InputError(
-                f"{table.source} has no column {group!r}. Name the families' column with --group."
+                f"{table.source} has no column {group!r}. Name the column of families with --group."
             )
-        block = self._blocks_in(table) if block is None else block
-        admitted, rows = self.input_check.admit(table, self.input_check.matching(table.bands, table.source))
-        spectra = np.full((len(table), admitted.shape[1]), np.nan)
-        spectra[rows] = admitted
-        trial = trial_of(
-            replace(table, spectra=spectra, bands=self.input_check.bands),
-            [],
-            Terms.of(group, block),
-            self.auxiliary,
+        if block is None:
+            block = self._find_block_columns(table)
+        usable_spectra, rows = self.input_check.admit(
+            table, self.input_check.matching(table.bands, table.source)
         )
+        spectra = np.full((len(table), usable_spectra.shape[1]), np.nan)
+        spectra[rows] = usable_spectra
+        on_model_bands = replace(table, spectra=spectra, bands=self.input_check.bands)
+        trial = trial_of(on_model_bands, [], Terms.of(group, block), self.auxiliary)
         if not trial.scanned.any():
-            raise InputError(f"{table.source} has no row with both a family and a spectrum.")
-        scans = Scans.of(trial)
-        x, design = trial.spectra[scans.counted], scans.design(trial)
-
-        base = np.empty((len(self.library), len(x), len(self.targets)))
-        for predicted, jobs in zip(base, self.library, strict=True):
-            for job in jobs:
-                predicted[:, job.traits] = job(x)
-        features = np.hstack([*base, trial.auxiliary[scans.counted]])
-        if self.link:
-            effects, reliability = self.link(self.stack.for_trees(features, self.index.mean), design)
-        else:
-            effects, reliability = self.stack.effects(features, design, same_blocks=False)
-        variance, families = self.index.variance[:, None] + 0 * effects.T, np.arange(design.families)
-        candidates = Candidates(
-            {"group": trial.families},
-            families,
-            np.zeros(len(families), bool),
-            trial.scans > 0,
-            Estimates(effects.T, variance * (1 - reliability.T), variance),
-            {"trees_scanned": scans.per_family, "outside": self.outside(trial)},
-            eligible=np.ones(len(families), bool),
-            check=np.zeros(len(families), bool),
-        )
-        ranked = ranking(candidates, self.targets, self.index, level).reset_index(drop=True)
-        if ranked["rank"].isna().all():
-            table.note(
-                "These families cannot be ranked: the model found no family differences that spectra predict."
+            raise InputError(
+                f"{table.source} has no row with both a family and a spectrum. Check that {group!r} is the column of "
+                "families, or name that column with --group."
             )
-        return ranked
+        return trial
 
-    def _blocks_in(self, table: Table) -> str | None:
-        """Those of the training table's site and block columns that ``table`` has."""
-        if not (places := self.columns[1]) or table.find(places):
-            return places
-        found = [name for name in places.split(":") if table.find(name)]
-        if absent := [name for name in places.split(":") if name not in found]:
-            blocks = f"its blocks are those of {some(found)}" if found else "its trees count as one block"
-            table.note(f"{table.source} has no column {some(absent)}, so {blocks}.")
-        return ":".join(found) or None
+    def _find_block_columns(self, table: Table) -> str | None:
+        """The training trial's site and block columns that a new table also has, joined by ":". Others get a note."""
+        blocks = self.columns[1]
+        if not blocks or table.find(blocks):
+            return blocks
+        present = [name for name in blocks.split(":") if table.find(name)]
+        absent = [name for name in blocks.split(":") if name not in present]
+        if absent:
+            effect = (
+                f"{some(present)} alone defines the blocks" if present else "all its rows count as one block"
+            )
+            table.note(
+                f"{table.source} has no column {some(absent)}, so {effect}. To name another column, use --block."
+            )
+        return ":".join(present) or None
 
-    def outside(self, trial: Trial) -> np.ndarray:
-        """(families,) whether half of a family's spectra or more are unlike the training set."""
-        unlike = self.input_check.outside(trial.spectra[trial.scanned])
-        return 2 * np.bincount(
-            trial.design.family[trial.scanned], unlike, len(trial.families)
-        ) >= trial.scans.clip(1)
+    def _predict_effects(self, trial: Trial, scans: Scans) -> Estimates:
+        """The genetic effects (traits, families) of a trial's families, predicted from their distinct scans."""
+        spectra = trial.spectra[scans.is_counted]
+        base_predictions = np.empty((len(self.library), len(spectra), len(self.targets)))
+        for predicted, jobs in zip(base_predictions, self.library, strict=True):
+            for job in jobs:
+                predicted[:, job.traits] = job(spectra)
+        features = np.hstack([*base_predictions, trial.auxiliary[scans.is_counted]])
+        design = scans.design(trial)
+        if self.link:
+            effects, reliability = self.link(self.stack.predict_trees(features, self.index.mean), design)
+        else:
+            effects, reliability = self.stack.effects_without_link(features, design)
+        variance = np.tile(self.index.variance[:, None], design.families)
+        return Estimates(effects.T, variance * (1 - reliability.T), variance)
 
     def saved(self) -> SavedModel:
-        parts = {
-            "stack": asdict(self.stack),
-            "index": asdict(self.index),
-            "link": self.link and asdict(self.link),
-        }
-        arrays = _flat({"intake": self.input_check.arrays(), **parts})
+        """This model as the description and the arrays of a model folder. :func:`load_selection` reads them back."""
+        arrays = _flatten(
+            {
+                "intake": self.input_check.arrays(),
+                "stack": asdict(self.stack),
+                "index": asdict(self.index),
+                "link": self.link and asdict(self.link),
+            }
+        )
         library: list[list[dict[str, Any]]] = [[] for _ in self.library]
-        for position, jobs in enumerate(self.library):
-            for place, job in enumerate(jobs):
-                model, weights = (
-                    (None, {"line": job.model})
-                    if job.spec is None or isinstance(job.model, np.ndarray)
-                    else describe_model(job.spec, job.model, self.input_check.simulated(16)[:, job.columns])
-                )
+        for learner_number, jobs in enumerate(self.library):
+            for job_number, job in enumerate(jobs):
+                weights: Mapping[str, Any]
+                if job.spec is None or isinstance(job.model, np.ndarray):
+                    model = None
+                    weights = {"line": job.model}
+                else:
+                    check_spectra = self.input_check.simulated(_CHECK_SPECTRA)[:, job.columns]
+                    model, weights = describe_model(job.spec, job.model, check_spectra)
                 columns = [job.columns.start, job.columns.stop]
-                library[position].append({"columns": columns, "traits": job.traits, "model": model})
-                arrays |= _flat(weights, f"{position}/{place}/")
-        names = {
+                library[learner_number].append({"columns": columns, "traits": job.traits, "model": model})
+                arrays |= _flatten(weights, f"{learner_number}/{job_number}/")
+        description = {
+            "kind": "selection",
             "targets": list(self.targets),
             "columns": list(self.columns),
             "auxiliary": list(self.auxiliary),
-        }
-        description = {
-            "kind": "selection",
-            **names,
             **describe_bands(self.input_check.bands),
             "library": library,
         }
@@ -180,55 +223,72 @@ class SelectionModel:
 
 
 def load_selection(saved: SavedModel, kinds: Kinds) -> SelectionModel:
-    described = saved.description
-
-    def job(entry: Mapping[str, Any], prefix: str) -> FittedJob:
-        arrays, model = saved.under(prefix), entry["model"]
-        fitted = described_model(model, arrays, kinds) if model else arrays["line"]
-        spec = ModelSpec.of(model["settings"]) if model else None
-        return FittedJob(slice(*entry["columns"]), entry["traits"], spec, fitted)
-
-    def calibration(prefix: str) -> Calibration:
-        arrays: dict[str, Any] = {"block_effects": None, **saved.under(prefix)}
-        return Calibration(**arrays)
-
+    """Rebuild the model that ``select`` saved, in this or an earlier version. ``kinds`` has the classes it may name."""
+    description = saved.description
+    library = []
+    for learner_number, entries in enumerate(description["library"]):
+        jobs = []
+        for job_number, entry in enumerate(entries):
+            jobs.append(_load_job(entry, saved.under(f"{learner_number}/{job_number}/"), kinds))
+        library.append(jobs)
+    has_after_head = bool(saved.under("stack/after_head/"))
     stack = Stack(
-        calibration("stack/anchor/"),
-        MultiTaskHead(**saved.under("stack/head/")),
-        calibration("stack/after_head/") if saved.under("stack/after_head/") else None,
-        *(saved.arrays[f"stack/{name}"] for name in ("blocks", "gate", "usual_shrinkage")),
+        anchor=_load_calibration(saved, "stack/anchor/"),
+        head=MultiTaskHead(**saved.under("stack/head/")),
+        after_head=_load_calibration(saved, "stack/after_head/") if has_after_head else None,
+        blocks=saved.arrays["stack/blocks"],
+        gate=saved.arrays["stack/gate"],
+        usual_shrinkage=saved.arrays["stack/usual_shrinkage"],
     )
-    link = None
-    if arrays := saved.under("link/"):
-        if (
-            "weight" in arrays
-        ):  # version 0.2 linked each trait to its own prediction, by a genetic correlation
-            identity = np.eye(len(arrays["weight"]))
-            arrays = {"rotation": identity, "slopes": identity, "explained": np.diag(arrays["weight"] ** 2)}
-        link = GeneticLink(
-            arrays["rotation"], calibration("link/calibration/"), arrays["slopes"], arrays["explained"]
-        )
     return SelectionModel(
-        described["targets"],
-        tuple(described["columns"]),
-        described["auxiliary"],
-        InputCheck.restored(described_bands(described), saved.under("intake/")),
-        [
-            [job(entry, f"{i}/{j}/") for j, entry in enumerate(jobs)]
-            for i, jobs in enumerate(described["library"])
-        ],
-        stack,
-        Index(**saved.under("index/")),
-        link,
-        described_method(saved.description),
+        targets=description["targets"],
+        columns=tuple(description["columns"]),
+        auxiliary=description["auxiliary"],
+        input_check=InputCheck.restored(described_bands(description), saved.under("intake/")),
+        library=library,
+        stack=stack,
+        index=Index(**saved.under("index/")),
+        link=_load_link(saved),
+        scan_method=described_method(description),
     )
 
 
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, np.ndarray]:
+def _load_job(entry: Mapping[str, Any], arrays: dict[str, np.ndarray], kinds: Kinds) -> FittedJob:
+    """Rebuild one job of a base learner, from its ``entry`` in a saved model's description and its ``arrays``."""
+    columns = slice(*entry["columns"])
+    model = entry["model"]
+    if not model:  # the family-spectrum learner
+        return FittedJob(columns, entry["traits"], None, arrays["line"])
+    fitted = described_model(model, arrays, kinds)
+    return FittedJob(columns, entry["traits"], ModelSpec.of(model["settings"]), fitted)
+
+
+def _load_calibration(saved: SavedModel, prefix: str) -> Calibration:
+    """Rebuild the calibration whose arrays are saved under ``prefix``. Its block effects may be absent."""
+    arrays: dict[str, Any] = {"block_effects": None, **saved.under(prefix)}
+    return Calibration(**arrays)
+
+
+def _load_link(saved: SavedModel) -> GeneticLink | None:
+    """Rebuild a saved model's link from spectral predictions to genetic effects. Version 0.1 saved none."""
+    arrays = saved.under("link/")
+    if not arrays:
+        return None
+    calibration = _load_calibration(saved, "link/calibration/")
+    if (
+        "weight" in arrays
+    ):  # version 0.2 linked each trait only to its own prediction, by their genetic correlation
+        identity = np.eye(len(arrays["weight"]))
+        return GeneticLink(identity, calibration, identity, np.diag(arrays["weight"] ** 2))
+    return GeneticLink(arrays["rotation"], calibration, arrays["slopes"], arrays["explained"])
+
+
+def _flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, np.ndarray]:
+    """Turn nested dictionaries of arrays into one, with keys such as ``stack/head/centre``. None is left out."""
     arrays: dict[str, np.ndarray] = {}
-    for name, node in tree.items():
-        if isinstance(node, Mapping):
-            arrays |= _flat(node, f"{prefix}{name}/")
-        elif node is not None:
-            arrays[prefix + name] = node
+    for name, value in nested.items():
+        if isinstance(value, Mapping):
+            arrays |= _flatten(value, f"{prefix}{name}/")
+        elif value is not None:
+            arrays[prefix + name] = value
     return arrays

@@ -1,7 +1,7 @@
-"""Run FRCF-MTR and its comparators on every outer fold, and once more on all assayed families."""
+"""Fit FRCF-MTR and its comparators in every outer fold of the cross-validation, and then on all assayed families."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple, cast
 
@@ -15,184 +15,284 @@ from hsinet.evaluation.splits import Member, refit
 from hsinet.evaluation.study import Samples, Task
 from hsinet.progress import progress
 from hsinet.selection.base_learners import BaseLearner, FittedJob, Library, cross_fit
-from hsinet.selection.family_scale import Calibration, LabValues, variance_ratios
-from hsinet.selection.frcf import Method, Stack
+from hsinet.selection.family_scale import Calibration, FoldTargets, variance_ratios
+from hsinet.selection.frcf import FrcfSettings, Stack
 from hsinet.training.dispatch import Dispatcher
 
-FRCF = "frcf_mtr"
-_FLOATS_AT_ONCE = 2**24  # of one base learner's predictions
-_LARGE_DESIGN_EFFECTS = 0.5  # their variance, over the phenotypic
+FRCF = "frcf_mtr"  # the name of FRCF-MTR on spectra alone, in the tables and metrics
+_MAX_FLOATS = 2**24  # in one base learner's predictions for a batch of folds: 128 MB
+# Calibrations learn from adjusted values if the variance of the site, block and field effects is over this multiple of
+# the phenotypic variance. Below it, adjusting is not worth its cost: the folds can no longer be fitted together.
+_LARGE_DESIGN_VARIANCE = 0.5
 
 
-@dataclass
-class FoldResults:
-    """The outer folds' results. Predictions are BLUPs: departures from the mean of the fold's training trees."""
+class _FoldFit(NamedTuple):
+    """The fitted models of one outer fold. A *variant* is FRCF-MTR on the spectra alone, or with an auxiliary set."""
 
-    held_out: dict[str, np.ndarray]  # by model, (repeats, families, traits); NaN where not held out
-    baseline: np.ndarray  # (repeats, families, traits) that mean, for the fold that held the family out
-    candidates: np.ndarray  # (repeats, families, traits) FRCF-MTR's mean over each repeat's folds
-    by_block: np.ndarray  # (traits, families, blocks) held out, from one block's trees; NaN if none
-    # By FRCF-MTR, (scanned trees, traits): the mean of the folds that did not learn a tree's family.
-    trees: dict[str, np.ndarray]
-    # By FRCF-MTR, the same from each fold of one repeat. It is kept only with relatives.
-    first_partition: dict[str, list[np.ndarray]]
-    gates: list[pd.DataFrame] = field(default_factory=list)
-    targets: list[pd.DataFrame] = field(default_factory=list)
+    targets: FoldTargets
+    base_predictions: dict[BaseLearner, np.ndarray]  # (scanned trees, traits), cross-fitted
+    features: dict[str, np.ndarray]  # by variant, (scanned trees, columns)
+    stacks: dict[str, Stack]  # by variant
+    last_jobs: dict[BaseLearner, list[FittedJob]]  # the base learners of the last fold in this fold's batch
 
 
 @dataclass(frozen=True)
 class FinalFit:
-    """The library fitted to all assayed families, and the cross-fitted features (trees, columns) to go with it."""
+    """FRCF-MTR on the spectra alone, fitted to all assayed families."""
 
-    library: list[list[FittedJob]]
-    features: np.ndarray
-    stack: Stack  # without auxiliary columns
-    lab: LabValues
-
-
-class _FoldFit(NamedTuple):
-    """What one outer fold learnt."""
-
-    lab: LabValues
-    base: dict[BaseLearner, np.ndarray]  # predictions (trees, traits)
-    jobs: dict[BaseLearner, list[FittedJob]]  # of the last fold that was fitted with it
-    stacks: dict[str, tuple[np.ndarray, Stack]]  # each FRCF-MTR, after its features
+    library: list[list[FittedJob]]  # for each base learner that feeds the head, its fitted jobs
+    features: np.ndarray  # (scanned trees, columns) the base learners' cross-fitted predictions
+    stack: Stack
+    targets: FoldTargets
 
 
-def run_folds(
+class FoldResults:
+    """The predictions of all outer folds. Each is a departure from the mean of its fold's training trees.
+
+    Attributes:
+        held_out: By model, the predicted BLUPs (repeats, families, traits); NaN where a family was not held out.
+        baseline: (repeats, families, traits) the training mean of the fold that held out each family.
+        mean_over_folds: (repeats, families, traits) FRCF-MTR's predicted BLUPs, averaged over all folds of a repeat.
+            They serve the families without lab values, which no fold holds out.
+        first_repeat: By variant of FRCF-MTR, the predictions (scanned trees, traits) of each fold of the first repeat.
+            They are kept only for a trial with relatives or crosses.
+        gate_tables, target_tables: Each fold's rows of ``gates.csv`` and of ``fold_targets.csv``.
+    """
+
+    def __init__(
+        self,
+        trial: Trial,
+        members: Sequence[Member],
+        comparators: Mapping[str, BaseLearner],
+        auxiliary_sets: Sequence[str],
+        on_trees: bool,
+    ) -> None:
+        self._trial = trial
+        self._comparators = comparators
+        self._on_trees = on_trees
+        repeats = members[-1].repeat + 1
+        self._folds_per_repeat = len(members) / repeats
+        families = trial.design.families
+        traits = len(trial.traits)
+        trees = np.count_nonzero(trial.scanned)
+        variants = [FRCF, *auxiliary_sets]
+
+        shape = repeats, families, traits
+        self.held_out = {name: np.full(shape, np.nan) for name in (FRCF, *comparators, *auxiliary_sets)}
+        self.baseline = np.zeros(shape)
+        self.mean_over_folds = np.zeros(shape)
+        self.first_repeat: dict[str, list[np.ndarray]] = {name: [] for name in variants}
+        self.gate_tables: list[pd.DataFrame] = []
+        self.target_tables: list[pd.DataFrame] = []
+        self._tree_sums = {name: np.zeros((trees, traits)) for name in variants}
+        self._tree_counts = np.zeros((trees, 1))
+        self._plot_sums = np.zeros((traits, families, trial.design.blocks))
+        self._plot_counts = np.zeros((families, trial.design.blocks))
+
+    def tree_predictions(self, variant: str) -> np.ndarray:
+        """Each scanned tree's prediction (trees, traits), averaged over the folds that did not train on its family.
+
+        ``variant`` is ``FRCF`` or the name of an auxiliary set. A tree whose family was in every training set gets NaN.
+        """
+        return self._tree_sums[variant] / np.where(self._tree_counts > 0, self._tree_counts, np.nan)
+
+    def block_predictions(self) -> np.ndarray:
+        """Held-out families' predicted BLUPs (traits, families, blocks), each from the trees of one block only."""
+        return np.asarray(self._plot_sums / np.where(self._plot_counts > 0, self._plot_counts, np.nan))
+
+    def add_fold(self, member: Member, fit: _FoldFit) -> None:
+        """Record the predictions of the outer fold that was trained on the families in ``member.train``."""
+        self._add_family_predictions(member, fit)
+        self._add_tree_predictions(member, fit)
+        self._add_block_predictions(member, fit)
+        self._add_tables(member, fit)
+
+    def _add_family_predictions(self, member: Member, fit: _FoldFit) -> None:
+        """Record every model's predicted BLUPs for the families that one fold held out."""
+        design = fit.targets.design
+        predicted = {
+            name: stack.predict_families(fit.features[name], design) for name, stack in fit.stacks.items()
+        }
+        for name, learner in self._comparators.items():
+            of_trees = fit.base_predictions[learner]
+            predicted[name] = Calibration.fit(of_trees, fit.targets, as_blup=self._on_trees)(of_trees, design)
+        is_held_out = ~member.train
+        for name, blups in predicted.items():
+            self.held_out[name][member.repeat, is_held_out] = blups[is_held_out]
+        self.baseline[member.repeat, is_held_out] = fit.targets.mean
+        self.mean_over_folds[member.repeat] += predicted[FRCF] / self._folds_per_repeat
+
+    def _add_tree_predictions(self, member: Member, fit: _FoldFit) -> None:
+        """Record one fold's FRCF-MTR predictions for the single trees of the families that it did not train on."""
+        model = self._trial.model
+        has_relatives = model.related or model.group_is == "cross"
+        is_unseen = ~fit.targets.is_training[fit.targets.design.family, None]
+        self._tree_counts += is_unseen
+        for name, stack in fit.stacks.items():
+            departures = stack.predict_trees(fit.features[name], fit.targets.mean)
+            # A fold that holds out good families predicts all trees too low. Centring removes that bias.
+            departures -= departures.mean(0)
+            self._tree_sums[name] += is_unseen * departures
+            if has_relatives and member.repeat == 0:
+                self.first_repeat[name].append(departures)
+
+    def _add_block_predictions(self, member: Member, fit: _FoldFit) -> None:
+        """Predict one fold's held-out families from each of their blocks alone, as if each plot were a family."""
+        design = fit.targets.design
+        rows = ~member.train[design.family]
+        plots, plot_of_row = np.unique(
+            design.family[rows] * design.blocks + design.block[rows], return_inverse=True
+        )
+        plots_as_families = Design(plot_of_row, 0 * plot_of_row, len(plots), 1)
+        predicted = fit.stacks[FRCF].predict_families(
+            fit.features[FRCF][rows], plots_as_families, same_blocks=False
+        )
+        family, block = np.divmod(plots, design.blocks)
+        self._plot_sums[:, family, block] += predicted.T
+        self._plot_counts[family, block] += 1
+
+    def _add_tables(self, member: Member, fit: _FoldFit) -> None:
+        """Record one fold's rows of ``gates.csv`` (its head's weight and setting) and of ``fold_targets.csv``."""
+        traits = np.array(self._trial.traits, dtype=object)
+        fold_columns = {"repeat": member.repeat, "fold": member.fold}
+        stack = fit.stacks[FRCF]
+        gate = stack.gate_result
+        alpha, eta, rank = stack.head.setting
+        gate_columns = {
+            "target": traits,
+            "weight": gate.weight,
+            "partitions_improved": gate.partitions_improved.astype(int),
+            "gain": gate.gain,
+            "alpha": alpha,
+            "eta": eta,
+            "rank": int(rank),
+        }
+        self.gate_tables.append(pd.DataFrame(fold_columns | gate_columns))
+        family, trait = np.nonzero(~np.isnan(fit.targets.blups))
+        target_columns = {
+            "group": self._trial.families[family],
+            "target": traits[trait],
+            "mean": fit.targets.mean[trait],
+            "blup": fit.targets.blups[family, trait],
+        }
+        self.target_tables.append(pd.DataFrame(fold_columns | target_columns))
+
+
+def run_outer_folds(
     trial: Trial,
-    reference: TrialFit,
+    lab_fit: TrialFit,
     members: Sequence[Member],
     library: Library,
     auxiliary: Mapping[str, list[int]],
-    method: Method,
+    settings: FrcfSettings,
     dispatcher: Dispatcher,
 ) -> tuple[FoldResults, FinalFit]:
-    """Fit every fold, where ``members`` mask families. Each ``auxiliary`` set of columns adds an FRCF-MTR."""
-    scanned = slice(None) if trial.scanned.all() else trial.scanned
-    design, task = trial.design[trial.scanned], Task(trial.bands, tuple(trial.traits))
-    samples = Samples(task, trial.spectra[scanned], trial.values[scanned], design.family, method.inner_folds)
-    shape = members[-1].repeat + 1, design.families, len(trial.traits)
-    held_out = {name: np.full(shape, np.nan) for name in (FRCF, *library.comparators, *auxiliary)}
-    added = {name: trial.auxiliary[scanned][:, columns] for name, columns in {FRCF: [], **auxiliary}.items()}
-    by_block, trees = np.zeros((shape[2], design.families, design.blocks)), samples.y.shape
-    folds = FoldResults(
-        held_out, np.zeros(shape), np.zeros(shape), by_block, {name: np.zeros(trees) for name in added},
-        {name: [] for name in added},
-    )  # fmt: skip
-    times, times_unseen = np.zeros(by_block.shape[1:]), np.zeros((len(design.family), 1))
+    """Cross-validate FRCF-MTR and its comparators by family, and then fit FRCF-MTR to all assayed families.
 
-    has_relatives = trial.model.related or trial.model.group_is == "cross"
-    final = refit(list(members))
-    adjusted = method.on_trees and _design_matters(trial, reference)
-    labs = (_lab_values(trial, design, reference, member, method, adjusted) for member in (*members, final))
-    fits = _fold_fits(library, samples, labs, len(members) + 1, added, method, dispatcher)
-    for member, (lab, base, _, stacks) in zip(members, fits, strict=False):
-        (features, stack), held = stacks[FRCF], ~member.train
-        predicted = {name: fitted(columns, design) for name, (columns, fitted) in stacks.items()}
-        for name, learner in library.comparators.items():
-            predicted[name] = Calibration.fit(base[learner], lab, method.on_trees)(base[learner], design)
-        for name, blups in predicted.items():
-            held_out[name][member.repeat, held] = blups[held]
-        folds.baseline[member.repeat, held] = lab.mean
-        folds.candidates[member.repeat] += predicted[FRCF] / (len(members) / shape[0])
+    Args:
+        lab_fit: The mixed model of all trees' lab values.
+        members: The outer folds. Their ``train`` masks are over the families.
+        auxiliary: By name, sets of positions among the trial's auxiliary columns. Each adds a variant of FRCF-MTR that
+            has those columns as further features.
+    """
+    scanned = slice(None) if trial.scanned.all() else trial.scanned  # a slice does not copy the spectra
+    design = trial.design[trial.scanned]
+    task = Task(trial.bands, tuple(trial.traits))
+    samples = Samples(
+        task, trial.spectra[scanned], trial.values[scanned], design.family, settings.inner_folds
+    )
+    added_features = {
+        variant: trial.auxiliary[scanned][:, columns] for variant, columns in {FRCF: [], **auxiliary}.items()
+    }
 
-        unseen = ~lab.training[design.family, None]
-        times_unseen += unseen
-        for name, (columns, fitted) in stacks.items():
-            departures = fitted.for_trees(columns, lab.mean)
-            departures -= departures.mean(0)  # a fold that holds out good families predicts all too low
-            folds.trees[name] += unseen * departures
-            if has_relatives and member.repeat == 0:
-                folds.first_partition[name].append(departures)
-
-        rows = held[design.family]
-        cells, cell = np.unique(design.family[rows] * design.blocks + design.block[rows], return_inverse=True)
-        place = np.divmod(cells, design.blocks)
-        alone = stack(features[rows], Design(cell, 0 * cell, len(cells), 1), same_blocks=False)
-        folds.by_block[:, place[0], place[1]] += alone.T
-        times[place] += 1
-        _record(folds, trial, member, lab, stack)
-
-    folds.by_block /= np.where(times > 0, times, np.nan)
-    for total in folds.trees.values():
-        total /= np.where(times_unseen > 0, times_unseen, np.nan)
-    [last] = fits
-    return folds, FinalFit([last.jobs[learner] for learner in library.stacked], *last.stacks[FRCF], last.lab)
+    adjust = settings.on_trees and _has_large_design_effects(trial, lab_fit)
+    all_members = [*members, refit(list(members))]
+    targets = (_fold_targets(trial, design, lab_fit, member, settings, adjust) for member in all_members)
+    fits = _fit_folds(library, samples, targets, len(all_members), added_features, settings, dispatcher)
+    results = FoldResults(trial, members, library.comparators, list(auxiliary), settings.on_trees)
+    for member in members:
+        results.add_fold(member, next(fits))
+    [final] = fits
+    fitted_library = [final.last_jobs[learner] for learner in library.stacked]
+    return results, FinalFit(fitted_library, final.features[FRCF], final.stacks[FRCF], final.targets)
 
 
-def _design_matters(trial: Trial, fit: TrialFit) -> bool:
-    """Whether sites, blocks or the field move a trait so much that a calibration should learn from adjusted values."""
-    variance = np.nanvar(trial.values - fit.adjusted(), 0)
-    return bool((variance > _LARGE_DESIGN_EFFECTS * fit.phenotypic_variance).any())
+def _has_large_design_effects(trial: Trial, fit: TrialFit) -> bool:
+    """Whether sites, blocks or the field affect any trait so much that calibrations should use adjusted lab values."""
+    design_variance = np.nanvar(trial.values - fit.adjusted(), 0)
+    return bool((design_variance > _LARGE_DESIGN_VARIANCE * fit.phenotypic_variance).any())
 
 
-def _lab_values(
-    trial: Trial, design: Design, reference: TrialFit, member: Member, method: Method, adjusted: bool
-) -> LabValues:
-    """One fold's lab values. Families that have no spectra are never held out: they count for the BLUPs alone."""
-    effects = reference
-    if method.refit_blups and not member.train.all():
-        [effects] = trial.refits(member.train[None])
-    paired = (trial.assays > 0) & (member.train & (trial.scans > 0))[:, None]
-    values = effects.adjusted() if adjusted else trial.values
+def _fold_targets(
+    trial: Trial, design: Design, lab_fit: TrialFit, member: Member, settings: FrcfSettings, adjust: bool
+) -> FoldTargets:
+    """The lab values and BLUPs that the outer fold ``member`` may learn from.
+
+    Families without spectra are never held out. They count in the mixed model, but are no targets of a calibration.
+
+    Args:
+        design: The families and blocks of the scanned trees.
+        lab_fit: The mixed model of all trees. It gives the BLUPs only with ``blups=fixed``, or if nothing is held out.
+        adjust: Whether to subtract the site, block and field effects from the lab values.
+    """
+    fit = lab_fit
+    if settings.refit_blups and not member.train.all():
+        [fit] = trial.refits(member.train[None])
+    values = fit.adjusted() if adjust else trial.values
     values = np.where(member.train[design.family, None], values[trial.scanned], np.nan)
-    training = np.bincount(design.family, ~np.isnan(values).all(1), design.families) > 0
-    ratios = variance_ratios(effects)
-    targets = np.where(paired & training[:, None], effects.merit.value.T, np.nan)
-    partition = cast(np.ndarray, member.outer)
-    return LabValues(
-        design, training, values, targets, effects.mean, ratios, member.seed, partition, adjusted
+    is_training = np.bincount(design.family, ~np.isnan(values).all(1), design.families) > 0
+    has_target = (trial.assays > 0) & is_training[:, None]
+    return FoldTargets(
+        design=design,
+        is_training=is_training,
+        values=values,
+        blups=np.where(has_target, fit.merit.value.T, np.nan),
+        mean=fit.mean,
+        ratios=variance_ratios(fit),
+        seed=member.seed,
+        partition=cast(np.ndarray, member.outer),
+        is_adjusted=adjust,
     )
 
 
-def _fold_fits(
+def _fit_folds(
     library: Library,
     samples: Samples,
-    labs: Iterator[LabValues],
-    count: int,
-    added: Mapping[str, np.ndarray],
-    method: Method,
+    targets: Iterator[FoldTargets],
+    fold_count: int,
+    added_features: Mapping[str, np.ndarray],
+    settings: FrcfSettings,
     dispatcher: Dispatcher,
 ) -> Iterator[_FoldFit]:
-    """As many folds are fitted at once as is safe. ``added`` has the further features of each FRCF-MTR."""
-    learners = dict.fromkeys([*library.stacked, *library.comparators.values()])
-    size = max(1, _FLOATS_AT_ONCE // (samples.y.size * (samples.inner_fold_count + 1)))
-    with progress("Validating on held-out families", count * (len(learners) + 1)) as advance:
-        while batch := list(islice(labs, size)):
-            predicted, fitted = {}, {}
+    """Fit the base learners and the stacks of each outer fold, in batches of as many folds as memory allows.
+
+    Args:
+        targets: What each fold learns from. There are ``fold_count`` of them.
+        added_features: By variant of FRCF-MTR, its auxiliary columns (scanned trees, columns).
+    """
+    learners = list(dict.fromkeys([*library.stacked, *library.comparators.values()]))
+    batch_size = max(1, _MAX_FLOATS // (samples.y.size * (samples.inner_fold_count + 1)))
+    with progress("Validating on held-out families", fold_count * (len(learners) + 1)) as advance:
+        while batch := list(islice(targets, batch_size)):
+            predicted = {}
+            last_jobs = {}
             for learner in learners:
-                predicted[learner], fitted[learner] = _cross_fit(learner, samples, batch, dispatcher)
+                predicted[learner], last_jobs[learner] = cross_fit(learner, samples, batch, dispatcher)
                 advance(len(batch))
-            base = [{learner: predicted[learner][at] for learner in learners} for at in range(len(batch))]
+
+            features = {}
             stacks = {}
-            for name, columns in added.items():
-                features = [
-                    np.hstack([*(fold[learner] for learner in library.stacked), columns]) for fold in base
-                ]
-                stacks[name] = list(zip(features, Stack.fit_all(features, batch, method), strict=True))
-            for at, lab in enumerate(batch):
-                yield _FoldFit(lab, base[at], fitted, {name: folds[at] for name, folds in stacks.items()})
+            for variant, columns in added_features.items():
+                by_fold = zip(*(predicted[learner] for learner in library.stacked), strict=True)
+                features[variant] = [np.hstack([*of_learners, columns]) for of_learners in by_fold]
+                stacks[variant] = Stack.fit_folds(features[variant], batch, settings)
+
+            for position, fold in enumerate(batch):
+                yield _FoldFit(
+                    targets=fold,
+                    base_predictions={learner: predicted[learner][position] for learner in learners},
+                    features={variant: features[variant][position] for variant in added_features},
+                    stacks={variant: stacks[variant][position] for variant in added_features},
+                    last_jobs=last_jobs,
+                )
                 advance(1)
-
-
-def _cross_fit(
-    learner: BaseLearner, samples: Samples, labs: Sequence[LabValues], dispatcher: Dispatcher
-) -> tuple[np.ndarray, list[FittedJob]]:
-    """As :func:`cross_fit`. Adjusted values differ between folds, which then cannot share a pack."""
-    if not labs[0].adjusted:
-        return cross_fit(learner, samples, labs, dispatcher)
-    fits = [cross_fit(learner, replace(samples, y=lab.values), [lab], dispatcher) for lab in labs]
-    return np.concatenate([predicted for predicted, _ in fits]), fits[-1][1]
-
-
-def _record(folds: FoldResults, trial: Trial, member: Member, lab: LabValues, stack: Stack) -> None:
-    place, traits = {"repeat": member.repeat, "fold": member.fold}, np.array(trial.traits, dtype=object)
-    weight, improved, gain = stack.gate[:3]
-    alpha, eta, rank = stack.head.setting
-    gate = {"target": traits, "weight": weight, "partitions_improved": improved.astype(int), "gain": gain}
-    folds.gates.append(pd.DataFrame(place | gate | {"alpha": alpha, "eta": eta, "rank": int(rank)}))
-    family, trait = np.nonzero(~np.isnan(lab.targets))
-    names = {"group": trial.families[family], "target": traits[trait]}
-    values = {"mean": lab.mean[trait], "blup": lab.targets[family, trait]}
-    folds.targets.append(pd.DataFrame(place | names | values))

@@ -1,8 +1,9 @@
-"""What a trial's spectra are worth: their validation, the mixed model that they join, and the model to save."""
+"""The analysis of a trial's spectra: their cross-validation, the mixed model that they join, and the model to save."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,34 +16,52 @@ from hsinet.evaluation.resampling import benjamini_hochberg
 from hsinet.evaluation.splits import Member
 from hsinet.inference.input_check import InputCheck
 from hsinet.selection.base_learners import Library
-from hsinet.selection.frcf import Method, Stack
-from hsinet.selection.index import Candidates, Index, membership
-from hsinet.selection.joint_model import JointModel, support_of_data
+from hsinet.selection.frcf import FrcfSettings, Stack
+from hsinet.selection.index import Candidates, Index
+from hsinet.selection.joint_model import JointModel
+from hsinet.selection.measures import top_membership
 from hsinet.selection.model import SelectionModel
-from hsinet.selection.outer_folds import FRCF, FinalFit, FoldResults, run_folds
+from hsinet.selection.outer_folds import FRCF, FinalFit, FoldResults, run_outer_folds
 from hsinet.selection.scans import Scans
+from hsinet.selection.support import genetic_support
 from hsinet.selection.validation import HeldOutFamilies
 from hsinet.training.dispatch import Dispatcher
 
-_FIFTH = 0.2
-_LEAST_ACCURACY = 0.25
-_FAR = 3.5  # SDs
+_TOP_SHARE = 0.2  # the report says how much of the best fifth the spectra found, whatever share is kept
+# The least correlation with true genetic values at which spectra are said to help. Below it they explain under about
+# 6% of the genetic variance, which a large trial can detect but no breeder can use.
+_MIN_USEFUL_ACCURACY = 0.25
+# A prediction is extreme from this many robust standard deviations: about 1 in 2,000 normal values.
+_EXTREME_SD = 3.5
+# An extreme prediction from an ordinary spectrum is an outlier only beyond this multiple of the most extreme lab value.
+_BEYOND_LAB_RANGE = 1.5
+
+
+class _TreePredictions(NamedTuple):
+    """The chosen variant of FRCF-MTR, and its predictions (trees, traits). They are NaN for trees without a scan."""
+
+    final: FinalFit  # the base learners, fitted to all assayed families
+    stack: Stack  # fitted to all assayed families, with the chosen auxiliary columns
+    by_final_fit: np.ndarray
+    by_outer_folds: np.ndarray  # each tree's mean over the folds that did not train on its family
 
 
 @dataclass(frozen=True)
 class SpectraStudy:
-    """FRCF-MTR and its comparators on held-out families, and the mixed model that holds its predictions."""
+    """What a trial's spectra contribute: held-out predictions by FRCF-MTR, and the mixed model that includes them."""
 
     trial: Trial
-    learnt: np.ndarray  # (trees,) the rows that the calibrations had a spectrum for
+    has_spectrum: np.ndarray  # (trees,) the rows that had a spectrum in the calibrations, their own or a copy
     folds: FoldResults
     validation: HeldOutFamilies
-    models: Sequence[str]  # FRCF-MTR, then the comparators
-    ablation: pd.DataFrame
-    used: str  # the FRCF-MTR that the ranking uses: on the spectra alone, or with an auxiliary set
+    models: Sequence[str]  # the names of FRCF-MTR and then of the comparators
+    ablation: pd.DataFrame  # ablation.csv: what each auxiliary set adds to the spectra
+    variant: (
+        str  # the FRCF-MTR that the ranking uses: ``FRCF`` for spectra alone, or the name of an auxiliary set
+    )
     joint: JointModel
     model: SelectionModel
-    stray: np.ndarray  # (trees,) scans that the ranking does not use; the validation does
+    is_outlier: np.ndarray  # (trees,) scans that the ranking leaves out; the validation includes them
 
     @classmethod
     def run(
@@ -52,176 +71,258 @@ class SpectraStudy:
         members: Sequence[Member],
         library: Library,
         auxiliary: Mapping[str, list[int]],
-        method: Method,
+        settings: FrcfSettings,
         dispatcher: Dispatcher,
     ) -> "SpectraStudy":
-        """``members`` mask families, and ``auxiliary`` numbers the columns of each set to try beside the spectra.
+        """Cross-validate the spectra, fit their predictions together with the lab values, and build the model to save.
 
-        If a stray scan was learnt from, the ranking and the saved model are fitted again without it. The validation
-        always keeps it, so that no score gains from this choice.
+        If an outlying scan was in the training data, the ranking and the saved model are fitted again without it. The
+        validation always includes it, so that leaving it out cannot improve a score.
+
+        Args:
+            lab: The analysis of the lab values.
+            index: The selection index of the families.
+            members: The outer folds. Their ``train`` masks are over the families.
+            auxiliary: By name, sets of positions among the trial's auxiliary columns, to try beside the spectra.
         """
-        trial, scans = lab.trial, Scans.of(lab.trial)
-        reference = lab.separate
+        trial = lab.trial
+        scans = Scans.from_trial(trial)
 
-        def cross_fit(source: Trial) -> tuple[FoldResults, FinalFit]:
-            return run_folds(source, reference, members, library, auxiliary, method, dispatcher)
+        def prepare(trial: Trial) -> Trial:
+            return scans.trial_for_calibration(trial) if settings.on_trees else trial
 
-        source = scans.for_calibration(trial) if method.on_trees else trial
-        folds, refit = cross_fit(source)
-        share = replace(index, keep=index.keep / (len(trial.families) + 1e-6)) if index.keep >= 1 else index
-        share = replace(share, mean=reference.mean, variance=reference.merit.variance.mean(1))
-        validation = HeldOutFamilies.of(trial, reference, members, folds, share)
-        ablation = _ablate(validation, list(auxiliary), members[0].seed)
-        used = next(iter(ablation.inputs[ablation.kept]), FRCF)
-        columns = auxiliary.get(used, [])
+        def cross_validate(prepared: Trial) -> tuple[FoldResults, FinalFit]:
+            return run_outer_folds(prepared, lab.separate, members, library, auxiliary, settings, dispatcher)
 
-        def predictions(folds: FoldResults, refit: FinalFit) -> tuple[Stack, np.ndarray, np.ndarray]:
-            """The final FRCF-MTR, its predictions (trees, traits), and the folds' where they held a tree out."""
-            features = np.hstack([refit.features, trial.auxiliary[source.scanned][:, columns]])
-            stack = Stack.fit_all([features], [refit.lab], method)[0] if columns else refit.stack
-            refitted = stack.for_trees(features, index.mean)
-            held_out = folds.trees[used]
-            held_out = np.where(np.isnan(held_out), refitted - refitted.mean(0), held_out)
-            return stack, _of_all_trees(source.scanned, refitted), _of_all_trees(source.scanned, held_out)
+        prepared = prepare(trial)
+        folds, final = cross_validate(prepared)
+        validation = HeldOutFamilies.from_folds(trial, lab.separate, members, folds, index)
+        ablation = _compare_auxiliary_sets(validation, list(auxiliary), members[0].seed)
+        variant = next(iter(ablation.inputs[ablation.kept]), FRCF)
+        auxiliary_columns = auxiliary.get(variant, [])
 
-        stack, refitted, predicted = predictions(folds, refit)
-        stray = _stray_scans(trial, scans, predicted)
-        left_out = np.isin(scans.scan, scans.scan[stray])
-        if scans.one_a_family:
-            left_out = np.isin(trial.design.family, trial.design.family[stray])
-        if not np.isnan(trial.values[left_out]).all():
-            typical = trial.spectra[scans.counted & ~stray].mean(0)
-            without = replace(
-                trial, spectra=np.where((left_out & trial.scanned)[:, None], typical, trial.spectra)
+        def predict_trees(folds: FoldResults, final: FinalFit) -> _TreePredictions:
+            features = np.hstack([final.features, trial.auxiliary[prepared.scanned][:, auxiliary_columns]])
+            stack = final.stack
+            if auxiliary_columns:
+                [stack] = Stack.fit_folds([features], [final.targets], settings)
+            by_final_fit = stack.predict_trees(features, index.mean)
+            by_folds = folds.tree_predictions(variant)
+            by_folds = np.where(np.isnan(by_folds), by_final_fit - by_final_fit.mean(0), by_folds)
+            return _TreePredictions(
+                final,
+                stack,
+                _expand_rows(by_final_fit, prepared.scanned),
+                _expand_rows(by_folds, prepared.scanned),
             )
-            again, refit = cross_fit(scans.for_calibration(without) if method.on_trees else without)
-            stack, refitted, predicted = predictions(again, refit)
-        predicted[left_out] = np.nan
-        joint = JointModel.of(trial, scans, trial.records, predicted, lab.settings)
 
-        # The saved model is the final fit, whose predictions may spread more than the folds' averages do.
-        training = scans.counted & ~left_out & refit.lab.training[trial.design.family]
-        spread = refitted[training].std(0)
-        scale = predicted[training].std(0) / np.where(spread > 0, spread, np.inf)
-        link = joint.link(refitted[training] * scale, scans.design(trial)[training[scans.counted]])
-        places = trial.factors.named["site"] + trial.factors.named["block"]
-        model = SelectionModel(
-            trial.traits,
-            (trial.factors.group, ":".join(places) or None),
-            [trial.auxiliary_names[place] for place in columns],
-            InputCheck.fit(
-                trial.bands,
-                np.arange(len(trial.bands)),
-                trial.spectra[training],
-                trial.design.family[training],
-            ),
-            refit.library,
-            stack,
-            replace(index, variance=joint.genetic_variance),
-            replace(
-                link,
-                rotation=scale[:, None] * link.rotation,
-                slopes=link.slopes * support_of_data(lab, joint),
-            ),
+        predictions = predict_trees(folds, final)
+        is_outlier = _find_outlying_scans(trial, scans, predictions.by_outer_folds)
+        # A scan is left out on all the rows that it was copied to.
+        scan_codes = trial.design.family if scans.one_per_family else scans.scan_of_row
+        is_left_out = np.isin(scan_codes, scan_codes[is_outlier])
+        if not np.isnan(trial.values[is_left_out]).all():
+            # The mean spectrum has no leverage in a calibration, and keeps the rows and the folds as they were.
+            mean_spectrum = trial.spectra[scans.is_counted & ~is_outlier].mean(0)
+            spectra = np.where((is_left_out & trial.scanned)[:, None], mean_spectrum, trial.spectra)
+            predictions = predict_trees(*cross_validate(prepare(replace(trial, spectra=spectra))))
+        predictions.by_outer_folds[is_left_out] = np.nan
+
+        joint = JointModel.fit(trial, scans, trial.records, predictions.by_outer_folds, lab.settings)
+        return cls(
+            trial=trial,
+            has_spectrum=prepared.scanned,
+            folds=folds,
+            validation=validation,
+            models=[name for name in folds.held_out if name not in auxiliary],
+            ablation=ablation,
+            variant=variant,
+            joint=joint,
+            model=_build_model(lab, index, joint, predictions, is_left_out, auxiliary_columns),
+            is_outlier=is_outlier,
         )
-        models = [name for name in folds.held_out if name not in auxiliary]
-        return cls(trial, source.scanned, folds, validation, models, ablation, used, joint, model, stray)
 
     @cached_property
-    def top_found(self) -> float:
-        """The share of the lab's top fifth of the families that spectra found, with the lab values hidden."""
-        fifth = replace(self.validation.index, keep=np.array(_FIFTH))
-        return replace(self.validation, index=fifth).selection(self.used)["overlap"]
+    def top_fifth_found(self) -> float:
+        """The share of the best fifth of the families, by lab values, that spectra alone also put in the best fifth."""
+        index = replace(self.validation.index, keep=np.array(_TOP_SHARE))
+        return replace(self.validation, index=index).index_scores(self.variant)["overlap"]
 
     @cached_property
-    def p(self) -> float:
-        """That the index from spectra has no genetic covariance with the lab's, in the fit that ranks."""
-        return self.joint.p(self.model.index.coefficients)
+    def index_p_value(self) -> float:
+        """The p-value for a positive genetic covariance between the index from lab values and that from spectra."""
+        return self.joint.spectra_p_value(self.model.index.coefficients)
 
     @cached_property
     def accuracy(self) -> float:
-        """Of genetic values from spectra alone, as a mean over the traits of the index."""
+        """The expected correlation of predictions from spectra with true genetic values, averaged over the index."""
         return float(self.genetic_signal().accuracy[self.model.index.weights != 0].mean())
 
     @property
-    def helps(self) -> bool:
-        """The verdict: the spectra see the genetics beyond chance, and enough of them to be of use."""
-        return bool(self.p < 0.05 and self.accuracy >= _LEAST_ACCURACY)
+    def spectra_help(self) -> bool:
+        """Whether spectra predict the genetic index significantly (at 5%), and accurately enough to be useful."""
+        return bool(self.index_p_value < 0.05 and self.accuracy >= _MIN_USEFUL_ACCURACY)
 
-    def first_partition(self) -> list[np.ndarray]:
-        """The predictions (trees, traits) of each fold of the first repeat, in a trial with relatives."""
-        return [_of_all_trees(self.learnt, fold) for fold in self.folds.first_partition[self.used]]
+    def first_repeat_predictions(self) -> list[np.ndarray]:
+        """The predictions (trees, traits) of each outer fold of the first repeat. Empty without relatives."""
+        return [_expand_rows(fold, self.has_spectrum) for fold in self.folds.first_repeat[self.variant]]
 
-    def described(self, families: Candidates) -> Candidates:
-        """The ``families``, with how often the spectra alone chose each, and whether its spectra are unusual."""
-        trial, held_out, index = self.trial, self.folds.held_out[FRCF], self.model.index
-        count = len(trial.families)  # any other candidates have no row
-        known = np.flatnonzero(families.contenders[:count])
-        unassayed = (trial.scans > 0) & ~trial.assays.any(1)
-        elsewhere = np.where(unassayed[:, None], self.folds.candidates, families.effects.value.T[:count])
-        scores = np.where(np.isnan(held_out), elsewhere, held_out)[:, known] @ index.coefficients
-        frequency = np.zeros(len(families.known))
-        frequency[known] = np.mean([membership(score, index.count(len(score))) for score in scores], 0)
-        outside = np.pad(self.model.outside(trial), (0, len(families.untested)))
-        facts = {"selection_frequency": frequency, **families.facts, "outside": outside}
-        facts["trees_scanned"] = np.pad(self.joint.scans.per_family, (0, len(families.untested)))
-        return replace(families, facts=facts)
+    def add_spectra_columns(self, families: Candidates) -> Candidates:
+        """Add to the candidate families the ranking's columns ``selection_frequency`` and ``outside``.
+
+        ``trees_scanned`` is replaced too, so that a spectrum which was copied to several rows counts once.
+        """
+        padding = (0, len(families.untested))  # these candidates have no row, and follow the trial's families
+        columns = {
+            "selection_frequency": self._selection_frequency(families),
+            **families.extra_columns,
+            "outside": np.pad(self.model.has_unusual_spectra(self.trial), padding),
+        }
+        columns["trees_scanned"] = np.pad(self.joint.scans.count_per_family, padding)
+        return replace(families, extra_columns=columns)
 
     def genetic_signal(self) -> pd.DataFrame:
-        """``genetic_signal.csv``: what the fit that ranks says of each trait and its prediction."""
+        """The table ``genetic_signal.csv``: how each trait relates genetically to its prediction from spectra.
+
+        It has their genetic correlation, the p-value for a positive one, and the accuracy of spectra alone.
+        """
         assert self.model.link is not None
         scans = self.joint.scans
-        reliability = self.model.link.reliability(scans.design(self.trial))[scans.per_family > 0]
+        reliability = self.model.link.reliability(scans.design(self.trial))[scans.count_per_family > 0]
         return pd.DataFrame(
             {
                 "target": self.trial.traits,
-                "genetic_correlation": self.joint.genetic_correlations(),
-                "p": [self.joint.p(weights) for weights in np.eye(len(self.trial.traits))],
+                "genetic_correlation": self.joint.correlations_with_predictions(),
+                "p": [
+                    self.joint.spectra_p_value(unit_vector) for unit_vector in np.eye(len(self.trial.traits))
+                ],
                 "accuracy": np.sqrt(reliability.mean(0).clip(0, 1)),
             }
         )
 
     def cross_block(self) -> pd.DataFrame:
-        """``cross_block.csv``. It needs each block's own spectra."""
-        if self.joint.scans.one_a_family:
+        """The table ``cross_block.csv``: how well one block's spectra predict a family's lab values in other blocks.
+
+        It is empty if each family has only one scan.
+        """
+        if self.joint.scans.one_per_family:
             return pd.DataFrame()
-        return cross_block_accuracy(self.trial, self.folds.by_block)
+        return cross_block_accuracy(self.trial, self.folds.block_predictions())
+
+    def _selection_frequency(self, families: Candidates) -> np.ndarray:
+        """The share (candidates,) of the validation's repeats in which each family was chosen from its spectra.
+
+        A family that has no prediction from spectra competes with its BLUP in the ranking.
+        """
+        trial = self.trial
+        index = self.model.index
+        family_count = len(trial.families)
+        held_out = self.folds.held_out[FRCF]
+        has_only_spectra = (trial.scans > 0) & ~trial.assays.any(1)
+        ranking_blups = families.effects.value.T[:family_count]
+        if_not_held_out = np.where(has_only_spectra[:, None], self.folds.mean_over_folds, ranking_blups)
+        selectable = np.flatnonzero(families.is_selectable[:family_count])
+        scores = np.where(np.isnan(held_out), if_not_held_out, held_out)[:, selectable] @ index.coefficients
+        count = index.number_to_keep(len(selectable))
+        frequency = np.zeros(len(families.has_data))
+        frequency[selectable] = np.mean([top_membership(of_repeat, count) for of_repeat in scores], 0)
+        return frequency
 
 
-def _of_all_trees(scanned: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """The ``predicted`` (scanned trees, traits), with NaN for the trees that are not ``scanned`` (trees,)."""
-    of_all = np.full((len(scanned), predicted.shape[1]), np.nan)
-    of_all[scanned] = predicted
-    return of_all
+def _build_model(
+    lab: TrialAnalysis,
+    index: Index,
+    joint: JointModel,
+    predictions: _TreePredictions,
+    is_left_out: np.ndarray,
+    auxiliary_columns: Sequence[int],
+) -> SelectionModel:
+    """Assemble the model to save: the final FRCF-MTR, and the link from its predictions to genetic effects.
 
-
-def _stray_scans(trial: Trial, scans: Scans, predicted: np.ndarray) -> np.ndarray:
-    """(trees,) scans whose predictions (trees, traits) lie far out, while neither the lab nor the relatives agree.
-
-    One such prediction would pass for a large residual variance, and so make all spectra count for less. It must lie
-    well beyond every lab value, or else come from an odd spectrum.
+    ``is_left_out`` (trees,) marks the rows with outlying scans, which are no part of the model's training range.
     """
-    predicted = np.where(scans.counted[:, None], predicted, np.nan)
-    departures, family = predicted - np.nanmedian(predicted, 0), trial.design.family
-    sizes, lab = np.abs(departures), trial.values - np.nanmedian(trial.values, 0)
-    sd = np.nanquantile(sizes, 0.8, axis=0) / 1.28
-    far = (sizes > _FAR * sd) & ~(lab * departures > departures**2 / 2)
-    totals = pd.DataFrame(departures).groupby(family).transform("sum").to_numpy()
-    relatives = (totals - departures) / np.maximum(scans.per_family[family, None] - 1, 1)
-    far &= ~(relatives * departures > departures**2 / 4)
-    if not far.any():
-        return far.any(1)
-    is_odd = np.zeros(len(far), bool)
-    is_odd[scans.counted] = held_out_distances(trial.spectra[scans.counted], family[scans.counted])[2] > 1
-    return np.asarray((far & (is_odd[:, None] | (sizes > 1.5 * np.nanmax(np.abs(lab), 0)))).any(1))
+    trial = lab.trial
+    scans = joint.scans
+    final = predictions.final
+    training = scans.is_counted & ~is_left_out & final.targets.is_training[trial.design.family]
+
+    # The mixed model was fitted to the outer folds' mean predictions. The final fit's may vary more, so they are
+    # rescaled to the same standard deviation.
+    final_sd = predictions.by_final_fit[training].std(0)
+    scale = predictions.by_outer_folds[training].std(0) / np.where(final_sd > 0, final_sd, np.inf)
+    design = scans.design(trial)[training[scans.is_counted]]
+    link = joint.genetic_link(predictions.by_final_fit[training] * scale, design)
+    link = replace(
+        link, rotation=scale[:, None] * link.rotation, slopes=link.slopes * genetic_support(lab, joint)
+    )
+
+    block_columns = trial.factors.named["site"] + trial.factors.named["block"]
+    all_bands = np.arange(len(trial.bands))
+    return SelectionModel(
+        targets=trial.traits,
+        columns=(trial.factors.group, ":".join(block_columns) or None),
+        auxiliary=[trial.auxiliary_names[column] for column in auxiliary_columns],
+        input_check=InputCheck.fit(
+            trial.bands, all_bands, trial.spectra[training], trial.design.family[training]
+        ),
+        library=final.library,
+        stack=predictions.stack,
+        index=replace(index, variance=joint.genetic_variance),
+        link=link,
+    )
 
 
-def _ablate(validation: HeldOutFamilies, sets: Sequence[str], seed: int) -> pd.DataFrame:
-    """Each auxiliary set against the spectra alone. The best is kept, if chance does not explain its gain."""
-    tests = [validation.comparison(name, FRCF, seed) for name in sets]
-    table = pd.DataFrame(tests, columns=["nse", "relative", "p"], dtype=float)
+def _expand_rows(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """An array with the rows of ``values`` where ``mask`` (rows,) is true, and NaN in the other rows."""
+    expanded = np.full((len(mask), values.shape[1]), np.nan)
+    expanded[mask] = values
+    return expanded
+
+
+def _find_outlying_scans(trial: Trial, scans: Scans, predicted: np.ndarray) -> np.ndarray:
+    """A mask (trees,) of scans with an extreme prediction that neither the lab nor the family's other scans confirm.
+
+    One such prediction would inflate the residual variance, and so lower the weight of all spectra. To be an outlier,
+    it must also come from an unusual spectrum, or lie far beyond every lab value. ``predicted`` is (trees, traits).
+    """
+    family = trial.design.family
+    predicted = np.where(scans.is_counted[:, None], predicted, np.nan)
+    departures = predicted - np.nanmedian(predicted, 0)
+    distances = np.abs(departures)
+    robust_sd = np.nanquantile(distances, 0.8, axis=0) / 1.28  # 80% of normal values lie within 1.28 SD
+
+    # The tree's lab value confirms a prediction if it departs over half as far in the same direction. The mean
+    # prediction of its family's other scans does if it departs over a quarter as far.
+    lab_departures = trial.values - np.nanmedian(trial.values, 0)
+    lab_confirms = lab_departures * departures > departures**2 / 2
+    family_totals = pd.DataFrame(departures).groupby(family).transform("sum").to_numpy()
+    sibling_departures = (family_totals - departures) / np.maximum(
+        scans.count_per_family[family, None] - 1, 1
+    )
+    siblings_confirm = sibling_departures * departures > departures**2 / 4
+    is_suspect = (distances > _EXTREME_SD * robust_sd) & ~lab_confirms & ~siblings_confirm
+    if not is_suspect.any():
+        return np.zeros(len(family), bool)
+
+    # Row 2 of the spectral distances is the larger of T² and Q, as a multiple of its limit.
+    spectral_distance = held_out_distances(trial.spectra[scans.is_counted], family[scans.is_counted])[2]
+    has_unusual_spectrum = np.zeros(len(family), bool)
+    has_unusual_spectrum[scans.is_counted] = spectral_distance > 1
+    is_beyond_lab = distances > _BEYOND_LAB_RANGE * np.nanmax(np.abs(lab_departures), 0)
+    return np.asarray((is_suspect & (has_unusual_spectrum[:, None] | is_beyond_lab)).any(1))
+
+
+def _compare_auxiliary_sets(validation: HeldOutFamilies, sets: Sequence[str], seed: int) -> pd.DataFrame:
+    """The table ``ablation.csv``: the held-out error of FRCF-MTR with each auxiliary set, against spectra alone.
+
+    A set qualifies if it lowers the error with an adjusted p under 0.05, and clearly beats the training mean. The one
+    with the least error among those is marked as ``kept``.
+    """
+    comparisons = [validation.comparison(name, FRCF, seed) for name in sets]
+    table = pd.DataFrame(comparisons, columns=["nse", "relative", "p"], dtype=float)
     table.insert(0, "inputs", sets)
     table["p_adjusted"] = benjamini_hochberg(table.pop("p").to_numpy())
-    skilled = np.array([validation.beats_guess(name) for name in sets], bool)
-    helping = table.nse[(table.relative > 0) & (table.p_adjusted < 0.05) & skilled]
-    return table.assign(kept=table.index == (helping.idxmin() if len(helping) else -1))
+    beats_mean = np.array([validation.beats_training_mean(name) for name in sets], bool)
+    qualified_errors = table.nse[(table.relative > 0) & (table.p_adjusted < 0.05) & beats_mean]
+    best_row = qualified_errors.idxmin() if len(qualified_errors) else -1
+    return table.assign(kept=table.index == best_row)

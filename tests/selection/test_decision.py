@@ -79,6 +79,53 @@ def test_the_page_holds_the_whole_list_and_says_how_sure_it_is(plots, tmp_path):
     assert page.count('<figure class="wide"') == page.count("<source media=") == 2
 
 
+@pytest.mark.parametrize("unit", ["individuals", "families"])
+def test_the_page_locates_candidates_by_columns_that_no_flag_names(plots, without_pictures, unit):
+    table = plots()[0].rename(columns={"y": "height"})
+    table["sire"] = "S" + (table.index // 40).astype(str)
+    table["x"] = 512_000.25 + 3 * table.block
+    table["y"] = table.index // 4
+    table["tree"] = table.id
+    table["diameter"] = table.height / 2
+    page = hsinet.select(table, "height", "family", "block", overrides=[f"unit={unit}"]).page()
+    shown = page.sections[0].parts[-1].frame
+    locating = list(shown.columns[3 : shown.columns.get_loc("assayed")])
+    if unit == "families":
+        assert locating == ["sire", "y"]
+    else:
+        assert locating == ["family", "sire", "block", "x", "y"]
+        assert shown.set_index("individual").loc["P-146", locating].tolist() == [
+            "F11",
+            "S1",
+            "1",
+            "512003.25",
+            "11",
+        ]
+
+
+def test_a_trait_called_y_is_no_coordinate(plots):
+    table = plots()[0].assign(x=range(160))
+    assert list(hsinet.select(table, "y", "family", "block").locations) == ["block"]
+
+
+def test_the_page_locates_douglas_firs(shared, without_pictures):
+    table = pd.read_csv(shared / "data/tables/douglas_progeny/data.csv.gz", dtype=str, keep_default_na=False)
+    table = table[table.site == "s3"]
+    result = hsinet.select(table, "circumference_2013", "family", "block", overrides=["unit=individuals"])
+    shown = result.page().sections[0].parts[-1].frame.set_index("individual")
+    locating = ["family", "sire", "origin", "block", "x", "y"]
+    assert (
+        shown[locating].to_numpy().tolist()
+        == table.set_index("id").loc[shown.index, locating].to_numpy().tolist()
+    )
+
+
+@pytest.mark.parametrize("index_sd", ["phenotypic", "blups"])
+def test_the_page_says_whether_heritability_weighs_in_the_index(plots, without_pictures, index_sd):
+    page = hsinet.select(plots()[0], "y", "family", "block", overrides=[f"index_sd={index_sd}"]).page().html()
+    assert ("low heritability has little effect" in page) == (index_sd == "phenotypic")
+
+
 def test_a_trait_that_cannot_be_fitted_leaves_the_others(plots):
     table = plots()[0].assign(once=lambda rows: rows.y.where(rows.block == 0) + 1)
     result = hsinet.select(

@@ -8,8 +8,9 @@ from sklearn.preprocessing import StandardScaler
 
 from hsinet.breeding.family_model import Design, fit_reml
 from hsinet.selection.base_learners import FamilySpectra
-from hsinet.selection.family_scale import Calibration, LabValues, fit_line, means_and_contrasts
-from hsinet.selection.frcf import Gate, HeadSearch, fit_heads
+from hsinet.selection.family_scale import Calibration, FoldTargets, fit_line, means_and_contrasts
+from hsinet.selection.frcf import Gate
+from hsinet.selection.head import HeadSearch, fit_heads
 
 
 def test_blocks_count_equally_and_a_missing_contrast_is_zero():
@@ -32,8 +33,8 @@ def test_perfect_predictions_give_the_blups_in_an_unbalanced_trial(same_blocks):
     values = rng.normal(size=(70, 2)) + rng.normal(size=(12, 2))[design.family] + 5 * design.block[:, None]
     fit = fit_reml(design.cells(values))
     ratios = fit.variances[:, :2] / fit.variances[:, 2:]
-    lesson = LabValues(design, np.ones(12, bool), values, fit.blup.T, fit.mean, ratios, 0, np.zeros(12, int))
-    calibration = Calibration.fit(values, lesson, as_blup=True)
+    fold = FoldTargets(design, np.ones(12, bool), values, fit.blup.T, fit.mean, ratios, 0, np.zeros(12, int))
+    calibration = Calibration.fit(values, fold, as_blup=True)
     np.testing.assert_allclose(calibration(values, design, same_blocks), fit.blup.T, atol=1e-9)
 
 
@@ -51,13 +52,14 @@ def test_the_papers_gate():
     anchor = np.ones((3, 4, 4))
     head = np.ones((3, 4, 4)) * [0, -1, 0.999, 1.1]  # perfect; best halfway; a gain under 0.5%; worse
     head[0, :, 3] = 0  # but much better in one partition of the three
-    assert Gate().decide(anchor, head, targets)[0].tolist() == [0.75, 0.5, 0, 0]
+    assert Gate().choose_weights(anchor, head, targets).weight.tolist() == [0.75, 0.5, 0, 0]
 
 
 def test_trust_in_the_head_gives_way_to_many_families():
     gate = Gate(improved=0, gain=None, most=1, trust=10)
     weights = [
-        gate.decide(np.ones((3, n, 1)), np.full((3, n, 1), 1.2), np.zeros((n, 1)))[0, 0] for n in (10, 1000)
+        gate.choose_weights(np.ones((3, n, 1)), np.full((3, n, 1), 1.2), np.zeros((n, 1))).weight[0]
+        for n in (10, 1000)
     ]
     assert weights[0] > 0.7 and weights[1] == 0
 
@@ -106,9 +108,9 @@ def test_the_slope_of_calibrated_predictions_leaves_one_only_on_clear_evidence()
     rng = np.random.default_rng(0)
     design, x = Design(np.arange(20), np.zeros(20, int), 20, 1), rng.normal(size=(20, 2))
     targets = x * [1, 2] + rng.normal(0, 0.3, (20, 2))
-    lesson = LabValues(
+    fold = FoldTargets(
         design, np.ones(20, bool), targets, targets, np.zeros(2), np.ones((2, 2)), 0, np.zeros(20, int)
     )
-    slopes = Calibration.fit(x, lesson, as_blup=False, calibrated=True).slope
+    slopes = Calibration.fit(x, fold, as_blup=False, prefer_unit_slope=True).slope
     line = linregress(x[:, 1], targets[:, 1])
     assert slopes == pytest.approx([1, line.slope - (2.5 * line.stderr) ** 2 / (line.slope - 1)])

@@ -41,7 +41,7 @@ def test_the_ranking_is_the_blup_of_a_trait_and_its_prediction_at_the_stated_cov
     result = selected(table)
     stated = result.covariances.set_index("term").covariance
     genetic, residual = (stated[term].to_numpy()[[[0, 1], [1, 2]]] for term in ("family", "residual"))
-    values = np.r_[table.y, result.study.folds.trees["frcf_mtr"][:, 0]]
+    values = np.r_[table.y, result.study.folds.tree_predictions("frcf_mtr")[:, 0]]
     known = ~np.isnan(values)
     family = np.kron(np.eye(2), np.eye(40).repeat(4, 0))[known]
     blocks = np.kron(np.eye(2), np.tile(np.eye(4), (40, 1)))[known]
@@ -64,7 +64,7 @@ def test_one_spectrum_a_family_ranks_the_unassayed_with_intervals_that_hold(plot
     assert unassayed.y.corr(truth) > (first @ np.linspace(-1, 1, 6))[unassayed.index].corr(truth) - 0.02
     assert (21.5 + truth[unassayed.index]).between(unassayed.y_lower, unassayed.y_upper).mean() >= 0.9
     assert (unassayed.trees_scanned == 1).all() and result.metrics["spectra_help"]
-    assert ("genetics cannot be told from the plot" in repr(result)) == (layout == "one row a family")
+    assert ("genetic differences cannot be separated" in repr(result)) == (layout == "one row a family")
     later = result.model.predict(laid_out(table, layout), level=0.95).set_index("group").loc[unassayed.index]
     assert (later.y - unassayed.y).std() < 0.2 * unassayed.y.std()
     assert (21.5 + truth[later.index]).between(later.y_lower, later.y_upper).mean() >= 0.9
@@ -103,7 +103,7 @@ def test_large_differences_between_unbalanced_sites_do_not_spoil_the_calibration
 def test_a_prediction_never_counts_against_its_own_trait(plots):
     table, _ = plots(unassayed=10, sees=(-0.5, 1))
     result = selected(table)
-    predicted = pd.Series(result.study.folds.trees["frcf_mtr"][:, 0]).groupby(table.family).mean()
+    predicted = pd.Series(result.study.folds.tree_predictions("frcf_mtr")[:, 0]).groupby(table.family).mean()
     assert result.covariances.query("term == 'family'").correlation.min() < 0
     assert result.ranking.query("not assayed").set_index("group").y.corr(predicted) > 0.99
 
@@ -126,7 +126,7 @@ def joint_model_of(table, predicted):
     """The model that ranks, with these predictions (trees,) in place of a calibration's."""
     trial = trial_of(read_table(table), ["y"], Terms.of("family", "block"))
     settings = AnalysisSettings("auto", "profile", 0.95, 100, [], 0, traits="joint")
-    return JointModel.of(trial, Scans.of(trial), trial.records, np.c_[predicted], settings)
+    return JointModel.fit(trial, Scans.from_trial(trial), trial.records, np.c_[predicted], settings)
 
 
 def test_predictions_of_the_plot_and_of_unrelated_genes_are_seldom_credited(plots):
@@ -136,8 +136,8 @@ def test_predictions_of_the_plot_and_of_unrelated_genes_are_seldom_credited(plot
         surroundings = plots(seed)[0].y.to_numpy() - effects[table.family].to_numpy()
         other_genes = plots(100 + seed)[1][table.family].to_numpy()
         joint = joint_model_of(table, surroundings + seed % 2 * other_genes)
-        credited.append(joint.p(np.ones(1)) < 0.05)
-        weights.append(joint.genetic_correlations()[0])
+        credited.append(joint.spectra_p_value(np.ones(1)) < 0.05)
+        weights.append(joint.correlations_with_predictions()[0])
     assert np.mean(credited) <= 0.1 and np.mean(weights) < 0.15
 
 
@@ -228,7 +228,7 @@ def test_lines_that_are_too_many_for_a_joint_fit_still_gain_from_spectra(monkeyp
 
     monkeypatch.setattr(elimination, "MOST_CORE", 150)
     result = hsinet.select(table, "y", "line", markers=markers, overrides=QUICK, out=tmp_path / "run")
-    assert "too large to fit the two together" in " ".join(result.notes) and result.metrics["spectra_help"]
+    assert "the ranking uses an approximation" in " ".join(result.notes) and result.metrics["spectra_help"]
     untested = result.ranking.set_index("group").loc[markers.id[80:]]
     later = hsinet.load(tmp_path / "run").predict(table).set_index("group").y[untested.index]
     of_markers = result.lab.effects.merit.value[0, 80:]
@@ -242,8 +242,9 @@ def test_spectra_add_the_genetics_that_markers_miss(lines):
     result = hsinet.select(
         table.assign(y=table.y[:80]), "y", "id", markers=markers.iloc[:, :13], overrides=QUICK
     )
-    [part] = result.study.joint.parts
+    [both] = result.study.joint.fits
     ours, of_markers = (
-        np.corrcoef(fit.merit.value[0, 80:], truth[80:])[0, 1] for fit in (part.fit, part.estimated)
+        np.corrcoef(fit.merit.value[0, 80:], truth[80:])[0, 1]
+        for fit in (both.ranking_fit, both.estimated_fit)
     )
     assert ours > of_markers + 0.03

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import ndcg_score
 
-from hsinet.selection.index import how_many, membership, selection_measures
+from hsinet.selection.index import share_to_count
+from hsinet.selection.measures import selection_measures, top_membership
 
 
 def test_a_worked_example():
@@ -33,8 +34,8 @@ def test_a_flat_prediction_gains_nothing_whatever_the_order_of_the_families():
     measures = selection_measures(np.arange(10.0)[::-1], np.zeros(10), 2)
     assert (measures["capture"], measures["overlap"]) == pytest.approx((0, 0.2))
     assert np.isnan(selection_measures(np.zeros(10), np.arange(10.0), 2)["capture"])
-    assert membership(np.array([3, 1, 1, 0]), 2).tolist() == [1, 0.5, 0.5, 0]
+    assert top_membership(np.array([3, 1, 1, 0]), 2).tolist() == [1, 0.5, 0.5, 0]
 
 
 def test_a_fifth_is_rounded_up_without_rounding_error():
-    assert [how_many(families, 0.2) for families in (3, 15, 24, 35)] == [1, 3, 5, 7]
+    assert [share_to_count(families, 0.2) for families in (3, 15, 24, 35)] == [1, 3, 5, 7]
