@@ -1,10 +1,11 @@
+# Settings of hsinet benchmark, which compares models on the same folds.
 defaults:
   - _self_
   - sweep
 
 benchmark:
-  # Without --model: those of these that suit the targets.
+  # The models to compare if --model is not given. Those that cannot predict the targets are left out.
   models: [auto, pls, kernel_ridge, lda, random_forest, extra_trees, mlp, conv1d]
-  reference: pls  # always takes part, and every model is tested against it; null for none
-  # Files of configs/preprocess. Every model is offered their treatments, and chooses inside each fold.
-  inputs: [autoscale, two_views]  # null leaves each model its own default
+  reference: pls  # this model is always included, and every other is tested against it; null for no reference
+  # Files of configs/preprocess. Every model chooses among their treatments of the spectra, inside each fold.
+  inputs: [autoscale, two_views]  # null gives each model its own default preprocessing

@@ -1,22 +1,22 @@
-# hsinet select: rank families or trees from lab values, relatives and spectra, validated on unseen families.
+# Settings of hsinet select, which ranks families or trees from lab values, relatives and spectra.
 defaults:
   - blup
   - split: kfold
   - preprocess: autoscale
-  - model: pls  # the anchor, tt_pls: PLS on each trait's own tissue
+  - model: pls  # the anchor (tt_pls), which is PLS on each trait's own tissue
   - training/preprocess
   - trainer: default
   - launcher: local
   - _self_
   - experiment: null
 
-traits: joint  # or separate
-unit: auto  # families, or individuals for forward selection; with --parent, crosses or parents
-keep: 0.2  # the share to select, rounded up; from 1 up, a count
-max_per_family: null  # the most individuals to keep of one family
-index_sd: phenotypic  # a weight is per this standard deviation; blups is the slash pine paper's
-assumed_share: 0.6  # with one row a line and no relatives, the genetic share of what spectra do not predict
-level: 0.95  # of the intervals in ranking.csv and gain.csv
+traits: joint  # joint fits the covariances between traits; separate fits each trait alone
+unit: auto  # what is ranked: families or individuals; with --parent, crosses or parents
+keep: 0.2  # the share to select, rounded up to a whole candidate; a value of 1 or more is a count
+max_per_family: null  # the largest number of individuals to keep from one family
+index_sd: phenotypic  # weights are per standard deviation of: phenotypic values, or blups as in the slash pine paper
+assumed_share: 0.6  # with one row per line and no relatives: the assumed genetic share of what spectra do not predict
+level: 0.95  # the confidence level of the intervals in ranking.csv and gain.csv
 split:
   repeats: 5
   inner_folds: 4
@@ -24,31 +24,32 @@ model:
   choose_by: groups
   max_components: 20
 data:
-  tissues: {}  # of traits whose names do not say, such as +data.tissues.heartwood=[HWL,HWC]
+  tissues: {}  # the tissue of traits whose names do not give it, such as +data.tissues.heartwood=[HWL,HWC]
 
-blups: refit  # the training targets are estimated inside each fold; fixed takes them from all trees
-stack: trees  # the head learns from trees; families is the paper's way
-head:
-  loss: squared  # or logistic
-  temperature: 0.5
-  alphas: [0.1, 1, 10, 100, 1000]
-  etas: [0]
-  ranks: [2, 4, null]  # null is one for each trait
-  rank_weight: 0.35
-gate:
-  partitions: 3
-  trust: 10  # a prior, counted in families, that the head's weight is 1
-  most: 1.0  # the head's greatest weight
-  improved: 0  # the weight is 0 unless so many partitions improve
-  gain: null  # and unless the mean relative gain in RMSE is this much
+blups: refit  # refit estimates the training targets inside each fold; fixed estimates them once from all trees
+stack: trees  # the rows that the head is trained on: trees, or families as in the paper
+head:  # the model that combines the base learners' predictions
+  loss: squared  # the loss on pairs: squared or logistic
+  temperature: 0.5  # the scale of the logistic loss, in standard deviations
+  alphas: [0.1, 1, 10, 100, 1000]  # the ridge penalties to try
+  etas: [0]  # the weights of the loss on pairs to try
+  ranks: [2, 4, null]  # the ranks of the weight matrix to try; null is the number of traits
+  rank_weight: 0.35  # when choosing among them, the weight of wrongly ordered pairs beside the RMSE
+gate:  # chooses the head's weight in a blend with the anchor
+  partitions: 3  # the number of inner partitions on which the weight is judged
+  trust: 10  # the strength, in families, of a prior that the head's weight is 1
+  most: 1.0  # the largest weight that the head may get
+  improved: 0  # the weight is 0 unless the head improves at least this many partitions
+  gain: null  # the weight is also 0 unless the head lowers the RMSE by at least this share
 
-# Either list takes the learners below, and any model's name: 'library=[tt_pls,both_pls,mlp]'.
+# `library` lists the base learners that feed the head, and `comparators` the models that it is compared with.
+# Both take the learners below, and any model's name: 'library=[tt_pls,both_pls,mlp]'.
 library: [tt_pls, both_pls, derivative_pls, pooled_pls, pooled_derivative_pls, pooled_snv_pls]
 comparators: [tt_pls, tt_pls_5, both_pls, pls2, kernel_ridge]
 
-# A learner is the anchor but for what it says. `model` names another model, and `settings` are the model's.
+# Each learner lists how it differs from the anchor: another `model`, the model's `settings`, or `preprocess`.
 # `tissues` is own, all (side by side) or pooled (one calibration for heartwood_lignin and sapwood_lignin).
-# With pooled_only, the learner is left out of a trial that has no such pair.
+# pooled_only is like pooled, but leaves the learner out if the trial has no such pair of traits.
 learners:
   tt_pls: {}
   tt_pls_3: {settings: {components: 3}}

@@ -1,8 +1,9 @@
+# Settings of hsinet train. Each entry under defaults chooses a file from the folder of that name.
 defaults:
   - _self_
   - data: table
   - split: kfold
-  - preprocess: autoscale  # a model may choose another
+  - preprocess: autoscale  # a model's file may choose another default
   - augment: auto  # for networks
   - model: auto
   - training/preprocess
@@ -11,9 +12,9 @@ defaults:
   - callbacks: null
   - launcher: local
   - experiment: null
-  - optional protocol: ${experiment}/${model}  # what the experiment sets for the chosen model
+  - optional protocol: ${experiment}/${model}  # the experiment's settings for the chosen model
 
 seed: 0
 callbacks: null  # Lightning callbacks, as in +callbacks.mine._target_=my_code.MyCallback
-task: auto  # or regression, or classification for classes coded as numbers
-outliers: refuse  # data errors: drop leaves them out, keep uses them, keep:NAME vouches for one trait
+task: auto  # auto, regression or classification; use classification if classes are coded as numbers
+outliers: refuse  # data errors: refuse stops, drop leaves them out, keep uses them, keep:NAME uses those of one trait

@@ -1,2 +1,2 @@
-# hsinet transfer
-outliers: refuse  # data errors: drop leaves them out, keep uses them, keep:NAME vouches for one trait
+# Settings of hsinet transfer.
+outliers: refuse  # data errors: refuse stops, drop leaves them out, keep uses them, keep:NAME uses those of one trait

@@ -1,1 +1,2 @@
-outliers: refuse  # data errors: drop leaves them out, keep uses them, keep:NAME vouches for one trait
+# Settings of hsinet validate.
+outliers: refuse  # data errors: refuse stops, drop leaves them out, keep uses them, keep:NAME uses those of one trait

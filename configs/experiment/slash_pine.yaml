@@ -1,5 +1,5 @@
 # @package _global_
-# For select: the slash pine paper's protocol. Name the lignin traits with --lower.
+# The protocol of the slash pine paper, for select. Name the lignin traits with --lower.
 heritability:
   interval: within_families
 model:

@@ -1,9 +1,10 @@
+# Run the work on a Dask cluster.
 _target_: hsinet.parallel.launcher.dask
-address: null  # a running scheduler, such as tcp://head-node:8786
-jobqueue: null  # or slurm, pbs: submit the workers as jobs. With neither, they start on this machine
-workers: null  # how many to start; null is 4 jobs, or here one per GPU or else per core
-gpu: false  # ask the queue for one GPU per job
-job:  # dask-jobqueue's own arguments; add others as +launcher.job.interface=ib0
+address: null  # the address of a running scheduler, such as tcp://head-node:8786
+jobqueue: null  # slurm or pbs submits the workers as jobs; without address or jobqueue they start on this computer
+workers: null  # how many workers to start; null is 4 jobs or, on this computer, one per GPU (or per core)
+gpu: false  # true asks the job queue for one GPU per job
+job:  # arguments for dask-jobqueue; add others with +, as in +launcher.job.interface=ib0
   cores: 4
   memory: 16GB
   walltime: "04:00:00"

@@ -1,4 +1,4 @@
 _target_: lightning.pytorch.loggers.WandbLogger
 project: hsinet
-name: null  # the model and what is swept, as in "mlp model.lr=0.01"
+name: null  # null names each run after the model and the swept values, as in "mlp model.lr=0.01"
 offline: false

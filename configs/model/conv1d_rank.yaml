@@ -1,4 +1,5 @@
 # @package _global_
+# The convolutional network, with a last layer that also learns the order of pairs of rows.
 defaults:
   - /training/rank_head
   - conv1d

@@ -1,3 +1,4 @@
+# Linear discriminant analysis, for classes.
 _target_: hsinet.models.lda.LDA
 name: lda
-shrinkage: null  # from 0 (plain LDA) to under 1; null chooses on inner grouped folds
+shrinkage: null  # of the covariance, from 0 (plain LDA) to below 1; null chooses it on inner folds

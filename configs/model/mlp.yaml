@@ -1,4 +1,5 @@
 # @package _global_
+# A multilayer perceptron. training/recipe.yaml has its other settings.
 defaults:
   - /training/network
   - override /preprocess: two_views
@@ -7,5 +8,5 @@ defaults:
 model:
   _target_: hsinet.models.mlp.MLP
   name: mlp
-  hidden: [64, 64]
+  hidden: [64, 64]  # the widths of the dense layers
   ridge_blend: auto

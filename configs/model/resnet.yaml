@@ -3,5 +3,5 @@ name: resnet
 module:
   _target_: hsinet.nn.reference.ResNet
   channels: 8
-  positions: 32  # along the spectrum; this sets the stride
+  positions: 32  # the number of positions along the spectrum that the convolution gives; this sets its stride
   blocks: 2

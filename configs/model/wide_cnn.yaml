@@ -3,5 +3,5 @@ name: wide_cnn
 module:
   _target_: hsinet.nn.reference.WideCNN
   filters: 4
-  positions: 32  # along the spectrum; this sets the stride
-  span: 4  # a kernel's width, in strides
+  positions: 32  # the number of positions along the spectrum that the convolution gives; this sets its stride
+  span: 4  # the width of a kernel, as a multiple of the stride

@@ -1,3 +1,3 @@
-# A first derivative whose window suits the spectrum: about 2% of the bands.
+# A first derivative whose window is about 2% of the bands.
 defaults: [savgol1, _self_]
 window: null

@@ -1,2 +1,2 @@
-# One row per scan: a sample that stands out from a plain background, or else the whole scan.
+# One row per scan: the mean of the sample if it stands out from a plain background, or else of the whole scan.
 _target_: hsinet.imaging.foreground.SampleOrWhole

@@ -1,5 +1,5 @@
 # One stem disc per scan or photograph: a heartwood and a sapwood spectrum, areas and the heartwood share.
 _target_: hsinet.imaging.discs.roi.DiscRoi
-min_contrast: 2.0  # heartwood must stand out by this many times the wood's other changes
-defect_limit: 4.0  # deviations from sound wood beyond which a pixel is left out; null keeps all
-margin: 1  # pixels on each side of a boundary that are left out of the spectra, being mixed
+min_contrast: 2.0  # heartwood must differ from sapwood by this many times the other variation in the wood
+defect_limit: 4.0  # leave out pixels more than this many standard deviations from sound wood; null keeps all
+margin: 1  # leave out this many pixels on each side of a boundary, where the spectra are mixed

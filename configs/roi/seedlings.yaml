@@ -3,12 +3,13 @@
 wavelengths: [449.5, 900]  # the paper's "450 nm" band lies at 449.66
 roi:
   _target_: hsinet.imaging.seedlings.Seedlings
-  sections: auto  # or scots_pine, [rows, columns], or {A1: [first line, end line, first sample, end sample]}
-  threshold: 0.15  # least MCARI1 of a pixel that is clustered
-  iterations: 10
-  refine: true  # drop specks and add edge pixels that are at least half plant; false is the paper's mask
-  misfit: 0.2  # a pixel further than this share of its own length from every centroid is flagged
-  min_pixels: 20  # a position with fewer plant pixels is empty
-  groups: 10  # tissue groups
-  clusters: 40  # centroids to learn, without --centroids
-  plants: null  # the first so many rows of a text file of centroids are plant
+  # The positions: auto, scots_pine, [rows, columns], or {A1: [first line, end line, first sample, end sample]}.
+  sections: auto
+  threshold: 0.15  # only pixels with at least this MCARI1 (a greenness index) are clustered
+  iterations: 10  # of the clustering
+  refine: true  # remove specks, and add edge pixels that are at least half plant; false gives the paper's mask
+  misfit: 0.2  # flag a pixel whose distance from every centroid exceeds this share of its spectrum's norm
+  min_pixels: 20  # a position with fewer plant pixels counts as empty
+  groups: 10  # the number of tissue groups
+  clusters: 40  # the number of centroids to learn, if --centroids is not given
+  plants: null  # in a text file of centroids, the number of leading rows that are plant

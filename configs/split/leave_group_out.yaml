@@ -1,2 +1,3 @@
+# Hold out one group at a time.
 defaults: [kfold, _self_]
 folds: null

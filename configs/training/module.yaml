@@ -1,5 +1,5 @@
 # @package model
-# What the file of your own torch.nn.Module starts from. It adds a name, and module._target_ with its settings.
+# The base file for your own torch.nn.Module. Your file adds a name, and module._target_ with its settings.
 defaults:
   - recipe
   - _self_
@@ -8,7 +8,7 @@ defaults:
 
 _target_: hsinet.models.own_module.OwnModule
 name: module
-pca: auto  # components for a module of dense layers, and for any other the spectrum as it is
+pca: auto  # auto gives principal components to a module of dense layers, and the spectrum to any other module
 tune: true
 module:
   _partial_: true

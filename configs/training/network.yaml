@@ -1,5 +1,5 @@
 # @package model
-# What every network's own file starts from.
+# The base file of hsinet's own networks.
 defaults: [recipe, _self_]
 activation: silu  # or relu, tanh, sigmoid
 dropout: 0.0

@@ -1,3 +1,3 @@
 # @package model
-# Every model is given the chosen preprocessing, so that hydra.utils.instantiate(cfg.model) builds it whole.
+# Passes the chosen preprocessing to the model, so that hydra.utils.instantiate(cfg.model) builds a complete model.
 preprocess: ${preprocess}

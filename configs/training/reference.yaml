@@ -1,5 +1,5 @@
 # @package model
-# What the reference architectures start from: as module.yaml, with a smaller budget and whitened inputs.
+# The base file of the reference architectures. It is like module.yaml, with less training and whitened inputs.
 defaults:
   - recipe
   - _self_
@@ -10,7 +10,7 @@ _target_: hsinet.models.own_module.OwnModule
 steps: 500
 batch_size: 32
 ensemble: 2
-pca: true  # whitened spectra suit networks that flatten, and harm those that pool
+pca: true  # whitened spectra help networks that flatten their features, and harm networks that pool them
 tune: true
 module:
   _partial_: true

@@ -1,5 +1,5 @@
 # @package _global_
-# Trained as the MLP is, with narrower dense layers.
+# The Eucalyptus paper's CNN. It is trained like the MLP, with narrower dense layers.
 defaults: [/protocol/plain/conv1d, /protocol/eucalyptus/recipe, _self_]
 
 sweep:
