@@ -1,4 +1,4 @@
-"""From a table and the names of its columns to tasks and grouped folds."""
+"""Data modules that turn a table and the names of its columns into tasks and grouped folds."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -29,15 +29,15 @@ from hsinet.idle import IdleRule
 
 
 class FoldLoaders(LightningDataModule):
-    """Training, validation and test rows that share no group. A subclass gives :meth:`make_study`.
+    """Dataloaders for training, validation and test rows that share no group. Implement :meth:`make_study`.
 
-    A batch is raw spectra (batch, bands) with their targets (batch, targets), NaN where missing, both float32; or
-    with their classes' codes (batch,).
+    A batch is a pair of raw spectra (batch, bands) and their targets. Numeric targets are float32 (batch, targets),
+    with NaN where missing. Classes are integer codes (batch,).
 
     Args:
-        test_fold: The number of the fold that is held out, from 0. None holds out nothing.
-        batch_size: The rows in a batch.
-        validate: Set aside one inner fold of the other groups for validation. False learns from them all.
+        test_fold: The index of the fold that is held out, from 0. None holds out nothing.
+        batch_size: The number of rows in a batch.
+        validate: Use one inner fold of the training groups for validation. False trains on all of them.
     """
 
     study: Study
@@ -49,6 +49,7 @@ class FoldLoaders(LightningDataModule):
         self.validate = one_of("validate", validate, (True, False))
 
     def make_study(self) -> Study:
+        """Return the study: the tasks and the folds. :meth:`setup` calls this once."""
         raise NotImplementedError
 
     def setup(self, stage: str | None = None) -> None:
@@ -56,24 +57,37 @@ class FoldLoaders(LightningDataModule):
             self.study = self.make_study()
 
     def train_dataloader(self) -> DataLoader:
-        samples, member = self._fold()
-        learning = replace(member, train=member.train & ~self._validation(samples, member))
+        """Return a shuffled loader of the rows outside the test fold and the validation fold."""
+        samples, member = self._current_fold()
+        learning = replace(member, train=member.train & ~self._validation_rows(samples, member))
         return shuffled(SampleRows(samples, learning, for_training=True), self.batch_size)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
-        samples, member = self._fold()
-        return self._in_order(self._validation(samples, member)) if self.validate else []
+        """Return a loader of the validation rows, or an empty list if ``validate`` is False."""
+        samples, member = self._current_fold()
+        return self._ordered_loader(self._validation_rows(samples, member)) if self.validate else []
 
     def test_dataloader(self) -> DataLoader:
+        """Return a loader of the held-out fold's rows."""
         if self.test_fold is None:
-            raise InputError("test_fold=None holds out no rows to test on.")
-        return self._in_order(~self._fold()[1].train)
+            raise InputError(
+                "test_fold=None holds out no rows to test on. Give a fold's number, such as test_fold=0."
+            )
+        return self._ordered_loader(~self._current_fold()[1].train)
 
     def predict_dataloader(self) -> DataLoader:
-        """The test rows or, if there are none, all rows. ``dataset.rows`` are their places in ``study.table``."""
-        return self._in_order(self._fold()[1].train) if self.test_fold is None else self.test_dataloader()
+        """Return a loader of the test rows, or of all rows if there is no test fold.
 
-    def _fold(self) -> tuple[Samples, Member]:
+        Its ``dataset.rows`` holds the rows' positions in ``study.table``.
+        """
+        return (
+            self._ordered_loader(self._current_fold()[1].train)
+            if self.test_fold is None
+            else self.test_dataloader()
+        )
+
+    def _current_fold(self) -> tuple[Samples, Member]:
+        """Return the study's only task, and the member that marks the training rows for ``test_fold``."""
         self.setup()
         samples, *others = self.study.tasks
         folds = self.study.folds
@@ -86,39 +100,50 @@ class FoldLoaders(LightningDataModule):
             return samples, refit(folds)
         return samples, folds[whole("test_fold", self.test_fold, least=0, most=len(folds) - 1)]
 
-    def _validation(self, samples: Samples, member: Member) -> np.ndarray:
+    def _validation_rows(self, samples: Samples, member: Member) -> np.ndarray:
+        """Return a mask (rows,) of the inner fold that is used for validation. All False without ``validate``."""
         if not self.validate:
             return np.zeros_like(member.train)
         folds = samples.inner_folds(member)
-        if not len(spare := samples.spare_folds(folds)):
+        spare = samples.spare_folds(folds)
+        if not len(spare):
             raise InputError(
-                "Only one group is left to learn from, and so none to validate on. Set validate=False."
+                "Only one group is left for training, so none can be used for validation. Set validate=False."
             )
         return folds == spare[0]
 
-    def _in_order(self, rows: np.ndarray) -> DataLoader:
+    def _ordered_loader(self, rows: np.ndarray) -> DataLoader:
+        """Return an unshuffled loader of the rows that the mask ``rows`` marks."""
         return DataLoader(SampleRows(self.study.tasks[0], Member(rows)), batch_size=self.batch_size)
 
 
-MAX_CLASSES = 200
+_DEFAULT_FOLDS = 5  # as in configs/split/kfold.yaml
+MAX_CLASSES = 200  # a column with more distinct values most likely holds names, not classes
 
 
 class GroupedDataModule(FoldLoaders):
-    """Spectra in groups. A subclass says where the table comes from.
+    """A data module for spectra in groups, such as families. A subclass implements :meth:`read`.
 
-    hsinet's commands take ``study`` whole. The dataloaders serve one of its folds to any Trainer.
+    hsinet's commands use its whole ``study``. Its dataloaders serve one fold to any Lightning Trainer.
 
     Args:
-        target: The columns to predict. With none, targets have no columns, and ``predict_dataloader`` serves all rows.
-        unlabelled: Also train on the rows that lack the target, but never on those of a held-out group or sample.
-        group: The column whose groups stay whole. None looks for one by its name; ``"none"`` goes row by row.
-        test: The rows of the one held-out fold, as ``"site=North"``.
+        target: The columns to predict. With none, ``predict_dataloader`` serves all rows, with empty targets.
+        group: The column of groups that no fold splits. None looks for one by its name, and ``"none"`` validates row
+            by row.
+        fold: A column with your own folds. The rows of each value are held out in turn.
+        test: The rows of a single held-out fold, as in ``"site=North"``.
+        splitter: Makes the folds. None gives five grouped folds.
+        seed: The seed of the folds.
         task: ``auto``, ``regression`` or ``classification``.
-        own_tissue: Predict a target that belongs to a tissue from that tissue's bands alone.
-        tissues: For each tissue, targets that belong to it although they do not start with its name.
-        outliers: ``refuse``, ``drop`` or ``keep`` data errors; ``keep:NAME`` is for one target, or for ``spectra``.
-        bands_in_use: Says which of the bands (a mask) the models look at. The others may hold anything.
-        test_fold, batch_size, validate: See :class:`~hsinet.datamodules.grouped.FoldLoaders`.
+        own_tissue: Predict a target that belongs to a tissue only from that tissue's bands.
+        tissues: For each tissue, the targets that belong to it although they do not start with its name.
+        outliers: What to do with data errors: ``refuse``, ``drop`` or ``keep``. ``keep:NAME`` keeps those of one
+            target, and ``keep:spectra`` those of the spectra.
+        bands_in_use: A function that returns a mask of the bands that the models read. Only those are checked.
+        test_fold: The index of the fold that the dataloaders hold out, from 0. None holds out nothing.
+        batch_size: The number of rows in a batch.
+        validate: Use one inner fold of the training groups for validation.
+        unlabelled: Also train on rows that lack the target, except those of a held-out group or sample.
     """
 
     idle_rules = (
@@ -135,7 +160,7 @@ class GroupedDataModule(FoldLoaders):
         IdleRule(
             "data.unlabelled",
             lambda use: not use.may_have_training_step,
-            "except on a LightningModule of yours, whose training_step is given those rows.",
+            "except on a LightningModule of yours, whose training_step gets the rows without a target.",
             unless="data.unlabelled=false",
         ),
     )
@@ -179,6 +204,7 @@ class GroupedDataModule(FoldLoaders):
         self.bands_in_use = bands_in_use
 
     def read(self) -> Table:
+        """Return the table of spectra, targets and groups."""
         raise NotImplementedError
 
     def setup(self, stage: str | None = None) -> None:
@@ -186,7 +212,7 @@ class GroupedDataModule(FoldLoaders):
             super().setup(stage)
 
     def predict_dataloader(self) -> DataLoader:
-        """As :meth:`FoldLoaders.predict_dataloader`. Without a target, it serves all of the table's rows."""
+        """Return a loader of the test rows. Without a target or a test fold, it serves all rows."""
         if self.targets:
             return super().predict_dataloader()
         table = self.read()
@@ -196,90 +222,108 @@ class GroupedDataModule(FoldLoaders):
         return DataLoader(SampleRows(samples, Member(rows >= 0)), batch_size=self.batch_size)
 
     def make_study(self) -> Study:
-        table = self.read()
-        if not len(table.bands):
-            table.require_spectra()
-        traits = [name for name in self.targets if self._is_numeric(table, name)]
-        is_named = self.group is not None and self.group.casefold() != "none"
-        table = screen_values(
-            table, traits, self.outliers, [table.column(str(self.group))] if is_named else []
-        )
-        values = {name: self._values(table, name) for name in map(table.column, self.targets)}
-        is_all_used = np.full(len(table), self.unlabelled or not values)
-        measured = np.any([is_all_used, *map(pd.notna, values.values())], 0)
-        in_use = self.bands_in_use(table.bands) if self.bands_in_use else None
-        table = screen_spectra(table, self.outliers, measured, in_use)
-        parts = fold_names(table, self.fold, self.test)
-        # Before rows go, so that one gap does not reshuffle the rest.
-        grouping = Grouping.of(table, values, self.group, parts, in_use)
+        """Read and check the table, leave out unusable rows, and return its tasks with their grouped folds."""
+        table, values, in_use = self._read_and_screen()
+        fold_labels = fold_names(table, self.fold, self.test)
+        # Group before any row is left out, so that one missing value does not change the other rows' folds.
+        grouping = Grouping.of(table, values, self.group, fold_labels, in_use)
         group = grouping.column
-        values = {name: self._where_scanned(table, name, column) for name, column in values.items()}
-        usable = np.flatnonzero(self._usable(table, values, grouping.codes, group))
+        values = {name: self._mask_missing_tissues(table, name, column) for name, column in values.items()}
+
+        usable = np.flatnonzero(self._usable_rows(table, values, grouping.codes, group))
         all_rows = (table, grouping) if self.unlabelled else None
         table = table.take(usable)
         grouping = grouping.take(usable)
-        if parts is not None:
+        usable_labels = None if fold_labels is None else fold_labels[usable]
+        if usable_labels is not None:
             refuse_cut_groups(
-                table, parts[usable], self.fold, None if grouping.guessed else group, grouping.names
+                table, usable_labels, self.fold, None if grouping.guessed else group, grouping.names
             )
-        grouping, whole = grouping.with_whole_samples(table, None if parts is None else parts[usable])
-        table = table.take(whole)
-        usable = usable[whole]
+        grouping, kept = grouping.with_whole_samples(table, usable_labels)
+        table = table.take(kept)
+        usable = usable[kept]
+
         groups = grouping.codes
         filled = replace(table, spectra=with_stand_ins(table.spectra, table.bands))
         filled.require_spectra()
-        tasks = self._tasks(filled, {name: column[usable] for name, column in values.items()}, groups)
-        named = None if group is None else grouping.names
-        tasks = [replace(samples, ids=table.ids, group_names=named) for samples in tasks]
+        tasks = self._make_tasks(filled, {name: column[usable] for name, column in values.items()}, groups)
+        group_names = None if group is None else grouping.names
+        tasks = [replace(samples, ids=table.ids, group_names=group_names) for samples in tasks]
         if all_rows:
-            tasks = [_with_unlabelled(samples, *all_rows, parts, values, usable) for samples in tasks]
+            tasks = [
+                _add_unlabelled_rows(samples, *all_rows, fold_labels, values, usable) for samples in tasks
+            ]
         check_names([samples.task for samples in tasks])
+
         classes = next((samples.labels for samples in tasks if samples.task.classes), None)
-        own_folds = None if parts is None else fold_codes(table, parts[usable], self.fold)
-        folds = self._splitter(table, group, groups).members(groups, self.seed, classes, own_folds)
+        own_folds = None if fold_labels is None else fold_codes(table, fold_labels[usable], self.fold)
+        folds = self._adapt_splitter(table, group, groups).members(groups, self.seed, classes, own_folds)
         folds = folds[:1] if self.test else folds
         for samples in tasks:
             check_folds(table, samples, folds)
         return Study(table, list(values), group, grouping.names, tasks, folds, samples=grouping.samples)
 
+    def _read_and_screen(self) -> tuple[Table, dict[str, np.ndarray], np.ndarray | None]:
+        """Read the table, and apply the ``outliers`` setting to errors in its targets and spectra.
+
+        Returns:
+            The table, each target's values by its header, and a mask of the bands in use (None for all).
+        """
+        table = self.read()
+        if not len(table.bands):
+            table.require_spectra()
+        traits = [name for name in self.targets if self._is_numeric(table, name)]
+        is_group_named = self.group is not None and self.group.casefold() != "none"
+        group_columns = [table.column(str(self.group))] if is_group_named else []
+        table = screen_values(table, traits, self.outliers, group_columns)
+        values = {name: self._target_values(table, name) for name in map(table.column, self.targets)}
+        is_all_used = np.full(len(table), self.unlabelled or not values)
+        used_rows = np.any([is_all_used, *map(pd.notna, values.values())], 0)
+        in_use = self.bands_in_use(table.bands) if self.bands_in_use else None
+        return screen_spectra(table, self.outliers, used_rows, in_use), values, in_use
+
     def _is_numeric(self, table: Table, name: str) -> bool:
+        """Whether the target ``name`` is treated as numbers rather than as classes."""
         return self.task == "regression" or (self.task == "auto" and table.is_numeric(name))
 
-    def _values(self, table: Table, name: str) -> np.ndarray:
-        """A target as floats, or as text if it has classes."""
+    def _target_values(self, table: Table, name: str) -> np.ndarray:
+        """Return a target's column (rows,) as floats, or as text if it holds classes."""
         values = table.numbers(name) if self._is_numeric(table, name) else table.classes(name)
         if pd.isna(values).all():
             raise InputError(f"{table.source}: the target {name!r} is empty in every row.")
         return values
 
-    def _tissue(self, table: Table, target: str) -> str | None:
-        """The one tissue to predict a target from, or None for all."""
+    def _source_tissue(self, table: Table, target: str) -> str | None:
+        """Return the tissue whose bands predict a target, or None if all tissues do."""
         return tissue_of(target, table.bands, self.tissues) if self.own_tissue else None
 
-    def _where_scanned(self, table: Table, name: str, values: np.ndarray) -> np.ndarray:
-        """A target's values, but for rows that have a spectrum and lack a tissue that it is predicted from."""
+    def _mask_missing_tissues(self, table: Table, name: str, values: np.ndarray) -> np.ndarray:
+        """Return a target's values, with NaN in rows that have a spectrum but lack a tissue that the target needs."""
         empty = empty_tissues(table.spectra, table.bands)
-        source = self._tissue(table, name)
+        source = self._source_tissue(table, name)
         for tissue in empty if source is None else [source]:
             lacking = empty[tissue] & ~np.all([*empty.values()], 0) & pd.notna(values)
-            if count := np.count_nonzero(lacking):
+            count = np.count_nonzero(lacking)
+            if count:
                 table.note(f"{count:,} rows lack the {tissue} spectrum, so their {name!r} is not used.")
                 values = np.where(lacking, np.nan, values)
         if pd.isna(values).all():
             raise InputError(f"{table.source}: no row has both {name!r} and the spectra to predict it from.")
         return values
 
-    def _splitter(self, table: Table, group: str | None, groups: np.ndarray) -> Splitter:
-        """Groups that the user did not name may be fewer than the default folds. Each is then a fold."""
-        found = group and self.group is None and self.fold is None and not self.test
-        if found and (count := len(np.unique(groups))) < 5 == self.splitter.folds and count > 1:
+    def _adapt_splitter(self, table: Table, group: str | None, groups: np.ndarray) -> Splitter:
+        """Return the splitter. If a guessed group column has fewer groups than the default folds, each is a fold."""
+        is_guessed = group and self.group is None and self.fold is None and not self.test
+        count = len(np.unique(groups))
+        if is_guessed and self.splitter.folds == _DEFAULT_FOLDS and 1 < count < _DEFAULT_FOLDS:
             table.note(f"{group!r} has only {count} groups, so there are {count} folds.")
             return replace(self.splitter, folds=count)
         return self.splitter
 
-    def _usable(
+    def _usable_rows(
         self, table: Table, values: Mapping[str, np.ndarray], groups: np.ndarray, group: str | None
     ) -> np.ndarray:
+        """Return a mask (rows,) of the rows with a spectrum, a group and at least one target. Note the others."""
         missing = {name: pd.isna(column) for name, column in values.items()}
         lacking = {
             "a spectrum": np.all([*empty_tissues(table.spectra, table.bands).values()], 0),
@@ -298,67 +342,74 @@ class GroupedDataModule(FoldLoaders):
         for name, rows in missing.items():
             if rows[usable].all():
                 raise InputError(f"{table.source}: no row with {name!r} has a spectrum and a group.")
-            if count := np.count_nonzero(rows & usable):
+            count = np.count_nonzero(rows & usable)
+            if count:
                 table.note(f"{count:,} rows lack {name!r}, and are left out for that target alone.")
         return usable
 
-    def _tasks(self, table: Table, values: Mapping[str, np.ndarray], groups: np.ndarray) -> list[Samples]:
-        """Numeric targets of one tissue make one task. A target with classes is a task of its own."""
-        together: dict[tuple[str | None, str | None], list[str]] = {}
+    def _make_tasks(
+        self, table: Table, values: Mapping[str, np.ndarray], groups: np.ndarray
+    ) -> list[Samples]:
+        """Split the targets into tasks: one for the numeric targets of each tissue, and one per class target."""
+        targets_by_task: dict[tuple[str | None, str | None], list[str]] = {}
         for name, column in values.items():
-            key = self._tissue(table, name), name if column.dtype == object else None
-            together.setdefault(key, []).append(name)
+            key = self._source_tissue(table, name), name if column.dtype == object else None
+            targets_by_task.setdefault(key, []).append(name)
         if not values:
+            no_targets = np.empty((len(table), 0))
             return [
-                Samples(
-                    Task(table.bands, ()),
-                    table.spectra,
-                    np.empty((len(table), 0)),
-                    groups,
-                    self.splitter.inner_folds,
-                )
+                Samples(Task(table.bands, ()), table.spectra, no_targets, groups, self.splitter.inner_folds)
             ]
         tasks = []
-        for (tissue, classified), names in together.items():
+        for (tissue, class_target), names in targets_by_task.items():
             columns = slice(None) if tissue is None else table.bands.tissues[tissue]
             classes: tuple[str, ...] = ()
-            if classified is None:
+            if class_target is None:
                 y = np.column_stack([values[name] for name in names])
             else:
-                y, classes = _one_hot(table, classified, values[classified])
+                y, classes = _one_hot(table, class_target, values[class_target])
             task = Task(table.bands[columns], tuple(names), classes)
             x = np.ascontiguousarray(table.spectra[:, columns])
             tasks.append(Samples(task, x, y, groups, self.splitter.inner_folds))
         return tasks
 
 
-def _with_unlabelled(
+def _add_unlabelled_rows(
     samples: Samples,
     table: Table,
     grouping: Grouping,
-    parts: np.ndarray | None,
+    fold_labels: np.ndarray | None,
     values: Mapping[str, np.ndarray],
     usable: np.ndarray,
 ) -> Samples:
-    """The samples, with the rows that lack their targets. The other arguments are for all rows of the table.
+    """Return a task's samples with the rows that have a spectrum but none of its targets.
 
-    ``parts`` names the user's own folds, and ``usable`` the samples' rows. A row without a group may belong to a
-    held-out one, and is left out.
+    A row without a group is left out, since it might belong to a held-out group.
+
+    Args:
+        samples: The task's labelled rows.
+        table, grouping, values: The table, its groups and its targets, before any row was left out.
+        fold_labels: (rows,) the user's own folds in that table, if any.
+        usable: The positions of the samples' rows in that table.
     """
     rows = np.flatnonzero(
         np.all([pd.isna(values[name]) for name in samples.task.targets], 0) & (grouping.codes >= 0)
     )
     x = table.spectra[np.ix_(rows, np.isin(table.bands.tissue, list(samples.task.bands.tissues)))]
     has_spectrum = np.isfinite(x).all(1)
-    folds = np.zeros(len(table), int) if parts is None else pd.factorize(parts)[0]
+    folds = np.zeros(len(table), int) if fold_labels is None else pd.factorize(fold_labels)[0]
     units = np.stack([grouping.codes, grouping.samples, folds])
-    table.note(f"{has_spectrum.sum():,} rows without {some(samples.task.targets)} may be seen in training.")
+    table.note(
+        f"{has_spectrum.sum():,} rows without {some(samples.task.targets)} may be seen in training, "
+        "as unlabelled spectra."
+    )
     return replace(
         samples, unlabelled=Unlabelled(x[has_spectrum], units[:, rows[has_spectrum]], units[:, usable])
     )
 
 
 def _one_hot(table: Table, name: str, labels: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Return the one-hot matrix (rows, classes) of a target, with NaN rows where missing, and the class names."""
     codes, classes = pd.factorize(labels, sort=True)
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise InputError(

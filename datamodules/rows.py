@@ -1,4 +1,4 @@
-"""The rows that a dataloader serves, and the way back from a dataloader to the samples that a model fits."""
+"""The dataset behind hsinet's dataloaders, and how a model recovers its training samples from any dataloader."""
 
 from collections.abc import Iterable, Sized
 from dataclasses import replace
@@ -17,13 +17,18 @@ from hsinet.preprocessing.pipeline import Preprocess
 
 
 class SampleRows(TensorDataset):
-    """Some of a task's rows, as pairs of a raw spectrum (bands,) and its targets (targets,) or its class's code.
+    """A dataset of some of a task's rows: pairs of a raw spectrum (bands,) and its targets or class code.
 
-    It remembers where they come from, so a model that is given its loader knows the wavelengths and the groups.
+    It keeps its ``samples``, so that a model can find the wavelengths and the groups from the dataloader.
+
+    Args:
+        samples: All rows of the task.
+        member: Its ``train`` mask chooses the rows. Those without a target are left out.
+        for_training: Append the unlabelled rows that may be used in training, if the samples have any.
     """
 
     def __init__(self, samples: Samples, member: Member, for_training: bool = False) -> None:
-        """The ``rows`` are those of ``member.train`` that have a target. For training, any unlabelled ones follow."""
+
         self.samples = samples
         self.member = member
         self.rows = np.flatnonzero(member.train & samples.known)
@@ -38,13 +43,16 @@ class SampleRows(TensorDataset):
 
 
 def shuffled(rows: TensorDataset, batch_size: int) -> DataLoader:
-    """A training loader. A last batch of one row is left out, since batch norm cannot take it."""
+    """Return a shuffled training loader. A last batch of one row is dropped, since batch norm cannot take it."""
     has_single_last_row = len(rows) > batch_size > 1 and len(rows) % batch_size == 1
     return DataLoader(rows, batch_size=batch_size, shuffle=True, drop_last=has_single_last_row)
 
 
 def training_rows(loader: Any, preprocess: Preprocess, processes: int) -> tuple[Samples, Member]:
-    """The samples behind a training loader, and those of them that it serves, to all processes together."""
+    """Return the samples behind a training loader, and a member that marks the rows which the loader serves.
+
+    Under DDP, the rows of all ``processes`` count. A loader that is not hsinet's is read completely.
+    """
     dataset: Any = getattr(loader, "dataset", None)
     if isinstance(dataset, SampleRows):
         train = np.zeros_like(dataset.member.train)
@@ -66,6 +74,7 @@ def training_rows(loader: Any, preprocess: Preprocess, processes: int) -> tuple[
 
 
 def _served_indices(loader: Any, processes: int) -> list[int]:
+    """Return the dataset indices that a loader serves, in any of the processes."""
     served = [index for batch in loader.batch_sampler for index in batch]
     if isinstance(loader.sampler, RandomSampler):
         served = list(range(len(loader.dataset)))
@@ -75,7 +84,7 @@ def _served_indices(loader: Any, processes: int) -> list[int]:
 
 
 def _gather_from_all(share: Any, processes: int) -> list[Any]:
-    """Every process's share, by rank."""
+    """Return the ``share`` of every DDP process, in order of rank."""
     shares = [share] * processes
     if processes > 1:
         torch.distributed.all_gather_object(shares, share)
@@ -83,7 +92,10 @@ def _gather_from_all(share: Any, processes: int) -> list[Any]:
 
 
 def count_own_rows(loader: Any) -> int | None:
-    """Under DDP, how many of this process's rows count. The others are repeats, which make all shares equal."""
+    """Return how many rows a DDP process serves before its padding, or None without a DistributedSampler.
+
+    The sampler pads with repeated rows, so that all processes get the same number.
+    """
     sampler: Any = getattr(loader, "sampler", None)
     if not isinstance(sampler, DistributedSampler):
         return None
@@ -91,15 +103,21 @@ def count_own_rows(loader: Any) -> int | None:
 
 
 def _read_loader(loader: Iterable[Any], processes: int = 1) -> tuple[Samples, Member]:
-    """All that a plain loader of ``(spectra, targets)`` serves. Only equal spectra are known to share a group."""
-    shares = _gather_from_all([[tensor.cpu() for tensor in pair(batch)] for batch in loader], processes)
+    """Read all ``(spectra, targets)`` batches of a plain loader into samples, and a member that marks them all.
+
+    The bands are numbered from 1. A plain loader has no groups, so only identical spectra share one.
+    """
+    shares = _gather_from_all(
+        [[tensor.cpu() for tensor in split_batch(batch)] for batch in loader], processes
+    )
     batches = [batch for share in shares for batch in share]
     if not batches:
         raise InputError("The training dataloader serves no rows.")
     x, y = (torch.cat(tensors) for tensors in zip(*batches, strict=True))
     if x.ndim != 2 or not x.isfinite().all():
         raise InputError(
-            f"Spectra must be finite, of shape (batch, bands), but have {tuple(x.shape[1:])} a row."
+            f"Spectra must be finite, of shape (batch, bands), but a row has shape {tuple(x.shape[1:])} "
+            "or holds NaN or infinity."
         )
     bands = Bands.of(np.arange(1, x.shape[1] + 1))
     if y.is_floating_point():
@@ -117,14 +135,15 @@ def _read_loader(loader: Iterable[Any], processes: int = 1) -> tuple[Samples, Me
     return samples, Member(np.ones(len(order), bool))
 
 
-def pair(batch: Any) -> tuple[Tensor, Tensor]:
+def split_batch(batch: Any) -> tuple[Tensor, Tensor]:
+    """Return a batch's spectra and targets. Raise InputError if the batch is not such a pair."""
     if not (isinstance(batch, tuple | list) and len(batch) == 2):
         raise InputError("Each batch must be a pair: spectra (batch, bands), and their targets.")
     return batch[0], batch[1]
 
 
 def as_outputs(y: Tensor, task: Task) -> Tensor:
-    """A batch's targets as (batch, outputs) float64: numbers, or one-hot classes. What is missing is NaN."""
+    """Convert a batch's targets to float64 (batch, outputs): numbers or one-hot classes, with NaN if missing."""
     if task.classes and not y.is_floating_point():
         codes = y.reshape(len(y), 1)
         return (
@@ -137,7 +156,7 @@ def as_outputs(y: Tensor, task: Task) -> Tensor:
 
 
 def require_task(task: Task, other: Task) -> None:
-    """Refuse data that are not of the kind that a model has learnt from."""
+    """Raise InputError unless the data's task ``other`` has the bands and targets of the model's ``task``."""
     if task.bands.headers != other.bands.headers:
         raise InputError(
             f"The model was fitted on {len(task.bands)} bands ({some(task.bands.headers, 3)}), but the data have "

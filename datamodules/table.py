@@ -1,4 +1,4 @@
-"""The user's own table."""
+"""Data modules for the user's own table."""
 
 from typing import Any
 
@@ -9,10 +9,12 @@ from hsinet.formats.tables.read import Source, TableInput
 
 
 class TableDataModule(GroupedDataModule):
-    """A CSV, TSV, Excel or Parquet file or a DataFrame. A ``TableInput`` adds lab sheets and a choice of rows.
+    """A data module for a table with one row per sample and one column per band.
 
     Args:
-        **settings: ``target``, ``group``, ``test_fold``, ``batch_size`` and the others of :class:`GroupedDataModule`.
+        table: A CSV, TSV, Excel or Parquet file, or a DataFrame. A ``TableInput`` adds lab sheets and a row filter.
+        **settings: ``target``, ``group``, ``test_fold``, ``batch_size`` and the other arguments of
+            :class:`~hsinet.datamodules.grouped.GroupedDataModule`.
 
     Example:
         >>> from hsinet.simulation.trial import simulate_trial
@@ -32,7 +34,7 @@ class TableDataModule(GroupedDataModule):
 
 
 class PairedTissuesDataModule(TableDataModule):
-    """A table with a spectrum for each of several tissues, all of which are to predict every target."""
+    """A :class:`TableDataModule` whose table must have the spectra of two or more tissues in each row."""
 
     def read(self) -> Table:
         table = super().read()

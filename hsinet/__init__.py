@@ -1,4 +1,4 @@
-"""From hyperspectral scans to families worth keeping, validated on families the model never saw."""
+"""hsinet: from hyperspectral scans to a ranking of families, validated on families that the model never saw."""
 
 from importlib import import_module
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from hsinet.errors import InputError
 
 # Importing torch and Lightning takes seconds, so each name loads its module on first use.
-_HOMES = {
+_MODULE_BY_NAME = {
     # The commands, as `hsinet --help` lists them
     "extract": "commands.extract",
     "review": "commands.review",
@@ -25,19 +25,20 @@ _HOMES = {
     "blup": "commands.blup",
     "select": "commands.select",
     "demo": "commands.demo",
-    # For Python alone
+    # Names that exist only in Python
     "load": "runs.loading",
     "read_table": "formats.tables",
     "SpectralClassifier": "estimators",
     "SpectralRegressor": "estimators",
 }
-__all__ = ["InputError", *_HOMES]
+__all__ = ["InputError", *_MODULE_BY_NAME]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Import one of the package's public names on its first use."""
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module 'hsinet' has no attribute {name!r}")
-    return getattr(import_module(f"hsinet.{_HOMES[name]}"), name)
+    return getattr(import_module(f"hsinet.{_MODULE_BY_NAME[name]}"), name)
 
 
 def __dir__() -> list[str]:

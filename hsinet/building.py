@@ -1,4 +1,4 @@
-"""Configs, and the objects that their ``_target_`` nodes name."""
+"""Build the objects that a config names with ``_target_``, and make a user's own classes nameable in configs."""
 
 import functools
 import inspect
@@ -16,16 +16,19 @@ from hsinet.errors import InputError
 Config = dict[str, Any]
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
-#: The user's classes that were handed over in Python, by ``_target_``, each with the source of its file.
+#: For each of the user's classes that was passed in Python: its ``_target_``, and the source code of its file.
 GIVEN_CODE: dict[str, bytes] = {}
-#: What a setting of such a class may be, alone or in a list.
+#: The types that a setting of a user's class may have, alone or in a list.
 PLAIN_TYPES = (type(None), bool, int, float, str)
-_OWN_KEYS = ("_target_", "_partial_")  # those of Hydra's keys that hsinet reads without it
-_aliases: dict[Callable[..., Any], str] = {}
+_SIMPLE_HYDRA_KEYS = ("_target_", "_partial_")  # the Hydra keys that `build` can handle without Hydra
+_aliases: dict[Callable[..., Any], str] = {}  # the `_target_` made up for each class that cannot be imported
 
 
-def importable(config_dir: Path | str) -> Path:
-    """The user's folder of configs, whose Python files a ``_target_`` may from now on name."""
+def add_to_import_path(config_dir: Path | str) -> Path:
+    """Put the user's config folder on ``sys.path``, so that a ``_target_`` can name its code.
+
+    Return the resolved folder.
+    """
     if not (folder := Path(config_dir).resolve()).is_dir():
         raise InputError(f"--config-dir {config_dir} is not a folder.")
     if str(folder) not in sys.path:
@@ -34,21 +37,25 @@ def importable(config_dir: Path | str) -> Path:
 
 
 def own_code(config_dir: Path | str | None) -> list[Path]:
-    """The user's Python files in a folder of configs."""
+    """Return the Python files in the user's config folder, sorted by name."""
     return sorted(Path(config_dir).glob("*.py")) if config_dir else []
 
 
 def build(node: Mapping[str, Any], **arguments: Any) -> Any:
-    """Make the object that a ``_target_`` names. The arguments bypass Hydra, so users' text stays text."""
-    if _is_all_hsinet(
-        node
-    ):  # Hydra is slow to import, and a saved model of hsinet's own kinds needs none of it
+    """Build the object that a config node names with ``_target_``.
+
+    Args:
+        node: A ``_target_`` and its settings. With ``_partial_``, one of hsinet's classes is returned as a partial.
+        **arguments: Further arguments of the constructor. They bypass Hydra, so a user's text is never interpreted.
+    """
+    # Hydra is slow to import, so hsinet's own classes are built without it.
+    if _has_only_hsinet_targets(node):
         factory: Any = locate(node["_target_"])
-        settings = {key: _build_nested(value) for key, value in node.items() if key not in _OWN_KEYS}
+        settings = {key: _build_nested(value) for key, value in node.items() if key not in _SIMPLE_HYDRA_KEYS}
         if node.get("_partial_"):
             return functools.partial(factory, **settings | arguments)
     else:
-        # Hydra takes milliseconds over a dozen values, which a sweep would pay for each setting.
+        # Scalar settings bypass Hydra, which would spend milliseconds on them in each trial of a sweep.
         settings = {
             key: value
             for key, value in node.items()
@@ -57,40 +64,41 @@ def build(node: Mapping[str, Any], **arguments: Any) -> Any:
         factory = _hydra_partial({key: node[key] for key in node if key not in settings})
     try:
         return factory(**settings | arguments)
-    except TypeError as error:  # a setting added with + passes Hydra, and is found out only here
+    except TypeError as error:  # Hydra accepts any setting added with +, so an unknown one fails only here
         if unknown := re.search(r"unexpected keyword argument ('\w+')", str(error)):
             owner = node["_target_"].rpartition(".")[2].removesuffix("Model")
-            raise InputError(f"{owner} has no setting {unknown[1]}.") from error
+            raise InputError(f"{owner} has no setting {unknown[1]}. Leave it out.") from error
         raise
 
 
-def _is_all_hsinet(node: Any) -> bool:
-    """Whether every ``_target_`` in a node is one of hsinet's, and no other key of Hydra's is used."""
+def _has_only_hsinet_targets(node: Any) -> bool:
+    """Whether every ``_target_`` in a config node is part of hsinet, and no advanced Hydra key is used."""
     if isinstance(node, list):
-        return all(map(_is_all_hsinet, node))
+        return all(map(_has_only_hsinet_targets, node))
     if not isinstance(node, Mapping):
         return True
-    if any(str(key).startswith("_") and key not in _OWN_KEYS for key in node):
+    if any(str(key).startswith("_") and key not in _SIMPLE_HYDRA_KEYS for key in node):
         return False
     if "_target_" in node and not (
         str(node["_target_"]).startswith("hsinet.") and callable(locate(node["_target_"]))
     ):
         return False
-    return all(map(_is_all_hsinet, node.values()))
+    return all(map(_has_only_hsinet_targets, node.values()))
 
 
 def _build_nested(value: Any) -> Any:
-    """A copy of a setting, with an object in place of each ``_target_`` node."""
+    """Return a copy of a setting's value in which each ``_target_`` node is replaced by its object."""
     if isinstance(value, list):
         return [_build_nested(entry) for entry in value]
     if not isinstance(value, Mapping):
         return value
-    return (
-        build(value) if "_target_" in value else {key: _build_nested(entry) for key, entry in value.items()}
-    )
+    if "_target_" in value:
+        return build(value)
+    return {key: _build_nested(entry) for key, entry in value.items()}
 
 
 def _hydra_partial(node: Config) -> Any:
+    """Return the ``functools.partial`` that Hydra makes of a ``_target_`` node."""
     from hydra.errors import InstantiationException
     from hydra.utils import instantiate
 
@@ -101,30 +109,32 @@ def _hydra_partial(node: Config) -> Any:
 
 
 def named_arguments(construct: Callable[..., None], *args: Any, **settings: Any) -> dict[str, Any]:
-    """The arguments of a call to an ``__init__``, less ``self``, by name and with its defaults."""
+    """Return the arguments of a call to an ``__init__`` by name, with defaults filled in and without ``self``."""
     bound = inspect.signature(construct).bind(None, *args, **settings)
     bound.apply_defaults()
     named: dict[str, Any] = {}
     for name, value in list(bound.arguments.items())[1:]:
         kind = bound.signature.parameters[name].kind
-        if kind is not inspect.Parameter.VAR_POSITIONAL:
-            named |= value if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
+        if kind is inspect.Parameter.VAR_KEYWORD:
+            named |= value
+        elif kind is not inspect.Parameter.VAR_POSITIONAL:
+            named[name] = value
     return named
 
 
 def keeps_arguments(construct: Constructor) -> Constructor:
-    """Makes an ``__init__`` note its ``arguments``, from which a checkpoint builds the object again."""
+    """Decorate an ``__init__`` to store its arguments in ``self.arguments``, for use in checkpoints."""
 
     @functools.wraps(construct)
-    def noting(self: Any, *args: Any, **settings: Any) -> None:
+    def init_and_store(self: Any, *args: Any, **settings: Any) -> None:
         construct(self, *args, **settings)
         self.arguments = named_arguments(construct, *args, **settings)
 
-    return cast(Constructor, noting)
+    return cast(Constructor, init_and_store)
 
 
 def dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every setting under the name that an override gives it."""
+    """Yield each setting of a nested config as a pair of its dotted key, such as ``model.lr``, and its value."""
     for key, value in config.items():
         if isinstance(value, Mapping) and value:
             yield from dotted(value, f"{prefix}{key}.")
@@ -133,38 +143,50 @@ def dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def split_partial(model: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The class or function, and the settings of a ``functools.partial``."""
-    factory, placed, given = (
-        (model.func, model.args, model.keywords) if isinstance(model, functools.partial) else (model, (), {})
-    )
-    if not (inspect.isclass(factory) or inspect.isfunction(factory)) or placed:
+    """Split a user's ``model=`` into its class or function and its keyword settings.
+
+    Args:
+        model: A class, a function, or a ``functools.partial`` of one.
+
+    Raises:
+        InputError: If the model is an instance or part of hsinet, or if a setting cannot be saved as YAML.
+    """
+    is_partial = isinstance(model, functools.partial)
+    factory = model.func if is_partial else model
+    keywords = model.keywords if is_partial else {}
+    if not (inspect.isclass(factory) or inspect.isfunction(factory)) or (is_partial and model.args):
         raise InputError(
             f"model= takes a name, a class or a function, not a {type(model).__name__} that is already made: each "
             "fold needs a network of its own. Give settings by keyword, as in functools.partial(MyNet, width=32)."
         )
     if factory.__module__.startswith("hsinet."):
-        raise InputError(f"hsinet's own models go by name, as in model='mlp', and not as {factory.__name__}.")
-    for name, value in given.items():
-        if not all(isinstance(item, PLAIN_TYPES) for item in (value if isinstance(value, list) else [value])):
+        raise InputError(
+            f"Choose hsinet's own models by name, as in model='mlp', and not with the class {factory.__name__}."
+        )
+    for name, value in keywords.items():
+        items = value if isinstance(value, list) else [value]
+        if not all(isinstance(item, PLAIN_TYPES) for item in items):
             raise InputError(
-                f"{name}={value!r} cannot be saved with the run. A setting is a number, a word or a list of such; "
-                "fix any other inside a function that makes the module, and give that function."
+                f"{name}={value!r} cannot be saved with the run: a setting must be a number, a text or a list of "
+                "them. Write a function that makes the module with this value, and pass that function as model=."
             )
-    return factory, given
+    return factory, keywords
 
 
-def target_of(factory: Callable[..., Any]) -> str:
-    """The ``_target_`` that gives this very object, which saved models may from now on name."""
+def register_target(factory: Callable[..., Any]) -> str:
+    """Return a ``_target_`` that resolves to a user's class or function, and allow saved models to name it."""
     path = f"{factory.__module__}.{factory.__qualname__}"
     file = getattr(sys.modules.get(factory.__module__), "__file__", None)
     if file and Path(file).is_file() and locate(path) is factory:
         GIVEN_CODE[path] = Path(file).read_bytes()
         return path
-    # It lives in a notebook or a function. A later class of the same name must not take over its fits.
+    # The class was defined in a notebook or inside a function, so it cannot be imported. It gets a unique module
+    # name, so that a later class of the same name never reuses its fits.
     if factory not in _aliases:
-        home = ModuleType(f"given_{uuid.uuid4().hex[:12]}")
+        module = ModuleType(f"given_{uuid.uuid4().hex[:12]}")
         name = re.sub(r"\W", "", factory.__name__.replace("<lambda>", "network"))
-        setattr(home, name, factory)
-        sys.modules[home.__name__], _aliases[factory] = home, f"{home.__name__}.{name}"
+        setattr(module, name, factory)
+        sys.modules[module.__name__] = module
+        _aliases[factory] = f"{module.__name__}.{name}"
     GIVEN_CODE[_aliases[factory]] = b""
     return _aliases[factory]

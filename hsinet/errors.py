@@ -1,4 +1,4 @@
-"""The one exception that means "the input needs changing", and help in wording it."""
+"""``InputError``, which reports a mistake in the user's input, and helpers that check settings and word messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -9,26 +9,26 @@ T = TypeVar("T")
 
 
 class InputError(ValueError):
-    """A mistake that the user can cure. The message names the file, the row or column, and the cure."""
+    """A mistake in the input that the user can correct. The message says where it is and how to correct it."""
 
     def _render_traceback_(self) -> list[str]:
-        """IPython's hook: a notebook shows the message alone, as the terminal does."""
+        """Make IPython show only the message, without a traceback, as the command line does."""
         return [f"InputError: {self}"]
 
 
 def some(items: Iterable[object], most: int = 6) -> str:
-    """List the first few items for a message.
+    """Return the first ``most`` items as text for a message, followed by the count of the others.
 
     >>> some("abcd", most=2)
     "'a', 'b' and 2 more"
     """
-    shown = [repr(str(item)) if isinstance(item, str) else str(item) for item in items]
-    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
-    return ", ".join(shown[:most]) + rest
+    format_value = [repr(str(item)) if isinstance(item, str) else str(item) for item in items]
+    rest = f" and {len(format_value) - most} more" if len(format_value) > most else ""
+    return ", ".join(format_value[:most]) + rest
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or else lists them."""
+    """Return a sentence that suggests the choice closest to a mistyped word, or else lists the choices."""
     choices = list(choices)
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
@@ -36,7 +36,10 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def whole(name: str, value: object, least: int = 1, most: int = 10**9) -> int:
-    """A setting that must be a whole number in a range."""
+    """Return the setting ``name`` as an int.
+
+    Raise InputError unless it is a whole number from ``least`` to ``most``.
+    """
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         span = f"of at least {least}" if most == 10**9 else f"from {least} to {most:,}"
         raise InputError(f"{name} must be a whole number {span}, not {value!r}.")
@@ -44,7 +47,7 @@ def whole(name: str, value: object, least: int = 1, most: int = 10**9) -> int:
 
 
 def number(name: str, value: object, least: float = 0.0, below: float = float("inf")) -> float:
-    """A setting that must be a number with ``least <= value < below``."""
+    """Return the setting ``name`` as a float. Raise InputError unless ``least <= value < below``."""
     if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) < below:
         limit = "" if below == float("inf") else f" and under {below:g}"
         raise InputError(f"{name} must be a number of at least {least:g}{limit}, not {value!r}.")
@@ -52,8 +55,9 @@ def number(name: str, value: object, least: float = 0.0, below: float = float("i
 
 
 def one_of(name: str, value: T, choices: Iterable[object]) -> T:
-    """A setting that must be one of a few words."""
-    if value not in (choices := list(choices)):
+    """Return the value of the setting ``name``. Raise InputError unless it is one of the ``choices``."""
+    choices = list(choices)
+    if value not in choices:
         words = [str(choice).lower() if choice is not None else "null" for choice in choices]
         raise InputError(f"{name} cannot be {value!r}. {suggest(str(value), words)}")
     return value

@@ -1,4 +1,4 @@
-"""scikit-learn estimators: thin covers over the models that ``hsinet train`` fits."""
+"""scikit-learn estimators that wrap the models which ``hsinet train`` fits."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hsinet.building import Config, build
-from hsinet.config.compose import HYDRA_TURN, refuse_idle, settings, typed
+from hsinet.config.compose import HYDRA_LOCK, refuse_idle, settings, typed
 from hsinet.config.given_modules import ModelChoice, with_model
 from hsinet.data.samples import Rows, linked_groups
 from hsinet.errors import InputError, some
@@ -27,17 +27,21 @@ from hsinet.numerics.execution import as_tensor
 from hsinet.training.cross_validation import refuse_diverged
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
-from hsinet.tuning.dimensions import shown
+from hsinet.tuning.dimensions import format_value
 
-_OF_ONE_FIT = re.compile(r"[+~]*((model|preprocess|augment|trainer|experiment)\b|split\.inner_folds=)")
-_INSTEAD = {
+_SINGLE_FIT_SETTING = re.compile(
+    r"[+~]*((model|preprocess|augment|trainer|experiment)\b|split\.inner_folds=)"
+)
+_ADVICE_BY_SECTION = {
     "seed": "Use random_state=.",
     "task": "SpectralRegressor predicts numbers, and SpectralClassifier classes.",
-    "split": "It makes one fit: give the folds to scikit-learn's cross-validation, as cv=.",
+    "split": "The estimator makes one fit. Give the folds to scikit-learn's cross-validation, as cv=.",
 }
 
 
 class _SpectralEstimator(BaseEstimator):
+    """The parameters, fitting and prediction that the regressor and the classifier share."""
+
     def __init__(
         self,
         model: ModelChoice = "auto",
@@ -51,21 +55,19 @@ class _SpectralEstimator(BaseEstimator):
         self.wavelengths = wavelengths
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """With ``deep``, also each setting in ``overrides``, named as :meth:`set_params` takes it."""
+        """Return the parameters. With ``deep``, add each setting in ``overrides`` under a name like ``model__lr``."""
         params = super().get_params(deep)
-        if (
-            deep
-            and isinstance(self.overrides, list | tuple)
-            and all(isinstance(line, str) for line in self.overrides)
-        ):
-            with suppress(InputError):  # fit reports it
-                params |= {
-                    key.replace(".", "__"): value for key, value in typed(self.overrides) if "." in key
-                }
+        overrides = self.overrides
+        if deep and isinstance(overrides, list | tuple) and all(isinstance(line, str) for line in overrides):
+            with suppress(InputError):  # fit reports a faulty override
+                params |= {key.replace(".", "__"): value for key, value in typed(overrides) if "." in key}
         return params
 
     def set_params(self, **params: Any) -> Self:
-        """Also takes settings, with two underscores for a dot: ``model__components=8``, ``preprocess="snv"``."""
+        """Set parameters or hsinet's settings, such as ``model__components=8`` or ``preprocess="snv"``.
+
+        Two underscores stand for the dot in a setting's key. Settings are stored in ``overrides``.
+        """
         keys = [key for key in params if "__" in key or key in ("preprocess", "augment")]
         values = {key.replace("__", "."): params.pop(key) for key in keys}
         super().set_params(**params)
@@ -73,7 +75,8 @@ class _SpectralEstimator(BaseEstimator):
             lines = {line.lstrip("+").partition("=")[0]: line for line in with_model(None, self.overrides)}
             for key, value in values.items():
                 added = key.startswith("model.module.") or lines.get(key, "").startswith("+")
-                lines[key] = f"{'++' * added}{key}={shown(_plain(value))}"
+                prefix = "++" if added else ""
+                lines[key] = f"{prefix}{key}={format_value(_to_builtin(value))}"
             self.overrides = list(lines.values())
         return self
 
@@ -85,50 +88,63 @@ class _SpectralEstimator(BaseEstimator):
         groups: ArrayLike | None,
         classes: Sequence[str] = (),
     ) -> Self:
+        """Fit the model on all rows, and store it as ``model_``.
+
+        Args:
+            x: Spectra (rows, bands).
+            headers: The column names of ``x``. Empty for an array.
+            y: Targets (rows, targets), or one-hot classes (rows, classes).
+            groups: (rows,) the labels of groups that inner folds keep whole.
+            classes: The class names. Empty for regression.
+        """
         check_consistent_length(x, y, groups)
-        config = self._settings()
-        bands, self._columns = self._bands(headers, config)
+        config = self._compose_settings()
+        bands, self._columns = self._find_bands(headers, config)
         targets = ("y",) if classes or y.shape[1] == 1 else tuple(f"y{n}" for n in range(y.shape[1]))
         codes = _inner_groups(x, y, groups, bool(classes))
-        task, inner = Task(bands, targets, tuple(classes)), build(config["split"]).inner_folds
+        task = Task(bands, targets, tuple(classes))
+        inner_folds = build(config["split"]).inner_folds
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        samples, everything = (
-            Samples(task, x[:, self._columns], y, codes, inner),
-            Member(np.ones(len(x), bool), seed),
-        )
+        samples = Samples(task, x[:, self._columns], y, codes, inner_folds)
+        all_rows = Member(np.ones(len(x), bool), seed)
         refuse_idle(self.overrides, [Use("train", config, tasks=[samples], rules=FitSettings.idle_rules)])
         fit = FitSettings.of(config)
-        state = Dispatcher().fit_members(fit, samples, [everything], keep=[0]).states[0]
+        state = Dispatcher().fit_members(fit, samples, [all_rows], keep=[0]).states[0]
         model = fit.spec.build(task, state)
         if model.iterative:
             refuse_diverged(fit.spec.name, state, [model.predict(as_tensor(samples.x)).double().numpy()])
         self.model_ = model
         return self
 
-    def _outputs(self, X: ArrayLike) -> np.ndarray:
+    def _predict_outputs(self, X: ArrayLike) -> np.ndarray:
+        """Return the model's predictions or class probabilities (rows, outputs) for spectra X."""
         check_is_fitted(self, "model_")
         x = validate_data(self, X, reset=False, dtype=np.float64)
         # scikit-learn compares the columns' names only if they are text.
-        if self._band_headers and (headers := _headers(X)) and headers != self._band_headers:
+        headers = _column_names(X)
+        if self._band_headers and headers and headers != self._band_headers:
             raise InputError("X's columns must be the wavelengths that fit was given, in the same order.")
         return self.model_.predict(as_tensor(x[:, self._columns]))[0].double().numpy()
 
-    def _settings(self) -> Config:
-        """The settings of ``train``, of which only those that bear on a single fit may be given."""
+    def _compose_settings(self) -> Config:
+        """Compose the config of ``train``, and refuse overrides that cannot affect a single fit."""
         given = with_model(None, self.overrides)
         for override in given:
-            if "=" in override and not _OF_ONE_FIT.match(override):
-                cure = _INSTEAD.get(
+            if "=" in override and not _SINGLE_FIT_SETTING.match(override):
+                advice = _ADVICE_BY_SECTION.get(
                     re.split(r"[.=]", override.lstrip("+~"))[0],
-                    "It takes the settings of model, preprocess, augment and trainer, and split.inner_folds.",
+                    "The estimator takes only model.*, preprocess.*, augment.*, trainer.* and split.inner_folds.",
                 )
-                raise InputError(f"{override} has no effect in {type(self).__name__}. {cure}")
-        named = self.model == "auto" and any(override.startswith("model=") for override in given)
-        with HYDRA_TURN:  # another thread may hand over a class of the same name
-            return settings("train", with_model(None if named else self.model, given))
+                raise InputError(f"{override} has no effect in {type(self).__name__}. {advice}")
+        model_in_overrides = self.model == "auto" and any(override.startswith("model=") for override in given)
+        with HYDRA_LOCK:  # another thread may register a class of the same name
+            return settings("train", with_model(None if model_in_overrides else self.model, given))
 
-    def _bands(self, headers: list[str], config: Config) -> tuple[Bands, np.ndarray | slice]:
-        """The bands, and X's columns in their order. Without wavelengths, bands are numbered from 1."""
+    def _find_bands(self, headers: list[str], config: Config) -> tuple[Bands, np.ndarray | slice]:
+        """Return the bands of X, and the index that sorts X's columns by wavelength.
+
+        Wavelengths come from ``wavelengths=`` or from the column names. Without either, bands are numbered from 1.
+        """
         named = sort_columns(headers, "X")
         self._band_headers = headers if len(named.bands) == self.n_features_in_ else []
         if self.wavelengths is not None:
@@ -156,7 +172,7 @@ class _SpectralEstimator(BaseEstimator):
 
 
 def _inner_groups(x: np.ndarray, y: np.ndarray, groups: ArrayLike | None, has_classes: bool) -> np.ndarray:
-    """(rows,) codes of what no inner fold cuts: the ``groups``, and the repeat scans of a sample."""
+    """Return (rows,) codes of the units that inner folds keep whole: the ``groups``, joined by repeat scans."""
     rows = Rows(x, [y.argmax(1).astype(object)] if has_classes else list(y.T.astype(float)))
     if groups is None:
         return rows.samples()
@@ -164,26 +180,31 @@ def _inner_groups(x: np.ndarray, y: np.ndarray, groups: ArrayLike | None, has_cl
     return linked_groups(codes, rows.samples(codes))
 
 
-def _plain(value: Any) -> Any:
-    """NumPy's numbers and arrays, and tuples, as Python's numbers and lists."""
+def _to_builtin(value: Any) -> Any:
+    """Convert NumPy scalars to Python numbers, and arrays and tuples to lists."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+    return [_to_builtin(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _headers(X: ArrayLike) -> list[str]:
-    """A DataFrame's column names as text, also where they are numbers. An array has none."""
+def _column_names(X: ArrayLike) -> list[str]:
+    """Return a DataFrame's column names as text, or an empty list for an array."""
     return [as_text(name) for name in getattr(X, "columns", ())]
 
 
 class SpectralRegressor(MultiOutputMixin, RegressorMixin, _SpectralEstimator):
-    """Predict one or several traits from spectra as measured.
+    """A scikit-learn regressor that predicts one or several traits from raw spectra.
 
     Args:
-        model: Any name that ``hsinet train`` takes after ``model=``, or your own ``torch.nn.Module`` class.
+        model: A name that ``hsinet train`` takes after ``model=``, such as ``pls``, or your own ``torch.nn.Module``
+            class.
         overrides: Further settings, such as ``["model.components=8", "preprocess=snv"]``.
-        random_state: Seeds the inner folds and the model.
-        wavelengths: Of X's columns, in nm, where their names do not say. ``preprocess.keep`` needs them.
+        random_state: The seed of the inner folds and of the model.
+        wavelengths: The wavelength in nm of each column of X, if the column names do not give them.
+            ``preprocess.keep`` and ``preprocess.drop`` need wavelengths.
+
+    Attributes:
+        model_: The fitted torch model, with its preprocessing.
 
     Example:
         >>> spectra = np.random.default_rng(0).random((40, 5))
@@ -193,25 +214,42 @@ class SpectralRegressor(MultiOutputMixin, RegressorMixin, _SpectralEstimator):
     """
 
     def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
-        """NaN in ``y`` drops that row for that target. No inner fold cuts a group or repeat scans."""
-        checks: dict[str, Any] = {"dtype": np.float64, "ensure_min_samples": 2}
-        gaps = checks | {"ensure_2d": False, "ensure_all_finite": "allow-nan"}
-        x, values = validate_data(self, X, y, validate_separately=(checks, gaps))
+        """Fit the model, and return the estimator.
+
+        Args:
+            X: Raw spectra (rows, bands), as an array or a DataFrame.
+            y: Trait values (rows,) or (rows, targets). A NaN leaves that row out for that target only.
+            groups: (rows,) labels such as families. The inner folds, on which the model chooses its own settings,
+                never split a group or the repeat scans of a sample.
+        """
+        x_checks: dict[str, Any] = {"dtype": np.float64, "ensure_min_samples": 2}
+        y_checks = x_checks | {"ensure_2d": False, "ensure_all_finite": "allow-nan"}
+        x, values = validate_data(self, X, y, validate_separately=(x_checks, y_checks))
         if np.isnan(values).all(0).any():
-            raise InputError("A target in y is NaN in every row.")
-        self._flat = values.ndim == 1
-        return self._fit(x, _headers(X), values.reshape(len(values), -1), groups)
+            raise InputError("A target in y is NaN in every row. Remove that column from y.")
+        self._is_y_1d = values.ndim == 1
+        return self._fit(x, _column_names(X), values.reshape(len(values), -1), groups)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        outputs = self._outputs(X)
-        return outputs[:, 0] if self._flat else outputs
+        """Return the traits predicted from spectra X: (rows,) if ``y`` had one dimension, else (rows, targets)."""
+        outputs = self._predict_outputs(X)
+        return outputs[:, 0] if self._is_y_1d else outputs
 
 
 class SpectralClassifier(ClassifierMixin, _SpectralEstimator):
-    """Tell classes apart by their spectra as measured.
+    """A scikit-learn classifier that predicts a class from raw spectra.
 
     Args:
-        model, overrides, random_state, wavelengths: As for :class:`SpectralRegressor`.
+        model: A name that ``hsinet train`` takes after ``model=``, such as ``lda``, or your own ``torch.nn.Module``
+            class.
+        overrides: Further settings, such as ``["model.shrinkage=0.1", "preprocess=snv"]``.
+        random_state: The seed of the inner folds and of the model.
+        wavelengths: The wavelength in nm of each column of X, if the column names do not give them.
+            ``preprocess.keep`` and ``preprocess.drop`` need wavelengths.
+
+    Attributes:
+        classes_: The sorted class labels.
+        model_: The fitted torch model, with its preprocessing.
 
     Example:
         >>> spectra = np.random.default_rng(0).random((40, 5)) + np.repeat([[0], [3]], 20, axis=0)
@@ -221,19 +259,28 @@ class SpectralClassifier(ClassifierMixin, _SpectralEstimator):
     """
 
     def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
-        """No inner fold cuts a group or repeat scans."""
+        """Fit the model, and return the estimator.
+
+        Args:
+            X: Raw spectra (rows, bands), as an array or a DataFrame.
+            y: (rows,) class labels.
+            groups: (rows,) labels such as families. The inner folds, on which the model chooses its own settings,
+                never split a group or the repeat scans of a sample.
+        """
         x, labels = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2)
         check_classification_targets(labels)
         self.classes_, codes = np.unique(labels, return_inverse=True)
         if len(self.classes_) < 2:
             raise InputError("y has one class, and a classifier needs at least two.")
         return self._fit(
-            x, _headers(X), np.eye(len(self.classes_))[codes], groups, list(map(str, self.classes_))
+            x, _column_names(X), np.eye(len(self.classes_))[codes], groups, list(map(str, self.classes_))
         )
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
-        return self._outputs(X)
+        """Return the class probabilities (rows, classes) of spectra X, in the order of ``classes_``."""
+        return self._predict_outputs(X)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        best = self._outputs(X).argmax(1)
+        """Return the most probable class (rows,) of each spectrum in X."""
+        best = self._predict_outputs(X).argmax(1)
         return self.classes_[best]

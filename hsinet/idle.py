@@ -1,7 +1,7 @@
-"""Idle settings: those that the user typed and that would change nothing. They are refused.
+"""Find and refuse idle settings: settings that the user typed but that would have no effect.
 
-Whatever takes a setting says when it is idle, in a tuple of :class:`IdleRule` named ``idle_rules``. The tuple is
-found on each class or function that the config names with ``_target_``. A public model's is on its ``torch_class``::
+A class or function that a config names with ``_target_`` declares when its settings are idle, in a tuple of
+:class:`IdleRule` named ``idle_rules``. A public model declares the tuple on its ``torch_class``::
 
     class PLSModel(TorchModel):
         idle_rules = (
@@ -9,11 +9,11 @@ found on each class or function that the config names with ``_target_``. A publi
             IdleRule("model.max_components", lambda use: use["model.components"] is not None, "when ..."),
         )
 
-Settings without a ``_target_``, such as ``trainer.*`` and ``sweep.*``, have their rules on the class that checks
-them. A command hands those to :class:`Use`, after its own.
+Sections without a ``_target_``, such as ``trainer`` and ``sweep``, have their rules on the class that checks them. A
+command passes those rules to :class:`Use`, after its own.
 
-The first rule that holds gives the message: the command's rules come first, then the model's, then all others.
-Defaults and experiments are never refused.
+The first rule that applies gives the message. The order is the command's rules, the model's, and then all others.
+Values that come from defaults or from an experiment are never refused.
 """
 
 import inspect
@@ -33,12 +33,14 @@ _REPEATED_KEYS: ContextVar[frozenset[str]] = ContextVar("repeated_keys", default
 
 @dataclass(frozen=True)
 class IdleRule:
-    """A rule that some settings are idle, and have no effect, ``when`` a condition holds.
+    """A rule that says under which condition some settings have no effect.
 
     Attributes:
-        settings: Patterns of ``key`` or ``key=value``, with spaces between them.
-        reason: It follows "KEY has no effect", and names the cure unless that is to leave the setting out.
-        unless: Those ``key=value`` that pass all the same, because they say just what will happen.
+        settings: Space-separated glob patterns of ``key`` or ``key=value``.
+        when: Returns True if the settings have no effect in the given use of a config.
+        reason: The rest of the message "KEY has no effect ...". If the reason is a single sentence, "Leave it out."
+            is added.
+        unless: Space-separated ``key=value`` pairs that are accepted anyway, because they state what will happen.
     """
 
     settings: str
@@ -47,25 +49,33 @@ class IdleRule:
     unless: str = ""
 
     def covers(self, key: str, value: str) -> bool:
-        """Whether the rule is about this setting. ``value`` is spelt as in an override."""
+        """Whether a setting matches one of this rule's patterns. ``value`` is written as in an override."""
         patterns = self.settings.split()
         return any(fnmatchcase(text, pattern) for pattern in patterns for text in (key, f"{key}={value}"))
 
 
 @dataclass(frozen=True, eq=False)
 class Use:
-    """One use of a config: by a command, by one trial of a sweep, or by one of ``select``'s learners.
+    """A config and its context, from which an :class:`IdleRule` decides whether a setting has an effect.
 
-    ``use["split.folds"]`` is a setting, and None if the config lacks it. ``facts`` holds the command's flags
-    and whatever else a rule asks about.
+    There is one for a command, for each trial of a sweep, and for each base learner of ``select``.
+    ``use["split.folds"]`` returns a setting's value, or None if the config lacks it.
+
+    Attributes:
+        command: The command's name.
+        config: The resolved settings.
+        facts: The command's flags, and anything else that a rule asks about.
+        tasks: The ``Samples`` of each task. Empty if no table has been read.
+        rules: The rules of the command and of its settings classes.
+        key: The key of the setting that is being checked.
     """
 
     command: str
     config: dict[str, Any]
     facts: Mapping[str, Any] = field(default_factory=dict)
-    tasks: Sequence[Any] = ()  # the samples of each task
-    rules: Sequence[IdleRule] = ()  # those of the command and its settings classes
-    key: str = ""  # the setting in question
+    tasks: Sequence[Any] = ()
+    rules: Sequence[IdleRule] = ()
+    key: str = ""
 
     def __getitem__(self, key: str) -> Any:
         node: Any = self.config
@@ -74,30 +84,32 @@ class Use:
         return node
 
     def has(self, fact: str) -> bool:
+        """Whether the entry ``fact`` of ``facts`` is present and true."""
         return bool(self.facts.get(fact))
 
     def lacks(self, fact: str) -> bool:
-        """Whether the command knows this fact, and it is false or empty."""
+        """Whether the entry ``fact`` of ``facts`` is present, and false or empty."""
         return fact in self.facts and not self.facts[fact]
 
     @property
     def model_class(self) -> Any:
-        """The torch model's class. None if the config names no class, as for select's family-spectrum learner."""
-        return _class_named(self["model._target_"])
+        """The class of the config's torch model, or None if the config names none (as for ``family_spectra``)."""
+        return _resolve_target(self["model._target_"])
 
     @property
     def closed_form(self) -> bool:
+        """Whether the config's model is solved directly, rather than trained by gradient descent."""
         return self["model._target_"] is None or not getattr(self.model_class, "iterative", True)
 
     @property
     def may_have_training_step(self) -> bool:
         """Whether the model is a user's module with its own ``training_step``, or a function that may make one."""
-        module = _class_named(self["model.module._target_"])
+        module = _resolve_target(self["model.module._target_"])
         return hasattr(module, "training_step") or inspect.isfunction(module)
 
     @property
     def needs_inner_folds(self) -> bool:
-        """Whether the command or the model may choose anything on inner folds."""
+        """Whether the command or the model may use inner folds to choose a setting."""
         if self.command == "select" or self.has("swept") or self.model_class is None:
             return True
         # A user's subclass may read them in its own code, or have defaults that the config does not show.
@@ -106,6 +118,7 @@ class Use:
 
     @property
     def numbers_only(self) -> bool:
+        """Whether the targets are known, and all are numeric rather than classes."""
         return bool(self.tasks) and not any(samples.task.classes for samples in self.tasks)
 
     @property
@@ -117,15 +130,19 @@ class Use:
 
     @property
     def own_folds(self) -> bool:
+        """Whether the user defines the outer folds, with ``--fold`` or ``--test``."""
         return self.has("fold") or self.has("test")
 
     def reason_idle(self, key: str, value: str, strict: bool = False) -> str:
-        """Why the setting would change nothing here; empty if it would. ``strict`` ignores a rule's ``unless``."""
+        """Return why the setting ``key=value`` has no effect in this use, or an empty string if it has one.
+
+        With ``strict``, the exceptions of a rule's ``unless`` and of :func:`repeating` do not apply.
+        """
         if not strict and key in _REPEATED_KEYS.get():
             return ""
         use = self
         learner = self.facts.get("learner")
-        if learner and key.startswith(f"learners.{learner}."):  # to the rules it is the model's own setting
+        if learner and key.startswith(f"learners.{learner}."):  # check it as a setting of the model
             use = replace(self, facts={**self.facts, "pinned": ()})
             key = key.replace(f"learners.{learner}.settings.", "model.")
             key = key.replace(f"learners.{learner}.preprocess.", "preprocess.")
@@ -138,16 +155,17 @@ class Use:
 
 
 def refuse_idle_settings(settings: Iterable[tuple[str, str]], uses: Sequence[Use]) -> None:
-    """Refuse the first of these keys and values that has an effect in none of the uses."""
+    """Raise InputError for the first (key, value) pair that has no effect in any of the ``uses``."""
     for key, value in settings:
         reasons = [use.reason_idle(key, value) for use in uses]
         if all(reasons):
-            raise idle_error(f"{key}={value}", min(reasons, key=reasons.count))  # the least general
+            most_specific = min(reasons, key=reasons.count)
+            raise idle_error(f"{key}={value}", most_specific)
 
 
 @contextmanager
 def repeating(keys: Iterable[str]) -> Iterator[None]:
-    """Within the block, these settings are never refused: they come from a run that is being repeated."""
+    """Within the block, never refuse the settings with these keys as idle. ``rerun`` uses this for recorded ones."""
     token = _REPEATED_KEYS.set(frozenset(keys))
     try:
         yield
@@ -156,22 +174,23 @@ def repeating(keys: Iterable[str]) -> Iterator[None]:
 
 
 def idle_error(override: str, reason: str) -> InputError:
+    """Return the error for an override that has no effect. A one-sentence ``reason`` gets the advice to omit it."""
     return InputError(f"{override} has no effect {reason}" + ("" if ". " in reason else " Leave it out."))
 
 
 def _declared_rules(node: Mapping[str, Any]) -> Iterator[IdleRule]:
-    """The ``idle_rules`` of all that a config's node names with ``_target_``, from the outside in."""
-    yield from getattr(_class_named(node.get("_target_")), "idle_rules", ())
+    """Yield the ``idle_rules`` of every ``_target_`` in a config node, outer nodes first."""
+    yield from getattr(_resolve_target(node.get("_target_")), "idle_rules", ())
     for child in node.values():
         if isinstance(child, dict):
             yield from _declared_rules(child)
 
 
-def _class_named(target: Any) -> Any:
-    """What a ``_target_`` names or, for a public model, its ``torch_class``. None if there is no such thing."""
+def _resolve_target(target: Any) -> Any:
+    """Return the object that a ``_target_`` names (for a public model, its ``torch_class``), or None."""
     if not isinstance(target, str):
         return None
-    try:  # a user's class may be defined again, and hsinet's are not
+    try:  # only hsinet's classes are cached, since a user may redefine a class
         named = _resolve_once(target) if target.startswith("hsinet.") else resolve_name(target)
     except Exception:  # a user's module may raise anything, which building the class will report
         return None

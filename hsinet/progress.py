@@ -1,4 +1,4 @@
-"""Notes and progress bars. Python callers see none unless they turn on logging.
+"""Terminal output: notes, progress bars and short tables. Python callers see notes only if they turn on logging.
 
 Rich is imported only when something is drawn, so that short commands start quickly.
 """
@@ -16,7 +16,7 @@ log = logging.getLogger("hsinet")
 
 @contextmanager
 def progress(description: str, total: float, quiet: bool = False) -> Iterator[Callable[[float], None]]:
-    """Show a bar on a terminal, and yield the function that advances it."""
+    """Show a progress bar if standard error is a terminal. Yield a function that advances the bar by an amount."""
     if quiet or not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty()):
         yield lambda amount: None
         return
@@ -28,7 +28,7 @@ def progress(description: str, total: float, quiet: bool = False) -> Iterator[Ca
         yield lambda amount: bar.advance(task, amount)
 
 
-def speak() -> None:
+def log_to_stderr() -> None:
     """Send hsinet's notes and progress bars to standard error."""
     if not log.handlers:
         log.addHandler(logging.StreamHandler())
@@ -37,7 +37,7 @@ def speak() -> None:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """Print a short table of results; cells are text, never markup."""
+    """Print a short table of results, with floats to four significant digits. Cells are never read as markup."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -48,10 +48,12 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
     for row in rows:
         table.add_row(*(Text(f"{cell:.4g}" if isinstance(cell, float) else str(cell)) for cell in row))
     console = Console()
-    (console if console.is_terminal else Console(width=200)).print(table)
+    if not console.is_terminal:
+        console = Console(width=200)  # wide enough that a redirected table is not folded
+    console.print(table)
 
 
 def command_line(*words: object) -> str:
-    """An hsinet command, quoted so that it can be pasted into this system's shell."""
+    """Return an ``hsinet`` command with these arguments, quoted so that it can be pasted into this system's shell."""
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
     return join(["hsinet", *map(str, words)])

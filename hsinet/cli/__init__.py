@@ -1,4 +1,4 @@
-"""The ``hsinet`` program: flags in, one command called. Nothing heavy is imported until a command runs."""
+"""The ``hsinet`` program, which parses flags and calls one command. Slow imports wait until a command runs."""
 
 import atexit
 import gc
@@ -13,25 +13,25 @@ from typer.core import TyperGroup
 
 from hsinet import configs, progress
 from hsinet.cli import lab, scans, training, trials
-from hsinet.cli.flags import files_and_settings
+from hsinet.cli.flags import split_files_and_settings
 from hsinet.errors import InputError
 
-_SWEEP = (
+_SWEEP_ADVICE = (
     "To try several values, use hsinet sweep, as in: hsinet sweep TABLE --target COL model=mlp model.lr=0.01,0.001. "
-    "It scores the choice on groups that had no say in it."
+    "The sweep scores the best value on groups that were not used to choose it."
 )
-_HYDRA_FLAGS = {
-    "--multirun": _SWEEP,
-    "-m": _SWEEP,
+_ADVICE_BY_HYDRA_FLAG = {
+    "--multirun": _SWEEP_ADVICE,
+    "-m": _SWEEP_ADVICE,
     "--cfg": "Use --show-config.",
     "--resolve": "Use --show-config.",
 }
 
 
 def main() -> None:
-    """Run a command. A user's mistake or a failing disk ends in a few lines and status 2."""
-    # Importing PyTorch and Lightning makes a million lasting objects. Searching them for garbage, again and
-    # again and once more at exit, would take about a second.
+    """Run the command line. An input error or a file error prints a short message and exits with status 2."""
+    # Importing PyTorch and Lightning creates a million long-lived objects. Repeated garbage collections over
+    # them, and one more at exit, would take about a second.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large tensors on huge pages, as NumPy's are
@@ -44,10 +44,10 @@ def main() -> None:
 
 
 class _Commands(TyperGroup):
-    """The program's commands, with what they all do before they run."""
+    """The group of all commands. It checks the arguments before a command runs."""
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        """Find the command, refuse what was given twice, and answer ``--show-config``."""
+        """Find the command, refuse a flag or setting that is given twice, and handle ``--show-config``."""
         name, command, words = super().resolve_command(ctx, args)
         if command is None:
             return name, command, words
@@ -57,8 +57,9 @@ class _Commands(TyperGroup):
         try:
             values, _, given = parser.parse_args(list(words))
         except Exception as error:
-            if (flag := getattr(error, "option_name", None)) in _HYDRA_FLAGS:
-                raise InputError(f"There is no {flag}. {_HYDRA_FLAGS[flag]}") from None
+            flag = getattr(error, "option_name", "")
+            if flag in _ADVICE_BY_HYDRA_FLAG:
+                raise InputError(f"There is no {flag} flag. {_ADVICE_BY_HYDRA_FLAG[flag]}") from None
             raise
         arguments: list[str] = []
         for parameter, count in Counter(given).items():
@@ -70,27 +71,27 @@ class _Commands(TyperGroup):
                 raise InputError(
                     f"{parameter.opts[0]} takes one value, and was given {count} times. Keep one."
                 )
-        settings = files_and_settings(arguments)[1]
-        _refuse_repeated(settings)
+        settings = split_files_and_settings(arguments)[1]
+        _refuse_repeated_settings(settings)
         if values.get("show_config") and not values.get("help"):
             _show_config(str(name), values, settings)
         return name, command, words
 
 
-def _refuse_repeated(settings: list[str]) -> None:
-    """Refuse a setting that is given twice. Hydra would keep the last."""
+def _refuse_repeated_settings(settings: list[str]) -> None:
+    """Refuse a setting that is given twice with different values. Hydra would silently keep the last."""
     earlier: dict[str, str] = {}
     for setting in settings:
         key = setting.lstrip("+").partition("=")[0]
         if earlier.setdefault(key, setting) != setting:
             raise InputError(
                 f"{key} is set twice: {earlier[key]} and {setting}. Keep one. "
-                "To try several values, give them to hsinet sweep with commas between."
+                "To try several values, give them to hsinet sweep with commas between them."
             )
 
 
 def _show_config_flag() -> Any:
-    """``--show-config``. Typer makes a flag only from a function's signature."""
+    """Return the ``--show-config`` option. Typer builds options only from a function, hence the dummy command."""
     option = typer.Option(
         "--show-config", expose_value=False, help="Print the settings that would be used, and stop."
     )
@@ -103,22 +104,24 @@ def _show_config_flag() -> Any:
 
 
 def _show_config(command: str, values: dict[str, Any], settings: list[str]) -> None:
-    """Print the settings, and end the program. ``values`` holds the flags."""
-    from hsinet.config.space import shown_config
+    """Print a command's resolved settings as YAML, and exit. ``values`` holds the parsed flags."""
+    from hsinet.config.space import config_as_yaml
 
     if values.get("suite"):
         raise InputError(
-            "--show-config shows one table's settings. Leave out --suite, and type those of a table."
+            "--show-config shows the settings for one table. Leave out --suite, and type that table's settings."
         )
-    print(shown_config(command, settings, values.get("model") or (), values.get("config_dir")), end="")
+    print(config_as_yaml(command, settings, values.get("model") or (), values.get("config_dir")), end="")
     raise typer.Exit
 
 
 app = typer.Typer(
     cls=_Commands,
-    callback=progress.speak,
-    help="From hyperspectral scans to families worth keeping, validated on families the model never saw.\n\n"
-    "Flags name your files and columns. Settings (key=value, such as model=pls) choose the method.",
+    callback=progress.log_to_stderr,
+    help="Predict traits from hyperspectral scans, and rank the families of a breeding trial. "
+    "Models are validated on families that they never saw.\n\n"
+    "Flags (such as --target) name your files and columns. Settings (key=value, such as model=pls) choose the "
+    "method.\n\nTo start, run: hsinet demo",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,

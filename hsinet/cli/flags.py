@@ -1,4 +1,4 @@
-"""The flags of the commands, each under the name of the Python function's argument. Values are taken as typed."""
+"""The flags that several commands share. Each has the name of the Python function's argument that it fills."""
 
 import inspect
 import re
@@ -8,30 +8,43 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-TableFile = Annotated[Path, Argument(metavar="TABLE", help="CSV, TSV, Excel or Parquet; one row per sample.")]
-SavedRun = Annotated[Path, Argument(metavar="RUN", help="A run folder or a checkpoint.")]
+TableFile = Annotated[
+    Path, Argument(metavar="TABLE", help="A CSV, TSV, Excel or Parquet file, one row per sample.")
+]
+SavedRun = Annotated[
+    Path, Argument(metavar="RUN", help="The run folder of a trained model, or a checkpoint.")
+]
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, such as model=pls split.folds=10.")
 ]
 Outliers = Annotated[
-    list[str] | None, Argument(metavar="[outliers=drop|keep]", help="What to do with data errors.")
+    list[str] | None,
+    Argument(metavar="[outliers=drop|keep]", help="Leave out data errors, or use them (default: stop)."),
 ]
-Targets = Annotated[list[str], Option("--target", metavar="COL", help="A trait; repeat for several.")]
+Targets = Annotated[
+    list[str], Option("--target", metavar="COL", help="A trait's column. Repeat for several.")
+]
 Family = Annotated[
     str | None,
-    Option(metavar="COL", help="The families, clones or lines to compare. Needed unless --parent is given."),
+    Option(
+        metavar="COL", help="The column of families, clones or lines to compare. Needed without --parent."
+    ),
 ]
 
 
 def flag(metavar: str, text: str, kind: Any = str) -> Any:
-    """The annotation of an optional flag. With a ``list`` as its ``kind``, it may be repeated."""
+    """Return the type annotation of an optional flag with help ``text``. A ``list`` as ``kind`` makes it repeatable."""
     return Annotated[kind | None, Option(metavar=metavar, help=text)]
 
 
 def with_flags(*sets: dict[str, Any], **more: Any) -> Callable[[Any], Any]:
-    """A decorator that gives a command optional flags, after its own parameters. They arrive in its ``**given``.
+    """Return a decorator that adds optional flags to a command. Their values arrive in its ``**given``.
 
-    A flag's default is None, and a switch's is False.
+    A flag's default is None, and an on/off switch's is False.
+
+    Args:
+        *sets: Dicts of shared flags, such as ``TABLE``.
+        **more: The command's own flags, each made by :func:`flag`.
     """
     added = [
         inspect.Parameter(
@@ -52,68 +65,103 @@ def with_flags(*sets: dict[str, Any], **more: Any) -> Callable[[Any], Any]:
     return decorate
 
 
-def files_and_settings(words: list[str]) -> tuple[list[str], list[str]]:
-    """Split the arguments in two. One that names a file is a file, even with ``=`` in its name."""
+def split_files_and_settings(words: list[str]) -> tuple[list[str], list[str]]:
+    """Split arguments into file names and ``key=value`` settings. An existing path is a file even with ``=`` in it."""
     settings = [word for word in words if re.match(r"[+~]*[\w.@]+=", word) and not Path(word).exists()]
     return [word for word in words if word not in settings], settings
 
 
 # Sets of flags. One that is added here reaches every command with the set.
-CONFIG_DIR = {"config_dir": flag("DIR", "A folder of your own Hydra configs.", Path)}
-OVERWRITE = {"overwrite": Annotated[bool, Option("--overwrite", help="Replace a finished result at --out.")]}
-OUT = {"out": flag("DIR", "The run folder (default: a new one in runs/).", Path)}
+CONFIG_DIR = {"config_dir": flag("DIR", "A folder with your own config files (YAML) and model code.", Path)}
+OVERWRITE = {"overwrite": Annotated[bool, Option("--overwrite", help="Replace an existing result at --out.")]}
+OUT = {"out": flag("DIR", "The folder for the results (default: a new one in runs/).", Path)}
 RUN = OUT | OVERWRITE | CONFIG_DIR
-FOLD = {"fold": flag("COL", "Your own folds: each value is held out in turn.")}
+FOLD = {"fold": flag("COL", "A column with your own folds. The rows of each value are held out in turn.")}
 TABLE = {
     "id": flag(
         "COL",
-        "Sample names (default: id). Rows sharing one are repeat scans. A:B names a sample by two columns. "
-        "If a --join sheet calls them otherwise, write COL=ITS_COL.",
+        "The column of sample names (default: id). Rows with the same name are repeat scans. Write A:B if two "
+        "columns name a sample. Write COL=SHEET_COL if the column has another header in the --join sheet.",
     ),
-    "join": flag("SHEET", "A lab sheet, matched on --id; repeatable.", list[Path]),
-    "sheet": flag("NAME", "Which sheet of a workbook to read."),
-    "where": flag("COL=VALUE", "Use only the rows with this value; repeatable.", list[str]),
+    "join": flag("SHEET", "A table of lab values to add, matched by --id. Repeat for several.", list[Path]),
+    "sheet": flag("NAME", "The sheet to read from an Excel workbook."),
+    "where": flag("COL=VALUE", "Use only the rows with this value. Repeat for several.", list[str]),
     "encoding": flag("NAME", "The encoding of text tables, such as cp1252 or gbk (default: UTF-8)."),
 }
 STUDY = {
     "group": flag(
         "COL",
-        "Families or other groups, which are never split (default: a column named like family, clone or tree). "
+        "The column of families or other groups. Validation holds out whole groups (default: a column named "
+        "like family, clone or tree). "
         "--group none validates row by row.",
     ),
     **TABLE,
     **FOLD,
-    "test": flag("COL=VALUE", "Hold out just the rows with this value; repeatable.", list[str]),
+    "test": flag(
+        "COL=VALUE",
+        "Test only on the rows with this value, and train on the rest. Repeat for several.",
+        list[str],
+    ),
 }
 SCANS = {
-    "white": flag("FILE", "The white reference (default: found by name).", Path),
-    "dark": flag("FILE", "The dark reference (default: found by name).", Path),
-    "mask": flag("PATH", "A label image, or a folder with one per scan.", Path),
-    "centroids": flag("FILE", "Labelled centroids for roi=seedlings.", Path),
+    "white": flag("FILE", "The scan of the white reference (default: found by its file name).", Path),
+    "dark": flag("FILE", "The scan of the dark reference (default: found by its file name).", Path),
+    "mask": flag("PATH", "An image that labels the regions to read, or a folder with one per scan.", Path),
+    "centroids": flag(
+        "FILE", "For roi=seedlings: cluster centres that are labelled as plant or background.", Path
+    ),
 }
 DESIGN = {
     "block": flag(
-        "COL", "Field blocks; repeat for blocks within replicates. They nest in --site.", list[str]
+        "COL", "The column of field blocks, nested in --site. Repeat for blocks within replicates.", list[str]
     ),
-    "site": flag("COL", "Sites. Adds family×site, and gives values by site."),
+    "site": flag("COL", "The column of sites. Adds a family×site effect, and gives values for each site."),
     "fixed": flag(
-        "COL", "Another fixed factor, such as month; repeatable. a:b is an interaction.", list[str]
+        "COL", "Another fixed factor, such as month. A:B is an interaction. Repeat for several.", list[str]
     ),
-    "covariate": flag("COL", "A measurement to allow for by a slope; repeatable.", list[str]),
-    "random": flag("COL", "Another random factor, such as rep:row; repeatable.", list[str]),
-    "population": flag("COL", "Provenances. They count in a family's rank, and not in heritability."),
-    "subject": flag("COL", "The individual, where each was measured repeatedly."),
-    "sire": flag("COL", "Fathers, where known; --group is then the mother."),
+    "covariate": flag(
+        "COL", "A numeric column to adjust for by linear regression. Repeat for several.", list[str]
+    ),
+    "random": flag("COL", "Another random factor, such as rep:row. Repeat for several.", list[str]),
+    "population": flag(
+        "COL", "The column of provenances. Their effect counts in a family's rank, but not in heritability."
+    ),
+    "subject": flag("COL", "The column that names the individual, if each was measured several times."),
+    "sire": flag("COL", "The column of fathers, where they are known. --group then names the mothers."),
     "pedigree": flag("FILE", "A table with the columns id, dam and sire.", Path),
-    "markers": flag("FILE", "Marker calls of the groups or ids: a table, VCF or HapMap.", Path),
-    "kinship": flag("FILE", "A matrix of the relationships among the groups or the ids.", Path),
-    "numbering": flag("WORD", "Is tree 7 also parent 7, or female 7 also male 7? shared or separate."),
-    "ignore": flag("COL", "Keep out a column that looks like part of the design; repeatable.", list[str]),
+    "markers": flag(
+        "FILE", "Marker genotypes of the groups or individuals: a table, VCF or HapMap file.", Path
+    ),
+    "kinship": flag("FILE", "A matrix of the relationships among the groups or the individuals.", Path),
+    "numbering": flag(
+        "WORD",
+        "shared if one number means one plant in all columns (tree 7 is parent 7, female 7 is male 7); else separate.",
+    ),
+    "ignore": flag(
+        "COL",
+        "Ignore a column whose name suggests that it is part of the design. Repeat for several.",
+        list[str],
+    ),
 }
 LAYOUT = {
-    "row": flag("COL", "Rows of the field, for its trend (default: a column so named, if that fits better)."),
-    "column": flag("COL", "Columns of the field, likewise."),
-    "parent": flag("COL", "Give it twice, for plots of crosses: GCA over both parents, and SCA.", list[str]),
-    "check": flag("COL=VALUE", "Checks, which are compared with and never kept; repeatable.", list[str]),
-    "candidates": flag("COL=VALUE", "Only groups with such a row may be kept; repeatable.", list[str]),
+    "row": flag(
+        "COL",
+        "The column of field rows, to fit a spatial trend (default: a column named row, if it improves the fit).",
+    ),
+    "column": flag("COL", "The column of field columns, used with --row to fit a spatial trend."),
+    "parent": flag(
+        "COL",
+        "For crosses: give it twice, once for each parent's column. Fits general and specific combining ability.",
+        list[str],
+    ),
+    "check": flag(
+        "COL=VALUE",
+        "The rows of check varieties, which are compared but never selected. Repeat for several.",
+        list[str],
+    ),
+    "candidates": flag(
+        "COL=VALUE",
+        "Select only among groups that have a row with this value. Repeat for several.",
+        list[str],
+    ),
 }

@@ -1,4 +1,4 @@
-"""The flags and printed lines of the commands of a lab's daily work."""
+"""The command line of ``predict``, ``inspect``, ``validate``, ``sample``, ``transfer`` and ``export``."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ from typer import Argument, Option, Typer
 
 import hsinet
 from hsinet.cli import flags
-from hsinet.cli.flags import files_and_settings, flag, with_flags
+from hsinet.cli.flags import flag, split_files_and_settings, with_flags
 from hsinet.cli.running import run_and_show
 from hsinet.cli.scans import PLOTS
 from hsinet.errors import InputError
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 app = Typer()
-_MOST_FILES = 6  # that are named
-_MOST_ROWS = 24  # that are printed
+_MAX_FILES_NAMED = 6  # more would not fit a line or two
+_MAX_ROWS_PRINTED = 24  # about one screen
 
 
 @app.command()
@@ -28,49 +28,73 @@ _MOST_ROWS = 24  # that are printed
     flags.TABLE,
     flags.OVERWRITE,
     flags.CONFIG_DIR,
-    level=flag("SHARE", "The share of rows that the intervals are to cover (default: 0.9).", float),
-    watch=flag("FOLDER", "Predict each file that arrives there, and add its rows to --out.", Path),
-    group=flag("COL", "For a select run: the new families."),
-    block=flag("COL", "For a select run: their blocks."),
+    level=flag(
+        "SHARE", "The share of true values that the prediction intervals should cover (default: 0.9).", float
+    ),
+    watch=flag(
+        "FOLDER", "Keep watching this folder: predict each new file, and add its rows to --out.", Path
+    ),
+    group=flag("COL", "For a run of select: the column of the new families."),
+    block=flag("COL", "For a run of select: the column of the new trees' field blocks."),
 )
 def predict(
     run: flags.SavedRun,
     inputs: Annotated[
         list[str] | None,
-        Argument(metavar="INPUT... [KEY=VALUE]...", help="Tables, or scans with settings such as roi=disc."),
+        Argument(
+            metavar="INPUT... [KEY=VALUE]...",
+            help="Tables or scans to predict, and settings such as roi=disc.",
+        ),
     ] = None,
     out: Annotated[
         Path | None,
-        Option(metavar="FILE", help="The table to write. For maps: NAME.hdr, or 'maps/{scan}.hdr'."),
+        Option(
+            metavar="FILE",
+            help="The table to write. For a map of pixels, write NAME.hdr, or 'maps/{scan}.hdr'.",
+        ),
     ] = None,
     **given: Any,
 ) -> None:
     """Apply a saved model to new tables, spectrometer files or cubes."""
-    files, overrides = files_and_settings(inputs or [])
+    files, overrides = split_files_and_settings(inputs or [])
     if given["watch"]:
-        hsinet.predict(run, files, out=out, overrides=overrides, show=_print_arrival, **given)
+        hsinet.predict(run, files, out=out, overrides=overrides, show=_print_new_rows, **given)
         return
     result = hsinet.predict(run, files, out=out, overrides=overrides, **given)
-    rows = result.predictions
-    if len(rows) and (out is None or len(rows) <= _MOST_ROWS):
-        print(_as_text(rows.head(_MOST_ROWS)))
-    if result.files:
-        more = f" and {len(result.files) - _MOST_FILES:,} more" if len(result.files) > _MOST_FILES else ""
-        print(f"Wrote {', '.join(map(str, result.files[:_MOST_FILES]))}{more}.")
-    elif len(rows) > _MOST_ROWS:
-        print(f"These are {_MOST_ROWS} of {len(rows):,} rows. For all, add --out predicted.csv.")
-    # A row without a spectrum is marked too, but has no distance.
-    measured = result.predictions.filter(regex="^(spectral_)?distance$").notna().all(axis=1)
-    if "outside" in result.predictions and (count := result.predictions["outside"][measured].sum()):
-        print(
-            f"{count:,} of {len(result.predictions):,} rows are unlike the training spectra: see 'outside'."
-        )
+    _print_predictions(result, out)
     if result.failures:
-        raise InputError(f"{out or 'The result'} lacks the files named above.")
+        raise InputError(
+            f"{out or 'The result'} lacks the files named above, which could not be read. Correct them and try again."
+        )
 
 
-def _as_text(rows: "pd.DataFrame") -> str:
-    """Predictions as a terminal shows them. Control characters in a user's names are not passed on."""
+def _print_predictions(result: Any, out: Path | None) -> None:
+    """Print the first predictions, the files that were written, and the count of unusual spectra."""
+    rows = result.predictions
+    if len(rows) and (out is None or len(rows) <= _MAX_ROWS_PRINTED):
+        print(_format_predictions(rows.head(_MAX_ROWS_PRINTED)))
+    if result.files:
+        more = (
+            f" and {len(result.files) - _MAX_FILES_NAMED:,} more"
+            if len(result.files) > _MAX_FILES_NAMED
+            else ""
+        )
+        print(f"Wrote {', '.join(map(str, result.files[:_MAX_FILES_NAMED]))}{more}.")
+    elif len(rows) > _MAX_ROWS_PRINTED:
+        print(
+            f"These are {_MAX_ROWS_PRINTED} of {len(rows):,} rows. To get all rows, add --out predicted.csv."
+        )
+    # A row without a spectrum is marked as outside too, but has no distance.
+    has_spectrum = rows.filter(regex="^(spectral_)?distance$").notna().all(axis=1)
+    outside = rows["outside"][has_spectrum].sum() if "outside" in rows else 0
+    if outside:
+        print(
+            f"{outside:,} of {len(rows):,} rows are unlike the training spectra. The column 'outside' marks them."
+        )
+
+
+def _format_predictions(rows: "pd.DataFrame") -> str:
+    """Format predictions for a terminal. Control characters in a user's names are replaced by ``?``."""
     text = rows.to_string(
         index=False,
         na_rep="",
@@ -79,9 +103,13 @@ def _as_text(rows: "pd.DataFrame") -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text)
 
 
-def _print_arrival(rows: "pd.DataFrame") -> None:
-    more = f"\nand {len(rows) - _MOST_ROWS:,} more rows" if len(rows) > _MOST_ROWS else ""
-    print(f"{_as_text(rows.head(_MOST_ROWS).drop(columns=['modified', 'model']))}{more}\n", flush=True)
+def _print_new_rows(rows: "pd.DataFrame") -> None:
+    """Print the predictions for a file that has just arrived in a watched folder."""
+    more = f"\nand {len(rows) - _MAX_ROWS_PRINTED:,} more rows" if len(rows) > _MAX_ROWS_PRINTED else ""
+    print(
+        f"{_format_predictions(rows.head(_MAX_ROWS_PRINTED).drop(columns=['modified', 'model']))}{more}\n",
+        flush=True,
+    )
 
 
 @app.command()
@@ -89,10 +117,13 @@ def _print_arrival(rows: "pd.DataFrame") -> None:
     flags.TABLE,
     flags.OUT,
     flags.OVERWRITE,
-    by=flag("COL", "The groups to compare, such as the variety or the day of scanning."),
+    by=flag("COL", "The column of groups to compare, such as the variety or the day of scanning."),
 )
 def inspect(table: flags.TableFile, **given: Any) -> None:
-    """Look at spectra without lab values: by group, in principal components, and the odd scans."""
+    """Plot spectra and find unusual scans. Needs no lab values.
+
+    The report shows the spectra of each group and their principal components.
+    """
     run_and_show("inspect", table=table, **given)
 
 
@@ -100,9 +131,11 @@ def inspect(table: flags.TableFile, **given: Any) -> None:
 @with_flags(
     flags.TABLE,
     flags.RUN,
-    target=flag("COL", "A trait to check (default: all that the table has).", list[str]),
-    level=flag("SHARE", "The level of the intervals to check (default: 0.9).", float),
-    group=flag("COL", "Families or other groups, whose rows are not independent."),
+    target=flag("COL", "A trait to check (default: each of the model's traits in the table).", list[str]),
+    level=flag(
+        "SHARE", "The share of lab values that the prediction intervals should cover (default: 0.9).", float
+    ),
+    group=flag("COL", "The column of families or other groups, whose rows are not independent."),
 )
 def validate(
     run: flags.SavedRun,
@@ -110,7 +143,7 @@ def validate(
     overrides: flags.Outliers = None,
     **given: Any,
 ) -> None:
-    """Check a saved model against new lab values: does the calibration still hold?"""
+    """Check a saved model's accuracy against new lab values."""
     run_and_show("validate", run=run, table=table, overrides=overrides, **given)
 
 
@@ -119,17 +152,28 @@ def validate(
     flags.TABLE,
     flags.OVERWRITE,
     flags.CONFIG_DIR,
-    model=flag("RUN", "Prefer what a run of train has not seen, or families that select is unsure of.", Path),
-    target=flag("COL", "Pass over samples that have this lab value (default: the run's targets).", list[str]),
-    group=flag("COL", "Groups to spread the picks over (default: named like family), or none."),
+    model=flag(
+        "RUN",
+        "A run of train: prefer spectra unlike its training rows. A run of select: prefer families of uncertain rank.",
+        Path,
+    ),
+    target=flag(
+        "COL",
+        "Skip samples that already have a value in this column (default: the run's targets).",
+        list[str],
+    ),
+    group=flag(
+        "COL",
+        "The column of groups to spread the samples over, or none (default: a column named like family).",
+    ),
 )
 def sample(
     table: flags.TableFile,
-    out: Annotated[Path, Option(metavar="FILE", help="The table of picks to write.")],
-    n: Annotated[int, Option("-n", "--n", help="How many samples.")] = 20,
+    out: Annotated[Path, Option(metavar="FILE", help="The table of chosen samples to write.")],
+    n: Annotated[int, Option("-n", "--n", help="How many samples to choose.")] = 20,
     **given: Any,
 ) -> None:
-    """Choose the scans to send to the lab."""
+    """Choose which scanned samples to send to the lab."""
     result = hsinet.sample(table, n, out=out, **given)
     print(f"{result.summary}\nWrote {out}.")
 
@@ -138,25 +182,28 @@ def sample(
 @with_flags(
     flags.TABLE,
     flags.RUN,
-    old=flag("TABLE", "The same samples on the model's instrument, matched on --id.", Path),
-    target=flag("COL", "Move only this trait; repeat for several.", list[str]),
-    method=flag("NAME", "none, offset, pds, refit, bias or slope (default: the one that does best)."),
-    training=flag("TABLE", "For a refit: the training table, if it has moved since.", Path),
-    new_where=flag("COL=VALUE", "As --where, in --new alone.", list[str]),
-    old_where=flag("COL=VALUE", "As --where, in --old alone.", list[str]),
+    old=flag("TABLE", "The same samples scanned on the model's original instrument, matched by --id.", Path),
+    target=flag("COL", "Transfer only this trait. Repeat for several.", list[str]),
+    method=flag(
+        "NAME",
+        "The correction: none; offset, pds or refit with --old; bias or slope with lab values (default: the best).",
+    ),
+    training=flag("TABLE", "For a refit: the model's training table, if it has been moved.", Path),
+    new_where=flag("COL=VALUE", "Use only the rows of --new with this value.", list[str]),
+    old_where=flag("COL=VALUE", "Use only the rows of --old with this value.", list[str]),
 )
 def transfer(
     run: Annotated[Path, Argument(metavar="RUN", help="A folder that train, sweep or benchmark wrote.")],
     new: Annotated[
         Path,
         Option(
-            metavar="TABLE", help="Standards scanned on the new instrument; with lab values, or with --old."
+            metavar="TABLE", help="Samples scanned on the new instrument. They need lab values, or --old."
         ),
     ],
     overrides: flags.Outliers = None,
     **given: Any,
 ) -> None:
-    """Move a saved model to another instrument."""
+    """Adapt a saved model to another instrument."""
     run_and_show("transfer", run=run, new=new, overrides=overrides, **given)
 
 

@@ -1,4 +1,4 @@
-"""What the commands that write a run folder share: a name for the folder, and the printed answer."""
+"""Run a command that writes a run folder, and print its result."""
 
 import os
 import sys
@@ -12,8 +12,8 @@ from hsinet.progress import command_line, print_table
 
 
 def run_and_show(command: str, out: Path | None, **given: Any) -> None:
-    """Call a command that writes a run folder, and print its answer, its scores and the next step."""
-    out = out or new_folder(command)
+    """Call a command that writes a run folder, and print its conclusions, its scores and the next step."""
+    out = out or new_run_path(command)
     result = getattr(hsinet, command)(out=out, **given)
     print_answer(result.answer())
     print()
@@ -28,12 +28,12 @@ def run_and_show(command: str, out: Path | None, **given: Any) -> None:
 
 
 def print_answer(answer: Sequence[str], sep: str = "\n") -> None:
-    """Print the paragraphs that open a report, each decision after its mark."""
+    """Print the opening paragraphs of a report, with a yes, no or caution mark before each verdict."""
     from hsinet.report.page import with_marks
 
     print(*with_marks(answer, sys.stdout.encoding), sep=sep)
 
 
-def new_folder(command: str) -> Path:
-    """A folder under ``runs/`` that no other run will choose."""
+def new_run_path(command: str) -> Path:
+    """Return a unique path under ``runs/``, made of the command's name, the time and a random suffix."""
     return Path("runs") / f"{command}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"

@@ -1,4 +1,4 @@
-"""The flags and printed lines of the commands that read scans."""
+"""The command line of ``extract``, ``review`` and ``convert``."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,14 +7,20 @@ from typer import Argument, Option, Typer
 
 import hsinet
 from hsinet.cli import flags
-from hsinet.cli.flags import files_and_settings, flag, with_flags
+from hsinet.cli.flags import flag, split_files_and_settings, with_flags
 from hsinet.errors import InputError, some
 from hsinet.progress import command_line
 
 app = Typer()
 PLOTS = {
-    "plots": flag("FILE", "A mosaic's plots: GeoJSON, a shapefile (zipped too) or a GeoPackage.", Path),
-    "plot_id": flag("FIELD", "The polygons' field that names each plot (default: id). a:b joins two."),
+    "plots": flag(
+        "FILE",
+        "The polygons of field plots on a mosaic: GeoJSON, GeoPackage, or a shapefile (it may be zipped).",
+        Path,
+    ),
+    "plot_id": flag(
+        "FIELD", "The attribute of --plots that names each plot (default: id). Write A:B to join two."
+    ),
 }
 
 
@@ -24,27 +30,31 @@ PLOTS = {
     PLOTS,
     flags.OVERWRITE,
     flags.CONFIG_DIR,
-    id_pattern=flag("TEXT", "Columns from file names, such as '{family}_{id}_*'."),
+    id_pattern=flag("TEXT", "Make columns from the parts of each file name, such as '{family}_{id}_*'."),
 )
 def extract(
     scans: Annotated[
         list[str],
         Argument(
             metavar="SCAN... [KEY=VALUE]...",
-            help="Cubes, photographs, spectrometer files or folders; roi=whole, mask, seedlings, disc and so on.",
+            help="Cubes, photographs, spectrometer files, or folders of them. The setting roi= chooses the pixels "
+            "to average: auto, whole, foreground, mask, objects, seedlings, disc or plots.",
         ),
     ],
     out: Annotated[
         Path,
         Option(
             metavar="FILE",
-            help="The table to write: CSV, TSV, Excel or Parquet. FILE.hdr maps the indices= instead.",
+            help="The table to write: CSV, TSV, Excel or Parquet. A name in .hdr gives maps of indices= instead.",
         ),
     ],
     **given: Any,
 ) -> None:
-    """Turn scans into a table of spectra. Run it again to read only what is left."""
-    files, overrides = files_and_settings(scans)
+    """Turn scans into a table of spectra.
+
+    If you run it again, it reads only the scans that are new, changed or unfinished.
+    """
+    files, overrides = split_files_and_settings(scans)
     if not files:
         raise InputError("Name at least one scan, or a folder of them.")
     result = hsinet.extract(files, out=out, overrides=overrides, **given)
@@ -55,7 +65,9 @@ def extract(
         print(f"Check the masks in {result.contact_sheet}, and correct them with:")
         print(f"  {command_line('review', out)}")
     if result.failures:
-        raise InputError(f"{out} lacks the files named above. Correct them and run the same command again.")
+        raise InputError(
+            f"{out} lacks the files named above, which could not be read. Correct them and run the same command again."
+        )
 
 
 @app.command()
@@ -66,19 +78,30 @@ def review(
     browser: Annotated[bool, Option(help="Open the page in your browser.")] = True,
     **given: Any,
 ) -> None:
-    """Check and correct the masks in a local page. The table changes as you work."""
+    """Check and correct the masks of extract in your browser.
+
+    The page runs on this computer. The table is updated as you work.
+    """
     hsinet.review(file, port=port, browser=browser, **given)
 
 
 @app.command()
 @with_flags(
-    flags.OVERWRITE, band_axis=flag("AXIS", "first or last, if a TIFF does not say where its bands are.")
+    flags.OVERWRITE,
+    band_axis=flag(
+        "AXIS", "first or last: the axis of a TIFF that holds the bands, if the file does not say."
+    ),
 )
 def convert(
     scan: Annotated[Path, Argument(metavar="SCAN", help="The cube: its header or its data file.")],
-    out: Annotated[Path, Option(metavar="FILE.hdr", help="The ENVI header; the data go to FILE.img.")],
+    out: Annotated[
+        Path, Option(metavar="FILE.hdr", help="The ENVI header to write. The data go to FILE.img.")
+    ],
     **given: Any,
 ) -> None:
-    """Copy a PSI, TIFF or MATLAB cube to ENVI, for other programs. hsinet itself reads them all."""
+    """Copy a PSI, TIFF or MATLAB cube to ENVI format.
+
+    This is for other programs. hsinet reads all of these formats directly.
+    """
     hsinet.convert(scan, out=out, **given)
     print(f"Wrote {out} and {out.with_suffix('.img')}.")

@@ -1,4 +1,4 @@
-"""The flags and printed lines of the commands that fit models."""
+"""The command line of ``train``, ``sweep``, ``benchmark``, ``bands`` and ``rerun``."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,7 +18,10 @@ app = Typer()
 def train(
     table: flags.TableFile, target: flags.Targets, overrides: flags.Overrides = None, **given: Any
 ) -> None:
-    """Validate a model on unseen groups, then refit and save it."""
+    """Train, validate and save a model that predicts traits.
+
+    The model is scored on groups that it did not see. It is then fitted on all rows and saved.
+    """
     run_and_show("train", table=table, target=target, overrides=overrides, **given)
 
 
@@ -27,10 +30,10 @@ def train(
 def sweep(
     table: flags.TableFile, target: flags.Targets, overrides: flags.Overrides = None, **given: Any
 ) -> None:
-    """Find a model's best settings, with a nested score.
+    """Find a model's best settings, and score them on unseen groups.
 
     Give settings several values, such as model=mlp model.activation=relu,tanh 'model.dropout=interval(0,0.5)'.
-    If a sweep is cut short, give the same command again and it resumes.
+    If a sweep is interrupted, run the same command again to resume it.
     """
     run_and_show("sweep", table=table, target=target, overrides=overrides, **given)
 
@@ -39,18 +42,28 @@ def sweep(
 @with_flags(
     flags.STUDY,
     flags.RUN,
-    model=flag("NAME", "A model to compare with PLS; repeat for several.", list[str]),
-    suite=flag("FILE", "A YAML file of several tables, each with its flags.", Path),
-    seeds=flag("N", "Repeat with N seeds, for a mean and an SD.", int),
-    reuse=flag("RUN", "An earlier suite, whose results need not be fitted again; repeatable.", list[Path]),
+    model=flag("NAME", "A model to compare with PLS, such as mlp. Repeat for several.", list[str]),
+    suite=flag("FILE", "A YAML file that lists several tables and their flags, in place of TABLE.", Path),
+    seeds=flag("N", "Repeat with N seeds, and report each score's mean and standard deviation.", int),
+    reuse=flag(
+        "RUN",
+        "An earlier run with --suite or --seeds, whose results are reused. Repeat for several.",
+        list[Path],
+    ),
 )
 def benchmark(
-    table: Annotated[str | None, Argument(metavar="TABLE", help="As for train; none with --suite.")] = None,
+    table: Annotated[
+        str | None,
+        Argument(metavar="TABLE", help="A table with one row per sample. Leave it out with --suite."),
+    ] = None,
     target: flags.Targets = [],  # noqa: B006
     overrides: flags.Overrides = None,
     **given: Any,
 ) -> None:
-    """Rank several models on the same folds, and test their differences."""
+    """Compare several models on the same folds.
+
+    The report ranks the models, and tests whether their differences could be due to chance.
+    """
     if given["suite"] and table and "=" in table:
         overrides = [table, *(overrides or ())]
         table = None
@@ -65,19 +78,27 @@ def bands(
     table: flags.TableFile,
     target: flags.Targets,
     overrides: flags.Overrides = None,
-    n: Annotated[int, Option("-n", "--n", metavar="N", help="The most bands that the sensor can have.")] = 8,
+    n: Annotated[
+        int, Option("-n", "--n", metavar="N", help="The largest number of bands that the sensor can have.")
+    ] = 8,
     **given: Any,
 ) -> None:
-    """Choose the few bands that a cheap sensor needs, and score the choice on unseen groups."""
+    """Choose the few wavelengths that a cheap sensor needs.
+
+    The choice is scored on groups that were not used to make it.
+    """
     run_and_show("bands", table=table, target=target, n=n, overrides=overrides, **given)
 
 
 @app.command()
-@with_flags(flags.RUN, table=flag("FILE", "The table, if it is no longer where the run found it.", Path))
+@with_flags(flags.RUN, table=flag("FILE", "The run's input table, if it has been moved.", Path))
 def rerun(
     run: Annotated[Path, Argument(metavar="RUN", help="The run folder to repeat.")],
     overrides: flags.Overrides = None,
     **given: Any,
 ) -> None:
-    """Repeat a run from its folder, and say whether the data, your code or the results have changed."""
+    """Repeat a run, and compare the results.
+
+    It also says whether the data or your own code have changed since the first run.
+    """
     run_and_show("rerun", run=run, overrides=overrides, **given)

@@ -1,4 +1,4 @@
-"""The flags and printed lines of the commands that analyse trials."""
+"""The command line of ``blup``, ``select`` and ``demo``."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from typer import Typer
 import hsinet
 from hsinet.cli import flags
 from hsinet.cli.flags import flag, with_flags
-from hsinet.cli.running import new_folder, print_answer
+from hsinet.cli.running import new_run_path, print_answer
 from hsinet.errors import InputError
 from hsinet.progress import command_line, print_table
 
@@ -23,12 +23,17 @@ def blup(
     overrides: flags.Overrides = None,
     **given: Any,
 ) -> None:
-    """Estimate heritabilities and family effects (BLUPs) from lab values. Needs no spectra."""
-    out = given.pop("out") or new_folder("blup")
+    """Estimate heritabilities and family effects from lab values.
+
+    The effects are best linear unbiased predictions (BLUPs). No spectra are needed.
+    """
+    out = given.pop("out") or new_run_path("blup")
     result = hsinet.blup(table, target, group, overrides=overrides, out=out, **given)
     print_answer([*result.answer(), ""], sep="\n")
-    shown = result.components[["target", "h2", "h2_lower", "h2_upper", "reliability", "groups", "trees"]]
-    print_table(list(shown), list(shown.itertuples(index=False)))
+    format_value = result.components[
+        ["target", "h2", "h2_lower", "h2_upper", "reliability", "groups", "trees"]
+    ]
+    print_table(list(format_value), list(format_value.itertuples(index=False)))
     print("", result.model_in_words, f"Report: {out / 'report.html'}", sep="\n")
 
 
@@ -39,11 +44,23 @@ def blup(
     flags.LAYOUT,
     flags.TABLE,
     flags.RUN,
-    lower=flag("COL", "A trait of which less is better; repeatable.", list[str]),
-    weight=flag("COL=N", "A trait's weight per phenotypic SD (default 1).", list[str]),
-    economic=flag("COL=N", "Instead of weights, the worth of one unit of a trait.", list[str]),
-    trait_set=flag("NAME=COL", "Put a trait in a set whose weight is doubled as a check.", list[str]),
-    auxiliary=flag("NAME=COL", "Put a column in a set to try beside the spectra.", list[str]),
+    lower=flag("COL", "A trait for which lower values are better. Repeat for several.", list[str]),
+    weight=flag(
+        "COL=N", "A trait's weight in the ranking, per phenotypic standard deviation (default: 1).", list[str]
+    ),
+    economic=flag(
+        "COL=N", "The economic value of one unit of a trait. Use it instead of --weight.", list[str]
+    ),
+    trait_set=flag(
+        "NAME=COL",
+        "Add a trait to the set NAME. The report shows how the ranking changes if a set's weights are doubled.",
+        list[str],
+    ),
+    auxiliary=flag(
+        "NAME=COL",
+        "Add a column to the set NAME. Each set is tested as extra predictors beside the spectra.",
+        list[str],
+    ),
 )
 def select(
     table: flags.TableFile,
@@ -52,10 +69,13 @@ def select(
     overrides: flags.Overrides = None,
     **given: Any,
 ) -> None:
-    """Rank families or trees from lab values, relatives and any spectra; say which to keep, and the gain."""
-    given |= {name: _numbers(f"--{name}", given[name]) for name in ("weight", "economic")}
-    given |= {name: _sets(given[name]) for name in ("trait_set", "auxiliary")}
-    out = given.pop("out") or new_folder("select")
+    """Rank families or trees, and say which to keep.
+
+    The ranking uses lab values, relatives and any spectra. The report gives the expected genetic gain.
+    """
+    given |= {name: _parse_numbers(f"--{name}", given[name]) for name in ("weight", "economic")}
+    given |= {name: _parse_sets(given[name]) for name in ("trait_set", "auxiliary")}
+    out = given.pop("out") or new_run_path("select")
     result = hsinet.select(table, target, group, overrides=overrides, out=out, **given)
     print_answer([*result.answer(), result.lab.model_in_words, f"Report: {out / 'report.html'}"], sep="\n\n")
     if result.study:
@@ -66,14 +86,14 @@ def select(
 @app.command()
 @with_flags(flags.OUT, flags.OVERWRITE)
 def demo(**given: Any) -> None:
-    """Try the whole job on a simulated trial: scans in, ranked families out."""
-    out = given.pop("out") or new_folder("demo")
+    """Try hsinet on a simulated trial, from scans to a ranking."""
+    out = given.pop("out") or new_run_path("demo")
     print_answer(["", *hsinet.demo(out, **given).answer()], sep="\n\n")
     print(f"\nReport: {out / 'report.html'}\nMasks:  {command_line('review', out / 'spectra.csv')}")
 
 
-def _numbers(name: str, texts: list[str] | None) -> dict[str, float]:
-    """Gather COL=N by column."""
+def _parse_numbers(name: str, texts: list[str] | None) -> dict[str, float]:
+    """Parse the ``COL=N`` values of the flag ``name`` into a number for each column."""
     numbers: dict[str, float] = {}
     for text in texts or ():
         column, _, value = text.rpartition("=")
@@ -88,8 +108,8 @@ def _numbers(name: str, texts: list[str] | None) -> dict[str, float]:
     return numbers
 
 
-def _sets(texts: list[str] | None) -> dict[str, list[str]]:
-    """Gather NAME=COL by name. A bare COL is a set of its own."""
+def _parse_sets(texts: list[str] | None) -> dict[str, list[str]]:
+    """Parse ``NAME=COL`` values into the columns of each named set. A bare ``COL`` is a set of one column."""
     sets: dict[str, list[str]] = {}
     for text in texts or ():
         name, _, column = text.partition("=")

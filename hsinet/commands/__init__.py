@@ -1,4 +1,4 @@
-"""One module for each command, and what only they share: settings on the way in, results on the way out."""
+"""One module for each command. Each has the command's Python function and the class of its result."""
 
 from pathlib import Path
 from typing import Any
@@ -7,5 +7,5 @@ import hsinet
 
 
 def model_of(run: Any, config_dir: Path | str | None) -> Any:
-    """The model of a run folder or of a command's result. A loaded model is returned as it is."""
+    """Return the model of a run folder or of a command's result. A loaded model is returned unchanged."""
     return hsinet.load(run, config_dir) if isinstance(run, str | Path) else getattr(run, "model", run)

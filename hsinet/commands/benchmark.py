@@ -1,4 +1,4 @@
-"""``hsinet benchmark``: several models on identical folds, and whether their differences are more than noise."""
+"""``hsinet benchmark``: compare several models on identical folds, and test their differences."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -12,8 +12,8 @@ import pandas as pd
 
 from hsinet.commands.suite import Suite, run_suite
 from hsinet.commands.train import Run
-from hsinet.config.given_modules import ModelChoice, named_models
-from hsinet.config.space import FairSpace, count_names, model_names, suited_models, treatment_name
+from hsinet.config.given_modules import ModelChoice, register_models
+from hsinet.config.space import FairSpace, model_names, suitable_models, summarise_names, treatment_name
 from hsinet.config.study import StudyInput, band_choices
 from hsinet.config.suite import suite_plan
 from hsinet.errors import InputError
@@ -31,7 +31,7 @@ from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.tuning.nested import Tuned, Tuning
 from hsinet.tuning.search import Search
-from hsinet.tuning.standings import standings
+from hsinet.tuning.standings import rank_models
 
 
 @dataclass(eq=False, repr=False)
@@ -45,10 +45,11 @@ class Benchmark(Run):
 
     @cached_property
     def leaderboard(self) -> pd.DataFrame:
-        """A row per target and model: see :func:`hsinet.evaluation.comparison.compare`."""
+        """A table with one row for each target and model: see :func:`hsinet.evaluation.comparison.compare`."""
         held = {name: self.held_out(name) for name in self.models}
         boards = [
-            self._board(dict(zip(held, target, strict=True))) for target in zip(*held.values(), strict=True)
+            self._rank_on_target(dict(zip(held, target, strict=True)))
+            for target in zip(*held.values(), strict=True)
         ]
         board = pd.concat(boards, ignore_index=True)
         sizes = {
@@ -56,7 +57,7 @@ class Benchmark(Run):
         }
         seconds = {name: tuned.seconds for name, tuned in self.tuned.items()}
         inputs = {
-            name: count_names([treatment_name(setting.config) for setting in tuned.chosen])
+            name: summarise_names([treatment_name(setting.config) for setting in tuned.chosen])
             for name, tuned in self.tuned.items()
         }
         board = board.assign(inputs=board["model"].map(inputs))
@@ -64,8 +65,12 @@ class Benchmark(Run):
         summaries = {name: self._fit_summaries(name) for name in self.models}
         return board.join(pd.DataFrame([summaries[row.model][row.target] for row in board.itertuples()]))
 
-    def _board(self, models: Mapping[str, HeldOut]) -> pd.DataFrame:
-        """One target's rows. The order and the tests are those within its batches; ``score`` is over all rows."""
+    def _rank_on_target(self, models: Mapping[str, HeldOut]) -> pd.DataFrame:
+        """Return the leaderboard's rows for one target.
+
+        If the rows fall into batches, the order and the tests use the errors within batches. ``score`` is always over
+        all rows.
+        """
         settings = self.study.groups, self.config["benchmark"]["reference"], self.config["seed"]
         board = compare(models, *settings)
         batches = self.batches[board["target"][0]]
@@ -80,19 +85,21 @@ class Benchmark(Run):
 
     @cached_property
     def trials(self) -> pd.DataFrame:
-        """The trials of those models that had settings to sweep."""
-        return self._of_swept("trials")
+        """A table of the trials of all models that had settings to sweep."""
+        return self._concat_swept_tables("trials")
 
     def predictor(self, name: str) -> Predictor:
-        """Any of the models, refitted on all rows."""
+        """Return the model with this name, refitted on all rows."""
         return (
             self.model if name == self.name else Run(self.config, self.study, {name: self.models[name]}).model
         )
 
     def summary(self) -> pd.DataFrame:
+        """Return the leaderboard as a short table for the terminal."""
         return leaderboard_table(self.leaderboard)
 
     def _verdicts(self) -> list[str]:
+        """Return the report's opening statements: the best model for each target, and how good it is."""
         winners = []
         for place, first in enumerate(self.leaderboard.drop_duplicates("target").itertuples()):
             held = self.held_out(first.model)[place]
@@ -103,39 +110,46 @@ class Benchmark(Run):
         return self.tuned[name].fold_diagnostics
 
     def page(self) -> Page:
+        """Return the report: the leaderboard, followed by the report of the best model."""
         winners = {
             name: " ".join(tuned.winner.overrides) for name, tuned in self.tuned.items() if len(tuned.trials)
         }
         groups = len(np.unique(self.study.groups[self.held_out()[0].rows]))
         best = super().page()
         return leaderboard_page(
-            best, self.name, self.leaderboard, self.answer(), self._guesses, groups, winners
+            best, self.name, self.leaderboard, self.answer(), self._baseline_scores, groups, winners
         )
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        swept = {"trials": self.trials, "choices": self._of_swept("choices")} if len(self.trials) else {}
+        """Return the tables that are written as CSV files, by name."""
+        swept = (
+            {"trials": self.trials, "choices": self._concat_swept_tables("choices")}
+            if len(self.trials)
+            else {}
+        )
         return super().tables() | {"leaderboard": self.leaderboard} | swept
 
     def write(self, folder: RunFolder, command: str, given: StudyInput, **flags: Any) -> None:
+        """Fill the run folder, and save every model under ``models/``."""
         (folder.path / "models").mkdir()
         for name in self.models:
             saved_predictor(self.predictor(name)).write(folder.path / "models" / name)
         super().write(folder, command, given, **flags)
 
     @property
-    def _guesses(self) -> dict[str, float]:
+    def _baseline_scores(self) -> dict[str, float]:
+        """By target, the RMSE or accuracy of predicting the training mean or the commonest class."""
         return {
             held.target: held.baseline.scores()["accuracy" if held.classes else "rmse"]
             for held in self.held_out()
         }
 
-    def _of_swept(self, table: str) -> pd.DataFrame:
+    def _concat_swept_tables(self, table: str) -> pd.DataFrame:
+        """Stack the ``trials`` or ``choices`` tables of all swept models, with a ``model`` column."""
         tables = {name: getattr(tuned, table) for name, tuned in self.tuned.items() if len(tuned.trials)}
-        return (
-            pd.concat(tables, names=["model"]).reset_index(0).reset_index(drop=True)
-            if tables
-            else pd.DataFrame()
-        )
+        if not tables:
+            return pd.DataFrame()
+        return pd.concat(tables, names=["model"]).reset_index(0).reset_index(drop=True)
 
 
 @repeatable
@@ -165,16 +179,19 @@ def benchmark(
     Args:
         table: A file or a DataFrame with a row per sample and a column per band.
         target: The columns to predict.
-        model: Files of ``configs/model``, or of ``config_dir/model``, or your own ``torch.nn.Module`` classes.
-            PLS is always among them, as the reference.
-        overrides: Settings. One of ``model.*`` applies to the models that have it; if it has several values,
-            those models are tuned inside each fold.
+        model: The models' names (files of ``configs/model`` or ``config_dir/model``), or your own ``torch.nn.Module``
+            classes. By default PLS is added, as the reference.
+        overrides: Settings. A ``model.*`` setting applies to the models that have it. If it has several values, those
+            models are tuned inside each fold.
         group, id, join, sheet, where, encoding, fold, test, config_dir, overwrite: As for :func:`hsinet.train`.
-        out: The run folder. With one, a call that was cut short resumes when it is repeated.
+        out: The run folder. If one is given, repeating an interrupted call resumes the work.
         suite: A YAML file of several tables, each with its own flags, in place of ``table``.
-        seeds: Repeat the comparison with so many seeds. With this or ``suite``, the result is a :class:`Suite`,
-            which has each score's mean and SD and no saved model.
-        reuse: Run folders of earlier suites. What they found for the same data and settings is not fitted again.
+        seeds: The number of seeds with which to repeat the comparison.
+        reuse: Run folders of earlier suites. Their results for the same data and settings are not fitted again.
+
+    Returns:
+        A :class:`Benchmark`. With ``suite`` or ``seeds`` it is a :class:`Suite`, which has each score's mean and
+            standard deviation, and no saved model.
 
     Example:
         >>> from hsinet.simulation.trial import simulate_trial
@@ -185,7 +202,7 @@ def benchmark(
     """
     given = StudyInput(TableInput(table, id, join, sheet, where, encoding), target, group, fold, test)
     space = FairSpace(overrides, config_dir)
-    named = [*named_models(model), *filter(None, space.models)]
+    named = [*register_models(model, config_dir), *filter(None, space.models)]
     if suite is not None or seeds is not None or space.seeds:
         plan = suite_plan(suite, given, named, overrides, seeds, config_dir)
         return run_suite(plan, suite, reuse, config_dir, out, overwrite)
@@ -195,14 +212,14 @@ def benchmark(
     names = model_names(space, named or config["benchmark"]["models"], config["benchmark"]["reference"])
     with ExitStack() as until_published, run_folder(out, overwrite) as folder:
         study = given.read(config, band_choices(space, names))
-        names = names if named else suited_models(space, names, study)
+        names = names if named else suitable_models(space, names, study)
         space.refuse_idle(names, given.flags | {"out": out, "model": named}, study.tasks)
         tuning = Tuning(
             space.sweep, study, [Search(space, [name], study.tasks) for name in names], config_dir
         )
         journal = until_published.enter_context(tuning.journal(out, given.flags))
         results = dict(zip(names, tuning.run(journal, folder.logs if folder else None), strict=True))
-        order = standings(results, study.table.note, journal, partial(within_batches, study))
+        order = rank_models(results, study.table.note, journal, partial(within_batches, study))
         tuned = {name: result for name, result in results.items() if result}
         chosen = {
             name: {key: tuned[name].winner.config[key] for key in ("model", "preprocess")} for name in order

@@ -22,12 +22,12 @@ from hsinet.progress import log
 from hsinet.report.page import Mark, Verdict, listed
 from hsinet.runs.call import INIT_FROM, TRAINING_ROWS_ERROR, input_checksum
 
-_ROUNDING = 1e-6  # of a column's largest value
+_ROUNDING = 1e-6  # differences below this share of a column's largest value are rounding errors
 
 
 @dataclass(eq=False, repr=False)
 class Rerun:
-    """The result of :func:`hsinet.rerun`. The attributes of ``result``, such as ``predictions``, are its own too.
+    """The result of :func:`hsinet.rerun`. It also gives the attributes of ``result``, such as ``predictions``.
 
     Attributes:
         result: What the repeated command returned.
@@ -53,18 +53,19 @@ class Rerun:
         return not self.differences
 
     def answer(self) -> list[str]:
-        """The comparison with the first run, and then the command's own answer."""
+        """Return the comparison with the first run, followed by the repeated command's own conclusions."""
         return [*self._comparison(), "", *self.result.answer()]
 
     def summary(self) -> pd.DataFrame:
-        """The command's short table of results. It is empty for ``select`` and ``blup``, which have none."""
+        """Return the repeated command's short table of results. It is empty for ``select`` and ``blup``."""
         return self.result.summary() if hasattr(self.result, "summary") else pd.DataFrame()
 
     def _comparison(self) -> list[str]:
+        """Return the verdict on whether the results are the same, with the known changes."""
         if self.same:
             return [Verdict(Mark.YES, "The results are the same as in the first run.", *self.changes)]
         how = "; ".join(f"{name} {difference}" for name, difference in list(self.differences.items())[:3])
-        unknown = ["No cause is on record. Another processor or count of threads may round differently."]
+        unknown = ["No cause was found. A different processor or number of threads can change the rounding."]
         return [
             Verdict(
                 Mark.NO, "The results differ from the first run's.", *(self.changes or unknown), f"{how}."
@@ -86,11 +87,11 @@ def rerun(
     Args:
         run: A run folder.
         out: The new run folder. With None, nothing is kept.
-        overrides: Settings to add or replace. A launcher, a logger and a ``_target_`` count only if they are here.
+        overrides: Settings to add or replace. A recorded launcher, logger or ``_target_`` must be given again here.
         config_dir: Your own configs, if the run had any.
         overwrite: Replace a finished run at ``out``.
-        **arguments: Those of the command that the folder does not hold, such as a DataFrame as ``table`` or your
-            class as ``model``, or that have moved.
+        **arguments: Arguments of the command that the folder cannot hold, such as a DataFrame as ``table`` or your
+            class as ``model``; and the new paths of files that have moved.
 
     Example:
         >>> import tempfile, hsinet
@@ -103,15 +104,15 @@ def rerun(
     """
     if out is not None and Path(out).resolve() == Path(run).resolve():
         raise InputError(
-            f"--out {out} is the run to repeat, which is needed to compare. Choose another --out."
+            f"--out {out} is the run to repeat, and it is needed for the comparison. Choose another --out."
         )
     first = RecordedRun.read(run)
     given = arguments | {"overrides": overrides or None, "config_dir": config_dir}
     given = {name: value for name, value in given.items() if value is not None}
-    with _reading(first):
+    with _explain_errors_in(first):
         called = first.arguments(given)
         changes = _changed_data(first, given)
-    for change in changes:  # now, since the run may take long
+    for change in changes:  # warn before the run, which may take long
         log.warning(change)
     typed_keys = set(map(key_of, as_list(overrides)))
     recorded_keys = set(map(key_of, called.get("overrides", ()))) - typed_keys
@@ -121,7 +122,7 @@ def rerun(
             result = first.command(**called, out=folder, overwrite=overwrite)
         second = RecordedRun.read(folder)
         differences = _different_tables(first.folder, folder)
-        with _reading(first):
+        with _explain_errors_in(first):
             changes += _changed_training_rows(first, second)
             changes += _changed_code(first, second)
             changes += _changed_method(first, second, typed_keys) if differences else []
@@ -131,8 +132,8 @@ def rerun(
 
 
 @contextmanager
-def _reading(run: RecordedRun) -> Iterator[None]:
-    """Turns any fault in a run's record, which may have been edited, into a message."""
+def _explain_errors_in(run: RecordedRun) -> Iterator[None]:
+    """Turn any error while reading a run's record, which the user may have edited, into an InputError."""
     try:
         yield
     except InputError:
@@ -145,7 +146,7 @@ def _reading(run: RecordedRun) -> Iterator[None]:
 
 
 def _changed_data(run: RecordedRun, given: Mapping[str, Any]) -> list[str]:
-    """A sentence for each input file that is not as the run found it."""
+    """Return a sentence for each input file whose checksum has changed since the first run."""
     recorded = run.call.get("arguments", {"table": next(iter(run.checksums), None)})
     replaced = {
         name: source
@@ -155,9 +156,8 @@ def _changed_data(run: RecordedRun, given: Mapping[str, Any]) -> list[str]:
     }
     changes = []
     for name, digest in run.checksums.items():
-        with suppress(
-            InputError
-        ):  # what is no longer there was either replaced by the user, or refused already
+        # A missing file was either replaced by the user or has been refused already.
+        with suppress(InputError):
             source = replaced[name] if name in replaced else run.locate(name)
             if (
                 isinstance(source, str | Path)
@@ -187,67 +187,73 @@ def _changed_training_rows(first: RecordedRun, second: RecordedRun) -> list[str]
 
 
 def _changed_code(first: RecordedRun, second: RecordedRun) -> list[str]:
-    then, now = (run.call.get("code", {}) for run in (first, second))
-    if now and not first.call:
-        return ["The first run's hsinet kept no record of your code, so that was not compared."]
-    changed = [name for name in now if name in then and then[name] != now[name]]
+    """Return a sentence if the user's configs or Python code differ between two runs, or were not recorded."""
+    old, new = (run.call.get("code", {}) for run in (first, second))
+    if new and not first.call:
+        return [
+            "The first run is from an older hsinet that kept no record of your code, so it was not compared."
+        ]
+    changed = [name for name in new if name in old and old[name] != new[name]]
     return [f"Your code has changed since the first run: {some(changed)}."] if changed else []
 
 
 def _changed_method(first: RecordedRun, second: RecordedRun, typed_keys: set[str]) -> list[str]:
-    """What else may explain other results: settings, the versions of libraries, and the device."""
-    then, now = (dict(dotted(run.config())) for run in (first, second))
+    """Return sentences on other possible causes of different results: settings, library versions, the device."""
+    old, new = (dict(dotted(run.config())) for run in (first, second))
     settings = [
         key
-        for key in now
-        if key in then and then[key] != now[key]
+        for key in new
+        if key in old and old[key] != new[key]
         if not key.endswith("_target_") and key.partition(".")[0] not in MACHINE_SECTIONS
         if key != INIT_FROM or key in typed_keys  # the same file has another path from another folder
     ]
     changes = [f"These settings have other values now: {some(settings)}."] if settings else []
-    then, now = (
+    old, new = (
         run.provenance["versions"] | {"the device": run.provenance["device"]} for run in (first, second)
     )
     others = [
-        f"{name} was {then[name]} and is {now[name]}"
-        for name in now
-        if then.get(name, now[name]) != now[name]
+        f"{name} was {old[name]} and is {new[name]}" for name in new if old.get(name, new[name]) != new[name]
     ]
     changes += [f"In the software, {listed(others)}."] if others else []
     if not first.call:
-        changes.append("The first run's hsinet did not record the call, so some of its settings may be lost.")
-    if in_memory := second.call["in_memory"]:
-        changes.append(f"What was handed over in Python may have changed: {listed(in_memory)}.")
+        changes.append(
+            "The first run is from an older hsinet that did not record the call, so some settings may differ."
+        )
+    in_memory = second.call["in_memory"]
+    if in_memory:
+        changes.append(
+            f"These arguments were passed as Python objects, and may have changed: {listed(in_memory)}."
+        )
     return changes
 
 
 def _different_tables(first: Path, second: Path) -> dict[str, str]:
-    """Compare the tables that both folders have, the predictions first."""
+    """Return, by file name, how each CSV table in two run folders differs. Predictions and rankings come first."""
     names = sorted({file.name for file in first.glob("*.csv")} & {file.name for file in second.glob("*.csv")})
     if not names:
         return {"the first run": "has no table of results left to compare"}
     differences = {}
     for name in sorted(names, key=lambda name: name not in ("predictions.csv", "ranking.csv")):
         if checksum(first / name) != checksum(second / name):
-            differences[name] = _difference(first / name, second / name)
+            differences[name] = _describe_difference(first / name, second / name)
     return {name: difference for name, difference in differences.items() if difference}
 
 
-def _difference(first: Path, second: Path) -> str:
-    """How two tables differ in the columns that they share, but for times. Empty if it is only by rounding."""
+def _describe_difference(first: Path, second: Path) -> str:
+    """Describe how two CSV tables differ in their shared columns, ignoring timings. Empty if only by rounding."""
     try:
-        then, now = (pd.read_csv(file, low_memory=False) for file in (first, second))
+        old, new = (pd.read_csv(file, low_memory=False) for file in (first, second))
     except ValueError:
         return "cannot be read"
-    shared = [name for name in now if name in then and "seconds" not in name]
-    if len(then) != len(now):
-        return f"had {len(then):,} rows and has {len(now):,}"
+    shared = [name for name in new if name in old and "seconds" not in name]
+    if len(old) != len(new):
+        return f"had {len(old):,} rows and has {len(new):,}"
     for name in shared:
-        if all(pd.api.types.is_float_dtype(table[name]) for table in (then, now)):
-            tolerance = _ROUNDING * np.nan_to_num(now[name].abs().max(), posinf=0)
-            if not np.allclose(then[name], now[name], rtol=0, atol=tolerance, equal_nan=True):
-                largest = (then[name] - now[name]).abs().max()
+        if all(pd.api.types.is_float_dtype(table[name]) for table in (old, new)):
+            tolerance = _ROUNDING * np.nan_to_num(new[name].abs().max(), posinf=0)
+            if not np.allclose(old[name], new[name], rtol=0, atol=tolerance, equal_nan=True):
+                largest = (old[name] - new[name]).abs().max()
                 return f"differs in {name!r}" + (f" by up to {largest:.3g}" if largest > tolerance else "")
-        elif not then[name].equals(now[name]):
+        elif not old[name].equals(new[name]):
             return f"differs in {name!r}"
     return "" if shared else "has other columns"

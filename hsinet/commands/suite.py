@@ -1,6 +1,6 @@
 """``hsinet benchmark --suite``: fit each model on each table with each seed, and gather the results."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 
 from hsinet.building import Config
-from hsinet.config.space import FairSpace, count_names, suited_models, treatment_name
+from hsinet.config.space import FairSpace, suitable_models, summarise_names, treatment_name
 from hsinet.config.study import band_choices
-from hsinet.config.suite import Entrant, Plan, Published, SuiteTable, merged, within
+from hsinet.config.suite import Plan, Published, SuiteModel, SuiteTable, error_prefix, merge_overrides
 from hsinet.errors import InputError
 from hsinet.evaluation.comparison import LEVEL, AcrossTables, across_tables, verdict_of_gains
 from hsinet.evaluation.resampling import benjamini_hochberg, sign_flip_test
@@ -32,6 +32,7 @@ from hsinet.tuning.scheduler import Scheduler
 from hsinet.tuning.search import Search
 
 RESULTS = "results1"  # the run's folder that --reuse reads; the number is its format's version
+_SIGN_FLIPS = 20_000  # random draws of the test; enough to resolve p-values near 0.001
 File = Path | str
 
 
@@ -44,15 +45,15 @@ class Outcome:
     model: str
     seed: int
     classes: bool
-    counts: np.ndarray  # (groups,) of held-out rows
-    losses: np.ndarray  # (groups,) their summed squared errors, or their wrong classes
-    guess_losses: np.ndarray | None  # (groups,) the same for a guess; 0.2 kept none
-    inputs: list[str]  # by fold
+    counts: np.ndarray  # (groups,) the number of held-out rows
+    losses: np.ndarray  # (groups,) the sum of squared errors, or the number of wrong classes
+    guess_losses: np.ndarray | None  # (groups,) the losses of the baseline guess; None in results of 0.2
+    inputs: list[str]  # the treatment of the spectra that each fold chose
     seconds: float  # for all of the table's targets
     published: Published | None
-    place: tuple[int, int]  # of the table and the target, as the user listed them
-    fold_records: list[Arrays]  # of a network, how each fold was trained; 0.2 kept none
-    column: int  # the target's place in those records
+    place: tuple[int, int]  # the positions of the table and the target in the user's lists
+    fold_records: list[Arrays]  # how a network was trained in each fold; empty in results of 0.2
+    column: int  # the target's column in `fold_records`
 
     @property
     def metric(self) -> str:
@@ -60,17 +61,50 @@ class Outcome:
 
     @property
     def score(self) -> float:
+        """The accuracy for classes, or the RMSE for numbers, over all held-out rows."""
         loss = float(self.losses.sum() / self.counts.sum())
         return 1 - loss if self.classes else loss**0.5
 
 
-def _against_guess(seeds: Sequence[Outcome]) -> str:
-    """Whether a model beats a guess, over all seeds whose guess is known; an empty text if there is none."""
-    known = [(one.counts, one.guess_losses - one.losses) for one in seeds if one.guess_losses is not None]
+def _verdict_vs_guess(seeds: Sequence[Outcome]) -> str:
+    """Return in words whether a model beats the baseline guess, over all seeds. Empty if no baseline was kept."""
+    known = [
+        (outcome.counts, outcome.guess_losses - outcome.losses)
+        for outcome in seeds
+        if outcome.guess_losses is not None
+    ]
     if not known:
         return ""
     counts, gains = np.sum(known, 0)
     return verdict_of_gains(gains[counts > 0])
+
+
+def _test_against_reference(
+    by_model: Mapping[str, Sequence[Outcome]], reference: str, vs_guess: pd.Series
+) -> tuple[pd.Series, pd.Series]:
+    """Test each model against the reference, by a sign-flip test on the groups' losses summed over seeds.
+
+    Returns:
+        By model, the q-value (Benjamini-Hochberg) and the verdict in words. There is no winner if the better model
+        does not beat the baseline guess, according to ``vs_guess``.
+    """
+    was_held_out = sum(outcome.counts for outcome in by_model[reference]) > 0
+    losses = pd.DataFrame(
+        {
+            name: np.sum([outcome.losses for outcome in seeds], 0)[was_held_out]
+            for name, seeds in by_model.items()
+        }
+    )
+    differences = losses.drop(columns=reference).sub(losses[reference], axis=0)
+    q = pd.Series(
+        benjamini_hochberg(sign_flip_test(differences.to_numpy(), _SIGN_FLIPS)), differences.columns
+    )
+    is_better = differences.sum() < 0
+    leader_vs_guess = vs_guess[differences.columns].where(is_better, vs_guess[reference])
+    verdicts = is_better.map({True: "better", False: "worse"})
+    verdicts[leader_vs_guess.isin(NO_SKILL)] = "no winner"
+    verdicts[q > LEVEL] = "within noise"
+    return q, verdicts
 
 
 class Suite(HasPage):
@@ -82,36 +116,42 @@ class Suite(HasPage):
     def __init__(
         self, plan: Plan, outcomes: Sequence[Outcome], notes: list[str], folder: Path | None
     ) -> None:
-        self.plan, self.notes, self.folder = plan, notes, folder
-        self.models = [entrant.name for entrant in plan.entrants]
-        self._outcomes = sorted(outcomes, key=lambda one: (one.place, self.models.index(one.model), one.seed))
+        self.plan = plan
+        self.notes = notes
+        self.folder = folder
+        self.models = [suite_model.name for suite_model in plan.suite_models]
+        self._outcomes = sorted(
+            outcomes, key=lambda outcome: (outcome.place, self.models.index(outcome.model), outcome.seed)
+        )
 
     def __repr__(self) -> str:
         return self.summary().to_string(index=False)
 
     @cached_property
     def scores(self) -> pd.DataFrame:
-        """A row per table, target, model and seed."""
+        """A table with one row for each table, target, model and seed."""
         columns = ("table", "target", "model", "seed", "metric", "score", "seconds")
         return pd.DataFrame(
-            {name: getattr(outcome, name) for name in columns} | {"inputs": count_names(outcome.inputs)}
+            {name: getattr(outcome, name) for name in columns} | {"inputs": summarise_names(outcome.inputs)}
             for outcome in self._outcomes
         )
 
     @cached_property
     def leaderboard(self) -> pd.DataFrame:
-        """A row per table, target and model, with the mean and SD over seeds."""
+        """A table with one row for each table, target and model, with the score's mean and SD over seeds."""
         tasks = groupby(self._outcomes, lambda outcome: outcome.place)
-        boards = [board for _, outcomes in tasks if len(board := self._board(list(outcomes)))]
-        return pd.concat(boards, ignore_index=True)
+        boards = [self._rank_on_target(list(outcomes)) for _, outcomes in tasks]
+        return pd.concat([board for board in boards if len(board)], ignore_index=True)
 
-    def _board(self, outcomes: Sequence[Outcome]) -> pd.DataFrame:
+    def _rank_on_target(self, outcomes: Sequence[Outcome]) -> pd.DataFrame:
+        """Return the leaderboard's rows for one target of one table, from its outcomes sorted by model."""
         by_model = {name: list(seeds) for name, seeds in groupby(outcomes, lambda outcome: outcome.model)}
-        # A mean over only the seeds that did not diverge would flatter.
+        # A model that diverged with any seed is left out: its mean over the other seeds would be too good.
         by_model = {name: seeds for name, seeds in by_model.items() if len(seeds) == len(self.plan.seeds)}
         if not by_model:
             return pd.DataFrame()
-        first, reference = outcomes[0], self.plan.reference
+        first = outcomes[0]
+        reference = self.plan.reference
         scores = pd.DataFrame({name: [outcome.score for outcome in by_model[name]] for name in by_model})
         error = 1 - scores.mean() if first.classes else scores.mean()
         board = pd.DataFrame(
@@ -121,27 +161,17 @@ class Suite(HasPage):
             rank=error.rank(), metric=first.metric, score=scores.mean(), sd=scores.std(), error=error
         )
         board[["ratio", "q_vs_reference", "vs_reference"]] = np.nan, np.nan, ""
-        vs_guess = pd.Series({name: _against_guess(seeds) for name, seeds in by_model.items()})
-        if reference in by_model:
-            tested = sum(outcome.counts for outcome in by_model[reference]) > 0
-            losses = pd.DataFrame(
-                {name: np.sum([one.losses for one in by_model[name]], 0)[tested] for name in by_model}
-            )
-            gaps = losses.drop(columns=reference).sub(losses[reference], axis=0)
+        vs_guess = pd.Series({name: _verdict_vs_guess(seeds) for name, seeds in by_model.items()})
+        if reference is not None and reference in by_model:
             board["ratio"] = error / (error[reference] or np.nan)
-            if len(gaps.columns):
-                q = pd.Series(benjamini_hochberg(sign_flip_test(gaps.to_numpy(), 20_000)), gaps.columns)
-                is_ahead = gaps.sum() < 0
-                leader_vs_guess = vs_guess[gaps.columns].where(is_ahead, vs_guess[reference])
-                verdicts = is_ahead.map({True: "better", False: "worse"})
-                verdicts[leader_vs_guess.isin(NO_SKILL)] = "no winner"
-                verdicts[q > LEVEL] = "within noise"
+            if len(by_model) > 1:
+                q, verdicts = _test_against_reference(by_model, reference, vs_guess)
                 board = board.assign(
                     q_vs_reference=q, vs_reference=verdicts.reindex(board.index, fill_value="")
                 )
         figure = first.published or Published(np.nan, "")
         summaries = [
-            fit_summary([fold for one in seeds for fold in one.fold_records], first.column)
+            fit_summary([fold for outcome in seeds for fold in outcome.fold_records], first.column)
             for seeds in by_model.values()
         ]
         board = board.assign(
@@ -149,23 +179,25 @@ class Suite(HasPage):
             ratio_to_published=error / ((1 - figure.score if first.classes else figure.score) or np.nan),
             citation=figure.citation,
             inputs=[
-                count_names([name for one in seeds for name in one.inputs]) for seeds in by_model.values()
+                summarise_names([name for outcome in seeds for name in outcome.inputs])
+                for seeds in by_model.values()
             ],
-            seconds=[sum(one.seconds for one in seeds) for seeds in by_model.values()],
+            seconds=[sum(outcome.seconds for outcome in seeds) for seeds in by_model.values()],
             vs_guess=vs_guess,
         )
         return board.join(pd.DataFrame(summaries, board.index))
 
     @cached_property
-    def _across(self) -> AcrossTables:
-        """Of the models that have a score for every target."""
+    def _test_across_tables(self) -> AcrossTables:
+        """The Friedman test and mean ranks across tables, for the models that have a score on every target."""
         errors = self.leaderboard.pivot(index=["table", "target"], columns="model", values="error")
         return across_tables(errors.dropna(axis=1), self.plan.reference)
 
     @cached_property
     def ranks(self) -> pd.DataFrame:
-        """A row per model, best first. The ratios are geometric means over the numeric targets."""
-        numeric, across = self.leaderboard[self.leaderboard["metric"] == "rmse"], self._across
+        """A table with one row for each model, best first. Ratios are geometric means over the numeric targets."""
+        numeric = self.leaderboard[self.leaderboard["metric"] == "rmse"]
+        across = self._test_across_tables
         with np.errstate(divide="ignore"):
             means = np.exp(np.log(numeric[["ratio", "ratio_to_published"]]).groupby(numeric["model"]).mean())
         tests = {"p_vs_reference": across.p_vs_reference, "q_vs_reference": across.q_vs_reference}
@@ -175,8 +207,8 @@ class Suite(HasPage):
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        """The seeds, and the test across tables."""
-        across = self._across
+        """The content of ``metrics.json``: the seeds, the mean ranks and the Friedman test across tables."""
+        across = self._test_across_tables
         return {
             "seeds": list(self.plan.seeds),
             "reference": self.plan.reference,
@@ -190,19 +222,21 @@ class Suite(HasPage):
     def _report(self) -> SuiteReport:
         models = [name for name in self.models if name in set(self.ranks["model"])]
         tables = SuiteTables(self.leaderboard, self.ranks, models, self.plan.reference, len(self.plan.seeds))
-        return SuiteReport(tables, self._across)
+        return SuiteReport(tables, self._test_across_tables)
 
     def answer(self) -> list[str]:
+        """Return the opening paragraphs of the report."""
         return self._report.answer()
 
     def summary(self) -> pd.DataFrame:
+        """Return the table of scores for the terminal."""
         return self._report.tables.by_name["scores"].cells
 
     def page(self) -> Page:
         return self._report.page(self.notes)
 
     def write(self, folder: RunFolder, file: Path | str | None, config: Config) -> None:
-        """Fill the run folder. ``config`` is that of any one of the fits."""
+        """Fill the run folder. ``file`` is the suite file, and ``config`` is the config of any one fit."""
         folder.write_tables({"scores": self.scores, "leaderboard": self.leaderboard, "ranks": self.ranks})
         folder.write_json("metrics.json", self.metrics)
         self.page().write(folder.path / "report.html")
@@ -214,7 +248,7 @@ class Suite(HasPage):
                 **table.given.table.flags,
                 "overrides": list(table.overrides),
             }
-            | {"table": source if isinstance(source := table.given.table.table, str | Path) else None}
+            | {"table": table.given.table.table if isinstance(table.given.table.table, str | Path) else None}
             for table in self.plan.tables
         ]
         settings = {
@@ -222,7 +256,8 @@ class Suite(HasPage):
             "reference": self.plan.reference,
             "overrides": list(self.plan.overrides),
             "models": {
-                one.name: {"model": one.model, "overrides": list(one.overrides)} for one in self.plan.entrants
+                outcome.name: {"model": outcome.model, "overrides": list(outcome.overrides)}
+                for outcome in self.plan.suite_models
             },
         }
         sources = [file, *(source for table in self.plan.tables for source in table.given.table.sources)]
@@ -232,18 +267,19 @@ class Suite(HasPage):
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """One model's validation on one table, with one seed."""
+    """One unit of a suite's work: the validation of one model on one table with one seed."""
 
     table: SuiteTable
-    place: int  # the table's, in the suite
-    entrant: Entrant
+    place: int  # the table's position in the suite
+    suite_model: SuiteModel
     seed: int
     tuning: Tuning
-    key: str  # the same for entries that give the same result
-    idle: dict[str, InputError]  # by key, the settings that have no effect on it
+    key: str  # a digest that is equal for entries with identical results
+    idle: dict[str, InputError]  # by key, the error for each setting that has no effect on this entry
 
     def __str__(self) -> str:
-        return f"{self.entrant.name} on {self.table.name} ({', '.join(self.tuning.study.targets)}), seed {self.seed}"
+        targets = ", ".join(self.tuning.study.targets)
+        return f"{self.suite_model.name} on {self.table.name} ({targets}), seed {self.seed}"
 
 
 def run_suite(
@@ -256,26 +292,31 @@ def run_suite(
 ) -> Suite:
     """Fit and compare the models of a plan, which was read from ``file`` if there is one.
 
-    Entries that a call which was cut short, or a run in ``reuse``, has finished are not fitted again.
+    An entry is not fitted again if an interrupted call, or one of the runs in ``reuse``, has already finished it.
     """
-    earlier = _earlier_results([reuse] if isinstance(reuse, str | Path) else reuse or ())
+    earlier = _read_reused_results([reuse] if isinstance(reuse, str | Path) else reuse or ())
     with ExitStack() as until_published, run_folder(out, overwrite) as folder:
-        waiting = _entries(plan, config_dir)
+        waiting = _make_entries(plan, config_dir)
         first = next(waiting)
         name = digest("suite", str(Path(file).resolve()) if file else first.key)
-        if out and not file and has_journal(out, "*"):  # 0.2 may have begun it, under another name
-            begun = digest("suite", _as_second_release(first).key)
+        if (
+            out and not file and has_journal(out, "*")
+        ):  # hsinet 0.2 may have begun this suite, under another digest
+            begun = digest("suite", _with_defaults_of_0_2(first).key)
             name = begun if has_journal(out, begun) else name
         finished = until_published.enter_context(journal(out, name))
         if finished.fits:
-            log.info(f"Resuming: {len(finished.fits):,} results were there before.")
+            log.info(f"Resuming: {len(finished.fits):,} results were there before the interruption.")
         finished.fits |= earlier
-        outcomes, notes = [], dict[str, None]()
-        for entry in _finish_entries(_as_begun(chain([first], waiting), set(finished.fits)), finished, out):
-            outcomes += _outcomes(entry, finished.fits[entry.key])
+        outcomes = []
+        notes: dict[str, None] = {}  # an ordered set
+        for entry in _finish_entries(
+            _match_earlier_defaults(chain([first], waiting), set(finished.fits)), finished, out
+        ):
+            outcomes += _read_outcomes(entry, finished.fits[entry.key])
             notes |= dict.fromkeys(f"{entry.table.name}: {note}" for note in entry.tuning.study.table.notes)
             if not finished.fits[entry.key]["inputs"].size:
-                notes[f"{entry} diverged, so that model has no score there. Lower model.lr."] = None
+                notes[f"Training {entry} diverged, so that model has no score there. Lower model.lr."] = None
             if folder:
                 write_pack(folder.path / RESULTS, entry.key, {entry.key: finished.fits[entry.key]})
         if not outcomes:
@@ -287,65 +328,76 @@ def run_suite(
     return suite
 
 
-def _entries(plan: Plan, config_dir: Path | str | None) -> Iterator[Entry]:
-    """Seed by seed, so that only the first seed's tables are held at once."""
+def _make_entries(plan: Plan, config_dir: Path | str | None) -> Iterator[Entry]:
+    """Yield a suite's entries seed by seed, so that the tables of all seeds are never in memory together."""
     first = [
-        entry for table in plan.tables for entry in _entries_on_table(plan, table, plan.seeds[0], config_dir)
+        entry
+        for table in plan.tables
+        for entry in _make_table_entries(plan, table, plan.seeds[0], config_dir)
     ]
     _refuse_idle(plan, first)
     yield from first
     for seed in plan.seeds[1:]:
         for table in plan.tables:
-            yield from _entries_on_table(plan, table, seed, config_dir)
+            yield from _make_table_entries(plan, table, seed, config_dir)
 
 
-def _entries_on_table(plan: Plan, table: SuiteTable, seed: int, config_dir: Path | str | None) -> list[Entry]:
+def _make_table_entries(
+    plan: Plan, table: SuiteTable, seed: int, config_dir: Path | str | None
+) -> list[Entry]:
+    """Read one table of a suite, and return an entry for each model that can be fitted to it with this seed."""
+
     def space(*layers: Sequence[str]) -> FairSpace:
-        return FairSpace(list(merged(*layers, [f"seed={seed}"]).values()), config_dir)
+        return FairSpace(list(merge_overrides(*layers, [f"seed={seed}"]).values()), config_dir)
 
-    with within(table.name):
+    with error_prefix(table.name):
         shared = space(plan.overrides, table.overrides)
-        shared.check([entrant.model for entrant in plan.entrants])
+        shared.check([suite_model.model for suite_model in plan.suite_models])
         spaces = {}
-        for entrant in plan.entrants:
-            spaces[entrant.name] = space(plan.overrides, table.overrides, entrant.overrides)
-            if entrant.overrides:
-                with within(entrant.name):
-                    space(entrant.overrides).check([entrant.model])
-        tried = (band_choices(spaces[entrant.name], [entrant.model]) for entrant in plan.entrants)
+        for suite_model in plan.suite_models:
+            spaces[suite_model.name] = space(plan.overrides, table.overrides, suite_model.overrides)
+            if suite_model.overrides:
+                with error_prefix(suite_model.name):
+                    space(suite_model.overrides).check([suite_model.model])
+        tried = (
+            band_choices(spaces[suite_model.name], [suite_model.model]) for suite_model in plan.suite_models
+        )
         study = table.given.read(shared.base, [config for configs in tried for config in configs])
         with_classes = [samples.task.targets[0] for samples in study.tasks if samples.task.classes]
         for target, figure in table.published.items():
             if study.table.column(target) in with_classes and figure.score > 1:
                 raise InputError(f"The published accuracy of {target} is a share: write 0.78 for 78%.")
-        found = []
-        for entrant in plan.entrants:
-            own = spaces[entrant.name]
-            models = [entrant.model]
-            if suited_models(own, models, study):
-                with within(entrant.name):
-                    idle = own.idle(models, table.given.flags | {"out": None}, study.tasks)
-                    tuning = Tuning(own.sweep, study, [Search(own, models, study.tasks)], config_dir)
+        entries = []
+        for suite_model in plan.suite_models:
+            model_space = spaces[suite_model.name]
+            models = [suite_model.model]
+            if suitable_models(model_space, models, study):
+                with error_prefix(suite_model.name):
+                    idle = model_space.idle(models, table.given.flags | {"out": None}, study.tasks)
+                    tuning = Tuning(
+                        model_space.sweep, study, [Search(model_space, models, study.tasks)], config_dir
+                    )
                 key = tuning.digest(table.given.flags)
-                found.append(Entry(table, plan.tables.index(table), entrant, seed, tuning, key, idle))
-        if not found:
+                entries.append(Entry(table, plan.tables.index(table), suite_model, seed, tuning, key, idle))
+        if not entries:
             raise InputError(f"None of the models suits these targets. {study.table.notes[-1]}")
-        return found
+        return entries
 
 
-def _as_second_release(entry: Entry) -> Entry:
+def _with_defaults_of_0_2(entry: Entry) -> Entry:
+    """Return the entry with the network defaults of hsinet 0.2. An entry without a network is unchanged."""
     tuning = next(entry.tuning.as_earlier_releases(), None)
-    return (
-        entry if tuning is None else replace(entry, tuning=tuning, key=tuning.digest(entry.table.given.flags))
-    )
+    if tuning is None:
+        return entry
+    return replace(entry, tuning=tuning, key=tuning.digest(entry.table.given.flags))
 
 
-def _as_begun(entries: Iterable[Entry], finished: Collection[str]) -> Iterator[Entry]:
-    """The entries. A model of which 0.2 has ``finished`` results goes on with the defaults that it had then."""
+def _match_earlier_defaults(entries: Iterable[Entry], finished: Collection[str]) -> Iterator[Entry]:
+    """Yield the entries. A model with ``finished`` results from hsinet 0.2 keeps the defaults of 0.2."""
     begun = set()
     for entry in entries:
-        name = entry.entrant.name
-        earlier = _as_second_release(entry) if finished and entry.key not in finished else entry
+        name = entry.suite_model.name
+        earlier = _with_defaults_of_0_2(entry) if finished and entry.key not in finished else entry
         if earlier.key != entry.key and (earlier.key in finished or name in begun):
             begun.add(name)
             entry.tuning.study.table.note(
@@ -357,45 +409,53 @@ def _as_begun(entries: Iterable[Entry], finished: Collection[str]) -> Iterator[E
 
 
 def _refuse_idle(plan: Plan, first: Sequence[Entry]) -> None:
-    """Refuse a setting that has no effect on any of the entries that it is meant for."""
-    layers: list[Plan | SuiteTable | Entrant] = [plan, *plan.tables, *plan.entrants]
+    """Raise InputError for a setting of the suite, a table or a model that has no effect on any of its entries."""
+    layers: list[Plan | SuiteTable | SuiteModel] = [plan, *plan.tables, *plan.suite_models]
     for layer in layers:
-        meant = [
-            entry for entry in first if any(layer is part for part in (plan, entry.table, entry.entrant))
+        covered = [
+            entry for entry in first if any(layer is part for part in (plan, entry.table, entry.suite_model))
         ]
-        for key, line in merged(layer.overrides).items():
-            reached = [
+        for key, line in merge_overrides(layer.overrides).items():
+            affected = [
                 entry
-                for entry in meant
-                if merged(plan.overrides, entry.table.overrides, entry.entrant.overrides)[key] == line
+                for entry in covered
+                if merge_overrides(plan.overrides, entry.table.overrides, entry.suite_model.overrides)[key]
+                == line
             ]
-            if meant and not reached:
+            if covered and not affected:
                 raise InputError(
                     f"{line} has no effect, since the suite's tables or models set {key} themselves."
                 )
-            if reached and all(key in entry.idle for entry in reached):
-                raise reached[0].idle[key]
+            if affected and all(key in entry.idle for entry in affected):
+                raise affected[0].idle[key]
 
 
-def _earlier_results(runs: Iterable[File]) -> dict[str, Arrays]:
+def _read_reused_results(runs: Iterable[File]) -> dict[str, Arrays]:
+    """Read the stored results of the suites in ``--reuse``, by entry key."""
     results: dict[str, Arrays] = {}
     for run in runs:
-        if not (found := Journal(Path(run) / RESULTS).fits):
+        found = Journal(Path(run) / RESULTS).fits
+        if not found:
             raise InputError(f"--reuse {run} is not the run folder of a finished suite.")
         results |= found
     return results
 
 
 def _finish_entries(waiting: Iterable[Entry], finished: Journal, out: File | None) -> Iterator[Entry]:
-    """Each entry, once its result is in ``finished``. One cluster serves them all, and starts only if needed."""
+    """Fit the entries that ``finished`` lacks, and yield each entry once its result is there.
+
+    All entries share one cluster, which starts only if something must be fitted.
+    """
     with ExitStack() as stack:
-        dispatcher, threads, running = None, None, {}
+        dispatcher = None
+        threads = None
+        running = {}
         for entry in waiting:
             if entry.key in finished.fits:
                 yield entry
                 continue
             if dispatcher is None:
-                # Left last, so that after an interruption the cluster closes first, and wakes the threads.
+                # The threads shut down last: after an interruption, closing the cluster is what wakes them.
                 ending = stack.enter_context(ExitStack())
                 dispatcher = stack.enter_context(
                     dispatching(entry.tuning.sweep.launcher, entry.tuning.config_dir, None)
@@ -414,9 +474,10 @@ def _finish_entries(waiting: Iterable[Entry], finished: Journal, out: File | Non
 
 
 def _fit(entry: Entry, dispatcher: Dispatcher, finished: Journal, out: File | None) -> None:
-    """Record, for each target, the held-out rows and their summed loss in each group."""
+    """Cross-validate one entry, and record in ``finished`` each target's row counts and losses by group."""
     log.info(f"Fitting {entry}.")
-    tuning, study = entry.tuning, entry.tuning.study
+    tuning = entry.tuning
+    study = tuning.study
     with journal(out, entry.key) as fits:
         scheduler = Scheduler(study.tasks, entry.seed, fits, dispatcher, quiet=dispatcher.workers is not None)
         held, chosen = scheduler.run(tuning.held_out(fits, tuning.searches[0]))
@@ -439,33 +500,37 @@ def _fit(entry: Entry, dispatcher: Dispatcher, finished: Journal, out: File | No
         finished.record({entry.key: result})
 
 
-def _outcomes(entry: Entry, result: Arrays) -> list[Outcome]:
-    study, inputs = entry.tuning.study, result["inputs"].tobytes().decode().splitlines()
+def _read_outcomes(entry: Entry, result: Arrays) -> list[Outcome]:
+    """Return an outcome for each target from an entry's stored result. There are none if training diverged."""
+    study = entry.tuning.study
+    inputs = result["inputs"].tobytes().decode().splitlines()
     published = {study.table.column(target): figure for target, figure in entry.table.published.items()}
     targets = [
-        (name, bool(samples.task.classes), task, column)
+        (name, task, column)
         for task, samples in enumerate(study.tasks)
         for column, name in enumerate(samples.task.targets)
     ]
     guesses = result.get("guesses", [None] * len(targets))
-    return [
-        Outcome(
-            entry.table.name,
-            target,
-            entry.entrant.name,
-            entry.seed,
-            classes,
-            counts,
-            losses,
-            guess_losses,
-            inputs,
-            float(result["seconds"]),
-            published.get(target),
-            (entry.place, study.targets.index(target)),
-            [{RECORD: result[name]} for name in sorted(result) if name.startswith(f"{RECORD}.{task}.")],
-            column,
+    outcomes = []
+    for (target, task, column), (counts, losses), guess_losses in zip(
+        targets, result["sums"], guesses, strict=False
+    ):
+        record_names = [name for name in sorted(result) if name.startswith(f"{RECORD}.{task}.")]
+        outcome = Outcome(
+            table=entry.table.name,
+            target=target,
+            model=entry.suite_model.name,
+            seed=entry.seed,
+            classes=bool(study.tasks[task].task.classes),
+            counts=counts,
+            losses=losses,
+            guess_losses=guess_losses,
+            inputs=inputs,
+            seconds=float(result["seconds"]),
+            published=published.get(target),
+            place=(entry.place, study.targets.index(target)),
+            fold_records=[{RECORD: result[name]} for name in record_names],
+            column=column,
         )
-        for (target, classes, task, column), (counts, losses), guess_losses in zip(
-            targets, result["sums"], guesses, strict=False
-        )
-    ]
+        outcomes.append(outcome)
+    return outcomes

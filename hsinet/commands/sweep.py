@@ -1,4 +1,4 @@
-"""``hsinet sweep``: search over settings, and validate the search itself on groups that it never saw."""
+"""``hsinet sweep``: search for the best settings, and validate the search on groups that it never saw."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -28,7 +28,8 @@ from hsinet.tuning.standings import refuse_ties
 class Sweep(Run):
     """The result of a search over settings, as :func:`hsinet.sweep` returns it.
 
-    ``predictions`` and ``metrics`` are nested. ``model`` is the best setting, refitted on all rows.
+    ``predictions`` and ``metrics`` are nested: each outer fold is predicted with settings that were chosen without
+    it. ``model`` has the best settings, and is refitted on all rows.
     """
 
     tuned: Tuned = field(kw_only=True)
@@ -40,12 +41,12 @@ class Sweep(Run):
 
     @property
     def trials(self) -> pd.DataFrame:
-        """A row per setting, with its scores on the folds that chose among them."""
+        """A table with one row for each combination of settings, and its scores on the inner folds."""
         return self.tuned.trials
 
     @property
     def choices(self) -> pd.DataFrame:
-        """A row per outer fold, with the setting that predicted it."""
+        """A table with one row for each outer fold, and the settings that were chosen for it."""
         return self.tuned.choices
 
     def _verdicts(self) -> list[str]:
@@ -56,16 +57,19 @@ class Sweep(Run):
         return self.tuned.fold_diagnostics
 
     def page(self) -> Page:
-        counted = self.config["sweep"]["classes_by"] == "accuracy"
-        classes = [bool(samples.task.classes) for samples in self.study.tasks]
-        loss = "squared error / a guess's"
-        if any(classes):
-            loss = (
-                ("share wrong" if counted else "Brier score / a guess's")
-                if all(classes)
-                else "mean over the targets"
-            )
-        return sweep_page(super().page(), self.trials, self.choices, loss)
+        """Return the report of ``train``, with the trials and each fold's choice added."""
+        return sweep_page(super().page(), self.trials, self.choices, self._loss_label())
+
+    def _loss_label(self) -> str:
+        """Return the report's name for the loss by which the settings were compared."""
+        has_classes = [bool(samples.task.classes) for samples in self.study.tasks]
+        if not any(has_classes):
+            return "squared error / a guess's"
+        if not all(has_classes):
+            return "mean over the targets"
+        return (
+            "share wrong" if self.config["sweep"]["classes_by"] == "accuracy" else "Brier score / a guess's"
+        )
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return super().tables() | {"trials": self.trials, "choices": self.choices}
@@ -90,16 +94,16 @@ def sweep(
     out: Path | str | None = None,
     overwrite: bool = False,
 ) -> Sweep:
-    """Find the best setting, and report how well such a search does on groups that had no say in it.
+    """Find the best settings, and score the search on groups that were not used to choose them.
 
     Args:
         table: A file or a DataFrame with a row per sample and a column per band.
         target: The columns to predict.
-        model: As for :func:`hsinet.train`, or several to choose among.
-        overrides: Settings, some with several values in Hydra's sweep syntax, as in
-            ``["model=mlp", "model.activation=relu,tanh"]``.
+        model: A model's name or your own ``torch.nn.Module`` class, or a list of them to choose among.
+        overrides: Settings, some with several values in Hydra's sweep syntax, as in ``["model=mlp",
+            "model.activation=relu,tanh"]``.
         group, id, join, sheet, where, encoding, fold, test, config_dir, overwrite: As for :func:`hsinet.train`.
-        out: The run folder. With one, a call that was cut short resumes when it is repeated.
+        out: The run folder. If one is given, repeating an interrupted call resumes the search.
 
     Example:
         >>> from hsinet.simulation.trial import simulate_trial
@@ -109,21 +113,22 @@ def sweep(
         (2, 5)
     """
     given = StudyInput(TableInput(table, id, join, sheet, where, encoding), target, group, fold, test)
-    space = Space("sweep", with_model(model, overrides), config_dir)
+    space = Space("sweep", with_model(model, overrides, config_dir), config_dir)
     space.check(space.models)
     if len(space.models) == 1 and not space.dimensions(space.models[0]):
-        raise InputError(
-            "There is nothing to sweep. Give a setting several values: model=mlp model.lr=0.01,0.001."
-            + " Seeds are repeats: benchmark --seeds gives a score's mean and SD over them."
-            * bool(space.seeds)
-        )
+        message = "There is nothing to sweep. Give a setting several values: model=mlp model.lr=0.01,0.001."
+        if space.seeds:
+            message += " Seeds are repeats, not a setting. For a score's mean and SD over seeds, use benchmark --seeds."
+        raise InputError(message)
     with ExitStack() as until_published, run_folder(out, overwrite) as folder:
         config = space.base
         study = given.read(config, band_choices(space, space.models))
         space.refuse_idle(space.models, given.flags | {"out": out}, study.tasks)
         search = Search(space, space.models, study.tasks)
         if not search.has_choice:
-            raise InputError(f"There is nothing to sweep: {' '.join(search.lines)} comes to one setting.")
+            raise InputError(
+                f"There is nothing to sweep: {' '.join(search.lines)} gives only one distinct model."
+            )
         tuning = Tuning(space.sweep, study, [search], config_dir)
         journal = until_published.enter_context(tuning.journal(out, given.flags))
         [tuned] = tuning.run(journal, folder.logs if folder else None)

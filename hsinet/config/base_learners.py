@@ -1,4 +1,4 @@
-"""From ``select``'s ``library``, ``comparators`` and ``learners`` settings to its base learners."""
+"""Build the base learners of ``select`` from its ``library``, ``comparators`` and ``learners`` settings."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,52 +20,67 @@ _FAMILY_SPECTRA = "family_spectra"
 def library_of(
     use: Use, trial: Trial, config_dir: Path | str | None, note: Note
 ) -> tuple[Library, list[Use]]:
-    """The base learners, and each one's ``use`` of the config. Names whose settings coincide share one learner."""
+    """Build the base learners and comparators that the config of ``select`` lists.
+
+    Names with identical settings share one learner. A learner whose preprocessing does not fit the trial's bands is
+    left out, with a ``note``.
+
+    Returns:
+        The library, and for each learner the context in which its settings are checked for having an effect.
+    """
     config = use.config
-    by_tissues = tissue_jobs(trial.traits, trial.bands, config["data"]["tissues"])
+    jobs_by_tissues = tissue_jobs(trial.traits, trial.bands, config["data"]["tissues"])
     learners: dict[str, BaseLearner] = {}
-    specified, uses = {}, []
+    definitions = {}
+    uses = []
     for name in dict.fromkeys([ANCHOR, *config["library"], *config["comparators"]]):
         entry = config["learners"].get(name, {"model": name})
-        composed = _learner_config(name, entry, config, config_dir)
-        model = composed["model"]
-        choices = ("own", "all") if model["name"] == _FAMILY_SPECTRA else by_tissues
-        jobs = by_tissues[one_of(f"learners.{name}.tissues", entry.get("tissues", "own"), choices)]
+        learner_config = _learner_config(name, entry, config, config_dir)
+        model = learner_config["model"]
+        choices = ("own", "all") if model["name"] == _FAMILY_SPECTRA else jobs_by_tissues
+        jobs = jobs_by_tissues[one_of(f"learners.{name}.tissues", entry.get("tissues", "own"), choices)]
         if not jobs:
             if name == ANCHOR:
-                raise InputError(f"learners.{ANCHOR}.tissues cannot be pooled_only, with no tissues to pool.")
+                raise InputError(
+                    f"learners.{ANCHOR}.tissues cannot be pooled_only: no trait was measured in two tissues. Use own."
+                )
             continue
         if model.get("joint") and len(trial.traits) == 1:
             model["joint"] = False
         try:
-            build(composed["preprocess"]).bind(trial.bands)
+            build(learner_config["preprocess"]).bind(trial.bands)
         except InputError as error:
             if name == ANCHOR:
                 raise
             note(f"The learner {name} is left out: {str(error).split('. ')[0]}.")
             continue
-        specified[name] = composed, jobs
-        twin = next((learners[other] for other in learners if specified[other] == specified[name]), None)
-        learners[name] = twin or BaseLearner(model["name"], _model(composed), jobs)
+        definitions[name] = learner_config, jobs
+        identical = next(
+            (learners[other] for other in learners if definitions[other] == definitions[name]), None
+        )
+        learners[name] = identical or BaseLearner(model["name"], _learner_model(learner_config), jobs)
         facts = {**use.facts, "learner": name, "pinned": _pinned_settings(entry, config)}
-        uses.append(replace(use, config=config | composed, facts=facts))
+        uses.append(replace(use, config=config | learner_config, facts=facts))
     stacked = dict.fromkeys(learners[name] for name in (ANCHOR, *config["library"]) if name in learners)
     comparators = {name: learners[name] for name in (ANCHOR, *config["comparators"]) if name in learners}
     return Library(list(stacked), comparators), uses
 
 
-def _model(composed: Config) -> FitSettings | FamilySpectra:
-    if (model := composed["model"])["name"] == _FAMILY_SPECTRA:
+def _learner_model(learner_config: Config) -> FitSettings | FamilySpectra:
+    """Return what a base learner fits: the family-spectra model, or the fit settings of any other model."""
+    model = learner_config["model"]
+    if model["name"] == _FAMILY_SPECTRA:
         return FamilySpectra(model["components"], model["ridge"])
     if model.get("init_from"):
         raise InputError(
-            "select takes no init_from: the saved network may know the families that it holds out."
+            "select takes no init_from: the saved network may have been trained on the families that select "
+            "holds out. Leave it out."
         )
-    return FitSettings.of(composed)
+    return FitSettings.of(learner_config)
 
 
 def _pinned_settings(entry: Mapping[str, Any], config: Config) -> set[str]:
-    """The settings in which a base learner does not follow the anchor."""
+    """Return the keys that a base learner's ``entry`` sets itself, and so does not take from the anchor model."""
     pinned = {"model": entry.get("settings") or {}, "preprocess": entry.get("preprocess") or {}}
     if entry.get("model", "pls") != "pls":
         pinned = {part: config[part] for part in pinned}
@@ -73,14 +88,19 @@ def _pinned_settings(entry: Mapping[str, Any], config: Config) -> set[str]:
 
 
 def _learner_config(name: str, entry: Any, config: Config, config_dir: Path | str | None) -> Config:
+    """Return a base learner's ``model``, ``preprocess`` and ``trainer`` sections.
+
+    They are the anchor's, or the defaults of the model that ``entry`` names, with the changes in ``entry`` applied.
+    """
     keys = ("model", "settings", "preprocess", "tissues")
     if not isinstance(entry, Mapping) or not set(entry) <= set(keys):
         raise InputError(f"learners.{name} may hold only {', '.join(keys)}.")
-    base, model = config, entry.get("model", "pls")
+    base = config
+    model = entry.get("model", "pls")
     if model == _FAMILY_SPECTRA:
         if entry.get("preprocess"):
             raise InputError(
-                f"learners.{name}.preprocess has no effect: that learner scales the bands itself."
+                f"learners.{name}.preprocess has no effect: that learner scales the bands itself. Leave it out."
             )
         base = config | {"model": {"name": model, "components": 4, "ridge": 10}}
     elif model != "pls":

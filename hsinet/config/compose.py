@@ -1,4 +1,4 @@
-"""Compose a command's settings with Hydra, and build the objects that they name."""
+"""Compose a command's settings with Hydra, and refuse unknown settings with a helpful message."""
 
 import copy
 import re
@@ -21,14 +21,14 @@ from hydra.version import VersionBase
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hsinet.building import Config, dotted, importable
+from hsinet.building import Config, add_to_import_path, dotted
 from hsinet.config import as_list
 from hsinet.errors import InputError, suggest
 from hsinet.idle import Use, refuse_idle_settings
-from hsinet.tuning.dimensions import dimension, shown, syntax_error, with_quoted_paths
+from hsinet.tuning.dimensions import dimension, format_value, quote_init_from, syntax_error
 
-# Where a + may add a name that no config file lists. So it may under a _target_ of another package.
-_OPEN = (
+# The keys that a + may add although no config file lists them. Any key may be added under a user's own _target_.
+_ADDABLE_KEYS = (
     "callbacks.*",
     "data.tissues.*",
     "data.design.h2",
@@ -46,9 +46,10 @@ _OPEN = (
 # An override whose value is a bare word, a number or a list of them, with no prefix and no `${...}`.
 # model.init_from is left to Hydra, because its paths are quoted first.
 _SIMPLE_OVERRIDE = re.compile(r"(?!model\.init_from)[a-z]\w*(\.[a-z]\w*)*=([\w.+-]+|\[[\w.,]*\])", re.ASCII)
-HYDRA_TURN = threading.RLock()
-_ADDED: dict[str, dict[str, Config]] = {}  # by group and name
-_REMOVABLE = (
+HYDRA_LOCK = threading.RLock()  # Hydra's state is global, so only one thread may compose at a time
+_ADDED_OPTIONS: dict[str, dict[str, Config]] = {}  # the configs of `add_option`, by group and name
+# The keys that a ~ may delete.
+_REMOVABLE_KEYS = (
     r"logger$|callbacks\b|experiment$|(launcher\.job\.(?!cores|memory)|model\.module\.|learners\.\w+\.)[a-z]"
 )
 
@@ -56,23 +57,32 @@ _REMOVABLE = (
 def settings(
     command: str, overrides: Sequence[str] | None = None, config_dir: Path | str | None = None
 ) -> Config:
-    """``configs/<command>.yaml`` with the overrides applied, as plain dicts and lists."""
+    """Return a command's final settings: ``configs/<command>.yaml`` with the overrides applied, as plain dicts.
+
+    Args:
+        command: The command's name, such as ``train``.
+        overrides: Settings in Hydra's syntax, such as ``["model=pls", "split.folds=10"]``.
+        config_dir: A folder of the user's own config files.
+
+    Raises:
+        InputError: If an override cannot be parsed, or names a setting that the command does not have.
+    """
     config = composed(command, overrides, config_dir)
-    for key in unread(command, overrides, config_dir):
-        raise no_setting(command, key, [_config_of_chosen_files(command, overrides, config_dir)])
-    return resolved(config)
+    for key in unread_keys(command, overrides, config_dir):
+        raise unknown_setting_error(command, key, [_config_of_chosen_files(command, overrides, config_dir)])
+    return resolve_interpolations(config)
 
 
 def key_of(override: str) -> str:
-    """The key that an override sets, adds or removes."""
+    """Return the key that an override sets, adds or removes: ``model.lr`` for ``+model.lr=0.1``."""
     return override.lstrip("+~").partition("=")[0].strip()
 
 
 def may_name_code(override: str) -> bool:
-    """Whether an override could choose code to run. One that comes from a file, and not from the user, must not.
+    """Whether an override could choose code to run. Such an override is refused if it comes from a file.
 
-    That is any with a key of Hydra's such as ``_target_``, the ``path`` of Hydra's helpers, a ``${...}``, or a way out
-    of the folders of configs.
+    It could if it has a Hydra key such as ``_target_``, the ``path`` of a Hydra helper, a ``${...}``, or a path that
+    leads out of the config folders.
     """
     key = key_of(override)
     text = override.replace("\\", "")
@@ -80,24 +90,29 @@ def may_name_code(override: str) -> bool:
     return bool(leaves_configs or re.search(r"\b_[a-z]+_\b|\bpath\W*[=:]|\$", text))
 
 
-def may_add(config: Mapping[str, Any], key: str, citations: Iterable[str]) -> bool:
-    """Whether something reads this key: the config has or cites it, or it lies where any name is taken."""
+def is_key_read(config: Mapping[str, Any], key: str, interpolated: Iterable[str]) -> bool:
+    """Whether anything would read a key that is added with ``+``.
+
+    That is so if the config has the key, if it is in ``_ADDABLE_KEYS`` or under a user's own ``_target_``, or if it
+    lies within one of the ``interpolated`` keys, which a ``${...}`` refers to.
+    """
     node: Any = config
-    foreign = False
-    names = key.split(".")
-    for depth, name in enumerate(names):
+    is_under_own_class = False
+    for depth, name in enumerate(key.split(".")):
         if not isinstance(node, Mapping) or name not in node:
-            opened = any(fnmatchcase(key, pattern) and depth >= pattern.count(".") for pattern in _OPEN)
-            return (
-                foreign or opened or any(f"{key}.".startswith(f"{cite.rstrip('.')}.") for cite in citations)
+            is_addable = any(
+                fnmatchcase(key, pattern) and depth >= pattern.count(".") for pattern in _ADDABLE_KEYS
             )
-        if isinstance(node := node[name], Mapping) and "_target_" in node:
-            foreign = not str(node["_target_"]).startswith("hsinet.")
+            is_interpolated = any(f"{key}.".startswith(f"{other.rstrip('.')}.") for other in interpolated)
+            return is_under_own_class or is_addable or is_interpolated
+        node = node[name]
+        if isinstance(node, Mapping) and "_target_" in node:
+            is_under_own_class = not str(node["_target_"]).startswith("hsinet.")
     return True
 
 
-def cited(config: Mapping[str, Any]) -> set[str]:
-    """The names that a config's ``${...}`` refer to."""
+def interpolated_keys(config: Mapping[str, Any]) -> set[str]:
+    """Return the keys that a config's ``${...}`` interpolations refer to."""
     return set(re.findall(r"\$\{(?:[\w.]+:)?\s*([\w.]+)", repr(config)))
 
 
@@ -109,7 +124,7 @@ def composed(command: str, overrides: Sequence[str] | None, config_dir: Path | s
     lines = tuple(as_list(overrides))
     _check_overrides(command, lines)
     if config_dir is not None:
-        return _compose_checked(command, lines, importable(config_dir))
+        return _compose_checked(command, lines, add_to_import_path(config_dir))
     return _compose_from_cached_files(command, lines) or copy.deepcopy(_compose_packaged(command, lines))
 
 
@@ -140,69 +155,78 @@ def _compose_from_cached_files(command: str, overrides: tuple[str, ...]) -> Conf
 
 
 def typed(overrides: Sequence[str] | None) -> list[tuple[str, Any]]:
-    """Each key that the overrides set, with its value."""
+    """Parse overrides into (key, value) pairs. A sweep gives its first value, and a deletion gives no pair."""
     parsed = (dimension(line, list) for line in as_list(overrides))
     return list(dotted({setting.key: setting.values[0] for setting in parsed if setting}))
 
 
 def refuse_idle(overrides: Sequence[str] | None, uses: Sequence[Use]) -> None:
-    """Refuse the first of the user's overrides that has an effect in none of the uses."""
-    refuse_idle_settings([(key, shown(value)) for key, value in typed(overrides)], uses)
+    """Raise InputError for the first of the user's overrides that has no effect in any of the ``uses``."""
+    refuse_idle_settings([(key, format_value(value)) for key, value in typed(overrides)], uses)
 
 
-def unread(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> list[str]:
-    """The typed keys that Hydra takes and the command never reads: those a ``+`` made up, or another command's."""
+def unread_keys(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> list[str]:
+    """Return the overrides' keys that Hydra accepts but the command never reads.
+
+    Such a key was invented with a ``+``, or is one that an experiment's file holds for another command.
+    """
     if not any(line.startswith(("+", "experiment")) for line in as_list(overrides)):
         return []
     config = composed(command, overrides, config_dir)
     chosen = _config_of_chosen_files(command, overrides, config_dir)
-    citations = cited({name: config.get(name) for name in chosen})
+    interpolated = interpolated_keys({name: config.get(name) for name in chosen})
     return [
         key
         for key, _ in typed(overrides)
-        if key.partition(".")[0] in config and not may_add(chosen, key, citations)
+        if key.partition(".")[0] in config and not is_key_read(chosen, key, interpolated)
     ]
 
 
-def no_setting(command: str, key: str, configs: Iterable[Config], where: str = "here") -> InputError:
-    """The refusal of an unknown key. It offers the nearest setting, if need be of another model."""
+def unknown_setting_error(
+    command: str, key: str, configs: Iterable[Config], where: str = "here"
+) -> InputError:
+    """Return the error for an unknown key. It suggests the closest setting in ``configs``, or in another model."""
     names = {name for config in configs for name, _ in dotted(config) if "._" not in name}
     names = (names | {name.partition(".")[0] for name in names}) - {key}
     leaf = key.rpartition(".")[2]
+    with_same_leaf = sorted(name for name in names if name.endswith(f".{leaf}"))
     if key.startswith("hydra"):
         hint = "Hydra's own settings are not used: --out names the run folder, and launcher= says where work runs."
-    elif alike := sorted(name for name in names if name.endswith(f".{leaf}")):
-        hint = f"Did you mean {alike[0]!r}?"
+    elif with_same_leaf:
+        hint = f"Did you mean {with_same_leaf[0]!r}?"
     elif any(name.startswith("model") for name in names) and (models := _models_with_setting(leaf)):
         hint = f"Did you mean 'model.{leaf}', with {' or '.join(f'model={name}' for name in models[:2])}?"
     else:
-        beside = {name for name in names if name.rpartition(".")[0] == key.rpartition(".")[0]}
-        near = get_close_matches(key, names - {key.partition(".")[0]})
-        hint = suggest(key, near or sorted(beside or (name for name in names if "." not in name)))
+        siblings = {name for name in names if name.rpartition(".")[0] == key.rpartition(".")[0]}
+        similar = get_close_matches(key, names - {key.partition(".")[0]})
+        hint = suggest(key, similar or sorted(siblings or (name for name in names if "." not in name)))
     return InputError(f"{command} has no setting {key!r} {where}. {hint}")
 
 
 def options(group: str, config_dir: Path | str | None = None) -> list[str]:
-    """The choices in a config group: our files, the user's, and those added in Python. A plain setting has none."""
-    return sorted({*file_options(group, config_dir), *_ADDED.get(group, ())})
+    """Return the names that a config group such as ``model`` offers: its files, and those added in Python."""
+    return sorted({*file_options(group, config_dir), *_ADDED_OPTIONS.get(group, ())})
 
 
 def add_option(group: str, name: str, content: Config) -> None:
-    """Make ``group=name`` a choice in this process, as if a file held ``content``."""
-    with HYDRA_TURN:
-        if _ADDED.setdefault(group, {}).get(name) != content:
-            ConfigStore.instance().store(name, content, group, provider="hsinet")
-            _ADDED[group][name] = content
+    """Make ``group=name`` a valid choice in this process, as if a config file held ``content``.
+
+    In a call whose ``config_dir`` has a file of that name, the file is used instead.
+    """
+    with HYDRA_LOCK:
+        if _ADDED_OPTIONS.setdefault(group, {}).get(name) != content:
+            _ADDED_OPTIONS[group][name] = content
             _compose_packaged.cache_clear()
 
 
 def file_options(group: str, config_dir: Path | str | None = None) -> list[str]:
+    """Return the names of a config group's YAML files, in hsinet's configs and in ``config_dir``."""
     roots = [Path(str(files("hsinet.configs"))), *([Path(config_dir)] if config_dir else [])]
     return sorted({file.stem for root in roots for file in (root / group).glob("*.yaml")})
 
 
-def resolved(config: Config) -> Config:
-    """The config with every ``${...}`` filled in."""
+def resolve_interpolations(config: Config) -> Config:
+    """Return the config with every ``${...}`` replaced by its value."""
     if "${" not in repr(config):
         return config
     try:
@@ -214,7 +238,7 @@ def resolved(config: Config) -> Config:
 def _config_of_chosen_files(
     command: str, overrides: Sequence[str] | None, config_dir: Path | str | None
 ) -> Config:
-    """The config that the chosen files alone give, less what an experiment holds for other commands."""
+    """Return the config with only the overrides that choose files, limited to the command's own sections."""
     sections = set(composed(command, (), config_dir))
     if "task" in sections:  # train's logger is null by default, and so absent
         sections.add("logger")
@@ -228,7 +252,7 @@ def _config_of_chosen_files(
 
 
 def _models_with_setting(setting: str) -> list[str]:
-    """The models that have a setting. The simplest come first: those that wrap no module, and have short names."""
+    """Return the names of the models that have a setting, the simplest first (no module, then short names)."""
     models = {name: _compose_packaged("train", (f"model={name}",))["model"] for name in file_options("model")}
     having = [name for name, model in models.items() if setting in model]
     return sorted(having, key=lambda name: ("module" in models[name], len(name)))
@@ -236,6 +260,7 @@ def _models_with_setting(setting: str) -> list[str]:
 
 @lru_cache(maxsize=512)
 def _compose_packaged(command: str, overrides: tuple[str, ...]) -> Config:
+    """Compose a config from hsinet's own files. The result is cached, so the caller must not change it."""
     return _compose_checked(command, overrides, None)
 
 
@@ -246,10 +271,10 @@ def _check_overrides(command: str, overrides: Sequence[str]) -> None:
             raise InputError(f"{override!r} is not a setting: write key=value, such as model=pls.")
         key = key_of(override)
         if re.match(r"hydra\b|protocol$|[\w/]+@", key):
-            raise no_setting(command, key, [])
+            raise unknown_setting_error(command, key, [])
         if re.match(r"model\.(preprocess|augment)\b", key):
             raise InputError(f"{command} has no setting {key!r}. Write {key.removeprefix('model.')!r}.")
-        if override.startswith("~") and not re.match(_REMOVABLE, key):
+        if override.startswith("~") and not re.match(_REMOVABLE_KEYS, key):
             raise InputError(
                 f"{override} removes a setting that {command} needs. Give it another value instead."
             )
@@ -267,7 +292,7 @@ def _compose_checked(command: str, overrides: tuple[str, ...], config_dir: Path 
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         if unknown := re.match(r"Could not override '(.+?)'", str(error)):
             groups = [line for line in overrides if not re.match(rf"{re.escape(unknown[1])}=|[^=]*\.", line)]
-            raise no_setting(
+            raise unknown_setting_error(
                 command, unknown[1], [_compose_checked(command, tuple(groups), config_dir)]
             ) from error
         reason = str(error).strip().splitlines()[0]
@@ -277,33 +302,54 @@ def _compose_checked(command: str, overrides: tuple[str, ...], config_dir: Path 
 
 
 def _call_hydra(command: str, overrides: tuple[str, ...], config_dir: Path | None) -> Config:
+    """Compose a config with Hydra, and return it as plain dicts. Files in ``config_dir`` take precedence."""
     with _exclusive_hydra(), initialize_config_module("hsinet.configs", version_base="1.3"):
         if config_dir:
             loader: Any = GlobalHydra.instance().config_loader()
             loader.get_search_path().prepend("user", f"file://{config_dir}", anchor="main")
             loader.repository.initialize_sources(loader.get_search_path())
-        config = compose(command, list(map(with_quoted_paths, overrides)))
+        with _added_options_in_store(overrides, config_dir):
+            config = compose(command, list(map(quote_init_from, overrides)))
     plain = cast(Config, OmegaConf.to_container(config, throw_on_missing=True))
-    if "model" in plain:  # a link for Hydra's instantiate; runs and saved models state the section once
+    if "model" in plain:  # model.preprocess only repeats the preprocess section, for Hydra's instantiate
         plain["model"].pop("preprocess", None)
     if any(line.lstrip("+").startswith("augment._target_=") for line in overrides) and "augment" in plain:
-        plain["augment"] = _own_augment(plain["augment"], overrides)
+        plain["augment"] = _without_builtin_augment(plain["augment"], overrides)
     return plain
 
 
-def _own_augment(node: Config, overrides: Sequence[str]) -> Config:
-    """A typed ``_target_`` without the settings of hsinet's own augmentation, which Hydra has merged into it."""
-    ours: Any = OmegaConf.create(files("hsinet.configs").joinpath("augment/none.yaml").read_text())
-    if node["_target_"] == ours["_target_"] or not all(key in node for key in ours):
+@contextmanager
+def _added_options_in_store(overrides: Sequence[str], config_dir: Path | None) -> Iterator[None]:
+    """Put the configs of :func:`add_option` that the overrides name in Hydra's ConfigStore, for the block only.
+
+    An entry that stayed there would become the schema of any config file with the same name, and break it.
+    """
+    store = ConfigStore.instance()
+    original = store.repo
+    store.repo = original | {group: dict(original.get(group, {})) for group in _ADDED_OPTIONS}
+    try:
+        for group, configs in _ADDED_OPTIONS.items():
+            for name, content in configs.items():
+                if any(name in line for line in overrides) and name not in file_options(group, config_dir):
+                    store.store(name, content, group, provider="hsinet")
+        yield
+    finally:
+        store.repo = original
+
+
+def _without_builtin_augment(node: Config, overrides: Sequence[str]) -> Config:
+    """Return a user's own ``augment`` node without the default settings that Hydra merged in from hsinet's."""
+    builtin: Any = OmegaConf.create(files("hsinet.configs").joinpath("augment/none.yaml").read_text())
+    if node["_target_"] == builtin["_target_"] or not all(key in node for key in builtin):
         return node
     given = {key for key, _ in typed(overrides)}
-    return {key: value for key, value in node.items() if key not in ours or f"augment.{key}" in given}
+    return {key: value for key, value in node.items() if key not in builtin or f"augment.{key}" in given}
 
 
 @contextmanager
 def _exclusive_hydra() -> Iterator[None]:
-    """Hydra's state belongs to the process. Take turns, and put back the caller's, who may be a Hydra app too."""
-    with HYDRA_TURN:
+    """Lock and clear Hydra's global state for the block, then restore it: the caller may be a Hydra app too."""
+    with HYDRA_LOCK:
         hydra = GlobalHydra.instance().hydra
         version_base = VersionBase.instance().version_base
         job_name = JobRuntime().get("name")

@@ -1,7 +1,7 @@
-"""From a run folder back to the arguments of its command, for ``hsinet rerun``.
+"""Recover a command's arguments from its run folder, for ``hsinet rerun``.
 
-A run folder is data, and may come from anyone. So nothing in it chooses code, a folder of configs, a launcher or a
-logger: the user names those again.
+A run folder is data, and may come from anyone. So nothing in it may choose code, a config folder, a launcher or a
+logger: the user must name those again.
 """
 
 import inspect
@@ -20,9 +20,9 @@ from hsinet.config import as_list
 from hsinet.config.compose import key_of, may_name_code, options, settings
 from hsinet.errors import InputError
 from hsinet.formats.atomic import checksum
-from hsinet.runs.call import INIT_FROM, input_places, listed_starts
+from hsinet.runs.call import INIT_FROM, init_from_values, possible_input_paths
 from hsinet.runs.replacing import PROVENANCE, PROVENANCE_VERSION, read_provenance
-from hsinet.tuning.dimensions import dimension, shown
+from hsinet.tuning.dimensions import dimension, format_value
 
 #: Sections that say where work runs and where it is logged. They may start programs and reach other machines.
 MACHINE_SECTIONS = ("launcher", "logger")
@@ -31,13 +31,14 @@ _NEVER_REPEATED = ("out", "overwrite", "config_dir", "reuse")
 
 @dataclass(frozen=True)
 class RecordedRun:
-    """A finished run folder, and its ``provenance.json``."""
+    """A finished run folder and the content of its ``provenance.json``."""
 
     folder: Path
     provenance: Mapping[str, Any]
 
     @classmethod
     def read(cls, run: Path | str) -> "RecordedRun":
+        """Read a run folder's record. Raise InputError if there is none, or if a newer hsinet wrote it."""
         provenance = read_provenance(Path(run))
         if provenance is None:
             raise InputError(f"{run} is not a run folder: it has no {PROVENANCE} that hsinet wrote.")
@@ -47,6 +48,7 @@ class RecordedRun:
 
     @property
     def command(self) -> Callable[..., Any]:
+        """The function, such as ``hsinet.train``, that wrote the run folder."""
         name = self.provenance["command"]
         command: Any = getattr(hsinet, name) if name in hsinet.__all__ else None
         if not getattr(command, "is_repeatable", False):
@@ -55,41 +57,45 @@ class RecordedRun:
 
     @property
     def call(self) -> Mapping[str, Any]:
-        """As :meth:`hsinet.runs.call.Call.describe` gave it. Empty for a run of 0.1 or 0.2."""
+        """The recorded call, as :meth:`hsinet.runs.call.Call.describe` gave it. Empty for a run of 0.1 or 0.2."""
         return self.provenance.get("call", {})
 
     def config(self) -> Config:
+        """Read the run's ``config.yaml``."""
         return dict(yaml.safe_load((self.folder / "config.yaml").read_bytes()))
 
     def arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The command's arguments, with its files as found from here. Those that the user has ``given`` come first."""
+        """Return the keyword arguments that repeat the run, with file paths that are valid from the current folder.
+
+        Arguments that the user has ``given`` again replace the recorded ones.
+        """
         parameters = inspect.signature(self.command).parameters
         if unknown := [name for name in given if name not in parameters]:
             raise InputError(f"{self.provenance['command']} takes no {unknown[0]}. Leave it out.")
-        recorded = dict(self.call["arguments"]) if self.call else self._earlier_arguments(given)
+        recorded = dict(self.call["arguments"]) if self.call else self._arguments_of_old_run(given)
         self._require_given(recorded, given)
         arguments = {}
         for name, value in recorded.items():
             if name in parameters and name not in (*_NEVER_REPEATED, "overrides", *given):
                 names_files = name == "run" or "Path" in str(parameters[name].annotation)
-                arguments[name] = self._located(value) if names_files else value
+                arguments[name] = self._locate_all(value) if names_files else value
         for name in as_list(arguments.get("model")):
             self._refuse_code(f"model={name}")
-        overrides = self._overrides(as_list(recorded.get("overrides")), as_list(given.get("overrides")))
+        overrides = self._merge_overrides(as_list(recorded.get("overrides")), as_list(given.get("overrides")))
         return arguments | dict(given) | ({"overrides": overrides} if overrides else {})
 
     @property
     def checksums(self) -> dict[str, str]:
-        """Those of all that the run read, by the names that it was given."""
+        """The checksum of each file or folder that the run read, by its path as the user gave it."""
         return self.provenance.get("inputs", {}) | self.call.get("other_inputs", {})
 
     def locate(self, name: str) -> Path:
-        """Where an input is now. A relative path stays one, since reports show it."""
-        found = input_places(name, self.folder, self.call)
+        """Return the present path of the run's input ``name``. A relative path stays relative, as reports show it."""
+        found = possible_input_paths(name, self.folder, self.call)
         if not found:
             raise InputError(
-                f"{self.folder} was made from {name}, which is no longer there. Put it back or, if it is the table, "
-                "name it with --table."
+                f"{self.folder} was made from {name}, which is no longer there. Put the file back. If it is the "
+                "input table, you can give its new path with --table."
             )
         if not self.call:  # without the working directory, only the checksum tells which place is meant
             found.sort(key=lambda place: not place.is_file() or checksum(place) != self.checksums.get(name))
@@ -98,28 +104,32 @@ class RecordedRun:
                 return Path(os.path.relpath(found[0]))
         return found[0]
 
-    def _located(self, value: Any) -> Any:
+    def _locate_all(self, value: Any) -> Any:
+        """Return an argument's value with each file name replaced by the file's present path."""
         if isinstance(value, list):
-            return [self._located(entry) for entry in value]
+            return [self._locate_all(entry) for entry in value]
         return self.locate(value) if isinstance(value, str) else value
 
     def _require_given(self, recorded: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-        """Refuse to go on without the code and the objects that only the user can name."""
+        """Raise InputError unless the user has given again the run's config folder and its in-memory arguments."""
         if recorded.get("config_dir") and "config_dir" not in given:
             raise InputError(
-                f"{self.folder} was made with --config-dir {recorded['config_dir']}. A run folder cannot name code "
-                "to run: if that folder is yours, add --config-dir with it."
+                f"{self.folder} was made with --config-dir {recorded['config_dir']}. For safety, rerun loads no "
+                "code by itself. If you trust that folder, add --config-dir with its path."
             )
         for name in self.call.get("in_memory", ()):
             if name not in given:
                 cure = f"Give it again in Python: hsinet.rerun(RUN, {name}=...)"
                 raise InputError(
-                    f"The {name} of {self.folder} was handed over in Python, and the folder does not hold it. "
+                    f"The {name} of {self.folder} was passed as a Python object, and the folder does not hold it. "
                     + (f"{cure}, or as a file with --table." if name == "table" else f"{cure}.")
                 )
 
-    def _overrides(self, recorded: Sequence[str], typed: Sequence[str]) -> list[str]:
-        """The recorded settings that are safe to repeat, and then the ``typed`` ones, which replace their like."""
+    def _merge_overrides(self, recorded: Sequence[str], typed: Sequence[str]) -> list[str]:
+        """Return the recorded overrides that are safe to repeat, followed by the newly ``typed`` ones.
+
+        A typed override replaces a recorded one with the same key.
+        """
         replaced = set(map(key_of, typed))
         lines = []
         for line in recorded:
@@ -127,22 +137,24 @@ class RecordedRun:
             if key in replaced or key.partition(".")[0] in MACHINE_SECTIONS:
                 continue
             self._refuse_code(line)
-            lines.append(self._with_located_starts(line) if key == INIT_FROM else line)
+            lines.append(self._relocate_init_from(line) if key == INIT_FROM else line)
         return [*lines, *typed]
 
     def _refuse_code(self, line: str) -> None:
+        """Raise InputError if a recorded override could choose code to run."""
         if may_name_code(line):
             raise InputError(
-                f"{self.folder} has the setting {line[:200]}, which could run code. A run folder cannot name code: "
-                "if you trust the setting, type it after the folder's name."
+                f"{self.folder} has the setting {line[:200]}, which could run code. rerun does not repeat such "
+                "a setting by itself. If you trust it, type it after the folder's name."
             )
 
-    def _with_located_starts(self, line: str) -> str:
-        starts = ["null" if name is None else str(self.locate(name)) for name in listed_starts(line)]
+    def _relocate_init_from(self, line: str) -> str:
+        """Return a ``model.init_from`` override with the present path of each saved network that it lists."""
+        starts = ["null" if name is None else str(self.locate(name)) for name in init_from_values(line)]
         return f"{line.partition('=')[0]}={','.join(starts)}"
 
-    def _earlier_arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Releases 0.1 and 0.2 recorded no call, but its flags, its input files and the settings that it came to."""
+    def _arguments_of_old_run(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Reconstruct the arguments of a run of hsinet 0.1 or 0.2 from its flags, input files and ``config.yaml``."""
         command = self.provenance["command"]
         flags = dict(self.provenance["flags"])
         config = self.config()
@@ -153,7 +165,7 @@ class RecordedRun:
         files = [name for name in self.provenance.get("inputs", {}) if name not in flags.values()]
         config_dir = given.get("config_dir")
         if "tables" in flags:
-            suite = _suite_arguments(config, config_dir)
+            suite = _arguments_of_old_suite(config, config_dir)
             if flags["suite"]:
                 return suite | {"suite": flags["suite"]}
             flags = flags["tables"][0] | suite
@@ -161,62 +173,72 @@ class RecordedRun:
             recipe = []
             if self.provenance["format_version"] == 1 and command in ("train", "sweep", "benchmark"):
                 flags["group"] = flags.get("group") or "none"  # 0.1 looked for no group
-                recipe = ["experiment=plain"]  # and trained its networks so
-            flags["overrides"] = _overrides_behind(command, config, recipe, config_dir)
+                recipe = ["experiment=plain"]  # the way in which 0.1 trained networks
+            flags["overrides"] = _overrides_from_config(command, config, recipe, config_dir)
         return flags | {"table": files[0] if files else None, "join": files[1:] or None}
 
 
-def _suite_arguments(config: Config, config_dir: Path | str | None) -> dict[str, Any]:
-    """The models, seeds and settings in the ``config.yaml`` of a suite of 0.2."""
+def _arguments_of_old_suite(config: Config, config_dir: Path | str | None) -> dict[str, Any]:
+    """Return the ``model``, ``overrides`` and ``seeds`` arguments from the ``config.yaml`` of a suite of 0.2."""
     seeds = config["seeds"]
     overrides = [
         *config["overrides"],
-        *_earlier_recipe([entry["model"] for entry in config["models"].values()], config_dir),
+        *_old_network_overrides([entry["model"] for entry in config["models"].values()], config_dir),
         f"benchmark.reference={config['reference'] or 'null'}",
         f"seed={','.join(map(str, seeds))}",
     ]
     return {"model": list(config["models"]), "overrides": overrides, "seeds": 1 if len(seeds) == 1 else None}
 
 
-def _earlier_recipe(models: Iterable[str], config_dir: Path | str | None) -> list[str]:
-    """If one of the models is a network, the overrides that turn off what networks have learnt to do since 0.2."""
-    configs = (settings("train", [f"model={_known_model(name, config_dir)}"], config_dir) for name in models)
+def _old_network_overrides(models: Iterable[str], config_dir: Path | str | None) -> list[str]:
+    """Return the overrides that turn off the network features added after 0.2, if any of the models is a network."""
+    configs = (
+        settings("train", [f"model={_check_model_name(name, config_dir)}"], config_dir) for name in models
+    )
     has_network = any("tune" in config["model"] for config in configs)
     return ["model.tune=false", "model.ridge_blend=false"] if has_network else []
 
 
-def _overrides_behind(
+def _overrides_from_config(
     command: str, config: Config, recipe: list[str], config_dir: Path | str | None
 ) -> list[str]:
-    """The overrides that turn today's defaults into an earlier run's ``config.yaml``. They begin with ``recipe``."""
+    """Return the overrides that turn today's defaults into an old run's ``config``. They begin with ``recipe``."""
     swept = list(config.get("sweep", {}).get("params", ()))
-    left_out = ["sweep.params", "benchmark.models", *map(key_of, swept)]
+    skipped_keys = ["sweep.params", "benchmark.models", *map(key_of, swept)]
     models = {}
-    if command == "benchmark":  # its own sections are those of the winner, and each model chose its treatment
+    if command == "benchmark":  # its model and preprocess sections describe only the winner
         models = {name: found["model"] for name, found in config["benchmark"]["models"].items()}
-        kept = {key: config["preprocess"][key] for key in ("keep", "drop")}
+        band_ranges = {key: config["preprocess"][key] for key in ("keep", "drop")}
         config = {key: config[key] for key in config if key not in ("model", "augment")}
-        config["preprocess"] = kept
+        config["preprocess"] = band_ranges
+
+    # The overrides that choose config files.
     choices = list(recipe)
-    if command in ("train", "sweep") and "model" not in left_out:
-        choices.append(f"model={_known_model(config['model']['name'], config_dir)}")
+    if command in ("train", "sweep") and "model" not in skipped_keys:
+        choices.append(f"model={_check_model_name(config['model']['name'], config_dir)}")
     data_class = str(config.get("data", {}).get("_target_")).rpartition(".")[2]
     choices += [f"data={name}" for name in options("data") if data_class.lower().startswith(name)]
-    lines = _differences(config, settings(command, choices, config_dir))
+
+    # The overrides that set values.
+    lines = _differing_overrides(config, settings(command, choices, config_dir))
     for name, model in models.items():
-        defaults = settings("train", [*recipe, f"model={_known_model(name, config_dir)}"], config_dir)
-        lines |= _differences({"model": model}, defaults)
-    left_out += ["preprocess", "augment"] * ("model" in left_out)
-    kept_lines = [
-        line for key, line in lines.items() if not any(f"{key}.".startswith(f"{out}.") for out in left_out)
-    ]
-    names = list(models)
-    for setting in filter(None, (dimension(line, list) for line in [*choices, *swept])):
-        names += setting.values if setting.key == "model" else []
-    return [*choices, *kept_lines, *_earlier_recipe(names, config_dir), *swept]
+        defaults = settings("train", [*recipe, f"model={_check_model_name(name, config_dir)}"], config_dir)
+        lines |= _differing_overrides({"model": model}, defaults)
+    if "model" in skipped_keys:
+        skipped_keys += ["preprocess", "augment"]
+    skipped_prefixes = tuple(f"{key}." for key in skipped_keys)
+    values = [line for key, line in lines.items() if not f"{key}.".startswith(skipped_prefixes)]
+
+    model_names = list(models)
+    for line in [*choices, *swept]:
+        setting = dimension(line, list)
+        if setting and setting.key == "model":
+            model_names += setting.values
+    return [*choices, *values, *_old_network_overrides(model_names, config_dir), *swept]
 
 
-def _known_model(name: str, config_dir: Path | str | None) -> str:
+def _check_model_name(name: str, config_dir: Path | str | None) -> str:
+    """Return a recorded model's name. Raise InputError if no config file has that name."""
     if name not in options("model", config_dir):
         raise InputError(
             f"The run's model {str(name)[:60]!r} is not part of hsinet. If it is yours, add --config-dir with the "
@@ -225,15 +247,18 @@ def _known_model(name: str, config_dir: Path | str | None) -> str:
     return name
 
 
-def _differences(config: Config, defaults: Config) -> dict[str, str]:
-    """By key, an override for each setting that differs. hsinet's own classes may have moved, and are left out."""
+def _differing_overrides(config: Config, defaults: Config) -> dict[str, str]:
+    """Return, by key, an override for each setting in ``config`` that differs from ``defaults``.
+
+    A ``_target_`` of hsinet's own is skipped, since the class may have moved.
+    """
     known = dict(dotted(defaults))
     lines = {}
     for key, value in dotted(config):
         if key.endswith("_target_") and str(value).startswith("hsinet."):
             continue
         if key in known and value != known[key]:
-            lines[key] = f"{key}={shown(value)}"
+            lines[key] = f"{key}={format_value(value)}"
         elif key not in known and value not in (None, {}):
-            lines[key] = f"++{key}={shown(value)}"
+            lines[key] = f"++{key}={format_value(value)}"
     return lines

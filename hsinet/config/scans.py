@@ -1,6 +1,7 @@
-"""From the flags for scans, and what a saved model remembers, to the settings and the record of an extraction.
+"""Make the settings and the record of an extraction, from the scan flags and what a saved model recorded.
 
-Hydra is slow to import and to run. It is used only if the user's overrides do more than choose one of hsinet's ROIs.
+Hydra is slow to import and to run. It is used only if the user's overrides do more than choose one of hsinet's ROIs
+(regions of interest).
 """
 
 import copy
@@ -32,13 +33,13 @@ from hsinet.idle import Use, refuse_idle_settings
 from hsinet.imaging.indices import INDICES
 
 File = Path | str
-_SAME_NM = 0.01
+_SAME_NM = 0.01  # wavelengths closer than this, in nm, are the same band: headers round them
 _CONFIGS = Path(configs.__file__).parent
 
 
 @dataclass(frozen=True)
 class ScanFlags:
-    """How a command is told to read scans. ``extract`` describes each flag."""
+    """The flags and settings that tell a command how to read scans. :func:`hsinet.extract` describes each flag."""
 
     white: File | None = None
     dark: File | None = None
@@ -48,38 +49,39 @@ class ScanFlags:
     config_dir: File | None = None
     plots: File | None = None
     plot_id: str | None = None
-    method: ScanMethod | None = None  # takes the place of the defaults
+    method: ScanMethod | None = None  # how a saved model's training scans were read; replaces the defaults
 
     @property
     def names_roi(self) -> bool:
-        return any(override.startswith("roi=") for override in self._with_flags_roi())
+        """Whether the user chose the region of interest, with ``roi=`` or with a flag that implies one."""
+        return any(override.startswith("roi=") for override in self._overrides_with_implied_roi())
 
     def plan(self, scans: Sequence[File], maps: bool = False) -> tuple[ExtractSettings, Record]:
-        """Compose the settings and find the scans. A setting that has no effect on them is refused."""
-        overrides = self._with_flags_roi()
+        """Compose the settings, find the scans, and refuse any setting that has no effect on those scans.
+
+        Args:
+            scans: Files or folders.
+            maps: Whether the output is a map of pixels, rather than a table.
+
+        Returns:
+            The checked settings, and a new record that lists the scans.
+        """
+        overrides = self._overrides_with_implied_roi()
         if self.method and not self.names_roi and self.method.roi in ROI_KINDS.classes:
             overrides.insert(0, f"roi={self.method.roi}")
-        choices = {f"roi={name}" for name in ROI_KINDS.classes}
-        needs_hydra = self.config_dir is not None or len(overrides) > 1 or not set(overrides) <= choices
+        builtin_rois = {f"roi={name}" for name in ROI_KINDS.classes}
+        needs_hydra = self.config_dir is not None or len(overrides) > 1 or not set(overrides) <= builtin_rois
         if needs_hydra:
             from hsinet.config.compose import refuse_idle, settings, typed
 
             config = settings("extract", overrides, self.config_dir)
-            keys = {key for key, _ in typed(self.overrides)}
+            typed_keys = {key for key, _ in typed(self.overrides)}
         else:
             config = copy.deepcopy(default_config(overrides[0].removeprefix("roi=") if overrides else None))
-            keys = set()
-        config = self._with_remembered(config, keys)
+            typed_keys = set()
+        config = self._apply_recorded_settings(config, typed_keys)
         sources, notes = find_scans(list(scans), self.white, self.dark, self.mask)
-        has_images = any(source.kind != "spectrometer" for source in sources.values())
-        if self.plots is not None:
-            if not (plots := Path(self.plots).expanduser().absolute()).exists():
-                raise InputError(f"--plots {self.plots} does not exist.")
-            if not has_images:
-                raise InputError("--plots is for mosaics, and none of these files is one. Leave it out.")
-            sources = {name: replace(source, mask=plots) for name, source in sources.items()}
-        elif config["roi"].get("_target_") == ROI_KINDS.path("plots") and has_images:
-            raise InputError("roi=plots needs the plots' polygons. Name their file with --plots.")
+        sources = self._attach_plots(sources, config)
         if self.plot_id is not None:
             if self.plots is None:
                 raise InputError("--plot-id names a field of the polygons. Add --plots, or leave it out.")
@@ -88,14 +90,27 @@ class ScanFlags:
         if needs_hydra:
             refuse_idle(self.overrides, [use])
         else:
-            refuse_idle_settings(
-                [("roi", line.removeprefix("roi=")) for line in as_list(self.overrides)], [use]
-            )
+            typed_rois = [("roi", line.removeprefix("roi=")) for line in as_list(self.overrides)]
+            refuse_idle_settings(typed_rois, [use])
         checked = ExtractSettings.of(config)
         return checked, Record(checked.recorded(), sources, notes=notes)
 
-    def _with_remembered(self, config: Config, keys: set[str]) -> Config:
-        """The config with the settings of ``method``, except for the ``keys`` that the user typed."""
+    def _attach_plots(self, sources: dict[str, ScanFiles], config: Config) -> dict[str, ScanFiles]:
+        """Return the scans with the file of ``--plots`` as their mask. Refuse ``roi=plots`` without that file."""
+        has_images = any(source.kind != "spectrometer" for source in sources.values())
+        if self.plots is None:
+            if config["roi"].get("_target_") == ROI_KINDS.path("plots") and has_images:
+                raise InputError("roi=plots needs the plots' polygons. Name their file with --plots.")
+            return sources
+        plots = Path(self.plots).expanduser().absolute()
+        if not plots.exists():
+            raise InputError(f"--plots {self.plots} does not exist.")
+        if not has_images:
+            raise InputError("--plots is for mosaics, and none of these files is an image. Leave it out.")
+        return {name: replace(source, mask=plots) for name, source in sources.items()}
+
+    def _apply_recorded_settings(self, config: Config, keys: set[str]) -> Config:
+        """Return the config with the saved model's extraction settings, except for the ``keys`` that the user typed."""
         if self.method is None or not self.method.settings:
             return config
         stored = dict(self.method.settings)
@@ -110,13 +125,15 @@ class ScanFlags:
                 changed |= {"names"} & config["roi"].keys()
             kept = ROI_KINDS.trusting(self.config_dir).config(roi, "The model")
             if "_target_" not in kept:
-                raise InputError("The model names no kind of roi. Name one with roi=.")
+                raise InputError(
+                    "The model does not record which region of a scan to read. Choose one with roi=."
+                )
             config["roi"] = kept | {key: config["roi"][key] for key in changed}
         remembered = stored.keys() & {*PLAIN_SETTINGS, *BAND_SETTINGS} - keys
         return config | {key: stored[key] for key in remembered}
 
-    def _with_flags_roi(self) -> list[str]:
-        """The overrides, with the ROI that ``--mask``, ``--plots`` or ``--centroids`` implies."""
+    def _overrides_with_implied_roi(self) -> list[str]:
+        """Return the overrides, with the ``roi=`` that ``--mask``, ``--plots`` or ``--centroids`` implies."""
         given = as_list(self.overrides)
         for flag, file, roi in (
             ("--mask", self.mask, "roi=mask"),
@@ -133,7 +150,7 @@ class ScanFlags:
 
 @cache
 def default_config(roi: str | None) -> Config:
-    """What Hydra composes from ``configs/extract.yaml`` with this ROI, or with the default one."""
+    """Return the config of ``extract`` for a built-in ROI (None for the default), without importing Hydra."""
     config = yaml.safe_load((_CONFIGS / "extract.yaml").read_bytes())
     _self, *defaults = config.pop("defaults")
     chosen = {group: name for default in defaults for group, name in default.items()}
@@ -147,7 +164,7 @@ def default_config(roi: str | None) -> Config:
 def _scan_use(
     config: Config, sources: Collection[ScanFiles], centroids: File | None, maps: bool = False
 ) -> Use:
-    """What decides which of the settings for scans have an effect."""
+    """Return the config with the facts about the scans from which the idle rules tell which settings matter."""
     kinds = {(source.kind, source.white is not None) for source in sources}
     present = {kind for kind, _ in kinds}
     facts = {
@@ -155,47 +172,62 @@ def _scan_use(
         "uncalibrated": ("cube", False) in kinds,
         "images": present != {"spectrometer"},
         "spectrometer": "spectrometer" in present,
-        "stacks": config["band_axis"] and any(header.band_axis for header in _headers(sources)),
+        "stacks": config["band_axis"] and any(header.band_axis for header in _cube_headers(sources)),
         "ndvi": config["roi"].get("min_ndvi") is None
         or config["band_wavelengths"]
-        or any(None not in INDICES["ndvi"].nearest(header.wavelengths) for header in _headers(sources)),
+        or any(None not in INDICES["ndvi"].nearest(header.wavelengths) for header in _cube_headers(sources)),
         "centroids": centroids,
         "maps": maps,
     }
     return Use("extract", config, facts, rules=ExtractSettings.idle_rules)
 
 
-def _headers(sources: Collection[ScanFiles]) -> Iterator[Header]:
+def _cube_headers(sources: Collection[ScanFiles]) -> Iterator[Header]:
+    """Yield the header of each scan that is a readable cube."""
     for source in sources:
-        with suppress(InputError, OSError):  # the extraction names a faulty cube
+        with suppress(InputError, OSError):  # the extraction reports a faulty cube later
             if source.kind == "cube":
                 yield open_cube(source.file).header
 
 
 def model_extraction(model: Any, scans: Sequence[File], flags: ScanFlags, maps: bool = False) -> Extraction:
-    """The scans, ready to be read with the model's region, settings, centroids and corrections. Flags prevail."""
-    method = _remembered_method(model, scans, flags, maps)
+    """Prepare to read new scans in the way that a saved model's training scans were read.
+
+    The model supplies the region, the settings, the centroids and any corrections from the review. The user's
+    ``flags`` take precedence. ``maps`` says that each pixel will be predicted.
+    """
+    method = _scan_method_of(model, scans, flags, maps)
     if method and method.settings.get("band_wavelengths"):
-        headers = _headers(find_scans(scans, flags.white, flags.dark, flags.mask)[0].values())
+        headers = _cube_headers(find_scans(scans, flags.white, flags.dark, flags.mask)[0].values())
         if any("wavelength" in header.fields and not are_numbered(header.wavelengths) for header in headers):
             method = replace(method, settings=method.settings | {"band_wavelengths": None})
-    if method and method.settings.get("wavelengths") and not method.centroids:  # they end with the range
+    if method and method.settings.get("wavelengths") and not method.centroids:  # centroids fix the range
         parts = model.parts if hasattr(model, "parts") else [model]
         needed = np.concatenate([part.input_check.bands.wavelengths for part in parts])
-        method = _with_wider_range(method, needed, scans, flags)
+        method = _widen_wavelength_range(method, needed, scans, flags)
     settings, record = replace(flags, method=method).plan(scans, maps)
     extraction = Extraction(settings, record, None)
     if settings.pixels:
-        raise InputError("pixels= draws rows to train on. For a prediction at each pixel, use --out map.hdr.")
+        raise InputError(
+            "pixels= is only for training tables. For a prediction at each pixel, use --out map.hdr."
+        )
     if settings.indices:
         raise InputError(
-            "indices= has no effect on a prediction. Give it to extract, for columns or for maps."
+            "indices= has no effect on a prediction. Use it with extract, to get columns or maps."
         )
     roi = record.settings["roi"][KIND]
     if any(source.kind != "spectrometer" for source in record.sources.values()):
         record.notes += _method_notes(model.scan_method, roi, flags.names_roi, maps)
     if method and method.id_pattern and _pattern_fits(method.id_pattern, record):
         record.id_pattern = method.id_pattern
+    _reuse_training_choices(extraction, record, method, flags)
+    return extraction
+
+
+def _reuse_training_choices(
+    extraction: Extraction, record: Record, method: ScanMethod | None, flags: ScanFlags
+) -> None:
+    """Give an extraction the model's centroids, and the review's corrections for scans that it was trained on."""
     if extraction.has_centroids:
         if method and method.centroids and flags.centroids is None:
             extraction.use_centroids(method.centroids)
@@ -203,18 +235,21 @@ def model_extraction(model: Any, scans: Sequence[File], flags: ScanFlags, maps: 
             choose_centroids(extraction, flags.centroids)
     if method and SavedCorrections.of(None, Record(method.settings, {})) == extraction.saved:
         for name, source in record.sources.items():
-            made = method.corrections.get(source.file.stem, {})
-            if made and (digest := content_digest(source)) in made:
-                extraction.remembered[name] = made[digest]
-    if count := sum(corrections.by_hand for corrections in extraction.remembered.values()):
+            by_digest = method.corrections.get(source.file.stem, {})
+            if by_digest and (digest := content_digest(source)) in by_digest:
+                extraction.remembered[name] = by_digest[digest]
+    count = sum(corrections.by_hand for corrections in extraction.remembered.values())
+    if count:
         record.notes.append(
             f"Scans that keep the verdicts and corrections that they had in training: {count:,}."
         )
-    return extraction
 
 
-def _remembered_method(model: Any, scans: Sequence[File], flags: ScanFlags, maps: bool) -> ScanMethod | None:
-    """What the model remembers, or else ``roi=disc`` for cubes if it has spectra of heartwood or sapwood."""
+def _scan_method_of(model: Any, scans: Sequence[File], flags: ScanFlags, maps: bool) -> ScanMethod | None:
+    """Return how to read scans for a model: normally, as its training scans were read.
+
+    A model of heartwood or sapwood that has no such record reads cubes with ``roi=disc``.
+    """
     method: ScanMethod | None = model.scan_method
     if method and not flags.names_roi and _takes_whole_scans(model, method, scans, maps):
         return replace(
@@ -228,10 +263,10 @@ def _remembered_method(model: Any, scans: Sequence[File], flags: ScanFlags, maps
 
 
 def _takes_whole_scans(model: Any, method: ScanMethod, scans: Sequence[File], maps: bool) -> bool:
-    """Whether new scans need no masks or polygons, though the training scans had them.
+    """Whether new scans are read whole, although the training scans had masks or polygons.
 
-    Painted masks only gave examples to learn from. For the shares of classes, they are still the regions if any
-    scan has one beside it.
+    Painted masks only marked example pixels for training. When the shares of classes are predicted, masks still
+    define the regions if any new scan has one.
     """
     if method.pixels and method.roi == "mask":
         gives_shares = hasattr(model, "parts") and all(part.model.task.classes for part in model.parts)
@@ -239,34 +274,45 @@ def _takes_whole_scans(model: Any, method: ScanMethod, scans: Sequence[File], ma
     return maps and method.roi == "plots"
 
 
-def _with_wider_range(
+def _widen_wavelength_range(
     method: ScanMethod, needed: np.ndarray, scans: Sequence[File], flags: ScanFlags
 ) -> ScanMethod:
-    """On another instrument's grid, the remembered range takes in the next band beyond each end of the model's."""
+    """Widen the recorded wavelength range until the new scans' bands enclose the ``needed`` wavelengths (nm).
+
+    Another instrument has other bands, and interpolation needs one band beyond each end of the model's range.
+    """
     sources = find_scans(scans, flags.white, flags.dark, flags.mask)[0].values()
-    for header in _headers(sources):
-        with suppress(TypeError, ValueError):  # the extraction names a faulty setting
+    for header in _cube_headers(sources):
+        with suppress(TypeError, ValueError):  # the extraction reports a faulty setting later
             grid = np.sort(header.wavelengths)
             low, high = method.settings["wavelengths"]
-            below, above = grid[grid <= needed.min() + _SAME_NM], grid[grid >= needed.max() - _SAME_NM]
+            below = grid[grid <= needed.min() + _SAME_NM]
+            above = grid[grid >= needed.max() - _SAME_NM]
             widened = [float(min([low, *below[-1:]])), float(max([high, *above[:1]]))]
             return replace(method, settings=method.settings | {"wavelengths": widened})
     return method
 
 
 def _method_notes(method: ScanMethod | None, roi: str, chosen: bool, maps: bool) -> list[str]:
+    """Return notes on whether the scans are read as the model's training scans were.
+
+    ``roi`` is the region that is used now, and ``chosen`` says that the user named it.
+    """
     if method is None or not method.settings:
         unknown = f"The model has no record of how its table was extracted, so scans are read with roi={roi}"
-        return [] if chosen else [f"{unknown} and the default settings. Add any others that you used."]
+        return (
+            [] if chosen else [f"{unknown} and the default settings. Add any other settings that you used."]
+        )
     if roi == method.roi:
         own = method.settings["roi"].get(CLASS)
         return [f"Scans are read as for the model's training table, with {own or f'roi={roi}'}."]
     if method.pixels and (maps or method.roi == "mask"):
         return []
-    return [f"The model learnt from roi={method.roi}, and this is roi={roi}."]
+    return [f"The model learnt from roi={method.roi}, but these scans are read with roi={roi}."]
 
 
 def _pattern_fits(pattern: str, record: Record) -> bool:
+    """Whether the training table's ``--id-pattern`` matches the name of every scan in the record."""
     try:
         return all(
             IdPattern(pattern).parts(Path(source.file)) is not None for source in record.sources.values()

@@ -1,4 +1,4 @@
-"""The settings and models that a sweep or a benchmark may try."""
+"""The search space of a sweep or a benchmark: the models and the values of settings that it may try."""
 
 import copy
 from collections import Counter
@@ -14,83 +14,102 @@ import yaml
 from hsinet.building import Config, dotted
 from hsinet.config import as_list
 from hsinet.config.compose import (
-    cited,
     composed,
-    may_add,
-    no_setting,
+    interpolated_keys,
+    is_key_read,
     options,
-    resolved,
+    resolve_interpolations,
     settings,
     typed,
-    unread,
+    unknown_setting_error,
+    unread_keys,
 )
 from hsinet.errors import InputError, one_of, suggest, whole
 from hsinet.evaluation.study import Samples, Study
 from hsinet.idle import IdleRule, Use, idle_error
 from hsinet.training.settings import FitSettings
-from hsinet.tuning.dimensions import MAX_SETTINGS, Dimension, dimension, shown
+from hsinet.tuning.dimensions import MAX_SETTINGS, Dimension, dimension, format_value
 from hsinet.tuning.scheduler import Setting
 from hsinet.tuning.settings import INPUTS, Choice, Point, SweepSettings
 
-_COMMON = ("data", "split", "task", "outliers", "experiment", "logger", "launcher", "sweep", "benchmark")
-_BY_NAME_OR_TARGET = ("loss", "optimizer", "scheduler")
+_UNSWEEPABLE_SECTIONS = (
+    "data",
+    "split",
+    "task",
+    "outliers",
+    "experiment",
+    "logger",
+    "launcher",
+    "sweep",
+    "benchmark",
+)
+_BY_NAME_OR_TARGET = ("loss", "optimizer", "scheduler")  # each is a word, or a node with a _target_
 _SPEED_ONLY = ("trainer.cuda_graphs", "trainer.accelerator", "trainer.pack_gigabytes")
 _IDLE_RULES = (
     IdleRule("benchmark.models", lambda use: use.has("model"), "when --model or model= names the models."),
     *SweepSettings.idle_rules,
     *FitSettings.idle_rules,
 )
-# The rest of preprocess, such as scaling and principal components, is part of a model's own recipe.
-_TREATMENT = ("scatter", "detrend", "derivative", "window", "order")
+# The preprocess settings that a benchmark offers to all models alike. The others, such as scaling and principal
+# components, stay as each model's own defaults.
+_TREATMENT_KEYS = ("scatter", "detrend", "derivative", "window", "order")
 _SCATTER = "preprocess.scatter"
 
 
 class Space:
-    """A ``model.*`` override, swept or not, applies to those of the models that have the setting.
+    """The models and the values of settings that a sweep may try, parsed from the user's overrides.
 
-    Composing with Hydra is slow, so it is done once per choice of config files, and values are then filled in.
+    A ``model.*`` override, swept or not, applies to those models that have the setting. Hydra is slow, so it composes
+    once for each choice of config files, and the values are then filled in.
+
+    Args:
+        command: ``sweep`` or ``benchmark``.
+        overrides: Settings, which may have several values in Hydra's sweep syntax.
+        config_dir: A folder of the user's own config files.
     """
 
     def __init__(self, command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> None:
-        self.command, self.config_dir = command, config_dir
+        self.command = command
+        self.config_dir = config_dir
         self.models: list[Choice] = [None]
-        self.seeds: list[int] = []  # if several are given: they are repeats, and never a setting to choose
-        self._passed: list[str] = []  # to Hydra, as they are
-        self._axes: dict[str, Dimension] = {}
-        self._typed: set[str] = set()
+        self.seeds: list[int] = []  # filled only if several are given; they are repeats, never a choice
+        self._hydra_overrides: list[str] = []  # passed to Hydra unchanged
+        self._typed_dimensions: dict[str, Dimension] = {}
+        self._typed_keys: set[str] = set()
         self._templates: dict[tuple[str, ...], tuple[Config, Config, set[str]]] = {}
         self._dimensions: dict[Choice, list[Dimension]] = {}
         self._ignored: dict[Choice, list[Dimension]] = {}
-        self._release = ""  # an earlier one, whose defaults it has
+        self._release = ""  # "0.1" or "0.2" to use the defaults of that release
         self._facts: dict[str, Any] = {}
         self._tasks: Sequence[Samples] = ()
         for line in as_list(overrides):
             axis = dimension(line, self.options)
             if axis and axis.key == "model":
-                self.models = list(dict.fromkeys(map(shown, axis.values))) or self.models
+                self.models = list(dict.fromkeys(map(format_value, axis.values))) or self.models
             elif axis and axis.key == "seed" and axis.values:
                 seeds = list(dict.fromkeys(whole("seed", seed, 0, 2**32 - 1) for seed in axis.values))
                 self.seeds = seeds if len(seeds) > 1 else []
-                self._passed.append(f"seed={seeds[0]}")
+                self._hydra_overrides.append(f"seed={seeds[0]}")
             elif axis and (axis.swept or axis.ordered or axis.key.startswith("model.")):
-                self._axes[axis.key] = _sweepable(axis)
+                self._typed_dimensions[axis.key] = _check_sweepable(axis)
             else:
-                self._passed.append(line)
-                self._axes.pop(axis.key if axis else "", None)
-            self._typed.add(axis.key if axis else "")
+                self._hydra_overrides.append(line)
+                self._typed_dimensions.pop(axis.key if axis else "", None)
+            self._typed_keys.add(axis.key if axis else "")
 
     @property
     def base(self) -> Config:
-        """The config without any swept value. It decides the data, the folds and the search."""
+        """The config without any swept value. It determines the data, the folds and the type of search."""
         return self._template(self.models[0])
 
     @property
     def sweep(self) -> SweepSettings:
+        """The checked settings of the search itself."""
         return SweepSettings.of(self.base, self.seeds)
 
     def as_release(self, release: str) -> "Space":
-        """The same settings over the defaults of ``0.1`` or ``0.2``, to finish a search that it began."""
-        # A benchmark of 0.1 offered no choice of inputs.
+        """Return a copy that has the defaults of release ``0.1`` or ``0.2``, to resume a search of that release."""
+        # A plain Space for 0.1, whose benchmarks offered no choice of treatments.
         earlier = Space(self.command, [], self.config_dir) if release == "0.1" else copy.copy(self)
         vars(earlier).update(
             {key: getattr(self, key) for key in vars(earlier)}, _templates={}, _release=release
@@ -98,131 +117,164 @@ class Space:
         return earlier
 
     def options(self, group: str) -> list[str]:
+        """Return the names that a config group offers, with the user's own."""
         return options(group, self.config_dir)
 
     def check(self, models: Sequence[Choice]) -> None:
-        """Refuse a setting that none of these models has."""
-        used = {axis.key for model in models for axis in self._applied(model)}
-        chosen = ([*self._passed, *[f"model={model}"] * bool(model)] for model in models)
-        unknown = set.intersection(*(set(unread(self.command, lines, self.config_dir)) for lines in chosen))
-        for key in sorted(unknown | (self._axes.keys() - used)):
+        """Raise InputError for a typed setting that none of these models has."""
+        used = {axis.key for model in models for axis in self._applicable_dimensions(model)}
+        chosen = (self._hydra_overrides + ([f"model={model}"] if model else []) for model in models)
+        unknown = set.intersection(
+            *(set(unread_keys(self.command, lines, self.config_dir)) for lines in chosen)
+        )
+        for key in sorted(unknown | (self._typed_dimensions.keys() - used)):
             names = ", ".join(self.name(model) for model in models)
-            raise no_setting(self.command, key, map(self._template, models), f"with model={names}")
+            raise unknown_setting_error(self.command, key, map(self._template, models), f"with model={names}")
 
     def refuse_idle(
         self, models: Sequence[Choice], facts: Mapping[str, Any], tasks: Sequence[Samples]
     ) -> None:
-        """Refuse the first of the typed settings that change no trial."""
+        """Raise InputError for the first typed setting that has no effect on any trial of these models."""
         for refusal in self.idle(models, facts, tasks).values():
             raise refusal
 
     def idle(
         self, models: Sequence[Choice], facts: Mapping[str, Any], tasks: Sequence[Samples]
     ) -> dict[str, InputError]:
-        """The typed settings that change no trial, by key. A model is no longer swept over what it ignores."""
+        """Return, by key, the error for each typed setting that has no effect on any trial of these models.
+
+        From now on, a model is also not swept over the settings that have no effect on it.
+
+        Args:
+            models: The models that will be fitted.
+            facts: The command's flags, for the idle rules.
+            tasks: The samples of each task.
+        """
         refusals = {}
         swept = [axis for model in models for axis in self.dimensions(model)]
-        self._facts, self._tasks = {**facts, "interval": any(axis.interval for axis in swept)}, tasks
-        self._facts["swept"] = self.command == "sweep"
+        has_interval = any(axis.interval for axis in swept)
+        self._facts = {**facts, "interval": has_interval, "swept": self.command == "sweep"}
+        self._tasks = tasks
         for model in models:
-            ignored = [axis for axis in self.dimensions(model) if self._idle([model], axis.key, None)]
+            ignored = [axis for axis in self.dimensions(model) if self._idle_reason([model], axis.key, None)]
             self._ignored[model] = ignored
-        for key, value in typed(self._passed):
-            if reason := self._idle(models, key, value, strict=False):
-                refusals[key] = idle_error(f"{key}={shown(value)}", reason)
-        for key, axis in self._axes.items():
-            having = [model for model in models if axis in self._applied(model)]
-            if not having:
+        for key, value in typed(self._hydra_overrides):
+            if reason := self._idle_reason(models, key, value, strict=False):
+                refusals[key] = idle_error(f"{key}={format_value(value)}", reason)
+        for key, axis in self._typed_dimensions.items():
+            with_setting = [model for model in models if axis in self._applicable_dimensions(model)]
+            if not with_setting:
                 refusals[key] = idle_error(axis.line, "on the models that suit these targets.")
-            elif reason := self._idle(having, key, None if axis.swept else axis.values[0], axis.swept):
+            elif reason := self._idle_reason(
+                with_setting, key, None if axis.swept else axis.values[0], axis.swept
+            ):
                 refusals[key] = idle_error(axis.line, reason)
         return refusals
 
     def effective(self, model: Choice, point: Point) -> tuple[Point, Config]:
-        """A point and its config, less what its other values make idle, such as a window without a derivative."""
+        """Return a point without its idle values (such as a window without a derivative), and its config."""
         use = self._use(model, point)
         kept = {key: value for key, value in point.items() if not use.reason_idle(key, "null", strict=True)}
         return kept, use.config if len(kept) == len(point) else self.config(model, kept)
 
     def name(self, model: Choice) -> str:
+        """Return a model's name. None stands for the default model."""
         return model or self._template(model)["model"]["name"]
 
     def dimensions(self, model: Choice) -> list[Dimension]:
-        """What is swept for this model."""
+        """Return the settings that are swept for this model."""
         return [
-            axis for axis in self._applied(model) if axis.swept and axis not in self._ignored.get(model, ())
+            axis
+            for axis in self._applicable_dimensions(model)
+            if axis.swept and axis not in self._ignored.get(model, ())
         ]
 
     def grid(self, models: Sequence[Choice]) -> Iterator[tuple[Choice, Point]]:
+        """Yield every model with every combination of its swept values."""
         for model in models:
             swept = self.dimensions(model)
             for values in product(*(axis.values for axis in swept)):
                 yield model, {axis.key: value for axis, value in zip(swept, values, strict=True)}
 
     def config(self, model: Choice, point: Point) -> Config:
-        values = {axis.key: axis.values[0] for axis in self._applied(model) if not axis.swept} | point
+        """Return the resolved config of one model at one point: a value for each swept key."""
+        values = {
+            axis.key: axis.values[0] for axis in self._applicable_dimensions(model) if not axis.swept
+        } | point
         groups = {key: values.pop(key) for key in list(values) if "." not in key and self.options(key)}
-        template, final, citations = self._composed(model, groups)
+        template, final, interpolated = self._compose_files(model, groups)
         # Resolving is slow too, so it is done again only if a ${...} depends on one of these values.
-        stale = "${" in repr(values) or any(
-            name.startswith((".", key)) or key.startswith(name) for name in citations for key in values
+        needs_resolving = "${" in repr(values) or any(
+            name.startswith((".", key)) or key.startswith(name) for name in interpolated for key in values
         )
-        config = copy.deepcopy(template if stale else final)
+        config = copy.deepcopy(template if needs_resolving else final)
         for key, value in dotted(values):
             *path, leaf = key.split(".")
             node = config
             for name in path:
                 if name in _BY_NAME_OR_TARGET and not isinstance(node.get(name), dict):
                     node[name] = {}
-                if not isinstance(node := node.setdefault(name, {}), dict):
+                node = node.setdefault(name, {})
+                if not isinstance(node, dict):
                     raise InputError(f"Cannot set {key}: {name} holds one value, not settings.")
             node[leaf] = value
-        return resolved(config) if stale else config
+        return resolve_interpolations(config) if needs_resolving else config
 
-    def _idle(self, models: Sequence[Choice], key: str, value: Any, strict: bool = True) -> str:
-        """Why a setting changes none of these models' trials; empty if it changes one."""
+    def _idle_reason(self, models: Sequence[Choice], key: str, value: Any, strict: bool = True) -> str:
+        """Return why a setting has no effect on any trial of these models, or an empty string if it has one."""
         reason = ""
         for model in models:
             swept = self.dimensions(model)
             for values in islice(product(*(axis.extremes for axis in swept)), MAX_SETTINGS):
                 use = self._use(model, {axis.key: v for axis, v in zip(swept, values, strict=True)})
-                if not (reason := use.reason_idle(key, shown(value), strict)):
+                reason = use.reason_idle(key, format_value(value), strict)
+                if not reason:
                     return ""
         return reason
 
     def _use(self, model: Choice, point: Point) -> Use:
+        """Return the context in which the idle rules judge one trial."""
         facts = self._facts | ({"swept": True} if point else {})
         return Use(self.command, self.config(model, point), facts, self._tasks, _IDLE_RULES)
 
-    def _applied(self, model: Choice) -> list[Dimension]:
-        """The config's own ``sweep.params``, unless the user typed the same key, and then the user's."""
+    def _applicable_dimensions(self, model: Choice) -> list[Dimension]:
+        """Return the overrides that this model has a setting for: those in ``sweep.params``, then the typed ones.
+
+        A typed key replaces the same key in ``sweep.params``.
+        """
         if model not in self._dimensions:
-            _, template, citations = self._composed(model, {})
+            _, template, interpolated = self._compose_files(model, {})
             listed = (dimension(line, self.options) for line in template["sweep"]["params"])
-            axes = [_sweepable(axis) for axis in listed if axis and axis.key not in self._typed]
-            axes += self._axes.values()
-            self._dimensions[model] = [axis for axis in axes if _takes(template, axis, citations)]
+            axes = [_check_sweepable(axis) for axis in listed if axis and axis.key not in self._typed_keys]
+            axes += self._typed_dimensions.values()
+            self._dimensions[model] = [axis for axis in axes if _has_setting(template, axis, interpolated)]
         return self._dimensions[model]
 
     def _template(self, model: Choice) -> Config:
-        return self._composed(model, {})[1]
+        """Return a model's resolved config before any ``model.*`` or swept value is filled in."""
+        return self._compose_files(model, {})[1]
 
-    def _composed(self, model: Choice, groups: Mapping[str, Any]) -> tuple[Config, Config, set[str]]:
-        """The config before and after resolving, and the names that its interpolations cite."""
+    def _compose_files(self, model: Choice, groups: Mapping[str, Any]) -> tuple[Config, Config, set[str]]:
+        """Compose and cache the config for a model and the files chosen in other ``groups``.
+
+        Returns:
+            The unresolved config, the resolved config, and the keys that its interpolations refer to.
+        """
         chosen = ({"model": model} if model else {}) | dict(groups)
-        lines = tuple(f"{key}={shown(value)}" for key, value in chosen.items())
+        lines = tuple(f"{key}={format_value(value)}" for key, value in chosen.items())
         if lines not in self._templates:
-            raw = composed(self.command, overrides := [*self._passed, *lines], self.config_dir)
-            if self._release == "0.1" and "experiment" not in self._typed:
-                raw = composed(self.command, [*_plain(raw), *overrides], self.config_dir)
+            overrides = [*self._hydra_overrides, *lines]
+            raw = composed(self.command, overrides, self.config_dir)
+            if self._release == "0.1" and "experiment" not in self._typed_keys:
+                raw = composed(self.command, [*_overrides_for_0_1(raw), *overrides], self.config_dir)
             if self._release and "tune" in raw["model"]:
-                raw = raw | {"model": _as_second_release(raw["model"])}
-            self._templates[lines] = raw, resolved(raw), cited(raw)
+                raw = raw | {"model": _with_defaults_of_0_2(raw["model"])}
+            self._templates[lines] = raw, resolve_interpolations(raw), interpolated_keys(raw)
         return self._templates[lines]
 
 
-def _plain(config: Config) -> list[str]:
-    """The overrides that give this config's model the defaults of 0.1."""
+def _overrides_for_0_1(config: Config) -> list[str]:
+    """Return the overrides that give a config's network the defaults of hsinet 0.1. Other models need none."""
     if "lr" not in config["model"]:
         return []
     kind = config["model"]["_target_"].rpartition(".")[2]
@@ -230,28 +282,32 @@ def _plain(config: Config) -> list[str]:
     return ["experiment=plain", f"preprocess={preprocess}"]
 
 
-def _as_second_release(network: Config) -> Config:
-    """A network's settings with the defaults of 0.2, which tried no recipes and blended with no ridge regression."""
+def _with_defaults_of_0_2(network: Config) -> Config:
+    """Return a network's settings with the defaults of hsinet 0.2, which had no ``tune`` and no ``ridge_blend``."""
     pca = True if network["pca"] == "auto" else network["pca"]
     return network | {"pca": pca, "tune": False, "ridge_blend": False}
 
 
-def _sweepable(axis: Dimension) -> Dimension:
-    if axis.key.partition(".")[0] in _COMMON:
+def _check_sweepable(axis: Dimension) -> Dimension:
+    """Return the dimension. Raise InputError if its setting must be the same in all trials."""
+    if axis.key.partition(".")[0] in _UNSWEEPABLE_SECTIONS:
         raise InputError(
             f"{axis.key} cannot be swept: all settings are compared on the same data and folds. "
             "Run the command once for each value."
         )
     if axis.key == "seed":
-        raise InputError("Seeds are repeats, not a setting to choose. Type them as a list: seed=0,1,2.")
+        raise InputError(
+            "Seeds are repeats, so seed cannot be drawn from an interval. List them: seed=0,1,2."
+        )
     if axis.swept and axis.key in _SPEED_ONLY:
         raise InputError(f"{axis.key} cannot be swept: it changes the speed, and not the predictions.")
     return axis
 
 
-def _takes(config: Any, axis: Dimension, citations: set[str]) -> bool:
+def _has_setting(config: Any, axis: Dimension, interpolated: set[str]) -> bool:
+    """Whether a config has the dimension's key or, for a key added with ``+``, would read it."""
     if axis.added:
-        return may_add(config, axis.key, citations)
+        return is_key_read(config, axis.key, interpolated)
     for name in axis.key.split("."):
         if not isinstance(config, Mapping) or name not in config:
             return False
@@ -260,11 +316,12 @@ def _takes(config: Any, axis: Dimension, citations: set[str]) -> bool:
 
 
 def model_names(space: Space, given: str | Sequence[str], reference: str | None) -> list[str]:
-    """The given models and the reference, each once. Unknown models and settings are refused."""
+    """Return the names of the given models and the reference, each once. Refuse unknown models and settings."""
     listed = [*(given if isinstance(given, list) else [given]), *([reference] if reference else [])]
     names = list(dict.fromkeys(name.strip() for entry in listed for name in str(entry).split(",")))
+    known = space.options("model")
     for name in names:
-        if name not in (known := space.options("model")):
+        if name not in known:
             raise InputError(f"There is no model {name!r}. {suggest(name, known)}")
     if not names:
         raise InputError("Name the models to compare with --model.")
@@ -272,64 +329,75 @@ def model_names(space: Space, given: str | Sequence[str], reference: str | None)
     return names
 
 
-def suited_models(space: Space, names: Sequence[str], study: Study) -> list[str]:
-    """Those of the default models that can take these targets."""
-    reasons = {name: _unsuited(space, name, study) for name in names}
+def suitable_models(space: Space, names: Sequence[str], study: Study) -> list[str]:
+    """Return those of the named models that can be fitted to the study, and note why each other is left out."""
+    reasons = {name: _unsuitable_reason(space, name, study) for name in names}
     for name in filter(reasons.get, names):
         study.table.note(f"{name} is left out. {reasons[name]}")
     return [name for name in names if not reasons[name]]
 
 
-def _unsuited(space: Space, name: str, study: Study) -> str:
-    """Why the model fails even without the user's settings, if it does."""
+def _unsuitable_reason(space: Space, name: str, study: Study) -> str:
+    """Return why a model cannot be built for the study even with its default settings, or an empty string."""
     if not Setting.of({}, space.config(name, {}), study.tasks).fault:
         return ""
     return Setting.of({}, settings("train", [f"model={name}"], space.config_dir), study.tasks).fault
 
 
 class FairSpace(Space):
-    """A benchmark's settings, in which each model also chooses among the treatments of ``benchmark.inputs``.
+    """A benchmark's search space, in which every model also chooses among the same treatments of the spectra.
 
-    A typed ``preprocess.*`` changes each of the treatments. A ``preprocess=`` file takes their place.
+    The treatments are the files in ``benchmark.inputs``. A typed ``preprocess.*`` setting changes each of them, and a
+    typed ``preprocess=`` file replaces them.
     """
 
     def __init__(self, overrides: Sequence[str] | None, config_dir: Path | str | None) -> None:
         super().__init__("benchmark", overrides, config_dir)
-        self._unusable: set[str] = set()
+        self._unusable: set[str] = set()  # the treatments that need more bands than the table has
 
     def idle(
         self, models: Sequence[Choice], facts: Mapping[str, Any], tasks: Sequence[Samples]
     ) -> dict[str, InputError]:
-        if "benchmark.inputs" not in self._typed:  # a few bands may be too few for a default treatment
-            for name, treatment in list(self._offered.items())[1:]:
+        """Return the errors for idle settings, as :meth:`Space.idle` does. Also drop treatments that cannot be used."""
+        if "benchmark.inputs" not in self._typed_keys:  # the table may have too few bands for a default
+            for name, treatment in list(self._offered_treatments.items())[1:]:
                 if Setting.of({}, super().config("pls", treatment | {_SCATTER: None}), tasks).fault:
                     self._unusable.add(name)
         refusals = super().idle(models, facts, tasks)
-        if "benchmark.inputs" in self._typed and (self._replaced or all(map(self._has_views, models))):
+        if "benchmark.inputs" in self._typed_keys and (
+            self._is_treatment_fixed or all(map(self._chooses_treatments, models))
+        ):
             refusals["benchmark.inputs"] = InputError(
                 "benchmark.inputs has no effect where preprocess=, an experiment or the model itself chooses "
                 "the treatment. Leave it out."
             )
         if not any(axis.key != INPUTS for model in models for axis in self.dimensions(model)):
-            for key in self._typed & {"sweep.search", "sweep.trials"}:
+            for key in self._typed_keys & {"sweep.search", "sweep.trials"}:
                 refusals[key] = idle_error(key, "when nothing is swept. Give a setting several values.")
         return refusals
 
     def dimensions(self, model: Choice) -> list[Dimension]:
+        """Return the settings that are swept for this model, led by ``inputs`` if it has several treatments."""
         swept = super().dimensions(model)
-        if len(names := list(self._treatments(model))) < 2:
+        names = list(self._treatments(model))
+        if len(names) < 2:
             return swept
         return [Dimension(f"{INPUTS}={','.join(names)}", INPUTS, names), *swept]
 
     def config(self, model: Choice, point: Point) -> Config:
-        point, treatments = dict(point), self._treatments(model)
+        """Return the resolved config at a point, with the treatment that its ``inputs`` names (or the first)."""
+        point = dict(point)
+        treatments = self._treatments(model)
         treatment = treatments[point.pop(INPUTS, next(iter(treatments)))] if treatments else {}
         return super().config(model, treatment | point)
 
     def _treatments(self, model: Choice) -> dict[str, Point]:
-        """By name. Only a network takes two views side by side, so another model is offered each of the two."""
+        """Return the ``preprocess`` settings of each treatment that this model may choose, by name.
+
+        Only a network can take a spectrum and its SNV side by side. Any other model is offered the two separately.
+        """
         treatments: dict[str, Point] = {}
-        for name, treatment in ({} if self._has_views(model) else self._offered).items():
+        for name, treatment in ({} if self._chooses_treatments(model) else self._offered_treatments).items():
             if name in self._unusable:
                 continue
             if treatment.get(_SCATTER) == "both" and Use(self.command, self._template(model)).closed_form:
@@ -339,70 +407,88 @@ class FairSpace(Space):
                 treatments[name] = treatment
         return treatments
 
-    def _has_views(self, model: Choice) -> bool:
+    def _chooses_treatments(self, model: Choice) -> bool:
         """Whether the model itself chooses among treatments, as ``auto`` does."""
-        return getattr(locate(self._template(model)["model"]["_target_"]), "chooses_treatments", False)
+        return _has_own_views(self._template(model))
 
     @cached_property
-    def _replaced(self) -> bool:
-        """Whether the user or an experiment has chosen the treatment of all models."""
-        if "experiment" not in self._typed or "preprocess" in self._typed:
-            return "preprocess" in self._typed
+    def _is_treatment_fixed(self) -> bool:
+        """Whether the user or an experiment has set one treatment for all models."""
+        if "experiment" not in self._typed_keys or "preprocess" in self._typed_keys:
+            return "preprocess" in self._typed_keys
         chosen = self._template("pls")["preprocess"]
         return any(
-            chosen.get(key) is not None for key in _TREATMENT[:3] if f"preprocess.{key}" not in self._typed
+            chosen.get(key) is not None
+            for key in _TREATMENT_KEYS[:3]
+            if f"preprocess.{key}" not in self._typed_keys
         )
 
     @cached_property
-    def _offered(self) -> dict[str, Point]:
-        """By file, the settings of each distinct treatment, less those that were typed."""
+    def _offered_treatments(self) -> dict[str, Point]:
+        """The settings of each distinct treatment in ``benchmark.inputs``, by file name, without the typed keys."""
+        if self._is_treatment_fixed:
+            return {}
         names = self.base["benchmark"]["inputs"] or []
         offered: dict[str, Point] = {}
-        for name in () if self._replaced else names if isinstance(names, list) else [names]:
+        for name in names if isinstance(names, list) else [names]:
             one_of("benchmark.inputs", name, self.options("preprocess"))
-            section = self._composed("pls", {"preprocess": name})[1]["preprocess"]
-            treatment = {f"preprocess.{key}": section.get(key) for key in _TREATMENT}
-            treatment = {key: value for key, value in treatment.items() if key not in self._typed}
+            section = self._compose_files("pls", {"preprocess": name})[1]["preprocess"]
+            treatment = {f"preprocess.{key}": section.get(key) for key in _TREATMENT_KEYS}
+            treatment = {key: value for key, value in treatment.items() if key not in self._typed_keys}
             if treatment not in offered.values():
                 offered[name] = treatment
         return offered
 
 
-def count_names(names: Sequence[str]) -> str:
-    """The one name or, if the folds differ, how often each was used.
+def summarise_names(names: Sequence[str]) -> str:
+    """Summarise the name that each fold chose: the name itself if all agree, or else each name with its count.
 
-    >>> count_names(["SNV", "as measured", "SNV"])
+    >>> summarise_names(["SNV", "as measured", "SNV"])
     'SNV (2 of 3); as measured (1 of 3)'
     """
-    if len(counts := Counter(names)) == 1:
+    counts = Counter(names)
+    if len(counts) == 1:
         return names[0]
     return "; ".join(f"{name} ({count} of {len(names)})" for name, count in counts.most_common())
 
 
 def treatment_name(config: Config) -> str:
+    """Describe a config's treatment of the spectra in words, such as ``SNV + 1st derivative``."""
     section = config["preprocess"]
+    steps = []
     scatter = section.get("scatter")
-    steps = ["with and without SNV" if scatter == "both" else scatter.upper()] if scatter else []
-    steps += ["detrended"] * (section.get("detrend") is not None)
-    if (order := section.get("derivative")) is not None:
-        steps.append(
-            {0: "smoothed", 1: "1st derivative", 2: "2nd derivative"}.get(order, f"derivative {order}")
-        )
-    if getattr(locate(config["model"]["_target_"]), "chooses_treatments", False):
+    if scatter:
+        steps.append("with and without SNV" if scatter == "both" else scatter.upper())
+    if section.get("detrend") is not None:
+        steps.append("detrended")
+    order = section.get("derivative")
+    if order is not None:
+        filter_names = {0: "smoothed", 1: "1st derivative", 2: "2nd derivative"}
+        steps.append(filter_names.get(order, f"derivative {order}"))
+    if _has_own_views(config):
         steps.append("its own views")
     return " + ".join(steps) or "as measured"
 
 
-def shown_config(
+def _has_own_views(config: Config) -> bool:
+    """Whether the config's model tries several treatments of the spectra by itself, as ``auto`` does."""
+    return getattr(locate(config["model"]["_target_"]), "chooses_treatments", False)
+
+
+def config_as_yaml(
     command: str, overrides: Sequence[str], models: Sequence[str], config_dir: Path | str | None
 ) -> str:
-    """The resolved settings as YAML. A sweep or benchmark has a document per model, with ``sweep.params`` filled in."""
+    """Return a command's resolved settings as YAML, for ``--show-config``.
+
+    A sweep or a benchmark has one document for each model, with the swept overrides in ``sweep.params``.
+    """
     if command not in ("sweep", "benchmark"):
         return yaml.safe_dump(settings(command, overrides, config_dir), sort_keys=False, allow_unicode=True)
     space = Space(command, overrides, config_dir) if command == "sweep" else FairSpace(overrides, config_dir)
     chosen: Sequence[str | None] = space.models
     if command == "benchmark":
-        named, section = [*models, *filter(None, chosen)], space.base["benchmark"]
+        named = [*models, *filter(None, chosen)]
+        section = space.base["benchmark"]
         chosen = model_names(space, named or section["models"], section["reference"])
     space.check(chosen)
     configs = [space.config(model, {}) for model in chosen]

@@ -1,4 +1,4 @@
-"""The flags that ``train``, ``sweep`` and ``benchmark`` share, and the study that they describe."""
+"""The flags that ``train``, ``sweep`` and ``benchmark`` share, and how a study is read from them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -35,15 +35,19 @@ class StudyInput:
 
     @property
     def flags(self) -> dict[str, Any]:
+        """The fields by name, as keyword arguments of the data module."""
         return vars(self) | {"test": spelt("--test", self.test) or None}
 
     @property
     def recorded(self) -> dict[str, Any]:
-        """The flags as a run's record holds them, with those that say how to read the table."""
+        """The flags for a run's ``provenance.json``, with those that say how to read the table."""
         return {key: value for key, value in self.flags.items() if key != "table"} | self.table.flags
 
     def read(self, config: Config, tried: Iterable[Config] = ()) -> Study:
-        """The study. Only the bands that one of the ``tried`` configs uses are checked; by default, ``config``'s."""
+        """Read the table through the config's data module, and return the study with its tasks and folds.
+
+        Only the bands that one of the ``tried`` configs uses are checked for errors. The default is ``config`` alone.
+        """
         common = {key: config[key] for key in ("seed", "task", "outliers")}
         in_use = partial(bands_in_use, list(tried) or [config])
         data = build(
@@ -59,7 +63,7 @@ class StudyInput:
 
 
 def band_choices(space: Space, models: Sequence[str | None]) -> Iterator[Config]:
-    """A config for each choice of bands that a search over these models may try."""
+    """Yield a config for each choice of band ranges that a search over these models may try."""
     for model in models:
         swept = {
             dimension.key: dimension.values
@@ -71,7 +75,10 @@ def band_choices(space: Space, models: Sequence[str | None]) -> Iterator[Config]
 
 
 def bands_in_use(configs: Sequence[Config], bands: Bands) -> np.ndarray:
-    """(bands,) those that ``preprocess.keep`` and ``drop`` leave in any of the configs."""
+    """Return a mask (bands,) of the bands that ``preprocess.keep`` and ``drop`` leave in any of the configs.
+
+    If no config leaves a band, all bands are marked.
+    """
     in_use = np.zeros(len(bands), bool)
     for node in (config["preprocess"] for config in configs):
         with suppress(InputError):  # a setting's faults are reported when its model is built

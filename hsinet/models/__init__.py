@@ -1,6 +1,6 @@
-"""The public models: thin Lightning modules around the torch models of ``hsinet.nn`` and ``hsinet.solvers``.
+"""The public models: Lightning modules that wrap the torch models of ``hsinet.nn`` and ``hsinet.solvers``.
 
-Each builds without arguments, as its file in ``configs/model`` would build it.
+Each can be built without arguments, and then has the defaults of its file in ``configs/model``.
 
 >>> from hsinet.models import MLP
 >>> MLP().hidden, MLP().steps
@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any
 
 # Lightning takes seconds to import, so each model loads its module on first use.
-_HOMES = {
+_MODULE_BY_NAME = {
     "Auto": "auto",
     "Conv1D": "conv1d",
     "Forest": "forests",
@@ -23,13 +23,14 @@ _HOMES = {
     "PLS": "pls",
     "RankHead": "rank_head",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULE_BY_NAME)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Import one of the public models on its first use."""
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULE_BY_NAME[name]}"), name)
 
 
 def __dir__() -> list[str]:

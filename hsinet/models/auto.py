@@ -5,14 +5,17 @@ from hsinet.nn.auto import AutoModel
 
 
 class Auto(ModelModule):
-    """A blend of ridge regressions on many views of the spectrum, weighted by their errors on inner grouped folds.
+    """The default model: a blend of ridge regressions on many views of the spectrum.
+
+    A view is one treatment (such as SNV or a derivative) of one range of bands. The views are weighted by their
+    errors on inner grouped folds.
 
     Args:
-        preprocess: What the spectra go through first. None centres and scales each band.
-        screen_rows: With well over this many training rows, the views first compete on a sample of them.
-        finalists: The fewest views that each target then takes to all rows; half are linear.
-        landmarks: With over twice as many training rows, kernels are taken against this many of them.
-        effort: ``normal``, or ``high`` to blend networks and views that learn what to look at, too.
+        preprocess: The preprocessing before the views' own treatments. None centres and scales each band.
+        screen_rows: With many more training rows than this, the views are first compared on a sample of the rows.
+        finalists: After that comparison, each target keeps at least this many views. Half of them are linear.
+        landmarks: With over twice this many training rows, kernels are approximated from this many rows.
+        effort: ``normal``, or ``high`` to add networks and views with learnt band weights, which is far slower.
 
     Example:
         >>> Auto(finalists=4).finalists

@@ -1,7 +1,7 @@
-"""The Lightning module around a torch model, and the base class of a user's own closed-form model.
+"""The Lightning module that wraps a torch model, and the base class of a user's own closed-form model.
 
-In a user's Trainer a model is a pack of one member. It takes its shapes from the training rows or from a checkpoint.
-A checkpoint holds hyperparameters and the task as plain values, which ``torch.load(weights_only=True)`` accepts.
+In a user's Trainer, a model is a pack of one member (a single fit). It takes its shapes from the training rows or
+from a checkpoint. A checkpoint holds only plain values and tensors, so ``torch.load(weights_only=True)`` accepts it.
 """
 
 import functools
@@ -26,7 +26,14 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
 from hsinet.building import Constructor, named_arguments
-from hsinet.datamodules.rows import SampleRows, as_outputs, count_own_rows, pair, require_task, training_rows
+from hsinet.datamodules.rows import (
+    SampleRows,
+    as_outputs,
+    count_own_rows,
+    require_task,
+    split_batch,
+    training_rows,
+)
 from hsinet.errors import InputError
 from hsinet.evaluation.study import Task
 from hsinet.formats.stored.saved_model import describe_bands, described_bands
@@ -44,30 +51,31 @@ from hsinet.training.packs import make_pack
 
 __all__ = ["Model", "ModelModule", "Pack"]
 
-_FOR_GRADIENT_STEPS = (BatchSizeFinder, LearningRateFinder, StochasticWeightAveraging, WeightAveraging)
+_GRADIENT_CALLBACKS = (BatchSizeFinder, LearningRateFinder, StochasticWeightAveraging, WeightAveraging)
 
 
-def saving_hyperparameters(construct: Constructor) -> Constructor:
-    """Makes a model's ``__init__`` save its arguments as plain values, and take them in that form too.
+def save_hyperparameters_of(construct: Constructor) -> Constructor:
+    """Wrap a model's ``__init__`` so that it saves its arguments as plain values, and accepts them in that form.
 
-    Where it hands ``**settings`` on to its parent, the parent's defaults are saved with them.
+    If the constructor passes ``**settings`` on to its parent, the parent's defaults are saved too. The wrapper also
+    accepts and ignores the ``name`` of a config file.
     """
     signature = inspect.signature(construct)
     # A user's constructor needs its own arguments again, whatever they are called.
     needed = () if construct.__module__.startswith("hsinet.") else signature.parameters
-    hands_on = any(slot.kind is slot.VAR_KEYWORD for slot in signature.parameters.values())
+    passes_settings_on = any(slot.kind is slot.VAR_KEYWORD for slot in signature.parameters.values())
 
     @functools.wraps(construct)
     def saving(self: Any, *args: Any, name: str = "", **settings: Any) -> None:
-        lost = [key for key in ONLY_FOR_TRAINING if _is_code(settings.get(key))]
+        missing = [key for key in ONLY_FOR_TRAINING if _is_code_placeholder(settings.get(key))]
         construct(
             self,
             *args,
-            **{key: from_plain_values(key, value) for key, value in settings.items() if key not in lost},
+            **{key: from_plain_values(key, value) for key, value in settings.items() if key not in missing},
         )
-        self._lost = {key: settings[key] for key in lost}
+        self._missing_code = {key: settings[key] for key in missing}
         arguments = named_arguments(construct, *args, **settings)
-        inherited = vars(self).get("_defaults", {}) if hands_on else {}
+        inherited = vars(self).get("_defaults", {}) if passes_settings_on else {}
         given = signature.bind(self, *args, **settings).arguments.keys() | settings.keys()
         self._defaults = {key: value for key, value in (inherited | arguments).items() if key not in given}
         if type(self).__init__ is saving:  # the outermost constructor
@@ -81,10 +89,11 @@ def saving_hyperparameters(construct: Constructor) -> Constructor:
 
 
 class ModelModule(LightningModule):
-    """A torch model in a user's Trainer. A subclass names its ``torch_class``, and takes that class's arguments.
+    """The Lightning module that runs a torch model in a user's Trainer.
 
-    The torch model's attributes, such as ``task`` and ``preprocess``, are this module's too. The hooks here solve a
-    closed form once, before the first batch. :class:`~hsinet.models.network.NetworkModule` trains by gradient.
+    A subclass names its ``torch_class``, and takes that class's arguments. The torch model's attributes, such as
+    ``task`` and ``preprocess``, are available on this module too. The hooks here solve a closed-form model once,
+    before the first batch. :class:`~hsinet.models.network.NetworkModule` trains by gradient descent instead.
     """
 
     torch_class: ClassVar[type[TorchModel]]
@@ -96,56 +105,60 @@ class ModelModule(LightningModule):
     loss_units: tuple[float, ...] = ()
     #: What the names of the torch model's tensors start with in ``state_dict()``.
     _prefix = PREFIX
-    #: What ``predict`` and fine-tuning need to know of the rows that it has learnt from, as a checkpoint holds it.
-    _training: Mapping[str, Tensor] = {}
-    #: Whether that includes the rows of the latest fit.
+    #: The summary of the training rows that a checkpoint holds, for ``predict`` and for fine-tuning.
+    _training_arrays: Mapping[str, Tensor] = {}
+    #: Whether that summary includes the rows of the latest fit.
     _is_training_described = True
     _torch_arguments: dict[str, Any]  # of the torch model's constructor, as plain values
 
     def __init_subclass__(cls) -> None:
-        """Every constructor, a user's too, saves its hyperparameters and takes its config file's ``name``."""
+        """Make a subclass's constructor save its hyperparameters, and connect it to its ``torch_class``."""
         super().__init_subclass__()
         if "torch_class" in vars(cls):
-            _take_over_torch_class(cls)
+            _adopt_torch_class(cls)
         elif hasattr(cls, "torch_class"):
             _refuse_overrides(cls)
         if "__init__" in vars(cls):
-            cls.__init__ = saving_hyperparameters(cls.__init__)  # type: ignore[method-assign]
+            cls.__init__ = save_hyperparameters_of(cls.__init__)  # type: ignore[method-assign]
 
     def __init__(self) -> None:
         super().__init__()
         self.to("cpu")  # whatever the default device is: only a Trainer moves a model
 
     def __getattr__(self, name: str) -> Any:
-        if self._is_of_torch_model(name):
+        if self._is_torch_model_attribute(name):
             return getattr(self.torch_model, name)
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_of_torch_model(name):
+        if self._is_torch_model_attribute(name):
             setattr(self.torch_model, name, value)
         else:
             super().__setattr__(name, value)
 
-    def _is_of_torch_model(self, name: str) -> bool:
+    def _is_torch_model_attribute(self, name: str) -> bool:
+        """Whether the attribute ``name`` belongs to the wrapped torch model and not to this module."""
         wrapped = vars(self).get("_modules", {}).get("torch_model")
         if wrapped is None or name == "torch_model" or name in vars(self) or hasattr(type(self), name):
             return False
         return hasattr(wrapped, name)
 
     def forward(self, spectra: Any) -> Tensor:
-        """Raw spectra (rows, bands) to (rows, outputs), of the same dtype and on the same device."""
+        """Predict (rows, outputs) from raw spectra (rows, bands), on their device. float32 stays float32."""
         x = spectra if isinstance(spectra, Tensor) else torch.tensor(np.asarray(spectra), device="cpu")
-        answers = self._answers(x)
-        return answers.to(x.dtype) if x.dtype == torch.float32 else answers
+        outputs = self._predict(x)
+        return outputs.to(x.dtype) if x.dtype == torch.float32 else outputs
 
     def configure_model(self) -> None:
-        """Take on the Trainer's training rows. A network that has learnt goes on from its weights."""
+        """Before a fit, read the Trainer's training rows and give the model its shapes.
+
+        A network that is already fitted keeps its weights, and training continues from them.
+        """
         if not self._is_in_fit():
             return
         self._check_trainer()
-        # A checkpoint's model predicts without these, but cannot train.
-        for name, value in self._lost.items():
+        # A checkpoint cannot hold the user's code, such as a loss function. Training needs it, so this raises.
+        for name, value in self._missing_code.items():
             from_plain_values(name, value)
         model = self.torch_model
         trainer = self.trainer
@@ -160,7 +173,7 @@ class ModelModule(LightningModule):
             if model.iterative and self.is_fitted:
                 require_task(model.task, self._samples.task)
                 return
-            self._training = {}
+            self._training_arrays = {}
             bind_model(model, self._samples.task, {})
             pack = self._make_pack()
             variance = centre_targets(pack.y, pack.train)[2][0]
@@ -168,12 +181,14 @@ class ModelModule(LightningModule):
             self._initialise(pack)
 
     def _initialise(self, pack: Pack) -> None:
+        """Prepare the model for training, once its task is known. A closed-form model uses manual optimisation."""
         # Not earlier, or a closed form would be refused by a Trainer that clips or accumulates gradients.
         self.automatic_optimization = False
-        if isinstance(self.trainer.strategy, DDPStrategy):  # which takes no module without a parameter
+        if isinstance(self.trainer.strategy, DDPStrategy):  # DDP refuses a module without parameters
             self.ddp_placeholder = nn.Parameter(torch.zeros(1))
 
     def on_fit_start(self) -> None:
+        """Solve a closed-form model on all training rows, and mark the model as fitted."""
         if hasattr(self, "ddp_placeholder"):
             del self.ddp_placeholder
         if not self.torch_model.iterative:
@@ -182,14 +197,14 @@ class ModelModule(LightningModule):
         self.is_fitted = True
 
     def on_fit_end(self) -> None:
-        """Under ``ddp_spawn`` and in a notebook, only a ``state_dict`` goes back to the user's process."""
+        """In a spawned DDP process, add the task to ``state_dict``, which is all that returns to the main process."""
         if isinstance(self.trainer.strategy, DDPStrategy) and multiprocessing.parent_process():
             self.register_state_dict_post_hook(lambda module, state, *_: module.on_save_checkpoint(state))
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        """As torch's. A state from :meth:`on_fit_end` also has the task, and so can fill a new model."""
+        """Load a state as torch does. A state from a spawned process also holds the task, which is restored first."""
         if KEY in state_dict:
             state_dict = dict(state_dict)
             self.on_load_checkpoint({KEY: state_dict.pop(KEY), "state_dict": state_dict})
@@ -202,31 +217,32 @@ class ModelModule(LightningModule):
         return None
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
-        """A closed form is solved before the first batch. One step is counted, so that a checkpoint is taken."""
+        """Count one step, so that Lightning saves a checkpoint, and stop. The closed form is already solved."""
         cast(LightningOptimizer, self.optimizers()).step()
         self.trainer.should_stop = (self.current_epoch + 1) % (self.trainer.check_val_every_n_epoch or 1) == 0
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._score("val", self.trainer.val_dataloaders, batch, batch_idx, dataloader_idx)
+        self._log_scores("val", self.trainer.val_dataloaders, batch, batch_idx, dataloader_idx)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._score("test", self.trainer.test_dataloaders, batch, batch_idx, dataloader_idx)
+        self._log_scores("test", self.trainer.test_dataloaders, batch, batch_idx, dataloader_idx)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        """(batch, outputs), from spectra with or without their targets."""
+        """Return the predictions (batch, outputs) for a batch of spectra, with or without targets."""
         x = batch if isinstance(batch, Tensor) else batch[0]
-        return self._answers(x).to(x.dtype)
+        return self._predict(x).to(x.dtype)
 
     def on_validation_start(self) -> None:
-        self._require_own_task(self.trainer.val_dataloaders)
+        self._check_loaders_match_task(self.trainer.val_dataloaders)
 
     def on_test_start(self) -> None:
-        self._require_own_task(self.trainer.test_dataloaders)
+        self._check_loaders_match_task(self.trainer.test_dataloaders)
 
     def on_predict_start(self) -> None:
-        self._require_own_task(self.trainer.predict_dataloaders)
+        self._check_loaders_match_task(self.trainer.predict_dataloaders)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Add the task, the model's description and the summary of its training rows to a checkpoint."""
         task = self.torch_model.task
         names = {"targets": task.targets, "classes": task.classes, **describe_bands(task.bands)}
         seed = self.torch_model.members[0].seed
@@ -235,13 +251,16 @@ class ModelModule(LightningModule):
         )
         checkpoint[KEY]["model"] = self._describe_model()
         if not self._is_training_described:
-            self._training = self._describe_training()
+            self._training_arrays = self._describe_training()
             self._is_training_described = True
-        if self._training:
-            checkpoint[KEY]["training"] = dict(self._training)
+        if self._training_arrays:
+            checkpoint[KEY]["training"] = dict(self._training_arrays)
 
     def _describe_model(self) -> dict[str, Any]:
-        """Its kind and arguments. A subclass that predicts as one of hsinet's models does counts as that model."""
+        """Return the model's kind and arguments as plain values, for a checkpoint.
+
+        A user's subclass that does not override ``forward`` is described as the hsinet model that it extends.
+        """
         public = next((base for base in type(self).__mro__ if "torch_class" in vars(base)), type(self))
         kind = MODEL_KINDS.kind_of(public)
         if kind and type(self).forward is ModelModule.forward:
@@ -251,22 +270,26 @@ class ModelModule(LightningModule):
             }
         preprocess = self.torch_model.preprocess  # which may be a default that only the user's class knows
         is_plain = type(preprocess) is Preprocess and "preprocess" in self.hparams
-        return (
-            as_plain_values(type(self))
-            | as_plain_values(self.hparams)
-            | ({"preprocess": as_plain_values(preprocess)} if is_plain else {})
-        )
+        description = as_plain_values(type(self)) | as_plain_values(self.hparams)
+        if is_plain:
+            description["preprocess"] = as_plain_values(preprocess)
+        return description
 
     def _describe_training(self) -> dict[str, Tensor]:
-        """The check on new spectra, and the record of the training rows with those of earlier fits."""
+        """Return the tensors of the check on new spectra, and of the record of all rows that any fit has used."""
         model = self.torch_model
-        learnt = replace(self._samples, y=np.where(model.members[0].train[:, None], self._samples.y, np.nan))
+        trained_on = replace(
+            self._samples, y=np.where(model.members[0].train[:, None], self._samples.y, np.nan)
+        )
         earlier = {
-            name.partition("/")[2]: t.numpy() for name, t in self._training.items() if "record/" in name
+            name.partition("/")[2]: tensor.numpy()
+            for name, tensor in self._training_arrays.items()
+            if "record/" in name
         }
-        start = None if earlier else getattr(model, "init_from", None)
-        check, record = describe_training(learnt, model, start, learnt.ids, None)
-        if earlier_record := TrainingRecord.restored(earlier):
+        init_from = None if earlier else getattr(model, "init_from", None)
+        check, record = describe_training(trained_on, model, init_from, trained_on.ids, None)
+        earlier_record = TrainingRecord.restored(earlier)
+        if earlier_record:
             used = check.bands[check.used]
             record = record.after(earlier_record, used, used)
         parts = {"intake": check.arrays(), "record": record.arrays()}
@@ -277,11 +300,13 @@ class ModelModule(LightningModule):
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """The shapes come from the data, so the tensors are made here, before Lightning fills them."""
+        """Restore the task from a checkpoint, and create the tensors that Lightning then fills."""
         model = self.torch_model
         stored = checkpoint.get(KEY, {})
         if stored.get("version") not in (1, VERSION):
-            raise InputError("This checkpoint is not of an hsinet model, or is from a newer hsinet.")
+            raise InputError(
+                "This checkpoint is not of an hsinet model, or is from a newer hsinet. Check the file, or upgrade."
+            )
         task = Task(described_bands(stored), tuple(stored["targets"]), tuple(stored["classes"]))
         keeps_tensors = model.iterative and self.is_fitted  # an optimiser may hold them
         if keeps_tensors or (self._is_in_fit() and hasattr(self, "_samples")):
@@ -296,16 +321,17 @@ class ModelModule(LightningModule):
             self.train(training)
         if model.iterative:
             model.members = [replace(model.members[0], seed=stored.get("seed", 0))]
-        self._training = {name: tensor.cpu() for name, tensor in stored.get("training", {}).items()}
+        self._training_arrays = {name: tensor.cpu() for name, tensor in stored.get("training", {}).items()}
         model.task = task
         self.loss_units = tuple(stored["loss_units"])
         self.is_fitted = True
 
     def _upgrade(self, checkpoint: dict[str, Any]) -> None:
-        """Change a checkpoint of version 1 to the present form."""
+        """Convert a checkpoint of format version 1 to the present format, in place."""
         checkpoint["state_dict"] = {self._prefix + name: t for name, t in checkpoint["state_dict"].items()}
 
     def _restore(self, state: Mapping[str, Tensor]) -> None:
+        """Give the torch model copies of its tensors from a checkpoint's ``state_dict``."""
         own = [name for name in state if name.startswith(self._prefix)]
         self.torch_model.restore({name.removeprefix(self._prefix): state[name].clone() for name in own})
 
@@ -316,14 +342,14 @@ class ModelModule(LightningModule):
         return make_pack(self._samples, self.torch_model.members, self.device)
 
     def _check_trainer(self) -> None:
-        """Refuse the Trainer's settings that cannot work."""
+        """Raise InputError for a Trainer's precision or callback that cannot work with this model."""
         if self.trainer.precision in ("16-true", "bf16-true"):
             raise InputError(
                 f"precision={self.trainer.precision!r} would round the spectra and the preprocessing to 3 digits. "
                 "Use 'bf16-mixed', which rounds only inside a network's layers."
             )
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, _FOR_GRADIENT_STEPS) and not self.torch_model.iterative:
+            if isinstance(callback, _GRADIENT_CALLBACKS) and not self.torch_model.iterative:
                 raise InputError(
                     f"{type(self).__name__} is solved once, on all rows, so {type(callback).__name__} has no "
                     "training steps to work on. Leave it out."
@@ -335,32 +361,34 @@ class ModelModule(LightningModule):
                 )
 
     def _unpack_batch(self, batch: Any) -> tuple[Tensor, Tensor]:
-        """A batch as raw spectra (batch, bands) and targets (batch, outputs), in float64. Classes are one-hot."""
-        x, y = pair(batch)
+        """Return a batch's raw spectra (batch, bands) and targets (batch, outputs) in float64. Classes are one-hot."""
+        x, y = split_batch(batch)
         return x.double(), as_outputs(y, self.torch_model.task)
 
-    def _answers(self, x: Tensor) -> Tensor:
+    def _predict(self, x: Tensor) -> Tensor:
+        """Return the fitted model's outputs (rows, outputs) for raw spectra (rows, bands), on the spectra's device."""
         self._require_fitted()
         model = self.torch_model
         if x.ndim != 2 or x.shape[1] != len(model.task.bands):
             raise InputError(
                 f"{type(self).__name__} takes spectra of shape (rows, {len(model.task.bands)}), not {tuple(x.shape)}."
             )
-        # A checkpoint that a GPU wrote is loaded onto the GPU. ``self.device`` misses a plain parent module's move.
-        where = next(chain(self.parameters(), self.buffers()), x).device
+        # Ask the tensors: `self.device` is wrong after a plain parent module has moved them.
+        device = next(chain(self.parameters(), self.buffers()), x).device
         with exact_float32:
-            return model.forward(x.to(where, torch.float64))[0].to(x.device)
+            return model.forward(x.to(device, torch.float64))[0].to(x.device)
 
-    def _score(self, stage: str, loaders: Any, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
+    def _log_scores(self, stage: str, loaders: Any, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
+        """Update and log the metrics of one validation or test batch. ``stage`` is ``val`` or ``test``."""
         x, y = self._unpack_batch(batch)
-        predicted = self._answers(x)
+        predicted = self._predict(x)
         holder = f"{stage}_scores_{dataloader_idx}"
         if batch_idx == 0:
             scores = scores_for(self.torch_model.task, self.loss_units or (1.0,) * y.shape[1])
             self._score_names = list(scores)
             self._rows_left = count_own_rows(_as_loader_list(loaders)[dataloader_idx])
             setattr(self, holder, nn.ModuleList(scores.values()).to(self.device))
-        if self._rows_left is not None:  # scores skip rows without targets
+        if self._rows_left is not None:  # hide DDP's padding rows: the metrics skip NaN targets
             y = y.clone()
             y[self._rows_left :] = torch.nan
             self._rows_left = max(0, self._rows_left - len(y))
@@ -380,18 +408,24 @@ class ModelModule(LightningModule):
                 f"This {type(self).__name__} has not been fitted. Call trainer.fit, or load a checkpoint."
             )
 
-    def _require_own_task(self, loaders: Any) -> None:
+    def _check_loaders_match_task(self, loaders: Any) -> None:
+        """Raise InputError unless the model is fitted, and hsinet's loaders have its bands and targets."""
         self._require_fitted()
         for loader in _as_loader_list(loaders):
-            if isinstance(dataset := getattr(loader, "dataset", None), SampleRows):
+            dataset = getattr(loader, "dataset", None)
+            if isinstance(dataset, SampleRows):
                 require_task(self.torch_model.task, dataset.samples.task)
 
 
 class Model(TorchModel, ModelModule):
-    """The base of a closed-form model of your own, which implements ``solve`` and ``forward`` over the member axis.
+    """The base class of your own closed-form model. Implement ``solve`` and ``forward`` for many fits at once.
 
-    It is a :class:`~hsinet.solvers.model.TorchModel` and its Lightning module in one class. Calling it gives
-    (rows, outputs), without the member axis, so its own code calls ``self.forward``.
+    It is a :class:`~hsinet.solvers.model.TorchModel` and its Lightning module in one class. ``forward`` returns
+    (members, rows, outputs), with one member for each fit. Calling the model returns (rows, outputs), so its own code
+    must call ``self.forward``.
+
+    Args:
+        preprocess: The preprocessing of the spectra. None centres and scales each band.
     """
 
     _prefix = ""
@@ -410,8 +444,8 @@ class Model(TorchModel, ModelModule):
         return ModelModule.forward(self, spectra)
 
 
-def _take_over_torch_class(cls: Any) -> None:
-    """Give a public class the constructor of its torch model, and the facts that configs look up on it."""
+def _adopt_torch_class(cls: Any) -> None:
+    """Give a public class a constructor that builds its ``torch_class``, and copy that class's flags to it."""
     torch_class = cls.torch_class
     owner = next(base for base in torch_class.__mro__ if "__init__" in vars(base))
     # A user's constructor may fix some of its parent's arguments, so their defaults cannot be saved for it.
@@ -432,7 +466,7 @@ def _take_over_torch_class(cls: Any) -> None:
 
 
 def _refuse_overrides(cls: Any) -> None:
-    """The torch model would never call a method of a subclass of its wrapper, or of a mixin."""
+    """Raise TypeError if a wrapper's subclass overrides a method of the torch model, which would never call it."""
     own_classes = takewhile(lambda base: "torch_class" not in vars(base), cls.__mro__)
     for name in chain.from_iterable(map(vars, own_classes)):
         if not name.startswith("__") and hasattr(cls.torch_class, name) and not hasattr(ModelModule, name):
@@ -443,13 +477,14 @@ def _refuse_overrides(cls: Any) -> None:
 
 
 def _as_loader_list(loaders: Any) -> list[Any]:
+    """Return a Trainer's dataloaders as a list, whether it holds one, a sequence or a mapping."""
     if isinstance(loaders, Mapping):
         return list(loaders.values())
     return list(loaders) if isinstance(loaders, list | tuple) else [loaders]
 
 
 def as_plain_values(value: Any) -> Any:
-    """A constructor's argument as numbers, text, lists and dicts. Of the user's own code, only its name is kept."""
+    """Convert a constructor's argument to numbers, text, lists and dicts. A user's code becomes its name."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if value is None or isinstance(value, bool | int | float | str):
@@ -460,10 +495,8 @@ def as_plain_values(value: Any) -> Any:
         return [as_plain_values(entry) for entry in value]
     if kind := MODEL_KINDS.kind_of(type(value)):
         if is_dataclass(value):
-            return {
-                KIND: kind,
-                **as_plain_values({f.name: getattr(value, f.name) for f in fields(value) if f.init}),
-            }
+            arguments = {field.name: getattr(value, field.name) for field in fields(value) if field.init}
+            return {KIND: kind, **as_plain_values(arguments)}
         if hasattr(value, "arguments"):
             return {KIND: kind, **as_plain_values(value.arguments)}
     code = value.func if isinstance(value, functools.partial) else value
@@ -473,7 +506,11 @@ def as_plain_values(value: Any) -> Any:
 
 
 def from_plain_values(name: str, value: Any) -> Any:
-    """The argument that :func:`as_plain_values` described. Any other value is left as it is."""
+    """Rebuild the constructor's argument ``name`` from :func:`as_plain_values`. Other values pass unchanged.
+
+    Raises:
+        InputError: If the argument was a user's own code, which a checkpoint cannot hold.
+    """
     if type(value) is list:
         return [from_plain_values(name, entry) for entry in value]
     if not (isinstance(value, Mapping) and KIND in value):
@@ -492,5 +529,6 @@ def from_plain_values(name: str, value: Any) -> Any:
     )
 
 
-def _is_code(value: Any) -> bool:
+def _is_code_placeholder(value: Any) -> bool:
+    """Whether a saved argument is only the name of a user's own class or function."""
     return isinstance(value, Mapping) and value.get(KIND) == OWN

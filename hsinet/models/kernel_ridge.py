@@ -5,13 +5,13 @@ from hsinet.solvers.kernel_ridge import KernelRidgeModel
 
 
 class KernelRidge(ModelModule):
-    """Kernel ridge regression of centred targets on ``exp(-gamma * squared distance)``.
+    """Kernel ridge regression with the Gaussian kernel ``exp(-gamma * squared distance)``.
 
     Args:
-        preprocess: What the spectra go through first. None centres and scales each band.
-        alpha: The ridge strength, or None to choose it per target on inner grouped folds.
-        gamma: A number, ``auto`` for 1 / bands, or None to choose it likewise.
-        landmarks: With over twice as many training rows, the kernel is taken against this many of them.
+        preprocess: The preprocessing of the spectra. None centres and scales each band.
+        alpha: The ridge penalty. None chooses it for each target on inner grouped folds.
+        gamma: A number, ``auto`` for 1 / bands, or None to choose it on inner grouped folds.
+        landmarks: With over twice this many training rows, the kernel is approximated from this many rows.
 
     Example:
         >>> KernelRidge(alpha=0.5, gamma="auto").alpha

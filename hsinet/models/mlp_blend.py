@@ -5,16 +5,17 @@ from hsinet.nn.mlp_blend import MLPBlendModel
 
 
 class MLPBlend(ModelModule):
-    """Small MLPs on many views of the spectrum, weighted by their errors on inner grouped folds.
+    """A blend of small MLPs on many views of the spectrum, weighted by their errors on inner grouped folds.
 
-    Each view has one network for each inner fold, which it leaves out. All of a fit's networks train as one pack.
-    For numbers, each view's ridge regression takes part too.
+    A view is one treatment of one range of bands. Each view gets one network per inner fold, trained without that
+    fold. All these networks train together. For numeric targets, each view's ridge regression joins the blend too.
 
     Args:
-        preprocess: What the spectra go through before the views' own treatments.
+        preprocess: The preprocessing before the views' own treatments.
         hidden: The widths of each network's layers.
-        steps: The length of training. It grows with the root of the rows beyond 1,000.
-        ranges: How many views of a half or a quarter of the bands take part: those where ridge regression does best.
+        steps: The number of training steps. Above 1,000 rows, it grows with the square root of the number of rows.
+        ranges: How many views of a half or a quarter of the bands are used. Those with the best ridge regressions are
+            chosen.
 
     Example:
         >>> MLPBlend(steps=200).steps

@@ -7,10 +7,14 @@ __all__ = ["OneByOne", "State", "TrainingSet"]
 
 
 class OneByOne(OneByOneModel, Model):
-    """The base of a closed-form model: :meth:`learn` fits one :class:`TrainingSet`, and :meth:`answer` predicts.
+    """The base class of your own closed-form model, written for one training set at a time.
 
-    Targets with the same gaps share one fit. The fits' tensors are padded with zeros to one shape and kept
-    as (members, fits, ...), so ``answer`` must not mind trailing zeros on any axis.
+    Implement :meth:`learn`, which fits a :class:`TrainingSet` and returns a dict of tensors, and :meth:`answer`,
+    which predicts from that dict. Targets that are missing in the same rows share one fit. The tensors of all fits
+    are padded with zeros to one shape, so ``answer`` must accept trailing zeros on any axis.
+
+    Args:
+        preprocess: The preprocessing of the spectra. None centres and scales each band.
 
     Example:
         >>> class Mean(OneByOne):

@@ -1,4 +1,4 @@
-"""A user's own network."""
+"""The Lightning module that trains a user's own ``torch.nn.Module``."""
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -16,17 +16,17 @@ from hsinet.solvers.model import Pack
 
 
 class OwnModule(NetworkModule):
-    """A network made from a plain ``torch.nn.Module``.
+    """A model made from your own ``torch.nn.Module``, with hsinet's preprocessing and training.
 
-    Once it is fitted, ``network_0``, ``network_1``, ... are the instances of your module, one for each of the ensemble.
+    After fitting, the attributes ``network_0``, ``network_1``, ... are the ensemble's instances of your module.
 
     Args:
-        module: Called as ``module(bands, outputs)``. What it gives maps standardised spectra (batch, bands) to
-            standardised traits or to logits. None is one linear layer. If it has an argument ``wavelengths``, that
-            gets a tensor (bands,) of each input's wavelength in nm.
-        **settings: Those of :class:`~hsinet.models.network.Network`, without ``activation`` and ``dropout``.
-            Here ``tune`` is True, and ``pca`` is ``auto``: a module of dense layers gets components, and any other
-            a spectrum.
+        module: A class or function that is called as ``module(bands, outputs)``. The module that it returns must map
+            standardised spectra (batch, bands) to standardised traits or to logits. If it has an argument
+            ``wavelengths``, that gets a tensor (bands,) of wavelengths in nm. None is one linear layer.
+        **settings: The training arguments of :class:`~hsinet.models.network.Network`, except ``activation`` and
+            ``dropout``. Here ``tune`` is True and ``pca`` is ``auto``: a module of dense layers gets principal
+            components, and any other module gets a spectrum.
 
     Example:
         >>> from torch import nn
@@ -42,19 +42,22 @@ class OwnModule(NetworkModule):
         for instance in self.body.instances:
             self.body.set_mode(instance, training=True)
 
-    def _answers(self, x: Tensor) -> Tensor:
-        with evaluation_mode(self):  # as hsinet's own networks, it predicts without dropout
-            return super()._answers(x)
+    def _predict(self, x: Tensor) -> Tensor:
+        with evaluation_mode(self):  # predict without dropout, as hsinet's own networks do
+            return super()._predict(x)
 
     def _initialise(self, pack: Pack) -> None:
+        """Create one instance of the user's module for each network of the ensemble."""
         if trains_itself(self.body.module):
             raise InputError(
-                f"{type(self.body.module).__name__} has its own training_step. Give it to the Trainer itself."
+                f"{type(self.body.module).__name__} has its own training_step. "
+                "Give it to the Trainer itself, without OwnModule."
             )
         super()._initialise(pack)
         self._register(self.torch_model.unpack())
 
     def _restore(self, state: Mapping[str, Tensor]) -> None:
+        """Restore the torch model, and create the module's instances for Lightning to load the weights into."""
         super()._restore(state)
         first, _ = next(self.body.module.named_parameters())
         dtype = state[f"network_0.{first}"].dtype
@@ -62,10 +65,12 @@ class OwnModule(NetworkModule):
         self._register(self.body.instances)
 
     def _register(self, instances: Sequence[nn.Module]) -> None:
+        """Add the instances as the submodules ``network_0``, ``network_1``, ..., so that they are trained and saved."""
         for number, instance in enumerate(instances):
-            self.add_module(f"network_{number}", _saving_all_buffers(instance))
+            self.add_module(f"network_{number}", _make_buffers_persistent(instance))
 
     def _clip_each_network(self, most: float) -> None:
+        """Scale the gradient of each instance and its head down to a norm of at most ``most``, in place."""
         heads = [weight.grad for weight in self.weights.parameters() if weight.grad is not None]
         for number, instance in enumerate(self.body.instances):
             gradients = [weight.grad for weight in instance.parameters() if weight.grad is not None]
@@ -75,12 +80,13 @@ class OwnModule(NetworkModule):
                 gradient.mul_(scale)
 
     def _upgrade(self, checkpoint: dict[str, Any]) -> None:
-        """In version 1, each tensor of the module and of its optimiser held all networks of the ensemble."""
-        state, body = checkpoint["state_dict"], self.body
+        """Convert a checkpoint of version 1, whose weights and optimiser states each stacked the whole ensemble."""
+        state = checkpoint["state_dict"]
+        body = self.body
         packed = {stored: state.pop(f"weights.{stored}") for stored in body.names.values()}
         super()._upgrade(checkpoint)
         for number in range(self.ensemble):
-            instance = _saving_all_buffers(body.trained(packed, number))
+            instance = _make_buffers_persistent(body.trained(packed, number))
             checkpoint["state_dict"] |= instance.state_dict(prefix=f"network_{number}.")
         if not body.instances:  # no fit is being resumed
             return
@@ -90,21 +96,23 @@ class OwnModule(NetworkModule):
             old = optimizer["state"]
             states = [old.get(len(names) + head, {}) for head in range(heads)]
             for number, (place, name) in product(range(self.ensemble), enumerate(names)):
-                states.append(_one_network(old.get(place, {}), number, name in body.transposed))
+                states.append(
+                    _optimizer_state_of_network(old.get(place, {}), number, name in body.transposed)
+                )
             optimizer["state"] = dict(enumerate(states))
             optimizer["param_groups"][0]["params"] = list(range(len(states)))
 
 
-def _saving_all_buffers(module: nn.Module) -> nn.Module:
-    """The module, with every buffer in its ``state_dict``: the networks of an ensemble may differ in any."""
+def _make_buffers_persistent(module: nn.Module) -> nn.Module:
+    """Put all of a module's buffers in its ``state_dict``, since the networks of an ensemble may differ in any."""
     for layer in module.modules():
         for name, buffer in list(layer.named_buffers(recurse=False)):
             layer.register_buffer(name, buffer)
     return module
 
 
-def _one_network(state: Mapping[str, Any], number: int, transposed: bool) -> dict[str, Any]:
-    """One network's part of an optimiser's state for a weight of the whole ensemble."""
+def _optimizer_state_of_network(state: Mapping[str, Any], number: int, transposed: bool) -> dict[str, Any]:
+    """Return the slice for network ``number`` from the optimiser's state of a weight that stacks the ensemble."""
     own = deepcopy(dict(state))
     for key, value in state.items():
         if isinstance(value, Tensor) and value.ndim:

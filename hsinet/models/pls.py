@@ -5,14 +5,14 @@ from hsinet.solvers.pls import PLSModel
 
 
 class PLS(ModelModule):
-    """Partial least squares in float64. Centring and scaling are folded into the coefficients.
+    """Partial least squares regression, or PLS-DA for classes. It is fitted in float64.
 
     Args:
-        preprocess: What the spectra go through first. None centres and scales each band.
-        components: A fixed count, or None to choose one on inner grouped folds.
-        max_components: The highest count to try.
-        joint: One set of components for all targets (PLS2). Classes are always joint.
-        choose_by: ``rows``, or ``groups`` to choose by the error of the groups' means.
+        preprocess: The preprocessing of the spectra. None centres and scales each band.
+        components: The number of components. None chooses it on inner grouped folds.
+        max_components: The largest number of components to try.
+        joint: Use one set of components for all targets (PLS2). Classes always share their components.
+        choose_by: Choose the number by the error of single ``rows``, or of the means of ``groups``.
 
     Example:
         >>> from hsinet.preprocessing.pipeline import Preprocess

@@ -1,4 +1,4 @@
-"""The connection to a Dask cluster: a running one, one made of batch jobs, or one started on this machine."""
+"""Connect to a Dask cluster: a running one, one made of Slurm or PBS jobs, or one started on this machine."""
 
 import asyncio
 import getpass
@@ -26,26 +26,32 @@ from hsinet.errors import InputError, one_of, some, whole
 from hsinet.parallel.machine import worker_environments
 from hsinet.progress import log
 
-PRIVATE = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-_LISTINGS = {"slurm": ["squeue", "--noheader", "--format=%i", "--user"], "pbs": ["qstat", "-u"]}
+_NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+_LIST_JOBS_COMMANDS = {"slurm": ["squeue", "--noheader", "--format=%i", "--user"], "pbs": ["qstat", "-u"]}
 
 
 def job_cluster(jobqueue: str, gpu: bool, job: Mapping[str, Any]) -> Any:
-    """A dask-jobqueue cluster with no jobs yet. A job is one worker, which gives all its cores to one task."""
+    """Return a dask-jobqueue cluster with no jobs yet. Each job is one worker that gives all cores to one task.
+
+    Args:
+        jobqueue: ``slurm`` or ``pbs``.
+        gpu: Request one GPU for each job.
+        job: Arguments for dask-jobqueue, from ``launcher.job``.
+    """
     threads = whole("launcher.job.cores", job["cores"])
     wants_gpu = one_of("launcher.gpu", gpu, (True, False))
     # dask-jobqueue reads the site's jobqueue.yaml only for arguments left at None, so its lists are joined here.
     site = dask.config.get(f"jobqueue.{job.get('config_name', jobqueue)}", {})
-    ours = {
+    extra_lines = {
         "worker_extra_args": ["--nthreads", "1", "--no-dashboard"],
         "job_script_prologue": [f"export OMP_NUM_THREADS={threads}"],
         "job_extra_directives": ["--gres=gpu:1"] if wants_gpu and jobqueue == "slurm" else [],
     }
     options = {"processes": 1, "nanny": False, "job_name": "hsinet", **job}
-    for name, lines in ours.items():
+    for name, lines in extra_lines.items():
         options[name] = [*(site.get(name.replace("_", "-")) or ()), *lines, *job.get(name, ())]
     options["scheduler_options"] = (
-        PRIVATE | (site.get("scheduler-options") or {}) | job.get("scheduler_options", {})
+        _NO_DASHBOARD | (site.get("scheduler-options") or {}) | job.get("scheduler_options", {})
     )
     memory = _memory_bytes(job.get("memory") or site.get("memory"))
     options["memory"] = f"{memory}B"
@@ -60,7 +66,7 @@ def job_cluster(jobqueue: str, gpu: bool, job: Mapping[str, Any]) -> Any:
 
 
 def _memory_bytes(memory: object) -> int:
-    """A job's memory in bytes. Dask reads the units: ``16GB`` and ``16G`` are 16·10⁹ bytes, and ``16GiB`` 16·2³⁰."""
+    """Parse a job's memory into bytes. ``16GB`` and ``16G`` are 16·10⁹ bytes, and ``16GiB`` is 16·2³⁰."""
     try:
         size = parse_bytes(str(memory))
     except ValueError:
@@ -73,22 +79,22 @@ def _memory_bytes(memory: object) -> int:
 
 
 def submit(cluster: Any, count: int) -> list[str]:
-    """Submit so many jobs, and return the ids of those that the queue took. If it took none, say why."""
+    """Submit ``count`` jobs, and return the ids of those that the queue accepted. Raise InputError if none."""
     command = cluster.job_cls.submit_command
     if not shutil.which(command):
         raise InputError(f"launcher.jobqueue needs {command}. Run hsinet on a login node.")
-    answers: queue.SimpleQueue[str | Exception] = queue.SimpleQueue()
+    submissions: queue.SimpleQueue[str | Exception] = queue.SimpleQueue()
 
     class ReportingJob(cluster.job_cls):
-        """Dask submits in the background, where a refusal would only be logged."""
+        """A job that reports its id or its error. Dask submits in the background, and would only log the error."""
 
         async def start(self) -> None:
             try:
                 await super().start()
-                answers.put(self.job_id)
+                submissions.put(self.job_id)
             except Exception as error:
                 self.status = Status.running  # so that Dask neither logs it nor submits it again
-                answers.put(error)
+                submissions.put(error)
 
         async def close(self) -> None:
             await super().close()
@@ -96,7 +102,7 @@ def submit(cluster: Any, count: int) -> list[str]:
 
     cluster.new_spec["cls"] = ReportingJob
     cluster.scale(jobs=count)
-    outcomes = [answers.get() for _ in range(count)]
+    outcomes = [submissions.get() for _ in range(count)]
     ids = [outcome for outcome in outcomes if isinstance(outcome, str)]
     refusals = [str(outcome).rpartition("stderr:")[2].strip() for outcome in outcomes if outcome not in ids]
     if not ids:
@@ -105,22 +111,25 @@ def submit(cluster: Any, count: int) -> list[str]:
             "Check launcher.job.account, .queue, .cores, .memory and .walltime against the site's rules."
         )
     if refusals:
-        log.warning(f"{command} took {len(ids)} of {count} jobs, and said of the rest: {refusals[0]}")
+        log.warning(f"{command} took {len(ids)} of {count} jobs. It refused the others with: {refusals[0]}")
     return ids
 
 
 def all_ended(jobqueue: str, ids: list[str]) -> bool:
-    """Whether the queue says that none of these jobs waits or runs. A queue that does not answer says nothing."""
+    """Whether none of these jobs is waiting or running in the queue. False if the queue cannot be listed."""
     try:
         listing = subprocess.check_output(
-            [*_LISTINGS[jobqueue], getpass.getuser()], text=True, stderr=subprocess.DEVNULL, timeout=60
+            [*_LIST_JOBS_COMMANDS[jobqueue], getpass.getuser()],
+            text=True,
+            stderr=subprocess.DEVNULL,
+            timeout=60,
         )
     except (OSError, KeyError, subprocess.SubprocessError):
         return False
     return set(ids).isdisjoint(re.findall(r"^\s*(\d+)", listing, re.MULTILINE))
 
 
-_QUEUE_POLL_SECONDS = 30.0
+_QUEUE_POLL_SECONDS = 30.0  # rare enough not to burden a shared queue
 _DASK_SETTINGS = {
     "distributed.admin.large-graph-warning-threshold": "100GB",  # see Workers.share
     "distributed.nanny.pre-spawn-environ": {},  # it would leave OMP_NUM_THREADS=1 in this process too
@@ -128,33 +137,37 @@ _DASK_SETTINGS = {
 
 
 class Workers(ClientExecutor):
-    """Dask's executor, with ways to send data and code to workers that share no disk with this process."""
+    """A Dask executor that can also send data and code to workers which share no disk with this process."""
 
     def __init__(self, client: Client, expected: int) -> None:
         super().__init__(client, pure=False)
-        self.client, self.expected = client, expected
+        self.client = client
+        self.expected = expected  # the number of workers that were asked for
 
     def __len__(self) -> int:
         return max(self.expected, len(self.client.nthreads()))
 
     def share(self, data: object) -> object:
-        """A stand-in for ``data`` in ``submit``, so that each worker receives it once.
+        """Return a future to pass to ``submit`` in place of ``data``, so that each worker receives the data once.
 
-        Scattered data is lost with the worker that holds it. The scheduler keeps a task's, and sends it again.
+        Dask's ``scatter`` would lose the data with the worker that holds it. A task's result can be computed again.
         """
-        return self.client.submit(_same, data, pure=False)
+        return self.client.submit(_identity, data, pure=False)
 
     def install(self, file: Path) -> None:
         """Make a Python file importable on every worker, also on those that join later, without running it."""
         self.client.register_plugin(UploadFile(str(file), load=False), name=f"hsinet-{file.name}")
-        self.client.run(_forget, file.stem)
+        self.client.run(_unload_module, file.stem)
 
 
 @contextmanager
 def connect(
     address: str | None, jobqueue: str | None, workers: int | None, gpu: bool, job: Mapping[str, Any]
 ) -> Iterator[Workers]:
-    """The settings are those of ``configs/launcher/dask.yaml``. A cluster that starts here also ends here."""
+    """Start or join a Dask cluster, and yield its workers. A cluster that starts here is closed at the end.
+
+    The arguments are the settings in ``configs/launcher/dask.yaml``.
+    """
     one_of("launcher.jobqueue", jobqueue, (None, "slurm", "pbs"))
     count = 0 if workers is None else whole("launcher.workers", workers, most=10_000)
     if address and jobqueue:
@@ -172,21 +185,21 @@ def connect(
         except (OSError, ValueError) as error:
             raise InputError(f"No Dask scheduler answers at launcher.address={address}: {error}") from error
         if jobqueue:
-            stack.enter_context(_while_jobs_last(client, jobqueue, ids))
+            stack.enter_context(_stop_when_jobs_end(client, jobqueue, ids))
         if not client.nthreads():
-            logging.getLogger("hsinet").info("The work starts when the cluster's first worker does.")
+            log.info("Waiting for the cluster's first worker to start.")
         try:
             yield Workers(client, len(cluster.worker_spec) if cluster else 0)
         except KilledWorker as error:
             raise InputError(
-                "One piece of work ended every worker that tried it, most likely for lack of memory. "
-                "Give the workers more, or lower trainer.pack_gigabytes."
+                "One task crashed every worker that tried it, most likely for lack of memory. "
+                "Give the workers more memory, or lower trainer.pack_gigabytes."
             ) from error
 
 
 @contextmanager
-def _while_jobs_last(client: Client, jobqueue: str, ids: list[str]) -> Iterator[None]:
-    """Stop waiting for results once no job is left to give any."""
+def _stop_when_jobs_end(client: Client, jobqueue: str, ids: list[str]) -> Iterator[None]:
+    """Watch the job queue during the block, and raise InputError if all jobs end before the work is done."""
     finished, ended = threading.Event(), threading.Event()
 
     def watch() -> None:
@@ -203,8 +216,8 @@ def _while_jobs_last(client: Client, jobqueue: str, ids: list[str]) -> Iterator[
         if not ended.is_set():
             raise
         raise InputError(
-            f"The jobs ({some(ids)}) ended before the work did. Their logs say why; keep those with "
-            "+launcher.job.log_directory=logs. If they ran out of time, raise launcher.job.walltime and give "
+            f"The jobs ({some(ids)}) ended before the work did. To see why, save their logs with "
+            "+launcher.job.log_directory=logs. If they ran out of time, raise launcher.job.walltime and run "
             "the command again: a sweep or benchmark resumes."
         ) from error
     finally:
@@ -212,24 +225,25 @@ def _while_jobs_last(client: Client, jobqueue: str, ids: list[str]) -> Iterator[
 
 
 def _local_cluster(count: int) -> SpecCluster:
-    here = {"host": "127.0.0.1", **PRIVATE}
-    worker = here | {"nthreads": 1, "memory_limit": 0, "silence_logs": logging.ERROR}
+    """Start a cluster of ``count`` worker processes on this machine. 0 is one for each GPU, or else each core."""
+    on_localhost = {"host": "127.0.0.1", **_NO_DASHBOARD}
+    worker = on_localhost | {"nthreads": 1, "memory_limit": 0, "silence_logs": logging.ERROR}
     return SpecCluster(
         {
             n: {"cls": Nanny, "options": worker | {"env": env}}
             for n, env in enumerate(worker_environments(count))
         },
-        {"cls": Scheduler, "options": here | {"port": 0}},
+        {"cls": Scheduler, "options": on_localhost | {"port": 0}},
         silence_logs=logging.ERROR,
     )
 
 
-def _forget(module: str) -> None:
-    """A worker that outlives a run must not go on with an earlier version of the user's code."""
+def _unload_module(module: str) -> None:
+    """Remove a module and its bytecode on a worker, so that the next import reads the user's latest code."""
     if cached := getattr(sys.modules.pop(module, None), "__cached__", None):
         Path(cached).unlink(missing_ok=True)
     importlib.invalidate_caches()
 
 
-def _same(data: object) -> object:
+def _identity(data: object) -> object:
     return data

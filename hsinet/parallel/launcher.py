@@ -1,4 +1,4 @@
-"""The launchers, which say where work runs. Each is a context manager that gives an ``Executor``."""
+"""The launchers, which decide where work runs. Each is a context manager that yields an ``Executor``."""
 
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -9,13 +9,15 @@ from typing import Any
 from hsinet.errors import InputError, whole
 from hsinet.idle import IdleRule
 from hsinet.kinds import Kinds
-from hsinet.parallel.machine import cores
+from hsinet.parallel.machine import count_cores
 
 
 @contextmanager
 def local(workers: int | None = None) -> Iterator[Executor]:
-    """Threads of this process. Work that has not started when the block ends is dropped."""
-    pool = ThreadPoolExecutor(cores() if workers is None else whole("launcher.workers", workers, most=1024))
+    """Yield a pool of threads in this process, by default one per core. Unstarted work is cancelled at the end."""
+    pool = ThreadPoolExecutor(
+        count_cores() if workers is None else whole("launcher.workers", workers, most=1024)
+    )
     try:
         yield pool
     finally:
@@ -24,7 +26,7 @@ def local(workers: int | None = None) -> Iterator[Executor]:
 
 @contextmanager
 def dask(**settings: Any) -> Iterator[Executor]:
-    """The workers of a Dask cluster: see :func:`hsinet.parallel.cluster.connect`."""
+    """Yield the workers of a Dask cluster. :func:`hsinet.parallel.cluster.connect` takes the settings."""
     if not (find_spec("distributed") and find_spec("dask_jobqueue")):
         raise InputError("launcher=dask needs Dask. Install hsinet with its extra: hsinet[dask].")
     from hsinet.parallel.cluster import connect
@@ -44,7 +46,7 @@ dask.idle_rules = (  # type: ignore[attr-defined]
     IdleRule(
         "launcher.workers",
         lambda use: bool(use["launcher.address"]),
-        "on a running scheduler, which has its own.",
+        "on a running scheduler, which has its own workers.",
     ),
     IdleRule(
         "launcher.gpu launcher.job.*",

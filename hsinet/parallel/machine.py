@@ -12,26 +12,27 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
-def cores() -> int:
-    """How many cores this process may use."""
+def count_cores() -> int:
+    """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager
 def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Iterator[Result]]:
-    """Start NumPy work on the items, with a thread for each core, and give the results in their order.
+    """Start ``work`` on each item, with one thread per core, and yield an iterator of the results in order.
 
-    Inside the block BLAS has one thread, so that its threads do not compete with these.
+    Inside the block BLAS is limited to one thread, so that its threads do not compete with these.
     """
     if len(items) <= 1:
         yield map(work, items)
         return
     from threadpoolctl import threadpool_limits
 
-    pool = ThreadPoolExecutor(cores())
+    pool = ThreadPoolExecutor(count_cores())
     with threadpool_limits(1, "blas"):
         try:
             yield pool.map(work, items)
@@ -40,7 +41,7 @@ def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterato
 
 
 def free_memory() -> int:
-    """The bytes that this process may still take, within its container's, job's or Dask worker's limit."""
+    """Return the bytes that this process can still use, within the limit of its container, job or Dask worker."""
     import psutil
 
     limits = _cgroup_limits()
@@ -52,15 +53,18 @@ def free_memory() -> int:
 
 
 def worker_environments(count: int) -> list[dict[str, str]]:
-    """For each worker on this machine, its share of the cores and its own GPU. A count of 0 fills the machine."""
-    gpus = _gpus()
-    count = count or len(gpus) or cores()
-    threads = {"OMP_NUM_THREADS": str(max(1, cores() // count))}
+    """Return the environment variables that give each local worker its share of the cores, and a GPU if any.
+
+    A ``count`` of 0 means one worker for each GPU or, without GPUs, for each core.
+    """
+    gpus = _list_gpus()
+    count = count or len(gpus) or count_cores()
+    threads = {"OMP_NUM_THREADS": str(max(1, count_cores() // count))}
     return [threads | ({"CUDA_VISIBLE_DEVICES": gpus[n % len(gpus)]} if gpus else {}) for n in range(count)]
 
 
 def _cgroup_limits() -> list[int]:
-    """The memory limits of this process's control group and of those above it, which is where Slurm sets them."""
+    """Return the memory limits in bytes of this process's control group and its parents, where Slurm sets them."""
     limits = []
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
         _, controllers, name = line.split(":", 2)
@@ -72,7 +76,8 @@ def _cgroup_limits() -> list[int]:
     return limits
 
 
-def _gpus() -> list[str]:
+def _list_gpus() -> list[str]:
+    """Return the ids of the visible GPUs, from ``CUDA_VISIBLE_DEVICES`` or else from ``nvidia-smi``."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None and shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]

@@ -1,1 +1,1 @@
-"""What a model does to spectra before it learns from them: a list of steps, and the views of ``auto``."""
+"""Preprocessing of spectra inside a model: its steps, the views of the ``auto`` model, and augmentation."""

@@ -12,27 +12,29 @@ from hsinet.formats.bands import Bands
 from hsinet.idle import IdleRule
 
 Auto = Literal["auto"]
-#: Takes spectra as measured (rows, bands), and gives them changed at random, by torch's generator.
+#: A function that returns raw spectra (rows, bands) with random changes, drawn from torch's generator.
 Change = Callable[[Tensor], Tensor]
-_CORRECTIONS = ("snv", "msc", "emsc")  # of scatter; each removes any offset and gain
+_CORRECTIONS = ("snv", "msc", "emsc")  # each of these scatter corrections removes any offset and gain
 
 
 def number_or_auto(name: str, value: float | Auto, below: float = float("inf")) -> float | Auto:
-    """A setting that hsinet suits to the data unless it is a number."""
+    """Return the setting ``name`` if it is ``auto`` or a number from 0 to ``below``. Else raise InputError."""
     return "auto" if value == "auto" else number(name, value, below=below)
 
 
 @dataclass(frozen=True)
 class Augment:
-    """How a network's training rows are varied. Each change has its own size, and zero leaves it out.
+    """Random changes to a network's training rows. Each argument is the size of one change, and 0 turns it off.
 
     Args:
-        noise: The SD of normal noise on the network's inputs. ``auto`` takes the SD that suits ridge regression.
-        offset: The SD of a constant added to a spectrum, in SDs of a typical band among the training rows.
-        slope: The same for a straight line, at the spectrum's ends.
-        scatter: The SD of a spectrum's log gain; 0.02 is about 2%.
+        noise: The standard deviation (SD) of Gaussian noise on the network's inputs. ``auto`` derives it from a ridge
+            regression on the training rows.
+        offset: The SD of a constant added to a spectrum, as a multiple of the median band's SD in the training rows.
+        slope: The SD of an added straight line at the ends of the spectrum, in the same unit as ``offset``.
+        scatter: The SD of the logarithm of a factor on the spectrum; 0.02 is about 2%.
         shift: The SD of a shift along the wavelengths, in bands.
-        mixup: The most that a row and its target take on of another's, up to 1. ``auto`` is 0.5 for classes, else 0.
+        mixup: The largest share, up to 1, of another row and its target that is mixed into a row. ``auto`` is 0.5 for
+            classes, and 0 for numbers.
 
     Example:
         >>> Augment(noise="auto", shift=0.5).changes_spectra
@@ -78,32 +80,39 @@ class Augment:
 
     def __post_init__(self) -> None:
         number_or_auto("augment.noise", self.noise)
-        if (mixup := number_or_auto("augment.mixup", self.mixup)) != "auto" and mixup > 1:
+        mixup = number_or_auto("augment.mixup", self.mixup)
+        if mixup != "auto" and mixup > 1:
             raise InputError(f"augment.mixup is a share, from 0 to 1, not {mixup:g}.")
         for name in ("offset", "slope", "scatter", "shift"):
             number(f"augment.{name}", getattr(self, name))
 
     @property
     def changes_spectra(self) -> bool:
-        """Whether it has changes that come before the preprocessing."""
+        """Whether any change applies to the raw spectra: an offset, slope, scatter or shift."""
         return bool(self.offset or self.slope or self.scatter or self.shift)
 
     def change(self, bands: Bands, training: Tensor) -> Change:
-        """Those changes, tissue by tissue, at the size that suits these training spectra (rows, bands)."""
-        spreads = training.std(0, correction=0)
+        """Return a function that perturbs raw spectra, tissue by tissue.
 
-        def changed(x: Tensor) -> Tensor:
+        The offset and the slope are scaled by the band SDs of the ``training`` spectra (rows, bands).
+        """
+        band_sds = training.std(0, correction=0)
+
+        def perturb(x: Tensor) -> Tensor:
             parts = bands.tissues.values()
-            return torch.cat([self._changed(x[:, part], spreads[part].median()) for part in parts], 1)
+            return torch.cat([self._perturb(x[:, part], band_sds[part].median()) for part in parts], 1)
 
-        return changed
+        return perturb
 
-    def _changed(self, x: Tensor, spread: Tensor) -> Tensor:
+    def _perturb(self, x: Tensor, typical_sd: Tensor) -> Tensor:
+        """Return one tissue's spectra (rows, bands), each with a random shift, gain, offset and slope."""
         offset, slope, gain, shift = torch.randn(4, len(x), 1, device="cpu").to(x)
         last = x.shape[1] - 1
         if self.shift:
-            places = (torch.arange(last + 1, device=x.device) + self.shift * shift).clamp(0, last)
-            left = places.long()
-            x = x.gather(1, left).lerp(x.gather(1, (left + 1).clamp(max=last)), places - left)
+            positions = (torch.arange(last + 1, device=x.device) + self.shift * shift).clamp(0, last)
+            left = positions.long()
+            x = x.gather(1, left).lerp(x.gather(1, (left + 1).clamp(max=last)), positions - left)
         line = torch.linspace(-1, 1, last + 1, dtype=x.dtype, device=x.device)
-        return x * (self.scatter * gain).exp() + spread * (self.offset * offset + self.slope * slope * line)
+        return x * (self.scatter * gain).exp() + typical_sd * (
+            self.offset * offset + self.slope * slope * line
+        )

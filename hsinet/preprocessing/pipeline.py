@@ -1,4 +1,7 @@
-"""The preprocessing that lives inside a model: its settings, and the list of steps that they stand for."""
+"""A model's preprocessing: its settings, and the sequence of steps that they define.
+
+A *member* is one of the fits that run together, each with its own training rows.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,26 +29,28 @@ from hsinet.preprocessing.step import (
 from hsinet.preprocessing.treatments import EMSC, MSC, SNV, BesideSNV, Detrend, SavitzkyGolay
 
 _SCATTER: dict[str, type[Step]] = {"snv": SNV, "msc": MSC, "emsc": EMSC, "both": BesideSNV}
-WHITENED_COMPONENTS = 96
+WHITENED_COMPONENTS = 96  # a network's default number of principal components
 
 
 class Preprocess(nn.Module):
     """A model's preprocessing: band choice, scatter correction, derivatives, standardising, principal components.
 
-    ``steps`` treat the spectra for every model, in :meth:`transform`. Closed-form models then standardise within
-    their solvers; networks go on through ``standardise`` and ``projections``, in :meth:`forward`. Whatever the
-    steps learn becomes this module's buffers.
+    Every model applies ``steps``, in :meth:`transform`. Closed-form models then standardise inside their solvers.
+    Networks continue with ``standardise`` and ``projections``, in :meth:`forward`. What the steps learn from the
+    training rows is stored in this module's buffers.
 
     Args:
-        keep, drop: Ranges in nm, ends included, such as ``[[1100, 1350], [1450, 2400]]``.
+        keep: The ranges to use, in nm and with their ends, such as ``[[1100, 1350], [1450, 2400]]``. Empty is all.
+        drop: The ranges to leave out, in the same form.
         scatter: None, ``snv``, ``msc`` or ``emsc``. For networks, ``both`` puts the SNV beside the spectrum.
-        derivative: None for no Savitzky-Golay filter, 0 to smooth only.
-        window: An odd count of bands, or a share of each stretch such as 0.03; None is 0.02. A share takes 5
-            bands at least, and leaves a stretch shorter than 20 bands as it is.
+        derivative: The derivative of a Savitzky-Golay filter. 0 only smooths, and None applies no filter.
+        window: The filter's width: an odd number of bands, or a share such as 0.03 of each unbroken stretch of bands.
+            None is 0.02. A share gives at least 5 bands, and leaves a stretch of under 20 bands unfiltered.
+        order: The degree of the filter's polynomial.
         scale: Divide each band by its standard deviation in the training rows.
-        components: For networks: go on with so many principal components, if there are more bands than that.
+        components: For networks: replace the bands by this many principal components, if there are more bands.
         detrend: The degree of a polynomial baseline to subtract, after scatter correction.
-        max_bands: For networks: average neighbours, after the filter, down to about so many bands in a tissue.
+        max_bands: For networks: after the filter, average neighbouring bands until a tissue has about this many.
 
     >>> preprocess = Preprocess(keep=[1000, 1200], scatter="snv")
     >>> preprocess.bind(Bands.of([1000, 1100, 1200, 1300]))
@@ -125,114 +130,131 @@ class Preprocess(nn.Module):
 
     @property
     def inherits_whitened_spectra(self) -> bool:
-        """Whether it comes from a saved network that was trained on whitened spectra."""
+        """Whether this preprocessing comes from a saved network that was trained on whitened spectra."""
         return False
 
     def bind(self, bands: Bands, whitened: bool = False, in_order: bool = False) -> None:
-        """Work out which input ``columns`` are read, their ``bands``, and the output's ``width``.
+        """Adapt the steps to the input's bands. This sets the ``columns`` that are read, and the output's ``width``.
 
-        A network that asks for ``whitened`` principal components gets them even if ``components`` is None.
-        If it needs the bands ``in_order``, it gets the spectra that those components add up to.
+        Args:
+            bands: The bands of the raw spectra.
+            whitened: Give partly whitened principal components, even if ``components`` is None.
+            in_order: With ``whitened``, give the spectra that are rebuilt from those components.
         """
         layout = Layout(bands, list(bands.tissues.values()))
         for step in self.steps:
             layout = step.bind(layout)
         self.columns = self.band_choice.columns
-        self.bands, self.tissues, self.stretches = bands[self.columns], layout.tissues, layout.stretches
+        self.bands = bands[self.columns]
+        self.tissues = layout.tissues
+        self.stretches = layout.stretches
         self.treated_wavelengths = layout.bands.wavelengths
         self.treated_width = treated = len(layout.bands)
         self.width = min(self.components or (WHITENED_COMPONENTS if whitened else treated), treated)
-        self.projections: list[Step] = (
-            [PrincipalComponents(self.width, whitened)] if whitened or self.width < treated else []
-        )
+        self.projections: list[Step] = []
         if whitened and in_order:
-            self.projections, self.width = [WhitenedSpectra(self.width)], treated
+            self.projections = [WhitenedSpectra(self.width)]
+            self.width = treated
+        elif whitened or self.width < treated:
+            self.projections = [PrincipalComponents(self.width, whitened)]
 
     def fit_transform(self, x: Tensor, train: Tensor) -> Tensor:
-        """Fit ``steps`` to each member's rows, marked in ``train`` (members, rows), and return :meth:`transform`."""
+        """Fit ``steps`` to each member's rows of raw spectra ``x``, and return the treated spectra.
+
+        ``train`` (members, rows) marks each member's training rows. The result is that of :meth:`transform`.
+        """
         x = x[None]
         for step in self.steps:
-            x = step.transform(x, self._remember(step.fit(x, train)))
+            x = step.transform(x, self._store_buffers(step.fit(x, train)))
         return x
 
     def fit(self, x: Tensor, train: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Fit every step. The output for ``x`` is ``(values - mean) * gain`` of the three that are returned.
+        """Fit all steps, the standardising and the projections to the rows that ``train`` (members, rows) marks.
 
-        ``values`` is (1 or members, rows, width), so that members need no copies of their own if they can share.
+        Returns:
+            ``values``, ``mean`` and ``gain``, where the network's input for ``x`` is ``(values - mean) * gain``.
+                ``values`` is (1 or members, rows, width), so that members share one copy where they can.
         """
         treated = self.fit_transform(x, train)
-        scaling = self._remember(self.standardise.fit(treated, train))
+        scaling = self._store_buffers(self.standardise.fit(treated, train))
         if not self.projections:
             return treated, scaling["mean"], scaling["gain"]
         scores = self._fit_projections(treated, scaling, train)
         return scores, torch.zeros_like(scores[:, 0]), torch.ones_like(scores[:, 0])
 
     def transform(self, x: Tensor) -> Tensor:
-        """Raw spectra (rows, bands) to treated ones (1, rows, bands), or (members, rows, bands) if ``per_member``."""
-        return self._through(self.steps, x[None])
+        """Apply ``steps`` to raw spectra (rows, bands). Return (1, rows, bands), or one per member if a step learns."""
+        return self._apply_steps(self.steps, x[None])
 
     def forward(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        """Raw spectra (rows, bands) to a network's input (members, rows, width)."""
+        """Convert raw spectra (rows, bands) to a network's input (members, rows, width)."""
         return self.network_inputs(self.transform(x), dtype)
 
     def network_inputs(self, treated: Tensor, dtype: torch.dtype) -> Tensor:
-        """The rest of :meth:`forward`, after :meth:`transform`."""
-        return self._through([self.standardise, *self.projections], treated.to(dtype))
+        """Standardise and project the output of :meth:`transform`, to a network's input (members, rows, width)."""
+        return self._apply_steps([self.standardise, *self.projections], treated.to(dtype))
 
     def ridge_views(self, x: Tensor, treated: Tensor) -> list[Tensor]:
-        """What a ridge regression beside a network sees of raw spectra and of their :meth:`transform`.
+        """Return the inputs of the ridge regressions that are blended with a network.
 
-        That is the treated spectra. Two views count separately, and the kept bands as measured are a third.
+        Normally the only input is ``treated``, the :meth:`transform` of the raw spectra ``x``. With ``scatter=both``
+        there are three: the kept raw bands, and each half of ``treated``.
         """
         if not self.has_two_views:
             return [treated]
-        measured = self._through(self.steps[: self.steps.index(self.band_choice) + 1], x[None])
+        measured = self._apply_steps(self.steps[: self.steps.index(self.band_choice) + 1], x[None])
         return [measured, *treated.chunk(2, -1)]
 
     def for_member(self, x: Tensor, member: int) -> Tensor:
-        """:meth:`forward` for one member alone, (rows, width)."""
+        """Convert raw spectra (rows, bands) to the network's input (rows, width) for one member."""
         steps = [*self.steps, self.standardise, *self.projections]
-        return self._through(steps, x[None], slice(member, member + 1))[0]
+        return self._apply_steps(steps, x[None], slice(member, member + 1))[0]
 
-    def _through(self, steps: list[Step], x: Tensor, members: slice = slice(None)) -> Tensor:
+    def _apply_steps(self, steps: list[Step], x: Tensor, members: slice = slice(None)) -> Tensor:
+        """Apply fitted steps in order, with the buffers of the chosen ``members``."""
         learnt = {name: tensor[members] for name, tensor in self.named_buffers()}
         for step in steps:
             x = step.transform(x, learnt)
         return x
 
     def _fit_projections(self, treated: Tensor, scaling: Learnt, train: Tensor) -> Tensor:
-        """One member at a time, to save memory; and each training set once, since a sweep's trials share folds."""
-        sets = train.unique(dim=0, return_inverse=True)[1].tolist()
-        fits = {}
-        for member in map(sets.index, set(sets)):
-            one = slice(member, member + 1)
-            learnt = {name: tensor[one] for name, tensor in scaling.items()}
-            z = self.standardise.transform(treated.expand(len(train), -1, -1)[one], learnt)
-            for step in self.projections:
-                learnt |= step.fit(z, train[one])
-                z = step.transform(z, learnt)
-            fits[sets[member]] = (
-                z.float(),
-                {name: learnt[name].float() for name in learnt if name not in scaling},
-            )
-        scores, states = zip(*(fits[rows] for rows in sets), strict=True)
-        self._remember({name: torch.cat([state[name] for state in states]) for name in states[0]})
-        return torch.cat(scores)
+        """Fit the projections, and return each member's float32 output (members, rows, width).
 
-    def _remember(self, learnt: Learnt) -> Learnt:
+        Members are fitted one at a time, to save memory. Members with the same training rows share one fit.
+        """
+        set_of_member = train.unique(dim=0, return_inverse=True)[1].tolist()
+        outputs = {}
+        buffers = {}
+        for row_set in set(set_of_member):
+            first = set_of_member.index(row_set)
+            member = slice(first, first + 1)
+            learnt = {name: tensor[member] for name, tensor in scaling.items()}
+            z = self.standardise.transform(treated.expand(len(train), -1, -1)[member], learnt)
+            for step in self.projections:
+                learnt |= step.fit(z, train[member])
+                z = step.transform(z, learnt)
+            outputs[row_set] = z.float()
+            buffers[row_set] = {name: learnt[name].float() for name in learnt if name not in scaling}
+        states = [buffers[row_set] for row_set in set_of_member]
+        self._store_buffers({name: torch.cat([state[name] for state in states]) for name in states[0]})
+        return torch.cat([outputs[row_set] for row_set in set_of_member])
+
+    def _store_buffers(self, learnt: Learnt) -> Learnt:
+        """Register learnt tensors as buffers, so that they are saved with the model, and return them."""
         for name, tensor in learnt.items():
             self.register_buffer(name, tensor)
         return learnt
 
 
-GRID = "grid"
+GRID = "grid"  # the buffer with a saved network's bands and mean spectrum: see `Regrid.of`
 
 
 @dataclass
 class Regrid(Step):
-    """Spectra on other bands. What is interpolated is a spectrum's difference from the mean on those bands.
+    """Linear interpolation of new spectra onto the bands of a saved network.
 
-    So detail that coarse spectra lack comes from the mean, and beyond their ends the difference stays level.
+    What is interpolated is each spectrum's difference from the network's mean spectrum. So fine detail that the new
+    spectra lack comes from the mean, and beyond their ends the difference stays constant.
     """
 
     sources: np.ndarray  # (2, bands) the given columns below and above each band
@@ -241,16 +263,22 @@ class Regrid(Step):
 
     @classmethod
     def of(cls, given: Bands, grid: np.ndarray) -> "Regrid":
-        """``grid`` (3, bands) has each band's wavelength, its tissue's number in ``given``, and its mean."""
-        (wavelengths, tissues, mean), parts = grid, list(given.tissues.values())
-        places, expected = np.zeros(len(mean)), np.zeros(len(given))
+        """Make the interpolation from the ``given`` bands to a saved network's bands.
+
+        ``grid`` (3, bands) holds each saved band's wavelength, its tissue's index in ``given``, and its mean.
+        """
+        wavelengths, tissues, mean = grid
+        parts = list(given.tissues.values())
+        positions = np.zeros(len(mean))  # each saved band's fractional column among the given bands
+        expected = np.zeros(len(given))  # the mean spectrum on the given bands
         for number in np.unique(tissues):
-            part, own = parts[int(number)], tissues == number
+            part = parts[int(number)]
+            in_tissue = tissues == number
             nm = given.wavelengths[part]
-            places[own] = np.interp(wavelengths[own], nm, np.arange(part.start, part.stop))
-            expected[part] = np.interp(nm, wavelengths[own], mean[own])
-        sources = np.stack([np.floor(places), np.ceil(places)]).astype(int)
-        weights = np.stack([1 - places % 1, places % 1])
+            positions[in_tissue] = np.interp(wavelengths[in_tissue], nm, np.arange(part.start, part.stop))
+            expected[part] = np.interp(nm, wavelengths[in_tissue], mean[in_tissue])
+        sources = np.stack([np.floor(positions), np.ceil(positions)]).astype(int)
+        weights = np.stack([1 - positions % 1, positions % 1])
         return cls(sources, weights, mean - (expected[sources] * weights).sum(0))
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
@@ -259,39 +287,45 @@ class Regrid(Step):
 
 
 class Inherited(Preprocess):
-    """Preprocessing that learns nothing: a network's weights suit only the scales and axes that they were trained on.
+    """The fixed preprocessing of a fine-tuned network, taken from the saved network that it starts from.
+
+    It learns nothing, since the saved weights are valid only with the scales and axes that they were trained on.
 
     Args:
         like: A preprocessing with the same settings.
-        learnt: The saved one's buffers, and ``grid`` (1, 3, bands) for :class:`Regrid`.
+        learnt: The saved preprocessing's buffers, and ``grid`` (1, 3, bands) for :class:`Regrid`.
     """
 
     def __init__(self, like: Preprocess, learnt: Mapping[str, Tensor]) -> None:
         super().__init__(**vars(like)["arguments"])
-        self.learnt, self.own_steps = dict(learnt), self.steps
+        self.learnt = dict(learnt)
+        self.own_steps = self.steps
 
     @property
     def inherits_whitened_spectra(self) -> bool:
         return "axis_gains" in self.learnt
 
-    def bind(self, bands: Bands, *args: Any, **wishes: Any) -> None:
+    def bind(self, bands: Bands, *args: Any, **options: Any) -> None:
+        """Bind the steps to the saved network's bands, and put an interpolation from the new ``bands`` first."""
         grid = self.learnt[GRID][0].cpu().numpy()
-        regrid, self.steps = Regrid.of(bands, grid), self.own_steps
-        super().bind(Bands(grid[0], np.array(list(bands.tissues))[grid[1].astype(int)]), *args, **wishes)
+        regrid = Regrid.of(bands, grid)
+        self.steps = self.own_steps
+        super().bind(Bands(grid[0], np.array(list(bands.tissues))[grid[1].astype(int)]), *args, **options)
         self.steps = [regrid, *self.own_steps]
         self.columns = np.unique(regrid.sources[:, self.columns])
         self.bands = bands[self.columns]
 
     def fit(self, x: Tensor, train: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        self._remember({name: tensor.to(x.device) for name, tensor in self.learnt.items()})
+        """Give each member the saved buffers. Return the network's inputs, with a mean of 0 and a gain of 1."""
+        self._store_buffers({name: tensor.to(x.device) for name, tensor in self.learnt.items()})
         values = self.forward(x)
-        self._remember({name: torch.cat([tensor] * len(train)) for name, tensor in self.named_buffers()})
+        self._store_buffers({name: torch.cat([tensor] * len(train)) for name, tensor in self.named_buffers()})
         ones = values.new_ones(len(train), self.width)
         return values, 0 * ones, ones
 
 
 def inherited(preprocess: Preprocess, state: Mapping[str, Tensor]) -> Preprocess:
-    """The preprocessing that a fine-tuned network's state holds. For any other state, ``preprocess`` itself."""
+    """Return the saved preprocessing if ``state`` is a fine-tuned network's, and otherwise ``preprocess``."""
     prefix = "preprocess."
     learnt = {name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)}
     return Inherited(preprocess, learnt) if GRID in learnt else preprocess

@@ -18,21 +18,22 @@ Learnt = Mapping[str, Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """What the columns of a block of spectra hold."""
+    """The bands in the columns of a block of spectra, and their unbroken stretches."""
 
     bands: Bands
-    stretches: list[slice]  # unbroken runs of columns: no tissue's end, dropped range or hole lies within one
+    stretches: list[slice]  # runs of columns that contain no tissue boundary, dropped range or wavelength gap
 
     @property
     def tissues(self) -> list[slice]:
+        """The columns of each tissue."""
         return list(self.bands.tissues.values())
 
 
 class Step:
-    """One treatment of spectra. A subclass implements :meth:`transform`, and the others where it needs them.
+    """One preprocessing step. A subclass implements :meth:`transform`, and :meth:`bind` or :meth:`fit` if needed.
 
-    Spectra are (1, rows, bands) while the members of a pack share them, and (members, rows, bands) once a step has
-    learnt something. :class:`~hsinet.preprocessing.pipeline.Preprocess` keeps and saves what is learnt.
+    Spectra are (1, rows, bands) while all members (the fits that run together) share them, and (members, rows, bands)
+    after a step that learns. :class:`~hsinet.preprocessing.pipeline.Preprocess` stores what is learnt.
 
     >>> class Absorbance(Step):
     ...     def transform(self, x, learnt):
@@ -45,43 +46,46 @@ class Step:
     linear = False
 
     def bind(self, layout: Layout) -> Layout:
-        """Take note of the input's layout, or refuse it, and return the output's. Called before fitting or loading."""
+        """Store or refuse the input's layout, and return the output's layout. Called before fitting or loading."""
         self.layout = layout
         return layout
 
     def fit(self, x: Tensor, train: Tensor) -> Learnt:
-        """Learn from each member's training rows alone, marked in ``train`` (members, rows).
+        """Learn from each member's training rows only, which ``train`` (members, rows) marks.
 
         Returns:
-            Tensors with the member axis first. Saved models hold them by these names, which no other step may use.
+            Tensors with the member axis first. Saved models store them under these names, so no two steps may use the
+                same name.
         """
         return {}
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
-        """Treat each spectrum by itself, in the dtype of ``x`` and without changing ``x``."""
+        """Transform each spectrum independently. Keep the dtype of ``x``, and do not change ``x`` in place."""
         raise NotImplementedError
 
 
-def joined(parts: list[Tensor]) -> Tensor:
-    """Tissues or stretches side by side again. A single one is not copied."""
+def concat_bands(parts: list[Tensor]) -> Tensor:
+    """Concatenate tissues or stretches along the band axis. A single part is returned without a copy."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
 Ranges = Sequence[Sequence[float]] | Sequence[float]
+_GAP_FACTOR = 5  # a wavelength step is a gap if it is this many times both of its neighbouring steps
 
 
 class BandChoice(Step):
-    """The first step: keeps the ``columns`` within ``keep`` and outside ``drop``, and finds their stretches."""
+    """The first step: it keeps the bands within ``keep`` and outside ``drop``, and finds their unbroken stretches."""
 
     linear = True
 
     def __init__(self, keep: Ranges, drop: Ranges) -> None:
-        self.keep, self.drop = _ranges("preprocess.keep", keep), _ranges("preprocess.drop", drop)
+        self.keep = _parse_ranges("preprocess.keep", keep)
+        self.drop = _parse_ranges("preprocess.drop", drop)
 
     def bind(self, layout: Layout) -> Layout:
         bands = layout.bands
-        wanted = _inside(bands, self.keep) if len(self.keep) else np.ones(len(bands), bool)
-        self.columns = np.flatnonzero(wanted & ~_inside(bands, self.drop))
+        wanted = _is_in_ranges(bands, self.keep) if len(self.keep) else np.ones(len(bands), bool)
+        self.columns = np.flatnonzero(wanted & ~_is_in_ranges(bands, self.drop))
         if not len(self.columns):
             span = f"{bands.wavelengths.min():g} to {bands.wavelengths.max():g} nm"
             raise InputError(
@@ -91,7 +95,7 @@ class BandChoice(Step):
         stretches = [
             slice(tissue.start + start, tissue.start + stop)
             for tissue in kept.tissues.values()
-            for start, stop in pairwise(_breaks(self.columns[tissue], kept.wavelengths[tissue]))
+            for start, stop in pairwise(_stretch_bounds(self.columns[tissue], kept.wavelengths[tissue]))
         ]
         return Layout(kept, stretches)
 
@@ -101,19 +105,21 @@ class BandChoice(Step):
         return x[..., torch.as_tensor(self.columns, device=x.device)]
 
 
-def _breaks(columns: np.ndarray, wavelengths: np.ndarray) -> list[int]:
-    """Where stretches start and end: at dropped ranges, and at holes that the table came with."""
+def _stretch_bounds(columns: np.ndarray, wavelengths: np.ndarray) -> list[int]:
+    """Return the indices at which stretches start and end: at dropped columns, and at gaps in the wavelengths."""
     steps = np.pad(np.diff(wavelengths), 1, constant_values=np.inf)
-    holes = steps[1:-1] > 5 * np.maximum(steps[:-2], steps[2:])
+    holes = steps[1:-1] > _GAP_FACTOR * np.maximum(steps[:-2], steps[2:])
     return [0, *(np.flatnonzero((np.diff(columns) > 1) | holes) + 1).tolist(), len(columns)]
 
 
-def _inside(bands: Bands, ranges: np.ndarray) -> np.ndarray:
+def _is_in_ranges(bands: Bands, ranges: np.ndarray) -> np.ndarray:
+    """Return a mask (bands,) of the bands within any of the ranges (n, 2), ends included."""
     nm = bands.wavelengths[:, None]
     return np.count_nonzero((nm >= ranges[:, 0]) & (nm <= ranges[:, 1]), axis=1) > 0
 
 
-def _ranges(name: str, ranges: Ranges | None) -> np.ndarray:
+def _parse_ranges(name: str, ranges: Ranges | None) -> np.ndarray:
+    """Return the setting ``name`` as an array (n, 2) of lower and upper wavelengths in nm."""
     try:
         return np.sort(np.array(ranges or (), dtype=float).reshape(-1, 2))
     except (TypeError, ValueError):
@@ -124,38 +130,42 @@ def _ranges(name: str, ranges: Ranges | None) -> np.ndarray:
 
 @dataclass
 class Average(Step):
-    """Means of as many neighbours as leave the longest tissue about ``most`` bands. No mean crosses a stretch's end."""
+    """Averaging of neighbouring bands, so that the longest tissue keeps about ``most``. Stretches stay separate."""
 
     most: int
     linear = True
 
     def bind(self, layout: Layout) -> Layout:
-        self.layout, self.step = layout, neighbours(layout.tissues, self.most)
+        self.layout = layout
+        self.step = averaging_step(layout.tissues, self.most)
         firsts = [np.arange(part.start, part.stop, self.step) for part in layout.stretches]
         ends = pairwise([0, *accumulate(map(len, firsts))])
-        centres = averaged(
+        centres = average_bands(
             torch.tensor(layout.bands.wavelengths[None], device="cpu"), layout.stretches, self.step
         )
         bands = Bands(centres[0].numpy(), layout.bands.tissue[np.concatenate(firsts)])
         return Layout(bands, [slice(*pair) for pair in ends])
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
-        return averaged(x, self.layout.stretches, self.step)
+        return average_bands(x, self.layout.stretches, self.step)
 
 
-def neighbours(tissues: list[slice], most: int) -> int:
-    """How many bands make one, so that no tissue keeps more than ``most``."""
+def averaging_step(tissues: list[slice], most: int) -> int:
+    """Return how many neighbouring bands to average, so that no tissue keeps more than ``most`` bands."""
     return math.ceil(max(part.stop - part.start for part in tissues) / most)
 
 
-def averaged(x: Tensor, stretches: list[slice], step: int) -> Tensor:
-    """The means of every ``step`` bands of (..., bands), stretch by stretch."""
+def average_bands(x: Tensor, stretches: list[slice], step: int) -> Tensor:
+    """Return the mean of every ``step`` neighbouring bands of spectra (..., bands), within each stretch."""
     if step == 1:
         return x
-    return joined([torch.avg_pool1d(x[..., part], step, ceil_mode=True) for part in stretches])
+    return concat_bands([torch.avg_pool1d(x[..., part], step, ceil_mode=True) for part in stretches])
 
 
-WHITENING, SPECTRA_WHITENING, LENGTH = 0.2, 0.5, 4.0
+# Partial whitening divides each principal component by its SD to this power: 0 is none, and 1 is full whitening.
+WHITENING = 0.2  # for components that are the network's inputs
+SPECTRA_WHITENING = 0.5  # for components from which spectra are rebuilt
+LENGTH = 4.0  # the root mean square norm of whitened inputs; a fixed norm makes a high learning rate safe
 
 
 @dataclass
@@ -165,9 +175,8 @@ class Standardise(Step):
     scale: bool
 
     def fit(self, x: Tensor, train: Tensor) -> Learnt:
-        if (
-            len(train) == 1 and not train.all()
-        ):  # other rows would touch the rounding, which whitening magnifies
+        # Remove held-out rows: they would affect the rounding errors, which whitening magnifies.
+        if len(train) == 1 and not train.all():
             x, train = x[:, train[0]], train[:, train[0]]
         moments = Moments(x.squeeze(0))
         mean, variance = moments(train)
@@ -179,10 +188,10 @@ class Standardise(Step):
 
 @dataclass
 class PrincipalComponents(Step):
-    """The scores of standardised spectra on ``count`` principal axes; zero beyond the training rows' rank.
+    """Projection of standardised spectra onto ``count`` principal axes. Scores beyond the data's rank are zero.
 
-    The axes share one length, at which the scores' mean variance is that of the bands. If ``whitened``, each score
-    is instead divided by a power of its SD, and all are scaled together to a root mean square length of 4.
+    Normally all scores are scaled by one factor, so that their mean variance is that of the bands. If ``whitened``,
+    they are scaled as :func:`whitening` describes.
     """
 
     count: int
@@ -192,9 +201,9 @@ class PrincipalComponents(Step):
     def fit(self, x: Tensor, train: Tensor) -> Learnt:
         axes = x.new_zeros(len(train), x.shape[-1], self.count)
         for member, rows in enumerate(train):
-            found, variances = principal_components(x[member, rows], self.count)
+            member_axes, variances = principal_components(x[member, rows], self.count)
             gains = whitening(variances) if self.whitened else (self.count / x.shape[-1]) ** 0.5
-            axes[member, :, : found.shape[1]] = found * gains
+            axes[member, :, : member_axes.shape[1]] = member_axes * gains
         return {"axes": axes}
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
@@ -205,17 +214,18 @@ class PrincipalComponents(Step):
 class WhitenedSpectra(Step):
     """Standardised spectra rebuilt from ``count`` partly whitened principal components, with a mean variance of 1.
 
-    Faint components become large enough to learn from, while neighbouring bands stay neighbours.
+    Weak components become large enough to learn from, and the bands keep their order for convolutions.
     """
 
     count: int
     linear = True
 
     def fit(self, x: Tensor, train: Tensor) -> Learnt:
-        axes, gains = x.new_zeros(len(train), x.shape[-1], self.count), x.new_zeros(len(train), 1, self.count)
+        axes = x.new_zeros(len(train), x.shape[-1], self.count)
+        gains = x.new_zeros(len(train), 1, self.count)
         for member, rows in enumerate(train):
-            found, variances = principal_components(x[member, rows], self.count)
-            axes[member, :, : len(variances)] = found
+            member_axes, variances = principal_components(x[member, rows], self.count)
+            axes[member, :, : len(variances)] = member_axes
             gains[member, 0, : len(variances)] = whitening(variances, SPECTRA_WHITENING)
         return {"axes": axes, "axis_gains": gains * (x.shape[-1] ** 0.5 / LENGTH)}
 
@@ -225,6 +235,9 @@ class WhitenedSpectra(Step):
 
 
 def whitening(variances: Tensor, power: float = WHITENING) -> Tensor:
-    """The factors on scores of these variances that even them out in part, and give them a length of ``LENGTH``."""
+    """Return the factor for each principal component that partly whitens scores with these variances.
+
+    Each score is divided by its SD to the ``power``. All are then scaled to a root mean square norm of ``LENGTH``.
+    """
     gains = variances ** (-power / 2)
     return gains * LENGTH / (variances * gains.square()).sum().sqrt()

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from hsinet.errors import InputError
 from hsinet.formats.bands import Bands
 from hsinet.numerics.arrays import inverse_sd
-from hsinet.preprocessing.step import Layout, Learnt, Step, joined
+from hsinet.preprocessing.step import Layout, Learnt, Step, concat_bands
 
-_TILE = 64
-_DENSE_BANDS = 512  # up to here, a GPU filters in one product
+_TILE = 64  # output bands of one small matrix product on a CPU
+_DENSE_BANDS = 512  # up to this many bands, a GPU filters with one dense matrix product
 
 
 @dataclass
 class SavitzkyGolay(Step):
-    """The filter, stretch by stretch. Without a ``window``, each stretch gets one of a ``share`` of its length."""
+    """A Savitzky-Golay filter on each unbroken stretch. ``window=None`` uses a ``share`` of the stretch."""
 
     window: int | None
     order: int
@@ -31,15 +31,17 @@ class SavitzkyGolay(Step):
         shortest = min(stretch.stop - stretch.start for stretch in layout.stretches)
         if self.window is not None and shortest < self.window:
             raise InputError(
-                f"preprocess.window={self.window} is wider than a stretch of {shortest} bands. "
+                f"preprocess.window={self.window} is wider than a stretch of {shortest} bands (a part of the "
+                "spectrum without gaps). "
                 "Narrow the window, or use preprocess=autoscale."
             )
         return super().bind(layout)
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
-        return joined([self._filtered(x[..., stretch]) for stretch in self.layout.stretches])
+        return concat_bands([self._filter_stretch(x[..., stretch]) for stretch in self.layout.stretches])
 
-    def _filtered(self, x: Tensor) -> Tensor:
+    def _filter_stretch(self, x: Tensor) -> Tensor:
+        """Filter one stretch (..., bands). With an automatic window, a stretch of under 20 bands is left unchanged."""
         if self.window is None and x.shape[-1] < 20:
             return x
         window = self.window or max(5, self.order + 1, int(self.share * x.shape[-1] + 1e-9)) | 1
@@ -47,20 +49,23 @@ class SavitzkyGolay(Step):
 
 
 def savitzky_golay(x: Tensor, window: int, order: int, derivative: int) -> Tensor:
-    """Filter (..., bands) as ``scipy.signal.savgol_filter`` does, per band step and with its fitted edges."""
+    """Filter spectra (..., bands) like ``scipy.signal.savgol_filter`` with ``mode="interp"`` and ``delta=1``."""
     if x.device.type != "cpu" and x.shape[-1] <= _DENSE_BANDS:
-        return x @ x.new_tensor(_matrix(x.shape[-1], window, order, derivative))
-    half, inner = window // 2, x.shape[-1] - window + 1
-    fits, tile = map(x.new_tensor, _weights(window, order, derivative))
-    # A float64 convolution is slow, so tiles of the spectrum meet one small banded matrix instead.
+        return x @ x.new_tensor(_filter_matrix(x.shape[-1], window, order, derivative))
+    half = window // 2
+    inner = x.shape[-1] - window + 1  # the number of bands with a full window around them
+    fits, tile = map(x.new_tensor, _filter_weights(window, order, derivative))
+    # A float64 convolution is slow, so tiles of the spectrum are multiplied by one small banded matrix instead.
     tiles = nn.functional.pad(x, (0, -inner % _TILE)).unfold(-1, _TILE + window - 1, _TILE)
     middle = (tiles.reshape(-1, len(tile)) @ tile).view(*x.shape[:-1], -1)[..., :inner]
     return torch.cat([x[..., :window] @ fits[:half].T, middle, x[..., -window:] @ fits[half + 1 :].T], -1)
 
 
 @lru_cache(16)
-def _matrix(bands: int, window: int, order: int, derivative: int) -> np.ndarray:
-    fits, matrix = _weights(window, order, derivative)[0], np.zeros((bands, bands))
+def _filter_matrix(bands: int, window: int, order: int, derivative: int) -> np.ndarray:
+    """Return the matrix (bands, bands) that applies a Savitzky-Golay filter as ``spectra @ matrix``."""
+    fits = _filter_weights(window, order, derivative)[0]
+    matrix = np.zeros((bands, bands))
     for band in range(bands):
         first = min(max(band - window // 2, 0), bands - window)
         matrix[first : first + window, band] = fits[band - first]
@@ -68,7 +73,13 @@ def _matrix(bands: int, window: int, order: int, derivative: int) -> np.ndarray:
 
 
 @lru_cache
-def _weights(window: int, order: int, derivative: int) -> tuple[np.ndarray, np.ndarray]:
+def _filter_weights(window: int, order: int, derivative: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the coefficients of a Savitzky-Golay filter.
+
+    Returns:
+        A matrix (window, window) whose row i gives the filtered value at the window's band i, and a banded matrix
+            (_TILE + window - 1, _TILE) that applies the central row to ``_TILE`` positions at once.
+    """
     half = max(window // 2, 1)
     powers = np.vander((np.arange(window) - window // 2) / half, order + 1, increasing=True)
     falling = [math.perm(power, derivative) for power in range(derivative, order + 1)]
@@ -84,19 +95,21 @@ class SNV(Step):
     """Standard normal variate (Barnes, Dhanoa and Lister 1989, Applied Spectroscopy 43: 772-777)."""
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
-        return joined([snv(x[..., tissue]) for tissue in self.layout.tissues])
+        return concat_bands([snv(x[..., tissue]) for tissue in self.layout.tissues])
 
 
 class BesideSNV(SNV):
-    """The spectrum, and its SNV after it as further tissues. SNV removes scatter, and with it what scatter tells."""
+    """The spectrum followed by its SNV, as extra tissues. This keeps the information in scatter that SNV removes."""
 
     def bind(self, layout: Layout) -> Layout:
-        self.layout, bands, width = layout, layout.bands, len(layout.bands)
+        self.layout = layout
+        bands = layout.bands
+        width = len(bands)
         both = Bands(
             np.tile(bands.wavelengths, 2), np.r_[bands.tissue, np.char.add(bands.tissue.astype(str), " SNV")]
         )
-        further = [slice(part.start + width, part.stop + width) for part in layout.stretches]
-        return Layout(both, [*layout.stretches, *further])
+        snv_stretches = [slice(part.start + width, part.stop + width) for part in layout.stretches]
+        return Layout(both, [*layout.stretches, *snv_stretches])
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
         return torch.cat([x, super().transform(x, learnt)], -1)
@@ -111,7 +124,9 @@ class MSC(Step):
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
         reference = learnt["reference"].to(x.dtype)
-        return joined([_msc(x[..., tissue], reference[:, None, tissue]) for tissue in self.layout.tissues])
+        return concat_bands(
+            [_msc(x[..., tissue], reference[:, None, tissue]) for tissue in self.layout.tissues]
+        )
 
 
 @dataclass
@@ -122,12 +137,12 @@ class Detrend(Step):
     linear = True
 
     def bind(self, layout: Layout) -> Layout:
-        self.trends = _polynomials(layout, self.degree, f"preprocess.detrend={self.degree}")
+        self.trends = _polynomial_bases(layout, self.degree, f"preprocess.detrend={self.degree}")
         return super().bind(layout)
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
         pairs = zip(self.layout.tissues, self.trends, strict=True)
-        return joined([_detrended(x[..., tissue], trends) for tissue, trends in pairs])
+        return concat_bands([_detrend(x[..., tissue], trends) for tissue, trends in pairs])
 
 
 class EMSC(MSC):
@@ -137,37 +152,45 @@ class EMSC(MSC):
     """
 
     def bind(self, layout: Layout) -> Layout:
-        self.trends = _polynomials(layout, 2, "preprocess.scatter=emsc")
+        self.trends = _polynomial_bases(layout, 2, "preprocess.scatter=emsc")
         return super().bind(layout)
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
         parts = []
         for tissue, trends in zip(self.layout.tissues, self.trends, strict=True):
             reference = learnt["reference"][:, None, tissue].to(x.dtype)
-            pattern = _detrended(reference, trends)
-            parts.append(_rescaled(_detrended(x[..., tissue], trends), pattern, reference - pattern))
-        return joined(parts)
+            pattern = _detrend(reference, trends)
+            parts.append(_remove_gain(_detrend(x[..., tissue], trends), pattern, reference - pattern))
+        return concat_bands(parts)
 
 
 def snv(x: Tensor) -> Tensor:
-    """Centre and scale each spectrum, (..., bands), by its own mean and SD (n - 1)."""
+    """Return the standard normal variate of spectra (..., bands): each centred and divided by its sample SD."""
     variance, mean = torch.var_mean(x, -1, keepdim=True, correction=min(1, x.shape[-1] - 1))
     return (x - mean) * inverse_sd(variance)
 
 
 def _msc(x: Tensor, reference: Tensor) -> Tensor:
+    """Return spectra after multiplicative scatter correction against each member's ``reference`` spectrum."""
     mean = reference.mean(-1, keepdim=True)
-    return _rescaled(x - x.mean(-1, keepdim=True), reference - mean, mean)
+    return _remove_gain(x - x.mean(-1, keepdim=True), reference - mean, mean)
 
 
-def _rescaled(centred: Tensor, pattern: Tensor, baseline: Tensor) -> Tensor:
-    """Spectra without their baselines, brought to the size of the reference's ``pattern`` and onto its baseline."""
-    gain = pattern.square().sum(-1, keepdim=True) / (pattern @ centred.squeeze(0).mT)
-    return torch.addcmul(baseline, centred, gain.nan_to_num(0, 0, 0).mT)
+def _remove_gain(centred: Tensor, pattern: Tensor, baseline: Tensor) -> Tensor:
+    """Divide baseline-free spectra by their least-squares gain on ``pattern``, and add ``baseline``.
+
+    ``pattern`` and ``baseline`` are the two parts of the reference spectrum. A spectrum with a gain of 0 becomes the
+    baseline.
+    """
+    inverse_gain = pattern.square().sum(-1, keepdim=True) / (pattern @ centred.squeeze(0).mT)
+    return torch.addcmul(baseline, centred, inverse_gain.nan_to_num(0, 0, 0).mT)
 
 
-def _polynomials(layout: Layout, degree: int, setting: str) -> list[np.ndarray]:
-    """For each tissue, an orthonormal basis (bands, degree + 1) of the polynomials in wavelength."""
+def _polynomial_bases(layout: Layout, degree: int, setting: str) -> list[np.ndarray]:
+    """Return, for each tissue, an orthonormal basis (bands, degree + 1) of the polynomials in wavelength.
+
+    ``setting`` is named in the error if a tissue has too few bands.
+    """
     bases = []
     for tissue in layout.tissues:
         nm = layout.bands.wavelengths[tissue]
@@ -179,6 +202,7 @@ def _polynomials(layout: Layout, degree: int, setting: str) -> list[np.ndarray]:
     return bases
 
 
-def _detrended(x: Tensor, trends: np.ndarray) -> Tensor:
+def _detrend(x: Tensor, trends: np.ndarray) -> Tensor:
+    """Subtract from spectra (..., bands) their projection onto the orthonormal basis ``trends``."""
     basis = x.new_tensor(trends)
     return x - x @ basis @ basis.T

@@ -1,4 +1,4 @@
-"""The call behind a run folder, which its ``provenance.json`` records so that ``hsinet rerun`` can repeat it."""
+"""Record a command's call in its run's ``provenance.json``, so that ``hsinet rerun`` can repeat it."""
 
 import functools
 import hashlib
@@ -21,16 +21,16 @@ from hsinet.runs.replacing import PROVENANCE
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-#: The setting that names a file or a run folder.
+#: The only setting whose value is a path: a file of weights or a run folder.
 INIT_FROM = "model.init_from"
 #: In a recorded call: why the source model's training rows could not be read for a refit. Empty if they were read.
 TRAINING_ROWS_ERROR = "training_rows_error"
-_BYTES_OF_SCAN = 2**20  # that count in a folder's checksum, since the scans may fill a disk
+_BYTES_OF_SCAN = 2**20  # a folder's checksum reads only this much of each file, since scans are large
 
 
 @dataclass(frozen=True)
 class Call:
-    """A command's arguments by name, its working directory, and the checksums of the ``config_dir`` at its start."""
+    """One call of a command: its arguments, its working directory, and the checksums of its config folder."""
 
     arguments: Mapping[str, Any]
     directory: Path
@@ -39,10 +39,15 @@ class Call:
     findings: dict[str, str] = field(default_factory=dict)
 
     def describe(self, run: Path, config: Mapping[str, Any], inputs: Iterable[str | Path]) -> dict[str, Any]:
-        """The call as JSON.
+        """Return the call as a dict for ``provenance.json``.
 
-        ``in_memory`` names the arguments that no file can hold, such as a DataFrame. ``other_inputs`` has the
-        checksums of what was read beside the files among ``inputs``: saved models, weights and folders of scans.
+        Its ``in_memory`` names the arguments that JSON cannot hold, such as a DataFrame. Its ``other_inputs`` has the
+        checksums of saved models, files of weights, folders of scans and the companion files of ENVI inputs.
+
+        Args:
+            run: The run folder.
+            config: The resolved settings.
+            inputs: The files and folders that the command read.
         """
         arguments = {}
         in_memory = []
@@ -66,19 +71,19 @@ class Call:
         }
 
     def _model_files(self, config: Mapping[str, Any]) -> list[Path]:
-        """The file of each model that the command read. A ``model.json`` stands for its weights."""
+        """Return the file of each saved model that the command read. A ``model.json`` also covers its weights."""
         names = [self.arguments.get("run"), config.get("model", {}).get("init_from")]
         overrides = self.arguments.get("overrides") or ()
-        lines = [overrides] if isinstance(overrides, str) else list(overrides)
+        lines = [overrides] if isinstance(overrides, str) else overrides
         for line in [*lines, *(config.get("sweep", {}).get("params") or ())]:
             if line.lstrip("+").startswith(f"{INIT_FROM}="):
-                names += listed_starts(line)
+                names += init_from_values(line)
         paths = [Path(name).expanduser() for name in names if isinstance(name, str | Path)]
         files = [file for path in paths for file in (path, path / "model.json", path / "model/model.json")]
         return [file for file in files if file.is_file()]
 
     def _code_checksums(self, config: Mapping[str, Any]) -> dict[str, str]:
-        """Those of the user's configs and Python files, under names that do not depend on where they lie."""
+        """Return the checksums of the user's configs and Python code, by names that do not depend on their location."""
         targets = [str(value) for key, value in dotted(config) if key.endswith("_target_")]
         files = _imported_code(targets, self.arguments.get("config_dir"))
         checksums = {name: checksum(file) for name, file in files.items()} | dict(self.config_checksums)
@@ -96,9 +101,10 @@ CURRENT_CALL: ContextVar[Call | None] = ContextVar("call", default=None)
 
 
 def repeatable(command: Command) -> Command:
-    """A decorator for a command that writes a run folder. The folder then records the call, for ``hsinet rerun``.
+    """Decorate a command that writes a run folder, so that the folder records the call for ``hsinet rerun``.
 
-    The command takes ``out`` and ``overwrite``. An argument that may name a file has ``Path`` in its annotation.
+    The command must take ``out`` and ``overwrite``. An argument that may name a file needs ``Path`` in its
+    annotation.
     """
     signature = inspect.signature(command)
 
@@ -110,7 +116,7 @@ def repeatable(command: Command) -> Command:
             for name, value in given.items()
             if name not in ("out", "overwrite") and value is not signature.parameters[name].default
         }
-        # Now, since the user may go on editing during a long run.
+        # Take the checksums at the start, since the user may edit the files during a long run.
         checksums = _config_checksums(arguments.get("config_dir")) if given.get("out") else {}
         token = CURRENT_CALL.set(Call(arguments, Path.cwd(), checksums))
         try:
@@ -128,8 +134,8 @@ def record_finding(key: str, text: str) -> None:
         call.findings[key] = text
 
 
-def listed_starts(override: str) -> list[str | None]:
-    """The values in an override of ``model.init_from``. A sweep may list several."""
+def init_from_values(override: str) -> list[str | None]:
+    """Return the paths in a ``model.init_from`` override. A sweep may list several, and None for no saved network."""
     from hsinet.tuning.dimensions import dimension  # which imports Hydra
 
     setting = dimension(override, list)
@@ -137,7 +143,7 @@ def listed_starts(override: str) -> list[str | None]:
 
 
 def input_checksum(path: Path) -> str:
-    """The checksum of a file, or of a folder of scans. Hidden files and the run folders inside do not count."""
+    """Return the checksum of a file, or of a folder of scans without its hidden files and run folders."""
     if not path.is_dir():
         return checksum(path)
     digest = hashlib.sha256()
@@ -153,31 +159,31 @@ def input_checksum(path: Path) -> str:
     return "sha256:" + digest.hexdigest()
 
 
-def input_places(name: str, run: Path, call: Mapping[str, Any]) -> list[Path]:
-    """The existing paths that may be an input of a run, the likeliest first.
+def possible_input_paths(name: str, run: Path, call: Mapping[str, Any]) -> list[Path]:
+    """Return the existing paths that may be a run's input ``name``, the most likely first.
 
-    The run folder may have moved, with its inputs or without them.
+    The run folder may have been moved, with or without its inputs.
 
     Args:
-        name: The input, as the user named it.
-        run: Where the run folder is now.
-        call: As :meth:`Call.describe` gave it. Empty for a run of 0.1 or 0.2.
+        name: The input's path, as the user gave it.
+        run: The present path of the run folder.
+        call: The recorded call, from :meth:`Call.describe`. Empty for a run of 0.1 or 0.2.
     """
     file = Path(name).expanduser()
     run = run.resolve()
     places = []
     if call:
-        then = Path(call["directory"], file)
-        places.append(then)
+        original = Path(call["directory"], file)
+        places.append(original)
         with suppress(ValueError):  # on Windows, no relative path leads to another drive
-            moved = Path(os.path.normpath(run / os.path.relpath(then, call["run"])))
+            moved = Path(os.path.normpath(run / os.path.relpath(original, call["run"])))
             places.insert(1 if file.is_absolute() else 0, moved)
     places += [root / file for root in (Path.cwd(), run, *run.parents)]
     return [place for place in dict.fromkeys(places) if place.exists()]
 
 
 def _header_and_data(file: Path) -> list[Path]:
-    """The files of an ENVI library or cube, from either of them. Any other file has none."""
+    """Return the header and data files of an ENVI cube or library, given either. Empty for any other file."""
     header = header_of(file) if file.is_file() else None
     if header is None:
         return []
@@ -186,7 +192,7 @@ def _header_and_data(file: Path) -> list[Path]:
 
 
 def _as_json(value: Any) -> Any:
-    """Raises TypeError for what is not a number, a text, a path, or a list or dict of such."""
+    """Convert a value to JSON types. Raise TypeError unless it is a number, text, path, or collection of them."""
     if isinstance(value, np.ndarray | np.generic):
         return _as_json(value.tolist())
     if isinstance(value, PLAIN_TYPES):
@@ -201,7 +207,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _config_checksums(config_dir: Path | str | None) -> dict[str, str]:
-    """Those of the Python and YAML files in the user's folder of configs, by their paths in it."""
+    """Return the checksums of the Python and YAML files in the user's config folder, by their relative paths."""
     if not config_dir:
         return {}
     root = Path(config_dir)
@@ -211,42 +217,46 @@ def _config_checksums(config_dir: Path | str | None) -> dict[str, str]:
 
 
 def _imported_code(targets: Iterable[str], config_dir: Path | str | None) -> dict[str, Path]:
-    """The files of the modules that the ``targets`` name, and of all imported ones from the same folders.
+    """Return the source files of the user's modules, by paths such as ``nets/blocks.py``.
 
-    Of an installed package, only the modules that a target names count. The keys are like ``nets/blocks.py``.
+    These are the modules that the ``targets`` name, and every imported module from the same folders or from
+    ``config_dir``. In an installed package, only the modules that a target names count.
     """
     targets = [target for target in targets if not target.startswith("hsinet.")]
     if not targets:
         return {}
     modules = dict(_module_files())
     named = [name for name in modules if any(target.startswith(f"{name}.") for target in targets)]
-    own = {name: file for name, file in modules.items() if not file.startswith((sys.prefix, sys.base_prefix))}
+    not_installed = {
+        name: file for name, file in modules.items() if not file.startswith((sys.prefix, sys.base_prefix))
+    }
     roots = [Path(config_dir).resolve()] if config_dir else []
-    for name in own.keys() & named:
-        file = Path(own[name])
+    for name in not_installed.keys() & named:
+        file = Path(not_installed[name])
         roots.append(file.parents[_path_in_package(name, file).count("/")])
     found = {_path_in_package(name, Path(modules[name])): Path(modules[name]) for name in named}
-    for name in own.keys() - {"__main__"}:
-        path = _path_in_package(name, Path(own[name]))
-        if any(root / path == Path(own[name]) for root in roots):
-            found[path] = Path(own[name])
+    for name in not_installed.keys() - {"__main__"}:
+        path = _path_in_package(name, Path(not_installed[name]))
+        if any(root / path == Path(not_installed[name]) for root in roots):
+            found[path] = Path(not_installed[name])
     return {path: file for path, file in found.items() if file.is_file()}
 
 
 def _module_files() -> Iterator[tuple[str, str]]:
-    """The name and the file of each imported module, but for hsinet's."""
+    """Yield the name and the source file of each imported module outside hsinet."""
     for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get(
-            "__file__"
-        )  # a lazy module would load on ``module.__file__``
+        # Not `module.__file__`, which would make a lazy module load.
+        file = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(file, str) and name.partition(".")[0] != "hsinet":
             yield name, file
 
 
 def _path_in_package(module: str, file: Path) -> str:
+    """Return a module's file path from its top package down, such as ``nets/blocks.py`` for ``nets.blocks``."""
     depth = module.count(".") + (file.name == "__init__.py")
     return "/".join(file.parts[-depth - 1 :])
 
 
 def _source_checksum(code: Any) -> str:
+    """Return the SHA-256 checksum of the source code of a class or function."""
     return "sha256:" + hashlib.sha256(inspect.getsource(code).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""The run folder: writing one, and reading one back. It appears whole or not at all, and has one writer at a time."""
+"""Write and read run folders. A run folder appears complete or not at all, and has one writer at a time."""
 
 import json
 import math
@@ -33,7 +33,7 @@ _LIBRARIES = ("numpy", "pandas", "scipy", "torch", "lightning")
 
 @dataclass
 class RunFolder:
-    """A run being written. ``path`` is a hidden draft beside ``target``, the folder that the user asked for."""
+    """A run folder that is being written: ``path`` is a hidden draft, which is renamed to ``target`` at the end."""
 
     path: Path
     target: Path
@@ -41,11 +41,11 @@ class RunFolder:
 
     @property
     def logs(self) -> Path:
-        """Where a logger writes."""
+        """The folder in which a logger writes learning curves."""
         return self.path / "logs"
 
     def write_json(self, name: str, content: Any) -> None:
-        """Write strict JSON: an undefined number becomes null."""
+        """Write ``content`` as standard JSON to the file ``name``. NaN and infinity become null."""
         text = json.dumps(_nan_as_none(content), indent=1, ensure_ascii=False)
         (self.path / name).write_text(text + "\n", encoding="utf-8")
 
@@ -62,7 +62,15 @@ class RunFolder:
         inputs: Sequence[object],
         device: str = "cpu",
     ) -> None:
-        """Write ``config.yaml`` and ``provenance.json``. Those ``inputs`` that are files get a checksum."""
+        """Write ``config.yaml`` and ``provenance.json``.
+
+        Args:
+            command: The command's name.
+            config: The resolved settings.
+            flags: The command's flags.
+            inputs: What the command read. Each file among them gets a checksum.
+            device: The type of device that fitted the models.
+        """
         files = [source for source in inputs if isinstance(source, str | Path)]
         for file in files:
             if Path(file).resolve().is_relative_to(self.target):
@@ -84,7 +92,7 @@ class RunFolder:
         self.write_json(PROVENANCE, provenance)
 
     def seal(self) -> None:
-        """List the draft's files in its provenance, and wait until all are on the disk."""
+        """Add the checksums of the draft's files to ``provenance.json``, and flush all files to the disk."""
         files = dict(sorted(files_in(self.path)))
         provenance = json.loads((self.path / PROVENANCE).read_bytes())
         provenance["files"] = {name: checksum(file) for name, file in files.items()}
@@ -95,9 +103,10 @@ class RunFolder:
 
 @contextmanager
 def run_folder(out: Path | str | None, overwrite: bool = False) -> Iterator[RunFolder | None]:
-    """Claim ``out`` before the work starts, and publish the draft there once the block ends well.
+    """Lock ``out`` and yield a draft run folder, which is renamed to ``out`` if the block ends without an error.
 
-    The block ends with :meth:`RunFolder.record`. ``overwrite`` replaces only what an earlier run wrote.
+    The block must end with :meth:`RunFolder.record`. ``overwrite`` replaces only the files that an earlier run wrote.
+    With ``out=None``, this yields None and writes nothing.
     """
     if out is None:
         yield None
@@ -108,12 +117,13 @@ def run_folder(out: Path | str | None, overwrite: bool = False) -> Iterator[RunF
     target.parent.mkdir(parents=True, exist_ok=True)
     draft, old = (target.with_name(f".{target.name}.{role}") for role in ("partial", "replaced"))
     with naming(out), claim(target):
-        _finish_replacing(old, target)  # a kill may have cut the last lines of this block short
+        _finish_replacing(old, target)  # an earlier process may have been killed while it replaced a run
         check_run_replaceable(target, out, overwrite)
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         try:
-            yield (run := RunFolder(draft, target))
+            run = RunFolder(draft, target)
+            yield run
             check_run_replaceable(target, out, overwrite)  # files may have been put there meanwhile
             run.seal()
             if target.exists():
@@ -125,7 +135,10 @@ def run_folder(out: Path | str | None, overwrite: bool = False) -> Iterator[RunF
 
 
 def _finish_replacing(old: Path, target: Path) -> None:
-    """Put the earlier run back if no other took its place, and else hand the user's files over."""
+    """Finish replacing the run that was set aside as ``old``.
+
+    If a new run is at ``target``, the user's own files move into it. Otherwise the old run is put back.
+    """
     if old.is_symlink():  # not ours, and following it would empty some other folder
         raise InputError(f"{old} is a link that hsinet did not make. Delete it, or choose another --out.")
     if old.exists() and target.exists():
@@ -135,13 +148,13 @@ def _finish_replacing(old: Path, target: Path) -> None:
 
 
 def run_files(run: Any) -> list[Path]:
-    """The files of a run, which is a folder or a command's result. A result that was not saved has none."""
+    """Return the files of a run, given its folder or a command's result. An unsaved result has none."""
     folder = run if isinstance(run, str | Path) else getattr(run, "folder", None)
     return [file for _, file in files_in(Path(folder))] if folder else []
 
 
 def read_ranking(folder: Path) -> pd.DataFrame | None:
-    """By family, the chance of being kept and the index's interval. None unless ``select`` wrote the folder."""
+    """Read each family's chance of selection and index interval from a run of ``select``. None for other runs."""
     if not (folder / "ranking.csv").is_file():
         return None
     families = folder / "family_ranking.csv"
@@ -151,6 +164,7 @@ def read_ranking(folder: Path) -> pd.DataFrame | None:
 
 
 def _nan_as_none(content: Any) -> Any:
+    """Return nested dicts and lists with None in place of each NaN or infinite float."""
     if isinstance(content, Mapping):
         return {key: _nan_as_none(value) for key, value in content.items()}
     if isinstance(content, list | tuple):

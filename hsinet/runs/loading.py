@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hsinet.building import split_partial, target_of
+from hsinet.building import register_target, split_partial
 from hsinet.errors import InputError
 from hsinet.formats.stored.saved_model import damaged
 from hsinet.formats.stored.settings import CLASS, Settings, rewritten
@@ -17,12 +17,13 @@ from hsinet.inference.spec import MODEL_KINDS
 def load(
     run: Path | str, config_dir: Path | str | None = None, model: Callable[..., Any] | None = None
 ) -> Any:
-    """The model saved in a run folder. Its ``predict`` takes a table and gives a DataFrame.
+    """Load a saved model. Its ``predict`` takes a table of spectra and returns a DataFrame.
 
     Args:
-        run: A run folder, its ``model`` folder, or your Trainer's checkpoint of one of hsinet's models.
-        config_dir: Your own configs. A model may name only hsinet's kinds, and the classes that these name.
-        model: The class that the run was trained with, if that was handed over in Python.
+        run: A run folder, its ``model`` folder, or a checkpoint of an hsinet model from your own Trainer.
+        config_dir: Your own config folder, if the model uses your code. A saved model may name only hsinet's classes
+            and the classes that these configs name.
+        model: The class that the run was trained with, if you passed that class in Python.
 
     Example:
         >>> import tempfile, hsinet, numpy as np, pandas as pd
@@ -36,7 +37,7 @@ def load(
     """
     saved = read_saved_model(Path(run))
     if model is not None:
-        saved = replace(saved, description=_with_class(saved.description, model))
+        saved = replace(saved, description=_substitute_class(saved.description, model))
     kinds = MODEL_KINDS.trusting(config_dir)
     try:
         kind = saved.description["kind"]
@@ -53,18 +54,18 @@ def load(
         raise damaged(Path(run), error) from error
 
 
-def _with_class(description: Mapping[str, Any], model: Callable[..., Any]) -> Settings:
-    """A saved model's description, in which this class stands for the user's class of the same name."""
-    path = target_of(split_partial(model)[0])
+def _substitute_class(description: Mapping[str, Any], model: Callable[..., Any]) -> Settings:
+    """Return a saved model's description with ``model`` in place of the user's class that has the same name."""
+    path = register_target(split_partial(model)[0])
     found = []
 
-    def rebound(settings: Settings) -> Settings:
+    def substitute(settings: Settings) -> Settings:
         if str(settings.get(CLASS)).rpartition(".")[2] != path.rpartition(".")[2]:
             return settings
         found.append(settings)
         return settings | {CLASS: path}
 
-    rebuilt: Settings = rewritten(description, rebound)
+    rebuilt: Settings = rewritten(description, substitute)
     if not found:
         raise InputError(f"This run was not trained with a class called {path.rpartition('.')[2]}.")
     return rebuilt

@@ -1,4 +1,4 @@
-"""The one rule for replacing files: unasked, hsinet replaces a file only if it is exactly as hsinet wrote it.
+"""The rule for replacing files: without ``--overwrite``, hsinet replaces only a file that it wrote, unchanged.
 
 A file is known by its checksum, which :func:`is_as_written` looks up. The checksums are kept in three places:
 
@@ -24,7 +24,7 @@ from hsinet.formats.stored.extract_record import Record, record_file, write_reco
 from hsinet.progress import log
 
 RECEIPT_VERSION = 1
-PROVENANCE_VERSION = 2  # 1 did not list its files
+PROVENANCE_VERSION = 2  # version 1 did not list the run's files
 PROVENANCE = "provenance.json"
 
 # A folder of format 1 lists no files, so these are the names that each command wrote then.
@@ -43,18 +43,18 @@ _FORMAT_1_NAMES = {
 }
 _DEMO_INPUTS = {"spectra.csv", "lab.csv"}
 _DEMO_CACHE = "spectra.csv.scans/rows/*.npz"
-_COPY_SECONDS = 2  # the files of a copied run may be this much younger than its provenance
+_COPY_SECONDS = 2  # copying a run may leave its files this many seconds newer than its provenance
 
 
 def is_as_written(file: Path, checksums: Collection[str]) -> bool:
-    """Whether this is a plain file with one of the checksums that hsinet recorded for it."""
+    """Whether ``file`` is a regular file (not a link) with one of the checksums that hsinet recorded for it."""
     return bool(checksums) and file.is_file() and not file.is_symlink() and checksum(file) in checksums
 
 
 class Output:
-    """The file that a command writes, with any that go beside it.
+    """A command's output file and its companion files, written atomically and under the rule for replacing.
 
-    Make it before the work starts, so that a refusal is quick::
+    Create it before the work starts, so that a refusal comes early::
 
         output = Output(out, "sample", overwrite, inputs=[table])
         ...
@@ -63,9 +63,9 @@ class Output:
 
     Args:
         out: The file that the user named.
-        command: What writes it. One command never replaces another's file unasked.
-        overwrite: Replace any file but an input, or one that a run wrote.
-        inputs: What the command reads. Those that are not paths are ignored.
+        command: The command that writes it. Another command's file is replaced only with ``overwrite``.
+        overwrite: Replace any file, except an input or a file of a run folder.
+        inputs: What the command reads. Entries that are not paths are ignored.
     """
 
     def __init__(self, out: Path | str, command: str, overwrite: bool, inputs: Iterable[object] = ()) -> None:
@@ -78,7 +78,7 @@ class Output:
         self.check([self.path])
 
     def check(self, files: Iterable[Path]) -> None:
-        """Refuse if one of these files, which lie beside ``out``, may not be replaced."""
+        """Raise InputError if one of these files, which are in the output's folder, exists and may not be replaced."""
         written = self._read_checksums()
         for file in filter(os.path.lexists, files):
             if file.is_dir():
@@ -87,13 +87,13 @@ class Output:
                 raise InputError(f"{file} is an input of this command. Choose another --out.")
             self._check_outside_runs(file)
             is_empty = file.is_file() and not file.is_symlink() and not file.stat().st_size
-            with _explaining_locks(file):
+            with _explain_permission_errors(file):
                 if not (self._overwrite or is_empty or is_as_written(file, written.get(file.name, ()))):
-                    raise self._refusal(file, was_ours=file.name in written)
+                    raise self._refusal(file, was_recorded=file.name in written)
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
-        """Yield ``out``'s name in a hidden folder. What is written there moves out if the block ends well."""
+        """Yield a draft path in a hidden folder. If the block succeeds, that folder's files move to the output's."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         drafts = self.path.with_name(f".{self.path.name}.partial")
         with naming(self.path), self._claim():
@@ -106,21 +106,22 @@ class Output:
                 shutil.rmtree(drafts, ignore_errors=True)
 
     def _publish(self, drafts: list[Path]) -> None:
+        """Move finished drafts into the output's folder, and record their checksums in the receipt."""
         for draft in drafts:
             flush(draft)
         old = self._read_checksums()
         new = {draft.name: [checksum(draft)] for draft in drafts}
         self.check(self.path.with_name(name) for name in new)  # they may have been edited meanwhile
-        # Both are recorded first, so that after a kill between two moves every file is still known.
+        # Record old and new checksums first, so that all files are recognised if the process dies between moves.
         self._write_checksums(old | {name: old.get(name, []) + new[name] for name in new})
         for draft in drafts:
             file = self.path.with_name(draft.name)
-            with _explaining_locks(file):
+            with _explain_permission_errors(file):
                 draft.replace(file)
         self._write_checksums(old | new)
 
     def _read_checksums(self) -> dict[str, list[str]]:
-        """Checksums by file name. A receipt that is missing, damaged or newer gives none."""
+        """Return the receipt's checksums by file name. Empty if the receipt is missing, damaged or too new."""
         with suppress(AttributeError, KeyError, OSError, RecursionError, TypeError, ValueError):
             receipt = json.loads(self._receipt.read_bytes())
             if (receipt["format_version"], receipt["command"]) == (RECEIPT_VERSION, self._command):
@@ -128,35 +129,38 @@ class Output:
         return {}
 
     def _write_checksums(self, files: dict[str, list[str]]) -> None:
+        """Write the receipt: a hidden JSON file with the accepted checksums of each output file."""
         receipt = {"format_version": RECEIPT_VERSION, "command": self._command, "files": files}
         with replacing(self._receipt) as draft:
             draft.write_text(json.dumps(receipt, indent=1) + "\n", encoding="utf-8")
 
     def _claim(self) -> AbstractContextManager[None]:
+        """Return the lock that keeps other processes from writing this output."""
         return claim(self.path)
 
-    def _refusal(self, file: Path, was_ours: bool) -> InputError:
-        reason = "was changed after" if was_ours else "exists, with no record that"
+    def _refusal(self, file: Path, was_recorded: bool) -> InputError:
+        """Return the error for a file that may not be replaced. ``was_recorded`` says that the receipt lists it."""
+        reason = "was changed after" if was_recorded else "exists, with no record that"
         return InputError(
             f"{file} {reason} {self._command} wrote it. Choose another --out, or add --overwrite."
         )
 
     def _check_outside_runs(self, file: Path) -> None:
-        """Refuse a file that a run wrote: its report, its model and its scores belong together."""
+        """Raise InputError if a run folder owns this file: a run's report, model and scores must stay consistent."""
         place = file.parent.resolve() / file.name
         for folder in place.parents if place.is_file() else ():
             provenance = read_provenance(folder)
             name = place.relative_to(folder).as_posix()
-            if provenance and (name == PROVENANCE or _is_name_of_run(name, provenance)):
+            if provenance and (name == PROVENANCE or _is_run_file(name, provenance)):
                 raise InputError(
-                    f"{file} is part of a run of {provenance['command']}, and is left alone. Choose another --out."
+                    f"{file} is part of a run of {provenance['command']}, and is never replaced. Choose another --out."
                 )
 
 
 class ExtractOutput(Output):
-    """A table of ``extract``. Its checksums are those of ``record``, which is written with it.
+    """The output table of ``extract``. Its checksums are kept in its ``record`` instead of in a receipt.
 
-    The caller holds the table's :func:`~hsinet.formats.atomic.claim`, for as long as it works on the scans.
+    The caller holds the table's lock (:func:`~hsinet.formats.atomic.claim`) for as long as it works on the scans.
     """
 
     def __init__(
@@ -175,10 +179,10 @@ class ExtractOutput(Output):
     def _claim(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def _refusal(self, file: Path, was_ours: bool) -> InputError:
+    def _refusal(self, file: Path, was_recorded: bool) -> InputError:
         return InputError(
-            f"{file} is not as extract left it, and the changes would be lost. Keep your own columns in a sheet "
-            "for --join. Then run extract with --overwrite, or with another --out."
+            f"{file} is not as extract left it, and your changes would be lost. Move your own columns to a separate "
+            "table, for --join. Then run extract with --overwrite, or with another --out."
         )
 
     def _check_outside_runs(self, file: Path) -> None:
@@ -187,7 +191,8 @@ class ExtractOutput(Output):
 
 
 @contextmanager
-def _explaining_locks(file: Path) -> Iterator[None]:
+def _explain_permission_errors(file: Path) -> Iterator[None]:
+    """Turn a PermissionError in the block into advice to close the file in Excel or another program."""
     try:
         yield
     except PermissionError:
@@ -198,11 +203,16 @@ def _explaining_locks(file: Path) -> Iterator[None]:
 
 
 def check_run_replaceable(target: Path, out: Path | str, overwrite: bool) -> None:
-    """Refuse unless the folder ``target``, which the user named ``out``, is empty or is a run to overwrite."""
+    """Raise InputError unless ``target`` is missing, empty, or a run that ``overwrite`` allows to be replaced.
+
+    ``out`` is the folder as the user wrote it, for messages.
+    """
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
     if (provenance := read_provenance(target)) is None:
-        raise InputError(f"{out} exists and is not an hsinet run, so it is left alone. Choose another --out.")
+        raise InputError(
+            f"{out} exists and is not an hsinet run, so it is never replaced. Choose another --out."
+        )
     if provenance["format_version"] > PROVENANCE_VERSION:
         raise InputError(f"{out} was written by a newer hsinet. Upgrade hsinet, or choose another --out.")
     if not overwrite:
@@ -219,53 +229,58 @@ def check_run_replaceable(target: Path, out: Path | str, overwrite: bool) -> Non
 
 
 def replace_run(earlier: Path, run: Path) -> None:
-    """Delete what the ``earlier`` run wrote, and move all else into ``run``. After a kill, call it again."""
+    """Delete the unedited files of the ``earlier`` run, and move all its other files into the new ``run``.
+
+    If the process is killed, a second call finishes the work.
+    """
     if provenance := read_provenance(earlier):
         for file in list(_unedited_files(earlier, provenance)):
             file.unlink()
             with suppress(OSError):  # stops at the first folder that holds more
                 os.removedirs(file.parent)
         (earlier / PROVENANCE).unlink()
-    if kept := [file.relative_to(run).as_posix() for file in _move_into(earlier, run)]:
+    kept = [file.relative_to(run).as_posix() for file in _move_into(earlier, run)]
+    if kept:
         log.warning(
             f"Files in {run} that you may have made or edited are kept under new names: {some(kept)}."
         )
 
 
 def read_provenance(folder: Path) -> dict[str, Any] | None:
-    """A run's ``provenance.json``. None unless hsinet wrote it: other programs use the file's name too."""
+    """Read a run's ``provenance.json``. Return None if it is missing, damaged, or written by another program."""
     with suppress(KeyError, OSError, RecursionError, TypeError, ValueError):
         provenance = json.loads((folder / PROVENANCE).read_bytes())
-        kinds = {"format_version": int, "command": str, "versions": dict}
-        whole = all(isinstance(provenance[key], kind) for key, kind in kinds.items())
-        lists = all(isinstance(provenance.get(key, {}), dict) for key in ("inputs", "files"))
-        if whole and lists and "hsinet" in provenance["versions"]:
-            return dict(provenance, flags=_readable_flags(provenance.get("flags")))
+        required_types = {"format_version": int, "command": str, "versions": dict}
+        has_required = all(
+            isinstance(provenance[key], required_type) for key, required_type in required_types.items()
+        )
+        has_valid_lists = all(isinstance(provenance.get(key, {}), dict) for key in ("inputs", "files"))
+        if has_required and has_valid_lists and "hsinet" in provenance["versions"]:
+            return dict(provenance, flags=_valid_flags(provenance.get("flags")))
     return None
 
 
-def _readable_flags(flags: Any) -> dict[str, Any]:
-    """The flags that name columns, less any that an edit has left with another type than text."""
-    readable = dict(flags) if isinstance(flags, dict) else {}
-    for name in readable.keys() & {"group", "id", "fold", "target", "where", "test"}:
-        is_list = name in ("target", "where", "test") and isinstance(readable[name], list)
-        if not all(
-            isinstance(value, str | None) for value in (readable[name] if is_list else [readable[name]])
-        ):
-            del readable[name]
-    return readable
+def _valid_flags(flags: Any) -> dict[str, Any]:
+    """Return the recorded flags, without any column flag whose value is not text (as after an edit by hand)."""
+    valid = dict(flags) if isinstance(flags, dict) else {}
+    for name in valid.keys() & {"group", "id", "fold", "target", "where", "test"}:
+        is_list = name in ("target", "where", "test") and isinstance(valid[name], list)
+        values = valid[name] if is_list else [valid[name]]
+        if not all(isinstance(value, str | None) for value in values):
+            del valid[name]
+    return valid
 
 
 def files_in(folder: Path) -> Iterator[tuple[str, Path]]:
-    """Every plain file but the provenance, with its name within the folder. Links are not followed."""
+    """Yield the relative name and the path of each regular file in a run folder, except ``provenance.json``."""
     for parent, _, names in os.walk(folder):
         for file in (Path(parent, name) for name in names):
             if file != folder / PROVENANCE and file.is_file() and not file.is_symlink():
                 yield file.relative_to(folder).as_posix(), file
 
 
-def _is_name_of_run(name: str, provenance: dict[str, Any]) -> bool:
-    """Whether the run wrote a file of this name."""
+def _is_run_file(name: str, provenance: dict[str, Any]) -> bool:
+    """Whether the run with this provenance wrote a file with this relative name."""
     if "files" in provenance:
         return name in provenance["files"]
     patterns = _FORMAT_1_NAMES.get(provenance["command"], "").split()
@@ -275,10 +290,13 @@ def _is_name_of_run(name: str, provenance: dict[str, Any]) -> bool:
 
 
 def _unedited_files(folder: Path, provenance: dict[str, Any]) -> Iterator[Path]:
-    """The run's files that nobody has edited. Format 1 has no checksums, so there a file's age tells."""
+    """Yield the files that a run wrote and nobody has edited.
+
+    Format 1 has no checksums, so there a file counts as edited if it is newer than ``provenance.json``.
+    """
     finished = (folder / PROVENANCE).stat().st_mtime + _COPY_SECONDS
     for name, file in files_in(folder):
-        if not _is_name_of_run(name, provenance):
+        if not _is_run_file(name, provenance):
             continue
         if "files" in provenance:
             if is_as_written(file, [provenance["files"][name]]):
@@ -288,7 +306,7 @@ def _unedited_files(folder: Path, provenance: dict[str, Any]) -> Iterator[Path]:
 
 
 def _move_into(folder: Path, destination: Path) -> list[Path]:
-    """Move a folder's content into another. Returns the files that needed another name."""
+    """Merge a folder into ``destination`` and remove it. Return the files that were renamed to avoid a clash."""
     renamed = []
     for entry in sorted(folder.iterdir()):
         place = destination / entry.name

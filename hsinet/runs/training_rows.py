@@ -1,4 +1,4 @@
-"""What a run folder says about the rows that its model learnt from, so that it can be refitted."""
+"""Recover from a run folder the rows that its model was trained on, so that the model can be refitted."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,16 +20,17 @@ from hsinet.formats.tables.labels import as_text
 from hsinet.formats.tables.read import Source, TableInput, read_table
 from hsinet.inference.predictor import Predictor
 from hsinet.inference.training_record import TrainingRecord, assay_digests
-from hsinet.runs.call import TRAINING_ROWS_ERROR, input_places, record_finding
+from hsinet.runs.call import TRAINING_ROWS_ERROR, possible_input_paths, record_finding
 from hsinet.runs.replacing import PROVENANCE, read_provenance
 from hsinet.training.settings import TrainerSettings
 
 
 def read_training_rows(run: Any, model: Predictor, training: Source | None) -> tuple[TrainerSettings, Study]:
-    """The trainer's settings and the study of a run folder.
+    """Return the trainer's settings and the study (the training rows) of a run folder.
 
-    The rows are those of ``training``, or else of the files that the run records, if their checksums still hold.
-    Either way they must have the lab values that the model learnt from.
+    The rows come from the table ``training`` if it is given, or else from the run's recorded files, which must be
+    unchanged. Either way they must have the lab values that the model was trained on. Whether the rows could be read
+    is recorded for ``hsinet rerun``.
     """
     try:
         trainer_and_study = _read_training_rows(run, model, training)
@@ -42,10 +43,12 @@ def read_training_rows(run: Any, model: Predictor, training: Source | None) -> t
 
 def _read_training_rows(run: Any, model: Predictor, training: Source | None) -> tuple[TrainerSettings, Study]:
     """Read a run's training table again, with the flags and settings that its run folder records."""
-    folder = _folder_of(run)
+    folder = _find_run_folder(run)
     if folder is None or not (folder / PROVENANCE).is_file():
-        raise InputError("A refit needs the whole run folder, and this is the model alone.")
-    with _reading(folder / PROVENANCE):
+        raise InputError(
+            "A refit needs the whole run folder, but only the model was given. Name the run folder."
+        )
+    with _explain_errors_in(folder / PROVENANCE):
         provenance = read_provenance(folder)
         if provenance is None or "group" not in provenance["flags"]:
             raise ValueError("a section is missing, or is of another type")
@@ -54,25 +57,27 @@ def _read_training_rows(run: Any, model: Predictor, training: Source | None) -> 
         raise InputError("The run names no training file. Give the training table with --training.")
     table: Source
     if training is None:
-        table, *sheets = (_unchanged_input(name, digest, folder, provenance) for name, digest in inputs)
+        table, *sheets = (_find_unchanged_input(name, digest, folder, provenance) for name, digest in inputs)
     else:  # its lab sheets are needed only if it lacks the lab values
         table = training
         sheets = []
     flags = provenance["flags"]
-    trainer, arguments = _settings(folder / "config.yaml")
+    trainer, arguments = _read_config(folder / "config.yaml")
     reading = {name: flags.get(name) for name in ("id", "sheet", "where", "encoding")}
     try:
         if training is not None and inputs[1:]:
             given = read_table(training, sheet=reading["sheet"])
             if not all(map(given.find, model.targets)):
-                sheets = [_unchanged_input(name, digest, folder, provenance) for name, digest in inputs[1:]]
+                sheets = [
+                    _find_unchanged_input(name, digest, folder, provenance) for name, digest in inputs[1:]
+                ]
         data = TableDataModule(
             TableInput(table, join=sheets or None, **reading),
             target=list(model.targets),
             group=flags["group"] or ("none" if provenance["format_version"] == 1 else None),
             fold=flags.get("fold"),
             test=flags.get("test"),
-            bands_in_use=lambda bands: _in_use(model, bands),
+            bands_in_use=lambda bands: _bands_in_use(model, bands),
             **arguments,
         )
         data.setup()
@@ -85,9 +90,10 @@ def _read_training_rows(run: Any, model: Predictor, training: Source | None) -> 
 
 
 def with_records(run: Any, model: Predictor) -> Predictor:
-    """The model with a record of its training rows in each part.
+    """Return the model with a record of its training rows in each of its parts.
 
-    A model of 0.1 has none. It gets a partial one, of the ids and lab values in its run's ``predictions.csv``.
+    A model of hsinet 0.1 has no record. It gets a partial one, with the ids and lab values in its run's
+    ``predictions.csv``.
     """
     if all(part.record for part in model.parts):
         return model
@@ -95,15 +101,16 @@ def with_records(run: Any, model: Predictor) -> Predictor:
     numeric = [
         name for part in model.parts if not part.model.task.classes for name in part.model.task.targets
     ]
-    if (folder := _folder_of(run)) and (folder / "predictions.csv").is_file():
-        for target, rows in _scored_rows(folder, numeric).items():
+    folder = _find_run_folder(run)
+    if folder and (folder / "predictions.csv").is_file():
+        for target, rows in _read_scored_rows(folder, numeric).items():
             assays.append(assay_digests(target, rows.ids, rows.numbers("observed")))
     record = TrainingRecord.of_assays(np.concatenate(assays))
     return replace(model, parts=[replace(part, record=part.record or record) for part in model.parts])
 
 
-def _folder_of(run: Any) -> Path | None:
-    """The run folder, if ``run`` names it or the model's folder in it."""
+def _find_run_folder(run: Any) -> Path | None:
+    """Return the run folder, given its path or that of its ``model`` folder. None if ``run`` is not a path."""
     if not isinstance(run, str | Path):
         return None
     folder = Path(run).resolve()
@@ -111,8 +118,8 @@ def _folder_of(run: Any) -> Path | None:
 
 
 @contextmanager
-def _reading(file: Path) -> Iterator[None]:
-    """Turns any fault in a run's file, which the user may have edited, into a message that names the file."""
+def _explain_errors_in(file: Path) -> Iterator[None]:
+    """Turn any error while reading a run's ``file``, which the user may have edited, into an InputError."""
     try:
         yield
     except (AttributeError, InputError, LookupError, OSError, TypeError, ValueError, yaml.YAMLError) as error:
@@ -124,9 +131,9 @@ def _reading(file: Path) -> Iterator[None]:
         ) from error
 
 
-def _scored_rows(folder: Path, targets: list[str]) -> dict[str, Table]:
-    """By numeric target, its rows in the run's ``predictions.csv``, however a spreadsheet has saved that."""
-    with _reading(folder / "predictions.csv"):
+def _read_scored_rows(folder: Path, targets: list[str]) -> dict[str, Table]:
+    """Read the rows of each numeric target from the run's ``predictions.csv``, even if a spreadsheet resaved it."""
+    with _explain_errors_in(folder / "predictions.csv"):
         table = replace(read_table(folder / "predictions.csv", id="id"), screened=True)
         names = table.cells("target").map(as_text)
         found = {target: table.take((names == as_text(target)).to_numpy()) for target in targets}
@@ -136,12 +143,12 @@ def _scored_rows(folder: Path, targets: list[str]) -> dict[str, Table]:
     return found
 
 
-def _settings(file: Path) -> tuple[TrainerSettings, dict[str, Any]]:
-    """From a run's ``config.yaml``, its trainer and the arguments of its data module.
+def _read_config(file: Path) -> tuple[TrainerSettings, dict[str, Any]]:
+    """Read the trainer's settings and the data module's arguments from a run's ``config.yaml``.
 
-    Plain values alone are taken: a run's files must not name the code to run.
+    Only plain values are taken, since a run's files must never choose the code to run.
     """
-    with _reading(file):
+    with _explain_errors_in(file):
         config = yaml.safe_load(file.read_bytes())
         for section in ("trainer", "split", "data"):
             if not (isinstance(config, dict) and isinstance(config.get(section), dict)):
@@ -156,37 +163,40 @@ def _settings(file: Path) -> tuple[TrainerSettings, dict[str, Any]]:
         return TrainerSettings.of(config["trainer"]), arguments
 
 
-def _unchanged_input(name: str, digest: str, folder: Path, provenance: dict[str, Any]) -> Path:
-    """An input file of the run in ``folder``, as it was then."""
-    with _reading(folder / PROVENANCE):
+def _find_unchanged_input(name: str, digest: str, folder: Path, provenance: dict[str, Any]) -> Path:
+    """Return the path of the run's input file ``name``. Raise InputError unless it still has checksum ``digest``."""
+    with _explain_errors_in(folder / PROVENANCE):
         places = [
-            place for place in input_places(name, folder, provenance.get("call", {})) if place.is_file()
+            place
+            for place in possible_input_paths(name, folder, provenance.get("call", {}))
+            if place.is_file()
         ]
     for place in places:
         if checksum(place) == digest:
             return place
     fault = "has changed since" if places else "is no longer there"
     raise InputError(
-        f"The model was trained on {name}, which {fault}. Give the table as it was with --training."
+        f"The model was trained on {name}, which {fault}. Give the original table with --training."
     )
 
 
-def _in_use(model: Predictor, bands: Bands) -> np.ndarray:
+def _bands_in_use(model: Predictor, bands: Bands) -> np.ndarray:
+    """Return a mask (bands,) of the bands that any part of the model reads."""
     checks = [part.input_check for part in model.parts]
     return np.isin(bands.headers, [header for check in checks for header in check.bands[check.used].headers])
 
 
 def _check_lab_values(study: Study, folder: Path) -> None:
-    """Each number that the run was scored against must be among the rows' values."""
+    """Raise InputError unless every observed value in the run's ``predictions.csv`` occurs in the study."""
     numeric = [samples for samples in study.tasks if not samples.task.classes]
-    scored = _scored_rows(folder, [target for samples in numeric for target in samples.task.targets])
+    scored = _read_scored_rows(folder, [target for samples in numeric for target in samples.task.targets])
     for samples in numeric:
         for target, values in zip(samples.task.targets, samples.y.T, strict=True):
-            then = scored[target].numbers("observed")
-            now = np.sort(values[~np.isnan(values)])
-            nearest = now[np.searchsorted((now[1:] + now[:-1]) / 2, then)]
-            if not np.allclose(nearest, then, rtol=1e-5):
+            recorded = scored[target].numbers("observed")
+            present = np.sort(values[~np.isnan(values)])
+            nearest = present[np.searchsorted((present[1:] + present[:-1]) / 2, recorded)]
+            if not np.allclose(nearest, recorded, rtol=1e-5):
                 raise InputError(
                     f"{study.table.source} does not hold the {target!r} that the model was trained on, which "
-                    f"{folder / 'predictions.csv'} lists. Put back whichever was changed."
+                    f"{folder / 'predictions.csv'} lists. Restore the file that was changed."
                 )

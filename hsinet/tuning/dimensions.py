@@ -1,4 +1,4 @@
-"""One override in Hydra's sweep syntax, as the values that a setting may take."""
+"""Parse an override in Hydra's sweep syntax into a dimension: the values that one setting may take."""
 
 import math
 import os
@@ -15,12 +15,12 @@ from hydra.errors import HydraException
 
 from hsinet.errors import InputError
 
-MAX_SETTINGS = 10_000
+MAX_SETTINGS = 10_000  # values of one setting, or points of one search; more is most likely a mistake
 
 
 @dataclass(frozen=True)
 class Interval:
-    """The span from which a setting's values are drawn."""
+    """The range from which a setting's values are drawn, uniformly or on a ``log`` scale."""
 
     low: float
     high: float  # included; both ends are ints if only whole numbers are wanted
@@ -29,42 +29,51 @@ class Interval:
 
 @dataclass(frozen=True, eq=False)
 class Dimension:
-    """A setting with listed ``values``, or with an ``interval``. A plain override lists one value."""
+    """One setting of a search, with listed ``values`` or an ``interval``. A plain override lists one value."""
 
-    line: str  # as it was typed
+    line: str  # the override, as it was typed
     key: str
     values: Sequence[Any] = ()
     interval: Interval | None = None
-    ordered: bool = False  # whether neighbouring values are alike, as in a range
+    ordered: bool = False  # whether the values have an order, as in a range
     added: bool = False  # written with a +, so the config need not have the key
 
     @property
     def swept(self) -> bool:
+        """Whether the setting has several values or an interval."""
         return len(self.values) != 1
 
     @property
     def extremes(self) -> Sequence[Any]:
-        """The values that stand for all: the ends of an interval or a range, or else every one."""
+        """The values to check in place of all: the two ends of an interval or a range, or else every value."""
         if self.interval:
             return self.interval.low, self.interval.high
         return (self.values[0], self.values[-1]) if self.ordered else self.values
 
     def draw(self, rng: np.random.Generator) -> Any:
-        if not (span := self.interval):
+        """Draw one value at random, from the list or from the interval."""
+        interval = self.interval
+        if interval is None:
             return self.values[int(rng.integers(len(self.values)))]
-        low, high = span.low, span.high + isinstance(span.low, int)
+        is_integer = isinstance(interval.low, int)
+        low = interval.low
+        high = (
+            interval.high + 1 if is_integer else interval.high
+        )  # so that rounding down can give the upper end
         share = rng.random()
-        value = low * (high / low) ** share if span.log else low + (high - low) * share
-        return math.floor(value) if isinstance(span.low, int) else self.rounded(value)
+        value = low * (high / low) ** share if interval.log else low + (high - low) * share
+        return math.floor(value) if is_integer else self.rounded(value)
 
     def rounded(self, value: float) -> float:
-        """To six digits, so that a setting can be typed again as it is shown."""
+        """Round a value to six significant digits within the interval, so that it can be typed as it is printed."""
         assert self.interval
         return min(max(float(f"{value:.6g}"), self.interval.low), self.interval.high)
 
 
 def dimension(line: str, options: Callable[[str], Sequence[str]]) -> Dimension | None:
-    """Parse an override; None if it deletes. ``options`` lists a config group's files, for ``glob(*)``.
+    """Parse an override into a :class:`Dimension`. Return None for a deletion (``~key``).
+
+    ``options`` returns the names in a config group, which ``glob(*)`` needs.
 
     >>> dimension("model.dropout=range(0,0.35,0.1)", list).values
     [0.0, 0.1, 0.2, 0.3]
@@ -72,35 +81,40 @@ def dimension(line: str, options: Callable[[str], Sequence[str]]) -> Dimension |
     if "=" not in line and not line.startswith("~"):
         raise InputError(f"{line!r} is not a setting: write key=value, such as model.lr=0.01,0.001.")
     try:
-        parsed = OverridesParser.create().parse_override(with_quoted_paths(line))
-        return None if parsed.is_delete() else _dimension(line, parsed, options)
+        parsed = OverridesParser.create().parse_override(quote_init_from(line))
+        return None if parsed.is_delete() else _to_dimension(line, parsed, options)
     except HydraException as error:
         raise syntax_error(line, error) from error
 
 
-def with_quoted_paths(line: str) -> str:
-    """An override in which Hydra takes a run's path as it stands. Commas part the paths of a sweep.
+def quote_init_from(line: str) -> str:
+    """Quote the paths in a ``model.init_from`` override, so that Hydra takes them literally.
 
-    >>> print(with_quoted_paths("model.init_from=runs/Kernholz (2024),null,1e3"))
+    Commas separate the paths of a sweep, unless the whole value is an existing path. Other overrides are unchanged.
+
+    >>> print(quote_init_from("model.init_from=runs/Kernholz (2024),null,1e3"))
     model.init_from='runs/Kernholz (2024)',null,'1e3'
     """
     key, _, text = line.partition("=")
-    whole = os.path.exists(text)  # noqa: PTH110 (Path would raise on a long line)
-    if key.lstrip("+") != "model.init_from" or (text.startswith(("'", '"', "${")) and not whole):
+    is_one_path = os.path.exists(text)  # noqa: PTH110 (Path would raise on a long line)
+    if key.lstrip("+") != "model.init_from" or (text.startswith(("'", '"', "${")) and not is_one_path):
         return line
-    paths = [text] if whole else text.split(",")
-    return f"{key}={','.join(path if path == 'null' else _quoted(path) for path in paths)}"
+    paths = [text] if is_one_path else text.split(",")
+    return f"{key}={','.join(path if path == 'null' else _quote(path) for path in paths)}"
 
 
-def _quoted(text: str) -> str:
-    """Backslashes count only before a quote, at the end, and before the ``${`` of an interpolation."""
+def _quote(text: str) -> str:
+    """Put text in single quotes for Hydra's grammar.
+
+    Backslashes are escaped only where Hydra interprets them: before a quote, before ``${``, and at the end.
+    """
     text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
     text = re.sub(r"(\\*)'", r"\1\1\\'", re.sub(r"(\\+)$", r"\1\1", text))
     return f"'{text}'"
 
 
 def syntax_error(line: str, error: HydraException) -> InputError:
-    """The refusal of an override that Hydra cannot read, most often for a name that wants quotes."""
+    """Return the error for an override that Hydra cannot parse. Most often a name in it needs quotes."""
     # The reason is worth showing only where a function, such as range, refused its arguments.
     reason = str(error).partition("while evaluating ")[2].partition("\n")[0]
     return InputError(
@@ -110,25 +124,33 @@ def syntax_error(line: str, error: HydraException) -> InputError:
     )
 
 
-def shown(value: Any) -> str:
-    """A value as an override spells it.
+def format_value(value: Any) -> str:
+    """Format a value as it is written in an override.
 
-    >>> shown([64, None, True])
+    >>> format_value([64, None, True])
     '[64,null,true]'
     """
     if isinstance(value, list):
-        return f"[{','.join(map(shown, value))}]"
+        return f"[{','.join(map(format_value, value))}]"
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{shown(item)}" for key, item in value.items()) + "}"
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+        return "{" + ",".join(f"{key}:{format_value(item)}" for key, item in value.items()) + "}"
+    if value is None:
+        return "null"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _dimension(line: str, parsed: Override, options: Callable[[str], Sequence[str]]) -> Dimension:
-    key, value, added = parsed.key_or_group, parsed.value(), parsed.is_add() or parsed.is_force_add()
+def _to_dimension(line: str, parsed: Override, options: Callable[[str], Sequence[str]]) -> Dimension:
+    """Convert an override that Hydra has parsed (a value, list, range, glob or interval) to a dimension."""
+    key = parsed.key_or_group
+    value = parsed.value()
+    added = parsed.is_add() or parsed.is_force_add()
     if isinstance(value, IntervalSweep):
-        low, high, log = cast(float, value.start), cast(float, value.end), "log" in value.tags
+        low, high = cast(float, value.start), cast(float, value.end)
+        log = "log" in value.tags
         if not -math.inf < low < high < math.inf or (log and low <= 0):
-            raise InputError(f"{line}: an interval must rise, and with tag(log, ...) it must start above 0.")
+            raise InputError(
+                f"{line}: an interval must rise from its start to its end. With tag(log, ...), it must start above 0."
+            )
         return Dimension(line, key, interval=Interval(low, high, log), added=added)
     values: list[Any] = [value]
     if isinstance(value, RangeSweep):
@@ -144,5 +166,5 @@ def _dimension(line: str, parsed: Override, options: Callable[[str], Sequence[st
     if not values:
         raise InputError(f"{line} gives no values. A range stops before its end, so range(1,4) is 1, 2, 3.")
     if len(values) > MAX_SETTINGS:
-        raise InputError(f"{line} passes the limit of {MAX_SETTINGS:,} values. Use a step, or an interval.")
+        raise InputError(f"{line} exceeds the limit of {MAX_SETTINGS:,} values. Use a step, or an interval.")
     return Dimension(line, key, values, ordered=isinstance(value, RangeSweep), added=added)

@@ -1,8 +1,11 @@
-"""The journal of finished fits, kept on disk pack by pack, so that a killed search can resume.
+"""The journal: finished fits, stored on disk pack by pack, so that an interrupted search can resume.
 
-Its keys spell settings as 0.1 did, so that a journal outlives changes to the code.
-A class counts by its kind, wherever it lives now. A setting that came later counts only where it differs from
-what fits without it used: its constructor's default, or ``VERSION_1_DEFAULTS``; without a constructor, null or false.
+A fit's key is a digest of its settings. The settings are first written as hsinet 0.1 wrote them, so that a journal
+stays valid when the code changes:
+
+- A class is identified by its kind, whatever its present import path.
+- A setting that was added after 0.1 counts only if it differs from what older fits used. That is its entry in
+  ``VERSION_1_DEFAULTS`` or its constructor's default. For a section without a constructor, it is null or false.
 """
 
 import hashlib
@@ -38,14 +41,14 @@ from hsinet.inference.spec import MODEL_KINDS, torch_target
 from hsinet.kinds import Kinds
 from hsinet.numerics.arrays import TALL_ROWS
 
-# Part of the folder's name. Version 1 has the same files.
+# The format's version is part of a journal folder's name. Version 1 has the same files.
 FORMAT_VERSION = 2
 
 Arrays = dict[str, np.ndarray]
 
 
 class Journal:
-    """Finished fits' arrays, by key. With no folder they are kept in memory alone."""
+    """The arrays of finished fits, by key. They are read from and written to ``folder``, or kept only in memory."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
@@ -57,17 +60,19 @@ class Journal:
                     self.fits.setdefault(key, {})[part] = array
 
     def record(self, pack: Mapping[str, Arrays]) -> None:
+        """Add finished fits, and write them to a new file if the journal has a folder."""
         self.fits |= pack
         if self.folder:
             write_pack(self.folder, uuid.uuid4().hex, pack)
 
     def discard(self) -> None:
+        """Delete the journal's folder."""
         if self.folder:
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def write_pack(folder: Path, name: str, pack: Mapping[str, Arrays]) -> None:
-    """Write one of the files that a :class:`Journal` reads."""
+    """Write fits to ``pack-NAME.safetensors`` in a folder, in the format that :class:`Journal` reads."""
     flat = {f"{key}/{part}": array for key, arrays in pack.items() for part, array in arrays.items()}
     with replacing(folder / f"pack-{name}.safetensors") as draft:
         draft.write_bytes(save({part: np.asarray(array, order="C") for part, array in flat.items()}))
@@ -75,20 +80,22 @@ def write_pack(folder: Path, name: str, pack: Mapping[str, Arrays]) -> None:
 
 @contextmanager
 def journal(out: Path | str | None, job: str) -> Iterator[Journal]:
-    """The journal of the job with this digest, hidden beside ``out``. It goes once the block ends well.
+    """Open and lock a job's journal, in a hidden folder beside ``out``. Delete it if the block succeeds.
 
-    It is named after the job, not after ``out``, since a run without ``--out`` has a new name each time.
+    The folder is named after the digest ``job``, since a run without ``--out`` has a new name each time. With
+    ``out=None``, the journal is kept in memory.
     """
     if out is None:
         yield Journal()
         return
     with ExitStack() as stack:
-        # The same job may be running already. What any of its twins left unfinished comes first.
-        beside = Path(out).resolve().parent
-        left = sorted(folder.name.rpartition("-")[2] for folder in beside.glob(f".journal*-{job}-*"))
-        for twin in chain(left, map(str, count())):
-            version = 1 if any(beside.glob(f".journal1-{job}-{twin}/pack-*")) else FORMAT_VERSION
-            folder = beside / f".journal{version}-{job}-{twin}"
+        # Several processes may run the same job, so its journals are numbered. Take the first that is not
+        # locked, and prefer one that exists already.
+        parent = Path(out).resolve().parent
+        existing = sorted(folder.name.rpartition("-")[2] for folder in parent.glob(f".journal*-{job}-*"))
+        for number in chain(existing, map(str, count())):
+            version = 1 if any(parent.glob(f".journal1-{job}-{number}/pack-*")) else FORMAT_VERSION
+            folder = parent / f".journal{version}-{job}-{number}"
             with suppress(InputError):
                 stack.enter_context(claim(folder))
                 break
@@ -98,12 +105,12 @@ def journal(out: Path | str | None, job: str) -> Iterator[Journal]:
 
 
 def has_journal(out: Path | str, job: str) -> bool:
-    """Whether fits of a job lie beside ``out``. ``*`` stands for any job."""
+    """Whether a journal with fits of this job lies beside ``out``. ``job="*"`` matches any job."""
     return any(Path(out).resolve().parent.glob(f".journal*-{job}-*/pack-*"))
 
 
 def digest(*parts: Any) -> str:
-    """A short name for arrays, bytes and anything that JSON can spell."""
+    """Return a 20-digit SHA-256 digest of arrays, bytes and values that JSON can hold."""
     total = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray):
@@ -114,18 +121,18 @@ def digest(*parts: Any) -> str:
     return total.hexdigest()[:20]
 
 
-#: What decides a sweep's fits.
+#: The kinds of all classes whose settings affect a sweep's fits.
 SWEEP_KINDS = Kinds({**MODEL_KINDS.classes, "splitter": Splitter})
 
-#: Raise this to the coming release when a change alters what a fit gives: older fits must not mix with newer ones.
+#: Set this to the next release when a change alters a fit's results: older fits must not mix with newer ones.
 FITS_AS_OF = "0.1.0"
-_FINE_TUNING_AS_OF = "0.3"  # as FITS_AS_OF, for fits with ``init_from`` alone
-_HIGH_EFFORT_AS_OF = "0.3"  # and for those with ``effort=high``
-_TALL_KINDS = {"auto", "lda", "pls"}  # they sample the rows of a tall table, as 0.1.0 did not
+_FINE_TUNING_AS_OF = "0.3"  # like FITS_AS_OF, but only for fits with `init_from`
+_HIGH_EFFORT_AS_OF = "0.3"  # like FITS_AS_OF, but only for fits with `effort=high`
+_TALL_KINDS = {"auto", "lda", "pls"}  # since 0.2, these models sample the rows of a very large table
 
 _TRAINING = "optimizer lr weight_decay batch_size patience ensemble class_weight"
 _RANKING = "loss eta alpha rank temperature"
-_FIRST_SETTINGS = {
+_VERSION_1_SETTINGS = {
     "auto": "screen_rows finalists landmarks",
     "conv1d": f"{_TRAINING} activation dropout head hidden channels kernel_size stride pool",
     "forest": "thresholds trees min_leaf features bootstrap class_weight joint",
@@ -145,7 +152,7 @@ _VERSION_1_PATHS = {kind: path for path, kind in VERSION_1_KINDS.items()}
 
 
 def fits_as_of(models: Iterable[Settings], rows: int) -> str:
-    """A word that changes whenever these models' fits on so many rows do."""
+    """Return a version tag for these models' fits on so many ``rows``. It changes when their results change."""
     stored = [SWEEP_KINDS.stored(model) for model in models]
     words = [FITS_AS_OF]
     if rows > TALL_ROWS and any(model.get(KIND) in _TALL_KINDS for model in stored):
@@ -156,44 +163,53 @@ def fits_as_of(models: Iterable[Settings], rows: int) -> str:
 
 
 def canonical_config(config: Any) -> Any:
-    """A part of a config, ready for :func:`hsinet.tuning.journal.digest`."""
+    """Return a config section in the form of hsinet 0.1, so that its digest is stable across releases."""
     return rewritten(SWEEP_KINDS.stored(config), _as_version_1)
 
 
 def canonical_section(section: str, settings: Settings) -> Settings:
-    """The same for ``sweep`` and ``trainer``, which name no class."""
-    first = _FIRST_SETTINGS[section].split()
-    return {
-        name: value
-        for name, value in settings.items()
-        if name in first
-        or not (value is None or value is False or name == "cuda_graphs")  # it changes no fit
-    }
+    """Return the ``sweep`` or ``trainer`` settings that count in a digest: those of 0.1, and newer ones in use."""
+    version_1_names = _VERSION_1_SETTINGS[section].split()
+    counted = {}
+    for name, value in settings.items():
+        is_unused = value is None or value is False or name == "cuda_graphs"  # graphs change only the speed
+        if name in version_1_names or not is_unused:
+            counted[name] = value
+    return counted
 
 
 def _as_version_1(settings: Settings) -> Settings:
-    if (kind := settings.pop(KIND, None)) is None:
+    """Return one node of stored settings as 0.1 wrote it: with its old ``_target_``, and no newer defaults."""
+    kind = settings.pop(KIND, None)
+    if kind is None:
         return settings
     if kind == OWN:
         unused = [name for name in ("tune", "ridge_blend") if settings.get(name) is False]  # 0.2 lacked them
         return {"_target_": settings.pop(CLASS)} | {
             name: settings[name] for name in settings if name not in unused
         }
-    if settings.get("init_from"):  # a run counts by what it holds, wherever it lies
+    if settings.get("init_from"):  # identify the saved network by its checksum, not by its path
         path = Path(str(settings["init_from"])).expanduser()
         with suppress(InputError):
             settings["init_from"] = checksum(path) if path.is_file() else SavedModel.read(path).checksum
         settings["init_from"] = [settings["init_from"], _FINE_TUNING_AS_OF]
-    first = ["name", *_FIRST_SETTINGS.get(kind, "").split()]
+    version_1_names = ["name", *_VERSION_1_SETTINGS.get(kind, "").split()]
     counted = {
-        name: value for name, value in settings.items() if name in first or value != _default(kind, name)
+        name: value
+        for name, value in settings.items()
+        if name in version_1_names or value != _implied_value(kind, name)
     }
     return counted | {"_target_": _VERSION_1_PATHS.get(kind, kind)}
 
 
-def _default(kind: str, name: str) -> Any:
-    """A constructor's default, which may be that of a base class that it passes settings on to."""
-    if name in (earlier := VERSION_1_DEFAULTS.get(kind, {}) | {"augment": {"_target_": "augment"}}):
+def _implied_value(kind: str, name: str) -> Any:
+    """Return the value that fits used before the setting ``name`` existed.
+
+    That is its entry in ``VERSION_1_DEFAULTS``, or else the default in the constructor of the kind's class or of a
+    base class.
+    """
+    earlier = VERSION_1_DEFAULTS.get(kind, {}) | {"augment": {"_target_": "augment"}}
+    if name in earlier:
         return earlier[name]
     known: object = SWEEP_KINDS.classes.get(kind)
     if isinstance(known, str):

@@ -1,4 +1,8 @@
-"""Nested validation of a search: each outer fold gets a search of its own, and is predicted by its winner."""
+"""Nested validation: each outer fold gets its own search, and is predicted with that search's best settings.
+
+A *member* is one set of training rows. A search's *evidence* is the inner folds on which it compares settings, as
+pairs of a member and the part (*side*) of that member's held-out rows that may be used.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,7 +26,7 @@ from hsinet.progress import log
 from hsinet.training.cross_validation import Validated, diverged
 from hsinet.training.dispatch import dispatching
 from hsinet.training.engine import Fitted
-from hsinet.tuning.dimensions import shown
+from hsinet.tuning.dimensions import format_value
 from hsinet.tuning.journal import (
     Arrays,
     Journal,
@@ -33,95 +37,125 @@ from hsinet.tuning.journal import (
     has_journal,
     journal,
 )
-from hsinet.tuning.scheduler import Fit, Job, Scheduler, Setting, in_step, outer_fit
-from hsinet.tuning.search import Candidate, Search, ranked
+from hsinet.tuning.scheduler import Fit, Job, Scheduler, Setting, read_outer_fit, run_together
+from hsinet.tuning.search import Candidate, Search, rank_trials
 from hsinet.tuning.settings import SweepSettings
 
-_DIVERGED = 1e4  # a network's squared error, as a multiple of a guess's
+_DIVERGED = 1e4  # a network has diverged if its squared error is this many times that of the training mean
+MAX_FITS = 1_000_000  # in one run; more is most likely a mistake
 
 
 class InnerValidation:
-    """The folds within the training rows on which settings are compared."""
+    """The inner folds on which a search compares settings, and each setting's loss on them."""
 
     def __init__(self, sweep: SweepSettings, study: Study) -> None:
-        self.tasks, self.seeds = study.tasks, sweep.seeds
+        self.tasks = study.tasks
+        self.seeds = sweep.seeds
         self._repeats: dict[str, list[Setting]] = {}
         self.targets = [
             (name, bool(samples.task.classes)) for samples in self.tasks for name in samples.task.targets
         ]
-        self.counted = np.array([classes and sweep.classes_by == "accuracy" for _, classes in self.targets])
+        self.uses_accuracy = np.array(
+            [classes and sweep.classes_by == "accuracy" for _, classes in self.targets]
+        )
         labels = next((samples.labels for samples in self.tasks if samples.task.classes), None)
         folds = sweep.judging_folds
         self.nesting = nest(study.folds, study.groups, labels, folds, self.tasks[0].inner_fold_count)
-        self.guesses = [self._guess(index) for index in range(len(self.nesting.members))]
+        self.baseline_errors = [self._baseline_errors(index) for index in range(len(self.nesting.members))]
 
     def score(self, journal: Journal, evidence: Evidence, settings: Sequence[Setting]) -> Job[list[float]]:
+        """Request the inner fits of these settings, then return each setting's loss. An invalid one gets infinity."""
         members = dict.fromkeys(member for member, _ in evidence)
-        sound = [setting for setting in settings if not setting.fault]
-        yield [fit for setting in sound for member in members for fit in self._fits(setting, member)]
+        valid = [setting for setting in settings if not setting.fault]
+        yield [fit for setting in valid for member in members for fit in self._inner_fits(setting, member)]
         return [np.inf if setting.fault else self._loss(journal, evidence, setting) for setting in settings]
 
     def seconds(self, journal: Journal, trials: Sequence[Candidate]) -> float:
+        """Return the total seconds of the trials' inner fits."""
         members = range(len(self.nesting.members))
         settings = {setting.key: setting for trial in trials for setting, _ in trial.rungs}.values()
-        keys = (fit.key for setting in settings for member in members for fit in self._fits(setting, member))
+        keys = (
+            fit.key for setting in settings for member in members for fit in self._inner_fits(setting, member)
+        )
         return sum(float(journal.fits[key]["seconds"]) for key in keys if key in journal.fits)
 
     def table(self, journal: Journal, trials: Sequence[Candidate], chosen: Sequence[Setting]) -> pd.DataFrame:
-        """The refit's trials. ``chosen`` holds each outer fold's setting, and then the refit's."""
-        votes = Counter(setting.key for setting in chosen[:-1])
-        order = [trial for trial in ranked(trials) if not (trial.setting.epochs and trial.loss > _DIVERGED)]
+        """Return the table for ``trials.csv``: each trial's swept values, status, rank and inner scores.
+
+        Args:
+            journal: The finished fits.
+            trials: The trials of the search that chose the settings for the refit on all rows.
+            chosen: The settings of each outer fold, followed by those of the refit.
+        """
+        folds_won = Counter(setting.key for setting in chosen[:-1])
+        order = [
+            trial for trial in rank_trials(trials) if not (trial.setting.epochs and trial.loss > _DIVERGED)
+        ]
         ranks = {trial: rank for rank, trial in enumerate(order, 1)}
-        evidence, halved, rows = self.nesting.evidence[-1], any(trial.dropped for trial in trials), []
+        was_halved = any(trial.dropped for trial in trials)
+        rows = []
         for trial in trials:
-            setting, failed = trial.rungs[-1][0], trial not in ranks
+            setting = trial.rungs[-1][0]
+            failed = trial not in ranks
+            status = "dropped" if trial.dropped else "complete"
             row: dict[str, Any] = {
-                "status": "failed" if failed else "dropped" if trial.dropped else "complete",
+                "status": "failed" if failed else status,
                 "rank": ranks.get(trial),
                 "best": trial.setting.key == chosen[-1].key,
-                "folds_won": votes[trial.setting.key],
+                "folds_won": folds_won[trial.setting.key],
                 "loss": np.nan if failed else trial.loss,
             }
-            if halved:
+            if was_halved:
                 row |= {"epochs": setting.epochs, "first_round_loss": np.nan if failed else trial.rungs[0][1]}
-            sums = (
-                np.full((len(self.targets), 3), np.nan) if failed else self._sums(journal, evidence, setting)
-            )
-            for (target, classes), (count, squares, wrong) in zip(self.targets, sums, strict=True):
-                name = "inner_accuracy" if classes else "inner_rmse"
-                name += f"_{target}" if len(self.targets) > 1 else ""
-                row[name] = (
-                    np.nan if not count else 1 - wrong / count if classes else (squares / count) ** 0.5
-                )
+            if failed:
+                sums = np.full((len(self.targets), 3), np.nan)
+            else:
+                sums = self._error_sums(journal, self.nesting.evidence[-1], setting)
+            row |= self._score_columns(sums)
             rows.append(row | {"reason": (setting.fault or "diverged") if failed else ""})
         table = pd.DataFrame(rows).astype({"rank": "Int64"})
         table = table.join(self._against_best(journal, trials, table)).fillna({"vs_best": ""})
-        return points([trial.setting for trial in trials]).join(table).rename_axis("trial").reset_index()
+        return (
+            _points_table([trial.setting for trial in trials]).join(table).rename_axis("trial").reset_index()
+        )
+
+    def _score_columns(self, sums: np.ndarray) -> dict[str, float]:
+        """Return each target's inner accuracy or RMSE by column name, from :meth:`_error_sums`."""
+        columns = {}
+        for (target, has_classes), (count, squares, wrong) in zip(self.targets, sums, strict=True):
+            name = "inner_accuracy" if has_classes else "inner_rmse"
+            if len(self.targets) > 1:
+                name += f"_{target}"
+            if not count:
+                columns[name] = np.nan
+            else:
+                columns[name] = 1 - wrong / count if has_classes else (squares / count) ** 0.5
+        return columns
 
     def _against_best(
         self, journal: Journal, trials: Sequence[Candidate], table: pd.DataFrame
     ) -> pd.DataFrame:
-        """``vs_best`` and ``p_vs_best`` of the complete trials in ``table``, as far as the journal can tell."""
+        """Test each complete trial against the best one, and return the columns ``vs_best`` and ``p_vs_best``."""
         complete = table.index[table["status"] == "complete"]
-        losses = pd.DataFrame({row: self._bundles(journal, trials[row].setting) for row in complete}).dropna(
-            axis=1
-        )
+        losses = pd.DataFrame(
+            {row: self._bundle_losses(journal, trials[row].setting) for row in complete}
+        ).dropna(axis=1)
         best = table["best"][losses.columns].to_numpy()
         if not best.any():
             return pd.DataFrame({"vs_best": "", "p_vs_best": np.nan}, table.index)
         return against_best(losses.to_numpy(), int(best.argmax())).set_axis(losses.columns)
 
-    def _bundles(self, journal: Journal, setting: Setting) -> np.ndarray:
-        """(bundles,) each set of groups' part of the refit's loss. NaN for fits of 0.2, which kept only their sums."""
+    def _bundle_losses(self, journal: Journal, setting: Setting) -> np.ndarray:
+        """Return a setting's inner loss in each bundle of groups, (bundles,). NaN for fits of 0.2, which lack them."""
         losses = np.zeros(BUNDLES)
         for member in range(len(self.nesting.members)):
-            for fit in self._fits(setting, member):
+            for fit in self._inner_fits(setting, member):
                 squares, wrong = journal.fits[fit.key].get("bundles", (np.nan, np.nan))
-                losses += wrong if self.counted.any() and self.tasks[fit.task].task.classes else squares
+                losses += wrong if self.uses_accuracy.any() and self.tasks[fit.task].task.classes else squares
         return losses
 
-    def _fits(self, setting: Setting, member: int) -> list[Fit]:
-        """For each seed, a fit per task."""
+    def _inner_fits(self, setting: Setting, member: int) -> list[Fit]:
+        """Return the fits of one setting on one inner member: one for each seed and task."""
         if setting.key not in self._repeats:
             repeats = [replace(setting, config=setting.config | {"seed": seed}) for seed in self.seeds or ()]
             self._repeats[setting.key] = repeats or [setting]
@@ -132,94 +166,113 @@ class InnerValidation:
             for task in range(len(self.tasks))
         ]
 
-    def _sums(self, journal: Journal, evidence: Evidence, setting: Setting) -> np.ndarray:
-        """(targets, 3): the tally of all the evidence, as a mean over the seeds."""
+    def _error_sums(self, journal: Journal, evidence: Evidence, setting: Setting) -> np.ndarray:
+        """Return each target's row count, squared error and number of wrong classes, (targets, 3).
+
+        They are summed over the inner folds in ``evidence``, and averaged over the seeds.
+        """
         tallies = [
-            np.concatenate([journal.fits[fit.key]["tally"][side] for fit in self._fits(setting, member)])
+            np.concatenate(
+                [journal.fits[fit.key]["tally"][side] for fit in self._inner_fits(setting, member)]
+            )
             for member, side in evidence
         ]
         return np.sum(tallies, 0).reshape(-1, len(self.targets), 3).mean(0)
 
     def _loss(self, journal: Journal, evidence: Evidence, setting: Setting) -> float:
-        """The mean over targets of the squared error as a share of a guess's, or of the share of wrong classes."""
-        count, squares, wrong = self._sums(journal, evidence, setting).T
+        """Return the loss by which settings are compared, as a mean over the targets.
+
+        A target's loss is its squared error divided by that of the training mean. With ``sweep.classes_by=accuracy``,
+        a class target's loss is the share of wrong classes instead, and the Brier score only breaks ties.
+        """
+        count, squares, wrong = self._error_sums(journal, evidence, setting).T
         if not np.isfinite(squares).all():
             return np.inf
-        guess = np.sum([self.guesses[member][side] for member, side in evidence], 0)
-        shares = np.divide(squares, guess, np.zeros_like(squares), where=guess > 0)
-        return float(
-            np.where(self.counted, wrong / count.clip(1) + 1e-9 * shares, shares).mean()
-        )  # ties: Brier
+        baseline = np.sum([self.baseline_errors[member][side] for member, side in evidence], 0)
+        relative_error = np.divide(squares, baseline, np.zeros_like(squares), where=baseline > 0)
+        error_rate = wrong / count.clip(1) + 1e-9 * relative_error
+        return float(np.where(self.uses_accuracy, error_rate, relative_error).mean())
 
-    def _guess(self, member: int) -> np.ndarray:
-        """(sides, targets): the squared errors of the mean of the member's training rows."""
-        train, sides, squares = self.nesting.members[member].train, self.nesting.sides[member], []
+    def _baseline_errors(self, member: int) -> np.ndarray:
+        """Return the squared errors (sides, targets) of predicting the mean of an inner member's training rows."""
+        train = self.nesting.members[member].train
+        sides = self.nesting.sides[member]
+        squares = []
         for samples in self.tasks:
-            if (lacking := np.isnan(samples.y[train]).all(0)).any():
+            lacking = np.isnan(samples.y[train]).all(0)
+            if lacking.any():
                 raise InputError(
-                    f"{samples.task.targets[lacking.argmax()]!r} has values in too few groups to choose a setting "
-                    "on some and learn from others. Leave it out, or use train."
+                    f"{samples.task.targets[lacking.argmax()]!r} has values in too few groups: a search needs some "
+                    "groups to train on and others to compare settings on. Leave this target out, or use train."
                 )
             mean = np.broadcast_to(np.nanmean(samples.y[train], 0), samples.y.shape)
             squares.append(tally(samples.y, mean, sides, bool(samples.task.classes))[..., 1])
         return np.hstack(squares)
 
 
-def points(settings: Sequence[Setting]) -> pd.DataFrame:
-    """A column per swept key: numbers if it has only those, and otherwise text as an override spells it."""
-    worded = {
+def _points_table(settings: Sequence[Setting]) -> pd.DataFrame:
+    """Return a table with a row for each setting and a column for each swept key.
+
+    A column holds numbers if all its values are numbers, and otherwise text as in an override.
+    """
+    text_keys = {
         key for setting in settings for key, value in setting.point.items() if type(value) not in (int, float)
     }
     rows = [
-        {key: shown(v) if key in worded else v for key, v in setting.point.items()} for setting in settings
+        {key: format_value(value) if key in text_keys else value for key, value in setting.point.items()}
+        for setting in settings
     ]
     return pd.DataFrame(rows, index=range(len(rows)))
 
 
-MAX_FITS = 1_000_000
-
-
 @dataclass(frozen=True, eq=False)
 class Tuned:
-    """The result of one search."""
+    """The result of one search with its nested validation."""
 
     validated: list[Validated]  # by task: the nested predictions, and the winner's refit
-    chosen: list[Setting]  # of each outer fold
-    winner: Setting
+    chosen: list[Setting]  # the settings that each outer fold chose
+    winner: Setting  # the settings of the refit on all rows
     trials: pd.DataFrame  # of the search that chose the winner; empty if nothing was swept
-    choices: pd.DataFrame  # each outer fold's own winner
+    choices: pd.DataFrame  # the swept values of `chosen`, with the repeat and the fold
     seconds: float  # of all fits
     fold_diagnostics: list[list[Arrays]]  # by task, then by outer fold, whatever setting it chose
 
 
 class Tuning:
-    """The searches of one run. They share the study, the inner validation and the journal."""
+    """Runs the searches of one command with nested validation. They share the study, inner folds and journal."""
 
     def __init__(
         self, sweep: SweepSettings, study: Study, searches: Sequence[Search], config_dir: Path | str | None
     ) -> None:
-        self.sweep, self.study, self.searches, self.config_dir = sweep, study, searches, config_dir
+        self.sweep = sweep
+        self.study = study
+        self.searches = searches
+        self.config_dir = config_dir
         self.members = [*study.folds, refit(study.folds)]
         settings = sum(search.count for search in searches if search.lines)
         splits = len(self.inner.nesting.members) * len(sweep.seeds or [0]) if settings else 0
-        if (fits := settings * splits * len(study.tasks)) > MAX_FITS:
+        fits = settings * splits * len(study.tasks)
+        if fits > MAX_FITS:
             raise InputError(
                 f"{settings:,} settings need {fits:,} fits, and the limit is {MAX_FITS:,}. "
                 "Try fewer settings, or lower split.repeats."
             )
         self.first = [[setting.key for setting in search.first] for search in searches]
         grids = (search for search in searches if search.method == "grid" and search.lines)
-        settings -= sum(grid.count - len(grid.first) for grid in grids)  # those that repeat another
-        self._size = f"{settings:,} settings, each on {splits:,} splits of the training rows" if fits else ""
+        settings -= sum(grid.count - len(grid.first) for grid in grids)  # duplicates are fitted only once
+        self._size_in_words = (
+            f"{settings:,} settings, each on {splits:,} splits of the training rows" if fits else ""
+        )
 
     @cached_property
     def inner(self) -> InnerValidation:
+        """The inner validation. It is built on first use, since a search without swept settings needs none."""
         return InnerValidation(self.sweep, self.study)
 
     def journal(self, out: Path | str | None, flags: Mapping[str, Any]) -> AbstractContextManager[Journal]:
-        """This job's journal. Other data, rows, settings or code get another one.
+        """Return a context manager for this job's journal. Other data, settings or code get another journal.
 
-        A search that an earlier release began goes on with the defaults that it had then.
+        If an earlier release began the search, this object switches to the defaults of that release.
         """
         if out is None:
             return journal(None, "")
@@ -231,99 +284,113 @@ class Tuning:
         return journal(out, self.digest(flags))
 
     def as_earlier_releases(self) -> Iterator["Tuning"]:
-        """The same searches over the defaults of each earlier release, the latest first. None without networks."""
+        """Yield these searches with the defaults of hsinet 0.2, then of 0.1. Yield nothing if no model is a network."""
         if not any(setting.epochs for search in self.searches for setting in search.first):
             return
         for release in ("0.2", "0.1"):
-            with suppress(InputError):  # settings that it could not have had
+            with suppress(InputError):  # that release lacked one of these settings
                 searches = [
                     Search(old.space.as_release(release), old.models, old.tasks) for old in self.searches
                 ]
                 yield Tuning(self.sweep, self.study, searches, self.config_dir)
 
     def run(self, journal: Journal, logs: Path | None) -> list[Tuned | None]:
-        """Each search's result, or None if for some fold every setting failed."""
-        if self._size:
-            log.info(f"Trying {self._size}.")
+        """Run all searches, and return each one's result. A result is None if all settings failed in some fold."""
+        if self._size_in_words:
+            log.info(f"Trying {self._size_in_words}.")
         if journal.fits:
-            log.info(f"Resuming: {len(journal.fits):,} fits were done before.")
+            log.info(f"Resuming: {len(journal.fits):,} fits were done before the interruption.")
         with dispatching(self.sweep.launcher, self.config_dir, logs) as dispatcher:
             scheduler = Scheduler(self.study.tasks, self.sweep.seed, journal, dispatcher)
-            return scheduler.run(in_step([self._tune(journal, search) for search in self.searches]))
+            return scheduler.run(run_together([self._tune(journal, search) for search in self.searches]))
 
     def held_out(self, journal: Journal, search: Search) -> Job[tuple[list[HeldOut], list[Setting]]]:
-        """The nested predictions and each fold's setting, without a refit. Both are empty if training diverged."""
-        folds, held = self.study.folds, []
-        _, chosen = yield from self._choose(journal, search, folds)
+        """Run one search without a refit, and return the held-out predictions and each fold's chosen settings.
+
+        Both lists are empty if training diverged.
+        """
+        folds = self.study.folds
+        held = []
+        _, chosen = yield from self._search_and_fit(journal, search, folds)
         for number, samples in enumerate(self.study.tasks if chosen else ()):
             fits = (Fit(setting, number, fold) for setting, fold in zip(chosen, folds, strict=True))
-            predictions = Fitted.joined([outer_fit(journal, fit) for fit in fits]).predictions
+            predictions = Fitted.joined([read_outer_fit(journal, fit) for fit in fits]).predictions
             held += held_out(samples.task.targets, samples.task.classes, samples.y, folds, predictions)
         return held, chosen
 
-    def _choose(
+    def _search_and_fit(
         self, journal: Journal, search: Search, members: Sequence[Member]
     ) -> Job[tuple[list[list[Candidate]], list[Setting]]]:
-        """Each search's trials, and the setting with which each member was fitted; none if one of them failed."""
-        found, rankings = [], [search.first] * len(members)
+        """Run the search within each member's training rows, and fit each member with its best settings.
+
+        Returns:
+            The trials of each distinct search, and each member's settings. The second list is empty if a member could
+                not be fitted with any settings.
+        """
+        all_trials = []
+        rankings = [search.first] * len(members)
         if search.lines:
             choices = self.inner.nesting.evidence_of[: len(members)]
             evidence = self.inner.nesting.evidence[: max(choices) + 1]
-            found = yield from in_step(
+            all_trials = yield from run_together(
                 [search.run(partial(self.inner.score, journal, folds)) for folds in evidence]
             )
-            orders = [[trial.setting for trial in ranked(trials)] for trials in found]
+            orders = [[trial.setting for trial in rank_trials(trials)] for trials in all_trials]
             rankings = [orders[choice] for choice in choices]
-        fitted = yield from in_step(
-            [self._outer(journal, *pair) for pair in zip(members, rankings, strict=True)]
+        fitted = yield from run_together(
+            [self._fit_outer(journal, *pair) for pair in zip(members, rankings, strict=True)]
         )
-        return found, [setting for setting in fitted if setting] if all(fitted) else []
+        return all_trials, [setting for setting in fitted if setting] if all(fitted) else []
 
     def _tune(self, journal: Journal, search: Search) -> Job[Tuned | None]:
-        found, chosen = yield from self._choose(journal, search, self.members)
+        """Run one search with nested validation and a refit on all rows. Return None if training diverged."""
+        all_trials, chosen = yield from self._search_and_fit(journal, search, self.members)
         if not chosen:
             return None
-        validated = [self._validated(journal, task, chosen) for task in range(len(self.study.tasks))]
-        trials, seconds = pd.DataFrame(), sum(task.seconds for task in validated)
-        if found:
-            trials = self.inner.table(journal, found[-1], chosen)
-            seconds += self.inner.seconds(journal, [trial for tried in found for trial in tried])
-        places = pd.DataFrame([{"repeat": fold.repeat, "fold": fold.fold} for fold in self.study.folds])
-        choices = places.join(points(chosen[:-1]))
+        validated = [self._collect_task(journal, task, chosen) for task in range(len(self.study.tasks))]
+        trials = pd.DataFrame()
+        seconds = sum(task.seconds for task in validated)
+        if all_trials:
+            trials = self.inner.table(journal, all_trials[-1], chosen)
+            seconds += self.inner.seconds(journal, [trial for tried in all_trials for trial in tried])
+        fold_numbers = pd.DataFrame([{"repeat": fold.repeat, "fold": fold.fold} for fold in self.study.folds])
+        choices = fold_numbers.join(_points_table(chosen[:-1]))
         diagnostics = self.fold_diagnostics(journal, chosen)
         return Tuned(validated, chosen[:-1], chosen[-1], trials, choices, seconds, diagnostics)
 
-    def _outer(self, journal: Journal, member: Member, ranking: Sequence[Setting]) -> Job[Setting | None]:
-        """Fit the member's best setting or, should that diverge now, the next."""
+    def _fit_outer(self, journal: Journal, member: Member, ranking: Sequence[Setting]) -> Job[Setting | None]:
+        """Fit a member with the first settings in ``ranking`` that do not diverge. Return those, or None."""
         for setting in ranking:
             fits = [Fit(setting, task, member) for task in range(len(self.study.tasks))]
             yield fits
-            fitted = (outer_fit(journal, fit) for fit in fits)
+            fitted = (read_outer_fit(journal, fit) for fit in fits)
             if not any(
                 diverged(fit.states.get(0, {}), [fit.predictions[0, ~member.train]]) for fit in fitted
             ):
                 return setting
         return None
 
-    def _validated(self, journal: Journal, task: int, chosen: Sequence[Setting]) -> Validated:
+    def _collect_task(self, journal: Journal, task: int, chosen: Sequence[Setting]) -> Validated:
+        """Collect one task's outer fits and its refit from the journal."""
         fits = [Fit(setting, task, member) for setting, member in zip(chosen, self.members, strict=True)]
-        fitted, winner = Fitted.joined([outer_fit(journal, fit) for fit in fits]), chosen[-1]
-        # Other settings' learning curves and component counts would not be about the model in the report.
+        fitted = Fitted.joined([read_outer_fit(journal, fit) for fit in fits])
+        winner = chosen[-1]
+        # The report describes the winner, so it shows no learning curves or component counts of other settings.
         fitted.diagnostics = [
             fit for fit, setting in zip(fitted.diagnostics, chosen, strict=True) if setting.key == winner.key
         ]
         return Validated.of(ModelSpec.of(winner.config), self.study.tasks[task], self.study.folds, fitted)
 
     def fold_diagnostics(self, journal: Journal, chosen: Sequence[Setting]) -> list[list[Arrays]]:
-        """By task, what each outer fold's fit tells of itself. ``chosen`` begins with the folds' settings."""
+        """Return the diagnostics of each outer fit, by task and then by fold. ``chosen`` has each fold's settings."""
         folds = list(zip(chosen, self.study.folds, strict=False))
         return [
-            [outer_fit(journal, Fit(setting, task, fold)).diagnostics[0] for setting, fold in folds]
+            [read_outer_fit(journal, Fit(setting, task, fold)).diagnostics[0] for setting, fold in folds]
             for task in range(len(self.study.tasks))
         ]
 
     def digest(self, flags: Mapping[str, Any]) -> str:
-        """A name for all that decides the results: the data, rows, settings and code."""
+        """Return a digest of everything that determines the results: the data, folds, settings and user's code."""
         named = {**flags["table"].flags, **flags}
         rows = [[name, named[name]] for name in ("where", "encoding", "test") if named[name]]
         tasks = self.study.tasks

@@ -1,4 +1,4 @@
-"""Settings, their fits, and the loop that packs whatever fits a search asks for."""
+"""The settings and fits of a search, and the scheduler that groups requested fits into packs and runs them."""
 
 import copy
 from collections.abc import Generator, Sequence
@@ -21,7 +21,7 @@ from hsinet.training.dispatch import Dispatcher, FitRequest
 from hsinet.training.engine import Fitted
 from hsinet.training.monitoring import curves_of, logged_run, make_logger
 from hsinet.training.settings import FitSettings
-from hsinet.tuning.dimensions import shown
+from hsinet.tuning.dimensions import format_value
 from hsinet.tuning.journal import Arrays, Journal, canonical_config, canonical_section, digest
 from hsinet.tuning.settings import Point
 
@@ -30,16 +30,17 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Setting:
-    """One point of a search, and the whole config that it stands for."""
+    """One point of a search (a value for each swept key), with the complete config that it gives."""
 
     point: Point
     config: Config
-    per_member: dict[str, Any]  # the values in which it may differ from the rest of its pack
+    per_member: dict[str, Any]  # the model's values that may differ between the members of one pack
     epochs: int | None = None  # None for a closed-form model
-    fault: str = ""  # why it cannot be built
+    fault: str = ""  # why the model cannot be built with this config; empty if it can
 
     @classmethod
     def of(cls, point: Point, config: Config, tasks: Sequence[Samples]) -> "Setting":
+        """Make the setting for a point. If the model cannot be built for every task, ``fault`` says why."""
         try:
             settings = FitSettings.of(config)
             model, *_ = (settings.spec.build(samples.task) for samples in tasks)
@@ -47,17 +48,17 @@ class Setting:
         except InputError as error:
             return cls(point, config, {}, fault=str(error))
         per_member = {name: getattr(model, name) for name in model.per_member}
-        return cls(
-            point, config, per_member, model.epochs(settings.trainer.max_epochs) if model.iterative else None
-        )
+        epochs = model.epochs(settings.trainer.max_epochs) if model.iterative else None
+        return cls(point, config, per_member, epochs)
 
     @property
     def overrides(self) -> list[str]:
-        return [f"{key}={shown(value)}" for key, value in self.point.items()]
+        """The point's values as ``key=value`` overrides."""
+        return [f"{key}={format_value(value)}" for key, value in self.point.items()]
 
     @cached_property
     def pack_key(self) -> str:
-        """The same for settings that can share a pack."""
+        """A digest that is equal for settings whose fits can run together in one pack."""
         model = {key: value for key, value in self.config["model"].items() if key not in self.per_member}
         trainer = self.config["trainer"] | ({} if self.epochs else {"max_epochs": None})
         parts = [
@@ -65,16 +66,17 @@ class Setting:
             canonical_config(self.config["preprocess"]),
             canonical_section("trainer", trainer),
         ]
-        if self.epochs and (callbacks := self.config.get("callbacks")):
-            parts.append(callbacks)
+        if self.epochs and self.config.get("callbacks"):
+            parts.append(self.config["callbacks"])
         return digest(*parts)
 
     @cached_property
     def key(self) -> str:
-        """The same for settings that give the same fits."""
+        """A digest that is equal for settings that give identical fits."""
         return digest(self.pack_key, self.per_member, self.config["seed"], self.fault and self.overrides)
 
     def shortened(self, factor: int) -> "Setting":
+        """Return this setting with a network's training divided by ``factor``, for successive halving."""
         if not self.epochs or factor == 1:
             return self
         config = copy.deepcopy(self.config)
@@ -88,7 +90,11 @@ class Setting:
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """One member of one setting on one task. With ``sides`` only its errors' sums are kept, else all of it."""
+    """One fit: a setting, trained on one member's rows for one task.
+
+    An inner fit has ``sides`` (rows,), which assigns its held-out rows to parts. The journal then keeps only the
+    error sums of each part. For an outer fit it keeps the predictions.
+    """
 
     setting: Setting
     task: int
@@ -97,18 +103,22 @@ class Fit:
 
     @property
     def key(self) -> str:
+        """The name of this fit in the journal."""
         role = "outer" if self.sides is None else "judging"
         if self.setting.config["model"]["name"] == "kernel_ridge" and self.member.train.sum() > SKETCHED_ROWS:
             role += "-sketched"  # 0.1 searched such a kernel in full, and its fits must not mix with these
         return f"{self.setting.key}.{self.task}.{role}.{self.member.repeat}.{self.member.fold}"
 
 
-#: Work that yields the fits that it needs next, and finds them in the journal when it is resumed.
+#: A generator that yields the fits that it needs next. When it is resumed, their results are in the journal.
 Job: TypeAlias = Generator[list[Fit], None, T]
 
 
-def in_step(jobs: Sequence[Job[T]]) -> Job[list[T]]:
-    """Advance the jobs together, so that their fits share packs and those that they have in common run once."""
+def run_together(jobs: Sequence[Job[T]]) -> Job[list[T]]:
+    """Advance several jobs in lockstep, and return their results.
+
+    Their fits can then share packs, and a fit that several jobs need runs only once.
+    """
     results: dict[int, T] = {}
     while len(results) < len(jobs):
         wanted = []
@@ -121,30 +131,33 @@ def in_step(jobs: Sequence[Job[T]]) -> Job[list[T]]:
     return [results[index] for index in range(len(jobs))]
 
 
-def outer_fit(journal: Journal, fit: Fit) -> Fitted:
-    """A finished fit without ``sides``, as a pack of one."""
+def read_outer_fit(journal: Journal, fit: Fit) -> Fitted:
+    """Read a finished outer fit from the journal, as a pack of one member."""
     arrays = journal.fits[fit.key]
-    diagnostics, state = _part(arrays, "shown/"), _part(arrays, "state/")
+    diagnostics = _arrays_with_prefix(arrays, "shown/")
+    state = _arrays_with_prefix(arrays, "state/")
     states = {0: {name: torch.from_numpy(array) for name, array in state.items()}} if state else {}
     return Fitted(arrays["predictions"][None], [diagnostics], states, float(arrays["seconds"]))
 
 
-def _part(arrays: Arrays, prefix: str) -> Arrays:
+def _arrays_with_prefix(arrays: Arrays, prefix: str) -> Arrays:
+    """Return the arrays whose names start with ``prefix``, under the rest of their names."""
     return {name.removeprefix(prefix): arrays[name] for name in sorted(arrays) if name.startswith(prefix)}
 
 
 @dataclass
 class Scheduler:
-    """The loop that runs a job: it packs the fits that the job asks for, and records them in the journal."""
+    """Runs a job: it groups the fits that the job requests into packs, fits them, and records them in the journal."""
 
     tasks: Sequence[Samples]
-    seed: int  # that of the folds
+    seed: int  # the seed with which the folds were drawn
     journal: Journal
     dispatcher: Dispatcher
     quiet: bool = False  # show no progress bar
-    _logged: set[str] = field(default_factory=set)  # the settings' keys
+    _logged: set[str] = field(default_factory=set)  # the keys of the settings that were given to the logger
 
     def run(self, job: Job[T]) -> T:
+        """Run a job to its end, and return its result. Each distinct fit runs only once."""
         asked: set[str] = set()
         while True:
             try:
@@ -155,42 +168,49 @@ class Scheduler:
             self._fit(list(fits.values()))
 
     def _fit(self, fits: Sequence[Fit]) -> None:
-        alike: dict[tuple[str, int], dict[str, list[Fit]]] = {}
+        """Run those fits that the journal lacks, in batches that share a task and a pack key, and record them."""
+        by_pack: dict[tuple[str, int], dict[str, list[Fit]]] = {}
         for fit in fits:
-            alike.setdefault((fit.setting.pack_key, fit.task), {}).setdefault(fit.setting.key, []).append(fit)
-        batches = [[fit for fits in batch.values() for fit in fits] for batch in alike.values()]
+            by_pack.setdefault((fit.setting.pack_key, fit.task), {}).setdefault(fit.setting.key, []).append(
+                fit
+            )
+        batches = [[fit for fits in batch.values() for fit in fits] for batch in by_pack.values()]
         batches = [batch for batch in batches if any(fit.key not in self.journal.fits for fit in batch)]
         requests = [self._request(batch) for batch in batches]
-        unlogged = self._unlogged(fits)
+        unlogged = self._start_logging(fits)
         if total := sum(len(request.members) - len(request.done) for request in requests):
             with progress(f"Fitting {total:,} models", total, self.quiet) as advance:
                 for number, chosen, fitted in self.dispatcher.fit(requests, advance):
                     pack = [batches[number][index] for index in chosen]
-                    self.journal.record({fit.key: self._kept(fit, fitted, n) for n, fit in enumerate(pack)})
+                    self.journal.record(
+                        {fit.key: self._arrays_to_keep(fit, fitted, n) for n, fit in enumerate(pack)}
+                    )
                     self._log_finished(unlogged)
         self._log_finished(unlogged)
 
-    def _unlogged(self, fits: Sequence[Fit]) -> dict[str, list[Fit]]:
-        """By key, the fits of the networks' settings that are tried for the first time: each is a logger's run."""
+    def _start_logging(self, fits: Sequence[Fit]) -> dict[str, list[Fit]]:
+        """Return, by setting's key, the fits of the settings that are new to the logger, and mark them as logged."""
         unlogged: dict[str, list[Fit]] = {}
         for fit in fits:
-            if self._logs(fit.setting) and fit.setting.key not in self._logged:
+            if self._is_logged(fit.setting) and fit.setting.key not in self._logged:
                 unlogged.setdefault(fit.setting.key, []).append(fit)
-        if unlogged and self.dispatcher.logs and not self._logged:  # a missing package shows before the work
+        if unlogged and self.dispatcher.logs and not self._logged:  # report a missing package before training
             make_logger(FitSettings.of(fits[0].setting.config), self.dispatcher.logs, "")
         self._logged.update(unlogged)
         return unlogged
 
-    def _logs(self, setting: Setting) -> bool:
+    def _is_logged(self, setting: Setting) -> bool:
+        """Whether a setting's learning curves go to a logger: it is a network, and the user chose a logger."""
         return bool(self.dispatcher.logs and setting.epochs and setting.config.get("logger"))
 
     def _log_finished(self, unlogged: dict[str, list[Fit]]) -> None:
+        """Log the learning curves of each setting whose fits have all finished, and remove it from ``unlogged``."""
         for key in [key for key in unlogged if all(fit.key in self.journal.fits for fit in unlogged[key])]:
             fits = unlogged.pop(key)
             by_task: dict[Task, list[Arrays]] = {}
             for fit in fits:
                 by_task.setdefault(self.tasks[fit.task].task, []).append(
-                    _part(self.journal.fits[fit.key], "shown/")
+                    _arrays_with_prefix(self.journal.fits[fit.key], "shown/")
                 )
             setting = fits[0].setting
             with logged_run(
@@ -199,6 +219,7 @@ class Scheduler:
                 log_curves(by_task)
 
     def _request(self, batch: Sequence[Fit]) -> FitRequest:
+        """Return the dispatcher's request for a batch of fits. Only a refit on all rows keeps its weights."""
         members = []
         for fit in batch:  # a swept seed changes the starting weights, never the outer folds
             seed = (fit.member.seed + 2 * (fit.setting.config["seed"] - self.seed)) % 2**32
@@ -209,13 +230,15 @@ class Scheduler:
             FitSettings.of(batch[0].setting.config), self.tasks[batch[0].task], members, keep, done
         )
 
-    def _kept(self, fit: Fit, fitted: Fitted, index: int) -> Arrays:
-        samples, predictions = self.tasks[fit.task], fitted.predictions[index]
+    def _arrays_to_keep(self, fit: Fit, fitted: Fitted, index: int) -> Arrays:
+        """Return what the journal stores of one fit, which is member ``index`` of the ``fitted`` pack."""
+        samples = self.tasks[fit.task]
+        predictions = fitted.predictions[index]
         arrays = {"seconds": np.array(fitted.seconds / len(fitted.predictions))}
-        shown = fitted.diagnostics[index]
+        diagnostics = fitted.diagnostics[index]
         if fit.sides is not None:
-            shown = curves_of(shown) if self._logs(fit.setting) else {}
-        arrays |= {f"shown/{name}": np.asarray(array) for name, array in shown.items()}
+            diagnostics = curves_of(diagnostics) if self._is_logged(fit.setting) else {}
+        arrays |= {f"shown/{name}": np.asarray(array) for name, array in diagnostics.items()}
         if fit.sides is not None:
             return arrays | {
                 "tally": tally(samples.y, predictions, fit.sides, bool(samples.task.classes)),

@@ -1,7 +1,7 @@
-"""The search that proposes settings: a grid, random draws or Optuna's TPE.
+"""Search methods that propose settings: a grid, random draws, or Optuna's TPE (tree-structured Parzen estimator).
 
-A search learns only from the losses that it is given. A resumed one is replayed from the journal, which also
-puts the sampler's random state back.
+A search depends only on its seed and the losses that it receives. So a resumed search is replayed from the journal,
+which also restores the sampler's random state.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ import numpy as np
 
 from hsinet.errors import InputError
 from hsinet.evaluation.study import Samples
-from hsinet.tuning.dimensions import MAX_SETTINGS, Dimension, shown
+from hsinet.tuning.dimensions import MAX_SETTINGS, Dimension, format_value
 from hsinet.tuning.scheduler import Job, Setting
 from hsinet.tuning.settings import Choice, Point, SearchSpace
 
@@ -22,35 +22,42 @@ if TYPE_CHECKING:
     import optuna
 
 
-_RUNGS = 3
+_MAX_RUNGS = 3  # rounds of successive halving; with more, the first round would be too short to judge
 
 Score = Callable[[Sequence[Setting]], Job[list[float]]]  # gives validation losses; inf for a failure
 
 
 @dataclass(eq=False)
 class Candidate:
-    """A setting that a search tried, and how far it got."""
+    """One trial of a search: a setting, and its loss in each round (rung) of successive halving."""
 
     setting: Setting
-    rungs: list[tuple[Setting, float]] = field(default_factory=list)  # as it was trained, and its loss
-    dropped: bool = False
+    rungs: list[tuple[Setting, float]] = field(
+        default_factory=list
+    )  # for each round: the shortened setting, and its loss
+    dropped: bool = False  # whether successive halving stopped it early
 
     @property
     def loss(self) -> float:
+        """The loss in the last round that the trial reached."""
         return self.rungs[-1][1]
 
 
-def ranked(trials: Sequence[Candidate]) -> list[Candidate]:
-    """Those that did not fail, best first. One that trained for longer comes before one that was dropped."""
-    sound = [trial for trial in trials if np.isfinite(trial.loss)]
-    return sorted(sound, key=lambda trial: (-len(trial.rungs), trial.loss))
+def rank_trials(trials: Sequence[Candidate]) -> list[Candidate]:
+    """Return the trials that did not fail, best first. A trial that reached a later round always ranks higher."""
+    valid = [trial for trial in trials if np.isfinite(trial.loss)]
+    return sorted(valid, key=lambda trial: (-len(trial.rungs), trial.loss))
 
 
 def successive_halving(settings: Sequence[Setting], score: Score, factor: int | None) -> Job[list[Candidate]]:
-    """Score the settings, keeping one network in ``factor`` at each rung. With None, all train in full."""
+    """Score the settings by successive halving, and return a trial for each.
+
+    Each round keeps the best 1 / ``factor`` of the networks, and trains them ``factor`` times as long. Closed-form
+    models are never dropped. With ``factor=None``, all settings are trained in full.
+    """
     trials = running = [Candidate(setting) for setting in settings]
     networks = sum(bool(setting.epochs) for setting in settings)
-    rungs = sum(factor**rung <= max(networks, 1) for rung in range(_RUNGS)) if factor else 1
+    rungs = sum(factor**rung <= max(networks, 1) for rung in range(_MAX_RUNGS)) if factor else 1
     factor = factor or 1
     for rung in reversed(range(rungs)):
         tried = [trial.setting.shortened(factor**rung) for trial in running]
@@ -58,8 +65,8 @@ def successive_halving(settings: Sequence[Setting], score: Score, factor: int | 
         for trial, setting, loss in zip(running, tried, losses, strict=True):
             trial.rungs.append((setting, loss))
         if rung:
-            racing = [trial for trial in running if trial.setting.epochs]
-            for trial in ranked(racing)[ceil(len(racing) / factor) :]:
+            networks_left = [trial for trial in running if trial.setting.epochs]
+            for trial in rank_trials(networks_left)[ceil(len(networks_left) / factor) :]:
                 trial.dropped = True
         running = [trial for trial in running if np.isfinite(trial.loss) and not trial.dropped]
     return trials
@@ -69,12 +76,21 @@ _TPE_BATCH = 8  # settings proposed at once, so that they can share packs
 
 
 class Search:
-    """A search over some models' swept settings, as ``configs/sweep.yaml`` describes it."""
+    """A search over the swept settings of one or more models, configured by ``configs/sweep.yaml``.
+
+    Attributes:
+        method: ``grid``, ``random`` or ``tpe``. A space with no more than ``sweep.trials`` points becomes a grid.
+        count: The number of settings to try.
+        lines: The swept overrides, as they were typed.
+    """
 
     def __init__(self, space: SearchSpace, models: Sequence[Choice], tasks: Sequence[Samples]) -> None:
-        self.space, self.models, self.tasks = space, models, tasks
+        self.space = space
+        self.models = models
+        self.tasks = tasks
         self.settings = space.sweep
-        self.method, trials = self.settings.search, self.settings.trials
+        self.method = self.settings.search
+        trials = self.settings.trials
         swept = {dimension.line: dimension for model in models for dimension in space.dimensions(model)}
         self.lines = list(swept)
         if len(models) > 1:
@@ -82,7 +98,9 @@ class Search:
         size = sum(prod(len(dimension.values) for dimension in space.dimensions(model)) for model in models)
         interval = next((dimension for dimension in swept.values() if dimension.interval), None)
         if interval and self.method == "grid":
-            raise InputError(f"A grid cannot hold {interval.line}. List values, or use sweep.search=random.")
+            raise InputError(
+                f"A grid cannot hold the interval in {interval.line}. List values, or use sweep.search=random."
+            )
         if self.method == "auto":
             self.method = "random" if interval else "grid"
         elif not interval and size <= trials:
@@ -97,40 +115,53 @@ class Search:
 
     @cached_property
     def first(self) -> list[Setting]:
-        """The settings that no loss has a say in. A value with which none can be built is the user's mistake."""
+        """The distinct settings to try before any loss is known: all of them, or the first batch of TPE.
+
+        Raises InputError if a swept value is invalid in every setting that has it.
+        """
         if self.method == "grid":
-            settings = [self._setting(*place) for place in self.space.grid(self.models)]
+            settings = [self._make_setting(*place) for place in self.space.grid(self.models)]
         else:
-            settings = self._drawn(self.count if self.method == "random" else min(self.count, _TPE_BATCH))
-        sound = {word for setting in settings if not setting.fault for word in setting.overrides}
+            settings = self._draw_settings(
+                self.count if self.method == "random" else min(self.count, _TPE_BATCH)
+            )
+        valid = {word for setting in settings if not setting.fault for word in setting.overrides}
         for setting in settings:
-            if setting.fault and not (setting.overrides and sound.issuperset(setting.overrides)):
+            if setting.fault and not (setting.overrides and valid.issuperset(setting.overrides)):
                 message = setting.fault + (f" (With {' '.join(setting.overrides)}.)" if setting.point else "")
                 if "whole number" in setting.fault and "interval(" in "".join(self.lines):
                     message += " Write int(interval(...)) for whole numbers."
                 raise InputError(message)
-        return list({setting.key: setting for setting in reversed(settings)}.values())[::-1]
+        distinct = {
+            setting.key: setting for setting in reversed(settings)
+        }  # the earliest of equal settings wins
+        return list(distinct.values())[::-1]
 
     @property
     def has_choice(self) -> bool:
         """Whether the search has two settings that differ. A grid is built only as far as the second."""
         if self.method != "grid":
             return True
-        keys = (self._setting(*place).key for place in self.space.grid(self.models))
+        keys = (self._make_setting(*place).key for place in self.space.grid(self.models))
         first = next(keys)
-        return any(key != first for key in keys) or len(self.first) > 1  # which refuses a faulty value
+        return (
+            any(key != first for key in keys) or len(self.first) > 1
+        )  # `self.first` refuses an invalid value
 
     def run(self, score: Score) -> Job[list[Candidate]]:
+        """Run the search, with ``score`` to get the settings' losses, and return all its trials."""
         trials = yield from successive_halving(self.first, score, self.settings.halving)
         if self.method == "tpe":
-            yield from self._tpe(trials, score)
+            yield from self._run_tpe(trials, score)
         return trials
 
-    def _drawn(self, count: int) -> list[Setting]:
-        rng, found = np.random.default_rng([self.settings.seed, 4]), {}
+    def _draw_settings(self, count: int) -> list[Setting]:
+        """Draw up to ``count`` distinct settings at random."""
+        rng = np.random.default_rng([self.settings.seed, 4])
+        found = {}
         for _ in range(100 * count):
             model = self.models[int(rng.integers(len(self.models)))]
-            setting = self._setting(
+            setting = self._make_setting(
                 model, {dimension.key: dimension.draw(rng) for dimension in self.space.dimensions(model)}
             )
             found[setting.key] = setting
@@ -138,46 +169,52 @@ class Search:
                 break
         return list(found.values())
 
-    def _tpe(self, trials: list[Candidate], score: Score) -> Job[None]:
-        study = _study(self.settings.seed)
+    def _run_tpe(self, trials: list[Candidate], score: Score) -> Job[None]:
+        """Tell Optuna the first ``trials``, then append batches of its proposals until ``count`` trials are done."""
+        study = _make_optuna_study(self.settings.seed)
         for trial in trials:
             model = trial.setting.point.get("model", self.models[0])
-            places = {
-                f"{model} {dimension.key}": _place(dimension, trial.setting)
+            params = {
+                f"{model} {dimension.key}": _optuna_value(dimension, trial.setting)
                 for dimension in self.space.dimensions(model)
                 if dimension.key in trial.setting.point
             }
-            study.enqueue_trial(places | {"model": self.models.index(model)})
-            _tell(study, self._ask(study)[0], trial)
+            study.enqueue_trial(params | {"model": self.models.index(model)})
+            _report_to_optuna(study, self._ask(study)[0], trial)
         known = {trial.setting.key: trial for trial in trials}
         for _ in range(self.count):  # a proposal may repeat an earlier one, which costs nothing
-            if (wanted := min(_TPE_BATCH, self.count - len(trials))) == 0:
+            wanted = min(_TPE_BATCH, self.count - len(trials))
+            if wanted == 0:
                 break
             asked = [self._ask(study) for _ in range(wanted)]
             new = {setting.key: setting for _, setting in asked if setting.key not in known}
             trials += yield from successive_halving(list(new.values()), score, self.settings.halving)
             known = {trial.setting.key: trial for trial in trials}
             for proposal, setting in asked:
-                _tell(study, proposal, known[setting.key])
+                _report_to_optuna(study, proposal, known[setting.key])
 
     def _ask(self, study: "optuna.Study") -> tuple["optuna.Trial", Setting]:
+        """Ask Optuna for its next proposal, and return it with the setting that it describes."""
         proposal = study.ask()
         model = self.models[proposal.suggest_categorical("model", range(len(self.models)))]
         point = {
             dimension.key: _suggest(proposal, f"{model} {dimension.key}", dimension)
             for dimension in self.space.dimensions(model)
         }
-        return proposal, self._setting(model, point)
+        return proposal, self._make_setting(model, point)
 
-    def _setting(self, model: Choice, point: Point) -> Setting:
-        if (key := f"{model} {shown(point)}") not in self._built:
+    def _make_setting(self, model: Choice, point: Point) -> Setting:
+        """Return the cached setting of a model at a point. Values that have no effect there are removed."""
+        key = f"{model} {format_value(point)}"
+        if key not in self._built:
             point, config = self.space.effective(model, point)
             named = ({"model": model} if len(self.models) > 1 else {}) | point
             self._built[key] = Setting.of(named, config, self.tasks)
         return self._built[key]
 
 
-def _study(seed: int) -> "optuna.Study":
+def _make_optuna_study(seed: int) -> "optuna.Study":
+    """Create a seeded Optuna study with the TPE sampler, without Optuna's log line about it."""
     import optuna
 
     sampler = optuna.samplers.TPESampler(n_startup_trials=_TPE_BATCH // 2, seed=seed, constant_liar=True)
@@ -189,16 +226,21 @@ def _study(seed: int) -> "optuna.Study":
         optuna.logging.set_verbosity(verbosity)
 
 
-def _tell(study: "optuna.Study", proposal: "optuna.Trial", trial: Candidate) -> None:
+def _report_to_optuna(study: "optuna.Study", proposal: "optuna.Trial", trial: Candidate) -> None:
+    """Report a trial's loss to Optuna, as pruned if successive halving dropped the trial."""
     from optuna.trial import TrialState
 
     if trial.dropped:
         proposal.report(trial.loss, len(trial.rungs))
-    study.tell(proposal, *((None, TrialState.PRUNED) if trial.dropped else (trial.loss, None)))
+        study.tell(proposal, state=TrialState.PRUNED)
+    else:
+        study.tell(proposal, trial.loss)
 
 
 def _suggest(proposal: "optuna.Trial", name: str, dimension: Dimension) -> Any:
-    if span := dimension.interval:
+    """Let Optuna choose a value of one dimension, as its parameter ``name``."""
+    span = dimension.interval
+    if span:
         if isinstance(span.low, int):
             return proposal.suggest_int(name, span.low, int(span.high), log=span.log)
         return dimension.rounded(proposal.suggest_float(name, span.low, span.high, log=span.log))
@@ -207,7 +249,7 @@ def _suggest(proposal: "optuna.Trial", name: str, dimension: Dimension) -> Any:
     return dimension.values[proposal.suggest_categorical(name, range(len(dimension.values)))]
 
 
-def _place(dimension: Dimension, setting: Setting) -> Any:
-    """What :func:`_suggest` must be told in order to give the setting's value."""
+def _optuna_value(dimension: Dimension, setting: Setting) -> Any:
+    """Return a setting's value as Optuna sees it: the number in an interval, or else the index in the list."""
     value = setting.point[dimension.key]
     return value if dimension.interval else list(dimension.values).index(value)

@@ -1,4 +1,4 @@
-"""What a command gives a search: the sweep's settings, and the space to search."""
+"""The inputs of a search: the checked ``sweep`` settings, and the interface of a search space."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ Choice = str | None  # a file of configs/model, or None for the default model
 
 @dataclass(frozen=True)
 class SweepSettings:
-    """The settings of ``configs/sweep.yaml``, checked, and those that all of a sweep's trials share."""
+    """The checked settings of ``configs/sweep.yaml``, with the seed, split and launcher that all trials share."""
 
     search: str
     trials: int
@@ -46,11 +46,12 @@ class SweepSettings:
             "except on networks, such as model=mlp.",
             unless="sweep.halving=null",
         ),
-        IdleRule("sweep.classes_by", lambda use: use.numbers_only, "on numbers."),
+        IdleRule("sweep.classes_by", lambda use: use.numbers_only, "on numeric targets."),
     )
 
     @classmethod
     def of(cls, config: Mapping[str, Any], seeds: Sequence[int] = ()) -> "SweepSettings":
+        """Check the ``sweep`` section of a config, and return its settings."""
         sweep = config["sweep"]
         return cls(
             one_of("sweep.search", sweep["search"], ("auto", "grid", "random", "tpe")),
@@ -67,7 +68,7 @@ class SweepSettings:
 
 
 class SearchSpace(Protocol):
-    """The values that each model's settings may take."""
+    """The values that each model's settings may take. :class:`hsinet.config.space.Space` implements it."""
 
     @property
     def sweep(self) -> SweepSettings: ...

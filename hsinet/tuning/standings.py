@@ -1,4 +1,4 @@
-"""The order of models that were tuned side by side, and the swept values that make no difference."""
+"""Rank models that were tuned on the same folds, and detect swept settings that make no difference."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -11,52 +11,62 @@ from hsinet.tuning.journal import Journal
 from hsinet.tuning.nested import Tuned
 from hsinet.tuning.settings import INPUTS
 
-_ROUNDING = 1e-13
+_ROUNDING = 1e-13  # losses are near 1, so smaller differences are float64 rounding
 
 
 def refuse_ties(searches: Iterable[pd.DataFrame], note: Callable[[str], None], journal: Journal) -> None:
-    """Refuse searches whose trials all score alike. If only some swept settings change nothing, name them."""
+    """Raise InputError if all trials of every search have the same loss, and discard the journal.
+
+    If only some swept settings make no difference, ``note`` names them. ``searches`` has each search's trials.
+    """
     matters: dict[str, bool] = {}
-    alike = []
-    for table in filter(lambda table: len(table) > 1, map(_on_one_input, searches)):
+    is_tied = []
+    for table in map(_with_best_treatment, searches):
+        if len(table) < 2:
+            continue
         trials = table[table["status"] != "failed"]
         loss = trials["first_round_loss" if "first_round_loss" in trials else "loss"]
-        points = trials.iloc[:, 1 : trials.columns.get_loc("status")].astype(str).fillna("")
-        alike.append(len(loss) > 1 and loss.max() - loss.min() < _ROUNDING)
-        for key in points:
-            by_others = loss.groupby([points[other] for other in points if other != key] or (lambda _: 0))
-            if alike[-1] or by_others.size().max() > 1:
+        swept = trials.iloc[:, 1 : trials.columns.get_loc("status")].astype(str).fillna("")
+        is_tied.append(len(loss) > 1 and loss.max() - loss.min() < _ROUNDING)
+        for key in swept:
+            # Compare trials that differ only in this key.
+            by_others = loss.groupby([swept[other] for other in swept if other != key] or (lambda _: 0))
+            if is_tied[-1] or by_others.size().max() > 1:
                 widest = (by_others.max() - by_others.min()).max()
                 matters[key] = matters.get(key, False) or widest >= _ROUNDING
     idle = ", ".join(key for key in matters if not matters[key])
-    if alike and all(alike):
+    if is_tied and all(is_tied):
         journal.discard()
         raise InputError(
             f"Sweeping {idle} has no effect on this table: every value gives the same predictions, so none is "
             "best. Try values further apart, or another setting."
         )
     if idle:
-        note(f"The swept values of {idle} all gave the same predictions, so the first stands for them.")
+        note(f"The swept values of {idle} all gave the same predictions, so the first value is used.")
 
 
-def _on_one_input(trials: pd.DataFrame) -> pd.DataFrame:
-    """The trials with the winner's treatment. The user did not ask for the others, which may well tie."""
+def _with_best_treatment(trials: pd.DataFrame) -> pd.DataFrame:
+    """Return only the trials that use the winner's treatment of the spectra.
+
+    The user did not ask to sweep the treatments, so a tie between them is no mistake.
+    """
     if INPUTS not in trials:
         return trials
     return trials[trials[INPUTS] == trials.loc[trials["best"], INPUTS].iloc[0]].drop(columns=INPUTS)
 
 
-def standings(
+def rank_models(
     results: Mapping[str, Tuned | None],
     note: Callable[[str], None],
     journal: Journal,
     judged: Callable[[Sequence[HeldOut]], Sequence[HeldOut]],
 ) -> list[str]:
-    """The models that trained, best first over all targets. Those that diverged are named in a note.
+    """Return the names of the models that trained, best first over all targets. Note those that diverged.
 
-    ``judged`` turns a model's held-out predictions into those by which it is ranked.
+    ``judged`` converts a model's held-out predictions to the ones by which it is ranked.
     """
-    if not (trained := {name: tuned for name, tuned in results.items() if tuned}):
+    trained = {name: tuned for name, tuned in results.items() if tuned}
+    if not trained:
         journal.discard()
         raise InputError(f"Training {', '.join(results)} diverged. Lower model.lr.")
     refuse_ties([tuned.trials for tuned in trained.values()], note, journal)

@@ -243,8 +243,9 @@ def test_a_setting_changes_the_outcome_or_is_refused(scene, table, scans):
         if not (others := other_values(scene.command, key, value)):
             faults.append(f"{key}: add a value other than {value!r} to OTHER in this file.")
             continue
+        prefix = "++" if value == {} else ""  # Hydra adds entries to an empty mapping only with a plus
         try:
-            if all(outcome(scene, table, scans, f"{key}={other}") == before for other in others):
+            if all(outcome(scene, table, scans, f"{prefix}{key}={other}") == before for other in others):
                 faults.append(
                     f"{key}={others[0]} is accepted and changes nothing. If it is idle in this call, declare that as "
                     "hsinet/idle.py describes. If it should matter, give it a stronger value in OTHER, or "

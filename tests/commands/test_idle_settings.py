@@ -66,7 +66,7 @@ def test_a_plus_still_adds_what_is_read():
         ("sweep", "model=mlp model.class_weight=null,balanced", "on numbers"),
         ("sweep", "model=pls model.components=1,2 +lr=1,2", "no setting 'lr'"),
         ("sweep", "model=pls model.components=1,2 +ckpt_path=x", "no setting 'ckpt_path'"),
-        ("sweep", "model=pls model.components=2,2", "comes to one setting"),
+        ("sweep", "model=pls model.components=2,2", "gives only one distinct model"),
         ("sweep", "model=pls trainer.pack_gigabytes=1,2", "changes the speed"),
         ("sweep", "model=kernel_ridge model.landmarks=100,200 split.folds=2", "the same predictions"),
         ("benchmark", "model=pls,kernel_ridge trainer.max_epochs=3", "except on networks"),

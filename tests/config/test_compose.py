@@ -1,9 +1,11 @@
 """Composing settings from the cache gives just what Hydra gives."""
 
 import pytest
+from hydra.core.config_store import ConfigStore
 
 from hsinet.building import dotted
 from hsinet.config import compose
+from hsinet.config.given_modules import with_model
 from hsinet.errors import InputError
 
 LEFT_TO_HYDRA = ("model.augment", "model.init_from")
@@ -29,6 +31,22 @@ def test_simple_values_skip_hydra_and_give_its_result(command, choices, value, m
 def test_mistakes_are_still_refused(override):
     with pytest.raises(InputError):
         compose.settings("train", ["model=mlp", override])
+
+
+def test_a_class_and_a_config_file_of_the_same_name_do_not_mix(tmp_path):
+    def namesake(bands, outputs): ...
+
+    def module(overrides, config_dir):
+        return compose.settings("train", overrides, config_dir)["model"]["module"]["_target_"]
+
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/namesake.yaml").write_text(
+        "defaults: [/training/module, _self_]\nmodule: {_target_: torch.nn.Linear}"
+    )
+    assert module(with_model(namesake, None), None).endswith(".namesake")
+    assert "namesake" not in repr(ConfigStore.instance().repo)
+    assert module(["model=namesake"], tmp_path) == "torch.nn.Linear"
+    assert module(with_model(namesake, None, tmp_path), tmp_path).endswith(".namesake")
 
 
 def test_a_file_in_the_config_dir_is_read_again(tmp_path):

@@ -39,7 +39,7 @@ def test_a_refused_account_ends_the_command_with_slurms_words(slurm, cli, trial_
 def test_the_work_goes_on_with_the_jobs_that_were_taken(slurm, tmp_path, caplog):
     slurm(sbatch=f"mkdir {tmp_path}/one 2>/dev/null && echo 71 || {{ echo 'too many jobs' >&2; exit 1; }}")
     with build(settings("train", SLURM)["launcher"]):
-        assert "took 1 of 4 jobs, and said of the rest: too many jobs" in caplog.text
+        assert "took 1 of 4 jobs. It refused the others with: too many jobs" in caplog.text
 
 
 def test_the_wait_ends_when_the_last_job_has(slurm, monkeypatch):
