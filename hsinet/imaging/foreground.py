@@ -192,10 +192,8 @@ def fit_illumination(brightness: np.ndarray, mask: np.ndarray, tolerance: float)
     Returns the surface at every pixel. The least-squares fit is repeated without outliers. A residual below
     ``tolerance`` is never an outlier.
     """
-    rows, columns = np.nonzero(mask)
-    step = 1 + len(rows) // 3000
-    rows = rows[::step]
-    columns = columns[::step]
+    where = np.flatnonzero(mask)
+    rows, columns = np.divmod(where[:: 1 + len(where) // 3000], mask.shape[1])
     down, across = (np.vander(np.linspace(-1, 1, side), 3, increasing=True) for side in mask.shape)
     powers_down = [0, 0, 1, 0, 1, 2]
     powers_across = [0, 1, 0, 2, 1, 0]

@@ -355,9 +355,10 @@ class LabelSums:
             used = mask[top : top + height]
             if not used.any():
                 continue
+            if raw.dtype.kind != "f":
+                raw = raw.copy(order="K")  # contiguous integers are checked and converted faster
+            usable = scan.usable(raw)
             values = raw.astype(np.promote_types(raw.dtype, np.float32), copy=False)
-            # The float copy is contiguous, so its maximum is found faster than that of the stored values.
-            usable = scan.usable(raw, None if scan.ceiling is None else np.fmax.reduce(values, axis=None))
             if not isinstance(usable, bool):
                 is_complete = usable.all(axis=2)
                 rows, samples = np.nonzero(used & ~is_complete)
@@ -452,8 +453,9 @@ class ScanSums(LabelSums):
 
     def _add_boxes(self, scan: Scan, lines: slice, labels: np.ndarray) -> None:
         """Sum each label that fills enough of its bounding box within ``lines``, and set it to 0 in ``labels``."""
-        coordinates = np.nonzero(labels)
-        pixel_labels = labels[coordinates].astype(np.intp)
+        where = np.flatnonzero(labels > 0)
+        coordinates = np.divmod(where, labels.shape[1])
+        pixel_labels = labels.ravel()[where].astype(np.intp)
         sizes = np.bincount(pixel_labels)
         starts = np.full((2, len(sizes)), max(labels.shape))
         stops = np.zeros_like(starts)
