@@ -264,7 +264,8 @@ def _is_gone(name: str, earlier: Record, record: Record) -> bool:
 
 def _keep_earlier_whole_roi(flags: ScanFlags, table: Path) -> ScanFlags:
     """Return ``flags`` set to ``roi=whole`` if the existing ``table`` was made with it, as was the default in 0.1.0."""
-    if (earlier := read_record(table)) is None or earlier.settings.get("roi") != {KIND: "whole"}:
+    earlier = read_record(table)
+    if earlier is None or earlier.settings.get("roi") != {KIND: "whole"}:
         return flags
     log.info(f"{table.name} was made with roi=whole, so that is used again. For roi=auto, add --overwrite.")
     return replace(flags, method=ScanMethod("whole"))

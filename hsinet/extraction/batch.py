@@ -90,7 +90,8 @@ class Extraction:
         ``config_dir`` holds the configs of the user's own ROI class, if the table was made with one.
         """
         path = Path(table).resolve()
-        if not path.is_file() or (record := read_record(path)) is None:
+        record = read_record(path) if path.is_file() else None
+        if record is None:
             raise InputError(
                 f"{table} is not a table that extract wrote, or {record_folder(path).name} is not beside it. "
                 "Run hsinet extract first."

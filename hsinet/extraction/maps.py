@@ -80,6 +80,7 @@ def index_layers(names: list[str], scan: Scan, segmentation: Segmentation) -> La
         check_scale(name, pixels[:, used], scan.file)
 
     def compute_lines(lines: slice) -> np.ndarray:
+        """The vegetation indices on these lines, as (lines, samples, indices), with NaN off the mask."""
         layers = [
             INDICES[name].compute(scan.read_bands(used, lines))
             for name, used in zip(names, bands, strict=True)
@@ -102,13 +103,14 @@ def model_layers(model: Predictor, scan: Scan, segmentation: Segmentation) -> La
     models = [pixel_map.model for pixel_map in maps]
 
     def compute_lines(lines: slice) -> np.ndarray:
+        """All tissues' predictions on these lines, followed by one ``outside`` layer that combines theirs."""
         pieces = [pixel_map(lines) for pixel_map in maps]
         outside = np.fmax.reduce([piece[..., -1:] for piece in pieces])
         return np.concatenate([*(piece[..., :-1] for piece in pieces), outside], axis=2)
 
     names = [name for pixel_model in models for name in pixel_model.names]
     notes = [pixel_model.conversion.note for pixel_model in models if pixel_model.conversion]
-    if is_painted(model) and any(pixel_model.classes for pixel_model in models):
+    if trained_on_painted_pixels(model) and any(pixel_model.classes for pixel_model in models):
         notes.append("Pixels that are unlike every class in the training masks, such as soil, get no class.")
     return Layers([*names, "outside"], compute_lines, notes, models)
 
@@ -122,7 +124,7 @@ def _tissue_maps(model: Predictor, scan: Scan, segmentation: Segmentation) -> It
         pixel_model, pairs = adapt_model_to_scan(model, scan, mask, tissue or None)
         learnt_from_pixels = model.scan_method and model.scan_method.pixels
         neighbour_differences = None if learnt_from_pixels else np.subtract(*pixel_model.converted(pairs))
-        yield PixelMap(scan, mask, pixel_model, neighbour_differences, is_painted(model))
+        yield PixelMap(scan, mask, pixel_model, neighbour_differences, trained_on_painted_pixels(model))
 
 
 def _check_mask(scan: Scan, segmentation: Segmentation, is_empty: bool) -> None:
@@ -138,7 +140,7 @@ def _check_mask(scan: Scan, segmentation: Segmentation, is_empty: bool) -> None:
         )
 
 
-def is_painted(model: Predictor) -> bool:
+def trained_on_painted_pixels(model: Predictor) -> bool:
     """Whether a model was trained on single pixels from the user's own label images (``roi=mask``).
 
     Such a model has never seen the pixels that were left unpainted, such as soil.
@@ -156,7 +158,7 @@ def adapt_model_to_scan(
             which the noise can be estimated.
     """
     pixels, pairs = _sample_with_neighbours(scan, mask)
-    if is_painted(model):
+    if trained_on_painted_pixels(model):
         in_domain = _pixels_in_domain(model, scan, mask)
         if len(in_domain):
             pixels = in_domain  # the other pixels may be a dark tray, which would suggest a wrong unit
@@ -242,7 +244,7 @@ class PixelMap:
         model: The model, adapted to the cube's bands.
         neighbour_differences: (pairs, bands) differences between neighbouring pixels in the model's unit. They show
             the noise, by which the limits on T² and Q are raised. None if the model was trained on pixels.
-        is_painted: Give no class to a pixel that is unlike the training spectra, since it belongs to no painted
+        hide_outliers: Give no class to a pixel that is unlike the training spectra, since it belongs to no painted
             class.
     """
 
@@ -252,9 +254,9 @@ class PixelMap:
         mask: np.ndarray,
         model: PixelModel,
         neighbour_differences: np.ndarray | None,
-        is_painted: bool = False,
+        hide_outliers: bool = False,
     ) -> None:
-        self._class_layers_to_hide = list(class_layers(model).values()) if is_painted else []
+        self._class_layers_to_hide = list(class_layers(model).values()) if hide_outliers else []
         self.scan = scan
         self.mask = mask
         self.model = model

@@ -290,6 +290,7 @@ class Field:
     """
 
     def __init__(self, roi: Plots, scan: Scan, polygons: Polygons, shapes: list[list[Polygon]]) -> None:
+        """Keep the plots that overlap the scan, and choose the test that separates plants from soil."""
         self.scan = scan
         self.notes = list(polygons.notes)
         boxes = list(map(_bounding_window, shapes))
@@ -532,6 +533,7 @@ class FieldPicture:
     _step: int = field(init=False)
 
     def __post_init__(self) -> None:
+        """Choose the subsampling step that fits the field into the picture, and allocate its empty pixels."""
         self._step = math.ceil(max(_window_shape(self.extent)) / _PICTURE_SIDE)
         size = [math.ceil(side / self._step) for side in _window_shape(self.extent)]
         self._bands = np.sort(self.scan.display_bands())

@@ -212,6 +212,7 @@ class ReviewSession:
         }
 
     def _scan_name(self, number: int) -> str:
+        """The name of the scan at position ``number`` in the page's list."""
         if number >= len(self._names):
             raise InputError(f"There are only {len(self._names)} scans.")
         return self._names[number]

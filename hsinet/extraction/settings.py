@@ -36,7 +36,10 @@ PLAIN_SETTINGS = ("seed", "wavelengths", "scale", "saturation", "splice", "joins
 
 @dataclass(frozen=True)
 class ExtractSettings:
-    """How scans become rows, as ``configs/extract.yaml`` describes. ``roi`` and ``launcher`` are built later."""
+    """The checked settings of ``extract``, which ``configs/extract.yaml`` explains.
+
+    ``roi`` and ``launcher`` are still configs, from which the objects are built later.
+    """
 
     roi: Config
     launcher: Config

@@ -11,7 +11,7 @@ import pandas as pd
 
 from hsinet.errors import InputError
 from hsinet.extraction.batch import Extraction
-from hsinet.extraction.maps import PixelMap, adapt_model_to_scan, class_layers, is_painted
+from hsinet.extraction.maps import PixelMap, adapt_model_to_scan, class_layers, trained_on_painted_pixels
 from hsinet.extraction.plots import Plots
 from hsinet.extraction.table import Extracted
 from hsinet.formats.tables import Table
@@ -49,7 +49,7 @@ def add_shares(model: Predictor, extraction: Extraction, extracted: Extracted) -
     extracted.notes.append(
         "The model was trained on single pixels, so each region gets the share of its pixels in each class."
     )
-    if is_painted(model):
+    if trained_on_painted_pixels(model):
         extracted.notes.append(
             "Pixels that are unlike every painted class, such as soil, count for no class, but in "
             f"{_OUTSIDE_SHARE}. If plants are among them, paint more examples and train again."
@@ -64,7 +64,7 @@ def predict_regions(model: Predictor, table: Table, level: float) -> pd.DataFram
     to ``model.predict``. ``level`` is the coverage of the prediction intervals.
     """
     if _OUTSIDE_SHARE not in table.facts:
-        if is_painted(model) and "dead_pixels" in table.facts:
+        if trained_on_painted_pixels(model) and "dead_pixels" in table.facts:
             raise InputError(
                 f"{table.source} holds mean spectra, but the model classifies single pixels. Give predict the "
                 "scans, or the unedited table from extract with its .scans folder beside it."
@@ -79,7 +79,10 @@ def predict_regions(model: Predictor, table: Table, level: float) -> pd.DataFram
         columns[target] = np.where(is_empty, None, np.array(classes[target], object)[shares.argmax(axis=1)])
         columns |= dict(zip(headers, shares.T, strict=True))
     outside = table.facts[_OUTSIDE_SHARE].to_numpy(float, na_value=np.nan)
-    columns |= {_OUTSIDE_SHARE: outside, "outside": is_empty if is_painted(model) else ~(outside <= 0.5)}
+    columns |= {
+        _OUTSIDE_SHARE: outside,
+        "outside": is_empty if trained_on_painted_pixels(model) else ~(outside <= 0.5),
+    }
     predictions = pd.DataFrame(columns)
     if numeric := [target for target in model.targets if target not in classes]:
         parts = [part for part in model.parts if not part.model.task.classes]
@@ -115,7 +118,7 @@ def _scan_shares(model: Predictor, extraction: Extraction, name: str) -> np.ndar
     images = _region_images(extraction, name) if has_spectrum.any() else ()
     for scan, regions in images:
         pixel_model = pixel_model or adapt_model_to_scan(model, scan, regions >= 0)[0]
-        pixel_map = PixelMap(scan, regions >= 0, pixel_model, None, is_painted(model))
+        pixel_map = PixelMap(scan, regions >= 0, pixel_model, None, trained_on_painted_pixels(model))
         for lines in scan.line_slices():
             values = pixel_map(lines)
             is_usable = np.isfinite(values[..., -1])
@@ -127,7 +130,7 @@ def _scan_shares(model: Predictor, extraction: Extraction, name: str) -> np.ndar
             for layers in class_layers(pixel_model).values():
                 predicted_class = layers.start + values[has_class, layers].argmax(axis=1)
                 np.add.at(counts, (region[has_class], predicted_class), 1)
-    classified = pixels - counts[:, -1] if is_painted(model) else pixels
+    classified = pixels - counts[:, -1] if trained_on_painted_pixels(model) else pixels
     with np.errstate(invalid="ignore"):
         return np.column_stack([counts[:, :-1] / classified[:, None], counts[:, -1] / pixels])
 

@@ -42,6 +42,7 @@ class Extracted:
     maps: list[Path] = field(default_factory=list)
 
     def _repr_html_(self) -> str:
+        """The start of the table, the failures and the notes, as HTML for a notebook."""
         from markupsafe import Markup
 
         lines = (Markup("<p>{}</p>").format(line) for line in [*self.failures.values(), *self.notes])
@@ -240,6 +241,7 @@ def _common_wavelengths(record: Record, scans: Mapping[str, ScanRows]) -> tuple[
     """
 
     def describe_values(name: str) -> str:
+        """What a scan's spectra hold, in words, such as "reflectance of heartwood and sapwood"."""
         rows = scans[name]
         tissues = f" of {' and '.join(rows.tissues)}" if any(rows.tissues) else ""
         return rows.quantity.replace("relative", "relative values") + tissues

@@ -39,6 +39,7 @@ class Foreground:
     """
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
+        """Label the sample's pixels. Raises ``InputError`` if nothing differs from the background."""
         segmentation = _BackgroundDistance.from_scan(scan).segment_sample()
         if segmentation is None:
             raise InputError(
@@ -56,6 +57,7 @@ class SampleOrWhole:
     """
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
+        """Label the sample if a subsampled scan clearly shows one, and otherwise every pixel that is not padding."""
         step = math.ceil(math.sqrt(math.prod(scan.shape) / _PREVIEW_PIXELS))
         step = min(step, math.ceil(min(scan.shape) / 32))  # keep about 32 pixels across a narrow scan
         contrast = _BackgroundDistance.from_scan(scan, step)

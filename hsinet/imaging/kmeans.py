@@ -76,6 +76,9 @@ class _NearestCentroidSearch:
     """
 
     def __init__(self, pixels: np.ndarray, centroids: np.ndarray) -> None:
+        """Project (pixels, bands) on a subspace that is fitted to the (k, bands) centroids and about 32 of the
+        pixels.
+        """
         self.pixels = pixels
         sample = np.concatenate([centroids, pixels[:: len(pixels) // 32 + 1] / 4])
         leading = np.linalg.eigh(sample @ sample.T)[1][:, ::-1][:, :_DIMENSIONS]

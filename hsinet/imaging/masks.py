@@ -61,6 +61,7 @@ class Mask:
             )
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
+        """Read the label image, align it to the scan, and make one region for each label's name."""
         if self.file is None:
             raise InputError(f"{scan.file} has no label image. Name one, or a folder of them, with --mask.")
         image = read_labels(self.file)
@@ -69,7 +70,7 @@ class Mask:
         if not 1 < len(values) <= MOST_LABELS + 1:
             raise InputError(
                 f"{self.file} has {len(values) - 1:,} labels above 0 on {scan.file.name}. "
-                f"Use a label image whose number of labels is from 1 to {MOST_LABELS:,}."
+                f"A label image must have from 1 to {MOST_LABELS:,} labels."
             )
         regions: dict[object, Region] = {}
         label_of_value = [0]
@@ -137,10 +138,10 @@ class Mask:
             )
             return reprojected
         if values.shape != scan.shape:
-            turned = " It may be rotated by 90 degrees." if values.shape == scan.shape[::-1] else ""
+            hint = " It may be rotated by 90 degrees." if values.shape == scan.shape[::-1] else ""
             raise InputError(
                 f"{self.file} is {values.shape} in lines and samples, but {scan.file} is "
-                f"{scan.shape}.{turned} Draw the labels on a picture of the scan's own size."
+                f"{scan.shape}.{hint} Draw the labels on a picture of the scan's own size."
             )
         return values
 

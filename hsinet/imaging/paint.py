@@ -35,7 +35,7 @@ def pack_colours(colours: np.ndarray) -> np.ndarray:
 
 
 def colour_names(numbers: list[int]) -> list[str]:
-    """A plain name for each colour 0xRRGGBB, followed by its code where two would share one.
+    """An everyday name for each colour 0xRRGGBB. Colours that would share a name get their hex code appended.
 
     >>> colour_names([0xED1C24, 0x22B14C, 0x00FF00])
     ['red', 'green_22b14c', 'green_00ff00']

@@ -92,9 +92,8 @@ def open_scan(
         scan.gain = np.divide(1, signal, out=np.full_like(signal, np.nan), where=live)
         # A white of another exposure may be on another scale, so it cannot rule out a ceiling.
         if not exposure_difference(header, open_cube(white).header):
-            scan.possible_ceilings = [
-                ceiling for ceiling in scan.possible_ceilings if ceiling >= signal[live].max()
-            ]
+            brightest = signal[live].max()
+            scan.possible_ceilings = [ceiling for ceiling in scan.possible_ceilings if ceiling >= brightest]
         if not dark:
             scan.notes.append("There is no dark reference, so the dark signal is taken as zero.")
     elif scale or header.gains is not None:
@@ -137,9 +136,10 @@ def _white_signal(
     Remarks for the user are appended to ``notes``.
     """
     header, level = _read_reference(white, scan_header, saturation)
-    difference = (
-        "" if is_radiance(scan_header) and is_radiance(header) else exposure_difference(scan_header, header)
-    )
+    are_radiance = is_radiance(scan_header) and is_radiance(
+        header
+    )  # radiance does not depend on the exposure
+    difference = "" if are_radiance else exposure_difference(scan_header, header)
     if exposure_settings(scan_header).keys() != exposure_settings(header).keys():
         notes.append(
             "An exposure setting is stated for only one of the scan and its white reference. "

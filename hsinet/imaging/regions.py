@@ -69,9 +69,9 @@ class Segmentation:
 
 
 class Roi(Protocol):
-    """A rule that finds the regions of interest in a scan.
+    """A region of interest (ROI): a method that decides which pixels of a scan are averaged into which rows.
 
-    Built by Hydra from ``configs/roi/``. It is sent to worker processes, so it holds only settings.
+    Hydra builds it from a file in ``configs/roi/``. It is sent to worker processes, so it should hold only settings.
     """
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
@@ -116,7 +116,10 @@ def thumbnail(scan: Scan, segmentation: Segmentation) -> bytes:
     # If there are too many names, an evenly spaced subset still shows their order.
     name_step = 1 if len(names) <= _MAX_NAMES else 2 * (len(names) // _MAX_NAMES) + 1
     for label, name in list(names.items())[::name_step]:
-        if name and (mask := labels == label).any():
+        if not name:
+            continue
+        mask = labels == label
+        if mask.any():
             position = _name_position(mask)
             pen.text(position, name, "white", anchor="mm", font_size=13, stroke_width=2, stroke_fill="black")
     file = io.BytesIO()

@@ -94,6 +94,10 @@ class Seedlings:
             whole("roi.plants", self.plants, most=MOST_CENTROIDS)
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
+        """Find the plant pixels of a scan, and make one region for each section or each separate plant.
+
+        If plants touch and had to be split, the scan gives no spectra until it is reviewed.
+        """
         if self.centroids is None:
             raise InputError("roi=seedlings needs centroids. Read them from a file, or call learn_centroids.")
         sections = section_boxes(self.sections, scan.shape)
@@ -173,6 +177,9 @@ class Seedlings:
         fits_in_memory = np.count_nonzero(passed) * len(scan.wavelengths) <= MOST_HELD_VALUES
 
         def cluster_section(box: Box) -> tuple[np.ndarray, list[Pixels]]:
+            """Cluster the pixels of one section that pass the index. Returns their clusters, and any spectra to
+            keep.
+            """
             rows, samples = np.nonzero(passed[box])
             where = (rows + (box[0].start or 0)) * scan.shape[1] + samples + (box[1].start or 0)
             labels, read = self._cluster_pixels(scan, where, bands, centroids)

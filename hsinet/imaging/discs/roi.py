@@ -228,6 +228,11 @@ class DiscRoi:
             number("roi.defect_limit", self.defect_limit, least=1)
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
+        """Label a disc's heartwood and sapwood, without defects, using any pith or outline that a reviewer moved.
+
+        If ``judge_heartwood`` is unsure, the scan gives no spectra until a reviewer accepts it or draws the
+        heartwood.
+        """
         image, factor, origin = _search_image(scan)
 
         def to_image(points: Any) -> np.ndarray | None:

@@ -303,6 +303,7 @@ def _candidate_lines(points: np.ndarray, count: int, edges: np.ndarray, size: co
         ]
 
     def puts_two_in_one_well(fit: _GridLines) -> bool:
+        """Whether these grid lines put two objects on one line, closer along it than half an object's size."""
         order = np.lexsort((points.imag, fit.index(positions)))
         same_line = np.diff(fit.index(positions)[order]) == 0
         return bool(np.any(same_line & (np.diff(points.imag[order]) < size.imag / 2)))
@@ -363,6 +364,7 @@ def _choose_lines(candidates: list[_GridLines], count: int, edges: np.ndarray) -
     """
 
     def preference(lines: _GridLines) -> tuple[bool, float, float]:
+        """The sort key of a placement: whether it lies on the tray, its regularity, and how well it is centred."""
         before, after = _margins(lines, count, edges)
         return min(before, after) >= 0, round(lines.regularity, 1), -abs(before - after)
 

@@ -37,7 +37,7 @@ _MIN_LINE_LENGTH = 1.2  # times the median object's length; a longer thin shape 
 
 @dataclass
 class ObjectMask:
-    """(lines, samples) masks of what lies on a tray."""
+    """The result of finding the objects on a tray, as (lines, samples) masks."""
 
     objects: np.ndarray
     unclear: np.ndarray  # shadows and faint patches that are wide enough to be an object that was missed
@@ -236,6 +236,7 @@ class _Components:
 
     @classmethod
     def from_mask(cls, mask: np.ndarray) -> "_Components":
+        """Label a mask's connected components, and mark those that are too large to be specks."""
         labels, areas = connected_components(mask)
         return cls(labels, areas, areas >= max(DEBRIS_SHARE * typical_area(areas), MIN_OBJECT_PIXELS))
 

@@ -55,6 +55,10 @@ class Objects:
             raise InputError(f"roi.grid={self.grid} must be the rows and the columns, as 'roi.grid=[8,12]'.")
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
+        """Find the objects on a tray, split those that touch, and make one region for each well or number.
+
+        If the objects' names are uncertain, the scan gives no spectra until a reviewer accepts or corrects it.
+        """
         mask = find_objects(scan.binned(BINS, width=2), self.cups)
         components, areas = connected_components(mask.objects)
         if len(areas) > 2 * MOST_OBJECTS:
@@ -125,8 +129,10 @@ def _named_objects(labels: np.ndarray, corrections: Corrections, names: list[str
     """The names that a reviewer gave to objects, by object index. A name that is not in ``names`` is ignored."""
     named: dict[int, str] = {}
     for edit in corrections.edits:
-        if edit.action == "name" and edit.name in names and (label := edit.label_in(labels)):
-            named[label - 1] = edit.name
+        if edit.action == "name" and edit.name in names:
+            label = edit.label_in(labels)
+            if label:
+                named[label - 1] = edit.name
     return named
 
 

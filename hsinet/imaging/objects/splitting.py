@@ -71,6 +71,7 @@ class Clumps:
     """The connected components of a label image, and the parts into which each could be split at its narrow places."""
 
     def __init__(self, labels: np.ndarray) -> None:
+        """Search each irregular or large object of a (lines, samples) label image for places to split it."""
         self.labels = labels
         shapes = Shapes.from_labels(labels)
         self.areas = shapes.area

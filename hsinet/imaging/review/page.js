@@ -10,7 +10,7 @@ const ENDED =
   "Run hsinet review again, and open the address that it prints.";
 const TOOL_HINTS = {
   paint: "Drag over the pixels that should be left out.",
-  erase: "Drag over pixels that you painted out, or that are marked as a defect in wood, to use them again.",
+  erase: "Drag over your paint, or a defect in wood, to use those pixels again.",
   split: "Draw a line all the way through an object, where it should be split.",
   merge: "Draw a line from one piece to the other, to make them one object.",
   rename: "Click an object to name it. The other objects are then renamed to match.",

@@ -44,8 +44,8 @@ function explainReview({ disc, problems, edits }) {
   if (disc)
     return [unclear, "Accept saves all the wood as sapwood.", "To add a heartwood, press Heartwood and drag its boundary into place."];
   const cure = edits.includes("name")
-    ? "Objects that share a name are averaged. Correct them with Name, Split, Merge or Paint out."
-    : "Correct them with Split or Merge.";
+    ? "Objects that share a name are averaged. Correct the objects with Name, Split, Merge or Paint out."
+    : "Correct the plants with Split or Merge.";
   return [problems.join(" "), "Accept saves the regions under the names shown.", cure];
 }
 

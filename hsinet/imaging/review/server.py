@@ -60,6 +60,7 @@ class ReviewServer(ThreadingHTTPServer):
     """The local web server of the review page."""
 
     def __init__(self, session: Session, port: int) -> None:
+        """Listen on ``port`` of this computer only, with a new secret token. Port 0 takes a free one."""
         try:
             super().__init__((_HOST, port), _Handler)
         except (OSError, OverflowError, TypeError) as error:
