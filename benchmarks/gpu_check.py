@@ -263,7 +263,7 @@ def timings(device: str, epochs: int) -> None:
     # The fastest of two runs each, on the same packs. Where none overlap, as on a CPU, the ratio is only noise.
     contender = grid(epochs=epochs)["hsinet"]
     together = min(seconds(contender) for _ in range(2))
-    with mock.patch.object(engine, "_groups", lambda jobs: ([job] for job in jobs)):
+    with mock.patch.object(engine, "_concurrent_groups", lambda jobs: ([job] for job in jobs)):
         in_turn = min(seconds(contender) for _ in range(2))
     print(
         f"| the grid's packs on streams of their own | {together:.2f} s | {in_turn / together:.1f}× in turn | over 1× |"

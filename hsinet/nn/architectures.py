@@ -1,4 +1,7 @@
-"""hsinet's own networks, after Maldonado et al. (2022): each is a model, and a body over the member axis."""
+"""hsinet's built-in MLP and 1D convolutional network, after Maldonado et al. (2022).
+
+Each has a model class, which checks the settings, and a *body*, which applies the layers of many networks at once.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -42,6 +45,7 @@ class MLPModel(NetworkModel):
         self.hidden = widths("model.hidden", hidden)
 
     def takes_components(self) -> bool:
+        """Return True: dense layers ignore the order of the bands, so they can take principal components."""
         return True
 
     def make_body(self, bands: int) -> Body:
@@ -49,19 +53,22 @@ class MLPModel(NetworkModel):
 
 
 class DenseBody:
-    """Dense layers, each followed by the activation."""
+    """The hidden layers of an MLP: dense layers, each followed by the activation. It follows the ``Body`` protocol."""
 
     def __init__(self, bands: int, hidden: Sequence[int]) -> None:
         self.widths = [bands, *hidden]
-        self.features, self.floats = self.widths[-1], sum(self.widths)
+        self.features = self.widths[-1]
+        self.floats = sum(self.widths)
 
     def initial(self, rng: np.random.Generator) -> Initial:
+        """Draw one network's initial weights: He-uniform weights and zero biases for each dense layer."""
         weights: Initial = {}
         for layer, (inputs, units) in enumerate(pairwise(self.widths)):
             weights |= he_uniform(f"dense{layer}", (inputs, units), inputs, units, rng)
         return weights
 
     def __call__(self, weights: Weights, x: Tensor, activations: Sequence[str]) -> Tensor:
+        """Apply each network's dense layers: (networks, batch, bands) to (networks, batch, features)."""
         for layer in range(len(self.widths) - 1):
             x = activate(dense(weights, f"dense{layer}", x), activations)
         return x
@@ -87,11 +94,13 @@ class Conv1DModel(NetworkModel):
     ) -> None:
         super().__init__(batch_size=batch_size, steps=steps, ensemble=ensemble, **settings)
         self.linear_path = one_of("model.linear_path", linear_path, (True, False))
-        self.channels, self.hidden = widths("model.channels", channels), widths("model.hidden", hidden)
+        self.channels = widths("model.channels", channels)
+        self.hidden = widths("model.hidden", hidden)
         if not self.channels:
             raise InputError("model.channels needs at least one width. Without convolutions, use model=mlp.")
         self.kernel_size = whole("model.kernel_size", kernel_size)
-        self.stride, self.pool = whole("model.stride", stride), whole("model.pool", pool)
+        self.stride = whole("model.stride", stride)
+        self.pool = whole("model.pool", pool)
 
     def make_body(self, bands: int) -> Body:
         return ConvBody(
@@ -100,15 +109,21 @@ class Conv1DModel(NetworkModel):
 
     @property
     def evenly_scaled(self) -> bool:
+        """Whether the last layer's inputs have a fixed norm, which allows a high learning rate. ``linear_path`` does
+        so.
+        """
         return self.linear_path
 
 
 class ConvBody:
-    """Unpadded convolutions, dense layers at each position (as Keras applies them), max pooling, flattening.
+    """The layers of a 1D convolutional network, up to its last. It follows the ``Body`` protocol.
 
-    Kernels, strides and pooling shrink to fit a spectrum that is too short for them. The last activation comes
-    after the pooling: if it rises, that is the same for less work. With a ``linear_path`` the spectrum stands beside
-    the features, and each of the two is scaled by its width, so that one learning rate suits any count of bands.
+    They are unpadded convolutions, dense layers at each position (as Keras applies them), max pooling and
+    flattening. Kernels, strides and pooling shrink to fit a spectrum that is too short for them. The last activation
+    comes after the pooling, which is less work and, for an increasing activation, gives the same result.
+
+    With ``linear_path``, the input spectrum is appended to the features. Each of the two parts is divided by the
+    square root of its width, so that one learning rate suits any number of bands.
     """
 
     def __init__(
@@ -123,7 +138,8 @@ class ConvBody:
     ) -> None:
         self.linear_path = linear_path
         self.layers: list[tuple[int, int, int, int]] = []  # inputs, outputs, kernel, stride
-        length, self.floats = bands, bands
+        self.floats = bands
+        length = bands
         for layer, (inputs, units) in enumerate(pairwise([1, *channels, *hidden])):
             kernel = min(kernel_size, length) if layer < len(channels) else 1
             self.layers.append((inputs, units, kernel, min(stride, kernel)))
@@ -133,45 +149,47 @@ class ConvBody:
         self.features = length // self.pool * self.layers[-1][1] + linear_path * bands
 
     def initial(self, rng: np.random.Generator) -> Initial:
+        """Draw one network's initial weights: He-uniform kernels and zero biases for each layer."""
         weights: Initial = {}
         for layer, (inputs, units, kernel, _) in enumerate(self.layers):
             weights |= he_uniform(f"conv{layer}", (units, inputs, 1, kernel), inputs * kernel, units, rng)
         return weights
 
     def __call__(self, weights: Weights, x: Tensor, activations: Sequence[str]) -> Tensor:
-        form = self.by_groups if x.is_cpu else self.by_products
-        features = form(weights, x, activations)
+        """Apply each network's convolutions: (networks, batch, bands) to (networks, batch, features)."""
+        convolve = self.by_groups if x.is_cpu else self.by_products
+        features = convolve(weights, x, activations)
         if not self.linear_path:
             return features
         return torch.cat([part * (LENGTH / part.shape[-1] ** 0.5) for part in (features, x)], -1)
 
     def by_products(self, weights: Weights, x: Tensor, activations: Sequence[str]) -> Tensor:
-        """Windows times kernels, in batched products: the faster form on a GPU."""
-        members, batch, _ = x.shape
-        x = x[..., None]  # (members, batch, positions, channels)
+        """Apply all layers as batched matrix products of windows and kernels, which is the faster way on a GPU."""
+        networks, batch, _ = x.shape
+        x = x[..., None]  # (networks, batch, positions, channels)
         for layer, (inputs, units, kernel, stride) in enumerate(self.layers):
-            windows = (x.unfold(2, kernel, stride) if kernel > 1 else x).reshape(members, -1, inputs * kernel)
-            kernels, bias = weights[f"conv{layer}_weight"].flatten(2).mT, weights[f"conv{layer}_bias"]
-            x = torch.baddbmm(bias, windows, kernels).view(members, batch, -1, units)
+            windows = (x.unfold(2, kernel, stride) if kernel > 1 else x).reshape(
+                networks, -1, inputs * kernel
+            )
+            kernels = weights[f"conv{layer}_weight"].flatten(2).mT
+            bias = weights[f"conv{layer}_bias"]
+            x = torch.baddbmm(bias, windows, kernels).view(networks, batch, -1, units)
             if layer == len(self.layers) - 1 and self.pool > 1:
                 x = x[:, :, : x.shape[2] // self.pool * self.pool].unflatten(2, (-1, self.pool)).amax(3)
             x = activate(x, activations)
         return x.flatten(2)
 
     def by_groups(self, weights: Weights, x: Tensor, activations: Sequence[str]) -> Tensor:
-        """One grouped convolution with a group per member: the faster form on a CPU."""
-        members, batch, _ = x.shape
+        """Apply all layers as grouped convolutions with one group per network, which is the faster way on a CPU."""
+        networks, batch, _ = x.shape
         # As images one pixel high with the channels last: the layout in which grouped convolutions are fast.
         x = x.transpose(0, 1)[:, :, None].contiguous(memory_format=torch.channels_last)
         for layer, (*_, stride) in enumerate(self.layers):
-            kernels, bias = (
-                weights[f"conv{layer}_weight"].flatten(0, 1),
-                weights[f"conv{layer}_bias"].flatten(),
-            )
-            x = functional.conv2d(x, kernels, bias, (1, stride), groups=members)
+            kernels = weights[f"conv{layer}_weight"].flatten(0, 1)
+            bias = weights[f"conv{layer}_bias"].flatten()
+            x = functional.conv2d(x, kernels, bias, (1, stride), groups=networks)
             if layer == len(self.layers) - 1 and self.pool > 1:
                 x = functional.max_pool2d(x, (1, self.pool))
             x = activate(x, activations, dim=1)
-        return (
-            x.permute(0, 2, 3, 1).view(batch, -1, members, self.layers[-1][1]).permute(2, 0, 1, 3).flatten(2)
-        )
+        channels = self.layers[-1][1]
+        return x.permute(0, 2, 3, 1).view(batch, -1, networks, channels).permute(2, 0, 1, 3).flatten(2)

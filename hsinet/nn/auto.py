@@ -1,6 +1,7 @@
-"""The default model: a blend of linear and kernel ridge regressions on many treatments of the spectrum.
+"""The default model: a weighted average (blend) of ridge regressions on many views of the spectrum.
 
-``effort=high`` adds views that learn their metric and a blend of networks, and stacks the three blends.
+A *view* is one pretreatment and wavelength range, with a linear or a Matérn kernel. ``effort=high`` adds views that
+learn their metric and a blend of networks, and combines the three blends by stacking.
 """
 
 from collections.abc import Iterable, Sequence
@@ -24,20 +25,21 @@ from hsinet.preprocessing.views import FINE, Treatment, Views
 from hsinet.solvers.blend import (
     calibrate,
     consensus,
+    deviation_limit,
     exponential_weights,
-    is_clear_gain,
-    leeway_of,
+    is_significant_gain,
     probabilities,
     stacking_weights,
 )
 from hsinet.solvers.model import OneByOneModel, State, TrainingSet
 from hsinet.solvers.ridge import squared_errors
-from hsinet.solvers.views import LearntFit, LearntView, Problem, Rows, ViewFit, fit_views, matern
+from hsinet.solvers.views import LearntFit, LearntProblem, LearntView, Rows, ViewFit, fit_views, matern
 
-_SLIGHT = 0.02  # of the heaviest view's share; lighter ones are dropped, to make predicting quick
-_THINNED_ROWS, _LEAST_OF_CLASS = 20_000, 200
-_TREATED_BYTES = 2**29
-#: Saved models refer to these by position.
+_MIN_RELATIVE_WEIGHT = 0.02  # views below this fraction of the largest weight are dropped, to predict faster
+_SAMPLED_ROWS = 20_000  # a tall table is reduced to a random sample of this many rows
+_MIN_ROWS_PER_CLASS = 200  # that sample is extended until each class has this many rows, or all of its rows
+_TREATED_BYTES = 2**29  # the memory that pretreated copies of the spectra may use at one time
+#: The views of ``effort=high`` that learn their metric. Saved models refer to them by position.
 LEARNT = (
     LearntView(Treatment("raw", 0, ""), curved=False, knots=32),
     LearntView(Treatment("raw", 1, "narrow"), curved=False, knots=48),
@@ -49,12 +51,12 @@ LEARNT = (
     LearntView(Treatment("snv", 1, "narrow"), components=48, whitening=0.5),
     LearntView(Treatment("raw", 1, "narrow"), components=48, whitening=0.35),
 )
-#: Spelt out, since saved models do not hold them.
+#: The settings of the networks of ``effort=high``. Saved models do not store them, and so depend on these values.
 NETWORKS: dict[str, Any] = {"hidden": (48, 48), "steps": 750, "ranges": 8}
 
 
 class AutoModel(OneByOneModel):
-    """The blend. :class:`hsinet.models.Auto` describes the arguments."""
+    """The default model, a blend of ridge regressions. :class:`hsinet.models.Auto` describes the arguments."""
 
     chooses_treatments = True
     idle_rules = (
@@ -81,48 +83,53 @@ class AutoModel(OneByOneModel):
         self.finalists = whole("model.finalists", finalists, least=2)
         self.landmarks = whole("model.landmarks", landmarks, least=16, most=10_000)
         self.effort = one_of("model.effort", effort, ("normal", "high"))
-        self.joint = effort == "normal"  # what a view learns to look at differs from trait to trait
+        self.joint = effort == "normal"  # at high effort, each trait learns metrics of its own
 
     @classmethod
     def trains_networks(cls, use: Use) -> bool:
         return bool(use["model.effort"] == "high")
 
     def bind(self, task: Task) -> None:
+        """Set the model up for the task, and list the views that its bands allow."""
         super().bind(task)
         self.views = Views(self.preprocess.tissues, self.preprocess.stretches)
         self.further = HighEffort(task, self.preprocess, self.landmarks) if self.effort == "high" else None
 
     def thinned(self, samples: Samples, member: Member) -> Member:
-        """Of very many rows a random sample, in which a rare class keeps enough to be learnt."""
+        """Return the member with a random sample of its training rows, if it has very many. Rare classes keep
+        enough.
+        """
         if member.train.sum() <= TALL_ROWS:
             return member
         order = np.random.default_rng(member.seed).permutation(np.flatnonzero(member.train))
         kept = np.zeros_like(member.train)
-        kept[order[:_THINNED_ROWS]] = True
+        kept[order[:_SAMPLED_ROWS]] = True
         if samples.labels is not None:
             labels = samples.labels[order]
             for label in range(samples.task.outputs):
-                kept[order[labels == label][:_LEAST_OF_CLASS]] = True
+                kept[order[labels == label][:_MIN_ROWS_PER_CLASS]] = True
         return replace(member, train=kept)
 
     def learn(self, train: TrainingSet) -> State:
-        entered = self._finalists(train)
-        numbers = entered.any(1).nonzero()[:, 0]
-        fitted = self._fit(train, numbers.tolist())
+        """Fit the most promising views, weight them by their held-out errors, and return the tensors of the blend."""
+        is_finalist = self._screen_views(train)
+        numbers = is_finalist.any(1).nonzero()[:, 0]
+        fitted = self._fit_views(train, numbers.tolist())
         residuals = torch.stack([fit.residuals for fit in fitted])
         shares = exponential_weights(
-            residuals.masked_fill(~entered[numbers, None], torch.inf), bool(self.task.classes)
+            residuals.masked_fill(~is_finalist[numbers, None], torch.inf), bool(self.task.classes)
         )
-        shares = shares * (shares >= _SLIGHT * shares.amax(0))
+        shares = shares * (shares >= _MIN_RELATIVE_WEIGHT * shares.amax(0))
         used = shares.any(1)
-        shares, residuals = shares[used] / shares.sum(0), residuals[used]
-        kept = [fit for fit, use in zip(fitted, used.tolist(), strict=True) if use]
-        leeway = leeway_of(residuals, shares)
+        shares = shares[used] / shares.sum(0)
+        residuals = residuals[used]
+        kept = [fit for fit, is_used in zip(fitted, used.tolist(), strict=True) if is_used]
+        leeway = deviation_limit(residuals, shares)
         layout = [(len(fit.mean), len(fit.weights)) for fit in kept]
         state = {
             "support": self.views.condense(train.x[train.support(self.landmarks)]),
             "numbers": numbers[used],
-            "layout": numbers.new_tensor(layout),  # each view's part of the next two
+            "layout": numbers.new_tensor(layout),  # each view's number of rows in "scaling" and "weights"
             "scaling": torch.cat([torch.stack([fit.mean, fit.gain], 1) for fit in kept]),
             "weights": torch.cat([fit.weights for fit in kept]),
             "offsets": torch.stack([fit.offset for fit in kept]) + train.y.mean(0),
@@ -139,77 +146,100 @@ class AutoModel(OneByOneModel):
         return state
 
     def answer(self, state: State, x: Tensor) -> Tensor:
-        count = int(state["layout"][:, 0].count_nonzero())
-        numbers, (widths, lengths) = state["numbers"][:count].tolist(), state["layout"][:count].T.tolist()
-        scalings = state["scaling"][: sum(widths)].split(widths)
-        weights = state["weights"][: sum(lengths)].split(lengths)
-        condensed, predictions = self.views.condense(x), {}
-        for treatment, alike in self._by_treatment(numbers).items():
-            treated, support = x if treatment == FINE else self.views.treated(condensed, treatment), None
-            for number in alike:
-                view, at = self.views.all[number], numbers.index(number)
-                mean, gain = scalings[at].T.contiguous()
+        """Predict values or class probabilities (rows, outputs) from preprocessed spectra, by blending the views."""
+        count = int(state["layout"][:, 0].count_nonzero())  # the remaining entries are padding
+        numbers = state["numbers"][:count].tolist()
+        feature_counts, weight_counts = state["layout"][:count].T.tolist()
+        scalings = state["scaling"][: sum(feature_counts)].split(feature_counts)
+        weights = state["weights"][: sum(weight_counts)].split(weight_counts)
+        condensed = self.views.condense(x)
+        predictions = {}
+        for treatment, view_numbers in self._group_by_treatment(numbers).items():
+            treated = x if treatment == FINE else self.views.treated(condensed, treatment)
+            support = None  # pretreated only if a curved view needs it
+            for number in view_numbers:
+                view = self.views.all[number]
+                position = numbers.index(number)
+                mean, gain = scalings[position].T.contiguous()
                 features = (view.columns(treated) - mean) * gain
                 if view.curved:
                     if support is None:
-                        support = self.views.treated(state["support"][: lengths[at]], treatment)
+                        support = self.views.treated(state["support"][: weight_counts[position]], treatment)
                     features = matern(features, (view.columns(support) - mean) * gain)
-                predictions[number] = torch.addmm(state["offsets"][at], features, weights[at])
+                predictions[number] = torch.addmm(state["offsets"][position], features, weights[position])
         stacked = torch.stack([predictions[number] for number in numbers])
         scores = consensus(stacked, state["shares"][:count], state["leeway"])
         predicted = probabilities(scores, state["calibration"]) if self.task.classes else scores
         return self.further.answer(state, x, predicted) if self.further else predicted
 
     def parts(self, state: State, column: int) -> dict[str, float]:
+        """Return the description and the weight of each view or network in the blend for one output."""
         pairs = zip(state["numbers"].tolist(), state["shares"][:, column].tolist(), strict=True)
         views = {str(self.views.all[number]): share for number, share in pairs if share}
         return self.further.parts(state, views) if self.further else views
 
     def member_bytes(self, samples: Samples) -> int:
-        support, bands = min(len(samples.x), 2 * self.landmarks), sum(self.views.lengths)
-        views = 16 * (support * bands + len(self.views.all) * (support + bands) * samples.task.outputs)
-        return (views + self.further.fit_bytes(samples)) * len(self.task.targets) if self.further else views
+        """Estimate the bytes of memory that one member's fitted tensors need."""
+        support = min(len(samples.x), 2 * self.landmarks)
+        bands = sum(self.views.lengths)
+        view_bytes = 16 * (support * bands + len(self.views.all) * (support + bands) * samples.task.outputs)
+        return (
+            (view_bytes + self.further.fit_bytes(samples)) * len(self.task.targets)
+            if self.further
+            else view_bytes
+        )
 
     def row_floats(self) -> int:
-        shared = 4 * self.landmarks + 4 * len(self.views.all) * self.task.outputs  # members take turns
+        """Estimate how many numbers predicting holds in memory for each member and row."""
+        shared = (
+            4 * self.landmarks + 4 * len(self.views.all) * self.task.outputs
+        )  # members predict one at a time
         shared += self.further.networks.row_floats() if self.further else 0
         return super().row_floats() + shared // len(self.members)
 
-    def _finalists(self, train: TrainingSet) -> Tensor:
-        """(views, outputs): which views each output takes to all rows."""
-        views, device = self.views.all, train.x.device
-        entered = torch.ones(len(views), train.y.shape[1], dtype=torch.bool, device=device)
+    def _screen_views(self, train: TrainingSet) -> Tensor:
+        """Try all views on a sample of the rows, and return a mask (views, outputs) of the best for each output.
+
+        Only those are then fitted on all rows. On a small table the screening is skipped, and all views are kept.
+        """
+        views = self.views.all
+        device = train.x.device
+        is_finalist = torch.ones(len(views), train.y.shape[1], dtype=torch.bool, device=device)
         count = max(self.finalists, int(len(views) * (self.screen_rows / len(train.x)) ** 2))
-        if 2 * count > len(views):  # the trial would cost more than it saves
-            return entered
-        fitted = self._fit(train.sample(self.screen_rows), range(len(views)))
+        if 2 * count > len(views):  # screening would cost more than it saves
+            return is_finalist
+        fitted = self._fit_views(train.sample(self.screen_rows), range(len(views)))
         errors = squared_errors(torch.stack([fit.residuals for fit in fitted]), bool(self.task.classes))
-        if views[-1].treatment == FINE:  # it is slow on many rows, so it must win outright
+        if views[-1].treatment == FINE:  # this view is slow on many rows, so it is kept only if it is best
             errors[-1].masked_fill_(errors[-1] > errors[:-1].amin(0), torch.inf)
         curved = torch.tensor([view.curved for view in views], device=device)[:, None]
-        # A sample understates what curvature gains with more rows, so the two kinds of kernel do not compete.
-        entered.fill_(False)
-        outputs = torch.arange(entered.shape[1], device=device)
+        # Curved kernels gain more from further rows than linear ones. So each kind gets half of the places.
+        is_finalist.fill_(False)
+        outputs = torch.arange(is_finalist.shape[1], device=device)
         for kind in (curved, ~curved):
             order = errors.masked_fill(~kind, torch.inf).argsort(dim=0, stable=True)
-            entered[order[: count // 2], outputs] = True
-        return entered
+            is_finalist[order[: count // 2], outputs] = True
+        return is_finalist
 
-    def _fit(self, train: TrainingSet, numbers: Iterable[int]) -> list[ViewFit]:
-        """The views of these numbers, each with its residuals on the inner folds."""
-        groups, support = as_tensor(train.groups, train.x.device), train.support(self.landmarks)
+    def _fit_views(self, train: TrainingSet, view_numbers: Iterable[int]) -> list[ViewFit]:
+        """Fit the views with these numbers, and return their fits in that order, with their held-out residuals."""
+        groups = as_tensor(train.groups, train.x.device)
+        support = train.support(self.landmarks)
         rows = Rows(train.y - train.y.mean(0), groups, train.sizes, support, bool(self.task.classes))
-        numbers, fitted = list(numbers), dict[int, ViewFit]()
-        by_treatment = list(chain(*self._by_treatment(numbers).values()))
-        # On very many rows, only a few treatments are held at a time.
-        most = max(torch.get_num_threads(), _TREATED_BYTES // (16 * len(train.x) * sum(self.views.lengths)))
-        for run in even_slices(len(numbers), most):
-            views = [self.views.all[number] for number in by_treatment[run]]
+        numbers = list(view_numbers)
+        by_treatment = list(chain(*self._group_by_treatment(numbers).values()))
+        # With very many rows, only a few pretreated copies of the spectra fit in memory at a time.
+        treatment_bytes = 16 * len(train.x) * sum(self.views.lengths)
+        batch_size = max(torch.get_num_threads(), _TREATED_BYTES // treatment_bytes)
+        fitted: dict[int, ViewFit] = {}
+        for batch in even_slices(len(numbers), batch_size):
+            views = [self.views.all[number] for number in by_treatment[batch]]
             treated = self.views.all_treated(train.x, (view.treatment for view in views))
-            fitted.update(zip(by_treatment[run], fit_views(views, treated, rows), strict=True))
+            fitted.update(zip(by_treatment[batch], fit_views(views, treated, rows), strict=True))
         return [fitted[number] for number in numbers]
 
-    def _by_treatment(self, numbers: Iterable[int]) -> dict[Treatment, list[int]]:
+    def _group_by_treatment(self, numbers: Iterable[int]) -> dict[Treatment, list[int]]:
+        """Group view numbers by the views' pretreatment, so that each pretreatment is computed only once."""
         treatments: dict[Treatment, list[int]] = {}
         for number in numbers:
             treatments.setdefault(self.views.all[number].treatment, []).append(number)
@@ -217,110 +247,140 @@ class AutoModel(OneByOneModel):
 
 
 class HighEffort:
-    """Stacks the blend of ``auto``'s own views with a blend of learnt views and a blend of networks.
+    """The extra work of ``effort=high``: it stacks the ordinary views, the learnt views and a blend of networks.
 
-    Each kind is blended first, so that its number cannot outvote the others where groups are few. Classes are stacked
-    as probabilities. Unless the stack clearly beats ``auto``'s own views on the inner folds, those alone predict.
-    The tensors join those of ``auto``, whose ``support`` the learnt views share.
+    Each of the three kinds is first blended by itself, so that a kind with many models does not dominate when there
+    are few groups. Classes are stacked as probabilities. Unless the stack is significantly better on the inner
+    folds, the ordinary views predict alone. The tensors are stored with those of :class:`AutoModel`, whose
+    ``support`` they share.
     """
 
     def __init__(self, task: Task, preprocess: Preprocess, landmarks: int) -> None:
-        self.classes, self.landmarks = bool(task.classes), landmarks
+        self.classes = bool(task.classes)
+        self.landmarks = landmarks
         self.networks = MLPBlendModel(preprocess, **NETWORKS)
         self.networks.bind(task)
         self.views = self.networks.views
 
     def learn(self, train: TrainingSet, by_views: Tensor) -> State:
-        """The tensors to keep, given the views' held-out predictions (rows, outputs)."""
+        """Fit the learnt views, the networks and the stacking weights, and return their tensors.
+
+        ``by_views`` (rows, outputs) are the held-out predictions of the ordinary views' blend.
+        """
         learnt, by_learnt = self._learn_views(train)
         networks, by_networks = self.networks.learn_held_out(train)
-        stack, by_stack = _stack([by_views, by_learnt, by_networks], train, self.classes)
-        if not is_clear_gain(train.y, by_views, by_stack, train.groups, self.classes):
+        stack, by_stack = _fit_stack([by_views, by_learnt, by_networks], train, self.classes)
+        if not is_significant_gain(train.y, by_views, by_stack, train.groups, self.classes):
             stack["shares"] = stack["shares"].new_tensor([1, 0, 0])
-        return _named("stack", stack) | _named("learnt", learnt) | _named("networks", networks)
+        return _add_prefix("stack", stack) | _add_prefix("learnt", learnt) | _add_prefix("networks", networks)
 
     def answer(self, state: State, x: Tensor, by_views: Tensor) -> Tensor:
-        """The stack's predictions for preprocessed spectra, given the views'."""
-        stack = _part("stack", state)
+        """Return the stacked predictions for preprocessed spectra ``x``, given the ordinary views' predictions.
+
+        A blend without any weight in the stack is not computed.
+        """
+        stack = _select_prefix("stack", state)
         blends = (
             lambda: by_views,
-            lambda: self._by_learnt(_part("learnt", state), x, state["support"]),
-            lambda: self.networks.answer(_part("networks", state), x),
+            lambda: self._predict_by_learnt_views(_select_prefix("learnt", state), x, state["support"]),
+            lambda: self.networks.answer(_select_prefix("networks", state), x),
         )
-        return _stacked([blends[number]() for number in _used(stack)], stack)
+        return _apply_stack([blends[number]() for number in _used_parts(stack)], stack)
 
     def parts(self, state: State, views: dict[str, float]) -> dict[str, float]:
-        """Every part that has a share, by name, given the views' shares among themselves."""
+        """Return the description and overall weight of every model in the stack that has any weight.
+
+        ``views`` holds the weights of the ordinary views within their own blend.
+        """
         learnt = dict(zip(map(str, LEARNT), state["learnt_shares"].tolist(), strict=True))
-        networks = self.networks.parts(_part("networks", state), 0)
-        blends = zip(state["stack_shares"].tolist(), (views, learnt, networks), strict=True)
-        return {
-            name: whole * share for whole, parts in blends for name, share in parts.items() if whole * share
-        }
+        networks = self.networks.parts(_select_prefix("networks", state), 0)
+        weights: dict[str, float] = {}
+        for blend_weight, blend in zip(
+            state["stack_shares"].tolist(), (views, learnt, networks), strict=True
+        ):
+            weights |= {
+                name: blend_weight * weight for name, weight in blend.items() if blend_weight * weight
+            }
+        return weights
 
     def fit_bytes(self, samples: Samples) -> int:
-        """Roughly the memory that one fit's tensors take."""
+        """Estimate the bytes of memory that the networks and learnt views of one fit need."""
         axes = sum(view.components for view in LEARNT) * sum(self.views.lengths)
         return self.networks.member_bytes(samples) + 16 * axes
 
     def _learn_views(self, train: TrainingSet) -> tuple[State, Tensor]:
-        condensed, support = self.views.condense(train.x), train.support(self.landmarks)
+        """Fit and stack all learnt views. Return their tensors, and their stacked held-out predictions."""
+        condensed = self.views.condense(train.x)
+        support = train.support(self.landmarks)
 
         def fit(view: LearntView) -> tuple[State, Tensor]:
             x = self.views.treated(condensed, view.treatment)
             landmarks = x[support] if len(support) < len(x) else None
-            problem = Problem(view, x, train.y, train.groups, landmarks, self.landmarks, train.seed)
-            fitted, held_out = problem.fit()._asdict(), problem.held_out(train.folds)
+            problem = LearntProblem(view, x, train.y, train.groups, landmarks, self.landmarks, train.seed)
+            fitted = problem.fit()._asdict()
+            held_out = problem.predict_held_out(train.folds)
             if self.classes:
                 fitted["calibration"] = calibrate(held_out, train.y)
                 held_out = probabilities(held_out, fitted["calibration"])
             return fitted, held_out
 
         fits, predictions = zip(*side_by_side(fit, LEARNT, train.x.device), strict=True)
-        state, held_out = _stack(predictions, train, self.classes)
+        state, held_out = _fit_stack(predictions, train, self.classes)
         for number, fitted in enumerate(fits):
-            state |= _named(str(number), fitted)
+            state |= _add_prefix(str(number), fitted)
         return state | {"rows": support.new_tensor(len(support))}, held_out
 
-    def _by_learnt(self, state: State, x: Tensor, support: Tensor) -> Tensor:
-        rows, predictions = int(state["rows"]), []
-        spectra = self.views.condense(x), support[:rows]
-        for number in _used(state):
-            view, fitted = LEARNT[number], _part(str(number), state)
+    def _predict_by_learnt_views(self, state: State, x: Tensor, support: Tensor) -> Tensor:
+        """Return the learnt views' stacked predictions (rows, outputs) for preprocessed spectra ``x``."""
+        rows = int(state["rows"])  # the remaining support rows are padding
+        condensed = self.views.condense(x)
+        support = support[:rows]
+        predictions = []
+        for number in _used_parts(state):
+            view = LEARNT[number]
+            fitted = _select_prefix(str(number), state)
             fit = LearntFit(
                 fitted["mean"], fitted["gain"], fitted["axes"], fitted["weights"][:rows], fitted["offset"]
             )
-            treated, against = (self.views.treated(part, view.treatment) for part in spectra)
-            scores = fit.predict(treated, against, view.curved)
+            treated = self.views.treated(condensed, view.treatment)
+            scores = fit.predict(treated, self.views.treated(support, view.treatment), view.curved)
             predictions.append(probabilities(scores, fitted["calibration"]) if self.classes else scores)
-        return _stacked(predictions, state)
+        return _apply_stack(predictions, state)
 
 
-def _stack(held_out: Sequence[Tensor], train: TrainingSet, classes: bool) -> tuple[State, Tensor]:
-    """The ``shares`` and ``leeway`` of a stack of these held-out predictions, and its own."""
+def _fit_stack(held_out: Sequence[Tensor], train: TrainingSet, classes: bool) -> tuple[State, Tensor]:
+    """Fit stacking weights to several models' held-out predictions, each (rows, outputs).
+
+    Returns:
+        The stack's tensors ``shares`` and ``leeway``, and its blend of the held-out predictions.
+    """
     predictions = torch.stack(list(held_out))
     shares = stacking_weights(train.y - predictions, int(train.groups.max()) + 1)
     used = predictions[shares > 0]
-    leeway = leeway_of(train.y - used, shares[shares > 0, None])
-    # No probability is brought in, or they would not sum to 1.
+    leeway = deviation_limit(train.y - used, shares[shares > 0, None])
+    # Probabilities must not be clipped, or they would not sum to 1. A leeway of 1 never clips them.
     stack = {"shares": shares, "leeway": torch.ones_like(leeway) if classes else leeway}
-    return stack, _stacked(used.unbind(), stack)
+    return stack, _apply_stack(used.unbind(), stack)
 
 
-def _used(stack: State) -> list[int]:
+def _used_parts(stack: State) -> list[int]:
+    """Return the numbers of the models that have a weight above zero in a stack."""
     return stack["shares"].nonzero()[:, 0].tolist()
 
 
-def _stacked(predictions: Sequence[Tensor], stack: State) -> Tensor:
-    """Blend the predictions of the parts that have a share."""
-    return consensus(torch.stack(list(predictions)), stack["shares"][_used(stack), None], stack["leeway"])
+def _apply_stack(predictions: Sequence[Tensor], stack: State) -> Tensor:
+    """Blend the predictions of those models that have a weight in the stack, given in the stack's order."""
+    return consensus(
+        torch.stack(list(predictions)), stack["shares"][_used_parts(stack), None], stack["leeway"]
+    )
 
 
-def _named(part: str, state: State) -> State:
-    return {f"{part}_{name}": tensor for name, tensor in state.items()}
+def _add_prefix(prefix: str, state: State) -> State:
+    """Return the tensors with ``prefix`` and an underscore put before each name."""
+    return {f"{prefix}_{name}": tensor for name, tensor in state.items()}
 
 
-def _part(part: str, state: State) -> State:
-    """Undoes :func:`_named`."""
-    prefix = f"{part}_"
-    return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
+def _select_prefix(prefix: str, state: State) -> State:
+    """Return the tensors whose names start with ``prefix`` and an underscore, with that start removed."""
+    start = f"{prefix}_"
+    return {name.removeprefix(start): tensor for name, tensor in state.items() if name.startswith(start)}

@@ -1,4 +1,4 @@
-"""A blend of many small MLPs, each on its own view of the spectrum."""
+"""A weighted average (blend) of many small MLPs, each on its own *view*: a pretreatment and range of the spectrum."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,40 +14,45 @@ from hsinet.errors import whole
 from hsinet.evaluation.study import Samples, Task
 from hsinet.idle import IdleRule, Use
 from hsinet.nn.architectures import DenseBody
-from hsinet.nn.losses import loss_for
+from hsinet.nn.losses import make_loss
 from hsinet.nn.network import LinearHead, Net, widths
-from hsinet.numerics.arrays import inverse_sd, principal_components
+from hsinet.numerics.arrays import fold_sizes, inverse_sd, principal_components
 from hsinet.numerics.execution import as_tensor, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.preprocessing.step import LENGTH, whitening
 from hsinet.preprocessing.views import Treatment, View, Views
-from hsinet.solvers.blend import calibrate, consensus, exponential_weights, leeway_of, probabilities
+from hsinet.solvers.blend import calibrate, consensus, deviation_limit, exponential_weights, probabilities
 from hsinet.solvers.model import OneByOneModel, State, TrainingSet
-from hsinet.solvers.ridge import ROWS, Pilot, noise_grid, pilot, primal_path, squared_errors
+from hsinet.solvers.ridge import PILOT_ROWS, Pilot, fit_pilot, noise_grid, primal_path, squared_errors
 
-_WHOLE = [("raw", 0, ""), ("snv", 0, ""), ("raw", 1, "narrow"), ("raw", 1, "medium"), ("snv", 1, "narrow")]
-_WHOLE += [("snv", 1, "medium"), ("raw", 2, "medium"), ("snv", 2, "wide")]
-_WHOLE += [("raw", 1, "wide"), ("snv", 1, "wide"), ("raw", 1, "broad")]
-_IN_PARTS = [("raw", 0, ""), ("raw", 1, "medium"), ("snv", 1, "medium"), ("raw", 2, "medium")]
-_COMPONENTS, _CLASS_COMPONENTS = 48, 96
-_PREFIX = "net_"
+#: The pretreatments (scatter correction, derivative, window) of the whole spectrum. Saved models use their order.
+_FULL_RANGE_TREATMENTS = [
+    ("raw", 0, ""), ("snv", 0, ""), ("raw", 1, "narrow"), ("raw", 1, "medium"), ("snv", 1, "narrow"),
+    ("snv", 1, "medium"), ("raw", 2, "medium"), ("snv", 2, "wide"), ("raw", 1, "wide"), ("snv", 1, "wide"),
+    ("raw", 1, "broad"),
+]  # fmt: skip
+#: The pretreatments that are also tried on parts of the spectrum.
+_PART_RANGE_TREATMENTS = [("raw", 0, ""), ("raw", 1, "medium"), ("snv", 1, "medium"), ("raw", 2, "medium")]
+_COMPONENTS = 48  # the principal components that each network gets, for numeric targets
+_CLASS_COMPONENTS = 96
+_PREFIX = "net_"  # starts the stored names of the networks' weights
 SCALES_BANDS_ITSELF = IdleRule(
     "preprocess.scale preprocess=center",
     lambda use: True,
-    "with model=auto or mlp_blend, which scales the bands itself.",
+    "with model=auto or model=mlp_blend, which scale the bands themselves.",
     unless="preprocess.scale=true",
 )
 
 
-class Blended(NamedTuple):
-    """One fit of the blend."""
+class BlendFit(NamedTuple):
+    """The result of fitting the blend of MLPs once."""
 
     state: State  # what ``MLPBlendModel.answer`` needs
     held_out: Tensor  # (rows, outputs): each training row, predicted by the networks that left it out
 
 
 class MLPBlendModel(OneByOneModel):
-    """The blend. :class:`hsinet.models.MLPBlend` describes the arguments."""
+    """A blend of small MLPs. :class:`hsinet.models.MLPBlend` describes the arguments."""
 
     chooses_treatments = True
     idle_rules = (
@@ -57,7 +61,7 @@ class MLPBlendModel(OneByOneModel):
         IdleRule(
             "trainer.max_epochs",
             lambda use: True,
-            "with model=mlp_blend. Set model.steps.",
+            "with model=mlp_blend. Set model.steps instead.",
             unless="trainer.max_epochs=null",
         ),
         IdleRule(
@@ -76,7 +80,8 @@ class MLPBlendModel(OneByOneModel):
         ranges: int = 8,
     ) -> None:
         super().__init__(preprocess)
-        self.hidden, self.steps = widths("model.hidden", hidden), whole("model.steps", steps, most=10**6)
+        self.hidden = widths("model.hidden", hidden)
+        self.steps = whole("model.steps", steps, most=10**6)
         self.ranges = whole("model.ranges", ranges, least=0)
 
     @classmethod
@@ -84,20 +89,17 @@ class MLPBlendModel(OneByOneModel):
         return True
 
     def bind(self, task: Task) -> None:
+        """Set the model up for the task, and list the candidate views that its bands allow."""
         super().bind(task)
-        self.lay_views(self.preprocess.tissues, self.preprocess.stretches)
-
-    def lay_views(self, tissues: list[slice], stretches: list[slice]) -> None:
-        """Work out the candidates for spectra of this layout."""
-        self.views = Views(tissues, stretches)
+        self.views = Views(self.preprocess.tissues, self.preprocess.stretches)
         usable = {view.treatment for view in self.views.all}
-        usable |= {kind._replace(window="broad") for kind in usable if kind.window == "wide"}
-        parts = sorted({(view.start, view.stop) for view in self.views.all} - {(0, 1)})
-        listed = [(treatment, (0.0, 1.0)) for treatment in _WHOLE]
-        listed += [(treatment, part) for treatment in _IN_PARTS for part in parts]
+        usable |= {treatment._replace(window="broad") for treatment in usable if treatment.window == "wide"}
+        ranges = sorted({(view.start, view.stop) for view in self.views.all} - {(0, 1)})
+        listed = [(treatment, (0.0, 1.0)) for treatment in _FULL_RANGE_TREATMENTS]
+        listed += [(treatment, band_range) for treatment in _PART_RANGE_TREATMENTS for band_range in ranges]
         self.candidates = [
-            View(Treatment(*treatment), *part, scale=True, curved=False)
-            for treatment, part in listed
+            View(Treatment(*treatment), *band_range, scale=True, curved=False)
+            for treatment, band_range in listed
             if treatment in usable
         ]
         width = min(_CLASS_COMPONENTS if self.task.classes else _COMPONENTS, sum(self.views.lengths))
@@ -106,37 +108,44 @@ class MLPBlendModel(OneByOneModel):
     def learn(self, train: TrainingSet) -> State:
         return self.learn_held_out(train).state
 
-    def learn_held_out(self, train: TrainingSet) -> Blended:
-        """Fit, and give the inner held-out predictions too, by which another blend can weigh this one."""
-        classes, mean, variance = bool(self.task.classes), train.y.mean(0), train.y.var(0, correction=0)
+    def learn_held_out(self, train: TrainingSet) -> BlendFit:
+        """Train and blend the networks. Return their tensors and the blend's predictions on the inner folds.
+
+        The predictions let ``model=auto`` weigh this blend against others.
+        """
+        classes = bool(self.task.classes)
+        mean = train.y.mean(0)
+        variance = train.y.var(0, correction=0)
         y = train.y if classes else (train.y - mean) * inverse_sd(variance)
-        numbers, inputs = self._entrants(train, y)
+        numbers, inputs = self._choose_views(train, y)
         weights, outputs = self.networks.train(train, y, inputs)
         held_out = (outputs if classes else outputs * variance.sqrt() + mean).flatten(0, 1)
         shares = exponential_weights(train.y - held_out, classes)
-        leeway = leeway_of(train.y - held_out, shares)
+        leeway = deviation_limit(train.y - held_out, shares)
         scores = consensus(held_out, shares, leeway)
         longest = max(len(view.axes) for view in inputs)
         state = {
             "numbers": torch.tensor(numbers, device=y.device),
             "sizes": torch.tensor([len(numbers), len(train.sizes)], device=y.device),
-            "means": torch.stack([_padded(view.mean, longest) for view in inputs]),
-            "axes": torch.stack([_padded(view.axes, longest) for view in inputs]),
+            "means": torch.stack([_pad_rows(view.mean, longest) for view in inputs]),
+            "axes": torch.stack([_pad_rows(view.axes, longest) for view in inputs]),
             "scaling": torch.stack([mean, variance.sqrt()]),
             "shares": shares.unflatten(0, outputs.shape[:2]),
             "leeway": leeway,
             **weights,
         }
         if not classes:
-            return Blended(state, scores)
+            return BlendFit(state, scores)
         state["calibration"] = calibrate(scores, train.y)
-        return Blended(state, probabilities(scores, state["calibration"]))
+        return BlendFit(state, probabilities(scores, state["calibration"]))
 
     def answer(self, state: State, x: Tensor) -> Tensor:
+        """Predict values or class probabilities (rows, outputs) from preprocessed spectra, by blending the networks."""
         count, folds = state["sizes"].tolist()
         views = [self.candidates[number] for number in state["numbers"][:count].tolist()]
         condensed = self.views.condense(x)
-        treated = {kind: self.views.treated(condensed, kind) for kind in {view.treatment for view in views}}
+        treatments = {view.treatment for view in views}
+        treated = {treatment: self.views.treated(condensed, treatment) for treatment in treatments}
         scores = []
         for view, mean, axes in zip(views, state["means"], state["axes"], strict=False):
             columns = view.columns(treated[view.treatment])
@@ -144,101 +153,131 @@ class MLPBlendModel(OneByOneModel):
             scores.append((columns - mean[:width].to(x.dtype)) @ axes[:width].to(x.dtype))
         outputs = self.networks.predict(state, torch.stack(scores), folds).flatten(0, 1)
         if not self.task.classes:
-            outputs = outputs * state["scaling"][1] + state["scaling"][0]
+            outputs = outputs * state["scaling"][1] + state["scaling"][0]  # the targets' SD and mean
         blended = consensus(outputs, state["shares"][:, :count].flatten(0, 1), state["leeway"])
         return probabilities(blended, state["calibration"]) if self.task.classes else blended
 
     def parts(self, state: State, column: int) -> dict[str, float]:
-        numbers, shares = state["numbers"], state["shares"]
-        return {
-            f"{self.candidates[number].seen}, {kind}": share
-            for kind, by_view in zip(("MLP", "linear"), shares[..., column].tolist(), strict=False)
-            for number, share in zip(numbers.tolist(), by_view, strict=True)
-            if share >= 0.001
-        }
+        """Return the description and weight of each MLP or linear model with at least 0.1% of one output's blend."""
+        weights = {}
+        for kind, shares in zip(("MLP", "linear"), state["shares"][..., column].tolist(), strict=False):
+            for number, share in zip(state["numbers"].tolist(), shares, strict=True):
+                if share >= 0.001:
+                    weights[f"{self.candidates[number].seen}, {kind}"] = share
+        return weights
 
     def member_bytes(self, samples: Samples) -> int:
-        layers = sum(map(math.prod, pairwise(self.networks.body.widths)))
-        return 8 * len(self.candidates) * (sum(self.views.lengths) * self.networks.width + 5 * layers)
+        """Estimate the bytes of memory that one member's principal axes and network weights need."""
+        network_weights = sum(map(math.prod, pairwise(self.networks.body.widths)))
+        return (
+            8 * len(self.candidates) * (sum(self.views.lengths) * self.networks.width + 5 * network_weights)
+        )
 
     def row_floats(self) -> int:
-        shared = 5 * len(self.candidates) * self.networks.body.floats  # members take turns
+        """Estimate how many numbers predicting holds in memory for each member and row."""
+        shared = 5 * len(self.candidates) * self.networks.body.floats  # members predict one at a time
         return super().row_floats() + shared // len(self.members)
 
-    def _entrants(self, train: TrainingSet, y: Tensor) -> tuple[list[int], list[ViewInputs]]:
-        """The views that get networks, by number: all of the whole spectrum, and the most promising ranges."""
+    def _choose_views(self, train: TrainingSet, y: Tensor) -> tuple[list[int], list[ViewInputs]]:
+        """Choose the views that get networks. Return their numbers among the candidates, and their inputs.
+
+        They are all views of the whole spectrum, and the ``ranges`` partial views on which ridge regression does
+        best.
+        """
         treated = self.views.all_treated(train.x, (view.treatment for view in self.candidates))
         views = [view for view in self.candidates if self.ranges or view.stop - view.start == 1]
 
-        def inputs_of(view: View) -> ViewInputs:
-            return view_inputs(view.columns(treated[view.treatment]), y, train, self.networks)
+        def fit_inputs(view: View) -> ViewInputs:
+            return fit_view_inputs(view.columns(treated[view.treatment]), y, train, self.networks)
 
-        inputs = side_by_side(inputs_of, views, y.device)
-        entire = sum(view.stop - view.start == 1 for view in views)
-        parts = sorted(range(entire, len(views)), key=lambda number: inputs[number].pilot.error)
-        numbers = [*range(entire), *sorted(parts[: self.ranges])]
+        inputs = side_by_side(fit_inputs, views, y.device)
+        full_range_count = sum(view.stop - view.start == 1 for view in views)
+        partial_views = sorted(
+            range(full_range_count, len(views)), key=lambda number: inputs[number].pilot.error
+        )
+        numbers = [*range(full_range_count), *sorted(partial_views[: self.ranges])]
         return numbers, [inputs[number] for number in numbers]
 
 
 class ViewInputs(NamedTuple):
-    """A view's whitened principal components, and what ridge regression makes of them."""
+    """The inputs of one view's networks: its whitened principal components, with a ridge regression's result on
+    them.
+    """
 
     mean: Tensor  # (columns,)
-    axes: Tensor  # (columns, width), with the columns' scaling
+    axes: Tensor  # (columns, width), including the columns' scaling and the whitening
     pilot: Pilot
-    columns: Tensor  # (rows, columns)
+    columns: Tensor  # (rows, columns) the training spectra in this view
 
     def scores(self) -> Tensor:
+        """Return the training rows' whitened principal component scores (rows, width), in float32."""
         return ((self.columns - self.mean) @ self.axes.to(self.mean.dtype)).float()
 
 
-def view_inputs(columns: Tensor, y: Tensor, train: TrainingSet, networks: ViewNetworks) -> ViewInputs:
-    """From a view's columns for all training rows. The axes and the pilot need only a sample of those."""
-    rows = train.some_rows(ROWS)
-    at, mean = as_tensor(rows, y.device), columns.mean(0)
+def fit_view_inputs(columns: Tensor, y: Tensor, train: TrainingSet, networks: ViewNetworks) -> ViewInputs:
+    """Fit the whitened PCA of one view's training spectra ``columns``, and a pilot ridge regression on its scores.
+
+    Both use only a sample of the rows if there are many.
+    """
+    rows = train.some_rows(PILOT_ROWS)
+    index = as_tensor(rows, y.device)
+    mean = columns.mean(0)
     gain = inverse_sd(columns.var(0, correction=0))
-    found, variances = principal_components(z := (columns[at] - mean) * gain, networks.width)
-    axes = torch.nn.functional.pad(found * whitening(variances), (0, networks.width - len(variances)))
-    sizes = np.unique(train.folds[rows], return_counts=True)[1].tolist()
-    return ViewInputs(
-        mean, (axes * gain[:, None]).float(), pilot(z @ axes, y[at], sizes, networks.classes), columns
-    )
+    scaled = (columns[index] - mean) * gain
+    axes, variances = principal_components(scaled, networks.width)
+    axes = torch.nn.functional.pad(axes * whitening(variances), (0, networks.width - len(variances)))
+    unscaled_axes = (axes * gain[:, None]).float()
+    pilot = fit_pilot(scaled @ axes, y[index], fold_sizes(train.folds[rows]), networks.classes)
+    return ViewInputs(mean, unscaled_axes, pilot, columns)
 
 
 class ViewNetworks:
-    """One MLP for each view and inner fold. It holds shapes and settings, never weights.
+    """The shapes and settings of the blend's MLPs, one for each view and inner fold. Weights are passed in.
 
-    For numbers, each view also has a network without hidden layers, which is solved as ridge regression. A trait
-    that is linear in faint components would take gradient descent too long. The outputs' first axis has these kinds.
+    For numeric targets each view also gets a ridge regression, because gradient descent is slow to learn a trait
+    that is linear in components of low variance. The first axis of the outputs runs over these *kinds*: MLP, then
+    ridge.
     """
 
     def __init__(self, width: int, hidden: Sequence[int], steps: int, classes: bool) -> None:
-        self.width, self.steps, self.classes = width, steps, classes
-        self.body, self.head = DenseBody(width, hidden), LinearHead(loss_for(None, 1, classes, False))
+        self.width = width
+        self.steps = steps
+        self.classes = classes
+        self.body = DenseBody(width, hidden)
+        self.head = LinearHead(make_loss(None, outputs=1, classes=classes, weighted=False))
 
     def train(self, train: TrainingSet, y: Tensor, inputs: Sequence[ViewInputs]) -> tuple[State, Tensor]:
-        """The weights (views, folds, ...), and each row's held-out outputs (kinds, views, rows, outputs)."""
+        """Train one MLP for each view and inner fold and, for numeric targets, one ridge regression for each view.
+
+        Returns:
+            Their weights by name, and each row's held-out outputs (kinds, views, rows, outputs).
+        """
         assert train.train_networks is not None
         scores = torch.stack([view.scores() for view in inputs])
         weights = train.train_networks(self, train, y, scores, [view.pilot for view in inputs])
         state = {_PREFIX + name: weight.unflatten(0, (len(inputs), -1)) for name, weight in weights.items()}
         held_out = [
-            self._outputs(state, part, fold) for fold, part in enumerate(scores.split(train.sizes, 1))
+            self._fold_outputs(state, fold_scores, fold)
+            for fold, fold_scores in enumerate(scores.split(train.sizes, 1))
         ]
         kinds = [torch.cat(held_out, 1).to(y.dtype)]
         if not self.classes:
-            lines = zip(*(_linear(view, y, train.sizes) for view in scores), strict=True)
-            state["ridge"], straight = map(torch.stack, lines)
-            kinds.append(straight)
+            ridge_fits = zip(*(_fit_ridge(view, y, train.sizes) for view in scores), strict=True)
+            state["ridge"], ridge_outputs = map(torch.stack, ridge_fits)
+            kinds.append(ridge_outputs)
         return state, torch.stack(kinds)
 
     def predict(self, state: State, scores: Tensor, folds: int) -> Tensor:
-        """Each view's scores (views, rows, width) to the mean of its networks' outputs (kinds, views, ...)."""
-        outputs = [self._outputs(state, scores.float(), fold).to(scores.dtype) for fold in range(folds)]
-        straight = [] if self.classes else [scores @ state["ridge"][: len(scores)].to(scores.dtype)]
-        return torch.stack([torch.stack(outputs).mean(0), *straight])
+        """Predict (kinds, views, rows, outputs) from each view's scores (views, rows, width).
 
-    def _outputs(self, state: State, scores: Tensor, fold: int) -> Tensor:
+        A view's MLP output is the mean over the networks of its inner folds.
+        """
+        outputs = [self._fold_outputs(state, scores.float(), fold).to(scores.dtype) for fold in range(folds)]
+        ridge_outputs = [] if self.classes else [scores @ state["ridge"][: len(scores)].to(scores.dtype)]
+        return torch.stack([torch.stack(outputs).mean(0), *ridge_outputs])
+
+    def _fold_outputs(self, state: State, scores: Tensor, fold: int) -> Tensor:
+        """Return the outputs (views, rows, outputs) of the MLPs that were trained without one inner fold."""
         names = [name for name in state if name.startswith(_PREFIX)]
         weights = {
             name.removeprefix(_PREFIX): state[name][: len(scores), fold].contiguous() for name in names
@@ -247,12 +286,18 @@ class ViewNetworks:
         return outputs.softmax(-1) if self.classes else outputs
 
 
-def _linear(scores: Tensor, y: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
-    """Ridge regression on one view's scores: its weights (width, outputs) and held-out outputs (rows, outputs)."""
+def _fit_ridge(scores: Tensor, y: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
+    """Fit a ridge regression to one view's scores, with the penalty that is best on the inner folds for each output.
+
+    Returns:
+        The weights (width, outputs), and the held-out predictions (rows, outputs).
+    """
     path = primal_path(scores.to(y.dtype), y, sizes, len(y) * noise_grid(y, LENGTH).square())
-    best, outputs = squared_errors(path.residuals, False).argmin(0), torch.arange(y.shape[1], device=y.device)
+    best = squared_errors(path.residuals, pooled=False).argmin(0)
+    outputs = torch.arange(y.shape[1], device=y.device)
     return path.weights[best, :, outputs].T, y - path.residuals[best, :, outputs].T
 
 
-def _padded(tensor: Tensor, length: int) -> Tensor:
+def _pad_rows(tensor: Tensor, length: int) -> Tensor:
+    """Append zeros along the first axis until the tensor has ``length`` rows."""
     return torch.cat([tensor, tensor.new_zeros(length - len(tensor), *tensor.shape[1:])])

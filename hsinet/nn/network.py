@@ -1,10 +1,10 @@
 """The base of all neural networks, in plain torch: their settings, parameters, layers, heads and training loss.
 
-A network is a *body* and a *head*. Both hold only shapes and settings. Their weights come in as arguments, and lead
-with an axis that runs over the networks of a pack.
+A network is a *body* (all layers but the last) and a *head* (the last layer and the loss). Both hold only shapes and
+settings. Weights are passed in as arguments, with a first axis that runs over the networks that train together.
 
-Random numbers are a hash of a network's key and of its position in training. They need no generator, so a captured
-graph can draw them, and they are the same in any pack and on any device.
+A random number is a hash of a network's key and of its position in training. No generator is needed, so a CUDA graph
+can draw the numbers, and they are the same in any pack and on any device.
 """
 
 import math
@@ -22,87 +22,91 @@ from torch import Tensor, nn
 from hsinet.errors import InputError, number, one_of, whole
 from hsinet.evaluation.study import Samples, Task
 from hsinet.idle import IdleRule, Use
-from hsinet.nn.losses import Loss, PlainLoss, checked_loss, loss_for
+from hsinet.nn.losses import Loss, PlainLoss, check_loss, make_loss
 from hsinet.numerics.arrays import centre_targets
 from hsinet.preprocessing.augmentation import Augment, Auto, Change, number_or_auto
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.model import Pack, TorchModel
 
-Weights = Mapping[str, Tensor]  # each (members, ...)
-Initial = dict[str, np.ndarray]  # one member's starting weights
+Weights = Mapping[str, Tensor]  # each (networks, ...)
+Initial = dict[str, np.ndarray]  # one network's initial weights
 STATE = "state:"  # starts the name of a weight that no gradient changes, such as batch norm's running mean
-DROPOUT_OFFSETS = 2**16
+DROPOUT_OFFSETS = 2**16  # how many different dropout masks and noise vectors a row can get
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "silu": torch.nn.functional.silu,
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
 }
-LIMIT = 2**32  # keys and draws are whole numbers below this
+LIMIT = 2**32  # random keys and random draws are integers below this
 OptimizerFactory = Callable[..., torch.optim.Optimizer]  # called as (parameters, lr=...)
 SchedulerFactory = Callable[[torch.optim.Optimizer], Any]
 #: What ``model.optimizer`` and ``model.scheduler`` may name. ``training/optimizer.py`` makes them.
 OPTIMIZER_NAMES = ("adam", "adamw", "rmsprop", "sgd")
 SCHEDULER_NAMES = ("warmup_cosine", "cosine", "linear", "plateau")
-BUDGET_EPOCHS = 50  # a budget of steps is cut into so many epochs
-PATIENCE = 30  # of a network that trains by passes over its rows
-CLASS_MIXUP = 0.5
-RIDGE_BLEND_ROWS = (
-    300  # with more, a network does well alone, and the ridge regression would take longer than it
-)
-MOST_TRIALS = 4  # the recipes that a member tries
+BUDGET_EPOCHS = 50  # ``model.steps`` is divided into this many epochs
+PATIENCE = 30  # epochs without improvement, for ``patience=auto`` when ``trainer.max_epochs`` is set
+CLASS_MIXUP = 0.5  # for classes, ``mixup=auto`` moves a row at most this fraction of the way to another
+#: ``ridge_blend=auto`` blends up to this many training rows. With more, a network does well alone.
+RIDGE_BLEND_ROWS = 300
+MAX_TRIALS = 4  # the largest number of recipes that ``model.tune`` tries for one member
 #: The settings of the networks' default preprocessing.
 TWO_VIEWS = {"scatter": "both", "derivative": 1, "window": 0.03, "max_bands": 256}
-CPU_STEP_BYTES = 24 * 2**20  # a larger step gains nothing on a CPU, and loses the cache
-_CPU_PACK_BYTES = 8 * CPU_STEP_BYTES  # more would share the set-up, but a killed sweep would lose more
+CPU_STEP_BYTES = 24 * 2**20  # a training step that touches more memory no longer fits a CPU's cache
+_CPU_PACK_BYTES = (
+    8 * CPU_STEP_BYTES
+)  # larger packs save set-up time, but an interrupted sweep would lose more
 
 
 class Body(Protocol):
-    """A network up to its last layer. It holds shapes, never weights."""
+    """All layers of a network except the last. A body holds their shapes; the weights are passed in."""
 
     features: int  # the width of its output
-    floats: int  # roughly how many numbers it holds per member and spectrum
+    floats: int  # roughly how many numbers its layers compute for each network and spectrum
 
     def initial(self, rng: np.random.Generator) -> Initial:
-        """One member's starting weights."""
+        """Draw one network's initial weights, by name."""
 
     def __call__(self, weights: Weights, x: Tensor, activations: Sequence[str]) -> Tensor:
-        """(members, batch, bands) to (members, batch, features)."""
+        """Compute features (networks, batch, features) from spectra (networks, batch, bands).
+
+        ``activations`` names each network's activation function.
+        """
 
 
 class Head(Protocol):
-    """A network's last layer and its loss. It holds settings, never weights."""
+    """A network's last layer and its loss. A head holds settings; the weights are passed in."""
 
     def initial(self, features: int, outputs: int, rng: np.random.Generator) -> Initial:
-        """One member's starting weights."""
+        """Draw the initial weights of one network's last layer, by name."""
 
     def __call__(self, weights: Weights, features: Tensor) -> Tensor:
-        """(members, batch, features) to (members, batch, outputs)."""
+        """Compute outputs (networks, batch, outputs) from features (networks, batch, features)."""
 
     def loss(self, weights: Weights, output: Tensor, target: Tensor, share: Tensor) -> Tensor:
-        """Each member's loss (members,), from three tensors of shape (members, batch, outputs).
+        """Return each network's loss (networks,), from three tensors of shape (networks, batch, outputs).
 
         ``share`` is each entry's weight in its batch's mean. It is zero for padding and for missing targets.
         """
 
 
 class SavedStart(Protocol):
-    """A saved network that another starts from. ``inference/fine_tuning.py`` reads it."""
+    """A saved network from which fine-tuning starts. ``inference/fine_tuning.py`` implements this protocol."""
 
     def highest_lr(self, task: Task) -> float:
-        """The limit on ``lr=auto``."""
+        """Return the highest learning rate that ``lr=auto`` may choose when fine-tuning on this task."""
 
     def start(self, model: "NetworkModel", pack: Pack, inputs: Tensor) -> None:
-        """Put the saved weights in place of those that were drawn."""
+        """Replace the model's random initial weights with the saved ones."""
 
     def inherit_ridge(self, model: "NetworkModel", pack: Pack) -> None:
-        """Give the model the ``ridge_*`` buffers of the saved one, if that has any for these targets."""
+        """Copy the saved model's ``ridge_*`` buffers to the model, if it has any for these targets."""
 
 
 class NetworkModel(TorchModel):
-    """A neural network. A subclass gives :meth:`make_body`.
+    """The base class of neural networks. A subclass implements :meth:`make_body`.
 
-    Each member is ``ensemble`` networks, which differ in their seed and in the inner fold that stops them.
+    Each member is the average of ``ensemble`` networks, which differ in their seed and in their validation fold.
     :class:`hsinet.models.network.Network` describes the arguments.
     """
 
@@ -112,7 +116,7 @@ class NetworkModel(TorchModel):
     target_mean: Tensor  # (members, outputs) over the training rows
     target_std: Tensor  # (members, outputs)
     # These three exist only if the networks are blended with a ridge regression.
-    ridge_weights: Tensor  # (members, width, outputs) on ``Preprocess.ridge_views``, side by side
+    ridge_weights: Tensor  # (members, width, outputs) for ``Preprocess.ridge_views``, concatenated
     ridge_offset: Tensor  # (members, 1, outputs)
     ridge_share: Tensor  # (members, outputs)
     idle_rules = (
@@ -120,17 +124,18 @@ class NetworkModel(TorchModel):
         IdleRule(
             "model.steps",
             lambda use: use["trainer.max_epochs"] is not None,
-            "while trainer.max_epochs sets the length of training. Leave one out, or set trainer.max_epochs=null.",
+            "while trainer.max_epochs sets the length of training. "
+            "Leave model.steps out, or set trainer.max_epochs=null.",
         ),
         IdleRule(
             "model.lr model.weight_decay",
             lambda use: use[use.key.replace("model.", "model.optimizer.")] is not None,
-            "when model.optimizer has its own. Change that one.",
+            "when the same setting is given under model.optimizer. Change it there.",
         ),
         IdleRule(
             "model.tune",
             lambda use: use["model.init_from"] is not None,
-            "with model.init_from, since a high rate would undo what the saved network knows.",
+            "with model.init_from, since a high learning rate would undo the saved training.",
             unless="model.tune=false",
         ),
         IdleRule(
@@ -173,11 +178,15 @@ class NetworkModel(TorchModel):
         tune: bool = False,
         ridge_blend: bool | Auto = False,
     ) -> None:
+        """Check and store the training settings. Layers are made later, when :meth:`bind` gives the data's shapes."""
         super().__init__(preprocess)
         if init_from is None and freeze:
-            raise InputError("model.freeze keeps layers of a saved network. Add model.init_from=RUN.")
+            raise InputError(
+                "model.freeze keeps layers of a saved network fixed, but no saved network is given. "
+                "Add model.init_from=RUN."
+            )
         if not isinstance(init_from, Path | str | None):
-            raise InputError(f"model.init_from names a run folder, which {init_from!r} does not.")
+            raise InputError(f"model.init_from must be the path of a run folder, not {init_from!r}.")
         self.init_from = init_from
         self.frozen_layers = freeze if isinstance(freeze, bool) else whole("model.freeze", freeze, least=0)
         self.fine_tuning: SavedStart | None = None  # read from ``init_from`` once the task is known
@@ -185,23 +194,30 @@ class NetworkModel(TorchModel):
         self.optimizer = (
             optimizer if callable(optimizer) else one_of("model.optimizer", optimizer, OPTIMIZER_NAMES)
         )
-        if callable(optimizer):  # only names can differ within a pack
+        if callable(optimizer):  # only optimisers that are given by name can differ within a pack
             vars(self)["per_member"] = tuple(name for name in self.per_member if name != "optimizer")
-        given = getattr(optimizer, "keywords", {})
-        self.lr = number_or_auto("model.lr", given.get("lr", lr))
-        self.weight_decay = number_or_auto("model.weight_decay", given.get("weight_decay", weight_decay))
+        optimizer_arguments = getattr(optimizer, "keywords", {})
+        self.lr = number_or_auto("model.lr", optimizer_arguments.get("lr", lr))
+        self.weight_decay = number_or_auto(
+            "model.weight_decay", optimizer_arguments.get("weight_decay", weight_decay)
+        )
         self.dropout = number("model.dropout", dropout, below=1)
         self.batch_size = whole("model.batch_size", batch_size)
         self.patience = patience if patience in (None, "auto") else whole("model.patience", patience)
         self.ensemble = whole("model.ensemble", ensemble, most=100)
         self.class_weight = one_of("model.class_weight", class_weight, (None, "balanced"))
         if head and loss is not None:
-            raise InputError("model.loss has no effect under a head, which has its own: see model.head.loss.")
+            raise InputError(
+                "model.loss has no effect when model.head is set, because the head has its own loss. "
+                "Set model.head.loss instead."
+            )
         self.given_head = head
-        # As a submodule, the loss would have its buffers saved as a member's.
-        vars(self)["given_loss"] = checked_loss(loss)
-        named = (None, "auto", *SCHEDULER_NAMES)
-        self.scheduler = scheduler if callable(scheduler) else one_of("model.scheduler", scheduler, named)
+        # vars() keeps torch from registering the loss as a submodule, whose buffers would be saved with the model.
+        vars(self)["given_loss"] = check_loss(loss)
+        scheduler_names = (None, "auto", *SCHEDULER_NAMES)
+        self.scheduler = (
+            scheduler if callable(scheduler) else one_of("model.scheduler", scheduler, scheduler_names)
+        )
         self.scheduler_interval = one_of("scheduler_interval", scheduler_interval, ("epoch", "step"))
         self.steps = whole("model.steps", steps, most=10**6)
         self.pca = one_of("model.pca", pca, (True, False, "auto"))
@@ -209,13 +225,16 @@ class NetworkModel(TorchModel):
         self.ridge_blend = one_of("model.ridge_blend", ridge_blend, (True, False, "auto"))
         if not (augment is None or isinstance(augment, Augment) or callable(augment)):
             raise InputError("augment needs a _target_ that names your function or class. See augment=noise.")
-        unlisted = Augment() if callable(augment) else Augment(noise="auto", mixup="auto")
-        self.augment = augment if isinstance(augment, Augment) else unlisted
-        vars(self)["own_change"] = augment if callable(augment) else None  # never a submodule
+        default_augment = Augment() if callable(augment) else Augment(noise="auto", mixup="auto")
+        self.augment = augment if isinstance(augment, Augment) else default_augment
+        vars(self)["own_change"] = augment if callable(augment) else None  # not a submodule either
         self.weights = nn.Module()  # parameters and buffers of (members × ensemble, ...)
 
     @classmethod
     def uses_inner_folds(cls, use: Use) -> bool:
+        """Return whether the settings need inner folds: for early stopping, tuning, ``auto`` values or a ridge
+        blend.
+        """
         patience = use["model.patience"]
         stops_early = use["trainer.max_epochs"] is not None if patience == "auto" else patience is not None
         has_pilot = "auto" in (use["model.weight_decay"], use["model.augment.noise"])
@@ -223,25 +242,28 @@ class NetworkModel(TorchModel):
         return bool(stops_early or has_pilot or tries_rates or use["model.ridge_blend"])
 
     def make_body(self, bands: int) -> Body:
+        """Return the network's layers, except the last, for inputs of ``bands`` columns."""
         raise NotImplementedError
 
     def make_head(self, loss: Loss) -> Head:
+        """Return the network's last layer with its loss: ``model.head`` if given, otherwise a linear layer."""
         return self.given_head or LinearHead(loss)
 
     def takes_components(self) -> bool:
-        """Whether its layers can do without the order of the bands."""
+        """Return whether the layers ignore the order of the bands, and so can take principal components instead."""
         return False
 
     @property
     def evenly_scaled(self) -> bool:
-        """Whether the norm of its dense layers' inputs is fixed, so that a high learning rate is safe."""
+        """Whether the inputs of the dense layers have a fixed norm, so that a high learning rate is safe."""
         return self.on_components
 
     def bind(self, task: Task) -> None:
+        """Set the model up for the task: resolve the settings that depend on it, and make the body and the head."""
         super().bind(task)
         if self.given_head and task.classes:
             raise InputError(
-                f"A rank head orders numbers, but {task.targets[0]!r} holds classes. Use model=mlp."
+                f"A rank head needs a numeric target, but {task.targets[0]!r} holds classes. Use model=mlp."
             )
         self.balanced = bool(task.classes and self.class_weight)
         self.mixup = CLASS_MIXUP * bool(task.classes) if self.augment.mixup == "auto" else self.augment.mixup
@@ -249,69 +271,79 @@ class NetworkModel(TorchModel):
         self.whitened = self.pca is True or self.on_components or self.preprocess.inherits_whitened_spectra
         self.preprocess.bind(task.bands, self.whitened, in_order=not self.on_components)
         self.body = self.make_body(self.preprocess.width)
-        loss = loss_for(vars(self)["given_loss"], task.outputs, bool(task.classes), self.balanced)
+        loss = make_loss(vars(self)["given_loss"], task.outputs, bool(task.classes), self.balanced)
         self.head = self.make_head(loss)
 
     def blends_with_ridge(self, rows: int) -> bool:
-        """Whether a member with so many training rows fits a ridge regression to blend with."""
+        """Return whether a member with this many training rows averages its networks with a ridge regression."""
         if self.task.classes:
             return False
         if self.ridge_blend != "auto":
             return bool(self.ridge_blend)
-        # Under another loss, such as a quantile's, least squares would answer another question.
+        # Ridge regression estimates the mean. Another loss, such as a quantile loss, asks for something else.
         is_least_squares = vars(self)["given_loss"] in (None, "mse") and not self.given_head
         return rows <= RIDGE_BLEND_ROWS and is_least_squares and not self.fine_tuning
 
     def check_for_commands(self, task: Task) -> None:
         if self.scheduler_interval != "epoch":
-            raise InputError("model.scheduler_interval works only in your own Trainer. Leave it out.")
+            raise InputError(
+                "model.scheduler_interval works only in your own Lightning Trainer, and not in hsinet's commands. "
+                "Leave it out."
+            )
 
     def reason_against_graphs(self) -> str:
-        """Why a replayed epoch would go wrong, if that is known beforehand."""
+        """Return why this network cannot be trained with CUDA graphs, or an empty string if no reason is known."""
         return ""
 
     def epochs(self, max_epochs: int | None) -> int:
+        """Return ``trainer.max_epochs`` or, if that is None, the number of epochs into which ``steps`` is divided."""
         return max_epochs or budget_epochs(self.steps)
 
     def change(self, training: Tensor) -> Change | None:
-        """What augments spectra before the preprocessing, given the training rows' spectra."""
-        return (
-            self.augment.change(self.task.bands, training)
-            if self.augment.changes_spectra
-            else vars(self)["own_change"]
-        )
+        """Return the function that augments raw spectra, or None if there is none.
+
+        ``training`` holds the training spectra (rows, bands), which set the size of the built-in augmentations.
+        """
+        if self.augment.changes_spectra:
+            return self.augment.change(self.task.bands, training)
+        return vars(self)["own_change"]
 
     def generators(self) -> list[np.random.Generator]:
-        """Each network's random numbers, which only its member's seed decides."""
+        """Return a random generator for each network, seeded by its member's seed and its position in the ensemble."""
         seeds = range(self.ensemble)
         return [np.random.default_rng([member.seed, seed]) for member in self.members for seed in seeds]
 
     def prepare(self, pack: Pack, generators: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor, Tensor]:
-        """Learn the scales of spectra and targets, and draw the starting weights. Gives ``Preprocess.fit``'s result."""
+        """Get ready to train: fit the preprocessing and the targets' scaling, and set the initial weights.
+
+        Returns:
+            The result of ``Preprocess.fit``: the pretreated spectra, and the mean and gain that standardise them.
+        """
         if not self.task.classes:
             _, target_mean, variance = centre_targets(pack.y, pack.train)
             self.remember(target_mean=target_mean, target_std=variance.sqrt())
-        starts = [self._initial(rng) for rng in generators]
-        for name in starts[0]:
-            self._hold(
-                name, torch.as_tensor(np.stack([start[name] for start in starts]), device=pack.x.device)
-            )
-        fitted = self.preprocess.fit(pack.x, pack.train)
+        by_network = [self._draw_initial_weights(rng) for rng in generators]
+        for name in by_network[0]:
+            stacked = np.stack([weights[name] for weights in by_network])
+            self._register_weight(name, torch.as_tensor(stacked, device=pack.x.device))
+        spectra, mean, gain = self.preprocess.fit(pack.x, pack.train)
         if self.fine_tuning:
-            self.fine_tuning.start(self, pack, fitted[0][0])
-        return fitted
+            self.fine_tuning.start(self, pack, spectra[0])
+        return spectra, mean, gain
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Load one member's saved tensors. Trainable weights become parameters, and the rest become buffers."""
         super().restore({name: state[name] for name in state if not name.startswith("weights.")})
         for name, tensor in state.items():
             if name.startswith("weights."):
-                self._hold(name.removeprefix("weights."), tensor)
+                self._register_weight(name.removeprefix("weights."), tensor)
 
     def named_weights(self) -> dict[str, Tensor]:
-        """What the body and the head are called with. Gradients change those that require them."""
+        """Return the parameters and buffers of all networks by name, as the body and the head take them."""
         return dict(self.weights.named_parameters()) | dict(self.weights.named_buffers())
 
     def forward(self, x: Tensor) -> Tensor:
+        """Predict (members, rows, outputs) from raw spectra: the ensemble's mean, blended with any ridge regression."""
         treated = self.preprocess.transform(x)
         inputs = self.each_network(self.preprocess.network_inputs(treated, self.input_dtype()))
         outputs = self.network_outputs(inputs, x.dtype).mean(1)
@@ -321,72 +353,93 @@ class NetworkModel(TorchModel):
 
     @property
     def has_ridge(self) -> bool:
+        """Whether a fitted ridge regression is blended with the networks."""
         return hasattr(self, "ridge_share")
 
     def blend_with_ridge(self, outputs: Tensor, views: Sequence[Tensor]) -> Tensor:
-        """The networks' mean outputs (members, rows, outputs), moved towards the ridge regression's by its share."""
+        """Return the weighted mean of the networks' ``outputs`` (members, rows, outputs) and the ridge predictions.
+
+        The ridge regression predicts from ``views``, the result of ``Preprocess.ridge_views``. Its weight is
+        ``ridge_share``.
+        """
         return outputs + self.ridge_share[:, None].to(outputs.dtype) * (self.ridge_outputs(views) - outputs)
 
     def ridge_outputs(self, views: Sequence[Tensor]) -> Tensor:
-        """``Preprocess.ridge_views`` to (members, rows, outputs)."""
+        """Return the ridge regression's predictions (members, rows, outputs) from ``Preprocess.ridge_views``."""
         outputs = self.ridge_offset.to(views[0].dtype)
         weights = self.ridge_weights.to(outputs.dtype).split([view.shape[-1] for view in views], 1)
-        for view, own in zip(views, weights, strict=True):
-            outputs = outputs + view @ own
+        for view, view_weights in zip(views, weights, strict=True):
+            outputs = outputs + view @ view_weights
         return outputs
 
     def inputs(self, x: Tensor) -> Tensor:
-        """Raw spectra (rows, bands) to each network's standardised ones (networks, rows, width)."""
+        """Preprocess raw spectra (rows, bands) into each network's standardised inputs (networks, rows, width)."""
         return self.each_network(self.preprocess(x, self.input_dtype()))
 
     def input_dtype(self) -> torch.dtype:
+        """Return the dtype of the networks' weights, which their inputs must have too."""
         return next(self.weights.parameters()).dtype
 
     def network_outputs(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
-        """:meth:`inputs` to (members, ensemble, rows, outputs), in the traits' units or as probabilities."""
-        net = Net(
-            self.body, self.head, [name for name in self.setting("activation") for _ in range(self.ensemble)]
-        )
+        """Run each network on its inputs (networks, rows, width).
+
+        Returns:
+            (members, ensemble, rows, outputs) of this ``dtype``: values in the traits' units, or class
+                probabilities.
+        """
+        activations = [name for name in self.setting("activation") for _ in range(self.ensemble)]
+        net = Net(self.body, self.head, activations)
         output = net(self.named_weights(), inputs).unflatten(0, (-1, self.ensemble))
         if self.task.classes:
             return output.to(dtype).softmax(-1)
         return output.to(dtype) * self.target_std[:, None, None] + self.target_mean[:, None, None]
 
     def each_network(self, tensor: Tensor) -> Tensor:
-        """(members, ...) to (networks, ...)."""
+        """Repeat each member's entry for every network of its ensemble: (members, ...) to (members × ensemble, ...)."""
         return tensor[:, None].expand(-1, self.ensemble, *tensor.shape[1:]).flatten(0, 1)
 
     def row_floats(self) -> int:
         return self.ensemble * (2 * len(self.task.bands) + self.body.floats)
 
     def parameter_count(self) -> int:
-        initial = self._initial(np.random.default_rng(0))
+        """Return the number of trainable weights in one member, over all networks of its ensemble."""
+        initial = self._draw_initial_weights(np.random.default_rng(0))
         return self.ensemble * sum(
             weight.size for name, weight in initial.items() if not name.startswith(STATE)
         )
 
     def step_bytes(self, batch_size: int) -> int:
-        """Roughly the memory that one member's step goes through."""
+        """Estimate the bytes of memory that one training step of one member reads and writes."""
         return 16 * self.parameter_count() + 4 * self.ensemble * batch_size * self.body.floats
 
     def member_bytes(self, samples: Samples) -> int:
+        """Estimate the bytes of memory that one member needs in training: spectra, targets, weights and activations."""
         rows, bands = samples.x.shape
-        spectra = 28 * rows * bands if self.preprocess.per_member else 0
+        spectra_bytes = 28 * rows * bands if self.preprocess.per_member else 0
         if self.preprocess.projections:
-            spectra += 8 * (rows + bands) * self.preprocess.width
+            spectra_bytes += 8 * (rows + bands) * self.preprocess.width
         if self.augment.changes_spectra or vars(self)["own_change"]:
-            spectra += 8 * (1 + variant_count(rows)) * rows * self.preprocess.width
-        networks = max(self.ensemble, MOST_TRIALS if self.tune else 0)
-        targets = 48 * networks * rows * (samples.task.outputs + 2)
-        return spectra + targets + 2 * self.step_bytes(min(self.batch_size, rows)) * networks // self.ensemble
+            spectra_bytes += 8 * (1 + variant_count(rows)) * rows * self.preprocess.width
+        networks = max(self.ensemble, MAX_TRIALS if self.tune else 0)
+        target_bytes = 48 * networks * rows * (samples.task.outputs + 2)
+        return (
+            spectra_bytes
+            + target_bytes
+            + 2 * self.step_bytes(min(self.batch_size, rows)) * networks // self.ensemble
+        )
 
     def best_pack_size(self, device: torch.device) -> int | None:
+        """Return how many members to train together on a CPU, or None for no limit on a GPU."""
         return max(1, _CPU_PACK_BYTES // self.step_bytes(self.batch_size)) if device.type == "cpu" else None
 
-    def _initial(self, rng: np.random.Generator) -> Initial:
+    def _draw_initial_weights(self, rng: np.random.Generator) -> Initial:
+        """Draw one network's initial weights, for its body and its head."""
         return self.body.initial(rng) | self.head.initial(self.body.features, self.task.outputs, rng)
 
-    def _hold(self, name: str, tensor: Tensor) -> None:
+    def _register_weight(self, name: str, tensor: Tensor) -> None:
+        """Store a tensor in ``self.weights``: as a buffer if its name starts with ``STATE``, otherwise as a
+        parameter.
+        """
         if name.startswith(STATE):
             self.weights.register_buffer(name, tensor)
         else:
@@ -395,30 +448,42 @@ class NetworkModel(TorchModel):
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """One step's rows for each network."""
+    """The rows of one training step, for each network."""
 
     x: Tensor  # (networks, batch, bands) standardised
     target: Tensor  # (networks, batch, outputs) standardised or one-hot, zero where unknown
     share: Tensor  # (networks, batch, outputs) each entry's weight in the mean; zero for padding and unknowns
     draws: Tensor  # (networks, batch) each row's random number; zero for padding
 
-    def noisy(self, sds: Tensor) -> "Batch":
-        """With normal noise of each network's SD on its inputs."""
+    def with_noise(self, sds: Tensor) -> "Batch":
+        """Return this batch with Gaussian noise added to its inputs. ``sds`` (networks,) are the noise's SDs."""
         noise = normals(self.draws >> 16 & (DROPOUT_OFFSETS - 1), self.x.shape[2], DROPOUT_OFFSETS)
         return replace(self, x=torch.addcmul(self.x, noise, sds[:, None, None]))
 
-    def mixed(self, most: float) -> "Batch":
-        """Each row moved part of the way to another (Zhang et al. 2018, ICLR), if that has the same targets known."""
+    def with_mixup(self, most: float) -> "Batch":
+        """Apply mixup (Zhang et al. 2018, ICLR): move each row's inputs and targets towards a random other row's.
+
+        A row moves at most the fraction ``most`` of the way, and only if the same targets are known in both rows.
+        """
         network = torch.arange(len(self.x), device=self.x.device)[:, None]
-        other, known = (self.draws & (DROPOUT_OFFSETS - 1)).argsort(dim=1, stable=True), self.share > 0
-        alike = (known == known[network, other]).all(2)
-        part = ((self.draws / LIMIT).square() * most * alike)[..., None].to(self.x.dtype)
-        x, target = (values.lerp(values[network, other], part) for values in (self.x, self.target))
+        partner = (self.draws & (DROPOUT_OFFSETS - 1)).argsort(dim=1, stable=True)
+        known = self.share > 0
+        can_mix = (known == known[network, partner]).all(2)
+        fraction = ((self.draws / LIMIT).square() * most * can_mix)[..., None].to(self.x.dtype)
+        x, target = (values.lerp(values[network, partner], fraction) for values in (self.x, self.target))
         return replace(self, x=x, target=target)
 
 
 class Net:
-    """A body and a head, with each network's activation, dropout and noise. The first ones may run alone."""
+    """Runs several networks of one architecture at once, each with its own activation, dropout and input noise.
+
+    In training, a batch may hold only the first few of the networks.
+
+    Args:
+        activations, dropout, noise: For each network: the name of its activation, its dropout rate, and the SD of
+            the noise on its inputs.
+        mixup: The largest fraction by which a row is mixed with another. 0 turns mixup off.
+    """
 
     def __init__(
         self,
@@ -430,8 +495,10 @@ class Net:
         noise: Sequence[float] = (),
         mixup: float = 0.0,
     ) -> None:
-        self.body, self.head, self.activations = body, head, activations
-        self.by_entry = None
+        self.body = body
+        self.head = head
+        self.activations = activations
+        self.by_entry = None  # the elementwise loss, if the head's loss is just its weighted mean
         if isinstance(head, LinearHead) and type(head).loss is LinearHead.loss:
             self.by_entry = getattr(head.objective, "by_entry", None)
         self.dropout, self.noise = (
@@ -441,22 +508,26 @@ class Net:
         self.mixup = mixup
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
-        """The outputs (networks, rows, outputs) in evaluation."""
+        """Return the outputs (networks, rows, outputs) in evaluation mode, without dropout, noise or mixup."""
         return self.head(weights, self.body(weights, x, self.activations))
 
     def training_loss(self, weights: Weights, batch: Batch) -> Tensor:
-        """Each network's loss (networks,) in training."""
+        """Return each network's loss (networks,) on a batch, with dropout, noise and mixup."""
         terms, shares = self.training_terms(weights, batch)
         return (terms * shares).sum((1, 2))
 
     def training_terms(self, weights: Weights, batch: Batch) -> tuple[Tensor, Tensor]:
-        """That loss as terms and their shares, both (networks, ·, ·). A small step is faster without their sum."""
+        """Run a training forward pass, and return the loss as terms and their weights, both (networks, ·, ·).
+
+        A network's loss is the weighted sum of its terms. Leaving that sum to the caller makes a small step faster.
+        """
         count = len(batch.x)
         if self.mixup:
-            batch = batch.mixed(self.mixup)
+            batch = batch.with_mixup(self.mixup)
         if self.noise is not None:
-            batch = batch.noisy(self.noise[:count])
-        if training_pass := getattr(self.body, "training_pass", None):
+            batch = batch.with_noise(self.noise[:count])
+        training_pass = getattr(self.body, "training_pass", None)  # a user's module has a training mode
+        if training_pass:
             features = training_pass(weights, batch.x, batch.draws[:, 0])
         else:
             features = self.body(weights, batch.x, self.activations[:count])
@@ -470,7 +541,7 @@ class Net:
 
 
 class LinearHead:
-    """A linear layer under a loss. It starts at zero, that is, at the training mean."""
+    """A linear last layer with a loss. Its weights start at zero, so it first predicts the training mean."""
 
     def __init__(self, loss: Loss) -> None:
         self.objective = loss
@@ -488,8 +559,8 @@ class LinearHead:
         return self.objective(output.to(target.dtype), target, share)
 
 
-class NoLayer(LinearHead):
-    """The loss alone, for a body that has its own last layer."""
+class LossOnlyHead(LinearHead):
+    """A head with only a loss, for a body that has its own last layer."""
 
     def initial(self, features: int, outputs: int, rng: np.random.Generator) -> Initial:
         return {}
@@ -501,18 +572,18 @@ class NoLayer(LinearHead):
 def he_uniform(
     name: str, shape: tuple[int, ...], fan_in: int, units: int, rng: np.random.Generator
 ) -> Initial:
-    """He-uniform weights and zero biases, as ``<name>_weight`` and ``<name>_bias``."""
+    """Draw one layer's He-uniform weights and zero biases, named ``<name>_weight`` and ``<name>_bias``."""
     weight = (2 * rng.random(shape, dtype=np.float32) - 1) * math.sqrt(6 / fan_in)
     return {f"{name}_weight": weight, f"{name}_bias": np.zeros((1, units), np.float32)}
 
 
 def dense(weights: Weights, name: str, x: Tensor) -> Tensor:
-    """(members, batch, inputs) times (members, inputs, units), plus the bias."""
+    """Apply each network's dense layer called ``name``: (networks, batch, inputs) to (networks, batch, units)."""
     return torch.baddbmm(weights[f"{name}_bias"], x, weights[f"{name}_weight"])
 
 
 def activate(x: Tensor, names: Sequence[str], dim: int = 0) -> Tensor:
-    """Apply each member's own activation. The members take equal shares of ``dim``."""
+    """Apply each network's own activation function, from ``names``. The networks take equal parts of axis ``dim``."""
     runs = [(name, len(list(run)) * x.shape[dim] // len(names)) for name, run in groupby(names)]
     if len(runs) == 1:
         return ACTIVATIONS[names[0]](x)
@@ -521,13 +592,18 @@ def activate(x: Tensor, names: Sequence[str], dim: int = 0) -> Tensor:
 
 
 def dropout_masks(draws: Tensor, rates: Tensor, units: int) -> Tensor:
-    """Masks (members, batch, units) of 0 and 1 / (1 - rate), from each row's draw and each member's rate."""
+    """Return dropout masks (networks, batch, units), whose entries are 0 or 1 / (1 - rate).
+
+    ``draws`` (networks, batch) holds a random integer for each row, and ``rates`` (networks,) the dropout rates.
+    """
     rates = rates[:, None, None]
     return uniforms(draws & (DROPOUT_OFFSETS - 1), units, DROPOUT_OFFSETS).ge_(rates).mul_(1 / (1 - rates))
 
 
 def draw(keys: Tensor, counter: Tensor | int) -> Tensor:
-    """Each key's random number for a counter below 2³¹. The two broadcast, and a draw serves as a key in turn.
+    """Return pseudo-random integers below 2³², as a hash of ``keys`` and a ``counter`` below 2³¹.
+
+    The two arguments broadcast. A result can be used as a key in turn.
 
     >>> draw(torch.tensor([[1], [2]]), torch.arange(3)).unique().numel()
     6
@@ -539,42 +615,47 @@ def draw(keys: Tensor, counter: Tensor | int) -> Tensor:
 
 
 def uniforms(offsets: Tensor, width: int, most: int) -> Tensor:
-    """Numbers in [0, 1), of shape (..., width), for ``offsets`` (...) below ``most``.
+    """Return uniform random numbers in [0, 1) of shape (..., width), chosen by ``offsets`` (...) below ``most``.
 
-    Drawing a number for every unit is slower than the layer that uses it. So one long row is drawn once, and each
-    offset takes the stretch that starts there.
+    Drawing a new number for every unit would be slower than the layer that uses it. So one long sequence is drawn
+    once, and each offset selects the ``width`` numbers that start there.
     """
-    return _stretches(offsets, width, most, "random")
+    return _random_windows(offsets, width, most, "random")
 
 
 def normals(offsets: Tensor, width: int, most: int) -> Tensor:
-    """As :func:`uniforms`, from the standard normal distribution."""
-    return _stretches(offsets, width, most, "standard_normal")
+    """Return standard normal numbers (..., width): those of one fixed sequence, from ``offsets`` (...) below
+    ``most``.
+    """
+    return _random_windows(offsets, width, most, "standard_normal")
 
 
-def _stretches(offsets: Tensor, width: int, most: int, distribution: str) -> Tensor:
-    row = _row(distribution, 1 << (width + most).bit_length(), offsets.device)
-    return torch.nn.functional.embedding(offsets, row.unfold(0, width, 1))
+def _random_windows(offsets: Tensor, width: int, most: int, distribution: str) -> Tensor:
+    """Return the ``width`` numbers that start at each offset in a fixed random sequence of this distribution."""
+    sequence = _random_sequence(distribution, 1 << (width + most).bit_length(), offsets.device)
+    return torch.nn.functional.embedding(offsets, sequence.unfold(0, width, 1))
 
 
-@cache  # for good: a captured graph reads the row without holding on to it
-def _row(distribution: str, count: int, device: torch.device) -> Tensor:
+@cache  # never cleared: a CUDA graph reads the sequence without holding a reference to it
+def _random_sequence(distribution: str, count: int, device: torch.device) -> Tensor:
+    """Return ``count`` float32 numbers from the NumPy generator's method ``distribution``, always with seed 0."""
     with torch.inference_mode(False):
         numbers = getattr(np.random.default_rng(0), distribution)(count, dtype=np.float32)
         return torch.as_tensor(numbers, device=device)
 
 
 def budget_epochs(steps: int) -> int:
+    """Return the number of epochs into which a total of ``steps`` training steps is divided."""
     return min(steps, BUDGET_EPOCHS)
 
 
 def variant_count(rows: int) -> int:
-    """How many augmented copies of a table a network draws its rows from."""
+    """Return how many augmented copies of a table with this many rows are made for training: from 1 to 16."""
     return min(16, math.ceil(2**15 / rows))
 
 
 def widths(name: str, value: Any) -> list[int]:
-    """A setting that lists layers' widths. A single number is one layer."""
+    """Check the setting ``name``, which lists layer widths, and return it as a list. One number means one layer."""
     listed = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
     if len(listed) > 20:
         raise InputError(f"{name} lists {len(listed)} layers, and the limit is 20.")

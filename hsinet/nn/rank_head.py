@@ -1,10 +1,11 @@
-"""The pairwise-rank multi-task head of the slash pine paper, over the member axis.
+"""The pairwise-rank multi-task head of the slash pine paper: a linear model that also learns the order of rows.
 
-With standardised features G and targets Y, it minimises
+With standardised features G and targets Y of n rows, it minimises
 
     ‖Y − GB‖² + α‖B‖² + η · n · Σ over targets of the mean pair loss,    rank(B) ≤ r
 
-On fixed features :func:`solve` finds B. Under a network, B = UV is trained by gradient on the same loss.
+The pair loss compares the observed difference d of two rows with their predicted difference d̂. On fixed features,
+:func:`solve` finds B. As a network's last layer, B = UV is trained by gradient descent on the same loss.
 """
 
 from dataclasses import dataclass, replace
@@ -21,30 +22,33 @@ from hsinet.errors import InputError, number, one_of, whole
 from hsinet.evaluation.study import Task
 from hsinet.idle import IdleRule, Use
 from hsinet.nn.network import Initial, Weights
-from hsinet.numerics.arrays import centre_targets, gram, inverse_sd, standardised
+from hsinet.numerics.arrays import centre_targets, gram, inverse_sd, standardised, targets_by_known_rows
 from hsinet.numerics.execution import side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
-from hsinet.solvers.blend import common_factor
+from hsinet.solvers.blend import fit_inverse_temperature
 from hsinet.solvers.model import Pack, TorchModel
 from hsinet.solvers.ridge import dual_path, kernel_errors, primal_path, ridge_solve, squared_errors
 
-PARTNERS = 32
-_TOLERANCE = 1e-7
-_STRENGTHS = tuple(10 ** (half / 2) for half in range(-18, 3))  # times the spectra's sum of squares
+PARTNERS = 32  # each row is paired with at most this many others, which keeps the cost linear in the rows
+_TOLERANCE = 1e-7  # gradient descent stops when no scaled weight changes by more than this
+#: The ridge penalties that are tried, each to be multiplied by the spectra's sum of squares.
+_STRENGTHS = tuple(10 ** (half / 2) for half in range(-18, 3))
 
 
 class RankHeadModel(TorchModel):
-    """The head straight on the spectra. :class:`hsinet.models.RankHead` describes the arguments."""
+    """The rank head as a linear model on the spectra. :class:`hsinet.models.RankHead` describes the arguments."""
 
     coefficients: Tensor  # (members, bands, outputs)
     intercept: Tensor  # (members, 1, outputs)
-    sharpness: Tensor  # (members,) turns the classes' scores into probabilities
+    sharpness: (
+        Tensor  # (members,) the inverse temperature of the softmax that turns class scores into probabilities
+    )
     idle_rules = (
         *TorchModel.idle_rules,
         IdleRule(
             "model.loss model.temperature",
             lambda use: use["model.eta"] == 0,
-            "while the pair loss has no weight. Raise model.eta.",
+            "while model.eta=0, which turns the pair loss off. Raise model.eta.",
         ),
         IdleRule(
             "model.temperature",
@@ -63,7 +67,8 @@ class RankHeadModel(TorchModel):
         temperature: float = 0.5,
     ) -> None:
         super().__init__(preprocess)
-        self.objective, self.eta = RankLoss(loss, temperature), number("model.eta", eta, below=100)
+        self.objective = RankLoss(loss, temperature)
+        self.eta = number("model.eta", eta, below=100)
         self.alpha = None if alpha is None else number("model.alpha", alpha, least=1e-10)
         self.rank = None if rank is None else whole("model.rank", rank)
 
@@ -74,42 +79,55 @@ class RankHeadModel(TorchModel):
     def check_for_commands(self, task: Task) -> None:
         if task.classes:
             raise InputError(
-                f"rank_head orders numbers, but {task.targets[0]!r} holds classes. Use model=pls."
+                f"model=rank_head needs a numeric target, but {task.targets[0]!r} holds classes. Use model=pls."
             )
 
     def solve(self, pack: Pack) -> None:
+        """Fit every member. For classes, first fit the softmax's temperature to held-out scores."""
         if self.task.classes:
-            self.remember(sharpness=common_factor(self._held_out_scores(pack), pack.y, pack.train))
-        self._solve(pack)
+            self.remember(sharpness=fit_inverse_temperature(self._held_out_scores(pack), pack.y, pack.train))
+        self._fit_members(pack)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Predict values or class probabilities (members, rows, outputs) from raw spectra (rows, bands)."""
         scores = self._scores(x)
         return (scores * self.sharpness[:, None, None]).softmax(-1) if self.task.classes else scores
 
     def _scores(self, x: Tensor) -> Tensor:
+        """Return the linear model's outputs (members, rows, outputs) for raw spectra, before any softmax."""
         return self.preprocess.transform(x).squeeze(0) @ self.coefficients + self.intercept
 
     def _held_out_scores(self, pack: Pack) -> Tensor:
-        """(1, rows, classes): the one member's training rows, each scored by a fit without its inner fold."""
-        (member,), folds = pack.members, pack.inner_folds()
+        """Return class scores (1, rows, classes) for the training rows, each from a fit without the row's inner
+        fold.
+
+        The pack must have only one member. The model's coefficients are overwritten.
+        """
+        (member,) = pack.members
+        folds = pack.inner_folds()
         scores = pack.y.new_zeros(1, *pack.y.shape)
         for fold in range(int(folds.max()) + 1):
             train = pack.train & (folds != fold) if folds.max() else pack.train
-            self._solve(replace(pack, members=[replace(member, train=train[0].cpu().numpy())], train=train))
+            self._fit_members(
+                replace(pack, members=[replace(member, train=train[0].cpu().numpy())], train=train)
+            )
             scores[folds == fold] = self._scores(pack.x)[folds == fold]
         return scores
 
-    def _solve(self, pack: Pack) -> None:
-        shaped, folds = self.preprocess.fit_transform(pack.x, pack.train), pack.inner_folds()
+    def _fit_members(self, pack: Pack) -> None:
+        """Fit each member on standardised data, and store its coefficients in the units of the spectra and traits."""
+        spectra = self.preprocess.fit_transform(pack.x, pack.train)
+        folds = pack.inner_folds()
         deviations, target_mean, variance = centre_targets(pack.y, pack.train)
         y = torch.where(pack.y.isnan(), torch.nan, deviations.mT * inverse_sd(variance)[:, None])
 
         def fit(member: int) -> tuple[Tensor, Tensor]:
+            # Sort the rows by inner fold. The non-training rows have fold -1, so they come first and are skipped.
             rows = folds[member].argsort(stable=True)[(~pack.train[member]).sum() :]
             x, mean, gain = standardised(
-                shaped[member % len(shaped)].index_select(0, rows), self.preprocess.scale
+                spectra[member % len(spectra)].index_select(0, rows), self.preprocess.scale
             )
-            weight, intercept = self._fit(x, y[member, rows], folds[member, rows])
+            weight, intercept = self._fit_member(x, y[member, rows], folds[member, rows])
             target_std = variance[member].sqrt()
             coefficients = gain[:, None] * weight * target_std
             return coefficients, target_mean[member] + intercept * target_std - mean @ coefficients
@@ -118,58 +136,79 @@ class RankHeadModel(TorchModel):
         coefficients, intercepts = map(torch.stack, zip(*fits, strict=True))
         self.remember(coefficients=coefficients, intercept=intercepts)
 
-    def _fit(self, x: Tensor, y: Tensor, folds: Tensor) -> tuple[Tensor, Tensor]:
-        """One member's weights and intercepts, from standardised rows that are sorted by inner fold."""
+    def _fit_member(self, x: Tensor, y: Tensor, folds: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the weights (bands, targets) and intercepts (1, targets) for standardised rows, sorted by fold."""
         outputs = y.shape[1]
-        rank, squared = min(self.rank or outputs, outputs), self.objective.form == "squared"
-        ridges = [_Ridge(x, y, folds, rows, targets) for rows, targets in same_gaps(y)]
+        rank = min(self.rank or outputs, outputs)
+        ridges = [_Ridge(x, y, folds, rows, targets) for rows, targets in targets_by_known_rows(y)]
         if self.alpha is None:
-            strengths = x.new_tensor(_STRENGTHS) * torch.linalg.matrix_norm(x).square().clamp(min=1e-300)
-            errors = x.new_zeros(len(strengths), outputs)
-            for ridge in ridges:
-                errors[:, ridge.targets] = ridge.errors(strengths, alone=rank == outputs)
-            alpha = strengths[(errors if rank == outputs else errors.sum(1, keepdim=True)).argmin(0)]
-            if squared:  # its pair term weakens the penalty by this much
-                alpha = alpha * (1 + 2 * self.eta)
+            alpha = self._choose_alpha(x, ridges, outputs, per_target=rank == outputs)
         else:
             alpha = x.new_tensor([self.alpha])
-        if rank < outputs or not (squared or self.eta == 0):
-            eta, most = x.new_tensor([[self.eta]]), x.new_tensor([[rank]])
-            weight, intercept = solve(x[None], y[None], alpha[None, None], eta, most, self.objective)
+        if rank < outputs or (self.objective.form == "logistic" and self.eta != 0):
+            eta = x.new_tensor([[self.eta]])
+            max_rank = x.new_tensor([[rank]])
+            weight, intercept = solve(x[None], y[None], alpha[None, None], eta, max_rank, self.objective)
             return weight[0, 0], intercept[0, 0]
-        alpha = alpha / (1 + self.eta * self.objective.stiffness(Pairs(y[None]))[0])  # then it is a ridge
-        weight, intercept = x.new_zeros(x.shape[1], outputs), x.new_zeros(1, outputs)
+
+        # At full rank, the squared pair loss gives a ridge regression with a smaller penalty.
+        alpha = alpha / (1 + self.eta * self.objective.curvature(Pairs(y[None]))[0])
+        weight = x.new_zeros(x.shape[1], outputs)
+        intercept = x.new_zeros(1, outputs)
         for ridge in ridges:
-            weight[:, ridge.targets], intercept[0, ridge.targets] = ridge.fitted(alpha[ridge.targets])
+            weight[:, ridge.targets], intercept[0, ridge.targets] = ridge.fit(alpha[ridge.targets])
         return weight, intercept
+
+    def _choose_alpha(self, x: Tensor, ridges: list["_Ridge"], outputs: int, per_target: bool) -> Tensor:
+        """Return the penalty that suits ridge regression best on the inner folds: one per target, or one for all."""
+        strengths = x.new_tensor(_STRENGTHS) * torch.linalg.matrix_norm(x).square().clamp(min=1e-300)
+        errors = x.new_zeros(len(strengths), outputs)
+        for ridge in ridges:
+            errors[:, ridge.targets] = ridge.held_out_errors(strengths, per_target)
+        alpha = strengths[(errors if per_target else errors.sum(1, keepdim=True)).argmin(0)]
+        if (
+            self.objective.form == "squared"
+        ):  # make up for the pair term, which weakens the penalty by this factor
+            alpha = alpha * (1 + 2 * self.eta)
+        return alpha
 
 
 class _Ridge:
-    """Ridge regression of the centred ``targets`` that are known in the same ``rows`` of centred spectra."""
+    """A ridge regression for the ``targets`` that are known in the same ``rows``. Spectra and targets come centred."""
 
     def __init__(self, x: Tensor, y: Tensor, folds: Tensor, rows: Tensor, targets: list[int]) -> None:
-        self.x, self.y, self.targets, self.centre = x, y[rows][:, targets], targets, x.new_zeros(x.shape[1])
+        self.x = x
+        self.y = y[rows][:, targets]
+        self.targets = targets
+        self.centre = x.new_zeros(x.shape[1])
         if len(self.y) < len(x):
             self.centre = x[rows].mean(0)
             self.x = x[rows].sub_(self.centre)
         self.sizes = folds[rows].unique(return_counts=True)[1].tolist()
-        if len(self.sizes) == 1:  # with one group to learn from, only its rows can be held out
+        if len(self.sizes) == 1:  # with only one group, the folds must split its rows
             self.sizes = [len(part) for part in self.y.chunk(5)]
         self.wide = len(self.x) <= x.shape[1]
 
     @cached_property
     def products(self) -> Tensor:
+        """The smaller of the two Gram matrices: XXᵀ for a wide table, and XᵀX otherwise."""
         return gram(self.x if self.wide else self.x.T)
 
-    def errors(self, strengths: Tensor, alone: bool) -> Tensor:
-        """Squared errors on the inner folds (strengths, targets). ``alone``: each target only seeks its own best."""
-        if self.wide and alone:
-            return kernel_errors(self.products, self.y, self.sizes, strengths)
-        path, given = (dual_path, self.products) if self.wide else (primal_path, self.x)
-        return squared_errors(path(given, self.y, self.sizes, strengths).residuals, pooled=False)
+    def held_out_errors(self, strengths: Tensor, per_target: bool) -> Tensor:
+        """Return the squared errors (strengths, targets) on the inner folds, for each ridge penalty.
 
-    def fitted(self, alphas: Tensor) -> tuple[Tensor, Tensor]:
-        """Weights (bands, targets) and intercepts (targets,), for each target's strength."""
+        With ``per_target``, errors need be exact only near each target's own best penalty, which is quicker.
+        """
+        if not self.wide:
+            path = primal_path(self.x, self.y, self.sizes, strengths)
+        elif per_target:
+            return kernel_errors(self.products, self.y, self.sizes, strengths)
+        else:
+            path = dual_path(self.products, self.y, self.sizes, strengths)
+        return squared_errors(path.residuals, pooled=False)
+
+    def fit(self, alphas: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the weights (bands, targets) and intercepts (targets,), given each target's ridge penalty."""
         right = self.y if self.wide else self.x.T @ self.y
         solved = torch.empty_like(right)
         for alpha in alphas.unique():
@@ -179,144 +218,173 @@ class _Ridge:
 
 
 class Pairs:
-    """Pairs among the known rows of ``y`` (members, rows, targets), where NaN marks a row to pass over.
+    """The pairs of rows that the rank loss compares, for ``y`` (members, rows, targets). Rows with NaN are left out.
 
-    A target's rows are sorted round a circle, and each meets ``partners`` others at evenly spaced distances. Up to
-    ``2 * partners + 1`` rows, that is every pair exactly once. Beyond, it is an even sample of near and far pairs.
-    The pairs of one member do not depend on the others.
+    A target's rows are sorted by value and arranged in a circle. Each row is paired with ``partners`` others at
+    evenly spaced distances along the circle. With up to ``2 * partners + 1`` rows, that gives every pair exactly
+    once. With more, it is an even sample of near and far pairs. One member's pairs do not depend on other members.
     """
 
     def __init__(self, y: Tensor, partners: int = PARTNERS) -> None:
-        self.y, self.known = y, ~y.isnan()
+        self.y = y
+        self.known = ~y.isnan()
         self.count = self.known.sum(1)  # (members, targets)
         self._slots = torch.arange(min(partners, y.shape[1] // 2), device=y.device)
         self._partners = partners
 
     @cached_property
     def _distance(self) -> Tensor:
-        """How far round the circle each partner is, (members, 1, partners, targets)."""
-        half, slot = self.count[:, None, None] // 2, self._slots[:, None]
+        """The distance along the circle of sorted rows from a row to each partner, (members, 1, partners, targets)."""
+        half = self.count[:, None, None] // 2
+        slot = self._slots[:, None]
         return 1 + torch.where(half > self._partners, (2 * slot + 1) * half // (2 * self._partners), slot)
 
     @cached_property
     def _circle(self) -> tuple[Tensor, Tensor]:
-        """The row at each place of two laps of the circle, and each row's place on the first."""
+        """The row numbers in ascending order of the target, repeated so that they wrap around; and each row's rank."""
         order = self.y.argsort(dim=1, stable=True)  # NaN goes last
         places = torch.arange(2 * self.y.shape[1], device=order.device)[:, None]
         return order.gather(1, places % self.count.clamp(min=1)[:, None]), order.argsort(dim=1)
 
-    def _rows_at(self, distance: Tensor) -> Tensor:
-        """The rows that lie so far on from each row, (members, rows, partners, targets)."""
-        laps, place = self._circle
-        places = place[:, :, None] + distance
-        return laps.gather(1, places.flatten(1, 2)).view_as(places)
+    def _rows_at_distance(self, distance: Tensor) -> Tensor:
+        """Return the rows (members, rows, partners, targets) that lie ``distance`` further along the sorted circle."""
+        sorted_rows, rank = self._circle
+        positions = rank[:, :, None] + distance
+        return sorted_rows.gather(1, positions.flatten(1, 2)).view_as(positions)
 
     @cached_property
-    def _ahead(self) -> Tensor:
-        """Each row's partners."""
-        return self._rows_at(self._distance)
+    def _partner_rows(self) -> Tensor:
+        """The row numbers of each row's partners, (members, rows, partners, targets)."""
+        return self._rows_at_distance(self._distance)
 
     @cached_property
-    def _behind(self) -> Tensor:
-        """The rows that have each row as their partner."""
-        return self._rows_at((-self._distance) % self.count.clamp(min=1)[:, None, None])
+    def _rows_with_partner(self) -> Tensor:
+        """The numbers of the rows that have each row as their partner, (members, rows, partners, targets)."""
+        return self._rows_at_distance((-self._distance) % self.count.clamp(min=1)[:, None, None])
 
     @cached_property
-    def _layout(self) -> tuple[Tensor, Tensor]:
-        """The sign of each pair's difference, and its weight, (members, rows, partners, targets)."""
+    def _signs_and_weights(self) -> tuple[Tensor, Tensor]:
+        """The sign of each pair's observed difference, and the pair's weight in the mean. Tied pairs have no weight.
+
+        Both are (members, rows, partners, targets).
+        """
         count = self.count[:, None, None]
         used = self.known[:, :, None] & (self._slots[:, None] < count // 2)
-        sign = _differences(self.y.nan_to_num(), self._ahead).sign() * used
-        weight = sign.abs() / (1 + (2 * self._distance == count))  # rows face to face meet twice
+        sign = _differences(self.y.nan_to_num(), self._partner_rows).sign() * used
+        weight = sign.abs() / (1 + (2 * self._distance == count))  # opposite rows are paired twice
         return sign, weight / weight.sum((1, 2), keepdim=True).clamp(min=0.5)
 
-    def _received(self, per_pair: Tensor) -> Tensor:
-        """Each row's sum (..., members, rows, targets) over the pairs in which it is the partner."""
-        return per_pair.gather(-3, self._behind.expand_as(per_pair)).sum(-2) * self.known
+    def _sum_as_partner(self, per_pair: Tensor) -> Tensor:
+        """For each row, sum ``per_pair`` over the pairs in which that row is the partner: (..., members, rows,
+        targets).
+        """
+        return per_pair.gather(-3, self._rows_with_partner.expand_as(per_pair)).sum(-2) * self.known
 
-    def _mean(self, per_pair: Tensor) -> Tensor:
-        return (per_pair * self._layout[1]).sum((-3, -2))
+    def _mean_over_pairs(self, per_pair: Tensor) -> Tensor:
+        """Return the weighted mean (..., members, targets) of a value that is given for each pair."""
+        return (per_pair * self._signs_and_weights[1]).sum((-3, -2))
 
     def _margins(self, predicted: Tensor) -> Tensor:
-        return self._layout[0] * _Differences.apply(predicted, self)
+        """Return each pair's predicted difference, signed so that it is positive if the order is predicted
+        correctly.
+        """
+        return self._signs_and_weights[0] * _Differences.apply(predicted, self)
 
     def errors(self, predicted: Tensor) -> Tensor:
-        """``predicted − y`` (..., members, rows, targets), and 0 where y is missing."""
+        """Return ``predicted − y`` (..., members, rows, targets), with 0 where y is missing."""
         return torch.where(self.known, predicted - self.y.nan_to_num(), 0)
 
     def squared(self, predicted: Tensor) -> Tensor:
-        """The mean of (d − d̂)² over all pairs (..., members, targets), which is twice the errors' variance."""
+        """Return the mean squared error of the differences between all pairs of rows, (..., members, targets).
+
+        It equals twice the variance of the rows' errors, so no pairs need to be formed.
+        """
         errors = self.errors(predicted)
         centred = (errors - errors.sum(-2, keepdim=True) / self.count.clamp(min=1)[:, None]) * self.known
         return 2 * centred.square().sum(-2) / (self.count - 1).clamp(min=1)
 
     def logistic(self, predicted: Tensor, temperature: float) -> Tensor:
-        """The mean of softplus(−sign(d) · d̂ / τ) over untied pairs (..., members, targets)."""
-        return self._mean(softplus(-self._margins(predicted) / temperature))
+        """Return the logistic ranking loss (..., members, targets): the mean of softplus(−margin / temperature).
+
+        A pair's margin is its predicted difference times the sign of its observed difference. Tied pairs do not
+        count.
+        """
+        return self._mean_over_pairs(softplus(-self._margins(predicted) / temperature))
 
     def discordance(self, predicted: Tensor) -> Tensor:
-        """The share of untied pairs in the wrong order (..., members, targets); a predicted tie counts half."""
-        sign, weight = self._layout
-        agreement = _differences(predicted, self._ahead).sign_().mul_(sign * weight).sum(-3).sum(-2)
+        """Return the fraction of untied pairs that are predicted in the wrong order, (..., members, targets).
+
+        A predicted tie counts as half wrong.
+        """
+        sign, weight = self._signs_and_weights
+        agreement = _differences(predicted, self._partner_rows).sign_().mul_(sign * weight).sum(-3).sum(-2)
         return (weight.sum((1, 2)) - agreement) / 2
 
-    def crowding(self) -> Tensor:
-        """The largest share of the untied pairs that one row is in (members, targets)."""
-        weight = self._layout[1]
-        return (weight.sum(2) + self._received(weight)).amax(1)
+    def largest_row_share(self) -> Tensor:
+        """Return the largest fraction of the untied pairs that any one row takes part in, (members, targets)."""
+        weight = self._signs_and_weights[1]
+        return (weight.sum(2) + self._sum_as_partner(weight)).amax(1)
 
 
 class _Differences(torch.autograd.Function):
-    """Each row less its partners. Autograd would scatter the gradient, in an order that a GPU does not repeat."""
+    """Each row's value minus its partners' values, with a gradient that is repeatable on a GPU.
+
+    Autograd's own gradient would use ``scatter_add``, which a GPU sums in no fixed order.
+    """
 
     @staticmethod
     def forward(context: Any, values: Tensor, pairs: Pairs) -> Tensor:
         context.pairs = pairs
-        return _differences(values, pairs._ahead)
+        return _differences(values, pairs._partner_rows)
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:
-        return slope.sum(-2) - context.pairs._received(slope), None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        """Return each row's gradient: the sum over its own pairs, minus that over the pairs in which it is the
+        partner.
+        """
+        return gradient.sum(-2) - context.pairs._sum_as_partner(gradient), None
 
 
 def _differences(values: Tensor, partners: Tensor) -> Tensor:
-    theirs = values.gather(-2, partners.flatten(1, 2).expand(*values.shape[:-3], -1, -1, -1))
-    return values[..., None, :] - theirs.unflatten(-2, partners.shape[1:3])
+    """Return each row's value minus each of its partners' values, (..., members, rows, partners, targets)."""
+    partner_values = values.gather(-2, partners.flatten(1, 2).expand(*values.shape[:-3], -1, -1, -1))
+    return values[..., None, :] - partner_values.unflatten(-2, partners.shape[1:3])
 
 
 @dataclass(frozen=True)
 class RankLoss:
-    """The squared error plus ``eta`` times a pair loss: (d − d̂)², or softplus(−sign(d) · d̂ / temperature)."""
+    """The squared error plus ``eta`` times a loss on pairs of rows.
+
+    For an observed difference d and a predicted difference d̂, the pair loss is (d − d̂)² in the ``squared`` form,
+    and softplus(−sign(d) · d̂ / temperature) in the ``logistic`` form.
+    """
 
     form: str = "logistic"
     temperature: float = 0.5
 
     def __post_init__(self) -> None:
-        one_of("The head's loss", self.form, ("logistic", "squared"))
-        number("The head's temperature", self.temperature, least=0.01)
+        one_of("The rank head's loss", self.form, ("logistic", "squared"))
+        number("The rank head's temperature", self.temperature, least=0.01)
 
     def __call__(self, predicted: Tensor, pairs: Pairs, eta: Tensor | float) -> Tensor:
-        """The objective without its ridge term (..., members), for ``predicted`` (..., members, rows, targets)."""
-        ordering = (
-            pairs.squared(predicted)
-            if self.form == "squared"
-            else pairs.logistic(predicted, self.temperature)
-        )
-        return pairs.errors(predicted).square().sum((-2, -1)) + eta * (pairs.count * ordering).sum(-1)
+        """Return the loss (..., members) of ``predicted`` (..., members, rows, targets), without the ridge penalty."""
+        is_squared = self.form == "squared"
+        pair_loss = pairs.squared(predicted) if is_squared else pairs.logistic(predicted, self.temperature)
+        return pairs.errors(predicted).square().sum((-2, -1)) + eta * (pairs.count * pair_loss).sum(-1)
 
-    def stiffness(self, pairs: Pairs) -> Tensor:
-        """The pair term's curvature (members, targets), as a multiple of the squared error's.
+    def curvature(self, pairs: Pairs) -> Tensor:
+        """Return the pair loss's second derivative (members, targets), as a multiple of the squared error's.
 
         It is exact for the squared form, and an upper bound for the logistic one.
         """
         count = pairs.count.to(pairs.y.dtype)
         if self.form == "squared":
             return 2 * count / (count - 1).clamp(min=1)
-        return count * pairs.crowding() / (4 * self.temperature**2)
+        return count * pairs.largest_row_share() / (4 * self.temperature**2)
 
 
 class LowRankHead:
-    """The head as a network's last layer, B = UV. Pairs are formed within each batch.
+    """The rank head as a network's last layer, with the low-rank weights B = UV. Pairs are formed within each batch.
 
     ``alpha`` is relative to the mean squared error, so it does not depend on the batch size.
     """
@@ -325,7 +393,7 @@ class LowRankHead:
         IdleRule(
             "model.head.loss model.head.temperature",
             lambda use: use["model.head.eta"] == 0,
-            "while the pair loss has no weight. Raise model.head.eta.",
+            "while model.head.eta=0, which turns the pair loss off. Raise model.head.eta.",
         ),
         IdleRule(
             "model.head.temperature",
@@ -344,11 +412,14 @@ class LowRankHead:
         temperature: float = 0.5,
     ) -> None:
         self.objective = RankLoss(loss, temperature)
-        self.eta, self.alpha = number("model.head.eta", eta), number("model.head.alpha", alpha)
+        self.eta = number("model.head.eta", eta)
+        self.alpha = number("model.head.alpha", alpha)
         self.rank = None if rank is None else whole("model.head.rank", rank)
 
     def initial(self, features: int, outputs: int, rng: np.random.Generator) -> Initial:
-        """U is zero, so the network starts at the training mean; the rows of V are orthonormal."""
+        """Draw the initial weights. U is zero, so the network first predicts the training mean. V has orthonormal
+        rows.
+        """
         rank = min(self.rank or outputs, outputs)
         return {
             "head_u": np.zeros((features, rank), np.float32),
@@ -360,6 +431,9 @@ class LowRankHead:
         return torch.baddbmm(weights["head_bias"], features @ weights["head_u"], weights["head_v"])
 
     def loss(self, weights: Weights, output: Tensor, target: Tensor, share: Tensor) -> Tensor:
+        """Return each network's loss (networks,): the rank loss per known target value, plus the ridge penalty on
+        UV.
+        """
         pairs = Pairs(torch.where(share > 0, target, torch.nan))
         fit = self.objective(output.to(target.dtype), pairs, self.eta) / pairs.count.sum(1).clamp(min=1)
         return fit + self.alpha * (weights["head_u"] @ weights["head_v"]).square().sum((1, 2))
@@ -368,110 +442,131 @@ class LowRankHead:
 def solve(
     x: Tensor, y: Tensor, alpha: Tensor, eta: Tensor, rank: Tensor, loss: RankLoss, steps: int = 100
 ) -> tuple[Tensor, Tensor]:
-    """Weights (settings, members, features, targets) and intercepts (settings, members, 1, targets).
+    """Fit the rank head on fixed features, for several members and several settings at once.
 
-    ``x`` is (members, rows, features) and ``y`` (members, rows, targets), with NaN where a target is missing or a
-    row is not the member's. ``eta`` and ``rank`` are (settings, members) or (settings, 1). ``alpha`` has a
-    further axis, of length 1 or, if the rank is not cut, one for each target.
+    The squared pair loss has a closed-form solution: the pair term only rescales α, and the rank is truncated along
+    the leading directions of the fit (Mukherjee and Zhu 2011). The logistic loss, and a truncated rank with targets
+    missing in different rows, continue from there by projected gradient descent, preconditioned by that solution.
 
-    The squared form has a closed form: the pair term only rescales α, and the rank is cut along the leading
-    directions of the fit (Mukherjee and Zhu 2011). The logistic form, and a cut rank with targets missing in
-    different rows, go on from there by projected gradient descent, preconditioned by that closed form.
+    Args:
+        x: (members, rows, features).
+        y: (members, rows, targets), with NaN where a target is missing or a row is not the member's.
+        alpha: The ridge penalty. It has the shape of ``eta`` and a last axis of length 1 or, at full rank, targets.
+        eta: (settings, members) or (settings, 1), the weight of the pair loss.
+        rank: The largest rank of the weights, with the shape of ``eta``.
+        steps: The largest number of gradient steps.
+
+    Returns:
+        The weights (settings, members, features, targets) and the intercepts (settings, members, 1, targets).
     """
     pairs = Pairs(y)
-    ordered = bool(eta.any())
-    stiffness = 1 + eta[..., None] * (loss.stiffness(pairs) if ordered else torch.zeros_like(y[:, 0]))
-    logistic = ordered and loss.form == "logistic"
-    penalty = alpha / (torch.ones_like(stiffness) if logistic else stiffness)
-    shared = _Basis(x, pairs.known.any(2))
-    patterns = same_gaps(y)
+    has_pair_loss = bool(eta.any())
+    curvature = 1 + eta[..., None] * (loss.curvature(pairs) if has_pair_loss else torch.zeros_like(y[:, 0]))
+    is_logistic = has_pair_loss and loss.form == "logistic"
+    penalty = alpha / (torch.ones_like(curvature) if is_logistic else curvature)
+    axes = _PrincipalAxes(x, pairs.known.any(2))
+    weight, intercept = _solve_ridge(x, y, penalty, axes)
 
+    # Each member follows its own settings and stops by itself, so its result does not depend on the others.
+    is_truncated = rank < y.shape[2]
+    needs_descent = (eta > 0) & (loss.form == "logistic")
+    if (is_truncated | needs_descent).any():
+        has_uneven_gaps = (pairs.known != pairs.known.any(2, keepdim=True)).flatten(1).any(1)
+        running = (needs_descent | is_truncated & has_uneven_gaps)[..., None, None]
+        alpha = alpha[..., None, :]
+        curvature = curvature.amax(-1)[..., None, None]
+        metric = curvature * axes.eigenvalues + alpha
+        coordinates = _truncate_rank(axes.from_features(weight), metric, rank)
+        for _ in range(steps):
+            if not running.any():
+                break
+            predicted = _multiply(axes.scores, coordinates) + intercept
+            gradient = (
+                _half_gradient(loss, predicted, pairs, eta) if has_pair_loss else pairs.errors(predicted)
+            )
+            shift = axes.mean(gradient) / curvature * running
+            step = (_multiply(axes.scores.mT, gradient) + alpha * coordinates) / metric
+            previous = coordinates
+            coordinates = torch.where(running, _truncate_rank(coordinates - step, metric, rank), previous)
+            intercept = intercept - shift
+            change = torch.cat([(coordinates - previous) * metric.sqrt(), shift], -2)
+            running = running & (change.abs().amax((-2, -1), keepdim=True) >= _TOLERANCE)
+        is_refined = (is_truncated | needs_descent)[..., None, None]
+        weight = torch.where(is_refined, axes.to_features(coordinates), weight)
+    return weight, intercept - axes.centre @ weight
+
+
+def _solve_ridge(x: Tensor, y: Tensor, penalty: Tensor, shared: "_PrincipalAxes") -> tuple[Tensor, Tensor]:
+    """Fit a ridge regression of each target on its known rows, at each ``penalty`` (settings, members, targets).
+
+    Returns:
+        The weights (settings, members, features, targets), and the intercepts for ``x - shared.centre``.
+    """
+    target_sets = targets_by_known_rows(y)
     weight = x.new_zeros(*penalty.shape[:2], x.shape[2], y.shape[2])
     intercept = x.new_zeros(*penalty.shape[:2], 1, y.shape[2])
-    for rows, targets in patterns:
-        basis = shared if len(patterns) == 1 else _Basis(x, rows)
+    for rows, targets in target_sets:
+        axes = shared if len(target_sets) == 1 else _PrincipalAxes(x, rows)
         values = y[..., targets].nan_to_num()
-        along = basis.scores.mT @ values / (basis.spectrum + penalty[..., None, targets])
-        weight[..., targets] = basis.to_features(along)
-        intercept[..., targets] = basis.mean(values) + (shared.centre - basis.centre) @ weight[..., targets]
-
-    # Each member goes by its own settings and stops by itself, so that none changes a bit of another's fit.
-    cut, descends = rank < y.shape[2], (eta > 0) & (loss.form == "logistic")
-    if (cut | descends).any():
-        uneven = (pairs.known != pairs.known.any(2, keepdim=True)).flatten(1).any(1)
-        moving = (descends | cut & uneven)[..., None, None]
-        alpha, curvature = alpha[..., None, :], stiffness.amax(-1)[..., None, None]
-        metric = curvature * shared.spectrum + alpha
-        along = _cut(shared.from_features(weight), metric, rank)
-        for _ in range(steps):
-            if not moving.any():
-                break
-            predicted = _times(shared.scores, along) + intercept
-            slope = _slope(loss, predicted, pairs, eta) if ordered else pairs.errors(predicted)
-            before, shift = along, shared.mean(slope) / curvature * moving
-            along = _cut(along - (_times(shared.scores.mT, slope) + alpha * along) / metric, metric, rank)
-            along, intercept = torch.where(moving, along, before), intercept - shift
-            change = torch.cat([(along - before) * metric.sqrt(), shift], -2)
-            moving = moving & (change.abs().amax((-2, -1), keepdim=True) >= _TOLERANCE)
-        weight = torch.where((cut | descends)[..., None, None], shared.to_features(along), weight)
-    return weight, intercept - shared.centre @ weight
+        coordinates = axes.scores.mT @ values / (axes.eigenvalues + penalty[..., None, targets])
+        weight[..., targets] = axes.to_features(coordinates)
+        intercept[..., targets] = axes.mean(values) + (shared.centre - axes.centre) @ weight[..., targets]
+    return weight, intercept
 
 
 @torch.enable_grad()
-def _slope(loss: RankLoss, predicted: Tensor, pairs: Pairs, eta: Tensor) -> Tensor:
-    """Half the objective's gradient by the predictions."""
+def _half_gradient(loss: RankLoss, predicted: Tensor, pairs: Pairs, eta: Tensor) -> Tensor:
+    """Return half the gradient of the rank loss with respect to the predictions."""
     return torch.autograd.grad(loss(predicted.requires_grad_(), pairs, eta).sum() / 2, predicted)[0]
 
 
-def same_gaps(y: Tensor) -> list[tuple[Tensor, list[int]]]:
-    """Each set of targets that are known in the same rows of ``y`` (..., rows, targets), after those rows' mask."""
-    known, sets = ~y.isnan(), dict[bytes, list[int]]()
-    for target in range(y.shape[-1]):
-        if known[..., target].any():
-            sets.setdefault(known[..., target].cpu().numpy().tobytes(), []).append(target)
-    return [(known[..., targets[0]], targets) for targets in sets.values()]
+class _PrincipalAxes:
+    """The principal axes of each member's rows of ``x`` (members, rows, features), which ``rows`` marks.
 
-
-class _Basis:
-    """The principal axes of each member's rows, from the smaller of XᵀX and XXᵀ."""
+    They come from the eigendecomposition of the smaller of XᵀX and XXᵀ.
+    """
 
     def __init__(self, x: Tensor, rows: Tensor) -> None:
         self._rows = rows[..., None].to(x.dtype)
         self.centre = self.mean(x)
         self._x = x = (x - self.centre) * self._rows
         self._wide = x.shape[2] > x.shape[1]
-        spectrum, self._axes = torch.linalg.eigh(gram(x if self._wide else x.mT))
-        spectrum = spectrum * (spectrum > 1e-14 * spectrum[:, -1:])
-        self.spectrum = spectrum[..., None]  # (members, axes, 1)
-        self.scores = self._axes * spectrum.sqrt()[:, None] if self._wide else x @ self._axes
-        self._unit = torch.where(self.spectrum > 0, self.spectrum.rsqrt(), 0)
+        eigenvalues, self._axes = torch.linalg.eigh(gram(x if self._wide else x.mT))
+        eigenvalues = eigenvalues * (eigenvalues > 1e-14 * eigenvalues[:, -1:])
+        self.eigenvalues = eigenvalues[..., None]  # (members, axes, 1)
+        self.scores = self._axes * eigenvalues.sqrt()[:, None] if self._wide else x @ self._axes
+        self._inverse_roots = torch.where(self.eigenvalues > 0, self.eigenvalues.rsqrt(), 0)
 
     def mean(self, values: Tensor) -> Tensor:
+        """Return the mean (..., members, 1, columns) of ``values`` over each member's own rows."""
         return self._rows.mT @ values / self._rows.sum(1, keepdim=True).clamp(min=1)
 
-    def to_features(self, along: Tensor) -> Tensor:
-        return (
-            _times(self._x.mT, _times(self._axes, along * self._unit))
-            if self._wide
-            else _times(self._axes, along)
-        )
+    def to_features(self, coordinates: Tensor) -> Tensor:
+        """Convert regression weights on the principal axes to weights on the original features."""
+        if self._wide:
+            return _multiply(self._x.mT, _multiply(self._axes, coordinates * self._inverse_roots))
+        return _multiply(self._axes, coordinates)
 
     def from_features(self, weight: Tensor) -> Tensor:
+        """Convert regression weights on the original features to weights on the principal axes."""
         if self._wide:
-            return _times(self._axes.mT, _times(self._x, weight)) * self._unit
-        return _times(self._axes.mT, weight)
+            return _multiply(self._axes.mT, _multiply(self._x, weight)) * self._inverse_roots
+        return _multiply(self._axes.mT, weight)
 
 
-def _times(matrix: Tensor, settings: Tensor) -> Tensor:
-    """``matrix @ settings`` without a copy of the matrix for each setting."""
+def _multiply(matrix: Tensor, settings: Tensor) -> Tensor:
+    """Multiply each member's matrix (members, i, j) by ``settings`` (settings, members, j, targets), without copies."""
     return torch.einsum("mij,smjt->smit", matrix, settings)
 
 
-def _cut(along: Tensor, metric: Tensor, rank: Tensor) -> Tensor:
-    """The nearest weights of the given rank, in the objective's own metric."""
-    targets = along.shape[-1]
+def _truncate_rank(weights: Tensor, metric: Tensor, rank: Tensor) -> Tensor:
+    """Return the weights of at most rank ``rank`` that are nearest to ``weights`` (..., axes, targets).
+
+    ``metric`` gives each axis's weight in the squared distance.
+    """
+    targets = weights.shape[-1]
     if (rank >= targets).all():
-        return along
-    directions = torch.linalg.eigh(along.mT @ (metric * along))[1]
-    kept = directions * (torch.arange(targets, 0, -1, device=along.device) <= rank[..., None, None])
-    return torch.where(rank[..., None, None] < targets, along @ (kept @ kept.mT), along)
+        return weights
+    directions = torch.linalg.eigh(weights.mT @ (metric * weights))[1]
+    kept = directions * (torch.arange(targets, 0, -1, device=weights.device) <= rank[..., None, None])
+    return torch.where(rank[..., None, None] < targets, weights @ (kept @ kept.mT), weights)

@@ -1,4 +1,4 @@
-"""Five of the field's architectures, as plain modules that a researcher can read and copy.
+"""Five well-known network architectures for spectra, as plain modules that a researcher can read and copy.
 
 Each is made as ``Module(bands, outputs, **settings)`` and maps spectra (batch, bands) to (batch, outputs). hsinet
 trains them as it trains a user's own module, with the settings of ``configs/training/reference.yaml``.
@@ -6,11 +6,12 @@ trains them as it trains a user's own module, with the settings of ``configs/tra
 They differ from their papers in the same three ways:
 
 - They are small, since a calibration set has hundreds of rows.
-- Their first layer's stride follows from the count of bands, so that one size suits any spectrometer.
-- They flatten their last features, and never average them over the spectrum. Where a peak lies says what absorbs.
+- Their first layer's stride follows from the number of bands, so that one size suits any spectrometer.
+- They flatten their last features instead of averaging them, because a peak's position tells what absorbs there.
 
-``torch.func.vmap`` can batch every operation here, so a pack of them runs as one call. That is why attention and the
-recurrent cell are written out: it cannot batch ``nn.MultiheadAttention`` or ``nn.GRU``.
+``torch.func.vmap`` can batch every operation here, so many of these networks train in one call. That is why
+attention
+and the recurrent cell are written out: ``vmap`` cannot batch ``nn.MultiheadAttention`` or ``nn.GRU``.
 """
 
 import math
@@ -21,20 +22,20 @@ from torch.nn import functional
 
 from hsinet.errors import InputError, whole
 
-#: Neighbouring bands are alike, so their sums are large. This keeps them where ELU and the gates are not yet flat.
+#: Multiplies the input. Neighbouring bands are correlated, so their large sums would saturate ELU and the gates.
 INPUT_SCALE = 0.2
 
 
 class WideCNN(nn.Module):
     """One convolution with wide kernels, which learns a pretreatment, and then three dense layers.
 
-    After Cui and Fearn (2018), Chemometrics and Intelligent Laboratory Systems 182: 9-20, whose dense layers and ELU
-    these are. They have one filter and a stride of 1. Several wide, strided filters follow Acquarelli et al. (2017),
-    Analytica Chimica Acta 954: 22-31. The input is scaled down.
+    After Cui and Fearn (2018), Chemometrics and Intelligent Laboratory Systems 182: 9-20, who use these dense layers
+    and ELU, but one filter with a stride of 1. The several wide, strided filters follow Acquarelli et al. (2017),
+    Analytica Chimica Acta 954: 22-31. The input is multiplied by ``INPUT_SCALE``.
 
     Args:
         filters: How many kernels the convolution has.
-        positions: About how many places along the spectrum it is applied at.
+        positions: The largest number of positions along the spectrum at which the convolution is applied.
         span: The width of a kernel, in strides.
     """
 
@@ -64,11 +65,11 @@ class DeepSpectra(nn.Module):
     """A convolution, an Inception module of four parallel branches, and one dense layer.
 
     After Zhang, Lin, Xu, Luo and Ying (2019), Analytica Chimica Acta 1058: 48-57. Their batch norm and dropout around
-    the dense layer are left out: the recipe's noise and weight decay regularise it.
+    the dense layer are left out: input noise and weight decay regularise the network instead.
 
     Args:
-        filters: Of the first convolution. Each branch has half as many.
-        positions: About how many places along the spectrum that convolution is applied at.
+        filters: The number of filters in the first convolution. Each branch has half as many.
+        positions: The largest number of positions along the spectrum at which the first convolution is applied.
         hidden: The width of the dense layer.
     """
 
@@ -115,9 +116,9 @@ class ResNet(nn.Module):
     one stage, no batch norm, and SiLU in place of ReLU.
 
     Args:
-        channels: Of every convolution.
-        positions: About how many places along the spectrum they are applied at.
-        blocks: How many residual blocks.
+        channels: The number of output channels of every convolution.
+        positions: The largest number of positions along the spectrum at which the convolutions are applied.
+        blocks: The number of residual blocks.
     """
 
     def __init__(
@@ -151,10 +152,10 @@ class Transformer(nn.Module):
     Dosovitskiy et al. (2021), "An image is worth 16x16 words", ICLR. It has no class token, dropout or final norm.
 
     Args:
-        patches: About how many tokens a spectrum is cut into.
-        width: Of a token. It is a multiple of ``heads``.
-        heads: Of each attention.
-        blocks: How many encoder blocks.
+        patches: The largest number of patches, or tokens, into which a spectrum is cut.
+        width: The size of a token's embedding. It must be a multiple of ``heads``.
+        heads: The number of attention heads.
+        blocks: The number of encoder blocks.
     """
 
     def __init__(
@@ -175,7 +176,7 @@ class Transformer(nn.Module):
 
 
 class EncoderBlock(nn.Module):
-    """Self-attention and then two dense layers, on (batch, tokens, width). Each adds to its input."""
+    """A transformer block on (batch, tokens, width): self-attention, then two dense layers, each with a residual."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -199,11 +200,12 @@ class GRU(nn.Module):
     """A gated recurrent unit that reads the spectrum patch by patch, and a linear layer on all its states.
 
     After Cho et al. (2014), "Learning phrase representations using RNN encoder-decoder for statistical machine
-    translation", EMNLP. As in ``nn.GRU``, the reset gate acts after the recurrent product. The input is scaled down.
+    translation", EMNLP. As in ``nn.GRU``, the reset gate acts after the recurrent product. The input is
+    multiplied by ``INPUT_SCALE``.
 
     Args:
-        patches: About how many steps a spectrum is cut into.
-        width: Of the state.
+        patches: The largest number of patches into which a spectrum is cut. Each patch is one recurrent step.
+        width: The size of the hidden state.
     """
 
     def __init__(self, bands: int, outputs: int, patches: int = 8, width: int = 16) -> None:
@@ -228,9 +230,10 @@ class GRU(nn.Module):
 
 
 class StridedConvolution(nn.Conv1d):
-    """Spectra (batch, bands) to (batch, filters, positions), with at most so many ``positions``.
+    """A convolution from spectra (batch, bands) to (batch, filters, positions), whose stride suits the bands.
 
-    A kernel is about ``span`` strides wide, and the spectrum's ends are padded with zeros.
+    The stride is the smallest that gives at most ``positions`` outputs. A kernel is about ``span`` strides wide, and
+    the spectrum's ends are padded with zeros.
     """
 
     def __init__(self, bands: int, filters: int, positions: int, span: int) -> None:
@@ -244,7 +247,11 @@ class StridedConvolution(nn.Conv1d):
 
 
 class PatchEmbedding(nn.Linear):
-    """Spectra (batch, bands) to (batch, patches, width), with at most so many ``patches``. Zeros fill the last."""
+    """Cuts spectra (batch, bands) into at most ``patches`` equal patches, and maps each linearly to ``width``
+    numbers.
+
+    The result is (batch, patches, width). The last patch is padded with zeros.
+    """
 
     def __init__(self, bands: int, patches: int, width: int) -> None:
         super().__init__(math.ceil(bands / patches), width)
@@ -257,5 +264,6 @@ class PatchEmbedding(nn.Linear):
 
 
 def _check_sizes(**sizes: int) -> None:
+    """Raise ``InputError`` unless each of these ``model.module`` settings is a whole number from 1 to 4096."""
     for name, size in sizes.items():
         whole(f"model.module.{name}", size, most=4096)

@@ -3,55 +3,85 @@
 import math
 from collections.abc import Callable, Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-_ROUNDING = 1e-12  # a column is constant if its SD is under this share of the numbers' size
-_ROWS = 256  # squared at a time, so that no second copy of the table is made
+#: From this many rows on, a table is *tall*: copies of it would fill the memory, so fits avoid making any.
+TALL_ROWS = 200_000
+#: The size of the random sample of a tall table's rows on which hyperparameters are chosen.
+TUNING_ROWS = 50_000
+#: A tall table is read in chunks of this many rows.
+CHUNK_ROWS = 4096
+_CONSTANT_TOLERANCE = 1e-12  # a column is constant if its SD is under this fraction of the values' RMS
+_SQUARING_ROWS = 256  # rows that are squared at a time, so that no second copy of the table is made
 
 
 def standardised(
     x: Tensor, scale: bool | Tensor = True, ddof: int = 1, real: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """``(x - mean) * gain`` for spectra (..., rows, bands), then the mean and the gain of :func:`inverse_sd`.
+    """Centre each band of some spectra and, with ``scale``, divide it by its standard deviation.
 
-    Rows that are not ``real`` (..., rows) only pad a batch. They do not count, and become zero.
+    Args:
+        x: (..., rows, bands).
+        scale: Whether to divide by the standard deviation. A tensor gives one choice for each item of a batch.
+        ddof: Subtracted from the number of rows when the variance is computed.
+        real: (..., rows) bool, False for rows that only pad a batch. Such rows are ignored and become zero.
+
+    Returns:
+        ``(x - mean) * gain``, the mean (..., bands) and the gain (..., bands). A constant band has a gain of 0.
     """
     if real is None:
-        mean, freedom = x.mean(-2), x.new_full((1,), x.shape[-2] - ddof)
+        mean = x.mean(-2)
+        degrees_of_freedom = x.new_full((1,), x.shape[-2] - ddof)
         centred = x - mean.unsqueeze(-2)
     else:
-        weights, count = real[..., None].to(x.dtype), real.sum(-1, keepdim=True)
-        mean, freedom = (weights.mT @ x).squeeze(-2) / count.clamp(min=1), count - ddof
+        weights = real[..., None].to(x.dtype)
+        count = real.sum(-1, keepdim=True)
+        mean = (weights.mT @ x).squeeze(-2) / count.clamp(min=1)
+        degrees_of_freedom = count - ddof
         centred = (x - mean.unsqueeze(-2)).mul_(weights)
-    pieces = centred.split(_ROWS, -2) if x.device.type == "cpu" else [centred]
-    variance = torch.stack([piece.square().sum(-2) for piece in pieces]).sum(0) / freedom.clamp(min=1)
-    gain = inverse_sd(_above_rounding(variance, (variance + mean.square()).amax(-1, keepdim=True)), scale)
+    chunks = centred.split(_SQUARING_ROWS, -2) if x.device.type == "cpu" else [centred]
+    variance = torch.stack([chunk.square().sum(-2) for chunk in chunks]).sum(0) / degrees_of_freedom.clamp(
+        min=1
+    )
+    # Bands share a unit, so the largest band decides what counts as rounding error.
+    largest_mean_square = (variance + mean.square()).amax(-1, keepdim=True)
+    gain = inverse_sd(_zero_if_rounding_error(variance, largest_mean_square), scale)
     return centred.mul_(gain.unsqueeze(-2)), mean, gain
 
 
 class Moments:
-    """Column statistics of one block of spectra under many row masks, by matrix products."""
+    """Computes each band's mean and variance for many subsets of one table's rows, by matrix products.
+
+    Attributes:
+        origin: (..., 1, bands) the mean of all rows.
+        x: The spectra minus ``origin``.
+    """
 
     def __init__(self, x: Tensor) -> None:
-        """``x`` is (rows, bands), or (members, rows, bands) where members see different spectra."""
+        """Keep the spectra ``x``: (rows, bands), or (members, rows, bands) if each member has its own."""
         self.origin = x.mean(-2, keepdim=True)  # any point near the data keeps the squares from cancelling
         self.x = x - self.origin
         self.squares = self.x.square()
 
     def __call__(self, train: Tensor) -> tuple[Tensor, Tensor]:
-        """Mean (about ``origin``) and variance (n - 1), each (members, bands). A constant band gives 0."""
+        """Return each band's mean and sample variance over the rows that ``train`` (members, rows) marks.
+
+        Both are (members, bands). The mean is relative to ``origin``. A constant band has a variance of exactly 0.
+        """
         count = train.sum(-1, keepdim=True).to(self.x.dtype)
-        share = (train / count.clamp(min=1)).unsqueeze(-2)
-        mean, second = (share @ self.x).squeeze(-2), (share @ self.squares).squeeze(-2)
-        variance = second - mean.square()
-        variance = torch.where(variance > 1e-12 * second, variance, 0)  # less is lost in the subtraction
-        largest = (second + self.origin.squeeze(-2).square()).amax(-1, keepdim=True)
-        return mean, _above_rounding(variance, largest) * count / (count - 1).clamp(min=1)
+        row_weights = (train / count.clamp(min=1)).unsqueeze(-2)
+        mean = (row_weights @ self.x).squeeze(-2)
+        mean_square = (row_weights @ self.squares).squeeze(-2)
+        variance = mean_square - mean.square()
+        variance = torch.where(variance > 1e-12 * mean_square, variance, 0)  # less is lost in the subtraction
+        largest = (mean_square + self.origin.squeeze(-2).square()).amax(-1, keepdim=True)
+        return mean, _zero_if_rounding_error(variance, largest) * count / (count - 1).clamp(min=1)
 
 
 def inverse_sd(variance: Tensor, scale: bool | Tensor = True) -> Tensor:
-    """What a centred column is multiplied by: 1/SD, or 1 without scaling. A constant column gets 0."""
+    """Return the factor that scales a centred column: 1/SD, or 1 without ``scale``, or 0 if it is constant."""
     return torch.where(variance > 0, variance ** (-0.5 * scale), 0)
 
 
@@ -72,17 +102,17 @@ def centre_targets(y: Tensor, train: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     mean = values.sum(-1) / count.clamp(min=1)
     deviations = (values - mean[..., None]) * known
     variance = deviations.square().sum(-1) / (count - 1).clamp(min=1)
-    variance = _above_rounding(variance, mean.square())
+    variance = _zero_if_rounding_error(variance, mean.square())
     return deviations * (variance > 0)[..., None], mean, variance
 
 
-def _above_rounding(variance: Tensor, mean_square: Tensor) -> Tensor:
-    """The variance, or 0 if it is only rounding. Bands share a unit, so the largest counts; targets do not."""
-    return torch.where(variance > _ROUNDING**2 * mean_square, variance, 0)
+def _zero_if_rounding_error(variance: Tensor, mean_square: Tensor) -> Tensor:
+    """Return the variance, with 0 where it is only rounding error for values of this mean square."""
+    return torch.where(variance > _CONSTANT_TOLERANCE**2 * mean_square, variance, 0)
 
 
 def principal_components(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The leading axes of centred spectra (rows, bands): ``count`` of them, or as many as their rank allows.
+    """Return the first ``count`` principal axes of centred spectra (rows, bands), or fewer if the rank is lower.
 
     Returns:
         Orthonormal axes (bands, components), and the variance (n - 1) of the scores along them.
@@ -104,7 +134,7 @@ def principal_components(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def gram(x: Tensor) -> Tensor:
-    """``x @ x.mT``. It is symmetric, so a CPU copies nearly half of a large one, rather than compute it."""
+    """Return the Gram matrix ``x @ x.mT``. On a CPU, a large one is built from blocks, using its symmetry."""
     if x.shape[-2] < 200 or x.device.type != "cpu":
         return (torch.bmm if x.ndim == 3 else torch.matmul)(x, x.mT)
     upper, lower = x.chunk(2, -2)
@@ -112,31 +142,35 @@ def gram(x: Tensor) -> Tensor:
     return torch.cat([torch.cat([gram(upper), corner], -1), torch.cat([corner.mT, gram(lower)], -1)], -2)
 
 
-TALL_ROWS = 200_000  # from here on, copies of the table are what fills the memory
-CHOOSING_ROWS = 50_000  # on which a tall table's settings are chosen
-PIECE_ROWS = 4096
+def compress_keeping_products(chunks: Iterable[Tensor]) -> Tensor:
+    """Compress a table into a few rows that have the same XᵀX, and whose columns sum to zero.
 
-
-def same_products(pieces: Iterable[Tensor]) -> Tensor:
-    """A few rows that sum to zero and have the XᵀX of all the pieces (rows, columns) together."""
+    The table comes as chunks (rows, columns), so it need not be in memory at once. The result has at most twice as
+    many rows as columns.
+    """
     triangles: list[Tensor] = []
-    for piece in pieces:
-        triangles = [torch.linalg.qr(torch.cat([*triangles, piece]), mode="r").R]
+    for chunk in chunks:
+        triangles = [torch.linalg.qr(torch.cat([*triangles, chunk]), mode="r").R]
     return torch.cat([triangles[0], -triangles[0]]) / math.sqrt(2)
 
 
-def same_moments(take: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-    """A few rows with the means and covariances of ``take(rows)``, which is read in pieces."""
-    pieces = rows.split(PIECE_ROWS)
-    mean = torch.stack([take(piece).sum(0) for piece in pieces]).sum(0) / len(rows)
-    deviations = same_products(take(piece) - mean for piece in pieces)
+def compress_keeping_moments(read_rows: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    """Compress a table into a few rows that have the same column means and sample covariances.
+
+    The table is ``read_rows(rows)``, where ``rows`` are row numbers. It is read in chunks, to save memory.
+    """
+    chunks = rows.split(CHUNK_ROWS)
+    mean = torch.stack([read_rows(chunk).sum(0) for chunk in chunks]).sum(0) / len(rows)
+    deviations = compress_keeping_products(read_rows(chunk) - mean for chunk in chunks)
     return mean + deviations * math.sqrt((len(deviations) - 1) / max(len(rows) - 1, 1))
 
 
 def padded_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows of each mask (members, rows), as an index (members, most) and which of its entries are real.
+    """Turn boolean row masks (members, rows) into row numbers, padded to the same length for all members.
 
-    Padding repeats a member's first row, so it never brings in a row that the member must not see.
+    Returns:
+        The row numbers (members, longest), and a mask of that shape which is False for padding. Padding repeats a
+            member's first row, so it never brings in a row that the member must not see.
     """
     counts = mask.sum(1, keepdim=True)
     real = torch.arange(int(counts.max()), device=mask.device) < counts
@@ -144,7 +178,31 @@ def padded_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(real, index, index[:, :1]), real
 
 
+def targets_by_known_rows(y: Tensor) -> list[tuple[Tensor, list[int]]]:
+    """Group the targets of ``y`` (..., rows, targets) that have values, and not NaN, in exactly the same rows.
+
+    Returns:
+        For each group, the mask (..., rows) of those rows and the targets' column numbers. A target without any value
+        is in no group.
+    """
+    known = ~y.isnan()
+    groups: dict[bytes, list[int]] = {}
+    for target in range(y.shape[-1]):
+        if known[..., target].any():
+            groups.setdefault(known[..., target].cpu().numpy().tobytes(), []).append(target)
+    return [(known[..., targets[0]], targets) for targets in groups.values()]
+
+
+def fold_sizes(folds: np.ndarray) -> list[int]:
+    """Return the number of rows in each fold that occurs in ``folds`` (rows,), in ascending order of the folds."""
+    return np.unique(folds, return_counts=True)[1].tolist()
+
+
 def even_slices(count: int, most: int) -> list[slice]:
-    """The fewest runs of at most ``most`` that cover ``count``, and of about one size."""
+    """Split ``range(count)`` into the fewest slices of at most ``most`` items, all of about the same size.
+
+    >>> even_slices(10, 4)
+    [slice(0, 4, None), slice(4, 8, None), slice(8, 10, None)]
+    """
     size = math.ceil(count / math.ceil(count / most))
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]

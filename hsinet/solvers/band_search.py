@@ -1,8 +1,8 @@
-"""The few bands on which a ridge regression predicts best, for many training sets and penalties at once.
+"""Select the few bands from which a ridge regression predicts best, for many training sets and penalties at once.
 
-The bands are added one by one. After each, a chosen band is exchanged for another for as long as that lowers the
-penalised sum of squares, because in spectra a band often helps only beside a second one. One step rates every
-addition, or every exchange, of every member by a few matrix products. No matrix of bands × bands is made.
+Bands are added one by one (forward selection). After each addition, chosen bands are exchanged for others as long as
+that lowers the penalised sum of squares, because in spectra a band often helps only together with a second one. A
+few matrix products score all possible additions or exchanges. No matrix of bands × bands is made.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,23 +13,26 @@ from torch import Tensor
 
 from hsinet.numerics.arrays import Moments, centre_targets, inverse_sd
 
-_LEAST_GAIN = 1e-9  # of a target's variance, for which an exchange is made
-_BARRIER = 1e4  # more than any band can gain
-_MOST_EXCHANGES = 30  # after each added band
+_MIN_GAIN = 1e-9  # the fraction of a target's variance that an exchange must explain, to rule out rounding
+_NEIGHBOUR_PENALTY = (
+    1e4  # subtracted from the gain of a band that is too near a chosen one; above any real gain
+)
+_MAX_EXCHANGES = 30  # after each added band, to limit the time
 
 
 @dataclass(frozen=True, eq=False)
 class Targets:
-    """Outputs that have values in the same rows."""
+    """Target columns that have values in the same rows."""
 
     y: Tensor  # (rows, outputs), NaN in the other rows
     classes: bool = False  # whether they are one target's one-hot classes
 
 
 class _Regression:
-    """For each member, the correlations from which follow all ridge regressions of some targets on a few bands.
+    """The correlations from which each member's ridge regression on any few bands can be computed.
 
-    Bands and targets are standardised on the member's training rows, and sums of squares are divided by their count.
+    Bands and targets are standardised on each member's training rows. ``with_targets`` holds the correlations of all
+    bands with the targets, and ``with_chosen`` those with the bands that were chosen so far.
     """
 
     def __init__(self, moments: Moments, targets: Targets, train: Tensor, penalty: Tensor) -> None:
@@ -47,60 +50,61 @@ class _Regression:
         self.with_chosen = self.x.new_zeros(len(train), 0, self.x.shape[1])  # (members, chosen, bands)
 
     def correlations(self, members: Tensor, band: Tensor) -> Tensor:
-        """Of one band (members,) of each of these members with all bands, (members, bands)."""
+        """Return the correlations (members, bands) of one band per member, ``band`` (members,), with all bands."""
         centred = self.x.T[band] - self.mean[members, band, None]
         weighted = centred * self.weights[members] * self.gain[members, band, None]
         return (weighted @ self.x) * self.gain[members]
 
     def gains(self, members: Tensor, chosen: Tensor, exchange: bool) -> Tensor:
-        """How far each band would lower the penalised sum of squares, beside the bands ``chosen`` (members, count).
+        """Return how much each band would lower the penalised sum of squares, given the ``chosen`` (members, count).
 
         Returns:
-            (members, 1, bands) or, if it is to take the place of a chosen band, (members, count, bands).
+            (members, 1, bands) for adding a band. With ``exchange``, (members, count, bands) for replacing each
+                chosen band.
         """
         with_chosen = self.with_chosen[members]
         with_targets = self.with_targets[members]
         penalty = self.penalty[members]
         ridge = penalty[..., None] * torch.eye(chosen.shape[1], dtype=penalty.dtype)
-        inverse = torch.linalg.inv(_at(with_chosen, chosen) + ridge)
-        slopes = inverse @ _at(with_targets, chosen).mT  # (members, count, outputs)
+        inverse = torch.linalg.inv(_select_columns(with_chosen, chosen) + ridge)
+        slopes = inverse @ _select_columns(with_targets, chosen).mT  # (members, count, outputs)
         band_slopes = inverse @ with_chosen  # of each band on the chosen ones
-        # What the chosen bands leave of each band: its covariances with the targets, and its variance.
+        # Each band's residual, after regression on the chosen bands: its covariances with the targets, and variance.
         covariance = with_targets - slopes.mT @ with_chosen
         variance = (1 + penalty - (with_chosen * band_slopes).sum(1)).maximum(penalty)[:, None]
         explained = covariance.square().sum(1, keepdim=True)
         if not exchange:
             return explained / variance
-        # Dropping a band gives its part back to both.
+        # Update the residual covariance and variance for the removal of each chosen band.
         diagonal = inverse.diagonal(dim1=1, dim2=2)[..., None]
         lost = slopes.square().sum(2, keepdim=True) / diagonal
-        returned = band_slopes / diagonal
-        explained = explained + returned * (2 * slopes @ covariance + band_slopes * lost)
-        return explained / (variance + returned * band_slopes) - lost
+        restored = band_slopes / diagonal
+        explained = explained + restored * (2 * slopes @ covariance + band_slopes * lost)
+        return explained / (variance + restored * band_slopes) - lost
 
 
 def search_bands(
     x: Tensor, targets: Sequence[Targets], train: Tensor, penalty: Tensor, most: int, too_near: Tensor
 ) -> Iterator[Tensor]:
-    """For each count from 1 to ``most``, the columns (members, count) that each member chooses for all targets.
+    """Yield each member's best bands, as column numbers (members, count), for each count from 1 to ``most``.
 
     Args:
         x: (rows, bands) float64.
-        targets: Each target counts equally.
+        targets: What the bands must predict. All targets count equally.
         train: (members, rows) bool. Other rows are not used.
         penalty: (members,) on standardised bands, as a share of a band's variance. It must be above 0.
-        most: At most the number of bands.
-        too_near: (bands, 2) the first and the last column that may not be chosen beside each band. They are chosen
-            all the same if no others are left.
+        most: The largest number of bands to choose. It must not exceed the number of bands in ``x``.
+        too_near: (bands, 2) the first and the last column that may not be chosen beside each band. Such columns
+            are chosen only if no others are left.
     """
     moments = Moments(x)
     regressions = [_Regression(moments, part, train, penalty) for part in targets]
-    everyone = torch.arange(len(train))
+    all_members = torch.arange(len(train))
     columns = torch.arange(x.shape[1])
     chosen = torch.zeros(len(train), 0, dtype=torch.long)
 
     def best_move(members: Tensor, exchange: bool) -> tuple[Tensor, Tensor]:
-        """Its gain, and its place among the (count, bands) moves."""
+        """Return each member's largest gain from one addition or exchange, and its flat index in (count, bands)."""
         taken = chosen[members]
         gains = regressions[0].gains(members, taken, exchange)
         for regression in regressions[1:]:
@@ -108,20 +112,20 @@ def search_bands(
         first, last = too_near[taken].split(1, 2)
         is_near = (first <= columns) & (columns <= last)  # (members, count, bands)
         neighbours = is_near.sum(1, keepdim=True, dtype=torch.uint8)
-        gains = gains.where(neighbours == (is_near if exchange else 0), gains - _BARRIER)
+        gains = gains.where(neighbours == (is_near if exchange else 0), gains - _NEIGHBOUR_PENALTY)
         gains.scatter_(2, taken[:, None].expand(-1, gains.shape[1], -1), -torch.inf)
         return gains.flatten(1).max(1)
 
     for count in range(1, most + 1):
-        band = best_move(everyone, exchange=False)[1]
+        band = best_move(all_members, exchange=False)[1]
         chosen = torch.column_stack([chosen, band])
         for regression in regressions:
-            added = regression.correlations(everyone, band)[:, None]
+            added = regression.correlations(all_members, band)[:, None]
             regression.with_chosen = torch.cat([regression.with_chosen, added], 1)
-        members = everyone
-        for _ in range(_MOST_EXCHANGES if count > 1 else 0):
+        members = all_members
+        for _ in range(_MAX_EXCHANGES if count > 1 else 0):
             gain, move = best_move(members, exchange=True)
-            improves = gain > _LEAST_GAIN
+            improves = gain > _MIN_GAIN
             members = members[improves]
             if not len(members):
                 break
@@ -133,30 +137,33 @@ def search_bands(
 
 
 def predict_from_bands(x: Tensor, targets: Targets, train: Tensor, penalty: Tensor, chosen: Tensor) -> Tensor:
-    """Each member's predictions (members, rows, outputs) from its ``chosen`` columns (members, count) alone.
+    """Fit each member on only its ``chosen`` columns (members, count), and predict (members, rows, outputs).
 
-    Numbers come from the ridge regression. Class probabilities come from a linear discriminant with the same penalty.
+    Numbers come from the ridge regression. Class probabilities come from a linear discriminant with the same
+    penalty.
     """
     train = train & ~targets.y[:, 0].isnan()
-    freedom = (train.sum(1) - 1).clamp(min=1)[:, None, None]
+    degrees_of_freedom = (train.sum(1) - 1).clamp(min=1)[:, None, None]
     values = x.T[chosen].mT
     z, centre, variance = centre_targets(values, train)  # z is (members, count, rows), and 0 outside training
     gain = inverse_sd(variance)
     z = z * gain[..., None]
     values = (values - centre[:, None]) * gain[:, None]
     deviations, mean, _ = centre_targets(targets.y, train)
-    products = z @ z.mT / freedom + penalty[:, None, None] * torch.eye(chosen.shape[1], dtype=x.dtype)
-    with_targets = z @ deviations.mT / freedom
+    products = z @ z.mT / degrees_of_freedom + penalty[:, None, None] * torch.eye(
+        chosen.shape[1], dtype=x.dtype
+    )
+    with_targets = z @ deviations.mT / degrees_of_freedom
     if not targets.classes:
         return values @ torch.linalg.solve(products, with_targets) + mean[:, None]
-    shares = mean[:, None]
-    of_rows = freedom / (freedom + 1)
-    class_means = of_rows * with_targets / shares.clamp(min=1e-12)
-    within_classes = of_rows * (products - with_targets @ class_means.mT)
+    priors = mean[:, None]
+    to_population_variance = degrees_of_freedom / (degrees_of_freedom + 1)
+    class_means = to_population_variance * with_targets / priors.clamp(min=1e-12)
+    within_classes = to_population_variance * (products - with_targets @ class_means.mT)
     slopes = torch.linalg.solve(within_classes, class_means)
-    return (values @ slopes - (class_means * slopes).sum(1, keepdim=True) / 2 + shares.log()).softmax(-1)
+    return (values @ slopes - (class_means * slopes).sum(1, keepdim=True) / 2 + priors.log()).softmax(-1)
 
 
-def _at(values: Tensor, columns: Tensor) -> Tensor:
-    """Each member's columns (members, count) of ``values`` (members, any, bands)."""
+def _select_columns(values: Tensor, columns: Tensor) -> Tensor:
+    """Select each member's own ``columns`` (members, count) from ``values`` (members, any, bands)."""
     return values.gather(2, columns[:, None].expand(-1, values.shape[1], -1))

@@ -1,4 +1,4 @@
-"""Kernel ridge regression on ``exp(-gamma * squared distance)``, and the search for its two settings."""
+"""Kernel ridge regression with the Gaussian kernel ``exp(-gamma * squared distance)``, and the tuning of it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from hsinet.errors import number, whole
 from hsinet.evaluation.study import Samples
 from hsinet.idle import Use
 from hsinet.numerics.arrays import gram, padded_rows, standardised
-from hsinet.numerics.execution import CACHE_FLOATS, batches, side_by_side
+from hsinet.numerics.execution import CACHE_FLOATS, batch_slices, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.blend import calibrate, probabilities
 from hsinet.solvers.model import OneByOneModel, Pack, State, TrainingSet
@@ -27,13 +27,16 @@ from hsinet.solvers.ridge import (
     squared_errors,
 )
 
-WIDTHS = (1 / 256, 1 / 32, 1 / 4, 1, 4)  # gamma, times the spectra's total variance
+#: The values of gamma that are tried, each to be divided by the total variance of the spectra.
+RELATIVE_GAMMAS = (1 / 256, 1 / 32, 1 / 4, 1, 4)
+#: The ridge penalties that are tried.
 STRENGTHS = tuple(10.0**power for power in range(-7, 3))
-_TOGETHER_ROWS = 600
-SKETCHED_ROWS = 768  # a kernel of more is large
-_SKETCH = 192  # landmarks, on which a large search begins
-_TIED, _AGREED = 1.001, 1.02  # ratios of squared errors
-Tried = tuple[Tensor, RidgePath]  # each setting's gamma, and its fit
+_MAX_BATCHED_ROWS = 600  # up to this many rows, fits with fixed settings are quicker in one batch
+SKETCHED_ROWS = 768  # with more support rows, the search first tries a low-rank approximation (a sketch)
+_SKETCH_LANDMARKS = 192  # the rank of that approximation
+_TIE_RATIO = 1.001  # squared errors within this ratio count as equal
+_AGREEMENT_RATIO = 1.02  # the sketch is trusted if its squared error is within this ratio of the exact one
+TriedSettings = tuple[Tensor, RidgePath]  # the gamma of each setting that was tried, and the fits
 
 
 class KernelRidgeModel(OneByOneModel):
@@ -63,78 +66,84 @@ class KernelRidgeModel(OneByOneModel):
         return None in (use["model.alpha"], use["model.gamma"]) or not use.numbers_only
 
     def solve(self, pack: Pack) -> None:
-        if not self._together(pack):
-            return super().solve(pack)
-        shaped, device = self.preprocess.fit_transform(pack.x, pack.train), pack.x.device
-        place = self.lay_out(pack)
-        fits, width = int(place[..., 0].max()) + 1, int(place[..., 1].max()) + 1
-        # Which output stands in each column of each fit, (members * fits, outputs, columns).
+        """Fit every member. Small fits with a fixed alpha and gamma are solved in batches, and others one by one."""
+        if not self._fits_in_batches(pack):
+            super().solve(pack)
+            return
+        spectra = self.preprocess.fit_transform(pack.x, pack.train)
+        device = pack.x.device
+        place = self.assign_targets_to_fits(pack)
+        fits = int(place[..., 0].max()) + 1
+        columns = int(place[..., 1].max()) + 1
+        # slots marks which output is in each column of each fit: (members * fits, outputs, columns).
         slots = self.place[:, None, :, :1] == torch.arange(fits, device=device)[:, None, None]
-        slots = (slots & (self.place[:, None, :, 1:] == torch.arange(width, device=device))).flatten(0, 1)
-        taught = pack.train[:, None].expand(-1, fits, -1).flatten(0, 1)
-        index, real = padded_rows(taught & (slots[..., 0].double() @ pack.y.T.isfinite().double() > 0))
-        owner = torch.arange(len(index), device=device)[:, None] // fits % len(shaped)
-        gamma, y = self._gammas(shaped[0])[0], pack.y.nan_to_num()[index] @ slots.double() * real[..., None]
+        slots = (slots & (self.place[:, None, :, 1:] == torch.arange(columns, device=device))).flatten(0, 1)
+        train = pack.train[:, None].expand(-1, fits, -1).flatten(0, 1)
+        has_targets = slots[..., 0].double() @ pack.y.T.isfinite().double() > 0
+        index, real = padded_rows(train & has_targets)
+        member = torch.arange(len(index), device=device)[:, None] // fits % len(spectra)
+        gamma = self._gammas(spectra[0])[0]
+        y = pack.y.nan_to_num()[index] @ slots.double() * real[..., None]
         target_mean = y.sum(1) / real.sum(1, keepdim=True).clamp(min=1)
         y = (y - target_mean[:, None]) * real[..., None]
 
-        def learn(run: slice) -> tuple[Tensor, ...]:
-            x, mean, gain = standardised(
-                shaped[owner[run], index[run]], self.preprocess.scale, real=real[run]
-            )
-            kernels = squared_distances(x, x).mul_(-gamma).exp_().mul_(real[run, None] & real[run, :, None])
-            return mean, gain, x, ridge_solve(kernels, y[run], x.new_tensor(self.alpha))
+        def fit_batch(batch: slice) -> State:
+            x = spectra[member[batch], index[batch]]
+            x, mean, gain = standardised(x, self.preprocess.scale, real=real[batch])
+            kernels = squared_distances(x, x).mul_(-gamma).exp_()
+            kernels.mul_(real[batch, None] & real[batch, :, None])
+            duals = ridge_solve(kernels, y[batch], x.new_tensor(self.alpha))
+            return {"mean": mean, "gain": gain, "support": x, "duals": duals}
 
-        parts = side_by_side(learn, self._runs(len(index), pack), device)
-        state = dict(
-            zip(("mean", "gain", "support", "duals"), map(torch.cat, zip(*parts, strict=True)), strict=True)
-        )
+        batches = side_by_side(fit_batch, self._batch_slices(len(index), pack), device)
+        state = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
         state |= {"target_mean": target_mean, "gammas": gamma * slots.any(1)}
-        return self.remember(**{name: values.unflatten(0, (-1, fits)) for name, values in state.items()})
+        self.remember(**{name: values.unflatten(0, (-1, fits)) for name, values in state.items()})
 
     def predict_held_out(self, pack: Pack) -> Tensor:
-        if not self._together(pack):
+        """Predict each member's held-out rows (members, rows, outputs), in batches if they were fitted in batches."""
+        if not self._fits_in_batches(pack):
             return super().predict_held_out(pack)
-        shaped, (index, real) = self.preprocess.transform(pack.x), padded_rows(~pack.train)
-        owner = torch.arange(len(index), device=index.device)[:, None]
+        spectra = self.preprocess.transform(pack.x)
+        index, real = padded_rows(~pack.train)
+        member = torch.arange(len(index), device=index.device)[:, None]
         fit, column = self.place.unbind(-1)
 
-        def answer(run: slice) -> Tensor:
-            x = (shaped[owner[run] % len(shaped), index[run]][:, None] - self.mean[run, :, None]) * self.gain[
-                run, :, None
-            ]
-            kernels = squared_distances(x, self.support[run]).mul_(-self._gammas(shaped[0])).exp_()
-            return kernels @ self.duals[run] + self.target_mean[run, :, None]
+        def predict_batch(batch: slice) -> Tensor:
+            x = spectra[member[batch] % len(spectra), index[batch]][:, None]
+            x = (x - self.mean[batch, :, None]) * self.gain[batch, :, None]
+            kernels = squared_distances(x, self.support[batch]).mul_(-self._gammas(spectra[0])).exp_()
+            return kernels @ self.duals[batch] + self.target_mean[batch, :, None]
 
-        scores = torch.cat(side_by_side(answer, self._runs(len(index), pack), index.device))
-        predicted = pack.y.new_zeros(
-            len(index), len(pack.y) + 1, self.task.outputs
-        )  # a last row for the padding
-        predicted[owner, torch.where(real, index, -1)] = (
-            scores[owner, fit, :, column].masked_fill(fit[..., None] < 0, torch.nan).mT
-        )
+        scores = torch.cat(side_by_side(predict_batch, self._batch_slices(len(index), pack), index.device))
+        # An extra last row receives the predictions for the padding.
+        predicted = pack.y.new_zeros(len(index), len(pack.y) + 1, self.task.outputs)
+        by_output = scores[member, fit, :, column].masked_fill(fit[..., None] < 0, torch.nan)
+        predicted[member, torch.where(real, index, -1)] = by_output.mT
         return predicted[:, :-1]
 
     def learn(self, train: TrainingSet) -> State:
+        """Fit kernel ridge regression. An alpha or gamma that was not given is chosen on the inner folds."""
         x, mean, gain = standardised(train.x, self.preprocess.scale)
-        target_mean, chosen = train.y.mean(0), train.support(self.landmarks)
-        support, classes = x if len(chosen) == len(x) else x[chosen], bool(self.task.classes)
-        ridge = GaussianRidge(
-            squared_distances(x, support), chosen, train.y - target_mean, train.sizes, classes
-        )
-        gammas, strengths = self._gammas(x), x.new_tensor(STRENGTHS if self.alpha is None else [self.alpha])
+        target_mean = train.y.mean(0)
+        support_rows = train.support(self.landmarks)
+        support = x if len(support_rows) == len(x) else x[support_rows]
+        classes = bool(self.task.classes)
+        distances = squared_distances(x, support)
+        ridge = GaussianRidge(distances, support_rows, train.y - target_mean, train.sizes, classes)
+        gammas = self._gammas(x)
+        strengths = x.new_tensor(STRENGTHS if self.alpha is None else [self.alpha])
         state = {"mean": mean, "gain": gain, "support": support, "target_mean": target_mean}
-        if self._fixed():
-            return state | {
-                "duals": ridge.duals(gammas[0], strengths[0]),
-                "gammas": gammas.expand(len(target_mean)),
-            }
-        gammas, duals, residuals = ridge.tuned(gammas, strengths)
+        if self._has_fixed_settings():
+            duals = ridge.duals(gammas[0], strengths[0])
+            return state | {"duals": duals, "gammas": gammas.expand(len(target_mean))}
+        gammas, duals, residuals = ridge.tune(gammas, strengths)
         if classes:
             state["calibration"] = calibrate(train.y - residuals, train.y)
         return state | {"duals": duals, "gammas": gammas}
 
     def answer(self, state: State, x: Tensor) -> Tensor:
+        """Predict values or class probabilities (rows, outputs) from preprocessed spectra, with each output's gamma."""
         distances = squared_distances((x - state["mean"]) * state["gain"], state["support"])
         scores = state["target_mean"].expand(len(x), -1)
         for gamma in state["gammas"].unique():
@@ -147,98 +156,122 @@ class KernelRidgeModel(OneByOneModel):
     def row_floats(self) -> int:
         return super().row_floats() + 4 * self.landmarks // len(self.members)
 
-    def _fixed(self) -> bool:
-        """Whether there is nothing to choose or calibrate."""
+    def _has_fixed_settings(self) -> bool:
+        """Return whether inner folds are not needed: alpha and gamma are given, and the targets are numbers."""
         return self.alpha is not None and self.gamma is not None and not self.task.classes
 
-    def _together(self, pack: Pack) -> bool:
-        """Whether the members are fitted in batches: each is then one small solve, and little else."""
-        return self._fixed() and len(pack.x) <= min(2 * self.landmarks, _TOGETHER_ROWS)
+    def _fits_in_batches(self, pack: Pack) -> bool:
+        """Return whether the members are fitted in batches, which needs fixed settings and a small table."""
+        return self._has_fixed_settings() and len(pack.x) <= min(2 * self.landmarks, _MAX_BATCHED_ROWS)
 
-    def _runs(self, count: int, pack: Pack) -> list[slice]:
+    def _batch_slices(self, count: int, pack: Pack) -> list[slice]:
+        """Split ``count`` fits on the pack's table into batches that suit the device's cache or memory."""
         floats = len(pack.x) * sum(pack.x.shape)
-        return batches(count, 32 * floats * self.task.outputs, pack.x.device, 2 * CACHE_FLOATS // floats)
+        return batch_slices(count, 32 * floats * self.task.outputs, pack.x.device, 2 * CACHE_FLOATS // floats)
 
     def _gammas(self, x: Tensor) -> Tensor:
+        """Return the gammas to try on centred spectra ``x``: a grid, or the given one (1 / bands for ``auto``)."""
         if self.gamma is None:
-            return x.new_tensor(WIDTHS) * len(x) / x.square().sum().clamp(min=1e-300)
+            return x.new_tensor(RELATIVE_GAMMAS) * len(x) / x.square().sum().clamp(min=1e-300)
         return x.new_tensor([1 / x.shape[1] if self.gamma == "auto" else self.gamma])
 
 
 @dataclass(frozen=True, eq=False)
 class GaussianRidge:
-    """The data of one fit. Its rows are sorted by inner fold."""
+    """One ridge regression problem with a Gaussian kernel. Its rows are sorted by inner fold.
+
+    If the support is only a sample of the rows, the kernel is approximated by Nyström's method.
+    """
 
     distances: Tensor  # (rows, support), squared
-    support: Tensor  # (support,) the rows against which the kernel is taken
+    support: Tensor  # (support,) the numbers of the rows against which the kernel is evaluated
     y: Tensor  # (rows, outputs), centred
-    sizes: Sequence[int]  # of the folds
+    sizes: Sequence[int]  # the number of rows in each inner fold
     pooled: bool  # whether the outputs are classes, and so are scored together
 
     def duals(self, gamma: Tensor, strength: Tensor) -> Tensor:
-        """The weights (support, outputs) at one setting."""
+        """Return the dual coefficients (support, outputs) for one gamma and one ridge penalty."""
         kernel = (self.distances * -gamma).exp_()
         if len(self.support) == len(self.y):
             return ridge_solve(kernel, self.y, strength)
         basis = landmark_basis(kernel[self.support])
         return basis @ ridge_solve(basis.T @ gram(kernel.T) @ basis, basis.T @ (kernel.T @ self.y), strength)
 
-    def tuned(self, gammas: Tensor, strengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each output's best gamma (outputs,), with its weights (support, outputs) and held-out residuals."""
+    def tune(self, gammas: Tensor, strengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Choose the gamma and the ridge penalty with the least held-out error, for each output.
+
+        Returns:
+            The gammas (outputs,), the dual coefficients (support, outputs) and the held-out residuals (rows,
+                outputs).
+        """
         large = len(self.support) > SKETCHED_ROWS and len(gammas) * len(strengths) > 2
-        probed = self._probed(gammas, strengths) if large else None
-        tried, (duals, residuals) = probed or self._grid(gammas, strengths)
+        shortlist = self._search_by_sketch(gammas, strengths) if large else None
+        tried_gammas, (duals, residuals) = shortlist or self._search_grid(gammas, strengths)
         best = squared_errors(residuals, self.pooled).argmin(0)
         outputs = torch.arange(len(best), device=best.device)
-        return tried[best], duals[best, :, outputs].T, residuals[best, :, outputs].T
+        return tried_gammas[best], duals[best, :, outputs].T, residuals[best, :, outputs].T
 
-    def _paths(self, gammas: Tensor, strengths: Tensor) -> RidgePath:
-        kernels, y = (self.distances * -gammas[:, None, None]).exp_(), self.y.expand(len(gammas), -1, -1)
+    def _ridge_paths(self, gammas: Tensor, strengths: Tensor) -> RidgePath:
+        """Fit every combination of these gammas and ridge penalties in one batch, with held-out residuals."""
+        kernels = (self.distances * -gammas[:, None, None]).exp_()
+        y = self.y.expand(len(gammas), -1, -1)
         if len(self.support) == len(self.y):
             return dual_path(kernels, y, self.sizes, strengths)
         return primal_path(kernels, y, self.sizes, strengths, landmark_basis(kernels[:, self.support]))
 
-    def _grid(self, gammas: Tensor, strengths: Tensor) -> Tried:
-        """Every gamma at every strength."""
-        floats, device = self.distances.numel(), self.y.device
+    def _search_grid(self, gammas: Tensor, strengths: Tensor) -> TriedSettings:
+        """Fit every gamma with every ridge penalty. Return each combination's gamma, and the fits in that order."""
+        floats = self.distances.numel()
+        device = self.y.device
         gamma_bytes = 8 * floats * CHOLESKY_COPIES * len(strengths)
-        runs = batches(len(gammas), gamma_bytes, device, CACHE_FLOATS // (4 * floats))
-        paths = side_by_side(lambda run: self._paths(gammas[run], strengths), runs, device)
+        batches = batch_slices(len(gammas), gamma_bytes, device, CACHE_FLOATS // (4 * floats))
+        paths = side_by_side(lambda batch: self._ridge_paths(gammas[batch], strengths), batches, device)
         fields = (torch.cat(field).flatten(0, 1) for field in zip(*paths, strict=True))
         return gammas[:, None].expand(-1, len(strengths)).flatten(), RidgePath(*fields)
 
-    def _probed(self, gammas: Tensor, strengths: Tensor) -> Tried | None:
-        """Only the setting that does best on a sketch of the kernel, and the best of the next narrower kernel.
+    def _search_by_sketch(self, gammas: Tensor, strengths: Tensor) -> TriedSettings | None:
+        """Search the grid on a low-rank approximation of the kernel (a sketch), and fit only the best settings exactly.
 
-        None if the sketch was wrong about the first or underrated the second, for any output: the trait then has
-        finer structure than a few landmarks can hold.
+        These are the best gamma and the next larger gamma, each with its best ridge penalty.
+
+        Returns:
+            Each setting's gamma, and the exact fits. None if, for any output, the exact errors show that the sketch
+            misjudged the best gamma or underrated the next. The whole grid must then be searched.
         """
         by_gamma = side_by_side(
-            lambda gamma: self._sketched(gamma, strengths), gammas.unbind(), gammas.device
+            lambda gamma: self._sketch_errors(gamma, strengths), gammas.unbind(), gammas.device
         )
-        sketch = torch.stack(by_gamma).cpu().numpy()  # (gammas, strengths, outputs)
-        tied = sketch <= _TIED * sketch.min(1, keepdims=True)
-        steps = len(strengths) - 1 - tied[:, ::-1].argmax(1)  # the strongest: weak ones are all alike to it
-        best, tried, paths = sketch.min(1).argmin(0), [], []
-        for width in np.union1d(best, (best + 1).clip(max=len(gammas) - 1)).tolist():
-            outputs = np.flatnonzero((best == width) | (best + 1 == width))
-            wanted, place = np.unique(steps[width, outputs], return_inverse=True)
-            path = RidgePath(
-                *(field[0] for field in self._paths(gammas[width, None], strengths[wanted.tolist()]))
-            )
-            exact = squared_errors(path.residuals, self.pooled).cpu().numpy()[place, outputs]
-            sketched = sketch[width, wanted[place], outputs]
-            if ((sketched > _AGREED * exact) | (exact > _AGREED * sketched) & (best[outputs] == width)).any():
+        errors = torch.stack(by_gamma).cpu().numpy()  # (gammas, strengths, outputs)
+        tied = errors <= _TIE_RATIO * errors.min(1, keepdims=True)
+        # Of tied penalties take the strongest, since a sketch cannot tell weak ones apart.
+        best_strength = len(strengths) - 1 - tied[:, ::-1].argmax(1)
+        best_gamma = errors.min(1).argmin(0)
+        tried_gammas, paths = [], []
+        for index in np.union1d(best_gamma, (best_gamma + 1).clip(max=len(gammas) - 1)).tolist():
+            outputs = np.flatnonzero((best_gamma == index) | (best_gamma + 1 == index))
+            wanted, position = np.unique(best_strength[index, outputs], return_inverse=True)
+            weights, residuals = self._ridge_paths(gammas[index, None], strengths[wanted.tolist()])
+            path = RidgePath(weights[0], residuals[0])
+            exact = squared_errors(path.residuals, self.pooled).cpu().numpy()[position, outputs]
+            sketched = errors[index, wanted[position], outputs]
+            underrated = sketched > _AGREEMENT_RATIO * exact
+            overrated = (exact > _AGREEMENT_RATIO * sketched) & (best_gamma[outputs] == index)
+            if (underrated | overrated).any():
                 return None
-            tried.append(gammas[width].expand(len(wanted)))
+            tried_gammas.append(gammas[index].expand(len(wanted)))
             paths.append(path)
-        return torch.cat(tried), RidgePath(*map(torch.cat, zip(*paths, strict=True)))
+        return torch.cat(tried_gammas), RidgePath(*map(torch.cat, zip(*paths, strict=True)))
 
-    def _sketched(self, gamma: Tensor, strengths: Tensor) -> Tensor:
-        """The errors (strengths, outputs) on a few landmarks. What those miss of the kernel acts as more ridge."""
-        some = torch.arange(_SKETCH, device=gamma.device) * len(self.support) // _SKETCH
-        kernel = (self.distances[:, some] * -gamma).exp_()
-        features = kernel @ landmark_basis(kernel[self.support[some]])
+    def _sketch_errors(self, gamma: Tensor, strengths: Tensor) -> Tensor:
+        """Return held-out squared errors (strengths, outputs) for a Nyström approximation of the kernel.
+
+        The part of the kernel's diagonal that the approximation misses is added to the ridge penalty.
+        """
+        landmarks = (
+            torch.arange(_SKETCH_LANDMARKS, device=gamma.device) * len(self.support) // _SKETCH_LANDMARKS
+        )
+        kernel = (self.distances[:, landmarks] * -gamma).exp_()
+        features = kernel @ landmark_basis(kernel[self.support[landmarks]])
         missed = (1 - features.square().sum(1).mean()).clamp(min=0)
         return squared_errors(
             primal_path(features, self.y, self.sizes, strengths + missed).residuals, self.pooled

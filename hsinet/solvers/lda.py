@@ -11,23 +11,24 @@ from hsinet.errors import InputError, number
 from hsinet.evaluation.study import Task
 from hsinet.idle import Use
 from hsinet.numerics.arrays import (
-    CHOOSING_ROWS,
-    PIECE_ROWS,
+    CHUNK_ROWS,
     TALL_ROWS,
+    TUNING_ROWS,
+    compress_keeping_moments,
+    compress_keeping_products,
     gram,
     padded_rows,
-    same_moments,
-    same_products,
     standardised,
 )
-from hsinet.numerics.execution import CACHE_FLOATS, as_tensor, batches, side_by_side
+from hsinet.numerics.execution import CACHE_FLOATS, as_tensor, batch_slices, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.model import OneByOneModel, State, TrainingSet
-from hsinet.solvers.ridge import CHOLESKY_COPIES, ridge_weights, times
+from hsinet.solvers.ridge import CHOLESKY_COPIES, multiply_each, ridge_weights
 
+#: The shrinkages that are tried: the weight of the identity matrix in the covariance.
 SHRINKAGES = (0.9, 0.5, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6, 1e-7)
-_CUTS = (0.2, 0.4, 0.6, 0.8)  # the quantiles at which a number is cut into classes
-_SINGULAR = 1e-8  # of the mean within-class variance; the square of MASS::lda's tolerance
+_CLASS_QUANTILES = (0.2, 0.4, 0.6, 0.8)  # the quantiles at which a numeric target is cut into classes
+_SINGULAR_VARIANCE = 1e-8  # of the mean within-class variance; the square of MASS::lda's tolerance
 
 
 class LDAModel(OneByOneModel):
@@ -47,143 +48,181 @@ class LDAModel(OneByOneModel):
     def check_for_commands(self, task: Task) -> None:
         if not task.classes:
             raise InputError(
-                f"model=lda tells classes apart, but {task.targets[0]!r} holds numbers. "
+                f"model=lda predicts classes, but {task.targets[0]!r} holds numbers. "
                 "Add task=classification if they are class codes, or choose another model."
             )
 
     def learn(self, train: TrainingSet) -> State:
+        """Fit LDA. A numeric target is first cut into five classes, whose mean values are stored as ``levels``."""
         if self.task.classes:
-            return self._discriminants(train)
+            return self._fit_classes(train)
         values = train.y[:, 0].contiguous()
-        slices = one_hot(torch.bucketize(values, values.quantile(values.new_tensor(_CUTS))), len(_CUTS) + 1)
-        levels = slices.T.to(values.dtype) @ train.y / slices.sum(0).clamp(min=1)[:, None]
-        return self._discriminants(replace(train, y=slices.to(values.dtype))) | {"levels": levels}
+        classes = one_hot(
+            torch.bucketize(values, values.quantile(values.new_tensor(_CLASS_QUANTILES))),
+            len(_CLASS_QUANTILES) + 1,
+        )
+        levels = classes.T.to(values.dtype) @ train.y / classes.sum(0).clamp(min=1)[:, None]
+        return self._fit_classes(replace(train, y=classes.to(values.dtype))) | {"levels": levels}
 
     def answer(self, state: State, x: Tensor) -> Tensor:
+        """Predict class probabilities or, for a numeric target, the classes' mean values weighted by them."""
         probabilities = torch.addmm(state["intercepts"], x - state["mean"], state["slopes"]).softmax(1)
         return probabilities if self.task.classes else probabilities @ state["levels"]
 
-    def _discriminants(self, train: TrainingSet) -> State:
-        tall, shrinkage = len(train.x) > TALL_ROWS, self.shrinkage
+    def _fit_classes(self, train: TrainingSet) -> State:
+        """Fit LDA to one-hot targets, and return the spectra's mean with the classes' slopes and intercepts."""
+        tall = len(train.x) > TALL_ROWS
+        shrinkage = self.shrinkage
         if shrinkage is None:
-            shrinkage = self._chosen(train.sample(CHOOSING_ROWS) if tall else train)
+            shrinkage = self._choose_shrinkage(train.sample(TUNING_ROWS) if tall else train)
         if tall:
-            few = same_moments(train.x.__getitem__, torch.arange(len(train.x), device=train.x.device))
-            _, mean, gain = standardised(few, self.preprocess.scale)
+            compressed = compress_keeping_moments(
+                train.x.__getitem__, torch.arange(len(train.x), device=train.x.device)
+            )
+            _, mean, gain = standardised(compressed, self.preprocess.scale)
             slopes, intercepts = tall_discriminants(train.x, train.y, mean, gain, shrinkage)
         else:
             x, mean, gain = standardised(train.x, self.preprocess.scale)
             slopes, intercepts = discriminants(x, train.y, [shrinkage])
         return {"mean": mean, "slopes": slopes[0] * gain[:, None], "intercepts": intercepts[0]}
 
-    def _chosen(self, train: TrainingSet) -> float:
+    def _choose_shrinkage(self, train: TrainingSet) -> float:
+        """Return the shrinkage with the lowest Brier score on the inner folds. With one fold, the strongest."""
         if len(train.sizes) < 2:
             return SHRINKAGES[0]
-        (rows, bands), device = train.x.shape, train.x.device
+        rows, bands = train.x.shape
+        device = train.x.device
         folds = as_tensor(train.folds, device)
 
-        def brier(run: slice) -> Tensor:
-            held = folds == folds.unique()[run, None]
-            (taught, real), (tested, counted) = padded_rows(~held), padded_rows(held)
-            x, mean, gain = standardised(embedding(taught, train.x), self.preprocess.scale, real=real)
-            slopes, intercepts = discriminants(x, train.y[taught] * real[..., None], SHRINKAGES)
-            new = (embedding(tested, train.x) - mean[:, None]) * gain[:, None]
-            errors = (times(new, slopes) + intercepts).softmax(-1) - train.y[tested][:, None]
-            return (errors.square() * counted[:, None, :, None]).sum((0, 2, 3))
+        def brier_scores(batch: slice) -> Tensor:
+            """Return each shrinkage's Brier score, summed over the held-out rows of a batch of folds."""
+            held_out = folds == folds.unique()[batch, None]
+            train_rows, is_train = padded_rows(~held_out)
+            test_rows, is_test = padded_rows(held_out)
+            x, mean, gain = standardised(embedding(train_rows, train.x), self.preprocess.scale, real=is_train)
+            slopes, intercepts = discriminants(x, train.y[train_rows] * is_train[..., None], SHRINKAGES)
+            test_x = (embedding(test_rows, train.x) - mean[:, None]) * gain[:, None]
+            errors = (multiply_each(test_x, slopes) + intercepts).softmax(-1) - train.y[test_rows][:, None]
+            return (errors.square() * is_test[:, None, :, None]).sum((0, 2, 3))
 
         fold_bytes = 8 * (CHOLESKY_COPIES * len(SHRINKAGES) * min(rows, bands) ** 2 + 4 * rows * bands)
-        runs = batches(len(train.sizes), fold_bytes, device, CACHE_FLOATS // (rows * bands))
-        return SHRINKAGES[int(torch.stack(side_by_side(brier, runs, device)).sum(0).argmin())]
+        batches = batch_slices(len(train.sizes), fold_bytes, device, CACHE_FLOATS // (rows * bands))
+        scores = torch.stack(side_by_side(brier_scores, batches, device)).sum(0)
+        return SHRINKAGES[int(scores.argmin())]
 
 
-def within_classes(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The classes' means (..., bands, classes), and each row's deviation from its own (..., rows, bands)."""
+def _split_by_class(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the class means (..., bands, classes), and each row minus its class's mean (..., rows, bands)."""
     means = (y.mT @ x).mT / y.sum(-2, keepdim=True).clamp(min=1)
     return means, (y @ -means.mT).add_(x)
 
 
 def discriminants(x: Tensor, y: Tensor, shrinkages: Sequence[float]) -> tuple[Tensor, Tensor]:
-    """Slopes (..., shrinkages, bands, classes) and intercepts (..., shrinkages, 1, classes) of the log posteriors.
+    """Fit LDA at each shrinkage s, and return the slopes and intercepts of the classes' log posteriors.
 
     The covariance is ``(1 - s) W + s mean(diag W) I``, with W pooled within classes (n - classes). Priors are the
     classes' shares of the rows. At s = 0, directions in which no class varies are ignored.
 
     Args:
         x: (..., rows, bands), centred.
-        y: (..., rows, classes), one-hot. A row that pads a batch is zero in both.
+        y: (..., rows, classes), one-hot. A row that pads a batch is zero in both ``x`` and ``y``.
+
+    Returns:
+        Slopes (..., shrinkages, bands, classes) and intercepts (..., shrinkages, 1, classes).
     """
-    return _from_deviations(*within_classes(x, y), y, shrinkages)
+    return _discriminants_from_deviations(*_split_by_class(x, y), y, shrinkages)
 
 
 def tall_discriminants(
     x: Tensor, y: Tensor, mean: Tensor, gain: Tensor, shrinkage: float
 ) -> tuple[Tensor, Tensor]:
-    """:func:`discriminants` of ``(x - mean) * gain``, for very many rows, of which no copy is made."""
+    """Return LDA's slopes and intercepts for ``(x - mean) * gain``, without copying the very many rows of ``x``.
+
+    The shapes are those of :func:`discriminants`, with one shrinkage.
+    """
     means = (y.T @ x) / y.sum(0).clamp(min=1)[:, None]
-    pieces = zip(x.split(PIECE_ROWS), y.split(PIECE_ROWS), strict=True)
-    within = same_products((spectra - classes @ means) * gain for spectra, classes in pieces)
+    chunks = zip(x.split(CHUNK_ROWS), y.split(CHUNK_ROWS), strict=True)
+    within = compress_keeping_products((spectra - classes @ means) * gain for spectra, classes in chunks)
     centred = ((means - mean) * gain).T * y.any(0)
-    return _from_deviations(centred, within, y, [shrinkage])
+    return _discriminants_from_deviations(centred, within, y, [shrinkage])
 
 
-def _from_deviations(
+def _discriminants_from_deviations(
     means: Tensor, within: Tensor, y: Tensor, shrinkages: Sequence[float]
 ) -> tuple[Tensor, Tensor]:
+    """Return LDA's slopes and intercepts, from the class means and the rows' deviations from them.
+
+    ``means`` is (..., bands, classes). The deviations ``within`` (..., rows, bands) may be overwritten. The one-hot
+    ``y`` gives the class sizes.
+    """
     counts = y.sum(-2, keepdim=True)
     rows = counts.sum(-1, keepdim=True)
-    if (
-        unshrunk := max(shrinkages) == 0
-    ):  # as in MASS::lda; the scale matters only where the covariance is singular
+    unshrunk = max(shrinkages) == 0
+    if unshrunk:  # scale as MASS::lda does, which matters only if the covariance is singular
         within, _, gain = standardised(within)
         means = means * gain[..., None]
-    freedom = (rows - (counts > 0).sum(-1, keepdim=True)).clamp(min=1)
-    variance = torch.linalg.matrix_norm(within, keepdim=True).square() / (freedom * within.shape[-1])
+    degrees_of_freedom = (rows - (counts > 0).sum(-1, keepdim=True)).clamp(min=1)
+    variance = torch.linalg.matrix_norm(within, keepdim=True).square() / (
+        degrees_of_freedom * within.shape[-1]
+    )
     between = means.square().mean((-2, -1), keepdim=True).clamp(min=1e-300)
     variance = torch.where(variance > 1e-20 * between, variance, between)
-    within /= (freedom * variance).sqrt()
-    slopes = _unshrunk(within, means / variance, y) if unshrunk else None
+    within /= (degrees_of_freedom * variance).sqrt()
+    slopes = _solve_unshrunk(within, means / variance, y) if unshrunk else None
     if slopes is None:
-        solve = _shrunk if min(shrinkages) >= _SINGULAR else _along_axes
+        solve = _solve_shrunk if min(shrinkages) >= _SINGULAR_VARIANCE else _solve_by_eigenvectors
         slopes = solve(within, means / variance, within.new_tensor(shrinkages))
-    priors = (counts / rows).log().clamp(min=-1e300)
-    intercepts = priors[..., None, :, :] - (slopes * means[..., None, :, :]).sum(-2, keepdim=True) / 2
+    log_priors = (counts / rows).log().clamp(min=-1e300)
+    intercepts = log_priors[..., None, :, :] - (slopes * means[..., None, :, :]).sum(-2, keepdim=True) / 2
     return slopes * gain[..., None, :, None] if unshrunk else slopes, intercepts
 
 
-def _shrunk(within: Tensor, means: Tensor, shrinkages: Tensor) -> Tensor:
-    """``((1 - s) withinᵀ within + s I)⁻¹ means``: a ridge, which on wide tables goes by Woodbury's identity."""
-    strengths, shrinkages = shrinkages / (1 - shrinkages), shrinkages[:, None, None]
+def _solve_shrunk(within: Tensor, means: Tensor, shrinkages: Tensor) -> Tensor:
+    """Return ``((1 - s) withinᵀ within + s I)⁻¹ means`` for each shrinkage s.
+
+    This is a ridge solve. With more bands than rows, Woodbury's identity reduces it to a rows × rows system.
+    """
+    strengths = shrinkages / (1 - shrinkages)
+    shrinkages = shrinkages[:, None, None]
     if within.shape[-2] >= within.shape[-1]:
         return ridge_weights(gram(within.mT), means, strengths)[0] / (1 - shrinkages)
     duals = ridge_weights(gram(within), within @ means, strengths)[0]
-    return (means[..., None, :, :] - times(within.mT, duals)) / shrinkages
+    return (means[..., None, :, :] - multiply_each(within.mT, duals)) / shrinkages
 
 
-def _unshrunk(within: Tensor, means: Tensor, y: Tensor) -> Tensor | None:
-    """The pseudo-inverse of ``withinᵀ within`` times the means, if ``within`` has all the rank that it can have."""
+def _solve_unshrunk(within: Tensor, means: Tensor, y: Tensor) -> Tensor | None:
+    """Return the pseudo-inverse of ``withinᵀ within`` times ``means``, by a Cholesky factor.
+
+    The result is None if ``within`` has a lower rank than its shape and the number of classes allow.
+    """
     wide = within.shape[-2] < within.shape[-1]
-    # Each class's deviations sum to zero. Filling that gap in a wide table's products changes no answer.
+    # Each class's deviations sum to zero. Adding y yᵀ fills that null space, and keeps the solution.
     products = gram(within).add_(y @ y.mT) if wide else gram(within.mT)
-    floor = torch.diag(products.new_full(products.shape[-1:], _SINGULAR))
+    floor = torch.diag(products.new_full(products.shape[-1:], _SINGULAR_VARIANCE))
     if torch.linalg.cholesky_ex(products - floor).info.any():
         return None
     factor = torch.linalg.cholesky(products)
     if not wide:
         return torch.cholesky_solve(means, factor)[..., None, :, :]
-    return (within.mT @ torch.cholesky_solve(torch.cholesky_solve(within @ means, factor), factor))[
-        ..., None, :, :
-    ]
+    duals = torch.cholesky_solve(torch.cholesky_solve(within @ means, factor), factor)
+    return (within.mT @ duals)[..., None, :, :]
 
 
-def _along_axes(within: Tensor, means: Tensor, shrinkages: Tensor) -> Tensor:
-    """:func:`_shrunk` along the principal axes, of which those that hold only rounding count as having no variance."""
-    wide, shrinkages = within.shape[-2] < within.shape[-1], shrinkages[:, None, None]
+def _solve_by_eigenvectors(within: Tensor, means: Tensor, shrinkages: Tensor) -> Tensor:
+    """Return ``((1 - s) withinᵀ within + s I)⁻¹ means`` for each shrinkage s, which may be tiny or zero.
+
+    Principal axes whose variance is only rounding error count as having none. At s = 0 they are ignored.
+    """
+    wide = within.shape[-2] < within.shape[-1]
+    shrinkages = shrinkages[:, None, None]
     values, vectors = torch.linalg.eigh(gram(within if wide else within.mT))
-    kept = values > _SINGULAR
+    kept = values > _SINGULAR_VARIANCE
     # If wide, the axes are withinᵀ @ vectors, which is never formed.
     vectors = vectors * torch.where(kept, values.rsqrt() if wide else 1, 0)[..., None, :]
     rotated = (vectors.mT @ (within @ means if wide else means))[..., None, :, :]
-    beyond = torch.where(shrinkages > 0, 1 / shrinkages, 0)  # the inverse variance in directions that W lacks
-    variances = (1 - shrinkages) * values.clamp(min=_SINGULAR)[..., None, :, None] + shrinkages
-    along = times(vectors, rotated * (1 / variances - beyond))
-    return (times(within.mT, along) if wide else along) + means[..., None, :, :] * beyond
+    null_precision = torch.where(shrinkages > 0, 1 / shrinkages, 0)  # along axes without variance
+    variances = (1 - shrinkages) * values.clamp(min=_SINGULAR_VARIANCE)[..., None, :, None] + shrinkages
+    coordinates = multiply_each(vectors, rotated * (1 / variances - null_precision))
+    return (multiply_each(within.mT, coordinates) if wide else coordinates) + means[
+        ..., None, :, :
+    ] * null_precision

@@ -1,9 +1,13 @@
-"""The base classes of every model, in plain torch. One fit is a whole pack of members: folds, seeds or settings."""
+"""The base classes of all models, in plain torch.
+
+A *member* is one fit: a set of training rows, a seed and some settings, such as one fold of a cross-validation. A
+*pack* is several members that are fitted together. A model's tensors have the members along their first axis.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +17,12 @@ from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task
 from hsinet.idle import IdleRule, Use
+from hsinet.numerics.arrays import fold_sizes
 from hsinet.numerics.execution import CPU, as_tensor, exact_float32, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 
-_FORWARD_BYTES = 64 * 2**20
+_FORWARD_BYTES = 64 * 2**20  # the memory that one chunk of rows may use in ``predict``
+#: Fitted tensors by name.
 State = dict[str, Tensor]
 #: Trains the networks of ``mlp_blend`` and gives their weights. It is ``training.packs.train_view_networks``.
 TrainNetworks = Callable[..., State]
@@ -24,7 +30,7 @@ TrainNetworks = Callable[..., State]
 
 @dataclass(frozen=True, eq=False)
 class Pack:
-    """The data of one fit, on the model's device."""
+    """The data of several fits (members) that run together, on the model's device."""
 
     samples: Samples
     members: Sequence[Member]
@@ -34,27 +40,28 @@ class Pack:
     train_networks: TrainNetworks
 
     def inner_folds(self) -> Tensor:
-        """(members, rows): each training row's inner fold, and -1 elsewhere."""
+        """Return each member's inner fold number for each row (members, rows), or -1 for a non-training row."""
         folds = np.stack([self.samples.inner_folds(member) for member in self.members])
         return torch.as_tensor(folds, device=self.x.device)
 
 
 class TorchModel(nn.Module):
-    """A model over the member axis. A closed-form model implements :meth:`solve` and :meth:`forward`.
+    """The base class of all models. One instance holds all fits (members) of a pack, such as a set of folds.
 
-    All that is learnt lives in buffers whose first axis runs over the members (or a multiple of them, member by
-    member). That is all it takes to cut one member out of a pack, save it and load it.
+    A closed-form model implements :meth:`solve` and :meth:`forward`. It keeps all that it learns in buffers whose
+    first axis runs over the members (or has several consecutive entries for each member). Saving and loading one
+    member then need no further code.
     """
 
     #: Settings that may differ between the members of one pack, through ``Member.settings``.
     per_member: ClassVar[tuple[str, ...]] = ()
-    #: Whether it is trained by gradient, so that ``trainer.max_epochs`` applies.
+    #: Whether the model is trained by gradient descent, so that ``trainer.max_epochs`` applies.
     iterative: ClassVar[bool] = False
-    #: Whether it tries treatments of the spectra by itself. A benchmark then offers it the spectra as measured.
+    #: Whether the model tries several pretreatments by itself. ``benchmark`` then gives it raw spectra.
     chooses_treatments: ClassVar[bool] = False
-    #: The settings of its ``Preprocess``, if it is given none.
+    #: The settings of the ``Preprocess`` that is used if none is given.
     default_preprocess: ClassVar[Mapping[str, Any]] = {}
-    #: Buffers that files of 0.1 hold under another name. Each class has its own, since users name buffers too.
+    #: Maps buffer names in files of version 0.1 to today's names. It is per class, so users' buffers are safe.
     renamed_buffers: ClassVar[Mapping[str, str]] = {}
     #: Whether a fit may depend on the seed.
     is_random: ClassVar[bool] = True
@@ -75,13 +82,13 @@ class TorchModel(nn.Module):
         IdleRule(
             "model.joint",
             lambda use: use.single_traits,
-            "without several numeric targets that share their bands.",
+            "unless there are several numeric targets that use the same bands.",
             unless="model.joint=false",
         ),
         IdleRule(
             "model.rank model.head.rank",
             lambda use: use.single_traits,
-            "without several numeric targets that share their bands.",
+            "unless there are several numeric targets that use the same bands.",
             unless="model.rank=1 model.rank=null model.head.rank=1 model.head.rank=null",
         ),
     )
@@ -94,158 +101,205 @@ class TorchModel(nn.Module):
 
     @classmethod
     def uses_inner_folds(cls, use: Use) -> bool:
-        """Whether a model with these settings may choose anything on inner folds. Asked only of hsinet's own."""
+        """Return whether the model may use inner cross-validation under the settings in ``use``.
+
+        Only hsinet's built-in models are asked. The answer decides whether settings for inner folds have any effect.
+        """
         return True
 
     @classmethod
     def trains_networks(cls, use: Use) -> bool:
-        """Whether ``solve`` trains networks under these settings, for a number of steps that the model sets."""
+        """Return whether this closed-form model trains networks inside ``solve`` under the settings in ``use``."""
         return False
 
     @property
     def device(self) -> torch.device:
-        """Where its tensors are."""
+        """The device of the model's tensors, or the CPU if it has none yet."""
         tensor = next(chain(self.parameters(), self.buffers()), None)
         return CPU if tensor is None else tensor.device
 
     def bind(self, task: Task) -> None:
-        """Take on the task's shapes. Called before fitting and before loading."""
+        """Set the model up for the task's bands and targets. It is called before fitting and before loading."""
         self.task = task
         self.preprocess.bind(task.bands)
-        if (settings := self.preprocess.for_networks) and not self.iterative:
+        network_settings = self.preprocess.for_networks
+        if network_settings and not self.iterative:
             raise InputError(
-                f"preprocess.{settings[0]} is for networks. Choose another preprocess, or model=mlp."
+                f"preprocess.{network_settings[0]} is for networks only. Choose another preprocess, or model=mlp."
             )
 
     def check_for_commands(self, task: Task) -> None:
-        """Refuse what works in a user's Trainer, but in hsinet's commands cannot work or is probably a mistake."""
+        """Raise ``InputError`` if hsinet's commands should not run this model on the task.
+
+        Some combinations work in a user's own Lightning Trainer, but in a command they would fail or are probably a
+        mistake. By default every task is accepted.
+        """
 
     def for_commands(self, settings: Mapping[str, Any], state: Mapping[str, Tensor] | None) -> "TorchModel":
-        """The model that hsinet's commands use in its place, given its settings and any saved state."""
+        """Return the model that hsinet's commands should fit or load: this model, unless a subclass swaps it.
+
+        ``settings`` are the constructor's arguments, and ``state`` is the saved state if the model is being loaded.
+        """
         return self
 
     def epochs(self, max_epochs: int | None) -> int:
-        """The most epochs that the engine runs, under this ``trainer.max_epochs``."""
+        """Return the largest number of epochs to train for, given the setting ``trainer.max_epochs``."""
         return (max_epochs or 300) if self.iterative else 1
 
     def solve(self, pack: Pack) -> None:
-        """Fit every member."""
+        """Fit every member of the pack in closed form, and store the results with :meth:`remember`."""
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
-        """Raw spectra (rows, bands) to (members, rows, outputs): the traits' units, or class probabilities."""
+        """Predict from raw spectra (rows, bands).
+
+        Returns:
+            (members, rows, outputs): values in the traits' units, or class probabilities.
+        """
         raise NotImplementedError
 
     def member_bytes(self, samples: Samples) -> int:
-        """Roughly the memory that one more member takes while fitting."""
+        """Estimate the bytes of memory that each member of a pack needs while it is fitted to these samples."""
         rows, bands = samples.x.shape
         return 8 * (4 * (rows + bands) * samples.task.outputs + rows * self.row_floats())
 
     def row_floats(self) -> int:
-        """Roughly how many numbers ``forward`` holds per member and row."""
+        """Estimate how many numbers :meth:`forward` holds in memory for each member and row."""
         return 4 * len(self.task.bands) if self.preprocess.per_member else self.task.outputs
 
     def best_pack_size(self, device: torch.device) -> int | None:
-        """The count of members beyond which a pack gets slower, if there is one."""
+        """Return the number of members above which fitting them together gets slower, or None for no limit."""
         return None
 
     def parameter_count(self) -> int:
-        """How many numbers one member has learnt."""
+        """Return the number of fitted values in one member."""
         return sum(tensor.numel() for tensor in self.state_dict().values()) // len(self.members)
 
     def diagnostics(self) -> dict[str, np.ndarray]:
-        """What the fit showed, for the report. Every array has the member axis first."""
+        """Return details of the fit for the report, by name. Every array has the member axis first."""
         return {}
 
     def blend(self, output: int) -> dict[str, float]:
-        """The parts, by name, that the first member blends for an output, and each one's share."""
+        """Return the names and weights of the sub-models that the first member averages for one output.
+
+        The result is empty for a model that is not a blend.
+        """
         return {}
 
     def linear(self) -> tuple[Tensor, Tensor] | None:
-        """Coefficients (bands, outputs) and intercepts on raw spectra, if the first member is that simple."""
+        """Return the first member's coefficients (bands, outputs) and intercepts (outputs,) on raw spectra.
+
+        The result is None if the model is not linear in the raw spectra.
+        """
         return None
 
     @torch.no_grad()
     def predict(self, x: Tensor) -> Tensor:
-        """:meth:`forward` for any number of rows, in pieces."""
-        rows = max(16, _FORWARD_BYTES // (8 * (len(self.members) * self.row_floats() + x.shape[1])))
+        """Predict (members, rows, outputs) from raw spectra (rows, bands), in chunks of rows to limit memory."""
+        row_bytes = 8 * (len(self.members) * self.row_floats() + x.shape[1])
+        chunk_rows = max(16, _FORWARD_BYTES // row_bytes)
         with exact_float32:
-            first = self.forward(x[:rows])
+            first = self.forward(x[:chunk_rows])
             predicted = first.new_empty(len(first), len(x), *first.shape[2:])
-            for start in range(0, len(x), rows):
-                predicted[:, start : start + rows] = self.forward(x[start : start + rows]) if start else first
+            for start in range(0, len(x), chunk_rows):
+                predicted[:, start : start + chunk_rows] = (
+                    self.forward(x[start : start + chunk_rows]) if start else first
+                )
         return predicted
 
     def predict_held_out(self, pack: Pack) -> Tensor:
-        """(members, rows, outputs), of which only rows outside a member's training set need be right."""
+        """Predict the rows that each member did not train on.
+
+        The result is (members, rows, outputs). Its values for a member's training rows are undefined.
+        """
         return self.predict(pack.x)
 
+    def member_setting(self, member: Member, name: str) -> Any:
+        """Return a member's value of a setting in ``per_member``: its own if it has one, otherwise the model's."""
+        return member.settings.get(name, getattr(self, name))
+
     def setting(self, name: str) -> list[Any]:
-        """Each member's value of a ``per_member`` setting."""
-        return [member.settings.get(name, getattr(self, name)) for member in self.members]
+        """Return each member's value of a setting that is listed in ``per_member``."""
+        return [self.member_setting(member, name) for member in self.members]
 
     def remember(self, **fitted: Tensor) -> None:
-        """Keep fitted tensors, each with the member axis first."""
+        """Register fitted tensors as buffers, so that they are saved. Each has the member axis first."""
         for name, tensor in fitted.items():
             self.register_buffer(name, tensor)
 
     def member_state(self, index: int) -> dict[str, Tensor]:
-        """One member's state, as that of a pack of one."""
+        """Return a CPU copy of one member's fitted tensors, as the state dict of a model with only that member."""
         return {
             name: tensor.unflatten(0, (len(self.members), -1))[index].cpu().contiguous().clone()
             for name, tensor in self.state_dict().items()
         }
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Become the pack of one that :meth:`member_state` gave."""
+        """Load the tensors that :meth:`member_state` returned, and switch to evaluation mode."""
         for name, tensor in state.items():
-            owner, _, leaf = self.renamed_buffers.get(name, name).rpartition(".")
-            self.get_submodule(owner).register_buffer(leaf, tensor)
+            module_path, _, buffer_name = self.renamed_buffers.get(name, name).rpartition(".")
+            self.get_submodule(module_path).register_buffer(buffer_name, tensor)
         self.eval()
 
     def own_modules(self) -> list[nn.Module]:
-        """The trained instances of a user's module, as ordinary modules that the model calls from now on."""
+        """Return the trained instances of the user's own ``nn.Module``, if the model has any.
+
+        From this call on, the model predicts by calling those instances.
+        """
         return []
 
 
 @dataclass(frozen=True, eq=False)
 class TrainingSet:
-    """The data of one fit, and all that it may see: a member's training rows that have these targets."""
+    """The data of one fit: a member's training rows that have the fit's targets, sorted by inner fold."""
 
     x: Tensor  # (rows, bands), preprocessed but not standardised
     y: Tensor  # (rows, outputs), without gaps
     groups: np.ndarray  # (rows,) codes from 0
-    folds: np.ndarray  # (rows,) inner folds from 0, rising
+    folds: np.ndarray  # (rows,) inner fold numbers from 0, in ascending order
     seed: int
     train_networks: TrainNetworks | None = None
 
     @property
     def sizes(self) -> list[int]:
-        """How many rows each inner fold has."""
-        return np.unique(self.folds, return_counts=True)[1].tolist()
+        """The number of rows in each inner fold."""
+        return fold_sizes(self.folds)
 
     def support(self, landmarks: int) -> Tensor:
-        """The rows to take a kernel against: all of them, unless that many landmarks would be quicker."""
+        """Return the numbers of the support rows, against which a kernel is evaluated.
+
+        These are all rows if there are at most ``2 * landmarks``, and otherwise ``landmarks`` random rows.
+        """
         most = landmarks if len(self.x) > 2 * landmarks else len(self.x)
         return as_tensor(self.some_rows(most), self.x.device)
 
     def sample(self, most: int) -> "TrainingSet":
-        """The training set of a random choice of rows."""
+        """Return a training set with a random sample of at most ``most`` of these rows."""
         rows = self.some_rows(most)
-        at, groups = as_tensor(rows, self.x.device), np.unique(self.groups[rows], return_inverse=True)[1]
-        return replace(self, x=self.x[at], y=self.y[at], groups=groups, folds=self.folds[rows])
+        index = as_tensor(rows, self.x.device)
+        groups = np.unique(self.groups[rows], return_inverse=True)[1]
+        return replace(self, x=self.x[index], y=self.y[index], groups=groups, folds=self.folds[rows])
 
     def some_rows(self, most: int) -> np.ndarray:
-        """The numbers of at most so many rows, chosen at random, in their order."""
+        """Return at most ``most`` random row numbers in ascending order. The same seed gives the same rows."""
         return np.sort(np.random.default_rng([self.seed, most]).permutation(len(self.x))[:most])
 
 
-class OneByOneModel(TorchModel):
-    """A model whose members share no arithmetic, and so are fitted one by one, side by side on the cores.
+class _FitJob(NamedTuple):
+    """One call of :meth:`OneByOneModel.learn`."""
 
-    :meth:`learn` fits one :class:`TrainingSet`, and :meth:`answer` predicts. Targets with the same gaps share one
-    fit. The fits' tensors are padded with zeros to one shape and kept as (members, fits, ...), so ``answer`` must not
-    mind trailing zeros on any axis.
+    member_index: int
+    fit_index: int  # among the member's fits
+    member: Member  # with only the training rows that have these targets
+    columns: list[int]  # of the targets
+
+
+class OneByOneModel(TorchModel):
+    """The base class of models that are written for a single fit. Several fits run in parallel threads.
+
+    :meth:`learn` fits one :class:`TrainingSet`, and :meth:`answer` predicts. Targets that are missing in the same
+    rows share one fit. The tensors of all fits are padded with zeros to one shape and stored as (members, fits,
+    ...), so ``answer`` must accept trailing zeros on any axis.
     """
 
     place: Tensor  # (members, outputs, 2): each output's fit (-1 if it had no rows), and its column there
@@ -253,15 +307,15 @@ class OneByOneModel(TorchModel):
     joint: bool = True
 
     def learn(self, train: TrainingSet) -> State:
-        """Fit, and give the tensors that :meth:`answer` needs."""
+        """Fit the model to one training set, and return the tensors that :meth:`answer` needs to predict."""
         raise NotImplementedError
 
     def answer(self, state: State, x: Tensor) -> Tensor:
-        """Preprocessed spectra (rows, bands) to the fit's outputs (rows, outputs)."""
+        """Predict (rows, outputs) from preprocessed spectra (rows, bands), using the ``state`` of :meth:`learn`."""
         raise NotImplementedError
 
     def parts(self, state: State, column: int) -> dict[str, float]:
-        """What the fit blends for one of its outputs, by name, and each part's share."""
+        """Return the names and weights of the sub-models that one fit averages for its output ``column``."""
         return {}
 
     def blend(self, output: int) -> dict[str, float]:
@@ -269,94 +323,111 @@ class OneByOneModel(TorchModel):
         return self.parts(self._state(0, fit), column)
 
     def thinned(self, samples: Samples, member: Member) -> Member:
-        """The member with only the rows that are worth learning from: all, unless a model says otherwise."""
+        """Return the member with the training rows to use: all of them, unless a subclass takes a sample."""
         return member
 
     def solve(self, pack: Pack) -> None:
-        shaped = self.preprocess.fit_transform(pack.x, pack.train)
-        known, place, jobs = ~np.isnan(pack.samples.y), self.lay_out(pack), []
-        for index, (member, fit) in enumerate(zip(pack.members, place[..., 0], strict=True)):
-            for number in range(fit.max() + 1):
-                columns = np.flatnonzero(fit == number).tolist()
-                jobs.append(
-                    (index, number, replace(member, train=member.train & known[:, columns[0]]), columns)
-                )
+        """Call :meth:`learn` for each member and each set of targets, and store the padded results as buffers."""
+        spectra = self.preprocess.fit_transform(pack.x, pack.train)
+        known = ~np.isnan(pack.samples.y)
+        fit_of_output = self.assign_targets_to_fits(pack)[..., 0]  # (members, outputs)
+        jobs = []
+        for member_index, member in enumerate(pack.members):
+            for fit_index in range(fit_of_output[member_index].max() + 1):
+                columns = np.flatnonzero(fit_of_output[member_index] == fit_index).tolist()
+                with_targets = replace(member, train=member.train & known[:, columns[0]])
+                jobs.append(_FitJob(member_index, fit_index, with_targets, columns))
 
-        def learn(job: tuple[int, int, Member, list[int]]) -> State:
-            index, _, member, columns = job
-            rows, groups, folds = _rows_by_fold(pack.samples, self.thinned(pack.samples, member))
-            at = as_tensor(rows, pack.x.device)
-            x = shaped[index % len(shaped)].index_select(0, at)
-            y = pack.y[at][:, columns]
-            return self.learn(TrainingSet(x, y, groups, folds, member.seed, pack.train_networks))
+        def run_job(job: _FitJob) -> State:
+            rows, groups, folds = _rows_by_fold(pack.samples, self.thinned(pack.samples, job.member))
+            index = as_tensor(rows, pack.x.device)
+            x = spectra[job.member_index % len(spectra)].index_select(0, index)
+            y = pack.y[index][:, job.columns]
+            return self.learn(TrainingSet(x, y, groups, folds, job.member.seed, pack.train_networks))
 
-        # A few large fits each spread their own work, which keeps every core busy and one fit in memory.
+        # A few fits run one after another, each on all cores. Only one of them is then in memory.
         few = len(jobs) < 8 * torch.get_num_threads()
-        states = [learn(job) for job in jobs] if few else side_by_side(learn, jobs, pack.x.device)
+        states = [run_job(job) for job in jobs] if few else side_by_side(run_job, jobs, pack.x.device)
         for name in list(states[0]):
-            parts = [state.pop(name) for state in states]
-            most = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
-            padded = parts[0].new_zeros(len(place), place[..., 0].max() + 1, *most)
-            for (index, number, _, _), part in zip(jobs, parts, strict=True):
-                padded[index, number][tuple(map(slice, part.shape))] = part
+            tensors = [state.pop(name) for state in states]
+            largest_shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
+            padded = tensors[0].new_zeros(len(pack.members), fit_of_output.max() + 1, *largest_shape)
+            for job, tensor in zip(jobs, tensors, strict=True):
+                padded[job.member_index, job.fit_index][tuple(map(slice, tensor.shape))] = tensor
             self.remember(**{name: padded})
 
-    def lay_out(self, pack: Pack) -> np.ndarray:
-        """Decide which targets share a fit in each member. Gives ``place``, and keeps it."""
-        known, place = ~np.isnan(pack.samples.y), np.full((len(pack.members), self.task.outputs, 2), -1)
-        for index, member in enumerate(pack.members):
-            for number, columns in enumerate(self._target_sets(known[member.train])):
-                place[index, columns, 0], place[index, columns, 1] = number, range(len(columns))
+    def assign_targets_to_fits(self, pack: Pack) -> np.ndarray:
+        """Decide which targets share a fit in each member. Store the result as the buffer ``place``, and return it.
+
+        ``place`` is (members, outputs, 2): each output's fit number, and its column in that fit.
+        """
+        known = ~np.isnan(pack.samples.y)
+        place = np.full((len(pack.members), self.task.outputs, 2), -1)
+        for member_index, member in enumerate(pack.members):
+            for fit_index, columns in enumerate(self._target_sets(known[member.train])):
+                place[member_index, columns, 0] = fit_index
+                place[member_index, columns, 1] = range(len(columns))
         self.remember(place=as_tensor(place, pack.x.device))
         return place
 
     def forward(self, x: Tensor) -> Tensor:
-        shaped = self.preprocess.transform(x).expand(len(self.place), -1, -1)
-        if x.requires_grad:  # whether gradients are recorded is a matter of each thread
-            return torch.stack([self._predicted(index, spectra) for index, spectra in enumerate(shaped)])
+        """Predict (members, rows, outputs) from raw spectra (rows, bands), by calling :meth:`answer` for each fit."""
+        spectra = self.preprocess.transform(x).expand(len(self.place), -1, -1)
+        if x.requires_grad:  # torch's gradient mode is set per thread, so stay on this thread
+            return torch.stack([self._predict_member(index, own) for index, own in enumerate(spectra)])
         return torch.stack(
-            side_by_side(lambda index: self._predicted(index, shaped[index]), range(len(shaped)), x.device)
+            side_by_side(
+                lambda index: self._predict_member(index, spectra[index]), range(len(spectra)), x.device
+            )
         )
 
     def predict_held_out(self, pack: Pack) -> Tensor:
+        """Predict only each member's held-out rows. The result (members, rows, outputs) is zero in the other rows."""
         predicted = pack.y.new_zeros(len(self.place), *pack.y.shape)
-        shaped = self.preprocess.transform(pack.x).expand(len(self.place), -1, -1)
+        spectra = self.preprocess.transform(pack.x).expand(len(self.place), -1, -1)
 
-        def fill(index: int) -> None:
+        def predict_member(index: int) -> None:
             for rows in (~pack.train[index]).nonzero()[:, 0].split(2048):
                 if len(rows):
-                    predicted[index, rows] = self._predicted(index, shaped[index, rows])
+                    predicted[index, rows] = self._predict_member(index, spectra[index, rows])
 
-        side_by_side(fill, range(len(shaped)), pack.x.device)
+        side_by_side(predict_member, range(len(spectra)), pack.x.device)
         return predicted
 
-    def _predicted(self, index: int, x: Tensor) -> Tensor:
+    def _predict_member(self, index: int, x: Tensor) -> Tensor:
+        """Return one member's predictions (rows, outputs) for preprocessed spectra. An output without a fit is NaN."""
         predicted = x.new_full((len(x), self.task.outputs), torch.nan)
         fit, column = self.place[index].T
         for number in range(int(fit.max()) + 1):
             state = self._state(index, number)
-            # cuBLAS picks kernels by address, which the other members' sizes shift.
+            # cuBLAS chooses its algorithm by memory alignment. A copy makes that independent of other members.
             if x.device.type != "cpu":
                 state = {name: tensor.clone() for name, tensor in state.items()}
             predicted[:, fit == number] = self.answer(state, x)[:, column[fit == number]]
         return predicted
 
     def _state(self, member: int, fit: int) -> State:
+        """Return the tensors that :meth:`learn` gave for one fit of one member, padded with zeros."""
         buffers = self.named_buffers(recurse=False)
         return {name: tensor[member, fit] for name, tensor in buffers if name != "place"}
 
     def _target_sets(self, known: np.ndarray) -> list[list[int]]:
+        """Return the lists of target columns that share a fit, given which values are ``known`` (rows, outputs).
+
+        Classes and ``joint`` targets share a fit if they are known in the same rows. Other targets each get their
+        own.
+        """
         sets: dict[object, list[int]] = {}
         for column in np.flatnonzero(known.any(0)).tolist():
-            gaps = known[:, column].tobytes() if self.joint or self.task.classes else column
-            sets.setdefault(gaps, []).append(column)
+            key = known[:, column].tobytes() if self.joint or self.task.classes else column
+            sets.setdefault(key, []).append(column)
         return list(sets.values())
 
 
 def _rows_by_fold(samples: Samples, member: Member) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A member's rows, by inner fold and then by group, with their group codes and folds."""
+    """Return a member's training row numbers, sorted by inner fold and then group, and their groups and folds."""
     groups = samples.groups
-    if np.ptp(groups[member.train]) == 0:  # with one group to learn from, only its rows can be held out
+    if np.ptp(groups[member.train]) == 0:  # with only one group, the inner folds must split its rows
         samples = replace(samples, groups=np.arange(len(groups)))
     folds = samples.inner_folds(member)
     rows = np.flatnonzero(member.train)

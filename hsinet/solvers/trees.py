@@ -4,12 +4,10 @@ Splits maximise the weighted variance that they explain, summed over the outputs
 Gini's criterion. Breiman (2001), Machine Learning 45: 5-32, takes each candidate band's best threshold; Geurts,
 Ernst and Wehenkel (2006), Machine Learning 63: 3-42, draw it at random.
 
-A tree is three arrays. ``links`` (nodes, 2) holds a node's band and its left child, with the right child next to
-it; for a leaf it holds -1 and a row of ``values`` (leaves, outputs). Rows at or under ``thresholds`` go left.
+A tree is three arrays. ``links`` (nodes, 2) holds each node's band and the number of its left child; the right child
+has the next number. For a leaf it holds -1 and a row number of ``values`` (leaves, outputs). A spectrum goes left if
+its value is at most the node's entry in ``thresholds``.
 
-In the functions that find a node's split, ``rows`` are the node's rows of ``x``. In their order, ``weight`` holds
-each row's share of the node's weight, and ``centred`` (rows, outputs) that share times its deviation from the node's
-mean. The last arguments are scratch space.
 """
 
 import math
@@ -30,16 +28,18 @@ from hsinet.numerics.execution import CPU, as_tensor, side_by_side
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.model import OneByOneModel, State, TrainingSet
 
-_GROVE = 25  # trees grown at a time
+_TREES_PER_BATCH = 25  # how many trees one thread grows at a time
 Array = np.ndarray
 
 
-class _Grove(NamedTuple):
+class _TreeBatch(NamedTuple):
+    """Several trees that were grown together. The module's docstring describes the first three arrays."""
+
     links: np.ndarray
     thresholds: np.ndarray
     values: np.ndarray
-    explained: np.ndarray  # (bands,)
-    votes: np.ndarray  # (rows, classes), out of bag
+    explained: np.ndarray  # (bands,) the sum of squares that each band's splits explain
+    votes: np.ndarray  # (rows, classes) the summed predictions of the trees that did not train on each row
 
 
 class ForestModel(OneByOneModel):
@@ -85,48 +85,53 @@ class ForestModel(OneByOneModel):
         return False
 
     def learn(self, train: TrainingSet) -> State:
-        x, y = _single(train.x), train.y.cpu().numpy()
-        weight, mean, std = np.ones(len(x)), np.zeros(1), np.ones(1)
+        """Grow the forest on the CPU's cores. Return its trees, band importances and any out-of-bag accuracy."""
+        x = _to_float32_array(train.x)
+        y = train.y.cpu().numpy()
+        row_weights = np.ones(len(x))
+        mean = np.zeros(1)
+        std = np.ones(1)
         if not self.task.classes:
-            mean, std = y.mean(0), np.where(np.ptp(y, axis=0) > 0, y.std(0), 1)
+            mean = y.mean(0)
+            std = np.where(np.ptp(y, axis=0) > 0, y.std(0), 1)
         elif self.balanced:
-            weight = 1 / (y @ y.sum(0))
-        scaled, ranks = np.ascontiguousarray((y - mean) / std), self._ranks(x)
+            row_weights = 1 / (y @ y.sum(0))
+        scaled = np.ascontiguousarray((y - mean) / std)
+        ranks = self._rank_rows(x)
 
-        def grove(first: int) -> _Grove:
-            random = np.random.default_rng([train.seed, first])
-            draws = self._draws(train.groups, min(_GROVE, self.trees - first), random)
-            return self._grove(x, ranks, scaled, weight * draws, random)
+        def grow_from(first_tree: int) -> _TreeBatch:
+            random = np.random.default_rng([train.seed, first_tree])
+            draws = self._draw_rows(train.groups, min(_TREES_PER_BATCH, self.trees - first_tree), random)
+            return self._grow_batch(x, ranks, scaled, row_weights * draws, random)
 
-        links, cuts, values, explained, votes = zip(
-            *side_by_side(grove, range(0, self.trees, _GROVE), CPU), strict=True
-        )
-        importance = np.sum(explained, 0).clip(0)
+        batches = side_by_side(grow_from, range(0, self.trees, _TREES_PER_BATCH), CPU)
+        importance = np.sum([batch.explained for batch in batches], 0).clip(0)
         state = {
-            "links": _joined(links),
-            "thresholds": _joined(cuts),
-            "values": _joined(values) * std + mean,
+            "links": _concatenate_trees([batch.links for batch in batches]),
+            "thresholds": _concatenate_trees([batch.thresholds for batch in batches]),
+            "values": _concatenate_trees([batch.values for batch in batches]) * std + mean,
+            "importance": importance / (importance.sum() or 1),
         }
-        state["importance"] = importance / (importance.sum() or 1)
         if self.bootstrap and self.task.classes:
-            tally = np.sum(votes, 0)
-            right = (tally.argmax(1) == y.argmax(1))[tally.any(1)]
-            state["out_of_bag"] = np.array([right.mean() if len(right) else np.nan])
+            votes = np.sum([batch.votes for batch in batches], 0)
+            is_correct = (votes.argmax(1) == y.argmax(1))[votes.any(1)]
+            state["out_of_bag"] = np.array([is_correct.mean() if len(is_correct) else np.nan])
         return {name: as_tensor(array, train.x.device) for name, array in state.items()}
 
     def answer(self, state: State, x: Tensor) -> Tensor:
-        links, cuts, values = (state[name].cpu().numpy() for name in ("links", "thresholds", "values"))
+        """Return the mean prediction (rows, outputs) of all trees for preprocessed spectra. It runs on the CPU."""
+        links, thresholds, values = (state[name].cpu().numpy() for name in ("links", "thresholds", "values"))
 
-        def vote(piece: np.ndarray) -> np.ndarray:
-            votes = np.zeros((len(piece), values.shape[2]))
-            add_votes(piece, links, cuts, values, np.ones((len(links), len(piece)), bool), votes)
+        def predict_chunk(chunk: np.ndarray) -> np.ndarray:
+            votes = np.zeros((len(chunk), values.shape[2]))
+            add_votes(chunk, links, thresholds, values, np.ones((len(links), len(chunk)), bool), votes)
             return votes / len(links)
 
-        pieces = np.split(_single(x), range(1024, len(x), 1024))
-        return as_tensor(np.concatenate(side_by_side(vote, pieces, CPU)), x.device)
+        chunks = np.split(_to_float32_array(x), range(1024, len(x), 1024))
+        return as_tensor(np.concatenate(side_by_side(predict_chunk, chunks, CPU)), x.device)
 
     def diagnostics(self) -> dict[str, np.ndarray]:
-        """Each band's share of the variance that the splits explain; for classes, the out-of-bag accuracy."""
+        """Return each band's importance (its share of the explained variance) and any out-of-bag accuracy."""
         members = torch.arange(len(self.place), device=self.place.device)[:, None]
         shown = {"importance": self.importance[members, self.place[..., 0]]}
         if self.bootstrap and self.task.classes:
@@ -138,53 +143,68 @@ class ForestModel(OneByOneModel):
         forests = 1 if self.joint or samples.task.classes else outputs
         return 2 * self.trees * (len(samples.x) // self.min_leaf + 1) * (24 * forests + 8 * outputs)
 
-    def _draws(self, groups: np.ndarray, trees: int, random: np.random.Generator) -> np.ndarray:
-        """How often each tree draws each row, (trees, rows). Drawing whole groups keeps out-of-bag rows unseen."""
+    def _draw_rows(self, groups: np.ndarray, trees: int, random: np.random.Generator) -> np.ndarray:
+        """Return how often each tree uses each row (trees, rows): once, or as a bootstrap sample of whole groups.
+
+        Drawing whole groups keeps the relatives of an out-of-bag row out of the tree's training rows too.
+        """
         if not self.bootstrap:
             return np.ones((trees, len(groups)))
         count = groups.max() + 1
         drawn = random.integers(count, size=(trees, count)) + count * np.arange(trees)[:, None]
         return np.bincount(drawn.ravel(), minlength=drawn.size).reshape(trees, count).take(groups, 1)
 
-    def _ranks(self, x: np.ndarray) -> np.ndarray:
+    def _rank_rows(self, x: np.ndarray) -> np.ndarray:
+        """Return each row's rank within each band (bands, rows). With random thresholds none are needed: it is
+        empty.
+        """
         ranks = np.empty((x.shape[1] if self.search else 0, len(x)), np.uint32)
         if self.search:
-            np.put_along_axis(
-                ranks, np.ascontiguousarray(x.T).argsort(1), np.arange(len(x), dtype=np.uint32), 1
-            )
+            order = np.ascontiguousarray(x.T).argsort(1)
+            np.put_along_axis(ranks, order, np.arange(len(x), dtype=np.uint32), 1)
         return ranks
 
-    def _grove(
+    def _grow_batch(
         self,
         x: np.ndarray,
         ranks: np.ndarray,
         y: np.ndarray,
         weights: np.ndarray,
         random: np.random.Generator,
-    ) -> _Grove:
-        (count, rows), bands = weights.shape, x.shape[1]
-        tried = math.isqrt(bands) if self.features == "sqrt" else max(1, int(float(self.features) * bands))
-        room, seeds = max(1, rows // self.min_leaf), random.integers(2**64, size=(count,), dtype=np.uint64)
-        links, cuts = np.zeros((count, 2 * room, 2), np.int32), np.zeros((count, 2 * room), np.float32)
-        values, explained, votes = np.zeros((count, room, y.shape[1])), np.zeros(bands + 1), np.zeros(y.shape)
-        leaves = grow(x, ranks, y, weights, seeds, tried, self.min_leaf, links, cuts, values, explained)
+    ) -> _TreeBatch:
+        """Grow one tree for each row of ``weights`` (trees, rows), and trim the arrays to the largest tree."""
+        trees, rows = weights.shape
+        bands = x.shape[1]
+        candidates = (
+            math.isqrt(bands) if self.features == "sqrt" else max(1, int(float(self.features) * bands))
+        )
+        max_leaves = max(1, rows // self.min_leaf)
+        seeds = random.integers(2**64, size=(trees,), dtype=np.uint64)
+        links = np.zeros((trees, 2 * max_leaves, 2), np.int32)
+        thresholds = np.zeros((trees, 2 * max_leaves), np.float32)
+        values = np.zeros((trees, max_leaves, y.shape[1]))
+        explained = np.zeros(bands + 1)  # the last entry receives what belongs to band -1: leaves and roots
+        votes = np.zeros(y.shape)
+        leaves = grow_trees(
+            x, ranks, y, weights, seeds, candidates, self.min_leaf, links, thresholds, values, explained
+        )
         if self.bootstrap and self.task.classes:
-            add_votes(x, links, cuts, values, weights == 0, votes)
-        return _Grove(
-            links[:, : 2 * leaves], cuts[:, : 2 * leaves], values[:, :leaves], explained[:-1], votes
+            add_votes(x, links, thresholds, values, weights == 0, votes)
+        return _TreeBatch(
+            links[:, : 2 * leaves], thresholds[:, : 2 * leaves], values[:, :leaves], explained[:-1], votes
         )
 
 
-def _single(x: Tensor) -> np.ndarray:
+def _to_float32_array(x: Tensor) -> np.ndarray:
     return x.detach().to("cpu", torch.float32).contiguous().numpy()
 
 
-def _joined(groves: tuple[np.ndarray, ...]) -> np.ndarray:
-    """Stack (trees, nodes, ...) arrays, padded with zeros to the largest tree."""
-    most = max(grove.shape[1] for grove in groves)
-    joined = np.zeros((sum(map(len, groves)), most, *groves[0].shape[2:]), groves[0].dtype)
-    for number, grove in enumerate(groves):
-        joined[number * _GROVE : (number + 1) * _GROVE, : grove.shape[1]] = grove
+def _concatenate_trees(batches: list[np.ndarray]) -> np.ndarray:
+    """Join the arrays (trees, nodes, ...) of several batches of trees, padded with zeros to the largest tree."""
+    max_nodes = max(batch.shape[1] for batch in batches)
+    joined = np.zeros((sum(map(len, batches)), max_nodes, *batches[0].shape[2:]), batches[0].dtype)
+    for number, batch in enumerate(batches):
+        joined[number * _TREES_PER_BATCH : (number + 1) * _TREES_PER_BATCH, : batch.shape[1]] = batch
     return joined
 
 
@@ -192,7 +212,7 @@ trailing_zeros: Any = numbers.trailing_zeros  # one processor instruction
 
 
 def compiler(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """numba's decorator, with its cache wherever there is a folder to write that to."""
+    """Return a decorator that compiles a function with numba, and caches the result if a folder is writable."""
 
     def decorate(function: Callable[..., Any]) -> Any:
         dispatcher = njit(nogil=True, **options)(function)
@@ -208,14 +228,14 @@ compiled = compiler(fastmath=True, error_model="numpy")
 
 @compiled
 def _uniform(state: Array) -> float:
-    """The next number in [0, 1) of Knuth's 64-bit linear congruential generator, from its high bits."""
+    """Return a random number in [0, 1), and advance ``state[0]``: Knuth's 64-bit linear congruential generator."""
     state[0] = state[0] * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
     return np.int64(state[0] >> np.uint64(33)) * 2.0**-31
 
 
 @compiled
-def draw(bands: Array, start: int, count: int, state: Array) -> Array:
-    """Shuffle the next ``count`` bands into place and return them."""
+def _draw_bands(bands: Array, start: int, count: int, state: Array) -> Array:
+    """Draw up to ``count`` random bands from ``bands[start:]`` without replacement, by shuffling in place."""
     rest = bands[start:]
     for at in range(min(count, len(rest))):
         other = np.uint32(at + _uniform(state) * (len(rest) - at))
@@ -224,115 +244,153 @@ def draw(bands: Array, start: int, count: int, state: Array) -> Array:
 
 
 @compiled
-def random_cut(
+def _random_split(
     x: Array,
     rows: Array,
     bands: Array,
     centred: Array,
     weight: Array,
-    least: int,
+    min_leaf: int,
     state: Array,
     gathered: Array,
     lanes: Array,
 ) -> tuple[int, np.float32, bool]:
-    """The best of one random threshold per band: its band (or -1), its value, and whether any band varies.
+    """Find a node's best split among one random threshold for each candidate band, as extra trees do.
 
-    Every inner loop runs along the bands, without a branch, so that it fills the processor's vector lanes.
+    Every inner loop runs along the bands without a branch, so that the processor can use vector instructions.
+
+    Args:
+        x: (all rows, all bands).
+        rows: The row numbers in the node.
+        bands: The candidate bands.
+        centred: For each of ``rows`` and each output, ``weight`` times the deviation from the node's mean.
+        weight: For each of ``rows``, its fraction of the node's total weight.
+        min_leaf: The fewest rows that each side must have.
+        state: The state of the random generator.
+        gathered, lanes: Scratch space.
+
+    Returns:
+        The band (-1 if no split is allowed), the threshold, and whether any candidate band varies in the node.
     """
-    width, outputs = len(bands), centred.shape[1]
-    low, high, cut, goes, size, share, sums = (
-        lanes[0],
-        lanes[1],
-        lanes[2],
-        lanes[3],
-        lanes[4],
-        lanes[5],
-        lanes[6:],
-    )
+    width = len(bands)
+    outputs = centred.shape[1]
+    # Each of these has one value for each candidate band.
+    low = lanes[0]
+    high = lanes[1]
+    threshold = lanes[2]
+    goes_left = lanes[3]
+    left_rows = lanes[4]
+    left_weight = lanes[5]
+    left_sums = lanes[6:]
     lanes.fill(0)
     for at in range(len(rows)):
-        spectrum, kept = x[rows[at]], gathered[at]
+        spectrum = x[rows[at]]
+        kept = gathered[at]
         for lane in range(width):
             kept[lane] = spectrum[bands[lane]]
     for lane in range(width):
         low[lane] = high[lane] = gathered[0, lane]
     for at in range(len(rows)):
         for lane in range(width):
-            low[lane], high[lane] = min(low[lane], gathered[at, lane]), max(high[lane], gathered[at, lane])
-    varied = False
+            value = gathered[at, lane]
+            low[lane] = min(low[lane], value)
+            high[lane] = max(high[lane], value)
+    varies = False
     for lane in range(width):
         drawn = np.float32(low[lane] + _uniform(state) * (high[lane] - low[lane]))
-        cut[lane] = drawn if drawn < high[lane] else low[lane]
-        varied |= low[lane] < high[lane]
+        threshold[lane] = drawn if drawn < high[lane] else low[lane]
+        varies |= low[lane] < high[lane]
     for at in range(len(rows)):
         amount = np.float32(weight[at])
         for lane in range(width):
-            goes[lane] = np.float32(gathered[at, lane] <= cut[lane])
-            size[lane] += goes[lane]
-            share[lane] += goes[lane] * amount
+            goes_left[lane] = np.float32(gathered[at, lane] <= threshold[lane])
+            left_rows[lane] += goes_left[lane]
+            left_weight[lane] += goes_left[lane] * amount
         for output in range(outputs):
             amount = np.float32(centred[at, output])
             for lane in range(width):
-                sums[output, lane] += goes[lane] * amount
-    gain = goes
+                left_sums[output, lane] += goes_left[lane] * amount
+    gain = goes_left  # its memory is free again
     gain.fill(0)
     for output in range(outputs):
         for lane in range(width):
-            gain[lane] += sums[output, lane] * sums[output, lane]
-    best, most = -1, np.float32(-1)
+            gain[lane] += left_sums[output, lane] * left_sums[output, lane]
+    best, best_gain = -1, np.float32(-1)
     for lane in range(width):
-        allowed = (size[lane] >= least) & (size[lane] <= len(rows) - least)
-        explained = gain[lane] / max(share[lane] * (np.float32(1) - share[lane]), np.float32(1e-12))
-        if allowed & (explained > most):
-            best, most = lane, explained
-    return (int(bands[best]) if best >= 0 else -1), cut[best], varied
+        allowed = (left_rows[lane] >= min_leaf) & (left_rows[lane] <= len(rows) - min_leaf)
+        explained = gain[lane] / max(
+            left_weight[lane] * (np.float32(1) - left_weight[lane]), np.float32(1e-12)
+        )
+        if allowed & (explained > best_gain):
+            best, best_gain = lane, explained
+    return (int(bands[best]) if best >= 0 else -1), threshold[best], varies
 
 
 @compiled
-def best_cut(
+def _best_split(
     x: Array,
     ranks: Array,
     rows: Array,
     bands: Array,
     centred: Array,
     weight: Array,
-    least: int,
+    min_leaf: int,
     marks: Array,
     slots: Array,
 ) -> tuple[int, np.float32, bool]:
-    """As :func:`random_cut`, but trying every gap between two neighbouring values."""
-    best, cut, most, varied = -1, np.float32(0), -1.0, False
-    rising, sums = slots[1], np.empty(centred.shape[1])
+    """Find a node's best split among all thresholds of the candidate bands, as a random forest does.
+
+    Args:
+        x: (all rows, all bands).
+        ranks: (all bands, all rows) each row's rank within each band.
+        rows: The row numbers in the node.
+        bands: The candidate bands.
+        centred: For each of ``rows`` and each output, ``weight`` times the deviation from the node's mean.
+        weight: For each of ``rows``, its fraction of the node's total weight.
+        min_leaf: The fewest rows that each side must have.
+        marks, slots: Scratch space.
+
+    Returns:
+        The band (-1 if no split is allowed), the threshold, and whether any candidate band varies in the node.
+    """
+    best_band = -1
+    threshold = np.float32(0)
+    best_gain = -1.0
+    varies = False
+    order = slots[1]
+    left_sums = np.empty(centred.shape[1])
     for band in bands:
-        _sort(ranks[band], rows, marks, slots[0], rising)
-        varied = varied or x[rows[rising[0]], band] < x[rows[rising[len(rows) - 1]], band]
-        share = 0.0
-        sums.fill(0)
-        for place in range(len(rows) - least):
-            at, gain = rising[place], 0.0
-            share += weight[at]
-            for output in range(len(sums)):
-                sums[output] += centred[at, output]
-                gain += sums[output] * sums[output]
-            if gain > most * share * (1 - share) and place + 1 >= least:
-                below, above = x[rows[at], band], x[rows[rising[place + 1]], band]
+        _sort_by_rank(ranks[band], rows, marks, slots[0], order)
+        varies = varies or x[rows[order[0]], band] < x[rows[order[len(rows) - 1]], band]
+        left_weight = 0.0
+        left_sums.fill(0)
+        for place in range(len(rows) - min_leaf):
+            at = order[place]
+            gain = 0.0
+            left_weight += weight[at]
+            for output in range(len(left_sums)):
+                left_sums[output] += centred[at, output]
+                gain += left_sums[output] * left_sums[output]
+            if gain > best_gain * left_weight * (1 - left_weight) and place + 1 >= min_leaf:
+                below, above = x[rows[at], band], x[rows[order[place + 1]], band]
                 if below < above:
                     middle = np.float32(below / 2 + above / 2)
-                    best, cut, most = (
-                        int(band),
-                        middle if middle < above else below,
-                        gain / (share * (1 - share)),
-                    )
-    return best, cut, varied
+                    best_band = int(band)
+                    threshold = middle if middle < above else below
+                    best_gain = gain / (left_weight * (1 - left_weight))
+    return best_band, threshold, varies
 
 
 @compiled
-def _sort(ranks: Array, rows: Array, marks: Array, owners: Array, rising: Array) -> None:
-    """Order a node's rows in linear time: set one bit per rank, then read the bits off and clear them.
+def _sort_by_rank(ranks: Array, rows: Array, marks: Array, owners: Array, order: Array) -> None:
+    """Write into ``order`` the positions in ``rows`` by ascending rank, in linear time.
 
-    ``marks`` holds the bits, and after them one more bit for each word that is in use.
+    One bit is set for each rank, and the bits are then read in order and cleared. ``marks`` holds the bits, followed
+    by one more bit for each 64-bit word that is in use. It is all zeros before and after. ``owners`` is scratch
+    space.
     """
-    one, first = np.uint64(1), len(ranks) // 64 + 1
+    one = np.uint64(1)
+    first = len(ranks) // 64 + 1  # where the bits for the words in use begin
     for at in range(len(rows)):
         rank = np.uint64(ranks[rows[at]])
         owners[rank] = at
@@ -346,65 +404,78 @@ def _sort(ranks: Array, rows: Array, marks: Array, owners: Array, rising: Array)
             word = np.uint64(64 * (page - first)) + trailing_zeros(used)
             bits, marks[word] = marks[word], 0
             while bits:
-                rising[place] = owners[(word << np.uint64(6)) + trailing_zeros(bits)]
-                place, bits = place + one, bits & (bits - one)
+                order[place] = owners[(word << np.uint64(6)) + trailing_zeros(bits)]
+                place += one
+                bits &= bits - one  # clears the lowest bit
             used &= used - one
 
 
 @compiled
-def grow(
+def grow_trees(
     x: Array,
     ranks: Array,
     y: Array,
     weights: Array,
     seeds: Array,
     candidates: int,
-    least: int,
+    min_leaf: int,
     links: Array,
     thresholds: Array,
     values: Array,
     explained: Array,
 ) -> int:
-    """Grow one tree per seed into ``links``, ``thresholds`` and ``values``. Returns the most leaves of any.
+    """Grow one tree per seed into ``links``, ``thresholds`` and ``values``. Return the largest number of leaves.
 
     Args:
         x: (rows, bands) float32.
-        ranks: (bands, rows), each row's place in its band's order; or empty, for random thresholds.
+        ranks: (bands, rows), each row's rank within each band. If it is empty, thresholds are drawn at random.
         y: (rows, outputs), on one scale.
         weights: (trees, rows); a row with weight zero is left out.
         candidates: How many bands each split tries.
-        least: The fewest rows in a leaf.
+        min_leaf: The fewest rows in a leaf.
         explained: (bands + 1,), to which each split adds the sum of squares that its band explains.
     """
     count, outputs = y.shape
     pending = np.empty((count + 1, 4), np.int64)  # node, its rows' start and stop, its parent's band
-    mean, centred, weight = np.empty(outputs), np.empty((count, outputs)), np.empty(count)
+    mean = np.empty(outputs)
+    centred = np.empty((count, outputs))
+    weight = np.empty(count)
     gathered = np.empty((0 if len(ranks) else count, candidates), np.float32)
     lanes = np.empty((outputs + 6, candidates), np.float32)
-    marks, slots = np.zeros(count // 64 + count // 4096 + 2, np.uint64), np.empty((2, count), np.uint32)
-    most = 1
+    marks = np.zeros(count // 64 + count // 4096 + 2, np.uint64)
+    slots = np.empty((2, count), np.uint32)
+    max_leaves = 1
     for tree in range(len(seeds)):
-        state, bands = seeds[tree : tree + 1].copy(), np.arange(x.shape[1]).astype(np.uint32)
+        state = seeds[tree : tree + 1].copy()
+        bands = np.arange(x.shape[1]).astype(np.uint32)
         order = np.flatnonzero(weights[tree]).astype(np.uint32)
-        _push(pending[0], 0, 0, len(order), -1)
-        waiting, nodes, leaves = 1, 1, 0
+        _set_pending(pending[0], 0, 0, len(order), -1)
+        waiting = nodes = 1
+        leaves = 0
         while waiting:
             waiting -= 1
             node, start, stop, parent_band = pending[waiting]
             rows = order[start:stop]
-            mixed, squares = _centre(y, weights[tree], rows, mean, centred, weight)
-            band, cut, tried = -1, np.float32(0), 0
-            varied = not mixed or len(rows) < 2 * least
-            while not varied and tried < len(bands):  # more bands are drawn only if all so far were constant
-                drawn = draw(bands, tried, candidates, state)
+            targets_differ, squares = _centre_targets(y, weights[tree], rows, mean, centred, weight)
+            band = -1
+            threshold = np.float32(0)
+            tried = 0
+            search_done = not targets_differ or len(rows) < 2 * min_leaf  # such a node is a leaf
+            while not search_done and tried < len(
+                bands
+            ):  # more bands are drawn only if all so far were constant
+                drawn = _draw_bands(bands, tried, candidates, state)
                 if len(ranks):
-                    band, cut, varied = best_cut(x, ranks, rows, drawn, centred, weight, least, marks, slots)
+                    band, threshold, search_done = _best_split(
+                        x, ranks, rows, drawn, centred, weight, min_leaf, marks, slots
+                    )
                 else:
-                    band, cut, varied = random_cut(
-                        x, rows, drawn, centred, weight, least, state, gathered, lanes
+                    band, threshold, search_done = _random_split(
+                        x, rows, drawn, centred, weight, min_leaf, state, gathered, lanes
                     )
                 tried += candidates
-            links[tree, node, 0], thresholds[tree, node] = band, cut
+            links[tree, node, 0] = band
+            thresholds[tree, node] = threshold
             explained[parent_band] += squares
             explained[band] -= squares
             if band < 0:
@@ -417,20 +488,25 @@ def grow(
             for at in range(len(rows)):
                 row = rows[at]
                 rows[at], rows[left] = rows[left], row
-                left += x[row, band] <= cut
+                left += x[row, band] <= threshold
             links[tree, node, 1] = nodes
-            _push(pending[waiting], nodes, start, start + left, band)
-            _push(pending[waiting + 1], nodes + 1, start + left, stop, band)
-            waiting, nodes = waiting + 2, nodes + 2
-        most = max(most, leaves)
-    return most
+            _set_pending(pending[waiting], nodes, start, start + left, band)
+            _set_pending(pending[waiting + 1], nodes + 1, start + left, stop, band)
+            waiting += 2
+            nodes += 2
+        max_leaves = max(max_leaves, leaves)
+    return max_leaves
 
 
-@compiler(boundscheck=True)  # the links may come from a stranger's file
+@compiler(boundscheck=True)  # the links may come from a damaged or untrusted file
 def add_votes(x: Array, links: Array, thresholds: Array, values: Array, voters: Array, votes: Array) -> None:
-    """Add to ``votes`` (rows, outputs) the leaf of each tree that ``voters`` (trees, rows) allows."""
+    """Add each tree's prediction for each row of ``x`` to ``votes`` (rows, outputs), in place.
+
+    A tree counts for a row only where ``voters`` (trees, rows) is True.
+    """
     for tree in range(len(links)):
-        link, threshold = links[tree], thresholds[tree]
+        link = links[tree]
+        threshold = thresholds[tree]
         for row in range(len(x)):
             if voters[tree, row]:
                 node = np.uint32(0)
@@ -443,19 +519,25 @@ def add_votes(x: Array, links: Array, thresholds: Array, values: Array, voters: 
 
 
 @compiled
-def _push(entry: Array, node: int, start: int, stop: int, band: int) -> None:
+def _set_pending(entry: Array, node: int, start: int, stop: int, band: int) -> None:
+    """Fill one entry of the stack of nodes that are still to be split. ``band`` is that of the node's parent."""
     entry[0], entry[1], entry[2], entry[3] = node, start, stop, band
 
 
 @compiled
-def _centre(
+def _centre_targets(
     y: Array, weights: Array, rows: Array, mean: Array, centred: Array, weight: Array
 ) -> tuple[bool, float]:
-    """Fill in a node's mean, its rows' shares of its weight and their weighted deviations.
+    """Compute a node's weighted target statistics, into the output arrays ``mean``, ``centred`` and ``weight``.
 
-    Returns whether the rows differ, and the node's weight times its squared mean.
+    ``weight`` gets each row's fraction of the node's weight, and ``centred`` that fraction times the row's deviation
+    from the weighted ``mean``.
+
+    Returns:
+        Whether the rows' targets differ, and the node's total weight times its squared mean.
     """
-    total, squares, mixed = 0.0, 0.0, False
+    total = squares = 0.0
+    targets_differ = False
     for row in rows:
         total += weights[row]
     for at in range(len(rows)):
@@ -464,8 +546,9 @@ def _centre(
         average = 0.0
         for at in range(len(rows)):
             average += weight[at] * y[rows[at], output]
-            mixed |= y[rows[at], output] != y[rows[0], output]
-        mean[output], squares = average, squares + total * average * average
+            targets_differ |= y[rows[at], output] != y[rows[0], output]
+        mean[output] = average
+        squares += total * average * average
         for at in range(len(rows)):
             centred[at, output] = weight[at] * (y[rows[at], output] - average)
-    return mixed, squares
+    return targets_differ, squares

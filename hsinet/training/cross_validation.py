@@ -1,4 +1,4 @@
-"""Validate a model on a study's folds, and refit it on all rows."""
+"""Cross-validate a model on a study's folds, and refit it on all rows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -31,7 +31,7 @@ from hsinet.training.settings import FitSettings
 
 @dataclass(frozen=True, eq=False)
 class Validated:
-    """One model's held-out predictions on one task, and its refit."""
+    """The result of cross-validating one model on one task: its held-out predictions, and its refit on all rows."""
 
     spec: ModelSpec
     samples: Samples
@@ -43,22 +43,29 @@ class Validated:
 
     @classmethod
     def of(cls, spec: ModelSpec, samples: Samples, folds: Sequence[Member], fitted: Fitted) -> "Validated":
-        """From the fit of ``folds`` and, last and kept, the refit."""
-        held = held_out(samples.task.targets, samples.task.classes, samples.y, folds, fitted.predictions)
-        state = fitted.states[len(folds)]
-        refuse_diverged(
-            spec.name, state, [one.probabilities if one.classes else one.predicted for one in held]
-        )
+        """Collect the results from ``fitted``, whose members are the ``folds`` and then the refit on all rows.
+
+        Raises:
+            InputError: If training diverged.
+        """
+        by_target = held_out(samples.task.targets, samples.task.classes, samples.y, folds, fitted.predictions)
+        refit_state = fitted.states[len(folds)]
+        predictions = [target.probabilities if target.classes else target.predicted for target in by_target]
+        refuse_diverged(spec.name, refit_state, predictions)
         kept = [(fold, fitted.states[index]) for index, fold in enumerate(folds) if index in fitted.states]
-        return cls(spec, samples, held, fitted.diagnostics, state, fitted.seconds, kept)
+        return cls(spec, samples, by_target, fitted.diagnostics, refit_state, fitted.seconds, kept)
 
     @cached_property
     def model(self) -> TorchModel:
+        """The model that was refitted on all rows."""
         return self.spec.build(self.samples.task, self.state)
 
     @cached_property
     def importance(self) -> np.ndarray:
-        """(folds, targets, bands that the model reads). If no fold's model was kept, the refit is the one fold."""
+        """The importance of each band that the model reads, for each fold's model: (folds, targets, bands).
+
+        If no fold's model was kept, the refit on all rows counts as the only fold.
+        """
         samples = self.samples
         folds = [fold for fold, _ in self.fold_states] or [Member(samples.known)]
         models = (self.spec.build(samples.task, state) for _, state in self.fold_states)
@@ -66,24 +73,39 @@ class Validated:
         return np.stack([_importance(model, samples.x[rows]) for model, rows in by_fold])
 
     def part(self, ids: np.ndarray | None = None) -> TaskModel:
-        """The refitted model, with intervals from the held-out rows, a check on new spectra and a record."""
+        """Return the refitted model in the form that is saved, as one task's part of a predictor.
+
+        It includes prediction intervals from the held-out errors, the check for unusual spectra, and a record of the
+        training rows, whose sample ids are ``ids``.
+        """
         samples = self.samples
-        start = self.spec.model.get("init_from")
-        input_check, record = describe_training(samples, self.model, start, ids, self.held_out[0])
-        widths = [
+        init_from = self.spec.model.get("init_from")
+        input_check, record = describe_training(samples, self.model, init_from, ids, self.held_out[0])
+        interval_margins = [
             margins(target.predicted - target.observed, samples.groups[target.rows], target.rows)
             for target in self.held_out
             if not target.classes
         ]
         return TaskModel(
-            asdict(self.spec), self.model, input_check, np.reshape(widths, (-1, len(LEVELS))), record
+            asdict(self.spec),
+            self.model,
+            input_check,
+            np.reshape(interval_margins, (-1, len(LEVELS))),
+            record,
         )
 
 
 def validate(
     config: Config, study: Study, logs: Path | None = None, config_dir: Path | str | None = None
 ) -> list[Validated]:
-    """Fit every fold and the refit together, task by task."""
+    """Cross-validate the configured model on each task of a study, and refit it on all rows.
+
+    Args:
+        config: The composed settings.
+        study: The data of each task, and the folds.
+        logs: The folder for an experiment logger's files.
+        config_dir: The user's folder of configs and code, which is sent to a cluster's workers.
+    """
     settings = FitSettings.of(config)
     members = [*study.folds, refit(study.folds)]
     keep = [*range(len(study.folds))[:MOST_FOLDS], len(study.folds)]
@@ -106,7 +128,15 @@ def describe_training(
     ids: np.ndarray | None,
     held: HeldOut | None,
 ) -> tuple[InputCheck, TrainingRecord]:
-    """What a saved model knows of the rows with a target, and of those behind the ``start`` that it was tuned from."""
+    """Return what a saved model stores about its training rows: the check for unusual spectra, and their record.
+
+    Args:
+        samples: The training data. Only rows with a target count.
+        model: The fitted model.
+        start: The run folder from which the model was fine-tuned, if any. Its training record is included.
+        ids: The rows' sample ids, if known.
+        held: The held-out predictions of the first target, if there are any.
+    """
     bands = samples.task.bands
     groups = samples.groups[samples.known]
     input_check = InputCheck.fit(bands, model.preprocess.columns, samples.known_spectra(), groups)
@@ -117,21 +147,28 @@ def describe_training(
 
 
 def _importance(model: TorchModel, x: np.ndarray) -> np.ndarray:
+    """Return the importance (targets, bands) of each band that a fitted model reads, measured on the spectra ``x``."""
+
     def predict(spectra: np.ndarray) -> np.ndarray:
         # A user's module may draw random numbers, and the caller may have turned autocast on.
         with seeded(0, CPU), torch.autocast("cpu", enabled=False):
             return model.predict(as_tensor(spectra))[0].double().numpy()
 
-    used = model.preprocess
-    return band_importance(predict, x, used.columns, used.bands, bool(model.task.classes))
+    preprocess = model.preprocess
+    return band_importance(predict, x, preprocess.columns, preprocess.bands, bool(model.task.classes))
 
 
 def diverged(state: Mapping[str, Tensor], predictions: Sequence[np.ndarray]) -> bool:
-    """Whether a fit left weights or predictions that are not numbers."""
-    broken = any(weights.isnan().any() for name, weights in state.items() if name.startswith("weights."))
-    return broken or not all(np.isfinite(values).all() for values in predictions)
+    """Return whether training diverged: a network weight in ``state`` is NaN, or a prediction is not finite."""
+    has_nan_weights = any(
+        weights.isnan().any() for name, weights in state.items() if name.startswith("weights.")
+    )
+    return has_nan_weights or not all(np.isfinite(values).all() for values in predictions)
 
 
 def refuse_diverged(name: str, state: Mapping[str, Tensor], predictions: Sequence[np.ndarray]) -> None:
+    """Raise ``InputError`` if the model called ``name`` has NaN weights, or predictions that are not finite."""
     if diverged(state, predictions):
-        raise InputError(f"Training {name} diverged. Lower model.lr.")
+        raise InputError(
+            f"Training {name} diverged. Lower model.lr. The weights or predictions were not finite numbers."
+        )

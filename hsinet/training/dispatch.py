@@ -1,12 +1,12 @@
-"""The dispatcher, which sends packs where the launcher says: to this process, or to a cluster's workers."""
+"""Divide fits into packs, and run the packs where the launcher says: in this process, or on a cluster's workers."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import ceil
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from hsinet.building import Config, build, own_code
@@ -23,23 +23,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class FitRequest:
-    """Members of one model on one task, which may share packs."""
+    """A request for several fits (members) of one model on one task. They may be fitted together in packs."""
 
     settings: FitSettings
     samples: Samples
     members: Sequence[Member]
-    keep: Collection[int] = ()  # those whose states are wanted
-    done: Collection[int] = ()  # those to skip. They count in the plan, so the other packs stay as they were
+    keep: Collection[int] = ()  # the numbers of the members whose fitted tensors are wanted
+    #: The numbers of members to skip. They still count when packs are planned, so the other packs do not change.
+    done: Collection[int] = ()
 
     def job(self, chosen: Sequence[int]) -> PackJob:
-        """The pack of the members with these numbers."""
-        keep = [place for place, index in enumerate(chosen) if index in self.keep]
+        """Return the job that fits the members with the numbers ``chosen`` as one pack."""
+        keep = [position for position, index in enumerate(chosen) if index in self.keep]
         return PackJob(self.settings, self.samples, [self.members[index] for index in chosen], keep)
 
 
 @dataclass
 class Dispatcher:
-    """The one place where members are cut into packs. Without ``workers``, it fits them in this process."""
+    """Divides fits (members) into packs and runs them: on the ``workers``, or without those in this process."""
 
     workers: "Workers | None" = None
     logs: Path | None = None  # where a logger writes
@@ -48,20 +49,23 @@ class Dispatcher:
     def fit(
         self, requests: Sequence[FitRequest], advance: Advance
     ) -> Iterator[tuple[int, list[int], Fitted]]:
-        """Each pack as soon as it is done: its request's number, its members' numbers there, and their fit."""
-        packs = [
-            (number, chosen)
-            for number, (request, plan) in enumerate(zip(requests, self._plans(requests), strict=True))
-            for part in plan
-            if (chosen := [index for index in range(part.start, part.stop) if index not in request.done])
-        ]
+        """Fit all requests, and yield each pack as soon as it is done. ``advance`` receives the progress.
+
+        Yields:
+            The number of the pack's request, the numbers of its members in that request, and their results.
+        """
+        packs = []
+        for number, (request, plan) in enumerate(zip(requests, self._plan_packs(requests), strict=True)):
+            for part in plan:
+                chosen = [index for index in range(part.start, part.stop) if index not in request.done]
+                if chosen:
+                    packs.append((number, chosen))
         jobs = [requests[number].job(chosen) for number, chosen in packs]
         if self.workers is None:
             for (number, chosen), fitted in zip(packs, fit_packs(jobs, advance), strict=True):
                 yield number, chosen, fitted
             return
-        calls = [(_Call(fit_pack, job.settings, (job.members, job.keep)), job.samples) for job in jobs]
-        futures = (self.workers.submit(call, self._share(samples)) for call, samples in calls)
+        futures = (self._submit(fit_pack, job.settings, job.samples, job.members, job.keep) for job in jobs)
         pending = dict(zip(futures, packs, strict=True))
         for future in as_completed(pending):
             number, chosen = pending.pop(future)
@@ -69,12 +73,15 @@ class Dispatcher:
             yield number, chosen, future.result()
 
     def fit_all(self, requests: Sequence[FitRequest], advance: Advance) -> list[Fitted]:
-        """One setting's requests, a task each, as one run of its logger."""
+        """Fit requests that share their settings, one for each task, and return each request's results.
+
+        If the settings name an experiment logger, all the fits are logged as one run.
+        """
         with logged_run(requests[0].settings, requests[0].samples.task, self.logs) as log_curves:
             packs = sorted(self.fit(requests, advance), key=lambda pack: pack[1])
             fitted = [
-                Fitted.joined([fit for request, _, fit in packs if request == n])
-                for n in range(len(requests))
+                Fitted.joined([fit for pack_request, _, fit in packs if pack_request == number])
+                for number in range(len(requests))
             ]
             log_curves(
                 {request.samples.task: fit.diagnostics for request, fit in zip(requests, fitted, strict=True)}
@@ -84,34 +91,45 @@ class Dispatcher:
     def fit_members(
         self, settings: FitSettings, samples: Samples, members: Sequence[Member], keep: Collection[int] = ()
     ) -> Fitted:
-        """One model's members, with no progress shown. ``keep`` numbers those whose states are wanted."""
+        """Fit one model to each member's training rows, without a progress bar.
+
+        ``keep`` lists the numbers of the members whose fitted tensors are returned too.
+        """
         return self.fit_all([FitRequest(settings, samples, members, keep)], lambda _: None)[0]
 
-    def _plans(self, requests: Sequence[FitRequest]) -> list[list[slice]]:
+    def _plan_packs(self, requests: Sequence[FitRequest]) -> list[list[slice]]:
+        """Return, for each request, the slices of its members that form packs. With workers, a worker decides."""
         if self.workers is None:
             return [
                 plan_packs(request.settings, request.samples, len(request.members)) for request in requests
             ]
-        pieces = ceil(len(self.workers) / max(len(requests), 1))
-        calls = [
-            (_Call(_plan_on_worker, request.settings, (len(request.members), pieces)), request.samples)
+        workers_each = ceil(len(self.workers) / max(len(requests), 1))
+        futures = [
+            self._submit(
+                _plan_on_worker, request.settings, request.samples, len(request.members), workers_each
+            )
             for request in requests
         ]
-        futures = [self.workers.submit(call, self._share(samples)) for call, samples in calls]
         return [future.result() for future in futures]
 
-    def _share(self, samples: Samples) -> object:
+    def _submit(
+        self, work: Callable[..., object], settings: FitSettings, samples: Samples, *arguments: object
+    ) -> Future[Any]:
+        """Start ``work(settings, samples, *arguments)`` on a worker. The samples are sent to the cluster only once."""
         assert self.workers is not None
         if samples not in self._shared:
             self._shared[samples] = self.workers.share(samples)
-        return self._shared[samples]
+        return self.workers.submit(_Call(work, settings, arguments), self._shared[samples])
 
 
 @contextmanager
 def dispatching(launcher: Config, config_dir: Path | str | None, logs: Path | None) -> Iterator[Dispatcher]:
-    """The dispatcher for a ``launcher`` node. Workers are sent the Python files in ``config_dir``."""
+    """Start the configured ``launcher``, and provide a :class:`Dispatcher` for it in this block.
+
+    A cluster's workers are sent the Python files in ``config_dir``. ``logs`` is the folder for an experiment logger.
+    """
     with build(launcher) as executor:
-        if isinstance(executor, ThreadPoolExecutor):  # a pack spreads over the cores by itself
+        if isinstance(executor, ThreadPoolExecutor):  # no pool is needed, since one pack uses all cores
             yield Dispatcher(logs=logs)
             return
         for file in own_code(config_dir):
@@ -121,7 +139,7 @@ def dispatching(launcher: Config, config_dir: Path | str | None, logs: Path | No
 
 @dataclass(frozen=True, eq=False)
 class _Call:
-    """A task as one object, so that Dask does not search its arguments for keys."""
+    """A function call for a worker, wrapped in one object so that Dask does not search its arguments for task keys."""
 
     work: Callable[..., object]
     settings: FitSettings
@@ -131,12 +149,13 @@ class _Call:
         return self.work(self.settings, samples, *self.arguments)
 
 
-def _plan_on_worker(settings: FitSettings, samples: Samples, members: int, pieces: int) -> list[slice]:
-    """Plan on a worker, whose memory and GPU are what count. Closed-form models are cut up for idle workers.
+def _plan_on_worker(settings: FitSettings, samples: Samples, members: int, workers: int) -> list[slice]:
+    """Divide ``members`` fits into packs. It runs on a worker, because that machine's memory and GPU set the limit.
 
-    Networks are not: a pack's size can change the rounding, which training would then magnify.
+    A closed-form model is split further, so that each of the ``workers`` gets a pack. Networks are not split
+    further: a pack's size can change the rounding, which training would then magnify.
     """
     plan = plan_packs(settings, samples, members)
-    if len(plan) >= pieces or settings.spec.build(samples.task).iterative:
+    if len(plan) >= workers or settings.spec.build(samples.task).iterative:
         return plan
-    return even_slices(members, min(plan[0].stop, ceil(members / pieces)))
+    return even_slices(members, min(plan[0].stop, ceil(members / workers)))

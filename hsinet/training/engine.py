@@ -1,7 +1,7 @@
-"""The engine: how many members a pack holds, and the one ``Trainer.fit`` that fits them.
+"""Run fits with Lightning: decide how many fits (members) form a pack, and fit each pack in one ``Trainer.fit``.
 
-On a GPU, packs of different shapes share that fit, each on a stream of its own, so that together they fill the card.
-A user's own LightningModule gets an ordinary Trainer instead, for one member at a time.
+On a GPU, packs of different shapes share one ``Trainer.fit``, each on its own CUDA stream, so that together they
+keep the GPU busy. A user's own LightningModule gets an ordinary Trainer instead, for one member at a time.
 """
 
 import gc
@@ -40,11 +40,11 @@ from hsinet.numerics.arrays import even_slices
 from hsinet.numerics.execution import (
     CPU,
     SharedContext,
+    device_lock,
     exact_float32,
     is_out_of_memory,
     ordinary_autograd,
     seeded,
-    turn_on,
 )
 from hsinet.parallel.machine import free_memory
 from hsinet.solvers.model import Pack, TorchModel
@@ -55,15 +55,20 @@ from hsinet.training.packs import PackTraining, make_pack
 from hsinet.training.settings import FitSettings, TrainerSettings
 
 Result = TypeVar("Result")
-#: A Trainer's step costs as much as a small epoch. So a step holds several, unless callbacks need to see each.
+#: One Trainer step runs epochs for this many seconds, because a step's overhead is as large as a small epoch.
+#: With callbacks, each step is one epoch.
 STEP_SECONDS = 0.1
 _QUICK_CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
-_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "CUDA_DEVICE_ORDER", _QUICK_CUDA_CHECK)  # which a fit sets
-_LOADER_TURN = threading.RLock()
+_ENVIRONMENT_VARIABLES = (
+    "CUBLAS_WORKSPACE_CONFIG",
+    "CUDA_DEVICE_ORDER",
+    _QUICK_CUDA_CHECK,
+)  # restored after a fit
+_LOADER_LOCK = threading.RLock()
 
 
 class PackJob(NamedTuple):
-    """The arguments of :func:`fit_pack`."""
+    """One pack to fit: the arguments of :func:`fit_pack`."""
 
     settings: FitSettings
     samples: Samples
@@ -73,15 +78,18 @@ class PackJob(NamedTuple):
 
 @dataclass
 class Fitted:
-    """What fitting leaves behind, member by member."""
+    """The results of several fits (members): held-out predictions, diagnostics and, if asked for, fitted tensors."""
 
     predictions: np.ndarray  # (members, rows, outputs); NaN in a member's training rows, or if it diverged
     diagnostics: list[dict[str, np.ndarray]]
-    states: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # of the members that were to be kept
+    states: dict[int, dict[str, Tensor]] = field(
+        default_factory=dict
+    )  # by member number, for those in ``keep``
     seconds: float = 0.0
 
     @classmethod
     def joined(cls, packs: Sequence["Fitted"]) -> "Fitted":
+        """Concatenate the results of several packs, with their members numbered consecutively."""
         if len(packs) == 1:
             return packs[0]
         diagnostics: list[dict[str, np.ndarray]] = []
@@ -94,7 +102,7 @@ class Fitted:
 
 
 class _PackModule(LightningModule):
-    """The Lightning module that fits the packs of some models. One of its steps holds whole epochs."""
+    """The LightningModule that fits one pack for each of its models. One training step runs whole epochs."""
 
     def __init__(self, models: Sequence[TorchModel], jobs: Sequence[PackJob]) -> None:
         super().__init__()
@@ -102,19 +110,22 @@ class _PackModule(LightningModule):
         self.models: Any = nn.ModuleList(models)
         self.jobs = jobs
         self.packs: list[Pack] = []
-        self.trainings: list[PackTraining] = []  # none for a closed form
+        self.trainings: list[PackTraining] = []  # empty for closed-form models
 
     @property
     def loops(self) -> list[TrainingLoop]:
+        """The training loops of all packs of networks."""
         return [loop for training in self.trainings for loop in training.loops]
 
     def train_dataloader(self) -> Iterable[int]:
-        return range(1)  # the data stay on the device
+        """Return one dummy batch for each Trainer epoch. The real data stay on the device."""
+        return range(1)
 
     def configure_optimizers(self) -> None:
-        """Each loop has optimisers of its own."""
+        """Give Lightning no optimiser, because each training loop has its own."""
 
     def on_train_start(self) -> None:
+        """Move each pack's data to the device. Fit closed-form models at once, and set networks up for training."""
         for model, job in zip(self.models, self.jobs, strict=True):
             pack = make_pack(job.samples, job.members, self.device, job.settings.trainer.cuda_graphs)
             self.packs.append(pack)
@@ -125,6 +136,7 @@ class _PackModule(LightningModule):
                     model.solve(pack)
 
     def training_step(self, batch: int) -> None:
+        """Run epochs of all networks for a short time, or one epoch if there are callbacks. Stop when all are done."""
         callbacks = self.jobs[0].settings.callbacks
         run_epochs(self.loops, 0 if callbacks else STEP_SECONDS)
         self.trainer.should_stop |= not any(loop.is_running for loop in self.loops)
@@ -136,7 +148,7 @@ class _PackModule(LightningModule):
         self._collect()
 
     def curves(self) -> np.ndarray:
-        """For callbacks: each member's training and validation losses so far (members, epochs, 2)."""
+        """Return each member's training and validation losses so far (members, epochs, 2), for use in callbacks."""
         return self.trainings[0].curves()
 
     def close(self) -> None:
@@ -146,13 +158,17 @@ class _PackModule(LightningModule):
                 every_pack.callback(training.close)
 
     def _collect(self) -> None:
+        """Copy every loop's losses and best weights so far back to its model."""
         for loop in self.loops:
             loop.collect()
 
 
 def fit_packs(jobs: Sequence[PackJob], advance: Advance) -> Iterator[Fitted]:
-    """Each job's fit, in order. Neighbours overlap where they can, and then share the seconds by their members."""
-    for group in _groups(jobs):
+    """Fit each job's pack, and yield the results in the order of the jobs.
+
+    On a GPU, consecutive packs of networks run at the same time if they fit in memory together.
+    """
+    for group in _concurrent_groups(jobs):
         fitted = None
         if len(group) > 1:
             device = group[0].settings.trainer.device
@@ -167,7 +183,14 @@ def fit_pack(
     keep: Collection[int] = (),
     advance: Advance | None = None,
 ) -> Fitted:
-    """One ``Trainer.fit``, or two halves if memory runs out all the same. Arguments and result can be pickled."""
+    """Fit all ``members`` in one ``Trainer.fit``. If memory runs out, fit each half of them in turn.
+
+    The arguments and the result can be pickled, so this can run on a cluster's worker.
+
+    Args:
+        keep: The numbers of the members whose fitted tensors are returned too.
+        advance: Receives the progress, as a number of members.
+    """
     fit = partial(_fit, [PackJob(settings, samples, members, keep)], advance or (lambda _: None))
     fitted = fit_within_memory(fit, settings.trainer.device)
     if fitted is not None:
@@ -184,13 +207,18 @@ def fit_pack(
 
 
 def _fit(jobs: Sequence[PackJob], advance: Advance) -> list[Fitted]:
+    """Build each job's model, and fit all of them in one ``Trainer.fit``."""
     return fit_models([job.settings.spec.build(job.samples.task) for job in jobs], jobs, advance)
 
 
 def fit_models(models: Sequence[TorchModel], jobs: Sequence[PackJob], advance: Advance) -> list[Fitted]:
-    """Fit each model to its job's members, in one ``Trainer.fit``. Only networks may be several."""
+    """Fit each model to its job's members in one ``Trainer.fit``, and return the results for each model.
+
+    There may be several models only if all are networks. The time taken is divided by their numbers of members.
+    """
     started = time.perf_counter()
-    settings, first = jobs[0].settings, models[0]
+    settings = jobs[0].settings
+    first = models[0]
     for model, job in zip(models, jobs, strict=True):
         model.members = job.members
     members = sum(len(job.members) for job in jobs)
@@ -206,7 +234,8 @@ def fit_models(models: Sequence[TorchModel], jobs: Sequence[PackJob], advance: A
         with closing(_PackModule(models, jobs)) as module:
             run_trainer(module, settings.trainer, epochs, callbacks)
         # The Trainer and the module refer to each other, and would hold these until the garbage collector runs.
-        packs, trainings = module.packs, module.trainings
+        packs = module.packs
+        trainings = module.trainings
         del module.packs, module.trainings
     fitted = [_collect_results(*fit) for fit in zip_longest(models, jobs, packs, trainings)]
     for fit in fitted:
@@ -215,11 +244,15 @@ def fit_models(models: Sequence[TorchModel], jobs: Sequence[PackJob], advance: A
 
 
 def _collect_results(model: TorchModel, job: PackJob, pack: Pack, training: PackTraining | None) -> Fitted:
+    """Return a fitted model's held-out predictions, diagnostics and wanted states. On a GPU, also free its memory.
+
+    ``training`` is None unless the model is a pack of networks.
+    """
     model.to(pack.x.device).eval()
-    held_out, of_training = training.finish() if training else (model.predict_held_out(pack), {})
+    held_out, training_diagnostics = training.finish() if training else (model.predict_held_out(pack), {})
     predictions = held_out.double().cpu().numpy()
     predictions[np.stack([member.train for member in job.members])] = np.nan
-    by_name = model.diagnostics() | of_training
+    by_name = model.diagnostics() | training_diagnostics
     diagnostics = [
         {name: values[index] for name, values in by_name.items()} for index in range(len(predictions))
     ]
@@ -232,12 +265,13 @@ def _collect_results(model: TorchModel, job: PackJob, pack: Pack, training: Pack
 def _fit_own_lightning(
     model: OwnLightningModel, pack: Pack, settings: TrainerSettings, callbacks: Sequence[Callback]
 ) -> None:
-    """Train a user's LightningModule, batch by batch. Its seed decides all of torch's random numbers."""
+    """Train a user's LightningModule in an ordinary Trainer, seeded by its member, and keep its best weights."""
     refuse_mixed_rows(model.body)
     training, validation = model.to(settings.device).prepare(pack)
-    module, seed = cast(LightningModule, model.module), model.members[0].seed
+    module = cast(LightningModule, model.module)
+    seed = model.members[0].seed
     loaders = [shuffled(training, model.batch_size)]
-    if validation and model.validates:
+    if validation and model.has_validation_step:
         loaders.append(DataLoader(validation, batch_size=model.batch_size))
     record = EpochRecord(training, validation, model.patience)
     with TemporaryDirectory() as folder, seeded(seed, CPU), seeded(seed, pack.x.device):
@@ -245,14 +279,16 @@ def _fit_own_lightning(
             "gradient_clip_val": settings.gradient_clip_val,
             "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
             "default_root_dir": folder,
-            "logger": DummyLogger(),  # the record takes what is logged
+            "logger": DummyLogger(),  # ``record`` collects what the module logs
         }
         try:
             run_trainer(
                 module, settings, model.epochs(settings.max_epochs), [record, *callbacks], loaders, **options
             )
         except MisconfigurationException as error:
-            raise InputError(f"Lightning cannot train {type(module).__name__} so: {error}") from error
+            raise InputError(
+                f"Lightning cannot train {type(module).__name__} with these settings: {error}"
+            ) from error
         for callback in callbacks:
             if isinstance(callback, ModelCheckpoint) and callback.monitor and callback.best_model_path:
                 best = torch.load(callback.best_model_path, CPU, weights_only=False)  # written just now
@@ -262,7 +298,10 @@ def _fit_own_lightning(
 
 
 def memory_budget(trainer: TrainerSettings) -> float:
-    """The bytes that the packs in training may take."""
+    """Return the bytes that packs in training may use.
+
+    That is ``trainer.pack_gigabytes`` if set. Otherwise it is half the free memory, and on a CPU at most 2 GiB.
+    """
     if trainer.pack_gigabytes is not None:
         return trainer.pack_gigabytes * 2**30
     if trainer.device.type == "cuda":
@@ -271,22 +310,22 @@ def memory_budget(trainer: TrainerSettings) -> float:
 
 
 def plan_packs(settings: FitSettings, samples: Samples, members: int) -> list[slice]:
-    """Cut the members into packs of even size that fit the memory budget."""
-    model, where = settings.spec.build(samples.task), settings.trainer.device
-    budget = memory_budget(settings.trainer)
-    most = min(max(1, int(budget // model.member_bytes(samples))), model.best_pack_size(where) or members)
-    return even_slices(members, most)
+    """Divide ``members`` fits into packs of about equal size, each of which stays within the memory budget."""
+    model = settings.spec.build(samples.task)
+    fit_in_memory = max(1, int(memory_budget(settings.trainer) // model.member_bytes(samples)))
+    fastest = model.best_pack_size(settings.trainer.device) or members
+    return even_slices(members, min(fit_in_memory, fastest))
 
 
-def fit_within_memory(fit: Callable[[], Result], where: torch.device) -> Result | None:
-    """Call ``fit`` with gradients and in full precision, whatever the caller's modes are.
+def fit_within_memory(fit: Callable[[], Result], device: torch.device) -> Result | None:
+    """Call ``fit`` with gradients on and in full precision, and catch an out-of-memory error on the device.
 
     Returns:
         Its result, or None if memory ran out. All memory of the failed fit is then free again.
     """
-    with turn_on(where):
+    with device_lock(device):
         try:
-            with exact_float32, ordinary_autograd(), torch.autocast(where.type, enabled=False):
+            with exact_float32, ordinary_autograd(), torch.autocast(device.type, enabled=False):
                 return fit()
         except Exception as error:
             if not is_out_of_memory(error):
@@ -297,25 +336,39 @@ def fit_within_memory(fit: Callable[[], Result], where: torch.device) -> Result 
     return None
 
 
-def _groups(jobs: Sequence[PackJob]) -> Iterator[list[PackJob]]:
-    """Runs of packs of one kind of network under the same ``trainer``, which fit the memory budget together."""
+def _concurrent_groups(jobs: Sequence[PackJob]) -> Iterator[list[PackJob]]:
+    """Split the jobs, in order, into groups that can run on a GPU at the same time. Other jobs are a group each.
+
+    A group's jobs have the same model name and ``trainer`` settings, and fit in the memory budget together.
+    """
     group: list[PackJob] = []
-    free, last = 0.0, None
+    group_kind = None
+    free_bytes = 0.0
     for job in jobs:
-        kind, size = (job.settings.spec.name, job.settings.trainer), _bytes_if_overlapping(job)
-        if group and (size is None or kind != last or size > free or len(group) == graphs.STREAMS):
+        kind = (job.settings.spec.name, job.settings.trainer)
+        size = _concurrent_pack_bytes(job)
+        if group and (
+            size is None or kind != group_kind or size > free_bytes or len(group) == graphs.STREAMS
+        ):
             yield group
             group = []
         if size is None:
             yield [job]
             continue
-        free = (free if group else memory_budget(job.settings.trainer)) - size
-        group, last = [*group, job], kind
+        if not group:
+            group_kind = kind
+            free_bytes = memory_budget(job.settings.trainer)
+        group.append(job)
+        free_bytes -= size
     if group:
         yield group
 
 
-def _bytes_if_overlapping(job: PackJob) -> int | None:
+def _concurrent_pack_bytes(job: PackJob) -> int | None:
+    """Estimate the GPU memory of a job's pack in bytes, or return None if it cannot run together with others.
+
+    Only packs of networks that use CUDA graphs and no callbacks can.
+    """
     trainer = job.settings.trainer
     if not (graphs.on_gpu(trainer.device) and trainer.cuda_graphs) or job.settings.callbacks:
         return None
@@ -333,11 +386,12 @@ def run_trainer(
     loaders: Sequence[Iterable[Any]] = (),
     **options: Any,
 ) -> None:
-    """One ``Trainer.fit``, which leaves the calling program as it found it, on whichever thread.
+    """Run one silent ``Trainer.fit``, and then restore the global settings that Lightning changes. It is
+    thread-safe.
 
-    ``loaders`` serve training and validation rows, and ``options`` are the Trainer's.
+    ``loaders`` are the training loader and an optional validation loader. ``options`` are further Trainer arguments.
     """
-    quiet: dict[str, Any] = {
+    default_options: dict[str, Any] = {
         "logger": False,
         "enable_checkpointing": False,
         "limit_val_batches": None if loaders[1:] else 0,
@@ -358,15 +412,18 @@ def run_trainer(
             enable_model_summary=False,
             enable_progress_bar=False,
             num_sanity_val_steps=0,
-            **quiet | options,
+            **default_options | options,
         )
-        _fit_with_usual_signals(trainer, module, loaders)
+        _fit_with_standard_signals(trainer, module, loaders)
 
 
-def _fit_with_usual_signals(
+def _fit_with_standard_signals(
     trainer: Trainer, module: LightningModule, loaders: Sequence[Iterable[Any]]
 ) -> None:
-    """Fit, and undo Lightning's way with signals: it exits on Ctrl-C, and exits with status 0 on SIGTERM."""
+    """Call ``trainer.fit``, so that Ctrl-C raises ``KeyboardInterrupt`` and SIGTERM exits with status 143.
+
+    Lightning by itself exits the program on Ctrl-C, and exits with status 0 on SIGTERM.
+    """
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:
         trainer.fit(module, *loaders[:2])  # type: ignore[arg-type]
@@ -380,13 +437,16 @@ def _fit_with_usual_signals(
 
 
 class _LoaderLock(Callback):
-    """Lightning patches the DataLoader class while it fetches a fit's loaders, so threads must take turns at that."""
+    """A callback that holds a global lock from the start of a fit until training begins.
+
+    Lightning patches the DataLoader class during that time, so only one thread may be there at once.
+    """
 
     def __init__(self) -> None:
         self.held = ExitStack()
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self.held.enter_context(_LOADER_TURN)
+        self.held.enter_context(_LOADER_LOCK)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.close()
@@ -396,26 +456,28 @@ class _LoaderLock(Callback):
 
 
 @contextmanager
-def _quiet_and_undone() -> Iterator[None]:
-    """Silence Lightning, and afterwards undo what it has set for the whole process."""
+def _silence_and_restore() -> Iterator[None]:
+    """Silence Lightning's logs and warnings in this block, and afterwards restore the global settings that it
+    changes.
+    """
     logs = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
     levels = [log.level for log in logs]
-    variables = {name: os.environ.get(name) for name in _VARIABLES}
-    strictness = torch.get_deterministic_debug_mode()
+    variables = {name: os.environ.get(name) for name in _ENVIRONMENT_VARIABLES}
+    deterministic_mode = torch.get_deterministic_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")
         for log in logs:
             log.setLevel(logging.ERROR)
-        # Lightning turns this check on, and starts any GPU that it finds, also for a fit on the CPU. The check also
-        # finds a GPU whose driver is too old to start.
+        # Lightning turns this check on, and then starts any GPU that it finds, even for a fit on the CPU. The check
+        # also finds GPUs whose driver is too old, and starting those fails.
         os.environ[_QUICK_CUDA_CHECK] = "0"
         try:
             yield
         finally:
             for log, level in zip(logs, levels, strict=True):
                 log.setLevel(level)
-            if torch.get_deterministic_debug_mode() != strictness:
-                torch.use_deterministic_algorithms(strictness > 0, warn_only=strictness == 1)
+            if torch.get_deterministic_debug_mode() != deterministic_mode:
+                torch.use_deterministic_algorithms(deterministic_mode > 0, warn_only=deterministic_mode == 1)
             for name, value in variables.items():
                 if value is None:
                     os.environ.pop(name, None)
@@ -423,4 +485,4 @@ def _quiet_and_undone() -> Iterator[None]:
                     os.environ[name] = value
 
 
-_restore_global_state = SharedContext(_quiet_and_undone)
+_restore_global_state = SharedContext(_silence_and_restore)

@@ -1,4 +1,4 @@
-"""Functions of fixed tensors as CUDA graphs, and the few streams on which packs overlap."""
+"""Capture and replay training work as CUDA graphs, and share out the CUDA streams on which packs run at once."""
 
 import gc
 import traceback
@@ -14,16 +14,16 @@ from torch import Tensor
 from hsinet.numerics.execution import is_out_of_memory
 from hsinet.progress import log
 
-STREAMS = 6  # each keeps workspaces of its own for good, so they are few and reused
+STREAMS = 6  # each stream keeps its workspace memory for ever, so a few streams are reused
 
 
 def on_gpu(device: torch.device) -> bool:
-    """Whether the device has CUDA's streams and graphs."""
+    """Return whether the device is a GPU with CUDA's streams and graphs."""
     return device.type != "cpu" and torch.cuda.is_available()
 
 
-def stream_for(device: torch.device) -> torch.cuda.Stream | None:
-    """The next stream in turn, which has waited for the work so far. None on a CPU."""
+def next_stream(device: torch.device) -> torch.cuda.Stream | None:
+    """Return the device's next CUDA stream in rotation, set to wait for all work so far. For a CPU, return None."""
     if not on_gpu(device):
         return None
     stream = next(_streams(device))
@@ -33,18 +33,21 @@ def stream_for(device: torch.device) -> torch.cuda.Stream | None:
 
 @cache
 def _streams(device: torch.device) -> Iterator[torch.cuda.Stream]:
+    """Return an endless cycle over the device's ``STREAMS`` CUDA streams, which are created on first use."""
     return cycle([torch.cuda.Stream(device) for _ in range(STREAMS)])
 
 
-@cache  # a sweep would say it for each pack
-def note_eager(reason: str) -> None:
-    log.info(f"A network trains without CUDA graphs, and so more slowly, since {reason}.")
+@cache  # logs each reason once, and not for every pack of a sweep
+def log_eager_fallback(reason: str) -> None:
+    """Tell the user that a network trains without CUDA graphs, and why."""
+    log.info(f"A network trains without CUDA graphs, which is slower, because {reason}.")
 
 
 def capture(work: Callable[[], None]) -> torch.cuda.CUDAGraph:
-    """Record ``work`` on the current stream, which runs nothing.
+    """Record the GPU operations of ``work`` on the current stream as a CUDA graph, without running them.
 
-    ``with torch.cuda.graph`` would also wait for the other streams and empty the cache.
+    ``with torch.cuda.graph`` is not used, because it would also wait for the other streams and empty the memory
+    cache.
     """
     graph = torch.cuda.CUDAGraph()
     with ExitStack() as afterwards:
@@ -60,19 +63,25 @@ def capture(work: Callable[[], None]) -> torch.cuda.CUDAGraph:
 
 
 class Replayer:
-    """Runs functions that write only to ``state``: eagerly at first, and from then on as graphs if that is safe.
+    """Runs functions as CUDA graphs where that is safe, and otherwise directly (eagerly). The effect is the same.
 
-    A failed capture spoils the process's random numbers, so none may be tried. A function's first call runs with
-    every wait for the device forbidden, which finds what a capture would refuse. Its second call is captured, and
-    compared with an eager call, which finds Python values that change. If either test fails, ``refusal`` says why,
-    and all functions run eagerly from then on. Each call has the effect of exactly one eager call.
+    The functions may write only to the tensors in ``state``. A failed capture breaks CUDA's random numbers for the
+    whole process, so each function is tested first:
+
+    - Its first call is eager, with an error on any wait for the GPU. That finds what would make a capture fail.
+    - Its second call is captured, and the replay is compared with an eager call. That finds Python values that
+      change.
+
+    If either test fails, ``refusal`` says why, and all functions run eagerly from then on.
     """
 
     def __init__(self, state: Sequence[Tensor]) -> None:
-        self.state, self.refusal = state, ""
+        self.state = state
+        self.refusal = ""
         self.graphs: dict[Callable[[], None], torch.cuda.CUDAGraph | None] = {}
 
     def run(self, work: Callable[[], None]) -> None:
+        """Run ``work`` once: eagerly on its first call or after a refusal, and otherwise as a CUDA graph."""
         if self.refusal:
             work()
         elif work not in self.graphs:
@@ -86,6 +95,7 @@ class Replayer:
                 raise
 
     def _replay(self, work: Callable[[], None]) -> None:
+        """Replay the graph of ``work``, or capture it if that has not been done yet."""
         graph = self.graphs[work]
         if graph is None:
             self._capture(work)
@@ -93,44 +103,49 @@ class Replayer:
             graph.replay()
 
     def _warm_up(self, work: Callable[[], None]) -> None:
-        before, self.graphs[work] = self._copy(), None
+        """Run ``work`` eagerly for the first time, and set ``refusal`` if it makes the host wait for the GPU."""
+        before = self._copy_state()
+        self.graphs[work] = None
         try:
-            with _no_waiting():
+            with _forbid_synchronisation():
                 work()
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
-            self.refusal = "it waits for the GPU"  # any other fault comes again in the eager call
+            # An error with any other cause is raised again by the eager call below.
+            self.refusal = "its training step makes the CPU wait for the GPU"
         if self.refusal:
-            self._restore(before)
+            self._restore_state(before)
             work()
 
     def _capture(self, work: Callable[[], None]) -> None:
-        before = self._copy()
+        """Capture ``work`` as a graph, and set ``refusal`` unless its replay gives the same state as an eager call."""
+        before = self._copy_state()
         self.graphs[work] = graph = capture(work)
         graph.replay()
-        replayed = self._copy()
-        self._restore(before)
+        replayed = self._copy_state()
+        self._restore_state(before)
         work()
         pairs = zip(replayed, self.state, strict=True)
         if not torch.stack([a.isclose(b, rtol=1e-6, atol=0, equal_nan=True).all() for a, b in pairs]).all():
-            self.refusal = "a replay differs from an eager epoch"
+            self.refusal = "a replay differs from the same epoch without a graph"
 
-    def _copy(self) -> list[Tensor]:
+    def _copy_state(self) -> list[Tensor]:
         return [tensor.clone() for tensor in self.state]
 
-    def _restore(self, copy: Sequence[Tensor]) -> None:
+    def _restore_state(self, copy: Sequence[Tensor]) -> None:
         for tensor, kept in zip(self.state, copy, strict=True):
             tensor.copy_(kept)
 
 
 @contextmanager
-def _no_waiting() -> Iterator[None]:
-    callers = torch.cuda.get_sync_debug_mode()
+def _forbid_synchronisation() -> Iterator[None]:
+    """Make any operation in this block that waits for the GPU raise ``RuntimeError``."""
+    previous_mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
         torch.cuda.set_sync_debug_mode("error")
         try:
             yield
         finally:
-            torch.cuda.set_sync_debug_mode(callers)
+            torch.cuda.set_sync_debug_mode(previous_mode)

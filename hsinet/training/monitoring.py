@@ -1,7 +1,8 @@
-"""What observes a fit: callbacks, the scores that a model logs in a user's Trainer, and experiment loggers.
+"""Code that observes a fit: callbacks, the scores that a model logs in a user's Trainer, and experiment loggers.
 
-A user's callbacks are built anew for each fit, and refused on a pack if they could not work there. Scores skip missing
-targets, and work in float64. Each setting is one run of a logger, with its hyperparameters and its learning curves.
+A user's callbacks are built anew for each fit, and refused if they cannot work on a pack of networks. Scores skip
+missing targets, and use float64. Each combination of settings is one run of a logger, with its hyperparameters and
+its learning curves.
 """
 
 import sys
@@ -28,12 +29,12 @@ from hsinet.nn.own_module import OwnLightningModel
 from hsinet.numerics.execution import evaluation_mode
 from hsinet.training.settings import FitSettings
 
-Advance = Callable[[float], None]  # told how many members' worth of work was just done
-Formula = Callable[[Tensor, Tensor], Tensor]  # of predicted and observed values, each (rows, outputs)
+Advance = Callable[[float], None]  # receives the work just done, as a (fractional) number of fits
+Formula = Callable[[Tensor, Tensor], Tensor]  # a score from predicted and observed values (rows, outputs)
 Diagnostics = Mapping[str, np.ndarray]
-#: Takes, for each task, the diagnostics of a setting's fits.
+#: Logs learning curves, given the diagnostics of each task's fits.
 LogCurves = Callable[[Mapping[Task, Sequence[Diagnostics]]], None]
-#: A pack's whole epoch is one step, so only these hooks mean there what they mean for one network.
+#: The callback hooks that work on a pack. Its whole epoch is one Trainer step, so hooks for batches do not.
 PACK_HOOKS = (
     "on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_epoch_end", "on_train_end", "on_fit_end",
     "on_exception",
@@ -46,63 +47,80 @@ _OTHER_HOOKS = [
 
 
 def make_callback(node: Config, on_pack: bool) -> Callback:
+    """Build a Lightning callback from its config ``node``. With ``on_pack``, refuse one that cannot work on a pack."""
     try:
         callback = build(node)
     except TypeError as error:
-        raise InputError(f"Cannot build {node['_target_']}: {error}") from error
-    if not isinstance(callback, Callback):
-        raise InputError(f"{node['_target_']} is not a lightning.pytorch.Callback.")
-    if on_pack and (reason := _unfit_for_packs(callback)):
         raise InputError(
-            f"{type(callback).__name__} cannot work on networks that train together as a pack: {reason}. "
-            "Every callback works with a LightningModule of your own, and in your own Trainer."
+            f"Cannot build the callback {node['_target_']}: {error}. Check its settings."
+        ) from error
+    if not isinstance(callback, Callback):
+        raise InputError(
+            f"{node['_target_']} is not a lightning.pytorch.Callback. Make it a subclass of that."
+        )
+    reason = _reason_against_packs(callback) if on_pack else ""
+    if reason:
+        raise InputError(
+            f"{type(callback).__name__} cannot be used here, where the networks of all folds train together: "
+            f"{reason}. To use this callback, write your own LightningModule or use your own Trainer."
         )
     return callback
 
 
-def _unfit_for_packs(callback: Callback) -> str:
+def _reason_against_packs(callback: Callback) -> str:
+    """Return why a callback cannot work on networks that train together, or an empty string if it can."""
     if isinstance(callback, EarlyStopping):
-        return "one fold's loss would stop the others. model.patience stops each by its own"
+        return "one fold's loss would stop all folds. Set model.patience to stop each fold separately"
     if isinstance(callback, Checkpoint):
-        return "the run folder holds the model, at its best epoch"
+        return "no checkpoint is needed, since the run folder holds the model at its best epoch"
     if isinstance(callback, Timer):  # it stops at the end of an epoch too
         return ""
     for hook in _OTHER_HOOKS:
-        used = getattr(callback, hook)
-        if getattr(used, "__func__", used) is not getattr(Callback, hook):
-            return f"it needs {hook}, and a pack is seen only between epochs"
+        method = getattr(callback, hook)
+        if getattr(method, "__func__", method) is not getattr(Callback, hook):
+            return f"it needs {hook}, but callbacks run only between epochs"
     return ""
 
 
 class Progress(Callback):
-    """Tells ``advance`` how much of the work on so many members each epoch has done."""
+    """A callback that reports training progress to ``advance`` after each epoch, as a number of finished fits."""
 
     def __init__(self, advance: Advance, members: int, epochs: int) -> None:
-        self.advance, self.members, self.epochs, self.told = advance, members, epochs, 0
+        self.advance = advance
+        self.members = members
+        self.epochs = epochs
+        self.reported = 0  # epochs
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._tell(getattr(module, "epochs_done", self.told + 1))  # a pack's step may hold several epochs
+        self._report(
+            getattr(module, "epochs_done", self.reported + 1)
+        )  # a pack's step may hold several epochs
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._tell(self.epochs)
+        self._report(self.epochs)
 
-    def _tell(self, done: int) -> None:
-        self.advance(self.members * (done - self.told) / self.epochs)
-        self.told = done
+    def _report(self, done: int) -> None:
+        """Report the progress since the last report, now that ``done`` epochs have finished."""
+        self.advance(self.members * (done - self.reported) / self.epochs)
+        self.reported = done
 
 
 class EpochRecord(Callback):
-    """Notes each epoch's losses and all else that the module logs. With ``patience``, stops it and keeps its best."""
+    """A callback that records a user's LightningModule's losses and logged values in each epoch.
+
+    With ``patience`` and validation rows, it also stops training early and restores the best epoch's weights.
+    """
 
     def __init__(
         self, training: TensorDataset, validation: TensorDataset | None, patience: int | None
     ) -> None:
-        self.training, self.validation = training, validation
+        self.training = training
+        self.validation = validation
         self.patience = patience if validation else None
         self.batch_losses: list[Tensor] = []
         self.losses: list[tuple[float, float]] = []
         self.logged: list[dict[str, float]] = []
-        self.kept = 0
+        self.kept = 0  # the epoch whose weights the module will have at the end
         self.best: dict[str, Tensor] = {}
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any) -> None:
@@ -110,15 +128,17 @@ class EpochRecord(Callback):
             self.batch_losses.append(outputs["loss"].detach() * trainer.accumulate_grad_batches)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        """Record the epoch's losses. Stop if training has diverged, or has not improved for ``patience`` epochs."""
         epoch = len(self.losses)
         logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
-        batches, self.batch_losses = self.batch_losses, []
-        training = float(torch.stack(batches).mean()) if batches else _usual_loss(module, self.training)
-        validation = logged["val_loss"] if "val_loss" in logged else _usual_loss(module, self.validation)
+        batches = self.batch_losses
+        self.batch_losses = []
+        training = float(torch.stack(batches).mean()) if batches else _default_loss(module, self.training)
+        validation = logged["val_loss"] if "val_loss" in logged else _default_loss(module, self.validation)
         self.losses.append((training, validation))
         self.logged.append(logged)
         if not np.isfinite(training + validation if self.patience else training):
-            self._diverged(module)
+            self._handle_divergence(module)
             trainer.should_stop = True
         elif not self.patience:
             self.kept = epoch
@@ -133,16 +153,20 @@ class EpochRecord(Callback):
             module.load_state_dict(self.best)
 
     def history(self) -> dict[str, np.ndarray]:
+        """Return the losses (epochs, 2), the number of ``epochs`` up to the kept one, and each logged value's curve."""
         names = sorted({name for logged in self.logged for name in logged})
         curves = {f"logged/{name}": [logged.get(name, np.nan) for logged in self.logged] for name in names}
         shown = {"losses": self.losses, "epochs": self.kept + 1, **curves}
         return {name: np.array(values) for name, values in shown.items()}
 
-    def _diverged(self, module: LightningModule) -> None:
+    def _handle_divergence(self, module: LightningModule) -> None:
+        """Mark the module as diverged by setting its parameters to NaN. Raise if missing targets are the likely
+        cause.
+        """
         if any(rows.tensors[1].isnan().any() for rows in (self.training, self.validation) if rows):
             raise InputError(
-                f"The loss of {type(module).__name__} is not a number, and some rows lack a target, which is then "
-                "NaN in the batch. Leave those out of its loss, or train one --target at a time."
+                f"The loss of {type(module).__name__} is not finite, probably because some rows lack a target. "
+                "A missing target is NaN in the batch. Skip those in your loss, or train one --target at a time."
             )
         self.best = {}
         for parameter in module.parameters():
@@ -150,22 +174,22 @@ class EpochRecord(Callback):
 
 
 @torch.no_grad()
-def _usual_loss(module: LightningModule, rows: TensorDataset | None) -> float:
-    """The squared error or the cross-entropy, for a module that reports no loss of its own."""
+def _default_loss(module: LightningModule, rows: TensorDataset | None) -> float:
+    """Return the mean squared error or cross-entropy on ``rows``, for a module that reports no loss itself."""
     if rows is None:
         return np.nan
     x, y = (tensor.to(module.device) for tensor in rows.tensors)
     with evaluation_mode(module):
-        output = torch.cat([module(piece) for piece in x.split(256)])
+        output = torch.cat([module(chunk) for chunk in x.split(256)])
     return float(
         squared_error(output, y) if y.is_floating_point() else cross_entropy(output, y, ignore_index=-1)
     )
 
 
 class Score(Metric):
-    """A formula of an epoch's predictions, taken over all its rows at once.
+    """A torchmetrics ``Metric`` that collects all predictions of an epoch, and then applies ``formula`` to them.
 
-    torchmetrics' own R² has a fixed tolerance, so it depends on the trait's unit.
+    It replaces torchmetrics' own R², which has a fixed tolerance and so depends on the trait's unit.
 
     >>> score = Score(r2)
     >>> score.update(torch.tensor([[4e-3], [3e-3], [2e-3], [1e-3]]), torch.tensor([[1e-3], [2e-3], [3e-3], [4e-3]]))
@@ -179,7 +203,8 @@ class Score(Metric):
 
     def __init__(self, formula: Formula, columns: slice = slice(None)) -> None:
         super().__init__()
-        self.formula, self.columns = formula, columns
+        self.formula = formula
+        self.columns = columns
         self.add_state("predicted", [], "cat")
         self.add_state("observed", [], "cat")
 
@@ -188,31 +213,40 @@ class Score(Metric):
         self.observed.append(observed[:, self.columns].double())
 
     def compute(self) -> Tensor:
-        predicted, observed = dim_zero_cat(self.predicted), dim_zero_cat(self.observed)
-        rows, outputs = ~observed.isnan().all(1), ~observed.isnan().all(0)
+        """Apply the formula to all collected rows, leaving out rows and outputs without any observed value."""
+        predicted = dim_zero_cat(self.predicted)
+        observed = dim_zero_cat(self.observed)
+        rows = ~observed.isnan().all(1)
+        outputs = ~observed.isnan().all(0)
         return self.formula(predicted[rows][:, outputs], observed[rows][:, outputs])
 
 
 def rmse(predicted: Tensor, observed: Tensor) -> Tensor:
-    """Of several targets, the mean of theirs; and likewise :func:`r2`."""
+    """Return each target's root mean squared error, averaged over the targets. Missing observations are skipped."""
     return _mean_squares(predicted - observed, observed).sqrt().mean()
 
 
 def r2(predicted: Tensor, observed: Tensor) -> Tensor:
+    """Return each target's R², averaged over the targets. Missing observations are skipped."""
     variance = _mean_squares(observed - observed.nanmean(0), observed)
     return (1 - _mean_squares(predicted - observed, observed) / variance).mean()
 
 
 def squared_error(predicted: Tensor, observed: Tensor) -> Tensor:
+    """Return the mean squared error over all observed values of all targets."""
     return (predicted - observed)[~observed.isnan()].square().mean()
 
 
 def accuracy(predicted: Tensor, observed: Tensor) -> Tensor:
-    """A row of a class that the model does not know is all zeros, and so counts as wrong."""
+    """Return the fraction of rows whose most probable class is the one in the one-hot ``observed``.
+
+    A row of a class that the model does not know is all zeros, and so counts as wrong.
+    """
     return observed[torch.arange(len(observed), device=observed.device), predicted.argmax(1)].mean()
 
 
 def log_loss(predicted: Tensor, observed: Tensor) -> Tensor:
+    """Return the mean negative log of the probability that was predicted for each row's one-hot ``observed`` class."""
     return -(predicted * observed).sum(1).clamp(min=1e-15).log().mean()
 
 
@@ -229,32 +263,38 @@ class StandardisedError(Score):
 
 
 def scores_for(task: Task, std: Sequence[float]) -> dict[str, Score]:
-    """A task's scores, by name. Where there are several targets, each has its own too, as ``rmse/lignin``."""
+    """Return the metrics to log for a task, by name. ``std`` holds each target's SD in the training rows.
+
+    With several targets, each also gets its own metrics, such as ``rmse/lignin``.
+    """
     if task.classes:
         return {"loss": Score(log_loss), "accuracy": Score(accuracy)}
     scores = {"loss": StandardisedError(std), "rmse": Score(rmse), "r2": Score(r2)}
     if len(task.targets) > 1:
         for column, target in enumerate(task.targets):
-            one = slice(column, column + 1)
-            scores |= {f"rmse/{target}": Score(rmse, one), f"r2/{target}": Score(r2, one)}
+            columns = slice(column, column + 1)
+            scores |= {f"rmse/{target}": Score(rmse, columns), f"r2/{target}": Score(r2, columns)}
     return scores
 
 
 def _mean_squares(differences: Tensor, observed: Tensor) -> Tensor:
-    """Over the observed values of each output. A prediction that is NaN stays so."""
+    """Return each output's mean squared difference over the rows where it is observed. A NaN prediction gives NaN."""
     known = ~observed.isnan()
     return torch.where(known, differences, 0).square().sum(0) / known.sum(0)
 
 
 def curves_of(diagnostics: Diagnostics) -> dict[str, np.ndarray]:
-    """Those of a fit's diagnostics that are logged: its losses, and whatever a user's module logs."""
+    """Return the learning curves among one fit's diagnostics: its losses, and whatever a user's module logged."""
     return {
         name: curve for name, curve in diagnostics.items() if name.partition("/")[0] in ("losses", "logged")
     }
 
 
 def make_logger(settings: FitSettings, folder: Path, run_name: str) -> Logger:
-    """A logger for one run. Its config's ``name`` or ``run_name``, if null, becomes the setting's."""
+    """Build the experiment logger for one run, writing to ``folder``.
+
+    If the logger's config has a ``name`` or ``run_name`` that is null, it is set to ``run_name``.
+    """
     assert settings.logger is not None
     arguments = {key: run_name for key in ("name", "run_name") if settings.logger.get(key, "") is None}
     folder.mkdir(exist_ok=True)
@@ -264,7 +304,8 @@ def make_logger(settings: FitSettings, folder: Path, run_name: str) -> Logger:
         raise InputError(f"The logger needs a package that is not installed. {error}") from error
     if isinstance(logger, WandbLogger) and getattr(sys.modules.get("wandb"), "run", None):
         raise InputError(
-            "A W&B run is open, and each setting needs one of its own. Call wandb.finish() first."
+            "A Weights & Biases run is already open, but hsinet starts its own run for each combination of settings. "
+            "Call wandb.finish() first."
         )
     return logger
 
@@ -273,12 +314,17 @@ def make_logger(settings: FitSettings, folder: Path, run_name: str) -> Logger:
 def logged_run(
     settings: FitSettings, task: Task, folder: Path | None, overrides: Sequence[str] = ()
 ) -> Iterator[LogCurves]:
-    """One setting's run, which is opened at once so that a logger's trouble shows before the work."""
+    """Open one run of the experiment logger in this block, and provide a function that logs learning curves to it.
+
+    The run is opened before any training, so that a faulty logger fails early. Without a ``folder`` or a configured
+    logger, the function does nothing. ``overrides`` become part of the run's name.
+    """
     if not (folder and settings.logger):
         yield lambda _: None
         return
-    logger, status = make_logger(settings, folder, " ".join([settings.spec.name, *overrides])), "failed"
-    logger.log_hyperparams(_in_effect(settings, task))
+    logger = make_logger(settings, folder, " ".join([settings.spec.name, *overrides]))
+    status = "failed"
+    logger.log_hyperparams(_effective_hyperparameters(settings, task))
     try:
         yield lambda fits: _log_curves(logger, fits)
         status = "success"
@@ -288,8 +334,8 @@ def logged_run(
             logger.experiment.finish(exit_code=int(status == "failed"))
 
 
-def _in_effect(settings: FitSettings, task: Task) -> dict[str, object]:
-    """The hyperparameters, less those that a user's LightningModule replaces with its own steps."""
+def _effective_hyperparameters(settings: FitSettings, task: Task) -> dict[str, object]:
+    """Return the hyperparameters to log, without those that a user's own LightningModule ignores."""
     if not isinstance(settings.spec.build(task), OwnLightningModel):
         return dict(settings.hyperparameters)
     used = ("name", *OwnLightningModel.settings)
@@ -301,11 +347,14 @@ def _in_effect(settings: FitSettings, task: Task) -> dict[str, object]:
 
 
 def _log_curves(logger: Logger, fits: Mapping[Task, Sequence[Diagnostics]]) -> None:
-    """Each epoch's mean over those of the folds that were still training, and as ``networks`` their count."""
+    """Log each learning curve, as its mean in each epoch over the fits that were still training.
+
+    The number of those fits is logged as ``networks``.
+    """
     epochs: dict[int, dict[str, float]] = {}
     for task, diagnostics in fits.items():
         suffix = f"/{task.targets[0]}" if len(fits) > 1 else ""
-        for name, curves in _by_name(diagnostics).items():
+        for name, curves in _curves_by_name(diagnostics).items():
             for epoch in range(max(map(len, curves))):
                 values = [
                     curve[epoch] for curve in curves if epoch < len(curve) and np.isfinite(curve[epoch])
@@ -318,7 +367,8 @@ def _log_curves(logger: Logger, fits: Mapping[Task, Sequence[Diagnostics]]) -> N
         logger.log_metrics(epochs[epoch], step=epoch)
 
 
-def _by_name(diagnostics: Sequence[Diagnostics]) -> dict[str, list[np.ndarray]]:
+def _curves_by_name(diagnostics: Sequence[Diagnostics]) -> dict[str, list[np.ndarray]]:
+    """Collect the learning curves of several fits by name, with training and validation losses as separate curves."""
     curves: dict[str, list[np.ndarray]] = {}
     for fit in map(curves_of, diagnostics):
         losses = fit.pop("losses", np.zeros((0, 2)))

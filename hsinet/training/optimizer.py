@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, groupby
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,14 +15,14 @@ from torch.optim import SGD, Optimizer, lr_scheduler
 from hsinet.errors import InputError
 from hsinet.nn.network import OptimizerFactory, SchedulerFactory
 
-Apply = Callable[[Sequence[Tensor]], None]  # takes the gradients of the pack's first networks
+Apply = Callable[[Sequence[Tensor]], None]  # updates the pack's first networks, given their gradients
 
 
 class FusedAdam(Optimizer):
-    """AdamW through its fused kernel. It treats each number alone, so members that share a tensor stay apart.
+    """AdamW through torch's fused kernel. It updates each number independently, so networks can share a tensor.
 
-    RMSprop is Adam with no momentum and no bias correction, and the correction has died away after a
-    ``head_start`` of some thousand steps. One kernel therefore serves both.
+    It also serves as RMSprop, which is Adam without momentum and without bias correction. For that, the step counter
+    starts at a ``head_start`` of several thousand, where the correction has become negligible.
     """
 
     def __init__(
@@ -38,13 +38,16 @@ class FusedAdam(Optimizer):
         super().__init__(params, {"lr": lr, **settings})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update all weights that have a gradient, and return the result of ``closure`` if one is given."""
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if not weights:
                 continue
             for weight in weights:
-                if not (state := self.state[weight]):
+                state = self.state[weight]
+                if not state:
                     state.update(exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
                     state["step"] = torch.tensor(float(group["head_start"]))
                 state["step"] = state["step"].to(weight.device, torch.float32) + 1
@@ -52,16 +55,19 @@ class FusedAdam(Optimizer):
         return loss
 
     def kernel(self, group: dict[str, Any], weights: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None]:
-        """The function that applies gradients to some of a group's weights. Their steps must be counted first."""
+        """Return a function that takes gradients and applies one AdamW update to these ``weights`` of a group.
+
+        The caller must increase each weight's step counter before each update.
+        """
         values = [weight.detach() for weight in weights]
-        first, second, steps = (
+        first_moments, second_moments, steps = (
             [self.state[weight][name] for weight in weights] for name in ("exp_avg", "exp_avg_sq", "step")
         )
 
         def apply(gradients: Sequence[Tensor]) -> None:
             # The kernel of torch.optim.AdamW(fused=True), whose own checks take longer than a small update.
             torch._fused_adamw_(
-                values, list(gradients), first, second, [], steps,
+                values, list(gradients), first_moments, second_moments, [], steps,
                 lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"],
                 weight_decay=group["weight_decay"], amsgrad=False, maximize=False,
             )  # fmt: skip
@@ -69,6 +75,7 @@ class FusedAdam(Optimizer):
         return apply
 
 
+#: The optimisers that run as :class:`FusedAdam`, and so can update a whole pack in one call.
 FUSED: dict[str, OptimizerFactory] = {
     "adam": FusedAdam,
     "adamw": FusedAdam,
@@ -77,15 +84,20 @@ FUSED: dict[str, OptimizerFactory] = {
 #: A new optimiser or scheduler is also listed in ``nn/network.py``, which checks the settings.
 OPTIMIZERS = FUSED | {"sgd": partial(SGD, momentum=0.9)}
 SCHEDULERS: dict[str, Callable[[Optimizer, int], Any]] = {
-    "warmup_cosine": lambda optimizer, epochs: lr_scheduler.LambdaLR(optimizer, partial(_warm, epochs)),
+    "warmup_cosine": lambda optimizer, epochs: lr_scheduler.LambdaLR(
+        optimizer, partial(_warmup_cosine_factor, epochs)
+    ),
     "cosine": lr_scheduler.CosineAnnealingLR,
     "linear": lambda optimizer, epochs: lr_scheduler.LinearLR(optimizer, 1.0, 0.0, epochs),
     "plateau": lambda optimizer, _: lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=5),
 }
 
 
-def _warm(epochs: int, epoch: int) -> float:
-    """The rate's factor: it rises for an eighth of the epochs or 6, and falls as a cosine."""
+def _warmup_cosine_factor(epochs: int, epoch: int) -> float:
+    """Return the factor on the learning rate in ``epoch``: a linear warm-up times a cosine decay over ``epochs``.
+
+    The warm-up lasts an eighth of the epochs, and at most 6.
+    """
     middle = epoch + 0.5
     return min(1, middle / min(6, epochs / 8)) * (1 + math.cos(math.pi * middle / epochs)) / 2
 
@@ -93,40 +105,51 @@ def _warm(epochs: int, epoch: int) -> float:
 def make_optimizer(
     optimizer: str | OptimizerFactory, weights: Iterable[Tensor], lr: float, weight_decay: float
 ) -> Optimizer:
+    """Build an optimiser from its name or class. A weight decay of 0 is not passed, since some classes take none."""
     factory = OPTIMIZERS[optimizer] if isinstance(optimizer, str) else optimizer
+    decay = {"weight_decay": weight_decay} if weight_decay else {}
     try:
-        return factory(weights, lr=lr, **{"weight_decay": weight_decay} if weight_decay else {})
+        return factory(weights, lr=lr, **decay)
     except (TypeError, ValueError) as error:
         raise InputError(
-            f"model.optimizer failed: {error}. It is made as Optimizer(parameters, lr=..., **settings)."
+            f"model.optimizer failed: {error}. hsinet makes it as Optimizer(parameters, lr=..., **settings)."
         ) from error
 
 
 def make_scheduler(scheduler: str | SchedulerFactory, optimizer: Optimizer, epochs: int) -> Any:
-    """The scheduler, which is to take ``epochs`` steps."""
+    """Build a learning-rate scheduler from its name or class. A named scheduler is spread over ``epochs`` steps."""
     try:
         return (
             SCHEDULERS[scheduler](optimizer, epochs) if isinstance(scheduler, str) else scheduler(optimizer)
         )
     except (TypeError, ValueError) as error:
         raise InputError(
-            f"model.scheduler failed: {error}. It is made as Scheduler(optimizer, **settings)."
+            f"model.scheduler failed: {error}. hsinet makes it as Scheduler(optimizer, **settings)."
         ) from error
 
 
 def step_scheduler(scheduler: Any, loss: float) -> None:
+    """Advance a learning-rate scheduler by one epoch. Only ``ReduceLROnPlateau`` is given the ``loss``."""
     try:
-        scheduler.step(*[loss] * isinstance(scheduler, lr_scheduler.ReduceLROnPlateau))
+        if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+            scheduler.step(loss)
+        else:
+            scheduler.step()
     except (TypeError, ValueError) as error:
-        raise InputError(f"model.scheduler failed: {error}. It takes one step after each epoch.") from error
+        raise InputError(
+            f"model.scheduler failed: {error}. hsinet calls its step() once after each epoch."
+        ) from error
 
 
 def learning_rates(
     scheduler: str | SchedulerFactory, optimizer: Optimizer, epochs: int
 ) -> list[float] | None:
-    """Each epoch's rate, from a dry run. None if the scheduler watches the loss, or changes more than the rate."""
+    """Return the learning rate of each epoch, found by running the scheduler on an optimiser without gradients.
+
+    The result is None if the scheduler depends on the loss, or changes other settings than the learning rate.
+    """
     (group,) = optimizer.param_groups
-    others = {name: group[name] for name in optimizer.defaults if name != "lr"}
+    other_settings = {name: group[name] for name in optimizer.defaults if name != "lr"}
     schedule = make_scheduler(scheduler, optimizer, epochs)
     if isinstance(schedule, lr_scheduler.ReduceLROnPlateau):
         return None
@@ -135,80 +158,105 @@ def learning_rates(
     for epoch in range(epochs):
         if epoch:
             step_scheduler(schedule, 0.0)
-        if any(group[name] != value for name, value in others.items()):
+        if any(group[name] != value for name, value in other_settings.items()):
             return None
         rates.append(float(group["lr"]))
     return rates
 
 
-def clip_by_member(gradients: Sequence[Tensor], most: float) -> list[Tensor]:
-    """The gradients (members, ...), scaled down for each member whose whole gradient is longer than ``most``."""
-    lengths = torch.stack([gradient.reshape(len(gradient), -1).norm(dim=1) for gradient in gradients])
-    scale = (most / (lengths.norm(dim=0) + 1e-6)).clamp(max=1)
+def clip_by_member(gradients: Sequence[Tensor], max_norm: float) -> list[Tensor]:
+    """Clip each network's gradient to the norm ``max_norm``, measured over all its tensors (networks, ...)."""
+    norms = torch.stack([gradient.reshape(len(gradient), -1).norm(dim=1) for gradient in gradients])
+    scale = (max_norm / (norms.norm(dim=0) + 1e-6)).clamp(max=1)
     return [gradient * scale.view(-1, *[1] * (gradient.ndim - 1)) for gradient in gradients]
 
 
 @dataclass(frozen=True)
 class UpdateSettings:
-    """How one network is optimised."""
+    """One network's optimiser, learning rate, weight decay and scheduler. Equal settings share an optimiser."""
 
     optimizer: str | OptimizerFactory
     lr: float
     weight_decay: float
     scheduler: str | SchedulerFactory | None = None
-    #: Further decay, found from a member's targets. It must not decide who shares a kernel, as that changes rounding.
+    #: Extra weight decay that was derived from a member's targets. It is left out of comparisons: which networks share
+    #: an optimiser affects rounding, and so must not depend on another member's targets.
     auto_decay: float = field(default=0.0, compare=False)
-    #: The member whose targets chose the rate, if any did. For the same reason, it shares no tensor with another.
+    #: The member whose tuning chose the learning rate, if any. For the same reason, its weights are updated separately.
     chosen_by: int | None = field(default=None, compare=False)
 
-    def optimizer_for(self, weights: Sequence[Tensor]) -> Any:
+    def make_optimizer_for(self, weights: Sequence[Tensor]) -> Any:
+        """Build the optimiser for these weights without ``auto_decay``, which the caller applies to each network."""
         return make_optimizer(self.optimizer, weights, self.lr, self.weight_decay)
 
     def optimizer_with_all_decay(self, weights: Sequence[Tensor]) -> Any:
-        """An optimiser that serves one network, and so applies all of its decay."""
+        """Build the optimiser for these weights, with ``auto_decay`` added to its weight decay."""
         return make_optimizer(self.optimizer, weights, self.lr, self.weight_decay + self.auto_decay)
 
 
 class Updates(Protocol):
-    """What changes a pack's weights, in place."""
+    """The optimisers and schedulers of a pack of networks, which change the weights in place."""
 
-    def stepper(self, step: int) -> Apply:
-        """The update at this step of an epoch and on, until some network's epoch ends. Finished ones sit out."""
+    def make_update(self, step: int) -> Apply:
+        """Return the function that applies gradients from this ``step`` of an epoch until a network runs out of
+        steps.
+
+        Networks that have no more than ``step`` steps in an epoch are not updated.
+        """
 
     def begin_epoch(self, epoch: Tensor) -> None:
-        """Follow the schedule on the device."""
+        """Set the learning rates for an epoch, if they come from a table on the device."""
 
     def end_epoch(self, losses: Sequence[float]) -> None:
-        """Follow the schedule on the host, with each network's loss."""
+        """Step the schedulers that run on the host, given each network's latest loss."""
 
-    def keep(self, weights: Sequence[Tensor], places: list[int]) -> None:
-        """Go on with the networks at these places, whose weights are now these."""
+    def keep(self, weights: Sequence[Tensor], positions: list[int]) -> None:
+        """Continue with only the networks at these ``positions``, whose tensors are now ``weights``."""
 
     def state(self) -> list[Tensor]:
-        """The tensors that a step changes, besides the weights."""
+        """Return the tensors that an update changes, other than the weights."""
 
 
-def updates_for(
+def make_updates(
     weights: Sequence[Tensor], recipes: list[UpdateSettings], steps: list[int], epochs: int
 ) -> Updates:
-    """Fused updates if every recipe allows them. ``steps`` is each network's count in an epoch."""
+    """Return the optimisers of a pack: one fused update for all networks if possible, or else one optimiser each.
+
+    Fusing needs optimisers in ``FUSED``, and learning rates that are known in advance.
+
+    Args:
+        weights: The trainable tensors, each (networks, ...).
+        recipes: Each network's optimiser settings.
+        steps: Each network's number of steps in an epoch.
+        epochs: The number of epochs over which a scheduler runs.
+    """
     if all(recipe.optimizer in FUSED for recipe in recipes):
         rates = {
-            recipe: learning_rates(recipe.scheduler, recipe.optimizer_for([torch.zeros(1)]), epochs)
+            recipe: learning_rates(recipe.scheduler, recipe.make_optimizer_for([torch.zeros(1)]), epochs)
             for recipe in set(recipes)
             if recipe.scheduler
         }
-        if tables := {recipe: weights[0].new_tensor(table) for recipe, table in rates.items() if table}:
+        tables = {recipe: weights[0].new_tensor(table) for recipe, table in rates.items() if table}
+        if tables or not rates:
             return FusedUpdates(weights, recipes, steps, tables)
-        if not rates:
-            return FusedUpdates(weights, recipes, steps, {})
     return SeparateUpdates(weights, recipes, steps, epochs)
 
 
-class FusedUpdates:
-    """One :class:`FusedAdam`, and one call a step, for all networks of a recipe. All its state is on the device.
+class _WeightSlice(NamedTuple):
+    """The part of one weight tensor that belongs to one run of adjacent networks with the same settings."""
 
-    Neighbours with the same recipe and count of steps are a *run*, and share each tensor that the kernel is given.
+    steps: int  # that the run takes in an epoch
+    weight_index: int
+    run_index: int
+    values: Tensor
+
+
+class FusedUpdates:
+    """Updates all networks that have the same optimiser settings in one :class:`FusedAdam` call per step.
+
+    All state is on the device, so a CUDA graph can replay the updates. Adjacent networks with the same settings and
+    number of steps form a *run*, whose weights go to the optimiser as one slice. The methods are those of
+    :class:`Updates`.
     """
 
     def __init__(
@@ -218,93 +266,126 @@ class FusedUpdates:
         steps: list[int],
         rates: dict[UpdateSettings, Tensor],
     ) -> None:
-        self.recipes, self.steps, self.rates = recipes, steps, rates
+        """Start with zero moments. ``rates`` holds each epoch's learning rate for the settings that have a
+        scheduler.
+        """
+        self.recipes = recipes
+        self.steps = steps
+        self.rates = rates
         self.moments = [[torch.zeros_like(weight) for weight in weights] for _ in range(2)]
-        starts = {recipe: recipe.optimizer_for(weights).defaults["head_start"] for recipe in set(recipes)}
-        self.taken = weights[0].new_tensor([starts[recipe] for recipe in recipes])
-        self._attach(weights)
+        starts = {
+            recipe: recipe.make_optimizer_for(weights).defaults["head_start"] for recipe in set(recipes)
+        }
+        self.step_counts = weights[0].new_tensor([starts[recipe] for recipe in recipes])
+        self._build_optimizers(weights)
 
-    def _attach(self, weights: Sequence[Tensor]) -> None:
+    def _build_optimizers(self, weights: Sequence[Tensor]) -> None:
+        """Cut the weights and moments into runs, and build one optimiser on them for each distinct recipe."""
         keys = [
             (recipe, steps, recipe.chosen_by) for recipe, steps in zip(self.recipes, self.steps, strict=True)
         ]
         runs = [(recipe, steps, len(list(run))) for (recipe, steps, _), run in groupby(keys)]
-        self.sizes = [size for *_, size in runs]
-        self.decayed = [weight.detach() for weight in weights if any(r.auto_decay for r in self.recipes)]
-        self.decay = self.taken.new_tensor([recipe.auto_decay for recipe in self.recipes])
+        self.run_sizes = [size for *_, size in runs]
+        has_auto_decay = any(recipe.auto_decay for recipe in self.recipes)
+        self.decayed = [weight.detach() for weight in weights] if has_auto_decay else []
+        self.decay = self.step_counts.new_tensor([recipe.auto_decay for recipe in self.recipes])
         # Each network's learning rate in this epoch.
-        self.rate = self.taken.new_tensor([recipe.lr for recipe in self.recipes])
-        self.places = {
-            recipe: self.taken.new_tensor([other == recipe for other in self.recipes])
+        self.rate = self.step_counts.new_tensor([recipe.lr for recipe in self.recipes])
+        self.uses_recipe = {
+            recipe: self.step_counts.new_tensor([other == recipe for other in self.recipes])
             for recipe in set(self.recipes)
         }
-        # For each recipe: a run's count of steps, which weight, which run, and that stretch of the weight.
-        self.parts: dict[UpdateSettings, list[tuple[int, int, int, Tensor]]] = {}
+        self.slices: dict[UpdateSettings, list[_WeightSlice]] = {}
         states = {}
-        for run, ((recipe, steps, size), stop) in enumerate(zip(runs, accumulate(self.sizes), strict=True)):
+        for run_index, ((recipe, steps, size), stop) in enumerate(
+            zip(runs, accumulate(self.run_sizes), strict=True)
+        ):
             networks = slice(stop - size, stop)
-            for index, (weight, first, second) in enumerate(zip(weights, *self.moments, strict=True)):
-                self.parts.setdefault(recipe, []).append((steps, index, run, part := weight[networks]))
+            for weight_index, (weight, first, second) in enumerate(zip(weights, *self.moments, strict=True)):
+                values = weight[networks]
+                self.slices.setdefault(recipe, []).append(
+                    _WeightSlice(steps, weight_index, run_index, values)
+                )
                 moments = {"exp_avg": first[networks], "exp_avg_sq": second[networks]}
-                states[part] = moments | {"step": self.taken[networks.start]}
+                states[values] = moments | {"step": self.step_counts[networks.start]}
         self.optimizers = {}
-        for recipe, parts in self.parts.items():
-            self.optimizers[recipe] = optimizer = recipe.optimizer_for([part for *_, part in parts])
-            optimizer.state.update({part: states[part] for *_, part in parts})
+        for recipe, slices in self.slices.items():
+            optimizer = recipe.make_optimizer_for([part.values for part in slices])
+            optimizer.state.update({part.values: states[part.values] for part in slices})
             if recipe in self.rates:
                 optimizer.param_groups[0]["lr"] = self.rates[recipe][0].clone()
+            self.optimizers[recipe] = optimizer
 
-    def stepper(self, step: int) -> Apply:
-        stepping = self.taken.new_tensor([steps > step for steps in self.steps])
-        calls = []
+    def make_update(self, step: int) -> Apply:
+        """Return the function that applies gradients to the networks that have more than ``step`` steps per epoch."""
+        is_updated = self.step_counts.new_tensor([steps > step for steps in self.steps])
+        calls = []  # each optimiser's kernel, and the slices that it updates
         for recipe, optimizer in self.optimizers.items():
-            if live := [part for part in self.parts[recipe] if part[0] > step]:
-                kernel = optimizer.kernel(optimizer.param_groups[0], [part for *_, part in live])
-                calls.append((kernel, [(index, run) for _, index, run, _ in live]))
-        sizes = self.sizes[: 1 + max(run for _, places in calls for _, run in places)]
+            slices = [part for part in self.slices[recipe] if part.steps > step]
+            if slices:
+                kernel = optimizer.kernel(optimizer.param_groups[0], [part.values for part in slices])
+                calls.append((kernel, [(part.weight_index, part.run_index) for part in slices]))
+        last_run = max(run for _, positions in calls for _, run in positions)
+        sizes = self.run_sizes[: last_run + 1]
 
-        decay, ones = self.decay * stepping, torch.ones_like(stepping)
-        kept = ones.clone()
-        factors = [kept.view(-1, *[1] * (weight.ndim - 1)) for weight in self.decayed]
+        # auto_decay differs between the networks of a run, so it is applied here and not by the optimiser.
+        decay = self.decay * is_updated
+        ones = torch.ones_like(is_updated)
+        shrinkage = ones.clone()  # 1 - rate * decay
+        factors = [shrinkage.view(-1, *[1] * (weight.ndim - 1)) for weight in self.decayed]
 
         def apply(gradients: Sequence[Tensor]) -> None:
             if factors:
-                torch.addcmul(ones, self.rate, decay, value=-1, out=kept)
+                torch.addcmul(ones, self.rate, decay, value=-1, out=shrinkage)
             for weight, factor in zip(self.decayed, factors, strict=True):
                 weight.mul_(factor)
-            ordered = [gradient.contiguous() for gradient in gradients]  # the kernel goes by memory order
-            by_run = [gradient.split_with_sizes(sizes) if sizes[1:] else (gradient,) for gradient in ordered]
-            self.taken.add_(stepping)
-            for kernel, places in calls:
-                kernel([by_run[index][run] for index, run in places])
+            ordered = [gradient.contiguous() for gradient in gradients]  # the kernel follows memory order
+            by_run = [gradient.split_with_sizes(sizes) if last_run else (gradient,) for gradient in ordered]
+            self.step_counts.add_(is_updated)
+            for kernel, positions in calls:
+                kernel([by_run[weight][run] for weight, run in positions])
 
         return apply
 
     def begin_epoch(self, epoch: Tensor) -> None:
-        for recipe, rate in self._rates_now().items():
+        """Look up this epoch's learning rates on the device, for the optimisers and for each network's decay."""
+        for recipe, rate in self._current_rates().items():
             rate.copy_(self.rates[recipe][epoch][0])
-            torch.where(self.places[recipe] > 0, rate, self.rate, out=self.rate)
+            torch.where(self.uses_recipe[recipe] > 0, rate, self.rate, out=self.rate)
 
     def end_epoch(self, losses: Sequence[float]) -> None:
-        pass
+        """Do nothing: the learning rates of all epochs are known in advance."""
 
-    def keep(self, weights: Sequence[Tensor], places: list[int]) -> None:
-        kept = torch.tensor(places, device=self.taken.device)
-        self.recipes, self.steps = [self.recipes[i] for i in places], [self.steps[i] for i in places]
+    def keep(self, weights: Sequence[Tensor], positions: list[int]) -> None:
+        """Continue with only the networks at these ``positions``, whose tensors are now ``weights``."""
+        kept = torch.tensor(positions, device=self.step_counts.device)
+        self.recipes = [self.recipes[position] for position in positions]
+        self.steps = [self.steps[position] for position in positions]
         self.moments = [[tensor[kept] for tensor in moment] for moment in self.moments]
-        self.taken = self.taken[kept]
-        self._attach(weights)
+        self.step_counts = self.step_counts[kept]
+        self._build_optimizers(weights)
 
     def state(self) -> list[Tensor]:
-        return [*self.moments[0], *self.moments[1], self.taken, self.rate, *self._rates_now().values()]
+        return [
+            *self.moments[0],
+            *self.moments[1],
+            self.step_counts,
+            self.rate,
+            *self._current_rates().values(),
+        ]
 
-    def _rates_now(self) -> dict[UpdateSettings, Tensor]:
+    def _current_rates(self) -> dict[UpdateSettings, Tensor]:
+        """Return the tensor that holds the current learning rate of each optimiser that has a scheduler."""
         scheduled = (recipe for recipe in self.optimizers if recipe in self.rates)
         return {recipe: self.optimizers[recipe].param_groups[0]["lr"] for recipe in scheduled}
 
 
 class SeparateUpdates:
-    """An optimiser and a scheduler for each network. Any of torch's kind will do, as none sees another network."""
+    """Gives each network its own optimiser and scheduler. That is slower than fusing, but works with any torch
+    class.
+
+    The methods are those of :class:`Updates`.
+    """
 
     def __init__(
         self, weights: Sequence[Tensor], recipes: list[UpdateSettings], steps: list[int], epochs: int
@@ -317,42 +398,45 @@ class SeparateUpdates:
         closure = inspect.signature(self.optimizers[0].step).parameters.get("closure")
         if closure and closure.default is closure.empty:
             raise InputError(
-                f"{type(self.optimizers[0]).__name__} evaluates the loss by itself, which it cannot do in a pack. "
-                "Choose another model.optimizer, or write a LightningModule."
+                f"{type(self.optimizers[0]).__name__} evaluates the loss by itself, which is not possible when "
+                "networks train together. Choose another model.optimizer, or write your own LightningModule."
             )
         self.schedulers = [
             recipe.scheduler and make_scheduler(recipe.scheduler, optimizer, epochs)
             for recipe, optimizer in zip(recipes, self.optimizers, strict=True)
         ]
 
-    def stepper(self, step: int) -> Apply:
-        live = [place for place, steps in enumerate(self.steps) if steps > step]
+    def make_update(self, step: int) -> Apply:
+        """Return the function that steps the optimiser of each network that has more than ``step`` steps per epoch."""
+        updated = [position for position, steps in enumerate(self.steps) if steps > step]
 
         def apply(gradients: Sequence[Tensor]) -> None:
             ordered = [gradient.contiguous() for gradient in gradients]
             with torch.autocast(ordered[0].device.type, enabled=False):
-                for place in live:
-                    for weight, gradient in zip(self.weights[place], ordered, strict=True):
-                        weight.grad = gradient[place]
-                    self.optimizers[place].step()
+                for position in updated:
+                    for weight, gradient in zip(self.weights[position], ordered, strict=True):
+                        weight.grad = gradient[position]
+                    self.optimizers[position].step()
 
         return apply
 
     def begin_epoch(self, epoch: Tensor) -> None:
-        pass
+        """Do nothing: the schedulers step on the host, at the end of each epoch."""
 
     def end_epoch(self, losses: Sequence[float]) -> None:
         for scheduler, loss in zip(self.schedulers, losses, strict=True):
             if scheduler:
                 step_scheduler(scheduler, loss)
 
-    def keep(self, weights: Sequence[Tensor], places: list[int]) -> None:
-        self.steps, self.weights = [self.steps[i] for i in places], [self.weights[i] for i in places]
-        self.optimizers = [self.optimizers[i] for i in places]
-        self.schedulers = [self.schedulers[i] for i in places]
-        for place, network in enumerate(self.weights):
-            for part, weight in zip(network, weights, strict=True):
-                part.data = weight[place]
+    def keep(self, weights: Sequence[Tensor], positions: list[int]) -> None:
+        """Continue with only the networks at these ``positions``, and point their optimisers at the new ``weights``."""
+        self.steps = [self.steps[i] for i in positions]
+        self.weights = [self.weights[i] for i in positions]
+        self.optimizers = [self.optimizers[i] for i in positions]
+        self.schedulers = [self.schedulers[i] for i in positions]
+        for position, network in enumerate(self.weights):
+            for view, weight in zip(network, weights, strict=True):
+                view.data = weight[position]
 
     def state(self) -> list[Tensor]:
         return []

@@ -1,12 +1,12 @@
-"""A pack made ready for training: its data on the device, each network's plan, and the loops that run them.
+"""Set up a pack of networks for training: its data on the device, each network's plan, and the training loops.
 
-A pack trains in up to three stages. Trials choose each member's recipe among those that ``recipe.py`` offers. Its
-networks then train by that recipe. Last, they may be blended with a ridge regression.
+A pack trains in up to three stages. With ``model.tune``, trial networks first choose each member's *recipe*
+(learning rate, noise and weight decay) among those that ``recipe.py`` offers. The member's networks then train with
+that recipe. Last, they may be blended with a ridge regression.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,8 +29,7 @@ from hsinet.nn.network import (
     budget_epochs,
     variant_count,
 )
-from hsinet.nn.rank_head import same_gaps
-from hsinet.numerics.arrays import even_slices, inverse_sd, padded_rows
+from hsinet.numerics.arrays import even_slices, fold_sizes, inverse_sd, padded_rows, targets_by_known_rows
 from hsinet.numerics.execution import CPU, as_tensor, seeded, side_by_side
 from hsinet.preprocessing.augmentation import Change
 from hsinet.solvers.blend import ridge_on_views, stacking_weights
@@ -45,7 +44,7 @@ from hsinet.training.epoch import (
     NetworkPlan,
     TrainingData,
     TrainingLoop,
-    run_epochs,
+    train_to_end,
 )
 from hsinet.training.optimizer import UpdateSettings
 from hsinet.training.recipe import (
@@ -55,45 +54,48 @@ from hsinet.training.recipe import (
     auto_decay,
     epoch_steps,
     folds_to_choose_on,
-    growth,
     is_underfitted,
     pilot_rows,
     recipes_to_try,
     relative_error,
     resolve_auto_settings,
+    table_size_factor,
 )
 from hsinet.training.settings import FitSettings
 
-_HARMLESS = (
-    1.5  # the most that a saved ridge regression may multiply the squared error on the training rows by
-)
-_VIEW_BATCH_SIZE, _VIEW_LR = 64, 0.01  # of the networks of ``mlp_blend``
-_CPU_VIEW_NETWORKS = 40  # in one loop: what fits a core's cache
+#: A fine-tuned model keeps its saved ridge regression unless that multiplies the squared training error by more.
+_MAX_RIDGE_ERROR_RATIO = 1.5
+# The networks of ``mlp_blend``.
+_VIEW_BATCH_SIZE = 64
+_VIEW_LR = 0.01
+_CPU_VIEW_NETWORKS = 40  # how many train in one loop on a CPU, so that they fit in a core's cache
 
 
 def make_pack(
     samples: Samples, members: Sequence[Member], device: torch.device, cuda_graphs: bool = True
 ) -> Pack:
-    """The data of one fit, on the device."""
+    """Put the samples and each member's mask of training rows on the device. Rows without a target never train."""
     train = np.stack([member.train for member in members]) & samples.known
     x, y, mask = (as_tensor(array, device) for array in (samples.x, samples.y, train))
     return Pack(samples, members, x, y, mask, partial(train_view_networks, cuda_graphs=cuda_graphs))
 
 
 class PackTraining:
-    """All networks of a model's pack in training. On a CPU, as many as fit the cache take their epoch in turn.
+    """The training of all networks of one model's pack, from the choice of recipes to the held-out predictions.
 
-    Making it runs the trials of any recipes. The caller then runs the ``loops``, and calls :meth:`finish`.
+    The constructor runs any trials of recipes. The caller then runs the ``loops``, and calls :meth:`finish`. On a
+    CPU there may be several loops, each with as many networks as fit in the cache.
     """
 
     def __init__(self, model: NetworkModel, pack: Pack, settings: FitSettings) -> None:
+        """Initialise the networks, choose each member's recipe, and build the training loops."""
         self.model = model
         self.pack = pack
         self.trainer = trainer = settings.trainer
         device = pack.x.device
         reason = model.reason_against_graphs() if trainer.cuda_graphs and graphs.on_gpu(device) else ""
         if reason:
-            graphs.note_eager(reason)
+            graphs.log_eager_fallback(reason)
         self.loop_settings = LoopSettings(
             epoch_class=Epoch if trainer.max_epochs else BudgetEpoch,
             batch_size=min(model.batch_size, len(pack.x)),
@@ -109,7 +111,7 @@ class PackTraining:
         self.members = [
             MemberPlan(model, pack, index, data, trainer.max_epochs) for index in range(len(pack.members))
         ]
-        self.data = _with_variants(model, pack, data)
+        self.data = _add_augmented_copies(model, pack, data)
         self.keys = [int(generator.integers(LIMIT)) for generator in generators]
         self._choose_recipes()
         self.plans = [
@@ -118,28 +120,34 @@ class PackTraining:
             for seed in range(model.ensemble)
         ]
         self.loops = list(self._make_loops(model.named_weights(), self.data, self.plans))
-        #: Of each member's first network.
+        #: The losses of each member's first network.
         self.histories = [history for loop in self.loops for history in loop.histories][:: model.ensemble]
 
     def _make_loops(
         self, weights: Weights, data: TrainingData, plans: Sequence[NetworkPlan]
     ) -> Iterator[TrainingLoop]:
-        """The loops that train these networks, and write their results into ``weights``."""
-        model, settings = self.model, self.loop_settings
-        at_once = len(plans)
+        """Yield the loops that train the networks in ``plans`` and write their results into ``weights``."""
+        model = self.model
+        settings = self.loop_settings
+        networks_per_loop = len(plans)
         if not graphs.on_gpu(settings.device):
-            at_once = max(1, CPU_STEP_BYTES // model.step_bytes(settings.batch_size)) * model.ensemble
+            networks_per_loop = (
+                max(1, CPU_STEP_BYTES // model.step_bytes(settings.batch_size)) * model.ensemble
+            )
         learnable = [name for name, weight in model.named_weights().items() if weight.requires_grad]
-        for part in even_slices(len(plans), at_once):
-            own = {name: weight.detach()[part] for name, weight in weights.items()}
-            yield TrainingLoop(model.body, model.head, own, learnable, data[part], plans[part], settings)
+        for part in even_slices(len(plans), networks_per_loop):
+            part_weights = {name: weight.detach()[part] for name, weight in weights.items()}
+            yield TrainingLoop(
+                model.body, model.head, part_weights, learnable, data[part], plans[part], settings
+            )
 
     def _choose_recipes(self) -> None:
         """Train each member's candidate recipes without one of its inner folds, and keep the best on that fold.
 
-        All trials are one pack. Those of a member share their starting weights and their batches.
+        The trials of all members train together. Those of one member share their initial weights and their batches.
         """
-        model, device = self.model, self.pack.x.device
+        model = self.model
+        device = self.pack.x.device
         tuned = [member for member in self.members if len(member.candidates) > 1]
         trials = [(member, recipe) for member in tuned for recipe in member.candidates]
         if not trials:
@@ -148,20 +156,18 @@ class PackTraining:
         weights = {name: weight.detach()[networks] for name, weight in model.named_weights().items()}
         data = self.data[networks]
         plans = [
-            member.network_plan(self.keys[member.first_network], recipe, member.spare[0])
+            member.network_plan(self.keys[member.first_network], recipe, member.spare_folds[0])
             for member, recipe in trials
         ]
         with torch.autocast(device.type, torch.bfloat16, enabled=self.trainer.precision == "bf16-mixed"):
             for loop in self._make_loops(weights, data, plans):
-                with closing(loop):
-                    run_epochs([loop])
-                    loop.collect()
+                train_to_end(loop)
 
-        rows, real = padded_rows(as_tensor(np.stack([member.spare[0] for member, _ in trials]), device))
+        rows, real = padded_rows(as_tensor(np.stack([member.spare_folds[0] for member, _ in trials]), device))
         net = Net(model.body, model.head, [plan.activation for plan in plans])
         losses = iter(data.loss(net, weights, rows, data.targets(rows, real)).tolist())
         for member in tuned:
-            member.choose([next(losses) for _ in member.candidates])
+            member.choose_recipe([next(losses) for _ in member.candidates])
 
     def close(self) -> None:
         """End the loops and free their graphs, also in the middle of training."""
@@ -170,62 +176,69 @@ class PackTraining:
 
     @torch.no_grad()
     def finish(self) -> tuple[Tensor, dict[str, Any]]:
-        """Blend the trained networks with their ridge regressions, if they have any, and predict.
+        """After training, fit any ridge regressions to blend with, and predict each member's held-out rows.
 
         Returns:
-            What :meth:`TorchModel.predict_held_out` gives, and the diagnostics by member: ``losses`` as :meth:`curves`
-            gives them, ``epochs``, the count kept, and each member's record of its recipe.
+            The predictions (members, rows, outputs), which are valid only for held-out rows, and the diagnostics by
+            member: ``losses`` from :meth:`curves`, the number of ``epochs`` kept, and the record of its recipe.
         """
-        model, pack = self.model, self.pack
-        predicted = alone = self._held_out_by_networks()
-        seen, real = padded_rows(as_tensor(np.stack([member.seen for member in self.members]), pack.x.device))
-        in_training = pack.y.new_zeros(len(seen), model.ensemble, 0, pack.y.shape[1])
-        in_training = torch.cat([in_training, *self._network_outputs(seen)], 2)
+        model = self.model
+        pack = self.pack
+        by_networks = self._held_out_by_networks()
+        scored = np.stack([member.scored_rows for member in self.members])
+        rows, real = padded_rows(as_tensor(scored, pack.x.device))
+        no_rows = pack.y.new_zeros(len(rows), model.ensemble, 0, pack.y.shape[1])
+        training_outputs = torch.cat([no_rows, *self._network_outputs(rows)], 2)
 
         if model.fine_tuning and model.ridge_blend == "auto":
             model.fine_tuning.inherit_ridge(model, pack)
-        shares = np.zeros((len(self.members), len(model.task.targets)))
-        if model.has_ridge or any(member.blends for member in self.members):
+        predicted = by_networks
+        ridge_shares = np.zeros((len(self.members), len(model.task.targets)))
+        if model.has_ridge or any(member.blends_ridge for member in self.members):
             views = model.preprocess.ridge_views(pack.x, model.preprocess.transform(pack.x))
             if model.has_ridge:
-                self._drop_harmful_ridge(views, in_training.mean(1), seen, real)
+                self._drop_harmful_ridge(views, training_outputs.mean(1), rows, real)
             else:
-                fits = [member.fit_ridge(views, in_training[member.index]) for member in self.members]
+                fits = [member.fit_ridge(views, training_outputs[member.index]) for member in self.members]
                 model.remember(**{name: torch.stack([fit[name] for fit in fits]) for name in fits[0]})
-            predicted = model.blend_with_ridge(alone, views)
-            shares = model.ridge_share.cpu().numpy()
+            predicted = model.blend_with_ridge(by_networks, views)
+            ridge_shares = model.ridge_share.cpu().numpy()
 
-        on_host = zip(in_training.mean(1).cpu().numpy(), alone.cpu().numpy(), shares, strict=True)
+        on_host = zip(
+            training_outputs.mean(1).cpu().numpy(), by_networks.cpu().numpy(), ridge_shares, strict=True
+        )
         records = [
-            as_diagnostic(self._settings(member) | member.describe_fit(*outputs))
+            as_diagnostic(self._resolved_settings(member) | member.describe_fit(*outputs))
             for member, outputs in zip(self.members, on_host, strict=True)
         ]
-        kept = np.array([history.best_epoch + 1 for history in self.histories])
-        return predicted, {"losses": self.curves(), "epochs": kept, RECORD: records}
+        epochs = np.array([history.best_epoch + 1 for history in self.histories])
+        return predicted, {"losses": self.curves(), "epochs": epochs, RECORD: records}
 
     def _network_outputs(self, rows: Tensor) -> Iterator[Tensor]:
-        """(members, ensemble, rows, outputs) for each member's own ``rows`` (members, rows), a few rows at a time."""
+        """Yield the networks' outputs (members, ensemble, rows, outputs) for ``rows`` (members, rows), in chunks."""
         model = self.model
         if rows.numel():
-            for piece in self.data.pieces(model.each_network(rows), model.body.floats):
-                yield model.network_outputs(piece, self.pack.y.dtype)
+            for chunk in self.data.input_chunks(model.each_network(rows), model.body.floats):
+                yield model.network_outputs(chunk, self.pack.y.dtype)
 
     def _held_out_by_networks(self) -> Tensor:
-        """The networks' mean outputs (members, rows, outputs), of which only a member's held-out rows are right."""
+        """Return each ensemble's mean prediction (members, rows, outputs). Only a member's held-out rows are valid."""
         pack = self.pack
         predicted = pack.y.new_zeros(len(pack.train), *pack.y.shape)
         rows, _ = padded_rows(~pack.train)
         if rows.numel():
             member = torch.arange(len(rows), device=rows.device)[:, None]
-            predicted[member, rows] = torch.cat([piece.mean(1) for piece in self._network_outputs(rows)], 1)
+            predicted[member, rows] = torch.cat([chunk.mean(1) for chunk in self._network_outputs(rows)], 1)
         return predicted
 
     def _drop_harmful_ridge(
         self, views: Sequence[Tensor], by_networks: Tensor, rows: Tensor, real: Tensor
     ) -> None:
-        """An inherited ridge regression learns nothing, so it loses its share if it spoils the fit to the new rows.
+        """Give an inherited ridge regression zero weight wherever it clearly worsens the fit to the new training
+        rows.
 
-        ``by_networks`` are the mean outputs for the ``rows`` (members, rows), of which the ``real`` ones count.
+        Fine-tuning does not retrain that regression, so it may not suit the new data. ``by_networks`` are the
+        networks' mean outputs for ``rows`` (members, rows). Only the rows that ``real`` marks count.
         """
         model = self.model
         member = torch.arange(len(rows), device=rows.device)[:, None]
@@ -234,12 +247,13 @@ class PackTraining:
             return ((outputs - self.pack.y[rows]).square() * real[..., None]).nansum(1)
 
         blended = model.blend_with_ridge(by_networks, [view[member % len(view), rows] for view in views])
-        is_harmless = squared_errors(blended) <= _HARMLESS * squared_errors(by_networks)
+        is_harmless = squared_errors(blended) <= _MAX_RIDGE_ERROR_RATIO * squared_errors(by_networks)
         model.remember(ridge_share=model.ridge_share * is_harmless)
 
-    def _settings(self, member: "MemberPlan") -> dict[str, Any]:
-        """A member's place, and what each of its ``auto`` settings became."""
-        plan, recipe = self.plans[member.first_network], member.recipe
+    def _resolved_settings(self, member: "MemberPlan") -> dict[str, Any]:
+        """Return a member's repeat and fold, and the training settings that it used, with a value for each ``auto``."""
+        plan = self.plans[member.first_network]
+        recipe = member.recipe
         scheduler = recipe.updates.scheduler
         return {
             "repeat": member.member.repeat,
@@ -257,7 +271,10 @@ class PackTraining:
         }
 
     def curves(self) -> np.ndarray:
-        """Training and validation losses so far (members, epochs, 2); NaN once a network has stopped."""
+        """Return the training and validation losses so far (members, epochs, 2) of each member's first network.
+
+        They are NaN after a network has stopped.
+        """
         epochs = max(len(history.losses) for history in self.histories)
         losses = np.full((len(self.histories), epochs, 2), np.nan)
         for curve, history in zip(losses, self.histories, strict=True):
@@ -271,6 +288,9 @@ class MemberPlan:
     def __init__(
         self, model: NetworkModel, pack: Pack, index: int, data: TrainingData, max_epochs: int | None
     ) -> None:
+        """Resolve the ``auto`` settings of the pack's member number ``index``, and find the inner folds that it
+        needs.
+        """
         self.model = model
         self.pack = pack
         self.index = index
@@ -285,40 +305,50 @@ class MemberPlan:
         self.recipe = resolve_auto_settings(model, pack, member, scheduler, inputs)
         self.candidates = recipes_to_try(model, member, self.recipe)
         self.inner_losses: dict[str, float] = {}
-        self.blends = model.blends_with_ridge(int(self.train.sum()))
-        self.patience = self._setting("patience")
+        self.blends_ridge = model.blends_with_ridge(int(self.train.sum()))
+        self.patience = self.model.member_setting(self.member, "patience")
         if self.patience == "auto":
             self.patience = PATIENCE if max_epochs else None
         if self.patience and len(np.unique(samples.groups[self.train])) < 2:
-            self.patience = None  # no group is left to stop on
+            self.patience = None  # no group can be held out for early stopping
 
-        #: Masks (rows,) of the inner folds that a network may leave out.
-        self.spare: list[np.ndarray] = []
-        if self.patience or self.blends or len(self.candidates) > 1:
+        #: A mask (rows,) for each inner fold that a network may hold out, for stopping, tuning or blending.
+        self.spare_folds: list[np.ndarray] = []
+        if self.patience or self.blends_ridge or len(self.candidates) > 1:
             self.folds = folds_to_choose_on(samples, member)
-            self.spare = [self.folds == fold for fold in samples.spare_folds(self.folds)]
-        if not self.spare:
+            self.spare_folds = [self.folds == fold for fold in samples.spare_folds(self.folds)]
+        if not self.spare_folds:
             self.candidates = [self.recipe]
-            self.blends = False
-        #: A mask (rows,) of the training rows on which the fit is judged afterwards, if anything needs that.
-        self.seen = np.zeros_like(self.train)
-        if self.recipe.pilot or self.blends or model.fine_tuning:
-            self.seen[pilot_rows(samples, member)] = True
+            self.blends_ridge = False
+        #: A mask (rows,) of the training rows on which the trained networks are scored, if that is needed.
+        self.scored_rows = np.zeros_like(self.train)
+        if self.recipe.pilot or self.blends_ridge or model.fine_tuning:
+            self.scored_rows[pilot_rows(samples, member)] = True
 
-    def choose(self, losses: Sequence[float]) -> None:
-        """Take the candidate whose loss on the inner fold is least. That of a diverged one is NaN."""
+    def choose_recipe(self, losses: Sequence[float]) -> None:
+        """Adopt the candidate recipe with the lowest of these validation ``losses``. A diverged trial's loss is NaN."""
         self.inner_losses = {recipe.name: loss for recipe, loss in zip(self.candidates, losses, strict=True)}
         best = self.candidates[int(np.nan_to_num(losses, nan=np.inf).argmin())]
         self.recipe = replace(best, updates=replace(best.updates, chosen_by=self.index))
 
     def left_out(self, seed: int) -> np.ndarray:
-        """The training rows (rows,) that a network of the ensemble stops on or is weighed on, and never learns from."""
-        if self.spare and (self.patience or self.blends):
-            return self.spare[seed % len(self.spare)]
+        """Return the mask (rows,) of the training rows that the ensemble's network number ``seed`` does not train
+        on.
+
+        They are used for its early stopping, and to weigh it against the ridge regression. If neither is needed, no
+        row is left out.
+        """
+        if self.spare_folds and (self.patience or self.blends_ridge):
+            return self.spare_folds[seed % len(self.spare_folds)]
         return np.zeros_like(self.train)
 
     def network_plan(self, key: int, recipe: Recipe, left_out: np.ndarray) -> NetworkPlan:
-        """Without ``max_epochs``, the network trains for ``model.steps``."""
+        """Return the plan of one network that trains with ``recipe`` on the member's rows, except those
+        ``left_out``.
+
+        ``key`` seeds its random numbers. An epoch is one pass over the rows if ``max_epochs`` is set, and otherwise
+        a share of ``model.steps``.
+        """
         rows = self.train & ~left_out
         count = int(rows.sum())
         batches = math.ceil(count / min(self.model.batch_size, len(rows)))
@@ -329,62 +359,77 @@ class MemberPlan:
             validation_rows=left_out & stops_early,
             steps=batches if self.max_epochs else epoch_steps(self.model.steps, count),
             recipe=recipe.updates,
-            activation=self._setting("activation"),
-            dropout=self._setting("dropout"),
+            activation=self.model.member_setting(self.member, "activation"),
+            dropout=self.model.member_setting(self.member, "dropout"),
             patience=self.patience if stops_early else None,
             noise=recipe.noise,
         )
 
     def fit_ridge(self, views: Sequence[Tensor], by_networks: Tensor) -> State:
-        """The member's ridge regression, and its share by the errors on the inner folds that the networks left out.
+        """Fit the member's ridge regression and its weight in the blend with the networks.
 
         Args:
             views: ``Preprocess.ridge_views`` of all rows, each (1 or members, rows, width).
-            by_networks: (ensemble, rows, outputs) the networks' outputs for the ``seen`` rows, and padding.
+            by_networks: (ensemble, rows, outputs) the networks' outputs for the ``scored_rows``, followed by padding.
+
+        Returns:
+            The buffers ``ridge_weights``, ``ridge_offset`` and ``ridge_share``. They are zero for a member or a target
+            that does not blend.
         """
-        samples, y = self.pack.samples, self.pack.y
+        y = self.pack.y
         views = [view[self.index % len(view)] for view in views]
         weights = y.new_zeros(sum(view.shape[1] for view in views), y.shape[1])
         offset = y.new_zeros(1, y.shape[1])
         share = np.zeros(y.shape[1])
-        if self.blends:
-            seen = np.flatnonzero(self.seen)
-            rows = seen[self.folds[seen].argsort(kind="stable")]
+        if self.blends_ridge:
+            scored = np.flatnonzero(self.scored_rows)
+            by_fold = scored[self.folds[scored].argsort(kind="stable")]
             left_out = np.stack([self.left_out(seed) for seed in range(self.model.ensemble)])
-            for known, targets in same_gaps(as_tensor(samples.y[rows])):
-                own = rows[known.numpy()]
-                sizes = np.unique(self.folds[own], return_counts=True)[1].tolist()
-                judged = left_out[:, own].any(0)
-                if len(sizes) < 2 or not judged.any():
+            for known, targets in targets_by_known_rows(as_tensor(self.pack.samples.y[by_fold])):
+                rows = by_fold[known.numpy()]
+                sizes = fold_sizes(self.folds[rows])
+                is_compared = left_out[:, rows].any(
+                    0
+                )  # rows that both models predict without training on them
+                if len(sizes) < 2 or not is_compared.any():
                     continue
-                at = as_tensor(own, y.device)
-                ridge = ridge_on_views([view[at] for view in views], y[at][:, targets], sizes)
+                index = as_tensor(rows, y.device)
+                ridge = ridge_on_views([view[index] for view in views], y[index][:, targets], sizes)
                 weights[:, targets] = ridge.weights
                 offset[:, targets] = ridge.offset
 
-                unseen = as_tensor(left_out[:, own, None], y.device)
-                outputs = by_networks[:, as_tensor(np.searchsorted(seen, own), y.device)]
-                held_out = (outputs * unseen).sum(0) / unseen.sum(0).clamp(min=1)
-                residuals = torch.stack([(y[at] - held_out)[:, targets], ridge.residuals]).cpu()
-                residuals = residuals[:, torch.as_tensor(judged, device="cpu")]
-                groups = len(np.unique(samples.groups[own[judged]]))
+                # Average only those networks that left each row out.
+                is_left_out = as_tensor(left_out[:, rows, None], y.device)
+                outputs = by_networks[:, as_tensor(np.searchsorted(scored, rows), y.device)]
+                held_out = (outputs * is_left_out).sum(0) / is_left_out.sum(0).clamp(min=1)
+                residuals = torch.stack([(y[index] - held_out)[:, targets], ridge.residuals]).cpu()
+                residuals = residuals[:, torch.as_tensor(is_compared, device="cpu")]
+                groups = len(np.unique(self.pack.samples.groups[rows[is_compared]]))
                 for column, target in enumerate(targets):
                     share[target] = stacking_weights(residuals[..., [column]], groups)[1]
         return {"ridge_weights": weights, "ridge_offset": offset, "ridge_share": y.new_tensor(share)}
 
     def describe_fit(
-        self, in_training: np.ndarray, alone: np.ndarray, ridge_share: np.ndarray
+        self, training_outputs: np.ndarray, held_out_outputs: np.ndarray, ridge_share: np.ndarray
     ) -> dict[str, Any]:
-        """How well the networks did, from their mean outputs for the ``seen`` rows and for all rows."""
+        """Return the member's training and held-out errors without any ridge regression, for its recipe record.
+
+        Args:
+            training_outputs: The networks' mean outputs for the ``scored_rows``, followed by padding.
+            held_out_outputs: Their mean outputs (rows, outputs), which are valid for the member's held-out rows.
+            ridge_share: (targets,) the ridge regression's weight in the blend.
+        """
         samples = self.pack.samples
-        observed = samples.y[self.seen]
-        training_error = relative_error(observed, in_training[: len(observed)], bool(samples.task.classes))
+        observed = samples.y[self.scored_rows]
+        training_error = relative_error(
+            observed, training_outputs[: len(observed)], bool(samples.task.classes)
+        )
         pilot_error = self.recipe.pilot.error if self.recipe.pilot else math.nan
         held_out = ~self.member.train & samples.known
         counts = np.array([held_out.sum()])
         rmse = np.array([np.nan])
         if not samples.task.classes:
-            errors = alone[held_out] - samples.y[held_out]
+            errors = held_out_outputs[held_out] - samples.y[held_out]
             counts = np.isfinite(errors).sum(0)
             rmse = np.sqrt(np.nansum(errors**2, 0) / np.where(counts, counts, np.nan))
         return {
@@ -396,25 +441,29 @@ class MemberPlan:
             "rmse_alone": rmse.tolist(),
         }
 
-    def _setting(self, name: str) -> Any:
-        return self.member.settings.get(name, getattr(self.model, name))
-
 
 def class_weights(pack: Pack) -> Tensor:
-    """Weights (members, 1, classes) under which each class of a member's training rows counts the same."""
+    """Return class weights (members, 1, classes) that balance the classes: 1 over each one's count of training rows."""
     return 1 / (pack.train.to(pack.y.dtype) @ pack.y.nan_to_num()).clamp(min=1)[:, None]
 
 
 def weighted_targets(
     model: NetworkModel, y: Tensor, known: Tensor, by_class: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """What the loss compares the output with, and each entry's weight: both (networks, rows, outputs).
+    """Return the targets as the loss needs them, standardised or one-hot, and each entry's weight in the loss.
 
-    ``y`` (rows, outputs) is in the traits' units or one-hot. Only what ``known`` (members, rows, outputs) marks counts.
+    Args:
+        y: (rows, outputs) in the traits' units, or one-hot.
+        known: (members, rows, outputs) bool. Other entries get a target and a weight of zero.
+        by_class: (members, 1, classes) class weights, or None.
+
+    Returns:
+        Two float32 tensors (networks, rows, outputs).
     """
     if not model.task.classes:
         y = (y - model.target_mean[:, None]) * inverse_sd(model.target_std.square())[:, None]
-    target, weight = torch.where(known, y, 0), known.to(y.dtype)
+    target = torch.where(known, y, 0)
+    weight = known.to(y.dtype)
     if by_class is not None:
         weight = weight * (target * by_class).sum(-1, keepdim=True)
     return model.each_network(target.float()), model.each_network(weight.float())
@@ -423,6 +472,7 @@ def weighted_targets(
 def _training_data(
     model: NetworkModel, pack: Pack, spectra: Tensor, mean: Tensor, gain: Tensor
 ) -> TrainingData:
+    """Return the inputs and targets of a pack's networks. Standardised spectra are ``(spectra - mean) * gain``."""
     known = pack.train[..., None] & ~pack.y.isnan()
     targets = weighted_targets(model, pack.y, known, class_weights(pack) if model.balanced else None)
     first_row = torch.arange(len(pack.train), device=pack.x.device)[:, None] % len(spectra) * len(pack.x)
@@ -432,7 +482,7 @@ def _training_data(
 
 
 def augmented(change: Change, x: Tensor) -> Tensor:
-    """Augmented spectra. The change may be the user's own."""
+    """Apply an augmentation, which may be a user's own function, to a copy of the spectra, and check its result."""
     try:
         result = change(x.clone())
     except Exception as error:
@@ -440,26 +490,36 @@ def augmented(change: Change, x: Tensor) -> Tensor:
             f"augment failed: {type(error).__name__}: {error}. It is called as augment(spectra)."
         ) from error
     if not (isinstance(result, Tensor) and result.shape == x.shape):
-        raise InputError("augment must give a tensor of the shape that it was given, (rows, bands).")
+        raise InputError(
+            "The augment function must return a tensor of the shape of its input, (rows, bands)."
+        )
     return result.detach().to(x.dtype)
 
 
-def _with_variants(model: NetworkModel, pack: Pack, data: TrainingData) -> TrainingData:
-    """With augmented copies of each member's training rows: to preprocess each batch would cost too much."""
-    (rows, _), blocks = pack.x.shape, []
-    count, everything = variant_count(rows), torch.arange(rows, device=pack.x.device)
+def _add_augmented_copies(model: NetworkModel, pack: Pack, data: TrainingData) -> TrainingData:
+    """Return the data with several augmented and preprocessed copies of each member's training rows.
+
+    The copies are made once, because preprocessing every batch would be slow. Without augmentation of the raw
+    spectra, ``data`` is returned unchanged.
+    """
+    copies = variant_count(len(pack.x))
+    all_rows = torch.arange(len(pack.x), device=pack.x.device)
+    blocks = []
     for index, (member, train) in enumerate(zip(model.members, pack.train, strict=True)):
-        if (change := model.change(x := pack.x[train])) is None:
+        x = pack.x[train]
+        change = model.change(x)
+        if change is None:
             return data
-        block = data.inputs_of(index * model.ensemble, everything).repeat(1 + count, 1, 1)
+        block = data.inputs_of(index * model.ensemble, all_rows).repeat(1 + copies, 1, 1)
         with seeded(member.seed, CPU), seeded(member.seed, x.device):
             for variant in block[1:]:
                 variant[train] = model.preprocess.for_member(augmented(change, x), index).float()
         blocks.append(block.flatten(0, 1))
     first_row = torch.arange(len(blocks), device=pack.x.device)[:, None] * len(blocks[0])
+    # The blocks are standardised already.
     scaling = {"gain": torch.ones_like(data.gain), "shift": torch.zeros_like(data.shift)}
     return replace(
-        data, spectra=torch.cat(blocks), first_row=model.each_network(first_row), variants=count, **scaling
+        data, spectra=torch.cat(blocks), first_row=model.each_network(first_row), variants=copies, **scaling
     )
 
 
@@ -476,44 +536,58 @@ def train_view_networks(
     Args:
         y: (rows, outputs) standardised or one-hot.
         scores: (views, rows, width) each view's inputs.
-        pilots: Of each view.
+        pilots: Each view's pilot ridge regression, which sets its noise and weight decay.
 
     Returns:
         The weights (views × folds, ...).
     """
-    folds, device = np.unique(train.folds), y.device
-    body, head, steps = networks.body, networks.head, epoch_steps(networks.steps, len(y))
-    plans, starts = [], []
-    for view, found in enumerate(pilots):
-        decay, noise = auto_decay(found, len(y), networks.classes), found.noise / growth(len(y))
+    folds = np.unique(train.folds)
+    device = y.device
+    body = networks.body
+    head = networks.head
+    steps = epoch_steps(networks.steps, len(y))
+    plans, initial_weights = [], []
+    for view, pilot in enumerate(pilots):
+        decay = auto_decay(pilot, len(y), networks.classes)
+        noise = pilot.noise / table_size_factor(len(y))
         recipe = UpdateSettings("adam", _VIEW_LR, 0.0, "warmup_cosine", decay)
         for fold in folds:
             rng = np.random.default_rng([train.seed, view, fold])
             rows = (train.folds != fold) | (len(folds) < 2)
-            starts.append(body.initial(rng) | head.initial(body.features, y.shape[1], rng))
+            initial_weights.append(body.initial(rng) | head.initial(body.features, y.shape[1], rng))
             key = int(rng.integers(LIMIT))
-            plans.append(NetworkPlan(key, rows, np.zeros_like(rows), steps, recipe, "silu", 0.0, None, noise))
-    weights = {name: as_tensor(np.stack([start[name] for start in starts]), device) for name in starts[0]}
+            no_rows = np.zeros_like(rows)
+            plan = NetworkPlan(
+                key, rows, no_rows, steps, recipe, "silu", dropout=0.0, patience=None, noise=noise
+            )
+            plans.append(plan)
+    weights = {
+        name: as_tensor(np.stack([initial[name] for initial in initial_weights]), device)
+        for name in initial_weights[0]
+    }
     data = _view_data(scores, y.float(), len(folds))
     batch_size = min(_VIEW_BATCH_SIZE, len(y))
     settings = LoopSettings(BudgetEpoch, batch_size, budget_epochs(networks.steps), device, cuda_graphs)
 
     def train_part(part: slice) -> None:
-        own = {name: weight[part] for name, weight in weights.items()}
-        with closing(TrainingLoop(body, head, own, list(own), data[part], plans[part], settings)) as loop:
-            run_epochs([loop])
-            loop.collect()
+        part_weights = {name: weight[part] for name, weight in weights.items()}
+        train_to_end(
+            TrainingLoop(body, head, part_weights, list(part_weights), data[part], plans[part], settings)
+        )
 
-    at_once = len(plans) if graphs.on_gpu(device) else _CPU_VIEW_NETWORKS
-    side_by_side(train_part, even_slices(len(plans), at_once), device)
+    networks_per_loop = len(plans) if graphs.on_gpu(device) else _CPU_VIEW_NETWORKS
+    side_by_side(train_part, even_slices(len(plans), networks_per_loop), device)
     return weights
 
 
 def _view_data(scores: Tensor, y: Tensor, folds: int) -> TrainingData:
-    """For so many networks on each view's scores (views, rows, width)."""
+    """Return the training data for ``folds`` networks on each view, whose inputs are ``scores`` (views, rows,
+    width).
+    """
     views, rows, width = scores.shape
     first_row = torch.arange(views * folds, device=y.device)[:, None] // folds * rows
-    gain, target = scores.new_ones(views * folds, 1, width), y.expand(views * folds, -1, -1)
+    gain = scores.new_ones(views * folds, 1, width)
+    target = y.expand(views * folds, -1, -1)
     return TrainingData(
         scores.flatten(0, 1), first_row, gain, 0 * gain, target, torch.ones_like(y).expand_as(target)
     )

@@ -1,7 +1,8 @@
-"""A network's recipe: what its ``auto`` settings become, which recipes it tries, and the record of what it got.
+"""A network's *recipe*: the learning rate, noise and weight decay that its ``auto`` settings become.
 
-Everything here is found from one member's own training rows. A *pilot*, a quick ridge regression on inner folds, sets
-the noise and the weight decay. Under ``model.tune`` a few recipes then compete on one inner fold: see ``packs.py``.
+Everything here is computed from one member's own training rows. A *pilot*, which is a quick ridge regression on
+inner folds, sets the noise and the weight decay. With ``model.tune``, a few recipes are then compared on one inner
+fold: see ``packs.py``. The recipe that was used is recorded for the report.
 """
 
 import json
@@ -19,19 +20,21 @@ from torch import Tensor
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples
 from hsinet.nn.network import NetworkModel, SchedulerFactory, budget_epochs
-from hsinet.nn.rank_head import same_gaps
+from hsinet.numerics.arrays import fold_sizes, targets_by_known_rows
 from hsinet.numerics.execution import as_tensor
 from hsinet.solvers.model import Pack
-from hsinet.solvers.ridge import ROWS, UNKNOWN, Pilot, pilot
+from hsinet.solvers.ridge import DEFAULT_PILOT, PILOT_ROWS, Pilot, fit_pilot
 from hsinet.training.optimizer import FUSED, UpdateSettings
 
-#: The high rate suits most small networks. The low one protects large ones.
+#: The learning rates that ``model.tune`` tries. The high one suits most small networks, and the low one large ones.
 TRIED_RATES = (0.003, 0.03)
-#: A member's record is one of its diagnostics, under this name, as JSON in an array of bytes.
+#: The name of the diagnostic that records a member's recipe and errors, as JSON in an array of bytes.
 RECORD = "recipe"
-_DECAY_PER_ERROR = 6.0
-_CLASS_DECAY = 0.3
-_SLIGHT_DECAY = 0.01  # of the recipes that go without the pilot's noise and decay
+_DECAY_PER_ERROR = 6.0  # ``weight_decay=auto`` is this times the pilot's RMSE, in SDs of the target
+_CLASS_DECAY = 0.3  # ``weight_decay=auto`` for classes
+_UNREGULARISED_DECAY = (
+    0.01  # the weight decay of the trial recipes that do not use the pilot's noise and decay
+)
 
 Diagnostics = Mapping[str, np.ndarray]
 
@@ -41,13 +44,13 @@ class Recipe:
     """One member's training settings, with a number for each ``auto``."""
 
     updates: UpdateSettings
-    noise: float  # the SD of that on the inputs
+    noise: float  # the SD of the noise that is added to the inputs
     pilot: Pilot | None = None  # None if no setting needed one
-    is_regularised: bool = True  # False if it goes without the pilot's noise and decay
+    is_regularised: bool = True  # False if it does not use the pilot's noise and decay
 
     @property
     def name(self) -> str:
-        """What tells it from the other recipes that are tried."""
+        """A short label that tells this recipe from the others that are tried, such as ``lr 0.03, unregularised``."""
         return f"lr {self.updates.lr:g}" + ("" if self.is_regularised else ", unregularised")
 
 
@@ -58,39 +61,53 @@ def resolve_auto_settings(
     scheduler: str | SchedulerFactory | None,
     inputs: Callable[[Tensor], Tensor],
 ) -> Recipe:
-    """The recipe of a member that tries no others.
+    """Return a member's training settings, with a number for each learning rate, decay or noise that is ``auto``.
 
-    ``inputs`` gives the network's inputs (rows, width) for the numbers of some rows.
+    ``inputs`` maps row numbers to the network's inputs (rows, width). It is called only if a pilot is needed.
     """
     samples = pack.samples
-    optimizer, lr, decay = _given(model, member)
+    optimizer, lr, decay = _optimizer_settings(model, member)
     if lr == "auto":
-        lr = (0.003 if scheduler is None else 0.01) if model.evenly_scaled else 0.001
-        lr = min(lr, model.fine_tuning.highest_lr(model.task)) if model.fine_tuning else lr
+        lr = _auto_learning_rate(model, has_scheduler=scheduler is not None)
     updates = UpdateSettings(optimizer, lr, 0.0 if decay == "auto" else decay, scheduler)
     noise = model.augment.noise
     if not (_has_auto_decay(model, member) or noise == "auto" or model.tune):
         return Recipe(updates, float(noise))
 
     rows = pilot_rows(samples, member)
-    found = member_pilot(samples, member, rows, inputs(as_tensor(rows, pack.x.device)))
+    pilot = member_pilot(samples, member, rows, inputs(as_tensor(rows, pack.x.device)))
     if _has_auto_decay(model, member):
         count = int((member.train & samples.known).sum())
-        updates = replace(updates, auto_decay=auto_decay(found, count, bool(model.task.classes)))
-    return Recipe(updates, float(found.noise if noise == "auto" else noise), found)
+        updates = replace(updates, auto_decay=auto_decay(pilot, count, bool(model.task.classes)))
+    return Recipe(updates, float(pilot.noise if noise == "auto" else noise), pilot)
+
+
+def _auto_learning_rate(model: NetworkModel, has_scheduler: bool) -> float:
+    """Return the learning rate for ``lr=auto``. It is low unless the dense layers' inputs have a fixed norm."""
+    if not model.evenly_scaled:
+        lr = 0.001
+    elif has_scheduler:
+        lr = 0.01
+    else:
+        lr = 0.003
+    return min(lr, model.fine_tuning.highest_lr(model.task)) if model.fine_tuning else lr
 
 
 def recipes_to_try(model: NetworkModel, member: Member, resolved: Recipe) -> list[Recipe]:
-    """Each rate, with and without the pilot's noise and decay. Only the settings that are ``auto`` vary."""
+    """Return the recipes that ``model.tune`` compares: each learning rate, with and without the pilot's
+    regularisation.
+
+    Only settings that are ``auto`` vary. Without tuning, or when fine-tuning, the only recipe is ``resolved``.
+    """
     if not model.tune or model.fine_tuning:
         return [resolved]
-    _, lr, _ = _given(model, member)
+    _, lr, _ = _optimizer_settings(model, member)
     rates = TRIED_RATES if lr == "auto" else (lr,)
     recipes = [resolved]
     has_auto_decay = _has_auto_decay(model, member)
     has_auto_noise = model.augment.noise == "auto"
     if has_auto_decay or has_auto_noise:
-        updates = replace(resolved.updates, auto_decay=_SLIGHT_DECAY if has_auto_decay else 0.0)
+        updates = replace(resolved.updates, auto_decay=_UNREGULARISED_DECAY if has_auto_decay else 0.0)
         noise = 0.0 if has_auto_noise else resolved.noise
         recipes.append(replace(resolved, updates=updates, noise=noise, is_regularised=False))
     return [
@@ -98,39 +115,45 @@ def recipes_to_try(model: NetworkModel, member: Member, resolved: Recipe) -> lis
     ]
 
 
-def _given(model: NetworkModel, member: Member) -> list[Any]:
-    """A member's optimiser, rate and decay, as the user set them."""
-    return [member.settings.get(name, getattr(model, name)) for name in ("optimizer", "lr", "weight_decay")]
+def _optimizer_settings(model: NetworkModel, member: Member) -> list[Any]:
+    """Return a member's ``optimizer``, ``lr`` and ``weight_decay`` as the user set them. The last two may be
+    ``auto``.
+    """
+    return [model.member_setting(member, name) for name in ("optimizer", "lr", "weight_decay")]
 
 
 def _has_auto_decay(model: NetworkModel, member: Member) -> bool:
-    optimizer, _, decay = _given(model, member)
-    return decay == "auto" and optimizer in FUSED  # other optimisers may mean another thing by decay
+    """Return whether the member's weight decay comes from its pilot: it is ``auto``, and the optimiser is fused."""
+    optimizer, _, decay = _optimizer_settings(model, member)
+    return decay == "auto" and optimizer in FUSED  # other optimisers may define weight decay differently
 
 
-def auto_decay(found: Pilot, rows: int, classes: bool) -> float:
-    """The less that spectra tell of a trait, the more decay."""
-    return (_CLASS_DECAY if classes else _DECAY_PER_ERROR * found.error) / growth(rows) ** 2
+def auto_decay(pilot: Pilot, rows: int, classes: bool) -> float:
+    """Return the weight decay for ``auto``: fixed for classes, and otherwise proportional to the pilot's error.
+
+    It is lower for tables of more than ``PILOT_ROWS`` training ``rows``.
+    """
+    return (_CLASS_DECAY if classes else _DECAY_PER_ERROR * pilot.error) / table_size_factor(rows) ** 2
 
 
-def growth(rows: int) -> float:
-    """The factor by which a large table lengthens a budget of steps, and weakens the decay."""
-    return max(1.0, math.sqrt(rows / ROWS))
+def table_size_factor(rows: int) -> float:
+    """Return √(rows / ``PILOT_ROWS``), and at least 1. A large table gets more steps and less noise by this factor."""
+    return max(1.0, math.sqrt(rows / PILOT_ROWS))
 
 
 def epoch_steps(steps: int, rows: int) -> int:
-    """The steps in each epoch of a budget."""
-    return round(steps * growth(rows) / budget_epochs(steps))
+    """Return the number of steps in each epoch, for a total of ``steps`` that is increased for a large table."""
+    return round(steps * table_size_factor(rows) / budget_epochs(steps))
 
 
 def pilot_rows(samples: Samples, member: Member) -> np.ndarray:
-    """The training rows that a member's pilot sees."""
+    """Return the numbers of the rows for a member's pilot: a random sample of at most ``PILOT_ROWS`` training rows."""
     rows = np.flatnonzero(member.train & samples.known)
-    return np.sort(np.random.default_rng([member.seed, ROWS]).permutation(rows)[:ROWS])
+    return np.sort(np.random.default_rng([member.seed, PILOT_ROWS]).permutation(rows)[:PILOT_ROWS])
 
 
 def folds_to_choose_on(samples: Samples, member: Member) -> np.ndarray:
-    """A member's inner folds (rows,). With one group to learn from, only its rows can be held out."""
+    """Return each row's inner fold for a member. If its rows are all in one group, the folds split that group."""
     folds = samples.inner_folds(member)
     if folds.max() > 0:
         return folds
@@ -138,20 +161,29 @@ def folds_to_choose_on(samples: Samples, member: Member) -> np.ndarray:
 
 
 def member_pilot(samples: Samples, member: Member, rows: np.ndarray, inputs: Tensor) -> Pilot:
-    """The pilot of a member whose :func:`pilot_rows` have these inputs (rows, width)."""
+    """Run the pilot ridge regression on some of a member's ``rows``, whose network inputs are (rows, width).
+
+    Targets that are missing in different rows get separate pilots, and the result is their geometric mean.
+    """
     folds = folds_to_choose_on(samples, member)[rows]
     order = folds.argsort(kind="stable")
-    x, y = inputs[as_tensor(order, inputs.device)], as_tensor(samples.y[rows[order]], inputs.device)
-    found = []
-    for known, targets in same_gaps(y):
-        sizes = np.unique(folds[order][known.cpu().numpy()], return_counts=True)[1].tolist()
-        found += [pilot(x[known], y[known][:, targets], sizes, bool(samples.task.classes))] * len(targets)
-    noise, error = np.exp(np.log(found or [UNKNOWN]).mean(0)).tolist()
-    return Pilot(noise / growth(int((member.train & samples.known).sum())), error)
+    x = inputs[as_tensor(order, inputs.device)]
+    y = as_tensor(samples.y[rows[order]], inputs.device)
+    by_target = []
+    for known, targets in targets_by_known_rows(y):
+        sizes = fold_sizes(folds[order][known.cpu().numpy()])
+        pilot = fit_pilot(x[known], y[known][:, targets], sizes, bool(samples.task.classes))
+        by_target += [pilot] * len(targets)
+    noise, error = np.exp(np.log(by_target or [DEFAULT_PILOT]).mean(0)).tolist()
+    training_rows = int((member.train & samples.known).sum())
+    return Pilot(noise / table_size_factor(training_rows), error)
 
 
 def relative_error(observed: np.ndarray, predicted: np.ndarray, classes: bool) -> float:
-    """The RMSE of (rows, outputs) in SDs of the target, measured as a pilot's is. NaN if no target varies."""
+    """Return the RMSE of predictions (rows, outputs) in SDs of the target, or NaN if no target varies.
+
+    As in a pilot, several numeric targets give their geometric mean, and classes are pooled.
+    """
     if not len(observed):
         return math.nan
     values = np.ma.masked_invalid(observed)
@@ -160,14 +192,14 @@ def relative_error(observed: np.ndarray, predicted: np.ndarray, classes: bool) -
     varies = variances > 0
     if not varies.any():
         return math.nan
-    shares = squares.sum() / variances.sum() if classes else squares[varies] / variances[varies]
-    return float(np.exp(np.log(np.maximum(shares, 1e-12)).mean() / 2))
+    relative_squares = squares.sum() / variances.sum() if classes else squares[varies] / variances[varies]
+    return float(np.exp(np.log(np.maximum(relative_squares, 1e-12)).mean() / 2))
 
 
 def is_underfitted(training_error: float, pilot_error: float) -> bool:
-    """Whether a network fits its own training rows clearly worse than ridge regression fits held-out ones.
+    """Return whether a network's training error is clearly higher than ridge regression's held-out error.
 
-    Both errors are in SDs of the target. "Clearly" is by half, or by 0.15 SD where spectra tell little.
+    Both errors are in SDs of the target. "Clearly" means by 50% or by 0.15 SD, whichever is less.
 
     >>> is_underfitted(0.4, 0.2), is_underfitted(0.25, 0.2), is_underfitted(1.0, 0.7), is_underfitted(1.0, 0.95)
     (True, False, True, False)
@@ -176,12 +208,15 @@ def is_underfitted(training_error: float, pilot_error: float) -> bool:
 
 
 def as_diagnostic(record: Mapping[str, Any]) -> np.ndarray:
-    """A member's record in the form that a journal can hold. A list in it has a value for each numeric target."""
+    """Encode a member's record as JSON in an array of bytes, because a sweep's journal can store only arrays.
+
+    A list in the record has one value for each numeric target.
+    """
     return np.frombuffer(json.dumps(record).encode(), np.uint8).copy()
 
 
-def _records(diagnostics: Sequence[Diagnostics], column: int) -> list[dict[str, Any]]:
-    """The members' records, for the target at this place in their task."""
+def _read_records(diagnostics: Sequence[Diagnostics], column: int) -> list[dict[str, Any]]:
+    """Decode each member's recipe record. Of each list in it, keep the value for the target number ``column``."""
     records = [json.loads(fit[RECORD].tobytes()) for fit in diagnostics if RECORD in fit]
     return [
         {name: value[column] if isinstance(value, list) else value for name, value in record.items()}
@@ -190,28 +225,32 @@ def _records(diagnostics: Sequence[Diagnostics], column: int) -> list[dict[str, 
 
 
 def recipe_table(targets: Sequence[str], diagnostics: Sequence[Diagnostics]) -> pd.DataFrame:
-    """A row for each target and member, with every ``auto`` setting as it was resolved. Empty unless of a network."""
+    """Return the settings and errors of a network's fits, with a row for each target and member.
+
+    The table is empty for a model that is not a network.
+    """
     return pd.DataFrame(
         {"target": target, **record}
         for column, target in enumerate(targets)
-        for record in _records(diagnostics, column)
+        for record in _read_records(diagnostics, column)
     )
 
 
 def fit_summary(diagnostics: Sequence[Diagnostics], column: int) -> dict[str, Any]:
-    """What a leaderboard says of a network's folds, for the target at this place in their task.
+    """Summarise a network's folds for the leaderboard, for the task's target number ``column``.
 
     Returns:
-        Nothing for a model that is no network. Otherwise ``underfitted``, if it is so in most folds; ``made_of``, the
-        mean shares of the network and of its ridge regression; ``rmse_alone``, the network's held-out RMSE without
-        that regression, or NaN if there is none; and ``recipe``, which recipes the folds got.
+        An empty dict for a model that is not a network. Otherwise ``underfitted``, which is True if most folds are;
+            ``made_of``, the mean weights of the network and its ridge regression; ``rmse_alone``, the held-out RMSE
+            without that regression (NaN if there is none); and ``recipe``, the recipes that the folds used.
     """
-    folds = pd.DataFrame(record for record in _records(diagnostics, column) if record["fold"] != "refit")
+    folds = pd.DataFrame(record for record in _read_records(diagnostics, column) if record["fold"] != "refit")
     if folds.empty:
         return {}
     made_of = "network"
     rmse_alone = math.nan
-    if (share := folds["ridge_share"].mean()) > 0:
+    share = folds["ridge_share"].mean()
+    if share > 0:
         made_of = f"network {1 - share:.0%}, ridge {share:.0%}"
         scored = folds[folds["held_out_rows"] > 0]
         rmse_alone = math.sqrt(np.average(scored["rmse_alone"] ** 2, weights=scored["held_out_rows"]))

@@ -23,10 +23,10 @@ _TEGRA = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    """The ``trainer`` settings, checked.
+    """The checked ``trainer`` settings: those of Lightning's Trainer options that work for a pack of networks.
 
-    Lightning's other options assume one network and its own optimisation, and would be ignored or stop a pack
-    half way.
+    Its other options assume one network that Lightning optimises. They would be ignored, or would stop a pack half
+    way.
     """
 
     accelerator: str
@@ -51,27 +51,35 @@ class TrainerSettings:
 
     @classmethod
     def of(cls, section: Mapping[str, Any]) -> "TrainerSettings":
+        """Build the settings from the ``trainer`` section of a config. Raise ``InputError`` for an unknown key."""
         names = [setting.name for setting in fields(cls)]
-        if unknown := [key for key in section if key not in names]:
+        unknown = [key for key in section if key not in names]
+        if unknown:
             raise InputError(f"trainer has no setting {unknown[0]!r}. The choices are {some(names, 12)}.")
-        if (epochs := section["max_epochs"]) is not None:
+        epochs = section["max_epochs"]
+        if epochs is not None:
             epochs = whole("trainer.max_epochs", epochs, most=100_000)
         return cls(**{**section, "max_epochs": epochs})
 
     @property
     def device(self) -> torch.device:
+        """The device on which fits run on this machine."""
         return device_of(self.accelerator)
 
     @property
     def device_type(self) -> str:
-        """``cpu`` or ``cuda``, for a run's record. A GPU that was asked for may be on another machine."""
-        return (
-            self.device.type if self.accelerator == "auto" else "cpu" if self.accelerator == "cpu" else "cuda"
-        )
+        """``cpu`` or ``cuda``, for a run's record. A requested GPU is not checked, since it may be on a cluster."""
+        if self.accelerator == "auto":
+            return self.device.type
+        return "cpu" if self.accelerator == "cpu" else "cuda"
 
 
 def device_of(accelerator: str) -> torch.device:
-    """Where ``trainer.accelerator`` points on this machine. Apple's GPUs lack float64, so only CUDA counts."""
+    """Return the device that ``trainer.accelerator`` selects on this machine: the CPU or a CUDA GPU.
+
+    If no GPU is usable, ``auto`` gives the CPU, and ``gpu`` or ``cuda`` raise ``InputError``. Apple's GPUs are never
+    used, because they lack float64.
+    """
     one_of("trainer.accelerator", accelerator, _ACCELERATORS)
     if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
         return CPU
@@ -87,12 +95,12 @@ def device_of(accelerator: str) -> torch.device:
 
 
 def current_gpu() -> torch.device:
-    """The first GPU, or the one that the calling thread chose with ``torch.cuda.set_device``."""
+    """Return the first CUDA GPU, or the one that the calling thread chose with ``torch.cuda.set_device``."""
     return torch.device("cuda", torch.cuda.current_device())
 
 
 def runs_on(architecture: str, capability: tuple[int, int]) -> bool:
-    """Whether code that was compiled for an architecture runs on a GPU of this compute capability.
+    """Return whether code that was compiled for an architecture runs on a GPU of this compute capability.
 
     Machine code (``sm_80``) runs on the same major version, from its own minor version on. PTX (``compute_80``) is
     compiled by the driver for any later GPU too. The suffix ``f`` keeps either to its major version, and ``a`` to
@@ -114,10 +122,10 @@ def runs_on(architecture: str, capability: tuple[int, int]) -> bool:
 
 
 def _gpu_problem() -> str | None:
-    """Why PyTorch cannot compute on the current GPU, with the cure. None if it can."""
+    """Return a message that says why PyTorch cannot compute on the current GPU, or None if it can."""
     if not torch.cuda.is_available():
         return "PyTorch finds no CUDA GPU."
-    try:  # the first call that starts CUDA. A GPU counts as available also if its driver is too old
+    try:  # this starts CUDA, which fails if the driver is too old, although the GPU counts as available
         capability = torch.cuda.get_device_capability()
     except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
         return f"PyTorch cannot start CUDA: {str(error).strip().rstrip('.')}."
@@ -131,20 +139,23 @@ def _gpu_problem() -> str | None:
     )
 
 
-@cache  # every pack asks for its device
+@cache  # warns once, although every pack asks for its device
 def _note_unusable_gpu(problem: str) -> None:
     log.warning(f"Running on the CPU. {problem}")
 
 
 @dataclass(frozen=True)
 class FitSettings:
-    """All that a pack needs besides its data. ``logger`` and ``callbacks`` are ``_target_`` nodes."""
+    """Everything that a fit needs besides its data: the model, the Trainer's settings, a logger and callbacks.
+
+    ``logger`` and ``callbacks`` are config nodes with a ``_target_``, which are built when they are needed.
+    """
 
     spec: ModelSpec
     trainer: TrainerSettings
     logger: Config | None = None
     callbacks: Sequence[Config] = ()
-    hyperparameters: Config = field(default_factory=dict)  # for the logger, named as overrides name them
+    hyperparameters: Config = field(default_factory=dict)  # for the logger, with keys such as model.lr
     idle_rules = (
         IdleRule(
             "trainer.max_epochs trainer.cuda_graphs",
@@ -169,18 +180,22 @@ class FitSettings:
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "FitSettings":
-        shown = {key: config[key] for key in _HYPERPARAMETERS if config.get(key) is not None}
+        """Build the fit's settings from a whole composed config."""
+        logged = {key: config[key] for key in _HYPERPARAMETERS if config.get(key) is not None}
         return cls(
             ModelSpec.of(config),
             TrainerSettings.of(config["trainer"]),
             config.get("logger"),
             callback_nodes(config.get("callbacks")),
-            dict(dotted(shown)),
+            dict(dotted(logged)),
         )
 
 
 def callback_nodes(setting: Any) -> list[Config]:
-    """The ``callbacks`` setting as a list. It may be one ``_target_`` node, or several: listed, or by name."""
+    """Return the ``callbacks`` setting as a list of config nodes, each with a ``_target_``.
+
+    The setting may be None, one node, a list of nodes, or a mapping from names to nodes.
+    """
     if isinstance(setting, Mapping):
         setting = [setting] if "_target_" in setting else list(setting.values())
     nodes = [node for node in (setting if isinstance(setting, list) else [setting]) if node is not None]

@@ -50,12 +50,12 @@ def test_a_sketch_serves_a_smooth_trait_and_gives_way_for_a_curved_one(curved, m
         squared_distances(x, x), torch.arange(240), (y - y.mean())[:, None], [48] * 5, False
     )
     grid = torch.tensor([1 / 512, 1 / 64, 1 / 8, 1 / 2, 2]).double(), torch.logspace(-7, 2, 10).double()
-    least = ridge.tuned(*grid)[2].square().sum().item()
-    monkeypatch.setattr(kernel_ridge, "_SKETCH", 40)
+    least = ridge.tune(*grid)[2].square().sum().item()
+    monkeypatch.setattr(kernel_ridge, "_SKETCH_LANDMARKS", 40)
     monkeypatch.setattr(kernel_ridge, "SKETCHED_ROWS", 100)
     if not curved:
-        monkeypatch.setattr(GaussianRidge, "_grid", never)
-    assert ridge.tuned(*grid)[2].square().sum().item() == pytest.approx(least, rel=1e-9 if curved else 5e-3)
+        monkeypatch.setattr(GaussianRidge, "_search_grid", never)
+    assert ridge.tune(*grid)[2].square().sum().item() == pytest.approx(least, rel=1e-9 if curved else 5e-3)
 
 
 @pytest.mark.parametrize("rank", [3, 20])

@@ -8,7 +8,14 @@ from sklearn.gaussian_process.kernels import Matern
 
 from hsinet.preprocessing.views import Treatment
 from hsinet.solvers.blend import stacking_weights
-from hsinet.solvers.views import LearntView, Problem, band_relevance, directions, kernel_of, likelihood_slopes
+from hsinet.solvers.views import (
+    LearntProblem,
+    LearntView,
+    learn_band_weights,
+    learn_directions,
+    learnt_kernel,
+    likelihood_gradient,
+)
 
 RAW = Treatment("raw", 0, "")
 VIEWS = [LearntView(RAW, curved=False, knots=4), LearntView(RAW, knots=4), LearntView(RAW, components=9)]
@@ -25,7 +32,7 @@ def plain(matrix):
 def test_the_kernel_is_scikit_learns_matern():
     x, support = normal(5, 3), normal(4, 3, seed=1)
     np.testing.assert_allclose(
-        kernel_of(x, support, True) - 1, Matern(3**0.5, nu=1.5)(x.numpy(), support.numpy())
+        learnt_kernel(x, support, True) - 1, Matern(3**0.5, nu=1.5)(x.numpy(), support.numpy())
     )
 
 
@@ -42,7 +49,7 @@ def test_the_slopes_are_those_of_the_likelihood_with_errors_shared_in_groups(cur
     covariance = ((1 + distance) * (-distance).exp() if curved else z @ z.T) + 1 + logs[0].exp() * errors
     (-12 * (y * torch.linalg.solve(covariance, y)).sum().log() - covariance.logdet()).backward()
 
-    slopes = likelihood_slopes(logs.detach(), x, root @ y, lambda matrix: root @ matrix, curved, tents)
+    slopes = likelihood_gradient(logs.detach(), x, root @ y, lambda matrix: root @ matrix, curved, tents)
     np.testing.assert_allclose(slopes, logs.grad, rtol=1e-5)
 
 
@@ -50,14 +57,14 @@ def test_the_slopes_are_those_of_the_likelihood_with_errors_shared_in_groups(cur
 def test_bands_that_tell_nothing_fade(curved):
     x = normal(60, 40) / 40**0.5
     y = x[:, 18:22].sum(1, keepdim=True) + 0.01 * normal(60, 1, seed=1)
-    gain = band_relevance(x, y - y.mean(), plain, curved, 14).gain
+    gain = learn_band_weights(x, y - y.mean(), plain, curved, 14).gain
     assert gain[18:22].min() > 10 * torch.cat([gain[:12], gain[28:]]).max()
 
 
 def test_the_one_direction_that_counts_is_found():
     x, direction = normal(150, 8) / 8**0.5, torch.ones(8, 1).double() / 8**0.5
     y = (x @ direction).square()
-    axes = directions(x - x.mean(0), y - y.mean(), plain, 8, 0, 0.3).axes
+    axes = learn_directions(x - x.mean(0), y - y.mean(), plain, 8, 0, 0.3).axes
     assert (torch.linalg.svd(axes).U[:, 0] @ direction).abs() > 0.99
 
 
@@ -66,9 +73,9 @@ def test_the_one_direction_that_counts_is_found():
 def test_an_inner_folds_targets_reach_neither_its_metric_nor_its_predictions(view, landmarks):
     x, folds = normal(30, 6), np.arange(30) // 10
     y = x[:, :1] + 0.1 * normal(30, 1, seed=1)
-    problem = Problem(view, x, y, np.arange(30) // 2, x[::3] if landmarks else None, 16, 0)
-    before = problem.held_out(folds)
-    after = problem._replace(y=torch.cat([y[:10] * -5, y[10:]])).held_out(folds)
+    problem = LearntProblem(view, x, y, np.arange(30) // 2, x[::3] if landmarks else None, 16, 0)
+    before = problem.predict_held_out(folds)
+    after = problem._replace(y=torch.cat([y[:10] * -5, y[10:]])).predict_held_out(folds)
     assert torch.equal(before[:10], after[:10]) and not torch.equal(before[10:], after[10:])
     assert (before - y).std() < 0.5 * y.std()
 
@@ -76,7 +83,9 @@ def test_an_inner_folds_targets_reach_neither_its_metric_nor_its_predictions(vie
 @pytest.mark.parametrize("view", VIEWS, ids=str)
 def test_with_every_row_a_landmark_the_fit_is_the_exact_one(view):
     x, new = normal(24, 6), normal(5, 6, seed=2)
-    exact = Problem(view, x, x[:, :1].sin() + 0.3 * normal(24, 1, seed=1), np.arange(24) // 3, None, 24, 0)
+    exact = LearntProblem(
+        view, x, x[:, :1].sin() + 0.3 * normal(24, 1, seed=1), np.arange(24) // 3, None, 24, 0
+    )
     fits = exact.fit(), exact._replace(landmarks=x).fit()
     np.testing.assert_allclose(*(fit.predict(new, x, view.curved) for fit in fits), atol=1e-3)
 

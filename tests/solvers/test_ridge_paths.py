@@ -20,7 +20,7 @@ FOLDS = [np.arange(*ends) for ends in pairwise(np.cumsum([0, *SIZES]))]
 
 @pytest.fixture(params=["eigh", "cholesky"])
 def factorisation(request, monkeypatch):
-    monkeypatch.setattr("hsinet.solvers.ridge.by_cholesky", lambda *_: request.param == "cholesky")
+    monkeypatch.setattr("hsinet.solvers.ridge.prefers_cholesky", lambda *_: request.param == "cholesky")
 
 
 def data(bands):

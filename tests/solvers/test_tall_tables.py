@@ -36,7 +36,7 @@ def test_the_reduced_rows_give_the_predictions_of_all(table, monkeypatch, target
     expected = hsinet.train(table, targets, overrides=settings.split()).predictions
     for module in (lda, pls):
         monkeypatch.setattr(module, "TALL_ROWS", 10)
-    monkeypatch.setattr("hsinet.numerics.arrays.PIECE_ROWS", 70)
+    monkeypatch.setattr("hsinet.numerics.arrays.CHUNK_ROWS", 70)
     pd.testing.assert_frame_equal(
         hsinet.train(table, targets, overrides=settings.split()).predictions, expected
     )
@@ -44,8 +44,8 @@ def test_the_reduced_rows_give_the_predictions_of_all(table, monkeypatch, target
 
 def test_the_default_model_keeps_a_rare_class_in_its_sample(table, monkeypatch):
     monkeypatch.setattr(auto, "TALL_ROWS", 10)
-    monkeypatch.setattr(auto, "_THINNED_ROWS", 20)
-    monkeypatch.setattr(auto, "_LEAST_OF_CLASS", 20)
+    monkeypatch.setattr(auto, "_SAMPLED_ROWS", 20)
+    monkeypatch.setattr(auto, "_MIN_ROWS_PER_CLASS", 20)
     table.loc[::30, "kind"] = "rare"
     table.loc[::30, "970"] += 1
     predicted = hsinet.train(table, "kind", overrides=["split.folds=2"]).predictions["predicted"]

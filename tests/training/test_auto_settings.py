@@ -23,9 +23,9 @@ from hsinet.models.one_by_one import TrainingSet
 from hsinet.nn.network import Batch
 from hsinet.preprocessing.augmentation import Augment
 from hsinet.preprocessing.pipeline import Preprocess
-from hsinet.solvers.ridge import pilot
+from hsinet.solvers.ridge import fit_pilot
 from hsinet.training.dispatch import Dispatcher
-from hsinet.training.optimizer import UpdateSettings, updates_for
+from hsinet.training.optimizer import UpdateSettings, make_updates
 from hsinet.training.packs import train_view_networks
 from hsinet.training.settings import FitSettings
 from hsinet.tuning.scheduler import Setting
@@ -64,7 +64,7 @@ def test_whitened_inputs_are_scikit_learns_components_rescaled(in_order, power, 
 
 def test_the_pilot_finds_the_noise_at_which_scikit_learns_ridge_is_best():
     x, y = X - X.mean(0), X[:, 20] - X[:, 20].mean() + RNG.normal(size=90)
-    found = pilot(torch.tensor(x), torch.tensor(y[:, None]), [30, 30, 30], False)
+    found = fit_pilot(torch.tensor(x), torch.tensor(y[:, None]), [30, 30, 30], False)
 
     def error(noise):
         predicted = cross_val_predict(Ridge(90 * noise**2, fit_intercept=False), x, y - y.mean(), cv=KFold(3))
@@ -76,15 +76,15 @@ def test_the_pilot_finds_the_noise_at_which_scikit_learns_ridge_is_best():
 
 def test_the_pilot_does_not_take_a_bend_for_noise():
     x = torch.tensor(RNG.normal(size=(200, 5)))
-    found = pilot(x, x[:, :1] * x[:, 1:2], [100, 100], False)
+    found = fit_pilot(x, x[:, :1] * x[:, 1:2], [100, 100], False)
     assert found.error < 0.05 and found.noise < 0.05
 
 
 def test_each_networks_auto_decay_is_adamws():
     weights, gradients = torch.ones(2, 3), torch.tensor(RNG.normal(size=(4, 2, 3))).float()
     recipes = [UpdateSettings("adam", 0.1, 0.0, "linear", decay) for decay in (0.5, 2.0)]
-    updates = updates_for([weights], recipes, [1, 1], 4)
-    step = updates.stepper(0)
+    updates = make_updates([weights], recipes, [1, 1], 4)
+    step = updates.make_update(0)
     for epoch, gradient in enumerate(gradients):
         updates.begin_epoch(torch.tensor([epoch]))
         step([gradient])
@@ -107,8 +107,8 @@ def test_a_budget_grows_with_the_rows_and_gives_way_to_max_epochs(monkeypatch):
         )
         return len(taken)
 
-    taken, noisy = [], Batch.noisy
-    monkeypatch.setattr(Batch, "noisy", lambda *arguments: taken.append(1) or noisy(*arguments))
+    taken, noisy = [], Batch.with_noise
+    monkeypatch.setattr(Batch, "with_noise", lambda *arguments: taken.append(1) or noisy(*arguments))
     assert [steps(30), steps(900), steps(9000)] == [20, 20, 60]
     assert steps(128, "trainer.max_epochs=3", "model.patience=null") == 6
 
@@ -127,9 +127,9 @@ def test_noise_has_its_sd_and_mixup_moves_inputs_and_targets_alike():
     share = torch.ones(2, 64, 2)
     share[:, :8, 1] = 0
     batch = Batch(x, x[..., :2] * share, share, draws)
-    added = batch.noisy(torch.tensor([0.1, 2.0])).x - x
+    added = batch.with_noise(torch.tensor([0.1, 2.0])).x - x
     np.testing.assert_allclose(added.std((1, 2)), [0.1, 2.0], rtol=0.05)
-    mixed = batch.mixed(0.5)
+    mixed = batch.with_mixup(0.5)
     torch.testing.assert_close(mixed.target, mixed.x[..., :2] * share)
     assert 0.05 < (mixed.x - x).std() < 0.5
 

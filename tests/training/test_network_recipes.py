@@ -284,7 +284,7 @@ def test_a_recipe_by_target_trains_and_is_saved_without_its_code(trial_table, tm
         ({"loss": nn.CrossEntropyLoss()}, "not for numbers"),
         ({"loss": "hubber"}, "Did you mean 'huber'"),
         ({"loss": lambda output: output}, r"loss\(output, target\)"),
-        ({"loss": "mae", "head": LowRankHead()}, "no effect under a head"),
+        ({"loss": "mae", "head": LowRankHead()}, "no effect when model.head is set"),
         ({"optimizer": partial(torch.optim.SGD, beta=1)}, "model.optimizer failed"),
         ({"scheduler": lr_scheduler.StepLR}, "model.scheduler failed"),
     ],

@@ -18,7 +18,7 @@ from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.models import OwnModule
 from hsinet.preprocessing.pipeline import Preprocess
-from hsinet.solvers.blend import is_clear_gain, ridge_on_views
+from hsinet.solvers.blend import is_significant_gain, ridge_on_views
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.recipe import fit_summary, recipe_table, relative_error
 from hsinet.training.settings import FitSettings
@@ -151,9 +151,9 @@ def test_a_gain_is_clear_only_if_many_groups_share_it():
     gains = np.random.default_rng(0).normal(0.3, 0.1, 60) * np.where(rows // 20 == 2, -0.5, 1)
     y, before = torch.zeros(60, 1), torch.ones(60, 1)
     after = before - torch.tensor(gains)[:, None]
-    assert is_clear_gain(y, before, after, rows, False)
-    assert not is_clear_gain(y, before, after, rows // 20, False)
-    assert not is_clear_gain(y, before, before, rows, False)
+    assert is_significant_gain(y, before, after, rows, False)
+    assert not is_significant_gain(y, before, after, rows // 20, False)
+    assert not is_significant_gain(y, before, before, rows, False)
 
 
 class Positioned(nn.Linear):

@@ -10,7 +10,7 @@ from hsinet.evaluation.splits import Splitter
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.preprocessing.treatments import savitzky_golay
-from hsinet.solvers.ridge import by_cholesky, dual_path, ridge_solve
+from hsinet.solvers.ridge import dual_path, prefers_cholesky, ridge_solve
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
 
@@ -53,10 +53,10 @@ def test_a_card_predicts_what_the_cpu_does(model, samples):
 
 def test_a_card_factorises_by_cholesky_and_a_cpu_only_for_few_strengths():
     kernel, strengths = torch.eye(5), torch.ones(11)
-    assert by_cholesky(kernel.to("card"), strengths.to("card"))
+    assert prefers_cholesky(kernel.to("card"), strengths.to("card"))
     too_large_to_copy = torch.ones(1, device="card").expand(20_000, 20_000)
-    assert not by_cholesky(too_large_to_copy, strengths.to("card"))
-    assert by_cholesky(kernel, strengths[:1]) and not by_cholesky(kernel, strengths)
+    assert not prefers_cholesky(too_large_to_copy, strengths.to("card"))
+    assert prefers_cholesky(kernel, strengths[:1]) and not prefers_cholesky(kernel, strengths)
 
 
 def test_a_strength_too_weak_to_factorise_is_never_the_best_and_alone_is_still_solved():

@@ -133,7 +133,7 @@ def test_stopped_networks_are_masked_then_dropped_and_end_as_on_a_cpu(machine, m
     assert np.isnan(on_cpu.predictions[0]).all()
     assert_same(fit(config, members=members), on_cpu, atol=1e-4)
     assert len(machine.captures) == 1
-    monkeypatch.setattr("hsinet.training.epoch.GPU_LEAST_DROPPED", 1)
+    monkeypatch.setattr("hsinet.training.epoch.GPU_MIN_DROPPED", 1)
     assert_same(fit(config, members=members), on_cpu, atol=1e-4)
     assert len(machine.captures) == 3 and machine.captures[2] < machine.captures[1]
 
@@ -188,7 +188,7 @@ def test_python_state_outside_the_module_is_found_by_the_first_replay(machine, c
 
 @pytest.mark.parametrize("graphs", [True, False])
 def test_the_host_waits_once_in_ten_epochs_and_never_inside_one(machine, monkeypatch, graphs):
-    waits = {"run_epoch": [], "catch_up": []}
+    waits = {"run_epoch": [], "drop_stopped_networks": []}
     for name, seen in waits.items():
         work = getattr(TrainingLoop, name)
 
@@ -199,7 +199,10 @@ def test_the_host_waits_once_in_ten_epochs_and_never_inside_one(machine, monkeyp
 
         monkeypatch.setattr(TrainingLoop, name, counted)
     fit(configured(max_epochs=21, patience=30, batch_size=40, dropout=0.1, scheduler="cosine"), graphs=graphs)
-    assert waits == {"run_epoch": [2] * graphs, "catch_up": [10, 20]}  # the first replay's verdict is read
+    assert waits == {
+        "run_epoch": [2] * graphs,
+        "drop_stopped_networks": [10, 20],
+    }  # the first replay's verdict is read
 
 
 def test_packs_of_different_shapes_overlap_on_a_few_streams_and_end_as_alone(machine):

@@ -16,7 +16,7 @@ from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.inference.spec import ModelSpec
 from hsinet.nn import auto
-from hsinet.numerics.execution import CPU, exact_float32, side_by_side, turn_on
+from hsinet.numerics.execution import CPU, device_lock, exact_float32, side_by_side
 from hsinet.simulation.trial import simulate_trial
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
@@ -125,11 +125,11 @@ def test_the_watch_sees_each_kind_of_breach(seen, machine):
 @pytest.mark.parametrize(("device", "together"), [(CPU, True), (CARD, False)])
 def test_a_workers_threads_take_turns_on_a_card_only(device, together):
     def enter():
-        with turn_on(device):
+        with device_lock(device):
             entered.set()
 
     entered = threading.Event()
-    with ThreadPoolExecutor(1) as pool, turn_on(device):
+    with ThreadPoolExecutor(1) as pool, device_lock(device):
         pool.submit(enter)
         assert entered.wait(30 if together else 0.05) == together
     assert entered.is_set()
