@@ -1,4 +1,6 @@
-"""REML against lme4, and select against a scikit-learn script of the slash pine paper's protocol."""
+"""Benchmarks of REML against lme4, and of ``select`` against a scikit-learn script of the slash pine paper's
+protocol.
+"""
 
 import json
 from functools import partial
@@ -22,16 +24,22 @@ SEED = 2027
 
 
 def design_of(table):
-    (family, families), (block, blocks) = pd.factorize(table["family"]), pd.factorize(table["block"])
+    """The family and block codes of a table with the columns ``family`` and ``block``."""
+    family, families = pd.factorize(table["family"])
+    block, blocks = pd.factorize(table["block"])
     return Design(family, block, len(families), len(blocks))
 
 
 def lme4(file, formula=FORMULA):
+    """Fit ``formula`` to a CSV file with R's lme4. Returns the numbers that the script prints, and its seconds."""
     return printed(process("Rscript", Path(__file__).parent / "peers" / "lme4.R", file, formula)().stdout)
 
 
 def one_fit(file, formula=FORMULA):
-    """The answer is the family share of the variance, then the BLUPs in SDs of the values."""
+    """The benchmark of one REML fit of families in blocks, by hsinet and by lme4.
+
+    The compared result is the family share of the variance, followed by the BLUPs in SDs of the values.
+    """
     table = pd.read_csv(file)
     units = np.r_[1, np.full(table["family"].nunique(), table["y"].std())]
 
@@ -49,10 +57,14 @@ def one_fit(file, formula=FORMULA):
 
 
 def reference(name, folder):
+    """The benchmark of one REML fit on the stored reference trial ``name``, with that trial's lme4 formula."""
     return one_fit(REFERENCE / f"{name}.csv", json.loads((REFERENCE / f"{name}.json").read_text())["formula"])
 
 
 def lab_file(folder, families, trees):
+    """The path of a simulated trial's CSV file (``family``, ``block``, ``y``), which is written if it is not there
+    yet.
+    """
     file = folder / f"lab-{families}-{trees}.csv"
     if not file.exists():
         table = simulate_trial(families, trees, blocks=5, bands=1, tissues=(), seed=SEED).table
@@ -61,29 +73,25 @@ def lab_file(folder, families, trees):
 
 
 def large(folder):
+    """The benchmark of one REML fit on a simulated trial of 2,000 families with 50 trees each."""
     return one_fit(lab_file(folder, 2000, 50))
 
 
 def whole_blup(families, trees, folder):
+    """The benchmark of the whole ``hsinet blup`` command, from start to report, on a simulated trial."""
     file = lab_file(folder, families, trees)
-    flags = [
-        "--target",
-        "y",
-        "--group",
-        "family",
-        "--block",
-        "block",
-        "--out",
-        folder / "blup",
-        "--overwrite",
-    ]
+    flags = ["--target=y", "--group=family", "--block=block", "--out", folder / "blup", "--overwrite"]
     return {"hsinet": hsinet_command("blup", file, *flags)}
 
 
 def bootstrap(folder):
-    """lme4 is timed on the first 20 of hsinet's 200 draws. The answer is the interval from those 20."""
+    """The benchmark of the bootstrap within families, by hsinet and by lme4.
+
+    lme4 is timed on the first 20 of hsinet's 200 draws. The compared result is the interval from those 20.
+    """
     trial = simulate_trial(families=26, bands=1, seed=SEED)
-    design, values = design_of(trial.table), trial.table[trial.traits].to_numpy()
+    design = design_of(trial.table)
+    values = trial.table[trial.traits].to_numpy()
     rng = np.random.default_rng(0)
     table = pd.DataFrame(values, columns=["y", *(f"y{trait}" for trait in range(1, 6))])
     table = table.join(trial.table[["family", "block"]])
@@ -101,14 +109,17 @@ def bootstrap(folder):
 
 
 def select(overrides, folder, families=24, bands=181, command=False):
-    """The script has the nine learners of experiment=slash_pine, and is a peer of that protocol alone.
+    """The benchmark of ``select`` on a simulated trial, against a scikit-learn script of the paper's protocol.
 
-    It is timed on one of its 25 outer folds, and is given the BLUPs. The answer is the held-out error of each
-    family and trait, in SDs of the BLUPs.
+    The script has the nine learners of ``experiment=slash_pine``, so it is comparable only with that protocol. It is
+    timed on one of its 25 outer folds, and is given the BLUPs. The compared result is the held-out error of each
+    family and trait, in SDs of the BLUPs. With ``command``, hsinet runs as a command and not through Python.
     """
     trial = simulate_trial(families, bands=bands, seed=SEED)
-    table, values = trial.table, trial.table[trial.traits].to_numpy()
-    blups, held = fit_reml(design_of(table).cells(values)).blup.T, np.arange(families) % 5 == 0
+    table = trial.table
+    values = table[trial.traits].to_numpy()
+    blups = fit_reml(design_of(table).cells(values)).blup.T
+    held = np.arange(families) % 5 == 0
 
     def script():
         from benchmarks.peers.selection import outer_fold
@@ -145,6 +156,7 @@ def select(overrides, folder, families=24, bands=181, command=False):
 
 
 def select_alone(rows, bands, folder):
+    """The benchmark of ``select`` with its defaults on a simulated trial of this size, without a peer."""
     frame = trials.trial(rows, bands)
     return {
         "hsinet": lambda: (

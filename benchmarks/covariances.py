@@ -1,4 +1,4 @@
-"""Fields, several traits, residuals by site and diallels: twelve real trials, and two large simulated ones."""
+"""Benchmarks of field trends, joint traits, site residuals and diallels, on real trials and large simulated ones."""
 
 import json
 from functools import partial
@@ -38,7 +38,7 @@ REFERENCES = {
 
 
 def reference_case(name, shared=SHARED):
-    """The reference values, the table and the arguments of ``blup``."""
+    """Load the real trial ``name``: other programs' results for it, its table, and the arguments of ``blup``."""
     reference = json.loads((shared / f"reference/covariances/{name}.json").read_text())
     file = shared / "data" / reference["data"]
     table = pd.read_csv(file, sep="\t" if file.suffix == ".txt" else ",")
@@ -52,12 +52,13 @@ def reference_case(name, shared=SHARED):
 
 
 def real_trial(name, folder):
+    """The benchmark of ``blup`` on the real trial ``name``."""
     _, table, flags = reference_case(name)
     return {"hsinet": partial(hsinet.blup, table, **flags)}
 
 
 def autoregressive(rng, rows, columns, correlations):
-    """An AR1 × AR1 field (rows, columns) with a variance of 1."""
+    """Draw an AR1 × AR1 field (rows, columns) with a variance of 1, and these ``correlations`` along its two axes."""
     along_rows, along_columns = (
         np.linalg.cholesky(correlation ** np.abs(np.subtract.outer(range(size), range(size))))
         for size, correlation in zip((rows, columns), correlations, strict=True)
@@ -66,7 +67,11 @@ def autoregressive(rng, rows, columns, correlations):
 
 
 def field_trial(rng, rows=100, columns=100, replicates=4, field=2.0, lines=0.2, correlations=(0.8, 0.6)):
-    """Plots, and the lines' true values. Lines and plots have a variance of 1, and rows and columns ``lines``."""
+    """Simulate a trial of lines on a grid with a field trend. Returns the table of plots, and the lines' true values.
+
+    The lines' values and the plots' noise have a variance of 1. ``field`` is the variance of the trend, and ``lines``
+    that of the row effects and of the column effects.
+    """
     count = rows * columns // replicates
     row, column = np.divmod(np.arange(rows * columns), columns)
     line = np.concatenate([rng.permutation(count) for _ in range(replicates)])
@@ -81,12 +86,17 @@ def field_trial(rng, rows=100, columns=100, replicates=4, field=2.0, lines=0.2, 
 
 
 def large_field(folder):
+    """The benchmark of ``blup`` with a field trend on 100 × 100 simulated plots."""
     table = field_trial(np.random.default_rng(SEED))[0]
     return {"hsinet": partial(hsinet.blup, table, "y", "line", "rep", row="row", column="col")}
 
 
 def pedigree_trial(rng, trees=10_000, parents=200, traits=6):
-    """Trees of two generations in 50 blocks, and their pedigree. A tenth of the values is missing. h² is 0.3."""
+    """Simulate two generations of trees in 50 blocks, with correlated traits. Returns the trees' table and their
+    pedigree.
+
+    h² is 0.3, and a tenth of the values is missing.
+    """
     root = np.linalg.cholesky(0.5 + 0.5 * np.eye(traits)).T
     values = rng.normal(size=(parents, traits)) @ root * 0.3**0.5
     pairs = np.zeros((0, 2), int)
@@ -112,6 +122,7 @@ def pedigree_trial(rng, trees=10_000, parents=200, traits=6):
 
 
 def large_pedigree(folder):
+    """The benchmark of a joint fit of six traits on 10,000 simulated trees with a pedigree."""
     table, pedigree = pedigree_trial(np.random.default_rng(SEED))
     traits = [name for name in table if name.startswith("y")]
     flags = {"pedigree": pedigree, "overrides": ["traits=joint", "plots=false"]}

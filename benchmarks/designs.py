@@ -1,4 +1,4 @@
-"""The general REML against lme4 on real designs, and pedigrees and markers up to a large breeding programme's size."""
+"""Benchmarks of the general REML against lme4 on real designs, and of large pedigrees and marker files."""
 
 from functools import partial
 from pathlib import Path
@@ -45,21 +45,25 @@ DESIGNS = {
 INSTANT = ("alpha lattice", "rows and columns", "families in populations")
 
 
-def fitted(table, trait, terms):
-    """From a table that has been read to the groups' effects."""
+def fit_trait(table, trait, terms):
+    """Fit one trait of a table that has been read. Returns the fit, and the groups' BLUPs by name."""
     trial = trial_of(table, [trait], terms)
     fit = trial.fit()
     return fit, pd.Series(fit.blup[0], trial.families)
 
 
 def against_lme4(design, folder):
-    """The answer is the variances and the BLUPs, on the residual's scale."""
+    """The benchmark of one real design's REML fit, by hsinet and by lme4.
+
+    The compared result is the variances and the BLUPs, scaled by the residual variance and its root.
+    """
     file, trait, group, flags, formula = DESIGNS[design]
-    table, terms = read_table(DATA / file), Terms.of(group, plots=False, **flags)
+    table = read_table(DATA / file)
+    terms = Terms.of(group, plots=False, **flags)
     frame = table.facts.assign(y=table.numbers(trait), group=table.groups(group)).dropna(subset="y")
     frame["place"] = frame[list(terms.places)].astype(str).agg(":".join, axis=1) if terms.places else ""
     frame.to_csv(folder / "design.csv", index=False)
-    fit = fitted(table, trait, terms)[0]
+    fit = fit_trait(table, trait, terms)[0]
     units = np.repeat([fit.residual[0], fit.residual[0] ** 0.5], [len(fit.terms), frame["group"].nunique()])
 
     def in_r():
@@ -72,24 +76,27 @@ def against_lme4(design, folder):
     def answer(found):
         return np.r_[np.sort(found[0].variances[0]), found[1][frame["group"].unique()]] / units
 
-    return {"hsinet": Answered(partial(fitted, table, trait, terms), answer), "lme4": Reported(in_r)}
+    return {"hsinet": Answered(partial(fit_trait, table, trait, terms), answer), "lme4": Reported(in_r)}
 
 
 def douglas_pedigree(folder):
+    """The benchmark of breeding values for the Douglas fir trial's trees, related through their dams and sires."""
     table = read_table(DATA / "tables/douglas_progeny/data.csv.gz")
     terms = Terms.of("family", "block", sire="sire", plots=False)
-    return {"hsinet": lambda: fitted(table, "circumference_2013", terms)[0].individuals(1)}
+    return {"hsinet": lambda: fit_trait(table, "circumference_2013", terms)[0].individuals(1)}
 
 
 def large_pedigree(folder):
-    """Each of 1,000 dams has 100 trees by any of 1,000 sires, in 200 blocks on 5 sites. h² is 0.3."""
-    file, rng = folder / "pedigree_trial.csv", np.random.default_rng(SEED)
+    """The benchmark of ``hsinet blup --sire`` on 100,000 simulated trees.
+
+    Each of 1,000 dams has 100 trees by any of 1,000 sires, in 200 blocks on 5 sites. h² is 0.3.
+    """
+    file = folder / "pedigree_trial.csv"
     if not file.exists():
-        dam, sire, block = (
-            np.arange(100_000) // 100,
-            rng.integers(1000, 2000, 100_000),
-            rng.integers(200, size=100_000),
-        )
+        rng = np.random.default_rng(SEED)
+        dam = np.arange(100_000) // 100
+        sire = rng.integers(1000, 2000, 100_000)
+        block = rng.integers(200, size=100_000)
         parents = rng.normal(0, 0.3**0.5, 2000)
         y = (
             (parents[dam] + parents[sire]) / 2
@@ -101,16 +108,11 @@ def large_pedigree(folder):
         )
         (trees.astype(str).radd(["T", "P", "P", "S", "B"])).assign(y=y).to_csv(file, index=False)
     flags = [
-        "--target",
-        "y",
-        "--group",
-        "dam",
-        "--sire",
-        "sire",
-        "--site",
-        "site",
-        "--block",
-        "block",
+        "--target=y",
+        "--group=dam",
+        "--sire=sire",
+        "--site=site",
+        "--block=block",
         "--overwrite",
         "--out",
     ]
@@ -118,15 +120,19 @@ def large_pedigree(folder):
 
 
 def many_markers(folder):
-    """Lines from 50 crosses, with one record each and 1% of the calls missing. h² is 0.5."""
-    lines, count, rng = 5_000, 50_000, np.random.default_rng(SEED)
-    table, markers = folder / "lines.csv", folder / "markers.csv"
+    """The benchmark of ``hsinet blup --markers`` on 5,000 simulated lines with 50,000 markers.
+
+    The lines come from 50 crosses, and have one record each. 1% of the calls is missing, and h² is 0.5.
+    """
+    lines = 5_000
+    count = 50_000
+    table = folder / "lines.csv"
+    markers = folder / "markers.csv"
     if not table.exists():
-        parents, effects, value = (
-            rng.integers(2, size=(51, count), dtype=np.uint8),
-            rng.normal(size=count),
-            [],
-        )
+        rng = np.random.default_rng(SEED)
+        parents = rng.integers(2, size=(51, count), dtype=np.uint8)
+        effects = rng.normal(size=count)
+        value = []
         with markers.open("wb") as file:
             file.write(("id," + ",".join(f"snp{marker}" for marker in range(count)) + "\n").encode())
             for line in range(lines):

@@ -12,46 +12,48 @@ from scipy import sparse
 
 from hsinet.breeding.relatives.kinship import Genomic, Kinship
 
-MOST_KNOTS = 2_700  # of all fields, times the traits that are fitted together
-_MOST_KNOTS_IN_LINE = 200
-_MOST_KNOTS_FOR_A_RECORD = (
-    6  # measured positions, as from a GPS, give each record a row and a column of its own
-)
-_TINY = 1e-30  # an imaginary step gives a derivative that is exact to rounding
+MAX_KNOTS = 2_700  # in all fields, times the traits that are fitted together; more would make a fit slow
+_MAX_KNOTS_IN_LINE = 200  # along one axis, whose correlation matrix is held dense
+_MAX_KNOTS_PER_RECORD = 6  # measured positions, as from a GPS, give each record its own row and column
+_COMPLEX_STEP = 1e-30  # an imaginary step gives a derivative that is exact to rounding
 
 
 def indicators(level: np.ndarray, size: int) -> sparse.csr_array:
-    """(rows, size) with a 1 at each row's level, unless that is −1."""
+    """The sparse one-hot matrix (rows, size) of the codes ``level`` (rows,). A code of −1 gives a row of zeros."""
     rows = np.flatnonzero(level >= 0)
     return sparse.csr_array((np.ones(len(rows)), (rows, level[rows])), (len(level), size))
 
 
 class Structure:
-    """Independent levels, and the base class of the other structures."""
+    """The covariance K among the levels of a random term. In this base class, the levels are independent: K = I."""
 
     correlations = 0  # how many parameters K has
-    dense: np.ndarray | None = None  # K⁻¹ as a whole, in place of cells
+    dense: np.ndarray | None = None  # the whole of K⁻¹, if it is not sparse; ``cells`` is then empty
 
     def __init__(self, size: int) -> None:
         self.cells = np.arange(size), np.arange(size)
 
     def precision(self, correlations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The values (cells, batch or 1) of K⁻¹, and log|K| (batch or 1,), at ``correlations`` (batch, count)."""
+        """The values of K⁻¹ at its ``cells`` (cells, batch), and log|K| (batch,), for ``correlations`` (batch,
+        count).
+
+        If K has no parameters, the batch axis has the length 1.
+        """
         return np.ones((len(self.cells[0]), 1)), np.zeros(1)
 
-    def slopes(self, correlations: np.ndarray, which: int) -> tuple[np.ndarray, np.ndarray]:
-        """The derivatives of :meth:`precision` by one of the correlations."""
-        stepped = correlations + _TINY * 1j * (np.arange(self.correlations) == which)
+    def precision_derivatives(self, correlations: np.ndarray, which: int) -> tuple[np.ndarray, np.ndarray]:
+        """The derivatives of K⁻¹'s values and of log|K| by the correlation at position ``which``."""
+        stepped = correlations + _COMPLEX_STEP * 1j * (np.arange(self.correlations) == which)
         values, log_det = self.precision(stepped)
-        return values.imag / _TINY, log_det.imag / _TINY
+        return values.imag / _COMPLEX_STEP, log_det.imag / _COMPLEX_STEP
 
-    def moved(self, correlations: np.ndarray, which: int, effects: np.ndarray) -> np.ndarray:
-        """``K′K⁻¹u`` for effects u (levels, batch, traits), with the derivative by one of the correlations."""
+    def effect_derivative(self, correlations: np.ndarray, which: int, effects: np.ndarray) -> np.ndarray:
+        """``K′K⁻¹u`` for ``effects`` u (levels, batch, traits), where K′ is K's derivative by correlation ``which``."""
         raise NotImplementedError
 
 
 class Related(Structure):
-    """Individuals that are related by a pedigree, whose K⁻¹ is sparse, or by a dense matrix."""
+    """The covariance structure of related individuals. K⁻¹ is sparse for a pedigree, and dense for markers."""
 
     def __init__(self, kinship: Kinship) -> None:
         self._log_det = np.array([kinship.log_det])
@@ -68,42 +70,47 @@ class Related(Structure):
 
 
 class Field(Structure):
-    """An AR1 × AR1 trend in each site: plots correlate by ``ρ_row^rows apart · ρ_column^columns apart``.
+    """The covariance structure of a field trend: AR1 × AR1 within each site, and independent between sites.
 
-    The effects lie on a grid of *knots*. Every row and column has one, unless that makes more than ``most`` in all.
-    Then some are passed over, and a plot's trend is interpolated between the knots around it.
+    Two plots correlate by ``ρ_row^(rows apart) · ρ_column^(columns apart)``. The effects lie on a grid of *knots*.
+    Every row and column gets knots, unless that makes too many. Then some are skipped, and a plot's trend is
+    interpolated between the knots around it.
 
     Args:
         site: (records,) codes from 0.
         positions: (records, 2) rows and columns, NaN where unknown. They need not be evenly spaced.
+        max_knots: The limit for the knots of all sites together.
     """
 
     correlations = 2
 
-    def __init__(self, site: np.ndarray, positions: np.ndarray, most: int = MOST_KNOTS) -> None:
+    def __init__(self, site: np.ndarray, positions: np.ndarray, max_knots: int = MAX_KNOTS) -> None:
         self.site = site
         self.positions = positions
         placed = np.flatnonzero(~np.isnan(positions).any(1) & (site >= 0))
-        members = [placed[site[placed] == code] for code in np.unique(site[placed])]
-        lines = [[np.unique(positions[records, axis]) for axis in (0, 1)] for records in members]
+        records_by_site = [placed[site[placed] == code] for code in np.unique(site[placed])]
+        lines = [[np.unique(positions[records, axis]) for axis in (0, 1)] for records in records_by_site]
+        # ``lines`` holds each site's distinct rows and distinct columns.
         # Distances count in the usual step from one row, or column, to the next.
         steps = np.ones(2)
         for axis in (0, 1):
             gaps = np.concatenate([np.diff(pair[axis]) for pair in lines])
             steps[axis] = np.median(gaps) if len(gaps) else 1
-        most = min(most, _MOST_KNOTS_FOR_A_RECORD * len(placed))
-        self.knots = [(rows / steps[0], columns / steps[1]) for rows, columns in _thinned(lines, most)]
+        max_knots = min(max_knots, _MAX_KNOTS_PER_RECORD * len(placed))
+        self.knots = [
+            (rows / steps[0], columns / steps[1]) for rows, columns in _choose_knots(lines, max_knots)
+        ]
         self.has_axis = np.array([any(len(pair[axis]) > 1 for pair in lines) for axis in (0, 1)])
-        self.size = _count(self.knots)
+        self.size = _count_knots(self.knots)
 
         entries = []
         cells = []
         start = 0
         first_of_chain = np.zeros(2, int)
-        for records, (rows, columns) in zip(members, self.knots, strict=True):
+        for records, (rows, columns) in zip(records_by_site, self.knots, strict=True):
             scaled = positions[records] / steps
-            for row, row_share in _neighbours(scaled[:, 0], rows):
-                for column, column_share in _neighbours(scaled[:, 1], columns):
+            for row, row_share in _interpolation_weights(scaled[:, 0], rows):
+                for column, column_share in _interpolation_weights(scaled[:, 1], columns):
                     entries.append((row_share * column_share, records, start + row * len(columns) + column))
             cells.append(_grid_cells(len(rows), len(columns)) + np.r_[start, start, first_of_chain][:, None])
             start += len(rows) * len(columns)
@@ -117,12 +124,17 @@ class Field(Structure):
         self._gaps = [
             np.concatenate([np.r_[np.diff(pair[axis]), 0] for pair in self.knots]) for axis in (0, 1)
         ]
+        # For each knot of a chain, how many knots its site has along the other axis.
         self._across = [
             np.concatenate([np.full(len(pair[axis]), len(pair[1 - axis])) for pair in self.knots])
             for axis in (0, 1)
         ]
 
     def precision(self, correlations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The values of K⁻¹ at its ``cells`` (cells, batch), and log|K| (batch,), for ``correlations`` (batch, 2).
+
+        K⁻¹ is the Kronecker product of two tridiagonal AR1 precision matrices, along the rows and along the columns.
+        """
         values = np.ones((1, 1))
         log_det = np.zeros(1)
         for axis, gaps in enumerate(self._gaps):
@@ -134,7 +146,11 @@ class Field(Structure):
             log_det = log_det + self._across[axis] @ np.log(innovation)
         return values, log_det
 
-    def moved(self, correlations: np.ndarray, which: int, effects: np.ndarray) -> np.ndarray:
+    def effect_derivative(self, correlations: np.ndarray, which: int, effects: np.ndarray) -> np.ndarray:
+        """``K′K⁻¹u`` for ``effects`` u (knots, batch, traits), where K′ is K's derivative by correlation ``which``.
+
+        ``which`` is 0 for the correlation between rows, and 1 for that between columns.
+        """
         correlation = correlations[:, which, None, None]
         parts = []
         start = 0
@@ -144,44 +160,54 @@ class Field(Structure):
             start += shape[0] * shape[1]
             grid = np.moveaxis(grid, (2, which), (0, 1))  # (batch, along, across, traits)
             distance = np.abs(pair[which] - pair[which][:, None])
-            among = correlation**distance
-            moved = (among * distance / correlation) @ np.linalg.solve(
-                among, grid.reshape(*grid.shape[:2], -1)
+            correlation_matrix = correlation**distance
+            derivative = (correlation_matrix * distance / correlation) @ np.linalg.solve(
+                correlation_matrix, grid.reshape(*grid.shape[:2], -1)
             )
-            parts.append(np.moveaxis(moved.reshape(grid.shape), (0, 1), (2, which)).reshape(-1, *shape[2:]))
+            parts.append(
+                np.moveaxis(derivative.reshape(grid.shape), (0, 1), (2, which)).reshape(-1, *shape[2:])
+            )
         return np.concatenate(parts)
 
 
-def _count(knots: list) -> int:
+def _count_knots(knots: list) -> int:
+    """The number of knots in all sites' grids, from each site's rows and columns that have knots."""
     return sum(len(rows) * len(columns) for rows, columns in knots)
 
 
-def _thinned(lines: list[list[np.ndarray]], most: int) -> list[list[np.ndarray]]:
-    """Each site's rows and columns that get knots: the outer ones, and every so many between them."""
+def _choose_knots(lines: list[list[np.ndarray]], max_knots: int) -> list[list[np.ndarray]]:
+    """Thin each site's rows and columns (``lines``) evenly, until the grids have at most ``max_knots`` knots in all.
+
+    The first and the last row and column of a site are always kept.
+    """
     longest = np.array([[len(line) for line in pair] for pair in lines]).max(0)
-    strides = -(-longest // _MOST_KNOTS_IN_LINE)
+    strides = -(-longest // _MAX_KNOTS_IN_LINE)
     while True:
         knots = [
             [np.union1d(line[::stride], line[-1:]) for line, stride in zip(pair, strides, strict=True)]
             for pair in lines
         ]
         can_thin = strides < longest - 1
-        if _count(knots) <= most or not can_thin.any():
+        if _count_knots(knots) <= max_knots or not can_thin.any():
             return knots
         strides[np.lexsort((-longest, strides, ~can_thin))[0]] += 1
 
 
-def _neighbours(positions: np.ndarray, knots: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The knot before each position and the one after it, each with its share in a linear interpolation."""
+def _interpolation_weights(positions: np.ndarray, knots: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The indices and the weights that interpolate linearly at ``positions``: of the knot before, and of the knot
+    after.
+    """
     place = np.interp(positions, knots, np.arange(len(knots)))
     before = place.astype(int)
     return [(before, 1 + before - place), (np.minimum(before + 1, len(knots) - 1), place - before)]
 
 
 def _grid_cells(rows: int, columns: int) -> np.ndarray:
-    """(4, cells) the pairs of knots that touch, also corner to corner, and their places in the two chains.
+    """The non-zero upper entries of the precision matrix of a grid: each knot with itself and with its neighbours.
 
-    A chain holds each knot's diagonal value, and then its link to the next knot.
+    Neighbours include the diagonal ones. The result is (4, entries): the two knots, and then the entry's positions in
+    the row chain and in the column chain. A chain lists each knot's diagonal value, followed by its link to the next
+    knot.
     """
     row, column = np.divmod(np.arange(rows * columns), columns)
     cells = []
@@ -194,28 +220,33 @@ def _grid_cells(rows: int, columns: int) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class RandomTerm:
-    """A random factor. Its levels are independent, unless it has a ``kinship`` or is a ``field``."""
+    """One random term of a mixed model. Its levels are independent, unless it has a ``kinship`` or is a ``field``."""
 
     name: str
-    # genetic, specific (the rest of a group's genetic value), subject, population, site, random, plots, field, or
-    # position (a field's rows or columns)
+    # One of: genetic, specific (the non-additive rest of a group's genetic value), subject, population, site
+    # (group×site), random, plots (group×block), field, and position (a field's rows or columns).
     role: str
     level: np.ndarray  # (records,) codes from 0, or −1 for none
-    size: int
+    size: int  # the number of levels
     phenotypic: bool  # whether it counts in the variance that h² is a share of
     kinship: Kinship | None = None
     field: Field | None = None
     weights: sparse.csr_array | None = None  # (records, size), where a record has several levels
 
     @classmethod
-    def of_field(cls, field: Field) -> "RandomTerm":
-        none = np.full(len(field.site), -1)
-        return cls("field", "field", none, field.size, False, field=field, weights=field.incidence)
+    def from_field(cls, field: Field) -> "RandomTerm":
+        """The random term of a field trend, whose levels are the field's knots."""
+        no_level = np.full(len(field.site), -1)
+        return cls("field", "field", no_level, field.size, False, field=field, weights=field.incidence)
 
     @cached_property
     def incidence(self) -> sparse.csr_array:
+        """The design matrix Z (records, levels) of this term."""
         return indicators(self.level, self.size) if self.weights is None else self.weights
 
     @cached_property
     def structure(self) -> Structure:
-        return self.field or (Related(self.kinship) if self.kinship else Structure(self.size))
+        """The covariance structure among this term's levels."""
+        if self.field:
+            return self.field
+        return Related(self.kinship) if self.kinship else Structure(self.size)

@@ -1,7 +1,7 @@
-"""Columns that were not named, yet are plainly part of the design. Fitted without them, a trial misleads.
+"""Checks a fitted trial for design columns that the user did not name. A fit without them gives misleading results.
 
-A column counts if it explains what the model left over, and its name or a balanced layout shows that it was planned.
-Any other column may be a second trait, and gets a note at most.
+A column counts as part of the design if it explains variance that the model left unexplained, and if its header or
+its balanced layout shows that it was planned. Any other column may be a second trait, and gets at most a note.
 """
 
 import shlex
@@ -12,8 +12,8 @@ import pandas as pd
 from scipy.special import chdtr, fdtrc
 
 from hsinet.breeding.mixed_model import TrialFit
-from hsinet.breeding.model_terms import has_one_group_in_a_place
-from hsinet.breeding.terms import headers, nests
+from hsinet.breeding.model_terms import has_one_group_per_position
+from hsinet.breeding.terms import headers, is_nested_in
 from hsinet.breeding.trial import Trial
 from hsinet.data.columns import DESIGN, Role, has_decimals, is_ambiguous, plain_columns, role_of
 from hsinet.data.copies import crossed
@@ -21,10 +21,11 @@ from hsinet.errors import InputError
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import header_in
 
-_MOST_COLUMNS = 100
-_MOST_PLACES = 200
-# What the checks of a design look for, by the roles that a header may name.
-_KINDS = {
+_MAX_COLUMNS = 100  # unused columns that are examined; this bounds the time on a wide table
+_MAX_PLACES = 200  # a column with more levels is not taken for sites, blocks or dates
+_MIN_ROWS_PER_LEVEL = 1.2  # with fewer on average, a column is an id or a measurement, and not a factor
+# The kinds of design factor that are looked for, and the header roles that suggest each.
+_ROLES_BY_KIND = {
     "subject": (Role.INDIVIDUAL,),
     "site": (Role.SITE, Role.YEAR),
     "replicate": (Role.REPLICATE,),
@@ -32,169 +33,237 @@ _KINDS = {
     "population": (Role.POPULATION, Role.ORIGIN, Role.SPECIES),
     "sire": (Role.FATHER,),
 }
-_NO_FACTORS = (Role.FOLD, Role.TRAIT, Role.REMARK)
+_ROLES_OF_NON_FACTORS = (Role.FOLD, Role.TRAIT, Role.REMARK)
 
 
 @dataclass(frozen=True)
 class MissingTerm:
-    """A term that the table shows and the model lacks."""
+    """A design term that the table has and the model lacks."""
 
-    columns: list[str]
-    what: str  # a sentence
-    flags: list[str]  # that put it right
+    columns: list[str]  # the headers that show it, which the user can decline with --ignore
+    description: str  # a sentence for the user
+    flags: list[str]  # the command-line words that add the term
 
 
 def check_design(trial: Trial, fit: TrialFit, table: Table) -> None:
-    """Refuse a fit that lacks a term which ``table`` shows, with the flags to add. Lesser matters become notes."""
+    """Check that the model has every design term that ``table`` shows, such as repeated measures or populations.
+
+    A missing term that only costs precision, or that is uncertain, becomes a note of ``table``.
+
+    Raises:
+        InputError: If a missing term would make the results wrong. The message gives the flags to add.
+    """
+    terms = trial.terms
     columns = _unused_columns(trial, table)
-    family = trial.design.family
-    averaged, uneven = _averaged_occasions(trial, table)
-    if averaged:  # its occasion is no fact about a tree, and averaging misleads only if some trees missed one
-        columns.pop(averaged.columns[0], None)
-        _note(table, None if uneven else averaged)
-    if not (columns or uneven or trial.terms.population or len(trial.terms.places) > 1):
+    averaged, is_unbalanced = _find_averaged_occasions(trial, table)
+    if averaged:
+        columns.pop(averaged.columns[0], None)  # after averaging, that column no longer describes a tree
+        if not is_unbalanced:  # averaging gives wrong results only if some trees missed an occasion
+            _add_note(table, averaged)
+    if not (columns or is_unbalanced or terms.population or len(terms.places) > 1):
         return
+
     adjusted = fit.adjusted()
-    left = adjusted - fit.merit.value.T[family]
-    repeats = averaged if uneven else _repeated_rows(trial, columns, adjusted)
-    repeats = repeats or _occasions_as_places(trial, columns, adjusted, table)
-    found = [
-        repeats,
-        None if repeats else _missing_places(trial, columns, left),
-        _missing_population(trial, columns, adjusted),
-    ]
-    if found[1] and not trial.terms.block and not trial.terms.subject and "--site" not in found[1].flags:
-        _note(table, found.pop(1))  # to leave out the blocks costs precision, and is the user's choice
-    for name, codes in columns.items() if trial.terms.block and not trial.terms.site else ():
-        if _is_named(name, "site") and nests(trial.design.block, codes):
-            table.note(
-                f"The families' order may differ by {name!r}. Consider {shlex.join(['--site', name])}."
-            )
-    # Relationships hold some or all of what populations differ by. And a trait of whole families nests them too.
-    if found[-1] and (trial.model.related or trial.terms.parent or not _names_ancestry(found[-1].columns[0])):
-        _note(table, found.pop())
-    if not any(found):
-        found = [_numbered_in_populations(trial, columns, adjusted) or _recurring_positions(trial, columns)]
-    if faults := [finding for finding in found if finding]:
-        flags = shlex.join(flag for finding in faults for flag in finding.flags)
-        unused = [name for finding in faults for name in finding.columns]
-        declined = " ".join(shlex.join(["--ignore", name]) for name in unused)
-        given = {"--group": True, "--site": trial.terms.site, "--block": trial.terms.block}
-        replaced = [flag for flag, value in given.items() if value and flag in shlex.split(flags)]
-        instead = f" in place of your {' and '.join(replaced)}" if replaced else ""
-        raise InputError(
-            f"{table.source}: {' '.join(finding.what for finding in faults)}\nAdd {flags}{instead}. "
-            f"To fit the model as it is, add {declined}."
+    residuals = adjusted - fit.merit.value.T[trial.design.family]
+    repeats = averaged if is_unbalanced else _find_repeated_measures(trial, columns, adjusted)
+    repeats = repeats or _find_dates_named_as_places(trial, columns, adjusted, table)
+    places = None if repeats else _find_missing_sites_or_blocks(trial, columns, residuals)
+    population = _find_missing_population(trial, columns, adjusted)
+
+    if places and not terms.block and not terms.subject and "--site" not in places.flags:
+        _add_note(table, places)  # leaving out the blocks only costs precision, and is the user's choice
+        places = None
+    if terms.block and not terms.site:
+        for name, codes in columns.items():
+            if _header_suggests(name, "site") and is_nested_in(trial.design.block, codes):
+                table.note(
+                    f"The ranking of the families may differ between the levels of {name!r}. To allow for that, add "
+                    f"{shlex.join(['--site', name])}."
+                )
+    # Relationships already hold some of the differences between populations. And a column whose header does not mean
+    # ancestry may be a trait of whole families.
+    if population and (
+        trial.model.related or terms.parent or not _header_means_ancestry(population.columns[0])
+    ):
+        _add_note(table, population)
+        population = None
+
+    missing = [term for term in (repeats, places, population) if term]
+    if not missing:
+        reused_names = _find_reused_family_names(trial, columns, adjusted) or _find_recurring_positions(
+            trial, columns
         )
+        missing = [reused_names] if reused_names else []
+    if missing:
+        raise InputError(f"{table.source}: {_describe_missing_terms(trial, missing)}")
 
 
-def _is_named(header: str, kind: str) -> bool:
-    """Whether a header names this kind of factor. "dead tree" and "border plant" name no subject."""
-    return role_of(header) in _KINDS[kind] and (kind != "subject" or not is_ambiguous(header))
+def _describe_missing_terms(trial: Trial, missing: list[MissingTerm]) -> str:
+    """The error message for ``missing`` design terms: what was found, the flags that add them, and how to decline."""
+    flags = [flag for term in missing for flag in term.flags]
+    declining = " ".join(shlex.join(["--ignore", name]) for term in missing for name in term.columns)
+    given = {"--group": True, "--site": trial.terms.site, "--block": trial.terms.block}
+    replaced = [flag for flag, value in given.items() if value and flag in flags]
+    instead = f" in place of your {' and '.join(replaced)}" if replaced else ""
+    return (
+        f"{' '.join(term.description for term in missing)}\nAdd {shlex.join(flags)}{instead}. "
+        f"To fit the model as it is, add {declining}."
+    )
 
 
-def _free_headers(trial: Trial, table: Table) -> list[str]:
-    """The columns that are not in the model, were not declined, and may be factors by their names."""
+def _header_suggests(header: str, kind: str) -> bool:
+    """Whether ``header`` names a design factor of this ``kind``, such as "site" or "subject".
+
+    An ambiguous header, such as "dead tree" or "border plant", does not name a subject.
+    """
+    return role_of(header) in _ROLES_BY_KIND[kind] and (kind != "subject" or not is_ambiguous(header))
+
+
+def _candidate_headers(trial: Trial, table: Table) -> list[str]:
+    """The headers of the columns that could be missing design factors: not in the model, not ignored, and not traits.
+
+    Raises an ``InputError`` for a column that is both in the model and under --ignore.
+    """
     declined: set[str | None] = {name for factor in trial.terms.ignore for name in headers(table, factor)}
     declined |= {header_in(table, condition) for condition in trial.terms.check}
-    if both := {table.find(name) for name in trial.terms.ignore} & trial.factors.used:
-        raise InputError(f"{both.pop()!r} is both in the model and under --ignore. Choose one.")
+    conflicting = {table.find(name) for name in trial.terms.ignore} & trial.factors.used
+    if conflicting:
+        raise InputError(
+            f"The column {conflicting.pop()!r} is both in the model and under --ignore. Remove it from one of the two."
+        )
     taken = {*declined, *trial.factors.used, *trial.traits, *map(table.column, trial.auxiliary_names)}
-    free = [name for name in table.facts if name not in taken][:_MOST_COLUMNS]
-    first = replace(table, facts=table.facts[free])
-    return [name for name in plain_columns(first) if role_of(name) not in _NO_FACTORS]
+    free = [name for name in table.facts if name not in taken][:_MAX_COLUMNS]
+    free_columns = replace(table, facts=table.facts[free])
+    return [name for name in plain_columns(free_columns) if role_of(name) not in _ROLES_OF_NON_FACTORS]
 
 
 def _unused_columns(trial: Trial, table: Table) -> dict[str, np.ndarray]:
-    """The trees' codes (−1 where empty) in the columns that could be factors: text, dates or whole numbers."""
+    """By header, the trees' level codes (−1 where empty) in each column that the model lacks and that could be a
+    factor.
+
+    Such a column holds text, dates or whole numbers, has repeated values, and is filled for most trees.
+    """
     columns = {}
-    for name in _free_headers(trial, table):
+    for name in _candidate_headers(trial, table):
         codes, levels = pd.factorize(table.facts[name].iloc[trial.rows[: len(trial.values)]])
         known = np.count_nonzero(codes >= 0)
-        has_levels = 2 <= len(levels) <= known / 1.2 and 2 * known > len(codes)
-        if has_levels and (not has_decimals(table.facts[name]) or _is_named(name, "subject")):
+        has_levels = 2 <= len(levels) <= known / _MIN_ROWS_PER_LEVEL and 2 * known > len(codes)
+        if has_levels and (not has_decimals(table.facts[name]) or _header_suggests(name, "subject")):
             columns[name] = codes
     return columns
 
 
-def _explains(
+def _explains_variance(
     values: np.ndarray, outer: np.ndarray, inner: np.ndarray, level: float, share: float = 0.1
 ) -> bool:
-    """Whether splitting ``outer`` by ``inner`` removes this ``share`` of some trait's variance, beyond chance."""
+    """Whether the factor ``inner``, within the factor ``outer``, explains a large and significant part of any trait.
+
+    Args:
+        values: (rows, traits), NaN where missing.
+        outer, inner: (rows,) codes. Rows where ``inner`` is −1 are left out.
+        level: The significance level of the F-test, which is divided among the traits.
+        share: The part of the residual variance within ``outer`` that ``inner`` must remove.
+    """
     for trait in values.T:
         known = ~np.isnan(trait) & (inner >= 0)
-        trait = trait[known]
-        sums = []
-        for codes in (crossed(outer[known]), crossed(outer[known], inner[known])):
-            means = np.bincount(codes, trait) / np.bincount(codes)
-            sums.append((((trait - means[codes]) ** 2).sum(), len(trait) - len(means)))
-        (before, freedom), (after, rest) = sums
-        if 0 < rest < freedom and after / rest < (1 - share) * before / freedom:
-            ratio = (before - after) / (freedom - rest) / max(after / rest, 1e-300)
-            if fdtrc(freedom - rest, rest, ratio) < level / values.shape[1]:
+        before, df_before = _sum_of_squares_within(trait[known], crossed(outer[known]))
+        after, df_after = _sum_of_squares_within(trait[known], crossed(outer[known], inner[known]))
+        if 0 < df_after < df_before and after / df_after < (1 - share) * before / df_before:
+            f_ratio = (before - after) / (df_before - df_after) / max(after / df_after, 1e-300)
+            if fdtrc(df_before - df_after, df_after, f_ratio) < level / values.shape[1]:
                 return True
     return False
 
 
-def _repeated_rows(trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray) -> MissingTerm | None:
-    """Rows of one individual or plot, which pass for independent trees."""
+def _sum_of_squares_within(values: np.ndarray, codes: np.ndarray) -> tuple[float, int]:
+    """The sum of squares of ``values`` about the mean of each level in ``codes``, and its degrees of freedom."""
+    means = np.bincount(codes, values) / np.bincount(codes)
+    return ((values - means[codes]) ** 2).sum(), len(values) - len(means)
+
+
+def _find_repeated_measures(
+    trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray
+) -> MissingTerm | None:
+    """Find an unused column which shows that several rows are of one individual or plot, and so are not replicates.
+
+    ``columns`` are the unused columns' codes by header, and ``adjusted`` (trees, traits) the corrected values.
+    """
+    if trial.terms.subject:
+        return None
     family = trial.design.family
-    count = len(trial.values)
     cell = crossed(family, trial.design.block)
     factors = trial.factors
-    recorded = ~np.isnan(trial.values).all(1)
-    for name in sorted(columns, key=lambda name: not _is_named(name, "subject")):
+    has_value = ~np.isnan(trial.values).all(1)
+    for name in sorted(columns, key=lambda name: not _header_suggests(name, "subject")):
         codes = columns[name]
-        named = _is_named(name, "subject")
-        term = name
-        rows = recorded & (codes >= 0)
-        if trial.terms.subject or not rows.any():
+        rows = has_value & (codes >= 0)
+        if not rows.any():
             continue
-        if not (nested := nests(codes[rows], cell[rows])):
-            if not named:
-                continue
-            term = ":".join([*factors.named["place"], factors.group, name])  # trees are numbered in each plot
+        has_subject_header = _header_suggests(name, "subject")
+        is_nested = is_nested_in(codes[rows], cell[rows])
+        if not (is_nested or has_subject_header):
+            continue
         unit = np.where(codes >= 0, crossed(cell, codes), -1)
         units = len(np.unique(unit[rows]))
-        modelled = any(nests(random.level[:count][rows], unit[rows]) for random in trial.model.random)
-        if units > rows.sum() / 1.2 or nests(family[rows], unit[rows]):
+        if units > rows.sum() / _MIN_ROWS_PER_LEVEL or is_nested_in(family[rows], unit[rows]):
             continue
+
+        # An occasion, such as a date, is a column in which no unit has the same level twice.
         occasions = [
-            other for other, times in columns.items()
-            if times.max() < _MOST_PLACES and _once_each(unit[rows], times[rows])
-        ]  # fmt: skip
-        telling = [other for other in occasions if _explains(adjusted, 0 * unit, columns[other], 1e-4, 0.03)]
-        if (named and (nested or _explains(adjusted, cell, unit, 1e-4))) or (
-            nested and telling and _same_plots(adjusted, family, unit, columns[telling[0]])
-        ):
-            occasions = telling or occasions
+            other
+            for other, times in columns.items()
+            if times.max() < _MAX_PLACES and _is_once_per_occasion(unit[rows], times[rows])
+        ]
+        with_effect = [
+            other for other in occasions if _explains_variance(adjusted, 0 * unit, columns[other], 1e-4, 0.03)
+        ]
+        is_subject = has_subject_header and (is_nested or _explains_variance(adjusted, cell, unit, 1e-4))
+        if not is_subject and is_nested and with_effect:
+            is_subject = _stay_alike_across(adjusted, family, unit, columns[with_effect[0]])
+        if is_subject:
+            # Trees that are numbered anew in each plot are identified by the plot and the number.
+            subject = name if is_nested else ":".join([*factors.named["place"], factors.group, name])
+            occasions = with_effect or occasions
             return MissingTerm(
                 [name, *occasions[:1]],
-                f"{rows.sum():,} rows are repeated measures of {units:,} individuals, as {name!r} shows.",
-                ["--subject", term, *(["--fixed", occasions[0]] if occasions else [])],
+                f"The column {name!r} shows that {rows.sum():,} rows are repeated measures of {units:,} individuals.",
+                ["--subject", subject, *(["--fixed", occasions[0]] if occasions else [])],
             )
-        is_cell = bool(trial.terms.block) and nests(cell[rows], unit[rows])
-        if nested and not modelled and not is_cell and _explains(adjusted, cell, unit, 1e-4):
-            what = f"Rows that share a {name!r} are more alike than others of their family, so they are no replicates."
-            return MissingTerm([name], what, ["--random", name])
+
+        is_modelled = any(
+            is_nested_in(term.level[: len(family)][rows], unit[rows]) for term in trial.model.random
+        )
+        is_cell = bool(trial.terms.block) and is_nested_in(cell[rows], unit[rows])
+        if is_nested and not is_modelled and not is_cell and _explains_variance(adjusted, cell, unit, 1e-4):
+            description = (
+                f"Rows that share a {name!r} are more alike than other rows of their family, so they are not "
+                "independent replicates."
+            )
+            return MissingTerm([name], description, ["--random", name])
     return None
 
 
-def _same_plots(values: np.ndarray, outer: np.ndarray, inner: np.ndarray, across: np.ndarray) -> bool:
-    """Whether the plots that ``inner`` names within ``outer`` stay alike ``across`` a column.
+def _stay_alike_across(values: np.ndarray, outer: np.ndarray, inner: np.ndarray, across: np.ndarray) -> bool:
+    """Whether the plots that ``inner`` names within ``outer`` keep similar ``values`` at all levels of the column
+    ``across``.
 
-    They do if its levels are occasions, and not if they are places at which the plots' names recur.
+    They do if its levels are dates on which the same plots were measured. They do not if its levels are places that
+    only reuse the plots' names. ``values`` is (rows, traits), and the other arguments are codes (rows,).
     """
     record = crossed(outer, inner, across)
     first = np.unique(record, return_index=True)[1]
     means = pd.DataFrame(values).groupby(record).mean()
-    return _explains(means.to_numpy(), outer[first], inner[first], 1e-4, 0.2)
+    return _explains_variance(means.to_numpy(), outer[first], inner[first], 1e-4, 0.2)
 
 
-def _occasions_as_places(
+def _find_dates_named_as_places(
     trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray, table: Table
 ) -> MissingTerm | None:
-    """A --site or --block whose levels are years or dates, on which the same trees or plots were measured."""
+    """Find a --site or --block column whose levels are really years or dates, on which the same trees or plots were
+    measured.
+
+    ``columns`` are the unused columns' codes by header, and ``adjusted`` (trees, traits) the corrected values.
+    """
     factors = trial.factors
     family = trial.design.family
     if trial.terms.subject:
@@ -206,40 +275,53 @@ def _occasions_as_places(
         plot = ":".join([factors.group, *others])
         cell = crossed(family, *(codes[name] for name in others))
         levels = (term.level[: len(family)] for term in trial.model.random[1:])
-        if any(nests(level, cell) and not nests(level, times) for level in levels):
+        if any(is_nested_in(level, cell) and not is_nested_in(level, times) for level in levels):
             continue
         has_plots = bool(others and trial.terms.block) and occasion != places[-1]
         has_plots &= plot not in trial.terms.ignore
         outer = crossed(family, *(codes[name] for name in others[:-1]))
         for name, tree in columns.items():
-            nested = nests(tree, cell)
-            is_tree = _is_named(name, "subject") or (nested and _once_each(tree, times))
-            if is_tree and _same_plots(adjusted, outer if nested else cell, tree, times):
+            nested = is_nested_in(tree, cell)
+            is_tree = _header_suggests(name, "subject") or (nested and _is_once_per_occasion(tree, times))
+            if is_tree and _stay_alike_across(adjusted, outer if nested else cell, tree, times):
                 flags = ["--subject", name if nested else f"{plot}:{name}", "--fixed", occasion]
-                move = f"take {occasion!r} out of --site and --block, which are for places"
-                what = (
-                    f"The same individuals were measured in each {occasion!r}, as {name!r} shows. So {move}."
+                cure = f"take {occasion!r} out of --site and --block, which are for places"
+                description = (
+                    f"The column {name!r} shows that the same individuals were measured in each {occasion!r}. "
+                    f"So {cure}."
                 )
-                if not _is_named(name, "subject"):  # it may as well name clones, with a copy in each place
-                    what = (
-                        f"Rows that share a {name!r} are more alike than others of their family. If they are one "
-                        f"individual, {move}, and use {shlex.join(flags)}. If they are copies of a clone:"
+                if not _header_suggests(
+                    name, "subject"
+                ):  # it may as well name clones, with a copy in each place
+                    description = (
+                        f"Rows that share a {name!r} are more alike than other rows of their family. If they are one "
+                        f"individual, {cure}, and use {shlex.join(flags)}. If they are copies of a clone:"
                     )
                     flags = ["--random", name]
-                return MissingTerm([name, *[plot] * has_plots], what, flags)
-        if has_plots and _same_plots(adjusted, outer, cell, times):
-            what = f"The same plots seem to have been measured in each {occasion!r}, so its rows are no replicates."
-            return MissingTerm([plot], what, ["--random", plot])
+                return MissingTerm([name, plot] if has_plots else [name], description, flags)
+        if has_plots and _stay_alike_across(adjusted, outer, cell, times):
+            description = (
+                f"The same plots seem to have been measured in each {occasion!r}, so those rows are not independent "
+                "replicates."
+            )
+            return MissingTerm([plot], description, ["--random", plot])
     return None
 
 
-def _once_each(unit: np.ndarray, times: np.ndarray) -> bool:
-    """Whether no unit has two rows on one occasion."""
+def _is_once_per_occasion(unit: np.ndarray, times: np.ndarray) -> bool:
+    """Whether every row has a different combination of the codes ``unit`` (a tree or plot) and ``times`` (an
+    occasion).
+    """
     return bool(crossed(unit, times).max(initial=-1) == len(unit) - 1)
 
 
-def _averaged_occasions(trial: Trial, table: Table) -> tuple[MissingTerm | None, bool]:
-    """Occasions over which an id's values were averaged as if of repeat scans, and whether some ids missed one."""
+def _find_averaged_occasions(trial: Trial, table: Table) -> tuple[MissingTerm | None, bool]:
+    """Find a column, such as a date, over which the rows of one id were averaged as repeat scans although it affects
+    them.
+
+    Returns:
+        The missing term or None, and whether some ids lack one of the occasions.
+    """
     if table.ids is None or trial.terms.subject or len(trial.records) == len(table):
         return None, False
     values = np.column_stack([table.numbers(trait) for trait in trial.traits])
@@ -250,108 +332,176 @@ def _averaged_occasions(trial: Trial, table: Table) -> tuple[MissingTerm | None,
     facts = table.facts[rows]
     if not len(tree) or values.groupby(tree).nunique().max(axis=None) < 2:
         return None, False
-    left = (values - values.groupby(tree).transform("mean")).to_numpy()
-    columns = {name: pd.factorize(facts[name])[0] for name in _free_headers(trial, table)}
-    ids = [name for name, codes in columns.items() if nests(codes, tree) and nests(tree, codes)]
+    within_id = (values - values.groupby(tree).transform("mean")).to_numpy()
+    columns = {name: pd.factorize(facts[name])[0] for name in _candidate_headers(trial, table)}
+    id_columns = [
+        name for name, codes in columns.items() if is_nested_in(codes, tree) and is_nested_in(tree, codes)
+    ]
     for name, codes in columns.items():
-        few = codes.max() < min(_MOST_PLACES, len(codes) / 10)
-        if ids and few and _once_each(tree, codes) and _explains(left, 0 * tree, codes, 1e-6):
-            what = f"Rows that share an id differ by {name!r}, so they are repeated measures rather than repeat scans."
-            missed = len(tree) < (tree.max() + 1) * (codes.max() + 1)
-            return MissingTerm([name], what, ["--subject", ids[0], "--fixed", name]), missed
+        has_few_levels = codes.max() < min(_MAX_PLACES, len(codes) / 10)
+        if (
+            id_columns
+            and has_few_levels
+            and _is_once_per_occasion(tree, codes)
+            and _explains_variance(within_id, 0 * tree, codes, 1e-6)
+        ):
+            description = (
+                f"The values of rows that share an id depend on {name!r}, so those rows are repeated measures and not "
+                "repeat scans."
+            )
+            is_unbalanced = len(tree) < (tree.max() + 1) * (codes.max() + 1)
+            return MissingTerm(
+                [name], description, ["--subject", id_columns[0], "--fixed", name]
+            ), is_unbalanced
     return None, False
 
 
-def _names_ancestry(header: str) -> bool:
+def _header_means_ancestry(header: str) -> bool:
+    """Whether ``header`` clearly names a population, a father, an origin or a species."""
     role = role_of(header)
     return role in (Role.POPULATION, Role.FATHER) or (
         role in (Role.ORIGIN, Role.SPECIES) and not is_ambiguous(header)
     )
 
 
-def _note(table: Table, finding: MissingTerm | None) -> None:
-    if finding:
-        table.note(f"{finding.what} Consider {shlex.join(finding.flags)}.")
+def _add_note(table: Table, missing: MissingTerm) -> None:
+    """Tell the user, in a note of ``table``, about a design term that the model may be missing."""
+    table.note(f"{missing.description} Consider adding {shlex.join(missing.flags)}.")
 
 
-def _missing_places(trial: Trial, columns: dict[str, np.ndarray], left: np.ndarray) -> MissingTerm | None:
-    """Sites or replicates across which the blocks' names recur, and occasions on which subjects were measured."""
+def _find_missing_sites_or_blocks(
+    trial: Trial, columns: dict[str, np.ndarray], residuals: np.ndarray
+) -> MissingTerm | None:
+    """Find unused columns of sites, replicates, blocks or dates that explain the model's ``residuals`` (trees, traits).
+
+    A typical case is blocks that are numbered anew at each site, where the user named only the blocks.
+    """
     family = trial.design.family
-    place = trial.design.block
+    place = trial.design.block  # becomes finer with each column that is found
     named = trial.factors.named
-    found: dict[str, str] = {}
-    order = {name: (not _is_named(name, "site"), not _is_named(name, "replicate")) for name in columns}
-    for name in sorted(columns, key=order.__getitem__):
+    flag_by_column: dict[str, str] = {}
+
+    def sites_first(name: str) -> tuple[bool, bool]:
+        return not _header_suggests(name, "site"), not _header_suggests(name, "replicate")
+
+    for name in sorted(columns, key=sites_first):
         codes = columns[name]
+        if not _is_missing_place(name, codes, family, place, residuals):
+            continue
         cells = crossed(place, codes)
-        by_name = _is_named(name, "site") or _is_named(name, "replicate")
-        if by_name and is_ambiguous(name):
-            by_name = not nests(family, codes) and _is_laid_out(name, codes, family)
-        is_too_fine = codes.max() >= _MOST_PLACES or 2 * cells.max() > len(cells)
-        if is_too_fine or cells.max() + 1 < 1.3 * len(np.unique(place)):
-            continue
-        occasion = bool(trial.terms.subject) and not nests(trial.ids, codes)
-        # Rows, columns or small blocks within complete replicates add precision, but nothing is wrong without them.
-        refines = _coverage(place, family) > 0.8 and _coverage(cells, family) < 0.5
-        if not (by_name or (not refines and not nests(family, codes) and _is_laid_out(name, codes, family))):
-            continue
-        if _explains(left, place, codes, 0.01 if by_name else 1e-4, 0.03 if by_name else 0.1):
-            once = nests(crossed(codes, family), np.arange(len(family))) or _is_named(name, "block")
-            nested = once or _is_named(name, "replicate") or named["site"] or "--site" in found.values()
-            wide = "--site" if by_name or named["block"] else "--fixed"
-            if _is_named(name, "site") and not once:  # a second such column, as the years of a location
-                nested = False
-            if named["block"] and not occasion:
-                within = left - pd.DataFrame(left).groupby(cells).transform("mean").to_numpy()
-                site = crossed(family, trial.model.site[: len(family)])
-                occasion = _same_plots(within, site, trial.design.block, codes)
-            found[name] = "--fixed" if occasion else "--block" if nested else wide
-            place = cells
-    if not found:
-        return None
-    sites = [name for name, flag in found.items() if flag == "--site"]
-    flags = ["--site", ":".join(named["site"] + sites)] if sites else []
-    flags += [word for name, flag in found.items() if flag != "--site" for word in (flag, name)]
-    listed = " and ".join(map(repr, found))
-    if not named["block"] or set(found.values()) == {"--fixed"}:
-        return MissingTerm(
-            list(found), f"The values differ by {listed}, which the model counts as error.", flags
+        is_occasion = bool(trial.terms.subject) and not is_nested_in(trial.ids, codes)
+        if named["block"] and not is_occasion:
+            within = residuals - pd.DataFrame(residuals).groupby(cells).transform("mean").to_numpy()
+            family_at_site = crossed(family, trial.model.site[: len(family)])
+            is_occasion = _stay_alike_across(within, family_at_site, trial.design.block, codes)
+
+        has_each_family_once = is_nested_in(crossed(codes, family), np.arange(len(family)))
+        has_site = bool(named["site"]) or "--site" in flag_by_column.values()
+        # A second column with a site's header, such as the years of a location, is part of the site.
+        is_within_site = not _header_suggests(name, "site") and (
+            has_site or _header_suggests(name, "replicate")
         )
-    flags += [word for name in named["block"] for word in ("--block", name)] if "--block" in flags else []
-    finest = named["block"][-1]
-    what = f"The names in {finest!r} recur across {listed}, so different places count as one."
-    return MissingTerm(list(found), what, flags)
+        if is_occasion:
+            flag_by_column[name] = "--fixed"
+        elif has_each_family_once or _header_suggests(name, "block") or is_within_site:
+            flag_by_column[name] = "--block"
+        elif named["block"] or _is_site_or_replicate(name, codes, family):
+            flag_by_column[name] = "--site"
+        else:
+            flag_by_column[name] = "--fixed"
+        place = cells
+    return _describe_missing_places(flag_by_column, named) if flag_by_column else None
 
 
-def _recurring_positions(trial: Trial, columns: dict[str, np.ndarray]) -> MissingTerm | None:
-    """Sites or replicates across which the named rows and columns recur, so that several fields would count as one."""
+def _is_site_or_replicate(name: str, codes: np.ndarray, family: np.ndarray) -> bool:
+    """Whether the column ``name`` holds sites or replicates, by its header. An ambiguous one must look planned too."""
+    if not (_header_suggests(name, "site") or _header_suggests(name, "replicate")):
+        return False
+    return not is_ambiguous(name) or (not is_nested_in(family, codes) and _looks_planned(name, codes, family))
+
+
+def _is_missing_place(
+    name: str, codes: np.ndarray, family: np.ndarray, place: np.ndarray, residuals: np.ndarray
+) -> bool:
+    """Whether the column ``name`` is a planned factor that splits the model's blocks, and explains its residuals.
+
+    ``codes``, ``family`` and ``place`` (the blocks) are codes (trees,), and ``residuals`` is (trees, traits).
+    """
+    cells = crossed(place, codes)
+    is_too_fine = codes.max() >= _MAX_PLACES or 2 * cells.max() > len(cells)
+    splits_few_places = cells.max() + 1 < 1.3 * len(np.unique(place))
+    if is_too_fine or splits_few_places:
+        return False
+    if _is_site_or_replicate(name, codes, family):
+        return _explains_variance(residuals, place, codes, level=0.01, share=0.03)
+    # Rows, columns or small blocks within complete replicates add precision, but nothing is wrong without them.
+    if (
+        _share_of_families_per_place(place, family) > 0.8
+        and _share_of_families_per_place(cells, family) < 0.5
+    ):
+        return False
+    is_planned = not is_nested_in(family, codes) and _looks_planned(name, codes, family)
+    return is_planned and _explains_variance(residuals, place, codes, level=1e-4, share=0.1)
+
+
+def _describe_missing_places(flag_by_column: dict[str, str], named: dict[str, list[str]]) -> MissingTerm:
+    """The finding for columns that each need --site, --block or --fixed. ``named`` has the user's headers by flag."""
+    sites = [name for name, flag in flag_by_column.items() if flag == "--site"]
+    flags = ["--site", ":".join(named["site"] + sites)] if sites else []
+    for name, flag in flag_by_column.items():
+        if flag != "--site":
+            flags += [flag, name]
+    listed = " and ".join(map(repr, flag_by_column))
+    if not named["block"] or set(flag_by_column.values()) == {"--fixed"}:
+        description = f"The values differ by {listed}. The model lacks that term, and so counts it as noise."
+        return MissingTerm(list(flag_by_column), description, flags)
+    if "--block" in flags:  # the user's blocks are nested in the new ones
+        for name in named["block"]:
+            flags += ["--block", name]
+    description = (
+        f"The names in {named['block'][-1]!r} recur across {listed}, so different blocks with the same name would be "
+        "merged."
+    )
+    return MissingTerm(list(flag_by_column), description, flags)
+
+
+def _find_recurring_positions(trial: Trial, columns: dict[str, np.ndarray]) -> MissingTerm | None:
+    """Find an unused design column, such as the replicate, in each level of which the same row and column numbers are
+    used.
+
+    Without that column, the trends of several fields would be merged into one.
+    """
     field = trial.model.field
     family = trial.design.family
     if field is None or not (trial.terms.row and trial.terms.column):
         return None
     placed = np.flatnonzero(~np.isnan(field.positions[: len(family)]).any(1))
     place = crossed(field.site[placed], *field.positions[placed].T)
-    if has_one_group_in_a_place(family[placed], place):
+    if has_one_group_per_position(family[placed], place):
         return None
     for name, codes in columns.items():
-        if role_of(name) in DESIGN and has_one_group_in_a_place(family[placed], place, codes[placed]):
-            what = f"The positions recur across {name!r}, so different fields would count as one."
-            return MissingTerm([name], what, ["--fixed" if trial.terms.block else "--block", name])
+        if role_of(name) in DESIGN and has_one_group_per_position(family[placed], place, codes[placed]):
+            description = (
+                f"The same row and column positions recur across {name!r}, so fields would be merged."
+            )
+            return MissingTerm([name], description, ["--fixed" if trial.terms.block else "--block", name])
     return None
 
 
-def _coverage(places: np.ndarray, family: np.ndarray) -> float:
-    """The share of the families that a place holds, on average."""
+def _share_of_families_per_place(places: np.ndarray, family: np.ndarray) -> float:
+    """The share of all families that an average level of ``places`` holds; 1 for complete blocks."""
     return float((crossed(places, family).max() + 1) / len(np.unique(places)) / len(np.unique(family)))
 
 
-def _is_laid_out(name: str, codes: np.ndarray, family: np.ndarray) -> bool:
-    """Whether a column is planned rather than observed: families are spread evenly over it.
+def _looks_planned(name: str, codes: np.ndarray, family: np.ndarray) -> bool:
+    """Whether the column ``name`` was planned and not observed: the families are spread over it more evenly than by
+    chance.
 
-    For a column that is named like a part of the design, it is enough that the table runs by it.
+    For a column with the header of a design factor, it is enough that the table is sorted by it. ``codes`` and
+    ``family`` are (trees,).
     """
     is_sorted = np.count_nonzero(np.diff(codes)) <= 2 * codes.max()
-    if is_sorted and role_of(name) in (*DESIGN, *_KINDS["population"]):
+    if is_sorted and role_of(name) in (*DESIGN, *_ROLES_BY_KIND["population"]):
         return True
     level = crossed(codes)
     group = crossed(family)
@@ -362,41 +512,47 @@ def _is_laid_out(name: str, codes: np.ndarray, family: np.ndarray) -> bool:
     return bool(chdtr(level.max() * group.max(), max(chi_squared, 0)) < 1e-3)
 
 
-def _missing_population(
+def _find_missing_population(
     trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray
 ) -> MissingTerm | None:
-    """A column in which the families nest, and whose differences pass for theirs."""
+    """Find an unused column, such as the provenance, that groups the families and explains their means.
+
+    Without that column, its differences would count as family variance. ``adjusted`` is (trees, traits).
+    """
     if trial.terms.population:
         return None
     family = trial.design.family
     means = pd.DataFrame(adjusted).groupby(family).mean()
-    for name in sorted(columns, key=lambda name: not _names_ancestry(name)):
+    for name in sorted(columns, key=lambda name: not _header_means_ancestry(name)):
         codes = pd.Series(columns[name]).where(columns[name] >= 0)
-        by_name = _is_named(name, "population")
-        of_family = codes.groupby(family).first().fillna(-1).astype(int)
-        nested = (of_family[family].to_numpy() == codes)[codes.notna()].mean() >= 0.9
-        if not nested or of_family.nunique() > len(of_family) / 1.5:
+        code_of_family = codes.groupby(family).first().fillna(-1).astype(int)
+        agrees_with_family = (code_of_family[family].to_numpy() == codes)[codes.notna()]
+        is_nested = agrees_with_family.mean() >= 0.9  # a few cells may be mistyped
+        if not is_nested or code_of_family.nunique() > len(code_of_family) / 1.5:
             continue
-        level = 0.05 if by_name else 1e-3
-        if _explains(means.to_numpy(), np.zeros(len(means)), of_family.to_numpy(), level, 0.05):
-            flag = (
-                "--sire"
-                if _is_named(name, "sire") and not (trial.model.related or trial.terms.parent)
-                else "--population"
+        level = 0.05 if _header_suggests(name, "population") else 1e-3
+        if _explains_variance(means.to_numpy(), np.zeros(len(means)), code_of_family.to_numpy(), level, 0.05):
+            is_sire = _header_suggests(name, "sire") and not (trial.model.related or trial.terms.parent)
+            description = (
+                f"Each family belongs to one {name!r}. Without that column, its differences would count as family "
+                "differences, and heritability would be too high."
             )
-            what = f"The families nest in {name!r}, whose differences would count as theirs and inflate heritability."
-            return MissingTerm([name], what, [flag, name])
+            return MissingTerm([name], description, ["--sire" if is_sire else "--population", name])
     return None
 
 
-def _numbered_in_populations(
+def _find_reused_family_names(
     trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray
 ) -> MissingTerm | None:
-    """Families whose names start afresh in each population, so that strangers count as one family."""
+    """Find a column of populations in each of which the same family names are used, so unrelated families would be
+    merged.
+
+    ``columns`` are the unused columns' codes by header, and ``adjusted`` (trees, traits) the corrected values.
+    """
     family = trial.design.family
     group = trial.factors.group
     given = trial.factors.named["population"]
-    populations = {name: codes for name, codes in columns.items() if _is_named(name, "population")}
+    populations = {name: codes for name, codes in columns.items() if _header_suggests(name, "population")}
     if given:
         populations = {given[0]: pd.factorize(trial.factors.columns[given[0]][: len(family)])[0]}
     for name, codes in populations.items():
@@ -408,8 +564,13 @@ def _numbered_in_populations(
         if recurring.mean() <= 0.5:
             continue
         # Two unplanned classes within each family are more likely something observed of its trees.
-        planned = codes.max() > 1 or _is_laid_out(name, codes[known], family[known])
-        if given or (planned and _explains(adjusted, family, codes, 1e-3, 0.03)):
-            what = f"Most names in {group!r} recur across {name!r}, so different families count as one."
-            return MissingTerm([term], what, ["--group", term, *([] if given else ["--population", name])])
+        planned = codes.max() > 1 or _looks_planned(name, codes[known], family[known])
+        if given or (planned and _explains_variance(adjusted, family, codes, 1e-3, 0.03)):
+            description = (
+                f"Most names in {group!r} recur across {name!r}, so different families with the same name would be "
+                "merged."
+            )
+            return MissingTerm(
+                [term], description, ["--group", term, *([] if given else ["--population", name])]
+            )
     return None

@@ -1,8 +1,8 @@
 """A trial's mixed model, ``y = fixed effects + genetic term + other random terms + residual``, and its fit by REML.
 
-:meth:`MixedModel.fit` fits each trait on its own, and picks the solver: cells for families in blocks, a rotation for
-markers alone, and sparse equations for the rest. ``joint.py`` fits traits together. Either fit is a :class:`TrialFit`,
-which gives the variances, and the effects of groups and individuals with their errors.
+:meth:`MixedModel.fit` fits each trait separately, and picks the solver: cell means for families in blocks, a rotation
+for markers alone, and sparse equations for the rest. ``joint.py`` fits traits together. Either fit is a
+:class:`TrialFit`, which gives the variances, and the effects of groups and individuals with their errors.
 """
 
 from abc import ABC, abstractmethod
@@ -16,206 +16,266 @@ from scipy import sparse
 
 from hsinet.breeding.covariances import Field, RandomTerm, indicators
 from hsinet.breeding.elimination import block_matrix, inverse_and_log_det
-from hsinet.breeding.equations import EffectOrder, Solution, Solver, patterns, row_codes
+from hsinet.breeding.equations import (
+    EquationLayout,
+    SingleTraitSolver,
+    Solution,
+    columns_by_pattern,
+    row_pattern_codes,
+)
 from hsinet.breeding.family_model import (
     Cells,
     Design,
     Estimates,
     FamilyEffects,
     cell_surface,
+    concatenate_batches,
     fit_reml,
-    stack,
-    standardised,
+    standardise_cells,
 )
 from hsinet.breeding.relatives.kinship import Kinship
 from hsinet.breeding.search import (
-    CEILING,
-    Surface,
-    boundary_p,
-    coordinate_of,
+    MAX_COORDINATE,
+    LikelihoodSurface,
+    boundary_p_value,
+    coordinate_of_correlation,
     coordinate_of_share,
-    descend,
     deviance_without,
-    first_point,
     genetic_share,
+    initial_point,
     local_share,
-    profile,
-    variance_errors,
+    minimise_deviance,
+    profile_genetic_share,
+    variance_standard_errors,
 )
 from hsinet.data.copies import first_rows
 
 GROUP_ROLES = ("genetic", "specific", "population")  # the terms that make up a group's whole value
-FIRST_CORRELATION = 0.75  # of a field. From a low one, the search may end without a trend
-_FIRST_FIELD = 2.4  # the coordinate of a variance that equals the residual's
-_CELLS_AT_ONCE = 2**20
+INITIAL_CORRELATION = 0.75  # of a field trend; from a low start, the search may end without a trend
+_INITIAL_FIELD_COORDINATE = 2.4  # a field's variance starts equal to the residual variance
+_CELLS_PER_CHUNK = 2**20  # family×block cells of bootstrap draws that are held at once
 
 
 @dataclass(frozen=True, eq=False)
 class MixedModel:
-    """A design, ready to be fitted to any values. Its *records* are the trial's trees, then those without a family."""
+    """The fixed and random terms of a trial, ready to be fitted to any values.
+
+    The model's *records* are the trial's trees, followed by any trees that have relatives but no family.
+    """
 
     design: Design  # of the records; the family is −1 where unknown
     fixed: sparse.csr_array  # (records, columns), the blocks first
     random: tuple[RandomTerm, ...]  # the genetic term first
-    group_weights: sparse.csr_array  # (families, levels) each group's effect, from the genetic term's
-    # "family", where the genetic term is the families' own; "cross", where it is their two parents'; else "genotype",
-    # "parent" or "members"
+    group_weights: (
+        sparse.csr_array
+    )  # (families, levels) each group's effect as a sum of the genetic term's effects
+    # What a group is to the genetic term: "family" (a level of it), "cross" (the sum of two parents' levels),
+    # "genotype" (one related individual), "parent" (half a related individual) or "members" (the mean of its trees).
     group_is: str
     individuals: np.ndarray  # (individuals,) names, with parents and other relatives that have no record
-    individual_of: np.ndarray  # (records,)
+    individual_of: np.ndarray  # (records,) each record's position in ``individuals``
     sites: np.ndarray  # (sites,) names; empty without sites
     site: np.ndarray  # (records,) codes, −1 for none
-    log_scale: float = 0.0  # of the covariates, which are standardised
-    # By name, the columns of each fixed factor that is constant within a group, and so is part of its value.
-    of_groups: tuple[tuple[str, slice], ...] = ()
+    log_scale: float = (
+        0.0  # the sum of the logs of the covariates' SDs; it undoes their scaling in the deviance
+    )
+    # The name and the columns of each fixed factor that is constant within a group, and so is part of its value.
+    group_level_fixed: tuple[tuple[str, slice], ...] = ()
     parents: np.ndarray | None = None  # (levels,) the names of the genetic term's levels, for crosses
     residual_by_site: bool = False
-    # The genetic share of the variance, where families have one value each and no relatives.
+    # The assumed genetic share of the variance, where families have one value each and no relatives.
     assumed_share: float | None = None
     field_names: tuple[str, ...] = ()  # of each site, or block, that has a trend of its own
 
     @cached_property
-    def layout(self) -> EffectOrder:
-        return EffectOrder(self.fixed, self.design.blocks, self.random, self.stratum)
+    def layout(self) -> EquationLayout:
+        """The model's design matrix, and the position of each effect in its equations."""
+        return EquationLayout(self.fixed, self.design.blocks, self.random, self.stratum)
 
     @property
     def stratum(self) -> np.ndarray:
-        """Which residual variance each record has (records,)."""
+        """(records,) which residual variance each record has: its site's code, or 0 if all share one."""
         return self.site.clip(0) * self.residual_by_site
 
     @property
     def kinship(self) -> Kinship | None:
-        """The relationships among the genetic term's levels."""
+        """The pedigree or the kinship matrix of the genetic term's levels; None if they are unrelated."""
         return self.random[0].kinship
 
     @property
     def related(self) -> bool:
+        """Whether the genetic term has relationships, from a pedigree, markers or a kinship matrix."""
         return self.kinship is not None
 
     @property
     def has_animal_model(self) -> bool:
-        """Whether the genetic term's levels are the individuals themselves."""
+        """Whether the genetic term has a level for each individual, and not for each family or parent."""
         return self.related and self.group_is not in ("family", "cross")
 
     @property
     def field(self) -> Field | None:
+        """The model's field trend over rows and columns, or None."""
         return next((term.field for term in self.random if term.field), None)
 
     @cached_property
-    def plain(self) -> bool:
-        """Whether it is just families in blocks."""
+    def is_plain(self) -> bool:
+        """Whether the model is only unrelated families in blocks, which ``family_model.py`` fits fast."""
         only_plots = all(term.role == "plots" for term in self.random[1:]) and not self.residual_by_site
         is_family = self.group_is == "family" and not self.related
         return only_plots and is_family and self.fixed.shape[1] == self.design.blocks
 
-    def place(self, role: str) -> int | None:
-        """Where the term with this role stands among the random ones."""
-        return next((place for place, term in enumerate(self.random) if term.role == role), None)
+    def term_index(self, role: str) -> int | None:
+        """The position in ``random`` of the first term with this role, such as "site"; None if there is none."""
+        return next((index for index, term in enumerate(self.random) if term.role == role), None)
+
+    place = term_index  # ALIAS
 
     def without_field(self) -> "MixedModel":
-        """The model without its field, and without the rows and columns that came with that."""
+        """A copy of the model without its field trend, and without the field's random rows and columns."""
         random = tuple(term for term in self.random if term.role not in ("field", "position"))
         return self if len(random) == len(self.random) else replace(self, random=random)
 
     @property
     def phenotypic_weights(self) -> np.ndarray:
-        """How often each variance (terms + 1,) counts in that of one record. A cross has the GCA of two parents."""
+        """(terms + 1,) how many times each variance counts in the phenotypic variance of one record: 0, 1 or 2.
+
+        The genetic variance counts twice for a cross, which has the combining abilities of two parents.
+        """
         weights = np.array([*(term.phenotypic for term in self.random), True], float)
         weights[0] = 2 if self.group_is == "cross" else 1
         return weights
 
     @cached_property
     def individual_group(self) -> np.ndarray:
-        """Each individual's family; −1 for parents and other relatives without a record."""
+        """(individuals,) each individual's family code; −1 for parents and other relatives without a record."""
         family = np.full(len(self.individuals), -1)
         family[self.individual_of] = self.design.family
         return family
 
     @cached_property
     def group_variances(self) -> np.ndarray:
-        """The variance (families,) of each group's effect, over the genetic term's."""
+        """(families,) the variance of each group's effect, as a multiple of the genetic term's variance."""
         weights = self.group_weights
         return self.kinship.variances(weights) if self.kinship else np.asarray(weights.power(2).sum(1))
 
     def mean_levels(self, role: str, owner: np.ndarray, count: int) -> sparse.csr_array:
-        """Weights (count, levels) for this term's mean effect over the records of each ``owner`` (records,)."""
-        place = self.place(role)
-        assert place is not None
-        return _row_means(indicators(owner, count).T @ self.random[place].incidence)
+        """Weights (count, levels) that average a random term's effects over each set of records.
+
+        Args:
+            role: The term's role.
+            owner: (records,) the set of each record, such as its family, as a code below ``count``; −1 for none.
+            count: The number of sets.
+        """
+        index = self.term_index(role)
+        assert index is not None
+        return _normalise_rows(indicators(owner, count).T @ self.random[index].incidence)
 
     def padded(self, values: np.ndarray) -> np.ndarray:
-        """``values`` (records, batch), with NaN for the records past their last row."""
+        """Extend ``values`` (trees, batch) to all the model's records, by appending rows of NaN."""
         return np.vstack([values, np.full((len(self.design.family) - len(values), values.shape[1]), np.nan)])
 
     def fit(
         self, values: np.ndarray, like: "TrialFit | None" = None, near: "SeparateFit | None" = None
     ) -> "SeparateFit":
-        """Fit each column of ``values`` (records, batch) by REML, or else with the variance ratios of ``like``.
+        """Fit each column of ``values`` separately by REML.
 
-        NaN marks a missing value, and records past the last row are missing. The search may start ``near`` a fit
-        of the same terms with one residual variance.
+        Args:
+            values: (records, batch). NaN marks a missing value, and records past the last row are missing.
+            like: A fit whose variance ratios are kept, so that only the effects and the scale are estimated.
+            near: A fit of the same terms with one residual variance, from which the search starts.
         """
         values = self.padded(values)
-        given = None if like is None else like.separate.point
-        centre, spread = centre_and_spread(values)
-        scaled = (values - centre) / np.where(spread > 0, spread, np.inf)
-        trials = np.arange(len(centre))
-        if given is None and self.assumed_share:
-            given = np.zeros((len(trials), 2 if self.plain else len(self.random)))
-            given[:, 0] = coordinate_of_share(self.assumed_share)
-        if self.plain:
-            cells = self.design.cells(values)
-            fit = fit_reml(cells, self.place("plots") is not None, given)
-            surface = cell_surface(standardised(cells)[0])
-            solver = Solver(self.layout, scaled, centre, spread)
-            residual = fit.variances[:, -1]
-            return SeparateFit(
-                self, solver, trials, surface, fit.point, fit.free, residual, fit.deviance, fit
-            )
+        batch = values.shape[1]
+        fixed_point = None if like is None else like.separate.point
+        if fixed_point is None and self.assumed_share:
+            fixed_point = np.zeros((batch, 2 if self.is_plain else len(self.random)))
+            fixed_point[:, 0] = coordinate_of_share(self.assumed_share)
+        if self.is_plain:
+            return self._fit_cells(values, fixed_point)
+        return self._fit_equations(values, fixed_point, near)
 
-        known = ~np.isnan(values)
-        sets = patterns(known)
-        noise = np.random.default_rng(0).normal(size=(len(values), 1))
-        probes = np.where(known[:, [alike[0] for alike in sets]], noise, np.nan)
-        solver = Solver(self.layout, np.hstack([scaled, probes]), centre, spread)
-        surface = solver.surface()
-        free = np.zeros((len(trials), len(self.random)), bool)
-        freedom = np.zeros(len(trials))
-        probed = _estimable(surface[len(trials) :], self.layout.correlations)
-        for alike, *found in zip(sets, *probed, strict=True):
-            free[alike], freedom[alike] = found
-        surface = surface[trials]
-        start, free = self._start(free, surface.shares)
-        if near is not None and not near.plain:
-            strata = np.arange(surface.terms, surface.terms + surface.shares.shape[1])
-            start[:, np.delete(np.arange(start.shape[1]), strata)] = near.point
-        point, deviance, _, _, residual = descend(
-            surface, start if given is None else given, free & (given is None)
+    def _fit_cells(self, values: np.ndarray, fixed_point: np.ndarray | None) -> "SeparateFit":
+        """Fit families in blocks to ``values`` (records, batch) from their cell means, at ``fixed_point`` if given."""
+        cells = self.design.cells(values)
+        fit = fit_reml(cells, self.term_index("plots") is not None, fixed_point)
+        return SeparateFit(
+            model=self,
+            solver=SingleTraitSolver(self.layout, *_standardise(values)),
+            batch_index=np.arange(values.shape[1]),
+            surface=cell_surface(standardise_cells(cells)[0]),
+            point=fit.point,
+            free=fit.free,
+            residual=fit.variances[:, -1],
+            deviance=fit.deviance,
+            family_fit=fit,
         )
-        deviance += 2 * freedom * np.log(np.where(spread > 0, spread, 1)) + 2 * self.log_scale
-        return SeparateFit(self, solver, trials, surface, point, free, residual * spread**2, deviance, None)
 
-    def _start(self, free: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where a search starts, and which coordinates it moves, from the terms that are ``free`` (batch, terms).
+    def _fit_equations(
+        self, values: np.ndarray, fixed_point: np.ndarray | None, near: "SeparateFit | None"
+    ) -> "SeparateFit":
+        """Fit any model to ``values`` (records, batch) by its mixed-model equations, at ``fixed_point`` if given."""
+        scaled, centre, spread = _standardise(values)
+        batch = values.shape[1]
+        # Which variances can be estimated depends only on which values are missing. So each pattern of missing
+        # values is probed once, with random values that are appended to the batch.
+        known = ~np.isnan(values)
+        same_pattern = columns_by_pattern(known)
+        noise = np.random.default_rng(0).normal(size=(len(values), 1))
+        probes = np.where(known[:, [columns[0] for columns in same_pattern]], noise, np.nan)
+        solver = SingleTraitSolver(self.layout, np.hstack([scaled, probes]), centre, spread)
+        surface = solver.surface()
+        free_by_pattern, freedom_by_pattern = _estimable_terms(surface[batch:], self.layout.correlations)
+        free = np.zeros((batch, len(self.random)), bool)
+        freedom = np.zeros(batch)
+        for pattern, columns in enumerate(same_pattern):
+            free[columns] = free_by_pattern[pattern]
+            freedom[columns] = freedom_by_pattern[pattern]
 
-        ``shares`` (batch, strata) are those of the records. The largest stratum's residual is the others' measure.
+        surface = surface[:batch]
+        start, free = self._initial_search_state(free, surface.stratum_shares)
+        if near is not None and not near.family_fit:
+            strata = np.arange(surface.terms, surface.terms + surface.stratum_shares.shape[1])
+            start[:, np.delete(np.arange(start.shape[1]), strata)] = near.point
+        if fixed_point is not None:
+            start = fixed_point
+        optimum = minimise_deviance(surface, start, free & (fixed_point is None))
+        scale_term = 2 * freedom * np.log(np.where(spread > 0, spread, 1)) + 2 * self.log_scale
+        return SeparateFit(
+            model=self,
+            solver=solver,
+            batch_index=np.arange(batch),
+            surface=surface,
+            point=optimum.point,
+            free=free,
+            residual=optimum.residual * spread**2,
+            deviance=optimum.deviance + scale_term,
+            family_fit=None,
+        )
+
+    def _initial_search_state(self, free: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The points where the REML search starts, and a mask of the coordinates that it may move.
+
+        Args:
+            free: (batch, terms) which random terms' variances can be estimated.
+            shares: (batch, strata) the share of the records under each residual variance.
         """
-        starts = [first_point(free), np.full(shares.shape, CEILING / 2)]
-        moved = [free, free[:, :1] & (shares > 1e-8)]
-        if shares.size:
-            moved[1][np.arange(len(shares)), shares.argmax(1)] = False
+        term_start = initial_point(free)
+        free_strata = free[:, :1] & (shares > 1e-8)
+        if shares.size:  # the other residual variances are measured against that of the largest stratum
+            free_strata[np.arange(len(shares)), shares.argmax(1)] = False
+        starts = [term_start, np.full(shares.shape, MAX_COORDINATE / 2)]
+        masks = [free, free_strata]
         if self.field:
-            place = self.place("field")
-            starts[0][:, place] = _FIRST_FIELD * free[:, place]
-            starts.append(
-                np.tile(self.field.has_axis * coordinate_of(np.array(FIRST_CORRELATION)), (len(free), 1))
-            )
-            moved.append(free[:, place, None] & self.field.has_axis)
-        return np.hstack(starts), np.hstack(moved)
+            index = self.term_index("field")
+            term_start[:, index] = _INITIAL_FIELD_COORDINATE * free[:, index]
+            correlations = self.field.has_axis * coordinate_of_correlation(np.array(INITIAL_CORRELATION))
+            starts.append(np.tile(correlations, (len(free), 1)))
+            masks.append(free[:, index, None] & self.field.has_axis)
+        return np.hstack(starts), np.hstack(masks)
 
 
 def centre_and_spread(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the standard deviation of each column's known values. A constant's is exactly 0."""
+    """The mean and the standard deviation of each column, ignoring NaN. A constant column's SD is exactly 0."""
     count = (~np.isnan(values)).sum(0).clip(1)
     centre = np.nansum(values, 0) / count
     spread = np.sqrt(np.nansum((values - centre) ** 2, 0) / count)
@@ -223,335 +283,409 @@ def centre_and_spread(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return centre, spread
 
 
-def _row_means(weights: sparse.csr_array) -> sparse.csr_array:
-    """Counts (rows, columns) as shares of their row."""
+def _standardise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The columns of ``values`` scaled to mean 0 and variance 1 (0 if constant), their means, and their SDs."""
+    centre, spread = centre_and_spread(values)
+    return (values - centre) / np.where(spread > 0, spread, np.inf), centre, spread
+
+
+def _normalise_rows(weights: sparse.csr_array) -> sparse.csr_array:
+    """Divide each row of a sparse matrix of counts by its sum. An empty row stays empty."""
     return sparse.csr_array(sparse.diags_array(1 / weights.sum(1).clip(1)) @ weights)
 
 
-def _estimable(probes: Surface, correlations: int) -> tuple[np.ndarray, np.ndarray]:
-    """Which variances (batch, terms) the records tell apart, and the degrees of freedom, from random values.
+def _estimable_terms(probes: LikelihoodSurface, correlations: int) -> tuple[np.ndarray, np.ndarray]:
+    """Find which random terms' variances a design can estimate, from the information matrix of random values.
 
-    A term adds no information if it is confounded with the fixed effects, the residual or the terms before it.
+    A variance cannot be estimated if its term is confounded with the fixed effects, the residual or the terms before
+    it. If the genetic variance cannot be estimated, no other is either.
+
+    Args:
+        probes: The likelihoods of random values, one for each pattern of missing values.
+        correlations: How many correlations the model has: 2 with a field trend, and else 0.
+
+    Returns:
+        A mask (patterns, terms) of the estimable variances, and the degrees of freedom (patterns,).
     """
-    ratio = 0.1
+    ratio = 0.1  # any ordinary variance ratio will do
     terms = probes.terms
-    ratios = np.r_[np.full(terms, ratio), np.ones(probes.shares.shape[1]), np.full(correlations, 0.5)]
-    found = probes.at(np.tile(ratios, (len(probes.trials), 1)))
-    found = found._replace(quadratic=found.quadratic[:, :terms], curvature=found.curvature[:, :terms, :terms])
-    # The curvature is what each term tells beside the total variance. What counts is what it tells beside the
-    # residual, which is the total less the terms.
-    outer = found.quadratic[:, :, None] * found.quadratic[:, None, :]
-    gram = found.curvature + outer / found.freedom[:, None, None]
-    shared = found.quadratic - ratio * gram.sum(2)
-    residual = (found.freedom - ratio * (found.quadratic + shared).sum(1)).clip(1e-300)
-    left = gram - shared[:, :, None] * shared[:, None, :] / residual[:, None, None]
-    free = np.zeros(found.quadratic.shape, bool)
-    least = 1e-9 * (found.freedom[:, None] + np.einsum("nii->ni", left))
+    strata = probes.stratum_shares.shape[1]
+    ratios = np.r_[np.full(terms, ratio), np.ones(strata), np.full(correlations, 0.5)]
+    derivatives = probes.derivatives_at(np.tile(ratios, (len(probes.batch_index), 1)))
+    quadratic = derivatives.quadratic[:, :terms]
+    freedom = derivatives.freedom
+
+    # The curvature is each term's information after allowing for the total variance. What is needed is that after
+    # allowing for the residual variance, which is the total less the terms.
+    outer = quadratic[:, :, None] * quadratic[:, None, :]
+    gram = derivatives.curvature[:, :terms, :terms] + outer / freedom[:, None, None]
+    with_residual = quadratic - ratio * gram.sum(2)
+    of_residual = (freedom - ratio * (quadratic + with_residual).sum(1)).clip(1e-300)
+    information = gram - with_residual[:, :, None] * with_residual[:, None, :] / of_residual[:, None, None]
+
+    # Gaussian elimination, term by term: a term is estimable if information is left after the terms before it.
+    free = np.zeros(quadratic.shape, bool)
+    threshold = 1e-9 * (freedom[:, None] + np.einsum("nii->ni", information))
     for term in range(terms):
-        free[:, term] = left[:, term, term] > least[:, term]
-        pivot = np.where(free[:, term], left[:, term, term], np.inf)
-        left -= left[:, :, term, None] * left[:, None, term, :] / pivot[:, None, None]
-    return free & free[:, :1] & (found.freedom > 1)[:, None], found.freedom
+        free[:, term] = information[:, term, term] > threshold[:, term]
+        pivot = np.where(free[:, term], information[:, term, term], np.inf)
+        information -= information[:, :, term, None] * information[:, None, term, :] / pivot[:, None, None]
+    return free & free[:, :1] & (freedom > 1)[:, None], freedom
 
 
 class Predictions(NamedTuple):
-    """The effects of some units in one :class:`Solution`."""
+    """The predicted effects of some units, such as families or trees, in one :class:`Solution`."""
 
     value: np.ndarray  # (units, traits)
-    error: np.ndarray  # (units, traits, traits)
-    doubt: np.ndarray | None
+    error: np.ndarray  # (units, traits, traits) prediction error covariances
+    # (units, traits, traits) the further error covariance from having estimated the covariances; only in joint fits
+    estimation_error: np.ndarray | None
 
 
 class TrialFit(ABC):
-    """A batch of fits of one model: one for each trait, fold, draw or band. Effects are worked out when asked for."""
+    """A batch of fits of one mixed model: one for each trait, fold, bootstrap draw or band.
+
+    This base class computes the effects of groups and individuals when they are first asked for. In its shapes,
+    *terms* counts the random terms and the residual.
+    """
 
     model: MixedModel
     deviance: np.ndarray  # (batch,) −2 × the restricted log likelihood
-    residual: np.ndarray  # (batch,) variance; the mean over the records, where it differs by site
+    residual: np.ndarray  # (batch,) the residual variance; its mean over the records, if it differs by site
 
     @abstractmethod
-    def __getitem__(self, chosen: slice | np.ndarray) -> Self: ...
+    def __getitem__(self, chosen: slice | np.ndarray) -> Self:
+        """The fits at the ``chosen`` positions of the batch."""
 
     @property
     @abstractmethod
     def separate(self) -> "SeparateFit":
-        """The fit of each trait on its own."""
+        """The fit of each trait alone, without covariances between traits."""
 
     @property
     @abstractmethod
     def estimated(self) -> np.ndarray:
-        """(batch, terms) whether the design tells each variance from the rest. If not, that is 0."""
+        """(batch, terms) whether the design allows each variance to be estimated. If not, that variance is 0."""
 
     @property
     @abstractmethod
     def variances(self) -> np.ndarray:
-        """(batch, terms), the residual's last."""
+        """(batch, terms) the variance of each random term, with the residual variance last."""
 
     @property
     @abstractmethod
     def errors(self) -> np.ndarray:
-        """The variances' standard errors (batch, terms); NaN for one at zero."""
+        """(batch, terms) the standard errors of the variances; NaN for a variance of zero."""
 
     @property
     @abstractmethod
     def site_residuals(self) -> np.ndarray:
-        """Each site's residual variance and its standard error (2, batch, sites), where the model has those."""
+        """(2, batch, sites) each site's residual variance and its standard error, if the model has those."""
 
     @property
     @abstractmethod
     def field_correlations(self) -> np.ndarray:
-        """(batch, 2) those of plots one row apart and one column apart, where the model has a field."""
+        """(batch, 2) the field trend's correlation between plots one row apart, and one column apart."""
 
     @property
     @abstractmethod
-    def field_correlation_errors(self) -> np.ndarray: ...
+    def field_correlation_errors(self) -> np.ndarray:
+        """(batch, 2) the standard errors of the field trend's row and column correlations."""
 
     @abstractmethod
-    def _solutions(self) -> Iterator[Solution]: ...
+    def _solutions(self) -> Iterator[Solution]:
+        """Yield the solved effects: one solution for each trait of a separate fit, or one for a joint fit."""
 
     @abstractmethod
-    def _gathered(self, parts: Sequence[Predictions], variance: np.ndarray) -> Estimates:
-        """The estimates of the whole batch, from the predictions of each solution."""
+    def _combine_predictions(self, parts: Sequence[Predictions], variance: np.ndarray) -> Estimates:
+        """Combine the predictions of each solution into the estimates (batch, units) of the whole batch.
 
-    def _by_trait(self, parts: Sequence[np.ndarray]) -> np.ndarray:
-        """(..., batch) from an array (..., traits) for each solution."""
+        ``variance`` (batch, units) is that of the units' true effects.
+        """
+
+    def _join_traits(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        """Join one array (..., traits) for each solution into an array (..., batch)."""
         return np.concatenate(parts, -1)
 
     @property
     def terms(self) -> tuple[str, ...]:
+        """The names of the random terms, followed by "residual"."""
         return (*(term.name for term in self.model.random), "residual")
 
     @property
     def estimable(self) -> np.ndarray:
-        """(batch,) whether the design tells the genetic variance from the rest."""
+        """(batch,) whether the design allows the genetic variance to be estimated."""
         return self.estimated[:, 0]
 
     def variance(self, role: str) -> np.ndarray:
         """The variance (batch,) of the term with this role; 0 if there is none."""
-        place = self.model.place(role)
-        return np.zeros(len(self.residual)) if place is None else self.variances[:, place]
+        index = self.model.term_index(role)
+        return np.zeros(len(self.residual)) if index is None else self.variances[:, index]
 
     @property
     def phenotypic_variance(self) -> np.ndarray:
-        """(batch,) of one record, less the design's and the populations' parts."""
+        """(batch,) the variance of one record, of which h² is a share. Populations and the field's layout do not
+        count.
+        """
         return np.asarray(self.variances @ self.model.phenotypic_weights + self.local_field_variance)
 
     @property
     def local_field_variance(self) -> np.ndarray:
-        """(batch,) the part of the field's variance that neighbours do not share. It acts as a residual does."""
+        """(batch,) the part of the field trend's variance that neighbouring plots do not share. It acts like a
+        residual.
+        """
         return np.asarray(self.variance("field") * self._local_shares)
 
     @property
     def _local_shares(self) -> np.ndarray:
+        """(batch,) the share of the field trend's variance that neighbours do not share; 0 without a field."""
         return local_share(self.field_correlations) if self.model.field else np.zeros(len(self.residual))
 
     @property
     def share(self) -> np.ndarray:
-        """The genetic term's share (batch,) of the phenotypic variance. For half-sib families, h² is 4 times that."""
+        """(batch,) the genetic term's share of the phenotypic variance. For half-sib families, h² is 4 times this."""
         genetic = self.model.phenotypic_weights[0] * self.variances[:, 0]
         return np.asarray(genetic / self.phenotypic_variance.clip(1e-300))
 
     def share_interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
-        """The share's profile-likelihood interval (2, batch), and p (batch,) that it is zero.
+        """The profile-likelihood interval (2, batch) of the genetic share, and the p-value (batch,) for a share of
+        zero.
 
-        Both come from each trait's own values.
+        Both come from each trait's separate fit. ``level`` is the confidence level, such as 0.95.
         """
         fit = self.separate
-        bounds, p = profile(fit.surface, fit.point, fit.free, level)
+        bounds, p = profile_genetic_share(fit.surface, fit.point, fit.free, level)
         parents = self.model.phenotypic_weights[0]
         return parents * bounds / (1 + (parents - 1) * bounds), p
 
     def p_value(self, *terms: int) -> np.ndarray:
-        """p (batch,) that these terms' variances are zero, by the likelihood ratio of each trait's own values.
+        """(batch,) the likelihood-ratio p-value for zero variance in the random terms at the positions ``terms``.
 
-        For several terms it is multiplied by their count, which is near the mixture of χ² that holds for them.
+        It comes from each trait's separate fit. For several terms it is multiplied by their number, which
+        approximates the mixture of χ² distributions that holds for them.
         """
         fit = self.separate
-        least = fit.surface.evaluate(fit.point)[0]
-        p = boundary_p(deviance_without(fit.surface, fit.point, fit.free, *terms) - least)
+        best_deviance = fit.surface.evaluate(fit.point).deviance
+        p = boundary_p_value(deviance_without(fit.surface, fit.point, fit.free, *terms) - best_deviance)
         return np.minimum(len(terms) * p, 1)
 
     @cached_property
     def mean(self) -> np.ndarray:
-        """(batch,) over the blocks with equal weight, and over other fixed effects as the records have them."""
+        """(batch,) the trial's fitted mean. Blocks count equally, and other fixed effects as often as the records
+        have them.
+        """
         fixed = self.model.fixed
         blocks = self.model.design.blocks
         means = []
         for solution in self._solutions():
             known = ~np.isnan(solution.departures[: fixed.shape[0]])
             weights = fixed.T @ known.astype(float) / known.sum(0).clip(1)
-            counted = solution.error_scale.reshape(-1, solution.traits)[:blocks] > 0
-            weights[:blocks] = counted / counted.sum(0).clip(1)
-            for _, columns in self.model.of_groups:
-                weights[columns] = self._usual_levels(columns)[:, None]
+            has_values = solution.error_scale.reshape(-1, solution.traits)[:blocks] > 0
+            weights[:blocks] = has_values / has_values.sum(0).clip(1)
+            for _, columns in self.model.group_level_fixed:
+                weights[columns] = self._group_shares_by_level(columns)[:, None]
             effects = solution.effects.reshape(-1, solution.traits)[: len(weights)]
             means.append(solution.centre + (weights * effects).sum(0))
-        return self._by_trait(means)
+        return self._join_traits(means)
 
     @cached_property
     def groups(self) -> Estimates:
         """Each group's effect (batch, families) in the genetic term. A parent's is half its breeding value."""
-        return self._estimates(self._own, self.variances[:, :1] * self.model.group_variances)
+        return self._predict(self._genetic_contrasts, self.variances[:, :1] * self.model.group_variances)
 
     @property
     def blup(self) -> np.ndarray:
+        """(batch, families) the BLUP of each group's effect in the genetic term."""
         return self.groups.value
 
     @property
     def pev(self) -> np.ndarray:
+        """(batch, families) the prediction error variance of each group's BLUP."""
         return self.groups.pev
 
     @property
     def reliability(self) -> np.ndarray:
+        """(batch, families) the reliability of each group's BLUP, from 0 to 1."""
         return self.groups.reliability
 
     @cached_property
     def merit(self) -> Estimates:
-        """What ranks the groups (batch, families): their whole value.
+        """The groups' whole values (batch, families), by which they are ranked.
 
-        That is their effect in the genetic term, the rest of their genetic value, their population's effect, and
-        fixed effects that are constant within a group.
+        A whole value is the sum of the group's effect in the genetic term, the non-additive rest of its genetic
+        value, its population's effect, and any fixed effects that are constant within the group.
         """
         model = self.model
-        roles = [role for role in GROUP_ROLES[1:] if model.place(role) is not None]
-        if not roles and not model.of_groups:
+        roles = [role for role in GROUP_ROLES[1:] if model.term_index(role) is not None]
+        if not roles and not model.group_level_fixed:
             return self.groups
-        variance = self.variances[:, :1] * model.group_variances + self._variance_of_fixed
+        variance = self.variances[:, :1] * model.group_variances + self._group_fixed_variance
         for role in roles:
             levels = model.mean_levels(role, model.design.family, model.design.families)
             variance = variance + self.variance(role)[:, None] * levels.power(2).sum(1)
-        return self._estimates(self._whole, variance)
+        return self._predict(self._merit_contrasts, variance)
 
     @cached_property
     def parents(self) -> Estimates:
         """The effect of each level of the genetic term (batch, levels). For crosses, that is the parents' GCA."""
         term = self.model.random[0]
         diagonal = term.kinship.diagonal if term.kinship else np.ones(term.size)
-        return self._estimates(
-            self.model.layout.placed(0, sparse.eye_array(term.size)), self.variances[:, :1] * diagonal
+        return self._predict(
+            self.model.layout.term_contrasts(0, sparse.eye_array(term.size)), self.variances[:, :1] * diagonal
         )
 
     def relatives(self, levels: np.ndarray) -> Estimates:
-        """The whole values (batch, levels) of these individuals of the kinship, which have no record."""
+        """The predicted whole values (batch, count) of relatives without a record, at the kinship's positions
+        ``levels``.
+        """
         kinship = self.model.kinship
         assert kinship is not None
-        contrasts = self.model.layout.placed(0, indicators(levels, len(kinship.names)))
+        contrasts = self.model.layout.term_contrasts(0, indicators(levels, len(kinship.names)))
         variance = self.variances[:, :1] * kinship.diagonal[levels]
         variance += sum(self.variance(role)[:, None] for role in GROUP_ROLES[1:])
-        return self._estimates(contrasts, variance, dict.fromkeys(GROUP_ROLES[1:], np.ones(len(levels))))
+        return self._predict(contrasts, variance, dict.fromkeys(GROUP_ROLES[1:], np.ones(len(levels))))
 
     @cached_property
     def by_site(self) -> Estimates:
-        """The merit at each site (batch, sites, families)."""
+        """Each group's whole value at each site (batch, sites, families): its ``merit`` plus its group×site effect."""
         model = self.model
         sites = len(model.sites)
         families = model.design.families
         family = model.design.family
         cell = np.where((model.site >= 0) & (family >= 0), model.site * families + family, -1)
-        local = self._of("site", cell, sites * families)
-        contrasts = self._whole[np.tile(np.arange(families), sites)] + local
+        interaction = self._mean_effect_contrasts("site", cell, sites * families)
+        contrasts = self._merit_contrasts[np.tile(np.arange(families), sites)] + interaction
         variance = np.tile(self.merit.variance, sites) + self.variance("site")[:, None]
-        found = self._estimates(contrasts, variance, {"site": 1 - local.sum(1)})  # a site may lack a family
+        is_absent = 1 - interaction.sum(1)  # 1 where a site lacks the family
+        estimates = self._predict(contrasts, variance, {"site": is_absent})
         return Estimates(
-            *(part.reshape(-1, sites, families) for part in (found.value, found.pev, found.variance))
+            *(
+                part.reshape(-1, sites, families)
+                for part in (estimates.value, estimates.pev, estimates.variance)
+            )
         )
 
     def individuals(self, factor: float) -> Estimates:
-        """Breeding values (batch, individuals), with their populations' effects.
+        """The individuals' breeding values (batch, individuals), including their populations' effects.
 
-        Where the genetic term is the families', the additive variance is ``factor`` times theirs. The part of it
-        within families is predicted from a tree's own departure, as an individual-tree model would.
+        Where the genetic term is that of families, the additive variance is ``factor`` times the family variance. Its
+        part within families is predicted from each tree's own residual, as an individual-tree model would.
         """
         model = self.model
         genetic = self.variances[:, :1]
         count = len(model.individuals)
         owner = model.individual_of
-        population = self._of("population", owner, count)
+        population = self._mean_effect_contrasts("population", owner, count)
         if model.group_is == "parent":  # a mother is of her family's population
             mothers = sparse.diags_array((population.sum(1) == 0) * 2.0) @ model.group_weights.T
-            population += mothers @ self._of("population", model.design.family, model.design.families)
+            population += mothers @ self._mean_effect_contrasts(
+                "population", model.design.family, model.design.families
+            )
         variance = self.variance("population")[:, None] * population.power(2).sum(1)
         if model.kinship and model.has_animal_model:
-            contrasts = model.layout.placed(0, sparse.eye_array(count)) + population
-            return self._estimates(contrasts, variance + genetic * model.kinship.diagonal)
+            contrasts = model.layout.term_contrasts(0, sparse.eye_array(count)) + population
+            return self._predict(contrasts, variance + genetic * model.kinship.diagonal)
 
-        family = (self._own + self._of_fixed)[model.individual_group] + population
-        variance = variance + self._variance_of_fixed + factor * model.phenotypic_weights[0] * genetic
+        family = (self._genetic_contrasts + self._group_fixed_contrasts)[model.individual_group] + population
+        variance = variance + self._group_fixed_variance + factor * model.phenotypic_weights[0] * genetic
         parts = [
-            self._within_families(solution, family, factor, share)
+            self._predict_individuals(solution, family, factor, share)
             for solution, share in zip(self._solutions(), self._local_shares, strict=False)
         ]
-        return self._gathered(parts, variance)
+        return self._combine_predictions(parts, variance)
 
-    def _within_families(
-        self, solution: Solution, family: sparse.csr_array, factor: float, most_of_field: float
+    def _predict_individuals(
+        self, solution: Solution, family: sparse.csr_array, factor: float, max_field_share: float
     ) -> Predictions:
-        """The individuals' ``family`` contrasts, plus their own share of what is left of their values.
+        """Predict breeding values as the family's effect plus a regression on the individual's own effect.
 
-        A field in which neighbours hardly correlate may have taken the individuals' own effects. So as much of it as
-        the additive variance needs counts as theirs, up to the share ``most_of_field``.
+        An individual's own effect is its subject effect if it was measured repeatedly, and else its residual.
+
+        Args:
+            solution: The solved effects.
+            family: (individuals, equations) the contrasts of each individual's family and population.
+            factor: The additive variance over the family variance, such as 4 for half-sibs.
+            max_field_share: A field trend in which neighbours hardly correlate may have absorbed the own effects. So
+                as much of the trend as the additive variance needs counts as an own effect, up to this share.
         """
         model = self.model
         traits = solution.traits
         count = len(model.individuals)
         owner = model.individual_of
-        within = (factor - 1) * model.phenotypic_weights[0] * solution.covariances[0]
-        subject = model.place("subject")
+        additive_within = (factor - 1) * model.phenotypic_weights[0] * solution.covariances[0]
+
+        # The own effects are ``own_contrasts @ effects + own_offsets``.
+        subject = model.term_index("subject")
         if subject is not None and solution.has_term[subject].any():
-            own = solution.covariances[subject]
-            seen = np.ones((count, traits), bool)
-            left = solution.for_each_trait(self._of("subject", owner, count))
-            departures = np.zeros(count * traits)
+            own_covariance = solution.covariances[subject]
+            has_value = np.ones((count, traits), bool)
+            own_contrasts = solution.for_each_trait(self._mean_effect_contrasts("subject", owner, count))
+            own_offsets = np.zeros(count * traits)
         else:
-            own = solution.covariances[-1]
+            own_covariance = solution.covariances[-1]
             values = solution.departures[: len(owner)]
             cell = np.where(np.isnan(values), -1, owner[:, None] * traits + np.arange(traits))
-            records = _row_means(indicators(cell.ravel(), count * traits).T)
-            seen = records.sum(1).reshape(count, traits) > 0
-            left = -records @ solution.for_each_trait(model.layout.matrix)
-            departures = records @ np.nan_to_num(values).ravel()
-        share = 0.0
+            averaging = _normalise_rows(indicators(cell.ravel(), count * traits).T)
+            has_value = averaging.sum(1).reshape(count, traits) > 0
+            own_contrasts = -averaging @ solution.for_each_trait(model.layout.matrix)
+            own_offsets = averaging @ np.nan_to_num(values).ravel()
+
+        field_share = 0.0
         field = np.zeros((traits, traits))
-        if (place := model.place("field")) is not None:
-            field = solution.covariances[place]
-            needed = (within - own).diagonal() / np.where(field.diagonal() > 0, field.diagonal(), np.inf)
-            share = needed.max().clip(0, most_of_field)
-            left = left + share * solution.for_each_trait(self._of("field", owner, count))
-        slopes, error = _regression_within(within, own + share * field, seen)
-        error += share * (1 - share) * slopes @ field @ slopes.mT
-        slope = block_matrix(slopes, np.arange(count), np.arange(count), (count, count))
-        contrasts = solution.for_each_trait(family) + slope @ left
-        value = solution.values(contrasts) + (slope @ departures).reshape(count, traits)
-        doubt = solution.doubt(contrasts)
-        return Predictions(value, solution.errors(contrasts) + error, doubt)
+        field_index = model.term_index("field")
+        if field_index is not None:
+            field = solution.covariances[field_index]
+            shortfall = (additive_within - own_covariance).diagonal()
+            needed = shortfall / np.where(field.diagonal() > 0, field.diagonal(), np.inf)
+            field_share = needed.max().clip(0, max_field_share)
+            trend = solution.for_each_trait(self._mean_effect_contrasts("field", owner, count))
+            own_contrasts = own_contrasts + field_share * trend
+
+        slopes, error = _regress_additive_on_own(
+            additive_within, own_covariance + field_share * field, has_value
+        )
+        error += field_share * (1 - field_share) * slopes @ field @ slopes.mT
+        regression = block_matrix(slopes, np.arange(count), np.arange(count), (count, count))
+        contrasts = solution.for_each_trait(family) + regression @ own_contrasts
+        value = solution.values(contrasts) + (regression @ own_offsets).reshape(count, traits)
+        error = solution.prediction_errors(contrasts) + error
+        return Predictions(value, error, solution.estimation_errors(contrasts))
 
     def adjusted(self) -> np.ndarray:
-        """The trees' values (trees, batch) less the fixed effects and the design's random terms, about the mean."""
+        """The trees' values (trees, batch), corrected for the design: less the fixed effects and the layout's random
+        effects.
+
+        The trial's mean is kept, and so are fixed effects that belong to a group's value.
+        """
         layout = self.model.layout
-        design = np.arange(layout.size) < layout.fixed.shape[1]
+        is_design = np.arange(layout.size) < layout.fixed.shape[1]
         for term, span in zip(layout.terms, layout.spans, strict=True):
-            design[span] = term.role in ("random", "position", "field") and not term.phenotypic
-        contrasts = layout.matrix @ sparse.diags_array(design.astype(float))
-        if self.model.of_groups:
-            contrasts -= self._of_fixed[self.model.design.family]
-        return (self._less(sparse.csr_array(contrasts)) + self.mean)[self.model.design.family >= 0]
+            is_design[span] = term.role in ("random", "position", "field") and not term.phenotypic
+        contrasts = layout.matrix @ sparse.diags_array(is_design.astype(float))
+        if self.model.group_level_fixed:
+            contrasts -= self._group_fixed_contrasts[self.model.design.family]
+        return (self._values_minus(sparse.csr_array(contrasts)) + self.mean)[self.model.design.family >= 0]
 
     def residuals(self) -> np.ndarray:
-        """The records' values (records, batch) less all that was fitted."""
-        return self._less(self.model.layout.matrix)
+        """The residuals (records, batch): each record's value less all its fitted effects. NaN where missing."""
+        return self._values_minus(self.model.layout.matrix)
 
     def trend(self) -> np.ndarray:
-        """The field's effect at each record (records, batch), with those of its row and column."""
+        """The fitted field trend at each record (records, batch), including the effects of its row and column."""
         layout = self.model.layout
         contrasts = sparse.csr_array((len(self.model.site), layout.size))
-        for place, term in enumerate(layout.terms):
+        for index, term in enumerate(layout.terms):
             if term.role in ("field", "position"):
-                contrasts += layout.placed(place, term.incidence)
-        return self._by_trait([found.values(found.for_each_trait(contrasts)) for found in self._solutions()])
+                contrasts += layout.term_contrasts(index, term.incidence)
+        return self._join_traits(
+            [solution.values(solution.for_each_trait(contrasts)) for solution in self._solutions()]
+        )
 
-    def _less(self, contrasts: sparse.csr_array) -> np.ndarray:
-        """The records' departures from their plain mean (records, batch), less a contrast for each."""
-        return self._by_trait(
+    def _values_minus(self, contrasts: sparse.csr_array) -> np.ndarray:
+        """The records' centred values (records, batch), less the effects that ``contrasts`` (records, equations) sum
+        up.
+        """
+        return self._join_traits(
             [
                 solution.departures[: contrasts.shape[0]]
                 - solution.values(solution.for_each_trait(contrasts))
@@ -560,78 +694,106 @@ class TrialFit(ABC):
         )
 
     @cached_property
-    def _own(self) -> sparse.csr_array:
-        return self.model.layout.placed(0, self.model.group_weights)
+    def _genetic_contrasts(self) -> sparse.csr_array:
+        """Contrasts (families, equations) that give each group's effect in the genetic term."""
+        return self.model.layout.term_contrasts(0, self.model.group_weights)
 
     @cached_property
-    def _whole(self) -> sparse.csr_array:
+    def _merit_contrasts(self) -> sparse.csr_array:
+        """Contrasts (families, equations) that give each group's whole value, as :attr:`merit` defines it."""
         design = self.model.design
-        others = (self._of(role, design.family, design.families) for role in GROUP_ROLES[1:])
-        return sparse.csr_array(sum(others, self._own + self._of_fixed))
+        others = (
+            self._mean_effect_contrasts(role, design.family, design.families) for role in GROUP_ROLES[1:]
+        )
+        return sparse.csr_array(sum(others, self._genetic_contrasts + self._group_fixed_contrasts))
 
     @cached_property
-    def _of_fixed(self) -> sparse.csr_array:
-        """Contrasts (families, equations): the fixed effects that belong to each group, less the usual ones."""
+    def _group_fixed_contrasts(self) -> sparse.csr_array:
+        """Contrasts (families, equations) that give the fixed effects which belong to each group, less their mean
+        over groups.
+
+        Such an effect is constant within a group, as a mark of the check varieties is.
+        """
         model = self.model
         contrasts = sparse.csr_array((model.design.families, model.layout.size))
-        for _, columns in model.of_groups:
-            levels = _row_means(
+        for _, columns in model.group_level_fixed:
+            levels = _normalise_rows(
                 indicators(model.design.family, model.design.families).T @ model.fixed[:, columns]
             )
-            departures = levels.toarray() - levels.sum(1)[:, None] * self._usual_levels(columns)
+            departures = levels.toarray() - levels.sum(1)[:, None] * self._group_shares_by_level(columns)
             places = np.arange(columns.start, columns.stop)
             contrasts += sparse.csr_array(departures) @ indicators(places, model.layout.size)
         return contrasts
 
-    def _usual_levels(self, columns: slice) -> np.ndarray:
-        """The share of the groups at each level of a fixed factor that is constant within them."""
+    def _group_shares_by_level(self, columns: slice) -> np.ndarray:
+        """The share of the groups at each level of a fixed factor that is constant within groups.
+
+        ``columns`` are the factor's columns in the fixed design matrix.
+        """
         design = self.model.design
         records = indicators(design.family, design.families).T @ self.model.fixed[:, columns]
-        groups = _row_means(records).sum(0)
+        groups = _normalise_rows(records).sum(0)
         return np.asarray(groups / groups.sum())
 
     @cached_property
-    def _variance_of_fixed(self) -> np.ndarray:
-        """(batch, 1) how much those effects differ between the groups."""
+    def _group_fixed_variance(self) -> np.ndarray:
+        """(batch, 1) the variance between groups of the fixed effects that are constant within a group; 0 without
+        any.
+        """
         variance = np.zeros((len(self.residual), 1))
-        if not self.model.of_groups:
+        if not self.model.group_level_fixed:
             return variance
-        found = self._estimates(self._of_fixed, variance)
-        return np.asarray((found.value**2 + found.pev).mean(1, keepdims=True))
+        effects = self._predict(self._group_fixed_contrasts, variance)
+        return np.asarray((effects.value**2 + effects.pev).mean(1, keepdims=True))
 
-    def _of(self, role: str, owner: np.ndarray, count: int) -> sparse.csr_array:
-        """Contrasts (count, equations): this term's mean effect over the records of each ``owner`` (records,)."""
-        if (place := self.model.place(role)) is None:
+    def _mean_effect_contrasts(self, role: str, owner: np.ndarray, count: int) -> sparse.csr_array:
+        """Contrasts (count, equations) that average a random term's effects over each set of records.
+
+        ``owner`` (records,) is each record's set. The contrasts are zero if the model has no term with this ``role``.
+        """
+        index = self.model.term_index(role)
+        if index is None:
             return sparse.csr_array((count, self.model.layout.size))
-        return self.model.layout.placed(place, self.model.mean_levels(role, owner, count))
+        return self.model.layout.term_contrasts(index, self.model.mean_levels(role, owner, count))
 
-    def _estimates(
+    def _predict(
         self,
         contrasts: sparse.csr_array,
         variance: np.ndarray,
-        unseen: Mapping[str, np.ndarray] | None = None,
+        unobserved: Mapping[str, np.ndarray] | None = None,
     ) -> Estimates:
-        """``unseen`` says, by role, how many effects (units,) each unit has that no record has."""
+        """The BLUPs (batch, units) of some sums of effects, with their prediction errors.
+
+        Args:
+            contrasts: (units, equations) each unit's weights on the effects.
+            variance: (batch, units) the variance of the units' true values.
+            unobserved: By a term's role, how many of its effects (units,) each unit has that no record has. Each adds
+                that term's whole variance to the error.
+        """
         parts = []
         for solution in self._solutions():
             rows = solution.for_each_trait(contrasts)
-            error = solution.errors(rows)
-            for role, counts in (unseen or {}).items():
-                if (place := self.model.place(role)) is not None:
-                    error += counts[:, None, None] * solution.covariances[place]
-            parts.append(Predictions(solution.values(rows), error, solution.doubt(rows)))
-        return self._gathered(parts, variance)
+            error = solution.prediction_errors(rows)
+            for role, counts in (unobserved or {}).items():
+                index = self.model.term_index(role)
+                if index is not None:
+                    error += counts[:, None, None] * solution.covariances[index]
+            parts.append(Predictions(solution.values(rows), error, solution.estimation_errors(rows)))
+        return self._combine_predictions(parts, variance)
 
 
-def _regression_within(
-    within: np.ndarray, own: np.ndarray, seen: np.ndarray
+def _regress_additive_on_own(
+    within: np.ndarray, own: np.ndarray, has_value: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The slopes of additive departures on individuals' own effects, and the errors (individuals, traits, traits).
+    """Regress the individuals' additive departures from their family on their own effects (residual or subject).
 
     Args:
-        within: The additive covariance within families (traits, traits).
-        own: That of the individuals' own effects. It holds ``within``, so no more than it can be additive.
-        seen: (individuals, traits) which of those effects have a value.
+        within: (traits, traits) the additive covariance within families.
+        own: (traits, traits) the covariance of the own effects. It includes ``within``, which is capped at it.
+        has_value: (individuals, traits) which own effects were observed.
+
+    Returns:
+        The regression slopes, and the covariances of the prediction errors. Each is (individuals, traits, traits).
     """
     scale = np.sqrt(own.diagonal()).clip(1e-150)
     scales = np.outer(scale, scale)
@@ -642,31 +804,31 @@ def _regression_within(
     shares, axes = np.linalg.eigh(np.linalg.solve(root, np.linalg.solve(root, within).T))
     axes = root @ axes
     additive = (axes * shares.clip(0, 1)) @ axes.T
-    alike = row_codes(seen)
-    seen = seen[first_rows(alike)]
-    both = seen[:, :, None] & seen[:, None, :]
-    slopes = additive @ (both * inverse_and_log_det(np.where(both, own, identity))[0])
-    rest = identity - slopes
-    error = rest @ within @ rest.mT + slopes @ (own - additive) @ slopes.mT
-    return (slopes * scale[:, None] / scale)[alike], (error * scales)[alike]
+    pattern = row_pattern_codes(has_value)
+    has_value = has_value[first_rows(pattern)]
+    both_known = has_value[:, :, None] & has_value[:, None, :]
+    slopes = additive @ (both_known * inverse_and_log_det(np.where(both_known, own, identity))[0])
+    complement = identity - slopes
+    error = complement @ within @ complement.mT + slopes @ (own - additive) @ slopes.mT
+    return (slopes * scale[:, None] / scale)[pattern], (error * scales)[pattern]
 
 
 @dataclass(frozen=True, eq=False)
 class SeparateFit(TrialFit):
-    """Fits of one trait each."""
+    """A batch of REML fits in which each trait is fitted alone, without covariances between traits."""
 
     model: MixedModel
-    solver: Solver
-    trials: np.ndarray  # (batch,) into the solver's
-    surface: Surface
-    point: np.ndarray  # where the search ended
-    free: np.ndarray  # which of its coordinates the design can estimate
+    solver: SingleTraitSolver
+    batch_index: np.ndarray  # (batch,) each fit's position in the solver's batch
+    surface: LikelihoodSurface
+    point: np.ndarray  # (batch, coordinates) the optimum of the search
+    free: np.ndarray  # (batch, coordinates) which of those the design can estimate
     residual: np.ndarray
     deviance: np.ndarray
-    plain: FamilyEffects | None  # of families in blocks, where that is the whole design
+    family_fit: FamilyEffects | None  # the fast fit, where the model is only families in blocks
 
     def __getitem__(self, chosen: slice | np.ndarray) -> Self:
-        names = ("trials", "surface", "point", "free", "residual", "deviance", "plain")
+        names = ("batch_index", "surface", "point", "free", "residual", "deviance", "family_fit")
         parts = {name: getattr(self, name) for name in names}
         return replace(self, **{name: part[chosen] for name, part in parts.items() if part is not None})
 
@@ -680,13 +842,14 @@ class SeparateFit(TrialFit):
 
     @cached_property
     def _ratios(self) -> np.ndarray:
-        """As :class:`Solver` describes them."""
+        """(batch, ratios) the variances over the mean residual variance, followed by any field correlations."""
         ratios = self.surface.ratios(self.point)
-        return ratios[:, : len(self.model.random)] if self.plain else ratios
+        return ratios[:, : len(self.model.random)] if self.family_fit else ratios
 
     @cached_property
     def _errors(self) -> np.ndarray:
-        return variance_errors(self.surface, self.point, self.free)
+        """(batch, ratios + 1) the standard errors of the variances, in units of the mean residual variance."""
+        return variance_standard_errors(self.surface, self.point, self.free)
 
     @property
     def variances(self) -> np.ndarray:
@@ -699,10 +862,12 @@ class SeparateFit(TrialFit):
 
     @property
     def site_residuals(self) -> np.ndarray:
-        shares = self.surface.shares
+        shares = self.surface.stratum_shares
         strata = slice(len(self.model.random), len(self.model.random) + shares.shape[1])
-        found = np.array([self._ratios[:, strata], self._errors[:, strata]]) * self.residual[:, None]
-        return np.where(shares > 1e-8, found, np.nan)
+        variances_and_errors = (
+            np.array([self._ratios[:, strata], self._errors[:, strata]]) * self.residual[:, None]
+        )
+        return np.where(shares > 1e-8, variances_and_errors, np.nan)
 
     @property
     def field_correlations(self) -> np.ndarray:
@@ -718,21 +883,23 @@ class SeparateFit(TrialFit):
 
     @cached_property
     def mean(self) -> np.ndarray:
-        return self.plain.mean if self.plain else super().mean
+        return self.family_fit.mean if self.family_fit else super().mean
 
     @cached_property
     def groups(self) -> Estimates:
-        if not self.plain:
+        if not self.family_fit:
             return super().groups
-        return Estimates(self.plain.blup, self.plain.pev, self.variances[:, :1] * self.model.group_variances)
+        return Estimates(
+            self.family_fit.blup, self.family_fit.pev, self.variances[:, :1] * self.model.group_variances
+        )
 
     def _solutions(self) -> Iterator[Solution]:
-        for trial, ratios, residual, has_term in zip(
-            self.trials, self._ratios, self.residual, self.estimated, strict=True
+        for item, ratios, residual, has_term in zip(
+            self.batch_index, self._ratios, self.residual, self.estimated, strict=True
         ):
-            yield self.solver.solution(int(trial), ratios, residual, has_term)
+            yield self.solver.solution(int(item), ratios, residual, has_term)
 
-    def _gathered(self, parts: Sequence[Predictions], variance: np.ndarray) -> Estimates:
+    def _combine_predictions(self, parts: Sequence[Predictions], variance: np.ndarray) -> Estimates:
         value = np.array([part.value[:, 0] for part in parts])
         return Estimates(value, np.array([part.error[:, 0, 0] for part in parts]), variance)
 
@@ -741,10 +908,10 @@ class SeparateFit(TrialFit):
 
 
 def mean_relationship(model: MixedModel, chosen: np.ndarray, factor: float) -> float:
-    """The mean additive relationship among the ``chosen`` (individuals,), each with itself too.
+    """The mean additive relationship over all pairs of the ``chosen`` individuals, including each with itself.
 
-    Its inverse is their status number (Lindgren, Gea and Jefferson 1996). In a model of families, that of sibs is
-    1 / ``factor``.
+    Its inverse is their status number (Lindgren, Gea and Jefferson 1996). ``chosen`` is a mask (individuals,). In a
+    model of families, the relationship of two sibs is 1 / ``factor``.
     """
     count = np.count_nonzero(chosen)
     if model.kinship and model.has_animal_model:
@@ -759,9 +926,10 @@ def mean_relationship(model: MixedModel, chosen: np.ndarray, factor: float) -> f
 def mean_group_correlation(
     model: MixedModel, chosen: np.ndarray, untested: np.ndarray | None = None
 ) -> float:
-    """The mean correlation among the effects of the ``chosen`` groups, each with itself too.
+    """The mean correlation between the genetic effects of all pairs of ``chosen`` groups, including each with itself.
 
-    ``chosen`` masks the families, and then any ``untested`` individuals of the kinship.
+    ``chosen`` is a mask over the families, followed by the ``untested`` individuals, which are positions in the
+    kinship.
     """
     if model.group_is == "family" and not model.kinship:
         return 1 / np.count_nonzero(chosen)
@@ -776,24 +944,29 @@ def mean_group_correlation(
 
 
 def member_relationships(model: MixedModel, factor: float) -> np.ndarray:
-    """The mean relationship (families, families) between two groups' members, where an average self is 1.
+    """The mean relationship (families, families) between the members of each two groups.
 
-    The progeny of unrelated mothers are related if they share fathers.
+    It is divided by the mean relationship of an individual with itself, and by the heritability ``factor``. The
+    progeny of unrelated mothers are related if they share fathers.
     """
     kinship = model.kinship
     assert kinship is not None
     level = model.random[0].level
     members = indicators(model.design.family, model.design.families).T @ model.random[0].incidence
     shares = sparse.csr_array(sparse.diags_array(1 / members.sum(1)) @ members)
-    return np.asarray(kinship.among(shares) / kinship.diagonal[level].mean() / factor)
+    return np.asarray(kinship.covariance_of(shares) / kinship.diagonal[level].mean() / factor)
 
 
 # Intervals for families in blocks
 
 
 def profile_interval(cells: Cells, fit: FamilyEffects, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
-    """The profile-likelihood interval (2, batch) of the family share, and p that it is zero, from a trial's cells."""
-    return profile(cell_surface(standardised(cells)[0]), fit.point, fit.free, level)
+    """The profile-likelihood interval (2, batch) of the family share of the variance, and the p-value for a share of
+    zero.
+
+    ``fit`` is the result of :func:`fit_reml` on ``cells``.
+    """
+    return profile_genetic_share(cell_surface(standardise_cells(cells)[0]), fit.point, fit.free, level)
 
 
 def bootstrap_within_families(
@@ -804,20 +977,29 @@ def bootstrap_within_families(
     seed: int = 0,
     plots: bool = True,
 ) -> np.ndarray:
-    """The slash pine paper's percentile interval (2, traits) of the family share, for ``values`` (trees, traits).
+    """A percentile interval (2, traits) of the family share of the variance, from resampling trees within each
+    family.
 
-    A draw adds sampling error to every cell's mean. Family×block takes that up, but in a trial without blocks
-    REML takes it for family variance, and the interval lies too high.
+    This is the slash pine paper's method. A draw adds sampling error to every cell's mean. The family×block term
+    absorbs that. But in a trial without blocks it counts as family variance, and the interval lies too high.
+
+    Args:
+        design: The trees' families and blocks.
+        values: (trees, traits), NaN where missing.
+        draws: The number of bootstrap samples.
+        level: The confidence level.
+        seed: The seed of the random draws.
+        plots: Whether to fit a family×block term.
     """
     rng = np.random.default_rng(seed)
     order = np.argsort(design.family, kind="stable")
     sizes = np.bincount(design.family)
     first = (np.cumsum(sizes) - sizes)[design.family]
     size = sizes[design.family]
-    at_once = max(1, _CELLS_AT_ONCE // (values.shape[1] * design.families * design.blocks))
+    chunk_size = max(1, _CELLS_PER_CHUNK // (values.shape[1] * design.families * design.blocks))
     shares = []
-    for start in range(0, draws, at_once):
-        picks = (order[first + rng.integers(size)] for _ in range(min(at_once, draws - start)))
-        cells = stack([design[trees].cells(values[trees]) for trees in picks])
+    for start in range(0, draws, chunk_size):
+        picks = (order[first + rng.integers(size)] for _ in range(min(chunk_size, draws - start)))
+        cells = concatenate_batches([design[trees].cells(values[trees]) for trees in picks])
         shares.append(fit_reml(cells, plots).family_share)
     return np.quantile(np.concatenate(shares).reshape(draws, -1), [(1 - level) / 2, (1 + level) / 2], axis=0)

@@ -1,6 +1,6 @@
-"""Terms that nobody asked for, and that the data may call for: a field's trend, and a residual variance for each site.
+"""Automatic model choice: adds a field trend, or a residual variance for each site, where the data call for one.
 
-Each is fitted, and kept for all traits if it clearly improves the likelihood of one.
+Each addition is fitted, and is kept for all traits if it clearly improves the likelihood of at least one.
 """
 
 import shlex
@@ -16,65 +16,81 @@ from hsinet.breeding.elimination import TooLarge
 from hsinet.breeding.from_table import Note
 from hsinet.breeding.joint import refuse_too_large
 from hsinet.breeding.mixed_model import MixedModel, SeparateFit
-from hsinet.breeding.model_terms import fields_of, with_field
+from hsinet.breeding.model_terms import find_fields, with_field
 from hsinet.breeding.trial import Trial
 from hsinet.errors import InputError, some
 
-MOST_RESIDUALS = 200  # sites with a variance of their own
-_LEAST_FALL = 6.0  # of the deviance, by a field. Chance gives that in about one trial of twenty
-_FEW_VALUES = 150
-_MANY_NEIGHBOURS = 1_500  # pairs
-_LEAST_CORRELATION = 0.035  # of neighbours' residuals
-_P_OF_EQUAL_SITES = 0.01
-_LEAST_GENETIC_KEPT = 0.3  # of its variance, by residuals for each site
-_LEAST_FALL_BY_SCALES = (
-    2.0  # of the deviance, where the sites differ in scale and not in their residuals alone
-)
+MAX_RESIDUALS = 200  # sites with a variance of their own; each is one more parameter to search
+_MIN_FIELD_GAIN = 6.0  # the fall in deviance that a trend must give; chance gives it in about 5% of trials
+_FEW_VALUES = 150  # with fewer values, a trend may absorb the genetic variance by chance
+_MIN_NEIGHBOUR_PAIRS = 1_500  # with fewer, the neighbours' correlation is too uncertain to rule out a trend
+_MIN_NEIGHBOUR_CORRELATION = 0.035  # of residuals; a weaker trend is not worth a fit
+_P_OF_EQUAL_SITES = 0.01  # the significance level for unequal residual variances, over all traits
+_MIN_GENETIC_KEPT = 0.3  # the share of the genetic variance that must remain with a residual for each site
+_MIN_SCALING_GAIN = 2.0  # the fall in deviance that shows that all of a site's effects differ in scale
 
 
-def with_field_if_better(
+def add_field_trend_if_better(
     trial: Trial, fit: SeparateFit, is_joint: bool, note: Note
 ) -> tuple[Trial, SeparateFit]:
-    """The trial and its fit, with a trend along columns that are named like positions if that fits better."""
+    """Add a field trend that the user did not ask for, if the table has row and column positions and the trend fits
+    better.
+
+    Args:
+        trial, fit: The trial and its fit without that trend.
+        is_joint: Whether the traits will be fitted together, which lowers the limit on the model's size.
+        note: Tells the user what was decided.
+
+    Returns:
+        The trial and its fit, with the trend or unchanged.
+    """
     factors = trial.factors
     columns = factors.of_flags("row", "column")
     if not columns:
         return trial, fit
     positions = np.column_stack(list(columns.values()))
     if trial.model.field:
-        if lacking := np.count_nonzero(np.isnan(positions).any(1) & ~np.isnan(trial.records).all(1)):
-            note(f"{lacking:,} rows have no position, so the field's trend is not taken out of their values.")
+        lacking = np.count_nonzero(np.isnan(positions).any(1) & ~np.isnan(trial.records).all(1))
+        if lacking:
+            note(
+                f"{lacking:,} rows have no field position, so their values are not corrected for the field's trend."
+            )
         return trial, fit
     is_grid = (pd.DataFrame(positions).nunique() > 1).all()
-    fields = fields_of(factors, positions) if is_grid else None
+    fields = find_fields(factors, positions) if is_grid else None
     if fields is None or _lacks_trend(fit, fields[1], positions):
         return trial, fit
-    other = trial.with_model(with_field(trial.model, factors, trial.terms))
-    other_fit = _fit_within_limits(other, is_joint)
-    if other_fit is None:
-        note(f"No trend is fitted along {some(columns)}, since the model would be too large.")
+    with_trend = trial.with_model(with_field(trial.model, factors, trial.terms))
+    trend_fit = _fit_within_limits(with_trend, is_joint)
+    if trend_fit is None:
+        note(f"No field trend is fitted along {some(columns)}, since the model would then be too large.")
         return trial, fit
-    is_better = fit.deviance - other_fit.deviance > _LEAST_FALL + 2 * np.log(len(trial.traits))
-    if not is_better.any() or not other_fit.estimable.all():
+    is_better = fit.deviance - trend_fit.deviance > _MIN_FIELD_GAIN + 2 * np.log(len(trial.traits))
+    if not is_better.any() or not trend_fit.estimable.all():
         return trial, fit
-    if _hides_groups(trial, fit, other_fit)[is_better].all():
+    if _trend_absorbs_genetics(trial, fit, trend_fit)[is_better].all():
         flags = shlex.join(["--row", *factors.named["row"], "--column", *factors.named["column"]])
         note(
-            f"The values are too few to tell a trend along {some(columns)} from the {trial.words.groups}. To fit "
-            f"the trend all the same, add {flags}."
+            f"No field trend is fitted along {some(columns)}: there are too few values to separate it from the "
+            f"differences between {trial.words.groups}. To fit it anyway, add {flags}."
         )
         return trial, fit
+    improved = np.array(trial.traits, object)[is_better]
     note(
-        f"The field has a trend along {some(columns)} in {some(np.array(trial.traits, object)[is_better])}, which is "
-        f"allowed for. To leave it out, add {shlex.join(['--ignore', next(iter(columns))])}."
+        f"The field has a trend along {some(columns)} in {some(improved)}, and the model corrects for it. To leave "
+        f"the trend out, add {shlex.join(['--ignore', next(iter(columns))])}."
     )
-    return replace(other, factors=replace(factors, used=factors.used | set(columns))), other_fit
+    return replace(with_trend, factors=replace(factors, used=factors.used | set(columns))), trend_fit
 
 
 def _lacks_trend(fit: SeparateFit, field: np.ndarray, positions: np.ndarray) -> bool:
-    """Whether many neighbours show that no trait has a trend of any use. That saves a large trial a slow fit.
+    """Whether the residuals of many neighbouring plots are so little correlated that no trait has a useful field
+    trend.
+
+    This quick check saves a large trial a slow fit. It returns False if there are too few neighbours to be sure.
 
     Args:
+        fit: The fit without a trend.
         field: (records,) codes of the fields.
         positions: (records, 2) rows and columns, NaN where unknown.
     """
@@ -87,27 +103,31 @@ def _lacks_trend(fit: SeparateFit, field: np.ndarray, positions: np.ndarray) -> 
             in_line = (np.diff(field[order]) == 0) & (np.diff(across[order]) == 0)
             first = order[:-1][in_line]
             second = order[1:][in_line]
-            if len(first) < _MANY_NEIGHBOURS:
+            if len(first) < _MIN_NEIGHBOUR_PAIRS:
                 return False
             # The residuals of a block sum to zero, which makes them correlate below zero.
             by_chance = -np.mean((block[first] == block[second]) / (block_sizes[block[first]] - 1).clip(1))
-            if correlation(residuals[first], residuals[second]) - by_chance > _LEAST_CORRELATION:
+            if correlation(residuals[first], residuals[second]) - by_chance > _MIN_NEIGHBOUR_CORRELATION:
                 return False
     return True
 
 
-def _hides_groups(trial: Trial, fit: SeparateFit, with_trend: SeparateFit) -> np.ndarray:
-    """(traits,) whether a trend in few values takes all the genetic variance, which was uncertain without it.
+def _trend_absorbs_genetics(trial: Trial, fit: SeparateFit, with_trend: SeparateFit) -> np.ndarray:
+    """(traits,) whether, in a small trial, adding a field trend brings a non-significant genetic variance down to
+    zero.
 
-    In simulations of such trials, the uncertain order gains more than no order.
+    The trend is then left out: in simulations of such trials, an uncertain ranking gains more than no ranking.
     """
     is_small = (~np.isnan(trial.records)).sum(0) < _FEW_VALUES
-    is_hidden = is_small & fit.merit.value.any(1) & ~with_trend.merit.value.any(1)
-    return is_hidden & (fit.p_value(0) >= 0.05) if is_hidden.any() else is_hidden
+    is_absorbed = is_small & fit.merit.value.any(1) & ~with_trend.merit.value.any(1)
+    return is_absorbed & (fit.p_value(0) >= 0.05) if is_absorbed.any() else is_absorbed
 
 
 def _fit_within_limits(trial: Trial, is_joint: bool, near: SeparateFit | None = None) -> SeparateFit | None:
-    """The trial's fit. None if the model is too large, or will be so once its traits are fitted together."""
+    """Fit the trial's traits separately, starting ``near`` another fit if one is given.
+
+    Returns None if the model is too large, or if ``is_joint`` and it would be too large for a joint fit.
+    """
     try:
         if is_joint:
             refuse_too_large(trial.model, len(trial.traits))
@@ -116,26 +136,34 @@ def _fit_within_limits(trial: Trial, is_joint: bool, near: SeparateFit | None = 
         return None
 
 
-def with_residuals_by_site(trial: Trial) -> Trial:
-    """The trial in which each site has its own residual variance, if there are several."""
+def with_site_residuals(trial: Trial) -> Trial:
+    """A copy of the trial whose model has a residual variance for each site, if there are several sites."""
     sites = len(trial.model.sites)
-    if sites > MOST_RESIDUALS:
+    if sites > MAX_RESIDUALS:
         raise InputError(
-            f"residual=by_site takes at most {MOST_RESIDUALS} sites, and there are {sites:,}. Set residual=shared."
+            f"residual=by_site takes at most {MAX_RESIDUALS} sites, and there are {sites:,}. Set residual=shared."
         )
     return trial.with_model(replace(trial.model, residual_by_site=sites > 1))
 
 
-def with_residuals_by_site_if_better(
+def add_site_residuals_if_better(
     trial: Trial, fit: SeparateFit, is_joint: bool, note: Note
 ) -> tuple[Trial, SeparateFit]:
-    """The trial and its fit, with a residual variance for each site if those differ and each is well known.
+    """Give each site its own residual variance, if those clearly differ and each is estimated well.
 
-    A site then counts more, the less its values vary. That is wrong if the groups differ less there too: where the
-    crop failed, or where nearly all trees survived.
+    A site then counts more, the less its values vary. That is wrong if the groups differ less there too, as where the
+    crop failed or nearly all trees survived. Such trials keep one residual variance.
+
+    Args:
+        trial, fit: The trial and its fit with one residual variance.
+        is_joint: Whether the traits will be fitted together, which lowers the limit on the model's size.
+        note: Tells the user about the change.
+
+    Returns:
+        The trial and its fit, changed or not.
     """
     model = trial.model
-    if not 2 <= len(model.sites) <= MOST_RESIDUALS:
+    if not 2 <= len(model.sites) <= MAX_RESIDUALS:
         return trial, fit
     # Bartlett's test on the residuals saves a second fit for most trials.
     residuals = fit.residuals()
@@ -145,30 +173,32 @@ def with_residuals_by_site_if_better(
     ratios = squares / counts.clip(1) / (squares.sum(0) / counts.sum(0))
     freedom = ((counts > 0).sum(0) - 1).clip(1)
     level = _P_OF_EQUAL_SITES / len(trial.traits)
-    is_unequal = chdtrc(freedom, -(counts * np.log(ratios.clip(1e-300))).sum(0).clip(max=0)) < level
+    bartlett = -(counts * np.log(ratios.clip(1e-300))).sum(0).clip(max=0)
+    is_unequal = chdtrc(freedom, bartlett) < level
     if not is_unequal.any() or (is_unequal & trial.yes_or_no).any():
         return trial, fit
     if _differ_in_scale(model, fit.adjusted()[:, is_unequal]).any():
         return trial, fit
 
-    other = with_residuals_by_site(trial)
-    other_fit = _fit_within_limits(other, is_joint, fit)
-    if other_fit is None:
+    by_site = with_site_residuals(trial)
+    by_site_fit = _fit_within_limits(by_site, is_joint, fit)
+    if by_site_fit is None:
         return trial, fit
-    differs = chdtrc(freedom, (fit.deviance - other_fit.deviance).clip(0)) < level
+    differs = chdtrc(freedom, (fit.deviance - by_site_fit.deviance).clip(0)) < level
     # A variance that is near zero by chance would let its site decide the ranking.
-    variances, errors = other_fit.site_residuals
-    if not differs.any() or (variances < 1.5 * errors).any() or not other_fit.estimable.all():
+    variances, errors = by_site_fit.site_residuals
+    if not differs.any() or (variances < 1.5 * errors).any() or not by_site_fit.estimable.all():
         return trial, fit
-    # So would a site without genetic variance. The other sites' is then lost, too.
-    genetic, shared = (found.merit.variance.mean(1)[differs] for found in (other_fit, fit))
-    if (genetic < _LEAST_GENETIC_KEPT * shared).any():
+    # So would a site without genetic variance, which shows as a loss of the genetic variance over all sites.
+    genetic_after = by_site_fit.merit.variance.mean(1)[differs]
+    genetic_before = fit.merit.variance.mean(1)[differs]
+    if (genetic_after < _MIN_GENETIC_KEPT * genetic_before).any():
         return trial, fit
     note(
-        f"The residual variance of {some(np.array(trial.traits, object)[differs])} differs between sites, so precise "
-        "sites count more. For one variance, set residual=shared."
+        f"The residual variance of {some(np.array(trial.traits, object)[differs])} differs between sites, so sites "
+        "with less noise get more weight. To use one residual variance for all sites, set residual=shared."
     )
-    return other, other_fit
+    return by_site, by_site_fit
 
 
 def _differ_in_scale(model: MixedModel, adjusted: np.ndarray) -> np.ndarray:
@@ -189,4 +219,4 @@ def _differ_in_scale(model: MixedModel, adjusted: np.ndarray) -> np.ndarray:
     log_scales = np.log(scales).where(values.notna()).groupby(model.design.block)
     deviance = scaled.deviance + 2 * (log_scales.sum() - log_scales.mean()).sum().to_numpy()
     unscaled = replace(model, residual_by_site=True).fit(values.to_numpy())
-    return np.asarray(unscaled.deviance - deviance > _LEAST_FALL_BY_SCALES)
+    return np.asarray(unscaled.deviance - deviance > _MIN_SCALING_GAIN)

@@ -1,4 +1,6 @@
-"""The terms of a trial's model as the user names them, and their columns as codes."""
+"""The terms of a trial's model as the user names them (:class:`Terms`), and the table's columns for them
+(:class:`Factors`).
+"""
 
 import re
 import shlex
@@ -21,9 +23,10 @@ from hsinet.formats.tables.labels import to_labels
 from hsinet.formats.tables.matching import name_codes
 from hsinet.formats.tables.read import Source
 
-MOST_TERMS = 20
-_REPEATABLE = ("block", "fixed", "covariate", "random", "ignore", "parent")
-_NUMBERS = ("covariate", "row", "column")  # the flags whose columns are read as numbers
+MAX_TERMS = 20  # far more than any real design has
+_REPEATABLE_FLAGS = ("block", "fixed", "covariate", "random", "ignore", "parent")
+_NUMERIC_FLAGS = ("covariate", "row", "column")  # the flags whose columns are read as numbers
+# What breeders write for an unknown parent, or for open pollination, in lower case.
 _UNKNOWN_PARENTS = MISSING | {
     *(str(code) for code in CODES if code < 0),
     "*", "-1", "unknown", "unk", "none", "missing", "op", "o.p.", "open",
@@ -34,7 +37,10 @@ _UNKNOWN_PARENTS = MISSING | {
 
 @dataclass(frozen=True, eq=False)
 class Terms:
-    """The columns and files that make a trial's model. Design columns are factors, and ``a:b`` is an interaction."""
+    """The columns and files that the user named for a trial's mixed model. Most fields are the flag of the same name.
+
+    Design columns are factors, and ``a:b`` is the interaction of two columns.
+    """
 
     group: str  # families, clones or lines; with ``sire``, the dams
     block: tuple[str, ...] = ()  # fixed; each is nested in the site and in those before it
@@ -48,9 +54,8 @@ class Terms:
     pedigree: Source | None = None
     markers: Source | None = None
     kinship: Source | None = None
-    numbering: str | None = (
-        None  # shared, if tree 7 is also the relative 7, or female 7 also male 7; or separate
-    )
+    # "shared" if tree 7 is also the relative 7, or female 7 is also male 7; "separate" if not
+    numbering: str | None = None
     ignore: tuple[str, ...] = ()  # columns that look like part of the design, and stay out
     plots: bool = True  # whether to fit group×block
     encoding: str | None = None  # of the files of relatives
@@ -58,11 +63,12 @@ class Terms:
     column: str | None = None
     rows_and_columns: bool = True  # whether a field comes with random rows and columns
     parent: tuple[str, ...] = ()  # the two parents, where the rows are plots of crosses
-    from_sire: bool = False  # whether those were named as ``group`` and ``sire``
-    check: tuple[str, ...] = ()  # COL=VALUE
-    candidates: tuple[str, ...] = ()
+    from_sire: bool = False  # whether the two parents were named with --group and --sire
+    check: tuple[str, ...] = ()  # conditions, as COL=VALUE, for the rows of check varieties
+    candidates: tuple[str, ...] = ()  # conditions for the rows that may be selected
 
     def __post_init__(self) -> None:
+        """Refuse flags that are invalid or that contradict each other."""
         one_of("plots", self.plots, (True, False))
         one_of("rows_and_columns", self.rows_and_columns, (True, False))
         if len(self.parent) not in (0, 2) or len(set(self.parent)) == 1:
@@ -74,31 +80,36 @@ class Terms:
         for source in self.sources:
             if not isinstance(source, Source):
                 raise InputError(
-                    f"{self.relatives_from} is a path or a DataFrame, not {type(source).__name__}. For an array, use "
-                    "pd.DataFrame(values, index=names)."
+                    f"{self.relatives_from} must be a path or a DataFrame, not {type(source).__name__}. For an array, "
+                    "use pd.DataFrame(values, index=names)."
                 )
         if len(self.sources) > 1 or (self.sire and self.sources and self.pedigree is None):
             raise InputError(
-                "Relatives come from --markers, from --kinship, or from --sire and --pedigree. Give one or the other."
+                "Several sources of relationships were given, and a model takes only one. Use --markers, or "
+                "--kinship, or --pedigree (which may go with --sire)."
             )
         if self.numbering is not None:
             one_of("--numbering", self.numbering, ("shared", "separate"))
             if not (self.related or self.parent):
-                raise InputError("--numbering has no effect without relatives or --parent. Leave it out.")
-        if len(self.block + self.fixed + self.covariate + self.random) > MOST_TERMS:
+                raise InputError(
+                    "--numbering has no effect without --sire, --parent, --pedigree, --markers or --kinship. "
+                    "Leave it out."
+                )
+        if len(self.block + self.fixed + self.covariate + self.random) > MAX_TERMS:
             raise InputError(
-                f"A model has at most {MOST_TERMS} of --block, --fixed, --covariate and --random."
+                f"--block, --fixed, --covariate and --random name more than {MAX_TERMS} columns together, which is the "
+                "limit. Name fewer."
             )
 
     @classmethod
     def of(cls, group: str | None, block: str | Sequence[str] | None = None, **others: Any) -> "Terms":
-        """From a command's arguments, where a repeatable one is a name, a list or None.
+        """Build the terms from a command's arguments, where a repeatable flag may be a name, a list of names or None.
 
         >>> Terms.of("family", "rep", random=["rep:row"]).block
         ('rep',)
         """
         others["block"] = block
-        for flag in _REPEATABLE:
+        for flag in _REPEATABLE_FLAGS:
             given = others.get(flag)
             others[flag] = (given,) if isinstance(given, str) else tuple(() if given is None else given)
         for flag in ("check", "candidates"):
@@ -112,33 +123,35 @@ class Terms:
         return cls(group, **others)
 
     def as_crosses(self) -> "Terms":
-        """The terms for rows that are plots of crosses between the ``group`` and the ``sire``."""
+        """A copy of the terms that treats the rows as plots of crosses, whose parents are ``group`` and ``sire``."""
         parents = self.group, str(self.sire)
         return replace(self, group=":".join(parents), parent=parents, sire=None, from_sire=True)
 
     @property
     def related(self) -> bool:
+        """Whether the user gave relationships: a column of fathers, a pedigree, markers or a kinship matrix."""
         return bool(self.sire or self.sources)
 
     @property
     def relatives_from(self) -> str:
-        """Where relationships come from: ``markers``, ``kinship``, or else the ``pedigree``."""
+        """The name of the flag that gives the relationships: "markers", "kinship", or else "pedigree"."""
         if self.markers is not None:
             return "markers"
         return "pedigree" if self.kinship is None else "kinship"
 
     @property
     def places(self) -> tuple[str, ...]:
-        """The site and the blocks, from the widest down."""
+        """The columns of the site and of the blocks, from the largest unit to the smallest."""
         return (self.site, *self.block) if self.site else self.block
 
     @property
     def sources(self) -> list[Source]:
+        """The pedigree, marker and kinship files or DataFrames that were given."""
         return [source for source in (self.pedigree, self.markers, self.kinship) if source is not None]
 
     @property
     def flags(self) -> dict[str, Any]:
-        """The flags that were given, for a run's record."""
+        """The flags that the user gave, as plain values by name, to be saved in the run's record."""
         flags: dict[str, Any] = {"block": None}
         for field in fields(self):
             value = getattr(self, field.name)
@@ -152,54 +165,74 @@ class Terms:
 
 
 def coded(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Codes (−1 for None) into the names, which are sorted as people count: F2 before F10."""
+    """Encode text ``labels`` as integers. Returns the codes (−1 for None) and the distinct names that they index.
 
-    def order(name: str) -> tuple[list[str], str]:
+    The names are in natural order: F2 comes before F10.
+    """
+
+    def natural_order(name: str) -> tuple[list[str], str]:
         return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)], name
 
-    names = np.array(sorted(pd.unique(labels[pd.notna(labels)]), key=order), dtype=object)
+    names = np.array(sorted(pd.unique(labels[pd.notna(labels)]), key=natural_order), dtype=object)
     return pd.Index(names).get_indexer(labels), names
 
 
-def nests(inner: np.ndarray, outer: np.ndarray) -> bool:
-    """Whether each value of ``inner`` goes with one value of ``outer``."""
+def is_nested_in(inner: np.ndarray, outer: np.ndarray) -> bool:
+    """Whether the factor ``inner`` is nested in ``outer``: each of its levels occurs with only one level of
+    ``outer``.
+    """
     return bool(crossed(inner, outer).max(initial=0) == crossed(inner).max(initial=0))
 
 
 def headers(table: Table, factor: str) -> list[str]:
-    """The columns of ``a`` or ``a:b``."""
+    """The table's headers for a factor that the user named: one for ``a``, and two for the interaction ``a:b``."""
     parts = [factor] if table.find(factor) else factor.split(":")
     return [table.column(part) for part in parts]
 
 
 def group_labels(table: Table, group: str) -> np.ndarray:
-    """Each row's group, or None. With ``population:family`` a family's name need only be unique in its population."""
+    """The name of each row's group, or None, from the column ``group``.
+
+    ``group`` may be an interaction, such as ``population:family``, where family names repeat between populations.
+    """
     parts = [table.groups(name) for name in headers(table, group)]
-    return parts[0] if len(parts) == 1 else _joined(parts)
+    return parts[0] if len(parts) == 1 else _join_labels(parts)
 
 
-def parents_of_rows(table: Table, terms: Terms) -> np.ndarray:
-    """(rows, 2) the parents of each row's cross, None where unknown. A name is spelt alike in both columns."""
+def parents_by_row(table: Table, terms: Terms) -> np.ndarray:
+    """(rows, 2) the names of the two parents of each row's cross; None where unknown.
+
+    A parent gets one spelling in both columns, and "self" as the second parent is replaced by the first.
+    """
     columns = [table.column(name) for name in terms.parent]
     names = [parent_names(table, column, None) for column in columns]
     is_self = pd.Series(names[1], dtype=str).str.fullmatch("(?i)self(ed)?")
     if _are_numbered_separately(table, terms, *names):
         names = [
-            np.where(pd.isna(own), own, f"{column} " + own.astype(str).astype(object))
-            for column, own in zip(columns, names, strict=True)
+            np.where(pd.isna(parents), parents, f"{column} " + parents.astype(str).astype(object))
+            for column, parents in zip(columns, names, strict=True)
         ]
     names[1] = np.where(is_self, names[0], names[1])
-    codes = np.concatenate(name_codes(*names))
-    first = np.unique(codes[codes >= 0], return_index=True)[1]
-    spellings = np.append(np.concatenate(names)[codes >= 0][first], np.array(None))
-    return spellings[codes].reshape(2, -1).T
+    return np.column_stack(unify_spellings(*names))
+
+
+def unify_spellings(*columns: np.ndarray) -> list[np.ndarray]:
+    """Copies of the ``columns`` of names, in which each name is spelt everywhere as where it first appears.
+
+    Names are matched as ``--join`` matches ids, so ``007`` and ``7`` are one name. None stays None.
+    """
+    codes = name_codes(*columns)
+    all_codes = np.concatenate(codes)
+    first = np.unique(all_codes[all_codes >= 0], return_index=True)[1]
+    spellings = np.append(np.concatenate(columns)[all_codes >= 0][first], np.array(None))
+    return [spellings[column] for column in codes]
 
 
 def _are_numbered_separately(table: Table, terms: Terms, first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether a number means one parent in the ``first`` column (rows,) of parents, and another in the ``second``.
+    """Whether the two columns of parents each have their own numbering, so that female 1 and male 1 are two parents.
 
-    Lines and testers are often both numbered from 1. The sign of that is a cross 1 × 1, unless both columns hold the
-    same numbers, as in a diallel with selfs.
+    Lines and testers are often both numbered from 1. A cross 1 × 1 is the sign of that, unless both columns hold the
+    same numbers, as in a diallel with selfs. If the data do not decide, an ``InputError`` asks the user.
     """
     if terms.sources:
         return False
@@ -211,15 +244,18 @@ def _are_numbered_separately(table: Table, terms: Terms, first: np.ndarray, seco
     if not len(selfs):
         return False
     female, male = (f"{name} {selfs.iloc[0]:.0f}" for name in terms.parent)
-    if names_testers(terms):
+    if has_tester_column(terms):
         table.note(
-            f"{female!r} and {male!r} are taken for two parents. If they are one, add --numbering shared."
+            f"{female!r} and {male!r} are treated as two different parents. If they are the same parent, add "
+            "--numbering shared."
         )
         return True
     flags = shlex.join(word for name in terms.parent for word in ("--parent", name))
     separate = f"use {flags} --numbering separate"
     if set(numbers["first"]) == set(numbers["second"]):
-        table.note(f"{female!r} and {male!r} are taken for one parent. If they are two, {separate}.")
+        table.note(
+            f"{female!r} and {male!r} are treated as the same parent. If they are different parents, {separate}."
+        )
         return False
     raise InputError(
         f"{table.source}: are {female!r} and {male!r} one parent? If so, use {flags} --numbering shared. If each "
@@ -227,22 +263,25 @@ def _are_numbered_separately(table: Table, terms: Terms, first: np.ndarray, seco
     )
 
 
-def names_testers(terms: Terms) -> bool:
-    """Whether a column of parents is called a tester."""
+def has_tester_column(terms: Terms) -> bool:
+    """Whether the header of either column of parents has the word "tester"."""
     return any("tester" in header_words(name) for name in terms.parent)
 
 
 def pair_codes(parents: np.ndarray) -> np.ndarray:
-    """(rows,) codes for the ``parents`` (rows, 2) in either order, so that reciprocal crosses have the same."""
+    """(rows,) a code for each unordered pair in ``parents`` (rows, 2), so that reciprocal crosses share one code."""
     codes = pd.factorize(parents.ravel())[0].reshape(-1, 2)
     return crossed(codes.min(1), codes.max(1))
 
 
 def groups_of_rows(table: Table, terms: Terms) -> np.ndarray:
-    """Each row's group, or None. A cross that has no name is called by its parents, as it first appears."""
+    """The name of each row's group, or None. Crosses without a column of names are called ``PARENT1:PARENT2``.
+
+    Reciprocal crosses get the order of the parents that appears first.
+    """
     if not terms.parent or terms.group != ":".join(terms.parent):
         return group_labels(table, terms.group)
-    parents = parents_of_rows(table, terms)
+    parents = parents_by_row(table, terms)
     pair = pair_codes(parents)
     first = parents[np.unique(pair, return_index=True)[1]]
     names = [":".join(name or "?" for name in both) if any(both) else None for both in first]
@@ -250,45 +289,60 @@ def groups_of_rows(table: Table, terms: Terms) -> np.ndarray:
 
 
 def parent_names(table: Table, column: str, ids: np.ndarray | None) -> np.ndarray:
-    """(rows,) parents, None where unknown or open-pollinated. That includes 0, unless it is a founder's id."""
+    """(rows,) the parents' names in ``column``; None for an unknown parent or open pollination.
+
+    0 also means unknown, unless one of the individuals' ``ids`` is 0 and has no parent itself.
+    """
     names = to_labels(
         table.cells(column), _UNKNOWN_PARENTS, lambda twins: table.note(f"In {column!r}, {twins}.")
     )
-    zero = pd.Series(names, dtype=str).str.fullmatch(r"0+(\.0)?").to_numpy()
-    founder = ids is not None and (ids == "0").any() and pd.isna(names[ids == "0"]).all()
-    if zero.any() and not founder:
-        table.note(f"In {column!r}, 0 stands for an unknown parent ({zero.sum():,} rows).")
-        names[zero] = None
+    is_zero = pd.Series(names, dtype=str).str.fullmatch(r"0+(\.0)?").to_numpy()
+    zero_is_founder = ids is not None and (ids == "0").any() and pd.isna(names[ids == "0"]).all()
+    if is_zero.any() and not zero_is_founder:
+        table.note(f"In {column!r}, 0 is read as an unknown parent ({is_zero.sum():,} rows).")
+        names[is_zero] = None
     return names
 
 
 def has_columns(table: Table, factor: str) -> bool:
-    """Whether ``table`` has the columns of ``a`` or ``a:b``."""
+    """Whether ``table`` has the column ``factor``, or all the columns of an interaction ``a:b``."""
     return bool(table.find(factor) or all(map(table.find, factor.split(":"))))
 
 
 @dataclass(frozen=True)
 class Factors:
-    """The design's columns, row by row. Factors are text, or None where unknown, and go by their real headers."""
+    """The values of a trial's design columns, row by row, under the table's own headers.
 
-    group: str
-    columns: dict[str, np.ndarray]  # the group's too, and an interaction's under its name, ``a:b``
-    named: dict[str, list[str]]  # by flag; ``place`` is the finest block within its site
-    used: frozenset[str]  # every header that has a role
-    # Covariates and positions, NaN where unknown. Positions that are not ``used`` were found by their headers.
+    A factor's values are text, or None where unknown.
+    """
+
+    group: str  # the header of the groups
+    columns: dict[
+        str, np.ndarray
+    ]  # (rows,) by header, including the group's; an interaction is under ``a:b``
+    named: dict[str, list[str]]  # the headers for each flag; ``place`` is the smallest block within its site
+    used: frozenset[str]  # every header that has a role in the model
+    # (rows,) covariates and positions, NaN where unknown. Positions that are not ``used`` were detected by header.
     numbers: dict[str, np.ndarray]
 
     @classmethod
-    def of(cls, table: Table, terms: Terms, traits: Sequence[str] = ()) -> "Factors":
-        used = set(parts := headers(table, terms.group))
-        group = ":".join(parts)
+    def from_table(cls, table: Table, terms: Terms, traits: Sequence[str] = ()) -> "Factors":
+        """Read the columns that ``terms`` names, and refuse a column with two roles.
+
+        Without --row and --column, field positions are detected by their headers, among columns other than ``traits``.
+        """
+        group_parts = headers(table, terms.group)
+        used = set(group_parts)
+        group = ":".join(group_parts)
         columns = {group: shared_by_id(table, groups_of_rows(table, terms))}
 
         def read(flag: str, parts: list[str]) -> str:
+            """Add the factor with the headers ``parts`` to ``columns``, and return its name there."""
             used.update(parts)
-            if (name := ":".join(parts)) not in columns:
+            name = ":".join(parts)
+            if name not in columns:
                 if len(parts) > 1:
-                    columns[name] = _joined([columns[read(flag, [part])] for part in parts])
+                    columns[name] = _join_labels([columns[read(flag, [part])] for part in parts])
                 elif flag == "sire":
                     columns[name] = parent_names(table, name, table.ids)
                 else:
@@ -299,7 +353,7 @@ class Factors:
 
         named = {"parent": [table.column(name) for name in terms.parent]}
         if terms.parent:
-            columns |= zip(named["parent"], parents_of_rows(table, terms).T, strict=True)
+            columns |= zip(named["parent"], parents_by_row(table, terms).T, strict=True)
             used.update(named["parent"])
         for flag in ("sire", "population", "site", "block", "fixed", "random", "subject"):
             named[flag] = []
@@ -307,20 +361,22 @@ class Factors:
                 parts = [table.column(name)] if flag == "sire" else headers(table, name)
                 named[flag].append(read(flag, parts))
         roles = [name for names in named.values() for name in names]
-        # Beside relatives, --random GROUP takes up what the groups differ by that is not additive.
+        # With relatives, the group may also be a --random factor, which fits its non-additive genetic value.
         roles += [] if terms.related and group in named["random"] else [group]
         refuse_two_roles(roles)
 
-        # A slope or a position may be that of a random factor, as of the rows of a field.
-        named |= {flag: list(map(table.column, _as_tuple(getattr(terms, flag)))) for flag in _NUMBERS}
+        # A column may be both a random factor and a covariate or a position, as the rows of a field may.
+        named |= {flag: list(map(table.column, _as_tuple(getattr(terms, flag)))) for flag in _NUMERIC_FLAGS}
         refuse_two_roles([*named["covariate"], *(name for name in roles if name not in named["random"])])
         refuse_two_roles([*named["row"], *named["column"], group])
         numbers = {name: table.numbers(name) for name in named["covariate"]}
-        numbers |= {name: _positions(table, flag, name) for flag in _NUMBERS[1:] for name in named[flag]}
+        numbers |= {
+            name: _read_positions(table, flag, name) for flag in _NUMERIC_FLAGS[1:] for name in named[flag]
+        }
         used.update(numbers)
         if not (terms.row or terms.column):
             taken = {*used, *traits, *(table.find(name) for name in terms.ignore)}
-            for flag, (name, positions) in _guessed_positions(table, taken).items():
+            for flag, (name, positions) in _detect_positions(table, taken).items():
                 named[flag] = [name]
                 numbers[name] = positions
         places = [part for name in terms.places for part in headers(table, name)]
@@ -333,33 +389,42 @@ class Factors:
             self, columns=columns, numbers={name: values[rows] for name, values in self.numbers.items()}
         )
 
-    def only(self, flag: str) -> np.ndarray | None:
-        """The column of a flag that is given at most once."""
+    def single_column(self, flag: str) -> np.ndarray | None:
+        """The values (rows,) of the column for a flag that takes one column, such as "sire"; None if not given."""
         return next(iter(self.of_flags(flag).values()), None)
 
+    only = single_column  # ALIAS
+
     def of_flags(self, *flags: str) -> dict[str, np.ndarray]:
+        """The values (rows,) of every column that these flags name, by header."""
         return {
-            name: (self.numbers if flag in _NUMBERS else self.columns)[name]
+            name: (self.numbers if flag in _NUMERIC_FLAGS else self.columns)[name]
             for flag in flags
             for name in self.named[flag]
         }
 
 
 def _as_tuple(given: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    """A flag's value as a tuple of names, which is empty for None."""
     return (given,) if isinstance(given, str) else given or ()
 
 
-def _positions(table: Table, flag: str, name: str) -> np.ndarray:
+def _read_positions(table: Table, flag: str, name: str) -> np.ndarray:
+    """(rows,) the field positions in the column ``name`` as numbers, from cells such as 7, R7 or G."""
     positions = table.numbers(name) if table.is_numeric(name) else positions_in(table.cells(name))
     if positions is None or np.isnan(positions).all():
         raise InputError(
-            f"--{flag} {name} must hold positions in the field, such as 7, R7 or G. Number them in order."
+            f"--{flag} {name} must hold positions in the field, such as 7, R7 or G. Replace its values with numbers "
+            "that follow the order in the field."
         )
     return positions
 
 
-def _guessed_positions(table: Table, taken: set[str | None]) -> dict[str, tuple[str, np.ndarray]]:
-    """By flag, the header and the positions of the field's rows and of its columns. Nothing, unless both are there."""
+def _detect_positions(table: Table, taken: set[str | None]) -> dict[str, tuple[str, np.ndarray]]:
+    """Find the columns of field rows and field columns by their headers, among the headers that are not ``taken``.
+
+    Returns the header and the positions under "row" and "column", or an empty dict unless both are found.
+    """
     found = {}
     for flag, role in (("row", Role.ROW), ("column", Role.COLUMN)):
         names = sorted(columns_with_role(table, role), key=is_ambiguous)  # "row" before "kernel rows"
@@ -371,13 +436,16 @@ def _guessed_positions(table: Table, taken: set[str | None]) -> dict[str, tuple[
 
 
 def refuse_two_roles(named: list[str]) -> None:
-    """Refuse a header that stands twice among those that the flags name."""
-    if twice := [name for name in named if named.count(name) > 1]:
-        raise InputError(f"{twice[0]!r} is named for two roles. Give each flag a column of its own.")
+    """Raise an ``InputError`` if a header occurs twice in ``named``, the headers that the user's flags name."""
+    repeated = [name for name in named if named.count(name) > 1]
+    if repeated:
+        raise InputError(
+            f"The column {repeated[0]!r} is named for two roles. Give each flag a different column."
+        )
 
 
-def _joined(parts: list[np.ndarray]) -> np.ndarray:
-    """``C1:R2`` from ``C1`` and ``R2``; None if either is."""
+def _join_labels(parts: list[np.ndarray]) -> np.ndarray:
+    """Join several columns of labels row by row, as ``C1:R2`` from ``C1`` and ``R2``. None where any label is None."""
     codes = crossed(*parts)
     combinations = zip(*(part[np.unique(codes, return_index=True)[1]] for part in parts), strict=True)
     names = [None if pd.isna(list(values)).any() else ":".join(values) for values in combinations]

@@ -1,4 +1,4 @@
-"""A progeny trial, tree by tree."""
+"""The data of a breeding trial, tree by tree: its design, lab values and spectra, and access to its mixed model."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -19,7 +19,11 @@ if TYPE_CHECKING:  # a saved model takes a trial without fitting it, and starts 
 
 @dataclass(frozen=True)
 class Trial:
-    """A "tree" is whatever was sampled once, such as a tree or a plot. Its repeat scans are averaged."""
+    """A breeding trial's trees, with their design, lab values, spectra and mixed model.
+
+    A *tree* is whatever was sampled once, such as a tree or a plot. Its repeat scans are averaged. The *records* are
+    the trees, followed by any that have relatives but no family.
+    """
 
     design: Design
     families: np.ndarray  # (families,) names
@@ -30,38 +34,46 @@ class Trial:
     bands: Bands
     auxiliary: np.ndarray  # (trees, columns) other measurements, NaN where missing
     auxiliary_names: tuple[str, ...]
-    ids: np.ndarray  # (trees,) the individual; with a subject, a "tree" is one of its records
-    rows: np.ndarray  # (records,) positions in the table: of the trees, and then of the ``unplaced``
-    unplaced: np.ndarray  # (records − trees, traits) values of trees with relatives but no family
+    ids: (
+        np.ndarray
+    )  # (trees,) the individuals' names; with --subject, each measuring of an individual is a "tree"
+    rows: np.ndarray  # (records,) each record's first row in the table
+    values_without_family: np.ndarray  # (records − trees, traits) of the trees with relatives but no family
     terms: Terms
-    factors: Factors  # of the records
-    get_model: Callable[[], "MixedModel"]  # makes it on the first call
-    checks: np.ndarray  # (families,) those that are fitted and compared with, and never kept
-    candidate_records: np.ndarray  # (records,) those that may be kept
-    words: Words
+    factors: Factors  # the design columns of the records
+    get_model: Callable[[], "MixedModel"]  # builds the model on the first call
+    checks: (
+        np.ndarray
+    )  # (families,) true for check varieties, which are fitted and compared with, but never kept
+    candidate_records: np.ndarray  # (records,) true for those that may be selected
+    words: Words  # what the user calls the groups and the records
 
     @property
     def model(self) -> "MixedModel":
+        """The trial's mixed model, which is built when it is first needed."""
         return self.get_model()
 
     @property
     def records(self) -> np.ndarray:
         """The values (records, traits) that the model is fitted to."""
-        return np.vstack([self.values, self.unplaced])
+        return np.vstack([self.values, self.values_without_family])
 
     @property
     def candidates(self) -> np.ndarray:
-        """Which families (families,) may be kept: those with a record that may."""
+        """(families,) which families may be selected: those with at least one candidate record."""
         family = self.design.family
         return np.isin(np.arange(len(self.families)), family[self.candidate_records[: len(family)]])
 
     @property
     def yes_or_no(self) -> np.ndarray:
-        """Which traits (traits,) have only the values 1 and 0, so that a mean is a share."""
+        """(traits,) which traits are binary: they have only the values 0 and 1, so that a mean is a proportion."""
         return np.asarray((np.isnan(self.records) | (self.records == 0) | (self.records == 1)).all(0))
 
     def fit(self, values: np.ndarray | None = None, like: "TrialFit | None" = None) -> "SeparateFit":
-        """Fit the traits, or other ``values`` (trees, batch). With ``like``, its variance ratios are kept."""
+        """Fit each trait separately by REML, or each column of other ``values`` (trees, batch).
+
+        With ``like``, that fit's variance ratios are kept and not estimated.
+        """
         return self.model.fit(self.records if values is None else values, like)
 
     def fit_jointly(
@@ -72,7 +84,10 @@ class Trial:
         like: "JointFit | None" = None,
         given: "Mapping[str, np.ndarray] | Covariances | None" = None,
     ) -> "JointFit":
-        """Fit the traits, or other ``values`` (trees, traits), together. ``joint.fit_jointly`` has the arguments."""
+        """Fit the traits together by REML, or the columns of other ``values`` (trees, traits).
+
+        The other arguments are those of :func:`hsinet.breeding.joint.fit_jointly`.
+        """
         from hsinet.breeding.joint import fit_jointly
 
         return fit_jointly(
@@ -80,36 +95,52 @@ class Trial:
         )
 
     def refits(self, train: np.ndarray, values: np.ndarray | None = None) -> list["SeparateFit"]:
-        """For each row of ``train`` (folds, families), the fit to those families alone."""
+        """Fit the traits once for each cross-validation fold, using only that fold's training families.
+
+        Args:
+            train: (folds, families) true for a fold's training families. Records without a family are in every fold.
+            values: (records, batch) to fit in place of the traits.
+        """
         values = self.records if values is None else values
-        kept = np.column_stack([train, np.ones(len(train), bool)])[:, self.model.design.family[: len(values)]]
-        fits = self.model.fit(np.hstack(list(np.where(kept[..., None], values, np.nan))))
+        family = self.model.design.family[: len(values)]
+        is_training = np.column_stack([train, np.ones(len(train), bool)])[
+            :, family
+        ]  # the code −1 is the last
+        by_fold = np.where(is_training[..., None], values, np.nan)
+        fits = self.model.fit(np.hstack(list(by_fold)))
         batch = values.shape[1]
         return [fits[fold * batch : (fold + 1) * batch] for fold in range(len(train))]
 
     def with_model(self, model: "MixedModel") -> "Trial":
+        """A copy of the trial that has another mixed model."""
         return replace(self, get_model=lambda: model)
 
-    def of_traits(self, kept: np.ndarray) -> "Trial":
-        """The trial without the traits where ``kept`` is false."""
+    def select_traits(self, kept: np.ndarray) -> "Trial":
+        """A copy of the trial with only the traits where the mask ``kept`` (traits,) is true."""
         traits = [trait for trait, keep in zip(self.traits, kept, strict=True) if keep]
-        return replace(self, traits=traits, values=self.values[:, kept], unplaced=self.unplaced[:, kept])
+        return replace(
+            self,
+            traits=traits,
+            values=self.values[:, kept],
+            values_without_family=self.values_without_family[:, kept],
+        )
 
     @cached_property
     def cells(self) -> Cells:
+        """Each trait's count, mean and sum of squares in the family×block cells."""
         return self.design.cells(self.values)
 
     @property
     def assays(self) -> np.ndarray:
-        """How many trees of each family have a value (families, traits)."""
+        """(families, traits) how many trees of each family have a lab value."""
         return self.cells.count.sum(2).T.astype(int)
 
     @cached_property
     def scanned(self) -> np.ndarray:
-        """Which trees (trees,) have a whole spectrum."""
+        """(trees,) which trees have a spectrum without missing bands."""
         return np.asarray(np.isfinite(self.spectra).all(1) & (len(self.bands) > 0))
 
     @property
     def scans(self) -> np.ndarray:
-        """How many trees of each family (families,) have a whole spectrum."""
+        """(families,) how many trees of each family have a spectrum without missing bands."""
         return np.bincount(self.design.family[self.scanned], minlength=len(self.families))

@@ -32,7 +32,7 @@ _TABLES = (
     "band_heritability",
 )  # fmt: skip
 
-# When the settings of a trial's analysis have no effect, in blup and in select.
+# The conditions under which a setting of the trial's analysis has no effect, and so is refused, in blup and in select.
 TRIAL_RULES = (
     IdleRule(
         "heritability.draws",
@@ -74,21 +74,22 @@ TRIAL_RULES = (
         "here, since nothing is drawn at random.",
     ),
 )
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 
 class BlupResult(TrialAnalysis, HasPage):
-    """What ``blup`` returns. Each of its tables is the file of the same name in the run folder."""
+    """The result of :func:`blup`. Each table is an attribute, and a CSV file of the same name in the run folder."""
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        """The tables that have rows, by name."""
+        """The result's tables by name, without those that are empty for this design."""
         return {name: getattr(self, name) for name in _TABLES if len(getattr(self, name))}
 
     def answer(self) -> list[str]:
-        """Which traits differ between families, and whether the sites agree, in plain words."""
+        """The report's conclusions: which traits differ between the groups, and whether the sites agree."""
         return [*blup_answer(self), *sites_answer(self)]
 
     def page(self) -> Page:
+        """The page that is written as ``report.html``."""
         return blup_page(self)
 
     def __repr__(self) -> str:
@@ -129,11 +130,11 @@ def blup(
     out: Path | str | None = None,
     overwrite: bool = False,
 ) -> BlupResult:
-    """Fit the trial's mixed model to each target, by REML. It needs no spectra.
+    """Estimate heritabilities and family BLUPs from a trial's lab values, with a mixed model. No spectra are needed.
 
     Args:
         table: A file or a DataFrame with a row per tree or scan.
-        target: The traits.
+        target: The columns of the traits.
         group: The column of families, clones or lines. With ``parent`` it may be left out.
         block: The columns of field blocks, each nested in the site and in those before it.
         site: The column of sites, which adds family×site.
@@ -145,12 +146,15 @@ def blup(
         markers: A file or a DataFrame of marker calls, with a row per group or id.
         kinship: A file or a DataFrame with the matrix of relationships among the groups or the ids.
         numbering: ``shared`` if tree 7 is also the relative 7, or with ``parent`` if female 7 is also male 7. Else
-            ``separate``. It is needed only where the data do not tell.
+            ``separate``. It is needed only where the data leave this open.
         row, column: The columns of positions, for a trend over each field.
         parent: The two columns of parents, where the rows are plots of crosses.
-        check, candidates: The rows of checks, and of the groups that may be kept, as ``COL=VALUE``.
+        check, candidates: The rows of check varieties, and of the groups that may be selected, as ``COL=VALUE``.
         ignore: Columns that look like part of the design, and are to stay out of the model.
         id, join, sheet, where, encoding, overrides, config_dir, out, overwrite: As for ``train``.
+
+    Returns:
+        The tables, such as ``components`` (heritabilities) and ``blups``, and the notes.
 
     Example:
         >>> import pandas as pd
@@ -185,18 +189,21 @@ def blup(
 
 
 def analysis_settings(config: Config) -> AnalysisSettings:
-    """The mixed model's settings, checked before any work starts."""
+    """Read the mixed model's settings from a command's ``config``, and check them before any work starts."""
     names = ("tissues", "seed", "traits", "shrinkage", "residual", "unit")
     return AnalysisSettings(**config["heritability"], **{name: config[name] for name in names})
 
 
 def trial_terms(config: Config, group: str | None, block: str | Sequence[str] | None, **flags: Any) -> Terms:
-    """The model's terms, from a command's flags and settings."""
+    """Build the mixed model's terms from a command's design ``flags`` and the settings in its ``config``."""
     return Terms.of(group, block, **flags, plots=config["plots"], rows_and_columns=config["rows_and_columns"])
 
 
 def trial_facts(analysis: TrialAnalysis) -> dict[str, object]:
-    """What ``TRIAL_RULES`` ask about a trial, but for whether spectra are among its traits."""
+    """What a fitted trial has, such as blocks or several sites, by the names that ``TRIAL_RULES`` ask for.
+
+    The caller adds "spectra": whether predictions from spectra are among the traits.
+    """
     trial = analysis.trial
     return {
         "tissue_pairs": analysis.tissue_pairs,
@@ -213,22 +220,31 @@ def screen_trial(
     columns: Sequence[str],
     terms: Terms,
     config: Config,
-    answer: Callable[[Table], Answer],
-    difference: Callable[[Answer, Answer], str | None],
+    analyse: Callable[[Table], Result],
+    describe_difference: Callable[[Result, Result], str | None],
     calibrates: bool = False,
 ) -> Table:
-    """The trial's rows after the check for data errors.
+    """Check a trial's lab values for data errors, and return the rows to analyse.
 
-    Where values are contradicted, the ``answer`` is worked out with them and without them. The run stops if
-    ``difference`` names a difference between the two, or if the command ``calibrates`` spectra and the values would
-    raise that error.
+    For suspect values, the result is computed with them and without them. The run stops with an ``InputError`` if
+    the two results differ, or if the values would raise the error of a calibration.
+
+    Args:
+        rows: The table.
+        columns: The columns of lab values.
+        terms: The trial's design.
+        config: The command's settings, of which ``outliers`` is used.
+        analyse: Computes the command's result from a table.
+        describe_difference: Takes the results with and without the values. Returns how they differ, or None.
+        calibrates: Whether the command also fits a calibration to the table's spectra.
     """
 
     def influence(table: Table, without: Table) -> str | None:
+        """How the result from ``table`` differs from that ``without`` the suspect values; None if it does not."""
         was_disabled = log.disabled
         log.disabled = True  # the notes on these two fits are not for the user
         try:
-            return difference(answer(replace(table, notes=[])), answer(replace(without, notes=[])))
+            return describe_difference(analyse(replace(table, notes=[])), analyse(replace(without, notes=[])))
         finally:
             log.disabled = was_disabled
 
@@ -242,12 +258,20 @@ def screen_trial(
 
 
 def change_of_analysis(given: TrialAnalysis, without: TrialAnalysis) -> str | None:
-    """How some values change a trial's heritabilities and BLUPs, if by more than a user would overlook."""
+    """Describe the first important difference between the analyses with (``given``) and ``without`` suspect values.
+
+    Important is a change of h² by over 0.02 and over 10%, or of a BLUP by over its standard error. Returns None if
+    there is no such change.
+    """
     traits = given.components.merge(without.components, on="target", suffixes=("", "_without"))
     for trait in traits.itertuples():
         if abs(trait.h2 - trait.h2_without) > max(0.02, 0.1 * trait.h2_without):
             return f"the heritability would be {trait.h2:.2f} instead of {trait.h2_without:.2f}"
     blups = given.blups.merge(without.blups, on=["group", "target"], suffixes=("", "_without"))
-    for blup in blups[(blups["blup"] - blups["blup_without"]) ** 2 > blups["pev_without"]].itertuples():
-        return f"the BLUP of {blup.group!r} would be {blup.blup:.3g} instead of {blup.blup_without:.3g}"
-    return None
+    changed = blups[(blups["blup"] - blups["blup_without"]) ** 2 > blups["pev_without"]]
+    if changed.empty:
+        return None
+    first = changed.iloc[0]
+    return (
+        f"the BLUP of {first['group']!r} would be {first['blup']:.3g} instead of {first['blup_without']:.3g}"
+    )

@@ -1,4 +1,4 @@
-"""The page of ``hsinet blup``, and the sections that ``select`` borrows from it."""
+"""The report of ``hsinet blup``. The report of ``hsinet select`` reuses several of its sections."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,27 +7,36 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.analysis import TrialAnalysis
-from hsinet.breeding.diagnostics import BEST_SHARE, SiteOrders
-from hsinet.breeding.joint import JointFit, correlations_of
+from hsinet.breeding.diagnostics import BEST_SHARE, SiteRankings
+from hsinet.breeding.joint import JointFit, covariance_to_correlation
 from hsinet.data.columns import Words
 from hsinet.errors import some
 from hsinet.report.page import Mark, Page, PageTable, Part, Section, Verdict, listed, p_value
 from hsinet.report.plot import BLUE, GREY, Plot, drawing, legend_above, shortened, shortened_names
 
-_NAMED_BEST = 5
-_ONE_LIST = 0.8  # a genetic correlation
-_UNEQUAL = 3  # a ratio of standard deviations
-_MOST_NAMED = 40  # families that a plot names
-_MOST_PLOTS = 12
-_MOST_PLOTTED = 1000
-_MOST_PLACES = 10_000  # that a map names at the pointer
-_MOST_LABELLED = 12  # traits whose correlations are written into the plot
+_NAMED_BEST = 5  # groups that are listed for each site
+_MIN_CORRELATION_FOR_ONE_LIST = (
+    0.8  # genetic, between sites; below it, selecting for each site usually gains more
+)
+_UNEQUAL_SD_RATIO = 3  # a site with so many times the SD of another dominates the ranking
+_MIN_VALUES_FOR_SD = 20  # at one site; fewer give an SD that is too uncertain to compare
+# The next limits keep the page readable and small.
+_MAX_NAMED_ROWS = 40  # families whose names label a plot's axis
+_MAX_PLOTS = 12  # in one section
+_MAX_PLOTTED_ROWS = 1000  # families in one plot
+_MAX_TOOLTIPS = 10_000  # positions of a field map that show their value under the pointer
+_MAX_LABELLED = 12  # traits whose correlations are written into the plot
 _DIVERGING = "RdBu"
-_TREES = Words()
-_WHOLE_VALUES = {"with_population": "the population's effect", "whole_value": "all that belongs to each"}
+_DEFAULT_WORDS = Words()  # families and trees
+# The columns of blups.csv that hold more than the additive BLUP, and what each adds.
+_WHOLE_VALUES = {
+    "with_population": "the population's effect",
+    "whole_value": "the non-additive and fixed effects that belong to each",
+}
 
 
 def blup_page(analysis: TrialAnalysis) -> Page:
+    """The report page of ``hsinet blup``: the conclusions, the BLUPs, the heritabilities and the model."""
     words = analysis.trial.words
     sections = [
         *_effects_sections(analysis),
@@ -40,56 +49,64 @@ def blup_page(analysis: TrialAnalysis) -> Page:
 
 
 def _effects_sections(analysis: TrialAnalysis) -> list[Section]:
-    """The groups' values, and for crosses those of their parents."""
+    """The report's section on the groups' BLUPs, and for crosses the one on the parents' combining abilities."""
     words = analysis.trial.words
     blups = analysis.blups
     sections = []
     if analysis.unit != "parents":
         text = words.reworded(
-            "A BLUP is a family's expected departure from the trial's mean, in the trait's units, after allowing "
-            "for the design and for how few trees were measured. blups.csv holds them all, and individuals.csv the "
-            "breeding values."
+            "A BLUP is the best estimate of how far a family lies above or below the trial's mean, in the trait's "
+            "units. It is corrected for the design, and shrunk towards zero where few trees were measured. blups.csv "
+            "has all the BLUPs, and individuals.csv has the breeding values."
         )
         for column, part in _WHOLE_VALUES.items():
             if column in blups:
                 blups = blups.assign(blup=blups[column], pev=blups[f"pev_{column}"])
-                text += f" Those shown here include {part} ({column} in blups.csv)."
+                text += f" The values shown here include {part} (column {column} in blups.csv)."
         parts = _effects_parts(analysis, blups, words.group)
         sections.append(Section(words.reworded("Family effects"), [text, *parts]))
     if analysis.unit != "groups":
         text = (
             "A parent's general combining ability (GCA) is what it adds to each of its crosses, in the trait's "
-            "units. parents.csv holds them all."
+            "units. parents.csv has the GCA of every parent."
         )
         sections.append(Section("Parents", [text, *_effects_parts(analysis, analysis.parents, "parent")]))
     return sections
 
 
 def _effects_parts(analysis: TrialAnalysis, blups: pd.DataFrame, noun: str) -> list[Part]:
-    """A plot for each trait that varies, and a table of all."""
+    """The plots and the table of a section on BLUPs: a plot for each trait whose BLUPs vary, and one table of all
+    traits.
+
+    ``blups`` has the columns of ``blups.csv``, and ``noun`` is the word for its groups, such as "family" or "parent".
+    """
     trial = analysis.trial
     plots: list[Part] = []
-    for trait, mean, is_share in zip(trial.traits, analysis.components["mean"], trial.yes_or_no, strict=True):
-        own = blups[blups.target == trait]
-        if own.blup.any() and len(plots) < _MOST_PLOTS:
-            plots.append(_effects_plot(trait, own, noun, (-mean, 1 - mean) if is_share else (None, None)))
+    for trait, mean, is_proportion in zip(
+        trial.traits, analysis.components["mean"], trial.yes_or_no, strict=True
+    ):
+        of_trait = blups[blups.target == trait]
+        if of_trait.blup.any() and len(plots) < _MAX_PLOTS:
+            plots.append(
+                _effects_plot(trait, of_trait, noun, (-mean, 1 - mean) if is_proportion else (None, None))
+            )
     wide = blups.pivot(index="group", columns="target", values="blup").loc[blups.group.unique()]
     wide = wide[trial.traits].reset_index(names=noun, allow_duplicates=True)
-    for mark in blups.filter(["check", "candidate"]):
+    for flag in blups.filter(["check", "candidate"]):
         wide.insert(
-            wide.shape[1], mark, blups.drop_duplicates("group")[mark].to_numpy(), allow_duplicates=True
+            wide.shape[1], flag, blups.drop_duplicates("group")[flag].to_numpy(), allow_duplicates=True
         )
     return [*plots, wide.iloc[np.argsort(-wide.iloc[:, 1].to_numpy(), kind="stable")]]
 
 
 def blup_answer(analysis: TrialAnalysis) -> list[str]:
-    """Which traits differ between the groups, in plain words."""
+    """The report's verdicts on which traits differ between the groups: clearly, within chance, or not at all."""
     trial = analysis.trial
     reported = analysis.reported_values
     components = analysis.components
     words = trial.words
-    specific = trial.model.place("specific")
-    grown = trial.assays.T > 0
+    specific = trial.model.term_index("specific")
+    has_values = trial.assays.T > 0
     if analysis.unit == "parents":
         words = replace(words, group="parent")
         reliability = analysis.parents.groupby("target").reliability.mean()[trial.traits].to_numpy()
@@ -99,12 +116,12 @@ def blup_answer(analysis: TrialAnalysis) -> list[str]:
     elif specific:
         components = components.assign(
             var_group=reported(lambda fit: fit.merit.variance.mean(1)),
-            reliability=reported(lambda fit: fit.merit.reliability.mean(1, where=grown)),
+            reliability=reported(lambda fit: fit.merit.reliability.mean(1, where=has_values)),
             p=analysis.effects.p_value(0, specific),
         )
-    flat = components.var_group == 0
-    clear = components[~flat & (components.p < 0.05)]
-    unclear = components[~flat & (components.p >= 0.05)]
+    has_no_variance = components.var_group == 0
+    clear = components[~has_no_variance & (components.p < 0.05)]
+    unclear = components[~has_no_variance & (components.p >= 0.05)]
     answer: list[str] = []
     if len(clear):
         additive = "Additive heritability" if specific else "Heritability"
@@ -113,8 +130,8 @@ def blup_answer(analysis: TrialAnalysis) -> list[str]:
                 Mark.YES,
                 f"{words.groups.capitalize()} differ in {some(clear.target)}.",
                 words.reworded(
-                    f"{additive} is {_span(clear.h2)}, and the mean reliability of a family's BLUP is "
-                    f"{_span(clear.reliability)} (1 would be certain)."
+                    f"{additive} is {_format_range(clear.h2)}, and the mean reliability of a family's BLUP is "
+                    f"{_format_range(clear.reliability)} (1 would mean no error)."
                 ),
             )
         )
@@ -122,12 +139,12 @@ def blup_answer(analysis: TrialAnalysis) -> list[str]:
         answer.append(
             Verdict(
                 Mark.LIMITED,
-                f"For {some(unclear.target)}, the differences between {words.groups} are no larger than chance could "
-                f"make them (reliability {_span(unclear.reliability)}), so their order is uncertain.",
+                f"For {some(unclear.target)}, the differences between {words.groups} could be due to chance "
+                f"(reliability {_format_range(unclear.reliability)}), so their ranking is uncertain.",
             )
         )
-    if flat.any():
-        traits = some(components.target[flat])
+    if has_no_variance.any():
+        traits = some(components.target[has_no_variance])
         answer.append(
             Verdict(
                 Mark.NO,
@@ -138,55 +155,67 @@ def blup_answer(analysis: TrialAnalysis) -> list[str]:
 
 
 def sites_answer(analysis: TrialAnalysis) -> list[str]:
-    """Whether one list serves all the sites: of the best by the index, or else of the highest in each trait."""
+    """The report's verdicts on whether one ranking suits all sites, with warnings on sites whose scales differ.
+
+    The ranking is by the selection index if there is one, and else by each trait.
+    """
     groups = analysis.trial.words.groups
     answer = []
     if analysis.coefficients is None:
         answer = [
-            _verdict(found, repr(trait), "highest", groups) for trait, found in analysis.site_orders.items()
+            _sites_verdict(comparison, repr(trait), "highest", groups)
+            for trait, comparison in analysis.site_rankings.items()
         ]
-    elif analysis.index_orders:
+    elif analysis.index_site_rankings:
         first, *others = np.flatnonzero(analysis.coefficients)
         subject = "the index" if others else repr(analysis.trial.traits[first])
-        answer = [_verdict(analysis.index_orders, subject, "best", groups)]
-    return answer + _unequal_spreads(analysis)
+        answer = [_sites_verdict(analysis.index_site_rankings, subject, "best", groups)]
+    return answer + _unequal_spread_warnings(analysis)
 
 
 def design_sections(analysis: TrialAnalysis) -> list[Section]:
-    """The model; and the genetic correlations, the field and the sites, where it has those."""
-    words = analysis.trial.words
+    """The report's section on the model, and those on genetic correlations, the field and the sites, if they apply."""
     terms = [term.replace("residual:", "residual at ").replace(":", "×") for term in analysis.variances.term]
     variances = analysis.variances.assign(term=terms)
     variances = variances.rename(columns={"target": "trait", "standard_error": "standard error"})
-    parts: list[Part] = [analysis.model_in_words, *_missing_values(analysis)]
+    parts: list[Part] = [analysis.model_in_words, *_missing_values_sentence(analysis)]
     if len(variances):
-        parts += ["Variances are in the trait's units, squared; variances.csv holds them all.", variances]
-    sections = [Section("The model", parts), *_correlation_sections(analysis), *_field_sections(analysis)]
-    if len(agreement := analysis.site_agreement):
-        text = words.reworded(
-            f"A genetic correlation of 1 means that families keep their order from site to site; below {_ONE_LIST}, "
-            "choosing for each site starts to pay. sites.csv has each family's value at each site."
-        )
-        correlations = pd.DataFrame(
-            {"trait": agreement.target, "genetic correlation": agreement.genetic_correlation}
-        )
-        tables = [correlations]
-        if analysis.coefficients is None:
-            rows = [
-                (trait, *row)
-                for trait, found in analysis.site_orders.items()
-                for row in _first_by_site(found)
-            ]
-            tables.append(pd.DataFrame(rows, columns=["trait", "site", words.groups, "highest there"]))
-        elif analysis.index_orders:
-            rows = _first_by_site(analysis.index_orders)
-            tables.append(pd.DataFrame(rows, columns=["site", words.groups, "best there, by the index"]))
-        sections.append(Section("Between sites", [text, *tables]))
-    return sections
+        parts += ["Variances are in the trait's units, squared. They are also in variances.csv.", variances]
+    return [
+        Section("The model", parts),
+        *_correlation_sections(analysis),
+        *_field_sections(analysis),
+        *_site_sections(analysis),
+    ]
 
 
-def _missing_values(analysis: TrialAnalysis) -> list[str]:
-    """How many records lack each trait, if any do."""
+def _site_sections(analysis: TrialAnalysis) -> list[Section]:
+    """The report's section on the agreement between sites, with each site's best groups; none for a single site."""
+    agreement = analysis.site_agreement
+    if agreement.empty:
+        return []
+    words = analysis.trial.words
+    text = words.reworded(
+        "A genetic correlation of 1 means that families rank the same at every site. Below "
+        f"{_MIN_CORRELATION_FOR_ONE_LIST}, selecting for each site separately usually gains more. sites.csv has each "
+        "family's value at each site."
+    )
+    tables = [pd.DataFrame({"trait": agreement.target, "genetic correlation": agreement.genetic_correlation})]
+    if analysis.coefficients is None:
+        rows = [
+            (trait, *row)
+            for trait, comparison in analysis.site_rankings.items()
+            for row in _best_groups_by_site(comparison)
+        ]
+        tables.append(pd.DataFrame(rows, columns=["trait", "site", words.groups, "highest there"]))
+    elif analysis.index_site_rankings:
+        rows = _best_groups_by_site(analysis.index_site_rankings)
+        tables.append(pd.DataFrame(rows, columns=["site", words.groups, "best there, by the index"]))
+    return [Section("Between sites", [text, *tables])]
+
+
+def _missing_values_sentence(analysis: TrialAnalysis) -> list[str]:
+    """A list with one sentence on how many records lack each trait; empty if none do."""
     trial = analysis.trial
     lacking = np.isnan(trial.records).sum(0)
     counts = [
@@ -197,19 +226,19 @@ def _missing_values(analysis: TrialAnalysis) -> list[str]:
 
 
 def _correlation_sections(analysis: TrialAnalysis) -> list[Section]:
-    """The genetic correlations of traits that were fitted together."""
+    """The report's section on the correlations between traits; none unless the traits were fitted together."""
     effects = analysis.effects
     traits = analysis.trial.traits
     if not isinstance(effects, JointFit) or len(traits) < 2 or analysis.trial.model.assumed_share:
         return []
     # A trait without clear genetic variance has only the prior's genetic correlations, so those are not shown.
     is_hidden = analysis.is_reported_separately[:, None] | analysis.is_reported_separately
-    genetic = np.where(is_hidden, np.nan, correlations_of(effects.genetic_covariance))
+    genetic = np.where(is_hidden, np.nan, covariance_to_correlation(effects.genetic_covariance))
     errors = np.where(is_hidden, np.nan, effects.genetic_correlation_errors)
     first, second = np.triu_indices(len(traits), 1)
     names = np.array(traits, dtype=object)
     shares_records = effects.has_evidence[len(effects.model.random) :].any(0)
-    residual = np.where(shares_records, correlations_of(effects.covariances[-1]), np.nan)
+    residual = np.where(shares_records, covariance_to_correlation(effects.covariances[-1]), np.nan)
     pairs = pd.DataFrame(
         {
             "traits": names[first] + " and " + names[second],
@@ -219,11 +248,17 @@ def _correlation_sections(analysis: TrialAnalysis) -> list[Section]:
         }
     )
     text = (
-        "A genetic correlation says how one trait follows when you select for the other. covariances.csv has the "
-        "covariances in every term."
+        "A genetic correlation shows how much one trait changes when you select for the other. covariances.csv has "
+        "the covariances in every term."
     )
     if len(traits) == 2:
         return [Section("Between traits", [text, pairs])]
+    return [Section("Between traits", [text, _correlation_plot(genetic, traits, pairs), pairs])]
+
+
+def _correlation_plot(genetic: np.ndarray, traits: list[str], pairs: pd.DataFrame) -> Plot:
+    """A heat map of the ``genetic`` correlations (traits, traits). ``pairs`` has a row for each pair of traits."""
+    first, second = np.triu_indices(len(traits), 1)
     plot = Plot(
         "genetic correlations", "Genetic correlations between the traits.", pairs, wide=len(traits) > 6
     )
@@ -232,7 +267,7 @@ def _correlation_sections(analysis: TrialAnalysis) -> list[Section]:
         lower = np.where(np.tri(len(traits), k=-1), genetic, np.nan)
         axes.pcolormesh(range(len(traits)), range(len(traits)), lower, cmap=_DIVERGING, vmin=-1, vmax=1)
         for x, y, value in zip(first.tolist(), second.tolist(), genetic[first, second], strict=True):
-            if len(traits) <= _MOST_LABELLED and not np.isnan(value):
+            if len(traits) <= _MAX_LABELLED and not np.isnan(value):
                 colour = "white" if abs(value) > 0.6 else "black"
                 axes.text(x, y, f"{value:.2f}", ha="center", va="center", color=colour, fontsize=7)
         labels = [shortened(trait, 16) for trait in traits]
@@ -240,44 +275,48 @@ def _correlation_sections(analysis: TrialAnalysis) -> list[Section]:
         axes.set_yticks(range(1, len(traits)), labels[1:])
         axes.set(xlim=(-0.5, len(traits) - 1.5), ylim=(len(traits) - 0.5, 0.5))
         axes.grid(False)
-    return [Section("Between traits", [text, plot, pairs])]
+    return plot
 
 
 def _field_sections(analysis: TrialAnalysis) -> list[Section]:
-    """A map of the trend for each trait and field that has one."""
+    """The report's section on the field trend, with a map for each trait and field; none without a trend."""
     named = analysis.trial.factors.named
     labels = [next(iter(named[flag]), "") for flag in ("column", "row")]
     maps = [part for _, part in analysis.field.groupby(["target", "field"], sort=False) if part.trend.any()]
     if not maps:
         return []
     text = (
-        "The trend is how much higher or lower each place is than its block, in the trait's units. It is taken out "
-        "of the values before they are ranked. field.csv holds it."
+        "The trend shows how much higher or lower each position is than its block's mean, in the trait's units. The "
+        "values are corrected for it before they are ranked. field.csv has the trend at each position."
     )
-    if len(maps) > _MOST_PLOTS:
-        text += f" The first {_MOST_PLOTS} of {len(maps):,} maps are drawn."
+    if len(maps) > _MAX_PLOTS:
+        text += f" The first {_MAX_PLOTS} of {len(maps):,} maps are drawn."
     correlations = analysis.field_correlations.set_axis(
-        ["trait", "from one to the next", "correlation", "standard error"], axis=1
+        ["trait", "plots apart by one", "correlation", "standard error"], axis=1
     )
     return [
-        Section("The field", [text, *(_field_map(part, labels) for part in maps[:_MOST_PLOTS]), correlations])
+        Section("The field", [text, *(_field_map(part, labels) for part in maps[:_MAX_PLOTS]), correlations])
     ]
 
 
 def _field_map(places: pd.DataFrame, labels: list[str]) -> Plot:
-    """``places`` are rows of ``field.csv``, and ``labels`` the headers of the columns and of the rows."""
+    """A colour map of one trait's trend over one field.
+
+    ``places`` are that field's rows of ``field.csv``. ``labels`` are the user's headers for the field's columns and
+    rows.
+    """
     trait = places.target.iloc[0]
     field = places.field.iloc[0]
     title = f"{trait} at {field}" if field else trait
-    data = places[["row", "column", "trend"]].iloc[:: 1 + len(places) // _MOST_PLACES]
+    data = places[["row", "column", "trend"]].iloc[:: 1 + len(places) // _MAX_TOOLTIPS]
     plot = Plot(f"{title} trend", f"{title}: the field's trend.", data)
     plot.name_points(data.column, data.row)
-    reach = places.trend.abs().max()
-    colours: dict[str, Any] = {"cmap": _DIVERGING, "vmin": -reach, "vmax": reach, "rasterized": True}
+    largest = places.trend.abs().max()
+    colours: dict[str, Any] = {"cmap": _DIVERGING, "vmin": -largest, "vmax": largest, "rasterized": True}
     with drawing(plot) as axes:
         if places.row.nunique() * places.column.nunique() <= 4 * len(places):
             grid = places.pivot(index="row", columns="column", values="trend")
-            drawn: Any = axes.pcolormesh(_edges(grid.columns), _edges(grid.index), grid, **colours)
+            drawn: Any = axes.pcolormesh(_cell_edges(grid.columns), _cell_edges(grid.index), grid, **colours)
         else:  # positions that lie on no grid
             drawn = axes.scatter(
                 places.column, places.row, 9, places.trend, marker="s", linewidths=0, **colours
@@ -289,67 +328,84 @@ def _field_map(places: pd.DataFrame, labels: list[str]) -> Plot:
     return plot
 
 
-def _edges(positions: pd.Index) -> np.ndarray:
-    """Of the cells around ascending positions."""
+def _cell_edges(positions: pd.Index) -> np.ndarray:
+    """The edges (positions + 1,) of a map's cells, halfway between the ascending ``positions`` of their centres."""
     centres = positions.to_numpy(float)
     half = np.diff(centres).min() / 2 if len(centres) > 1 else 0.5
     return np.r_[centres[0] - half, (centres[1:] + centres[:-1]) / 2, centres[-1] + half]
 
 
-def _first_by_site(found: SiteOrders) -> list[tuple[object, ...]]:
-    return [(site, len(order), ", ".join(order[:_NAMED_BEST])) for site, order in found.orders.items()]
+def _best_groups_by_site(comparison: SiteRankings) -> list[tuple[object, ...]]:
+    """A table row for each site: its name, how many groups grew there, and the names of its best groups."""
+    return [
+        (site, len(ranking), ", ".join(ranking[:_NAMED_BEST]))
+        for site, ranking in comparison.rankings.items()
+    ]
 
 
-def _verdict(found: SiteOrders, subject: str, first: str, groups: str) -> str:
-    """``first`` is the word for the ``groups`` that lead in the ``subject``, a trait or the index."""
-    correlation = f"The genetic correlation between sites is {found.correlation:.2f}"
+def _sites_verdict(comparison: SiteRankings, subject: str, top: str, groups: str) -> str:
+    """The verdict on whether one ranking suits all sites, for one trait or for the index.
+
+    Args:
+        comparison: The sites' rankings.
+        subject: The trait's quoted name, or "the index".
+        top: The adjective for the top of the ranking: "highest" or "best".
+        groups: The user's word for the groups, such as "families".
+    """
+    correlation = f"The genetic correlation between sites is {comparison.correlation:.2f}"
     one_list = f"For {subject}, one list serves all the sites."
-    shared = found.best_shared[found.odd_site]
-    if found.p >= 0.05:
+    site = comparison.least_typical_site
+    shared = comparison.best_shared[site]
+    if comparison.p >= 0.05:
         return Verdict(
-            Mark.YES, one_list, f"{correlation}, and chance could explain how the sites' orders differ."
+            Mark.YES, one_list, f"{correlation}, and the sites' rankings may differ only by chance."
         )
     if shared == 1:
         return Verdict(
-            Mark.YES, one_list, f"{correlation}, and the same {groups} are the {first} at each site."
+            Mark.YES, one_list, f"{correlation}, and the same {groups} are the {top} at each site."
         )
-    if found.correlation >= _ONE_LIST:
-        return Verdict(Mark.YES, one_list, f"{correlation}, so the sites' orders differ only slightly.")
+    if comparison.correlation >= _MIN_CORRELATION_FOR_ONE_LIST:
+        return Verdict(Mark.YES, one_list, f"{correlation}, so the sites' rankings differ only slightly.")
     return Verdict(
         Mark.LIMITED,
-        f"The {first} {groups} differ between sites for {subject}, so a list for each site gains more than one list.",
-        f"{correlation}. At {found.odd_site!r}, {shared:.0%} of the {first} {BEST_SHARE:.0%} are also among the "
-        f"{first} over all sites. sites.csv has the lists.",
+        f"The {top} {groups} differ between sites for {subject}, so a list for each site gains more than one list.",
+        f"{correlation}. Of the {top} {BEST_SHARE:.0%} of the {groups} at {site!r}, {shared:.0%} are also among the "
+        f"{top} over all sites. sites.csv has each site's ranking.",
     )
 
 
-def _unequal_spreads(analysis: TrialAnalysis) -> list[str]:
-    """The traits that vary so much more at one site that it rules the ranking."""
+def _unequal_spread_warnings(analysis: TrialAnalysis) -> list[str]:
+    """A warning for each trait whose standard deviation is so much larger at one site that it dominates the ranking."""
     trial = analysis.trial
-    answer = []
+    warnings = []
     if len(trial.model.sites) < 2:
         return []
     by_site = pd.DataFrame(analysis.effects.adjusted()).groupby(trial.model.site[: len(trial.values)])
-    spreads = by_site.std().where(by_site.count() >= 20).drop(index=-1, errors="ignore")
+    spreads = by_site.std().where(by_site.count() >= _MIN_VALUES_FOR_SD).drop(index=-1, errors="ignore")
     is_compared = ~trial.yes_or_no  # a share has no unit, and its spread follows its mean
     if analysis.coefficients is not None:
         is_compared &= analysis.coefficients != 0
     spreads = spreads.loc[:, is_compared]
-    for place, spread in spreads.items():
-        trait = trial.traits[place]
-        if spread.max() >= _UNEQUAL * spread.min() > 0:
+    for position, spread in spreads.items():
+        trait = trial.traits[position]
+        if spread.max() >= _UNEQUAL_SD_RATIO * spread.min() > 0:
             wide, narrow = trial.model.sites[[spread.idxmax(), spread.idxmin()]]
-            answer.append(
-                f"{trait!r} varies {spread.max() / spread.min():.1f} times as widely at {wide!r} as at {narrow!r}, so "
-                "the sites do not count equally, and seem to agree less than they do. "
-                "Is it in another unit, or of another age? Put the sites on one scale."
+            warnings.append(
+                f"{trait!r} varies {spread.max() / spread.min():.1f} times as widely at {wide!r} as at {narrow!r}. "
+                "So the sites do not count equally, and seem to agree less than they do. If it was measured in other "
+                "units or at another age there, convert the sites' values to one scale."
             )
-    return answer
+    return warnings
 
 
 def heritability_section(
-    components: pd.DataFrame, concordance: pd.DataFrame, words: Words = _TREES
+    components: pd.DataFrame, concordance: pd.DataFrame, words: Words = _DEFAULT_WORDS
 ) -> Section:
+    """The report's section on heritability: a plot of each trait's h² with its interval, and a table.
+
+    ``components`` and ``concordance`` are the tables of those names, and ``words`` the user's words for families and
+    trees.
+    """
     data = components[["target", "h2", "h2_lower", "h2_upper"]].set_axis(
         ["trait", "h²", "from", "to"], axis=1
     )
@@ -370,8 +426,8 @@ def heritability_section(
         components.merge(concordance[["target", "spearman"]], how="left") if len(concordance) else components
     )
     text = (
-        f"From up to {components.trees.max():,} trees in {components.groups.max():,} families. "
-        "p tests that the families do not differ."
+        f"These estimates come from up to {components.trees.max():,} trees in {components.groups.max():,} families. "
+        "A small p shows that the families really differ."
     )
     if len(concordance):
         text += " Concordance is the rank correlation of family means between odd and even blocks."
@@ -380,8 +436,13 @@ def heritability_section(
 
 
 def spectrum_and_tissue_sections(
-    contrasts: pd.DataFrame, bands: pd.DataFrame, words: Words = _TREES
+    contrasts: pd.DataFrame, bands: pd.DataFrame, words: Words = _DEFAULT_WORDS
 ) -> list[Section]:
+    """The report's sections on the differences between tissues, and on the heritability along the spectrum.
+
+    ``contrasts`` and ``bands`` are the tables ``tissue_contrasts`` and ``band_heritability``. An empty one gets no
+    section.
+    """
     sections = []
     if len(contrasts):
         table = pd.DataFrame(
@@ -396,7 +457,8 @@ def spectrum_and_tissue_sections(
             }
         )
         text = (
-            "Mean differences within trees, in the trait's units, and how alike the tissues order families."
+            "The table gives the mean difference between two tissues of the same tree, in the trait's units. The "
+            "correlations show whether both tissues rank the families alike."
         )
         sections.append(
             Section(
@@ -411,7 +473,10 @@ def spectrum_and_tissue_sections(
         plot.name_points(bands.wavelength, bands.h2)
         with drawing(plot, height=2.8) as axes:
             tissues = bands.groupby("tissue", sort=False)
-            lines = [axes.plot(t.wavelength, t.h2, "o-" if len(t) < 30 else "-")[0] for _, t in tissues]
+            lines = [
+                axes.plot(tissue.wavelength, tissue.h2, "o-" if len(tissue) < 30 else "-")[0]
+                for _, tissue in tissues
+            ]
             axes.set(xlabel="wavelength (nm)", ylabel="heritability, h²", ylim=(0, None))
             if len(lines) > 1:
                 legend_above(axes, lines, bands.tissue.unique())
@@ -428,19 +493,21 @@ def interval_plot(
     colours: np.ndarray | str = BLUE,
     cut: int = 0,
 ) -> Plot:
-    """Candidates from the highest down, each with its interval. Of very many, an even sample is drawn.
+    """Plot ranked candidates from the first down, each as a point with its interval. Of very many, an even sample is
+    drawn.
 
     Args:
         name, caption: As for :class:`Plot`.
-        label: Of the axis of values.
-        rows: A name, a value and its two bounds, and then any other columns to show at the pointer.
+        label: The label of the value axis.
+        rows: The candidates in rank order. The columns are a name, a value, its lower and upper bound, and then any
+            others to show under the pointer.
         legend: What each colour means.
-        colours: (rows,) or one for all.
-        cut: The rank below which a line is drawn, if any.
+        colours: A colour for each row, or one for all.
+        cut: A dashed line is drawn below this rank, unless it is 0.
     """
     count = len(rows)
-    named = count <= _MOST_NAMED
-    rank = np.unique(np.linspace(1, count, min(count, _MOST_PLOTTED)).round().astype(int))
+    shows_names = count <= _MAX_NAMED_ROWS
+    rank = np.unique(np.linspace(1, count, min(count, _MAX_PLOTTED_ROWS)).round().astype(int))
     if len(rank) < count:
         caption += f" {len(rank):,} of the {count:,} are drawn, evenly spaced in rank."
     rows = rows.iloc[rank - 1]
@@ -448,22 +515,23 @@ def interval_plot(
     names, value, lower, upper = (rows.iloc[:, column].to_numpy() for column in range(4))
     plot = Plot(name, caption, rows, wide=len(legend) > 1)
     plot.name_points(value, rank)
-    with drawing(plot, height=max(2.2, 1.0 + 0.16 * count) if named else 3.4) as axes:
+    with drawing(plot, height=max(2.2, 1.0 + 0.16 * count) if shows_names else 3.4) as axes:
         axes.axvline(0, color=GREY, linewidth=0.6)
         bar: dict[str, Any] = {"alpha": 0.5, "linewidth": min(1.5, 100 / len(rank))}
-        for place, (colour, meaning) in enumerate(legend.items()):
-            if (these := colours == colour).any():
+        for layer, (colour, meaning) in enumerate(legend.items()):
+            has_colour = colours == colour
+            if has_colour.any():
                 # One broken line draws far faster than a line for each candidate.
-                ends = np.column_stack([lower, upper, np.full(len(rank), np.nan)])[these]
-                axes.plot(ends.ravel(), rank[these].repeat(3), color=colour, **bar)
-                dot: dict[str, Any] = {"markersize": 5 if named else 2.5, "zorder": 9 - place}
-                axes.plot(value[these], rank[these], "o", color=colour, label=meaning, **dot)
+                ends = np.column_stack([lower, upper, np.full(len(rank), np.nan)])[has_colour]
+                axes.plot(ends.ravel(), rank[has_colour].repeat(3), color=colour, **bar)
+                dot: dict[str, Any] = {"markersize": 5 if shows_names else 2.5, "zorder": 9 - layer}
+                axes.plot(value[has_colour], rank[has_colour], "o", color=colour, label=meaning, **dot)
         if 0 < cut < count:
             axes.axhline(cut + 0.5, color="black", linewidth=0.8, linestyle="--")
-        if named:
+        if shows_names:
             axes.set_yticks(rank, shortened_names(list(names), 20), fontsize=8)
         margin = max(0.8, 0.02 * count)
-        axes.set(xlabel=label, ylabel="" if named else "rank", ylim=(count + margin, 1 - margin))
+        axes.set(xlabel=label, ylabel="" if shows_names else "rank", ylim=(count + margin, 1 - margin))
         if len(legend) > 1:
             legend_above(axes)
     return plot
@@ -472,12 +540,16 @@ def interval_plot(
 def _effects_plot(
     trait: str, blups: pd.DataFrame, noun: str, limits: tuple[float | None, float | None]
 ) -> Plot:
-    """``limits`` are those that a departure from the mean cannot pass, as for a share."""
+    """Plot one trait's BLUPs from the highest down, with 95% intervals.
+
+    ``noun`` is the word for a row of ``blups``, such as "family". The intervals are cut at ``limits``, which keeps
+    those of a proportion within 0 and 1.
+    """
     blups = blups.sort_values("blup", ascending=False)
-    reach = 1.96 * np.sqrt(blups.pev)
-    rows = pd.DataFrame({"BLUP": blups.blup, "from": blups.blup - reach, "to": blups.blup + reach}).clip(
-        *limits
-    )
+    half_width = 1.96 * np.sqrt(blups.pev)
+    rows = pd.DataFrame(
+        {"BLUP": blups.blup, "from": blups.blup - half_width, "to": blups.blup + half_width}
+    ).clip(*limits)
     rows.insert(0, noun, blups.group)
     caption = f"{trait}: BLUPs with 95% intervals."
     label = f"{shortened(trait)} − trial mean"
@@ -489,7 +561,8 @@ def _effects_plot(
     )
 
 
-def _span(values: pd.Series) -> str:
+def _format_range(values: pd.Series) -> str:
+    """The range of ``values`` as text, such as "0.25 to 0.40", or one number if both ends round alike."""
     low = f"{values.min():.2f}"
     high = f"{values.max():.2f}"
     return low if low == high else f"{low} to {high}"

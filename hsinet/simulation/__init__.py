@@ -1,1 +1,1 @@
-"""Seeded trials and scans with a known truth, for the demo, tests and benchmarks."""
+"""Simulated trials and scans whose true values are known, for the demo, the tutorials, tests and benchmarks."""

@@ -106,7 +106,7 @@ class DenseTraits:
 
 
 def test_traits_with_a_pedigree_a_field_and_a_singular_covariance_at_given_values(monkeypatch):
-    monkeypatch.setattr(joint, "_FLOOR", 1e-8)  # which the dense matrices lack
+    monkeypatch.setattr(joint, "_VARIANCE_FLOOR", 1e-8)  # which the dense matrices lack
     table, related, values = progeny(0)
     rng = np.random.default_rng(0)
     terms = Terms.of("family", site="site", sire="sire", row="row", column="col", rows_and_columns=False)
@@ -189,7 +189,7 @@ def test_the_joint_search_ends_where_the_dense_likelihood_is_least(replicated):
         )
 
 
-def test_the_doubt_is_the_spread_of_the_effects_over_the_errors_of_the_covariances():
+def test_the_estimation_error_is_the_spread_of_the_effects_over_the_errors_of_the_covariances():
     table, _, values = progeny(3, 300, 2)
     values += np.random.default_rng(3).normal(0, [1, 5], (20, 2))[pd.factorize(table.family)[0]]
     trial = trial_of(read_table(table), [], Terms.of("family", "block", plots=False))
@@ -395,7 +395,7 @@ def test_a_trend_in_few_values_does_not_take_the_ranking_away(shared):
 
 def test_a_field_with_fewer_knots_than_plots_interpolates_between_them():
     positions = np.array([(row, column) for row in range(11) for column in range(8)], float)
-    field = Field(np.zeros(88, int), positions, most=30)
+    field = Field(np.zeros(88, int), positions, max_knots=30)
     [(rows, columns)] = field.knots
     plane = np.add.outer(2 * rows, -3 * columns).ravel()
     assert field.size <= 30 and field.incidence @ plane == pytest.approx(positions @ [2, -3])
@@ -498,7 +498,7 @@ def test_related_parents_share_their_combining_ability(hybrids):
     pedigree = pd.DataFrame({"id": [f"F{number}" for number in range(9)], "dam": ["A", "B", "C"] * 3})
     result = hsinet.blup(hybrids, "y", block="rep", parent=["female", "male"], pedigree=pedigree)
     kinship = result.trial.model.kinship
-    related = kinship.among(sparse.eye_array(len(kinship.names), format="csr"))
+    related = kinship.covariance_of(sparse.eye_array(len(kinship.names), format="csr"))
     both = sum(
         (hybrids[side].to_numpy()[:, None] == kinship.names).astype(float) for side in ("female", "male")
     )

@@ -87,7 +87,7 @@ def test_the_same_trees_do_not_pass_for_new_ones_at_each_site():
 def test_occasions_are_not_averaged_where_some_trees_missed_one():
     table = monthly().rename(columns={"kennung": "id"})
     notes = hsinet.blup(table, "y", "family", "block").notes
-    assert any("Consider --subject id --fixed month" in note for note in notes)
+    assert any("Consider adding --subject id --fixed month" in note for note in notes)
     assert cure(table.sample(frac=0.7, random_state=0), block="block") == "--subject id --fixed month"
 
 
@@ -229,5 +229,5 @@ def test_a_design_past_the_limits_is_refused(monkeypatch):
     with pytest.raises(InputError, match="2,010 levels, and the limit is 2,000"):
         hsinet.blup(table, "y", "family", fixed="block:family")
     monkeypatch.setattr(elimination, "MOST_CORE", 100)
-    with pytest.raises(InputError, match="ties 212 effects together"):
+    with pytest.raises(InputError, match="solve for 212 effects together"):
         hsinet.blup(table, "y", "family", random="block")

@@ -77,7 +77,7 @@ def assert_right(source, known=(), names=LINES):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_same_relationships(layout, tmp_path, monkeypatch):
-    monkeypatch.setattr(marker_files, "_CALLS_AT_ONCE", 500)
+    monkeypatch.setattr(marker_files, "_CALLS_PER_CHUNK", 500)
     (tmp_path / "markers.gz").write_bytes(gzip.compress(LAYOUTS[layout].encode()))
     assert_right(tmp_path / "markers.gz", LINES[3:])
 

@@ -181,9 +181,9 @@ def test_breeding_values_and_relationships_from_a_shuffled_pedigree_file():
     trial, fit = fitted(table[:-20], pedigree=pedigree.sample(frac=1, random_state=0))
     names = trial.model.individuals
     assert set(table.id) < set(names) and trial.model.group_is == "parent"
-    assert trial.model.random[0].kinship.among(sparse.eye_array(len(names), format="csr")) == pytest.approx(
-        related.loc[names, names].to_numpy()
-    )
+    assert trial.model.random[0].kinship.covariance_of(
+        sparse.eye_array(len(names), format="csr")
+    ) == pytest.approx(related.loc[names, names].to_numpy())
     grown = table.id[:-20]
     dense = Dense(table.y[:-20], np.ones((len(grown), 1)), [related.loc[grown, grown]])
     dense.check_variances(fit)

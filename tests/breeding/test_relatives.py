@@ -40,7 +40,7 @@ def expected():
     ],
 )  # fmt: skip
 def test_every_coding_gives_the_same_relationships(coding, missing, options, tmp_path, monkeypatch):
-    monkeypatch.setattr(marker_files, "_CALLS_AT_ONCE", 40)
+    monkeypatch.setattr(marker_files, "_CALLS_PER_CHUNK", 40)
     genomic, notes = read_markers(written(tmp_path, coding, missing, **options))
     assert genomic.names.tolist() == NAMES and genomic.relationships == expected()
     assert "8.33% of the calls" in notes[1]
@@ -102,7 +102,7 @@ def test_a_column_that_is_no_marker_is_named_and_left_out(coding, name, cells):
     frame.insert(len(name) % 2 * 40, name, np.resize(cells, 30))
     genomic, notes = read_markers(frame)
     assert genomic.relationships == pytest.approx(GENOMIC, abs=2e-5)
-    assert f"no markers, and are left out: {name!r}" in notes[1]
+    assert f"no marker calls, and are left out: {name!r}" in notes[1]
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_a_kinship_matrix_gives_the_fit_of_its_markers(cli):
     ("cells", "value", "message"),
     [
         ([(2, 5)], 0.9, "'L-2' and 'L-5' differs"),
-        ([(2, 5), (5, 2)], 25, "'L-2' and 'L-5' is larger"),
+        ([(2, 5), (5, 2)], 25, "'L-2' and 'L-5' is impossibly large"),
         ([(2, 5), (5, 2)], np.nan, "'L-2' and 'L-5' is missing"),
         ([(3, 3)], 0, "'L-3' to itself"),
         ([(3, 4)], "high", "'L-3' has 'high'"),
@@ -291,7 +291,7 @@ def test_loops_and_conflicts_are_refused(rows, message, progeny):
 def test_flags_that_cannot_take_effect_are_refused(progeny):
     for message, flags in {
         "one column each named id, dam and sire": {"pedigree": progeny.set_axis(list("abcd"), axis=1)},
-        "one or the other": {"sire": "sire", "markers": progeny},
+        "a model takes only one": {"sire": "sire", "markers": progeny},
         "factor=4 has no effect": {"sire": "sire", "overrides": ["heritability.factor=4"]},
         "families in blocks alone": {"sire": "sire", "overrides": ["heritability.interval=within_families"]},
         "--subject id has no effect": {"subject": "id"},

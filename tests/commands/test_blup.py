@@ -49,7 +49,7 @@ def test_equal_families_give_zeros_and_a_boundary_notice():
 @pytest.mark.parametrize(
     ("families", "blocks", "message"),
     [
-        (list("abcdefghij"), ["x"] * 10, "family and residual variance cannot be told apart"),
+        (list("abcdefghij"), ["x"] * 10, "family and residual variance cannot be separated"),
         (list("aabbccddee"), list("vvwwxxyyzz"), "too few families that share a block"),
         (["a"] * 10, ["x"] * 10, "at least 2"),
     ],
@@ -108,7 +108,10 @@ def test_the_diagnostics_agree_with_their_definitions(table):
 
 
 def test_the_heritability_settings(table):
-    halves, clones = fitted(table).components, fitted(table, overrides=["heritability.factor=1"]).components
+    halves, clones = (
+        fitted(table).components,
+        fitted(table, overrides=["heritability.factor=1"]).components,
+    )
     np.testing.assert_allclose(halves[["h2", "h2_upper"]], 4 * clones[["h2", "h2_upper"]])
     with pytest.raises(hsinet.InputError, match="at least 1"):
         fitted(table, overrides=["heritability.factor=many"])

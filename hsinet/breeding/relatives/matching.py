@@ -1,6 +1,5 @@
-"""A trial's records, matched to its pedigree, markers or kinship matrix."""
+"""Matches a trial's rows to the individuals of its pedigree, marker file or kinship matrix."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,43 +7,47 @@ import pandas as pd
 from scipy import linalg, sparse
 from scipy.sparse.csgraph import connected_components
 
-from hsinet.breeding.relatives.kinship import MOST_INDIVIDUALS, Genomic, Kinship, read_kinship
+from hsinet.breeding.from_table import Note
+from hsinet.breeding.relatives.kinship import MAX_INDIVIDUALS, Genomic, Kinship, read_kinship
 from hsinet.breeding.relatives.markers import read_markers
-from hsinet.breeding.relatives.pedigree import lists_of_parents, pedigree_of, read_pedigree
-from hsinet.breeding.terms import Terms
+from hsinet.breeding.relatives.pedigree import find_parent_lists, pedigree_of, read_pedigree
+from hsinet.breeding.terms import Terms, unify_spellings
 from hsinet.data.columns import groups_by_header
 from hsinet.errors import InputError, some
 from hsinet.formats.tables.labels import lookalikes
-from hsinet.formats.tables.matching import Match, match, name_codes
+from hsinet.formats.tables.matching import Match, match
 
-PARENT = "parent "  # stands before a parent's number, where a tree may have the same one
-_NEARLY_ALL = 0.9
-_SHUFFLES = 100  # of the trees' numbers, to see how many loops chance makes
-_ROLES = ["id", "dam", "sire"]
-Note = Callable[[str], None]
+PARENT_PREFIX = "parent "  # goes before a parent's number, where a tree may have the same number
+_NEARLY_ALL = 0.9  # a share of the names; the rest may be typing errors or omissions
+_SHUFFLES = 100  # random renumberings of the trees, which show how many pedigree loops chance makes
+_PEDIGREE_COLUMNS = ["id", "dam", "sire"]
 
 
 @dataclass(frozen=True)
 class Relatives:
-    """The relationships behind a trial's additive term."""
+    """The relationships of a trial's additive genetic term, and which related individual each row is."""
 
     kinship: Kinship
-    individual: np.ndarray  # (rows,) into the kinship's names
-    # What a group is: "genotype", one individual; "parent", of its rows; or "members", just their mean.
+    individual: np.ndarray  # (rows,) positions in the kinship's names
+    # What a group is: "genotype" (one individual), "parent" (of its rows) or "members" (the mean of its rows).
     group_is: str
-    prefix: str = ""  # of the parents' names in the kinship
+    prefix: str = ""  # what goes before the parents' names in the kinship
 
     def group_weights(self, family: np.ndarray, families: np.ndarray) -> sparse.csr_array:
-        """Each group's effect as a sum of breeding values (families, individuals). A parent passes on half its own."""
+        """Weights (families, individuals) that give each group's effect as a sum of breeding values.
+
+        A parent's weight is one half. Otherwise a group is the mean of its members. ``family`` (rows,) holds codes
+        into the names ``families``.
+        """
         shape = len(families), len(self.kinship.names)
         if self.group_is == "parent":
-            parent = _find(_prefixed(families, self.prefix), self.kinship.names)
+            parent = _positions_in(_add_prefix(families, self.prefix), self.kinship.names)
             return sparse.csr_array((np.full(len(families), 0.5), (np.arange(len(families)), parent)), shape)
         group, member = np.unique(np.column_stack([family, self.individual])[family >= 0], axis=0).T
         return sparse.csr_array((1 / np.bincount(group)[group], (group, member)), shape)
 
 
-def relatives_of(
+def match_relatives(
     terms: Terms,
     ids: np.ndarray,
     groups: np.ndarray,
@@ -53,228 +56,294 @@ def relatives_of(
     source: str,
     note: Note,
 ) -> Relatives:
-    """Match rows by their individuals' ``ids`` or by their ``groups``, whichever the file names.
+    """Read the pedigree, markers or kinship matrix that ``terms`` names, and match the table's rows to it.
 
-    Groups and ``sires`` are None where unknown. ``recorded`` masks the rows that have a value.
+    Rows are matched by their ``ids`` or by their ``groups``, whichever the file lists.
+
+    Args:
+        terms: The user's flags.
+        ids, groups: (rows,) the names of the individuals and of their groups. A group is None where unknown.
+        sires: (rows,) the fathers that the table names, or None.
+        recorded: (rows,) which rows have a lab value. Only those count in the share that must match.
+        source: The table's name, for messages.
+        note: Shows a note to the user.
     """
     recorded = recorded | ~recorded.any()
-    if terms.relatives_from != "pedigree":
-        return _from_matrix(terms, ids, groups, recorded, note)
+    if terms.relatives_from == "pedigree":
+        return _match_to_pedigree(terms, ids, groups, sires, recorded, source, note)
+    return _match_to_matrix(terms, ids, groups, recorded, note)
 
-    records = pd.DataFrame(columns=[*_ROLES, "source"], dtype=object)
+
+def _match_to_pedigree(
+    terms: Terms,
+    ids: np.ndarray,
+    groups: np.ndarray,
+    sires: np.ndarray | None,
+    recorded: np.ndarray,
+    source: str,
+    note: Note,
+) -> Relatives:
+    """Build one pedigree from the table's own parents and from any pedigree file, and find each row in it.
+
+    The file may list the trees, the groups, or only their ancestors. The arguments are as in :func:`match_relatives`.
+    """
+    records = pd.DataFrame(columns=[*_PEDIGREE_COLUMNS, "source"], dtype=object)
     if terms.pedigree is not None:
         records = read_pedigree(terms.pedigree, terms.encoding)
-    own, dams, fathers = (records[role].to_numpy(dtype=object) for role in _ROLES)
+    file_ids, file_dams, file_sires = (records[role].to_numpy(dtype=object) for role in _PEDIGREE_COLUMNS)
     sires = np.full(len(ids), None) if sires is None else sires
     sires = np.where(_is_selfed(sires), groups, sires)
-    fathers = np.where(_is_selfed(fathers), dams, fathers)
-    sires, dams, fathers = _without_lists([sires, dams, fathers], np.r_[ids, groups, own], note)
-    (groups, trees, sires), columns = _spelt_alike([groups, ids, sires], [own, dams, fathers])
-    columns = _with_trees_as_in_table(columns, trees, groups)
-    records = _records(columns[0], columns[1], columns[2], records.source.to_numpy())
-    listed = _distinct(np.concatenate(columns))
-    example = _example(columns[0], own)
+    file_sires = np.where(_is_selfed(file_sires), file_dams, file_sires)
+    sires, file_dams, file_sires = _blank_parent_lists(
+        [sires, file_dams, file_sires], np.r_[ids, groups, file_ids], note
+    )
+    (groups, trees, sires), file_columns = _match_spellings(
+        [groups, ids, sires], [file_ids, file_dams, file_sires]
+    )
+    file_columns = _match_tree_names(file_columns, trees, groups)
+    records = _pedigree_records(file_columns[0], file_columns[1], file_columns[2], records.source.to_numpy())
+    listed = _distinct_names(np.concatenate(file_columns))
+    example = _example_of_respelling(file_columns[0], file_ids)
 
-    side = _side_of_groups(columns, trees, groups)
+    role_of_groups = _parent_role_of_groups(file_columns, trees, groups)
     unknown = np.full(len(ids), None)
-    if terms.sire or side:
+    if terms.sire or role_of_groups:  # the groups are parents of the trees
         group_is = "parent"
-        parents = (unknown, groups) if side == "sire" and not terms.sire else (groups, sires)
-        rows = _records(trees, *parents, source)
+        parents = (unknown, groups) if role_of_groups == "sire" and not terms.sire else (groups, sires)
+        rows = _pedigree_records(trees, *parents, source)
         if len(records):
             wanted = {"mothers": groups, "fathers": sires} if terms.sire else {}
-            wanted |= {"trees": trees[recorded]} if side else {}
+            wanted |= {"trees": trees[recorded]} if role_of_groups else {}
             # Beside the table's own parents, a file may hold the ancestry of just a few.
-            youngest = columns[0][_find(columns[0], np.r_[columns[1], columns[2]]) < 0]
-            is_used = _share(youngest, np.concatenate([groups, sires, trees if side else unknown])) >= 0.5
-            _count_matches(terms, wanted, listed, example, note, may_be_few=is_used)
-    elif _by_id(terms, trees, groups, listed):
+            youngest = file_columns[0][
+                _positions_in(file_columns[0], np.r_[file_columns[1], file_columns[2]]) < 0
+            ]
+            is_used = (
+                _share_listed(youngest, np.concatenate([groups, sires, trees if role_of_groups else unknown]))
+                >= 0.5
+            )
+            _report_matches(terms, wanted, listed, example, note, may_be_few=is_used)
+    elif _file_lists_individuals(terms, trees, groups, listed):
         group_is = "members"
-        rows = _records(trees, unknown, unknown, source)
-        _count_matches(terms, {"trees": trees[recorded]}, listed, example, note)
+        rows = _pedigree_records(trees, unknown, unknown, source)
+        _report_matches(terms, {"trees": trees[recorded]}, listed, example, note)
     else:
         group_is = "genotype"
-        rows = _records(groups, unknown, unknown, source)
-        if groups_by_header(terms.group) != "genotypes" and not _share(groups, columns[0]):
-            listed = _distinct(columns[0])  # as parents alone, the groups get no relatives from the file
-        _count_matches(terms, {"groups": groups[recorded]}, listed, example, note)
+        rows = _pedigree_records(groups, unknown, unknown, source)
+        if groups_by_header(terms.group) != "genotypes" and not _share_listed(groups, file_columns[0]):
+            listed = _distinct_names(
+                file_columns[0]
+            )  # as parents alone, the groups get no relatives from the file
+        _report_matches(terms, {"groups": groups[recorded]}, listed, example, note)
 
     prefix = ""
-    if group_is == "parent" and _numbered_separately(terms, rows, records, bool(side), source):
-        note("Parents and trees are numbered separately, so parent 7 is not taken for tree 7.")
-        prefix = PARENT
-        rows = _with_prefix(rows, trees)
-        records = _with_prefix(records, trees if side else unknown)
+    if group_is == "parent" and _parents_are_numbered_separately(
+        terms, rows, records, bool(role_of_groups), source
+    ):
+        note("Parents and trees are numbered separately, so parent 7 and tree 7 are different individuals.")
+        prefix = PARENT_PREFIX
+        rows = _prefix_parents(rows, trees)
+        records = _prefix_parents(records, trees if role_of_groups else unknown)
     pedigree = pedigree_of(pd.concat([records, rows.dropna(subset="id")], ignore_index=True))
     _note_lookalikes(pedigree.names, terms, note)
-    individual = _find(rows.id.to_numpy(), pedigree.names)
-    both = np.intersect1d(individual, pedigree.parents)
-    if terms.sire and both.size:
+    individual = _positions_in(rows.id.to_numpy(), pedigree.names)
+    trees_that_are_parents = np.intersect1d(individual, pedigree.parents)
+    if terms.sire and trees_that_are_parents.size:
         note(
-            f"{len(both):,} trees are also parents in the trial, as their ids say: {some(pedigree.names[both], 3)}."
+            f"{len(trees_that_are_parents):,} trees are also parents in the trial, since their ids appear as parents: "
+            f"{some(pedigree.names[trees_that_are_parents], 3)}."
         )
     if prefix:
         pedigree.names[individual] = ids  # tree 007 keeps its spelling beside parent 7
     return Relatives(pedigree, individual, group_is, prefix)
 
 
-def _from_matrix(
+def _match_to_matrix(
     terms: Terms, ids: np.ndarray, groups: np.ndarray, recorded: np.ndarray, note: Note
 ) -> Relatives:
-    """The relatives that markers or a kinship matrix give. Those that the file lacks count as unrelated."""
+    """Read markers or a kinship matrix, and find each row's individual or group in it.
+
+    Names that the file lacks are added as unrelated individuals. The arguments are as in :func:`match_relatives`.
+    """
     if terms.markers is None:
         genomic, notes = read_kinship(terms.sources[0], terms.encoding)
     else:
-        genomic, notes = read_markers(terms.markers, terms.encoding, _distinct(np.r_[groups, ids]).tolist())
+        genomic, notes = read_markers(
+            terms.markers, terms.encoding, _distinct_names(np.r_[groups, ids]).tolist()
+        )
     for sentence in notes:
         note(sentence)
-    (groups, ids), (listed,) = _spelt_alike([groups, ids], [genomic.names])
-    example = _example(listed, genomic.names)
-    by_id = _by_id(terms, ids, groups, listed)
+    (groups, ids), (listed,) = _match_spellings([groups, ids], [genomic.names])
+    example = _example_of_respelling(listed, genomic.names)
+    by_id = _file_lists_individuals(terms, ids, groups, listed)
     names = ids if by_id else groups
-    _count_matches(terms, {"trees" if by_id else "groups": names[recorded]}, listed, example, note)
-    absent = _distinct(names[_find(names, listed) < 0])
+    _report_matches(terms, {"trees" if by_id else "groups": names[recorded]}, listed, example, note)
+    absent = _distinct_names(names[_positions_in(names, listed) < 0])
     genomic.names = np.r_[listed, absent]
-    if len(genomic.names) > MOST_INDIVIDUALS:
+    if len(genomic.names) > MAX_INDIVIDUALS:
         raise InputError(
-            f"--{terms.relatives_from} takes at most {MOST_INDIVIDUALS:,} individuals, with those that it lacks."
+            f"The individuals in --{terms.relatives_from}, together with the trial's that it lacks, are more than the "
+            f"limit of {MAX_INDIVIDUALS:,}. Leave out the rows that have no relationships, or use a smaller file."
         )
     if len(absent):
         _note_lookalikes(genomic.names, terms, note)
-        own = 1 if genomic.markers else genomic.diagonal.mean()
-        relationships = linalg.block_diag(genomic.relationships, own * np.eye(len(absent)))
+        diagonal = 1 if genomic.markers else genomic.diagonal.mean()
+        relationships = linalg.block_diag(genomic.relationships, diagonal * np.eye(len(absent)))
         genomic = Genomic(genomic.names, relationships, genomic.markers, genomic.inbred)
-    return Relatives(genomic, _find(names, genomic.names), "members" if by_id else "genotype")
+    return Relatives(genomic, _positions_in(names, genomic.names), "members" if by_id else "genotype")
 
 
 # Names
 
 
-def _distinct(names: np.ndarray) -> np.ndarray:
+def _distinct_names(names: np.ndarray) -> np.ndarray:
+    """The distinct ``names`` in the order of first appearance, without None."""
     return np.asarray(pd.unique(names[pd.notna(names)]), dtype=object)
 
 
-def _find(names: np.ndarray, listed: np.ndarray) -> np.ndarray:
-    """Where each name first stands in ``listed``, or −1."""
+def _positions_in(names: np.ndarray, listed: np.ndarray) -> np.ndarray:
+    """The position of each of ``names`` in ``listed``: the first if it is there twice, and −1 if it is absent."""
     known = pd.Index(listed, dtype=object)
     first = np.flatnonzero(~known.duplicated() & known.notna())
     return np.append(first, -1)[known[first].get_indexer(pd.Index(names, dtype=object))]
 
 
-def _share(names: np.ndarray, listed: np.ndarray) -> float:
-    """The share of the distinct names that are ``listed``."""
-    names = _distinct(names)
-    return np.count_nonzero(_find(names, listed) >= 0) / max(1, len(names))
+def _share_listed(names: np.ndarray, listed: np.ndarray) -> float:
+    """The share of the distinct ``names`` that occur in ``listed``, from 0 to 1."""
+    names = _distinct_names(names)
+    return np.count_nonzero(_positions_in(names, listed) >= 0) / max(1, len(names))
 
 
-def _prefixed(names: np.ndarray, prefix: str) -> np.ndarray:
+def _add_prefix(names: np.ndarray, prefix: str) -> np.ndarray:
+    """The ``names`` with ``prefix`` before each. None stays None."""
     return np.array([name and prefix + name for name in names], dtype=object) if prefix else names
 
 
-def _records(ids: np.ndarray, dams: np.ndarray, sires: np.ndarray, source: np.ndarray | str) -> pd.DataFrame:
+def _pedigree_records(
+    ids: np.ndarray, dams: np.ndarray, sires: np.ndarray, source: np.ndarray | str
+) -> pd.DataFrame:
+    """A pedigree as a table with the columns ``id``, ``dam``, ``sire`` and ``source``, the file of each row."""
     return pd.DataFrame({"id": ids, "dam": dams, "sire": sires, "source": source}, dtype=object)
 
 
-def _with_prefix(records: pd.DataFrame, trees: np.ndarray) -> pd.DataFrame:
-    """The records, in which every name is a parent's, but for the ids that are ``trees``."""
-    ids, dams, sires = (records[role].to_numpy() for role in _ROLES)
-    ids = np.where(_find(ids, trees) >= 0, ids, _prefixed(ids, PARENT))
-    return _records(ids, _prefixed(dams, PARENT), _prefixed(sires, PARENT), records.source.to_numpy())
+def _prefix_parents(records: pd.DataFrame, trees: np.ndarray) -> pd.DataFrame:
+    """A copy of the pedigree ``records`` with ``PARENT_PREFIX`` before every name, except ids that are ``trees``."""
+    ids, dams, sires = (records[role].to_numpy() for role in _PEDIGREE_COLUMNS)
+    ids = np.where(_positions_in(ids, trees) >= 0, ids, _add_prefix(ids, PARENT_PREFIX))
+    return _pedigree_records(
+        ids, _add_prefix(dams, PARENT_PREFIX), _add_prefix(sires, PARENT_PREFIX), records.source.to_numpy()
+    )
 
 
 def _is_selfed(sires: np.ndarray) -> np.ndarray:
+    """Which of the ``sires`` are the word "self" or "selfed", which means that the mother is also the father."""
     return pd.Series(sires, dtype=object).isin(["self", "Self", "SELF", "selfed", "Selfed"]).to_numpy()
 
 
-def _without_lists(parents: list[np.ndarray], individuals: np.ndarray, note: Note) -> list[np.ndarray]:
-    """The columns of ``parents``, with None for a cell that lists several."""
-    lists = np.array(lists_of_parents(np.concatenate(parents), individuals), dtype=object)
+def _blank_parent_lists(parents: list[np.ndarray], individuals: np.ndarray, note: Note) -> list[np.ndarray]:
+    """The columns ``parents``, with None in each cell that lists several parents, as for a mix of pollen.
+
+    A note names those cells. A cell that is the name of one of the ``individuals`` is kept.
+    """
+    lists = np.array(find_parent_lists(np.concatenate(parents), individuals), dtype=object)
     if not len(lists):
         return parents
     note(
         f"A cell that lists several parents counts as an unknown parent: {some(lists, 3)}. If that is one "
         "individual's name, give it a row of its own in --pedigree."
     )
-    return [np.where(_find(column, lists) >= 0, np.array(None), column) for column in parents]
+    return [np.where(_positions_in(column, lists) >= 0, np.array(None), column) for column in parents]
 
 
-def _spelt_alike(
+def _match_spellings(
     table: list[np.ndarray], file: list[np.ndarray]
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """The columns of names of the ``table`` and of a ``file``, with the table's spelling for each individual.
+    """Give each individual one spelling in the name columns of the ``table`` and of a ``file`` of relatives.
 
-    Names are matched as ``--join`` matches ids. The table's first two columns are its groups and its ids.
+    The table's columns are its groups, its ids and any fathers, and its spelling is the one that is kept. Names are
+    matched as ``--join`` matches ids. Returns the new columns of the table, and those of the file.
     """
-    codes = name_codes(*table, *file)
-    all_codes = np.concatenate(codes)
-    first = np.unique(all_codes[all_codes >= 0], return_index=True)[1]
-    spellings = np.append(np.concatenate([*table, *file])[all_codes >= 0][first], np.array(None))
-    columns = [spellings[column] for column in codes]
-    table, file = columns[: len(table)], columns[len(table) :]
-    listed = _distinct(np.concatenate(file))
-    if not len(listed) or any(_share(column, listed) >= 0.5 for column in table):
+    columns = unify_spellings(*table, *file)
+    file = columns[len(table) :]
+    table = columns[: len(table)]
+    listed = _distinct_names(np.concatenate(file))
+    if not len(listed) or any(_share_listed(column, listed) >= 0.5 for column in table):
         return table, file
 
-    # Only where whole names fail may one side lack a prefix or a scan's number.
+    # Whole names did not match, so try again, allowing one side to lack a prefix or a scan's number.
     groups, ids, *sires = table
-    for names in (_distinct(np.concatenate([groups, *sires])), _distinct(ids)):
-        found = _loose_match(names, listed)
-        if found is None:
+    for names in (_distinct_names(np.concatenate([groups, *sires])), _distinct_names(ids)):
+        pairing = _loose_match(names, listed)
+        if pairing is None:
             continue
-        paired = found.rows >= 0
-        samples = names if found.partners == found.count else found.samples
-        table = [groups if sires else _renamed(groups, names, samples), _renamed(ids, names, samples), *sires]
-        return table, [_renamed(column, listed[found.rows[paired]], samples[paired]) for column in file]
+        paired = pairing.rows >= 0
+        samples = names if pairing.partners == pairing.count else pairing.samples
+        table = [
+            groups if sires else _replace_names(groups, names, samples),
+            _replace_names(ids, names, samples),
+            *sires,
+        ]
+        return table, [
+            _replace_names(column, listed[pairing.rows[paired]], samples[paired]) for column in file
+        ]
     return table, file
 
 
-def _with_trees_as_in_table(
-    pedigree: list[np.ndarray], trees: np.ndarray, groups: np.ndarray
-) -> list[np.ndarray]:
-    """A pedigree's columns. If it lacks the prefix of the trees' ids, their mothers can show that it means them."""
-    own, dams, sires = pedigree
-    names = _distinct(trees)
-    if _share(groups, np.r_[dams, sires]) < 0.5 or _share(names, own) >= 0.5:
+def _match_tree_names(pedigree: list[np.ndarray], trees: np.ndarray, groups: np.ndarray) -> list[np.ndarray]:
+    """Rename a pedigree's trees to the table's ids, where the two differ by a prefix, such as ``17`` for ``T17``.
+
+    This is only done if the pedigree then gives those ``trees`` their ``groups`` as parents. ``pedigree`` is the
+    columns id, dam and sire, and so is the result.
+    """
+    ids, dams, sires = pedigree
+    names = _distinct_names(trees)
+    if _share_listed(groups, np.r_[dams, sires]) < 0.5 or _share_listed(names, ids) >= 0.5:
         return pedigree
-    found = _loose_match(names, own)
-    if found is None or found.partners < found.count:
+    pairing = _loose_match(names, ids)
+    if pairing is None or pairing.partners < pairing.count:
         return pedigree
-    paired = found.rows >= 0
-    renamed = [_renamed(own, own[found.rows[paired]], names[paired]), dams, sires]
-    if not _side_of_groups(renamed, trees, groups):
+    paired = pairing.rows >= 0
+    renamed = [_replace_names(ids, ids[pairing.rows[paired]], names[paired]), dams, sires]
+    if not _parent_role_of_groups(renamed, trees, groups):
         return pedigree
-    offspring = paired & (_find(own[found.rows], groups) < 0)
-    parents = (_renamed(side, own[found.rows[offspring]], names[offspring]) for side in (dams, sires))
+    offspring = paired & (_positions_in(ids[pairing.rows], groups) < 0)
+    parents = (_replace_names(side, ids[pairing.rows[offspring]], names[offspring]) for side in (dams, sires))
     return [renamed[0], *parents]
 
 
 def _loose_match(names: np.ndarray, listed: np.ndarray) -> Match | None:
-    """The pairing that ``--join`` would make, if it has no rival and covers half of the names."""
+    """Pair ``names`` with the ``listed`` ones as ``--join`` would, allowing for a prefix or a scan's number.
+
+    Returns None if the pairing is ambiguous, or covers less than half of the names.
+    """
     if names[0].startswith("row "):  # trees without ids
         return None
-    found = match(names, listed)
-    return None if found.rival or 2 * found.count < len(names) else found
+    pairing = match(names, listed)
+    return None if pairing.rival or 2 * pairing.count < len(names) else pairing
 
 
-def _renamed(column: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    place = _find(column, old)
-    return np.where(place >= 0, new[place], column)
+def _replace_names(column: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """The ``column`` with each name that is in ``old`` replaced by the name at the same position in ``new``."""
+    position = _positions_in(column, old)
+    return np.where(position >= 0, new[position], column)
 
 
-def _example(ours: np.ndarray, theirs: np.ndarray) -> str:
-    """The first name that the table and the file spell differently, for a note."""
-    differing = np.flatnonzero(ours != theirs)
-    return f" ({ours[differing[0]]!r} as {theirs[differing[0]]!r})" if len(differing) else ""
+def _example_of_respelling(in_table: np.ndarray, in_file: np.ndarray) -> str:
+    """Text such as ``('T7' as 't7')`` for the first name that the table and the file spell differently; else empty."""
+    differing = np.flatnonzero(in_table != in_file)
+    return f" ({in_table[differing[0]]!r} as {in_file[differing[0]]!r})" if len(differing) else ""
 
 
 def _note_lookalikes(names: np.ndarray, terms: Terms, note: Note) -> None:
+    """Add a note on ``names`` that are nearly the same, and so may be typing errors, but count as different."""
     for first, second in lookalikes(names):
         note(
-            f"In the {terms.relatives_from}, names as alike as {first!r} and {second!r} are taken for two individuals."
+            f"In the {terms.relatives_from}, names as alike as {first!r} and {second!r} are treated as different "
+            "individuals. If they are the same individual, spell the names alike."
         )
 
 
-def _count_matches(
+def _report_matches(
     terms: Terms,
     wanted: dict[str, np.ndarray],
     listed: np.ndarray,
@@ -282,13 +351,24 @@ def _count_matches(
     note: Note,
     may_be_few: bool = False,
 ) -> None:
-    """Note how many ``wanted`` names of each kind the file has. Refuse it, unless it has half of one kind."""
+    """Add a note on how many of the trial's names a file of relatives has, or refuse the file if it has too few.
+
+    Args:
+        terms: The user's flags.
+        wanted: The trial's names by kind, such as "trees" or "mothers". The file must have half of some kind.
+        listed: The file's names.
+        example: Text that shows a difference of spelling, or an empty string.
+        note: Shows the note to the user.
+        may_be_few: Whether to accept the file however few names it has.
+    """
     flag = f"--{terms.relatives_from}"
-    names = {kind: _distinct(column) for kind, column in wanted.items() if pd.notna(column).any()}
+    names = {kind: _distinct_names(column) for kind, column in wanted.items() if pd.notna(column).any()}
     if not names:
         return
-    absent = {kind: own[_find(own, listed) < 0] for kind, own in names.items()}
-    counts = [f"{len(own) - len(absent[kind]):,} of {len(own):,} {kind}" for kind, own in names.items()]
+    absent = {kind: of_kind[_positions_in(of_kind, listed) < 0] for kind, of_kind in names.items()}
+    counts = [
+        f"{len(of_kind) - len(absent[kind]):,} of {len(of_kind):,} {kind}" for kind, of_kind in names.items()
+    ]
     kind = min(names, key=lambda kind: len(absent[kind]) / len(names[kind]))
     if 2 * len(absent[kind]) > len(names[kind]) and not may_be_few:
         raise InputError(
@@ -298,40 +378,50 @@ def _count_matches(
         )
     sentence = f"{flag} matches {', '.join(counts)}{example}"
     if len(absent[kind]):
-        unrelated = "they count as unrelated to all others"
+        consequence = "they count as unrelated to all others"
         if may_be_few:
-            unrelated = "their ancestry is what the table says"
-        sentence += f". It lacks {some(absent[kind])}: {unrelated}"
+            consequence = "only the parents that the table gives them are used"
+        sentence += f". It lacks {some(absent[kind])}: {consequence}"
     note(sentence + ".")
 
 
-# Whom a file is about
+# Whether a file lists the trees, the groups or their ancestors
 
 
-def _side_of_groups(pedigree: list[np.ndarray], ids: np.ndarray, groups: np.ndarray) -> str | None:
-    """``dam`` or ``sire``, if that is what the groups are to most of the rows that the pedigree's columns list."""
-    row = _find(ids, pedigree[0])
+def _parent_role_of_groups(pedigree: list[np.ndarray], ids: np.ndarray, groups: np.ndarray) -> str | None:
+    """Whether a pedigree gives most rows their group as "dam" or as "sire". Returns that word, or None for neither.
+
+    ``pedigree`` is the columns id, dam and sire. Only the rows whose ``ids`` it lists count.
+    """
+    row = _positions_in(ids, pedigree[0])
     listed = (row >= 0) & pd.notna(groups)
-    for side, parents in zip(_ROLES[1:], pedigree[1:], strict=True):
+    for side, parents in zip(_PEDIGREE_COLUMNS[1:], pedigree[1:], strict=True):
         if 2 * np.sum(parents[row[listed]] == groups[listed]) > listed.sum():
             return side
     return None
 
 
-def _by_id(terms: Terms, ids: np.ndarray, groups: np.ndarray, listed: np.ndarray) -> bool:
-    """Whether a file is about the table's individuals, and not about its groups."""
+def _file_lists_individuals(terms: Terms, ids: np.ndarray, groups: np.ndarray, listed: np.ndarray) -> bool:
+    """Whether the names ``listed`` in a file of relatives mean the table's individuals (``ids``), and not its
+    ``groups``.
+
+    Where the same numbers are both and nothing decides, an ``InputError`` asks the user for --numbering.
+    """
     if ((ids == groups) | pd.isna(groups)).all():
         return False
-    of_ids = _share(ids, listed)
-    of_groups = _share(groups, listed)
-    if min(of_ids, of_groups) < 0.5 or _share(groups, ids) < 0.5:
-        return of_ids >= 0.5 or of_ids > of_groups
+    share_of_ids = _share_listed(ids, listed)
+    share_of_groups = _share_listed(groups, listed)
+    if min(share_of_ids, share_of_groups) < 0.5 or _share_listed(groups, ids) < 0.5:
+        return share_of_ids >= 0.5 or share_of_ids > share_of_groups
     # The same names are both individuals' and groups', so the file may mean either.
     if terms.numbering:
         return terms.numbering == "shared"
-    if groups_by_header(terms.group) == "genotypes" or _share(listed, groups) >= _NEARLY_ALL:
+    if groups_by_header(terms.group) == "genotypes" or _share_listed(listed, groups) >= _NEARLY_ALL:
         return False
-    if not _are_numbers(_distinct(groups)).all() or min(of_ids, _share(listed, ids)) >= _NEARLY_ALL:
+    if (
+        not _are_numbers(_distinct_names(groups)).all()
+        or min(share_of_ids, _share_listed(listed, ids)) >= _NEARLY_ALL
+    ):
         return True
     raise InputError(
         f"The numbers in --{terms.relatives_from}, such as {some(listed, 3)}, are both ids and values of "
@@ -341,39 +431,45 @@ def _by_id(terms: Terms, ids: np.ndarray, groups: np.ndarray, listed: np.ndarray
 
 
 def _are_numbers(names: np.ndarray) -> np.ndarray:
+    """Which of the ``names`` consist of digits only."""
     return pd.Series(names, dtype=str).str.fullmatch("[0-9]{1,18}").to_numpy(bool)
 
 
-def _numbered_separately(
+def _parents_are_numbered_separately(
     terms: Terms, rows: pd.DataFrame, records: pd.DataFrame, lists_trees: bool, source: str
 ) -> bool:
-    """Whether it is by chance that parents have the numbers of trees. It is refused where nothing tells.
+    """Whether parents and trees each have their own numbering, so that parent 7 and tree 7 are different individuals.
+
+    The evidence is the order of the numbers, and the loops that a shared numbering would make in the pedigree. If it
+    does not decide, an ``InputError`` asks the user for --numbering.
 
     Args:
-        rows: The table's trees, with their parents.
-        records: The pedigree file's.
-        lists_trees: Whether the file has the table's trees, and not just their ancestors.
+        terms: The user's flags.
+        rows: The table's trees with their parents, as pedigree records.
+        records: The pedigree file's records.
+        lists_trees: Whether the file has the table's trees, and not only their ancestors.
+        source: The table's name, for the message.
     """
     if terms.numbering:
         return terms.numbering == "separate"
-    trees = _distinct(rows.id.to_numpy())
+    trees = _distinct_names(rows.id.to_numpy())
     trees = trees[_are_numbers(trees)]
     if not len(trees):
         return False
     listed = records.id.to_numpy()
-    is_listed_tree = _find(listed, trees) >= 0
+    is_listed_tree = _positions_in(listed, trees) >= 0
     if lists_trees and not is_listed_tree.all() and records.id.is_unique:
         return False  # a file with a row for each tree and each ancestor has one series of numbers
     if not lists_trees and (is_listed_tree & records.dam.notna()).sum() >= 3:
         return True  # it gives those numbers other mothers than the table does
 
     both = pd.concat([rows, records])
-    codes, names = pd.factorize(both[_ROLES].to_numpy(dtype=object).T.ravel())
+    codes, names = pd.factorize(both[_PEDIGREE_COLUMNS].to_numpy(dtype=object).T.ravel())
     child, *parents = codes.reshape(3, -1)
     parent = np.concatenate(parents)
     child = np.tile(child, 2)[parent >= 0]
     parent = parent[parent >= 0]
-    is_tree = _find(names, trees) >= 0
+    is_tree = _positions_in(names, trees) >= 0
     shared = np.unique(parent[is_tree[parent]])
     if 2 * np.isin(shared, child).sum() <= len(shared):
         return False  # the trees that are parents are mostly founders, or there are none
@@ -381,13 +477,13 @@ def _numbered_separately(
     # In one series, parents are mostly numbered before their offspring. Numbers that meet by chance make loops.
     numbered = _are_numbers(names)
     number = np.where(numbered, names, "0").astype(np.int64)
-    if _fill_gaps(number[numbered & ~is_tree], number[is_tree], len(shared)):
+    if _others_fill_number_gaps(number[numbered & ~is_tree], number[is_tree], len(shared)):
         return False
     in_order = (number[parent] < number[child])[numbered[parent] & numbered[child]].mean()
-    in_loops = _count_in_loops(child, parent, len(names))
+    in_loops = _count_links_in_loops(child, parent, len(names))
     if in_loops and len(shared) < 3:
         return False  # the loop is refused as a data error
-    if in_loops and _share(rows.dam.to_numpy(), trees) >= _NEARLY_ALL:
+    if in_loops and _share_listed(rows.dam.to_numpy(), trees) >= _NEARLY_ALL:
         return True  # there is no first generation
     founders_first = 2 * np.sum(number[~is_tree] < number[shared].min()) > np.sum(~is_tree)
     if in_order >= 0.99 and founders_first and not in_loops:
@@ -403,15 +499,22 @@ def _numbered_separately(
     )
 
 
-def _fill_gaps(others: np.ndarray, trees: np.ndarray, parents_among_trees: int) -> bool:
-    """Whether most gaps in the numbers of the ``trees`` are those of ``others``, far more than chance would fill."""
+def _others_fill_number_gaps(others: np.ndarray, trees: np.ndarray, parents_among_trees: int) -> bool:
+    """Whether the numbers of ``others`` fill most gaps between those of the ``trees``, which shows one shared
+    numbering.
+
+    They must fill far more than chance would, judging by how many of the trees' numbers are also parents' numbers.
+    """
     gaps = np.ptp(trees) + 1 - len(trees)
     filled = np.count_nonzero((others > trees.min()) & (others < trees.max()))
     return bool(filled >= 10 and filled / gaps > max(0.5, 2 * parents_among_trees / len(trees)))
 
 
-def _count_in_loops(child: np.ndarray, parent: np.ndarray, individuals: int) -> int:
-    """How many of the links from a ``child`` to a ``parent`` lie on a loop."""
+def _count_links_in_loops(child: np.ndarray, parent: np.ndarray, individuals: int) -> int:
+    """How many links of a pedigree lie on a loop, in which an individual is its own ancestor.
+
+    ``child`` and ``parent`` (links,) are codes below ``individuals``.
+    """
     descent = sparse.csr_array((np.ones(len(child)), (child, parent)), (individuals, individuals))
     loop = connected_components(descent, connection="strong")[1]
     return int(np.count_nonzero(loop[child] == loop[parent]))
@@ -420,11 +523,15 @@ def _count_in_loops(child: np.ndarray, parent: np.ndarray, individuals: int) -> 
 def _fewer_loops_than_by_chance(
     in_loops: int, child: np.ndarray, parent: np.ndarray, is_tree: np.ndarray
 ) -> bool:
-    """Whether more links lie on loops whenever the parents among the trees are drawn at random."""
+    """Whether a pedigree has fewer links on loops (``in_loops``) than after every one of many random renumberings.
+
+    A renumbering shuffles which of the trees (mask ``is_tree``) are the parents. ``child`` and ``parent`` are the
+    links.
+    """
     rng = np.random.default_rng(0)
     drawn = np.arange(len(is_tree))
     for _ in range(_SHUFFLES):
         drawn[is_tree] = rng.permutation(drawn[is_tree])
-        if _count_in_loops(child, drawn[parent], len(is_tree)) <= in_loops:
+        if _count_links_in_loops(child, drawn[parent], len(is_tree)) <= in_loops:
             return False
     return True

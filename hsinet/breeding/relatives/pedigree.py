@@ -1,4 +1,4 @@
-"""Pedigrees: who descends from whom, as a file says it, and the additive relationships that follow."""
+"""Pedigrees: reading a file of individuals and their parents, and the additive relationships that follow from it."""
 
 import re
 
@@ -14,85 +14,113 @@ from hsinet.formats.tables.labels import header_key, label_key
 from hsinet.formats.tables.numbers import mostly_numbers
 from hsinet.formats.tables.read import Source
 
-MOST_INDIVIDUALS = 1_000_000
-MOST_GENERATIONS = 100
-_PAIRS_AT_ONCE = 2_000
-_ROWS_LOOKED_AT = 10_000  # to find the column of ids
-_MANY_FATHERS = ("open", "polycross", "bulk", "bulk_open")
-_LIST_SIGN = r"[,;+&|]| (?:and|or|AND|OR) "
-_SIGN_IN_NAMES_TOO = r"[/\\: ]"
+# Limits far above any real pedigree, which bound the time and the memory.
+MAX_INDIVIDUALS = 1_000_000
+MAX_GENERATIONS = 100
+_PAIRS_PER_CHUNK = 2_000  # pairs of parents whose relationship is computed together
+_SAMPLE_ROWS = 10_000  # the first rows, which are enough to find the column of ids
+_OPEN_CROSS_TYPES = ("open", "polycross", "bulk", "bulk_open")  # Breedbase's crosses with many fathers
+_LIST_SEPARATOR = r"[,;+&|]| (?:and|or|AND|OR) "
+_AMBIGUOUS_SEPARATOR = r"[/\\: ]"  # these also occur within names
 
 
 class Pedigree:
-    """Individuals and their ``parents`` (individuals, 2), −1 where unknown. A ``generation`` follows its parents'.
+    """The additive relationships of a pedigree's individuals, with their sparse inverse (``precision``).
 
     The relationships are ``A = TDTᵀ``, where T holds the share of genes from each ancestor and D the variance of
     Mendelian sampling, which allows for inbreeding (Henderson 1976).
+
+    Args:
+        names: (individuals,).
+        parents: (individuals, 2) the positions of the dam and the sire; −1 where unknown.
+        generation: (individuals,) 0 for founders, and else higher than that of both parents.
     """
 
     def __init__(self, names: np.ndarray, parents: np.ndarray, generation: np.ndarray) -> None:
-        self.names, self.parents = names, parents
+        self.names = names
+        self.parents = parents
         child, side = np.nonzero(parents >= 0)
         halves = np.full(len(child), 0.5), (child, parents[child, side])
-        self._halves = sparse.csr_array(halves, (len(names), len(names)))
+        self._parent_halves = sparse.csr_array(halves, (len(names), len(names)))
         identity = sparse.eye_array(len(names), format="csr")
-        self._sampling = np.ones(len(names))
+        self._mendelian_variance = np.ones(len(names))
         diagonal = np.append(np.ones(len(names)), 0)  # 1 + F; an unknown parent's is the last
         for number in range(1, generation.max(initial=0) + 1):
             born = np.flatnonzero(generation == number)
-            self._sampling[born] = (1 - diagonal[parents[born]].sum(1) / 4).clip(1e-6)
+            self._mendelian_variance[born] = (1 - diagonal[parents[born]].sum(1) / 4).clip(1e-6)
             born = born[(parents[born] >= 0).all(1)]
             pairs, cross = np.unique(parents[born] @ [len(names), 1], return_inverse=True)
             crosses = np.column_stack(np.divmod(pairs, len(names)))
-            related = np.zeros(len(crosses))
-            for start in range(0, len(crosses), _PAIRS_AT_ONCE):
-                chunk = slice(start, start + _PAIRS_AT_ONCE)
-                dams, sires = (self._genes(identity[side]) for side in crosses[chunk].T)
-                related[chunk] = dams.multiply(sires) @ self._sampling
-            diagonal[born] = 1 + related[cross] / 2
+            parents_relationship = np.zeros(len(crosses))
+            for start in range(0, len(crosses), _PAIRS_PER_CHUNK):
+                chunk = slice(start, start + _PAIRS_PER_CHUNK)
+                dams, sires = (self._ancestor_shares(identity[side]) for side in crosses[chunk].T)
+                parents_relationship[chunk] = dams.multiply(sires) @ self._mendelian_variance
+            diagonal[born] = 1 + parents_relationship[cross] / 2
         self.diagonal = diagonal[:-1]
-        departure = identity - self._halves
-        self.precision = sparse.csr_array(departure.T @ sparse.diags_array(1 / self._sampling) @ departure)
-        self.log_det = float(np.log(self._sampling).sum())
+        departure = identity - self._parent_halves
+        self.precision = sparse.csr_array(
+            departure.T @ sparse.diags_array(1 / self._mendelian_variance) @ departure
+        )
+        self.log_det = float(np.log(self._mendelian_variance).sum())
 
-    def among(self, weights: sparse.csr_array) -> np.ndarray:
-        """``WAWᵀ`` for ``weights`` (count, individuals)."""
-        genes = self._genes(weights)
-        return np.asarray((genes @ sparse.diags_array(self._sampling) @ genes.T).toarray())
+    def covariance_of(self, weights: sparse.csr_array) -> np.ndarray:
+        """The relationships ``WAWᵀ`` (count, count) of sums of individuals, with the ``weights`` W (count,
+        individuals).
+        """
+        genes = self._ancestor_shares(weights)
+        return np.asarray((genes @ sparse.diags_array(self._mendelian_variance) @ genes.T).toarray())
 
     def variances(self, weights: sparse.csr_array) -> np.ndarray:
-        """The diagonal of :meth:`among`."""
-        return np.asarray(self._genes(weights).power(2) @ self._sampling)
+        """The diagonal (count,) of ``WAWᵀ``: the variance of each sum of individuals in ``weights`` (count,
+        individuals).
+        """
+        return np.asarray(self._ancestor_shares(weights).power(2) @ self._mendelian_variance)
 
-    def _genes(self, weights: sparse.csr_array) -> sparse.csr_array:
-        """``WT``."""
-        genes = weights
-        while (weights := weights @ self._halves).nnz:
-            genes = genes + weights
-        return genes
+    def _ancestor_shares(self, weights: sparse.csr_array) -> sparse.csr_array:
+        """The share of genes ``WT`` (count, individuals) that each weighted sum of individuals has from each ancestor.
+
+        An individual counts as its own ancestor, with a share of 1.
+        """
+        shares = weights
+        from_generation = weights @ self._parent_halves
+        while from_generation.nnz:
+            shares = shares + from_generation
+            from_generation = from_generation @ self._parent_halves
+        return shares
 
 
 def read_pedigree(source: Source, encoding: str | None = None) -> pd.DataFrame:
-    """Columns ``id``, ``dam`` and ``sire``, None where unknown, and ``source``, the file's name."""
+    """Read a pedigree from a file or a DataFrame, whatever its columns are called.
+
+    Returns a table with ``id``, ``dam`` and ``sire`` (None where unknown), and ``source``, the file's name.
+    """
     table = read_table(source, encoding=None if isinstance(source, pd.DataFrame) else encoding)
-    if len(table) > MOST_INDIVIDUALS:
+    if len(table) > MAX_INDIVIDUALS:
         raise InputError(
-            f"{table.source} has over {MOST_INDIVIDUALS:,} individuals, which is hsinet's limit."
+            f"{table.source} has over {MAX_INDIVIDUALS:,} individuals, which is hsinet's limit. Keep only the trial's "
+            "individuals and their ancestors."
         )
     header, sides = _pedigree_columns(table)
     records = pd.DataFrame({"id": table.labels(header), "dam": None, "sire": None}, dtype=object)
     for side, name in sides.items():
         records[side] = pd.Series(parent_names(table, name, records.id.to_numpy()), dtype=object)
     _apply_cross_types(records, table)
-    if (nameless := records.id.isna()).any():
+    nameless = records.id.isna()
+    if nameless.any():
         raise InputError(
-            f"{table.where(int(nameless.argmax()))} has no {header!r}. Name it, or delete the row."
+            f"{table.where(int(nameless.argmax()))} has no {header!r}. Fill in that name, or delete the row."
         )
     return records.assign(source=table.source)
 
 
 def _apply_cross_types(records: pd.DataFrame, table: Table) -> None:
-    """Set the fathers by Breedbase's ``Cross_Type``. For an open cross, it names a population as the father."""
+    """Correct the sires in ``records``, in place, by the ``Cross_Type`` column of a Breedbase export, if there is
+    one.
+
+    A selfed individual gets its dam as sire. For an open cross, Breedbase names a population as the sire, which
+    becomes unknown.
+    """
     header = table.find("cross type")
     if header is None:
         return
@@ -100,23 +128,30 @@ def _apply_cross_types(records: pd.DataFrame, table: Table) -> None:
     selfed = (kinds == "self").to_numpy() & records.sire.isna()
     records.loc[selfed, "sire"] = records.dam[selfed]
     is_population = (
-        kinds.isin(_MANY_FATHERS).to_numpy() & records.sire.notna() & ~records.sire.isin(records.id)
+        kinds.isin(_OPEN_CROSS_TYPES).to_numpy() & records.sire.notna() & ~records.sire.isin(records.id)
     )
     if is_population.any():
         table.note(
-            f"The fathers of open crosses count as unknown: {some(records.sire[is_population].unique(), 3)}."
+            "The fathers of open crosses are populations, so they count as unknown: "
+            f"{some(records.sire[is_population].unique(), 3)}."
         )
         records.loc[is_population, "sire"] = None
 
 
 def _pedigree_columns(table: Table) -> tuple[str, dict[str, str]]:
-    """The header of the individuals, and those of their ``dam`` and ``sire``."""
+    """Find a pedigree table's columns. Returns the header of the ids, and the parents' headers under "dam" and
+    "sire".
+
+    Raises an ``InputError`` if they are not clear.
+    """
     filled = [name for name in table.facts if table.facts[name].notna().any()]
-    parents = [(side, name) for name in table.facts if (side := parent_side(name))]
+    parents = [
+        (side, name) for side, name in zip(map(parent_side, table.facts), table.facts, strict=True) if side
+    ]
     sides = dict(parents)
     others = [name for name in filled if not parent_side(name) and role_of(name) is not Role.REMARK]
-    fitness = {name: _fitness_as_ids(table, name, list(sides.values())) for name in others}
-    ids = [name for name in others if fitness[name] == max(fitness.values())]
+    evidence = {name: _evidence_for_id_column(table, name, list(sides.values())) for name in others}
+    ids = [name for name in others if evidence[name] == max(evidence.values())]
     # Beside one parent, a further column may be the other parent under a name that is not known.
     unknown = [name for name in others if name not in ids and role_of(name) in (None, *RELATIVES)]
     if len(ids) != 1 or len(sides) < len(parents) or len(sides) < (2 if unknown else 1):
@@ -127,13 +162,17 @@ def _pedigree_columns(table: Table) -> tuple[str, dict[str, str]]:
     return ids[0], sides
 
 
-def _fitness_as_ids(table: Table, header: str, parents: list[str]) -> tuple[bool, ...]:
-    """The evidence that a column names the individuals, the strongest first."""
-    cells = table.facts[header].head(_ROWS_LOOKED_AT)
+def _evidence_for_id_column(table: Table, header: str, parents: list[str]) -> tuple[bool, ...]:
+    """Signs that the column ``header`` holds a pedigree's ids, the strongest first, so that ``max`` picks the best
+    column.
+
+    ``parents`` are the headers of the columns of parents.
+    """
+    cells = table.facts[header].head(_SAMPLE_ROWS)
     are_distinct = cells.nunique() > 0.9 * len(cells)
     are_words = not mostly_numbers(cells)  # numbers may equal those of the parents by chance
     names_parents = are_words and any(
-        table.facts[name].head(_ROWS_LOOKED_AT).isin(cells.dropna()).any() for name in parents
+        table.facts[name].head(_SAMPLE_ROWS).isin(cells.dropna()).any() for name in parents
     )
     return (
         are_distinct and names_parents,
@@ -146,79 +185,104 @@ def _fitness_as_ids(table: Table, header: str, parents: list[str]) -> tuple[bool
     )
 
 
-def lists_of_parents(parents: np.ndarray, individuals: np.ndarray) -> list[str]:
-    """The cells among ``parents`` that list several, such as ``P1,P2,P3`` for a mix of pollen.
+def find_parent_lists(parents: np.ndarray, individuals: np.ndarray) -> list[str]:
+    """Find the cells among ``parents`` that list several parents, such as ``P1,P2,P3`` for a mix of pollen.
 
-    A cell that is one of the ``individuals`` is a name, whatever signs it holds. Another is a list if its parts are
-    known names, or if they are written alike and no individual's name has such a form.
+    A cell that equals one of the ``individuals`` is a name, whatever characters it has. Another cell is a list if its
+    parts are known names, or if they follow one pattern and no individual's name looks like the whole cell.
     """
     cells = pd.Series(pd.unique(parents[pd.notna(parents)]), dtype=str)
-    signed = cells[cells.str.contains(f"{_LIST_SIGN}|{_SIGN_IN_NAMES_TOO}")].tolist()
-    if not signed:
+    with_separator = cells[cells.str.contains(f"{_LIST_SEPARATOR}|{_AMBIGUOUS_SEPARATOR}")].tolist()
+    if not with_separator:
         return []
-    own = {label_key(name) for name in pd.unique(individuals) if name}
-    known = own | set(map(label_key, cells))
-    forms = {_form(name) for name in own if not name.isalnum()}
+    individual_keys = {label_key(name) for name in pd.unique(individuals) if name}
+    known = individual_keys | set(map(label_key, cells))
+    name_patterns = {_name_pattern(name) for name in individual_keys if not name.isalnum()}
     lists = []
-    for cell in signed:
-        plain_list = re.search(_LIST_SIGN, cell)
-        pieces = re.split(_LIST_SIGN if plain_list else "/" if "/" in cell else _SIGN_IN_NAMES_TOO, cell)
+    for cell in with_separator:
+        has_list_separator = re.search(_LIST_SEPARATOR, cell)
+        fallback = "/" if "/" in cell else _AMBIGUOUS_SEPARATOR
+        pieces = re.split(_LIST_SEPARATOR if has_list_separator else fallback, cell)
         parts = [label_key(piece.strip(" ()[]{}'\"")) for piece in pieces if piece.strip()]
-        if len(parts) < 2 or label_key(cell) in own:
+        if len(parts) < 2 or label_key(cell) in individual_keys:
             continue
-        if plain_list:
-            alike = len(set(map(_form, parts))) == 1 or all(part[-1:].isdigit() for part in parts)
+        if has_list_separator:
+            parts_are_alike = len(set(map(_name_pattern, parts))) == 1 or all(
+                part[-1:].isdigit() for part in parts
+            )
         else:
             stems = {re.sub("[0-9]+", "0", part) for part in parts}
-            alike = len(stems) == 1 and "0" in min(stems) and (len(parts) > 2 or not parts[0].isdecimal())
-        if known.issuperset(parts) or (alike and _form(cell) not in forms):
+            parts_are_alike = (
+                len(stems) == 1 and "0" in min(stems) and (len(parts) > 2 or not parts[0].isdecimal())
+            )
+        if known.issuperset(parts) or (parts_are_alike and _name_pattern(cell) not in name_patterns):
             lists.append(cell)
     return lists
 
 
-def _form(name: str) -> str:
-    """How a name is written: ``a0/a0`` for ``CML312/CML444``."""
+def _name_pattern(name: str) -> str:
+    """A name with each run of letters replaced by ``a`` and each run of digits by ``0``: ``a0/a0`` for
+    ``CML312/CML444``.
+    """
     return re.sub("[0-9]+", "0", re.sub(r"[^\W\d]+", "a", name))
 
 
 def pedigree_of(records: pd.DataFrame) -> Pedigree:
-    """From records in any order, with one spelling of each name. A parent without a record is a founder."""
-    spelt = records[["id", "dam", "sire"]].to_numpy(dtype=object).T
-    codes, distinct = pd.factorize(spelt.ravel())
+    """Build a :class:`Pedigree` from ``records`` with the columns ``id``, ``dam``, ``sire`` and ``source``, in any
+    order.
+
+    Each name must have one spelling. A parent without a record is a founder. An individual with two different dams or
+    sires raises an ``InputError``, and so does one that is its own ancestor.
+    """
+    name_columns = records[["id", "dam", "sire"]].to_numpy(dtype=object).T
+    codes, distinct = pd.factorize(name_columns.ravel())
     names = np.asarray(distinct, dtype=object)
-    child, *sides = codes.reshape(spelt.shape)
+    child, *sides = codes.reshape(name_columns.shape)
     parents = np.full((len(distinct), 2), -1)
     for side, (role, parent) in enumerate(zip(("dam", "sire"), sides, strict=True)):
         known = parent >= 0
         parents[child[known], side] = parent[known]
-        if (differing := known & (parents[child, side] != parent)).any():
+        differing = known & (parents[child, side] != parent)
+        if differing.any():
             row = int(differing.argmax())
             other = np.flatnonzero(known & (child == child[row]))[-1]
             raise InputError(
                 f"{names[child[row]]!r} has {role} {names[parent[row]]!r} in {records.source.iloc[row]}, and "
                 f"{names[parent[other]]!r} in {records.source.iloc[other]}. Correct one of the two rows."
             )
-    return Pedigree(names, parents, _generations(names, parents, " and ".join(records.source.unique())))
+    return Pedigree(
+        names, parents, _generation_numbers(names, parents, " and ".join(records.source.unique()))
+    )
 
 
-def _generations(names: np.ndarray, parents: np.ndarray, source: str) -> np.ndarray:
-    generation, waiting = np.append(np.full(len(names), -1), 0), np.arange(len(names))
-    for number in range(MOST_GENERATIONS):
-        ready = (generation[parents[waiting]] >= 0).all(1)
-        if not ready.any():
+def _generation_numbers(names: np.ndarray, parents: np.ndarray, source: str) -> np.ndarray:
+    """(individuals,) each one's generation: 0 for a founder, and else one more than that of its later parent.
+
+    ``parents`` (individuals, 2) is −1 where unknown. A loop in the pedigree raises an ``InputError``.
+    """
+    generation = np.append(np.full(len(names), -1), 0)  # the last entry is that of an unknown parent
+    waiting = np.arange(len(names))
+    for number in range(MAX_GENERATIONS):
+        is_ready = (generation[parents[waiting]] >= 0).all(1)
+        if not is_ready.any():
             break
-        generation[waiting[ready]], waiting = number, waiting[~ready]
+        generation[waiting[is_ready]] = number
+        waiting = waiting[~is_ready]
     else:
         if len(waiting):
-            raise InputError(f"{source} has over {MOST_GENERATIONS} generations, which is hsinet's limit.")
+            raise InputError(
+                f"{source} has over {MAX_GENERATIONS} generations, which is hsinet's limit. Leave out the oldest ones."
+            )
     if not len(waiting):
         return generation[:-1]
-    line: dict[int, None] = {}
+
+    # Those that still wait descend from a loop. Follow their waiting parents until one comes twice.
+    visited: dict[int, None] = {}
     ancestor = int(waiting[0])
-    while ancestor not in line:
-        line[ancestor] = None
+    while ancestor not in visited:
+        visited[ancestor] = None
         ancestor = int(parents[ancestor, generation[parents[ancestor]].argmin()])
-    loop = list(line)[list(line).index(ancestor) :]
+    loop = list(visited)[list(visited).index(ancestor) :]
     through = f"ancestor, through {some(names[loop[1:]])}" if len(loop) > 1 else "parent"
     raise InputError(
         f"{source}: {names[ancestor]!r} is its own {through}. Correct that loop. If trees and parents are numbered "
