@@ -53,6 +53,7 @@ class FoldLoaders(LightningDataModule):
         raise NotImplementedError
 
     def setup(self, stage: str | None = None) -> None:
+        """Build the study on the first call."""
         if not hasattr(self, "study"):
             self.study = self.make_study()
 
@@ -208,6 +209,7 @@ class GroupedDataModule(FoldLoaders):
         raise NotImplementedError
 
     def setup(self, stage: str | None = None) -> None:
+        """Build the study, unless the module only serves spectra without targets for prediction."""
         if self.targets or stage != "predict":  # new spectra may be too few for folds
             super().setup(stage)
 

@@ -30,6 +30,7 @@ class TableDataModule(GroupedDataModule):
         self.given = table if isinstance(table, TableInput) else TableInput(table)
 
     def read(self) -> Table:
+        """Read the table, with any lab sheets joined and any row filter applied."""
         return self.given.read()
 
 
@@ -37,6 +38,7 @@ class PairedTissuesDataModule(TableDataModule):
     """A :class:`TableDataModule` whose table must have the spectra of two or more tissues in each row."""
 
     def read(self) -> Table:
+        """Read the table, and raise InputError unless its bands belong to at least two tissues."""
         table = super().read()
         if len(tissues := table.bands.tissues) < 2:
             raise InputError(

@@ -78,6 +78,7 @@ class Use:
     key: str = ""
 
     def __getitem__(self, key: str) -> Any:
+        """Return the setting with this dotted key, or None if the config lacks it."""
         node: Any = self.config
         for name in key.split("."):
             node = node.get(name) if isinstance(node, Mapping) else None

@@ -56,6 +56,7 @@ class Kinds:
 
     @cached_property
     def _kinds_by_path(self) -> dict[str, str]:
+        """The kind for each import path, both today's and those that version 1 files hold."""
         return VERSION_1_KINDS | {self.path(kind): kind for kind in self.classes}
 
     def config(self, stored: Any, source: object) -> Any:
@@ -108,6 +109,7 @@ class Kinds:
 
 
 def _import_path(known: Callable[..., Any] | str) -> str:
+    """Return the dotted import path of a class or function. A string is taken to be one already."""
     return known if isinstance(known, str) else f"{known.__module__}.{known.__qualname__}"
 
 

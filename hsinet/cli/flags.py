@@ -15,11 +15,11 @@ SavedRun = Annotated[
     Path, Argument(metavar="RUN", help="The run folder of a trained model, or a checkpoint.")
 ]
 Overrides = Annotated[
-    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, such as model=pls split.folds=10.")
+    list[str] | None, Argument(metavar="KEY=VALUE", help="Settings, such as model=pls split.folds=10.")
 ]
 Outliers = Annotated[
     list[str] | None,
-    Argument(metavar="[outliers=drop|keep]", help="Leave out data errors, or use them (default: stop)."),
+    Argument(metavar="outliers=drop|keep", help="Leave out data errors, or use them (default: stop)."),
 ]
 Targets = Annotated[
     list[str], Option("--target", metavar="COL", help="A trait's column. Repeat for several.")
@@ -135,7 +135,8 @@ DESIGN = {
     "kinship": flag("FILE", "A matrix of the relationships among the groups or the individuals.", Path),
     "numbering": flag(
         "WORD",
-        "shared if one number means one plant in all columns (tree 7 is parent 7, female 7 is male 7); else separate.",
+        "shared or separate. Use shared if a number means the same plant in every column (tree 7 is parent 7, "
+        "female 7 is male 7).",
     ),
     "ignore": flag(
         "COL",

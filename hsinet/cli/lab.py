@@ -42,7 +42,7 @@ def predict(
     inputs: Annotated[
         list[str] | None,
         Argument(
-            metavar="INPUT... [KEY=VALUE]...",
+            metavar="INPUT|KEY=VALUE",
             help="Tables or scans to predict, and settings such as roi=disc.",
         ),
     ] = None,

@@ -36,7 +36,7 @@ def extract(
     scans: Annotated[
         list[str],
         Argument(
-            metavar="SCAN... [KEY=VALUE]...",
+            metavar="SCAN|KEY=VALUE",
             help="Cubes, photographs, spectrometer files, or folders of them. The setting roi= chooses the pixels "
             "to average: auto, whole, foreground, mask, objects, seedlings, disc or plots.",
         ),
@@ -45,7 +45,7 @@ def extract(
         Path,
         Option(
             metavar="FILE",
-            help="The table to write: CSV, TSV, Excel or Parquet. A name in .hdr gives maps of indices= instead.",
+            help="The table to write: CSV, TSV, Excel or Parquet. With FILE.hdr, the indices= are written as maps.",
         ),
     ],
     **given: Any,

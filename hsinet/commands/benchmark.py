@@ -107,6 +107,7 @@ class Benchmark(Run):
         return leaderboard_answer(self.leaderboard, self.name, winners, self.config["benchmark"]["reference"])
 
     def _fold_diagnostics(self, name: str) -> Sequence[Sequence[dict[str, np.ndarray]]]:
+        """Return the diagnostics of the named model's outer fits, by task and then by fold."""
         return self.tuned[name].fold_diagnostics
 
     def page(self) -> Page:

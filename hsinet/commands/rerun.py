@@ -40,6 +40,7 @@ class Rerun:
     differences: dict[str, str]
 
     def __getattr__(self, name: str) -> Any:
+        """Look up any other attribute on the repeated command's result."""
         if name == "result":
             raise AttributeError(name)
         return getattr(self.result, name)

@@ -220,6 +220,7 @@ class Suite(HasPage):
 
     @cached_property
     def _report(self) -> SuiteReport:
+        """The object that words the results, and draws the report and the tables for a paper."""
         models = [name for name in self.models if name in set(self.ranks["model"])]
         tables = SuiteTables(self.leaderboard, self.ranks, models, self.plan.reference, len(self.plan.seeds))
         return SuiteReport(tables, self._test_across_tables)
@@ -233,6 +234,7 @@ class Suite(HasPage):
         return self._report.tables.by_name["scores"].cells
 
     def page(self) -> Page:
+        """Return the HTML report."""
         return self._report.page(self.notes)
 
     def write(self, folder: RunFolder, file: Path | str | None, config: Config) -> None:

@@ -50,10 +50,12 @@ class Sweep(Run):
         return self.tuned.choices
 
     def _verdicts(self) -> list[str]:
+        """Return the report's opening statements: the outcome of the search, then the model's quality."""
         verdict = sweep_verdict(self.trials, " ".join(self.best), len(self.choices), self._skills)
         return [verdict, *super()._verdicts()]
 
     def _fold_diagnostics(self, name: str) -> Sequence[Sequence[dict[str, np.ndarray]]]:
+        """Return the diagnostics of each outer fold's fit, by task and then by fold."""
         return self.tuned.fold_diagnostics
 
     def page(self) -> Page:
@@ -72,6 +74,7 @@ class Sweep(Run):
         )
 
     def tables(self) -> dict[str, pd.DataFrame]:
+        """Return the tables that are written as CSV files, by name."""
         return super().tables() | {"trials": self.trials, "choices": self.choices}
 
 

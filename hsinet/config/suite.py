@@ -292,6 +292,7 @@ class _TextLoader(yaml.BaseLoader):
     """A YAML loader that reads every value as text (so ``no`` and ``007`` stay), and refuses duplicate keys."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Build a YAML mapping, and raise InputError if it has a key twice."""
         keys = [str(key.value) for key, _ in node.value]
         _refuse_duplicates(f"Near line {node.start_mark.line + 1}, the key", keys)
         return super().construct_mapping(node, deep)

@@ -126,11 +126,13 @@ class ModelModule(LightningModule):
         self.to("cpu")  # whatever the default device is: only a Trainer moves a model
 
     def __getattr__(self, name: str) -> Any:
+        """Look up an attribute on the wrapped torch model, if only that model has it."""
         if self._is_torch_model_attribute(name):
             return getattr(self.torch_model, name)
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Set an attribute on the wrapped torch model if only that model has it, and else on this module."""
         if self._is_torch_model_attribute(name):
             setattr(self.torch_model, name, value)
         else:
@@ -211,9 +213,11 @@ class ModelModule(LightningModule):
         return super().load_state_dict(state_dict, strict, assign)
 
     def train_dataloader(self) -> Any:
+        """Raise InputError. Lightning calls this only if ``fit`` was given no data."""
         raise InputError("trainer.fit needs a datamodule or a dataloader. See hsinet.datamodules.")
 
     def configure_optimizers(self) -> Any:
+        """Return None, since a closed-form model needs no optimiser."""
         return None
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
@@ -222,9 +226,11 @@ class ModelModule(LightningModule):
         self.trainer.should_stop = (self.current_epoch + 1) % (self.trainer.check_val_every_n_epoch or 1) == 0
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """Log the ``val_*`` metrics of a batch."""
         self._log_scores("val", self.trainer.val_dataloaders, batch, batch_idx, dataloader_idx)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """Log the ``test_*`` metrics of a batch."""
         self._log_scores("test", self.trainer.test_dataloaders, batch, batch_idx, dataloader_idx)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
@@ -336,9 +342,11 @@ class ModelModule(LightningModule):
         self.torch_model.restore({name.removeprefix(self._prefix): state[name].clone() for name in own})
 
     def _is_in_fit(self) -> bool:
+        """Whether a Trainer is running ``fit`` on this module."""
         return self._trainer is not None and self.trainer.state.fn == "fit"
 
     def _make_pack(self) -> Pack:
+        """Return the training samples as tensors on this module's device, as a pack of one fit."""
         return make_pack(self._samples, self.torch_model.members, self.device)
 
     def _check_trainer(self) -> None:
@@ -436,9 +444,11 @@ class Model(TorchModel, ModelModule):
 
     @property
     def torch_model(self) -> Any:
+        """The torch model, which for this class is the module itself."""
         return self
 
     def __call__(self, spectra: Any, *step_arguments: Any) -> Any:
+        """Predict (rows, outputs) from raw spectra (rows, bands), without the member axis of ``forward``."""
         if step_arguments:  # DDP sends each step of a Trainer through this call
             return super().__call__(spectra, *step_arguments)
         return ModelModule.forward(self, spectra)

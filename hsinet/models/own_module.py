@@ -38,11 +38,13 @@ class OwnModule(NetworkModule):
     unused_settings = (*NetworkModule.unused_settings, *OwnModuleModel.refused)
 
     def on_train_start(self) -> None:
+        """Prepare the training, and put each instance of the user's module in training mode."""
         super().on_train_start()
         for instance in self.body.instances:
             self.body.set_mode(instance, training=True)
 
     def _predict(self, x: Tensor) -> Tensor:
+        """Predict (rows, outputs) from raw spectra, with the user's module in evaluation mode."""
         with evaluation_mode(self):  # predict without dropout, as hsinet's own networks do
             return super()._predict(x)
 

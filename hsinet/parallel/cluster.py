@@ -145,6 +145,7 @@ class Workers(ClientExecutor):
         self.expected = expected  # the number of workers that were asked for
 
     def __len__(self) -> int:
+        """Return the number of workers: those that were asked for, or those that are connected if more."""
         return max(self.expected, len(self.client.nthreads()))
 
     def share(self, data: object) -> object:

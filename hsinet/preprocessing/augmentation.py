@@ -79,6 +79,7 @@ class Augment:
     )
 
     def __post_init__(self) -> None:
+        """Raise InputError for a size that is negative, not a number, or (for ``mixup``) above 1."""
         number_or_auto("augment.noise", self.noise)
         mixup = number_or_auto("augment.mixup", self.mixup)
         if mixup != "auto" and mixup > 1:

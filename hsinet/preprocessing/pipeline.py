@@ -282,6 +282,7 @@ class Regrid(Step):
         return cls(sources, weights, mean - (expected[sources] * weights).sum(0))
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
+        """Interpolate spectra (..., given bands) onto the saved network's bands."""
         near = x[..., torch.as_tensor(self.sources, device=x.device)]
         return (near * x.new_tensor(self.weights)).sum(-2) + x.new_tensor(self.offset)
 

@@ -83,6 +83,7 @@ class BandChoice(Step):
         self.drop = _parse_ranges("preprocess.drop", drop)
 
     def bind(self, layout: Layout) -> Layout:
+        """Choose the ``columns`` to keep, and return their layout. Raise InputError if no band is left."""
         bands = layout.bands
         wanted = _is_in_ranges(bands, self.keep) if len(self.keep) else np.ones(len(bands), bool)
         self.columns = np.flatnonzero(wanted & ~_is_in_ranges(bands, self.drop))
@@ -136,15 +137,16 @@ class Average(Step):
     linear = True
 
     def bind(self, layout: Layout) -> Layout:
+        """Return the layout of the averaged bands. Each has the mean wavelength of the bands that it replaces."""
         self.layout = layout
         self.step = averaging_step(layout.tissues, self.most)
-        firsts = [np.arange(part.start, part.stop, self.step) for part in layout.stretches]
-        ends = pairwise([0, *accumulate(map(len, firsts))])
+        first_columns = [np.arange(part.start, part.stop, self.step) for part in layout.stretches]
+        bounds = pairwise([0, *accumulate(map(len, first_columns))])
         centres = average_bands(
             torch.tensor(layout.bands.wavelengths[None], device="cpu"), layout.stretches, self.step
         )
-        bands = Bands(centres[0].numpy(), layout.bands.tissue[np.concatenate(firsts)])
-        return Layout(bands, [slice(*pair) for pair in ends])
+        bands = Bands(centres[0].numpy(), layout.bands.tissue[np.concatenate(first_columns)])
+        return Layout(bands, [slice(*pair) for pair in bounds])
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
         return average_bands(x, self.layout.stretches, self.step)
@@ -175,6 +177,7 @@ class Standardise(Step):
     scale: bool
 
     def fit(self, x: Tensor, train: Tensor) -> Learnt:
+        """Return each member's ``mean`` and ``gain`` (members, bands). The gain is 1 / SD if ``scale`` is set."""
         # Remove held-out rows: they would affect the rounding errors, which whitening magnifies.
         if len(train) == 1 and not train.all():
             x, train = x[:, train[0]], train[:, train[0]]
@@ -199,6 +202,7 @@ class PrincipalComponents(Step):
     linear = True
 
     def fit(self, x: Tensor, train: Tensor) -> Learnt:
+        """Return each member's scaled principal ``axes`` (members, bands, count)."""
         axes = x.new_zeros(len(train), x.shape[-1], self.count)
         for member, rows in enumerate(train):
             member_axes, variances = principal_components(x[member, rows], self.count)
@@ -221,6 +225,7 @@ class WhitenedSpectra(Step):
     linear = True
 
     def fit(self, x: Tensor, train: Tensor) -> Learnt:
+        """Return each member's principal ``axes`` (members, bands, count) and their whitening ``axis_gains``."""
         axes = x.new_zeros(len(train), x.shape[-1], self.count)
         gains = x.new_zeros(len(train), 1, self.count)
         for member, rows in enumerate(train):
@@ -230,6 +235,7 @@ class WhitenedSpectra(Step):
         return {"axes": axes, "axis_gains": gains * (x.shape[-1] ** 0.5 / LENGTH)}
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
+        """Project spectra onto the axes, scale the scores, and project them back onto the bands."""
         axes = learnt["axes"].to(x.dtype)
         return (x @ axes * learnt["axis_gains"].to(x.dtype)) @ axes.mT
 

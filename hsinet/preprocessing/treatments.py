@@ -28,6 +28,7 @@ class SavitzkyGolay(Step):
     linear = True
 
     def bind(self, layout: Layout) -> Layout:
+        """Store the layout. Raise InputError if a fixed window is wider than the shortest stretch."""
         shortest = min(stretch.stop - stretch.start for stretch in layout.stretches)
         if self.window is not None and shortest < self.window:
             raise InputError(
@@ -102,6 +103,7 @@ class BesideSNV(SNV):
     """The spectrum followed by its SNV, as extra tissues. This keeps the information in scatter that SNV removes."""
 
     def bind(self, layout: Layout) -> Layout:
+        """Return a layout with every tissue twice: as it is, and then under its name with ``SNV`` added."""
         self.layout = layout
         bands = layout.bands
         width = len(bands)
@@ -119,10 +121,12 @@ class MSC(Step):
     """Multiplicative scatter correction against the mean of each member's training spectra."""
 
     def fit(self, x: Tensor, train: Tensor) -> Learnt:
+        """Return each member's mean training spectrum, as ``reference`` (members, bands)."""
         sums = (train[:, None].to(x.dtype) @ x.squeeze(0))[:, 0]
         return {"reference": sums / train.sum(1, keepdim=True)}
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
+        """Correct each tissue's offset and gain against the reference spectrum."""
         reference = learnt["reference"].to(x.dtype)
         return concat_bands(
             [_msc(x[..., tissue], reference[:, None, tissue]) for tissue in self.layout.tissues]
@@ -141,6 +145,7 @@ class Detrend(Step):
         return super().bind(layout)
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
+        """Subtract the polynomial baseline from each tissue's spectrum."""
         pairs = zip(self.layout.tissues, self.trends, strict=True)
         return concat_bands([_detrend(x[..., tissue], trends) for tissue, trends in pairs])
 
@@ -148,7 +153,7 @@ class Detrend(Step):
 class EMSC(MSC):
     """Extended MSC, with a quadratic baseline (Martens and Stark 1991, J. Pharm. Biomed. Anal. 9: 625-635).
 
-    Each spectrum is fitted as gain × reference + baseline, and becomes (spectrum - baseline) / gain.
+    Each spectrum is fitted as gain × reference + baseline, and is then given the gain and baseline of the reference.
     """
 
     def bind(self, layout: Layout) -> Layout:
@@ -156,6 +161,7 @@ class EMSC(MSC):
         return super().bind(layout)
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
+        """Replace each tissue's quadratic baseline and gain by those of the reference spectrum."""
         parts = []
         for tissue, trends in zip(self.layout.tissues, self.trends, strict=True):
             reference = learnt["reference"][:, None, tissue].to(x.dtype)

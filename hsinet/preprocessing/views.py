@@ -68,6 +68,7 @@ class View(NamedTuple):
         return ", ".join(words)
 
     def __str__(self) -> str:
+        """Describe the view in words, with its scaling and its kernel."""
         words = [self.seen]
         if not self.scale:
             words.append("not scaled")

@@ -173,19 +173,23 @@ class ExtractOutput(Output):
         return {self.path.name: self._record.checksums}
 
     def _write_checksums(self, files: dict[str, list[str]]) -> None:
+        """Store the table's checksums in the extraction's record, and write the record."""
         self._record.checksums = files[self.path.name]
         write_record(self._record, self.path)
 
     def _claim(self) -> AbstractContextManager[None]:
+        """Take no lock, since the caller holds the table's lock already."""
         return nullcontext()
 
     def _refusal(self, file: Path, was_recorded: bool) -> InputError:
+        """Return the error for a table that was edited after ``extract`` wrote it."""
         return InputError(
             f"{file} is not as extract left it, and your changes would be lost. Move your own columns to a separate "
             "table, for --join. Then run extract with --overwrite, or with another --out."
         )
 
     def _check_outside_runs(self, file: Path) -> None:
+        """Refuse a file that a run folder owns, unless it is a table with an extraction's record."""
         if not record_file(file).is_file():  # the demo's table lies in a run, and can be reviewed there
             super()._check_outside_runs(file)
 

@@ -71,12 +71,17 @@ class SearchSpace(Protocol):
     """The values that each model's settings may take. :class:`hsinet.config.space.Space` implements it."""
 
     @property
-    def sweep(self) -> SweepSettings: ...
+    def sweep(self) -> SweepSettings:
+        """The checked settings of the search itself."""
 
-    def as_release(self, release: str) -> "SearchSpace": ...
+    def as_release(self, release: str) -> "SearchSpace":
+        """Return this space with the defaults of an earlier release, ``0.1`` or ``0.2``."""
 
-    def dimensions(self, model: Choice) -> list[Dimension]: ...
+    def dimensions(self, model: Choice) -> list[Dimension]:
+        """Return the settings that are swept for this model."""
 
-    def grid(self, models: Sequence[Choice]) -> Iterator[tuple[Choice, Point]]: ...
+    def grid(self, models: Sequence[Choice]) -> Iterator[tuple[Choice, Point]]:
+        """Yield every model with every combination of its swept values."""
 
-    def effective(self, model: Choice, point: Point) -> tuple[Point, Config]: ...
+    def effective(self, model: Choice, point: Point) -> tuple[Point, Config]:
+        """Return a point without the values that have no effect there, and its config."""

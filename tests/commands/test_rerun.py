@@ -104,6 +104,7 @@ def test_the_command_repeats_a_run_that_has_no_table_of_scores(cli, trial_table,
     assert "results are the same" in done.out and "Report: again" in done.out
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_own_code_must_be_named_again_and_is_compared(project, monkeypatch):
     config = "defaults: [/training/module, _self_]\nname: line\nsteps: 2\nmodule: {_target_: rerun_nets.line}"
     files = {

@@ -149,6 +149,7 @@ def test_the_run_folder_of_a_sweep_over_models_and_preprocessing(cli, table, tmp
 
 
 @pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_pictures")
 def test_a_sweep_killed_with_sigkill_resumes_to_the_same_files(cli, table, tmp_path, packs):
     table.to_csv("trial.csv", index=False)
     words = ["sweep", "trial.csv", *FLAGS, *SMALL, *TPE, "model.batch_size=16,32", "sweep.halving=2"]

@@ -27,7 +27,7 @@ JOBS = [
 def small(model):
     """The overrides that make a model quick."""
     given = settings("train", [f"model={model}"])["model"]
-    overrides = ["model.trees=20"] * ("trees" in given)
+    overrides = ["model.trees=20" if "trees" in given else "split.inner_folds=3"]
     overrides += ["model.steps=6", "model.ranges=2"] * (model == "mlp_blend")
     return overrides + [f"trainer.max_epochs={2 if 'module' in given else 6}"] * ("lr" in given)
 

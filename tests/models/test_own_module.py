@@ -159,6 +159,7 @@ def test_a_module_of_the_wrong_shape_is_explained(factory, message):
         ModuleBody(factory, BANDS, 3)
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_the_manuals_example(cli, trial_table, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "restored afterwards")
     trial_table.to_csv("trial.csv", index=False)
