@@ -1,11 +1,13 @@
-"""The decision's figures in docs/methods.md: ``python -m benchmarks.studies.decision STUDY [ARGUMENT]``.
+"""The decision's figures in docs/methods.md: ``python -m benchmarks.studies.decision STUDY [ARGUMENTS]``.
 
-Simulated studies are scored on true genetic values, and take the first seed; those from 5000 up played no part in
-choosing the method. ``wheat`` takes the folder of public tables.
+STUDY is one of the functions in ``STUDIES``. A simulated study is scored on true genetic values, and takes the first
+seed and the number of trials. Seeds from 5000 up played no part in choosing the method. ``wheat`` takes the folder of
+public tables.
 """
 
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,25 +24,44 @@ from hsinet.formats.tables import read_table
 from hsinet.selection.index import share_to_count
 
 QUICK = ["split.repeats=1", "comparators=[]", "library=[tt_pls]", "model.max_components=6"]
-# Families, those without lab values, blocks, trees in a plot, and the family's share of the variance.
-LINES, HALF_SIBS = (60, 20, 4, 1, 0.3), (36, 12, 2, 4, 0.125)
+
+
+class TrialDesign(NamedTuple):
+    """The size of a simulated trial, and its genetic variance."""
+
+    families: int
+    unassayed: int  # families without lab values
+    blocks: int
+    trees: int  # in each plot
+    family_share: float  # of the phenotypic variance
+
+
+LINES = TrialDesign(families=60, unassayed=20, blocks=4, trees=1, family_share=0.3)
+HALF_SIBS = TrialDesign(families=36, unassayed=12, blocks=2, trees=4, family_share=0.125)
 DESIGNS = {"60 lines × 4 plots": LINES, "36 half-sib families × 8 trees": HALF_SIBS}
 
 
 def simulate(seed, design, sees=None):
-    """A table with the trait y and the trait noise, the families' true effects on y, and the trees' breeding values.
+    """Simulate a trial with a heritable trait ``y`` and a trait ``noise`` that has no genetic variance.
 
-    The spectra see the whole ``tree``, only its ``plot``, or its plot and ``other genes`` than the trait's.
+    Args:
+        sees: What the spectra depend on: all of y (``tree``), only its environmental part (``plot``), or that part and
+            genes that do not affect y (``other genes``). With None there are no spectra.
+
+    Returns:
+        The table, the families' true effects on y, and the trees' true breeding values.
     """
     families, unassayed, blocks, trees, share = design
     rng = np.random.default_rng(seed)
     plot = np.arange(families * blocks * trees) // trees
     family, block = np.divmod(plot, blocks)
-    effects, others = rng.normal(0, share**0.5, (2, families))
+    effects, other_genes = rng.normal(0, share**0.5, (2, families))
     mendelian = rng.normal(0, (3 * share) ** 0.5, len(plot)) * (trees > 1)
-    left = 0.95 - share - 3 * share * (trees > 1)
-    surroundings = rng.normal(0, 0.05**0.5, families * blocks)[plot] + rng.normal(0, left**0.5, len(plot))
-    y = effects[family] + mendelian + surroundings
+    residual_variance = 0.95 - share - 3 * share * (trees > 1)
+    environment = rng.normal(0, 0.05**0.5, families * blocks)[plot] + rng.normal(
+        0, residual_variance**0.5, len(plot)
+    )
+    y = effects[family] + mendelian + environment
     table = pd.DataFrame(
         {
             "id": np.arange(len(y)).astype(str),
@@ -51,7 +72,7 @@ def simulate(seed, design, sees=None):
         }
     )
     if sees:
-        seen = {"tree": y, "plot": surroundings, "other genes": surroundings + others[family]}[sees]
+        seen = {"tree": y, "plot": environment, "other genes": environment + other_genes[family]}[sees]
         amounts = np.column_stack([seen + rng.normal(0, 0.4, len(y)), rng.normal(size=(len(y), 3))])
         nm = np.arange(1000, 1300, 10)
         peaks = np.exp(-0.5 * ((nm - np.c_[[1150, 1040, 1110, 1240]]) / 40) ** 2)
@@ -61,8 +82,12 @@ def simulate(seed, design, sees=None):
     return table, truth, pd.Series(effects[family] + mendelian, table.id)
 
 
-def scored(result, truth):
-    """A selection's true gain in y over all candidates, and how its own forecasts fared."""
+def score_selection(result, truth):
+    """Score one result of ``select`` against the true genetic values of y.
+
+    ``gain`` is the true gain over all simulated candidates, and ``realised`` that over the ranked ones. ``expected`` is
+    the stated gain. The other two say whether the stated intervals held the true gain and the true values.
+    """
     ranking = result.ranking[result.ranking["rank"].notna()]
     if ranking.empty:
         return {"gain": 0.0, "realised": 0.0, "expected": 0.0}
@@ -79,7 +104,8 @@ def scored(result, truth):
     }
 
 
-def forecasts(scores):
+def summarise_forecasts(scores):
+    """Over many trials' scores: the expected gain over the realised one, and the coverage of the intervals."""
     means = pd.DataFrame(scores).astype(float).mean()
     return {
         "expected / realised": means.expected / means.realised,
@@ -88,7 +114,7 @@ def forecasts(scores):
 
 
 def gain_ratio(scores, reference):
-    """The ratio of mean gains, with its standard error."""
+    """The mean gain in ``scores`` over that in ``reference`` (the same trials), with its standard error."""
     gains, others = (np.array([score["gain"] for score in side]) for side in (scores, reference))
     ratio = gains.mean() / others.mean()
     return {
@@ -98,58 +124,68 @@ def gain_ratio(scores, reference):
 
 
 def index(first=5000, trials=150):
-    """What adding a trait without heritability costs; the reference selects on y alone."""
+    """The true gain in y when a trait without heritability joins the index, over the gain from y alone."""
     rows = {}
     for name, design in DESIGNS.items():
         goals = {"y alone": (["y"], []), "with noise": (["y", "noise"], [])}
         goals["with noise, the paper's scaling"] = ["y", "noise"], ["index_sd=blups"]
         scores = {goal: [] for goal in goals}
         for seed in range(int(first), int(first) + int(trials)):
-            table, truth, _ = simulate(seed, (design[0], 0, *design[2:]))
+            table, truth, _ = simulate(seed, design._replace(unassayed=0))
             for goal, (traits, overrides) in goals.items():
                 scores[goal].append(
-                    scored(hsinet.select(table, traits, "family", "block", overrides=overrides), truth)
+                    score_selection(
+                        hsinet.select(table, traits, "family", "block", overrides=overrides), truth
+                    )
                 )
         for goal, found in scores.items():
-            rows[name, goal] = gain_ratio(found, scores["y alone"]) | forecasts(found)
+            rows[name, goal] = gain_ratio(found, scores["y alone"]) | summarise_forecasts(found)
     return pd.DataFrame(rows).T
 
 
 def individuals(first=5000, trials=150):
-    """Forward selection of 20 trees, at most two of a family."""
-    scores, overrides = [], ["unit=individuals", "keep=20", "max_per_family=2"]
+    """How well the stated gain and intervals hold when 20 of 960 trees are kept, at most two from a family."""
+    scores = []
+    overrides = ["unit=individuals", "keep=20", "max_per_family=2"]
     for seed in range(int(first), int(first) + int(trials)):
-        table, _, truth = simulate(seed, (60, 0, 4, 4, 0.1))
+        table, _, truth = simulate(
+            seed, TrialDesign(families=60, unassayed=0, blocks=4, trees=4, family_share=0.1)
+        )
         half_sibs = hsinet.select(table, "y", "family", "block", overrides=overrides)
-        scores.append(scored(half_sibs, truth))
-    return pd.DataFrame([forecasts(scores)])
+        scores.append(score_selection(half_sibs, truth))
+    return pd.DataFrame([summarise_forecasts(scores)])
 
 
 def spectra(first=5000, trials=60):
-    """What spectra add, and how often they are credited; the reference keeps as many from the lab values alone."""
+    """The true gain with spectra over that from lab values alone, and how often ``spectra_help`` is true."""
     rows = {}
     for name, design in DESIGNS.items():
-        keep, seeds = f"keep={design[0] // 5}", range(int(first), int(first) + int(trials))
+        keep = f"keep={design.families // 5}"
+        seeds = range(int(first), int(first) + int(trials))
         labs = [simulate(seed, design) for seed in seeds]
         lab = [
-            scored(hsinet.select(table, "y", "family", "block", overrides=[keep]), truth)
+            score_selection(hsinet.select(table, "y", "family", "block", overrides=[keep]), truth)
             for table, truth, _ in labs
         ]
         for sees in ("tree", "plot", "other genes"):
-            scores, credited = [], []
+            scores = []
+            credited = []
             for seed in seeds:
                 table, truth, _ = simulate(seed, design, sees)
                 result = hsinet.select(table, "y", "family", "block", overrides=[keep, *QUICK])
-                scores.append(scored(result, truth))
+                scores.append(score_selection(result, truth))
                 credited.append(result.metrics["spectra_help"])
-            rows[name, sees] = {"credited": np.mean(credited)} | gain_ratio(scores, lab) | forecasts(scores)
+            rows[name, sees] = (
+                {"credited": np.mean(credited)} | gain_ratio(scores, lab) | summarise_forecasts(scores)
+            )
     return pd.DataFrame(rows).T
 
 
-def share_of_known(result, known):
-    """The gain in the first trait of those kept, and of the best by their ``known`` values (families,).
+def score_against_known(result, known):
+    """The gain in the first trait of the families that ``select`` kept, and the best possible gain.
 
-    Those are BLUPs with the true variances. They have the mean of the true values, and much less noise.
+    Both are measured on ``known`` (families,): BLUPs computed with the true variances. These have the same expectation
+    as the true values, with much less sampling noise.
     """
     known = pd.Series(known - known.mean(), result.lab.trial.families)
     kept = result.ranking.group[result.ranking.selected]
@@ -160,14 +196,15 @@ def share_of_known(result, known):
     }
 
 
-def against_known(scores):
+def summarise_against_known(scores):
+    """Over many trials: the gain as a share of the best possible one, and the expected gain over the realised."""
     means = pd.DataFrame(scores).mean()
     best = [{"gain": score["best"]} for score in scores]
     return gain_ratio(scores, best) | {"expected / realised": means.expected / means.gain}
 
 
 def field(first=5000, trials=30):
-    """100 lines in two replicates of a 20 × 10 field; the reference knows the true variances."""
+    """The gain among 100 lines in two replicates of a 20 × 10 field, as a share of that with the true variances."""
     scores = {}
     for name, (trend, lines, correlations) in FIELDS.items():
         variances = {"line": 1, "row": lines, "col": lines, "field": trend, "residual": 1}
@@ -178,12 +215,12 @@ def field(first=5000, trials=30):
             known = trial.fit_jointly(given=given).blup[0]
             for way, flags in {"default": {}, "blocks alone": {"ignore": "row"}}.items():
                 result = hsinet.select(table, "y", "line", "rep", **flags)
-                scores.setdefault((name, way), []).append(share_of_known(result, known))
-    return pd.DataFrame({case: against_known(found) for case, found in scores.items()}).T
+                scores.setdefault((name, way), []).append(score_against_known(result, known))
+    return pd.DataFrame({case: summarise_against_known(found) for case, found in scores.items()}).T
 
 
 def traits(first=5000, trials=60):
-    """Selection for one trait, while the others have no weight; the reference knows the true variances."""
+    """The gain in one trait when other traits only help to predict it, as a share of that with the true variances."""
     scores = {}
     for name, (families, trees, assayed, count, genetic, residual) in TRAITS.items():
         given = {
@@ -191,19 +228,19 @@ def traits(first=5000, trials=60):
             "residual": (1 - FAMILY_SHARE) * (residual + (1 - residual) * np.eye(count)),
         }
         for seed in range(int(first), int(first) + int(trials)):
-            table = correlated_traits(seed, families, trees, given)
+            table = simulate_correlated_traits(seed, families, trees, given)
             table["y0"] = table.y0.where(table.index % trees < assayed * trees)
             names = list(table.columns[:count])
             joint = hsinet.select(table, names, "family", "block", weight=dict.fromkeys(names[1:], 0))
             known = joint.lab.trial.fit_jointly(given=given).blup[0]
             ways = {"default": joint, "that trait alone": hsinet.select(table, "y0", "family", "block")}
             for way, result in ways.items():
-                scores.setdefault((name, way), []).append(share_of_known(result, known))
-    return pd.DataFrame({case: against_known(found) for case, found in scores.items()}).T
+                scores.setdefault((name, way), []).append(score_against_known(result, known))
+    return pd.DataFrame({case: summarise_against_known(found) for case, found in scores.items()}).T
 
 
-def correlated_traits(seed, families, trees, covariances):
-    """Half-sib families in two blocks, with the traits y0, y1 and so on."""
+def simulate_correlated_traits(seed, families, trees, covariances):
+    """Simulate half-sib families in two blocks, with traits y0, y1, ... of ``family`` and ``residual`` covariances."""
     rng = np.random.default_rng(seed)
     zero = np.zeros(len(covariances["family"]))
     family, tree = np.divmod(np.arange(families * trees), trees)
@@ -213,7 +250,7 @@ def correlated_traits(seed, families, trees, covariances):
 
 
 def no_genetics(first=5000, trials=40):
-    """What is stated of a trait without genetic variance, in 24 families of 8 trees. Its true gain is 0."""
+    """The heritability and the gain that ``select`` states for a trait without genetic variance (24 × 8 trees)."""
     stated = {}
     for name, others, residual in [
         ("alone", 0, 0),
@@ -226,7 +263,7 @@ def no_genetics(first=5000, trials=40):
         }
         rows = []
         for seed in range(int(first), int(first) + int(trials)):
-            table = correlated_traits(seed, 24, 8, covariances)
+            table = simulate_correlated_traits(seed, 24, 8, covariances)
             result = hsinet.select(table, list(table.columns[:-2]), "family", "block")
             h2, gain = result.components.h2[0], result.gain.iloc[0]
             covered = gain.gain_lower <= 0 <= gain.gain_upper
@@ -242,6 +279,7 @@ def kernel_blup(kernels, y):
     right = np.column_stack([np.ones(known.sum()), y[known]])
 
     def solve(log_ratios):
+        """The REML deviance at these log ratios of kernel to residual variance, and V⁻¹(y − mean)."""
         factor = cho_factor(np.tensordot(np.exp(log_ratios), among, 1) + np.eye(known.sum()))
         of_ones, of_y = cho_solve(factor, right).T
         weighted = of_y - of_ones * of_y.sum() / of_ones.sum()

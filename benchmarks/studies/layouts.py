@@ -1,4 +1,4 @@
-"""Spectra in four layouts, scored on true genetic values: ``python -m benchmarks.studies.layouts [FIRST] [TRIALS]``.
+"""Spectra in each layout, scored on true genetic values: ``python -m benchmarks.studies.layouts [FIRST] [TRIALS]``.
 
 Each simulated trial has its own heritability, share of untested lines, and share of the spectrum that is the plot's
 environment. The reference is ridge regression of the lines' means on their mean spectra. Seeds from 7000 up played no
@@ -16,7 +16,9 @@ from sklearn.preprocessing import StandardScaler
 
 import hsinet
 
-LINES, SITES, CONSTITUENTS = 120, 3, 12
+LINES = 120
+SITES = 3
+CONSTITUENTS = 12
 WAVELENGTHS = np.arange(1000, 1600, 10)
 BANDS = [str(wavelength) for wavelength in WAVELENGTHS]
 LAYOUTS = ("each plot", "copied", "copied from a plot", "on one row", "one row a line")
@@ -27,23 +29,25 @@ ENVIRONMENT_SHARES = (0.1, 0.35, 0.6)  # of the variance of a spectrum's constit
 
 @dataclass(frozen=True)
 class Scenario:
-    heritability: float
-    untested: float
-    environment: float
+    """The conditions of one simulated trial."""
+
+    heritability: float  # of one plot
+    untested: float  # the share of the lines that have no lab values
+    environment: float  # the share of the constituents' variance that is due to the plot
 
     @classmethod
-    def of(cls, seed):
-        """Any 18 seeds in a row give every combination once."""
+    def from_seed(cls, seed):
+        """The scenario that belongs to a seed. Any 18 consecutive seeds give every combination once."""
         return cls(HERITABILITIES[seed % 3], UNTESTED_SHARES[seed % 2], ENVIRONMENT_SHARES[seed // 6 % 3])
 
 
 def simulate(seed, layout):
-    """A trial's table, and the lines' true values on the trait's scale.
+    """Simulate a trial with its spectra in this ``layout``. Return its table, and the lines' true values.
 
     Constituents vary between lines and between plots, and make the spectrum. They explain 70% of the trait's genetic
     variance. The more of them is environment, the more they also explain of the trait's variance between plots.
     """
-    scenario = Scenario.of(seed)
+    scenario = Scenario.from_seed(seed)
     rng = np.random.default_rng(seed)
     effects = rng.normal(size=CONSTITUENTS) * 0.85 ** np.arange(CONSTITUENTS)
     effects /= np.linalg.norm(effects)
@@ -52,15 +56,17 @@ def simulate(seed, layout):
     of_site = rng.normal(size=(SITES + 1, 1, CONSTITUENTS))
 
     genetic = 0.7**0.5 * of_line @ effects + 0.3**0.5 * rng.normal(size=LINES)
-    seen = scenario.environment
-    residual = seen**0.5 * of_plot @ effects + (1 - seen) ** 0.5 * rng.normal(size=(SITES + 1, LINES))
+    environment_share = scenario.environment
+    residual = environment_share**0.5 * of_plot @ effects + (1 - environment_share) ** 0.5 * rng.normal(
+        size=(SITES + 1, LINES)
+    )
     site_means = 20 + rng.normal(0, 2, (SITES, 1))
     y = site_means + genetic + (1 / scenario.heritability - 1) ** 0.5 * residual[:SITES]
     y[:, round(LINES * (1 - scenario.untested)) :] = np.nan
 
     centres = rng.uniform(WAVELENGTHS[0], WAVELENGTHS[-1], (CONSTITUENTS, 1))
     peaks = np.exp(-0.5 * ((WAVELENGTHS - centres) / rng.uniform(20, 80, (CONSTITUENTS, 1))) ** 2)
-    amounts = (1 - seen) ** 0.5 * of_line + seen**0.5 * of_plot + of_site
+    amounts = (1 - environment_share) ** 0.5 * of_line + environment_share**0.5 * of_plot + of_site
     spectra = 0.5 + 0.02 * (amounts * 0.85 ** np.arange(CONSTITUENTS)) @ peaks
     spectra += rng.normal(0, 0.002, spectra.shape)
 
@@ -90,6 +96,7 @@ def ridge_predictions(table):
 
 
 def score(seed, layout, overrides=()):
+    """Run ``select`` on one simulated trial, and score its values, intervals and gain against the true values."""
     table, truth = simulate(seed, layout)
     site = "site" if "site" in table else None
     result = hsinet.select(table, "y", "line", site=site, overrides=["heritability.factor=1", *overrides])
@@ -112,23 +119,24 @@ def score(seed, layout, overrides=()):
 
 
 def summary(scores, by):
+    """The mean scores for each value of the columns ``by``, with the expected gain over the realised one."""
     means = scores.groupby(by, sort=False).mean(numeric_only=True)
     means["expected / realised"] = means.pop("expected") / means.pop("realised")
     return means.drop(columns=list(Scenario.__annotations__), errors="ignore")
 
 
 def study(first=7000, trials=36, overrides=("comparators=[]",), layouts=LAYOUTS):
-    """A row for each trial and layout. The comparators have no part in the ranking."""
+    """The scores of each trial in each layout. Comparators are left out, since they do not affect the ranking."""
     seeds = range(int(first), int(first) + int(trials))
     return pd.DataFrame(
-        {"layout": layout, **vars(Scenario.of(seed)), **score(seed, layout, overrides)}
+        {"layout": layout, **vars(Scenario.from_seed(seed)), **score(seed, layout, overrides)}
         for layout in layouts
         for seed in seeds
     )
 
 
 if __name__ == "__main__":
-    found = study(*sys.argv[1:])
-    print(summary(found, "layout").round(3).to_string())
+    scores = study(*sys.argv[1:])
+    print(summary(scores, "layout").round(3).to_string())
     for factor in Scenario.__annotations__:
-        print(summary(found.sort_values(factor, kind="stable"), ["layout", factor]).round(3).to_string())
+        print(summary(scores.sort_values(factor, kind="stable"), ["layout", factor]).round(3).to_string())

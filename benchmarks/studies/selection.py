@@ -20,8 +20,12 @@ PLS_ONLY = "comparators=[tt_pls,tt_pls_5]"
 SMALL_FOREST = "+learners.extra_trees.settings.trees=100"
 
 
-def errors(*overrides, trials=TRIALS):
-    """Mean normalised squared error over the trials, with and without signal shared between traits."""
+def model_errors(*overrides, trials=TRIALS):
+    """Each model's mean normalised squared error, and FRCF-MTR's relative reduction of it, in simulated trials.
+
+    ``trials`` has the seed of each, and the share of signal that its traits have in common. The result has a row for
+    each such share.
+    """
     rows = []
     for seed, shared in trials:
         trial = simulate_trial(seed=seed, shared_signal=shared)
@@ -36,25 +40,30 @@ def errors(*overrides, trials=TRIALS):
 
 
 def default():
-    return pd.concat({blups: errors(PLS_ONLY, f"blups={blups}") for blups in ("refit", "fixed")})
+    """The errors of the default FRCF-MTR and of PLS, with both values of ``blups``."""
+    return pd.concat({blups: model_errors(PLS_ONLY, f"blups={blups}") for blups in ("refit", "fixed")})
 
 
 def paper():
-    return errors("experiment=slash_pine", "comparators=[tt_pls]", SMALL_FOREST)
+    """The errors under the slash pine paper's protocol, with a smaller forest to save time."""
+    return model_errors("experiment=slash_pine", "comparators=[tt_pls]", SMALL_FOREST)
 
 
 def views():
-    """What the pooled derivative and SNV learners add, on further seeds."""
+    """The errors with and without the pooled derivative and SNV learners in the library, on further seeds."""
     trials = [(seed, 0.85 * (seed % 2)) for seed in range(5000, 5020)]
     libraries = {"with": [], "without": ["library=[tt_pls,both_pls,derivative_pls,pooled_pls]"]}
     return pd.concat(
-        {name: errors("comparators=[]", *library, trials=trials) for name, library in libraries.items()}
+        {name: model_errors("comparators=[]", *library, trials=trials) for name, library in libraries.items()}
     )
 
 
 def heritability():
     """How often each 95% interval holds the true h², with 26 families of 8 trees."""
-    rng, rows, tree, trials = np.random.default_rng(1000), {}, np.arange(208), 500
+    rng = np.random.default_rng(1000)
+    tree = np.arange(26 * 8)
+    trials = 500
+    rows = {}
     for blocks, h2 in ((2, 0.2), (2, 0.4), (2, 0.6), (1, 0.4)):
         design = Design(tree // 8, tree % blocks, 26, blocks)
         parts = ((design.family, h2 / 4), (2 * design.family + tree % 2, 0.01), (tree, 0.99 - h2 / 4))
@@ -73,7 +82,7 @@ def heritability():
 
 
 def public(tables):
-    """Held-out RMSE of the family values, by model."""
+    """Each model's held-out RMSE of the family values, in the bundleflower and the slash pine trial."""
     bundleflower = Path(tables) / "bundleflower_nir/data.csv.gz"
     july = pd.read_csv(Path(tables) / "slash_pine_uav/data.csv.gz").query("month == 7")
     results = (

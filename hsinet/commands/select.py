@@ -125,7 +125,7 @@ _IDLE_RULES = (
     *FitSettings.idle_rules,
 )
 _MIN_FAMILIES = 5  # with lab values of each trait, to cross-validate: one for each of the default five folds
-_MIN_TRAINING_FAMILIES = 3  # in each fold: an inner fold holds one out, and a line needs two
+_MIN_TRAINING_FAMILIES = 3  # in each fold: an inner fold holds one out, and a regression needs two
 
 NamedSets = Mapping[str, str | Sequence[str]]  # by the name of a set, one column or several
 
@@ -150,6 +150,7 @@ class Selection(Findings, HasPage):
         return selection_answer(self)
 
     def page(self) -> Page:
+        """The report that is written as ``report.html``."""
         return selection_page(self)
 
     def write(self, run: RunFolder) -> None:
@@ -261,6 +262,7 @@ def select(
         rows = with_yes_or_no_as_numbers(rows, traits, lowered=weights.index[weights < 0])
 
         def analyse_lab_values(rows: Table) -> _LabResults:
+            """Fit the mixed model to a table's lab values, and make the selection index from that fit."""
             trial = trial_of(rows, traits, terms, auxiliary_columns)
             lab = _fit_lab_values(trial, rows, analysis, assumed_share, must_be_joint)
             fitted_weights = _weights_of_fitted_traits(weights, lab.trial)
@@ -270,6 +272,7 @@ def select(
             return _LabResults(replace(lab, coefficients=index.coefficients), index, untested)
 
         def decide_without_spectra(rows: Table) -> Decision:
+            """The selection from a table's lab values alone, to see whether suspect values would change it."""
             lab, index, untested = analyse_lab_values(rows)
             return Decision.from_analysis(lab, index, decision_settings.resolve_unit(lab), untested, None)
 

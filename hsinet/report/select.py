@@ -133,6 +133,7 @@ def _candidate_names(ranking: pd.DataFrame) -> pd.Series:
 
 
 def _p_text(p: float) -> str:
+    """A p-value as it stands in a sentence: ``p = 0.012`` or ``p < 0.001``."""
     return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
 
 
@@ -402,11 +403,12 @@ def _cut_paragraph(ranked: pd.DataFrame) -> list[str]:
         return []
     format_index = _formatter_for_range(selectable["index"])
 
-    def describe(row: pd.Series) -> str:
+    def describe_row(row: pd.Series) -> str:
+        """A row of the ranking as text: the candidate's name, with its rank and its index."""
         return f"{row.iloc[0]} (rank {row['rank']:,}, index {format_index(row['index'])})"
 
-    last_kept = describe(selectable[selectable.selected].iloc[-1])
-    best_not_kept = describe(selectable[~selectable.selected].iloc[0])
+    last_kept = describe_row(selectable[selectable.selected].iloc[-1])
+    best_not_kept = describe_row(selectable[~selectable.selected].iloc[0])
     return [f"The last one kept is {last_kept}. The best one not kept is {best_not_kept}."]
 
 
@@ -524,6 +526,7 @@ def _sensitivity_section(findings: Findings) -> Section:
 
 
 def _format_percent(share: float) -> str:
+    """A share from 0 to 1 as a whole percentage, or an empty text for NaN."""
     return "" if np.isnan(share) else f"{share:.0%}"
 
 

@@ -112,6 +112,7 @@ def _advise_on_replicated_checks(trial: Trial) -> str | None:
 
 
 def _how_to_name_checks(flags: str) -> str:
+    """The closing sentences of the advice on checks, which tell the user to add these ``--check`` flags."""
     return (
         "This run treats all entries as candidates. To exclude the checks from selection, and to get the gain over "
         f"the checks, add {flags}."

@@ -119,6 +119,7 @@ def tissue_jobs(
     columns = {tissue: bands.tissues[tissue] if tissue else all_bands for tissue in tissues}
 
     def one_job_per_tissue(positions: Sequence[int]) -> list[Job]:
+        """Group the traits at these positions by tissue, into jobs that each read one tissue's bands."""
         parts = [
             TraitBands(columns[tissue], [i for i in positions if tissues[i] == tissue]) for tissue in columns
         ]

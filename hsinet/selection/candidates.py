@@ -42,6 +42,7 @@ def list_candidates(
         return _parent_candidates(trial, _ranking_effects(lab, study, lambda fit: fit.parents))
 
     def get_family_effects(fit: TrialFit) -> Estimates:
+        """A fit's genetic values of the families, followed by those of the untested relatives."""
         return Estimates.joined([fit.merit, fit.relatives(untested)]) if len(untested) else fit.merit
 
     effects = _ranking_effects(lab, study, get_family_effects)

@@ -198,6 +198,7 @@ class Stack:
 
     @property
     def gate_result(self) -> GateResult:
+        """The rows of the stored array ``gate``, by name: the head's weight for each trait, and its evidence."""
         return GateResult(*self.gate)
 
     def predict_families(self, features: np.ndarray, design: Design, same_blocks: bool = True) -> np.ndarray:

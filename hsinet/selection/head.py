@@ -105,6 +105,7 @@ def fit_heads(
     ]
 
     def fit_batch(batch: tuple[int, list[int]]) -> dict[int, HeadFit]:
+        """Fit one batch of heads, given as its number of partners and its heads' positions, and key them by those."""
         partners, positions = batch
         tensors = [
             torch.from_numpy(np.stack([arrays[i] for i in positions])) for arrays in (features, y, folds)

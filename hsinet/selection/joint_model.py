@@ -230,14 +230,17 @@ class StepwiseFit:
 
     @property
     def predicted_traits(self) -> np.ndarray:
+        """The position (1,) of the trait whose prediction from spectra is in this fit: the lab trait itself."""
         return self.lab_traits
 
     @property
     def prediction_weights(self) -> np.ndarray:
+        """The weight (1, 1) of the fitted prediction in the trait's prediction. It is 1, as the two are the same."""
         return np.ones((1, 1))
 
     @property
     def mean(self) -> np.ndarray:
+        """The trait's fitted mean (1,), from which the effects are departures."""
         return self.remainder_fit.mean
 
     def estimates(self, get_effects: EffectsGetter) -> Estimates:

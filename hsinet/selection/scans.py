@@ -59,7 +59,7 @@ class Scans:
         return replace(design, block=np.zeros_like(design.block), blocks=1) if self.are_copied else design
 
     def trial_for_calibration(self, trial: Trial) -> Trial:
-        """The trial with its spectra prepared for a calibration. The sizes of the lab values are not used.
+        """The trial with its spectra prepared for a calibration. No lab value affects them, so none can leak.
 
         A family's single spectrum is copied to all its rows, so that it is calibrated against all its lab values.
         Spectra are centred within large blocks or sites, since the mixed model ignores the differences between these.

@@ -89,6 +89,7 @@ class SpectraStudy:
         scans = Scans.from_trial(trial)
 
         def prepare(trial: Trial) -> Trial:
+            """The trial with the spectra to calibrate on. The paper's protocol takes them as they are."""
             return scans.trial_for_calibration(trial) if settings.on_trees else trial
 
         def cross_validate(prepared: Trial) -> tuple[FoldResults, FinalFit]:
@@ -102,6 +103,7 @@ class SpectraStudy:
         auxiliary_columns = auxiliary.get(variant, [])
 
         def predict_trees(folds: FoldResults, final: FinalFit) -> _TreePredictions:
+            """Predict every scanned tree by the chosen variant of FRCF-MTR: by its final fit, and by its folds."""
             features = np.hstack([final.features, trial.auxiliary[prepared.scanned][:, auxiliary_columns]])
             stack = final.stack
             if auxiliary_columns:
@@ -122,7 +124,7 @@ class SpectraStudy:
         scan_codes = trial.design.family if scans.one_per_family else scans.scan_of_row
         is_left_out = np.isin(scan_codes, scan_codes[is_outlier])
         if not np.isnan(trial.values[is_left_out]).all():
-            # The mean spectrum has no leverage in a calibration, and keeps the rows and the folds as they were.
+            # The mean spectrum hardly affects a calibration. Putting it in keeps the rows and the folds unchanged.
             mean_spectrum = trial.spectra[scans.is_counted & ~is_outlier].mean(0)
             spectra = np.where((is_left_out & trial.scanned)[:, None], mean_spectrum, trial.spectra)
             predictions = predict_trees(*cross_validate(prepare(replace(trial, spectra=spectra))))

@@ -55,9 +55,8 @@ class HeldOutFamilies:
         for member in members:
             fold[member.repeat, ~member.train] = member.fold
         held = (fold >= 0).any(0)
-        if (
-            index.keep >= 1
-        ):  # not every family is held out, so a number to keep becomes a share, just below it
+        # Not every family is held out, so a number to keep becomes a share. The 1e-6 keeps that share below 1.
+        if index.keep >= 1:
             index = replace(index, keep=index.keep / (len(trial.families) + 1e-6))
         return cls(
             families=trial.families[held],

@@ -18,6 +18,10 @@ def test_the_demo_finds_the_better_families_and_its_commands_work_as_printed(cli
     assert ranking["index"].corr(merit) > 0.7
     assert "Spectra can rank" in done.out and ranking.index_lower.max() > ranking.index_upper.min()
     extract, select = (shlex.split(line)[2:] for line in done.err.splitlines() if line.startswith("$ hsinet"))
-    assert cli(*extract).status == cli(*select, "split.repeats=1", "--out", "again").status == 0
+    assert (
+        cli(*extract).status
+        == cli(*select, "split.repeats=1", "comparators=[]", "--out", "again").status
+        == 0
+    )
     again = pd.read_csv(tmp_path / "again/ranking.csv", index_col="group")
     assert again["index"].corr(ranking["index"]) > 0.99
