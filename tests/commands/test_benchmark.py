@@ -78,7 +78,7 @@ def test_the_eucalyptus_protocol_tunes_both_networks_against_pls(trial_table):
     ("model", "overrides", "message"),
     [
         ("mpl", [], "There is no model 'mpl'"),
-        ("lda", [], "tells classes apart"),
+        ("lda", [], "predicts classes"),
         ("kernel_ridge", ["model.hidden=[4]"], "no setting 'model.hidden'"),
         (None, ["benchmark.models=[mlp]", "model.lr=-1"], "model.lr must be"),
     ],
