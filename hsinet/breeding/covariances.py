@@ -66,6 +66,7 @@ class Related(Structure):
         self._values = upper.data[:, None]
 
     def precision(self, correlations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The non-zero values (cells, 1) of the inverse relationship matrix, and log|K|. Neither has parameters."""
         return self._values, self._log_det
 
 
@@ -197,9 +198,12 @@ def _interpolation_weights(positions: np.ndarray, knots: np.ndarray) -> list[tup
     """The indices and the weights that interpolate linearly at ``positions``: of the knot before, and of the knot
     after.
     """
-    place = np.interp(positions, knots, np.arange(len(knots)))
-    before = place.astype(int)
-    return [(before, 1 + before - place), (np.minimum(before + 1, len(knots) - 1), place - before)]
+    fractional_index = np.interp(positions, knots, np.arange(len(knots)))
+    before = fractional_index.astype(int)
+    return [
+        (before, 1 + before - fractional_index),
+        (np.minimum(before + 1, len(knots) - 1), fractional_index - before),
+    ]
 
 
 def _grid_cells(rows: int, columns: int) -> np.ndarray:

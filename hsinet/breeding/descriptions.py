@@ -24,7 +24,7 @@ _GROUP_MEANINGS = {
     "cross": "has two of those individuals as its parents",
     "members": "has the mean breeding value of its members",
 }
-Findings = dict[str, np.ndarray]  # by the text of a note, a mask (traits,) of the traits that it is true of
+Findings = dict[str, np.ndarray]  # by a note's text, a mask (traits,) of the traits that it is true of
 
 
 def describe_model(trial: Trial, fit: TrialFit, factor: float) -> str:
@@ -164,14 +164,14 @@ def explain_unestimable(trial: Trial, position: int) -> str:
 
 
 def list_notes_on_terms(analysis: "TrialAnalysis") -> list[str]:
-    """The notes on terms that were left out and on variances at zero. Each ends with the traits that it concerns."""
+    """The notes on terms that were left out and on variances at zero. Each names the traits that it concerns."""
     trial = analysis.trial
     findings = (
         _omitted_terms(trial, analysis.effects) | _zero_variances(analysis) | _heritability_warnings(analysis)
     )
     traits = np.array(trial.traits, dtype=object)
     return [
-        f"{trial.words.reworded(text)}: {some(traits[applies])}."
+        f"For {some(traits[applies])}, {trial.words.reworded(text)}."
         for text, applies in findings.items()
         if applies.any()
     ]
@@ -197,11 +197,11 @@ def _omitted_terms(trial: Trial, fit: TrialFit) -> Findings:
         f"{some(named['place'])} has one value, so the block and family×block terms are left out": (
             has_one_block & bool(named["place"])
         ),
-        f"Family×block is left out, as it cannot be separated from the residual with {single}": (
+        f"the family×block term is left out, as it cannot be separated from the residual with {single}": (
             lacks_plots & has_single_trees
         ),
-        f"Family×block is left out, as {plots_reason}": lacks_plots & ~has_single_trees,
-        f"Family×site is left out, as {sites_reason}": np.full(len(trial.traits), lacks_sites),
+        f"the family×block term is left out, as {plots_reason}": lacks_plots & ~has_single_trees,
+        f"the family×site term is left out, as {sites_reason}": np.full(len(trial.traits), lacks_sites),
     }
 
 
@@ -212,7 +212,7 @@ def _zero_variances(analysis: "TrialAnalysis") -> Findings:
     for index, term in enumerate(analysis.trial.model.random[1:], 1):
         if term.role == "position":  # beside a field trend, rows or columns often have no variance
             continue
-        name = {"plots": "Family×block", "site": "Family×site"}.get(term.role, f"The {term.name!r}")
+        name = {"plots": "the family×block", "site": "the family×site"}.get(term.role, f"the {term.name!r}")
         is_estimated = analysis.effects.estimated[:, index]
         findings[f"{name} variance is estimated as zero (its boundary)"] = is_estimated & (
             variances[:, index] == 0
@@ -234,21 +234,21 @@ def _heritability_warnings(analysis: "TrialAnalysis") -> Findings:
     has_huge_ratio = (analysis.separate.point[:, : len(model.random)] >= MAX_COORDINATE).any(1)
     has_no_residual = has_huge_ratio & (analysis.effects.model.field is None)
     return {
-        "These traits show no clear genetic variance, alone or through another trait. The joint fit would only repeat "
-        "its prior (shrinkage), so their heritability, variances and BLUPs come from a fit of each trait alone": (
+        "the data show no clear genetic variance, alone or through another trait. The joint fit's values would come "
+        "mostly from its prior (shrinkage), so the heritability, variances and BLUPs are those of a separate fit": (
             analysis.is_reported_separately
         ),
-        "Family variance is estimated as zero (its boundary), so every BLUP is 0 and the families cannot be ranked": (
+        "the family variance is estimated as zero (its boundary), so all BLUPs are 0 and families cannot be ranked": (
             has_no_genetics
         ),
-        f"The {model.random[0].name} variance is estimated as zero (its boundary)": (h2 == 0)
+        f"the {model.random[0].name} variance is estimated as zero (its boundary)": (h2 == 0)
         & ~has_no_genetics,
-        "Values do not vary within a family and block. If they are copies of one measurement, heritability and "
+        "the values do not vary within a family and block. If they are copies of one measurement, heritability and "
         "reliability are too high": has_no_residual & (not model.related),
-        "The residual variance is estimated as zero (its boundary), so heritability and reliability are probably too "
+        "the residual variance is estimated as zero (its boundary), so heritability and reliability are probably too "
         "high. Relatives may be closer than stated, or share their environment": has_no_residual
         & model.related,
-        "Heritability is above 1. The cause may be chance, families that share their environment, or relatives that "
+        "heritability is above 1. The cause may be chance, families that share their environment, or relatives that "
         f"are closer than assumed (set heritability.factor: {_FACTOR_ADVICE})": h2 > 1,
     }
 

@@ -534,8 +534,8 @@ def _find_missing_population(
         if _explains_variance(means.to_numpy(), np.zeros(len(means)), code_of_family.to_numpy(), level, 0.05):
             is_sire = _header_suggests(name, "sire") and not (trial.model.related or trial.terms.parent)
             description = (
-                f"Each family belongs to one {name!r}. Without that column, its differences would count as family "
-                "differences, and heritability would be too high."
+                f"Each {trial.factors.group!r} belongs to one {name!r}. Without that column, its differences would "
+                f"count as differences between {trial.words.groups}, and heritability would be too high."
             )
             return MissingTerm([name], description, ["--sire" if is_sire else "--population", name])
     return None

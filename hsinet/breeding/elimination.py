@@ -139,8 +139,8 @@ class EliminationPlan:
 
     def slots_of(self, row: np.ndarray, column: np.ndarray) -> np.ndarray:
         """The storage slots of the entries at ``row`` and ``column`` in the pattern's upper triangle."""
-        found = self.size + np.searchsorted(self._keys, row.astype(np.int64) * self.size + column)
-        return np.where(row == column, row, found)
+        off_diagonal = self.size + np.searchsorted(self._keys, row.astype(np.int64) * self.size + column)
+        return np.where(row == column, row, off_diagonal)
 
     def _choose_pivots(
         self, row: np.ndarray, column: np.ndarray, remaining: np.ndarray, dense: np.ndarray

@@ -570,6 +570,7 @@ class SingleTraitSolver:
 
     @cached_property
     def _equations(self) -> Equations:
+        """The mixed-model equations of the whole batch, which are built when first needed."""
         return Equations(self.layout, self.scaled[..., None])
 
     def surface(self) -> LikelihoodSurface:
@@ -581,6 +582,7 @@ class SingleTraitSolver:
         equations = self._equations
 
         def derivatives_of(batch_index: np.ndarray, ratios: np.ndarray) -> Derivatives:
+            """The deviances and their derivatives for the traits at ``batch_index``, at their variance ``ratios``."""
             solved = equations.solve(batch_index, self._parameters(ratios))
             return Derivatives.from_sums(*equations.sums(solved, with_residuals=layout.strata > 1))
 
@@ -660,6 +662,9 @@ def _rotated_surface(
             rotated[item] = _RotatedRecords(eigenvalues, y[:, None], x, np.zeros(x.shape[1], int), freedom)
 
     def derivatives_of(batch_index: np.ndarray, ratios: np.ndarray) -> Derivatives:
+        """The deviances and their derivatives for the traits at ``batch_index``, at their genetic variance
+        ``ratios``.
+        """
         sums = [
             rotated[item].sums(ratio[None], np.eye(1))
             for item, ratio in zip(batch_index, ratios, strict=True)

@@ -99,7 +99,7 @@ class CellEquations:
         self.information = np.einsum("nfb->nf", self.weight)  # (batch, families) a family's total weight
         self.damping = 1 / (
             1 + ratios[:, :1] * self.information
-        )  # (batch, families) 1 − the BLUP's shrinkage factor
+        )  # (batch, families) 1 − the BLUP's shrinkage
         self.gain = ratios[:, :1] * self.damping  # (batch, families): BLUP per unit of weighted deviation
         self.present = count.any(1)  # (batch, blocks)
 
@@ -245,13 +245,6 @@ class FamilyEffects:
         """(batch,) the family variance over the sum of all three variances. For half-sibs, h² is 4 times this."""
         total = self.variances.sum(1)
         return self.variances[:, 0] / np.where(total > 0, total, 1)
-
-    @property
-    def reliability(self) -> np.ndarray:
-        """(batch, families) each BLUP's reliability, ``1 − PEV / family variance``. It is 0 if families do not
-        differ.
-        """
-        return Estimates(self.blup, self.pev, self.variances[:, :1]).reliability
 
 
 def fit_reml(cells: Cells, plots: bool = True, point: np.ndarray | None = None) -> FamilyEffects:

@@ -273,7 +273,7 @@ def _plot_columns(table: Table, terms: Terms) -> list[str]:
     """
     parents = [table.column(name) for name in terms.as_crosses().parent]
     known = _has_parents(table, terms).all(1)
-    found = []
+    plot_columns = []
     for name in set(columns_with_role(table, Role.PLOT, Role.GENOTYPE)) - set(parents):
         if role_of(name) is Role.PLOT:
             is_named = is_nested_in(
@@ -284,8 +284,8 @@ def _plot_columns(table: Table, terms: Terms) -> list[str]:
                 _combination_codes(table, parents)[known], _combination_codes(table, [name])[known]
             )
         if is_named:
-            found.append(name)
-    return found
+            plot_columns.append(name)
+    return plot_columns
 
 
 def _are_plots_of_crosses(table: Table, terms: Terms) -> bool:

@@ -57,7 +57,7 @@ _VARIANCE_FLOOR = 1e-6  # is added to each variance, since the equations divide 
 _MIN_INITIAL_VARIANCE = 0.02  # a square root that starts at zero could not move
 _MAX_STEPS = 200  # of Newton's method; a guard against a search that does not converge
 _COSTLY_EQUATIONS = 3_000  # core equations × traits; a larger search stops at a looser tolerance
-_MAX_STEP = 0.5  # in an entry of a square root; a correlation's coordinate may move four times as far
+_MAX_STEP_LENGTH = 0.5  # in an entry of a square root; a correlation's coordinate may move 4 times as far
 # In standard errors. Removing the prior by one Newton step can overshoot where a term has few levels.
 _MAX_PRIOR_CORRECTION = 0.7
 
@@ -67,7 +67,6 @@ def fit_jointly(
     values: np.ndarray,
     per_group: np.ndarray | None = None,
     shrinkage: float | str = "auto",
-    like: "JointFit | None" = None,
     given: "Mapping[str, np.ndarray] | Covariances | None" = None,
     separate: SeparateFit | None = None,
 ) -> "JointFit":
@@ -82,7 +81,6 @@ def fit_jointly(
             of the group's whole value and a residual of their own.
         shrinkage: The prior's weight, in groups for each trait; 0 for plain REML. ``auto`` is 0 where groups are
             many.
-        like: A fit of the same traits, whose covariances are kept and not estimated.
         given: Covariances to use instead of estimating them. Either a :class:`Covariances`, or matrices by the name
             of the term, including ``residual``. A term that is left out is 0, and ``rho`` holds a field's two
             correlations.
@@ -101,9 +99,7 @@ def fit_jointly(
         all_values[len(values) :, values.shape[1] :] = per_group
     centre, spread = centre_and_spread(all_values)
 
-    if like is not None:
-        start = like.all_covariances
-    elif isinstance(given, Covariances):
+    if isinstance(given, Covariances):
         start = given
     elif given is not None:
         start = _given_covariances(model, layout, given)
@@ -115,7 +111,7 @@ def fit_jointly(
     unit = np.where(unit > 0, unit, np.where(spread > 0, spread, 1))
     equations = Equations(layout, ((all_values - centre) / unit)[:, None])
     search = CovarianceSearch(equations, start.scaled(1 / unit))
-    if like is None and given is None:
+    if given is None:
         family = model.design.family
         correlations = _phenotypic_correlations(
             np.column_stack([lazy_separate.fit.adjusted(), per_group[family[family >= 0]]])
@@ -169,6 +165,7 @@ class _LazySeparateFit:
 
     @property
     def fit(self) -> SeparateFit:
+        """The REML fit of each trait alone."""
         if self._fit is None:
             self._fit = self._model.fit(self.values)
         return self._fit
@@ -374,7 +371,9 @@ class CovarianceSearch:
         roots = (vectors * np.sqrt(eigenvalues.clip(0))[:, None, :]) @ vectors.mT * self._has_pair
         point = np.r_[roots[:, *self._upper].ravel(), coordinate_of_correlation(start.correlations)]
         value, gradient, curvature = self._penalised_deviance(point, self.covariances, self.likelihood)
-        limits = np.where(np.arange(len(point)) < len(point) - len(start.correlations), 1, 4) * _MAX_STEP
+        limits = (
+            np.where(np.arange(len(point)) < len(point) - len(start.correlations), 1, 4) * _MAX_STEP_LENGTH
+        )
         tolerance = 1e-3 if shrinkage else 1e-6  # of the deviance
         if len(self.equations.layout.plan.core) * len(phenotypic) > _COSTLY_EQUATIONS:
             tolerance = 0.05  # the estimates are then within a quarter of a standard error of the best
@@ -644,6 +643,7 @@ class JointFit(TrialFit):
         self.residual = self.variances[:, -1]
 
     def __getitem__(self, chosen: slice | np.ndarray) -> Self:
+        """A view of the ``chosen`` traits, which shares this fit's search and solution."""
         parts = self.model, self._separate, self._search, self._centre, self._unit
         return type(self)(*parts, self.trait_index[chosen], self._solved)
 
@@ -670,6 +670,7 @@ class JointFit(TrialFit):
 
     @property
     def estimated(self) -> np.ndarray:
+        """(traits, terms) whether each variance was estimated. None is, if no trait has a residual variance."""
         terms = len(self.model.random)
         has_term = self.all_covariances.has_term
         estimated = np.vstack([has_term[:terms], has_term[terms:].any(0)]).T
@@ -724,14 +725,17 @@ class JointFit(TrialFit):
 
     @property
     def variances(self) -> np.ndarray:
+        """(traits, terms) each term's variance: the diagonals of the covariance matrices."""
         return np.asarray(np.einsum("kii->ik", self.covariances))
 
     @property
     def errors(self) -> np.ndarray:
+        """(traits, terms) the standard errors of the variances; NaN for a variance of zero."""
         return np.asarray(np.einsum("kii->ik", self.covariance_errors))
 
     @property
     def site_residuals(self) -> np.ndarray:
+        """(2, traits, sites) each site's residual variance and its standard error; NaN where a site lacks the trait."""
         both = np.array([self.stratum_covariances, self.stratum_covariance_errors])[
             :, len(self.model.random) :
         ]
@@ -739,10 +743,12 @@ class JointFit(TrialFit):
 
     @property
     def field_correlations(self) -> np.ndarray:
+        """(traits, 2) the field trend's row and column correlations, which all traits of a joint fit share."""
         return np.tile(self.all_covariances.correlations, (len(self.trait_index), 1))
 
     @property
     def field_correlation_errors(self) -> np.ndarray:
+        """(traits, 2) the standard errors of the field trend's two correlations, which all traits share."""
         return np.tile(self._search.standard_errors[-2:], (len(self.trait_index), 1))
 
     @cached_property
@@ -818,12 +824,15 @@ class JointFit(TrialFit):
         return matrices[:, self.trait_index[:, None], self.trait_index]
 
     def _solutions(self) -> Iterator[Solution]:
+        """Yield the one solution that holds the effects of all traits."""
         yield self._solved.solution
 
     def _join_traits(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        """The columns (..., traits) for this view's traits, from the array of the fit's one solution."""
         return parts[0][..., self.trait_index]
 
     def _combine_predictions(self, parts: Sequence[Predictions], variance: np.ndarray) -> Estimates:
+        """The estimates (traits, units) for this view's traits, with their error covariances, from the one solution."""
         [(value, error, estimation_error)] = parts
         assert estimation_error is not None
         error = self._select_traits(error)

@@ -490,7 +490,7 @@ class TrialFit(ABC):
 
     @cached_property
     def groups(self) -> Estimates:
-        """Each group's effect (batch, families) in the genetic term. A parent's is half its breeding value."""
+        """The groups' effects (batch, families) in the genetic term. A parent's effect is half its breeding value."""
         return self._predict(self._genetic_contrasts, self.variances[:, :1] * self.model.group_variances)
 
     @property
@@ -828,16 +828,19 @@ class SeparateFit(TrialFit):
     family_fit: FamilyEffects | None  # the fast fit, where the model is only families in blocks
 
     def __getitem__(self, chosen: slice | np.ndarray) -> Self:
+        """The fits at the ``chosen`` positions of the batch, which share this one's solver."""
         names = ("batch_index", "surface", "point", "free", "residual", "deviance", "family_fit")
         parts = {name: getattr(self, name) for name in names}
         return replace(self, **{name: part[chosen] for name, part in parts.items() if part is not None})
 
     @property
     def separate(self) -> "SeparateFit":
+        """The fit of each trait alone, which is this fit itself."""
         return self
 
     @property
     def estimated(self) -> np.ndarray:
+        """(batch, terms) whether each variance can be estimated. The residual's can wherever the genetic one can."""
         return np.column_stack([self.free[:, : len(self.model.random)], self.free[:, 0]])
 
     @cached_property
@@ -853,15 +856,18 @@ class SeparateFit(TrialFit):
 
     @property
     def variances(self) -> np.ndarray:
+        """(batch, terms) the variance of each random term in the values' units, with the residual variance last."""
         ratios = self._ratios[:, : len(self.model.random)]
         return np.column_stack([ratios * self.residual[:, None], self.residual])
 
     @property
     def errors(self) -> np.ndarray:
+        """(batch, terms) the standard errors of the variances; NaN for a variance of zero."""
         return self._errors[:, [*range(len(self.model.random)), -1]] * self.residual[:, None]
 
     @property
     def site_residuals(self) -> np.ndarray:
+        """(2, batch, sites) each site's residual variance and its standard error; NaN where a site has no values."""
         shares = self.surface.stratum_shares
         strata = slice(len(self.model.random), len(self.model.random) + shares.shape[1])
         variances_and_errors = (
@@ -871,22 +877,31 @@ class SeparateFit(TrialFit):
 
     @property
     def field_correlations(self) -> np.ndarray:
+        """(batch, 2) the field trend's correlation between plots one row apart, and one column apart."""
         return self._ratios[:, -2:]
 
     @property
     def field_correlation_errors(self) -> np.ndarray:
+        """(batch, 2) the standard errors of the field trend's row and column correlations."""
         return self._errors[:, -3:-1]
 
     @property
     def share(self) -> np.ndarray:
+        """(batch,) the genetic share of the phenotypic variance. Except for crosses, the search point gives it
+        directly.
+        """
         return super().share if self.model.group_is == "cross" else genetic_share(self.point[:, 0])
 
     @cached_property
     def mean(self) -> np.ndarray:
+        """(batch,) the trial's fitted mean, taken from the fast fit of families in blocks if there is one."""
         return self.family_fit.mean if self.family_fit else super().mean
 
     @cached_property
     def groups(self) -> Estimates:
+        """The groups' genetic effects (batch, families), taken from the fast fit of families in blocks if there is
+        one.
+        """
         if not self.family_fit:
             return super().groups
         return Estimates(
@@ -894,12 +909,14 @@ class SeparateFit(TrialFit):
         )
 
     def _solutions(self) -> Iterator[Solution]:
+        """Yield the solved effects of each trait in turn."""
         for item, ratios, residual, has_term in zip(
             self.batch_index, self._ratios, self.residual, self.estimated, strict=True
         ):
             yield self.solver.solution(int(item), ratios, residual, has_term)
 
     def _combine_predictions(self, parts: Sequence[Predictions], variance: np.ndarray) -> Estimates:
+        """Stack each trait's predictions into estimates (batch, units), whose true effects have this ``variance``."""
         value = np.array([part.value[:, 0] for part in parts])
         return Estimates(value, np.array([part.error[:, 0, 0] for part in parts]), variance)
 

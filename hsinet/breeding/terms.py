@@ -384,6 +384,7 @@ class Factors:
         return cls(group, columns, named, frozenset(used), numbers)
 
     def __getitem__(self, rows: np.ndarray) -> "Factors":
+        """The design columns of the given ``rows`` only."""
         columns = {name: values[rows] for name, values in self.columns.items()}
         return replace(
             self, columns=columns, numbers={name: values[rows] for name, values in self.numbers.items()}
@@ -425,14 +426,14 @@ def _detect_positions(table: Table, taken: set[str | None]) -> dict[str, tuple[s
 
     Returns the header and the positions under "row" and "column", or an empty dict unless both are found.
     """
-    found = {}
+    detected = {}
     for flag, role in (("row", Role.ROW), ("column", Role.COLUMN)):
         names = sorted(columns_with_role(table, role), key=is_ambiguous)  # "row" before "kernel rows"
         positions = positions_in(table.facts[names[0]]) if names and names[0] not in taken else None
         if positions is None:
             return {}
-        found[flag] = names[0], positions
-    return found
+        detected[flag] = names[0], positions
+    return detected
 
 
 def refuse_two_roles(named: list[str]) -> None:

@@ -81,7 +81,6 @@ class Trial:
         values: np.ndarray | None = None,
         per_group: np.ndarray | None = None,
         shrinkage: float | str = "auto",
-        like: "JointFit | None" = None,
         given: "Mapping[str, np.ndarray] | Covariances | None" = None,
     ) -> "JointFit":
         """Fit the traits together by REML, or the columns of other ``values`` (trees, traits).
@@ -91,7 +90,7 @@ class Trial:
         from hsinet.breeding.joint import fit_jointly
 
         return fit_jointly(
-            self.model, self.records if values is None else values, per_group, shrinkage, like, given
+            self.model, self.records if values is None else values, per_group, shrinkage, given
         )
 
     def refits(self, train: np.ndarray, values: np.ndarray | None = None) -> list["SeparateFit"]:

@@ -369,7 +369,7 @@ def _sites_verdict(comparison: SiteRankings, subject: str, top: str, groups: str
     return Verdict(
         Mark.LIMITED,
         f"The {top} {groups} differ between sites for {subject}, so a list for each site gains more than one list.",
-        f"{correlation}. Of the {top} {BEST_SHARE:.0%} of the {groups} at {site!r}, {shared:.0%} are also among the "
+        f"{correlation}. At {site!r}, {shared:.0%} of the {top} {BEST_SHARE:.0%} of the {groups} are also among the "
         f"{top} over all sites. sites.csv has each site's ranking.",
     )
 

@@ -340,6 +340,7 @@ def _open_frame(frame: pd.DataFrame, known: Sequence[str]) -> MarkerFile:
     rows = [[name] * has_index + row for name, row in zip(head.index, head.to_numpy().tolist(), strict=True)]
 
     def cells_as_text(column: int) -> list[str]:
+        """The cells of one column as text, with "" where missing. The index, if it has names, is column 0."""
         cells = frame.index if has_index and not column else frame.iloc[:, column - has_index]
         return ["" if cell is None or cell != cell else as_text(cell) for cell in cells.tolist()]
 
@@ -348,6 +349,7 @@ def _open_frame(frame: pd.DataFrame, known: Sequence[str]) -> MarkerFile:
     call_columns = columns.calls[columns.calls >= has_index] - has_index
 
     def read_chunks() -> Iterator[Calls]:
+        """Yield the DataFrame's calls, encoded, a few rows at a time."""
         chunk_size = max(1, _CALLS_PER_CHUNK // len(header))
         for start in range(0, len(frame), chunk_size):
             block = frame.iloc[start : start + chunk_size, as_slice(call_columns)].to_numpy()
