@@ -1,1 +1,1 @@
-"""A calibration in use: its checks against the lab, the choice of assays, and other instruments."""
+"""Working with a calibration: validation on new lab values, the choice of samples and bands, instrument transfer."""

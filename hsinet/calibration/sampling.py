@@ -1,8 +1,8 @@
-"""Which samples to assay: each pick is the one that would teach a calibration most about all the others.
+"""Choose which samples to send to the lab: each pick is the one that most improves the predictions of all others.
 
-A trait is taken to be a Gaussian process over the spectra, half linear and half curved. An assay then lowers the
-variance of every prediction by an amount that does not depend on its result, so the picks can be made beforehand:
-greedy I-optimal design (Cohn 1996, Neural Networks 9: 1071-1083). Nothing here needs torch.
+The trait is modelled as a Gaussian process over the spectra, with a kernel that is half linear and half Matérn. A lab
+value then lowers the variance of every prediction by an amount that does not depend on the value, so all picks can be
+made in advance. This is greedy I-optimal design (Cohn 1996, Neural Networks 9: 1071-1083). Nothing here needs torch.
 """
 
 from collections.abc import Iterator, Sequence
@@ -33,32 +33,43 @@ from hsinet.formats.tables.labels import label_key
 if TYPE_CHECKING:
     from hsinet.inference.predictor import Predictor
 
+# The Gaussian process needs memory for candidates × candidates values, so these three numbers are limited.
 MOST_PICKS = 2000
-_CANDIDATES = 2000
-_MOST_KNOWN = 500  # assayed samples that the process learns from
-_COMPONENTS = 20
-_MOST_BANDS = 100
-_CHUNK = 4096  # rows
-_NOISE = 0.3  # of a sample's prior variance
-_LONE = 5  # times as far from its neighbours as 90% of the samples are from theirs
+_CANDIDATES = 2000  # samples that the picks are chosen from
+_MAX_ASSAYED = 500  # samples with a lab value that the process is conditioned on
+_COMPONENTS = 20  # principal components that describe a spectrum
+_MAX_BANDS = 100  # neighbouring bands are averaged down to this many per tissue, which lowers noise and time
+_CHUNK_ROWS = 4096  # rows whose features are in memory at once
+_NOISE = 0.3  # the variance of a lab value's error, as a share of the sample's prior variance
+# A sample is isolated if its second-nearest neighbour is this many times as far away as for 90% of the samples.
+_ISOLATION_FACTOR = 5
 
 
 def spectral_scores(spectra: np.ndarray, bands: Bands) -> np.ndarray:
-    """(rows, components) principal components of the spectra, their slopes, and their slopes after SNV."""
-    fitted = _features(spectra[np.random.default_rng(0).permutation(len(spectra))[:_CANDIDATES]], bands)
-    mean, std = fitted.mean(0), fitted.std(0)
+    """Return PCA scores (rows, components) of spectra (rows, bands), for measuring distances between samples.
+
+    The PCA covers the autoscaled spectra, their first derivatives, and their first derivatives after SNV.
+    """
+    fitted = _spectral_features(
+        spectra[np.random.default_rng(0).permutation(len(spectra))[:_CANDIDATES]], bands
+    )
+    mean = fitted.mean(0)
+    std = fitted.std(0)
     gain = 1 / np.where(std > 1e-9 * np.abs(fitted).max(0), std, np.inf)
     standard = (fitted - mean) * gain
     axes = gain[:, None] * np.linalg.eigh(standard.T @ standard)[1][:, -_COMPONENTS:]
-    starts = range(0, len(spectra), _CHUNK)
-    return np.vstack([(_features(spectra[start : start + _CHUNK], bands) - mean) @ axes for start in starts])
+    starts = range(0, len(spectra), _CHUNK_ROWS)
+    return np.vstack(
+        [(_spectral_features(spectra[start : start + _CHUNK_ROWS], bands) - mean) @ axes for start in starts]
+    )
 
 
-def _features(spectra: np.ndarray, bands: Bands) -> np.ndarray:
+def _spectral_features(spectra: np.ndarray, bands: Bands) -> np.ndarray:
+    """Return each tissue's binned spectrum, its derivative, and its derivative after SNV, as (rows, features)."""
     parts = []
     for tissue in bands.tissues.values():
         count = tissue.stop - tissue.start
-        starts = np.linspace(0, count, min(count, _MOST_BANDS), endpoint=False).astype(int)
+        starts = np.linspace(0, count, min(count, _MAX_BANDS), endpoint=False).astype(int)
         x = np.add.reduceat(spectra[:, tissue], starts, axis=1) / np.diff([*starts, count])
         slopes = x[:, 2:] - x[:, :-2]
         parts += [x, slopes, slopes / x.std(1, keepdims=True).clip(1e-300)]
@@ -66,40 +77,51 @@ def _features(spectra: np.ndarray, bands: Bands) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class Guide:
-    """What a run says about the samples: which its model has not seen, or which families' ranks are in doubt.
+class SamplingGuide:
+    """The information from an earlier run that steers which samples are picked. Without a run, it is empty.
 
-    A run of ``train`` gives a ``predictor``, and one of ``select`` a ``ranking`` of the groups in ``column``.
+    Attributes:
+        predictor: The model of a ``train`` run. Samples unlike its training spectra are preferred.
+        ranking: The ranking of a ``select`` run, indexed by group. Groups whose selection is uncertain are preferred.
+        column: The column of groups in that ``select`` run.
+        targets: The run's targets.
     """
 
     predictor: "Predictor | None" = None
-    ranking: pd.DataFrame | None = None  # indexed by group
+    ranking: pd.DataFrame | None = None
     column: str | None = None
     targets: Sequence[str] = ()
 
     def group_column(self, table: Table, asked: str | None) -> str | None:
+        """Return the table's column of groups: the one ``asked`` for, or else the one that a ranking needs.
+
+        Several columns that together name a group are joined by ``:``.
+        """
         if asked is not None and asked.casefold() != "none":
             return ":".join(headers(table, asked))
         if self.ranking is None:
             return None
-        if asked is None and self.column and has_columns(table, self.column):
-            return ":".join(headers(table, self.column))
-        if asked is None and (found := relatives_column(table)):
-            return found
+        if asked is None:
+            if self.column and has_columns(table, self.column):
+                return ":".join(headers(table, self.column))
+            family_column = relatives_column(table)
+            if family_column:
+                return family_column
         raise InputError(f"A run of select ranks families. Name their column in {table.source} with --group.")
 
-    def assayed(self, table: Table, asked: Sequence[str]) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Which rows (rows,) have been assayed, and the columns of their lab values.
+    def find_assayed(self, table: Table, asked: Sequence[str]) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Return a mask (rows,) of the rows that already have lab values, and the columns of those values.
 
-        A row needs all the targets that were asked for, or else all those of the run's that the table has. Without
-        either, it needs any one value that seems to be a lab's.
+        A row must have all the targets ``asked`` for, or else all of the run's targets that the table has. If there
+        are neither, a value in any column that looks like a lab result is enough.
         """
-        if names := list(asked) or [name for name in self.targets if table.find(name)]:
+        names = list(asked) or [name for name in self.targets if table.find(name)]
+        if names:
             values = [target_values(table, name) for name in names]
             return np.all([pd.notna(column) for column in values], 0), values
         names = assay_columns(table)
-        blank = table.facts[names].map(is_blank).to_numpy(bool)
-        if (assayed := ~blank.all(1)).any():
+        assayed = ~table.facts[names].map(is_blank).to_numpy(bool).all(1)
+        if assayed.any():
             table.note(
                 f"{assayed.sum():,} rows have a value in {some(names)}, so they count as assayed. If other columns "
                 "hold the lab values, name those with --target."
@@ -107,68 +129,74 @@ class Guide:
         return assayed, [lenient_numbers(table.facts[name]) for name in names]
 
     def novelty(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's distance from the training spectra, and whether it is one of them."""
+        """Return each row's distance from the model's training spectra, and a mask of the training rows."""
         assert self.predictor is not None
-        distance, seen = np.zeros(len(table)), np.ones(len(table), bool)
+        distance = np.zeros(len(table))
+        seen = np.ones(len(table), bool)
         for part in self.predictor.parts:
             check = part.input_check
             x = check.admit(table, part.matching(table.bands, table.source))[0]
             distance = np.maximum(distance, check.distance(x))
-            if record := part.record:
-                seen &= record.holds(x[:, check.used]) | record.holds_on_other_bands(
-                    table.spectra, table.bands
-                )
+            record = part.record
+            if record:
+                seen_before_transfer = record.contains_earlier_spectra(table.spectra, table.bands)
+                seen &= record.contains_spectra(x[:, check.used]) | seen_before_transfer
             else:
                 seen[:] = False
         return distance, seen
 
-    def doubt(self, table: Table, groups: pd.Series) -> tuple[np.ndarray, np.ndarray]:
-        """For each of ``groups``, its chance of belonging among those kept, and what another assay stands to gain.
+    def rank_uncertainty(self, table: Table, groups: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+        """Return, for each of ``groups``, its probability p of being selected, and its priority for a lab value.
 
-        That is the variance of the decision, times the width of the interval that the assay would narrow. A family
-        without a rank is as much in doubt as any.
+        The priority is p(1 - p) times the width of the interval of the group's index. A group that the run did not rank
+        gets the highest priority, and a sample without a group gets 0.
         """
         assert self.ranking is not None
         keys = groups.map(label_key, na_action="ignore")
         ranking = self.ranking.rename(label_key)
-        if not (found := keys.isin(ranking.index)).any():
+        found = keys.isin(ranking.index)
+        if not found.any():
             raise InputError(
                 f"{table.source} has none of the run's families: it has {some(groups.dropna().unique(), 3)}, and the "
                 f"run {some(self.ranking.index, 3)}. Name their column with --group."
             )
-        if len(strangers := groups[~found].dropna().unique()):
-            table.note(f"The run does not rank {some(strangers)}, so their rank is treated as unknown.")
+        unranked = groups[~found].dropna().unique()
+        if len(unranked):
+            table.note(f"The run does not rank {some(unranked)}, so their rank is treated as unknown.")
         rows = ranking.reindex(keys)
         chance = rows["chance_top"].to_numpy(float)
-        doubt = (chance * (1 - chance) + 1e-4) * (rows["index_upper"] - rows["index_lower"]).to_numpy(float)
-        doubt = np.where(np.isnan(doubt), np.nan_to_num(doubt).max() or 1, doubt)
-        return chance, np.where(groups.isna(), 0, doubt)
+        priority = (chance * (1 - chance) + 1e-4) * (rows["index_upper"] - rows["index_lower"]).to_numpy(
+            float
+        )
+        priority = np.where(np.isnan(priority), np.nan_to_num(priority).max() or 1, priority)
+        return chance, np.where(groups.isna(), 0, priority)
 
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """The samples to pick from. Each array has a row for each."""
+    """The samples to pick from. Each array has one row per sample."""
 
-    scores: np.ndarray  # (samples, components)
-    groups: np.ndarray  # codes from 0
-    assayed: np.ndarray  # bool: those are learnt from, and picked only when no others are left
-    novelty: np.ndarray | None = None  # the distance from a model's training spectra, whose limit is 1
-    doubt: np.ndarray | None = None  # how much there is to gain from the sample's group
+    scores: np.ndarray  # (samples, components) PCA scores of the spectra
+    groups: np.ndarray  # group codes from 0
+    assayed: (
+        np.ndarray
+    )  # a mask of the samples with a lab value, which are picked only when no others are left
+    novelty: np.ndarray | None = None  # the distance from a model's training spectra; above 1 is outside
+    priority: np.ndarray | None = None  # how uncertain it is whether the sample's group should be selected
 
 
 def usable_scans(table: Table) -> Table:
-    """The rows with a whole, sound spectrum. A band that most rows lack is passed over."""
+    """Return the rows whose spectrum is complete and has no data error. Bands that most rows lack are dropped."""
     if not len(table.bands):
         table.require_spectra()
     present = np.isfinite(table.spectra)
-    if not (bands := present.sum(0) > present.any(1).sum() / 2).any():
+    kept = present.sum(0) > present.any(1).sum() / 2
+    if not kept.any():
         raise InputError(f"{table.source}: no band has a value in most rows.")
-    if not bands.all():
-        table.note(f"Passed over {(~bands).sum():,} bands that most rows lack.")
-        table, present = (
-            replace(table, spectra=table.spectra[:, bands], bands=table.bands[bands]),
-            present[:, bands],
-        )
+    if not kept.all():
+        table.note(f"Left out {(~kept).sum():,} bands that most rows lack.")
+        table = replace(table, spectra=table.spectra[:, kept], bands=table.bands[kept])
+        present = present[:, kept]
     faulty = np.zeros(len(table), bool)
     for part in table.bands.tissues.values():
         faulty[list(find_faulty_spectra(table.spectra[:, part]))] = True
@@ -180,24 +208,28 @@ def usable_scans(table: Table) -> Table:
     def wording(fault: str, rows: np.ndarray) -> str:
         return f"Left out {rows.sum():,} rows that {fault}; the first is {table.where(int(rows.argmax()))}."
 
-    if not (usable := complete_rows(table, faults, wording)).any():
+    usable = complete_rows(table, faults, wording)
+    if not usable.any():
         raise InputError(f"{table.source}: no row has a whole spectrum. Delete the bands that have gaps.")
     return replace(table.take(usable), screened=True)
 
 
 def sample_pool(
-    table: Table, guide: Guide, column: str | None, group: str | None, target: Sequence[str]
+    table: Table, guide: SamplingGuide, column: str | None, group: str | None, target: Sequence[str]
 ) -> tuple[pd.DataFrame, Pool]:
-    """The samples, as the picks' table shows them and as they are picked from. Repeat scans are averaged.
+    """Turn a table of scans into the samples to pick from. Repeat scans of one sample are averaged.
 
     Args:
         table: The usable scans.
-        guide: What a run says about them.
+        guide: The information from an earlier run.
         column: The column of groups, if there is one.
-        group: That column, if the user named it.
+        group: The user's ``--group``, or None if the column was found automatically.
         target: The columns of lab values, if the user named them.
+
+    Returns:
+        A row per sample, with the columns that the table of picks shows; and the same samples as a :class:`Pool`.
     """
-    assayed, values = guide.assayed(table, target)
+    assayed, values = guide.find_assayed(table, target)
     groups = None
     if column is not None:
         guessed = group is None and guide.ranking is None
@@ -212,111 +244,142 @@ def sample_pool(
     samples = pd.DataFrame({"id": lab_names(table)[first], "row": table.rows[first]})
     if table.ids is None and (samples["id"] == samples["row"].astype(str)).all():
         table.note("No column names the samples, so id is the row's number, from 0. Name one with --id.")
-    group_codes, novelty, doubt = np.zeros(len(first), int), None, None
+    group_codes = np.zeros(len(first), int)
+    novelty = priority = None
     if groups is not None:
         samples["group"] = shared_by_scans(groups, codes)[first]
         group_codes = pd.factorize(samples["group"], use_na_sentinel=False)[0]
     if guide.ranking is not None:
-        samples["chance_top"], doubt = guide.doubt(table, samples["group"])
+        samples["chance_top"], priority = guide.rank_uncertainty(table, samples["group"])
     elif guide.predictor is not None:
         distance, seen = guide.novelty(table)
         samples["distance"] = novelty = by_sample(distance).ravel()
         assayed |= seen
     scores = by_sample(spectral_scores(table.spectra, table.bands))
-    return samples, Pool(scores, group_codes, np.bincount(codes, assayed) > 0, novelty, doubt)
+    return samples, Pool(scores, group_codes, np.bincount(codes, assayed) > 0, novelty, priority)
 
 
 def _named_groups(table: Table, column: str) -> np.ndarray:
+    """Return each row's group name, from one column or from several columns joined by ``:``."""
     return group_names(table, column) if table.find(column) else group_labels(table, column)
 
 
-def pick(pool: Pool, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The ``count`` samples to assay, the most useful first; and those that stand so alone that they come last.
+def pick_samples(pool: Pool, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Pick ``count`` samples for the lab, one at a time, each the one that lowers the prediction variance most.
 
-    Groups take turns. With ``doubt``, a group's share of the turns is in proportion to it. With ``novelty``, a group's
-    turn may go to a more novel one.
+    The groups take turns. With ``pool.priority``, a group's share of the turns is proportional to its priority. With
+    ``pool.novelty``, samples far from the training spectra are preferred, even out of turn.
+
+    Returns:
+        The positions of the picks, the most useful first; and the positions of the samples that were skipped
+        because their spectra are unlike all others.
     """
-    rows = _candidates(pool, count)
-    scores, groups, assayed = pool.scores[rows], pool.groups[rows], pool.assayed[rows]
+    rows = _candidate_rows(pool, count)
+    groups = pool.groups[rows]
+    assayed = pool.assayed[rows]
+    scores = pool.scores[rows]
     scores = scores / max(np.sqrt(np.median(np.square(scores).sum(1))), 1e-300)
-    distances = _distances(scores)
-    lone = _lone(distances) if pool.novelty is None else np.zeros(len(rows), bool)
-    weights = ~lone * (1.0 if pool.novelty is None else pool.novelty[rows].clip(0.05, 3) ** 2)
-    process = _Process(scores, distances, weights)
-    for row in np.flatnonzero(assayed)[:_MOST_KNOWN] if not assayed.all() else ():
-        process.observe(row)
+    distances = _pairwise_distances(scores)
+    isolated = _is_isolated(distances) if pool.novelty is None else np.zeros(len(rows), bool)
+    weights = ~isolated * (1.0 if pool.novelty is None else pool.novelty[rows].clip(0.05, 3) ** 2)
+    process = _GaussianProcess(scores, distances, weights)
+    if not assayed.all():
+        for row in np.flatnonzero(assayed)[:_MAX_ASSAYED]:
+            process.observe(row)
 
-    turns, picked = np.zeros(pool.groups.max() + 1), []
-    lateness = 2.0 * assayed + lone
+    picked = []
+    picks_by_group = np.zeros(pool.groups.max() + 1)
+    tier = 2.0 * assayed + isolated  # ordinary samples come first, then isolated ones, then assayed ones
     for _ in range(count):
-        open_ = lateness == lateness.min()
+        eligible = tier == tier.min()
         gains = process.gains()
         if pool.novelty is not None:
-            gains = gains * weights / (1 + turns[groups])
+            gains = gains * weights / (1 + picks_by_group[groups])
         else:
-            claims = (1.0 if pool.doubt is None else pool.doubt[rows]) / (1 + turns[groups])
-            open_ &= claims == claims[open_].max()
-        row = int(np.where(open_, gains, -np.inf).argmax())
+            priority = (1.0 if pool.priority is None else pool.priority[rows]) / (1 + picks_by_group[groups])
+            eligible &= priority == priority[eligible].max()
+        row = int(np.where(eligible, gains, -np.inf).argmax())
         process.observe(row)
         picked.append(row)
-        turns[groups[row]] += 1
-        lateness[row] = np.inf
-    return rows[picked], rows[lone & np.isfinite(lateness) & ~assayed]
+        picks_by_group[groups[row]] += 1
+        tier[row] = np.inf
+    return rows[picked], rows[isolated & np.isfinite(tier) & ~assayed]
 
 
-class _Process:
-    """The Gaussian process over the candidates. Its covariance is ``prior`` less the ``factors``' outer products."""
+class _GaussianProcess:
+    """A Gaussian process over the candidate samples, which tracks variances only and needs no trait values.
+
+    Its posterior covariance is ``prior`` minus the outer products of ``factors``, one for each observed sample.
+
+    Args:
+        scores: (samples, components) PCA scores, scaled to a median length of 1.
+        distances: (samples, samples) the distances between the scores.
+        weights: (samples,) how much each sample's prediction variance counts.
+    """
 
     def __init__(self, scores: np.ndarray, distances: np.ndarray, weights: np.ndarray) -> None:
-        reach = distances * (3**0.5 / 1.5)
-        self.prior = 1 + (scores @ scores.T + (1 + reach) * np.exp(-reach)) / 2  # a mean, a plane, Matérn 3/2
+        scaled = distances * (3**0.5 / 1.5)  # the length scale is 1.5
+        # The sum of a constant, a linear and a Matérn 3/2 kernel.
+        self.prior = 1 + (scores @ scores.T + (1 + scaled) * np.exp(-scaled)) / 2
         self.weights = weights
         self.noise = _NOISE * (1 + np.square(scores).sum(1)) / 2
         self.variances = self.prior.diagonal().copy()
-        self.shared = weights @ np.square(self.prior)  # each one's squared covariances with all, summed
-        self.factors, self.observed = np.empty_like(self.prior), 0
+        self.squared_covariances = weights @ np.square(
+            self.prior
+        )  # of each sample with all, as a weighted sum
+        self.factors = np.empty_like(self.prior)
+        self.observed_count = 0
 
     def gains(self) -> np.ndarray:
-        """By how much each candidate's assay would lower the weighted sum of all variances."""
-        return self.shared / (self.variances + self.noise)
+        """Return by how much each candidate's lab value would lower the weighted sum of all prediction variances."""
+        return self.squared_covariances / (self.variances + self.noise)
 
     def observe(self, row: int) -> None:
-        if self.observed == len(self.factors):
+        """Condition the process on a lab value for the candidate ``row``, by a rank-one update."""
+        if self.observed_count == len(self.factors):
             return
-        earlier = self.factors[: self.observed]
-        factor = (self.prior[row] - earlier[:, row] @ earlier) / np.sqrt(
-            self.variances[row] + self.noise[row]
-        )
+        earlier = self.factors[: self.observed_count]
+        covariances = self.prior[row] - earlier[:, row] @ earlier
+        factor = covariances / np.sqrt(self.variances[row] + self.noise[row])
         weighted = self.weights * factor
         overlap = self.prior @ weighted - (earlier @ weighted) @ earlier
-        self.shared += factor * (factor * (factor @ weighted) - 2 * overlap)
+        self.squared_covariances += factor * (factor * (factor @ weighted) - 2 * overlap)
         self.variances -= factor**2
-        self.factors[self.observed] = factor
-        self.observed += 1
+        self.factors[self.observed_count] = factor
+        self.observed_count += 1
 
 
-def _candidates(pool: Pool, count: int) -> np.ndarray:
-    """All samples of a small pool. Of a large one: some of each group, the rarest, and others at random."""
-    size, rng = max(_CANDIDATES, 2 * count), np.random.default_rng(0)
-    order = rng.permutation(len(pool.groups))
-    known, free = order[pool.assayed[order]], order[~pool.assayed[order]]
-    known = known[: max(_MOST_KNOWN, size - len(free))]
-    if len(free) <= size:
-        return np.sort(np.r_[known, free])
-    by_group = np.argsort(pool.groups[free], kind="stable")
-    turn = np.empty(len(free))
-    turn[by_group] = np.arange(len(free)) - np.searchsorted(*[pool.groups[free][by_group]] * 2)
-    claims = (1.0 if pool.doubt is None else pool.doubt[free]) / (1 + turn)
-    of_groups = free[np.argsort(-claims, kind="stable")[: size // 2]]
-    rarest = free[list(kennard_stone(pool.scores[free].astype(np.float32), size // 10))]
-    novel = free[:0] if pool.novelty is None else free[pool.novelty[free] > 1][: size // 4]
-    return np.unique(np.r_[known, of_groups, rarest, novel, free[: size // 2]])
+def _candidate_rows(pool: Pool, count: int) -> np.ndarray:
+    """Return the ascending positions of the samples that ``count`` picks are chosen from.
+
+    A small pool is used whole. From a large pool come some assayed samples, some samples of each group, the most
+    extreme spectra, some spectra outside the model's domain, and a random sample.
+    """
+    size = max(_CANDIDATES, 2 * count)
+    order = np.random.default_rng(0).permutation(len(pool.groups))
+    unassayed = order[~pool.assayed[order]]
+    assayed = order[pool.assayed[order]][: max(_MAX_ASSAYED, size - len(unassayed))]
+    if len(unassayed) <= size:
+        return np.sort(np.r_[assayed, unassayed])
+    by_group = np.argsort(pool.groups[unassayed], kind="stable")
+    sorted_groups = pool.groups[unassayed][by_group]
+    position_in_group = np.empty(len(unassayed))
+    position_in_group[by_group] = np.arange(len(unassayed)) - np.searchsorted(sorted_groups, sorted_groups)
+    priority = (1.0 if pool.priority is None else pool.priority[unassayed]) / (1 + position_in_group)
+    from_each_group = unassayed[np.argsort(-priority, kind="stable")[: size // 2]]
+    extreme = unassayed[list(kennard_stone(pool.scores[unassayed].astype(np.float32), size // 10))]
+    novel = unassayed[:0] if pool.novelty is None else unassayed[pool.novelty[unassayed] > 1][: size // 4]
+    return np.unique(np.r_[assayed, from_each_group, extreme, novel, unassayed[: size // 2]])
 
 
 def kennard_stone(scores: np.ndarray, count: int) -> Iterator[int]:
-    """Rows that are each the farthest from those before (Kennard and Stone 1969, Technometrics 11: 137-148)."""
+    """Yield ``count`` row numbers of ``scores`` (rows, components), each the farthest from all earlier ones.
+
+    The first is the farthest from the origin (after Kennard and Stone 1969, Technometrics 11: 137-148).
+    """
     squares = np.square(scores).sum(1)
-    row, nearest = int(squares.argmax()), np.full_like(squares, np.inf)
+    row = int(squares.argmax())
+    nearest = np.full_like(squares, np.inf)  # each row's squared distance to its nearest chosen row
     for _ in range(count):
         yield row
         np.minimum(nearest, squares + squares[row] - 2 * (scores @ scores[row]), out=nearest)
@@ -324,14 +387,17 @@ def kennard_stone(scores: np.ndarray, count: int) -> Iterator[int]:
         row = int(nearest.argmax())
 
 
-def _distances(scores: np.ndarray) -> np.ndarray:
+def _pairwise_distances(scores: np.ndarray) -> np.ndarray:
     squares = np.square(scores).sum(1)
     return np.sqrt((squares + squares[:, None] - 2 * scores @ scores.T).clip(0))
 
 
-def _lone(distances: np.ndarray) -> np.ndarray:
-    """Which samples have no two neighbours within reach: more likely a bad scan than a kind of sample."""
+def _is_isolated(distances: np.ndarray) -> np.ndarray:
+    """Return a mask of the samples whose second-nearest neighbour is unusually far away, as for a bad scan.
+
+    ``distances`` is (samples, samples). With fewer than 20 samples, none is marked.
+    """
     if len(distances) < 20:
         return np.zeros(len(distances), bool)
     second = np.partition(distances, 2, axis=1)[:, 2]
-    return second > max(_LONE * np.quantile(second, 0.9), 1)
+    return second > max(_ISOLATION_FACTOR * np.quantile(second, 0.9), 1)

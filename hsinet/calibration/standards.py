@@ -1,4 +1,8 @@
-"""The standards: samples scanned on the new instrument, whose answers are known from the old one or from the lab."""
+"""Prepare the standards for an instrument transfer.
+
+A standard is a sample that was scanned on the new instrument, and whose correct prediction is known: either from its
+scan on the old instrument (a *paired* standard), or from a lab value.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -19,115 +23,137 @@ from hsinet.evaluation.study import Samples, Study
 from hsinet.formats.bands import Bands
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.labels import label_key
-from hsinet.inference.input_check import InputCheck
+from hsinet.inference.input_check import BandMatching, InputCheck
 from hsinet.inference.predictor import Predictor, TaskModel
-from hsinet.inference.training_record import TrainingRecord, assay_digests, sketch
+from hsinet.inference.training_record import TrainingRecord, assay_digests, sketch_spectra
 
-_LEAST_COVERED = 0.5  # of the model's bands
-LEAST_STANDARDS = 5
-_MOST_OUTSIDE = 0.4
-_NEARER = 1.3  # a scan belongs to another sample if that one's is so many times nearer than its own
-# Spectra tell samples apart if a pair's distance is under this share of two samples' distance.
-_DISTINCT = 0.5
+_MIN_COVERED_SHARE = 0.5  # the new instrument must cover this share of the bands that the model uses
+_MIN_STANDARDS = 5  # with fewer, the methods cannot be compared on standards that are left out
+# If a larger share of the old scans is outside the model's domain, they probably come from another instrument.
+_MAX_OUTSIDE_SHARE = 0.4
+_MISPAIRED_RATIO = (
+    1.3  # a scan is mispaired if its own partner is this many times as far away as its best match
+)
+# Spectra can identify samples if matched scans are closer than this share of the distance between different samples.
+_DISTINCT_RATIO = 0.5
 
 
 @dataclass(frozen=True, eq=False)
 class Regridding:
-    """Interpolation between the bands of a new instrument that a model needs, and the model's."""
+    """Resampling, in both directions, between a new instrument's bands and a model's bands."""
 
-    old: InputCheck  # the model's
-    matching: sparse.csr_array  # (table's bands, model's bands)
-    columns: np.ndarray  # those of the table's bands that are read
-    bands: Bands  # the same, under the model's names for the tissues
+    old: InputCheck  # the model's bands and domain
+    matching: BandMatching  # from all the table's bands to the model's bands
+    columns: np.ndarray  # the positions of the table's bands that the model needs: the "new bands"
+    bands: Bands  # those bands, with the model's tissue names
 
     @classmethod
-    def of(cls, old: InputCheck, table: Table, paired: bool) -> "Regridding":
-        """With ``paired`` standards the table may end short of the model's range: its last band then stands in."""
-        reached = _within_reach(old, table) if paired else old
-        matching = reached.matching(table.bands, table.source)
-        rows, wanted = matching.nonzero()
-        columns, first = np.unique(rows, return_index=True)
-        return cls(
-            old, matching, columns, Bands(table.bands.wavelengths[columns], old.bands.tissue[wanted[first]])
-        )
+    def from_table(cls, old: InputCheck, table: Table, paired: bool) -> "Regridding":
+        """Match the bands of a table from the new instrument to those of the model's input check ``old``.
+
+        With ``paired`` standards, the table may cover a shorter range than the model. The table's first or last
+        band is then used for the wavelengths beyond it.
+        """
+        check = _clip_to_table_range(old, table) if paired else old
+        matching = check.matching(table.bands, table.source)
+        columns, first = np.unique(matching.rows, return_index=True)
+        tissues = old.bands.tissue[matching.columns[first]]
+        return cls(old, matching, columns, Bands(table.bands.wavelengths[columns], tissues))
 
     @property
     def matrix(self) -> sparse.csr_array:
-        """(new bands, model's bands)."""
-        return self.matching[self.columns]
+        """The matrix (new bands, model's bands) that resamples the new instrument's spectra for the model."""
+        return self.matching.matrix[self.columns]
 
-    def to_new(self, x: np.ndarray) -> np.ndarray:
-        """Spectra in the bands that the model uses (rows, used), at the new instrument's wavelengths."""
-        used, moved = self.old.bands[self.old.used], np.empty((len(x), len(self.bands)))
+    def to_new_bands(self, x: np.ndarray) -> np.ndarray:
+        """Interpolate spectra (rows, bands that the model uses) linearly to (rows, new bands)."""
+        used = self.old.bands[self.old.used]
+        resampled = np.empty((len(x), len(self.bands)))
         for tissue, part in used.tissues.items():
-            nm, new = used.wavelengths[part], self.bands.tissue == tissue
-            places = self.bands.wavelengths[new].clip(nm[0], nm[-1])
-            moved[:, new] = interp1d(nm, x[:, part])(places) if len(nm) > 1 else x[:, part]
-        return moved
+            nm = used.wavelengths[part]
+            in_tissue = self.bands.tissue == tissue
+            new_nm = self.bands.wavelengths[in_tissue].clip(nm[0], nm[-1])
+            resampled[:, in_tissue] = interp1d(nm, x[:, part])(new_nm) if len(nm) > 1 else x[:, part]
+        return resampled
 
-    def blurred(self, x: np.ndarray) -> np.ndarray:
-        """Spectra (rows, model's bands) with no more detail or range than the new instrument has."""
-        return self.to_new(x[:, self.old.used]) @ self.matrix
+    def at_new_resolution(self, x: np.ndarray) -> np.ndarray:
+        """Resample spectra (rows, model's bands) to the new bands and back, to remove detail that those lack."""
+        return self.to_new_bands(x[:, self.old.used]) @ self.matrix
 
 
-def _within_reach(old: InputCheck, table: Table) -> InputCheck:
-    """The model's check, with its wavelengths held within the table's range."""
+def _clip_to_table_range(old: InputCheck, table: Table) -> InputCheck:
+    """Return a model's input check with its wavelengths clipped to the range of a table's bands.
+
+    A table that lacks some of the model's bands gets a note. One that lacks over half of them is refused.
+    """
     offered = {name.casefold(): part for name, part in table.bands.tissues.items()}
     wavelengths = old.bands.wavelengths.copy()
     for tissue, part in old.bands.tissues.items():
         given = table.bands.wavelengths[offered.get(tissue.casefold(), slice(None))]
         wavelengths[part] = wavelengths[part].clip(given.min(), given.max())
     needed = old.bands.wavelengths[old.used]
-    if missed := np.count_nonzero(np.abs(wavelengths[old.used] - needed) > 0.01):
-        words = (
+    missed = np.count_nonzero(np.abs(wavelengths[old.used] - needed) > 0.01)
+    if missed:
+        message = (
             f"{table.source} runs from {table.bands.wavelengths.min():g} to {table.bands.wavelengths.max():g} nm, "
             f"and so lacks {missed:,} of the model's {len(needed):,} bands ({needed.min():g} to {needed.max():g} nm)."
         )
-        if missed > (1 - _LEAST_COVERED) * len(needed):
-            raise InputError(f"{words} Train again on the range that both have, with preprocess.keep.")
-        table.note(f"{words} The errors include that loss.")
+        if missed > (1 - _MIN_COVERED_SHARE) * len(needed):
+            raise InputError(f"{message} Train again on the range that both have, with preprocess.keep.")
+        table.note(f"{message} The reported errors include the effect of the missing bands.")
     return replace(old, bands=Bands(wavelengths, old.bands.tissue))
 
 
 @dataclass(frozen=True, eq=False)
 class Standards:
-    """The standards for one task, with a row for each scan on the new instrument."""
+    """The transfer standards of one task. Each array has a row for each scan on the new instrument."""
 
     grid: Regridding
     names: np.ndarray  # (rows,) text
     samples: np.ndarray  # (rows,) codes from 0; repeat scans share one
     measured: np.ndarray  # (rows, new bands)
-    reference: np.ndarray  # (rows, outputs) what the model should answer; NaN where that is unknown
-    record: TrainingRecord  # the model's, with the standards, for the new instrument's bands
+    reference: np.ndarray  # (rows, outputs) what the model should predict; NaN where that is unknown
+    record: TrainingRecord  # the transferred model's record of training rows, which includes the standards
     old: np.ndarray | None = None  # (rows, model's bands) the sample's mean spectrum on the old instrument
     mispaired: tuple[str, ...] = ()  # the ids of scans that were left out, since they are of other samples
     is_confirmed: bool = False  # whether the spectra themselves show that the pairs are right
 
     @property
     def new(self) -> np.ndarray:
-        """(rows, model's bands) the new instrument's scans, resampled."""
+        """The new instrument's scans, resampled to the model's bands: (rows, model's bands)."""
         return self.measured @ self.grid.matrix
 
 
 def standards_from_pairs(
     model: Predictor, targets: list[str], new: Table, old: Table, outliers: Outliers
 ) -> dict[int, Standards]:
-    """By the number of a model's part, its standards. The notes on both tables gather in ``new``."""
-    parts = _parts_for(model, targets)
+    """Prepare standards from scans of the same samples on the ``new`` and on the ``old`` instrument.
+
+    The scans are paired by id, and data errors are treated as ``outliers`` says. The notes on both tables are added to
+    ``new``.
+
+    Returns:
+        The standards for each task that has one of ``targets``, by the task's position in ``model.parts``.
+    """
+    parts = _parts_with_targets(model, targets)
     new.notes.extend(old.notes)
-    new, old = matched_by_id(new, replace(old, notes=new.notes))
+    new, old = _keep_shared_ids(new, replace(old, notes=new.notes))
     new = _screen_bands_in_use(new, parts.values(), outliers, paired=True)
     old = _screen_bands_in_use(old, parts.values(), outliers, paired=False)
-    trusted = action_for(new, outliers, SPECTRA) == "keep"
-    return {number: paired(part, new, old, trusted) for number, part in parts.items()}
+    keep_outliers = action_for(new, outliers, SPECTRA) == "keep"
+    return {number: _paired_standards(part, new, old, keep_outliers) for number, part in parts.items()}
 
 
 def standards_from_lab(
     model: Predictor, targets: list[str], table: Table, outliers: Outliers, asked: bool
 ) -> tuple[dict[int, Standards], list[str]]:
-    """By the number of a model's part, its standards; and those ``targets`` that lab values can move.
+    """Prepare standards from a table of scans on the new instrument that have lab values.
 
-    A target that they cannot move is refused if the user ``asked`` for it, and is otherwise left out.
+    Lab values cannot transfer a target that has classes, or that the table lacks. Such a target is refused if the user
+    ``asked`` for the ``targets`` by name, and is otherwise left out. Data errors are treated as ``outliers`` says.
+
+    Returns:
+        The standards of each task, by its position in ``model.parts``; and the targets that can be transferred.
     """
     classes = {part.model.task.targets[0] for part in model.parts if part.model.task.classes}
     usable = [
@@ -144,7 +170,7 @@ def standards_from_lab(
     ]
     if reasons and (asked or not usable):
         raise InputError(
-            f"There is nothing to correct the model by: {'; '.join(reasons)}. The model predicts "
+            f"The model cannot be corrected: {'; '.join(reasons)}. The model predicts "
             f"{some(model.targets)}, and the table has {some(table.facts) or 'only bands'}. "
             "Add the old instrument's scans of these samples with --old, or their lab values with --join."
         )
@@ -152,36 +178,36 @@ def standards_from_lab(
         table.note(f"The new model predicts only {some(usable)}: {'; '.join(reasons)}.")
     table = screen_values(table, usable, outliers)
     lab = pd.DataFrame({name: table.numbers(name) for name in usable})
-    parts = _parts_for(model, usable)
+    parts = _parts_with_targets(model, usable)
     table = _screen_bands_in_use(table, parts.values(), outliers, paired=False)
-    return {number: assayed(part, table, lab) for number, part in parts.items()}, usable
+    return {number: _lab_standards(part, table, lab) for number, part in parts.items()}, usable
 
 
-def _parts_for(model: Predictor, targets: list[str]) -> dict[int, TaskModel]:
+def _parts_with_targets(model: Predictor, targets: list[str]) -> dict[int, TaskModel]:
+    """Return the task models that predict any of ``targets``, by their position in ``model.parts``."""
     return {
         number: part for number, part in enumerate(model.parts) if {*part.model.task.targets} & {*targets}
     }
 
 
 def _screen_bands_in_use(table: Table, parts: Iterable[TaskModel], outliers: Outliers, paired: bool) -> Table:
-    """The table after ``outliers``, which looks only at the bands that are read."""
+    """Look for faulty spectra in the bands that the models ``parts`` read, and treat them as ``outliers`` says."""
     if not len(table.bands):
         table.require_spectra()
     in_use = np.zeros(len(table.bands), bool)
     for part in parts:
-        in_use[Regridding.of(part.input_check, table, paired).columns] = True
+        in_use[Regridding.from_table(part.input_check, table, paired).columns] = True
     return screen_spectra(table, outliers, in_use=in_use)
 
 
-def matched_by_id(new: Table, old: Table) -> tuple[Table, Table]:
-    """The rows of both tables whose id is in the other too."""
-    new_keys, old_keys = _keys(new), _keys(old)
-    in_old, in_new = (
-        (keys.notna() & keys.isin(others)).to_numpy()
-        for keys, others in ((new_keys, old_keys), (old_keys, new_keys))
-    )
-    shared, most = new_keys[in_old].nunique(), min(new_keys.nunique(), old_keys.nunique())
-    if shared < min(LEAST_STANDARDS, most) or not shared:
+def _keep_shared_ids(new: Table, old: Table) -> tuple[Table, Table]:
+    """Return both tables with only the rows whose id is in the other table too. Refuse too few shared ids."""
+    new_keys = _id_keys(new)
+    old_keys = _id_keys(old)
+    in_old = (new_keys.notna() & new_keys.isin(old_keys)).to_numpy()
+    in_new = (old_keys.notna() & old_keys.isin(new_keys)).to_numpy()
+    shared = new_keys[in_old].nunique()
+    if shared < min(_MIN_STANDARDS, new_keys.nunique(), old_keys.nunique()) or not shared:
         raise InputError(
             f"The ids do not match: {new.source} and {old.source} have {shared or 'none'} in common. --new has "
             f"{some(new_keys[~in_old].dropna().index.unique(), 3)}, and --old has "
@@ -196,38 +222,40 @@ def matched_by_id(new: Table, old: Table) -> tuple[Table, Table]:
     return new.take(in_old), old.take(in_new)
 
 
-def paired(part: TaskModel, new: Table, old: Table, trusted: bool) -> Standards:
-    """Standards that both instruments scanned. The model should answer as it does for the old one's scans.
+def _paired_standards(part: TaskModel, new: Table, old: Table, keep_outliers: bool) -> Standards:
+    """Prepare one task's standards from scans on both instruments, and leave out the mispaired ones.
 
-    Those answers are worth little for scans unlike its training spectra, which are refused unless ``trusted``.
+    The reference is the model's prediction from each sample's mean old scan. That prediction is unreliable if many old
+    scans are unlike the training spectra, so they are then refused, unless ``keep_outliers`` is set.
     """
-    grid = Regridding.of(part.input_check, new, paired=True)
-    new, x, rows = part.input_check.admit_converted(new, grid.matching)
+    grid = Regridding.from_table(part.input_check, new, paired=True)
+    new, x, rows = part.input_check.prepare_table(new, grid.matching)
     old_x, old_rows = part.input_check.admit(old, part.matching(old.bands, old.source))
-    means = pd.DataFrame(old_x).groupby(_keys(old).to_numpy()[old_rows]).mean()
-    both = _keys(new).iloc[rows].isin(means.index).to_numpy()
-    keys = _keys(new).iloc[rows[both]]
+    means = pd.DataFrame(old_x).groupby(_id_keys(old).to_numpy()[old_rows]).mean()
+    both = _id_keys(new).iloc[rows].isin(means.index).to_numpy()
+    keys = _id_keys(new).iloc[rows[both]]
     _require_enough(keys.nunique(), f"{new.source} and {old.source} have", "scanned on both instruments")
-    if (share := part.input_check.outside(old_x).mean()) > _MOST_OUTSIDE:
-        finding = (
+    share = part.input_check.outside(old_x).mean()
+    if share > _MAX_OUTSIDE_SHARE:
+        message = (
             f"{share:.0%} of the standards' scans in --old ({old.source}) are unlike the training spectra."
         )
-        if not trusted:
+        if not keep_outliers:
             swapped = (
                 " Those in --new are like them: are the two swapped?"
                 if part.input_check.outside(x).mean() < share / 2
                 else ""
             )
             raise InputError(
-                f"{finding}{swapped} --old must be from the instrument that the model was trained on, and from no "
+                f"{message}{swapped} --old must be from the instrument that the model was trained on, and from no "
                 "other: choose its rows with --old-where. If it is, use more typical samples, or add outliers=keep."
             )
-        new.note(f"{finding} Kept, by outliers=keep.")
+        new.note(f"{message} Kept, by outliers=keep.")
     measured = new.spectra[rows[both]][:, grid.columns]
-    record = _record(part, grid, measured, old_x[:, part.input_check.used], [])
-    wrong, is_confirmed = _mispaired(grid, measured, keys, means)
+    record = _extend_record(part, grid, measured, old_x[:, part.input_check.used], [])
+    wrong, is_confirmed = _find_mispaired(grid, measured, keys, means)
     mispaired = tuple(keys.index[wrong].unique())
-    if are_many(len(mispaired), keys.nunique()):
+    if are_many_wrong(len(mispaired), keys.nunique()):
         raise InputError(
             f"The ids do not pair the same samples: for {len(mispaired)} of the {keys.nunique()} standards "
             f"({some(mispaired)}), the scan in {new.source} is much more like another sample's scan in {old.source} "
@@ -235,65 +263,89 @@ def paired(part: TaskModel, new: Table, old: Table, trusted: bool) -> Standards:
         )
     if mispaired:
         new.note(f"Left out the new scans of {some(mispaired)}: they look like other samples' old scans.")
-        keys, measured = keys[~wrong], measured[~wrong]
-        _require_enough(keys.nunique(), f"{new.source} and {old.source} have", "that are rightly paired")
+        keys = keys[~wrong]
+        measured = measured[~wrong]
+        _require_enough(keys.nunique(), f"{new.source} and {old.source} have", "that are correctly paired")
     old_x = means.loc[keys].to_numpy()
-    samples = pd.factorize(keys, sort=True)[0]
-    names = keys.index.to_numpy()
-    return Standards(grid, names, samples, measured, part(old_x), record, old_x, mispaired, is_confirmed)
+    return Standards(
+        grid=grid,
+        names=keys.index.to_numpy(),
+        samples=pd.factorize(keys, sort=True)[0],
+        measured=measured,
+        reference=part(old_x),
+        record=record,
+        old=old_x,
+        mispaired=mispaired,
+        is_confirmed=is_confirmed,
+    )
 
 
-def are_many(wrong: int, standards: int) -> bool:
-    """Whether so many standards are wrong that it is no single swap of two labels, and the rest are in doubt too."""
+def are_many_wrong(wrong: int, standards: int) -> bool:
+    """Return whether too many standards are wrong for a swap of two labels: over 2, and over 10% of them."""
     return wrong > max(2, standards / 10)
 
 
-def _mispaired(
+def _find_mispaired(
     grid: Regridding, measured: np.ndarray, keys: pd.Series, old: pd.DataFrame
 ) -> tuple[np.ndarray, bool]:
-    """(rows,) which new scans are of another sample than their id says; and whether the spectra confirm the rest.
+    """Find new scans that belong to another sample than their id says.
 
-    The samples are paired again by their spectra alone, so that the sum of the distances is least. A sample is
-    mispaired if its own partner is clearly further than the one that it then gets. Where scans of one sample
-    differ nearly as much as samples do, as after another grinding, the spectra cannot tell, and none is named.
+    The samples are paired again from their spectra alone, with the smallest sum of squared distances. A sample is
+    mispaired if its partner by id is clearly farther away than its partner by spectrum. If two scans of one sample
+    differ nearly as much as different samples do, as after another grinding, none is marked.
 
     Args:
-        measured, keys: The new scans (rows, new bands), and their ids.
-        old: By id, the mean of the old scans in the model's bands.
+        grid: The resampling between the two instruments.
+        measured: (rows, new bands) the new scans.
+        keys: (rows,) their ids.
+        old: The mean old scan of each id, in the model's bands.
+
+    Returns:
+        A mask (rows,) of the mispaired scans; and whether the spectra confirm that most pairs are correct.
     """
     new_means = pd.DataFrame(measured).groupby(keys.to_numpy()).mean()
     new_x = new_means.to_numpy()
-    old_x = grid.to_new(old.loc[new_means.index].to_numpy()[:, grid.old.used])
+    old_x = grid.to_new_bands(old.loc[new_means.index].to_numpy()[:, grid.old.used])
     scores = spectral_scores(np.vstack([new_x - new_x.mean(0) + old_x.mean(0), old_x]), grid.bands)
     distances = cdist(*np.split(scores, 2))
     nearest = distances[linear_sum_assignment(np.square(distances))]
-    can_tell = np.median(nearest) < _DISTINCT * np.median(distances)
-    wrong = can_tell & (distances.diagonal() > _NEARER * nearest + 1e-6)
-    is_confirmed = np.median(distances.diagonal()) < _DISTINCT * np.median(distances)
+    can_tell = np.median(nearest) < _DISTINCT_RATIO * np.median(distances)
+    wrong = can_tell & (distances.diagonal() > _MISPAIRED_RATIO * nearest + 1e-6)
+    is_confirmed = np.median(distances.diagonal()) < _DISTINCT_RATIO * np.median(distances)
     return keys.isin(new_means.index[wrong]).to_numpy(), bool(is_confirmed)
 
 
-def _record(
+def _extend_record(
     part: TaskModel, grid: Regridding, measured: np.ndarray, old_scans: np.ndarray, assays: list[np.ndarray]
 ) -> TrainingRecord:
-    """The part's record, with the standards' new scans, their old scans (rows, used bands) and their assays."""
+    """Return the record of training rows for a transferred model, so that its standards cannot validate it.
+
+    The model's own record is extended by the standards' new scans ``measured`` (rows, new bands), their ``old_scans``
+    (rows, used bands), and the digests of their lab values in ``assays``.
+    """
     assert part.record is not None
     earlier = replace(
         part.record,
-        sketches=np.vstack([part.record.sketches, sketch(old_scans)]),
+        sketches=np.vstack([part.record.sketches, sketch_spectra(old_scans)]),
         assays=np.concatenate([part.record.assays, *assays]),
     )
-    moved = replace(earlier, sketches=sketch(measured), other_bands=())
+    moved = replace(earlier, sketches=sketch_spectra(measured), other_bands=())
     return moved.after(earlier, grid.bands, grid.old.bands[grid.old.used])
 
 
-def assayed(part: TaskModel, new: Table, lab: pd.DataFrame) -> Standards:
-    """Standards with ``lab`` values, a column for each target that is to be moved."""
-    grid = Regridding.of(part.input_check, new, paired=False)
-    new, x, rows = part.input_check.admit_converted(new, grid.matching)
+def _lab_standards(part: TaskModel, new: Table, lab: pd.DataFrame) -> Standards:
+    """Prepare one task's standards from the ``new`` instrument's scans and their lab values.
+
+    ``lab`` has a row for each row of ``new``, and a column for each target to transfer. Too few values are refused, and
+    so are values that seem to be in another unit.
+    """
+    grid = Regridding.from_table(part.input_check, new, paired=False)
+    new, x, rows = part.input_check.prepare_table(new, grid.matching)
     values = lab.reindex(columns=list(part.model.task.targets)).to_numpy(float)[rows]
     has_value = ~np.isnan(values).all(1)
-    x, rows, values = x[has_value], rows[has_value], values[has_value]
+    x = x[has_value]
+    rows = rows[has_value]
+    values = values[has_value]
     samples = pd.factorize(group_names(new, None)[rows], sort=True)[0]
     assays = []
     for column, target in enumerate(part.model.task.targets):
@@ -303,7 +355,8 @@ def assayed(part: TaskModel, new: Table, lab: pd.DataFrame) -> Standards:
         _require_enough(
             len(np.unique(samples[known])), f"{new.source} has", f"with a lab value for {target!r}"
         )
-        if factor := lab_unit_factor(part, column, values[known, column], part(x[known])[:, column]):
+        factor = lab_unit_factor(part, column, values[known, column], part(x[known])[:, column])
+        if factor:
             source = new.joined.get(new.column(target), new.origin).source
             raise InputError(
                 f"The values of {target!r} in {source} {other_unit(factor)}, and transfer again."
@@ -313,12 +366,12 @@ def assayed(part: TaskModel, new: Table, lab: pd.DataFrame) -> Standards:
         )
     names = new.rows.astype(str) if new.ids is None else new.ids
     measured = new.spectra[rows][:, grid.columns]
-    record = _record(part, grid, measured, x[:0, part.input_check.used], assays)
+    record = _extend_record(part, grid, measured, x[:0, part.input_check.used], assays)
     return Standards(grid, names[rows], samples, measured, values, record)
 
 
-def _keys(table: Table) -> pd.Series:
-    """What the ids are matched by, indexed by the ids as they are written."""
+def _id_keys(table: Table) -> pd.Series:
+    """Return the normalised form of each row's id, by which scans are paired, indexed by the id as written."""
     if table.ids is None:
         raise InputError(
             f"{table.source} has no column named 'id', so its scans cannot be paired. Name the column of sample "
@@ -328,15 +381,19 @@ def _keys(table: Table) -> pd.Series:
 
 
 def _require_enough(count: int, subject: str, kind: str) -> None:
-    if count < LEAST_STANDARDS:
+    """Refuse fewer than five standards. The message reads "``subject`` ``count`` samples ``kind``"."""
+    if count < _MIN_STANDARDS:
         raise InputError(
             f"Too few standards: {subject} {count} {'sample' if count == 1 else 'samples'} {kind}. A transfer needs at "
-            f"least {LEAST_STANDARDS}, and 15 are better. hsinet sample picks them."
+            f"least {_MIN_STANDARDS}, and 15 are better. hsinet sample picks them."
         )
 
 
 def training_samples(study: Study, part: TaskModel) -> Samples:
-    """The study's samples for a refit of this part. They must be the very spectra that it learnt from."""
+    """Return the data in ``study`` that the model ``part`` was trained on, so that it can be trained again.
+
+    They are recognised by their targets, their bands and each band's SD. A study without them is refused.
+    """
     task = part.model.task
     check = part.input_check
     for samples in study.tasks:
@@ -344,7 +401,7 @@ def training_samples(study: Study, part: TaskModel) -> Samples:
         same_outputs = found.targets == task.targets and found.classes == task.classes
         if same_outputs and found.bands.headers == task.bands.headers:
             std = samples.x[samples.known][:, check.used].std(0)
-            varying = std > 0.02 * std.mean()  # the domain keeps the others' SDs above a floor
+            varying = std > 0.02 * std.mean()  # the stored SDs of the other bands were raised to a floor
             if np.allclose(std[varying], check.domain.std[varying], rtol=1e-5, atol=0):
                 return samples
     raise InputError(f"{study.table.source} does not hold the spectra that the model was trained on.")

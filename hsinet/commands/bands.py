@@ -1,4 +1,4 @@
-"""``hsinet bands``: the few bands that a cheap sensor needs, scored on groups that were not used to choose them."""
+"""``hsinet bands``: choose the few bands that a cheap sensor needs, and score the choice on held-out groups."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -30,20 +30,29 @@ from hsinet.runs.call import repeatable
 from hsinet.runs.folder import run_folder
 from hsinet.training.cross_validation import validate
 
-MOST_BANDS = 32
-_ENOUGH = 1.05  # a count of bands is enough if its error is within this multiple of the best count's
-_NEAR = 0.01  # of the spectrum's bands: a fold that chose a band this near agrees
+MOST_BANDS = 32  # the limit on -n
+_ENOUGH_ERROR_RATIO = 1.05  # a number of bands is enough if its RMSE is within 5% of the best number's
+_NEIGHBOUR_SHARE = 0.01  # two folds agree on a band if their choices are within this share of all bands
 
 
 @dataclass(eq=False, repr=False)
 class BandSelection(HasPage):
-    """The result of :func:`hsinet.bands`. ``chosen`` and ``even`` have an entry for each count of bands, from 1."""
+    """The result of :func:`hsinet.bands`.
+
+    Attributes:
+        study: The rows, tasks and folds that were used.
+        columns: The positions of the bands that could be chosen.
+        chosen: The result of the best bands, for each number of bands from 1 to ``n``.
+        even: The result of evenly spaced bands, for each such number.
+        full: For each target, the held-out predictions from all the bands that could be chosen.
+        folder: The run folder, if one was written.
+    """
 
     study: Study
-    columns: np.ndarray  # of the bands that could be chosen
+    columns: np.ndarray
     chosen: Sequence[BandSet]
     even: Sequence[BandSet]
-    full: Sequence[HeldOut]  # by target, from all those bands
+    full: Sequence[HeldOut]
     folder: Path | None = None
 
     def __repr__(self) -> str:
@@ -51,26 +60,30 @@ class BandSelection(HasPage):
 
     @property
     def notes(self) -> list[str]:
+        """Messages about how the table was read, such as which rows were left out."""
         return self.study.table.notes
 
     @cached_property
     def bands(self) -> pd.DataFrame:
-        """The ``n`` bands. ``folds`` is the share of folds that chose the same band or a close neighbour."""
+        """A row for each of the ``n`` chosen bands. ``folds`` is the share of folds that chose it or a neighbour."""
         last = self.chosen[-1]
         distances = np.abs(last.fold_columns[:, :, None] - last.columns).min(1)
-        agreeing = (distances <= _NEAR * len(self.columns)).mean(0)
+        agreeing = (distances <= _NEIGHBOUR_SHARE * len(self.columns)).mean(0)
         return pd.DataFrame(band_columns(self._all_bands[last.columns]) | {"folds": agreeing})
 
     @cached_property
     def scores(self) -> pd.DataFrame:
-        """Held-out scores: a row per target, method and count of bands, with the bands as chosen on all rows."""
+        """The held-out scores, with a row per target, method and number of bands.
+
+        The column ``wavelengths`` lists the bands as they were chosen on all rows.
+        """
         rows = []
         for method, count, columns, targets in self._results():
             names = "" if method == FULL else " ".join(self._all_bands[columns].headers)
             for held in targets:
                 verdict = self._batches[held.target].verdict(held, self.study.groups)["vs_guess"]
-                place = {"target": held.target, "method": method, "count": count}
-                rows.append(place | held.scores() | {"vs_guess": verdict, "wavelengths": names})
+                labels = {"target": held.target, "method": method, "count": count}
+                rows.append(labels | held.scores() | {"vs_guess": verdict, "wavelengths": names})
         table = pd.DataFrame(rows)
         order = table["target"].map(self.study.targets.index)
         return table.iloc[np.argsort(order, kind="stable")].reset_index(drop=True)
@@ -85,16 +98,13 @@ class BandSelection(HasPage):
 
     @cached_property
     def enough(self) -> int:
-        """The fewest bands that do about as well as any count up to ``n``."""
-        losses = [
-            np.mean([held.loss.mean() / (held.baseline.loss.mean() or 1) for held in found.held_out])
-            for found in self.chosen
-        ]
+        """The smallest number of bands whose error is within 5% of the best number's, averaged over the targets."""
+        losses = [np.mean([held.relative_loss for held in band_set.held_out]) for band_set in self.chosen]
         errors = np.sqrt(losses)
-        return int(np.argmax(errors <= _ENOUGH * errors.min())) + 1
+        return int(np.argmax(errors <= _ENOUGH_ERROR_RATIO * errors.min())) + 1
 
     def keep(self, count: int | None = None) -> str:
-        """The setting with which ``train`` uses so many bands and no others. By default they are all ``n``."""
+        """Return the ``preprocess.keep`` setting that limits ``train`` to the best ``count`` bands (default ``n``)."""
         columns = self.chosen[whole("count", count or len(self.chosen), most=len(self.chosen)) - 1].columns
         wavelengths = [str(nm).removesuffix(".0") for nm in self._all_bands.wavelengths[columns].tolist()]
         ranges = [f"[{nm},{nm}]" for nm in dict.fromkeys(wavelengths)]
@@ -102,7 +112,7 @@ class BandSelection(HasPage):
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """``enough``, the rows of ``scores``, and each target's scores for a guess."""
+        """The content of ``metrics.json``: ``enough``, the rows of ``scores``, and each target's baseline scores."""
         return {
             "enough": self.enough,
             "scores": self.scores.to_dict("records"),
@@ -110,7 +120,7 @@ class BandSelection(HasPage):
         }
 
     def answer(self) -> list[str]:
-        """The decision, in paragraphs."""
+        """Return the report's conclusions as paragraphs: which bands are enough, and how well they predict."""
         advised = self.chosen[self.enough - 1]
         rows = self.scores[(self.scores["method"] == CHOSEN) & (self.scores["count"] == self.enough)]
         vs_guess = rows.set_index("target")["vs_guess"]
@@ -122,13 +132,14 @@ class BandSelection(HasPage):
         return decision(self.scores, enough, skills, self.keep(self.enough), self.study.group_column)
 
     def summary(self) -> pd.DataFrame:
-        """The main score for each count, beside that of even bands and of the full spectrum."""
+        """Return the main score for each number of bands, beside that of evenly spaced bands and of all bands."""
         return score_table(self.scores)
 
     def page(self) -> Page:
+        """Build the page that ``report.html`` shows."""
         samples = self.study.tasks[0]
         mean = samples.known_spectra().mean(0)[self.columns]
-        by_count = [np.searchsorted(self.columns, found.columns) for found in self.chosen]
+        by_count = [np.searchsorted(self.columns, band_set.columns) for band_set in self.chosen]
         spectrum = self._all_bands[self.columns]
         return bands_page(self.answer(), self.scores, self.bands, spectrum, mean, by_count, self.notes)
 
@@ -141,10 +152,11 @@ class BandSelection(HasPage):
         return Batches.of(self.study, self.full)
 
     def _results(self) -> list[tuple[str, int, np.ndarray, Sequence[HeldOut]]]:
+        """List each set of bands as (method, number of bands, their columns, held-out predictions by target)."""
         few = [
-            (method, len(found.columns), found.columns, found.held_out)
+            (method, len(band_set.columns), band_set.columns, band_set.held_out)
             for method, sets in ((CHOSEN, self.chosen), (EVEN, self.even))
-            for found in sets
+            for band_set in sets
         ]
         return [*few, (FULL, len(self.columns), self.columns, self.full)]
 
@@ -168,14 +180,22 @@ def bands(
     out: Path | str | None = None,
     overwrite: bool = False,
 ) -> BandSelection:
-    """Choose the ``n`` bands that predict best, and score each count up to ``n`` on held-out groups.
+    """Choose the ``n`` bands that predict best, and score each number of bands up to ``n`` on held-out groups.
 
     Args:
         table: A file or a DataFrame with a row per sample and a column per band.
-        target: The columns to predict. Several share one set of bands.
-        n: The most bands that the sensor can have.
+        target: The column or columns to predict. Several targets share one set of bands.
+        n: The largest number of bands that the sensor can have.
+        group, fold, test: Which rows are held out together, as for :func:`hsinet.train`.
+        id, join, sheet, where, encoding: How the table is read, as for :func:`hsinet.train`.
         overrides: Settings, such as ``["preprocess.keep=[400,1000]", "split.repeats=3"]``.
-        group, id, join, sheet, where, encoding, fold, test, config_dir, out, overwrite: As for :func:`hsinet.train`.
+        config_dir: A folder of your own Hydra configs.
+        out: The run folder to write. With None, nothing is written.
+        overwrite: Whether a finished run at ``out`` may be replaced.
+
+    Returns:
+        The selection. ``.bands`` has the chosen bands, ``.scores`` the held-out scores for each number of bands, and
+            ``.enough`` the smallest number that does about as well as any.
 
     Example:
         >>> from hsinet.simulation.trial import simulate_trial
@@ -184,7 +204,7 @@ def bands(
         3
     """
     n = whole("-n", n, most=MOST_BANDS)
-    _refuse_treatments(overrides)
+    _refuse_preprocessing(overrides)
     config = settings("bands", overrides, config_dir)
     spacing = number("spacing", config["spacing"])
     given = StudyInput(TableInput(table, id, join, sheet, where, encoding), target, group, fold, test)
@@ -192,7 +212,7 @@ def bands(
         study = given.read(config)
         refuse_idle(overrides, [Use("bands", config, given.flags, study.tasks)])
         _refuse_different_bands(study)
-        full = _full_spectrum(config, study)
+        full = _validate_full_spectrum(config, study)
         columns = np.flatnonzero(bands_in_use([config], study.tasks[0].task.bands))
         if n > len(columns):
             raise InputError(f"-n is {n}, but there are only {len(columns)} bands to choose from. Lower -n.")
@@ -206,7 +226,8 @@ def bands(
     return result
 
 
-def _refuse_treatments(overrides: Sequence[str] | None) -> None:
+def _refuse_preprocessing(overrides: Sequence[str] | None) -> None:
+    """Refuse every ``preprocess`` setting but ``keep`` and ``drop``, since the others need the whole spectrum."""
     for line in as_list(overrides):
         key = key_of(line)
         if key.partition(".")[0] == "preprocess" and key not in ("preprocess.keep", "preprocess.drop"):
@@ -217,6 +238,7 @@ def _refuse_treatments(overrides: Sequence[str] | None) -> None:
 
 
 def _refuse_different_bands(study: Study) -> None:
+    """Refuse targets that are predicted from different tissues, since one sensor's bands must serve them all."""
     first = study.tasks[0].task
     for task in (samples.task for samples in study.tasks[1:]):
         if task.bands.headers != first.bands.headers:
@@ -226,8 +248,8 @@ def _refuse_different_bands(study: Study) -> None:
             )
 
 
-def _full_spectrum(config: Config, study: Study) -> list[HeldOut]:
-    """The held-out predictions of tuned PLS or, for classes, of LDA."""
+def _validate_full_spectrum(config: Config, study: Study) -> list[HeldOut]:
+    """Return each target's held-out predictions from all bands: by tuned PLS, or by LDA for classes."""
     held = []
     for samples in study.tasks:
         reference = settings("train", ["model=lda" if samples.task.classes else "model=pls"])

@@ -1,4 +1,4 @@
-"""``hsinet export``: a saved model as an ONNX file, for programs without Python or torch."""
+"""``hsinet export``: write a saved model as an ONNX file, for programs without Python or torch."""
 
 import json
 from collections.abc import Callable
@@ -18,23 +18,34 @@ from hsinet.inference.spec import MODEL_KINDS
 from hsinet.runs.loading import load
 from hsinet.runs.replacing import Output
 
-TOLERANCE = 1e-4  # of an output's size, if that is above 1
-_ROWS = 17  # spectra that the file is checked on; it is traced on fewer
+_TOLERANCE = 1e-4  # the largest difference from predict; relative to the output's size where that is above 1
+_CHECK_ROWS = (
+    17  # the file is checked on more spectra than it was traced on, to prove that their number is free
+)
 
 
 @dataclass(frozen=True)
 class Exported:
-    """An ONNX file: its input's and its output's columns, and how far it was from hsinet's own answers."""
+    """The result of :func:`hsinet.export`.
+
+    Attributes:
+        path: The ONNX file.
+        bands: The names of its input's columns.
+        outputs: The names of its output's columns.
+        difference: The largest difference between its predictions and hsinet's. None if onnxruntime is not installed.
+    """
 
     path: Path
     bands: list[str]
     outputs: list[str]
-    difference: float | None  # the largest; None without onnxruntime
+    difference: float | None
 
     @property
     def summary(self) -> str:
+        """Sentences on the file's input and output, and on how well it agrees with ``predict``."""
         shapes = (
-            f"It takes {INPUT!r}, float32 of shape (rows, {len(self.bands)}): {self.bands[0]} to {self.bands[-1]}.\n"
+            f"The file takes {INPUT!r}, float32 of shape (rows, {len(self.bands)}): "
+            f"{self.bands[0]} to {self.bands[-1]}.\n"
             f"It gives {OUTPUT!r}, of shape (rows, {len(self.outputs)}): {some(self.outputs)}."
         )
         if self.difference is None:
@@ -50,14 +61,19 @@ def export(
     model: Callable[..., Any] | None = None,
     overwrite: bool = False,
 ) -> Exported:
-    """Write a saved model as ONNX: from spectra as measured, any number at once, to traits or probabilities.
+    """Write a saved model as an ONNX file, which maps any number of raw spectra to values or class probabilities.
+
+    If onnxruntime is installed, the file is checked against ``predict`` before it is written.
 
     Args:
-        run: A folder that train, sweep, benchmark or transfer wrote.
+        run: A run folder that ``train``, ``sweep``, ``benchmark`` or ``transfer`` wrote.
         out: The file to write, such as ``model.onnx``.
-        config_dir: Your own configs, if the model is your own.
-        model: The class that the run was trained with, if that was handed over in Python.
-        overwrite: Replace a file at ``out`` that export did not write.
+        config_dir: A folder of your own Hydra configs, if the model is your own.
+        model: Your own module's class, if the run was trained with ``model=`` a class in Python.
+        overwrite: Whether a file at ``out`` may be replaced even if ``export`` did not write it.
+
+    Returns:
+        The file's ``.path``, and the names of its input's columns (``.bands``) and output's columns (``.outputs``).
 
     Example:
         >>> import hsinet
@@ -73,44 +89,46 @@ def export(
         raise InputError("export needs the onnx and onnxscript packages: pip install 'hsinet[onnx]'.")
     output = Output(out, "export", overwrite)
     predictor = load(run, config_dir, model)
-    module = _exportable(predictor, run)
+    module = _to_exportable_module(predictor, run)
     spectra = _typical_spectra(predictor, module)
     try:
         graph = onnx_graph(module, torch.from_numpy(spectra[:5]))
-        _describe(graph, module)
+        _add_metadata(graph, module)
         content = graph.SerializeToString()
-        answers = _in_onnxruntime(content, spectra) if find_spec("onnxruntime") else None
+        onnx_predictions = _in_onnxruntime(content, spectra) if find_spec("onnxruntime") else None
     except Exception as error:
         while error.__cause__:
             error = error.__cause__  # type: ignore[assignment]
-        raise _refusal(
-            run, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
-        ) from error
+        first_line = str(error).strip().partition("\n")[0]
+        raise _export_error(run, f"{type(error).__name__}: {first_line[:300]}") from error
     difference = None
-    if answers is not None:
+    if onnx_predictions is not None:
         with torch.no_grad():
             expected = module(torch.from_numpy(spectra).double()).numpy()
-        gaps = np.abs(answers - np.vstack([expected, expected[:1]]))
-        difference = float(gaps.max())
-        if not (gaps <= TOLERANCE * np.abs(expected).max(0).clip(1)).all():
-            raise _refusal(run, f"in onnxruntime its answers differ from predict's by {difference:.2g}")
+        differences = np.abs(onnx_predictions - np.vstack([expected, expected[:1]]))
+        difference = float(differences.max())
+        if not (differences <= _TOLERANCE * np.abs(expected).max(0).clip(1)).all():
+            raise _export_error(
+                run, f"in onnxruntime its predictions differ from predict's by {difference:.2g}"
+            )
     with output.writing() as draft:
         draft.write_bytes(content)
     return Exported(output.path, module.bands.headers, module.outputs, difference)
 
 
-def _exportable(predictor: object, run: Path | str) -> TrainedModel:
+def _to_exportable_module(predictor: object, run: Path | str) -> TrainedModel:
+    """Return a loaded model as a plain torch module. Refuse a run of ``select``, and a forest."""
     if not isinstance(predictor, Predictor):
         raise InputError(
             f"{run} is a selection, which ranks whole families, and cannot be exported. "
             "Export a model of single spectra, from train."
         )
     if any(part.settings["model"]["_target_"] == MODEL_KINDS.path("forest") for part in predictor.parts):
-        raise _refusal(run, "a forest's trees do not run in torch")
+        raise _export_error(run, "a forest's trees do not run in torch")
     return predictor.to_torch()
 
 
-def _refusal(run: Path | str, reason: str) -> InputError:
+def _export_error(run: Path | str, reason: str) -> InputError:
     return InputError(
         f"The model in {run} cannot be exported to ONNX ({reason}). "
         "Use it through hsinet predict or hsinet.load, or train another, such as model=auto or model=mlp."
@@ -118,16 +136,16 @@ def _refusal(run: Path | str, reason: str) -> InputError:
 
 
 def _typical_spectra(predictor: Predictor, module: TrainedModel) -> np.ndarray:
-    """(rows, bands) float32 that vary as the training spectra did."""
-    spectra = np.ones((_ROWS, len(module.bands)), np.float32)
+    """Return simulated float32 spectra (rows, the module's bands) that vary as the training spectra did."""
+    spectra = np.ones((_CHECK_ROWS, len(module.bands)), np.float32)
     for part, columns in zip(predictor.parts, module.columns.split(module.widths), strict=True):
         used = part.input_check.used
-        spectra[:, columns.numpy()[used]] = part.input_check.simulated(_ROWS)[:, used]
+        spectra[:, columns.numpy()[used]] = part.input_check.simulated(_CHECK_ROWS)[:, used]
     return spectra
 
 
-def _describe(graph: Any, module: TrainedModel) -> None:
-    """Name the columns in the file's metadata, each as a JSON list."""
+def _add_metadata(graph: Any, module: TrainedModel) -> None:
+    """Store the wavelengths and the column names in an ONNX graph's metadata, each as a JSON list."""
     columns = {
         "wavelengths": module.bands.wavelengths.tolist(),
         "bands": module.bands.headers,
@@ -140,7 +158,7 @@ def _describe(graph: Any, module: TrainedModel) -> None:
 
 
 def _in_onnxruntime(content: bytes, spectra: np.ndarray) -> np.ndarray:
-    """The answers for all spectra at once, and then for the first alone."""
+    """Run a serialised ONNX model on all ``spectra`` and then on the first alone. Returns (rows + 1, outputs)."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -1,4 +1,4 @@
-"""``hsinet inspect``: look at a table's spectra before there is a model. It imports no torch, and so starts quickly."""
+"""``hsinet inspect``: summarise a table's spectra before there is a model. It needs no torch, so it starts quickly."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ import pandas as pd
 from hsinet.data.columns import has_decimals
 from hsinet.data.names import lab_names
 from hsinet.errors import InputError, some
-from hsinet.evaluation.inspection import UNLIKE, Overview, overview_of
+from hsinet.evaluation.inspection import UNLIKE, Overview, summarise_spectra
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
@@ -22,13 +22,13 @@ from hsinet.report.page import HasPage, Page
 from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
 
-_MOST_GROUPS = 10_000
-_MOST_LEVELS = 12  # a measurement with more values is cut into quarters
+_MAX_GROUPS = 10_000  # each group has a mean and an SD for every band, so their number is limited
+_MAX_LEVELS = 12  # a column of measurements with more distinct values is cut at its quartiles
 
 
 @dataclass(repr=False)
 class Inspection(HasPage):
-    """The result of ``inspect``. ``scores``, ``outliers``, ``spectra`` and ``loadings`` are its tables."""
+    """The result of :func:`hsinet.inspect`. Its tables are ``scores``, ``outliers``, ``spectra`` and ``loadings``."""
 
     table: Table
     grouping: Grouping
@@ -40,21 +40,22 @@ class Inspection(HasPage):
 
     @property
     def notes(self) -> list[str]:
+        """Messages about how the table was read, such as which bands were left out."""
         return self.table.notes
 
     @cached_property
     def scores(self) -> pd.DataFrame:
-        """A row for each row: its principal components, its distance from the others, and whether it is odd."""
+        """A row per scan: its PCA scores, its ``distance`` from the other scans, and whether it is ``odd``."""
         columns: dict[str, np.ndarray] = {}
         for overview in self.overviews:
             prefix = f"{overview.tissue}_" if len(self.overviews) > 1 else ""
-            columns |= {f"{prefix}pc{place}": scores for place, scores in enumerate(overview.scores.T, 1)}
+            columns |= {f"{prefix}pc{number}": scores for number, scores in enumerate(overview.scores.T, 1)}
             columns[f"{prefix}distance"] = overview.distances[2]
         return self._samples.assign(**columns, odd=np.any([overview.odd for overview in self.overviews], 0))
 
     @cached_property
     def outliers(self) -> pd.DataFrame:
-        """The odd scans and why each is odd: first those that cannot be right, then the most distant."""
+        """The odd scans, each with a ``reason``: first those with a data error, then the outliers, farthest first."""
         frames = []
         for overview in self.overviews:
             rows = np.flatnonzero(overview.odd)
@@ -64,11 +65,11 @@ class Inspection(HasPage):
                 self._samples.iloc[rows].assign(tissue=overview.tissue, reason=reasons, **distances)
             )
         odd = pd.concat(frames).sort_values("distance", ascending=False, na_position="first", kind="stable")
-        return self._without_lone_tissue(odd.reset_index(drop=True))
+        return self._drop_single_tissue(odd.reset_index(drop=True))
 
     @cached_property
     def spectra(self) -> pd.DataFrame:
-        """A row for each group and band: the ``mean`` and ``sd`` of the group's ordinary ``scans``."""
+        """A row per group and band: the ``mean`` and ``sd`` of the group's ``scans``, without the odd ones."""
         frames = []
         for overview in self.overviews:
             bands = len(overview.bands)
@@ -81,11 +82,11 @@ class Inspection(HasPage):
                 "sd": overview.sds.ravel(),
             }
             frames.append(pd.DataFrame(columns))
-        return self._without_lone_tissue(pd.concat(frames, ignore_index=True))
+        return self._drop_single_tissue(pd.concat(frames, ignore_index=True))
 
     @cached_property
     def loadings(self) -> pd.DataFrame:
-        """A row for each component and band, with the component's ``share`` of the variance."""
+        """The PCA loadings: a row per component and band, with the component's ``share`` of the variance."""
         frames = []
         for overview in self.overviews:
             bands, count = overview.loadings.shape
@@ -97,22 +98,24 @@ class Inspection(HasPage):
                 "loading": overview.loadings.T.ravel(),
             }
             frames.append(pd.DataFrame(columns))
-        return self._without_lone_tissue(pd.concat(frames, ignore_index=True))
+        return self._drop_single_tissue(pd.concat(frames, ignore_index=True))
 
     def answer(self) -> list[str]:
-        """Whether the spectra are fit to use, and which scans to check, in paragraphs."""
+        """Return the report's conclusions as paragraphs: whether the spectra are usable, and which scans to check."""
         return self._answer
 
     def summary(self) -> pd.DataFrame:
-        """The scans and the odd ones in each group, or in the first groups if there are many."""
-        return group_table(self.overviews, self.grouping).head(_MOST_LEVELS)
+        """Return the number of scans and of odd scans in each of the first 12 groups."""
+        return group_table(self.overviews, self.grouping).head(_MAX_LEVELS)
 
     def page(self) -> Page:
+        """Build the page that ``report.html`` shows."""
         return inspection_page(
             self.overviews, self.grouping, self._samples, self.outliers, self.answer(), self.notes
         )
 
     def write(self, folder: RunFolder) -> None:
+        """Write the four tables and the report into the run folder."""
         folder.write_tables(
             {name: getattr(self, name) for name in ("scores", "outliers", "spectra", "loadings")}
         )
@@ -124,12 +127,14 @@ class Inspection(HasPage):
 
     @cached_property
     def _samples(self) -> pd.DataFrame:
+        """The ``id``, ``row`` and ``group`` that identify each scan in the output tables."""
         groups = pd.array(self.grouping.names, "str").take(self.grouping.codes)
         return pd.DataFrame(
             {"id": pd.array(lab_names(self.table), "str"), "row": self.table.rows, "group": groups}
         )
 
-    def _without_lone_tissue(self, frame: pd.DataFrame) -> pd.DataFrame:
+    def _drop_single_tissue(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Return an output table without its ``tissue`` column if the spectra have only one tissue."""
         return frame if len(self.overviews) > 1 else frame.drop(columns="tissue")
 
 
@@ -146,12 +151,18 @@ def inspect(
     out: Path | str | None = None,
     overwrite: bool = False,
 ) -> Inspection:
-    """Show a table's spectra by group and in their principal components, and name the odd scans.
+    """Summarise a table's spectra by group and by principal components, and list the faulty and outlying scans.
 
     Args:
-        table: The spectra. They need no lab values.
-        by: The column whose values are compared, such as the variety or the day of scanning.
-        id, join, sheet, where, encoding, out, overwrite: As for :func:`hsinet.train`.
+        table: A file or a DataFrame with a row per scan and a column per band. It needs no lab values.
+        by: The column whose groups are compared, such as the variety or the day of scanning.
+        id, join, sheet, where, encoding: How the table is read, as for :func:`hsinet.train`.
+        out: The run folder to write. With None, nothing is written.
+        overwrite: Whether a finished run at ``out`` may be replaced.
+
+    Returns:
+        The inspection. ``.outliers`` lists the scans to check, ``.spectra`` has each group's mean spectrum, and
+            ``.scores`` and ``.loadings`` have the PCA.
 
     Example:
         >>> from hsinet.simulation.trial import simulate_trial
@@ -162,40 +173,43 @@ def inspect(
     """
     given = TableInput(table, id, join, sheet, where, encoding)
     with run_folder(out, overwrite) as folder:
-        read = given.read(copy=False)
-        if not len(read.bands):
-            read.require_spectra()
-        samples = np.arange(len(read))
-        if read.ids is not None:
-            codes = pd.factorize(read.ids)[0]
-            samples = np.where(codes < 0, len(read) + samples, codes)
-        grouping = _grouping(read, by)
+        scans = given.read(copy=False)
+        if not len(scans.bands):
+            scans.require_spectra()
+        samples = np.arange(len(scans))
+        if scans.ids is not None:
+            codes = pd.factorize(scans.ids)[0]
+            samples = np.where(codes < 0, len(scans) + samples, codes)
+        grouping = _group_rows(scans, by)
         overviews = [
-            overview_of(tissue, read.bands[part], read.spectra[:, part], samples, grouping.codes)
-            for tissue, part in read.bands.tissues.items()
+            summarise_spectra(tissue, scans.bands[part], scans.spectra[:, part], samples, grouping.codes)
+            for tissue, part in scans.bands.tissues.items()
         ]
         overviews = [overview for overview in overviews if overview.scanned.any()]
         if not overviews:
-            raise InputError(f"{read.source}: no row has a spectrum.")
+            raise InputError(f"{scans.source}: no row has a spectrum.")
         for overview in overviews:
-            if overview.lacking_bands:
-                read.note(
-                    f"These bands are left out, as many scans lack them: {some(overview.lacking_bands)}."
+            if overview.dropped_bands:
+                scans.note(
+                    f"These bands are left out, as many scans lack them: {some(overview.dropped_bands)}."
                 )
-        inspection = Inspection(read, grouping, overviews, Path(out) if out else None)
+        inspection = Inspection(scans, grouping, overviews, Path(out) if out else None)
         if folder:
             inspection.write(folder)
             folder.record("inspect", {}, {"by": by} | given.flags, given.sources)
     return inspection
 
 
-def _grouping(table: Table, by: str | None) -> Grouping:
-    """The groups that ``--by`` names, in their natural order. Rows with an empty cell make the last one."""
+def _group_rows(table: Table, by: str | None) -> Grouping:
+    """Group a table's rows by the column ``by``, with the groups in natural order and empty cells last.
+
+    A column of measurements is cut at its quartiles. Without a column, all rows form one group.
+    """
     if by is None:
         return Grouping(None, np.array(["all"], object), np.zeros(len(table), int))
     header = table.column(by)
     cells = table.cells(header)
-    if table.is_numeric(header) and has_decimals(cells) and cells.nunique() > _MOST_LEVELS:
+    if table.is_numeric(header) and has_decimals(cells) and cells.nunique() > _MAX_LEVELS:
         quarters, limits = pd.qcut(table.numbers(header), 4, duplicates="drop", retbins=True, labels=False)
         codes = np.nan_to_num(quarters, nan=-1).astype(int)
         # Two digits of the narrowest quarter's width tell all the limits apart.
@@ -203,9 +217,9 @@ def _grouping(table: Table, by: str | None) -> Grouping:
         names = [f"{low:.{decimals}f} to {high:.{decimals}f}" for low, high in pairwise(limits)]
     else:
         codes, found = pd.factorize(table.labels(header))
-        if len(found) > _MOST_GROUPS:
+        if len(found) > _MAX_GROUPS:
             raise InputError(
-                f"--by {by} gives {len(found):,} groups, and the limit is {_MOST_GROUPS:,}. Name another column."
+                f"--by {by} gives {len(found):,} groups, and the limit is {_MAX_GROUPS:,}. Name another column."
             )
         order = sorted(range(len(found)), key=lambda code: natural_key(found[code]))
         codes = np.append(np.argsort(order), -1)[codes].astype(int)

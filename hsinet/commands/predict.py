@@ -1,12 +1,11 @@
 """``hsinet predict``: apply a saved model to tables, spectrometer files or cubes.
 
-A prediction from a table is to start at once. So the code for scans, maps and GPUs is imported where it is used.
+Predicting from a table must start quickly, so the code for scans, maps and GPUs is imported only where it is used.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import filterfalse
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -27,13 +26,20 @@ from hsinet.formats.tables.write import check_suffix
 from hsinet.inference.predictor import Predictor
 from hsinet.runs.replacing import Output
 
-_MOST_PICTURES = 6
+_MAX_PICTURES = 6  # maps that a notebook shows
 _ACCELERATOR = "trainer.accelerator="
 
 
 @dataclass
 class Predicted:
-    """The result of ``predict``. ``failures`` says why a scan has no prediction; ``files`` were written."""
+    """The result of :func:`hsinet.predict`.
+
+    Attributes:
+        predictions: The table of predictions. It is empty if maps were written.
+        notes: Messages about how the inputs were read or converted.
+        failures: For each scan that got no prediction, the reason.
+        files: The files that were written.
+    """
 
     predictions: pd.DataFrame
     notes: list[str] = field(default_factory=list)
@@ -41,10 +47,12 @@ class Predicted:
     files: list[Path] = field(default_factory=list)
 
     def _repr_html_(self) -> str:
-        if pictures := [file for file in self.files if file.suffix == ".png"]:
+        """Show the first maps, or else the predictions, in a notebook."""
+        pictures = [file for file in self.files if file.suffix == ".png"]
+        if pictures:
             from hsinet.report.plot import data_url
 
-            urls = [data_url("image/png", file.read_bytes()) for file in pictures[:_MOST_PICTURES]]
+            urls = [data_url("image/png", file.read_bytes()) for file in pictures[:_MAX_PICTURES]]
             images = "".join(f'<img src="{url}" width="480">' for url in urls)
             return f"{images}<p>{len(self.files):,} files were written: see <code>.files</code>.</p>"
         return self.predictions.to_html(max_rows=20, index=False, show_dimensions=True)
@@ -76,23 +84,30 @@ def predict(
     overwrite: bool = False,
     config_dir: Path | str | None = None,
 ) -> Predicted:
-    """Predict from new spectra.
+    """Predict values or classes from new spectra with a saved model, or draw maps of them from cubes.
 
     Args:
-        run: A run folder, a run, or a loaded model.
-        inputs: Tables, or else scans, which are read as those of the training table were.
-        out: The table to write. A name that ends in ``.hdr`` asks for maps instead; for several cubes, put
-            ``{scan}`` in it.
-        watch: In place of ``inputs``, a folder. Each file in it, and each that arrives, adds its rows to ``out``.
-        show: With ``watch``, a function that is given each file's rows, such as ``print``.
+        run: A run folder, the result of ``train`` or a similar command, or a loaded model.
+        inputs: One or more tables of spectra, or else scans. Scans are read as the training scans were.
+        out: The table to write. A name that ends in ``.hdr`` asks for maps instead; for several cubes, put ``{scan}``
+            in it.
+        watch: A folder to watch, in place of ``inputs``. Each file in it, and each file that arrives, adds its rows to
+            ``out``.
+        show: With ``watch``, a function that is called with each file's rows, such as ``print``.
         stop: With ``watch``, an event that ends the watching, as Ctrl-C does.
-        level: The share of new groups' rows that the intervals are to cover; by default 0.9.
-        id, join, sheet, where, encoding: As for ``train``.
-        group, block: For a ``select`` run, the columns that hold them, if not named as in training.
-        white, dark, mask, centroids, plots, plot_id: For scans, as for ``extract``.
-        overrides: Likewise; and for any input, ``trainer.accelerator=gpu`` to compute on a GPU.
-        overwrite: Replace a file at ``out`` even if it is not exactly what ``predict`` wrote there.
-        config_dir: The configs of your own model or ROI.
+        level: The share of new values that the prediction intervals should cover, by default 0.9.
+        id, join, sheet, where, encoding: How tables are read, as for :func:`hsinet.train`.
+        group, block: For a run of ``select``, the columns of families and blocks, if they are not named as in training.
+        white, dark, mask, centroids, plots, plot_id: How scans are read, as for :func:`hsinet.extract`.
+        overrides: Settings for scans, such as ``["roi=disc"]``. For any input, ``"trainer.accelerator=gpu"`` computes
+            on a GPU.
+        overwrite: Whether a file at ``out`` may be replaced even if it is not exactly what ``predict`` wrote.
+        config_dir: A folder of your own Hydra configs, if the model or the ROI is your own.
+
+    Returns:
+        The result, whose ``.predictions`` has a row per sample: its id, each target with its interval or class
+            probabilities, and whether its spectrum is ``outside`` those of training. For a run of ``select``, it has a
+            row per family.
 
     Example:
         >>> import hsinet
@@ -106,9 +121,9 @@ def predict(
     if bool(sources) == (watch is not None):
         raise InputError("Name the tables or scans to predict from, or else a folder with --watch.")
     if watch is None and (show or stop):
-        raise InputError("show and stop are for watch. Leave them out.")
+        raise InputError("The arguments show and stop are for watch. Add watch, or leave them out.")
     model = model_of(run, config_dir)
-    model, overrides = _on_device(model, as_list(overrides))
+    model, overrides = _move_to_device(model, as_list(overrides))
     given = TableInput(None, id, join, sheet, where, encoding)
     scan_files = {"white": white, "dark": dark, "mask": mask, "centroids": centroids, "plots": plots}
     scan_flags: dict[str, Any] = {
@@ -117,17 +132,17 @@ def predict(
         "overrides": overrides,
         "config_dir": config_dir,
     }
-    tabular = [_is_table(source) for source in sources]
-    if sources and all(tabular):
-        _refuse_unused(scan_files | {"plot-id": plot_id}, "is for scans, and the input is a table")
-    design = {"group": group, "block": block}
+    is_table = [_is_table(source) for source in sources]
+    if sources and all(is_table):
+        _refuse_flags(scan_files | {"plot-id": plot_id}, "is for scans, and the input is a table")
+    design_columns = {"group": group, "block": block}
     if isinstance(model, Predictor):
-        _refuse_unused(design, "is for a run of select, and this model predicts row by row")
+        _refuse_flags(design_columns, "is for a run of select, and this model predicts row by row")
         if all(part.model.task.classes for part in model.parts):
-            _refuse_unused({"level": level}, "is for intervals, and this model predicts classes")
+            _refuse_flags({"level": level}, "is for intervals, and this model predicts classes")
     if watch is not None:
         flags = scan_flags | given.flags | {"join": join, "level": level}
-        return _watched(
+        return _watch_folder(
             model, watch, out, flags, [*given.sources, *scan_files.values()], show, stop, overwrite
         )
     if out is not None and Path(out).suffix.lower() == ".hdr":
@@ -139,21 +154,21 @@ def predict(
     if out is not None:
         check_suffix(out)
         output = Output(out, "predict", overwrite, [*sources, *given.sources, centroids])
-    if not any(tabular):
+    if not any(is_table):
         from hsinet.commands.extract import scans_table
         from hsinet.config.scans import ScanFlags
 
         scanned, extracted = scans_table(model, sources, ScanFlags(**scan_flags), given)
         result = Predicted(pd.DataFrame(), extracted.notes, extracted.failures)
         tables = [scanned]
-    elif all(tabular) and not overrides:
+    elif all(is_table) and not overrides:
         result = Predicted(pd.DataFrame())
         tables = _read_tables(model, sources, given, config_dir)
     else:
         raise InputError(
             "Give predict tables or scans, not both. Settings such as roi=disc are for scans alone."
         )
-    result.predictions = _predictions(model, tables, 0.9 if level is None else level, design)
+    result.predictions = _predict_tables(model, tables, 0.9 if level is None else level, design_columns)
     result.notes += [note for table in tables for note in table.notes]
     if output:
         with output.writing() as draft:
@@ -162,7 +177,7 @@ def predict(
     return result
 
 
-def _watched(
+def _watch_folder(
     model: Any,
     folder: Path | str,
     out: Path | str | None,
@@ -172,7 +187,18 @@ def _watched(
     stop: Event | None,
     overwrite: bool,
 ) -> Predicted:
-    """The rows that are added to ``out`` while the folder is watched. ``flags`` are those for each file."""
+    """Predict each file of a folder as it arrives, until stopped, and return the rows that were added to ``out``.
+
+    Args:
+        model: The loaded model.
+        folder: The folder to watch.
+        out: The CSV file of results.
+        flags: The arguments with which :func:`predict` is called for each file.
+        inputs: Other files that each prediction reads, such as lab sheets and references. Items may be None.
+        show: A function that is called with each file's new rows.
+        stop: An event that ends the watching.
+        overwrite: Whether to replace ``out`` instead of adding to it.
+    """
     from hsinet.commands.watching import Watcher
 
     if not isinstance(model, Predictor):
@@ -184,16 +210,20 @@ def _watched(
     if flags["level"] is not None:
         number("--level", flags["level"], least=0.5, below=1)
     files = [Path(file) for file in inputs if isinstance(file, str | Path)]
-    for file in filterfalse(Path.exists, files):
-        raise InputError(f"There is no file {file}.")
+    for file in files:
+        if not file.exists():
+            raise InputError(f"There is no file {file}.")
     watcher = Watcher(model, folder, out, partial(predict, model, **flags), show or (lambda _: None), files)
     watcher.run(overwrite, stop)
     rows = pd.concat(watcher.rows, ignore_index=True) if watcher.rows else pd.DataFrame()
     return Predicted(rows, watcher.notes, watcher.failures, [Path(out)])
 
 
-def _on_device(model: Any, overrides: list[str]) -> tuple[Any, list[str]]:
-    """The model on the device that the overrides name, if they do; and the other overrides."""
+def _move_to_device(model: Any, overrides: list[str]) -> tuple[Any, list[str]]:
+    """Move the model to the device that ``trainer.accelerator=`` names, if ``overrides`` has that setting.
+
+    Returns the model and the remaining overrides.
+    """
     wanted = [setting for setting in overrides if str(setting).startswith(_ACCELERATOR)]
     if not wanted:
         return model, overrides
@@ -208,6 +238,7 @@ def _on_device(model: Any, overrides: list[str]) -> tuple[Any, list[str]]:
 
 
 def _is_table(source: Source) -> bool:
+    """Return whether an input is a table of spectra, and not a scan or a spectrometer's file."""
     if not isinstance(source, str | Path):
         return True
     return Path(source).suffix.lower() in TABLE_SUFFIXES and not is_text_spectrum(Path(source))
@@ -216,7 +247,13 @@ def _is_table(source: Source) -> bool:
 def _read_tables(
     model: Any, sources: list[Source], given: TableInput, config_dir: Path | str | None
 ) -> list[Table]:
-    file_encodings([*sources, *given.sources[1:]], given.encoding)  # refuses a mix that reads both ways
+    """Read the tables to predict from, and note any that was extracted from another region than the training table.
+
+    For a model that was trained on pixels, each table is prepared for predicting its regions pixel by pixel.
+    """
+    file_encodings(
+        [*sources, *given.sources[1:]], given.encoding
+    )  # refuses an --encoding that is ambiguous for these files
     tables = [replace(given, table=source).read(copy=False) for source in sources]
     if model.scan_method:
         from hsinet.extraction.method import method_behind, note_other_region
@@ -239,6 +276,10 @@ def _write_maps(
     table_flags: dict[str, Any],
     overwrite: bool,
 ) -> list[Path]:
+    """Predict each pixel of the cubes in ``sources``, write the maps at ``out``, and return the files' paths.
+
+    ``scan_flags`` say how the cubes are read. ``table_flags`` do not apply to maps, and any that is set is refused.
+    """
     from hsinet.commands.extract import scans_to_map
     from hsinet.config.scans import ScanFlags
     from hsinet.formats.stored.extract_record import record_folder
@@ -250,24 +291,29 @@ def _write_maps(
             f"--out {out} asks for a map, which takes a model of single spectra, and one cube, one folder "
             "or one table that extract wrote."
         )
-    _refuse_unused(table_flags, f"is for tables, and --out {out} asks for maps")
+    _refuse_flags(table_flags, f"is for tables, and --out {out} asks for maps")
     extraction, names, notes = scans_to_map(model, sources[0], ScanFlags(**scan_flags))
     return write_maps(model, extraction, names, notes, sources[0], out, overwrite)
 
 
-def _refuse_unused(flags: dict[str, Any], reason: str) -> None:
+def _refuse_flags(flags: dict[str, Any], reason: str) -> None:
+    """Refuse the first of ``flags`` whose value is not None, with the message "--NAME ``reason``"."""
     for name, value in flags.items():
         if value is not None:
             raise InputError(f"--{name} {reason}. Leave it out.")
 
 
-def _predictions(
-    model: Any, tables: Sequence[Table], level: float, design: dict[str, str | None]
+def _predict_tables(
+    model: Any, tables: Sequence[Table], level: float, design_columns: dict[str, str | None]
 ) -> pd.DataFrame:
+    """Predict from each table, and return all rows together with the columns that name the samples.
+
+    A model of ``select`` ranks the families of one table, and ``design_columns`` names its group and block columns.
+    """
     if not isinstance(model, Predictor):
         if len(tables) > 1:
             raise InputError("Families are ranked within one table. Put all the spectra in one file.")
-        return model.predict(tables[0], level, **design)
+        return model.predict(tables[0], level, **design_columns)
     predict_rows: Callable[[Predictor, Table, float], pd.DataFrame] = Predictor.predict
     if model.scan_method and model.scan_method.pixels:
         from hsinet.extraction.shares import predict_regions
@@ -282,8 +328,12 @@ def _predictions(
 
 
 def _with_ids(table: Table, several: bool) -> Table:
-    """Row numbers stand in for names. Those of several files would be alike, so they get the file's name."""
-    if (names := sample_names(table)) is not None:
+    """Return the table with an id for each row: its sample name, or else its row number.
+
+    If there are ``several`` tables, a row number gets the file's name as a prefix, so that the ids stay distinct.
+    """
+    names = sample_names(table)
+    if names is not None:
         return replace(table, ids=names)
     table.note(
         f"{table.source} has no column of sample names, so rows are numbered from 0. Name one with --id."

@@ -1,4 +1,4 @@
-"""``hsinet train``: validate a model on whole groups, then refit it on all rows."""
+"""``hsinet train``: cross-validate a model on whole groups, then refit it on all rows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,10 +15,16 @@ from hsinet.config.given_modules import ModelChoice, with_model
 from hsinet.config.study import StudyInput
 from hsinet.data.names import lab_names
 from hsinet.evaluation.domain import held_out_distances
-from hsinet.evaluation.held_out import HeldOut, held_out_figures, prediction_rows, sample_columns, scan_units
+from hsinet.evaluation.held_out import (
+    HeldOut,
+    averaging_units,
+    prediction_rows,
+    sample_columns,
+    scores_and_tests,
+)
 from hsinet.evaluation.importance import importance_rows
 from hsinet.evaluation.study import Study
-from hsinet.evaluation.suspects import diagnose, suspects
+from hsinet.evaluation.suspects import diagnose_samples, suspects_table
 from hsinet.evaluation.within import Batches
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
@@ -40,25 +46,33 @@ from hsinet.training.settings import FitSettings, TrainerSettings
 
 @dataclass(eq=False, repr=False)
 class Run(HasPage):
-    """The result of validating models on one study, as :func:`hsinet.train` returns it.
+    """The result of :func:`hsinet.train`: held-out predictions, their scores, and the model refitted on all rows.
 
-    ``predictions`` and ``metrics`` cover every model. ``model`` and the report are about the first.
+    A benchmark holds several models. ``predictions`` and ``metrics`` then cover all of them, while ``model`` and the
+    report are about the first.
+
+    Attributes:
+        config: The run's settings.
+        study: The rows, tasks and folds that were used.
+        models: By model name, the cross-validation of each task.
+        folder: The run folder, if one was written.
     """
 
     config: Config
     study: Study
-    models: Mapping[str, Sequence[Validated]]  # by name, then by task
+    models: Mapping[str, Sequence[Validated]]
     folder: Path | None = None
 
     def __post_init__(self) -> None:
+        """Add a note if a PLS model has fewer components than were asked for."""
         for name, tasks in self.models.items():
             for task in tasks:
                 asked = task.spec.model.get("components")
                 for target, used in _component_counts(task).items():
                     if asked and used < asked:
                         self.study.table.note(
-                            f"{name} uses {used} of the {asked} components asked for, since the spectra hold "
-                            f"no more for {target!r}."
+                            f"{name} uses {used} of the {asked} components asked for, since the spectra "
+                            f"support no more for {target!r}."
                         )
 
     def __repr__(self) -> str:
@@ -66,20 +80,22 @@ class Run(HasPage):
 
     @property
     def notes(self) -> list[str]:
+        """Messages about how the table was read, such as which rows were left out."""
         return self.study.table.notes
 
     def held_out(self, name: str | None = None) -> list[HeldOut]:
-        """A model's held-out predictions, by target in the user's order."""
+        """Return the held-out predictions of the named model, by default the first, with one item per target."""
         found = {held.target: held for task in self.models[name or self.name] for held in task.held_out}
         return [found[target] for target in self.study.targets]
 
     @property
     def name(self) -> str:
+        """The name of the first model, which is the one that is saved and reported."""
         return next(iter(self.models))
 
     @cached_property
     def predictions(self) -> pd.DataFrame:
-        """Held-out predictions: a row per model, target, repeat and sample."""
+        """The held-out predictions, with a row per model, target, repeat and sample."""
         frames = [
             prediction_rows(self._samples, name, held) for name in self.models for held in self.held_out(name)
         ]
@@ -87,47 +103,56 @@ class Run(HasPage):
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        """Scores pooled over all held-out rows, the same for each repeat, the naive guess's, and the counts.
+        """The scores, as ``metrics.json`` holds them.
 
-        ``within``, ``verdicts`` and ``confusion`` are the first model's. ``by_scan`` has the targets whose values
-        belong to whole scans or samples, with the scores of those.
+        These keys hold a dict by model and then by target:
+
+        - ``models``: the scores pooled over all held-out rows;
+        - ``repeats``: the scores of each repeat of the cross-validation;
+        - ``by_scan``: the scores after averaging the rows of one scan or sample, if those share their value;
+        - ``counts``: the numbers of rows, of groups, and of PLS components.
+
+        These keys are about the first model, by target:
+
+        - ``baseline``: the scores of predicting the mean or the commonest class;
+        - ``within``: for each batch column, such as the date, the scores within its batches;
+        - ``verdicts``: whether the model beats the baseline;
+        - ``confusion``: the confusion matrix, for a target with classes.
         """
         groups = self.study.groups
-        within = dict[str, dict[str, Any]]()
-        for held in self.held_out():
-            for column in self.batches[held.target].levels:
-                within.setdefault(column, {})[held.target] = self.batches[held.target].scores(held, column)
-        models = {name: self.held_out(name) for name in self.models}
+        pooled = {}
+        repeats = {}
+        by_scan = {}
+        for name in self.models:
+            targets = self.held_out(name)
+            pooled[name] = {held.target: scores_and_tests(held, groups) for held in targets}
+            repeats[name] = {
+                held.target: [repeat.scores() for repeat in held.by(held.repeat)] for held in targets
+            }
+            by_scan[name] = {
+                target: {"unit": unit, "count": len(set(held.rows))} | held.scores()
+                for target, (unit, held) in self._by_scan[name].items()
+            }
+        targets = self.held_out()
+        within: dict[str, dict[str, Any]] = {}
+        for held in targets:
+            batches = self.batches[held.target]
+            for column in batches.levels:
+                within.setdefault(column, {})[held.target] = batches.scores(held, column)
         return {
-            "models": {
-                name: {held.target: held_out_figures(held, groups) for held in models[name]}
-                for name in models
-            },
-            "repeats": {
-                name: {
-                    held.target: [repeat.scores() for repeat in held.by(held.repeat)] for held in models[name]
-                }
-                for name in models
-            },
-            "by_scan": {
-                name: {
-                    target: {"unit": unit, "count": len(set(held.rows))} | held.scores()
-                    for target, (unit, held) in self._by_scan[name].items()
-                }
-                for name in models
-            },
-            "baseline": {held.target: held.baseline.scores() for held in self.held_out()},
-            "counts": {name: self._counts(name) for name in models},
+            "models": pooled,
+            "repeats": repeats,
+            "by_scan": by_scan,
+            "baseline": {held.target: held.baseline.scores() for held in targets},
+            "counts": {name: self._counts(name) for name in self.models},
             "within": within,
-            "verdicts": {
-                held.target: self.batches[held.target].verdict(held, groups) for held in self.held_out()
-            },
-            "confusion": {held.target: held.named_confusion() for held in self.held_out() if held.classes},
+            "verdicts": {held.target: self.batches[held.target].verdict(held, groups) for held in targets},
+            "confusion": {held.target: held.named_confusion() for held in targets if held.classes},
         }
 
     @cached_property
     def importance(self) -> pd.DataFrame:
-        """Which wavelengths matter: for each target and band, its ``importance`` and ``sd`` over the folds."""
+        """Wavelength importance: a row per target and band, with its mean ``importance`` and ``sd`` over the folds."""
         frames = {
             target: importance_rows(target, task.model.preprocess.bands, task.importance[:, column])
             for task in self.models[self.name]
@@ -137,36 +162,41 @@ class Run(HasPage):
 
     @cached_property
     def _by_scan(self) -> dict[str, dict[str, tuple[str, HeldOut]]]:
-        """By model and target: the unit that the target's values belong to, and those units' predictions."""
-        units = list(scan_units(self.study))
+        """By model and target, the name of a unit such as ``"scan"``, and the predictions averaged within each unit.
+
+        A target is listed only if several rows of one scan, sample or group share its observed value.
+        """
+        units = list(averaging_units(self.study))
         found: dict[str, dict[str, tuple[str, HeldOut]]] = {name: {} for name in self.models}
         for name, by_target in found.items():
             for held in self.held_out(name):
                 for unit, codes in units:
-                    if averaged := held.averaged(codes):
+                    averaged = held.average_by_unit(codes)
+                    if averaged:
                         by_target[held.target] = unit, averaged
                         break
         return found
 
     @cached_property
     def batches(self) -> dict[str, Batches]:
-        """By target, the columns that explain it without any spectrum."""
+        """By target, the columns such as date or site that predict it without any spectrum."""
         return Batches.of(self.study, self.held_out())
 
     @cached_property
     def outliers(self) -> pd.DataFrame:
-        """The doubtful lab values and scans."""
-        return suspects(self._diagnoses, self._samples.assign(id=lab_names(self.study.table)))
+        """The samples with a suspect lab value or a suspect scan, as ``outliers.csv`` holds them."""
+        return suspects_table(self._diagnoses, self._samples.assign(id=lab_names(self.study.table)))
 
     @cached_property
     def _diagnoses(self) -> list[pd.DataFrame]:
+        """For each target, a table of every sample's error and distance under the first model, with the suspects."""
         diagnoses = []
         for task in self.models[self.name]:
             known = task.samples.known
             distances = np.full((3, len(self.study.table)), np.nan)
             x = task.samples.known_spectra(task.model.preprocess.columns)
             distances[:, known] = held_out_distances(x, self.study.groups[known])
-            diagnoses += [diagnose(held, distances, self.study.table.ids) for held in task.held_out]
+            diagnoses += [diagnose_samples(held, distances, self.study.table.ids) for held in task.held_out]
         return diagnoses
 
     @cached_property
@@ -174,7 +204,7 @@ class Run(HasPage):
         return sample_columns(self.study.table, self.study.group_names)
 
     def _counts(self, name: str) -> dict[str, dict[str, int]]:
-        """By target: the rows and groups that were ever held out and, for PLS, the refit's components."""
+        """Count, by target, the rows and groups that the named model held out and, for PLS, the refit's components."""
         counts = {
             held.target: {
                 "rows": len(np.unique(held.rows)),
@@ -189,7 +219,7 @@ class Run(HasPage):
 
     @cached_property
     def model(self) -> Predictor:
-        """The model refitted on all rows."""
+        """The first model, refitted on all rows and ready to predict."""
         return Predictor(
             [task.part(self.study.table.ids) for task in self.models[self.name]],
             self.study.targets,
@@ -197,7 +227,7 @@ class Run(HasPage):
         )
 
     def summary(self) -> pd.DataFrame:
-        """The short table of results."""
+        """Return a table of the main scores, with a row per target."""
         table = summary_table(self.held_out())
         counts = self._counts(self.name).values()
         if all("components" in count for count in counts):
@@ -205,6 +235,7 @@ class Run(HasPage):
         return table
 
     def page(self) -> Page:
+        """Build the page that ``report.html`` shows."""
         findings = {}
         for task, folds in zip(self.models[self.name], self._fold_diagnostics(self.name), strict=True):
             model = task.model
@@ -227,29 +258,31 @@ class Run(HasPage):
         return training_page(self.name, ordered, self.answer(), samples, *groups, self.notes)
 
     def _importance_plot(self, task: Validated, target: str) -> Plot | None:
+        """Return the plot of a target's wavelength importance. Only the first few targets get one."""
         if target not in self.study.targets[:DETAILED_TARGETS]:
             return None
         used = task.model.preprocess
         mean = task.samples.known @ task.samples.x / task.samples.known.sum()
         rows = self.importance[self.importance["target"] == target]
-        is_skilled = self.metrics["verdicts"][target]["vs_guess"] == "better"
-        return importance_plot(rows, used.bands, mean[used.columns], is_skilled)
+        beats_baseline = self.metrics["verdicts"][target]["vs_guess"] == "better"
+        return importance_plot(rows, used.bands, mean[used.columns], beats_baseline)
 
     def _fold_diagnostics(self, name: str) -> Sequence[Sequence[dict[str, np.ndarray]]]:
-        """A model's, by task and then by outer fold."""
+        """Return the diagnostics of the named model's fits, by task and then by outer fold, without the refit's."""
         return [task.diagnostics[:-1] for task in self.models[name]]
 
     def answer(self) -> list[str]:
-        """The verdicts and the suspect samples, in paragraphs."""
-        return [*self._verdicts(), *self._scan_scores(), *suspects_sentence(self.outliers)]
+        """Return the report's conclusions as paragraphs: how good the model is, and which samples are suspect."""
+        return [*self._verdicts(), *self._scan_score_sentences(), *suspects_sentence(self.outliers)]
 
     def _verdicts(self) -> list[str]:
+        """Return paragraphs on how well each target is predicted, with a warning if a network is underfitted."""
         summaries = self._fit_summaries(self.name)
         underfitted = [target for target, summary in summaries.items() if summary.get("underfitted")]
         return [*training_answer(self._skills, self.study.group_column), *underfit_warning(underfitted)]
 
     def _fit_summaries(self, name: str) -> dict[str, dict[str, Any]]:
-        """By target, how a network's folds were trained; nothing for another model."""
+        """Return, by target, a summary of how the named network was trained. It is empty for other models."""
         return {
             target: fit_summary(folds, column)
             for task, folds in zip(self.models[name], self._fold_diagnostics(name), strict=True)
@@ -258,14 +291,15 @@ class Run(HasPage):
 
     @cached_property
     def _skills(self) -> list[Skill]:
-        """The first model's, by target."""
+        """For each target, the first model's held-out predictions and whether they beat the baseline."""
         verdicts = self.metrics["verdicts"]
         return [
             Skill(held, self.study.groups, self.batches[held.target], verdicts[held.target]["vs_guess"])
             for held in self.held_out()
         ]
 
-    def _scan_scores(self) -> list[str]:
+    def _scan_score_sentences(self) -> list[str]:
+        """Return a paragraph on the scores of predictions averaged by scan or sample, or none if there are none."""
         sentences = []
         for target, scores in list(self.metrics["by_scan"][self.name].items())[:DETAILED_TARGETS]:
             if "accuracy" in scores:
@@ -279,14 +313,16 @@ class Run(HasPage):
         return [" ".join(sentences)] if sentences else []
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        """The run folder's tables, by name."""
+        """Return the tables that the run folder holds, by file name without ``.csv``."""
         tables = {"predictions": self.predictions, "outliers": self.outliers, "importance": self.importance}
         tables |= coefficients_table(self.model)
-        return tables | ({"recipes": self.recipes} if len(self.recipes) else {})
+        if len(self.recipes):
+            tables["recipes"] = self.recipes
+        return tables
 
     @cached_property
     def recipes(self) -> pd.DataFrame:
-        """A row for each network, target and fold, and for its refit: what each ``auto`` setting became."""
+        """The values that a network's ``auto`` settings took, with a row per model, target and fold or refit."""
         tables = [
             recipe_table(task.samples.task.targets, [*folds, task.diagnostics[-1]]).assign(model=name)
             for name, tasks in self.models.items()
@@ -295,12 +331,19 @@ class Run(HasPage):
         return pd.concat(tables, ignore_index=True).set_index("model").reset_index()
 
     def write(self, folder: RunFolder, command: str, given: StudyInput, **flags: Any) -> None:
-        """Fill the run folder. ``flags`` are those of the command's that ``given`` lacks."""
-        # In this order a large table's peak of memory is lowest: the predictions are large, and are kept.
+        """Write the scores, the model, the report, the tables and the record of the call into the run folder.
+
+        Args:
+            folder: The run folder.
+            command: The name of the command that made the run.
+            given: The table and the columns that the user named.
+            flags: The command's other flags, for the record.
+        """
+        # The tables come last, to lower the peak memory: the predictions are large, and stay cached.
         folder.write_json("metrics.json", self.metrics)
         saved_predictor(self.model).write(folder.path / "model")
         self.page().write(folder.path / "report.html")
-        vars(self).pop("_diagnoses", None)
+        vars(self).pop("_diagnoses", None)  # frees the cached tables
         folder.write_tables(self.tables())
         device = TrainerSettings.of(self.config["trainer"]).device_type
         folder.record(command, self.config, given.recorded | flags, given.table.sources, device)
@@ -325,25 +368,31 @@ def train(
     out: Path | str | None = None,
     overwrite: bool = False,
 ) -> Run:
-    """Validate a model on groups that it never saw, and refit it on all rows.
+    """Cross-validate a model on groups that it was not trained on, and then refit it on all rows.
 
     Args:
         table: A file or a DataFrame with a row per sample and a column per band.
-        target: The columns to predict. Numbers mean regression, words classification.
-        model: A name, as after ``model=``, or your own ``torch.nn.Module`` class, called as ``model(bands, outputs)``.
-        group: The column of families or other groups, which no fold ever cuts. By default it is a column
-            named like family, clone or tree; ``"none"`` validates row by row.
-        id: The column of sample names (default ``id``). Rows that share one stay together.
-        join: Lab sheets, matched on ``id``.
-        sheet: Which sheet of a workbook to read.
-        where: The rows to use: ``"site=North"``, a list of such, or ``{"site": "North", "year": [2020, 2021]}``.
-        encoding: That of text tables, if it is not UTF-8.
-        fold: A column of your own outer folds.
-        test: The rows that make the one held-out fold, named as for ``where``.
+        target: The column or columns to predict. Numbers give a regression, and words a classification.
+        model: A model's name, such as ``"pls"``; or your own ``torch.nn.Module`` class, which is built as
+            ``model(bands, outputs)``.
+        group: The column of families or other groups. A group is always held out whole. By default it is a column named
+            like family, clone or tree. ``"none"`` validates row by row.
+        id: The column of sample names, by default ``id``. Rows with the same name are held out together.
+        join: One or more lab sheets, whose columns are added to the table by matching ``id``.
+        sheet: The sheet to read, if ``table`` is a workbook.
+        where: The rows to use: ``"site=North"``, a list of such conditions, or ``{"site": "North", "year": [2020,
+            2021]}``.
+        encoding: The encoding of text tables, if it is not UTF-8.
+        fold: A column that assigns each row to an outer fold, in place of random folds.
+        test: The rows to hold out as a single test set, given as conditions like those of ``where``.
         overrides: Settings, such as ``["model=mlp", "split.folds=10"]``.
         config_dir: A folder of your own Hydra configs.
-        out: The run folder. With None, nothing is written or drawn.
-        overwrite: Replace a finished run at ``out``.
+        out: The run folder to write. With None, nothing is written.
+        overwrite: Whether a finished run at ``out`` may be replaced.
+
+    Returns:
+        The run. ``.metrics`` has the held-out scores, ``.predictions`` the held-out predictions, ``.outliers`` the
+            suspect samples, and ``.model`` the refitted model.
 
     Example:
         >>> from hsinet.simulation.trial import simulate_trial
@@ -367,16 +416,17 @@ def train(
 
 
 def coefficients_table(model: Predictor) -> dict[str, pd.DataFrame]:
-    """The run folder's ``coefficients``, by that name. It is left out unless the model is linear."""
+    """Return ``{"coefficients": table}`` for the run folder if the model is linear, and otherwise an empty dict."""
     if any(part.model.linear() is None for part in model.parts):
         return {}
     return {"coefficients": model.coefficients().reset_index(allow_duplicates=True)}
 
 
 def _component_counts(task: Validated) -> dict[str, int]:
-    """By target, how many components the refit really uses. Only PLS has any."""
-    if (used := task.diagnostics[-1].get("components")) is None:
+    """Return, by target, the number of PLS components in the refitted model. It is empty for other models."""
+    used = task.diagnostics[-1].get("components")
+    if used is None:
         return {}
-    if task.samples.task.classes:  # one count for each class, of the components that they share
+    if task.samples.task.classes:  # the classes share their components, but each has a count
         used = used.max(keepdims=True)
     return dict(zip(task.samples.task.targets, map(int, used), strict=True))

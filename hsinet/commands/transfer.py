@@ -1,4 +1,4 @@
-"""``hsinet transfer``: move a saved model to another instrument."""
+"""``hsinet transfer``: correct a saved model so that it works with another instrument."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,8 +13,8 @@ from hsinet.calibration.standards import (
     standards_from_pairs,
     training_samples,
 )
-from hsinet.calibration.transfer import TargetOutcome, transferred
-from hsinet.calibration.transfer_methods import ASSAYED, PAIRED, Refit
+from hsinet.calibration.transfer import TargetOutcome, transfer_task
+from hsinet.calibration.transfer_methods import LAB_METHODS, PAIRED_METHODS, Refit
 from hsinet.commands import model_of
 from hsinet.commands.train import Run, coefficients_table
 from hsinet.commands.validate import ModelInput, refuse_checkpoint
@@ -39,12 +39,20 @@ from hsinet.training.settings import FitSettings, TrainerSettings
 
 @dataclass(eq=False, repr=False)
 class Transfer(HasPage):
-    """A model for another instrument, and how its correction was chosen. ``predict`` takes it as a run."""
+    """The result of :func:`hsinet.transfer`. It can be given to ``predict`` and ``validate`` as a run.
+
+    Attributes:
+        model: The model for the new instrument.
+        outcomes: For each target, the chosen correction and every method's cross-validated predictions.
+        paired: Whether the reference values are the old instrument's predictions, and not lab values.
+        forced: Whether the user named the method.
+        notes: Messages about how the tables were read, and about standards that were left out.
+    """
 
     model: Predictor
     outcomes: Sequence[TargetOutcome]
-    paired: bool  # the reference is the old instrument's answer, and not the lab's
-    forced: bool  # the user named the method
+    paired: bool
+    forced: bool
     notes: list[str]
 
     def __repr__(self) -> str:
@@ -52,7 +60,7 @@ class Transfer(HasPage):
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """By target: the method, each method's error on standards that were left out, and what to expect."""
+        """The content of ``metrics.json``: for each target, the chosen method, each method's RMSE, and the suspects."""
         return {
             "reference": "old instrument" if self.paired else "lab",
             "targets": {
@@ -69,33 +77,35 @@ class Transfer(HasPage):
 
     @property
     def standards(self) -> pd.DataFrame:
-        """A row per target and scan: the reference, and the answer without and with the correction."""
+        """A row per target and standard scan, with its ``reference``, ``uncorrected`` and ``corrected`` values."""
         frames = []
         for outcome in self.outcomes:
-            answers = {
+            predictions = {
                 "reference": outcome.reference,
                 "uncorrected": outcome.left_out["none"],
                 "corrected": outcome.left_out[outcome.method],
             }
             columns = {
                 name: np.array(outcome.classes)[values.argmax(1)] if outcome.classes else values[:, 0]
-                for name, values in answers.items()
+                for name, values in predictions.items()
             }
             frames.append(pd.DataFrame({"id": outcome.names, "target": outcome.target, **columns}))
         return pd.concat(frames, ignore_index=True)
 
     def answer(self) -> list[str]:
-        """What was done for each target and whether it is enough, in plain words."""
+        """Return the report's conclusions as paragraphs: each target's correction, and whether it is good enough."""
         return transfer_answer(self.outcomes, self.paired, self.forced)
 
     def summary(self) -> pd.DataFrame:
-        """Each method's error on standards that were left out."""
+        """Return a table of each method's cross-validated error on the standards."""
         return methods_table(self.outcomes)
 
     def page(self) -> Page:
+        """Build the page that ``report.html`` shows."""
         return transfer_page(self.outcomes, self.paired, self.forced, self.notes)
 
     def write(self, folder: RunFolder) -> None:
+        """Write the tables, the scores, the new model and the report into the run folder."""
         folder.write_tables({"standards": self.standards} | coefficients_table(self.model))
         folder.write_json("metrics.json", self.metrics)
         saved_predictor(self.model).write(folder.path / "model")
@@ -123,23 +133,29 @@ def transfer(
     out: Path | str | None = None,
     overwrite: bool = False,
 ) -> Transfer:
-    """Make a model for another instrument, by the correction that does best on standards that it did not see.
+    """Make a model for another instrument from *standards*: a few samples that were scanned on that instrument.
+
+    Each possible correction is cross-validated on the standards, and the best one is used.
 
     Args:
-        run: A run folder, a run, or a loaded model.
-        new: The standards, scanned on the new instrument. Without ``old`` they need lab values.
-            Like ``old``, it is a table, or a folder of scans that are read as in training.
-        old: The same samples on the instrument that the model was trained on, matched by id.
-        target: The targets to move; by default all.
-        method: Use this one: ``none``; ``offset``, ``pds`` or ``refit`` with ``old``; else ``bias`` or ``slope``.
-        training: The table that the model was trained on, for a refit, if the run cannot find it.
-        id, sheet, where, encoding: As for ``train``, in both tables.
-        join: Lab sheets for ``new``.
-        new_where, old_where: As ``where``, in one table.
-        overrides: ``["outliers=drop"]`` or ``keep``.
-        config_dir: The configs of your own model.
-        out: The new run folder. With None, nothing is written or drawn.
-        overwrite: Replace a finished run at ``out``.
+        run: A run folder, the result of ``train`` or a similar command, or a loaded model.
+        new: The standards' spectra from the new instrument: a table, or a folder of scans that are read as in training.
+            Without ``old``, the standards need lab values.
+        old: The same samples' spectra from the instrument that the model was trained on. They are matched by id.
+        target: The targets to transfer, by default all.
+        method: The correction to use, in place of the best one. With ``old`` it is ``none``, ``offset``, ``pds`` or
+            ``refit``. Without ``old`` it is ``none``, ``bias`` or ``slope``.
+        training: The table that the model was trained on. It is needed for ``refit`` if the run cannot find it.
+        id, sheet, where, encoding: How both tables are read, as for :func:`hsinet.train`.
+        join: One or more lab sheets for ``new``.
+        new_where, old_where: Conditions like those of ``where``, for one table only.
+        overrides: ``["outliers=drop"]`` or ``["outliers=keep"]``, for data errors in the tables.
+        config_dir: A folder of your own Hydra configs, if the model is your own.
+        out: The new run folder to write. With None, nothing is written.
+        overwrite: Whether a finished run at ``out`` may be replaced.
+
+    Returns:
+        The transfer. ``.model`` is the model for the new instrument, and ``.metrics`` has each method's error.
 
     Example:
         >>> import hsinet
@@ -161,9 +177,9 @@ def transfer(
     if any(part.model.device.type != "cpu" for part in model.parts):
         model = model.to("cpu")  # a copy; the corrections are learnt with NumPy
     model = with_records(run, model)
-    targets = model.targets_named(as_list(target) or model.targets)
-    both = spelt("--where", where)
-    given = TableInput(new, id, join, sheet, both + spelt("--new-where", new_where), encoding)
+    targets = model.resolve_targets(as_list(target) or model.targets)
+    shared_where = spelt("--where", where)
+    given = TableInput(new, id, join, sheet, shared_where + spelt("--new-where", new_where), encoding)
     with run_folder(out, overwrite) as folder:
         read = ModelInput.read(model, given, config_dir)
         table = read.table
@@ -173,25 +189,27 @@ def transfer(
                 model, targets, table, config["outliers"], asked=bool(target)
             )
         else:
-            old_given = replace(given, table=old, where=both + spelt("--old-where", old_where))
+            old_given = replace(given, table=old, where=shared_where + spelt("--old-where", old_where))
             old_table = ModelInput.read(model, old_given, config_dir).table
             standards = standards_from_pairs(model, targets, table, old_table, config["outliers"])
-            refits = _refits(run, model, training, method, table)
+            refits = _prepare_refits(run, model, training, method, table)
         parts = []
         outcomes = []
-        for number, known in standards.items():
+        for number, task_standards in standards.items():
             part = model.parts[number]
-            wanted = [name for name in part.model.task.targets if name in targets]
-            moved, found = transferred(part, known, wanted, refits.get(number), method)
-            parts += moved
-            outcomes += found
+            task_targets = [name for name in part.model.task.targets if name in targets]
+            new_parts, task_outcomes = transfer_task(
+                part, task_standards, task_targets, refits.get(number), method
+            )
+            parts += new_parts
+            outcomes += task_outcomes
         outcomes.sort(key=lambda outcome: targets.index(outcome.target))
         result = Transfer(
-            Predictor(parts, targets, read.method or model.scan_method),
-            outcomes,
-            old is not None,
-            method is not None,
-            table.notes,
+            model=Predictor(parts, targets, read.method or model.scan_method),
+            outcomes=outcomes,
+            paired=old is not None,
+            forced=method is not None,
+            notes=table.notes,
         )
         if folder:
             result.write(folder)
@@ -204,11 +222,12 @@ def transfer(
 def _check_flags(
     run: Any, out: Any, old: Any, method: str | None, training: Any, join: Any, old_where: Any
 ) -> None:
+    """Refuse flags of ``transfer`` that contradict each other, and an ``out`` that holds the model itself."""
     if method is not None:
-        one_of("--method", method, dict.fromkeys(PAIRED + ASSAYED))
-        if old is None and method not in ASSAYED:
+        one_of("--method", method, dict.fromkeys(PAIRED_METHODS + LAB_METHODS))
+        if old is None and method not in LAB_METHODS:
             raise InputError(f"--method {method} needs the same samples on both instruments. Add --old.")
-        if old is not None and method not in PAIRED:
+        if old is not None and method not in PAIRED_METHODS:
             raise InputError(f"--method {method} works from lab values. Leave out --old.")
     if training is not None and (old is None or method not in (None, "refit")):
         raise InputError("--training is for a refit, which needs --old and no other --method. Leave it out.")
@@ -218,13 +237,17 @@ def _check_flags(
         raise InputError("--old-where is for the table of --old. Add that, or leave it out.")
     source = run if isinstance(run, str | Path) else getattr(run, "folder", None)
     if source and out and Path(source).resolve().is_relative_to(destination(out)):
-        raise InputError(f"--out {out} holds the model that is to be moved. Choose another --out.")
+        raise InputError(f"--out {out} holds the model that is to be transferred. Choose another --out.")
 
 
-def _refits(
+def _prepare_refits(
     run: Any, model: Predictor, training: Source | None, method: str | None, table: Table
 ) -> dict[int, Refit]:
-    """By part. Without the training rows the other methods go on, unless the user asked for a refit."""
+    """Return the settings and training data for the ``refit`` method, by position in ``model.parts``.
+
+    If the training rows cannot be found, the result is empty and ``table`` gets a note, so that the other methods are
+    still tried. It is an error only if the user asked for a refit, by ``method`` or by ``training``.
+    """
     if method not in (None, "refit"):
         return {}
     try:

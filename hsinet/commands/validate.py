@@ -1,4 +1,4 @@
-"""``hsinet validate``: check a saved model against new lab values."""
+"""``hsinet validate``: test a saved model against new lab values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ import pandas as pd
 
 from hsinet.calibration.external import (
     Check,
-    check,
     independent_units,
     screen_new_rows,
     targets_to_check,
+    validate_task,
 )
 from hsinet.commands import model_of
 from hsinet.config import as_list
@@ -22,7 +22,7 @@ from hsinet.config.compose import settings
 from hsinet.data.names import lab_names
 from hsinet.errors import InputError, number
 from hsinet.evaluation.held_out import prediction_rows, sample_columns
-from hsinet.evaluation.suspects import suspects
+from hsinet.evaluation.suspects import suspects_table
 from hsinet.extraction.method import method_behind, note_other_region
 from hsinet.formats.cubes.files import is_cube
 from hsinet.formats.pictures import PICTURE_SUFFIXES
@@ -41,12 +41,20 @@ from hsinet.runs.folder import RunFolder, run_folder
 
 @dataclass(eq=False, repr=False)
 class Validation(HasPage):
-    """A saved model against new lab values, as :func:`hsinet.validate` returns it."""
+    """The result of :func:`hsinet.validate`: a saved model's scores on new lab values.
 
-    name: str  # the model's
+    Attributes:
+        name: The model's name.
+        table: The new rows.
+        group_names: The name of each row's group or sample.
+        checks: The predictions and the tests for each target.
+        folder: The run folder, if one was written.
+    """
+
+    name: str
     table: Table
     group_names: np.ndarray
-    checks: Sequence[Check]  # by target
+    checks: Sequence[Check]
     folder: Path | None = None
 
     def __repr__(self) -> str:
@@ -54,11 +62,17 @@ class Validation(HasPage):
 
     @property
     def notes(self) -> list[str]:
+        """Messages about how the table was read, such as which rows were left out."""
         return self.table.notes
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        """The figures and counts by model and target; and by target ``holds``, ``faults`` and ``confusion``."""
+        """The content of ``metrics.json``.
+
+        ``models`` has the scores and ``counts`` the numbers of rows, by model and target. ``holds`` says for each
+        target whether the calibration holds (None if that is unclear), ``faults`` names the failed tests, and
+        ``confusion`` has the confusion matrices.
+        """
         checks = {check.held.target: check for check in self.checks}
         counts = {
             target: {
@@ -81,7 +95,7 @@ class Validation(HasPage):
 
     @cached_property
     def predictions(self) -> pd.DataFrame:
-        """A row per target and sample, with the lab's value and the model's."""
+        """A row per target and sample, with the lab value, the prediction, and the spectrum's ``distance``."""
         frames = [
             prediction_rows(self._samples, self.name, check.held).assign(
                 distance=check.diagnosis["distance"].to_numpy()
@@ -92,27 +106,30 @@ class Validation(HasPage):
 
     @cached_property
     def outliers(self) -> pd.DataFrame:
-        """The doubtful lab values and scans."""
-        return suspects(
+        """The samples with a suspect lab value or a suspect scan, as ``outliers.csv`` holds them."""
+        return suspects_table(
             [check.diagnosis for check in self.checks], self._samples.assign(id=lab_names(self.table))
         )
 
     def answer(self) -> list[str]:
-        """Whether the calibration holds and what to do, in paragraphs."""
+        """Return the report's conclusions as paragraphs: whether the calibration holds, and what to do if not."""
         return [
             *validation_answer(self.checks),
             *(shifted_spectra(self.checks) or suspects_sentence(self.outliers)),
         ]
 
     def summary(self) -> pd.DataFrame:
+        """Return a table of the main scores, with a row per target."""
         return summary_table(self.checks)
 
     def page(self) -> Page:
+        """Build the page that ``report.html`` shows."""
         diagnoses = [check.diagnosis for check in self.checks]
         samples = Samples(lab_names(self.table), self.table.rows, diagnoses, self.outliers)
         return validation_page(self.name, self.checks, self.answer(), samples, self.notes)
 
     def write(self, folder: RunFolder) -> None:
+        """Write the tables, the scores and the report into the run folder."""
         folder.write_tables({"predictions": self.predictions, "outliers": self.outliers})
         folder.write_json("metrics.json", self.metrics)
         self.page().write(folder.path / "report.html")
@@ -140,18 +157,25 @@ def validate(
     out: Path | str | None = None,
     overwrite: bool = False,
 ) -> Validation:
-    """Say whether a calibration still holds, from new samples that were both scanned and assayed.
+    """Test whether a calibration still holds, on new samples that have both a spectrum and lab values.
 
     Args:
-        run: A run folder, a run, or a loaded model.
-        table: The new spectra, with lab values under the targets' names. Training spectra in it are left out.
-            Or a folder of scans, which are read as those of the training table were, with ``join``.
-        target: Which of the model's targets to check; by default all that the table has.
-        level: That of the intervals whose coverage is checked; by default 0.9.
-        group: Families or other groups, whose rows the tests do not count as independent. By default it is a column
-            named like family that has ten groups or more; ``"none"`` counts every sample.
+        run: A run folder, the result of ``train`` or a similar command, or a loaded model.
+        table: The new spectra, with lab values in columns that are named like the model's targets. Rows that the model
+            was trained on are left out. It may also be a folder of scans, with the lab values in ``join``.
+        target: The model's targets to test, by default all that the table has.
+        level: The level of the prediction intervals whose coverage is tested, by default 0.9.
+        group: The column of families or other groups, whose rows the tests do not count as independent. By default it
+            is a column named like family with ten groups or more. ``"none"`` counts every sample.
+        id, join, sheet, where, encoding: How the table is read, as for :func:`hsinet.train`.
         overrides: ``["outliers=drop"]`` or ``["outliers=keep"]``, for data errors in the table.
-        id, join, sheet, where, encoding, config_dir, out, overwrite: As for :func:`hsinet.train`.
+        config_dir: A folder of your own Hydra configs, if the model is your own.
+        out: The run folder to write. With None, nothing is written.
+        overwrite: Whether a finished run at ``out`` may be replaced.
+
+    Returns:
+        The validation. ``.metrics["holds"]`` says for each target whether the calibration holds, ``.predictions`` has
+            the predictions beside the lab values, and ``.outliers`` the suspect samples.
 
     Example:
         >>> import hsinet
@@ -170,44 +194,45 @@ def validate(
     refuse_checkpoint(model)
     if out is not None and Path(out, "model", "model.json").is_file():
         raise InputError(
-            f"--out {out} holds a saved model, which a check never replaces. Choose another --out."
+            f"--out {out} holds a saved model, which validate never replaces. Choose another --out."
         )
     given = TableInput(table, id, join, sheet, where, encoding)
     with run_folder(out, overwrite) as folder:
         read = ModelInput.read(model, given, config_dir)
-        note_other_region(model.scan_method, read.method, new := read.table)
+        new = read.table
+        note_other_region(model.scan_method, read.method, new)
         targets = targets_to_check(model, new, as_list(target))
-        parts = [
-            (part, [name for name in part.model.task.targets if name in targets]) for part in model.parts
-        ]
-        parts = [(part, names) for part, names in parts if names]
+        parts = []  # each task's model, with those of its targets that are tested
+        for part in model.parts:
+            task_targets = [name for name in part.model.task.targets if name in targets]
+            if task_targets:
+                parts.append((part, task_targets))
         if level is not None and all(part.model.task.classes for part, _ in parts):
             raise InputError("--level is for intervals, and this model predicts classes. Leave it out.")
         level = number("--level", 0.9 if level is None else level, least=0.5, below=1)
         new = screen_new_rows(new, parts, config["outliers"])
-        names, groups = independent_units(new, group, targets)
-        recorded = all(part.record for part, _ in parts)
-        listed = np.zeros(len(new), bool) if recorded else _in_predictions(run, new, targets)
-        checks = [
-            found for part, traits in parts for found in check(part, traits, new, groups, level, listed)
-        ]
-        checks.sort(key=lambda found: targets.index(found.held.target))
+        group_names, groups = independent_units(new, group, targets)
+        has_records = all(part.record for part, _ in parts)
+        training_rows = np.zeros(len(new), bool) if has_records else _find_training_rows(run, new, targets)
+        checks = []
+        for part, task_targets in parts:
+            checks += validate_task(part, task_targets, new, groups, level, training_rows)
+        checks.sort(key=lambda check: targets.index(check.held.target))
         name = model.parts[0].settings["model"]["name"]
-        validation = Validation(name, new, names, checks, Path(out) if out else None)
+        validation = Validation(name, new, group_names, checks, Path(out) if out else None)
         if folder:
             validation.write(folder)
-            saved = [
-                Path(run, file) for file in ("model.json", "model/model.json") if isinstance(run, str | Path)
-            ]
-            flags = {"run": run if saved else None, "target": targets, "group": group, "level": level}
+            is_path = isinstance(run, str | Path)
+            model_files = [Path(run, "model.json"), Path(run, "model/model.json")] if is_path else []
+            flags = {"run": run if is_path else None, "target": targets, "group": group, "level": level}
             folder.record(
-                "validate", config, flags | given.flags, [*filter(Path.is_file, saved), *given.sources]
+                "validate", config, flags | given.flags, [*filter(Path.is_file, model_files), *given.sources]
             )
     return validation
 
 
 def refuse_checkpoint(model: Predictor) -> None:
-    """Refuse a model from a user's Trainer, which does not know its own error."""
+    """Refuse a model that was loaded from a Lightning checkpoint, because it stores no held-out errors."""
     if any(np.isnan(part.margins).any() for part in model.parts):
         raise InputError(
             "This model comes from a checkpoint, which has no held-out errors to compare with. Use hsinet predict, "
@@ -217,41 +242,49 @@ def refuse_checkpoint(model: Predictor) -> None:
 
 @dataclass(frozen=True, eq=False)
 class ModelInput:
-    """A table that was read for a model, and how its spectra were extracted, if that can be told."""
+    """A table of new spectra for a model, and the settings that extracted it from scans, if they are known."""
 
     table: Table
     method: ScanMethod | None
 
     @classmethod
     def read(cls, model: Predictor, given: TableInput, config_dir: Path | str | None) -> "ModelInput":
-        """A cube, a photograph or a folder is read as the model's training scans were."""
-        if not (isinstance(given.table, str | Path) and _is_scans(Path(given.table))):
-            return cls(table := given.read(), method_behind(given.sources, table))
+        """Read a table, or extract one from a cube, a photograph or a folder as the model's training scans were."""
+        if not (isinstance(given.table, str | Path) and _is_scan_or_folder(Path(given.table))):
+            table = given.read()
+            return cls(table, method_behind(given.sources, table))
         from hsinet.commands.extract import scans_table
         from hsinet.config.scans import ScanFlags
 
-        cure = "Scans are read with the model's settings here. For others, or for references, extract them first."
-        table, extracted = scans_table(model, [given.table], ScanFlags(config_dir=config_dir), given, cure)
+        advice = (
+            "Scans are read with the model's settings here. To use other settings, or white and dark references, "
+            "extract them first with hsinet extract."
+        )
+        table, extracted = scans_table(model, [given.table], ScanFlags(config_dir=config_dir), given, advice)
         table.notes[:0] = [*extracted.notes, *extracted.failures.values()]
         return cls(table, model.scan_method)
 
 
-def _is_scans(path: Path) -> bool:
+def _is_scan_or_folder(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() in PICTURE_SUFFIXES or (path.is_file() and is_cube(path))
 
 
-def _in_predictions(run: Any, table: Table, targets: list[str]) -> np.ndarray:
-    """(rows,) those whose id and lab value are in the run's ``predictions.csv``: all that an older run can tell."""
+def _find_training_rows(run: Any, table: Table, targets: list[str]) -> np.ndarray:
+    """Return a mask of the rows whose id and lab value are in the run's ``predictions.csv``.
+
+    That file is the only trace of the training rows of a model from hsinet 0.1, which stores no record of them.
+    """
     table.note(
-        "This model keeps no record of its training spectra. Make sure that none is left in this table."
+        "This model keeps no record of its training spectra. Make sure that this table has no training samples."
     )
     found = np.zeros(len(table), bool)
-    if not isinstance(run, str | Path) or not (file := Path(run, "predictions.csv")).is_file():
+    if not isinstance(run, str | Path) or not Path(run, "predictions.csv").is_file():
         return found
-    trained = read_table(file, id="id")
+    trained = read_table(Path(run, "predictions.csv"), id="id")
     ids = table.rows.astype(str) if table.ids is None else table.ids
     for target in filter(table.is_numeric, targets):
-        if len(rows := trained.take(trained.labels("target") == target)):
+        rows = trained.take(trained.labels("target") == target)
+        if len(rows):
             known = assay_digests(target, rows.ids, rows.numbers("observed"))
             found |= np.isin(assay_digests(target, ids, table.numbers(target)), known)
     return found

@@ -1,1 +1,1 @@
-"""Validation: grouped splits, scores, intervals, tests, suspect samples and skill within batches."""
+"""Model validation: grouped splits, scores, intervals, significance tests, outliers and scores within batches."""

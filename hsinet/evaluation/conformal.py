@@ -1,21 +1,28 @@
-"""Prediction intervals from the residuals of held-out groups."""
+"""Conformal prediction intervals, computed from the residuals of held-out groups."""
 
 import numpy as np
 
+#: The coverage probabilities at which a model stores the half-widths of its prediction intervals.
 LEVELS = np.linspace(0, 1, 1001)
 
 
 def margins(residuals: np.ndarray, groups: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """The half-width that covers a new group's row with each probability in ``LEVELS``.
+    """Return the half-width of the prediction interval at each coverage probability in ``LEVELS``.
 
-    Split conformal prediction takes the level · (n + 1) / n quantile of n exchangeable residuals. Rows of one
-    group are alike, so n is the effective sample size: the rows over the design effect of the residuals' ranks.
-    The arguments have an entry for each time that a row was held out.
+    Split conformal prediction takes the level · (n + 1) / n quantile of n exchangeable absolute residuals. Rows of one
+    group are correlated, so n is here the effective sample size: the number of rows divided by the design effect of the
+    residuals' ranks.
+
+    Args:
+        residuals: (entries,) held-out residuals, with an entry for each time that a row was held out.
+        groups: (entries,) the group code of each entry.
+        rows: (entries,) the row of each entry.
     """
-    size = np.abs(residuals)
-    ranks = np.searchsorted(np.sort(size), size).astype(float)
+    absolute = np.abs(residuals)
+    ranks = np.searchsorted(np.sort(absolute), absolute).astype(float)
     ranks -= ranks.mean()
-    count = len(np.unique(groups))
-    between = np.square(np.bincount(groups, ranks)).sum() * count / max(count - 1, 1)
-    effective = np.clip(len(size) * np.square(ranks).sum() / max(between, 1e-9), count, len(np.unique(rows)))
-    return np.quantile(size, np.minimum(LEVELS * (1 + 1 / effective), 1), method="inverted_cdf")
+    group_count = len(np.unique(groups))
+    between_groups = np.square(np.bincount(groups, ranks)).sum() * group_count / max(group_count - 1, 1)
+    effective_size = len(absolute) * np.square(ranks).sum() / max(between_groups, 1e-9)
+    effective_size = np.clip(effective_size, group_count, len(np.unique(rows)))
+    return np.quantile(absolute, np.minimum(LEVELS * (1 + 1 / effective_size), 1), method="inverted_cdf")

@@ -1,4 +1,4 @@
-"""A look at spectra before there is a target: their means by group, their principal components, and the odd scans."""
+"""A summary of spectra that needs no target: mean spectra by group, principal components, and outlying scans."""
 
 from dataclasses import dataclass
 
@@ -10,57 +10,69 @@ from hsinet.data.spectrum_errors import find_faulty_spectra, find_stray_readings
 from hsinet.evaluation.domain import held_out_distances, principal_axes
 from hsinet.formats.bands import SURELY_A_SPECTRUM, Bands
 
-LEAST_SAMPLES = 15  # fewer cannot show what is usual
+LEAST_SAMPLES = 15  # with fewer samples, no scan is called an outlier by its distance
 UNLIKE = "it is unlike the others"
 _COMPONENTS = 5
-_FITTED_VALUES = 3_000_000  # the components come from about so many, or from _FITTED_ROWS spectra
-_FITTED_ROWS = 1500
-_MOST_GAPS = 0.1  # a band that a larger share of the scans lacks is left out, and is no fault of theirs
-_PIECE_VALUES = 2**20
+# The PCA is fitted on a random sample of about this many values, but on no fewer than _MIN_PCA_ROWS spectra.
+_PCA_VALUES = 3_000_000
+_MIN_PCA_ROWS = 1500
+_MAX_MISSING_SHARE = (
+    0.1  # a band that is missing in a larger share of the scans is left out; the scans are kept
+)
+_CHUNK_VALUES = 2**20  # values that are copied at once, to bound the memory
 
 
 @dataclass(frozen=True, eq=False)
 class Overview:
-    """What the spectra of one tissue show. Means and components are of the ordinary scans alone."""
+    """The summary of one tissue's spectra that ``hsinet inspect`` reports.
+
+    An *ordinary* scan has no data error and is no outlier. The means and the principal components are computed from the
+    ordinary scans only.
+    """
 
     tissue: str
     bands: Bands
     spectra: np.ndarray  # (rows, bands)
-    lacking_bands: list[str]  # the headers of those that are left out
+    dropped_bands: list[str]  # the headers of bands that were left out because many scans lack them
     scanned: np.ndarray  # (rows,) which rows have a spectrum
-    faults: dict[int, str]  # by row, why a scan cannot be right
+    faults: dict[int, str]  # by row, a description of the scan's data error
     distances: np.ndarray  # (3, rows) T², Q and the larger, each over its limit; NaN where not measured
     ordinary: np.ndarray  # (rows,) scanned, without a fault, and within the limits
     scores: np.ndarray  # (rows, components); NaN without a whole spectrum
     loadings: np.ndarray  # (bands, components)
-    shares: np.ndarray  # (components,) of the variance
-    counts: np.ndarray  # (groups,) ordinary scans
+    shares: np.ndarray  # (components,) each component's share of the variance
+    counts: np.ndarray  # (groups,) the number of ordinary scans
     means: np.ndarray  # (groups, bands)
     sds: np.ndarray  # (groups, bands)
 
     @property
     def odd(self) -> np.ndarray:
-        """(rows,) the scans that have a fault, or are unlike the others."""
+        """A mask (rows,) of the scans that have a data error or are outliers."""
         return np.asarray(self.scanned & ~self.ordinary)
 
     @property
     def share_between_groups(self) -> float:
-        """The share of the variance that the groups explain, less what they would by chance; NaN if it is unknown."""
-        held = self.counts > 0
-        counts, means = self.counts[held], self.means[held]
+        """The share of the spectra's variance that the groups explain, as an adjusted R² from 0 to 1.
+
+        It is NaN if there is only one group, or if no group has two scans.
+        """
+        has_scans = self.counts > 0
+        counts = self.counts[has_scans]
+        means = self.means[has_scans]
         if not 1 < len(counts) < counts.sum():
             return np.nan
-        within = (counts - 1) @ np.nan_to_num(np.square(self.sds[held])).sum(1)
+        within = (counts - 1) @ np.nan_to_num(np.square(self.sds[has_scans])).sum(1)
         between = counts @ np.square(means - counts @ means / counts.sum()).sum(1)
         total_variance = (within + between) / (counts.sum() - 1)
         return max(0.0, 1 - within / (counts.sum() - len(counts)) / max(total_variance, 1e-300))
 
     def copies(self) -> list[tuple[int, int]]:
-        """The ordinary rows whose spectrum equals an earlier one, each with the first that has it."""
+        """Find duplicate spectra among the ordinary scans. Returns pairs of (row, first row with that spectrum)."""
         if len(self.bands) < SURELY_A_SPECTRUM:  # a few bands can be equal by chance
             return []
         rows = np.flatnonzero(self.ordinary)
         weights = np.random.default_rng(0).random(len(self.bands))
+        # Equal spectra have equal random projections. Each match is then checked band by band.
         codes = pd.factorize(np.einsum("rb,b->r", self.spectra, weights)[rows])[0]
         first = rows[np.unique(codes, return_index=True)[1][codes]]
         pairs = zip(rows[rows != first].tolist(), first[rows != first].tolist(), strict=True)
@@ -69,23 +81,28 @@ class Overview:
         ]
 
 
-def overview_of(
+def summarise_spectra(
     tissue: str, bands: Bands, spectra: np.ndarray, samples: np.ndarray, groups: np.ndarray
 ) -> Overview:
-    """Look at one tissue's spectra (rows, bands), in which NaN is a gap.
+    """Compute the group means, the principal components and the outliers of one tissue's spectra.
 
     Args:
-        samples: (rows,) codes. Repeat scans share one, and so cannot make each other look usual.
-        groups: (rows,) codes from 0.
+        tissue: The tissue's name, which may be empty.
+        bands: The wavelengths of the spectra.
+        spectra: (rows, bands), with NaN for a missing value.
+        samples: (rows,) sample codes. Repeat scans share a code, so that they cannot hide each other as outliers.
+        groups: (rows,) group codes from 0.
     """
-    gaps = ~np.isfinite(spectra)
-    scanned = ~gaps.all(1)
-    kept = gaps.sum(0) - np.count_nonzero(~scanned) <= max(1, _MOST_GAPS * scanned.sum())
-    kept |= not kept.any()
-    lacking_bands = bands[~kept].headers
-    if lacking_bands:
-        bands, spectra, gaps = bands[kept], spectra[:, kept], gaps[:, kept]
-    faults = _faults(spectra, bands.headers, gaps, scanned)
+    missing = ~np.isfinite(spectra)
+    scanned = ~missing.all(1)
+    kept = missing.sum(0) - np.count_nonzero(~scanned) <= max(1, _MAX_MISSING_SHARE * scanned.sum())
+    kept |= not kept.any()  # if every band would be dropped, keep them all
+    dropped_bands = bands[~kept].headers
+    if dropped_bands:
+        bands = bands[kept]
+        spectra = spectra[:, kept]
+        missing = missing[:, kept]
+    faults = _describe_faults(spectra, bands.headers, missing, scanned)
 
     ordinary = scanned.copy()
     ordinary[list(faults)] = False
@@ -95,51 +112,72 @@ def overview_of(
         distances[:, ordinary] = held_out_distances(spectra if ordinary.all() else spectra[ordinary], codes)
         ordinary &= distances[2] <= 1
 
-    most_rows = max(_FITTED_ROWS, _FITTED_VALUES // len(bands))
-    fitted = spectra[np.random.default_rng(0).permutation(np.flatnonzero(ordinary))[:most_rows]]
+    pca_rows = max(_MIN_PCA_ROWS, _PCA_VALUES // len(bands))
+    fitted = spectra[np.random.default_rng(0).permutation(np.flatnonzero(ordinary))[:pca_rows]]
     centre, loadings, variances = principal_axes(fitted, _COMPONENTS)
     total_variance = np.square(fitted - centre).sum() / max(1, len(fitted) - 1)
     with np.errstate(all="ignore"):
         scores = spectra @ loadings - centre @ loadings
-    scores[gaps.any(1)] = np.nan
-    moments = _moments(spectra, centre, groups, ordinary)
+    scores[missing.any(1)] = np.nan
+    counts, means, sds = _group_moments(spectra, centre, groups, ordinary)
     return Overview(
-        tissue, bands, spectra, lacking_bands, scanned, faults, distances, ordinary, scores, loadings,
-        variances / max(total_variance, 1e-300), *moments,
-    )  # fmt: skip
+        tissue=tissue,
+        bands=bands,
+        spectra=spectra,
+        dropped_bands=dropped_bands,
+        scanned=scanned,
+        faults=faults,
+        distances=distances,
+        ordinary=ordinary,
+        scores=scores,
+        loadings=loadings,
+        shares=variances / max(total_variance, 1e-300),
+        counts=counts,
+        means=means,
+        sds=sds,
+    )
 
 
-def _faults(spectra: np.ndarray, headers: list[str], gaps: np.ndarray, scanned: np.ndarray) -> dict[int, str]:
-    """By row, in words: the gaps and the data errors that other commands would refuse or repair."""
+def _describe_faults(
+    spectra: np.ndarray, headers: list[str], missing: np.ndarray, scanned: np.ndarray
+) -> dict[int, str]:
+    """Describe, by row, the missing values and data errors that other commands would refuse or repair.
+
+    ``missing`` (rows, bands) marks the missing values, and ``scanned`` (rows,) the rows that have any value.
+    """
     faults = {}
     for row, fault in find_faulty_spectra(spectra).items():
         words = fault.in_words(spectra[row], headers)
         faults[row] = words if fault.kind == "dead" else f"it has {words}"
-    for row in np.flatnonzero(scanned & gaps.any(1)).tolist():
-        more = f" and {count - 1:,} more" if (count := gaps[row].sum()) > 1 else ""
-        faults[row] = f"it has no value at band {headers[gaps[row].argmax()]}{more}"
-    sound = scanned.copy()
-    sound[list(faults)] = False
-    for row, band in find_stray_readings(spectra, sound):
+    for row in np.flatnonzero(scanned & missing.any(1)).tolist():
+        count = missing[row].sum()
+        more = f" and {count - 1:,} more" if count > 1 else ""
+        faults[row] = f"it has no value at band {headers[missing[row].argmax()]}{more}"
+    has_no_fault = scanned.copy()
+    has_no_fault[list(faults)] = False
+    for row, band in find_stray_readings(spectra, has_no_fault):
         faults.setdefault(row, f"it has a stray reading, {spectra[row, band]:g} at band {headers[band]}")
     return faults
 
 
-def _moments(
+def _group_moments(
     spectra: np.ndarray, centre: np.ndarray, groups: np.ndarray, used: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each group's count, mean and SD over the ``used`` rows. Sums are taken about ``centre``, to keep their digits."""
+    """Return each group's row count (groups,), mean spectrum and SD (groups, bands) over the ``used`` rows.
+
+    ``centre`` (bands,) is subtracted before the squares are summed, to avoid a loss of precision.
+    """
     counts = np.bincount(groups[used], minlength=groups.max() + 1)
     sums = np.zeros((len(counts), spectra.shape[1]))
     squares = np.zeros_like(sums)
     rows = np.flatnonzero(used)
-    for piece in np.array_split(rows, len(rows) * spectra.shape[1] // max(_PIECE_VALUES, sums.size) + 1):
-        members = sparse.csc_array(
-            (np.ones(len(piece)), (groups[piece], np.arange(len(piece)))), (len(counts), len(piece))
+    for chunk in np.array_split(rows, len(rows) * spectra.shape[1] // max(_CHUNK_VALUES, sums.size) + 1):
+        indicators = sparse.csc_array(
+            (np.ones(len(chunk)), (groups[chunk], np.arange(len(chunk)))), (len(counts), len(chunk))
         )
-        centred = spectra[piece] - centre
-        sums += members @ centred
-        squares += members @ np.square(centred, out=centred)
+        centred = spectra[chunk] - centre
+        sums += indicators @ centred
+        squares += indicators @ np.square(centred, out=centred)
     sizes = counts[:, None]
     with np.errstate(all="ignore"):
         variances = np.where(sizes > 1, (squares - sums**2 / sizes) / (sizes - 1), np.nan)

@@ -1,14 +1,18 @@
-"""Scores of held-out predictions, in float64. A score that is undefined is NaN."""
+"""Regression and classification scores, computed in float64. A score that is undefined is NaN."""
 
 import numpy as np
 
 
 def regression_scores(observed: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
-    """Scores of (rows,) values. ``bias`` is predicted minus observed, and ``sep`` the SD of that difference.
+    """Return the regression scores of ``predicted`` against ``observed`` values (rows,), by name.
 
-    ``slope`` is that of observed on predicted. ``rpd`` is the SD over the RMSE, and ``rpiq`` the IQR over it.
+    Beside ``rmse``, ``r2``, ``mae``, ``pearson`` and ``spearman``, these are:
 
-    No score has a fixed tolerance, so none depends on the trait's unit.
+    - ``bias`` and ``sep``: the mean and the SD of predicted minus observed;
+    - ``slope``: the slope of observed on predicted;
+    - ``rpd`` and ``rpiq``: the observed values' SD, and their interquartile range, divided by the RMSE.
+
+    No absolute tolerance is used, so R² is the same in any unit:
 
     >>> round(regression_scores(np.arange(1, 5) / 1000, np.arange(4, 0, -1) / 1000)["r2"], 9)
     -3.0
@@ -27,24 +31,28 @@ def regression_scores(observed: np.ndarray, predicted: np.ndarray) -> dict[str, 
         "sep": float(errors.std(ddof=1)) if len(observed) > 1 else np.nan,
         "slope": pearson * float(observed.std() / (predicted.std() or 1)),
         "pearson": pearson,
-        "spearman": _correlation(_ranks(observed), _ranks(predicted)),
+        "spearman": _correlation(_average_ranks(observed), _average_ranks(predicted)),
     }
 
 
 def confusion(observed: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
-    """Counts (observed class, predicted class), from (rows,) codes."""
+    """Return the confusion matrix (observed class, predicted class) of class codes (rows,)."""
     cells = observed.astype(np.int64) * classes + predicted.astype(np.int64)
     return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
 
 
 def class_accuracies(matrix: np.ndarray) -> np.ndarray:
-    """The share of each observed class that was recognised."""
+    """Return the recall of each class from a confusion matrix: the share of its rows that were predicted right."""
     with np.errstate(invalid="ignore"):
         return matrix.diagonal() / matrix.sum(1)
 
 
 def classification_scores(matrix: np.ndarray) -> dict[str, float]:
-    """Scores of a confusion matrix. Means over classes skip those that were neither observed nor predicted."""
+    """Return the accuracy, Cohen's kappa, the macro F1 and the balanced accuracy of a confusion matrix.
+
+    The macro F1 skips classes that were neither observed nor predicted. The balanced accuracy skips classes that were
+    not observed.
+    """
     observed = matrix.sum(1)
     predicted = matrix.sum(0)
     total = matrix.sum()
@@ -59,11 +67,12 @@ def classification_scores(matrix: np.ndarray) -> dict[str, float]:
     }
 
 
-def _ranks(values: np.ndarray) -> np.ndarray:
-    """Equal values share the mean of their ranks."""
-    _, place, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return np.where(np.isnan(values), np.nan, (np.cumsum(counts) - (counts - 1) / 2)[place])
+def _average_ranks(values: np.ndarray) -> np.ndarray:
+    """Return ranks from 1. Tied values get the mean of their ranks, and NaN stays NaN."""
+    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.where(np.isnan(values), np.nan, (np.cumsum(counts) - (counts - 1) / 2)[inverse])
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    """Return Pearson's correlation, or NaN if either array is constant."""
     return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else np.nan

@@ -1,7 +1,7 @@
-"""The one splitter. Every partition, outer or inner, deals out whole groups.
+"""Cross-validation splits. Every partition, outer or inner, keeps the rows of a group together.
 
-Groups are integer codes that follow the sorted group names, so no partition depends on the order of the rows.
-:class:`Splitter` makes the outer folds, and :func:`nest` the inner fits on which a sweep chooses its settings.
+Groups are integer codes in the order of the sorted group names, so no partition depends on the order of the rows.
+:class:`Splitter` makes the outer folds. :func:`nest` makes the inner fits on which a sweep chooses its settings.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,22 +14,28 @@ import numpy as np
 from hsinet.errors import InputError, one_of, whole
 from hsinet.idle import IdleRule
 
-MAX_MEMBER_ROWS = 200_000_000  # folds × repeats × rows
+MAX_MEMBER_ROWS = 200_000_000  # the limit on folds × repeats × rows, since each fit stores a mask of all rows
 
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """One fit: its training rows, its seed, and the settings in which it differs from its pack."""
+    """One fit of a model, such as one fold of a cross-validation: its training rows, its seed and its settings.
 
-    train: np.ndarray  # (rows,) bool
+    Members that are fitted together form a *pack*.
+    """
+
+    train: np.ndarray  # (rows,) a mask of the training rows
     seed: int = 0
-    outer: np.ndarray | None = None  # (rows,) the partition that it comes from, if any
+    outer: np.ndarray | None = None  # (rows,) each row's fold in the outer partition, if there is one
     repeat: int = 0
     fold: int = 0
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)  # only those that differ within the pack
 
     def inner_folds(self, groups: np.ndarray, folds: int, classes: np.ndarray | None = None) -> np.ndarray:
-        """Each training row's inner fold, and -1 elsewhere. Only the training rows have a say."""
+        """Split this member's training rows into inner folds. Returns each row's fold, and -1 for other rows.
+
+        ``groups`` and ``classes`` (rows,) are codes. The classes of held-out rows do not affect the split.
+        """
         return deal(groups, folds, self.seed + 1, classes, rows=self.train, within=self.outer)
 
 
@@ -41,46 +47,54 @@ def deal(
     rows: np.ndarray | None = None,
     within: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Shuffle the groups and deal them round like cards, class by class. Returns each row's fold.
+    """Assign whole groups to folds at random, stratified by class. Returns each row's fold (rows,).
+
+    The groups are shuffled, sorted by class, and then given to the folds in turn.
 
     Args:
         groups: (rows,) group codes.
-        folds: With fewer groups than this, the last folds stay empty.
-        classes: (rows,) class codes, -1 for none. A mixed group counts for the class of which it holds
-            the largest share, so that rare classes are spread first.
-        rows: (rows,) which rows to deal; the others get -1.
-        within: (rows,) an outer partition, dealt one fold after another. Inner folds then cut each outer fold
-            at the same places whichever is held out, and PLS computes each piece's cross-products once.
+        folds: The number of folds. With fewer groups than folds, the last folds stay empty.
+        seed: The seed of the shuffle.
+        classes: (rows,) class codes, or -1 for none. A group with several classes counts for the class of which it
+            holds the largest share, so that rare classes are spread over the folds.
+        rows: (rows,) a mask of the rows to assign. The other rows get fold -1.
+        within: (rows,) an outer partition, whose folds are assigned one after another. Each outer fold is then cut into
+            the same pieces whichever fold is held out, and PLS computes each piece's cross-products once.
 
     >>> deal(np.array([0, 0, 1, 2, 3, 3]), folds=2, seed=0).tolist()
     [1, 1, 0, 1, 0, 0]
     """
     rows = np.ones(len(groups), bool) if rows is None else rows
-    count = int(groups.max()) + 1
-    keys = [np.random.default_rng([seed, 0]).random(count)]
+    group_count = int(groups.max()) + 1
+    sort_keys = [np.random.default_rng([seed, 0]).random(group_count)]  # the last key is sorted by first
     if within is not None:
-        outer = np.zeros(count, int)
-        outer[groups[rows]] = within[rows]
-        keys.append(np.random.default_rng([seed, 1]).random(outer.max() + 1)[outer])
-    if classes is not None and (known := rows & (classes >= 0)).any():
-        tally = np.zeros((count, classes[known].max() + 1))
-        np.add.at(tally, (groups[known], classes[known]), 1)
-        keys.append((tally / tally.sum(0).clip(1)).argmax(1))
-    order = np.lexsort(keys)
-    order = order[np.bincount(groups[rows], minlength=count)[order] > 0]
-    fold = np.full(count, -1)
-    fold[order] = np.arange(len(order)) % folds
-    return np.where(rows, fold[groups], -1)
+        outer_fold = np.zeros(group_count, int)
+        outer_fold[groups[rows]] = within[rows]
+        sort_keys.append(np.random.default_rng([seed, 1]).random(outer_fold.max() + 1)[outer_fold])
+    if classes is not None:
+        labelled = rows & (classes >= 0)
+        if labelled.any():
+            class_counts = np.zeros((group_count, classes[labelled].max() + 1))
+            np.add.at(class_counts, (groups[labelled], classes[labelled]), 1)
+            sort_keys.append((class_counts / class_counts.sum(0).clip(1)).argmax(1))
+    order = np.lexsort(sort_keys)
+    has_rows = np.bincount(groups[rows], minlength=group_count) > 0
+    order = order[has_rows[order]]
+    fold_of_group = np.full(group_count, -1)
+    fold_of_group[order] = np.arange(len(order)) % folds
+    return np.where(rows, fold_of_group[groups], -1)
 
 
 @dataclass(frozen=True)
 class Splitter:
-    """Repeated grouped k-fold, stratified for classes.
+    """Repeated k-fold cross-validation that keeps groups whole, and is stratified by class in classification.
 
     Attributes:
-        folds: None leaves one group out at a time.
-        inner_folds: The folds on which models choose their own settings.
-        rotate: False holds out only one fold per repeat: with five folds, an 80/20 split.
+        folds: The number of outer folds. None leaves out one group at a time.
+        repeats: How often the cross-validation is repeated, each time with new random folds.
+        inner_folds: The number of folds within the training rows, on which models choose their own settings.
+        rotate: Whether each fold is held out in turn. False holds out only one fold per repeat, which with five folds
+            is an 80/20 split.
     """
 
     folds: int | None = 5
@@ -125,7 +139,14 @@ class Splitter:
     def members(
         self, groups: np.ndarray, seed: int, classes: np.ndarray | None = None, own: np.ndarray | None = None
     ) -> list[Member]:
-        """One member per repeat and fold. ``own`` (rows,) holds the user's fold codes, each held out once."""
+        """Return the outer folds, as one :class:`Member` for each repeat and held-out fold.
+
+        Args:
+            groups: (rows,) group codes.
+            seed: The run's seed.
+            classes: (rows,) class codes to stratify by, if any.
+            own: (rows,) the user's own fold codes. They replace the random folds, and each is held out once.
+        """
         whole("seed", seed, least=0, most=2**32 - 1)
         present, compact = np.unique(groups, return_inverse=True)
         if len(present) < 2:
@@ -138,48 +159,66 @@ class Splitter:
                 f"Set split.folds={len(present)} or fewer, or split=leave_group_out."
             )
         else:
-            partitions = [deal(groups, self.folds, _seed(seed, n), classes) for n in range(self.repeats)]
-        most = None if self.rotate or own is not None else 1
-        held = [np.unique(partition)[:most] for partition in partitions]
-        if (fits := sum(map(len, held))) * len(groups) > MAX_MEMBER_ROWS:
+            partitions = [
+                deal(groups, self.folds, _repeat_seed(seed, n), classes) for n in range(self.repeats)
+            ]
+        folds_per_repeat = None if self.rotate or own is not None else 1
+        held_out_folds = [np.unique(partition)[:folds_per_repeat] for partition in partitions]
+        fits = sum(map(len, held_out_folds))
+        if fits * len(groups) > MAX_MEMBER_ROWS:
             raise InputError(
-                f"{fits:,} folds of {len(groups):,} rows pass the limit of {MAX_MEMBER_ROWS:,} for folds × rows. "
+                f"{fits:,} folds of {len(groups):,} rows exceed the limit of {MAX_MEMBER_ROWS:,} for folds × rows. "
                 "Use fewer folds or repeats."
             )
         return [
-            Member(partition != fold, _seed(seed, repeat), partition, repeat, int(fold))
+            Member(partition != fold, _repeat_seed(seed, repeat), partition, repeat, int(fold))
             for repeat, partition in enumerate(partitions)
-            for fold in held[repeat]
+            for fold in held_out_folds[repeat]
         ]
 
 
 def refit(members: list[Member]) -> Member:
-    """The member that learns from all rows, to stand beside the given folds."""
+    """Return the member that trains on all rows. It takes its seed and partition from the last of the folds."""
     return Member(np.ones_like(members[-1].train), members[-1].seed, members[-1].outer, fold=-1)
 
 
-def _seed(seed: int, repeat: int) -> int:
+def _repeat_seed(seed: int, repeat: int) -> int:
+    """Derive the seed of one repeat of the cross-validation from the run's seed."""
     return int(np.random.SeedSequence([seed, repeat]).generate_state(1)[0])
 
 
 # Nested cross-validation
 
-_RING = range(4, 11)  # fewer folds leave too little to train on; more are joined into blocks
+# The number of outer folds that can serve as each other's validation folds. With fewer, a fit that leaves out two
+# folds has too few training rows. More folds than the maximum are merged.
+_MIN_RING_FOLDS = 4
+_MAX_RING_FOLDS = 10
 
-Evidence = list[tuple[int, int]]  # the errors behind one choice: (member, which side of its held-out rows)
+#: The validation errors on which one choice of settings is based, as pairs of (inner member, side).
+Evidence = list[tuple[int, int]]
 
 
 @dataclass
 class Nesting:
-    """The inner fits of a nested cross-validation, and which of their errors count for each choice."""
+    """The inner fits of a nested cross-validation, and which of their errors each outer fold may use.
+
+    An inner fit holds out one or two sets of rows, which are called its *sides* 0 and 1.
+
+    Attributes:
+        members: The inner fits.
+        sides: For each inner fit, each row's side (rows,), or -1 if the row is not scored.
+        evidence: The sets of errors on which settings are chosen. The last set is the refit's, and has all errors.
+        evidence_of: For each outer fold, and then for the refit, its position in ``evidence``.
+    """
 
     members: list[Member] = field(default_factory=list)
-    sides: list[np.ndarray] = field(default_factory=list)  # per member (rows,): 0 or 1 if scored, else -1
-    evidence: list[Evidence] = field(default_factory=list)  # the last one is the refit's, and has all
-    evidence_of: list[int] = field(default_factory=list)  # for each outer fold, and then for the refit
+    sides: list[np.ndarray] = field(default_factory=list)
+    evidence: list[Evidence] = field(default_factory=list)
+    evidence_of: list[int] = field(default_factory=list)
 
-    def _add(self, like: Member, train: np.ndarray, sides: np.ndarray) -> int:
-        self.members.append(Member(train, like.seed, like.outer, like.repeat, len(self.members)))
+    def add_member(self, outer: Member, train: np.ndarray, sides: np.ndarray) -> int:
+        """Add an inner fit with the seed and repeat of the ``outer`` fold, and return its position."""
+        self.members.append(Member(train, outer.seed, outer.outer, outer.repeat, len(self.members)))
         self.sides.append(sides.astype(np.int8))
         return len(self.members) - 1
 
@@ -187,67 +226,96 @@ class Nesting:
 def nest(
     folds: Sequence[Member], groups: np.ndarray, classes: np.ndarray | None, validating: int, inner: int
 ) -> Nesting:
-    """Give each outer fold ``validating`` folds of its training rows. ``inner`` cuts those if there is no ring.
+    """Plan the inner fits of a nested cross-validation, in which no outer fold helps to choose its own settings.
 
-    No outer fold helps choose the setting that predicts it. A fit that leaves out the outer folds i and j serves
-    twice: its errors on j score settings for i, and its errors on i score them for j. With the folds in a ring, K fits
-    per setting thus give each of K folds two validation folds, at the price of plain cross-validation.
+    A fit that leaves out the outer folds i and j serves twice: its errors on j score the settings for i, and its
+    errors on i score the settings for j. So the K outer folds are arranged in a ring, and neighbours are left out
+    in pairs. K fits then give each outer fold two validation folds, at the cost of a plain cross-validation.
+
+    Args:
+        folds: The outer folds, sorted by repeat.
+        groups: (rows,) group codes.
+        classes: (rows,) class codes to stratify by, if any.
+        validating: The number of validation folds for each outer fold.
+        inner: With too few outer folds for a ring, the number of inner folds that the training rows are split into.
     """
     nesting = Nesting()
-    for _, alike in groupby(folds, lambda fold: fold.repeat):
-        if len(repeat := list(alike)) >= _RING[0]:
-            _add_ring(nesting, repeat, validating)
+    for _, same_repeat in groupby(folds, lambda fold: fold.repeat):
+        repeat_folds = list(same_repeat)
+        if len(repeat_folds) >= _MIN_RING_FOLDS:
+            _add_ring(nesting, repeat_folds, validating)
         else:
-            for fold in repeat:
-                _add_inner(nesting, fold, fold.inner_folds(groups, inner, classes), validating)
+            for fold in repeat_folds:
+                _add_inner_folds(nesting, fold, fold.inner_folds(groups, inner, classes), validating)
     nesting.evidence_of.append(len(nesting.evidence))
     nesting.evidence.append([(member, side) for member in range(len(nesting.members)) for side in (0, 1)])
     return nesting
 
 
 def tally(y: np.ndarray, predicted: np.ndarray, sides: np.ndarray, classes: bool) -> np.ndarray:
-    """(sides, targets, 3): the count of values, their squared errors' sum, and the count of wrong classes.
+    """Sum the errors of one inner fit over each of its two sets of held-out rows.
 
-    ``y`` and ``predicted`` are (rows, outputs). With classes, the squared errors add up to the Brier score.
+    Args:
+        y: (rows, outputs) the observed values, or one-hot classes. NaN is missing.
+        predicted: (rows, outputs) the predicted values or class probabilities.
+        sides: (rows,) 0 or 1 for the two held-out sets, and -1 for a row that is not scored.
+        classes: Whether the outputs are the classes of one target.
+
+    Returns:
+        (2, targets, 3): the number of values, the sum of squared errors, and the number of misclassified rows. In
+        classification, the squared errors are those of the Brier score.
     """
     sums = []
     for side in (0, 1):
-        truth = y[sides == side]
-        guess = predicted[sides == side]
-        known = ~np.isnan(truth)
+        y_true = y[sides == side]
+        y_pred = predicted[sides == side]
+        known = ~np.isnan(y_true)
         with np.errstate(over="ignore", invalid="ignore"):
-            squares = np.where(known, (guess - truth) ** 2, 0).sum(0)
-        wrong = np.count_nonzero(known[:, 0] & (truth.argmax(1) != guess.argmax(1)))
-        tallies = np.column_stack([known.sum(0), squares, np.zeros_like(squares)])
-        sums.append([[tallies[0, 0], squares.sum(), wrong]] if classes else tallies)
+            squares = np.where(known, (y_pred - y_true) ** 2, 0).sum(0)
+        misclassified = np.count_nonzero(known[:, 0] & (y_true.argmax(1) != y_pred.argmax(1)))
+        by_output = np.column_stack([known.sum(0), squares, np.zeros_like(squares)])
+        sums.append([[by_output[0, 0], squares.sum(), misclassified]] if classes else by_output)
     return np.array(sums)
 
 
 def _add_ring(nesting: Nesting, folds: Sequence[Member], validating: int) -> None:
-    count = min(len(folds), _RING[-1])
-    block = np.zeros(len(folds[0].train), int)
+    """Add the inner fits of one repeat, each of which leaves out a pair of outer folds.
+
+    The folds are arranged in a ring, and each fold is paired with its ``validating`` nearest neighbours.
+    """
+    ring_size = min(len(folds), _MAX_RING_FOLDS)
+    ring_position = np.zeros(len(folds[0].train), int)  # of each row
     for index, fold in enumerate(folds):
-        block[~fold.train] = index % count
-    nesting.evidence_of += [len(nesting.evidence) + index % count for index in range(len(folds))]
-    steps = [sign * step for step in range(1, count) for sign in (1, -1)][: min(validating, count - 1)]
-    pairs: dict[tuple[int, int], int] = {}
-    for outer in range(count):
-        scored = []
-        for other in ((outer + step) % count for step in steps):
-            pair = min(outer, other), max(outer, other)
-            if pair not in pairs:
-                sides = np.select([block == side for side in pair], [0, 1], -1)
-                pairs[pair] = nesting._add(folds[0], sides < 0, sides)
-            scored.append((pairs[pair], pair.index(other)))
-        nesting.evidence.append(scored)
+        ring_position[~fold.train] = index % ring_size
+    nesting.evidence_of += [len(nesting.evidence) + index % ring_size for index in range(len(folds))]
+    steps = [sign * step for step in range(1, ring_size) for sign in (1, -1)]  # 1, -1, 2, -2, ...
+    member_of_pair: dict[tuple[int, int], int] = {}
+    for outer in range(ring_size):
+        evidence = []
+        for step in steps[: min(validating, ring_size - 1)]:
+            neighbour = (outer + step) % ring_size
+            pair = min(outer, neighbour), max(outer, neighbour)
+            if pair not in member_of_pair:
+                sides = np.select([ring_position == position for position in pair], [0, 1], -1)
+                member_of_pair[pair] = nesting.add_member(folds[0], sides < 0, sides)
+            evidence.append((member_of_pair[pair], pair.index(neighbour)))
+        nesting.evidence.append(evidence)
 
 
-def _add_inner(nesting: Nesting, fold: Member, inner: np.ndarray, validating: int) -> None:
+def _add_inner_folds(nesting: Nesting, fold: Member, inner: np.ndarray, validating: int) -> None:
+    """Add the inner fits of one outer fold. Each holds out one of the first ``validating`` inner folds.
+
+    ``inner`` (rows,) holds each training row's inner fold, and -1 for the other rows.
+    """
     if inner.max() < 1:
         raise InputError(
-            f"Fold {fold.fold} trains on one group, which leaves none to choose a setting on. "
+            f"Fold {fold.fold} trains on one group, so no group is left for comparing the settings. "
             "A sweep needs more groups: choose another --group, or more folds."
         )
-    held = [inner == number for number in range(min(validating, inner.max() + 1))]
+    evidence = []
+    for number in range(min(validating, inner.max() + 1)):
+        is_held_out = inner == number
+        sides = np.where(is_held_out, 0, -1)
+        evidence.append((nesting.add_member(fold, fold.train & ~is_held_out, sides), 0))
     nesting.evidence_of.append(len(nesting.evidence))
-    nesting.evidence.append([(nesting._add(fold, fold.train & ~rows, rows - 1), 0) for rows in held])
+    nesting.evidence.append(evidence)

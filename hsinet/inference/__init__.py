@@ -1,1 +1,1 @@
-"""A saved model in use, on tables and pixels. Nothing here imports Lightning or Hydra."""
+"""Saving and loading fitted models, and applying them to tables and pixels. It imports neither Lightning nor Hydra."""

@@ -1,6 +1,6 @@
-"""The files of a user's own training: a Trainer's checkpoint as a saved model, and plain files of weights.
+"""Read files from a user's own training: Lightning checkpoints of hsinet's models, and plain files of weights.
 
-They are read as tensors and plain values alone, so no code in them runs. Lightning is not imported.
+Only tensors and plain values are read, so no code in such a file can run. Lightning is not imported.
 """
 
 import inspect
@@ -24,18 +24,18 @@ from hsinet.formats.stored.settings import CLASS, KIND, OWN, Settings
 from hsinet.inference.spec import MODEL_KINDS, torch_target
 from hsinet.progress import log
 
-#: hsinet's entry in a checkpoint. In version 1, the names of the tensors had no prefix. Up to 0.2 the entry had
-#: no ``model`` and no ``training``, which older versions do not look for.
+#: The key and the version of hsinet's own entry in a checkpoint. In version 1, the tensors' names had no prefix.
+#: Up to hsinet 0.2, the entry had no ``model`` and no ``training``.
 KEY = "hsinet"
 VERSION = 2
-#: What the names of the torch model's tensors start with.
+#: The prefix of the torch model's tensors in a checkpoint's ``state_dict``.
 PREFIX = "torch_model."
-#: Settings whose code a checkpoint's model does not need in order to predict.
+#: The model settings that are needed for training only, and not for prediction.
 ONLY_FOR_TRAINING = ("loss", "optimizer", "scheduler", "augment")
 
 
 def read_saved_model(path: Path) -> SavedModel:
-    """The model in a run folder, or in the checkpoint of one of hsinet's models."""
+    """Read the saved model from a run folder, or from a Lightning checkpoint of one of hsinet's models."""
     if path.suffix and not path.exists():
         raise InputError(f"There is no file or run folder {path}.")
     if not path.is_file():
@@ -47,13 +47,15 @@ def read_saved_model(path: Path) -> SavedModel:
             "targets its weights are for. Train your module inside hsinet.models.OwnModule, or start a run from "
             "these weights with model.init_from."
         )
-    return as_saved_model(checkpoint, path)
+    return checkpoint_to_saved_model(checkpoint, path)
 
 
 def read_torch_file(file: Path) -> Mapping[str, Any]:
-    """What ``torch.save`` or safetensors wrote, if it is a dict of tensors and plain values."""
+    """Read a dict of tensors and plain values that ``torch.save`` or safetensors wrote. Refuse any other file."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # on the protocol of a file that is then refused
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # torch warns about files that are refused below anyway
             is_pickle = file.suffix != ".safetensors"
             content = torch.load(file, "cpu", weights_only=True) if is_pickle else load_file(file)
     except (
@@ -70,58 +72,70 @@ def read_torch_file(file: Path) -> Mapping[str, Any]:
         ) from error
     if not isinstance(content, Mapping):
         raise InputError(
-            f"{file} holds a {type(content).__name__}, and not tensors by name. Save a state_dict()."
+            f"{file} holds a {type(content).__name__}, but a dict of tensors is needed. Save the module's state_dict()."
         )
     return content
 
 
-def as_saved_model(checkpoint: Mapping[str, Any], file: Path) -> SavedModel:
-    """The checkpoint of one of hsinet's models, in the form of a run's model. It has no intervals."""
+def checkpoint_to_saved_model(checkpoint: Mapping[str, Any], file: Path) -> SavedModel:
+    """Convert a checkpoint of one of hsinet's models to the format of a run's saved model.
+
+    A checkpoint has no held-out errors, so the half-widths of its intervals are NaN. ``file`` is for messages.
+    """
     try:
         stored = checkpoint[KEY]
         if stored["version"] not in (1, VERSION):
             raise InputError(f"{file} is from a newer hsinet. Upgrade hsinet.")
         task = {name: stored[name] for name in ("targets", "classes", "wavelengths", "tissues")}
-        model = stored.get("model") or _earlier_model(checkpoint.get("hyper_parameters", {}), file)
+        model = stored.get("model") or _infer_old_model(checkpoint.get("hyper_parameters", {}), file)
         state = checkpoint["state_dict"]
         arrays = {f"model/{name.removeprefix(PREFIX)}": state[name].numpy() for name in state}
-        arrays["margins"] = np.full((0 if task["classes"] else len(task["targets"]), len(LEVELS)), np.nan)
+        numeric_targets = 0 if task["classes"] else len(task["targets"])
+        arrays["margins"] = np.full((numeric_targets, len(LEVELS)), np.nan)
         if "training" in stored:
             arrays |= {name: tensor.numpy() for name, tensor in stored["training"].items()}
         else:
             log.warning(
-                f"{file} is from hsinet 0.2 or earlier, so spectra cannot be checked for unit or likeness."
+                f"{file} is from hsinet 0.2 or earlier, so new spectra cannot be checked against the training "
+                "spectra. Make sure that they have the same unit."
             )
-            arrays |= _check_that_admits_all(len(task["wavelengths"]))
-        part = task | {"settings": _settings(model)}
+            arrays |= _unrestricted_input_check(len(task["wavelengths"]))
+        part = task | {"settings": _saved_settings(model)}
     except (AttributeError, LookupError, TypeError) as error:
         raise InputError(f"The checkpoint {file} is damaged ({type(error).__name__}: {error}).") from error
     description = {"kind": "predictor", "targets": task["targets"], "parts": [part]} | describe_method(None)
     return SavedModel(description, {f"0/{name}": array for name, array in arrays.items()})
 
 
-def with_packed_networks(state: Mapping[str, Tensor], model: Any) -> dict[str, Tensor]:
-    """A checkpoint holds each network of a user's module by itself. Give them as the ``model``'s pack holds them."""
-    packed = {name: tensor for name, tensor in state.items() if not name.startswith("network_")}
-    count = len({name.partition(".")[0] for name in state.keys() - packed.keys()})
-    for name, stored in model.body.names.items() if count else ():
+def stack_network_weights(state: Mapping[str, Tensor], model: Any) -> dict[str, Tensor]:
+    """Convert the weights of a user's module from a checkpoint's layout to the layout that ``model`` uses.
+
+    A checkpoint stores each network of an ensemble separately, as ``network_0.NAME``, ``network_1.NAME`` and so
+    on. The model stacks them along a first axis, as ``weights.NAME``. Other entries of ``state`` are unchanged.
+    """
+    stacked = {name: tensor for name, tensor in state.items() if not name.startswith("network_")}
+    network_count = len({name.partition(".")[0] for name in state.keys() - stacked.keys()})
+    if not network_count:
+        return stacked
+    for name, stored_name in model.body.names.items():
         if f"network_0.{name}" in state:
-            tensors = torch.stack([state[f"network_{number}.{name}"] for number in range(count)])
-            tensors = tensors.mT.contiguous() if name in model.body.transposed else tensors
-            packed[f"weights.{stored}"] = tensors if tensors.is_floating_point() else tensors.float()
-    return packed
+            tensors = torch.stack([state[f"network_{number}.{name}"] for number in range(network_count)])
+            if name in model.body.transposed:
+                tensors = tensors.mT.contiguous()
+            stacked[f"weights.{stored_name}"] = tensors if tensors.is_floating_point() else tensors.float()
+    return stacked
 
 
-def _settings(arguments: Settings) -> Settings:
-    """A saved model's ``model`` and ``preprocess``, from the kind and the arguments of a checkpoint's model."""
+def _saved_settings(arguments: Settings) -> Settings:
+    """Convert the constructor arguments in a checkpoint to a saved model's ``model`` and ``preprocess``."""
     model = {
         name: value for name, value in arguments.items() if name not in (*ONLY_FOR_TRAINING, "preprocess")
     }
-    if isinstance(arguments.get("loss"), str):  # the rank head's is a part of the model
+    if isinstance(arguments.get("loss"), str):  # the rank head names its loss, and needs it to be built
         model["loss"] = arguments["loss"]
     if model.get("module"):
         module = dict(model["module"], _partial_=True)
-        if CLASS in module:  # one of hsinet's own architectures then gets its kind
+        if CLASS in module:  # as a _target_, an architecture of hsinet's is stored by its kind
             module["_target_"] = module.pop(CLASS)
         model["module"] = MODEL_KINDS.stored(module)
     model["name"] = str(model.get(CLASS, model[KIND])).rpartition(".")[2]
@@ -131,9 +145,13 @@ def _settings(arguments: Settings) -> Settings:
     return {"model": model, "preprocess": {KIND: "preprocess", **(preprocess or {})}}
 
 
-def _earlier_model(hyperparameters: Mapping[str, Any], file: Path) -> Settings:
-    """Up to 0.2, a checkpoint did not name its model. It is the one with the fewest arguments that takes these."""
-    fitting = {}
+def _infer_old_model(hyperparameters: Mapping[str, Any], file: Path) -> Settings:
+    """Work out the model's kind for a checkpoint of hsinet 0.2 or earlier, which does not name it.
+
+    It is the model with the fewest constructor arguments that accepts all the ``hyperparameters``. The result holds
+    that kind and the hyperparameters.
+    """
+    argument_counts = {}
     for kind in MODEL_KINDS.classes:
         if MODEL_KINDS.path(kind).startswith("hsinet.models."):
             constructors = [
@@ -143,21 +161,22 @@ def _earlier_model(hyperparameters: Mapping[str, Any], file: Path) -> Settings:
                 name for construct in constructors for name in inspect.signature(construct).parameters
             }
             if hyperparameters and arguments.issuperset(hyperparameters):
-                fitting[kind] = len(arguments)
-    if not fitting:
+                argument_counts[kind] = len(arguments)
+    if not argument_counts:
         raise InputError(
             f"{file} is from hsinet 0.2 or earlier, and does not name its model. Resume it in your Trainer, and "
             "save it again."
         )
-    return {KIND: min(fitting, key=fitting.__getitem__), **hyperparameters}
+    return {KIND: min(argument_counts, key=argument_counts.__getitem__), **hyperparameters}
 
 
 def _torch_class(kind: str) -> Any:
+    """Return the plain torch class behind a kind of model, such as ``PLSModel`` for ``"pls"``."""
     return locate(torch_target(MODEL_KINDS.path(kind)))
 
 
-def _check_that_admits_all(bands: int) -> dict[str, np.ndarray]:
-    """The arrays of an :class:`~hsinet.inference.input_check.InputCheck` that knows no training spectra."""
+def _unrestricted_input_check(bands: int) -> dict[str, np.ndarray]:
+    """Return the stored arrays of an ``InputCheck`` that accepts every spectrum with this many bands."""
     domain = {"mean": np.zeros(bands), "std": np.ones(bands), "axes": np.zeros((bands, 0))}
     domain |= {"variances": np.zeros(0), "limits": np.full(2, np.inf), "used": np.arange(bands)}
     return {f"intake/{name}": array for name, array in domain.items()}

@@ -1,4 +1,4 @@
-"""A fitted model behind the correction that moves it to another instrument."""
+"""A fitted model wrapped in the correction that transfers it to another instrument."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,9 +15,16 @@ from hsinet.solvers.model import TorchModel
 
 
 class Corrected(nn.Module):
-    """A model for another instrument: an affine map of its spectra, then the model, then a slope and a bias.
+    """A model transferred to a new instrument. It computes ``model(x @ matrix + offset) * slope + bias``.
 
-    It answers as a pack of one does, for the other instrument's ``bands`` and for some of the model's ``targets``.
+    The sparse matrix is stored as ``sources`` and ``weights``. The output has the shape (1, rows, outputs), as that of
+    any saved model has.
+
+    Args:
+        model: The model for the old instrument, which may itself be a transferred model.
+        bands: The new instrument's bands.
+        targets: The targets to predict, which are some or all of the model's.
+        arrays: The values of the five buffers below, by name.
     """
 
     sources: Tensor  # (terms, model's bands) the columns that each of the model's bands is made from
@@ -36,14 +43,16 @@ class Corrected(nn.Module):
         super().__init__()
         self.model: TorchModel | Corrected = model
         self.task: Task = replace(model.task, bands=bands, targets=tuple(targets))
-        numeric = [model.task.targets.index(target) for target in targets]
-        self.outputs = list(range(len(model.task.classes))) or numeric
+        if model.task.classes:
+            self.outputs = list(range(len(model.task.classes)))
+        else:
+            self.outputs = [model.task.targets.index(target) for target in targets]
         for name in ("sources", "weights", "offset", "slope", "bias"):
             self.register_buffer(name, torch.from_numpy(np.array(arrays[name])))
         self.eval()
 
     @classmethod
-    def of(
+    def from_matrix(
         cls,
         model: "TorchModel | Corrected",
         bands: Bands,
@@ -51,7 +60,10 @@ class Corrected(nn.Module):
         matrix: Any,
         **vectors: np.ndarray,
     ) -> "Corrected":
-        """From a sparse ``matrix`` (bands, model's bands) with few entries in a column, and offset, slope and bias."""
+        """Build the transferred model from a sparse ``matrix`` (new instrument's bands, model's bands).
+
+        Each column of the matrix should have few entries. ``vectors`` are ``offset``, ``slope`` and ``bias``.
+        """
         from scipy.sparse import csc_array  # slow to import, and predicting does not need it
 
         columns = csc_array(matrix)
@@ -68,35 +80,38 @@ class Corrected(nn.Module):
         return self.offset.device
 
     def forward(self, x: Tensor) -> Tensor:
-        """Spectra as the other instrument measures them (rows, bands) to (1, rows, outputs)."""
-        return self._answers(self.model.forward(self.spectra(x)))
+        """Map the new instrument's raw spectra (rows, bands) to predictions (1, rows, outputs)."""
+        return self._correct_outputs(self.model.forward(self.correct_spectra(x)))
 
     def predict(self, x: Tensor) -> Tensor:
-        """:meth:`forward` for any number of rows, without gradients."""
-        return self._answers(self.model.predict(self.spectra(x)))
+        """Predict (1, rows, outputs) from any number of the new instrument's raw spectra, without gradients."""
+        return self._correct_outputs(self.model.predict(self.correct_spectra(x)))
 
     def linear(self) -> tuple[Tensor, Tensor] | None:
-        """Coefficients (bands, outputs) and intercepts on the other instrument's spectra, if the model has any."""
-        if (linear := self.model.linear()) is None:
+        """Return coefficients (bands, outputs) and intercepts for the new instrument, or None if nonlinear."""
+        linear = self.model.linear()
+        if linear is None:
             return None
-        slopes = linear[0][:, self.outputs] * self.slope
-        intercept = self._answers(linear[1]) + self.offset @ slopes
-        terms = (self.weights[..., None] * slopes).flatten(0, 1)
+        old_coefficients, old_intercept = linear
+        coefficients = old_coefficients[:, self.outputs] * self.slope
+        intercept = self._correct_outputs(old_intercept) + self.offset @ coefficients
+        terms = (self.weights[..., None] * coefficients).flatten(0, 1)
         return group_sums(terms, self.sources.flatten(), len(self.task.bands)), intercept
 
-    def spectra(self, x: Tensor) -> Tensor:
-        """The other instrument's spectra (rows, bands) as the model takes them."""
+    def correct_spectra(self, x: Tensor) -> Tensor:
+        """Convert the new instrument's spectra (rows, bands) to the old instrument's, which the model takes."""
         corrected = self.offset.to(x.dtype)
         for sources, weights in zip(self.sources, self.weights.to(x.dtype), strict=True):
             corrected = torch.addcmul(corrected, x.index_select(1, sources), weights)
         return corrected
 
-    def _answers(self, outputs: Tensor) -> Tensor:
+    def _correct_outputs(self, outputs: Tensor) -> Tensor:
+        """Select this model's targets from the inner model's outputs, and apply the slope and the bias."""
         return outputs[..., self.outputs] * self.slope.to(outputs.dtype) + self.bias.to(outputs.dtype)
 
 
 def unwrapped(model: TorchModel | Corrected) -> tuple[TorchModel, list[Corrected]]:
-    """The model that was trained, and its corrections in the order in which they were made."""
+    """Split a model into the originally trained model and its instrument corrections, oldest first."""
     corrections: list[Corrected] = []
     while isinstance(model, Corrected):
         corrections.insert(0, model)

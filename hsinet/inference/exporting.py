@@ -1,4 +1,4 @@
-"""A fitted model for other programs: as a plain torch module, as features, or as an ONNX graph."""
+"""Export a fitted model as a plain torch module or an ONNX graph, and extract a network's features."""
 
 import builtins
 import logging
@@ -27,11 +27,14 @@ from hsinet.solvers.model import TorchModel
 INPUT = "spectra"
 OUTPUT = "predictions"
 OPSET = 18
+# The operations whose plain float arguments are turned into float64 tensors during export.
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "rdiv", "clamp")
 
 
 class TrainedModel(nn.Module):
-    """Spectra as measured (rows, bands) to answers (rows, outputs), in the spectra's dtype.
+    """A fitted model as a plain torch module, from raw spectra (rows, bands) to predictions (rows, outputs).
+
+    The predictions have the dtype of the spectra. ``hsinet.load(run).to_torch()`` returns such a module.
 
     Attributes:
         bands: The input's columns; ``bands.headers`` names them, and ``bands.wavelengths`` has them in nm.
@@ -40,33 +43,39 @@ class TrainedModel(nn.Module):
     """
 
     columns: Tensor  # the parts' bands, one after another, as columns of the input
-    order: Tensor  # the outputs, as columns of the parts' answers
-    precision: Tensor  # empty; has the dtype of the preprocessing, and so follows ``.float()``
+    order: Tensor  # the outputs, as columns of the parts' concatenated predictions
+    precision: (
+        Tensor  # an empty tensor that tracks the dtype of the preprocessing, which ``.float()`` changes
+    )
 
     @ordinary_autograd()
     def __init__(self, models: Sequence[TorchModel | Corrected], targets: Sequence[str]) -> None:
         super().__init__()
-        self.parts = nn.ModuleList(map(_plain_copy, models))
+        self.parts = nn.ModuleList(map(_standalone_copy, models))
         tasks = [model.task for model in models]
-        read = [
+        # A band is a pair of (tissue, wavelength). The input has each band once, even if several tasks use it.
+        task_bands = [
             band for task in tasks for band in zip(task.bands.tissue, task.bands.wavelengths, strict=True)
         ]
-        tissues = list(dict.fromkeys(tissue for tissue, _ in read))
-        bands = sorted(set(read), key=lambda band: (tissues.index(band[0]), band[1]))
+        tissues = list(dict.fromkeys(tissue for tissue, _ in task_bands))
+        bands = sorted(set(task_bands), key=lambda band: (tissues.index(band[0]), band[1]))
         self.bands = Bands(np.array([nm for _, nm in bands]), np.array([tissue for tissue, _ in bands]))
         self.widths = [len(task.bands) for task in tasks]
         column = {band: number for number, band in enumerate(bands)}
+
+        # The outputs follow the order of ``targets``, which may differ from the order of the tasks.
         names = output_columns(tasks)
-        answers = [
-            (targets.index(target), name)
-            for task in tasks
-            for target in task.targets
-            for name in (names[target][1:] if task.classes else [target])
-        ]
-        order = sorted(range(len(answers)), key=lambda number: answers[number][0])
-        self.outputs = [answers[number][1] for number in order]
+        output_names: list[str] = []
+        target_positions: list[int] = []
+        for task in tasks:
+            for target in task.targets:
+                target_outputs = names[target][1:] if task.classes else [target]
+                output_names += target_outputs
+                target_positions += [targets.index(target)] * len(target_outputs)
+        order = sorted(range(len(output_names)), key=target_positions.__getitem__)
+        self.outputs = [output_names[number] for number in order]
         device = models[0].device
-        self.register_buffer("columns", torch.tensor([column[band] for band in read], device=device))
+        self.register_buffer("columns", torch.tensor([column[band] for band in task_bands], device=device))
         self.register_buffer("order", torch.tensor(order, device=device))
         self.register_buffer("precision", torch.zeros(0, dtype=torch.float64, device=device))
         self.eval()
@@ -83,58 +92,74 @@ class TrainedModel(nn.Module):
             )
         x = spectra.to(self.precision.dtype)
         inputs = [x] if len(self.parts) == 1 else x[:, self.columns].split(self.widths, 1)
-        answers = torch.cat([part.forward(x)[0] for part, x in zip(self.parts, inputs, strict=True)], 1)
-        return answers[:, self.order].to(spectra.dtype if spectra.is_floating_point() else x.dtype)
+        predictions = torch.cat([part.forward(x)[0] for part, x in zip(self.parts, inputs, strict=True)], 1)
+        return predictions[:, self.order].to(spectra.dtype if spectra.is_floating_point() else x.dtype)
 
 
 @torch.no_grad()
-def features(model: TorchModel | Corrected, spectra: Tensor) -> Tensor:
-    """What the last layers of a model's networks are given, side by side: (rows, features)."""
-    model = _plain_copy(model)
+def extract_features(model: TorchModel | Corrected, spectra: Tensor) -> Tensor:
+    """Return the inputs of each network's last layer for ``spectra`` (rows, bands), as (rows, features).
+
+    The features of an ensemble's networks are concatenated. A model that is not a network is refused.
+    """
+    model = _standalone_copy(model)
     network: Any = unwrapped(model)[0]
-    given: dict[object, Tensor] = {}
-    if modules := _own_modules(model):
+    layer_inputs: dict[object, Tensor] = {}
+    modules = _own_modules(model)
+    if modules:
         for module in modules:
             for layer in module.modules():
-                if list(layer.parameters(recurse=False)):  # the one that is called last leaves its input
-                    layer.register_forward_pre_hook(lambda _, x, key=module: given.update({key: x[0]}))
+                if list(
+                    layer.parameters(recurse=False)
+                ):  # each layer overwrites the entry, so the last one's stays
+                    layer.register_forward_pre_hook(lambda _, x, key=module: layer_inputs.update({key: x[0]}))
     elif network.iterative:
         head = network.head
 
-        def noting(weights: Any, x: Tensor) -> Tensor:
-            given[head] = x.transpose(0, 1)
+        def record_input(weights: Any, x: Tensor) -> Tensor:
+            layer_inputs[head] = x.transpose(0, 1)
             return head(weights, x)
 
-        network.head = noting
+        network.head = record_input
     else:
-        raise InputError("Only a network has features, and no blend does. Train one, such as model=mlp.")
-    pieces = []
-    for piece in spectra.split(256):
-        model.forward(piece)
-        pieces.append(torch.cat([x.reshape(len(piece), -1) for x in given.values()], 1))
-    return torch.cat(pieces)
+        raise InputError(
+            "Only a network has features, and this model is not one, or is a blend. Train with model=mlp."
+        )
+    batches = []
+    for batch in spectra.split(256):
+        model.forward(batch)
+        batches.append(torch.cat([x.reshape(len(batch), -1) for x in layer_inputs.values()], 1))
+    return torch.cat(batches)
 
 
-def _plain_copy(model: TorchModel | Corrected) -> TorchModel | Corrected:
-    """A copy in which a user's modules hold their own parameters, rather than the pack."""
+def _standalone_copy(model: TorchModel | Corrected) -> TorchModel | Corrected:
+    """Return a copy of a model in which each module of the user's holds its own parameters."""
     copy = deepcopy(model)
-    _own_modules(copy)
+    _own_modules(copy)  # the first call moves the stacked weights into the modules
     return copy
 
 
 def _own_modules(part: Any) -> list[nn.Module]:
+    """Return the trained instances of the user's module inside a model. The list is empty for other models."""
     return unwrapped(part)[0].own_modules()
 
 
 def onnx_graph(module: nn.Module, example: Tensor) -> Any:
-    """The ``onnx.ModelProto`` of a module from (rows, bands) to (rows, outputs). ``example`` has several rows."""
+    """Export a module from (rows, bands) to (rows, outputs) as an ``onnx.ModelProto``, for any number of rows.
+
+    ``example`` is the input that is traced. It must have several rows.
+    """
     from unittest.mock import patch  # slow to import, and predicting does not need it
 
     rows = ({0: torch.export.Dim.DYNAMIC},)
-    with _quiet(), torch.no_grad(), patch("torch.fx.config.do_not_emit_stack_traces", True, create=True):
+    with (
+        _silence_exporter(),
+        torch.no_grad(),
+        patch("torch.fx.config.do_not_emit_stack_traces", True, create=True),
+    ):
         # A user's module may call len(spectra) too, and torch has no public way to keep that count variable.
-        fixed = _Fixed(patch("builtins.len", _length)(lambda spectra: module(spectra)))
-        program = torch.export.export(fixed, (example,), dynamic_shapes=rows, strict=False)
+        opaque = _OpaqueModule(patch("builtins.len", _symbolic_len)(lambda spectra: module(spectra)))
+        program = torch.export.export(opaque, (example,), dynamic_shapes=rows, strict=False)
         exported: Any = torch.onnx.export(
             program, input_names=[INPUT], output_names=[OUTPUT], opset_version=OPSET, verbose=False
         )
@@ -142,32 +167,35 @@ def onnx_graph(module: nn.Module, example: Tensor) -> Any:
     for value in (*graph.graph.input, *graph.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "rows"
     for node in graph.graph.node:
-        del node.metadata_props[:]  # stack traces, with this machine's paths
+        del node.metadata_props[:]  # stack traces, which hold local file paths
     return graph
 
 
-class _Fixed(nn.Module):
-    """A module whose tensors the exporter does not see, so that they keep their values while it traces.
+class _OpaqueModule(nn.Module):
+    """A wrapper that hides a model's tensors from the exporter, so that they keep their values in tracing.
 
-    Models read such values as they go: which views ``auto`` kept, or which targets share a fit.
+    Some models branch on their own tensors, such as on which views ``auto`` kept, or on which targets share a fit.
     """
 
-    def __init__(self, answer: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, predict: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.answer = answer
+        self.predict = predict
 
     def forward(self, spectra: Tensor) -> Tensor:
-        with _Folding():
-            return self.answer(spectra)
+        with _ConstantFolding():
+            return self.predict(spectra)
 
 
-def _length(sized: Any, plain: Callable[[Any], int] = builtins.len) -> int:
-    """Python's own ``len`` must give an int, which would fix the count of rows in the graph."""
+def _symbolic_len(sized: Any, plain: Callable[[Any], int] = builtins.len) -> int:
+    """Replace ``len`` during export. The built-in returns an int, which would fix the graph's number of rows."""
     return sized.shape[0] if isinstance(sized, Tensor) and sized.ndim else plain(sized)
 
 
-class _Folding(TorchFunctionMode):
-    """Computes at once whatever does not depend on the spectra, and leaves the rest to be traced."""
+class _ConstantFolding(TorchFunctionMode):
+    """A torch function mode for export, which evaluates operations on constants and traces only the others.
+
+    It also rewrites operations that the exporter cannot translate, or would translate with less precision.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -177,22 +205,23 @@ class _Folding(TorchFunctionMode):
         if func in (Tensor.__getitem__, Tensor.__setitem__):
             args = (args[0], tree_map_only(Tensor, _mask_as_positions, args[1]), *args[2:])
         if func in (torch.sort, torch.argsort, Tensor.sort, Tensor.argsort):
-            kwargs.pop("stable", None)  # ONNX's sort always is, but the exporter refuses the word
+            kwargs.pop("stable", None)  # ONNX's sort is always stable, but the exporter rejects the argument
         if args and isinstance(args[0], Tensor) and args[0].dtype == torch.float64:
             if getattr(func, "__name__", "").strip("_") in _ARITHMETIC:
                 args, kwargs = tree_map_only(float, _as_double_tensor, (args, kwargs))
-            func = _IN_DOUBLE.get(func, func)
+            func = _FLOAT64_REPLACEMENTS.get(func, func)
         return func(*args, **kwargs)
 
 
 def _is_traced(value: object) -> bool:
+    """Return whether a value depends on the traced input: a fake tensor, a symbolic number, or a slice of one."""
     if isinstance(value, slice):
         return any(map(_is_traced, (value.start, value.stop, value.step)))
     return isinstance(value, torch.SymInt | torch.SymFloat) or (isinstance(value, Tensor) and is_fake(value))
 
 
 def _mask_as_positions(index: Tensor) -> Tensor:
-    """A fixed mask as its positions, so that the tracer knows how many it picks."""
+    """Convert a constant 1-D boolean index to integer positions, so that the tracer knows the result's size."""
     if is_fake(index) or index.dtype != torch.bool or index.ndim != 1:
         return index
     with _disable_current_modes(), torch._C.DisableTorchFunction():
@@ -200,16 +229,18 @@ def _mask_as_positions(index: Tensor) -> Tensor:
 
 
 def _as_double_tensor(number: float) -> Tensor:
-    """The exporter would round a plain number to float32, which a kernel's large weights magnify."""
+    """Wrap a number in a float64 tensor. The exporter would round a plain number to float32."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         return torch.tensor(number, dtype=torch.float64)
 
 
 def _asinh(x: Tensor) -> Tensor:
+    """Compute the inverse hyperbolic sine from operations that onnxruntime supports in float64."""
     return x.sign() * (x.abs() + (x * x + 1).sqrt()).log()
 
 
 def _average_pool(x: Tensor, step: int, ceil_mode: bool = False) -> Tensor:
+    """Compute ``torch.avg_pool1d`` with windows of ``step``, from operations that onnxruntime has in float64."""
     whole = x.shape[-1] // step * step
     means = x[..., :whole].unflatten(-1, (-1, step)).mean(-1)
     if not ceil_mode or whole == x.shape[-1]:
@@ -217,13 +248,16 @@ def _average_pool(x: Tensor, step: int, ceil_mode: bool = False) -> Tensor:
     return torch.cat([means, x[..., whole:].mean(-1, keepdim=True)], -1)
 
 
-#: What onnxruntime has only in float32, in terms of what it has in float64.
-_IN_DOUBLE: dict[Any, Callable[..., Tensor]] = {Tensor.asinh: _asinh, torch.avg_pool1d: _average_pool}
+#: Replacements for operations that onnxruntime supports only in float32.
+_FLOAT64_REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
+    Tensor.asinh: _asinh,
+    torch.avg_pool1d: _average_pool,
+}
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter logs, warns and prints about its own workings."""
+def _silence_exporter() -> Iterator[None]:
+    """Suppress the logs, warnings and printed output of torch's exporter, which a user cannot act on."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

@@ -1,6 +1,7 @@
-"""``model.init_from`` and ``model.freeze``: a network that starts from a saved one, or from a file of weights.
+"""Fine-tuning: start a network from a saved run, a checkpoint or a file of weights.
 
-The saved network is read as numbers, so none of its code is needed.
+The settings are ``model.init_from`` and ``model.freeze``. Only the saved network's arrays are read, so its code is not
+needed.
 """
 
 import json
@@ -25,10 +26,10 @@ from hsinet.formats.tables.labels import header_key
 from hsinet.inference.checkpoint import (
     KEY,
     PREFIX,
-    as_saved_model,
+    checkpoint_to_saved_model,
     read_saved_model,
     read_torch_file,
-    with_packed_networks,
+    stack_network_weights,
 )
 from hsinet.inference.input_check import InputCheck
 from hsinet.inference.training_record import TrainingRecord, assay_digests, group_digests
@@ -39,72 +40,104 @@ from hsinet.preprocessing.pipeline import GRID, Preprocess, Regrid, inherited
 from hsinet.progress import log
 from hsinet.solvers.model import Pack
 
-#: The settings that give a network's weights their meaning.
-_LAYERS = ("hidden", "channels", "kernel_size", "stride", "pool", "linear_path", "activation", "pca")
-_CLEAR = 3.0  # standard errors by which the new rows must contradict the saved bias or slope
-_OTHER_SCALE = 1.25  # a trait whose SD has changed less than this keeps the saved slope
-_SETTLING_BATCHES = 40  # at torch's default momentum, 1% of a batch norm's old statistics is then left
-_LEAST_COVERED = 0.5  # of the saved network's bands
+#: The settings that define a network's architecture. They must equal those of the saved network.
+_ARCHITECTURE_SETTINGS = (
+    "hidden",
+    "channels",
+    "kernel_size",
+    "stride",
+    "pool",
+    "linear_path",
+    "activation",
+    "pca",
+)
+_MIN_STANDARD_ERRORS = (
+    3.0  # the saved bias or slope is replaced only if the new estimate differs by this many
+)
+_MIN_SD_RATIO = 1.25  # the saved slope is kept unless the trait's SD has changed by at least this factor
+_WARM_UP_BATCHES = (
+    40  # at torch's default momentum, 1% of a batch norm's old statistics is left after this many
+)
+_MIN_COVERED_SHARE = 0.5  # the new table must cover this share of the bands that the saved network uses
 
 
 class FineTuning:
-    """How a network takes over a saved one's preprocessing and weights, and which of its layers then stay."""
+    """Initialises a network from the preprocessing and the weights of a saved one, and freezes its layers."""
 
     def __init__(self, model: NetworkModel, task: Task) -> None:
         """Read the network that ``model.init_from`` names, and give the model its preprocessing."""
         self.run = Path(str(model.init_from)).expanduser()
         self.freeze = model.frozen_layers
         self.saved = read_start(self.run, task)
-        self.saved.adapt(model, task)
+        self.saved.apply_preprocessing(model, task)
 
     def highest_lr(self, task: Task) -> float:
-        """The limit on ``lr=auto``. At a new network's rate, a few rows would undo what the saved layers know."""
+        """Return the highest learning rate that ``lr=auto`` may choose for fine-tuning.
+
+        At the rate of a new network, a few rows would undo the saved weights. There is no limit if all layers but the
+        last are frozen.
+        """
         if self.freeze is True:
             return math.inf
-        return 2e-4 if self.saved.same_outputs(task) else 1e-3
+        return 2e-4 if self.saved.has_same_outputs(task) else 1e-3
 
     @torch.no_grad()
     def start(self, model: NetworkModel, pack: Pack, inputs: Tensor) -> None:
-        """Put the saved weights in place of those that were drawn. For other targets, the last layer stays new.
+        """Replace the model's random weights by the saved weights, and freeze the requested layers.
 
-        ``inputs`` (rows, width) are the pack's spectra after the saved preprocessing.
+        If the targets differ from the saved ones, the last layer keeps its random weights.
+
+        Args:
+            model: The network to initialise.
+            pack: The fits that are trained together, with their data.
+            inputs: (rows, width) the pack's spectra after the saved preprocessing.
         """
         weights = model.named_weights()
-        *layers, last = _layers(model)
-        old = self.saved.weights_for(model, pack, last)
-        for name, saved in old.items():
-            weights[name].copy_(saved[torch.arange(len(weights[name])) % model.ensemble % len(saved)])
-        count = len(layers) if self.freeze is True else self.freeze
-        if count > len(layers) or (self.freeze and not layers):
+        *layers, last = _weight_names_by_layer(model)
+        saved_weights = self.saved.initial_weights(model, pack, last)
+        for name, saved in saved_weights.items():
+            # The saved networks are used in turn within each new ensemble.
+            source_network = torch.arange(len(weights[name])) % model.ensemble % len(saved)
+            weights[name].copy_(saved[source_network])
+        frozen_count = len(layers) if self.freeze is True else self.freeze
+        if frozen_count > len(layers) or (self.freeze and not layers):
             raise InputError(
-                f"model.freeze={str(self.freeze).lower()} asks for too many layers. The last layer always learns, "
-                f"and this network has {len(layers)} before it."
+                f"model.freeze={str(self.freeze).lower()} asks for too many layers. The last layer is always trained, "
+                f"and this network has {len(layers)} before it. Freeze fewer layers."
             )
-        for name in chain(*layers[:count]):
-            if name not in old:
+        for name in chain(*layers[:frozen_count]):
+            if name not in saved_weights:
                 raise InputError(
-                    f"model.freeze would keep {_weight_name(name)!r} at its random start, since {self.run} has no such "
-                    "weights. Freeze fewer layers."
+                    f"model.freeze would keep {_display_name(name)!r} at its random start, since {self.run} has no "
+                    "such weights. Freeze fewer layers."
                 )
             weights[name].requires_grad_(False)
         if isinstance(model.body, ModuleBody):
-            model.body.freeze(count)
-        if isinstance(self.saved, SavedNetwork) and old.keys() >= set(last) and not model.task.classes:
-            _settle_statistics(model, pack, inputs)
+            model.body.freeze(frozen_count)
+        if (
+            isinstance(self.saved, SavedNetwork)
+            and saved_weights.keys() >= set(last)
+            and not model.task.classes
+        ):
+            _warm_up_batch_norms(model, pack, inputs)
             self._correct_bias_and_slope(model, pack, self.saved.state)
 
     def _correct_bias_and_slope(self, model: NetworkModel, pack: Pack, state: Mapping[str, Tensor]) -> None:
+        """Set the model's ``target_mean`` and ``target_std`` so that its first predictions fit the new rows."""
         zeros = pack.y.new_zeros(len(pack.train), pack.y.shape[1])
-        model.remember(target_mean=zeros, target_std=zeros + 1)
-        mean, std = _line_to_trait(model.predict(pack.x), pack, state)
+        model.remember(target_mean=zeros, target_std=zeros + 1)  # so that predict gives standardised outputs
+        mean, std = _fit_output_scaling(model.predict(pack.x), pack, state)
         model.remember(target_mean=mean, target_std=std)
 
     def inherit_ridge(self, model: NetworkModel, pack: Pack) -> None:
-        """Give a model the ridge regression that the saved network was blended with, if any, with a line of its own."""
+        """Copy the ridge regression that the saved network was blended with, and correct its bias and slope.
+
+        Nothing is copied if the saved model has no such regression, or has other targets.
+        """
         state = self.saved.state
         if not (
             isinstance(self.saved, SavedNetwork)
-            and self.saved.same_outputs(model.task)
+            and self.saved.has_same_outputs(model.task)
             and "ridge_share" in state
         ):
             return
@@ -113,44 +146,58 @@ class FineTuning:
         saved_mean, saved_std = (state[name].to(pack.y) for name in ("target_mean", "target_std"))
         gain = inverse_sd(saved_std.square())
         views = model.preprocess.ridge_views(pack.x, model.preprocess.transform(pack.x))
-        mean, std = _line_to_trait((model.ridge_outputs(views) - saved_mean) * gain, pack, state)
+        mean, std = _fit_output_scaling((model.ridge_outputs(views) - saved_mean) * gain, pack, state)
         slope = (std * gain)[:, None]
         offset = (model.ridge_offset - saved_mean) * slope + mean[:, None]
         model.remember(ridge_weights=model.ridge_weights * slope, ridge_offset=offset)
 
 
-def _line_to_trait(outputs: Tensor, pack: Pack, state: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """The bias and slope (members, targets) from a saved model's standardised outputs (members, rows, targets).
+def _fit_output_scaling(outputs: Tensor, pack: Pack, state: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """Return the intercept and the slope that convert a saved model's standardised outputs to the new trait values.
 
-    Gentle training cannot follow a trait whose mean or scale has moved. So the least-squares slope and bias
-    replace those in the saved ``state`` where a member's training rows clearly contradict them.
+    Training at a low learning rate cannot follow a trait whose mean or scale has changed. So the saved
+    ``target_mean`` and ``target_std`` are replaced by least-squares estimates where they differ significantly.
+
+    Args:
+        outputs: (members, rows, targets) the saved model's standardised outputs.
+        pack: The new trait values, and each member's training rows.
+        state: The saved model's tensors.
+
+    Returns:
+        The new ``target_mean`` and ``target_std``, each (members, targets).
     """
     saved_mean, saved_std = (state[name].to(pack.y) for name in ("target_mean", "target_std"))
     y, y_mean, y_variance = centre_targets(pack.y, pack.train)
     x, x_mean, x_variance = centre_targets(outputs.where(~pack.y.isnan(), torch.nan), pack.train)
     rows = (pack.train[..., None] & ~pack.y.isnan()).sum(1)
 
-    squares = x.square().sum(-1).clamp(min=1e-12)
-    slope = (x * y).sum(-1) / squares
-    scatter = (y - slope[..., None] * x).square().sum(-1) / (rows - 2).clamp(min=1)
-    growth = y_variance.sqrt() / saved_std
-    is_rescaled = growth.where(slope > saved_std, 1 / growth) > _OTHER_SCALE
-    is_other_slope = is_rescaled & ((slope - saved_std).square() > _CLEAR**2 * scatter / squares)
+    x_squares = x.square().sum(-1).clamp(min=1e-12)
+    slope = (x * y).sum(-1) / x_squares
+    residual_variance = (y - slope[..., None] * x).square().sum(-1) / (rows - 2).clamp(min=1)
+    sd_ratio = y_variance.sqrt() / saved_std
+    is_rescaled = sd_ratio.where(slope > saved_std, 1 / sd_ratio) > _MIN_SD_RATIO
+    slope_differs = (slope - saved_std).square() > _MIN_STANDARD_ERRORS**2 * residual_variance / x_squares
     # A slope near zero would make the standardised targets huge, and a network can learn only those near 1.
-    least = (y_variance / x_variance.clamp(min=1)).sqrt() / 2
-    std = slope.maximum(least).where(is_other_slope | (saved_std < least), saved_std)
+    min_slope = (y_variance / x_variance.clamp(min=1)).sqrt() / 2
+    std = slope.maximum(min_slope).where((is_rescaled & slope_differs) | (saved_std < min_slope), saved_std)
 
     mean = y_mean - std * x_mean
-    scatter = (y - std[..., None] * x).square().sum(-1) / (rows - 1).clamp(min=1)
-    is_other_mean = (mean - saved_mean).square() > _CLEAR**2 * scatter / rows.clamp(min=1)
-    return mean.where(is_other_mean, saved_mean), std
+    residual_variance = (y - std[..., None] * x).square().sum(-1) / (rows - 1).clamp(min=1)
+    mean_differs = (mean - saved_mean).square() > _MIN_STANDARD_ERRORS**2 * residual_variance / rows.clamp(
+        min=1
+    )
+    return mean.where(mean_differs, saved_mean), std
 
 
-def _settle_statistics(model: NetworkModel, pack: Pack, inputs: Tensor) -> None:
-    """Let the batch norms of a user's module take on each member's training rows, as training is about to do."""
+def _warm_up_batch_norms(model: NetworkModel, pack: Pack, inputs: Tensor) -> None:
+    """Update the running statistics of the batch norms in a user's module from each member's training rows.
+
+    Training would change them too, so they must be up to date before the bias and the slope are corrected. No weight
+    changes. ``inputs`` (rows, width) are the preprocessed spectra.
+    """
     if not (isinstance(model.body, ModuleBody) and model.body.state):
         return
-    size = (_SETTLING_BATCHES, max(model.batch_size, 2))
+    size = (_WARM_UP_BATCHES, max(model.batch_size, 2))
     drawn = [
         np.random.default_rng(member.seed).choice(np.flatnonzero(train), size)
         for member, train in zip(pack.members, pack.train.cpu().numpy(), strict=True)
@@ -161,8 +208,8 @@ def _settle_statistics(model: NetworkModel, pack: Pack, inputs: Tensor) -> None:
         model.body.training_pass(model.named_weights(), inputs[rows].float(), seeds)
 
 
-def _layers(model: NetworkModel) -> list[list[str]]:
-    """The names of each layer's weights, from the first layer to the last."""
+def _weight_names_by_layer(model: NetworkModel) -> list[list[str]]:
+    """Return the names of a network's weights, as one list per layer, from the first layer to the last."""
     names = list(model.named_weights())
     if isinstance(model.body, ModuleBody):
         *layers, last = model.body.layers().values()
@@ -174,28 +221,36 @@ def _layers(model: NetworkModel) -> list[list[str]]:
 
 
 def _overrides_to_match(saved: Mapping[str, Any], model: NetworkModel) -> list[str]:
-    """The overrides that would make a model like the saved one."""
-    settings = {key: value for key, value in saved["preprocess"].items() if key not in (KIND, CLASS)}
+    """Return the command-line settings that would give ``model`` the saved architecture and preprocessing.
+
+    ``saved`` holds the stored ``model`` and ``preprocess`` settings. The list is empty if nothing differs.
+    """
     # A user's class may keep its settings under other names, but its hyperparameters have them.
-    given = vars(model) | dict(getattr(model, "hparams", {}))
-    if given.get("pca") == "auto":  # the saved preprocessing then decides
-        given["pca"] = saved["model"].get("pca") or "auto"
-    pairs = [
-        (f"model.{key}", saved["model"][key], given.get(key)) for key in _LAYERS if key in saved["model"]
-    ]
-    if any(key.removeprefix("model.") not in given for key, *_ in pairs):
+    current = vars(model) | dict(getattr(model, "hparams", {}))
+    if current.get("pca") == "auto":  # the saved preprocessing then decides
+        current["pca"] = saved["model"].get("pca") or "auto"
+    model_keys = [key for key in _ARCHITECTURE_SETTINGS if key in saved["model"]]
+    if any(key not in current for key in model_keys):
         return [f"model={saved['model']['name']}"]
-    pairs += [
-        (f"preprocess.{key}", value, vars(model.preprocess)["arguments"][key])
-        for key, value in vars(Preprocess(**settings))["arguments"].items()
-    ]
-    texts = [(key, *(json.dumps(value, separators=(",", ":")) for value in values)) for key, *values in pairs]
-    return [f"'{key}={old}'".replace('"', "") for key, old, new in texts if old != new]
+    saved_and_current = {f"model.{key}": (saved["model"][key], current[key]) for key in model_keys}
+
+    preprocess_settings = {
+        key: value for key, value in saved["preprocess"].items() if key not in (KIND, CLASS)
+    }
+    for key, value in vars(Preprocess(**preprocess_settings))["arguments"].items():
+        saved_and_current[f"preprocess.{key}"] = value, vars(model.preprocess)["arguments"][key]
+
+    overrides = []
+    for key, values in saved_and_current.items():
+        saved_text, current_text = (json.dumps(value, separators=(",", ":")) for value in values)
+        if saved_text != current_text:
+            overrides.append(f"'{key}={saved_text}'".replace('"', ""))
+    return overrides
 
 
 @dataclass(frozen=True, eq=False)
 class SavedNetwork:
-    """The part of a saved run that suits a new task best."""
+    """A network from a saved run or from one of hsinet's checkpoints, as the starting point for fine-tuning."""
 
     run: Path
     settings: Mapping[str, Any]  # "model" and "preprocess", as stored
@@ -203,21 +258,27 @@ class SavedNetwork:
     state: Mapping[str, Tensor]
     input_check: InputCheck
     record: TrainingRecord
-    grid: np.ndarray  # for ``Regrid``, from the new task's bands
+    grid: (
+        np.ndarray
+    )  # (3, saved bands) for ``Regrid``: wavelengths, tissue numbers in the new task, mean spectrum
 
     @classmethod
-    def of(cls, saved: SavedModel, run: Path, task: Task) -> "SavedNetwork":
-        """Of a run's parts, the first that has the task's tissues and shares most targets with it."""
+    def from_saved_model(cls, saved: SavedModel, run: Path, task: Task) -> "SavedNetwork":
+        """Choose the network of a saved run that a new ``task`` starts from.
+
+        A run has one network per task. Of those whose tissues the new task has, the one that shares most targets with
+        it is chosen. ``run`` is the run's path, for messages.
+        """
         parts = saved.description["parts"] if saved.description["kind"] == "predictor" else []
         is_network = saved.under("0/model/weights.") or saved.under("0/model/network_0.")
         if not parts or not is_network or any("corrections" in part for part in parts):
             raise InputError(
                 f"model.init_from needs a network as train or sweep saved it, such as model=mlp. {run} holds "
-                "another kind of model, or one that transfer has moved."
+                "another kind of model, or a model that hsinet transfer has corrected."
             )
         tasks = [
             Task(
-                _with_wavelengths(described_bands(part), task.bands),
+                _assume_wavelengths(described_bands(part), task.bands),
                 tuple(part["targets"]),
                 tuple(part["classes"]),
             )
@@ -231,7 +292,8 @@ class SavedNetwork:
                 f"predicted from {_describe_tissues(task.bands)}. Start from a run on these tissues."
             )
         index = max(usable, key=lambda index: len(set(tasks[index].targets) & set(task.targets)))
-        if (record := TrainingRecord.restored(saved.under(f"{index}/record/"))) is None:
+        record = TrainingRecord.restored(saved.under(f"{index}/record/"))
+        if record is None:
             raise InputError(
                 f"{run} was saved by hsinet 0.1, which kept no record of the rows that it trained on. So they "
                 "could not be kept out of this run's scores. Train it again, and start from that run."
@@ -246,39 +308,51 @@ class SavedNetwork:
         network._refuse_other_range(task.bands)
         return network
 
-    def adapt(self, model: NetworkModel, task: Task) -> None:
-        """Give a model this network's preprocessing."""
-        if differing := _overrides_to_match(self.settings, model):
+    def apply_preprocessing(self, model: NetworkModel, task: Task) -> None:
+        """Give ``model`` this network's fitted preprocessing. Refuse a model with other layers or preprocessing."""
+        differing = _overrides_to_match(self.settings, model)
+        if differing:
             raise InputError(
-                f"A network starts from {self.run} only with the same layers and preprocessing. "
+                f"To start from {self.run}, a network needs the same layers and preprocessing. "
                 f"Add {' '.join(differing)}"
             )
         _inherit_preprocessing(model, self.state, self.grid)
 
-    def weights_for(self, model: NetworkModel, pack: Pack, last: list[str]) -> dict[str, Tensor]:
-        """The model's starting weights (networks, ...) by name. Those of its ``last`` layer need the same targets."""
+    def initial_weights(self, model: NetworkModel, pack: Pack, last: list[str]) -> dict[str, Tensor]:
+        """Return the saved weights (networks, ...) that ``model`` starts from, by name.
+
+        ``last`` names the weights of the last layer. They are included only if the model has the saved targets.
+        """
         self.check_samples(pack.samples, ~np.all([member.train for member in pack.members], 0))
         weights = model.named_weights()
-        alike = _matching_weights(weights, with_packed_networks(self.state, model))
-        if unlike := [name for name in weights if name not in alike and name not in last]:
+        matching = _matching_weights(weights, stack_network_weights(self.state, model))
+        missing = [name for name in weights if name not in matching and name not in last]
+        if missing:
             raise InputError(
-                f"The network in {self.run} has no weights like this one's {_weight_name(unlike[0])!r}. "
+                f"The network in {self.run} has no weights like this one's {_display_name(missing[0])!r}. "
                 "Give this run the same model and settings, which its config.yaml lists."
             )
-        is_entire = self.same_outputs(model.task) and alike.keys() >= set(last)
-        return {name: saved for name, saved in alike.items() if is_entire or name not in last}
+        keeps_last_layer = self.has_same_outputs(model.task) and matching.keys() >= set(last)
+        return {name: saved for name, saved in matching.items() if keeps_last_layer or name not in last}
 
-    def same_outputs(self, task: Task) -> bool:
-        """Whether the task has this network's targets and classes."""
-        keys = [[header_key(name) for name in either.targets] for either in (self.task, task)]
-        return keys[0] == keys[1] and self.task.classes == task.classes
+    def has_same_outputs(self, task: Task) -> bool:
+        """Return whether ``task`` has this network's targets and classes."""
+        same_targets = list(map(header_key, self.task.targets)) == list(map(header_key, task.targets))
+        return same_targets and self.task.classes == task.classes
 
     def continued(self, record: TrainingRecord, used: Bands) -> TrainingRecord:
-        """The record of a model that started from this network and reads the ``used`` bands, with this one's."""
+        """Add this network's training rows to the ``record`` of a model that was fine-tuned from it.
+
+        ``used`` are the bands that the fine-tuned model uses.
+        """
         return record.after(self.record, used, self.task.bands[self.input_check.used])
 
     def check_samples(self, samples: Samples, held_out: np.ndarray) -> None:
-        """Refuse spectra in another unit, and ``held_out`` (rows,) that this network has learnt from."""
+        """Refuse new samples whose spectra are in another unit, or that would leak into the held-out scores.
+
+        A leak is a ``held_out`` row (a mask over the rows) whose spectrum, lab value or group this network was trained
+        on.
+        """
         regrid = Regrid.of(samples.task.bands, self.grid)
         known = samples.known
         x = regrid.transform(torch.tensor(samples.x[known]), {}).numpy()
@@ -287,13 +361,12 @@ class SavedNetwork:
         if not held_out.any():
             return
         seen = np.zeros(len(known), bool)
-        seen[known] = self.record.holds(x[:, self.input_check.used])
-        seen |= self.record.holds_on_other_bands(samples.x, samples.task.bands) & known
+        seen[known] = self.record.contains_spectra(x[:, self.input_check.used])
+        seen |= self.record.contains_earlier_spectra(samples.x, samples.task.bands) & known
         if samples.ids is not None and samples.labels is None:  # the same samples, scanned again
             for target, values in zip(samples.task.targets, samples.y.T, strict=True):
-                seen |= np.isin(assay_digests(target, samples.ids, values), self.record.assays) & ~np.isnan(
-                    values
-                )
+                digests = assay_digests(target, samples.ids, values)
+                seen |= np.isin(digests, self.record.assays) & ~np.isnan(values)
         what = f"{np.count_nonzero(seen & held_out):,} of the samples"
         if samples.group_names is not None:
             related = np.isin(group_digests(samples.group_names), self.record.groups) & held_out & known
@@ -304,14 +377,15 @@ class SavedNetwork:
             raise InputError(
                 f"{self.run} was trained on {what}, which this run holds out, so the scores would be too good. "
                 "Leave them out of either run with --where, or hold out only others with --test. "
-                "Groups that merely share their names need other names."
+                "If different groups only have the same names, rename them."
             )
 
     def _refuse_other_range(self, bands: Bands) -> None:
+        """Refuse new ``bands`` whose range covers less than half of the bands that this network uses."""
         nm, numbers, _ = self.grid[:, self.input_check.used]
         ends = np.array([bands.wavelengths[part][[0, -1]] for part in bands.tissues.values()])
         first, last = ends[numbers.astype(int)].T
-        if np.mean((first <= nm) & (nm <= last)) < _LEAST_COVERED:
+        if np.mean((first <= nm) & (nm <= last)) < _MIN_COVERED_SHARE:
             raise InputError(
                 f"The network in {self.run} reads {nm.min():g} to {nm.max():g} nm. This table, from {first.min():g} "
                 f"to {last.max():g} nm, covers less than half of that. Start from a run on this range."
@@ -320,16 +394,20 @@ class SavedNetwork:
 
 @dataclass(frozen=True, eq=False)
 class WeightsFile:
-    """Tensors by name, such as a ``state_dict``. The bands, targets and rows that they learnt from are unknown."""
+    """A plain file of tensors, such as a ``state_dict``, as the starting point for fine-tuning.
+
+    It has the methods of :class:`SavedNetwork`, but its bands, targets and training rows are unknown.
+    """
 
     file: Path
     state: Mapping[str, Tensor]
 
-    def adapt(self, model: NetworkModel, task: Task) -> None:
-        """Give a model the file's preprocessing if it has any, as one of hsinet's models does."""
+    def apply_preprocessing(self, model: NetworkModel, task: Task) -> None:
+        """Give ``model`` the fitted preprocessing in the file. Only the weights of hsinet's models include one."""
         if "preprocess.mean" in self.state:
             model.preprocess.bind(task.bands)
-            if (width := self.state["preprocess.mean"].shape[-1]) != model.preprocess.treated_width:
+            width = self.state["preprocess.mean"].shape[-1]
+            if width != model.preprocess.treated_width:
                 raise InputError(
                     f"The weights in {self.file} take {width} inputs, and this table and preprocessing give "
                     f"{model.preprocess.treated_width}. Use the same bands and preprocess settings."
@@ -341,59 +419,66 @@ class WeightsFile:
             ]
             _inherit_preprocessing(model, self.state, np.array(same_bands))
 
-    def weights_for(self, model: NetworkModel, pack: Pack, last: list[str]) -> dict[str, Tensor]:
-        """The starting weights (networks, ...) that the file has. Only the ``last`` layer may have another shape."""
+    def initial_weights(self, model: NetworkModel, pack: Pack, last: list[str]) -> dict[str, Tensor]:
+        """Return the file's weights (networks, ...) that ``model`` starts from, by name.
+
+        ``last`` names the weights of the last layer. That layer is left out if its shape differs. Any other difference
+        in shape is refused. Weights that the file lacks stay random, with a warning.
+        """
         state = self.state
         if model.preprocess.projections and "preprocess.mean" not in state:
             raise InputError(
-                f"The weights in {self.file} cannot know this table's principal components. Add model.pca=false, "
-                "and the preprocessing that they were trained with, such as preprocess=autoscale."
+                f"The weights in {self.file} were not trained on this table's principal components. Add "
+                "model.pca=false, and the preprocessing that they were trained with, such as preprocess=autoscale."
             )
         if isinstance(model.body, ModuleBody) and not any(name.startswith("weights.") for name in state):
-            names = _matching_names(state, model.body)
-            state = with_packed_networks(
+            names = _match_tensor_names(state, model.body)
+            state = stack_network_weights(
                 {f"network_0.{name}": state[old] for name, old in names.items()}, model
             )
         weights = model.named_weights()
-        alike = _matching_weights(weights, state)
+        matching = _matching_weights(weights, state)
         for name in weights:
-            if f"weights.{name}" in state and name not in alike and (name not in last or not alike):
+            if f"weights.{name}" in state and name not in matching and (name not in last or not matching):
                 raise InputError(
-                    f"{_weight_name(name)!r} has another shape in {self.file} than in this model, which gets "
+                    f"{_display_name(name)!r} has another shape in {self.file} than in this model, which gets "
                     f"{model.preprocess.width} inputs. Give the module's settings and the preprocessing that the "
                     "weights were trained with, such as preprocess=autoscale."
                 )
-        if not alike:
+        if not matching:
             raise InputError(
                 f"{self.file} has {some(self.state, 3)}, and none of this model's weights, such as "
-                f"{some(map(_weight_name, weights), 3)}. Give the model that they were saved from."
+                f"{some(map(_display_name, weights), 3)}. Give the model that they were saved from."
             )
-        if not alike.keys() >= {name for name in last if f"weights.{name}" in state}:
-            alike = {name: saved for name, saved in alike.items() if name not in last}
-        if new := [_weight_name(name) for name in weights if name not in alike]:
-            _note_once(f"{self.file} has no weights for {some(new, 4)}, which start at random.")
-        _note_once(
-            f"{self.file} does not say which samples it learnt from. If held-out ones were among them, the scores "
-            "are too good."
+        if not matching.keys() >= {name for name in last if f"weights.{name}" in state}:
+            matching = {name: saved for name, saved in matching.items() if name not in last}
+        missing = [_display_name(name) for name in weights if name not in matching]
+        if missing:
+            _warn_once(f"{self.file} has no weights for {some(missing, 4)}, which start at random.")
+        _warn_once(
+            f"{self.file} does not say which samples it learnt from. If any of this run's held-out samples were "
+            "among them, the scores are too good."
         )
-        return alike
+        return matching
 
-    def same_outputs(self, task: Task) -> bool:
+    def has_same_outputs(self, task: Task) -> bool:
+        """Return False, because a file of weights does not name its targets."""
         return False
 
     def continued(self, record: TrainingRecord, used: Bands) -> TrainingRecord:
+        """Return ``record`` unchanged, because a file of weights has no record of its training rows."""
         return record
 
 
 def read_start(path: Path, task: Task) -> SavedNetwork | WeightsFile:
-    """What ``model.init_from`` names: a run folder, a checkpoint, or a file of weights."""
+    """Read the starting point for fine-tuning on ``task`` from a run folder, a checkpoint or a file of weights."""
     if path.name == "weights.safetensors" and path.with_name("model.json").is_file():
         path = path.parent
     if not path.is_file():
-        return SavedNetwork.of(read_saved_model(path), path, task)
+        return SavedNetwork.from_saved_model(read_saved_model(path), path, task)
     content = read_torch_file(path)
     if isinstance(content.get(KEY), Mapping) and "training" in content[KEY]:
-        return SavedNetwork.of(as_saved_model(content, path), path, task)
+        return SavedNetwork.from_saved_model(checkpoint_to_saved_model(content, path), path, task)
     # A checkpoint holds the weights under a key, such as Lightning's state_dict, beside its optimiser's state.
     candidates = [content, *(value for value in content.values() if isinstance(value, Mapping))]
     tensors = [
@@ -403,19 +488,20 @@ def read_start(path: Path, task: Task) -> SavedNetwork | WeightsFile:
     return WeightsFile(path, max(tensors, key=len))
 
 
-def _matching_names(state: Mapping[str, Tensor], body: ModuleBody) -> dict[str, str]:
-    """For the tensors of a user's module, their names in a file. Either may lie inside a larger module.
+def _match_tensor_names(state: Mapping[str, Tensor], body: ModuleBody) -> dict[str, str]:
+    """Map the names of the tensors in a user's module to the names that they have in a file's ``state``.
 
-    Of all pairs of prefixes, such as ``model.`` in the file and none in the module, the one that matches most is used.
+    The names may differ by a prefix, such as ``model.``, if either module was part of a larger one. All pairs of
+    prefixes are tried, and the pair that matches most tensors is used.
     """
     shapes = {name: tensor.shape for name, tensor in body.module.state_dict().items()}
     in_module: dict[str, list[str]] = {}
     for name in body.names:
-        for prefix, ending in _prefixes_and_endings(name):
+        for prefix, ending in _prefix_splits(name):
             in_module.setdefault(ending, []).append(prefix)
     matches: dict[tuple[str, str], dict[str, str]] = {}
     for old in state:
-        for old_prefix, ending in _prefixes_and_endings(old):
+        for old_prefix, ending in _prefix_splits(old):
             for prefix in in_module.get(ending, ()):
                 # A layer's own name must agree, or any layer would match any other of its shape.
                 if "." in ending or not (prefix and old_prefix):
@@ -427,42 +513,53 @@ def _matching_names(state: Mapping[str, Tensor], body: ModuleBody) -> dict[str, 
     return max(matches.values(), key=quality, default={})
 
 
-def _prefixes_and_endings(name: str) -> list[tuple[str, str]]:
-    """Each way to cut a tensor's name into a prefix, which is empty or ends with a dot, and the rest."""
+def _prefix_splits(name: str) -> list[tuple[str, str]]:
+    """Return each way to split a tensor's name into a prefix, which is empty or ends with a dot, and the rest."""
     starts = [0, *(place + 1 for place, letter in enumerate(name) if letter == ".")]
     return [(name[:start], name[start:]) for start in starts]
 
 
 def _matching_weights(weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Those of a saved ``state``'s weights that have the name and the shape of one of a model's."""
+    """Return the tensors of a saved ``state`` that have the name and the shape of one of a model's ``weights``.
+
+    The first axis counts the networks, and may differ.
+    """
     saved = {name: state[f"weights.{name}"] for name in weights if f"weights.{name}" in state}
     return {name: tensor for name, tensor in saved.items() if tensor.shape[1:] == weights[name].shape[1:]}
 
 
 def _inherit_preprocessing(model: NetworkModel, state: Mapping[str, Tensor], grid: np.ndarray) -> None:
+    """Give ``model`` the fitted preprocessing in a saved ``state``, after resampling to the bands in ``grid``."""
     model.preprocess = inherited(
         model.preprocess, {**state, f"preprocess.{GRID}": torch.from_numpy(grid)[None]}
     )
 
 
-def _weight_name(name: str) -> str:
-    """A weight's name as its module spells it."""
+def _display_name(name: str) -> str:
+    """Convert a weight's stored name to the name that it has in the user's module, for messages."""
     return name.removeprefix(STATE).replace(":", ".")
 
 
-@cache  # each pack starts from the file
-def _note_once(note: str) -> None:
+@cache  # the file is read again for each pack of fits
+def _warn_once(note: str) -> None:
     log.warning(note)
 
 
-def _with_wavelengths(old: Bands, new: Bands) -> Bands:
-    """The saved bands. Those of a plain dataloader have only numbers, and are taken to be the new ones, if as many."""
+def _assume_wavelengths(old: Bands, new: Bands) -> Bands:
+    """Return the saved network's bands ``old``, or the ``new`` bands if the saved ones have no wavelengths.
+
+    A network that was trained from a plain dataloader has numbered bands. They are taken to be the new bands if there
+    are equally many.
+    """
     is_by_position = are_numbered(old.wavelengths) and not are_numbered(new.wavelengths)
     return new if is_by_position and len(old) == len(new) else old
 
 
 def _tissue_numbers(old: Bands, new: Bands) -> list[int] | None:
-    """For each old band, its tissue's number among the new ones. A single spectrum stands for any other."""
+    """Return, for each ``old`` band, the position of its tissue among the ``new`` tissues. None if one is missing.
+
+    If both have a single tissue, the two match whatever their names are.
+    """
     names = [name.casefold() for name in new.tissues]
     if len(old.tissues) == len(names) == 1:
         return [0] * len(old)

@@ -1,4 +1,4 @@
-"""The check on new spectra before a fitted model sees them: bands are matched, and so is the unit."""
+"""Check new spectra before a fitted model predicts from them: match their bands and their unit to the model's."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -19,35 +19,48 @@ from hsinet.formats.tables.assemble import is_instrument_file
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-_SAME_NM = 0.006  # headers rounded to two decimals name the same band
-_MOST_FRACTION = 1.5  # spectra of a higher level are not fractions
-_DARKEST = 1e-4  # noise takes a reflectance below zero, where it has no absorbance
-_NOISE_MARGIN = 20  # nm; beside impossible readings, the bands are noisy too
-_LIGHT = ("reflectance", "transmittance")
+_SAME_NM = (
+    0.006  # nm; wavelengths this close are the same band, because headers may be rounded to two decimals
+)
+_MAX_FRACTION = 1.5  # spectra with a higher typical value are not fractions from 0 to 1
+_MIN_REFLECTANCE = 1e-4  # a floor for the logarithm, because noise can take a reflectance below zero
+_NOISE_MARGIN = 20  # nm; bands this close to an impossible reading are noisy too
+_LIGHT_QUANTITIES = (
+    "reflectance",
+    "transmittance",
+)  # the quantities that are a fraction, or a percentage, of the light
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """The way from the unit of new spectra to that of a model's training spectra."""
+    """A conversion of new spectra to the unit of a model's training spectra, such as percent to fractions."""
 
-    given: str
-    learnt: str
-    instruction: str  # for a user who converts a table
-    quantities: tuple[str, ...]  # the spectra's source must state one of these, or they are not converted
+    from_unit: str
+    to_unit: str
+    instruction: str  # tells a user how to convert a table
+    quantities: tuple[
+        str, ...
+    ]  # spectra are converted automatically only if their source states one of these
     function: Callable[[np.ndarray], np.ndarray]
     is_linear: bool = False
 
     @property
     def note(self) -> str:
-        return f"The spectra are converted from {self.given} to {self.learnt}, which the model learnt from."
+        return (
+            f"The spectra are converted from {self.from_unit} to {self.to_unit}, which the model learnt from."
+        )
 
 
 def _absorbance(fractions: np.ndarray) -> np.ndarray:
-    return -np.log10(np.maximum(fractions, _DARKEST))
+    return -np.log10(np.maximum(fractions, _MIN_REFLECTANCE))
 
 
-_TO_FRACTIONS = Conversion("percent", "fractions", "Divide them by 100", _LIGHT, lambda x: x / 100, True)
-_TO_PERCENT = Conversion("fractions", "percent", "Multiply them by 100", _LIGHT, lambda x: x * 100, True)
+_TO_FRACTIONS = Conversion(
+    "percent", "fractions", "Divide them by 100", _LIGHT_QUANTITIES, lambda x: x / 100, True
+)
+_TO_PERCENT = Conversion(
+    "fractions", "percent", "Multiply them by 100", _LIGHT_QUANTITIES, lambda x: x * 100, True
+)
 _CONVERSIONS = (
     _TO_FRACTIONS,
     _TO_PERCENT,
@@ -65,12 +78,14 @@ _CONVERSIONS = (
         ("absorbance",),
         lambda x: 100 * 10.0**-x,
     ),
-    Conversion("reflectance", "absorbance", "Convert them with A = -log10(R)", _LIGHT, _absorbance),
+    Conversion(
+        "reflectance", "absorbance", "Convert them with A = -log10(R)", _LIGHT_QUANTITIES, _absorbance
+    ),
     Conversion(
         "reflectance in percent",
         "absorbance",
         "Convert them with A = -log10(R / 100)",
-        _LIGHT,
+        _LIGHT_QUANTITIES,
         lambda x: _absorbance(x / 100),
     ),
 )
@@ -78,9 +93,10 @@ _CONVERSIONS = (
 
 @dataclass(frozen=True, eq=False)
 class BandMatching:
-    """A sparse matrix (given bands, wanted bands) that makes the wanted bands from the given ones.
+    """A linear map that selects or interpolates the bands that a model wants from the bands that are given.
 
-    SciPy is slow to import, so it is used only if a band has to be interpolated.
+    It is a sparse matrix (given bands, wanted bands) in coordinate form. SciPy is slow to import, so it is used only if
+    a band has to be interpolated.
     """
 
     rows: np.ndarray  # (entries,) a given band
@@ -90,7 +106,7 @@ class BandMatching:
 
     @property
     def bands_read(self) -> np.ndarray:
-        """The given bands that are needed, in rising order."""
+        """The positions of the given bands that are needed, in ascending order."""
         return np.unique(self.rows)
 
     @cached_property
@@ -99,52 +115,56 @@ class BandMatching:
 
     @cached_property
     def selection(self) -> slice | np.ndarray | None:
-        """The given band that each wanted band is, if all are given. It is a slice if they are neighbours."""
+        """An index that picks the wanted bands from the given bands, and is a slice if they are adjacent.
+
+        It is None if any wanted band must be interpolated or filled with zero.
+        """
         if self.interpolates or len(self.rows) < self.shape[1]:
             return None
         return slice(self.rows[0], self.rows[-1] + 1) if (np.diff(self.rows) == 1).all() else self.rows
 
     def apply(self, x: np.ndarray) -> np.ndarray:
-        """Spectra (rows, given bands) in the wanted bands. Neighbouring bands are not copied."""
+        """Map spectra (rows, given bands) to (rows, wanted bands). For adjacent bands, the result is a view."""
         if self.selection is not None:
             return x[:, self.selection]
         if self.interpolates:
-            return np.ascontiguousarray(x @ self._matrix.astype(x.dtype))
+            return np.ascontiguousarray(x @ self.matrix.astype(x.dtype))
         wanted = np.zeros((len(x), self.shape[1]), x.dtype)
         wanted[:, self.columns] = x[:, self.rows]
         return wanted
 
-    def nonzero(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.rows, self.columns
-
-    def __getitem__(self, rows: np.ndarray) -> "csr_array":
-        return self._matrix[rows]
-
     @cached_property
-    def _matrix(self) -> "csr_array":
+    def matrix(self) -> "csr_array":
+        """The map as a SciPy sparse matrix (given bands, wanted bands)."""
         from scipy.sparse import csr_array
 
         return csr_array((self.weights, (self.rows, self.columns)), shape=self.shape)
 
 
 def match_bands(given: Bands, wanted: Bands, source: str) -> BandMatching:
-    """Match by tissue, and interpolate by wavelength."""
-    offered = {name.casefold(): part for name, part in given.tissues.items()}
+    """Return the map from the ``given`` bands to the ``wanted`` bands: matched by tissue, interpolated by wavelength.
+
+    Raises:
+        InputError: A wanted tissue or wavelength range is missing. ``source`` names the spectra in the message.
+    """
+    given_tissues = {name.casefold(): part for name, part in given.tissues.items()}
+    one_tissue_each = len(given_tissues) == len(wanted.tissues) == 1
     rows = []
     columns = []
     weights = []
     for tissue, part in wanted.tissues.items():
-        found = offered.get(tissue.casefold())
-        if found is None and len(offered) == len(wanted.tissues) == 1 and not (tissue and "" not in offered):
-            found = slice(0, len(given))  # one spectrum on each side, and no two names to disagree
-        if found is None:
+        given_part = given_tissues.get(tissue.casefold())
+        # Two single spectra match unless both have a tissue name and the names differ.
+        if given_part is None and one_tissue_each and (not tissue or "" in given_tissues):
+            given_part = slice(0, len(given))
+        if given_part is None:
             needs = (
                 f"the {tissue} spectrum, named like {wanted[part].headers[0]}" if tissue else "one spectrum"
             )
             has = some(filter(None, given.tissues)) or "one without a tissue's name"
             raise InputError(f"The model needs {needs}. {source} has {has}.")
-        block = interpolation(given.wavelengths[found], wanted.wavelengths[part], source)
-        rows.append(block.rows + found.start)
+        block = interpolate_bands(given.wavelengths[given_part], wanted.wavelengths[part], source)
+        rows.append(block.rows + given_part.start)
         columns.append(block.columns + part.start)
         weights.append(block.weights)
     return BandMatching(
@@ -152,19 +172,24 @@ def match_bands(given: Bands, wanted: Bands, source: str) -> BandMatching:
     )
 
 
-def interpolation(given: np.ndarray, wanted: np.ndarray, source: str) -> BandMatching:
-    """The matching that interpolates spectra, by a cubic through the four nearest bands.
+def interpolate_bands(given: np.ndarray, wanted: np.ndarray, source: str) -> BandMatching:
+    """Return the map that resamples spectra from the ``given`` to the ``wanted`` wavelengths (nm, ascending).
 
-    Wavelengths are in nm and rise. A wanted band may lie half a step beyond the given ones, and in no hole.
+    Each wanted band is a copy of the equal given band, or else a cubic (Lagrange) interpolation of the four nearest.
+
+    Raises:
+        InputError: A wanted band lies in a gap of the given bands, or over half a step beyond their range. ``source``
+            names the spectra in the message.
     """
     after = np.searchsorted(given, wanted).clip(1, max(len(given) - 1, 1)) % len(given)
     nearest = np.where(wanted - given[after - 1] < given[after] - wanted, after - 1, after)
     distance = np.abs(given[nearest] - wanted)
     same = distance <= _SAME_NM
     steps = np.pad(np.diff(given), 2, mode="edge") if len(given) > 3 else np.zeros(len(given) + 3)
-    usual = np.median([steps[nearest + shift] for shift in range(4)], axis=0)
+    local_step = np.median([steps[nearest + shift] for shift in range(4)], axis=0)
     beyond = (wanted < given[0]) | (wanted > given[-1])
-    if (missed := ~same & (distance > np.where(beyond, 0.51, 1.01) * usual)).any():
+    missed = ~same & (distance > np.where(beyond, 0.51, 1.01) * local_step)
+    if missed.any():
         start = int(missed.argmax())
         stop = start + int(np.append(missed[start:], False).argmin()) - 1
         span = f"{wanted[start]:g},{wanted[stop]:g}"
@@ -188,31 +213,40 @@ def interpolation(given: np.ndarray, wanted: np.ndarray, source: str) -> BandMat
 
 @dataclass(frozen=True, eq=False)
 class InputCheck:
-    """A model's bands and applicability domain, against which new spectra are checked."""
+    """The bands, the unit and the applicability domain of a model, against which new spectra are checked.
 
-    bands: Bands  # what the model takes
-    used: np.ndarray  # those of its columns that it looks at
+    *Matched* spectra are new spectra that have been resampled to the model's ``bands``.
+    """
+
+    bands: Bands  # the columns of the model's input
+    used: np.ndarray  # the positions of the bands that affect its predictions
     domain: Domain  # over the used columns
 
     @classmethod
     def fit(cls, bands: Bands, used: np.ndarray, x: np.ndarray, groups: np.ndarray) -> "InputCheck":
+        """Fit the check to the training spectra ``x`` (rows, bands), whose group codes are ``groups`` (rows,)."""
         return cls(bands, used, Domain.fit(x if len(used) == len(bands) else x[:, used], groups))
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """What :meth:`restored` needs beside the bands."""
+        """Return the arrays to save, from which :meth:`restored` rebuilds this check."""
         return {"used": self.used, **asdict(self.domain)}
 
     @classmethod
     def restored(cls, bands: Bands, arrays: Mapping[str, np.ndarray]) -> "InputCheck":
-        """Raises ValueError or IndexError if the arrays do not suit the bands."""
-        renamed = {"spread": "std"}  # since version 1
+        """Rebuild a check from its saved arrays. Raises ValueError or IndexError if they do not fit ``bands``."""
+        renamed = {"spread": "std"}  # version 1 of the format called it spread
         domain = Domain(**{renamed.get(name, name): arrays[name] for name in arrays if name != "used"})
         input_check = cls(bands, arrays["used"], domain)
-        input_check.domain.distance(np.zeros((1, len(bands[input_check.used]))))
+        input_check.domain.distance(
+            np.zeros((1, len(bands[input_check.used])))
+        )  # fails if the shapes disagree
         return input_check
 
     def matching(self, given: Bands, source: str) -> BandMatching:
-        """From the given bands to the model's. Those that it does not use get 0."""
+        """Return the map from the ``given`` bands to the model's. Bands that the model does not use are set to 0.
+
+        ``source`` names the spectra in messages.
+        """
         if self._is_by_position(given):
             if len(given) != len(self.bands):
                 raise InputError(
@@ -224,36 +258,46 @@ class InputCheck:
         return replace(to_used, columns=self.used[to_used.columns], shape=(len(given), len(self.bands)))
 
     def _is_by_position(self, given: Bands) -> bool:
-        """Whether the model has only numbers for its bands, and one given spectrum has wavelengths."""
+        """Return whether bands must be matched by position, since only the given bands have wavelengths."""
         if not are_numbered(self.bands.wavelengths) or are_numbered(given.wavelengths):
             return False
         return len(given.tissues) == len(self.bands.tissues) == 1
 
     def admit(self, table: Table, matching: BandMatching) -> tuple[np.ndarray, np.ndarray]:
-        """The table's spectra in the model's bands and unit, and their rows.
+        """Convert a table's spectra to the model's bands and unit.
 
-        Those are all rows but the ones that lack a tissue that the model needs.
+        Returns:
+            The spectra (rows, model's bands) and their row numbers. Rows that lack a tissue that the model needs are
+                left out.
         """
-        return self.admit_converted(table, matching)[1:]
+        return self.prepare_table(table, matching)[1:]
 
-    def admit_converted(self, table: Table, matching: BandMatching) -> tuple[Table, np.ndarray, np.ndarray]:
-        """The table with its own bands in the model's unit, followed by what :meth:`admit` gives."""
+    def prepare_table(self, table: Table, matching: BandMatching) -> tuple[Table, np.ndarray, np.ndarray]:
+        """Convert a table's spectra to the model's bands and unit, and add a note for each change.
+
+        Returns:
+            The table, with its own bands but in the model's unit; the spectra (rows, model's bands); and their row
+                numbers. Rows that lack a tissue that the model needs are left out of the last two.
+        """
         x = matching.apply(table.spectra)
         rows = np.arange(len(table))
-        if not (whole := np.isfinite(np.einsum("rb->r", x))).all():
+        is_complete = np.isfinite(np.einsum("rb->r", x))
+        if not is_complete.all():
             read = matching.bands_read
             spectra = table.spectra[:, read]
             bands = table.bands[read]
+            # A tissue that is missing entirely is allowed. A spectrum with only some values missing is refused here.
             replace(table, spectra=with_stand_ins(spectra, bands), bands=bands).require_spectra()
             for tissue, empty in empty_tissues(spectra, bands).items():
-                if count := np.count_nonzero(empty):
+                count = np.count_nonzero(empty)
+                if count:
                     what = f"{tissue} spectrum".strip()
-                    table.note(f"{count:,} rows have no {what}, and so no prediction that needs it.")
-            x = x[whole]
-            rows = rows[whole]
+                    table.note(f"{count:,} rows have no {what}, so the predictions that need it are empty.")
+            x = x[is_complete]
+            rows = rows[is_complete]
         if self._is_by_position(table.bands):
             table.note(
-                "The model knows no wavelengths, so the bands are matched by position, from the shortest."
+                "The model knows no wavelengths, so the bands are matched by position, shortest wavelength first."
             )
         if matching.interpolates:
             table.note(
@@ -268,46 +312,57 @@ class InputCheck:
         return table, x, rows
 
     def is_in_unit(self, x: np.ndarray) -> bool:
-        """Whether matched spectra (rows, bands) are so like the training spectra that their unit is not in doubt."""
-        sample = self._sample(x)
+        """Return whether matched spectra (rows, bands) are clearly in the unit of the training spectra.
+
+        That is so if their scale is plausible, and most of them lie inside the applicability domain.
+        """
+        sample = self._subsample(x)
         domain = self.domain
-        # Very noisy bands widen the domain until it holds spectra of any level. Centred spectra have no level.
-        is_centred = _level(domain.mean) < _level(domain.std)
-        is_level = is_centred or 1 / LEVEL_RATIO < self._level_ratio(sample) < LEVEL_RATIO
-        return bool(is_level and np.median(domain.distance(sample)) <= 1)
+        # Very noisy bands widen the domain until it holds spectra of any scale, so the scale is checked too.
+        # Mean-centred training spectra have no scale to compare with.
+        is_centred = _typical_value(domain.mean) < _typical_value(domain.std)
+        has_same_scale = is_centred or 1 / LEVEL_RATIO < self._scale_ratio(sample) < LEVEL_RATIO
+        return bool(has_same_scale and np.median(domain.distance(sample)) <= 1)
 
     def conversion(self, x: np.ndarray, source: str, quantity: str | None) -> Conversion | None:
-        """What brings spectra to the unit of the training spectra; None if they need nothing.
-
-        Spectra in another unit are refused, unless their source states the quantity that the conversion takes.
+        """Return the conversion of new spectra to the training spectra's unit, or None if they need none.
 
         Args:
             x: (rows, bands) matched spectra that failed :meth:`is_in_unit`.
-            source: Their name in a message.
-            quantity: What their source says that they are, such as ``"reflectance"``. It is empty for a table
-                that does not say, and None where the caller cannot convert.
+            source: The spectra's name in a message.
+            quantity: What their source says that they measure, such as ``"reflectance"``. It is empty if the source
+                does not say, and None if the caller cannot convert spectra.
+
+        Raises:
+            InputError: The spectra seem to be in another unit, but ``quantity`` does not confirm a conversion.
         """
-        sample = self._sample(x)
-        usual = np.median(sample, axis=0)
-        ratio = self._level_ratio(sample)
-        given = _level(usual)
-        learnt = _level(self.domain.mean)
-        # A dark scan is no fraction of a percent, so the factor 100 must lead to or from a level of percent.
-        ends = ((_TO_PERCENT, learnt), (_TO_FRACTIONS, given))
-        excluded = [conversion for conversion, percent in ends if percent <= _MOST_FRACTION]
-        possible = [conversion for conversion in _CONVERSIONS if conversion not in excluded]
-        stated = [conversion for conversion in possible if quantity in conversion.quantities]
-        if found := self._conversion_by_shape(usual, stated):
-            return found
-        # For another material than the training set's, the levels alone tell percent from fractions.
-        are_levels_usual = min(given, learnt) <= _MOST_FRACTION and max(given, learnt) <= 100 * _MOST_FRACTION
-        if are_levels_usual and _TO_PERCENT in stated and ratio < 1 / 3:
-            return _TO_PERCENT
-        if are_levels_usual and _TO_FRACTIONS in stated and ratio > 10:
-            return _TO_FRACTIONS
-        found = self._conversion_by_shape(usual, possible)
+        sample = self._subsample(x)
+        median_spectrum = np.median(sample, axis=0)
+        ratio = self._scale_ratio(sample)
+        new_value = _typical_value(median_spectrum)
+        training_value = _typical_value(self.domain.mean)
+        # A factor of 100 is possible only if the larger side looks like percent. Otherwise a scan is just very dark.
+        possible = list(_CONVERSIONS)
+        if training_value <= _MAX_FRACTION:
+            possible.remove(_TO_PERCENT)
+        if new_value <= _MAX_FRACTION:
+            possible.remove(_TO_FRACTIONS)
+        confirmed = [conversion for conversion in possible if quantity in conversion.quantities]
+        found = self._conversion_by_shape(median_spectrum, confirmed)
         if found:
-            fault = f"look like {found.given}, but the model learnt from {found.learnt}."
+            return found
+        # Spectra of another material have another shape. Their size alone can still tell percent from fractions.
+        are_fractions_and_percent = (
+            min(new_value, training_value) <= _MAX_FRACTION
+            and max(new_value, training_value) <= 100 * _MAX_FRACTION
+        )
+        if are_fractions_and_percent and _TO_PERCENT in confirmed and ratio < 1 / 3:
+            return _TO_PERCENT
+        if are_fractions_and_percent and _TO_FRACTIONS in confirmed and ratio > 10:
+            return _TO_FRACTIONS
+        found = self._conversion_by_shape(median_spectrum, possible)
+        if found:
+            fault = f"look like {found.from_unit}, but the model learnt from {found.to_unit}."
         elif not 1 / LEVEL_RATIO < ratio < LEVEL_RATIO:
             fault = (
                 f"are {ratio:.3g} times as large as the training spectra. They are on another scale, such as "
@@ -315,33 +370,45 @@ class InputCheck:
             )
         else:
             return None
-        raise InputError(f"The spectra in {source} {fault} {_cure(found, quantity)}")
+        raise InputError(f"The spectra in {source} {fault} {_unit_advice(found, quantity)}")
 
-    def _conversion_by_shape(self, usual: np.ndarray, conversions: list[Conversion]) -> Conversion | None:
-        """The conversion among these, if any, that turns a spectrum (used bands,) into the training mean."""
+    def _conversion_by_shape(self, spectrum: np.ndarray, conversions: list[Conversion]) -> Conversion | None:
+        """Return the conversion that makes ``spectrum`` (used bands,) resemble the mean training spectrum, or None.
+
+        The converted spectrum must be near the mean, much nearer than before, and correlated with it.
+        """
         if not conversions:
             return None
         mean = self.domain.mean
         with np.errstate(all="ignore"):
-            converted = np.nan_to_num([conversion.function(usual) for conversion in conversions])
-            misfits = _level(converted - mean)
+            converted = np.nan_to_num([conversion.function(spectrum) for conversion in conversions])
+            misfits = _typical_value(converted - mean)
             best = int(np.argmin(misfits))
-            is_near = misfits[best] < min(0.4 * _level(mean), _level(usual - mean) / 3)
-            quiet = np.abs(converted[best] - mean) <= 3 * misfits[best]
-            is_alike = quiet.sum() < 3 or np.corrcoef(converted[best, quiet], mean[quiet])[0, 1] > 0.8
-        return conversions[best] if is_near and is_alike else None
+            is_near = misfits[best] < min(0.4 * _typical_value(mean), _typical_value(spectrum - mean) / 3)
+            is_quiet_band = np.abs(converted[best] - mean) <= 3 * misfits[best]
+            is_correlated = (
+                is_quiet_band.sum() < 3
+                or np.corrcoef(converted[best, is_quiet_band], mean[is_quiet_band])[0, 1] > 0.8
+            )
+        return conversions[best] if is_near and is_correlated else None
 
-    def _sample(self, x: np.ndarray) -> np.ndarray:
+    def _subsample(self, x: np.ndarray) -> np.ndarray:
+        """Return at most 64 evenly spaced rows of matched spectra, in the bands that the model uses."""
         return x[:: math.ceil(len(x) / 64), self.used]
 
-    def _level_ratio(self, sample: np.ndarray) -> float:
-        """How many times as large as the training spectra these (rows, used bands) are."""
-        return float(np.median(_level(sample)) / _level(np.hypot(self.domain.mean, self.domain.std)))
+    def _scale_ratio(self, sample: np.ndarray) -> float:
+        """Return the typical value of spectra (rows, used bands), divided by that of the training spectra."""
+        return float(
+            np.median(_typical_value(sample)) / _typical_value(np.hypot(self.domain.mean, self.domain.std))
+        )
 
     def simulated(self, rows: int) -> np.ndarray:
-        """(rows, bands) seeded random spectra that vary as the training spectra did. Unused bands hold 1."""
+        """Return random spectra (rows, bands) with the mean and principal components of the training spectra.
+
+        The seed is fixed. Bands that the model does not use are set to 1.
+        """
         domain = self.domain
-        steps = (domain.axes * np.sqrt(domain.variances)).T * domain.std
+        steps = domain.component_spectra()
         spectra = np.ones((rows, len(self.bands)))
         spectra[:, self.used] = (
             domain.mean + np.random.default_rng(0).standard_normal((rows, len(steps))) @ steps
@@ -349,26 +416,26 @@ class InputCheck:
         return spectra
 
     def distance(self, x: np.ndarray) -> np.ndarray:
-        """(rows,) how far matched spectra are from the training set; its limit is 1."""
+        """Return the distance (rows,) of matched spectra from the training spectra. Above 1 is outside."""
         return self.domain.distance(x if len(self.used) == len(self.bands) else x[:, self.used])
 
     def outside(self, x: np.ndarray) -> np.ndarray:
-        """(rows,) which matched spectra are unlike the training set."""
+        """Return a mask (rows,) of the matched spectra that lie outside the applicability domain."""
         return self.distance(x) > 1
 
 
-def unreadable_rows(table: Table, rows: np.ndarray, matching: BandMatching) -> np.ndarray:
-    """Those of ``rows`` whose stated reflectance is impossible in bands that a model reads, with a note.
+def rows_with_impossible_readings(table: Table, rows: np.ndarray, matching: BandMatching) -> np.ndarray:
+    """Return those of ``rows`` that have an impossible reflectance in a band that the model reads, and note them.
 
-    Outdoors, no light arrives in the water bands, and the instrument divides noise by noise. If that leaves no
-    row, the table is refused.
+    This happens outdoors, where no light arrives in the water bands and the instrument divides noise by noise. Only
+    tables that state their quantity are checked. If every row of the table is affected, it is refused.
     """
-    if not len(rows) or _stated_quantity(table) not in _LIGHT:
+    if not len(rows) or _stated_quantity(table) not in _LIGHT_QUANTITIES:
         return rows[:0]
     read = matching.bands_read
     spectra = table.spectra[np.ix_(rows, read)]
-    white = 100 if np.median(_level(spectra)) > _MOST_FRACTION else 1
-    impossible = (spectra > 2 * white) | (spectra < -0.5 * white)
+    full_scale = 100 if np.median(_typical_value(spectra)) > _MAX_FRACTION else 1
+    impossible = (spectra > 2 * full_scale) | (spectra < -0.5 * full_scale)
     # Where most bands are impossible, the unit is wrong, and the row is only marked as outside.
     noisy = impossible.any(1) & (impossible.mean(1) < 0.5)
     if not noisy.any():
@@ -377,46 +444,54 @@ def unreadable_rows(table: Table, rows: np.ndarray, matching: BandMatching) -> n
     stretches = np.split(nm, np.flatnonzero(np.diff(nm) > 4 * _NOISE_MARGIN) + 1)
     ranges = ",".join(f"[{part[0] - _NOISE_MARGIN:.0f},{part[-1] + _NOISE_MARGIN:.0f}]" for part in stretches)
     names = table.rows[rows[noisy]].tolist() if table.ids is None else table.ids[rows[noisy]]
-    finding = (
+    message = (
         f"In {table.source}, there is no prediction for {some(names)}: bands that the model uses hold readings "
-        f"that no sample can give, up to {np.abs(spectra[noisy]).max() / white:.0%}. If those bands are noise, as "
-        f"the water bands are outdoors, train without them: add 'preprocess.drop=[{ranges}]'."
+        f"that no sample can give, up to {np.abs(spectra[noisy]).max() / full_scale:.0%}. If those bands are noise, "
+        f"as the water bands are outdoors, train without them: add 'preprocess.drop=[{ranges}]'."
     )
     if noisy.sum() == len(table):
-        raise InputError(finding)
-    table.note(finding)
+        raise InputError(message)
+    table.note(message)
     return rows[noisy]
 
 
-def _level(spectra: np.ndarray) -> np.ndarray:
-    """The size of each spectrum (..., bands). Noise in up to a quarter of the bands does not decide it."""
+def _typical_value(spectra: np.ndarray) -> np.ndarray:
+    """Return the 75th percentile of the absolute values of each spectrum (..., bands), which ignores noisy bands."""
     return np.quantile(np.abs(spectra), 0.75, axis=-1)
 
 
 def _stated_quantity(table: Table) -> str:
-    """What all the spectra are, by the column that ``extract`` writes or by the spectrometer's file; or empty."""
+    """Return what a table's spectra measure, such as ``"reflectance"``, or ``""`` if that is unknown or mixed.
+
+    It is read from the ``quantity`` column that ``extract`` writes, or from a spectrometer's file.
+    """
     stated = set()
-    if column := table.find("quantity"):
+    column = table.find("quantity")
+    if column:
         stated = {str(cell).strip().casefold() for cell in table.facts[column].unique()}
     elif Path(table.source).is_file() and is_instrument_file(Path(table.source)):
         stated = {spectrum.quantity for spectrum in read_spectra(table.source)}
     return stated.pop() if len(stated) == 1 else ""
 
 
-def _cure(conversion: Conversion | None, quantity: str | None) -> str:
-    """What the user can do about spectra in another unit. Nobody can edit the numbers in an instrument's file."""
+def _unit_advice(conversion: Conversion | None, quantity: str | None) -> str:
+    """Return the sentences of an error message that tell the user how to correct spectra in another unit.
+
+    ``conversion`` is the likely conversion, if any. ``quantity`` is what the source states, as in
+    :meth:`InputCheck.conversion`. A stated quantity means a scan or an instrument's file, which the user cannot edit.
+    """
     instruction = conversion.instruction if conversion else "Convert them"
     if quantity:
-        cure = (
+        advice = (
             f"{instruction} in the table that hsinet extract writes, or train on spectra that were measured "
             "like these."
         )
-        if quantity not in (*_LIGHT, "absorbance"):
-            cure += (
+        if quantity not in (*_LIGHT_QUANTITIES, "absorbance"):
+            advice += (
                 " Scans are converted for you once they are reflectance: give their white reference or, for a "
                 "calibrated cube, the stored value of reflectance 1, such as scale=1 or scale=100."
             )
-        return cure
+        return advice
     if conversion and quantity is not None:
         return (
             f"{instruction}. Or add a column named 'quantity' with {conversion.quantities[0]!r} in every row, "

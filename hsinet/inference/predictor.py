@@ -1,4 +1,4 @@
-"""A fitted model as its user meets it: spectra in; values with intervals, or classes, out."""
+"""A fitted model ready for use: it takes raw spectra, and returns values with prediction intervals, or classes."""
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -20,7 +20,13 @@ from hsinet.formats.stored.saved_model import ScanMethod
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.labels import header_key
 from hsinet.inference.corrected import Corrected, unwrapped
-from hsinet.inference.input_check import BandMatching, Conversion, InputCheck, interpolation, unreadable_rows
+from hsinet.inference.input_check import (
+    BandMatching,
+    Conversion,
+    InputCheck,
+    interpolate_bands,
+    rows_with_impossible_readings,
+)
 from hsinet.inference.training_record import TrainingRecord
 from hsinet.numerics.execution import as_tensor
 from hsinet.parallel.machine import in_threads
@@ -29,14 +35,15 @@ if TYPE_CHECKING:
     from hsinet.inference.exporting import TrainedModel
     from hsinet.solvers.model import TorchModel
 
-_CHUNK_FLOATS = 2**21
-_USUAL_ERROR = 0.25  # of a probability, or as a share of the SD of a trait
-_VERY_FAR = 100  # a distance that noise like that of the training spectra does not reach
+_CHUNK_FLOATS = 2**21  # values of spectra that are predicted at once, to bound the memory
+# The prediction error that is assumed where none is known: as a class probability, or as a share of a trait's SD.
+_ASSUMED_ERROR = 0.25
+_EXTREME_DISTANCE = 100  # only spectra this far outside the domain are searched for impossible readings
 
 
 @dataclass(frozen=True, eq=False)
 class TaskModel:
-    """The refitted model of one task."""
+    """The fitted model of one task, with its input check, its prediction intervals and its record of training rows."""
 
     settings: Mapping[str, Any]  # its "model" and "preprocess" configs
     model: "TorchModel | Corrected"
@@ -45,26 +52,34 @@ class TaskModel:
     record: TrainingRecord | None = None
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        """Matched spectra (rows, bands) to (rows, outputs)."""
+        """Predict (rows, outputs) from spectra (rows, bands) that are in the model's bands and unit."""
         return self.model.predict(as_tensor(x, self.model.device).double())[0].cpu().numpy()
 
     def outputs(self, x: np.ndarray) -> np.ndarray:
-        """The same for any number of rows, a piece at a time."""
-        is_tall = len(x) > 20 * x.shape[1]
-        if is_tall and self.model.device.type == "cpu" and (linear := self.model.linear()):
-            return x @ linear[0].numpy() + linear[1].numpy()  # one pass, and no copy of the spectra
-        return np.vstack([self(piece) for piece in _pieces(x)])
+        """Predict (rows, outputs) from any number of spectra in the model's bands and unit, with bounded memory."""
+        has_many_rows = len(x) > 20 * x.shape[1]
+        linear = self.model.linear() if has_many_rows and self.model.device.type == "cpu" else None
+        if linear:
+            coefficients, intercept = linear
+            return x @ coefficients.numpy() + intercept.numpy()  # one pass, and no copy of the spectra
+        return np.vstack([self(chunk) for chunk in _row_chunks(x)])
 
     def matching(self, given: Bands, source: str) -> BandMatching:
-        """Match the bands, and refuse a grid so coarse that resampling would itself spoil the predictions."""
+        """Return the map from the ``given`` bands to the model's bands.
+
+        Raises:
+            InputError: The given bands do not cover the model's, or are so far apart that interpolation would
+                change the predictions by more than their usual error. ``source`` names the spectra in the message.
+        """
         check = self.input_check
         matching = check.matching(given, source)
         used = check.bands[check.used]
-        read = len(matching.bands_read)
-        if read >= 0.9 * len(used) or not len(check.domain.variances):
+        bands_read = len(matching.bands_read)
+        if bands_read >= 0.9 * len(used) or not len(check.domain.variances):
             return matching
+        # Resample typical training spectra to the coarse bands and back, and see how far their predictions move.
         typical = np.zeros((2 * len(check.domain.variances), len(check.bands)))
-        typical[:, check.used] = check.domain.typical()
+        typical[:, check.used] = check.domain.typical_spectra()
         coarse = typical.copy()
         for tissue in used.tissues.values():
             columns = check.used[tissue]
@@ -72,44 +87,55 @@ class TaskModel:
             sources = matching.rows[np.isin(matching.columns, columns)]
             grid = np.unique(given.wavelengths[sources].clip(nm[0], nm[-1]))
             on_grid = np.array([np.interp(grid, nm, spectrum) for spectrum in typical[:, columns]])
-            coarse[:, columns] = interpolation(grid, nm, source).apply(on_grid)
-        answers = self(typical)
-        shift = np.sqrt(np.mean(np.square(self(coarse) - answers), 0))
-        if (shift > self._usual_error(answers) + 1e-12).any():
+            coarse[:, columns] = interpolate_bands(grid, nm, source).apply(on_grid)
+        predictions = self(typical)
+        shift = np.sqrt(np.mean(np.square(self(coarse) - predictions), 0))
+        if (shift > self._typical_error(predictions) + 1e-12).any():
             raise InputError(
-                f"{source} has {read} bands where the model learnt from {len(used)}. The detail that is lost "
+                f"{source} has {bands_read} bands where the model learnt from {len(used)}. The detail that is lost "
                 "would shift the predictions by more than their usual error. Train on spectra of this resolution, "
                 "or move the model to this instrument with hsinet transfer."
             )
         return matching
 
-    def _usual_error(self, answers: np.ndarray) -> np.ndarray | float:
-        """For each output. A checkpoint has no intervals, so a share of the SD of its ``answers`` stands in."""
+    def _typical_error(self, predictions: np.ndarray) -> np.ndarray | float:
+        """Return each output's typical prediction error: the half-width of its 68% interval.
+
+        A checkpoint has no intervals, so it gets a share of the SD of ``predictions`` (rows, outputs). Class
+        probabilities get a fixed value.
+        """
         if self.model.task.classes:
-            return _USUAL_ERROR
+            return _ASSUMED_ERROR
         margins = self.margins[:, np.searchsorted(LEVELS, 0.68)]
-        return np.where(np.isnan(margins), _USUAL_ERROR * answers.std(0), margins)
+        return np.where(np.isnan(margins), _ASSUMED_ERROR * predictions.std(0), margins)
 
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """A fitted model for all of a run's targets, as ``hsinet.load`` and a run's ``.model`` give it."""
+    """A fitted model for all of a run's targets. ``hsinet.load`` and a run's ``.model`` return one.
+
+    Attributes:
+        parts: One fitted model for each task. A task is a set of numeric targets, or one target with classes.
+        targets: The names of all targets, in the order in which the user gave them.
+        scan_method: The settings with which the training table was extracted from scans, if it was.
+    """
 
     parts: Sequence[TaskModel]
-    targets: Sequence[str]  # in the user's order
-    scan_method: ScanMethod | None = None  # how its training table was extracted
+    targets: Sequence[str]
+    scan_method: ScanMethod | None = None
 
     def __repr__(self) -> str:
         return f"Predictor({self.parts[0].settings['model']['name']} for {some(self.targets)})"
 
     @property
     def tissues(self) -> list[str]:
+        """The names of the tissues whose spectra the model needs. It is empty if the spectrum has no name."""
         return list(
             dict.fromkeys(name for part in self.parts for name in part.input_check.bands.tissues if name)
         )
 
-    def targets_named(self, names: Sequence[str]) -> list[str]:
-        """These targets as the model spells them, each once. Case and spaces are forgiven."""
+    def resolve_targets(self, names: Sequence[str]) -> list[str]:
+        """Return the model's own spelling of the named targets, without repeats. Case and spaces are ignored."""
         spelling = {header_key(name): name for name in self.targets} | {name: name for name in self.targets}
         for name in names:
             if name not in spelling and header_key(name) not in spelling:
@@ -120,7 +146,7 @@ class Predictor:
         return list(dict.fromkeys(spelling.get(name) or spelling[header_key(name)] for name in names))
 
     def to(self, device: torch.device | str) -> "Predictor":
-        """A copy that computes on ``device``, such as ``"cuda"``. Its inputs and results stay on the CPU."""
+        """Return a copy that computes on ``device``, such as ``"cuda"``. Its inputs and results stay on the CPU."""
         parts = []
         for part in self.parts:
             model = deepcopy(part.model).to(device)
@@ -131,24 +157,31 @@ class Predictor:
         return replace(self, parts=parts)
 
     def predict(self, table: Table | pd.DataFrame | Path | str, level: float = 0.9) -> pd.DataFrame:
-        """A row per row: ``id``, each target with its interval or probabilities, ``outside`` and ``distance``.
+        """Predict all targets for each row of a table of spectra.
 
         Args:
             table: Spectra, as a file or a DataFrame. Their bands are matched to the model's by wavelength.
-            level: The share of new values that the intervals are to cover.
+            level: The share of new values that the prediction intervals should cover.
+
+        Returns:
+            A row for each row of ``table``. The columns are ``id``; each target with its interval or its class
+                probabilities; ``outside``, which marks spectra unlike the training spectra; and their ``distance``,
+                which is above 1 for those. A row without the spectrum that a target needs gets NaN for it.
         """
         level = number("The intervals' level", level, least=0.5, below=1)
-        table = self._read(table)
+        table = self._read_spectra(table)
         by_target = {}
         distance = np.full(len(table), np.nan)
         names = output_columns([part.model.task for part in self.parts])
         for part in self.parts:
-            outputs, from_part = _predict(part, table)
+            outputs, task_distance = _predict_task(part, table)
             task = part.model.task
             empty = np.isnan(outputs[:, 0])
-            distance = np.fmax(distance, from_part)
+            distance = np.fmax(distance, task_distance)
             if np.isnan(part.margins).any():
-                table.note("A checkpoint has no held-out errors, so there are no intervals.")
+                table.note(
+                    "The model is from a checkpoint, which has no held-out errors, so there are no intervals."
+                )
             for column, target in enumerate(task.targets):
                 if task.classes:
                     best = np.array(task.classes, object)[outputs.argmax(1)]
@@ -161,7 +194,7 @@ class Predictor:
         if np.isnan(distance).all():
             raise InputError(f"{table.source}: no row has the spectra that the model needs.")
         columns = [
-            ("id", pd.array(_ids(table), "str")),
+            ("id", pd.array(_row_ids(table), "str")),
             *(column for target in self.targets for column in by_target[target]),
             ("outside", ~(distance <= 1)),
             ("spectral_distance" if "distance" in self.targets else "distance", distance),
@@ -169,35 +202,39 @@ class Predictor:
         return pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)
 
     def to_torch(self) -> "TrainedModel":
-        """A trained copy as a plain ``nn.Module``, from spectra as measured (rows, bands) to (rows, outputs).
+        """Return a copy of the model as a plain ``nn.Module``, from raw spectra (rows, bands) to (rows, outputs).
 
-        Its ``bands`` and ``outputs`` name the columns. Unlike :meth:`predict`, it takes the spectra unchecked.
+        The module's ``bands`` and ``outputs`` name the columns. Unlike :meth:`predict`, it does not check the spectra's
+        bands or unit.
         """
         from hsinet.inference.exporting import TrainedModel
 
         return TrainedModel([part.model for part in self.parts], self.targets)
 
     def embed(self, table: Table | pd.DataFrame | Path | str) -> pd.DataFrame:
-        """A network's features, which are what its last layer is given: a row per row, indexed by id.
-
-        The networks of an ensemble, and those of several tasks, stand side by side.
+        """Return a network's features for each spectrum: the values that its last layer receives.
 
         Args:
-            table: Spectra, as for :meth:`predict`. A row that lacks its spectrum gets NaN.
-        """
-        from hsinet.inference.exporting import features
+            table: Spectra, as a file or a DataFrame. Their bands are matched to the model's by wavelength.
 
-        table = self._read(table)
+        Returns:
+            A row for each row of ``table``, indexed by id. The features of an ensemble's networks, and of several
+                tasks, are concatenated. A row without a spectrum gets NaN.
+        """
+        from hsinet.inference.exporting import extract_features
+
+        table = self._read_spectra(table)
         frames = []
         for part in self.parts:
             x, rows = part.input_check.admit(table, part.matching(table.bands, table.source))
             spectra = as_tensor(x if len(x) else np.zeros((1, x.shape[1])), part.model.device).double()
-            values = features(part.model, spectra)[: len(x)].cpu().numpy()
+            values = extract_features(part.model, spectra)[: len(x)].cpu().numpy()
             frames.append(pd.DataFrame(values, rows).reindex(range(len(table))))
         joined = pd.concat(frames, axis=1, ignore_index=True).add_prefix("feature_")
-        return joined.set_axis(pd.Index(_ids(table), name="id"))
+        return joined.set_axis(pd.Index(_row_ids(table), name="id"))
 
-    def _read(self, table: Table | pd.DataFrame | Path | str) -> Table:
+    def _read_spectra(self, table: Table | pd.DataFrame | Path | str) -> Table:
+        """Read a table, and refuse it if it has no bands, or does not name the tissues that the model needs."""
         table = table if isinstance(table, Table) else read_table(table, copy=False)
         if not len(table.bands):
             table.require_spectra()
@@ -209,12 +246,17 @@ class Predictor:
         return table
 
     def coefficients(self) -> pd.DataFrame:
-        """A linear model as a table: a row for the intercept and each band as measured, a column per target."""
+        """Return a linear model's coefficients for raw spectra. A nonlinear model is refused.
+
+        The table has a row for the intercept, a row for each band, and a column for each target.
+        """
         frames = []
         for part in self.parts:
-            if (linear := part.model.linear()) is None:
+            linear = part.model.linear()
+            if linear is None:
                 raise InputError("Only a regression that is linear in the raw spectra has coefficients.")
-            values = np.vstack([linear[1].cpu().numpy(), linear[0].cpu().numpy()])
+            coefficients, intercept = linear
+            values = np.vstack([intercept.cpu().numpy(), coefficients.cpu().numpy()])
             frames.append(
                 pd.DataFrame(values, ["intercept", *part.input_check.bands.headers], part.model.task.targets)
             )
@@ -223,13 +265,13 @@ class Predictor:
     def for_pixels(
         self, bands: Bands, sample: np.ndarray, tissue: str | None = None, quantity: str = "relative"
     ) -> "PixelModel":
-        """The model for a cube's pixels.
+        """Return a model that predicts from each pixel of a cube, to draw maps.
 
         Args:
-            bands: The cube's.
-            sample: (pixels, bands) some of its pixels, whose unit is checked.
-            tissue: Only the targets that are predicted from this tissue.
-            quantity: What the pixels are. ``"reflectance"`` is converted to the model's unit.
+            bands: The cube's bands.
+            sample: (pixels, bands) some of the cube's pixels, from which its unit is checked.
+            tissue: If given, only the targets that are predicted from this tissue are kept.
+            quantity: What the pixels measure. If it is ``"reflectance"``, they are converted to the model's unit.
         """
         parts = [part for part in self.parts if tissue is None or tissue in part.input_check.bands.tissues]
         if not parts or any(len(part.input_check.bands.tissues) > 1 for part in parts):
@@ -241,68 +283,85 @@ class Predictor:
         for part, matching in zip(parts, matchings, strict=True):
             x = matching.apply(sample)
             x = x[np.isfinite(x).all(1)]
-            if len(x) and not part.input_check.is_in_unit(mean := x.mean(0, float, keepdims=True)):
+            if not len(x):
+                continue
+            mean = x.mean(0, float, keepdims=True)
+            if not part.input_check.is_in_unit(mean):
                 conversion = part.input_check.conversion(mean, "the cube", quantity) or conversion
         return PixelModel(parts, matchings, conversion)
 
 
 @dataclass(frozen=True, eq=False)
 class PixelModel:
-    """A model from pixels (pixels, bands) to layers (pixels, layers): one per numeric target or class."""
+    """A fitted model for a cube's pixels. Each output is a layer of a map: a numeric target or a class probability."""
 
     parts: Sequence[TaskModel]
     matchings: Sequence[BandMatching]
     conversion: Conversion | None = None
 
     def converted(self, values: np.ndarray) -> np.ndarray:
-        """The cube's values in the model's unit."""
+        """Convert the cube's values to the unit of the model's training spectra."""
         return self.conversion.function(values) if self.conversion else values
 
     @property
     def classes(self) -> dict[str, tuple[str, ...]]:
-        return {task.targets[0]: task.classes for part in self.parts if (task := part.model.task).classes}
+        """The class names of each target that has classes."""
+        tasks = [part.model.task for part in self.parts]
+        return {task.targets[0]: task.classes for task in tasks if task.classes}
 
     @property
     def names(self) -> list[str]:
-        tasks = [part.model.task for part in self.parts]
-        return [name for task in tasks for name in [f"p_{label}" for label in task.classes] or task.targets]
+        """The layers' names: each numeric target's name, and ``p_CLASS`` for each class."""
+        names: list[str] = []
+        for part in self.parts:
+            task = part.model.task
+            names += [f"p_{label}" for label in task.classes] or task.targets
+        return names
 
     @cached_property
     def linear(self) -> list[tuple[np.ndarray, np.ndarray]] | None:
-        """Each part's weights (used bands, outputs) and intercepts, if all the layers are linear in the pixels."""
+        """Each task's coefficients (used bands, outputs) and intercepts. None if any layer is nonlinear."""
         if self.conversion and not self.conversion.is_linear:
             return None
-        found = []
+        by_task = []
         for part in self.parts:
-            if (linear := part.model.linear()) is None:
+            linear = part.model.linear()
+            if linear is None:
                 return None
-            found.append((linear[0].cpu().numpy()[part.input_check.used], linear[1].cpu().numpy()))
-        return found
+            coefficients, intercept = linear
+            by_task.append((coefficients.cpu().numpy()[part.input_check.used], intercept.cpu().numpy()))
+        return by_task
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        """The layers for pixels that are in the model's unit."""
+        """Predict (pixels, layers) from pixels (pixels, cube's bands) that are already in the model's unit."""
         pairs = zip(self.parts, self.matchings, strict=True)
         return np.hstack([part(matching.apply(pixels)) for part, matching in pairs])
 
 
-def _pieces(x: np.ndarray) -> list[np.ndarray]:
+def _row_chunks(x: np.ndarray) -> list[np.ndarray]:
     return np.array_split(x, min(len(x), x.size // _CHUNK_FLOATS + 1))
 
 
-def _ids(table: Table) -> np.ndarray:
+def _row_ids(table: Table) -> np.ndarray:
+    """Return each row's sample name, or its row number as text if the table has no names."""
     names = sample_names(table)
     return table.rows.astype(str) if names is None else names
 
 
-def _predict(part: TaskModel, table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """Outputs and distances for every row. A row without the spectra that this part needs gets NaN."""
+def _predict_task(part: TaskModel, table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """Return one task's outputs (rows, outputs) and the distances from its training spectra (rows,) for a table.
+
+    A row that lacks the task's spectrum gets NaN in both. A row with impossible readings gets NaN outputs.
+    """
     matching = part.matching(table.bands, table.source)
     x, rows = part.input_check.admit(table, matching)
     outputs = np.full((len(table), part.model.task.outputs), np.nan)
     distance = np.full(len(table), np.nan)
     if len(x):
-        with in_threads(part.input_check.distance, _pieces(x)) as distances:
+        with in_threads(part.input_check.distance, _row_chunks(x)) as distances:
             outputs[rows] = part.outputs(x)
             distance[rows] = np.concatenate(list(distances))
-    outputs[unreadable_rows(table, np.flatnonzero(distance > _VERY_FAR), matching)] = np.nan
+    outputs[rows_with_impossible_readings(table, np.flatnonzero(distance > _EXTREME_DISTANCE), matching)] = (
+        np.nan
+    )
     return outputs, distance

@@ -1,4 +1,4 @@
-"""Fitted models as JSON and arrays, and back, without running any code that their files name."""
+"""Convert fitted models to JSON and arrays, and back. Loading never runs code just because a file names it."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -18,7 +18,7 @@ from hsinet.formats.stored.saved_model import (
     described_method,
 )
 from hsinet.formats.stored.settings import own_classes
-from hsinet.inference.checkpoint import with_packed_networks
+from hsinet.inference.checkpoint import stack_network_weights
 from hsinet.inference.corrected import Corrected, unwrapped
 from hsinet.inference.input_check import InputCheck
 from hsinet.inference.predictor import Predictor, TaskModel
@@ -28,20 +28,22 @@ from hsinet.kinds import Kinds
 from hsinet.numerics.execution import as_tensor, seeded
 from hsinet.solvers.model import TorchModel
 
-_CHECK = "self_check/"  # starts the names of the arrays by which a model checks the user's code
-_CHECK_ROWS = 16
-# Of the answers' spread. Other threads, devices and versions of torch move float32 answers by about 1e-6 of it.
-_CHECK_TOLERANCE = 1e-3
+# A model with a user's code stores a few spectra and its predictions for them, to detect later changes in that code.
+_SELF_CHECK = "self_check/"  # the prefix of those arrays' names
+_SELF_CHECK_ROWS = 16
+# A share of the predictions' SD. Other threads, devices and versions of torch move float32 results by about 1e-6.
+_SELF_CHECK_TOLERANCE = 1e-3
 
 
 def saved_predictor(predictor: Predictor) -> SavedModel:
+    """Convert a fitted model to the JSON description and the arrays that a run's ``model`` folder stores."""
     parts = []
     arrays: dict[str, np.ndarray] = {}
     for index, part in enumerate(predictor.parts):
         model, corrections = unwrapped(part.model)
-        spectra = as_tensor(part.input_check.simulated(_CHECK_ROWS), part.model.device)
+        spectra = as_tensor(part.input_check.simulated(_SELF_CHECK_ROWS), part.model.device)
         for corrected in reversed(corrections):
-            spectra = corrected.spectra(spectra)
+            spectra = corrected.correct_spectra(spectra)
         description, weights = describe_model(ModelSpec.of(part.settings), model, spectra.cpu().numpy())
         for step, corrected in enumerate(corrections):
             task = corrected.task
@@ -65,10 +67,14 @@ def saved_predictor(predictor: Predictor) -> SavedModel:
 def describe_model(
     spec: Any, model: TorchModel, spectra: np.ndarray | None = None
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """A pack of one as JSON and arrays: what :func:`described_model` takes.
+    """Convert one fitted torch model to a JSON description and arrays, which :func:`described_model` reads.
 
-    A model with code of the user's also stores its answers for ``spectra`` (rows, bands), which are stored too, and
-    so should be simulated ones. By default they are smooth curves around 0.5.
+    Args:
+        spec: The model's :class:`ModelSpec`, or a config with its ``model`` and ``preprocess`` settings.
+        model: The fitted model, with one member.
+        spectra: (rows, bands). A model with a user's code stores these and its predictions for them, so that a later
+            change in the code is noticed. They should be simulated, not real data. By default they are sine curves
+            around 0.5.
     """
     task = model.task
     spec = spec if isinstance(spec, ModelSpec) else ModelSpec.of(spec)
@@ -81,9 +87,9 @@ def describe_model(
     arrays = {name: array.numpy() for name, array in model.member_state(0).items()}
     if own_classes(description["settings"]):
         if spectra is None:
-            turns = np.outer(np.arange(1, _CHECK_ROWS + 1), np.linspace(1, 2, len(task.bands)))
-            spectra = 0.5 + 0.1 * np.sin(turns)
-        arrays |= _self_check(model, spectra)
+            phases = np.outer(np.arange(1, _SELF_CHECK_ROWS + 1), np.linspace(1, 2, len(task.bands)))
+            spectra = 0.5 + 0.1 * np.sin(phases)
+        arrays |= _self_check_arrays(model, spectra)
     return description, arrays
 
 
@@ -91,82 +97,102 @@ def describe_model(
 def described_model(
     description: Mapping[str, Any], arrays: Mapping[str, np.ndarray], kinds: Kinds
 ) -> TorchModel:
-    """The model that :func:`describe_model` described. It is refused if the user's code has changed its answers."""
+    """Rebuild a fitted torch model from the description and the arrays that :func:`describe_model` returned.
+
+    ``kinds`` lists the classes that the description may name. A model with a user's code is refused if that code no
+    longer gives the stored predictions.
+    """
     config = kinds.config(description["settings"], "This model")
     task = Task(described_bands(description), tuple(description["targets"]), tuple(description["classes"]))
-    state = {name: torch.from_numpy(array) for name, array in arrays.items() if not name.startswith(_CHECK)}
-    own = own_classes(description["settings"])
+    state = {
+        name: torch.from_numpy(array) for name, array in arrays.items() if not name.startswith(_SELF_CHECK)
+    }
+    user_classes = own_classes(description["settings"])
     try:
         spec = ModelSpec.of(config)
         if any(name.startswith("network_0.") for name in state):
-            state = with_packed_networks(state, spec.for_predicting().build(task))
+            state = stack_network_weights(state, spec.for_predicting().build(task))
         model = spec.build(task, state)
-        _probe(model)
+        _check_output_shape(model)
     except Exception as error:
-        if not own or isinstance(error, InputError):
+        if not user_classes or isinstance(error, InputError):
             raise
-        raise _changed_code(own, f"its weights no longer fit ({type(error).__name__}: {error})") from error
-    if f"{_CHECK}spectra" in arrays:
-        spectra, then, tolerance = (arrays[_CHECK + name] for name in ("spectra", "answers", "tolerance"))
-        now = _answers(model, spectra, seed=0)
-        changed = ~np.isclose(now, then, rtol=0, atol=tolerance, equal_nan=True)
+        raise _changed_code_error(
+            user_classes, f"its weights no longer fit ({type(error).__name__}: {error})"
+        ) from error
+    if f"{_SELF_CHECK}spectra" in arrays:
+        spectra, stored, tolerance = (
+            arrays[_SELF_CHECK + name] for name in ("spectra", "answers", "tolerance")
+        )
+        now = _seeded_predictions(model, spectra, seed=0)
+        changed = ~np.isclose(now, stored, rtol=0, atol=tolerance, equal_nan=True)
         if changed.any():
-            place = np.unravel_index(
-                np.argmax(changed * np.nan_to_num(np.abs(now - then), nan=np.inf)), now.shape
+            differences = changed * np.nan_to_num(np.abs(now - stored), nan=np.inf)
+            worst = np.unravel_index(np.argmax(differences), now.shape)
+            raise _changed_code_error(
+                user_classes, f"it answers {now[worst]:.6g} where it answered {stored[worst]:.6g}"
             )
-            raise _changed_code(own, f"it answers {now[place]:.6g} where it answered {then[place]:.6g}")
     return model
 
 
-def _self_check(model: TorchModel, spectra: np.ndarray) -> dict[str, np.ndarray]:
-    """Spectra, the model's answers (rows, outputs), and how far each output (outputs,) may later be from them."""
-    answers = _answers(model, spectra, seed=0)
+def _self_check_arrays(model: TorchModel, spectra: np.ndarray) -> dict[str, np.ndarray]:
+    """Return the arrays that detect a change in a user's code: spectra, predictions, and a tolerance per output."""
+    answers = _seeded_predictions(model, spectra, seed=0)
     finite = np.nan_to_num(answers, posinf=0, neginf=0)
     scale = np.ones(finite.shape[1]) if model.task.classes else finite.std(0) + 0.01 * np.abs(finite).max(0)
-    # Code that draws random numbers even when it predicts differs from itself by this much.
-    chance = np.nan_to_num(np.abs(_answers(model, spectra, seed=1) - answers)).max(0)
-    arrays = {"spectra": spectra, "answers": answers, "tolerance": _CHECK_TOLERANCE * scale + 3 * chance}
-    return {_CHECK + name: array for name, array in arrays.items()}
+    # Some code draws random numbers even when it predicts, so the tolerance includes the change between two seeds.
+    random_variation = np.nan_to_num(np.abs(_seeded_predictions(model, spectra, seed=1) - answers)).max(0)
+    arrays = {
+        "spectra": spectra,
+        "answers": answers,
+        "tolerance": _SELF_CHECK_TOLERANCE * scale + 3 * random_variation,
+    }
+    return {_SELF_CHECK + name: array for name, array in arrays.items()}
 
 
-def _answers(model: TorchModel, spectra: np.ndarray, seed: int) -> np.ndarray:
+def _seeded_predictions(model: TorchModel, spectra: np.ndarray, seed: int) -> np.ndarray:
+    """Predict (rows, outputs) repeatably: with a fixed seed, and without mixed precision."""
     with seeded(seed, model.device), torch.autocast(model.device.type, enabled=False):
         return model.predict(torch.tensor(spectra, device=model.device))[0].cpu().numpy()
 
 
-def _changed_code(own: list[str], finding: str) -> InputError:
+def _changed_code_error(user_classes: list[str], evidence: str) -> InputError:
     return InputError(
-        f"The code of {some(own)} has changed since this model was saved: {finding}. "
+        f"The code of {some(user_classes)} has changed since this model was saved: {evidence}. "
         "Put back the code that it was trained with, or train again."
     )
 
 
-def _probe(model: TorchModel | Corrected) -> None:
+def _check_output_shape(model: TorchModel | Corrected) -> None:
+    """Predict one spectrum with a loaded model, and raise ValueError if the number of outputs is wrong."""
     spectrum = torch.zeros(1, len(model.task.bands), dtype=torch.float64, device="cpu")
     if model.predict(spectrum).shape != (1, 1, model.task.outputs):
-        raise ValueError("its weights do not suit its targets")
+        raise ValueError("its weights do not match its targets")
 
 
 def load_predictor(saved: SavedModel, kinds: Kinds) -> Predictor:
+    """Rebuild a fitted model from its saved form. ``kinds`` lists the classes that the files may name.
+
+    Raises ValueError if the saved arrays do not match the description.
+    """
     parts = []
     for index, description in enumerate(saved.description["parts"]):
         model: TorchModel | Corrected = described_model(description, saved.under(f"{index}/model/"), kinds)
         for step, described in enumerate(description.get("corrections", ())):
             arrays = saved.under(f"{index}/correction/{step}/")
             model = Corrected(model, described_bands(described), described["targets"], arrays)
-            _probe(model)
+            _check_output_shape(model)
         input_check = InputCheck.restored(model.task.bands, saved.under(f"{index}/intake/"))
         margins = saved.arrays[f"{index}/margins"]
         task = model.task
         if margins.shape != (0 if task.classes else task.outputs, len(LEVELS)):
-            raise ValueError("its intervals do not suit its targets")
+            raise ValueError("its intervals do not match its targets")
         settings = kinds.config(description["settings"], "This model")
         record = TrainingRecord.restored(saved.under(f"{index}/record/"))
         if record and isinstance(model, Corrected) and f"{index}/record/is_partial" not in saved.arrays:
             record = replace(record, is_partial=True)  # in version 2, a transfer dropped the training spectra
         parts.append(TaskModel(settings, model, input_check, margins, record))
-    if sorted(saved.description["targets"]) != sorted(
-        name for part in parts for name in part.model.task.targets
-    ):
-        raise ValueError("its parts do not suit its targets")
+    part_targets = [name for part in parts for name in part.model.task.targets]
+    if sorted(saved.description["targets"]) != sorted(part_targets):
+        raise ValueError("its parts do not match its targets")
     return Predictor(parts, saved.description["targets"], described_method(saved.description))

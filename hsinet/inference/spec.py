@@ -1,4 +1,4 @@
-"""The description of a model, from which a worker or a saved file builds it, and the kinds that it may name."""
+"""The settings from which a model is built, and the table of model kinds that saved files may name."""
 
 import inspect
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from hsinet.preprocessing.augmentation import Augment
 from hsinet.preprocessing.pipeline import Preprocess, inherited
 from hsinet.solvers.model import TorchModel
 
-_START = ("init_from", "freeze")  # a fitted model holds all that it took from another run
+_FINE_TUNING_SETTINGS = ("init_from", "freeze")  # not needed once the model is fitted
 
 #: For each kind of model: its public class in ``hsinet.models``, and the torch model that this wraps.
 _MODELS = {
@@ -56,15 +56,17 @@ MODEL_KINDS = Kinds(
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A model and its preprocessing, as the two ``_target_`` nodes that build them."""
+    """The settings of a model and of its preprocessing, as two configs with a ``_target_`` class each."""
 
     model: Config
     preprocess: Config
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "ModelSpec":
+        """Take the ``model`` and ``preprocess`` sections from a run's config."""
         model = config["model"]
-        if isinstance(run := model.get("init_from"), str):  # a cluster's worker may stand in another folder
+        run = model.get("init_from")
+        if isinstance(run, str):  # a cluster's worker may have another working directory
             model = {**model, "init_from": str(Path(run).expanduser().absolute())}
         return cls(model, config["preprocess"])
 
@@ -73,27 +75,31 @@ class ModelSpec:
         return self.model["name"]
 
     def for_predicting(self) -> "ModelSpec":
-        """Without what serves only its training, so that a saved model needs no such code of the user's."""
-        own = [*self._own_recipe(), *_START]
-        return replace(self, model={key: value for key, value in self.model.items() if key not in own})
+        """Return the settings without those that only training needs, such as a user's own loss or optimiser."""
+        dropped = [*self._custom_training_settings(), *_FINE_TUNING_SETTINGS]
+        return replace(self, model={key: value for key, value in self.model.items() if key not in dropped})
 
-    def _own_recipe(self) -> list[str]:
+    def _custom_training_settings(self) -> list[str]:
+        """Return which of a network's loss, optimizer, scheduler and augment name code by a ``_target_``."""
         nodes = {key: self.model.get(key) for key in ("loss", "optimizer", "scheduler", "augment")}
-        own = [key for key, node in nodes.items() if isinstance(node, Mapping) and "_target_" in node]
-        model: Any = own and locate(torch_target(self.model["_target_"]))
-        return own if getattr(model, "iterative", False) else []
+        custom = [key for key, node in nodes.items() if isinstance(node, Mapping) and "_target_" in node]
+        if not custom:
+            return []
+        model_class = locate(torch_target(self.model["_target_"]))
+        return custom if getattr(model_class, "iterative", False) else []
 
     @ordinary_autograd()
     def build(self, task: Task, state: Mapping[str, Tensor] | None = None) -> TorchModel:
-        """The torch model for a task; fitted, if given a state."""
-        unused = ("name", *(() if state is None else _START))
+        """Build the torch model for ``task``. With a ``state`` of saved tensors it is fitted; otherwise it is not."""
+        unused = ("name", *(() if state is None else _FINE_TUNING_SETTINGS))
         settings = {key: value for key, value in self.model.items() if key not in unused}
-        for key in self._own_recipe():
-            # An optimiser or scheduler is made later, and a function is itself the loss or augmentation.
-            later = key in ("optimizer", "scheduler") or inspect.isfunction(
+        for key in self._custom_training_settings():
+            # These must not be called yet: an optimiser or scheduler needs the parameters, and a function is itself
+            # the loss or the augmentation.
+            is_partial = key in ("optimizer", "scheduler") or inspect.isfunction(
                 locate(str(settings[key]["_target_"]))
             )
-            settings[key] = {"_partial_": later, **settings[key]}
+            settings[key] = {"_partial_": is_partial, **settings[key]}
         settings["_target_"] = torch_target(settings["_target_"])
         built = build(settings, preprocess=build(self.preprocess))
         model: TorchModel = getattr(built, "torch_model", built)  # a user's class may extend a public one
@@ -111,12 +117,16 @@ class ModelSpec:
 
 
 def torch_target(target: str) -> str:
-    """The ``_target_`` of the torch model inside one of hsinet's public models. Any other is left as it is."""
+    """Map the class path of a public hsinet model to that of its plain torch model. Other paths are unchanged."""
     return _TORCH_MODELS.get(target, target)
 
 
 def bind_model(model: TorchModel, task: Task, state: Mapping[str, Tensor]) -> None:
-    """Give a model its task. A fine-tuned network first gets the preprocessing of its start, or of its ``state``."""
+    """Set a model up for ``task``, before it is fitted or its saved ``state`` is restored.
+
+    A network with ``init_from`` first takes over the preprocessing of the run that it starts from. A model that was
+    saved after fine-tuning gets that preprocessing back from ``state``.
+    """
     if model.iterative and getattr(model, "init_from", None) is not None:
         from hsinet.inference.fine_tuning import FineTuning  # predicting does not need it
 

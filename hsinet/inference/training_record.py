@@ -1,4 +1,4 @@
-"""What a model remembers of its training rows, so that they cannot pass for new ones."""
+"""A compact record of a model's training rows, by which they are recognised if they are later offered as new data."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -19,48 +19,71 @@ from hsinet.inference.input_check import match_bands
 if TYPE_CHECKING:
     from hsinet.evaluation.held_out import HeldOut
 
-_SKETCH = 8
-_MOST_PROBES = 500
-_SAME = 0.03  # of the usual step between neighbouring training spectra; enough for rounding in a saved file
+_SKETCH_SIZE = 8  # random projections that are stored for each spectrum
+_MAX_SPACING_ROWS = 500  # sketches from which the distance between nearest neighbours is estimated
+# Two sketches are of the same spectrum within this share of that distance, which allows for rounding in a file.
+_MATCH_DISTANCE = 0.03
 
 
 @dataclass(frozen=True, eq=False)
 class TrainingRecord:
-    """Sketches of the training spectra, digests of the assays and groups, and a classifier's held-out accuracy."""
+    """What a saved model keeps about its training rows, in place of the data themselves.
 
-    sketches: np.ndarray  # (spectra, 8) random projections of the bands that the model uses
-    assays: np.ndarray  # (assays,) see assay_digests
-    accuracy: np.ndarray  # (2,) the share that was right, and of how many rows; empty for numbers
-    groups: np.ndarray = field(default_factory=lambda: group_digests([]))  # (groups,)
-    # The sketches of spectra on other bands, which it learnt from before it was transferred or fine-tuned.
+    A *sketch* is a few random projections of a spectrum. A *digest* is a 64-bit hash.
+
+    Attributes:
+        sketches: (spectra, 8) the sketches of the training spectra, in the bands that the model uses.
+        assays: (assays,) a digest of each sample's id with its lab value.
+        accuracy: A classifier's held-out accuracy and the number of rows that it is based on. Empty for regression.
+        groups: (groups,) a digest of each group's name.
+        other_bands: The bands and the sketches of spectra that the model was trained on before it was transferred or
+            fine-tuned to other bands.
+        is_partial: Whether some training spectra are unknown, because hsinet 0.1 trained the model or 0.2 transferred
+            it.
+    """
+
+    sketches: np.ndarray
+    assays: np.ndarray
+    accuracy: np.ndarray
+    groups: np.ndarray = field(default_factory=lambda: group_digests([]))
     other_bands: tuple[tuple[Bands, np.ndarray], ...] = ()
-    is_partial: bool = False  # its training spectra are unknown: 0.1 trained it, or 0.2 transferred it
+    is_partial: bool = False
 
     @classmethod
     def of(
         cls, samples: Samples, used: np.ndarray, ids: np.ndarray | None, held: "HeldOut | None"
     ) -> "TrainingRecord":
-        """From a task's samples, the bands that its model uses, the rows' ids, and a target's held-out predictions."""
+        """Make the record of a task's training rows.
+
+        Args:
+            samples: The task's data. Only rows with a target value are recorded.
+            used: The positions of the bands that the model uses.
+            ids: (rows,) the sample names, if there are any.
+            held: The held-out predictions, from which a classifier's accuracy is taken.
+        """
         known = samples.known
         columns = samples.y.T if samples.labels is None else [samples.labels]
         digests = [
-            _distinct_digests(target, None if ids is None else ids[known], values[known])
+            _unique_assay_digests(target, None if ids is None else ids[known], values[known])
             for target, values in zip(samples.task.targets, columns, strict=True)
         ]
         accuracy = [np.nan, 0] if samples.task.classes else []
         if held and held.classes:
             accuracy = [1 - held.loss.mean(), len(np.unique(held.rows))]
         groups = group_digests([] if samples.group_names is None else sorted(set(samples.group_names[known])))
-        sketches = sketch(samples.known_spectra(used))
+        sketches = sketch_spectra(samples.known_spectra(used))
         return cls(sketches, np.concatenate(digests), np.array(accuracy, float), groups)
 
     @classmethod
     def of_assays(cls, assays: np.ndarray) -> "TrainingRecord":
-        """The partial record of a model that was saved without one."""
-        return cls(np.empty((0, _SKETCH)), assays, np.array([np.nan, 0]), is_partial=True)
+        """Make a partial record from digests of lab values alone, for a model that was saved without a record."""
+        return cls(np.empty((0, _SKETCH_SIZE)), assays, np.array([np.nan, 0]), is_partial=True)
 
     def after(self, earlier: "TrainingRecord", used: Bands, earlier_used: Bands) -> "TrainingRecord":
-        """This record with an earlier model's. ``used`` and ``earlier_used`` are the bands that the two models use."""
+        """Merge this record with the record of the ``earlier`` model that this one was made from.
+
+        ``used`` are the bands that this model uses, and ``earlier_used`` those that the earlier model uses.
+        """
         sketches = [self.sketches]
         other_bands = list(self.other_bands)
         for bands, known in [(earlier_used, earlier.sketches), *earlier.other_bands]:
@@ -77,7 +100,7 @@ class TrainingRecord:
         )
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """What :meth:`restored` takes."""
+        """Return the arrays to save, from which :meth:`restored` rebuilds this record."""
         arrays = {name: getattr(self, name) for name in ("sketches", "assays", "accuracy", "groups")}
         for number, (bands, sketches) in enumerate(self.other_bands):
             described = json.dumps(describe_bands(bands)).encode()
@@ -87,55 +110,62 @@ class TrainingRecord:
 
     @classmethod
     def restored(cls, arrays: Mapping[str, np.ndarray]) -> "TrainingRecord | None":
-        """None for a model that was saved without a record. Raises ValueError if the arrays are not one."""
+        """Rebuild a record from its saved arrays. Returns None if there are none; raises ValueError if damaged."""
         if not arrays:
             return None
         rest = dict(arrays)
         other_bands: list[tuple[Bands, np.ndarray]] = []
-        while (prefix := f"other_bands/{len(other_bands)}/") + "bands" in rest:
+        while f"other_bands/{len(other_bands)}/bands" in rest:
+            prefix = f"other_bands/{len(other_bands)}/"
             bands = described_bands(json.loads(rest.pop(prefix + "bands").tobytes()))
             other_bands.append((bands, rest.pop(prefix + "sketches")))
         is_partial = bool(np.any(rest.pop("is_partial", False)))
         record = cls(**rest, other_bands=tuple(other_bands), is_partial=is_partial)
         shapes = {sketches.shape[1:] for _, sketches in other_bands} | {record.sketches.shape[1:]}
-        if shapes != {(_SKETCH,)} or record.accuracy.shape not in ((0,), (2,)):
+        if shapes != {(_SKETCH_SIZE,)} or record.accuracy.shape not in ((0,), (2,)):
             raise ValueError("its record of the training rows has the wrong shape")
         return record
 
-    def holds(self, x: np.ndarray) -> np.ndarray:
-        """(rows,) which spectra, in the bands that the model uses, are training spectra."""
-        return _is_among(x, self.sketches)
+    def contains_spectra(self, x: np.ndarray) -> np.ndarray:
+        """Return a mask (rows,) of the training spectra among ``x`` (rows, bands that the model uses)."""
+        return _matches_sketches(x, self.sketches)
 
-    def holds_on_other_bands(self, spectra: np.ndarray, bands: Bands) -> np.ndarray:
-        """(rows,) which spectra (rows, ``bands``) the model learnt from before it was moved to its present bands."""
+    def contains_earlier_spectra(self, spectra: np.ndarray, bands: Bands) -> np.ndarray:
+        """Return a mask (rows,) of the spectra that the model was trained on before it got its present bands.
+
+        ``spectra`` (rows, bands) are in any ``bands``, and are resampled to the earlier ones.
+        """
         found = np.zeros(len(spectra), bool)
         for earlier, sketches in self.other_bands:
             with suppress(InputError):  # spectra that lack those bands are not the earlier ones
                 x = match_bands(bands, earlier, "the table").apply(spectra)
-                found |= _is_among(np.nan_to_num(x, posinf=0, neginf=0), sketches)
+                found |= _matches_sketches(np.nan_to_num(x, posinf=0, neginf=0), sketches)
         return found
 
 
-def _is_among(x: np.ndarray, sketches: np.ndarray) -> np.ndarray:
-    """(rows,) which spectra (rows, bands) have one of these sketches."""
+def _matches_sketches(x: np.ndarray, sketches: np.ndarray) -> np.ndarray:
+    """Return a mask (rows,) of the spectra ``x`` (rows, bands) whose sketch is in ``sketches``, up to rounding."""
     from scipy.spatial import KDTree
 
     known = np.unique(sketches, axis=0)
     tree = KDTree(known)
-    probes = known[:: len(known) // _MOST_PROBES + 1]
-    step = np.median(tree.query(probes, 2)[0][:, 1]) if len(known) > 1 else 0.0
+    subsample = known[:: len(known) // _MAX_SPACING_ROWS + 1]
+    spacing = np.median(tree.query(subsample, 2)[0][:, 1]) if len(known) > 1 else 0.0
     # With one or two bands, new spectra fall close to old ones by chance.
-    reach = (_SAME if x.shape[1] > 2 else 1e-6) * step + 1e-300
-    return np.isfinite(tree.query(sketch(x), distance_upper_bound=reach)[0])
+    radius = (_MATCH_DISTANCE if x.shape[1] > 2 else 1e-6) * spacing + 1e-300
+    return np.isfinite(tree.query(sketch_spectra(x), distance_upper_bound=radius)[0])
 
 
-def sketch(x: np.ndarray) -> np.ndarray:
-    """Spectra (rows, bands) in a few numbers each. RandomState's stream is the same in every NumPy."""
-    return x @ np.random.RandomState(0).standard_normal((x.shape[1], _SKETCH))
+def sketch_spectra(x: np.ndarray) -> np.ndarray:
+    """Project spectra (rows, bands) on 8 fixed random directions.
+
+    ``RandomState`` gives the same directions in every version of NumPy.
+    """
+    return x @ np.random.RandomState(0).standard_normal((x.shape[1], _SKETCH_SIZE))
 
 
-def _distinct_digests(target: str, ids: np.ndarray | None, values: np.ndarray) -> np.ndarray:
-    """Each once, however many scans or pixels a sample has."""
+def _unique_assay_digests(target: str, ids: np.ndarray | None, values: np.ndarray) -> np.ndarray:
+    """Return one digest for each distinct pair of id and lab value, however many scans a sample has."""
     if ids is not None:
         first = ~pd.DataFrame({"id": pd.factorize(ids)[0], "value": values}).duplicated().to_numpy()
         ids = ids[first]
@@ -144,17 +174,20 @@ def _distinct_digests(target: str, ids: np.ndarray | None, values: np.ndarray) -
 
 
 def assay_digests(target: str, ids: np.ndarray | None, values: np.ndarray) -> np.ndarray:
-    """(rows,) a number for each id with its lab value, by which a rescanned sample is known. Empty without ids."""
-    texts = (
-        [] if ids is None else [f"{target}\0{id}\0{value:.5g}" for id, value in zip(ids, values, strict=True)]
-    )
-    return _digests(texts)
+    """Hash each row's id together with its lab value of ``target``, to recognise a sample that was scanned again.
+
+    The result is (rows,) integers, or empty if there are no ids.
+    """
+    if ids is None:
+        return _digests([])
+    return _digests(f"{target}\0{id}\0{value:.5g}" for id, value in zip(ids, values, strict=True))
 
 
 def group_digests(names: Iterable[str]) -> np.ndarray:
-    """A number for each group's name, whatever its case."""
+    """Hash each group's name to an integer, ignoring case and surrounding spaces."""
     return _digests(str(name).strip().casefold() for name in names)
 
 
 def _digests(texts: Iterable[str]) -> np.ndarray:
+    """Hash each text to a 64-bit integer that is the same on every machine."""
     return np.frombuffer(b"".join(blake2b(text.encode(), digest_size=8).digest() for text in texts), "<i8")

@@ -8,7 +8,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import hsinet
-from hsinet.calibration.sampling import Pool, kennard_stone, pick
+from hsinet.calibration.sampling import Pool, kennard_stone, pick_samples
 
 NM = np.arange(1100, 1400, 10)
 STORED = Path(__file__).parents[1] / "stored/0.1"
@@ -38,7 +38,7 @@ def test_each_pick_lowers_the_summed_variance_most():
     expected = [0, 1]
     for _ in range(8):
         expected.append(min(set(range(18)) - set(expected), key=lambda row: left([*expected, row])))
-    assert pick(Pool(scores, np.zeros(18, int), np.arange(18) < 2), 8)[0].tolist() == expected[2:]
+    assert pick_samples(Pool(scores, np.zeros(18, int), np.arange(18) < 2), 8)[0].tolist() == expected[2:]
 
 
 def test_kennard_stone_takes_the_farthest():
@@ -49,7 +49,7 @@ def test_a_large_pool_keeps_its_rare_kinds_and_small_groups():
     scores = np.random.default_rng(0).normal(size=(20_000, 4))
     scores[:15] += 12
     groups = np.r_[np.zeros(19_998, int), 1, 2]
-    picked = pick(Pool(scores, groups, np.zeros(20_000, bool)), 12)[0]
+    picked = pick_samples(Pool(scores, groups, np.zeros(20_000, bool)), 12)[0]
     assert len(set(picked)) == 12 and (picked < 15).any() and set(groups[picked]) == {0, 1, 2}
 
 

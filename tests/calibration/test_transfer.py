@@ -1,14 +1,17 @@
 import json
 import shutil
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from lightning.pytorch import LightningModule
 from sklearn.linear_model import Ridge
 
 import hsinet
-from hsinet.calibration.transfer_methods import piecewise
+from hsinet.calibration.transfer_methods import pds_matrix
 from hsinet.formats.bands import Bands
 
 NM = np.arange(1100, 1400, 5.0)
@@ -56,9 +59,42 @@ def rmse(model, table, target="oil"):
     return np.sqrt(np.mean((model.predict(table)[target] - table[target]) ** 2))
 
 
+class SemiSupervised(LightningModule):
+    brightness: ClassVar[list[float]] = []  # of each batch's unlabelled spectra, once they are standardised
+
+    def __init__(self, bands, outputs):
+        super().__init__()
+        self.line = torch.nn.Linear(bands, outputs)
+
+    def forward(self, x):
+        return self.line(x)
+
+    def training_step(self, batch, batch_idx):
+        x, y = batch
+        known = ~y[:, 0].isnan()
+        self.brightness.extend(x[~known].mean(1).tolist())
+        return (self(x)[known] - y[known]).square().sum() / len(x)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.005)
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_a_refit_moves_the_unlabelled_spectra_to_the_new_instrument_too():
+    table = OLD.assign(oil=OLD["oil"].mask(OLD.index >= 45))
+    settings = (
+        "data.unlabelled=true preprocess=autoscale split.folds=2 trainer.max_epochs=3 model.patience=null"
+    )
+    run = hsinet.train(table, "oil", model=SemiSupervised, overrides=settings.split())
+    SemiSupervised.brightness.clear()
+    moved = hsinet.transfer(run, scanned(STANDARDS, tilt=2, seed=5), OLD, method="refit")
+    assert moved.metrics["targets"]["oil"]["method"] == "refit"
+    assert SemiSupervised.brightness and abs(np.mean(SemiSupervised.brightness)) < 1
+
+
 def test_piecewise_standardisation_equals_a_ridge_regression_for_each_band():
     new, old = np.random.default_rng(0).normal(size=(2, 9, 14)).cumsum(2)
-    matrix = piecewise(new, old, 0.01).toarray()
+    matrix = pds_matrix(new, old, 0.01).toarray()
     for band in range(14):
         window, expected = slice(max(band - 5, 0), band + 6), np.eye(14)[band]
         ridge = Ridge(0.01 * 9 * new[:, window].var(0).sum()).fit(new[:, window], (old - new)[:, band])
