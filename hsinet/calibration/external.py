@@ -60,9 +60,8 @@ class Check:
     diagnosis: pd.DataFrame  # by row, the distance from the training spectra and whether the row is suspect
     training_rows: int  # the number of rows that were left out because the model was trained on them
     rescans: int  # the number of rows that are new scans of training samples
-    unit_factor: float | None = (
-        None  # the factor by which the lab values seem to be in another unit, if they do
-    )
+    # The factor by which the lab values seem to be in another unit, if they do.
+    unit_factor: float | None = None
 
     @cached_property
     def samples(self) -> int:

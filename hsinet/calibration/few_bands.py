@@ -22,12 +22,10 @@ from hsinet.solvers.band_search import Targets, predict_from_bands, search_bands
 
 #: The ridge penalties to try, as shares of a band's variance. Noisy instruments need the largest.
 PENALTIES = (1e-2, 1e-4, 1e-6)
-_SEARCH_ROWS = (
-    3000  # bands are chosen on a random sample of this many rows, for speed; the regression uses all rows
-)
-_MIN_TRAINING_ROWS = (
-    1000  # that sample is extended to this many training rows for each fold and target, if possible
-)
+# Bands are chosen on a random sample of this many rows, for speed; the regression uses all rows.
+_SEARCH_ROWS = 3000
+# That sample is extended to this many training rows for each fold and target, if possible.
+_MIN_TRAINING_ROWS = 1000
 _BATCH_FLOATS = 2**22  # values in the largest tensor of one batch of searches
 
 

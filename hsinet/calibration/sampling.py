@@ -178,9 +178,8 @@ class Pool:
 
     scores: np.ndarray  # (samples, components) PCA scores of the spectra
     groups: np.ndarray  # group codes from 0
-    assayed: (
-        np.ndarray
-    )  # a mask of the samples with a lab value, which are picked only when no others are left
+    # A mask of the samples with a lab value, which are picked only when no others are left.
+    assayed: np.ndarray
     novelty: np.ndarray | None = None  # the distance from a model's training spectra; above 1 is outside
     priority: np.ndarray | None = None  # how uncertain it is whether the sample's group should be selected
 
@@ -239,6 +238,7 @@ def sample_pool(
     first = first_rows(codes)
 
     def by_sample(values: np.ndarray) -> np.ndarray:
+        """Average ``values`` (rows, ...) over the repeat scans of each sample."""
         return values if len(first) == len(codes) else pd.DataFrame(values).groupby(codes).mean().to_numpy()
 
     samples = pd.DataFrame({"id": lab_names(table)[first], "row": table.rows[first]})
@@ -324,9 +324,8 @@ class _GaussianProcess:
         self.weights = weights
         self.noise = _NOISE * (1 + np.square(scores).sum(1)) / 2
         self.variances = self.prior.diagonal().copy()
-        self.squared_covariances = weights @ np.square(
-            self.prior
-        )  # of each sample with all, as a weighted sum
+        # For each sample, the weighted sum of its squared covariances with all samples.
+        self.squared_covariances = weights @ np.square(self.prior)
         self.factors = np.empty_like(self.prior)
         self.observed_count = 0
 
@@ -388,6 +387,7 @@ def kennard_stone(scores: np.ndarray, count: int) -> Iterator[int]:
 
 
 def _pairwise_distances(scores: np.ndarray) -> np.ndarray:
+    """Return the Euclidean distances (samples, samples) between the rows of ``scores``."""
     squares = np.square(scores).sum(1)
     return np.sqrt((squares + squares[:, None] - 2 * scores @ scores.T).clip(0))
 

@@ -31,9 +31,8 @@ _MIN_COVERED_SHARE = 0.5  # the new instrument must cover this share of the band
 _MIN_STANDARDS = 5  # with fewer, the methods cannot be compared on standards that are left out
 # If a larger share of the old scans is outside the model's domain, they probably come from another instrument.
 _MAX_OUTSIDE_SHARE = 0.4
-_MISPAIRED_RATIO = (
-    1.3  # a scan is mispaired if its own partner is this many times as far away as its best match
-)
+# A scan is mispaired if its own partner is this many times as far away as its best match.
+_MISPAIRED_RATIO = 1.3
 # Spectra can identify samples if matched scans are closer than this share of the distance between different samples.
 _DISTINCT_RATIO = 0.5
 
@@ -235,22 +234,7 @@ def _paired_standards(part: TaskModel, new: Table, old: Table, keep_outliers: bo
     both = _id_keys(new).iloc[rows].isin(means.index).to_numpy()
     keys = _id_keys(new).iloc[rows[both]]
     _require_enough(keys.nunique(), f"{new.source} and {old.source} have", "scanned on both instruments")
-    share = part.input_check.outside(old_x).mean()
-    if share > _MAX_OUTSIDE_SHARE:
-        message = (
-            f"{share:.0%} of the standards' scans in --old ({old.source}) are unlike the training spectra."
-        )
-        if not keep_outliers:
-            swapped = (
-                " Those in --new are like them: are the two swapped?"
-                if part.input_check.outside(x).mean() < share / 2
-                else ""
-            )
-            raise InputError(
-                f"{message}{swapped} --old must be from the instrument that the model was trained on, and from no "
-                "other: choose its rows with --old-where. If it is, use more typical samples, or add outliers=keep."
-            )
-        new.note(f"{message} Kept, by outliers=keep.")
+    _check_old_scans(part.input_check, old_x, x, old, new, keep_outliers)
     measured = new.spectra[rows[both]][:, grid.columns]
     record = _extend_record(part, grid, measured, old_x[:, part.input_check.used], [])
     wrong, is_confirmed = _find_mispaired(grid, measured, keys, means)
@@ -277,6 +261,28 @@ def _paired_standards(part: TaskModel, new: Table, old: Table, keep_outliers: bo
         old=old_x,
         mispaired=mispaired,
         is_confirmed=is_confirmed,
+    )
+
+
+def _check_old_scans(
+    check: InputCheck, old_x: np.ndarray, new_x: np.ndarray, old: Table, new: Table, keep_outliers: bool
+) -> None:
+    """Refuse old scans of which many are unlike the training spectra. With ``keep_outliers``, only add a note.
+
+    ``old_x`` and ``new_x`` (rows, model's bands) are the spectra of the tables ``old`` and ``new``.
+    """
+    share = check.outside(old_x).mean()
+    if share <= _MAX_OUTSIDE_SHARE:
+        return
+    message = f"{share:.0%} of the standards' scans in --old ({old.source}) are unlike the training spectra."
+    if keep_outliers:
+        new.note(f"{message} Kept, by outliers=keep.")
+        return
+    if check.outside(new_x).mean() < share / 2:
+        message += " Those in --new are like them: are the two swapped?"
+    raise InputError(
+        f"{message} --old must be from the instrument that the model was trained on, and from no other: choose "
+        "its rows with --old-where. If it is from that instrument, use more typical samples, or add outliers=keep."
     )
 
 

@@ -28,9 +28,8 @@ _LAB_FOLDS = 20
 # It is not their maximum, so that one bad scan cannot widen the limits.
 _LIMIT_QUANTILE = 0.9
 _LIMIT_FACTOR = 2.0
-_CLEAR_RMSE_RATIO = (
-    0.75  # an RMSE below this share of another is clearly smaller, however few the standards are
-)
+# An RMSE below this share of another is clearly smaller, however few the standards are.
+_CLEAR_RMSE_RATIO = 0.75
 # By chance, mispaired standards can reach this share of the RMSE of predicting the mean.
 _CHANCE_RMSE_RATIO = 0.85
 _OUTLIER_SDS = 5  # a standard is an outlier if its residual exceeds this many robust SDs
@@ -100,7 +99,7 @@ class TargetOutcome:
     margins: tuple[float, float] | None  # the 90% interval's half-width, before and after
     error_of_mean: float  # the RMSE of giving each standard the mean of those in the other folds
     expected: float  # the model's own RMSE before the transfer; infinite for classes
-    accuracy: float  # a classifier's own left_out_distances-out accuracy; NaN if the model does not record it
+    accuracy: float  # a classifier's own held-out accuracy; NaN if the model does not record it
 
     def error(self, method: str) -> float:
         """Return the RMSE of one method's cross-validated predictions against the reference."""

@@ -22,9 +22,8 @@ LAB_METHODS = ("none", "bias", "slope")  # for standards with lab values
 _HALF_WINDOW = 5  # PDS uses this many bands on each side of a band
 # The ridge penalties of PDS, as shares of a window's variance. Noisy scans need the first, and a clean shift the last.
 _PENALTIES = (1e-2, 1e-4, 1e-6)
-_MAX_DOUBLED_ROWS = (
-    2000  # with more training rows, a refit's random differences cancel without a mirrored copy
-)
+# With more training rows, a refit's random differences cancel without a mirrored copy.
+_MAX_DOUBLED_ROWS = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +99,12 @@ def _fit_line(
 
 
 def _fit_pds(
-    standards: Standards, new: np.ndarray, old: np.ndarray, penalty: float, identity: Correction, rows: np.ndarray
+    standards: Standards,
+    new: np.ndarray,
+    old: np.ndarray,
+    penalty: float,
+    identity: Correction,
+    rows: np.ndarray,
 ) -> Correction:
     """Fit piecewise direct standardisation (PDS), tissue by tissue, on the standards in the mask ``rows``.
 
@@ -111,7 +115,8 @@ def _fit_pds(
     selection = sparse.eye_array(len(check.bands), format="csr")[np.concatenate(blocks)]
     local = [pds_matrix(new[rows][:, columns], old[rows][:, columns], penalty) for columns in blocks]
     matrix = selection.T @ sparse.block_diag(local) @ selection
-    return replace(identity, matrix=identity.matrix @ matrix, offset=old[rows].mean(0) - new[rows].mean(0) @ matrix)
+    offset = old[rows].mean(0) - new[rows].mean(0) @ matrix
+    return replace(identity, matrix=identity.matrix @ matrix, offset=offset)
 
 
 def pds_matrix(new: np.ndarray, old: np.ndarray, penalty: float) -> sparse.csr_array:

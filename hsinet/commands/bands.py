@@ -145,10 +145,12 @@ class BandSelection(HasPage):
 
     @property
     def _all_bands(self) -> Bands:
+        """All the table's bands, including those that could not be chosen."""
         return self.study.tasks[0].task.bands
 
     @cached_property
     def _batches(self) -> dict[str, Batches]:
+        """By target, the columns such as date or site that predict it without any spectrum."""
         return Batches.of(self.study, self.full)
 
     def _results(self) -> list[tuple[str, int, np.ndarray, Sequence[HeldOut]]]:

@@ -19,9 +19,8 @@ from hsinet.runs.loading import load
 from hsinet.runs.replacing import Output
 
 _TOLERANCE = 1e-4  # the largest difference from predict; relative to the output's size where that is above 1
-_CHECK_ROWS = (
-    17  # the file is checked on more spectra than it was traced on, to prove that their number is free
-)
+# The file is checked on more spectra than it was traced on, to prove that their number is free.
+_CHECK_ROWS = 17
 
 
 @dataclass(frozen=True)
@@ -129,6 +128,7 @@ def _to_exportable_module(predictor: object, run: Path | str) -> TrainedModel:
 
 
 def _export_error(run: Path | str, reason: str) -> InputError:
+    """Return the error for a model that cannot be exported, with the ``reason`` and what to do instead."""
     return InputError(
         f"The model in {run} cannot be exported to ONNX ({reason}). "
         "Use it through hsinet predict or hsinet.load, or train another, such as model=auto or model=mlp."

@@ -249,11 +249,9 @@ def _read_tables(
 ) -> list[Table]:
     """Read the tables to predict from, and note any that was extracted from another region than the training table.
 
-    For a model that was trained on pixels, each table is prepared for predicting its regions pixel by pixel.
+    For a classifier of pixels, a table that ``extract`` wrote gets each class's share of the pixels in its scans.
     """
-    file_encodings(
-        [*sources, *given.sources[1:]], given.encoding
-    )  # refuses an --encoding that is ambiguous for these files
+    file_encodings([*sources, *given.sources[1:]], given.encoding)  # checks --encoding against all the files
     tables = [replace(given, table=source).read(copy=False) for source in sources]
     if model.scan_method:
         from hsinet.extraction.method import method_behind, note_other_region

@@ -201,6 +201,7 @@ class Run(HasPage):
 
     @cached_property
     def _samples(self) -> pd.DataFrame:
+        """The ``row``, ``id`` and ``group`` that identify each sample in the output tables."""
         return sample_columns(self.study.table, self.study.group_names)
 
     def _counts(self, name: str) -> dict[str, dict[str, int]]:

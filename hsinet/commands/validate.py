@@ -136,6 +136,7 @@ class Validation(HasPage):
 
     @cached_property
     def _samples(self) -> pd.DataFrame:
+        """The ``row``, ``id`` and ``group`` that identify each sample in the output tables."""
         return sample_columns(self.table, self.group_names)
 
 
@@ -266,6 +267,7 @@ class ModelInput:
 
 
 def _is_scan_or_folder(path: Path) -> bool:
+    """Return whether a path is a folder, a photograph or a cube, from which spectra must be extracted."""
     return path.is_dir() or path.suffix.lower() in PICTURE_SUFFIXES or (path.is_file() and is_cube(path))
 
 

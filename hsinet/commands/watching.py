@@ -34,13 +34,12 @@ from hsinet.runs.replacing import Output
 if TYPE_CHECKING:
     from hsinet.commands.predict import Predicted
 
-# Imported at the start, so that the first scan does not wait for them.
+# These modules are imported when the watching starts, so that the first scan does not wait for them.
 _READERS = ("hsinet.commands.extract", "hsinet.imaging.foreground", "scipy.ndimage", "scipy.sparse")
 _SOURCE_COLUMNS = ["file", "modified", "model"]  # added to each row of predictions, to say where it came from
 _DISTANCE_TOLERANCE = 1e-5  # relative; Excel saves no more digits than it shows
-_REPORT_DELAY_SECONDS = (
-    3  # an unreadable file may still be being written, so its error is reported after this time
-)
+# A file that fails may only be incomplete, so its error is reported after this time.
+_REPORT_DELAY_SECONDS = 3
 _SAVING_SECONDS = 1  # between two tries to write a locked file, and between two writes while many files wait
 
 
@@ -62,9 +61,8 @@ class ResultsFile:
         self._text = b""
         self._separator = ","
         self._header: list[str] = []
-        self._times: dict[str, set[str]] = defaultdict(
-            set
-        )  # by file, the modification times that were predicted
+        # By file, the modification times that were predicted.
+        self._times: dict[str, set[str]] = defaultdict(set)
         # By a file's name without its folders and by id: the file and the distance of each row.
         self._scans: dict[tuple[str, object], list[tuple[str, float]]] = defaultdict(list)
 

@@ -21,9 +21,8 @@ _LIMIT_FACTOR = 2.0
 # A training scan is an outlier beyond _OUTLIER_FACTOR times this quantile, which a few outliers cannot raise.
 _OUTLIER_QUANTILE = 0.85
 _OUTLIER_FACTOR = 6.0
-LEVEL_RATIO = (
-    25  # spectra that are this many times larger or smaller than the training spectra are in another unit
-)
+# Spectra that are this many times larger or smaller than the training spectra are in another unit.
+LEVEL_RATIO = 25
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +117,7 @@ def _mean_and_std(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _row_chunks(rows: np.ndarray) -> list[np.ndarray]:
+    """Split an array along its first axis into chunks of at most about ``_CHUNK_ROWS`` rows."""
     return np.array_split(rows, len(rows) // _CHUNK_ROWS + 1)
 
 

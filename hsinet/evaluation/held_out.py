@@ -217,7 +217,7 @@ def bias_and_slope_tests(held: HeldOut, groups: np.ndarray) -> dict[str, float]:
     Both are two-sided t tests on the effective sample size. Their p values are returned as ``bias_p`` and ``slope_p``.
     ``groups`` (samples,) holds each sample's group.
     """
-    from scipy.special import stdtr  # here, so that applying a saved model does not load SciPy
+    from scipy.special import stdtr  # imported here, so that applying a saved model does not load SciPy
 
     count = effective_sample_size(held, groups)
     errors = held.predicted - held.observed

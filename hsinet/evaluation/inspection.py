@@ -16,9 +16,8 @@ _COMPONENTS = 5
 # The PCA is fitted on a random sample of about this many values, but on no fewer than _MIN_PCA_ROWS spectra.
 _PCA_VALUES = 3_000_000
 _MIN_PCA_ROWS = 1500
-_MAX_MISSING_SHARE = (
-    0.1  # a band that is missing in a larger share of the scans is left out; the scans are kept
-)
+# A band that is missing in a larger share of the scans is left out; the scans are kept.
+_MAX_MISSING_SHARE = 0.1
 _CHUNK_VALUES = 2**20  # values that are copied at once, to bound the memory
 
 

@@ -54,7 +54,7 @@ class Batches:
             r2 = {}
             for column in columns:
                 # A group column such as the family is no batch, since its differences are what is to be predicted.
-                # A group column that is named like a date or a site is one, so it is tested sample by sample.
+                # A group column that is named like a date or a site is a batch, and is tested sample by sample.
                 is_batch_and_group = column.by_name and column.name == study.group_column
                 units = samples if is_batch_and_group else study.groups
                 if column.by_name or not _restates_target(

@@ -82,9 +82,11 @@ class TrainedModel(nn.Module):
 
     @property
     def networks(self) -> list[nn.Module]:
+        """The trained instances of the user's own module. The list is empty for hsinet's own models."""
         return [module for part in self.parts for module in _own_modules(part)]
 
     def forward(self, spectra: Tensor) -> Tensor:
+        """Predict (rows, outputs) from raw spectra (rows, bands). Only their shape is checked."""
         if spectra.ndim != 2 or spectra.shape[1] != len(self.bands):
             raise InputError(
                 f"The model takes spectra of shape (rows, {len(self.bands)}), not {tuple(spectra.shape)}. "
@@ -198,6 +200,7 @@ class _ConstantFolding(TorchFunctionMode):
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Evaluate ``func`` now if no argument is traced. Otherwise trace it, in a form that exports correctly."""
         kwargs = kwargs or {}
         if not any(map(_is_traced, tree_leaves((args, kwargs)))):
             with _disable_current_modes(), torch._C.DisableTorchFunction():

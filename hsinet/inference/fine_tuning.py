@@ -51,13 +51,11 @@ _ARCHITECTURE_SETTINGS = (
     "activation",
     "pca",
 )
-_MIN_STANDARD_ERRORS = (
-    3.0  # the saved bias or slope is replaced only if the new estimate differs by this many
-)
+# The saved bias or slope is replaced only if the new estimate differs by this many standard errors.
+_MIN_STANDARD_ERRORS = 3.0
 _MIN_SD_RATIO = 1.25  # the saved slope is kept unless the trait's SD has changed by at least this factor
-_WARM_UP_BATCHES = (
-    40  # at torch's default momentum, 1% of a batch norm's old statistics is left after this many
-)
+# At torch's default momentum, 1% of a batch norm's old statistics is left after this many batches.
+_WARM_UP_BATCHES = 40
 _MIN_COVERED_SHARE = 0.5  # the new table must cover this share of the bands that the saved network uses
 
 
@@ -258,9 +256,8 @@ class SavedNetwork:
     state: Mapping[str, Tensor]
     input_check: InputCheck
     record: TrainingRecord
-    grid: (
-        np.ndarray
-    )  # (3, saved bands) for ``Regrid``: wavelengths, tissue numbers in the new task, mean spectrum
+    # (3, saved bands) for ``Regrid``: wavelengths, tissue numbers in the new task, mean spectrum.
+    grid: np.ndarray
 
     @classmethod
     def from_saved_model(cls, saved: SavedModel, run: Path, task: Task) -> "SavedNetwork":
@@ -508,6 +505,7 @@ def _match_tensor_names(state: Mapping[str, Tensor], body: ModuleBody) -> dict[s
                     matches.setdefault((prefix, old_prefix), {})[prefix + ending] = old
 
     def quality(names: dict[str, str]) -> tuple[int, int]:
+        """Score a mapping by its number of names, and then by how many of their shapes agree."""
         return len(names), sum(shapes.get(name) == state[old].shape for name, old in names.items())
 
     return max(matches.values(), key=quality, default={})
@@ -569,4 +567,5 @@ def _tissue_numbers(old: Bands, new: Bands) -> list[int] | None:
 
 
 def _describe_tissues(bands: Bands) -> str:
+    """Name the spectra in ``bands`` for a message, such as "the spectra of 'heartwood', 'sapwood'"."""
     return f"the spectra of {some(bands.tissues)}" if len(bands.tissues) > 1 else "one spectrum"

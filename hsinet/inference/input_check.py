@@ -19,16 +19,13 @@ from hsinet.formats.tables.assemble import is_instrument_file
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-_SAME_NM = (
-    0.006  # nm; wavelengths this close are the same band, because headers may be rounded to two decimals
-)
+# Wavelengths within this many nm are the same band, because headers may be rounded to two decimals.
+_SAME_NM = 0.006
 _MAX_FRACTION = 1.5  # spectra with a higher typical value are not fractions from 0 to 1
 _MIN_REFLECTANCE = 1e-4  # a floor for the logarithm, because noise can take a reflectance below zero
 _NOISE_MARGIN = 20  # nm; bands this close to an impossible reading are noisy too
-_LIGHT_QUANTITIES = (
-    "reflectance",
-    "transmittance",
-)  # the quantities that are a fraction, or a percentage, of the light
+# The quantities that are a fraction, or a percentage, of the light.
+_LIGHT_QUANTITIES = ("reflectance", "transmittance")
 
 
 @dataclass(frozen=True)
@@ -38,20 +35,21 @@ class Conversion:
     from_unit: str
     to_unit: str
     instruction: str  # tells a user how to convert a table
-    quantities: tuple[
-        str, ...
-    ]  # spectra are converted automatically only if their source states one of these
+    # Spectra are converted automatically only if their source states one of these.
+    quantities: tuple[str, ...]
     function: Callable[[np.ndarray], np.ndarray]
     is_linear: bool = False
 
     @property
     def note(self) -> str:
+        """The note that tells the user that this conversion was applied."""
         return (
             f"The spectra are converted from {self.from_unit} to {self.to_unit}, which the model learnt from."
         )
 
 
 def _absorbance(fractions: np.ndarray) -> np.ndarray:
+    """Convert reflectance or transmittance, as fractions, to absorbance."""
     return -np.log10(np.maximum(fractions, _MIN_REFLECTANCE))
 
 
@@ -111,6 +109,7 @@ class BandMatching:
 
     @cached_property
     def interpolates(self) -> bool:
+        """Whether any wanted band is interpolated, and not just copied."""
         return bool((self.weights != 1).any())
 
     @cached_property
@@ -237,9 +236,8 @@ class InputCheck:
         renamed = {"spread": "std"}  # version 1 of the format called it spread
         domain = Domain(**{renamed.get(name, name): arrays[name] for name in arrays if name != "used"})
         input_check = cls(bands, arrays["used"], domain)
-        input_check.domain.distance(
-            np.zeros((1, len(bands[input_check.used])))
-        )  # fails if the shapes disagree
+        # Measuring one spectrum fails if the arrays' shapes disagree.
+        input_check.domain.distance(np.zeros((1, len(bands[input_check.used]))))
         return input_check
 
     def matching(self, given: Bands, source: str) -> BandMatching:

@@ -339,6 +339,7 @@ class PixelModel:
 
 
 def _row_chunks(x: np.ndarray) -> list[np.ndarray]:
+    """Split spectra (rows, bands) into chunks of rows that are small enough to predict at once."""
     return np.array_split(x, min(len(x), x.size // _CHUNK_FLOATS + 1))
 
 

@@ -157,6 +157,7 @@ def _seeded_predictions(model: TorchModel, spectra: np.ndarray, seed: int) -> np
 
 
 def _changed_code_error(user_classes: list[str], evidence: str) -> InputError:
+    """Return the error for a saved model whose ``user_classes`` no longer behave as they did in training."""
     return InputError(
         f"The code of {some(user_classes)} has changed since this model was saved: {evidence}. "
         "Put back the code that it was trained with, or train again."

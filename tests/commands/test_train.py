@@ -191,17 +191,22 @@ def test_help_loads_no_heavy_library():
     )
 
 
-@pytest.mark.parametrize("model", ["mlp", "conv1d"])
-def test_networks_come_near_pls_on_cassava(shared, model):
+@pytest.fixture(scope="module")
+def cassava(shared):
+    """The cassava table, and the RMSE of tuned PLS on it."""
     table = hsinet.read_table(shared / "data/tables/cassava_ikeogu/data.csv.gz")
     table = pd.DataFrame(table.spectra, columns=table.bands.headers).assign(
         id=table.ids, dmc=table.numbers("dmc")
     )
-    pls, network = (
-        hsinet.train(table, "dmc", overrides=[f"model={each}"]).metrics for each in ("pls", model)
-    )
-    assert network["models"][model]["dmc"]["rmse"] < 1.2 * pls["models"]["pls"]["dmc"]["rmse"]
-    assert network["models"][model]["dmc"]["rmse"] < 0.5 * network["baseline"]["dmc"]["rmse"]
+    return table, hsinet.train(table, "dmc", overrides=["model=pls"]).held_out()[0].scores()["rmse"]
+
+
+@pytest.mark.parametrize("model", ["mlp", "conv1d"])
+def test_networks_come_near_pls_on_cassava(cassava, model):
+    table, pls_rmse = cassava
+    network = hsinet.train(table, "dmc", overrides=[f"model={model}"]).held_out()[0]
+    assert network.scores()["rmse"] < 1.2 * pls_rmse
+    assert network.scores()["rmse"] < 0.5 * network.baseline.scores()["rmse"]
 
 
 def test_a_terminal_that_lacks_a_letter_still_gets_the_result(file, tmp_path):
