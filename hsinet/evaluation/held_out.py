@@ -250,8 +250,8 @@ def sep_test(sep: float, rows: float, expected: float, expected_rows: int) -> fl
 def expected_error(half_widths: np.ndarray) -> tuple[float, int]:
     """Recover a model's cross-validated RMSE, and its number of residuals, from its stored intervals.
 
-    ``half_widths`` (levels,) are the intervals' half-widths at ``LEVELS``. They are the sorted absolute residuals
-    themselves or, if there were over a thousand, an evenly spaced sample of those residuals.
+    ``half_widths`` (levels,) are the intervals' half-widths at ``LEVELS``. They are the sorted absolute
+    residuals themselves or, if there were over a thousand, an evenly spaced sample of those residuals.
     """
     residuals = np.unique(half_widths)
     return float(np.sqrt(np.mean(residuals**2))), len(residuals)

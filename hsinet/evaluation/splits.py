@@ -1,7 +1,8 @@
 """Cross-validation splits. Every partition, outer or inner, keeps the rows of a group together.
 
 Groups are integer codes in the order of the sorted group names, so no partition depends on the order of the rows.
-:class:`Splitter` makes the outer folds. :func:`nest` makes the inner fits on which a sweep chooses its settings.
+:class:`Splitter` makes the outer folds.
+:func:`nest` makes the inner fits on which a sweep chooses its settings.
 """
 
 from collections.abc import Mapping, Sequence

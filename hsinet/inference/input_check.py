@@ -227,7 +227,7 @@ class InputCheck:
         return cls(bands, used, Domain.fit(x if len(used) == len(bands) else x[:, used], groups))
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Return the arrays to save, from which :meth:`restored` rebuilds this check."""
+        """Return the arrays that a saved model stores for this check."""
         return {"used": self.used, **asdict(self.domain)}
 
     @classmethod

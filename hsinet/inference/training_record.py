@@ -100,7 +100,7 @@ class TrainingRecord:
         )
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Return the arrays to save, from which :meth:`restored` rebuilds this record."""
+        """Return the arrays that a saved model stores for this record."""
         arrays = {name: getattr(self, name) for name in ("sketches", "assays", "accuracy", "groups")}
         for number, (bands, sketches) in enumerate(self.other_bands):
             described = json.dumps(describe_bands(bands)).encode()
