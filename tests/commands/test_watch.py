@@ -157,7 +157,7 @@ def test_a_file_is_known_by_its_spectra_and_not_by_its_time_or_folder(model, inb
 def test_text_without_a_last_line_break_waits_only_if_it_is_cut(whole, tmp_path):
     for lacking in range(8):
         (tmp_path / "a.txt").write_bytes(whole[: len(whole) - lacking].encode())
-        assert arrivals._seems_cut(tmp_path / "a.txt") == (lacking > 0), lacking
+        assert arrivals._seems_truncated(tmp_path / "a.txt") == (lacking > 0), lacking
 
 
 def test_rows_wait_while_excel_holds_the_results(model, inbox, monkeypatch):
