@@ -62,8 +62,8 @@ def reference(name, folder):
 
 
 def lab_file(folder, families, trees):
-    """The path of a simulated trial's CSV file (``family``, ``block``, ``y``), which is written if it is not there
-    yet.
+    """The path of a simulated trial's CSV file (``family``, ``block``, ``y``),
+    which is written if it is not there yet.
     """
     file = folder / f"lab-{families}-{trees}.csv"
     if not file.exists():

@@ -92,8 +92,9 @@ def large_field(folder):
 
 
 def pedigree_trial(rng, trees=10_000, parents=200, traits=6):
-    """Simulate two generations of trees in 50 blocks, with correlated traits. Returns the trees' table and their
-    pedigree.
+    """Simulate two generations of trees in 50 blocks, with correlated traits.
+
+    Returns the trees' table and their pedigree.
 
     h² is 0.3, and a tenth of the values is missing.
     """

@@ -34,8 +34,8 @@ class Structure:
         self.cells = np.arange(size), np.arange(size)
 
     def precision(self, correlations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The values of K⁻¹ at its ``cells`` (cells, batch), and log|K| (batch,), for ``correlations`` (batch,
-        count).
+        """The values of K⁻¹ at its ``cells`` (cells, batch), and log|K| (batch,),
+        for ``correlations`` (batch, count).
 
         If K has no parameters, the batch axis has the length 1.
         """
@@ -195,8 +195,8 @@ def _choose_knots(lines: list[list[np.ndarray]], max_knots: int) -> list[list[np
 
 
 def _interpolation_weights(positions: np.ndarray, knots: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The indices and the weights that interpolate linearly at ``positions``: of the knot before, and of the knot
-    after.
+    """The indices and the weights that interpolate linearly at ``positions``: of the knot before,
+    and of the knot after.
     """
     fractional_index = np.interp(positions, knots, np.arange(len(knots)))
     before = fractional_index.astype(int)

@@ -214,13 +214,11 @@ def _zero_variances(analysis: "TrialAnalysis") -> Findings:
             continue
         name = {"plots": "the family×block", "site": "the family×site"}.get(term.role, f"the {term.name!r}")
         is_estimated = analysis.effects.estimated[:, index]
-        findings[f"{name} variance is estimated as zero (its boundary)"] = is_estimated & (
-            variances[:, index] == 0
-        )
+        is_zero = is_estimated & (variances[:, index] == 0)
+        findings[f"{name} variance is estimated as zero (its boundary)"] = is_zero
         if term.role != "plots":
-            findings[
-                f"{name} variance is left out, as the design cannot separate it from the others"
-            ] = ~is_estimated
+            text = f"{name} variance is left out, as the design cannot separate it from the others"
+            findings[text] = ~is_estimated
     return findings
 
 

@@ -259,8 +259,8 @@ def _stay_alike_across(values: np.ndarray, outer: np.ndarray, inner: np.ndarray,
 def _find_dates_named_as_places(
     trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray, table: Table
 ) -> MissingTerm | None:
-    """Find a --site or --block column whose levels are really years or dates, on which the same trees or plots were
-    measured.
+    """Find a --site or --block column whose levels are really years or dates,
+    on which the same trees or plots were measured.
 
     ``columns`` are the unused columns' codes by header, and ``adjusted`` (trees, traits) the corrected values.
     """
@@ -466,8 +466,8 @@ def _describe_missing_places(flag_by_column: dict[str, str], named: dict[str, li
 
 
 def _find_recurring_positions(trial: Trial, columns: dict[str, np.ndarray]) -> MissingTerm | None:
-    """Find an unused design column, such as the replicate, in each level of which the same row and column numbers are
-    used.
+    """Find an unused design column, such as the replicate,
+    in each level of which the same row and column numbers are used.
 
     Without that column, the trends of several fields would be merged into one.
     """
@@ -494,8 +494,8 @@ def _share_of_families_per_place(places: np.ndarray, family: np.ndarray) -> floa
 
 
 def _looks_planned(name: str, codes: np.ndarray, family: np.ndarray) -> bool:
-    """Whether the column ``name`` was planned and not observed: the families are spread over it more evenly than by
-    chance.
+    """Whether the column ``name`` was planned and not observed:
+    the families are spread over it more evenly than by chance.
 
     For a column with the header of a design factor, it is enough that the table is sorted by it. ``codes`` and
     ``family`` are (trees,).
@@ -544,8 +544,8 @@ def _find_missing_population(
 def _find_reused_family_names(
     trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray
 ) -> MissingTerm | None:
-    """Find a column of populations in each of which the same family names are used, so unrelated families would be
-    merged.
+    """Find a column of populations in each of which the same family names are used,
+    so unrelated families would be merged.
 
     ``columns`` are the unused columns' codes by header, and ``adjusted`` (trees, traits) the corrected values.
     """

@@ -1,5 +1,5 @@
-"""Diagnostics of a trial's genetic signal: its agreement between blocks, sites and tissues, and its size at each
-band.
+"""Diagnostics of a trial's genetic signal: its agreement between blocks, sites and tissues,
+and its size at each band.
 """
 
 import math
@@ -30,8 +30,8 @@ def correlation(first: np.ndarray, second: np.ndarray, method: str = "pearson") 
 
 
 def _block_deviations(count: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """Each family×block cell's ``mean`` (..., families, blocks) less the average cell of its block; NaN where
-    ``count`` is 0.
+    """Each family×block cell's ``mean`` (..., families, blocks) less the average cell of its block;
+    NaN where ``count`` is 0.
     """
     filled = count > 0
     centre = (mean * filled).sum(-2, keepdims=True) / np.maximum(filled.sum(-2, keepdims=True), 1)
@@ -74,8 +74,8 @@ def tissue_pairs(traits: Sequence[str], tissues: Sequence[str]) -> list[tuple[in
 def tissue_contrasts(
     trial: Trial, blups: np.ndarray, pairs: Sequence[tuple[int, int]], seed: int = 0
 ) -> pd.DataFrame:
-    """Compare pairs of traits, such as lignin in two tissues: their mean difference within trees, and their BLUPs'
-    correlation.
+    """Compare pairs of traits, such as lignin in two tissues: their mean difference within trees,
+    and their BLUPs' correlation.
 
     Relatives' differences are not independent, so the interval and the test resample whole families.
 
@@ -131,7 +131,7 @@ def cross_block_accuracy(trial: Trial, predicted: np.ndarray) -> pd.DataFrame:
 
     Returns:
         A table with ``target``; ``spectra``, that correlation; and ``lab``, the same correlation for the block's own
-            lab values, which is what perfect predictions would reach.
+        lab values, which is what perfect predictions would reach.
     """
     lab = _block_deviations(trial.cells.count, trial.cells.mean)
     spectra = _block_deviations(~np.isnan(predicted), np.nan_to_num(predicted))
@@ -147,8 +147,8 @@ def cross_block_accuracy(trial: Trial, predicted: np.ndarray) -> pd.DataFrame:
 
 
 def site_values(trial: Trial, fit: TrialFit, directions: np.ndarray) -> pd.DataFrame:
-    """``sites.csv``: each group's effect at each site where the trait was measured, and its rank among the groups
-    there.
+    """``sites.csv``: each group's effect at each site where the trait was measured,
+    and its rank among the groups there.
 
     Rank 1 is the highest value, or the lowest for a trait whose entry in ``directions`` (traits,) is −1.
     """

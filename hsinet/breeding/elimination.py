@@ -70,8 +70,9 @@ def _sum_by(index: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Stage:
-    """One set of equations, the *pivots*, that are absorbed together. A *link* joins a pivot to an equation that
-    stays.
+    """One set of equations, the *pivots*, that are absorbed together.
+
+    A *link* joins a pivot to an equation that stays.
     """
 
     pivots: np.ndarray  # (pivots,) the equations that are absorbed
@@ -166,8 +167,8 @@ class EliminationPlan:
     def _add_stage(
         self, chosen: np.ndarray, keys: np.ndarray, slots: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Append the stage that absorbs the ``chosen`` equations, and return the keys and slots of the links after
-        it.
+        """Append the stage that absorbs the ``chosen`` equations,
+        and return the keys and slots of the links after it.
 
         Absorbing an equation links all its neighbours to each other. Each new link (fill-in) gets a new slot.
         """

@@ -135,8 +135,8 @@ def row_pattern_codes(mask: np.ndarray) -> np.ndarray:
 
 @cache
 def symmetric_basis(traits: int) -> np.ndarray:
-    """A basis (entries, traits, traits) of the symmetric matrices: one 0/1 matrix for each entry of the upper
-    triangle.
+    """A basis (entries, traits, traits) of the symmetric matrices:
+    one 0/1 matrix for each entry of the upper triangle.
     """
     first, second = np.triu_indices(traits)
     basis = np.zeros((len(first), traits, traits))
@@ -255,8 +255,8 @@ class Equations:
         return all(map(np.array_equal, (batch_index, *parameters), (last.batch_index, *last.parameters)))
 
     def _factorise_and_solve(self, batch_index: np.ndarray, parameters: Parameters) -> SolvedEquations:
-        """Build the coefficient matrices ``WᵀR⁻¹W + G⁻¹`` for the values at ``batch_index``, and solve for the
-        effects.
+        """Build the coefficient matrices ``WᵀR⁻¹W + G⁻¹`` for the values at ``batch_index``,
+        and solve for the effects.
         """
         layout = self.layout
         traits = layout.traits
@@ -427,8 +427,9 @@ def _by_upper_triangle(matrices: np.ndarray) -> np.ndarray:
 
 
 def _basis_products(vectors: np.ndarray) -> np.ndarray:
-    """Multiply ``vectors`` (..., traits, 1) by each matrix of :func:`symmetric_basis`. Returns (..., traits,
-    entries).
+    """Multiply ``vectors`` (..., traits, 1) by each matrix of :func:`symmetric_basis`.
+
+    Returns (..., traits, entries).
     """
     traits = vectors.shape[-2]
     return vectors if traits == 1 else np.tensordot(vectors[..., 0], symmetric_basis(traits).T, 1)
@@ -494,14 +495,14 @@ class Solution:
         return np.asarray(contrasts @ self.effects + 0.0).reshape(-1, self.traits)
 
     def prediction_errors(self, contrasts: sparse.csr_array) -> np.ndarray:
-        """The prediction error covariances (units, traits, traits) of ``contrasts``, if the model's covariances were
-        known.
+        """The prediction error covariances (units, traits, traits) of ``contrasts``,
+        if the model's covariances were known.
         """
         return self.factor.covariances(sparse.csr_array(contrasts @ sparse.diags_array(self.error_scale)))
 
     def estimation_errors(self, contrasts: sparse.csr_array) -> np.ndarray | None:
-        """The further error covariances (units, traits, traits) of ``contrasts``, since the model's covariances are
-        estimates.
+        """The further error covariances (units, traits, traits) of ``contrasts``,
+        since the model's covariances are estimates.
 
         Returns None for a fit that does not compute them.
         """
@@ -603,8 +604,8 @@ class SingleTraitSolver:
         )
 
     def solution(self, item: int, ratios: np.ndarray, residual: float, has_term: np.ndarray) -> Solution:
-        """The effects of the batch's trait at position ``item``, at its variance ``ratios`` and ``residual``
-        variance.
+        """The effects of the batch's trait at position ``item``,
+        at its variance ``ratios`` and ``residual`` variance.
 
         The result is cached by ``item``, so the other arguments must be the same in every call for that trait.
         """
@@ -645,8 +646,8 @@ class SingleTraitSolver:
 def _rotated_surface(
     layout: EquationLayout, relationships: np.ndarray, values: np.ndarray
 ) -> LikelihoodSurface:
-    """The restricted likelihoods of standardised ``values`` (records, batch), in a model whose only term is a
-    kinship.
+    """The restricted likelihoods of standardised ``values`` (records, batch),
+    in a model whose only term is a kinship.
 
     The records are rotated to be independent. Traits that lack the same records share one eigendecomposition.
     """
@@ -662,8 +663,8 @@ def _rotated_surface(
             rotated[item] = _RotatedRecords(eigenvalues, y[:, None], x, np.zeros(x.shape[1], int), freedom)
 
     def derivatives_of(batch_index: np.ndarray, ratios: np.ndarray) -> Derivatives:
-        """The deviances and their derivatives for the traits at ``batch_index``, at their genetic variance
-        ``ratios``.
+        """The deviances and their derivatives for the traits at ``batch_index``,
+        at their genetic variance ``ratios``.
         """
         sums = [
             rotated[item].sums(ratio[None], np.eye(1))
@@ -705,8 +706,8 @@ def _rotate_records(
 
 
 def rotated_sums_function(equations: Equations) -> Callable[[Parameters], LikelihoodSums] | None:
-    """A fast function from covariances to likelihood sums, for one joint fit whose only random term is a dense
-    kinship.
+    """A fast function from covariances to likelihood sums,
+    for one joint fit whose only random term is a dense kinship.
 
     Returns None unless each line has one record and few values are missing. Each missing value becomes a fixed effect
     of its own, which leaves the likelihood of the other values as it is.
@@ -733,8 +734,9 @@ def rotated_sums_function(equations: Equations) -> Callable[[Parameters], Likeli
 
 
 class _RotatedRecords(NamedTuple):
-    """Records after a rotation that makes them independent. Each has the covariance ``eigenvalue · genetic +
-    residual``.
+    """Records after a rotation that makes them independent.
+
+    Each has the covariance ``eigenvalue · genetic + residual``.
     """
 
     eigenvalues: np.ndarray  # (records,)

@@ -105,8 +105,9 @@ class CellEquations:
 
     @cached_property
     def normal(self) -> np.ndarray:
-        """The normal matrix XᵀV⁻¹X (batch, blocks, blocks) of the block effects. An empty block has 1 on the
-        diagonal.
+        """The normal matrix XᵀV⁻¹X (batch, blocks, blocks) of the block effects.
+
+        An empty block has 1 on the diagonal.
         """
         normal = -(self.weight * self.gain[..., None]).mT @ self.weight
         np.einsum("nbb->nb", normal)[:] += np.einsum("nfb->nb", self.weight) + ~self.present
@@ -122,7 +123,7 @@ class CellEquations:
 
         Returns:
             The block effects (..., batch, blocks), the family BLUPs (..., batch, families), and the residuals of the
-                cell means, in the shape of ``mean``.
+            cell means, in the shape of ``mean``.
         """
         weighted = self.weight * mean
         total = np.einsum("...fb->...f", weighted)
@@ -151,8 +152,8 @@ def cell_surface(cells: Cells) -> LikelihoodSurface:
 
 
 def _cell_derivatives(cells: Cells, ratios: np.ndarray) -> Derivatives:
-    """The REML deviance of ``cells`` and its derivatives, at the family and family×block variance ``ratios`` (batch,
-    2).
+    """The REML deviance of ``cells`` and its derivatives,
+    at the family and family×block variance ``ratios`` (batch, 2).
     """
     equations = CellEquations(cells.count, ratios)
     weight = equations.weight
@@ -192,8 +193,8 @@ def _cell_derivatives(cells: Cells, ratios: np.ndarray) -> Derivatives:
 
 @dataclass(frozen=True)
 class Estimates:
-    """Best linear unbiased predictions (BLUPs) of some units, such as families, with their errors, in the values'
-    units.
+    """Best linear unbiased predictions (BLUPs) of some units, such as families, with their errors,
+    in the values' units.
     """
 
     value: np.ndarray  # (batch, units)

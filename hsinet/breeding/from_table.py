@@ -268,8 +268,8 @@ def _has_parents(table: Table, terms: Terms) -> np.ndarray:
 
 
 def _plot_columns(table: Table, terms: Terms) -> list[str]:
-    """The headers of the columns that give each row its own plot name, or give each cross one name, such as a
-    hybrid's.
+    """The headers of the columns that give each row its own plot name, or give each cross one name,
+    such as a hybrid's.
     """
     parents = [table.column(name) for name in terms.as_crosses().parent]
     known = _has_parents(table, terms).all(1)

@@ -239,8 +239,8 @@ def _given_covariances(
 
 
 def _initial_covariances(model: MixedModel, fit: SeparateFit, spread: np.ndarray, strata: int) -> Covariances:
-    """The start of a joint search: diagonal matrices with the variances of the separate ``fit``, and each trait's
-    terms.
+    """The start of a joint search: diagonal matrices with the variances of the separate ``fit``,
+    and each trait's terms.
 
     ``spread`` (traits,) holds the standard deviations of the fit's traits, and then of those with one value for each
     group. ``strata`` is the number of residual variances.
@@ -437,8 +437,8 @@ class CovarianceSearch:
         return matrices
 
     def _append_correlations(self, entries: np.ndarray, value: float) -> np.ndarray:
-        """Extend a vector over the matrices' ``entries`` to all parameters, with ``value`` for each field
-        correlation.
+        """Extend a vector over the matrices' ``entries`` to all parameters,
+        with ``value`` for each field correlation.
         """
         return np.r_[entries, np.full(len(self.covariances.correlations), value)]
 
@@ -680,15 +680,15 @@ class JointFit(TrialFit):
 
     @cached_property
     def covariances(self) -> np.ndarray:
-        """(terms, traits, traits) each term's covariance matrix, with the residual's last; that is a mean, if it
-        differs by site.
+        """(terms, traits, traits) each term's covariance matrix, with the residual's last; that is a mean,
+        if it differs by site.
         """
         return self._select_traits(self.all_covariances.pooled(self._solved.shares))
 
     @cached_property
     def covariance_errors(self) -> np.ndarray:
-        """(terms, traits, traits) the standard errors of :attr:`covariances`; NaN for one that is zero or not
-        identified.
+        """(terms, traits, traits) the standard errors of :attr:`covariances`;
+        NaN for one that is zero or not identified.
         """
         errors = self.stratum_covariance_errors[: len(self.model.random) + 1].copy()
         if self.model.residual_by_site:
@@ -784,8 +784,8 @@ class JointFit(TrialFit):
         return self._select_traits(errors[None])[0]
 
     def genetic_test(self, first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
-        """Estimate the genetic covariance of two weighted sums of the traits, without the prior, and its standard
-        error.
+        """Estimate the genetic covariance of two weighted sums of the traits, without the prior,
+        and its standard error.
 
         ``first`` and ``second`` (traits,) are the weights. One Newton step, of limited length, takes back what the
         prior and the bounds did to the fitted covariance.

@@ -424,15 +424,17 @@ class TrialFit(ABC):
 
     @property
     def phenotypic_variance(self) -> np.ndarray:
-        """(batch,) the variance of one record, of which h² is a share. Populations and the field's layout do not
-        count.
+        """(batch,) the variance of one record, of which h² is a share.
+
+        Populations and the field's layout do not count.
         """
         return np.asarray(self.variances @ self.model.phenotypic_weights + self.local_field_variance)
 
     @property
     def local_field_variance(self) -> np.ndarray:
-        """(batch,) the part of the field trend's variance that neighbouring plots do not share. It acts like a
-        residual.
+        """(batch,) the part of the field trend's variance that neighbouring plots do not share.
+
+        It acts like a residual.
         """
         return np.asarray(self.variance("field") * self._local_shares)
 
@@ -448,8 +450,8 @@ class TrialFit(ABC):
         return np.asarray(genetic / self.phenotypic_variance.clip(1e-300))
 
     def share_interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
-        """The profile-likelihood interval (2, batch) of the genetic share, and the p-value (batch,) for a share of
-        zero.
+        """The profile-likelihood interval (2, batch) of the genetic share,
+        and the p-value (batch,) for a share of zero.
 
         Both come from each trait's separate fit. ``level`` is the confidence level, such as 0.95.
         """
@@ -471,8 +473,9 @@ class TrialFit(ABC):
 
     @cached_property
     def mean(self) -> np.ndarray:
-        """(batch,) the trial's fitted mean. Blocks count equally, and other fixed effects as often as the records
-        have them.
+        """(batch,) the trial's fitted mean.
+
+        Blocks count equally, and other fixed effects as often as the records have them.
         """
         fixed = self.model.fixed
         blocks = self.model.design.blocks
@@ -535,8 +538,8 @@ class TrialFit(ABC):
         )
 
     def relatives(self, levels: np.ndarray) -> Estimates:
-        """The predicted whole values (batch, count) of relatives without a record, at the kinship's positions
-        ``levels``.
+        """The predicted whole values (batch, count) of relatives without a record,
+        at the kinship's positions ``levels``.
         """
         kinship = self.model.kinship
         assert kinship is not None
@@ -652,8 +655,8 @@ class TrialFit(ABC):
         return Predictions(value, error, solution.estimation_errors(contrasts))
 
     def adjusted(self) -> np.ndarray:
-        """The trees' values (trees, batch), corrected for the design: less the fixed effects and the layout's random
-        effects.
+        """The trees' values (trees, batch), corrected for the design:
+        less the fixed effects and the layout's random effects.
 
         The trial's mean is kept, and so are fixed effects that belong to a group's value.
         """
@@ -709,8 +712,8 @@ class TrialFit(ABC):
 
     @cached_property
     def _group_fixed_contrasts(self) -> sparse.csr_array:
-        """Contrasts (families, equations) that give the fixed effects which belong to each group, less their mean
-        over groups.
+        """Contrasts (families, equations) that give the fixed effects which belong to each group,
+        less their mean over groups.
 
         Such an effect is constant within a group, as a mark of the check varieties is.
         """
@@ -737,8 +740,8 @@ class TrialFit(ABC):
 
     @cached_property
     def _group_fixed_variance(self) -> np.ndarray:
-        """(batch, 1) the variance between groups of the fixed effects that are constant within a group; 0 without
-        any.
+        """(batch, 1) the variance between groups of the fixed effects that are constant within a group;
+        0 without any.
         """
         variance = np.zeros((len(self.residual), 1))
         if not self.model.group_level_fixed:
@@ -887,8 +890,9 @@ class SeparateFit(TrialFit):
 
     @property
     def share(self) -> np.ndarray:
-        """(batch,) the genetic share of the phenotypic variance. Except for crosses, the search point gives it
-        directly.
+        """(batch,) the genetic share of the phenotypic variance.
+
+        Except for crosses, the search point gives it directly.
         """
         return super().share if self.model.group_is == "cross" else genetic_share(self.point[:, 0])
 
@@ -978,8 +982,8 @@ def member_relationships(model: MixedModel, factor: float) -> np.ndarray:
 
 
 def profile_interval(cells: Cells, fit: FamilyEffects, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
-    """The profile-likelihood interval (2, batch) of the family share of the variance, and the p-value for a share of
-    zero.
+    """The profile-likelihood interval (2, batch) of the family share of the variance,
+    and the p-value for a share of zero.
 
     ``fit`` is the result of :func:`fit_reml` on ``cells``.
     """
@@ -994,8 +998,8 @@ def bootstrap_within_families(
     seed: int = 0,
     plots: bool = True,
 ) -> np.ndarray:
-    """A percentile interval (2, traits) of the family share of the variance, from resampling trees within each
-    family.
+    """A percentile interval (2, traits) of the family share of the variance,
+    from resampling trees within each family.
 
     This is the slash pine paper's method. A draw adds sampling error to every cell's mean. The family×block term
     absorbs that. But in a trial without blocks it counts as family variance, and the interval lies too high.

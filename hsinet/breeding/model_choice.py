@@ -33,8 +33,8 @@ _MIN_SCALING_GAIN = 2.0  # the fall in deviance that shows that all of a site's 
 def add_field_trend_if_better(
     trial: Trial, fit: SeparateFit, is_joint: bool, note: Note
 ) -> tuple[Trial, SeparateFit]:
-    """Add a field trend that the user did not ask for, if the table has row and column positions and the trend fits
-    better.
+    """Add a field trend that the user did not ask for,
+    if the table has row and column positions and the trend fits better.
 
     Args:
         trial, fit: The trial and its fit without that trend.

@@ -1,5 +1,6 @@
-"""Builds the fixed and random terms of a trial's mixed model from the columns that the user named. Add a new term
-here.
+"""Builds the fixed and random terms of a trial's mixed model from the columns that the user named.
+
+Add a new term here.
 """
 
 from dataclasses import replace
@@ -148,8 +149,8 @@ def with_specific_term(model: MixedModel, name: str) -> MixedModel:
 
 
 def with_field(model: MixedModel, factors: Factors, terms: Terms) -> MixedModel:
-    """A copy of the model with an AR1 × AR1 trend in each field, and with random row and column effects if ``terms``
-    asks.
+    """A copy of the model with an AR1 × AR1 trend in each field,
+    and with random row and column effects if ``terms`` asks.
     """
     given = [factors.single_column(flag) for flag in ("row", "column")]
     positions = np.column_stack([np.zeros(len(model.site)) if values is None else values for values in given])
@@ -227,7 +228,7 @@ def _fixed_columns(
 
     Returns:
         The matrix (records, columns); the sum of the logs of the covariates' SDs; and the name and the columns of
-            each factor that is constant within the groups.
+        each factor that is constant within the groups.
     """
     columns = [indicators(design.block, design.blocks)]
     log_scale = 0.0
@@ -254,8 +255,8 @@ def _fixed_columns(
 
 
 def _is_group_level_factor(level: np.ndarray, design: Design, individual: np.ndarray) -> bool:
-    """Whether a fixed factor with the codes ``level`` (records,) describes whole groups, as a mark of the checks
-    does.
+    """Whether a fixed factor with the codes ``level`` (records,) describes whole groups,
+    as a mark of the checks does.
 
     It must be constant within each group, which only groups with several individuals can show. A factor that is also
     constant within each block describes the layout instead.

@@ -1,5 +1,5 @@
-"""The terms of a trial's model as the user names them (:class:`Terms`), and the table's columns for them
-(:class:`Factors`).
+"""The terms of a trial's model as the user names them (:class:`Terms`),
+and the table's columns for them (:class:`Factors`).
 """
 
 import re
@@ -72,7 +72,9 @@ class Terms:
         one_of("plots", self.plots, (True, False))
         one_of("rows_and_columns", self.rows_and_columns, (True, False))
         if len(self.parent) not in (0, 2) or len(set(self.parent)) == 1:
-            raise InputError("Give --parent twice, with the columns of a cross's two parents.")
+            raise InputError(
+                "Give --parent twice, with the two different columns that name a cross's parents."
+            )
         if self.parent and self.sire:
             raise InputError(
                 "--parent is for plots of crosses, and --sire for single trees. Give one or the other."
@@ -178,8 +180,8 @@ def coded(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def is_nested_in(inner: np.ndarray, outer: np.ndarray) -> bool:
-    """Whether the factor ``inner`` is nested in ``outer``: each of its levels occurs with only one level of
-    ``outer``.
+    """Whether the factor ``inner`` is nested in ``outer``:
+    each of its levels occurs with only one level of ``outer``.
     """
     return bool(crossed(inner, outer).max(initial=0) == crossed(inner).max(initial=0))
 

@@ -75,8 +75,8 @@ def _effects_sections(analysis: TrialAnalysis) -> list[Section]:
 
 
 def _effects_parts(analysis: TrialAnalysis, blups: pd.DataFrame, noun: str) -> list[Part]:
-    """The plots and the table of a section on BLUPs: a plot for each trait whose BLUPs vary, and one table of all
-    traits.
+    """The plots and the table of a section on BLUPs: a plot for each trait whose BLUPs vary,
+    and one table of all traits.
 
     ``blups`` has the columns of ``blups.csv``, and ``noun`` is the word for its groups, such as "family" or "parent".
     """
@@ -493,8 +493,9 @@ def interval_plot(
     colours: np.ndarray | str = BLUE,
     cut: int = 0,
 ) -> Plot:
-    """Plot ranked candidates from the first down, each as a point with its interval. Of very many, an even sample is
-    drawn.
+    """Plot ranked candidates from the first down, each as a point with its interval.
+
+    Of very many, an even sample is drawn.
 
     Args:
         name, caption: As for :class:`Plot`.

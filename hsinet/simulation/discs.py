@@ -37,8 +37,8 @@ def simulate_disc(
     sapwood: np.ndarray,
     seed: int = 0,
 ) -> SimulatedDisc:
-    """Simulate a scan of a lobed stem disc with an off-centre pith, rings, bark, cracks, a label, mould and uneven
-    light.
+    """Simulate a scan of a lobed stem disc with an off-centre pith, rings, bark, cracks, a label,
+    mould and uneven light.
 
     Args:
         size: The scan's (lines, samples), or one number for a square.
@@ -154,8 +154,8 @@ def _random_tint(rng: np.random.Generator, wavelengths: np.ndarray, size: float)
 
 
 def _ring_pattern(rng: np.random.Generator, depth: np.ndarray, radius: float) -> np.ndarray:
-    """The darkness of annual rings, with a mean of about 0, at each pixel's ``depth``: 0 at the pith, and 1 at the
-    bark.
+    """The darkness of annual rings, with a mean of about 0, at each pixel's ``depth``: 0 at the pith,
+    and 1 at the bark.
 
     Rings darken slowly, end sharply and get narrower outwards. ``radius`` is in pixels; no ring is narrower than
     about 3.

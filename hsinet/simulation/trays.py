@@ -112,8 +112,9 @@ def simulate_tray(
 def _roll_together(
     centres: np.ndarray, ovals: np.ndarray, filled: np.ndarray, share: float, rng: np.random.Generator
 ) -> None:
-    """Move some pairs of neighbouring seeds towards each other until they overlap a little. ``centres`` changes in
-    place.
+    """Move some pairs of neighbouring seeds towards each other until they overlap a little.
+
+    ``centres`` changes in place.
 
     Args:
         centres: (rows, columns) the seeds' centres in pixels, as sample + 1j · line.

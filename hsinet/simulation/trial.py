@@ -54,8 +54,8 @@ def simulate_trial(
     seed: int = 0,
     h2: tuple[float, float] = (0.2, 0.6),
 ) -> SimulatedTrial:
-    """Simulate a half-sib progeny trial with lab values and spectra, about as hard to predict as the slash pine
-    paper's.
+    """Simulate a half-sib progeny trial with lab values and spectra,
+    about as hard to predict as the slash pine paper's.
 
     The absorption bands and the instrument are the same for every ``seed``, so one trial's model can predict another.
 
@@ -137,8 +137,8 @@ def _simulate_spectra(
     block: np.ndarray,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """One tissue's reflectance spectra (trees, bands), from its ``chemistry`` (trees, 3) in mg/g by the Beer–Lambert
-    law.
+    """One tissue's reflectance spectra (trees, bands),
+    from its ``chemistry`` (trees, 3) in mg/g by the Beer–Lambert law.
 
     Water, resin, minor constituents, scatter, baseline drift and noise are added. ``wavelengths`` are in nm, and
     ``family`` and ``block`` are the trees' codes.

@@ -72,8 +72,8 @@ class Genomic:
         return self._inverse_and_log_det[1]
 
     def covariance_of(self, weights: sparse.csr_array) -> np.ndarray:
-        """The relationships ``WGWᵀ`` (count, count) of sums of individuals, with the ``weights`` W (count,
-        individuals).
+        """The relationships ``WGWᵀ`` (count, count) of sums of individuals,
+        with the ``weights`` W (count, individuals).
         """
         return np.asarray(weights @ (weights @ self.relationships).T)
 
@@ -296,8 +296,8 @@ def _parse_matrix(content: pd.DataFrame | bytes, source: Source) -> SquareTable:
 
 
 def _matrix_from_frame(frame: pd.DataFrame) -> SquareTable:
-    """Read a kinship matrix from a DataFrame: a square one with names in its index or first column, or a list of
-    pairs.
+    """Read a kinship matrix from a DataFrame: a square one with names in its index or first column,
+    or a list of pairs.
     """
     source = "the kinship's DataFrame"
     if frame.shape[1] == 3 and len(frame) > 3:
@@ -377,8 +377,8 @@ def validate_row_names(cells: Iterable[object], source: str, layout: str) -> np.
 
 
 def with_names_as_index(frame: pd.DataFrame) -> pd.DataFrame:
-    """The DataFrame with the individuals' names as its index, which are taken from the first column if they are
-    there.
+    """The DataFrame with the individuals' names as its index,
+    which are taken from the first column if they are there.
     """
     if frame.index.name is not None or frame.index.dtype.kind != "i" or not frame.shape[1]:
         return frame
@@ -399,8 +399,8 @@ def nonempty_lines(data: bytes) -> Iterator[bytes]:
 
 
 def _guess_separator(line: bytes) -> str:
-    """The character that separates the cells of ``line``: the commonest of tab, semicolon and comma, or else bar or
-    space.
+    """The character that separates the cells of ``line``: the commonest of tab, semicolon and comma,
+    or else bar or space.
     """
     return max(
         "\t;,| ", key=lambda mark: (mark in "\t;," and mark.encode() in line, line.count(mark.encode()))

@@ -118,8 +118,8 @@ class MarkerFile:
 
 @dataclass(frozen=True, eq=False)
 class _ColumnRoles:
-    """The positions of a marker table's column of row names and of its columns of calls, and the other columns'
-    headers.
+    """The positions of a marker table's column of row names and of its columns of calls,
+    and the other columns' headers.
     """
 
     markers_in_rows: bool
@@ -253,8 +253,8 @@ def _differs_from_calls(header: str, kind: str, kinds: list[str], usual: str) ->
 def _evidence_for_name_column(
     header: str, cells: list[str], kind: str, known: Sequence[str]
 ) -> tuple[bool, ...]:
-    """Signs that a column holds a marker table's row names, the strongest first, so that ``max`` picks the best
-    column.
+    """Signs that a column holds a marker table's row names, the strongest first,
+    so that ``max`` picks the best column.
 
     ``cells`` are its first cells, ``kind`` is what they hold, and ``known`` are the names in the trial.
     """
@@ -294,8 +294,8 @@ def _count_known(names: Sequence[str], known: Sequence[str]) -> int:
 
 
 def _is_extra_row(names: list[str], markers_in_rows: bool, first: int) -> np.ndarray:
-    """(rows,) which rows are neither an individual nor a marker, by their ``names``: totals, map rows and empty
-    wells.
+    """(rows,) which rows are neither an individual nor a marker, by their ``names``: totals,
+    map rows and empty wells.
 
     ``first`` is the number of rows that came before these in the file.
     """
@@ -557,15 +557,16 @@ def _fit_line_to_width(line: bytes, mark: bytes, width: int, columns: _ColumnRol
         return line[: width - count]
     if not columns.calls[-1] < count <= width:
         raise InputError(
-            f"{source}: the row of {_read_name(line, mark, columns.name)[:60]!r} has {count:,} cells, and the header "
-            f"{width:,}. Complete the row; write NA for a missing call."
+            f"{source}: the row of {_read_name(line, mark, columns.name)[:60]!r} has {count:,} cells, but the header "
+            f"has {width:,}. Correct the row, and write NA for a missing call."
         )
     return line + mark * (width - count)
 
 
 def _encode_cells(text: bytes, mark: bytes) -> tuple[np.ndarray, list[str]]:
-    """Split ``text`` at the separator ``mark``. Returns a code for each cell, and the distinct calls that the codes
-    index.
+    """Split ``text`` at the separator ``mark``.
+
+    Returns a code for each cell, and the distinct calls that the codes index.
     """
     letters = np.frombuffer(text.replace(b"NA", b"?") + mark, np.uint8)
     if not len(letters) % 2 and (letters[1::2] == mark[0]).all():  # one letter a call

@@ -232,8 +232,8 @@ class Dosages:
         return [columns[start : start + chunk_size] for start in range(0, len(columns), chunk_size)]
 
     def _drop_invalid_calls(self, columns: np.ndarray, coding: "Coding") -> tuple[np.ndarray, list[str]]:
-        """Drop the ``columns`` with many cells that do not fit the ``coding``, and set the other such cells to
-        missing.
+        """Drop the ``columns`` with many cells that do not fit the ``coding``,
+        and set the other such cells to missing.
 
         Returns the remaining columns and notes. If too many columns have such cells, an ``InputError`` is raised.
         """
@@ -283,8 +283,8 @@ class Coding:
 
     @classmethod
     def infer(cls, values: np.ndarray, source: str) -> "Coding":
-        """Infer the coding that most markers in ``values`` (individuals, markers) have: letters, -1/0/1, or counts
-        from 0.
+        """Infer the coding that most markers in ``values`` (individuals, markers) have: letters, -1/0/1,
+        or counts from 0.
 
         Calls from 0 to 3 are ambiguous, and raise an ``InputError`` that names ``source``.
         """

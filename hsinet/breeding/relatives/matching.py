@@ -182,8 +182,8 @@ def _match_to_matrix(
     genomic.names = np.r_[listed, absent]
     if len(genomic.names) > MAX_INDIVIDUALS:
         raise InputError(
-            f"The individuals in --{terms.relatives_from}, together with the trial's that it lacks, are more than the "
-            f"limit of {MAX_INDIVIDUALS:,}. Leave out the rows that have no relationships, or use a smaller file."
+            f"--{terms.relatives_from} and the trial together name {len(genomic.names):,} individuals, and the "
+            f"limit is {MAX_INDIVIDUALS:,}. Leave out the trial's rows that the file lacks, or use a smaller file."
         )
     if len(absent):
         _note_lookalikes(genomic.names, terms, note)
@@ -402,8 +402,8 @@ def _parent_role_of_groups(pedigree: list[np.ndarray], ids: np.ndarray, groups: 
 
 
 def _file_lists_individuals(terms: Terms, ids: np.ndarray, groups: np.ndarray, listed: np.ndarray) -> bool:
-    """Whether the names ``listed`` in a file of relatives mean the table's individuals (``ids``), and not its
-    ``groups``.
+    """Whether the names ``listed`` in a file of relatives mean the table's individuals (``ids``),
+    and not its ``groups``.
 
     Where the same numbers are both and nothing decides, an ``InputError`` asks the user for --numbering.
     """
@@ -500,8 +500,8 @@ def _parents_are_numbered_separately(
 
 
 def _others_fill_number_gaps(others: np.ndarray, trees: np.ndarray, parents_among_trees: int) -> bool:
-    """Whether the numbers of ``others`` fill most gaps between those of the ``trees``, which shows one shared
-    numbering.
+    """Whether the numbers of ``others`` fill most gaps between those of the ``trees``,
+    which shows one shared numbering.
 
     They must fill far more than chance would, judging by how many of the trees' numbers are also parents' numbers.
     """

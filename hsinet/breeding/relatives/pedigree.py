@@ -65,8 +65,8 @@ class Pedigree:
         self.log_det = float(np.log(self._mendelian_variance).sum())
 
     def covariance_of(self, weights: sparse.csr_array) -> np.ndarray:
-        """The relationships ``WAWᵀ`` (count, count) of sums of individuals, with the ``weights`` W (count,
-        individuals).
+        """The relationships ``WAWᵀ`` (count, count) of sums of individuals,
+        with the ``weights`` W (count, individuals).
         """
         genes = self._ancestor_shares(weights)
         return np.asarray((genes @ sparse.diags_array(self._mendelian_variance) @ genes.T).toarray())
@@ -115,8 +115,8 @@ def read_pedigree(source: Source, encoding: str | None = None) -> pd.DataFrame:
 
 
 def _apply_cross_types(records: pd.DataFrame, table: Table) -> None:
-    """Correct the sires in ``records``, in place, by the ``Cross_Type`` column of a Breedbase export, if there is
-    one.
+    """Correct the sires in ``records``, in place, by the ``Cross_Type`` column of a Breedbase export,
+    if there is one.
 
     A selfed individual gets its dam as sire. For an open cross, Breedbase names a population as the sire, which
     becomes unknown.
@@ -163,8 +163,8 @@ def _pedigree_columns(table: Table) -> tuple[str, dict[str, str]]:
 
 
 def _evidence_for_id_column(table: Table, header: str, parents: list[str]) -> tuple[bool, ...]:
-    """Signs that the column ``header`` holds a pedigree's ids, the strongest first, so that ``max`` picks the best
-    column.
+    """Signs that the column ``header`` holds a pedigree's ids, the strongest first,
+    so that ``max`` picks the best column.
 
     ``parents`` are the headers of the columns of parents.
     """
@@ -221,15 +221,15 @@ def find_parent_lists(parents: np.ndarray, individuals: np.ndarray) -> list[str]
 
 
 def _name_pattern(name: str) -> str:
-    """A name with each run of letters replaced by ``a`` and each run of digits by ``0``: ``a0/a0`` for
-    ``CML312/CML444``.
+    """A name with each run of letters replaced by ``a`` and each run of digits by ``0``:
+    ``a0/a0`` for ``CML312/CML444``.
     """
     return re.sub("[0-9]+", "0", re.sub(r"[^\W\d]+", "a", name))
 
 
 def pedigree_of(records: pd.DataFrame) -> Pedigree:
-    """Build a :class:`Pedigree` from ``records`` with the columns ``id``, ``dam``, ``sire`` and ``source``, in any
-    order.
+    """Build a :class:`Pedigree` from ``records`` with the columns ``id``, ``dam``, ``sire`` and ``source``,
+    in any order.
 
     Each name must have one spelling. A parent without a record is a founder. An individual with two different dams or
     sires raises an ``InputError``, and so does one that is its own ancestor.
