@@ -1,4 +1,4 @@
-"""Check hsinet on a GPU: first uses, graphs against eager epochs, the GPU against the CPU, recovery, and speed."""
+"""Check hsinet on a real GPU: its commands, CUDA graphs, agreement with the CPU, recovery from failures, and speed."""
 
 import argparse
 import json
@@ -27,7 +27,7 @@ from hsinet.training.graphs import Replayer
 from hsinet.training.settings import device_of
 
 LEAVES = Path(__file__).resolve().parents[2] / "shared/data/tables/ely_crops_leaf/data.csv.gz"
-LARGEST_GAP = 1e-3  # from the CPU, in SDs of the target or in probability
+LARGEST_GAP = 1e-3  # the allowed difference between two runs, in SDs of the target or in probability
 NETWORKS = [name for name in options("model") if "lr" in settings("train", [f"model={name}"])["model"]]
 FIRST_USES = (
     "train",
@@ -40,56 +40,57 @@ FIRST_USES = (
 )
 
 
-def first_uses(device: str) -> bool:
-    """Commands as a user first types them, each in a fresh process: some faults show only in CUDA's first calls."""
-    environment, good = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}), True
+def check_first_uses(device: str) -> bool:
+    """Run each command in a fresh process, and return whether all succeeded on the device.
+
+    Some faults show only in a process's first CUDA calls.
+    """
+    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+    passed = True
     with tempfile.TemporaryDirectory() as folder:
-        trial(180, 1901).to_csv(simulated := Path(folder, "simulated.csv"), index=False)
+        simulated = Path(folder, "simulated.csv")
+        trial(180, 1901).to_csv(simulated, index=False)
         for number, line in enumerate(FIRST_USES):
             command, *overrides = line.split()
-            public = LEAVES.exists() and command != "select"
-            table, target, group = (
-                (LEAVES, "nitrogen", "species") if public else (simulated, "lignin", "family")
-            )
-            words = ["hsinet", command, str(table), "--target", target, "--group", group, *overrides]
+            if LEAVES.exists() and command != "select":
+                data = [LEAVES, "--target", "nitrogen", "--group", "species"]
+            else:
+                data = [simulated, "--target", "lignin", "--group", "family"]
             out = Path(folder, str(number))
-            done = subprocess.run(
-                [sys.executable, "-m", *words, "--out", str(out)],
-                env=environment,
-                capture_output=True,
-                text=True,
-            )
-            used = (
-                None if done.returncode else json.loads((out / "provenance.json").read_text()).get("device")
-            )
-            good &= used == device
-            print(
-                f"hsinet {line}:",
-                f"FAILED\n{done.stderr}" if done.returncode else f"ran on {used}",
-                flush=True,
-            )
-    return good
+            arguments = [sys.executable, "-m", "hsinet", command, *data, *overrides, "--out", out]
+            done = subprocess.run(arguments, env=environment, capture_output=True, text=True)
+            if done.returncode:
+                passed = False
+                print(f"hsinet {line}: FAILED\n{done.stderr}", flush=True)
+                continue
+            used_device = json.loads((out / "provenance.json").read_text()).get("device")
+            passed &= used_device == device
+            print(f"hsinet {line}: ran on {used_device}", flush=True)
+    return passed
 
 
-def graded(rows: int, bands: int):
+def trial_with_classes(rows: int, bands: int):
+    """Return a simulated trial with a class column ``grade``, which says whether lignin is above its median."""
     table = trial(rows, bands)
     return table.assign(grade=np.where(table["lignin"] > table["lignin"].median(), "high", "low"))
 
 
 def predictions(table, target, overrides, command=hsinet.train, **flags) -> np.ndarray:
-    """The held-out predictions, then the refitted model's."""
+    """Run a command, and return its held-out predictions followed by the refitted model's predictions."""
     run = command(table, target, group="family", overrides=overrides, **flags)
-    held, refitted = ("p_high", "p_high") if target == "grade" else ("predicted", target)
-    return np.concatenate([run.predictions[held], run.model.predict(table)[refitted]])
+    held_out = run.predictions["p_high" if target == "grade" else "predicted"]
+    refitted = run.model.predict(table)["p_high" if target == "grade" else target]
+    return np.concatenate([held_out, refitted])
 
 
 def normed(bands, outputs):
+    """Return a small network with batch norm and dropout, as an example of a user's module."""
     layers = nn.Linear(bands, 16), nn.BatchNorm1d(16), nn.GELU(), nn.Dropout(0.2), nn.Linear(16, outputs)
     return nn.Sequential(*layers)
 
 
 class Counting(nn.Linear):
-    """Its state is a Python number, which a graph would freeze."""
+    """A layer that counts its calls in a Python attribute, which a CUDA graph would not update."""
 
     calls = 0
 
@@ -99,7 +100,7 @@ class Counting(nn.Linear):
 
 
 class Caching(nn.Linear):
-    """Its first call makes a tensor that is neither a parameter nor a buffer."""
+    """A layer whose first call makes a tensor that is neither a parameter nor a buffer."""
 
     positions = None
 
@@ -109,8 +110,10 @@ class Caching(nn.Linear):
         return super().forward(x + self.positions)
 
 
-def graphs_against_eager(device: str) -> bool:
-    """Replays must end where eager epochs do, and must really have been used."""
+def check_graphs(device: str) -> bool:
+    """Return whether training with CUDA graphs gives the results of training without, and uses graphs where
+    expected.
+    """
     cases = [
         (f"model={name} model.dropout=0.1 model.scheduler=cosine model.patience=3", True)
         for name in NETWORKS
@@ -128,7 +131,8 @@ def graphs_against_eager(device: str) -> bool:
         ("model=Caching", True),
         ("model=Counting", False),
     ]
-    table, good = graded(200, 100), True
+    table = trial_with_classes(200, 100)
+    passed = True
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model").mkdir()
         for name in ("normed", "Caching", "Counting"):
@@ -145,19 +149,22 @@ def graphs_against_eager(device: str) -> bool:
                 graphed = fit(overrides)
             replayers = {call.args[0] for call in run.call_args_list}
             replayed = bool(replayers) and not any(replayer.refusal for replayer in replayers)
-            gap = (
-                np.abs(graphed - fit([*overrides, "trainer.cuda_graphs=false"])).max() / table["lignin"].std()
-            )
+            eager = fit([*overrides, "trainer.cuda_graphs=false"])
+            gap = np.abs(graphed - eager).max() / table["lignin"].std()
             right = gap < LARGEST_GAP and replayed == (replayable and device == "cuda")
-            good &= bool(right)
+            passed &= bool(right)
             how = "replayed" if replayed else "eager"
             print(f"{line}: {how}, largest gap {gap:.1e}", "ok" if right else "WRONG", flush=True)
-    return good
+    return passed
 
 
-def agreement(device: str) -> bool:
-    """Held-out and refitted predictions must be near the CPU's, and the same to the bit in a second run."""
-    table, good = graded(120, 100), True
+def check_cpu_agreement(device: str) -> bool:
+    """Return whether every model's predictions on the device are close to the CPU's, and identical in a second run.
+
+    It also checks that training in bfloat16 raises the RMSE by less than 10%.
+    """
+    table = trial_with_classes(120, 100)
+    passed = True
     for model in options("model"):
         for target in ["lignin"] * (model != "lda") + ["grade"] * ("rank" not in model):
             results = []
@@ -167,23 +174,26 @@ def agreement(device: str) -> bool:
                 results.append(predictions(table, target, overrides))
             gap = np.abs(results[0] - results[1]).max() / (1 if target == "grade" else table[target].std())
             repeats = np.array_equal(results[1], results[2])
-            good &= bool(gap < LARGEST_GAP) and repeats
-            verdict = "DOES NOT REPEAT" if not repeats else "ok" if gap < LARGEST_GAP else "DIFFERS"
+            passed &= bool(gap < LARGEST_GAP) and repeats
+            verdict = "ok" if gap < LARGEST_GAP else "DIFFERS"
+            if not repeats:
+                verdict = "DOES NOT REPEAT"
             print(f"{model:14} {target:7} largest gap {gap:.1e} {verdict}", flush=True)
     overrides = ["model=mlp", f"trainer.accelerator={device}", "trainer.max_epochs=30"]
-    full, half = (
-        hsinet.train(table, "lignin", group="family", overrides=overrides + more).metrics["models"]["mlp"][
-            "lignin"
-        ]["rmse"]
-        for more in ([], ["trainer.precision=bf16-mixed"])
-    )
+    runs = [
+        hsinet.train(
+            table, "lignin", group="family", overrides=[*overrides, f"trainer.precision={precision}"]
+        )
+        for precision in ("32-true", "bf16-mixed")
+    ]
+    full, half = (run.metrics["models"]["mlp"]["lignin"]["rmse"] for run in runs)
     print(f"mlp RMSE {full:.3f} in float32 and {half:.3f} in bfloat16")
-    return good and half < 1.1 * full
+    return passed and half < 1.1 * full
 
 
-def recovery(device: str) -> bool:
-    """After Ctrl-C in overlapping packs, and with too little memory for a whole pack, results must be as before."""
-    table = graded(200, 100)
+def check_recovery(device: str) -> bool:
+    """Return whether results stay the same after a sweep is interrupted by Ctrl-C, and when GPU memory runs short."""
+    table = trial_with_classes(200, 100)
     overrides = ["model=mlp", "trainer.max_epochs=10", f"trainer.accelerator={device}"]
     sweep = partial(predictions, table, "lignin", [*overrides, "model.hidden=[8],[16],[32]"], hsinet.sweep)
     expected = sweep()
@@ -192,10 +202,10 @@ def recovery(device: str) -> bool:
         suppress(KeyboardInterrupt),
     ):
         sweep()
-    good = np.array_equal(sweep(), expected)
-    print("a sweep after Ctrl-C:", "ok" if good else "WRONG", flush=True)
+    passed = np.array_equal(sweep(), expected)
+    print("a sweep after Ctrl-C:", "ok" if passed else "WRONG", flush=True)
     if device == "cpu":
-        return good
+        return passed
 
     train = partial(predictions, table, "lignin", [*overrides, "model.hidden=[4096,4096]", "model.lr=0.0001"])
     torch.cuda.empty_cache()
@@ -212,19 +222,25 @@ def recovery(device: str) -> bool:
         "ok" if gap < LARGEST_GAP else "WRONG",
         flush=True,
     )
-    return good and bool(gap < LARGEST_GAP)
+    return passed and bool(gap < LARGEST_GAP)
 
 
-def seconds(contender) -> float:
-    """Each contender ends by copying to the host, and so has waited for the card."""
+def time_contender(contender) -> float:
+    """Return the seconds that a contender takes for all its work, scaled up if it runs only a sample.
+
+    No synchronisation is needed: each contender ends by copying its results from the GPU.
+    """
     work, share = (contender.work, contender.share) if isinstance(contender, Sampled) else (contender, 1)
     started = time.perf_counter()
     work()
     return (time.perf_counter() - started) / share
 
 
-def timings(device: str, epochs: int) -> None:
-    """310 rows, ten folds and the refit, batches of 10. The goals are those for an H100 and 200 epochs."""
+def print_timings(device: str, epochs: int) -> None:
+    """Print a Markdown table of hsinet's training times, and of how much faster it is than its peers.
+
+    Networks train on 310 rows, in ten folds and a refit. The goals are those for an H100 and 200 epochs.
+    """
     cases = {
         f"{name}, {bands:,} bands": (
             partial(training.network, name.lower(), 310, bands, stride=stride, folder=Path(), device=device),
@@ -242,7 +258,7 @@ def timings(device: str, epochs: int) -> None:
     for name, (make, goals) in cases.items():
         for count in (min(epochs, 3), epochs):  # the first round warms the kernels
             contenders = make(epochs=count)
-            own, *peers = (seconds(contenders[who]) for who in ("hsinet", *goals))
+            own, *peers = (time_contender(contenders[who]) for who in ("hsinet", *goals))
         ratios = ", ".join(f"{peer / own:.1f}× {who}" for who, peer in zip(goals, peers, strict=True))
         print(
             f"| {name} | {own:.2f} s | {ratios} | {' and '.join(f'{n}×' for n in goals.values())} |",
@@ -251,45 +267,48 @@ def timings(device: str, epochs: int) -> None:
     for name in training.REFERENCE_ARCHITECTURES:
         for steps in (min(epochs, 3), epochs):
             contenders = training.reference_architecture(name, 310, 500, steps, Path(), device)
-            own, peer = (seconds(contenders[who]) for who in ("hsinet", "Lightning"))
+            own, peer = (time_contender(contenders[who]) for who in ("hsinet", "Lightning"))
         print(
             f"| `{name}` and its recipes, {steps} steps | {own:.2f} s | {peer / own:.1f}× Lightning | 2× |",
             flush=True,
         )
     overrides = ["model=auto", f"trainer.accelerator={device}"]
     auto = partial(hsinet.train, trial(1000, 2150), "lignin", group="family", overrides=overrides)
-    print(f"| `auto`, 1,000 × 2,150 | {min(seconds(auto) for _ in range(2)):.2f} s | | 1 s |")
+    print(f"| `auto`, 1,000 × 2,150 | {min(time_contender(auto) for _ in range(2)):.2f} s | | 1 s |")
 
     # The fastest of two runs each, on the same packs. Where none overlap, as on a CPU, the ratio is only noise.
     contender = grid(epochs=epochs)["hsinet"]
-    together = min(seconds(contender) for _ in range(2))
+    together = min(time_contender(contender) for _ in range(2))
     with mock.patch.object(engine, "_concurrent_groups", lambda jobs: ([job] for job in jobs)):
-        in_turn = min(seconds(contender) for _ in range(2))
+        in_turn = min(time_contender(contender) for _ in range(2))
     print(
         f"| the grid's packs on streams of their own | {together:.2f} s | {in_turn / together:.1f}× in turn | over 1× |"
     )
 
 
-CHECKS = {"first": first_uses, "graphs": graphs_against_eager, "cpu": agreement, "recovery": recovery}
+CHECKS = {
+    "first": check_first_uses,
+    "graphs": check_graphs,
+    "cpu": check_cpu_agreement,
+    "recovery": check_recovery,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
     parser.add_argument(
-        "--device", choices=["cuda", "cpu"], default="cuda", help="cpu only rehearses the script"
+        "--device", choices=["cuda", "cpu"], default="cuda", help="use cpu to try this script without a GPU"
     )
-    parser.add_argument("--epochs", type=int, default=200, help="of the timed networks")
-    parser.add_argument("--only", choices=[*CHECKS, "speed"], help="run one part")
-    given = parser.parse_args()
+    parser.add_argument(
+        "--epochs", type=int, default=200, help="how many epochs the timed networks train for"
+    )
+    parser.add_argument("--only", choices=[*CHECKS, "speed"], help="run only this check")
+    args = parser.parse_args()
     try:
-        device_of(given.device)
+        device_of(args.device)
     except hsinet.InputError as error:
         sys.exit(str(error))
-    print(
-        torch.cuda.get_device_name() if given.device == "cuda" else "CPU", "with PyTorch", torch.__version__
-    )
-    failed = [
-        name for name, check in CHECKS.items() if given.only in (None, name) and not check(given.device)
-    ]
-    if given.only in (None, "speed"):
-        timings(given.device, given.epochs)
+    print(torch.cuda.get_device_name() if args.device == "cuda" else "CPU", "with PyTorch", torch.__version__)
+    failed = [name for name, check in CHECKS.items() if args.only in (None, name) and not check(args.device)]
+    if args.only in (None, "speed"):
+        print_timings(args.device, args.epochs)
     sys.exit(f"These checks failed: {', '.join(failed)}." if failed else 0)

@@ -1,4 +1,8 @@
-"""``train`` with PLS and the networks. Every contender does the folds and the refit."""
+"""Benchmarks of ``train`` with PLS and with networks. Every contender does the cross-validation and the refit.
+
+Each function returns the contenders of one case, by name. A slow contender runs only some of its fits (``Sampled``),
+and its time is scaled up.
+"""
 
 import sys
 from functools import partial
@@ -14,22 +18,29 @@ from hsinet.config.compose import settings
 
 
 def nested_pls(rows, bands, preprocess, folds, repeats, folder: Path):
+    """Return the contenders for cross-validating PLS, with the number of components chosen on inner folds."""
     table = trial(rows, bands)
     overrides = ["model=pls", "model.max_components=20", f"preprocess={preprocess}"]
     overrides += [f"split.folds={folds}", f"split.repeats={repeats}"]
     x, y, groups = arrays(table)
-    work, fits = (x, y, groups, folds, repeats, 20, preprocess == "autoscale"), folds * repeats + 1
-    some, most = (min(fits, 3), min(fits, 10)) if rows * bands > 10**6 else (min(fits, 10), fits)
+    arguments = (x, y, groups, folds, repeats, 20, preprocess == "autoscale")
+    fits = folds * repeats + 1
+    is_large = rows * bands > 10**6
+    sklearn_fits = min(fits, 3 if is_large else 10)
+    ikpls_fits = min(fits, 10) if is_large else fits
     return {
         "hsinet": held_out.of_run(lambda: hsinet.train(table, "lignin", group="family", overrides=overrides)),
-        "ikpls": Sampled(held_out.of_peer(lambda: pls.with_ikpls(*work, most=most)[0], y), most / fits),
+        "ikpls": Sampled(
+            held_out.of_peer(lambda: pls.with_ikpls(*arguments, most=ikpls_fits)[0], y), ikpls_fits / fits
+        ),
         "scikit-learn": Sampled(
-            held_out.of_peer(partial(pls.with_sklearn, *work, most=some), y), some / fits
+            held_out.of_peer(partial(pls.with_sklearn, *arguments, most=sklearn_fits), y), sklearn_fits / fits
         ),
     }
 
 
 def network(model, rows, bands, epochs, stride, folder: Path, device="cpu", components=None):
+    """Return the contenders for training an MLP or, with a ``stride``, a 1D CNN on ten folds and all rows."""
     from benchmarks.peers import networks
 
     table = trial(rows, bands)
@@ -40,20 +51,23 @@ def network(model, rows, bands, epochs, stride, folder: Path, device="cpu", comp
     overrides += [f"preprocess.components={components or 'null'}"]
     layers = partial(networks.conv1d, stride=stride) if stride else networks.mlp
     x, y, groups = arrays(table)
-    work = (layers, x, y, groups, epochs, 10, device, components)
+    arguments = (layers, x, y, groups, epochs, 10, device, components)
     loss = {"loss": networks.with_pairs} if model.endswith("_rank") else {}
     return {
         "hsinet": held_out.of_run(lambda: hsinet.train(table, "lignin", group="family", overrides=overrides)),
-        "Lightning": Sampled(held_out.of_peer(partial(networks.lightning, *work, most=2), y), 2 / 11),
+        "Lightning": Sampled(held_out.of_peer(partial(networks.lightning, *arguments, most=2), y), 2 / 11),
         "plain loop": Sampled(
-            held_out.of_peer(partial(networks.plain_loop, *work, most=3, **loss), y), 3 / 11
+            held_out.of_peer(partial(networks.plain_loop, *arguments, most=3, **loss), y), 3 / 11
         ),
-        "vmap": held_out.of_peer(partial(networks.vmap_ensemble, *work), y),
+        "vmap": held_out.of_peer(partial(networks.vmap_ensemble, *arguments), y),
     }
 
 
 def reference_architecture(model, rows, bands, steps, folder: Path, device="cpu"):
-    """Ten folds and the refit, each with its trials of four recipes. Both sides take the autoscaled bands."""
+    """Return the contenders for training a reference architecture on ten folds and all rows.
+
+    Each fit first tries four recipes. Both contenders get the autoscaled bands.
+    """
     from benchmarks.peers import networks
 
     table = trial(rows, bands)
@@ -69,6 +83,7 @@ def reference_architecture(model, rows, bands, steps, folder: Path, device="cpu"
 
 
 def train_command(rows, bands, folder: Path):
+    """Return the contenders for the whole ``hsinet train`` command with PLS, including start-up and imports."""
     file = trial_file(folder, rows, bands)
     flags = ["--target", "lignin", "--group", "family", "--out", folder / "run", "--overwrite"]
     return {
@@ -79,11 +94,14 @@ def train_command(rows, bands, folder: Path):
 
 
 def _size(rows, bands):
+    """Format a table's size for a case's label."""
     return f"{rows:,} × {bands:,}"
 
 
 SIZES = ((200, 181), (1000, 2150), (10_000, 2150))
-PLS_GOALS, MLP_GOALS = {"ikpls": 2, "scikit-learn": 10}, {"Lightning": 10, "plain loop": 4, "vmap": 2}
+# A goal is how many times as fast as that contender hsinet should be.
+PLS_GOALS = {"ikpls": 2, "scikit-learn": 10}
+MLP_GOALS = {"Lightning": 10, "plain loop": 4, "vmap": 2}
 NETWORKS = [  # model, rows, bands, epochs, stride, goals
     ("mlp", 310, 181, 50, None, MLP_GOALS),
     ("mlp", 310, 2150, 50, None, MLP_GOALS),

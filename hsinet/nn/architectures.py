@@ -92,6 +92,7 @@ class Conv1DModel(NetworkModel):
         ensemble: int = 2,
         **settings: Any,
     ) -> None:
+        """Check and store the layers' sizes. The other ``settings`` are the training settings of every network."""
         super().__init__(batch_size=batch_size, steps=steps, ensemble=ensemble, **settings)
         self.linear_path = one_of("model.linear_path", linear_path, (True, False))
         self.channels = widths("model.channels", channels)
@@ -136,6 +137,7 @@ class ConvBody:
         pool: int,
         linear_path: bool = False,
     ) -> None:
+        """Work out each layer's kernel and stride, and the number of features, for spectra of ``bands`` columns."""
         self.linear_path = linear_path
         self.layers: list[tuple[int, int, int, int]] = []  # inputs, outputs, kernel, stride
         self.floats = bands

@@ -191,9 +191,8 @@ class AutoModel(OneByOneModel):
 
     def row_floats(self) -> int:
         """Estimate how many numbers predicting holds in memory for each member and row."""
-        shared = (
-            4 * self.landmarks + 4 * len(self.views.all) * self.task.outputs
-        )  # members predict one at a time
+        # Members predict one at a time, so they share this memory.
+        shared = 4 * self.landmarks + 4 * len(self.views.all) * self.task.outputs
         shared += self.further.networks.row_floats() if self.further else 0
         return super().row_floats() + shared // len(self.members)
 
@@ -314,6 +313,7 @@ class HighEffort:
         support = train.support(self.landmarks)
 
         def fit(view: LearntView) -> tuple[State, Tensor]:
+            """Fit one learnt view. Return its tensors and its held-out predictions, calibrated if they are classes."""
             x = self.views.treated(condensed, view.treatment)
             landmarks = x[support] if len(support) < len(x) else None
             problem = LearntProblem(view, x, train.y, train.groups, landmarks, self.landmarks, train.seed)

@@ -66,6 +66,7 @@ class MeanLoss:
         self.by_entry: PlainLoss = partial(function, reduction="none")
 
     def __call__(self, output: Tensor, target: Tensor, share: Tensor) -> Tensor:
+        """Return each network's loss (networks,). ``share`` is each entry's weight, and sums to 1 over a batch."""
         return (self.by_entry(output, target) * share).sum((1, 2))
 
 

@@ -285,6 +285,7 @@ class NetworkModel(TorchModel):
         return rows <= RIDGE_BLEND_ROWS and is_least_squares and not self.fine_tuning
 
     def check_for_commands(self, task: Task) -> None:
+        """Raise ``InputError`` if ``scheduler_interval`` is set, since only a user's own Trainer supports it."""
         if self.scheduler_interval != "epoch":
             raise InputError(
                 "model.scheduler_interval works only in your own Lightning Trainer, and not in hsinet's commands. "
@@ -385,7 +386,7 @@ class NetworkModel(TorchModel):
 
         Returns:
             (members, ensemble, rows, outputs) of this ``dtype``: values in the traits' units, or class
-                probabilities.
+            probabilities.
         """
         activations = [name for name in self.setting("activation") for _ in range(self.ensemble)]
         net = Net(self.body, self.head, activations)
@@ -399,6 +400,7 @@ class NetworkModel(TorchModel):
         return tensor[:, None].expand(-1, self.ensemble, *tensor.shape[1:]).flatten(0, 1)
 
     def row_floats(self) -> int:
+        """Estimate how many numbers one member's networks hold in memory for each row that they predict."""
         return self.ensemble * (2 * len(self.task.bands) + self.body.floats)
 
     def parameter_count(self) -> int:
@@ -547,6 +549,7 @@ class LinearHead:
         self.objective = loss
 
     def initial(self, features: int, outputs: int, rng: np.random.Generator) -> Initial:
+        """Return the last layer's initial weights and biases, which are all zero."""
         return {
             "head_weight": np.zeros((features, outputs), np.float32),
             "head_bias": np.zeros((1, outputs), np.float32),
@@ -556,6 +559,7 @@ class LinearHead:
         return dense(weights, "head", features)
 
     def loss(self, weights: Weights, output: Tensor, target: Tensor, share: Tensor) -> Tensor:
+        """Return each network's loss (networks,), computed in the target's dtype. ``share`` weights the entries."""
         return self.objective(output.to(target.dtype), target, share)
 
 

@@ -103,6 +103,7 @@ class OwnModuleModel(NetworkModel):
             return False
 
     def make_head(self, loss: Loss) -> Head:
+        """Return ``model.head`` on top of the module's outputs or, by default, only the loss."""
         return _HeadOnModuleOutputs(self.given_head) if self.given_head else LossOnlyHead(loss)
 
     def for_commands(self, settings: Mapping[str, Any], state: Mapping[str, Tensor] | None) -> TorchModel:
@@ -150,6 +151,7 @@ class OwnModuleModel(NetworkModel):
             self.body.module = move_module(self.body.trained(self.named_weights(), 0), CPU)
 
     def input_dtype(self) -> torch.dtype:
+        """Return the dtype of the module's parameters, whether they are still stacked or in separate instances."""
         return next(chain(self.weights.parameters(), *map(nn.Module.parameters, self.body.instances))).dtype
 
     def unpack(self) -> list[nn.Module]:
@@ -203,6 +205,7 @@ class _HeadOnModuleOutputs:
         self.head = head
 
     def initial(self, features: int, outputs: int, rng: np.random.Generator) -> Initial:
+        """Draw the head's initial weights. For a rank head, set U = Vᵀ."""
         weights = self.head.initial(features, outputs, rng)
         return weights | {"head_u": weights["head_v"].T.copy()} if "head_v" in weights else weights
 
@@ -435,7 +438,8 @@ class ModuleBody:
         ]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_moved": None}  # a copy may be used where there is no GPU
+        """Return the attributes to pickle, without the module's GPU copy, so that they load on any machine."""
+        return vars(self) | {"_moved": None}
 
     def new_module(self, seed: int, device: torch.device = CPU) -> nn.Module:
         """Return a new instance of the module on the device, in evaluation mode and initialised from ``seed``."""
@@ -804,9 +808,8 @@ def is_dense(body: ModuleBody) -> bool:
     module = body.new_module(0).eval()
     dense_inputs = []
     for layer in module.modules():
-        if (
-            type(layer).forward is nn.Linear.forward
-        ):  # a subclass with its own forward may cut the spectrum up
+        # A subclass with its own forward may cut the spectrum up.
+        if type(layer).forward is nn.Linear.forward:
             layer.register_forward_pre_hook(lambda _, inputs: dense_inputs.append(inputs[0].clone()))
         elif list(layer.parameters(recurse=False)) and not isinstance(layer, _ORDER_INDEPENDENT_LAYERS):
             return False

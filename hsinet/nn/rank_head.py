@@ -77,6 +77,7 @@ class RankHeadModel(TorchModel):
         return use["model.alpha"] is None
 
     def check_for_commands(self, task: Task) -> None:
+        """Raise ``InputError`` if the target holds classes, which have no order to learn."""
         if task.classes:
             raise InputError(
                 f"model=rank_head needs a numeric target, but {task.targets[0]!r} holds classes. Use model=pls."
@@ -122,6 +123,7 @@ class RankHeadModel(TorchModel):
         y = torch.where(pack.y.isnan(), torch.nan, deviations.mT * inverse_sd(variance)[:, None])
 
         def fit(member: int) -> tuple[Tensor, Tensor]:
+            """Return one member's coefficients (bands, targets) and intercepts (1, targets), in the original units."""
             # Sort the rows by inner fold. The non-training rows have fold -1, so they come first and are skipped.
             rows = folds[member].argsort(stable=True)[(~pack.train[member]).sum() :]
             x, mean, gain = standardised(
@@ -166,9 +168,8 @@ class RankHeadModel(TorchModel):
         for ridge in ridges:
             errors[:, ridge.targets] = ridge.held_out_errors(strengths, per_target)
         alpha = strengths[(errors if per_target else errors.sum(1, keepdim=True)).argmin(0)]
-        if (
-            self.objective.form == "squared"
-        ):  # make up for the pair term, which weakens the penalty by this factor
+        # Make up for the pair term, which weakens the penalty by this factor.
+        if self.objective.form == "squared":
             alpha = alpha * (1 + 2 * self.eta)
         return alpha
 
@@ -177,6 +178,7 @@ class _Ridge:
     """A ridge regression for the ``targets`` that are known in the same ``rows``. Spectra and targets come centred."""
 
     def __init__(self, x: Tensor, y: Tensor, folds: Tensor, rows: Tensor, targets: list[int]) -> None:
+        """Keep the ``rows`` of ``x`` and ``y`` where the targets are known, and centre the spectra on those rows."""
         self.x = x
         self.y = y[rows][:, targets]
         self.targets = targets
@@ -428,6 +430,7 @@ class LowRankHead:
         }
 
     def __call__(self, weights: Weights, features: Tensor) -> Tensor:
+        """Return ``features @ U @ V + bias`` for each network: (networks, batch, outputs)."""
         return torch.baddbmm(weights["head_bias"], features @ weights["head_u"], weights["head_v"])
 
     def loss(self, weights: Weights, output: Tensor, target: Tensor, share: Tensor) -> Tensor:
@@ -527,6 +530,7 @@ class _PrincipalAxes:
     """
 
     def __init__(self, x: Tensor, rows: Tensor) -> None:
+        """Centre each member's rows and decompose them. Eigenvalues that are only rounding error become zero."""
         self._rows = rows[..., None].to(x.dtype)
         self.centre = self.mean(x)
         self._x = x = (x - self.centre) * self._rows

@@ -170,7 +170,7 @@ def padded_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
 
     Returns:
         The row numbers (members, longest), and a mask of that shape which is False for padding. Padding repeats a
-            member's first row, so it never brings in a row that the member must not see.
+        member's first row, so it never brings in a row that the member must not see.
     """
     counts = mask.sum(1, keepdim=True)
     real = torch.arange(int(counts.max()), device=mask.device) < counts

@@ -170,7 +170,9 @@ def _disable_tf32() -> Iterator[None]:
     matmul_precision = _read_legacy_flag(torch.get_float32_matmul_precision, "highest")
     cudnn_flags = _read_legacy_flag(lambda: cudnn.allow_tf32, True), cudnn.deterministic, cudnn.benchmark
     torch.set_float32_matmul_precision("highest")
-    cudnn.allow_tf32, cudnn.deterministic, cudnn.benchmark = False, True, False
+    cudnn.allow_tf32 = False
+    cudnn.deterministic = True
+    cudnn.benchmark = False
     for operation in operations:
         operation.fp32_precision = "ieee"
     try:

@@ -36,6 +36,7 @@ class _Regression:
     """
 
     def __init__(self, moments: Moments, targets: Targets, train: Tensor, penalty: Tensor) -> None:
+        """Standardise on each member's ``train`` rows (members, rows), and correlate all bands with the targets."""
         train = train & ~targets.y[:, 0].isnan()
         self.x = moments.x
         self.penalty = penalty[:, None]
@@ -60,7 +61,7 @@ class _Regression:
 
         Returns:
             (members, 1, bands) for adding a band. With ``exchange``, (members, count, bands) for replacing each
-                chosen band.
+            chosen band.
         """
         with_chosen = self.with_chosen[members]
         with_targets = self.with_targets[members]

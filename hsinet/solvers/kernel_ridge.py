@@ -63,6 +63,7 @@ class KernelRidgeModel(OneByOneModel):
 
     @classmethod
     def uses_inner_folds(cls, use: Use) -> bool:
+        """Return whether inner folds are needed: to choose alpha or gamma, or to calibrate class probabilities."""
         return None in (use["model.alpha"], use["model.gamma"]) or not use.numbers_only
 
     def solve(self, pack: Pack) -> None:
@@ -151,6 +152,7 @@ class KernelRidgeModel(OneByOneModel):
         return probabilities(scores, state["calibration"]) if self.task.classes else scores
 
     def member_bytes(self, samples: Samples) -> int:
+        """Estimate the bytes of memory for one member, which are mostly its copy of the support spectra."""
         return 16 * min(len(samples.x), 2 * self.landmarks) * samples.x.shape[1]
 
     def row_floats(self) -> int:
@@ -202,7 +204,7 @@ class GaussianRidge:
 
         Returns:
             The gammas (outputs,), the dual coefficients (support, outputs) and the held-out residuals (rows,
-                outputs).
+            outputs).
         """
         large = len(self.support) > SKETCHED_ROWS and len(gammas) * len(strengths) > 2
         shortlist = self._search_by_sketch(gammas, strengths) if large else None

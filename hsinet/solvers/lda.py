@@ -46,6 +46,7 @@ class LDAModel(OneByOneModel):
         return use["model.shrinkage"] is None
 
     def check_for_commands(self, task: Task) -> None:
+        """Raise ``InputError`` if the target holds numbers, since choosing LDA for those is probably a mistake."""
         if not task.classes:
             raise InputError(
                 f"model=lda predicts classes, but {task.targets[0]!r} holds numbers. "

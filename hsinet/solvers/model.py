@@ -319,6 +319,7 @@ class OneByOneModel(TorchModel):
         return {}
 
     def blend(self, output: int) -> dict[str, float]:
+        """Return the names and weights of the sub-models that the first member averages for one output."""
         fit, column = self.place[0, output].tolist()
         return self.parts(self._state(0, fit), column)
 
@@ -339,6 +340,7 @@ class OneByOneModel(TorchModel):
                 jobs.append(_FitJob(member_index, fit_index, with_targets, columns))
 
         def run_job(job: _FitJob) -> State:
+            """Select one job's training rows and targets, and fit them."""
             rows, groups, folds = _rows_by_fold(pack.samples, self.thinned(pack.samples, job.member))
             index = as_tensor(rows, pack.x.device)
             x = spectra[job.member_index % len(spectra)].index_select(0, index)

@@ -175,6 +175,7 @@ class PLSModel(TorchModel):
         return slopes[:, 0].T, self.intercept[0]
 
     def diagnostics(self) -> dict[str, np.ndarray]:
+        """Return each member's chosen components, inner errors, VIP scores, coefficients and inner predictions."""
         shown = ("components", "inner_error", "vip", "coefficients", "held_out")
         return {name: getattr(self.fitted, name).cpu().numpy() for name in shown}
 
@@ -264,9 +265,8 @@ class _Solver:
     """The table and the settings that all PLS fits of one :func:`tuned_pls` call share."""
 
     moments: Moments
-    basis: (
-        Tensor | None
-    )  # (bands, rows) if ``moments`` holds the spectra's coordinates in this orthonormal basis
+    # (bands, rows) if ``moments`` holds the spectra's coordinates in this orthonormal basis.
+    basis: Tensor | None
     components: int
     scale: bool
     joint: bool
@@ -284,9 +284,8 @@ class _Solver:
         parts: list[TunedPLS] = []
         for masks, batch_folds in zip(train.split(batches), folds.split(batches), strict=True):
             covariances = Covariances(self.moments, masks.flatten(0, 1), self.components, vectors)
-            if (
-                covariances.block_products is None and not parts
-            ):  # nothing is shared, so solve all members together
+            # Nothing is shared, so solve all members together.
+            if covariances.block_products is None and not parts:
                 covariances.train = train.flatten(0, 1)
                 return self._solve_in_chunks(covariances, y, folds)
             parts.append(self._solve_in_chunks(covariances, y, batch_folds))
@@ -443,6 +442,7 @@ class Covariances:
     """
 
     def __init__(self, moments: Moments, train: Tensor, products: int, vectors: int) -> None:
+        """Estimate the cost of both ways and, if blocks are cheaper, compute each block's XᵀX."""
         self.x = moments.x
         self.train = train
         fits, rows = train.shape
@@ -453,6 +453,7 @@ class Covariances:
         blocks_cost = (rows + fits * products * (vectors + _MATVEC_COST)) * bands**2
         if blocks_cost > spectra_cost:
             return
+        # Rows that are in exactly the same subsets form a block.
         packed = np.ascontiguousarray(np.packbits(train.cpu().numpy(), axis=0).T)
         patterns = packed.view(f"V{packed.shape[1]}")[:, 0]
         _, first_rows, block_of_row, sizes = np.unique(
@@ -484,6 +485,7 @@ class Covariances:
         x_transposed = self.x.T
 
         def product(vectors: Tensor) -> Tensor:
+            """Return Xᵀ(Xv) for each fit's vectors v, with the scores Xv centred on that fit's training rows."""
             flat = vectors.flatten(0, 1)
             # Both forms give the same scores. The first is a third faster on a CPU.
             scores = (self.x @ flat.T).T.contiguous() if flat.device.type == "cpu" else flat @ x_transposed

@@ -115,7 +115,7 @@ def ridge_weights(xtx: Tensor, xty: Tensor, strengths: Tensor) -> tuple[Tensor, 
 
     Returns:
         The weights (..., strengths, features, outputs), and a mask (..., strengths) of the systems that were too
-            near singular. Their weights are zero.
+        near singular. Their weights are zero.
     """
     if prefers_cholesky(xtx, strengths):
         factors, failed = _cholesky_factors(xtx, strengths)
@@ -152,9 +152,8 @@ def landmark_basis(kernel: Tensor) -> Tensor:
     """
     identity = torch.eye(kernel.shape[-1], dtype=kernel.dtype, device=kernel.device)
     trace = kernel.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
-    if not torch.linalg.cholesky_ex(
-        kernel - _MIN_EIGENVALUE * trace * identity
-    ).info.any():  # none is negligible
+    # If the kernel stays positive definite after this shift, it has no negligible eigenvalue.
+    if not torch.linalg.cholesky_ex(kernel - _MIN_EIGENVALUE * trace * identity).info.any():
         return torch.linalg.solve_triangular(torch.linalg.cholesky(kernel).mT, identity, upper=True)
     values, vectors = torch.linalg.eigh(kernel)
     kept = values > _MIN_EIGENVALUE * values[..., -1:].clamp(min=1e-300)
@@ -201,9 +200,8 @@ def _cholesky_factors(xtx: Tensor, strengths: Tensor) -> tuple[Tensor, Tensor]:
     """Return the Cholesky factors (..., strengths, size, size) of ``xtx + αI``, and a mask of those that failed."""
     shifted = torch.stack([xtx] * len(strengths), -3)
     shifted.diagonal(dim1=-2, dim2=-1).add_(strengths[:, None])
-    factors, error_code = torch.linalg.cholesky_ex(
-        shifted.mT
-    )  # LAPACK's own order, which saves a transposition
+    # The matrices are symmetric, and their transposes have LAPACK's memory order, which saves a copy.
+    factors, error_code = torch.linalg.cholesky_ex(shifted.mT)
     return factors, error_code > 0
 
 
@@ -290,9 +288,8 @@ def _lanczos_errors(
             continue
         values, axes = torch.linalg.eigh(so_far @ images[:, :, :step].mT)
         coordinates = (axes[:, :, :1] / (values.clamp(min=0)[:, :, None] + strengths[:, None])) @ axes.mT
-        predicted = (
-            ((coordinates * target_norm) @ images[:, :, :step]).mul_(held_out).sum(0)
-        )  # (outputs, strengths, rows)
+        # The held-out predictions, (outputs, strengths, rows).
+        predicted = ((coordinates * target_norm) @ images[:, :, :step]).mul_(held_out).sum(0)
         errors = squared_errors(y - predicted.permute(1, 2, 0), False)
         unconverged = ((coordinates[..., -1:] * norm).abs() > _LANCZOS_TOLERANCE).any(0)[..., 0].T
         needed = (
@@ -350,6 +347,7 @@ def fit_pilot(x: Tensor, y: Tensor, sizes: Sequence[int], pooled: bool) -> Pilot
     noises = noise_grid(x, length)
 
     def tune_ridge(features: Tensor) -> Pilot:
+        """Return the noise level whose ridge penalty is best for these features, and its held-out error."""
         errors = primal_path(features, y, sizes, len(x) * noises.square()).residuals.square().mean(-2)
         if pooled:
             relative_errors = errors.sum(1, keepdim=True) / variances.sum()

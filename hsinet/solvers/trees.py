@@ -139,6 +139,7 @@ class ForestModel(OneByOneModel):
         return {name: tensor.cpu().numpy() for name, tensor in shown.items()}
 
     def member_bytes(self, samples: Samples) -> int:
+        """Estimate the bytes of memory for one member's trees, if every leaf is as small as it may be."""
         outputs = samples.task.outputs
         forests = 1 if self.joint or samples.task.classes else outputs
         return 2 * self.trees * (len(samples.x) // self.min_leaf + 1) * (24 * forests + 8 * outputs)
@@ -315,14 +316,16 @@ def _random_split(
     for output in range(outputs):
         for lane in range(width):
             gain[lane] += left_sums[output, lane] * left_sums[output, lane]
-    best, best_gain = -1, np.float32(-1)
+    best = -1
+    best_gain = np.float32(-1)
     for lane in range(width):
         allowed = (left_rows[lane] >= min_leaf) & (left_rows[lane] <= len(rows) - min_leaf)
         explained = gain[lane] / max(
             left_weight[lane] * (np.float32(1) - left_weight[lane]), np.float32(1e-12)
         )
         if allowed & (explained > best_gain):
-            best, best_gain = lane, explained
+            best = lane
+            best_gain = explained
     return (int(bands[best]) if best >= 0 else -1), threshold[best], varies
 
 
@@ -461,9 +464,8 @@ def grow_trees(
             threshold = np.float32(0)
             tried = 0
             search_done = not targets_differ or len(rows) < 2 * min_leaf  # such a node is a leaf
-            while not search_done and tried < len(
-                bands
-            ):  # more bands are drawn only if all so far were constant
+            # More bands are drawn only if all so far were constant.
+            while not search_done and tried < len(bands):
                 drawn = _draw_bands(bands, tried, candidates, state)
                 if len(ranks):
                     band, threshold, search_done = _best_split(

@@ -103,6 +103,7 @@ def fit_views(views: Sequence[View], treated: Mapping[Treatment, Tensor], rows: 
         features.append(starts[view.treatment] + np.arange(width)[view.span(width)])
 
     def fit(batch: _ViewBatch) -> list[tuple[int, ViewFit]]:
+        """Gather a batch's features, padded to its widest view, and return each view's number with its fit."""
         widths = [len(features[number]) for number in batch.numbers]
         index = np.zeros((len(widths), widths[0]), np.int64)
         for padded, number, width in zip(index, batch.numbers, widths, strict=True):
@@ -221,9 +222,8 @@ class GroupWhitening:
 
     def __init__(self, groups: Tensor, grouped: list[bool], like: Tensor) -> None:
         self.groups = groups
-        self.factors: dict[
-            float, Tensor
-        ] = {}  # by power, (groups, views); empty if there is nothing to whiten
+        # For each power, the factors (groups, views) on the groups' sums. Empty if there is nothing to whiten.
+        self.factors: dict[float, Tensor] = {}
         if not any(grouped):
             return
         sizes = groups.bincount().to(like.dtype)[:, None]
@@ -433,9 +433,8 @@ class LearntProblem(NamedTuple):
     x: Tensor  # (rows, features), treated
     y: Tensor  # (rows, outputs)
     groups: np.ndarray  # (rows,) codes
-    landmarks: (
-        Tensor | None
-    )  # pretreated spectra against which the kernel is evaluated; None means all of ``x``
+    # Pretreated spectra against which the kernel is evaluated; None means all of ``x``.
+    landmarks: Tensor | None
     metric_rows: int  # the metric is learnt from at most this many rows
     seed: int
 

@@ -82,9 +82,8 @@ class Fitted:
 
     predictions: np.ndarray  # (members, rows, outputs); NaN in a member's training rows, or if it diverged
     diagnostics: list[dict[str, np.ndarray]]
-    states: dict[int, dict[str, Tensor]] = field(
-        default_factory=dict
-    )  # by member number, for those in ``keep``
+    #: The fitted tensors of the members in ``keep``, by member number.
+    states: dict[int, dict[str, Tensor]] = field(default_factory=dict)
     seconds: float = 0.0
 
     @classmethod

@@ -162,6 +162,7 @@ class TrainingState:
         )
 
     def tensors(self) -> list[Tensor]:
+        """Return all tensors of the state as one list."""
         return [
             *self.weights.values(),
             *self.best.values(),
@@ -218,16 +219,13 @@ class Epoch:
         self.slots = torch.arange(max(steps) * batch_size, device=device)  # the positions in all batches
         self.loss_rows = self.row_counts[:, 0]  # the rows that an epoch's loss is the mean of
         self.padding = self.slots >= self.row_counts
-        self.wrapped_slots = (
-            self.slots % self.row_counts
-        )  # a last batch is filled up with rows from the first
+        # A last batch is filled up with rows from the first.
+        self.wrapped_slots = self.slots % self.row_counts
         self.validation_rows, real = padded_rows(tensor([plan.validation_rows for plan in plans]))
         self.validation_targets = data.targets(self.validation_rows, real)
 
-        # The pieces communicate through these three tensors.
-        self.batches = self.slots.new_zeros(
-            2, max(steps), len(plans), batch_size
-        )  # row numbers, random draws
+        # The pieces communicate through these three tensors. The first holds the result of draw_rows, by step.
+        self.batches = self.slots.new_zeros(2, max(steps), len(plans), batch_size)
         self.cursor = self.slots.new_zeros(1)  # the next step
         self.loss_sum = torch.zeros_like(progress.best_loss)
         self.pieces = self._make_pieces(steps)
@@ -255,7 +253,7 @@ class Epoch:
 
         Returns:
             (2, networks, slots): the row number at each position of the batches, and a random integer for it, which
-                is 0 where the position is only padding.
+            is 0 where the position is only padding.
         """
         draws = draw(draw(self.keys, self.progress.epoch), self.slots)
         order = draws.masked_fill(self.padding, LIMIT).argsort(dim=1, stable=True)
@@ -281,16 +279,21 @@ class Epoch:
         step_offsets = torch.arange(length, device=self.slots.device)
 
         def step(batch: Batch) -> tuple[Tensor, Tensor]:
+            """Train on one batch, and return the loss terms with their weights."""
             terms, shares = self.net.training_terms(weights, batch)
             gradients = torch.autograd.grad(terms, trainable, shares, materialize_grads=True)
             update(clip_by_member(gradients, self.clip) if self.clip else gradients)
             return terms.detach(), shares
 
         def run() -> None:
+            """Train on the next ``length`` batches, add their losses to the epoch's sum, and advance the step
+            counter.
+            """
             rows, draws = self.batches[:, :, :count].index_select(1, self.cursor + step_offsets)
             real = draws > 0
             batches = map(Batch, data.batches(rows, draws), *data.targets(rows, real), draws)
-            terms, shares = map(torch.stack, zip(*map(step, batches), strict=True))
+            results = [step(batch) for batch in batches]
+            terms, shares = map(torch.stack, zip(*results, strict=True))
             losses = (terms * shares).sum((2, 3))
             batch_sizes = real.sum(-1)
             self.loss_sum[:count].add_(torch.where(batch_sizes > 0, losses * batch_sizes, 0).sum(0))
@@ -341,7 +344,7 @@ class BudgetEpoch(Epoch):
 
         Returns:
             (2, networks, slots): the row number at each position, and a random integer for it, which is 0 for
-                padding.
+            padding.
         """
         draws = draw(draw(self.keys, self.progress.epoch), self.slots)
         within = draw(draws, 1) % self.row_counts

@@ -92,9 +92,8 @@ class Progress(Callback):
         self.reported = 0  # epochs
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._report(
-            getattr(module, "epochs_done", self.reported + 1)
-        )  # a pack's step may hold several epochs
+        # A pack's step may hold several epochs.
+        self._report(getattr(module, "epochs_done", self.reported + 1))
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._report(self.epochs)
@@ -124,6 +123,7 @@ class EpochRecord(Callback):
         self.best: dict[str, Tensor] = {}
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any) -> None:
+        """Record the batch's loss, undoing Lightning's division by the number of accumulated batches."""
         if outputs and "loss" in outputs:
             self.batch_losses.append(outputs["loss"].detach() * trainer.accumulate_grad_batches)
 
@@ -149,6 +149,7 @@ class EpochRecord(Callback):
             trainer.should_stop = True
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        """Restore the weights of the best epoch, if early stopping kept any."""
         if self.best:
             module.load_state_dict(self.best)
 
@@ -209,6 +210,7 @@ class Score(Metric):
         self.add_state("observed", [], "cat")
 
     def update(self, predicted: Tensor, observed: Tensor) -> None:
+        """Collect one batch's predicted and observed values (rows, outputs)."""
         self.predicted.append(predicted[:, self.columns].double())
         self.observed.append(observed[:, self.columns].double())
 
@@ -258,6 +260,7 @@ class StandardisedError(Score):
         self.std = std
 
     def update(self, predicted: Tensor, observed: Tensor) -> None:
+        """Collect one batch's predicted and observed values, each divided by its target's SD."""
         std = torch.tensor(self.std, dtype=torch.float64, device=predicted.device)
         super().update(predicted / std, observed / std)
 

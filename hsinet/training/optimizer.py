@@ -335,6 +335,7 @@ class FusedUpdates:
         factors = [shrinkage.view(-1, *[1] * (weight.ndim - 1)) for weight in self.decayed]
 
         def apply(gradients: Sequence[Tensor]) -> None:
+            """Apply each network's extra weight decay, and then one optimiser step with these gradients."""
             if factors:
                 torch.addcmul(ones, self.rate, decay, value=-1, out=shrinkage)
             for weight, factor in zip(self.decayed, factors, strict=True):
@@ -366,6 +367,9 @@ class FusedUpdates:
         self._build_optimizers(weights)
 
     def state(self) -> list[Tensor]:
+        """Return the tensors that an update changes, other than the weights: moments, step counts and learning
+        rates.
+        """
         return [
             *self.moments[0],
             *self.moments[1],
@@ -390,6 +394,7 @@ class SeparateUpdates:
     def __init__(
         self, weights: Sequence[Tensor], recipes: list[UpdateSettings], steps: list[int], epochs: int
     ) -> None:
+        """Build each network's optimiser, on views of its part of the stacked ``weights``, and its scheduler."""
         self.steps = steps
         self.weights = [[weight[i].requires_grad_() for weight in weights] for i in range(len(recipes))]
         self.optimizers = [
@@ -424,6 +429,7 @@ class SeparateUpdates:
         """Do nothing: the schedulers step on the host, at the end of each epoch."""
 
     def end_epoch(self, losses: Sequence[float]) -> None:
+        """Step each network's scheduler, given that network's latest loss."""
         for scheduler, loss in zip(self.schedulers, losses, strict=True):
             if scheduler:
                 step_scheduler(scheduler, loss)

@@ -388,9 +388,8 @@ class MemberPlan:
             for known, targets in targets_by_known_rows(as_tensor(self.pack.samples.y[by_fold])):
                 rows = by_fold[known.numpy()]
                 sizes = fold_sizes(self.folds[rows])
-                is_compared = left_out[:, rows].any(
-                    0
-                )  # rows that both models predict without training on them
+                # Rows that both models predict without training on them.
+                is_compared = left_out[:, rows].any(0)
                 if len(sizes) < 2 or not is_compared.any():
                     continue
                 index = as_tensor(rows, y.device)
@@ -570,6 +569,7 @@ def train_view_networks(
     settings = LoopSettings(BudgetEpoch, batch_size, budget_epochs(networks.steps), device, cuda_graphs)
 
     def train_part(part: slice) -> None:
+        """Train one slice of the networks to the end, and write their results into ``weights``."""
         part_weights = {name: weight[part] for name, weight in weights.items()}
         train_to_end(
             TrainingLoop(body, head, part_weights, list(part_weights), data[part], plans[part], settings)

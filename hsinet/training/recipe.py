@@ -241,8 +241,8 @@ def fit_summary(diagnostics: Sequence[Diagnostics], column: int) -> dict[str, An
 
     Returns:
         An empty dict for a model that is not a network. Otherwise ``underfitted``, which is True if most folds are;
-            ``made_of``, the mean weights of the network and its ridge regression; ``rmse_alone``, the held-out RMSE
-            without that regression (NaN if there is none); and ``recipe``, the recipes that the folds used.
+        ``made_of``, the mean weights of the network and its ridge regression; ``rmse_alone``, the held-out RMSE
+        without that regression (NaN if there is none); and ``recipe``, the recipes that the folds used.
     """
     folds = pd.DataFrame(record for record in _read_records(diagnostics, column) if record["fold"] != "refit")
     if folds.empty:

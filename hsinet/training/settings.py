@@ -40,6 +40,7 @@ class TrainerSettings:
     gradient_clip_val: float | None = None
 
     def __post_init__(self) -> None:
+        """Raise ``InputError`` for a setting whose value is not allowed."""
         one_of("trainer.accelerator", self.accelerator, _ACCELERATORS)
         one_of("trainer.precision", self.precision, ("32-true", "bf16-mixed"))
         one_of("trainer.cuda_graphs", self.cuda_graphs, (True, False))

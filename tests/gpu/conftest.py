@@ -1,2 +1,2 @@
-# These tests need the stand-in for a GPU, which changes torch for good. test_gpu.py gives them a process of their own.
+# These tests need the simulated GPU, which changes torch permanently. test_gpu.py runs them in their own process.
 collect_ignore = ["on_card"]

@@ -1,4 +1,4 @@
-"""A stand-in for a machine with two CUDA GPUs, for tests on a machine with none.
+"""A simulated machine with two CUDA GPUs, for tests on a machine with none.
 
 :func:`install` adds the torch device ``card``. A tensor on a card is a real tensor of torch's spare backend
 (``PrivateUse1``), whose memory is a block of the host's. Each operation is checked against CUDA's rules and then
@@ -219,7 +219,7 @@ class _Kernel:
 
     def __call__(self, *args, **kwargs):
         call = _Arguments()
-        host_args = call.to_host(args)
+        host_args = [call.to_host(arg) for arg in args]
         host_kwargs = {name: call.to_host(value) for name, value in kwargs.items()}
         card = self._check(call, args)
         card.operations += 1
@@ -292,14 +292,14 @@ class _Arguments:
             if value.is_cpu:
                 self.host_tensors.append(value)
                 return value
-            self._note_card(value.device)
+            self._note_card(machine.cards[value.get_device()])
             view = _host_view(value)
             self.originals[id(view)] = (view, value)
             return view
         if isinstance(value, list | tuple):
             return [self.to_host(item) for item in value]
         if isinstance(value, torch.device) and value.type == DEVICE_TYPE:
-            self._note_card(value)
+            self._note_card(_card_of(value.index))
             return CPU
         return value
 
@@ -314,8 +314,7 @@ class _Arguments:
         resized = original.shape != result.shape or original.stride() != result.stride()
         return _card_view(result, card, original) if resized else original
 
-    def _note_card(self, device):
-        card = _card_of(device.index)
+    def _note_card(self, card):
         if card not in self.cards:
             self.cards.append(card)
 

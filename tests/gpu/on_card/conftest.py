@@ -1,4 +1,4 @@
-"""The tests of this folder run on the stand-in for a GPU: ``pytest tests/gpu/on_card``."""
+"""The tests of this folder run on the simulated GPU of ``stand_in.py``: ``pytest tests/gpu/on_card``."""
 
 import gc
 

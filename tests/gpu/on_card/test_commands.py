@@ -12,8 +12,9 @@ import hsinet
 from hsinet import InputError, models
 from hsinet.datamodules import TableDataModule
 from hsinet.simulation.trial import simulate_trial
+from tests.gpu.leaves import assert_run_agrees_with_the_cpu, train_arguments
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+pytestmark = [pytest.mark.filterwarnings("ignore:::lightning"), pytest.mark.usefixtures("without_pictures")]
 
 TABLE = simulate_trial(families=12, trees=4, bands=24, tissues=(), seed=2).table
 TABLE["grade"] = np.where(TABLE["lignin"] > TABLE["lignin"].median(), "high", "low")
@@ -53,6 +54,18 @@ def test_train_and_predict(target, line, machine):
     predicted = model.to("card:1").predict(TABLE)
     assert all(card.operations for card in machine.cards)
     pd.testing.assert_frame_equal(predicted, model.predict(TABLE), rtol=1e-4)
+
+
+# mlp shows that the default number of steps agrees, so conv1d needs only a few.
+@pytest.mark.parametrize("overrides", [["model=mlp"], ["model=conv1d", "model.steps=50"]], ids=str)
+def test_a_network_with_default_settings_replays_and_agrees_with_the_cpu(
+    overrides, cli, machine, shared, tmp_path
+):
+    done = cli(*train_arguments(shared, tmp_path / "run"), *overrides)
+    assert done.status == 0, done.err
+    assert machine.cards[0].operations > 1000 and len(machine.threads) == 1
+    assert len(machine.captures) == 1 and len(machine.replays) > 10
+    assert_run_agrees_with_the_cpu(shared, tmp_path / "run", overrides)
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -148,6 +148,7 @@ def test_a_cache_that_cannot_be_moved_is_filled_on_the_card():
     )
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_a_run_folder_from_the_card_needs_no_card(machine, tmp_path):
     run = train(Unregistered, out=tmp_path / "run")
     machine.reset()
