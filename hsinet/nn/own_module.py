@@ -331,7 +331,10 @@ class OwnLightningModel(TorchModel):
         return {name: values[None] for name, values in self.history.items()}
 
     def member_state(self, index: int) -> dict[str, Tensor]:
-        """Return a CPU copy of the tensors to save. Those of the user's module get ``PREFIX`` and a member axis."""
+        """Return a CPU copy of the tensors to save.
+
+        The tensors of the user's module get a member axis, and ``PREFIX`` before their names.
+        """
         state = {name: tensor for name, tensor in self.state_dict().items() if not name.startswith("module.")}
         state |= {PREFIX + name: tensor[None] for name, tensor in self.module.state_dict().items()}
         return {name: tensor.cpu().contiguous().clone() for name, tensor in state.items()}

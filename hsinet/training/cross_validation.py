@@ -170,5 +170,5 @@ def refuse_diverged(name: str, state: Mapping[str, Tensor], predictions: Sequenc
     """Raise ``InputError`` if the model called ``name`` has NaN weights, or predictions that are not finite."""
     if diverged(state, predictions):
         raise InputError(
-            f"Training {name} diverged. Lower model.lr. The weights or predictions were not finite numbers."
+            f"Training {name} diverged: its weights or predictions are not finite. Lower model.lr."
         )

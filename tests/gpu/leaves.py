@@ -19,7 +19,9 @@ def assert_run_agrees_with_the_cpu(shared, out, overrides=()):
     """Check that the run in ``out`` used the simulated GPU, and predicts what the same run on the CPU does."""
     assert json.loads((out / "provenance.json").read_text())["device"] == "card"
     table = shared / TABLE
-    on_cpu = hsinet.train(table, "nitrogen", group="species", overrides=[*overrides, "trainer.accelerator=cpu"])
+    on_cpu = hsinet.train(
+        table, "nitrogen", group="species", overrides=[*overrides, "trainer.accelerator=cpu"]
+    )
     tolerance = 1e-3 * on_cpu.predictions["observed"].std()
     held_out = pd.read_csv(out / "predictions.csv")
     np.testing.assert_allclose(held_out["predicted"], on_cpu.predictions["predicted"], atol=tolerance)

@@ -1,4 +1,4 @@
-"""hsinet is a guest in the calling program: it works in its modes and threads, and changes nothing of it."""
+"""hsinet works in the calling program's modes and threads, and leaves its global state unchanged."""
 
 import logging
 import os
