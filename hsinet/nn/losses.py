@@ -43,7 +43,7 @@ def make_loss(loss: str | PlainLoss | None, outputs: int, classes: bool, weighte
         classes: Whether the task is classification.
         weighted: Whether rows have different weights, as they do under ``model.class_weight``.
     """
-    if isinstance(loss, nn.CrossEntropyLoss) and not classes:  # it would take the numbers for probabilities
+    if isinstance(loss, nn.CrossEntropyLoss) and not classes:  # it would read numbers as probabilities
         raise InputError(
             "model.loss is a cross-entropy, which is for classes and not for numbers. "
             "Leave model.loss out to get the mean squared error."

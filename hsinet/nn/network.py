@@ -50,7 +50,7 @@ CLASS_MIXUP = 0.5  # for classes, ``mixup=auto`` moves a row at most this fracti
 #: ``ridge_blend=auto`` blends up to this many training rows. With more, a network does well alone.
 RIDGE_BLEND_ROWS = 300
 MAX_TRIALS = 4  # the largest number of recipes that ``model.tune`` tries for one member
-#: The settings of the networks' default preprocessing.
+#: The networks' default preprocessing: the first derivatives of the spectrum and of its SNV, side by side.
 TWO_VIEWS = {"scatter": "both", "derivative": 1, "window": 0.03, "max_bands": 256}
 CPU_STEP_BYTES = 24 * 2**20  # a training step that touches more memory no longer fits a CPU's cache
 _CPU_PACK_BYTES = (
@@ -288,7 +288,7 @@ class NetworkModel(TorchModel):
         """Raise ``InputError`` if ``scheduler_interval`` is set, since only a user's own Trainer supports it."""
         if self.scheduler_interval != "epoch":
             raise InputError(
-                "model.scheduler_interval works only in your own Lightning Trainer, and not in hsinet's commands. "
+                "model.scheduler_interval works only in your own Trainer, and not in hsinet's commands. "
                 "Leave it out."
             )
 

@@ -44,7 +44,7 @@ class _Regression:
         self.mean, variance = moments(train)
         self.gain = inverse_sd(variance)  # (members, bands), 0 for a constant band
         deviations, _, y_variance = centre_targets(targets.y, train)
-        if targets.classes:  # together they count as one target
+        if targets.classes:  # all classes together count as one target
             y_variance = y_variance * y_variance.shape[1]
         scaled = deviations * inverse_sd(y_variance)[..., None] * self.weights[:, None]
         self.with_targets = (scaled @ self.x) * self.gain[:, None]  # (members, outputs, bands)
@@ -69,7 +69,7 @@ class _Regression:
         ridge = penalty[..., None] * torch.eye(chosen.shape[1], dtype=penalty.dtype)
         inverse = torch.linalg.inv(_select_columns(with_chosen, chosen) + ridge)
         slopes = inverse @ _select_columns(with_targets, chosen).mT  # (members, count, outputs)
-        band_slopes = inverse @ with_chosen  # of each band on the chosen ones
+        band_slopes = inverse @ with_chosen  # each band regressed on the chosen ones
         # Each band's residual, after regression on the chosen bands: its covariances with the targets, and variance.
         covariance = with_targets - slopes.mT @ with_chosen
         variance = (1 + penalty - (with_chosen * band_slopes).sum(1)).maximum(penalty)[:, None]

@@ -28,7 +28,8 @@ from hsinet.solvers.ridge import CHOLESKY_COPIES, multiply_each, ridge_weights
 #: The shrinkages that are tried: the weight of the identity matrix in the covariance.
 SHRINKAGES = (0.9, 0.5, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6, 1e-7)
 _CLASS_QUANTILES = (0.2, 0.4, 0.6, 0.8)  # the quantiles at which a numeric target is cut into classes
-_SINGULAR_VARIANCE = 1e-8  # of the mean within-class variance; the square of MASS::lda's tolerance
+#: A variance below this fraction of the mean within-class variance counts as zero. It is MASS::lda's tolerance squared.
+_SINGULAR_VARIANCE = 1e-8
 
 
 class LDAModel(OneByOneModel):

@@ -36,10 +36,10 @@ class Validated:
     spec: ModelSpec
     samples: Samples
     held_out: list[HeldOut]  # by target
-    diagnostics: list[dict[str, np.ndarray]]  # of each fold, then of the refit
-    state: Mapping[str, Tensor]  # of the refit
+    diagnostics: list[dict[str, np.ndarray]]  # one entry for each fold, and last one for the refit
+    state: Mapping[str, Tensor]  # the refit's fitted tensors
     seconds: float
-    fold_states: Sequence[tuple[Member, Mapping[str, Tensor]]] = ()  # of the folds whose models were kept
+    fold_states: Sequence[tuple[Member, Mapping[str, Tensor]]] = ()  # for the folds whose models were kept
 
     @classmethod
     def of(cls, spec: ModelSpec, samples: Samples, folds: Sequence[Member], fitted: Fitted) -> "Validated":

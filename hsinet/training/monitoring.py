@@ -73,7 +73,7 @@ def _reason_against_packs(callback: Callback) -> str:
         return "one fold's loss would stop all folds. Set model.patience to stop each fold separately"
     if isinstance(callback, Checkpoint):
         return "no checkpoint is needed, since the run folder holds the model at its best epoch"
-    if isinstance(callback, Timer):  # it stops at the end of an epoch too
+    if isinstance(callback, Timer):  # a Timer has batch hooks, but also stops at the end of an epoch
         return ""
     for hook in _OTHER_HOOKS:
         method = getattr(callback, hook)
