@@ -43,9 +43,6 @@ _ADDABLE_KEYS = (
     "trainer.benchmark",
     "trainer.detect_anomaly",
 )
-# An override whose value is a bare word, a number or a list of them, with no prefix and no `${...}`.
-# model.init_from is left to Hydra, because its paths are quoted first.
-_SIMPLE_OVERRIDE = re.compile(r"(?!model\.init_from)[a-z]\w*(\.[a-z]\w*)*=([\w.+-]+|\[[\w.,]*\])", re.ASCII)
 HYDRA_LOCK = threading.RLock()  # Hydra's state is global, so only one thread may compose at a time
 _ADDED_OPTIONS: dict[str, dict[str, Config]] = {}  # the configs of `add_option`, by group and name
 # The keys that a ~ may delete.
@@ -125,33 +122,7 @@ def composed(command: str, overrides: Sequence[str] | None, config_dir: Path | s
     _check_overrides(command, lines)
     if config_dir is not None:
         return _compose_checked(command, lines, add_to_import_path(config_dir))
-    return _compose_from_cached_files(command, lines) or copy.deepcopy(_compose_packaged(command, lines))
-
-
-def _compose_from_cached_files(command: str, overrides: tuple[str, ...]) -> Config | None:
-    """Compose a config quickly: take the chosen files from the cache, and write the other values into a copy.
-
-    Hydra needs about 60 ms for each new list of overrides, though most lists differ only in values such as
-    ``split.folds=3``. Returns None unless all overrides are simple and replace existing values. Hydra then
-    composes the config, or reports the mistake.
-    """
-    if not all(map(_SIMPLE_OVERRIDE.fullmatch, overrides)):
-        return None
-    value_overrides = [line for line in overrides if "." in key_of(line) or key_of(line) == "seed"]
-    file_choices = tuple(line for line in overrides if line not in value_overrides)
-    try:
-        config = copy.deepcopy(_compose_packaged(command, file_choices))
-    except InputError:
-        return None
-    for line in value_overrides:
-        *sections, name = key_of(line).split(".")
-        node: Any = config
-        for section in sections:
-            node = node.get(section) if isinstance(node, dict) else None
-        if not isinstance(node, dict) or name not in node or isinstance(node[name], dict):
-            return None
-        [(_, node[name])] = typed([line])
-    return config
+    return copy.deepcopy(_compose_packaged(command, lines))
 
 
 def typed(overrides: Sequence[str] | None) -> list[tuple[str, Any]]:
@@ -190,12 +161,14 @@ def unknown_setting_error(
     names = (names | {name.partition(".")[0] for name in names}) - {key}
     leaf = key.rpartition(".")[2]
     with_same_leaf = sorted(name for name in names if name.endswith(f".{leaf}"))
+    can_choose_model = command != "select" and any(name.startswith("model") for name in names)
     if key.startswith("hydra"):
         hint = "Hydra's own settings are not used: --out names the run folder, and launcher= says where work runs."
     elif with_same_leaf:
         hint = f"Did you mean {with_same_leaf[0]!r}?"
-    elif any(name.startswith("model") for name in names) and (models := _models_with_setting(leaf)):
-        hint = f"Did you mean 'model.{leaf}', with {' or '.join(f'model={name}' for name in models[:2])}?"
+    elif can_choose_model and _models_with_setting(leaf):
+        choices = " or ".join(f"model={name}" for name in _models_with_setting(leaf)[:2])
+        hint = f"Did you mean 'model.{leaf}', with {choices}?"
     else:
         siblings = {name for name in names if name.rpartition(".")[0] == key.rpartition(".")[0]}
         similar = get_close_matches(key, names - {key.partition(".")[0]})

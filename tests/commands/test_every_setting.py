@@ -3,6 +3,7 @@
 A new setting is found by itself. If a test here then fails, its message says what to add.
 """
 
+import copy
 import functools
 import hashlib
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ import pytest
 
 import hsinet
 from hsinet.building import dotted
+from hsinet.config import compose as config
 from hsinet.config.compose import composed, file_options, settings, typed
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.nn import auto
@@ -211,6 +213,22 @@ def brief_effort(monkeypatch):
     monkeypatch.setitem(auto.NETWORKS, "steps", 2)
 
 
+@pytest.fixture
+def quick_hydra(monkeypatch):
+    """Hydra takes longer than these fits, so it chooses the files and the values are filled in here."""
+    by_hydra = config._compose_packaged
+
+    def packaged(command, overrides):
+        choices = tuple(line for line in overrides if file_options(line.partition("=")[0]))
+        filled = copy.deepcopy(by_hydra(command, choices))
+        for key, value in typed([line for line in overrides if line not in choices]):
+            *path, last = key.split(".")
+            functools.reduce(dict.get, path, filled)[last] = value
+        return filled
+
+    monkeypatch.setattr(config, "_compose_packaged", packaged)
+
+
 def outcome(scene, table, scans, *more):
     """A digest of the tables that the call gives."""
     overrides = [*scene.overrides.split(), *more]
@@ -236,6 +254,7 @@ def other_values(command, key, value):
     return [2 * value + 1] if isinstance(value, int | float) else []
 
 
+@pytest.mark.usefixtures("quick_hydra")
 @pytest.mark.parametrize("scene", SCENES, ids=lambda scene: f"{scene.command} {scene.overrides[:30]}")
 def test_a_setting_changes_the_outcome_or_is_refused(scene, table, scans):
     before, faults = outcome(scene, table, scans), []

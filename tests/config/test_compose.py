@@ -1,34 +1,17 @@
-"""Composing settings from the cache gives just what Hydra gives."""
+"""Composing settings with Hydra."""
 
 import pytest
 from hydra.core.config_store import ConfigStore
 
-from hsinet.building import dotted
 from hsinet.config import compose
 from hsinet.config.given_modules import with_model
 from hsinet.errors import InputError
-
-LEFT_TO_HYDRA = ("model.augment", "model.init_from")
-
-
-@pytest.mark.parametrize("value", ["3", "1e-3", "-0.5", "null", "True", "relu", "[]", "[64,a,0.5]"])
-@pytest.mark.parametrize(
-    ("command", "choices"), [("sweep", ["model=mlp_rank", "split=holdout"]), ("select", [])]
-)
-def test_simple_values_skip_hydra_and_give_its_result(command, choices, value, monkeypatch):
-    defaults = compose.composed(command, choices, None)
-    keys = [key for key, default in dotted(defaults) if "." in key and "._" not in key and default != {}]
-    overrides = [*(f"{key}={value}" for key in ["seed", *keys] if key not in LEFT_TO_HYDRA), *choices]
-    expected = compose._call_hydra(command, tuple(overrides), None)
-    monkeypatch.setattr(compose, "_call_hydra", None)
-    assert repr(compose.composed(command, overrides, None)) == repr(expected)
-    assert compose.composed(command, choices, None) == defaults
 
 
 @pytest.mark.parametrize(
     "override", ["split.fold=3", "seed.x=1", "hydra.job.name=x", "model.augment=null", "split.folds=2,3"]
 )
-def test_mistakes_are_still_refused(override):
+def test_mistakes_are_refused(override):
     with pytest.raises(InputError):
         compose.settings("train", ["model=mlp", override])
 
@@ -54,3 +37,9 @@ def test_a_file_in_the_config_dir_is_read_again(tmp_path):
     for folds in (3, 4):
         (tmp_path / "split/mine.yaml").write_text(f"defaults: [kfold, _self_]\nfolds: {folds}")
         assert compose.settings("train", ["split=mine", "seed=1"], tmp_path)["split"]["folds"] == folds
+
+
+def test_select_suggests_no_model_since_it_takes_none():
+    with pytest.raises(InputError, match="has no setting") as refusal:
+        compose.settings("select", ["model.patience=3"])
+    assert "model=" not in str(refusal.value)
