@@ -168,10 +168,12 @@ def standards_from_lab(
         if name not in usable
     ]
     if reasons and (asked or not usable):
+        could_use_lab_values = not classes.issuperset(set(targets) - set(usable))
+        other_cure = ", or their lab values with --join" if could_use_lab_values else ""
         raise InputError(
             f"The model cannot be corrected: {'; '.join(reasons)}. The model predicts "
             f"{some(model.targets)}, and the table has {some(table.facts) or 'only bands'}. "
-            "Add the old instrument's scans of these samples with --old, or their lab values with --join."
+            f"Add the old instrument's scans of these samples with --old{other_cure}."
         )
     if reasons:
         table.note(f"The new model predicts only {some(usable)}: {'; '.join(reasons)}.")
