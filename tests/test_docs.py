@@ -28,7 +28,7 @@ from tests.breeding.manual_files import write_design_files
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOT_RUN_HERE = {"research.md": "run in models/test_own_module.py", "gpu.md": "needs Slurm"} | {
-    page.name: "the tutorials have a test file of their own" for page in ROOT.glob("docs/tutorial-*.md")
+    page.name: "run in commands/test_demo.py" for page in ROOT.glob("docs/tutorial-*.md")
 }
 EXAMPLE = re.compile(r"^```(\w+)\n(.*?)^```|^(    hsinet (?:[^\n]*\\\n)*[^\n]*)", re.MULTILINE | re.DOTALL)
 
