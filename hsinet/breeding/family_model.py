@@ -202,7 +202,7 @@ class Estimates:
     variance: np.ndarray  # (batch, units) the variance of the true effects
     # The next two are (units, traits, traits), and only set where the batch holds traits that were fitted together.
     error_covariance: np.ndarray | None = None  # of the prediction errors, if the covariances were known
-    doubt: np.ndarray | None = None  # the further error covariance from having estimated the covariances
+    estimation_error: np.ndarray | None = None  # the further covariance from having estimated the covariances
 
     @classmethod
     def concatenate(cls, parts: Sequence["Estimates"]) -> "Estimates":
@@ -211,8 +211,6 @@ class Estimates:
         value, pev, variance = map(np.hstack, arrays[:3])
         covariances = (None if matrices[0] is None else np.concatenate(matrices) for matrices in arrays[3:])
         return cls(value, pev, variance, *covariances)
-
-    joined = concatenate  # ALIAS
 
     @property
     def reliability(self) -> np.ndarray:

@@ -652,8 +652,6 @@ class JointFit(TrialFit):
         """The covariances of all the fitted traits, in their units, including traits outside this view."""
         return self._solved.all_covariances
 
-    found = all_covariances  # ALIAS
-
     @cached_property
     def deviance(self) -> np.ndarray:  # type: ignore[override]
         """(batch,) the REML deviance of all the traits together, repeated for each trait."""

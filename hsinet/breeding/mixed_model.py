@@ -128,8 +128,6 @@ class MixedModel:
         """The position in ``random`` of the first term with this role, such as "site"; None if there is none."""
         return next((index for index, term in enumerate(self.random) if term.role == role), None)
 
-    place = term_index  # ALIAS
-
     def without_field(self) -> "MixedModel":
         """A copy of the model without its field trend, and without the field's random rows and columns."""
         random = tuple(term for term in self.random if term.role not in ("field", "position"))

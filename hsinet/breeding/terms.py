@@ -396,8 +396,6 @@ class Factors:
         """The values (rows,) of the column for a flag that takes one column, such as "sire"; None if not given."""
         return next(iter(self.of_flags(flag).values()), None)
 
-    only = single_column  # ALIAS
-
     def of_flags(self, *flags: str) -> dict[str, np.ndarray]:
         """The values (rows,) of every column that these flags name, by header."""
         return {

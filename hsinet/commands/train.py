@@ -402,7 +402,7 @@ def train(
         >>> run.metrics["counts"]["pls"]
         {'heartwood_lignin': {'rows': 40, 'groups': 10, 'components': 3}}
     """
-    overrides = with_model(model, overrides)
+    overrides = with_model(model, overrides, config_dir)
     config = settings("train", overrides, config_dir)
     given = StudyInput(TableInput(table, id, join, sheet, where, encoding), target, group, fold, test)
     with run_folder(out, overwrite) as folder:

@@ -208,7 +208,7 @@ def _weak_evidence_warning(findings: Findings) -> str:
             "heritability, set assumed_share to it. To estimate these shares from the data, give each plot its own "
             "row, or add --markers."
         )
-    specific_term = trial.model.place("specific")
+    specific_term = trial.model.term_index("specific")
     p = findings.components.p if specific_term is None else findings.lab.effects.p_value(0, specific_term)
     groups_differ = (p[findings.decision.index.weights != 0] < 0.05).any()
     if groups_differ or (findings.study and findings.study.spectra_help):

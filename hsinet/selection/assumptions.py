@@ -117,7 +117,7 @@ def add_error_of_assumed_shares(effects: Estimates) -> Estimates:
     fraction = RELATIVE_ERROR_OF_ASSUMED_SHARES
     blup_products = np.einsum("an,bn->nab", effects.value, effects.value)
     added_covariance = fraction**2 * blup_products + fraction * effects.error_covariance
-    return replace(effects, doubt=added_covariance / 2)
+    return replace(effects, estimation_error=added_covariance / 2)
 
 
 def remove_genetic_terms(covariances: Covariances, model: MixedModel) -> Covariances:
@@ -163,7 +163,7 @@ def add_genetics_missed_by_markers(
     share = min(_MISSED_PER_CAPTURED * captured_by_markers / left_in_residual, GENETIC_SHARE_OF_PREDICTED)
     missed = share * _explained_by_predictions(residual, lab_count)
     model = with_specific_term(model, trial.factors.group)
-    matrices = np.insert(covariances.matrices, model.place("specific") or 0, missed, axis=0)
+    matrices = np.insert(covariances.matrices, model.term_index("specific") or 0, missed, axis=0)
     matrices[-1] -= missed
     return trial.with_model(model), _with_matrices(covariances, matrices)
 

@@ -43,7 +43,7 @@ def list_candidates(
 
     def get_family_effects(fit: TrialFit) -> Estimates:
         """A fit's genetic values of the families, followed by those of the untested relatives."""
-        return Estimates.joined([fit.merit, fit.relatives(untested)]) if len(untested) else fit.merit
+        return Estimates.concatenate([fit.merit, fit.relatives(untested)]) if len(untested) else fit.merit
 
     effects = _ranking_effects(lab, study, get_family_effects)
     if study and lab.settings.traits == "separate" and not trial.model.related:

@@ -107,12 +107,12 @@ class Index:
         They include the prediction error variance, and the error from having estimated the variances.
         """
         added_variance = self.hidden[:, None] * (1 - effects.reliability) ** 2
-        if effects.error_covariance is None or effects.doubt is None:  # the traits were fitted separately
+        if effects.error_covariance is None or effects.estimation_error is None:  # separate fits
             trait_errors = np.sqrt(effects.pev + added_variance)
             return StandardErrors(trait_errors, self._combine_errors(trait_errors))
         # Estimating the covariances adds to the true error, and also makes the computed error too small by about the
         # same amount. So that term counts twice (Prasad and Rao 1990).
-        covariance = effects.error_covariance + 2 * effects.doubt
+        covariance = effects.error_covariance + 2 * effects.estimation_error
         trait_variances = np.einsum("ntt->tn", covariance).clip(0) + added_variance
         added_to_index = self._combine_errors(np.sqrt(added_variance)) ** 2
         index_variances = covariance @ self.coefficients @ self.coefficients + added_to_index

@@ -117,7 +117,7 @@ class SimultaneousFit:
         model = estimated_fit.model
         lab_count = len(traits)
         has_one_row_per_line = bool(model.assumed_share)  # and no relatives, so G and R are confounded
-        covariances = estimated_fit.found
+        covariances = estimated_fit.all_covariances
         if independent and not has_one_row_per_line:
             weight = unadjusted.weight_of_evidence()
             covariances = assumptions.shrink_spectral_covariances(covariances, model, lab_count, weight)
@@ -129,7 +129,7 @@ class SimultaneousFit:
         elif model.group_is == "genotype" and trial.assays.max() == 1 and independent and not is_per_family:
             trial, covariances = assumptions.add_genetics_missed_by_markers(trial, covariances, lab_count)
 
-        if covariances is estimated_fit.found:
+        if covariances is estimated_fit.all_covariances:
             return unadjusted
         ranking_fit = trial.fit_jointly(record_values, family_values, given=covariances)
         return replace(unadjusted, ranking_fit=ranking_fit)
@@ -342,7 +342,7 @@ class JointModel:
             return by_fit[0]
         # Separate fits give no error covariances between traits. So the error from estimating their covariances goes
         # into the PEV here, counted twice as in ``Index.standard_errors``.
-        pev = [each.pev if each.doubt is None else each.pev + 2 * each.doubt[:, 0, 0] for each in by_fit]
+        pev = [each.pev if each.estimation_error is None else each.pev + 2 * each.estimation_error[:, 0, 0] for each in by_fit]
         values = np.vstack([each.value for each in by_fit])
         variances = np.vstack([each.variance for each in by_fit])
         return Estimates(values, np.vstack(pev), variances)

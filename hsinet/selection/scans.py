@@ -145,7 +145,7 @@ def _centre_within_blocks(trial: Trial, spectra: np.ndarray) -> np.ndarray:
     If the blocks are too small, sites take their place. If those are too small as well, nothing is shifted.
     """
     is_training = ~np.isnan(spectra).any(1) & ~np.isnan(trial.values).all(1)
-    site = trial.factors.only("site")
+    site = trial.factors.single_column("site")
     groupings = [trial.design.block]
     if site is not None:
         groupings.append(pd.factorize(site[: len(spectra)], use_na_sentinel=False)[0])

@@ -202,7 +202,7 @@ def test_the_estimation_error_is_the_spread_of_the_effects_over_the_errors_of_th
             matrices=search.covariances.matrices + 1e-3 * search.as_matrices(direction)
         )
         changes.append((trial.fit_jointly(values, given=moved.scaled(fit._unit)).blup - fit.blup) / 1e-3)
-    assert fit.merit.doubt == pytest.approx(np.einsum("kaf,kbf->fab", changes, changes), rel=0.02, abs=1e-4)
+    assert fit.merit.estimation_error == pytest.approx(np.einsum("kaf,kbf->fab", changes, changes), rel=0.02, abs=1e-4)
 
 
 def test_shrinkage_keeps_many_traits_of_few_families_as_good_as_separate_fits():

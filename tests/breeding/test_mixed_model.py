@@ -288,9 +288,9 @@ def test_a_trial_is_gathered_and_ranked_without_scipy():
     """A saved model of select does so, and SciPy is slow to import."""
     code = (
         "import sys, pandas, hsinet.selection.index, hsinet.evaluation.held_out, hsinet.evaluation.study;"
-        "from hsinet.breeding.from_table import Terms, trial_of;"
+        "from hsinet.breeding.from_table import Terms, build_trial;"
         "from hsinet.formats.tables import read_table;"
-        "trial_of(read_table(pandas.DataFrame({'family': list('aabb')})), [], Terms.of('family'));"
+        "build_trial(read_table(pandas.DataFrame({'family': list('aabb')})), [], Terms.of('family'));"
         "assert not {'scipy', 'torchmetrics', 'hydra'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -92,7 +92,7 @@ def test_own_folds_may_cut_only_a_group_that_was_not_named(flags):
     columns = {"family": ROW // 6, "year": ROW % 2}
     found = study(columns, **flags)
     assert found.group_column is None
-    assert any("12 of its values are both learnt from and held out" in note for note in found.table.notes)
+    assert any("12 of its groups have both training rows and held-out rows" in note for note in found.table.notes)
     with pytest.raises(InputError, match="family '0'"):
         study(columns, group="family", **flags)
 
